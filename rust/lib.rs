@@ -1,0 +1,15 @@
+//! The core of gold: what tokens spell, which of them spell the same text, and the CPU losses.
+//!
+//! Only the `python` module knows about Python.
+
+pub mod align;
+pub mod diff;
+pub mod error;
+pub mod kernel;
+pub mod matches;
+pub mod parallel;
+pub mod tokenizer_json;
+pub mod vocabulary;
+
+#[cfg(feature = "python")]
+mod python;

@@ -1,0 +1,138 @@
+//! Bindings for vocabularies, matches and alignment.
+
+use numpy::{IntoPyArray, PyArray1, PyArray2};
+use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+use super::table;
+use crate::error::Result;
+use crate::vocabulary::{self, Kind};
+use crate::{matches, tokenizer_json};
+
+#[pyclass(frozen, module = "gold._core")]
+pub struct Vocabulary {
+    pub(super) inner: vocabulary::Vocabulary,
+    /// The constructor's arguments, for pickle.
+    source: (String, Vec<i64>, Option<usize>),
+}
+
+#[pymethods]
+impl Vocabulary {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        json: String,
+        stop_ids: Vec<i64>,
+        head_width: Option<usize>,
+    ) -> PyResult<Self> {
+        let mut inner = py.detach(|| tokenizer_json::parse(&json))?;
+        if let Some(width) = head_width {
+            inner = inner.with_head_width(width);
+        }
+        Ok(Self { inner: inner.with_stops(&stop_ids)?, source: (json, stop_ids, head_width) })
+    }
+
+    fn __getnewargs__(&self) -> (&str, &[i64], Option<usize>) {
+        (&self.source.0, &self.source.1, self.source.2)
+    }
+
+    fn __len__(&self) -> usize {
+        self.inner.size()
+    }
+
+    fn token_bytes(&self, id: i64) -> PyResult<&[u8]> {
+        Ok(self.inner.bytes(self.inner.check(id)?))
+    }
+
+    fn special_ids(&self) -> Vec<u32> {
+        (0..self.inner.size() as u32).filter(|&id| self.inner.kind(id) == Kind::Special).collect()
+    }
+
+    fn decode(&self, ids: Vec<i64>) -> PyResult<String> {
+        let ids: Result<Vec<u32>> = ids.into_iter().map(|id| self.inner.check(id)).collect();
+        Ok(self.inner.decode(&ids?))
+    }
+
+    fn spells_like(&self, other: &Self) -> bool {
+        self.inner.spells_like(&other.inner)
+    }
+}
+
+#[pyfunction]
+pub fn match_ids<'py>(
+    py: Python<'py>,
+    student: &Vocabulary,
+    teacher: &Vocabulary,
+) -> Bound<'py, PyArray2<i64>> {
+    let pairs = py.detach(|| matches::match_ids(&student.inner, &teacher.inner));
+    table(py, pairs.into_iter().map(|pair| pair.map(i64::from)).collect())
+}
+
+/// The fields of `gold.Alignment`: spans, offsets, stopped and left_out.
+type AlignmentArrays<'py> = (
+    Bound<'py, PyArray2<i64>>,
+    Bound<'py, PyArray2<i64>>,
+    Bound<'py, PyArray1<bool>>,
+    Bound<'py, PyArray2<i64>>,
+);
+
+#[pyfunction]
+pub fn align<'py>(
+    py: Python<'py>,
+    student: &Vocabulary,
+    teacher: &Vocabulary,
+    student_ids: &Bound<'py, PyAny>,
+    teacher_ids: &Bound<'py, PyAny>,
+    threads: usize,
+) -> PyResult<AlignmentArrays<'py>> {
+    let ours = id_rows(student_ids, "student_ids")?;
+    let theirs = id_rows(teacher_ids, "teacher_ids")?;
+    let (spans, offsets, stopped, left_out) = py.detach(|| {
+        let rows =
+            crate::align::align_batch(&student.inner, &teacher.inner, &ours, &theirs, threads)?;
+        let mut spans = Vec::with_capacity(rows.iter().map(|row| row.groups.len()).sum());
+        let mut offsets = vec![[0; 3]];
+        for (index, row) in rows.iter().enumerate() {
+            let [_, student_start, teacher_start] = offsets[index];
+            let starts = [student_start, student_start, teacher_start, teacher_start];
+            let flat = |group: &[usize; 4]| std::array::from_fn(|i| starts[i] + group[i] as i64);
+            spans.extend(row.groups.iter().map(flat));
+            let lengths = (ours[index].len() as i64, theirs[index].len() as i64);
+            offsets.push([
+                spans.len() as i64,
+                student_start + lengths.0,
+                teacher_start + lengths.1,
+            ]);
+        }
+        let stopped = Vec::from_iter(rows.iter().map(|row| row.stopped));
+        let left_out =
+            Vec::from_iter(rows.iter().map(|row| row.left_out.map(|count| count as i64)));
+        Result::Ok((spans, offsets, stopped, left_out))
+    })?;
+    Ok((
+        table::<i64, 4>(py, spans),
+        table(py, offsets),
+        stopped.into_pyarray(py),
+        table(py, left_out),
+    ))
+}
+
+fn id_rows(batch: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<Vec<i64>>> {
+    let mut rows = Vec::new();
+    for (index, row) in batch.try_iter()?.enumerate() {
+        let row = row?;
+        let mut ids = Vec::with_capacity(row.len()?);
+        for id in row.try_iter()? {
+            let id = id?;
+            ids.push(id.extract::<i64>().map_err(|error| {
+                let message = format!("{name}[{index}][{}] is {id:?}, not a token id", ids.len());
+                match error.is_instance_of::<PyOverflowError>(batch.py()) {
+                    true => PyValueError::new_err(message),
+                    false => PyTypeError::new_err(message),
+                }
+            })?);
+        }
+        rows.push(ids);
+    }
+    Ok(rows)
+}

@@ -1,0 +1,148 @@
+//! The bytes that each token id stands for.
+
+use crate::error::{Result, ensure};
+
+/// How far past a tokenizer's last id a head is assumed to be padded when its width is not given.
+const ASSUMED_PADDING: usize = 1024;
+
+/// What an id is. Among ids with equal bytes, an encoder emits the greatest kind.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// Stands for text that cannot be recovered: the unknown token, or an id in a head's padding.
+    Unknown,
+    /// Structure such as BOS, which spells nothing.
+    Special,
+    /// `<0xNN>`, emitted only for characters that have no piece.
+    FallbackByte,
+    Piece,
+    /// Cut out of the text before the model sees it.
+    Added,
+}
+
+#[derive(Debug, Clone)]
+pub struct Vocabulary {
+    bytes: Vec<u8>,
+    offsets: Vec<usize>,
+    kinds: Vec<Kind>,
+    stops: Vec<u32>,
+    id_limit: usize,
+}
+
+impl Vocabulary {
+    /// Builds a vocabulary from its tokens in id order.
+    pub fn new(tokens: impl IntoIterator<Item = (Kind, Vec<u8>)>) -> Self {
+        let (mut bytes, mut offsets, mut kinds) = (Vec::new(), vec![0], Vec::new());
+        for (kind, spelling) in tokens {
+            if kind > Kind::Special {
+                bytes.extend(spelling);
+            }
+            offsets.push(bytes.len());
+            kinds.push(kind);
+        }
+        let id_limit = kinds.len() + ASSUMED_PADDING;
+        Self { bytes, offsets, kinds, stops: Vec::new(), id_limit }
+    }
+
+    /// Accepts ids up to the width of the model's head.
+    pub fn with_head_width(mut self, width: usize) -> Self {
+        self.id_limit = width.max(self.size());
+        self
+    }
+
+    /// Sets the ids that end a completion, the main one first.
+    pub fn with_stops(mut self, stops: &[i64]) -> Result<Self> {
+        self.stops = stops.iter().map(|&id| self.check(id)).collect::<Result<_>>()?;
+        Ok(self)
+    }
+
+    /// The number of ids that the tokenizer defines.
+    pub fn size(&self) -> usize {
+        self.kinds.len()
+    }
+
+    pub fn check(&self, id: i64) -> Result<u32> {
+        ensure!(
+            (0..=i64::from(u32::MAX)).contains(&id) && (id as usize) < self.id_limit,
+            "token id {id} is out of range for a tokenizer with {} ids",
+            self.size()
+        );
+        Ok(id as u32)
+    }
+
+    pub fn kind(&self, id: u32) -> Kind {
+        self.kinds.get(id as usize).copied().unwrap_or(Kind::Unknown)
+    }
+
+    /// The visible bytes of `id`: none for special, unknown and padded ids.
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        match self.offsets.get(id as usize..id as usize + 2) {
+            Some(&[start, end]) => &self.bytes[start..end],
+            _ => &[],
+        }
+    }
+
+    pub fn is_stop(&self, id: u32) -> bool {
+        self.stops.contains(&id)
+    }
+
+    pub fn main_stop(&self) -> Option<u32> {
+        self.stops.first().copied()
+    }
+
+    /// Where a completion ends: the first stop token that no text follows.
+    ///
+    /// Earlier ones are structure, as when BOS and EOS share an id. Later ones are padding.
+    pub fn stop_position(&self, ids: &[u32]) -> Option<usize> {
+        let is_text = |&id: &u32| !self.is_stop(id) && !self.bytes(id).is_empty();
+        let text_end = ids.iter().rposition(is_text).map_or(0, |last| last + 1);
+        (text_end..ids.len()).find(|&position| self.is_stop(ids[position]))
+    }
+
+    /// The text of `ids`. Bytes that form no character are dropped, never replaced.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.bytes(id)).copied().collect();
+        bytes.utf8_chunks().map(|chunk| chunk.valid()).collect()
+    }
+
+    /// Whether every id has the same bytes in both.
+    pub fn spells_like(&self, other: &Self) -> bool {
+        (0..self.size().max(other.size()) as u32).all(|id| self.bytes(id) == other.bytes(id))
+    }
+}
+
+#[cfg(test)]
+impl Vocabulary {
+    /// Id 0 is a stop token, id 1 is BOS, and `pieces` follow.
+    pub(crate) fn of<Piece: AsRef<[u8]>>(pieces: &[Piece]) -> Self {
+        let specials = [(Kind::Special, vec![]), (Kind::Special, vec![])];
+        let pieces = pieces.iter().map(|piece| (Kind::Piece, piece.as_ref().to_vec()));
+        Self::new(specials.into_iter().chain(pieces)).with_stops(&[0]).unwrap()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn decoding_joins_split_characters_and_drops_broken_ones() {
+        let vocabulary = Vocabulary::of(&[&b"a"[..], b"\xe4\xb8", b"\xad"]);
+        assert_eq!(vocabulary.decode(&[1, 2, 3, 4, 0]), "a中");
+        assert_eq!(vocabulary.decode(&[3, 4, 4, 2, 3]), "中a");
+    }
+
+    #[test]
+    fn the_stop_is_the_first_after_the_text() {
+        let vocabulary = Vocabulary::of(&["a"]);
+        assert_eq!(vocabulary.stop_position(&[0, 2, 1, 0, 0]), Some(3));
+        assert_eq!(vocabulary.stop_position(&[0, 2]), None);
+    }
+
+    #[test]
+    fn padded_ids_are_valid_up_to_the_head_width() {
+        let vocabulary = Vocabulary::of(&["a"]).with_head_width(8);
+        assert_eq!(vocabulary.bytes(vocabulary.check(7).unwrap()), b"");
+        assert!(vocabulary.check(8).unwrap_err().0.contains("id 8"));
+        assert!(vocabulary.check(-100).unwrap_err().0.contains("id -100"));
+    }
+}
