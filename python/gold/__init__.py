@@ -1,0 +1,35 @@
+"""Distil a language model into a student with another tokenizer."""
+
+from importlib import import_module
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gold.align import Aligner, Alignment
+    from gold.config import GOLDConfig
+    from gold.data.collator import GOLDCollator
+    from gold.loss.distillation import DistillationLoss
+    from gold.trainer import GOLDTrainer
+
+__all__ = ["Aligner", "Alignment", "DistillationLoss", "GOLDCollator", "GOLDConfig", "GOLDTrainer"]
+__version__ = version("gold-distill")
+
+# Imported on first use, because torch and transformers take seconds to load.
+_MODULES = {
+    "Aligner": "gold.align",
+    "Alignment": "gold.align",
+    "DistillationLoss": "gold.loss.distillation",
+    "GOLDCollator": "gold.data.collator",
+    "GOLDConfig": "gold.config",
+    "GOLDTrainer": "gold.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'gold' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,43 @@
+from collections.abc import Sequence
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+__all__ = ["Kernel", "Vocabulary", "align", "match_ids"]
+
+@final
+class Vocabulary:
+    def __new__(cls, json: str, stop_ids: Sequence[int], head_width: int | None) -> Vocabulary: ...
+    def __getnewargs__(self) -> tuple[str, list[int], int | None]: ...
+    def __len__(self) -> int: ...
+    def token_bytes(self, id: int) -> bytes: ...
+    def special_ids(self) -> list[int]: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
+    def spells_like(self, other: Vocabulary) -> bool: ...
+
+def match_ids(student: Vocabulary, teacher: Vocabulary) -> NDArray[np.int64]: ...
+def align(
+    student: Vocabulary,
+    teacher: Vocabulary,
+    student_ids: Sequence[Sequence[int]],
+    teacher_ids: Sequence[Sequence[int]],
+    threads: int,
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_], NDArray[np.int64]]: ...
+
+@final
+class Kernel:
+    @staticmethod
+    def jsd(widths: tuple[int, int], temperatures: tuple[float, float], beta: float) -> Kernel: ...
+    @staticmethod
+    def hybrid(
+        widths: tuple[int, int],
+        temperatures: tuple[float, float],
+        beta: float,
+        matches: NDArray[np.int64],
+        weights: tuple[float, float],
+        bayesian: bool,
+    ) -> Kernel: ...
+    def run(
+        self, logits: tuple[NDArray[Any], NDArray[Any]], chunk: Any, needs_gradient: bool, threads: int
+    ) -> list[NDArray[np.float64]]: ...

@@ -1,0 +1,35 @@
+"""The `gold` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import gold
+
+_COMMANDS = {
+    "align": "show which tokens of two tokenizers spell the same text",
+    "train": "distil a teacher into a student",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="gold", description=gold.__doc__)
+    parser.add_argument("--version", action="version", version=f"gold {gold.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    # Each command parses its own flags, so that only the one in use is imported.
+    command = parser.parse_args(argv[:1]).command
+    try:
+        import_module(f"gold.cli.{command}").main(argv[1:])
+    except (ValueError, OSError, ImportError) as error:
+        if os.environ.get("GOLD_TRACEBACK"):
+            raise
+        print(f"gold {command}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

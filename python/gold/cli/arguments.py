@@ -1,0 +1,154 @@
+"""The flags that name models and data, and reading flags from a YAML file."""
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from transformers import BitsAndBytesConfig, HfArgumentParser
+
+from gold.options import changed, option, require_one_of
+
+
+@dataclass
+class DataArguments:
+    dataset_name: str | None = option(
+        None, "A hub name, a folder, or a JSONL, JSON, CSV, Parquet or Arrow file."
+    )
+    dataset_config: str | None = option(None, "The configuration of a hub data set.")
+    dataset_train_split: str = option("train", "The split to train on.")
+    dataset_test_split: str = option("test", "The split to evaluate on.")
+    dataset_streaming: bool = option(False, "Stream the rows. Needs max_steps.")
+
+
+@dataclass
+class ModelArguments:
+    model_name_or_path: str | None = option(None, "The student: a hub name or a folder.")
+    model_revision: str | None = option(None, "The student's branch, tag or commit.")
+    dtype: str | None = option(None, "Both models' dtype: auto, float32, bfloat16 or float16.")
+    attn_implementation: str | None = option(None, "Both models' attention, such as sdpa or eager.")
+    use_peft: bool = option(False, "Train a LoRA adapter.")
+    lora_r: int = option(16, "LoRA's rank.")
+    lora_alpha: int = option(32, "LoRA's scale.")
+    lora_dropout: float = option(0.05, "LoRA's dropout. Needs disable_dropout false.")
+    lora_target_modules: list[str] | None = option(None, "The modules to adapt, or all-linear.")
+    lora_target_parameters: list[str] | None = option(None, "The parameters to adapt.")
+    lora_modules_to_save: list[str] | None = option(None, "Modules to train in full.")
+    lora_task_type: str = option("CAUSAL_LM", "The adapter's task, which must be CAUSAL_LM.")
+    use_rslora: bool = option(False, "Scale LoRA by the square root of its rank.")
+    use_dora: bool = option(False, "Use weight-decomposed LoRA.")
+    load_in_4bit: bool = option(False, "Quantise the student to 4 bits. Needs use_peft and bitsandbytes.")
+    load_in_8bit: bool = option(False, "Quantise the student to 8 bits. Needs use_peft and bitsandbytes.")
+    bnb_4bit_quant_type: str = option("nf4", "nf4 or fp4.")
+    bnb_4bit_quant_storage: str | None = option(None, "The dtype that holds the packed 4-bit weights.")
+    use_bnb_nested_quant: bool = option(False, "Quantise the quantisation constants too.")
+
+    def __post_init__(self) -> None:
+        require_one_of(self, "dtype", None, "auto", "float32", "bfloat16", "float16")
+        require_one_of(self, "lora_task_type", "CAUSAL_LM")
+        require_one_of(self, "bnb_4bit_quant_type", "nf4", "fp4")
+        if self.load_in_4bit and self.load_in_8bit:
+            raise ValueError("choose one of load_in_4bit and load_in_8bit")
+        needs = {
+            "use_peft": ("lora_", "use_rslora", "use_dora", "load_in_"),
+            "load_in_4bit": ("bnb_", "use_bnb_"),
+        }
+        for switch, prefixes in needs.items():
+            dependent = changed(
+                self, [entry.name for entry in fields(self) if entry.name.startswith(prefixes)]
+            )
+            if dependent and not getattr(self, switch):
+                raise ValueError(f"--{dependent[0]} needs --{switch}")
+
+    def shared_options(self) -> dict[str, Any]:
+        """The `from_pretrained` arguments of both models."""
+        return {name: getattr(self, name) for name in changed(self, ["dtype", "attn_implementation"])}
+
+    def student_options(self) -> dict[str, Any]:
+        options = self.shared_options()
+        if self.model_revision is not None:
+            options["revision"] = self.model_revision
+        if self.load_in_4bit or self.load_in_8bit:
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=self.load_in_4bit,
+                load_in_8bit=self.load_in_8bit,
+                bnb_4bit_compute_dtype=torch.float32 if self.dtype in (None, "auto") else self.dtype,
+                bnb_4bit_quant_type=self.bnb_4bit_quant_type,
+                bnb_4bit_quant_storage=self.bnb_4bit_quant_storage,
+                bnb_4bit_use_double_quant=self.use_bnb_nested_quant,
+            ).to_dict()
+        return options
+
+    def peft_config(self) -> Any:
+        if not self.use_peft:
+            return None
+        try:
+            from peft import LoraConfig
+        except ImportError as error:
+            raise ImportError("--use_peft needs the peft package: install gold's [peft] extra") from error
+        modules = self.lora_target_modules
+        return LoraConfig(
+            task_type=self.lora_task_type,
+            r=self.lora_r,
+            lora_alpha=self.lora_alpha,
+            lora_dropout=self.lora_dropout,
+            target_modules="all-linear" if modules == ["all-linear"] else modules,
+            target_parameters=self.lora_target_parameters,
+            modules_to_save=self.lora_modules_to_save,
+            use_rslora=self.use_rslora,
+            use_dora=self.use_dora,
+        )
+
+
+def parse(argv: Sequence[str], program: str, description: str, *classes: type) -> tuple[Any, ...]:
+    """One instance of each dataclass, from `--config FILE` and then from the flags, which win."""
+    parser = HfArgumentParser(
+        classes,
+        prog=program,
+        description=description,
+        usage="%(prog)s [--config FILE] [flags]",
+        allow_abbrev=False,
+    )
+    finder = argparse.ArgumentParser(prog=program, add_help=False, allow_abbrev=False)
+    for each in (parser, finder):
+        each.add_argument("--config", metavar="FILE", help="A YAML file of these flags. Flags win over it.")
+    found, flags = finder.parse_known_args(argv)
+    if found.config is not None:
+        settings = _read_yaml(found.config)
+        os.environ.update({name: str(value) for name, value in (settings.pop("env", None) or {}).items()})
+        known = {entry.name for dataclass_type in classes for entry in fields(dataclass_type)}
+        if unknown := [name for name in settings if name not in known]:
+            raise ValueError(f"{found.config} has unknown settings: {', '.join(map(str, unknown))}")
+        # Values go through the parser as flags, so both are converted and checked alike.
+        parser.set_defaults(**{name: value for name, value in settings.items() if value in (None, [])})
+        flags = [word for name, value in settings.items() for word in _as_flag(name, value)] + flags
+    values = vars(parser.parse_args(flags))
+    return tuple(
+        cls(**{entry.name: values[entry.name] for entry in fields(cls) if entry.init}) for cls in classes
+    )
+
+
+def _read_yaml(path: str) -> dict[str, Any]:
+    try:
+        # From bytes, YAML finds the encoding itself.
+        settings = yaml.safe_load(Path(path).read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold `name: value` lines, got {settings!r:.80}")
+    return {str(name).replace("-", "_"): value for name, value in settings.items()}
+
+
+def _as_flag(name: str, value: Any) -> list[str]:
+    if value in (None, []):
+        return []
+    if isinstance(value, list):
+        return [f"--{name}", *map(str, value)]
+    if value is False and name.endswith("_strategy"):
+        value = "no"  # YAML reads a bare `no` as false.
+    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"]

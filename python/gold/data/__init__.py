@@ -1,0 +1,1 @@
+"""From rows of a data set to batches that both models can read."""

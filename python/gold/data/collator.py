@@ -1,0 +1,166 @@
+"""Builds the batch that both models read."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers.data.data_collator import DataCollatorMixin
+
+from gold.align import Aligner
+from gold.data import truncation
+from gold.data.batch import (
+    PREFIXES,
+    Batch,
+    Sample,
+    pack_prompts,
+    pack_samples,
+    unpack_prompts,
+    unpack_samples,
+)
+from gold.data.encoder import Encoder
+from gold.data.rows import Example, read_row
+from gold.options import require_at_least, require_one_of
+
+
+class GOLDCollator(DataCollatorMixin):
+    """Turns raw rows into tensors for the student and, under `teacher_` keys, for the teacher.
+
+    Each side has `input_ids`, `attention_mask` and `labels`, padded on the right, and `prompts` and
+    `prompt_attention_mask`, padded on the left for generation. Each row has `has_completion`,
+    `conversational` and `weight`. The keyword arguments mean what they do in `GOLDConfig`.
+    """
+
+    return_tensors = "pt"
+
+    def __init__(
+        self,
+        aligner: Aligner,
+        *,
+        max_length: int | None = 1024,
+        max_completion_length: int = 128,
+        truncation_mode: str = "keep_start",
+        pad_to_multiple_of: int | None = None,
+        dataset_text_field: str = "text",
+    ) -> None:
+        self.aligner = aligner
+        self.max_length = max_length
+        self.max_completion_length = max_completion_length
+        self.truncation_mode = truncation_mode
+        self.pad_to_multiple_of = pad_to_multiple_of
+        self.dataset_text_field = dataset_text_field
+        require_at_least(self, 2, "max_length")
+        require_at_least(self, 1, "max_completion_length", "pad_to_multiple_of")
+        require_one_of(self, "truncation_mode", "keep_start", "keep_end")
+        self._encoders = Encoder(aligner.student), Encoder(aligner.teacher)
+
+    def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        examples = [read_row(row, self.dataset_text_field) for row in features]
+        prompts = [[encoder.prompt(example) for encoder in self._encoders] for example in examples]
+        batch = self._pack([self._samples(*row) for row in zip(examples, prompts, strict=True)])
+        for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
+            kept = [row[side] for row in prompts]
+            if self.max_length is not None:
+                kept = [
+                    encoder.keep_end(ids, self.max_length - self._reserve(self.max_length)) for ids in kept
+                ]
+            batch |= pack_prompts(kept, encoder.pad_id, prefix)
+        batch["has_completion"] = torch.tensor([example.completion is not None for example in examples])
+        batch["conversational"] = torch.tensor([example.conversational for example in examples])
+        batch["weight"] = torch.tensor([example.weight for example in examples])
+        return batch
+
+    def with_completions(
+        self,
+        batch: Batch,
+        completions: Sequence[Sequence[int] | None],
+        *,
+        sampled_by: str = "student",
+        reader_max_length: int | None = None,
+    ) -> dict[str, Any]:
+        """A copy of `batch` with sampled completions in place of the data's. Other fields are kept.
+
+        Args:
+            completions: For each row, the ids that followed its `prompts`, or None to leave the row as
+                it is. Whatever follows the first stop token is dropped.
+            sampled_by: "student" or "teacher". That model keeps its ids, and the other reads their text.
+            reader_max_length: The most positions that the other model can read.
+        """
+        if sampled_by not in PREFIXES:
+            raise ValueError(f"sampled_by must be 'student' or 'teacher', got {sampled_by!r}")
+        if len(completions) != len(batch["input_ids"]):
+            raise ValueError(f"got {len(completions)} completions for {len(batch['input_ids'])} rows")
+        writer = list(PREFIXES).index(sampled_by)
+        reader = 1 - writer
+        prompts = [unpack_prompts(batch, prefix) for prefix in PREFIXES.values()]
+        rows = [list(row) for row in zip(*(unpack_samples(batch, p) for p in PREFIXES.values()), strict=True)]
+        for row, (ids, conversational) in enumerate(
+            zip(completions, batch["conversational"].tolist(), strict=True)
+        ):
+            if ids is None:
+                continue
+            body, stop = self._split_at_stop(writer, ids)
+            rows[row][writer] = Sample(prompts[writer][row], body + stop)
+            context, completion = self._transcribe(reader, prompts[reader][row], body, stop, conversational)
+            if reader_max_length is not None:
+                completion = completion[: reader_max_length - 1]
+                context = self._encoders[reader].keep_end(context, reader_max_length - len(completion))
+            rows[row][reader] = Sample(context, completion)
+        device = batch["input_ids"].device
+        filled = batch["has_completion"] | torch.tensor(
+            [ids is not None for ids in completions], device=device
+        )
+        return {
+            **batch,
+            **{key: ids.to(device) for key, ids in self._pack(rows).items()},
+            "has_completion": filled,
+        }
+
+    def _samples(self, example: Example, prompts: list[list[int]]) -> Sequence[Sample]:
+        text, conversational = example.completion, example.conversational
+        samples = [Sample(prompt, []) for prompt in prompts]
+        if text is not None:
+            student, teacher = self._encoders
+            ids = student.completion(text, conversational)
+            bodies = ids, ids if self.aligner.shares_vocabulary else teacher.completion(text, conversational)
+            samples = [
+                Sample(prompt + encoder.preamble(text, conversational), body + encoder.stop(conversational))
+                for encoder, prompt, body in zip(self._encoders, prompts, bodies, strict=True)
+            ]
+        limit = self.max_length
+        if limit is None or all(len(context) + len(completion) <= limit for context, completion in samples):
+            return samples
+        if self.truncation_mode == "keep_end":
+            return truncation.keep_end(samples, self._encoders, self.aligner, limit)
+        return truncation.keep_start(samples, self._encoders, self.aligner, limit, self._reserve(limit))
+
+    def _reserve(self, max_length: int) -> int:
+        """The room that a prompt must leave for its completion."""
+        return self.max_completion_length if self.max_completion_length < max_length else max_length // 2
+
+    def _split_at_stop(self, side: int, sampled: Sequence[int]) -> tuple[list[int], list[int]]:
+        ids = torch.as_tensor(sampled).tolist()
+        stop_ids = self._encoders[side].vocabulary.stop_ids
+        end = next((position for position, id in enumerate(ids) if id in stop_ids), len(ids))
+        return ids[:end], ids[end : end + 1]
+
+    def _transcribe(
+        self, side: int, prompt: list[int], body: list[int], stop: list[int], conversational: bool
+    ) -> Sample:
+        """What `side` reads for a completion that the other side sampled."""
+        reader, writer = self._encoders[side], self._encoders[1 - side]
+        if stop and not (self.aligner.shares_vocabulary and stop[0] in reader.vocabulary.stop_ids):
+            stop = reader.stop(conversational)
+        if self.aligner.shares_vocabulary:
+            return Sample(prompt, body + stop)
+        text = writer.decode(body, conversational)
+        return Sample(
+            prompt + reader.preamble(text, conversational), reader.completion(text, conversational) + stop
+        )
+
+    def _pack(self, rows: Sequence[Sequence[Sample]]) -> dict[str, torch.Tensor]:
+        batch: dict[str, torch.Tensor] = {}
+        for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
+            batch |= pack_samples(
+                [row[side] for row in rows], encoder.pad_id, prefix, self.pad_to_multiple_of
+            )
+        return batch

@@ -1,0 +1,138 @@
+"""Turns prompts and completions into one model's ids."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from gold.chat import leading_bos_id, render
+from gold.data.rows import Example
+from gold.vocabulary import Vocabulary
+
+# A Unicode noncharacter. Placed inside a special token's spelling, it marks that spelling as content.
+_ESCAPE = "\ufdd0"
+
+
+class Encoder:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self._tokenizer = tokenizer = vocabulary.tokenizer
+        self._bos_id = leading_bos_id(tokenizer)
+        self._special_ids = {
+            token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        spellings = sorted(self._special_ids, key=len, reverse=True)
+        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self._structural_ids = frozenset(vocabulary.core.special_ids())
+        pads = (tokenizer.pad_token_id, *vocabulary.stop_ids, 0)
+        self.pad_id: int = next(id for id in pads if id is not None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickled Tokenizer forgets `encode_special_tokens`.
+        return {name: value for name, value in vars(self).items() if name != "_continuation"}
+
+    def prompt(self, example: Example) -> list[int]:
+        """The ids from which the model would generate. Never empty."""
+        if isinstance(example.prompt, str):
+            ids = self._tokenizer(example.prompt, verbose=False)["input_ids"]
+        else:
+            messages = [
+                {**message, "content": self._escape(message["content"])} for message in example.prompt
+            ]
+            ids = self._markup(
+                render(self._tokenizer, messages, tools=example.tools, add_generation_prompt=True)
+            )
+        return ids or self._document_start()
+
+    def preamble(self, completion: str, conversational: bool) -> list[int]:
+        """What the template puts between the prompt and a completion that lacks it."""
+        ids = self._piecewise(self.vocabulary.turn.preamble) if conversational else []
+        opening = self.vocabulary.core.decode(ids[:1]).strip()
+        return [] if opening and completion.lstrip().startswith(opening) else ids
+
+    def completion(self, text: str, conversational: bool) -> list[int]:
+        return self._literal(self._lead(conversational) + text) if text else []
+
+    def stop(self, conversational: bool) -> list[int]:
+        stop_id = self.vocabulary.main_stop_id(conversational)
+        return [] if stop_id is None else [stop_id]
+
+    def decode(self, ids: list[int], conversational: bool) -> str:
+        """The text of a sampled completion, without the space that belongs to the template."""
+        return self.vocabulary.core.decode(ids).removeprefix(self._lead(conversational))
+
+    def keep_end(self, prompt: list[int], length: int) -> list[int]:
+        """At most `length` of the last ids, still opening with BOS if the model expects one."""
+        if len(prompt) <= length:
+            return prompt
+        if prompt[0] == self._bos_id and length > 1:
+            return [prompt[0], *prompt[1 - length :]]
+        return prompt[-length:]
+
+    def _lead(self, conversational: bool) -> str:
+        return self.vocabulary.turn.lead if conversational else ""
+
+    def _document_start(self) -> list[int]:
+        for id in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
+            if id is not None:
+                return [id]
+        raise ValueError(
+            f"the prompt is empty, and the {self.vocabulary.role} has no BOS or EOS to start from"
+        )
+
+    def _escape(self, content: str) -> str:
+        return self._special_pattern.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], content)
+
+    def _markup(self, text: str) -> list[int]:
+        if _ESCAPE in text:
+            return self._piecewise(text)
+        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=False, verbose=False)[
+            "input_ids"
+        ]
+
+    def _piecewise(self, text: str) -> list[int]:
+        """Encodes special tokens as themselves, and escaped ones as text."""
+        ids: list[int] = []
+        for index, part in enumerate(self._special_pattern.split(text)):
+            ids += [self._special_ids[part]] if index % 2 else self._literal(part.replace(_ESCAPE, ""))
+        return ids
+
+    def _literal(self, text: str) -> list[int]:
+        ids = self._continuation.encode(text, add_special_tokens=False).ids
+        if self._structural_ids.isdisjoint(ids) or len(text) == 1:
+            return ids
+        # Unigram lists special tokens among its pieces, and finds them unless they are cut in two.
+        match = self._special_pattern.search(text)
+        cut = match.start() + 1 if match and match.start() + 1 < len(text) else len(text) // 2
+        return self._literal(text[:cut]) + self._literal(text[cut:])
+
+    @cached_property
+    def _continuation(self) -> Tokenizer:
+        """The tokenizer as it behaves in mid-text: no prefix space, padding or special tokens."""
+        pipeline = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        pipeline.update(padding=None, truncation=None)
+        # Where whitespace is split off first (T5), the prefix is the only space that a word gets.
+        if "WhitespaceSplit" not in json.dumps(pipeline["pre_tokenizer"]):
+            for stage in ("normalizer", "pre_tokenizer"):
+                pipeline[stage] = _without_prefix(pipeline[stage])
+        tokenizer = Tokenizer.from_str(json.dumps(pipeline))
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+
+def _without_prefix(step: dict[str, Any] | None) -> dict[str, Any] | None:
+    match step:
+        case None | {"type": "Prepend"}:
+            return None
+        case {"type": "Replace", "pattern": {"Regex": pattern}} if pattern.startswith(("\\A", "^")):
+            return None
+        case {"type": "Metaspace"}:
+            return {**step, "prepend_scheme": "never"}
+        case {"type": "ByteLevel", "add_prefix_space": True}:
+            return {**step, "add_prefix_space": False}
+        case {"type": "Sequence"}:
+            key = "normalizers" if "normalizers" in step else "pretokenizers"
+            return {**step, key: list(filter(None, map(_without_prefix, step[key])))}
+    return step

@@ -1,0 +1,1 @@
+"""The objectives: their definition, and the chunked path that training uses."""

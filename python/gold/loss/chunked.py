@@ -1,0 +1,84 @@
+"""Runs heads and a backend chunk by chunk, taking the gradient as it goes.
+
+No logits are kept for the backward pass, and none are computed twice.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gold.loss.backends import Backend
+from gold.loss.chunks import Chunk, Scores
+from gold.loss.projections import Projection
+from gold.loss.targets import Tokens
+
+
+class Side(NamedTuple):
+    states: Tensor
+    """[completion tokens, features]: the state that predicts each token."""
+    projection: Projection
+
+
+def select_states(states: Tensor, tokens: Tokens) -> Tensor:
+    return states.flatten(0, 1).index_select(0, torch.as_tensor(tokens.positions, device=states.device))
+
+
+@torch.no_grad()
+def run_chunks(
+    student: Side,
+    teacher: Side,
+    chunks: Iterable[Chunk],
+    backend_for: Callable[[str, tuple[int, int]], Backend],
+    needs_gradient: bool,
+) -> tuple[Scores, list[Tensor | None]]:
+    """The batch's scores, and the gradients of the student's states and of its head's parameters."""
+    state_gradient = torch.zeros_like(student.states) if needs_gradient else None
+    parts = []
+    for chunk in chunks:
+        student_logits = student.projection.forward(student.states[chunk.student].detach())
+        teacher_logits = teacher.projection.forward(teacher.states[chunk.teacher].detach())
+        _check_ids(chunk.student_ids, student_logits, "student")
+        _check_ids(chunk.teacher_ids, teacher_logits, "teacher")
+        student_logits = student_logits.to(torch.promote_types(student_logits.dtype, torch.float32))
+        backend = backend_for(student_logits.device.type, (student_logits.shape[1], teacher_logits.shape[1]))
+        scores, gradient = backend(student_logits, teacher_logits.to(student_logits), chunk, needs_gradient)
+        parts.append(scores)
+        if state_gradient is not None and gradient is not None:
+            state_gradient[chunk.student] += student.projection.backward(gradient).to(state_gradient.device)
+    return Scores(*map(torch.cat, zip(*parts, strict=True))), [state_gradient, *student.projection.gradients]
+
+
+def _check_ids(ids: np.ndarray, logits: Tensor, role: str) -> None:
+    outside = ids[(ids < 0) | (ids >= logits.shape[1])]
+    if len(outside):
+        raise ValueError(
+            f"the {role}'s label {outside[0]} is outside its {logits.shape[1]} logits. "
+            f"If hidden states were given, pass {role}_head too"
+        )
+
+
+class WithGradients(torch.autograd.Function):
+    """Ties a value to `inputs`, whose gradients are already known: `scale` times `gradients`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, value: Tensor, scale: float, gradients: Sequence[Tensor | None], *inputs: Tensor
+    ) -> Tensor:
+        ctx.scale, ctx.gradients = scale, gradients
+        return value.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, factor = ctx.gradients, upstream * ctx.scale
+        if gradients is None:
+            raise RuntimeError("this loss was already backpropagated; pass retain_graph=True the first time")
+        # A head's gradient is too large to copy when it can be handed over.
+        is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
+        if is_last_use:
+            ctx.gradients = None
+        multiply = Tensor.mul_ if is_last_use else Tensor.mul
+        return None, None, None, *(None if g is None else multiply(g, factor.to(g.device)) for g in gradients)

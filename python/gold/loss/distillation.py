@@ -1,0 +1,148 @@
+"""The loss for custom loops and for the trainer."""
+
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gold.align import Aligner
+from gold.data.batch import Batch
+from gold.loss.backends import Backend, backend_for
+from gold.loss.chunked import Side, WithGradients, run_chunks, select_states
+from gold.loss.chunks import Scores, split
+from gold.loss.objective import resolve
+from gold.loss.options import LossOptions
+from gold.loss.projections import LogitBuffer, project
+from gold.loss.targets import Targets, find_targets
+from gold.options import require_at_least
+
+
+class Result(NamedTuple):
+    loss: Tensor
+    targets: Targets
+    scores: Scores
+
+    def row_sums(self) -> Tensor:
+        """[rows, 4]: weighted terms, weighted cross-entropy, groups and completion tokens."""
+        terms, surprisals = self.scores
+        sums = terms.new_zeros(4, len(self.targets.row_weights))
+        for column, (rows, values) in enumerate(
+            [(self.targets.group_rows, terms), (self.targets.student.rows, surprisals)]
+        ):
+            index = torch.as_tensor(rows, device=sums.device)
+            sums[column].index_add_(0, index, values * values.new_tensor(self.targets.row_weights[rows]))
+            sums[column + 2].index_add_(0, index, torch.ones_like(values))
+        return sums.T.contiguous()
+
+
+class DistillationLoss:
+    """The distillation objective plus the student's cross-entropy.
+
+    Args:
+        aligner: The two tokenizers.
+        config: A `GOLDConfig` to take the loss options from.
+        chunk_size: How many tokens' logits exist at a time.
+        **options: Loss options under their `GOLDConfig` names, which win over `config`.
+    """
+
+    def __init__(
+        self, aligner: Aligner, config: LossOptions | None = None, *, chunk_size: int = 256, **options: Any
+    ) -> None:
+        names = [entry.name for entry in fields(LossOptions)]
+        if unknown := [name for name in options if name not in names]:
+            raise TypeError(f"unknown loss options {unknown}; the options are {names}")
+        inherited = {name: getattr(config, name) for name in names} if config else {}
+        self._options = LossOptions(**{**inherited, **options})
+        self._options.check_loss_options()
+        self.aligner = aligner
+        self.objective = self._options.choose_objective(aligner.shares_vocabulary)
+        self.chunk_size = chunk_size
+        require_at_least(self, 1, "chunk_size")
+        self._backends: dict[tuple[str, tuple[int, int]], Backend] = {}
+        self._buffers = LogitBuffer(), LogitBuffer()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_backends": {}, "_buffers": (LogitBuffer(), LogitBuffer())}
+
+    def count(self, batch: Batch) -> Tensor:
+        """[supervised groups, completion tokens] of a batch, on its device. Sum these over a step."""
+        targets = find_targets(batch, self.aligner, self.objective, self._options)
+        return torch.tensor([len(targets.groups), len(targets.student.ids)], device=batch["labels"].device)
+
+    def __call__(
+        self,
+        student: Tensor,
+        teacher: Tensor,
+        batch: Batch,
+        *,
+        student_head: nn.Module | None = None,
+        teacher_head: nn.Module | None = None,
+        counts: Tensor | None = None,
+    ) -> Tensor:
+        """This batch's share of the loss.
+
+        Args:
+            student, teacher: [rows, length, features], as each model returned them: logits, or the
+                hidden states that its head reads.
+            batch: `labels` and `teacher_labels`, unshifted and -100 outside the completion, and
+                optionally a `weight` for each row. `GOLDCollator` makes such batches.
+            student_head, teacher_head: The module that maps hidden states to logits.
+            counts: The sum of `count` over the whole optimizer step. By default, this batch's own.
+        """
+        return self._score(student, teacher, batch, (student_head, teacher_head), counts).loss
+
+    def _score(
+        self,
+        student: Tensor,
+        teacher: Tensor,
+        batch: Batch,
+        heads: tuple[nn.Module | None, nn.Module | None],
+        counts: Tensor | None,
+    ) -> Result:
+        targets = find_targets(batch, self.aligner, self.objective, self._options)
+        for states, key in ((student, "labels"), (teacher, "teacher_labels")):
+            if states.ndim != 3 or states.shape[:2] != batch[key].shape:
+                raise ValueError(
+                    f"{key} has shape {tuple(batch[key].shape)}, so that model's output must have those "
+                    f"rows and positions and one more dimension; got {tuple(states.shape)}"
+                )
+        totals = [len(targets.groups), len(targets.student.ids)] if counts is None else counts.tolist()
+        group_weight, token_weight = self._weights(*totals)
+        # The backward pass applies this factor. Tiny weights would underflow in a half-precision head.
+        scale = max(group_weight, token_weight) or 1.0
+
+        trainable = [student, *(heads[0].parameters() if heads[0] else ())]
+        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in trainable)
+        ours = Side(
+            select_states(student, targets.student), project(heads[0], self._buffers[0], needs_gradient)
+        )
+        theirs = Side(
+            select_states(teacher.detach(), targets.teacher), project(heads[1], self._buffers[1], False)
+        )
+        chunks = split(targets, self.chunk_size, group_weight / scale, token_weight / scale)
+        scores, gradients = run_chunks(ours, theirs, chunks, self._backend, needs_gradient)
+
+        weigh = scores.terms.new_tensor
+        loss = (scores.terms * weigh(group_weight * targets.row_weights[targets.group_rows])).sum()
+        if token_weight:
+            loss += (
+                scores.student_surprisals * weigh(token_weight * targets.row_weights[targets.student.rows])
+            ).sum()
+        loss = loss.to(student.device, torch.promote_types(student.dtype, torch.float32))
+        if needs_gradient:
+            loss = WithGradients.apply(loss, scale, gradients, ours.states, *ours.projection.parameters)
+        return Result(loss, targets, scores)
+
+    def _weights(self, groups: float, tokens: float) -> tuple[float, float]:
+        """What one group's term and one token's cross-entropy count for."""
+        return (
+            self._options.uld_distillation_weight / groups if groups else 0.0,
+            self._options.uld_crossentropy_weight / tokens if tokens else 0.0,
+        )
+
+    def _backend(self, device_type: str, widths: tuple[int, int]) -> Backend:
+        if (device_type, widths) not in self._backends:
+            objective = resolve(self.objective, self._options, self.aligner, widths)
+            self._backends[device_type, widths] = backend_for(device_type, objective)
+        return self._backends[device_type, widths]

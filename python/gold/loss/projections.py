@@ -1,0 +1,109 @@
+"""Applies a head to one chunk of states at a time, and sums its gradients over the chunks."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+
+class Projection(Protocol):
+    parameters: list[Tensor]
+    """The head's parameters that need a gradient."""
+    gradients: list[Tensor | None]
+
+    def forward(self, states: Tensor) -> Tensor:
+        """Contiguous logits, which the caller may overwrite and the next call may reuse."""
+
+    def backward(self, logit_gradient: Tensor) -> Tensor:
+        """Adds the last chunk's share to `gradients`, and returns the gradient of its states."""
+
+
+class LogitBuffer:
+    """Memory for one chunk's logits. It outlives the step on the CPU, where fresh pages are slow."""
+
+    def __init__(self) -> None:
+        self._storage = torch.empty(0)
+
+    def take(self, rows: int, width: int, like: Tensor) -> Tensor:
+        if like.device.type != "cpu":
+            return like.new_empty(rows, width)
+        if self._storage.dtype != like.dtype or len(self._storage) < rows * width:
+            # A buffer made during inference could not be written to in training.
+            with torch.inference_mode(False):
+                self._storage = torch.empty(rows * width, dtype=like.dtype, device="cpu")
+        return self._storage[: rows * width].view(rows, width)
+
+
+def project(head: nn.Module | None, buffer: LogitBuffer, needs_gradient: bool) -> Projection:
+    # Hooks, or a forward replaced on the instance, can make a Linear compute anything.
+    if type(head) is nn.Linear and not (
+        head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head)
+    ):
+        return LinearProjection(head, buffer, needs_gradient)
+    return ModuleProjection(nn.Identity() if head is None else head, needs_gradient)
+
+
+def _trainable(head: nn.Module, needs_gradient: bool) -> list[Tensor]:
+    return [parameter for parameter in head.parameters() if needs_gradient and parameter.requires_grad]
+
+
+def _add(total: Tensor | None, share: Tensor | None) -> Tensor | None:
+    if share is None:
+        return total
+    if total is None:
+        return share.to(torch.promote_types(share.dtype, torch.float32))
+    return total.add_(share)
+
+
+class LinearProjection:
+    """A plain linear head, with no allocation the size of the logits or the weight for each chunk."""
+
+    def __init__(self, head: nn.Linear, buffer: LogitBuffer, needs_gradient: bool) -> None:
+        self._head, self._buffer = head, buffer
+        device_type, dtype = head.weight.device.type, head.weight.dtype
+        if torch.is_autocast_enabled(device_type) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device_type)
+        self._weight = head.weight.detach().to(dtype)
+        self.parameters = _trainable(head, needs_gradient)
+        self.gradients: list[Tensor | None] = [None] * len(self.parameters)
+
+    def forward(self, states: Tensor) -> Tensor:
+        self._states = states.to(self._weight)
+        logits = self._buffer.take(len(states), len(self._weight), self._weight)
+        if self._head.bias is None:
+            return torch.mm(self._states, self._weight.T, out=logits)
+        return torch.addmm(self._head.bias.to(self._weight), self._states, self._weight.T, out=logits)
+
+    def backward(self, logit_gradient: Tensor) -> Tensor:
+        gradient = logit_gradient.to(self._weight)
+        for index, (parameter, total) in enumerate(zip(self.parameters, self.gradients, strict=True)):
+            if parameter is self._head.bias:
+                self.gradients[index] = _add(total, logit_gradient.sum(0))
+            elif total is not None and total.dtype == gradient.dtype:
+                total.addmm_(gradient.T, self._states)
+            else:
+                self.gradients[index] = _add(total, gradient.T @ self._states)
+        return gradient @ self._weight
+
+
+class ModuleProjection:
+    """Any head, through autograd: adapters, quantised weights, scaling and soft-capping."""
+
+    def __init__(self, head: nn.Module, needs_gradient: bool) -> None:
+        self._head, self._needs_gradient = head, needs_gradient
+        self.parameters = _trainable(head, needs_gradient)
+        self.gradients: list[Tensor | None] = [None] * len(self.parameters)
+
+    def forward(self, states: Tensor) -> Tensor:
+        self._states = states.requires_grad_(self._needs_gradient)
+        with torch.set_grad_enabled(self._needs_gradient):
+            self._logits = self._head(self._states)
+        # The head's backward pass may read its output, so the caller gets a copy.
+        return self._logits.detach().clone(memory_format=torch.contiguous_format)
+
+    def backward(self, logit_gradient: Tensor) -> Tensor:
+        state_gradient, *shares = torch.autograd.grad(
+            self._logits, [self._states, *self.parameters], logit_gradient.to(self._logits), allow_unused=True
+        )
+        self.gradients = list(map(_add, self.gradients, shares))
+        return state_gradient

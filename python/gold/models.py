@@ -1,0 +1,177 @@
+"""Loads the two models and their tokenizers from objects or names."""
+
+import copy
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from gold.chat import plain_template
+from gold.config import GOLDConfig
+from gold.vocabulary import Vocabulary, load_tokenizer
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
+
+
+def _is_name(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)
+
+
+def _name_of(model: Any) -> str:
+    return os.fspath(model) if _is_name(model) else model.config.name_or_path
+
+
+def _student_options(args: GOLDConfig) -> dict[str, Any]:
+    return {"trust_remote_code": args.trust_remote_code, **_mapping(args, "model_init_kwargs")}
+
+
+def _teacher_options(args: GOLDConfig) -> dict[str, Any]:
+    revision = {"revision": args.teacher_model_revision} if args.teacher_model_revision else {}
+    options = _mapping(args, "teacher_model_init_kwargs")
+    if revision and options.get("revision", args.teacher_model_revision) != args.teacher_model_revision:
+        raise ValueError("teacher_model_revision and teacher_model_init_kwargs name different revisions")
+    return {"trust_remote_code": args.trust_remote_code, **options, **revision}
+
+
+def _mapping(args: GOLDConfig, name: str) -> dict[str, Any]:
+    options = getattr(args, name) or {}
+    if not isinstance(options, dict):
+        raise ValueError(f"{name} must be a dict or a JSON object, got {options!r}")
+    return options
+
+
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in _HUB_OPTIONS if name in options}
+
+
+def choose_teacher(student: Any, teacher: Any, args: GOLDConfig) -> Any:
+    """The teacher as an object or a name, or None for a copy of the student."""
+    if student is None:
+        raise ValueError("GOLDTrainer needs a student: pass a model or its name as `model`")
+    named = args.teacher_model_name_or_path
+    if _is_name(teacher) and named not in (None, os.fspath(teacher)):
+        raise ValueError(f"teacher_model is {teacher!r} but teacher_model_name_or_path is {named!r}")
+    teacher = named if teacher is None else teacher
+    for model, option in ((student, "model_init_kwargs"), (teacher, "teacher_model_init_kwargs")):
+        if getattr(args, option) and not _is_name(model):
+            raise ValueError(f"{option} is set, but that model is not loaded from a name")
+    if teacher is None and (args.teacher_model_revision or args.teacher_tokenizer_name_or_path):
+        raise ValueError("the teacher's revision or tokenizer is set, but no teacher is given")
+    return None if teacher is student and not _is_name(student) else teacher
+
+
+def student_tokenizer(student: Any, given: Any, args: GOLDConfig, conversational: bool) -> Any:
+    if given is None and not _name_of(student):
+        raise ValueError("the student has no name to load a tokenizer from: pass processing_class")
+    tokenizer = load_tokenizer(
+        _name_of(student) if given is None else given, **_hub_options(_student_options(args))
+    )
+    for name in ("eos_token", "pad_token"):
+        if (token := getattr(args, name)) is not None:
+            if token not in tokenizer.get_vocab():
+                raise ValueError(f"{name}={token!r} is not a token of the student's tokenizer")
+            setattr(tokenizer, name, token)
+    if args.chat_template_path is not None:
+        tokenizer.chat_template = _read_template(args.chat_template_path)
+    elif conversational and not tokenizer.chat_template:
+        # Saved with the student, so that it is later prompted the way it was trained.
+        tokenizer.chat_template = plain_template(tokenizer)
+    return tokenizer
+
+
+def _read_template(source: str) -> str:
+    if Path(source).is_file() or source.endswith((".jinja", ".j2")):
+        return Path(source).read_text(encoding="utf-8-sig")
+    if not (template := load_tokenizer(source).chat_template):
+        raise ValueError(f"chat_template_path={source!r} has no chat template")
+    return template
+
+
+def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: GOLDConfig) -> Any:
+    if teacher is None:
+        return student_tokenizer
+    own = args.teacher_model_name_or_path or _name_of(teacher)
+    if source := args.teacher_tokenizer_name_or_path or own:
+        options = _teacher_options(args) if source == own else {"trust_remote_code": args.trust_remote_code}
+        return load_tokenizer(source, **_hub_options(options))
+    if _is_name(student) or _embedding_rows(student) != _embedding_rows(teacher):
+        raise ValueError(
+            "the teacher has no name to load a tokenizer from: set teacher_tokenizer_name_or_path"
+        )
+    warnings.warn(
+        "the teacher has no name, so it is taken to share the student's tokenizer. "
+        "If it does not, set teacher_tokenizer_name_or_path",
+        stacklevel=2,
+    )
+    return student_tokenizer
+
+
+def load_models(student: Any, teacher: Any, peft_config: Any, args: GOLDConfig) -> tuple[Any, Any]:
+    """The trainable student and the teacher, which is in evaluation mode on the training device."""
+    student = _load(student, "student", {"dtype": torch.float32}, _student_options(args))
+    # Most CPUs have no fast half-precision products.
+    teacher_dtype = torch.float32 if args.device.type == "cpu" else "auto"
+    if teacher is None:
+        teacher = copy.deepcopy(student)
+    teacher = _load(teacher, "teacher", {"dtype": teacher_dtype}, _teacher_options(args))
+    if peft_config is not None:
+        student = _with_adapter(student, peft_config)
+    if any(weight.requires_grad and weight.dtype == torch.float16 for weight in student.parameters()):
+        warnings.warn("the student's float16 weights would overflow in training; using float32", stacklevel=2)
+        student.float()
+    if args.disable_dropout:
+        _disable_dropout(student)
+    if not (getattr(teacher, "hf_device_map", None) or getattr(teacher, "is_quantized", False)):
+        teacher.to(args.device)
+    return student, teacher.eval()
+
+
+def _load(model: Any, role: str, defaults: dict[str, Any], options: dict[str, Any]) -> Any:
+    if _is_name(model):
+        options = {"dtype" if name == "torch_dtype" else name: value for name, value in options.items()}
+        return AutoModelForCausalLM.from_pretrained(model, **{**defaults, **options})
+    if getattr(model.config, "is_encoder_decoder", False) or not hasattr(model, "generate"):
+        raise ValueError(f"the {role} must be a causal language model, got {type(model).__name__}")
+    return model
+
+
+def _with_adapter(student: Any, peft_config: Any) -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise ImportError("peft_config needs the peft package: install gold's [peft] extra") from error
+    if isinstance(student, peft.PeftModel):
+        raise ValueError("the student already has an adapter: drop peft_config, or merge the adapter first")
+    return peft.get_peft_model(student, peft_config)
+
+
+def _disable_dropout(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        # Attention layers, among others, keep a bare rate and call the function.
+        for name, value in vars(module).items():
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)
+
+
+def _embedding_rows(model: Any) -> int:
+    return model.get_input_embeddings().weight.shape[0]
+
+
+def check_fit(vocabulary: Vocabulary, width: int) -> None:
+    """Refuses a tokenizer that can emit ids which the model does not have."""
+    beyond = (id for id in range(width, len(vocabulary.core)) if vocabulary.core.token_bytes(id))
+    needed = (id for id in (*vocabulary.stop_ids, vocabulary.tokenizer.pad_token_id or 0) if id >= width)
+    if (id := next(beyond, None) or next(needed, None)) is not None:
+        raise ValueError(
+            f"the {vocabulary.role}'s tokenizer {vocabulary.tokenizer.name_or_path!r} uses id {id}, "
+            f"but the model has only {width} ids. It is another model's, or the embeddings need resizing"
+        )
+
+
+def context_length(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)

@@ -1,0 +1,56 @@
+"""Declaring and checking options."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import MISSING, field, fields
+from numbers import Real
+from typing import Any
+
+
+def option(default: Any, help: str) -> Any:
+    """A dataclass field that is also a command-line flag."""
+    return field(default=default, metadata={"help": help})
+
+
+def refused_option(default: Any) -> Any:
+    return option(default, "Not supported: setting it is an error that says why.")
+
+
+def changed(options: Any, names: Iterable[str]) -> list[str]:
+    """Those of `names` that differ from their defaults in the dataclass `options`."""
+    defaults = {entry.name: entry.default for entry in fields(options) if entry.default is not MISSING}
+    return [name for name in names if getattr(options, name) != defaults[name]]
+
+
+def require_one_of(options: Any, name: str, *choices: Any) -> None:
+    if getattr(options, name) not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, got {getattr(options, name)!r}")
+
+
+def require_at_least(options: Any, least: int, *names: str) -> None:
+    for name, value in _numbers(options, names):
+        if value < least:
+            raise ValueError(f"{name} must be at least {least}, got {value!r}")
+
+
+def require_positive(options: Any, *names: str) -> None:
+    for name, value in _numbers(options, names):
+        if value <= 0:
+            raise ValueError(f"{name} must be above 0, got {value!r}")
+
+
+def require_share(options: Any, *names: str) -> None:
+    for name, value in _numbers(options, names):
+        if not 0 <= value <= 1:
+            raise ValueError(f"{name} must be between 0 and 1, got {value!r}")
+
+
+def _numbers(options: Any, names: Iterable[str]) -> Iterable[tuple[str, Any]]:
+    """The values that are set, each checked to be a finite number."""
+    for name in names:
+        value = getattr(options, name)
+        if value is None:
+            continue
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise ValueError(f"{name} must be a finite number, got {value!r}")
+        yield name, value

@@ -1,0 +1,222 @@
+"""`transformers.Trainer` with sampling before each step and distillation as its loss."""
+
+import os
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+from transformers import GenerationConfig, Trainer
+
+from gold import rollout
+from gold.config import REFUSED, GOLDConfig
+from gold.data.batch import IGNORED, Batch, unpad
+from gold.data.collator import GOLDCollator
+from gold.data.order import RepeatingSampler, RepeatingStream
+from gold.data.survey import check_datasets
+from gold.options import changed
+from gold.pair import COLLATOR_OPTIONS, Pair
+
+
+class GOLDTrainer(Trainer):
+    """Distils `teacher_model` into `model`. Each is a model, a hub name or a folder.
+
+    Without `teacher_model`, the teacher is `args.teacher_model_name_or_path`, or else a frozen copy of
+    the student. `processing_class` is the student's tokenizer, and `data_collator` a `GOLDCollator`.
+    `peft_config` trains an adapter. The other arguments are those of `transformers.Trainer`.
+    """
+
+    args: GOLDConfig
+
+    def __init__(
+        self,
+        model: Any = None,
+        teacher_model: Any = None,
+        args: GOLDConfig | None = None,
+        data_collator: GOLDCollator | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Callable[..., dict[str, float]] | None = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
+        peft_config: Any = None,
+    ) -> None:
+        args = GOLDConfig() if args is None else args
+        _check_arguments(args, data_collator)
+        conversational = check_datasets(train_dataset, eval_dataset, args, check_rows=data_collator is None)
+        self._pair = Pair(model, teacher_model, processing_class, peft_config, args, conversational)
+        self.teacher_model = self._pair.teacher
+        self.generation_config = self._pair.sampling["student"]
+        for name in changed(args, ["wandb_entity", "wandb_project", "wandb_run_group"]):
+            os.environ[name.upper()] = getattr(args, name)
+        super().__init__(
+            model=self._pair.student,
+            args=args,
+            data_collator=data_collator or self._pair.collator,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=self._pair.aligner.student.tokenizer,
+            compute_metrics=compute_metrics,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+        )
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise ValueError(
+                f"the accelerate configuration asks for FSDP or DeepSpeed, but {REFUSED['fsdp']}"
+            )
+        if args.n_gpu > 1:
+            warnings.warn(
+                "using one GPU: start with `accelerate launch` or `torchrun` to use all", stacklevel=2
+            )
+            args._n_gpu = 1
+            self._train_batch_size = args.train_batch_size
+        # The loss is already a share of the whole step, so Trainer must not divide it again.
+        self.model_accepts_loss_kwargs = True
+        self._evaluation_rows: list[Tensor] = []
+
+    def get_train_dataloader(self) -> Any:
+        rows, args = self.train_dataset, self.args
+        if rows is None:
+            raise ValueError("training needs a train_dataset")
+        seed = args.seed if args.data_seed is None else args.data_seed
+        if isinstance(rows, IterableDataset):
+            if args.shuffle_dataset and not hasattr(rows, "shuffle"):
+                raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
+            rows = rows.shuffle(seed=seed) if args.shuffle_dataset else rows  # type: ignore[attr-defined]
+            rows = RepeatingStream(rows, args.num_generations)
+        shuffled = args.shuffle_dataset or args.train_sampling_strategy == "random"
+        return self._get_dataloader(
+            dataset=rows,
+            description="Training",
+            batch_size=self._train_batch_size,
+            sampler_fn=lambda rows: RepeatingSampler(
+                len(rows), args.num_generations, seed if shuffled else None
+            ),
+            is_training=True,
+        )
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
+    ) -> tuple[list[Batch], Tensor | None]:
+        """One optimizer step's batches with their completions, and its counts over all processes."""
+        batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
+        if not batches:
+            return [], None
+        step = self.state.global_step
+        batches = self._complete(batches, rollout.draw_source(self.args, step), step, self.args.process_index)
+        counts = torch.stack([self._pair.loss.count(batch) for batch in batches]).sum(dim=0)
+        return batches, self.accelerator.reduce(counts.to(device), reduction="sum")
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: Batch,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Any:
+        """The batch's share of the step's loss. `num_items_in_batch` holds the step's two counts."""
+        with self.accelerator.autocast():
+            loss = self._pair.score(model, inputs, num_items_in_batch).loss
+        if num_items_in_batch is not None:
+            # DDP averages the processes' gradients, and these shares must add up.
+            loss = loss * self.accelerator.num_processes
+        return (loss, {"loss": loss}) if return_outputs else loss
+
+    def generate_on_policy_outputs(
+        self, model: Any, inputs: Batch, generation_config: GenerationConfig, pad_token_id: int | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, list[str], list[str]]:
+        """Samples from `inputs["prompts"]`, which are padded on the left.
+
+        Returns `input_ids`, `attention_mask` and `labels` for the prompts with their completions, then
+        the prompts and the completions as text. Training calls this once for each on-policy step.
+        """
+        with self.accelerator.autocast():
+            ids, mask, labels = rollout.generate(
+                self.accelerator.unwrap_model(model), inputs, generation_config
+            )
+        if pad_token_id is not None:
+            ids = ids.masked_fill(mask == 0, pad_token_id)
+        sampled = labels != IGNORED
+        prompts, completions = (
+            [self.processing_class.decode(row) for row in unpad(ids, part)]
+            for part in (mask.bool() & ~sampled, sampled)
+        )
+        return ids, mask, labels, prompts, completions
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        self._evaluation_rows = []
+        # Loading draws from the global generator, and evaluating must not change what is trained.
+        with rollout.seeded(self.args.device, self.args.seed):
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        if not self._evaluation_rows:
+            raise ValueError("the evaluation set has no rows")
+        terms, surprisals, groups, tokens = torch.cat(self._evaluation_rows).double().sum(dim=0).tolist()
+        group_weight, token_weight = self._pair.loss._weights(groups, tokens)
+        output.metrics[f"{metric_key_prefix}_loss"] = group_weight * terms + token_weight * surprisals
+        return output
+
+    @torch.no_grad()
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Batch,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        prompts_key = zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())
+        (batch,) = self._complete([self._prepare_inputs(inputs)], "data", prompts_key)
+        with self.accelerator.autocast():
+            result = self._pair.score(model, batch, None)
+        self._evaluation_rows.append(self.accelerator.gather_for_metrics(result.row_sums()).cpu())
+        if prediction_loss_only:
+            return result.loss, None, None
+        logits = model(
+            input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False
+        ).logits
+        return result.loss, logits, batch["labels"]
+
+    def _complete(self, batches: Sequence[Batch], source: rollout.Source, *seed_key: int) -> list[Batch]:
+        def student(prompts: Batch) -> Tensor:
+            return self.generate_on_policy_outputs(self.model, prompts, self.generation_config)[2]
+
+        def teacher(prompts: Batch) -> Tensor:
+            with self.accelerator.autocast():
+                return rollout.generate(self.teacher_model, prompts, self._pair.sampling["teacher"])[2]
+
+        samplers: dict[str, rollout.Sampler] = {"student": student, "teacher": teacher}
+        with rollout.seeded(self.args.device, self.args.seed, *seed_key):
+            return rollout.fill_completions(
+                batches, source, self.args, self._pair.collator, samplers, self._pair.context_lengths
+            )
+
+
+def _check_arguments(args: Any, collator: Any) -> None:
+    if not isinstance(args, GOLDConfig):
+        raise TypeError(f"args must be a gold.GOLDConfig, got {type(args).__module__}.{type(args).__name__}")
+    if collator is None:
+        return
+    if not isinstance(collator, GOLDCollator):
+        raise TypeError(
+            f"data_collator must be a GOLDCollator or a subclass, which builds both models' inputs; "
+            f"got {type(collator).__name__}"
+        )
+    for name in changed(args, COLLATOR_OPTIONS):
+        if getattr(args, name) != getattr(collator, name):
+            raise ValueError(
+                f"{name} is {getattr(args, name)!r} in args but {getattr(collator, name)!r} in data_collator"
+            )

@@ -1,0 +1,39 @@
+import pytest
+
+from gold import GOLDConfig, GOLDTrainer
+from support import demo_rows, save_model
+
+
+@pytest.fixture(scope="session")
+def student(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("student"), "bytes")
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("teacher"), "pieces", seed=1)
+
+
+@pytest.fixture
+def make_trainer(student, teacher, tmp_path):
+    """Keyword arguments go to GOLDConfig if it has them, and otherwise to the trainer."""
+
+    def make(trainer_class=GOLDTrainer, **arguments):
+        settings = {
+            "output_dir": str(tmp_path / "run"),
+            "learning_rate": 1e-2,
+            "lmbda": 0.0,
+            "max_completion_length": 8,
+            "per_device_train_batch_size": 2,
+            "max_steps": 2,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+            "use_cpu": True,
+        }
+        for name in set(arguments) & set(GOLDConfig.__dataclass_fields__) - {"callbacks"}:
+            settings[name] = arguments.pop(name)
+        defaults = {"model": student, "teacher_model": teacher, "train_dataset": demo_rows()[:8]}
+        return trainer_class(args=GOLDConfig(**settings), **{**defaults, **arguments})
+
+    return make

@@ -1,0 +1,61 @@
+import dataclasses
+
+import pytest
+
+from gold import GOLDConfig
+
+
+def test_defaults(tmp_path):
+    args = GOLDConfig(tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=3, use_cpu=True)
+    assert (args.learning_rate, args.logging_steps, args.generation_batch_size) == (1e-7, 10, 12)
+    assert (args.gradient_checkpointing, args.bf16) == (True, False)
+    assert dataclasses.replace(args, seed=1).gradient_checkpointing
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_checkpointing_can_be_turned_off(tmp_path):
+    args = GOLDConfig(tmp_path, gradient_checkpointing=False)
+    assert not args.gradient_checkpointing
+    assert not getattr(args, "activation_checkpointing", False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lmbda": 1.5}, "lmbda must be between 0 and 1, got 1.5"),
+        ({"beta": float("nan")}, "beta must be a finite number"),
+        ({"temperature": 0}, "temperature must be above 0"),
+        ({"top_p": 0}, "top_p must be above 0"),
+        ({"objective": "kl"}, "objective must be one of"),
+        ({"objective": "jsd", "use_uld_loss": True}, "contradicts"),
+        ({"uld_use_hybrid_loss": True}, "needs use_uld_loss"),
+        ({"uld_hybrid_matched_weight": 1.0}, "or neither"),
+        ({"uld_distillation_weight": 0}, "there is no loss"),
+        ({"num_generations": 3}, "does not divide"),
+        ({"generation_batch_size": 5}, "must be 8 or unset"),
+        ({"max_length": 128}, "no room for a prompt"),
+        ({"truncation_mode": "middle"}, "truncation_mode"),
+        ({"completion_only_loss": False}, "its own prompt"),
+        ({"label_smoothing_factor": 0.1}, "not supported"),
+        ({"use_liger_kernel": True}, "not supported"),
+        ({"wandb_project": "mine"}, "needs report_to"),
+    ],
+)
+def test_bad_values_are_explained(settings, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        GOLDConfig(tmp_path, **settings)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        entry
+        for entry in dataclasses.fields(GOLDConfig)
+        if entry.metadata.get("help", "").startswith("Not supp")
+    ],
+    ids=lambda entry: entry.name,
+)
+def test_unsupported_options_are_refused(entry, tmp_path):
+    value = not entry.default if isinstance(entry.default, bool) else "set"
+    with pytest.raises(ValueError, match=f"{entry.name}=.* is not supported: ."):
+        GOLDConfig(tmp_path, **{entry.name: value})
