@@ -21,11 +21,11 @@ def test_json_lists_every_token_and_all_the_text(capsys):
 
 
 def test_drawing_lines_groups_up_and_obeys_nothing_in_the_text(capsys):
-    assert align(capsys, "distils e\u0301\x1b\n").splitlines() == [
-        "student  Hug|ging  «·e|\\xcc|\\x81» \\x1b ↵",
-        "teacher  H|ug|ging «·é»           \\x1b ↵",
+    assert align(capsys, "Tokenizers zebras e\u0301\x1b\n").splitlines() == [
+        "student  Token izers ·ze br|as «·e|\\xcc|\\x81» \\x1b ↵",
+        "teacher  Token izers ·ze bras  «·é»           \\x1b ↵",
         "",
-        "student tokens: 7, teacher tokens: 6, groups: 4 (3 one-to-one), left out: 1",
+        "student tokens: 10, teacher tokens: 7, groups: 6 (5 one-to-one), left out: 1",
     ]
 
 
