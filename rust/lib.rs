@@ -3,6 +3,7 @@
 //! Only the `python` module knows about Python.
 
 pub mod align;
+pub mod atoms;
 pub mod diff;
 pub mod error;
 pub mod kernel;
@@ -10,6 +11,7 @@ pub mod matches;
 pub mod parallel;
 pub mod tokenizer_json;
 pub mod vocabulary;
+pub mod walk;
 
 #[cfg(feature = "python")]
 mod python;

@@ -173,12 +173,13 @@ def dense_loss(loss, student, teacher, batch):
     options = loss._options
     targets = find_targets(batch, loss.aligner, loss.objective, options)
     objective = resolve(loss.objective, options, loss.aligner, (student.shape[-1], teacher.shape[-1]))
-    (whole,) = split(targets, 10**9, 1.0, 1.0)
+    (whole,) = split(targets, 10**9, 1.0, 1.0, look_back=False)
     logits = (
         select_states(student, targets.student).double(),
         select_states(teacher, targets.teacher).double(),
     )
     scores = dense.scores(*logits, whole, objective)
-    terms = scores.terms @ torch.from_numpy(whole.group_weights) / max(len(scores.terms), 1)
-    cross_entropy = (scores.student_surprisals * torch.from_numpy(whole.token_weights)).mean()
+    terms = scores.terms @ scores.terms.new_tensor(objective.part_weights)
+    terms = terms @ torch.from_numpy(whole.group_weights) / max(len(terms), 1)
+    cross_entropy = (scores.student[:, 0] * torch.from_numpy(whole.token_weights)).mean()
     return options.uld_distillation_weight * terms + options.uld_crossentropy_weight * cross_entropy

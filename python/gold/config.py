@@ -21,16 +21,11 @@ from gold.options import (
 _NO_VLLM = "gold samples with transformers' generate and has no vLLM back end"
 _NO_PACKING = "rows are aligned one by one, so they cannot be packed together"
 _NO_HUB_REVISIONS = "gold pushes to the branch in hub_revision"
-_NO_COMPLETION_LOG = "gold does not log completions"
 
 REFUSED = {
     **dict.fromkeys(["packing", "packing_strategy", "eval_packing", "padding_free"], _NO_PACKING),
     **dict.fromkeys(
         ["hub_model_revision", "overwrite_hub_revision", "push_to_hub_revision"], _NO_HUB_REVISIONS
-    ),
-    **dict.fromkeys(
-        ["log_completions", "log_completions_steps", "num_completions_to_print", "wandb_log_unique_prompts"],
-        _NO_COMPLETION_LOG,
     ),
     "dataset_kwargs": "rows are tokenized by the collator, so there is no preparation step to configure",
     "loss_type": "choose the loss with objective and uld_crossentropy_weight",
@@ -110,11 +105,11 @@ class GOLDConfig(LossOptions, TrainingArguments):
     wandb_entity: str | None = option(None, "The Weights & Biases entity.")
     wandb_project: str | None = option(None, "The Weights & Biases project.")
     wandb_run_group: str | None = option(None, "The Weights & Biases group.")
+    wandb_log_unique_prompts: bool = option(True, "Send Weights & Biases one completion for each prompt.")
+    log_completions: bool = option(False, "Print completions, and write them to a file and to the trackers.")
+    log_completions_steps: int = option(100, "Log the completions of every so many steps.")
+    num_completions_to_print: int | None = option(None, "How many of them to print. Unset: all.")
 
-    log_completions: bool = refused_option(False)
-    log_completions_steps: int = refused_option(100)
-    num_completions_to_print: int | None = refused_option(None)
-    wandb_log_unique_prompts: bool = refused_option(True)
     use_vllm: bool = refused_option(False)
     vllm_mode: str = refused_option("colocate")
     vllm_server_base_url: str | None = refused_option(None)
@@ -142,10 +137,10 @@ class GOLDConfig(LossOptions, TrainingArguments):
     push_to_hub_revision: bool = refused_option(False)
 
     def __post_init__(self) -> None:
-        self._check_refusals()
-        self.check_loss_options()
-        self._check_sampling()
-        self._check_data()
+        self.check()
+        self._derive_generation_batch_size()
+        if self.dataset_num_proc is not None and self.dataset_num_proc > 1:
+            self.dataloader_num_workers: int = self.dataloader_num_workers or self.dataset_num_proc
         if self.bf16 is None:
             self.bf16 = not (self.fp16 or self.use_cpu) and is_torch_bf16_gpu_available()
         if self.gradient_checkpointing is None:
@@ -164,10 +159,28 @@ class GOLDConfig(LossOptions, TrainingArguments):
         if self.accelerator_config.dispatch_batches is None:
             # Dispatching a stream from one process would need every batch to have the same length.
             self.accelerator_config.dispatch_batches = False
-        if (tracked := changed(self, ["wandb_entity", "wandb_project", "wandb_run_group"])) and (
-            "wandb" not in self.report_to
-        ):
-            raise ValueError(f"{tracked[0]} needs report_to='wandb'")
+        if "wandb" not in self.report_to:
+            self._refuse_without(
+                "report_to='wandb'", [entry.name for entry in fields(self) if entry.name.startswith("wandb_")]
+            )
+
+    def check(self) -> None:
+        """Raises on a bad value. The trainer checks again, since fields can be assigned to."""
+        self._check_refusals()
+        self.check_loss_options()
+        self._check_sampling()
+        self._check_data()
+        require_at_least(self, 1, "log_completions_steps")
+        require_at_least(self, 0, "num_completions_to_print")
+        if not self.log_completions:
+            self._refuse_without(
+                "log_completions=True",
+                ["log_completions_steps", "num_completions_to_print", "wandb_log_unique_prompts"],
+            )
+
+    def _refuse_without(self, needed: str, names: list[str]) -> None:
+        if dependent := changed(self, names):
+            raise ValueError(f"{dependent[0]} needs {needed}")
 
     @property
     def can_sample(self) -> bool:
@@ -203,6 +216,16 @@ class GOLDConfig(LossOptions, TrainingArguments):
             "per_device_train_batch_size",
             "gradient_accumulation_steps",
         )
+        if self.seq_kd and self.lmbda == 1:
+            warnings.warn(
+                "seq_kd never applies with lmbda=1: the student writes every completion", stacklevel=2
+            )
+        if self.num_generations > 1 and self.lmbda < 1 and not self.seq_kd:
+            warnings.warn(
+                "with lmbda below 1, off-policy steps repeat each row num_generations times", stacklevel=2
+            )
+
+    def _derive_generation_batch_size(self) -> None:
         rows = self.per_device_train_batch_size * self.gradient_accumulation_steps
         prompts, remainder = divmod(rows, self.num_generations)
         step = (
@@ -216,14 +239,6 @@ class GOLDConfig(LossOptions, TrainingArguments):
                 f"{prompts} or unset, got {self.generation_batch_size}"
             )
         self.generation_batch_size = prompts
-        if self.seq_kd and self.lmbda == 1:
-            warnings.warn(
-                "seq_kd never applies with lmbda=1: the student writes every completion", stacklevel=2
-            )
-        if self.num_generations > 1 and self.lmbda < 1 and not self.seq_kd:
-            warnings.warn(
-                "with lmbda below 1, off-policy steps repeat each row num_generations times", stacklevel=2
-            )
 
     def _check_data(self) -> None:
         require_at_least(self, 2, "max_length")
@@ -235,5 +250,3 @@ class GOLDConfig(LossOptions, TrainingArguments):
                 f"max_completion_length={self.max_completion_length} leaves no room for a prompt "
                 f"in max_length={self.max_length}"
             )
-        if self.dataset_num_proc is not None and self.dataset_num_proc > 1:
-            self.dataloader_num_workers: int = self.dataloader_num_workers or self.dataset_num_proc

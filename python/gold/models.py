@@ -111,17 +111,15 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
 
 def load_models(student: Any, teacher: Any, peft_config: Any, args: GOLDConfig) -> tuple[Any, Any]:
     """The trainable student and the teacher, which is in evaluation mode on the training device."""
-    student = _load(student, "student", {"dtype": torch.float32}, _student_options(args))
+    student = load_model(student, "student", {"dtype": torch.float32, **_student_options(args)})
     # Most CPUs have no fast half-precision products.
     teacher_dtype = torch.float32 if args.device.type == "cpu" else "auto"
     if teacher is None:
         teacher = copy.deepcopy(student)
-    teacher = _load(teacher, "teacher", {"dtype": teacher_dtype}, _teacher_options(args))
+    teacher = load_model(teacher, "teacher", {"dtype": teacher_dtype, **_teacher_options(args)})
     if peft_config is not None:
         student = _with_adapter(student, peft_config)
-    if any(weight.requires_grad and weight.dtype == torch.float16 for weight in student.parameters()):
-        warnings.warn("the student's float16 weights would overflow in training; using float32", stacklevel=2)
-        student.float()
+    _make_trainable(student, args)
     if args.disable_dropout:
         _disable_dropout(student)
     if not (getattr(teacher, "hf_device_map", None) or getattr(teacher, "is_quantized", False)):
@@ -129,20 +127,56 @@ def load_models(student: Any, teacher: Any, peft_config: Any, args: GOLDConfig) 
     return student, teacher.eval()
 
 
-def _load(model: Any, role: str, defaults: dict[str, Any], options: dict[str, Any]) -> Any:
+def load_model(model: Any, role: str, options: dict[str, Any]) -> Any:
+    """A causal language model from an object, a hub name, or a folder with a model or an adapter."""
     if _is_name(model):
         options = {"dtype" if name == "torch_dtype" else name: value for name, value in options.items()}
-        return AutoModelForCausalLM.from_pretrained(model, **{**defaults, **options})
+        if (Path(model) / "adapter_config.json").is_file():
+            peft = import_peft(f"the adapter in {model!r}")
+            base = AutoModelForCausalLM.from_pretrained(
+                peft.PeftConfig.from_pretrained(model).base_model_name_or_path, **options
+            )
+            model = peft.PeftModel.from_pretrained(base, model, is_trainable=role == "student")
+        else:
+            model = AutoModelForCausalLM.from_pretrained(model, **options)
     if getattr(model.config, "is_encoder_decoder", False) or not hasattr(model, "generate"):
         raise ValueError(f"the {role} must be a causal language model, got {type(model).__name__}")
+    if getattr(model.config, "output_router_logits", False):
+        warnings.warn(
+            f"gold adds no router loss, so it turns off the {role}'s output_router_logits", stacklevel=2
+        )
+        model.config.output_router_logits = False
     return model
 
 
-def _with_adapter(student: Any, peft_config: Any) -> Any:
+def _make_trainable(student: Any, args: GOLDConfig) -> None:
+    dtypes = {weight.dtype for weight in student.parameters() if weight.requires_grad}
+    if not dtypes:
+        raise ValueError("the student has no trainable weight. Load an adapter with is_trainable=True")
+    if torch.float16 in dtypes:
+        warnings.warn("the student's float16 weights would overflow in training; using float32", stacklevel=2)
+        student.float()
+    elif torch.bfloat16 in dtypes and args.learning_rate < 1e-5:
+        warnings.warn(
+            f"most steps of size {args.learning_rate} are lost in the student's bfloat16 weights. "
+            "Load it in float32, and use bf16=True for speed",
+            stacklevel=2,
+        )
+    adapter = getattr(student, "active_peft_config", None)
+    if args.gradient_checkpointing and getattr(adapter, "peft_type", None) == "PREFIX_TUNING":
+        raise ValueError("prefix tuning uses the cache, so it needs gradient_checkpointing=False")
+
+
+def import_peft(user: str) -> Any:
     try:
         import peft
     except ImportError as error:
-        raise ImportError("peft_config needs the peft package: install gold's [peft] extra") from error
+        raise ImportError(f"{user} needs the peft package: install gold's [peft] extra") from error
+    return peft
+
+
+def _with_adapter(student: Any, peft_config: Any) -> Any:
+    peft = import_peft("peft_config")
     if isinstance(student, peft.PeftModel):
         raise ValueError("the student already has an adapter: drop peft_config, or merge the adapter first")
     return peft.get_peft_model(student, peft_config)
@@ -174,4 +208,18 @@ def check_fit(vocabulary: Vocabulary, width: int) -> None:
 
 
 def context_length(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    """The most positions that the model can read. Rotary embeddings have no hard limit."""
+    config = model.config.get_text_config()
+    return (
+        None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    )
+
+
+def usable_length(max_length: int | None, *readers: Any) -> int | None:
+    return min(filter(None, [max_length, *map(context_length, readers)]), default=None)
+
+
+def stop_ids(model: Any, width: int) -> list[int]:
+    ids = model.generation_config.eos_token_id
+    # Small models are often built from a config whose default EOS they do not have.
+    return [id for id in ([ids] if isinstance(ids, int) else ids or []) if 0 <= id < width]

@@ -44,13 +44,20 @@ class Pair:
         self.aligner = Aligner(
             tokenizer,
             teacher_tokenizer,
-            student_stop_ids=_stop_ids(self.student, self._bodies[0].width),
-            teacher_stop_ids=_stop_ids(self.teacher, self._bodies[1].width),
+            student_stop_ids=models.stop_ids(self.student, self._bodies[0].width),
+            teacher_stop_ids=models.stop_ids(self.teacher, self._bodies[1].width),
             student_head_width=self._bodies[0].width,
             teacher_head_width=self._bodies[1].width,
             conversational=conversational,
         )
-        self.collator = GOLDCollator(self.aligner, **{name: getattr(args, name) for name in COLLATOR_OPTIONS})
+        max_length = models.usable_length(args.max_length, self.student, self.teacher)
+        if args.can_sample and max_length is not None and args.max_completion_length >= max_length:
+            raise ValueError(
+                f"max_completion_length={args.max_completion_length} leaves no room for a prompt "
+                f"in a model that has {max_length} positions"
+            )
+        options = {name: getattr(args, name) for name in COLLATOR_OPTIONS}
+        self.collator = GOLDCollator(self.aligner, **{**options, "max_length": max_length})
         self.loss = DistillationLoss(self.aligner, args)
         self.context_lengths = {
             "student": models.context_length(self.student),
@@ -62,8 +69,19 @@ class Pair:
             models.check_fit(vocabulary, body.width)
             # With one tokenizer the other model reads the sampled ids, so it must have them.
             unreadable = range(narrowest, body.width) if self.aligner.shares_vocabulary else ()
-            self.sampling[vocabulary.role] = sampling_config(args, vocabulary, unreadable)
-        _stop_at(self.student, self.aligner.student.stop_ids[:1])
+            self.sampling[vocabulary.role] = sampling_config(
+                vocabulary,
+                args.max_completion_length,
+                unreadable,
+                temperature=float(args.temperature),
+                top_p=args.top_p,
+                top_k=args.top_k,
+            )
+        # The saved student must stop at the token that it is trained to end with.
+        if not set(self.aligner.student.stop_ids[:1]) <= set(
+            models.stop_ids(self.student, self._bodies[0].width)
+        ):
+            self.student.generation_config.eos_token_id = list(self.aligner.student.stop_ids)
 
     def score(self, student: nn.Module, batch: Batch, counts: torch.Tensor | None) -> Result:
         """Runs both models and the loss. `student` is this pair's student, as the trainer has wrapped it."""
@@ -75,19 +93,3 @@ class Pair:
             teacher_states = theirs.states(self.teacher, ids, mask)
         student_states = ours.states(student, batch["input_ids"], batch["attention_mask"])
         return self.loss._score(student_states, teacher_states, batch, (ours.head, theirs.head), counts)
-
-
-def _eos_ids(model: Any) -> list[int]:
-    ids = model.generation_config.eos_token_id
-    return [ids] if isinstance(ids, int) else list(ids or [])
-
-
-def _stop_ids(model: Any, width: int) -> list[int]:
-    # Small models are often built from a config whose default EOS they do not have.
-    return [id for id in _eos_ids(model) if 0 <= id < width]
-
-
-def _stop_at(model: Any, main_stop: tuple[int, ...]) -> None:
-    """Makes the saved student stop at the token that it is trained to end with."""
-    if not set(main_stop) <= set(_eos_ids(model)):
-        model.generation_config.eos_token_id = [*main_stop, *_eos_ids(model)]

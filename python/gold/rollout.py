@@ -40,18 +40,16 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
 
 
 def sampling_config(
-    args: GOLDConfig, vocabulary: Vocabulary, unreadable_ids: Sequence[int]
+    vocabulary: Vocabulary, max_new_tokens: int, unreadable_ids: Sequence[int] = (), **options: float
 ) -> GenerationConfig:
     return GenerationConfig(
         do_sample=True,
-        temperature=float(args.temperature),
-        top_p=args.top_p,
-        top_k=args.top_k,
-        max_new_tokens=args.max_completion_length,
+        max_new_tokens=max_new_tokens,
         eos_token_id=list(vocabulary.stop_ids) or None,
         pad_token_id=next(iter(vocabulary.stop_ids), 0),
         suppress_tokens=[id for id in unreadable_ids if id not in vocabulary.stop_ids] or None,
         use_cache=True,
+        **options,
     )
 
 

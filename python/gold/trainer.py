@@ -3,19 +3,23 @@
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
+from accelerate.data_loader import IterableDatasetShard
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, Trainer
 
-from gold import rollout
+from gold import evaluation, metrics, rollout
+from gold.completion_log import log_completions
 from gold.config import REFUSED, GOLDConfig
 from gold.data.batch import IGNORED, Batch, unpad
 from gold.data.collator import GOLDCollator
-from gold.data.order import RepeatingSampler, RepeatingStream
+from gold.data.order import RepeatingSampler, RepeatingStream, without_filler
 from gold.data.survey import check_datasets
 from gold.options import changed
 from gold.pair import COLLATOR_OPTIONS, Pair
@@ -26,7 +30,9 @@ class GOLDTrainer(Trainer):
 
     Without `teacher_model`, the teacher is `args.teacher_model_name_or_path`, or else a frozen copy of
     the student. `processing_class` is the student's tokenizer, and `data_collator` a `GOLDCollator`.
-    `peft_config` trains an adapter. The other arguments are those of `transformers.Trainer`.
+    `peft_config` trains an adapter. With `score_completions`, each evaluation also generates greedily,
+    calls `score_completions(completions, rows)` and reports the dict of numbers that it returns.
+    The other arguments are those of `transformers.Trainer`.
     """
 
     args: GOLDConfig
@@ -45,6 +51,8 @@ class GOLDTrainer(Trainer):
         optimizers: tuple[Any, Any] = (None, None),
         preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
         peft_config: Any = None,
+        *,
+        score_completions: evaluation.Scorer | None = None,
     ) -> None:
         args = GOLDConfig() if args is None else args
         _check_arguments(args, data_collator)
@@ -78,7 +86,12 @@ class GOLDTrainer(Trainer):
             self._train_batch_size = args.train_batch_size
         # The loss is already a share of the whole step, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
-        self._evaluation_rows: list[Tensor] = []
+        self._score_completions = score_completions
+        self._training_meter, self._evaluation_meter = metrics.Meter(args.device), metrics.Meter(args.device)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._training_meter = metrics.Meter(self.args.device)
+        return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         rows, args = self.train_dataset, self.args
@@ -86,10 +99,7 @@ class GOLDTrainer(Trainer):
             raise ValueError("training needs a train_dataset")
         seed = args.seed if args.data_seed is None else args.data_seed
         if isinstance(rows, IterableDataset):
-            if args.shuffle_dataset and not hasattr(rows, "shuffle"):
-                raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
-            rows = rows.shuffle(seed=seed) if args.shuffle_dataset else rows  # type: ignore[attr-defined]
-            rows = RepeatingStream(rows, args.num_generations)
+            rows = RepeatingStream(rows, args.num_generations, seed if args.shuffle_dataset else None)
         shuffled = args.shuffle_dataset or args.train_sampling_strategy == "random"
         return self._get_dataloader(
             dataset=rows,
@@ -105,11 +115,23 @@ class GOLDTrainer(Trainer):
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], Tensor | None]:
         """One optimizer step's batches with their completions, and its counts over all processes."""
-        batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
+        args, step = self.args, self.state.global_step
+        self._training_meter.start()
+        # A loader draws from the global generator, at moments that a resumed run cannot repeat.
+        with rollout.seeded(args.device, args.seed, step):
+            batches = list(islice(epoch_iterator, num_batches))
         if not batches:
             return [], None
-        step = self.state.global_step
-        batches = self._complete(batches, rollout.draw_source(self.args, step), step, self.args.process_index)
+        batches = self._complete(batches, rollout.draw_source(args, step), step, args.process_index)
+        if self._last_batch_has_filler():
+            total_rows = len(self.train_dataset) * args.num_generations
+            batches[-1] = without_filler(
+                batches[-1], total_rows, self._train_batch_size, args.process_index, args.world_size
+            )
+        if args.log_completions and (step + 1) % args.log_completions_steps == 0:
+            log_completions(
+                batches, step + 1, self._pair.aligner.student, args, self.callback_handler.callbacks
+            )
         counts = torch.stack([self._pair.loss.count(batch) for batch in batches]).sum(dim=0)
         return batches, self.accelerator.reduce(counts.to(device), reduction="sum")
 
@@ -122,11 +144,21 @@ class GOLDTrainer(Trainer):
     ) -> Any:
         """The batch's share of the step's loss. `num_items_in_batch` holds the step's two counts."""
         with self.accelerator.autocast():
-            loss = self._pair.score(model, inputs, num_items_in_batch).loss
+            result = self._pair.score(model, inputs, num_items_in_batch)
+        loss = result.loss
         if num_items_in_batch is not None:
+            self._training_meter.add(metrics.row_sums(result, inputs, self._pair.aligner))
             # DDP averages the processes' gradients, and these shares must add up.
             loss = loss * self.accelerator.num_processes
         return (loss, {"loss": loss}) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            meter, self._training_meter = self._training_meter, metrics.Meter(self.args.device)
+            meter.stop()
+            totals = self.accelerator.reduce(meter.totals, reduction="sum")
+            logs = {**logs, **metrics.summarise(totals, self._pair.loss, meter.seconds), "loss": logs["loss"]}
+        super().log(logs, start_time)
 
     def generate_on_policy_outputs(
         self, model: Any, inputs: Batch, generation_config: GenerationConfig, pad_token_id: int | None = None
@@ -157,17 +189,21 @@ class GOLDTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        self._evaluation_rows = []
+        self._training_meter.stop()
+        self._evaluation_meter = meter = metrics.Meter(self.args.device)
+        meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
         with rollout.seeded(self.args.device, self.args.seed):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        if not self._evaluation_rows:
+        meter.stop()
+        if not output.num_samples:
             raise ValueError("the evaluation set has no rows")
-        terms, surprisals, groups, tokens = torch.cat(self._evaluation_rows).double().sum(dim=0).tolist()
-        group_weight, token_weight = self._pair.loss._weights(groups, tokens)
-        output.metrics[f"{metric_key_prefix}_loss"] = group_weight * terms + token_weight * surprisals
+        results = metrics.summarise(meter.totals, self._pair.loss, meter.seconds)
+        if self._score_completions is not None:
+            results |= self._score_answers(self._score_completions, dataloader.dataset)
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in results.items()})
         return output
 
     @torch.no_grad()
@@ -182,13 +218,41 @@ class GOLDTrainer(Trainer):
         (batch,) = self._complete([self._prepare_inputs(inputs)], "data", prompts_key)
         with self.accelerator.autocast():
             result = self._pair.score(model, batch, None)
-        self._evaluation_rows.append(self.accelerator.gather_for_metrics(result.row_sums()).cpu())
+        self._evaluation_meter.add(
+            self.accelerator.gather_for_metrics(metrics.row_sums(result, batch, self._pair.aligner))
+        )
         if prediction_loss_only:
             return result.loss, None, None
         logits = model(
             input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False
         ).logits
         return result.loss, logits, batch["labels"]
+
+    def _score_answers(self, scorer: evaluation.Scorer, dataset: Any) -> dict[str, float]:
+        rows = list(dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset)
+        process, processes = self.args.process_index, self.args.world_size
+        share = rows[len(rows) * process // processes : len(rows) * (process + 1) // processes]
+        with self.accelerator.autocast():
+            answers = evaluation.answer(
+                self.model, share, self.data_collator, self.generation_config, self.args.eval_batch_size
+            )
+        scores = scorer(gather_object(answers), rows)
+        if not isinstance(scores, Mapping):
+            raise TypeError(f"score_completions must return a dict of numbers, got {scores!r:.80}")
+        return {name: float(value) for name, value in scores.items()}
+
+    def _last_batch_has_filler(self) -> bool:
+        accelerator = self.accelerator
+        evens_out = accelerator.even_batches and not (
+            accelerator.split_batches or self.args.dataloader_drop_last
+        )
+        is_sized = not isinstance(self.train_dataset, IterableDataset)
+        return (
+            self.args.world_size > 1
+            and evens_out
+            and is_sized
+            and accelerator.gradient_state.end_of_dataloader
+        )
 
     def _complete(self, batches: Sequence[Batch], source: rollout.Source, *seed_key: int) -> list[Batch]:
         def student(prompts: Batch) -> Tensor:
@@ -208,6 +272,7 @@ class GOLDTrainer(Trainer):
 def _check_arguments(args: Any, collator: Any) -> None:
     if not isinstance(args, GOLDConfig):
         raise TypeError(f"args must be a gold.GOLDConfig, got {type(args).__module__}.{type(args).__name__}")
+    args.check()
     if collator is None:
         return
     if not isinstance(collator, GOLDCollator):

@@ -59,3 +59,10 @@ class Vocabulary:
         own = [self.turn.end_id, self.tokenizer.eos_token_id]
         ordered = [*(own if conversational else reversed(own)), *self._extra_stop_ids]
         return tuple(dict.fromkeys(id for id in ordered if id is not None))
+
+    def lead(self, conversational: bool) -> str:
+        return self.turn.lead if conversational else ""
+
+    def text(self, ids: list[int], conversational: bool) -> str:
+        """What a completion says, without the space that belongs to the template."""
+        return self.core.decode(ids).removeprefix(self.lead(conversational))

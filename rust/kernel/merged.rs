@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::chunk::{Chunk, Scores};
+use super::chunk::{Chunk, Terms};
 use super::divergence::divergence;
 use super::real::{Real, resized, sum};
-use super::softmax::{Normalizer, Softmax, through_softmax, write_surprisal_gradient};
+use super::softmax::{Normalizer, Softmax, through_softmax};
 use super::sorted_l1::SortedL1;
 use crate::error::{Result, ensure};
 use crate::parallel;
@@ -23,10 +23,15 @@ pub struct Pairing {
 }
 
 impl Pairing {
-    /// Every id that both heads have meets itself.
-    pub fn by_id(widths: [usize; 2]) -> Self {
+    /// Only ids that both heads have count. Each meets itself, but the two `stops` change places.
+    pub fn by_id(widths: [usize; 2], stops: Option<[usize; 2]>) -> Result<Self> {
         let matched = widths[0].min(widths[1]);
-        Self { widths, used: [matched; 2], orders: [None, None], matched, weights: [1.0, 0.0] }
+        let mut order = None;
+        if let Some([student, teacher]) = stops {
+            ensure!(student.max(teacher) < matched, "stop ids {stops:?} are out of range");
+            order.insert(Vec::from_iter(0..matched as u32)).swap(student, teacher);
+        }
+        Ok(Self { widths, used: [matched; 2], orders: [None, order], matched, weights: [1.0, 0.0] })
     }
 
     /// The `[student id, teacher id]` pairs in `matches` meet each other, and the rest by rank.
@@ -86,9 +91,8 @@ struct Merged<T> {
 }
 
 impl MergedLoss {
-    pub fn run<T: Real>(&self, chunk: Chunk<'_, T>, threads: usize) -> Result<Scores> {
+    pub fn run<T: Real>(&self, mut chunk: Chunk<'_, T>, threads: usize) -> Result<Terms> {
         chunk.check(self.pairing.widths)?;
-        let mut chunk = chunk;
         let mut unclaimed = std::mem::take(&mut chunk.student.logits);
         let mut groups = chunk.groups.iter().enumerate().peekable();
         let (mut tasks, mut row) = (Vec::new(), 0);
@@ -101,57 +105,53 @@ impl MergedLoss {
             tasks.push(Task { logits, rows, group: group.map(|(index, _)| index) });
         }
         let work = |scratch: &mut Scratch<T>, task| self.score(&chunk, task, scratch);
-        let mut scores = Scores::default();
-        for part in parallel::map(threads, tasks, Scratch::default, work) {
-            scores.terms.extend(part.terms);
-            scores.student_surprisals.extend(part.student_surprisals);
-        }
-        Ok(scores)
+        Ok(parallel::map(threads, tasks, Scratch::default, work).into_iter().flatten().collect())
     }
 
-    fn score<T: Real>(&self, chunk: &Chunk<T>, task: Task<T>, scratch: &mut Scratch<T>) -> Scores {
-        let width = chunk.student.width;
-        let ids = &chunk.student.ids[task.rows.clone()];
-        let student = self.merge(0, task.logits, ids, &mut scratch.student);
-        let mut scores = Scores::default();
-        // The slope of the weighted term in each of the log-probabilities that scale the vector.
-        let mut slope = 0.0;
-        if let Some(group) = task.group {
-            let [_, _, start, end] = chunk.groups[group];
-            let logits =
-                &chunk.teacher.logits[start * chunk.teacher.width..end * chunk.teacher.width];
-            let teacher =
-                self.merge(1, logits, &chunk.teacher.ids[start..end], &mut scratch.teacher);
-            scores.terms.push(self.compare(&student, &teacher, scratch));
+    fn score<T: Real>(
+        &self,
+        chunk: &Chunk<T>,
+        task: Task<T>,
+        scratch: &mut Scratch<T>,
+    ) -> Option<[f64; 2]> {
+        let Some(group) = task.group else {
             if chunk.needs_gradient {
-                let (weight, normalizer) =
-                    (chunk.group_weights[group], student.normalizers[student.base]);
-                let weights = scratch.student.masses(normalizer, 0.0).weights;
-                let gradient = &mut scratch.gradient[..weights.len()];
-                let total = sum(gradient);
-                through_softmax(gradient, total, weights, normalizer, weight);
-                slope = total * weight;
+                chunk.write_cross_entropy(task.rows.start, task.logits, None, &mut scratch.student);
             }
+            return None;
+        };
+        let [_, _, start, end] = chunk.groups[group];
+        let teacher_logits =
+            &chunk.teacher.logits[start * chunk.teacher.width..end * chunk.teacher.width];
+        let student =
+            self.merge(0, task.logits, &chunk.student.ids[task.rows.clone()], &mut scratch.student);
+        let teacher =
+            self.merge(1, teacher_logits, &chunk.teacher.ids[start..end], &mut scratch.teacher);
+        let terms = self.compare(&student, &teacher, scratch);
+        if !chunk.needs_gradient {
+            return Some(terms);
         }
 
-        let is_plain = self.temperatures[0] == 1.0 && self.pairing.used[0] == width;
-        for (index, row) in task.logits.chunks_mut(width).enumerate() {
-            let (token, tempered) = (ids[index] as usize, student.normalizers[index]);
-            let plain = if is_plain { tempered } else { scratch.student.fill(row, None, 1.0) };
-            scores.student_surprisals.push(-plain.log_probability(row[token]));
-            if !chunk.needs_gradient {
-                continue;
-            }
-            let is_base = task.group.is_some() && index == student.base;
-            let cross_entropy = (plain, chunk.token_weights[task.rows.start + index]);
-            let scalar = (tempered, if is_base { 0.0 } else { -slope });
-            write_surprisal_gradient(row, token, [cross_entropy, scalar]);
-            if is_base {
-                let gradient = &scratch.gradient[..self.pairing.used[0]];
+        let (weight, normalizer) = (chunk.group_weights[group], student.normalizers[student.base]);
+        let gradient = &mut scratch.gradient[..self.pairing.used[0]];
+        let total = sum(gradient);
+        through_softmax(
+            gradient,
+            total,
+            scratch.student.masses(normalizer, 0.0).weights,
+            normalizer,
+            weight,
+        );
+        for (index, row) in task.logits.chunks_mut(chunk.student.width).enumerate() {
+            // Each other row's token scales the whole vector, so its slope is the gradient's sum.
+            let scalar =
+                (index != student.base).then(|| (student.normalizers[index], -total * weight));
+            chunk.write_cross_entropy(task.rows.start + index, row, scalar, &mut scratch.student);
+            if index == student.base {
                 add_unpermuted(row, gradient, self.pairing.orders[0].as_deref());
             }
         }
-        scores
+        Some(terms)
     }
 
     /// Normalises each row of one side, and leaves the base row in `softmax`.
@@ -176,28 +176,28 @@ impl MergedLoss {
         Merged { base, normalizers, log_factor }
     }
 
-    /// Returns the term, and leaves its gradient in the student's logarithms in `scratch`.
+    /// Returns both terms, and leaves the gradient of their weighted sum in the student's logarithms in `scratch`.
     fn compare<T: Real>(
         &self,
         ours: &Merged<T>,
         theirs: &Merged<T>,
         scratch: &mut Scratch<T>,
-    ) -> f64 {
+    ) -> [f64; 2] {
         let Pairing { matched, weights, used, .. } = self.pairing;
         let student = scratch.student.masses(ours.normalizers[ours.base], ours.log_factor);
         let teacher = scratch.teacher.masses(theirs.normalizers[theirs.base], theirs.log_factor);
         let (student, teacher) = (student.split_at(matched), teacher.split_at(matched));
         let gradient = resized(&mut scratch.gradient, used[0]).split_at_mut(matched);
-        let mut term = weights[0] * divergence(self.beta, student.0, teacher.0, gradient.0);
+        let mut terms = [divergence(self.beta, student.0, teacher.0, gradient.0), 0.0];
         if used != [matched; 2] {
-            term += weights[1] * scratch.sorted_l1.distance(student.1, teacher.1, gradient.1);
+            terms[1] = scratch.sorted_l1.distance(student.1, teacher.1, gradient.1);
         }
         for (part, weight) in [(gradient.0, weights[0]), (gradient.1, weights[1])] {
             if weight != 1.0 {
                 part.iter_mut().for_each(|entry| *entry = *entry * T::of(weight));
             }
         }
-        term
+        terms
     }
 }
 

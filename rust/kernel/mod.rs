@@ -4,12 +4,18 @@
 //! Loops are written for the compiler to vectorise, and AVX2 is chosen at run time.
 
 mod chunk;
+mod classes;
 mod divergence;
 mod merged;
+mod pool;
+mod prefix;
 mod real;
 mod softmax;
 mod sorted_l1;
+mod statistics;
 
-pub use chunk::{Chunk, Scores, Tokens};
+pub use chunk::{Chunk, Terms, Tokens, check_groups};
 pub use merged::{MergedLoss, Pairing};
+pub use prefix::PrefixLoss;
 pub use real::Real;
+pub use statistics::row_statistics;

@@ -98,30 +98,31 @@ fn exponentiate<T: Real>(normalizer: Normalizer<T>, logs: &mut [T], weights: &mu
     }
 }
 
-/// Overwrites `row` with the gradient of Σ coefficient · −ln P(token) over two temperatures.
+/// Overwrites `row` with the gradient of Σ coefficient · −ln P(token) over up to two temperatures.
 #[multiversion(targets("x86_64+avx2"))]
 pub fn write_surprisal_gradient<T: Real>(
     row: &mut [T],
     token: usize,
-    parts: [(Normalizer<T>, f64); 2],
+    parts: [Option<(Normalizer<T>, f64)>; 2],
 ) {
-    let slopes = parts.map(|(part, coefficient)| coefficient * part.inverse_temperature.wide());
-    let [(first, _), (second, _)] = parts;
-    let scales = [T::of(slopes[0] / first.total), T::of(slopes[1] / second.total)];
-    if slopes == [0.0, 0.0] {
-        row.fill(T::zero());
-    } else if slopes[1] == 0.0 || first.inverse_temperature == second.inverse_temperature {
-        let scale = scales[0] + scales[1];
-        for logit in row.iter_mut() {
-            *logit = (first.shift(*logit).exp_fast() * scale).flushed();
+    let slope =
+        |(part, coefficient): (Normalizer<T>, f64)| coefficient * part.inverse_temperature.wide();
+    let scaled = |part: (Normalizer<T>, f64)| (part.0, T::of(slope(part) / part.0.total));
+    match parts.map(|part| part.map(scaled)) {
+        [None, None] => return row.fill(T::zero()),
+        [Some((only, scale)), None] | [None, Some((only, scale))] => {
+            for logit in row.iter_mut() {
+                *logit = (only.shift(*logit).exp_fast() * scale).flushed();
+            }
         }
-    } else {
-        for logit in row.iter_mut() {
-            let weights = (first.shift(*logit).exp_fast(), second.shift(*logit).exp_fast());
-            *logit = (weights.0 * scales[0] + weights.1 * scales[1]).flushed();
+        [Some(first), Some(second)] => {
+            for logit in row.iter_mut() {
+                let weights = (first.0.shift(*logit).exp_fast(), second.0.shift(*logit).exp_fast());
+                *logit = (weights.0 * first.1 + weights.1 * second.1).flushed();
+            }
         }
     }
-    row[token] = row[token] - T::of(slopes[0] + slopes[1]);
+    row[token] = row[token] - T::of(parts.into_iter().flatten().map(slope).sum());
 }
 
 /// Turns a gradient in the log-probabilities into one in the logits, times `factor`.

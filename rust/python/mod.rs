@@ -29,7 +29,7 @@ fn table<T: Element, const COLUMNS: usize>(
 #[pymodule]
 mod _core {
     #[pymodule_export]
-    use super::kernels::Kernel;
+    use super::kernels::{Atoms, Kernel, row_statistics};
     #[pymodule_export]
     use super::tokens::{Vocabulary, align, match_ids};
 }

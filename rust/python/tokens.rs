@@ -48,6 +48,15 @@ impl Vocabulary {
         (0..self.inner.size() as u32).filter(|&id| self.inner.kind(id) == Kind::Special).collect()
     }
 
+    fn byte_lengths<'py>(
+        &self,
+        py: Python<'py>,
+        ids: Vec<i64>,
+    ) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        let lengths = ids.into_iter().map(|id| Ok(self.token_bytes(id)?.len() as i64));
+        Ok(lengths.collect::<PyResult<Vec<_>>>()?.into_pyarray(py))
+    }
+
     fn decode(&self, ids: Vec<i64>) -> PyResult<String> {
         let ids: Result<Vec<u32>> = ids.into_iter().map(|id| self.inner.check(id)).collect();
         Ok(self.inner.decode(&ids?))

@@ -23,8 +23,10 @@ OBJECTIVES = [
     {"objective": "hybrid", "uld_token_merge_strategy": "bayesian", "uld_crossentropy_weight": 0.4, **WARM},
     {"objective": "hybrid", "uld_hybrid_matched_weight": 0.2, "uld_hybrid_unmatched_weight": 3.0},
     {"objective": "hybrid", "use_extended_uld": False, "uld_distillation_weight": 0.3},
+    *({"objective": "prefix", "beta": beta} for beta in (0.0, 0.3, 1.0)),
+    {"objective": "prefix", "uld_crossentropy_weight": 0.4, **WARM},
 ]
-PLAIN = [{"objective": name} for name in ("jsd", "uld", "hybrid")]
+PLAIN = [{"objective": name} for name in ("jsd", "uld", "hybrid", "prefix")]
 ROWS = [
     *({**chat("Q", text), "weight": 0.5 * row} for row, text in enumerate(TEXTS[:9], 1)),
     chat("Q"),

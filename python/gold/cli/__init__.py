@@ -10,6 +10,7 @@ import gold
 
 _COMMANDS = {
     "align": "show which tokens of two tokenizers spell the same text",
+    "eval": "score a model by bits per byte and exact match",
     "train": "distil a teacher into a student",
 }
 

@@ -12,6 +12,7 @@ import torch
 import yaml
 from transformers import BitsAndBytesConfig, HfArgumentParser
 
+from gold.models import import_peft
 from gold.options import changed, option, require_one_of
 
 
@@ -87,12 +88,8 @@ class ModelArguments:
     def peft_config(self) -> Any:
         if not self.use_peft:
             return None
-        try:
-            from peft import LoraConfig
-        except ImportError as error:
-            raise ImportError("--use_peft needs the peft package: install gold's [peft] extra") from error
         modules = self.lora_target_modules
-        return LoraConfig(
+        return import_peft("--use_peft").LoraConfig(
             task_type=self.lora_task_type,
             r=self.lora_r,
             lora_alpha=self.lora_alpha,

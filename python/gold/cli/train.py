@@ -1,12 +1,13 @@
 """`gold train`: GOLDTrainer from flags."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from gold.cli.arguments import DataArguments, ModelArguments, parse
 from gold.config import GOLDConfig
-from gold.data.sources import open_splits
+from gold.data.sources import open_splits, pick_split
 from gold.trainer import GOLDTrainer
+
+_COMPARED = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -26,28 +27,40 @@ def main(argv: Sequence[str]) -> None:
     splits = open_splits(
         data.dataset_name, data.dataset_config, data.dataset_streaming, data.dataset_train_split
     )
+    test_split = data.dataset_test_split
     evaluates = (
-        args.do_eval or args.eval_on_start or data.dataset_test_split != DataArguments.dataset_test_split
+        args.do_eval
+        or args.eval_on_start
+        or test_split in splits
+        or test_split != DataArguments.dataset_test_split
     )
     trainer = GOLDTrainer(
         model=model.model_name_or_path,
         args=args,
-        train_dataset=_split(splits, data.dataset_train_split, "dataset_train_split"),
-        eval_dataset=_split(splits, data.dataset_test_split, "dataset_test_split") if evaluates else None,
+        train_dataset=pick_split(splits, data.dataset_train_split, "dataset_train_split"),
+        eval_dataset=pick_split(splits, test_split, "dataset_test_split") if evaluates else None,
         peft_config=model.peft_config(),
     )
+    before = trainer.evaluate() if evaluates else {}
     trainer.train(resume_from_checkpoint=_checkpoint(args.resume_from_checkpoint))
     trainer.save_model()
-    if evaluates:
-        trainer.evaluate()
+    after = trainer.evaluate() if evaluates else {}
     if trainer.is_world_process_zero():
+        if evaluates:
+            print(_comparison(before, after))
         print(f"Saved the student to {args.output_dir}")
 
 
-def _split(splits: dict[str, Any], name: str, flag: str) -> Any:
-    if name not in splits:
-        raise ValueError(f"the data has no split {name!r} for --{flag}; it has {list(splits)}")
-    return splits[name]
+def _comparison(before: dict[str, float], after: dict[str, float]) -> str:
+    lines = [f"\n{'held-out':<16}{'before':>9}{'after':>9}{'teacher':>9}"]
+    for name in _COMPARED:
+        values = before.get(f"eval_{name}"), after.get(f"eval_{name}"), after.get(f"eval_teacher_{name}")
+        if values[1] is not None:
+            lines.append(
+                f"{name:<16}"
+                + "".join(" " * 9 if value is None else f"{value:9.3f}" for value in values).rstrip()
+            )
+    return "\n".join(lines)
 
 
 def _checkpoint(flag: str | None) -> str | bool | None:

@@ -1,5 +1,6 @@
 """Builds the batch that both models read."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,8 +27,9 @@ class GOLDCollator(DataCollatorMixin):
     """Turns raw rows into tensors for the student and, under `teacher_` keys, for the teacher.
 
     Each side has `input_ids`, `attention_mask` and `labels`, padded on the right, and `prompts` and
-    `prompt_attention_mask`, padded on the left for generation. Each row has `has_completion`,
-    `conversational` and `weight`. The keyword arguments mean what they do in `GOLDConfig`.
+    `prompt_attention_mask`, padded on the left for generation. Each row has a `weight` and the flags
+    `has_completion`, `conversational`, `on_policy`, `truncated` and `prompt_truncated`.
+    The keyword arguments mean what they do in `GOLDConfig`.
     """
 
     return_tensors = "pt"
@@ -56,18 +58,21 @@ class GOLDCollator(DataCollatorMixin):
     def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         examples = [read_row(row, self.dataset_text_field) for row in features]
         prompts = [[encoder.prompt(example) for encoder in self._encoders] for example in examples]
-        batch = self._pack([self._samples(*row) for row in zip(examples, prompts, strict=True)])
+        whole = [self._samples(*row) for row in zip(examples, prompts, strict=True)]
+        samples = list(map(self._truncate, whole))
+        kept = list(map(self._leave_room, prompts))
+        batch = self._pack(samples)
         for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
-            kept = [row[side] for row in prompts]
-            if self.max_length is not None:
-                kept = [
-                    encoder.keep_end(ids, self.max_length - self._reserve(self.max_length)) for ids in kept
-                ]
-            batch |= pack_prompts(kept, encoder.pad_id, prefix)
-        batch["has_completion"] = torch.tensor([example.completion is not None for example in examples])
-        batch["conversational"] = torch.tensor([example.conversational for example in examples])
-        batch["weight"] = torch.tensor([example.weight for example in examples])
-        return batch
+            batch |= pack_prompts([row[side] for row in kept], encoder.pad_id, prefix)
+        fields = {
+            "weight": [example.weight for example in examples],
+            "has_completion": [example.completion is not None for example in examples],
+            "conversational": [example.conversational for example in examples],
+            "on_policy": [False] * len(examples),
+            "truncated": list(map(operator.ne, samples, whole)),
+            "prompt_truncated": list(map(operator.ne, kept, prompts)),
+        }
+        return batch | {name: torch.tensor(values) for name, values in fields.items()}
 
     def with_completions(
         self,
@@ -93,45 +98,54 @@ class GOLDCollator(DataCollatorMixin):
         reader = 1 - writer
         prompts = [unpack_prompts(batch, prefix) for prefix in PREFIXES.values()]
         rows = [list(row) for row in zip(*(unpack_samples(batch, p) for p in PREFIXES.values()), strict=True)]
-        for row, (ids, conversational) in enumerate(
-            zip(completions, batch["conversational"].tolist(), strict=True)
-        ):
+        flags = {name: batch[name].tolist() for name in ("has_completion", "on_policy", "truncated")}
+        conversational, prompt_truncated = (
+            batch["conversational"].tolist(),
+            batch["prompt_truncated"].tolist(),
+        )
+        for row, ids in enumerate(completions):
             if ids is None:
                 continue
             body, stop = self._split_at_stop(writer, ids)
             rows[row][writer] = Sample(prompts[writer][row], body + stop)
-            context, completion = self._transcribe(reader, prompts[reader][row], body, stop, conversational)
+            context, completion = self._transcribe(
+                reader, prompts[reader][row], body, stop, conversational[row]
+            )
             if reader_max_length is not None:
                 completion = completion[: reader_max_length - 1]
                 context = self._encoders[reader].keep_end(context, reader_max_length - len(completion))
             rows[row][reader] = Sample(context, completion)
-        device = batch["input_ids"].device
-        filled = batch["has_completion"] | torch.tensor(
-            [ids is not None for ids in completions], device=device
-        )
-        return {
-            **batch,
-            **{key: ids.to(device) for key, ids in self._pack(rows).items()},
-            "has_completion": filled,
-        }
+            flags["has_completion"][row] = True
+            flags["on_policy"][row] = sampled_by == "student"
+            flags["truncated"][row] = prompt_truncated[row] or not stop
+        changes = self._pack(rows) | {name: torch.tensor(values) for name, values in flags.items()}
+        return {**batch, **{name: values.to(batch["input_ids"].device) for name, values in changes.items()}}
 
-    def _samples(self, example: Example, prompts: list[list[int]]) -> Sequence[Sample]:
+    def _samples(self, example: Example, prompts: list[list[int]]) -> list[Sample]:
         text, conversational = example.completion, example.conversational
-        samples = [Sample(prompt, []) for prompt in prompts]
-        if text is not None:
-            student, teacher = self._encoders
-            ids = student.completion(text, conversational)
-            bodies = ids, ids if self.aligner.shares_vocabulary else teacher.completion(text, conversational)
-            samples = [
-                Sample(prompt + encoder.preamble(text, conversational), body + encoder.stop(conversational))
-                for encoder, prompt, body in zip(self._encoders, prompts, bodies, strict=True)
-            ]
+        if text is None:
+            return [Sample(prompt, []) for prompt in prompts]
+        student, teacher = self._encoders
+        ids = student.completion(text, conversational)
+        bodies = ids, ids if self.aligner.shares_vocabulary else teacher.completion(text, conversational)
+        return [
+            Sample(encoder.context(prompt, text, conversational), body + encoder.stop(conversational))
+            for encoder, prompt, body in zip(self._encoders, prompts, bodies, strict=True)
+        ]
+
+    def _truncate(self, samples: list[Sample]) -> list[Sample]:
         limit = self.max_length
         if limit is None or all(len(context) + len(completion) <= limit for context, completion in samples):
             return samples
         if self.truncation_mode == "keep_end":
             return truncation.keep_end(samples, self._encoders, self.aligner, limit)
         return truncation.keep_start(samples, self._encoders, self.aligner, limit, self._reserve(limit))
+
+    def _leave_room(self, prompts: list[list[int]]) -> list[list[int]]:
+        if self.max_length is None:
+            return prompts
+        length = self.max_length - self._reserve(self.max_length)
+        return [encoder.keep_end(ids, length) for encoder, ids in zip(self._encoders, prompts, strict=True)]
 
     def _reserve(self, max_length: int) -> int:
         """The room that a prompt must leave for its completion."""
@@ -152,9 +166,9 @@ class GOLDCollator(DataCollatorMixin):
             stop = reader.stop(conversational)
         if self.aligner.shares_vocabulary:
             return Sample(prompt, body + stop)
-        text = writer.decode(body, conversational)
+        text = writer.vocabulary.text(body, conversational)
         return Sample(
-            prompt + reader.preamble(text, conversational), reader.completion(text, conversational) + stop
+            reader.context(prompt, text, conversational), reader.completion(text, conversational) + stop
         )
 
     def _pack(self, rows: Sequence[Sequence[Sample]]) -> dict[str, torch.Tensor]:

@@ -42,26 +42,23 @@ class Encoder:
                 {**message, "content": self._escape(message["content"])} for message in example.prompt
             ]
             ids = self._markup(
-                render(self._tokenizer, messages, tools=example.tools, add_generation_prompt=True)
+                render(self._tokenizer, messages, add_generation_prompt=True, **example.template_options)
             )
         return ids or self._document_start()
 
-    def preamble(self, completion: str, conversational: bool) -> list[int]:
-        """What the template puts between the prompt and a completion that lacks it."""
+    def context(self, prompt: list[int], completion: str, conversational: bool) -> list[int]:
+        """The prompt and the template's preamble, unless the prompt or the completion has one already."""
         ids = self._piecewise(self.vocabulary.turn.preamble) if conversational else []
         opening = self.vocabulary.core.decode(ids[:1]).strip()
-        return [] if opening and completion.lstrip().startswith(opening) else ids
+        has_own = prompt[-len(ids) :] == ids or (opening and completion.lstrip().startswith(opening))
+        return prompt if has_own else prompt + ids
 
     def completion(self, text: str, conversational: bool) -> list[int]:
-        return self._literal(self._lead(conversational) + text) if text else []
+        return self._literal(self.vocabulary.lead(conversational) + text) if text else []
 
     def stop(self, conversational: bool) -> list[int]:
         stop_id = self.vocabulary.main_stop_id(conversational)
         return [] if stop_id is None else [stop_id]
-
-    def decode(self, ids: list[int], conversational: bool) -> str:
-        """The text of a sampled completion, without the space that belongs to the template."""
-        return self.vocabulary.core.decode(ids).removeprefix(self._lead(conversational))
 
     def keep_end(self, prompt: list[int], length: int) -> list[int]:
         """At most `length` of the last ids, still opening with BOS if the model expects one."""
@@ -70,9 +67,6 @@ class Encoder:
         if prompt[0] == self._bos_id and length > 1:
             return [prompt[0], *prompt[1 - length :]]
         return prompt[-length:]
-
-    def _lead(self, conversational: bool) -> str:
-        return self.vocabulary.turn.lead if conversational else ""
 
     def _document_start(self) -> list[int]:
         for id in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):

@@ -1,10 +1,13 @@
 """The order of training rows: a function of the seed and the epoch alone, so that resuming is exact."""
 
 from collections.abc import Iterator
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset, Sampler
+
+from gold.data.batch import IGNORED, Batch
 
 
 class RepeatingSampler(Sampler[int]):
@@ -28,14 +31,30 @@ class RepeatingSampler(Sampler[int]):
 
 
 class RepeatingStream(IterableDataset[Any]):
-    """Yields each row of a stream `repeats` times in a row."""
+    """Yields each row of a stream `repeats` times in a row, shuffled unless `seed` is None.
 
-    def __init__(self, rows: Any, repeats: int) -> None:
-        self.rows, self.repeats = rows, repeats
+    It starts over by itself, because Trainer takes a resumed stream to be in its first epoch.
+    """
 
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.rows, "set_epoch"):
-            self.rows.set_epoch(epoch)
+    def __init__(self, rows: Any, repeats: int, seed: int | None) -> None:
+        if seed is not None and not hasattr(rows, "shuffle"):
+            raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
+        self.rows, self.repeats, self.seed = rows, repeats, seed
 
     def __iter__(self) -> Iterator[Any]:
-        return (row for row in self.rows for _ in range(self.repeats))
+        for epoch in count():
+            is_empty = True
+            for row in self.rows if self.seed is None else self.rows.shuffle(seed=self.seed + epoch):
+                is_empty = False
+                yield from repeat(row, self.repeats)
+            if is_empty:
+                return
+
+
+def without_filler(batch: Batch, total_rows: int, batch_size: int, process: int, processes: int) -> Batch:
+    """Unlabels the rows that accelerate repeats to give every process a full last batch."""
+    real = max((total_rows - 1) % (batch_size * processes) + 1 - process * batch_size, 0)
+    labels = {key: batch[key].clone() for key in ("labels", "teacher_labels")}
+    for values in labels.values():
+        values[real:] = IGNORED
+    return {**batch, **labels}

@@ -14,7 +14,7 @@ from gold.chat import Message
 class Example:
     prompt: str | list[Message]
     completion: str | None
-    tools: list[Any] | None
+    template_options: dict[str, Any]
     weight: float
 
     @property
@@ -25,12 +25,19 @@ class Example:
 def read_row(row: Mapping[str, Any], text_field: str) -> Example:
     if not isinstance(row, Mapping):
         raise ValueError(f"a row must be a mapping of columns, got {row!r:.80}")
-    tools = row.get("tools") or None
+    options = _from_json(row.get("chat_template_kwargs")) or {}
+    if not isinstance(options, Mapping):
+        raise ValueError(f"'chat_template_kwargs' must be a mapping, got {options!r:.80}")
+    options = {"tools": _from_json(row.get("tools")) or None, **options}
     return Example(
         *_prompt_and_completion(row, text_field),
-        tools=json.loads(tools) if isinstance(tools, str) else tools,
+        template_options={name: value for name, value in options.items() if value is not None},
         weight=_weight(row.get("weight")),
     )
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) and value else value
 
 
 def _prompt_and_completion(row: Mapping[str, Any], text_field: str) -> tuple[str | list[Message], str | None]:
@@ -62,8 +69,9 @@ def _split_last_turn(messages: list[Message]) -> tuple[list[Message], str | None
         return messages, None
     if not earlier:
         raise ValueError("a conversation needs a turn before the assistant's")
-    if last.get("tool_calls"):
-        raise ValueError("the last assistant turn has 'tool_calls', and only its text could be supervised")
+    for key in ("tool_calls", "reasoning_content", "thinking"):
+        if last.get(key):
+            raise ValueError(f"the last assistant turn has {key!r}, but only its 'content' can be supervised")
     return earlier, last["content"]
 
 

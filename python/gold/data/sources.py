@@ -9,15 +9,15 @@ from datasets.exceptions import DatasetGenerationError
 _BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
 
 
-def open_splits(name: str, config: str | None, streaming: bool, train_split: str) -> dict[str, Any]:
-    """The splits by name. A single file or table is the training split."""
+def open_splits(name: str, config: str | None, streaming: bool, sole_split: str) -> dict[str, Any]:
+    """The splits by name. A single file or table is `sole_split`."""
     path = Path(name)
     is_saved = (path / "dataset_dict.json").exists() or (path / "state.json").exists()
     if config is not None and (is_saved or path.is_file()):
         raise ValueError(f"dataset_config={config!r} names part of a hub data set, but {name!r} has no parts")
     if is_saved:
         saved = datasets.load_from_disk(name)
-        splits = dict(saved) if isinstance(saved, dict) else {train_split: saved}
+        splits = dict(saved) if isinstance(saved, dict) else {sole_split: saved}
         return {key: rows.to_iterable_dataset() for key, rows in splits.items()} if streaming else splits
     builder = next((_BUILDERS[suffix] for suffix in path.suffixes[::-1] if suffix in _BUILDERS), None)
     if not path.exists() and (builder or path.is_absolute() or name.startswith(".")):
@@ -34,9 +34,15 @@ def open_splits(name: str, config: str | None, streaming: bool, train_split: str
         # In a CSV, "None" and "NA" are answers, and only an empty cell is missing.
         options = {"keep_default_na": False, "na_values": [""]} if builder == "csv" else {}
         return {
-            train_split: datasets.load_dataset(builder, data_files=name, streaming=streaming, **options)[
+            sole_split: datasets.load_dataset(builder, data_files=name, streaming=streaming, **options)[
                 "train"
             ]
         }
     except DatasetGenerationError as error:
         raise ValueError(f"cannot read {name!r}: {error.__cause__ or error}") from error
+
+
+def pick_split(splits: dict[str, Any], name: str, flag: str) -> Any:
+    if name not in splits:
+        raise ValueError(f"the data has no split {name!r} for --{flag}; it has {list(splits)}")
+    return splits[name]

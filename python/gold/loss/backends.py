@@ -12,6 +12,8 @@ from gold.loss.objective import Objective
 
 
 class Backend(Protocol):
+    objective: Objective
+
     def __call__(
         self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
@@ -24,36 +26,44 @@ def backend_for(device_type: str, objective: Objective) -> Backend:
 
 class RustBackend:
     def __init__(self, objective: Objective) -> None:
-        shared = objective.widths, objective.temperatures, objective.beta
-        if objective.name == "jsd":
-            self._kernel = _core.Kernel.jsd(*shared)
+        self.objective = objective
+        settings, matches = (objective.temperatures, objective.beta), objective.matches
+        if objective.atoms is not None:
+            self._kernel = _core.Kernel.prefix(objective.atoms, *settings)
+        elif objective.name == "jsd":
+            swapped = next(((ours, theirs) for ours, theirs in matches.tolist() if ours != theirs), None)
+            self._kernel = _core.Kernel.jsd(objective.widths, *settings, swapped)
         else:
+            matches = matches if objective.name == "hybrid" else matches[:0]
             self._kernel = _core.Kernel.hybrid(
-                *shared, objective.matches, objective.part_weights, objective.bayesian
+                objective.widths, *settings, matches, objective.part_weights, objective.bayesian
             )
 
     def __call__(
         self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
         logits = student_logits.numpy(), teacher_logits.numpy()
-        results = self._kernel.run(logits, chunk, needs_gradient, torch.get_num_threads())
-        return Scores(*map(torch.from_numpy, results)), student_logits if needs_gradient else None
+        threads = torch.get_num_threads()
+        sides = zip(logits, (chunk.student_ids, chunk.teacher_ids), self.objective.matched, strict=True)
+        statistics = [_core.row_statistics(*side, threads) for side in sides]
+        terms = self._kernel.run(logits, chunk, needs_gradient, threads)
+        return Scores(
+            *map(torch.from_numpy, (terms, *statistics))
+        ), student_logits if needs_gradient else None
 
 
 class TorchBackend:
     """Runs the dense definition on the chunk, on any device."""
 
     def __init__(self, objective: Objective) -> None:
-        self._objective = objective
+        self.objective = objective
 
     def __call__(
         self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
         logits = student_logits.detach().requires_grad_(needs_gradient)
         with torch.enable_grad(), torch.autocast(logits.device.type, enabled=False):
-            scores = dense.scores(logits, teacher_logits, chunk, self._objective)
-        gradient = None
-        if needs_gradient:
-            weights = [logits.new_tensor(chunk.group_weights), logits.new_tensor(chunk.token_weights)]
-            (gradient,) = torch.autograd.grad([scores.terms, scores.student_surprisals], logits, weights)
+            scores = dense.scores(logits, teacher_logits, chunk, self.objective)
+            total = scores.weighted_sum(self.objective.part_weights, chunk.group_weights, chunk.token_weights)
+        gradient = torch.autograd.grad(total, logits)[0] if needs_gradient else None
         return Scores(*(values.detach() for values in scores)), gradient

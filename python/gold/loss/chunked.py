@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gold.loss.backends import Backend
 from gold.loss.chunks import Chunk, Scores
+from gold.loss.objective import Objective
 from gold.loss.projections import Projection
 from gold.loss.targets import Tokens
 
@@ -33,8 +34,8 @@ def run_chunks(
     chunks: Iterable[Chunk],
     backend_for: Callable[[str, tuple[int, int]], Backend],
     needs_gradient: bool,
-) -> tuple[Scores, list[Tensor | None]]:
-    """The batch's scores, and the gradients of the student's states and of its head's parameters."""
+) -> tuple[Objective, Scores, list[Tensor | None]]:
+    """The objective, its scores, and the gradients of the student's states and head parameters."""
     state_gradient = torch.zeros_like(student.states) if needs_gradient else None
     parts = []
     for chunk in chunks:
@@ -45,10 +46,11 @@ def run_chunks(
         student_logits = student_logits.to(torch.promote_types(student_logits.dtype, torch.float32))
         backend = backend_for(student_logits.device.type, (student_logits.shape[1], teacher_logits.shape[1]))
         scores, gradient = backend(student_logits, teacher_logits.to(student_logits), chunk, needs_gradient)
-        parts.append(scores)
+        parts.append([values[skipped:] for values, skipped in zip(scores, chunk.context, strict=True)])
         if state_gradient is not None and gradient is not None:
             state_gradient[chunk.student] += student.projection.backward(gradient).to(state_gradient.device)
-    return Scores(*map(torch.cat, zip(*parts, strict=True))), [state_gradient, *student.projection.gradients]
+    scores = Scores(*map(torch.cat, zip(*parts, strict=True)))
+    return backend.objective, scores, [state_gradient, *student.projection.gradients]
 
 
 def _check_ids(ids: np.ndarray, logits: Tensor, role: str) -> None:

@@ -21,25 +21,47 @@ class Chunk:
     teacher_ids: NDArray[np.int64]
     groups: NDArray[np.int64]
     """Relative to the chunk."""
+    continues: NDArray[np.bool_]
+    """Whether each group directly follows the one before, in the same completion."""
     group_weights: NDArray[np.float64]
     token_weights: NDArray[np.float64]
     """The weight of each student token's cross-entropy."""
+    context: tuple[int, int, int]
+    """How many groups, student tokens and teacher tokens at the start are only there to be read."""
 
 
 class Scores(NamedTuple):
     """Unweighted results, for a chunk or for a whole batch."""
 
     terms: torch.Tensor
-    """The objective at each group."""
-    student_surprisals: torch.Tensor
-    """−ln P(token) at temperature 1, for each student token."""
+    """[groups, 2]: the divergence and the sorted distance."""
+    student: torch.Tensor
+    """[tokens, 3], at temperature 1: −ln P(token), the probability of matched ids, the likeliest id."""
+    teacher: torch.Tensor
+
+    def weighted_sum(
+        self,
+        part_weights: tuple[float, float],
+        group_weights: NDArray[np.float64],
+        token_weights: NDArray[np.float64],
+    ) -> torch.Tensor:
+        total = (self.terms * self.terms.new_tensor(np.outer(group_weights, part_weights))).sum()
+        if token_weights.any():
+            total = total + (self.student[:, 0] * self.student.new_tensor(token_weights)).sum()
+        return total
 
 
-def split(targets: Targets, size: int, group_weight: float, token_weight: float) -> Iterator[Chunk]:
-    """Yields chunks of at most `size` tokens a side, unless one group is longer. At least one."""
+def split(
+    targets: Targets, size: int, group_weight: float, token_weight: float, look_back: bool
+) -> Iterator[Chunk]:
+    """Yields at least one chunk, each with `size` new tokens a side at most, unless one group is longer.
+
+    With `look_back`, a chunk also holds the group before its first, with no weight.
+    """
     groups = targets.groups
-    group_weights = group_weight * targets.row_weights[targets.group_rows]
-    token_weights = token_weight * targets.row_weights[targets.student.rows]
+    group_weights, token_weights = targets.weights(group_weight, token_weight)
+    continues = np.zeros(len(groups), dtype=bool)
+    continues[1:] = (groups[1:, 0::2] == groups[:-1, 1::2]).all(axis=1) & (np.diff(targets.group_rows) == 0)
     totals = np.array([len(targets.student.ids), len(targets.teacher.ids)])
     starts, first = np.zeros(2, np.int64), 0
     while True:
@@ -52,15 +74,20 @@ def split(targets: Targets, size: int, group_weight: float, token_weight: float)
             ends = np.minimum(ends, groups[last, 0::2])
             if (ends == starts).all():
                 ends, last = groups[last, 1::2], last + 1
-        student, teacher = slice(starts[0], ends[0]), slice(starts[1], ends[1])
+        back = int(look_back and first < last and continues[first])
+        opening = groups[first - 1, 0::2] if back else starts
+        context = (back, int(starts[0] - opening[0]), int(starts[1] - opening[1]))
+        student, teacher = slice(opening[0], ends[0]), slice(opening[1], ends[1])
         yield Chunk(
             student=student,
             teacher=teacher,
             student_ids=targets.student.ids[student],
             teacher_ids=targets.teacher.ids[teacher],
-            groups=groups[first:last] - starts.repeat(2),
-            group_weights=group_weights[first:last],
-            token_weights=token_weights[student],
+            groups=groups[first - back : last] - opening.repeat(2),
+            continues=np.append(np.zeros(back, dtype=bool), continues[first:last]),
+            group_weights=np.append(np.zeros(back), group_weights[first:last]),
+            token_weights=np.append(np.zeros(context[1]), token_weights[starts[0] : ends[0]]),
+            context=context,
         )
         if (ends == totals).all():
             return

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
+from gold.loss import dense_prefix
 from gold.loss.chunks import Chunk, Scores
 from gold.loss.objective import Objective
 
@@ -50,34 +51,51 @@ def merge(log_p: Tensor, ids: Tensor, spans: Tensor, bayesian: bool) -> Tensor:
     return log_p[base[:, 0]] + torch.where(others, log_p[position, ids], 0).sum(-1, keepdim=True)
 
 
-def hybrid(log_s: Tensor, log_t: Tensor, objective: Objective) -> Tensor:
-    student_ids, teacher_ids = torch.as_tensor(objective.matches, device=log_s.device).T
-    matched = divergence(log_s[:, student_ids], log_t[:, teacher_ids], objective.beta)
-    unmatched = sorted_l1(_without(log_s, student_ids), _without(log_t, teacher_ids))
-    return objective.part_weights[0] * matched + objective.part_weights[1] * unmatched
-
-
 def terms(student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, objective: Objective) -> Tensor:
-    groups, student_ids, teacher_ids = (
+    """[groups, 2]: the divergence and the sorted distance. An objective weighs the two."""
+    groups, student_ids, teacher_ids, matches = (
         torch.as_tensor(indices, device=student_logits.device)
-        for indices in (chunk.groups, chunk.student_ids, chunk.teacher_ids)
+        for indices in (chunk.groups, chunk.student_ids, chunk.teacher_ids, objective.matches)
     )
-    shared = min(objective.widths) if objective.name == "jsd" else None
+    shared = len(matches) if objective.name == "jsd" else None
     log_p = log_probabilities(student_logits[:, :shared], objective.temperatures[0])
     log_q = log_probabilities(teacher_logits[:, :shared], objective.temperatures[1])
-    if objective.name == "jsd":
-        return divergence(log_p[groups[:, 0]], log_q[groups[:, 2]], objective.beta)
-    log_s = merge(log_p, student_ids, groups[:, :2], objective.bayesian)
-    log_t = merge(log_q, teacher_ids, groups[:, 2:], objective.bayesian)
-    return sorted_l1(log_s, log_t) if objective.name == "uld" else hybrid(log_s, log_t, objective)
+    zeros = log_p.new_zeros(len(groups))
+    if objective.atoms is not None:
+        group_of_term, log_s, log_t = dense_prefix.distributions(log_p, log_q, chunk, objective.atoms)
+        parts = zeros.index_add(0, group_of_term, divergence(log_s, log_t, objective.beta)), zeros
+    elif objective.name == "jsd":
+        parts = divergence(log_p[groups[:, 0]], log_q[groups[:, 2]][:, matches[:, 1]], objective.beta), zeros
+    else:
+        log_s = merge(log_p, student_ids, groups[:, :2], objective.bayesian)
+        log_t = merge(log_q, teacher_ids, groups[:, 2:], objective.bayesian)
+        # `uld` is `hybrid` with no id matched.
+        ours, theirs = (matches if objective.name == "hybrid" else matches[:0]).T
+        parts = (
+            divergence(log_s[:, ours], log_t[:, theirs], objective.beta),
+            sorted_l1(_without(log_s, ours), _without(log_t, theirs)),
+        )
+    return torch.stack(parts, dim=1)
+
+
+def row_statistics(logits: Tensor, ids: Tensor, matched: Tensor) -> Tensor:
+    """[tokens, 3]: −ln P(token), the probability of the matched ids, and the likeliest id."""
+    matched_mass = logits.detach().softmax(-1) @ matched.to(logits)
+    return torch.stack([cross_entropy(logits, ids, reduction="none"), matched_mass, logits.argmax(-1)], dim=1)
 
 
 def scores(student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, objective: Objective) -> Scores:
-    student_ids = torch.as_tensor(chunk.student_ids, device=student_logits.device)
-    return Scores(
-        terms=terms(student_logits, teacher_logits, chunk, objective),
-        student_surprisals=cross_entropy(student_logits, student_ids, reduction="none"),
+    sides = zip(
+        (student_logits, teacher_logits),
+        (chunk.student_ids, chunk.teacher_ids),
+        objective.matched,
+        strict=True,
     )
+    student, teacher = (
+        row_statistics(logits, torch.as_tensor(ids, device=logits.device), torch.as_tensor(matched))
+        for logits, ids, matched in sides
+    )
+    return Scores(terms(student_logits, teacher_logits, chunk, objective), student, teacher)
 
 
 def _without(logs: Tensor, ids: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from gold.data.batch import Batch
 from gold.loss.backends import Backend, backend_for
 from gold.loss.chunked import Side, WithGradients, run_chunks, select_states
 from gold.loss.chunks import Scores, split
-from gold.loss.objective import resolve
+from gold.loss.objective import Objective, resolve
 from gold.loss.options import LossOptions
 from gold.loss.projections import LogitBuffer, project
 from gold.loss.targets import Targets, find_targets
@@ -21,19 +21,8 @@ from gold.options import require_at_least
 class Result(NamedTuple):
     loss: Tensor
     targets: Targets
+    objective: Objective
     scores: Scores
-
-    def row_sums(self) -> Tensor:
-        """[rows, 4]: weighted terms, weighted cross-entropy, groups and completion tokens."""
-        terms, surprisals = self.scores
-        sums = terms.new_zeros(4, len(self.targets.row_weights))
-        for column, (rows, values) in enumerate(
-            [(self.targets.group_rows, terms), (self.targets.student.rows, surprisals)]
-        ):
-            index = torch.as_tensor(rows, device=sums.device)
-            sums[column].index_add_(0, index, values * values.new_tensor(self.targets.row_weights[rows]))
-            sums[column + 2].index_add_(0, index, torch.ones_like(values))
-        return sums.T.contiguous()
 
 
 class DistillationLoss:
@@ -120,19 +109,15 @@ class DistillationLoss:
         theirs = Side(
             select_states(teacher.detach(), targets.teacher), project(heads[1], self._buffers[1], False)
         )
-        chunks = split(targets, self.chunk_size, group_weight / scale, token_weight / scale)
-        scores, gradients = run_chunks(ours, theirs, chunks, self._backend, needs_gradient)
+        look_back = self.objective == "prefix"
+        chunks = split(targets, self.chunk_size, group_weight / scale, token_weight / scale, look_back)
+        objective, scores, gradients = run_chunks(ours, theirs, chunks, self._backend, needs_gradient)
 
-        weigh = scores.terms.new_tensor
-        loss = (scores.terms * weigh(group_weight * targets.row_weights[targets.group_rows])).sum()
-        if token_weight:
-            loss += (
-                scores.student_surprisals * weigh(token_weight * targets.row_weights[targets.student.rows])
-            ).sum()
+        loss = scores.weighted_sum(objective.part_weights, *targets.weights(group_weight, token_weight))
         loss = loss.to(student.device, torch.promote_types(student.dtype, torch.float32))
         if needs_gradient:
             loss = WithGradients.apply(loss, scale, gradients, ours.states, *ours.projection.parameters)
-        return Result(loss, targets, scores)
+        return Result(loss, targets, objective, scores)
 
     def _weights(self, groups: float, tokens: float) -> tuple[float, float]:
         """What one group's term and one token's cross-entropy count for."""

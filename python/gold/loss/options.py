@@ -12,6 +12,7 @@ _UNUSED = {
     "jsd": [*_TEMPERATURES, *_MERGE, *_HYBRID_WEIGHTS],
     "uld": ["beta", *_HYBRID_WEIGHTS],
     "hybrid": [],
+    "prefix": [*_MERGE, *_HYBRID_WEIGHTS],
 }
 
 
@@ -19,8 +20,10 @@ _UNUSED = {
 class LossOptions:
     """The fields that `GOLDConfig` and `DistillationLoss` share."""
 
-    objective: str = option("auto", "auto, jsd, uld or hybrid. auto is jsd for one tokenizer, else hybrid.")
-    beta: float | None = option(None, "0 is forward KL, 1 is reverse KL, and between is JSD. Unset: 0.5.")
+    objective: str = option("auto", "jsd, uld, hybrid, prefix, or auto: jsd for one tokenizer, else prefix.")
+    beta: float | None = option(
+        None, "0 is forward KL, 1 is reverse KL, and between is JSD. Unset: 0.5, or 0 for prefix."
+    )
     temperature: float = option(0.9, "Temperature for sampling, and for both models under jsd.")
     use_uld_loss: bool = option(False, "Selects uld, or hybrid together with uld_use_hybrid_loss.")
     uld_use_hybrid_loss: bool = option(False, "Selects hybrid, together with use_uld_loss.")
@@ -67,11 +70,15 @@ class LossOptions:
         """The objective for a pair of tokenizers. Warns of options that it does not read."""
         objective = self._requested_objective()
         if objective == "auto":
-            objective = "jsd" if shares_vocabulary else "hybrid"
+            objective = "jsd" if shares_vocabulary else "prefix"
         if objective == "jsd" and not shares_vocabulary:
             raise ValueError(
                 "objective='jsd' compares the two models id by id, but their tokenizers give ids "
                 "different bytes. Use objective='auto'"
+            )
+        if objective == "prefix" and not self.use_extended_uld:
+            raise ValueError(
+                "prefix needs groups, so use_extended_uld=False needs the uld or hybrid objective"
             )
         if unused := changed(self, _UNUSED[objective]):
             warnings.warn(f"the {objective} objective does not use {', '.join(unused)}", stacklevel=2)

@@ -51,6 +51,14 @@ class Targets:
     def group_rows(self) -> NDArray[np.int64]:
         return self.student.rows[self.groups[:, 0]]
 
+    def weights(
+        self, group_weight: float, token_weight: float
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """What each group's term and each student token's cross-entropy count for."""
+        return group_weight * self.row_weights[self.group_rows], token_weight * self.row_weights[
+            self.student.rows
+        ]
+
 
 def find_targets(batch: Batch, aligner: Aligner, objective: str, options: LossOptions) -> Targets:
     missing = [key for key in ("labels", "teacher_labels") if key not in batch]
