@@ -21,6 +21,7 @@ lint: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest gold._core --mypy-config-file pyproject.toml
 
 bench: build
 	$(BIN)/python benches/step_time.py

@@ -50,7 +50,7 @@ def spy_on_generate(model):
     return outputs
 
 
-@pytest.mark.parametrize("objective", ["jsd", "uld", "hybrid"])
+@pytest.mark.parametrize("objective", ["jsd", "uld", "hybrid", "prefix"])
 @pytest.mark.parametrize(("rows", "accumulation"), [(4, 1), (2, 2), (1, 4), (3, 5)])
 def test_any_batch_layout_gives_the_gradient_of_the_definition(
     make_trainer, tmp_path, objective, rows, accumulation
@@ -82,22 +82,26 @@ def test_any_batch_layout_gives_the_gradient_of_the_definition(
 
 
 def test_two_processes_take_the_same_step_as_one(make_trainer, student, teacher, tmp_path):
-    # With one row each, the process that gets the empty answer has no group to supervise.
-    rows = [UNEQUAL[1], chat("Q", "")]
-    trainer = make_trainer(objective="uld", train_dataset=rows, eval_dataset=UNEQUAL[:3], **ONE_SGD_STEP)
+    # In the second batch, one process has no group to supervise and the other has only filler.
+    rows = [*UNEQUAL, chat("Q", "")]
+    same = {**ONE_SGD_STEP, "objective": "uld", "train_sampling_strategy": "sequential"}
+    trainer = make_trainer(
+        train_dataset=rows, eval_dataset=UNEQUAL[:3], per_device_train_batch_size=5, **same
+    )
     trainer.train()
     for split, content in (("train", rows), ("test", UNEQUAL[:3])):
         (tmp_path / "data").mkdir(exist_ok=True)
         (tmp_path / "data" / f"{split}.jsonl").write_text("\n".join(map(json.dumps, content)))
     flags = {
-        **ONE_SGD_STEP,
+        **same,
         "model_name_or_path": student,
         "teacher_model_name_or_path": teacher,
         "dataset_name": tmp_path / "data",
         "output_dir": tmp_path / "two",
-        "objective": "uld",
         "lmbda": 0,
-        "per_device_train_batch_size": 1,
+        "logging_steps": 1,
+        "gradient_accumulation_steps": 2,
+        "per_device_train_batch_size": 2,
         "per_device_eval_batch_size": 1,
         "eval_strategy": "steps",
         "eval_steps": 1,
@@ -112,7 +116,11 @@ def test_two_processes_take_the_same_step_as_one(make_trainer, student, teacher,
         weights(AutoModelForCausalLM.from_pretrained(tmp_path / "two")), weights(trainer.model)
     )
     history = json.loads((tmp_path / "two/checkpoint-1/trainer_state.json").read_text())["log_history"]
-    assert history[-1]["eval_loss"] == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-5)
+    for two, one in zip(history, (trainer.state.log_history[0], trainer.evaluate()), strict=True):
+        exact = [name for name in one if not name.endswith(("second", "runtime", "time"))]
+        assert {name: two[name] for name in exact} == pytest.approx(
+            {name: one[name] for name in exact}, rel=1e-4
+        )
 
 
 @pytest.mark.parametrize("objective", ["auto", "hybrid"])
@@ -226,11 +234,16 @@ def test_ids_that_only_one_head_has_are_never_sampled(make_trainer, tmp_path):
 
 
 @pytest.mark.parametrize("checkpoint", [2, 3, 4, 7])
-@pytest.mark.parametrize("lora", [False, True])
-def test_resuming_is_bit_exact(make_trainer, tmp_path, checkpoint, lora):
+@pytest.mark.parametrize("kind", ["full", "lora", "stream", "workers"])
+def test_resuming_is_bit_exact(make_trainer, tmp_path, checkpoint, kind):
+    rows, lora = Dataset.from_list(demo_rows()[:9]), kind != "full"
+
     def run(**resume):
         trainer = make_trainer(
-            train_dataset=demo_rows()[:9],
+            train_dataset=rows.to_iterable_dataset() if kind == "stream" else rows,
+            shuffle_dataset=True,
+            dataloader_num_workers=int(kind == "workers"),
+            dataloader_persistent_workers=kind == "workers",
             eval_dataset=PROMPTS[:2],
             lmbda=0.5,
             gradient_accumulation_steps=2,
@@ -256,6 +269,48 @@ def test_lora_trains_only_the_adapter_and_saves_it(make_trainer, tmp_path):
     for name, value in trainer.model.state_dict().items():
         assert torch.equal(value, before[name]) == ("lora_" not in name)
         assert torch.equal(value, loaded[name])
+
+    continued = make_trainer(model=str(tmp_path / "run"))
+    assert torch.equal(weights(continued.model), weights(trainer.model))
+    continued.train()
+    assert not torch.equal(weights(continued.model), weights(trainer.model))
+
+
+def test_a_base_student_learns_its_own_stop_from_its_chat_sibling(make_trainer):
+    base = copy.deepcopy(tokenizer("bytes"))
+    base.chat_template = None
+    teacher = make_trainer(
+        teacher_model=None,
+        train_dataset=[chat("Q", "a")],
+        max_steps=30,
+        uld_crossentropy_weight=1.0,
+        uld_distillation_weight=0,
+    )
+    teacher.train()
+    trainer = make_trainer(
+        teacher_model=teacher.model,
+        processing_class=base,
+        train_dataset=[chat("Q", "a")],
+        max_steps=60,
+        beta=0.0,
+    )
+    trainer.train()
+    generated = trainer.model.generate(trainer.data_collator([chat("Q")])["prompts"], max_new_tokens=5)
+    assert base.decode(generated[0]).endswith("Assistant:\na<|eos|>")
+
+
+def test_rows_fit_a_model_with_few_positions(make_trainer):
+    short = {"model": tiny_model("bytes", "gpt2", n_positions=32), "processing_class": tokenizer("bytes")}
+    trainer = make_trainer(Recording, lmbda=0.5, max_steps=6, **short)
+    trainer.train()
+    assert max(batch["input_ids"].shape[1] for batch in trainer.batches) == 32
+    with pytest.raises(ValueError, match="has 32 positions"):
+        make_trainer(lmbda=0.5, max_completion_length=32, **short)
+
+
+def test_bfloat16_weights_that_cannot_move_draw_a_warning(make_trainer):
+    with pytest.warns(UserWarning, match="are lost"):
+        make_trainer(model_init_kwargs={"dtype": "bfloat16"}, learning_rate=1e-7)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -332,6 +387,11 @@ def test_tokenizer_options_reach_the_saved_student(make_trainer, tmp_path):
         ({"train_dataset": [{"text": "T"}], "assistant_only_loss": True}, ValueError, "needs conversations"),
         ({"objective": "jsd"}, ValueError, "different bytes"),
         ({"data_collator": list}, TypeError, "must be a GOLDCollator"),
+        (
+            {"model": tiny_model("bytes").requires_grad_(False), "processing_class": tokenizer("bytes")},
+            ValueError,
+            "no trainable",
+        ),
         ({"model": None}, ValueError, "needs a student"),
         ({"teacher_model_name_or_path": "other"}, ValueError, "but teacher_model_name_or_path is 'other'"),
         ({"teacher_model": tiny_model("pieces")}, ValueError, "set teacher_tokenizer_name_or_path"),

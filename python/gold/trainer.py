@@ -11,6 +11,7 @@ import torch
 from accelerate.data_loader import IterableDatasetShard
 from accelerate.utils import gather_object
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, Trainer
 
@@ -91,6 +92,11 @@ class GOLDTrainer(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._training_meter = metrics.Meter(self.args.device)
+        is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
+        if self.args.world_size > 1 and not is_wrapped:
+            # Evaluating first marks the model as prepared, and accelerate would then leave out DDP.
+            self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+            self.model._is_accelerate_prepared = False
         return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -27,13 +28,14 @@ def saved_arguments(tmp_path):
     return torch.load(tmp_path / "run/training_args.bin", weights_only=False)
 
 
-def test_the_demo_config_trains_and_saves_at_the_top(train, tmp_path):
+def test_the_demo_config_trains_saves_at_the_top_and_compares(train, tmp_path, capsys):
     assert (
         train(
             "--config", str(ROOT / "examples/demo/config.yaml"), f"--dataset_name={ROOT}/examples/demo/data"
         )
         == 0
     )
+    assert re.search(r"before +after +teacher\nbits_per_byte( +\d+\.\d{3}){3}\n", capsys.readouterr().out)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "run").config.hidden_size == 32
     assert AutoTokenizer.from_pretrained(tmp_path / "run").eos_token == "<|eos|>"
 
@@ -72,7 +74,12 @@ def test_every_source_gives_the_same_student(train, tmp_path):
         ["saved"],
         ["rows.jsonl", "--dataset_streaming"],
     ):
-        order = ["--train_sampling_strategy=sequential", "--lmbda=0", "--learning_rate=0.1"]
+        order = [
+            "--train_sampling_strategy=sequential",
+            "--lmbda=0",
+            "--learning_rate=0.1",
+            "--per_device_train_batch_size=2",
+        ]
         assert train(f"--dataset_name={tmp_path / name}", *order, *flags) == 0
         students.add((tmp_path / "run/model.safetensors").read_bytes())
     assert len(students) == 1

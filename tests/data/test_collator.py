@@ -70,6 +70,14 @@ def test_a_think_block_is_context_unless_the_answer_has_its_own():
     assert shown("bytes", unpack_prompts(batch, "")[0]).endswith("assistantĊ")
 
 
+def test_a_rows_template_options_reach_the_template():
+    configured = copy.deepcopy(tokenizer("bytes"))
+    configured.chat_template += "{{ tools[0].name if tools }}{{ '<think></think>' if skip_thinking }}"
+    row = {**chat("Q", "A"), "tools": '[{"name": "abacus"}]', "chat_template_kwargs": {"skip_thinking": True}}
+    context, _ = samples(GOLDCollator(Aligner(configured, tokenizer("pieces")))([row]))[0]
+    assert configured.decode(context).endswith("assistant\nabacus<think></think>")
+
+
 def test_every_shape_of_a_conversation_gives_the_same_batch():
     user, assistant = chat("Why?", "Because.")["messages"]
     rows = [

@@ -1,5 +1,6 @@
 """The chunked path that training uses, against the dense definition."""
 
+import copy
 import pickle
 
 import pytest
@@ -7,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gold import DistillationLoss, GOLDCollator
+from gold import Aligner, DistillationLoss, GOLDCollator
 from gold.loss import backends, distillation
-from support import TEXTS, aligner, chat, dense_loss, random_logits
+from support import TEXTS, aligner, chat, dense_loss, random_logits, tokenizer
 
 WITH_STOP = {"uld_skip_student_eos": False, "uld_skip_teacher_eos": False}
 WARM = {"uld_student_temperature": 1.7, "uld_teacher_temperature": 0.6}
@@ -99,6 +100,17 @@ def test_awkward_logits_stay_exact(options, case):
     assert_matches_dense(
         loss(student, teacher, batch), expected, [student], 1e-2 if case == "bfloat16" else 1e-3
     )
+
+
+@pytest.mark.usefixtures("backend")
+def test_under_jsd_different_main_stops_meet_each_other():
+    base = copy.deepcopy(tokenizer("bytes"))
+    base.chat_template = None
+    pair = Aligner(base, tokenizer("bytes"))
+    batch = GOLDCollator(pair)([{"prompt": "Say", "completion": " this"}])
+    student, _ = random_logits(pair, batch)
+    teacher = student.detach()[..., [2, 1, 0, *range(3, student.shape[-1])]]
+    assert DistillationLoss(pair)(student, teacher, batch).item() == pytest.approx(0, abs=1e-12)
 
 
 @pytest.mark.parametrize("options", PLAIN, ids=str)

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+from datasets import Dataset
+
+from gold.cli import main
+from support import chat, demo_rows
+
+
+def evaluate(capsys, tmp_path, model, rows, *flags):
+    Dataset.from_list(rows).to_json(tmp_path / "rows.jsonl")
+    capsys.readouterr()
+    status = main(["eval", "--model", model, "--dataset_name", str(tmp_path / "rows.jsonl"), *flags])
+    output = capsys.readouterr()
+    return json.loads(output.out) if status == 0 else output.err
+
+
+def test_bits_per_byte_are_the_trainers(capsys, tmp_path, make_trainer, student, teacher):
+    rows = demo_rows()[:5]
+    reported = make_trainer().evaluate(rows)
+    for model, name in ((student, "eval_bits_per_byte"), (teacher, "eval_teacher_bits_per_byte")):
+        results = evaluate(capsys, tmp_path, model, rows, "--batch_size=2")
+        assert results == {
+            "rows": 5,
+            "bits_per_byte": pytest.approx(reported[name], rel=1e-5),
+            "truncation_rate": 0,
+        }
+
+
+def test_exact_match_on_a_student_that_has_learned_its_answers(capsys, tmp_path, make_trainer):
+    taught = [{"prompt": "A=", "completion": "It is 12"}, {"prompt": "B=", "completion": "It is 345"}]
+    trainer = make_trainer(
+        train_dataset=taught, max_steps=60, uld_crossentropy_weight=1.0, uld_distillation_weight=0
+    )
+    trainer.train()
+    trainer.save_model(tmp_path / "taught")
+    rows = [{"prompt": "A=", "answer": "It is 12"}, {"prompt": "B=", "answer": "#### 345"}]
+    arguments = capsys, tmp_path, str(tmp_path / "taught"), rows, "--answer_column=answer"
+    assert evaluate(*arguments) == {"rows": 2, "exact_match": 0.5}
+    assert evaluate(*arguments, r"--answer_pattern=\d+") == {"rows": 2, "exact_match": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "nothing to score"),
+        (["--answer_column=answer"], "row 0: there is no 'answer'"),
+        (["--answer_pattern=x"], "needs --answer_column"),
+        (["--answer_column=answer", "--answer_pattern=("], "malformed"),
+    ],
+)
+def test_mistakes_are_explained(capsys, tmp_path, student, flags, message):
+    assert message in evaluate(capsys, tmp_path, student, [chat("Q")], *flags)
