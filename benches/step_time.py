@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from gold import GOLDConfig, GOLDTrainer
 
-OBJECTIVES = ("uld", "hybrid")
+OBJECTIVES = ("uld", "hybrid", "prefix")
 Step = Callable[[], object]
 
 

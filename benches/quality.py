@@ -1,0 +1,34 @@
+"""Compares what each objective teaches. Finished runs are kept, so the command can be started again."""
+
+import argparse
+from pathlib import Path
+
+import arithmetic
+import indented_code
+import real_pair
+from common import hardware
+from methods import METHODS
+
+PARTS = ("real", "arithmetic", "code")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--questions", type=Path, help="GSM8K's train.jsonl, for the real pair")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--folder", type=Path, default=Path("runs/quality"), help="where results are kept")
+    args = parser.parse_args()
+    if "real" in args.parts and args.questions is None:
+        parser.error("the real pair needs --questions")
+    print(hardware())
+    if "real" in args.parts:
+        real_pair.run(args.folder / "real", args.questions, args.methods)
+    if "arithmetic" in args.parts:
+        arithmetic.run(args.folder / "arithmetic", args.methods)
+    if "code" in args.parts:
+        indented_code.run(args.folder / "code")
+
+
+if __name__ == "__main__":
+    main()
