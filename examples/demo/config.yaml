@@ -4,14 +4,14 @@ teacher_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: examples/demo/data
 output_dir: runs/demo
 
-beta: 0.0
-uld_crossentropy_weight: 0.5
+# One step in four trains on the student's own samples, and the rest on the file's answers.
 lmbda: 0.25
 max_completion_length: 48
 
-learning_rate: 1.0e-4
-warmup_steps: 5
+learning_rate: 2.0e-5
 per_device_train_batch_size: 8
 max_steps: 80
+logging_steps: 20
 save_strategy: "no"
-do_eval: true
+# This student is small enough to keep its activations.
+gradient_checkpointing: false
