@@ -37,6 +37,7 @@ class GOLDTrainer(Trainer):
     """
 
     args: GOLDConfig
+    model_wrapped: nn.Module
 
     def __init__(
         self,
