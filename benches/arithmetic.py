@@ -16,8 +16,8 @@ from gold import Aligner, GOLDCollator
 
 DIGITS_PER_TOKEN = {"digits": 1, "pairs": 2}
 SIZES = {"validation": 300, "test": 1000, "train": 22_000}
-RATES = (2e-3, 5e-3)
-STEPS, TEACHER_STEPS, BATCH = 800, 3000, 32
+RATES = (2e-3, 5e-3, 1e-2)
+STEPS, TEACHER_STEPS, BATCH = 500, 1500, 32
 MAX_ANSWER_TOKENS = 7
 SUPERVISE_STOP = {"uld_skip_student_eos": False, "uld_skip_teacher_eos": False}
 
@@ -47,7 +47,8 @@ def make_model(tokenizer: Any, seed: int) -> Any:
     torch.manual_seed(seed)
     special = {"bos_token_id": None, "pad_token_id": 0, "eos_token_id": 1}
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 32}
+    # At this width the default initial scale of 0.02 leaves some seeds stuck, whatever the method.
+    sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 32, "initializer_range": 0.1}
     return AutoModelForCausalLM.from_config(
         GPT2Config(vocab_size=len(tokenizer), **sizes, **special, **no_dropout)
     )
@@ -126,7 +127,7 @@ def run(folder: Path, chosen: list[str]) -> None:
     ]
     table = [["teacher", *(f"{teachers[theirs]:.1f}" for _, theirs, _ in settings)]]
     for method in ["jsd", *chosen]:
-        table.append(["ceiling: jsd, same tokenizer" if method == "jsd" else method])
+        table.append([methods.LABELS[method]])
         for ours, theirs, lmbda in settings:
             if method == "fine-tuning" and lmbda:
                 table[-1].append("")

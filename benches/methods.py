@@ -11,10 +11,18 @@ from gold import GOLDCollator, GOLDConfig, GOLDTrainer
 
 GOLD_OPTIONS = {
     "prefix": {"objective": "prefix"},
-    # Forward KL suits both better than their default of 0.5 on these benchmarks' measures.
+    # The same beta as prefix, so that only the objective differs.
     "hybrid": {"objective": "hybrid", "beta": 0.0},
     "jsd": {"objective": "jsd", "beta": 0.0},
     "uld": {"objective": "uld"},
+}
+LABELS = {
+    "jsd": "ceiling: `jsd`, beta 0, same tokenizer",
+    "prefix": "`prefix`",
+    "hybrid": "`hybrid`, beta 0",
+    "uld": "`uld`",
+    "fine-tuning": "fine-tuning",
+    "trl": "TRL hybrid, beta 0.5",
 }
 METHODS = ["prefix", "hybrid", "uld", "fine-tuning", *(["trl"] if find_spec("trl") else [])]
 

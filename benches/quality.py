@@ -1,6 +1,7 @@
 """Compares what each objective teaches. Finished runs are kept, so the command can be started again."""
 
 import argparse
+import hashlib
 from pathlib import Path
 
 import arithmetic
@@ -9,7 +10,16 @@ import real_pair
 from common import hardware
 from methods import METHODS
 
+import gold._core
+
 PARTS = ("real", "arithmetic", "code")
+
+
+def fingerprint(questions: Path | None) -> str:
+    """Changes with gold, with the benchmarks and with their data, so that no stale result is reused."""
+    sources = [*Path(gold.__file__).parent.rglob("*.py"), *Path(__file__).parent.glob("*.py")]
+    files = [*sorted(sources), Path(gold._core.__file__), *filter(None, [questions])]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
 
 
 def main() -> None:
@@ -21,13 +31,14 @@ def main() -> None:
     args = parser.parse_args()
     if "real" in args.parts and args.questions is None:
         parser.error("the real pair needs --questions")
+    folder = args.folder / fingerprint(args.questions)
     print(hardware())
     if "real" in args.parts:
-        real_pair.run(args.folder / "real", args.questions, args.methods)
+        real_pair.run(folder / "real", args.questions, args.methods)
     if "arithmetic" in args.parts:
-        arithmetic.run(args.folder / "arithmetic", args.methods)
+        arithmetic.run(folder / "arithmetic", args.methods)
     if "code" in args.parts:
-        indented_code.run(args.folder / "code")
+        indented_code.run(folder / "code")
 
 
 if __name__ == "__main__":

@@ -116,5 +116,12 @@ def run(folder: Path, questions_file: Path, chosen: list[str]) -> None:
     table = [["teacher", "", f"{ceiling:.3f}", ""], ["untrained student", "", f"{untrained:.3f}", ""]]
     for method in chosen:
         outcome = sweep(folder / method, partial(train, method), RATES, min)
-        table.append([method, f"{outcome.rate:g}", outcome.summary(3), f"{untrained - outcome.mean():.3f}"])
+        table.append(
+            [
+                methods.LABELS[method],
+                f"{outcome.rate:g}",
+                outcome.summary(3),
+                f"{untrained - outcome.mean():.3f}",
+            ]
+        )
     print_table("pythia-70m from SmolLM2-135M-Instruct", ["method", "rate", "bits per byte", "gain"], table)

@@ -37,6 +37,7 @@ def test_checkpointing_can_be_turned_off(tmp_path):
         ({"truncation_mode": "middle"}, "truncation_mode"),
         ({"completion_only_loss": False}, "its own prompt"),
         ({"label_smoothing_factor": 0.1}, "not supported"),
+        ({"bf16_full_eval": True}, "not supported"),
         ({"use_liger_kernel": True}, "not supported"),
         ({"log_completions_steps": 5}, "needs log_completions"),
         ({"wandb_project": "mine"}, "needs report_to"),

@@ -140,6 +140,12 @@ def test_eval_loss_is_one_ratio_over_the_whole_set(make_trainer):
     assert trainer.evaluate()["eval_a_loss"] == pytest.approx(whole.item(), rel=1e-5)
 
 
+def test_an_evaluation_stream_is_read_as_a_set_of_known_size(make_trainer):
+    trainer, stream = make_trainer(), Dataset.from_list(UNEQUAL).to_iterable_dataset()
+    assert len(trainer.get_eval_dataloader(stream).dataset) == 4
+    assert trainer.evaluate(stream)["eval_loss"] == trainer.evaluate(UNEQUAL)["eval_loss"]
+
+
 def test_evaluation_samples_only_rows_without_a_completion(make_trainer):
     def metrics(prediction):
         return {"tokens": (prediction.label_ids != -100).sum(), "width": prediction.predictions.shape[-1]}
@@ -304,7 +310,7 @@ def test_rows_fit_a_model_with_few_positions(make_trainer):
     trainer = make_trainer(Recording, lmbda=0.5, max_steps=6, **short)
     trainer.train()
     assert max(batch["input_ids"].shape[1] for batch in trainer.batches) == 32
-    with pytest.raises(ValueError, match="has 32 positions"):
+    with pytest.raises(ValueError, match="in 32 positions"):
         make_trainer(lmbda=0.5, max_completion_length=32, **short)
 
 

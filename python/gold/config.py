@@ -16,6 +16,7 @@ from gold.options import (
     require_one_of,
     require_positive,
     require_share,
+    switch,
 )
 
 _NO_VLLM = "gold samples with transformers' generate and has no vLLM back end"
@@ -33,6 +34,9 @@ REFUSED = {
     "callbacks": "pass callback objects to GOLDTrainer(callbacks=...)",
     "label_smoothing_factor": "the teacher's distribution is the target; use a temperature to smooth it",
     "use_liger_kernel": "gold applies the head in chunks itself, and Liger's would bypass it",
+    **dict.fromkeys(
+        ["bf16_full_eval", "fp16_full_eval"], "it would round the student's weights for good; use bf16"
+    ),
     "parallelism_config": "tensor and context parallel training are not supported",
     "fsdp": "sharded training is not supported; use DDP",
     "deepspeed": "sharded training is not supported; use DDP",
@@ -58,8 +62,8 @@ class GOLDConfig(LossOptions, TrainingArguments):
     learning_rate: float = option(1e-7, "The initial learning rate.")
     logging_steps: float = option(10, "Log every so many steps, or at this share of all steps if below 1.")
     logging_nan_inf_filter: bool = option(False, "Hide non-finite losses from the logs.")
-    gradient_checkpointing: bool | None = option(None, "Recompute activations to save memory. Unset: on.")
-    bf16: bool | None = option(None, "bfloat16 mixed precision. Unset: on where the accelerator supports it.")
+    gradient_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: on.")
+    bf16: bool | None = switch("bfloat16 mixed precision. Unset: on where the accelerator supports it.")
     remove_unused_columns: bool = option(
         False, "Columns are always kept for the collator, and out of the model."
     )

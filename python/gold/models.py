@@ -1,6 +1,7 @@
 """Loads the two models and their tokenizers from objects or names."""
 
 import copy
+import json
 import os
 import warnings
 from pathlib import Path
@@ -22,6 +23,17 @@ def _is_name(model: Any) -> bool:
 
 def _name_of(model: Any) -> str:
     return os.fspath(model) if _is_name(model) else model.config.name_or_path
+
+
+def _adapter_base(name: Any) -> str | None:
+    """The base model's name, if `name` is a folder with an adapter."""
+    config = Path(name) / "adapter_config.json"
+    return json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
+
+
+def tokenizer_source(name: str) -> str:
+    """An adapter that was saved without a tokenizer uses its base model's."""
+    return name if (Path(name) / "tokenizer_config.json").is_file() else _adapter_base(name) or name
 
 
 def _student_options(args: GOLDConfig) -> dict[str, Any]:
@@ -67,7 +79,8 @@ def student_tokenizer(student: Any, given: Any, args: GOLDConfig, conversational
     if given is None and not _name_of(student):
         raise ValueError("the student has no name to load a tokenizer from: pass processing_class")
     tokenizer = load_tokenizer(
-        _name_of(student) if given is None else given, **_hub_options(_student_options(args))
+        tokenizer_source(_name_of(student)) if given is None else given,
+        **_hub_options(_student_options(args)),
     )
     for name in ("eos_token", "pad_token"):
         if (token := getattr(args, name)) is not None:
@@ -96,7 +109,7 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
     own = args.teacher_model_name_or_path or _name_of(teacher)
     if source := args.teacher_tokenizer_name_or_path or own:
         options = _teacher_options(args) if source == own else {"trust_remote_code": args.trust_remote_code}
-        return load_tokenizer(source, **_hub_options(options))
+        return load_tokenizer(tokenizer_source(source), **_hub_options(options))
     if _is_name(student) or _embedding_rows(student) != _embedding_rows(teacher):
         raise ValueError(
             "the teacher has no name to load a tokenizer from: set teacher_tokenizer_name_or_path"
@@ -131,11 +144,9 @@ def load_model(model: Any, role: str, options: dict[str, Any]) -> Any:
     """A causal language model from an object, a hub name, or a folder with a model or an adapter."""
     if _is_name(model):
         options = {"dtype" if name == "torch_dtype" else name: value for name, value in options.items()}
-        if (Path(model) / "adapter_config.json").is_file():
+        if (base_name := _adapter_base(model)) is not None:
             peft = import_peft(f"the adapter in {model!r}")
-            base = AutoModelForCausalLM.from_pretrained(
-                peft.PeftConfig.from_pretrained(model).base_model_name_or_path, **options
-            )
+            base = AutoModelForCausalLM.from_pretrained(base_name, **options)
             model = peft.PeftModel.from_pretrained(base, model, is_trainable=role == "student")
         else:
             model = AutoModelForCausalLM.from_pretrained(model, **options)
@@ -215,8 +226,14 @@ def context_length(model: Any) -> int | None:
     )
 
 
-def usable_length(max_length: int | None, *readers: Any) -> int | None:
-    return min(filter(None, [max_length, *map(context_length, readers)]), default=None)
+def usable_length(max_length: int | None, sampled_tokens: int, *readers: Any) -> int | None:
+    """`max_length`, lowered to what every model can read. It must leave room for a prompt."""
+    length = min(filter(None, [max_length, *map(context_length, readers)]), default=None)
+    if length is not None and sampled_tokens >= length:
+        raise ValueError(
+            f"max_completion_length={sampled_tokens} leaves no room for a prompt in {length} positions"
+        )
+    return length
 
 
 def stop_ids(model: Any, width: int) -> list[int]:

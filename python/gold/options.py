@@ -12,6 +12,11 @@ def option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+def switch(help: str) -> Any:
+    """A flag that is unset by default, and on when given without a value."""
+    return field(default=None, metadata={"help": help, "nargs": "?", "const": True})
+
+
 def refused_option(default: Any) -> Any:
     return option(default, "Not supported: setting it is an error that says why.")
 

@@ -50,12 +50,8 @@ class Pair:
             teacher_head_width=self._bodies[1].width,
             conversational=conversational,
         )
-        max_length = models.usable_length(args.max_length, self.student, self.teacher)
-        if args.can_sample and max_length is not None and args.max_completion_length >= max_length:
-            raise ValueError(
-                f"max_completion_length={args.max_completion_length} leaves no room for a prompt "
-                f"in a model that has {max_length} positions"
-            )
+        sampled_tokens = args.max_completion_length if args.can_sample else 0
+        max_length = models.usable_length(args.max_length, sampled_tokens, self.student, self.teacher)
         options = {name: getattr(args, name) for name in COLLATOR_OPTIONS}
         self.collator = GOLDCollator(self.aligner, **{**options, "max_length": max_length})
         self.loss = DistillationLoss(self.aligner, args)

@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any
 
 import torch
-from accelerate.data_loader import IterableDatasetShard
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -117,6 +116,12 @@ class GOLDTrainer(Trainer):
             ),
             is_training=True,
         )
+
+    def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+        if isinstance(dataset, IterableDataset) and not is_training:
+            # Only rows of a known number can be shared between processes so that each counts once.
+            dataset = list(dataset)
+        return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
@@ -236,7 +241,7 @@ class GOLDTrainer(Trainer):
         return result.loss, logits, batch["labels"]
 
     def _score_answers(self, scorer: evaluation.Scorer, dataset: Any) -> dict[str, float]:
-        rows = list(dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset)
+        rows = list(dataset)
         process, processes = self.args.process_index, self.args.world_size
         share = rows[len(rows) * process // processes : len(rows) * (process + 1) // processes]
         with self.accelerator.autocast():

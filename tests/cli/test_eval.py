@@ -2,8 +2,12 @@ import json
 
 import pytest
 from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from gold.cli import main
+from gold.cli.eval import _agree
+from gold.data.sources import open_splits
 from support import chat, demo_rows
 
 
@@ -41,10 +45,43 @@ def test_exact_match_on_a_student_that_has_learned_its_answers(capsys, tmp_path,
 
 
 @pytest.mark.parametrize(
+    ("completion", "expected", "pattern", "agree"),
+    [
+        ("it is 7", "12", r"\d+(\.\d+)?", False),
+        ("3 or 1.5", "#### 1.5", r"\d+(\.\d+)?", True),
+        (" 12", 12.0, None, True),
+        ("0", 12.0, r"\d+", False),
+        ("none", "none", r"\d+", False),
+    ],
+)
+def test_what_counts_as_a_match(completion, expected, pattern, agree):
+    assert _agree(completion, expected, pattern) == agree
+
+
+def test_csv_cells_are_text_as_written(tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,answer,weight\nNone,007,2\nNA,1.50,\n")
+    assert list(open_splits(str(tmp_path / "rows.csv"), None, False, "test")["test"]) == [
+        {"prompt": "None", "answer": "007", "weight": 2.0},
+        {"prompt": "NA", "answer": "1.50", "weight": None},
+    ]
+
+
+def test_a_bare_adapter_uses_its_base_models_tokenizer(capsys, tmp_path, student):
+    get_peft_model(AutoModelForCausalLM.from_pretrained(student), LoraConfig()).save_pretrained(
+        tmp_path / "lora"
+    )
+    rows = demo_rows()[:1]
+    assert evaluate(capsys, tmp_path, str(tmp_path / "lora"), rows) == evaluate(
+        capsys, tmp_path, student, rows
+    )
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ([], "nothing to score"),
         (["--answer_column=answer"], "row 0: there is no 'answer'"),
+        (["--answer_column=messages", "--max_length=64"], "no room for a prompt"),
         (["--answer_pattern=x"], "needs --answer_column"),
         (["--answer_column=answer", "--answer_pattern=("], "malformed"),
     ],

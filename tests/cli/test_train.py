@@ -54,7 +54,12 @@ def test_flags_win_over_the_config_file(train, tmp_path):
         model_init_kwargs: {attn_implementation: eager}
         """
     )
-    assert train("--config", str(tmp_path / "run.yaml"), "--seed", "2", "--lora_r", "3") == 0
+    assert (
+        train(
+            "--config", str(tmp_path / "run.yaml"), "--seed", "2", "--lora_r", "3", "--gradient_checkpointing"
+        )
+        == 0
+    )
     args, adapter = saved_arguments(tmp_path), json.loads((tmp_path / "run/adapter_config.json").read_text())
     assert (args.learning_rate, args.seed, args.max_length, args.save_strategy) == (1e-3, 2, None, "no")
     assert (args.disable_dropout, args.model_init_kwargs) == (False, {"attn_implementation": "eager"})

@@ -60,7 +60,7 @@ def main(argv: Sequence[str]) -> None:
         raise ValueError("nothing to score: give rows with completions, or an --answer_column")
 
     options = {"trust_remote_code": args.trust_remote_code}
-    tokenizer = load_tokenizer(args.model, **options)
+    tokenizer = load_tokenizer(models.tokenizer_source(args.model), **options)
     model = (
         models.load_model(args.model, "model", {"dtype": args.dtype, **options})
         .to(PartialState().device)
@@ -71,7 +71,9 @@ def main(argv: Sequence[str]) -> None:
     aligner = Aligner(tokenizer, tokenizer, student_stop_ids=stop_ids, student_head_width=body.width)
     collator = GOLDCollator(
         aligner,
-        max_length=models.usable_length(args.max_length, model),
+        max_length=models.usable_length(
+            args.max_length, args.max_completion_length if args.answer_column else 0, model
+        ),
         max_completion_length=args.max_completion_length,
         dataset_text_field=args.dataset_text_field,
     )
@@ -82,7 +84,7 @@ def main(argv: Sequence[str]) -> None:
         sampling = rollout.sampling_config(aligner.student, collator.max_completion_length)
         answers = evaluation.answer(model, rows, collator, sampling, args.batch_size)
         matches = [
-            _agree(text, str(row[args.answer_column]), args.answer_pattern)
+            _agree(text, row[args.answer_column], args.answer_pattern)
             for text, row in zip(answers, rows, strict=True)
         ]
         results["exact_match"] = sum(matches) / len(rows)
@@ -116,8 +118,12 @@ def _text_metrics(
     return {name: summary[name] for name in ("bits_per_byte", "truncation_rate") if name in summary}
 
 
-def _agree(completion: str, expected: str, pattern: str | None) -> bool:
+def _agree(completion: str, expected: Any, pattern: str | None) -> bool:
+    # One decimal in a column makes floats of its whole numbers.
+    expected = str(
+        int(expected) if isinstance(expected, float) and expected.is_integer() else expected
+    ).strip()
     if pattern is None:
-        return completion.strip() == expected.strip()
-    found = re.findall(pattern, completion)
-    return bool(found) and found[-1] == (re.findall(pattern, expected) or [expected.strip()])[-1]
+        return completion.strip() == expected
+    ours, theirs = ([match[0] for match in re.finditer(pattern, text)] for text in (completion, expected))
+    return ours[-1:] == (theirs[-1:] or [expected])

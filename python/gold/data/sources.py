@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import pandas
 from datasets.exceptions import DatasetGenerationError
 
 _BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
@@ -31,8 +32,7 @@ def open_splits(name: str, config: str | None, streaming: bool, sole_split: str)
             )
         if path.stat().st_size == 0:
             raise ValueError(f"{name!r} is empty")
-        # In a CSV, "None" and "NA" are answers, and only an empty cell is missing.
-        options = {"keep_default_na": False, "na_values": [""]} if builder == "csv" else {}
+        options = _csv_options(name) if builder == "csv" else {}
         return {
             sole_split: datasets.load_dataset(builder, data_files=name, streaming=streaming, **options)[
                 "train"
@@ -40,6 +40,13 @@ def open_splits(name: str, config: str | None, streaming: bool, sole_split: str)
         }
     except DatasetGenerationError as error:
         raise ValueError(f"cannot read {name!r}: {error.__cause__ or error}") from error
+
+
+def _csv_options(name: str) -> dict[str, Any]:
+    """Cells are text as written: "007" and "None" are answers, and only an empty cell is missing."""
+    columns = pandas.read_csv(name, nrows=0).columns
+    types = {column: datasets.Value("float64" if column == "weight" else "string") for column in columns}
+    return {"features": datasets.Features(types), "keep_default_na": False, "na_values": [""]}
 
 
 def pick_split(splits: dict[str, Any], name: str, flag: str) -> Any:
