@@ -2,7 +2,8 @@
 
 import ast
 import inspect
-import statistics
+import math
+from collections.abc import Iterable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -43,6 +44,11 @@ def make_prompts() -> list[str]:
     return [sorted(prompts)[index] for index in order]
 
 
+def _percent(flags: Iterable[bool]) -> float:
+    values = list(flags)
+    return 100 * sum(values) / len(values) if values else math.nan
+
+
 def inspect_samples(model: Any, name: str, prompts: list[str]) -> Scores:
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     aligner = Aligner(tokenizer, tokenizer)
@@ -58,6 +64,7 @@ def inspect_samples(model: Any, name: str, prompts: list[str]) -> Scores:
     sampled = model.eval().generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :].tolist()
     sampled = [[id for id in ids if id not in tokenizer.all_special_ids] for ids in sampled]
     texts = tokenizer.batch_decode(sampled)
+    print(*map(repr, texts[:4]), sep="\n")
     # A token is canonical where encoding the sample's text gives that very token again.
     spans = aligner.align(sampled, tokenizer(texts)["input_ids"]).spans
     canonical = ((spans[:, 1] - spans[:, 0] == 1) & (spans[:, 3] - spans[:, 2] == 1)).sum()
@@ -65,10 +72,10 @@ def inspect_samples(model: Any, name: str, prompts: list[str]) -> Scores:
         len(line) - len(line.lstrip(" ")) for text in texts for line in text.split("\n")[1:] if line.strip()
     ]
     return {
-        "canonical tokens": 100 * int(canonical) / sum(map(len, sampled)),
-        "lines indented by 4n": 100 * statistics.mean(indent % 4 == 0 for indent in indents),
-        "lines indented at all": 100 * statistics.mean(indent > 0 for indent in indents),
-        "whitespace characters": 100 * statistics.mean(map(str.isspace, "".join(texts))),
+        "canonical tokens": 100 * int(canonical) / max(sum(map(len, sampled)), 1),
+        "lines indented by 4n": _percent(indent % 4 == 0 for indent in indents),
+        "lines indented at all": _percent(indent > 0 for indent in indents),
+        "whitespace characters": _percent(map(str.isspace, "".join(texts))),
     }
 
 

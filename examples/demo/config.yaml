@@ -13,5 +13,3 @@ per_device_train_batch_size: 8
 max_steps: 80
 logging_steps: 20
 save_strategy: "no"
-# This student is small enough to keep its activations.
-gradient_checkpointing: false
