@@ -10,6 +10,6 @@ max_completion_length: 48
 
 learning_rate: 2.0e-5
 per_device_train_batch_size: 8
-max_steps: 80
-logging_steps: 20
+max_steps: 72
+logging_steps: 18
 save_strategy: "no"
