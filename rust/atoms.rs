@@ -47,11 +47,19 @@ pub struct Table {
     pub whole: Splits,
     /// For the first token of a side that has an extra space: split without a leading space.
     pub unspaced: Splits,
+    /// Only where this side's indents are whole and the other's are not.
+    pub lending: Option<Lending>,
     pub first_atoms: Vec<u32>,
-    /// For each class, whether some token begins with it.
-    pub begins_token: Vec<bool>,
     /// How many bytes each id spells, counting none for a stop token.
     pub lengths: Vec<usize>,
+}
+
+/// Moves the last space of an indent to the next word, where the other tokenizer puts it.
+pub struct Lending {
+    /// Whether each id ends with an indent, and is split without its last space.
+    pub lends: Vec<bool>,
+    /// For the token after one that lends: split with that space in front.
+    pub spaced: Splits,
 }
 
 pub struct Atoms {
@@ -62,23 +70,37 @@ pub struct Atoms {
 
 impl Atoms {
     /// Student first. Each table covers exactly the ids of that side's head.
-    pub fn new(vocabularies: [&Vocabulary; 2], widths: [usize; 2]) -> Self {
+    ///
+    /// `whole_indents` says of each side whether it keeps all of an indent out of the next word.
+    pub fn new(
+        vocabularies: [&Vocabulary; 2],
+        widths: [usize; 2],
+        whole_indents: [bool; 2],
+    ) -> Self {
         let spellings = |side: usize| {
-            let vocabulary = vocabularies[side];
-            let text = (0..widths[side] as u32).filter(|&id| !vocabulary.is_stop(id));
+            let (vocabulary, shadowed) = (vocabularies[side], vocabularies[side].shadowed());
+            // A model has never seen a shadowed token, and no teacher should ask it for one.
+            let text = (0..widths[side].min(vocabulary.size()) as u32)
+                .filter(move |&id| !vocabulary.is_stop(id) && !shadowed[id as usize]);
             text.map(|id| vocabulary.bytes(id)).filter(|bytes| !bytes.is_empty())
         };
         let teacher: FxHashSet<&[u8]> = spellings(1).collect();
+        // Where indents differ, both sides must begin one at its first space, not with the newline.
+        let cuts_indent = |bytes: &[u8]| {
+            whole_indents[0] != whole_indents[1]
+                && bytes.ends_with(b" ")
+                && bytes.iter().any(|&byte| byte != b' ')
+        };
         let mut index = FxHashMap::default();
-        for bytes in spellings(0).filter(|bytes| teacher.contains(bytes)) {
+        for bytes in spellings(0).filter(|bytes| teacher.contains(bytes) && !cuts_indent(bytes)) {
             let atom = REST + 1 + index.len() as u32;
             index.entry(bytes).or_insert(atom);
         }
-        let classes = REST as usize + 1 + index.len();
-        Self {
-            classes,
-            tables: [0, 1].map(|side| table(vocabularies[side], widths[side], &index, classes)),
-        }
+        let tables = [0, 1].map(|side| {
+            let lends = whole_indents[side] && !whole_indents[1 - side];
+            table(vocabularies[side], widths[side], &index, lends)
+        });
+        Self { classes: REST as usize + 1 + index.len(), tables }
     }
 
     pub fn widths(&self) -> [usize; 2] {
@@ -90,24 +112,33 @@ fn table(
     vocabulary: &Vocabulary,
     width: usize,
     index: &FxHashMap<&[u8], u32>,
-    classes: usize,
+    lends: bool,
 ) -> Table {
-    let splits = |dropped: &[u8]| {
+    let ids = || 0..width as u32;
+    let is_lender = |id| lends && vocabulary.bytes(id).ends_with(b"  ");
+    let splits = |added: &[u8], dropped: &[u8]| {
+        let mut spelling = Vec::new();
         Splits::new(width, |id, atoms| match vocabulary.bytes(id) {
             _ if vocabulary.is_stop(id) => atoms.push(STOP),
             [] => atoms.push(OTHER),
             bytes => {
-                split_longest_first(bytes.strip_prefix(dropped).unwrap_or(bytes), index, atoms)
+                spelling.clear();
+                spelling.extend(added.iter().chain(bytes.strip_prefix(dropped).unwrap_or(bytes)));
+                spelling.truncate(spelling.len() - usize::from(is_lender(id)));
+                split_longest_first(&spelling, index, atoms)
             }
         })
     };
-    let whole = splits(b"");
-    let first_atoms: Vec<u32> = (0..width as u32).map(|id| whole.of(id)[0]).collect();
-    let mut begins_token = vec![false; classes];
-    first_atoms.iter().for_each(|&atom| begins_token[atom as usize] = true);
+    let whole = splits(b"", b"");
     let length = |id| if vocabulary.is_stop(id) { 0 } else { vocabulary.bytes(id).len() };
-    let lengths = (0..width as u32).map(length).collect();
-    Table { whole, unspaced: splits(b" "), first_atoms, begins_token, lengths }
+    Table {
+        first_atoms: ids().map(|id| whole.of(id)[0]).collect(),
+        lengths: ids().map(length).collect(),
+        lending: lends
+            .then(|| Lending { lends: ids().map(is_lender).collect(), spaced: splits(b" ", b"") }),
+        unspaced: splits(b"", b" "),
+        whole,
+    }
 }
 
 fn split_longest_first(mut bytes: &[u8], index: &FxHashMap<&[u8], u32>, atoms: &mut Vec<u32>) {
@@ -128,7 +159,7 @@ mod tests {
     fn tokens_split_into_the_longest_shared_pieces() {
         let student = Vocabulary::of(&["2", "0", "20", "202", "20x", " 2", "0x"]);
         let teacher = Vocabulary::of(&["0", "2", "20"]);
-        let atoms = Atoms::new([&student, &teacher], [10, 5]);
+        let atoms = Atoms::new([&student, &teacher], [10, 5], [false; 2]);
         let (two, zero, twenty) = (3, 4, 5);
         let table = &atoms.tables[0];
         assert_eq!(

@@ -1,5 +1,9 @@
 //! The bytes that each token id stands for.
 
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashSet;
+
 use crate::error::{Result, ensure};
 
 /// How far past a tokenizer's last id a head is assumed to be padded when its width is not given.
@@ -81,6 +85,25 @@ impl Vocabulary {
         }
     }
 
+    /// For each id, whether it is a piece that the encoder never emits because it holds an added token.
+    pub fn shadowed(&self) -> Vec<bool> {
+        let ids = || 0..self.size() as u32;
+        let added: FxHashSet<&[u8]> =
+            ids().filter(|&id| self.kind(id) == Kind::Added).map(|id| self.bytes(id)).collect();
+        // The lengths worth looking up, by first byte.
+        let mut lengths = vec![BTreeSet::new(); 256];
+        for bytes in added.iter().filter(|bytes| !bytes.is_empty()) {
+            lengths[usize::from(bytes[0])].insert(bytes.len());
+        }
+        let opens_with_added = |rest: &[u8]| {
+            lengths[usize::from(rest[0])]
+                .range(..=rest.len())
+                .any(|&len| added.contains(&rest[..len]))
+        };
+        let holds_added = |bytes: &[u8]| (0..bytes.len()).any(|at| opens_with_added(&bytes[at..]));
+        ids().map(|id| self.kind(id) != Kind::Added && holds_added(self.bytes(id))).collect()
+    }
+
     pub fn is_stop(&self, id: u32) -> bool {
         self.stops.contains(&id)
     }
@@ -129,6 +152,18 @@ mod tests {
         let vocabulary = Vocabulary::of(&[&b"a"[..], b"\xe4\xb8", b"\xad"]);
         assert_eq!(vocabulary.decode(&[1, 2, 3, 4, 0]), "a中");
         assert_eq!(vocabulary.decode(&[3, 4, 4, 2, 3]), "中a");
+    }
+
+    #[test]
+    fn an_added_token_shadows_the_pieces_that_hold_it() {
+        let tokens = [
+            (Kind::Piece, "\n "),
+            (Kind::Piece, "\n   "),
+            (Kind::Piece, "  "),
+            (Kind::Added, "  "),
+        ];
+        let vocabulary = Vocabulary::new(tokens.map(|(kind, text)| (kind, text.into())));
+        assert_eq!(vocabulary.shadowed(), [false, true, true, false]);
     }
 
     #[test]

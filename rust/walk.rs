@@ -28,10 +28,6 @@ impl<'a> Latest<'a> {
     pub fn branches(&self) -> impl Iterator<Item = (u32, u32)> {
         self.candidates.iter().map(|&id| (id, self.next_atom(id).unwrap_or(REST)))
     }
-
-    pub fn goes_on_with(&self, atom: u32) -> bool {
-        self.candidates.binary_search_by_key(&Some(atom), |&id| self.next_atom(id)).is_ok()
-    }
 }
 
 /// Where one side stands before an atom.
@@ -94,9 +90,13 @@ fn positions<'a>(
 ) -> Vec<Position<'a>> {
     let mut positions = Vec::new();
     for row in rows.clone() {
-        // The extra space is already spelled, so that token is under way before its first atom.
-        let under_way = spaced && row == rows.start;
-        let splits = if under_way { &table.unspaced } else { &table.whole };
+        // A token whose leading space is taken away or handed to it is under way before its first atom.
+        let respaced = match &table.lending {
+            _ if row == rows.start => spaced.then_some(&table.unspaced),
+            Some(lending) if lending.lends[ids[row - 1] as usize] => Some(&lending.spaced),
+            _ => None,
+        };
+        let (under_way, splits) = (respaced.is_some(), respaced.unwrap_or(&table.whole));
         let atoms = splits.of(ids[row] as u32);
         positions.extend(atoms.iter().enumerate().map(|(depth, &atom)| match depth {
             0 if !under_way => Position { latest: *latest, following: Some(row), atom },
@@ -117,10 +117,19 @@ mod tests {
     use crate::vocabulary::Vocabulary;
 
     #[test]
+    fn an_indent_lends_its_last_space_to_the_next_word() {
+        let student = Vocabulary::of(&["   ", "    ", "x", " x"]);
+        let atoms = Atoms::new([&student, &student], [6, 6], [true, false]);
+        let terms = walk(&atoms, [&[3, 4], &[2, 5]], &[[0, 2, 0, 2]], &[false]);
+        let realised = Vec::from_iter(terms.iter().map(|term| term.sides.map(|side| side.atom)));
+        assert_eq!(realised, [[3, 3], [6, 6]]);
+    }
+
+    #[test]
     fn a_number_is_walked_digit_by_digit_and_then_reads_the_row_before() {
         let student = Vocabulary::of(&["2", "0", "4", "20", "204"]);
         let teacher = Vocabulary::of(&["2", "0", "4"]);
-        let atoms = Atoms::new([&student, &teacher], [7, 5]);
+        let atoms = Atoms::new([&student, &teacher], [7, 5], [false; 2]);
         let terms =
             walk(&atoms, [&[5, 0], &[2, 3, 0]], &[[0, 1, 0, 2], [1, 2, 2, 3]], &[false, true]);
         let following =

@@ -31,7 +31,13 @@ def row_statistics(
 
 @final
 class Atoms:
-    def __new__(cls, student: Vocabulary, teacher: Vocabulary, widths: tuple[int, int]) -> Atoms: ...
+    def __new__(
+        cls,
+        student: Vocabulary,
+        teacher: Vocabulary,
+        widths: tuple[int, int],
+        whole_indents: tuple[bool, bool],
+    ) -> Atoms: ...
     @property
     def classes(self) -> int: ...
     def first_atoms(self) -> list[NDArray[np.int64]]: ...

@@ -52,6 +52,13 @@ class Vocabulary:
                 f"the {role} tokenizer {tokenizer.name_or_path!r} cannot be used: {error}"
             ) from None
 
+    @property
+    def has_whole_indents(self) -> bool:
+        """Whether an indent keeps its last space, as in Pythia and Gemma, or gives it to the next word."""
+        ids = self.tokenizer("a\n    b", add_special_tokens=False)["input_ids"]
+        *_, indent, word = [b"", b"", *map(self.core.token_bytes, ids)]
+        return indent.endswith(b"  ") and word == b"b"
+
     def main_stop_id(self, conversational: bool) -> int | None:
         return next(iter(self._stops(conversational)), None)
 

@@ -1,95 +1,89 @@
 //! Which atoms a `prefix` term tells apart, and which it pools or drops.
+//!
+//! A term singles out a few atoms: the realised ones, and those that a latest token can go on with.
+//! All the others are the *bulk*, which is one entry here.
 
-use crate::atoms::{Atoms, REST};
+use crate::atoms::{OTHER, REST, STOP};
 use crate::walk::Term;
 
-/// The classes of a term in which a side is in mid-token start with these two.
-const LEFT_OVER: u32 = 0;
-const REALISED: u32 = 1;
+/// The class of the bulk where both sides are between tokens. It is then compared atom by atom.
+pub const BULK: u32 = 0;
+const LEFT_OVER: u32 = 1;
+const REALISED: u32 = 2;
+
+/// In `marks`, above one bit for each side that can go on with the atom.
+const SINGLED_OUT: u32 = 4;
 
 #[derive(Default)]
 pub struct Classes {
-    /// In mid-token, the class of each atom. [`LEFT_OVER`] outside a call.
-    slots: Vec<u32>,
-    occupied: [Vec<bool>; 2],
+    /// For each atom, first its flags and then its class. Zero outside a call.
+    marks: Vec<u32>,
+    /// The atoms outside the bulk.
+    pub atoms: Vec<u32>,
+    /// Each side's classes: the bulk's and those of `atoms` if it has a following row, then its branches'.
+    pub of_entries: [Vec<u32>; 2],
     pub count: usize,
     /// The classes for which one side has no token.
     pub dropped: Vec<usize>,
+    occupied: Vec<u8>,
 }
 
 impl Classes {
-    /// Writes each side's classes: one for every id of its following row, then one for each of
-    /// `branches`, the next atoms of its latest token.
+    /// `branches` are the next atoms of each side's latest token, and `begins_token(side, atom)` says
+    /// whether that side's rows have mass for the atom.
     pub fn assign(
         &mut self,
-        atoms: &Atoms,
+        atom_count: usize,
         term: &Term,
         branches: [&[u32]; 2],
-        out: [&mut Vec<u32>; 2],
+        begins_token: impl Fn(usize, u32) -> bool,
     ) {
         let realised = term.sides.map(|side| side.atom);
-        let kept = self.keep_shared_branches(atoms, term, branches);
-        for (side, classes) in out.into_iter().enumerate() {
-            let table = &atoms.tables[side];
-            let row =
-                if term.sides[side].following.is_some() { &table.first_atoms[..] } else { &[] };
-            let occupied = &mut self.occupied[side];
-            classes.clear();
-            occupied.clear();
-            let unmarked = if kept.is_some() {
-                classes.extend(
-                    row.iter().chain(branches[side]).map(|&atom| self.slots[atom as usize]),
-                );
-                occupied.resize(self.count, false);
-                &classes[..]
+        self.marks.resize(atom_count, 0);
+        self.atoms.clear();
+        let always = [STOP, OTHER, REST, realised[0], realised[1]];
+        for (atoms, flag) in [(&always[..], 0), (branches[0], 1), (branches[1], 2)] {
+            for &atom in atoms {
+                let mark = &mut self.marks[atom as usize];
+                if *mark == 0 {
+                    self.atoms.push(atom);
+                }
+                *mark |= SINGLED_OUT | flag;
+            }
+        }
+
+        let in_mid_token = |side: usize| u32::from(term.sides[side].following.is_none()) << side;
+        let needed = in_mid_token(0) | in_mid_token(1);
+        self.count = REALISED as usize + 1;
+        for &atom in &self.atoms {
+            let mark = &mut self.marks[atom as usize];
+            *mark = if realised.contains(&atom) {
+                REALISED
+            } else if atom == REST || *mark & needed != needed {
+                LEFT_OVER
             } else {
-                let pooled = |&atom: &u32| if atom == realised[1] { realised[0] } else { atom };
-                classes.extend(row.iter().map(pooled));
-                classes.extend(branches[side].iter().map(pooled));
-                occupied.extend(&table.begins_token);
-                occupied[realised[1] as usize] = false;
-                occupied[realised[0] as usize] = true;
-                &classes[row.len()..]
-            };
-            unmarked.iter().for_each(|&class| occupied[class as usize] = true);
-        }
-        kept.into_iter().flatten().for_each(|atom| self.slots[atom as usize] = LEFT_OVER);
-
-        self.dropped.clear();
-        let blocks = self.occupied[0].chunks(64).zip(self.occupied[1].chunks(64));
-        for (block, (ours, theirs)) in blocks.enumerate() {
-            if !ours.iter().zip(theirs).fold(true, |all, (a, b)| all & a & b) {
-                let missing = (0..ours.len()).filter(|&index| !(ours[index] && theirs[index]));
-                self.dropped.extend(missing.map(|index| block * 64 + index));
-            }
-        }
-    }
-
-    /// In mid-token, gives a slot to each atom that both sides can go on with, and returns them.
-    fn keep_shared_branches(
-        &mut self,
-        atoms: &Atoms,
-        term: &Term,
-        branches: [&[u32]; 2],
-    ) -> Option<Vec<u32>> {
-        self.count = atoms.classes;
-        let inside = term.sides.iter().position(|side| side.following.is_none())?;
-        let other = &term.sides[1 - inside];
-        self.slots.resize(atoms.classes, LEFT_OVER);
-        let mut kept = Vec::from(term.sides.map(|side| side.atom));
-        kept.iter().for_each(|&atom| self.slots[atom as usize] = REALISED);
-        self.count = 2;
-        for &atom in branches[inside] {
-            let is_new = atom != REST && self.slots[atom as usize] == LEFT_OVER;
-            if is_new
-                && (other.following.is_some()
-                    || other.latest.is_some_and(|latest| latest.goes_on_with(atom)))
-            {
-                self.slots[atom as usize] = self.count as u32;
                 self.count += 1;
-                kept.push(atom);
-            }
+                self.count as u32 - 1
+            };
         }
-        Some(kept)
+
+        self.occupied.clear();
+        self.occupied.resize(self.count, 0);
+        for (side, classes) in self.of_entries.iter_mut().enumerate() {
+            classes.clear();
+            let mut add = |class: u32, has_token: bool| {
+                self.occupied[class as usize] |= u8::from(has_token) << side;
+                classes.push(class);
+            };
+            let class_of = |&atom: &u32| self.marks[atom as usize];
+            if term.sides[side].following.is_some() {
+                add(if needed == 0 { BULK } else { LEFT_OVER }, self.atoms.len() < atom_count);
+                self.atoms.iter().for_each(|atom| add(class_of(atom), begins_token(side, *atom)));
+            }
+            branches[side].iter().for_each(|atom| add(class_of(atom), true));
+        }
+        self.dropped.clear();
+        self.dropped.extend((0..self.count).filter(|&class| self.occupied[class] != 0b11));
+        self.atoms.iter().for_each(|&atom| self.marks[atom as usize] = 0);
     }
 }

@@ -6,6 +6,7 @@
 mod chunk;
 mod classes;
 mod divergence;
+mod first_atoms;
 mod merged;
 mod pool;
 mod prefix;

@@ -5,7 +5,7 @@ use multiversion::multiversion;
 use super::real::{Real, resized};
 
 /// Stands in for ln 0, so that a masked logit leaves every difference finite.
-const LOG_ZERO: f64 = -1e30;
+pub const LOG_ZERO: f64 = -1e30;
 /// A sum below this may have lost members to underflow.
 const SMALLEST_SAFE_SUM: f64 = 1e-28;
 
@@ -13,47 +13,43 @@ const SMALLEST_SAFE_SUM: f64 = 1e-28;
 pub struct Pool<T> {
     /// The logarithm of each mass, none far above zero.
     pub logs: Vec<T>,
-    /// The class of each mass.
-    pub classes: Vec<u32>,
     weights: Vec<T>,
     sums: Vec<f64>,
     peaks: Vec<T>,
-    pooled: Vec<T>,
 }
 
 impl<T: Real> Pool<T> {
-    /// The logarithm of each class's total. Classes in `dropped` get −∞; all others need a member.
-    pub fn forward(&mut self, count: usize, dropped: &[usize]) -> &[T] {
+    /// Writes the logarithm of each class's total. Those in `dropped` get −∞; all others need a member.
+    pub fn forward(&mut self, classes: &[u32], dropped: &[usize], pooled: &mut [T]) {
+        let count = pooled.len();
         let weights = resized(&mut self.weights, self.logs.len());
         exponentiate(&mut self.logs, weights);
-        accumulate(weights, &self.classes, count, dropped, &mut self.sums);
-        let pooled = resized(&mut self.pooled, count);
+        accumulate(weights, classes, count, dropped, &mut self.sums);
         if !take_logarithms(&self.sums, pooled) {
             // Measure each class against its own largest member, which cannot underflow.
             let peaks = resized(&mut self.peaks, count);
             peaks.fill(T::of(LOG_ZERO));
-            for (&log, &class) in self.logs.iter().zip(&self.classes) {
+            for (&log, &class) in self.logs.iter().zip(classes) {
                 let peak = &mut peaks[class as usize];
                 *peak = if log > *peak { log } else { *peak };
             }
-            for (log, &class) in self.logs.iter_mut().zip(&self.classes) {
+            for (log, &class) in self.logs.iter_mut().zip(classes) {
                 *log = *log - peaks[class as usize];
             }
             exponentiate(&mut self.logs, weights);
-            accumulate(weights, &self.classes, count, dropped, &mut self.sums);
+            accumulate(weights, classes, count, dropped, &mut self.sums);
             take_logarithms(&self.sums, pooled);
             pooled.iter_mut().zip(&*peaks).for_each(|(log, &peak)| *log = *log + peak);
         }
         dropped.iter().for_each(|&class| pooled[class] = T::neg_infinity());
-        pooled
     }
 
     /// From the gradient in the pooled logarithms, which it overwrites, to that in `logs`.
-    pub fn backward(&mut self, gradient: &mut [T]) -> &mut [T] {
+    pub fn backward(&mut self, classes: &[u32], gradient: &mut [T]) -> &mut [T] {
         divide(gradient, &self.sums);
-        let weights = &mut self.weights[..self.classes.len()];
-        for (weight, &class) in weights.iter_mut().zip(&self.classes) {
-            *weight = *weight * gradient[class as usize];
+        let weights = &mut self.weights[..classes.len()];
+        for (weight, &class) in weights.iter_mut().zip(classes) {
+            *weight = (*weight * gradient[class as usize]).flushed();
         }
         weights
     }

@@ -4,12 +4,11 @@
 
 use std::sync::Arc;
 
-use multiversion::multiversion;
-
 use super::chunk::{Chunk, Terms};
-use super::classes::Classes;
+use super::classes::{BULK, Classes};
 use super::divergence::divergence;
-use super::pool::Pool;
+use super::first_atoms::Layout;
+use super::pool::{LOG_ZERO, Pool};
 use super::real::{Real, max, resized, sum};
 use super::softmax::{Normalizer, Softmax, through_softmax};
 use crate::atoms::{Atoms, REST};
@@ -18,9 +17,10 @@ use crate::parallel;
 use crate::walk::{Position, Term, walk};
 
 pub struct PrefixLoss {
-    pub atoms: Arc<Atoms>,
-    pub beta: f64,
-    pub temperatures: [f64; 2],
+    atoms: Arc<Atoms>,
+    layout: Layout,
+    beta: f64,
+    temperatures: [f64; 2],
 }
 
 /// What a term reads from a side's latest row: the tokens that begin with what is spelled so far.
@@ -46,7 +46,7 @@ impl Candidates {
             return Self::default();
         }
         let row = &logits[latest.row * width..][..width];
-        let mut logs = Vec::from_iter(ids.iter().map(|&id| row[id as usize].wide().max(-1e30)));
+        let mut logs = Vec::from_iter(ids.iter().map(|&id| row[id as usize].wide().max(LOG_ZERO)));
         let peak = max(&logs);
         logs.iter_mut().for_each(|log| *log = (*log - peak) / temperature);
         let peak = max(&logs[..handed_on]);
@@ -68,21 +68,47 @@ struct Outcome {
     latest_gradient: Vec<(usize, f64)>,
 }
 
+/// One side of a term, from its following row down to its classes.
 #[derive(Default)]
 struct Side<T> {
+    first_atoms: Pool<T>,
+    bulk: Softmax<T>,
+    /// The row's bulk and singled-out atoms, to share out the mass that is handed on.
     row: Softmax<T>,
-    pool: Pool<T>,
+    entries: Pool<T>,
     classes: Softmax<T>,
+}
+
+/// The normalizers of a [`Side`], for the parts that the term has.
+#[derive(Clone, Copy)]
+struct Normalizers<T> {
+    bulk: Option<Normalizer<T>>,
+    row: Option<Normalizer<T>>,
+    classes: Normalizer<T>,
 }
 
 #[derive(Default)]
 struct Scratch<T> {
     sides: [Side<T>; 2],
     classes: Classes,
-    gradient: Vec<T>,
+    /// Gradients in the student's logarithms.
+    of_classes: Vec<T>,
+    of_bulk: Vec<T>,
+}
+
+/// A term's value, and what its gradient needs.
+struct Compared<T> {
+    value: f64,
+    student: Normalizers<T>,
+    /// The sum of `of_bulk`.
+    bulk_slope: f64,
 }
 
 impl PrefixLoss {
+    pub fn new(atoms: Arc<Atoms>, beta: f64, temperatures: [f64; 2]) -> Self {
+        Self { layout: Layout::new(&atoms), atoms, beta, temperatures }
+    }
+
     pub fn run<T: Real>(&self, mut chunk: Chunk<'_, T>, threads: usize) -> Result<Terms> {
         let widths = self.atoms.widths();
         chunk.check(widths)?;
@@ -135,27 +161,37 @@ impl PrefixLoss {
             self.compare(term, candidates, rows, scratch)
         });
         if let Some((index, row)) = task.row.as_mut().filter(|_| chunk.needs_gradient) {
-            chunk.write_cross_entropy(*index, row, None, &mut scratch.sides[1].row);
+            chunk.write_cross_entropy(*index, row, None, &mut scratch.sides[1].bulk);
         }
-        let ((term, [candidates, _]), (value, normalizer)) = task.term.zip(compared)?;
-        let mut outcome = Outcome { group: term.group, value, latest_gradient: Vec::new() };
+        let ((term, [candidates, _]), compared) = task.term.zip(compared)?;
+        let mut outcome =
+            Outcome { group: term.group, value: compared.value, latest_gradient: Vec::new() };
         if !chunk.needs_gradient {
             return Some(outcome);
         }
 
         let factor = chunk.group_weights[term.group] / self.temperatures[0];
-        let Side { row: softmax, pool, .. } = &mut scratch.sides[0];
-        let gradient = pool.backward(&mut scratch.gradient[..scratch.classes.count]);
-        let (of_row, of_branches) =
-            gradient.split_at_mut(task.row.as_ref().map_or(0, |(_, row)| row.len()));
-        let mut of_handed_on = 0.0;
-        if let Some(normalizer) = normalizer {
-            of_handed_on = sum(of_row);
-            let weights = softmax.masses(normalizer, 0.0).weights;
-            through_softmax(of_row, of_handed_on, weights, normalizer, 1.0);
-        }
+        let Scratch { sides: [side, _], classes, of_classes, of_bulk } = scratch;
+        let of_entries =
+            side.entries.backward(&classes.of_entries[0], &mut of_classes[..classes.count]);
+        let branches = candidates.ids.len() - candidates.handed_on;
+        let (of_row, of_branches) = of_entries.split_at_mut(of_entries.len() - branches);
+        let of_handed_on = sum(of_row);
         if let Some((_, row)) = task.row {
-            add_scaled(row, of_row, T::of(factor));
+            if let Some(normalizer) = compared.student.row {
+                let weights = side.row.masses(normalizer, 0.0).weights;
+                through_softmax(of_row, of_handed_on, weights, normalizer, 1.0);
+            }
+            let gradient = &mut of_bulk[..self.atoms.classes];
+            if let Some(normalizer) = compared.student.bulk {
+                let total = compared.bulk_slope - of_row[0].wide();
+                let weights = side.bulk.masses(normalizer, 0.0).weights;
+                through_softmax(gradient, total, weights, normalizer, factor);
+            }
+            for (&atom, &slope) in classes.atoms.iter().zip(&of_row[1..]) {
+                gradient[self.position(atom)] = (slope * T::of(factor)).flushed();
+            }
+            self.layout.sides[0].backward(gradient, &mut side.first_atoms, row);
         }
         if let Some(latest) = term.sides[0].latest {
             let shares = candidates.logs[..candidates.handed_on]
@@ -171,73 +207,80 @@ impl PrefixLoss {
         Some(outcome)
     }
 
-    /// Returns the term and, if the student's following row had to be normalised, its normalizer.
-    /// Leaves the gradient in the student's pooled logarithms in `scratch`.
+    /// Leaves the gradients in the student's classes and bulk in `scratch`.
     fn compare<T: Real>(
         &self,
         term: &Term,
         candidates: &[Candidates; 2],
         rows: [Option<&[T]>; 2],
         scratch: &mut Scratch<T>,
-    ) -> (f64, Option<Normalizer<T>>) {
+    ) -> Compared<T> {
+        let Scratch { sides, classes, of_classes, of_bulk } = scratch;
         let branches = candidates.each_ref().map(|side| &side.atoms[side.handed_on..]);
-        let out = scratch.sides.each_mut().map(|side| &mut side.pool.classes);
-        scratch.classes.assign(&self.atoms, term, branches, out);
-        let Classes { count, ref dropped, .. } = scratch.classes;
+        let begins_token =
+            |side: usize, atom| !self.layout.sides[side].absent.contains(&self.position(atom));
+        classes.assign(self.atoms.classes, term, branches, begins_token);
+        let totals =
+            [0, 1].map(|at| self.load(at, rows[at], &candidates[at], classes, &mut sides[at]));
 
-        let [(ours, row_normalizer), (theirs, _)] = [0, 1].map(|index| {
-            let side = &mut scratch.sides[index];
-            let row_normalizer =
-                side.load(rows[index], &candidates[index], self.temperatures[index]);
-            (side.classes.fill(side.pool.forward(count, dropped), None, 1.0), row_normalizer)
-        });
-        let student = scratch.sides[0].classes.masses(ours, 0.0);
-        let teacher = scratch.sides[1].classes.masses(theirs, 0.0);
-        let gradient = resized(&mut scratch.gradient, count);
-        let value = divergence(self.beta, student, teacher, gradient);
-        let total = sum(gradient);
-        through_softmax(gradient, total, student.weights, ours, 1.0);
-        (value, row_normalizer)
+        let masses = [0, 1].map(|at| sides[at].classes.masses(totals[at].classes, 0.0));
+        let [ours, theirs] = masses.map(|side| side.split_at(BULK as usize + 1));
+        let of_classes = resized(of_classes, classes.count);
+        let mut value = divergence(self.beta, ours.1, theirs.1, &mut of_classes[1..]);
+        let of_bulk = resized(of_bulk, self.atoms.classes);
+        let mut bulk_slope = 0.0;
+        if let [Some(our_total), Some(their_total)] = totals.map(|side| side.bulk) {
+            let share = |at: usize| (masses[at].logs[BULK as usize] + masses[at].shift).wide();
+            let student = sides[0].bulk.masses(our_total, share(0));
+            let teacher = sides[1].bulk.masses(their_total, share(1));
+            value += divergence(self.beta, student, teacher, of_bulk);
+            bulk_slope = sum(of_bulk);
+        } else if rows[0].is_some() {
+            of_bulk.fill(T::zero());
+        }
+        of_classes[BULK as usize] = T::of(bulk_slope);
+        let total = sum(of_classes);
+        through_softmax(of_classes, total, masses[0].weights, totals[0].classes, 1.0);
+        Compared { value, student: totals[0], bulk_slope }
     }
-}
 
-impl<T: Real> Side<T> {
-    /// Fills the pool's logarithms: the following row, then the branches of the latest token.
-    fn load(
-        &mut self,
+    /// Pools one side's entries into classes: its following row, then the branches of its latest token.
+    fn load<T: Real>(
+        &self,
+        index: usize,
         row: Option<&[T]>,
         candidates: &Candidates,
-        temperature: f64,
-    ) -> Option<Normalizer<T>> {
-        let logs = &mut self.pool.logs;
-        let width = row.map_or(0, <[T]>::len);
-        logs.resize(width, T::zero());
-        let mut normalizer = None;
+        classes: &Classes,
+        side: &mut Side<T>,
+    ) -> Normalizers<T> {
+        let (mut bulk, mut own) = (None, None);
+        let entries = &mut side.entries.logs;
+        entries.clear();
         if let Some(row) = row {
-            temper(row, T::of(temperature.recip()), logs);
+            let logs = side.bulk.logits(self.atoms.classes);
+            let sources = &self.layout.sides[index];
+            sources.forward(row, self.temperatures[index], &mut side.first_atoms, logs);
+            let mut take =
+                |&atom| std::mem::replace(&mut logs[self.position(atom)], T::neg_infinity());
+            entries.push(T::neg_infinity());
+            entries.extend(classes.atoms.iter().map(&mut take));
+            if classes.atoms.len() < self.atoms.classes {
+                entries[0] = T::of(bulk.insert(side.bulk.normalize(1.0)).log_total());
+            }
             // Only a row that shares its side's mass with other tokens needs its own total.
             if candidates.handed_on > 0 {
-                let own = *normalizer.insert(self.row.fill(logs, None, 1.0));
-                let shift = self.row.masses(own, candidates.log_handed_on).shift;
-                logs.iter_mut().for_each(|log| *log = *log + shift);
+                let total = own.insert(side.row.fill(entries, None, 1.0)).log_total();
+                let shift = T::of(candidates.log_handed_on - total);
+                entries.iter_mut().for_each(|log| *log = *log + shift);
             }
         }
-        logs.extend(candidates.logs[candidates.handed_on..].iter().map(|&log| T::of(log)));
-        normalizer
+        entries.extend(candidates.logs[candidates.handed_on..].iter().map(|&log| T::of(log)));
+        let pooled = side.classes.logits(classes.count);
+        side.entries.forward(&classes.of_entries[index], &classes.dropped, pooled);
+        Normalizers { bulk, row: own, classes: side.classes.normalize(1.0) }
     }
-}
 
-#[multiversion(targets("x86_64+avx2"))]
-fn temper<T: Real>(logits: &[T], inverse_temperature: T, logs: &mut [T]) {
-    let peak = max(logits);
-    for (log, &logit) in logs.iter_mut().zip(logits) {
-        *log = (logit - peak) * inverse_temperature;
-    }
-}
-
-#[multiversion(targets("x86_64+avx2"))]
-fn add_scaled<T: Real>(row: &mut [T], values: &[T], factor: T) {
-    for (entry, &value) in row.iter_mut().zip(values) {
-        *entry = *entry + (value * factor).flushed();
+    fn position(&self, atom: u32) -> usize {
+        self.layout.positions[atom as usize] as usize
     }
 }

@@ -21,6 +21,11 @@ impl<T: Real> Normalizer<T> {
     pub fn log_probability(&self, logit: T) -> f64 {
         self.shift(logit).wide() - self.total.ln()
     }
+
+    /// ln Σ exp of the tempered logits.
+    pub fn log_total(&self) -> f64 {
+        (self.max * self.inverse_temperature).wide() + self.total.ln()
+    }
 }
 
 /// A non-negative vector held twice: as `scale · weights` and as `exp(shift + logs)`.
@@ -60,12 +65,22 @@ pub struct Softmax<T> {
 impl<T: Real> Softmax<T> {
     /// Exponentiates `logits`, rearranged by the permutation `order` if there is one.
     pub fn fill(&mut self, logits: &[T], order: Option<&[u32]>, temperature: f64) -> Normalizer<T> {
-        self.len = logits.len();
-        let logs = resized(&mut self.logs, self.len);
+        let logs = self.logits(logits.len());
         match order {
             Some(order) => gather(logits, order, logs),
             None => logs.copy_from_slice(logits),
         }
+        self.normalize(temperature)
+    }
+
+    /// Room for a row that is computed in place, before [`Softmax::normalize`].
+    pub fn logits(&mut self, len: usize) -> &mut [T] {
+        self.len = len;
+        resized(&mut self.logs, len)
+    }
+
+    pub fn normalize(&mut self, temperature: f64) -> Normalizer<T> {
+        let logs = &mut self.logs[..self.len];
         let inverse_temperature = T::of(temperature.recip());
         let normalizer = Normalizer { max: max(logs), inverse_temperature, total: 1.0 };
         let weights = resized(&mut self.weights, self.len);

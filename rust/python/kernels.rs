@@ -55,8 +55,18 @@ type WalkedSide<'py> = (Bound<'py, PyArray2<i64>>, Bound<'py, PyArray2<i64>>);
 #[pymethods]
 impl Atoms {
     #[new]
-    fn new(py: Python<'_>, student: &Vocabulary, teacher: &Vocabulary, widths: [usize; 2]) -> Self {
-        Self(Arc::new(py.detach(|| atoms::Atoms::new([&student.inner, &teacher.inner], widths))))
+    fn new(
+        py: Python<'_>,
+        student: &Vocabulary,
+        teacher: &Vocabulary,
+        widths: [usize; 2],
+        whole_indents: [bool; 2],
+    ) -> Self {
+        Self(Arc::new(
+            py.detach(|| {
+                atoms::Atoms::new([&student.inner, &teacher.inner], widths, whole_indents)
+            }),
+        ))
     }
 
     #[getter]
@@ -126,7 +136,7 @@ impl Kernel {
 
     #[staticmethod]
     fn prefix(atoms: &Atoms, temperatures: [f64; 2], beta: f64) -> Self {
-        Self(Loss::Prefix(PrefixLoss { atoms: atoms.0.clone(), beta, temperatures }))
+        Self(Loss::Prefix(PrefixLoss::new(atoms.0.clone(), beta, temperatures)))
     }
 
     fn run<'py>(

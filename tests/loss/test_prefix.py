@@ -85,6 +85,29 @@ def test_a_teacher_sure_to_stop_raises_the_students_stop_though_spelled_differen
     assert (student.grad[0, -2] < 0).nonzero()[:, 0].tolist() == sorted(pair.student.stop_ids)
 
 
+@pytest.mark.parametrize(
+    ("names", "position", "teachers_choice", "raised"),
+    [
+        # Pythia lists a newline with spaces as a token, but never emits it.
+        (("pythia", "smollm2"), 0, "\n" + 7 * " ", 8 * " "),
+        (("pythia", "smollm2"), 1, " return", "return"),
+        (("smollm2", "pythia"), 1, 8 * " ", "\n" + 7 * " "),
+        (("smollm2", "pythia"), 2, "return", " return"),
+    ],
+)
+def test_code_is_taught_in_the_students_own_indents(names, position, teachers_choice, raised):
+    pair = aligner(*names)
+    batch = GOLDCollator(pair)([{"prompt": "if a:", "completion": "\n    pass"}])
+    student = torch.zeros(*batch["labels"].shape, len(pair.student.core), requires_grad=True)
+    instead = {position: token(names[1], teachers_choice)}
+    gradients = [
+        torch.autograd.grad(DistillationLoss(pair)(student, teacher, batch), student)[0][0]
+        for teacher in (certain_logits(pair.teacher, batch["teacher_labels"], how) for how in (instead, None))
+    ]
+    strongest = (gradients[0] - gradients[1]).min(dim=0).values.argmin()
+    assert pair.student.core.token_bytes(strongest) == raised.encode()
+
+
 @pytest.mark.parametrize(("student", "teacher"), list(itertools.combinations(NAMES, 2)))
 def test_the_loss_is_finite_on_every_pair(student, teacher):
     pair = aligner(student, teacher)

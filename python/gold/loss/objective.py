@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from gold._core import Atoms
 from gold.align import Aligner
 from gold.loss.options import LossOptions
+from gold.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +64,12 @@ def resolve(name: str, options: LossOptions, aligner: Aligner, widths: tuple[int
         bayesian=options.uld_token_merge_strategy == "bayesian",
         matches=matches,
         part_weights=part_weights,
-        atoms=Atoms(aligner.student.core, aligner.teacher.core, widths) if name == "prefix" else None,
+        atoms=_atoms(aligner.student, aligner.teacher, widths) if name == "prefix" else None,
     )
+
+
+def _atoms(student: Vocabulary, teacher: Vocabulary, widths: tuple[int, int]) -> Atoms:
+    return Atoms(student.core, teacher.core, widths, (student.has_whole_indents, teacher.has_whole_indents))
 
 
 def _identical_ids(aligner: Aligner, width: int) -> NDArray[np.int64]:
