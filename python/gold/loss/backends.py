@@ -5,10 +5,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from gold import _core
 from gold.loss import dense
 from gold.loss.chunks import Chunk, Scores
 from gold.loss.objective import Objective
+from gold.loss.rust_backend import RustBackend
 
 
 class Backend(Protocol):
@@ -22,34 +22,6 @@ class Backend(Protocol):
 
 def backend_for(device_type: str, objective: Objective) -> Backend:
     return RustBackend(objective) if device_type == "cpu" else TorchBackend(objective)
-
-
-class RustBackend:
-    def __init__(self, objective: Objective) -> None:
-        self.objective = objective
-        settings, matches = (objective.temperatures, objective.beta), objective.matches
-        if objective.atoms is not None:
-            self._kernel = _core.Kernel.prefix(objective.atoms, *settings)
-        elif objective.name == "jsd":
-            swapped = next(((ours, theirs) for ours, theirs in matches.tolist() if ours != theirs), None)
-            self._kernel = _core.Kernel.jsd(objective.widths, *settings, swapped)
-        else:
-            matches = matches if objective.name == "hybrid" else matches[:0]
-            self._kernel = _core.Kernel.hybrid(
-                objective.widths, *settings, matches, objective.part_weights, objective.bayesian
-            )
-
-    def __call__(
-        self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
-    ) -> tuple[Scores, Tensor | None]:
-        logits = student_logits.numpy(), teacher_logits.numpy()
-        threads = torch.get_num_threads()
-        sides = zip(logits, (chunk.student_ids, chunk.teacher_ids), self.objective.matched, strict=True)
-        statistics = [_core.row_statistics(*side, threads) for side in sides]
-        terms = self._kernel.run(logits, chunk, needs_gradient, threads)
-        return Scores(
-            *map(torch.from_numpy, (terms, *statistics))
-        ), student_logits if needs_gradient else None
 
 
 class TorchBackend:
