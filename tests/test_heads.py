@@ -1,17 +1,26 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from gold.heads import Body
 from support import tiny_model
 
 
 def assert_reproduces_logits(model, body):
-    ids = torch.randint(3, 700, (2, 5))
-    states = body.states(model.eval(), ids, torch.ones_like(ids))
+    """Returns how many positions the model worked on, for 41 real ones in a batch of 120."""
+    ids = torch.randint(3, 700, (6, 20))
+    real = torch.arange(20) < torch.tensor([3, 20, 0, 9, 1, 8])[:, None]
+    sizes = []
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel())):
+        states = body.states(model.eval(), ids, real.long())[real]
     torch.testing.assert_close(
-        states if body.head is None else body.head(states), model(input_ids=ids).logits
+        states if body.head is None else body.head(states),
+        model(input_ids=ids).logits[real],
+        atol=1e-4,
+        rtol=1e-4,
     )
+    return sizes[0]
 
 
 @pytest.mark.parametrize(
@@ -32,6 +41,22 @@ def test_the_head_gives_the_true_logits(kind, settings):
     model = tiny_model("bytes", kind, **settings)
     body = Body(model, "student")
     assert (body.head is not None, body.width) == (True, model.config.vocab_size)
+    assert assert_reproduces_logits(model, body) <= 42
+
+
+@pytest.mark.parametrize("kind", ["mamba", "bloom"])
+def test_models_that_would_mix_packed_rows_are_given_padding(kind):
+    model = tiny_model("bytes", kind)
+    assert assert_reproduces_logits(model, Body(model, "student")) == 120
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_model_keeps_its_logits(student, bits):
+    quantisation = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_threshold=0.0)
+    model = AutoModelForCausalLM.from_pretrained(student, quantization_config=quantisation)
+    body = Body(model, "student")
+    assert model.is_quantized
+    assert body.head is not None
     assert_reproduces_logits(model, body)
 
 

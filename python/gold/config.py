@@ -20,7 +20,7 @@ from gold.options import (
 )
 
 _NO_VLLM = "gold samples with transformers' generate and has no vLLM back end"
-_NO_PACKING = "rows are aligned one by one, so they cannot be packed together"
+_NO_PACKING = "gold lays each batch's rows end to end by itself, so padding already costs next to nothing"
 _NO_HUB_REVISIONS = "gold pushes to the branch in hub_revision"
 
 REFUSED = {

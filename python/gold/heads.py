@@ -1,10 +1,13 @@
 """Finds a model's head, and runs the model up to it."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from gold.packing import Packer, keeps_sequences_apart
 
 
 class LogitTransform(nn.Module):
@@ -25,10 +28,24 @@ class Body:
     If no head reproduces the model's logits, `head` is None and the states are the logits themselves.
     """
 
-    def __init__(self, model: Any, role: str) -> None:
+    def __init__(self, model: Any, role: str, pad_to_multiple_of: int | None = None) -> None:
         self._output_layer = model.get_output_embeddings()
         self._captured: list[Tensor] = []
-        self.head, self.width = self._probe(model)
+        self._packer = None
+        was_training = model.training
+        try:
+            with torch.no_grad():
+                self.head, self.width = self._probe(model.eval())
+                # Prompt learning adds tokens of its own to every line.
+                adds_tokens = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+                if (
+                    self.head is not None
+                    and not adds_tokens
+                    and keeps_sequences_apart(partial(self._run, model), model.device)
+                ):
+                    self._packer = Packer(model.config.get_text_config(), pad_to_multiple_of)
+        finally:
+            model.train(was_training)
         if self.head is None:
             warnings.warn(
                 f"the {role}'s logits do not come from its output layer in a way that gold can apply in "
@@ -37,23 +54,26 @@ class Body:
             )
 
     def states(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """[rows, length, features]. `model` may be wrapped, as by DDP."""
-        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
-        if self.head is None:
-            states = model(**inputs).logits
-        else:
-            with self._output_layer.register_forward_pre_hook(self._capture):
-                model(**inputs)
-            states = self._captured.pop()
+        """[rows, length, features], with no meaning at padding. `model` may be wrapped, as by DDP."""
+        if packed := self._packer and self._packer.pack(input_ids, attention_mask):
+            return packed.unpack(
+                self._run(model, input_ids=packed.input_ids, position_ids=packed.position_ids)
+            )
         # Prompt tuning puts virtual tokens first.
-        return states[:, -input_ids.shape[1] :]
+        return self._run(model, input_ids=input_ids, attention_mask=attention_mask)[:, -input_ids.shape[1] :]
+
+    def _run(self, model: nn.Module, **inputs: Tensor) -> Tensor:
+        if self.head is None:
+            return model(**inputs, use_cache=False).logits
+        with self._output_layer.register_forward_pre_hook(self._capture):
+            model(**inputs, use_cache=False)
+        return self._captured.pop()
 
     def _capture(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Keeps the output layer's input, and leaves the layer no position to work on."""
         self._captured = [inputs[0]]
         return inputs[0][:, :0], *inputs[1:]
 
-    @torch.no_grad()
     def _probe(self, model: Any) -> tuple[nn.Module | None, int]:
         """Config names mislead, so this feeds known values through whatever follows the output layer."""
         ramps = []
@@ -66,11 +86,9 @@ class Body:
 
         layer, ids = self._output_layer, torch.zeros((1, 2), dtype=torch.long, device=model.device)
         hook = layer.register_forward_hook(write_ramp) if layer is not None else None
-        was_training = model.training
         try:
-            logits = model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
         finally:
-            model.train(was_training)
             if hook is not None:
                 hook.remove()
         if len(ramps) == 1 and ramps[0].shape == logits.shape:

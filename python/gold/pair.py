@@ -40,7 +40,10 @@ class Pair:
         # Adapters and new heads are initialised before Trainer seeds anything.
         set_seed(args.seed)
         self.student, self.teacher = models.load_models(student, teacher, peft_config, args)
-        self._bodies = Body(self.student, "student"), Body(self.teacher, "teacher")
+        self._bodies = (
+            Body(self.student, "student", args.pad_to_multiple_of),
+            Body(self.teacher, "teacher", args.pad_to_multiple_of),
+        )
         self.aligner = Aligner(
             tokenizer,
             teacher_tokenizer,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from gold import nucleus
 from gold.config import GOLDConfig
 from gold.data.batch import IGNORED, PREFIXES, Batch, pack_prompts, unpack_prompts, unpad
 from gold.data.collator import GOLDCollator
@@ -64,7 +65,7 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
     base.generation_config = GenerationConfig()
     try:
         output = model.eval().generate(
-            input_ids=prompts, attention_mask=prompt_mask, generation_config=config
+            input_ids=prompts, attention_mask=prompt_mask, **nucleus.generate_arguments(config)
         )
     finally:
         base.generation_config = own_config
