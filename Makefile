@@ -24,7 +24,8 @@ lint: build
 	$(BIN)/python -m mypy.stubtest gold._core --mypy-config-file pyproject.toml
 
 bench: build
-	$(BIN)/python benches/step_time.py
+	$(BIN)/python benches/speed.py
+	cargo bench --locked --bench core
 
 build: $(VENV)/built
 

@@ -3,7 +3,7 @@
 import random
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import methods
 import torch
@@ -17,9 +17,31 @@ from gold import Aligner, GOLDCollator
 DIGITS_PER_TOKEN = {"digits": 1, "pairs": 2}
 SIZES = {"validation": 300, "test": 1000, "train": 22_000}
 RATES = (2e-3, 5e-3, 1e-2)
-STEPS, TEACHER_STEPS, BATCH = 500, 1500, 32
+TEACHER_STEPS, BATCH = 1500, 32
 MAX_ANSWER_TOKENS = 7
 SUPERVISE_STOP = {"uld_skip_student_eos": False, "uld_skip_teacher_eos": False}
+
+
+class Setting(NamedTuple):
+    student: str
+    teacher: str
+    lmbda: float
+    steps: int = 500
+
+    def __str__(self) -> str:
+        return (
+            f"{self.student} from {self.teacher}, {'on' if self.lmbda else 'off'}-policy, {self.steps} steps"
+        )
+
+
+SETTINGS = [
+    Setting("digits", "pairs", 0.0),
+    Setting("digits", "pairs", 1.0),
+    Setting("pairs", "digits", 0.0),
+    Setting("pairs", "digits", 1.0),
+    # Not even the ceiling has converged there after 500 steps.
+    Setting("pairs", "digits", 1.0, 1000),
+]
 
 
 def make_problems() -> dict[str, list[dict[str, str]]]:
@@ -95,7 +117,9 @@ def run(folder: Path, chosen: list[str]) -> None:
         tokenizers[name].save_pretrained(folder / name)
         return accuracy(teacher, tokenizers[name], problems)
 
-    def distil(method: str, ours: str, theirs: str, lmbda: float, rate: float, seed: int) -> Scores:
+    def distil(method: str, setting: Setting, rate: float, seed: int) -> Scores:
+        ours, theirs, lmbda, steps = setting
+        theirs = ours if method == "jsd" else theirs
         student, teacher = (
             make_model(tokenizers[ours], seed),
             AutoModelForCausalLM.from_pretrained(folder / theirs),
@@ -112,7 +136,7 @@ def run(folder: Path, chosen: list[str]) -> None:
             teacher,
             collator,
             problems["train"],
-            schedule(rate, seed, STEPS),
+            schedule(rate, seed, steps),
             options,
         )
         return accuracy(student, tokenizers[ours], problems)
@@ -120,20 +144,13 @@ def run(folder: Path, chosen: list[str]) -> None:
     teachers = {
         name: remembered(folder / f"{name}.json", partial(train_teacher, name))["test"] for name in tokenizers
     }
-    settings = [
-        (ours, theirs, lmbda)
-        for ours, theirs in (("digits", "pairs"), ("pairs", "digits"))
-        for lmbda in (0.0, 1.0)
-    ]
-    table = [["teacher", *(f"{teachers[theirs]:.1f}" for _, theirs, _ in settings)]]
+    table = [["teacher", *(f"{teachers[setting.teacher]:.1f}" for setting in SETTINGS)]]
     for method in ["jsd", *chosen]:
         table.append([methods.LABELS[method]])
-        for ours, theirs, lmbda in settings:
-            if method == "fine-tuning" and lmbda:
+        for setting in SETTINGS:
+            if method == "fine-tuning" and setting.lmbda:
                 table[-1].append("")
                 continue
-            train = partial(distil, method, ours, ours if method == "jsd" else theirs, lmbda)
-            outcome = sweep(folder / f"{method}-{ours}-lmbda{lmbda}", train, RATES, max)
+            outcome = sweep(folder / method / str(setting), partial(distil, method, setting), RATES, max)
             table[-1].append(f"{outcome.summary(1)} ({outcome.rate:g})")
-    header = [f"{ours} from {theirs}, {'on' if lmbda else 'off'}-policy" for ours, theirs, lmbda in settings]
-    print_table("Five-digit numbers times three: % correct (rate)", ["method", *header], table)
+    print_table("Five-digit numbers times three: % correct (rate)", ["method", *map(str, SETTINGS)], table)

@@ -1,15 +1,55 @@
-"""What the benchmarks share: the real pair, the hardware line and tables."""
+"""What the benchmarks share: models, text, timing, the hardware line and tables."""
 
+import itertools
+import json
 import platform
-from collections.abc import Sequence
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 STUDENT = "EleutherAI/pythia-70m"
 TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_DATA = Path(__file__).parent.parent / "examples/demo/data"
+
+
+def demo_answers() -> list[str]:
+    lines = (DEMO_DATA / "train.jsonl").read_text().splitlines()
+    return [json.loads(line)["messages"][-1]["content"] for line in lines]
+
+
+def make_rows(tokenizer: Any, lengths: Sequence[int]) -> list[dict[str, str]]:
+    """Plain-text rows whose completions have that many tokens, stop included."""
+    ids = tokenizer(" ".join(demo_answers()), add_special_tokens=False, verbose=False)["input_ids"]
+    endless = itertools.cycle(ids)
+    pieces = (tokenizer.decode(list(itertools.islice(endless, length - 1))) for length in lengths)
+    return [{"prompt": "Write down some facts.\n", "completion": piece} for piece in pieces]
+
+
+def two_layer_models(tokenizers: Sequence[str]) -> list[Any]:
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 4}
+    widths = (len(AutoTokenizer.from_pretrained(name)) for name in tokenizers)
+    configs = (LlamaConfig(vocab_size=width, **sizes, max_position_embeddings=32768) for width in widths)
+    return list(map(AutoModelForCausalLM.from_config, configs))
+
+
+def median_seconds(
+    steps: Mapping[Any, Callable[[], object]], repeats: int, before: Callable[[], object] = lambda: None
+) -> dict[Any, float]:
+    """Interleaved, so that a drift in the machine's speed falls on all alike. A first round warms up."""
+    seconds: dict[Any, list[float]] = {name: [] for name in steps}
+    for _ in range(repeats + 1):
+        for name, step in steps.items():
+            before()
+            start = time.perf_counter()
+            step()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
 def hardware() -> str:

@@ -1,22 +1,20 @@
-"""Times an off-policy step against a plain step on the same batch.
+"""Times training steps against a plain step and against TRL's.
 
 A plain step is the student's cross-entropy step plus the teacher's forward pass, with both heads on
-completion positions only. Every step is float32, without gradient checkpointing or the optimizer.
+completion positions only. Every step is float32 and without gradient checkpointing.
 """
 
-import argparse
-import json
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from common import DEMO_DATA, STUDENT, TEACHER, hardware, print_table
+from common import make_rows, median_seconds, print_table
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoTokenizer, PrinterCallback
 
 from gold import GOLDConfig, GOLDTrainer
 
@@ -24,15 +22,7 @@ OBJECTIVES = ("uld", "hybrid", "prefix")
 Step = Callable[[], object]
 
 
-def make_rows(tokenizer: Any, count: int, tokens: int) -> list[dict[str, str]]:
-    lines = (DEMO_DATA / "train.jsonl").read_text().splitlines()
-    text = " ".join(json.loads(line)["messages"][-1]["content"] for line in lines)
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    pieces = (tokenizer.decode(ids[row * tokens :][: tokens - 1]) for row in range(count))
-    return [{"prompt": "Write down some facts.\n", "completion": piece} for piece in pieces]
-
-
-def plain_step(student: Any, teacher: Any, batch: dict[str, torch.Tensor]) -> None:
+def plain_step(models: Sequence[Any], batch: dict[str, torch.Tensor]) -> None:
     def logits(model: Any, prefix: str) -> torch.Tensor:
         body = model.base_model(
             batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"], use_cache=False
@@ -41,9 +31,24 @@ def plain_step(student: Any, teacher: Any, batch: dict[str, torch.Tensor]) -> No
         return model.get_output_embeddings()(body.last_hidden_state[:, :-1][supervised])
 
     with torch.no_grad():
-        logits(teacher, "teacher_")
+        logits(models[1], "teacher_")
     labels = batch["labels"]
-    torch.nn.functional.cross_entropy(logits(student, ""), labels[labels != -100]).backward()
+    torch.nn.functional.cross_entropy(logits(models[0], ""), labels[labels != -100]).backward()
+
+
+def products_step(models: Sequence[Any], batch: dict[str, torch.Tensor]) -> Step:
+    """Only the products of a plain step's linear layers, written to memory that is already in use."""
+    products = []
+    for model, prefix in zip(models, ("", "teacher_"), strict=True):
+        for layer in (part for part in model.modules() if isinstance(part, torch.nn.Linear)):
+            is_head = layer is model.get_output_embeddings()
+            tokens = (batch[f"{prefix}labels"] != -100 if is_head else batch[f"{prefix}attention_mask"]).sum()
+            weight = layer.weight.detach()
+            outputs, inputs = (torch.randn(tokens, width) for width in weight.shape)
+            products.append((inputs, weight.T, outputs))
+            if model is models[0]:
+                products += [(outputs, weight, inputs.clone()), (outputs.T, inputs, weight.clone())]
+    return lambda: [torch.mm(left, right, out=out) for left, right, out in products]
 
 
 def gold_step(trainer: GOLDTrainer, rows: list[dict[str, str]]) -> None:
@@ -51,92 +56,85 @@ def gold_step(trainer: GOLDTrainer, rows: list[dict[str, str]]) -> None:
     trainer.compute_loss(trainer.model, batch, num_items_in_batch=counts).backward()
 
 
-def trl_step(settings: dict[str, Any], arguments: dict[str, Any]) -> Step:
-    from trl.experimental import gold as trl
+@dataclass
+class Contest:
+    title: str
+    models: Sequence[Any]
+    tokenizers: Sequence[str]
+    with_trl: bool
 
-    args = trl.GOLDConfig(**settings, use_uld_loss=True, uld_use_hybrid_loss=True, bf16=False)
-    trainer = trl.GOLDTrainer(args=args, **arguments)
-    batch = trainer.data_collator(list(trainer.train_dataset))
-    return lambda: trainer.compute_loss(trainer.model, dict(batch)).backward()
+    def __post_init__(self) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(self.tokenizers[0])
+        self.with_trl = self.with_trl and find_spec("trl") is not None
+        self._folder = tempfile.TemporaryDirectory()
 
+    def trainer(self, method: str, rows: list[dict[str, Any]], **options: Any) -> Any:
+        if method == "trl":
+            from trl.experimental import gold as trl
 
-def compare(
-    title: str, models: list[Any], tokenizers: list[str], shape: tuple[int, int], repeats: int
-) -> None:
-    student, teacher = models
-    tokenizer = AutoTokenizer.from_pretrained(tokenizers[0])
-    rows = make_rows(tokenizer, *shape)
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {
-            "output_dir": folder,
-            "lmbda": 0.0,
-            "use_cpu": True,
-            "max_length": 2 * shape[1] + 200,
-            "teacher_tokenizer_name_or_path": tokenizers[1],
+            classes = trl.GOLDConfig, trl.GOLDTrainer
+            options |= {"use_uld_loss": True, "uld_use_hybrid_loss": True}
+        else:
+            classes = GOLDConfig, GOLDTrainer
+            options |= {"objective": method}
+        args = classes[0](
+            output_dir=self._folder.name,
+            use_cpu=True,
+            bf16=False,
+            gradient_checkpointing=False,
+            max_length=8192,
+            teacher_tokenizer_name_or_path=self.tokenizers[1],
+            **{"lmbda": 0.0, **options},
+        )
+        trainer = classes[1](
+            *self.models, args, train_dataset=Dataset.from_list(rows), processing_class=self.tokenizer
+        )
+        trainer.remove_callback(PrinterCallback)
+        self.models[0].train()
+        return trainer
+
+    def off_policy(self, lengths: list[int], repeats: int, mixed: Sequence[int] = ()) -> None:
+        """Without the optimizer. `mixed` are other lengths with the same sum."""
+        rows = make_rows(self.tokenizer, lengths)
+        trainers = {name: self.trainer(name, rows) for name in OBJECTIVES}
+        collator = trainers["prefix"].data_collator
+        steps: dict[str, Step] = {
+            "plain step": partial(plain_step, self.models, collator(rows)),
+            "its matrix products alone": products_step(self.models, collator(rows)),
+            **{f"gold `{name}`": partial(gold_step, trainer, rows) for name, trainer in trainers.items()},
         }
-        arguments = {
-            "model": student,
-            "teacher_model": teacher,
-            "processing_class": tokenizer,
-            "train_dataset": Dataset.from_list(rows),
-        }
-        trainers = {
-            name: GOLDTrainer(args=GOLDConfig(**settings, objective=name), **arguments) for name in OBJECTIVES
-        }
-        batch = trainers["uld"].data_collator(rows)
-        steps: dict[str, Step] = {"plain step": lambda: plain_step(student, teacher, batch)}
-        for name, trainer in trainers.items():
-            steps[f"gold `{name}`"] = lambda trainer=trainer: gold_step(trainer, rows)
-        if find_spec("trl"):
-            steps["TRL hybrid"] = trl_step(settings, arguments)
+        if self.with_trl:
+            trl = self.trainer("trl", rows)
+            batch = trl.data_collator(list(trl.train_dataset))
+            steps["TRL hybrid"] = lambda: trl.compute_loss(trl.model, dict(batch)).backward()
+        if mixed:
+            uneven = make_rows(self.tokenizer, mixed)
+            steps[f"plain step, lengths {mixed}"] = partial(plain_step, self.models, collator(uneven))
+            steps[f"gold `prefix`, lengths {mixed}"] = partial(gold_step, trainers["prefix"], uneven)
+        self._report(f"lengths {lengths}", steps, repeats)
 
-    # Interleaved, so that a drift in the machine's speed falls on all alike. The first round warms up.
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    student.train()
-    for _ in range(repeats + 1):
-        for name, step in steps.items():
-            student.zero_grad()
-            start = time.perf_counter()
-            step()
-            seconds[name].append(time.perf_counter() - start)
-    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
-    table = [
-        [name, f"{median:.2f}", f"{median / medians['plain step']:.2f}"] for name, median in medians.items()
-    ]
-    print_table(f"{title}, {shape[0]} × {shape[1]} tokens", ["step", "seconds", "× plain"], table)
+    def on_policy(self, rows: int, tokens: int, repeats: int) -> None:
+        """Whole steps through `train`, in which every row generates `tokens` tokens."""
+        prompts = [{**row, "prompt": row["completion"]} for row in make_rows(self.tokenizer, [24] * rows)]
+        options = {"lmbda": 1.0, "max_completion_length": tokens, "per_device_train_batch_size": rows}
+        options |= {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+        methods = {"TRL hybrid": "trl"} if self.with_trl else {}
+        methods |= {f"gold `{name}`": name for name in OBJECTIVES}
+        head, stop_id = self.models[0].get_output_embeddings(), self.tokenizer.eos_token_id
 
+        def never_stop(layer: Any, inputs: Any, logits: torch.Tensor) -> None:
+            logits[..., stop_id] = -torch.inf
 
-def two_layer_model(tokenizer: str) -> Any:
-    config = LlamaConfig(
-        vocab_size=len(AutoTokenizer.from_pretrained(tokenizer)),
-        hidden_size=256,
-        intermediate_size=1024,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        max_position_embeddings=32768,
-    )
-    return AutoModelForCausalLM.from_config(config)
+        def generate_in_full(*args: Any, generate: Any = self.models[0].generate, **kwargs: Any) -> Any:
+            with head.register_forward_hook(never_stop):
+                return generate(*args, **kwargs)
 
+        self.models[0].generate = generate_in_full
+        steps = {label: self.trainer(name, prompts, **options).train for label, name in methods.items()}
+        self._report(f"on-policy, {rows} × {tokens} tokens", steps, repeats)
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument(
-        "--tokenizers",
-        nargs=2,
-        metavar=("STUDENT", "TEACHER"),
-        help="also time two-layer, 256-wide models over these vocabularies",
-    )
-    args = parser.parse_args()
-    torch.manual_seed(0)
-    print(hardware())
-    real = [AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (STUDENT, TEACHER)]
-    compare("pythia-70m from SmolLM2-135M", real, [STUDENT, TEACHER], (4, 200), args.repeats)
-    if args.tokenizers:
-        small = [two_layer_model(name) for name in args.tokenizers]
-        title = f"Two layers, 256 wide, {small[0].config.vocab_size:,} and {small[1].config.vocab_size:,} ids"
-        compare(title, small, args.tokenizers, (1, 280), args.repeats)
-
-
-if __name__ == "__main__":
-    main()
+    def _report(self, setting: str, steps: dict[str, Step], repeats: int) -> None:
+        medians = median_seconds(steps, repeats, before=self.models[0].zero_grad)
+        first = next(iter(medians))
+        table = [[name, f"{time:.2f}", f"{time / medians[first]:.2f}"] for name, time in medians.items()]
+        print_table(f"{self.title}, {setting}", ["step", "seconds", f"× {first}"], table)

@@ -1,4 +1,11 @@
+import os
+
 import pytest
+import torch
+
+# Triton reads this once, and importing the trainer imports Triton.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from gold import GOLDConfig, GOLDTrainer
 from support import demo_rows, save_model

@@ -10,6 +10,7 @@ mod first_atoms;
 mod merged;
 mod pool;
 mod prefix;
+mod radix;
 mod real;
 mod softmax;
 mod sorted_l1;

@@ -5,8 +5,7 @@
 //! range of ranks on each side. Where the two ranges do not overlap, every partner lies in another
 //! bucket, on the same side, so the whole bucket shares a sign. Only the rest are sorted.
 
-use std::cmp::Ordering;
-
+use super::radix::sort_descending;
 use super::real::{Real, resized, sum};
 use super::softmax::Masses;
 
@@ -31,11 +30,13 @@ struct Side<T> {
     counts: Box<[u32; BUCKETS]>,
     /// `(value, index)` of the entries in contested buckets, from the largest down.
     contested: Vec<(T, u32)>,
+    spare: Vec<(T, u32)>,
 }
 
 impl<T: Real> Default for SortedL1<T> {
     fn default() -> Self {
-        let side = || Side { counts: Box::new([0; BUCKETS]), contested: Vec::new() };
+        let side =
+            || Side { counts: Box::new([0; BUCKETS]), contested: Vec::new(), spare: Vec::new() };
         let signs = Box::new([0; BUCKETS]);
         Self { student: side(), teacher: side(), signs, signed_teacher: Vec::new() }
     }
@@ -58,8 +59,7 @@ impl<T: Real> Side<T> {
                 self.contested.push((value, index));
             }
         }
-        // Stable, so that ties pair up as they do in the dense definition.
-        self.contested.sort_by_key(|&(value, _)| std::cmp::Reverse(value.wide().to_bits()));
+        sort_descending(&mut self.contested, &mut self.spare);
     }
 }
 
@@ -119,16 +119,13 @@ impl<T: Real> SortedL1<T> {
 /// Signs one side's entries of a bucket: `above` where they exceed the entry of equal rank.
 fn compare<T: Real>(own: &[(T, u32)], other: &[(T, u32)], lead: i64, above: T, signed: &mut [T]) {
     for (&(value, index), partner) in own.iter().zip(lead..) {
+        // Arithmetic instead of branches, since nearly equal vectors make the order a coin toss.
         let order = match usize::try_from(partner).map(|partner| other.get(partner)) {
-            Err(_) => Some(Ordering::Less),
-            Ok(None) => Some(Ordering::Greater),
-            Ok(Some((partner, _))) => value.partial_cmp(partner),
+            Err(_) => -1,
+            Ok(None) => 1,
+            Ok(Some(&(partner, _))) => i32::from(value > partner) - i32::from(value < partner),
         };
-        signed[index as usize] = match order {
-            Some(Ordering::Greater) => value * above,
-            Some(Ordering::Less) => -value * above,
-            _ => T::zero(),
-        };
+        signed[index as usize] = value * above * T::of(order.into());
     }
 }
 

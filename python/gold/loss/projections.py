@@ -2,8 +2,11 @@
 
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+_CACHE_LINE = 64
 
 
 class Projection(Protocol):
@@ -18,6 +21,15 @@ class Projection(Protocol):
         """Adds the last chunk's share to `gradients`, and returns the gradient of its states."""
 
 
+def _allocate(count: int, like: Tensor) -> Tensor:
+    """On the CPU through NumPy, which asks for huge pages: they are several times faster to touch first."""
+    if like.device.type != "cpu":
+        return like.new_empty(count)
+    memory = np.empty(count * like.element_size() + _CACHE_LINE, dtype=np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return torch.from_numpy(memory[start:]).narrow(0, 0, count * like.element_size()).view(like.dtype)
+
+
 class LogitBuffer:
     """Memory for one chunk's logits. It outlives the step on the CPU, where fresh pages are slow."""
 
@@ -30,7 +42,7 @@ class LogitBuffer:
         if self._storage.dtype != like.dtype or len(self._storage) < rows * width:
             # A buffer made during inference could not be written to in training.
             with torch.inference_mode(False):
-                self._storage = torch.empty(rows * width, dtype=like.dtype, device="cpu")
+                self._storage = _allocate(rows * width, like)
         return self._storage[: rows * width].view(rows, width)
 
 
@@ -82,7 +94,8 @@ class LinearProjection:
             elif total is not None and total.dtype == gradient.dtype:
                 total.addmm_(gradient.T, self._states)
             else:
-                self.gradients[index] = _add(total, gradient.T @ self._states)
+                share = _allocate(parameter.numel(), gradient).view(parameter.shape)
+                self.gradients[index] = _add(total, torch.mm(gradient.T, self._states, out=share))
         return gradient @ self._weight
 
 

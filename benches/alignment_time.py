@@ -1,0 +1,48 @@
+"""Times alignment against the encoding of the same text."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from unittest.mock import patch
+
+from common import demo_answers, median_seconds, print_table
+from transformers import AutoTokenizer
+
+from gold import Aligner, align
+
+
+def run(names: Sequence[str], repeats: int) -> None:
+    tokenizers = [AutoTokenizer.from_pretrained(name) for name in names]
+    start = time.perf_counter()
+    aligner = Aligner(*tokenizers)
+    table = [["building the Aligner", f"{time.perf_counter() - start:.2f} s"]]
+
+    answers = demo_answers()
+    texts = [" ".join(answers[(7 * row + part) % len(answers)] for part in range(10)) for row in range(1024)]
+
+    def encode() -> list[list[list[int]]]:
+        backends = (tokenizer.backend_tokenizer for tokenizer in tokenizers)
+        return [
+            [row.ids for row in side.encode_batch_fast(texts, add_special_tokens=False)] for side in backends
+        ]
+
+    def on_one_core() -> None:
+        with patch.object(align, "_usable_cores", lambda: 1):
+            aligner.align(*ids)
+
+    ids = encode()
+    steps = {"encode": encode, "align": partial(aligner.align, *ids), "one core": on_one_core}
+    # The student reads the text, and the teacher reads the same tokens backwards.
+    student, teacher = ([id for row in side for id in row] for side in ids)
+    for length in (20_000, 200_000):
+        steps[length] = partial(aligner.align, [student[:length]], [teacher[:length][::-1]])
+    seconds = median_seconds(steps, repeats)
+    table += [
+        [
+            f"aligning {len(student):,} tokens, against encoding them",
+            f"{seconds['align'] / seconds['encode']:.1%}",
+        ],
+        ["all cores against one", f"{seconds['one core'] / seconds['align']:.2f}× as fast"],
+        ["10× the length, when the sides never agree", f"{seconds[200_000] / seconds[20_000]:.1f}× the time"],
+    ]
+    print_table("Alignment", ["measure", "result"], table)
