@@ -18,8 +18,8 @@ from gold.options import (
     require_share,
     switch,
 )
+from gold.rollout.vllm.options import VLLMOptions
 
-_NO_VLLM = "gold samples with transformers' generate and has no vLLM back end"
 _NO_PACKING = "gold lays each batch's rows end to end by itself, so padding already costs next to nothing"
 _NO_HUB_REVISIONS = "gold pushes to the branch in hub_revision"
 
@@ -45,7 +45,7 @@ REFUSED = {
 
 
 @dataclass
-class GOLDConfig(LossOptions, TrainingArguments):
+class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
     """`transformers.TrainingArguments` plus the options of distillation.
 
     Each option either takes effect or is refused with the reason. Gradient checkpointing is on unless
@@ -57,6 +57,7 @@ class GOLDConfig(LossOptions, TrainingArguments):
         "model_init_kwargs",
         "teacher_model_init_kwargs",
         "dataset_kwargs",
+        "vllm_engine_kwargs",
     ]
 
     learning_rate: float = option(1e-7, "The initial learning rate.")
@@ -114,20 +115,6 @@ class GOLDConfig(LossOptions, TrainingArguments):
     log_completions_steps: int = option(100, "Log the completions of every so many steps.")
     num_completions_to_print: int | None = option(None, "How many of them to print. Unset: all.")
 
-    use_vllm: bool = refused_option(False)
-    vllm_mode: str = refused_option("colocate")
-    vllm_server_base_url: str | None = refused_option(None)
-    vllm_server_host: str = refused_option("127.0.0.1")
-    vllm_server_port: int = refused_option(8001)
-    vllm_server_timeout: float = refused_option(240.0)
-    vllm_group_port: int = refused_option(51216)
-    vllm_gpu_memory_utilization: float = refused_option(0.9)
-    vllm_tensor_parallel_size: int = refused_option(1)
-    vllm_max_model_length: int | None = refused_option(None)
-    vllm_model_impl: str = refused_option("vllm")
-    vllm_structured_outputs_regex: str | None = refused_option(None)
-    vllm_sync_frequency: int = refused_option(1)
-    vllm_enable_sleep_mode: bool = refused_option(False)
     dataset_kwargs: dict[str, Any] | str | None = refused_option(None)
     packing: bool = refused_option(False)
     packing_strategy: str = refused_option("bfd")
@@ -172,6 +159,7 @@ class GOLDConfig(LossOptions, TrainingArguments):
         """Raises on a bad value. The trainer checks again, since fields can be assigned to."""
         self._check_refusals()
         self.check_loss_options()
+        self.check_vllm_options()
         self._check_sampling()
         self._check_data()
         require_at_least(self, 1, "log_completions_steps")
@@ -191,16 +179,12 @@ class GOLDConfig(LossOptions, TrainingArguments):
         return self.lmbda > 0 or self.seq_kd
 
     def _check_refusals(self) -> None:
-        vllm = {
-            entry.name: _NO_VLLM for entry in fields(self) if entry.name.startswith(("use_vllm", "vllm_"))
-        }
-        reasons = {**vllm, **REFUSED}
         defaults = {entry.name: entry.default for entry in fields(self)}
-        for name in changed(self, reasons):
+        for name in changed(self, REFUSED):
             value = getattr(self, name)
             # False and [] are other ways to leave an option unset.
             if value or defaults[name]:
-                raise ValueError(f"{name}={value!r} is not supported: {reasons[name]}")
+                raise ValueError(f"{name}={value!r} is not supported: {REFUSED[name]}")
         if not self.average_tokens_across_devices:
             raise ValueError(
                 "average_tokens_across_devices=False is not supported: counts span all processes"

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from gold import rollout
 from gold.data.batch import IGNORED, unpad
 from gold.data.collator import GOLDCollator
+from gold.rollout.generation import generate
 
 Row = Mapping[str, Any]
 Scorer = Callable[[list[str], list[Row]], Mapping[str, float]]
@@ -24,7 +24,7 @@ def answer(
     vocabulary, answers = collator.aligner.student, []
     for start in range(0, len(rows), batch_size):
         batch = collator(rows[start : start + batch_size])
-        labels = rollout.generate(model, batch, greedy)[2]
+        labels = generate(model, batch, greedy)[2]
         for ids, conversational in zip(
             unpad(labels, labels != IGNORED), batch["conversational"].tolist(), strict=True
         ):

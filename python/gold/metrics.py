@@ -17,7 +17,7 @@ from gold.vocabulary import Vocabulary
 _SIDE_SUMS = ("tokens", "matched_mass", "text_bits", "text_bytes")
 _POLICY_SUMS = ("terms", "groups", "surprisal", "student_tokens")
 SUMS = (
-    *("rows", "stopped", "truncated", "grouped_tokens", "agreements"),
+    *("rows", "stopped", "truncated", "grouped_tokens", "agreements", "sampler_gap", "sampler_tokens"),
     *("terms", "divergence", "sorted_distance", "groups", "surprisal"),
     *(f"{role}_{name}" for role in ("student", "teacher") for name in _SIDE_SUMS),
     *(f"on_policy_{name}" for name in _POLICY_SUMS),
@@ -55,6 +55,12 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
         "groups": by_row(targets.group_rows, 1),
         "surprisal": weights * by_row(targets.student.rows, scores.student[:, 0]),
     }
+    gaps = tensor(np.full(len(targets.student.ids), np.nan))
+    if "sampler_log_probabilities" in batch:
+        sampled = batch["sampler_log_probabilities"].flatten()[targets.student.positions + 1]
+        gaps = (tensor(sampled) + scores.student[:, 0]).abs()
+    sums["sampler_gap"] = by_row(targets.student.rows, gaps.nan_to_num(0))
+    sums["sampler_tokens"] = by_row(targets.student.rows, ~gaps.isnan())
     sides = (
         (aligner.student, targets.student, scores.student),
         (aligner.teacher, targets.teacher, scores.teacher),
@@ -107,6 +113,7 @@ def summarise(totals: Tensor, loss: DistillationLoss, seconds: float) -> dict[st
         "matched_mass": ("student_matched_mass", "student_tokens"),
         "teacher_matched_mass": ("teacher_matched_mass", "teacher_tokens"),
         "top1_agreement": ("agreements", "groups"),
+        "sampler_gap": ("sampler_gap", "sampler_tokens"),
         "completion_length": ("student_tokens", "rows"),
         "stop_rate": ("stopped", "rows"),
         "truncation_rate": ("truncated", "rows"),

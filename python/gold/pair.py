@@ -13,7 +13,7 @@ from gold.data.batch import Batch
 from gold.data.collator import GOLDCollator
 from gold.heads import Body
 from gold.loss.distillation import DistillationLoss, Result
-from gold.rollout import sampling_config
+from gold.rollout.generation import sampling_config
 
 COLLATOR_OPTIONS = (
     "max_length",

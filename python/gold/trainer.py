@@ -4,6 +4,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,15 +15,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, Trainer
 
-from gold import evaluation, metrics, rollout
+from gold import evaluation, metrics
 from gold.completion_log import log_completions
 from gold.config import REFUSED, GOLDConfig
-from gold.data.batch import IGNORED, Batch, unpad
+from gold.data.batch import IGNORED, Batch, pack_prompts, unpad
 from gold.data.collator import GOLDCollator
 from gold.data.order import RepeatingSampler, RepeatingStream, without_filler
 from gold.data.survey import check_datasets
 from gold.options import changed
 from gold.pair import COLLATOR_OPTIONS, Pair
+from gold.rollout import generation, vllm
+from gold.rollout.completions import Source, draw_source, fill_completions
+from gold.rollout.engine import Sampler, Samples
 
 
 class GOLDTrainer(Trainer):
@@ -87,11 +91,18 @@ class GOLDTrainer(Trainer):
             self._train_batch_size = args.train_batch_size
         # The loss is already a share of the whole step, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
+        self._engine = (
+            vllm.start_engine(self.model, self.processing_class, args, self.accelerator)
+            if args.use_vllm
+            else None
+        )
         self._score_completions = score_completions
         self._training_meter, self._evaluation_meter = metrics.Meter(args.device), metrics.Meter(args.device)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._training_meter = metrics.Meter(self.args.device)
+        if self._engine is not None:
+            self._engine.forget_weights()
         is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
         if self.args.world_size > 1 and not is_wrapped:
             # Evaluating first marks the model as prepared, and accelerate would then leave out DDP.
@@ -130,11 +141,11 @@ class GOLDTrainer(Trainer):
         args, step = self.args, self.state.global_step
         self._training_meter.start()
         # A loader draws from the global generator, at moments that a resumed run cannot repeat.
-        with rollout.seeded(args.device, args.seed, step):
+        with generation.seeded(args.device, args.seed, step):
             batches = list(islice(epoch_iterator, num_batches))
         if not batches:
             return [], None
-        batches = self._complete(batches, rollout.draw_source(args, step), step, args.process_index)
+        batches = self._complete(batches, draw_source(args, step), step, args.process_index)
         if self._last_batch_has_filler():
             total_rows = len(self.train_dataset) * args.num_generations
             batches[-1] = without_filler(
@@ -181,7 +192,7 @@ class GOLDTrainer(Trainer):
         the prompts and the completions as text. Training calls this once for each on-policy step.
         """
         with self.accelerator.autocast():
-            ids, mask, labels = rollout.generate(
+            ids, mask, labels = generation.generate(
                 self.accelerator.unwrap_model(model), inputs, generation_config
             )
         if pad_token_id is not None:
@@ -205,7 +216,7 @@ class GOLDTrainer(Trainer):
         self._evaluation_meter = meter = metrics.Meter(self.args.device)
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
-        with rollout.seeded(self.args.device, self.args.seed):
+        with generation.seeded(self.args.device, self.args.seed):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
@@ -266,19 +277,45 @@ class GOLDTrainer(Trainer):
             and accelerator.gradient_state.end_of_dataloader
         )
 
-    def _complete(self, batches: Sequence[Batch], source: rollout.Source, *seed_key: int) -> list[Batch]:
+    def _complete(self, batches: Sequence[Batch], source: Source, *seed_key: int) -> list[Batch]:
+        def through_generate(labels_for: Callable[[Batch], Tensor]) -> Sampler:
+            def sample(prompts: list[list[int]]) -> Samples:
+                # A process with no prompt must still take part in gathering sharded weights.
+                labels = labels_for(pack_prompts(prompts or [[0]], pad_id=0))[: len(prompts)]
+                return Samples(unpad(labels, labels != IGNORED))
+
+            return sample
+
         def student(prompts: Batch) -> Tensor:
             return self.generate_on_policy_outputs(self.model, prompts, self.generation_config)[2]
 
         def teacher(prompts: Batch) -> Tensor:
             with self.accelerator.autocast():
-                return rollout.generate(self.teacher_model, prompts, self._pair.sampling["teacher"])[2]
+                return generation.generate(self.teacher_model, prompts, self._pair.sampling["teacher"])[2]
 
-        samplers: dict[str, rollout.Sampler] = {"student": student, "teacher": teacher}
-        with rollout.seeded(self.args.device, self.args.seed, *seed_key):
-            return rollout.fill_completions(
-                batches, source, self.args, self._pair.collator, samplers, self._pair.context_lengths
+        samplers = {"student": through_generate(student), "teacher": through_generate(teacher)}
+        if self._engine is not None and torch.is_grad_enabled():
+            samplers["student"] = partial(
+                self._engine.sample,
+                student=self.model,
+                config=self.generation_config,
+                step=self.state.global_step,
             )
+        with generation.seeded(self.args.device, self.args.seed, *seed_key):
+            return fill_completions(
+                batches,
+                source,
+                self.args,
+                self._pair.collator,
+                samplers,
+                self._pair.context_lengths,
+                self._on_any_process,
+            )
+
+    def _on_any_process(self, flag: bool) -> bool:
+        return bool(
+            self.accelerator.reduce(torch.tensor(int(flag), device=self.args.device), reduction="sum")
+        )
 
 
 def _check_arguments(args: Any, collator: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
-from gold import evaluation, metrics, models, rollout
+from gold import evaluation, metrics, models
 from gold.align import Aligner
 from gold.cli.arguments import parse
 from gold.data.collator import GOLDCollator
@@ -18,6 +18,7 @@ from gold.data.sources import open_splits, pick_split
 from gold.heads import Body
 from gold.loss.distillation import DistillationLoss
 from gold.options import option, require_at_least, require_one_of
+from gold.rollout.generation import sampling_config
 from gold.vocabulary import load_tokenizer
 
 
@@ -81,7 +82,7 @@ def main(argv: Sequence[str]) -> None:
     if completed:
         results |= _text_metrics(model, body, collator, completed, args.batch_size)
     if args.answer_column:
-        sampling = rollout.sampling_config(aligner.student, collator.max_completion_length)
+        sampling = sampling_config(aligner.student, collator.max_completion_length)
         answers = evaluation.answer(model, rows, collator, sampling, args.batch_size)
         matches = [
             _agree(text, row[args.answer_column], args.answer_pattern)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import GenerationConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from gold import nucleus
+from gold.rollout import nucleus
 
 
 @pytest.mark.parametrize(

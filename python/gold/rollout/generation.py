@@ -1,31 +1,17 @@
-"""Sampling: who writes a step's completions, and one generation call for all of them."""
+"""Sampling with transformers' `generate`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from gold import nucleus
-from gold.config import GOLDConfig
-from gold.data.batch import IGNORED, PREFIXES, Batch, pack_prompts, unpack_prompts, unpad
-from gold.data.collator import GOLDCollator
-from gold.data.survey import NOTHING_TO_SAMPLE
+from gold.data.batch import IGNORED, Batch
+from gold.rollout import nucleus
 from gold.vocabulary import Vocabulary
-
-Source = Literal["student", "teacher", "data"]
-Sampler = Callable[[Batch], Tensor]
-"""From `prompts` and `prompt_attention_mask` to labels that hold the sampled ids."""
-
-
-def draw_source(args: GOLDConfig, step: int) -> Source:
-    """Where a step's completions come from. Every process draws the same."""
-    if np.random.default_rng([args.seed, step]).random() < args.lmbda:
-        return "student"
-    return "teacher" if args.seq_kd else "data"
 
 
 @contextmanager
@@ -78,38 +64,3 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
     kept = stops.cumsum(dim=1) <= stops
     labels = torch.cat([torch.full_like(prompts, IGNORED), sampled.where(kept, IGNORED)], dim=1)
     return input_ids, torch.cat([prompt_mask, kept.to(prompt_mask)], dim=1), labels
-
-
-def fill_completions(
-    batches: Sequence[Batch],
-    source: Source,
-    args: GOLDConfig,
-    collator: GOLDCollator,
-    samplers: dict[str, Sampler],
-    context_lengths: dict[str, int | None],
-) -> list[Batch]:
-    """Gives `batches` the completions of `source`. Rows with none in the data are always sampled."""
-    wanted = [[source != "data" or not has for has in batch["has_completion"].tolist()] for batch in batches]
-    if not any(map(any, wanted)):
-        return list(batches)
-    if not args.can_sample:
-        raise ValueError(f"a row {NOTHING_TO_SAMPLE}")
-    by_teacher = source == "teacher" or (source == "data" and args.seq_kd and args.lmbda < 1)
-    writer, reader = ("teacher", "student") if by_teacher else ("student", "teacher")
-    prompts = [
-        prompt
-        for batch, rows in zip(batches, wanted, strict=True)
-        for prompt, is_wanted in zip(unpack_prompts(batch, PREFIXES[writer]), rows, strict=True)
-        if is_wanted
-    ]
-    labels = samplers[writer](pack_prompts(prompts, pad_id=0))
-    completions = iter(unpad(labels, labels != IGNORED))
-    return [
-        collator.with_completions(
-            batch,
-            [next(completions) if is_wanted else None for is_wanted in rows],
-            sampled_by=writer,
-            reader_max_length=context_lengths[reader],
-        )
-        for batch, rows in zip(batches, wanted, strict=True)
-    ]

@@ -1,0 +1,1 @@
+"""Sampling: who writes a step's completions, and the engines that write them."""
