@@ -5,47 +5,13 @@ import pickle
 
 import pytest
 import torch
+from loss.cases import OBJECTIVES, PLAIN, ROWS, WITH_STOP, assert_matches_dense, awkward_logits, setup
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gold import Aligner, DistillationLoss, GOLDCollator
 from gold.loss import backends, distillation
-from support import TEXTS, aligner, chat, dense_loss, random_logits, tokenizer
-
-WITH_STOP = {"uld_skip_student_eos": False, "uld_skip_teacher_eos": False}
-WARM = {"uld_student_temperature": 1.7, "uld_teacher_temperature": 0.6}
-OBJECTIVES = [
-    *({"objective": "jsd", "beta": beta} for beta in (0.0, 0.3, 1.0)),
-    {"objective": "jsd", "temperature": 1.0, "uld_crossentropy_weight": 0.4},
-    {"objective": "uld"},
-    {"objective": "uld", "use_extended_uld": False, "uld_crossentropy_weight": 2.0},
-    {"objective": "uld", "uld_token_merge_strategy": "bayesian", **WARM, **WITH_STOP},
-    *({"objective": "hybrid", "beta": beta, **WITH_STOP} for beta in (0.0, 0.3, 1.0)),
-    {"objective": "hybrid", "uld_token_merge_strategy": "bayesian", "uld_crossentropy_weight": 0.4, **WARM},
-    {"objective": "hybrid", "uld_hybrid_matched_weight": 0.2, "uld_hybrid_unmatched_weight": 3.0},
-    {"objective": "hybrid", "use_extended_uld": False, "uld_distillation_weight": 0.3},
-    *({"objective": "prefix", "beta": beta} for beta in (0.0, 0.3, 1.0)),
-    {"objective": "prefix", "uld_crossentropy_weight": 0.4, **WARM},
-]
-PLAIN = [{"objective": name} for name in ("jsd", "uld", "hybrid", "prefix")]
-ROWS = [
-    *({**chat("Q", text), "weight": 0.5 * row} for row, text in enumerate(TEXTS[:9], 1)),
-    chat("Q"),
-    chat("Q", ""),
-]
-
-
-def setup(options, rows=ROWS, names=("bytes", "pieces"), **more):
-    pair = aligner(names[0], names[0] if options["objective"] == "jsd" else names[1])
-    return pair, GOLDCollator(pair)(rows), DistillationLoss(pair, **options, **more)
-
-
-def assert_matches_dense(actual, expected, inputs, tolerance):
-    assert actual.item() == pytest.approx(expected.item(), rel=tolerance, abs=tolerance * 1e-2)
-    for ours, exact in zip(
-        *(torch.autograd.grad(3 * loss, inputs) for loss in (actual, expected)), strict=True
-    ):
-        assert (ours - exact).norm() <= tolerance * (exact.norm() + 1e-2)
+from support import TEXTS, chat, dense_loss, random_logits, tokenizer
 
 
 @pytest.fixture(params=["rust", "torch"])
@@ -85,17 +51,7 @@ def test_real_vocabularies_and_a_very_long_group(options):
 @pytest.mark.parametrize("case", ["constant", "near-identical", "peaked", "offset", "masked", "bfloat16"])
 def test_awkward_logits_stay_exact(options, case):
     pair, batch, loss = setup(options, names=("bytes", "bytes"))
-    student, teacher = (side.detach() for side in random_logits(pair, batch, dtype=torch.float32))
-    masked = torch.arange(600, 620)
-    student, teacher = {
-        "constant": (student * 0, teacher * 0 + torch.arange(teacher.shape[-1]) % 2),
-        "near-identical": (student.double(), student.double() + 1e-4 * teacher),
-        "peaked": (student * 300, teacher * 300),
-        "offset": (student + 2000, teacher - 2000),
-        "masked": (student, teacher.index_fill(-1, masked, -torch.inf)),
-        "bfloat16": (student.bfloat16(), teacher.bfloat16()),
-    }[case]
-    student.requires_grad_()
+    student, teacher = awkward_logits(pair, batch, case)
     expected = dense_loss(loss, student, teacher, batch)
     assert_matches_dense(
         loss(student, teacher, batch), expected, [student], 1e-2 if case == "bfloat16" else 1e-3
@@ -151,7 +107,9 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        # Raw bytes are counted when they are viewed as numbers.
+        if isinstance(result, torch.Tensor) and result.dtype != torch.uint8:
+            self.size = max(self.size, result.numel())
         return result
 
 

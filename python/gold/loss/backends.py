@@ -1,27 +1,65 @@
 """Scores one chunk of logits and gives the gradient of its weighted sum."""
 
-from typing import Protocol
+import warnings
+from collections.abc import Sequence
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
 from gold.loss import dense
 from gold.loss.chunks import Chunk, Scores
+from gold.loss.cuda.launch import KernelError
 from gold.loss.objective import Objective
 from gold.loss.rust_backend import RustBackend
+
+DEFAULT_CHUNK_SIZE = 256
+# Every chunk costs a pass over the head's gradient, which on a GPU only this many tokens outweigh.
+TRITON_CHUNK_SIZE = 1024
 
 
 class Backend(Protocol):
     objective: Objective
 
+    def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        """Called once a batch, before any of its chunks is scored."""
+
     def __call__(
         self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
-        """Logits are float32 or float64, and the student's may be overwritten."""
+        """Logits are contiguous and on one device, in any float types. The student's may be overwritten."""
 
 
 def backend_for(device_type: str, objective: Objective) -> Backend:
-    return RustBackend(objective) if device_type == "cpu" else TorchBackend(objective)
+    if device_type == "cpu":
+        return CpuBackend(objective)
+    return CudaBackend(objective) if device_type == "cuda" else TorchBackend(objective)
+
+
+def chunk_size_for(device_type: str, dtype: torch.dtype) -> int:
+    uses_triton = device_type == "cuda" and CudaBackend.uses_triton(dtype)
+    return TRITON_CHUNK_SIZE if uses_triton else DEFAULT_CHUNK_SIZE
+
+
+def _widened(student_logits: Tensor, teacher_logits: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(student_logits.dtype, torch.float32)
+    return student_logits.to(dtype), teacher_logits.to(dtype)
+
+
+class CpuBackend:
+    """Runs the Rust kernels, which read float32 or float64."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self._kernels = RustBackend(objective)
+
+    def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        """The kernels read each chunk's arrays where they are."""
+
+    def __call__(
+        self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
+    ) -> tuple[Scores, Tensor | None]:
+        return self._kernels(*_widened(student_logits, teacher_logits), chunk, needs_gradient)
 
 
 class TorchBackend:
@@ -30,12 +68,71 @@ class TorchBackend:
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
 
+    def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        """The definition moves each chunk's arrays itself."""
+
     def __call__(
         self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
+        student_logits, teacher_logits = _widened(student_logits, teacher_logits)
         logits = student_logits.detach().requires_grad_(needs_gradient)
         with torch.enable_grad(), torch.autocast(logits.device.type, enabled=False):
             scores = dense.scores(logits, teacher_logits, chunk, self.objective)
             total = scores.weighted_sum(self.objective.part_weights, chunk.group_weights, chunk.token_weights)
         gradient = torch.autograd.grad(total, logits)[0] if needs_gradient else None
         return Scores(*(values.detach() for values in scores)), gradient
+
+
+class CudaBackend:
+    """Runs the Triton kernels. Uses torch for float64, and for good once Triton has failed."""
+
+    has_failed: ClassVar[bool] = False
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self._fallback = TorchBackend(objective)
+        self._kernels: Backend = self._fallback
+        if self._loads_triton():
+            from gold.loss.cuda.backend import TritonBackend
+
+            try:
+                self._kernels = TritonBackend(objective)
+            except KernelError as error:
+                self._give_up(error)
+
+    @classmethod
+    def uses_triton(cls, *dtypes: torch.dtype) -> bool:
+        return torch.float64 not in dtypes and cls._loads_triton()
+
+    @classmethod
+    def _loads_triton(cls) -> bool:
+        if not cls.has_failed:
+            try:
+                import gold.loss.cuda.backend  # noqa: F401
+            # A Triton that is installed but does not fit can raise anything.
+            except Exception as error:
+                cls._give_up(error)
+        return not cls.has_failed
+
+    @classmethod
+    def _give_up(cls, error: Exception) -> None:
+        cls.has_failed = True
+        warnings.warn(
+            "gold cannot use its Triton kernels, so the loss runs in plain torch, which is slower and "
+            f"needs more memory. {type(error).__name__}: {error}",
+            stacklevel=2,
+        )
+
+    def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        if not self.has_failed:
+            self._kernels.prepare(chunks, device)
+
+    def __call__(
+        self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
+    ) -> tuple[Scores, Tensor | None]:
+        if self.uses_triton(student_logits.dtype, teacher_logits.dtype):
+            try:
+                return self._kernels(student_logits, teacher_logits, chunk, needs_gradient)
+            except KernelError as error:
+                self._give_up(error)
+        return self._fallback(student_logits, teacher_logits, chunk, needs_gradient)

@@ -3,7 +3,7 @@
 No logits are kept for the backward pass, and none are computed twice.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ def select_states(states: Tensor, tokens: Tokens) -> Tensor:
 def run_chunks(
     student: Side,
     teacher: Side,
-    chunks: Iterable[Chunk],
+    chunks: Sequence[Chunk],
     backend_for: Callable[[str, tuple[int, int]], Backend],
     needs_gradient: bool,
 ) -> tuple[Objective, Scores, list[Tensor | None]]:
@@ -41,23 +41,30 @@ def run_chunks(
     for chunk in chunks:
         student_logits = student.projection.forward(student.states[chunk.student].detach())
         teacher_logits = teacher.projection.forward(teacher.states[chunk.teacher].detach())
-        _check_ids(chunk.student_ids, student_logits, "student")
-        _check_ids(chunk.teacher_ids, teacher_logits, "teacher")
-        student_logits = student_logits.to(torch.promote_types(student_logits.dtype, torch.float32))
-        backend = backend_for(student_logits.device.type, (student_logits.shape[1], teacher_logits.shape[1]))
-        scores, gradient = backend(student_logits, teacher_logits.to(student_logits), chunk, needs_gradient)
+        if chunk is chunks[0]:
+            # Only now are the heads' widths and device known.
+            device, widths = student_logits.device, (student_logits.shape[1], teacher_logits.shape[1])
+            _check_ids([chunk.student_ids for chunk in chunks], widths[0], "student")
+            _check_ids([chunk.teacher_ids for chunk in chunks], widths[1], "teacher")
+            backend = backend_for(device.type, widths)
+            backend.prepare(chunks, device)
+        scores, gradient = backend(student_logits, teacher_logits.to(device), chunk, needs_gradient)
+        del student_logits, teacher_logits
         parts.append([values[skipped:] for values, skipped in zip(scores, chunk.context, strict=True)])
         if state_gradient is not None and gradient is not None:
             state_gradient[chunk.student] += student.projection.backward(gradient).to(state_gradient.device)
+        # Otherwise this chunk's logits would outlive the making of the next.
+        del gradient
     scores = Scores(*map(torch.cat, zip(*parts, strict=True)))
     return backend.objective, scores, [state_gradient, *student.projection.gradients]
 
 
-def _check_ids(ids: np.ndarray, logits: Tensor, role: str) -> None:
-    outside = ids[(ids < 0) | (ids >= logits.shape[1])]
+def _check_ids(parts: list[np.ndarray], width: int, role: str) -> None:
+    ids = np.concatenate(parts)
+    outside = ids[(ids < 0) | (ids >= width)]
     if len(outside):
         raise ValueError(
-            f"the {role}'s label {outside[0]} is outside its {logits.shape[1]} logits. "
+            f"the {role}'s label {outside[0]} is outside its {width} logits. "
             f"If hidden states were given, pass {role}_head too"
         )
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gold.align import Aligner
 from gold.data.batch import Batch
-from gold.loss.backends import Backend, backend_for
+from gold.loss.backends import Backend, backend_for, chunk_size_for
 from gold.loss.chunked import Side, WithGradients, run_chunks, select_states
 from gold.loss.chunks import Scores, split
 from gold.loss.objective import Objective, resolve
@@ -31,12 +31,17 @@ class DistillationLoss:
     Args:
         aligner: The two tokenizers.
         config: A `GOLDConfig` to take the loss options from.
-        chunk_size: How many tokens' logits exist at a time.
+        chunk_size: How many tokens' logits exist at a time. By default 256, or 1,024 with the CUDA kernels.
         **options: Loss options under their `GOLDConfig` names, which win over `config`.
     """
 
     def __init__(
-        self, aligner: Aligner, config: LossOptions | None = None, *, chunk_size: int = 256, **options: Any
+        self,
+        aligner: Aligner,
+        config: LossOptions | None = None,
+        *,
+        chunk_size: int | None = None,
+        **options: Any,
     ) -> None:
         names = [entry.name for entry in fields(LossOptions)]
         if unknown := [name for name in options if name not in names]:
@@ -99,7 +104,7 @@ class DistillationLoss:
         totals = [len(targets.groups), len(targets.student.ids)] if counts is None else counts.tolist()
         group_weight, token_weight = self._weights(*totals)
         # The backward pass applies this factor. Tiny weights would underflow in a half-precision head.
-        scale = max(group_weight, token_weight) or 1.0
+        scale = max(group_weight, token_weight) * float(abs(targets.row_weights).max(initial=0)) or 1.0
 
         trainable = [student, *(heads[0].parameters() if heads[0] else ())]
         needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in trainable)
@@ -110,7 +115,8 @@ class DistillationLoss:
             select_states(teacher.detach(), targets.teacher), project(heads[1], self._buffers[1], False)
         )
         look_back = self.objective == "prefix"
-        chunks = split(targets, self.chunk_size, group_weight / scale, token_weight / scale, look_back)
+        size = self.chunk_size or chunk_size_for(student.device.type, student.dtype)
+        chunks = list(split(targets, size, group_weight / scale, token_weight / scale, look_back))
         objective, scores, gradients = run_chunks(ours, theirs, chunks, self._backend, needs_gradient)
 
         loss = scores.weighted_sum(objective.part_weights, *targets.weights(group_weight, token_weight))

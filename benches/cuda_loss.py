@@ -1,0 +1,124 @@
+"""Times both heads plus the loss on a GPU, against the heads plus plain cross-entropy.
+
+The target, on an H100 with the tokenizers of Llama 3 and Qwen3 and the default sizes, is at most 1.3
+times the plain time, with under 2 GB of memory beyond the inputs and the head's gradient.
+"""
+
+import argparse
+import warnings
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+
+import torch
+from common import hardware, make_rows, median_seconds, print_table
+from torch import nn
+
+from gold import Aligner, DistillationLoss, GOLDCollator
+
+ROW_LENGTH = 1024
+LOGIT_SPREAD = 3.0
+PLAIN = "heads and cross-entropy"
+Step = Callable[[], None]
+
+
+class Workload:
+    """Random states and heads, on a batch of real text."""
+
+    def __init__(self, aligner: Aligner, args: argparse.Namespace) -> None:
+        self.aligner, self.device = aligner, torch.device(args.device)
+        lengths = [min(ROW_LENGTH, args.tokens - start) for start in range(0, args.tokens, ROW_LENGTH)]
+        batch = GOLDCollator(aligner)(make_rows(aligner.student.tokenizer, lengths))
+        self.batch = {key: values.to(self.device) for key, values in batch.items()}
+        like = {"device": self.device, "dtype": getattr(torch, args.dtype)}
+        self.states, self.heads, self.positions = [], [], []
+        for vocabulary, key in ((aligner.student, "labels"), (aligner.teacher, "teacher_labels")):
+            # Real heads are padded like this, which matrix products need to be fast.
+            head = nn.Linear(args.hidden, -(-len(vocabulary.core) // 128) * 128, bias=False, **like)
+            nn.init.normal_(head.weight, std=LOGIT_SPREAD / args.hidden**0.5)
+            self.heads.append(head)
+            self.states.append(torch.randn(*batch[key].shape, args.hidden, **like))
+            self.positions.append((self.batch[key].flatten() != -100).nonzero()[:, 0] - 1)
+        self.states[0].requires_grad_()
+        self.heads[1].requires_grad_(False)
+
+    def _logits(self, side: int) -> torch.Tensor:
+        return self.heads[side](self.states[side].flatten(0, 1).index_select(0, self.positions[side]))
+
+    def heads_alone(self) -> None:
+        self._logits(1)
+        logits = self._logits(0)
+        logits.backward(logits.detach())
+
+    def plain(self) -> None:
+        """In float32, as transformers takes it."""
+        self._logits(1)
+        labels = self.batch["labels"].flatten()[self.positions[0] + 1]
+        nn.functional.cross_entropy(self._logits(0).float(), labels).backward()
+
+    def distil(self, loss: DistillationLoss) -> None:
+        loss(*self.states, self.batch, student_head=self.heads[0], teacher_head=self.heads[1]).backward()
+
+    def finish(self, step: Step) -> None:
+        step()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def clear(self) -> None:
+        self.states[0].grad = self.heads[0].weight.grad = None
+
+    def extra_memory(self, step: Step) -> str:
+        if self.device.type != "cuda":
+            return "not measured"
+        self.clear()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        held = torch.cuda.memory_allocated(self.device) + self.heads[0].weight.nbytes
+        self.finish(step)
+        return f"{(torch.cuda.max_memory_allocated(self.device) - held) / 1e9:.2f}"
+
+
+def compare(aligner: Aligner, objectives: list[str], args: argparse.Namespace) -> None:
+    work = Workload(aligner, args)
+    steps: dict[str, Step] = {"heads alone": work.heads_alone, PLAIN: work.plain}
+    for name in objectives:
+        loss = DistillationLoss(aligner, objective=name, chunk_size=args.chunk_size)
+        steps[f"heads and `{name}`"] = partial(work.distil, loss)
+    finished = {name: partial(work.finish, step) for name, step in steps.items()}
+    seconds = median_seconds(finished, args.repeats, work.clear)
+    table = [
+        [name, f"{1000 * time:.1f}", f"{time / seconds[PLAIN]:.2f}", work.extra_memory(steps[name])]
+        for name, time in seconds.items()
+    ]
+    widths = " and ".join(f"{head.out_features:,}" for head in work.heads)
+    title = f"{widths} ids, hidden size {args.hidden:,}, {len(work.positions[0]):,} tokens, {args.dtype}"
+    print_table(title, ["step", "ms", "× plain", "extra GB"], table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--tokenizers", nargs=2, required=True, metavar=("LLAMA3", "QWEN3"), help="names or folders"
+    )
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--hidden", type=int, default=2048)
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--chunk-size", type=int, help="by default, the loss's own choice")
+    parser.add_argument("--repeats", type=int, default=10)
+    args = parser.parse_args()
+    if torch.device(args.device).type != "cuda":
+        print(hardware())
+    elif torch.cuda.is_available():
+        print(f"{torch.cuda.get_device_name(args.device)}, Triton {version('triton')}, {hardware()}")
+    else:
+        parser.error("there is no CUDA device; --device cpu with small sizes runs the CPU kernels instead")
+    # A table of the torch path must not pass for one of the kernels.
+    warnings.filterwarnings("error", "gold cannot use its Triton kernels")
+    torch.manual_seed(0)
+    student, teacher = args.tokenizers
+    compare(Aligner(student, teacher), ["uld", "hybrid", "prefix"], args)
+    compare(Aligner(student, student), ["jsd"], args)
+
+
+if __name__ == "__main__":
+    main()

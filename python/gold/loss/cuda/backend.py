@@ -1,0 +1,66 @@
+"""The `Backend` that runs the Triton kernels."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gold.loss.chunks import Chunk, Scores
+from gold.loss.cuda.launch import KernelError
+from gold.loss.cuda.merged import MergedLoss
+from gold.loss.cuda.prefix import PrefixLoss
+from gold.loss.cuda.radix_sort import LONGEST
+from gold.loss.cuda.rows import describe
+from gold.loss.cuda.transfer import ROLES, Arrays, Tensors, upload
+from gold.loss.objective import Objective
+
+
+class TritonBackend:
+    """Reads bfloat16, float16 and float32 logits as they are, and writes the gradient over the student's."""
+
+    def __init__(self, objective: Objective) -> None:
+        if max(objective.widths) > LONGEST.value:
+            raise KernelError(f"a head of {max(objective.widths)} ids is wider than {LONGEST.value}")
+        self.objective = objective
+        atoms = objective.atoms
+        self._loss = MergedLoss(objective) if atoms is None else PrefixLoss(atoms, objective.beta)
+        self._tables: dict[torch.device, Tensors] = {}
+        self._indices: WeakKeyDictionary[Chunk, Tensors] = WeakKeyDictionary()
+
+    def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        if device not in self._tables:
+            matched = {
+                f"{role}.matched": flags.astype(np.int8)
+                for role, flags in zip(ROLES, self.objective.matched, strict=True)
+            }
+            (self._tables[device],) = upload([{**matched, **self._loss.tables}], device)
+        for chunk, plan in zip(chunks, upload(list(map(self._plan, chunks)), device), strict=True):
+            self._indices[chunk] = {**self._tables[device], **plan}
+
+    def _plan(self, chunk: Chunk) -> Arrays:
+        return {
+            "student.ids": chunk.student_ids,
+            "teacher.ids": chunk.teacher_ids,
+            "token_weights": chunk.token_weights.astype(np.float32),
+            **self._loss.plan(chunk),
+        }
+
+    def __call__(
+        self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
+    ) -> tuple[Scores, Tensor | None]:
+        objective, indices = self.objective, self._indices[chunk]
+        sides, statistics = [], []
+        # Triton launches on the current device, wherever its arguments are.
+        with torch.cuda.device_of(student_logits):
+            for role, logits, temperature in zip(
+                ROLES, (student_logits, teacher_logits), objective.temperatures, strict=True
+            ):
+                compared = min(objective.widths) if objective.name == "jsd" else logits.shape[1]
+                ids, matched = indices[f"{role}.ids"], indices[f"{role}.matched"]
+                rows, described = describe(logits, ids, matched, compared, temperature)
+                sides.append(rows)
+                statistics.append(described)
+            terms = self._loss(sides, indices, len(chunk.groups), needs_gradient)
+        return Scores(terms, *statistics), student_logits if needs_gradient else None

@@ -1,0 +1,106 @@
+"""One pass over each row of logits, for its statistics and its two softmaxes."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gold.loss.cuda.elements import BLOCK, LOWEST, log_mass, program
+from gold.loss.cuda.launch import launch
+
+# The columns of `Rows.norms`. A top is the log-probability of the peak, the greatest logit.
+PEAK, TOP, TOKEN_LOG = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+PLAIN_PEAK, PLAIN_TOP, NORMS = tl.constexpr(3), tl.constexpr(4), tl.constexpr(5)
+
+
+class Rows(NamedTuple):
+    """One side of a chunk."""
+
+    logits: Tensor
+    ids: Tensor
+    norms: Tensor
+    """[rows, NORMS]: for the objective's softmax, and for the plain one at temperature 1."""
+    width: int
+    compared: int
+    """How many ids the objective's softmax covers."""
+    inverse_temperature: float
+
+
+def describe(
+    logits: Tensor, ids: Tensor, matched: Tensor, compared: int, temperature: float
+) -> tuple[Rows, Tensor]:
+    """The normalised rows, and their part of `Scores`."""
+    norms = logits.new_empty((len(logits), NORMS.value), dtype=torch.float32)
+    statistics = norms.new_empty((len(logits), 3))
+    rows = Rows(logits, ids, norms, logits.shape[1], compared, 1 / temperature)
+    launch(describe_rows, len(logits), rows, matched, statistics)
+    return rows, statistics
+
+
+@triton.jit
+def describe_rows(rows: Rows, matched: tl.tensor, statistics: tl.tensor) -> None:
+    row = program()
+    logits = rows.logits + row * rows.width
+    lanes = tl.arange(0, BLOCK)
+    peak = tl.full((), LOWEST, tl.float32)
+    plain_peak = peak
+    peak_start = tl.full((), 0, tl.int32)
+    total = tl.full((BLOCK,), 0, tl.float32)
+    plain_total, matched_total = total, total
+    for start in range(0, rows.width, BLOCK):
+        ids = start + lanes
+        block = tl.load(logits + ids, ids < rows.width, float("-inf")).to(tl.float32)
+        greatest = tl.max(block)
+        peak_start = tl.where(greatest > plain_peak, start, peak_start)
+        raised = tl.maximum(plain_peak, greatest)
+        masses, decay = tl.exp(block - raised), tl.exp(plain_peak - raised)
+        is_matched = tl.load(matched + ids, ids < rows.width, 0) != 0
+        plain_total = plain_total * decay + masses
+        matched_total = matched_total * decay + tl.where(is_matched, masses, 0.0)
+        plain_peak = raised
+
+        if start + BLOCK > rows.compared:
+            block = tl.where(ids < rows.compared, block, float("-inf"))
+            greatest = tl.max(block)
+        raised = tl.maximum(peak, greatest)
+        decay = tl.exp((peak - raised) * rows.inverse_temperature)
+        total = total * decay + tl.exp((block - raised) * rows.inverse_temperature)
+        peak = raised
+
+    ids = peak_start + lanes
+    block = tl.load(logits + ids, ids < rows.width, float("-inf")).to(tl.float32)
+    likeliest = tl.min(tl.where(block == plain_peak, ids, rows.width - 1))
+    token_logit = tl.load(logits + tl.load(rows.ids + row)).to(tl.float32)
+    plain_sum = tl.sum(plain_total)
+    top, plain_top = -tl.log(tl.sum(total)), -tl.log(plain_sum)
+    norms = rows.norms + row * NORMS
+    tl.store(norms + PEAK, peak)
+    tl.store(norms + TOP, top)
+    tl.store(norms + TOKEN_LOG, log_mass(token_logit, peak, rows.inverse_temperature, top))
+    tl.store(norms + PLAIN_PEAK, plain_peak)
+    tl.store(norms + PLAIN_TOP, plain_top)
+    tl.store(statistics + row * 3, (plain_peak - token_logit) - plain_top)
+    tl.store(statistics + row * 3 + 1, tl.sum(matched_total) / plain_sum)
+    tl.store(statistics + row * 3 + 2, likeliest.to(tl.float32))
+
+
+@triton.jit
+def log_probabilities(rows: Rows, row: tl.tensor, logits: tl.tensor) -> tl.tensor:
+    norms = rows.norms + row * NORMS
+    return log_mass(logits, tl.load(norms + PEAK), rows.inverse_temperature, tl.load(norms + TOP))
+
+
+@triton.jit
+def write_gradient(
+    rows: Rows, row: tl.tensor, ids: tl.tensor, logits: tl.tensor, slopes: tl.tensor, weights: tl.tensor
+) -> None:
+    """Replaces `logits` by the gradient of the cross-entropy plus `slopes`, those in the tempered logits."""
+    gradient = slopes * rows.inverse_temperature
+    weight = tl.load(weights + row)
+    if weight != 0:
+        norms = rows.norms + row * NORMS
+        masses = tl.exp((logits.to(tl.float32) - tl.load(norms + PLAIN_PEAK)) + tl.load(norms + PLAIN_TOP))
+        gradient += weight * tl.where(ids == tl.load(rows.ids + row), masses - 1, masses)
+    tl.store(rows.logits + row * rows.width + ids, gradient.to(logits.dtype), ids < rows.width)

@@ -1,0 +1,275 @@
+"""The Triton kernels against the dense definition: on a GPU if there is one, else in the interpreter."""
+
+import dataclasses
+import os
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from loss.cases import OBJECTIVES, PLAIN, assert_matches_dense, awkward_logits, setup
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gold.loss import backends, cuda, dense, distillation
+from gold.loss.chunked import select_states
+from gold.loss.chunks import split
+from gold.loss.objective import resolve
+from gold.loss.targets import find_targets
+from support import chat, dense_loss, random_logits
+
+triton = pytest.importorskip("triton")
+
+pytestmark = [
+    # A silent fall back to torch would pass every comparison.
+    pytest.mark.filterwarnings("error:gold cannot use its Triton kernels"),
+    # The interpreter computes masked lanes too.
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),
+]
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+# The interpreter takes tens of milliseconds a token, so the texts are short and dense in hard cases.
+ROWS = [{**chat("Q", "the 204 é"), "weight": 0.5}, chat("Q"), {**chat("Q", "Imagine"), "weight": 2.0}]
+SHORT = [chat("Q", "20 a")]
+
+
+@pytest.fixture(autouse=True)
+def _cuda_backend(monkeypatch):
+    monkeypatch.setattr(backends.CudaBackend, "has_failed", False)
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(distillation, "backend_for", lambda _, goal: backends.backend_for("cuda", goal))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Every launch so far. A kernel whose name is put in `launches.broken` fails instead."""
+
+    class Launches(list):
+        broken = None
+
+    seen, bind = Launches(), triton.KernelInterface.__getitem__
+
+    def recording(kernel, grid):
+        def run(*arguments, **options):
+            if kernel.__name__ == seen.broken:
+                raise RuntimeError("ptxas failed")
+            seen.append((kernel, arguments, options))
+            bind(kernel, grid)(*arguments, **options)
+
+        return run
+
+    monkeypatch.setattr(triton.KernelInterface, "__getitem__", recording)
+    return seen
+
+
+def on_device(loss, student, teacher, batch):
+    return loss(student.to(DEVICE), teacher.to(DEVICE), batch).cpu()
+
+
+def check(loss, student, teacher, batch, tolerance=1e-4):
+    expected = dense_loss(loss, student, teacher, batch)
+    assert_matches_dense(on_device(loss, student, teacher, batch), expected, [student], tolerance)
+
+
+@pytest.mark.parametrize("options", OBJECTIVES, ids=str)
+def test_value_and_gradient_match_the_definition(options):
+    pair, batch, loss = setup(options, ROWS, chunk_size=4)
+    check(loss, *random_logits(pair, batch, dtype=torch.float32, padding=(11, 3)), batch)
+
+
+@pytest.mark.parametrize("options", PLAIN, ids=str)
+@pytest.mark.parametrize(("dtype", "chunk_size"), [(torch.float16, 1), (torch.bfloat16, None)])
+def test_half_precision_rounds_only_the_gradient(options, dtype, chunk_size):
+    pair, batch, loss = setup(
+        {**options, "uld_crossentropy_weight": 0.1}, SHORT, ("pieces", "bytes"), chunk_size=chunk_size
+    )
+    student, teacher = random_logits(pair, batch, dtype=dtype, padding=(0, 5))
+    actual, expected = on_device(loss, student, teacher, batch), dense_loss(loss, student, teacher, batch)
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert_matches_dense(actual, expected, [student], 2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("options", PLAIN, ids=str)
+@pytest.mark.parametrize("case", ["constant", "peaked", "offset", "masked"])
+def test_awkward_logits_stay_exact(options, case):
+    pair, batch, loss = setup(options, SHORT, ("bytes", "bytes"))
+    check(loss, *awkward_logits(pair, batch, case), batch, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_that_are_contested_throughout_are_sorted_across_blocks(dtype):
+    pair, batch, loss = setup({"objective": "uld"}, [chat("Q", "a")], ("bytes", "bytes"))
+    student, _ = random_logits(pair, batch, spread=0.5, dtype=dtype, padding=(4001, 0))
+    noise = torch.randn(student.shape, generator=torch.Generator().manual_seed(1))
+    teacher = (student.detach() + 0.01 * noise).flip(-1)
+    check(loss, student, teacher, batch, 1e-3 if dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("options", PLAIN, ids=str)
+def test_equal_models_score_zero_and_stay_put(options):
+    pair, batch, loss = setup(options, [chat("Q", "a")], ("bytes", "bytes"))
+    student, _ = random_logits(pair, batch, dtype=torch.float32, padding=(9, 0))
+    value = on_device(loss, student, student, batch)
+    assert value.item() == pytest.approx(0, abs=1e-6)
+    assert torch.autograd.grad(value, student)[0].abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("beta", [0.0, 1.0])
+def test_prefix_compares_classes_that_underflow(beta):
+    pair, batch, loss = setup({"objective": "prefix", "beta": beta}, ROWS)
+    student, teacher = (side.detach() for side in random_logits(pair, batch, dtype=torch.float32))
+    # All of this side's mass is on the first id, and so every other class is 1,000 nats down.
+    (student, teacher)[int(beta)][..., 0] += 1000
+    check(loss, student.requires_grad_(), teacher, batch, 1e-3)
+
+
+@pytest.mark.parametrize("options", PLAIN, ids=str)
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_nan_is_not_hidden(options, side):
+    pair, batch, loss = setup(options, [chat("Q", "a")])
+    logits = [side.detach() for side in random_logits(pair, batch, dtype=torch.float32)]
+    logits[side][..., 699] = torch.nan
+    assert on_device(loss, *logits, batch).isnan()
+
+
+def test_a_long_group_merges_all_its_tokens():
+    pair, batch, loss = setup({"objective": "hybrid"}, [chat("Q", "7" * 35)])
+    logits = [side.detach() for side in random_logits(pair, batch, dtype=torch.float32)]
+    targets = find_targets(batch, pair, "hybrid", loss._options)
+    one_group = np.array([[1, len(targets.student.ids), 0, 3]])
+    (chunk,) = split(dataclasses.replace(targets, groups=one_group), 10**9, 1.0, 0.0, look_back=False)
+    student, teacher = map(select_states, logits, (targets.student, targets.teacher))
+    objective = resolve("hybrid", loss._options, pair, (student.shape[1], teacher.shape[1]))
+    _, expected = backends.TorchBackend(objective)(student.double(), teacher.double(), chunk, True)
+    backend = backends.CudaBackend(objective)
+    backend.prepare([chunk], student.to(DEVICE).device)
+    _, gradient = backend(student.to(DEVICE), teacher.to(DEVICE), chunk, True)
+    assert len(student) > 34
+    assert (gradient.cpu() - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("names", [("pythia", "smollm2"), ("smollm2", "pythia")])
+def test_prefix_follows_indents_in_real_vocabularies(names):
+    pair, batch, loss = setup({"objective": "prefix"}, [{"prompt": "if a:", "completion": "\n    x"}], names)
+    check(loss, *random_logits(pair, batch, dtype=torch.float32, padding=(27, 0)), batch)
+
+
+@pytest.mark.parametrize("objective", ["jsd", "hybrid"])
+def test_scores_match_the_definition_over_several_blocks(objective):
+    pair, batch, loss = setup({"objective": objective}, SHORT)
+    student, teacher = (
+        side.detach() for side in random_logits(pair, batch, dtype=torch.float32, padding=(4001, 2000))
+    )
+    # Under jsd the peak is then an id that the softmax drops. Of two equal peaks, the first counts.
+    student[..., [3000, 4500]] = 500
+    teacher[..., :2048] = -torch.inf
+    teacher.scatter_(-1, batch["teacher_labels"].roll(-1, 1).clamp(min=0)[..., None], 9.0)
+    result = loss._score(student.to(DEVICE), teacher.to(DEVICE), batch, (None, None), None)
+    (whole,) = split(result.targets, 10**9, 1.0, 1.0, look_back=False)
+    logits = select_states(student, result.targets.student), select_states(teacher, result.targets.teacher)
+    expected = dense.scores(*(side.double() for side in logits), whole, result.objective)
+    for ours, exact in zip(result.scores, expected, strict=True):
+        torch.testing.assert_close(ours.cpu().double(), exact, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("options", PLAIN, ids=str)
+def test_nothing_to_supervise_gives_zero_and_a_gradient(options):
+    pair, batch, loss = setup({**options, "uld_crossentropy_weight": 1.0}, [chat("Q")])
+    student, teacher = random_logits(pair, batch, dtype=torch.float32)
+    value = on_device(loss, student, teacher, batch)
+    assert (value.item(), torch.autograd.grad(value, student)[0].abs().sum().item()) == (0, 0)
+
+
+def test_tiny_weights_do_not_underflow_in_float16():
+    pair, batch, loss = setup({"objective": "jsd"}, [{**SHORT[0], "weight": 1e-6}])
+    student, teacher = random_logits(pair, batch, dtype=torch.float16)
+    actual, expected = on_device(loss, student, teacher, batch), dense_loss(loss, student, teacher, batch)
+    # As under a gradient scaler.
+    assert_matches_dense(2**20 * actual, 2**20 * expected, [student], 2e-3)
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.widest_float32 = set(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.names.add(function.overloadpacket.__name__)
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float32 and result.ndim == 2:
+            self.widest_float32 = max(self.widest_float32, result.shape[1])
+        return result
+
+
+@pytest.mark.parametrize("objective", ["hybrid", "prefix"])
+def test_a_batch_makes_one_upload_and_no_sync_sort_or_float32_logits(objective, monkeypatch):
+    from gold.loss.cuda import backend
+
+    _, batch, loss = setup({"objective": objective}, SHORT, chunk_size=2)
+    student, teacher = (
+        torch.randn(*batch[key].shape, 2).to(DEVICE, torch.float16) for key in ("labels", "teacher_labels")
+    )
+    head, uploads, upload = nn.Linear(2, 810, bias=False).to(student), [], backend.upload
+    monkeypatch.setattr(backend, "upload", lambda *given: uploads.append(len(given[0])) or upload(*given))
+    with Operations() as operations:
+        loss(student, teacher, batch, student_head=head, teacher_head=head)
+    tables, chunks = uploads
+    assert (tables, chunks > 1) == (1, True)
+    assert not operations.names & {"_local_scalar_dense", "nonzero", "sort", "topk", "_unique2"}
+    assert operations.widest_float32 < 810
+
+
+def test_float64_stays_with_torch(launches):
+    pair, batch, loss = setup({"objective": "hybrid"}, SHORT)
+    check(loss, *random_logits(pair, batch), batch, 1e-10)
+    assert not launches
+
+
+def test_only_the_kernels_get_large_chunks():
+    places = ("cuda", torch.bfloat16), ("cuda", torch.float64), ("cpu", torch.bfloat16)
+    assert [backends.chunk_size_for(*place) for place in places] == [1024, 256, 256]
+
+
+@pytest.mark.parametrize(
+    ("objective", "broken"), [("jsd", None), ("hybrid", "merged_gradient"), ("prefix", "prefix_gradient")]
+)
+def test_without_a_working_triton_torch_takes_over_with_one_warning(objective, broken, launches, monkeypatch):
+    launches.broken = broken
+    if broken is None:
+        monkeypatch.setitem(sys.modules, "triton", None)
+        for name in [name for name in sys.modules if name.startswith("gold.loss.cuda.")]:
+            monkeypatch.delitem(sys.modules, name)
+    with pytest.warns(UserWarning, match="gold cannot use its Triton kernels") as caught:  # noqa: PT031
+        for _ in range(2):
+            pair, batch, loss = setup({"objective": objective}, SHORT, chunk_size=2)
+            check(loss, *random_logits(pair, batch, dtype=torch.float32), batch)
+    assert sum("Triton" in str(warning.message) for warning in caught) == 1
+    assert backends.chunk_size_for("cuda", torch.bfloat16) == 256
+
+
+def test_every_kernel_compiles_for_ampere_and_hopper(launches, tmp_path):
+    distinct = {}
+    for dtype in DTYPES:
+        for objective in ("hybrid", "prefix"):
+            pair, batch, loss = setup({"objective": objective}, [chat("Q", "a")])
+            # Triton vectorises loads for widths like those of real heads.
+            padding = [-len(side.core) % 16 for side in (pair.student, pair.teacher)]
+            on_device(loss, *random_logits(pair, batch, dtype=dtype, padding=padding), batch)
+        for kernel, *call in launches:
+            distinct[kernel.fn.__module__, kernel.__name__, str(dtype)] = call
+        launches.clear()
+    (tmp_path / "launches").write_bytes(pickle.dumps([(*key, *call) for key, call in distinct.items()]))
+
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), tmp_path / "launches"]
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    result = subprocess.run([*command, "80", "90"], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    source = "".join(path.read_text("utf-8") for path in Path(cuda.__file__).parent.glob("*.py"))
+    kernels = re.findall(r"(?<!def )launch\(\s*(\w+),", source)
+    expected = {f"{name} {dtype} {target}" for name in kernels for dtype in DTYPES for target in (80, 90)}
+    assert set(result.stdout.splitlines()) == expected
