@@ -34,8 +34,8 @@ pytestmark = [
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # The interpreter takes tens of milliseconds a token, so the texts are short and dense in hard cases.
-ROWS = [{**chat("Q", "the 204 é"), "weight": 0.5}, chat("Q"), {**chat("Q", "Imagine"), "weight": 2.0}]
-SHORT = [chat("Q", "20 a")]
+ROWS = [{**chat("Q", "204 é"), "weight": 0.5}, chat("Q"), {**chat("Q", "the"), "weight": 2.0}]
+SHORT = [chat("Q", "20")]
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,7 @@ def _cuda_backend(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Every launch so far. A kernel whose name is put in `launches.broken` fails instead."""
+    """Every launch so far. The kernel named in `launches.broken` fails instead."""
 
     class Launches(list):
         broken = None
@@ -78,7 +78,7 @@ def check(loss, student, teacher, batch, tolerance=1e-4):
 
 @pytest.mark.parametrize("options", OBJECTIVES, ids=str)
 def test_value_and_gradient_match_the_definition(options):
-    pair, batch, loss = setup(options, ROWS, chunk_size=4)
+    pair, batch, loss = setup(options, ROWS, chunk_size=3)
     check(loss, *random_logits(pair, batch, dtype=torch.float32, padding=(11, 3)), batch)
 
 
@@ -95,10 +95,10 @@ def test_half_precision_rounds_only_the_gradient(options, dtype, chunk_size):
 
 
 @pytest.mark.parametrize("options", PLAIN, ids=str)
-@pytest.mark.parametrize("case", ["constant", "peaked", "offset", "masked"])
+@pytest.mark.parametrize("case", ["constant", "near-identical", "peaked", "offset", "masked"])
 def test_awkward_logits_stay_exact(options, case):
     pair, batch, loss = setup(options, SHORT, ("bytes", "bytes"))
-    check(loss, *awkward_logits(pair, batch, case), batch, 1e-3)
+    check(loss, *(side.float() for side in awkward_logits(pair, batch, case)), batch)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -153,9 +153,14 @@ def test_a_long_group_merges_all_its_tokens():
     assert (gradient.cpu() - expected).norm() < 1e-4 * expected.norm()
 
 
-@pytest.mark.parametrize("names", [("pythia", "smollm2"), ("smollm2", "pythia")])
-def test_prefix_follows_indents_in_real_vocabularies(names):
-    pair, batch, loss = setup({"objective": "prefix"}, [{"prompt": "if a:", "completion": "\n    x"}], names)
+def test_prefix_pools_differing_atoms_and_walks_inside_both_tokens():
+    pair, batch, loss = setup({"objective": "prefix"}, [chat("Q", "colorful"), chat("Q", "distils")])
+    check(loss, *random_logits(pair, batch, dtype=torch.float32), batch)
+
+
+def test_prefix_follows_indents_in_real_vocabularies():
+    rows = [{"prompt": "if a:", "completion": "\n    x"}]
+    pair, batch, loss = setup({"objective": "prefix"}, rows, ("pythia", "smollm2"))
     check(loss, *random_logits(pair, batch, dtype=torch.float32, padding=(27, 0)), batch)
 
 

@@ -8,18 +8,20 @@ from gold.loss.cuda.elements import BLOCK
 # A pass sorts by two bits. The counts of the digits 0, 1 and 2 share one int64, so one scan serves all.
 COUNT_BITS = tl.constexpr(21)
 LONGEST = tl.constexpr(2**21 - 1)
+SIGN_BIT = tl.constexpr(-(2**31))
 
 
 @triton.jit
 def sort_descending(logits: tl.tensor, ids: tl.tensor, spare: tl.tensor, length: tl.tensor) -> None:
     """Sorts `ids` in place. Has a barrier at each end, so the caller needs none."""
-    # Widened to float32, a narrower type has zeros in its low bits.
+    # Widened to float32, a narrower type has zeros in its low bits. An even count of passes ends in `ids`.
     lowest_bit: tl.constexpr = (23 - logits.dtype.element_ty.fp_mantissa_width) // 4 * 4
     tl.debug_barrier()
     if length > 1:
-        for bit in range(lowest_bit, 32, 4):
-            _distribute(logits, ids, spare, length, bit)
-            _distribute(logits, spare, ids, length, bit + 2)
+        source, target = ids, spare
+        for bit in range(lowest_bit, 32, 2):
+            _distribute(logits, source, target, length, bit)
+            source, target = target, source
 
 
 @triton.jit
@@ -56,8 +58,7 @@ def _read_digits(
     inside = places < length
     ids = tl.load(source + places, inside, 0)
     bits = tl.load(logits + ids, inside, 0.0).to(tl.float32).to(tl.int32, bitcast=True)
-    # Unsigned, it rises as the logit falls, and is the same for both zeros.
-    magnitude = (bits & 0x7FFFFFFF).to(tl.int64)
-    keys = tl.where(bits < 0, magnitude, -magnitude) + 0x80000000
+    # Read as unsigned, a key rises as the logit falls, and is the same for both zeros.
+    keys = tl.where(bits < 0, bits, -bits ^ SIGN_BIT)
     digits = (keys >> bit) & 3
-    return ids, digits.to(tl.int32), (inside & (digits < 3)).to(tl.int64) << digits * COUNT_BITS
+    return ids, digits, (inside & (digits < 3)).to(tl.int64) << (digits * COUNT_BITS).to(tl.int64)

@@ -52,7 +52,7 @@ def sorted_l1(student: Entries, teacher: Entries, distances: Tensor) -> Tensor:
     lists = verdicts.new_empty((programs, 3, max(student.length, teacher.length)))
     signs = torch.empty((groups, student.vectors.rows.width), dtype=torch.int8, device=device)
     arguments = student, teacher, verdicts, lists, lists.shape[2], signs, distances, groups
-    launch(sign_entries, programs, *arguments, warps=16)
+    launch(sign_entries, programs, *arguments)
     return signs
 
 
