@@ -3,7 +3,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from gold.heads import Body
+from gold.heads import Body, head_width
 from support import tiny_model
 
 
@@ -40,7 +40,7 @@ def assert_reproduces_logits(model, body):
 def test_the_head_gives_the_true_logits(kind, settings):
     model = tiny_model("bytes", kind, **settings)
     body = Body(model, "student")
-    assert (body.head is not None, body.width) == (True, model.config.vocab_size)
+    assert (body.head is not None, head_width(model)) == (True, model.config.vocab_size)
     assert assert_reproduces_logits(model, body) <= 42
 
 

@@ -1,13 +1,18 @@
 """Finds a model's head, and runs the model up to it."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gold.loss.distillation import Result
 from gold.packing import Packer, keeps_sequences_apart
+from gold.sharding.head import score_inside, without_hooks
+from gold.sharding.weights import gathered, is_partitioned
 
 
 class LogitTransform(nn.Module):
@@ -22,6 +27,14 @@ class LogitTransform(nn.Module):
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
 
+def head_width(model: Any) -> int:
+    """How many logits the model gives, found without running it."""
+    return (
+        getattr(model.get_output_embeddings(), "out_features", None)
+        or model.config.get_text_config().vocab_size
+    )
+
+
 class Body:
     """Splits a model into the states that its head reads, and `head`, which turns them into logits.
 
@@ -29,20 +42,22 @@ class Body:
     """
 
     def __init__(self, model: Any, role: str, pad_to_multiple_of: int | None = None) -> None:
-        self._output_layer = model.get_output_embeddings()
+        self._output_layer = layer = model.get_output_embeddings()
         self._captured: list[Tensor] = []
-        self._packer = None
+        self.head: Any = None
+        self._packer: Packer | None = None
+        # Under ZeRO-3 each part of a layer gathers its own weights, so all processes would need equal chunks.
+        has_sharded_parts = layer is not None and any(
+            is_partitioned(weight) for part in layer.children() for weight in part.parameters()
+        )
+        # Prompt learning adds tokens of its own to every line.
+        adds_tokens = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         was_training = model.training
         try:
             with torch.no_grad():
-                self.head, self.width = self._probe(model.eval())
-                # Prompt learning adds tokens of its own to every line.
-                adds_tokens = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-                if (
-                    self.head is not None
-                    and not adds_tokens
-                    and keeps_sequences_apart(partial(self._run, model), model.device)
-                ):
+                self.head = None if layer is None or has_sharded_parts else self._probe(model.eval())
+                run = partial(self._run, model)
+                if self.head is not None and not adds_tokens and keeps_sequences_apart(run, model.device):
                     self._packer = Packer(model.config.get_text_config(), pad_to_multiple_of)
         finally:
             model.train(was_training)
@@ -55,12 +70,44 @@ class Body:
 
     def states(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """[rows, length, features], with no meaning at padding. `model` may be wrapped, as by DDP."""
-        if packed := self._packer and self._packer.pack(input_ids, attention_mask):
-            return packed.unpack(
-                self._run(model, input_ids=packed.input_ids, position_ids=packed.position_ids)
-            )
+        inputs, restore = self._arrange(input_ids, attention_mask)
+        return restore(self._run(model, **inputs))
+
+    def score_sharded(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        score: Callable[[Tensor, nn.Module | None], Result],
+    ) -> Result:
+        """`score(states, head)`, for a model under FSDP or DeepSpeed."""
+        if self.head is None:
+            return score(self.states(model, input_ids, attention_mask), None)
+        inputs, restore = self._arrange(input_ids, attention_mask)
+        return score_inside(
+            self._output_layer,
+            lambda: model(**inputs, use_cache=False).logits,
+            lambda states, layer: score(restore(states), self._head_with(layer)),
+        )
+
+    @contextmanager
+    def frozen_head(self) -> Iterator[nn.Module | None]:
+        """The head of a model that is not trained, with whole weights."""
+        if self.head is None or not any(map(is_partitioned, self.head.parameters())):
+            yield self.head
+            return
+        with gathered(self.head.parameters()):
+            yield self._head_with(without_hooks(self._output_layer))
+
+    def _head_with(self, layer: nn.Module) -> nn.Module:
+        return layer if self.head is self._output_layer else nn.Sequential(layer, self.head[1])
+
+    def _arrange(self, ids: Tensor, mask: Tensor) -> tuple[dict[str, Tensor], Callable[[Tensor], Tensor]]:
+        """The model's inputs, and how to put its states back into the batch's shape."""
+        if packed := self._packer and self._packer.pack(ids, mask):
+            return {"input_ids": packed.input_ids, "position_ids": packed.position_ids}, packed.unpack
         # Prompt tuning puts virtual tokens first.
-        return self._run(model, input_ids=input_ids, attention_mask=attention_mask)[:, -input_ids.shape[1] :]
+        return {"input_ids": ids, "attention_mask": mask}, lambda states: states[:, -ids.shape[1] :]
 
     def _run(self, model: nn.Module, **inputs: Tensor) -> Tensor:
         if self.head is None:
@@ -74,7 +121,7 @@ class Body:
         self._captured = [inputs[0]]
         return inputs[0][:, :0], *inputs[1:]
 
-    def _probe(self, model: Any) -> tuple[nn.Module | None, int]:
+    def _probe(self, model: Any) -> nn.Module | None:
         """Config names mislead, so this feeds known values through whatever follows the output layer."""
         ramps = []
 
@@ -85,21 +132,17 @@ class Body:
             return ramps[-1].clone()
 
         layer, ids = self._output_layer, torch.zeros((1, 2), dtype=torch.long, device=model.device)
-        hook = layer.register_forward_hook(write_ramp) if layer is not None else None
-        try:
+        with layer.register_forward_hook(write_ramp):
             logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-        finally:
-            if hook is not None:
-                hook.remove()
         if len(ramps) == 1 and ramps[0].shape == logits.shape:
             ramp = ramps[0].to(logits.device)
             if torch.equal(ramp.to(logits), logits):
-                return layer, logits.shape[-1]
+                return layer
             tolerance = 4 * torch.finfo(ramp.dtype).eps
             for transform in _candidates(model.config.get_text_config()):
                 if torch.allclose(transform(ramp).to(logits), logits, rtol=tolerance, atol=tolerance):
-                    return nn.Sequential(layer, transform), logits.shape[-1]
-        return None, logits.shape[-1]
+                    return nn.Sequential(layer, transform)
+        return None
 
 
 def _candidates(config: Any) -> list[LogitTransform]:

@@ -46,7 +46,8 @@ def fill_completions(
         if is_wanted
     ]
     samples = samplers[writer](prompts)
-    completions, scores, filled = iter(samples.ids), iter(samples.log_probabilities or ()), []
+    completions, scores = iter(samples.ids), iter(samples.log_probabilities or ())
+    filled: list[Batch] = []
     for batch, rows in zip(batches, wanted, strict=True):
         batch = collator.with_completions(
             batch,

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from gold.data.batch import IGNORED, Batch
 from gold.rollout import nucleus
+from gold.sharding.weights import is_sharded
 from gold.vocabulary import Vocabulary
 
 
@@ -51,7 +52,10 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
     base.generation_config = GenerationConfig()
     try:
         output = model.eval().generate(
-            input_ids=prompts, attention_mask=prompt_mask, **nucleus.generate_arguments(config)
+            input_ids=prompts,
+            attention_mask=prompt_mask,
+            synced_gpus=is_sharded(model),
+            **nucleus.generate_arguments(config),
         )
     finally:
         base.generation_config = own_config

@@ -1,0 +1,3 @@
+# accelerate launch --config_file ddp.yaml --num_processes N -m gold train ...
+distributed_type: MULTI_GPU
+mixed_precision: bf16

@@ -1,0 +1,33 @@
+"""Which of accelerate's distributed set-ups gold trains under."""
+
+import os
+from typing import Any
+
+from gold.config import GOLDConfig
+from gold.refusals import REFUSED
+
+
+def check_setup(accelerator: Any, args: GOLDConfig) -> None:
+    kind, state = accelerator.distributed_type.value, accelerator.state
+    asked = {
+        "FSDP": args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true",
+        "DEEPSPEED": args.deepspeed,
+    }
+    for name in (name for name, is_asked in asked.items() if is_asked and name != kind):
+        raise ValueError(
+            f"{name} was asked for, but accelerate runs as {kind}. It shards only over accelerators, "
+            "in processes started by `accelerate launch` or `torchrun`"
+        )
+    if kind == "FSDP" and state.fsdp_plugin.fsdp_version != 2:
+        raise ValueError("FSDP version 1 is not supported: set fsdp_version to 2")
+    splits_a_row = kind == "MEGATRON_LM" or any(
+        getattr(state.parallelism_config, f"{name}_size", 1) > 1 for name in ("tp", "cp", "sp")
+    )
+    if kind == "DEEPSPEED":
+        config = state.deepspeed_plugin.deepspeed_config
+        splits_a_row = splits_a_row or config.get("tensor_parallel", {}).get("autotp_size", 0) > 1
+        if state.deepspeed_plugin.zero_stage == 3:
+            # Otherwise saving writes no model, but only shards to convert by hand.
+            config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    if splits_a_row:
+        raise ValueError(f"this accelerate configuration cannot be used: {REFUSED['parallelism_config']}")

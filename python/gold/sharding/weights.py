@@ -1,0 +1,34 @@
+"""Tells whether weights are split over the processes, and reaches them when they are."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def is_partitioned(weight: Tensor) -> bool:
+    """By DeepSpeed's ZeRO-3."""
+    return hasattr(weight, "ds_id")
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether every process must join each of the model's forward passes."""
+    return any(is_partitioned(weight) or hasattr(weight, "to_local") for weight in model.parameters())
+
+
+def local_parts(model: nn.Module) -> Iterator[Tensor]:
+    """This process's share of each trainable weight."""
+    for weight in model.parameters():
+        if weight.requires_grad:
+            part: Any = getattr(weight, "ds_tensor", weight).detach()
+            yield part.to_local() if hasattr(part, "to_local") else part
+
+
+def gathered(weights: Iterable[Tensor]) -> AbstractContextManager[object]:
+    """Makes those of `weights` that ZeRO-3 has partitioned whole, to be read."""
+    if not (partitioned := list(filter(is_partitioned, weights))):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(partitioned)
