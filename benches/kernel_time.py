@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from common import make_rows, print_table
@@ -12,7 +13,7 @@ from gold.loss.chunks import split
 from gold.loss.objective import resolve
 from gold.loss.options import LossOptions
 from gold.loss.rust_backend import RustBackend
-from gold.loss.targets import Targets, Tokens, find_targets
+from gold.loss.targets import Tokens, find_targets
 
 ROWS = 200
 CASES = ("usual", "near-identical", "constant", "one long group")
@@ -36,7 +37,7 @@ def seconds_per_row(aligner: Aligner, objective: str, case: str, repeats: int) -
     if case == "one long group":
         whole = targets.groups[:1].copy()
         whole[0, 1::2] = targets.groups[-1, 1::2]
-        targets = Targets(targets.student, targets.teacher, whole, targets.row_weights)
+        targets = replace(targets, groups=whole)
     (chunk,) = split(targets, 10 * ROWS, 1.0, 0.0, look_back=False)
     backend = RustBackend(resolve(objective, options, aligner, widths))
     student = make_logits(case, targets.student, widths[0], 1)

@@ -9,7 +9,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from gold import Aligner
+from gold import Aligner, GOLDTrainer
+from gold.data.batch import unpack_samples
 from gold.loss import dense
 from gold.loss.chunked import select_states
 from gold.loss.chunks import split
@@ -183,3 +184,31 @@ def dense_loss(loss, student, teacher, batch):
     terms = terms @ torch.from_numpy(whole.group_weights) / max(len(terms), 1)
     cross_entropy = (scores.student[:, 0] * torch.from_numpy(whole.token_weights)).mean()
     return options.uld_distillation_weight * terms + options.uld_crossentropy_weight * cross_entropy
+
+
+UNEQUAL = [
+    chat("A", "Yes."),
+    chat("Why so?", "Because 204 zebras ran far away today."),
+    chat("B", "12"),
+    demo_rows()[1],
+]
+ONE_SGD_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "max_steps": 1}
+
+
+class Recording(GOLDTrainer):
+    """Keeps the batches that reach the loss."""
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        self.batches = [*getattr(self, "batches", []), inputs]
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def samples(self, prefix=""):
+        return [sample for batch in self.batches for sample in unpack_samples(batch, prefix)]
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def losses(trainer):
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

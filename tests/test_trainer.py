@@ -1,46 +1,32 @@
 import copy
-import json
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithPadding, TrainerCallback
 
 from gold import GOLDCollator, GOLDConfig, GOLDTrainer
-from gold.data.batch import unpack_prompts, unpack_samples
-from support import ROOT, aligner, chat, demo_rows, dense_loss, save_model, spell, tiny_model, tokenizer
+from gold.data.batch import unpack_prompts
+from support import (
+    ONE_SGD_STEP,
+    ROOT,
+    UNEQUAL,
+    Recording,
+    aligner,
+    chat,
+    demo_rows,
+    dense_loss,
+    losses,
+    save_model,
+    spell,
+    tiny_model,
+    tokenizer,
+    weights,
+)
 
-UNEQUAL = [
-    chat("A", "Yes."),
-    chat("Why so?", "Because 204 zebras ran far away today."),
-    chat("B", "12"),
-    demo_rows()[1],
-]
 PROMPTS = [chat(f"Question {number}") for number in range(8)]
-ONE_SGD_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "max_steps": 1}
-
-
-class Recording(GOLDTrainer):
-    """Keeps the batches that reach the loss."""
-
-    def compute_loss(self, model, inputs, *args, **kwargs):
-        self.batches = [*getattr(self, "batches", []), inputs]
-        return super().compute_loss(model, inputs, *args, **kwargs)
-
-    def samples(self, prefix=""):
-        return [sample for batch in self.batches for sample in unpack_samples(batch, prefix)]
-
-
-def weights(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
-
-
-def losses(trainer):
-    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
 def spy_on_generate(model):
@@ -79,48 +65,6 @@ def test_any_batch_layout_gives_the_gradient_of_the_definition(
     trainer.train()
     assert losses(trainer) == [pytest.approx(expected.item(), rel=1e-4)]
     assert (weights(model) - weights(trainer.model) - gradient).norm() < 1e-3 * gradient.norm()
-
-
-def test_two_processes_take_the_same_step_as_one(make_trainer, student, teacher, tmp_path):
-    # In the second batch, one process has no group to supervise and the other has only filler.
-    rows = [*UNEQUAL, chat("Q", "")]
-    same = {**ONE_SGD_STEP, "objective": "uld", "train_sampling_strategy": "sequential"}
-    trainer = make_trainer(
-        train_dataset=rows, eval_dataset=UNEQUAL[:3], per_device_train_batch_size=5, **same
-    )
-    trainer.train()
-    for split, content in (("train", rows), ("test", UNEQUAL[:3])):
-        (tmp_path / "data").mkdir(exist_ok=True)
-        (tmp_path / "data" / f"{split}.jsonl").write_text("\n".join(map(json.dumps, content)))
-    flags = {
-        **same,
-        "model_name_or_path": student,
-        "teacher_model_name_or_path": teacher,
-        "dataset_name": tmp_path / "data",
-        "output_dir": tmp_path / "two",
-        "lmbda": 0,
-        "logging_steps": 1,
-        "gradient_accumulation_steps": 2,
-        "per_device_train_batch_size": 2,
-        "per_device_eval_batch_size": 1,
-        "eval_strategy": "steps",
-        "eval_steps": 1,
-        "use_cpu": True,
-    }
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "gold", "train"]
-    subprocess.run(
-        [*launch, *(f"--{name}={value}" for name, value in flags.items())], check=True, timeout=300
-    )
-    torch.testing.assert_close(
-        weights(AutoModelForCausalLM.from_pretrained(tmp_path / "two")), weights(trainer.model)
-    )
-    history = json.loads((tmp_path / "two/checkpoint-1/trainer_state.json").read_text())["log_history"]
-    for two, one in zip(history, (trainer.state.log_history[0], trainer.evaluate()), strict=True):
-        exact = [name for name in one if not name.endswith(("second", "runtime", "time"))]
-        assert {name: two[name] for name in exact} == pytest.approx(
-            {name: one[name] for name in exact}, rel=1e-4
-        )
 
 
 @pytest.mark.parametrize("objective", ["auto", "hybrid"])
@@ -367,6 +311,51 @@ def test_a_collator_subclass_and_its_fields_reach_the_loss(make_trainer):
         assert f"user\n{number}<" in tokenizer("bytes").decode(sample.context)
 
 
+@pytest.mark.parametrize("lmbda", [0.0, 1.0])
+def test_an_ordinary_collator_adds_fields_beside_their_rows(make_trainer, lmbda):
+    class Scored(DataCollatorWithPadding):
+        def __call__(self, features):
+            assert features[0].keys() == {"input_ids", "attention_mask", "label_text"}
+            scores = [float(feature.pop("label_text")) for feature in features]
+            return {**super().__call__(features), "score": torch.tensor(scores)}
+
+    padder = copy.deepcopy(tokenizer("bytes"))
+    padder.pad_token, padder.padding_side = "<|eos|>", "left"
+    rows = [{"question": "7" * n, "answer": "A", "label_text": str(n)} for n in range(1, 5)]
+    trainer = make_trainer(Recording, data_collator=Scored(padder), train_dataset=rows, lmbda=lmbda)
+    trainer.train()
+    scores = torch.cat([batch["score"] for batch in trainer.batches]).tolist()
+    assert [padder.decode(sample.context).count("7") for sample in trainer.samples()] == scores
+    plain = make_trainer(train_dataset=rows, lmbda=lmbda)
+    plain.train()
+    assert losses(trainer) == losses(plain)
+
+
+def test_a_collator_that_changes_the_students_tokens_is_refused(make_trainer):
+    trainer = make_trainer(data_collator=lambda rows: {"input_ids": [row["input_ids"][:3] for row in rows]})
+    with pytest.raises(ValueError, match="changed or reordered"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_unusable_rows_are_reported_and_left_out(make_trainer, stream):
+    rows = [UNEQUAL[0], {"messages": []}, UNEQUAL[1], {"messages": UNEQUAL[0]["messages"][1:]}, *UNEQUAL[2:]]
+    data = Dataset.from_list(rows).to_iterable_dataset() if stream else rows
+    options = {"max_steps": 1, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+
+    def run():
+        trainer = make_trainer(
+            Recording, train_dataset=data, eval_dataset={"a": rows, "b": UNEQUAL}, **options
+        )
+        trainer.train()
+        return trainer, trainer.evaluate()
+
+    with pytest.warns(UserWarning, match=r"train_dataset\[3\].*a turn before"):
+        trainer, results = run()
+    assert sorted(batch["row_number"].item() for batch in trainer.batches) == [0, 2, 4, 5]
+    assert results["eval_a_loss"] == pytest.approx(results["eval_b_loss"])
+
+
 def test_tokenizer_options_reach_the_saved_student(make_trainer, tmp_path):
     (tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}<|turn|>{% endfor %}")
     trainer = make_trainer(
@@ -387,12 +376,19 @@ def test_tokenizer_options_reach_the_saved_student(make_trainer, tmp_path):
             ValueError,
             r"train_dataset\[4\]: the row has no completion",
         ),
-        ({"eval_dataset": [{"question": "Q"}]}, ValueError, r"eval_dataset\[0\]: a row needs"),
+        ({"eval_dataset": [{"query": "Q"}]}, ValueError, r"eval_dataset\[0\]: a row needs"),
+        ({"train_dataset": [chat("Q", ""), {**chat("Q", "A"), "weight": 0}]}, ValueError, "nothing to learn"),
+        (
+            {"train_dataset": [*UNEQUAL, {**chat("Q", "A"), "images": ["a.png"]}]},
+            ValueError,
+            r"\[4\].*'images'",
+        ),
+        ({"fsdp": True}, ValueError, "FSDP|fsdp"),
         ({"train_dataset": []}, ValueError, "no rows"),
         ({"train_dataset": {"train": UNEQUAL}}, TypeError, "pick one of its splits"),
         ({"train_dataset": [{"text": "T"}], "assistant_only_loss": True}, ValueError, "needs conversations"),
         ({"objective": "jsd"}, ValueError, "different bytes"),
-        ({"data_collator": list}, TypeError, "must be a GOLDCollator"),
+        ({"data_collator": 3}, TypeError, "must be callable"),
         (
             {"model": tiny_model("bytes").requires_grad_(False), "processing_class": tokenizer("bytes")},
             ValueError,

@@ -1,51 +1,32 @@
 """Every training option, and the checks that run before any model loads."""
 
+import json
+import os
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available
 
+from gold.data.rows import ColumnOptions
 from gold.loss.options import LossOptions
 from gold.options import (
     changed,
     option,
-    refused_option,
     require_at_least,
     require_one_of,
     require_positive,
     require_share,
     switch,
 )
+from gold.refusals import RefusedOptions, check_refusals
 from gold.rollout.vllm.options import VLLMOptions
-
-_NO_PACKING = "gold lays each batch's rows end to end by itself, so padding already costs next to nothing"
-_NO_HUB_REVISIONS = "gold pushes to the branch in hub_revision"
-
-REFUSED = {
-    **dict.fromkeys(["packing", "packing_strategy", "eval_packing", "padding_free"], _NO_PACKING),
-    **dict.fromkeys(
-        ["hub_model_revision", "overwrite_hub_revision", "push_to_hub_revision"], _NO_HUB_REVISIONS
-    ),
-    "dataset_kwargs": "rows are tokenized by the collator, so there is no preparation step to configure",
-    "loss_type": "choose the loss with objective and uld_crossentropy_weight",
-    "activation_offloading": "use gradient checkpointing, which is on by default, to save activation memory",
-    "callbacks": "pass callback objects to GOLDTrainer(callbacks=...)",
-    "label_smoothing_factor": "the teacher's distribution is the target; use a temperature to smooth it",
-    "use_liger_kernel": "gold applies the head in chunks itself, and Liger's would bypass it",
-    **dict.fromkeys(
-        ["bf16_full_eval", "fp16_full_eval"], "it would round the student's weights for good; use bf16"
-    ),
-    "parallelism_config": "tensor and context parallel training are not supported",
-    "fsdp": "sharded training is not supported; use DDP",
-    "deepspeed": "sharded training is not supported; use DDP",
-}
-"""Options that gold knows but does not carry out, with the reason that it gives when one is set."""
 
 
 @dataclass
-class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
+class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, TrainingArguments):
     """`transformers.TrainingArguments` plus the options of distillation.
 
     Each option either takes effect or is refused with the reason. Gradient checkpointing is on unless
@@ -88,6 +69,7 @@ class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
         None, "from_pretrained arguments for a named teacher."
     )
     teacher_tokenizer_name_or_path: str | None = option(None, "The teacher's tokenizer. Unset: its own.")
+    shard_teacher: bool | None = switch("Split the teacher between the processes. Unset: only under ZeRO-3.")
     trust_remote_code: bool = option(False, "Let named models and tokenizers run their own code.")
     disable_dropout: bool = option(True, "Turn off the student's dropout.")
 
@@ -96,7 +78,6 @@ class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
     chat_template_path: str | None = option(
         None, "A Jinja file, or a tokenizer, with the student's template."
     )
-    dataset_text_field: str = option("text", "The column of plain text, for rows with no prompt or messages.")
     dataset_num_proc: int | None = option(
         None, "Processes that tokenize rows: the same as dataloader_num_workers."
     )
@@ -104,7 +85,9 @@ class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
     pad_token: str | None = option(None, "A token to pad the student's rows with.")
     shuffle_dataset: bool = option(False, "Shuffle streams and sequential runs too. Others always are.")
     pad_to_multiple_of: int | None = option(None, "Pad each batch's length up to a multiple of this.")
-    completion_only_loss: bool | None = option(None, "Prompts are never supervised, so False is an error.")
+    completion_only_loss: bool | None = option(
+        None, "Supervise no assistant turn of the prompt. False is an error."
+    )
     assistant_only_loss: bool = option(False, "Require conversations. Other roles are never supervised.")
 
     wandb_entity: str | None = option(None, "The Weights & Biases entity.")
@@ -115,17 +98,20 @@ class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
     log_completions_steps: int = option(100, "Log the completions of every so many steps.")
     num_completions_to_print: int | None = option(None, "How many of them to print. Unset: all.")
 
-    dataset_kwargs: dict[str, Any] | str | None = refused_option(None)
-    packing: bool = refused_option(False)
-    packing_strategy: str = refused_option("bfd")
-    eval_packing: bool | None = refused_option(None)
-    padding_free: bool = refused_option(False)
-    loss_type: str = refused_option("nll")
-    activation_offloading: bool = refused_option(False)
-    callbacks: list[str] | None = refused_option(None)
-    hub_model_revision: str = refused_option("main")
-    overwrite_hub_revision: bool = refused_option(False)
-    push_to_hub_revision: bool = refused_option(False)
+    hub_model_revision: str = option("main", "The branch of the hub repository to push to.")
+    push_to_hub_revision: bool = option(False, "Push to the hub, but not over another run's model.")
+    overwrite_hub_revision: bool = option(False, "Push even if that branch holds another run's model.")
+    resume_from_checkpoint: str | None = field(
+        default=None,
+        metadata={
+            "help": "A checkpoint to go on from. With no value, the last whole one.",
+            "nargs": "?",
+            "const": "true",
+        },
+    )
+    resume_despite_changes: bool = option(
+        False, "Resume even if the teacher, a tokenizer or the data differ."
+    )
 
     def __post_init__(self) -> None:
         self.check()
@@ -142,8 +128,17 @@ class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
                 else "gradient_checkpointing"
             )
             if getattr(self, name) is None:
-                setattr(self, name, True)
-        self.remove_unused_columns = False
+                setattr(self, name, not self._fsdp_checkpoints_activations())
+        self.push_to_hub: bool = self.push_to_hub or self.push_to_hub_revision
+        if self.hub_model_revision != "main":
+            if self.hub_revision not in (None, self.hub_model_revision):
+                raise ValueError("hub_revision and hub_model_revision name different branches")
+            self.hub_revision: str | None = self.hub_model_revision
+        elif not self.push_to_hub_revision:
+            self._refuse_without("hub_model_revision or push_to_hub_revision", ["overwrite_hub_revision"])
+        if self.remove_unused_columns:
+            warnings.warn("remove_unused_columns is turned off: the collator reads whole rows", stacklevel=2)
+            self.remove_unused_columns = False
         super().__post_init__()
         if self.device.type == "cpu":
             self.dataloader_pin_memory = False
@@ -157,7 +152,7 @@ class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
 
     def check(self) -> None:
         """Raises on a bad value. The trainer checks again, since fields can be assigned to."""
-        self._check_refusals()
+        check_refusals(self)
         self.check_loss_options()
         self.check_vllm_options()
         self._check_sampling()
@@ -170,6 +165,14 @@ class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
                 ["log_completions_steps", "num_completions_to_print", "wandb_log_unique_prompts"],
             )
 
+    def _fsdp_checkpoints_activations(self) -> bool:
+        config = self.fsdp_config or {}
+        if isinstance(config, str):
+            config = json.loads(config if config.startswith("{") else Path(config).read_bytes())
+        name = "activation_checkpointing"
+        values = config.get(name), config.get(f"fsdp_{name}"), os.environ.get(f"FSDP_{name.upper()}")
+        return any(str(value).lower() == "true" for value in values)
+
     def _refuse_without(self, needed: str, names: list[str]) -> None:
         if dependent := changed(self, names):
             raise ValueError(f"{dependent[0]} needs {needed}")
@@ -177,20 +180,6 @@ class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
     @property
     def can_sample(self) -> bool:
         return self.lmbda > 0 or self.seq_kd
-
-    def _check_refusals(self) -> None:
-        defaults = {entry.name: entry.default for entry in fields(self)}
-        for name in changed(self, REFUSED):
-            value = getattr(self, name)
-            # False and [] are other ways to leave an option unset.
-            if value or defaults[name]:
-                raise ValueError(f"{name}={value!r} is not supported: {REFUSED[name]}")
-        if not self.average_tokens_across_devices:
-            raise ValueError(
-                "average_tokens_across_devices=False is not supported: counts span all processes"
-            )
-        if self.completion_only_loss is False:
-            raise ValueError("completion_only_loss=False is not supported: each model reads its own prompt")
 
     def _check_sampling(self) -> None:
         require_share(self, "lmbda", "top_p")
@@ -231,6 +220,10 @@ class GOLDConfig(LossOptions, VLLMOptions, TrainingArguments):
     def _check_data(self) -> None:
         require_at_least(self, 2, "max_length")
         require_at_least(self, 1, "pad_to_multiple_of", "dataset_num_proc")
+        if self.dataset_messages_field and (self.dataset_prompt_field or self.dataset_completion_field):
+            raise ValueError(
+                "dataset_messages_field holds whole conversations, so name no prompt or completion"
+            )
         require_one_of(self, "truncation_mode", "keep_start", "keep_end")
         require_one_of(self, "train_sampling_strategy", "random", "sequential")
         if self.can_sample and self.max_length is not None and self.max_completion_length >= self.max_length:

@@ -11,6 +11,7 @@ from torch import Tensor
 from gold.align import Aligner
 from gold.data.batch import Batch
 from gold.loss.distillation import DistillationLoss, Result
+from gold.loss.options import LossOptions
 from gold.loss.targets import Tokens
 from gold.vocabulary import Vocabulary
 
@@ -76,6 +77,12 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
     return torch.stack([sums[name] for name in SUMS], dim=1)
 
 
+def row_losses(sums: Tensor, options: LossOptions) -> Tensor:
+    """From `row_sums`, a number for each row that is finite if its share of the loss is."""
+    terms, surprisal = (sums[:, SUMS.index(name)] for name in ("terms", "surprisal"))
+    return terms + surprisal if options.uld_crossentropy_weight else terms
+
+
 def _text_sizes(
     vocabulary: Vocabulary, tokens: Tokens, conversational: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -83,7 +90,7 @@ def _text_sizes(
     is_text = ~np.isin(tokens.ids, vocabulary.stop_ids)
     sizes = vocabulary.core.byte_lengths(tokens.ids.tolist()) * is_text
     if vocabulary.turn.lead:
-        for first in tokens.bounds[:-1][conversational & (np.diff(tokens.bounds) > 0)]:
+        for first in np.flatnonzero(~tokens.follows & conversational[tokens.rows]):
             sizes[first] -= vocabulary.core.token_bytes(tokens.ids[first]).startswith(b" ")
     return is_text, sizes
 

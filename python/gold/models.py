@@ -4,14 +4,16 @@ import copy
 import json
 import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, set_seed
 
-from gold.chat import plain_template
 from gold.config import GOLDConfig
+from gold.sharding.teacher import loading, only_first_process_loads
+from gold.sharding.weights import is_sharded
 from gold.vocabulary import Vocabulary, load_tokenizer
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
@@ -75,7 +77,7 @@ def choose_teacher(student: Any, teacher: Any, args: GOLDConfig) -> Any:
     return None if teacher is student and not _is_name(student) else teacher
 
 
-def student_tokenizer(student: Any, given: Any, args: GOLDConfig, conversational: bool) -> Any:
+def student_tokenizer(student: Any, given: Any, args: GOLDConfig) -> Any:
     if given is None and not _name_of(student):
         raise ValueError("the student has no name to load a tokenizer from: pass processing_class")
     tokenizer = load_tokenizer(
@@ -89,9 +91,6 @@ def student_tokenizer(student: Any, given: Any, args: GOLDConfig, conversational
             setattr(tokenizer, name, token)
     if args.chat_template_path is not None:
         tokenizer.chat_template = _read_template(args.chat_template_path)
-    elif conversational and not tokenizer.chat_template:
-        # Saved with the student, so that it is later prompted the way it was trained.
-        tokenizer.chat_template = plain_template(tokenizer)
     return tokenizer
 
 
@@ -122,29 +121,44 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
     return student_tokenizer
 
 
-def load_models(student: Any, teacher: Any, peft_config: Any, args: GOLDConfig) -> tuple[Any, Any]:
-    """The trainable student and the teacher, which is in evaluation mode on the training device."""
-    student = load_model(student, "student", {"dtype": torch.float32, **_student_options(args)})
+def load_models(
+    student: Any, teacher: Any, peft_config: Any, args: GOLDConfig, weights: bool
+) -> tuple[Any, Any]:
+    """The trainable student, and the teacher in evaluation mode."""
+    # Adapters and new heads are initialised before Trainer seeds anything.
+    set_seed(args.seed)
+    student_options = {"dtype": torch.float32, **_student_options(args)}
     # Most CPUs have no fast half-precision products.
-    teacher_dtype = torch.float32 if args.device.type == "cpu" else "auto"
-    if teacher is None:
-        teacher = copy.deepcopy(student)
-    teacher = load_model(teacher, "teacher", {"dtype": teacher_dtype, **_teacher_options(args)})
+    teacher_options = {
+        "dtype": torch.float32 if args.device.type == "cpu" else "auto",
+        **_teacher_options(args),
+    }
+    if teacher is None and _is_name(student):
+        teacher, teacher_options = student, student_options
+    if not _is_name(teacher) and only_first_process_loads():
+        raise ValueError("with fsdp_cpu_ram_efficient_loading a model object may be empty: name the teacher")
+    student = load_model(student, "student", student_options, weights)
+    if teacher is None and is_sharded(student):
+        raise ValueError("a sharded student cannot be copied to be its own teacher: name the teacher")
+    with loading(args):
+        teacher = load_model(
+            copy.deepcopy(student) if teacher is None else teacher, "teacher", teacher_options, weights
+        )
     if peft_config is not None:
         student = _with_adapter(student, peft_config)
     _make_trainable(student, args)
     if args.disable_dropout:
         _disable_dropout(student)
-    if not (getattr(teacher, "hf_device_map", None) or getattr(teacher, "is_quantized", False)):
-        teacher.to(args.device)
     return student, teacher.eval()
 
 
-def load_model(model: Any, role: str, options: dict[str, Any]) -> Any:
+def load_model(model: Any, role: str, options: dict[str, Any], weights: bool = True) -> Any:
     """A causal language model from an object, a hub name, or a folder with a model or an adapter."""
     if _is_name(model):
         options = {"dtype" if name == "torch_dtype" else name: value for name, value in options.items()}
-        if (base_name := _adapter_base(model)) is not None:
+        if not weights:
+            model = _empty_model(model, options, is_trainable=role == "student")
+        elif (base_name := _adapter_base(model)) is not None:
             peft = import_peft(f"the adapter in {model!r}")
             base = AutoModelForCausalLM.from_pretrained(base_name, **options)
             model = peft.PeftModel.from_pretrained(base, model, is_trainable=role == "student")
@@ -158,6 +172,26 @@ def load_model(model: Any, role: str, options: dict[str, Any]) -> Any:
         )
         model.config.output_router_logits = False
     return model
+
+
+def _empty_model(name: str, options: dict[str, Any], is_trainable: bool) -> Any:
+    base, hub = _adapter_base(name) or name, _hub_options(options)
+    if Path(base).is_dir() and not any(
+        path.suffix in (".safetensors", ".bin") for path in Path(base).rglob("*")
+    ):
+        raise FileNotFoundError(f"the folder {base!r} has no weights")
+    config = AutoConfig.from_pretrained(base, **hub)
+    dtype = config.dtype if options["dtype"] == "auto" else options["dtype"]
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, trust_remote_code=options["trust_remote_code"]
+        )
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(base, **hub)
+    if base == name:
+        return model
+    peft = import_peft(f"the adapter in {name!r}")
+    return peft.get_peft_model(model, peft.PeftConfig.from_pretrained(name, inference_mode=not is_trainable))
 
 
 def _make_trainable(student: Any, args: GOLDConfig) -> None:
@@ -204,7 +238,7 @@ def _disable_dropout(model: torch.nn.Module) -> None:
 
 
 def _embedding_rows(model: Any) -> int:
-    return model.get_input_embeddings().weight.shape[0]
+    return model.get_input_embeddings().num_embeddings
 
 
 def check_fit(vocabulary: Vocabulary, width: int) -> None:

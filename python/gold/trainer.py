@@ -13,27 +13,34 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
-from transformers import GenerationConfig, Trainer
+from transformers import GenerationConfig
 
 from gold import evaluation, metrics
 from gold.completion_log import log_completions
-from gold.config import REFUSED, GOLDConfig
-from gold.data.batch import IGNORED, Batch, pack_prompts, unpad
+from gold.config import GOLDConfig
+from gold.data.batch import IGNORED, Batch, pack_prompts, unpack_prompts, unpad
 from gold.data.collator import GOLDCollator
-from gold.data.order import RepeatingSampler, RepeatingStream, without_filler
-from gold.data.survey import check_datasets
+from gold.data.foreign import ForeignCollator
+from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
+from gold.data.survey import place
 from gold.options import changed
-from gold.pair import COLLATOR_OPTIONS, Pair
+from gold.pair import COLLATOR_OPTIONS
+from gold.preparation import prepare
 from gold.rollout import generation, vllm
 from gold.rollout.completions import Source, draw_source, fill_completions
 from gold.rollout.engine import Sampler, Samples
+from gold.run.durable import DurableTrainer
+from gold.run.record import make_record
+from gold.sharding.setups import check_setup
+from gold.sharding.teacher import place_teacher
 
 
-class GOLDTrainer(Trainer):
+class GOLDTrainer(DurableTrainer):
     """Distils `teacher_model` into `model`. Each is a model, a hub name or a folder.
 
     Without `teacher_model`, the teacher is `args.teacher_model_name_or_path`, or else a frozen copy of
-    the student. `processing_class` is the student's tokenizer, and `data_collator` a `GOLDCollator`.
+    the student. `processing_class` is the student's tokenizer, and `data_collator` a `GOLDCollator` or
+    an ordinary transformers collator.
     `peft_config` trains an adapter. With `score_completions`, each evaluation also generates greedily,
     calls `score_completions(completions, rows)` and reports the dict of numbers that it returns.
     The other arguments are those of `transformers.Trainer`.
@@ -47,7 +54,7 @@ class GOLDTrainer(Trainer):
         model: Any = None,
         teacher_model: Any = None,
         args: GOLDConfig | None = None,
-        data_collator: GOLDCollator | None = None,
+        data_collator: Callable[..., Any] | None = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
@@ -61,16 +68,32 @@ class GOLDTrainer(Trainer):
     ) -> None:
         args = GOLDConfig() if args is None else args
         _check_arguments(args, data_collator)
-        conversational = check_datasets(train_dataset, eval_dataset, args, check_rows=data_collator is None)
-        self._pair = Pair(model, teacher_model, processing_class, peft_config, args, conversational)
+        is_own = isinstance(data_collator, GOLDCollator)
+        self._pair, self._data = prepare(
+            args,
+            model,
+            teacher_model,
+            train_dataset,
+            eval_dataset,
+            tokenizer=processing_class,
+            peft_config=peft_config,
+            own_collator=is_own,
+        )
+        training = None if train_dataset is None else self._data.survey(train_dataset, "train_dataset")
+        run = make_record(self._pair, args, training.fingerprint if training else None)
+        place_teacher(self._pair.teacher, args)
+        self._own_collator = data_collator if isinstance(data_collator, GOLDCollator) else self._pair.collator
+        if data_collator is not None and not is_own:
+            data_collator = ForeignCollator(self._own_collator, data_collator)
         self.teacher_model = self._pair.teacher
         self.generation_config = self._pair.sampling["student"]
         for name in changed(args, ["wandb_entity", "wandb_project", "wandb_run_group"]):
             os.environ[name.upper()] = getattr(args, name)
         super().__init__(
+            run,
             model=self._pair.student,
             args=args,
-            data_collator=data_collator or self._pair.collator,
+            data_collator=data_collator or self._own_collator,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
             processing_class=self._pair.aligner.student.tokenizer,
@@ -79,10 +102,8 @@ class GOLDTrainer(Trainer):
             optimizers=optimizers,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
-            raise ValueError(
-                f"the accelerate configuration asks for FSDP or DeepSpeed, but {REFUSED['fsdp']}"
-            )
+        check_setup(self.accelerator, args)
+        self._is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         if args.n_gpu > 1:
             warnings.warn(
                 "using one GPU: start with `accelerate launch` or `torchrun` to use all", stacklevel=2
@@ -104,7 +125,7 @@ class GOLDTrainer(Trainer):
         if self._engine is not None:
             self._engine.forget_weights()
         is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
-        if self.args.world_size > 1 and not is_wrapped:
+        if self.args.world_size > 1 and not (is_wrapped or self._is_sharded):
             # Evaluating first marks the model as prepared, and accelerate would then leave out DDP.
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             self.model._is_accelerate_prepared = False
@@ -116,7 +137,14 @@ class GOLDTrainer(Trainer):
             raise ValueError("training needs a train_dataset")
         seed = args.seed if args.data_seed is None else args.data_seed
         if isinstance(rows, IterableDataset):
-            rows = RepeatingStream(rows, args.num_generations, seed if args.shuffle_dataset else None)
+            rows = RepeatingStream(
+                rows,
+                args.num_generations,
+                seed if args.shuffle_dataset else None,
+                self._data.stream_inspector,
+            )
+        else:
+            rows = UsableRows(rows, self._data.survey(rows, "train_dataset").usable)
         shuffled = args.shuffle_dataset or args.train_sampling_strategy == "random"
         return self._get_dataloader(
             dataset=rows,
@@ -129,9 +157,8 @@ class GOLDTrainer(Trainer):
         )
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
-        if isinstance(dataset, IterableDataset) and not is_training:
-            # Only rows of a known number can be shared between processes so that each counts once.
-            dataset = list(dataset)
+        if not is_training:
+            dataset = self._data.evaluation_rows(dataset)
         return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
 
     def get_batch_samples(
@@ -147,7 +174,9 @@ class GOLDTrainer(Trainer):
             return [], None
         batches = self._complete(batches, draw_source(args, step), step, args.process_index)
         if self._last_batch_has_filler():
-            total_rows = len(self.train_dataset) * args.num_generations
+            total_rows = (
+                len(self._data.survey(self.train_dataset, "train_dataset").usable) * args.num_generations
+            )
             batches[-1] = without_filler(
                 batches[-1], total_rows, self._train_batch_size, args.process_index, args.world_size
             )
@@ -167,13 +196,24 @@ class GOLDTrainer(Trainer):
     ) -> Any:
         """The batch's share of the step's loss. `num_items_in_batch` holds the step's two counts."""
         with self.accelerator.autocast():
-            result = self._pair.score(model, inputs, num_items_in_batch)
+            result = self._pair.score(model, inputs, num_items_in_batch, self._is_sharded)
         loss = result.loss
         if num_items_in_batch is not None:
-            self._training_meter.add(metrics.row_sums(result, inputs, self._pair.aligner))
+            sums = metrics.row_sums(result, inputs, self._pair.aligner)
+            self._training_meter.add(sums)
+            self._guard.watch(metrics.row_losses(sums, self.args), partial(self._describe_row, inputs))
             # DDP averages the processes' gradients, and these shares must add up.
             loss = loss * self.accelerator.num_processes
         return (loss, {"loss": loss}) if return_outputs else loss
+
+    def _describe_row(self, batch: Batch, row: int) -> str:
+        text = self._pair.aligner.student.core.decode(unpack_prompts(batch, "")[row])
+        where = (
+            place(self.train_dataset, "train_dataset", int(batch["row_number"][row]))
+            if "row_number" in batch
+            else "a row"
+        )
+        return f"{where}, whose prompt ends {text[-60:]!r}"
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -240,7 +280,7 @@ class GOLDTrainer(Trainer):
         prompts_key = zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())
         (batch,) = self._complete([self._prepare_inputs(inputs)], "data", prompts_key)
         with self.accelerator.autocast():
-            result = self._pair.score(model, batch, None)
+            result = self._pair.score(model, batch, None, self._is_sharded)
         self._evaluation_meter.add(
             self.accelerator.gather_for_metrics(metrics.row_sums(result, batch, self._pair.aligner))
         )
@@ -254,12 +294,18 @@ class GOLDTrainer(Trainer):
     def _score_answers(self, scorer: evaluation.Scorer, dataset: Any) -> dict[str, float]:
         rows = list(dataset)
         process, processes = self.args.process_index, self.args.world_size
-        share = rows[len(rows) * process // processes : len(rows) * (process + 1) // processes]
+        # Equal shares, since every process must join each call to a sharded model.
+        size = -(-len(rows) // processes)
+        share = [rows[index % len(rows)] for index in range(size * process, size * (process + 1))]
         with self.accelerator.autocast():
             answers = evaluation.answer(
-                self.model, share, self.data_collator, self.generation_config, self.args.eval_batch_size
+                self.model,
+                share,
+                self._own_collator,
+                self.generation_config,
+                self.args.eval_batch_size,
             )
-        scores = scorer(gather_object(answers), rows)
+        scores = scorer(gather_object(answers)[: len(rows)], rows)
         if not isinstance(scores, Mapping):
             raise TypeError(f"score_completions must return a dict of numbers, got {scores!r:.80}")
         return {name: float(value) for name, value in scores.items()}
@@ -312,23 +358,15 @@ class GOLDTrainer(Trainer):
                 self._on_any_process,
             )
 
-    def _on_any_process(self, flag: bool) -> bool:
-        return bool(
-            self.accelerator.reduce(torch.tensor(int(flag), device=self.args.device), reduction="sum")
-        )
-
 
 def _check_arguments(args: Any, collator: Any) -> None:
     if not isinstance(args, GOLDConfig):
         raise TypeError(f"args must be a gold.GOLDConfig, got {type(args).__module__}.{type(args).__name__}")
     args.check()
-    if collator is None:
-        return
+    if collator is not None and not callable(collator):
+        raise TypeError(f"data_collator must be callable with a list of rows, got {collator!r:.80}")
     if not isinstance(collator, GOLDCollator):
-        raise TypeError(
-            f"data_collator must be a GOLDCollator or a subclass, which builds both models' inputs; "
-            f"got {type(collator).__name__}"
-        )
+        return
     for name in changed(args, COLLATOR_OPTIONS):
         if getattr(args, name) != getattr(collator, name):
             raise ValueError(

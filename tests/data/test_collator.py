@@ -1,4 +1,5 @@
 import copy
+import json
 import pickle
 
 import pytest
@@ -85,10 +86,36 @@ def test_every_shape_of_a_conversation_gives_the_same_batch():
         {"prompt": [user], "completion": [assistant], "messages": None},
         {"prompt": [user], "completion": "Because."},
         {"prompt": "Why?", "completion": [assistant]},
+        {"conversations": [{"from": "Human", "value": "Why?"}, {"from": "gpt", "value": "Because."}]},
+        {"instruction": "Why?", "input": "", "output": "Because.", "text": "### Instruction"},
+        {" Question": "Why?", "ANSWER": "Because.", "image": None},
+        {"messages": json.dumps([user, assistant])},
+        {
+            "messages": [
+                {"Role": "USER", "content": [{"type": "text", "text": part} for part in ("Wh", "y?")]},
+                assistant,
+            ]
+        },
     ]
     batch = GOLDCollator(aligner("bytes", "pieces"), pad_to_multiple_of=16)(rows)
     assert all((values == values[0]).all() for values in batch.values())
     assert batch["input_ids"].shape[1] % 16 == batch["teacher_labels"].shape[1] % 16 == 0
+
+
+def test_columns_can_be_named_and_numbers_are_text():
+    pair = aligner("bytes", "pieces")
+    expected = samples(GOLDCollator(pair)([chat("Add\n\n2 and 2", "4")]))
+    named = GOLDCollator(pair, dataset_prompt_field="Task", dataset_completion_field="sum")
+    assert samples(named([{"Task": "Add\n\n2 and 2", "sum": 4.0, "prompt": "other"}])) == expected
+    assert samples(GOLDCollator(pair)([{"instruction": "Add", "input": "2 and 2", "output": 4}])) == expected
+    turns = {"turns": chat("Add\n\n2 and 2", 4)["messages"]}
+    assert samples(GOLDCollator(pair, dataset_messages_field="turns")([turns])) == expected
+
+
+def test_it_works_in_a_plain_loader_with_workers():
+    collator, rows = GOLDCollator(aligner("bytes", "pieces")), [chat("Q", "A" * n) for n in range(1, 5)]
+    batches = list(torch.utils.data.DataLoader(rows, batch_size=2, collate_fn=collator, num_workers=1))
+    assert samples(batches[1], 1) == samples(collator(rows), 3)
 
 
 def test_plain_documents_are_supervised_from_their_first_token():
@@ -164,12 +191,15 @@ def test_the_reader_never_passes_its_context_length():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "Why?"}, r"has only \['question'\]"),
+        ({"query": "Why?"}, r"has only \['query'\]"),
         ({"messages": []}, "non-empty list"),
-        ({"messages": [{"from": "human"}]}, r"messages\[0\] must have a 'role'"),
+        ({"messages": [{"speaker": "human"}]}, r"messages\[0\] must have a 'role'"),
         ({"messages": [{"role": "user"}]}, r"\['content'\] must be text, got None"),
         ({"messages": chat("Q", "A")["messages"][1:]}, "a turn before"),
-        ({"messages": [{"role": "system", "content": "S"}, *chat("Q")["messages"]]}, "no system role"),
+        ({"conversations": [{"from": "narrator", "value": "Once"}]}, "is from 'narrator'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type 'image_url'"),
+        ({**chat("Q", "A"), "audio": [0.1]}, "holds 'audio'"),
+        ({"text": "x" * 10_000_001}, "limit of 10,000,000 characters"),
         ({"prompt": "Q", "completion": chat("Q")["messages"]}, "must end with an assistant"),
         ({"prompt": "Q", "completion": "\ud800"}, "lone surrogate"),
         ({"prompt": "Q", "weight": -1}, "'weight' must be"),

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -10,6 +11,7 @@ import gold
 
 _COMMANDS = {
     "align": "show which tokens of two tokenizers spell the same text",
+    "check": "show what a training run would do, and what is wrong with it",
     "eval": "score a model by bits per byte and exact match",
     "train": "distil a teacher into a student",
 }
@@ -24,13 +26,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     # Each command parses its own flags, so that only the one in use is imported.
     command = parser.parse_args(argv[:1]).command
+    usual_format = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"gold {command}: warning: {message}\n"
     try:
         import_module(f"gold.cli.{command}").main(argv[1:])
-    except (ValueError, OSError, ImportError) as error:
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("GOLD_TRACEBACK"):
             raise
         print(f"gold {command}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    finally:
+        warnings.formatwarning = usual_format
     return 0

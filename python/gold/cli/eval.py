@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from gold import evaluation, metrics, models
 from gold.align import Aligner
 from gold.cli.arguments import parse
 from gold.data.collator import GOLDCollator
-from gold.data.rows import read_row
+from gold.data.rows import ColumnOptions, read_row
 from gold.data.sources import open_splits, pick_split
-from gold.heads import Body
+from gold.heads import Body, head_width
 from gold.loss.distillation import DistillationLoss
 from gold.options import option, require_at_least, require_one_of
 from gold.rollout.generation import sampling_config
@@ -23,12 +23,11 @@ from gold.vocabulary import load_tokenizer
 
 
 @dataclass
-class EvalArguments:
+class EvalArguments(ColumnOptions):
     model: str | None = option(None, "A hub name, or a folder with a model or an adapter.")
     dataset_name: str | None = option(None, "A hub name, a folder or a file.")
     dataset_config: str | None = option(None, "The configuration of a hub data set.")
     dataset_test_split: str = option("test", "The split to score. A single file is this split.")
-    dataset_text_field: str = option("text", "The column of plain text, for rows with no prompt or messages.")
     answer_column: str | None = option(None, "Generate greedily, and report exact match against this column.")
     answer_pattern: str | None = option(None, "Compare only the last match of this regular expression.")
     max_length: int = option(1024, "The most tokens of prompt and completion that the model reads.")
@@ -68,15 +67,15 @@ def main(argv: Sequence[str]) -> None:
         .eval()
     )
     body = Body(model, "model")
-    stop_ids = models.stop_ids(model, body.width)
-    aligner = Aligner(tokenizer, tokenizer, student_stop_ids=stop_ids, student_head_width=body.width)
+    stop_ids = models.stop_ids(model, head_width(model))
+    aligner = Aligner(tokenizer, tokenizer, student_stop_ids=stop_ids, student_head_width=head_width(model))
     collator = GOLDCollator(
         aligner,
         max_length=models.usable_length(
             args.max_length, args.max_completion_length if args.answer_column else 0, model
         ),
         max_completion_length=args.max_completion_length,
-        dataset_text_field=args.dataset_text_field,
+        **{entry.name: getattr(args, entry.name) for entry in fields(ColumnOptions)},
     )
     results: dict[str, float] = {"rows": len(rows)}
     if completed:
@@ -96,7 +95,7 @@ def _checked(row: dict[str, Any], index: int, args: EvalArguments) -> Any:
     try:
         if args.answer_column is not None and row.get(args.answer_column) is None:
             raise ValueError(f"there is no {args.answer_column!r}; the columns are {list(row)}")
-        return read_row(row, args.dataset_text_field)
+        return read_row(row, args)
     except ValueError as error:
         raise ValueError(f"row {index}: {error}") from None
 

@@ -1,6 +1,7 @@
 """`gold train`: GOLDTrainer from flags."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from gold.cli.arguments import DataArguments, ModelArguments, parse
 from gold.config import GOLDConfig
@@ -10,10 +11,16 @@ from gold.trainer import GOLDTrainer
 _COMPARED = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
 
 
-def main(argv: Sequence[str]) -> None:
-    model, data, args = parse(
-        argv, "gold train", "Distil a teacher into a student.", ModelArguments, DataArguments, GOLDConfig
-    )
+class Job(NamedTuple):
+    args: GOLDConfig
+    student: str
+    train_dataset: Any
+    eval_dataset: Any
+    peft_config: Any
+
+
+def read_job(argv: Sequence[str], program: str, description: str) -> Job:
+    model, data, args = parse(argv, program, description, ModelArguments, DataArguments, GOLDConfig)
     for name, value in (
         ("model_name_or_path", model.model_name_or_path),
         ("dataset_name", data.dataset_name),
@@ -34,19 +41,30 @@ def main(argv: Sequence[str]) -> None:
         or test_split in splits
         or test_split != DataArguments.dataset_test_split
     )
-    trainer = GOLDTrainer(
-        model=model.model_name_or_path,
-        args=args,
-        train_dataset=pick_split(splits, data.dataset_train_split, "dataset_train_split"),
-        eval_dataset=pick_split(splits, test_split, "dataset_test_split") if evaluates else None,
-        peft_config=model.peft_config(),
+    return Job(
+        args,
+        model.model_name_or_path,
+        pick_split(splits, data.dataset_train_split, "dataset_train_split"),
+        pick_split(splits, test_split, "dataset_test_split") if evaluates else None,
+        model.peft_config(),
     )
-    before = trainer.evaluate() if evaluates else {}
+
+
+def main(argv: Sequence[str]) -> None:
+    args, student, train_dataset, eval_dataset, peft_config = read_job(
+        argv, "gold train", "Distil a teacher into a student."
+    )
+    # Inside `train`, since DeepSpeed cannot evaluate before it. A resumed run has it in its history.
+    args.eval_on_start = evaluates = eval_dataset is not None
+    trainer = GOLDTrainer(
+        student, args=args, train_dataset=train_dataset, eval_dataset=eval_dataset, peft_config=peft_config
+    )
     trainer.train(resume_from_checkpoint=_checkpoint(args.resume_from_checkpoint))
     trainer.save_model()
     after = trainer.evaluate() if evaluates else {}
     if trainer.is_world_process_zero():
         if evaluates:
+            before = next(entry for entry in trainer.state.log_history if "eval_loss" in entry)
             print(_comparison(before, after))
         print(f"Saved the student to {args.output_dir}")
 

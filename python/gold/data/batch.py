@@ -14,10 +14,27 @@ PREFIXES = {"student": "", "teacher": "teacher_"}
 
 
 class Sample(NamedTuple):
-    """What one model reads."""
+    """What one model reads for one turn."""
 
     context: list[int]
     completion: list[int]
+
+
+Turns = Sequence[Sequence[Sample]]
+"""A row: for each supervised turn, the student's sample and the teacher's."""
+
+
+class NumberedRow(dict[str, Any]):
+    """A row that knows its index in the training data."""
+
+    number: int
+
+
+def numbered(row: Any, number: int) -> Any:
+    if isinstance(row, dict):
+        row = NumberedRow(row)
+        row.number = number
+    return row
 
 
 def pad(
@@ -47,12 +64,14 @@ def unpack_prompts(batch: Batch, prefix: str) -> list[list[int]]:
     return unpad(batch[f"{prefix}prompts"], batch[f"{prefix}prompt_attention_mask"])
 
 
-def pack_samples(
-    samples: Sequence[Sample], pad_id: int, prefix: str, multiple: int | None
+def pack_turns(
+    rows: Sequence[Sequence[Sample]], pad_id: int, prefix: str, multiple: int | None
 ) -> dict[str, torch.Tensor]:
-    """Padded on the right, so that positions are correct without position ids."""
-    ids = [context + completion for context, completion in samples]
-    labels = [[IGNORED] * len(context) + completion for context, completion in samples]
+    """One side's turns, padded on the right, so that positions are correct without position ids."""
+    ids = [[id for context, completion in row for id in context + completion] for row in rows]
+    labels = [
+        [id for context, completion in row for id in [IGNORED] * len(context) + completion] for row in rows
+    ]
     return {
         f"{prefix}input_ids": pad(ids, pad_id, multiple=multiple),
         f"{prefix}attention_mask": pad([[1] * len(row) for row in ids], 0, multiple=multiple),
@@ -60,7 +79,24 @@ def pack_samples(
     }
 
 
+def unpack_turns(batch: Batch, prefix: str) -> list[list[Sample]]:
+    """One side's turns in each row: a run of context, then a run of labels."""
+    mask, rows = batch[f"{prefix}attention_mask"], []
+    for ids, labels in zip(
+        *(unpad(batch[prefix + key], mask) for key in ("input_ids", "labels")), strict=True
+    ):
+        turns = [Sample([], [])]
+        for id, label in zip(ids, labels, strict=True):
+            if label == IGNORED and turns[-1].completion:
+                turns.append(Sample([], []))
+            turns[-1][label != IGNORED].append(id)
+        rows.append(turns)
+    return rows
+
+
 def unpack_samples(batch: Batch, prefix: str) -> list[Sample]:
-    ids, supervised = batch[f"{prefix}input_ids"], batch[f"{prefix}labels"] != IGNORED
-    contexts = unpad(ids, batch[f"{prefix}attention_mask"].bool() & ~supervised)
-    return list(map(Sample, contexts, unpad(ids, supervised)))
+    """Each row's last turn, with all that comes before it as context."""
+    return [
+        Sample([id for turn in earlier for part in turn for id in part] + last.context, last.completion)
+        for *earlier, last in unpack_turns(batch, prefix)
+    ]

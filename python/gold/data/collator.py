@@ -12,18 +12,20 @@ from gold.data import truncation
 from gold.data.batch import (
     PREFIXES,
     Batch,
+    NumberedRow,
     Sample,
+    Turns,
     pack_prompts,
-    pack_samples,
+    pack_turns,
     unpack_prompts,
-    unpack_samples,
+    unpack_turns,
 )
 from gold.data.encoder import Encoder
-from gold.data.rows import Example, read_row
+from gold.data.rows import ColumnOptions, Example, read_row
 from gold.options import require_at_least, require_one_of
 
 
-class GOLDCollator(DataCollatorMixin):
+class GOLDCollator(ColumnOptions, DataCollatorMixin):
     """Turns raw rows into tensors for the student and, under `teacher_` keys, for the teacher.
 
     Each side has `input_ids`, `attention_mask` and `labels`, padded on the right, and `prompts` and
@@ -42,26 +44,48 @@ class GOLDCollator(DataCollatorMixin):
         max_completion_length: int = 128,
         truncation_mode: str = "keep_start",
         pad_to_multiple_of: int | None = None,
+        completion_only_loss: bool | None = None,
         dataset_text_field: str = "text",
+        dataset_messages_field: str | None = None,
+        dataset_prompt_field: str | None = None,
+        dataset_completion_field: str | None = None,
     ) -> None:
         self.aligner = aligner
         self.max_length = max_length
         self.max_completion_length = max_completion_length
         self.truncation_mode = truncation_mode
         self.pad_to_multiple_of = pad_to_multiple_of
-        self.dataset_text_field = dataset_text_field
+        self.completion_only_loss = completion_only_loss
+        super().__init__(
+            dataset_text_field, dataset_messages_field, dataset_prompt_field, dataset_completion_field
+        )
         require_at_least(self, 2, "max_length")
         require_at_least(self, 1, "max_completion_length", "pad_to_multiple_of")
         require_one_of(self, "truncation_mode", "keep_start", "keep_end")
         self._encoders = Encoder(aligner.student), Encoder(aligner.teacher)
 
+    def __call__(
+        self, features: Sequence[Mapping[str, Any]], return_tensors: str | None = None
+    ) -> dict[str, Any]:
+        if return_tensors not in (None, "pt"):
+            raise ValueError(
+                f"GOLDCollator returns torch tensors, so return_tensors cannot be {return_tensors!r}"
+            )
+        if not len(features):
+            raise ValueError("a batch needs at least one row")
+        batch = self.torch_call(features)
+        numbers = [row.number for row in features if isinstance(row, NumberedRow)]
+        if len(numbers) == len(batch["input_ids"]):
+            batch["row_number"] = torch.tensor(numbers)
+        return batch
+
     def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        examples = [read_row(row, self.dataset_text_field) for row in features]
+        examples = [read_row(row, self) for row in features]
         prompts = [[encoder.prompt(example) for encoder in self._encoders] for example in examples]
-        whole = [self._samples(*row) for row in zip(examples, prompts, strict=True)]
+        whole = [self._turns(*row) for row in zip(examples, prompts, strict=True)]
         samples = list(map(self._truncate, whole))
         kept = list(map(self._leave_room, prompts))
-        batch = self._pack(samples)
+        batch = self._pack([list(zip(*turns, strict=True)) for turns in samples])
         for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
             batch |= pack_prompts([row[side] for row in kept], encoder.pad_id, prefix)
         fields = {
@@ -97,7 +121,7 @@ class GOLDCollator(DataCollatorMixin):
         writer = list(PREFIXES).index(sampled_by)
         reader = 1 - writer
         prompts = [unpack_prompts(batch, prefix) for prefix in PREFIXES.values()]
-        rows = [list(row) for row in zip(*(unpack_samples(batch, p) for p in PREFIXES.values()), strict=True)]
+        rows = [list(row) for row in zip(*(unpack_turns(batch, p) for p in PREFIXES.values()), strict=True)]
         flags = {name: batch[name].tolist() for name in ("has_completion", "on_policy", "truncated")}
         conversational, prompt_truncated = (
             batch["conversational"].tolist(),
@@ -107,35 +131,55 @@ class GOLDCollator(DataCollatorMixin):
             if ids is None:
                 continue
             body, stop = self._split_at_stop(writer, ids)
-            rows[row][writer] = Sample(prompts[writer][row], body + stop)
+            rows[row][writer] = [Sample(prompts[writer][row], body + stop)]
             context, completion = self._transcribe(
                 reader, prompts[reader][row], body, stop, conversational[row]
             )
             if reader_max_length is not None:
                 completion = completion[: reader_max_length - 1]
                 context = self._encoders[reader].keep_end(context, reader_max_length - len(completion))
-            rows[row][reader] = Sample(context, completion)
+            rows[row][reader] = [Sample(context, completion)]
             flags["has_completion"][row] = True
             flags["on_policy"][row] = sampled_by == "student"
             flags["truncated"][row] = prompt_truncated[row] or not stop
         changes = self._pack(rows) | {name: torch.tensor(values) for name, values in flags.items()}
         return {**batch, **{name: values.to(batch["input_ids"].device) for name, values in changes.items()}}
 
-    def _samples(self, example: Example, prompts: list[list[int]]) -> list[Sample]:
-        text, conversational = example.completion, example.conversational
-        if text is None:
-            return [Sample(prompt, []) for prompt in prompts]
-        student, teacher = self._encoders
-        ids = student.completion(text, conversational)
-        bodies = ids, ids if self.aligner.shares_vocabulary else teacher.completion(text, conversational)
-        return [
-            Sample(encoder.context(prompt, text, conversational), body + encoder.stop(conversational))
-            for encoder, prompt, body in zip(self._encoders, prompts, bodies, strict=True)
-        ]
+    def _turns(self, example: Example, prompts: list[list[int]]) -> Turns:
+        if example.completion is None:
+            return [[Sample(prompt, []) for prompt in prompts]]
+        earlier, contexts = self._earlier_turns(example) or ([], prompts)
+        student, teacher = (
+            encoder.answer(ids, example) for encoder, ids in zip(self._encoders, contexts, strict=True)
+        )
+        if self.aligner.shares_vocabulary and example.last_turn is None:
+            ours, theirs = (encoder.stop(example.conversational) for encoder in self._encoders)
+            teacher = Sample(
+                teacher.context, student.completion[: len(student.completion) - len(ours)] + theirs
+            )
+        return [*earlier, [student, teacher]]
 
-    def _truncate(self, samples: list[Sample]) -> list[Sample]:
+    def _earlier_turns(self, example: Example) -> tuple[Turns, list[list[int]]] | None:
+        """The assistant's turns in the prompt that both templates write, and each side's ids after them."""
+        first = example.prompt_turns if self.completion_only_loss else 0
+        if isinstance(example.prompt, str) or all(
+            turn["role"] != "assistant" for turn in example.prompt[first:]
+        ):
+            return None
+        found = [encoder.find_turns(example) for encoder in self._encoders]
+        shared = [index for index in found[0][1] if index >= first and index in found[1][1]]
+        (ours, our_rest), (theirs, their_rest) = (
+            encoder.split(text, [spans[index] for index in shared])
+            for encoder, (text, spans) in zip(self._encoders, found, strict=True)
+        )
+        return list(map(list, zip(ours, theirs, strict=True))), [our_rest, their_rest]
+
+    def _truncate(self, samples: Turns) -> Turns:
         limit = self.max_length
-        if limit is None or all(len(context) + len(completion) <= limit for context, completion in samples):
+        lengths = (
+            sum(len(part) for sample in side for part in sample) for side in zip(*samples, strict=True)
+        )
+        if limit is None or max(lengths) <= limit:
             return samples
         if self.truncation_mode == "keep_end":
             return truncation.keep_end(samples, self._encoders, self.aligner, limit)
@@ -171,10 +215,9 @@ class GOLDCollator(DataCollatorMixin):
             reader.context(prompt, text, conversational), reader.completion(text, conversational) + stop
         )
 
-    def _pack(self, rows: Sequence[Sequence[Sample]]) -> dict[str, torch.Tensor]:
+    def _pack(self, rows: Sequence[Sequence[Sequence[Sample]]]) -> dict[str, torch.Tensor]:
+        """Each row holds the student's turns and the teacher's."""
         batch: dict[str, torch.Tensor] = {}
         for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
-            batch |= pack_samples(
-                [row[side] for row in rows], encoder.pad_id, prefix, self.pad_to_multiple_of
-            )
+            batch |= pack_turns([row[side] for row in rows], encoder.pad_id, prefix, self.pad_to_multiple_of)
         return batch

@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from gold.chat import leading_bos_id, render
+from gold.chat import leading_bos_id
+from gold.data.batch import Sample
 from gold.data.rows import Example
+from gold.data.template import Span, Template
 from gold.vocabulary import Vocabulary
 
 # A Unicode noncharacter. Placed inside a special token's spelling, it marks that spelling as content.
@@ -26,6 +29,9 @@ class Encoder:
         spellings = sorted(self._special_ids, key=len, reverse=True)
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
         self._structural_ids = frozenset(vocabulary.core.special_ids())
+        self._template = Template(tokenizer)
+        added = tokenizer.added_tokens_decoder
+        self._stops = {added[id].content: id for id in vocabulary.stop_ids if id in added}
         pads = (tokenizer.pad_token_id, *vocabulary.stop_ids, 0)
         self.pad_id: int = next(id for id in pads if id is not None)
 
@@ -38,13 +44,53 @@ class Encoder:
         if isinstance(example.prompt, str):
             ids = self._tokenizer(example.prompt, verbose=False)["input_ids"]
         else:
-            messages = [
-                {**message, "content": self._escape(message["content"])} for message in example.prompt
-            ]
-            ids = self._markup(
-                render(self._tokenizer, messages, add_generation_prompt=True, **example.template_options)
-            )
+            ids = self._markup(self._template.write(self._escape(example.prompt), example.template_options))
         return ids or self._document_start()
+
+    def find_turns(self, example: Example) -> tuple[str, dict[int, Span]]:
+        """A conversation's prompt as text, and where the assistant's earlier turns are in it."""
+        return self._template.find_turns(
+            self._escape(example.prompt), example.template_options, list(self._stops)
+        )
+
+    def split(self, text: str, spans: Sequence[Span]) -> tuple[list[Sample], list[int]]:
+        """A sample for each of `spans`, and the ids of the text that follows the last."""
+        samples, last = [], Span(0, 0, 0)
+        for span in spans:
+            stop = [self._stops[spelling]] if (spelling := text[span.end : span.stop_end]) else []
+            samples.append(
+                Sample(
+                    self._after(text, last, span.start), self._piecewise(text[span.start : span.end]) + stop
+                )
+            )
+            last = span
+        return samples, self._after(text, last, len(text))
+
+    def _after(self, text: str, turn: Span, end: int) -> list[int]:
+        if not turn.stop_end:
+            return self._markup(text[:end]) or self._document_start()
+        if turn.end == turn.stop_end:
+            return self._piecewise(text[turn.end : end])
+        # With the stop token in front, since some tokenizers add a space after one.
+        return self._markup(text[turn.end : end])[1:]
+
+    def _written_answer(self, example: Example) -> str | None:
+        """The last turn as the template writes it, with its tool calls or its reasoning."""
+        messages = self._escape([*example.prompt, example.last_turn])
+        text, spans = self._template.find_turns(
+            messages, example.template_options, list(self._stops), is_prompt=False
+        )
+        span = spans.get(len(messages) - 1)
+        return None if span is None else text[span.start : span.end]
+
+    def answer(self, prompt: list[int], example: Example) -> Sample:
+        """The data's completion after `prompt`, with its stop token."""
+        text, conversational = example.completion or "", example.conversational
+        if example.last_turn is not None and (written := self._written_answer(example)) is not None:
+            text, body = written, self._piecewise(written)
+        else:
+            body = self.completion(text, conversational)
+        return Sample(self.context(prompt, text, conversational), body + self.stop(conversational))
 
     def context(self, prompt: list[int], completion: str, conversational: bool) -> list[int]:
         """The prompt and the template's preamble, unless the prompt or the completion has one already."""
@@ -76,8 +122,13 @@ class Encoder:
             f"the prompt is empty, and the {self.vocabulary.role} has no BOS or EOS to start from"
         )
 
-    def _escape(self, content: str) -> str:
-        return self._special_pattern.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], content)
+    def _escape(self, value: Any) -> Any:
+        """Marks every special token's spelling in messages as text."""
+        if isinstance(value, dict):
+            return {key: self._escape(item) for key, item in value.items()}
+        if not isinstance(value, str):
+            return list(map(self._escape, value)) if isinstance(value, list) else value
+        return self._special_pattern.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], value)
 
     def _markup(self, text: str) -> list[int]:
         if _ESCAPE in text:

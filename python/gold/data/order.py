@@ -1,13 +1,14 @@
 """The order of training rows: a function of the seed and the epoch alone, so that resuming is exact."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count, repeat
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset, Sampler
+from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from gold.data.batch import IGNORED, Batch
+from gold.data.batch import IGNORED, Batch, numbered
+from gold.data.survey import Inspector, usable_in_stream
 
 
 class RepeatingSampler(Sampler[int]):
@@ -30,23 +31,37 @@ class RepeatingSampler(Sampler[int]):
         return iter(order.repeat(self.repeats).tolist())
 
 
+class UsableRows(Dataset[Any]):
+    """The rows of `rows` at `indices`, each knowing its index."""
+
+    def __init__(self, rows: Any, indices: Sequence[int]) -> None:
+        self.rows, self.indices = rows, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> Any:
+        return numbered(self.rows[self.indices[position]], self.indices[position])
+
+
 class RepeatingStream(IterableDataset[Any]):
-    """Yields each row of a stream `repeats` times in a row, shuffled unless `seed` is None.
+    """Yields each usable row of a stream `repeats` times in a row, shuffled unless `seed` is None.
 
     It starts over by itself, because Trainer takes a resumed stream to be in its first epoch.
     """
 
-    def __init__(self, rows: Any, repeats: int, seed: int | None) -> None:
+    def __init__(self, rows: Any, repeats: int, seed: int | None, inspect: Inspector | None) -> None:
         if seed is not None and not hasattr(rows, "shuffle"):
             raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
-        self.rows, self.repeats, self.seed = rows, repeats, seed
+        self.rows, self.repeats, self.seed, self.inspect = rows, repeats, seed, inspect
 
     def __iter__(self) -> Iterator[Any]:
         for epoch in count():
             is_empty = True
-            for row in self.rows if self.seed is None else self.rows.shuffle(seed=self.seed + epoch):
+            rows = self.rows if self.seed is None else self.rows.shuffle(seed=self.seed + epoch)
+            for number, row in usable_in_stream(rows, "train_dataset", self.inspect):
                 is_empty = False
-                yield from repeat(row, self.repeats)
+                yield from repeat(numbered(row, number), self.repeats)
             if is_empty:
                 return
 

@@ -1,108 +1,180 @@
-"""Reads a row of a data set as a prompt and, if it has one, a completion."""
+"""Reads a row of a data set, in any of its shapes, as a prompt and perhaps a completion."""
 
-import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, field
 from typing import Any
 
 from gold.chat import Message
+from gold.data.messages import (
+    MEDIA,
+    RefusedRowError,
+    by_plain_name,
+    from_json,
+    is_conversation,
+    read_messages,
+    read_text,
+    refuse_media,
+)
+from gold.options import option
+
+MAX_ROW_CHARACTERS = 10_000_000
+TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
+_WRITTEN_BY_TEMPLATE = ("tool_calls", "reasoning_content", "thinking")
+
+
+@dataclass(eq=False, repr=False)
+class ColumnOptions:
+    """The names that the user gave. They win over the shapes that gold knows."""
+
+    dataset_text_field: str = option("text", "The column of plain text, for rows with no prompt or messages.")
+    dataset_messages_field: str | None = option(None, "The column of conversations, if it has another name.")
+    dataset_prompt_field: str | None = option(None, "The column of user's questions, if it has another name.")
+    dataset_completion_field: str | None = option(None, "The column of answers, if it has another name.")
 
 
 @dataclass(frozen=True)
 class Example:
     prompt: str | list[Message]
     completion: str | None
+    last_turn: Message | None
+    """The completion's whole message, if a template writes more of it than its content."""
+    prompt_turns: int
+    """How many messages the data calls the prompt."""
     template_options: dict[str, Any]
     weight: float
+    columns: frozenset[str] = field(compare=False, repr=False)
+    """The names, in lower case, that the text came from."""
 
     @property
     def conversational(self) -> bool:
         return not isinstance(self.prompt, str)
 
 
-def read_row(row: Mapping[str, Any], text_field: str) -> Example:
+class _Cells:
+    """A row's values by name, whatever its case, and which of them have been read."""
+
+    def __init__(self, row: Mapping[str, Any]) -> None:
+        self.row, self.values = row, by_plain_name(row)
+        self.read: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name.lower() in self.values
+
+    def take(self, name: str) -> Any:
+        self.read.add(name.lower())
+        value = self.row.get(name) if name in self and name in self.row else self.values.get(name.lower())
+        if _size(value) > MAX_ROW_CHARACTERS:
+            raise RefusedRowError(f"{name!r} {TOO_LARGE}")
+        return value
+
+    def need(self, name: str) -> Any:
+        if name not in self:
+            raise ValueError(f"the row has no {name!r}, but only {list(self.values)}")
+        return self.take(name)
+
+    def text(self, name: str) -> str:
+        return read_text(self.take(name), name) if name in self else ""
+
+    def first(self, *names: str) -> str:
+        return next((name for name in names if name in self), names[0])
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_size, value.values()))
+    return sum(map(_size, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 1
+
+
+def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
     if not isinstance(row, Mapping):
         raise ValueError(f"a row must be a mapping of columns, got {row!r:.80}")
-    options = _from_json(row.get("chat_template_kwargs")) or {}
+    cells = _Cells(row)
+    for name in MEDIA:
+        if name in cells and not (isinstance(value := cells.values[name], list | str) and not value):
+            raise refuse_media("the row", repr(name))
+    options = from_json(cells.take("chat_template_kwargs"), "'chat_template_kwargs'") or {}
     if not isinstance(options, Mapping):
         raise ValueError(f"'chat_template_kwargs' must be a mapping, got {options!r:.80}")
-    options = {"tools": _from_json(row.get("tools")) or None, **options}
-    return Example(
-        *_prompt_and_completion(row, text_field),
-        template_options={name: value for name, value in options.items() if value is not None},
-        weight=_weight(row.get("weight")),
+    if tools := from_json(cells.take("tools"), "'tools'"):
+        options = {"tools": tools, **options}
+
+    prompt, answer = _prompt_and_answer(cells, columns)
+    prompt_turns, last_turn = 0, None
+    if isinstance(prompt, list):
+        has_own_system = prompt[0]["role"] == "system" or cells.read & {"messages", "prompt"}
+        if not has_own_system and (system := cells.text("system")):
+            prompt = [{"role": "system", "content": system}, *prompt]
+        prompt_turns = len(prompt)
+        prompt, last_turn = _split_last_turn(prompt, answer)
+        answer = last_turn and last_turn["content"]
+        if last_turn and not any(map(last_turn.get, _WRITTEN_BY_TEMPLATE)):
+            last_turn = None
+    weight = _weight(cells.values.get("weight", 1.0))
+    return Example(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read))
+
+
+def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | list[Message], Any]:
+    """A text and its continuation, or messages and those that answer them. Either answer may be None."""
+    text, completion = columns.dataset_text_field, columns.dataset_completion_field
+    answer = completion or cells.first("completion", "output", "answer", "response")
+    if (name := columns.dataset_messages_field) is not None:
+        return read_messages(cells.need(name), name), None
+    if (name := columns.dataset_prompt_field) is not None:
+        return _pair(cells, name, answer, as_chat=name != "prompt")
+    if "messages" in cells:
+        return read_messages(cells.take("messages"), "messages"), None
+    if "prompt" in cells:
+        return _pair(cells, "prompt", completion or "completion", as_chat=False)
+    # Alpaca and its like hold each row a second time, as `text` in one model's format.
+    if text == "text" or text not in cells:
+        if (name := cells.first("conversations", "conversation")) in cells:
+            return read_messages(cells.take(name), name), None
+        if (name := cells.first("instruction", "question")) in cells and (
+            answer in cells or text not in cells
+        ):
+            return _pair(cells, name, answer, as_chat=True)
+    if text in cells:
+        return "", cells.text(text)
+    raise ValueError(
+        f"a row needs 'messages', 'conversations', 'prompt', 'instruction', 'question' or {text!r}, but "
+        f"has only {list(cells.values)}. Name others with dataset_prompt_field and dataset_completion_field"
     )
 
 
-def _from_json(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) and value else value
+def _pair(cells: _Cells, asked: str, answered: str, as_chat: bool) -> tuple[str | list[Message], Any]:
+    prompt, answer = cells.need(asked), cells.take(answered) if answered in cells else None
+    if not (as_chat or is_conversation(prompt) or is_conversation(answer)):
+        return read_text(prompt, asked), None if answer is None else read_text(answer, answered)
+    if is_conversation(prompt):
+        messages = read_messages(prompt, asked)
+    else:
+        given = cells.text(cells.first("input", "context")) if as_chat else ""
+        messages = [
+            {"role": "user", "content": read_text(prompt, asked) + (f"\n\n{given}" if given.strip() else "")}
+        ]
+    if answer is None or is_conversation(answer):
+        return messages, None if answer is None else read_messages(answer, answered)
+    return messages, [{"role": "assistant", "content": read_text(answer, answered)}]
 
 
-def _prompt_and_completion(row: Mapping[str, Any], text_field: str) -> tuple[str | list[Message], str | None]:
-    prompt, completion = row.get("prompt"), row.get("completion")
-    if row.get("messages") is not None:
-        return _split_last_turn(_messages(row["messages"], "messages"))
-    if prompt is None:
-        if row.get(text_field) is None:
-            present = [name for name, value in row.items() if value is not None]
-            raise ValueError(f"a row needs 'messages', 'prompt' or {text_field!r}, but has only {present}")
-        return "", _text(row[text_field], text_field)
-    if isinstance(completion, list):
-        opening = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _messages(prompt, "prompt")
-        )
-        conversation, answer = _split_last_turn(opening + _messages(completion, "completion"))
-        if answer is None:
-            raise ValueError(f"'completion' must end with an assistant turn, not {completion[-1]['role']!r}")
-        return conversation, answer
-    return (
-        _messages(prompt, "prompt") if isinstance(prompt, list) else _text(prompt, "prompt"),
-        None if completion is None else _text(completion, "completion"),
-    )
-
-
-def _split_last_turn(messages: list[Message]) -> tuple[list[Message], str | None]:
-    *earlier, last = messages
+def _split_last_turn(
+    prompt: list[Message], answer: list[Message] | None
+) -> tuple[list[Message], Message | None]:
+    *earlier, last = prompt + (answer or [])
     if last["role"] != "assistant":
-        return messages, None
+        if answer:
+            raise ValueError(f"the completion must end with an assistant turn, not {last['role']!r}")
+        return prompt, None
     if not earlier:
         raise ValueError("a conversation needs a turn before the assistant's")
-    for key in ("tool_calls", "reasoning_content", "thinking"):
-        if last.get(key):
-            raise ValueError(f"the last assistant turn has {key!r}, but only its 'content' can be supervised")
-    return earlier, last["content"]
-
-
-def _messages(value: Any, column: str) -> list[Message]:
-    if not isinstance(value, list) or not value:
-        raise ValueError(f"{column!r} must be a non-empty list of messages, got {value!r:.80}")
-    messages = []
-    for index, message in enumerate(value):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise ValueError(f"{column}[{index}] must have a 'role' and a 'content', got {message!r:.80}")
-        # Arrow fills in None for keys that only some messages have, and templates test for the key.
-        present = {key: field for key, field in message.items() if field is not None}
-        content = present.get("content", "" if "tool_calls" in present else None)
-        text = _text(content, f"{column}[{index}]['content']")
-        messages.append({**present, "role": message["role"].lower(), "content": text})
-    return messages
-
-
-def _text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{name} must be text, got {value!r:.80}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} holds the lone surrogate {value[error.start]!r}") from None
-    return value
+    return earlier, last
 
 
 def _weight(value: Any) -> float:
-    if value is None:
-        return 1.0
-    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"'weight' must be a number that is not negative, got {value!r:.80}")
-    return float(value)
+    try:
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"'weight' must be a number that is not negative, got {value!r:.80}")

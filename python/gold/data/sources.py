@@ -1,13 +1,55 @@
 """Opens a data set from a hub name, a folder or a file."""
 
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import datasets
-import pandas
+import pyarrow
 from datasets.exceptions import DatasetGenerationError
+from torch.utils.data import Dataset, IterableDataset
 
-_BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
+from gold.data.files import read_rows
+
+_KINDS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+_TEXT_KINDS = ("json", "csv")
+_ENCODED = datasets.Features({"row": datasets.Value("large_string"), "place": datasets.Value("string")})
+
+
+class FileRows(Dataset[Any]):
+    """Rows kept on disk as JSON, since Arrow would need them all to have the same keys and types."""
+
+    def __init__(self, encoded: Any) -> None:
+        self._encoded = encoded
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+    def __getitem__(self, index: int) -> Any:
+        return json.loads(self._encoded[index]["row"])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (json.loads(row) for batch in self._encoded.iter(256) for row in batch["row"])
+
+    def place(self, index: int) -> str:
+        return self._encoded[index]["place"]
+
+
+class FileStream(IterableDataset[Any]):
+    def __init__(self, encoded: Any) -> None:
+        self._encoded = encoded
+
+    def __iter__(self) -> Iterator[Any]:
+        return (json.loads(entry["row"]) for entry in self._encoded)
+
+    def shuffle(self, seed: int) -> "FileStream":
+        return FileStream(self._encoded.shuffle(seed=seed))
 
 
 def open_splits(name: str, config: str | None, streaming: bool, sole_split: str) -> dict[str, Any]:
@@ -20,33 +62,60 @@ def open_splits(name: str, config: str | None, streaming: bool, sole_split: str)
         saved = datasets.load_from_disk(name)
         splits = dict(saved) if isinstance(saved, dict) else {sole_split: saved}
         return {key: rows.to_iterable_dataset() for key, rows in splits.items()} if streaming else splits
-    builder = next((_BUILDERS[suffix] for suffix in path.suffixes[::-1] if suffix in _BUILDERS), None)
-    if not path.exists() and (builder or path.is_absolute() or name.startswith(".")):
+    if not path.exists() and (_kind(path) or path.is_absolute() or name.startswith(".")):
         raise FileNotFoundError(f"there is no file or folder {name!r}")
     try:
-        if not path.is_file():
-            return dict(datasets.load_dataset(name, config, streaming=streaming))
-        if builder is None:
-            raise ValueError(
-                f"cannot tell the format of {name!r}: its name must contain one of {list(_BUILDERS)}"
-            )
-        if path.stat().st_size == 0:
-            raise ValueError(f"{name!r} is empty")
-        options = _csv_options(name) if builder == "csv" else {}
-        return {
-            sole_split: datasets.load_dataset(builder, data_files=name, streaming=streaming, **options)[
-                "train"
-            ]
-        }
-    except DatasetGenerationError as error:
-        raise ValueError(f"cannot read {name!r}: {error.__cause__ or error}") from error
+        if path.is_file():
+            return {sole_split: _open_files([name], streaming)}
+        # A data set's card may say how to read its files.
+        if path.is_dir() and config is None and not _has_card(path):
+            files = datasets.load_dataset_builder(name).config.data_files
+            if all(_kind(Path(file)) for split in files.values() for file in split):
+                return {str(split): _open_files(list(paths), streaming) for split, paths in files.items()}
+        return dict(datasets.load_dataset(name, config, streaming=streaming))
+    except (DatasetGenerationError, pyarrow.ArrowException) as error:
+        cause = error.__cause__ or error
+        raise ValueError(
+            str(cause) if type(cause) is ValueError else f"cannot read {name!r}: {cause}"
+        ) from error
 
 
-def _csv_options(name: str) -> dict[str, Any]:
-    """Cells are text as written: "007" and "None" are answers, and only an empty cell is missing."""
-    columns = pandas.read_csv(name, nrows=0).columns
-    types = {column: datasets.Value("float64" if column == "weight" else "string") for column in columns}
-    return {"features": datasets.Features(types), "keep_default_na": False, "na_values": [""]}
+def _has_card(folder: Path) -> bool:
+    return (folder / "README.md").is_file() and (folder / "README.md").read_bytes().startswith(b"---")
+
+
+def _kind(path: Path) -> str | None:
+    return next((_KINDS[suffix.lower()] for suffix in path.suffixes[::-1] if suffix.lower() in _KINDS), None)
+
+
+def _open_files(paths: Sequence[str], streaming: bool) -> Any:
+    kind = _kind(Path(paths[0]))
+    if kind is None:
+        raise ValueError(
+            f"cannot tell the format of {paths[0]!r}: its name must contain one of {list(_KINDS)}"
+        )
+    if kind not in _TEXT_KINDS:
+        return datasets.load_dataset(kind, data_files=paths, streaming=streaming)["train"]
+    # The cache is keyed by these, so that a file is read again when it changes.
+    stats = [Path(path).stat() for path in paths]
+    stamp = str(
+        [
+            (Path(path).resolve(), stat.st_size, stat.st_ctime_ns)
+            for path, stat in zip(paths, stats, strict=True)
+        ]
+    )
+    source = {"features": _ENCODED, "gen_kwargs": {"paths": list(paths), "stamp": stamp}}
+    if next(_encode(paths, stamp), None) is None:
+        raise ValueError(f"{paths[0]!r} has no rows")
+    if streaming:
+        return FileStream(datasets.IterableDataset.from_generator(_encode, **source))
+    return FileRows(datasets.Dataset.from_generator(_encode, **source))
+
+
+def _encode(paths: Sequence[str], stamp: str) -> Iterator[dict[str, str]]:
+    for path in paths:
+        for line, row in read_rows(path, _kind(Path(path)) or ""):
+            yield {"row": json.dumps(row), "place": f"{path}, line {line}"}
 
 
 def pick_split(splits: dict[str, Any], name: str, flag: str) -> Any:

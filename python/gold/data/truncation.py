@@ -1,44 +1,68 @@
 """Shortens a row for both models at once, cutting completions only between groups."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from gold.align import Aligner
-from gold.data.batch import Sample
+from gold.data.batch import Sample, Turns
 from gold.data.encoder import Encoder
 
 
 def keep_start(
-    samples: Sequence[Sample], encoders: Sequence[Encoder], aligner: Aligner, max_length: int, reserve: int
-) -> list[Sample]:
+    turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, max_length: int, reserve: int
+) -> Turns:
     """Drops the end. A prompt that leaves no room at all gives up its start for `reserve` tokens."""
-    contexts = [
-        context
-        if len(context) < max_length
-        else encoder.keep_end(context, max_length - min(len(completion), reserve))
-        for (context, completion), encoder in zip(samples, encoders, strict=True)
+    opening = [
+        Sample(encoder.keep_end(context, max_length - min(len(completion), reserve)), completion)
+        if len(context) >= max_length
+        else Sample(context, completion)
+        for (context, completion), encoder in zip(turns[0], encoders, strict=True)
     ]
-    room = [max_length - len(context) for context in contexts]
-    ends = [(0, 0), *(group[1::2] for group in _groups(samples, aligner)), _lengths(samples)]
-    cut = max(end for end in ends if end[0] <= room[0] and end[1] <= room[1])
-    return [Sample(contexts[side], samples[side].completion[: cut[side]]) for side in (0, 1)]
+    kept: list[Sequence[Sample]] = []
+    room = [max_length, max_length]
+    for turn in [opening, *turns[1:]]:
+        room = [left - len(sample.context) for left, sample in zip(room, turn, strict=True)]
+        if not _fits(_lengths(turn), room):
+            ends = [group[1::2] for group in _groups(turn, aligner) if _fits(group[1::2], room)]
+            if ends or not kept:
+                cut = max(ends, default=(0, 0))
+                kept.append(
+                    [Sample(context, ids[:end]) for (context, ids), end in zip(turn, cut, strict=True)]
+                )
+            break
+        kept.append(turn)
+        room = [left - length for left, length in zip(room, _lengths(turn), strict=True)]
+    return kept
 
 
-def keep_end(
-    samples: Sequence[Sample], encoders: Sequence[Encoder], aligner: Aligner, max_length: int
-) -> list[Sample]:
-    """Drops the start. If the completion alone is too long, its start becomes context."""
-    lengths = _lengths(samples)
-    starts = [(0, 0), *(group[0::2] for group in _groups(samples, aligner)), lengths]
-    cut = min(start for start in starts if max(lengths[0] - start[0], lengths[1] - start[1]) < max_length)
-    return [
-        Sample(encoder.keep_end(context + ids[:start], max_length - len(ids) + start), ids[start:])
-        for (context, ids), encoder, start in zip(samples, encoders, cut, strict=True)
-    ]
+def keep_end(turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, max_length: int) -> Turns:
+    """Drops the start. Of a completion that does not fit whole, the start becomes context."""
+    # One position is held back, since the first supervised token needs something to follow.
+    first, room = len(turns) - 1, [max_length - 1] * 2
+    while first:
+        left = [left - sum(map(len, sample)) for left, sample in zip(room, turns[first], strict=True)]
+        if min(left) <= 0:
+            break
+        first, room = first - 1, left
+    lengths = _lengths(turns[first])
+    starts = [(0, 0), *(group[0::2] for group in _groups(turns[first], aligner)), lengths]
+    cut = min(start for start in starts if _fits((lengths[0] - start[0], lengths[1] - start[1]), room))
+    opening = []
+    for side, ((context, ids), start) in enumerate(zip(turns[first], cut, strict=True)):
+        before = [*chain.from_iterable(chain(*turn[side]) for turn in turns[:first]), *context, *ids[:start]]
+        opening.append(
+            Sample(encoders[side].keep_end(before, room[side] + 1 - len(ids) + start), ids[start:])
+        )
+    return [opening, *turns[first + 1 :]]
 
 
-def _lengths(samples: Sequence[Sample]) -> tuple[int, int]:
-    return len(samples[0].completion), len(samples[1].completion)
+def _fits(lengths: Sequence[int], room: Sequence[int]) -> bool:
+    return lengths[0] <= room[0] and lengths[1] <= room[1]
 
 
-def _groups(samples: Sequence[Sample], aligner: Aligner) -> list[tuple[int, int, int, int]]:
-    return aligner.align([samples[0].completion], [samples[1].completion]).groups(0)
+def _lengths(turn: Sequence[Sample]) -> tuple[int, int]:
+    return len(turn[0].completion), len(turn[1].completion)
+
+
+def _groups(turn: Sequence[Sample], aligner: Aligner) -> list[tuple[int, int, int, int]]:
+    return aligner.align([turn[0].completion], [turn[1].completion]).groups(0)

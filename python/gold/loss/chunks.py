@@ -60,8 +60,7 @@ def split(
     """
     groups = targets.groups
     group_weights, token_weights = targets.weights(group_weight, token_weight)
-    continues = np.zeros(len(groups), dtype=bool)
-    continues[1:] = (groups[1:, 0::2] == groups[:-1, 1::2]).all(axis=1) & (np.diff(targets.group_rows) == 0)
+    continues = targets.continues
     totals = np.array([len(targets.student.ids), len(targets.teacher.ids)])
     starts, first = np.zeros(2, np.int64), 0
     while True:

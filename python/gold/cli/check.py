@@ -1,0 +1,137 @@
+"""`gold check`: what `gold train` would do with the same flags, without loading any weights."""
+
+import statistics
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from gold.cli.train import read_job
+from gold.config import GOLDConfig
+from gold.data.batch import PREFIXES, Sample, unpack_turns
+from gold.data.survey import STREAM_PREVIEW, Survey
+from gold.loss.targets import find_targets
+from gold.memory import estimate
+from gold.pair import Pair
+from gold.preparation import prepare
+from gold.vocabulary import Vocabulary
+
+_MEASURED_ROWS = 1000
+_SHOWN_CHARACTERS = 400
+
+
+def main(argv: Sequence[str]) -> None:
+    job = read_job(argv, "gold check", "Show what gold train would do with these flags, and what is wrong.")
+    args, rows = job.args, job.train_dataset
+    pair, data = prepare(
+        args, job.student, None, rows, job.eval_dataset, peft_config=job.peft_config, weights=False
+    )
+    sample = _sample(rows, data.surveys[0])
+    lengths, counts = _measure(pair, args, sample)
+    if counts["completion tokens"] and not counts["groups"]:
+        raise ValueError("the two models read no text in common, so there is nothing to learn from")
+    if counts["truncated"] > len(sample) / 2:
+        warnings.warn(
+            f"most rows are cut at max_length={pair.collator.max_length}, and so never stop", stacklevel=1
+        )
+    sections = {
+        "Objective": [pair.loss.objective],
+        **_example(pair, sample),
+        "Vocabularies": _vocabularies(pair),
+        "Rows": [*_rows(data.surveys, isinstance(rows, IterableDataset)), *_lengths(pair, lengths, counts)],
+        "Memory for each process, roughly": _memory(pair, args, lengths),
+    }
+    for title, lines in sections.items():
+        print(f"{title}\n" + "".join(f"  {line}\n" for line in lines))
+
+
+def _sample(dataset: Any, found: Survey) -> list[Any]:
+    """Usable rows from all over the data."""
+    rows = list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
+    return [rows[index] for index in found.usable[:: -(-len(found.usable) // _MEASURED_ROWS)]]
+
+
+def _measure(pair: Pair, args: GOLDConfig, rows: list[Any]) -> tuple[list[list[int]], Counter[str]]:
+    """Each side's lengths, and counts of rows and tokens."""
+    lengths: list[list[int]] = [[], []]
+    counts: Counter[str] = Counter()
+    for start in range(0, len(rows), 32):
+        batch = pair.collator(rows[start : start + 32])
+        for side, prefix in zip(lengths, PREFIXES.values(), strict=True):
+            side += batch[f"{prefix}attention_mask"].sum(dim=1).tolist()
+        targets = find_targets(batch, pair.aligner, pair.loss.objective, args)
+        counts["groups"] += len(targets.groups)
+        counts["supervised tokens"] += int(np.diff(targets.groups[:, :2]).sum())
+        counts["completion tokens"] += len(targets.student.ids)
+        counts["truncated"] += int(batch["truncated"].sum())
+    return lengths, counts
+
+
+def _example(pair: Pair, rows: list[Any]) -> dict[str, list[str]]:
+    batch, sections = pair.collator(rows[:1]), {}
+    for vocabulary in (pair.aligner.student, pair.aligner.teacher):
+        (turns,) = unpack_turns(batch, PREFIXES[vocabulary.role])
+        text = "".join(_marked(vocabulary, turn) for turn in turns)
+        stop_id = vocabulary.main_stop_id(bool(batch["conversational"][0]))
+        stop = (
+            "none"
+            if stop_id is None
+            else f"{vocabulary.tokenizer.convert_ids_to_tokens(stop_id)} (id {stop_id})"
+        )
+        title = f"The {vocabulary.role} reads this, and ⟦this⟧ is supervised"
+        sections[title] = [*text.split("\n"), "", f"stop token: {stop}"]
+    return sections
+
+
+def _marked(vocabulary: Vocabulary, turn: Sample) -> str:
+    def shown(ids: list[int]) -> str:
+        spell = vocabulary.tokenizer.convert_ids_to_tokens
+        data = b"".join(vocabulary.core.token_bytes(id) or spell(id).encode() for id in ids)
+        text = "".join(
+            c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in data.decode(errors="replace")
+        )
+        half = _SHOWN_CHARACTERS // 2
+        return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+
+    return shown(turn.context) + (f"⟦{shown(turn.completion)}⟧" if turn.completion else "")
+
+
+def _vocabularies(pair: Pair) -> list[str]:
+    matches, sizes = (
+        len(pair.aligner.matches),
+        (len(pair.aligner.student.core), len(pair.aligner.teacher.core)),
+    )
+    return [
+        f"{matches:,} ids match: {matches / sizes[0]:.0%} of the student's {sizes[0]:,}, "
+        f"and {matches / sizes[1]:.0%} of the teacher's {sizes[1]:,}"
+    ]
+
+
+def _rows(surveys: list[Survey], is_stream: bool) -> Iterator[str]:
+    for found in surveys:
+        yield (
+            f"{found.name}{', at its start' if is_stream else ''}: {len(found.usable):,} usable "
+            f"({found.completions:,} with a completion), {found.unusable:,} unusable"
+        )
+        yield from (f"  {fault}" for fault in found.faults)
+
+
+def _lengths(pair: Pair, lengths: list[list[int]], counts: Counter[str]) -> Iterator[str]:
+    rows = len(lengths[0])
+    yield f"in {rows:,} training rows:"
+    for role, side in zip(PREFIXES, lengths, strict=True):
+        yield f"  {role} tokens: median {statistics.median(side):,.0f}, longest {max(side):,}"
+    yield f"  truncated: {counts['truncated']:,} at max_length={pair.collator.max_length}"
+    if tokens := counts["completion tokens"]:
+        yield f"  supervised: {counts['supervised tokens'] / tokens:.1%} of the student's completion tokens"
+
+
+def _memory(pair: Pair, args: GOLDConfig, lengths: list[list[int]]) -> list[str]:
+    longest = max(lengths[0]) + (args.max_completion_length if args.can_sample else 0)
+    parts = estimate(pair.student, pair.teacher, args, min(longest, pair.collator.max_length or longest))
+    parts["total, before any sharding"] = sum(parts.values())
+    return [f"{name}: {size / 1e9:.2f} GB" for name, size in parts.items()]

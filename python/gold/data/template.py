@@ -1,0 +1,153 @@
+"""Writes a conversation in one model's chat template, and finds the assistant's turns in the text."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from gold.chat import Message, probe_turn, render
+
+# Unicode noncharacters, around the index of the turn that comes next.
+_MARK = "\ufdd1{}\ufdd1"
+_MARKS = re.compile(_MARK.format(r"(\d+)"))
+_QUESTION = {"role": "user", "content": "Question"}
+_PROBE = "ProbeText"
+
+
+class Span(NamedTuple):
+    """Where an assistant's turn starts, where its text ends, and where its stop token ends."""
+
+    start: int
+    end: int
+    stop_end: int
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._turn = probe_turn(tokenizer)
+
+    def write(self, messages: Sequence[Message], options: dict[str, Any], is_prompt: bool = True) -> str:
+        """Roles that the template lacks are written into the turns that it has."""
+        messages = list(messages) if self._reads_system else _without_system(messages)
+        options = {**options, "add_generation_prompt": is_prompt}
+        has_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+        if self._reads_tool_calls or not has_tools:
+            try:
+                return render(self._tokenizer, messages, **options)
+            except ValueError:
+                if not has_tools:
+                    raise
+        return render(self._tokenizer, _without_tools(messages), **options)
+
+    def find_turns(
+        self,
+        messages: Sequence[Message],
+        options: dict[str, Any],
+        stops: Sequence[str],
+        is_prompt: bool = True,
+    ) -> tuple[str, dict[int, Span]]:
+        """The text, and the spans of the assistant's messages by index. `stops` spell the stop tokens.
+
+        The message before each turn is marked, so the template treats the turn itself as it always does.
+        """
+        turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+        marked = list(messages)
+        for index in [*turns, len(messages)] if is_prompt else turns:
+            marked[index - 1] = _marked(messages[index - 1], index)
+        pieces = _MARKS.split(self.write(marked, options, is_prompt))
+        text, marks, length = "".join(pieces[::2]), {}, 0
+        for piece, digits in zip(pieces[::2], pieces[1::2], strict=False):
+            marks[int(digits)] = length = length + len(piece)
+
+        stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
+        headers: dict[str, str | None] = {}
+        spans = {}
+        for index, following in pairwise([*turns, len(messages)]):
+            if (role := messages[index - 1]["role"]) not in headers:
+                headers[role] = self._header(messages[:index], options)
+            # After two assistant turns in a row, the mark is inside the first.
+            limit = marks.get(following, len(text)) if following > index + 1 else len(text)
+            header = headers[role]
+            if header is None or index not in marks or (start := text.find(header, marks[index], limit)) < 0:
+                continue
+            start += len(header)
+            if self._turn.preamble and text.startswith(self._turn.preamble, start):
+                start += len(self._turn.preamble)
+            if found := stop.search(text, start, limit):
+                spans[index] = Span(start, *found.span())
+            elif text.startswith(written := self._turn.lead + messages[index]["content"], start):
+                spans[index] = Span(start, start + len(written), start + len(written))
+        return text, spans
+
+    def _header(self, before: Sequence[Message], options: dict[str, Any]) -> str | None:
+        """What stands between the content of the last of `before` and an answer that is not the last."""
+        answer, mark = {"role": "assistant", "content": _PROBE}, _MARK.format(0)
+        try:
+            text = self.write(
+                [*before[:-1], {**before[-1], "content": f"a{mark}"}, answer, _QUESTION], options
+            )
+        except ValueError:
+            return None
+        header, found, _ = text.partition(mark)[2].partition(_PROBE)
+        return header.removesuffix(self._turn.lead).removesuffix(self._turn.preamble) if found else None
+
+    @cached_property
+    def _reads_system(self) -> bool:
+        return self._shows([{"role": "system", "content": _PROBE}, _QUESTION])
+
+    @cached_property
+    def _reads_tool_calls(self) -> bool:
+        call = {"id": "123456789", "type": "function", "function": {"name": _PROBE, "arguments": {"a": 1}}}
+        return self._shows([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+
+    def _shows(self, messages: list[Message]) -> bool:
+        try:
+            return _PROBE in render(self._tokenizer, messages)
+        except ValueError:
+            return False
+
+
+def _marked(message: Message, index: int) -> Message:
+    """Before trailing whitespace, which some templates trim."""
+    content = message["content"]
+    if not content and "tool_calls" in message:
+        return message
+    end = len(content.rstrip())
+    return {**message, "content": content[:end] + _MARK.format(index) + content[end:]}
+
+
+def _as_user(messages: Sequence[Message], role: str) -> list[Message]:
+    """Makes user turns of `role`'s, joined to any user turn beside them."""
+    turns: list[list[Message]] = []
+    for message in messages:
+        roles = {message["role"], turns[-1][-1]["role"]} if turns else set()
+        if role in roles and roles <= {role, "user"}:
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [
+        {"role": "user", "content": "\n\n".join(message["content"] for message in turn)}
+        if len(turn) > 1 or turn[0]["role"] == role
+        else turn[0]
+        for turn in turns
+    ]
+
+
+def _without_system(messages: Sequence[Message]) -> list[Message]:
+    return _as_user(messages, "system")
+
+
+def _without_tools(messages: Sequence[Message]) -> list[Message]:
+    """A call becomes a line of JSON in its turn, and a result becomes the user's turn."""
+
+    def written(message: Message) -> Message:
+        functions = (call["function"] for call in message.get("tool_calls", ()))
+        calls = ({name: function[name] for name in ("name", "arguments")} for function in functions)
+        lines = [message["content"], *(json.dumps(call, ensure_ascii=False, default=str) for call in calls)]
+        others = {key: value for key, value in message.items() if key != "tool_calls"}
+        return {**others, "content": "\n".join(filter(None, lines))}
+
+    return _as_user(list(map(written, messages)), "tool")
