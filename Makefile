@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+VLLM_VENV ?= .venv-vllm
+VLLM_PYTHON := $(abspath $(VLLM_VENV))/bin/python
+VLLM_REQUIREMENTS := pyproject.toml tests/vllm/requirements.txt
+SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs')
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint bench build constraints
+.PHONY: demo test test-vllm lint bench build constraints
 
 demo: build
 	$(BIN)/gold train --config examples/demo/config.yaml
@@ -14,6 +18,11 @@ demo: build
 test: lint
 	cargo test --locked --quiet
 	$(BIN)/pytest --quiet
+
+# Without cached bytecode, each start of vLLM takes minutes.
+test-vllm: $(VLLM_VENV)/linked
+	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \
+		$(VLLM_PYTHON) -m pytest --quiet tests/vllm
 
 lint: build
 	cargo fmt --check
@@ -39,7 +48,21 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(INSTALL) --requirement pyproject.toml --group dev
 	touch $@
 
+# The extension is abi3, so this environment shares the editable install instead of building over it.
+$(VLLM_VENV)/linked: $(VLLM_VENV)/installed $(VENV)/built
+	source="$$($(BIN)/python $(SITE_PACKAGES))" && target="$$($(VLLM_PYTHON) $(SITE_PACKAGES))" && \
+		rm -rf "$$target"/gold_distill* && cp -R "$$source"/gold_distill* "$$target"
+	touch $@
+
+$(VLLM_VENV)/installed: $(VLLM_REQUIREMENTS) constraints-vllm.txt | $(VENV)/installed
+	test -x $(VLLM_PYTHON) || $(BIN)/python -m venv --without-pip $(VLLM_VENV)
+	$(BIN)/uv pip install --quiet --python $(VLLM_PYTHON) --constraint constraints-vllm.txt \
+		$(addprefix --requirement ,$(VLLM_REQUIREMENTS))
+	touch $@
+
 # Moves every pin to the newest version that pyproject.toml allows.
 constraints: $(VENV)/installed
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --upgrade --no-header --no-annotate \
 		pyproject.toml --group dev --output-file constraints.txt
+	$(BIN)/uv pip compile --quiet --python-version 3.11 --upgrade --no-header \
+		--no-annotate $(VLLM_REQUIREMENTS) --output-file constraints-vllm.txt

@@ -1,0 +1,61 @@
+"""Work on several processes or threads that ends in a result or one error, and never in a hang."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from typing import Any, TypeVar
+
+from accelerate.utils import gather_object
+
+T = TypeVar("T")
+
+_PLAIN_ERRORS = (TimeoutError, ConnectionError, OSError, ImportError, ValueError)
+_MOST_THREADS = 256
+
+
+def on_all_processes(action: Callable[[], T]) -> T:
+    """Runs `action` on each process. If it fails on any, it raises on all."""
+    try:
+        result = action()
+    except Exception as error:
+        # Errors of other libraries may not survive pickling.
+        kind = next((kind for kind in _PLAIN_ERRORS if isinstance(error, kind)), RuntimeError)
+        gather_object([kind(str(error))])
+        raise
+    for failure in gather_object([None]):
+        if failure is not None:
+            raise failure
+    return result
+
+
+def on_main_process(action: Callable[[], T], accelerator: Any) -> T:
+    """Runs `action` on the main process, and gives every process its result or its error."""
+    result = on_all_processes(action if accelerator.is_main_process else lambda: None)
+    return gather_object([result])[0]
+
+
+def in_threads(jobs: Sequence[Callable[[], T]], seconds: float, late: str) -> list[T]:
+    """The results of `jobs`. Raises the first error at once, or TimeoutError(`late`) after `seconds`."""
+    futures: list[Future[T]] = [Future() for _ in jobs]
+    waiting = iter(list(zip(jobs, futures, strict=True)))
+
+    def work() -> None:
+        for job, future in waiting:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+
+    # Python would wait at exit for an executor's threads, even for one that is stuck.
+    for _ in jobs[:_MOST_THREADS]:
+        threading.Thread(target=work, daemon=True).start()
+    try:
+        done, unfinished = wait(futures, seconds, return_when=FIRST_EXCEPTION)
+    finally:
+        for future in futures:
+            future.cancel()
+    results = [future.result() for future in futures if future in done]
+    if unfinished:
+        raise TimeoutError(late)
+    return results
