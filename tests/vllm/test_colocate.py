@@ -1,5 +1,7 @@
 import copy
+import gc
 import re
+import weakref
 
 import pytest
 import torch
@@ -10,8 +12,10 @@ from engines import (
     assert_follows_training,
     engine_greedy,
     gaps,
+    gaps_under_sharding,
     run_on_two_processes,
     sample,
+    save_student,
     student_greedy,
     student_model,
 )
@@ -97,11 +101,26 @@ def test_a_model_that_transformers_renames_is_followed(colocated):
     assert_follows_training(colocated(type(model)(model.config)))
 
 
+def test_a_dropped_trainer_frees_its_engine_but_not_the_process_group(colocated):
+    engine = colocated()._engine
+    (model,) = engine._llm.apply_model(weakref.ref)
+    del engine
+    for _ in range(2):
+        gc.collect()
+    assert model() is None
+    assert torch.distributed.is_initialized()
+
+
 def test_an_unknown_engine_argument_is_named(colocated):
     with pytest.raises(ValueError, match=r"vllm_engine_kwargs.*'turbo'"):
         colocated(vllm_engine_kwargs={"turbo": True})
 
 
-@pytest.mark.parametrize("tensor_parallel_size", [1, 2])
-def test_two_processes_with_whole_and_sharded_students(tensor_parallel_size, tmp_path):
-    assert run_on_two_processes(tmp_path, vllm_tensor_parallel_size=tensor_parallel_size, **COLOCATED) == 0
+def test_two_processes_share_one_engine(tmp_path):
+    assert run_on_two_processes(tmp_path, vllm_tensor_parallel_size=2, **COLOCATED) == 0
+
+
+def test_each_process_has_an_engine_under_fsdp_and_zero(teacher, tmp_path):
+    student = save_student(tmp_path / "student", tie_word_embeddings=True)
+    for run, (first, updated) in gaps_under_sharding(tmp_path, student, teacher, **COLOCATED).items():
+        assert max(first, updated) < 1e-3, run

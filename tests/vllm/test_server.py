@@ -102,6 +102,21 @@ def test_two_processes_with_whole_and_sharded_students(server, tmp_path):
     assert run_on_two_processes(tmp_path, vllm_mode="server", vllm_server_base_url=url) == 0
 
 
+@pytest.mark.parametrize(
+    ("backend", "server_device", "device", "expected"),
+    [
+        ({"backend": "nccl"}, "cuda", "cuda:1", True),
+        ({"backend": "nccl"}, "cuda", "cpu", False),
+        ({"backend": "nccl"}, "cpu", "cuda", False),
+        ({"backend": "ipc"}, "cuda", "cuda", False),
+        (None, "cuda", "cuda", False),
+    ],
+)
+def test_nccl_is_chosen_only_where_it_works(backend, server_device, device, expected):
+    config = {"weight_transfer_config": backend, "device_config": {"device": server_device}}
+    assert transfer.can_use_nccl(config, torch.device(device)) is expected
+
+
 def test_a_server_restarted_as_for_trl_takes_weights_either_way(server, served, monkeypatch):
     trainer = served(vllm_sync_frequency=9)
     before = engine_greedy(trainer)
@@ -112,6 +127,8 @@ def test_a_server_restarted_as_for_trl_takes_weights_either_way(server, served, 
     monkeypatch.setattr(store_communicator.TARGET, store_communicator.StoreCommunicator)
     monkeypatch.setattr(transfer, "can_use_nccl", lambda *_: True)
     monkeypatch.setattr(weights, "_BUCKET_BYTES", 2**14)
+    with pytest.raises(ConnectionError, match=r"vllm_group_port=.*must be free"):
+        served(vllm_group_port=server.port)
     native = served(student_model(tie_word_embeddings=True, seed=4), vllm_group_port=free_port())
     assert isinstance(native._engine._transfer, transfer.NCCLTransfer)
     assert_follows_training(native)

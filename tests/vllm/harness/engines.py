@@ -13,8 +13,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
+from distributed import worker
+from distributed.test_processes import environment_of
 from gold.rollout.generation import seeded
-from support import encode, tiny_model, tokenizer
+from support import demo_rows, encode, tiny_model, tokenizer
 
 CONTEXT = 128
 CPU_ARGUMENTS = {
@@ -104,6 +106,41 @@ def run_on_two_processes(folder, **settings):
         finally:
             # torchrun ends its workers when it is asked to stop, but not when it is killed.
             process.terminate()
+
+
+def gaps_under_sharding(folder, student, teacher, **settings):
+    """Trains under accelerate's own FSDP2 and ZeRO-3, and returns each run's `sampler_gap` at each step."""
+    settings |= {**TRAINING, "max_steps": 2, "per_device_train_batch_size": 1, "logging_steps": 1}
+    settings |= {"bf16": False, "save_strategy": "no", "disable_tqdm": True}
+    adapter = {"target_modules": ["q_proj", "down_proj"], "lora_alpha": 64}
+    data = {"student": student, "teacher": teacher, "rows": demo_rows()[:4], "held_out": demo_rows()[:2]}
+    jobs = {
+        f"{setup} {kind}": {
+            **data,
+            "lora": lora,
+            "environment": environment_of(setup),
+            "settings": {**settings, "output_dir": str(folder / f"{setup} {kind}")},
+        }
+        for setup in ("fsdp2", "zero3")
+        for kind, lora in (("full", None), ("lora", adapter))
+    }
+    (folder / "jobs.json").write_text(json.dumps(list(jobs.values())))
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "DS_ACCELERATOR": "cpu"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, worker.__file__, folder / "jobs.json"],
+            env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(timeout=480) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    results = {name: json.loads((folder / f"{name}.0.json").read_text()) for name in jobs}
+    assert not [result["error"] for result in results.values() if "error" in result]
+    return {name: [entry["sampler_gap"] for entry in result["logs"]] for name, result in results.items()}
 
 
 class Server:

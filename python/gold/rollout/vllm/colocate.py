@@ -1,5 +1,6 @@
 """A vLLM engine inside the training processes."""
 
+import gc
 import os
 import random
 import tempfile
@@ -12,6 +13,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import nn
 from transformers import GenerationConfig
+from transformers.integrations import deepspeed as hf_deepspeed
 
 from gold.rollout.engine import Samples
 from gold.rollout.vllm.options import ENGINE_ARGUMENTS
@@ -44,9 +46,10 @@ class ColocatedEngine:
         self._folder = tempfile.TemporaryDirectory(prefix="gold-vllm-")
         self._checkpoint.config.save_pretrained(self._folder.name)
         tokenizer.save_pretrained(self._folder.name)
-        with _keeping_global_state(accelerator.device):
+        with _keeping_global_state(accelerator.device), _without_zero_partitioning():
             self._vllm = on_all_processes(_import_vllm)
             self._llm = on_all_processes(lambda: self._start(_engine_dtype(student, accelerator)))
+        _leave_to_garbage_collection(self._llm)
         self._model_config = self._llm.llm_engine.model_config
         if args.vllm_enable_sleep_mode:
             self._sleep()
@@ -166,6 +169,14 @@ def _import_vllm() -> Any:
     return vllm
 
 
+def _leave_to_garbage_collection(llm: Any) -> None:
+    """vLLM's own clean-up would destroy the process group, under the script or under a later trainer."""
+    if finalizer := getattr(llm.llm_engine.engine_core, "_finalizer", None):
+        finalizer.detach()
+    # That clean-up is also what undoes the engine's gc.freeze().
+    gc.unfreeze()
+
+
 def _engine_dtype(student: Any, accelerator: Any) -> torch.dtype:
     """The one that the student computes in."""
     mixed = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -175,6 +186,17 @@ def _engine_dtype(student: Any, accelerator: Any) -> torch.dtype:
 def _release_cached_memory() -> None:
     if torch.accelerator.is_available():
         torch.accelerator.empty_cache()
+
+
+@contextmanager
+def _without_zero_partitioning() -> Iterator[None]:
+    """vLLM builds many of its models with transformers, which would split them as it does the student."""
+    zero = hf_deepspeed._hf_deepspeed_config_weak_ref
+    hf_deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        hf_deepspeed._hf_deepspeed_config_weak_ref = zero
 
 
 @contextmanager

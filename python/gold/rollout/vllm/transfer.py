@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import uuid
 from functools import partial
 from importlib.util import find_spec
@@ -73,6 +74,8 @@ class NCCLTransfer:
             return stateless_init_process_group(address, port, 0, size, device)
 
         try:
+            # Once asked, the server would wait for minutes at a port that this process cannot open.
+            socket.create_server((address, port)).close()
             self._communicator = client.post_once(
                 "/init_weight_transfer_engine", {"init_info": {**group, "packed": False}}, join
             )
