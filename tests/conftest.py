@@ -38,8 +38,10 @@ def make_trainer(student, teacher, tmp_path):
             "disable_tqdm": True,
             "use_cpu": True,
         }
-        for name in set(arguments) & set(GOLDConfig.__dataclass_fields__) - {"callbacks"}:
-            settings[name] = arguments.pop(name)
+        for name in set(arguments) & set(GOLDConfig.__dataclass_fields__):
+            # The configuration has a field of this name too, which is refused.
+            if not (name == "callbacks" and isinstance(arguments[name], list)):
+                settings[name] = arguments.pop(name)
         defaults = {"model": student, "teacher_model": teacher, "train_dataset": demo_rows()[:8]}
         return trainer_class(args=GOLDConfig(**settings), **{**defaults, **arguments})
 

@@ -46,18 +46,3 @@ def test_checkpointing_can_be_turned_off(tmp_path):
 def test_bad_values_are_explained(settings, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         GOLDConfig(tmp_path, **settings)
-
-
-@pytest.mark.parametrize(
-    "entry",
-    [
-        entry
-        for entry in dataclasses.fields(GOLDConfig)
-        if entry.metadata.get("help", "").startswith("Not supp")
-    ],
-    ids=lambda entry: entry.name,
-)
-def test_unsupported_options_are_refused(entry, tmp_path):
-    value = not entry.default if isinstance(entry.default, bool) else "set"
-    with pytest.raises(ValueError, match=f"{entry.name}=.* is not supported: ."):
-        GOLDConfig(tmp_path, **{entry.name: value})

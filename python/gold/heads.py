@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gold.loss.distillation import Result
+from gold.loss.result import Result
 from gold.packing import Packer, keeps_sequences_apart
 from gold.sharding.head import score_inside, without_hooks
-from gold.sharding.weights import gathered, is_partitioned
+from gold.sharding.weights import gathered, is_deepspeed_engine, is_partitioned, is_sharded
 
 
 class LogitTransform(nn.Module):
@@ -44,6 +44,7 @@ class Body:
     def __init__(self, model: Any, role: str, pad_to_multiple_of: int | None = None) -> None:
         self._output_layer = layer = model.get_output_embeddings()
         self._captured: list[Tensor] = []
+        self._is_sharded, self._device = is_sharded(model), model.device
         self.head: Any = None
         self._packer: Packer | None = None
         # Under ZeRO-3 each part of a layer gathers its own weights, so all processes would need equal chunks.
@@ -73,16 +74,16 @@ class Body:
         inputs, restore = self._arrange(input_ids, attention_mask)
         return restore(self._run(model, **inputs))
 
-    def score_sharded(
+    def score(
         self,
         model: nn.Module,
         input_ids: Tensor,
         attention_mask: Tensor,
         score: Callable[[Tensor, nn.Module | None], Result],
     ) -> Result:
-        """`score(states, head)`, for a model under FSDP or DeepSpeed."""
-        if self.head is None:
-            return score(self.states(model, input_ids, attention_mask), None)
+        """`score(states, head)`, at a time when the head's weights are whole."""
+        if self.head is None or not (self._is_sharded or is_deepspeed_engine(model)):
+            return score(self.states(model, input_ids, attention_mask), self.head)
         inputs, restore = self._arrange(input_ids, attention_mask)
         return score_inside(
             self._output_layer,
@@ -104,6 +105,7 @@ class Body:
 
     def _arrange(self, ids: Tensor, mask: Tensor) -> tuple[dict[str, Tensor], Callable[[Tensor], Tensor]]:
         """The model's inputs, and how to put its states back into the batch's shape."""
+        ids, mask = ids.to(self._device), mask.to(self._device)
         if packed := self._packer and self._packer.pack(ids, mask):
             return {"input_ids": packed.input_ids, "position_ids": packed.position_ids}, packed.unpack
         # Prompt tuning puts virtual tokens first.

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gold.align import Aligner
 from gold.data.batch import Batch
-from gold.loss.distillation import DistillationLoss, Result
+from gold.loss.distillation import DistillationLoss
 from gold.loss.options import LossOptions
+from gold.loss.result import Result
 from gold.loss.targets import Tokens
 from gold.vocabulary import Vocabulary
 

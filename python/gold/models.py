@@ -1,7 +1,6 @@
 """Loads the two models and their tokenizers from objects or names."""
 
 import copy
-import json
 import os
 import warnings
 from contextlib import suppress
@@ -14,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, set
 from gold.config import GOLDConfig
 from gold.sharding.teacher import loading, only_first_process_loads
 from gold.sharding.weights import is_sharded
-from gold.vocabulary import Vocabulary, load_tokenizer
+from gold.vocabulary import Vocabulary, adapter_base, load_tokenizer, tokenizer_source
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 
@@ -25,17 +24,6 @@ def _is_name(model: Any) -> bool:
 
 def _name_of(model: Any) -> str:
     return os.fspath(model) if _is_name(model) else model.config.name_or_path
-
-
-def _adapter_base(name: Any) -> str | None:
-    """The base model's name, if `name` is a folder with an adapter."""
-    config = Path(name) / "adapter_config.json"
-    return json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
-
-
-def tokenizer_source(name: str) -> str:
-    """An adapter that was saved without a tokenizer uses its base model's."""
-    return name if (Path(name) / "tokenizer_config.json").is_file() else _adapter_base(name) or name
 
 
 def _student_options(args: GOLDConfig) -> dict[str, Any]:
@@ -121,6 +109,11 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
     return student_tokenizer
 
 
+def frozen_dtype(device: torch.device) -> torch.dtype | str:
+    # Most CPUs have no fast half-precision products.
+    return torch.float32 if device.type == "cpu" else "auto"
+
+
 def load_models(
     student: Any, teacher: Any, peft_config: Any, args: GOLDConfig, weights: bool
 ) -> tuple[Any, Any]:
@@ -128,11 +121,7 @@ def load_models(
     # Adapters and new heads are initialised before Trainer seeds anything.
     set_seed(args.seed)
     student_options = {"dtype": torch.float32, **_student_options(args)}
-    # Most CPUs have no fast half-precision products.
-    teacher_options = {
-        "dtype": torch.float32 if args.device.type == "cpu" else "auto",
-        **_teacher_options(args),
-    }
+    teacher_options = {"dtype": frozen_dtype(args.device), **_teacher_options(args)}
     if teacher is None and _is_name(student):
         teacher, teacher_options = student, student_options
     if not _is_name(teacher) and only_first_process_loads():
@@ -158,7 +147,7 @@ def load_model(model: Any, role: str, options: dict[str, Any], weights: bool = T
         options = {"dtype" if name == "torch_dtype" else name: value for name, value in options.items()}
         if not weights:
             model = _empty_model(model, options, is_trainable=role == "student")
-        elif (base_name := _adapter_base(model)) is not None:
+        elif (base_name := adapter_base(model)) is not None:
             peft = import_peft(f"the adapter in {model!r}")
             base = AutoModelForCausalLM.from_pretrained(base_name, **options)
             model = peft.PeftModel.from_pretrained(base, model, is_trainable=role == "student")
@@ -175,7 +164,7 @@ def load_model(model: Any, role: str, options: dict[str, Any], weights: bool = T
 
 
 def _empty_model(name: str, options: dict[str, Any], is_trainable: bool) -> Any:
-    base, hub = _adapter_base(name) or name, _hub_options(options)
+    base, hub = adapter_base(name) or name, _hub_options(options)
     if Path(base).is_dir() and not any(
         path.suffix in (".safetensors", ".bin") for path in Path(base).rglob("*")
     ):

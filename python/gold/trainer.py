@@ -103,7 +103,6 @@ class GOLDTrainer(DurableTrainer):
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
         check_setup(self.accelerator, args)
-        self._is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         if args.n_gpu > 1:
             warnings.warn(
                 "using one GPU: start with `accelerate launch` or `torchrun` to use all", stacklevel=2
@@ -125,7 +124,7 @@ class GOLDTrainer(DurableTrainer):
         if self._engine is not None:
             self._engine.forget_weights()
         is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
-        if self.args.world_size > 1 and not (is_wrapped or self._is_sharded):
+        if self.args.world_size > 1 and not (is_wrapped or self.is_fsdp_enabled or self.is_deepspeed_enabled):
             # Evaluating first marks the model as prepared, and accelerate would then leave out DDP.
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             self.model._is_accelerate_prepared = False
@@ -196,7 +195,7 @@ class GOLDTrainer(DurableTrainer):
     ) -> Any:
         """The batch's share of the step's loss. `num_items_in_batch` holds the step's two counts."""
         with self.accelerator.autocast():
-            result = self._pair.score(model, inputs, num_items_in_batch, self._is_sharded)
+            result = self._pair.loss._score_models(model, self.teacher_model, inputs, num_items_in_batch)
         loss = result.loss
         if num_items_in_batch is not None:
             sums = metrics.row_sums(result, inputs, self._pair.aligner)
@@ -280,7 +279,7 @@ class GOLDTrainer(DurableTrainer):
         prompts_key = zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())
         (batch,) = self._complete([self._prepare_inputs(inputs)], "data", prompts_key)
         with self.accelerator.autocast():
-            result = self._pair.score(model, batch, None, self._is_sharded)
+            result = self._pair.loss._score_models(model, self.teacher_model, batch, None)
         self._evaluation_meter.add(
             self.accelerator.gather_for_metrics(metrics.row_sums(result, batch, self._pair.aligner))
         )

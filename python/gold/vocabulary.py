@@ -1,11 +1,24 @@
 """One model's tokenizer, with the bytes of its tokens and the ids that stop it."""
 
+import json
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from gold import _core
 from gold.chat import probe_turn
+
+
+def adapter_base(name: Any) -> str | None:
+    """The base model's name, if `name` is a folder with an adapter."""
+    config = Path(name) / "adapter_config.json"
+    return json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
+
+
+def tokenizer_source(name: str) -> str:
+    """An adapter that was saved without a tokenizer uses its base model's."""
+    return name if (Path(name) / "tokenizer_config.json").is_file() else adapter_base(name) or name
 
 
 def load_tokenizer(source: Any, **options: Any) -> Any:

@@ -1,9 +1,16 @@
+import io
 import json
+import subprocess
+import sys
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from wcwidth import wcswidth
 
+from gold import DistillationLoss, GOLDCollator
 from gold.cli import main
-from support import HUB, encode
+from support import HUB, TEXTS, aligner, chat, encode
 
 
 def align(capsys, *arguments):
@@ -41,3 +48,111 @@ def test_a_terminal_gets_colour_and_wrapped_lines(capsys, monkeypatch, no_colour
 def test_a_bad_tokenizer_is_one_line_and_no_traceback(capsys, tmp_path):
     assert main(["align", "--student", str(tmp_path), "--teacher", HUB["gpt2"], "Hi"]) == 1
     assert capsys.readouterr().err.startswith(f"gold align: error: cannot load a tokenizer from '{tmp_path}'")
+
+
+@pytest.fixture
+def small(capsys, student, teacher):
+    def run(*arguments):
+        assert main(["align", "--student", student, "--teacher", teacher, *map(str, arguments)]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("columns", [24, 80])
+def test_lines_fit_and_groups_line_up_in_any_script(capsys, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    monkeypatch.setenv("NO_COLOR", "")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    *blocks, _ = align(capsys, " ".join(TEXTS) + "❤️ \u202e\x9b\r").split("\n\n")
+    for block in blocks:
+        ours, theirs = (
+            [wcswidth(cell.partition("m")[2]) for cell in line.split("\x1b[0m")] for line in block.split("\n")
+        )
+        assert ours == theirs
+        assert min(ours) >= 0
+        assert len("student  ") + sum(ours) + len(ours) - 2 <= columns
+    assert not {"\u202e", "\x9b", "\r", "\ufe0f"} & set("".join(blocks))
+    assert "م\u200e" in "".join(blocks)
+
+
+def test_every_source_of_a_text_gives_the_same_groups(small, tmp_path, monkeypatch):
+    expected = small("--json", "204 café")
+    (tmp_path / "text").write_text("204 café", "utf-16")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("204 café".encode())))
+    ids = ",".join(map(str, encode("bytes", "204 café")))
+    for source in (["--file", tmp_path / "text"], [], ["--student_ids", f"[{ids}]"]):
+        assert small("--json", *source) == expected
+
+
+def test_a_row_shows_the_ids_that_training_uses(small, tmp_path):
+    row = {"messages": [*chat("One?", "12 <|end|>")["messages"], *chat("Two?", "Yes")["messages"]]}
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, [chat("Q", "A"), row])))
+    source = "--dataset_name", tmp_path / "rows.jsonl", "--row", 1
+    groups, batch = (
+        json.loads(small("--json", *source))["groups"],
+        GOLDCollator(aligner("bytes", "pieces"))([row]),
+    )
+    for role, key in (("student", "labels"), ("teacher", "teacher_labels")):
+        assert [id for group in groups for id in group[role]] == batch[key][batch[key] != -100].tolist()
+    assert "[[INST]·Two?[/INST]]" in small(*source)
+
+
+def test_models_add_probabilities_alternatives_and_the_loss(small, student, teacher):
+    groups = json.loads(small("--json", "--models", "--prompt", "Q", "204 zebras"))["groups"]
+    batch = GOLDCollator(aligner("bytes", "pieces"))([chat("Q", "204 zebras")])
+    models = [AutoModelForCausalLM.from_pretrained(name) for name in (student, teacher)]
+    loss = DistillationLoss(aligner("bytes", "pieces")).from_models(*models, batch)
+    assert sum(group["loss"] for group in groups) / len(groups) == pytest.approx(loss.item(), rel=1e-4)
+    for model, role, prefix in zip(models, ("student", "teacher"), ("", "teacher_"), strict=True):
+        supervised = batch[f"{prefix}labels"][0, 1:] != -100
+        shares = model(batch[f"{prefix}input_ids"]).logits[0, :-1][supervised].softmax(-1)
+        first = groups[0][role]
+        assert groups[0][f"{role}_probability"] == pytest.approx(
+            shares[torch.arange(len(first)), first].prod().item(), rel=1e-3
+        )
+        assert [id for id, _ in groups[0][f"{role}_alternatives"]] == shares[0].topk(3).indices.tolist()
+    assert "the teacher expects" in small("--models", "204 zebras")
+
+
+def test_a_data_set_gets_a_report(capsys, tmp_path):
+    rows = [chat("Q", "It is 204, or 204."), {"text": "=>" * 9}, {"note": 1}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = "--teacher", HUB["smollm2"], "--dataset_name", str(tmp_path / "rows.jsonl")
+    with pytest.warns(UserWarning, match="row 2: a row needs"):
+        report, drawn = json.loads(align(capsys, *flags, "--json")), align(capsys, *flags)
+    assert (report["rows"], report["matched_ids"]) == (2, len(aligner("gpt2", "smollm2").matches))
+    assert report["student"]["unmatched"] == [
+        {"kind": "punctuation and symbols", "tokens": 9, "commonest": [["=>", 9]]},
+        {"kind": "digits", "tokens": 2, "commonest": [["·204", 2]]},
+    ]
+    assert {"student": 1, "teacher": 4, "text": " 204"} in report["longest_groups"]
+    assert "·204 ×2" in drawn
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--student_ids", "1,x"], "got 'x'"),
+        (["--student_ids", "99999"], "out of range"),
+        (["--file", "/none"], "/none"),
+    ],
+)
+def test_bad_input_is_explained(capsys, student, arguments, message):
+    assert main(["align", "--student", student, "--teacher", student, *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("command", "unwanted"), [("--help", "transformers"), ("align", "torch._C")])
+def test_a_command_loads_only_what_it_needs(student, tmp_path, command, unwanted):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(chat("Q", "A")))
+    flags = ["--student", student, "--teacher", student, "--dataset_name", tmp_path / "rows.jsonl"]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "gold", command, *flags],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "gold.cli" in imported
+    assert not imported & {unwanted, "torch._C"}

@@ -30,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"gold {command}: warning: {message}\n"
     try:
         import_module(f"gold.cli.{command}").main(argv[1:])
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would try to flush to it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("GOLD_TRACEBACK"):
             raise

@@ -1,64 +1,185 @@
-"""`gold align`: how two tokenizers split one text."""
+"""`gold align`: how two tokenizers split one text, one row or a whole data set."""
 
 import argparse
-import codecs
 import json
 import os
+import re
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import fields
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from typing import Any
 
 from gold.align import Aligner
-from gold.cli.drawing import Span, draw
+from gold.data.pair_encoder import PairEncoder
+from gold.data.rows import ColumnOptions, read_row
+from gold.data.sample import Sample, Turns
+from gold.viewer.page import write_page
+from gold.viewer.report import make_report, report_lines
+from gold.viewer.spans import find_spans, records
+from gold.viewer.terminal import draw
+from gold.vocabulary import load_tokenizer, tokenizer_source
+
+_COLUMNS = [entry.name for entry in fields(ColumnOptions)]
+_NEEDS = {
+    **dict.fromkeys(["row", "max_rows", "dataset_config", "dataset_split", *_COLUMNS], "dataset_name"),
+    "objective": "models",
+}
 
 
-def main(argv: Sequence[str]) -> None:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="gold align", description="Show which tokens spell the same text.")
     parser.add_argument("--student", required=True, help="the student's tokenizer: a hub name or a folder")
     parser.add_argument("--teacher", required=True, help="the teacher's tokenizer")
-    parser.add_argument("--json", action="store_true", help="print the groups as JSON")
-    parser.add_argument("text")
+    source = parser.add_argument_group("input, one of").add_mutually_exclusive_group()
+    source.add_argument("text", nargs="?", help="an answer; with - or no input at all, standard input")
+    source.add_argument("--file", type=Path, help="a file that holds the answer")
+    source.add_argument("--student_ids", metavar="IDS", help="an answer that the student sampled, as 1,2,3")
+    source.add_argument("--dataset_name", metavar="NAME", help="a hub name, a folder or a file to report on")
+    parser.add_argument("--prompt", help="the user's message before the answer, read through both templates")
+    data = parser.add_argument_group("data sets")
+    data.add_argument("--row", type=int, help="draw this row, counted from 0, in place of the report")
+    data.add_argument("--max_rows", type=int, default=10_000, help="how many rows the report reads")
+    data.add_argument("--dataset_config", metavar="NAME", help="the configuration of a hub data set")
+    data.add_argument("--dataset_split", metavar="NAME", default="train")
+    for entry in fields(ColumnOptions):
+        data.add_argument(
+            f"--{entry.name}", metavar="NAME", default=entry.default, help=entry.metadata["help"]
+        )
+    output = parser.add_argument_group("output")
+    output.add_argument("--models", action="store_true", help="load both models, and show each group's loss")
+    output.add_argument("--objective", default="auto", choices=["auto", "jsd", "uld", "hybrid", "prefix"])
+    output.add_argument("--json", action="store_true", help="print JSON")
+    output.add_argument("--html", type=Path, metavar="FILE", help="also write a page")
     args = parser.parse_args(argv)
-    try:
-        args.text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the text is not valid UTF-8 at character {error.start}") from None
-    spans = list(find_spans(Aligner(args.student, args.teacher), args.text))
+
+    def given(name: str) -> bool:
+        return getattr(args, name) != parser.get_default(name)
+
+    for name, needed in _NEEDS.items():
+        if given(name) and not given(needed):
+            parser.error(f"--{name} needs --{needed}")
+    if given("dataset_name") and given("prompt"):
+        parser.error("a data set's rows have their own prompts, so drop --prompt")
+    if given("dataset_name") and not given("row") and (given("html") or given("models")):
+        parser.error("--html and --models draw one text, so pick one with --row")
+    if (args.row or 0) < 0 or args.max_rows < 1:
+        parser.error("--row cannot be negative, and --max_rows must be at least 1")
+    if not any(map(given, ("text", "file", "student_ids", "dataset_name"))) and sys.stdin.isatty():
+        parser.error("give a text, --file, --student_ids or --dataset_name, or pipe a text in")
+    return args
+
+
+def main(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+    text = None if args.dataset_name or args.student_ids is not None else _read_text(args)
+    with nullcontext() if args.models else _torch_hidden():
+        aligner = Aligner(*(load_tokenizer(tokenizer_source(name)) for name in (args.student, args.teacher)))
+        if args.dataset_name is not None:
+            import_module("datasets")
+    encoder = PairEncoder(aligner)
+    if args.dataset_name is not None and args.row is None:
+        report = make_report(aligner, _all_rows(encoder, args))
+        print(json.dumps(report) if args.json else "\n".join(report_lines(report)))
+        return
+    turns = _one_row(encoder, args) if args.dataset_name is not None else _answer(encoder, args, text)
+    has_context = args.dataset_name is not None or args.prompt is not None
+    spans = [span for span in find_spans(aligner, turns) if has_context or span.kind != "context"]
+    names = args.student, args.teacher
+    if args.models:
+        from gold.viewer.heat import add_heat
+
+        add_heat(spans, turns, aligner, names, args.objective)
+    if args.html is not None:
+        args.html.write_text(write_page(spans, names), encoding="utf-8")
     if args.json:
-        print(json.dumps({"groups": list(_records(spans))}))
+        print(json.dumps({"groups": list(records(spans))}))
     else:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         print(draw(spans, shutil.get_terminal_size().columns, colour))
 
 
-def find_spans(aligner: Aligner, text: str) -> Iterator[Span]:
-    """The groups of `text` and the spans left out between them, in order."""
-    sides = aligner.student, aligner.teacher
-    ids = [
-        side.tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-        for side in sides
+@contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """transformers and datasets import torch if they find it at first, and that takes seconds."""
+    # They remember what they found, so a program that only calls `main` is left alone.
+    if sys.argv[1:2] != ["align"] or "torch" in sys.modules:
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
+
+
+def _read_text(args: argparse.Namespace) -> str:
+    if args.file is None and args.text not in (None, "-"):
+        try:
+            return args.text.encode().decode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the text is not valid UTF-8 at character {error.start}") from None
+    data = sys.stdin.buffer.read() if args.file is None else args.file.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{args.file or 'standard input'} is not UTF-8 at byte {error.start}") from None
+
+
+def _answer(encoder: PairEncoder, args: argparse.Namespace, text: str | None) -> Turns:
+    """With no prompt it has no stop token, and models read it as the start of a document."""
+    conversational = args.prompt is not None or not args.models
+    row = {"question": args.prompt or "", "answer": text} if conversational else {"text": text or ""}
+    example = read_row(row, ColumnOptions())
+    prompts = encoder.prompts(example)
+    if text is None:
+        return [encoder.sampled(0, prompts, _read_ids(args.student_ids), conversational)[0]]
+    if args.prompt is not None:
+        return encoder.turns(example, prompts)
+    sides = zip(encoder.sides, encoder.turns(example, prompts)[0], strict=True)
+    return [
+        [Sample(context, ids[: len(ids) - len(side.stop(conversational))]) for side, (context, ids) in sides]
     ]
-    tokens = [[(id, side.core.token_bytes(id)) for id in row] for side, row in zip(sides, ids, strict=True)]
-    ours = theirs = 0
-    end = (len(ids[0]), len(ids[0]), len(ids[1]), len(ids[1]))
-    for s_start, s_end, t_start, t_end in [*aligner.align([ids[0]], [ids[1]]).groups(0), end]:
-        if (ours, theirs) != (s_start, t_start):
-            yield Span(tokens[0][ours:s_start], tokens[1][theirs:t_start], matched=False)
-        if s_start < s_end:
-            yield Span(tokens[0][s_start:s_end], tokens[1][t_start:t_end], matched=True)
-        ours, theirs = s_end, t_end
 
 
-def _records(spans: Sequence[Span]) -> Iterator[dict[str, object]]:
-    # A character that is split over several groups goes to the one that completes it.
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-    for span in spans:
-        ours, theirs = (b"".join(spelling for _, spelling in side) for side in (span.student, span.teacher))
-        # The sides of a group differ by at most a leading space, which is not the text's.
-        spelled = min(ours, theirs, key=len) if span.matched else ours or theirs
-        yield {
-            "text": decoder.decode(spelled),
-            "student": [id for id, _ in span.student],
-            "teacher": [id for id, _ in span.teacher],
-            "matched": span.matched,
-        }
+def _read_ids(listed: str) -> list[int]:
+    words = re.findall(r"[^\s,\[\]]+", listed)
+    if wrong := [word for word in words if not word.isdecimal() or len(word) > 9]:
+        raise ValueError(f"--student_ids takes token ids, as in 1,2,3, but got {wrong[0]!r}")
+    return list(map(int, words))
+
+
+def _open_rows(args: argparse.Namespace) -> Any:
+    from gold.data.sources import open_splits, pick_split
+
+    is_remote = not Path(args.dataset_name).exists()
+    splits = open_splits(args.dataset_name, args.dataset_config, is_remote, args.dataset_split)
+    return pick_split(splits, args.dataset_split, "dataset_split")
+
+
+def _encode_row(encoder: PairEncoder, row: Any, args: argparse.Namespace) -> Turns:
+    example = read_row(row, ColumnOptions(*(getattr(args, name) for name in _COLUMNS)))
+    return encoder.turns(example, encoder.prompts(example))
+
+
+def _one_row(encoder: PairEncoder, args: argparse.Namespace) -> Turns:
+    for row in islice(_open_rows(args), args.row, None):
+        return _encode_row(encoder, row, args)
+    raise ValueError(f"{args.dataset_name} has no row {args.row}")
+
+
+def _all_rows(encoder: PairEncoder, args: argparse.Namespace) -> Iterator[Turns]:
+    faults = []
+    for index, row in enumerate(islice(_open_rows(args), args.max_rows)):
+        try:
+            yield _encode_row(encoder, row, args)
+        except ValueError as error:
+            faults.append(f"row {index}: {error}")
+    if faults:
+        warnings.warn(f"{len(faults):,} rows cannot be used. The first is {faults[0]}", stacklevel=1)

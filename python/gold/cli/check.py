@@ -12,7 +12,8 @@ from torch.utils.data import IterableDataset
 
 from gold.cli.train import read_job
 from gold.config import GOLDConfig
-from gold.data.batch import PREFIXES, Sample, unpack_turns
+from gold.data.batch import PREFIXES, unpack_turns
+from gold.data.sample import Sample
 from gold.data.survey import STREAM_PREVIEW, Survey
 from gold.loss.targets import find_targets
 from gold.memory import estimate

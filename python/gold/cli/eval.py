@@ -19,7 +19,7 @@ from gold.heads import Body, head_width
 from gold.loss.distillation import DistillationLoss
 from gold.options import option, require_at_least, require_one_of
 from gold.rollout.generation import sampling_config
-from gold.vocabulary import load_tokenizer
+from gold.vocabulary import load_tokenizer, tokenizer_source
 
 
 @dataclass
@@ -60,7 +60,7 @@ def main(argv: Sequence[str]) -> None:
         raise ValueError("nothing to score: give rows with completions, or an --answer_column")
 
     options = {"trust_remote_code": args.trust_remote_code}
-    tokenizer = load_tokenizer(models.tokenizer_source(args.model), **options)
+    tokenizer = load_tokenizer(tokenizer_source(args.model), **options)
     model = (
         models.load_model(args.model, "model", {"dtype": args.dtype, **options})
         .to(PartialState().device)

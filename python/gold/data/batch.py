@@ -1,9 +1,11 @@
 """Between lists of ids and the padded tensors of a batch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+
+from gold.data.sample import Sample
 
 Batch = Mapping[str, Any]
 
@@ -11,17 +13,6 @@ IGNORED = -100
 """The label of a position that is not supervised."""
 PREFIXES = {"student": "", "teacher": "teacher_"}
 """What each side's keys start with."""
-
-
-class Sample(NamedTuple):
-    """What one model reads for one turn."""
-
-    context: list[int]
-    completion: list[int]
-
-
-Turns = Sequence[Sequence[Sample]]
-"""A row: for each supervised turn, the student's sample and the teacher's."""
 
 
 class NumberedRow(dict[str, Any]):

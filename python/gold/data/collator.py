@@ -13,15 +13,14 @@ from gold.data.batch import (
     PREFIXES,
     Batch,
     NumberedRow,
-    Sample,
-    Turns,
     pack_prompts,
     pack_turns,
     unpack_prompts,
     unpack_turns,
 )
-from gold.data.encoder import Encoder
-from gold.data.rows import ColumnOptions, Example, read_row
+from gold.data.pair_encoder import PairEncoder
+from gold.data.rows import ColumnOptions, read_row
+from gold.data.sample import Sample, Turns
 from gold.options import require_at_least, require_one_of
 
 
@@ -62,7 +61,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         require_at_least(self, 2, "max_length")
         require_at_least(self, 1, "max_completion_length", "pad_to_multiple_of")
         require_one_of(self, "truncation_mode", "keep_start", "keep_end")
-        self._encoders = Encoder(aligner.student), Encoder(aligner.teacher)
+        self._encoder = PairEncoder(aligner)
 
     def __call__(
         self, features: Sequence[Mapping[str, Any]], return_tensors: str | None = None
@@ -81,12 +80,15 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
 
     def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         examples = [read_row(row, self) for row in features]
-        prompts = [[encoder.prompt(example) for encoder in self._encoders] for example in examples]
-        whole = [self._turns(*row) for row in zip(examples, prompts, strict=True)]
+        prompts = list(map(self._encoder.prompts, examples))
+        whole = [
+            self._encoder.turns(*row, bool(self.completion_only_loss))
+            for row in zip(examples, prompts, strict=True)
+        ]
         samples = list(map(self._truncate, whole))
         kept = list(map(self._leave_room, prompts))
         batch = self._pack([list(zip(*turns, strict=True)) for turns in samples])
-        for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
+        for side, (encoder, prefix) in enumerate(zip(self._encoder.sides, PREFIXES.values(), strict=True)):
             batch |= pack_prompts([row[side] for row in kept], encoder.pad_id, prefix)
         fields = {
             "weight": [example.weight for example in examples],
@@ -130,49 +132,21 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         for row, ids in enumerate(completions):
             if ids is None:
                 continue
-            body, stop = self._split_at_stop(writer, ids)
-            rows[row][writer] = [Sample(prompts[writer][row], body + stop)]
-            context, completion = self._transcribe(
-                reader, prompts[reader][row], body, stop, conversational[row]
+            turn, stopped = self._encoder.sampled(
+                writer, [side[row] for side in prompts], torch.as_tensor(ids).tolist(), conversational[row]
             )
             if reader_max_length is not None:
-                completion = completion[: reader_max_length - 1]
-                context = self._encoders[reader].keep_end(context, reader_max_length - len(completion))
-            rows[row][reader] = [Sample(context, completion)]
+                completion = turn[reader].completion[: reader_max_length - 1]
+                room = reader_max_length - len(completion)
+                turn[reader] = Sample(
+                    self._encoder.sides[reader].keep_end(turn[reader].context, room), completion
+                )
+            rows[row] = [[sample] for sample in turn]
             flags["has_completion"][row] = True
             flags["on_policy"][row] = sampled_by == "student"
-            flags["truncated"][row] = prompt_truncated[row] or not stop
+            flags["truncated"][row] = prompt_truncated[row] or not stopped
         changes = self._pack(rows) | {name: torch.tensor(values) for name, values in flags.items()}
         return {**batch, **{name: values.to(batch["input_ids"].device) for name, values in changes.items()}}
-
-    def _turns(self, example: Example, prompts: list[list[int]]) -> Turns:
-        if example.completion is None:
-            return [[Sample(prompt, []) for prompt in prompts]]
-        earlier, contexts = self._earlier_turns(example) or ([], prompts)
-        student, teacher = (
-            encoder.answer(ids, example) for encoder, ids in zip(self._encoders, contexts, strict=True)
-        )
-        if self.aligner.shares_vocabulary and example.last_turn is None:
-            ours, theirs = (encoder.stop(example.conversational) for encoder in self._encoders)
-            teacher = Sample(
-                teacher.context, student.completion[: len(student.completion) - len(ours)] + theirs
-            )
-        return [*earlier, [student, teacher]]
-
-    def _earlier_turns(self, example: Example) -> tuple[Turns, list[list[int]]] | None:
-        """The assistant's turns in the prompt that both templates write, and each side's ids after them."""
-        first = example.prompt_turns if self.completion_only_loss else 0
-        if isinstance(example.prompt, str) or all(
-            turn["role"] != "assistant" for turn in example.prompt[first:]
-        ):
-            return None
-        found = [encoder.find_turns(example) for encoder in self._encoders]
-        shared = [index for index in found[0][1] if index >= first and index in found[1][1]]
-        (ours, our_rest), (theirs, their_rest) = (
-            encoder.split(text, [spans[index] for index in shared])
-            for encoder, (text, spans) in zip(self._encoders, found, strict=True)
-        )
-        return list(map(list, zip(ours, theirs, strict=True))), [our_rest, their_rest]
 
     def _truncate(self, samples: Turns) -> Turns:
         limit = self.max_length
@@ -182,42 +156,24 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         if limit is None or max(lengths) <= limit:
             return samples
         if self.truncation_mode == "keep_end":
-            return truncation.keep_end(samples, self._encoders, self.aligner, limit)
-        return truncation.keep_start(samples, self._encoders, self.aligner, limit, self._reserve(limit))
+            return truncation.keep_end(samples, self._encoder.sides, self.aligner, limit)
+        return truncation.keep_start(samples, self._encoder.sides, self.aligner, limit, self._reserve(limit))
 
     def _leave_room(self, prompts: list[list[int]]) -> list[list[int]]:
         if self.max_length is None:
             return prompts
         length = self.max_length - self._reserve(self.max_length)
-        return [encoder.keep_end(ids, length) for encoder, ids in zip(self._encoders, prompts, strict=True)]
+        return [
+            encoder.keep_end(ids, length) for encoder, ids in zip(self._encoder.sides, prompts, strict=True)
+        ]
 
     def _reserve(self, max_length: int) -> int:
         """The room that a prompt must leave for its completion."""
         return self.max_completion_length if self.max_completion_length < max_length else max_length // 2
 
-    def _split_at_stop(self, side: int, sampled: Sequence[int]) -> tuple[list[int], list[int]]:
-        ids = torch.as_tensor(sampled).tolist()
-        stop_ids = self._encoders[side].vocabulary.stop_ids
-        end = next((position for position, id in enumerate(ids) if id in stop_ids), len(ids))
-        return ids[:end], ids[end : end + 1]
-
-    def _transcribe(
-        self, side: int, prompt: list[int], body: list[int], stop: list[int], conversational: bool
-    ) -> Sample:
-        """What `side` reads for a completion that the other side sampled."""
-        reader, writer = self._encoders[side], self._encoders[1 - side]
-        if stop and not (self.aligner.shares_vocabulary and stop[0] in reader.vocabulary.stop_ids):
-            stop = reader.stop(conversational)
-        if self.aligner.shares_vocabulary:
-            return Sample(prompt, body + stop)
-        text = writer.vocabulary.text(body, conversational)
-        return Sample(
-            reader.context(prompt, text, conversational), reader.completion(text, conversational) + stop
-        )
-
     def _pack(self, rows: Sequence[Sequence[Sequence[Sample]]]) -> dict[str, torch.Tensor]:
         """Each row holds the student's turns and the teacher's."""
         batch: dict[str, torch.Tensor] = {}
-        for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
+        for side, (encoder, prefix) in enumerate(zip(self._encoder.sides, PREFIXES.values(), strict=True)):
             batch |= pack_turns([row[side] for row in rows], encoder.pad_id, prefix, self.pad_to_multiple_of)
         return batch

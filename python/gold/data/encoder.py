@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from gold.chat import leading_bos_id
-from gold.data.batch import Sample
 from gold.data.rows import Example
+from gold.data.sample import Sample
 from gold.data.template import Span, Template
 from gold.vocabulary import Vocabulary
 

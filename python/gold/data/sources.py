@@ -8,7 +8,6 @@ from typing import Any
 import datasets
 import pyarrow
 from datasets.exceptions import DatasetGenerationError
-from torch.utils.data import Dataset, IterableDataset
 
 from gold.data.files import read_rows
 
@@ -22,7 +21,7 @@ _TEXT_KINDS = ("json", "csv")
 _ENCODED = datasets.Features({"row": datasets.Value("large_string"), "place": datasets.Value("string")})
 
 
-class FileRows(Dataset[Any]):
+class FileRows:
     """Rows kept on disk as JSON, since Arrow would need them all to have the same keys and types."""
 
     def __init__(self, encoded: Any) -> None:
@@ -39,17 +38,6 @@ class FileRows(Dataset[Any]):
 
     def place(self, index: int) -> str:
         return self._encoded[index]["place"]
-
-
-class FileStream(IterableDataset[Any]):
-    def __init__(self, encoded: Any) -> None:
-        self._encoded = encoded
-
-    def __iter__(self) -> Iterator[Any]:
-        return (json.loads(entry["row"]) for entry in self._encoded)
-
-    def shuffle(self, seed: int) -> "FileStream":
-        return FileStream(self._encoded.shuffle(seed=seed))
 
 
 def open_splits(name: str, config: str | None, streaming: bool, sole_split: str) -> dict[str, Any]:
@@ -108,6 +96,8 @@ def _open_files(paths: Sequence[str], streaming: bool) -> Any:
     if next(_encode(paths, stamp), None) is None:
         raise ValueError(f"{paths[0]!r} has no rows")
     if streaming:
+        from gold.data.file_stream import FileStream
+
         return FileStream(datasets.IterableDataset.from_generator(_encode, **source))
     return FileRows(datasets.Dataset.from_generator(_encode, **source))
 

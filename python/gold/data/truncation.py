@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import chain
 
 from gold.align import Aligner
-from gold.data.batch import Sample, Turns
 from gold.data.encoder import Encoder
+from gold.data.sample import Sample, Turns
 
 
 def keep_start(

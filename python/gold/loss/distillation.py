@@ -1,28 +1,25 @@
 """The loss for custom loops and for the trainer."""
 
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
 from gold.align import Aligner
 from gold.data.batch import Batch
+from gold.heads import Body
 from gold.loss.backends import Backend, backend_for, chunk_size_for
 from gold.loss.chunked import Side, WithGradients, run_chunks, select_states
-from gold.loss.chunks import Scores, split
-from gold.loss.objective import Objective, resolve
+from gold.loss.chunks import split
+from gold.loss.objective import resolve
 from gold.loss.options import LossOptions
 from gold.loss.projections import LogitBuffer, project
-from gold.loss.targets import Targets, find_targets
+from gold.loss.result import Result
+from gold.loss.targets import find_targets
 from gold.options import require_at_least
-
-
-class Result(NamedTuple):
-    loss: Tensor
-    targets: Targets
-    objective: Objective
-    scores: Scores
 
 
 class DistillationLoss:
@@ -53,11 +50,24 @@ class DistillationLoss:
         self.objective = self._options.choose_objective(aligner.shares_vocabulary)
         self.chunk_size = chunk_size
         require_at_least(self, 1, "chunk_size")
+        self._multiple = getattr(config, "pad_to_multiple_of", None)
+        self._empty_caches()
+
+    def _empty_caches(self) -> None:
         self._backends: dict[tuple[str, tuple[int, int]], Backend] = {}
         self._buffers = LogitBuffer(), LogitBuffer()
+        self._bodies: WeakKeyDictionary[nn.Module, Body] = WeakKeyDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_backends": {}, "_buffers": (LogitBuffer(), LogitBuffer())}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_backends", "_buffers", "_bodies")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_multiple": None, **state})
+        self._empty_caches()
 
     def count(self, batch: Batch) -> Tensor:
         """[supervised groups, completion tokens] of a batch, on its device. Sum these over a step."""
@@ -85,6 +95,36 @@ class DistillationLoss:
             counts: The sum of `count` over the whole optimizer step. By default, this batch's own.
         """
         return self._score(student, teacher, batch, (student_head, teacher_head), counts).loss
+
+    def from_models(
+        self, student: nn.Module, teacher: nn.Module, batch: Batch, *, counts: Tensor | None = None
+    ) -> Tensor:
+        """The same, from two causal language models and a `GOLDCollator`'s batch, as the trainer does it.
+
+        It finds each model's head, and spends no work on padding. A model may be wrapped or sharded.
+        """
+        return self._score_models(student, teacher, batch, counts).loss
+
+    def _score_models(
+        self, student: nn.Module, teacher: nn.Module, batch: Batch, counts: Tensor | None
+    ) -> Result:
+        ours, theirs = self._body(student, "student"), self._body(teacher, "teacher")
+        with torch.no_grad():
+            teacher_states = theirs.states(
+                teacher, batch["teacher_input_ids"], batch["teacher_attention_mask"]
+            )
+
+        def score(states: Tensor, head: nn.Module | None) -> Result:
+            with theirs.frozen_head() as teacher_head:
+                return self._score(states, teacher_states, batch, (head, teacher_head), counts)
+
+        return ours.score(student, batch["input_ids"], batch["attention_mask"], score)
+
+    def _body(self, model: nn.Module, role: str) -> Body:
+        """Made on first use, when the model has been placed and can run."""
+        if model not in self._bodies:
+            self._bodies[model] = Body(extract_model_from_parallel(model), role, self._multiple)
+        return self._bodies[model]
 
     def _score(
         self,

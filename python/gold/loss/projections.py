@@ -67,6 +67,18 @@ def _add(total: Tensor | None, share: Tensor | None) -> Tensor | None:
     return total.add_(share)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> bool:
+    """Adds in place if torch can, which for half-precision factors depends on the device."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+        return True
+    try:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    except RuntimeError:
+        return False
+    return True
+
+
 class LinearProjection:
     """A plain linear head, with no allocation the size of the logits or the weight for each chunk."""
 
@@ -91,9 +103,7 @@ class LinearProjection:
         for index, (parameter, total) in enumerate(zip(self.parameters, self.gradients, strict=True)):
             if parameter is self._head.bias:
                 self.gradients[index] = _add(total, logit_gradient.sum(0))
-            elif total is not None and total.dtype == gradient.dtype:
-                total.addmm_(gradient.T, self._states)
-            else:
+            elif total is None or not _add_product(total, gradient.T, self._states):
                 share = _allocate(parameter.numel(), gradient).view(parameter.shape)
                 self.gradients[index] = _add(total, torch.mm(gradient.T, self._states, out=share))
         return gradient @ self._weight

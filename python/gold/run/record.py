@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from enum import Enum
 from importlib.metadata import PackageNotFoundError, version
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 
 import gold
 from gold.config import GOLDConfig
@@ -56,8 +58,20 @@ def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
     return _digest([*map(core.token_bytes, range(len(core))), shape.encode()])
 
 
-def _describe(model: Any) -> Record:
-    return {"name": model.config.name_or_path, "commit": getattr(model.config, "_commit_hash", None)}
+def _describe(model: Any, options: Any, revision: str | None = None) -> Record:
+    """The commit is that of the hub's cache, from which a named model has just been loaded."""
+    name, options = model.config.name_or_path, options or {}
+    revision, cached = revision or options.get("revision"), None
+    # A folder's path is no valid name.
+    with suppress(ValueError):
+        cached = try_to_load_from_cache(
+            name, "config.json", cache_dir=options.get("cache_dir"), revision=revision
+        )
+    return {
+        "name": name,
+        "revision": revision,
+        "commit": Path(cached).parent.name if isinstance(cached, str) else None,
+    }
 
 
 def make_record(pair: Pair, args: GOLDConfig, data_fingerprint: str | None) -> Record:
@@ -66,8 +80,8 @@ def make_record(pair: Pair, args: GOLDConfig, data_fingerprint: str | None) -> R
         {
             "format_version": FORMAT_VERSION,
             "objective": pair.loss.objective,
-            "student": _describe(pair.student),
-            "teacher": {**_describe(pair.teacher), "revision": args.teacher_model_revision},
+            "student": _describe(pair.student, args.model_init_kwargs),
+            "teacher": _describe(pair.teacher, args.teacher_model_init_kwargs, args.teacher_model_revision),
             "fingerprints": {
                 "teacher": _weights_fingerprint(pair.teacher),
                 "student_tokenizer": _tokenizer_fingerprint(pair.aligner.student),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gold.loss.distillation import Result
+from gold.loss.result import Result
 
 
 class _WithoutHooks(nn.Module):

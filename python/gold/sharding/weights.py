@@ -14,7 +14,12 @@ def is_partitioned(weight: Tensor) -> bool:
 
 def is_sharded(model: nn.Module) -> bool:
     """Whether every process must join each of the model's forward passes."""
-    return any(is_partitioned(weight) or hasattr(weight, "to_local") for weight in model.parameters())
+    is_under_fsdp = any(hasattr(module, "unshard") for module in model.modules())
+    return is_under_fsdp or any(map(is_partitioned, model.parameters()))
+
+
+def is_deepspeed_engine(model: nn.Module) -> bool:
+    return type(model).__module__.startswith("deepspeed.")
 
 
 def local_parts(model: nn.Module) -> Iterator[Tensor]:

@@ -1,0 +1,16 @@
+"""The loss of a batch, with what the metrics read."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gold.loss.chunks import Scores
+from gold.loss.objective import Objective
+from gold.loss.targets import Targets
+
+
+class Result(NamedTuple):
+    loss: Tensor
+    targets: Targets
+    objective: Objective
+    scores: Scores

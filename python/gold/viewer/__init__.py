@@ -1,0 +1,1 @@
+"""What `gold align` shows: spans of tokens, drawn in a terminal or on a page, and a report on a data set."""

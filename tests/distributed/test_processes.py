@@ -1,0 +1,202 @@
+"""Two processes against one, under each of the ready accelerate configurations."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.commands import launch
+from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from distributed import worker
+from support import ONE_SGD_STEP, ROOT, UNEQUAL, chat, save_model, weights
+
+# In each epoch's second batch, one process has no group to supervise and the other has only filler.
+ROWS = [*UNEQUAL, chat("Q", "")]
+SETTINGS = {
+    **ONE_SGD_STEP,
+    "learning_rate": 0.1,
+    "max_steps": 2,
+    "objective": "uld",
+    "uld_crossentropy_weight": 0.5,
+    "lmbda": 0.0,
+    # Greedy, so that samples do not depend on the process that draws them.
+    "top_k": 1,
+    "max_completion_length": 4,
+    "train_sampling_strategy": "sequential",
+    "logging_steps": 1,
+    "save_steps": 1,
+    "disable_tqdm": True,
+    "bf16": False,
+}
+TWO = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 1}
+KINDS = {
+    "full": {},
+    "tied, on-policy": {"student": "tied", "settings": {"lmbda": 1.0, "objective": "prefix"}},
+    "lora on the head": {"lora": {"target_modules": ["q_proj", "lm_head"]}},
+    "lora, the teacher samples": {
+        "lora": {"target_modules": ["q_proj"]},
+        "settings": {"seq_kd": True},
+    },
+}
+CASES = [
+    *((setup, kind) for setup in ("ddp", "fsdp2", "zero3") for kind in KINDS),
+    *((setup, kind) for setup in ("zero1", "zero2") for kind in ("full", "lora on the head")),
+]
+TENSOR_PARALLEL = {"train_micro_batch_size_per_gpu": 2, "tensor_parallel": {"autotp_size": 2}}
+FAILING = {
+    "version 1": {"fsdp": True, "fsdp_config": {"version": 1, "sync_module_states": False}},
+    "tensor and context parallel": {"deepspeed": TENSOR_PARALLEL},
+    "not finite at step 2": {"learning_rate": 1e30, "save_strategy": "no"},
+}
+
+
+def environment_of(setup):
+    """What `accelerate launch` sets for a ready configuration, but in float32."""
+    flags = [
+        f"--config_file={ROOT}/examples/accelerate/{setup}.yaml",
+        "--num_processes=2",
+        "--mixed_precision=no",
+    ]
+    args, defaults, *_ = launch._validate_launch_command(
+        launch.launch_command_parser().parse_args([*flags, "script"])
+    )
+    args.deepspeed_fields_from_accelerate_config = ",".join(defaults.deepspeed_config or ())
+    args.main_process_port = 0
+    found = prepare_deepspeed_cmd_env(args)[1] if args.use_deepspeed else prepare_multi_gpu_env(args)
+    return {name: value for name, value in found.items() if os.environ.get(name) != value}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("processes")
+
+
+@pytest.fixture(scope="module")
+def make_job(folder, student, teacher):
+    tied = save_model(
+        folder / "tied", "bytes", kind="gemma2", tie_word_embeddings=True, final_logit_softcapping=3.0
+    )
+
+    def make(name, kind, **settings):
+        case = KINDS[kind]
+        return {
+            "student": tied if "student" in case else student,
+            "teacher": teacher,
+            "rows": ROWS,
+            "held_out": [*UNEQUAL[:2], chat("No answer")] if "settings" in case else UNEQUAL[:3],
+            "lora": case.get("lora"),
+            "settings": {
+                **SETTINGS,
+                **case.get("settings", {}),
+                "output_dir": str(folder / name),
+                **settings,
+            },
+        }
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def alone(make_job):
+    options = {"per_device_train_batch_size": 5, "use_cpu": True}
+    return {kind: worker.run(make_job(f"alone {kind}", kind, **options)) for kind in KINDS}
+
+
+@pytest.fixture(scope="module")
+def together(folder, make_job):
+    """Runs every job in one pair of processes, since starting them takes longer than a job."""
+    jobs = []
+    for setup, kind in CASES:
+        options = {**TWO, "shard_teacher": None if kind == "full" else setup != "zero1"}
+        job = {**make_job(f"{setup} {kind}", kind, **options), "environment": environment_of(setup)}
+        jobs.append({**job, "evaluate_first": setup in ("ddp", "fsdp2") and kind != "tied, on-policy"})
+        if kind == "full":
+            resume = f"{job['settings']['output_dir']}/checkpoint-1"
+            jobs.append({**job, **make_job(f"{setup} resumed", kind, **options), "resume": resume})
+    jobs += [
+        {**make_job(name, "full", **TWO, **values), "environment": {}} for name, values in FAILING.items()
+    ]
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
+    shared |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, worker.__file__, folder / "jobs.json"],
+            env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(timeout=600) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return lambda name: [json.loads((folder / f"{name}.{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def saved(folder):
+    (path,) = Path(folder).glob("*model.safetensors")
+    # Whether an adapter's file also holds the frozen head depends on the set-up.
+    return {name: weight for name, weight in load_file(path).items() if "base_layer" not in name}
+
+
+def assert_same_numbers(actual, expected):
+    exact = [name for name in expected if not name.endswith(("second", "runtime", "time"))]
+    assert {name: actual[name] for name in exact} == pytest.approx(
+        {name: expected[name] for name in exact}, rel=1e-3
+    )
+
+
+@pytest.mark.parametrize(("setup", "kind"), CASES)
+def test_two_processes_train_evaluate_and_save_as_one_does(folder, alone, together, setup, kind):
+    for result in together(f"{setup} {kind}"):
+        assert "error" not in result, result
+        for actual, expected in zip(result["logs"], alone[kind]["logs"], strict=True):
+            assert_same_numbers(actual, expected)
+        assert_same_numbers(result["evaluation"], alone[kind]["evaluation"])
+        shards_teacher = setup == "zero3" or (kind != "full" and setup != "zero1")
+        assert (result["student"] < 0.6 * alone[kind]["student"]) == (setup in ("fsdp2", "zero3"))
+        assert (result["teacher"] < 0.8 * alone[kind]["teacher"]) == shards_teacher
+    torch.testing.assert_close(
+        saved(folder / f"{setup} {kind}"), saved(folder / f"alone {kind}"), atol=1e-5, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("setup", dict(CASES))
+def test_two_processes_resume_exactly(folder, together, setup):
+    assert "error" not in together(f"{setup} resumed")[0]
+    torch.testing.assert_close(
+        saved(folder / f"{setup} resumed"), saved(folder / f"{setup} full"), atol=0, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", FAILING)
+def test_a_failure_is_explained_on_every_process(together, name):
+    assert all(name in result["error"] for result in together(name))
+
+
+def test_torchrun_runs_the_command(folder, alone, student, teacher):
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    flags = {
+        **SETTINGS,
+        **TWO,
+        "model_name_or_path": student,
+        "teacher_model_name_or_path": teacher,
+        "dataset_name": folder / "rows.jsonl",
+        "output_dir": folder / "torchrun",
+        "use_cpu": True,
+    }
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "gold", "train"]
+    subprocess.run(
+        [*command, *(f"--{name}={value}" for name, value in flags.items())], check=True, timeout=300
+    )
+    torch.testing.assert_close(
+        *(weights(AutoModelForCausalLM.from_pretrained(folder / name)) for name in ("torchrun", "alone full"))
+    )

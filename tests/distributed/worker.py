@@ -1,0 +1,82 @@
+"""One of two gloo processes, which really shard. Runs the jobs in a JSON file, one after another."""
+
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import DistributedType
+from peft import LoraConfig
+from transformers import TrainerCallback
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from gold import GOLDConfig, GOLDTrainer
+from gold.sharding.weights import local_parts
+
+
+def score_completions(completions, rows):
+    return {"answers": len(completions), "characters": sum(map(len, completions))}
+
+
+class Shares(TrainerCallback):
+    """How many trainable numbers this process holds."""
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.student = sum(part.numel() for part in local_parts(model))
+
+
+def run(job):
+    """Also called by the tests themselves, for the result of one process."""
+    lora = job.get("lora") and LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **job["lora"])
+    args, shares = GOLDConfig(**job["settings"]), Shares()
+    trainer = GOLDTrainer(
+        job["student"],
+        job["teacher"],
+        args,
+        train_dataset=job["rows"],
+        eval_dataset=job["held_out"],
+        peft_config=lora,
+        callbacks=[shares],
+        score_completions=score_completions,
+    )
+    if job.get("evaluate_first"):
+        trainer.evaluate()
+    trainer.train(job.get("resume"))
+    evaluation = trainer.evaluate()
+    trainer.save_model()
+    teacher = sum(part.numel() for part in local_parts(trainer.teacher_model.requires_grad_()))
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    return {"logs": logs, "evaluation": evaluation, "student": shares.student, "teacher": teacher}
+
+
+def main(jobs_file):
+    rank = int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", f"file://{jobs_file}.rendezvous", rank=rank, world_size=2)
+    # accelerate shards only over accelerators, so it is told that these processes have them.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
+    ddp = torch.nn.parallel.DistributedDataParallel
+    start = ddp.__init__
+    ddp.__init__ = lambda self, model, device_ids=None, output_device=None, **rest: start(self, model, **rest)
+    # gloo does the job of this extension, which would be compiled on first use.
+    import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+    environment = dict(os.environ)
+    for job in json.loads(Path(jobs_file).read_text()):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        unset_hf_deepspeed_config()
+        os.environ.clear()
+        os.environ.update(environment, **job["environment"])
+        try:
+            result = run(job)
+        except (ValueError, FloatingPointError) as error:
+            result = {"error": str(error)}
+        Path(f"{job['settings']['output_dir']}.{rank}.json").write_text(json.dumps(result))
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,211 @@
+"""Runs that are killed, signalled, short of disk, or gone wrong."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+from gold.cli import main
+from gold.run import record
+from support import demo_rows, save_model, tokenizer, weights
+
+SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6, "lmbda": 0.5}
+
+
+class After(TrainerCallback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step == self.step:
+            self.action(model)
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in folder.iterdir() if path.is_dir())
+
+
+@pytest.fixture
+def unbroken(make_trainer, tmp_path):
+    trainer = make_trainer(**{**SAVING, "output_dir": str(tmp_path / "unbroken")})
+    trainer.train()
+    return weights(trainer.model)
+
+
+def resumed(make_trainer, **options):
+    trainer = make_trainer(**SAVING, **options)
+    trainer.train(resume_from_checkpoint=True)
+    return weights(trainer.model)
+
+
+KILLED_IN_SECOND_SAVE = """
+import os, sys, torch
+from gold.cli import main
+save = torch.save
+def save_or_die(value, path, *rest, **options):
+    save(value, path, *rest, **options)
+    if str(path).endswith("checkpoint-4/optimizer.pt"):
+        os.truncate(path, 100)
+        os.kill(os.getpid(), 9)
+torch.save = save_or_die
+main(sys.argv[1:])
+"""
+
+
+def test_a_run_killed_in_mid_save_resumes_to_the_same_weights(student, teacher, tmp_path, unbroken):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, demo_rows()[:8])))
+    settings = {
+        **SAVING,
+        "model_name_or_path": student,
+        "teacher_model_name_or_path": teacher,
+        "dataset_name": tmp_path / "rows.jsonl",
+        "output_dir": tmp_path / "run",
+        "learning_rate": 1e-2,
+        "max_completion_length": 8,
+        "per_device_train_batch_size": 2,
+        "save_total_limit": 1,
+        "use_cpu": True,
+    }
+    flags = ["train", *(f"--{name}={value}" for name, value in settings.items())]
+    killed = subprocess.run([sys.executable, "-c", KILLED_IN_SECOND_SAVE, *flags], timeout=300, check=False)
+    assert (killed.returncode, checkpoints(tmp_path / "run")) == (-9, ["_saving", "checkpoint-2"])
+    assert main([*flags, "--resume_from_checkpoint"]) == 0
+    assert torch.equal(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), unbroken)
+    assert checkpoints(tmp_path / "run") == ["checkpoint-6"]
+
+
+def test_a_damaged_checkpoint_is_passed_over_or_refused(make_trainer, tmp_path, unbroken):
+    make_trainer(**SAVING).train()
+    (tmp_path / "run/checkpoint-6/optimizer.pt").unlink()
+    os.truncate(tmp_path / "run/checkpoint-4/model.safetensors", 100)
+    with pytest.raises(ValueError, match=r"model\.safetensors has 100 bytes"):
+        make_trainer(**SAVING).train(str(tmp_path / "run/checkpoint-4"))
+    with pytest.warns(UserWarning, match="passing over"):
+        assert torch.equal(resumed(make_trainer), unbroken)
+
+
+def test_a_run_that_made_no_checkpoint_starts_over(make_trainer, unbroken):
+    with pytest.raises(ValueError, match="no whole checkpoint"):
+        resumed(make_trainer)
+    make_trainer(max_steps=1).train()
+    with pytest.warns(UserWarning, match="starts over"):
+        assert torch.equal(resumed(make_trainer), unbroken)
+
+
+def test_a_checkpoint_with_no_record_resumes(make_trainer, tmp_path, unbroken):
+    shutil.copytree(tmp_path / "unbroken/checkpoint-2", tmp_path / "run/checkpoint-2")
+    (tmp_path / "run/checkpoint-2" / record.FILE_NAME).unlink()
+    assert torch.equal(resumed(make_trainer), unbroken)
+
+
+def test_a_full_disk_costs_no_earlier_checkpoint(make_trainer, tmp_path, unbroken):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    fill = After(3, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1])))
+    try:
+        with pytest.raises(OSError, match=r"cannot save .*checkpoint-4"):
+            make_trainer(**SAVING, save_total_limit=1, callbacks=[fill]).train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert checkpoints(tmp_path / "run") == ["checkpoint-2"]
+    assert torch.equal(resumed(make_trainer), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("number", "handler", "ending"),
+    [
+        (signal.SIGINT, signal.default_int_handler, KeyboardInterrupt),
+        (signal.SIGTERM, signal.SIG_DFL, SystemExit),
+    ],
+)
+def test_a_signal_saves_the_step_and_stops(make_trainer, tmp_path, unbroken, number, handler, ending):
+    # A shell starts background jobs with Ctrl-C ignored.
+    signal.signal(number, handler)
+    with pytest.raises(ending):
+        make_trainer(**SAVING, callbacks=[After(2, lambda _: signal.raise_signal(number))]).train()
+    assert (checkpoints(tmp_path / "run"), signal.getsignal(number)) == (
+        ["checkpoint-2", "checkpoint-3"],
+        handler,
+    )
+    assert torch.equal(resumed(make_trainer), unbroken)
+
+
+def test_the_best_checkpoint_is_kept_and_loaded(make_trainer, tmp_path):
+    best = {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss"}
+    trainer = make_trainer(
+        **SAVING,
+        **best,
+        eval_strategy="steps",
+        eval_steps=2,
+        eval_dataset=demo_rows()[:2],
+        save_total_limit=2,
+    )
+    trainer.train()
+    state = json.loads((tmp_path / "run/checkpoint-2/trainer_state.json").read_text())
+    assert state["best_model_checkpoint"] == str(tmp_path / "run/checkpoint-2")
+    assert checkpoints(tmp_path / "run") == ["checkpoint-2", "checkpoint-6"]
+    assert torch.equal(
+        weights(trainer.model), weights(AutoModelForCausalLM.from_pretrained(state["best_model_checkpoint"]))
+    )
+
+
+def test_a_loss_that_is_not_finite_names_its_step_and_row(make_trainer, tmp_path):
+    rows = [{"prompt": f"Row {number}", "completion": "@" if number == 5 else "fine"} for number in range(8)]
+    trainer = make_trainer(
+        **{**SAVING, "lmbda": 0.0}, train_dataset=rows, train_sampling_strategy="sequential"
+    )
+    trainer.teacher_model.get_input_embeddings().weight.data[tokenizer("pieces").encode("@")[-1]] = torch.nan
+    with pytest.raises(
+        FloatingPointError, match=r"step 3, in:\n  train_dataset\[5\], whose prompt ends 'Row 5'"
+    ):
+        trainer.train()
+    assert checkpoints(tmp_path / "run") == ["checkpoint-2"]
+    assert weights(trainer.model).isfinite().all()
+
+
+def test_weights_that_are_not_finite_reach_no_checkpoint(make_trainer, tmp_path):
+    spoil = After(4, lambda model: model.lm_head.weight.data[0].fill_(torch.inf))
+    with pytest.raises(FloatingPointError, match="after step 4"):
+        make_trainer(**SAVING, callbacks=[spoil]).train()
+    assert checkpoints(tmp_path / "run") == ["checkpoint-2"]
+
+
+def test_the_record_is_readable_and_holds_no_secret(make_trainer, teacher, tmp_path):
+    make_trainer(
+        hub_token="hf_one", teacher_model_init_kwargs={"token": "hf_two"}, eos_token="<|eos|>"
+    ).train()
+    text = (tmp_path / "run" / record.FILE_NAME).read_text()
+    saved = json.loads(text)
+    assert (saved["format_version"], saved["objective"], saved["teacher"]["name"]) == (1, "prefix", teacher)
+    assert (saved["settings"]["eos_token"], saved["versions"]["torch"]) == ("<|eos|>", version("torch"))
+    assert all(saved["fingerprints"].values())
+    assert "hf_" not in text
+    assert record._public({"url": "http://me:pw@host/v1?api_key=k", "api_key": "k"}) == {
+        "url": "http://host/v1?"
+    }
+    (tmp_path / "run" / record.FILE_NAME).write_text(json.dumps({**saved, "format_version": 2}))
+    with pytest.raises(ValueError, match="needs a newer gold"):
+        record.read(tmp_path / "run")
+
+
+def test_resuming_with_something_else_says_so(make_trainer, teacher, tmp_path):
+    make_trainer(**SAVING).train()
+    changes = {
+        "the teacher ": {"teacher_model": save_model(tmp_path / "other", "pieces", seed=2)},
+        "the training data": {"train_dataset": demo_rows()[1:9]},
+        "the student tokenizer": {"chat_template_path": teacher},
+    }
+    for message, change in changes.items():
+        with pytest.raises(ValueError, match=f"differs in {message}"):
+            resumed(make_trainer, **change)
+    with pytest.warns(UserWarning, match="differs in the training data"):
+        resumed(make_trainer, **changes["the training data"], resume_despite_changes=True)
+    shutil.copytree(teacher, tmp_path / "moved")
+    make_trainer(**SAVING, teacher_model=str(tmp_path / "moved")).train(str(tmp_path / "run/checkpoint-2"))

@@ -1,0 +1,55 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from peft import LoraConfig
+
+REMOTE_CODE = """
+from transformers import LlamaForCausalLM
+class OwnModel(LlamaForCausalLM):
+    pass
+"""
+
+
+def test_the_teachers_revision_is_the_one_that_loads(make_trainer, teacher, tmp_path):
+    cached, commit = tmp_path / "models--tester--teacher", "a" * 40
+    shutil.copytree(teacher, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/v2").write_text(commit)
+    options = {"cache_dir": str(tmp_path), "local_files_only": True}
+    named = {"teacher_model": "tester/teacher", "teacher_model_init_kwargs": options}
+    make_trainer(**named, teacher_model_revision="v2").save_model()
+    recorded = json.loads((tmp_path / "run/gold_run.json").read_text())["teacher"]
+    assert recorded == {"name": "tester/teacher", "commit": commit, "revision": "v2"}
+    with pytest.raises((OSError, ValueError), match="tester/teacher"):
+        make_trainer(**named)
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_models_own_code_runs_only_if_trusted(make_trainer, teacher, tmp_path, trusted):
+    folder = Path(shutil.copytree(teacher, tmp_path / "own"))
+    (folder / "own.py").write_text(REMOTE_CODE)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps({**config, "auto_map": {"AutoModelForCausalLM": "own.OwnModel"}})
+    )
+    trainer = make_trainer(teacher_model=str(folder), trust_remote_code=trusted)
+    assert (type(trainer.teacher_model).__name__ == "OwnModel") == trusted
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_teacher_teaches_a_quantised_adapter(make_trainer, bits):
+    quantised = {"quantization_config": {f"load_in_{bits}bit": True, "quant_method": "bitsandbytes"}}
+    adapter = {
+        "peft_config": LoraConfig(task_type="CAUSAL_LM"),
+        "eval_dataset": [{"text": "Once upon a time"}],
+    }
+    exact = make_trainer(**adapter).evaluate()["eval_loss"]
+    trainer = make_trainer(
+        **adapter, model_init_kwargs=quantised, teacher_model_init_kwargs=quantised, lmbda=0.5
+    )
+    assert trainer.teacher_model.is_quantized
+    assert exact != trainer.evaluate()["eval_loss"] == pytest.approx(exact, rel=0.1)
+    assert trainer.train().training_loss > 0
+    assert any(weight.any() for name, weight in trainer.model.named_parameters() if "lora_B" in name)
