@@ -93,12 +93,22 @@ def test_completions_follow_the_pattern(colocated):
     for *text, stop in sample(trainer).ids:
         assert re.fullmatch(r"\d\d", tokenizer("bytes").decode(text))
         assert stop in trainer.generation_config.eos_token_id
+    trainer.args.vllm_structured_outputs_regex = "(unclosed"
+    with pytest.raises(ValueError, match="vLLM refuses the sampling settings"):
+        sample(trainer)
 
 
 def test_a_model_that_transformers_renames_is_followed(colocated):
     model = student_model("gpt_neox")
     model.config.num_attention_heads = 1
     assert_follows_training(colocated(type(model)(model.config)))
+
+
+def test_under_mixed_precision_the_engine_computes_as_the_student_does(colocated):
+    trainer = colocated(bf16=True)
+    trainer.train()
+    assert trainer._engine._llm.llm_engine.model_config.dtype == torch.bfloat16
+    assert max(gaps(trainer)) < 0.1
 
 
 def test_a_dropped_trainer_frees_its_engine_but_not_the_process_group(colocated):

@@ -144,7 +144,10 @@ class ColocatedEngine:
         if not requests:
             return []
         prompts = [{"prompt_token_ids": request.prompt} for request in requests]
-        return self._llm.generate(prompts, list(map(self._parameters, requests)), use_tqdm=False)
+        try:
+            return self._llm.generate(prompts, list(map(self._parameters, requests)), use_tqdm=False)
+        except self._vllm.exceptions.VLLMClientError as error:
+            raise ValueError(f"vLLM refuses the sampling settings: {error}") from error
 
     def _parameters(self, request: Request) -> Any:
         settings = {**request.settings, "detokenize": False}
@@ -161,6 +164,7 @@ def _import_vllm() -> Any:
     # Weights are handed over as tensors, so the engine must not move to a process of its own.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     try:
+        import vllm.exceptions
         import vllm.sampling_params
     except ModuleNotFoundError as error:
         raise ImportError(
