@@ -6,7 +6,7 @@ use crate::vocabulary::Vocabulary;
 
 /// Every stop token.
 pub const STOP: u32 = 0;
-/// A special or padded id, or a byte that no atom covers.
+/// A special, padded or shadowed id, or a byte that no atom covers.
 pub const OTHER: u32 = 1;
 /// Not an atom, but the class of whatever cannot be known in mid-token.
 pub const REST: u32 = 2;
@@ -77,13 +77,14 @@ impl Atoms {
         widths: [usize; 2],
         whole_indents: [bool; 2],
     ) -> Self {
-        let spellings = |side: usize| {
+        // A model has never seen a shadowed token, so it spells nothing that a teacher could ask for.
+        let texts = [0, 1].map(|side| {
             let (vocabulary, shadowed) = (vocabularies[side], vocabularies[side].shadowed());
-            // A model has never seen a shadowed token, and no teacher should ask it for one.
-            let text = (0..widths[side].min(vocabulary.size()) as u32)
-                .filter(move |&id| !vocabulary.is_stop(id) && !shadowed[id as usize]);
-            text.map(|id| vocabulary.bytes(id)).filter(|bytes| !bytes.is_empty())
-        };
+            let is_text = |id| !vocabulary.is_stop(id) && shadowed.get(id as usize) == Some(&false);
+            let text = |id| if is_text(id) { vocabulary.bytes(id) } else { &[] };
+            Vec::from_iter((0..widths[side] as u32).map(text))
+        });
+        let spellings = |side: usize| texts[side].iter().copied().filter(|bytes| !bytes.is_empty());
         let teacher: FxHashSet<&[u8]> = spellings(1).collect();
         // Where indents differ, both sides must begin one at its first space, not with the newline.
         let cuts_indent = |bytes: &[u8]| {
@@ -98,7 +99,7 @@ impl Atoms {
         }
         let tables = [0, 1].map(|side| {
             let lends = whole_indents[side] && !whole_indents[1 - side];
-            table(vocabularies[side], widths[side], &index, lends)
+            table(vocabularies[side], &texts[side], &index, lends)
         });
         Self { classes: REST as usize + 1 + index.len(), tables }
     }
@@ -110,15 +111,16 @@ impl Atoms {
 
 fn table(
     vocabulary: &Vocabulary,
-    width: usize,
+    texts: &[&[u8]],
     index: &FxHashMap<&[u8], u32>,
     lends: bool,
 ) -> Table {
+    let width = texts.len();
     let ids = || 0..width as u32;
-    let is_lender = |id| lends && vocabulary.bytes(id).ends_with(b"  ");
+    let is_lender = |id: u32| lends && texts[id as usize].ends_with(b"  ");
     let splits = |added: &[u8], dropped: &[u8]| {
         let mut spelling = Vec::new();
-        Splits::new(width, |id, atoms| match vocabulary.bytes(id) {
+        Splits::new(width, |id, atoms| match texts[id as usize] {
             _ if vocabulary.is_stop(id) => atoms.push(STOP),
             [] => atoms.push(OTHER),
             bytes => {

@@ -1,9 +1,10 @@
 //! Which atoms a `prefix` term tells apart, and which it pools or drops.
 //!
-//! A term singles out a few atoms: the realised ones, and those that a latest token can go on with.
-//! All the others are the *bulk*, which is one entry here.
+//! A term singles out a few atoms: the realised ones, those that a latest token can go on with, and
+//! those that a side has no token for. All the others are the *bulk*, which is one entry here.
 
-use crate::atoms::{OTHER, REST, STOP};
+use super::first_atoms::Layout;
+use crate::atoms::REST;
 use crate::walk::Term;
 
 /// The class of the bulk where both sides are between tokens. It is then compared atom by atom.
@@ -29,20 +30,14 @@ pub struct Classes {
 }
 
 impl Classes {
-    /// `branches` are the next atoms of each side's latest token, and `begins_token(side, atom)` says
-    /// whether that side's rows have mass for the atom.
-    pub fn assign(
-        &mut self,
-        atom_count: usize,
-        term: &Term,
-        branches: [&[u32]; 2],
-        begins_token: impl Fn(usize, u32) -> bool,
-    ) {
+    /// `branches` are the next atoms of each side's latest token.
+    pub fn assign(&mut self, layout: &Layout, term: &Term, branches: [&[u32]; 2]) {
+        let atom_count = layout.positions.len();
         let realised = term.sides.map(|side| side.atom);
         self.marks.resize(atom_count, 0);
         self.atoms.clear();
-        let always = [STOP, OTHER, REST, realised[0], realised[1]];
-        for (atoms, flag) in [(&always[..], 0), (branches[0], 1), (branches[1], 2)] {
+        let lists = [(&layout.lacking[..], 0), (&realised, 0), (branches[0], 1), (branches[1], 2)];
+        for (atoms, flag) in lists {
             for &atom in atoms {
                 let mark = &mut self.marks[atom as usize];
                 if *mark == 0 {
@@ -78,7 +73,9 @@ impl Classes {
             let class_of = |&atom: &u32| self.marks[atom as usize];
             if term.sides[side].following.is_some() {
                 add(if needed == 0 { BULK } else { LEFT_OVER }, self.atoms.len() < atom_count);
-                self.atoms.iter().for_each(|atom| add(class_of(atom), begins_token(side, *atom)));
+                self.atoms
+                    .iter()
+                    .for_each(|atom| add(class_of(atom), layout.begins_token(side, *atom)));
             }
             branches[side].iter().for_each(|atom| add(class_of(atom), true));
         }

@@ -10,6 +10,8 @@ use crate::atoms::Atoms;
 pub struct Layout {
     /// Where each atom stands.
     pub positions: Vec<u32>,
+    /// The atoms that begin no token on some side.
+    pub lacking: Vec<u32>,
     pub sides: [Sources; 2],
 }
 
@@ -21,7 +23,7 @@ pub struct Sources {
     /// The only id of each later atom.
     sole_ids: Vec<u32>,
     /// The positions of the atoms that begin no token.
-    pub absent: Vec<usize>,
+    absent: Vec<usize>,
 }
 
 impl Layout {
@@ -56,7 +58,12 @@ impl Layout {
             }
             sources
         });
-        Self { positions, sides }
+        let is_lacking = |&atom: &u32| counts.iter().any(|side| side[atom as usize] == 0);
+        Self { positions, lacking: (0..atoms.classes as u32).filter(is_lacking).collect(), sides }
+    }
+
+    pub fn begins_token(&self, side: usize, atom: u32) -> bool {
+        !self.sides[side].absent.contains(&(self.positions[atom as usize] as usize))
     }
 }
 

@@ -217,9 +217,7 @@ impl PrefixLoss {
     ) -> Compared<T> {
         let Scratch { sides, classes, of_classes, of_bulk } = scratch;
         let branches = candidates.each_ref().map(|side| &side.atoms[side.handed_on..]);
-        let begins_token =
-            |side: usize, atom| !self.layout.sides[side].absent.contains(&self.position(atom));
-        classes.assign(self.atoms.classes, term, branches, begins_token);
+        classes.assign(&self.layout, term, branches);
         let totals =
             [0, 1].map(|at| self.load(at, rows[at], &candidates[at], classes, &mut sides[at]));
 

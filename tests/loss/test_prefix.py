@@ -108,6 +108,18 @@ def test_code_is_taught_in_the_students_own_indents(names, position, teachers_ch
     assert pair.student.core.token_bytes(strongest) == raised.encode()
 
 
+@pytest.mark.parametrize("teachers_choice", ["\n" + 32 * " ", "\n\n" + 3 * " ", 2 * " " + "\n"])
+def test_no_teacher_asks_for_a_token_that_the_student_never_emits(teachers_choice):
+    pair = aligner("pythia", "smollm2")
+    batch = GOLDCollator(pair)([{"prompt": "if a:", "completion": "\n    pass"}])
+    texts = [pair.student.core.token_bytes(id) for id in range(len(pair.student.core))]
+    student = torch.zeros(*batch["labels"].shape, len(texts))
+    student[..., [id for id, text in enumerate(texts[:50254]) if b"  " in text]] = -1000
+    teacher = certain_logits(pair.teacher, batch["teacher_labels"], {0: token("smollm2", teachers_choice)})
+    # A uniform guess costs 11 nats a term, and one such token would cost 1,000.
+    assert DistillationLoss(pair)(student, teacher, batch) < 50
+
+
 @pytest.mark.parametrize(("student", "teacher"), list(itertools.combinations(NAMES, 2)))
 def test_the_loss_is_finite_on_every_pair(student, teacher):
     pair = aligner(student, teacher)
