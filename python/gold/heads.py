@@ -35,6 +35,12 @@ def head_width(model: Any) -> int:
     )
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DDP, DeepSpeed's engine or torch.compile."""
+    inner = model._modules.get("module") or model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
 class Body:
     """Splits a model into the states that its head reads, and `head`, which turns them into logits.
 

@@ -49,6 +49,6 @@ def test_the_page_lines_groups_up_and_keeps_text_as_text(student, teacher, tmp_p
     dom = rendered(page)
     assert "<title>[true,true,false,1,0]</title>" in dom
     student_side = "".join(re.findall(r'<div class="side">(.*)</div>', dom)[::2])
-    assert html.unescape(re.sub("</?bdi>", "", student_side)).startswith(TEXT[:-8].replace(" ", "·"))
+    assert html.unescape(re.sub("</?bdi[^>]*>", "", student_side)).startswith(TEXT[:-8].replace(" ", "·"))
     assert "mean loss" in dom
     assert re.search(r"<th>student</th><td>\d+\s*</td><td>3c\s", dom)

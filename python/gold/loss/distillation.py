@@ -5,12 +5,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
 from gold.align import Aligner
 from gold.data.batch import Batch
-from gold.heads import Body
+from gold.heads import Body, unwrapped
 from gold.loss.backends import Backend, backend_for, chunk_size_for
 from gold.loss.chunked import Side, WithGradients, run_chunks, select_states
 from gold.loss.chunks import split
@@ -123,7 +122,7 @@ class DistillationLoss:
     def _body(self, model: nn.Module, role: str) -> Body:
         """Made on first use, when the model has been placed and can run."""
         if model not in self._bodies:
-            self._bodies[model] = Body(extract_model_from_parallel(model), role, self._multiple)
+            self._bodies[model] = Body(unwrapped(model), role, self._multiple)
         return self._bodies[model]
 
     def _score(

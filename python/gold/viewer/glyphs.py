@@ -7,6 +7,7 @@ from gold.viewer.spans import Opinion, Token
 
 _WHITESPACE = {" ": "·", "\n": "↵", "\t": "→"}
 _DOTTED_CIRCLE = "◌"
+_LEFT_TO_RIGHT_MARK = "\u200e"
 HEAT_LEVELS = (0.1, 0.3, 1.0, 3.0)
 """The losses at which the heat map gets a shade darker."""
 
@@ -28,8 +29,10 @@ def _glyph(character: str) -> str:
     return _WHITESPACE.get(character) or ascii(character)[1:-1]
 
 
-def is_right_to_left(text: str) -> bool:
-    return any(unicodedata.bidirectional(character) in ("R", "AL", "AN") for character in text)
+def in_order(text: str) -> str:
+    """Keeps a terminal that lays out right-to-left text from moving it past its neighbours."""
+    is_right_to_left = any(unicodedata.bidirectional(character) in ("R", "AL", "AN") for character in text)
+    return text + _LEFT_TO_RIGHT_MARK if is_right_to_left else text
 
 
 def heat_level(loss: float) -> int:

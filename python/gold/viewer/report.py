@@ -8,7 +8,7 @@ from typing import Any
 
 from gold.align import Aligner
 from gold.data.sample import Turns
-from gold.viewer.glyphs import show, show_text
+from gold.viewer.glyphs import in_order, show, show_text
 from gold.viewer.spans import Token
 from gold.vocabulary import Vocabulary
 
@@ -76,7 +76,7 @@ def _kind(spelling: bytes) -> str:
     if not text:
         return "whitespace" if spelling else "special"
     if letter := next((character for character in text if unicodedata.category(character)[0] in "LM"), None):
-        script = unicodedata.name(letter, "other").split()[0]
+        script = unicodedata.name(letter, "other").replace("-", " ").split()[0]
         return script if script == "CJK" else script.capitalize()
     return "digits" if any(map(str.isdigit, text)) else "punctuation and symbols"
 
@@ -95,5 +95,5 @@ def report_lines(report: Report) -> Iterator[str]:
         share = sum(entry["tokens"] for entry in side["unmatched"]) / side["tokens"]
         yield f"\n{role}: {side['tokens']:,} tokens, {side['left_out']:,} left out, {share:.1%} with no match"
         for entry in side["unmatched"]:
-            commonest = "  ".join(f"{text} ×{count:,}" for text, count in entry["commonest"])
+            commonest = "  ".join(f"{in_order(text)} ×{count:,}" for text, count in entry["commonest"])
             yield f"  {entry['kind']:<24}{entry['tokens']:>8,}  {commonest}"

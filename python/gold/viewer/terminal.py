@@ -5,14 +5,13 @@ from itertools import cycle, zip_longest
 
 from wcwidth import iter_graphemes, wcswidth
 
-from gold.viewer.glyphs import heat_level, is_right_to_left, show, show_alternatives
+from gold.viewer.glyphs import heat_level, in_order, show, show_alternatives
 from gold.viewer.spans import Span, summary
 
 _LABELS = ("student  ", "teacher  ")
 _GROUP_STYLES = tuple(f"30;48;5;{colour}" for colour in (153, 157, 223, 183))
 _HEAT_STYLES = tuple(f"30;48;5;{colour}" for colour in (255, 230, 222, 215, 209))
 _STYLES = {"left out": "97;41", "context": "2"}
-_LEFT_TO_RIGHT_MARK = "\u200e"
 _NARROWEST = 4
 
 
@@ -38,21 +37,16 @@ def draw(spans: Sequence[Span], columns: int, colour: bool) -> str:
 
 def _cells(span: Span) -> list[str]:
     if span.kind == "context":
-        return [f"[{''.join(_in_order(show(token)) for token in side)}]" for side in span.sides]
-    cells = ["|".join(_in_order(show(token)) for token in side) for side in span.sides]
+        return [f"[{''.join(in_order(show(token)) for token in side)}]" for side in span.sides]
+    cells = ["|".join(in_order(show(token)) for token in side) for side in span.sides]
     return cells if span.kind == "group" else [f"«{cell}»" for cell in cells]
-
-
-def _in_order(text: str) -> str:
-    """Keeps a terminal that lays out right-to-left text from moving it past its neighbours."""
-    return text + _LEFT_TO_RIGHT_MARK if is_right_to_left(text) else text
 
 
 def _wrap(cell: str, width: int) -> Iterator[str]:
     piece, used = "", 0
     for grapheme in iter_graphemes(cell):
         if used + (size := wcswidth(grapheme)) > width:
-            yield _in_order(piece)
+            yield in_order(piece)
             piece, used = "", 0
         piece, used = piece + grapheme, used + size
     yield piece
@@ -75,9 +69,9 @@ def _heat_table(spans: Sequence[Span], colour: bool) -> Iterator[str]:
         if heat := span.heat:
             opinions = heat.student, heat.teacher
             text = next(_wrap(_cells(span)[0], 24))
-            expected = ("  ".join(map(_in_order, show_alternatives(side))) for side in opinions)
+            expected = ("  ".join(map(in_order, show_alternatives(side))) for side in opinions)
             rows.append(
-                [text, f"{heat.loss:.2f}", *(f"{side.probability:.3f}" for side in opinions), *expected]
+                [text, f"{heat.loss:.2f}", *(f"{side.probability:.2g}" for side in opinions), *expected]
             )
             styles.append(_HEAT_STYLES[heat_level(heat.loss)])
     widths = [max(map(wcswidth, column)) for column in zip(*rows, strict=True)]
