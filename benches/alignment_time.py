@@ -18,7 +18,7 @@ def run(names: Sequence[str], repeats: int) -> None:
     table = [["building the Aligner", f"{time.perf_counter() - start:.2f} s"]]
 
     answers = demo_answers()
-    texts = [" ".join(answers[(7 * row + part) % len(answers)] for part in range(10)) for row in range(1024)]
+    texts = [" ".join(answers[(7 * row + part) % len(answers)] for part in range(10)) for row in range(4096)]
 
     def encode() -> list[list[list[int]]]:
         backends = (tokenizer.backend_tokenizer for tokenizer in tokenizers)
@@ -31,7 +31,9 @@ def run(names: Sequence[str], repeats: int) -> None:
             aligner.align(*ids)
 
     ids = encode()
-    steps = {"encode": encode, "align": partial(aligner.align, *ids), "one core": on_one_core}
+    steps = {"encode": encode, "align": partial(aligner.align, *ids)}
+    # Encoding leaves the caches cold, so the cores are compared apart from it.
+    cores = median_seconds({"all": steps["align"], "one": on_one_core}, 4 * repeats)
     # The student reads the text, and the teacher reads the same tokens backwards.
     student, teacher = ([id for row in side for id in row] for side in ids)
     for length in (20_000, 200_000):
@@ -42,7 +44,7 @@ def run(names: Sequence[str], repeats: int) -> None:
             f"aligning {len(student):,} tokens, against encoding them",
             f"{seconds['align'] / seconds['encode']:.1%}",
         ],
-        ["all cores against one", f"{seconds['one core'] / seconds['align']:.2f}× as fast"],
+        ["all cores against one", f"{cores['one'] / cores['all']:.2f}× as fast"],
         ["10× the length, when the sides never agree", f"{seconds[200_000] / seconds[20_000]:.1f}× the time"],
     ]
     print_table("Alignment", ["measure", "result"], table)

@@ -6,7 +6,7 @@ use crate::parallel;
 use crate::vocabulary::{Kind, Vocabulary};
 
 /// Below this many tokens a thread costs more to start than it saves.
-const TOKENS_PER_THREAD: usize = 8192;
+pub const TOKENS_PER_THREAD: usize = 8192;
 
 /// Half-open token ranges: `[student start, student end, teacher start, teacher end]`.
 pub type Group = [usize; 4];
@@ -45,10 +45,12 @@ pub fn align_batch(
 }
 
 fn checked(vocabulary: &Vocabulary, ids: &[i64], name: &str, row: usize) -> Result<Vec<u32>> {
-    let check = |(position, &id)| {
-        vocabulary.check(id).map_err(|error| Error(format!("{name}[{row}][{position}]: {error}")))
-    };
-    ids.iter().enumerate().map(check).collect()
+    for (position, &id) in ids.iter().enumerate() {
+        vocabulary
+            .check(id)
+            .map_err(|error| Error(format!("{name}[{row}][{position}]: {error}")))?;
+    }
+    Ok(ids.iter().map(|&id| id as u32).collect())
 }
 
 pub fn align_row(
@@ -97,9 +99,7 @@ impl<'a> Spelled<'a> {
         let mut bounds = Vec::with_capacity(ids.len() + 1);
         bounds.push(0);
         for (position, &id) in ids.iter().enumerate() {
-            let spelling = vocabulary.bytes(id);
-            if !spelling.is_empty() {
-                bytes.extend_from_slice(spelling);
+            if vocabulary.append_bytes(id, &mut bytes) > 0 {
                 pieces.push((position, position + 1));
                 bounds.push(bytes.len());
             }

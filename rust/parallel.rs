@@ -5,6 +5,9 @@
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
+/// Enough to even out the threads, and few enough that they seldom meet at the queue.
+const BATCHES_PER_THREAD: usize = 32;
+
 /// Maps `work` over `items` in order, giving each thread its own `scratch()`.
 pub fn map<Item: Send, Scratch, Output: Send>(
     threads: usize,
@@ -13,13 +16,20 @@ pub fn map<Item: Send, Scratch, Output: Send>(
     work: impl Fn(&mut Scratch, Item) -> Output + Sync,
 ) -> Vec<Output> {
     let helpers = threads.min(items.len()).saturating_sub(1);
+    let batch_size = items.len().div_ceil((helpers + 1) * BATCHES_PER_THREAD);
     let mut outputs: Vec<Option<Output>> = items.iter().map(|_| None).collect();
     let queue = Mutex::new(items.into_iter().zip(&mut outputs));
-    let take = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let refill = |batch: &mut Vec<_>| {
+        batch
+            .extend(queue.lock().unwrap_or_else(PoisonError::into_inner).by_ref().take(batch_size));
+        !batch.is_empty()
+    };
     let drain = || {
-        let mut scratch = scratch();
-        while let Some((item, output)) = take() {
-            *output = Some(work(&mut scratch, item));
+        let (mut scratch, mut batch) = (scratch(), Vec::with_capacity(batch_size));
+        while refill(&mut batch) {
+            for (item, output) in batch.drain(..) {
+                *output = Some(work(&mut scratch, item));
+            }
         }
     };
     thread::scope(|scope| {

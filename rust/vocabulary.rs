@@ -85,6 +85,21 @@ impl Vocabulary {
         }
     }
 
+    /// Adds the bytes of `id` to `text`, and returns how many they are.
+    pub fn append_bytes(&self, id: u32, text: &mut Vec<u8>) -> usize {
+        let spelling = self.bytes(id);
+        let start = self.offsets.get(id as usize).map_or(0, |&start| start);
+        // A copy of a fixed size is one instruction, where any other is a call.
+        match self.bytes[start..].first_chunk::<16>() {
+            Some(wide) if spelling.len() <= wide.len() => {
+                text.extend_from_slice(wide);
+                text.truncate(text.len() - wide.len() + spelling.len());
+            }
+            _ => text.extend_from_slice(spelling),
+        }
+        spelling.len()
+    }
+
     /// For each id, whether it is a piece that the encoder never emits because it holds an added token.
     pub fn shadowed(&self) -> Vec<bool> {
         let ids = || 0..self.size() as u32;

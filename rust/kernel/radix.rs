@@ -10,7 +10,7 @@ const DIGITS: usize = 3;
 const FEWEST: usize = 1024;
 
 /// Sorts by value, from the largest down. Ties keep their order, as in the dense definition.
-pub fn sort_descending<T: Real>(entries: &mut Vec<(T, u32)>, spare: &mut Vec<(T, u32)>) {
+pub fn sort_descending<T: Real, Tag: Copy>(entries: &mut Vec<(T, Tag)>, spare: &mut Vec<(T, Tag)>) {
     if entries.is_sorted_by(|a, b| a.0 >= b.0) {
         return;
     }
@@ -24,7 +24,7 @@ pub fn sort_descending<T: Real>(entries: &mut Vec<(T, u32)>, spare: &mut Vec<(T,
     for &(value, _) in entries.iter() {
         (0..DIGITS).for_each(|place| starts[place][digit(value, place)] += 1);
     }
-    spare.resize(entries.len(), (T::zero(), 0));
+    spare.resize(entries.len(), entries[0]);
     for (place, starts) in starts.iter_mut().enumerate() {
         let mut total = 0;
         starts.iter_mut().for_each(|start| total += std::mem::replace(start, total));

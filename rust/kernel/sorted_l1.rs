@@ -20,43 +20,52 @@ fn bucket<T: Real>(value: T) -> usize {
 }
 
 pub struct SortedL1<T> {
-    student: Side<T>,
-    teacher: Side<T>,
+    student: Side<T, u32>,
+    /// The teacher gets no gradient, so its entries need no index.
+    teacher: Side<T, ()>,
     signs: Box<[i8; BUCKETS]>,
     signed_teacher: Vec<T>,
 }
 
-struct Side<T> {
+struct Side<T, Tag> {
     counts: Box<[u32; BUCKETS]>,
-    /// `(value, index)` of the entries in contested buckets, from the largest down.
-    contested: Vec<(T, u32)>,
-    spare: Vec<(T, u32)>,
+    /// The entries in contested buckets, from the largest down.
+    contested: Vec<(T, Tag)>,
+    spare: Vec<(T, Tag)>,
 }
 
 impl<T: Real> Default for SortedL1<T> {
     fn default() -> Self {
-        let side =
-            || Side { counts: Box::new([0; BUCKETS]), contested: Vec::new(), spare: Vec::new() };
         let signs = Box::new([0; BUCKETS]);
-        Self { student: side(), teacher: side(), signs, signed_teacher: Vec::new() }
+        Self { student: Side::new(), teacher: Side::new(), signs, signed_teacher: Vec::new() }
     }
 }
 
-impl<T: Real> Side<T> {
+impl<T: Real, Tag: Copy> Side<T, Tag> {
+    fn new() -> Self {
+        Self { counts: Box::new([0; BUCKETS]), contested: Vec::new(), spare: Vec::new() }
+    }
+
     fn count(&mut self, masses: Masses<'_, T>) {
         self.counts.fill(0);
         masses.values().for_each(|value| self.counts[bucket(value)] += 1);
     }
 
     /// Writes sign · value for each entry, and sets the contested ones aside.
-    fn apply_signs(&mut self, masses: Masses<'_, T>, signs: &[i8; BUCKETS], signed: &mut [T]) {
+    fn apply_signs(
+        &mut self,
+        masses: Masses<'_, T>,
+        signs: &[i8; BUCKETS],
+        signed: &mut [T],
+        tag: impl Fn(u32) -> Tag,
+    ) {
         let factors = [-T::one(), T::zero(), T::one(), T::zero()];
         self.contested.clear();
         for ((value, slot), index) in masses.values().zip(signed).zip(0..) {
             let sign = signs[bucket(value)];
             *slot = value * factors[(sign + 1) as usize % factors.len()];
             if sign == CONTESTED {
-                self.contested.push((value, index));
+                self.contested.push((value, tag(index)));
             }
         }
         sort_descending(&mut self.contested, &mut self.spare);
@@ -79,18 +88,23 @@ impl<T: Real> SortedL1<T> {
         self.teacher.count(teacher);
         let contested = self.sign_buckets();
         let signed_teacher = resized(&mut self.signed_teacher, teacher.weights.len());
-        self.student.apply_signs(student, &self.signs, gradient);
-        self.teacher.apply_signs(teacher, &self.signs, signed_teacher);
+        self.student.apply_signs(student, &self.signs, gradient, |index| index);
+        self.teacher.apply_signs(teacher, &self.signs, signed_teacher, |_| ());
 
         let (mut ours, mut theirs) = (&self.student.contested[..], &self.teacher.contested[..]);
+        let mut distance = -sum(signed_teacher);
         for (bucket, lead) in contested {
             let (our_entries, their_entries);
             (our_entries, ours) = ours.split_at(self.student.counts[bucket] as usize);
             (their_entries, theirs) = theirs.split_at(self.teacher.counts[bucket] as usize);
-            compare(our_entries, their_entries, lead, T::one(), gradient);
-            compare(their_entries, our_entries, -lead, -T::one(), signed_teacher);
+            for (index, signed) in compare(our_entries, their_entries, lead) {
+                gradient[index as usize] = signed;
+            }
+            distance += compare(their_entries, our_entries, -lead)
+                .map(|(_, signed)| signed.wide())
+                .sum::<f64>();
         }
-        sum(gradient) - sum(signed_teacher)
+        distance + sum(gradient)
     }
 
     /// Fills the table of signs. Returns the contested buckets from the largest down, each with
@@ -116,17 +130,21 @@ impl<T: Real> SortedL1<T> {
     }
 }
 
-/// Signs one side's entries of a bucket: `above` where they exceed the entry of equal rank.
-fn compare<T: Real>(own: &[(T, u32)], other: &[(T, u32)], lead: i64, above: T, signed: &mut [T]) {
-    for (&(value, index), partner) in own.iter().zip(lead..) {
+/// One side's entries of a bucket, positive where they exceed the entry of equal rank.
+fn compare<'a, T: Real, Tag: Copy, Other>(
+    own: &'a [(T, Tag)],
+    other: &'a [(T, Other)],
+    lead: i64,
+) -> impl Iterator<Item = (Tag, T)> {
+    own.iter().zip(lead..).map(|(&(value, tag), partner)| {
         // Arithmetic instead of branches, since nearly equal vectors make the order a coin toss.
         let order = match usize::try_from(partner).map(|partner| other.get(partner)) {
             Err(_) => -1,
             Ok(None) => 1,
             Ok(Some(&(partner, _))) => i32::from(value > partner) - i32::from(value < partner),
         };
-        signed[index as usize] = value * above * T::of(order.into());
-    }
+        (tag, value * T::of(order.into()))
+    })
 }
 
 #[cfg(test)]

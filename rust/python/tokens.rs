@@ -1,13 +1,15 @@
 //! Bindings for vocabularies, matches and alignment.
 
 use numpy::{IntoPyArray, PyArray1, PyArray2};
-use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::{PyInt, PyList, PySequence};
 
 use super::table;
+use crate::align::{RowAlignment, TOKENS_PER_THREAD};
 use crate::error::Result;
 use crate::vocabulary::{self, Kind};
-use crate::{matches, tokenizer_json};
+use crate::{matches, parallel, tokenizer_json};
 
 #[pyclass(frozen, module = "gold._core")]
 pub struct Vocabulary {
@@ -99,20 +101,12 @@ pub fn align<'py>(
     let (spans, offsets, stopped, left_out) = py.detach(|| {
         let rows =
             crate::align::align_batch(&student.inner, &teacher.inner, &ours, &theirs, threads)?;
-        let mut spans = Vec::with_capacity(rows.iter().map(|row| row.groups.len()).sum());
         let mut offsets = vec![[0; 3]];
         for (index, row) in rows.iter().enumerate() {
-            let [_, student_start, teacher_start] = offsets[index];
-            let starts = [student_start, student_start, teacher_start, teacher_start];
-            let flat = |group: &[usize; 4]| std::array::from_fn(|i| starts[i] + group[i] as i64);
-            spans.extend(row.groups.iter().map(flat));
-            let lengths = (ours[index].len() as i64, theirs[index].len() as i64);
-            offsets.push([
-                spans.len() as i64,
-                student_start + lengths.0,
-                teacher_start + lengths.1,
-            ]);
+            let lengths = [row.groups.len(), ours[index].len(), theirs[index].len()];
+            offsets.push(std::array::from_fn(|i| offsets[index][i] + lengths[i] as i64));
         }
+        let spans = flatten(&rows, &offsets, threads);
         let stopped = Vec::from_iter(rows.iter().map(|row| row.stopped));
         let left_out =
             Vec::from_iter(rows.iter().map(|row| row.left_out.map(|count| count as i64)));
@@ -126,20 +120,46 @@ pub fn align<'py>(
     ))
 }
 
+/// Every row's groups, as positions in the rows laid end to end.
+fn flatten(rows: &[RowAlignment], offsets: &[[i64; 3]], threads: usize) -> Vec<[i64; 4]> {
+    // Zeroed memory is not touched until it is written, and that is most of the cost.
+    let mut spans = vec![[0; 4]; offsets[rows.len()][0] as usize];
+    let threads = threads.min(spans.len() / TOKENS_PER_THREAD);
+    let mut rest = &mut spans[..];
+    let shares = rows.iter().map(|row| rest.split_off_mut(..row.groups.len()).unwrap_or_default());
+    let tasks = Vec::from_iter(shares.zip(rows).zip(offsets));
+    parallel::map(
+        threads,
+        tasks,
+        || (),
+        |_, ((share, row), &[_, student, teacher])| {
+            let starts = [student, student, teacher, teacher];
+            for (span, group) in share.iter_mut().zip(&row.groups) {
+                *span = std::array::from_fn(|i| starts[i] + group[i] as i64);
+            }
+        },
+    );
+    spans
+}
+
 fn id_rows(batch: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<Vec<i64>>> {
     let mut rows = Vec::new();
     for (index, row) in batch.try_iter()?.enumerate() {
         let row = row?;
-        let mut ids = Vec::with_capacity(row.len()?);
-        for id in row.try_iter()? {
-            let id = id?;
-            ids.push(id.extract::<i64>().map_err(|error| {
+        let list = match row.cast_into::<PyList>() {
+            Ok(list) => list,
+            Err(other) => other.into_inner().cast_into::<PySequence>()?.to_list()?,
+        };
+        let mut ids = Vec::with_capacity(list.len());
+        for id in list.iter() {
+            let Ok(value) = id.extract::<i64>() else {
                 let message = format!("{name}[{index}][{}] is {id:?}, not a token id", ids.len());
-                match error.is_instance_of::<PyOverflowError>(batch.py()) {
+                return Err(match id.is_instance_of::<PyInt>() {
                     true => PyValueError::new_err(message),
                     false => PyTypeError::new_err(message),
-                }
-            })?);
+                });
+            };
+            ids.push(value);
         }
         rows.push(ids);
     }
