@@ -1,0 +1,70 @@
+"""Runs the manual's code, with tiny models in place of the named ones."""
+
+import dataclasses
+import re
+import shlex
+import shutil
+
+import pytest
+from transformers import TrainingArguments
+
+from gold import GOLDConfig
+from gold.cli import main
+from gold.cli.arguments import DataArguments, ModelArguments
+from support import HUB, ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = {page: re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for page in PAGES}
+SHORT = ["--max_steps=1", "--max_completion_length=4"]
+
+
+@pytest.fixture
+def shrink(student, teacher, tmp_path, monkeypatch):
+    """Works in a folder with the examples. Returns what puts the tiny models into a text."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
+
+    def replace(text):
+        text = re.sub(rf"{HUB['pythia']}|meta-llama/[\w.-]+", student, text)
+        return re.sub(r"max_steps=\d+", "max_steps=2", re.sub(rf"{HUB['smollm2']}|Qwen/[\w.-]+", teacher, text))
+
+    for recipe in tmp_path.glob("examples/*/*.yaml"):
+        recipe.write_text(replace(recipe.read_text()))
+    return replace
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCKS[page]], ids=lambda page: page.stem)
+def test_a_pages_code_runs(page, shrink, capsys):
+    names = {}
+    for language, code in BLOCKS[page]:
+        if language == "python":
+            # A block that asserts something needs the tokenizers that it names.
+            exec(code if "assert" in code else shrink(code), names)
+        elif language == "console":
+            command, _, shown = code.removeprefix("$ ").partition("\n")
+            capsys.readouterr()
+            assert main(shlex.split(command)[1:]) == 0
+            assert capsys.readouterr().out == shown
+        elif language == "sh":
+            for line in shrink(code).replace("\\\n", "").splitlines():
+                words = shlex.split(line, comments=True)
+                if words[:1] == ["gold"] and "--use_vllm" not in words:
+                    assert main([*words[1:], *SHORT * (words[1] == "train")]) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings]
+
+
+def test_every_option_is_in_the_manual():
+    manual = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("options", "vllm"))
+    names = {entry.name for cls in (GOLDConfig, ModelArguments, DataArguments) for entry in dataclasses.fields(cls)}
+    names -= {entry.name for entry in dataclasses.fields(TrainingArguments)}
+    assert {name for name in names if f"`{name}`" not in manual and not name.startswith("xtoken_")} == set()
