@@ -7,9 +7,10 @@ VLLM_PYTHON := $(abspath $(VLLM_VENV))/bin/python
 VLLM_REQUIREMENTS := pyproject.toml tests/vllm/requirements.txt
 SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs')
+SOURCES ?= wheel
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-vllm lint bench build constraints
+.PHONY: demo test test-vllm test-package lint bench build constraints
 
 demo: build
 	$(BIN)/gold train --config examples/demo/config.yaml
@@ -23,6 +24,9 @@ test: lint
 test-vllm: $(VLLM_VENV)/linked
 	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \
 		$(VLLM_PYTHON) -m pytest --quiet tests/vllm
+
+test-package: $(VENV)/installed
+	for source in $(SOURCES); do tests/package/check.sh $(BIN) $$source || exit; done
 
 lint: build
 	cargo fmt --check
@@ -66,3 +70,5 @@ constraints: $(VENV)/installed
 		pyproject.toml --group dev --output-file constraints.txt
 	$(BIN)/uv pip compile --quiet --python-version 3.11 --upgrade --no-header \
 		--no-annotate $(VLLM_REQUIREMENTS) --output-file constraints-vllm.txt
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --upgrade --no-header --no-annotate \
+		pyproject.toml tests/package/oldest.txt --output-file constraints-oldest.txt
