@@ -27,7 +27,9 @@ def shrink(student, teacher, tmp_path, monkeypatch):
 
     def replace(text):
         text = re.sub(rf"{HUB['pythia']}|meta-llama/[\w.-]+", student, text)
-        return re.sub(r"max_steps=\d+", "max_steps=2", re.sub(rf"{HUB['smollm2']}|Qwen/[\w.-]+", teacher, text))
+        return re.sub(
+            r"max_steps=\d+", "max_steps=2", re.sub(rf"{HUB['smollm2']}|Qwen/[\w.-]+", teacher, text)
+        )
 
     for recipe in tmp_path.glob("examples/*/*.yaml"):
         recipe.write_text(replace(recipe.read_text()))
@@ -60,11 +62,15 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings
+            ]
 
 
 def test_every_option_is_in_the_manual():
     manual = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("options", "vllm"))
-    names = {entry.name for cls in (GOLDConfig, ModelArguments, DataArguments) for entry in dataclasses.fields(cls)}
+    names = {
+        entry.name for cls in (GOLDConfig, ModelArguments, DataArguments) for entry in dataclasses.fields(cls)
+    }
     names -= {entry.name for entry in dataclasses.fields(TrainingArguments)}
     assert {name for name in names if f"`{name}`" not in manual and not name.startswith("xtoken_")} == set()

@@ -16,14 +16,15 @@ def estimate(student: Any, teacher: Any, args: GOLDConfig, length: int) -> dict[
     layers, element = config.num_hidden_layers, 2 if args.bf16 or args.fp16 else 4
     saved = layers + _SAVED_BY_A_LAYER if args.gradient_checkpointing else layers * _SAVED_BY_A_LAYER
     tokens = args.per_device_train_batch_size * length
-    chunk = min(tokens, chunk_size_for(args.device.type, student.dtype))
+    ids = head_width(student) + head_width(teacher)
+    chunk = min(tokens, chunk_size_for(args.device.type, student.dtype, ids))
     return {
         "student": _weight_bytes(student, args.model_init_kwargs),
         "gradients and optimizer": 3
         * sum(weight.nbytes for weight in student.parameters() if weight.requires_grad),
         "teacher": _weight_bytes(teacher, args.teacher_model_init_kwargs),
         "activations": tokens * config.hidden_size * saved * element,
-        "logits": chunk * (head_width(student) + head_width(teacher)) * element,
+        "logits": chunk * ids * element,
     }
 
 

@@ -13,9 +13,9 @@ from gold.loss.cuda.launch import KernelError
 from gold.loss.objective import Objective
 from gold.loss.rust_backend import RustBackend
 
-DEFAULT_CHUNK_SIZE = 256
-# Every chunk costs a pass over the head's gradient, which on a GPU only this many tokens outweigh.
-TRITON_CHUNK_SIZE = 1024
+# Every chunk costs a pass over both heads and over a gradient, so chunks are as large as memory allows.
+_SMALL_CHUNK, _LARGE_CHUNK = 256, 1024
+_CPU_CHUNK_LOGITS = 100_000_000
 
 
 class Backend(Protocol):
@@ -36,9 +36,11 @@ def backend_for(device_type: str, objective: Objective) -> Backend:
     return CudaBackend(objective) if device_type == "cuda" else TorchBackend(objective)
 
 
-def chunk_size_for(device_type: str, dtype: torch.dtype) -> int:
-    uses_triton = device_type == "cuda" and CudaBackend.uses_triton(dtype)
-    return TRITON_CHUNK_SIZE if uses_triton else DEFAULT_CHUNK_SIZE
+def chunk_size_for(device_type: str, dtype: torch.dtype, ids: int) -> int:
+    """For two vocabularies with `ids` between them."""
+    if device_type == "cpu":
+        return min(max(_CPU_CHUNK_LOGITS // ids, _SMALL_CHUNK), _LARGE_CHUNK)
+    return _LARGE_CHUNK if device_type == "cuda" and CudaBackend.uses_triton(dtype) else _SMALL_CHUNK
 
 
 def _widened(student_logits: Tensor, teacher_logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,7 @@ class DistillationLoss:
     Args:
         aligner: The two tokenizers.
         config: A `GOLDConfig` to take the loss options from.
-        chunk_size: How many tokens' logits exist at a time. By default 256, or 1,024 with the CUDA kernels.
+        chunk_size: How many tokens' logits exist at a time. By default 256 to 1,024, by device and size.
         **options: Loss options under their `GOLDConfig` names, which win over `config`.
     """
 
@@ -154,7 +154,8 @@ class DistillationLoss:
             select_states(teacher.detach(), targets.teacher), project(heads[1], self._buffers[1], False)
         )
         look_back = self.objective == "prefix"
-        size = self.chunk_size or chunk_size_for(student.device.type, student.dtype)
+        ids = len(self.aligner.student.core) + len(self.aligner.teacher.core)
+        size = self.chunk_size or chunk_size_for(student.device.type, student.dtype, ids)
         chunks = list(split(targets, size, group_weight / scale, token_weight / scale, look_back))
         objective, scores, gradients = run_chunks(ours, theirs, chunks, self._backend, needs_gradient)
 

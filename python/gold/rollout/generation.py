@@ -1,7 +1,7 @@
 """Sampling with transformers' `generate`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from gold.data.batch import IGNORED, Batch
 from gold.rollout import nucleus
+from gold.rollout.few_rows import fast_linear_layers
 from gold.sharding.weights import is_sharded
 from gold.vocabulary import Vocabulary
 
@@ -47,16 +48,20 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
     prompts = inputs["prompts"].to(model.device)
     prompt_mask = inputs.get("prompt_attention_mask", torch.ones_like(prompts)).to(model.device)
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    sharded = is_sharded(model)
     own_config, was_training = base.generation_config, model.training
     # The model's own settings, such as a repetition penalty, would fill every gap in `config`.
     base.generation_config = GenerationConfig()
     try:
-        output = model.eval().generate(
-            input_ids=prompts,
-            attention_mask=prompt_mask,
-            synced_gpus=is_sharded(model),
-            **nucleus.generate_arguments(config),
-        )
+        with (
+            nullcontext() if sharded else fast_linear_layers(model, len(prompts), config.max_new_tokens or 0)
+        ):
+            output = model.eval().generate(
+                input_ids=prompts,
+                attention_mask=prompt_mask,
+                synced_gpus=sharded,
+                **nucleus.generate_arguments(config),
+            )
     finally:
         base.generation_config = own_config
         model.train(was_training)
