@@ -237,7 +237,7 @@ def test_float64_stays_with_torch(launches):
 
 def test_only_the_kernels_get_large_chunks():
     places = ("cuda", torch.bfloat16), ("cuda", torch.float64), ("cpu", torch.bfloat16)
-    assert [backends.chunk_size_for(*place) for place in places] == [1024, 256, 256]
+    assert [backends.chunk_size_for(*place, 500_000) for place in places] == [1024, 256, 256]
 
 
 @pytest.mark.parametrize(
@@ -254,7 +254,7 @@ def test_without_a_working_triton_torch_takes_over_with_one_warning(objective, b
             pair, batch, loss = setup({"objective": objective}, SHORT, chunk_size=2)
             check(loss, *random_logits(pair, batch, dtype=torch.float32), batch)
     assert sum("Triton" in str(warning.message) for warning in caught) == 1
-    assert backends.chunk_size_for("cuda", torch.bfloat16) == 256
+    assert backends.chunk_size_for("cuda", torch.bfloat16, 500_000) == 256
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper(launches, tmp_path):
