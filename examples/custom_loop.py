@@ -4,7 +4,6 @@ import json
 import random
 import sys
 from itertools import islice
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator
@@ -21,7 +20,7 @@ def distil(
     collator, loss_fn = GOLDCollator(aligner, max_completion_length=32), DistillationLoss(aligner)
     optimizer = torch.optim.AdamW(student.parameters(), lr=2e-5, weight_decay=0.0, fused=True)
     loader = torch.utils.data.DataLoader(rows, batch_size=4, collate_fn=collator)
-    student, optimizer, loader = accelerator.prepare(student.train(), optimizer, loader)
+    student, optimizer, loader = accelerator.prepare(student.eval(), optimizer, loader)  # no dropout
     teacher.to(accelerator.device)
     stops = {"eos_token_id": list(aligner.student.stop_ids), "pad_token_id": aligner.student.stop_ids[0]}
     sampling = {"do_sample": True, "temperature": 0.9, "top_k": top_k, "max_new_tokens": 32, **stops}
@@ -44,8 +43,5 @@ def distil(
 
 
 if __name__ == "__main__":
-    print(
-        distil(
-            sys.argv[1:3], [json.loads(line) for line in Path(sys.argv[3]).read_text("utf-8").splitlines()]
-        )
-    )
+    with open(sys.argv[3], encoding="utf-8") as file:
+        print(distil(sys.argv[1:3], list(map(json.loads, file))))

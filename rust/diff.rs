@@ -31,7 +31,15 @@ impl Run {
 /// Non-empty runs of equal bytes, in order and disjoint on both sides.
 pub fn common_runs(left: &[u8], right: &[u8]) -> Vec<Run> {
     let mut runs = Vec::new();
-    collect_runs(left, right, (0, 0), ANCHOR, &mut runs);
+    // A shared ending is settled first, or an answer could meet its draft in the reasoning before it.
+    let start = run_from(left, right, (0, 0)).len;
+    let mut len = common_suffix(&left[start..], &right[start..]);
+    if len < ANCHOR && start + len < left.len().min(right.len()) {
+        len = 0;
+    }
+    let ending = Run { left: left.len() - len, right: right.len() - len, len };
+    collect_runs(&left[..ending.left], &right[..ending.right], (0, 0), ANCHOR, &mut runs);
+    runs.extend((len > 0).then_some(ending));
     runs
 }
 

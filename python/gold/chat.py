@@ -42,7 +42,7 @@ def render(tokenizer: Any, messages: list[Message], **options: Any) -> str:
     template = None if tokenizer.chat_template else plain_template(tokenizer)
     try:
         return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
-    except TemplateError as error:
+    except (TemplateError, TypeError) as error:
         roles = [message["role"] for message in messages]
         raise ValueError(
             f"the chat template of {tokenizer.name_or_path!r} rejects turns with roles {roles}: {error}"

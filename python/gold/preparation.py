@@ -11,7 +11,7 @@ from gold.advice import advise
 from gold.chat import plain_template
 from gold.config import GOLDConfig
 from gold.data.order import UsableRows
-from gold.data.survey import Inspector, Survey, survey
+from gold.data.survey import STREAM_PREVIEW, Inspector, Survey, survey
 from gold.pair import Pair
 
 
@@ -70,7 +70,10 @@ def prepare(
     data = Data(args, tokenizers, own_collator)
     training = None if train_dataset is None else data.survey(train_dataset, "train_dataset")
     is_stream = isinstance(train_dataset, IterableDataset)
-    if training is not None and not (training.instructive or is_stream):
+    is_unseen = (
+        is_stream and training is not None and len(training.usable) + training.unusable == STREAM_PREVIEW
+    )
+    if training is not None and not (training.instructive or is_unseen):
         raise ValueError(
             "train_dataset has nothing to learn from: every completion is empty or has a weight of 0"
         )

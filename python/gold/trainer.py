@@ -346,12 +346,14 @@ class GOLDTrainer(DurableTrainer):
                 config=self.generation_config,
                 step=self.state.global_step,
             )
+        # The pair's own collator knows every stop token of the models, which a user's may not.
+        overrides = type(self._own_collator).with_completions is not GOLDCollator.with_completions
         with generation.seeded(self.args.device, self.args.seed, *seed_key):
             return fill_completions(
                 batches,
                 source,
                 self.args,
-                self._pair.collator,
+                self._own_collator if overrides else self._pair.collator,
                 samplers,
                 self._pair.context_lengths,
                 self._on_any_process,

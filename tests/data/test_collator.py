@@ -89,6 +89,7 @@ def test_every_shape_of_a_conversation_gives_the_same_batch():
         {"conversations": [{"from": "Human", "value": "Why?"}, {"from": "gpt", "value": "Because."}]},
         {"instruction": "Why?", "input": "", "output": "Because.", "text": "### Instruction"},
         {" Question": "Why?", "ANSWER": "Because.", "image": None},
+        {"prompt": json.dumps([user]), "completion": json.dumps([assistant])},
         {"messages": json.dumps([user, assistant])},
         {
             "messages": [
@@ -108,6 +109,10 @@ def test_columns_can_be_named_and_numbers_are_text():
     named = GOLDCollator(pair, dataset_prompt_field="Task", dataset_completion_field="sum")
     assert samples(named([{"Task": "Add\n\n2 and 2", "sum": 4.0, "prompt": "other"}])) == expected
     assert samples(GOLDCollator(pair)([{"instruction": "Add", "input": "2 and 2", "output": 4}])) == expected
+    named = GOLDCollator(pair, dataset_prompt_field="input", dataset_completion_field="context")
+    assert samples(named([{"input": "Add\n\n2 and 2", "context": 4}])) == expected
+    with pytest.raises(ValueError, match="no prompt to answer"):
+        GOLDCollator(pair, dataset_completion_field="label")([{"text": "Q", "label": "A"}])
     turns = {"turns": chat("Add\n\n2 and 2", 4)["messages"]}
     assert samples(GOLDCollator(pair, dataset_messages_field="turns")([turns])) == expected
 

@@ -85,6 +85,30 @@ def test_only_the_text_that_both_templates_write_is_paired(teacher):
     assert loss.count(batch)[1] > loss.count(shared)[1]
 
 
+def test_an_answer_is_not_paired_with_its_draft_in_the_other_models_reasoning():
+    pair, answer = aligner("bytes", "bytes"), "Paris is the capital of France."
+    ours, theirs = (
+        encode("bytes", f"<think>Which is the capital of France. Hm</think>{answer}"),
+        encode("bytes", answer),
+    )
+    assert pair.align([ours], [theirs]).groups(0)[0][0] == len(ours) - len(theirs)
+
+
+def test_a_turn_with_a_weight_of_zero_is_only_read():
+    pair = aligner("bytes", "pieces")
+    messages = [MESSAGES[0], {**MESSAGES[1], "weight": 0}, *MESSAGES[2:]]
+    assert supervised(pair, GOLDCollator(pair)([{"messages": messages}]), 0) == ANSWERS[1:]
+
+
+def test_a_role_that_a_template_would_drop_is_an_error():
+    picky = copy.deepcopy(tokenizer("bytes"))
+    picky.chat_template = picky.chat_template.replace("in messages", "in messages if m.role != 'critic'")
+    with pytest.raises(ValueError, match="leaves out turns with the role 'critic'"):
+        GOLDCollator(Aligner(picky, tokenizer("bytes")))(
+            [{"messages": [{"role": "critic", "content": "No"}, *MESSAGES]}]
+        )
+
+
 def test_completion_only_loss_leaves_out_the_turns_of_the_prompt():
     pair = aligner("bytes", "pieces")
     row = {"prompt": MESSAGES[:3], "completion": MESSAGES[3:]}
@@ -110,6 +134,7 @@ def test_truncation_at_any_length_keeps_the_sides_on_the_same_text(mode):
         batch = collator([{"messages": MESSAGES}])
         assert supervised(pair, batch, 0) == supervised(pair, batch, 1)
         texts = "".join(supervised(pair, batch, 0))
+        assert texts or limit < 6
         assert getattr("".join(ANSWERS), "startswith" if mode == "keep_start" else "endswith")(texts)
         for prefix in ("", "teacher_"):
             assert batch[f"{prefix}input_ids"].shape[1] <= limit

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -48,11 +47,15 @@ CASES = [
     *((setup, kind) for setup in ("ddp", "fsdp2", "zero3") for kind in KINDS),
     *((setup, kind) for setup in ("zero1", "zero2") for kind in ("full", "lora on the head")),
 ]
-TENSOR_PARALLEL = {"train_micro_batch_size_per_gpu": 2, "tensor_parallel": {"autotp_size": 2}}
+TENSOR_PARALLEL = {
+    "train_micro_batch_size_per_gpu": 2,
+    "zero_optimization": {"stage": 1},
+    "tensor_parallel": {"autotp_size": 2},
+}
 FAILING = {
     "version 1": {"fsdp": True, "fsdp_config": {"version": 1, "sync_module_states": False}},
     "tensor and context parallel": {"deepspeed": TENSOR_PARALLEL},
-    "not finite at step 2": {"learning_rate": 1e30, "save_strategy": "no"},
+    "loss is not finite at step 2": {"learning_rate": float("inf"), "save_strategy": "no"},
 }
 
 
@@ -141,9 +144,11 @@ def together(folder, make_job):
 
 
 def saved(folder):
-    (path,) = Path(folder).glob("*model.safetensors")
+    if not (folder / "adapter_config.json").exists():
+        return AutoModelForCausalLM.from_pretrained(folder).state_dict()
     # Whether an adapter's file also holds the frozen head depends on the set-up.
-    return {name: weight for name, weight in load_file(path).items() if "base_layer" not in name}
+    weights = load_file(folder / "adapter_model.safetensors")
+    return {name: weight for name, weight in weights.items() if "base_layer" not in name}
 
 
 def assert_same_numbers(actual, expected):

@@ -1,11 +1,13 @@
 """`gold train`: GOLDTrainer from flags."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gold.cli.arguments import DataArguments, ModelArguments, parse
 from gold.config import GOLDConfig
 from gold.data.sources import open_splits, pick_split
+from gold.options import changed
 from gold.trainer import GOLDTrainer
 
 _COMPARED = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
@@ -27,6 +29,8 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
     ):
         if value is None:
             raise ValueError(f"--{name} is required")
+    if changed(model, ["lora_dropout"]) and model.lora_dropout and args.disable_dropout:
+        warnings.warn("lora_dropout does nothing unless disable_dropout is false", stacklevel=1)
     args.model_init_kwargs = {**model.student_options(), **(args.model_init_kwargs or {})}
     if args.teacher_model_name_or_path is not None:
         args.teacher_model_init_kwargs = {**model.shared_options(), **(args.teacher_model_init_kwargs or {})}

@@ -23,6 +23,12 @@ class ForeignCollator:
         batch, name = self.own(rows), type(self.collator).__name__
         ids = unpad(batch["input_ids"], batch["attention_mask"])
         extras = list(map(self._extra_columns, rows))
+        # Collators take their keys from the first row, so every row gets them all.
+        names = dict.fromkeys(key for extra in extras for key in extra)
+        extras = [
+            {name: weight if name == "weight" else extra.get(name) for name in names}
+            for extra, weight in zip(extras, batch["weight"].tolist(), strict=True)
+        ]
         features = [
             {**extra, "input_ids": list(row), "attention_mask": [1] * len(row)}
             for extra, row in zip(extras, ids, strict=True)

@@ -3,16 +3,19 @@
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from gold.chat import Message
 
 _ROLES = {
     **dict.fromkeys(["human", "user"], "user"),
-    **dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "bot", "model", "assistant"], "assistant"),
+    **dict.fromkeys(["ai", "gpt", "chatgpt", "bard", "bing", "bot", "model", "assistant"], "assistant"),
     **dict.fromkeys(["observation", "function_response", "tool"], "tool"),
-    "system": "system",
+    **dict.fromkeys(["developer", "system"], "system"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -62,9 +65,9 @@ def _without_nulls(value: Any) -> Any:
 def read_text(value: Any, name: str) -> str:
     if isinstance(value, list):
         return "".join(_read_part(part, f"{name}[{index}]") for index, part in enumerate(value))
-    if isinstance(value, Real) and not isinstance(value, bool):
-        # One decimal in a column makes floats of its whole numbers.
-        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, Real):
+        # One decimal in a column makes floats of its whole numbers, so these lose their point.
+        return np.format_float_positional(value, trim="-") if isinstance(value, float) else str(value)
     if not isinstance(value, str):
         raise ValueError(f"{name} must be text, got {value!r:.80}")
     try:
@@ -86,6 +89,9 @@ def _read_part(part: Any, name: str) -> str:
 
 def is_conversation(value: Any) -> bool:
     """As opposed to text, or to a list of its parts."""
+    if isinstance(value, str) and value.startswith("[{"):
+        with suppress(ValueError):
+            value = json.loads(value)
     first = value[0] if isinstance(value, list) and value else None
     return value == [] or (
         isinstance(first, Mapping) and bool({"role", "from"} & by_plain_name(first).keys())
@@ -113,6 +119,8 @@ def _read_message(message: Any, name: str) -> Message:
     if calls := from_json(fields.pop("tool_calls", None), f"{name}['tool_calls']"):
         fields["tool_calls"] = _read_calls(calls, f"{name}['tool_calls']")
     key = "value" if is_sharegpt and "content" not in fields else "content"
+    if _ROLES.get(role) == "tool" and isinstance(fields.get(key), Mapping):
+        fields[key] = json.dumps(fields[key], ensure_ascii=False, default=str)
     content = read_text(fields.pop(key, "" if calls else None), f"{name}[{key!r}]")
     return {**fields, "role": _ROLES.get(role, role), "content": content}
 

@@ -40,6 +40,8 @@ class PairEncoder:
             return None
         found = [encoder.find_turns(example) for encoder in self.sides]
         shared = [index for index in found[0][1] if index >= first and index in found[1][1]]
+        # As in OpenAI's format, a turn's weight of 0 makes it context.
+        shared = [index for index in shared if example.prompt[index].get("weight") != 0]
         (ours, our_rest), (theirs, their_rest) = (
             encoder.split(text, [spans[index] for index in shared])
             for encoder, (text, spans) in zip(self.sides, found, strict=True)

@@ -100,9 +100,13 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         options = {"tools": tools, **options}
 
     prompt, answer = _prompt_and_answer(cells, columns)
+    if (named := columns.dataset_completion_field) and named in cells and named.lower() not in cells.read:
+        raise ValueError(
+            f"dataset_completion_field={named!r} has no prompt to answer: set dataset_prompt_field"
+        )
     prompt_turns, last_turn = 0, None
     if isinstance(prompt, list):
-        has_own_system = prompt[0]["role"] == "system" or cells.read & {"messages", "prompt"}
+        has_own_system = prompt[0]["role"] == "system" or "messages" in cells.read
         if not has_own_system and (system := cells.text("system")):
             prompt = [{"role": "system", "content": system}, *prompt]
         prompt_turns = len(prompt)
@@ -149,13 +153,23 @@ def _pair(cells: _Cells, asked: str, answered: str, as_chat: bool) -> tuple[str 
     if is_conversation(prompt):
         messages = read_messages(prompt, asked)
     else:
-        given = cells.text(cells.first("input", "context")) if as_chat else ""
+        extra = cells.first("input", "context")
+        given = cells.text(extra) if as_chat and extra not in cells.read else ""
         messages = [
             {"role": "user", "content": read_text(prompt, asked) + (f"\n\n{given}" if given.strip() else "")}
         ]
+        if as_chat and "history" in cells:
+            messages = _read_history(from_json(cells.take("history"), "'history'") or []) + messages
     if answer is None or is_conversation(answer):
         return messages, None if answer is None else read_messages(answer, answered)
     return messages, [{"role": "assistant", "content": read_text(answer, answered)}]
+
+
+def _read_history(pairs: Any) -> list[Message]:
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError(f"'history' must be a list of [question, answer] pairs, got {pairs!r:.80}")
+    turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": read_text(text, "'history'")} for role, text in turns]
 
 
 def _split_last_turn(

@@ -44,11 +44,15 @@ class Inspector:
                     "assistant_only_loss=True needs conversations, and this row is plain text"
                 )
             return example
-        # A template objects to the order of roles, so one row of each shape stands for all.
-        shape = tuple((turn["role"], *turn) for turn in example.prompt), tuple(example.template_options)
+        # A template objects to the order of roles or to an empty field, so one row of a shape stands for all.
+        turns = [*example.prompt, *filter(None, [example.last_turn])]
+        shape = (
+            tuple((turn["role"], not turn["content"].strip(), *turn) for turn in turns),
+            tuple((name, type(value)) for name, value in example.template_options.items()),
+        )
         if shape not in self._accepted:
             for template in self._templates:
-                template.write(example.prompt, example.template_options)
+                template.write(turns, example.template_options, is_prompt=example.last_turn is None)
             if len(self._accepted) < _REMEMBERED_SHAPES:
                 self._accepted.add(shape)
         return example

@@ -28,10 +28,18 @@ class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._turn = probe_turn(tokenizer)
+        self._known_roles = {"system", "user", "assistant", "tool"}
 
     def write(self, messages: Sequence[Message], options: dict[str, Any], is_prompt: bool = True) -> str:
         """Roles that the template lacks are written into the turns that it has."""
         messages = list(messages) if self._reads_system else _without_system(messages)
+        for role in {message["role"] for message in messages} - self._known_roles:
+            if not self._shows([_QUESTION, {"role": role, "content": _PROBE}]):
+                name = self._tokenizer.name_or_path
+                raise ValueError(
+                    f"the chat template of {name!r} rejects or leaves out turns with the role {role!r}"
+                )
+            self._known_roles.add(role)
         options = {**options, "add_generation_prompt": is_prompt}
         has_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
         if self._reads_tool_calls or not has_tools:

@@ -11,12 +11,13 @@ from gold.data.sample import Sample, Turns
 def keep_start(
     turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, max_length: int, reserve: int
 ) -> Turns:
-    """Drops the end. A prompt that leaves no room at all gives up its start for `reserve` tokens."""
+    """Drops the end. A prompt that leaves no room for one group gives up its start for `reserve` tokens."""
+    first_ends = next((group[1::2] for group in _groups(turns[0], aligner)), (1, 1))
     opening = [
         Sample(encoder.keep_end(context, max_length - min(len(completion), reserve)), completion)
-        if len(context) >= max_length
+        if len(context) + needed > max_length
         else Sample(context, completion)
-        for (context, completion), encoder in zip(turns[0], encoders, strict=True)
+        for (context, completion), encoder, needed in zip(turns[0], encoders, first_ends, strict=True)
     ]
     kept: list[Sequence[Sample]] = []
     room = [max_length, max_length]
