@@ -18,7 +18,7 @@ demo: build
 
 test: lint
 	cargo test --locked --quiet
-	$(BIN)/pytest --quiet
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
 # Without cached bytecode, each start of vLLM takes minutes.
 test-vllm: $(VLLM_VENV)/linked

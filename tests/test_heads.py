@@ -31,6 +31,7 @@ def assert_reproduces_logits(model, body):
         ("gpt2", {}),
         ("gpt_neox", {}),
         ("phi", {}),
+        ("mixtral", {}),
         ("gemma2", {"final_logit_softcapping": 3.0}),
         ("cohere", {"logit_scale": 0.25}),
         ("granite", {"logits_scaling": 6.0}),

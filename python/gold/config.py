@@ -3,6 +3,8 @@
 import json
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,6 +12,7 @@ from typing import Any, ClassVar
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available
 
+from gold.credentials import without_credentials
 from gold.data.rows import ColumnOptions
 from gold.loss.options import LossOptions
 from gold.options import (
@@ -164,6 +167,23 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
                 "log_completions=True",
                 ["log_completions_steps", "num_completions_to_print", "wandb_log_unique_prompts"],
             )
+
+    def to_dict(self) -> dict[str, Any]:
+        """What trackers are sent."""
+        return without_credentials(super().to_dict())
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        return without_credentials(state) if state.pop("_is_being_saved", False) else state
+
+    @contextmanager
+    def _being_saved(self) -> Iterator[None]:
+        """Trainer pickles its arguments into the output folder, and pushes that file to the hub."""
+        vars(self)["_is_being_saved"] = True
+        try:
+            yield
+        finally:
+            vars(self).pop("_is_being_saved", None)
 
     def _fsdp_checkpoints_activations(self) -> bool:
         config = self.fsdp_config or {}

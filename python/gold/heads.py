@@ -57,15 +57,18 @@ class Body:
         has_sharded_parts = layer is not None and any(
             is_partitioned(weight) for part in layer.children() for weight in part.parameters()
         )
-        # Prompt learning adds tokens of its own to every line.
-        adds_tokens = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+        # Prompt learning, aLoRA and Llama 4's attention all go by a token's place in its line.
+        adapter, config = getattr(model, "active_peft_config", None), model.config.get_text_config()
+        goes_by_line = getattr(config, "attn_temperature_tuning", False) or any(
+            getattr(adapter, name, None) for name in ("is_prompt_learning", "alora_invocation_tokens")
+        )
         was_training = model.training
         try:
             with torch.no_grad():
                 self.head = None if layer is None or has_sharded_parts else self._probe(model.eval())
                 run = partial(self._run, model)
-                if self.head is not None and not adds_tokens and keeps_sequences_apart(run, model.device):
-                    self._packer = Packer(model.config.get_text_config(), pad_to_multiple_of)
+                if self.head is not None and not goes_by_line and keeps_sequences_apart(run, model.device):
+                    self._packer = Packer(config, pad_to_multiple_of)
         finally:
             model.train(was_training)
         if self.head is None:

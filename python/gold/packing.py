@@ -89,6 +89,6 @@ def keeps_sequences_apart(run: Callable[..., Tensor], device: torch.device) -> b
         return False
     if first.shape != alone.shape:
         return False
-    rounding = 4 * torch.finfo(torch.bfloat16).eps * alone.float().norm()
-    # A recurrent layer leaks only a little of the sequence before, so that comparison is exact.
-    return torch.equal(first, second) and bool((first - alone).float().norm() <= rounding)
+    leak, error = ((first - other).float().norm() / alone.float().norm() for other in (second, alone))
+    # A recurrent layer leaks only a little of the sequence before, but more than experts differ in rounding.
+    return bool(leak <= 16 * torch.finfo(torch.float32).eps and error <= 4 * torch.finfo(torch.bfloat16).eps)

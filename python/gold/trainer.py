@@ -30,6 +30,7 @@ from gold.rollout import generation, vllm
 from gold.rollout.completions import Source, draw_source, fill_completions
 from gold.rollout.engine import Sampler, Samples
 from gold.run.durable import DurableTrainer
+from gold.run.guards import outside_process_group
 from gold.run.record import make_record
 from gold.sharding.setups import check_setup
 from gold.sharding.teacher import place_teacher
@@ -120,6 +121,10 @@ class GOLDTrainer(DurableTrainer):
         self._training_meter, self._evaluation_meter = metrics.Meter(args.device), metrics.Meter(args.device)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_deepspeed_enabled and self.deepspeed is not None and self.optimizer is None:
+            raise ValueError(
+                "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
+            )
         self._training_meter = metrics.Meter(self.args.device)
         if self._engine is not None:
             self._engine.forget_weights()
@@ -158,20 +163,38 @@ class GOLDTrainer(DurableTrainer):
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
         if not is_training:
             dataset = self._data.evaluation_rows(dataset)
-        return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
+        loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
+        inner = getattr(loader, "base_dataloader", loader)
+        inner.worker_init_fn = partial(outside_process_group, inner.worker_init_fn)
+        return loader
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], Tensor | None]:
         """One optimizer step's batches with their completions, and its counts over all processes."""
         args, step = self.args, self.state.global_step
+        if step >= self.state.max_steps > 0:
+            # Resumed from its last checkpoint, Trainer would take one more step before it noticed.
+            self.control.should_training_stop = True
+            return [], None
         self._training_meter.start()
         # A loader draws from the global generator, at moments that a resumed run cannot repeat.
         with generation.seeded(args.device, args.seed, step):
             batches = list(islice(epoch_iterator, num_batches))
         if not batches:
             return [], None
-        batches = self._complete(batches, draw_source(args, step), step, args.process_index)
+        try:
+            batches = self._complete(batches, draw_source(args, step), step, args.process_index)
+        except FloatingPointError as error:
+            rows = [
+                number
+                for batch in batches
+                if "row_number" in batch
+                for number in batch["row_number"].tolist()
+            ]
+            raise FloatingPointError(
+                f"at step {step + 1}, on rows {rows} of train_dataset, {error}"
+            ) from None
         if self._last_batch_has_filler():
             total_rows = (
                 len(self._data.survey(self.train_dataset, "train_dataset").usable) * args.num_generations

@@ -46,7 +46,9 @@ def run(job):
         trainer.evaluate()
     trainer.train(job.get("resume"))
     evaluation = trainer.evaluate()
-    trainer.save_model()
+    # Scripts often save a whole model from one process alone.
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_world_process_zero():
+        trainer.save_model()
     teacher = sum(part.numel() for part in local_parts(trainer.teacher_model.requires_grad_()))
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     return {"logs": logs, "evaluation": evaluation, "student": shares.student, "teacher": teacher}

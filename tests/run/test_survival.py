@@ -1,5 +1,6 @@
 """Runs that are killed, signalled, short of disk, or gone wrong."""
 
+import copy
 import json
 import os
 import resource
@@ -13,9 +14,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
 
+from gold import GOLDCollator
 from gold.cli import main
+from gold.credentials import without_credentials
 from gold.run import record
-from support import demo_rows, save_model, tokenizer, weights
+from support import aligner, demo_rows, save_model, tokenizer, weights
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6, "lmbda": 0.5}
 
@@ -48,6 +51,7 @@ def resumed(make_trainer, **options):
 
 KILLED_IN_SECOND_SAVE = """
 import os, sys, torch
+from gold import GOLDCollator
 from gold.cli import main
 save = torch.save
 def save_or_die(value, path, *rest, **options):
@@ -98,6 +102,23 @@ def test_a_run_that_made_no_checkpoint_starts_over(make_trainer, unbroken):
     make_trainer(max_steps=1).train()
     with pytest.warns(UserWarning, match="starts over"):
         assert torch.equal(resumed(make_trainer), unbroken)
+
+
+def test_resuming_a_finished_run_takes_no_step(make_trainer):
+    finished = make_trainer(**SAVING, lr_scheduler_type="constant")
+    finished.train()
+    assert torch.equal(resumed(make_trainer, lr_scheduler_type="constant"), weights(finished.model))
+
+
+def test_loader_workers_are_out_of_reach_of_a_signal_to_the_group(make_trainer):
+    class Grouped(GOLDCollator):
+        def torch_call(self, rows):
+            return {**super().torch_call(rows), "group": torch.tensor(os.getpgid(0))}
+
+    trainer = make_trainer(
+        data_collator=Grouped(aligner("bytes", "pieces"), max_completion_length=8), dataloader_num_workers=1
+    )
+    assert next(iter(trainer.get_train_dataloader()))["group"] != os.getpgid(0)
 
 
 def test_a_checkpoint_with_no_record_resumes(make_trainer, tmp_path, unbroken):
@@ -178,18 +199,20 @@ def test_weights_that_are_not_finite_reach_no_checkpoint(make_trainer, tmp_path)
 
 
 def test_the_record_is_readable_and_holds_no_secret(make_trainer, teacher, tmp_path):
-    make_trainer(
+    trainer = make_trainer(
         hub_token="hf_one", teacher_model_init_kwargs={"token": "hf_two"}, eos_token="<|eos|>"
-    ).train()
+    )
+    trainer.train()
     text = (tmp_path / "run" / record.FILE_NAME).read_text()
     saved = json.loads(text)
     assert (saved["format_version"], saved["objective"], saved["teacher"]["name"]) == (1, "prefix", teacher)
     assert (saved["settings"]["eos_token"], saved["versions"]["torch"]) == ("<|eos|>", version("torch"))
     assert all(saved["fingerprints"].values())
-    assert "hf_" not in text
-    assert record._public({"url": "http://me:pw@host/v1?api_key=k", "api_key": "k"}) == {
-        "url": "http://host/v1?"
-    }
+    trainer.save_model()
+    written = text + trainer.args.to_json_string() + str((tmp_path / "run/training_args.bin").read_bytes())
+    assert ("hf_one" in written, "hf_two" in written) == (False, False)
+    assert copy.deepcopy(trainer.args).hub_token == "hf_one"
+    assert without_credentials(["http://me:pw@host/v1?api_key=k"]) == ["http://host/v1?"]
     (tmp_path / "run" / record.FILE_NAME).write_text(json.dumps({**saved, "format_version": 2}))
     with pytest.raises(ValueError, match="needs a newer gold"):
         record.read(tmp_path / "run")

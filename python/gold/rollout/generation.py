@@ -66,6 +66,8 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
         base.generation_config = own_config
         model.train(was_training)
     input_ids = getattr(output, "sequences", output)
+    # Weights that are offloaded lie on another device than the one that computes.
+    prompts, prompt_mask = prompts.to(input_ids.device), prompt_mask.to(input_ids.device)
     sampled = input_ids[:, prompts.shape[1] :]
     stops = torch.isin(
         sampled, sampled.new_tensor([] if config.eos_token_id is None else config.eos_token_id)

@@ -12,7 +12,7 @@ from transformers.trainer_utils import rotate_checkpoints
 from gold.config import GOLDConfig
 from gold.run import checkpoints, hub, record
 from gold.run.guards import Guard
-from gold.sharding.weights import local_parts
+from gold.sharding.weights import is_sharded, local_parts
 
 
 class DurableTrainer(Trainer):
@@ -40,6 +40,13 @@ class DurableTrainer(Trainer):
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
             record.write(folder, self._record)
+        self.accelerator.wait_for_everyone()
+        if (self.is_fsdp_enabled or self.is_deepspeed_enabled) and not (folder / record.FILE_NAME).exists():
+            warnings.warn(
+                f"this machine does not see {folder}, so checkpoints will lack its shards. "
+                "Use a shared disk, or set save_on_each_node=True",
+                stacklevel=2,
+            )
         with self._guard.catching_signals():
             return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
@@ -57,7 +64,9 @@ class DurableTrainer(Trainer):
         )
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
-        if self._on_any_process(not all(part.isfinite().all() for part in local_parts(self.model))):
+        is_spoiled = not all(part.isfinite().all() for part in local_parts(self.model))
+        # A whole model may be saved by one process alone.
+        if self._on_any_process(is_spoiled) if is_sharded(self.model) else is_spoiled:
             raise FloatingPointError(
                 f"the student's weights are not finite after step {self.state.global_step}, "
                 "so they are not saved"
@@ -74,6 +83,10 @@ class DurableTrainer(Trainer):
             if self.args.should_save:
                 self._save(str(folder), state_dict=state)
         super().save_model(str(folder), _internal_call)
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        with self.args._being_saved():
+            super()._save(*args, **kwargs)
 
     def _get_output_dir(self, trial: Any) -> str:
         return super()._get_output_dir(trial) if self._staging is None else str(self._staging)
@@ -112,23 +125,27 @@ class DurableTrainer(Trainer):
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self._staging is None:
-            super()._push_from_checkpoint(checkpoint_folder)
+            with self.args._being_saved():
+                super()._push_from_checkpoint(checkpoint_folder)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.hub_revision is not None or self.args.push_to_hub_revision:
             if self.hub_model_id is None:
                 self.init_hf_repo(**{name: kwargs[name] for name in ("token", "private") if name in kwargs})
-            self._open_branch()
+            self._open_branch(kwargs.get("token"))
         return super().push_to_hub(*args, **kwargs)
 
-    def _open_branch(self) -> None:
+    def _open_branch(self, token: str | None = None) -> None:
         args = self.args
         is_guarded = (
             args.push_to_hub_revision or args.hub_model_revision != "main"
         ) and not self._owns_branch
         if self.is_world_process_zero() and (is_guarded or args.hub_revision is not None):
             hub.open_branch(
-                self.hub_model_id, args, may_replace=args.overwrite_hub_revision or not is_guarded
+                self.hub_model_id,
+                args.hub_revision or "main",
+                token or args.hub_token,
+                may_replace=args.overwrite_hub_revision or not is_guarded,
             )
         self._owns_branch = True
 

@@ -1,5 +1,6 @@
 """Ends a run between two steps, on all processes together: on a signal, or on a loss that is not finite."""
 
+import os
 import signal
 import sys
 import threading
@@ -85,3 +86,11 @@ def _leave(number: int) -> None:
     """As the signal would have, so that no caller takes the run for finished."""
     if number:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def outside_process_group(seed_worker: Callable[[int], None] | None, worker: int) -> None:
+    """Starts a loader's worker so that a signal to the whole group leaves it to finish the step."""
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+    if seed_worker is not None:
+        seed_worker(worker)

@@ -1,7 +1,6 @@
 """The student's model card, and the branch of the hub that it goes to."""
 
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import HfApi, ModelCard
 
@@ -35,9 +34,9 @@ def add_to_card(path: Path, run: Record) -> None:
     card.save(path)
 
 
-def open_branch(repository: str, args: Any, may_replace: bool) -> None:
-    """Creates the branch that `args` push to, unless it holds a model that must not be replaced."""
-    api, branch = HfApi(token=args.hub_token), args.hub_revision or "main"
+def open_branch(repository: str, branch: str, token: str | None, may_replace: bool) -> None:
+    """Creates the branch if need be, and raises if it holds a model that must not be replaced."""
+    api = HfApi(token=token)
     branches = {entry.name for entry in api.list_repo_refs(repository).branches}
     if branch not in branches:
         api.create_branch(repository, branch=branch, exist_ok=True)

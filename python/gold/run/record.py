@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields
@@ -16,6 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 
 import gold
 from gold.config import GOLDConfig
+from gold.credentials import without_credentials
 from gold.pair import Pair
 from gold.sharding.weights import gathered
 from gold.vocabulary import Vocabulary
@@ -25,8 +25,6 @@ FORMAT_VERSION = 1
 Record = dict[str, Any]
 
 _PACKAGES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "peft", "deepspeed", "vllm")
-_SECRET = re.compile(r"(?<!eos_)(?<!pad_)token$|(^|[_-])key$|secret|password|authorization", re.IGNORECASE)
-_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*@|(?<=[?&])[^=&\s]*(token|key)=[^&\s]*", re.IGNORECASE)
 _SAMPLES_A_WEIGHT = 256
 
 
@@ -76,7 +74,7 @@ def _describe(model: Any, options: Any, revision: str | None = None) -> Record:
 
 def make_record(pair: Pair, args: GOLDConfig, data_fingerprint: str | None) -> Record:
     """Call it before FSDP splits the teacher."""
-    return _public(
+    record = _as_json(
         {
             "format_version": FORMAT_VERSION,
             "objective": pair.loss.objective,
@@ -93,6 +91,7 @@ def make_record(pair: Pair, args: GOLDConfig, data_fingerprint: str | None) -> R
             "settings": {entry.name: getattr(args, entry.name) for entry in fields(args) if entry.init},
         }
     )
+    return without_credentials(record)
 
 
 def _versions() -> dict[str, str]:
@@ -105,17 +104,16 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def _public(value: Any) -> Any:
-    """`value` as JSON data, without credentials."""
+def _as_json(value: Any) -> Any:
     if hasattr(value, "to_dict"):
         value = value.to_dict()
     if isinstance(value, Mapping):
-        return {str(key): _public(item) for key, item in value.items() if not _SECRET.search(str(key))}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_public, value))
+        return list(map(_as_json, value))
     if isinstance(value, Enum):
         return value.value
-    return value if isinstance(value, int | float | None) else _URL_SECRETS.sub("", str(value))
+    return value if isinstance(value, int | float | None) else str(value)
 
 
 def write(folder: Path, record: Record) -> None:

@@ -20,6 +20,12 @@ def check_setup(accelerator: Any, args: GOLDConfig) -> None:
         )
     if kind == "FSDP" and state.fsdp_plugin.fsdp_version != 2:
         raise ValueError("FSDP version 1 is not supported: set fsdp_version to 2")
+    if kind == "FSDP" and args.torch_compile:
+        raise ValueError("torch_compile is not supported under FSDP: gold must run the model up to its head")
+    if kind != "NO" and getattr(args, "ddp_static_graph", None):
+        raise ValueError(
+            "ddp_static_graph is not supported: DDP would miss the loss, and leave gradients unshared"
+        )
     splits_a_row = kind == "MEGATRON_LM" or any(
         getattr(state.parallelism_config, f"{name}_size", 1) > 1 for name in ("tp", "cp", "sp")
     )

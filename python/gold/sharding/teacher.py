@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
-from transformers.integrations import deepspeed as hf_deepspeed
 
 from gold.config import GOLDConfig
-from gold.sharding.weights import is_partitioned
+from gold.sharding.weights import is_partitioned, outside_zero
 
 
 def only_first_process_loads() -> bool:
@@ -22,14 +21,9 @@ def only_first_process_loads() -> bool:
 @contextmanager
 def loading(args: GOLDConfig) -> Iterator[None]:
     """Keeps `from_pretrained` from treating the teacher as it does the sharded student."""
-    zero = hf_deepspeed._hf_deepspeed_config_weak_ref
-    if args.shard_teacher is False:
-        hf_deepspeed.unset_hf_deepspeed_config()
-    try:
-        with patch_environment(fsdp_cpu_ram_efficient_loading="false"):
-            yield
-    finally:
-        hf_deepspeed._hf_deepspeed_config_weak_ref = zero
+    zero = outside_zero() if args.shard_teacher is False else nullcontext()
+    with zero, patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+        yield
 
 
 def place_teacher(teacher: Any, args: GOLDConfig) -> None:
@@ -42,7 +36,7 @@ def place_teacher(teacher: Any, args: GOLDConfig) -> None:
         if is_placed:
             raise ValueError("shard_teacher cannot split a teacher that is quantised or has a device_map")
         _fully_shard(teacher, args.device)
-    elif not is_placed:
+    elif not getattr(teacher, "hf_device_map", None) and teacher.device != args.device:
         teacher.to(args.device)
 
 

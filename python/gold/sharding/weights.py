@@ -1,10 +1,11 @@
 """Tells whether weights are split over the processes, and reaches them when they are."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.integrations import deepspeed as hf_deepspeed
 
 
 def is_partitioned(weight: Tensor) -> bool:
@@ -37,3 +38,14 @@ def gathered(weights: Iterable[Tensor]) -> AbstractContextManager[object]:
     import deepspeed
 
     return deepspeed.zero.GatheredParameters(partitioned)
+
+
+@contextmanager
+def outside_zero() -> Iterator[None]:
+    """Keeps transformers from partitioning the models that are built meanwhile."""
+    config = hf_deepspeed._hf_deepspeed_config_weak_ref
+    hf_deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        hf_deepspeed._hf_deepspeed_config_weak_ref = config

@@ -13,7 +13,6 @@ import torch
 from accelerate.utils import gather_object
 from torch import nn
 from transformers import GenerationConfig
-from transformers.integrations import deepspeed as hf_deepspeed
 
 from gold.rollout.engine import Samples
 from gold.rollout.vllm.options import ENGINE_ARGUMENTS
@@ -26,6 +25,7 @@ from gold.rollout.vllm.sampling import (
 )
 from gold.rollout.vllm.together import on_all_processes
 from gold.rollout.vllm.weights import Checkpoint
+from gold.sharding.weights import outside_zero
 
 _DISCARD_WEIGHTS = 2
 
@@ -46,7 +46,7 @@ class ColocatedEngine:
         self._folder = tempfile.TemporaryDirectory(prefix="gold-vllm-")
         self._checkpoint.config.save_pretrained(self._folder.name)
         tokenizer.save_pretrained(self._folder.name)
-        with _keeping_global_state(accelerator.device), _without_zero_partitioning():
+        with _keeping_global_state(accelerator.device), outside_zero():
             self._vllm = on_all_processes(_import_vllm)
             self._llm = on_all_processes(lambda: self._start(_engine_dtype(student, accelerator)))
         _leave_to_garbage_collection(self._llm)
@@ -190,17 +190,6 @@ def _engine_dtype(student: Any, accelerator: Any) -> torch.dtype:
 def _release_cached_memory() -> None:
     if torch.accelerator.is_available():
         torch.accelerator.empty_cache()
-
-
-@contextmanager
-def _without_zero_partitioning() -> Iterator[None]:
-    """vLLM builds many of its models with transformers, which would split them as it does the student."""
-    zero = hf_deepspeed._hf_deepspeed_config_weak_ref
-    hf_deepspeed.unset_hf_deepspeed_config()
-    try:
-        yield
-    finally:
-        hf_deepspeed._hf_deepspeed_config_weak_ref = zero
 
 
 @contextmanager
