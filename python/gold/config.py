@@ -179,11 +179,11 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
     @contextmanager
     def _being_saved(self) -> Iterator[None]:
         """Trainer pickles its arguments into the output folder, and pushes that file to the hub."""
-        vars(self)["_is_being_saved"] = True
+        self._is_being_saved = True
         try:
             yield
         finally:
-            vars(self).pop("_is_being_saved", None)
+            del self._is_being_saved
 
     def _fsdp_checkpoints_activations(self) -> bool:
         config = self.fsdp_config or {}
