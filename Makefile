@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 VLLM_VENV ?= .venv-vllm
 VLLM_PYTHON := $(abspath $(VLLM_VENV))/bin/python
-VLLM_REQUIREMENTS := pyproject.toml tests/vllm/requirements.txt
+VLLM_REQUIREMENTS := pyproject.toml tests/real_vllm/requirements.txt
 SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs')
 SOURCES ?= wheel
@@ -23,7 +23,7 @@ test: lint
 # Without cached bytecode, each start of vLLM takes minutes.
 test-vllm: $(VLLM_VENV)/linked
 	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \
-		$(VLLM_PYTHON) -m pytest --quiet tests/vllm
+		$(VLLM_PYTHON) -m pytest --quiet tests/real_vllm
 
 test-package: $(VENV)/installed
 	for source in $(SOURCES); do tests/package/check.sh $(BIN) $$source || exit; done

@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +10,13 @@ if not torch.cuda.is_available():
 
 from gold import GOLDConfig, GOLDTrainer
 from support import demo_rows, save_model
+
+
+@pytest.fixture(autouse=True)
+def _restore_environment():
+    """TrainingArguments passes some options to accelerate through the environment."""
+    with patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

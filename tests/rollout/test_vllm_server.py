@@ -1,4 +1,4 @@
-"""The client against a stand-in that can fail. tests/vllm runs it against the real server."""
+"""The client against a stand-in that can fail. tests/real_vllm runs it against the real server."""
 
 import json
 import math
