@@ -245,7 +245,7 @@ def test_a_base_student_learns_its_own_stop_from_its_chat_sibling(make_trainer):
         beta=0.0,
     )
     trainer.train()
-    generated = trainer.model.generate(trainer.data_collator([chat("Q")])["prompts"], max_new_tokens=5)
+    generated = trainer.model.eval().generate(trainer.data_collator([chat("Q")])["prompts"], max_new_tokens=5)
     assert base.decode(generated[0]).endswith("Assistant:\na<|eos|>")
 
 
