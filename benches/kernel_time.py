@@ -38,7 +38,7 @@ def seconds_per_row(aligner: Aligner, objective: str, case: str, repeats: int) -
         whole = targets.groups[:1].copy()
         whole[0, 1::2] = targets.groups[-1, 1::2]
         targets = replace(targets, groups=whole)
-    (chunk,) = split(targets, 10 * ROWS, 1.0, 0.0, look_back=False)
+    (chunk,) = split(targets, 10 * ROWS, 1.0, 0.0, look_back=0)
     backend = RustBackend(resolve(objective, options, aligner, widths))
     student = make_logits(case, targets.student, widths[0], 1)
     teacher = make_logits(case, targets.teacher, widths[1], 2)

@@ -8,6 +8,7 @@ pub mod diff;
 pub mod error;
 pub mod kernel;
 pub mod matches;
+pub mod merges;
 pub mod parallel;
 pub mod tokenizer_json;
 pub mod vocabulary;

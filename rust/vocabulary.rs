@@ -100,7 +100,8 @@ impl Vocabulary {
         spelling.len()
     }
 
-    /// For each id, whether it is a piece that the encoder never emits because it holds an added token.
+    /// For each id, whether the encoder never emits it: it holds an added token, or is the fallback
+    /// for a byte that has a piece.
     pub fn shadowed(&self) -> Vec<bool> {
         let ids = || 0..self.size() as u32;
         let added: FxHashSet<&[u8]> =
@@ -116,7 +117,14 @@ impl Vocabulary {
                 .any(|&len| added.contains(&rest[..len]))
         };
         let holds_added = |bytes: &[u8]| (0..bytes.len()).any(|at| opens_with_added(&bytes[at..]));
-        ids().map(|id| self.kind(id) != Kind::Added && holds_added(self.bytes(id))).collect()
+        let pieces = ids().filter(|&id| self.kind(id) == Kind::Piece).map(|id| self.bytes(id));
+        let single: FxHashSet<&[u8]> = pieces.filter(|bytes| bytes.len() == 1).collect();
+        let is_shadowed = |id| match self.kind(id) {
+            Kind::Added => false,
+            Kind::FallbackByte if single.contains(self.bytes(id)) => true,
+            _ => holds_added(self.bytes(id)),
+        };
+        ids().map(is_shadowed).collect()
     }
 
     pub fn is_stop(&self, id: u32) -> bool {
@@ -170,15 +178,18 @@ mod tests {
     }
 
     #[test]
-    fn an_added_token_shadows_the_pieces_that_hold_it() {
+    fn added_tokens_shadow_pieces_and_pieces_shadow_fallback_bytes() {
         let tokens = [
             (Kind::Piece, "\n "),
             (Kind::Piece, "\n   "),
             (Kind::Piece, "  "),
             (Kind::Added, "  "),
+            (Kind::FallbackByte, "1"),
+            (Kind::FallbackByte, "2"),
+            (Kind::Piece, "1"),
         ];
         let vocabulary = Vocabulary::new(tokens.map(|(kind, text)| (kind, text.into())));
-        assert_eq!(vocabulary.shadowed(), [false, true, true, false]);
+        assert_eq!(vocabulary.shadowed(), [false, true, true, false, true, false, false]);
     }
 
     #[test]

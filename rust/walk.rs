@@ -1,39 +1,32 @@
-//! Walks each group atom by atom, and says which logits predict every atom on each side.
+//! Walks along the text, and says before each step which tokens could write what comes next.
+//!
+//! A side's *candidates* are the tokens that it could have written in place of a realised one, and that
+//! have agreed with the text at every step since. Each leaves the walk in a term where its class is not
+//! the text's. So the realised classes' probabilities multiply to that of the realised tokens.
 
 use std::ops::Range;
 
+use rustc_hash::FxHashSet;
+
 use crate::align::Group;
-use crate::atoms::{Atoms, REST, Splits, Table};
+use crate::atoms::{Atoms, Cursor, REST, STOP, Table};
 
-/// A side's latest token, of which `depth` atoms are spelled.
-#[derive(Clone, Copy)]
-pub struct Latest<'a> {
-    pub row: usize,
-    splits: &'a Splits,
-    depth: usize,
-    /// The ids that begin with the atoms spelled so far.
-    candidates: &'a [u32],
+/// For how many groups after its own a candidate is followed.
+pub const LOOK_BACK: usize = 4;
+
+/// A token of some row, with the atom that it goes on with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Branch {
+    pub row: u32,
+    pub id: u32,
+    /// [`REST`] for one that has ended, since no row says what would follow it.
+    pub atom: u32,
 }
 
-impl<'a> Latest<'a> {
-    fn new(row: usize, splits: &'a Splits, spelled: &[u32]) -> Self {
-        Self { row, splits, depth: spelled.len(), candidates: splits.starting_with(spelled) }
-    }
-
-    fn next_atom(&self, id: u32) -> Option<u32> {
-        self.splits.of(id).get(self.depth).copied()
-    }
-
-    /// Each candidate id with its next atom, or with [`REST`] if it ends here.
-    pub fn branches(&self) -> impl Iterator<Item = (u32, u32)> {
-        self.candidates.iter().map(|&id| (id, self.next_atom(id).unwrap_or(REST)))
-    }
-}
-
-/// Where one side stands before an atom.
-#[derive(Clone, Copy)]
-pub struct Position<'a> {
-    pub latest: Option<Latest<'a>>,
+/// Where one side stands before a step.
+pub struct Position {
+    /// In the order of their rows.
+    pub branches: Vec<Branch>,
     /// The row of the token that begins here. `None` in mid-token.
     pub following: Option<usize>,
     /// The atom that comes next in the text.
@@ -41,38 +34,54 @@ pub struct Position<'a> {
 }
 
 /// One comparison of the two sides' next atom.
-pub struct Term<'a> {
+pub struct Term {
     pub group: usize,
-    pub sides: [Position<'a>; 2],
+    /// How many terms of the same student token come before it.
+    pub depth: usize,
+    pub sides: [Position; 2],
 }
 
 /// The terms of `groups`, whose `ids` must be within the tables.
 ///
 /// `continues[g]` says whether group `g` directly follows the one before, in the same completion.
-pub fn walk<'a>(
-    atoms: &'a Atoms,
-    ids: [&[i64]; 2],
-    groups: &[Group],
-    continues: &[bool],
-) -> Vec<Term<'a>> {
+pub fn walk(atoms: &Atoms, ids: [&[i64]; 2], groups: &[Group], continues: &[bool]) -> Vec<Term> {
     let mut terms = Vec::with_capacity(groups.len() * 5 / 4);
-    let mut latest = [None, None];
+    let mut sides = [0, 1].map(|side| Walker::new(&atoms.tables[side], ids[side]));
     for (index, group) in groups.iter().enumerate() {
-        if !continues[index] {
-            latest = [None, None];
+        let oldest = if continues[index] { index.saturating_sub(LOOK_BACK) } else { index };
+        for (side, walker) in sides.iter_mut().enumerate() {
+            walker.enter(group[2 * side]..group[2 * side + 1], groups[oldest][2 * side]);
         }
-        let rows = [group[0]..group[1], group[2]..group[3]];
-        let lengths = [0, 1].map(|side| {
-            let lengths = &atoms.tables[side].lengths;
-            ids[side][rows[side].clone()].iter().map(|&id| lengths[id as usize]).sum::<usize>()
-        });
-        let [ours, theirs] = [0, 1].map(|side| {
-            let spaced = !continues[index] && lengths[side] == lengths[1 - side] + 1;
-            positions(&atoms.tables[side], ids[side], rows[side].clone(), spaced, &mut latest[side])
-        });
-        for (student, teacher) in ours.into_iter().zip(theirs) {
-            terms.push(Term { group: index, sides: [student, teacher] });
-            if student.atom != teacher.atom {
+        let is_stop = sides.iter().all(Walker::is_at_stop);
+        if !continues[index] && !is_stop {
+            let lengths = sides.each_ref().map(Walker::group_length);
+            for (side, walker) in sides.iter_mut().enumerate() {
+                walker.has_extra_space = lengths[side] == lengths[1 - side] + 1;
+            }
+        }
+        let [student, teacher] = &mut sides;
+        // The teacher's special tokens are no text, but the student must learn not to write its own.
+        while student.reach_token(false) && teacher.reach_token(!is_stop) {
+            let (mut ours, theirs) = (student.position(), teacher.position());
+            let is_stray = student.is_at_stray() && student.can_begin_with(theirs.atom);
+            let depth = student.steps;
+            let realised = [ours.atom, theirs.atom];
+            let lengths = realised.map(|atom| atoms.lengths[atom as usize]);
+            let step =
+                lengths[0].min(lengths[1]).min(student.rest().len()).min(teacher.rest().len());
+            student.advance(step, if is_stray { &[] } else { &realised });
+            if step > 0 {
+                teacher.advance(step, &realised);
+            }
+            if is_stray {
+                ours.atom = theirs.atom;
+            }
+            if ours.following.is_some() || ours.branches.len() > 1 {
+                terms.push(Term { group: index, depth, sides: [ours, theirs] });
+            }
+            if is_stop {
+                student.leave_token();
+                teacher.leave_token();
                 break;
             }
         }
@@ -80,35 +89,180 @@ pub fn walk<'a>(
     terms
 }
 
-/// One side's position before each atom of a group. Leaves its last token in `latest`.
-fn positions<'a>(
+#[derive(Clone, Copy, Default)]
+struct Candidate {
+    row: u32,
+    id: u32,
+    /// `None` once it has parted from the text inside the realised class, or ended.
+    at: Option<Cursor>,
+}
+
+/// One side.
+struct Walker<'a> {
     table: &'a Table,
-    ids: &[i64],
+    ids: &'a [i64],
+    /// The group's tokens that have not begun.
     rows: Range<usize>,
-    spaced: bool,
-    latest: &mut Option<Latest<'a>>,
-) -> Vec<Position<'a>> {
-    let mut positions = Vec::new();
-    for row in rows.clone() {
-        // A token whose leading space is taken away or handed to it is under way before its first atom.
-        let respaced = match &table.lending {
-            _ if row == rows.start => spaced.then_some(&table.unspaced),
-            Some(lending) if lending.lends[ids[row - 1] as usize] => Some(&lending.spaced),
-            _ => None,
-        };
-        let (under_way, splits) = (respaced.is_some(), respaced.unwrap_or(&table.whole));
-        let atoms = splits.of(ids[row] as u32);
-        positions.extend(atoms.iter().enumerate().map(|(depth, &atom)| match depth {
-            0 if !under_way => Position { latest: *latest, following: Some(row), atom },
-            _ => Position {
-                latest: Some(Latest::new(row, splits, &atoms[..depth])),
-                following: None,
-                atom,
-            },
-        }));
-        *latest = Some(Latest::new(row, splits, atoms));
+    has_extra_space: bool,
+    /// The row, the id and the place of the realised token that is being spelled.
+    token: Option<(usize, u32, Cursor)>,
+    /// How many steps have been taken in it.
+    steps: usize,
+    /// Whether nothing of `token` is spelled, so that its whole row is still in question.
+    is_fresh: bool,
+    /// `token` is among them unless it is fresh.
+    candidates: Vec<Candidate>,
+}
+
+impl<'a> Walker<'a> {
+    fn new(table: &'a Table, ids: &'a [i64]) -> Self {
+        let (rows, candidates) = (0..0, Vec::new());
+        Self {
+            table,
+            ids,
+            rows,
+            has_extra_space: false,
+            token: None,
+            steps: 0,
+            is_fresh: false,
+            candidates,
+        }
     }
-    positions
+
+    fn enter(&mut self, rows: Range<usize>, oldest_row: usize) {
+        self.close_token();
+        self.candidates.retain(|candidate| candidate.row as usize >= oldest_row);
+        self.rows = rows;
+    }
+
+    fn id(&self, row: usize) -> u32 {
+        self.ids[row] as u32
+    }
+
+    fn is_at_stop(&self) -> bool {
+        self.rows.len() == 1 && self.table.first_atoms[self.id(self.rows.start) as usize] == STOP
+    }
+
+    fn group_length(&self) -> usize {
+        self.rows.clone().map(|row| self.table.spelling(self.id(row)).len()).sum()
+    }
+
+    fn can_begin_with(&self, atom: u32) -> bool {
+        !self.table.beginning_with(atom).is_empty()
+    }
+
+    /// Whether a token begins here that no encoder would have written.
+    fn is_at_stray(&self) -> bool {
+        self.is_fresh && self.token.is_some_and(|(_, id, _)| !self.table.is_text[id as usize])
+    }
+
+    fn rest(&self) -> &'a [u8] {
+        self.token.map_or(&[], |(_, id, at)| self.table.rest(id, at))
+    }
+
+    /// Moves past tokens that are spelled to their end. Returns whether the group has another.
+    fn reach_token(&mut self, skips_empty: bool) -> bool {
+        loop {
+            if self.is_fresh && skips_empty && self.rest().is_empty() {
+                self.leave_token();
+            }
+            let is_text = |id: u32| self.table.is_text[id as usize];
+            let lends = self.token.is_some_and(|(_, id, _)| self.table.lends[id as usize])
+                && self.rest().len() == 1
+                && self.rows.clone().next().is_some_and(|row| is_text(self.id(row)));
+            if self.is_fresh || !(lends || self.rest().is_empty()) {
+                return true;
+            }
+            let Some(row) = self.rows.next() else { return false };
+            self.close_token();
+            self.open(row, lends);
+        }
+    }
+
+    /// A token whose leading space is handed to it or taken away is under way before its first atom.
+    fn open(&mut self, row: usize, is_lent_space: bool) {
+        let (table, has_extra_space) = (self.table, std::mem::take(&mut self.has_extra_space));
+        let start = |id: u32| match table.start(id) {
+            start if !table.is_text[id as usize] => start,
+            start if is_lent_space => start - 1,
+            start => start + usize::from(has_extra_space && table.spelling(id)[0] == b' '),
+        };
+        (self.steps, self.is_fresh) = (0, !(is_lent_space || has_extra_space));
+        if !self.is_fresh {
+            let ids = || 0..table.first_atoms.len() as u32;
+            // What no token joins to the extra space is written after a lone one, and so lies in `REST`.
+            let is_moved = |&id: &u32| start(id) > table.start(id);
+            let joined =
+                FxHashSet::from_iter(ids().filter(is_moved).map(|id| table.atom(start(id))));
+            let stands = |id: u32| {
+                is_lent_space
+                    || !table.is_text[id as usize]
+                    || joined.contains(&table.atom(start(id)))
+            };
+            let candidate =
+                |id| Candidate { row: row as u32, id, at: stands(id).then(|| start(id)) };
+            self.candidates.extend(ids().map(candidate));
+        }
+        let id = self.id(row);
+        // The aligner has counted the space, whatever kind of token holds it.
+        let is_spaced = has_extra_space && table.spelling(id).starts_with(b" ");
+        self.token = Some((row, id, if is_spaced { table.start(id) + 1 } else { start(id) }));
+    }
+
+    /// From here on, the next row speaks for the realised token.
+    fn close_token(&mut self) {
+        if let Some((row, id, _)) = self.token.take() {
+            self.candidates.retain(|other| (other.row as usize, other.id) != (row, id));
+        }
+        self.is_fresh = false;
+    }
+
+    fn leave_token(&mut self) {
+        self.close_token();
+        self.candidates.clear();
+    }
+
+    fn next_atom(&self, candidate: &Candidate) -> u32 {
+        candidate.at.map_or(REST, |at| self.table.atom(at))
+    }
+
+    fn position(&self) -> Position {
+        let (row, _, at) = self.token.expect("`reach_token` found one");
+        let branch = |of: &Candidate| Branch { row: of.row, id: of.id, atom: self.next_atom(of) };
+        Position {
+            branches: self.candidates.iter().map(branch).collect(),
+            following: self.is_fresh.then_some(row),
+            atom: self.table.atom(at),
+        }
+    }
+
+    /// Spells `step` bytes, and keeps the realised token and the candidates that had an atom in `realised`.
+    fn advance(&mut self, step: usize, realised: &[u32]) {
+        let (table, (row, id, at)) = (self.table, self.token.expect("`reach_token` found one"));
+        let text = &self.rest()[..step];
+        let mut candidates = std::mem::take(&mut self.candidates);
+        let is_token = |other: &Candidate| (other.row as usize, other.id) == (row, id);
+        candidates.retain(|other| !is_token(other) && realised.contains(&self.next_atom(other)));
+        if std::mem::take(&mut self.is_fresh) {
+            let distinct = realised.chunk_by(PartialEq::eq).map(|same| same[0]);
+            let others =
+                distinct.flat_map(|atom| table.beginning_with(atom)).filter(|&&of| of != id);
+            let begun = |&id: &u32| Candidate { row: row as u32, id, at: Some(table.start(id)) };
+            candidates.extend(others.map(begun));
+        }
+        for candidate in &mut candidates {
+            let agrees = |&at: &Cursor| table.rest(candidate.id, at).starts_with(text);
+            candidate.at = candidate.at.filter(agrees).map(|at| at + step);
+        }
+        // A token with no bytes has none left to be predicted.
+        candidates.extend((step > 0).then_some(Candidate {
+            row: row as u32,
+            id,
+            at: Some(at + step),
+        }));
+        self.steps += 1;
+        (self.token, self.candidates) = (Some((row, id, at + step)), candidates);
+    }
 }
 
 #[cfg(test)]
@@ -116,29 +270,48 @@ mod tests {
     use super::*;
     use crate::vocabulary::Vocabulary;
 
+    fn atoms(student: &[&str], teacher: &[&str], whole_indents: [bool; 2]) -> Atoms {
+        let widths = [student.len() + 2, teacher.len() + 2];
+        Atoms::new([&Vocabulary::of(student), &Vocabulary::of(teacher)], widths, whole_indents)
+    }
+
+    fn following(terms: &[Term]) -> Vec<[Option<usize>; 2]> {
+        terms.iter().map(|term| term.sides.each_ref().map(|side| side.following)).collect()
+    }
+
     #[test]
     fn an_indent_lends_its_last_space_to_the_next_word() {
-        let student = Vocabulary::of(&["   ", "    ", "x", " x"]);
-        let atoms = Atoms::new([&student, &student], [6, 6], [true, false]);
+        let tokens = ["   ", "    ", "x", " x"];
+        let atoms = atoms(&tokens, &tokens, [true, false]);
         let terms = walk(&atoms, [&[3, 4], &[2, 5]], &[[0, 2, 0, 2]], &[false]);
-        let realised = Vec::from_iter(terms.iter().map(|term| term.sides.map(|side| side.atom)));
-        assert_eq!(realised, [[3, 3], [6, 6]]);
+        let realised = terms.iter().map(|term| term.sides.each_ref().map(|side| side.atom));
+        assert_eq!(Vec::from_iter(realised), [[3, 3], [6, 6]]);
     }
 
     #[test]
     fn a_number_is_walked_digit_by_digit_and_then_reads_the_row_before() {
-        let student = Vocabulary::of(&["2", "0", "4", "20", "204"]);
-        let teacher = Vocabulary::of(&["2", "0", "4"]);
-        let atoms = Atoms::new([&student, &teacher], [7, 5], [false; 2]);
+        let atoms = atoms(&["2", "0", "4", "20", "204"], &["2", "0", "4"], [false; 2]);
         let terms =
             walk(&atoms, [&[5, 0], &[2, 3, 0]], &[[0, 1, 0, 2], [1, 2, 2, 3]], &[false, true]);
-        let following =
-            Vec::from_iter(terms.iter().map(|term| term.sides.map(|side| side.following)));
-        assert_eq!(following, [[Some(0), Some(0)], [None, Some(1)], [Some(1), Some(2)]]);
-        let after_twenty = terms[2].sides[0].latest.unwrap();
-        assert_eq!(
-            (after_twenty.row, Vec::from_iter(after_twenty.branches())),
-            (0, vec![(5, REST), (6, 5)])
-        );
+        assert_eq!(following(&terms), [[Some(0), Some(0)], [None, Some(1)], [Some(1), Some(2)]]);
+        assert_eq!(terms[2].sides[0].branches, [Branch { row: 0, id: 6, atom: 5 }]);
+    }
+
+    #[test]
+    fn crossing_spellings_are_walked_to_their_end() {
+        let student = ["ri", "vers", "ide", "river", "s"];
+        let atoms = atoms(&student, &["ri", "vers", "ide", "river", "s", "side"], [false; 2]);
+        let terms = walk(&atoms, [&[2, 3, 4], &[5, 7]], &[[0, 3, 0, 2]], &[false]);
+        let rows = Vec::from_iter(following(&terms).iter().filter_map(|sides| sides[0]));
+        assert_eq!(rows, [0, 1, 2]);
+    }
+
+    #[test]
+    fn a_longer_token_that_fits_the_text_ends_as_the_rest() {
+        let atoms =
+            atoms(&["2", "0", "4", "8", "20", "48", "204"], &["2", "0", "4", "8"], [false; 2]);
+        let terms =
+            walk(&atoms, [&[6, 7], &[2, 3, 4, 5]], &[[0, 1, 0, 2], [1, 2, 2, 4]], &[false, true]);
+        assert_eq!(terms[3].sides[0].branches[0], Branch { row: 0, id: 8, atom: REST });
     }
 }

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import random
 from pathlib import Path
 
 import torch
@@ -116,6 +117,31 @@ def _sentencepiece():
     )
 
 
+def _random_text(generator, length):
+    return "".join(generator.choices(["a", "b", "ab", "c", "1", "2", " ", "é", "中", "\n"], k=length))
+
+
+def _random_tokenizer(generator):
+    """Few letters and many merges, so that two of them cross all the time."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=generator.random() < 0.5)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=generator.randint(270, 450),
+        special_tokens=["<eos>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+    )
+    backend.train_from_iterator([_random_text(generator, 40) for _ in range(40)], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+
+
+def random_pair(seed):
+    """An aligner of two random tokenizers, and texts for them."""
+    generator = random.Random(seed)
+    pair = Aligner(_random_tokenizer(generator), _random_tokenizer(generator))
+    return pair, [_random_text(generator, 30) for _ in range(8)]
+
+
 @functools.cache
 def tokenizer(name):
     """Shared between tests, so copy it before changing it. "bytes" and "pieces" are trained here."""
@@ -174,7 +200,7 @@ def dense_loss(loss, student, teacher, batch):
     options = loss._options
     targets = find_targets(batch, loss.aligner, loss.objective, options)
     objective = resolve(loss.objective, options, loss.aligner, (student.shape[-1], teacher.shape[-1]))
-    (whole,) = split(targets, 10**9, 1.0, 1.0, look_back=False)
+    (whole,) = split(targets, 10**9, 1.0, 1.0, look_back=0)
     logits = (
         select_states(student, targets.student).double(),
         select_states(teacher, targets.teacher).double(),

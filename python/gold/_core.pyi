@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,8 @@ def row_statistics(
 
 @final
 class Atoms:
+    LOOK_BACK: ClassVar[int]
+    LOG_FLOOR: ClassVar[float]
     def __new__(
         cls,
         student: Vocabulary,

@@ -1,6 +1,6 @@
 //! Which atoms a `prefix` term tells apart, and which it pools or drops.
 //!
-//! A term singles out a few atoms: the realised ones, those that a latest token can go on with, and
+//! A term singles out a few atoms: the realised ones, those that a branch goes on with, and
 //! those that a side has no token for. All the others are the *bulk*, which is one entry here.
 
 use super::first_atoms::Layout;
@@ -10,7 +10,7 @@ use crate::walk::Term;
 /// The class of the bulk where both sides are between tokens. It is then compared atom by atom.
 pub const BULK: u32 = 0;
 const LEFT_OVER: u32 = 1;
-const REALISED: u32 = 2;
+pub const REALISED: u32 = 2;
 
 /// In `marks`, above one bit for each side that can go on with the atom.
 const SINGLED_OUT: u32 = 4;
@@ -24,27 +24,28 @@ pub struct Classes {
     /// Each side's classes: the bulk's and those of `atoms` if it has a following row, then its branches'.
     pub of_entries: [Vec<u32>; 2],
     pub count: usize,
-    /// The classes for which one side has no token.
-    pub dropped: Vec<usize>,
+    /// For each side, the classes in which it gets no mass: the student has no token, or it has none.
+    pub empty: [Vec<usize>; 2],
+    /// The classes for which only the student has a token.
+    pub student_only: Vec<usize>,
     occupied: Vec<u8>,
 }
 
 impl Classes {
-    /// `branches` are the next atoms of each side's latest token.
-    pub fn assign(&mut self, layout: &Layout, term: &Term, branches: [&[u32]; 2]) {
+    pub fn assign(&mut self, layout: &Layout, term: &Term) {
         let atom_count = layout.positions.len();
-        let realised = term.sides.map(|side| side.atom);
+        let realised = term.sides.each_ref().map(|side| side.atom);
+        let branches = |side: usize| term.sides[side].branches.iter().map(|branch| &branch.atom);
         self.marks.resize(atom_count, 0);
         self.atoms.clear();
-        let lists = [(&layout.lacking[..], 0), (&realised, 0), (branches[0], 1), (branches[1], 2)];
-        for (atoms, flag) in lists {
-            for &atom in atoms {
-                let mark = &mut self.marks[atom as usize];
-                if *mark == 0 {
-                    self.atoms.push(atom);
-                }
-                *mark |= SINGLED_OUT | flag;
+        let flagged = |side| branches(side).map(move |atom| (atom, 1 << side));
+        let always = layout.lacking.iter().chain(&realised).map(|atom| (atom, 0));
+        for (&atom, flag) in always.chain(flagged(0)).chain(flagged(1)) {
+            let mark = &mut self.marks[atom as usize];
+            if *mark == 0 {
+                self.atoms.push(atom);
             }
+            *mark |= SINGLED_OUT | flag;
         }
 
         let in_mid_token = |side: usize| u32::from(term.sides[side].following.is_none()) << side;
@@ -77,10 +78,15 @@ impl Classes {
                     .iter()
                     .for_each(|atom| add(class_of(atom), layout.begins_token(side, *atom)));
             }
-            branches[side].iter().for_each(|atom| add(class_of(atom), true));
+            branches(side).for_each(|atom| add(class_of(atom), true));
         }
-        self.dropped.clear();
-        self.dropped.extend((0..self.count).filter(|&class| self.occupied[class] != 0b11));
+        let select = |classes: &mut Vec<usize>, wanted: fn(u8) -> bool| {
+            classes.clear();
+            classes.extend((0..self.count).filter(|&class| wanted(self.occupied[class])));
+        };
+        select(&mut self.empty[0], |sides| sides & 0b01 == 0);
+        select(&mut self.empty[1], |sides| sides != 0b11);
+        select(&mut self.student_only, |sides| sides == 0b01);
         self.atoms.iter().for_each(|&atom| self.marks[atom as usize] = 0);
     }
 }

@@ -8,6 +8,7 @@ mod classes;
 mod divergence;
 mod first_atoms;
 mod merged;
+mod paths;
 mod pool;
 mod prefix;
 mod radix;
@@ -18,6 +19,6 @@ mod statistics;
 
 pub use chunk::{Chunk, Terms, Tokens, check_groups};
 pub use merged::{MergedLoss, Pairing};
-pub use prefix::PrefixLoss;
+pub use prefix::{LOG_FLOOR, PrefixLoss};
 pub use real::Real;
 pub use statistics::row_statistics;

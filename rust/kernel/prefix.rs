@@ -4,17 +4,21 @@
 
 use std::sync::Arc;
 
-use super::chunk::{Chunk, Terms};
-use super::classes::{BULK, Classes};
+use super::chunk::{Chunk, Terms, Tokens};
+use super::classes::{BULK, Classes, REALISED};
 use super::divergence::divergence;
 use super::first_atoms::Layout;
-use super::pool::{LOG_ZERO, Pool};
-use super::real::{Real, max, resized, sum};
+use super::paths::Paths;
+use super::pool::Pool;
+use super::real::{Real, resized, sum};
 use super::softmax::{Normalizer, Softmax, through_softmax};
-use crate::atoms::{Atoms, REST};
+use crate::atoms::Atoms;
 use crate::error::Result;
 use crate::parallel;
-use crate::walk::{Position, Term, walk};
+use crate::walk::{Term, walk};
+
+/// The logarithm of the teacher's chance of a class for which it has no token.
+pub const LOG_FLOOR: f64 = -20.0;
 
 pub struct PrefixLoss {
     atoms: Arc<Atoms>,
@@ -23,49 +27,20 @@ pub struct PrefixLoss {
     temperatures: [f64; 2],
 }
 
-/// What a term reads from a side's latest row: the tokens that begin with what is spelled so far.
-#[derive(Default)]
-struct Candidates {
-    ids: Vec<u32>,
-    atoms: Vec<u32>,
-    /// Tempered, with the largest at zero.
-    logs: Vec<f64>,
-    /// How many of the first ids end here and hand their mass to the following row.
-    handed_on: usize,
-    log_handed_on: f64,
-}
-
-impl Candidates {
-    fn gather<T: Real>(position: &Position, logits: &[T], width: usize, temperature: f64) -> Self {
-        let Some(latest) = position.latest else { return Self::default() };
-        let (ids, atoms): (Vec<u32>, Vec<u32>) = latest.branches().unzip();
-        let ending = atoms.iter().take_while(|&&atom| atom == REST).count();
-        let handed_on = if position.following.is_some() { ending } else { 0 };
-        if handed_on == ids.len() {
-            // The following row gets all the mass, whatever these logits are.
-            return Self::default();
-        }
-        let row = &logits[latest.row * width..][..width];
-        let mut logs = Vec::from_iter(ids.iter().map(|&id| row[id as usize].wide().max(LOG_ZERO)));
-        let peak = max(&logs);
-        logs.iter_mut().for_each(|log| *log = (*log - peak) / temperature);
-        let peak = max(&logs[..handed_on]);
-        let total: f64 = logs[..handed_on].iter().map(|log| (log - peak).exp()).sum();
-        Self { ids, atoms, logs, handed_on, log_handed_on: peak + total.ln() }
-    }
-}
-
 /// A student row, a term, or a term and the row that follows in it. That term alone writes the row.
 struct Task<'a, T> {
     row: Option<(usize, &'a mut [T])>,
-    term: Option<(&'a Term<'a>, [Candidates; 2])>,
+    /// The term's index, and each side's logarithms from [`Paths::forward`].
+    term: Option<(usize, [Vec<f64>; 2])>,
 }
 
 struct Outcome {
-    group: usize,
+    index: usize,
     value: f64,
-    /// `(index in the student's logits, gradient)` for the latest row, which another task owns.
-    latest_gradient: Vec<(usize, f64)>,
+    /// The teacher's probability of the realised class.
+    realised: f64,
+    /// The gradient in the student's logarithms from [`Paths::forward`], whose rows other tasks own.
+    slopes: Vec<f64>,
 }
 
 /// One side of a term, from its following row down to its classes.
@@ -73,7 +48,7 @@ struct Outcome {
 struct Side<T> {
     first_atoms: Pool<T>,
     bulk: Softmax<T>,
-    /// The row's bulk and singled-out atoms, to share out the mass that is handed on.
+    /// The row's bulk and singled-out atoms, to share out the mass that reaches it.
     row: Softmax<T>,
     entries: Pool<T>,
     classes: Softmax<T>,
@@ -97,8 +72,10 @@ struct Scratch<T> {
 }
 
 /// A term's value, and what its gradient needs.
+#[derive(Clone, Copy)]
 struct Compared<T> {
     value: f64,
+    realised: f64,
     student: Normalizers<T>,
     /// The sum of `of_bulk`.
     bulk_slope: f64,
@@ -117,34 +94,43 @@ impl PrefixLoss {
         let logits = std::mem::take(&mut chunk.student.logits);
 
         // Gathered first, because the student's rows are about to become gradients.
-        let gather = |term: &Term| {
-            let sources = [&*logits, chunk.teacher.logits];
-            [0, 1].map(|side| {
-                Candidates::gather(
-                    &term.sides[side],
-                    sources[side],
-                    widths[side],
-                    self.temperatures[side],
-                )
-            })
-        };
-        let candidates = Vec::from_iter(terms.iter().map(gather));
+        let student = Tokens { logits: &*logits, width: widths[0], ids: ids[0] };
+        let tokens = [&student, &chunk.teacher];
+        let paths = [0, 1].map(|side| {
+            let positions = terms.iter().map(|term| &term.sides[side]);
+            let needs_gradient = chunk.needs_gradient && side == 0;
+            Paths::new(tokens[side], positions, self.temperatures[side], needs_gradient, threads)
+        });
+        let gather =
+            |term: &Term| [0, 1].map(|side| paths[side].forward(tokens[side], &term.sides[side]));
+        let gathered = Vec::from_iter(terms.iter().map(gather));
         let rows = logits.chunks_mut(widths[0]).enumerate();
         let mut tasks = Vec::from_iter(rows.map(|row| Task { row: Some(row), term: None }));
-        for (term, candidates) in terms.iter().zip(candidates) {
+        for (index, (term, logs)) in terms.iter().zip(gathered).enumerate() {
             match term.sides[0].following {
-                Some(row) => tasks[row].term = Some((term, candidates)),
-                None => tasks.push(Task { row: None, term: Some((term, candidates)) }),
+                Some(row) => tasks[row].term = Some((index, logs)),
+                None => tasks.push(Task { row: None, term: Some((index, logs)) }),
             }
         }
 
-        let work = |scratch: &mut Scratch<T>, task| self.score(&chunk, task, scratch);
-        let mut values = vec![[0.0; 2]; chunk.groups.len()];
-        for outcome in parallel::map(threads, tasks, Scratch::default, work).into_iter().flatten() {
-            values[outcome.group][0] += outcome.value;
-            for (index, gradient) in outcome.latest_gradient {
-                logits[index] = logits[index] + T::of(gradient).flushed();
-            }
+        let work = |scratch: &mut Scratch<T>, task| self.score(&chunk, &terms, task, scratch);
+        let outcomes = parallel::map(threads, tasks, Scratch::default, work);
+        let mut outcomes = Vec::from_iter(outcomes.into_iter().flatten());
+        outcomes.sort_unstable_by_key(|outcome| outcome.index);
+
+        // The chain rule: inside a token, a term counts by the teacher's chance of getting there.
+        // Such a term has no student row of its own, so none of its gradient is written yet.
+        let (mut values, mut reach) = (vec![[0.0; 2]; chunk.groups.len()], 1.0);
+        for (term, outcome) in terms.iter().zip(&mut outcomes) {
+            reach = if term.depth == 0 { 1.0 } else { reach };
+            values[term.group][0] += reach * outcome.value;
+            outcome.slopes.iter_mut().for_each(|slope| *slope *= reach);
+            reach *= outcome.realised;
+        }
+        if chunk.needs_gradient {
+            let positions = terms.iter().map(|term| &term.sides[0]);
+            let slopes = positions.zip(outcomes.iter().map(|outcome| &outcome.slopes[..]));
+            paths[0].backward(&mut Tokens { logits, width: widths[0], ids: ids[0] }, slopes);
         }
         Ok(values)
     }
@@ -152,35 +138,38 @@ impl PrefixLoss {
     fn score<T: Real>(
         &self,
         chunk: &Chunk<T>,
+        terms: &[Term],
         mut task: Task<T>,
         scratch: &mut Scratch<T>,
     ) -> Option<Outcome> {
-        let compared = task.term.as_ref().map(|(term, candidates)| {
+        let compared = task.term.as_ref().map(|(index, logs)| {
+            let term = &terms[*index];
             let teacher_row = term.sides[1].following.map(|row| chunk.teacher.row(row));
             let rows = [task.row.as_ref().map(|(_, row)| &**row), teacher_row];
-            self.compare(term, candidates, rows, scratch)
+            self.compare(term, logs, rows, scratch)
         });
         if let Some((index, row)) = task.row.as_mut().filter(|_| chunk.needs_gradient) {
             chunk.write_cross_entropy(*index, row, None, &mut scratch.sides[1].bulk);
         }
-        let ((term, [candidates, _]), compared) = task.term.zip(compared)?;
-        let mut outcome =
-            Outcome { group: term.group, value: compared.value, latest_gradient: Vec::new() };
+        let ((index, [logs, _]), compared) = task.term.zip(compared)?;
+        let (term, Compared { value, realised, .. }) = (&terms[index], compared);
+        let mut outcome = Outcome { index, value, realised, slopes: Vec::new() };
         if !chunk.needs_gradient {
             return Some(outcome);
         }
 
-        let factor = chunk.group_weights[term.group] / self.temperatures[0];
+        let weight = chunk.group_weights[term.group];
+        let factor = weight / self.temperatures[0];
         let Scratch { sides: [side, _], classes, of_classes, of_bulk } = scratch;
         let of_entries =
             side.entries.backward(&classes.of_entries[0], &mut of_classes[..classes.count]);
-        let branches = candidates.ids.len() - candidates.handed_on;
+        let branches = term.sides[0].branches.len();
         let (of_row, of_branches) = of_entries.split_at_mut(of_entries.len() - branches);
-        let of_handed_on = sum(of_row);
+        let of_onward = sum(of_row);
         if let Some((_, row)) = task.row {
             if let Some(normalizer) = compared.student.row {
                 let weights = side.row.masses(normalizer, 0.0).weights;
-                through_softmax(of_row, of_handed_on, weights, normalizer, 1.0);
+                through_softmax(of_row, of_onward, weights, normalizer, 1.0);
             }
             let gradient = &mut of_bulk[..self.atoms.classes];
             if let Some(normalizer) = compared.student.bulk {
@@ -193,17 +182,8 @@ impl PrefixLoss {
             }
             self.layout.sides[0].backward(gradient, &mut side.first_atoms, row);
         }
-        if let Some(latest) = term.sides[0].latest {
-            let shares = candidates.logs[..candidates.handed_on]
-                .iter()
-                .map(|log| (log - candidates.log_handed_on).exp());
-            let slopes = shares
-                .map(|share| share * of_handed_on)
-                .chain(of_branches.iter().map(|slope| slope.wide()));
-            let indices =
-                candidates.ids.iter().map(|&id| latest.row * chunk.student.width + id as usize);
-            outcome.latest_gradient = indices.zip(slopes.map(|slope| slope * factor)).collect();
-        }
+        let slopes = of_branches.iter().map(|slope| slope.wide()).chain([of_onward]);
+        outcome.slopes = slopes.take(logs.len()).map(|slope| slope * weight).collect();
         Some(outcome)
     }
 
@@ -211,15 +191,13 @@ impl PrefixLoss {
     fn compare<T: Real>(
         &self,
         term: &Term,
-        candidates: &[Candidates; 2],
+        logs: &[Vec<f64>; 2],
         rows: [Option<&[T]>; 2],
         scratch: &mut Scratch<T>,
     ) -> Compared<T> {
         let Scratch { sides, classes, of_classes, of_bulk } = scratch;
-        let branches = candidates.each_ref().map(|side| &side.atoms[side.handed_on..]);
-        classes.assign(&self.layout, term, branches);
-        let totals =
-            [0, 1].map(|at| self.load(at, rows[at], &candidates[at], classes, &mut sides[at]));
+        classes.assign(&self.layout, term);
+        let totals = [0, 1].map(|at| self.load(at, rows[at], &logs[at], classes, &mut sides[at]));
 
         let masses = [0, 1].map(|at| sides[at].classes.masses(totals[at].classes, 0.0));
         let [ours, theirs] = masses.map(|side| side.split_at(BULK as usize + 1));
@@ -239,15 +217,16 @@ impl PrefixLoss {
         of_classes[BULK as usize] = T::of(bulk_slope);
         let total = sum(of_classes);
         through_softmax(of_classes, total, masses[0].weights, totals[0].classes, 1.0);
-        Compared { value, student: totals[0], bulk_slope }
+        let realised = (masses[1].weights[REALISED as usize] * masses[1].scale).wide();
+        Compared { value, realised, student: totals[0], bulk_slope }
     }
 
-    /// Pools one side's entries into classes: its following row, then the branches of its latest token.
+    /// Pools one side's entries into classes: its following row, then its branches.
     fn load<T: Real>(
         &self,
         index: usize,
         row: Option<&[T]>,
-        candidates: &Candidates,
+        mut branches: &[f64],
         classes: &Classes,
         side: &mut Side<T>,
     ) -> Normalizers<T> {
@@ -266,15 +245,20 @@ impl PrefixLoss {
                 entries[0] = T::of(bulk.insert(side.bulk.normalize(1.0)).log_total());
             }
             // Only a row that shares its side's mass with other tokens needs its own total.
-            if candidates.handed_on > 0 {
+            if let Some((onward, others)) = branches.split_last() {
+                branches = others;
                 let total = own.insert(side.row.fill(entries, None, 1.0)).log_total();
-                let shift = T::of(candidates.log_handed_on - total);
+                let shift = T::of(onward - total);
                 entries.iter_mut().for_each(|log| *log = *log + shift);
             }
         }
-        entries.extend(candidates.logs[candidates.handed_on..].iter().map(|&log| T::of(log)));
+        entries.extend(branches.iter().map(|&log| T::of(log)));
         let pooled = side.classes.logits(classes.count);
-        side.entries.forward(&classes.of_entries[index], &classes.dropped, pooled);
+        side.entries.forward(&classes.of_entries[index], &classes.empty[index], pooled);
+        if index == 1 && !classes.student_only.is_empty() {
+            let floor = T::of(side.row.fill(pooled, None, 1.0).log_total() + LOG_FLOOR);
+            classes.student_only.iter().for_each(|&class| pooled[class] = floor);
+        }
         Normalizers { bulk, row: own, classes: side.classes.normalize(1.0) }
     }
 

@@ -24,7 +24,7 @@ impl<T: Real> Normalizer<T> {
 
     /// ln Σ exp of the tempered logits.
     pub fn log_total(&self) -> f64 {
-        (self.max * self.inverse_temperature).wide() + self.total.ln()
+        self.max.wide() * self.inverse_temperature.wide() + self.total.ln()
     }
 }
 

@@ -11,8 +11,9 @@ use pyo3::prelude::*;
 
 use super::table;
 use super::tokens::Vocabulary;
+use crate::atoms;
 use crate::kernel::{self, Chunk, MergedLoss, Pairing, PrefixLoss, Real, Terms, Tokens};
-use crate::{atoms, walk};
+use crate::walk::{self, Branch};
 
 #[pyclass(frozen, module = "gold._core")]
 pub struct Atoms(Arc<atoms::Atoms>);
@@ -49,11 +50,16 @@ struct Indices<'py> {
 }
 
 /// One side of a walk: `[following row or -1, atom]` for each term, and `[term, row, id, next atom]`
-/// for each candidate of each term's latest token.
+/// for each of its branches.
 type WalkedSide<'py> = (Bound<'py, PyArray2<i64>>, Bound<'py, PyArray2<i64>>);
 
 #[pymethods]
 impl Atoms {
+    #[classattr]
+    const LOOK_BACK: usize = walk::LOOK_BACK;
+    #[classattr]
+    const LOG_FLOOR: f64 = kernel::LOG_FLOOR;
+
     #[new]
     fn new(
         py: Python<'_>,
@@ -80,30 +86,28 @@ impl Atoms {
             .map(|table| PyArray1::from_iter(py, table.first_atoms.iter().map(|&atom| atom.into())))
     }
 
-    /// Each term's group, and both sides.
+    /// Each term's `[group, depth]`, and both sides.
     fn walk<'py>(
         &self,
         py: Python<'py>,
         chunk: Indices<'py>,
-    ) -> PyResult<(Bound<'py, PyArray1<i64>>, [WalkedSide<'py>; 2])> {
+    ) -> PyResult<(Bound<'py, PyArray2<i64>>, [WalkedSide<'py>; 2])> {
         let ids = [chunk.student_ids.as_slice()?, chunk.teacher_ids.as_slice()?];
         let (groups, continues) = (index_rows(&chunk.groups)?, chunk.continues.as_slice()?);
         kernel::check_groups(ids, self.0.widths(), &groups, continues)?;
         let terms = walk::walk(&self.0, ids, &groups, continues);
         let side = |side: usize| {
-            let (mut positions, mut candidates) = (Vec::new(), Vec::new());
-            for (position, term) in terms.iter().map(|term| term.sides[side]).zip(0..) {
+            let (mut positions, mut branches) = (Vec::new(), Vec::new());
+            for (position, term) in terms.iter().map(|term| &term.sides[side]).zip(0..) {
                 positions
                     .push([position.following.map_or(-1, |row| row as i64), position.atom.into()]);
-                if let Some(latest) = position.latest {
-                    let entry =
-                        |(id, atom): (u32, u32)| [term, latest.row as i64, id.into(), atom.into()];
-                    candidates.extend(latest.branches().map(entry));
-                }
+                let entry = |of: &Branch| [term, of.row.into(), of.id.into(), of.atom.into()];
+                branches.extend(position.branches.iter().map(entry));
             }
-            (table(py, positions), table(py, candidates))
+            (table(py, positions), table(py, branches))
         };
-        Ok((PyArray1::from_iter(py, terms.iter().map(|term| term.group as i64)), [0, 1].map(side)))
+        let places = terms.iter().map(|term| [term.group as i64, term.depth as i64]).collect();
+        Ok((table(py, places), [0, 1].map(side)))
     }
 }
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gold import DistillationLoss, GOLDCollator
-from support import TEXTS, aligner, chat, random_logits
+from support import TEXTS, aligner, chat, random_logits, random_pair
 
 WITH_STOP = {"uld_skip_student_eos": False, "uld_skip_teacher_eos": False}
 WARM = {"uld_student_temperature": 1.7, "uld_teacher_temperature": 0.6}
@@ -32,6 +32,16 @@ ROWS = [
 def setup(options, rows=ROWS, names=("bytes", "pieces"), **more):
     pair = aligner(names[0], names[0] if options["objective"] == "jsd" else names[1])
     return pair, GOLDCollator(pair)(rows), DistillationLoss(pair, **options, **more)
+
+
+def crossing(seed, rows, **options):
+    """`prefix` where spellings cross all the time. The last row is a sample that no encoder would write."""
+    pair, texts = random_pair(seed)
+    collator = GOLDCollator(pair)
+    batch = collator([{"prompt": "a", "completion": text} for text in texts[:rows]])
+    sample = torch.randint(256, len(pair.student.core), (12,), generator=torch.Generator().manual_seed(seed))
+    batch = collator.with_completions(batch, [*[None] * (rows - 1), sample.tolist()])
+    return pair, batch, DistillationLoss(pair, **WARM, **options)
 
 
 def assert_matches_dense(actual, expected, inputs, tolerance):

@@ -5,7 +5,16 @@ import pickle
 
 import pytest
 import torch
-from loss.cases import OBJECTIVES, PLAIN, ROWS, WITH_STOP, assert_matches_dense, awkward_logits, setup
+from loss.cases import (
+    OBJECTIVES,
+    PLAIN,
+    ROWS,
+    WITH_STOP,
+    assert_matches_dense,
+    awkward_logits,
+    crossing,
+    setup,
+)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -34,6 +43,16 @@ def test_value_and_gradient_match_the_definition(options, dtype, tolerance, chun
     assert_matches_dense(loss(student, teacher, batch), expected, [student], tolerance)
     with torch.no_grad():
         assert loss(student, teacher, batch).item() == pytest.approx(expected.item(), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("seed", "beta", "chunk_size"), [(0, 0.0, 1), (1, 0.3, 5), (2, 1.0, 256), (3, 0.0, 2)]
+)
+def test_prefix_matches_the_definition_where_spellings_cross(seed, beta, chunk_size):
+    pair, batch, loss = crossing(seed, 8, beta=beta, chunk_size=chunk_size)
+    student, teacher = random_logits(pair, batch, spread=1.0)
+    expected = dense_loss(loss, student, teacher, batch)
+    assert_matches_dense(loss(student, teacher, batch), expected, [student], 1e-10)
 
 
 @pytest.mark.parametrize("options", PLAIN, ids=str)

@@ -6,8 +6,10 @@ from collections import defaultdict
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from gold import DistillationLoss, GOLDCollator
+from gold import Aligner, DistillationLoss, GOLDCollator
 from support import NAMES, TEXTS, aligner, chat, encode, random_logits
 
 CERTAIN = 40.0
@@ -132,83 +134,103 @@ def test_the_loss_is_finite_on_every_pair(student, teacher):
 
 
 class Reading:
-    """One side under the definition, with dictionaries and no help from the Rust tables."""
+    """One side under the definition, with dictionaries and no help from the Rust walk."""
 
-    def __init__(self, vocabulary, atoms, logits, labels):
-        self.vocabulary, self.atoms = vocabulary, atoms
-        self.ids = labels[labels != -100].tolist()
-        self.rows = logits[:-1][labels[1:] != -100].softmax(-1).tolist()
+    def __init__(self, vocabulary, logits, ids, atom_of):
+        self.vocabulary, self.ids, self.atom_of = vocabulary, ids, atom_of
+        self.rows = logits.softmax(-1).tolist()
+        # (row, id, bytes left) of each token that may still write the text, with its probability.
+        self.candidates, self.row, self.left, self.path = {}, -1, b"", 1.0
 
-    def split(self, id, unspaced=False):
-        if id in self.vocabulary.stop_ids:
-            return ("STOP",)
-        data, pieces = self.vocabulary.core.token_bytes(id), ()
-        if not data:
-            return ("OTHER",)
-        data = data.removeprefix(b" ") if unspaced else data
-        while data:
-            piece = next((data[:n] for n in range(len(data), 0, -1) if data[:n] in self.atoms), None)
-            pieces, data = (*pieces, piece or "OTHER"), data[len(piece or "?") :]
-        return pieces
+    def spell(self, id):
+        return b"$" if id in self.vocabulary.stop_ids else self.vocabulary.core.token_bytes(id) or b"?"
 
-    def after(self, row, spelled, unspaced):
+    def next_atoms(self):
+        """The mass on each next atom, and whether a token begins here."""
+        begins = not self.left
+        if begins:
+            if self.row >= 0:
+                self.path = self.candidates.pop((self.row, self.ids[self.row], b""))
+            self.row += 1
+            self.left = self.spell(self.ids[self.row])
+            for id, mass in enumerate(self.rows[self.row]):
+                self.candidates[self.row, id, self.spell(id)] = self.path * mass
         masses = defaultdict(float)
-        for id, mass in enumerate(self.rows[row]):
-            atoms = (*self.split(id, unspaced), "REST")
-            if atoms[: len(spelled)] == spelled:
-                masses[atoms[len(spelled)]] += mass
-        return masses
+        for (_, _, left), mass in self.candidates.items():
+            masses[self.atom_of(left)] += mass
+        return masses, begins
 
-    def steps(self, start, end, fresh, spaced):
-        """(masses, in mid-token, realised atom) before each atom of a group."""
-        for row in range(start, end):
-            unspaced = spaced and row == 0
-            atoms = self.split(self.ids[row], unspaced)
-            for depth, atom in enumerate(atoms):
-                if depth or unspaced:
-                    yield self.after(row, atoms[:depth], unspaced), True, atom
-                    continue
-                masses, was_unspaced = defaultdict(float, REST=1.0), spaced and row == 1
-                if not (fresh and row == start):
-                    masses = self.after(row - 1, self.split(self.ids[row - 1], was_unspaced), was_unspaced)
-                ended = masses.pop("REST")
-                for first, mass in self.after(row, (), False).items():
-                    masses[first] += ended * mass
-                yield masses, False, atom
+    def advance(self, realised, step):
+        self.left = self.left[step:]
+        kept = (item for item in self.candidates.items() if self.atom_of(item[0][2]) in realised)
+        self.candidates = {(row, id, left[step:]): mass for (row, id, left), mass in kept}
 
 
-def slow_term(steps):
-    realised, sides = {atom for _, _, atom in steps}, []
-    for masses, _, _ in steps:
-        sides.append(defaultdict(float))
-        for atom, mass in masses.items():
-            possible = all(atom in other for other, inside, _ in steps if inside)
-            sides[-1]["realised" if atom in realised else atom if possible else "REST"] += mass
-    shared = sides[0].keys() & sides[1].keys()
-    s, t = ([side[name] / sum(side[name] for name in shared) for name in shared] for side in sides)
-    return sum(theirs * math.log(theirs / ours) for ours, theirs in zip(s, t, strict=True))
+def slow_loss(sides):
+    total, reach = 0.0, 1.0
+    while sides[0].row < len(sides[0].ids) - 1:
+        steps = [side.next_atoms() for side in sides]
+        realised, classes = {side.atom_of(side.left) for side in sides}, []
+        for masses, _ in steps:
+            classes.append(defaultdict(float))
+            for atom, mass in masses.items():
+                possible = all(atom in other for other, begins in steps if not begins)
+                classes[-1]["realised" if atom in realised else atom if possible else "REST"] += mass
+        s, t = (
+            {name: side[name] / sum(side[key] for key in classes[0]) for name in classes[0]}
+            for side in classes
+        )
+        reach = 1.0 if steps[0][1] else reach
+        total += reach * sum(t[name] * math.log(t[name] / s[name]) for name in s if t[name])
+        reach *= t["realised"]
+        for side in sides:
+            side.advance(realised, min(map(len, realised)))
+    return total
 
 
-@pytest.mark.parametrize("names", [("bytes", "pieces"), ("pieces", "bytes")])
-@pytest.mark.parametrize("text", ["204 or 20 apples", "Imagine a colorful telescope", "a▁b 中 the end"])
-def test_the_value_is_that_of_the_definition(names, text):
-    pair = aligner(*names)
-    batch = GOLDCollator(pair)([chat("Q", text)])
-    logits = random_logits(pair, batch, padding=(4, 0))
-    vocabularies, labels = (pair.student, pair.teacher), (batch["labels"][0], batch["teacher_labels"][0])
-    atoms = set.intersection(
-        *({side.core.token_bytes(id) for id in range(len(side.core))} for side in vocabularies)
+def small_tokenizer(*merges):
+    tokens = ["<eos>", *"riveds 2048", *("".join(merge.split("|")) for merge in merges)]
+    vocabulary = {token.replace(" ", "Ġ"): id for id, token in enumerate(tokens)}
+    backend = Tokenizer(models.BPE(vocabulary, [tuple(merge.split("|")) for merge in merges]))
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.ByteLevel(False, use_regex=False),
+        decoders.ByteLevel(),
     )
-    sides = [Reading(vocabularies[side], atoms, logits[side][0], labels[side]) for side in (0, 1)]
-    groups, expected, ends = pair.align([sides[0].ids], [sides[1].ids]).groups(0), 0.0, None
-    for group in groups:
-        walks = [
-            sides[side].steps(*group[2 * side : 2 * side + 2], group[0::2] != ends, names[side] == "pieces")
-            for side in (0, 1)
-        ]
-        for steps in zip(*walks, strict=False):
-            expected += slow_term(steps)
-            if steps[0][2] != steps[1][2]:
-                break
-        ends = group[1::2]
-    assert DistillationLoss(pair)(*logits, batch).item() == pytest.approx(expected / len(groups), rel=1e-9)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("text", ["riverside", "2048 204 20", "ride rivers 48 side"])
+def test_the_value_is_that_of_the_definition(order, text):
+    tokenizers = [
+        small_tokenizer("r|i", "v|e", "r|s", "ve|rs", "i|d", "id|e", "4|8", "2|0", "20|4", "ri|d"),
+        small_tokenizer("r|i", "v|e", "ri|ve", "rive|r", "river|s", "i|d", "id|e", "s|ide", "r|s", "ve|rs"),
+    ][::order]
+    pair = Aligner(*tokenizers)
+    batch = GOLDCollator(pair)([{"prompt": " ", "completion": text}])
+    shared = {token.replace("Ġ", " ").encode() for token in tokenizers[0].vocab.keys() & tokenizers[1].vocab}
+
+    def atom_of(left):
+        prefixes = (left[:length] for length in range(len(left), 0, -1))
+        return next((atom for atom in prefixes if atom in shared | {b"$"}), "REST")
+
+    logits, sides = random_logits(pair, batch, spread=1.0), []
+    for vocabulary, rows, key in zip(
+        (pair.student, pair.teacher), logits, ("labels", "teacher_labels"), strict=True
+    ):
+        labels = batch[key][0, 1:]
+        sides.append(
+            Reading(vocabulary, rows[0, :-1][labels != -100], labels[labels != -100].tolist(), atom_of)
+        )
+    loss = DistillationLoss(pair)
+    assert (loss(*logits, batch) * loss.count(batch)[0]).item() == pytest.approx(slow_loss(sides), rel=1e-6)
+
+
+@pytest.mark.parametrize("sampled", ["1", "<0x31>"])
+def test_a_fallback_byte_is_pushed_down_and_its_ordinary_twin_up(sampled):
+    pair = aligner("pieces", "bytes")
+    collator, ids = GOLDCollator(pair), pair.student.tokenizer.convert_tokens_to_ids
+    batch = collator.with_completions(collator([chat("Q")]), [ids(["▁a", sampled, "</s>"])])
+    student = torch.zeros(*batch["labels"].shape, len(pair.student.core), requires_grad=True)
+    DistillationLoss(pair)(student, certain_logits(pair.teacher, batch["teacher_labels"]), batch).backward()
+    assert student.grad[0, -3, ids("1")] < 0 < student.grad[0, -3, ids("<0x31>")]

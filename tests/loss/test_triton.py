@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from loss.cases import OBJECTIVES, PLAIN, assert_matches_dense, awkward_logits, setup
+from loss.cases import OBJECTIVES, PLAIN, assert_matches_dense, awkward_logits, crossing, setup
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -142,7 +142,7 @@ def test_a_long_group_merges_all_its_tokens():
     logits = [side.detach() for side in random_logits(pair, batch, dtype=torch.float32)]
     targets = find_targets(batch, pair, "hybrid", loss._options)
     one_group = np.array([[1, len(targets.student.ids), 0, 3]])
-    (chunk,) = split(dataclasses.replace(targets, groups=one_group), 10**9, 1.0, 0.0, look_back=False)
+    (chunk,) = split(dataclasses.replace(targets, groups=one_group), 10**9, 1.0, 0.0, look_back=0)
     student, teacher = map(select_states, logits, (targets.student, targets.teacher))
     objective = resolve("hybrid", loss._options, pair, (student.shape[1], teacher.shape[1]))
     _, expected = backends.TorchBackend(objective)(student.double(), teacher.double(), chunk, True)
@@ -156,6 +156,12 @@ def test_a_long_group_merges_all_its_tokens():
 def test_prefix_pools_differing_atoms_and_walks_inside_both_tokens():
     pair, batch, loss = setup({"objective": "prefix"}, [chat("Q", "colorful"), chat("Q", "distils")])
     check(loss, *random_logits(pair, batch, dtype=torch.float32), batch)
+
+
+@pytest.mark.parametrize(("seed", "beta"), [(0, 0.0), (4, 1.0)])
+def test_prefix_follows_tokens_through_several_rows(seed, beta):
+    pair, batch, loss = crossing(seed, 2, beta=beta)
+    check(loss, *random_logits(pair, batch, spread=1.0, dtype=torch.float32), batch)
 
 
 def test_prefix_follows_indents_in_real_vocabularies():
@@ -175,7 +181,7 @@ def test_scores_match_the_definition_over_several_blocks(objective):
     teacher[..., :2048] = -torch.inf
     teacher.scatter_(-1, batch["teacher_labels"].roll(-1, 1).clamp(min=0)[..., None], 9.0)
     result = loss._score(student.to(DEVICE), teacher.to(DEVICE), batch, (None, None), None)
-    (whole,) = split(result.targets, 10**9, 1.0, 1.0, look_back=False)
+    (whole,) = split(result.targets, 10**9, 1.0, 1.0, look_back=0)
     logits = select_states(student, result.targets.student), select_states(teacher, result.targets.teacher)
     expected = dense.scores(*(side.double() for side in logits), whole, result.objective)
     for ours, exact in zip(result.scores, expected, strict=True):

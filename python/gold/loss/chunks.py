@@ -52,11 +52,11 @@ class Scores(NamedTuple):
 
 
 def split(
-    targets: Targets, size: int, group_weight: float, token_weight: float, look_back: bool
+    targets: Targets, size: int, group_weight: float, token_weight: float, look_back: int
 ) -> Iterator[Chunk]:
     """Yields at least one chunk, each with `size` new tokens a side at most, unless one group is longer.
 
-    With `look_back`, a chunk also holds the group before its first, with no weight.
+    A chunk also holds, with no weight, up to `look_back` groups that lead directly to its first.
     """
     groups = targets.groups
     group_weights, token_weights = targets.weights(group_weight, token_weight)
@@ -73,8 +73,10 @@ def split(
             ends = np.minimum(ends, groups[last, 0::2])
             if (ends == starts).all():
                 ends, last = groups[last, 1::2], last + 1
-        back = int(look_back and first < last and continues[first])
-        opening = groups[first - 1, 0::2] if back else starts
+        back = 0
+        while back < look_back and first < last and continues[first - back]:
+            back += 1
+        opening = groups[first - back, 0::2] if back else starts
         context = (back, int(starts[0] - opening[0]), int(starts[1] - opening[1]))
         student, teacher = slice(opening[0], ends[0]), slice(opening[1], ends[1])
         yield Chunk(
@@ -83,7 +85,7 @@ def split(
             student_ids=targets.student.ids[student],
             teacher_ids=targets.teacher.ids[teacher],
             groups=groups[first - back : last] - opening.repeat(2),
-            continues=np.append(np.zeros(back, dtype=bool), continues[first:last]),
+            continues=np.append(np.arange(back) > 0, continues[first:last]),
             group_weights=np.append(np.zeros(back), group_weights[first:last]),
             token_weights=np.append(np.zeros(context[1]), token_weights[starts[0] : ends[0]]),
             context=context,

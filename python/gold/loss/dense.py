@@ -62,8 +62,8 @@ def terms(student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, objectiv
     log_q = log_probabilities(teacher_logits[:, :shared], objective.temperatures[1])
     zeros = log_p.new_zeros(len(groups))
     if objective.atoms is not None:
-        group_of_term, log_s, log_t = dense_prefix.distributions(log_p, log_q, chunk, objective.atoms)
-        parts = zeros.index_add(0, group_of_term, divergence(log_s, log_t, objective.beta)), zeros
+        of_term, weights, log_s, log_t = dense_prefix.distributions(log_p, log_q, chunk, objective.atoms)
+        parts = zeros.index_add(0, of_term, weights * divergence(log_s, log_t, objective.beta)), zeros
     elif objective.name == "jsd":
         parts = divergence(log_p[groups[:, 0]], log_q[groups[:, 2]][:, matches[:, 1]], objective.beta), zeros
     else:

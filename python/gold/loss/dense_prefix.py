@@ -3,15 +3,17 @@
 A distribution is a row of logarithms, with a column for each atom and one for REST.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from gold._core import Atoms
 from gold.loss.chunks import Chunk
+from gold.loss.walk import REST, Indices, Walk, walk_chunk
 
-REST = 2
 # Marks a class that has no token. It is far below the logarithm of any token, even a masked one.
-ABSENT = -1e35
+ABSENT = -1e37
 
 
 def pool(logs: Tensor, classes: Tensor, count: int) -> Tensor:
@@ -25,44 +27,46 @@ def present(logs: Tensor) -> Tensor:
     return logs > ABSENT / 100
 
 
-def next_atom(
-    log_p: Tensor, first_atoms: Tensor, following: Tensor, candidates: Tensor, count: int
-) -> Tensor:
+def from_peak(logs: Tensor, terms: Tensor, count: int) -> Tensor:
+    """With each term's largest at zero, so that adding a row to them loses no digits."""
+    peaks = logs.new_full((count,), ABSENT).scatter_reduce(0, terms, logs.detach(), "amax")
+    return logs - peaks.index_select(0, terms)
+
+
+def next_atom(log_p: Tensor, ids: Indices, first_atoms: Indices, side: Walk, count: int) -> Tensor:
     """One side's mass on each next atom, for every term, up to a factor for each."""
-    term, row, token, atom = candidates.T
-    # The tokens that begin with what is spelled so far go to their next atom, or to REST if they end.
-    latest = pool(log_p[row, token][None], (term * count + atom)[None], len(following) * count).view(
-        -1, count
-    )
-    is_rest = torch.arange(count, device=log_p.device) == REST
-    # Where the realised token did end, the following row shares that mass out. At a start it has all.
-    ended = latest[:, REST].where(present(latest[:, REST]), 0)
-    handed_on = ended[:, None] + pool(log_p, first_atoms.expand_as(log_p), count)[following]
-    return torch.where(
-        following[:, None] < 0, latest, latest.masked_fill(is_rest, ABSENT).logaddexp(handed_on)
-    )
+    tensor = partial(torch.as_tensor, device=log_p.device)
+    following, _, ends, atoms, steps = map(tensor, side)
+    (term, row, token), (reached, passed) = ends.T, steps.T
+    logs = log_p[row, token].index_add(0, reached, log_p[passed, tensor(ids)[passed]])
+    logs, split = from_peak(logs, term, len(following)), len(atoms)
+    branches = pool(logs[None, :split], (term[:split] * count + atoms)[None], len(following) * count)
+    onward = logs.new_zeros(len(following)).index_copy(0, term[split:], logs[split:])
+    begun = onward[:, None] + pool(log_p, tensor(first_atoms).expand_as(log_p), count)[following]
+    return branches.view(-1, count).logaddexp(begun.masked_fill(following[:, None] < 0, ABSENT))
 
 
-def distributions(log_p: Tensor, log_q: Tensor, chunk: Chunk, atoms: Atoms) -> tuple[Tensor, Tensor, Tensor]:
-    """Each term's group, and the student's and the teacher's distribution over its classes."""
+def reach(log_realised: Tensor, earlier: Tensor) -> Tensor:
+    """The teacher's chance of getting to each term from the start of the student's token."""
+    return torch.zeros_like(log_realised).index_add(0, earlier[:, 0], log_realised[earlier[:, 1]]).exp()
 
-    def tensor(indices: object) -> Tensor:
-        return torch.as_tensor(indices, device=log_p.device)
 
-    groups, walked = atoms.walk(chunk)
+def distributions(log_p: Tensor, log_q: Tensor, chunk: Chunk, atoms: Atoms) -> tuple[Tensor, ...]:
+    """Each term's group and weight, and the student's and the teacher's distribution over its classes."""
+    tensor = partial(torch.as_tensor, device=log_p.device)
+    groups, earlier, walks = walk_chunk(chunk, atoms)
     atom = torch.arange(atoms.classes, device=log_p.device)
-    classes, sides, realised = atom.expand(len(groups), -1), [], []
-    for logs, first_atoms, (positions, candidates) in zip(
-        (log_p, log_q), atoms.first_atoms(), walked, strict=True
+    classes, sides = atom.expand(len(groups), -1), []
+    for logs, ids, first_atoms, side in zip(
+        (log_p, log_q), (chunk.student_ids, chunk.teacher_ids), atoms.first_atoms(), walks, strict=True
     ):
-        following, next_in_text = tensor(positions).T
-        sides.append(next_atom(logs, tensor(first_atoms), following, tensor(candidates), atoms.classes))
-        realised.append(next_in_text[:, None])
+        sides.append(next_atom(logs, ids, first_atoms, side, atoms.classes))
         # A side in mid-token knows nothing of the atoms that it cannot go on with.
-        classes = classes.masked_fill((following[:, None] < 0) & ~present(sides[-1]), REST)
+        classes = classes.masked_fill((tensor(side.following)[:, None] < 0) & ~present(sides[-1]), REST)
     # Two atoms that begin the same text are one class.
-    classes = torch.where((atom == realised[0]) | (atom == realised[1]), realised[0], classes)
+    ours, theirs = (tensor(side.realised)[:, None] for side in walks)
+    classes = torch.where((atom == ours) | (atom == theirs), ours, classes)
     log_s, log_t = (pool(side, classes, atoms.classes) for side in sides)
-    dropped = ~(present(log_s) & present(log_t))
-    log_s, log_t = (side.masked_fill(dropped, ABSENT).log_softmax(-1) for side in (log_s, log_t))
-    return tensor(groups), log_s, log_t
+    log_t = log_t.masked_fill(~present(log_s), ABSENT).log_softmax(-1)
+    log_t = log_t.masked_fill(present(log_s) & ~present(log_t), Atoms.LOG_FLOOR).log_softmax(-1)
+    return tensor(groups), reach(log_t.gather(1, ours)[:, 0], tensor(earlier)), log_s.log_softmax(-1), log_t

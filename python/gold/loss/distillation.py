@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from gold._core import Atoms
 from gold.align import Aligner
 from gold.data.batch import Batch
 from gold.heads import Body, unwrapped
@@ -153,7 +154,7 @@ class DistillationLoss:
         theirs = Side(
             select_states(teacher.detach(), targets.teacher), project(heads[1], self._buffers[1], False)
         )
-        look_back = self.objective == "prefix"
+        look_back = Atoms.LOOK_BACK if self.objective == "prefix" else 0
         ids = len(self.aligner.student.core) + len(self.aligner.teacher.core)
         size = self.chunk_size or chunk_size_for(student.device.type, student.dtype, ids)
         chunks = list(split(targets, size, group_weight / scale, token_weight / scale, look_back))

@@ -94,11 +94,13 @@ def prefix_gradient(
     term_weights: tl.tensor,
     total_slopes: tl.tensor,
     pooled_slopes: tl.tensor,
+    row_slopes: tl.tensor,
     token_weights: tl.tensor,
 ) -> None:
     """All of the gradient but that of single tokens. A program reads only the student's row that it writes.
 
-    `total_slopes` are those in the student's `totals`, and `pooled_slopes` in its singled-out pooled atoms.
+    `total_slopes` are those in the student's `totals`, `pooled_slopes` in its singled-out pooled atoms,
+    and `row_slopes` in the logarithm of each row's total.
     """
     row, side = program(), comparison.sides[0]
     rows, term = side.rows, tl.load(row_terms + row)
@@ -106,12 +108,12 @@ def prefix_gradient(
         ids = start + tl.arange(0, BLOCK)
         inside = ids < rows.width
         logits = tl.load(rows.logits + row * rows.width + ids, inside, 0.0)
+        logs = log_probabilities(rows, row, logits)
         slopes = tl.full((BLOCK,), 0, tl.float32)
         if term >= 0:
             places = tl.load(token_places + ids, inside, 0)
             in_bulk = _in_bulk(comparison.bulks, term, places, inside)
             is_pooled, pooled_at = places < side.pooled_atoms, row * side.pooled_atoms + places
-            logs = log_probabilities(rows, row, logits)
             atom_logs = tl.where(is_pooled, tl.load(side.pooled + pooled_at, is_pooled, 0.0), logs)
             slopes = tl.load(total_slopes + term) * tl.exp(atom_logs - tl.load(comparison.totals[0] + term))
             if tl.load(comparison.following[1] + term) >= 0:
@@ -120,4 +122,5 @@ def prefix_gradient(
                 )
             singled_slopes = tl.load(pooled_slopes + pooled_at, inside & is_pooled & ~in_bulk, 0.0)
             slopes = tl.where(in_bulk, slopes, singled_slopes) * tl.exp(logs - atom_logs)
+        slopes += tl.load(row_slopes + row) * tl.exp(logs)
         write_gradient(rows, row, ids, logits, slopes, token_weights)

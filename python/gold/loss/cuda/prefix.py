@@ -1,7 +1,4 @@
-"""`prefix`: kernels handle each term's bulk, and torch the few entries that it singles out.
-
-Both distributions are renormalised last, so no gradient flows through a row's softmax.
-"""
+"""`prefix`: kernels handle each term's bulk, and torch the few entries that it singles out."""
 
 import torch
 from torch import Tensor
@@ -36,10 +33,17 @@ class PrefixLoss:
         totals = _sum_bulks(student, bulks, plans[0]), _sum_bulks(teacher, bulks, plans[1])
 
         sources = _sources(student, totals[0], plans[0]).requires_grad_(needs_gradient)
-        log_t = _classes(_sources(teacher, totals[1], plans[1]), plans[1], indices["class_terms"], terms)
+        # Zeros that stand for each row's total. It cancels but where a path passes through the row.
+        row_totals = sources.new_zeros(len(student.pooled)).requires_grad_(needs_gradient)
+        class_terms, theirs = indices["class_terms"], _sources(teacher, totals[1], plans[1])
+        log_t = _classes(theirs, theirs, plans[1], class_terms, terms)
+        log_t = _normalise(log_t.where(dense_prefix.present(log_t), Atoms.LOG_FLOOR), class_terms, terms)
+        reach = dense_prefix.reach(log_t[indices["realised_classes"]], indices["earlier_terms"])
         with torch.set_grad_enabled(needs_gradient):
-            log_s = _classes(sources, plans[0], indices["class_terms"], terms)
-            values = _compare_singled(log_s, log_t, indices["singled_terms"], terms, self._beta)
+            token_rows = plans[0]["token_rows"]
+            tokens = sources[: len(token_rows)] - row_totals.index_select(0, token_rows)
+            log_s = _classes(sources, tokens, plans[0], class_terms, terms)
+            values = reach * _compare_singled(log_s, log_t, indices["singled_terms"], terms, self._beta)
             our_shares = _bulk_shares(log_s, indices)
             # What turns the logarithms of the bulk's atoms in their row into those in the term.
             shifts = our_shares - sources[len(sources) - masks :]
@@ -52,8 +56,8 @@ class PrefixLoss:
         if needs_gradient:
             weights = indices["term_weights"].double()
             seeds = weights, weights[:masks] * within_bulks[:, 1]
-            (slopes,) = torch.autograd.grad((values, shifts), sources, seeds)
-            _write_gradient(comparison, slopes.float(), indices)
+            slopes, row_slopes = torch.autograd.grad((values, shifts), (sources, row_totals), seeds)
+            _write_gradient(comparison, slopes.float(), row_slopes.float(), indices)
         values = values.detach() + pad(within_bulks[:, 0], (0, terms - masks))
         by_group = values.new_zeros(groups).index_add_(0, indices["term_groups"], values)
         return pad(by_group.float()[:, None], (0, 1))
@@ -81,20 +85,19 @@ def _pool(logs: Tensor, classes: Tensor, count: int) -> Tensor:
 
 def _normalise(logs: Tensor, terms: Tensor, count: int) -> Tensor:
     """Each term's log-softmax."""
-    peaks = logs.new_full((count,), dense_prefix.ABSENT).scatter_reduce(0, terms, logs.detach(), "amax")
-    shifted = logs - peaks.index_select(0, terms)
-    totals = torch.zeros_like(peaks).index_add(0, terms, shifted.exp())
+    shifted = dense_prefix.from_peak(logs, terms, count)
+    totals = logs.new_zeros(count).index_add(0, terms, shifted.exp())
     return shifted - totals.index_select(0, terms).log()
 
 
-def _classes(sources: Tensor, plan: Tensors, class_terms: Tensor, terms: int) -> Tensor:
-    """One side's log-probability of every class of every term."""
-    parts, handing, branches = (
-        sources.index_select(0, plan[f"{name}_sources"]) for name in ("part", "handing", "branch")
-    )
-    handed_on = _pool(handing, plan["handing_terms"], terms)
-    handed_on = handed_on.where(dense_prefix.present(handed_on), 0).index_select(0, plan["part_terms"])
-    entries = torch.cat([_normalise(parts, plan["part_terms"], terms) + handed_on, branches])
+def _classes(sources: Tensor, tokens: Tensor, plan: Tensors, class_terms: Tensor, terms: int) -> Tensor:
+    """One side's log-probability of every class of every term. Its ends are read from `tokens`."""
+    ends, steps = (tokens.index_select(0, plan[f"{name}_sources"]) for name in ("end", "step"))
+    ends = dense_prefix.from_peak(ends.index_add(0, plan["step_ends"], steps), plan["end_terms"], terms)
+    branches, onward = ends.tensor_split([len(ends) - len(plan["onward_terms"])])
+    onward = ends.new_zeros(terms).index_copy(0, plan["onward_terms"], onward)
+    parts = _normalise(sources.index_select(0, plan["part_sources"]), plan["part_terms"], terms)
+    entries = torch.cat([parts + onward.index_select(0, plan["part_terms"]), branches])
     return _normalise(_pool(entries, plan["classes"], len(class_terms) + 1)[:-1], class_terms, terms)
 
 
@@ -109,7 +112,7 @@ def _bulk_shares(logs: Tensor, indices: Tensors) -> Tensor:
     return pad(logs, (0, 1)).index_select(0, indices["bulk_classes"])
 
 
-def _write_gradient(comparison: Comparison, slopes: Tensor, indices: Tensors) -> None:
+def _write_gradient(comparison: Comparison, slopes: Tensor, row_slopes: Tensor, indices: Tensors) -> None:
     student, plan = comparison.sides[0], of_role(0, indices)
     of_tokens, of_pooled, of_totals = slopes.split(
         [len(plan[name]) for name in ("tokens", "pooled", "following")]
@@ -118,7 +121,7 @@ def _write_gradient(comparison: Comparison, slopes: Tensor, indices: Tensors) ->
     pooled_slopes.view(-1).index_copy_(0, plan["pooled"], of_pooled)
     weights = indices["term_weights"]
     # A copy is aligned, and so spares the kernel a second compilation.
-    arguments = plan["places"], indices["row_terms"], weights, of_totals.clone(), pooled_slopes
+    arguments = plan["places"], indices["row_terms"], weights, of_totals.clone(), pooled_slopes, row_slopes
     launch(prefix_gradient, len(student.pooled), comparison, *arguments, indices["token_weights"])
     gradient = student.rows.logits.view(-1)
     summed = gradient.index_select(0, plan["tokens"]) + of_tokens * student.rows.inverse_temperature

@@ -1,6 +1,6 @@
 """Works out on the host which atoms each term of `prefix` tells apart, pools or drops.
 
-A term singles out a few atoms: the realised ones, those that a latest token can go on with, and those
+A term singles out a few atoms: the realised ones, those that a branch goes on with, and those
 that begin no token on some side. The others are its bulk. A side's *sources* are the log-probabilities
 that it reads, laid end to end: of single tokens, of pooled atoms, and of each term's bulk.
 """
@@ -14,19 +14,7 @@ from gold._core import Atoms
 from gold.loss.chunks import Chunk
 from gold.loss.cuda.first_atoms import Layout
 from gold.loss.cuda.transfer import Arrays, for_role
-from gold.loss.dense_prefix import REST
-
-Indices = NDArray[np.int64]
-
-
-class _Walk(NamedTuple):
-    """One side. Candidates are rows of (term, row, token, next atom)."""
-
-    following: Indices
-    realised: Indices
-    branches: Indices
-    handing_on: Indices
-    """The candidates that end here, and so hand their mass to the following row."""
+from gold.loss.walk import REST, Indices, Walk, walk_chunk
 
 
 class _Classes(NamedTuple):
@@ -36,24 +24,22 @@ class _Classes(NamedTuple):
     atoms: Indices
     of_atoms: Indices
     of_bulks: Indices
+    of_realised: Indices
     of_branches: list[Indices]
     has_bulk: NDArray[np.bool_]
 
 
 def plan_prefix(chunk: Chunk, atoms: Atoms, layout: Layout) -> Arrays:
-    groups, walked = atoms.walk(chunk)
-    # Terms with no following row need no mask of atoms, so they go last.
-    has_row = (walked[0][0][:, 0] >= 0) | (walked[1][0][:, 0] >= 0)
-    order = np.argsort(~has_row, kind="stable")
-    walks = [_read_walk(*side, order) for side in walked]
-    groups, masks = groups[order], int(has_row.sum())
+    groups, earlier, walks = walk_chunk(chunk, atoms)
+    # Terms with no following row need no mask of atoms.
+    masks = int(((walks[0].following >= 0) | (walks[1].following >= 0)).sum())
     classes = _assign_classes(walks, layout)
-    sides = [_plan_side(side, walk, classes, layout, masks) for side, walk in enumerate(walks)]
+    ids = chunk.student_ids, chunk.teacher_ids
+    sides = [_plan_side(side, walks[side], ids[side], classes, layout, masks) for side in (0, 1)]
 
-    # A class with no token on one side is dropped, by sending its entries to one past the last class.
+    # A class with no token of the student's is dropped, by sending its entries to one past the last class.
     class_terms = np.append(classes.terms, np.arange(len(groups)))
-    ours, theirs = (np.bincount(side["classes"], minlength=len(class_terms)) > 0 for side in sides)
-    kept = ours & theirs
+    kept = np.bincount(sides[0]["classes"], minlength=len(class_terms)) > 0
     renumbered = np.where(kept, kept.cumsum() - 1, kept.sum())
     for side in sides:
         side["classes"] = renumbered[side["classes"]]
@@ -67,6 +53,8 @@ def plan_prefix(chunk: Chunk, atoms: Atoms, layout: Layout) -> Arrays:
         **for_role(1, sides[1]),
         "term_groups": groups,
         "term_weights": chunk.group_weights[groups].astype(np.float32),
+        "earlier_terms": earlier,
+        "realised_classes": renumbered[classes.of_realised],
         "row_terms": row_terms,
         "singled_out": (classes.terms * atoms.classes + layout.places[classes.atoms])[is_masked],
         "class_terms": class_terms[kept],
@@ -75,23 +63,14 @@ def plan_prefix(chunk: Chunk, atoms: Atoms, layout: Layout) -> Arrays:
     }
 
 
-def _read_walk(positions: Indices, candidates: Indices, order: Indices) -> _Walk:
-    following, realised = positions[order].T
-    terms = candidates[:, 0] = np.argsort(order)[candidates[:, 0]]
-    hands_on = (candidates[:, 3] == REST) & (following[terms] >= 0)
-    # With no branch, the following row gets all the mass, whatever the latest row says.
-    has_branch = np.bincount(terms[~hands_on], minlength=len(order)) > 0
-    return _Walk(following, realised, candidates[~hands_on], candidates[hands_on & has_branch[terms]])
-
-
-def _assign_classes(walks: list[_Walk], layout: Layout) -> _Classes:
+def _assign_classes(walks: list[Walk], layout: Layout) -> _Classes:
     """A class has the number of one of its singled-out atoms. Those of the bulks come after all these."""
     atom_count, term_count = len(layout.places), len(walks[0].following)
     starts = np.arange(term_count) * atom_count
     wanted = [
         starts + REST,
         *(starts + walk.realised for walk in walks),
-        *(walk.branches[:, 0] * atom_count + walk.branches[:, 3] for walk in walks),
+        *(walk.ends[: len(walk.atoms), 0] * atom_count + walk.atoms for walk in walks),
         np.add.outer(starts, layout.lacking_atoms).ravel(),
     ]
     keys, inverse = np.unique(np.concatenate(wanted), return_inverse=True)
@@ -107,10 +86,12 @@ def _assign_classes(walks: list[_Walk], layout: Layout) -> _Classes:
     between_tokens = (walks[0].following >= 0) & (walks[1].following >= 0)
     of_bulks = np.where(between_tokens, len(keys) + np.arange(term_count), rest)
     has_bulk = np.bincount(terms, minlength=term_count) < atom_count
-    return _Classes(terms, atoms, of_atoms, of_bulks, [of_atoms[side] for side in branches], has_bulk)
+    return _Classes(terms, atoms, of_atoms, of_bulks, ours, [of_atoms[side] for side in branches], has_bulk)
 
 
-def _plan_side(side: int, walk: _Walk, classes: _Classes, layout: Layout, masks: int) -> dict[str, Indices]:
+def _plan_side(
+    side: int, walk: Walk, ids: Indices, classes: _Classes, layout: Layout, masks: int
+) -> dict[str, Indices]:
     """A side's entries are the parts of its following rows, and then its branches."""
     rows, places = walk.following[classes.terms], layout.places[classes.atoms]
     in_row = (rows >= 0) & (layout.token_counts[side][classes.atoms] > 0)
@@ -119,12 +100,14 @@ def _plan_side(side: int, walk: _Walk, classes: _Classes, layout: Layout, masks:
     (bulks,) = np.nonzero((walk.following >= 0) & classes.has_bulk)
 
     width = len(layout.first_atoms[side])
+    reached, passed = walk.steps.T
     read = [
         rows[sole] * width + layout.sole_ids(side, places[sole]),
-        *(candidates[:, 1] * width + candidates[:, 2] for candidates in (walk.branches, walk.handing_on)),
+        walk.ends[:, 1] * width + walk.ends[:, 2],
+        passed * width + ids[passed],
     ]
     tokens, inverse = np.unique(np.concatenate(read), return_inverse=True)
-    sole_sources, branch_sources, handing_sources = np.split(inverse, np.cumsum([len(sole), len(read[1])]))
+    sole_sources, end_sources, step_sources = np.split(inverse, np.cumsum([len(sole), len(read[1])]))
     pooled_sources, bulk_sources = len(tokens) + np.arange(len(pooled)), len(tokens) + len(pooled) + bulks
     entry_classes = classes.of_atoms[sole], classes.of_atoms[pooled], classes.of_bulks[bulks]
     return {
@@ -134,8 +117,10 @@ def _plan_side(side: int, walk: _Walk, classes: _Classes, layout: Layout, masks:
         "pooled": rows[pooled] * layout.pooled_atoms + places[pooled],
         "part_sources": np.concatenate([sole_sources, pooled_sources, bulk_sources]),
         "part_terms": np.concatenate([classes.terms[sole], classes.terms[pooled], bulks]),
-        "handing_sources": handing_sources,
-        "handing_terms": walk.handing_on[:, 0],
-        "branch_sources": branch_sources,
+        "end_sources": end_sources,
+        "end_terms": walk.ends[:, 0],
+        "onward_terms": walk.ends[len(walk.atoms) :, 0],
+        "step_sources": step_sources,
+        "step_ends": reached,
         "classes": np.concatenate([*entry_classes, classes.of_branches[side]]),
     }
