@@ -5,7 +5,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from support import chat, tokenizer
+from support import chat, random_logits, tokenizer
 
 ROWS = [chat("A", "Yes."), chat("Why so?", "Because 204 zebras ran."), chat("B", "a▁b 12")]
 
@@ -41,6 +41,17 @@ def test_evaluation_reports_what_plain_torch_computes(make_trainer, batch_size):
     share = len(pair.matches) / trainer.teacher_model.config.vocab_size
     parts = share * reported["eval_matched_loss"] + (1 - share) * reported["eval_unmatched_loss"]
     assert reported["eval_loss"] == pytest.approx(parts) == reported["eval_off_policy_loss"]
+
+
+@pytest.mark.parametrize("objective", ["prefix", "hybrid"])
+def test_the_supervised_share_is_that_of_the_tokens_with_a_gradient(make_trainer, objective):
+    rows = [*ROWS, chat("C", "A colorful riverside distils 中"), {**chat("D", "Ignored."), "weight": 0}]
+    trainer = make_trainer(objective=objective)
+    batch, loss = trainer.data_collator(rows), trainer._pair.loss
+    student, teacher = random_logits(loss.aligner, batch)
+    taught = torch.autograd.grad(loss(student, teacher, batch), student)[0].abs().amax(-1) > 1e-12
+    share = taught.sum() / (batch["labels"] != -100).sum()
+    assert trainer.evaluate(rows)["eval_supervised_share"] == pytest.approx(share.item())
 
 
 def test_agreement_is_full_for_a_copy_and_poor_for_a_stranger(make_trainer):

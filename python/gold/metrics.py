@@ -19,7 +19,7 @@ from gold.vocabulary import Vocabulary
 _SIDE_SUMS = ("tokens", "matched_mass", "text_bits", "text_bytes")
 _POLICY_SUMS = ("terms", "groups", "surprisal", "student_tokens")
 SUMS = (
-    *("rows", "stopped", "truncated", "grouped_tokens", "agreements", "sampler_gap", "sampler_tokens"),
+    *("rows", "stopped", "truncated", "taught_tokens", "agreements", "sampler_gap", "sampler_tokens"),
     *("terms", "divergence", "sorted_distance", "groups", "surprisal"),
     *(f"{role}_{name}" for role in ("student", "teacher") for name in _SIDE_SUMS),
     *(f"on_policy_{name}" for name in _POLICY_SUMS),
@@ -47,7 +47,7 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
         "rows": filled,
         "stopped": tensor(targets.student.ends_with(aligner.student.stop_ids)),
         "truncated": filled * tensor(batch["truncated"]),
-        "grouped_tokens": by_row(targets.group_rows, groups[:, 1] - groups[:, 0]),
+        "taught_tokens": by_row(targets.group_rows, targets.taught_tokens),
         "agreements": by_row(
             targets.group_rows, tensor(result.objective.partners)[likeliest[0]] == likeliest[1]
         ),
@@ -117,7 +117,7 @@ def summarise(totals: Tensor, loss: DistillationLoss, seconds: float) -> dict[st
         "cross_entropy": ("surprisal", "student_tokens"),
         "bits_per_byte": ("student_text_bits", "student_text_bytes"),
         "teacher_bits_per_byte": ("teacher_text_bits", "teacher_text_bytes"),
-        "supervised_share": ("grouped_tokens", "student_tokens"),
+        "supervised_share": ("taught_tokens", "student_tokens"),
         "matched_mass": ("student_matched_mass", "student_tokens"),
         "teacher_matched_mass": ("teacher_matched_mass", "teacher_tokens"),
         "top1_agreement": ("agreements", "groups"),

@@ -113,6 +113,8 @@ def test_models_add_probabilities_alternatives_and_the_loss(small, student, teac
         )
         assert [id for id, _ in groups[0][f"{role}_alternatives"]] == shares[0].topk(3).indices.tolist()
     assert "the teacher expects" in small("--models", "204 zebras")
+    assert "not taught" not in small("--models", "--prompt", "Q", "204")
+    assert "not taught: 1," in small("--models", "--objective", "hybrid", "--prompt", "Q", "204")
 
 
 def test_a_data_set_gets_a_report(capsys, tmp_path):

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset
 
 from gold.cli.train import read_job
@@ -66,7 +65,7 @@ def _measure(pair: Pair, args: GOLDConfig, rows: list[Any]) -> tuple[list[list[i
             side += batch[f"{prefix}attention_mask"].sum(dim=1).tolist()
         targets = find_targets(batch, pair.aligner, pair.loss.objective, args)
         counts["groups"] += len(targets.groups)
-        counts["supervised tokens"] += int(np.diff(targets.groups[:, :2]).sum())
+        counts["supervised tokens"] += int(targets.taught_tokens.sum())
         counts["completion tokens"] += len(targets.student.ids)
         counts["truncated"] += int(batch["truncated"].sum())
     return lengths, counts

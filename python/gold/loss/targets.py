@@ -62,6 +62,11 @@ class Targets:
         return self.student.rows[self.groups[:, 0]]
 
     @property
+    def taught_tokens(self) -> NDArray[np.int64]:
+        """How many student tokens each group teaches: all that it has, unless its row has no weight."""
+        return (self.groups[:, 1] - self.groups[:, 0]) * (self.row_weights[self.group_rows] != 0)
+
+    @property
     def continues(self) -> NDArray[np.bool_]:
         """Whether each group directly follows the one before, in the same turn."""
         touches = (self.groups[1:, 0::2] == self.groups[:-1, 1::2]).all(axis=1)

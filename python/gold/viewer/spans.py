@@ -84,11 +84,15 @@ def summary(spans: Sequence[Span]) -> str:
     groups = [span for span in shown if span.kind == "group"]
     one_to_one = sum(len(group.student) == len(group.teacher) == 1 for group in groups)
     losses = [span.heat.loss for span in groups if span.heat]
-    return (
+    text = (
         f"student tokens: {sum(len(span.student) for span in shown)}, "
         f"teacher tokens: {sum(len(span.teacher) for span in shown)}, "
         f"groups: {len(groups)} ({one_to_one} one-to-one), left out: {len(shown) - len(groups)}"
-    ) + (f", mean loss: {sum(losses) / len(losses):.3f}" if losses else "")
+    )
+    if not losses:
+        return text
+    untaught = f", not taught: {len(groups) - len(losses)}" if len(losses) < len(groups) else ""
+    return f"{text}{untaught}, mean loss: {sum(losses) / len(losses):.3f}"
 
 
 def records(spans: Sequence[Span]) -> Iterator[dict[str, object]]:
