@@ -23,6 +23,8 @@ def test_checkpointing_can_be_turned_off(tmp_path):
     ("settings", "message"),
     [
         ({"lmbda": 1.5}, "lmbda must be between 0 and 1, got 1.5"),
+        ({"lmbda_warmup_steps": -1}, "lmbda_warmup_steps must be at least 0"),
+        ({"lmbda_warmup_steps": 0.5, "lmbda": 0}, "needs lmbda above 0"),
         ({"beta": float("nan")}, "beta must be a finite number"),
         ({"temperature": 0}, "temperature must be above 0"),
         ({"top_p": 0}, "top_p must be above 0"),

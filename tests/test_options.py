@@ -30,6 +30,7 @@ TRIALS = {
     **{name: (2.0, {**HYBRID, **WEIGHTS}) for name in WEIGHTS},
     **{name: (False, {**ULD, other: False}) for name, other in (SKIPS, SKIPS[::-1])},
     "lmbda": (1.0, {}),
+    "lmbda_warmup_steps": (1, SAMPLING),
     "top_p": (0.01, SAMPLING),
     "top_k": (1, SAMPLING),
     "max_completion_length": (3, SAMPLING),

@@ -141,6 +141,16 @@ def test_under_seq_kd_the_teacher_generates(make_trainer):
     assert [sample.completion for sample in trainer.samples("teacher_")] == theirs[0][:, -8:].tolist()
 
 
+@pytest.mark.parametrize(("warmup", "seq_kd"), [(2, False), (0.4, False), (0.3, True)])
+@pytest.mark.filterwarnings("error:seq_kd never applies")
+def test_no_step_of_the_warm_start_is_on_policy(make_trainer, warmup, seq_kd):
+    rows = PROMPTS if seq_kd else UNEQUAL
+    options = {"lmbda": 1.0, "lmbda_warmup_steps": warmup, "seq_kd": seq_kd}
+    trainer = make_trainer(Recording, train_dataset=rows, max_steps=5, **options)
+    trainer.train()
+    assert [bool(batch["on_policy"].any()) for batch in trainer.batches] == [False] * 2 + [True] * 3
+
+
 def test_lmbda_is_the_share_of_on_policy_steps(make_trainer):
     trainer = make_trainer(lmbda=0.25, max_steps=40, max_completion_length=2)
     outputs = spy_on_generate(trainer.model)

@@ -30,7 +30,7 @@ def advise(args: GOLDConfig, loss: DistillationLoss, student: Any, data: Survey 
         data is not None
         and data.conversations + data.texts
         and not data.completions
-        and args.lmbda < 1
+        and args.has_off_policy_steps
         and not args.seq_kd
     ):
         advice.append(

@@ -54,6 +54,9 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
     )
 
     lmbda: float = option(0.5, "The chance that a step trains on the student's own samples.")
+    lmbda_warmup_steps: float = option(
+        0, "Steps at the start that are never on-policy, or their share of all steps if below 1."
+    )
     seq_kd: bool = option(False, "On the other steps, train on the teacher's samples instead of the data's.")
     top_p: float = option(0.95, "Sample from the likeliest tokens that hold this much probability.")
     top_k: int = option(0, "Sample from this many of the likeliest tokens. 0: no limit.")
@@ -201,10 +204,16 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
     def can_sample(self) -> bool:
         return self.lmbda > 0 or self.seq_kd
 
+    @property
+    def has_off_policy_steps(self) -> bool:
+        return self.lmbda < 1 or self.lmbda_warmup_steps > 0
+
     def _check_sampling(self) -> None:
         require_share(self, "lmbda", "top_p")
         require_positive(self, "top_p")
-        require_at_least(self, 0, "top_k")
+        require_at_least(self, 0, "top_k", "lmbda_warmup_steps")
+        if self.lmbda == 0:
+            self._refuse_without("lmbda above 0", ["lmbda_warmup_steps"])
         require_at_least(
             self,
             1,
@@ -213,14 +222,12 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
             "per_device_train_batch_size",
             "gradient_accumulation_steps",
         )
-        if self.seq_kd and self.lmbda == 1:
+        if self.seq_kd and not self.has_off_policy_steps:
             warnings.warn(
                 "seq_kd never applies with lmbda=1: the student writes every completion", stacklevel=2
             )
-        if self.num_generations > 1 and self.lmbda < 1 and not self.seq_kd:
-            warnings.warn(
-                "with lmbda below 1, off-policy steps repeat each row num_generations times", stacklevel=2
-            )
+        if self.num_generations > 1 and self.has_off_policy_steps and not self.seq_kd:
+            warnings.warn("off-policy steps repeat each row num_generations times", stacklevel=2)
 
     def _derive_generation_batch_size(self) -> None:
         rows = self.per_device_train_batch_size * self.gradient_accumulation_steps

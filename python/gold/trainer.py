@@ -184,7 +184,8 @@ class GOLDTrainer(DurableTrainer):
         if not batches:
             return [], None
         try:
-            batches = self._complete(batches, draw_source(args, step), step, args.process_index)
+            source = draw_source(args, step, self.state.max_steps)
+            batches = self._complete(batches, source, step, args.process_index)
         except FloatingPointError as error:
             rows = [
                 number

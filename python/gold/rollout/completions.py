@@ -15,9 +15,11 @@ from gold.rollout.engine import Sampler
 Source = Literal["student", "teacher", "data"]
 
 
-def draw_source(args: GOLDConfig, step: int) -> Source:
-    """Where a step's completions come from. Every process draws the same."""
-    if np.random.default_rng([args.seed, step]).random() < args.lmbda:
+def draw_source(args: GOLDConfig, step: int, steps: int) -> Source:
+    """Where the completions of one of `steps` steps come from. Every process draws the same."""
+    warmup = args.lmbda_warmup_steps
+    is_warm = (step if warmup >= 1 else step / steps) >= warmup
+    if is_warm and np.random.default_rng([args.seed, step]).random() < args.lmbda:
         return "student"
     return "teacher" if args.seq_kd else "data"
 
@@ -37,7 +39,7 @@ def fill_completions(
         return list(batches)
     if not args.can_sample:
         raise ValueError(f"a row {NOTHING_TO_SAMPLE}")
-    by_teacher = source == "teacher" or (source == "data" and args.seq_kd and args.lmbda < 1)
+    by_teacher = source == "teacher" or (source == "data" and args.seq_kd and args.has_off_policy_steps)
     writer, reader = ("teacher", "student") if by_teacher else ("student", "teacher")
     prompts = [
         prompt

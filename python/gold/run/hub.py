@@ -22,11 +22,14 @@ def add_to_card(path: Path, run: Record) -> None:
     name = Path(teacher["name"]).name if Path(teacher["name"]).is_dir() else teacher["name"]
     revision = teacher["commit"] or teacher["revision"]
     others = "the teacher's samples" if settings["seq_kd"] else "the data's completions"
+    warmup, steps = settings["lmbda_warmup_steps"], "the steps"
+    if warmup:
+        steps += f" after the first {warmup:{'.0%' if warmup < 1 else 'g'}}"
     section = (
         f"{_HEADING}\n\n"
         f"Distilled from `{name or 'a model with no name'}`{f' at `{revision}`' if revision else ''} "
         f"with gold {run['versions']['gold']}. The objective was `{run['objective']}`: "
-        f"{_METHODS[run['objective']]}. {settings['lmbda']:.0%} of the steps trained on the student's own "
+        f"{_METHODS[run['objective']]}. {settings['lmbda']:.0%} of {steps} trained on the student's own "
         f"samples, and any others on {others}. `{FILE_NAME}` holds every setting.\n\n"
     )
     opening, marker, rest = card.text.partition("## ")
