@@ -17,7 +17,7 @@ from gold import Aligner, GOLDCollator
 DIGITS_PER_TOKEN = {"digits": 1, "pairs": 2}
 SIZES = {"validation": 300, "test": 1000, "train": 22_000}
 RATES = (2e-3, 5e-3, 1e-2)
-TEACHER_STEPS, BATCH = 1500, 32
+STEPS, TEACHER_STEPS, BATCH = 500, 1500, 32
 MAX_ANSWER_TOKENS = 7
 SUPERVISE_STOP = {"uld_skip_student_eos": False, "uld_skip_teacher_eos": False}
 
@@ -26,12 +26,11 @@ class Setting(NamedTuple):
     student: str
     teacher: str
     lmbda: float
-    steps: int = 500
+    warm_start: float = 0.0
 
     def __str__(self) -> str:
-        return (
-            f"{self.student} from {self.teacher}, {'on' if self.lmbda else 'off'}-policy, {self.steps} steps"
-        )
+        policy = "warm start" if self.warm_start else "on-policy" if self.lmbda else "off-policy"
+        return f"{self.student} from {self.teacher}, {policy}"
 
 
 SETTINGS = [
@@ -39,8 +38,7 @@ SETTINGS = [
     Setting("digits", "pairs", 1.0),
     Setting("pairs", "digits", 0.0),
     Setting("pairs", "digits", 1.0),
-    # Not even the ceiling has converged there after 500 steps.
-    Setting("pairs", "digits", 1.0, 1000),
+    Setting("pairs", "digits", 1.0, warm_start=0.5),
 ]
 
 
@@ -118,7 +116,7 @@ def run(folder: Path, chosen: list[str]) -> None:
         return accuracy(teacher, tokenizers[name], problems)
 
     def distil(method: str, setting: Setting, rate: float, seed: int) -> Scores:
-        ours, theirs, lmbda, steps = setting
+        ours, theirs, lmbda, warm_start = setting
         theirs = ours if method == "jsd" else theirs
         student, teacher = (
             make_model(tokenizers[ours], seed),
@@ -129,6 +127,7 @@ def run(folder: Path, chosen: list[str]) -> None:
         )
         collator = GOLDCollator(aligner, max_completion_length=MAX_ANSWER_TOKENS)
         options = {"lmbda": lmbda, "max_completion_length": MAX_ANSWER_TOKENS}
+        options |= {"lmbda_warmup_steps": warm_start} if warm_start else {}
         options |= SUPERVISE_STOP if method in ("uld", "hybrid", "trl") else {}
         methods.train(
             method,
@@ -136,7 +135,7 @@ def run(folder: Path, chosen: list[str]) -> None:
             teacher,
             collator,
             problems["train"],
-            schedule(rate, seed, steps),
+            schedule(rate, seed, STEPS),
             options,
         )
         return accuracy(student, tokenizers[ours], problems)
@@ -148,7 +147,7 @@ def run(folder: Path, chosen: list[str]) -> None:
     for method in ["jsd", *chosen]:
         table.append([methods.LABELS[method]])
         for setting in SETTINGS:
-            if method == "fine-tuning" and setting.lmbda:
+            if (method == "fine-tuning" and setting.lmbda) or (method == "trl" and setting.warm_start):
                 table[-1].append("")
                 continue
             outcome = sweep(folder / method / str(setting), partial(distil, method, setting), RATES, max)

@@ -4,10 +4,12 @@ import tempfile
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from gold import GOLDCollator, GOLDConfig, GOLDTrainer
+from gold.heads import Body
 
 GOLD_OPTIONS = {
     "prefix": {"objective": "prefix"},
@@ -24,7 +26,29 @@ LABELS = {
     "fine-tuning": "fine-tuning",
     "trl": "TRL hybrid, beta 0.5",
 }
+TRL_OPTIONS = {
+    "trl": {"use_uld_loss": True, "uld_use_hybrid_loss": True},
+    "p_kl": {"xtoken_loss_type": "p_kl"},
+    "h_kl": {"xtoken_loss_type": "h_kl"},
+}
 METHODS = ["prefix", "hybrid", "uld", "fine-tuning", *(["trl"] if find_spec("trl") else [])]
+
+
+class FineTuning(Trainer):
+    """Cross-entropy. As in gold, there is no dropout, and no work is spent on padding or prompts' logits."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+        self.body = Body(self.model, "student")
+
+    def compute_loss(self, model: Any, inputs: Any, **_: Any) -> torch.Tensor:
+        states = self.body.states(model, inputs["input_ids"], inputs["attention_mask"])[:, :-1]
+        labels = inputs["labels"][:, 1:]
+        logits = self.body.head(states[labels != -100])
+        return torch.nn.functional.cross_entropy(logits, labels[labels != -100])
 
 
 def train(
@@ -51,18 +75,13 @@ def train(
             "processing_class": collator.aligner.student.tokenizer,
         }
         if method == "fine-tuning":
-
-            def student_side(rows: list[dict[str, Any]]) -> dict[str, Any]:
-                batch = collator(rows)
-                return {key: batch[key] for key in ("input_ids", "attention_mask", "labels")}
-
             args = TrainingArguments(**settings, remove_unused_columns=False)
-            trainer = Trainer(student, args, student_side, rows)
-        elif method == "trl":
+            trainer = FineTuning(student, args, collator, rows)
+        elif method in TRL_OPTIONS:
             from trl.experimental import gold as trl
 
-            hybrid = {"use_uld_loss": True, "uld_use_hybrid_loss": True, "bf16": False}
-            args = trl.GOLDConfig(**settings, **distillation, **hybrid, gradient_checkpointing=False)
+            options = {**TRL_OPTIONS[method], **distillation}
+            args = trl.GOLDConfig(**settings, **options, bf16=False, gradient_checkpointing=False)
             trainer = trl.GOLDTrainer(**pair, args=args, train_dataset=Dataset.from_list(rows))
         else:
             args = GOLDConfig(

@@ -8,10 +8,9 @@ from typing import Any
 
 import methods
 import torch
-from common import STUDENT, TEACHER, print_table
+from common import STUDENT, TEACHER, memoise_body, print_table
 from sweep import Scores, remembered, sweep
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from gold import Aligner, GOLDCollator
 from gold.chat import plain_template
@@ -56,22 +55,6 @@ def sample_answers(teacher: Any, questions_file: Path, path: Path) -> list[dict[
     return json.loads(path.read_text())
 
 
-def memoise_body(teacher: Any) -> None:
-    """Every run shows the frozen teacher the same rows, so its hidden states are computed once."""
-    forward, known = teacher.model.forward, {}
-
-    def body(input_ids: torch.Tensor, attention_mask: torch.Tensor, **_: Any) -> BaseModelOutputWithPast:
-        states = torch.zeros(*input_ids.shape, teacher.config.hidden_size)
-        for row, (ids, real) in enumerate(zip(input_ids, attention_mask.bool(), strict=True)):
-            key = tuple(ids[real].tolist())
-            if key not in known:
-                known[key] = forward(ids[real][None], use_cache=False).last_hidden_state[0]
-            states[row, real] = known[key]
-        return BaseModelOutputWithPast(last_hidden_state=states)
-
-    teacher.model.forward = body
-
-
 @torch.no_grad()
 def bits_per_byte(model: Any, prefix: str, collator: GOLDCollator, rows: list[dict[str, Any]]) -> float:
     """In plain torch, so that gold does not mark its own work."""
@@ -95,7 +78,7 @@ def run(folder: Path, questions_file: Path, chosen: list[str]) -> None:
     collator = SampleCollator(Aligner(tokenizer, TEACHER))
     samples = iter(sample_answers(teacher, questions_file, folder / "samples.json"))
     splits = {name: [next(samples) for _ in range(size)] for name, size in SIZES.items()}
-    memoise_body(teacher)
+    memoise_body(teacher, {})
 
     def score(model: Any, prefix: str = "") -> Scores:
         return {name: bits_per_byte(model, prefix, collator, splits[name]) for name in ("validation", "test")}

@@ -1,0 +1,1 @@
+"""The main quality benchmark: pretrained students learn tasks that have a right answer."""
