@@ -89,11 +89,10 @@ pub fn walk(atoms: &Atoms, ids: [&[i64]; 2], groups: &[Group], continues: &[bool
     terms
 }
 
-#[derive(Clone, Copy, Default)]
 struct Candidate {
     row: u32,
     id: u32,
-    /// `None` once it has parted from the text inside the realised class, or ended.
+    /// `None` if it has parted from the text without leaving the realised class.
     at: Option<Cursor>,
 }
 
@@ -182,31 +181,30 @@ impl<'a> Walker<'a> {
     /// A token whose leading space is handed to it or taken away is under way before its first atom.
     fn open(&mut self, row: usize, is_lent_space: bool) {
         let (table, has_extra_space) = (self.table, std::mem::take(&mut self.has_extra_space));
-        let start = |id: u32| match table.start(id) {
-            start if !table.is_text[id as usize] => start,
+        let id = self.id(row);
+        // The aligner has counted the realised token's space, whatever kind of token it is.
+        let start = |other: u32| match table.start(other) {
+            start if !table.is_text[other as usize] && other != id => start,
             start if is_lent_space => start - 1,
-            start => start + usize::from(has_extra_space && table.spelling(id)[0] == b' '),
+            start => {
+                start + usize::from(has_extra_space && table.spelling(other).starts_with(b" "))
+            }
         };
         (self.steps, self.is_fresh) = (0, !(is_lent_space || has_extra_space));
         if !self.is_fresh {
             let ids = || 0..table.first_atoms.len() as u32;
             // What no token joins to the extra space is written after a lone one, and so lies in `REST`.
-            let is_moved = |&id: &u32| start(id) > table.start(id);
+            let atom = |id| table.atom(start(id));
             let joined =
-                FxHashSet::from_iter(ids().filter(is_moved).map(|id| table.atom(start(id))));
+                FxHashSet::from_iter(ids().filter(|&id| start(id) > table.start(id)).map(atom));
             let stands = |id: u32| {
-                is_lent_space
-                    || !table.is_text[id as usize]
-                    || joined.contains(&table.atom(start(id)))
+                is_lent_space || !table.is_text[id as usize] || joined.contains(&atom(id))
             };
             let candidate =
                 |id| Candidate { row: row as u32, id, at: stands(id).then(|| start(id)) };
             self.candidates.extend(ids().map(candidate));
         }
-        let id = self.id(row);
-        // The aligner has counted the space, whatever kind of token holds it.
-        let is_spaced = has_extra_space && table.spelling(id).starts_with(b" ");
-        self.token = Some((row, id, if is_spaced { table.start(id) + 1 } else { start(id) }));
+        self.token = Some((row, id, start(id)));
     }
 
     /// From here on, the next row speaks for the realised token.

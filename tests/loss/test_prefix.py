@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from collections import defaultdict
 
 import pytest
@@ -131,6 +132,23 @@ def test_the_loss_is_finite_on_every_pair(student, teacher):
         loss = DistillationLoss(pair, objective="prefix", beta=beta)(ours, theirs, batch)
         assert 0 < loss.item() < math.inf
         assert torch.autograd.grad(loss, ours)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("names", [("pythia", "smollm2"), ("pieces", "bytes"), ("bytes", "pieces")])
+def test_samples_of_any_ids_give_a_finite_loss_whatever_the_chunks(names):
+    pair, generator = aligner(*names), random.Random(0)
+    collator, core = GOLDCollator(pair), pair.student.core
+    odd = [
+        id for id in range(len(core)) if not core.token_bytes(id).strip() and id not in pair.student.stop_ids
+    ]
+    samples = [
+        [generator.choice(generator.choice([odd, range(len(core))])) for _ in range(6)] for _ in range(8)
+    ]
+    batch = collator.with_completions(collator([{"prompt": "Q"}] * len(samples)), samples)
+    student, teacher = random_logits(pair, batch, dtype=torch.float32)
+    values = [DistillationLoss(pair, beta=1.0, chunk_size=size)(student, teacher, batch) for size in (2, 99)]
+    assert 0 < values[0].item() == pytest.approx(values[1].item(), rel=1e-5)
+    assert torch.autograd.grad(values[0], student)[0].isfinite().all()
 
 
 class Reading:
