@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from peft import LoraConfig
 
+from support import demo_rows
+
 REMOTE_CODE = """
 from transformers import LlamaForCausalLM
 class OwnModel(LlamaForCausalLM):
@@ -43,7 +45,8 @@ def test_a_quantised_teacher_teaches_a_quantised_adapter(make_trainer, bits):
     quantised = {"quantization_config": {f"load_in_{bits}bit": True, "quant_method": "bitsandbytes"}}
     adapter = {
         "peft_config": LoraConfig(task_type="CAUSAL_LM"),
-        "eval_dataset": [{"text": "Once upon a time"}],
+        # Enough text that no single token decides the mean.
+        "eval_dataset": demo_rows()[:8],
     }
     exact = make_trainer(**adapter).evaluate()["eval_loss"]
     trainer = make_trainer(

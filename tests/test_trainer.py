@@ -151,6 +151,12 @@ def test_no_step_of_the_warm_start_is_on_policy(make_trainer, warmup, seq_kd):
     assert [bool(batch["on_policy"].any()) for batch in trainer.batches] == [False] * 2 + [True] * 3
 
 
+def test_a_steps_batches_can_be_drawn_before_training(make_trainer):
+    trainer = make_trainer(lmbda=1.0)
+    (batch,), _ = trainer.get_batch_samples(iter([trainer.data_collator(PROMPTS)]), 1, trainer.args.device)
+    assert batch["on_policy"].all()
+
+
 def test_lmbda_is_the_share_of_on_policy_steps(make_trainer):
     trainer = make_trainer(lmbda=0.25, max_steps=40, max_completion_length=2)
     outputs = spy_on_generate(trainer.model)

@@ -18,7 +18,7 @@ Source = Literal["student", "teacher", "data"]
 def draw_source(args: GOLDConfig, step: int, steps: int) -> Source:
     """Where the completions of one of `steps` steps come from. Every process draws the same."""
     warmup = args.lmbda_warmup_steps
-    is_warm = (step if warmup >= 1 else step / steps) >= warmup
+    is_warm = step >= (warmup if warmup >= 1 else warmup * steps)
     if is_warm and np.random.default_rng([args.seed, step]).random() < args.lmbda:
         return "student"
     return "teacher" if args.seq_kd else "data"
