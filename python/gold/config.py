@@ -55,7 +55,9 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
 
     lmbda: float = option(0.5, "The chance that a step trains on the student's own samples.")
     lmbda_warmup_steps: float = option(
-        0, "Steps at the start that are never on-policy, or their share of all steps if below 1."
+        0,
+        "Steps at the start that are never on-policy, or their share of all steps if below 1.",
+        kw_only=True,
     )
     seq_kd: bool = option(False, "On the other steps, train on the teacher's samples instead of the data's.")
     top_p: float = option(0.95, "Sample from the likeliest tokens that hold this much probability.")

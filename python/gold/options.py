@@ -7,9 +7,9 @@ from numbers import Real
 from typing import Any
 
 
-def option(default: Any, help: str) -> Any:
-    """A dataclass field that is also a command-line flag."""
-    return field(default=default, metadata={"help": help})
+def option(default: Any, help: str, kw_only: bool = False) -> Any:
+    """A dataclass field that is also a command-line flag. `kw_only` keeps released arguments in place."""
+    return field(default=default, metadata={"help": help}, kw_only=kw_only)
 
 
 def switch(help: str) -> Any:
