@@ -9,6 +9,7 @@ from datasets import Dataset
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from gold import GOLDCollator, GOLDConfig, GOLDTrainer
+from gold.data.order import RepeatingSampler
 from gold.heads import Body
 
 GOLD_OPTIONS = {
@@ -59,8 +60,12 @@ def train(
     rows: list[dict[str, Any]],
     schedule: dict[str, Any],
     distillation: dict[str, Any],
+    paired: bool = False,
 ) -> None:
-    """Trains `student` in place. `schedule` holds TrainingArguments, and `distillation` the rest."""
+    """Trains `student` in place. `schedule` holds TrainingArguments, and `distillation` the rest.
+
+    If `paired`, a seed gives every method the same order of rows, which is gold's.
+    """
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "output_dir": folder,
@@ -69,17 +74,16 @@ def train(
             "use_cpu": True,
             **schedule,
         }
-        pair = {
-            "model": student,
-            "teacher_model": teacher,
-            "processing_class": collator.aligner.student.tokenizer,
-        }
+        tokenizer = collator.aligner.student.tokenizer
+        pair = {"model": student, "teacher_model": teacher, "processing_class": tokenizer}
         if method == "fine-tuning":
             args = TrainingArguments(**settings, remove_unused_columns=False)
             trainer = FineTuning(student, args, collator, rows)
         elif method in TRL_OPTIONS:
             from trl.experimental import gold as trl
 
+            # TRL needs a pad token, which GPT-2 lacks.
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
             options = {**TRL_OPTIONS[method], **distillation}
             args = trl.GOLDConfig(**settings, **options, bf16=False, gradient_checkpointing=False)
             trainer = trl.GOLDTrainer(**pair, args=args, train_dataset=Dataset.from_list(rows))
@@ -88,5 +92,7 @@ def train(
                 **settings, **{**GOLD_OPTIONS[method], **distillation}, gradient_checkpointing=False
             )
             trainer = GOLDTrainer(**pair, args=args, data_collator=collator, train_dataset=rows)
+        if paired and not isinstance(trainer, GOLDTrainer):
+            trainer._get_train_sampler = lambda *_: RepeatingSampler(len(rows), 1, args.seed)
         trainer.remove_callback(PrinterCallback)
         trainer.train()

@@ -38,7 +38,8 @@ class Lesson:
         aligner = Aligner(tokenizer, teacher_tokenizer, conversational=False)
         options = {"max_completion_length": self.task.max_tokens, **recipe.options}
         collator = GOLDCollator(aligner, max_completion_length=options["max_completion_length"])
-        _remember_states(model, collator, teacher.rows, teacher.folder / "states.pt")
+        if recipe.method != "fine-tuning":
+            _remember_states(model, collator, teacher.rows, teacher.folder / "states.pt")
         if recipe.method in methods.TRL_OPTIONS:
             options["teacher_tokenizer_name_or_path"] = str(teacher.folder)
             if "xtoken_loss_type" in methods.TRL_OPTIONS[recipe.method]:
@@ -51,9 +52,8 @@ class Lesson:
             "warmup_steps": 0.1,
             "per_device_train_batch_size": BATCH,
         }
-        methods.train(
-            recipe.method, student, model, collator, teacher.rows[: recipe.prompts], schedule, options
-        )
+        rows = teacher.rows[: recipe.prompts]
+        methods.train(recipe.method, student, model, collator, rows, schedule, options, paired=True)
         return student, tokenizer
 
     def _score(self, student: Any, tokenizer: Any, seed: int, path: Path) -> Scores:

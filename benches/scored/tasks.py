@@ -18,6 +18,7 @@ SIZES = {"train": 384, "validation": 96, "teacher": 3200, "test": 160}
 
 
 class Task(NamedTuple):
+    name: str
     splits: dict[str, list[Row]]
     score: Callable[[str, str], float]
     """From an answer and the right one to a number between 0 and 1."""
@@ -28,12 +29,12 @@ def load_task(name: str, e2e_folder: Path) -> Task:
     if name == "json":
         train, test = (_restaurants(e2e_folder / f"e2e-{part}.jsonl") for part in ("train", "test"))
         rows = _distinct(train[::-1].pop, sum(SIZES.values()) - SIZES["test"]) + test
-        return Task(_split(rows), field_f1, 80)
+        return Task(name, _split(rows), field_f1, 80)
     make, score, max_tokens = {"numbers": (_payment, number_share, 28), "code": (_function, same_code, 48)}[
         name
     ]
     generator = random.Random(0)
-    return Task(_split(_distinct(lambda: make(generator), sum(SIZES.values()))), score, max_tokens)
+    return Task(name, _split(_distinct(lambda: make(generator), sum(SIZES.values()))), score, max_tokens)
 
 
 def _distinct(draw: Callable[[], Row], count: int) -> list[Row]:

@@ -11,20 +11,21 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gold import Aligner, GOLDCollator
 from scored.answers import answer, mean_score
-from scored.tasks import Row, Task
+from scored.tasks import TASKS, Row, Task
 
 
 class Tuning(NamedTuple):
     model: str
-    rows: int
+    rows: dict[str, int]
+    """For each task."""
     rate: float
 
 
 # A student's ceiling is taught by that same model, tuned on enough rows to be as good as the teacher.
 TUNINGS = {
-    "smollm2": Tuning(TEACHER, 800, 3e-4),
-    "distilgpt2": Tuning("distilbert/distilgpt2", 2400, 3e-4),
-    "pythia-70m": Tuning(STUDENT, 3200, 1e-4),
+    "smollm2": Tuning(TEACHER, dict.fromkeys(TASKS, 800), 3e-4),
+    "distilgpt2": Tuning("distilbert/distilgpt2", {"json": 2400, "numbers": 1200, "code": 1200}, 3e-4),
+    "pythia-70m": Tuning(STUDENT, {"json": 3200, "numbers": 1600, "code": 1600}, 1e-4),
 }
 
 
@@ -52,9 +53,8 @@ def tuned_teacher(folder: Path, task: Task, name: str) -> Teacher:
             "per_device_train_batch_size": 8,
             "num_train_epochs": 1,
         }
-        methods.train(
-            "fine-tuning", model, None, collator, task.splits["teacher"][: tuning.rows], schedule, {}
-        )
+        rows = task.splits["teacher"][: tuning.rows[task.name]]
+        methods.train("fine-tuning", model, None, collator, rows, schedule, {})
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         answers = {
