@@ -34,10 +34,11 @@ class RefusedOptions:
 
 _NO_PACKING = "gold lays each batch's rows end to end by itself, so padding already costs next to nothing"
 _ONLY_IN_TRL = "only TRL has it. gold has no {}"
+_X_TOKEN = "X-Token loss; objective='prefix' needs no projection matrix, and docs/benchmarks.md compares them"
 
 REFUSED = {
     **{
-        entry.name: _ONLY_IN_TRL.format("X-Token loss; objective='prefix' needs no projection matrix")
+        entry.name: _ONLY_IN_TRL.format(_X_TOKEN)
         for entry in fields(RefusedOptions)
         if entry.name.startswith("xtoken_")
     },
