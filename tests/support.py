@@ -170,7 +170,7 @@ def tiny_model(name, kind="llama", seed=0, padding=8, **settings):
     tokens = tokenizer(name)
     ids = {"bos_token_id": tokens.bos_token_id, "eos_token_id": tokens.eos_token_id, "pad_token_id": None}
     config = AutoConfig.for_model(
-        kind, vocab_size=len(tokens) + padding, initializer_range=0.3, **sizes, **ids, **settings
+        kind, vocab_size=len(tokens) + padding, initializer_range=0.3, **{**sizes, **ids, **settings}
     )
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config)

@@ -3,9 +3,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from support import demo_rows
+from support import ONE_SGD_STEP, demo_rows, save_model
 
 REMOTE_CODE = """
 from transformers import LlamaForCausalLM
@@ -56,3 +59,29 @@ def test_a_quantised_teacher_teaches_a_quantised_adapter(make_trainer, bits):
     assert exact != trainer.evaluate()["eval_loss"] == pytest.approx(exact, rel=0.1)
     assert trainer.train().training_loss > 0
     assert any(weight.any() for name, weight in trainer.model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_qlora_student_gets_the_gradient_of_its_dequantised_twin(make_trainer, tmp_path, has_run):
+    folder = save_model(tmp_path / "wide", "bytes", hidden_size=64, intermediate_size=64, head_dim=32)
+    student = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=BitsAndBytesConfig(load_in_4bit=True)
+    )
+    twin = AutoModelForCausalLM.from_pretrained(folder)
+    for name, weight in student.named_parameters():
+        if hasattr(weight, "quant_state"):
+            twin.get_parameter(name).data = dequantize_4bit(weight.data, weight.quant_state)
+    if has_run:
+        with torch.no_grad():
+            student(torch.tensor([[5, 6]]))
+
+    def step(model):
+        adapter = LoraConfig(task_type="CAUSAL_LM")
+        trainer = make_trainer(model=model, peft_config=adapter, eval_dataset=demo_rows()[:2], **ONE_SGD_STEP)
+        trainer.evaluate()
+        trainer.train()
+        return torch.cat([w.flatten() for name, w in trainer.model.named_parameters() if "lora_B" in name])
+
+    exact = step(twin)
+    # Repacking rounds the scales to bfloat16.
+    assert (step(student) - exact).norm() < (0.05 if has_run else 1e-3) * exact.norm()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gold.loss.result import Result
 from gold.packing import Packer, keeps_sequences_apart
+from gold.quantisation import keep_unpacked
 from gold.sharding.head import score_inside, without_hooks
 from gold.sharding.weights import gathered, is_deepspeed_engine, is_partitioned, is_sharded
 
@@ -62,6 +63,7 @@ class Body:
         goes_by_line = getattr(config, "attn_temperature_tuning", False) or any(
             getattr(adapter, name, None) for name in ("is_prompt_learning", "alora_invocation_tokens")
         )
+        keep_unpacked(model)
         was_training = model.training
         try:
             with torch.no_grad():

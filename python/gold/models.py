@@ -11,6 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
+from gold.quantisation import keep_unpacked
 from gold.sharding.teacher import loading, only_first_process_loads
 from gold.sharding.weights import is_sharded
 from gold.vocabulary import Vocabulary, adapter_base, load_tokenizer, tokenizer_source
@@ -160,6 +161,7 @@ def load_model(model: Any, role: str, options: dict[str, Any], weights: bool = T
             f"gold adds no router loss, so it turns off the {role}'s output_router_logits", stacklevel=2
         )
         model.config.output_router_logits = False
+    keep_unpacked(model)
     return model
 
 
