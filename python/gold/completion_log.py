@@ -1,6 +1,7 @@
 """Shows a step's completions: on the terminal, in a file and in the active trackers."""
 
 import json
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,6 +37,20 @@ def log_completions(
             _to_tensorboard(records, step, callbacks)
         else:
             warnings.warn(f"completions are not sent to {tracker}; they are in {FILE_NAME}", stacklevel=2)
+
+
+def rewind(folder: Path, step: int) -> None:
+    """Drops the steps after `step`, which a resumed run takes again, and a line that a kill cut short."""
+    if not (folder / FILE_NAME).exists():
+        return
+    with (folder / FILE_NAME).open("r+b") as file:
+        size = 0
+        for line in file:
+            written = re.match(rb'\{"step": ?(\d+)', line)
+            if not line.endswith(b"\n") or (written and int(written[1]) > step):
+                break
+            size += len(line)
+        file.truncate(size)
 
 
 def _records(batch: Batch, step: int, vocabulary: Vocabulary) -> list[Record]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available
 
@@ -26,6 +27,13 @@ from gold.options import (
 )
 from gold.refusals import RefusedOptions, check_refusals
 from gold.rollout.vllm.options import VLLMOptions
+
+
+def _has_native_bf16() -> bool:
+    """A T4 only emulates it, which is slower than float32."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return is_torch_bf16_gpu_available()
 
 
 @dataclass
@@ -48,7 +56,7 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
     logging_steps: float = option(10, "Log every so many steps, or at this share of all steps if below 1.")
     logging_nan_inf_filter: bool = option(False, "Hide non-finite losses from the logs.")
     gradient_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: on.")
-    bf16: bool | None = switch("bfloat16 mixed precision. Unset: on where the accelerator supports it.")
+    bf16: bool | None = switch("bfloat16 mixed precision. Unset: on where the accelerator has it natively.")
     remove_unused_columns: bool = option(
         False, "Columns are always kept for the collator, and out of the model."
     )
@@ -109,6 +117,9 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
     hub_model_revision: str = option("main", "The branch of the hub repository to push to.")
     push_to_hub_revision: bool = option(False, "Push to the hub, but not over another run's model.")
     overwrite_hub_revision: bool = option(False, "Push even if that branch holds another run's model.")
+    push_completions: bool = option(
+        False, "Push completions.jsonl too, which quotes the training data.", kw_only=True
+    )
     resume_from_checkpoint: str | None = field(
         default=None,
         metadata={
@@ -127,7 +138,7 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
         if self.dataset_num_proc is not None and self.dataset_num_proc > 1:
             self.dataloader_num_workers: int = self.dataloader_num_workers or self.dataset_num_proc
         if self.bf16 is None:
-            self.bf16 = not (self.fp16 or self.use_cpu) and is_torch_bf16_gpu_available()
+            self.bf16 = not (self.fp16 or self.use_cpu) and _has_native_bf16()
         if self.gradient_checkpointing is None:
             # transformers 5.23 renamed the option, and warns of the old name.
             name = (

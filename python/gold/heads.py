@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from gold.loss.result import Result
 from gold.packing import Packer, keeps_sequences_apart
-from gold.quantisation import keep_unpacked
+from gold.precision.centring import PreciseHead
+from gold.precision.dtypes import InFloat32, runs_in_half
+from gold.precision.quantisation import keep_unpacked
 from gold.sharding.head import score_inside, without_hooks
 from gold.sharding.weights import gathered, is_deepspeed_engine, is_partitioned, is_sharded
 
@@ -54,6 +56,7 @@ class Body:
         self._is_sharded, self._device = is_sharded(model), model.device
         self.head: Any = None
         self._packer: Packer | None = None
+        self._embeddings: Any = None
         # Under ZeRO-3 each part of a layer gathers its own weights, so all processes would need equal chunks.
         has_sharded_parts = layer is not None and any(
             is_partitioned(weight) for part in layer.children() for weight in part.parameters()
@@ -68,11 +71,13 @@ class Body:
         try:
             with torch.no_grad():
                 self.head = None if layer is None or has_sharded_parts else self._probe(model.eval())
-                run = partial(self._run, model)
-                if self.head is not None and not goes_by_line and keeps_sequences_apart(run, model.device):
+                if self.head is not None and not goes_by_line and self._can_pack(model):
                     self._packer = Packer(config, pad_to_multiple_of)
+                    self._embeddings = model.get_input_embeddings()
         finally:
             model.train(was_training)
+            # Some versions of torch would reuse the weights cast here, which pass no gradient.
+            torch.clear_autocast_cache()
         if self.head is None:
             warnings.warn(
                 f"the {role}'s logits do not come from its output layer in a way that gold can apply in "
@@ -83,7 +88,8 @@ class Body:
     def states(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """[rows, length, features], with no meaning at padding. `model` may be wrapped, as by DDP."""
         inputs, restore = self._arrange(input_ids, attention_mask)
-        return restore(self._run(model, **inputs))
+        with self._unpacked_noise(inputs, input_ids):
+            return restore(self._run(model, **inputs))
 
     def score(
         self,
@@ -96,11 +102,12 @@ class Body:
         if self.head is None or not (self._is_sharded or is_deepspeed_engine(model)):
             return score(self.states(model, input_ids, attention_mask), self.head)
         inputs, restore = self._arrange(input_ids, attention_mask)
-        return score_inside(
-            self._output_layer,
-            lambda: model(**inputs, use_cache=False).logits,
-            lambda states, layer: score(restore(states), self._head_with(layer)),
-        )
+        with self._unpacked_noise(inputs, input_ids):
+            return score_inside(
+                self._output_layer,
+                lambda: model(**inputs, use_cache=False).logits,
+                lambda states, layer: score(restore(states), self._head_with(layer)),
+            )
 
     @contextmanager
     def frozen_head(self) -> Iterator[nn.Module | None]:
@@ -110,6 +117,28 @@ class Body:
             return
         with gathered(self.head.parameters()):
             yield self._head_with(without_hooks(self._output_layer))
+
+    @contextmanager
+    def _unpacked_noise(self, inputs: dict[str, Tensor], batch_ids: Tensor) -> Iterator[None]:
+        """NEFTune's noise shrinks with the length of its input, which packing changes."""
+        embeddings = self._embeddings
+        if (alpha := getattr(embeddings, "neftune_noise_alpha", None)) is None:
+            yield
+            return
+        embeddings.neftune_noise_alpha = alpha * (inputs["input_ids"].shape[1] / batch_ids.shape[1]) ** 0.5
+        try:
+            yield
+        finally:
+            embeddings.neftune_noise_alpha = alpha
+
+    def _can_pack(self, model: Any) -> bool:
+        probe = partial(keeps_sequences_apart, partial(self._run, model), model.device)
+        if runs_in_half(model):
+            # Rounding looks like a leak. But some kernels take nothing but half precision.
+            with suppress(RuntimeError), InFloat32():
+                if probe():
+                    return True
+        return probe()
 
     def _head_with(self, layer: nn.Module) -> nn.Module:
         return layer if self.head is self._output_layer else nn.Sequential(layer, self.head[1])
@@ -124,7 +153,8 @@ class Body:
 
     def _run(self, model: nn.Module, **inputs: Tensor) -> Tensor:
         if self.head is None:
-            return model(**inputs, use_cache=False).logits
+            with PreciseHead(self._output_layer).applied():
+                return model(**inputs, use_cache=False).logits
         with self._output_layer.register_forward_pre_hook(self._capture):
             model(**inputs, use_cache=False)
         return self._captured.pop()

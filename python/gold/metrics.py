@@ -11,7 +11,6 @@ from torch import Tensor
 from gold.align import Aligner
 from gold.data.batch import Batch
 from gold.loss.distillation import DistillationLoss
-from gold.loss.options import LossOptions
 from gold.loss.result import Result
 from gold.loss.targets import Tokens
 from gold.vocabulary import Vocabulary
@@ -76,12 +75,6 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
             sums[f"{vocabulary.role}_{name}"] = counted * by_row(tokens.rows, column)
     sums |= {f"on_policy_{name}": on_policy * sums[name] for name in _POLICY_SUMS}
     return torch.stack([sums[name] for name in SUMS], dim=1)
-
-
-def row_losses(sums: Tensor, options: LossOptions) -> Tensor:
-    """From `row_sums`, a number for each row that is finite if its share of the loss is."""
-    terms, surprisal = (sums[:, SUMS.index(name)] for name in ("terms", "surprisal"))
-    return terms + surprisal if options.uld_crossentropy_weight else terms
 
 
 def _text_sizes(

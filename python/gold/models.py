@@ -3,28 +3,24 @@
 import copy
 import os
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, set_seed
+from transformers import (
+    set_seed,
+)
 
 from gold.config import GOLDConfig
-from gold.quantisation import keep_unpacked
+from gold.loading import embedding_rows, hub_options, import_peft, is_name, load_model
+from gold.precision.dtypes import compute_dtype
 from gold.sharding.teacher import loading, only_first_process_loads
 from gold.sharding.weights import is_sharded
-from gold.vocabulary import Vocabulary, adapter_base, load_tokenizer, tokenizer_source
-
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
-
-
-def _is_name(model: Any) -> bool:
-    return isinstance(model, str | os.PathLike)
+from gold.vocabulary import Vocabulary, load_tokenizer, tokenizer_source
 
 
 def _name_of(model: Any) -> str:
-    return os.fspath(model) if _is_name(model) else model.config.name_or_path
+    return os.fspath(model) if is_name(model) else model.config.name_or_path
 
 
 def _student_options(args: GOLDConfig) -> dict[str, Any]:
@@ -46,24 +42,20 @@ def _mapping(args: GOLDConfig, name: str) -> dict[str, Any]:
     return options
 
 
-def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in _HUB_OPTIONS if name in options}
-
-
 def choose_teacher(student: Any, teacher: Any, args: GOLDConfig) -> Any:
     """The teacher as an object or a name, or None for a copy of the student."""
     if student is None:
         raise ValueError("GOLDTrainer needs a student: pass a model or its name as `model`")
     named = args.teacher_model_name_or_path
-    if _is_name(teacher) and named not in (None, os.fspath(teacher)):
+    if is_name(teacher) and named not in (None, os.fspath(teacher)):
         raise ValueError(f"teacher_model is {teacher!r} but teacher_model_name_or_path is {named!r}")
     teacher = named if teacher is None else teacher
     for model, option in ((student, "model_init_kwargs"), (teacher, "teacher_model_init_kwargs")):
-        if getattr(args, option) and not _is_name(model):
+        if getattr(args, option) and not is_name(model):
             raise ValueError(f"{option} is set, but that model is not loaded from a name")
     if teacher is None and (args.teacher_model_revision or args.teacher_tokenizer_name_or_path):
         raise ValueError("the teacher's revision or tokenizer is set, but no teacher is given")
-    return None if teacher is student and not _is_name(student) else teacher
+    return None if teacher is student and not is_name(student) else teacher
 
 
 def student_tokenizer(student: Any, given: Any, args: GOLDConfig) -> Any:
@@ -71,7 +63,7 @@ def student_tokenizer(student: Any, given: Any, args: GOLDConfig) -> Any:
         raise ValueError("the student has no name to load a tokenizer from: pass processing_class")
     tokenizer = load_tokenizer(
         tokenizer_source(_name_of(student)) if given is None else given,
-        **_hub_options(_student_options(args)),
+        **hub_options(_student_options(args)),
     )
     for name in ("eos_token", "pad_token"):
         if (token := getattr(args, name)) is not None:
@@ -97,8 +89,8 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
     own = args.teacher_model_name_or_path or _name_of(teacher)
     if source := args.teacher_tokenizer_name_or_path or own:
         options = _teacher_options(args) if source == own else {"trust_remote_code": args.trust_remote_code}
-        return load_tokenizer(tokenizer_source(source), **_hub_options(options))
-    if _is_name(student) or _embedding_rows(student) != _embedding_rows(teacher):
+        return load_tokenizer(tokenizer_source(source), **hub_options(options))
+    if is_name(student) or embedding_rows(student) != embedding_rows(teacher):
         raise ValueError(
             "the teacher has no name to load a tokenizer from: set teacher_tokenizer_name_or_path"
         )
@@ -122,10 +114,11 @@ def load_models(
     # Adapters and new heads are initialised before Trainer seeds anything.
     set_seed(args.seed)
     student_options = {"dtype": torch.float32, **_student_options(args)}
-    teacher_options = {"dtype": frozen_dtype(args.device), **_teacher_options(args)}
-    if teacher is None and _is_name(student):
+    teacher_dtype = "auto" if compute_dtype(args) else frozen_dtype(args.device)
+    teacher_options = {"dtype": teacher_dtype, **_teacher_options(args)}
+    if teacher is None and is_name(student):
         teacher, teacher_options = student, student_options
-    if not _is_name(teacher) and only_first_process_loads():
+    if not is_name(teacher) and only_first_process_loads():
         raise ValueError("with fsdp_cpu_ram_efficient_loading a model object may be empty: name the teacher")
     student = load_model(student, "student", student_options, weights)
     if teacher is None and is_sharded(student):
@@ -140,49 +133,6 @@ def load_models(
     if args.disable_dropout:
         _disable_dropout(student)
     return student, teacher.eval()
-
-
-def load_model(model: Any, role: str, options: dict[str, Any], weights: bool = True) -> Any:
-    """A causal language model from an object, a hub name, or a folder with a model or an adapter."""
-    if _is_name(model):
-        options = {"dtype" if name == "torch_dtype" else name: value for name, value in options.items()}
-        if not weights:
-            model = _empty_model(model, options, is_trainable=role == "student")
-        elif (base_name := adapter_base(model)) is not None:
-            peft = import_peft(f"the adapter in {model!r}")
-            base = AutoModelForCausalLM.from_pretrained(base_name, **options)
-            model = peft.PeftModel.from_pretrained(base, model, is_trainable=role == "student")
-        else:
-            model = AutoModelForCausalLM.from_pretrained(model, **options)
-    if getattr(model.config, "is_encoder_decoder", False) or not hasattr(model, "generate"):
-        raise ValueError(f"the {role} must be a causal language model, got {type(model).__name__}")
-    if getattr(model.config, "output_router_logits", False):
-        warnings.warn(
-            f"gold adds no router loss, so it turns off the {role}'s output_router_logits", stacklevel=2
-        )
-        model.config.output_router_logits = False
-    keep_unpacked(model)
-    return model
-
-
-def _empty_model(name: str, options: dict[str, Any], is_trainable: bool) -> Any:
-    base, hub = adapter_base(name) or name, _hub_options(options)
-    if Path(base).is_dir() and not any(
-        path.suffix in (".safetensors", ".bin") for path in Path(base).rglob("*")
-    ):
-        raise FileNotFoundError(f"the folder {base!r} has no weights")
-    config = AutoConfig.from_pretrained(base, **hub)
-    dtype = config.dtype if options["dtype"] == "auto" else options["dtype"]
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=options["trust_remote_code"]
-        )
-    with suppress(OSError):
-        model.generation_config = GenerationConfig.from_pretrained(base, **hub)
-    if base == name:
-        return model
-    peft = import_peft(f"the adapter in {name!r}")
-    return peft.get_peft_model(model, peft.PeftConfig.from_pretrained(name, inference_mode=not is_trainable))
 
 
 def _make_trainable(student: Any, args: GOLDConfig) -> None:
@@ -203,14 +153,6 @@ def _make_trainable(student: Any, args: GOLDConfig) -> None:
         raise ValueError("prefix tuning uses the cache, so it needs gradient_checkpointing=False")
 
 
-def import_peft(user: str) -> Any:
-    try:
-        import peft
-    except ImportError as error:
-        raise ImportError(f"{user} needs the peft package: install gold's [peft] extra") from error
-    return peft
-
-
 def _with_adapter(student: Any, peft_config: Any) -> Any:
     peft = import_peft("peft_config")
     if isinstance(student, peft.PeftModel):
@@ -226,10 +168,6 @@ def _disable_dropout(model: torch.nn.Module) -> None:
         for name, value in vars(module).items():
             if "dropout" in name and isinstance(value, float):
                 setattr(module, name, 0.0)
-
-
-def _embedding_rows(model: Any) -> int:
-    return model.get_input_embeddings().num_embeddings
 
 
 def check_fit(vocabulary: Vocabulary, width: int) -> None:

@@ -1,11 +1,13 @@
 """`transformers.Trainer` with sampling before each step and distillation as its loss."""
 
+import math
 import os
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,20 +20,27 @@ from transformers import GenerationConfig
 from gold import evaluation, metrics
 from gold.completion_log import log_completions
 from gold.config import GOLDConfig
-from gold.data.batch import IGNORED, Batch, pack_prompts, unpack_prompts, unpad
+from gold.data.batch import IGNORED, PREFIXES, Batch, pack_prompts, unpack_prompts, unpad
 from gold.data.collator import GOLDCollator
 from gold.data.foreign import ForeignCollator
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
 from gold.data.survey import place
+from gold.heads import unwrapped
+from gold.loss.faults import row_faults
+from gold.loss.result import Result
 from gold.options import changed
 from gold.pair import COLLATOR_OPTIONS
+from gold.precision.centring import PreciseHead
+from gold.precision.check import check_rounding
+from gold.precision.frozen import hold_frozen
 from gold.preparation import prepare
 from gold.rollout import generation, vllm
 from gold.rollout.completions import Source, draw_source, fill_completions
 from gold.rollout.engine import Sampler, Samples
 from gold.run.durable import DurableTrainer
-from gold.run.guards import outside_process_group
+from gold.run.folder import check_free
 from gold.run.record import make_record
+from gold.run.workers import shield_workers
 from gold.sharding.setups import check_setup
 from gold.sharding.teacher import place_teacher
 
@@ -69,6 +78,8 @@ class GOLDTrainer(DurableTrainer):
     ) -> None:
         args = GOLDConfig() if args is None else args
         _check_arguments(args, data_collator)
+        if train_dataset is not None and args.process_index == 0:
+            check_free(Path(args.output_dir))
         is_own = isinstance(data_collator, GOLDCollator)
         self._pair, self._data = prepare(
             args,
@@ -82,6 +93,7 @@ class GOLDTrainer(DurableTrainer):
         )
         training = None if train_dataset is None else self._data.survey(train_dataset, "train_dataset")
         run = make_record(self._pair, args, training.fingerprint if training else None)
+        hold_frozen(self._pair.student, self._pair.teacher, args)
         place_teacher(self._pair.teacher, args)
         self._own_collator = data_collator if isinstance(data_collator, GOLDCollator) else self._pair.collator
         if data_collator is not None and not is_own:
@@ -118,6 +130,7 @@ class GOLDTrainer(DurableTrainer):
             else None
         )
         self._score_completions = score_completions
+        self._has_checked_rounding = False
         self._training_meter, self._evaluation_meter = metrics.Meter(args.device), metrics.Meter(args.device)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -164,8 +177,7 @@ class GOLDTrainer(DurableTrainer):
         if not is_training:
             dataset = self._data.evaluation_rows(dataset)
         loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
-        inner = getattr(loader, "base_dataloader", loader)
-        inner.worker_init_fn = partial(outside_process_group, inner.worker_init_fn)
+        shield_workers(getattr(loader, "base_dataloader", loader))
         return loader
 
     def get_batch_samples(
@@ -218,25 +230,33 @@ class GOLDTrainer(DurableTrainer):
         num_items_in_batch: Tensor | None = None,
     ) -> Any:
         """The batch's share of the step's loss. `num_items_in_batch` holds the step's two counts."""
-        with self.accelerator.autocast():
-            result = self._pair.loss._score_models(model, self.teacher_model, inputs, num_items_in_batch)
+        result = self._score(model, inputs, num_items_in_batch)
         loss = result.loss
         if num_items_in_batch is not None:
-            sums = metrics.row_sums(result, inputs, self._pair.aligner)
-            self._training_meter.add(sums)
-            self._guard.watch(metrics.row_losses(sums, self.args), partial(self._describe_row, inputs))
+            self._training_meter.add(metrics.row_sums(result, inputs, self._pair.aligner))
+            self._watch(result, inputs, self.train_dataset)
             # DDP averages the processes' gradients, and these shares must add up.
             loss = loss * self.accelerator.num_processes
         return (loss, {"loss": loss}) if return_outputs else loss
 
-    def _describe_row(self, batch: Batch, row: int) -> str:
-        text = self._pair.aligner.student.core.decode(unpack_prompts(batch, "")[row])
-        where = (
-            place(self.train_dataset, "train_dataset", int(batch["row_number"][row]))
-            if "row_number" in batch
-            else "a row"
-        )
-        return f"{where}, whose prompt ends {text[-60:]!r}"
+    def _score(self, model: nn.Module, batch: Batch, counts: Tensor | None) -> Result:
+        with self.accelerator.autocast():
+            if not self._has_checked_rounding:
+                self._has_checked_rounding = True
+                for role, reader in (("student", unwrapped(model)), ("teacher", self.teacher_model)):
+                    keys = (f"{PREFIXES[role]}{name}" for name in ("input_ids", "attention_mask"))
+                    check_rounding(reader, role, *(batch[key] for key in keys))
+            return self._pair.loss._score_models(model, self.teacher_model, batch, counts)
+
+    def _watch(self, result: Result, batch: Batch, train_dataset: Any = None) -> None:
+        def describe(row: int) -> str:
+            text = self._pair.aligner.student.core.decode(unpack_prompts(batch, "")[row])
+            where = "a row"
+            if train_dataset is not None and "row_number" in batch:
+                where = place(train_dataset, "train_dataset", int(batch["row_number"][row]))
+            return f"{where}, whose prompt ends {text[-60:]!r}"
+
+        self._guard.watch(row_faults(result, bool(self.args.uld_crossentropy_weight)), describe)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -244,6 +264,11 @@ class GOLDTrainer(DurableTrainer):
             meter.stop()
             totals = self.accelerator.reduce(meter.totals, reduction="sum")
             logs = {**logs, **metrics.summarise(totals, self._pair.loss, meter.seconds), "loss": logs["loss"]}
+        if math.inf in (logs.get("cross_entropy"), logs.get("eval_cross_entropy")):
+            warnings.warn(
+                "the student's logits hold -inf for a token of the text, so its cross_entropy is infinite",
+                stacklevel=2,
+            )
         super().log(logs, start_time)
 
     def generate_on_policy_outputs(
@@ -284,6 +309,7 @@ class GOLDTrainer(DurableTrainer):
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         meter.stop()
+        self._guard.check_losses("during evaluation")
         if not output.num_samples:
             raise ValueError("the evaluation set has no rows")
         results = metrics.summarise(meter.totals, self._pair.loss, meter.seconds)
@@ -302,16 +328,17 @@ class GOLDTrainer(DurableTrainer):
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         prompts_key = zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())
         (batch,) = self._complete([self._prepare_inputs(inputs)], "data", prompts_key)
-        with self.accelerator.autocast():
-            result = self._pair.loss._score_models(model, self.teacher_model, batch, None)
+        result = self._score(model, batch, None)
+        self._watch(result, batch)
         self._evaluation_meter.add(
             self.accelerator.gather_for_metrics(metrics.row_sums(result, batch, self._pair.aligner))
         )
         if prediction_loss_only:
             return result.loss, None, None
-        logits = model(
-            input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False
-        ).logits
+        with self.accelerator.autocast(), PreciseHead(self.model.get_output_embeddings()).applied():
+            logits = model(
+                input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False
+            ).logits
         return result.loss, logits, batch["labels"]
 
     def _score_answers(self, scorer: evaluation.Scorer, dataset: Any) -> dict[str, float]:

@@ -12,7 +12,7 @@ import torch
 import yaml
 from transformers import BitsAndBytesConfig, HfArgumentParser
 
-from gold.models import import_peft
+from gold.loading import import_peft
 from gold.options import changed, option, require_one_of
 
 
@@ -70,7 +70,7 @@ class ModelArguments:
         """The `from_pretrained` arguments of both models."""
         return {name: getattr(self, name) for name in changed(self, ["dtype", "attn_implementation"])}
 
-    def student_options(self) -> dict[str, Any]:
+    def student_options(self, compute_dtype: torch.dtype) -> dict[str, Any]:
         options = self.shared_options()
         if self.model_revision is not None:
             options["revision"] = self.model_revision
@@ -78,7 +78,7 @@ class ModelArguments:
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=self.load_in_4bit,
                 load_in_8bit=self.load_in_8bit,
-                bnb_4bit_compute_dtype=torch.float32 if self.dtype in (None, "auto") else self.dtype,
+                bnb_4bit_compute_dtype=compute_dtype if self.dtype in (None, "auto") else self.dtype,
                 bnb_4bit_quant_type=self.bnb_4bit_quant_type,
                 bnb_4bit_quant_storage=self.bnb_4bit_quant_storage,
                 bnb_4bit_use_double_quant=self.use_bnb_nested_quant,

@@ -17,6 +17,7 @@ from gold.data.survey import STREAM_PREVIEW, Survey
 from gold.loss.targets import find_targets
 from gold.memory import estimate
 from gold.pair import Pair
+from gold.precision.frozen import hold_frozen
 from gold.preparation import prepare
 from gold.vocabulary import Vocabulary
 
@@ -30,6 +31,7 @@ def main(argv: Sequence[str]) -> None:
     pair, data = prepare(
         args, job.student, None, rows, job.eval_dataset, peft_config=job.peft_config, weights=False
     )
+    hold_frozen(pair.student, pair.teacher, args)
     sample = _sample(rows, data.surveys[0])
     lengths, counts = _measure(pair, args, sample)
     if counts["completion tokens"] and not counts["groups"]:

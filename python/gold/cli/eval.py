@@ -16,6 +16,7 @@ from gold.data.collator import GOLDCollator
 from gold.data.rows import ColumnOptions, read_row
 from gold.data.sources import open_splits, pick_split
 from gold.heads import Body, head_width
+from gold.loading import load_model
 from gold.loss.distillation import DistillationLoss
 from gold.options import option, require_at_least, require_one_of
 from gold.rollout.generation import sampling_config
@@ -61,11 +62,7 @@ def main(argv: Sequence[str]) -> None:
 
     options = {"trust_remote_code": args.trust_remote_code}
     tokenizer = load_tokenizer(tokenizer_source(args.model), **options)
-    model = (
-        models.load_model(args.model, "model", {"dtype": args.dtype, **options})
-        .to(PartialState().device)
-        .eval()
-    )
+    model = load_model(args.model, "model", {"dtype": args.dtype, **options}).to(PartialState().device).eval()
     body = Body(model, "model")
     stop_ids = models.stop_ids(model, head_width(model))
     aligner = Aligner(tokenizer, tokenizer, student_stop_ids=stop_ids, student_head_width=head_width(model))

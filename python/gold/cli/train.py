@@ -2,12 +2,19 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from gold.cli.arguments import DataArguments, ModelArguments, parse
 from gold.config import GOLDConfig
 from gold.data.sources import open_splits, pick_split
 from gold.options import changed
+from gold.precision.dtypes import compute_dtype
+from gold.run import record
+from gold.run.folder import check_free, starting
 from gold.trainer import GOLDTrainer
 
 _COMPARED = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
@@ -31,7 +38,8 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
             raise ValueError(f"--{name} is required")
     if changed(model, ["lora_dropout"]) and model.lora_dropout and args.disable_dropout:
         warnings.warn("lora_dropout does nothing unless disable_dropout is false", stacklevel=1)
-    args.model_init_kwargs = {**model.student_options(), **(args.model_init_kwargs or {})}
+    student_options = model.student_options(compute_dtype(args) or torch.float32)
+    args.model_init_kwargs = {**student_options, **(args.model_init_kwargs or {})}
     if args.teacher_model_name_or_path is not None:
         args.teacher_model_init_kwargs = {**model.shared_options(), **(args.teacher_model_init_kwargs or {})}
 
@@ -60,11 +68,21 @@ def main(argv: Sequence[str]) -> None:
     )
     # Inside `train`, since DeepSpeed cannot evaluate before it. A resumed run has it in its history.
     args.eval_on_start = evaluates = eval_dataset is not None
-    trainer = GOLDTrainer(
-        student, args=args, train_dataset=train_dataset, eval_dataset=eval_dataset, peft_config=peft_config
-    )
-    trainer.train(resume_from_checkpoint=_checkpoint(args.resume_from_checkpoint))
-    trainer.save_model()
+    folder, checkpoint = Path(args.output_dir), _checkpoint(args.resume_from_checkpoint)
+    with ExitStack() as stack:
+        if args.process_index == 0 and not checkpoint:
+            check_free(folder)
+            stack.enter_context(starting(folder, record.settings(args)))
+        trainer = GOLDTrainer(
+            student,
+            args=args,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            peft_config=peft_config,
+        )
+        with trainer._holding(folder):
+            trainer.train(resume_from_checkpoint=checkpoint)
+            trainer.save_model()
     after = trainer.evaluate() if evaluates else {}
     if trainer.is_world_process_zero():
         if evaluates:

@@ -56,6 +56,8 @@ def run_chunks(
         # Otherwise this chunk's logits would outlive the making of the next.
         del gradient
     scores = Scores(*map(torch.cat, zip(*parts, strict=True)))
+    # Rounding takes the divergence of equal predictions just below zero.
+    scores.terms.clamp_(min=0)
     return backend.objective, scores, [state_gradient, *student.projection.gradients]
 
 

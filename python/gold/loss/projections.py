@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gold.precision.centring import PreciseHead, centred
+from gold.precision.dtypes import HALF, product_dtype
+
 _CACHE_LINE = 64
 
 
@@ -84,19 +87,23 @@ class LinearProjection:
 
     def __init__(self, head: nn.Linear, buffer: LogitBuffer, needs_gradient: bool) -> None:
         self._head, self._buffer = head, buffer
-        device_type, dtype = head.weight.device.type, head.weight.dtype
-        if torch.is_autocast_enabled(device_type) and dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(device_type)
-        self._weight = head.weight.detach().to(dtype)
+        dtype = product_dtype(head.weight)
+
+        @torch.no_grad()
+        def cast(weight: Tensor) -> Tensor:
+            # The softmax does not see what centring takes out.
+            return centred(weight, dtype)[0] if dtype in HALF else weight.detach().to(dtype)
+
+        self._weight, self._bias = cast(head.weight), None if head.bias is None else cast(head.bias)
         self.parameters = _trainable(head, needs_gradient)
         self.gradients: list[Tensor | None] = [None] * len(self.parameters)
 
     def forward(self, states: Tensor) -> Tensor:
         self._states = states.to(self._weight)
         logits = self._buffer.take(len(states), len(self._weight), self._weight)
-        if self._head.bias is None:
+        if self._bias is None:
             return torch.mm(self._states, self._weight.T, out=logits)
-        return torch.addmm(self._head.bias.to(self._weight), self._states, self._weight.T, out=logits)
+        return torch.addmm(self._bias, self._states, self._weight.T, out=logits)
 
     def backward(self, logit_gradient: Tensor) -> Tensor:
         gradient = logit_gradient.to(self._weight)
@@ -113,13 +120,13 @@ class ModuleProjection:
     """Any head, through autograd: adapters, quantised weights, scaling and soft-capping."""
 
     def __init__(self, head: nn.Module, needs_gradient: bool) -> None:
-        self._head, self._needs_gradient = head, needs_gradient
+        self._head, self._needs_gradient, self._precise = head, needs_gradient, PreciseHead(head)
         self.parameters = _trainable(head, needs_gradient)
         self.gradients: list[Tensor | None] = [None] * len(self.parameters)
 
     def forward(self, states: Tensor) -> Tensor:
         self._states = states.requires_grad_(self._needs_gradient)
-        with torch.set_grad_enabled(self._needs_gradient):
+        with torch.set_grad_enabled(self._needs_gradient), self._precise.applied():
             self._logits = self._head(self._states)
         # The head's backward pass may read its output, so the caller gets a copy.
         return self._logits.detach().clone(memory_format=torch.contiguous_format)

@@ -47,7 +47,10 @@ def fill_completions(
         for prompt, is_wanted in zip(unpack_prompts(batch, PREFIXES[writer]), rows, strict=True)
         if is_wanted
     ]
-    samples = samplers[writer](prompts)
+    try:
+        samples = samplers[writer](prompts)
+    except FloatingPointError as error:
+        raise FloatingPointError(f"the {writer} cannot sample: {error}") from None
     completions, scores = iter(samples.ids), iter(samples.log_probabilities or ())
     filled: list[Batch] = []
     for batch, rows in zip(batches, wanted, strict=True):

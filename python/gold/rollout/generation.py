@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from gold.data.batch import IGNORED, Batch
+from gold.precision.centring import PreciseHead
 from gold.rollout import nucleus
 from gold.rollout.few_rows import fast_linear_layers
 from gold.sharding.weights import is_sharded
@@ -54,7 +55,8 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
     base.generation_config = GenerationConfig()
     try:
         with (
-            nullcontext() if sharded else fast_linear_layers(model, len(prompts), config.max_new_tokens or 0)
+            nullcontext() if sharded else fast_linear_layers(model, len(prompts), config.max_new_tokens or 0),
+            PreciseHead(model.get_output_embeddings()).applied(),
         ):
             output = model.eval().generate(
                 input_ids=prompts,

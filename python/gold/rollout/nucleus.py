@@ -17,7 +17,7 @@ def draw(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor
     masses = ((logits - logits.amax(dim=1, keepdim=True)).float() / temperature).exp()
     limits = top_p * masses.sum(dim=1, keepdim=True)
     if not limits.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite, so nothing can be sampled")
+        raise FloatingPointError("its logits are not finite")
     ids = torch.empty_like(limits, dtype=torch.long)
     rows = torch.arange(len(masses), device=masses.device)
     while len(rows):

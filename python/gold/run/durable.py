@@ -1,45 +1,85 @@
-"""The half of the trainer that saves, resumes, stops and pushes."""
+"""The part of the trainer that saves, resumes and stops."""
 
 import shutil
+import uuid
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer
-from transformers.trainer_utils import rotate_checkpoints
+from accelerate.utils import broadcast_object_list
+from torch.optim.lr_scheduler import LambdaLR
 
-from gold.config import GOLDConfig
-from gold.run import checkpoints, hub, record
+from gold.run import checkpoints, record, resuming
+from gold.run import folder as run_folder
 from gold.run.guards import Guard
+from gold.run.pushing import PushingTrainer
+from gold.run.restoring import restore
 from gold.sharding.weights import is_sharded, local_parts
 
 
-class DurableTrainer(Trainer):
+class DurableTrainer(PushingTrainer):
     """A `Trainer` whose checkpoints are whole, finite, and say what they were trained on."""
 
-    args: GOLDConfig
-
     def __init__(self, run: record.Record, **arguments: Any) -> None:
-        self._record = run
+        self._record = {**run, "run_id": uuid.uuid4().hex}
+        self._first_record = run
         self._staging: Path | None = None
-        self._owns_branch = False
+        self._held: set[Path] = set()
         super().__init__(**arguments)
         self._guard = Guard(self.accelerator)
         self.add_callback(self._guard)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder = Path(self.args.output_dir)
-        checkpoint = checkpoints.choose(resume_from_checkpoint, folder) if resume_from_checkpoint else None
-        if checkpoint is not None:
-            self._check_same_run(checkpoint)
+        with self._holding(folder):
+            resumption = self._begin(resume_from_checkpoint, folder)
+            if resumption is not None:
+                self.add_callback(resumption)
+            try:
+                with self._guard.catching_signals():
+                    return super().train(resumption and str(resumption.checkpoint), *args, **kwargs)
+            finally:
+                self.remove_callback(resuming.Resumption)
+
+    @contextmanager
+    def _holding(self, folder: Path) -> Iterator[None]:
+        """Keeps other runs out of `folder`."""
+        if (place := folder.resolve()) in self._held or not self.is_world_process_zero():
+            yield
+            return
+        with run_folder.locked(folder):
+            self._held.add(place)
+            try:
+                yield
+            finally:
+                self._held.remove(place)
+
+    def _begin(self, wanted: Any, folder: Path) -> resuming.Resumption | None:
+        """Makes `folder` this run's."""
+        args, resumption = self.args, None
+        (run_id,) = broadcast_object_list([uuid.uuid4().hex])
+        run = {**record.refreshed(self._first_record, args), "run_id": run_id}
+        if wanted and (checkpoint := resuming.choose(wanted, folder, run, args.save_only_model)):
+            resumption = resuming.Resumption(checkpoint, run, args, self.model, self.lr_scheduler)
             self._owns_branch = True
-        if self.args.push_to_hub:
+        if args.push_to_hub:
             self._open_branch()
-        # Every process has seen the folder as it was.
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            record.write(folder, self._record)
+        self._record = run
+        # Every process sees the folder as it was. Then the first clears it, and each machine its own disk.
+        for takes_turn in (self.is_world_process_zero(), args.should_save and args.process_index > 0):
+            self.accelerator.wait_for_everyone()
+            if not takes_turn:
+                continue
+            if resumption is None:
+                with run_folder.starting(folder, run["settings"]):
+                    self._set_aside(folder, run_folder.outputs(folder))
+            else:
+                self._set_aside(folder, resumption.overtaken())
+            record.write(folder, run)
+            run_folder.end_start(folder)
         self.accelerator.wait_for_everyone()
         if (self.is_fsdp_enabled or self.is_deepspeed_enabled) and not (folder / record.FILE_NAME).exists():
             warnings.warn(
@@ -47,16 +87,41 @@ class DurableTrainer(Trainer):
                 "Use a shared disk, or set save_on_each_node=True",
                 stacklevel=2,
             )
-        with self._guard.catching_signals():
-            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+        return resumption
 
-    def _check_same_run(self, checkpoint: Path) -> None:
-        saved = record.read(checkpoint)
-        if changes := saved and record.differences(saved, self._record):
-            message = f"{checkpoint} is from a run that differs in {' and '.join(changes)}"
-            if not self.args.resume_despite_changes:
-                raise ValueError(f"{message}. To go on all the same, set resume_despite_changes=True")
-            warnings.warn(message, stacklevel=2)
+    def _set_aside(self, folder: Path, paths: Sequence[Path]) -> None:
+        if (place := run_folder.set_aside(folder, paths)) is None:
+            return
+        # An adapter's base may be among what has moved.
+        moved = {folder.resolve() / path.name: place / path.name for path in paths}
+        if (place / "config.json").exists():
+            moved[folder.resolve()] = place
+        for config in getattr(self.model, "peft_config", {}).values():
+            if (base := config.base_model_name_or_path) and Path(base).resolve() in moved:
+                config.base_model_name_or_path = str(moved[Path(base).resolve()])
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        # Sharded state is saved under the model's own names.
+        if self.is_fsdp_enabled or any(Path(resume_from_checkpoint).glob("pytorch_model_fsdp*")):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            restore(self.model, Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()
+        best = Path(self.state.best_model_checkpoint or "")
+        if problem := checkpoints.damage(best):
+            raise ValueError(f"cannot load the best checkpoint, {best}: {problem}")
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            super()._load_best_model()
+        else:
+            restore(self.model, best)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        rates = list(getattr(self.lr_scheduler, "base_lrs", ()))
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if isinstance(self.lr_scheduler, LambdaLR):
+            resuming.reschedule(self.lr_scheduler, rates)
 
     def _on_any_process(self, flag: bool) -> bool:
         return bool(
@@ -72,8 +137,6 @@ class DurableTrainer(Trainer):
                 "so they are not saved"
             )
         folder = Path(output_dir or self.args.output_dir)
-        if self.args.should_save:
-            record.write(folder, self._record)
         # With sharded state Trainer saves no model. That suits only a checkpoint that stays here.
         saves_shards = self.is_fsdp_enabled and "FULL" not in str(
             self.accelerator.state.fsdp_plugin.state_dict_type
@@ -84,9 +147,26 @@ class DurableTrainer(Trainer):
                 self._save(str(folder), state_dict=state)
         super().save_model(str(folder), _internal_call)
 
-    def _save(self, *args: Any, **kwargs: Any) -> None:
-        with self.args._being_saved():
-            super()._save(*args, **kwargs)
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self._staging is not None or not self.args.should_save:
+            with self.args._being_saved():
+                super()._save(output_dir, state_dict)
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        staged = folder / f"{checkpoints.STAGING}-{self.args.process_index}"
+        try:
+            with self._holding(folder), self.args._being_saved():
+                if record.run_id(record.read_if_whole(folder)) != self._record["run_id"]:
+                    self._set_aside(folder, run_folder.outputs(folder))
+                shutil.rmtree(staged, ignore_errors=True)
+                super()._save(str(staged), state_dict)
+                record.write(staged, self._record)
+                run_folder.install_student(staged, folder)
+        # Each library that writes a part has its own error for a full disk.
+        except Exception as error:
+            raise OSError(f"cannot save the student to {folder}: {error}") from error
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
 
     def _get_output_dir(self, trial: Any) -> str:
         return super()._get_output_dir(trial) if self._staging is None else str(self._staging)
@@ -104,11 +184,10 @@ class DurableTrainer(Trainer):
                 self.state.best_model_checkpoint = str(folder / name)
             self.accelerator.wait_for_everyone()
             if self.args.should_save:
-                self.state.save_to_json(staging / name / "trainer_state.json")
+                self.state.save_to_json(staging / name / checkpoints.STATE)
                 checkpoints.publish(staging / name, folder / name, self._record)
         except FloatingPointError:
             raise
-        # Each library that writes a part has its own error for a full disk.
         except Exception as error:
             shutil.rmtree(staging, ignore_errors=True)
             raise OSError(f"cannot save {folder / name}: {error}. Earlier checkpoints are intact") from error
@@ -119,37 +198,8 @@ class DurableTrainer(Trainer):
             self._push_from_checkpoint(str(folder / name))
         if self.args.should_save:
             limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
-            rotate_checkpoints(
-                str(folder), save_total_limit=limit, best_model_checkpoint=best, use_mtime=True
-            )
+            checkpoints.rotate(folder / name, limit, best, self.args.save_only_model)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self._staging is None:
-            with self.args._being_saved():
-                super()._push_from_checkpoint(checkpoint_folder)
-
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        if self.args.hub_revision is not None or self.args.push_to_hub_revision:
-            if self.hub_model_id is None:
-                self.init_hf_repo(**{name: kwargs[name] for name in ("token", "private") if name in kwargs})
-            self._open_branch(kwargs.get("token"))
-        return super().push_to_hub(*args, **kwargs)
-
-    def _open_branch(self, token: str | None = None) -> None:
-        args = self.args
-        is_guarded = (
-            args.push_to_hub_revision or args.hub_model_revision != "main"
-        ) and not self._owns_branch
-        if self.is_world_process_zero() and (is_guarded or args.hub_revision is not None):
-            hub.open_branch(
-                self.hub_model_id,
-                args.hub_revision or "main",
-                token or args.hub_token,
-                may_replace=args.overwrite_hub_revision or not is_guarded,
-            )
-        self._owns_branch = True
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        super().create_model_card(*args, **kwargs)
-        if self.is_world_process_zero():
-            hub.add_to_card(Path(self.args.output_dir) / "README.md", self._record)
+            super()._push_from_checkpoint(checkpoint_folder)

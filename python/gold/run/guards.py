@@ -1,6 +1,5 @@
 """Ends a run between two steps, on all processes together: on a signal, or on a loss that is not finite."""
 
-import os
 import signal
 import sys
 import threading
@@ -11,6 +10,8 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
+
+from gold.loss.faults import CAUSES
 
 _DEFAULT_HANDLERS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
@@ -24,9 +25,9 @@ class Guard(TrainerCallback):
         self._watched: list[tuple[torch.Tensor, Callable[[int], str]]] = []
         self._received = self._agreed = 0
 
-    def watch(self, row_losses: torch.Tensor, describe_row: Callable[[int], str]) -> None:
-        """Keeps a batch's losses until the step ends, so that nothing is read from the device before."""
-        self._watched.append((~row_losses.isfinite(), describe_row))
+    def watch(self, faults: torch.Tensor, describe_row: Callable[[int], str]) -> None:
+        """Keeps a batch's `row_faults` until the step ends, so that the device is not read before."""
+        self._watched.append((faults, describe_row))
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -51,24 +52,27 @@ class Guard(TrainerCallback):
             "\nSaving a checkpoint after this step, then stopping. Ctrl-C again stops now.", file=sys.stderr
         )
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def check_losses(self, when: str) -> int:
+        """Raises if any process has seen a fault. Returns the signal that any has received, or 0."""
         watched, self._watched = self._watched, []
-        flags = torch.tensor(
-            [0, *(self._received == number for number in _DEFAULT_HANDLERS)], device=args.device
-        )
-        for is_bad, _describe in watched:
-            flags[0] += is_bad.sum().to(args.device)
-        bad_rows, *signals = self._accelerator.reduce(flags, reduction="sum").tolist()
-        self._agreed = max(
-            number * bool(count) for number, count in zip(_DEFAULT_HANDLERS, signals, strict=True)
-        )
-        if bad_rows:
-            rows = [describe(row) for is_bad, describe in watched for row in is_bad.nonzero()[:, 0].tolist()]
+        received = [self._received == number for number in _DEFAULT_HANDLERS]
+        flags = torch.tensor([0] * len(CAUSES) + received, device=self._accelerator.device)
+        for faults, _ in watched:
+            flags[: len(CAUSES)] += faults.sum(dim=0).to(flags.device)
+        counts = self._accelerator.reduce(flags, reduction="sum").tolist()
+        for column in (column for column in range(len(CAUSES)) if counts[column]):
+            rows = [
+                describe(row)
+                for faults, describe in watched
+                for row in faults[:, column].nonzero()[:, 0].tolist()
+            ]
             listed = "\n  ".join(gather_object(rows)[:8])
-            raise FloatingPointError(
-                f"the loss is not finite at step {state.global_step + 1}, in:\n  {listed}\n"
-                "Nothing of this step was saved. Try a lower learning rate, or bfloat16 in place of float16"
-            )
+            raise FloatingPointError(f"the loss is not finite {when}, in:\n  {listed}\n{CAUSES[column]}")
+        signals = zip(_DEFAULT_HANDLERS, counts[len(CAUSES) :], strict=True)
+        return max(number * bool(count) for number, count in signals)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._agreed = self.check_losses(f"at step {state.global_step + 1}")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._agreed:
@@ -86,11 +90,3 @@ def _leave(number: int) -> None:
     """As the signal would have, so that no caller takes the run for finished."""
     if number:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-
-
-def outside_process_group(seed_worker: Callable[[int], None] | None, worker: int) -> None:
-    """Starts a loader's worker so that a signal to the whole group leaves it to finish the step."""
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)
-    if seed_worker is not None:
-        seed_worker(worker)

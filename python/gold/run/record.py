@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
+from transformers import TrainingArguments
 
 import gold
 from gold.config import GOLDConfig
 from gold.credentials import without_credentials
 from gold.pair import Pair
+from gold.run import disk
 from gold.sharding.weights import gathered
 from gold.vocabulary import Vocabulary
 
@@ -26,6 +28,17 @@ Record = dict[str, Any]
 
 _PACKAGES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "peft", "deepspeed", "vllm")
 _SAMPLES_A_WEIGHT = 256
+# The starts of the names of settings that do not shape the student, or that a fingerprint covers.
+_INCIDENTAL = (
+    *("output_dir", "resume_", "run_name", "project", "trackio_", "wandb_", "report_to", "disable_tqdm"),
+    *("log_", "logging_", "num_completions", "hub_", "push_", "overwrite_hub", "save_", "do_", "eval_"),
+    *("per_device_eval", "local_rank", "ddp_", "dataset_num_proc", "generation_batch_size", "vllm_server_"),
+    *("dataloader_num", "dataloader_p", "teacher_model_name", "teacher_tokenizer_name", "vllm_group_port"),
+)
+
+
+class DamagedError(ValueError):
+    pass
 
 
 def _digest(parts: Iterable[bytes]) -> str:
@@ -35,7 +48,7 @@ def _digest(parts: Iterable[bytes]) -> str:
     return total.hexdigest()[:16]
 
 
-def _weights_fingerprint(model: torch.nn.Module) -> str:
+def _weights_fingerprint(weights: Iterable[torch.Tensor]) -> str:
     """Of a sample of each weight, in bfloat16, so that a float32 copy of such weights has the same."""
 
     def sample(weight: torch.Tensor) -> bytes:
@@ -46,7 +59,17 @@ def _weights_fingerprint(model: torch.nn.Module) -> str:
             picked = values[:: max(len(values) // _SAMPLES_A_WEIGHT, 1)].bfloat16()
             return picked.float().cpu().numpy().tobytes()
 
-    return _digest(map(sample, model.parameters()))
+    return _digest(map(sample, weights))
+
+
+def _base_fingerprint(student: Any) -> Record:
+    """Of what an adapter's checkpoint leaves out. It holds the embeddings if they have grown."""
+    if not hasattr(student, "active_peft_config"):
+        return {}
+    ends = filter(None, (student.get_input_embeddings(), student.get_output_embeddings()))
+    skipped = {weight for layer in ends for weight in layer.parameters()}
+    frozen = (weight for weight in student.parameters() if not (weight.requires_grad or weight in skipped))
+    return {"base_model": _weights_fingerprint(frozen)}
 
 
 def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
@@ -74,24 +97,38 @@ def _describe(model: Any, options: Any, revision: str | None = None) -> Record:
 
 def make_record(pair: Pair, args: GOLDConfig, data_fingerprint: str | None) -> Record:
     """Call it before FSDP splits the teacher."""
-    record = _as_json(
+    record = as_json(
         {
             "format_version": FORMAT_VERSION,
             "objective": pair.loss.objective,
             "student": _describe(pair.student, args.model_init_kwargs),
             "teacher": _describe(pair.teacher, args.teacher_model_init_kwargs, args.teacher_model_revision),
             "fingerprints": {
-                "teacher": _weights_fingerprint(pair.teacher),
+                "teacher": _weights_fingerprint(pair.teacher.parameters()),
+                **_base_fingerprint(pair.student),
                 "student_tokenizer": _tokenizer_fingerprint(pair.aligner.student),
                 "teacher_tokenizer": _tokenizer_fingerprint(pair.aligner.teacher),
                 "training_data": data_fingerprint,
             },
             "processes": args.world_size,
             "versions": {"gold": gold.__version__, **_versions()},
-            "settings": {entry.name: getattr(args, entry.name) for entry in fields(args) if entry.init},
+            "settings": settings(args),
         }
     )
     return without_credentials(record)
+
+
+def settings(args: GOLDConfig) -> Record:
+    return without_credentials(
+        as_json({entry.name: getattr(args, entry.name) for entry in fields(args) if entry.init})
+    )
+
+
+def refreshed(record: Record, args: GOLDConfig) -> Record:
+    """With the settings that training reads as it goes, which may have been assigned to since."""
+    live = {entry.name for entry in fields(TrainingArguments)} | {"lmbda", "lmbda_warmup_steps", "seq_kd"}
+    now = {name: value for name, value in settings(args).items() if name in live}
+    return {**record, "settings": record["settings"] | now}
 
 
 def _versions() -> dict[str, str]:
@@ -104,23 +141,20 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     if hasattr(value, "to_dict"):
         value = value.to_dict()
     if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
+        return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
+        return list(map(as_json, value))
     if isinstance(value, Enum):
         return value.value
     return value if isinstance(value, int | float | None) else str(value)
 
 
 def write(folder: Path, record: Record) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f"_{FILE_NAME}"
-    partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-    partial.replace(folder / FILE_NAME)
+    disk.replace(folder / FILE_NAME, json.dumps(record, indent=2).encode() + b"\n")
 
 
 def read(folder: Path) -> Record | None:
@@ -132,10 +166,42 @@ def read(folder: Path) -> Record | None:
         record = json.loads(path.read_bytes())
         is_newer = record["format_version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from None
+        raise DamagedError(f"{path} is damaged: {error!r}") from None
     if is_newer:
         raise ValueError(f"{path} has format {record['format_version']}, which needs a newer gold")
     return record
+
+
+def read_if_whole(folder: Path) -> Record | None:
+    with suppress(DamagedError):
+        return read(folder)
+    return None
+
+
+def _shaping(settings: Record) -> Record:
+    return {name: value for name, value in settings.items() if not name.startswith(_INCIDENTAL)}
+
+
+def settings_digest(settings: Record) -> str:
+    return _digest([json.dumps(_shaping(settings), sort_keys=True).encode()])
+
+
+def run_id(record: Record | None) -> str | None:
+    """A record from before runs had ids goes by its settings and fingerprints."""
+    if record is None:
+        return None
+    return record.get("run_id") or settings_digest(record["settings"] | record["fingerprints"])
+
+
+def changes(saved: Record, current: Record) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each setting that shapes the student."""
+    # An option that gold has gained since had, in effect, its default.
+    gained = {entry.name: entry.default for entry in fields(GOLDConfig) if entry.kw_only}
+    old, new = (
+        _shaping(gained | run["settings"]) | {name: run[name] for name in ("objective", "processes")}
+        for run in (saved, current)
+    )
+    return {name: (old[name], value) for name, value in new.items() if old.get(name, value) != value}
 
 
 def differences(saved: Record, current: Record) -> list[str]:

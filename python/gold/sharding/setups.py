@@ -7,13 +7,17 @@ from gold.config import GOLDConfig
 from gold.refusals import REFUSED
 
 
-def check_setup(accelerator: Any, args: GOLDConfig) -> None:
-    kind, state = accelerator.distributed_type.value, accelerator.state
+def asked_sharding(args: GOLDConfig) -> list[str]:
     asked = {
         "FSDP": args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true",
-        "DEEPSPEED": args.deepspeed,
+        "DEEPSPEED": args.deepspeed_plugin is not None,
     }
-    for name in (name for name, is_asked in asked.items() if is_asked and name != kind):
+    return [name for name, is_asked in asked.items() if is_asked]
+
+
+def check_setup(accelerator: Any, args: GOLDConfig) -> None:
+    kind, state = accelerator.distributed_type.value, accelerator.state
+    for name in (name for name in asked_sharding(args) if name != kind):
         raise ValueError(
             f"{name} was asked for, but accelerate runs as {kind}. It shards only over accelerators, "
             "in processes started by `accelerate launch` or `torchrun`"

@@ -11,6 +11,7 @@ from gold.align import Aligner
 from gold.data.batch import PREFIXES, pack_turns
 from gold.data.sample import Turns
 from gold.heads import Body, head_width
+from gold.loading import load_model
 from gold.loss.chunked import select_states
 from gold.loss.distillation import DistillationLoss
 from gold.viewer.spans import Heat, Opinion, Span, Token
@@ -32,9 +33,7 @@ def add_heat(
         prefix = PREFIXES[vocabulary.role]
         batch |= pack_turns([[turn[side] for turn in turns]], 0, prefix, None)
         ids = batch[f"{prefix}input_ids"].to(device)
-        model = (
-            models.load_model(name, vocabulary.role, {"dtype": models.frozen_dtype(device)}).to(device).eval()
-        )
+        model = load_model(name, vocabulary.role, {"dtype": models.frozen_dtype(device)}).to(device).eval()
         models.check_fit(vocabulary, head_width(model))
         if ids.shape[1] > (limit := models.context_length(model) or math.inf):
             raise ValueError(

@@ -44,6 +44,8 @@ class ColocatedEngine:
         self._synced_step: int | None = None
         # The student may have no folder, or one that no longer describes it.
         self._folder = tempfile.TemporaryDirectory(prefix="gold-vllm-")
+        # Some models' logits lie too far from zero for half precision.
+        self._checkpoint.config.head_dtype = "float32"
         self._checkpoint.config.save_pretrained(self._folder.name)
         tokenizer.save_pretrained(self._folder.name)
         with _keeping_global_state(accelerator.device), outside_zero():

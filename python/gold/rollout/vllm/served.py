@@ -1,6 +1,7 @@
 """Finds out what a server runs, and refuses one that cannot take the student's weights."""
 
 import re
+import warnings
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -75,6 +76,12 @@ def inspect_server(client: Client, checkpoint: Checkpoint) -> Served:
         )
     if not served.logprobs_mode.endswith("_logprobs"):
         raise ValueError(f"{client.name} returns logits: restart it without --logprobs-mode")
+    if served.dtype != torch.float32 and "head_dtype" not in (model["hf_overrides"] or {}):
+        warnings.warn(
+            f"{client.name} rounds its logits to half precision, which spoils the samples of some models. "
+            """Start it with --hf-overrides '{"head_dtype": "float32"}\'""",
+            stacklevel=2,
+        )
     return served
 
 

@@ -1,0 +1,37 @@
+"""Tells which model is the cause of a loss that is not finite."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gold.loss.result import Result
+
+CAUSES = (
+    "The teacher's output is not finite. Check its weights, and use bfloat16 or float32 in place of float16",
+    "The student's output is not finite. Try a lower learning rate, or bfloat16 in place of float16",
+    "The teacher's logits hold -inf where the student's do not, which beta=1 cannot score. Lower beta",
+    "The student's logits hold -inf for a token that it is taught. Mask ids with a finite value",
+)
+"""The columns of `row_faults`. One can bring about those after it."""
+# The kernels of `prefix` read -inf as a vast finite number.
+_VAST = 1e9
+
+
+def row_faults(result: Result, has_cross_entropy: bool) -> Tensor:
+    """[rows, len(CAUSES)] of bool, on the device of the loss. Nothing is read back from it."""
+    targets, scores = result.targets, result.scores
+
+    def any_in_row(rows: np.ndarray, flags: Tensor) -> Tensor:
+        counts = flags.new_zeros(len(targets.row_weights), dtype=torch.long)
+        return counts.index_add_(0, torch.as_tensor(rows, device=flags.device), flags.long()) > 0
+
+    is_infinite = any_in_row(targets.group_rows, ~(scores.terms.sum(dim=1) < _VAST))
+    is_reverse = result.objective.beta == 1
+    is_ruled_out = any_in_row(targets.student.rows, scores.student[:, 0].isinf()) & has_cross_entropy
+    faults = (
+        any_in_row(targets.teacher.rows, scores.teacher[:, 0].isnan()),
+        any_in_row(targets.student.rows, scores.student[:, 0].isnan()),
+        is_infinite & is_reverse,
+        is_infinite | is_ruled_out,
+    )
+    return torch.stack(faults, dim=1)

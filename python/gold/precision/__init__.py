@@ -1,0 +1,1 @@
+"""Half precision and quantised weights, without their silent errors."""

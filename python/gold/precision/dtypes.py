@@ -1,0 +1,56 @@
+"""Which dtype a run's products have, and a way to have them in float32 whatever it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+HALF = (torch.bfloat16, torch.float16)
+# Other operations promote their arguments themselves.
+_STRICT = {
+    *("linear", "addmm", "mm", "bmm", "baddbmm", "matmul", "__matmul__", "_grouped_mm", "conv1d"),
+    *("layer_norm", "rms_norm", "group_norm", "scaled_dot_product_attention"),
+}
+
+
+def compute_dtype(args: Any) -> torch.dtype | None:
+    """The dtype of mixed precision, if it is on."""
+    if args.mixed_precision == "fp16" and args.device.type != "cpu":
+        return torch.float16
+    return torch.bfloat16 if args.mixed_precision == "bf16" else None
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype of a product with `weight`, here and now."""
+    device = weight.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return weight.dtype
+
+
+def runs_in_half(model: nn.Module) -> bool:
+    return any(product_dtype(weight) in HALF for weight in model.parameters())
+
+
+def _widened(value: Any) -> Any:
+    if not isinstance(value, Tensor) or value.dtype not in HALF:
+        return value
+    error = getattr(value, "rounding_error", None)
+    return value.float() if error is None else value.float() + error.to(value.device)
+
+
+class InFloat32(TorchFunctionMode):
+    """Runs a model in float32 under any autocast. Weights are widened one at a time, to save memory."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", None), kwargs or {}
+        if name == "embedding":
+            return _widened(func(*args, **kwargs))
+        if name not in _STRICT or not args:
+            return func(*args, **kwargs)
+        with torch.autocast(args[0].device.type, enabled=False):
+            return func(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
