@@ -132,8 +132,9 @@ class ModuleProjection:
         return self._logits.detach().clone(memory_format=torch.contiguous_format)
 
     def backward(self, logit_gradient: Tensor) -> Tensor:
-        state_gradient, *shares = torch.autograd.grad(
-            self._logits, [self._states, *self.parameters], logit_gradient.to(self._logits), allow_unused=True
-        )
+        inputs, gradient = [self._states, *self.parameters], logit_gradient.to(self._logits)
+        # This runs inside the forward pass, whose autocast would round the products that were in float32.
+        with torch.autocast(gradient.device.type, enabled=False):
+            state_gradient, *shares = torch.autograd.grad(self._logits, inputs, gradient, allow_unused=True)
         self.gradients = list(map(_add, self.gradients, shares))
         return state_gradient
