@@ -4,7 +4,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from gold.heads import Body, head_width
-from support import tiny_model
+from support import Recording, tiny_model
 
 
 def assert_reproduces_logits(model, body):
@@ -77,3 +77,22 @@ def test_an_unknown_head_falls_back_to_the_models_own():
     with pytest.warns(UserWarning, match="computed at once"):
         body = Body(model, "student")
     assert_reproduces_logits(model, body)
+
+
+def test_neftunes_noise_has_its_padded_size_under_packing(make_trainer):
+    rows = [{"prompt": "~" * length, "completion": "a"} for length in (60, 33, 33, 33, 33, 5, 5, 5)]
+    trainer = make_trainer(
+        Recording, neftune_noise_alpha=5.0, train_dataset=rows, per_device_train_batch_size=8, max_steps=1
+    )
+    embeddings, seen = trainer.model.get_input_embeddings(), []
+
+    def note(norm, states):
+        if torch.is_grad_enabled():
+            seen.append(states[0].detach())
+
+    embeddings.weight.data.zero_()
+    trainer.model.model.layers[0].input_layernorm.register_forward_pre_hook(note)
+    trainer.train()
+    length = trainer.batches[0]["input_ids"].shape[1]
+    assert seen[0].shape[1] > 1.1 * length
+    assert seen[0].abs().max() == pytest.approx(5.0 / (length * embeddings.embedding_dim) ** 0.5, rel=0.01)

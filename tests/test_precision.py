@@ -10,7 +10,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from gold.config import _has_native_bf16
+from gold.config import GOLDConfig, _has_native_bf16
 from gold.heads import Body
 from support import HUB, ONE_SGD_STEP, UNEQUAL, demo_rows, tiny_model, tokenizer, weights
 
@@ -159,6 +159,12 @@ def test_saved_weights_are_the_plain_models(make_trainer, tmp_path):
     for name, weight in before.named_parameters():
         assert torch.equal(saved[name], weight) != weight.requires_grad
         assert torch.allclose(saved[name], weight, atol=1e-3)
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with only a CPU")
+def test_bfloat16_needs_no_other_flag_on_a_cpu(tmp_path):
+    args = GOLDConfig(str(tmp_path), bf16=True)
+    assert (args.device.type, args.mixed_precision) == ("cpu", "bf16")
 
 
 def test_emulated_bfloat16_is_not_the_default(monkeypatch):

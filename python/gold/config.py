@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 from transformers import TrainingArguments
-from transformers.utils import is_torch_bf16_gpu_available
+from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
 
 from gold.credentials import without_credentials
 from gold.data.rows import ColumnOptions
@@ -139,6 +139,9 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
             self.dataloader_num_workers: int = self.dataloader_num_workers or self.dataset_num_proc
         if self.bf16 is None:
             self.bf16 = not (self.fp16 or self.use_cpu) and _has_native_bf16()
+        elif self.bf16 and not (torch.accelerator.is_available() or is_torch_xla_available()):
+            # transformers allows bf16 on the CPU only if it is asked for by name.
+            self.use_cpu: bool = True
         if self.gradient_checkpointing is None:
             # transformers 5.23 renamed the option, and warns of the old name.
             name = (

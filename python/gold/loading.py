@@ -114,4 +114,6 @@ def _empty_model(name: str, options: dict[str, Any], is_trainable: bool) -> Any:
         return model
     peft = import_peft(f"the adapter in {name!r}")
     _fit_embeddings(model, peft.load_peft_weights(os.fspath(name), device="cpu"))
-    return peft.get_peft_model(model, peft.PeftConfig.from_pretrained(name, inference_mode=not is_trainable))
+    adapter = peft.PeftConfig.from_pretrained(name)
+    adapter.inference_mode = not is_trainable
+    return peft.get_peft_model(model, adapter)

@@ -111,6 +111,15 @@ def test_under_mixed_precision_the_engine_computes_as_the_student_does(colocated
     assert max(gaps(trainer)) < 0.1
 
 
+def test_logits_far_from_zero_are_not_rounded(colocated):
+    model = student_model()
+    model.lm_head.weight.data += 4 * torch.randn(model.config.hidden_size).sign()
+    model.lm_head.weight.data = model.lm_head.weight.data.bfloat16().float()
+    trainer = colocated(model, bf16=True, max_steps=1)
+    trainer.train()
+    assert gaps(trainer)[0] < 0.1
+
+
 def test_a_dropped_trainer_frees_its_engine_but_not_the_process_group(colocated):
     engine = colocated()._engine
     (model,) = engine._llm.apply_model(weakref.ref)

@@ -105,3 +105,15 @@ def test_a_revision_is_made_and_not_overwritten_by_another_run(make_trainer, bra
     assert branches["v1"]["model.safetensors"] == first
     make_trainer(**options, seed=1, overwrite_hub_revision=True).train()
     assert branches["v1"]["model.safetensors"] != first
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_completions_are_pushed_only_if_asked(make_trainer, tmp_path, branches, asked):
+    logging = {"log_completions": True, "log_completions_steps": 1, "push_completions": asked}
+    for _ in range(2):
+        trainer = make_trainer(**HUB, **logging, push_to_hub=True, save_strategy="steps", save_steps=1)
+        trainer.train()
+        trainer.save_model()
+    assert (tmp_path / "run/_earlier/1/completions.jsonl").exists()
+    pushed = [name for name in branches["main"] if "completions" in name or name.startswith("_")]
+    assert pushed == ["completions.jsonl"] * asked

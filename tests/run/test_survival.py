@@ -6,13 +6,12 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 from importlib.metadata import version
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, TrainerCallback
+from run.stopping import SAVING, After, CrashError, checkpoints, crash, exit_code, resumed, train_flags
+from transformers import AutoModelForCausalLM
 
 from gold import GOLDCollator
 from gold.cli import main
@@ -20,39 +19,8 @@ from gold.credentials import without_credentials
 from gold.run import record
 from support import aligner, demo_rows, save_model, tokenizer, weights
 
-SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6, "lmbda": 0.5}
-
-
-class After(TrainerCallback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step_end(self, args, state, control, model, **_):
-        if state.global_step == self.step:
-            self.action(model)
-
-
-def checkpoints(folder):
-    return sorted(path.name for path in folder.iterdir() if path.is_dir())
-
-
-@pytest.fixture
-def unbroken(make_trainer, tmp_path):
-    trainer = make_trainer(**{**SAVING, "output_dir": str(tmp_path / "unbroken")})
-    trainer.train()
-    return weights(trainer.model)
-
-
-def resumed(make_trainer, **options):
-    trainer = make_trainer(**SAVING, **options)
-    trainer.train(resume_from_checkpoint=True)
-    return weights(trainer.model)
-
-
 KILLED_IN_SECOND_SAVE = """
-import os, sys, torch
-from gold import GOLDCollator
-from gold.cli import main
+import torch
 save = torch.save
 def save_or_die(value, path, *rest, **options):
     save(value, path, *rest, **options)
@@ -60,30 +28,90 @@ def save_or_die(value, path, *rest, **options):
         os.truncate(path, 100)
         os.kill(os.getpid(), 9)
 torch.save = save_or_die
-main(sys.argv[1:])
+"""
+KILLED_IN_ROTATION = """
+unlink = os.unlink
+def unlink_and_die(path, **options):
+    unlink(path, **options)
+    if str(path).endswith("optimizer.pt"):
+        os.kill(os.getpid(), 9)
+os.unlink = unlink_and_die
+"""
+KILLED_IN_START = """
+import gold.trainer
+gold.trainer.GOLDTrainer.__init__ = lambda *_, **__: os.kill(os.getpid(), 9)
+"""
+ALL_SIGNALLED = """
+import multiprocessing, signal, gold.trainer
+step = gold.trainer.GOLDTrainer.training_step
+def signal_and_step(self, *arguments):
+    if self.state.global_step == 2:
+        (worker,) = multiprocessing.active_children()
+        os.kill(worker.pid, signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGTERM)
+    return step(self, *arguments)
+gold.trainer.GOLDTrainer.training_step = signal_and_step
 """
 
 
-def test_a_run_killed_in_mid_save_resumes_to_the_same_weights(student, teacher, tmp_path, unbroken):
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, demo_rows()[:8])))
-    settings = {
-        **SAVING,
-        "model_name_or_path": student,
-        "teacher_model_name_or_path": teacher,
-        "dataset_name": tmp_path / "rows.jsonl",
-        "output_dir": tmp_path / "run",
-        "learning_rate": 1e-2,
-        "max_completion_length": 8,
-        "per_device_train_batch_size": 2,
-        "save_total_limit": 1,
-        "use_cpu": True,
-    }
-    flags = ["train", *(f"--{name}={value}" for name, value in settings.items())]
-    killed = subprocess.run([sys.executable, "-c", KILLED_IN_SECOND_SAVE, *flags], timeout=300, check=False)
-    assert (killed.returncode, checkpoints(tmp_path / "run")) == (-9, ["_saving", "checkpoint-2"])
+@pytest.mark.parametrize(
+    ("trap", "code", "left"),
+    [
+        (KILLED_IN_SECOND_SAVE, -9, ["_saving", "checkpoint-2"]),
+        (KILLED_IN_ROTATION, -9, ["_saving", "checkpoint-4"]),
+        (ALL_SIGNALLED, 143, ["checkpoint-3"]),
+    ],
+    ids=["save", "rotation", "SIGTERM"],
+)
+def test_a_killed_run_resumes_to_the_same_weights(student, teacher, tmp_path, unbroken, trap, code, left):
+    flags = train_flags(student, teacher, tmp_path, save_total_limit=1, dataloader_num_workers=1)
+    assert (exit_code(trap, flags), checkpoints(tmp_path / "run")) == (code, left)
     assert main([*flags, "--resume_from_checkpoint"]) == 0
     assert torch.equal(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), unbroken)
     assert checkpoints(tmp_path / "run") == ["checkpoint-6"]
+
+
+def test_a_run_killed_as_it_starts_does_not_resume_the_run_before(student, teacher, tmp_path, unbroken):
+    assert main(train_flags(student, teacher, tmp_path, learning_rate=1e-3)) == 0
+    flags = train_flags(student, teacher, tmp_path)
+    assert exit_code(KILLED_IN_START, flags) == -9
+    assert main([*flags, "--resume_from_checkpoint"]) == 0
+    assert torch.equal(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), unbroken)
+    assert record.read(tmp_path / "run/_earlier/1/checkpoint-6")["settings"]["learning_rate"] == 1e-3
+
+
+@pytest.mark.parametrize("size", [0, 100])
+def test_a_checkpoint_with_a_truncated_record_is_passed_over(make_trainer, tmp_path, unbroken, size):
+    make_trainer(**SAVING).train()
+    for folder in ("run", "run/checkpoint-6"):
+        os.truncate(tmp_path / folder / record.FILE_NAME, size)
+    with pytest.warns(UserWarning, match=r"passing over .*checkpoint-6: its gold_run\.json is damaged"):
+        assert torch.equal(resumed(make_trainer), unbroken)
+
+
+def test_a_checkpoint_is_on_the_disk_before_the_last_one_goes(make_trainer, tmp_path, monkeypatch):
+    run, synced = tmp_path / "run", set()
+
+    def note(descriptor):
+        if (run / "checkpoint-2").exists():
+            synced.add((os.fstat(descriptor).st_ino, (run / "checkpoint-4").exists()))
+
+    monkeypatch.setattr(os, "fsync", note)
+    make_trainer(**{**SAVING, "max_steps": 4}, save_total_limit=1).train()
+    unnamed = {(path.stat().st_ino, False) for path in [run / "checkpoint-4", *run.glob("checkpoint-4/*")]}
+    assert unnamed | {(run.stat().st_ino, True)} <= synced
+
+
+def test_a_resumed_run_logs_no_completion_twice(make_trainer, tmp_path):
+    logging = {**SAVING, "log_completions": True, "log_completions_steps": 1}
+    make_trainer(**logging, output_dir=str(tmp_path / "unbroken")).train()
+    with pytest.raises(CrashError):
+        make_trainer(**logging, callbacks=[After(4, crash)]).train()
+    with (tmp_path / "run/completions.jsonl").open("a") as file:
+        file.write('{"step": 4, "on_')
+    resumed(make_trainer, **logging)
+    whole, mended = ((tmp_path / name / "completions.jsonl").read_text() for name in ("unbroken", "run"))
+    assert (mended, len(whole.splitlines())) == (whole, 12)
 
 
 def test_a_damaged_checkpoint_is_passed_over_or_refused(make_trainer, tmp_path, unbroken):
@@ -96,10 +124,10 @@ def test_a_damaged_checkpoint_is_passed_over_or_refused(make_trainer, tmp_path, 
         assert torch.equal(resumed(make_trainer), unbroken)
 
 
-def test_a_run_that_made_no_checkpoint_starts_over(make_trainer, unbroken):
-    with pytest.raises(ValueError, match="no whole checkpoint"):
-        resumed(make_trainer)
-    make_trainer(max_steps=1).train()
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_run_that_made_no_checkpoint_starts_over(make_trainer, unbroken, has_begun):
+    if has_begun:
+        make_trainer(max_steps=1).train()
     with pytest.warns(UserWarning, match="starts over"):
         assert torch.equal(resumed(make_trainer), unbroken)
 
