@@ -80,7 +80,7 @@ def test_an_unknown_head_falls_back_to_the_models_own():
 
 
 def test_neftunes_noise_has_its_padded_size_under_packing(make_trainer):
-    rows = [{"prompt": "~" * length, "completion": "a"} for length in (60, 33, 33, 33, 33, 5, 5, 5)]
+    rows = [{"prompt": "~" * length, "completion": "a"} for length in (60, *[35] * 7)]
     trainer = make_trainer(
         Recording, neftune_noise_alpha=5.0, train_dataset=rows, per_device_train_batch_size=8, max_steps=1
     )
