@@ -90,7 +90,7 @@ def test_neftunes_noise_has_its_padded_size_under_packing(make_trainer):
         if torch.is_grad_enabled():
             seen.append(states[0].detach())
 
-    embeddings.weight.data.zero_()
+    embeddings.weight.data *= 1e-4
     trainer.model.model.layers[0].input_layernorm.register_forward_pre_hook(note)
     trainer.train()
     length = trainer.batches[0]["input_ids"].shape[1]

@@ -186,6 +186,14 @@ def test_a_signal_saves_the_step_and_stops(make_trainer, tmp_path, unbroken, num
     assert torch.equal(resumed(make_trainer), unbroken)
 
 
+def test_a_signal_after_the_last_step_saves_it(make_trainer, tmp_path, unbroken):
+    late = After(6, lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        make_trainer(**{**SAVING, "save_strategy": "no"}, callbacks=[late]).train()
+    assert checkpoints(tmp_path / "run") == ["checkpoint-6"]
+    assert torch.equal(resumed(make_trainer), unbroken)
+
+
 def test_the_best_checkpoint_is_kept_and_loaded(make_trainer, tmp_path):
     best = {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss"}
     trainer = make_trainer(

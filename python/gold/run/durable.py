@@ -40,7 +40,12 @@ class DurableTrainer(PushingTrainer):
                 self.add_callback(resumption)
             try:
                 with self._guard.catching_signals():
-                    return super().train(resumption and str(resumption.checkpoint), *args, **kwargs)
+                    output = super().train(resumption and str(resumption.checkpoint), *args, **kwargs)
+                    # A signal during the last step's evaluation would cost the caller's save.
+                    is_stopping = self._guard.agree_to_stop("after the last step")
+                    if is_stopping and self.args.save_strategy == "no":
+                        self._save_checkpoint(self.model_wrapped, None)
+                    return output
             finally:
                 self.remove_callback(resuming.Resumption)
 

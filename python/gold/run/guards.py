@@ -42,7 +42,7 @@ class Guard(TrainerCallback):
         finally:
             for number in taken * is_main:
                 signal.signal(number, _DEFAULT_HANDLERS[number])
-        _leave(self._received)
+        _leave(self._agreed or self._received)
 
     def _receive(self, number: int, frame: object) -> None:
         if self._received == number == signal.SIGINT:
@@ -71,8 +71,12 @@ class Guard(TrainerCallback):
         signals = zip(_DEFAULT_HANDLERS, counts[len(CAUSES) :], strict=True)
         return max(number * bool(count) for number, count in signals)
 
+    def agree_to_stop(self, when: str) -> bool:
+        self._agreed = self.check_losses(when)
+        return bool(self._agreed)
+
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._agreed = self.check_losses(f"at step {state.global_step + 1}")
+        self.agree_to_stop(f"at step {state.global_step + 1}")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._agreed:
