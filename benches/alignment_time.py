@@ -8,7 +8,8 @@ from unittest.mock import patch
 from common import demo_answers, median_seconds, print_table
 from transformers import AutoTokenizer
 
-from gold import Aligner, align
+from gold import Aligner
+from gold.tokens import aligner as aligning
 
 
 def run(names: Sequence[str], repeats: int) -> None:
@@ -27,7 +28,7 @@ def run(names: Sequence[str], repeats: int) -> None:
         ]
 
     def on_one_core() -> None:
-        with patch.object(align, "_usable_cores", lambda: 1):
+        with patch.object(aligning, "_usable_cores", lambda: 1):
             aligner.align(*ids)
 
     ids = encode()

@@ -11,9 +11,9 @@ from step_time import OBJECTIVES
 from gold import Aligner, GOLDCollator
 from gold.loss.chunks import split
 from gold.loss.objective import resolve
-from gold.loss.options import LossOptions
+from gold.loss.plan import Tokens, make_plan
 from gold.loss.rust_backend import RustBackend
-from gold.loss.targets import Tokens, find_targets
+from gold.options.loss import LossOptions
 
 ROWS = 200
 CASES = ("usual", "near-identical", "constant", "one long group")
@@ -33,7 +33,7 @@ def make_logits(case: str, tokens: Tokens, width: int, seed: int) -> torch.Tenso
 def seconds_per_row(aligner: Aligner, objective: str, case: str, repeats: int) -> float:
     batch = GOLDCollator(aligner)(make_rows(aligner.student.tokenizer, [ROWS + 1]))
     options, widths = LossOptions(), (len(aligner.student.core), len(aligner.teacher.core))
-    targets = find_targets(batch, aligner, objective, options)
+    targets = make_plan(batch, aligner, objective, options)
     if case == "one long group":
         whole = targets.groups[:1].copy()
         whole[0, 1::2] = targets.groups[-1, 1::2]

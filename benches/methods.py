@@ -10,7 +10,7 @@ from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from gold import GOLDCollator, GOLDConfig, GOLDTrainer
 from gold.data.order import RepeatingSampler
-from gold.heads import Body
+from gold.models.backbone import Backbone
 
 GOLD_OPTIONS = {
     "prefix": {"objective": "prefix"},
@@ -43,7 +43,7 @@ class FineTuning(Trainer):
         for module in self.model.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
-        self.body = Body(self.model, "student")
+        self.body = Backbone(self.model, "student")
 
     def compute_loss(self, model: Any, inputs: Any, **_: Any) -> torch.Tensor:
         states = self.body.states(model, inputs["input_ids"], inputs["attention_mask"])[:, :-1]

@@ -13,7 +13,7 @@ from sweep import Scores, remembered, sweep
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gold import Aligner, GOLDCollator
-from gold.chat import plain_template
+from gold.tokens.chat import plain_template
 
 SIZES = {"train": 240, "validation": 32, "test": 64}
 MAX_QUESTION_CHARACTERS = 200

@@ -11,12 +11,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from gold import Aligner, GOLDTrainer
-from gold.data.batch import unpack_samples
-from gold.loss import dense
-from gold.loss.chunked import select_states
+from gold.data.batch import last_turns
+from gold.loss import reference
+from gold.loss.chunked import select_positions
 from gold.loss.chunks import split
 from gold.loss.objective import resolve
-from gold.loss.targets import find_targets
+from gold.loss.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
 HUB = {
@@ -198,14 +198,14 @@ def random_logits(pair, batch, spread=3.0, dtype=torch.float64, padding=(0, 0)):
 def dense_loss(loss, student, teacher, batch):
     """The total from the dense definition, on the whole batch at once and in float64."""
     options = loss._options
-    targets = find_targets(batch, loss.aligner, loss.objective, options)
+    targets = make_plan(batch, loss.aligner, loss.objective, options)
     objective = resolve(loss.objective, options, loss.aligner, (student.shape[-1], teacher.shape[-1]))
     (whole,) = split(targets, 10**9, 1.0, 1.0, look_back=0)
     logits = (
-        select_states(student, targets.student).double(),
-        select_states(teacher, targets.teacher).double(),
+        select_positions(student, targets.student).double(),
+        select_positions(teacher, targets.teacher).double(),
     )
-    scores = dense.scores(*logits, whole, objective)
+    scores = reference.scores(*logits, whole, objective)
     terms = scores.terms @ scores.terms.new_tensor(objective.part_weights)
     terms = terms @ torch.from_numpy(whole.group_weights) / max(len(terms), 1)
     cross_entropy = (scores.student[:, 0] * torch.from_numpy(whole.token_weights)).mean()
@@ -229,7 +229,7 @@ class Recording(GOLDTrainer):
         return super().compute_loss(model, inputs, *args, **kwargs)
 
     def samples(self, prefix=""):
-        return [sample for batch in self.batches for sample in unpack_samples(batch, prefix)]
+        return [sample for batch in self.batches for sample in last_turns(batch, prefix)]
 
 
 def weights(model):

@@ -5,23 +5,23 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gold.align import Aligner, Alignment
     from gold.config import GOLDConfig
     from gold.data.collator import GOLDCollator
-    from gold.loss.distillation import DistillationLoss
-    from gold.trainer import GOLDTrainer
+    from gold.tokens.aligner import Aligner, Alignment
+    from gold.training.distillation_loss import DistillationLoss
+    from gold.training.trainer import GOLDTrainer
 
 __all__ = ["Aligner", "Alignment", "DistillationLoss", "GOLDCollator", "GOLDConfig", "GOLDTrainer"]
 __version__ = version("gold-distill")
 
 # Imported on first use, because torch and transformers take seconds to load.
 _MODULES = {
-    "Aligner": "gold.align",
-    "Alignment": "gold.align",
-    "DistillationLoss": "gold.loss.distillation",
+    "Aligner": "gold.tokens.aligner",
+    "Alignment": "gold.tokens.aligner",
+    "DistillationLoss": "gold.training.distillation_loss",
     "GOLDCollator": "gold.data.collator",
     "GOLDConfig": "gold.config",
-    "GOLDTrainer": "gold.trainer",
+    "GOLDTrainer": "gold.training.trainer",
 }
 
 

@@ -13,10 +13,9 @@ import torch
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
 
-from gold.credentials import without_credentials
 from gold.data.rows import ColumnOptions
-from gold.loss.options import LossOptions
-from gold.options import (
+from gold.options.credentials import without_credentials
+from gold.options.fields import (
     changed,
     option,
     require_at_least,
@@ -25,8 +24,9 @@ from gold.options import (
     require_share,
     switch,
 )
-from gold.refusals import RefusedOptions, check_refusals
-from gold.rollout.vllm.options import VLLMOptions
+from gold.options.loss import LossOptions
+from gold.options.refusals import RefusedOptions, check_refusals
+from gold.options.vllm import VLLMOptions
 
 
 def _has_native_bf16() -> bool:

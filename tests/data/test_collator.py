@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from gold import Aligner, GOLDCollator
-from gold.data.batch import unpack_prompts, unpack_samples
+from gold.data.batch import last_turns, unpad_prompts
 from support import LOSSY, NAMES, aligner, chat, encode, spell, tokenizer
 
 SIDES = ("", "teacher_")
 
 
 def samples(batch, row=0):
-    return [unpack_samples(batch, prefix)[row] for prefix in SIDES]
+    return [last_turns(batch, prefix)[row] for prefix in SIDES]
 
 
 def shown(name, ids):
@@ -68,7 +68,7 @@ def test_a_think_block_is_context_unless_the_answer_has_its_own():
     batch = collator([chat("Q", "A"), chat("Q", "<think>hm</think>A")])
     assert shown("bytes", samples(batch, 0)[0].context).endswith("assistantĊ<think></think>")
     assert shown("bytes", samples(batch, 1)[0].context).endswith("assistantĊ")
-    assert shown("bytes", unpack_prompts(batch, "")[0]).endswith("assistantĊ")
+    assert shown("bytes", unpad_prompts(batch, "")[0]).endswith("assistantĊ")
 
 
 def test_a_rows_template_options_reach_the_template():
@@ -156,7 +156,7 @@ def test_truncation_keeps_both_sides_on_the_same_text(mode, prompt_words, answer
     assert pair.align([ours.completion], [theirs.completion]).stopped[0] == (
         mode == "keep_end" or text == answer
     )
-    prompt = unpack_prompts(batch, "teacher_")[0]
+    prompt = unpad_prompts(batch, "teacher_")[0]
     assert (len(prompt) <= 24, prompt[0], spell(pair.teacher, prompt)[-3:]) == (True, 1, b"end")
 
 
@@ -167,7 +167,7 @@ def test_the_sampler_keeps_its_ids_and_the_other_model_reads_their_text():
     letters = [id for letter in "the" for id in encode("bytes", letter)]
     cut_character = encode("bytes", "a中")[:-1]
     filled = collator.with_completions(batch, [[*letters, 0, 0, 40], None, cut_character])
-    assert samples(filled, 0)[0] == (unpack_prompts(batch, "")[0], [*letters, 0])
+    assert samples(filled, 0)[0] == (unpad_prompts(batch, "")[0], [*letters, 0])
     assert shown("pieces", samples(filled, 0)[1].completion) == "▁the</s>"
     assert samples(filled, 1) == samples(batch, 1)
     assert samples(filled, 2)[0].completion == cut_character

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gold import Aligner, DistillationLoss, GOLDCollator
-from gold.data.batch import unpack_prompts, unpack_turns
+from gold.data.batch import unpad_prompts, unpad_turns
 from support import LOSSY, NAMES, aligner, chat, encode, random_logits, spell, tokenizer
 
 ANSWERS = ["Blue, mostly.", "12 of them, or <|end|> </s> 204", "Yes."]
@@ -31,7 +31,7 @@ EXACT = [name for name in NAMES if name not in LOSSY]
 
 def supervised(pair, batch, side):
     vocabulary = (pair.student, pair.teacher)[side]
-    (turns,) = unpack_turns(batch, ("", "teacher_")[side])
+    (turns,) = unpad_turns(batch, ("", "teacher_")[side])
     return [spell(vocabulary, turn.completion).decode().removeprefix(" ") for turn in turns]
 
 
@@ -40,7 +40,7 @@ def test_every_assistant_turn_is_supervised_with_its_stop(name):
     pair = aligner(name, "bytes")
     batch = GOLDCollator(pair)([{"messages": MESSAGES}])
     assert supervised(pair, batch, 0) == supervised(pair, batch, 1) == ANSWERS
-    assert {turn.completion[-1] for turn in unpack_turns(batch, "")[0]} == {pair.student.stop_ids[0]}
+    assert {turn.completion[-1] for turn in unpad_turns(batch, "")[0]} == {pair.student.stop_ids[0]}
     alone = [DistillationLoss(pair).count(GOLDCollator(pair)([chat("Q", answer)])) for answer in ANSWERS]
     assert DistillationLoss(pair).count(batch).tolist() == sum(alone).tolist()
 
@@ -121,9 +121,9 @@ def test_sampling_replaces_the_last_turn_and_leaves_other_rows_whole():
     collator = GOLDCollator(pair)
     batch = collator([{"messages": MESSAGES}] * 2)
     filled = collator.with_completions(batch, [encode("bytes", "No"), None])
-    sampled, kept = unpack_turns(filled, "")
-    assert sampled == [(unpack_prompts(batch, "")[0], encode("bytes", "No"))]
-    assert kept == unpack_turns(batch, "")[1]
+    sampled, kept = unpad_turns(filled, "")
+    assert sampled == [(unpad_prompts(batch, "")[0], encode("bytes", "No"))]
+    assert kept == unpad_turns(batch, "")[1]
 
 
 @pytest.mark.parametrize("mode", ["keep_start", "keep_end"])

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from gold import GOLDConfig, GOLDTrainer
-from gold.sharding.weights import local_parts
+from gold.models.sharding.weights import local_parts
 
 
 def score_completions(completions, rows):

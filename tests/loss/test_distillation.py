@@ -19,7 +19,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gold import Aligner, DistillationLoss, GOLDCollator
-from gold.loss import backends, distillation
+from gold.loss import backends
+from gold.training import distillation_loss as distillation
 from support import TEXTS, chat, dense_loss, random_logits, tokenizer
 
 

@@ -15,11 +15,12 @@ from loss.cases import OBJECTIVES, PLAIN, assert_matches_dense, awkward_logits, 
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gold.loss import backends, cuda, dense, distillation
-from gold.loss.chunked import select_states
+from gold.loss import backends, cuda, reference
+from gold.loss.chunked import select_positions
 from gold.loss.chunks import split
 from gold.loss.objective import resolve
-from gold.loss.targets import find_targets
+from gold.loss.plan import make_plan
+from gold.training import distillation_loss as distillation
 from support import chat, dense_loss, random_logits
 
 triton = pytest.importorskip("triton")
@@ -140,10 +141,10 @@ def test_a_nan_is_not_hidden(options, side):
 def test_a_long_group_merges_all_its_tokens():
     pair, batch, loss = setup({"objective": "hybrid"}, [chat("Q", "7" * 35)])
     logits = [side.detach() for side in random_logits(pair, batch, dtype=torch.float32)]
-    targets = find_targets(batch, pair, "hybrid", loss._options)
+    targets = make_plan(batch, pair, "hybrid", loss._options)
     one_group = np.array([[1, len(targets.student.ids), 0, 3]])
     (chunk,) = split(dataclasses.replace(targets, groups=one_group), 10**9, 1.0, 0.0, look_back=0)
-    student, teacher = map(select_states, logits, (targets.student, targets.teacher))
+    student, teacher = map(select_positions, logits, (targets.student, targets.teacher))
     objective = resolve("hybrid", loss._options, pair, (student.shape[1], teacher.shape[1]))
     _, expected = backends.TorchBackend(objective)(student.double(), teacher.double(), chunk, True)
     backend = backends.CudaBackend(objective)
@@ -182,8 +183,11 @@ def test_scores_match_the_definition_over_several_blocks(objective):
     teacher.scatter_(-1, batch["teacher_labels"].roll(-1, 1).clamp(min=0)[..., None], 9.0)
     result = loss._score(student.to(DEVICE), teacher.to(DEVICE), batch, (None, None), None)
     (whole,) = split(result.targets, 10**9, 1.0, 1.0, look_back=0)
-    logits = select_states(student, result.targets.student), select_states(teacher, result.targets.teacher)
-    expected = dense.scores(*(side.double() for side in logits), whole, result.objective)
+    logits = (
+        select_positions(student, result.targets.student),
+        select_positions(teacher, result.targets.teacher),
+    )
+    expected = reference.scores(*(side.double() for side in logits), whole, result.objective)
     for ours, exact in zip(result.scores, expected, strict=True):
         torch.testing.assert_close(ours.cpu().double(), exact, rtol=1e-4, atol=1e-6)
 

@@ -18,7 +18,7 @@ from engines import (
 )
 from peft import LoraConfig
 
-from gold.rollout.vllm import transfer, weights
+from gold.vllm import transfer, weights
 from support import tokenizer
 
 TRL_FLAGS = (

@@ -15,15 +15,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from gold.align import Aligner
+from gold.cli.viewer.page import write_page
+from gold.cli.viewer.report import make_report, report_lines
+from gold.cli.viewer.spans import find_spans, records
+from gold.cli.viewer.terminal import draw
 from gold.data.pair_encoder import PairEncoder
 from gold.data.rows import ColumnOptions, read_row
-from gold.data.sample import Sample, Turns
-from gold.viewer.page import write_page
-from gold.viewer.report import make_report, report_lines
-from gold.viewer.spans import find_spans, records
-from gold.viewer.terminal import draw
-from gold.vocabulary import load_tokenizer, tokenizer_source
+from gold.data.turns import EncodedTurn, Turns
+from gold.tokens.aligner import Aligner
+from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
 
 _COLUMNS = [entry.name for entry in fields(ColumnOptions)]
 _NEEDS = {
@@ -92,7 +92,7 @@ def main(argv: Sequence[str]) -> None:
     spans = [span for span in find_spans(aligner, turns) if has_context or span.kind != "context"]
     names = args.student, args.teacher
     if args.models:
-        from gold.viewer.heat import add_heat
+        from gold.cli.viewer.heat import add_heat
 
         add_heat(spans, turns, aligner, names, args.objective)
     if args.html is not None:
@@ -144,7 +144,10 @@ def _answer(encoder: PairEncoder, args: argparse.Namespace, text: str | None) ->
         return encoder.turns(example, prompts)
     sides = zip(encoder.sides, encoder.turns(example, prompts)[0], strict=True)
     return [
-        [Sample(context, ids[: len(ids) - len(side.stop(conversational))]) for side, (context, ids) in sides]
+        [
+            EncodedTurn(context, ids[: len(ids) - len(side.stop(conversational))])
+            for side, (context, ids) in sides
+        ]
     ]
 
 

@@ -12,8 +12,8 @@ import torch
 import yaml
 from transformers import BitsAndBytesConfig, HfArgumentParser
 
-from gold.loading import import_peft
-from gold.options import changed, option, require_one_of
+from gold.models.loading import import_peft
+from gold.options.fields import changed, option, require_one_of
 
 
 @dataclass

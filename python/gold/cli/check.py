@@ -9,17 +9,17 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from gold.cli.memory import estimate
 from gold.cli.train import read_job
 from gold.config import GOLDConfig
-from gold.data.batch import PREFIXES, unpack_turns
-from gold.data.sample import Sample
-from gold.data.survey import STREAM_PREVIEW, Survey
-from gold.loss.targets import find_targets
-from gold.memory import estimate
-from gold.pair import Pair
-from gold.precision.frozen import hold_frozen
-from gold.preparation import prepare
-from gold.vocabulary import Vocabulary
+from gold.data.batch import PREFIXES, unpad_turns
+from gold.data.scan import STREAM_PREVIEW, Scan
+from gold.data.turns import EncodedTurn
+from gold.loss.plan import make_plan
+from gold.models.precision.frozen import hold_frozen
+from gold.tokens.vocabulary import Vocabulary
+from gold.training.pair import Pair
+from gold.training.preparation import prepare
 
 _MEASURED_ROWS = 1000
 _SHOWN_CHARACTERS = 400
@@ -51,7 +51,7 @@ def main(argv: Sequence[str]) -> None:
         print(f"{title}\n" + "".join(f"  {line}\n" for line in lines))
 
 
-def _sample(dataset: Any, found: Survey) -> list[Any]:
+def _sample(dataset: Any, found: Scan) -> list[Any]:
     """Usable rows from all over the data."""
     rows = list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
     return [rows[index] for index in found.usable[:: -(-len(found.usable) // _MEASURED_ROWS)]]
@@ -65,7 +65,7 @@ def _measure(pair: Pair, args: GOLDConfig, rows: list[Any]) -> tuple[list[list[i
         batch = pair.collator(rows[start : start + 32])
         for side, prefix in zip(lengths, PREFIXES.values(), strict=True):
             side += batch[f"{prefix}attention_mask"].sum(dim=1).tolist()
-        targets = find_targets(batch, pair.aligner, pair.loss.objective, args)
+        targets = make_plan(batch, pair.aligner, pair.loss.objective, args)
         counts["groups"] += len(targets.groups)
         counts["supervised tokens"] += int(targets.taught_tokens.sum())
         counts["completion tokens"] += len(targets.student.ids)
@@ -76,7 +76,7 @@ def _measure(pair: Pair, args: GOLDConfig, rows: list[Any]) -> tuple[list[list[i
 def _example(pair: Pair, rows: list[Any]) -> dict[str, list[str]]:
     batch, sections = pair.collator(rows[:1]), {}
     for vocabulary in (pair.aligner.student, pair.aligner.teacher):
-        (turns,) = unpack_turns(batch, PREFIXES[vocabulary.role])
+        (turns,) = unpad_turns(batch, PREFIXES[vocabulary.role])
         text = "".join(_marked(vocabulary, turn) for turn in turns)
         stop_id = vocabulary.main_stop_id(bool(batch["conversational"][0]))
         stop = (
@@ -89,7 +89,7 @@ def _example(pair: Pair, rows: list[Any]) -> dict[str, list[str]]:
     return sections
 
 
-def _marked(vocabulary: Vocabulary, turn: Sample) -> str:
+def _marked(vocabulary: Vocabulary, turn: EncodedTurn) -> str:
     def shown(ids: list[int]) -> str:
         spell = vocabulary.tokenizer.convert_ids_to_tokens
         data = b"".join(vocabulary.core.token_bytes(id) or spell(id).encode() for id in ids)
@@ -113,7 +113,7 @@ def _vocabularies(pair: Pair) -> list[str]:
     ]
 
 
-def _rows(surveys: list[Survey], is_stream: bool) -> Iterator[str]:
+def _rows(surveys: list[Scan], is_stream: bool) -> Iterator[str]:
     for found in surveys:
         yield (
             f"{found.name}{', at its start' if is_stream else ''}: {len(found.usable):,} usable "

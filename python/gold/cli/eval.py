@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
-from gold import evaluation, metrics, models
-from gold.align import Aligner
 from gold.cli.arguments import parse
 from gold.data.collator import GOLDCollator
 from gold.data.rows import ColumnOptions, read_row
 from gold.data.sources import open_splits, pick_split
-from gold.heads import Body, head_width
-from gold.loading import load_model
-from gold.loss.distillation import DistillationLoss
-from gold.options import option, require_at_least, require_one_of
-from gold.rollout.generation import sampling_config
-from gold.vocabulary import load_tokenizer, tokenizer_source
+from gold.models import setup
+from gold.models.backbone import Backbone, head_width
+from gold.models.generation import sampling_config
+from gold.models.loading import load_model
+from gold.options.fields import option, require_at_least, require_one_of
+from gold.rollout import answers as evaluation
+from gold.tokens.aligner import Aligner
+from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
+from gold.training import metrics
+from gold.training.distillation_loss import DistillationLoss
 
 
 @dataclass
@@ -63,12 +65,12 @@ def main(argv: Sequence[str]) -> None:
     options = {"trust_remote_code": args.trust_remote_code}
     tokenizer = load_tokenizer(tokenizer_source(args.model), **options)
     model = load_model(args.model, "model", {"dtype": args.dtype, **options}).to(PartialState().device).eval()
-    body = Body(model, "model")
-    stop_ids = models.stop_ids(model, head_width(model))
+    body = Backbone(model, "model")
+    stop_ids = setup.stop_ids(model, head_width(model))
     aligner = Aligner(tokenizer, tokenizer, student_stop_ids=stop_ids, student_head_width=head_width(model))
     collator = GOLDCollator(
         aligner,
-        max_length=models.usable_length(
+        max_length=setup.usable_length(
             args.max_length, args.max_completion_length if args.answer_column else 0, model
         ),
         max_completion_length=args.max_completion_length,
@@ -99,7 +101,7 @@ def _checked(row: dict[str, Any], index: int, args: EvalArguments) -> Any:
 
 @torch.no_grad()
 def _text_metrics(
-    model: Any, body: Body, collator: GOLDCollator, rows: list[Any], batch_size: int
+    model: Any, body: Backbone, collator: GOLDCollator, rows: list[Any], batch_size: int
 ) -> dict[str, float]:
     """Scores the model against itself, so that these are the very numbers that training reports."""
     loss, meter = DistillationLoss(collator.aligner), metrics.Meter(model.device)

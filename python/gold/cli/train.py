@@ -11,11 +11,11 @@ import torch
 from gold.cli.arguments import DataArguments, ModelArguments, parse
 from gold.config import GOLDConfig
 from gold.data.sources import open_splits, pick_split
-from gold.options import changed
-from gold.precision.dtypes import compute_dtype
-from gold.run import record
-from gold.run.folder import check_free, starting
-from gold.trainer import GOLDTrainer
+from gold.models.precision.dtypes import compute_dtype
+from gold.options.fields import changed
+from gold.training.run import record
+from gold.training.run.folder import check_free, starting
+from gold.training.trainer import GOLDTrainer
 
 _COMPARED = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from gold.data.sample import Sample
+from gold.data.turns import EncodedTurn
 
 Batch = Mapping[str, Any]
 
-IGNORED = -100
+IGNORE_INDEX = -100
 """The label of a position that is not supervised."""
 PREFIXES = {"student": "", "teacher": "teacher_"}
 """What each side's keys start with."""
@@ -43,7 +43,7 @@ def unpad(ids: torch.Tensor, mask: torch.Tensor) -> list[list[int]]:
     return [row[keep].tolist() for row, keep in zip(ids.cpu(), mask.cpu().bool(), strict=True)]
 
 
-def pack_prompts(prompts: Sequence[list[int]], pad_id: int, prefix: str = "") -> dict[str, torch.Tensor]:
+def pad_prompts(prompts: Sequence[list[int]], pad_id: int, prefix: str = "") -> dict[str, torch.Tensor]:
     """Padded on the left, ready for `generate`."""
     return {
         f"{prefix}prompts": pad(prompts, pad_id, left=True),
@@ -51,43 +51,44 @@ def pack_prompts(prompts: Sequence[list[int]], pad_id: int, prefix: str = "") ->
     }
 
 
-def unpack_prompts(batch: Batch, prefix: str) -> list[list[int]]:
+def unpad_prompts(batch: Batch, prefix: str) -> list[list[int]]:
     return unpad(batch[f"{prefix}prompts"], batch[f"{prefix}prompt_attention_mask"])
 
 
-def pack_turns(
-    rows: Sequence[Sequence[Sample]], pad_id: int, prefix: str, multiple: int | None
+def pad_turns(
+    rows: Sequence[Sequence[EncodedTurn]], pad_id: int, prefix: str, multiple: int | None
 ) -> dict[str, torch.Tensor]:
     """One side's turns, padded on the right, so that positions are correct without position ids."""
     ids = [[id for context, completion in row for id in context + completion] for row in rows]
     labels = [
-        [id for context, completion in row for id in [IGNORED] * len(context) + completion] for row in rows
+        [id for context, completion in row for id in [IGNORE_INDEX] * len(context) + completion]
+        for row in rows
     ]
     return {
         f"{prefix}input_ids": pad(ids, pad_id, multiple=multiple),
         f"{prefix}attention_mask": pad([[1] * len(row) for row in ids], 0, multiple=multiple),
-        f"{prefix}labels": pad(labels, IGNORED, multiple=multiple),
+        f"{prefix}labels": pad(labels, IGNORE_INDEX, multiple=multiple),
     }
 
 
-def unpack_turns(batch: Batch, prefix: str) -> list[list[Sample]]:
+def unpad_turns(batch: Batch, prefix: str) -> list[list[EncodedTurn]]:
     """One side's turns in each row: a run of context, then a run of labels."""
     mask, rows = batch[f"{prefix}attention_mask"], []
     for ids, labels in zip(
         *(unpad(batch[prefix + key], mask) for key in ("input_ids", "labels")), strict=True
     ):
-        turns = [Sample([], [])]
+        turns = [EncodedTurn([], [])]
         for id, label in zip(ids, labels, strict=True):
-            if label == IGNORED and turns[-1].completion:
-                turns.append(Sample([], []))
-            turns[-1][label != IGNORED].append(id)
+            if label == IGNORE_INDEX and turns[-1].completion:
+                turns.append(EncodedTurn([], []))
+            turns[-1][label != IGNORE_INDEX].append(id)
         rows.append(turns)
     return rows
 
 
-def unpack_samples(batch: Batch, prefix: str) -> list[Sample]:
+def last_turns(batch: Batch, prefix: str) -> list[EncodedTurn]:
     """Each row's last turn, with all that comes before it as context."""
     return [
-        Sample([id for turn in earlier for part in turn for id in part] + last.context, last.completion)
-        for *earlier, last in unpack_turns(batch, prefix)
+        EncodedTurn([id for turn in earlier for part in turn for id in part] + last.context, last.completion)
+        for *earlier, last in unpad_turns(batch, prefix)
     ]

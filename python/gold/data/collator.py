@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from transformers.data.data_collator import DataCollatorMixin
 
-from gold.align import Aligner
 from gold.data import truncation
 from gold.data.batch import (
     PREFIXES,
     Batch,
     NumberedRow,
-    pack_prompts,
-    pack_turns,
-    unpack_prompts,
-    unpack_turns,
+    pad_prompts,
+    pad_turns,
+    unpad_prompts,
+    unpad_turns,
 )
 from gold.data.pair_encoder import PairEncoder
 from gold.data.rows import ColumnOptions, read_row
-from gold.data.sample import Sample, Turns
-from gold.options import require_at_least, require_one_of
+from gold.data.turns import EncodedTurn, Turns
+from gold.options.fields import require_at_least, require_one_of
+from gold.tokens.aligner import Aligner
 
 
 class GOLDCollator(ColumnOptions, DataCollatorMixin):
@@ -89,7 +89,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         kept = list(map(self._leave_room, prompts))
         batch = self._pack([list(zip(*turns, strict=True)) for turns in samples])
         for side, (encoder, prefix) in enumerate(zip(self._encoder.sides, PREFIXES.values(), strict=True)):
-            batch |= pack_prompts([row[side] for row in kept], encoder.pad_id, prefix)
+            batch |= pad_prompts([row[side] for row in kept], encoder.pad_id, prefix)
         fields = {
             "weight": [example.weight for example in examples],
             "has_completion": [example.completion is not None for example in examples],
@@ -122,8 +122,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             raise ValueError(f"got {len(completions)} completions for {len(batch['input_ids'])} rows")
         writer = list(PREFIXES).index(sampled_by)
         reader = 1 - writer
-        prompts = [unpack_prompts(batch, prefix) for prefix in PREFIXES.values()]
-        rows = [list(row) for row in zip(*(unpack_turns(batch, p) for p in PREFIXES.values()), strict=True)]
+        prompts = [unpad_prompts(batch, prefix) for prefix in PREFIXES.values()]
+        rows = [list(row) for row in zip(*(unpad_turns(batch, p) for p in PREFIXES.values()), strict=True)]
         flags = {name: batch[name].tolist() for name in ("has_completion", "on_policy", "truncated")}
         conversational, prompt_truncated = (
             batch["conversational"].tolist(),
@@ -138,7 +138,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             if reader_max_length is not None:
                 completion = turn[reader].completion[: reader_max_length - 1]
                 room = reader_max_length - len(completion)
-                turn[reader] = Sample(
+                turn[reader] = EncodedTurn(
                     self._encoder.sides[reader].keep_end(turn[reader].context, room), completion
                 )
             rows[row] = [[sample] for sample in turn]
@@ -171,9 +171,9 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         """The room that a prompt must leave for its completion."""
         return self.max_completion_length if self.max_completion_length < max_length else max_length // 2
 
-    def _pack(self, rows: Sequence[Sequence[Sequence[Sample]]]) -> dict[str, torch.Tensor]:
+    def _pack(self, rows: Sequence[Sequence[Sequence[EncodedTurn]]]) -> dict[str, torch.Tensor]:
         """Each row holds the student's turns and the teacher's."""
         batch: dict[str, torch.Tensor] = {}
         for side, (encoder, prefix) in enumerate(zip(self._encoder.sides, PREFIXES.values(), strict=True)):
-            batch |= pack_turns([row[side] for row in rows], encoder.pad_id, prefix, self.pad_to_multiple_of)
+            batch |= pad_turns([row[side] for row in rows], encoder.pad_id, prefix, self.pad_to_multiple_of)
         return batch

@@ -8,11 +8,11 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from gold.chat import leading_bos_id
-from gold.data.rows import Example
-from gold.data.sample import Sample
+from gold.data.rows import Episode
 from gold.data.template import Span, Template
-from gold.vocabulary import Vocabulary
+from gold.data.turns import EncodedTurn
+from gold.tokens.chat import leading_bos_id
+from gold.tokens.vocabulary import Vocabulary
 
 # A Unicode noncharacter. Placed inside a special token's spelling, it marks that spelling as content.
 _ESCAPE = "\ufdd0"
@@ -39,7 +39,7 @@ class Encoder:
         # A pickled Tokenizer forgets `encode_special_tokens`.
         return {name: value for name, value in vars(self).items() if name != "_continuation"}
 
-    def prompt(self, example: Example) -> list[int]:
+    def prompt(self, example: Episode) -> list[int]:
         """The ids from which the model would generate. Never empty."""
         if isinstance(example.prompt, str):
             ids = self._tokenizer(example.prompt, verbose=False)["input_ids"]
@@ -47,19 +47,19 @@ class Encoder:
             ids = self._markup(self._template.write(self._escape(example.prompt), example.template_options))
         return ids or self._document_start()
 
-    def find_turns(self, example: Example) -> tuple[str, dict[int, Span]]:
+    def find_turns(self, example: Episode) -> tuple[str, dict[int, Span]]:
         """A conversation's prompt as text, and where the assistant's earlier turns are in it."""
         return self._template.find_turns(
             self._escape(example.prompt), example.template_options, list(self._stops)
         )
 
-    def split(self, text: str, spans: Sequence[Span]) -> tuple[list[Sample], list[int]]:
+    def split(self, text: str, spans: Sequence[Span]) -> tuple[list[EncodedTurn], list[int]]:
         """A sample for each of `spans`, and the ids of the text that follows the last."""
         samples, last = [], Span(0, 0, 0)
         for span in spans:
             stop = [self._stops[spelling]] if (spelling := text[span.end : span.stop_end]) else []
             samples.append(
-                Sample(
+                EncodedTurn(
                     self._after(text, last, span.start), self._piecewise(text[span.start : span.end]) + stop
                 )
             )
@@ -74,7 +74,7 @@ class Encoder:
         # With the stop token in front, since some tokenizers add a space after one.
         return self._markup(text[turn.end : end])[1:]
 
-    def _written_answer(self, example: Example) -> str | None:
+    def _written_answer(self, example: Episode) -> str | None:
         """The last turn as the template writes it, with its tool calls or its reasoning."""
         messages = self._escape([*example.prompt, example.last_turn])
         text, spans = self._template.find_turns(
@@ -83,14 +83,14 @@ class Encoder:
         span = spans.get(len(messages) - 1)
         return None if span is None else text[span.start : span.end]
 
-    def answer(self, prompt: list[int], example: Example) -> Sample:
+    def answer(self, prompt: list[int], example: Episode) -> EncodedTurn:
         """The data's completion after `prompt`, with its stop token."""
         text, conversational = example.completion or "", example.conversational
         if example.last_turn is not None and (written := self._written_answer(example)) is not None:
             text, body = written, self._piecewise(written)
         else:
             body = self.completion(text, conversational)
-        return Sample(self.context(prompt, text, conversational), body + self.stop(conversational))
+        return EncodedTurn(self.context(prompt, text, conversational), body + self.stop(conversational))
 
     def context(self, prompt: list[int], completion: str, conversational: bool) -> list[int]:
         """The prompt and the template's preamble, unless the prompt or the completion has one already."""

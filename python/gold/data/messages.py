@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gold.chat import Message
+from gold.tokens.chat import Message
 
 _ROLES = {
     **dict.fromkeys(["human", "user"], "user"),

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from gold.data.batch import IGNORED, Batch, numbered
-from gold.data.survey import Inspector, usable_in_stream
+from gold.data.batch import IGNORE_INDEX, Batch, numbered
+from gold.data.scan import RowValidator, usable_in_stream
 
 
 class RepeatingSampler(Sampler[int]):
@@ -50,7 +50,7 @@ class RepeatingStream(IterableDataset[Any]):
     It starts over by itself, because Trainer takes a resumed stream to be in its first epoch.
     """
 
-    def __init__(self, rows: Any, repeats: int, seed: int | None, inspect: Inspector | None) -> None:
+    def __init__(self, rows: Any, repeats: int, seed: int | None, inspect: RowValidator | None) -> None:
         if seed is not None and not hasattr(rows, "shuffle"):
             raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
         self.rows, self.repeats, self.seed, self.inspect = rows, repeats, seed, inspect
@@ -71,5 +71,5 @@ def without_filler(batch: Batch, total_rows: int, batch_size: int, process: int,
     real = max((total_rows - 1) % (batch_size * processes) + 1 - process * batch_size, 0)
     labels = {key: batch[key].clone() for key in ("labels", "teacher_labels")}
     for values in labels.values():
-        values[real:] = IGNORED
+        values[real:] = IGNORE_INDEX
     return {**batch, **labels}

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gold.chat import Message
 from gold.data.messages import (
     MEDIA,
     RefusedRowError,
@@ -16,7 +15,8 @@ from gold.data.messages import (
     read_text,
     refuse_media,
 )
-from gold.options import option
+from gold.options.fields import option
+from gold.tokens.chat import Message
 
 MAX_ROW_CHARACTERS = 10_000_000
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
@@ -34,7 +34,7 @@ class ColumnOptions:
 
 
 @dataclass(frozen=True)
-class Example:
+class Episode:
     prompt: str | list[Message]
     completion: str | None
     last_turn: Message | None
@@ -86,7 +86,7 @@ def _size(value: Any) -> int:
     return sum(map(_size, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 1
 
 
-def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
+def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
     if not isinstance(row, Mapping):
         raise ValueError(f"a row must be a mapping of columns, got {row!r:.80}")
     cells = _Cells(row)
@@ -115,7 +115,7 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         if last_turn and not any(map(last_turn.get, _WRITTEN_BY_TEMPLATE)):
             last_turn = None
     weight = _weight(cells.values.get("weight", 1.0))
-    return Example(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read))
+    return Episode(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read))
 
 
 def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | list[Message], Any]:

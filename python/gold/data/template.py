@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from gold.chat import Message, probe_turn, render
+from gold.tokens.chat import Message, probe_turn, render
 
 # Unicode noncharacters, around the index of the turn that comes next.
 _MARK = "\ufdd1{}\ufdd1"

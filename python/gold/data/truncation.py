@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from gold.align import Aligner
 from gold.data.encoder import Encoder
-from gold.data.sample import Sample, Turns
+from gold.data.turns import EncodedTurn, Turns
+from gold.tokens.aligner import Aligner
 
 
 def keep_start(
@@ -14,12 +14,12 @@ def keep_start(
     """Drops the end. A prompt that leaves no room for one group gives up its start for `reserve` tokens."""
     first_ends = next((group[1::2] for group in _groups(turns[0], aligner)), (1, 1))
     opening = [
-        Sample(encoder.keep_end(context, max_length - min(len(completion), reserve)), completion)
+        EncodedTurn(encoder.keep_end(context, max_length - min(len(completion), reserve)), completion)
         if len(context) + needed > max_length
-        else Sample(context, completion)
+        else EncodedTurn(context, completion)
         for (context, completion), encoder, needed in zip(turns[0], encoders, first_ends, strict=True)
     ]
-    kept: list[Sequence[Sample]] = []
+    kept: list[Sequence[EncodedTurn]] = []
     room = [max_length, max_length]
     for turn in [opening, *turns[1:]]:
         room = [left - len(sample.context) for left, sample in zip(room, turn, strict=True)]
@@ -28,7 +28,7 @@ def keep_start(
             if ends or not kept:
                 cut = max(ends, default=(0, 0))
                 kept.append(
-                    [Sample(context, ids[:end]) for (context, ids), end in zip(turn, cut, strict=True)]
+                    [EncodedTurn(context, ids[:end]) for (context, ids), end in zip(turn, cut, strict=True)]
                 )
             break
         kept.append(turn)
@@ -52,7 +52,7 @@ def keep_end(turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, max_le
     for side, ((context, ids), start) in enumerate(zip(turns[first], cut, strict=True)):
         before = [*chain.from_iterable(chain(*turn[side]) for turn in turns[:first]), *context, *ids[:start]]
         opening.append(
-            Sample(encoders[side].keep_end(before, room[side] + 1 - len(ids) + start), ids[start:])
+            EncodedTurn(encoders[side].keep_end(before, room[side] + 1 - len(ids) + start), ids[start:])
         )
     return [opening, *turns[first + 1 :]]
 
@@ -61,9 +61,9 @@ def _fits(lengths: Sequence[int], room: Sequence[int]) -> bool:
     return lengths[0] <= room[0] and lengths[1] <= room[1]
 
 
-def _lengths(turn: Sequence[Sample]) -> tuple[int, int]:
+def _lengths(turn: Sequence[EncodedTurn]) -> tuple[int, int]:
     return len(turn[0].completion), len(turn[1].completion)
 
 
-def _groups(turn: Sequence[Sample], aligner: Aligner) -> list[tuple[int, int, int, int]]:
+def _groups(turn: Sequence[EncodedTurn], aligner: Aligner) -> list[tuple[int, int, int, int]]:
     return aligner.align([turn[0].completion], [turn[1].completion]).groups(0)

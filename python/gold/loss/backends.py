@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from gold.loss import dense
+from gold.loss import reference
 from gold.loss.chunks import Chunk, Scores
 from gold.loss.cuda.launch import KernelError
 from gold.loss.objective import Objective
@@ -79,7 +79,7 @@ class TorchBackend:
         student_logits, teacher_logits = _widened(student_logits, teacher_logits)
         logits = student_logits.detach().requires_grad_(needs_gradient)
         with torch.enable_grad(), torch.autocast(logits.device.type, enabled=False):
-            scores = dense.scores(logits, teacher_logits, chunk, self.objective)
+            scores = reference.scores(logits, teacher_logits, chunk, self.objective)
             total = scores.weighted_sum(self.objective.part_weights, chunk.group_weights, chunk.token_weights)
         gradient = torch.autograd.grad(total, logits)[0] if needs_gradient else None
         return Scores(*(values.detach() for values in scores)), gradient

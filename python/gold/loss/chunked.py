@@ -13,8 +13,8 @@ from torch import Tensor
 from gold.loss.backends import Backend
 from gold.loss.chunks import Chunk, Scores
 from gold.loss.objective import Objective
+from gold.loss.plan import Tokens
 from gold.loss.projections import Projection
-from gold.loss.targets import Tokens
 
 
 class Side(NamedTuple):
@@ -23,7 +23,7 @@ class Side(NamedTuple):
     projection: Projection
 
 
-def select_states(states: Tensor, tokens: Tokens) -> Tensor:
+def select_positions(states: Tensor, tokens: Tokens) -> Tensor:
     return states.flatten(0, 1).index_select(0, torch.as_tensor(tokens.positions, device=states.device))
 
 

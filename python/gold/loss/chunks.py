@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gold.loss.targets import Targets
+from gold.loss.plan import Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class Scores(NamedTuple):
 
 
 def split(
-    targets: Targets, size: int, group_weight: float, token_weight: float, look_back: int
+    targets: Plan, size: int, group_weight: float, token_weight: float, look_back: int
 ) -> Iterator[Chunk]:
     """Yields at least one chunk, each with `size` new tokens a side at most, unless one group is longer.
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gold._core import Atoms
-from gold.align import Aligner
-from gold.loss.options import LossOptions
-from gold.vocabulary import Vocabulary
+from gold.options.loss import LossOptions
+from gold.tokens.aligner import Aligner
+from gold.tokens.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gold.precision.centring import PreciseHead, centred
-from gold.precision.dtypes import HALF, product_dtype
+from gold.models.precision.centring import PreciseHead, centred
+from gold.models.precision.dtypes import HALF, product_dtype
 
 _CACHE_LINE = 64
 

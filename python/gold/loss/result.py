@@ -6,11 +6,11 @@ from torch import Tensor
 
 from gold.loss.chunks import Scores
 from gold.loss.objective import Objective
-from gold.loss.targets import Targets
+from gold.loss.plan import Plan
 
 
 class Result(NamedTuple):
     loss: Tensor
-    targets: Targets
+    targets: Plan
     objective: Objective
     scores: Scores

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from gold.config import GOLDConfig
-from gold.data.batch import IGNORED, PREFIXES, Batch, unpack_prompts
+from gold.data.batch import IGNORE_INDEX, PREFIXES, Batch, unpad_prompts
 from gold.data.collator import GOLDCollator
-from gold.data.survey import NOTHING_TO_SAMPLE
+from gold.data.scan import NOTHING_TO_SAMPLE
 from gold.rollout.engine import Sampler
 
 Source = Literal["student", "teacher", "data"]
@@ -44,7 +44,7 @@ def fill_completions(
     prompts = [
         prompt
         for batch, rows in zip(batches, wanted, strict=True)
-        for prompt, is_wanted in zip(unpack_prompts(batch, PREFIXES[writer]), rows, strict=True)
+        for prompt, is_wanted in zip(unpad_prompts(batch, PREFIXES[writer]), rows, strict=True)
         if is_wanted
     ]
     try:
@@ -70,7 +70,7 @@ def fill_completions(
 def _beside_labels(rows: list[list[float]], labels: torch.Tensor) -> torch.Tensor:
     """Each row's values at its supervised positions, and NaN elsewhere."""
     values = torch.full(labels.shape, torch.nan)
-    for row, (scores, supervised) in enumerate(zip(rows, labels.cpu() != IGNORED, strict=True)):
+    for row, (scores, supervised) in enumerate(zip(rows, labels.cpu() != IGNORE_INDEX, strict=True)):
         if scores:
             values[row, supervised] = torch.tensor(scores[: supervised.sum()])
     return values.to(labels.device)

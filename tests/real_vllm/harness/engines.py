@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from distributed import worker
 from distributed.test_processes import environment_of
-from gold.rollout.generation import seeded
+from gold.models.generation import seeded
 from support import demo_rows, encode, tiny_model, tokenizer
 
 CONTEXT = 128

@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from gold import GOLDConfig, GOLDTrainer
-from gold.rollout.vllm.transfer import FolderTransfer
+from gold.vllm.transfer import FolderTransfer
 from support import demo_rows, tiny_model, tokenizer
 
 

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from gold.loss import dense
+from gold.loss import reference
 
 BLOCK = tl.constexpr(2048)
-LOG_ZERO = tl.constexpr(dense.LOG_ZERO)
+LOG_ZERO = tl.constexpr(reference.LOG_ZERO)
 # Where a running maximum starts. From −∞, a block of masked logits would make NaN.
 LOWEST = tl.constexpr(-3.4028234e38)
 TINY = tl.constexpr(1.1754944e-38)

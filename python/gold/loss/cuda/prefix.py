@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gold._core import Atoms
-from gold.loss import dense, dense_prefix
+from gold.loss import reference, reference_prefix
 from gold.loss.chunks import Chunk
 from gold.loss.cuda.bulk import Bulks, Comparison, compare_bulks, prefix_gradient, sum_bulk
 from gold.loss.cuda.first_atoms import AtomRows, Layout, pool_rows
@@ -37,8 +37,8 @@ class PrefixLoss:
         row_totals = sources.new_zeros(len(student.pooled)).requires_grad_(needs_gradient)
         class_terms, theirs = indices["class_terms"], _sources(teacher, totals[1], plans[1])
         log_t = _classes(theirs, theirs, plans[1], class_terms, terms)
-        log_t = _normalise(log_t.where(dense_prefix.present(log_t), Atoms.LOG_FLOOR), class_terms, terms)
-        reach = dense_prefix.reach(log_t[indices["realised_classes"]], indices["earlier_terms"])
+        log_t = _normalise(log_t.where(reference_prefix.present(log_t), Atoms.LOG_FLOOR), class_terms, terms)
+        reach = reference_prefix.reach(log_t[indices["realised_classes"]], indices["earlier_terms"])
         with torch.set_grad_enabled(needs_gradient):
             token_rows = plans[0]["token_rows"]
             tokens = sources[: len(token_rows)] - row_totals.index_select(0, token_rows)
@@ -76,16 +76,16 @@ def _sources(side: AtomRows, totals: Tensor, plan: Tensors) -> Tensor:
     norms = rows.norms.index_select(0, plan["token_rows"])
     tokens = (logits - norms[:, PEAK.value]) * rows.inverse_temperature + norms[:, TOP.value]
     pooled = side.pooled.view(-1).index_select(0, plan["pooled"])
-    return torch.cat([tokens.clamp(min=dense.LOG_ZERO), pooled, totals])
+    return torch.cat([tokens.clamp(min=reference.LOG_ZERO), pooled, totals])
 
 
 def _pool(logs: Tensor, classes: Tensor, count: int) -> Tensor:
-    return dense_prefix.pool(logs[None], classes[None], count)[0]
+    return reference_prefix.pool(logs[None], classes[None], count)[0]
 
 
 def _normalise(logs: Tensor, terms: Tensor, count: int) -> Tensor:
     """Each term's log-softmax."""
-    shifted = dense_prefix.from_peak(logs, terms, count)
+    shifted = reference_prefix.from_peak(logs, terms, count)
     totals = logs.new_zeros(count).index_add(0, terms, shifted.exp())
     return shifted - totals.index_select(0, terms).log()
 
@@ -93,7 +93,7 @@ def _normalise(logs: Tensor, terms: Tensor, count: int) -> Tensor:
 def _classes(sources: Tensor, tokens: Tensor, plan: Tensors, class_terms: Tensor, terms: int) -> Tensor:
     """One side's log-probability of every class of every term. Its ends are read from `tokens`."""
     ends, steps = (tokens.index_select(0, plan[f"{name}_sources"]) for name in ("end", "step"))
-    ends = dense_prefix.from_peak(ends.index_add(0, plan["step_ends"], steps), plan["end_terms"], terms)
+    ends = reference_prefix.from_peak(ends.index_add(0, plan["step_ends"], steps), plan["end_terms"], terms)
     branches, onward = ends.tensor_split([len(ends) - len(plan["onward_terms"])])
     onward = ends.new_zeros(terms).index_copy(0, plan["onward_terms"], onward)
     parts = _normalise(sources.index_select(0, plan["part_sources"]), plan["part_terms"], terms)
@@ -103,7 +103,7 @@ def _classes(sources: Tensor, tokens: Tensor, plan: Tensors, class_terms: Tensor
 
 def _compare_singled(log_s: Tensor, log_t: Tensor, class_terms: Tensor, terms: int, beta: float) -> Tensor:
     """Each term's divergence over the first classes, which are those of `class_terms`."""
-    shares = dense.divergence(log_s[: len(class_terms), None], log_t[: len(class_terms), None], beta)
+    shares = reference.divergence(log_s[: len(class_terms), None], log_t[: len(class_terms), None], beta)
     return shares.new_zeros(terms).index_add(0, class_terms, shares)
 
 

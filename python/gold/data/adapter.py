@@ -1,0 +1,63 @@
+"""Lets an ordinary transformers collator add to gold's batch."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gold.data.batch import unpad
+from gold.data.collator import GOLDCollator
+from gold.data.rows import read_row
+
+
+class CollatorAdapter:
+    """Gives `collator` the student's ids and the columns that gold did not read, and keeps what it adds."""
+
+    def __init__(
+        self, own: GOLDCollator, collator: Callable[[list[dict[str, Any]]], Mapping[str, Any]]
+    ) -> None:
+        self.own, self.collator = own, collator
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        batch, name = self.own(rows), type(self.collator).__name__
+        ids = unpad(batch["input_ids"], batch["attention_mask"])
+        extras = list(map(self._extra_columns, rows))
+        # Collators take their keys from the first row, so every row gets them all.
+        names = dict.fromkeys(key for extra in extras for key in extra)
+        extras = [
+            {name: weight if name == "weight" else extra.get(name) for name in names}
+            for extra, weight in zip(extras, batch["weight"].tolist(), strict=True)
+        ]
+        features = [
+            {**extra, "input_ids": list(row), "attention_mask": [1] * len(row)}
+            for extra, row in zip(extras, ids, strict=True)
+        ]
+        try:
+            added = self.collator(features)
+        except (ValueError, TypeError, KeyError, RuntimeError) as error:
+            raise ValueError(
+                f"data_collator {name} failed on input_ids, attention_mask and the columns "
+                f"{list(extras[0])}: {error!r}"
+            ) from error
+        if not isinstance(added, Mapping):
+            raise TypeError(f"data_collator {name} must return a mapping of fields, got {added!r:.80}")
+        if "input_ids" in added:
+            padded = torch.as_tensor(added["input_ids"])
+            if unpad(padded, torch.as_tensor(added.get("attention_mask", torch.ones_like(padded)))) != ids:
+                raise ValueError(
+                    f"data_collator {name} changed or reordered the student's tokens, which the teacher must "
+                    "read too. To change the text, subclass GOLDCollator"
+                )
+        if clashes := [
+            key for key in added if key in batch and key not in ("input_ids", "attention_mask", "weight")
+        ]:
+            warnings.warn(f"gold keeps its own {', '.join(clashes)} in place of {name}'s", stacklevel=2)
+        weight = torch.as_tensor(added["weight"]).float() if "weight" in added else batch["weight"]
+        return {**added, **batch, "weight": weight}
+
+    def _extra_columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        read = read_row(row, self.own).columns
+        return {
+            key: value for key, value in row.items() if key.strip().lower() not in read and value is not None
+        }

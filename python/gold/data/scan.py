@@ -1,0 +1,160 @@
+"""Looks over the data before any model loads, and leaves out the rows that cannot be used."""
+
+import hashlib
+import warnings
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import IterableDataset
+from tqdm.auto import tqdm
+
+from gold.config import GOLDConfig
+from gold.data.messages import RefusedRowError
+from gold.data.rows import ColumnOptions, Episode, read_row
+from gold.data.template import Template
+
+NOTHING_TO_SAMPLE = (
+    "has no completion, and with lmbda=0 and seq_kd=False no model may write one. "
+    "Add completions or name their column with dataset_completion_field, raise lmbda or set seq_kd=True"
+)
+STREAM_PREVIEW = 256
+_SHOWN = 10
+_REMEMBERED_SHAPES = 4096
+
+
+class RowValidator:
+    """Reads a row as training will, short of tokenizing it."""
+
+    def __init__(self, args: GOLDConfig, tokenizers: Sequence[Any]) -> None:
+        self._columns = ColumnOptions(*(getattr(args, entry.name) for entry in fields(ColumnOptions)))
+        self._can_sample, self._needs_conversations = args.can_sample, args.assistant_only_loss
+        self._templates = list(map(Template, tokenizers))
+        self._accepted: set[object] = set()
+
+    def __call__(self, row: Any) -> Episode:
+        example = read_row(row, self._columns)
+        if example.completion is None and not self._can_sample:
+            raise RefusedRowError(f"the row {NOTHING_TO_SAMPLE}")
+        if isinstance(example.prompt, str):
+            if self._needs_conversations:
+                raise RefusedRowError(
+                    "assistant_only_loss=True needs conversations, and this row is plain text"
+                )
+            return example
+        # A template objects to the order of roles or to an empty field, so one row of a shape stands for all.
+        turns = [*example.prompt, *filter(None, [example.last_turn])]
+        shape = (
+            tuple((turn["role"], not turn["content"].strip(), *turn) for turn in turns),
+            tuple((name, type(value)) for name, value in example.template_options.items()),
+        )
+        if shape not in self._accepted:
+            for template in self._templates:
+                template.write(turns, example.template_options, is_prompt=example.last_turn is None)
+            if len(self._accepted) < _REMEMBERED_SHAPES:
+                self._accepted.add(shape)
+        return example
+
+
+@dataclass
+class Scan:
+    """What a data set holds. For a stream, what its first rows hold."""
+
+    name: str
+    usable: Sequence[int] = field(default_factory=lambda: array("q"))
+    unusable: int = 0
+    faults: list[str] = field(default_factory=list)
+    """The places and causes of the first unusable rows."""
+    conversations: int = 0
+    texts: int = 0
+    completions: int = 0
+    instructive: int = 0
+    """Rows with a weight, and with text to learn or to sample."""
+    fingerprint: str = ""
+
+    def report(self) -> str:
+        more = (
+            f"\n  and {self.unusable - len(self.faults):,} more" if self.unusable > len(self.faults) else ""
+        )
+        count = f"{self.unusable:,} of {self.unusable + len(self.usable):,} rows of {self.name}"
+        return f"{count} cannot be used:\n  " + "\n  ".join(self.faults) + more
+
+
+def place(dataset: Any, name: str, index: int) -> str:
+    return f"{name}[{index}]" + (f" ({dataset.place(index)})" if hasattr(dataset, "place") else "")
+
+
+def survey(dataset: Any, name: str, inspect: RowValidator, args: GOLDConfig, own_collator: bool) -> Scan:
+    """With `own_collator` every row is kept, since that collator may read columns that gold does not know."""
+    usable, digest = array("q"), hashlib.sha256()
+    found = Scan(name, usable)
+    quiet = args.disable_tqdm or args.process_index != 0
+    for index, row in enumerate(tqdm(_rows(dataset, name), f"Checking {name}", delay=2, disable=quiet)):
+        try:
+            example = inspect(row)
+        except ValueError as error:
+            if own_collator:
+                usable.append(index)
+                found.instructive += 1
+                digest.update(_stable_text(row).encode(errors="replace"))
+                continue
+            if isinstance(error, RefusedRowError):
+                raise ValueError(f"{place(dataset, name, index)}: {error}") from None
+            found.unusable += 1
+            if len(found.faults) < _SHOWN:
+                found.faults.append(f"{place(dataset, name, index)}: {error}")
+            continue
+        usable.append(index)
+        digest.update(_stable_text(vars(example) | {"columns": None}).encode(errors="replace"))
+        found.conversations += example.conversational
+        found.texts += not example.conversational
+        found.completions += example.completion is not None
+        has_text = args.can_sample or bool(example.completion or example.last_turn)
+        found.instructive += own_collator or (example.weight > 0 and has_text)
+    found.fingerprint = digest.hexdigest()[:16]
+    if not usable:
+        raise ValueError(found.report() if found.unusable else f"{name} has no rows")
+    # A stream reports its rows as they come.
+    if found.unusable and not isinstance(dataset, IterableDataset):
+        warnings.warn(found.report(), stacklevel=2)
+    return found
+
+
+def _rows(dataset: Any, name: str) -> Iterable[Any]:
+    if isinstance(dataset, IterableDataset):
+        return islice(dataset, STREAM_PREVIEW)
+    if isinstance(dataset, Mapping | str) or not hasattr(dataset, "__len__"):
+        hint = f"; pick one of its splits {list(dataset)}" if isinstance(dataset, Mapping) else ""
+        raise TypeError(f"{name} must be a data set or a list of rows, got {type(dataset).__name__}{hint}")
+    return dataset if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
+
+
+def _stable_text(value: Any) -> str:
+    """The same in every process and on every day, unlike the `repr` of an object."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_stable_text(value[key])}" for key in sorted(value, key=str)) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_stable_text, value)) + "]"
+    return f"{len(str(value))}:{value}" if isinstance(value, str | int | float) else ""
+
+
+def usable_in_stream(
+    rows: Iterable[Any], name: str, inspect: RowValidator | None
+) -> Iterator[tuple[int, Any]]:
+    """Each usable row with its number. Without `inspect`, every row."""
+    unusable = 0
+    for index, row in enumerate(rows):
+        try:
+            if inspect is not None:
+                inspect(row)
+        except RefusedRowError as error:
+            raise ValueError(f"{name}[{index}]: {error}") from None
+        except ValueError as error:
+            unusable += 1
+            # The first ones, and then ever more rarely.
+            if unusable <= _SHOWN or unusable.bit_count() == 1:
+                warnings.warn(f"{name}[{index}] cannot be used ({unusable:,} so far): {error}", stacklevel=2)
+        else:
+            yield index, row

@@ -1,0 +1,148 @@
+"""From a batch's labels to the positions and groups that the loss supervises."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gold.data.batch import IGNORE_INDEX, Batch
+from gold.options.loss import LossOptions
+from gold.tokens.aligner import Aligner
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """One side's completion tokens, with all rows laid end to end."""
+
+    ids: NDArray[np.int64]
+    rows: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    """The index, in the flattened [rows × length] states, of the state that predicts each token."""
+    bounds: NDArray[np.int64]
+    """Where each row starts, and where the last one ends."""
+
+    @classmethod
+    def from_labels(cls, labels: torch.Tensor) -> "Tokens":
+        # Nothing predicts a row's first position.
+        predicted = labels[:, 1:].cpu().numpy()
+        rows, columns = np.nonzero(predicted != IGNORE_INDEX)
+        bounds = np.searchsorted(rows, np.arange(len(labels) + 1))
+        return cls(predicted[rows, columns].astype(np.int64), rows, rows * labels.shape[1] + columns, bounds)
+
+    def by_row(self) -> list[NDArray[np.int64]]:
+        return [self.ids[start:end] for start, end in pairwise(self.bounds)]
+
+    def ends_with(self, stop_ids: tuple[int, ...]) -> NDArray[np.bool_]:
+        """For each row, whether its last token is one of `stop_ids`."""
+        return np.array([len(ids) > 0 and ids[-1] in stop_ids for ids in self.by_row()], dtype=bool)
+
+    @property
+    def follows(self) -> NDArray[np.bool_]:
+        """Whether each token comes right after the one before it, in the same turn."""
+        return np.diff(self.positions, prepend=-2) == 1
+
+    def later_turns(self, stop_ids: tuple[int, ...]) -> NDArray[np.int64]:
+        """The tokens that begin a turn after a row's first: they follow a stop token and some context."""
+        after_stop = np.isin(self.ids[:-1], stop_ids) & (np.diff(self.rows) == 0)
+        return np.flatnonzero(after_stop & ~self.follows[1:]) + 1
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    student: Tokens
+    teacher: Tokens
+    groups: NDArray[np.int64]
+    """[groups, 4]: half-open ranges of student and of teacher tokens."""
+    row_weights: NDArray[np.float64]
+
+    @property
+    def group_rows(self) -> NDArray[np.int64]:
+        return self.student.rows[self.groups[:, 0]]
+
+    @property
+    def taught_tokens(self) -> NDArray[np.int64]:
+        """How many student tokens each group teaches: all that it has, unless its row has no weight."""
+        return (self.groups[:, 1] - self.groups[:, 0]) * (self.row_weights[self.group_rows] != 0)
+
+    @property
+    def continues(self) -> NDArray[np.bool_]:
+        """Whether each group directly follows the one before, in the same turn."""
+        touches = (self.groups[1:, 0::2] == self.groups[:-1, 1::2]).all(axis=1)
+        return np.append(False, touches)[: len(self.groups)] & self.student.follows[self.groups[:, 0]]
+
+    def weights(
+        self, group_weight: float, token_weight: float
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """What each group's term and each student token's cross-entropy count for."""
+        return group_weight * self.row_weights[self.group_rows], token_weight * self.row_weights[
+            self.student.rows
+        ]
+
+
+def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptions) -> Plan:
+    missing = [key for key in ("labels", "teacher_labels") if key not in batch]
+    if missing:
+        raise ValueError(f"the batch has no {' or '.join(missing)}; its keys are {list(batch)}")
+    rows = len(batch["labels"])
+    weights = batch["weight"].cpu().double().numpy() if "weight" in batch else np.ones(rows)
+    if len(batch["teacher_labels"]) != rows or weights.shape != (rows,):
+        raise ValueError(
+            f"labels has {rows} rows, but teacher_labels has {len(batch['teacher_labels'])} "
+            f"and weight has shape {weights.shape}"
+        )
+    student, teacher = Tokens.from_labels(batch["labels"]), Tokens.from_labels(batch["teacher_labels"])
+    skip_stop = objective in ("uld", "hybrid") and (
+        options.uld_skip_student_eos or options.uld_skip_teacher_eos
+    )
+    turns = _as_turns(student, teacher, aligner)
+    if objective == "jsd":
+        groups = _same_tokens(*turns, aligner)
+    elif options.use_extended_uld:
+        groups = _by_text(*turns, aligner, skip_stop)
+    else:
+        groups = _by_position(*turns, aligner, skip_stop)
+    return Plan(student, teacher, groups, weights)
+
+
+def _as_turns(student: Tokens, teacher: Tokens, aligner: Aligner) -> tuple[Tokens, Tokens]:
+    """Both sides with each turn as a row. A row stays whole if the sides count its turns differently."""
+    sides = student, teacher
+    starts = student.later_turns(aligner.student.stop_ids), teacher.later_turns(aligner.teacher.stop_ids)
+    counts = [np.diff(np.searchsorted(later, side.bounds)) for side, later in zip(sides, starts, strict=True)]
+    turns = []
+    for side, later in zip(sides, starts, strict=True):
+        bounds = np.sort(np.append(side.bounds, later[(counts[0] == counts[1])[side.rows[later]]]))
+        turns.append(replace(side, bounds=bounds, rows=np.arange(len(bounds) - 1).repeat(np.diff(bounds))))
+    return turns[0], turns[1]
+
+
+def _by_text(student: Tokens, teacher: Tokens, aligner: Aligner, skip_stop: bool) -> NDArray[np.int64]:
+    alignment = aligner.align(student.by_row(), teacher.by_row())
+    return np.delete(alignment.spans, alignment.offsets[1:, 0][alignment.stopped & skip_stop] - 1, axis=0)
+
+
+def _by_position(student: Tokens, teacher: Tokens, aligner: Aligner, skip_stop: bool) -> NDArray[np.int64]:
+    lengths = np.minimum(
+        np.diff(student.bounds) - (student.ends_with(aligner.student.stop_ids) & skip_stop),
+        np.diff(teacher.bounds) - (teacher.ends_with(aligner.teacher.stop_ids) & skip_stop),
+    )
+    offsets = np.arange(len(student.ids)) - student.bounds[student.rows]
+    ours = np.flatnonzero(offsets < lengths[student.rows])
+    theirs = teacher.bounds[student.rows[ours]] + offsets[ours]
+    return np.stack([ours, ours + 1, theirs, theirs + 1], axis=1)
+
+
+def _same_tokens(student: Tokens, teacher: Tokens, aligner: Aligner) -> NDArray[np.int64]:
+    """By position. Where two templates wrote a turn differently, only the tokens that both have."""
+    groups = _by_position(student, teacher, aligner, skip_stop=False)
+    ours, theirs = student.ids[groups[:, 0]], teacher.ids[groups[:, 2]]
+    both_stop = np.isin(ours, aligner.student.stop_ids) & np.isin(theirs, aligner.teacher.stop_ids)
+    differing = student.rows[groups[(ours != theirs) & ~both_stop, 0]]
+    if not len(differing):
+        return groups
+    aligned = _by_text(student, teacher, aligner, skip_stop=False)
+    aligned = aligned[(aligned[:, 1::2] - aligned[:, 0::2] == 1).all(axis=1)]
+    kept = groups[~np.isin(student.rows[groups[:, 0]], differing)]
+    return np.unique(np.concatenate([kept, aligned[np.isin(student.rows[aligned[:, 0]], differing)]]), axis=0)

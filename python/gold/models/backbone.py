@@ -1,0 +1,197 @@
+"""Finds a model's head, and runs the model up to it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gold.loss.result import Result
+from gold.models.packing import Packer, keeps_sequences_apart
+from gold.models.precision.centring import PreciseHead
+from gold.models.precision.dtypes import InFloat32, runs_in_half
+from gold.models.precision.quantisation import keep_unpacked
+from gold.models.sharding.head import score_inside, without_hooks
+from gold.models.sharding.weights import gathered, is_deepspeed_engine, is_partitioned, is_sharded
+
+
+class LogitTransform(nn.Module):
+    """What some models do after their output layer: scale (Cohere, Granite) or soft-cap (Gemma 2)."""
+
+    def __init__(self, scale: float, cap: float | None) -> None:
+        super().__init__()
+        self.scale, self.cap = scale, cap
+
+    def forward(self, logits: Tensor) -> Tensor:
+        logits = logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+def head_width(model: Any) -> int:
+    """How many logits the model gives, found without running it."""
+    return (
+        getattr(model.get_output_embeddings(), "out_features", None)
+        or model.config.get_text_config().vocab_size
+    )
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DDP, DeepSpeed's engine or torch.compile."""
+    inner = model._modules.get("module") or model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+class Backbone:
+    """Splits a model into the states that its head reads, and `head`, which turns them into logits.
+
+    If no head reproduces the model's logits, `head` is None and the states are the logits themselves.
+    """
+
+    def __init__(self, model: Any, role: str, pad_to_multiple_of: int | None = None) -> None:
+        self._output_layer = layer = model.get_output_embeddings()
+        self._captured: list[Tensor] = []
+        self._is_sharded, self._device = is_sharded(model), model.device
+        self.head: Any = None
+        self._packer: Packer | None = None
+        self._embeddings: Any = None
+        # Under ZeRO-3 each part of a layer gathers its own weights, so all processes would need equal chunks.
+        has_sharded_parts = layer is not None and any(
+            is_partitioned(weight) for part in layer.children() for weight in part.parameters()
+        )
+        # Prompt learning, aLoRA and Llama 4's attention all go by a token's place in its line.
+        adapter, config = getattr(model, "active_peft_config", None), model.config.get_text_config()
+        goes_by_line = getattr(config, "attn_temperature_tuning", False) or any(
+            getattr(adapter, name, None) for name in ("is_prompt_learning", "alora_invocation_tokens")
+        )
+        keep_unpacked(model)
+        was_training = model.training
+        try:
+            with torch.no_grad():
+                self.head = None if layer is None or has_sharded_parts else self._probe(model.eval())
+                if self.head is not None and not goes_by_line and self._can_pack(model):
+                    self._packer = Packer(config, pad_to_multiple_of)
+                    self._embeddings = model.get_input_embeddings()
+        finally:
+            model.train(was_training)
+            # Some versions of torch would reuse the weights cast here, which pass no gradient.
+            torch.clear_autocast_cache()
+        if self.head is None:
+            warnings.warn(
+                f"the {role}'s logits do not come from its output layer in a way that gold can apply in "
+                "chunks, so all of them are computed at once. The loss is the same, but needs more memory",
+                stacklevel=2,
+            )
+
+    def states(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """[rows, length, features], with no meaning at padding. `model` may be wrapped, as by DDP."""
+        inputs, restore = self._arrange(input_ids, attention_mask)
+        with self._unpacked_noise(inputs, input_ids):
+            return restore(self._run(model, **inputs))
+
+    def score(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        score: Callable[[Tensor, nn.Module | None], Result],
+    ) -> Result:
+        """`score(states, head)`, at a time when the head's weights are whole."""
+        if self.head is None or not (self._is_sharded or is_deepspeed_engine(model)):
+            return score(self.states(model, input_ids, attention_mask), self.head)
+        inputs, restore = self._arrange(input_ids, attention_mask)
+        with self._unpacked_noise(inputs, input_ids):
+            return score_inside(
+                self._output_layer,
+                lambda: model(**inputs, use_cache=False).logits,
+                lambda states, layer: score(restore(states), self._head_with(layer)),
+            )
+
+    @contextmanager
+    def frozen_head(self) -> Iterator[nn.Module | None]:
+        """The head of a model that is not trained, with whole weights."""
+        if self.head is None or not any(map(is_partitioned, self.head.parameters())):
+            yield self.head
+            return
+        with gathered(self.head.parameters()):
+            yield self._head_with(without_hooks(self._output_layer))
+
+    @contextmanager
+    def _unpacked_noise(self, inputs: dict[str, Tensor], batch_ids: Tensor) -> Iterator[None]:
+        """NEFTune's noise shrinks with the length of its input, which packing changes."""
+        embeddings = self._embeddings
+        if (alpha := getattr(embeddings, "neftune_noise_alpha", None)) is None:
+            yield
+            return
+        embeddings.neftune_noise_alpha = alpha * (inputs["input_ids"].shape[1] / batch_ids.shape[1]) ** 0.5
+        try:
+            yield
+        finally:
+            embeddings.neftune_noise_alpha = alpha
+
+    def _can_pack(self, model: Any) -> bool:
+        probe = partial(keeps_sequences_apart, partial(self._run, model), model.device)
+        if runs_in_half(model):
+            # Rounding looks like a leak. But some kernels take nothing but half precision.
+            with suppress(RuntimeError), InFloat32():
+                if probe():
+                    return True
+        return probe()
+
+    def _head_with(self, layer: nn.Module) -> nn.Module:
+        return layer if self.head is self._output_layer else nn.Sequential(layer, self.head[1])
+
+    def _arrange(self, ids: Tensor, mask: Tensor) -> tuple[dict[str, Tensor], Callable[[Tensor], Tensor]]:
+        """The model's inputs, and how to put its states back into the batch's shape."""
+        ids, mask = ids.to(self._device), mask.to(self._device)
+        if packed := self._packer and self._packer.pack(ids, mask):
+            return {"input_ids": packed.input_ids, "position_ids": packed.position_ids}, packed.unpack
+        # Prompt tuning puts virtual tokens first.
+        return {"input_ids": ids, "attention_mask": mask}, lambda states: states[:, -ids.shape[1] :]
+
+    def _run(self, model: nn.Module, **inputs: Tensor) -> Tensor:
+        if self.head is None:
+            with PreciseHead(self._output_layer).applied():
+                return model(**inputs, use_cache=False).logits
+        with self._output_layer.register_forward_pre_hook(self._capture):
+            model(**inputs, use_cache=False)
+        return self._captured.pop()
+
+    def _capture(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Keeps the output layer's input, and leaves the layer no position to work on."""
+        self._captured = [inputs[0]]
+        return inputs[0][:, :0], *inputs[1:]
+
+    def _probe(self, model: Any) -> nn.Module | None:
+        """Config names mislead, so this feeds known values through whatever follows the output layer."""
+        ramps = []
+
+        def write_ramp(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            if len(inputs) != 1 or output.ndim != 3:
+                return output
+            ramps.append(torch.linspace(-60, 60, output.shape[-1]).to(output).expand_as(output))
+            return ramps[-1].clone()
+
+        layer, ids = self._output_layer, torch.zeros((1, 2), dtype=torch.long, device=model.device)
+        with layer.register_forward_hook(write_ramp):
+            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+        if len(ramps) == 1 and ramps[0].shape == logits.shape:
+            ramp = ramps[0].to(logits.device)
+            if torch.equal(ramp.to(logits), logits):
+                return layer
+            tolerance = 4 * torch.finfo(ramp.dtype).eps
+            for transform in _candidates(model.config.get_text_config()):
+                if torch.allclose(transform(ramp).to(logits), logits, rtol=tolerance, atol=tolerance):
+                    return nn.Sequential(layer, transform)
+        return None
+
+
+def _candidates(config: Any) -> list[LogitTransform]:
+    factors = [
+        getattr(config, name, None) for name in ("logit_scale", "logits_scaling", "lm_head_multiplier")
+    ]
+    scales = [1.0, *(scale for factor in factors if factor for scale in (factor, 1 / factor))]
+    caps = {None, getattr(config, "final_logit_softcapping", None), getattr(config, "logits_soft_cap", None)}
+    return [LogitTransform(scale, cap) for scale in scales for cap in caps]

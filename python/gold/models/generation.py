@@ -1,0 +1,79 @@
+"""Sampling with transformers' `generate`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from gold.data.batch import IGNORE_INDEX, Batch
+from gold.models.onednn_linear import fast_linear_layers
+from gold.models.precision.centring import PreciseHead
+from gold.models.sharding.weights import is_sharded
+from gold.models.top_p import generate_arguments
+from gold.tokens.vocabulary import Vocabulary
+
+
+@contextmanager
+def seeded(device: torch.device, *key: int) -> Iterator[None]:
+    """Seeds sampling from `key` alone, and leaves the global random state as it was."""
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng(devices=[] if on_cpu else [device], device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if not on_cpu:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
+
+
+def sampling_config(
+    vocabulary: Vocabulary, max_new_tokens: int, unreadable_ids: Sequence[int] = (), **options: float
+) -> GenerationConfig:
+    return GenerationConfig(
+        do_sample=True,
+        max_new_tokens=max_new_tokens,
+        eos_token_id=list(vocabulary.stop_ids) or None,
+        pad_token_id=next(iter(vocabulary.stop_ids), 0),
+        suppress_tokens=[id for id in unreadable_ids if id not in vocabulary.stop_ids] or None,
+        use_cache=True,
+        **options,
+    )
+
+
+@torch.no_grad()
+def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tensor, Tensor, Tensor]:
+    """The `input_ids`, `attention_mask` and `labels` of the prompts with their samples."""
+    prompts = inputs["prompts"].to(model.device)
+    prompt_mask = inputs.get("prompt_attention_mask", torch.ones_like(prompts)).to(model.device)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    sharded = is_sharded(model)
+    own_config, was_training = base.generation_config, model.training
+    # The model's own settings, such as a repetition penalty, would fill every gap in `config`.
+    base.generation_config = GenerationConfig()
+    try:
+        with (
+            nullcontext() if sharded else fast_linear_layers(model, len(prompts), config.max_new_tokens or 0),
+            PreciseHead(model.get_output_embeddings()).applied(),
+        ):
+            output = model.eval().generate(
+                input_ids=prompts,
+                attention_mask=prompt_mask,
+                synced_gpus=sharded,
+                **generate_arguments(config),
+            )
+    finally:
+        base.generation_config = own_config
+        model.train(was_training)
+    input_ids = getattr(output, "sequences", output)
+    # Weights that are offloaded lie on another device than the one that computes.
+    prompts, prompt_mask = prompts.to(input_ids.device), prompt_mask.to(input_ids.device)
+    sampled = input_ids[:, prompts.shape[1] :]
+    stops = torch.isin(
+        sampled, sampled.new_tensor([] if config.eos_token_id is None else config.eos_token_id)
+    )
+    kept = stops.cumsum(dim=1) <= stops
+    labels = torch.cat([torch.full_like(prompts, IGNORE_INDEX), sampled.where(kept, IGNORE_INDEX)], dim=1)
+    return input_ids, torch.cat([prompt_mask, kept.to(prompt_mask)], dim=1), labels

@@ -1,0 +1,83 @@
+"""Keeps a head's logits precise in half precision.
+
+A head's rows can share a large part: pythia-70m's logits lie near 1,076, where bfloat16 steps by 8.
+That part adds the same to each logit of a token, so it is taken out before anything is rounded.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gold.models.precision.dtypes import HALF, InFloat32, product_dtype, runs_in_half
+
+_SAMPLED_ROWS = 127
+
+
+def centred(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`weight` less its typical row, in `dtype`, and that row in float32."""
+    # A median, since ids that are masked or never used lie far from the rest.
+    sample = weight.detach()[:: max(len(weight) // _SAMPLED_ROWS, 1)]
+    centre = sample.sort(dim=0).values[len(sample) // 2]
+    if (error := getattr(weight, "rounding_error", None)) is not None:
+        vars(weight)["rounding_error"] = error = error.to(weight.device)
+        return (weight - centre).add_(error).to(dtype), centre.float()
+    if weight.requires_grad and torch.is_grad_enabled():
+        return (weight - centre).to(dtype), centre.float()
+    return torch.sub(weight, centre, out=torch.empty_like(weight, dtype=dtype)), centre.float()
+
+
+def _size(layer: nn.Module) -> int:
+    # A sharded or quantised weight hides its size.
+    if isinstance(layer, nn.Linear):
+        return layer.in_features * layer.out_features
+    return sum(weight.numel() for weight in layer.parameters(recurse=False))
+
+
+def _in_float32(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with InFloat32():
+        return forward(*args, **kwargs)
+
+
+class PreciseHead:
+    """Makes a head that runs in half precision give float32 logits, whatever is built on them.
+
+    It keeps the centred weights, so the head's own must not change during its life.
+    """
+
+    def __init__(self, head: nn.Module | None) -> None:
+        layers = list(head.modules()) if head is not None and runs_in_half(head) else []
+        largest = max(map(_size, layers), default=0)
+        self._layers = [layer for layer in layers if _size(layer) == largest]
+        self._centred: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        replaced = []
+        for layer in self._layers:
+            # accelerate's hook, which brings the weights and states together, calls this in its place.
+            name = "_old_forward" if "_old_forward" in vars(layer) else "forward"
+            forward = getattr(layer, name)
+            replaced.append((vars(layer), name, vars(layer).get(name)))
+            is_linear = getattr(forward, "__func__", None) is nn.Linear.forward
+            vars(layer)[name] = partial(self._linear, layer) if is_linear else partial(_in_float32, forward)
+        try:
+            yield
+        finally:
+            for attributes, name, own in replaced:
+                if own is None:
+                    del attributes[name]
+                else:
+                    attributes[name] = own
+
+    def _linear(self, layer: Any, states: Tensor) -> Tensor:
+        if (dtype := product_dtype(layer.weight)) not in HALF:
+            return nn.Linear.forward(layer, states)
+        if layer not in self._centred:
+            self._centred[layer] = centred(layer.weight, dtype)
+        weight, centre = self._centred[layer]
+        logits = (states.to(dtype) @ weight.T) + (states.float() * centre).sum(dim=-1, keepdim=True)
+        return logits if layer.bias is None else logits + layer.bias

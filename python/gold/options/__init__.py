@@ -1,0 +1,1 @@
+"""Groups of settings, and what is said about them."""

@@ -1,0 +1,105 @@
+"""The options that define the loss, and the objective that they select."""
+
+import warnings
+from dataclasses import dataclass
+
+from gold.options.fields import (
+    changed,
+    option,
+    require_at_least,
+    require_one_of,
+    require_positive,
+    require_share,
+)
+
+_TEMPERATURES = ["uld_student_temperature", "uld_teacher_temperature"]
+_MERGE = ["use_extended_uld", "uld_token_merge_strategy", "uld_skip_student_eos", "uld_skip_teacher_eos"]
+_HYBRID_WEIGHTS = ["uld_hybrid_matched_weight", "uld_hybrid_unmatched_weight"]
+_UNUSED = {
+    "jsd": [*_TEMPERATURES, *_MERGE, *_HYBRID_WEIGHTS],
+    "uld": ["beta", *_HYBRID_WEIGHTS],
+    "hybrid": [],
+    "prefix": [*_MERGE, *_HYBRID_WEIGHTS],
+}
+
+
+@dataclass
+class LossOptions:
+    """The fields that `GOLDConfig` and `DistillationLoss` share."""
+
+    objective: str = option("auto", "jsd, uld, hybrid, prefix, or auto: jsd for one tokenizer, else prefix.")
+    beta: float | None = option(
+        None, "0 is forward KL, 1 is reverse KL, and between is JSD. Unset: 0.5, or 0 for prefix."
+    )
+    temperature: float = option(0.9, "Temperature for sampling, and for both models under jsd.")
+    use_uld_loss: bool = option(False, "Selects uld, or hybrid together with uld_use_hybrid_loss.")
+    uld_use_hybrid_loss: bool = option(False, "Selects hybrid, together with use_uld_loss.")
+    use_extended_uld: bool = option(True, "Pair tokens by the text they spell. False pairs them by position.")
+    uld_token_merge_strategy: str = option(
+        "observed", "Which token of a group gives the full distribution: observed (first) or bayesian (last)."
+    )
+    uld_hybrid_matched_weight: float | None = option(
+        None, "Weight of hybrid's matched ids. Unset: their share of the teacher's head."
+    )
+    uld_hybrid_unmatched_weight: float | None = option(
+        None, "Weight of hybrid's unmatched ids. Unset: their share of the teacher's head."
+    )
+    uld_crossentropy_weight: float = option(
+        0.0, "Weight of the student's cross-entropy, under any objective."
+    )
+    uld_distillation_weight: float = option(1.0, "Weight of the objective.")
+    uld_student_temperature: float = option(1.0, "The student's temperature in objectives other than jsd.")
+    uld_teacher_temperature: float = option(1.0, "The teacher's temperature in objectives other than jsd.")
+    uld_skip_student_eos: bool = option(True, "uld and hybrid supervise stopping only if both skips are off.")
+    uld_skip_teacher_eos: bool = option(True, "uld and hybrid supervise stopping only if both skips are off.")
+
+    def check_loss_options(self) -> None:
+        require_one_of(self, "objective", "auto", *_UNUSED)
+        require_one_of(self, "uld_token_merge_strategy", "observed", "bayesian")
+        require_share(self, "beta")
+        require_positive(self, "temperature", *_TEMPERATURES)
+        require_at_least(self, 0, "uld_crossentropy_weight", "uld_distillation_weight", *_HYBRID_WEIGHTS)
+        if len(changed(self, _HYBRID_WEIGHTS)) == 1:
+            raise ValueError(f"set both {' and '.join(_HYBRID_WEIGHTS)}, or neither")
+        if self.uld_crossentropy_weight == self.uld_distillation_weight == 0:
+            raise ValueError(
+                "uld_crossentropy_weight and uld_distillation_weight are both 0: there is no loss"
+            )
+        self._requested_objective()
+        if self.uld_skip_student_eos != self.uld_skip_teacher_eos:
+            warnings.warn(
+                "only one of uld_skip_student_eos and uld_skip_teacher_eos is False. The stop group needs "
+                "both sides, so it is still skipped; set both to False to supervise it",
+                stacklevel=2,
+            )
+
+    def choose_objective(self, shares_vocabulary: bool) -> str:
+        """The objective for a pair of tokenizers. Warns of options that it does not read."""
+        objective = self._requested_objective()
+        if objective == "auto":
+            objective = "jsd" if shares_vocabulary else "prefix"
+        if objective == "jsd" and not shares_vocabulary:
+            raise ValueError(
+                "objective='jsd' compares the two models id by id, but their tokenizers give ids "
+                "different bytes. Use objective='auto'"
+            )
+        if objective == "prefix" and not self.use_extended_uld:
+            raise ValueError(
+                "prefix needs groups, so use_extended_uld=False needs the uld or hybrid objective"
+            )
+        if unused := changed(self, _UNUSED[objective]):
+            warnings.warn(f"the {objective} objective does not use {', '.join(unused)}", stacklevel=2)
+        return objective
+
+    def _requested_objective(self) -> str:
+        if not self.use_uld_loss:
+            if self.uld_use_hybrid_loss and self.objective != "hybrid":
+                raise ValueError("uld_use_hybrid_loss=True needs use_uld_loss=True or objective='hybrid'")
+            return self.objective
+        implied = "hybrid" if self.uld_use_hybrid_loss else "uld"
+        if self.objective not in ("auto", implied):
+            raise ValueError(
+                f"objective={self.objective!r} contradicts use_uld_loss=True with "
+                f"uld_use_hybrid_loss={self.uld_use_hybrid_loss}, which means {implied!r}"
+            )
+        return implied

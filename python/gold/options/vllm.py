@@ -1,0 +1,140 @@
+"""The options of vLLM sampling."""
+
+import json
+from dataclasses import dataclass, fields
+from typing import Any
+from urllib.parse import urlsplit
+
+from gold.options.fields import (
+    changed,
+    option,
+    require_at_least,
+    require_one_of,
+    require_positive,
+    require_share,
+)
+
+ENGINE_ARGUMENTS = {
+    "vllm_gpu_memory_utilization": "gpu_memory_utilization",
+    "vllm_tensor_parallel_size": "tensor_parallel_size",
+    "vllm_max_model_length": "max_model_len",
+    "vllm_model_impl": "model_impl",
+    "vllm_enable_sleep_mode": "enable_sleep_mode",
+}
+"""The options of a colocated engine, with vLLM's names for them."""
+
+_SERVER_OPTIONS = (
+    "vllm_server_base_url",
+    "vllm_server_host",
+    "vllm_server_port",
+    "vllm_server_timeout",
+    "vllm_group_port",
+)
+_RESERVED_ARGUMENTS = {
+    **{argument: f"use {name}" for name, argument in ENGINE_ARGUMENTS.items()},
+    **dict.fromkeys(
+        ["model", "tokenizer", "revision", "load_format"], "the engine is built from the student in memory"
+    ),
+    **dict.fromkeys(
+        ["distributed_executor_backend", "data_parallel_size", "pipeline_parallel_size"],
+        "the engine runs in the training processes",
+    ),
+    "logprobs_mode": "sampler_gap needs raw log-probabilities",
+    "seed": "each request is seeded from the run's seed",
+}
+
+
+@dataclass
+class VLLMOptions:
+    use_vllm: bool = option(False, "Sample the student's training completions with vLLM.")
+    vllm_mode: str = option("colocate", "colocate: in the training processes. server: from `vllm serve`.")
+    vllm_server_base_url: str | None = option(None, "The server's URL, instead of its host and port.")
+    vllm_server_host: str = option("127.0.0.1", "The server's host.")
+    vllm_server_port: int = option(8001, "The server's port.")
+    vllm_server_timeout: float = option(240.0, "Seconds to wait for the server to start, and for an answer.")
+    vllm_group_port: int = option(51216, "The trainer's port, where the server joins it for NCCL transfers.")
+    vllm_gpu_memory_utilization: float = option(0.9, "A colocated engine's share of the device's memory.")
+    vllm_tensor_parallel_size: int = option(1, "How many training processes share one colocated engine.")
+    vllm_max_model_length: int | None = option(None, "A colocated engine's context. Unset: fits max_length.")
+    vllm_model_impl: str = option("vllm", "A colocated engine's model code: vllm, transformers or auto.")
+    vllm_structured_outputs_regex: str | None = option(None, "A pattern that vLLM's completions follow.")
+    vllm_sync_frequency: int = option(1, "Send vLLM the student's weights once in so many steps.")
+    vllm_enable_sleep_mode: bool = option(False, "Free a colocated engine's memory while training.")
+    vllm_engine_kwargs: dict[str, Any] | str | None = option(None, "More arguments for a colocated vllm.LLM.")
+
+    def check_vllm_options(self) -> None:
+        if not self.use_vllm:
+            if names := changed(self, [entry.name for entry in fields(VLLMOptions)]):
+                raise ValueError(f"{names[0]} needs use_vllm=True")
+            return
+        require_one_of(self, "vllm_mode", "colocate", "server")
+        require_at_least(self, 1, "vllm_sync_frequency")
+        if self.vllm_structured_outputs_regex == "":
+            raise ValueError("vllm_structured_outputs_regex is empty: give a pattern, or leave it unset")
+        if self.vllm_mode == "server":
+            self._check_server_options()
+        else:
+            self._check_colocate_options()
+
+    @property
+    def vllm_server_url(self) -> str:
+        host = self.vllm_server_host
+        is_bare_ipv6 = host.count(":") > 1 and not host.startswith("[")
+        address = f"http://{f'[{host}]' if is_bare_ipv6 else host}:{self.vllm_server_port}"
+        return (self.vllm_server_base_url or address).rstrip("/")
+
+    @property
+    def vllm_extra_arguments(self) -> dict[str, Any]:
+        """`vllm_engine_kwargs`, which a command line gives as JSON."""
+        arguments = self.vllm_engine_kwargs or {}
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except json.JSONDecodeError as error:
+            raise ValueError(f"vllm_engine_kwargs is not valid JSON: {error}") from None
+        if not isinstance(arguments, dict):
+            raise ValueError(f"vllm_engine_kwargs must be a dict or a JSON object, got {arguments!r}")
+        return arguments
+
+    def _check_server_options(self) -> None:
+        if names := changed(self, [*ENGINE_ARGUMENTS, "vllm_engine_kwargs"]):
+            raise ValueError(
+                f"{names[0]} needs vllm_mode='colocate': a server takes its settings from `vllm serve`"
+            )
+        if self.vllm_server_base_url and (names := changed(self, ["vllm_server_host", "vllm_server_port"])):
+            raise ValueError(f"set either vllm_server_base_url or {names[0]}, not both")
+        require_positive(self, "vllm_server_timeout")
+        for name in ("vllm_server_port", "vllm_group_port"):
+            if getattr(self, name) not in range(1, 65536):
+                raise ValueError(f"{name} must be between 1 and 65535, got {getattr(self, name)!r}")
+        if "@" in self.vllm_server_url:
+            raise ValueError("the vLLM server's address must hold no login: put its key in VLLM_API_KEY")
+        if not _is_http_url(self.vllm_server_url):
+            raise ValueError(
+                f"the vLLM server's address must look like http://host:8001, got {self.vllm_server_url!r}: "
+                "check vllm_server_base_url or vllm_server_host"
+            )
+
+    def _check_colocate_options(self) -> None:
+        if names := changed(self, _SERVER_OPTIONS):
+            raise ValueError(f"{names[0]} needs vllm_mode='server': a colocated engine uses no server")
+        require_positive(self, "vllm_gpu_memory_utilization")
+        require_share(self, "vllm_gpu_memory_utilization")
+        require_at_least(self, 1, "vllm_tensor_parallel_size")
+        require_at_least(self, 2, "vllm_max_model_length")
+        require_one_of(self, "vllm_model_impl", "vllm", "transformers", "auto")
+        if self.vllm_enable_sleep_mode and self.vllm_sync_frequency > 1:
+            raise ValueError(
+                "vllm_sync_frequency must be 1 with vllm_enable_sleep_mode: "
+                "sleeping discards the weights, so every rollout sends them"
+            )
+        for name in self.vllm_extra_arguments:
+            if name in _RESERVED_ARGUMENTS:
+                raise ValueError(f"vllm_engine_kwargs cannot set {name}: {_RESERVED_ARGUMENTS[name]}")
+
+
+def _is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

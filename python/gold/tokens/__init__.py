@@ -1,0 +1,1 @@
+"""What tokens spell, and which spell the same text. Needs no torch."""

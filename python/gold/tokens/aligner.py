@@ -1,0 +1,106 @@
+"""Which student and teacher tokens spell the same text. Needs no torch."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gold import _core
+from gold.tokens.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    """The groups of a batch, as flat arrays that `torch.from_numpy` wraps without a copy."""
+
+    spans: NDArray[np.int64]
+    """[groups, 4]: student start and end, teacher start and end, in each side's rows laid end to end."""
+    offsets: NDArray[np.int64]
+    """[rows + 1, 3]: where each row starts in `spans`, in the student's ids and in the teacher's ids."""
+    stopped: NDArray[np.bool_]
+    """[rows]: whether the row's last group pairs the two stop tokens."""
+    left_out: NDArray[np.int64]
+    """[rows, 2]: how many student and teacher tokens stand for text and are in no group."""
+
+    def __len__(self) -> int:
+        return len(self.stopped)
+
+    def groups(self, row: int) -> list[tuple[int, int, int, int]]:
+        """One row's groups, as half-open `(s_start, s_end, t_start, t_end)` positions in that row."""
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"row {row} is out of range for an alignment of {len(self)} rows")
+        row %= len(self)
+        first, last = self.offsets[row : row + 2, 0]
+        return [tuple(span) for span in (self.spans[first:last] - self.offsets[row, [1, 1, 2, 2]]).tolist()]
+
+
+class Aligner:
+    """Aligns the tokens of two tokenizers, each given as an object, a hub name or a folder.
+
+    Args:
+        student_stop_ids, teacher_stop_ids: Ids that end a completion besides the template's end of
+            turn and the tokenizer's EOS, usually `model.generation_config.eos_token_id`.
+        student_head_width, teacher_head_width: The number of logits of each model. Without it, ids up
+            to 1,024 past the tokenizer's last one are taken to come from a padded head.
+        conversational: Whether the main stop tokens, which match each other, are the ends of turn or
+            the EOS tokens.
+    """
+
+    def __init__(
+        self,
+        student_tokenizer: Any,
+        teacher_tokenizer: Any,
+        *,
+        student_stop_ids: int | Iterable[int] | None = None,
+        teacher_stop_ids: int | Iterable[int] | None = None,
+        student_head_width: int | None = None,
+        teacher_head_width: int | None = None,
+        conversational: bool = True,
+    ) -> None:
+        self.student = Vocabulary(
+            "student", student_tokenizer, _id_list(student_stop_ids), student_head_width, conversational
+        )
+        self.teacher = Vocabulary(
+            "teacher", teacher_tokenizer, _id_list(teacher_stop_ids), teacher_head_width, conversational
+        )
+
+    @cached_property
+    def matches(self) -> NDArray[np.int64]:
+        """[matches, 2]: the student and teacher ids with equal bytes, and the two main stop tokens."""
+        return _core.match_ids(self.student.core, self.teacher.core)
+
+    @cached_property
+    def shares_vocabulary(self) -> bool:
+        """Whether the two tokenizers give every id the same bytes."""
+        return self.student.core.spells_like(self.teacher.core)
+
+    def align(self, student_ids: Any, teacher_ids: Any) -> Alignment:
+        """Groups two batches of completion ids, given as lists, arrays or tensors."""
+        rows = _id_rows(student_ids, "student_ids"), _id_rows(teacher_ids, "teacher_ids")
+        return Alignment(*_core.align(self.student.core, self.teacher.core, *rows, _usable_cores()))
+
+
+def _id_list(ids: Any) -> list[int]:
+    return [] if ids is None else np.atleast_1d(ids).tolist() if np.isscalar(ids) else list(ids)
+
+
+def _id_rows(batch: Any, name: str) -> list[Sequence[int]]:
+    def as_list(values: Any, expected: str) -> Any:
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if isinstance(values, str | bytes) or not isinstance(values, Sequence):
+            raise TypeError(f"{expected}, got {values!r:.80}")
+        return values
+
+    rows = as_list(batch, f"{name} must be a batch of rows of token ids")
+    return [
+        as_list(row, f"{name}[{index}] must be a row of token ids (pass a single row as [ids])")
+        for index, row in enumerate(rows)
+    ]
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

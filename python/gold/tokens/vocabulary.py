@@ -1,0 +1,88 @@
+"""One model's tokenizer, with the bytes of its tokens and the ids that stop it."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from gold import _core
+from gold.tokens.chat import probe_turn
+
+
+def adapter_base(name: Any) -> str | None:
+    """The base model's name, if `name` is a folder with an adapter."""
+    config = Path(name) / "adapter_config.json"
+    return json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
+
+
+def tokenizer_source(name: str) -> str:
+    """An adapter that was saved without a tokenizer uses its base model's."""
+    return name if (Path(name) / "tokenizer_config.json").is_file() else adapter_base(name) or name
+
+
+def load_tokenizer(source: Any, **options: Any) -> Any:
+    """A transformers tokenizer from a tokenizer, a processor, a hub name or a folder."""
+    # Imported here so that a process pays for transformers only when it needs a tokenizer.
+    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if isinstance(source, Tokenizer):
+        return PreTrainedTokenizerFast(tokenizer_object=source)
+    if not isinstance(source, str | os.PathLike):
+        return getattr(source, "tokenizer", source)
+    name = os.fspath(source)
+    try:
+        return AutoTokenizer.from_pretrained(name, **options)
+    # `tokenizers` reports a malformed file as a bare Exception.
+    except Exception as error:
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"cannot load a tokenizer from {name!r}: {error}") from error
+
+
+class Vocabulary:
+    """What gold knows about one side's tokens. `role` is "student" or "teacher"."""
+
+    def __init__(
+        self, role: str, tokenizer: Any, stop_ids: Iterable[int], head_width: int | None, conversational: bool
+    ) -> None:
+        self.role = role
+        self.tokenizer = tokenizer = load_tokenizer(tokenizer)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise TypeError(
+                f"the {role} tokenizer must be a hub name, a folder or a tokenizer backed by the "
+                f"`tokenizers` library, which tells what each token spells; got {type(tokenizer).__name__}"
+            )
+        if head_width is not None and head_width < 1:
+            raise ValueError(f"{role}_head_width must be positive, got {head_width}")
+        try:
+            self.turn = probe_turn(tokenizer)
+            self._extra_stop_ids = tuple(stop_ids)
+            self.stop_ids = self._stops(conversational)
+            self.core = _core.Vocabulary(tokenizer.backend_tokenizer.to_str(), self.stop_ids, head_width)
+        except ValueError as error:
+            raise ValueError(
+                f"the {role} tokenizer {tokenizer.name_or_path!r} cannot be used: {error}"
+            ) from None
+
+    @property
+    def has_whole_indents(self) -> bool:
+        """Whether an indent keeps its last space, as in Pythia and Gemma, or gives it to the next word."""
+        ids = self.tokenizer("a\n    b", add_special_tokens=False)["input_ids"]
+        *_, indent, word = [b"", b"", *map(self.core.token_bytes, ids)]
+        return indent.endswith(b"  ") and word == b"b"
+
+    def main_stop_id(self, conversational: bool) -> int | None:
+        return next(iter(self._stops(conversational)), None)
+
+    def _stops(self, conversational: bool) -> tuple[int, ...]:
+        own = [self.turn.end_id, self.tokenizer.eos_token_id]
+        ordered = [*(own if conversational else reversed(own)), *self._extra_stop_ids]
+        return tuple(dict.fromkeys(id for id in ordered if id is not None))
+
+    def lead(self, conversational: bool) -> str:
+        return self.turn.lead if conversational else ""
+
+    def text(self, ids: list[int], conversational: bool) -> str:
+        """What a completion says, without the space that belongs to the template."""
+        return self.core.decode(ids).removeprefix(self.lead(conversational))

@@ -1,0 +1,1 @@
+"""The trainer and the public loss, which join the other packages."""

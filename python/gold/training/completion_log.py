@@ -1,0 +1,85 @@
+"""Shows a step's completions: on the terminal, in a file and in the active trackers."""
+
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from gold.config import GOLDConfig
+from gold.data.batch import Batch, last_turns
+from gold.tokens.vocabulary import Vocabulary
+
+FILE_NAME = "completions.jsonl"
+_COLUMNS = ["step", "on_policy", "prompt", "completion"]
+Record = dict[str, Any]
+
+
+def log_completions(
+    batches: Sequence[Batch], step: int, vocabulary: Vocabulary, args: GOLDConfig, callbacks: Sequence[Any]
+) -> None:
+    """Every process calls this, and the first writes for all."""
+    records = gather_object([record for batch in batches for record in _records(batch, step, vocabulary)])
+    if args.process_index != 0:
+        return
+    for record in records[: args.num_completions_to_print]:
+        kind = "on-policy" if record["on_policy"] else "off-policy"
+        print(f"\nStep {step}, {kind}", *(f"  {name}: {record[name]!r}" for name in _COLUMNS[2:]), sep="\n")
+    with (Path(args.output_dir) / FILE_NAME).open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    for tracker in args.report_to:
+        if tracker == "wandb":
+            _to_wandb(records, step, args.wandb_log_unique_prompts)
+        elif tracker == "tensorboard":
+            _to_tensorboard(records, step, callbacks)
+        else:
+            warnings.warn(f"completions are not sent to {tracker}; they are in {FILE_NAME}", stacklevel=2)
+
+
+def rewind(folder: Path, step: int) -> None:
+    """Drops the steps after `step`, which a resumed run takes again, and a line that a kill cut short."""
+    if not (folder / FILE_NAME).exists():
+        return
+    with (folder / FILE_NAME).open("r+b") as file:
+        size = 0
+        for line in file:
+            written = re.match(rb'\{"step": ?(\d+)', line)
+            if not line.endswith(b"\n") or (written and int(written[1]) > step):
+                break
+            size += len(line)
+        file.truncate(size)
+
+
+def _records(batch: Batch, step: int, vocabulary: Vocabulary) -> list[Record]:
+    rows = zip(
+        last_turns(batch, ""), batch["on_policy"].tolist(), batch["conversational"].tolist(), strict=True
+    )
+    return [
+        {
+            "step": step,
+            "on_policy": on_policy,
+            "prompt": vocabulary.tokenizer.decode(sample.context),
+            "completion": vocabulary.text(sample.completion, conversational),
+        }
+        for sample, on_policy, conversational in rows
+        if sample.completion
+    ]
+
+
+def _to_wandb(records: list[Record], step: int, unique_prompts: bool) -> None:
+    import wandb
+
+    if unique_prompts:
+        records = list({record["prompt"]: record for record in records}.values())
+    table = wandb.Table(columns=_COLUMNS, data=[[record[name] for name in _COLUMNS] for record in records])
+    wandb.log({"completions": table, "train/global_step": step})
+
+
+def _to_tensorboard(records: list[Record], step: int, callbacks: Sequence[Any]) -> None:
+    # Indented, so that TensorBoard's Markdown shows the text as it is.
+    text = "\n\n".join(f"    {record['prompt']!r}\n    {record['completion']!r}" for record in records)
+    for writer in filter(None, (getattr(callback, "tb_writer", None) for callback in callbacks)):
+        writer.add_text("completions", text, step)

@@ -1,0 +1,150 @@
+"""Metrics as ratios of sums, so that they are exact over any batches and processes."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gold.data.batch import Batch
+from gold.loss.plan import Tokens
+from gold.loss.result import Result
+from gold.tokens.aligner import Aligner
+from gold.tokens.vocabulary import Vocabulary
+from gold.training.distillation_loss import DistillationLoss
+
+_SIDE_SUMS = ("tokens", "matched_mass", "text_bits", "text_bytes")
+_POLICY_SUMS = ("terms", "groups", "surprisal", "student_tokens")
+SUMS = (
+    *("rows", "stopped", "truncated", "taught_tokens", "agreements", "sampler_gap", "sampler_tokens"),
+    *("terms", "divergence", "sorted_distance", "groups", "surprisal"),
+    *(f"{role}_{name}" for role in ("student", "teacher") for name in _SIDE_SUMS),
+    *(f"on_policy_{name}" for name in _POLICY_SUMS),
+)
+"""The columns of `row_sums`."""
+
+
+def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
+    """[rows, len(SUMS)], on the device of the loss. Nothing is read back from it."""
+    targets, scores = result.targets, result.scores
+
+    def tensor(values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=scores.terms.dtype, device=scores.terms.device)
+
+    def by_row(rows: np.ndarray, values: Any) -> Tensor:
+        index = torch.as_tensor(rows, device=scores.terms.device)
+        return torch.zeros_like(weights).index_add_(0, index, tensor(values).expand(len(rows)))
+
+    weights, groups = tensor(targets.row_weights), targets.groups
+    on_policy = tensor(batch["on_policy"])
+    filled = tensor(np.diff(targets.student.bounds) > 0)
+    divergence, distance = (weights * by_row(targets.group_rows, part) for part in scores.terms.T)
+    likeliest = scores.student[groups[:, 0], 2].long(), scores.teacher[groups[:, 2], 2]
+    sums = {
+        "rows": filled,
+        "stopped": tensor(targets.student.ends_with(aligner.student.stop_ids)),
+        "truncated": filled * tensor(batch["truncated"]),
+        "taught_tokens": by_row(targets.group_rows, targets.taught_tokens),
+        "agreements": by_row(
+            targets.group_rows, tensor(result.objective.partners)[likeliest[0]] == likeliest[1]
+        ),
+        "terms": result.objective.part_weights[0] * divergence + result.objective.part_weights[1] * distance,
+        "divergence": divergence,
+        "sorted_distance": distance,
+        "groups": by_row(targets.group_rows, 1),
+        "surprisal": weights * by_row(targets.student.rows, scores.student[:, 0]),
+    }
+    gaps = tensor(np.full(len(targets.student.ids), np.nan))
+    if "sampler_log_probabilities" in batch:
+        sampled = batch["sampler_log_probabilities"].flatten()[targets.student.positions + 1]
+        gaps = (tensor(sampled) + scores.student[:, 0]).abs()
+    sums["sampler_gap"] = by_row(targets.student.rows, gaps.nan_to_num(0))
+    sums["sampler_tokens"] = by_row(targets.student.rows, ~gaps.isnan())
+    sides = (
+        (aligner.student, targets.student, scores.student),
+        (aligner.teacher, targets.teacher, scores.teacher),
+    )
+    for vocabulary, tokens, statistics in sides:
+        is_text, sizes = _text_sizes(vocabulary, tokens, batch["conversational"].cpu().numpy())
+        values = 1, statistics[:, 1], statistics[:, 0].where(tensor(is_text) > 0, 0) / math.log(2), sizes
+        for name, column in zip(_SIDE_SUMS, values, strict=True):
+            # The student's own samples say nothing about how well it models text.
+            counted = 1 - on_policy if name.startswith("text") else 1
+            sums[f"{vocabulary.role}_{name}"] = counted * by_row(tokens.rows, column)
+    sums |= {f"on_policy_{name}": on_policy * sums[name] for name in _POLICY_SUMS}
+    return torch.stack([sums[name] for name in SUMS], dim=1)
+
+
+def _text_sizes(
+    vocabulary: Vocabulary, tokens: Tokens, conversational: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each token is text and not a stop, and its bytes less the space that a template adds."""
+    is_text = ~np.isin(tokens.ids, vocabulary.stop_ids)
+    sizes = vocabulary.core.byte_lengths(tokens.ids.tolist()) * is_text
+    if vocabulary.turn.lead:
+        for first in np.flatnonzero(~tokens.follows & conversational[tokens.rows]):
+            sizes[first] -= vocabulary.core.token_bytes(tokens.ids[first]).startswith(b" ")
+    return is_text, sizes
+
+
+def summarise(totals: Tensor, loss: DistillationLoss, seconds: float) -> dict[str, float]:
+    """The metrics for a sum of `row_sums`. One with nothing to average over is left out."""
+    sums = dict(zip(SUMS, totals.tolist(), strict=True))
+
+    def total_loss(terms: float, groups: float, surprisal: float, tokens: float) -> float:
+        group_weight, token_weight = loss._weights(groups, tokens)
+        return group_weight * terms + token_weight * surprisal
+
+    metrics = {"loss": total_loss(*(sums[name] for name in _POLICY_SUMS))}
+    on_policy = [sums[f"on_policy_{name}"] for name in _POLICY_SUMS]
+    off_policy = [sums[name] - sums[f"on_policy_{name}"] for name in _POLICY_SUMS]
+    for name, share in (("on_policy_loss", on_policy), ("off_policy_loss", off_policy)):
+        if share[-1]:
+            metrics[name] = total_loss(*share)
+    hybrid = {"matched_loss": ("divergence", "groups"), "unmatched_loss": ("sorted_distance", "groups")}
+    ratios = {
+        "distillation_loss": ("terms", "groups"),
+        **(hybrid if loss.objective == "hybrid" else {}),
+        "cross_entropy": ("surprisal", "student_tokens"),
+        "bits_per_byte": ("student_text_bits", "student_text_bytes"),
+        "teacher_bits_per_byte": ("teacher_text_bits", "teacher_text_bytes"),
+        "supervised_share": ("taught_tokens", "student_tokens"),
+        "matched_mass": ("student_matched_mass", "student_tokens"),
+        "teacher_matched_mass": ("teacher_matched_mass", "teacher_tokens"),
+        "top1_agreement": ("agreements", "groups"),
+        "sampler_gap": ("sampler_gap", "sampler_tokens"),
+        "completion_length": ("student_tokens", "rows"),
+        "stop_rate": ("stopped", "rows"),
+        "truncation_rate": ("truncated", "rows"),
+        "tokens_per_second": ("student_tokens", "seconds"),
+    }
+    sums["seconds"] = seconds
+    return metrics | {
+        name: sums[above] / sums[below] for name, (above, below) in ratios.items() if sums[below]
+    }
+
+
+class Meter:
+    """Adds up row sums, and the time spent on them."""
+
+    def __init__(self, device: torch.device) -> None:
+        # Apple's GPUs have no float64.
+        self.totals = torch.zeros(
+            len(SUMS), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device
+        )
+        self.seconds = 0.0
+        self._started: float | None = None
+
+    def add(self, sums: Tensor) -> None:
+        self.totals += sums.to(self.totals).sum(dim=0)
+
+    def start(self) -> None:
+        self.stop()
+        self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        if self._started is not None:
+            self.seconds += time.perf_counter() - self._started
+        self._started = None

@@ -1,0 +1,210 @@
+"""The part of the trainer that saves, resumes and stops."""
+
+import shutil
+import uuid
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast_object_list
+from torch.optim.lr_scheduler import LambdaLR
+
+from gold.models.sharding.weights import is_sharded, local_parts
+from gold.training.run import checkpoints, record, resuming
+from gold.training.run import folder as run_folder
+from gold.training.run.guards import Guard
+from gold.training.run.pushing import PushingTrainer
+from gold.training.run.restoring import restore
+
+
+class DurableTrainer(PushingTrainer):
+    """A `Trainer` whose checkpoints are whole, finite, and say what they were trained on."""
+
+    def __init__(self, run: record.Record, **arguments: Any) -> None:
+        self._record = {**run, "run_id": uuid.uuid4().hex}
+        self._first_record = run
+        self._staging: Path | None = None
+        self._held: set[Path] = set()
+        super().__init__(**arguments)
+        self._guard = Guard(self.accelerator)
+        self.add_callback(self._guard)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        folder = Path(self.args.output_dir)
+        with self._holding(folder):
+            resumption = self._begin(resume_from_checkpoint, folder)
+            if resumption is not None:
+                self.add_callback(resumption)
+            try:
+                with self._guard.catching_signals():
+                    output = super().train(resumption and str(resumption.checkpoint), *args, **kwargs)
+                    # A signal during the last step's evaluation would cost the caller's save.
+                    is_stopping = self._guard.agree_to_stop("after the last step")
+                    if is_stopping and self.args.save_strategy == "no":
+                        self._save_checkpoint(self.model_wrapped, None)
+                    return output
+            finally:
+                self.remove_callback(resuming.Resumption)
+
+    @contextmanager
+    def _holding(self, folder: Path) -> Iterator[None]:
+        """Keeps other runs out of `folder`."""
+        if (place := folder.resolve()) in self._held or not self.is_world_process_zero():
+            yield
+            return
+        with run_folder.locked(folder):
+            self._held.add(place)
+            try:
+                yield
+            finally:
+                self._held.remove(place)
+
+    def _begin(self, wanted: Any, folder: Path) -> resuming.Resumption | None:
+        """Makes `folder` this run's."""
+        args, resumption = self.args, None
+        (run_id,) = broadcast_object_list([uuid.uuid4().hex])
+        run = {**record.refreshed(self._first_record, args), "run_id": run_id}
+        if wanted and (checkpoint := resuming.choose(wanted, folder, run, args.save_only_model)):
+            resumption = resuming.Resumption(checkpoint, run, args, self.model, self.lr_scheduler)
+            self._owns_branch = True
+        if args.push_to_hub:
+            self._open_branch()
+        self._record = run
+        # Every process sees the folder as it was. Then the first clears it, and each machine its own disk.
+        for takes_turn in (self.is_world_process_zero(), args.should_save and args.process_index > 0):
+            self.accelerator.wait_for_everyone()
+            if not takes_turn:
+                continue
+            if resumption is None:
+                with run_folder.starting(folder, run["settings"]):
+                    self._set_aside(folder, run_folder.outputs(folder))
+            else:
+                self._set_aside(folder, resumption.overtaken())
+            record.write(folder, run)
+            run_folder.end_start(folder)
+        self.accelerator.wait_for_everyone()
+        if (self.is_fsdp_enabled or self.is_deepspeed_enabled) and not (folder / record.FILE_NAME).exists():
+            warnings.warn(
+                f"this machine does not see {folder}, so checkpoints will lack its shards. "
+                "Use a shared disk, or set save_on_each_node=True",
+                stacklevel=2,
+            )
+        return resumption
+
+    def _set_aside(self, folder: Path, paths: Sequence[Path]) -> None:
+        if (place := run_folder.set_aside(folder, paths)) is None:
+            return
+        # An adapter's base may be among what has moved.
+        moved = {folder.resolve() / path.name: place / path.name for path in paths}
+        if (place / "config.json").exists():
+            moved[folder.resolve()] = place
+        for config in getattr(self.model, "peft_config", {}).values():
+            if (base := config.base_model_name_or_path) and Path(base).resolve() in moved:
+                config.base_model_name_or_path = str(moved[Path(base).resolve()])
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        # Sharded state is saved under the model's own names.
+        if self.is_fsdp_enabled or any(Path(resume_from_checkpoint).glob("pytorch_model_fsdp*")):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            restore(self.model, Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()
+        best = Path(self.state.best_model_checkpoint or "")
+        if problem := checkpoints.damage(best):
+            raise ValueError(f"cannot load the best checkpoint, {best}: {problem}")
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            super()._load_best_model()
+        else:
+            restore(self.model, best)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        rates = list(getattr(self.lr_scheduler, "base_lrs", ()))
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if isinstance(self.lr_scheduler, LambdaLR):
+            resuming.reschedule(self.lr_scheduler, rates)
+
+    def _on_any_process(self, flag: bool) -> bool:
+        return bool(
+            self.accelerator.reduce(torch.tensor(int(flag), device=self.args.device), reduction="sum")
+        )
+
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+        is_spoiled = not all(part.isfinite().all() for part in local_parts(self.model))
+        # A whole model may be saved by one process alone.
+        if self._on_any_process(is_spoiled) if is_sharded(self.model) else is_spoiled:
+            raise FloatingPointError(
+                f"the student's weights are not finite after step {self.state.global_step}, "
+                "so they are not saved"
+            )
+        folder = Path(output_dir or self.args.output_dir)
+        # With sharded state Trainer saves no model. That suits only a checkpoint that stays here.
+        saves_shards = self.is_fsdp_enabled and "FULL" not in str(
+            self.accelerator.state.fsdp_plugin.state_dict_type
+        )
+        if saves_shards and (self._staging is None or self.args.push_to_hub):
+            state = self.accelerator.get_state_dict(self.model)
+            if self.args.should_save:
+                self._save(str(folder), state_dict=state)
+        super().save_model(str(folder), _internal_call)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self._staging is not None or not self.args.should_save:
+            with self.args._being_saved():
+                super()._save(output_dir, state_dict)
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        staged = folder / f"{checkpoints.STAGING}-{self.args.process_index}"
+        try:
+            with self._holding(folder), self.args._being_saved():
+                if record.run_id(record.read_if_whole(folder)) != self._record["run_id"]:
+                    self._set_aside(folder, run_folder.outputs(folder))
+                shutil.rmtree(staged, ignore_errors=True)
+                super()._save(str(staged), state_dict)
+                record.write(staged, self._record)
+                run_folder.install_student(staged, folder)
+        # Each library that writes a part has its own error for a full disk.
+        except Exception as error:
+            raise OSError(f"cannot save the student to {folder}: {error}") from error
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return super()._get_output_dir(trial) if self._staging is None else str(self._staging)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder, name = Path(self._get_output_dir(trial)), f"checkpoint-{self.state.global_step}"
+        staging, best = folder / checkpoints.STAGING, self.state.best_model_checkpoint
+        if self.args.should_save:
+            shutil.rmtree(staging, ignore_errors=True)
+        self.accelerator.wait_for_everyone()
+        self._staging = staging
+        try:
+            super()._save_checkpoint(model, trial)
+            if self.state.best_model_checkpoint != best:
+                self.state.best_model_checkpoint = str(folder / name)
+            self.accelerator.wait_for_everyone()
+            if self.args.should_save:
+                self.state.save_to_json(staging / name / checkpoints.STATE)
+                checkpoints.publish(staging / name, folder / name, self._record)
+        except FloatingPointError:
+            raise
+        except Exception as error:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise OSError(f"cannot save {folder / name}: {error}. Earlier checkpoints are intact") from error
+        finally:
+            self._staging = None
+        self.accelerator.wait_for_everyone()
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(folder / name))
+        if self.args.should_save:
+            limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
+            checkpoints.rotate(folder / name, limit, best, self.args.save_only_model)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._staging is None:
+            super()._push_from_checkpoint(checkpoint_folder)

@@ -1,0 +1,126 @@
+"""An output folder holds one run. It is locked while that runs, and an earlier run is set aside."""
+
+import shutil
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from gold.training import completion_log
+from gold.training.run import checkpoints, disk, record
+
+# A push to the hub leaves out names that begin with an underscore.
+_LOCK, _STARTING, _EARLIER, _MOVING = "_lock", "_starting", "_earlier", "moving"
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
+_COMPANIONS = (
+    *("config.json", "generation_config.json", "training_args.bin", "trainer_state.json", "*_results.json"),
+    *("tokenizer.json", "tokenizer_config.json", "*.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates"),
+    *("*processor_config.json", "modeling_*.py", "configuration_*.py", "tokenization_*.py"),
+)
+_CARD = "README.md"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock when its process dies."""
+    lock = FileLock(folder / _LOCK)
+    try:
+        # Long enough for another process's `check_free`.
+        lock.acquire(timeout=0.5)
+    except Timeout:
+        raise BlockingIOError(
+            f"another run is using {folder}. Wait for it to end, or choose another output_dir"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def check_free(folder: Path) -> None:
+    if (folder / _LOCK).exists():
+        with locked(folder):
+            pass
+
+
+@contextmanager
+def starting(folder: Path, settings: record.Record) -> Iterator[None]:
+    """If the process is killed meanwhile, `was_starting` tells that the folder's files are not its own."""
+    if is_used := bool(outputs(folder)):
+        disk.replace(folder / _STARTING, record.settings_digest(settings).encode())
+    try:
+        yield
+    finally:
+        if is_used:
+            end_start(folder)
+
+
+def end_start(folder: Path) -> None:
+    (folder / _STARTING).unlink(missing_ok=True)
+
+
+def was_starting(folder: Path, settings: record.Record) -> bool:
+    path = folder / _STARTING
+    return path.exists() and path.read_text() == record.settings_digest(settings)
+
+
+def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def student_files(folder: Path) -> list[Path]:
+    """What a saved student consists of. The folder may hold anything else beside it."""
+    adapters = [path.parent for path in folder.glob("*/adapter_config.json")]
+    weights = _matching(folder, _WEIGHTS) + [
+        path for path in adapters if not path.name.startswith(("checkpoint-", "_")) and not _is_run(path)
+    ]
+    if not (weights or (folder / _EARLIER / _MOVING).exists()):
+        return []
+    cards = [path for path in folder.glob(_CARD) if path.read_bytes().startswith(b"---")]
+    return weights + _matching(folder, _COMPANIONS) + cards
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / record.FILE_NAME).exists()
+
+
+def outputs(folder: Path) -> list[Path]:
+    return [*checkpoints.listed(folder), *student_files(folder), *folder.glob(completion_log.FILE_NAME)]
+
+
+def set_aside(folder: Path, paths: Sequence[Path]) -> Path | None:
+    """Moves `paths` to a new folder, with a copy of the record and of the completions, and says where."""
+    moving = folder / _EARLIER / _MOVING
+    if not (paths or moving.exists()):
+        return None
+    # After a kill, the rest of a run joins what was moved before.
+    moving.mkdir(parents=True, exist_ok=True)
+    for path in _matching(folder, [record.FILE_NAME, completion_log.FILE_NAME]):
+        if path not in paths:
+            shutil.copyfile(path, moving / path.name)
+    for path in paths:
+        path.replace(moving / path.name)
+    place = next(path for number in count(1) if not (path := moving.with_name(str(number))).exists())
+    moving.rename(place)
+    disk.sync(place, place.parent, folder)
+    warnings.warn(f"{folder} held the results of an earlier run, which are now in {place}", stacklevel=2)
+    return place
+
+
+def install_student(staged: Path, folder: Path) -> None:
+    """Moves a student that is whole in `staged` over any that `folder` has."""
+    disk.sync(*staged.rglob("*"))
+    stale = [path for path in _matching(folder, _WEIGHTS) if not (staged / path.name).exists()]
+    for path in list(filter(Path.is_file, staged.rglob("*"))):
+        target = folder / path.relative_to(staged)
+        # An adapter comes with the stub of a card.
+        if not (target == folder / _CARD and target.exists()):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+    for path in stale:
+        path.unlink()
+    disk.sync(folder)

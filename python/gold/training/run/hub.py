@@ -1,0 +1,50 @@
+"""The student's model card, and the branch of the hub that it goes to."""
+
+from pathlib import Path
+
+from huggingface_hub import HfApi, ModelCard
+
+from gold.training.run.record import FILE_NAME, Record
+
+_METHODS = {
+    "jsd": "generalised knowledge distillation",
+    "uld": "universal logit distillation",
+    "hybrid": "GOLD's hybrid loss",
+    "prefix": "a comparison of the next piece of text, across tokenizers",
+}
+_HEADING = "## Distillation"
+
+
+def add_to_card(path: Path, run: Record) -> None:
+    card, settings, teacher = ModelCard.load(path), run["settings"], run["teacher"]
+    card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "gold", "distillation"]))
+    # A folder's path says nothing to readers, and may say too much about the machine.
+    name = Path(teacher["name"]).name if Path(teacher["name"]).is_dir() else teacher["name"]
+    revision = teacher["commit"] or teacher["revision"]
+    others = "the teacher's samples" if settings["seq_kd"] else "the data's completions"
+    warmup, steps = settings["lmbda_warmup_steps"], "the steps"
+    if warmup:
+        steps += f" after the first {warmup:{'.0%' if warmup < 1 else 'g'}}"
+    section = (
+        f"{_HEADING}\n\n"
+        f"Distilled from `{name or 'a model with no name'}`{f' at `{revision}`' if revision else ''} "
+        f"with gold {run['versions']['gold']}. The objective was `{run['objective']}`: "
+        f"{_METHODS[run['objective']]}. {settings['lmbda']:.0%} of {steps} trained on the student's own "
+        f"samples, and any others on {others}. `{FILE_NAME}` holds every setting.\n\n"
+    )
+    opening, marker, rest = card.text.partition("## ")
+    card.text = opening + section + marker + rest
+    card.save(path)
+
+
+def open_branch(repository: str, branch: str, token: str | None, may_replace: bool) -> None:
+    """Creates the branch if need be, and raises if it holds a model that must not be replaced."""
+    api = HfApi(token=token)
+    branches = {entry.name for entry in api.list_repo_refs(repository).branches}
+    if branch not in branches:
+        api.create_branch(repository, branch=branch, exist_ok=True)
+    elif not may_replace and api.file_exists(repository, FILE_NAME, revision=branch):
+        raise ValueError(
+            f"branch {branch!r} of {repository} holds another run's model. Choose another "
+            "hub_model_revision, or set overwrite_hub_revision=True"
+        )

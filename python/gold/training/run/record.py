@@ -1,0 +1,214 @@
+"""The record of a run: a JSON file in the output folder and in each checkpoint."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from enum import Enum
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import TrainingArguments
+
+import gold
+from gold.config import GOLDConfig
+from gold.models.sharding.weights import gathered
+from gold.options.credentials import without_credentials
+from gold.tokens.vocabulary import Vocabulary
+from gold.training.pair import Pair
+from gold.training.run import disk
+
+FILE_NAME = "gold_run.json"
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+
+_PACKAGES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "peft", "deepspeed", "vllm")
+_SAMPLES_A_WEIGHT = 256
+# The starts of the names of settings that do not shape the student, or that a fingerprint covers.
+_INCIDENTAL = (
+    *("output_dir", "resume_", "run_name", "project", "trackio_", "wandb_", "report_to", "disable_tqdm"),
+    *("log_", "logging_", "num_completions", "hub_", "push_", "overwrite_hub", "save_", "do_", "eval_"),
+    *("per_device_eval", "local_rank", "ddp_", "dataset_num_proc", "generation_batch_size", "vllm_server_"),
+    *("dataloader_num", "dataloader_p", "teacher_model_name", "teacher_tokenizer_name", "vllm_group_port"),
+)
+
+
+class DamagedError(ValueError):
+    pass
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(len(part).to_bytes(8, "little") + part)
+    return total.hexdigest()[:16]
+
+
+def _weights_fingerprint(weights: Iterable[torch.Tensor]) -> str:
+    """Of a sample of each weight, in bfloat16, so that a float32 copy of such weights has the same."""
+
+    def sample(weight: torch.Tensor) -> bytes:
+        with gathered([weight]):
+            values = weight.detach().flatten()
+            if values.is_meta:
+                return b""
+            picked = values[:: max(len(values) // _SAMPLES_A_WEIGHT, 1)].bfloat16()
+            return picked.float().cpu().numpy().tobytes()
+
+    return _digest(map(sample, weights))
+
+
+def _base_fingerprint(student: Any) -> Record:
+    """Of what an adapter's checkpoint leaves out. It holds the embeddings if they have grown."""
+    if not hasattr(student, "active_peft_config"):
+        return {}
+    ends = filter(None, (student.get_input_embeddings(), student.get_output_embeddings()))
+    skipped = {weight for layer in ends for weight in layer.parameters()}
+    frozen = (weight for weight in student.parameters() if not (weight.requires_grad or weight in skipped))
+    return {"base_model": _weights_fingerprint(frozen)}
+
+
+def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
+    """Of what decides a model's input: each id's bytes, the template, and the token that ends a turn."""
+    core, tokenizer = vocabulary.core, vocabulary.tokenizer
+    shape = json.dumps([tokenizer.chat_template, vocabulary.stop_ids[:1]], sort_keys=True)
+    return _digest([*map(core.token_bytes, range(len(core))), shape.encode()])
+
+
+def _describe(model: Any, options: Any, revision: str | None = None) -> Record:
+    """The commit is that of the hub's cache, from which a named model has just been loaded."""
+    name, options = model.config.name_or_path, options or {}
+    revision, cached = revision or options.get("revision"), None
+    # A folder's path is no valid name.
+    with suppress(ValueError):
+        cached = try_to_load_from_cache(
+            name, "config.json", cache_dir=options.get("cache_dir"), revision=revision
+        )
+    return {
+        "name": name,
+        "revision": revision,
+        "commit": Path(cached).parent.name if isinstance(cached, str) else None,
+    }
+
+
+def make_record(pair: Pair, args: GOLDConfig, data_fingerprint: str | None) -> Record:
+    """Call it before FSDP splits the teacher."""
+    record = as_json(
+        {
+            "format_version": FORMAT_VERSION,
+            "objective": pair.loss.objective,
+            "student": _describe(pair.student, args.model_init_kwargs),
+            "teacher": _describe(pair.teacher, args.teacher_model_init_kwargs, args.teacher_model_revision),
+            "fingerprints": {
+                "teacher": _weights_fingerprint(pair.teacher.parameters()),
+                **_base_fingerprint(pair.student),
+                "student_tokenizer": _tokenizer_fingerprint(pair.aligner.student),
+                "teacher_tokenizer": _tokenizer_fingerprint(pair.aligner.teacher),
+                "training_data": data_fingerprint,
+            },
+            "processes": args.world_size,
+            "versions": {"gold": gold.__version__, **_versions()},
+            "settings": settings(args),
+        }
+    )
+    return without_credentials(record)
+
+
+def settings(args: GOLDConfig) -> Record:
+    return without_credentials(
+        as_json({entry.name: getattr(args, entry.name) for entry in fields(args) if entry.init})
+    )
+
+
+def refreshed(record: Record, args: GOLDConfig) -> Record:
+    """With the settings that training reads as it goes, which may have been assigned to since."""
+    live = {entry.name for entry in fields(TrainingArguments)} | {"lmbda", "lmbda_warmup_steps", "seq_kd"}
+    now = {name: value for name, value in settings(args).items() if name in live}
+    return {**record, "settings": record["settings"] | now}
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for name in _PACKAGES:
+        try:
+            found[name] = version(name)
+        except PackageNotFoundError:
+            continue
+    return found
+
+
+def as_json(value: Any) -> Any:
+    if hasattr(value, "to_dict"):
+        value = value.to_dict()
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    if isinstance(value, Enum):
+        return value.value
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def write(folder: Path, record: Record) -> None:
+    disk.replace(folder / FILE_NAME, json.dumps(record, indent=2).encode() + b"\n")
+
+
+def read(folder: Path) -> Record | None:
+    """None for a folder with no record."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        return None
+    try:
+        record = json.loads(path.read_bytes())
+        is_newer = record["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"{path} is damaged: {error!r}") from None
+    if is_newer:
+        raise ValueError(f"{path} has format {record['format_version']}, which needs a newer gold")
+    return record
+
+
+def read_if_whole(folder: Path) -> Record | None:
+    with suppress(DamagedError):
+        return read(folder)
+    return None
+
+
+def _shaping(settings: Record) -> Record:
+    return {name: value for name, value in settings.items() if not name.startswith(_INCIDENTAL)}
+
+
+def settings_digest(settings: Record) -> str:
+    return _digest([json.dumps(_shaping(settings), sort_keys=True).encode()])
+
+
+def run_id(record: Record | None) -> str | None:
+    """A record from before runs had ids goes by its settings and fingerprints."""
+    if record is None:
+        return None
+    return record.get("run_id") or settings_digest(record["settings"] | record["fingerprints"])
+
+
+def changes(saved: Record, current: Record) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each setting that shapes the student."""
+    # An option that gold has gained since had, in effect, its default.
+    gained = {entry.name: entry.default for entry in fields(GOLDConfig) if entry.kw_only}
+    old, new = (
+        _shaping(gained | run["settings"]) | {name: run[name] for name in ("objective", "processes")}
+        for run in (saved, current)
+    )
+    return {name: (old[name], value) for name, value in new.items() if old.get(name, value) != value}
+
+
+def differences(saved: Record, current: Record) -> list[str]:
+    """What `current` trains on that `saved` did not."""
+    found = []
+    for name, value in saved["fingerprints"].items():
+        if value != current["fingerprints"].get(name):
+            was = f" (it was {saved['teacher']['name']!r})" if name == "teacher" else ""
+            found.append(f"the {name.replace('_', ' ')}{was}")
+    return found

@@ -1,0 +1,177 @@
+"""Which checkpoint a run goes on from, and what becomes of settings that have changed since."""
+
+import json
+import os
+import warnings
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback
+
+from gold.config import GOLDConfig
+from gold.training import completion_log
+from gold.training.run import checkpoints, record
+from gold.training.run import folder as run_folder
+
+# The optimizer's state holds these.
+_OPTIMIZER_SETTINGS = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_SCHEDULE_SETTINGS = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
+_ADAPTIVE_SCHEDULES = {"reduce_lr_on_plateau", "greedy"}
+_UNCOMPARED_IN_ADAPTER = {"base_model_name_or_path", "inference_mode", "peft_version", "auto_mapping"}
+
+
+def choose(
+    wanted: str | os.PathLike[str] | bool, folder: Path, current: record.Record, only_model: bool
+) -> Path | None:
+    """The checkpoint to resume from. True is the run's last whole one, or None if it made none."""
+    if not isinstance(wanted, bool):
+        if problem := checkpoints.damage(Path(wanted)):
+            raise ValueError(f"cannot resume from {os.fspath(wanted)!r}: {problem}")
+        return Path(wanted)
+    found = checkpoints.listed(folder)
+    own = [path for path in found if not _is_of_another_run(path, folder, current)]
+    for path in reversed(own):
+        if not (problem := checkpoints.damage(path, only_model)):
+            return path
+        warnings.warn(f"passing over {path}: {problem}", stacklevel=2)
+    if own:
+        raise ValueError(f"there is no whole checkpoint to resume from in {str(folder)!r}")
+    warnings.warn(f"the run in {folder} made no checkpoint, so it starts over", stacklevel=2)
+    return None
+
+
+def _is_of_another_run(checkpoint: Path, folder: Path, current: record.Record) -> bool:
+    saved, last = record.read_if_whole(checkpoint), record.read_if_whole(folder)
+    if saved is None:
+        return False
+    if run_folder.was_starting(folder, current["settings"]):
+        is_other_student = saved["student"]["name"] != current["student"]["name"]
+        return bool(is_other_student or record.changes(saved, current) or record.differences(saved, current))
+    # Before runs had ids, a second run left the first one's checkpoints where they were.
+    is_unnamed = last is not None and "run_id" not in last and not last["settings"]["resume_from_checkpoint"]
+    return is_unnamed and record.run_id(saved) != record.run_id(last)
+
+
+class Resumption(TrainerCallback):
+    """One resumed call of `train`. `record` becomes that of what really runs."""
+
+    def __init__(
+        self, checkpoint: Path, current: record.Record, args: GOLDConfig, model: Any, scheduler: Any
+    ) -> None:
+        self.checkpoint, self.record, self._folder = checkpoint, current, Path(args.output_dir)
+        self._saved = saved = record.read(checkpoint)
+        state = json.loads((checkpoint / checkpoints.STATE).read_bytes())
+        self.step, self._best = state["global_step"], Path(state.get("best_model_checkpoint") or "").name
+        self._is_in_place = checkpoint.resolve().parent == self._folder.resolve()
+        self._changes: dict[str, tuple[Any, Any]] = {}
+        if not checkpoints.has_optimizer(checkpoint):
+            warnings.warn(
+                f"{checkpoint} holds only weights, so the optimizer and the schedule start anew", stacklevel=2
+            )
+        if saved is None:
+            return
+        if differences := record.differences(saved, current):
+            message = f"{checkpoint} is from a run that differs in {' and '.join(differences)}"
+            if not args.resume_despite_changes:
+                raise ValueError(f"{message}. To go on all the same, set resume_despite_changes=True")
+            warnings.warn(message, stacklevel=2)
+        if checkpoints.has_optimizer(checkpoint):
+            self._keep_settings(saved, args, scheduler)
+        self._changes = {
+            **record.changes(saved, current),
+            **_adapter_changes(checkpoint, model),
+            **{
+                f"fingerprints.{name}": (value, current["fingerprints"].get(name))
+                for name, value in saved["fingerprints"].items()
+                if value != current["fingerprints"].get(name)
+            },
+        }
+        before = {name: old for name, (old, _) in self._changes.items()}
+        earlier = [{"until_step": self.step, "settings": before}] if before else []
+        current["earlier_settings"] = [*saved.get("earlier_settings", ()), *earlier]
+        if self._is_in_place:
+            current["run_id"] = record.run_id(saved)
+
+    def _keep_settings(self, saved: record.Record, args: GOLDConfig, scheduler: Any) -> None:
+        """Puts back the settings that the checkpoint's state would override."""
+        settings, plugin = self.record["settings"], args.deepspeed_plugin
+        is_fixed = (
+            {saved["settings"]["lr_scheduler_type"], settings["lr_scheduler_type"]} & _ADAPTIVE_SCHEDULES
+            or not isinstance(scheduler, LambdaLR | None)
+            or "layerwise" in saved["settings"]["optim"]
+            or (plugin is not None and "scheduler" in plugin.deepspeed_config)
+        )
+        kept = _OPTIMIZER_SETTINGS + (_SCHEDULE_SETTINGS if is_fixed else ())
+        for name, (old, new) in record.changes(saved, self.record).items():
+            if name in kept:
+                warnings.warn(
+                    f"{name} stays {old!r}, as in {self.checkpoint}. For {new!r}, start a new run with "
+                    "that checkpoint as its student",
+                    stacklevel=2,
+                )
+                value = getattr(args, name)
+                setattr(args, name, type(value)(old) if isinstance(value, Enum) else old)
+                settings[name] = old
+
+    def overtaken(self) -> list[Path]:
+        """What the output folder holds that this run must neither overwrite nor take for its own."""
+        folder, own = self._folder, record.run_id(self._saved)
+        if not self._is_in_place:
+            return run_folder.outputs(folder)
+        others = [
+            path
+            for path in checkpoints.listed(folder)
+            if not (path.name == self._best and checkpoints.step(path) <= self.step)
+            and not checkpoints.damage(path)
+            and (checkpoints.step(path) > self.step or record.run_id(record.read(path)) not in (own, None))
+        ]
+        is_other_folder = record.run_id(record.read_if_whole(folder)) != own
+        return others + (
+            run_folder.student_files(folder) if others or self._changes or is_other_folder else []
+        )
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Trainer has just taken these intervals, and this path, from the checkpoint.
+        state.compute_steps(args, state.max_steps)
+        if self._best and (best := self.checkpoint.parent / self._best).is_dir():
+            state.best_model_checkpoint = str(best)
+        named = ", ".join(f"{name} from {old!r} to {new!r}" for name, (old, new) in self._changes.items())
+        if named and self._saved is not None and state.global_step >= state.max_steps:
+            warnings.warn(
+                f"{self.checkpoint} has no step left to take, so these changes do nothing: {named}. "
+                "To train anew, leave out resume_from_checkpoint",
+                stacklevel=2,
+            )
+            kept = {name: value for name, value in self._saved.items() if name != "files"}
+            self.record |= {"earlier_settings": [], **kept, "run_id": self.record["run_id"]}
+        elif named:
+            warnings.warn(f"after step {self.step}, the resumed run changes {named}", stacklevel=2)
+        if args.should_save:
+            record.write(self._folder, self.record)
+        if state.is_world_process_zero:
+            completion_log.rewind(self._folder, self.step)
+
+
+def _adapter_changes(checkpoint: Path, model: Any) -> dict[str, tuple[Any, Any]]:
+    path, config = checkpoint / "adapter_config.json", getattr(model, "active_peft_config", None)
+    if config is None or not path.exists():
+        return {}
+    saved = json.loads(path.read_bytes())
+    changes = {}
+    for name, value in config.to_dict().items():
+        old, new = saved.get(name), record.as_json(value)
+        if isinstance(value, set) and isinstance(old, list):
+            old, new = sorted(old), sorted(value)
+        if name in saved.keys() - _UNCOMPARED_IN_ADAPTER and old != new:
+            changes[f"adapter.{name}"] = old, new
+    return changes
+
+
+def reschedule(scheduler: LambdaLR, rates: list[float]) -> None:
+    """Puts a loaded schedule on the curve of this run's settings, whose peaks are `rates`."""
+    scheduler.base_lrs = list(rates)
+    for group, rate, curve in zip(scheduler.optimizer.param_groups, rates, scheduler.lr_lambdas, strict=True):
+        group["initial_lr"], group["lr"] = rate, rate * curve(scheduler.last_epoch)
+    scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]

@@ -1,0 +1,164 @@
+"""Sampling from `vllm serve`. Only the main process talks to it."""
+
+import uuid
+import warnings
+from itertools import chain
+from typing import Any
+
+from accelerate.utils import gather_object
+from torch import nn
+from transformers import GenerationConfig
+
+from gold.models.collectives import on_all_processes, on_main_process
+from gold.options.fields import changed
+from gold.rollout.engine import Generations
+from gold.vllm import transfer
+from gold.vllm.client import Client
+from gold.vllm.sampling import (
+    Request,
+    completion_scores,
+    is_sync_due,
+    sampling_requests,
+    scoring_request,
+)
+from gold.vllm.served import Served, check_tokenizer, inspect_server
+from gold.vllm.weights import WeightExporter
+
+_ATTEMPTS = 3
+
+
+class ServerEngine:
+    """Labels the weights that it sends, and accepts only samples that carry that label."""
+
+    def __init__(self, student: Any, tokenizer: Any, args: Any, accelerator: Any) -> None:
+        self._args, self._accelerator, self._tokenizer = args, accelerator, tokenizer
+        self._checkpoint = WeightExporter(student)
+        self._client = Client(args.vllm_server_url, args.vllm_server_timeout)
+        self._transfer: transfer.FolderTransfer | transfer.NCCLTransfer | None = None
+        self._synced_step: int | None = None
+        self._label = ""
+        self._served = on_main_process(self._connect, accelerator)
+
+    def sample(
+        self, prompts: list[list[int]], student: nn.Module, config: GenerationConfig, step: int
+    ) -> Generations:
+        regex, context = self._args.vllm_structured_outputs_regex, self._served.context
+        shares = gather_object([on_all_processes(lambda: sampling_requests(prompts, config, regex, context))])
+        requests = list(chain.from_iterable(shares))
+        first = sum(map(len, shares[: self._accelerator.process_index]))
+        own = slice(first, first + len(prompts))
+        for _ in range(_ATTEMPTS):
+            if not on_main_process(self._has_label, self._accelerator):
+                self.forget_weights()
+                self._served = on_main_process(self._reconnect, self._accelerator)
+            if is_sync_due(step, self._synced_step, self._args.vllm_sync_frequency):
+                self.forget_weights()
+                on_all_processes(lambda: self._send_weights(student))
+                self._synced_step = step
+            if (result := on_main_process(lambda: self._complete(requests), self._accelerator)) is not None:
+                return Generations(result[0][own], result[1][own])
+            self.forget_weights()
+        raise ConnectionError(
+            f"{self._client.name} lost the student's weights {_ATTEMPTS} times in one step. "
+            "It keeps restarting, or another run uses it too"
+        )
+
+    def forget_weights(self) -> None:
+        self._synced_step = None
+
+    def _connect(self) -> Served:
+        args, client, device = self._args, self._client, self._accelerator.device
+        try:
+            served = inspect_server(client, self._checkpoint)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{client.name} does not answer as vLLM 0.35 does ({error!r})") from error
+        if args.vllm_structured_outputs_regex:
+            check_tokenizer(client, self._tokenizer)
+        uses_nccl = transfer.can_use_nccl(served.config, device)
+        if not uses_nccl and changed(args, ["vllm_group_port"]):
+            raise ValueError(
+                "vllm_group_port does nothing, since the weights go through a folder. NCCL needs CUDA and "
+                "vllm on both sides, and a server with --weight-transfer-config"
+            )
+        self._relabel()
+        self._transfer = (
+            transfer.NCCLTransfer(client, args.vllm_group_port, device)
+            if uses_nccl
+            else transfer.FolderTransfer(client, args.output_dir)
+        )
+        return served
+
+    def _reconnect(self) -> Served:
+        warnings.warn(
+            f"{self._client.name} was restarted or given other weights; sending the student's again",
+            stacklevel=2,
+        )
+        self._disconnect()
+        return self._connect()
+
+    def _disconnect(self) -> None:
+        if self._transfer is not None:
+            self._transfer.close()
+        self._transfer = None
+
+    def _has_label(self) -> bool:
+        return (
+            self._transfer is not None and self._client.get("/weight_info")["weight_version"] == self._label
+        )
+
+    def _relabel(self) -> None:
+        """A restart or another run replaces the label."""
+        self._label = f"gold-{uuid.uuid4().hex}"
+        self._client.post("/update_weight_version", {"new_version": self._label})
+
+    def _send_weights(self, student: nn.Module) -> None:
+        client, served = self._client, self._served
+        with self._checkpoint.weights(student, served.dtype, served.has_own_head) as weights:
+            if self._transfer is None:
+                # The other processes only join the gathers.
+                return
+            try:
+                # Labelling afterwards would hide a restart in between.
+                self._relabel()
+                # A paused server lends its cache's memory to the update, and never runs half of one.
+                client.post("/pause")
+                self._transfer.send(weights)
+            except Exception:
+                self._disconnect()
+                raise
+        client.post("/resume")
+        if not client.post("/reset_prefix_cache")["success"]:
+            raise OSError(
+                f"{client.name} could not reset its prefix cache, so it would sample with the old weights. "
+                "Does something else use it?"
+            )
+
+    def _complete(self, requests: list[Request]) -> tuple[list[list[int]], list[list[float]]] | None:
+        """The ids and their log-probabilities, or None if any were not made by the weights last sent."""
+        if (choices := self._choices(requests)) is None:
+            return None
+        ids = [choice["token_ids"] for choice in choices]
+        if self._served.logprobs_mode == "raw_logprobs" and not self._args.vllm_structured_outputs_regex:
+            return ids, [choice["logprobs"]["token_logprobs"] for choice in choices]
+        rows = [(request.prompt, completion) for request, completion in zip(requests, ids, strict=True)]
+        if (choices := self._choices([scoring_request(*row, self._served.context) for row in rows])) is None:
+            return None
+        return ids, [
+            completion_scores(_scores(choice["prompt_logprobs"][len(prompt) :], completion), completion)
+            for choice, (prompt, completion) in zip(choices, rows, strict=True)
+        ]
+
+    def _choices(self, requests: list[Request]) -> list[dict[str, Any]] | None:
+        # A request has one seed, so each prompt needs its own.
+        returned = {"return_token_ids": True, "return_weight_versions": True}
+        bodies = [{"prompt": request.prompt, **request.settings, **returned} for request in requests]
+        choices = [answer["choices"][0] for answer in self._client.post_all("/v1/completions", bodies)]
+        for choice in choices:
+            labels = {span["version"] for span in choice.get("weight_versions") or ()}
+            if labels != {self._label} or choice["finish_reason"] not in ("stop", "length"):
+                return None
+        return choices
+
+
+def _scores(candidates: list[dict[str, Any]], ids: list[int]) -> list[float]:
+    return [position[str(id)]["logprob"] for position, id in zip(candidates, ids, strict=False)]

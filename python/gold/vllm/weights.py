@@ -1,0 +1,118 @@
+"""The student as the checkpoint that vLLM expects, streamed from memory."""
+
+import copy
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from gold.vllm.merging import plain_tensors
+
+Weights = Iterator[tuple[str, Tensor]]
+
+_BUCKET_BYTES = 2**29
+
+
+class WeightExporter:
+    """Describes the plain model that computes what `student` does."""
+
+    def __init__(self, student: Any) -> None:
+        _check_exportable(student)
+        model = _without_wrappers(student)
+        # FSDP swaps in a subclass, and both transformers and vLLM go by the class's name.
+        kind = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
+        self.config = copy.deepcopy(model.config)
+        self.config.architectures = [kind.__name__]
+        vars(self.config).pop("quantization_config", None)
+        embedding, head = (
+            {id(weight) for weight in module.parameters()}
+            for module in (model.get_input_embeddings(), model.get_output_embeddings())
+        )
+        self.is_tied = embedding == head
+        """An adapter on only one of the embeddings and the head unties them."""
+        self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = self.is_tied
+        with torch.device("meta"):
+            self._skeleton = kind(copy.deepcopy(self.config))
+        self._shapes = {name: tensor.shape for name, tensor in self._skeleton.state_dict().items()}
+        self.embedding_width = self._skeleton.get_input_embeddings().weight.shape[1]
+        head = self._skeleton.get_output_embeddings()
+        self._head = next(f"{name}.weight" for name, part in self._skeleton.named_modules() if part is head)
+
+    @contextmanager
+    def weights(self, student: Any, dtype: torch.dtype, with_head: bool) -> Iterator[Weights]:
+        """Copies of the weights. All processes enter together, whether or not they read them."""
+        tensors = self._checked(plain_tensors(_without_wrappers(student)))
+        try:
+            yield self._converted((pair for pair in tensors if with_head or pair[0] != self._head), dtype)
+        except Exception:
+            _finish_gathers(tensors)
+            raise
+        _finish_gathers(tensors)
+
+    def _checked(self, tensors: Weights) -> Weights:
+        """vLLM only warns of a weight that never comes, and would sample with the old one."""
+        missing = dict(self._shapes)
+        for name, tensor in tensors:
+            if missing.pop(name, None) != tensor.shape:
+                raise ValueError(
+                    f"vLLM cannot run this student: its config describes no {name} of shape {[*tensor.shape]}"
+                )
+            yield name, tensor
+        if missing:
+            raise ValueError(f"vLLM cannot run this student: it lacks {next(iter(missing))}")
+
+    def _converted(self, tensors: Weights, dtype: torch.dtype) -> Weights:
+        precise = getattr(self._skeleton, "_keep_in_fp32_modules_strict", None) or ()
+
+        def copied(name: str, tensor: Tensor) -> Tensor:
+            keeps_dtype = not tensor.is_floating_point() or any(part in name for part in precise)
+            return tensor.to(tensor.dtype if keeps_dtype else dtype, copy=True)
+
+        # transformers renames, splits and fuses tensors as it loads them, but only within a layer.
+        for _, layer in groupby(tensors, key=lambda pair: re.split(r"(?<=\d)\.", pair[0])[0]):
+            state = {name: copied(name, tensor) for name, tensor in layer}
+            for name, tensor in revert_weight_conversion(self._skeleton, state).items():
+                yield name, tensor.contiguous()
+
+
+def in_buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Few enough tensors at a time to fit beside a sharded student."""
+    bucket, size = {}, 0
+    for name, tensor in weights:
+        bucket[name] = tensor
+        size += tensor.nbytes
+        if size >= _BUCKET_BYTES:
+            yield bucket
+            bucket, size = {}, 0
+    if bucket:
+        yield bucket
+
+
+def _finish_gathers(tensors: Weights) -> None:
+    """The other processes wait for this one in each gather, even after it has failed."""
+    for _ in tensors:
+        pass
+
+
+def _without_wrappers(student: Any) -> Any:
+    student = getattr(student, "_orig_mod", student)
+    return student.get_base_model() if hasattr(student, "get_base_model") else student
+
+
+def _check_exportable(student: Any) -> None:
+    adapter = getattr(student, "active_peft_config", None)
+    if adapter is not None and (
+        adapter.is_prompt_learning
+        or adapter.is_adaption_prompt
+        or getattr(adapter, "alora_invocation_tokens", None)
+    ):
+        raise ValueError("use_vllm needs an adapter that merges into the weights, such as plain LoRA or DoRA")
+    if quantiser := getattr(_without_wrappers(student), "hf_quantizer", None):
+        is_lora = adapter is None or adapter.peft_type == "LORA"
+        if quantiser.quantization_config.quant_method != "bitsandbytes" or not is_lora:
+            raise ValueError("use_vllm supports a quantised student only with bitsandbytes and LoRA or DoRA")

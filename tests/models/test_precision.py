@@ -1,0 +1,229 @@
+"""bfloat16 on the CPU, with pretrained models and with heads whose logits lie far from zero."""
+
+import copy
+import math
+import warnings
+
+import pytest
+import torch
+from peft import LoraConfig
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from gold.config import GOLDConfig, _has_native_bf16
+from gold.models.backbone import Backbone
+from support import HUB, ONE_SGD_STEP, UNEQUAL, demo_rows, tiny_model, tokenizer, weights
+
+PRETRAINED = {"pythia": HUB["pythia"], "distilgpt2": "distilbert/distilgpt2"}
+ROWS = demo_rows()[:4]
+
+
+class OwnLinear(torch.nn.Linear):
+    def forward(self, states):
+        return torch.nn.functional.linear(states, self.weight)
+
+
+def off_centre(kind="gpt_neox", head="plain", **settings):
+    """As in pythia-70m, the head's rows share a part that puts every logit near 1,000."""
+    model = tiny_model("bytes", kind, tie_word_embeddings=False, **settings)
+    layer = model.get_output_embeddings()
+    if head == "bias":
+        layer.bias = torch.nn.Parameter(1000 + torch.randn(layer.out_features))
+    else:
+        layer.weight.data += 200 * torch.randn(layer.in_features)
+    if head == "subclass":
+        layer.__class__ = OwnLinear
+    elif head == "hooked":
+        layer.register_forward_hook(lambda *_: None)
+    return model
+
+
+HEADS = {
+    "plain": ({}, None),
+    "bias": ({"head": "bias"}, None),
+    "subclass": ({"head": "subclass"}, None),
+    "hooked": ({"head": "hooked"}, None),
+    "scaled": ({"kind": "granite", "logits_scaling": 2.0}, None),
+    "capped": ({"kind": "gemma2", "final_logit_softcapping": 5000.0}, None),
+    "adapted": ({"kind": "llama"}, LoraConfig(task_type="CAUSAL_LM", target_modules=["lm_head", "v_proj"])),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_any_head_gets_float32s_loss_and_step(make_trainer, name):
+    settings, adapter = HEADS[name]
+
+    def run(bf16):
+        trainer = make_trainer(
+            model=off_centre(**settings),
+            processing_class=tokenizer("bytes"),
+            peft_config=copy.deepcopy(adapter),
+            eval_dataset=ROWS,
+            bf16=bf16,
+            **ONE_SGD_STEP,
+        )
+        trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+        before = [weight.detach().clone() for weight in trained]
+        trainer.train()
+        step = torch.cat([(new - old).flatten() for new, old in zip(trained, before, strict=True)])
+        return trainer.state.log_history[0]["loss"], step
+
+    (exact, exact_step), (loss, step) = run(False), run(True)
+    assert loss == pytest.approx(exact, rel=0.01)
+    assert (step - exact_step).norm() < 0.15 * exact_step.norm()
+
+
+def test_an_off_centre_teacher_is_rounded_without_harm(make_trainer, tmp_path):
+    off_centre().save_pretrained(tmp_path / "teacher")
+    tokenizer("bytes").save_pretrained(tmp_path / "teacher")
+    exact, rounded = (
+        make_trainer(teacher_model=str(tmp_path / "teacher"), eval_dataset=ROWS, bf16=bf16).evaluate()
+        for bf16 in (False, True)
+    )
+    for name in ("eval_loss", "eval_teacher_bits_per_byte"):
+        assert rounded[name] == pytest.approx(exact[name], rel=0.005)
+
+
+@pytest.mark.parametrize("name", ["plain", "bias", "subclass", "scaled"])
+def test_sampling_reads_precise_logits(make_trainer, name):
+    model = off_centre(**HEADS[name][0])
+    prompts = {"prompts": torch.arange(10, 210).view(50, 4)}
+    likeliest = model(prompts["prompts"]).logits[:, -1].argmax(dim=1)
+    trainer = make_trainer(model=model, processing_class=tokenizer("bytes"), bf16=True)
+    ids, *_ = trainer.generate_on_policy_outputs(model, prompts, GenerationConfig(max_new_tokens=1))
+    assert (ids[:, -1] == likeliest).sum() >= 45
+    assert "forward" not in vars(model.get_output_embeddings())
+
+
+@pytest.mark.parametrize(("student", "teacher"), [("pythia", "distilgpt2"), ("distilgpt2", "pythia")])
+def test_pretrained_models_score_nearly_as_in_float32(make_trainer, student, teacher):
+    def evaluate(bf16):
+        pair = {"model": PRETRAINED[student], "teacher_model": PRETRAINED[teacher]}
+        trainer = make_trainer(**pair, eval_dataset=ROWS, bf16=bf16)
+        return trainer, trainer.evaluate()
+
+    _, exact = evaluate(False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer, rounded = evaluate(True)
+    for name in ("eval_bits_per_byte", "eval_teacher_bits_per_byte"):
+        assert rounded[name] == pytest.approx(exact[name], abs=0.05)
+    assert rounded["eval_loss"] == pytest.approx(exact["eval_loss"], rel=0.1)
+    # The rest of pythia-70m's error comes from its attention.
+    (warning,) = [str(entry.message) for entry in caught if "half precision" in str(entry.message)]
+    assert warning.startswith(f"half precision changes the {'student' if student == 'pythia' else 'teacher'}")
+    assert all(body._packer for body in trainer._pair.loss._bodies.values())
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "mixtral", "gemma2", "mamba", "bloom"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_packing_is_on_in_bfloat16_where_it_is_in_float32(kind, dtype):
+    model = tiny_model("bytes", kind, num_hidden_layers=4).to(dtype)
+    with torch.autocast("cpu", enabled=dtype == torch.float32):
+        assert (Backbone(model, "student")._packer is None) == (kind in ("mamba", "bloom"))
+
+
+def dtypes(model, trained):
+    return {weight.dtype for weight in model.parameters() if weight.requires_grad == trained}
+
+
+@pytest.mark.parametrize("source", ["name", "object", "copy"])
+def test_frozen_weights_are_held_in_bfloat16(make_trainer, teacher, source):
+    given = {"name": teacher, "object": AutoModelForCausalLM.from_pretrained(teacher), "copy": None}[source]
+    trainer = make_trainer(
+        teacher_model=given, peft_config=LoraConfig(task_type="CAUSAL_LM"), bf16=True, lmbda=0.5, seq_kd=True
+    )
+    trainer.train()
+    assert dtypes(trainer.teacher_model, False) == dtypes(trainer.model, False) == {torch.bfloat16}
+    assert (dtypes(trainer.teacher_model, True), dtypes(trainer.model, True)) == (set(), {torch.float32})
+    assert trainer.teacher_model.model.rotary_emb.inv_freq.dtype == torch.float32
+    assert trainer.model.generate(torch.tensor([[5]]), min_new_tokens=2, max_new_tokens=2).shape == (1, 3)
+
+
+def test_a_given_dtype_is_kept(make_trainer):
+    trainer = make_trainer(teacher_model_init_kwargs={"dtype": "float32"}, bf16=True)
+    assert dtypes(trainer.teacher_model, False) == {torch.float32}
+
+
+def test_saved_weights_are_the_plain_models(make_trainer, tmp_path):
+    model = off_centre("llama")
+    model.model.embed_tokens.requires_grad_(False)
+    before = copy.deepcopy(model)
+    trainer = make_trainer(
+        model=model, processing_class=tokenizer("bytes"), bf16=True, lmbda=1.0, learning_rate=1e-4
+    )
+    trainer.train()
+    trainer.save_model()
+    saved = load_file(tmp_path / "run/model.safetensors")
+    assert saved.keys() == before.state_dict().keys()
+    for name, weight in before.named_parameters():
+        assert torch.equal(saved[name], weight) != weight.requires_grad
+        assert torch.allclose(saved[name], weight, atol=1e-3)
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with only a CPU")
+def test_bfloat16_needs_no_other_flag_on_a_cpu(tmp_path):
+    args = GOLDConfig(str(tmp_path), bf16=True)
+    assert (args.device.type, args.mixed_precision) == ("cpu", "bf16")
+
+
+def test_emulated_bfloat16_is_not_the_default(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    assert not _has_native_bf16()
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize(
+    ("objective", "beta"), [("jsd", 0.0), ("jsd", 0.5), ("jsd", 1.0), ("prefix", 0.0), ("hybrid", 0.5)]
+)
+def test_equal_models_log_no_negative_divergence(make_trainer, objective, beta, bf16):
+    trainer = make_trainer(
+        teacher_model=None, objective=objective, beta=beta, bf16=bf16, learning_rate=1e-7, max_steps=4
+    )
+    trainer.train()
+    logged = [value for entry in trainer.state.log_history for name, value in entry.items() if "loss" in name]
+    assert 0 <= min(logged) <= max(logged) < 0.01
+
+
+def spoil(model, value):
+    layer = model.get_output_embeddings()
+    layer.bias = torch.nn.Parameter(torch.zeros(layer.out_features), requires_grad=False)
+    layer.bias[260:400] = value
+
+
+@pytest.mark.parametrize("phase", ["train", "evaluate"])
+@pytest.mark.parametrize(
+    ("role", "value", "options", "cause"),
+    [
+        ("teacher", math.nan, {}, "teacher's output is not finite"),
+        ("teacher", math.inf, {"objective": "uld"}, "teacher's output is not finite"),
+        ("teacher", -math.inf, {"beta": 1.0}, "teacher's logits hold -inf"),
+        ("student", math.nan, {}, "student's output is not finite"),
+        ("student", -math.inf, {}, "student's logits hold -inf"),
+        ("student", -math.inf, {"bf16": True}, "student's logits hold -inf"),
+        ("student", -math.inf, {"objective": "hybrid", "beta": 0.0}, "student's logits hold -inf"),
+    ],
+)
+def test_the_model_that_spoils_the_loss_is_named(make_trainer, phase, role, value, options, cause):
+    trainer = make_trainer(eval_dataset=ROWS, **options)
+    spoil(trainer.model if role == "student" else trainer.teacher_model, value)
+    before = weights(trainer.model)
+    with pytest.raises(FloatingPointError, match=cause):
+        getattr(trainer, phase)()
+    torch.testing.assert_close(weights(trainer.model), before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_teacher_that_cannot_sample_is_named(make_trainer):
+    trainer = make_trainer(seq_kd=True)
+    spoil(trainer.teacher_model, math.nan)
+    with pytest.raises(FloatingPointError, match="the teacher cannot sample"):
+        trainer.train()
+
+
+def test_masked_ids_that_the_loss_can_bear_do_not_stop_it(make_trainer):
+    trainer = make_trainer(beta=0.5, train_dataset=UNEQUAL)
+    spoil(trainer.teacher_model, -math.inf)
+    spoil(trainer.model, -math.inf)
+    with pytest.warns(UserWarning, match="student's logits hold -inf"):
+        assert math.isfinite(trainer.train().training_loss)

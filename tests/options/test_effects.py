@@ -1,0 +1,124 @@
+"""Each of gold's own fields changes what a run does, or is refused."""
+
+import contextlib
+import dataclasses
+import io
+
+import pytest
+from transformers import TrainingArguments
+
+from gold import GOLDConfig
+from support import ROOT, Recording, chat, save_model, tiny_model, weights
+
+TURNS = [*chat("Why?", "204 zebras.")["messages"], *chat("And?", "They ran far.")["messages"]]
+ROWS = [
+    {"messages": TURNS, "talk": TURNS[:2], "title": "T"},
+    {"text": "Once upon a time", "talk": TURNS[2:], "title": "T", "body": "Twice"},
+]
+SAMPLING, ULD, HYBRID = {"lmbda": 1.0}, {"objective": "uld"}, {"objective": "hybrid"}
+SKIPS = "uld_skip_student_eos", "uld_skip_teacher_eos"
+WEIGHTS = dict.fromkeys(["uld_hybrid_matched_weight", "uld_hybrid_unmatched_weight"], 0.5)
+LOGGING = {"log_completions": True, "log_completions_steps": 1}
+# For each field: a value, and the settings under which it matters. Others get a value by their type.
+TRIALS = {
+    "objective": ("uld", {}),
+    "beta": (0.9, {}),
+    "temperature": (5.0, SAMPLING),
+    "uld_use_hybrid_loss": (True, {"use_uld_loss": True}),
+    "use_extended_uld": (False, ULD),
+    "uld_token_merge_strategy": ("bayesian", ULD),
+    **{name: (2.0, {**HYBRID, **WEIGHTS}) for name in WEIGHTS},
+    **{name: (False, {**ULD, other: False}) for name, other in (SKIPS, SKIPS[::-1])},
+    "lmbda": (1.0, {}),
+    "lmbda_warmup_steps": (1, SAMPLING),
+    "top_p": (0.01, SAMPLING),
+    "top_k": (1, SAMPLING),
+    "max_completion_length": (3, SAMPLING),
+    "num_generations": (2, SAMPLING),
+    "model_init_kwargs": ({"dtype": "bfloat16"}, {}),
+    "teacher_model_init_kwargs": ({"dtype": "bfloat16"}, {}),
+    "teacher_model_name_or_path": ("@teacher", {"teacher_model": None}),
+    "teacher_tokenizer_name_or_path": ("@student", {}),
+    "disable_dropout": (False, {"model": "@with dropout"}),
+    "max_length": (20, {}),
+    "truncation_mode": ("keep_end", {"max_length": 20}),
+    "chat_template_path": ("@teacher", {}),
+    "dataset_text_field": ("body", {}),
+    "dataset_messages_field": ("talk", {}),
+    "dataset_prompt_field": ("title", SAMPLING),
+    "dataset_completion_field": ("b", {"train_dataset": [{"question": "Q", "answer": "A", "b": "B"}]}),
+    "dataset_num_proc": (2, {}),
+    "eos_token": ("<|turn|>", {}),
+    "pad_token": ("<|turn|>", {}),
+    "shuffle_dataset": (True, {"train_sampling_strategy": "sequential", "train_dataset": ROWS * 4}),
+    "pad_to_multiple_of": (64, {}),
+    "completion_only_loss": (True, {}),
+    "log_completions": (True, {"max_steps": 100, "train_dataset": [{"text": "a"}]}),
+    "log_completions_steps": (2, LOGGING),
+    "num_completions_to_print": (1, LOGGING),
+}
+# These need a server, a checkpoint, several processes or remote code, and have tests of their own.
+ELSEWHERE = {
+    "hub_model_revision": "training/run/test_hub.py",
+    "push_to_hub_revision": "training/run/test_hub.py",
+    "resume_despite_changes": "training/run/test_survival.py",
+    "use_vllm": "vllm_engines/test_server.py",
+    "shard_teacher": "distributed/test_processes.py",
+    "teacher_model_revision": "models/test_setup.py",
+    "trust_remote_code": "models/test_setup.py",
+}
+INHERITED = {entry.name for entry in dataclasses.fields(TrainingArguments)}
+OWN = [entry for entry in dataclasses.fields(GOLDConfig) if entry.name not in INHERITED]
+
+
+def observe(make_trainer, settings):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        trainer = make_trainer(Recording, **{"train_dataset": ROWS, "max_steps": 1, **settings})
+        trainer.train()
+    return (
+        [batch[key].tolist() for batch in trainer.batches for key in ("input_ids", "teacher_input_ids")],
+        weights(trainer.model).tolist(),
+        printed.getvalue().count("completion: "),
+        trainer.get_train_dataloader().num_workers,
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("entry", OWN, ids=lambda entry: entry.name)
+def test_a_field_takes_effect_or_is_refused(entry, make_trainer, student, teacher, tmp_path):
+    if entry.name in ELSEWHERE:
+        assert entry.name in (ROOT / "tests" / ELSEWHERE[entry.name]).read_text("utf-8")
+        return
+    other = "set" if entry.default is None or isinstance(entry.default, str) else entry.default + 1
+    value, settings = TRIALS.get(
+        entry.name, (not entry.default if isinstance(entry.default, bool) else other, {})
+    )
+    folders = {"@student": student, "@teacher": teacher}
+    if entry.name == "disable_dropout":
+        folders["@with dropout"] = save_model(tmp_path / "dropout", "bytes", attention_dropout=0.5)
+
+    def run(**changes):
+        values = {**settings, **changes}.items()
+        return observe(make_trainer, {name: folders.get(str(given), given) for name, given in values})
+
+    try:
+        changed = run(**{entry.name: value})
+    except ValueError as error:
+        refusal = str(error)
+    else:
+        assert changed != run()
+        return
+    assert entry.name in refusal
+    assert entry.name not in TRIALS
+
+
+def test_the_same_settings_give_the_same_observation(make_trainer):
+    assert observe(make_trainer, SAMPLING) == observe(make_trainer, SAMPLING)
+
+
+def test_compute_metrics_gets_the_students_logits(make_trainer):
+    def width(prediction):
+        return {"width": prediction.predictions.shape[-1], "rows": len(prediction.label_ids)}
+
+    results = make_trainer(eval_dataset=ROWS, compute_metrics=width).evaluate()
+    assert (results["eval_width"], results["eval_rows"]) == (tiny_model("bytes").config.vocab_size, 2)

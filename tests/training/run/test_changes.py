@@ -1,0 +1,76 @@
+"""A setting that is changed on resuming takes effect or is named, and the record says what ran."""
+
+import warnings
+
+import pytest
+import torch
+
+from gold.training.run import record
+from support import weights
+from training.run.stopping import SAVING, After, CrashError, checkpoints, crash, resumed
+
+
+@pytest.fixture
+def _stopped(make_trainer):
+    with pytest.raises(CrashError):
+        make_trainer(**SAVING, callbacks=[After(3, crash)]).train()
+
+
+def rates(trainer):
+    return [entry["learning_rate"] for entry in trainer.state.log_history if "learning_rate" in entry]
+
+
+@pytest.mark.usefixtures("_stopped")
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("learning_rate", 0.01, 0.001),
+        ("lr_scheduler_type", "linear", "cosine"),
+        ("warmup_steps", 0, 4),
+        ("max_steps", 6, 8),
+        ("objective", "prefix", "hybrid"),
+        ("beta", None, 0.5),
+        ("lmbda", 0.5, 0.0),
+    ],
+)
+def test_a_change_takes_effect(make_trainer, tmp_path, unbroken, name, old, new):
+    settings = {**SAVING, name: new}
+    fresh = make_trainer(**settings, output_dir=str(tmp_path / "fresh"))
+    fresh.train()
+    trainer = make_trainer(**settings)
+    with pytest.warns(
+        UserWarning, match=f"after step 2, the resumed run changes .*{name} from .* to {new!r}"
+    ):
+        trainer.train(resume_from_checkpoint=True)
+    assert rates(trainer)[2:] == pytest.approx(rates(fresh)[2:])
+    assert not torch.equal(weights(trainer.model), unbroken)
+    saved = record.read(tmp_path / "run")
+    (earlier,) = saved["earlier_settings"]
+    assert (saved["settings"][name], earlier["until_step"], earlier["settings"][name]) == (new, 2, old)
+
+
+@pytest.mark.usefixtures("_stopped")
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [("weight_decay", 0.0, 0.5), ("adam_beta1", 0.9, 0.5), ("optim", "adamw_torch_fused", "sgd")],
+)
+def test_the_optimizers_settings_stay_and_are_named(make_trainer, tmp_path, unbroken, name, old, new):
+    with pytest.warns(UserWarning, match=f"{name} stays {old!r}"):
+        assert torch.equal(resumed(make_trainer, **{name: new}), unbroken)
+    saved = record.read(tmp_path / "run")
+    assert (saved["settings"][name], saved["earlier_settings"]) == (old, [])
+
+
+@pytest.mark.usefixtures("_stopped")
+def test_new_intervals_take_effect_without_a_warning(make_trainer, tmp_path, unbroken):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(resumed run|stays|earlier run)")
+        assert torch.equal(resumed(make_trainer, save_steps=5), unbroken)
+    assert checkpoints(tmp_path / "run") == ["checkpoint-2", "checkpoint-5", "checkpoint-6"]
+
+
+def test_a_change_that_comes_too_late_is_not_recorded(make_trainer, tmp_path, unbroken):
+    make_trainer(**SAVING).train()
+    with pytest.warns(UserWarning, match="no step left to take, so these changes do nothing: learning_rate"):
+        assert torch.equal(resumed(make_trainer, learning_rate=1.0), unbroken)
+    assert record.read(tmp_path / "run")["settings"]["learning_rate"] == 0.01

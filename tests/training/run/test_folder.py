@@ -1,0 +1,133 @@
+"""Runs that share an output folder."""
+
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM
+
+from gold.cli import main
+from gold.training.run import record
+from support import weights
+from training.run.stopping import (
+    SAVING,
+    After,
+    CrashError,
+    checkpoints,
+    crash,
+    exit_code,
+    resumed,
+    train_flags,
+)
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != "_lock")
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def finish(trainer):
+    trainer.train()
+    trainer.save_model()
+    return weights(trainer.model)
+
+
+def saved(folder):
+    return weights(AutoModelForCausalLM.from_pretrained(folder))
+
+
+@pytest.mark.parametrize("adapter", [None, LoraConfig(task_type="CAUSAL_LM")])
+def test_an_earlier_run_is_set_aside_whole(make_trainer, tmp_path, adapter):
+    run = tmp_path / "run"
+    finish(make_trainer(**SAVING, peft_config=adapter, log_completions=True, log_completions_steps=1))
+    first = contents(run)
+    (run / "notes.txt").write_text("mine")
+    with pytest.warns(UserWarning, match="earlier run, which are now in .*_earlier.1"):
+        second = finish(make_trainer(save_strategy="steps", save_total_limit=1))
+    assert contents(run / "_earlier/1") == first
+    assert (checkpoints(run), (run / "notes.txt").read_text()) == (["_earlier", "checkpoint-2"], "mine")
+    assert torch.equal(saved(run), second)
+
+
+def test_the_same_command_runs_again_and_again(student, teacher, tmp_path):
+    flags = train_flags(student, teacher, tmp_path, max_steps=2)
+    assert [main(flags) for _ in range(3)] == [0, 0, 0]
+    assert checkpoints(tmp_path / "run/_earlier") == ["1", "2"]
+    assert torch.equal(saved(tmp_path / "run"), saved(tmp_path / "run/_earlier/1"))
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_second_run_never_resumes_the_first(make_trainer, unbroken, step):
+    finish(make_trainer(**SAVING, learning_rate=1e-3))
+    with pytest.raises(CrashError):
+        make_trainer(**SAVING, callbacks=[After(step, crash)]).train()
+    assert torch.equal(resumed(make_trainer), unbroken)
+
+
+def test_runs_that_the_release_mixed_are_told_apart(make_trainer, tmp_path, unbroken):
+    run = tmp_path / "run"
+    make_trainer(**SAVING, learning_rate=1e-3).train()
+    shutil.copytree(tmp_path / "unbroken/checkpoint-2", run / "checkpoint-2", dirs_exist_ok=True)
+    shutil.copy(tmp_path / "unbroken" / record.FILE_NAME, run)
+    for folder in (run, *run.glob("checkpoint-*")):
+        record.write(folder, {name: value for name, value in record.read(folder).items() if name != "run_id"})
+    assert torch.equal(resumed(make_trainer), unbroken)
+    assert checkpoints(run / "_earlier/1") == ["checkpoint-4", "checkpoint-6"]
+
+
+def test_resuming_from_an_early_checkpoint_loses_no_later_one(make_trainer, tmp_path):
+    first = finish(make_trainer(**SAVING))
+    make_trainer(**SAVING, learning_rate=1e-3).train(str(tmp_path / "run/checkpoint-2"))
+    assert checkpoints(tmp_path / "run/_earlier/1") == ["checkpoint-4", "checkpoint-6"]
+    assert torch.equal(saved(tmp_path / "run/_earlier/1"), first)
+
+
+def test_an_adapter_follows_its_base_when_that_is_set_aside(make_trainer, tmp_path):
+    run = tmp_path / "run"
+    finish(make_trainer())
+    adapted = finish(make_trainer(model=str(run), peft_config=LoraConfig(task_type="CAUSAL_LM")))
+    base = LoraConfig.from_pretrained(run).base_model_name_or_path
+    assert Path(base) == run / "_earlier/1"
+    assert torch.equal(
+        weights(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run)), adapted
+    )
+
+
+def test_saving_over_another_runs_student_keeps_it(make_trainer, tmp_path):
+    first = finish(make_trainer())
+    second = make_trainer(output_dir=str(tmp_path / "other"), learning_rate=1e-3)
+    second.train()
+    second.save_model(str(tmp_path / "run"))
+    assert torch.equal(saved(tmp_path / "run/_earlier/1"), first)
+    assert torch.equal(saved(tmp_path / "run"), weights(second.model))
+
+
+def test_a_second_live_run_is_refused(make_trainer, teacher, tmp_path, unbroken, capfd):
+    second = make_trainer()
+
+    def intrude(_):
+        before = contents(tmp_path / "run")
+        with pytest.raises(BlockingIOError, match="another run is using"):
+            second.train()
+        # Before it would find that its student is not there.
+        assert exit_code("", train_flags(tmp_path / "absent", teacher, tmp_path)) == 1
+        assert "another run is using" in capfd.readouterr().err
+        assert contents(tmp_path / "run") == before
+
+    assert torch.equal(finish(make_trainer(**SAVING, callbacks=[After(3, intrude)])), unbroken)
+
+
+def test_a_failed_final_save_is_one_error_and_leaves_no_half(student, teacher, tmp_path, capsys):
+    flags = train_flags(student, teacher, tmp_path, save_strategy="no")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        assert main(flags) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    error = capsys.readouterr().err
+    assert (error.count("cannot save the student to"), "Traceback" in error) == (1, False)
+    assert list(contents(tmp_path / "run")) == [Path(record.FILE_NAME)]
