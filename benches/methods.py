@@ -43,12 +43,12 @@ class FineTuning(Trainer):
         for module in self.model.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
-        self.body = Backbone(self.model, "student")
+        self.backbone = Backbone(self.model, "student")
 
     def compute_loss(self, model: Any, inputs: Any, **_: Any) -> torch.Tensor:
-        states = self.body.states(model, inputs["input_ids"], inputs["attention_mask"])[:, :-1]
+        states = self.backbone.hidden_states(model, inputs["input_ids"], inputs["attention_mask"])[:, :-1]
         labels = inputs["labels"][:, 1:]
-        logits = self.body.head(states[labels != -100])
+        logits = self.backbone.head(states[labels != -100])
         return torch.nn.functional.cross_entropy(logits, labels[labels != -100])
 
 

@@ -12,11 +12,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from gold import Aligner, GOLDTrainer
 from gold.data.batch import last_turns
-from gold.loss import reference
-from gold.loss.chunked import select_positions
-from gold.loss.chunks import split
-from gold.loss.objective import resolve
-from gold.loss.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
 HUB = {
@@ -193,23 +188,6 @@ def random_logits(pair, batch, spread=3.0, dtype=torch.float64, padding=(0, 0)):
         likely = logits.logsumexp(-1, keepdim=True) + torch.randn(*following.shape, 1, generator=generator)
         sides.append(logits.scatter(-1, following[..., None], likely).to(dtype))
     return sides[0].requires_grad_(), sides[1]
-
-
-def dense_loss(loss, student, teacher, batch):
-    """The total from the dense definition, on the whole batch at once and in float64."""
-    options = loss._options
-    targets = make_plan(batch, loss.aligner, loss.objective, options)
-    objective = resolve(loss.objective, options, loss.aligner, (student.shape[-1], teacher.shape[-1]))
-    (whole,) = split(targets, 10**9, 1.0, 1.0, look_back=0)
-    logits = (
-        select_positions(student, targets.student).double(),
-        select_positions(teacher, targets.teacher).double(),
-    )
-    scores = reference.scores(*logits, whole, objective)
-    terms = scores.terms @ scores.terms.new_tensor(objective.part_weights)
-    terms = terms @ torch.from_numpy(whole.group_weights) / max(len(terms), 1)
-    cross_entropy = (scores.student[:, 0] * torch.from_numpy(whole.token_weights)).mean()
-    return options.uld_distillation_weight * terms + options.uld_crossentropy_weight * cross_entropy
 
 
 UNEQUAL = [

@@ -13,19 +13,19 @@ import torch
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
 
-from gold.data.rows import ColumnOptions
 from gold.options.credentials import without_credentials
+from gold.options.data import ColumnOptions, DataOptions
 from gold.options.fields import (
-    changed,
     option,
+    refuse_without,
     require_at_least,
     require_one_of,
-    require_positive,
-    require_share,
     switch,
 )
 from gold.options.loss import LossOptions
+from gold.options.models import ModelOptions
 from gold.options.refusals import RefusedOptions, check_refusals
+from gold.options.sampling import SamplingOptions
 from gold.options.vllm import VLLMOptions
 
 
@@ -36,12 +36,26 @@ def _has_native_bf16() -> bool:
     return is_torch_bf16_gpu_available()
 
 
+# The order of the bases is that of the released positional arguments.
 @dataclass
-class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, TrainingArguments):
+class GOLDConfig(
+    DataOptions,
+    ModelOptions,
+    SamplingOptions,
+    LossOptions,
+    ColumnOptions,
+    VLLMOptions,
+    RefusedOptions,
+    TrainingArguments,
+):
     """`transformers.TrainingArguments` plus the options of distillation.
 
     Each option either takes effect or is refused with the reason. Gradient checkpointing is on unless
     it is turned off.
+
+    >>> GOLDConfig("runs/student", learning_rate=2e-5, top_p=2)
+    Traceback (most recent call last):
+    ValueError: top_p must be between 0 and 1, got 2
     """
 
     _VALID_DICT_FIELDS: ClassVar[list[str]] = [
@@ -60,51 +74,6 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
     remove_unused_columns: bool = option(
         False, "Columns are always kept for the collator, and out of the model."
     )
-
-    lmbda: float = option(0.5, "The chance that a step trains on the student's own samples.")
-    lmbda_warmup_steps: float = option(
-        0,
-        "Steps at the start that are never on-policy, or their share of all steps if below 1.",
-        kw_only=True,
-    )
-    seq_kd: bool = option(False, "On the other steps, train on the teacher's samples instead of the data's.")
-    top_p: float = option(0.95, "Sample from the likeliest tokens that hold this much probability.")
-    top_k: int = option(0, "Sample from this many of the likeliest tokens. 0: no limit.")
-    max_completion_length: int = option(128, "The most tokens to sample for a prompt.")
-    num_generations: int = option(1, "How many copies of each prompt a step holds, each sampled separately.")
-    generation_batch_size: int | None = option(
-        None, "Distinct prompts per process per step. Always batch size x accumulation / num_generations."
-    )
-
-    model_init_kwargs: dict[str, Any] | str | None = option(
-        None, "from_pretrained arguments for a named student."
-    )
-    teacher_model_name_or_path: str | None = option(None, "The teacher. Unset: a frozen copy of the student.")
-    teacher_model_revision: str | None = option(None, "The teacher's branch, tag or commit.")
-    teacher_model_init_kwargs: dict[str, Any] | str | None = option(
-        None, "from_pretrained arguments for a named teacher."
-    )
-    teacher_tokenizer_name_or_path: str | None = option(None, "The teacher's tokenizer. Unset: its own.")
-    shard_teacher: bool | None = switch("Split the teacher between the processes. Unset: only under ZeRO-3.")
-    trust_remote_code: bool = option(False, "Let named models and tokenizers run their own code.")
-    disable_dropout: bool = option(True, "Turn off the student's dropout.")
-
-    max_length: int | None = option(1024, "The most tokens of prompt and completion that a model reads.")
-    truncation_mode: str = option("keep_start", "Which end of a long row to keep: keep_start or keep_end.")
-    chat_template_path: str | None = option(
-        None, "A Jinja file, or a tokenizer, with the student's template."
-    )
-    dataset_num_proc: int | None = option(
-        None, "Processes that tokenize rows: the same as dataloader_num_workers."
-    )
-    eos_token: str | None = option(None, "A token to make the student's EOS.")
-    pad_token: str | None = option(None, "A token to pad the student's rows with.")
-    shuffle_dataset: bool = option(False, "Shuffle streams and sequential runs too. Others always are.")
-    pad_to_multiple_of: int | None = option(None, "Pad each batch's length up to a multiple of this.")
-    completion_only_loss: bool | None = option(
-        None, "Supervise no assistant turn of the prompt. False is an error."
-    )
-    assistant_only_loss: bool = option(False, "Require conversations. Other roles are never supervised.")
 
     wandb_entity: str | None = option(None, "The Weights & Biases entity.")
     wandb_project: str | None = option(None, "The Weights & Biases project.")
@@ -157,7 +126,7 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
                 raise ValueError("hub_revision and hub_model_revision name different branches")
             self.hub_revision: str | None = self.hub_model_revision
         elif not self.push_to_hub_revision:
-            self._refuse_without("hub_model_revision or push_to_hub_revision", ["overwrite_hub_revision"])
+            refuse_without(self, "hub_model_revision or push_to_hub_revision", ["overwrite_hub_revision"])
         if self.remove_unused_columns:
             warnings.warn("remove_unused_columns is turned off: the collator reads whole rows", stacklevel=2)
             self.remove_unused_columns = False
@@ -168,8 +137,10 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
             # Dispatching a stream from one process would need every batch to have the same length.
             self.accelerator_config.dispatch_batches = False
         if "wandb" not in self.report_to:
-            self._refuse_without(
-                "report_to='wandb'", [entry.name for entry in fields(self) if entry.name.startswith("wandb_")]
+            refuse_without(
+                self,
+                "report_to='wandb'",
+                [entry.name for entry in fields(self) if entry.name.startswith("wandb_")],
             )
 
     def check(self) -> None:
@@ -177,12 +148,23 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
         check_refusals(self)
         self.check_loss_options()
         self.check_vllm_options()
-        self._check_sampling()
-        self._check_data()
-        require_at_least(self, 1, "log_completions_steps")
+        self.check_sampling_options()
+        self.check_data_options()
+        require_one_of(self, "train_sampling_strategy", "random", "sequential")
+        if self.can_sample and self.max_length is not None and self.max_completion_length >= self.max_length:
+            raise ValueError(
+                f"max_completion_length={self.max_completion_length} leaves no room for a prompt "
+                f"in max_length={self.max_length}"
+            )
+        if self.use_vllm and self.lmbda == 0:
+            raise ValueError("use_vllm does nothing with lmbda=0: vLLM samples only from the student")
+        require_at_least(
+            self, 1, "log_completions_steps", "per_device_train_batch_size", "gradient_accumulation_steps"
+        )
         require_at_least(self, 0, "num_completions_to_print")
         if not self.log_completions:
-            self._refuse_without(
+            refuse_without(
+                self,
                 "log_completions=True",
                 ["log_completions_steps", "num_completions_to_print", "wandb_log_unique_prompts"],
             )
@@ -212,39 +194,6 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
         values = config.get(name), config.get(f"fsdp_{name}"), os.environ.get(f"FSDP_{name.upper()}")
         return any(str(value).lower() == "true" for value in values)
 
-    def _refuse_without(self, needed: str, names: list[str]) -> None:
-        if dependent := changed(self, names):
-            raise ValueError(f"{dependent[0]} needs {needed}")
-
-    @property
-    def can_sample(self) -> bool:
-        return self.lmbda > 0 or self.seq_kd
-
-    @property
-    def has_off_policy_steps(self) -> bool:
-        return self.lmbda < 1 or self.lmbda_warmup_steps > 0
-
-    def _check_sampling(self) -> None:
-        require_share(self, "lmbda", "top_p")
-        require_positive(self, "top_p")
-        require_at_least(self, 0, "top_k", "lmbda_warmup_steps")
-        if self.lmbda == 0:
-            self._refuse_without("lmbda above 0", ["lmbda_warmup_steps"])
-        require_at_least(
-            self,
-            1,
-            "max_completion_length",
-            "num_generations",
-            "per_device_train_batch_size",
-            "gradient_accumulation_steps",
-        )
-        if self.seq_kd and not self.has_off_policy_steps:
-            warnings.warn(
-                "seq_kd never applies with lmbda=1: the student writes every completion", stacklevel=2
-            )
-        if self.num_generations > 1 and self.has_off_policy_steps and not self.seq_kd:
-            warnings.warn("off-policy steps repeat each row num_generations times", stacklevel=2)
-
     def _derive_generation_batch_size(self) -> None:
         rows = self.per_device_train_batch_size * self.gradient_accumulation_steps
         prompts, remainder = divmod(rows, self.num_generations)
@@ -259,18 +208,3 @@ class GOLDConfig(LossOptions, ColumnOptions, VLLMOptions, RefusedOptions, Traini
                 f"{prompts} or unset, got {self.generation_batch_size}"
             )
         self.generation_batch_size = prompts
-
-    def _check_data(self) -> None:
-        require_at_least(self, 2, "max_length")
-        require_at_least(self, 1, "pad_to_multiple_of", "dataset_num_proc")
-        if self.dataset_messages_field and (self.dataset_prompt_field or self.dataset_completion_field):
-            raise ValueError(
-                "dataset_messages_field holds whole conversations, so name no prompt or completion"
-            )
-        require_one_of(self, "truncation_mode", "keep_start", "keep_end")
-        require_one_of(self, "train_sampling_strategy", "random", "sequential")
-        if self.can_sample and self.max_length is not None and self.max_completion_length >= self.max_length:
-            raise ValueError(
-                f"max_completion_length={self.max_completion_length} leaves no room for a prompt "
-                f"in max_length={self.max_length}"
-            )

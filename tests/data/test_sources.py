@@ -5,8 +5,9 @@ import json
 import pytest
 from datasets import Dataset, DatasetDict
 
-from gold.data.rows import ColumnOptions, read_row
+from gold.data.rows import read_row
 from gold.data.sources import open_splits
+from gold.options.data import ColumnOptions
 
 ROWS = [{"question": 'Grüße, "du";\nnext', "answer": "007"}, {"question": "None", "answer": "12"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

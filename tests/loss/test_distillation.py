@@ -19,17 +19,15 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gold import Aligner, DistillationLoss, GOLDCollator
-from gold.loss import backends
-from gold.training import distillation_loss as distillation
-from support import TEXTS, chat, dense_loss, random_logits, tokenizer
+from gold.loss import backends, criterion
+from oracle import dense_loss
+from support import TEXTS, chat, random_logits, tokenizer
 
 
 @pytest.fixture(params=["rust", "torch"])
 def backend(request, monkeypatch):
     if request.param == "torch":
-        monkeypatch.setattr(
-            distillation, "backend_for", lambda _, objective: backends.TorchBackend(objective)
-        )
+        monkeypatch.setattr(criterion, "backend_for", lambda _, objective: backends.TorchBackend(objective))
 
 
 @pytest.mark.usefixtures("backend")

@@ -8,7 +8,8 @@ import torch
 
 from gold import DistillationLoss, GOLDCollator
 from gold.loss import reference
-from support import aligner, dense_loss, random_logits, tokenizer
+from oracle import dense_loss
+from support import aligner, random_logits, tokenizer
 
 
 def logs(*rows):

@@ -15,13 +15,14 @@ from loss.cases import OBJECTIVES, PLAIN, assert_matches_dense, awkward_logits, 
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gold.loss import backends, cuda, reference
-from gold.loss.chunked import select_positions
+from gold.loss import backends, criterion, cuda, reference
 from gold.loss.chunks import split
+from gold.loss.distributions import HeadDistributions
 from gold.loss.objective import resolve
 from gold.loss.plan import make_plan
-from gold.training import distillation_loss as distillation
-from support import chat, dense_loss, random_logits
+from gold.loss.projections import project
+from oracle import dense_loss
+from support import chat, random_logits
 
 triton = pytest.importorskip("triton")
 
@@ -39,11 +40,15 @@ ROWS = [{**chat("Q", "204 é"), "weight": 0.5}, chat("Q"), {**chat("Q", "the"), 
 SHORT = [chat("Q", "20")]
 
 
+def select_positions(logits, tokens):
+    return logits.flatten(0, 1)[tokens.positions]
+
+
 @pytest.fixture(autouse=True)
 def _cuda_backend(monkeypatch):
     monkeypatch.setattr(backends.CudaBackend, "has_failed", False)
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(distillation, "backend_for", lambda _, goal: backends.backend_for("cuda", goal))
+        monkeypatch.setattr(criterion, "backend_for", lambda _, goal: backends.backend_for("cuda", goal))
 
 
 @pytest.fixture
@@ -141,11 +146,11 @@ def test_a_nan_is_not_hidden(options, side):
 def test_a_long_group_merges_all_its_tokens():
     pair, batch, loss = setup({"objective": "hybrid"}, [chat("Q", "7" * 35)])
     logits = [side.detach() for side in random_logits(pair, batch, dtype=torch.float32)]
-    targets = make_plan(batch, pair, "hybrid", loss._options)
+    targets = make_plan(batch, pair, "hybrid", loss.options)
     one_group = np.array([[1, len(targets.student.ids), 0, 3]])
     (chunk,) = split(dataclasses.replace(targets, groups=one_group), 10**9, 1.0, 0.0, look_back=0)
     student, teacher = map(select_positions, logits, (targets.student, targets.teacher))
-    objective = resolve("hybrid", loss._options, pair, (student.shape[1], teacher.shape[1]))
+    objective = resolve("hybrid", loss.options, pair, (student.shape[1], teacher.shape[1]))
     _, expected = backends.TorchBackend(objective)(student.double(), teacher.double(), chunk, True)
     backend = backends.CudaBackend(objective)
     backend.prepare([chunk], student.to(DEVICE).device)
@@ -181,11 +186,13 @@ def test_scores_match_the_definition_over_several_blocks(objective):
     student[..., [3000, 4500]] = 500
     teacher[..., :2048] = -torch.inf
     teacher.scatter_(-1, batch["teacher_labels"].roll(-1, 1).clamp(min=0)[..., None], 9.0)
-    result = loss._score(student.to(DEVICE), teacher.to(DEVICE), batch, (None, None), None)
-    (whole,) = split(result.targets, 10**9, 1.0, 1.0, look_back=0)
+    plan = loss.plan(batch)
+    distributions = HeadDistributions(teacher.to(DEVICE), plan.teacher.positions, project(None, None, False))
+    result = loss.score(student.to(DEVICE), None, distributions, plan)
+    (whole,) = split(plan, 10**9, 1.0, 1.0, look_back=0)
     logits = (
-        select_positions(student, result.targets.student),
-        select_positions(teacher, result.targets.teacher),
+        select_positions(student, plan.student),
+        select_positions(teacher, plan.teacher),
     )
     expected = reference.scores(*(side.double() for side in logits), whole, result.objective)
     for ours, exact in zip(result.scores, expected, strict=True):

@@ -3,19 +3,20 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from gold.models.backbone import Backbone, head_width
+from gold.models.backbone import Backbone
+from gold.models.profile import Profile
 from support import Recording, tiny_model
 
 
-def assert_reproduces_logits(model, body):
+def assert_reproduces_logits(model, backbone):
     """Returns how many positions the model worked on, for 41 real ones in a batch of 120."""
     ids = torch.randint(3, 700, (6, 20))
     real = torch.arange(20) < torch.tensor([3, 20, 0, 9, 1, 8])[:, None]
     sizes = []
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel())):
-        states = body.states(model.eval(), ids, real.long())[real]
+        states = backbone.hidden_states(model.eval(), ids, real.long())[real]
     torch.testing.assert_close(
-        states if body.head is None else body.head(states),
+        states if backbone.head is None else backbone.head(states),
         model(input_ids=ids).logits[real],
         atol=1e-4,
         rtol=1e-4,
@@ -40,9 +41,9 @@ def assert_reproduces_logits(model, body):
 )
 def test_the_head_gives_the_true_logits(kind, settings):
     model = tiny_model("bytes", kind, **settings)
-    body = Backbone(model, "student")
-    assert (body.head is not None, head_width(model)) == (True, model.config.vocab_size)
-    assert assert_reproduces_logits(model, body) <= 42
+    backbone = Backbone(model, "student")
+    assert (backbone.head is not None, Profile.of(model).head_width) == (True, model.config.vocab_size)
+    assert assert_reproduces_logits(model, backbone) <= 42
 
 
 @pytest.mark.parametrize("kind", ["mamba", "bloom"])
@@ -55,10 +56,10 @@ def test_models_that_would_mix_packed_rows_are_given_padding(kind):
 def test_a_quantised_model_keeps_its_logits(student, bits):
     quantisation = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_threshold=0.0)
     model = AutoModelForCausalLM.from_pretrained(student, quantization_config=quantisation)
-    body = Backbone(model, "student")
+    backbone = Backbone(model, "student")
     assert model.is_quantized
-    assert body.head is not None
-    assert_reproduces_logits(model, body)
+    assert backbone.head is not None
+    assert_reproduces_logits(model, backbone)
 
 
 @pytest.mark.parametrize("settings", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}])
@@ -66,17 +67,17 @@ def test_adapters_on_the_head_are_part_of_it(settings):
     model = get_peft_model(
         tiny_model("bytes"), LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM", **settings)
     )
-    body = Backbone(model, "student")
-    assert any(parameter.requires_grad for parameter in body.head.parameters())
-    assert_reproduces_logits(model, body)
+    backbone = Backbone(model, "student")
+    assert any(parameter.requires_grad for parameter in backbone.head.parameters())
+    assert_reproduces_logits(model, backbone)
 
 
 def test_an_unknown_head_falls_back_to_the_models_own():
     model = tiny_model("bytes")
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits.sin()))
     with pytest.warns(UserWarning, match="computed at once"):
-        body = Backbone(model, "student")
-    assert_reproduces_logits(model, body)
+        backbone = Backbone(model, "student")
+    assert_reproduces_logits(model, backbone)
 
 
 def test_neftunes_noise_has_its_padded_size_under_packing(make_trainer):

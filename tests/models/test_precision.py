@@ -112,7 +112,8 @@ def test_pretrained_models_score_nearly_as_in_float32(make_trainer, student, tea
     # The rest of pythia-70m's error comes from its attention.
     (warning,) = [str(entry.message) for entry in caught if "half precision" in str(entry.message)]
     assert warning.startswith(f"half precision changes the {'student' if student == 'pythia' else 'teacher'}")
-    assert all(body._packer for body in trainer._pair.loss._bodies.values())
+    found = {**trainer._distiller._backbones._found, **trainer._parts.teacher.backbones._found}
+    assert [backbone._packer is not None for backbone in found.values()] == [True, True]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "mixtral", "gemma2", "mamba", "bloom"])

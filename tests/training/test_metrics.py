@@ -5,6 +5,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from gold import DistillationLoss
 from support import chat, random_logits, tokenizer
 
 ROWS = [chat("A", "Yes."), chat("Why so?", "Because 204 zebras ran."), chat("B", "a▁b 12")]
@@ -17,7 +18,7 @@ def logs(trainer):
 @pytest.mark.parametrize("batch_size", [1, 2])
 def test_evaluation_reports_what_plain_torch_computes(make_trainer, batch_size):
     trainer = make_trainer(objective="hybrid", eval_dataset=ROWS, per_device_eval_batch_size=batch_size)
-    reported, batch, pair = trainer.evaluate(), trainer.data_collator(ROWS), trainer._pair.aligner
+    reported, batch, pair = trainer.evaluate(), trainer.data_collator(ROWS), trainer._aligner
     ids, likeliest = [], []
     for side, (prefix, model) in enumerate([("", trainer.model), ("teacher_", trainer.teacher_model)]):
         labels = batch[f"{prefix}labels"][:, 1:]
@@ -47,7 +48,7 @@ def test_evaluation_reports_what_plain_torch_computes(make_trainer, batch_size):
 def test_the_supervised_share_is_that_of_the_tokens_with_a_gradient(make_trainer, objective):
     rows = [*ROWS, chat("C", "A colorful riverside distils 中"), {**chat("D", "Ignored."), "weight": 0}]
     trainer = make_trainer(objective=objective)
-    batch, loss = trainer.data_collator(rows), trainer._pair.loss
+    batch, loss = trainer.data_collator(rows), DistillationLoss(trainer._aligner, trainer.args)
     student, teacher = random_logits(loss.aligner, batch)
     taught = torch.autograd.grad(loss(student, teacher, batch), student)[0].abs().amax(-1) > 1e-12
     share = taught.sum() / (batch["labels"] != -100).sum()

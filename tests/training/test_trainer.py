@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithPa
 
 from gold import GOLDCollator, GOLDConfig, GOLDTrainer
 from gold.data.batch import unpad_prompts
+from oracle import dense_loss
 from support import (
     ONE_SGD_STEP,
     ROOT,
@@ -17,7 +18,6 @@ from support import (
     aligner,
     chat,
     demo_rows,
-    dense_loss,
     losses,
     save_model,
     spell,
@@ -60,7 +60,7 @@ def test_any_batch_layout_gives_the_gradient_of_the_definition(
         model(batch["input_ids"]).logits,
         trainer.teacher_model(batch["teacher_input_ids"]).logits.detach(),
     )
-    expected = dense_loss(trainer._pair.loss, *logits, batch)
+    expected = dense_loss(trainer._parts.criterion, *logits, batch)
     gradient = torch.cat([part.flatten() for part in torch.autograd.grad(expected, list(model.parameters()))])
     trainer.train()
     assert losses(trainer) == [pytest.approx(expected.item(), rel=1e-4)]
@@ -121,7 +121,7 @@ def test_on_policy_steps_generate_once_and_train_on_those_ids(make_trainer, stre
     outputs = spy_on_generate(trainer.model)
     trainer.train()
     assert [len(output) for output in outputs] == [6, 6]
-    ours, theirs, pair = trainer.samples(), trainer.samples("teacher_"), trainer._pair.aligner
+    ours, theirs, pair = trainer.samples(), trainer.samples("teacher_"), trainer._aligner
     for sample, read, generated in zip(
         ours, theirs, [row for output in outputs for row in output], strict=True
     ):

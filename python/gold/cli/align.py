@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -19,9 +19,10 @@ from gold.cli.viewer.page import write_page
 from gold.cli.viewer.report import make_report, report_lines
 from gold.cli.viewer.spans import find_spans, records
 from gold.cli.viewer.terminal import draw
-from gold.data.pair_encoder import PairEncoder
-from gold.data.rows import ColumnOptions, read_row
-from gold.data.turns import EncodedTurn, Turns
+from gold.data.encoder import Encoder, transcribe
+from gold.data.rows import read_row
+from gold.data.turns import Turns, shared_turns
+from gold.options.data import ColumnOptions
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
 
@@ -82,12 +83,12 @@ def main(argv: Sequence[str]) -> None:
         aligner = Aligner(*(load_tokenizer(tokenizer_source(name)) for name in (args.student, args.teacher)))
         if args.dataset_name is not None:
             import_module("datasets")
-    encoder = PairEncoder(aligner)
+    encoders = Encoder(aligner.student), Encoder(aligner.teacher)
     if args.dataset_name is not None and args.row is None:
-        report = make_report(aligner, _all_rows(encoder, args))
+        report = make_report(aligner, _all_rows(encoders, args))
         print(json.dumps(report) if args.json else "\n".join(report_lines(report)))
         return
-    turns = _one_row(encoder, args) if args.dataset_name is not None else _answer(encoder, args, text)
+    turns = _one_row(encoders, args) if args.dataset_name is not None else _answer(encoders, args, text)
     has_context = args.dataset_name is not None or args.prompt is not None
     spans = [span for span in find_spans(aligner, turns) if has_context or span.kind != "context"]
     names = args.student, args.teacher
@@ -132,23 +133,17 @@ def _read_text(args: argparse.Namespace) -> str:
         raise ValueError(f"{args.file or 'standard input'} is not UTF-8 at byte {error.start}") from None
 
 
-def _answer(encoder: PairEncoder, args: argparse.Namespace, text: str | None) -> Turns:
+def _answer(encoders: Sequence[Encoder], args: argparse.Namespace, text: str | None) -> Turns:
     """With no prompt it has no stop token, and models read it as the start of a document."""
     conversational = args.prompt is not None or not args.models
     row = {"question": args.prompt or "", "answer": text} if conversational else {"text": text or ""}
-    example = read_row(row, ColumnOptions())
-    prompts = encoder.prompts(example)
-    if text is None:
-        return [encoder.sampled(0, prompts, _read_ids(args.student_ids), conversational)[0]]
-    if args.prompt is not None:
-        return encoder.turns(example, prompts)
-    sides = zip(encoder.sides, encoder.turns(example, prompts)[0], strict=True)
-    return [
-        [
-            EncodedTurn(context, ids[: len(ids) - len(side.stop(conversational))])
-            for side, (context, ids) in sides
-        ]
-    ]
+    episode = replace(read_row(row, ColumnOptions()), is_cut_off=args.prompt is None)
+    sides = [encoder.encode(episode) for encoder in encoders]
+    if text is not None:
+        return shared_turns(sides)
+    is_shared = encoders[0].vocabulary.core.spells_like(encoders[1].vocabulary.core)
+    prompts = [side.prompt for side in sides]
+    return [transcribe(_read_ids(args.student_ids), 0, encoders, prompts, conversational, is_shared)]
 
 
 def _read_ids(listed: str) -> list[int]:
@@ -166,22 +161,22 @@ def _open_rows(args: argparse.Namespace) -> Any:
     return pick_split(splits, args.dataset_split, "dataset_split")
 
 
-def _encode_row(encoder: PairEncoder, row: Any, args: argparse.Namespace) -> Turns:
-    example = read_row(row, ColumnOptions(*(getattr(args, name) for name in _COLUMNS)))
-    return encoder.turns(example, encoder.prompts(example))
+def _encode_row(encoders: Sequence[Encoder], row: Any, args: argparse.Namespace) -> Turns:
+    episode = read_row(row, ColumnOptions(*(getattr(args, name) for name in _COLUMNS)))
+    return shared_turns([encoder.encode(episode) for encoder in encoders])
 
 
-def _one_row(encoder: PairEncoder, args: argparse.Namespace) -> Turns:
+def _one_row(encoders: Sequence[Encoder], args: argparse.Namespace) -> Turns:
     for row in islice(_open_rows(args), args.row, None):
-        return _encode_row(encoder, row, args)
+        return _encode_row(encoders, row, args)
     raise ValueError(f"{args.dataset_name} has no row {args.row}")
 
 
-def _all_rows(encoder: PairEncoder, args: argparse.Namespace) -> Iterator[Turns]:
+def _all_rows(encoders: Sequence[Encoder], args: argparse.Namespace) -> Iterator[Turns]:
     faults = []
     for index, row in enumerate(islice(_open_rows(args), args.max_rows)):
         try:
-            yield _encode_row(encoder, row, args)
+            yield _encode_row(encoders, row, args)
         except ValueError as error:
             faults.append(f"row {index}: {error}")
     if faults:

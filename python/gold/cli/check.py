@@ -15,11 +15,10 @@ from gold.config import GOLDConfig
 from gold.data.batch import PREFIXES, unpad_turns
 from gold.data.scan import STREAM_PREVIEW, Scan
 from gold.data.turns import EncodedTurn
-from gold.loss.plan import make_plan
-from gold.models.precision.frozen import hold_frozen
+from gold.models.precision.frozen import round_adapter_base
+from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.pair import Pair
-from gold.training.preparation import prepare
+from gold.training.preparation import Parts, prepare
 
 _MEASURED_ROWS = 1000
 _SHOWN_CHARACTERS = 400
@@ -28,24 +27,25 @@ _SHOWN_CHARACTERS = 400
 def main(argv: Sequence[str]) -> None:
     job = read_job(argv, "gold check", "Show what gold train would do with these flags, and what is wrong.")
     args, rows = job.args, job.train_dataset
-    pair, data = prepare(
+    parts = prepare(
         args, job.student, None, rows, job.eval_dataset, peft_config=job.peft_config, weights=False
     )
-    hold_frozen(pair.student, pair.teacher, args)
-    sample = _sample(rows, data.surveys[0])
-    lengths, counts = _measure(pair, args, sample)
+    round_adapter_base(parts.student, args)
+    scans = [found for *_, found in parts.datasets.scans]
+    sample = _sample(rows, scans[0])
+    lengths, counts = _measure(parts, sample)
     if counts["completion tokens"] and not counts["groups"]:
         raise ValueError("the two models read no text in common, so there is nothing to learn from")
     if counts["truncated"] > len(sample) / 2:
         warnings.warn(
-            f"most rows are cut at max_length={pair.collator.max_length}, and so never stop", stacklevel=1
+            f"most rows are cut at max_length={parts.collator.max_length}, and so never stop", stacklevel=1
         )
     sections = {
-        "Objective": [pair.loss.objective],
-        **_example(pair, sample),
-        "Vocabularies": _vocabularies(pair),
-        "Rows": [*_rows(data.surveys, isinstance(rows, IterableDataset)), *_lengths(pair, lengths, counts)],
-        "Memory for each process, roughly": _memory(pair, args, lengths),
+        "Objective": [parts.criterion.objective],
+        **_example(parts, sample),
+        "Vocabularies": _vocabularies(parts.collator.aligner),
+        "Rows": [*_rows(scans, isinstance(rows, IterableDataset)), *_lengths(parts, lengths, counts)],
+        "Memory for each process, roughly": _memory(parts, args, lengths),
     }
     for title, lines in sections.items():
         print(f"{title}\n" + "".join(f"  {line}\n" for line in lines))
@@ -57,25 +57,25 @@ def _sample(dataset: Any, found: Scan) -> list[Any]:
     return [rows[index] for index in found.usable[:: -(-len(found.usable) // _MEASURED_ROWS)]]
 
 
-def _measure(pair: Pair, args: GOLDConfig, rows: list[Any]) -> tuple[list[list[int]], Counter[str]]:
+def _measure(parts: Parts, rows: list[Any]) -> tuple[list[list[int]], Counter[str]]:
     """Each side's lengths, and counts of rows and tokens."""
     lengths: list[list[int]] = [[], []]
     counts: Counter[str] = Counter()
     for start in range(0, len(rows), 32):
-        batch = pair.collator(rows[start : start + 32])
+        batch = parts.collator(rows[start : start + 32])
         for side, prefix in zip(lengths, PREFIXES.values(), strict=True):
             side += batch[f"{prefix}attention_mask"].sum(dim=1).tolist()
-        targets = make_plan(batch, pair.aligner, pair.loss.objective, args)
-        counts["groups"] += len(targets.groups)
-        counts["supervised tokens"] += int(targets.taught_tokens.sum())
-        counts["completion tokens"] += len(targets.student.ids)
+        plan = parts.criterion.plan(batch)
+        counts["groups"] += len(plan.groups)
+        counts["supervised tokens"] += int(plan.taught_tokens.sum())
+        counts["completion tokens"] += len(plan.student.ids)
         counts["truncated"] += int(batch["truncated"].sum())
     return lengths, counts
 
 
-def _example(pair: Pair, rows: list[Any]) -> dict[str, list[str]]:
-    batch, sections = pair.collator(rows[:1]), {}
-    for vocabulary in (pair.aligner.student, pair.aligner.teacher):
+def _example(parts: Parts, rows: list[Any]) -> dict[str, list[str]]:
+    batch, sections = parts.collator(rows[:1]), {}
+    for vocabulary in (parts.collator.aligner.student, parts.collator.aligner.teacher):
         (turns,) = unpad_turns(batch, PREFIXES[vocabulary.role])
         text = "".join(_marked(vocabulary, turn) for turn in turns)
         stop_id = vocabulary.main_stop_id(bool(batch["conversational"][0]))
@@ -102,19 +102,16 @@ def _marked(vocabulary: Vocabulary, turn: EncodedTurn) -> str:
     return shown(turn.context) + (f"⟦{shown(turn.completion)}⟧" if turn.completion else "")
 
 
-def _vocabularies(pair: Pair) -> list[str]:
-    matches, sizes = (
-        len(pair.aligner.matches),
-        (len(pair.aligner.student.core), len(pair.aligner.teacher.core)),
-    )
+def _vocabularies(aligner: Aligner) -> list[str]:
+    matches, sizes = len(aligner.matches), (len(aligner.student.core), len(aligner.teacher.core))
     return [
         f"{matches:,} ids match: {matches / sizes[0]:.0%} of the student's {sizes[0]:,}, "
         f"and {matches / sizes[1]:.0%} of the teacher's {sizes[1]:,}"
     ]
 
 
-def _rows(surveys: list[Scan], is_stream: bool) -> Iterator[str]:
-    for found in surveys:
+def _rows(scans: list[Scan], is_stream: bool) -> Iterator[str]:
+    for found in scans:
         yield (
             f"{found.name}{', at its start' if is_stream else ''}: {len(found.usable):,} usable "
             f"({found.completions:,} with a completion), {found.unusable:,} unusable"
@@ -122,18 +119,18 @@ def _rows(surveys: list[Scan], is_stream: bool) -> Iterator[str]:
         yield from (f"  {fault}" for fault in found.faults)
 
 
-def _lengths(pair: Pair, lengths: list[list[int]], counts: Counter[str]) -> Iterator[str]:
+def _lengths(parts: Parts, lengths: list[list[int]], counts: Counter[str]) -> Iterator[str]:
     rows = len(lengths[0])
     yield f"in {rows:,} training rows:"
     for role, side in zip(PREFIXES, lengths, strict=True):
         yield f"  {role} tokens: median {statistics.median(side):,.0f}, longest {max(side):,}"
-    yield f"  truncated: {counts['truncated']:,} at max_length={pair.collator.max_length}"
+    yield f"  truncated: {counts['truncated']:,} at max_length={parts.collator.max_length}"
     if tokens := counts["completion tokens"]:
         yield f"  supervised: {counts['supervised tokens'] / tokens:.1%} of the student's completion tokens"
 
 
-def _memory(pair: Pair, args: GOLDConfig, lengths: list[list[int]]) -> list[str]:
+def _memory(parts: Parts, args: GOLDConfig, lengths: list[list[int]]) -> list[str]:
     longest = max(lengths[0]) + (args.max_completion_length if args.can_sample else 0)
-    parts = estimate(pair.student, pair.teacher, args, min(longest, pair.collator.max_length or longest))
-    parts["total, before any sharding"] = sum(parts.values())
-    return [f"{name}: {size / 1e9:.2f} GB" for name, size in parts.items()]
+    sizes = estimate(parts.student, parts.teacher, args, min(longest, parts.collator.max_length or longest))
+    sizes["total, before any sharding"] = sum(sizes.values())
+    return [f"{name}: {size / 1e9:.2f} GB" for name, size in sizes.items()]

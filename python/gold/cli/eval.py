@@ -6,23 +6,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import PartialState
+from torch.nn.functional import cross_entropy
 
 from gold.cli.arguments import parse
+from gold.data.batch import IGNORE_INDEX
 from gold.data.collator import GOLDCollator
-from gold.data.rows import ColumnOptions, read_row
+from gold.data.rows import read_row
 from gold.data.sources import open_splits, pick_split
-from gold.models import setup
-from gold.models.backbone import Backbone, head_width
+from gold.loss.distributions import HeadDistributions
+from gold.loss.plan import Tokens
+from gold.loss.projections import LogitBuffer, project
+from gold.models.backbone import Backbone
 from gold.models.generation import sampling_config
 from gold.models.loading import load_model
+from gold.models.profile import Profile, usable_length
+from gold.options.data import ColumnOptions
 from gold.options.fields import option, require_at_least, require_one_of
-from gold.rollout import answers as evaluation
+from gold.rollout.answers import answer
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
-from gold.training import metrics
-from gold.training.distillation_loss import DistillationLoss
+from gold.training.metrics import text_sizes
+
+_TOKENS_AT_A_TIME = 256
 
 
 @dataclass
@@ -57,31 +65,32 @@ def main(argv: Sequence[str]) -> None:
     (args,) = parse(argv, "gold eval", "Score a model, and print the results as JSON.", EvalArguments)
     splits = open_splits(args.dataset_name, args.dataset_config, False, args.dataset_test_split)
     rows = list(pick_split(splits, args.dataset_test_split, "dataset_test_split"))
-    examples = [_checked(row, index, args) for index, row in enumerate(rows)]
-    completed = [row for row, example in zip(rows, examples, strict=True) if example.completion]
+    episodes = [_checked(row, index, args) for index, row in enumerate(rows)]
+    completed = [row for row, episode in zip(rows, episodes, strict=True) if episode.completion]
     if not rows or not (completed or args.answer_column):
         raise ValueError("nothing to score: give rows with completions, or an --answer_column")
 
     options = {"trust_remote_code": args.trust_remote_code}
     tokenizer = load_tokenizer(tokenizer_source(args.model), **options)
     model = load_model(args.model, "model", {"dtype": args.dtype, **options}).to(PartialState().device).eval()
-    body = Backbone(model, "model")
-    stop_ids = setup.stop_ids(model, head_width(model))
-    aligner = Aligner(tokenizer, tokenizer, student_stop_ids=stop_ids, student_head_width=head_width(model))
+    profile = Profile.of(model)
+    aligner = Aligner(
+        tokenizer, tokenizer, student_stop_ids=profile.stop_ids, student_head_width=profile.head_width
+    )
     collator = GOLDCollator(
         aligner,
-        max_length=setup.usable_length(
-            args.max_length, args.max_completion_length if args.answer_column else 0, model
+        max_length=usable_length(
+            args.max_length, args.max_completion_length if args.answer_column else 0, profile
         ),
         max_completion_length=args.max_completion_length,
         **{entry.name: getattr(args, entry.name) for entry in fields(ColumnOptions)},
     )
     results: dict[str, float] = {"rows": len(rows)}
     if completed:
-        results |= _text_metrics(model, body, collator, completed, args.batch_size)
+        results |= _text_metrics(model, collator, completed, args.batch_size)
     if args.answer_column:
         sampling = sampling_config(aligner.student, collator.max_completion_length)
-        answers = evaluation.answer(model, rows, collator, sampling, args.batch_size)
+        answers = answer(model, rows, collator, sampling, args.batch_size)
         matches = [
             _agree(text, row[args.answer_column], args.answer_pattern)
             for text, row in zip(answers, rows, strict=True)
@@ -100,21 +109,25 @@ def _checked(row: dict[str, Any], index: int, args: EvalArguments) -> Any:
 
 
 @torch.no_grad()
-def _text_metrics(
-    model: Any, body: Backbone, collator: GOLDCollator, rows: list[Any], batch_size: int
-) -> dict[str, float]:
-    """Scores the model against itself, so that these are the very numbers that training reports."""
-    loss, meter = DistillationLoss(collator.aligner), metrics.Meter(model.device)
+def _text_metrics(model: Any, collator: GOLDCollator, rows: list[Any], batch_size: int) -> dict[str, float]:
+    """As training reports them."""
+    backbone, buffer, totals = Backbone(model, "model"), LogitBuffer(), np.zeros(4)
     for start in range(0, len(rows), batch_size):
-        batch = {
-            key: values.to(model.device) for key, values in collator(rows[start : start + batch_size]).items()
-        }
-        batch["teacher_labels"] = batch["labels"]
-        states = body.states(model, batch["input_ids"], batch["attention_mask"])
-        result = loss._score(states, states, batch, (body.head, body.head), None)
-        meter.add(metrics.row_sums(result, batch, collator.aligner))
-    summary = metrics.summarise(meter.totals, loss, meter.seconds)
-    return {name: summary[name] for name in ("bits_per_byte", "truncation_rate") if name in summary}
+        batch = collator(rows[start : start + batch_size])
+        tokens = Tokens.from_labels(batch["labels"])
+        hidden_states = backbone.hidden_states(model, batch["input_ids"], batch["attention_mask"])
+        predictions = HeadDistributions(
+            hidden_states, tokens.positions, project(backbone.head, buffer, False)
+        )
+        is_text, sizes = text_sizes(collator.aligner.student, tokens, batch["conversational"].numpy())
+        labels = torch.as_tensor(np.where(is_text, tokens.ids, IGNORE_INDEX))
+        for first in range(0, len(labels), _TOKENS_AT_A_TIME):
+            logits = predictions.logits(chunk := slice(first, first + _TOKENS_AT_A_TIME)).float()
+            totals[0] += cross_entropy(logits, labels[chunk].to(logits.device), reduction="sum").item()
+        filled = np.diff(tokens.bounds) > 0
+        totals[1:] += sizes.sum(), batch["truncated"].numpy()[filled].sum(), filled.sum()
+    ratios = {"bits_per_byte": (totals[0] / np.log(2), totals[1]), "truncation_rate": (totals[2], totals[3])}
+    return {name: float(above / below) for name, (above, below) in ratios.items() if below}
 
 
 def _agree(completion: str, expected: Any, pattern: str | None) -> bool:
@@ -124,5 +137,5 @@ def _agree(completion: str, expected: Any, pattern: str | None) -> bool:
     ).strip()
     if pattern is None:
         return completion.strip() == expected
-    ours, theirs = ([match[0] for match in re.finditer(pattern, text)] for text in (completion, expected))
-    return ours[-1:] == (theirs[-1:] or [expected])
+    found, wanted = ([match[0] for match in re.finditer(pattern, text)] for text in (completion, expected))
+    return found[-1:] == (wanted[-1:] or [expected])

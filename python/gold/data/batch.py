@@ -60,10 +60,7 @@ def pad_turns(
 ) -> dict[str, torch.Tensor]:
     """One side's turns, padded on the right, so that positions are correct without position ids."""
     ids = [[id for context, completion in row for id in context + completion] for row in rows]
-    labels = [
-        [id for context, completion in row for id in [IGNORE_INDEX] * len(context) + completion]
-        for row in rows
-    ]
+    labels = [[id for context, ids in row for id in [IGNORE_INDEX] * len(context) + ids] for row in rows]
     return {
         f"{prefix}input_ids": pad(ids, pad_id, multiple=multiple),
         f"{prefix}attention_mask": pad([[1] * len(row) for row in ids], 0, multiple=multiple),

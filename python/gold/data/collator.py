@@ -17,9 +17,10 @@ from gold.data.batch import (
     unpad_prompts,
     unpad_turns,
 )
-from gold.data.pair_encoder import PairEncoder
-from gold.data.rows import ColumnOptions, read_row
-from gold.data.turns import EncodedTurn, Turns
+from gold.data.encoder import Encoder, transcribe
+from gold.data.rows import read_row
+from gold.data.turns import EncodedTurn, Turns, shared_turns
+from gold.options.data import ColumnOptions
 from gold.options.fields import require_at_least, require_one_of
 from gold.tokens.aligner import Aligner
 
@@ -31,6 +32,11 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
     `prompt_attention_mask`, padded on the left for generation. Each row has a `weight` and the flags
     `has_completion`, `conversational`, `on_policy`, `truncated` and `prompt_truncated`.
     The keyword arguments mean what they do in `GOLDConfig`.
+
+    >>> collator = GOLDCollator(Aligner("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"))
+    >>> batch = collator([{"prompt": "Count:", "completion": " 204"}])
+    >>> batch["labels"].tolist(), batch["teacher_labels"].tolist()
+    ([[-100, -100, 23133, 0]], [[-100, -100, 216, 34, 32, 36, 2]])
     """
 
     return_tensors = "pt"
@@ -61,7 +67,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         require_at_least(self, 2, "max_length")
         require_at_least(self, 1, "max_completion_length", "pad_to_multiple_of")
         require_one_of(self, "truncation_mode", "keep_start", "keep_end")
-        self._encoder = PairEncoder(aligner)
+        self._encoders = Encoder(aligner.student), Encoder(aligner.teacher)
 
     def __call__(
         self, features: Sequence[Mapping[str, Any]], return_tensors: str | None = None
@@ -79,23 +85,23 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         return batch
 
     def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        examples = [read_row(row, self) for row in features]
-        prompts = list(map(self._encoder.prompts, examples))
-        whole = [
-            self._encoder.turns(*row, bool(self.completion_only_loss))
-            for row in zip(examples, prompts, strict=True)
+        episodes = [read_row(row, self) for row in features]
+        encoded = [
+            [encoder.encode(episode, bool(self.completion_only_loss)) for encoder in self._encoders]
+            for episode in episodes
         ]
-        samples = list(map(self._truncate, whole))
+        prompts, whole = [[side.prompt for side in row] for row in encoded], list(map(shared_turns, encoded))
+        rows = list(map(self._truncate, whole))
         kept = list(map(self._leave_room, prompts))
-        batch = self._pack([list(zip(*turns, strict=True)) for turns in samples])
-        for side, (encoder, prefix) in enumerate(zip(self._encoder.sides, PREFIXES.values(), strict=True)):
+        batch = self._pad([list(zip(*turns, strict=True)) for turns in rows])
+        for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
             batch |= pad_prompts([row[side] for row in kept], encoder.pad_id, prefix)
         fields = {
-            "weight": [example.weight for example in examples],
-            "has_completion": [example.completion is not None for example in examples],
-            "conversational": [example.conversational for example in examples],
-            "on_policy": [False] * len(examples),
-            "truncated": list(map(operator.ne, samples, whole)),
+            "weight": [episode.weight for episode in episodes],
+            "has_completion": [episode.completion is not None for episode in episodes],
+            "conversational": [episode.conversational for episode in episodes],
+            "on_policy": [False] * len(episodes),
+            "truncated": list(map(operator.ne, rows, whole)),
             "prompt_truncated": list(map(operator.ne, kept, prompts)),
         }
         return batch | {name: torch.tensor(values) for name, values in fields.items()}
@@ -113,7 +119,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         Args:
             completions: For each row, the ids that followed its `prompts`, or None to leave the row as
                 it is. Whatever follows the first stop token is dropped.
-            sampled_by: "student" or "teacher". That model keeps its ids, and the other reads their text.
+            sampled_by: "student" or "teacher". That model keeps its ids, and the other reads their text,
+                as far as `max_length` allows.
             reader_max_length: The most positions that the other model can read.
         """
         if sampled_by not in PREFIXES:
@@ -132,48 +139,50 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         for row, ids in enumerate(completions):
             if ids is None:
                 continue
-            turn, stopped = self._encoder.sampled(
-                writer, [side[row] for side in prompts], torch.as_tensor(ids).tolist(), conversational[row]
+            ids = torch.as_tensor(ids).tolist()
+            turn = transcribe(
+                ids,
+                writer,
+                self._encoders,
+                [side[row] for side in prompts],
+                conversational[row],
+                self.aligner.shares_vocabulary,
             )
+            encoder, whole = self._encoders[reader], turn[reader]
             if reader_max_length is not None:
-                completion = turn[reader].completion[: reader_max_length - 1]
-                room = reader_max_length - len(completion)
-                turn[reader] = EncodedTurn(
-                    self._encoder.sides[reader].keep_end(turn[reader].context, room), completion
-                )
-            rows[row] = [[sample] for sample in turn]
+                turn[reader] = truncation.keep_completion(turn[reader], encoder, reader_max_length)
+            if self.max_length is not None:
+                turn[reader] = truncation.keep_context(turn[reader], encoder, self.max_length)
+            rows[row] = [[side] for side in turn]
+            stopped = self._encoders[writer].vocabulary.split_at_stop(ids)[1]
             flags["has_completion"][row] = True
             flags["on_policy"][row] = sampled_by == "student"
-            flags["truncated"][row] = prompt_truncated[row] or not stopped
-        changes = self._pack(rows) | {name: torch.tensor(values) for name, values in flags.items()}
+            flags["truncated"][row] = prompt_truncated[row] or not stopped or turn[reader] != whole
+        changes = self._pad(rows) | {name: torch.tensor(values) for name, values in flags.items()}
         return {**batch, **{name: values.to(batch["input_ids"].device) for name, values in changes.items()}}
 
-    def _truncate(self, samples: Turns) -> Turns:
+    def _truncate(self, turns: Turns) -> Turns:
         limit = self.max_length
-        lengths = (
-            sum(len(part) for sample in side for part in sample) for side in zip(*samples, strict=True)
-        )
+        lengths = (sum(len(part) for turn in side for part in turn) for side in zip(*turns, strict=True))
         if limit is None or max(lengths) <= limit:
-            return samples
+            return turns
         if self.truncation_mode == "keep_end":
-            return truncation.keep_end(samples, self._encoder.sides, self.aligner, limit)
-        return truncation.keep_start(samples, self._encoder.sides, self.aligner, limit, self._reserve(limit))
+            return truncation.keep_end(turns, self._encoders, self.aligner, limit)
+        return truncation.keep_start(turns, self._encoders, self.aligner, limit, self._reserve(limit))
 
     def _leave_room(self, prompts: list[list[int]]) -> list[list[int]]:
         if self.max_length is None:
             return prompts
         length = self.max_length - self._reserve(self.max_length)
-        return [
-            encoder.keep_end(ids, length) for encoder, ids in zip(self._encoder.sides, prompts, strict=True)
-        ]
+        return [encoder.keep_end(ids, length) for encoder, ids in zip(self._encoders, prompts, strict=True)]
 
     def _reserve(self, max_length: int) -> int:
         """The room that a prompt must leave for its completion."""
         return self.max_completion_length if self.max_completion_length < max_length else max_length // 2
 
-    def _pack(self, rows: Sequence[Sequence[Sequence[EncodedTurn]]]) -> dict[str, torch.Tensor]:
+    def _pad(self, rows: Sequence[Sequence[Sequence[EncodedTurn]]]) -> dict[str, torch.Tensor]:
         """Each row holds the student's turns and the teacher's."""
         batch: dict[str, torch.Tensor] = {}
-        for side, (encoder, prefix) in enumerate(zip(self._encoder.sides, PREFIXES.values(), strict=True)):
+        for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
             batch |= pad_turns([row[side] for row in rows], encoder.pad_id, prefix, self.pad_to_multiple_of)
         return batch

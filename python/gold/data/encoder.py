@@ -1,4 +1,4 @@
-"""Turns prompts and completions into one model's ids."""
+"""Turns an episode into one model's ids, which never depend on another model."""
 
 import json
 import re
@@ -8,9 +8,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from gold.data.rows import Episode
+from gold.data.episode import Episode
 from gold.data.template import Span, Template
-from gold.data.turns import EncodedTurn
+from gold.data.turns import Encoded, EncodedTurn
 from gold.tokens.chat import leading_bos_id
 from gold.tokens.vocabulary import Vocabulary
 
@@ -39,32 +39,55 @@ class Encoder:
         # A pickled Tokenizer forgets `encode_special_tokens`.
         return {name: value for name, value in vars(self).items() if name != "_continuation"}
 
-    def prompt(self, example: Episode) -> list[int]:
-        """The ids from which the model would generate. Never empty."""
-        if isinstance(example.prompt, str):
-            ids = self._tokenizer(example.prompt, verbose=False)["input_ids"]
+    def encode(self, episode: Episode, completion_only: bool = False) -> Encoded:
+        """With `completion_only`, no turn that the data calls part of the prompt is supervised."""
+        prompt, last = self._prompt(episode), len(episode.prompt)
+        if episode.completion is None:
+            return Encoded(prompt, {last: EncodedTurn(prompt, [])})
+        earlier, context = self._earlier_turns(episode, completion_only) or ({}, prompt)
+        written = None if episode.last_turn is None else self._written_answer(episode)
+        if written is None:
+            turn = self.answer(context, episode.completion, episode.conversational, episode.is_cut_off)
         else:
-            ids = self._markup(self._template.write(self._escape(example.prompt), example.template_options))
+            turn = EncodedTurn(
+                self._context(context, written, True), self._piecewise(written) + self.stop(True)
+            )
+        return Encoded(prompt, {**earlier, last: turn})
+
+    def answer(self, prompt: list[int], text: str, conversational: bool, is_cut_off: bool) -> EncodedTurn:
+        body = self._literal(self.vocabulary.lead(conversational) + text) if text else []
+        stop = [] if is_cut_off else self.stop(conversational)
+        return EncodedTurn(self._context(prompt, text, conversational), body + stop)
+
+    def _prompt(self, episode: Episode) -> list[int]:
+        if isinstance(episode.prompt, str):
+            ids = self._tokenizer(episode.prompt, verbose=False)["input_ids"]
+        else:
+            ids = self._markup(self._template.write(self._escape(episode.prompt), episode.template_options))
         return ids or self._document_start()
 
-    def find_turns(self, example: Episode) -> tuple[str, dict[int, Span]]:
-        """A conversation's prompt as text, and where the assistant's earlier turns are in it."""
-        return self._template.find_turns(
-            self._escape(example.prompt), example.template_options, list(self._stops)
+    def _earlier_turns(
+        self, episode: Episode, completion_only: bool
+    ) -> tuple[dict[int, EncodedTurn], list[int]] | None:
+        """The assistant's turns in the prompt, and the ids of the text that follows the last."""
+        messages, first = episode.prompt, episode.prompt_turns if completion_only else 0
+        if (
+            isinstance(messages, str)
+            or episode.sampled_by
+            or all(turn["role"] != "assistant" for turn in messages[first:])
+        ):
+            return None
+        text, spans = self._template.find_turns(
+            self._escape(messages), episode.template_options, list(self._stops)
         )
-
-    def split(self, text: str, spans: Sequence[Span]) -> tuple[list[EncodedTurn], list[int]]:
-        """A sample for each of `spans`, and the ids of the text that follows the last."""
-        samples, last = [], Span(0, 0, 0)
-        for span in spans:
-            stop = [self._stops[spelling]] if (spelling := text[span.end : span.stop_end]) else []
-            samples.append(
-                EncodedTurn(
-                    self._after(text, last, span.start), self._piecewise(text[span.start : span.end]) + stop
-                )
-            )
-            last = span
-        return samples, self._after(text, last, len(text))
+        turns, last = {}, Span(0, 0, 0)
+        for index, span in spans.items():
+            # As in OpenAI's format, a turn's weight of 0 makes it context.
+            if index >= first and messages[index].get("weight") != 0:
+                stop = [self._stops[spelling]] if (spelling := text[span.end : span.stop_end]) else []
+                body = self._piecewise(text[span.start : span.end])
+                turns[index], last = EncodedTurn(self._after(text, last, span.start), body + stop), span
+        return turns, self._after(text, last, len(text))
 
     def _after(self, text: str, turn: Span, end: int) -> list[int]:
         if not turn.stop_end:
@@ -74,33 +97,21 @@ class Encoder:
         # With the stop token in front, since some tokenizers add a space after one.
         return self._markup(text[turn.end : end])[1:]
 
-    def _written_answer(self, example: Episode) -> str | None:
+    def _written_answer(self, episode: Episode) -> str | None:
         """The last turn as the template writes it, with its tool calls or its reasoning."""
-        messages = self._escape([*example.prompt, example.last_turn])
+        messages = self._escape([*episode.prompt, episode.last_turn])
         text, spans = self._template.find_turns(
-            messages, example.template_options, list(self._stops), is_prompt=False
+            messages, episode.template_options, list(self._stops), is_prompt=False
         )
         span = spans.get(len(messages) - 1)
         return None if span is None else text[span.start : span.end]
 
-    def answer(self, prompt: list[int], example: Episode) -> EncodedTurn:
-        """The data's completion after `prompt`, with its stop token."""
-        text, conversational = example.completion or "", example.conversational
-        if example.last_turn is not None and (written := self._written_answer(example)) is not None:
-            text, body = written, self._piecewise(written)
-        else:
-            body = self.completion(text, conversational)
-        return EncodedTurn(self.context(prompt, text, conversational), body + self.stop(conversational))
-
-    def context(self, prompt: list[int], completion: str, conversational: bool) -> list[int]:
+    def _context(self, prompt: list[int], completion: str, conversational: bool) -> list[int]:
         """The prompt and the template's preamble, unless the prompt or the completion has one already."""
         ids = self._piecewise(self.vocabulary.turn.preamble) if conversational else []
         opening = self.vocabulary.core.decode(ids[:1]).strip()
         has_own = prompt[-len(ids) :] == ids or (opening and completion.lstrip().startswith(opening))
         return prompt if has_own else prompt + ids
-
-    def completion(self, text: str, conversational: bool) -> list[int]:
-        return self._literal(self.vocabulary.lead(conversational) + text) if text else []
 
     def stop(self, conversational: bool) -> list[int]:
         stop_id = self.vocabulary.main_stop_id(conversational)
@@ -165,6 +176,26 @@ class Encoder:
         tokenizer = Tokenizer.from_str(json.dumps(pipeline))
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+
+def transcribe(
+    ids: list[int],
+    writer: int,
+    encoders: Sequence[Encoder],
+    prompts: Sequence[list[int]],
+    conversational: bool,
+    shares_vocabulary: bool,
+) -> list[EncodedTurn]:
+    """Each side's turn for the `ids` that side `writer` sampled. The other reads their text."""
+    vocabulary, reader, prompt = encoders[writer].vocabulary, encoders[1 - writer], prompts[1 - writer]
+    body, stop = vocabulary.split_at_stop(ids)
+    if shares_vocabulary:
+        is_known = not stop or stop[0] in reader.vocabulary.stop_ids
+        turn = [EncodedTurn(prompt, body + (stop if is_known else reader.stop(conversational)))]
+    else:
+        turn = [reader.answer(prompt, vocabulary.text(body, conversational), conversational, not stop)]
+    turn.insert(writer, EncodedTurn(prompts[writer], body + stop))
+    return turn
 
 
 def _without_prefix(step: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -50,16 +50,16 @@ class RepeatingStream(IterableDataset[Any]):
     It starts over by itself, because Trainer takes a resumed stream to be in its first epoch.
     """
 
-    def __init__(self, rows: Any, repeats: int, seed: int | None, inspect: RowValidator | None) -> None:
+    def __init__(self, rows: Any, repeats: int, seed: int | None, validate: RowValidator | None) -> None:
         if seed is not None and not hasattr(rows, "shuffle"):
             raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
-        self.rows, self.repeats, self.seed, self.inspect = rows, repeats, seed, inspect
+        self.rows, self.repeats, self.seed, self.validate = rows, repeats, seed, validate
 
     def __iter__(self) -> Iterator[Any]:
         for epoch in count():
             is_empty = True
             rows = self.rows if self.seed is None else self.rows.shuffle(seed=self.seed + epoch)
-            for number, row in usable_in_stream(rows, "train_dataset", self.inspect):
+            for number, row in usable_in_stream(rows, "train_dataset", self.validate):
                 is_empty = False
                 yield from repeat(numbered(row, number), self.repeats)
             if is_empty:

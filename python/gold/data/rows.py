@@ -1,10 +1,10 @@
-"""Reads a row of a data set, in any of its shapes, as a prompt and perhaps a completion."""
+"""Reads a row of a data set, in any of its shapes, as an episode."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from gold.data.episode import Episode
 from gold.data.messages import (
     MEDIA,
     RefusedRowError,
@@ -15,40 +15,12 @@ from gold.data.messages import (
     read_text,
     refuse_media,
 )
-from gold.options.fields import option
+from gold.options.data import ColumnOptions
 from gold.tokens.chat import Message
 
 MAX_ROW_CHARACTERS = 10_000_000
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
 _WRITTEN_BY_TEMPLATE = ("tool_calls", "reasoning_content", "thinking")
-
-
-@dataclass(eq=False, repr=False)
-class ColumnOptions:
-    """The names that the user gave. They win over the shapes that gold knows."""
-
-    dataset_text_field: str = option("text", "The column of plain text, for rows with no prompt or messages.")
-    dataset_messages_field: str | None = option(None, "The column of conversations, if it has another name.")
-    dataset_prompt_field: str | None = option(None, "The column of user's questions, if it has another name.")
-    dataset_completion_field: str | None = option(None, "The column of answers, if it has another name.")
-
-
-@dataclass(frozen=True)
-class Episode:
-    prompt: str | list[Message]
-    completion: str | None
-    last_turn: Message | None
-    """The completion's whole message, if a template writes more of it than its content."""
-    prompt_turns: int
-    """How many messages the data calls the prompt."""
-    template_options: dict[str, Any]
-    weight: float
-    columns: frozenset[str] = field(compare=False, repr=False)
-    """The names, in lower case, that the text came from."""
-
-    @property
-    def conversational(self) -> bool:
-        return not isinstance(self.prompt, str)
 
 
 class _Cells:

@@ -11,16 +11,27 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from gold.config import GOLDConfig
+from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
-from gold.data.rows import ColumnOptions, Episode, read_row
+from gold.data.rows import read_row
 from gold.data.template import Template
+from gold.options.data import ColumnOptions, DataOptions
 
 NOTHING_TO_SAMPLE = (
     "has no completion, and with lmbda=0 and seq_kd=False no model may write one. "
     "Add completions or name their column with dataset_completion_field, raise lmbda or set seq_kd=True"
 )
 STREAM_PREVIEW = 256
+# Checkpoints hold the fingerprint, so this list is fixed.
+_FINGERPRINTED = (
+    "prompt",
+    "completion",
+    "last_turn",
+    "prompt_turns",
+    "template_options",
+    "weight",
+    "columns",
+)
 _SHOWN = 10
 _REMEMBERED_SHAPES = 4096
 
@@ -28,34 +39,34 @@ _REMEMBERED_SHAPES = 4096
 class RowValidator:
     """Reads a row as training will, short of tokenizing it."""
 
-    def __init__(self, args: GOLDConfig, tokenizers: Sequence[Any]) -> None:
-        self._columns = ColumnOptions(*(getattr(args, entry.name) for entry in fields(ColumnOptions)))
-        self._can_sample, self._needs_conversations = args.can_sample, args.assistant_only_loss
+    def __init__(self, options: DataOptions, can_sample: bool, tokenizers: Sequence[Any]) -> None:
+        self.can_sample, self._needs_conversations = can_sample, options.assistant_only_loss
+        self._columns = ColumnOptions(*(getattr(options, entry.name) for entry in fields(ColumnOptions)))
         self._templates = list(map(Template, tokenizers))
         self._accepted: set[object] = set()
 
     def __call__(self, row: Any) -> Episode:
-        example = read_row(row, self._columns)
-        if example.completion is None and not self._can_sample:
+        episode = read_row(row, self._columns)
+        if episode.completion is None and not self.can_sample:
             raise RefusedRowError(f"the row {NOTHING_TO_SAMPLE}")
-        if isinstance(example.prompt, str):
+        if isinstance(episode.prompt, str):
             if self._needs_conversations:
                 raise RefusedRowError(
                     "assistant_only_loss=True needs conversations, and this row is plain text"
                 )
-            return example
+            return episode
         # A template objects to the order of roles or to an empty field, so one row of a shape stands for all.
-        turns = [*example.prompt, *filter(None, [example.last_turn])]
+        turns = [*episode.prompt, *filter(None, [episode.last_turn])]
         shape = (
             tuple((turn["role"], not turn["content"].strip(), *turn) for turn in turns),
-            tuple((name, type(value)) for name, value in example.template_options.items()),
+            tuple((name, type(value)) for name, value in episode.template_options.items()),
         )
         if shape not in self._accepted:
             for template in self._templates:
-                template.write(turns, example.template_options, is_prompt=example.last_turn is None)
+                template.write(turns, episode.template_options, is_prompt=episode.last_turn is None)
             if len(self._accepted) < _REMEMBERED_SHAPES:
                 self._accepted.add(shape)
-        return example
+        return episode
 
 
 @dataclass
@@ -86,14 +97,13 @@ def place(dataset: Any, name: str, index: int) -> str:
     return f"{name}[{index}]" + (f" ({dataset.place(index)})" if hasattr(dataset, "place") else "")
 
 
-def survey(dataset: Any, name: str, inspect: RowValidator, args: GOLDConfig, own_collator: bool) -> Scan:
+def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: bool, quiet: bool) -> Scan:
     """With `own_collator` every row is kept, since that collator may read columns that gold does not know."""
     usable, digest = array("q"), hashlib.sha256()
     found = Scan(name, usable)
-    quiet = args.disable_tqdm or args.process_index != 0
     for index, row in enumerate(tqdm(_rows(dataset, name), f"Checking {name}", delay=2, disable=quiet)):
         try:
-            example = inspect(row)
+            episode = validate(row)
         except ValueError as error:
             if own_collator:
                 usable.append(index)
@@ -107,12 +117,14 @@ def survey(dataset: Any, name: str, inspect: RowValidator, args: GOLDConfig, own
                 found.faults.append(f"{place(dataset, name, index)}: {error}")
             continue
         usable.append(index)
-        digest.update(_stable_text(vars(example) | {"columns": None}).encode(errors="replace"))
-        found.conversations += example.conversational
-        found.texts += not example.conversational
-        found.completions += example.completion is not None
-        has_text = args.can_sample or bool(example.completion or example.last_turn)
-        found.instructive += own_collator or (example.weight > 0 and has_text)
+        digest.update(
+            _stable_text({name: getattr(episode, name) for name in _FINGERPRINTED}).encode(errors="replace")
+        )
+        found.conversations += episode.conversational
+        found.texts += not episode.conversational
+        found.completions += episode.completion is not None
+        has_text = validate.can_sample or bool(episode.completion or episode.last_turn)
+        found.instructive += own_collator or (episode.weight > 0 and has_text)
     found.fingerprint = digest.hexdigest()[:16]
     if not usable:
         raise ValueError(found.report() if found.unusable else f"{name} has no rows")
@@ -141,14 +153,14 @@ def _stable_text(value: Any) -> str:
 
 
 def usable_in_stream(
-    rows: Iterable[Any], name: str, inspect: RowValidator | None
+    rows: Iterable[Any], name: str, validate: RowValidator | None
 ) -> Iterator[tuple[int, Any]]:
-    """Each usable row with its number. Without `inspect`, every row."""
+    """Each usable row with its number. Without `validate`, every row."""
     unusable = 0
     for index, row in enumerate(rows):
         try:
-            if inspect is not None:
-                inspect(row)
+            if validate is not None:
+                validate(row)
         except RefusedRowError as error:
             raise ValueError(f"{name}[{index}]: {error}") from None
         except ValueError as error:

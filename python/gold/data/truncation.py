@@ -1,4 +1,4 @@
-"""Shortens a row for both models at once, cutting completions only between groups."""
+"""Shortens a row. Where a model starts to read is its own affair, and completions are cut between groups."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -7,17 +7,19 @@ from gold.data.encoder import Encoder
 from gold.data.turns import EncodedTurn, Turns
 from gold.tokens.aligner import Aligner
 
+# Enough for a first group, such as a character in bytes.
+_LEAST_ROOM = 4
+
 
 def keep_start(
     turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, max_length: int, reserve: int
 ) -> Turns:
-    """Drops the end. A prompt that leaves no room for one group gives up its start for `reserve` tokens."""
-    first_ends = next((group[1::2] for group in _groups(turns[0], aligner)), (1, 1))
+    """Drops the end. A prompt that leaves next to no room gives up its start for `reserve` tokens."""
     opening = [
         EncodedTurn(encoder.keep_end(context, max_length - min(len(completion), reserve)), completion)
-        if len(context) + needed > max_length
+        if len(context) + min(len(completion), reserve, _LEAST_ROOM) > max_length
         else EncodedTurn(context, completion)
-        for (context, completion), encoder, needed in zip(turns[0], encoders, first_ends, strict=True)
+        for (context, completion), encoder in zip(turns[0], encoders, strict=True)
     ]
     kept: list[Sequence[EncodedTurn]] = []
     room = [max_length, max_length]
@@ -55,6 +57,16 @@ def keep_end(turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, max_le
             EncodedTurn(encoders[side].keep_end(before, room[side] + 1 - len(ids) + start), ids[start:])
         )
     return [opening, *turns[first + 1 :]]
+
+
+def keep_context(turn: EncodedTurn, encoder: Encoder, max_length: int) -> EncodedTurn:
+    context = encoder.keep_end(turn.context, max_length - 1)
+    return EncodedTurn(context, turn.completion[: max_length - len(context)])
+
+
+def keep_completion(turn: EncodedTurn, encoder: Encoder, max_length: int) -> EncodedTurn:
+    completion = turn.completion[: max_length - 1]
+    return EncodedTurn(encoder.keep_end(turn.context, max_length - len(completion)), completion)
 
 
 def _fits(lengths: Sequence[int], room: Sequence[int]) -> bool:

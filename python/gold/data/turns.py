@@ -1,15 +1,35 @@
-"""The ids that the models read for a row."""
+"""One model's ids for an episode, and the turns that two models have in common."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
 class EncodedTurn(NamedTuple):
-    """What one model reads for one turn."""
-
     context: list[int]
     completion: list[int]
 
 
+class Encoded(NamedTuple):
+    prompt: list[int]
+    """The ids from which the model would generate. Never empty."""
+    turns: dict[int, EncodedTurn]
+    """The supervised turns, by their place in the conversation."""
+
+
 Turns = Sequence[Sequence[EncodedTurn]]
-"""A row: for each supervised turn, the student's sample and the teacher's."""
+"""A row: for each supervised turn, the student's ids and the teacher's."""
+
+
+def shared_turns(sides: Sequence[Encoded]) -> Turns:
+    """A turn that only one template writes becomes context."""
+    rows: list[list[EncodedTurn]] = []
+    for side in sides:
+        rows.append([])
+        before: list[int] = []
+        for place, (context, completion) in side.turns.items():
+            if all(place in other.turns for other in sides):
+                rows[-1].append(EncodedTurn(before + context, completion))
+                before = []
+            else:
+                before += context + completion
+    return list(zip(*rows, strict=True))

@@ -11,7 +11,7 @@ from gold.loss import reference
 from gold.loss.chunks import Chunk, Scores
 from gold.loss.cuda.launch import KernelError
 from gold.loss.objective import Objective
-from gold.loss.rust_backend import RustBackend
+from gold.loss.rust_backend import RustBackend, widened
 
 # Every chunk costs a pass over both heads and over a gradient, so chunks are as large as memory allows.
 _SMALL_CHUNK, _LARGE_CHUNK = 256, 1024
@@ -32,7 +32,7 @@ class Backend(Protocol):
 
 def backend_for(device_type: str, objective: Objective) -> Backend:
     if device_type == "cpu":
-        return CpuBackend(objective)
+        return RustBackend(objective)
     return CudaBackend(objective) if device_type == "cuda" else TorchBackend(objective)
 
 
@@ -41,27 +41,6 @@ def chunk_size_for(device_type: str, dtype: torch.dtype, ids: int) -> int:
     if device_type == "cpu":
         return min(max(_CPU_CHUNK_LOGITS // ids, _SMALL_CHUNK), _LARGE_CHUNK)
     return _LARGE_CHUNK if device_type == "cuda" and CudaBackend.uses_triton(dtype) else _SMALL_CHUNK
-
-
-def _widened(student_logits: Tensor, teacher_logits: Tensor) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(student_logits.dtype, torch.float32)
-    return student_logits.to(dtype), teacher_logits.to(dtype)
-
-
-class CpuBackend:
-    """Runs the Rust kernels, which read float32 or float64."""
-
-    def __init__(self, objective: Objective) -> None:
-        self.objective = objective
-        self._kernels = RustBackend(objective)
-
-    def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
-        """The kernels read each chunk's arrays where they are."""
-
-    def __call__(
-        self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
-    ) -> tuple[Scores, Tensor | None]:
-        return self._kernels(*_widened(student_logits, teacher_logits), chunk, needs_gradient)
 
 
 class TorchBackend:
@@ -76,7 +55,7 @@ class TorchBackend:
     def __call__(
         self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
-        student_logits, teacher_logits = _widened(student_logits, teacher_logits)
+        student_logits, teacher_logits = widened(student_logits, teacher_logits)
         logits = student_logits.detach().requires_grad_(needs_gradient)
         with torch.enable_grad(), torch.autocast(logits.device.type, enabled=False):
             scores = reference.scores(logits, teacher_logits, chunk, self.objective)

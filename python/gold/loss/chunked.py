@@ -4,7 +4,7 @@ No logits are kept for the backward pass, and none are computed twice.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,35 +12,24 @@ from torch import Tensor
 
 from gold.loss.backends import Backend
 from gold.loss.chunks import Chunk, Scores
+from gold.loss.distributions import Distributions, HeadDistributions
 from gold.loss.objective import Objective
-from gold.loss.plan import Tokens
-from gold.loss.projections import Projection
-
-
-class Side(NamedTuple):
-    states: Tensor
-    """[completion tokens, features]: the state that predicts each token."""
-    projection: Projection
-
-
-def select_positions(states: Tensor, tokens: Tokens) -> Tensor:
-    return states.flatten(0, 1).index_select(0, torch.as_tensor(tokens.positions, device=states.device))
 
 
 @torch.no_grad()
 def run_chunks(
-    student: Side,
-    teacher: Side,
+    student: HeadDistributions,
+    teacher: Distributions,
     chunks: Sequence[Chunk],
     backend_for: Callable[[str, tuple[int, int]], Backend],
     needs_gradient: bool,
 ) -> tuple[Objective, Scores, list[Tensor | None]]:
     """The objective, its scores, and the gradients of the student's states and head parameters."""
-    state_gradient = torch.zeros_like(student.states) if needs_gradient else None
+    state_gradient = torch.zeros_like(student.hidden_states) if needs_gradient else None
     parts = []
     for chunk in chunks:
-        student_logits = student.projection.forward(student.states[chunk.student].detach())
-        teacher_logits = teacher.projection.forward(teacher.states[chunk.teacher].detach())
+        student_logits = student.logits(chunk.student)
+        teacher_logits = teacher.logits(chunk.teacher)
         if chunk is chunks[0]:
             # Only now are the heads' widths and device known.
             device, widths = student_logits.device, (student_logits.shape[1], teacher_logits.shape[1])

@@ -1,4 +1,4 @@
-"""Cuts a batch's targets into chunks whose logits are small enough to hold."""
+"""Cuts a batch's plan into chunks whose logits are small enough to hold."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,17 +51,15 @@ class Scores(NamedTuple):
         return total
 
 
-def split(
-    targets: Plan, size: int, group_weight: float, token_weight: float, look_back: int
-) -> Iterator[Chunk]:
+def split(plan: Plan, size: int, group_weight: float, token_weight: float, look_back: int) -> Iterator[Chunk]:
     """Yields at least one chunk, each with `size` new tokens a side at most, unless one group is longer.
 
     A chunk also holds, with no weight, up to `look_back` groups that lead directly to its first.
     """
-    groups = targets.groups
-    group_weights, token_weights = targets.weights(group_weight, token_weight)
-    continues = targets.continues
-    totals = np.array([len(targets.student.ids), len(targets.teacher.ids)])
+    groups = plan.groups
+    group_weights, token_weights = plan.weights(group_weight, token_weight)
+    continues = plan.continues
+    totals = np.array([len(plan.student.ids), len(plan.teacher.ids)])
     starts, first = np.zeros(2, np.int64), 0
     while True:
         # Even shares, since a sliver of a chunk costs a whole pass over each head.
@@ -82,8 +80,8 @@ def split(
         yield Chunk(
             student=student,
             teacher=teacher,
-            student_ids=targets.student.ids[student],
-            teacher_ids=targets.teacher.ids[teacher],
+            student_ids=plan.student.ids[student],
+            teacher_ids=plan.teacher.ids[teacher],
             groups=groups[first - back : last] - opening.repeat(2),
             continues=np.append(np.arange(back) > 0, continues[first:last]),
             group_weights=np.append(np.zeros(back), group_weights[first:last]),

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gold.loss.result import Result
+from gold.loss.criterion import Result
 
 CAUSES = (
     "The teacher's output is not finite. Check its weights, and use bfloat16 or float32 in place of float16",
@@ -19,18 +19,18 @@ _VAST = 1e9
 
 def row_faults(result: Result, has_cross_entropy: bool) -> Tensor:
     """[rows, len(CAUSES)] of bool, on the device of the loss. Nothing is read back from it."""
-    targets, scores = result.targets, result.scores
+    plan, scores = result.plan, result.scores
 
     def any_in_row(rows: np.ndarray, flags: Tensor) -> Tensor:
-        counts = flags.new_zeros(len(targets.row_weights), dtype=torch.long)
+        counts = flags.new_zeros(len(plan.row_weights), dtype=torch.long)
         return counts.index_add_(0, torch.as_tensor(rows, device=flags.device), flags.long()) > 0
 
-    is_infinite = any_in_row(targets.group_rows, ~(scores.terms.sum(dim=1) < _VAST))
+    is_infinite = any_in_row(plan.group_rows, ~(scores.terms.sum(dim=1) < _VAST))
     is_reverse = result.objective.beta == 1
-    is_ruled_out = any_in_row(targets.student.rows, scores.student[:, 0].isinf()) & has_cross_entropy
+    is_ruled_out = any_in_row(plan.student.rows, scores.student[:, 0].isinf()) & has_cross_entropy
     faults = (
-        any_in_row(targets.teacher.rows, scores.teacher[:, 0].isnan()),
-        any_in_row(targets.student.rows, scores.student[:, 0].isnan()),
+        any_in_row(plan.teacher.rows, scores.teacher[:, 0].isnan()),
+        any_in_row(plan.student.rows, scores.student[:, 0].isnan()),
         is_infinite & is_reverse,
         is_infinite | is_ruled_out,
     )

@@ -1,13 +1,16 @@
 """From a batch's labels to the positions and groups that the loss supervises."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from gold.data.batch import IGNORE_INDEX, Batch
+from gold.data.episode import Episode
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
 
@@ -51,11 +54,17 @@ class Tokens:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """A batch's alignment and weights, on the host. Counting and scoring share it."""
+
     student: Tokens
     teacher: Tokens
     groups: NDArray[np.int64]
     """[groups, 4]: half-open ranges of student and of teacher tokens."""
     row_weights: NDArray[np.float64]
+
+    @property
+    def counts(self) -> list[int]:
+        return [len(self.groups), len(self.student.ids)]
 
     @property
     def group_rows(self) -> NDArray[np.int64]:
@@ -79,6 +88,21 @@ class Plan:
         return group_weight * self.row_weights[self.group_rows], token_weight * self.row_weights[
             self.student.rows
         ]
+
+
+@dataclass(frozen=True)
+class EpisodeBatch:
+    """A batch on its way through a step."""
+
+    tensors: Batch
+    episodes: Sequence[Episode] = ()
+    """Its rows as text. Empty if a user's collator or loader chose the text."""
+    plan: Plan | None = None
+    """If it was made ahead, and the labels are still the same."""
+
+    def to(self, *_: Any, **__: Any) -> "EpisodeBatch":
+        """It stays on the host when it rides among a batch's values."""
+        return self
 
 
 def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptions) -> Plan:
@@ -106,6 +130,14 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
     return Plan(student, teacher, groups, weights)
 
 
+def check_shape(batch: Batch, key: str, shape: tuple[int, ...]) -> None:
+    """`shape` is that of a model's input or output, without its features."""
+    if shape != batch[key].shape:
+        raise ValueError(
+            f"{key} has shape {tuple(batch[key].shape)}, but that model has {tuple(shape)} rows and positions"
+        )
+
+
 def _as_turns(student: Tokens, teacher: Tokens, aligner: Aligner) -> tuple[Tokens, Tokens]:
     """Both sides with each turn as a row. A row stays whole if the sides count its turns differently."""
     sides = student, teacher
@@ -129,17 +161,19 @@ def _by_position(student: Tokens, teacher: Tokens, aligner: Aligner, skip_stop: 
         np.diff(teacher.bounds) - (teacher.ends_with(aligner.teacher.stop_ids) & skip_stop),
     )
     offsets = np.arange(len(student.ids)) - student.bounds[student.rows]
-    ours = np.flatnonzero(offsets < lengths[student.rows])
-    theirs = teacher.bounds[student.rows[ours]] + offsets[ours]
-    return np.stack([ours, ours + 1, theirs, theirs + 1], axis=1)
+    students = np.flatnonzero(offsets < lengths[student.rows])
+    teachers = teacher.bounds[student.rows[students]] + offsets[students]
+    return np.stack([students, students + 1, teachers, teachers + 1], axis=1)
 
 
 def _same_tokens(student: Tokens, teacher: Tokens, aligner: Aligner) -> NDArray[np.int64]:
     """By position. Where two templates wrote a turn differently, only the tokens that both have."""
     groups = _by_position(student, teacher, aligner, skip_stop=False)
-    ours, theirs = student.ids[groups[:, 0]], teacher.ids[groups[:, 2]]
-    both_stop = np.isin(ours, aligner.student.stop_ids) & np.isin(theirs, aligner.teacher.stop_ids)
-    differing = student.rows[groups[(ours != theirs) & ~both_stop, 0]]
+    student_ids, teacher_ids = student.ids[groups[:, 0]], teacher.ids[groups[:, 2]]
+    both_stop = np.isin(student_ids, aligner.student.stop_ids) & np.isin(
+        teacher_ids, aligner.teacher.stop_ids
+    )
+    differing = student.rows[groups[(student_ids != teacher_ids) & ~both_stop, 0]]
     if not len(differing):
         return groups
     aligned = _by_text(student, teacher, aligner, skip_stop=False)

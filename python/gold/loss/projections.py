@@ -17,7 +17,7 @@ class Projection(Protocol):
     """The head's parameters that need a gradient."""
     gradients: list[Tensor | None]
 
-    def forward(self, states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor) -> Tensor:
         """Contiguous logits, which the caller may overwrite and the next call may reuse."""
 
     def backward(self, logit_gradient: Tensor) -> Tensor:
@@ -38,6 +38,9 @@ class LogitBuffer:
 
     def __init__(self) -> None:
         self._storage = torch.empty(0)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return LogitBuffer, ()
 
     def take(self, rows: int, width: int, like: Tensor) -> Tensor:
         if like.device.type != "cpu":
@@ -98,21 +101,21 @@ class LinearProjection:
         self.parameters = _trainable(head, needs_gradient)
         self.gradients: list[Tensor | None] = [None] * len(self.parameters)
 
-    def forward(self, states: Tensor) -> Tensor:
-        self._states = states.to(self._weight)
-        logits = self._buffer.take(len(states), len(self._weight), self._weight)
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        self._hidden_states = hidden_states.to(self._weight)
+        logits = self._buffer.take(len(hidden_states), len(self._weight), self._weight)
         if self._bias is None:
-            return torch.mm(self._states, self._weight.T, out=logits)
-        return torch.addmm(self._bias, self._states, self._weight.T, out=logits)
+            return torch.mm(self._hidden_states, self._weight.T, out=logits)
+        return torch.addmm(self._bias, self._hidden_states, self._weight.T, out=logits)
 
     def backward(self, logit_gradient: Tensor) -> Tensor:
         gradient = logit_gradient.to(self._weight)
         for index, (parameter, total) in enumerate(zip(self.parameters, self.gradients, strict=True)):
             if parameter is self._head.bias:
                 self.gradients[index] = _add(total, logit_gradient.sum(0))
-            elif total is None or not _add_product(total, gradient.T, self._states):
+            elif total is None or not _add_product(total, gradient.T, self._hidden_states):
                 share = _allocate(parameter.numel(), gradient).view(parameter.shape)
-                self.gradients[index] = _add(total, torch.mm(gradient.T, self._states, out=share))
+                self.gradients[index] = _add(total, torch.mm(gradient.T, self._hidden_states, out=share))
         return gradient @ self._weight
 
 
@@ -124,15 +127,15 @@ class ModuleProjection:
         self.parameters = _trainable(head, needs_gradient)
         self.gradients: list[Tensor | None] = [None] * len(self.parameters)
 
-    def forward(self, states: Tensor) -> Tensor:
-        self._states = states.requires_grad_(self._needs_gradient)
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        self._hidden_states = hidden_states.requires_grad_(self._needs_gradient)
         with torch.set_grad_enabled(self._needs_gradient), self._precise.applied():
-            self._logits = self._head(self._states)
+            self._logits = self._head(self._hidden_states)
         # The head's backward pass may read its output, so the caller gets a copy.
         return self._logits.detach().clone(memory_format=torch.contiguous_format)
 
     def backward(self, logit_gradient: Tensor) -> Tensor:
-        inputs, gradient = [self._states, *self.parameters], logit_gradient.to(self._logits)
+        inputs, gradient = [self._hidden_states, *self.parameters], logit_gradient.to(self._logits)
         # This runs inside the forward pass, whose autocast would round the products that were in float32.
         with torch.autocast(gradient.device.type, enabled=False):
             state_gradient, *shares = torch.autograd.grad(self._logits, inputs, gradient, allow_unused=True)

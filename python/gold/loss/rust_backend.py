@@ -1,4 +1,6 @@
-"""The CPU back end: the kernels of the Rust core."""
+"""The CPU back end: the kernels of the Rust core, which read float32 or float64."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +10,11 @@ from gold.loss.chunks import Chunk, Scores
 from gold.loss.objective import Objective
 
 
+def widened(student_logits: Tensor, teacher_logits: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(student_logits.dtype, torch.float32)
+    return student_logits.to(dtype), teacher_logits.to(dtype)
+
+
 class RustBackend:
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
@@ -15,7 +22,7 @@ class RustBackend:
         if objective.atoms is not None:
             self._kernel = _core.Kernel.prefix(objective.atoms, *settings)
         elif objective.name == "jsd":
-            swapped = next(((ours, theirs) for ours, theirs in matches.tolist() if ours != theirs), None)
+            swapped = next((tuple(pair) for pair in matches.tolist() if pair[0] != pair[1]), None)
             self._kernel = _core.Kernel.jsd(objective.widths, *settings, swapped)
         else:
             matches = matches if objective.name == "hybrid" else matches[:0]
@@ -23,9 +30,13 @@ class RustBackend:
                 objective.widths, *settings, matches, objective.part_weights, objective.bayesian
             )
 
+    def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        """The kernels read each chunk's arrays where they are."""
+
     def __call__(
         self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
+        student_logits, teacher_logits = widened(student_logits, teacher_logits)
         logits = student_logits.numpy(), teacher_logits.numpy()
         threads = torch.get_num_threads()
         sides = zip(logits, (chunk.student_ids, chunk.teacher_ids), self.objective.matched, strict=True)

@@ -5,16 +5,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
-from gold.loss.result import Result
 from gold.models.packing import Packer, keeps_sequences_apart
 from gold.models.precision.centring import PreciseHead
+from gold.models.precision.check import check_rounding
 from gold.models.precision.dtypes import InFloat32, runs_in_half
 from gold.models.precision.quantisation import keep_unpacked
-from gold.models.sharding.head import score_inside, without_hooks
+from gold.models.sharding.head import Scored, score_inside, without_hooks
 from gold.models.sharding.weights import gathered, is_deepspeed_engine, is_partitioned, is_sharded
 
 
@@ -28,20 +30,6 @@ class LogitTransform(nn.Module):
     def forward(self, logits: Tensor) -> Tensor:
         logits = logits * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
-
-
-def head_width(model: Any) -> int:
-    """How many logits the model gives, found without running it."""
-    return (
-        getattr(model.get_output_embeddings(), "out_features", None)
-        or model.config.get_text_config().vocab_size
-    )
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside DDP, DeepSpeed's engine or torch.compile."""
-    inner = model._modules.get("module") or model._modules.get("_orig_mod")
-    return model if inner is None else unwrapped(inner)
 
 
 class Backbone:
@@ -85,7 +73,7 @@ class Backbone:
                 stacklevel=2,
             )
 
-    def states(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    def hidden_states(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """[rows, length, features], with no meaning at padding. `model` may be wrapped, as by DDP."""
         inputs, restore = self._arrange(input_ids, attention_mask)
         with self._unpacked_noise(inputs, input_ids):
@@ -96,17 +84,17 @@ class Backbone:
         model: nn.Module,
         input_ids: Tensor,
         attention_mask: Tensor,
-        score: Callable[[Tensor, nn.Module | None], Result],
-    ) -> Result:
-        """`score(states, head)`, at a time when the head's weights are whole."""
+        score: Callable[[Tensor, nn.Module | None], Scored],
+    ) -> Scored:
+        """`score(hidden_states, head)`, at a time when the head's weights are whole."""
         if self.head is None or not (self._is_sharded or is_deepspeed_engine(model)):
-            return score(self.states(model, input_ids, attention_mask), self.head)
+            return score(self.hidden_states(model, input_ids, attention_mask), self.head)
         inputs, restore = self._arrange(input_ids, attention_mask)
         with self._unpacked_noise(inputs, input_ids):
             return score_inside(
                 self._output_layer,
                 lambda: model(**inputs, use_cache=False).logits,
-                lambda states, layer: score(restore(states), self._head_with(layer)),
+                lambda hidden_states, layer: score(restore(hidden_states), self._head_with(layer)),
             )
 
     @contextmanager
@@ -149,7 +137,9 @@ class Backbone:
         if packed := self._packer and self._packer.pack(ids, mask):
             return {"input_ids": packed.input_ids, "position_ids": packed.position_ids}, packed.unpack
         # Prompt tuning puts virtual tokens first.
-        return {"input_ids": ids, "attention_mask": mask}, lambda states: states[:, -ids.shape[1] :]
+        return {"input_ids": ids, "attention_mask": mask}, lambda hidden_states: hidden_states[
+            :, -ids.shape[1] :
+        ]
 
     def _run(self, model: nn.Module, **inputs: Tensor) -> Tensor:
         if self.head is None:
@@ -186,6 +176,24 @@ class Backbone:
                 if torch.allclose(transform(ramp).to(logits), logits, rtol=tolerance, atol=tolerance):
                     return nn.Sequential(layer, transform)
         return None
+
+
+class Backbones:
+    """Finds a model's backbone at its first batch, when it has been placed and can run."""
+
+    def __init__(self, pad_to_multiple_of: int | None = None) -> None:
+        self._multiple = pad_to_multiple_of
+        self._found: WeakKeyDictionary[nn.Module, Backbone] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Backbones, (self._multiple,)
+
+    def of(self, model: nn.Module, role: str, input_ids: Tensor, attention_mask: Tensor) -> Backbone:
+        if model not in self._found:
+            inner = extract_model_from_parallel(model, keep_torch_compile=False)
+            check_rounding(inner, role, input_ids, attention_mask)
+            self._found[model] = Backbone(inner, role, self._multiple)
+        return self._found[model]
 
 
 def _candidates(config: Any) -> list[LogitTransform]:

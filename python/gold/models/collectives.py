@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from accelerate import PartialState
 from accelerate.utils import gather_object
 
 T = TypeVar("T")
 
-_PLAIN_ERRORS = (TimeoutError, ConnectionError, OSError, ImportError, ValueError)
+_PLAIN_ERRORS = (TimeoutError, ConnectionError, OSError, ImportError, ValueError, TypeError)
 _MOST_THREADS = 256
 
 
@@ -28,9 +29,9 @@ def on_all_processes(action: Callable[[], T]) -> T:
     return result
 
 
-def on_main_process(action: Callable[[], T], accelerator: Any) -> T:
+def on_main_process(action: Callable[[], T]) -> T:
     """Runs `action` on the main process, and gives every process its result or its error."""
-    result = on_all_processes(action if accelerator.is_main_process else lambda: None)
+    result = on_all_processes(action if PartialState().is_main_process else lambda: None)
     return gather_object([result])[0]
 
 

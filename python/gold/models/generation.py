@@ -1,20 +1,27 @@
 """Sampling with transformers' `generate`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from gold.data.batch import IGNORE_INDEX, Batch
+from gold.data.batch import IGNORE_INDEX, Batch, pad_prompts, unpad
 from gold.models.onednn_linear import fast_linear_layers
 from gold.models.precision.centring import PreciseHead
 from gold.models.sharding.weights import is_sharded
 from gold.models.top_p import generate_arguments
 from gold.tokens.vocabulary import Vocabulary
+
+
+class Generations(NamedTuple):
+    ids: list[list[int]]
+    """For each prompt, the completion with its stop token if it has one."""
+    log_probabilities: list[list[float]] | None = None
+    """Of each id at temperature 1, if the sampler keeps weights of its own."""
 
 
 @contextmanager
@@ -77,3 +84,10 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
     kept = stops.cumsum(dim=1) <= stops
     labels = torch.cat([torch.full_like(prompts, IGNORE_INDEX), sampled.where(kept, IGNORE_INDEX)], dim=1)
     return input_ids, torch.cat([prompt_mask, kept.to(prompt_mask)], dim=1), labels
+
+
+def through_generate(labels_for: Callable[[Batch], Tensor], prompts: list[list[int]]) -> Generations:
+    """`labels_for` gives the labels of `generate`."""
+    # A process with no prompt must still take part in gathering sharded weights.
+    labels = labels_for(pad_prompts(prompts or [[0]], pad_id=0))[: len(prompts)]
+    return Generations(unpad(labels, labels != IGNORE_INDEX))

@@ -1,48 +1,22 @@
-"""Loads the two models and their tokenizers from objects or names."""
+"""Finds the tokenizers that the options ask for, and makes the student trainable."""
 
-import copy
 import os
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    set_seed,
-)
 
-from gold.config import GOLDConfig
-from gold.models.loading import embedding_rows, hub_options, import_peft, is_name, load_model
-from gold.models.precision.dtypes import compute_dtype
-from gold.models.sharding.teacher import loading, only_first_process_loads
-from gold.models.sharding.weights import is_sharded
-from gold.tokens.vocabulary import Vocabulary, load_tokenizer, tokenizer_source
+from gold.models.loading import embedding_rows, hub_options, import_peft, is_name
+from gold.options.models import ModelOptions
+from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
 
 
 def _name_of(model: Any) -> str:
     return os.fspath(model) if is_name(model) else model.config.name_or_path
 
 
-def _student_options(args: GOLDConfig) -> dict[str, Any]:
-    return {"trust_remote_code": args.trust_remote_code, **_mapping(args, "model_init_kwargs")}
-
-
-def _teacher_options(args: GOLDConfig) -> dict[str, Any]:
-    revision = {"revision": args.teacher_model_revision} if args.teacher_model_revision else {}
-    options = _mapping(args, "teacher_model_init_kwargs")
-    if revision and options.get("revision", args.teacher_model_revision) != args.teacher_model_revision:
-        raise ValueError("teacher_model_revision and teacher_model_init_kwargs name different revisions")
-    return {"trust_remote_code": args.trust_remote_code, **options, **revision}
-
-
-def _mapping(args: GOLDConfig, name: str) -> dict[str, Any]:
-    options = getattr(args, name) or {}
-    if not isinstance(options, dict):
-        raise ValueError(f"{name} must be a dict or a JSON object, got {options!r}")
-    return options
-
-
-def choose_teacher(student: Any, teacher: Any, args: GOLDConfig) -> Any:
+def choose_teacher(student: Any, teacher: Any, args: ModelOptions) -> Any:
     """The teacher as an object or a name, or None for a copy of the student."""
     if student is None:
         raise ValueError("GOLDTrainer needs a student: pass a model or its name as `model`")
@@ -58,12 +32,12 @@ def choose_teacher(student: Any, teacher: Any, args: GOLDConfig) -> Any:
     return None if teacher is student and not is_name(student) else teacher
 
 
-def student_tokenizer(student: Any, given: Any, args: GOLDConfig) -> Any:
+def student_tokenizer(student: Any, given: Any, args: ModelOptions) -> Any:
     if given is None and not _name_of(student):
         raise ValueError("the student has no name to load a tokenizer from: pass processing_class")
     tokenizer = load_tokenizer(
         tokenizer_source(_name_of(student)) if given is None else given,
-        **hub_options(_student_options(args)),
+        **hub_options(args.student_options),
     )
     for name in ("eos_token", "pad_token"):
         if (token := getattr(args, name)) is not None:
@@ -83,12 +57,12 @@ def _read_template(source: str) -> str:
     return template
 
 
-def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: GOLDConfig) -> Any:
+def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: ModelOptions) -> Any:
     if teacher is None:
         return student_tokenizer
     own = args.teacher_model_name_or_path or _name_of(teacher)
     if source := args.teacher_tokenizer_name_or_path or own:
-        options = _teacher_options(args) if source == own else {"trust_remote_code": args.trust_remote_code}
+        options = args.teacher_options if source == own else {"trust_remote_code": args.trust_remote_code}
         return load_tokenizer(tokenizer_source(source), **hub_options(options))
     if is_name(student) or embedding_rows(student) != embedding_rows(teacher):
         raise ValueError(
@@ -107,35 +81,18 @@ def frozen_dtype(device: torch.device) -> torch.dtype | str:
     return torch.float32 if device.type == "cpu" else "auto"
 
 
-def load_models(
-    student: Any, teacher: Any, peft_config: Any, args: GOLDConfig, weights: bool
-) -> tuple[Any, Any]:
-    """The trainable student, and the teacher in evaluation mode."""
-    # Adapters and new heads are initialised before Trainer seeds anything.
-    set_seed(args.seed)
-    student_options = {"dtype": torch.float32, **_student_options(args)}
-    teacher_dtype = "auto" if compute_dtype(args) else frozen_dtype(args.device)
-    teacher_options = {"dtype": teacher_dtype, **_teacher_options(args)}
-    if teacher is None and is_name(student):
-        teacher, teacher_options = student, student_options
-    if not is_name(teacher) and only_first_process_loads():
-        raise ValueError("with fsdp_cpu_ram_efficient_loading a model object may be empty: name the teacher")
-    student = load_model(student, "student", student_options, weights)
-    if teacher is None and is_sharded(student):
-        raise ValueError("a sharded student cannot be copied to be its own teacher: name the teacher")
-    with loading(args):
-        teacher = load_model(
-            copy.deepcopy(student) if teacher is None else teacher, "teacher", teacher_options, weights
-        )
+def student_options(args: ModelOptions) -> dict[str, Any]:
+    return {"dtype": torch.float32, **args.student_options}
+
+
+def make_trainable(student: Any, peft_config: Any, args: ModelOptions) -> Any:
     if peft_config is not None:
-        student = _with_adapter(student, peft_config)
-    _make_trainable(student, args)
-    if args.disable_dropout:
-        _disable_dropout(student)
-    return student, teacher.eval()
-
-
-def _make_trainable(student: Any, args: GOLDConfig) -> None:
+        peft = import_peft("peft_config")
+        if isinstance(student, peft.PeftModel):
+            raise ValueError(
+                "the student already has an adapter: drop peft_config, or merge the adapter first"
+            )
+        student = peft.get_peft_model(student, peft_config)
     dtypes = {weight.dtype for weight in student.parameters() if weight.requires_grad}
     if not dtypes:
         raise ValueError("the student has no trainable weight. Load an adapter with is_trainable=True")
@@ -151,13 +108,9 @@ def _make_trainable(student: Any, args: GOLDConfig) -> None:
     adapter = getattr(student, "active_peft_config", None)
     if args.gradient_checkpointing and getattr(adapter, "peft_type", None) == "PREFIX_TUNING":
         raise ValueError("prefix tuning uses the cache, so it needs gradient_checkpointing=False")
-
-
-def _with_adapter(student: Any, peft_config: Any) -> Any:
-    peft = import_peft("peft_config")
-    if isinstance(student, peft.PeftModel):
-        raise ValueError("the student already has an adapter: drop peft_config, or merge the adapter first")
-    return peft.get_peft_model(student, peft_config)
+    if args.disable_dropout:
+        _disable_dropout(student)
+    return student
 
 
 def _disable_dropout(model: torch.nn.Module) -> None:
@@ -168,38 +121,3 @@ def _disable_dropout(model: torch.nn.Module) -> None:
         for name, value in vars(module).items():
             if "dropout" in name and isinstance(value, float):
                 setattr(module, name, 0.0)
-
-
-def check_fit(vocabulary: Vocabulary, width: int) -> None:
-    """Refuses a tokenizer that can emit ids which the model does not have."""
-    beyond = (id for id in range(width, len(vocabulary.core)) if vocabulary.core.token_bytes(id))
-    needed = (id for id in (*vocabulary.stop_ids, vocabulary.tokenizer.pad_token_id or 0) if id >= width)
-    if (id := next(beyond, None) or next(needed, None)) is not None:
-        raise ValueError(
-            f"the {vocabulary.role}'s tokenizer {vocabulary.tokenizer.name_or_path!r} uses id {id}, "
-            f"but the model has only {width} ids. It is another model's, or the embeddings need resizing"
-        )
-
-
-def context_length(model: Any) -> int | None:
-    """The most positions that the model can read. Rotary embeddings have no hard limit."""
-    config = model.config.get_text_config()
-    return (
-        None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
-    )
-
-
-def usable_length(max_length: int | None, sampled_tokens: int, *readers: Any) -> int | None:
-    """`max_length`, lowered to what every model can read. It must leave room for a prompt."""
-    length = min(filter(None, [max_length, *map(context_length, readers)]), default=None)
-    if length is not None and sampled_tokens >= length:
-        raise ValueError(
-            f"max_completion_length={sampled_tokens} leaves no room for a prompt in {length} positions"
-        )
-    return length
-
-
-def stop_ids(model: Any, width: int) -> list[int]:
-    ids = model.generation_config.eos_token_id
-    # Small models are often built from a config whose default EOS they do not have.
-    return [id for id in ([ids] if isinstance(ids, int) else ids or []) if 0 <= id < width]

@@ -27,6 +27,11 @@ def changed(options: Any, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(options, name) != defaults[name]]
 
 
+def refuse_without(options: Any, needed: str, names: Iterable[str]) -> None:
+    if dependent := changed(options, names):
+        raise ValueError(f"{dependent[0]} needs {needed}")
+
+
 def require_one_of(options: Any, name: str, *choices: Any) -> None:
     if getattr(options, name) not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, got {getattr(options, name)!r}")

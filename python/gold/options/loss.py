@@ -1,7 +1,8 @@
 """The options that define the loss, and the objective that they select."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from gold.options.fields import (
     changed,
@@ -52,6 +53,16 @@ class LossOptions:
     uld_teacher_temperature: float = option(1.0, "The teacher's temperature in objectives other than jsd.")
     uld_skip_student_eos: bool = option(True, "uld and hybrid supervise stopping only if both skips are off.")
     uld_skip_teacher_eos: bool = option(True, "uld and hybrid supervise stopping only if both skips are off.")
+
+    @staticmethod
+    def of(config: Any, **changes: Any) -> "LossOptions":
+        """A checked copy of `config`'s, or of the defaults."""
+        names = [entry.name for entry in fields(LossOptions)]
+        if unknown := [name for name in changes if name not in names]:
+            raise TypeError(f"unknown loss options {unknown}; the options are {names}")
+        options = LossOptions(**{name: getattr(config or LossOptions, name) for name in names} | changes)
+        options.check_loss_options()
+        return options
 
     def check_loss_options(self) -> None:
         require_one_of(self, "objective", "auto", *_UNUSED)

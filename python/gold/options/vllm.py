@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from gold.options.fields import (
     changed,
     option,
+    refuse_without,
     require_at_least,
     require_one_of,
     require_positive,
@@ -64,8 +65,7 @@ class VLLMOptions:
 
     def check_vllm_options(self) -> None:
         if not self.use_vllm:
-            if names := changed(self, [entry.name for entry in fields(VLLMOptions)]):
-                raise ValueError(f"{names[0]} needs use_vllm=True")
+            refuse_without(self, "use_vllm=True", [entry.name for entry in fields(VLLMOptions)])
             return
         require_one_of(self, "vllm_mode", "colocate", "server")
         require_at_least(self, 1, "vllm_sync_frequency")
@@ -96,10 +96,8 @@ class VLLMOptions:
         return arguments
 
     def _check_server_options(self) -> None:
-        if names := changed(self, [*ENGINE_ARGUMENTS, "vllm_engine_kwargs"]):
-            raise ValueError(
-                f"{names[0]} needs vllm_mode='colocate': a server takes its settings from `vllm serve`"
-            )
+        needed = "vllm_mode='colocate': a server takes its settings from `vllm serve`"
+        refuse_without(self, needed, [*ENGINE_ARGUMENTS, "vllm_engine_kwargs"])
         if self.vllm_server_base_url and (names := changed(self, ["vllm_server_host", "vllm_server_port"])):
             raise ValueError(f"set either vllm_server_base_url or {names[0]}, not both")
         require_positive(self, "vllm_server_timeout")
@@ -115,8 +113,7 @@ class VLLMOptions:
             )
 
     def _check_colocate_options(self) -> None:
-        if names := changed(self, _SERVER_OPTIONS):
-            raise ValueError(f"{names[0]} needs vllm_mode='server': a colocated engine uses no server")
+        refuse_without(self, "vllm_mode='server': a colocated engine uses no server", _SERVER_OPTIONS)
         require_positive(self, "vllm_gpu_memory_utilization")
         require_share(self, "vllm_gpu_memory_utilization")
         require_at_least(self, 1, "vllm_tensor_parallel_size")

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from accelerate import PartialState
+from accelerate.utils import gather_object
 from transformers import GenerationConfig
 
 from gold.data.batch import IGNORE_INDEX, unpad
@@ -32,3 +34,16 @@ def answer(
                 vocabulary.text([id for id in ids if id not in (greedy.eos_token_id or ())], conversational)
             )
     return answers
+
+
+def score_answers(
+    scorer: Scorer, answer_rows: Callable[[list[Row]], list[str]], rows: list[Row]
+) -> dict[str, float]:
+    # Equal shares, since every process must join each call to a sharded model.
+    state = PartialState()
+    size = -(-len(rows) // state.num_processes)
+    share = [rows[(size * state.process_index + index) % len(rows)] for index in range(size)]
+    scores = scorer(gather_object(answer_rows(share))[: len(rows)], rows)
+    if not isinstance(scores, Mapping):
+        raise TypeError(f"score_completions must return a dict of numbers, got {scores!r:.80}")
+    return {name: float(value) for name, value in scores.items()}

@@ -15,7 +15,11 @@ from gold.tokens.vocabulary import Vocabulary
 
 @dataclass(frozen=True, eq=False)
 class Alignment:
-    """The groups of a batch, as flat arrays that `torch.from_numpy` wraps without a copy."""
+    """The groups of a batch, as flat arrays that `torch.from_numpy` wraps without a copy.
+
+    >>> Aligner("openai-community/gpt2", "openai-community/gpt2").align([[7], [8]], [[7], [8]]).spans.tolist()
+    [[0, 1, 0, 1], [1, 2, 1, 2]]
+    """
 
     spans: NDArray[np.int64]
     """[groups, 4]: student start and end, teacher start and end, in each side's rows laid end to end."""
@@ -48,6 +52,10 @@ class Aligner:
             to 1,024 past the tokenizer's last one are taken to come from a padded head.
         conversational: Whether the main stop tokens, which match each other, are the ends of turn or
             the EOS tokens.
+
+    >>> aligner = Aligner("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> aligner.align([[23133]], [[216, 34, 32, 36]]).groups(0)  # " 204" in one token, and in four
+    [(0, 1, 0, 4)]
     """
 
     def __init__(

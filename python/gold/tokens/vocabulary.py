@@ -80,6 +80,11 @@ class Vocabulary:
         ordered = [*(own if conversational else reversed(own)), *self._extra_stop_ids]
         return tuple(dict.fromkeys(id for id in ordered if id is not None))
 
+    def split_at_stop(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """A sample's text, and its first stop token if it has one."""
+        end = next((position for position, id in enumerate(ids) if id in self.stop_ids), len(ids))
+        return ids[:end], ids[end : end + 1]
+
     def lead(self, conversational: bool) -> str:
         return self.turn.lead if conversational else ""
 

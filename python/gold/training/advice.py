@@ -4,31 +4,30 @@ from typing import Any
 
 from gold.config import GOLDConfig
 from gold.data.scan import Scan
-from gold.training.distillation_loss import DistillationLoss
+from gold.loss.criterion import Criterion
 
 # Rates below these move a model too little to measure.
 _LEAST_RATE, _LEAST_ADAPTER_RATE = 1e-6, 1e-5
 
 
-def advise(args: GOLDConfig, loss: DistillationLoss, student: Any, data: Scan | None) -> list[str]:
+def advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> list[str]:
     advice = []
     has_adapter = hasattr(student, "peft_config")
     if args.learning_rate < (_LEAST_ADAPTER_RATE if has_adapter else _LEAST_RATE):
         usual = "1e-4 for an adapter" if has_adapter else "1e-5"
         advice.append(f"learning_rate={args.learning_rate:g} is too small to move the student. Try {usual}")
-    if loss.objective == "uld" and not args.uld_crossentropy_weight:
+    if criterion.objective == "uld" and not args.uld_crossentropy_weight:
         advice.append(
             "uld compares sorted probabilities, so nothing tells the student which token is right. "
             "Set uld_crossentropy_weight=1, or use objective='prefix'"
         )
-    if loss.objective == "hybrid" and (numbers := _unmatched_numbers(loss)):
+    if criterion.objective == "hybrid" and (numbers := _unmatched_numbers(criterion)):
         advice.append(
             f"{len(numbers):,} tokens for numbers, such as {numbers[0]!r}, have no match in the other "
             "vocabulary. hybrid compares them only by rank, which spoils arithmetic. Use objective='prefix'"
         )
     if (
-        data is not None
-        and data.conversations + data.texts
+        data.conversations + data.texts
         and not data.completions
         and args.has_off_policy_steps
         and not args.seq_kd
@@ -40,11 +39,11 @@ def advise(args: GOLDConfig, loss: DistillationLoss, student: Any, data: Scan | 
     return advice
 
 
-def _unmatched_numbers(loss: DistillationLoss) -> list[str]:
+def _unmatched_numbers(criterion: Criterion) -> list[str]:
     def numbers(core: Any) -> set[bytes]:
         return {text for text in map(core.token_bytes, range(len(core))) if text.strip().isdigit()}
 
-    unmatched = numbers(loss.aligner.student.core) ^ numbers(loss.aligner.teacher.core)
+    unmatched = numbers(criterion.aligner.student.core) ^ numbers(criterion.aligner.teacher.core)
     return [
         text.decode()
         for text in sorted(unmatched, key=lambda text: (len(text), text))

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from gold.data.batch import Batch
+from gold.loss.criterion import Criterion, Result
 from gold.loss.plan import Tokens
-from gold.loss.result import Result
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.distillation_loss import DistillationLoss
 
 _SIDE_SUMS = ("tokens", "matched_mass", "text_bits", "text_bytes")
 _POLICY_SUMS = ("terms", "groups", "surprisal", "student_tokens")
@@ -28,7 +27,7 @@ SUMS = (
 
 def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
     """[rows, len(SUMS)], on the device of the loss. Nothing is read back from it."""
-    targets, scores = result.targets, result.scores
+    plan, scores = result.plan, result.scores
 
     def tensor(values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=scores.terms.dtype, device=scores.terms.device)
@@ -37,37 +36,37 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
         index = torch.as_tensor(rows, device=scores.terms.device)
         return torch.zeros_like(weights).index_add_(0, index, tensor(values).expand(len(rows)))
 
-    weights, groups = tensor(targets.row_weights), targets.groups
+    weights, groups = tensor(plan.row_weights), plan.groups
     on_policy = tensor(batch["on_policy"])
-    filled = tensor(np.diff(targets.student.bounds) > 0)
-    divergence, distance = (weights * by_row(targets.group_rows, part) for part in scores.terms.T)
+    filled = tensor(np.diff(plan.student.bounds) > 0)
+    divergence, distance = (weights * by_row(plan.group_rows, part) for part in scores.terms.T)
     likeliest = scores.student[groups[:, 0], 2].long(), scores.teacher[groups[:, 2], 2]
     sums = {
         "rows": filled,
-        "stopped": tensor(targets.student.ends_with(aligner.student.stop_ids)),
+        "stopped": tensor(plan.student.ends_with(aligner.student.stop_ids)),
         "truncated": filled * tensor(batch["truncated"]),
-        "taught_tokens": by_row(targets.group_rows, targets.taught_tokens),
+        "taught_tokens": by_row(plan.group_rows, plan.taught_tokens),
         "agreements": by_row(
-            targets.group_rows, tensor(result.objective.partners)[likeliest[0]] == likeliest[1]
+            plan.group_rows, tensor(result.objective.partners)[likeliest[0]] == likeliest[1]
         ),
         "terms": result.objective.part_weights[0] * divergence + result.objective.part_weights[1] * distance,
         "divergence": divergence,
         "sorted_distance": distance,
-        "groups": by_row(targets.group_rows, 1),
-        "surprisal": weights * by_row(targets.student.rows, scores.student[:, 0]),
+        "groups": by_row(plan.group_rows, 1),
+        "surprisal": weights * by_row(plan.student.rows, scores.student[:, 0]),
     }
-    gaps = tensor(np.full(len(targets.student.ids), np.nan))
+    gaps = tensor(np.full(len(plan.student.ids), np.nan))
     if "sampler_log_probabilities" in batch:
-        sampled = batch["sampler_log_probabilities"].flatten()[targets.student.positions + 1]
+        sampled = batch["sampler_log_probabilities"].flatten()[plan.student.positions + 1]
         gaps = (tensor(sampled) + scores.student[:, 0]).abs()
-    sums["sampler_gap"] = by_row(targets.student.rows, gaps.nan_to_num(0))
-    sums["sampler_tokens"] = by_row(targets.student.rows, ~gaps.isnan())
+    sums["sampler_gap"] = by_row(plan.student.rows, gaps.nan_to_num(0))
+    sums["sampler_tokens"] = by_row(plan.student.rows, ~gaps.isnan())
     sides = (
-        (aligner.student, targets.student, scores.student),
-        (aligner.teacher, targets.teacher, scores.teacher),
+        (aligner.student, plan.student, scores.student),
+        (aligner.teacher, plan.teacher, scores.teacher),
     )
     for vocabulary, tokens, statistics in sides:
-        is_text, sizes = _text_sizes(vocabulary, tokens, batch["conversational"].cpu().numpy())
+        is_text, sizes = text_sizes(vocabulary, tokens, batch["conversational"].cpu().numpy())
         values = 1, statistics[:, 1], statistics[:, 0].where(tensor(is_text) > 0, 0) / math.log(2), sizes
         for name, column in zip(_SIDE_SUMS, values, strict=True):
             # The student's own samples say nothing about how well it models text.
@@ -77,7 +76,7 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
     return torch.stack([sums[name] for name in SUMS], dim=1)
 
 
-def _text_sizes(
+def text_sizes(
     vocabulary: Vocabulary, tokens: Tokens, conversational: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Whether each token is text and not a stop, and its bytes less the space that a template adds."""
@@ -89,12 +88,12 @@ def _text_sizes(
     return is_text, sizes
 
 
-def summarise(totals: Tensor, loss: DistillationLoss, seconds: float) -> dict[str, float]:
+def summarise(totals: Tensor, criterion: Criterion, seconds: float) -> dict[str, float]:
     """The metrics for a sum of `row_sums`. One with nothing to average over is left out."""
     sums = dict(zip(SUMS, totals.tolist(), strict=True))
 
     def total_loss(terms: float, groups: float, surprisal: float, tokens: float) -> float:
-        group_weight, token_weight = loss._weights(groups, tokens)
+        group_weight, token_weight = criterion.weights(groups, tokens)
         return group_weight * terms + token_weight * surprisal
 
     metrics = {"loss": total_loss(*(sums[name] for name in _POLICY_SUMS))}
@@ -106,7 +105,7 @@ def summarise(totals: Tensor, loss: DistillationLoss, seconds: float) -> dict[st
     hybrid = {"matched_loss": ("divergence", "groups"), "unmatched_loss": ("sorted_distance", "groups")}
     ratios = {
         "distillation_loss": ("terms", "groups"),
-        **(hybrid if loss.objective == "hybrid" else {}),
+        **(hybrid if criterion.objective == "hybrid" else {}),
         "cross_entropy": ("surprisal", "student_tokens"),
         "bits_per_byte": ("student_text_bits", "student_text_bytes"),
         "teacher_bits_per_byte": ("teacher_text_bits", "teacher_text_bytes"),

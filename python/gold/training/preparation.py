@@ -2,52 +2,45 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import fields
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
+from transformers import GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
-from gold.data.order import UsableRows
-from gold.data.scan import STREAM_PREVIEW, RowValidator, Scan, survey
+from gold.data.collator import GOLDCollator
+from gold.data.scan import STREAM_PREVIEW, Scan
+from gold.loss.criterion import Criterion
 from gold.models import setup
+from gold.models.generation import sampling_config
+from gold.models.loading import is_name, load_model
+from gold.models.profile import Profile, check_fit, usable_length
+from gold.options.data import ColumnOptions
+from gold.options.fields import changed
+from gold.options.loss import LossOptions
+from gold.teachers import load_teacher
+from gold.teachers.protocol import Teacher
+from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
 from gold.training.advice import advise
-from gold.training.pair import Pair
+from gold.training.loaders import Datasets
+
+_COLLATOR_OPTIONS = (
+    *("max_length", "max_completion_length", "truncation_mode", "pad_to_multiple_of", "completion_only_loss"),
+    *(entry.name for entry in fields(ColumnOptions)),
+)
 
 
-class Data:
-    """The surveys of a run's data sets, each made once."""
-
-    def __init__(self, args: GOLDConfig, tokenizers: tuple[Any, Any], own_collator: bool) -> None:
-        self._args, self._own_collator = args, own_collator
-        self._inspector = RowValidator(args, tokenizers)
-        self._known: list[tuple[Any, int | None, Scan]] = []
-
-    @property
-    def stream_inspector(self) -> RowValidator | None:
-        return None if self._own_collator else self._inspector
-
-    @property
-    def surveys(self) -> list[Scan]:
-        return [found for *_, found in self._known]
-
-    def survey(self, dataset: Any, name: str) -> Scan:
-        size = len(dataset) if hasattr(dataset, "__len__") else None
-        for known, known_size, found in self._known:
-            if known is dataset and known_size == size:
-                return found
-        found = survey(dataset, name, self._inspector, self._args, self._own_collator)
-        self._known.append((dataset, size, found))
-        return found
-
-    def evaluation_rows(self, dataset: Any) -> UsableRows:
-        if isinstance(dataset, IterableDataset):
-            # Only rows of a known number can be shared between processes so that each counts once.
-            rows = list(dataset)
-            return UsableRows(
-                rows, survey(rows, "eval_dataset", self._inspector, self._args, self._own_collator).usable
-            )
-        return UsableRows(dataset, self.survey(dataset, "eval_dataset").usable)
+class Parts(NamedTuple):
+    student: Any
+    teacher: Teacher
+    collator: GOLDCollator
+    criterion: Criterion
+    sampling: dict[str, GenerationConfig]
+    """By role."""
+    datasets: Datasets
+    training: Scan | None
 
 
 def prepare(
@@ -59,39 +52,106 @@ def prepare(
     *,
     tokenizer: Any = None,
     peft_config: Any = None,
-    own_collator: bool = False,
+    own_collator: GOLDCollator | None = None,
     weights: bool = True,
-) -> tuple[Pair, Data]:
+) -> Parts:
     """Without `weights`, named models are built empty from their configurations."""
+    if own_collator is not None:
+        _adopt_settings(own_collator, args)
+    args.check()
     teacher = setup.choose_teacher(student, teacher, args)
     tokenizer = setup.student_tokenizer(student, tokenizer, args)
     tokenizers = tokenizer, setup.teacher_tokenizer(student, teacher, tokenizer, args)
 
-    data = Data(args, tokenizers, own_collator)
-    training = None if train_dataset is None else data.survey(train_dataset, "train_dataset")
-    is_stream = isinstance(train_dataset, IterableDataset)
-    is_unseen = (
-        is_stream and training is not None and len(training.usable) + training.unusable == STREAM_PREVIEW
+    datasets = Datasets(args, tokenizers, own_collator is not None)
+    training = None if train_dataset is None else _scan_training(datasets, train_dataset, args)
+    named = eval_dataset.items() if isinstance(eval_dataset, Mapping) else [(None, eval_dataset)]
+    held_out = [
+        datasets.scan(rows, "eval_dataset" if name is None else f"eval_dataset[{name!r}]")
+        for name, rows in named
+        if rows is not None
+    ]
+    conversational = (
+        sum(found.conversations - found.texts for found in ([training] if training else held_out)) >= 0
     )
-    if training is not None and not (training.instructive or is_unseen):
+    if conversational and not tokenizer.chat_template:
+        # Saved with the student, so that it is later prompted the way it was trained.
+        tokenizer.chat_template = plain_template(tokenizer)
+
+    # Adapters and new heads are initialised before Trainer seeds anything.
+    set_seed(args.seed)
+    model = load_model(student, "student", setup.student_options(args), weights)
+    teacher = load_teacher(teacher, model, student if is_name(student) else None, args, weights)
+    model = setup.make_trainable(model, peft_config, args)
+    profiles = Profile.of(model), teacher.profile
+    aligner = Aligner(
+        *tokenizers,
+        student_stop_ids=profiles[0].stop_ids,
+        teacher_stop_ids=profiles[1].stop_ids,
+        student_head_width=profiles[0].head_width,
+        teacher_head_width=profiles[1].head_width,
+        conversational=conversational,
+    )
+    max_length = usable_length(args.max_length, args.max_completion_length * args.can_sample, *profiles)
+    options: dict[str, Any] = {name: getattr(args, name) for name in _COLLATOR_OPTIONS}
+    if own_collator is not None:
+        _check_tokenizers(own_collator.aligner, aligner, args)
+        own_collator.max_length = max_length
+    options["max_length"] = max_length
+    criterion, sampling = Criterion(aligner, LossOptions.of(args)), _sampling(aligner, profiles, args)
+    # The saved student must stop at the token that it is trained to end with.
+    if not set(aligner.student.stop_ids[:1]) <= set(profiles[0].stop_ids):
+        model.generation_config.eos_token_id = list(aligner.student.stop_ids)
+    for message in advise(args, criterion, model, training) if training else ():
+        warnings.warn(message, stacklevel=3)
+    return Parts(model, teacher, GOLDCollator(aligner, **options), criterion, sampling, datasets, training)
+
+
+def _scan_training(datasets: Datasets, rows: Any, args: GOLDConfig) -> Scan:
+    found, is_stream = datasets.scan(rows, "train_dataset"), isinstance(rows, IterableDataset)
+    if not (found.instructive or (is_stream and len(found.usable) + found.unusable == STREAM_PREVIEW)):
         raise ValueError(
             "train_dataset has nothing to learn from: every completion is empty or has a weight of 0"
         )
     if is_stream and args.max_steps <= 0:
         raise ValueError("a stream has no length, so set max_steps")
-    if isinstance(eval_dataset, Mapping):
-        for name, rows in eval_dataset.items():
-            data.survey(rows, f"eval_dataset[{name!r}]")
-    elif eval_dataset is not None:
-        data.survey(eval_dataset, "eval_dataset")
-    conversational = sum(found.conversations - found.texts for found in data.surveys) >= 0
-    if conversational and not tokenizer.chat_template:
-        # Saved with the student, so that it is later prompted the way it was trained.
-        tokenizer.chat_template = plain_template(tokenizer)
+    return found
 
-    loaded = setup.load_models(student, teacher, peft_config, args, weights)
-    pair = Pair(*loaded, tokenizers, args, conversational)
-    if training is not None:
-        for message in advise(args, pair.loss, pair.student, training):
-            warnings.warn(message, stacklevel=3)
-    return pair, data
+
+def _sampling(
+    aligner: Aligner, profiles: tuple[Profile, Profile], args: GOLDConfig
+) -> dict[str, GenerationConfig]:
+    options = {"temperature": float(args.temperature), "top_p": args.top_p, "top_k": args.top_k}
+    configs, narrowest = {}, min(profile.head_width for profile in profiles)
+    for vocabulary, profile in zip((aligner.student, aligner.teacher), profiles, strict=True):
+        check_fit(vocabulary, profile.head_width)
+        # With one tokenizer the other model reads the sampled ids, so it must have them.
+        unreadable = range(narrowest, profile.head_width) if aligner.shares_vocabulary else ()
+        configs[vocabulary.role] = sampling_config(
+            vocabulary, args.max_completion_length, unreadable, **options
+        )
+    return configs
+
+
+def _adopt_settings(collator: GOLDCollator, args: GOLDConfig) -> None:
+    """Where `args` has its default, the run takes the collator's value."""
+    settings = {name: getattr(collator, name) for name in _COLLATOR_OPTIONS}
+    for name in (name for name in changed(args, settings) if getattr(args, name) != settings[name]):
+        raise ValueError(f"{name} is {getattr(args, name)!r} in args but {settings[name]!r} in data_collator")
+    if collator.max_length is not None and args.can_sample:
+        settings["max_completion_length"] = collator.max_completion_length = collator._reserve(
+            collator.max_length
+        )
+    args.__dict__ |= settings
+
+
+def _check_tokenizers(given: Aligner, aligner: Aligner, args: GOLDConfig) -> None:
+    for vocabulary, expected in ((given.student, aligner.student), (given.teacher, aligner.teacher)):
+        if not vocabulary.core.spells_like(expected.core):
+            raise ValueError(f"data_collator's aligner has another tokenizer than the {expected.role}'s")
+    for name, attribute in (("chat_template_path", "chat_template"), ("eos_token", "eos_token")):
+        if (
+            getattr(args, name)
+            and len({getattr(side.student.tokenizer, attribute) for side in (given, aligner)}) > 1
+        ):
+            raise ValueError(f"{name} is set in args, but data_collator's tokenizer has another {attribute}")

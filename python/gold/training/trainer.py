@@ -1,50 +1,51 @@
-"""`transformers.Trainer` with sampling before each step and distillation as its loss."""
+"""Connects the hooks of `transformers.Trainer` to the loaders, the rollouts and the distiller."""
 
 import math
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import IterableDataset
 from transformers import GenerationConfig
 
-from gold import vllm
 from gold.config import GOLDConfig
 from gold.data.adapter import CollatorAdapter
-from gold.data.batch import IGNORE_INDEX, PREFIXES, Batch, pad_prompts, unpad, unpad_prompts
+from gold.data.batch import IGNORE_INDEX, Batch, unpad
 from gold.data.collator import GOLDCollator
-from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
-from gold.data.scan import place
+from gold.loss.criterion import Result
 from gold.loss.faults import row_faults
-from gold.loss.result import Result
-from gold.models import generation
-from gold.models.backbone import unwrapped
+from gold.models.backbone import Backbones
+from gold.models.generation import generate, seeded, through_generate
 from gold.models.precision.centring import PreciseHead
-from gold.models.precision.check import check_rounding
-from gold.models.precision.frozen import hold_frozen
+from gold.models.precision.frozen import round_adapter_base
 from gold.models.sharding.setups import check_setup
-from gold.models.sharding.teacher import place_teacher
 from gold.options.fields import changed
-from gold.rollout import answers as evaluation
-from gold.rollout.completions import Source, draw_source, fill_completions
-from gold.rollout.engine import Generations, Sampler
+from gold.rollout.answers import Scorer, answer, score_answers
+from gold.rollout.rollout import Rollout, Sampler, draw_source
 from gold.training import metrics
 from gold.training.completion_log import log_completions
-from gold.training.pair import COLLATOR_OPTIONS
+from gold.training.distiller import Distiller
+from gold.training.loaders import PlanningCollator, describe_row, unload
 from gold.training.preparation import prepare
 from gold.training.run.durable import DurableTrainer
 from gold.training.run.folder import check_free
 from gold.training.run.record import make_record
 from gold.training.run.workers import shield_workers
+from gold.vllm.colocate import ColocatedEngine
+from gold.vllm.server import ServerEngine
+
+_ENGINES: dict[str, type[ColocatedEngine | ServerEngine]] = {
+    "colocate": ColocatedEngine,
+    "server": ServerEngine,
+}
 
 
 class GOLDTrainer(DurableTrainer):
@@ -56,6 +57,13 @@ class GOLDTrainer(DurableTrainer):
     `peft_config` trains an adapter. With `score_completions`, each evaluation also generates greedily,
     calls `score_completions(completions, rows)` and reports the dict of numbers that it returns.
     The other arguments are those of `transformers.Trainer`.
+
+    >>> args = GOLDConfig("runs/student", learning_rate=2e-5, lmbda=0, max_steps=1, save_strategy="no")
+    >>> models = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    >>> trainer = GOLDTrainer(*models, args, train_dataset=[{"question": "A colour?", "answer": "Teal."}])
+    >>> trainer.train().global_step
+    {'train_runtime': ...
+    1
     """
 
     args: GOLDConfig
@@ -76,14 +84,19 @@ class GOLDTrainer(DurableTrainer):
         preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
         peft_config: Any = None,
         *,
-        score_completions: evaluation.Scorer | None = None,
+        score_completions: Scorer | None = None,
     ) -> None:
         args = GOLDConfig() if args is None else args
-        _check_arguments(args, data_collator)
+        if not isinstance(args, GOLDConfig):
+            raise TypeError(
+                f"args must be a gold.GOLDConfig, got {type(args).__module__}.{type(args).__name__}"
+            )
+        if data_collator is not None and not callable(data_collator):
+            raise TypeError(f"data_collator must be callable with a list of rows, got {data_collator!r:.80}")
         if train_dataset is not None and args.process_index == 0:
             check_free(Path(args.output_dir))
-        is_own = isinstance(data_collator, GOLDCollator)
-        self._pair, self._data = prepare(
+        own = data_collator if isinstance(data_collator, GOLDCollator) else None
+        self._parts = parts = prepare(
             args,
             model,
             teacher_model,
@@ -91,27 +104,24 @@ class GOLDTrainer(DurableTrainer):
             eval_dataset,
             tokenizer=processing_class,
             peft_config=peft_config,
-            own_collator=is_own,
+            own_collator=own,
         )
-        training = None if train_dataset is None else self._data.survey(train_dataset, "train_dataset")
-        run = make_record(self._pair, args, training.fingerprint if training else None)
-        hold_frozen(self._pair.student, self._pair.teacher, args)
-        place_teacher(self._pair.teacher, args)
-        self._own_collator = data_collator if isinstance(data_collator, GOLDCollator) else self._pair.collator
-        if data_collator is not None and not is_own:
-            data_collator = CollatorAdapter(self._own_collator, data_collator)
-        self.teacher_model = self._pair.teacher
-        self.generation_config = self._pair.sampling["student"]
+        run = make_record(parts, args)
+        round_adapter_base(parts.student, args)
+        self._aligner, self._collator = parts.criterion.aligner, own or parts.collator
+        if data_collator is not None and own is None:
+            data_collator = CollatorAdapter(self._collator, data_collator)
+        self.generation_config = parts.sampling["student"]
         for name in changed(args, ["wandb_entity", "wandb_project", "wandb_run_group"]):
             os.environ[name.upper()] = getattr(args, name)
         super().__init__(
             run,
-            model=self._pair.student,
+            model=parts.student,
             args=args,
-            data_collator=data_collator or self._own_collator,
+            data_collator=data_collator or self._collator,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
-            processing_class=self._pair.aligner.student.tokenizer,
+            processing_class=self._aligner.student.tokenizer,
             compute_metrics=compute_metrics,
             callbacks=callbacks,
             optimizers=optimizers,
@@ -126,14 +136,21 @@ class GOLDTrainer(DurableTrainer):
             self._train_batch_size = args.train_batch_size
         # The loss is already a share of the whole step, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
+        engine = _ENGINES[args.vllm_mode]
         self._engine = (
-            vllm.start_engine(self.model, self.processing_class, args, self.accelerator)
-            if args.use_vllm
-            else None
+            engine(self.model, self.processing_class, args, self.accelerator) if args.use_vllm else None
         )
+        self._distiller = Distiller(parts.criterion, parts.teacher, Backbones(args.pad_to_multiple_of))
         self._score_completions = score_completions
-        self._has_checked_rounding = False
         self._training_meter, self._evaluation_meter = metrics.Meter(args.device), metrics.Meter(args.device)
+
+    @property
+    def teacher_model(self) -> Any:
+        return self._parts.teacher.model
+
+    @teacher_model.setter
+    def teacher_model(self, model: Any) -> None:
+        self._parts.teacher.model = model
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_deepspeed_enabled and self.deepspeed is not None and self.optimizer is None:
@@ -151,35 +168,30 @@ class GOLDTrainer(DurableTrainer):
         return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        rows, args = self.train_dataset, self.args
-        if rows is None:
+        if self.train_dataset is None:
             raise ValueError("training needs a train_dataset")
-        seed = args.seed if args.data_seed is None else args.data_seed
-        if isinstance(rows, IterableDataset):
-            rows = RepeatingStream(
-                rows,
-                args.num_generations,
-                seed if args.shuffle_dataset else None,
-                self._data.stream_inspector,
-            )
-        else:
-            rows = UsableRows(rows, self._data.survey(rows, "train_dataset").usable)
-        shuffled = args.shuffle_dataset or args.train_sampling_strategy == "random"
+        datasets = self._parts.datasets
+        rows = datasets.training_rows(self.train_dataset)
         return self._get_dataloader(
-            dataset=rows,
-            description="Training",
-            batch_size=self._train_batch_size,
-            sampler_fn=lambda rows: RepeatingSampler(
-                len(rows), args.num_generations, seed if shuffled else None
-            ),
-            is_training=True,
+            rows, "Training", self._train_batch_size, datasets.training_order, is_training=True
         )
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
         if not is_training:
-            dataset = self._data.evaluation_rows(dataset)
+            dataset = self._parts.datasets.evaluation_rows(dataset)
         loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
-        shield_workers(getattr(loader, "base_dataloader", loader))
+        inner = getattr(loader, "base_dataloader", loader)
+        shield_workers(inner)
+        if not (self.accelerator.dispatch_batches or isinstance(inner.collate_fn, PlanningCollator)):
+            is_plain = (
+                type(self._collator) is GOLDCollator
+                and getattr(inner.collate_fn, "own", inner.collate_fn) is self._collator
+            )
+            # Without workers nothing is gained by planning before it is known which rows are sampled.
+            criterion = self._parts.criterion if inner.num_workers else None
+            inner.collate_fn = PlanningCollator(
+                inner.collate_fn, self._collator if is_plain else None, criterion
+            )
         return loader
 
     def get_batch_samples(
@@ -193,36 +205,48 @@ class GOLDTrainer(DurableTrainer):
             return [], None
         self._training_meter.start()
         # A loader draws from the global generator, at moments that a resumed run cannot repeat.
-        with generation.seeded(args.device, args.seed, step):
-            batches = list(islice(epoch_iterator, num_batches))
-        if not batches:
+        with seeded(args.device, args.seed, step):
+            loaded = list(map(unload, islice(epoch_iterator, num_batches)))
+        if not loaded:
             return [], None
+        sampler = (
+            None
+            if self._engine is None
+            else partial(self._engine.sample, student=self.model, config=self.generation_config, step=step)
+        )
+        source = draw_source(args, args.seed, step, self.state.max_steps)
         try:
-            source = draw_source(args, step, self.state.max_steps)
-            batches = self._complete(batches, source, step, args.process_index)
+            with seeded(args.device, args.seed, step, args.process_index):
+                batches = self._rollout(sampler).complete(loaded, source)
         except FloatingPointError as error:
-            rows = [
-                number
-                for batch in batches
-                if "row_number" in batch
-                for number in batch["row_number"].tolist()
-            ]
+            rows = [int(row) for batch in loaded for row in batch.tensors.get("row_number", ())]
             raise FloatingPointError(
                 f"at step {step + 1}, on rows {rows} of train_dataset, {error}"
             ) from None
-        if self._last_batch_has_filler():
-            total_rows = (
-                len(self._data.survey(self.train_dataset, "train_dataset").usable) * args.num_generations
-            )
-            batches[-1] = without_filler(
-                batches[-1], total_rows, self._train_batch_size, args.process_index, args.world_size
-            )
+        batches[-1] = self._parts.datasets.without_filler(
+            batches[-1], self.train_dataset, self._train_batch_size, self.accelerator
+        )
+        tensors = [batch.tensors for batch in batches]
         if args.log_completions and (step + 1) % args.log_completions_steps == 0:
-            log_completions(
-                batches, step + 1, self._pair.aligner.student, args, self.callback_handler.callbacks
-            )
-        counts = torch.stack([self._pair.loss.count(batch) for batch in batches]).sum(dim=0)
-        return batches, self.accelerator.reduce(counts.to(device), reduction="sum")
+            log_completions(tensors, step + 1, self._aligner.student, args, self.callback_handler.callbacks)
+        return tensors, self.accelerator.reduce(self._distiller.submit(batches).to(device), reduction="sum")
+
+    def _rollout(self, student: Sampler | None) -> Rollout:
+        """Without a sampler, the student samples by `generate_on_policy_outputs`."""
+
+        def labels_for(prompts: Batch) -> Tensor:
+            return self.generate_on_policy_outputs(self.model, prompts, self.generation_config)[2]
+
+        teacher = partial(self._parts.teacher.sample, config=self._parts.sampling["teacher"])
+        samplers = {
+            "student": student or partial(through_generate, labels_for),
+            "teacher": self.accelerator.autocast()(teacher),
+        }
+        # gold's own collator knows every stop token of the models, which a user's may not.
+        overrides = type(self._collator).with_completions is not GOLDCollator.with_completions
+        return Rollout(
+            self.args, self._collator if overrides else self._parts.collator, samplers, self._on_any_process
+        )
 
     def compute_loss(
         self,
@@ -232,40 +256,30 @@ class GOLDTrainer(DurableTrainer):
         num_items_in_batch: Tensor | None = None,
     ) -> Any:
         """The batch's share of the step's loss. `num_items_in_batch` holds the step's two counts."""
-        result = self._score(model, inputs, num_items_in_batch)
+        with self.accelerator.autocast():
+            result = self._distiller.score(model, inputs, num_items_in_batch)
         loss = result.loss
         if num_items_in_batch is not None:
-            self._training_meter.add(metrics.row_sums(result, inputs, self._pair.aligner))
-            self._watch(result, inputs, self.train_dataset)
+            self._training_meter.add(self._measure(result, inputs, self.train_dataset))
             # DDP averages the processes' gradients, and these shares must add up.
             loss = loss * self.accelerator.num_processes
         return (loss, {"loss": loss}) if return_outputs else loss
 
-    def _score(self, model: nn.Module, batch: Batch, counts: Tensor | None) -> Result:
-        with self.accelerator.autocast():
-            if not self._has_checked_rounding:
-                self._has_checked_rounding = True
-                for role, reader in (("student", unwrapped(model)), ("teacher", self.teacher_model)):
-                    keys = (f"{PREFIXES[role]}{name}" for name in ("input_ids", "attention_mask"))
-                    check_rounding(reader, role, *(batch[key] for key in keys))
-            return self._pair.loss._score_models(model, self.teacher_model, batch, counts)
-
-    def _watch(self, result: Result, batch: Batch, train_dataset: Any = None) -> None:
-        def describe(row: int) -> str:
-            text = self._pair.aligner.student.core.decode(unpad_prompts(batch, "")[row])
-            where = "a row"
-            if train_dataset is not None and "row_number" in batch:
-                where = place(train_dataset, "train_dataset", int(batch["row_number"][row]))
-            return f"{where}, whose prompt ends {text[-60:]!r}"
-
+    def _measure(self, result: Result, batch: Batch, train_dataset: Any = None) -> Tensor:
+        describe = partial(describe_row, batch, self._aligner.student, train_dataset)
         self._guard.watch(row_faults(result, bool(self.args.uld_crossentropy_weight)), describe)
+        return metrics.row_sums(result, batch, self._aligner)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             meter, self._training_meter = self._training_meter, metrics.Meter(self.args.device)
             meter.stop()
             totals = self.accelerator.reduce(meter.totals, reduction="sum")
-            logs = {**logs, **metrics.summarise(totals, self._pair.loss, meter.seconds), "loss": logs["loss"]}
+            logs = {
+                **logs,
+                **metrics.summarise(totals, self._parts.criterion, meter.seconds),
+                "loss": logs["loss"],
+            }
         if math.inf in (logs.get("cross_entropy"), logs.get("eval_cross_entropy")):
             warnings.warn(
                 "the student's logits hold -inf for a token of the text, so its cross_entropy is infinite",
@@ -282,9 +296,7 @@ class GOLDTrainer(DurableTrainer):
         the prompts and the completions as text. Training calls this once for each on-policy step.
         """
         with self.accelerator.autocast():
-            ids, mask, labels = generation.generate(
-                self.accelerator.unwrap_model(model), inputs, generation_config
-            )
+            ids, mask, labels = generate(self.accelerator.unwrap_model(model), inputs, generation_config)
         if pad_token_id is not None:
             ids = ids.masked_fill(mask == 0, pad_token_id)
         sampled = labels != IGNORE_INDEX
@@ -306,7 +318,7 @@ class GOLDTrainer(DurableTrainer):
         self._evaluation_meter = meter = metrics.Meter(self.args.device)
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
-        with generation.seeded(self.args.device, self.args.seed):
+        with seeded(self.args.device, self.args.seed):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
@@ -314,9 +326,18 @@ class GOLDTrainer(DurableTrainer):
         self._guard.check_losses("during evaluation")
         if not output.num_samples:
             raise ValueError("the evaluation set has no rows")
-        results = metrics.summarise(meter.totals, self._pair.loss, meter.seconds)
+        results = metrics.summarise(meter.totals, self._parts.criterion, meter.seconds)
         if self._score_completions is not None:
-            results |= self._score_answers(self._score_completions, dataloader.dataset)
+            answer_rows = partial(
+                answer,
+                self.model,
+                collator=self._collator,
+                sampling=self.generation_config,
+                batch_size=self.args.eval_batch_size,
+            )
+            results |= score_answers(
+                self._score_completions, self.accelerator.autocast()(answer_rows), list(dataloader.dataset)
+            )
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in results.items()})
         return output
 
@@ -328,13 +349,14 @@ class GOLDTrainer(DurableTrainer):
         prediction_loss_only: bool,
         ignore_keys: list[str] | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        prompts_key = zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())
-        (batch,) = self._complete([self._prepare_inputs(inputs)], "data", prompts_key)
-        result = self._score(model, batch, None)
-        self._watch(result, batch)
-        self._evaluation_meter.add(
-            self.accelerator.gather_for_metrics(metrics.row_sums(result, batch, self._pair.aligner))
-        )
+        args = self.args
+        with seeded(args.device, args.seed, zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())):
+            batches = self._rollout(None).complete([unload(send_to_device(inputs, args.device))], "data")
+        self._distiller.submit(batches)
+        batch = batches[0].tensors
+        with self.accelerator.autocast():
+            result = self._distiller.score(model, batch, None)
+        self._evaluation_meter.add(self.accelerator.gather_for_metrics(self._measure(result, batch)))
         if prediction_loss_only:
             return result.loss, None, None
         with self.accelerator.autocast(), PreciseHead(self.model.get_output_embeddings()).applied():
@@ -342,87 +364,3 @@ class GOLDTrainer(DurableTrainer):
                 input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False
             ).logits
         return result.loss, logits, batch["labels"]
-
-    def _score_answers(self, scorer: evaluation.Scorer, dataset: Any) -> dict[str, float]:
-        rows = list(dataset)
-        process, processes = self.args.process_index, self.args.world_size
-        # Equal shares, since every process must join each call to a sharded model.
-        size = -(-len(rows) // processes)
-        share = [rows[index % len(rows)] for index in range(size * process, size * (process + 1))]
-        with self.accelerator.autocast():
-            answers = evaluation.answer(
-                self.model,
-                share,
-                self._own_collator,
-                self.generation_config,
-                self.args.eval_batch_size,
-            )
-        scores = scorer(gather_object(answers)[: len(rows)], rows)
-        if not isinstance(scores, Mapping):
-            raise TypeError(f"score_completions must return a dict of numbers, got {scores!r:.80}")
-        return {name: float(value) for name, value in scores.items()}
-
-    def _last_batch_has_filler(self) -> bool:
-        accelerator = self.accelerator
-        evens_out = accelerator.even_batches and not (
-            accelerator.split_batches or self.args.dataloader_drop_last
-        )
-        is_sized = not isinstance(self.train_dataset, IterableDataset)
-        return (
-            self.args.world_size > 1
-            and evens_out
-            and is_sized
-            and accelerator.gradient_state.end_of_dataloader
-        )
-
-    def _complete(self, batches: Sequence[Batch], source: Source, *seed_key: int) -> list[Batch]:
-        def through_generate(labels_for: Callable[[Batch], Tensor]) -> Sampler:
-            def sample(prompts: list[list[int]]) -> Generations:
-                # A process with no prompt must still take part in gathering sharded weights.
-                labels = labels_for(pad_prompts(prompts or [[0]], pad_id=0))[: len(prompts)]
-                return Generations(unpad(labels, labels != IGNORE_INDEX))
-
-            return sample
-
-        def student(prompts: Batch) -> Tensor:
-            return self.generate_on_policy_outputs(self.model, prompts, self.generation_config)[2]
-
-        def teacher(prompts: Batch) -> Tensor:
-            with self.accelerator.autocast():
-                return generation.generate(self.teacher_model, prompts, self._pair.sampling["teacher"])[2]
-
-        samplers = {"student": through_generate(student), "teacher": through_generate(teacher)}
-        if self._engine is not None and torch.is_grad_enabled():
-            samplers["student"] = partial(
-                self._engine.sample,
-                student=self.model,
-                config=self.generation_config,
-                step=self.state.global_step,
-            )
-        # The pair's own collator knows every stop token of the models, which a user's may not.
-        overrides = type(self._own_collator).with_completions is not GOLDCollator.with_completions
-        with generation.seeded(self.args.device, self.args.seed, *seed_key):
-            return fill_completions(
-                batches,
-                source,
-                self.args,
-                self._own_collator if overrides else self._pair.collator,
-                samplers,
-                self._pair.context_lengths,
-                self._on_any_process,
-            )
-
-
-def _check_arguments(args: Any, collator: Any) -> None:
-    if not isinstance(args, GOLDConfig):
-        raise TypeError(f"args must be a gold.GOLDConfig, got {type(args).__module__}.{type(args).__name__}")
-    args.check()
-    if collator is not None and not callable(collator):
-        raise TypeError(f"data_collator must be callable with a list of rows, got {collator!r:.80}")
-    if not isinstance(collator, GOLDCollator):
-        return
-    for name in changed(args, COLLATOR_OPTIONS):
-        if getattr(args, name) != getattr(collator, name):
-            raise ValueError(
-                f"{name} is {getattr(args, name)!r} in args but {getattr(collator, name)!r} in data_collator"
-            )

@@ -15,9 +15,9 @@ from torch import nn
 from transformers import GenerationConfig
 
 from gold.models.collectives import on_all_processes
+from gold.models.generation import Generations
 from gold.models.sharding.weights import outside_zero
 from gold.options.vllm import ENGINE_ARGUMENTS
-from gold.rollout.engine import Generations
 from gold.vllm.sampling import (
     Request,
     completion_scores,

@@ -10,8 +10,8 @@ from torch import nn
 from transformers import GenerationConfig
 
 from gold.models.collectives import on_all_processes, on_main_process
+from gold.models.generation import Generations
 from gold.options.fields import changed
-from gold.rollout.engine import Generations
 from gold.vllm import transfer
 from gold.vllm.client import Client
 from gold.vllm.sampling import (
@@ -37,7 +37,7 @@ class ServerEngine:
         self._transfer: transfer.FolderTransfer | transfer.NCCLTransfer | None = None
         self._synced_step: int | None = None
         self._label = ""
-        self._served = on_main_process(self._connect, accelerator)
+        self._served = on_main_process(self._connect)
 
     def sample(
         self, prompts: list[list[int]], student: nn.Module, config: GenerationConfig, step: int
@@ -48,14 +48,14 @@ class ServerEngine:
         first = sum(map(len, shares[: self._accelerator.process_index]))
         own = slice(first, first + len(prompts))
         for _ in range(_ATTEMPTS):
-            if not on_main_process(self._has_label, self._accelerator):
+            if not on_main_process(self._has_label):
                 self.forget_weights()
-                self._served = on_main_process(self._reconnect, self._accelerator)
+                self._served = on_main_process(self._reconnect)
             if is_sync_due(step, self._synced_step, self._args.vllm_sync_frequency):
                 self.forget_weights()
                 on_all_processes(lambda: self._send_weights(student))
                 self._synced_step = step
-            if (result := on_main_process(lambda: self._complete(requests), self._accelerator)) is not None:
+            if (result := on_main_process(lambda: self._complete(requests))) is not None:
                 return Generations(result[0][own], result[1][own])
             self.forget_weights()
         raise ConnectionError(

@@ -7,26 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gold.config import GOLDConfig
 from gold.models.precision.dtypes import HALF, compute_dtype
 from gold.models.sharding.setups import asked_sharding
 from gold.models.sharding.weights import is_sharded
+from gold.options.models import ModelOptions
 
 
-def hold_frozen(student: Any, teacher: Any, args: GOLDConfig) -> None:
-    """Freezes the teacher. Under mixed precision, rounds it and an adapter's base, unless given a dtype."""
+def freeze_teacher(teacher: Any, student: Any, args: ModelOptions) -> None:
+    """Under mixed precision it is rounded too, unless it was given a dtype."""
     shared = set(student.parameters())
-    for weight in teacher.parameters():
-        if weight not in shared:
-            weight.requires_grad_(False)
-    if (dtype := compute_dtype(args)) is None:
-        return
-    if not _names_dtype(args.teacher_model_init_kwargs):
+    for weight in set(teacher.parameters()) - shared:
+        weight.requires_grad_(False)
+    if (dtype := compute_dtype(args)) and not _names_dtype(args.teacher_model_init_kwargs):
         _round(teacher, dtype, shared)
+
+
+def round_adapter_base(student: Any, args: ModelOptions) -> None:
     # FSDP and DeepSpeed choose their shards' dtype.
-    if _trains_only_an_adapter(student) and not (
-        _names_dtype(args.model_init_kwargs) or asked_sharding(args)
-    ):
+    is_chosen = _names_dtype(args.model_init_kwargs) or asked_sharding(args)
+    if (dtype := compute_dtype(args)) and _trains_only_an_adapter(student) and not is_chosen:
         _round(student, dtype, ())
 
 

@@ -4,13 +4,19 @@ FSDP and ZeRO-3 prepare a module's backward pass from hooks on its output. So th
 relayed: from the loss to the model's empty logits, through those hooks, and then into the real graph.
 """
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from gold.loss.result import Result
+
+class HasLoss(Protocol):
+    loss: Tensor
+
+
+Scored = TypeVar("Scored", bound=HasLoss)
 
 
 class _WithoutHooks(nn.Module):
@@ -18,8 +24,8 @@ class _WithoutHooks(nn.Module):
         super().__init__()
         self.layer = layer
 
-    def forward(self, states: Tensor) -> Tensor:
-        return self.layer.forward(states)
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.layer.forward(hidden_states)
 
 
 def without_hooks(layer: nn.Module) -> nn.Module:
@@ -45,10 +51,10 @@ class _Relay(torch.autograd.Function):
 
 
 def score_inside(
-    layer: nn.Module, run_model: Callable[[], Tensor], score: Callable[[Tensor, nn.Module], Result]
-) -> Result:
-    """Calls `score(states, layer)` while `run_model`, which returns logits, is at the output `layer`."""
-    results: list[Result] = []
+    layer: nn.Module, run_model: Callable[[], Tensor], score: Callable[[Tensor, nn.Module], Scored]
+) -> Scored:
+    """Calls `score(hidden_states, layer)` while `run_model`, which returns logits, is at that layer."""
+    results: list[Scored] = []
     upstream: list[Tensor] = []
 
     @torch.compiler.disable
@@ -68,4 +74,6 @@ def score_inside(
         upstream.append(gradient)
         return no_gradient
 
-    return results[0]._replace(loss=_Relay.apply(logits, results[0].loss.detach(), hand_over))
+    result = copy.copy(results[0])
+    result.loss = _Relay.apply(logits, result.loss.detach(), hand_over)
+    return result

@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
-from gold.config import GOLDConfig
+from gold.options.models import ModelOptions
 from gold.options.refusals import REFUSED
 
 
-def asked_sharding(args: GOLDConfig) -> list[str]:
+def asked_sharding(args: ModelOptions) -> list[str]:
     asked = {
         "FSDP": args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true",
         "DEEPSPEED": args.deepspeed_plugin is not None,
@@ -15,7 +15,7 @@ def asked_sharding(args: GOLDConfig) -> list[str]:
     return [name for name, is_asked in asked.items() if is_asked]
 
 
-def check_setup(accelerator: Any, args: GOLDConfig) -> None:
+def check_setup(accelerator: Any, args: ModelOptions) -> None:
     kind, state = accelerator.distributed_type.value, accelerator.state
     for name in (name for name in asked_sharding(args) if name != kind):
         raise ValueError(

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from accelerate.utils import patch_environment
 
-from gold.config import GOLDConfig
 from gold.models.sharding.weights import is_partitioned, outside_zero
+from gold.options.models import ModelOptions
 
 
 def only_first_process_loads() -> bool:
@@ -19,14 +19,14 @@ def only_first_process_loads() -> bool:
 
 
 @contextmanager
-def loading(args: GOLDConfig) -> Iterator[None]:
+def loading(args: ModelOptions) -> Iterator[None]:
     """Keeps `from_pretrained` from treating the teacher as it does the sharded student."""
     zero = outside_zero() if args.shard_teacher is False else nullcontext()
     with zero, patch_environment(fsdp_cpu_ram_efficient_loading="false"):
         yield
 
 
-def place_teacher(teacher: Any, args: GOLDConfig) -> None:
+def place_teacher(teacher: Any, args: ModelOptions) -> None:
     is_placed = getattr(teacher, "hf_device_map", None) or getattr(teacher, "is_quantized", False)
     if any(map(is_partitioned, teacher.parameters())):
         if args.shard_teacher is False:

@@ -1,8 +1,7 @@
 """The record of a run: a JSON file in the output folder and in each checkpoint."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields
 from enum import Enum
@@ -10,16 +9,14 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub import try_to_load_from_cache
 from transformers import TrainingArguments
 
 import gold
 from gold.config import GOLDConfig
-from gold.models.sharding.weights import gathered
+from gold.models.identity import base_fingerprint, describe, digest
 from gold.options.credentials import without_credentials
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.pair import Pair
+from gold.training.preparation import Parts
 from gold.training.run import disk
 
 FILE_NAME = "gold_run.json"
@@ -27,7 +24,6 @@ FORMAT_VERSION = 1
 Record = dict[str, Any]
 
 _PACKAGES = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "peft", "deepspeed", "vllm")
-_SAMPLES_A_WEIGHT = 256
 # The starts of the names of settings that do not shape the student, or that a fingerprint covers.
 _INCIDENTAL = (
     *("output_dir", "resume_", "run_name", "project", "trackio_", "wandb_", "report_to", "disable_tqdm"),
@@ -41,74 +37,28 @@ class DamagedError(ValueError):
     pass
 
 
-def _digest(parts: Iterable[bytes]) -> str:
-    total = hashlib.sha256()
-    for part in parts:
-        total.update(len(part).to_bytes(8, "little") + part)
-    return total.hexdigest()[:16]
-
-
-def _weights_fingerprint(weights: Iterable[torch.Tensor]) -> str:
-    """Of a sample of each weight, in bfloat16, so that a float32 copy of such weights has the same."""
-
-    def sample(weight: torch.Tensor) -> bytes:
-        with gathered([weight]):
-            values = weight.detach().flatten()
-            if values.is_meta:
-                return b""
-            picked = values[:: max(len(values) // _SAMPLES_A_WEIGHT, 1)].bfloat16()
-            return picked.float().cpu().numpy().tobytes()
-
-    return _digest(map(sample, weights))
-
-
-def _base_fingerprint(student: Any) -> Record:
-    """Of what an adapter's checkpoint leaves out. It holds the embeddings if they have grown."""
-    if not hasattr(student, "active_peft_config"):
-        return {}
-    ends = filter(None, (student.get_input_embeddings(), student.get_output_embeddings()))
-    skipped = {weight for layer in ends for weight in layer.parameters()}
-    frozen = (weight for weight in student.parameters() if not (weight.requires_grad or weight in skipped))
-    return {"base_model": _weights_fingerprint(frozen)}
-
-
 def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
     """Of what decides a model's input: each id's bytes, the template, and the token that ends a turn."""
     core, tokenizer = vocabulary.core, vocabulary.tokenizer
     shape = json.dumps([tokenizer.chat_template, vocabulary.stop_ids[:1]], sort_keys=True)
-    return _digest([*map(core.token_bytes, range(len(core))), shape.encode()])
+    return digest([*map(core.token_bytes, range(len(core))), shape.encode()])
 
 
-def _describe(model: Any, options: Any, revision: str | None = None) -> Record:
-    """The commit is that of the hub's cache, from which a named model has just been loaded."""
-    name, options = model.config.name_or_path, options or {}
-    revision, cached = revision or options.get("revision"), None
-    # A folder's path is no valid name.
-    with suppress(ValueError):
-        cached = try_to_load_from_cache(
-            name, "config.json", cache_dir=options.get("cache_dir"), revision=revision
-        )
-    return {
-        "name": name,
-        "revision": revision,
-        "commit": Path(cached).parent.name if isinstance(cached, str) else None,
-    }
-
-
-def make_record(pair: Pair, args: GOLDConfig, data_fingerprint: str | None) -> Record:
-    """Call it before FSDP splits the teacher."""
+def make_record(parts: Parts, args: GOLDConfig) -> Record:
+    """Call it before an adapter's base is rounded."""
+    teacher = dict(parts.teacher.describe())
     record = as_json(
         {
             "format_version": FORMAT_VERSION,
-            "objective": pair.loss.objective,
-            "student": _describe(pair.student, args.model_init_kwargs),
-            "teacher": _describe(pair.teacher, args.teacher_model_init_kwargs, args.teacher_model_revision),
+            "objective": parts.criterion.objective,
+            "student": describe(parts.student, args.student_options),
+            "teacher": teacher,
             "fingerprints": {
-                "teacher": _weights_fingerprint(pair.teacher.parameters()),
-                **_base_fingerprint(pair.student),
-                "student_tokenizer": _tokenizer_fingerprint(pair.aligner.student),
-                "teacher_tokenizer": _tokenizer_fingerprint(pair.aligner.teacher),
-                "training_data": data_fingerprint,
+                "teacher": teacher.pop("fingerprint"),
+                **base_fingerprint(parts.student),
+                "student_tokenizer": _tokenizer_fingerprint(parts.criterion.aligner.student),
+                "teacher_tokenizer": _tokenizer_fingerprint(parts.criterion.aligner.teacher),
+                "training_data": parts.training and parts.training.fingerprint,
             },
             "processes": args.world_size,
             "versions": {"gold": gold.__version__, **_versions()},
@@ -183,7 +133,7 @@ def _shaping(settings: Record) -> Record:
 
 
 def settings_digest(settings: Record) -> str:
-    return _digest([json.dumps(_shaping(settings), sort_keys=True).encode()])
+    return digest([json.dumps(_shaping(settings), sort_keys=True).encode()])
 
 
 def run_id(record: Record | None) -> str | None:

@@ -1,0 +1,85 @@
+"""The loss of a planned batch, from the student's hidden states and a teacher's distributions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gold._core import Atoms
+from gold.data.batch import Batch
+from gold.loss.backends import Backend, backend_for, chunk_size_for
+from gold.loss.chunked import WithGradients, run_chunks
+from gold.loss.chunks import Scores, split
+from gold.loss.distributions import Distributions, HeadDistributions
+from gold.loss.objective import Objective, resolve
+from gold.loss.plan import Plan, make_plan
+from gold.loss.projections import LogitBuffer, project
+from gold.options.loss import LossOptions
+from gold.tokens.aligner import Aligner
+
+
+@dataclass
+class Result:
+    """The loss, with what the metrics read."""
+
+    loss: Tensor
+    plan: Plan
+    objective: Objective
+    scores: Scores
+
+
+class Criterion:
+    def __init__(self, aligner: Aligner, options: LossOptions, chunk_size: int | None = None) -> None:
+        self.aligner, self.options, self.chunk_size = aligner, options, chunk_size
+        self.objective = options.choose_objective(aligner.shares_vocabulary)
+        self._backends: dict[tuple[str, tuple[int, int]], Backend] = {}
+        self._buffer = LogitBuffer()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_backends": {}}
+
+    def plan(self, batch: Batch) -> Plan:
+        return make_plan(batch, self.aligner, self.objective, self.options)
+
+    def score(
+        self,
+        hidden_states: Tensor,
+        head: nn.Module | None,
+        teacher: Distributions,
+        plan: Plan,
+        counts: Tensor | None = None,
+    ) -> Result:
+        """With no `head`, `hidden_states` are logits. `counts` are the step's, or else the plan's own."""
+        group_weight, token_weight = self.weights(*(plan.counts if counts is None else counts.tolist()))
+        # The backward pass applies this factor. Tiny weights would underflow in a half-precision head.
+        scale = max(group_weight, token_weight) * float(abs(plan.row_weights).max(initial=0)) or 1.0
+
+        trainable = [hidden_states, *(head.parameters() if head else ())]
+        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in trainable)
+        projection = project(head, self._buffer, needs_gradient)
+        student = HeadDistributions(hidden_states, plan.student.positions, projection)
+        look_back = Atoms.LOOK_BACK if self.objective == "prefix" else 0
+        ids = len(self.aligner.student.core) + len(self.aligner.teacher.core)
+        size = self.chunk_size or chunk_size_for(hidden_states.device.type, hidden_states.dtype, ids)
+        chunks = list(split(plan, size, group_weight / scale, token_weight / scale, look_back))
+        objective, scores, gradients = run_chunks(student, teacher, chunks, self._backend, needs_gradient)
+
+        loss = scores.weighted_sum(objective.part_weights, *plan.weights(group_weight, token_weight))
+        loss = loss.to(hidden_states.device, torch.promote_types(hidden_states.dtype, torch.float32))
+        if needs_gradient:
+            loss = WithGradients.apply(loss, scale, gradients, student.hidden_states, *projection.parameters)
+        return Result(loss, plan, objective, scores)
+
+    def weights(self, groups: float, tokens: float) -> tuple[float, float]:
+        """What one group's term and one token's cross-entropy count for."""
+        return (
+            self.options.uld_distillation_weight / groups if groups else 0.0,
+            self.options.uld_crossentropy_weight / tokens if tokens else 0.0,
+        )
+
+    def _backend(self, device_type: str, widths: tuple[int, int]) -> Backend:
+        if (device_type, widths) not in self._backends:
+            objective = resolve(self.objective, self.options, self.aligner, widths)
+            self._backends[device_type, widths] = backend_for(device_type, objective)
+        return self._backends[device_type, widths]

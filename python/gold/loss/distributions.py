@@ -1,0 +1,26 @@
+"""A model's predictions for a batch's completion tokens, to be read a chunk at a time."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gold.loss.projections import Projection
+
+
+class Distributions(Protocol):
+    def logits(self, tokens: slice) -> Tensor:
+        """[tokens, ids], contiguous. Row i predicts token i, and the next call may reuse the memory."""
+
+
+class HeadDistributions:
+    """From [rows, length, features] and a head. `positions` index the flattened rows."""
+
+    def __init__(self, hidden_states: Tensor, positions: NDArray[np.int64], projection: Projection) -> None:
+        index = torch.as_tensor(positions, device=hidden_states.device)
+        self.hidden_states, self.projection = hidden_states.flatten(0, 1).index_select(0, index), projection
+
+    def logits(self, tokens: slice) -> Tensor:
+        return self.projection.forward(self.hidden_states[tokens].detach())

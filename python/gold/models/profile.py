@@ -1,0 +1,43 @@
+"""What the other parts need to know of a model, found without running it."""
+
+from typing import Any, NamedTuple
+
+from gold.tokens.vocabulary import Vocabulary
+
+
+class Profile(NamedTuple):
+    head_width: int
+    """How many logits the model gives."""
+    stop_ids: list[int]
+    context_length: int | None
+    """The most positions that it can read. Rotary embeddings have no hard limit."""
+
+    @classmethod
+    def of(cls, model: Any) -> "Profile":
+        config, ids = model.config.get_text_config(), model.generation_config.eos_token_id
+        width = getattr(model.get_output_embeddings(), "out_features", None) or config.vocab_size
+        # Small models are often built from a config whose default EOS they do not have.
+        stops = [id for id in ([ids] if isinstance(ids, int) else ids or []) if 0 <= id < width]
+        is_rotary = getattr(config, "rope_parameters", None)
+        return cls(width, stops, None if is_rotary else getattr(config, "max_position_embeddings", None))
+
+
+def check_fit(vocabulary: Vocabulary, width: int) -> None:
+    """Refuses a tokenizer that can emit ids which the model does not have."""
+    beyond = (id for id in range(width, len(vocabulary.core)) if vocabulary.core.token_bytes(id))
+    needed = (id for id in (*vocabulary.stop_ids, vocabulary.tokenizer.pad_token_id or 0) if id >= width)
+    if (id := next(beyond, None) or next(needed, None)) is not None:
+        raise ValueError(
+            f"the {vocabulary.role}'s tokenizer {vocabulary.tokenizer.name_or_path!r} uses id {id}, "
+            f"but the model has only {width} ids. It is another model's, or the embeddings need resizing"
+        )
+
+
+def usable_length(max_length: int | None, sampled_tokens: int, *readers: Profile) -> int | None:
+    """`max_length`, lowered to what every model can read. It must leave room for a prompt."""
+    length = min(filter(None, [max_length, *(reader.context_length for reader in readers)]), default=None)
+    if length is not None and sampled_tokens >= length:
+        raise ValueError(
+            f"max_completion_length={sampled_tokens} leaves no room for a prompt in {length} positions"
+        )
+    return length

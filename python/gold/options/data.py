@@ -1,0 +1,44 @@
+"""The options that say how rows are read and cut."""
+
+from dataclasses import dataclass
+
+from gold.options.fields import option, require_at_least, require_one_of
+
+
+@dataclass(eq=False, repr=False)
+class ColumnOptions:
+    """The names that the user gave. They win over the shapes that gold knows."""
+
+    dataset_text_field: str = option("text", "The column of plain text, for rows with no prompt or messages.")
+    dataset_messages_field: str | None = option(None, "The column of conversations, if it has another name.")
+    dataset_prompt_field: str | None = option(None, "The column of user's questions, if it has another name.")
+    dataset_completion_field: str | None = option(None, "The column of answers, if it has another name.")
+
+
+@dataclass
+class DataOptions(ColumnOptions):
+    max_length: int | None = option(1024, "The most tokens of prompt and completion that a model reads.")
+    truncation_mode: str = option("keep_start", "Which end of a long row to keep: keep_start or keep_end.")
+    chat_template_path: str | None = option(
+        None, "A Jinja file, or a tokenizer, with the student's template."
+    )
+    dataset_num_proc: int | None = option(
+        None, "Processes that tokenize rows: the same as dataloader_num_workers."
+    )
+    eos_token: str | None = option(None, "A token to make the student's EOS.")
+    pad_token: str | None = option(None, "A token to pad the student's rows with.")
+    shuffle_dataset: bool = option(False, "Shuffle streams and sequential runs too. Others always are.")
+    pad_to_multiple_of: int | None = option(None, "Pad each batch's length up to a multiple of this.")
+    completion_only_loss: bool | None = option(
+        None, "Supervise no assistant turn of the prompt. False is an error."
+    )
+    assistant_only_loss: bool = option(False, "Require conversations. Other roles are never supervised.")
+
+    def check_data_options(self) -> None:
+        require_at_least(self, 2, "max_length")
+        require_at_least(self, 1, "pad_to_multiple_of", "dataset_num_proc")
+        if self.dataset_messages_field and (self.dataset_prompt_field or self.dataset_completion_field):
+            raise ValueError(
+                "dataset_messages_field holds whole conversations, so name no prompt or completion"
+            )
+        require_one_of(self, "truncation_mode", "keep_start", "keep_end")

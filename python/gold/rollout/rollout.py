@@ -1,0 +1,91 @@
+"""Who writes a step's completions, and one call to that sampler for all of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+
+from gold.data.batch import IGNORE_INDEX, PREFIXES, unpad_prompts
+from gold.data.collator import GOLDCollator
+from gold.data.episode import Episode
+from gold.data.scan import NOTHING_TO_SAMPLE
+from gold.loss.plan import EpisodeBatch
+from gold.models.generation import Generations
+from gold.options.sampling import SamplingOptions
+
+Source = Literal["student", "teacher", "data"]
+Sampler = Callable[[list[list[int]]], Generations]
+"""From prompts to samples. All processes call it together, each with its own prompts, or with none."""
+
+
+def draw_source(options: SamplingOptions, seed: int, step: int, steps: int) -> Source:
+    """Where the completions of one of `steps` steps come from. Every process draws the same."""
+    warmup = options.lmbda_warmup_steps
+    is_warm = step >= (warmup if warmup >= 1 else warmup * steps)
+    if is_warm and np.random.default_rng([seed, step]).random() < options.lmbda:
+        return "student"
+    return "teacher" if options.seq_kd else "data"
+
+
+@dataclass(frozen=True)
+class Rollout:
+    options: SamplingOptions
+    collator: GOLDCollator
+    samplers: Mapping[str, Sampler]
+    """The student's and the teacher's."""
+    on_any_process: Callable[[bool], bool]
+
+    def complete(self, batches: Sequence[EpisodeBatch], source: Source) -> list[EpisodeBatch]:
+        """Gives `batches` the completions of `source`. Rows with none in the data are always sampled."""
+        options, tensors = self.options, [batch.tensors for batch in batches]
+        wanted = [
+            [source != "data" or not has for has in batch["has_completion"].tolist()] for batch in tensors
+        ]
+        if not self.on_any_process(any(map(any, wanted))):
+            return list(batches)
+        if not options.can_sample:
+            raise ValueError(f"a row {NOTHING_TO_SAMPLE}")
+        by_teacher = source == "teacher" or (
+            source == "data" and options.seq_kd and options.has_off_policy_steps
+        )
+        writer = "teacher" if by_teacher else "student"
+        prompts = [
+            prompt
+            for batch, rows in zip(tensors, wanted, strict=True)
+            for prompt, is_wanted in zip(unpad_prompts(batch, PREFIXES[writer]), rows, strict=True)
+            if is_wanted
+        ]
+        try:
+            samples = self.samplers[writer](prompts)
+        except FloatingPointError as error:
+            raise FloatingPointError(f"the {writer} cannot sample: {error}") from None
+        completions, scores = iter(samples.ids), iter(samples.log_probabilities or ())
+        filled = []
+        for loaded, rows in zip(batches, wanted, strict=True):
+            ids = [next(completions) if is_wanted else None for is_wanted in rows]
+            batch = self.collator.with_completions(loaded.tensors, ids, sampled_by=writer)
+            if samples.log_probabilities is not None:
+                by_row = [next(scores) if is_wanted else [] for is_wanted in rows]
+                batch["sampler_log_probabilities"] = _beside_labels(by_row, batch["labels"])
+            episodes = [self._finished(*row, writer) for row in zip(loaded.episodes, ids, strict=False)]
+            filled.append(EpisodeBatch(batch, episodes))
+        return filled
+
+    def _finished(self, episode: Episode, ids: list[int] | None, writer: str) -> Episode:
+        if ids is None:
+            return episode
+        vocabulary = getattr(self.collator.aligner, writer)
+        body, stop = vocabulary.split_at_stop(ids)
+        text = vocabulary.text(body, episode.conversational)
+        return replace(episode, completion=text, last_turn=None, sampled_by=writer, is_cut_off=not stop)
+
+
+def _beside_labels(rows: list[list[float]], labels: torch.Tensor) -> torch.Tensor:
+    """Each row's values at its supervised positions, and NaN elsewhere."""
+    values = torch.full(labels.shape, torch.nan)
+    for row, (scores, supervised) in enumerate(zip(rows, labels.cpu() != IGNORE_INDEX, strict=True)):
+        if scores:
+            values[row, supervised] = torch.tensor(scores[: supervised.sum()])
+    return values.to(labels.device)

@@ -1,0 +1,83 @@
+"""A teacher that is a model in this process."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from gold.loss.distributions import Distributions, HeadDistributions
+from gold.loss.projections import LogitBuffer, project
+from gold.models.backbone import Backbones
+from gold.models.generation import Generations, generate, through_generate
+from gold.models.identity import describe, weights_fingerprint
+from gold.models.loading import is_name, load_model
+from gold.models.precision.dtypes import compute_dtype
+from gold.models.precision.frozen import freeze_teacher
+from gold.models.profile import Profile
+from gold.models.setup import frozen_dtype, student_options
+from gold.models.sharding.teacher import loading, only_first_process_loads, place_teacher
+from gold.models.sharding.weights import is_sharded
+from gold.options.models import ModelOptions
+from gold.teachers.protocol import Request
+
+
+@dataclass
+class LocalTeacher:
+    model: Any
+    backbones: Backbones
+    buffer: LogitBuffer
+    identity: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def load(
+        cls, source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool
+    ) -> "LocalTeacher":
+        """`source` is a model, a name, or None for a copy of `student`, which may have a name."""
+        options = {
+            "dtype": "auto" if compute_dtype(args) else frozen_dtype(args.device),
+            **args.teacher_options,
+        }
+        if source is None and student_name is not None:
+            source, options = student_name, student_options(args)
+        if not is_name(source) and only_first_process_loads():
+            raise ValueError(
+                "with fsdp_cpu_ram_efficient_loading a model object may be empty: name the teacher"
+            )
+        if source is None and is_sharded(student):
+            raise ValueError("a sharded student cannot be copied to be its own teacher: name the teacher")
+        with loading(args):
+            model = load_model(
+                copy.deepcopy(student) if source is None else source, "teacher", options, weights
+            )
+        identity = {
+            **describe(model, args.teacher_options),
+            "fingerprint": weights_fingerprint(model.parameters()),
+        }
+        freeze_teacher(model.eval(), student, args)
+        if weights:
+            place_teacher(model, args)
+        return cls(model, Backbones(args.pad_to_multiple_of), LogitBuffer(), identity)
+
+    @property
+    def profile(self) -> Profile:
+        return Profile.of(self.model)
+
+    @contextmanager
+    def submit(self, request: Request) -> Iterator[Distributions]:
+        """Runs only when it is entered, so that one batch's hidden states exist at a time."""
+        inputs = request.input_ids, request.attention_mask
+        backbone = self.backbones.of(self.model, "teacher", *inputs)
+        with torch.no_grad():
+            hidden_states = backbone.hidden_states(self.model, *inputs)
+        with backbone.frozen_head() as head:
+            yield HeadDistributions(hidden_states, request.positions, project(head, self.buffer, False))
+
+    def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        return through_generate(lambda batch: generate(self.model, batch, config)[2], prompts)
+
+    def describe(self) -> dict[str, Any]:
+        return self.identity

@@ -1,0 +1,44 @@
+"""A teacher is anything that can say how likely each next token of a text is."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import GenerationConfig
+
+from gold.data.episode import Episode
+from gold.loss.distributions import Distributions
+from gold.models.generation import Generations
+from gold.models.profile import Profile
+
+
+class Request(NamedTuple):
+    """One batch in the teacher's own ids, padded on the right. It holds nothing of the student's."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    positions: NDArray[np.int64]
+    """In the flattened rows, the positions whose next token is to be predicted."""
+    episodes: Sequence[Episode]
+
+
+class Teacher(Protocol):
+    """All processes make each call together."""
+
+    model: Any
+    """The weights that this process holds, or None."""
+
+    @property
+    def profile(self) -> Profile: ...
+
+    def submit(self, request: Request) -> AbstractContextManager[Distributions]:
+        """May start the work, ahead of the step. Entering the result waits for it."""
+
+    def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        """For `seq_kd`."""
+
+    def describe(self) -> dict[str, Any]:
+        """For the record: a `name`, `revision`, `commit` and `fingerprint`."""

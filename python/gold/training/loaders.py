@@ -1,0 +1,109 @@
+"""A run's data sets: each is scanned once, by one process for all, and then fed to a loader."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from accelerate.utils import gather_object
+from torch.utils.data import IterableDataset
+
+from gold.config import GOLDConfig
+from gold.data.batch import Batch, unpad_prompts
+from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
+from gold.data.rows import read_row
+from gold.data.scan import RowValidator, Scan, place, scan_dataset
+from gold.loss.criterion import Criterion
+from gold.loss.plan import EpisodeBatch
+from gold.models.collectives import on_main_process
+from gold.options.data import ColumnOptions
+from gold.tokens.vocabulary import Vocabulary
+
+_AHEAD = "prepared_ahead"
+
+
+class Datasets:
+    def __init__(self, args: GOLDConfig, tokenizers: Sequence[Any], own_collator: bool) -> None:
+        self._args, self._own_collator = args, own_collator
+        self._validate = RowValidator(args, args.can_sample, tokenizers)
+        self.scans: list[tuple[Any, int | None, Scan]] = []
+
+    def scan(self, dataset: Any, name: str) -> Scan:
+        size = len(dataset) if hasattr(dataset, "__len__") else None
+        for known, known_size, found in self.scans:
+            if known is dataset and known_size == size:
+                return found
+        self.scans.append((dataset, size, self._scan(dataset, name, size)))
+        return self.scans[-1][2]
+
+    def _scan(self, dataset: Any, name: str, size: int | None) -> Scan:
+        if len(sizes := set(gather_object([size]))) > 1:
+            raise ValueError(f"{name} must be the same in every process, but it has {sizes} rows")
+        return on_main_process(
+            lambda: scan_dataset(dataset, name, self._validate, self._own_collator, self._args.disable_tqdm)
+        )
+
+    def training_rows(self, dataset: Any) -> Any:
+        if not isinstance(dataset, IterableDataset):
+            return UsableRows(dataset, self.scan(dataset, "train_dataset").usable)
+        seed = self._seed if self._args.shuffle_dataset else None
+        return RepeatingStream(
+            dataset, self._args.num_generations, seed, None if self._own_collator else self._validate
+        )
+
+    def training_order(self, rows: UsableRows) -> RepeatingSampler:
+        shuffled = self._args.shuffle_dataset or self._args.train_sampling_strategy == "random"
+        return RepeatingSampler(len(rows), self._args.num_generations, self._seed if shuffled else None)
+
+    def evaluation_rows(self, dataset: Any) -> UsableRows:
+        if isinstance(dataset, IterableDataset):
+            # Only rows of a known number can be shared between processes so that each counts once.
+            rows = list(dataset)
+            return UsableRows(rows, self._scan(rows, "eval_dataset", len(rows)).usable)
+        return UsableRows(dataset, self.scan(dataset, "eval_dataset").usable)
+
+    def without_filler(
+        self, batch: EpisodeBatch, dataset: Any, batch_size: int, accelerator: Any
+    ) -> EpisodeBatch:
+        """`batch` itself, unless it ends an epoch and accelerate has filled it up."""
+        args = self._args
+        evens_out = accelerator.even_batches and not (accelerator.split_batches or args.dataloader_drop_last)
+        is_last = accelerator.gradient_state.end_of_dataloader and not isinstance(dataset, IterableDataset)
+        if not (args.world_size > 1 and evens_out and is_last):
+            return batch
+        rows = len(self.training_rows(dataset)) * args.num_generations
+        tensors = without_filler(batch.tensors, rows, batch_size, args.process_index, args.world_size)
+        return EpisodeBatch(tensors, batch.episodes)
+
+    @property
+    def _seed(self) -> int:
+        return self._args.seed if self._args.data_seed is None else self._args.data_seed
+
+
+@dataclass
+class PlanningCollator:
+    """Adds a batch's episodes, given `columns`, and its plan, given a `criterion`."""
+
+    collate: Callable[[Any], Batch]
+    columns: ColumnOptions | None
+    criterion: Criterion | None
+
+    def __call__(self, rows: Any) -> Batch:
+        batch = self.collate(rows)
+        episodes = [read_row(row, self.columns) for row in rows] if self.columns else ()
+        return {
+            **batch,
+            _AHEAD: EpisodeBatch({}, episodes, self.criterion.plan(batch) if self.criterion else None),
+        }
+
+
+def unload(batch: Batch) -> EpisodeBatch:
+    """Takes back out what `PlanningCollator` put in."""
+    tensors = dict(batch)
+    return replace(tensors.pop(_AHEAD, EpisodeBatch({})), tensors=tensors)
+
+
+def describe_row(batch: Batch, student: Vocabulary, train_dataset: Any, row: int) -> str:
+    text, where = student.core.decode(unpad_prompts(batch, "")[row]), "a row"
+    if train_dataset is not None and "row_number" in batch:
+        where = place(train_dataset, "train_dataset", int(batch["row_number"][row]))
+    return f"{where}, whose prompt ends {text[-60:]!r}"
