@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gold.cli import main
 from shrinking import shrunk_model
-from support import demo_rows, losses, tiny_model, tokenizer
+from support import demo_rows, losses, tiny_model, tokenizer, weights
 
 
 def checks(student, teacher, folder):
@@ -70,3 +70,7 @@ def test_an_adapter_with_added_tokens_loads(make_trainer, tmp_path, settings, is
     for loaded in (trainer.model, trainer.teacher_model):
         torch.testing.assert_close(loaded.eval()(ids).logits, model.eval()(ids).logits)
     assert checks(folder, folder, tmp_path)
+    unbroken, again = (make_trainer(model=str(folder), save_strategy="steps", save_steps=1) for _ in range(2))
+    unbroken.train()
+    again.train(str(tmp_path / "run/checkpoint-1"))
+    assert torch.equal(weights(again.model), weights(unbroken.model))

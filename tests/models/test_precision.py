@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from gold.config import GOLDConfig, _has_native_bf16
 from gold.models.backbone import Backbone
+from gold.models.precision.attention import has_float32_attention
+from gold.training.run import record
 from support import HUB, ONE_SGD_STEP, UNEQUAL, demo_rows, tiny_model, tokenizer, weights
 
 PRETRAINED = {"pythia": HUB["pythia"], "distilgpt2": "distilbert/distilgpt2"}
@@ -107,11 +109,11 @@ def test_pretrained_models_score_nearly_as_in_float32(make_trainer, student, tea
         warnings.simplefilter("always")
         trainer, rounded = evaluate(True)
     for name in ("eval_bits_per_byte", "eval_teacher_bits_per_byte"):
-        assert rounded[name] == pytest.approx(exact[name], abs=0.05)
-    assert rounded["eval_loss"] == pytest.approx(exact["eval_loss"], rel=0.1)
-    # The rest of pythia-70m's error comes from its attention.
-    (warning,) = [str(entry.message) for entry in caught if "half precision" in str(entry.message)]
-    assert warning.startswith(f"half precision changes the {'student' if student == 'pythia' else 'teacher'}")
+        assert rounded[name] == pytest.approx(exact[name], abs=0.02)
+    assert rounded["eval_loss"] == pytest.approx(exact["eval_loss"], rel=0.03)
+    assert not [entry for entry in caught if "half precision" in str(entry.message)]
+    spared = list(map(has_float32_attention, (trainer.model, trainer.teacher_model)))
+    assert spared == [student == "pythia", teacher == "pythia"]
     found = {**trainer._distiller._backbones._found, **trainer._parts.teacher.backbones._found}
     assert [backbone._packer is not None for backbone in found.values()] == [True, True]
 
@@ -139,6 +141,43 @@ def test_frozen_weights_are_held_in_bfloat16(make_trainer, teacher, source):
     assert (dtypes(trainer.teacher_model, True), dtypes(trainer.model, True)) == (set(), {torch.float32})
     assert trainer.teacher_model.model.rotary_emb.inv_freq.dtype == torch.float32
     assert trainer.model.generate(torch.tensor([[5]]), min_new_tokens=2, max_new_tokens=2).shape == (1, 3)
+
+
+def test_pythia_gets_float32s_gradient(make_trainer):
+    def step(bf16):
+        trainer = make_trainer(model=HUB["pythia"], bf16=bf16, **ONE_SGD_STEP)
+        before = weights(trainer.model)
+        trainer.train()
+        return weights(trainer.model) - before
+
+    exact = step(False)
+    assert (step(True) - exact).norm() < 0.15 * exact.norm()
+
+
+def delicate(part):
+    """The first layer's `part` works with small differences between large numbers."""
+    model = tiny_model("bytes", "gpt_neox")
+    layer = model.gpt_neox.layers[0]
+    (layer.attention.query_key_value if part == "attention" else layer.mlp.dense_4h_to_h).bias.data += 500
+    if part == "attention":
+        layer.attention.query_key_value.bias.data.view(2, 3, -1)[:, 0::2] = 0
+        layer.attention.query_key_value.bias.data.view(2, 3, -1)[:, 1, :4] = 0
+    return {"model": model, "processing_class": tokenizer("bytes"), "bf16": True}
+
+
+def test_what_cannot_be_mended_draws_a_warning(make_trainer):
+    with pytest.warns(UserWarning, match=r"student's predictions: .* is \d\.\d+ nats.* set bf16=False"):
+        make_trainer(**delicate("mlp")).train()
+
+
+def test_a_resumed_run_keeps_attention_in_float32(make_trainer, tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 1, "lmbda": 1.0}
+    unbroken = make_trainer(**delicate("attention"), **saving)
+    unbroken.train()
+    assert "student" in record.read(tmp_path / "run/checkpoint-1")["float32_attention"]
+    again = make_trainer(**delicate("attention"), **saving)
+    again.train(str(tmp_path / "run/checkpoint-1"))
+    assert torch.equal(weights(again.model), weights(unbroken.model))
 
 
 def test_a_given_dtype_is_kept(make_trainer):

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from gold.data.sources import open_splits, pick_split
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed
 from gold.training.run import record
-from gold.training.run.folder import check_free, starting
+from gold.training.run.folder import begin_start, check_free, follow
 from gold.training.trainer import GOLDTrainer
 
 _COMPARED = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
@@ -69,20 +68,20 @@ def main(argv: Sequence[str]) -> None:
     # Inside `train`, since DeepSpeed cannot evaluate before it. A resumed run has it in its history.
     args.eval_on_start = evaluates = eval_dataset is not None
     folder, checkpoint = Path(args.output_dir), _checkpoint(args.resume_from_checkpoint)
-    with ExitStack() as stack:
-        if args.process_index == 0 and not checkpoint:
-            check_free(folder)
-            stack.enter_context(starting(folder, record.settings(args)))
-        trainer = GOLDTrainer(
-            student,
-            args=args,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            peft_config=peft_config,
+    if checkpoint:
+        student = follow(student, folder)
+        args.teacher_model_name_or_path = args.teacher_model_name_or_path and follow(
+            args.teacher_model_name_or_path, folder
         )
-        with trainer._holding(folder):
-            trainer.train(resume_from_checkpoint=checkpoint)
-            trainer.save_model()
+    elif args.process_index == 0:
+        check_free(folder)
+        begin_start(folder, record.settings(args))
+    trainer = GOLDTrainer(
+        student, args=args, train_dataset=train_dataset, eval_dataset=eval_dataset, peft_config=peft_config
+    )
+    with trainer._holding(folder):
+        trainer.train(resume_from_checkpoint=checkpoint)
+        trainer.save_model()
     after = trainer.evaluate() if evaluates else {}
     if trainer.is_world_process_zero():
         if evaluates:

@@ -24,6 +24,12 @@ def choose_teacher(student: Any, teacher: Any, args: ModelOptions) -> Any:
     if is_name(teacher) and named not in (None, os.fspath(teacher)):
         raise ValueError(f"teacher_model is {teacher!r} but teacher_model_name_or_path is {named!r}")
     teacher = named if teacher is None else teacher
+    if (
+        is_name(teacher)
+        and Path(teacher).is_dir()
+        and Path(teacher).resolve() == Path(args.output_dir).resolve()
+    ):
+        raise ValueError(f"output_dir is the teacher's folder, {teacher}: the student would take its place")
     for model, option in ((student, "model_init_kwargs"), (teacher, "teacher_model_init_kwargs")):
         if getattr(args, option) and not is_name(model):
             raise ValueError(f"{option} is set, but that model is not loaded from a name")

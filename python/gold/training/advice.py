@@ -16,6 +16,8 @@ def advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> 
     if args.learning_rate < (_LEAST_ADAPTER_RATE if has_adapter else _LEAST_RATE):
         usual = "1e-4 for an adapter" if has_adapter else "1e-5"
         advice.append(f"learning_rate={args.learning_rate:g} is too small to move the student. Try {usual}")
+    if args.lmbda_warmup_steps >= args.max_steps > 0:
+        advice.append(f"lmbda_warmup_steps={args.lmbda_warmup_steps:g} leaves no step to be on-policy")
     if criterion.objective == "uld" and not args.uld_crossentropy_weight:
         advice.append(
             "uld compares sorted probabilities, so nothing tells the student which token is right. "
@@ -34,7 +36,8 @@ def advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> 
     ):
         advice.append(
             f"no row of {data.name} has a completion, so the student samples on every step, whatever "
-            "lmbda is. If the rows have answers, name their column with dataset_completion_field"
+            "lmbda is. If the rows have answers, name their column with dataset_completion_field. "
+            "For the teacher to write them, set seq_kd=True"
         )
     return advice
 

@@ -4,9 +4,10 @@ import warnings
 
 import pytest
 import torch
+from peft import LoraConfig
 
 from gold.training.run import record
-from support import weights
+from support import save_model, weights
 from training.run.stopping import SAVING, After, CrashError, checkpoints, crash, resumed
 
 
@@ -74,3 +75,43 @@ def test_a_change_that_comes_too_late_is_not_recorded(make_trainer, tmp_path, un
     with pytest.warns(UserWarning, match="no step left to take, so these changes do nothing: learning_rate"):
         assert torch.equal(resumed(make_trainer, learning_rate=1.0), unbroken)
     assert record.read(tmp_path / "run")["settings"]["learning_rate"] == 0.01
+
+
+@pytest.mark.usefixtures("_stopped")
+def test_another_student_of_the_same_shape_is_named(make_trainer, student, tmp_path, unbroken):
+    with pytest.warns(UserWarning, match="the student stays"):
+        assert torch.equal(
+            resumed(make_trainer, model=save_model(tmp_path / "other", "bytes", seed=5)), unbroken
+        )
+    assert record.read(tmp_path / "run")["student"]["name"] == student
+
+
+@pytest.mark.usefixtures("_stopped")
+def test_a_changed_config_is_named(make_trainer, tmp_path):
+    with pytest.warns(UserWarning, match="changes config.hidden_act from 'silu' to 'relu'"):
+        resumed(make_trainer, model=save_model(tmp_path / "other", "bytes", hidden_act="relu"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"lora_alpha": 256}, "not trained with these changes"), ({"r": 4}, "does not fit")],
+)
+def test_a_refused_resume_leaves_a_finished_run_as_it_was(make_trainer, tmp_path, change, message):
+    def contents():
+        return {path: path.read_bytes() for path in (tmp_path / "run").rglob("*.*")}
+
+    trainer = make_trainer(**SAVING, peft_config=LoraConfig(task_type="CAUSAL_LM"))
+    trainer.train()
+    trainer.save_model()
+    before = contents()
+    with pytest.raises(ValueError, match=message):
+        resumed(make_trainer, peft_config=LoraConfig(task_type="CAUSAL_LM", **change))
+    assert contents() == before
+
+
+def test_a_new_metric_is_not_compared_with_the_old_ones_best(make_trainer, tmp_path):
+    best = {**SAVING, "eval_strategy": "steps", "eval_steps": 2, "eval_dataset": [{"text": "204 zebras"}]}
+    make_trainer(**best, metric_for_best_model="loss", greater_is_better=True).train()
+    trainer = make_trainer(**best, metric_for_best_model="supervised_share", greater_is_better=True)
+    trainer.train(str(tmp_path / "run/checkpoint-2"))
+    assert trainer.state.best_metric <= 1

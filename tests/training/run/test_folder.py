@@ -3,12 +3,14 @@
 import resource
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
 
+from gold import GOLDConfig, GOLDTrainer
 from gold.cli import main
 from gold.training.run import record
 from support import weights
@@ -131,3 +133,37 @@ def test_a_failed_final_save_is_one_error_and_leaves_no_half(student, teacher, t
     error = capsys.readouterr().err
     assert (error.count("cannot save the student to"), "Traceback" in error) == (1, False)
     assert list(contents(tmp_path / "run")) == [Path(record.FILE_NAME)]
+
+
+def test_the_users_own_files_are_neither_moved_nor_overwritten(make_trainer, tmp_path):
+    run, own = tmp_path / "run", ["my_results.json", "ngram.model", "modeling_notes.py"]
+    run.mkdir()
+    for name in [*own, "config.json"]:
+        (run / name).write_text("mine")
+    for _ in range(2):
+        finish(make_trainer())
+    assert {(run / name).read_text() for name in [*own, "_earlier/1/config.json"]} == {"mine"}
+
+
+def test_a_run_that_began_from_its_own_folder_resumes(student, teacher, tmp_path, unbroken):
+    run = shutil.copytree(student, tmp_path / "run")
+    with pytest.raises(ValueError, match="output_dir is the teacher's folder"):
+        GOLDTrainer(student, run, GOLDConfig(str(run)))
+    flags = train_flags(run, teacher, tmp_path)
+    with patch.object(GOLDTrainer, "save_model", side_effect=KeyboardInterrupt):
+        assert main(flags) == 130
+    assert main([*flags, "--resume_from_checkpoint"]) == 0
+    assert torch.equal(saved(run), unbroken)
+
+
+def test_a_start_that_fails_does_not_lead_to_the_earlier_run(student, teacher, tmp_path, unbroken):
+    assert main(train_flags(student, teacher, tmp_path, learning_rate=1e-3)) == 0
+    assert main(train_flags(student, tmp_path / "mistyped", tmp_path)) == 1
+    assert main([*train_flags(student, teacher, tmp_path), "--resume_from_checkpoint"]) == 0
+    assert torch.equal(saved(tmp_path / "run"), unbroken)
+
+
+def test_saving_before_resuming_keeps_the_checkpoints(make_trainer, tmp_path):
+    make_trainer(**SAVING).train()
+    make_trainer(**SAVING).save_model()
+    assert checkpoints(tmp_path / "run") == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]

@@ -98,6 +98,16 @@ def test_a_checkpoint_with_a_truncated_record_is_passed_over(make_trainer, tmp_p
         assert torch.equal(resumed(make_trainer), unbroken)
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "trainer_state.json"])
+def test_a_file_that_was_only_half_copied_is_noticed(make_trainer, tmp_path, unbroken, name):
+    make_trainer(**SAVING).train()
+    size = (path := tmp_path / "run/checkpoint-6" / name).stat().st_size
+    for length in (size // 2, size):
+        os.truncate(path, length)
+    with pytest.warns(UserWarning, match=f"passing over .*{name} has changed"):
+        assert torch.equal(resumed(make_trainer), unbroken)
+
+
 def test_a_checkpoint_is_on_the_disk_before_the_last_one_goes(make_trainer, tmp_path, monkeypatch):
     run, synced = tmp_path / "run", set()
 

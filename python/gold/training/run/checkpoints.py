@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import zlib
 from pathlib import Path
 
 from gold.training.run import disk, record
@@ -10,20 +11,34 @@ STAGING = "_saving"
 """Where a checkpoint is written, or deleted. Neither resuming nor a push to the hub looks there."""
 STATE = "trainer_state.json"
 _WEIGHTS = ("*.safetensors", "*/*.safetensors", "*model*.bin", "pytorch_model*", "global_step*")
+_BLOCKS, _BLOCK = 64, 4096
 _OPTIMIZER = ("optimizer*", "global_step*")
 
 
 def publish(staged: Path, final: Path, run: record.Record) -> None:
     """Lists the files of `staged` in its record, and gives it its name once all are on the disk."""
     files = sorted(path for path in staged.rglob("*") if path.is_file() and path.name != record.FILE_NAME)
-    sizes = {path.relative_to(staged).as_posix(): path.stat().st_size for path in files}
-    record.write(staged, {**run, "files": sizes})
+    named = {path.relative_to(staged).as_posix(): path for path in files}
+    sizes = {name: path.stat().st_size for name, path in named.items()}
+    record.write(
+        staged, {**run, "files": sizes, "checksums": {name: _checksum(path) for name, path in named.items()}}
+    )
     disk.sync(*staged.rglob("*"), staged)
     if final.exists():
         final.rename(staged.with_name("replaced"))
     staged.rename(final)
     disk.sync(final.parent)
     shutil.rmtree(staged.parent)
+
+
+def _checksum(path: Path) -> int:
+    """Of blocks from all over the file, since reading the whole would slow every save down."""
+    size, checksum = path.stat().st_size, 0
+    with path.open("rb") as file:
+        for start in [*range(0, size, max(size // _BLOCKS, _BLOCK)), max(size - _BLOCK, 0)]:
+            file.seek(start)
+            checksum = zlib.crc32(file.read(_BLOCK), checksum)
+    return checksum
 
 
 def _has(folder: Path, *patterns: str) -> bool:
@@ -45,6 +60,9 @@ def damage(folder: Path, only_model: bool = True) -> str | None:
             return f"it has no {name}"
         if size not in (None, (folder / name).stat().st_size):
             return f"its {name} has {(folder / name).stat().st_size} bytes instead of {size}"
+    for name, checksum in saved.get("checksums", {}).items():
+        if _checksum(folder / name) != checksum:
+            return f"its {name} has changed since it was saved"
     if "files" not in saved:
         if not _has(folder, *_WEIGHTS):
             return "it has no weights"

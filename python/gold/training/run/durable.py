@@ -5,6 +5,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from accelerate.utils import broadcast_object_list
 from torch.optim.lr_scheduler import LambdaLR
 
+from gold.models.precision.attention import has_float32_attention, set_float32_attention
 from gold.models.sharding.weights import is_sharded, local_parts
 from gold.training.run import checkpoints, record, resuming
 from gold.training.run import folder as run_folder
@@ -49,6 +51,14 @@ class DurableTrainer(PushingTrainer):
             finally:
                 self.remove_callback(resuming.Resumption)
 
+    @property
+    def _models(self) -> dict[str, Any]:
+        return {"student": self.model, "teacher": self.teacher_model}
+
+    def _current_record(self) -> record.Record:
+        roles = [role for role, model in self._models.items() if model and has_float32_attention(model)]
+        return {**self._record, "float32_attention": roles}
+
     @contextmanager
     def _holding(self, folder: Path) -> Iterator[None]:
         """Keeps other runs out of `folder`."""
@@ -63,24 +73,34 @@ class DurableTrainer(PushingTrainer):
                 self._held.remove(place)
 
     def _begin(self, wanted: Any, folder: Path) -> resuming.Resumption | None:
-        """Makes `folder` this run's."""
         args, resumption = self.args, None
         (run_id,) = broadcast_object_list([uuid.uuid4().hex])
         run = {**record.refreshed(self._first_record, args), "run_id": run_id}
         if wanted and (checkpoint := resuming.choose(wanted, folder, run, args.save_only_model)):
-            resumption = resuming.Resumption(checkpoint, run, args, self.model, self.lr_scheduler)
+            resumption = resuming.Resumption(
+                checkpoint, run, args, self.model, self.lr_scheduler, partial(self._claim, folder)
+            )
+            for role in (record.read(checkpoint) or {}).get("float32_attention", ()):
+                set_float32_attention(self._models[role], True)
             self._owns_branch = True
         if args.push_to_hub:
             self._open_branch()
         self._record = run
+        if resumption is None:
+            self._claim(folder, None)
+        return resumption
+
+    def _claim(self, folder: Path, resumption: resuming.Resumption | None) -> None:
+        """Makes `folder` this run's. A resumed run waits until it has loaded, in case that fails."""
+        args, run = self.args, self._record
         # Every process sees the folder as it was. Then the first clears it, and each machine its own disk.
         for takes_turn in (self.is_world_process_zero(), args.should_save and args.process_index > 0):
             self.accelerator.wait_for_everyone()
             if not takes_turn:
                 continue
             if resumption is None:
-                with run_folder.starting(folder, run["settings"]):
-                    self._set_aside(folder, run_folder.outputs(folder))
+                run_folder.begin_start(folder, run["settings"])
+                self._set_aside(folder, run_folder.outputs(folder))
             else:
                 self._set_aside(folder, resumption.overtaken())
             record.write(folder, run)
@@ -92,7 +112,6 @@ class DurableTrainer(PushingTrainer):
                 "Use a shared disk, or set save_on_each_node=True",
                 stacklevel=2,
             )
-        return resumption
 
     def _set_aside(self, folder: Path, paths: Sequence[Path]) -> None:
         if (place := run_folder.set_aside(folder, paths)) is None:
@@ -162,10 +181,13 @@ class DurableTrainer(PushingTrainer):
         try:
             with self._holding(folder), self.args._being_saved():
                 if record.run_id(record.read_if_whole(folder)) != self._record["run_id"]:
-                    self._set_aside(folder, run_folder.outputs(folder))
+                    # An untrained student's run may yet resume from the checkpoints.
+                    earlier = run_folder.outputs if self.state.global_step else run_folder.student_files
+                    self._set_aside(folder, earlier(folder))
                 shutil.rmtree(staged, ignore_errors=True)
                 super()._save(str(staged), state_dict)
-                record.write(staged, self._record)
+                self._set_aside(folder, run_folder.clashing(staged, folder))
+                record.write(staged, self._current_record())
                 run_folder.install_student(staged, folder)
         # Each library that writes a part has its own error for a full disk.
         except Exception as error:
@@ -190,7 +212,7 @@ class DurableTrainer(PushingTrainer):
             self.accelerator.wait_for_everyone()
             if self.args.should_save:
                 self.state.save_to_json(staging / name / checkpoints.STATE)
-                checkpoints.publish(staging / name, folder / name, self._record)
+                checkpoints.publish(staging / name, folder / name, self._current_record())
         except FloatingPointError:
             raise
         except Exception as error:

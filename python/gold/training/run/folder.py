@@ -1,5 +1,6 @@
 """An output folder holds one run. It is locked while that runs, and an earlier run is set aside."""
 
+import filecmp
 import shutil
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,11 +17,13 @@ from gold.training.run import checkpoints, disk, record
 _LOCK, _STARTING, _EARLIER, _MOVING = "_lock", "_starting", "_earlier", "moving"
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
 _COMPANIONS = (
-    *("config.json", "generation_config.json", "training_args.bin", "trainer_state.json", "*_results.json"),
-    *("tokenizer.json", "tokenizer_config.json", "*.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("config.json", "generation_config.json", "training_args.bin", "trainer_state.json", "all_results.json"),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates"),
-    *("*processor_config.json", "modeling_*.py", "configuration_*.py", "tokenization_*.py"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "*processor_config.json"),
+    *("train_results.json", "eval_results.json"),
 )
+_CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
 _CARD = "README.md"
 
 
@@ -47,16 +50,10 @@ def check_free(folder: Path) -> None:
             pass
 
 
-@contextmanager
-def starting(folder: Path, settings: record.Record) -> Iterator[None]:
-    """If the process is killed meanwhile, `was_starting` tells that the folder's files are not its own."""
-    if is_used := bool(outputs(folder)):
+def begin_start(folder: Path, settings: record.Record) -> None:
+    """Until `end_start`, `was_starting` tells that the folder's files are not this run's."""
+    if outputs(folder):
         disk.replace(folder / _STARTING, record.settings_digest(settings).encode())
-    try:
-        yield
-    finally:
-        if is_used:
-            end_start(folder)
 
 
 def end_start(folder: Path) -> None:
@@ -81,7 +78,30 @@ def student_files(folder: Path) -> list[Path]:
     if not (weights or (folder / _EARLIER / _MOVING).exists()):
         return []
     cards = [path for path in folder.glob(_CARD) if path.read_bytes().startswith(b"---")]
-    return weights + _matching(folder, _COMPANIONS) + cards
+    has_code = any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json"))
+    return weights + _matching(folder, _COMPANIONS + _CODE * has_code) + cards
+
+
+def clashing(staged: Path, folder: Path) -> list[Path]:
+    """The user's own files that the first student in `folder` would overwrite."""
+    paths = [] if student_files(folder) else _matching(folder, _COMPANIONS)
+    return [
+        path
+        for path in paths
+        if (staged / path.name).is_file() and not filecmp.cmp(path, staged / path.name, shallow=False)
+    ]
+
+
+def follow(name: str, folder: Path) -> str:
+    """Where the model `name` went, if it lay in `folder` and was set aside."""
+    place, root = Path(name).resolve(), folder.resolve()
+    if not place.is_relative_to(root) or _matching(place, _WEIGHTS):
+        return name
+    moved = (earlier / place.relative_to(root) for earlier in folder.glob(f"{_EARLIER}/[0-9]*"))
+    found = sorted(
+        (path for path in moved if _matching(path, _WEIGHTS)), key=lambda path: (len(str(path)), path)
+    )
+    return str(found[-1]) if found else name
 
 
 def _is_run(folder: Path) -> bool:

@@ -158,7 +158,7 @@ def differences(saved: Record, current: Record) -> list[str]:
     """What `current` trains on that `saved` did not."""
     found = []
     for name, value in saved["fingerprints"].items():
-        if value != current["fingerprints"].get(name):
+        if value != current["fingerprints"].get(name, value):
             was = f" (it was {saved['teacher']['name']!r})" if name == "teacher" else ""
             found.append(f"the {name.replace('_', ' ')}{was}")
     return found

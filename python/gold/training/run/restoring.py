@@ -84,6 +84,10 @@ def _restore_adapters(model: Any, checkpoint: Path) -> None:
             raise ValueError(f"{checkpoint} lacks the adapter {adapter!r}")
         result = set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"), adapter)
         if not model.peft_config[adapter].is_prompt_learning:
-            unexpected += result.unexpected_keys
+            # peft saves resized or tied embeddings a second time, under these names.
+            copies = ".modules_to_save.", ".original_module.", ".token_adapter."
+            unexpected += [
+                name for name in result.unexpected_keys if not any(part in name for part in copies)
+            ]
     missing = [name for name, weight in model.named_parameters() if writes.get(name) == weight._version]
     _check(checkpoint, missing, unexpected)

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,15 @@ from gold.training.run import folder as run_folder
 _OPTIMIZER_SETTINGS = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _SCHEDULE_SETTINGS = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
 _ADAPTIVE_SCHEDULES = {"reduce_lr_on_plateau", "greedy"}
+_UNCOMPARED_IN_CONFIG = (
+    "_token_id",
+    "use_cache",
+    "dtype",
+    "architectures",
+    "_version",
+    "name_or_path",
+    "_config",
+)
 _UNCOMPARED_IN_ADAPTER = {"base_model_name_or_path", "inference_mode", "peft_version", "auto_mapping"}
 
 
@@ -58,8 +68,15 @@ class Resumption(TrainerCallback):
     """One resumed call of `train`. `record` becomes that of what really runs."""
 
     def __init__(
-        self, checkpoint: Path, current: record.Record, args: GOLDConfig, model: Any, scheduler: Any
+        self,
+        checkpoint: Path,
+        current: record.Record,
+        args: GOLDConfig,
+        model: Any,
+        scheduler: Any,
+        claim_folder: Callable[["Resumption"], None],
     ) -> None:
+        self._claim_folder = claim_folder
         self.checkpoint, self.record, self._folder = checkpoint, current, Path(args.output_dir)
         self._saved = saved = record.read(checkpoint)
         state = json.loads((checkpoint / checkpoints.STATE).read_bytes())
@@ -82,12 +99,21 @@ class Resumption(TrainerCallback):
         self._changes = {
             **record.changes(saved, current),
             **_adapter_changes(checkpoint, model),
+            **_config_changes(checkpoint, model),
             **{
                 f"fingerprints.{name}": (value, current["fingerprints"].get(name))
                 for name, value in saved["fingerprints"].items()
                 if value != current["fingerprints"].get(name)
             },
         }
+        names = saved["student"]["name"], current["student"]["name"]
+        if not hasattr(model, "active_peft_config"):
+            current["student"] = saved["student"]
+            if names[0] != names[1] and Path(names[1]).resolve() != checkpoint.resolve():
+                warnings.warn(
+                    f"the student stays {names[0]!r}: {checkpoint} replaces the weights of {names[1]!r}",
+                    stacklevel=2,
+                )
         before = {name: old for name, (old, _) in self._changes.items()}
         earlier = [{"until_step": self.step, "settings": before}] if before else []
         current["earlier_settings"] = [*saved.get("earlier_settings", ()), *earlier]
@@ -139,17 +165,24 @@ class Resumption(TrainerCallback):
             state.best_model_checkpoint = str(best)
         named = ", ".join(f"{name} from {old!r} to {new!r}" for name, (old, new) in self._changes.items())
         if named and self._saved is not None and state.global_step >= state.max_steps:
+            if any(name.startswith(("adapter.", "config.")) for name in self._changes):
+                raise ValueError(
+                    f"{self.checkpoint} has no step left to take, and was not trained with these "
+                    f"changes: {named}. To train anew, leave out resume_from_checkpoint"
+                )
             warnings.warn(
                 f"{self.checkpoint} has no step left to take, so these changes do nothing: {named}. "
                 "To train anew, leave out resume_from_checkpoint",
                 stacklevel=2,
             )
-            kept = {name: value for name, value in self._saved.items() if name != "files"}
+            kept = {name: value for name, value in self._saved.items() if name not in ("files", "checksums")}
+            self._changes = {}
             self.record |= {"earlier_settings": [], **kept, "run_id": self.record["run_id"]}
         elif named:
             warnings.warn(f"after step {self.step}, the resumed run changes {named}", stacklevel=2)
-        if args.should_save:
-            record.write(self._folder, self.record)
+        if self._changes.keys() & {"metric_for_best_model", "greater_is_better"}:
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        self._claim_folder(self)
         if state.is_world_process_zero:
             completion_log.rewind(self._folder, self.step)
 
@@ -167,6 +200,21 @@ def _adapter_changes(checkpoint: Path, model: Any) -> dict[str, tuple[Any, Any]]
         if name in saved.keys() - _UNCOMPARED_IN_ADAPTER and old != new:
             changes[f"adapter.{name}"] = old, new
     return changes
+
+
+def _config_changes(checkpoint: Path, model: Any) -> dict[str, tuple[Any, Any]]:
+    if not (checkpoint / "config.json").exists():
+        return {}
+    saved = json.loads((checkpoint / "config.json").read_bytes())
+    saved, current = (
+        saved.get("text_config", saved),
+        json.loads(model.config.get_text_config().to_json_string()),
+    )
+    return {
+        f"config.{name}": (value, current[name])
+        for name, value in saved.items()
+        if current.get(name, value) != value and not name.endswith(_UNCOMPARED_IN_CONFIG)
+    }
 
 
 def reschedule(scheduler: LambdaLR, rates: list[float]) -> None:
