@@ -10,7 +10,7 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs')
 SOURCES ?= wheel
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-vllm test-package lint bench build constraints
+.PHONY: demo test quick test-vllm test-package lint bench build constraints
 
 demo: build
 	$(BIN)/gold train --config examples/demo/config.yaml
@@ -19,6 +19,9 @@ demo: build
 test: lint
 	cargo test --locked --quiet
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+quick: build
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not slow"
 
 # Without cached bytecode, each start of vLLM takes minutes.
 test-vllm: $(VLLM_VENV)/linked
@@ -33,6 +36,7 @@ lint: build
 	cargo clippy --locked --quiet --all-targets --features python -- -D warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest gold._core --mypy-config-file pyproject.toml
 

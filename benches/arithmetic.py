@@ -116,14 +116,16 @@ def run(folder: Path, chosen: list[str]) -> None:
         return accuracy(teacher, tokenizers[name], problems)
 
     def distil(method: str, setting: Setting, rate: float, seed: int) -> Scores:
-        ours, theirs, lmbda, warm_start = setting
-        theirs = ours if method == "jsd" else theirs
+        student_kind, teacher_kind, lmbda, warm_start = setting
+        teacher_kind = student_kind if method == "jsd" else teacher_kind
         student, teacher = (
-            make_model(tokenizers[ours], seed),
-            AutoModelForCausalLM.from_pretrained(folder / theirs),
+            make_model(tokenizers[student_kind], seed),
+            AutoModelForCausalLM.from_pretrained(folder / teacher_kind),
         )
         aligner = Aligner(
-            tokenizers[ours], AutoTokenizer.from_pretrained(folder / theirs), conversational=False
+            tokenizers[student_kind],
+            AutoTokenizer.from_pretrained(folder / teacher_kind),
+            conversational=False,
         )
         collator = GOLDCollator(aligner, max_completion_length=MAX_ANSWER_TOKENS)
         options = {"lmbda": lmbda, "max_completion_length": MAX_ANSWER_TOKENS}
@@ -138,7 +140,7 @@ def run(folder: Path, chosen: list[str]) -> None:
             schedule(rate, seed, STEPS),
             options,
         )
-        return accuracy(student, tokenizers[ours], problems)
+        return accuracy(student, tokenizers[student_kind], problems)
 
     teachers = {
         name: remembered(folder / f"{name}.json", partial(train_teacher, name))["test"] for name in tokenizers

@@ -19,6 +19,13 @@ def _restore_environment():
         yield
 
 
+@pytest.fixture
+def _ignored_option(request, monkeypatch):
+    if name := request.param:
+        default = GOLDConfig.__dataclass_fields__[name].default
+        monkeypatch.setattr(GOLDConfig, name, property(lambda _: default, lambda *_: None))
+
+
 @pytest.fixture(scope="session")
 def student(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("student"), "bytes")

@@ -14,8 +14,8 @@ def write_projection(aligner: Aligner, path: Path) -> None:
     student, teacher = aligner.student.tokenizer, aligner.teacher.tokenizer
     texts = [student.decode([id]) for id in range(len(student))]
     targets = teacher(texts, add_special_tokens=False)["input_ids"]
-    for ours, theirs in aligner.matches.tolist():
-        targets[ours] = [theirs]
+    for student_id, teacher_id in aligner.matches.tolist():
+        targets[student_id] = [teacher_id]
     indices = torch.tensor([(ids + [-1] * KEPT)[:KEPT] for ids in targets])
     weights = (indices >= 0) * DECAY ** torch.arange(KEPT)
     likelihoods = torch.nn.functional.normalize(weights, p=1, dim=1)

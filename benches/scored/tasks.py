@@ -99,7 +99,7 @@ def _payment(generator: random.Random) -> Row:
 def number_share(answer: str, right: str) -> float:
     """The share of the numbers that are right and in their place."""
     found, wanted = (re.findall(r"\d+", text) for text in (answer, right))
-    return sum(ours == theirs for ours, theirs in zip(found, wanted, strict=False)) / max(
+    return sum(given == right for given, right in zip(found, wanted, strict=False)) / max(
         len(found), len(wanted)
     )
 

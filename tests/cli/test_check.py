@@ -85,3 +85,8 @@ def test_a_tokenizer_that_does_not_fit_its_model_fails(run, tmp_path, capsys):
     narrow = save_model(tmp_path / "narrow", "bytes", padding=-50)
     assert run([chat("Q", "A")], f"--model_name_or_path={narrow}") == 1
     assert "embeddings need resizing" in capsys.readouterr().err
+
+
+def test_vllm_with_nothing_to_sample_is_refused(run, capsys):
+    assert run([chat("Q", "A")], "--use_vllm", "--lmbda=0") == 1
+    assert "use_vllm does nothing with lmbda=0" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import os
 import sys
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
@@ -14,6 +15,7 @@ from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from gold import GOLDConfig, GOLDTrainer
+from gold.data.scan import scan_dataset
 from gold.models.sharding.weights import local_parts
 
 
@@ -32,6 +34,8 @@ def run(job):
     """Also called by the tests themselves, for the result of one process."""
     lora = job.get("lora") and LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **job["lora"])
     args, shares = GOLDConfig(**job["settings"]), Shares()
+    scans = patch("gold.training.loaders.scan_dataset", wraps=scan_dataset)
+    scanned = scans.start()
     trainer = GOLDTrainer(
         job["student"],
         job["teacher"],
@@ -42,6 +46,8 @@ def run(job):
         callbacks=[shares],
         score_completions=score_completions,
     )
+    scans.stop()
+    assert scanned.call_count == (0 if args.process_index else 2)
     if job.get("evaluate_first"):
         trainer.evaluate()
     trainer.train(job.get("resume"))

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from gold import Aligner, DistillationLoss, GOLDCollator
+from oracle import dense_loss
 from support import NAMES, TEXTS, aligner, chat, encode, random_logits
 
 CERTAIN = 40.0
@@ -224,6 +225,28 @@ def test_the_value_is_that_of_the_definition(order, text):
         small_tokenizer("r|i", "v|e", "r|s", "ve|rs", "i|d", "id|e", "4|8", "2|0", "20|4", "ri|d"),
         small_tokenizer("r|i", "v|e", "ri|ve", "rive|r", "river|s", "i|d", "id|e", "s|ide", "r|s", "ve|rs"),
     ][::order]
+    assert_is_the_definition(tokenizers, text)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_walk_is_that_of_the_definition_on_random_merges(seed):
+    generator = random.Random(seed)
+    text = "".join(generator.choices("rive", k=16))
+
+    def random_tokenizer():
+        """Its merges are of neighbours in the text, so each makes a token that it emits."""
+        pieces, merges = list(text), []
+        for _ in range(generator.randint(2, 7)):
+            start = generator.randrange(len(pieces) - 1)
+            if "".join(pieces[start : start + 2]) not in {merge.replace("|", "") for merge in merges}:
+                merges.append("|".join(pieces[start : start + 2]))
+                pieces = small_tokenizer(*merges).tokenize(text)
+        return small_tokenizer(*merges)
+
+    assert_is_the_definition([random_tokenizer(), random_tokenizer()], text)
+
+
+def assert_is_the_definition(tokenizers, text):
     pair = Aligner(*tokenizers)
     batch = GOLDCollator(pair)([{"prompt": " ", "completion": text}])
     shared = {token.replace("Ġ", " ").encode() for token in tokenizers[0].vocab.keys() & tokenizers[1].vocab}
@@ -240,8 +263,9 @@ def test_the_value_is_that_of_the_definition(order, text):
         sides.append(
             Reading(vocabulary, rows[0, :-1][labels != -100], labels[labels != -100].tolist(), atom_of)
         )
-    loss = DistillationLoss(pair)
-    assert (loss(*logits, batch) * loss.count(batch)[0]).item() == pytest.approx(slow_loss(sides), rel=1e-6)
+    loss, expected = DistillationLoss(pair, objective="prefix"), slow_loss(sides)
+    for value in (loss(*logits, batch), dense_loss(loss, *logits, batch)):
+        assert (value * loss.count(batch)[0]).item() == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("sampled", ["1", "<0x31>"])

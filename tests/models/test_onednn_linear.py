@@ -1,7 +1,10 @@
 import pytest
 import torch
+from transformers import GenerationConfig
 
+from gold.models.generation import generate
 from gold.models.onednn_linear import fast_linear_layers
+from support import tiny_model
 
 
 @pytest.mark.parametrize("steps", [1, 100])
@@ -14,3 +17,17 @@ def test_layers_give_the_same_results_and_are_put_back(shape, steps):
         outputs = model(inputs)
     torch.testing.assert_close(outputs, model(inputs))
     assert not any("forward" in vars(layer) for layer in model)
+
+
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs an x86 CPU")
+@pytest.mark.parametrize(("rows", "steps", "calls", "copies"), [(2, 3, 3, 0), (2, 32, 32, 1), (65, 3, 0, 0)])
+def test_sampling_few_rows_goes_through_onednn(rows, steps, calls, copies):
+    # Only the head is large enough.
+    model, config = tiny_model("bytes", hidden_size=96), GenerationConfig(max_new_tokens=steps)
+    with torch.profiler.profile() as profile:
+        generate(model, {"prompts": torch.full((rows, 1), 7)}, config)
+    names = [event.name for event in profile.events()]
+    assert (names.count("mkldnn::_linear_pointwise"), names.count("mkldnn::_reorder_linear_weight")) == (
+        calls,
+        copies,
+    )

@@ -8,6 +8,7 @@ from bitsandbytes.functional import dequantize_4bit
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from proving import proves
 from support import ONE_SGD_STEP, demo_rows, save_model
 
 REMOTE_CODE = """
@@ -17,6 +18,7 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
+@proves("teacher_model_revision")
 def test_the_teachers_revision_is_the_one_that_loads(make_trainer, teacher, tmp_path):
     cached, commit = tmp_path / "models--tester--teacher", "a" * 40
     shutil.copytree(teacher, cached / "snapshots" / commit)
@@ -31,16 +33,17 @@ def test_the_teachers_revision_is_the_one_that_loads(make_trainer, teacher, tmp_
         make_trainer(**named)
 
 
-@pytest.mark.parametrize("trusted", [False, True])
-def test_a_models_own_code_runs_only_if_trusted(make_trainer, teacher, tmp_path, trusted):
+@proves("trust_remote_code")
+def test_a_models_own_code_runs_only_if_trusted(make_trainer, teacher, tmp_path):
     folder = Path(shutil.copytree(teacher, tmp_path / "own"))
     (folder / "own.py").write_text(REMOTE_CODE)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(
         json.dumps({**config, "auto_map": {"AutoModelForCausalLM": "own.OwnModel"}})
     )
-    trainer = make_trainer(teacher_model=str(folder), trust_remote_code=trusted)
-    assert (type(trainer.teacher_model).__name__ == "OwnModel") == trusted
+    for trusted in (False, True):
+        trainer = make_trainer(teacher_model=str(folder), trust_remote_code=trusted)
+        assert (type(trainer.teacher_model).__name__ == "OwnModel") == trusted
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import io
+from importlib import import_module
 
 import pytest
 from transformers import TrainingArguments
 
 from gold import GOLDConfig
-from support import ROOT, Recording, chat, save_model, tiny_model, weights
+from proving import PROVEN
+from support import Recording, chat, save_model, tiny_model, weights
 
 TURNS = [*chat("Why?", "204 zebras.")["messages"], *chat("And?", "They ran far.")["messages"]]
 ROWS = [
@@ -57,18 +59,17 @@ TRIALS = {
     "log_completions_steps": (2, LOGGING),
     "num_completions_to_print": (1, LOGGING),
 }
-# These need a server, a checkpoint, several processes or remote code, and have tests of their own.
-ELSEWHERE = {
-    "hub_model_revision": "training/run/test_hub.py",
-    "push_to_hub_revision": "training/run/test_hub.py",
-    "resume_despite_changes": "training/run/test_survival.py",
-    "use_vllm": "vllm_engines/test_server.py",
-    "shard_teacher": "distributed/test_processes.py",
-    "teacher_model_revision": "models/test_setup.py",
-    "trust_remote_code": "models/test_setup.py",
-}
+# These files prove the options that need a server, a checkpoint, several processes or remote code.
+for module in (
+    "training.run.test_hub",
+    "training.run.test_survival",
+    "models.test_setup",
+    "teachers.test_local",
+    "vllm_engines.test_server",
+):
+    import_module(module)
 INHERITED = {entry.name for entry in dataclasses.fields(TrainingArguments)}
-OWN = [entry for entry in dataclasses.fields(GOLDConfig) if entry.name not in INHERITED]
+OWN = [entry for entry in dataclasses.fields(GOLDConfig) if entry.name not in INHERITED | PROVEN]
 
 
 def observe(make_trainer, settings):
@@ -86,9 +87,6 @@ def observe(make_trainer, settings):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("entry", OWN, ids=lambda entry: entry.name)
 def test_a_field_takes_effect_or_is_refused(entry, make_trainer, student, teacher, tmp_path):
-    if entry.name in ELSEWHERE:
-        assert entry.name in (ROOT / "tests" / ELSEWHERE[entry.name]).read_text("utf-8")
-        return
     other = "set" if entry.default is None or isinstance(entry.default, str) else entry.default + 1
     value, settings = TRIALS.get(
         entry.name, (not entry.default if isinstance(entry.default, bool) else other, {})

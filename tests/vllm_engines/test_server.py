@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from proving import proves
 from support import save_model
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -106,6 +107,7 @@ def once(fault):
     return lambda: faults.pop()() if faults else None
 
 
+@proves("use_vllm", "vllm_sync_frequency")
 def test_training_sends_weights_when_due_and_leaves_no_folder(server, connect, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "made-up")
     trainer = connect(max_steps=3, vllm_sync_frequency=2)

@@ -70,10 +70,10 @@ def terms(student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, objectiv
         log_s = merge(log_p, student_ids, groups[:, :2], objective.bayesian)
         log_t = merge(log_q, teacher_ids, groups[:, 2:], objective.bayesian)
         # `uld` is `hybrid` with no id matched.
-        ours, theirs = (matches if objective.name == "hybrid" else matches[:0]).T
+        student_ids, teacher_ids = (matches if objective.name == "hybrid" else matches[:0]).T
         parts = (
-            divergence(log_s[:, ours], log_t[:, theirs], objective.beta),
-            sorted_l1(_without(log_s, ours), _without(log_t, theirs)),
+            divergence(log_s[:, student_ids], log_t[:, teacher_ids], objective.beta),
+            sorted_l1(_without(log_s, student_ids), _without(log_t, teacher_ids)),
         )
     return torch.stack(parts, dim=1)
 

@@ -64,9 +64,14 @@ def distributions(log_p: Tensor, log_q: Tensor, chunk: Chunk, atoms: Atoms) -> t
         # A side in mid-token knows nothing of the atoms that it cannot go on with.
         classes = classes.masked_fill((tensor(side.following)[:, None] < 0) & ~present(sides[-1]), REST)
     # Two atoms that begin the same text are one class.
-    ours, theirs = (tensor(side.realised)[:, None] for side in walks)
-    classes = torch.where((atom == ours) | (atom == theirs), ours, classes)
+    student_atom, teacher_atom = (tensor(side.realised)[:, None] for side in walks)
+    classes = torch.where((atom == student_atom) | (atom == teacher_atom), student_atom, classes)
     log_s, log_t = (pool(side, classes, atoms.classes) for side in sides)
     log_t = log_t.masked_fill(~present(log_s), ABSENT).log_softmax(-1)
     log_t = log_t.masked_fill(present(log_s) & ~present(log_t), Atoms.LOG_FLOOR).log_softmax(-1)
-    return tensor(groups), reach(log_t.gather(1, ours)[:, 0], tensor(earlier)), log_s.log_softmax(-1), log_t
+    return (
+        tensor(groups),
+        reach(log_t.gather(1, student_atom)[:, 0], tensor(earlier)),
+        log_s.log_softmax(-1),
+        log_t,
+    )

@@ -1,15 +1,14 @@
 """JSON requests to a vLLM server, each with a deadline."""
 
-import http.client
 import json
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from functools import partial
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import urlsplit
+
+import httpx
 
 from gold.models.collectives import in_threads
 
@@ -29,10 +28,13 @@ class RefusedError(OSError):
 class Client:
     def __init__(self, url: str, timeout: float) -> None:
         self.name = f"the vLLM server at {url}"
-        self._url, self._timeout = urlsplit(url), timeout
-        self._headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("VLLM_API_KEY"):
-            self._headers["Authorization"] = f"Bearer {key}"
+        self._timeout, key = timeout, os.environ.get("VLLM_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # No connection is kept, since the server may restart, and no proxy is to see the key.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._session = httpx.Client(
+            base_url=url, headers=headers, timeout=timeout, limits=limits, trust_env=False
+        )
         self.local_address = ""
         """This machine's address on the route to the server, once a request has been made."""
 
@@ -67,20 +69,15 @@ class Client:
             time.sleep(_PAUSE_SECONDS)
 
     def _request(self, method: str, path: str, body: Any) -> Any:
-        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-        payload = None if body is None else json.dumps(body).encode()
         try:
-            with closing(kind(self._url.netloc, timeout=self._timeout)) as connection:
-                connection.connect()
-                self.local_address = connection.sock.getsockname()[0]
-                connection.request(method, self._url.path + path, payload, self._headers)
-                response = connection.getresponse()
-                text = response.read().decode(errors="replace")
-        except TimeoutError as error:
+            with self._session.stream(method, path, json=body) as response:
+                self.local_address = response.extensions["network_stream"].get_extra_info("client_addr")[0]
+                response.read()
+        except httpx.TimeoutException as error:
             raise TimeoutError(self._too_slow(path)) from error
-        except (OSError, http.client.HTTPException) as error:
+        except httpx.RequestError as error:
             raise ConnectionError(f"cannot reach {self.name} ({error})") from error
-        return self._parsed(path.partition("?")[0], response.status, text)
+        return self._parsed(path.partition("?")[0], response.status_code, response.text)
 
     def _parsed(self, path: str, status: int, text: str) -> Any:
         answer = f"{self.name} answered {path} with status {status}: {' '.join(text.split())[:500]}"

@@ -95,9 +95,6 @@ def _dequantised(layer: Any) -> nn.Linear:
     if isinstance(layer, bnb.nn.Linear4bit):
         # Sharding replaces the parameter, and leaves the scales only on the layer.
         state = getattr(layer.weight, "quant_state", None) or layer.quant_state
-        if getattr(state, "packing_format_for_cpu", False):
-            # On some CPUs, evaluating lays the weight out in another order.
-            weight, state = bnb.functional._convert_weight_packed_for_cpu_inverse(weight, copy.copy(state))
         weight = bnb.functional.dequantize_4bit(weight, state)
     else:
         # The first forward pass moves the scales from the parameter to the layer.

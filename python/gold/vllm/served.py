@@ -87,8 +87,8 @@ def inspect_server(client: Client, checkpoint: WeightExporter) -> Served:
 
 def check_tokenizer(client: Client, tokenizer: Any) -> None:
     """The server spells tokens with its own tokenizer when it follows a pattern."""
-    theirs = client.post("/tokenize", {"prompt": _PROBE, "add_special_tokens": False})["tokens"]
-    if theirs != tokenizer(_PROBE, add_special_tokens=False)["input_ids"]:
+    served = client.post("/tokenize", {"prompt": _PROBE, "add_special_tokens": False})["tokens"]
+    if served != tokenizer(_PROBE, add_special_tokens=False)["input_ids"]:
         raise ValueError(
             f"vllm_structured_outputs_regex needs the student's tokenizer, but {client.name} has another"
         )
@@ -120,7 +120,7 @@ def _config_differences(model: dict[str, Any], student: Any) -> list[str]:
         for name in _ARCHITECTURE
     }
     return [
-        f"its {name} is {theirs!r}, and the student's is {ours!r}"
-        for name, (theirs, ours) in pairs.items()
-        if theirs != ours
+        f"its {name} is {served!r}, and the student's is {own!r}"
+        for name, (served, own) in pairs.items()
+        if served != own
     ]

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
+from accelerate.utils import extract_model_from_parallel
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -100,7 +101,7 @@ def _finish_gathers(tensors: Weights) -> None:
 
 
 def _without_wrappers(student: Any) -> Any:
-    student = getattr(student, "_orig_mod", student)
+    student = extract_model_from_parallel(student, keep_torch_compile=False)
     return student.get_base_model() if hasattr(student, "get_base_model") else student
 
 

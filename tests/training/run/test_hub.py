@@ -12,6 +12,8 @@ from huggingface_hub import ModelCard, constants
 from peft import LoraConfig
 from safetensors.torch import load
 
+from proving import proves
+
 REPOSITORY = "tester/student"
 COMMIT = "c" * 40
 
@@ -92,6 +94,7 @@ def test_a_push_holds_the_model_its_record_and_a_card(make_trainer, teacher, bra
     assert teacher not in card.text
 
 
+@proves("hub_model_revision", "overwrite_hub_revision")
 def test_a_revision_is_made_and_not_overwritten_by_another_run(make_trainer, branches):
     options = {**HUB, "push_to_hub_revision": True, "hub_model_revision": "v1", "save_strategy": "steps"}
     trainer = make_trainer(**options)
@@ -107,13 +110,14 @@ def test_a_revision_is_made_and_not_overwritten_by_another_run(make_trainer, bra
     assert branches["v1"]["model.safetensors"] != first
 
 
-@pytest.mark.parametrize("asked", [False, True])
-def test_completions_are_pushed_only_if_asked(make_trainer, tmp_path, branches, asked):
-    logging = {"log_completions": True, "log_completions_steps": 1, "push_completions": asked}
-    for _ in range(2):
-        trainer = make_trainer(**HUB, **logging, push_to_hub=True, save_strategy="steps", save_steps=1)
+@proves("push_completions", "push_to_hub_revision")
+def test_completions_are_pushed_only_if_asked(make_trainer, tmp_path, branches):
+    logging = {"log_completions": True, "log_completions_steps": 1}
+    for asked in (False, True):
+        pushing = {"push_to_hub_revision": True, "overwrite_hub_revision": True, "push_completions": asked}
+        trainer = make_trainer(**HUB, **logging, **pushing, save_strategy="steps", save_steps=1)
         trainer.train()
         trainer.save_model()
+        pushed = [name for name in branches["main"] if "completions" in name or name.startswith("_")]
+        assert pushed == ["completions.jsonl"] * asked
     assert (tmp_path / "run/_earlier/1/completions.jsonl").exists()
-    pushed = [name for name in branches["main"] if "completions" in name or name.startswith("_")]
-    assert pushed == ["completions.jsonl"] * asked

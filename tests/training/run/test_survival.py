@@ -16,6 +16,7 @@ from gold import GOLDCollator
 from gold.cli import main
 from gold.options.credentials import without_credentials
 from gold.training.run import record
+from proving import proves
 from support import aligner, demo_rows, save_model, tokenizer, weights
 from training.run.stopping import (
     SAVING,
@@ -273,6 +274,7 @@ def test_the_record_is_readable_and_holds_no_secret(make_trainer, teacher, tmp_p
         record.read(tmp_path / "run")
 
 
+@proves("resume_despite_changes")
 def test_resuming_with_something_else_says_so(make_trainer, teacher, tmp_path):
     make_trainer(**SAVING).train()
     changes = {

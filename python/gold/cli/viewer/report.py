@@ -22,9 +22,9 @@ def make_report(aligner: Aligner, rows: Iterable[Turns]) -> Report:
     used: tuple[Counter[int], Counter[int]] = Counter(), Counter()
     longest: list[tuple[int, int, int, str]] = []
     for turns in rows:
-        ours, theirs = ([turn[side].completion for turn in turns] for side in (0, 1))
-        alignment = aligner.align(ours, theirs)
-        flat = [[id for ids in side for id in ids] for side in (ours, theirs)]
+        student, teacher = ([turn[side].completion for turn in turns] for side in (0, 1))
+        alignment = aligner.align(student, teacher)
+        flat = [[id for ids in side for id in ids] for side in (student, teacher)]
         for counter, ids in zip(used, flat, strict=True):
             counter.update(ids)
         sizes = alignment.spans[:, 1::2] - alignment.spans[:, 0::2]
@@ -82,8 +82,10 @@ def _kind(spelling: bytes) -> str:
 
 
 def report_lines(report: Report) -> Iterator[str]:
-    ours, theirs, matched = report["student"], report["teacher"], report["matched_ids"]
-    shares = f"{matched / ours['ids']:.0%} of the student's, {matched / theirs['ids']:.0%} of the teacher's"
+    student, teacher, matched = report["student"], report["teacher"], report["matched_ids"]
+    shares = (
+        f"{matched / student['ids']:.0%} of the student's, {matched / teacher['ids']:.0%} of the teacher's"
+    )
     yield f"matched ids: {matched:,} ({shares})"
     one_to_one = report["one_to_one"] / report["groups"]
     yield f"rows: {report['rows']:,}, groups: {report['groups']:,} ({one_to_one:.1%} one-to-one)"
@@ -91,7 +93,7 @@ def report_lines(report: Report) -> Iterator[str]:
     for group in report["longest_groups"]:
         text = show_text(group["text"][:_SHOWN_CHARACTERS]) + "…" * (len(group["text"]) > _SHOWN_CHARACTERS)
         yield f"  {group['student']:>4} {group['teacher']:>4}  {text}"
-    for role, side in (("student", ours), ("teacher", theirs)):
+    for role, side in (("student", student), ("teacher", teacher)):
         share = sum(entry["tokens"] for entry in side["unmatched"]) / side["tokens"]
         yield f"\n{role}: {side['tokens']:,} tokens, {side['left_out']:,} left out, {share:.1%} with no match"
         for entry in side["unmatched"]:

@@ -52,31 +52,33 @@ class Span:
 
     @property
     def spelling(self) -> bytes:
-        ours, theirs = (b"".join(token.spelling for token in side) for side in self.sides)
+        student, teacher = (b"".join(token.spelling for token in side) for side in self.sides)
         # The sides of a group differ by at most a leading space, which is not the text's.
-        return min(ours, theirs, key=len) if self.kind == "group" else ours or theirs
+        return min(student, teacher, key=len) if self.kind == "group" else student or teacher
 
 
 def find_spans(aligner: Aligner, turns: Turns) -> Iterator[Span]:
-    def tokens(ours: Sequence[int], theirs: Sequence[int]) -> tuple[list[Token], list[Token]]:
-        return [Token.of(aligner.student, id) for id in ours], [
-            Token.of(aligner.teacher, id) for id in theirs
+    def tokens(student: Sequence[int], teacher: Sequence[int]) -> tuple[list[Token], list[Token]]:
+        return [Token.of(aligner.student, id) for id in student], [
+            Token.of(aligner.teacher, id) for id in teacher
         ]
 
     offset = 0
-    for (our_context, ours), (their_context, theirs) in turns:
-        if our_context or their_context:
-            yield Span("context", *tokens(our_context, their_context))
-        done, end = (0, 0), (len(ours), len(ours), len(theirs), len(theirs))
-        for s_start, s_end, t_start, t_end in [*aligner.align([ours], [theirs]).groups(0), end]:
+    for (student_context, student), (teacher_context, teacher) in turns:
+        if student_context or teacher_context:
+            yield Span("context", *tokens(student_context, teacher_context))
+        done, end = (0, 0), (len(student), len(student), len(teacher), len(teacher))
+        for s_start, s_end, t_start, t_end in [*aligner.align([student], [teacher]).groups(0), end]:
             if done != (s_start, t_start):
                 yield Span(
-                    "left out", *tokens(ours[done[0] : s_start], theirs[done[1] : t_start]), offset + done[0]
+                    "left out",
+                    *tokens(student[done[0] : s_start], teacher[done[1] : t_start]),
+                    offset + done[0],
                 )
             if s_start < s_end:
-                yield Span("group", *tokens(ours[s_start:s_end], theirs[t_start:t_end]), offset + s_start)
+                yield Span("group", *tokens(student[s_start:s_end], teacher[t_start:t_end]), offset + s_start)
             done = s_end, t_end
-        offset += len(ours)
+        offset += len(student)
 
 
 def summary(spans: Sequence[Span]) -> str:

@@ -57,12 +57,12 @@ def sum_bulk(side: AtomRows, bulks: Bulks, following: tl.tensor, totals: tl.tens
 
 @triton.jit
 def _compare(
-    comparison: Comparison, term: tl.tensor, places: tl.tensor, in_bulk: tl.tensor, ours: tl.tensor
+    comparison: Comparison, term: tl.tensor, places: tl.tensor, in_bulk: tl.tensor, student: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The divergence's shares and slopes, given the student's log-probabilities of those atoms."""
-    theirs = load_atoms(comparison.sides[1], tl.load(comparison.following[1] + term), places, in_bulk)
-    log_s = (ours - tl.load(comparison.totals[0] + term)) + tl.load(comparison.shares[0] + term)
-    log_t = (theirs - tl.load(comparison.totals[1] + term)) + tl.load(comparison.shares[1] + term)
+    teacher = load_atoms(comparison.sides[1], tl.load(comparison.following[1] + term), places, in_bulk)
+    log_s = (student - tl.load(comparison.totals[0] + term)) + tl.load(comparison.shares[0] + term)
+    log_t = (teacher - tl.load(comparison.totals[1] + term)) + tl.load(comparison.shares[1] + term)
     shares, slopes = divergence(log_s, log_t, comparison.beta)
     return tl.where(in_bulk, shares, 0.0), tl.where(in_bulk, slopes, 0.0)
 
@@ -78,8 +78,8 @@ def compare_bulks(comparison: Comparison, divergences: tl.tensor) -> None:
         for start in range(0, bulks.atoms, BLOCK):
             places = start + tl.arange(0, BLOCK)
             in_bulk = _in_bulk(bulks, term, places, places < bulks.atoms)
-            ours = load_atoms(comparison.sides[0], row, places, in_bulk)
-            shares, slopes = _compare(comparison, term, places, in_bulk, ours)
+            student = load_atoms(comparison.sides[0], row, places, in_bulk)
+            shares, slopes = _compare(comparison, term, places, in_bulk, student)
             total += shares
             total_slope += slopes
         tl.store(divergences + 2 * term, tl.sum(total))

@@ -65,9 +65,11 @@ class MergedLoss:
             launch(compare_matched, groups, pairing, divergences)
         signs = student.tops.new_empty(0, dtype=torch.int8)
         if self._has_ranks:
-            ours, theirs = (indices[f"{role}.ranked"] for role in ROLES)
+            student_ids, teacher_ids = (indices[f"{role}.ranked"] for role in ROLES)
             signs = sorted_l1(
-                Entries(student, ours, len(ours)), Entries(teacher, theirs, len(theirs)), distances
+                Entries(student, student_ids, len(student_ids)),
+                Entries(teacher, teacher_ids, len(teacher_ids)),
+                distances,
             )
         if needs_gradient:
             weights = indices["group_weights"], indices["token_weights"]

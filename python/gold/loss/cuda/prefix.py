@@ -35,8 +35,8 @@ class PrefixLoss:
         sources = _sources(student, totals[0], plans[0]).requires_grad_(needs_gradient)
         # Zeros that stand for each row's total. It cancels but where a path passes through the row.
         row_totals = sources.new_zeros(len(student.pooled)).requires_grad_(needs_gradient)
-        class_terms, theirs = indices["class_terms"], _sources(teacher, totals[1], plans[1])
-        log_t = _classes(theirs, theirs, plans[1], class_terms, terms)
+        class_terms, teacher_logs = indices["class_terms"], _sources(teacher, totals[1], plans[1])
+        log_t = _classes(teacher_logs, teacher_logs, plans[1], class_terms, terms)
         log_t = _normalise(log_t.where(reference_prefix.present(log_t), Atoms.LOG_FLOOR), class_terms, terms)
         reach = reference_prefix.reach(log_t[indices["realised_classes"]], indices["earlier_terms"])
         with torch.set_grad_enabled(needs_gradient):
@@ -44,11 +44,11 @@ class PrefixLoss:
             tokens = sources[: len(token_rows)] - row_totals.index_select(0, token_rows)
             log_s = _classes(sources, tokens, plans[0], class_terms, terms)
             values = reach * _compare_singled(log_s, log_t, indices["singled_terms"], terms, self._beta)
-            our_shares = _bulk_shares(log_s, indices)
+            student_shares = _bulk_shares(log_s, indices)
             # What turns the logarithms of the bulk's atoms in their row into those in the term.
-            shifts = our_shares - sources[len(sources) - masks :]
+            shifts = student_shares - sources[len(sources) - masks :]
 
-        shares = our_shares.detach().float(), _bulk_shares(log_t, indices).float()
+        shares = student_shares.detach().float(), _bulk_shares(log_t, indices).float()
         following = plans[0]["following"], plans[1]["following"]
         comparison = Comparison((student, teacher), bulks, following, totals, shares, self._beta)
         within_bulks = totals[0].new_zeros((masks, 2))

@@ -74,7 +74,9 @@ def _assign_classes(walks: list[Walk], layout: Layout) -> _Classes:
         np.add.outer(starts, layout.lacking_atoms).ravel(),
     ]
     keys, inverse = np.unique(np.concatenate(wanted), return_inverse=True)
-    rest, ours, theirs, *branches, _ = np.split(inverse, np.cumsum([len(part) for part in wanted[:-1]]))
+    rest, realised, teacher_realised, *branches, _ = np.split(
+        inverse, np.cumsum([len(part) for part in wanted[:-1]])
+    )
     terms, atoms = np.divmod(keys, atom_count)
 
     of_atoms = np.arange(len(keys))
@@ -82,11 +84,13 @@ def _assign_classes(walks: list[Walk], layout: Layout) -> _Classes:
         impossible = walk.following[terms] < 0
         impossible[possible] = False
         of_atoms[impossible] = rest[terms[impossible]]
-    of_atoms[ours] = of_atoms[theirs] = ours
+    of_atoms[realised] = of_atoms[teacher_realised] = realised
     between_tokens = (walks[0].following >= 0) & (walks[1].following >= 0)
     of_bulks = np.where(between_tokens, len(keys) + np.arange(term_count), rest)
     has_bulk = np.bincount(terms, minlength=term_count) < atom_count
-    return _Classes(terms, atoms, of_atoms, of_bulks, ours, [of_atoms[side] for side in branches], has_bulk)
+    return _Classes(
+        terms, atoms, of_atoms, of_bulks, realised, [of_atoms[side] for side in branches], has_bulk
+    )
 
 
 def _plan_side(

@@ -79,10 +79,10 @@ def count_buckets(entries: Entries, counts: tl.tensor) -> None:
 def judge_buckets(student_counts: tl.tensor, teacher_counts: tl.tensor, verdicts: tl.tensor) -> None:
     """A contested bucket's verdict is how much further on a rank stands in the teacher's list."""
     buckets = program() * BUCKETS + tl.arange(0, BUCKETS)
-    ours, theirs = tl.load(student_counts + buckets), tl.load(teacher_counts + buckets)
-    gain = ours - theirs
+    student_count, teacher_count = tl.load(student_counts + buckets), tl.load(teacher_counts + buckets)
+    gain = student_count - teacher_count
     lead = tl.cumsum(gain, 0) - gain
-    ahead, behind = lead >= theirs, lead + ours <= 0
+    ahead, behind = lead >= teacher_count, lead + student_count <= 0
     unlisted_lead = tl.cumsum(tl.where(ahead | behind, gain, 0), 0)
     tl.store(verdicts + buckets, tl.where(ahead, AHEAD, tl.where(behind, -AHEAD, unlisted_lead)))
 
@@ -98,23 +98,23 @@ def sign_entries(
     distances: tl.tensor,
     groups: tl.tensor,
 ) -> None:
-    our_list = lists + program() * 3 * capacity
-    their_list = our_list + capacity
-    spare = their_list + capacity
+    student_list = lists + program() * 3 * capacity
+    teacher_list = student_list + capacity
+    spare = teacher_list + capacity
     for turn in range(tl.program_id(0), groups, tl.num_programs(0)):
         group = tl.cast(turn, tl.int64)
         verdicts = all_verdicts + group * BUCKETS
         signs = all_signs + group * student.vectors.rows.width
-        ours, our_length = _sign_uncontested(student, group, verdicts, our_list, signs, 1)
-        theirs, their_length = _sign_uncontested(teacher, group, verdicts, their_list, signs, -1)
-        sort_descending(base_logits(student.vectors, group), our_list, spare, our_length)
-        sort_descending(base_logits(teacher.vectors, group), their_list, spare, their_length)
-        our_side = student.vectors, our_list, our_length
-        their_side = teacher.vectors, their_list, their_length
-        ours += _sign_contested(our_side, their_side, group, verdicts, signs, 1)
-        theirs += _sign_contested(their_side, our_side, group, verdicts, signs, -1)
-        tl.store(distances + 2 * group, ours + theirs)
-        tl.store(distances + 2 * group + 1, ours)
+        student_sum, student_length = _sign_uncontested(student, group, verdicts, student_list, signs, 1)
+        teacher_sum, teacher_length = _sign_uncontested(teacher, group, verdicts, teacher_list, signs, -1)
+        sort_descending(base_logits(student.vectors, group), student_list, spare, student_length)
+        sort_descending(base_logits(teacher.vectors, group), teacher_list, spare, teacher_length)
+        student_side = student.vectors, student_list, student_length
+        teacher_side = teacher.vectors, teacher_list, teacher_length
+        student_sum += _sign_contested(student_side, teacher_side, group, verdicts, signs, 1)
+        teacher_sum += _sign_contested(teacher_side, student_side, group, verdicts, signs, -1)
+        tl.store(distances + 2 * group, student_sum + teacher_sum)
+        tl.store(distances + 2 * group + 1, student_sum)
         # The next group overwrites the lists.
         tl.debug_barrier()
 
