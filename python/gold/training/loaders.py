@@ -1,7 +1,8 @@
 """A run's data sets: each is scanned once, by one process for all, and then fed to a loader."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -9,14 +10,15 @@ from torch.utils.data import IterableDataset
 
 from gold.config import GOLDConfig
 from gold.data.batch import Batch, unpad_prompts
+from gold.data.collator import GOLDCollator
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
 from gold.data.rows import read_row
 from gold.data.scan import RowValidator, Scan, place, scan_dataset
 from gold.loss.criterion import Criterion
 from gold.loss.plan import EpisodeBatch
 from gold.models.collectives import on_main_process
-from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
+from gold.training.run.workers import shield_workers
 
 _AHEAD = "prepared_ahead"
 
@@ -79,25 +81,25 @@ class Datasets:
         return self._args.seed if self._args.data_seed is None else self._args.data_seed
 
 
-@dataclass
-class PlanningCollator:
-    """Adds a batch's episodes, given `columns`, and its plan, given a `criterion`."""
+def equip(loader: Any, collator: GOLDCollator, criterion: Criterion, is_dispatched: bool) -> None:
+    """Has `loader` add each batch's episodes and plan, unless it sends only tensors from one process."""
+    loader = getattr(loader, "base_dataloader", loader)
+    shield_workers(loader)
+    collate = loader.collate_fn
+    if not (is_dispatched or getattr(collate, "func", None) is _load):
+        keeps_text = type(collator) is GOLDCollator and getattr(collate, "own", collate) is collator
+        # Without workers, planning had better wait until it is known which rows are sampled.
+        planner = criterion if loader.num_workers else None
+        loader.collate_fn = partial(_load, collate, collator if keeps_text else None, planner)
 
-    collate: Callable[[Any], Batch]
-    columns: ColumnOptions | None
-    criterion: Criterion | None
 
-    def __call__(self, rows: Any) -> Batch:
-        batch = self.collate(rows)
-        episodes = [read_row(row, self.columns) for row in rows] if self.columns else ()
-        return {
-            **batch,
-            _AHEAD: EpisodeBatch({}, episodes, self.criterion.plan(batch) if self.criterion else None),
-        }
+def _load(collate: Any, columns: GOLDCollator | None, planner: Criterion | None, rows: Any) -> Batch:
+    batch, episodes = collate(rows), [read_row(row, columns) for row in rows] if columns else ()
+    return {**batch, _AHEAD: EpisodeBatch({}, episodes, planner.plan(batch) if planner else None)}
 
 
 def unload(batch: Batch) -> EpisodeBatch:
-    """Takes back out what `PlanningCollator` put in."""
+    """Takes back out what a loader added."""
     tensors = dict(batch)
     return replace(tensors.pop(_AHEAD, EpisodeBatch({})), tensors=tensors)
 

@@ -142,7 +142,8 @@ def _adopt_settings(collator: GOLDCollator, args: GOLDConfig) -> None:
         settings["max_completion_length"] = collator.max_completion_length = collator._reserve(
             collator.max_length
         )
-    args.__dict__ |= settings
+    for name, value in settings.items():
+        setattr(args, name, value)
 
 
 def _check_tokenizers(given: Aligner, aligner: Aligner, args: GOLDConfig) -> None:

@@ -33,19 +33,13 @@ from gold.rollout.rollout import Rollout, Sampler, draw_source
 from gold.training import metrics
 from gold.training.completion_log import log_completions
 from gold.training.distiller import Distiller
-from gold.training.loaders import PlanningCollator, describe_row, unload
+from gold.training.loaders import describe_row, equip, unload
 from gold.training.preparation import prepare
 from gold.training.run.durable import DurableTrainer
 from gold.training.run.folder import check_free
 from gold.training.run.record import make_record
-from gold.training.run.workers import shield_workers
 from gold.vllm.colocate import ColocatedEngine
 from gold.vllm.server import ServerEngine
-
-_ENGINES: dict[str, type[ColocatedEngine | ServerEngine]] = {
-    "colocate": ColocatedEngine,
-    "server": ServerEngine,
-}
 
 
 class GOLDTrainer(DurableTrainer):
@@ -121,7 +115,7 @@ class GOLDTrainer(DurableTrainer):
             data_collator=data_collator or self._collator,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
-            processing_class=self._aligner.student.tokenizer,
+            processing_class=(tokenizer := self._aligner.student.tokenizer),
             compute_metrics=compute_metrics,
             callbacks=callbacks,
             optimizers=optimizers,
@@ -136,10 +130,8 @@ class GOLDTrainer(DurableTrainer):
             self._train_batch_size = args.train_batch_size
         # The loss is already a share of the whole step, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
-        engine = _ENGINES[args.vllm_mode]
-        self._engine = (
-            engine(self.model, self.processing_class, args, self.accelerator) if args.use_vllm else None
-        )
+        engine = ServerEngine if args.vllm_mode == "server" else ColocatedEngine
+        self._engine = engine(self.model, tokenizer, args, self.accelerator) if args.use_vllm else None
         self._distiller = Distiller(parts.criterion, parts.teacher, Backbones(args.pad_to_multiple_of))
         self._score_completions = score_completions
         self._training_meter, self._evaluation_meter = metrics.Meter(args.device), metrics.Meter(args.device)
@@ -180,18 +172,7 @@ class GOLDTrainer(DurableTrainer):
         if not is_training:
             dataset = self._parts.datasets.evaluation_rows(dataset)
         loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
-        inner = getattr(loader, "base_dataloader", loader)
-        shield_workers(inner)
-        if not (self.accelerator.dispatch_batches or isinstance(inner.collate_fn, PlanningCollator)):
-            is_plain = (
-                type(self._collator) is GOLDCollator
-                and getattr(inner.collate_fn, "own", inner.collate_fn) is self._collator
-            )
-            # Without workers nothing is gained by planning before it is known which rows are sampled.
-            criterion = self._parts.criterion if inner.num_workers else None
-            inner.collate_fn = PlanningCollator(
-                inner.collate_fn, self._collator if is_plain else None, criterion
-            )
+        equip(loader, self._collator, self._parts.criterion, self.accelerator.dispatch_batches)
         return loader
 
     def get_batch_samples(
@@ -209,15 +190,10 @@ class GOLDTrainer(DurableTrainer):
             loaded = list(map(unload, islice(epoch_iterator, num_batches)))
         if not loaded:
             return [], None
-        sampler = (
-            None
-            if self._engine is None
-            else partial(self._engine.sample, student=self.model, config=self.generation_config, step=step)
-        )
         source = draw_source(args, args.seed, step, self.state.max_steps)
         try:
             with seeded(args.device, args.seed, step, args.process_index):
-                batches = self._rollout(sampler).complete(loaded, source)
+                batches = self._rollout(self._engine).complete(loaded, source)
         except FloatingPointError as error:
             rows = [int(row) for batch in loaded for row in batch.tensors.get("row_number", ())]
             raise FloatingPointError(
@@ -231,22 +207,22 @@ class GOLDTrainer(DurableTrainer):
             log_completions(tensors, step + 1, self._aligner.student, args, self.callback_handler.callbacks)
         return tensors, self.accelerator.reduce(self._distiller.submit(batches).to(device), reduction="sum")
 
-    def _rollout(self, student: Sampler | None) -> Rollout:
-        """Without a sampler, the student samples by `generate_on_policy_outputs`."""
+    def _rollout(self, engine: Any) -> Rollout:
+        """Without vLLM's `engine`, the student samples by `generate_on_policy_outputs`."""
 
         def labels_for(prompts: Batch) -> Tensor:
             return self.generate_on_policy_outputs(self.model, prompts, self.generation_config)[2]
 
+        student: Sampler = partial(through_generate, labels_for)
+        if engine is not None:
+            step = self.state.global_step
+            student = partial(engine.sample, student=self.model, config=self.generation_config, step=step)
         teacher = partial(self._parts.teacher.sample, config=self._parts.sampling["teacher"])
-        samplers = {
-            "student": student or partial(through_generate, labels_for),
-            "teacher": self.accelerator.autocast()(teacher),
-        }
+        samplers = {"student": student, "teacher": self.accelerator.autocast()(teacher)}
         # gold's own collator knows every stop token of the models, which a user's may not.
         overrides = type(self._collator).with_completions is not GOLDCollator.with_completions
-        return Rollout(
-            self.args, self._collator if overrides else self._parts.collator, samplers, self._on_any_process
-        )
+        collator = self._collator if overrides else self._parts.collator
+        return Rollout(self.args, collator, samplers, self._on_any_process)
 
     def compute_loss(
         self,
@@ -275,11 +251,8 @@ class GOLDTrainer(DurableTrainer):
             meter, self._training_meter = self._training_meter, metrics.Meter(self.args.device)
             meter.stop()
             totals = self.accelerator.reduce(meter.totals, reduction="sum")
-            logs = {
-                **logs,
-                **metrics.summarise(totals, self._parts.criterion, meter.seconds),
-                "loss": logs["loss"],
-            }
+            summary = metrics.summarise(totals, self._parts.criterion, meter.seconds)
+            logs = {**logs, **summary, "loss": logs["loss"]}
         if math.inf in (logs.get("cross_entropy"), logs.get("eval_cross_entropy")):
             warnings.warn(
                 "the student's logits hold -inf for a token of the text, so its cross_entropy is infinite",
