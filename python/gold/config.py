@@ -104,6 +104,9 @@ class GOLDConfig(
     def __post_init__(self) -> None:
         self.check()
         self._derive_generation_batch_size()
+        for name in ("deepspeed", "fsdp_config", "accelerator_config"):
+            if isinstance(path := getattr(self, name), str):
+                setattr(self, name, os.path.expanduser(path))
         if self.dataset_num_proc is not None and self.dataset_num_proc > 1:
             self.dataloader_num_workers: int = self.dataloader_num_workers or self.dataset_num_proc
         if self.bf16 is None:

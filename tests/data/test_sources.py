@@ -78,8 +78,17 @@ def test_a_file_that_changes_is_read_again(tmp_path):
         ("a.csv", "text,Text\n", "line 1: the header has 'text' twice"),
         ("a.csv", CSV.encode("cp1252"), "line 2: byte 0xfc is not UTF-8"),
         ("a.parquet", "words", "cannot read"),
+        ("a.xlsx", "words", "cannot read"),
+        ("a.zip", "words", "cannot read"),
+        ("a.csv", f"Sums,\n,\n{CSV}", "line 3: the header names only 'Sums'.* must come first"),
+        ("a.csv", f"Sums\n{CSV}", "line 2: .* must come first"),
+        (
+            "a.tsv",
+            'question\tanswer\nOpen\t"abc\nNext\tsize 5"\n',
+            "line 2: a quote here joins several lines",
+        ),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_a_faulty_file_is_explained_by_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)

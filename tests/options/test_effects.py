@@ -49,6 +49,7 @@ TRIALS = {
     "dataset_messages_field": ("talk", {}),
     "dataset_prompt_field": ("title", SAMPLING),
     "dataset_completion_field": ("b", {"train_dataset": [{"question": "Q", "answer": "A", "b": "B"}]}),
+    "chat_prompts": (True, {"train_dataset": [{"prompt": "Q", "completion": "A"}]}),
     "dataset_num_proc": (2, {}),
     "eos_token": ("<|turn|>", {}),
     "pad_token": ("<|turn|>", {}),

@@ -33,13 +33,17 @@ _NEEDS = {
 }
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="gold align", description="Show which tokens spell the same text.")
     parser.add_argument("--student", required=True, help="the student's tokenizer: a hub name or a folder")
     parser.add_argument("--teacher", required=True, help="the teacher's tokenizer")
     source = parser.add_argument_group("input, one of").add_mutually_exclusive_group()
     source.add_argument("text", nargs="?", help="an answer; with - or no input at all, standard input")
-    source.add_argument("--file", type=Path, help="a file that holds the answer")
+    source.add_argument("--file", type=_path, help="a file that holds the answer")
     source.add_argument("--student_ids", metavar="IDS", help="an answer that the student sampled, as 1,2,3")
     source.add_argument("--dataset_name", metavar="NAME", help="a hub name, a folder or a file to report on")
     parser.add_argument("--prompt", help="the user's message before the answer, read through both templates")
@@ -49,14 +53,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     data.add_argument("--dataset_config", metavar="NAME", help="the configuration of a hub data set")
     data.add_argument("--dataset_split", metavar="NAME", default="train")
     for entry in fields(ColumnOptions):
-        data.add_argument(
-            f"--{entry.name}", metavar="NAME", default=entry.default, help=entry.metadata["help"]
+        kind: dict[str, Any] = (
+            {"action": argparse.BooleanOptionalAction} if "const" in entry.metadata else {"metavar": "NAME"}
         )
+        data.add_argument(f"--{entry.name}", default=entry.default, help=entry.metadata["help"], **kind)
     output = parser.add_argument_group("output")
     output.add_argument("--models", action="store_true", help="load both models, and show each group's loss")
     output.add_argument("--objective", default="auto", choices=["auto", "jsd", "uld", "hybrid", "prefix"])
     output.add_argument("--json", action="store_true", help="print JSON")
-    output.add_argument("--html", type=Path, metavar="FILE", help="also write a page")
+    output.add_argument("--html", type=_path, metavar="FILE", help="also write a page")
     args = parser.parse_args(argv)
 
     def given(name: str) -> bool:
@@ -156,13 +161,13 @@ def _read_ids(listed: str) -> list[int]:
 def _open_rows(args: argparse.Namespace) -> Any:
     from gold.data.sources import open_splits, pick_split
 
-    is_remote = not Path(args.dataset_name).exists()
+    is_remote = not _path(args.dataset_name).exists()
     splits = open_splits(args.dataset_name, args.dataset_config, is_remote, args.dataset_split)
     return pick_split(splits, args.dataset_split, "dataset_split")
 
 
 def _encode_row(encoders: Sequence[Encoder], row: Any, args: argparse.Namespace) -> Turns:
-    episode = read_row(row, ColumnOptions(*(getattr(args, name) for name in _COLUMNS)))
+    episode = read_row(row, ColumnOptions.columns_of(args))
     return shared_turns([encoder.encode(episode) for encoder in encoders])
 
 

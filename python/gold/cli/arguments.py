@@ -1,17 +1,14 @@
-"""The flags that name models and data, and reading flags from a YAML file."""
+"""The flags that name models and data, and their parser."""
 
 import argparse
-import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from transformers import BitsAndBytesConfig, HfArgumentParser
 
+from gold.cli.config_file import read_config
 from gold.models.loading import import_peft
 from gold.options.fields import changed, option, require_one_of
 
@@ -116,36 +113,11 @@ def parse(argv: Sequence[str], program: str, description: str, *classes: type) -
         each.add_argument("--config", metavar="FILE", help="A YAML file of these flags. Flags win over it.")
     found, flags = finder.parse_known_args(argv)
     if found.config is not None:
-        settings = _read_yaml(found.config)
-        os.environ.update({name: str(value) for name, value in (settings.pop("env", None) or {}).items()})
-        known = {entry.name for dataclass_type in classes for entry in fields(dataclass_type)}
-        if unknown := [name for name in settings if name not in known]:
-            raise ValueError(f"{found.config} has unknown settings: {', '.join(map(str, unknown))}")
         # Values go through the parser as flags, so both are converted and checked alike.
-        parser.set_defaults(**{name: value for name, value in settings.items() if value in (None, [])})
-        flags = [word for name, value in settings.items() for word in _as_flag(name, value)] + flags
+        given, unset = read_config(found.config, classes)
+        parser.set_defaults(**unset)
+        flags = given + flags
     values = vars(parser.parse_args(flags))
     return tuple(
         cls(**{entry.name: values[entry.name] for entry in fields(cls) if entry.init}) for cls in classes
     )
-
-
-def _read_yaml(path: str) -> dict[str, Any]:
-    try:
-        # From bytes, YAML finds the encoding itself.
-        settings = yaml.safe_load(Path(path).read_bytes())
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} must hold `name: value` lines, got {settings!r:.80}")
-    return {str(name).replace("-", "_"): value for name, value in settings.items()}
-
-
-def _as_flag(name: str, value: Any) -> list[str]:
-    if value in (None, []):
-        return []
-    if isinstance(value, list):
-        return [f"--{name}", *map(str, value)]
-    if value is False and name.endswith("_strategy"):
-        value = "no"  # YAML reads a bare `no` as false.
-    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"]

@@ -1,10 +1,8 @@
 """`gold check`: what `gold train` would do with the same flags, without loading any weights."""
 
 import statistics
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -13,14 +11,13 @@ from gold.cli.memory import estimate
 from gold.cli.train import read_job
 from gold.config import GOLDConfig
 from gold.data.batch import PREFIXES, unpad_turns
-from gold.data.scan import STREAM_PREVIEW, Scan
+from gold.data.scan import Scan
 from gold.data.turns import EncodedTurn
 from gold.models.precision.frozen import round_adapter_base
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.preparation import Parts, prepare
 
-_MEASURED_ROWS = 1000
 _SHOWN_CHARACTERS = 400
 
 
@@ -32,14 +29,8 @@ def main(argv: Sequence[str]) -> None:
     )
     round_adapter_base(parts.student, args)
     scans = [found for *_, found in parts.datasets.scans]
-    sample = _sample(rows, scans[0])
-    lengths, counts = _measure(parts, sample)
-    if counts["completion tokens"] and not counts["groups"]:
-        raise ValueError("the two models read no text in common, so there is nothing to learn from")
-    if counts["truncated"] > len(sample) / 2:
-        warnings.warn(
-            f"most rows are cut at max_length={parts.collator.max_length}, and so never stop", stacklevel=1
-        )
+    assert parts.trial is not None
+    sample, lengths, counts = parts.trial
     sections = {
         "Objective": [parts.criterion.objective],
         **_example(parts, sample),
@@ -49,28 +40,6 @@ def main(argv: Sequence[str]) -> None:
     }
     for title, lines in sections.items():
         print(f"{title}\n" + "".join(f"  {line}\n" for line in lines))
-
-
-def _sample(dataset: Any, found: Scan) -> list[Any]:
-    """Usable rows from all over the data."""
-    rows = list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
-    return [rows[index] for index in found.usable[:: -(-len(found.usable) // _MEASURED_ROWS)]]
-
-
-def _measure(parts: Parts, rows: list[Any]) -> tuple[list[list[int]], Counter[str]]:
-    """Each side's lengths, and counts of rows and tokens."""
-    lengths: list[list[int]] = [[], []]
-    counts: Counter[str] = Counter()
-    for start in range(0, len(rows), 32):
-        batch = parts.collator(rows[start : start + 32])
-        for side, prefix in zip(lengths, PREFIXES.values(), strict=True):
-            side += batch[f"{prefix}attention_mask"].sum(dim=1).tolist()
-        plan = parts.criterion.plan(batch)
-        counts["groups"] += len(plan.groups)
-        counts["supervised tokens"] += int(plan.taught_tokens.sum())
-        counts["completion tokens"] += len(plan.student.ids)
-        counts["truncated"] += int(batch["truncated"].sum())
-    return lengths, counts
 
 
 def _example(parts: Parts, rows: list[Any]) -> dict[str, list[str]]:

@@ -54,6 +54,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         dataset_messages_field: str | None = None,
         dataset_prompt_field: str | None = None,
         dataset_completion_field: str | None = None,
+        chat_prompts: bool | None = None,
     ) -> None:
         self.aligner = aligner
         self.max_length = max_length
@@ -62,7 +63,11 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         self.pad_to_multiple_of = pad_to_multiple_of
         self.completion_only_loss = completion_only_loss
         super().__init__(
-            dataset_text_field, dataset_messages_field, dataset_prompt_field, dataset_completion_field
+            dataset_text_field,
+            dataset_messages_field,
+            dataset_prompt_field,
+            dataset_completion_field,
+            chat_prompts=chat_prompts,
         )
         require_at_least(self, 2, "max_length")
         require_at_least(self, 1, "max_completion_length", "pad_to_multiple_of")
@@ -87,7 +92,10 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
     def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         episodes = [read_row(row, self) for row in features]
         encoded = [
-            [encoder.encode(episode, bool(self.completion_only_loss)) for encoder in self._encoders]
+            [
+                encoder.encode(episode.shortened(self.max_length), bool(self.completion_only_loss))
+                for encoder in self._encoders
+            ]
             for episode in episodes
         ]
         prompts, whole = [[side.prompt for side in row] for row in encoded], list(map(shared_turns, encoded))
@@ -98,7 +106,10 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             batch |= pad_prompts([row[side] for row in kept], encoder.pad_id, prefix)
         fields = {
             "weight": [episode.weight for episode in episodes],
-            "has_completion": [episode.completion is not None for episode in episodes],
+            "has_completion": [
+                episode.completion is not None or bool(turns[0][0].completion)
+                for episode, turns in zip(episodes, whole, strict=True)
+            ],
             "conversational": [episode.conversational for episode in episodes],
             "on_policy": [False] * len(episodes),
             "truncated": list(map(operator.ne, rows, whole)),

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -41,10 +42,12 @@ class Encoder:
 
     def encode(self, episode: Episode, completion_only: bool = False) -> Encoded:
         """With `completion_only`, no turn that the data calls part of the prompt is supervised."""
+        episode = replace(episode, template_options=self._escape(episode.template_options))
         prompt, last = self._prompt(episode), len(episode.prompt)
+        has_turns = episode.completion is not None or episode.has_earlier_answers
+        earlier, context = (has_turns and self._earlier_turns(episode, completion_only)) or ({}, prompt)
         if episode.completion is None:
-            return Encoded(prompt, {last: EncodedTurn(prompt, [])})
-        earlier, context = self._earlier_turns(episode, completion_only) or ({}, prompt)
+            return Encoded(prompt, earlier or {last: EncodedTurn(prompt, [])})
         written = None if episode.last_turn is None else self._written_answer(episode)
         if written is None:
             turn = self.answer(context, episode.completion, episode.conversational, episode.is_cut_off)
@@ -82,7 +85,6 @@ class Encoder:
         )
         turns, last = {}, Span(0, 0, 0)
         for index, span in spans.items():
-            # As in OpenAI's format, a turn's weight of 0 makes it context.
             if index >= first and messages[index].get("weight") != 0:
                 stop = [self._stops[spelling]] if (spelling := text[span.end : span.stop_end]) else []
                 body = self._piecewise(text[span.start : span.end])
@@ -136,7 +138,7 @@ class Encoder:
     def _escape(self, value: Any) -> Any:
         """Marks every special token's spelling in messages as text."""
         if isinstance(value, dict):
-            return {key: self._escape(item) for key, item in value.items()}
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
         if not isinstance(value, str):
             return list(map(self._escape, value)) if isinstance(value, list) else value
         return self._special_pattern.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], value)

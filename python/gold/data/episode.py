@@ -1,9 +1,12 @@
 """A row as text, which any model can read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gold.tokens.chat import Message
+
+# Few tokens are longer.
+_CHARACTERS_A_TOKEN = 128
 
 
 @dataclass(frozen=True)
@@ -26,3 +29,27 @@ class Episode:
     @property
     def conversational(self) -> bool:
         return not isinstance(self.prompt, str)
+
+    @property
+    def has_earlier_answers(self) -> bool:
+        """Whether a whole conversation, though it has no completion, has turns to learn from."""
+        if isinstance(self.prompt, str) or self.completion is not None or "prompt" in self.columns:
+            return False
+        return any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in self.prompt[1:])
+
+    def shortened(self, max_length: int | None) -> "Episode":
+        """Without the middle of any text that is far too long, since truncation keeps only one end."""
+        if max_length is None:
+            return self
+        end = _CHARACTERS_A_TOKEN * max_length
+
+        def cut(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: cut(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return list(map(cut, value))
+            return value[:end] + value[-end:] if isinstance(value, str) and len(value) > 2 * end else value
+
+        return replace(
+            self, prompt=cut(self.prompt), completion=cut(self.completion), last_turn=cut(self.last_turn)
+        )

@@ -1,196 +1,173 @@
-"""Reads JSON, JSONL and CSV files row by row, as people and spreadsheets save them."""
+"""Finds the files of rows in a file, a folder or an archive, and reads each by its kind."""
 
-import csv
 import io
 import json
 import lzma
+import os
 import re
+import tarfile
+import warnings
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain
-from typing import Any, TextIO
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from typing import IO, Any, NamedTuple
 from zipfile import BadZipFile
 
 import fsspec
+import pyarrow.parquet
 
-from gold.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE
+from gold.data.json_rows import JSONReader
+from gold.data.lines import LineError, Located
+from gold.data.tables import csv_rows, open_workbook, sheet_rows
 
-Located = tuple[int, Any]
-"""The line on which a row starts, and the row."""
+KINDS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    ".xlsx": "xlsx",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+_ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "tests", "testing", "eval", "evaluation", "holdout", "heldout"], "test"),
+}
+_NOT_DATA = re.compile(
+    r"(^|/)(\.|__|~\$)|(^|/)(readme|licen[cs]e|dataset_infos?|config|state|dataset_dict)(\.(md|txt|json))?$",
+    re.IGNORECASE,
+)
+_UNREADABLE = (
+    OSError,
+    EOFError,
+    UnicodeError,
+    KeyError,
+    SyntaxError,
+    BadZipFile,
+    tarfile.TarError,
+    lzma.LZMAError,
+    zlib.error,
+    pyarrow.ArrowException,
+)
 
-_DELIMITERS = ",;\t|"
-# What `surrogateescape` makes of bytes that are not text.
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_SPACE = re.compile(r"[ \t\n\r\ufeff]*")
-# JSON may spend six characters on one.
-_MAX_WRITTEN = 6 * MAX_ROW_CHARACTERS
+
+def _by_suffix(name: str, table: dict[str, str]) -> str | None:
+    return next((table[suffix] for suffix in PurePath(name.lower()).suffixes[::-1] if suffix in table), None)
 
 
-class _LineError(Exception):
-    """The line and the cause."""
+def kind_of(name: str) -> str | None:
+    return _by_suffix(name, KINDS)
 
 
-def read_rows(path: str, kind: str) -> Iterator[Located]:
-    """`kind` is "json", which covers JSONL, or "csv". The file may be compressed."""
-    try:
-        with _open(path) as file:
-            yield from _JSONReader(file).rows() if kind == "json" else _csv_rows(file)
-    except _LineError as error:
-        raise ValueError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
-    except (OSError, EOFError, UnicodeError, BadZipFile, lzma.LZMAError, zlib.error) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
+class DataFile(NamedTuple):
+    path: str
+    member: str | None = None
+    """Its name inside the archive at `path`."""
+    sheet: str | None = None
+
+    def __str__(self) -> str:
+        return "/".join(part.removeprefix("./") for part in self if part)
+
+    @property
+    def kind(self) -> str | None:
+        return kind_of(self.member or self.path)
+
+    @contextmanager
+    def opened(self) -> Iterator[IO[bytes]]:
+        system = fsspec.filesystem("file") if self.member is None else _archive(self.path)
+        with (
+            _explained(self),
+            fsspec.core.OpenFile(system, self.member or self.path, compression="infer") as file,
+        ):
+            yield file
+
+    def rows(self) -> Iterator[Located]:
+        with self.opened() as file:
+            start = file.read(4)
+        with self.opened() as file:
+            if self.sheet is not None:
+                yield from sheet_rows(file, self.sheet)
+            elif self.kind in ("parquet", "arrow"):
+                batches = (
+                    pyarrow.parquet.ParquetFile(file).iter_batches(256)
+                    if self.kind == "parquet"
+                    else pyarrow.ipc.open_stream(file)
+                )
+                yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            else:
+                text = io.TextIOWrapper(file, json.detect_encoding(start), errors="surrogateescape")
+                yield from JSONReader(text).rows() if self.kind == "json" else csv_rows(text)
 
 
 @contextmanager
-def _open(path: str) -> Iterator[TextIO]:
-    def binary() -> Any:
-        return fsspec.core.OpenFile(fsspec.filesystem("file"), path, compression="infer")
-
-    with binary() as file:
-        encoding = json.detect_encoding(file.read(4))
-    with binary() as file:
-        yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
-
-
-def _check_decoded(text: str, first_line: int) -> None:
-    if found := _UNDECODED.search(text):
-        line = first_line + text.count("\n", 0, found.start())
-        raise _LineError(line, f"byte {ord(found[0]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8")
-
-
-class _JSONReader:
-    """One array of rows, or rows one after another. Holds little more than a row at a time."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file, self._text, self._at, self._line = file, "", 0, 1
-        self._decoder = json.JSONDecoder(object_pairs_hook=self._mapping)
-
-    def rows(self) -> Iterator[Located]:
-        if self._peek() == "[":
-            self._skip_to(self._at + 1)
-            while self._peek() != "]":
-                yield self._row()
-                if (mark := self._peek()) not in (",", "]"):
-                    raise _LineError(
-                        self._line, f"expected ',' or ']' after a row, found {mark or 'the end'!r}"
-                    )
-                self._skip_to(self._at + (mark == ","))
-            self._skip_to(self._at + 1)
-            if self._peek():
-                raise _LineError(self._line, "there is more after the list of rows")
-        while self._peek():
-            yield self._row()
-
-    def _row(self) -> Located:
-        if (mark := self._peek()) != "{":
-            found = self._text[self._at :][:30].partition("\n")[0] if mark else "the end"
-            raise _LineError(self._line, f"a row must be a JSON object, found {found!r}")
-        while True:
-            try:
-                row, end = self._decoder.raw_decode(self._text, self._at)
-            except RecursionError:
-                raise _LineError(self._line, "this row is nested too deeply") from None
-            except json.JSONDecodeError as error:
-                # No token spans lines, so only a fault on the last line read can come from a cut.
-                if "\n" not in self._text[error.pos :] and self._read_more():
-                    continue
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                where = "" if line == self._line else f" on line {line}"
-                raise _LineError(
-                    self._line, f"this row is not valid JSON: {error.msg.removesuffix(' at')}{where}"
-                ) from None
-            line = self._line
-            self._skip_to(end)
-            return line, row
-
-    def _mapping(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        mapping = dict(pairs)
-        for key, value in pairs if len(mapping) < len(pairs) else ():
-            if mapping[key] != value:
-                raise _LineError(self._line, f"this row gives {key!r} two values")
-        return mapping
-
-    def _peek(self) -> str:
-        """The next character that is not white space, or none at the end."""
-        while True:
-            self._skip_to(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def _skip_to(self, position: int) -> None:
-        self._line += self._text.count("\n", self._at, position)
-        self._at = position
-
-    def _read_more(self) -> bool:
-        rest = self._text[self._at :]
-        if len(rest) > _MAX_WRITTEN:
-            raise _LineError(self._line, f"this row {TOO_LARGE}")
-        if more := self._file.read(max(len(rest), 1 << 16)):
-            self._text, self._at = rest + more, 0
-            _check_decoded(self._text, self._line)
-        return bool(more)
-
-
-def _lines(file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(_MAX_WRITTEN), ""), 1):
-        if len(line) == _MAX_WRITTEN:
-            raise _LineError(number, f"this line {TOO_LARGE}")
-        _check_decoded(line, number)
-        yield line
-
-
-def _csv_rows(file: TextIO) -> Iterator[Located]:
-    """Cells are text as written: "007" and "None" are answers, and only an empty cell is missing."""
-    lines, skipped = _lines(file), 0
-    while (first := next(lines, "")) and not first.strip(f'{_DELIMITERS}" \n'):
-        skipped += 1
-    if declared := re.fullmatch(r"sep=(.)\s*", first):
-        first, skipped = next(lines, ""), skipped + 1
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    delimiter = declared[1] if declared else _delimiter(first, skipped + 1)
-    spaced = f"{delimiter} " in first and delimiter != "\t"
-    reader = csv.reader(chain([first], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    header: list[str] = []
-    line = skipped + 1
+def _explained(file: object) -> Iterator[None]:
     try:
-        for cells in reader:
-            if not header:
-                header = _header(cells, line)
-            elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
-                yield line, _csv_row(header, cells, line)
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        cause = f"a cell {TOO_LARGE}" if "limit" in str(error) else f"a cell's quotes are malformed: {error}"
-        raise _LineError(line, cause) from None
+        yield
+    except LineError as error:
+        raise ValueError(f"{file}, line {error.args[0]}: {error.args[1]}") from None
+    except _UNREADABLE as error:
+        raise ValueError(f"cannot read {file}: {error}") from None
 
 
-def _delimiter(header: str, line: int) -> str:
-    unquoted = re.sub(r'"[^"]*"', "", header)
-    found = [delimiter for delimiter in _DELIMITERS if delimiter in unquoted]
+def _archive(path: str) -> Any:
+    with _explained(path):
+        options = {"compression": "gzip"} if path.lower().endswith(".tgz") else {}
+        return fsspec.filesystem(_by_suffix(path, _ARCHIVES), fo=path, skip_instance_cache=True, **options)
+
+
+def _inside(path: str) -> Iterator[DataFile]:
+    members = sorted(_archive(path).find("")) if _by_suffix(path, _ARCHIVES) else [None]
+    for file in (
+        DataFile(path, name) for name in members if not _NOT_DATA.search((name or "").removeprefix("./"))
+    ):
+        if file.kind != "xlsx":
+            yield file
+            continue
+        with file.opened() as content, open_workbook(content) as workbook:
+            yield from (file._replace(sheet=sheet.title) for sheet in workbook.worksheets)
+
+
+def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
+    """Empty if `path` holds nothing of a known kind. Files that name no split are `sole_split`."""
+    walked = (Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
+    listed = [found for found in walked if not _NOT_DATA.search(found.relative_to(path).as_posix())]
+    files = [
+        file for found in sorted(map(str, listed or filter(Path.is_file, [path]))) for file in _inside(found)
+    ]
+    splits: dict[str | None, list[DataFile]] = {}
+    for file in (file for file in files if file.kind):
+        is_alone = path.is_file() and len(files) == 1
+        splits.setdefault(None if is_alone else _split_of(str(file).removeprefix(str(path))), []).append(file)
+    if splits:
+        _warn(
+            path,
+            "leaves out {}: gold reads only " + ", ".join(KINDS),
+            [file for file in files if not file.kind],
+        )
+    unnamed = splits.pop(None, [])
+    if "train" in splits:
+        _warn(path, "leaves out {}, whose names have no split. Put 'train' or 'test' in them", unnamed)
+    elif splits and unnamed:
+        _warn(path, "takes {} as the train split", splits.setdefault("train", unnamed))
+    elif unnamed:
+        _warn(path, f"joins {{}} into the {sole_split} split", unnamed * (len(unnamed) > 1))
+        splits[sole_split] = unnamed
+    return {str(split): found for split, found in splits.items()}
+
+
+def _split_of(name: str) -> str | None:
+    if shard := re.search(r"/data/([\w.]+)-\d{5}-of-\d{5}", name):
+        return shard[1]
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    found = {_SPLITS.get(word.lower().removesuffix("set").removesuffix("data")) for word in words} - {None}
     if len(found) > 1:
-        raise _LineError(
-            line, f"the header has both {found[0]!r} and {found[1]!r}. Put names with one in quotes"
-        )
-    return found[0] if found else ","
+        raise ValueError(f"{name.lstrip('/')} is named for more than one split. Rename it")
+    return found.pop() if found else None
 
 
-def _header(cells: list[str], line: int) -> list[str]:
-    names = [cell.strip() for cell in cells]
-    plain = [name.lower() for name in names if name]
-    if repeated := [name for name in plain if plain.count(name) > 1]:
-        raise _LineError(line, f"the header has {repeated[0]!r} twice")
-    return names
-
-
-def _csv_row(header: list[str], cells: list[str], line: int) -> dict[str, Any]:
-    if any(header[len(cells) :]) or any(cells[len(header) :]):
-        raise _LineError(
-            line,
-            f"this row has {len(cells)} cells, but the header {header} has {len(header)}. The header must "
-            "come first, and a cell with a delimiter or a line break needs quotes",
-        )
-    row: dict[str, Any] = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
-    with suppress(KeyError, TypeError, ValueError):
-        row["weight"] = float(row["weight"])
-    return row
+def _warn(path: Path, message: str, files: Sequence[DataFile]) -> None:
+    if files:
+        names = ", ".join(str(file).removeprefix(str(path)).lstrip("/") for file in files[:8])
+        more = f" and {len(files) - 8} more" * (len(files) > 8)
+        warnings.warn(f"reading {path} {message.replace('{}', names + more)}", stacklevel=2)

@@ -1,7 +1,9 @@
 """Reads the values of a row as text and as chat messages."""
 
+import ast
 import json
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Real
@@ -14,10 +16,15 @@ from gold.tokens.chat import Message
 _ROLES = {
     **dict.fromkeys(["human", "user"], "user"),
     **dict.fromkeys(["ai", "gpt", "chatgpt", "bard", "bing", "bot", "model", "assistant"], "assistant"),
+    "function_call": "assistant",
     **dict.fromkeys(["observation", "function_response", "tool"], "tool"),
     **dict.fromkeys(["developer", "system"], "system"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
+# As JSON, or as pandas writes a list of dicts.
+_WRITTEN_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content|value)\1\s*:""", re.IGNORECASE)
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
@@ -47,18 +54,22 @@ def by_plain_name(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def from_json(value: Any, name: str) -> Any:
-    """A table's cell holds a list or a mapping as JSON. Arrow fills in None for keys that others have."""
+    """A table's cell holds a list or a mapping as JSON, or as Python prints it."""
     if isinstance(value, str) and value:
         try:
-            return json.loads(value)
-        except ValueError as error:
-            raise ValueError(f"{name} is text, and not JSON either: {error}") from None
+            return (
+                _without_nulls(ast.literal_eval(value)) if re.match(r"\[?\{'", value) else json.loads(value)
+            )
+        except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
+            raise ValueError(f"{name} is text, and neither JSON nor a Python list: {error}") from None
     return _without_nulls(value)
 
 
 def _without_nulls(value: Any) -> Any:
+    """Arrow fills in None for keys that other rows have. A null argument or default is meant."""
     if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        kept = {key: item for key, item in value.items() if item is not None or key == "default"}
+        return {key: item if key == "arguments" else _without_nulls(item) for key, item in kept.items()}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
@@ -80,15 +91,25 @@ def read_text(value: Any, name: str) -> str:
 def _read_part(part: Any, name: str) -> str:
     if not isinstance(part, Mapping):
         raise ValueError(f"{name} must be a part with a 'type' and a 'text', got {part!r:.80}")
-    fields = by_plain_name(part)
-    kind = str(fields.get("type") or next((key for key in MEDIA if key in fields), "text")).lower()
-    if kind not in _TEXT_PARTS:
+    if (kind := _part_kind(part)) not in _TEXT_PARTS:
         raise refuse_media(name, f"a part of type {kind!r}")
-    return read_text(fields.get("text"), f"{name}['text']")
+    return read_text(_part_value(part), f"{name}['text']")
+
+
+def _part_kind(part: Any) -> str:
+    fields = by_plain_name(part) if isinstance(part, Mapping) else {}
+    return str(fields.get("type") or next((key for key in MEDIA if key in fields), "text")).lower()
+
+
+def _part_value(part: Any) -> Any:
+    fields = by_plain_name(part)
+    return next((fields[key] for key in ("text", "value", _part_kind(part)) if key in fields), None)
 
 
 def is_conversation(value: Any) -> bool:
     """As opposed to text, or to a list of its parts."""
+    if isinstance(value, str) and _WRITTEN_CONVERSATION.match(value) and re.search("role|from", value, re.I):
+        return True
     if isinstance(value, str) and value.startswith("[{"):
         with suppress(ValueError):
             value = json.loads(value)
@@ -102,10 +123,12 @@ def read_messages(value: Any, column: str) -> list[Message]:
     value = from_json(value, repr(column)) if isinstance(value, str) else value
     if not isinstance(value, list) or not value:
         raise ValueError(f"{column!r} must be a non-empty list of messages, got {value!r:.80}")
-    return [_read_message(message, f"{column}[{index}]") for index, message in enumerate(value)]
+    # Arrow gives every message the keys of all, and so every call the arguments of all, as None.
+    is_filled = isinstance(value[0], Mapping) and value[0].get("tool_calls", ()) is None
+    return [_read_message(message, f"{column}[{index}]", is_filled) for index, message in enumerate(value)]
 
 
-def _read_message(message: Any, name: str) -> Message:
+def _read_message(message: Any, name: str, is_filled: bool) -> Message:
     fields = by_plain_name(message) if isinstance(message, Mapping) else {}
     is_sharegpt = "role" not in fields
     role = fields.pop("from" if is_sharegpt else "role", None)
@@ -116,23 +139,44 @@ def _read_message(message: Any, name: str) -> Message:
         raise ValueError(f"{name} is from {role!r}, which is none of {list(_ROLES)}")
     for kind in (kind for kind in MEDIA if fields.get(kind)):
         raise refuse_media(name, repr(kind))
-    if calls := from_json(fields.pop("tool_calls", None), f"{name}['tool_calls']"):
-        fields["tool_calls"] = _read_calls(calls, f"{name}['tool_calls']")
     key = "value" if is_sharegpt and "content" not in fields else "content"
+    calls = from_json(fields.pop("tool_calls", None), f"{name}['tool_calls']")
+    if role == "function_call":
+        fields[key], calls = _written_calls(fields.get(key), name)
+    elif _ROLES.get(role) == "assistant" and isinstance(parts := fields.get(key), list):
+        if thoughts := [_part_value(part) for part in parts if _part_kind(part) in _REASONING_PARTS]:
+            fields["reasoning_content"] = "".join(read_text(thought, name) for thought in thoughts)
+        calls = calls or [
+            from_json(_part_value(part), name) for part in parts if _part_kind(part) == "tool_call"
+        ]
+        fields[key] = [part for part in parts if _part_kind(part) not in (*_REASONING_PARTS, "tool_call")]
+    if calls:
+        fields["tool_calls"] = _read_calls(calls, f"{name}['tool_calls']", is_filled)
     if _ROLES.get(role) == "tool" and isinstance(fields.get(key), Mapping):
         fields[key] = json.dumps(fields[key], ensure_ascii=False, default=str)
     content = read_text(fields.pop(key, "" if calls else None), f"{name}[{key!r}]")
     return {**fields, "role": _ROLES.get(role, role), "content": content}
 
 
-def _read_calls(calls: Any, name: str) -> list[dict[str, Any]]:
+def _written_calls(value: Any, name: str) -> tuple[str, Any]:
+    """LLaMA-Factory's turn: JSON with one call or several, perhaps in tags and after a think block."""
+    if not isinstance(value, str):
+        return "", value
+    if tagged := _TAGGED_CALL.findall(value):
+        return _TAGGED_CALL.sub("", value).rstrip(), [from_json(call.strip(), name) for call in tagged]
+    thought, closing, calls = value.rpartition("</think>")
+    return thought + closing, from_json(calls.strip(), name)
+
+
+def _read_calls(calls: Any, name: str, is_filled: bool) -> list[dict[str, Any]]:
     """Templates take the arguments as a mapping, but OpenAI's format has them as JSON."""
     read = []
     for call in calls if isinstance(calls, list) else [calls]:
         function = call.get("function", call) if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or "name" not in function:
             raise ValueError(f"each of {name} needs a function with a 'name', got {call!r:.80}")
-        arguments = from_json(function.get("arguments"), f"the arguments in {name}") or {}
+        if not isinstance(arguments := function.get("arguments"), Mapping) or is_filled:
+            arguments = from_json(arguments, f"the arguments in {name}") or {}
         function = {**function, "arguments": arguments}
         read.append(
             {**call, "function": function} if "function" in call else {**function, "function": function}

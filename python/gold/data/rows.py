@@ -18,7 +18,7 @@ from gold.data.messages import (
 from gold.options.data import ColumnOptions
 from gold.tokens.chat import Message
 
-MAX_ROW_CHARACTERS = 10_000_000
+MAX_ROW_CHARACTERS, MAX_DEPTH = 10_000_000, 64
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
 _WRITTEN_BY_TEMPLATE = ("tool_calls", "reasoning_content", "thinking")
 
@@ -36,7 +36,7 @@ class _Cells:
     def take(self, name: str) -> Any:
         self.read.add(name.lower())
         value = self.row.get(name) if name in self and name in self.row else self.values.get(name.lower())
-        if _size(value) > MAX_ROW_CHARACTERS:
+        if _size(value, name) > MAX_ROW_CHARACTERS:
             raise RefusedRowError(f"{name!r} {TOO_LARGE}")
         return value
 
@@ -52,10 +52,14 @@ class _Cells:
         return next((name for name in names if name in self), names[0])
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, Mapping):
-        return sum(map(_size, value.values()))
-    return sum(map(_size, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 1
+def _size(value: Any, name: str, depth: int = 0) -> int:
+    if depth > MAX_DEPTH:
+        raise RefusedRowError(f"{name!r} is nested more than {MAX_DEPTH} deep")
+    if not isinstance(value, Mapping | list):
+        return len(value) if isinstance(value, str) else 1
+    return sum(
+        _size(item, name, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value)
+    )
 
 
 def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
@@ -76,17 +80,21 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         raise ValueError(
             f"dataset_completion_field={named!r} has no prompt to answer: set dataset_prompt_field"
         )
-    prompt_turns, last_turn = 0, None
+    prompt_turns, last_turn, weight = 0, None, 1.0
     if isinstance(prompt, list):
         has_own_system = prompt[0]["role"] == "system" or "messages" in cells.read
         if not has_own_system and (system := cells.text("system")):
             prompt = [{"role": "system", "content": system}, *prompt]
         prompt_turns = len(prompt)
         prompt, last_turn = _split_last_turn(prompt, answer)
+        prompt, last_turn, weight = _apply_turn_weights(prompt, last_turn)
         answer = last_turn and last_turn["content"]
         if last_turn and not any(map(last_turn.get, _WRITTEN_BY_TEMPLATE)):
             last_turn = None
-    weight = _weight(cells.values.get("weight", 1.0))
+    for name in (name for name in ("label", "kto_tag") if name not in cells.read):
+        if str(cells.values.get(name)).strip().lower() == "false":
+            raise ValueError(f"its {name!r} is false, which marks an answer that is not to be imitated")
+    weight *= _weight(cells.values.get("weight", 1.0), "weight")
     return Episode(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read))
 
 
@@ -97,11 +105,16 @@ def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | lis
     if (name := columns.dataset_messages_field) is not None:
         return read_messages(cells.need(name), name), None
     if (name := columns.dataset_prompt_field) is not None:
-        return _pair(cells, name, answer, as_chat=name != "prompt")
+        return _pair(
+            cells,
+            name,
+            answer,
+            as_chat=name != "prompt" if columns.chat_prompts is None else columns.chat_prompts,
+        )
     if "messages" in cells:
         return read_messages(cells.take("messages"), "messages"), None
     if "prompt" in cells:
-        return _pair(cells, "prompt", completion or "completion", as_chat=False)
+        return _pair(cells, "prompt", completion or "completion", as_chat=bool(columns.chat_prompts))
     # Alpaca and its like hold each row a second time, as `text` in one model's format.
     if text == "text" or text not in cells:
         if (name := cells.first("conversations", "conversation")) in cells:
@@ -109,7 +122,7 @@ def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | lis
         if (name := cells.first("instruction", "question")) in cells and (
             answer in cells or text not in cells
         ):
-            return _pair(cells, name, answer, as_chat=True)
+            return _pair(cells, name, answer, as_chat=columns.chat_prompts is not False)
     if text in cells:
         return "", cells.text(text)
     raise ValueError(
@@ -157,10 +170,35 @@ def _split_last_turn(
     return earlier, last
 
 
-def _weight(value: Any) -> float:
+def _apply_turn_weights(
+    prompt: list[Message], last: Message | None
+) -> tuple[list[Message], Message | None, float]:
+    """A turn's weight of 0 makes it context, as in OpenAI's format. Any other becomes the row's."""
+    turns = [*prompt, *filter(None, [last])]
+    weights = {
+        index: _weight(turn.get("loss_weight", turn.get("weight", 1)), "loss_weight")
+        for index, turn in enumerate(turns)
+        if turn["role"] == "assistant"
+    }
+    if len(taught := set(weights.values()) - {0}) > 1:
+        raise ValueError(
+            f"its turns have the weights {sorted(taught)}, but a row can have only one besides 0"
+        )
+    turns = [{**turn, "weight": 0} if weights.get(index) == 0 else turn for index, turn in enumerate(turns)]
+    if last is None:
+        return turns, None, max(taught, default=1.0)
+    end = max((index for index, weight in weights.items() if weight), default=len(prompt))
+    return turns[:end], turns[end], max(taught, default=0.0)
+
+
+def _weight(value: Any, name: str) -> float:
     try:
-        if 0 <= float(value) < math.inf:
-            return float(value)
+        number = float(value)
     except (TypeError, ValueError):
-        pass
-    raise ValueError(f"'weight' must be a number that is not negative, got {value!r:.80}")
+        raise RefusedRowError(
+            f"the column {name!r} scales a row's loss, so it must be a number such as 1.5, but holds "
+            f"{value!r:.80}. If it means something else, rename it"
+        ) from None
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{name!r} must be a number that is not negative, got {value!r:.80}")
+    return number

@@ -4,7 +4,7 @@ import hashlib
 import warnings
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -41,13 +41,13 @@ class RowValidator:
 
     def __init__(self, options: DataOptions, can_sample: bool, tokenizers: Sequence[Any]) -> None:
         self.can_sample, self._needs_conversations = can_sample, options.assistant_only_loss
-        self._columns = ColumnOptions(*(getattr(options, entry.name) for entry in fields(ColumnOptions)))
+        self._columns = ColumnOptions.columns_of(options)
         self._templates = list(map(Template, tokenizers))
         self._accepted: set[object] = set()
 
     def __call__(self, row: Any) -> Episode:
         episode = read_row(row, self._columns)
-        if episode.completion is None and not self.can_sample:
+        if episode.completion is None and not (self.can_sample or episode.has_earlier_answers):
             raise RefusedRowError(f"the row {NOTHING_TO_SAMPLE}")
         if isinstance(episode.prompt, str):
             if self._needs_conversations:
@@ -81,6 +81,7 @@ class Scan:
     conversations: int = 0
     texts: int = 0
     completions: int = 0
+    raw_prompts: int = 0
     instructive: int = 0
     """Rows with a weight, and with text to learn or to sample."""
     fingerprint: str = ""
@@ -122,8 +123,11 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
         )
         found.conversations += episode.conversational
         found.texts += not episode.conversational
-        found.completions += episode.completion is not None
-        has_text = validate.can_sample or bool(episode.completion or episode.last_turn)
+        found.completions += episode.completion is not None or episode.has_earlier_answers
+        found.raw_prompts += not episode.conversational and bool(episode.prompt)
+        has_text = validate.can_sample or bool(
+            episode.completion or episode.last_turn or episode.has_earlier_answers
+        )
         found.instructive += own_collator or (episode.weight > 0 and has_text)
     found.fingerprint = digest.hexdigest()[:16]
     if not usable:

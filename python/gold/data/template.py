@@ -41,6 +41,12 @@ class Template:
                 )
             self._known_roles.add(role)
         options = {**options, "add_generation_prompt": is_prompt}
+        if isinstance(tools := options.get("tools"), list):
+            # LLaMA-Factory lists bare functions.
+            options["tools"] = [
+                {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
+                for tool in tools
+            ]
         has_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
         if self._reads_tool_calls or not has_tools:
             try:

@@ -32,4 +32,4 @@ def shared_turns(sides: Sequence[Encoded]) -> Turns:
                 before = []
             else:
                 before += context + completion
-    return list(zip(*rows, strict=True))
+    return list(zip(*rows, strict=True)) or [[EncodedTurn(side.prompt, []) for side in sides]]

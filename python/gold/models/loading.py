@@ -50,6 +50,7 @@ def import_peft(user: str) -> Any:
 def load_model(model: Any, role: str, options: dict[str, Any], weights: bool = True) -> Any:
     """A causal language model from an object, a hub name, or a folder with a model or an adapter."""
     if is_name(model):
+        model = os.path.expanduser(model)
         options = {"dtype" if name == "torch_dtype" else name: value for name, value in options.items()}
         if not weights:
             model = _empty_model(model, options, is_trainable=role == "student")

@@ -26,8 +26,8 @@ def choose_teacher(student: Any, teacher: Any, args: ModelOptions) -> Any:
     teacher = named if teacher is None else teacher
     if (
         is_name(teacher)
-        and Path(teacher).is_dir()
-        and Path(teacher).resolve() == Path(args.output_dir).resolve()
+        and Path(teacher).expanduser().is_dir()
+        and Path(teacher).expanduser().resolve() == Path(args.output_dir).resolve()
     ):
         raise ValueError(f"output_dir is the teacher's folder, {teacher}: the student would take its place")
     for model, option in ((student, "model_init_kwargs"), (teacher, "teacher_model_init_kwargs")):
@@ -56,6 +56,7 @@ def student_tokenizer(student: Any, given: Any, args: ModelOptions) -> Any:
 
 
 def _read_template(source: str) -> str:
+    source = os.path.expanduser(source)
     if Path(source).is_file() or source.endswith((".jinja", ".j2")):
         return Path(source).read_text(encoding="utf-8-sig")
     if not (template := load_tokenizer(source).chat_template):

@@ -1,8 +1,9 @@
 """The options that say how rows are read and cut."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
-from gold.options.fields import option, require_at_least, require_one_of
+from gold.options.fields import option, require_at_least, require_one_of, switch
 
 
 @dataclass(eq=False, repr=False)
@@ -13,6 +14,13 @@ class ColumnOptions:
     dataset_messages_field: str | None = option(None, "The column of conversations, if it has another name.")
     dataset_prompt_field: str | None = option(None, "The column of user's questions, if it has another name.")
     dataset_completion_field: str | None = option(None, "The column of answers, if it has another name.")
+    chat_prompts: bool | None = switch(
+        "Read prompts as a user's turn, or if false as raw text. Unset: raw only in `prompt`.", kw_only=True
+    )
+
+    @staticmethod
+    def columns_of(source: Any) -> "ColumnOptions":
+        return ColumnOptions(**{entry.name: getattr(source, entry.name) for entry in fields(ColumnOptions)})
 
 
 @dataclass

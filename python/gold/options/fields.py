@@ -12,9 +12,9 @@ def option(default: Any, help: str, kw_only: bool = False) -> Any:
     return field(default=default, metadata={"help": help}, kw_only=kw_only)
 
 
-def switch(help: str) -> Any:
+def switch(help: str, kw_only: bool = False) -> Any:
     """A flag that is unset by default, and on when given without a value."""
-    return field(default=None, metadata={"help": help, "nargs": "?", "const": True})
+    return field(default=None, metadata={"help": help, "nargs": "?", "const": True}, kw_only=kw_only)
 
 
 def refused_option(default: Any) -> Any:

@@ -12,13 +12,15 @@ from gold.tokens.chat import probe_turn
 
 def adapter_base(name: Any) -> str | None:
     """The base model's name, if `name` is a folder with an adapter."""
-    config = Path(name) / "adapter_config.json"
+    config = Path(name).expanduser() / "adapter_config.json"
     return json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
 
 
 def tokenizer_source(name: str) -> str:
     """An adapter that was saved without a tokenizer uses its base model's."""
-    return name if (Path(name) / "tokenizer_config.json").is_file() else adapter_base(name) or name
+    return (
+        name if (Path(name).expanduser() / "tokenizer_config.json").is_file() else adapter_base(name) or name
+    )
 
 
 def load_tokenizer(source: Any, **options: Any) -> Any:
@@ -31,7 +33,7 @@ def load_tokenizer(source: Any, **options: Any) -> Any:
         return PreTrainedTokenizerFast(tokenizer_object=source)
     if not isinstance(source, str | os.PathLike):
         return getattr(source, "tokenizer", source)
-    name = os.fspath(source)
+    name = os.path.expanduser(source)
     try:
         return AutoTokenizer.from_pretrained(name, **options)
     # `tokenizers` reports a malformed file as a bare Exception.

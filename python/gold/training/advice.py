@@ -5,6 +5,8 @@ from typing import Any
 from gold.config import GOLDConfig
 from gold.data.scan import Scan
 from gold.loss.criterion import Criterion
+from gold.tokens.aligner import Aligner
+from gold.tokens.chat import plain_template
 
 # Rates below these move a model too little to measure.
 _LEAST_RATE, _LEAST_ADAPTER_RATE = 1e-6, 1e-5
@@ -16,6 +18,12 @@ def advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> 
     if args.learning_rate < (_LEAST_ADAPTER_RATE if has_adapter else _LEAST_RATE):
         usual = "1e-4 for an adapter" if has_adapter else "1e-5"
         advice.append(f"learning_rate={args.learning_rate:g} is too small to move the student. Try {usual}")
+    if data.raw_prompts and args.chat_prompts is None and (chat_model := _chat_model(criterion.aligner)):
+        advice.append(
+            f"{data.raw_prompts:,} prompts of {data.name} are raw text, but the {chat_model} has a chat "
+            "template, and may answer badly without it. Set chat_prompts=True to read them as a "
+            "user's turn, or False to keep them raw"
+        )
     if args.lmbda_warmup_steps >= args.max_steps > 0:
         advice.append(f"lmbda_warmup_steps={args.lmbda_warmup_steps:g} leaves no step to be on-policy")
     if criterion.objective == "uld" and not args.uld_crossentropy_weight:
@@ -40,6 +48,12 @@ def advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> 
             "For the teacher to write them, set seq_kd=True"
         )
     return advice
+
+
+def _chat_model(aligner: Aligner) -> str | None:
+    templates = {side.role: side.tokenizer.chat_template for side in (aligner.teacher, aligner.student)}
+    plain = None, "", plain_template(aligner.student.tokenizer)
+    return next((role for role, template in templates.items() if template not in plain), None)
 
 
 def _unmatched_numbers(criterion: Criterion) -> list[str]:

@@ -13,6 +13,7 @@ from gold.data.collator import GOLDCollator
 from gold.data.scan import STREAM_PREVIEW, Scan
 from gold.loss.criterion import Criterion
 from gold.models import setup
+from gold.models.collectives import on_main_process
 from gold.models.generation import sampling_config
 from gold.models.loading import is_name, load_model
 from gold.models.profile import Profile, check_fit, usable_length
@@ -25,6 +26,7 @@ from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
 from gold.training.advice import advise
 from gold.training.loaders import Datasets
+from gold.training.trial import Trial, try_rows
 
 _COLLATOR_OPTIONS = (
     *("max_length", "max_completion_length", "truncation_mode", "pad_to_multiple_of", "completion_only_loss"),
@@ -41,6 +43,8 @@ class Parts(NamedTuple):
     """By role."""
     datasets: Datasets
     training: Scan | None
+    trial: Trial | None
+    """None if there are no training rows, or a user's collator reads them."""
 
 
 def prepare(
@@ -104,7 +108,10 @@ def prepare(
         model.generation_config.eos_token_id = list(aligner.student.stop_ids)
     for message in advise(args, criterion, model, training) if training else ():
         warnings.warn(message, stacklevel=3)
-    return Parts(model, teacher, GOLDCollator(aligner, **options), criterion, sampling, datasets, training)
+    collator, trial = GOLDCollator(aligner, **options), None
+    if training is not None and own_collator is None:
+        trial = on_main_process(lambda: try_rows(train_dataset, training, collator, criterion))
+    return Parts(model, teacher, collator, criterion, sampling, datasets, training, trial)
 
 
 def _scan_training(datasets: Datasets, rows: Any, args: GOLDConfig) -> Scan:

@@ -160,7 +160,7 @@ class DurableTrainer(PushingTrainer):
                 f"the student's weights are not finite after step {self.state.global_step}, "
                 "so they are not saved"
             )
-        folder = Path(output_dir or self.args.output_dir)
+        folder = Path(output_dir or self.args.output_dir).expanduser()
         # With sharded state Trainer saves no model. That suits only a checkpoint that stays here.
         saves_shards = self.is_fsdp_enabled and "FULL" not in str(
             self.accelerator.state.fsdp_plugin.state_dict_type

@@ -94,7 +94,7 @@ def clashing(staged: Path, folder: Path) -> list[Path]:
 
 def follow(name: str, folder: Path) -> str:
     """Where the model `name` went, if it lay in `folder` and was set aside."""
-    place, root = Path(name).resolve(), folder.resolve()
+    place, root = Path(name).expanduser().resolve(), folder.resolve()
     if not place.is_relative_to(root) or _matching(place, _WEIGHTS):
         return name
     moved = (earlier / place.relative_to(root) for earlier in folder.glob(f"{_EARLIER}/[0-9]*"))

@@ -37,9 +37,9 @@ def choose(
 ) -> Path | None:
     """The checkpoint to resume from. True is the run's last whole one, or None if it made none."""
     if not isinstance(wanted, bool):
-        if problem := checkpoints.damage(Path(wanted)):
+        if problem := checkpoints.damage(path := Path(wanted).expanduser()):
             raise ValueError(f"cannot resume from {os.fspath(wanted)!r}: {problem}")
-        return Path(wanted)
+        return path
     found = checkpoints.listed(folder)
     own = [path for path in found if not _is_of_another_run(path, folder, current)]
     for path in reversed(own):

@@ -1,0 +1,95 @@
+"""Reads a YAML file of flags. Text stays as it was typed."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import yaml
+
+_MOST_VALUES, _MOST_DEPTH = 100_000, 32
+_TAG = "tag:yaml.org,2002:"
+
+
+def read_config(path: str, classes: Sequence[type]) -> tuple[list[str], dict[str, Any]]:
+    """The file as flags, and the settings that it unsets. Its `env` goes into the environment."""
+    known = {entry.name: entry for cls in classes for entry in fields(cls)}
+    # The parser has narrowed the fields' own types.
+    hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
+    try:
+        # From bytes, YAML finds the encoding itself.
+        loader = yaml.SafeLoader(Path(path).expanduser().read_bytes())
+        root = loader.get_single_node()
+        _check_size(root)
+        nodes = {name.replace("-", "_"): node for name, node in _entries(loader, root, "it").items()}
+        if (env := nodes.pop("env", None)) is not None and env.tag != f"{_TAG}null":
+            os.environ.update(
+                {name: _text(node, name) for name, node in _entries(loader, env, "env").items()}
+            )
+        if unknown := [name for name in nodes if name not in known]:
+            raise ValueError(f"it has unknown settings: {', '.join(unknown)}")
+        values = {name: _value(loader, node, known[name], hints[name]) for name, node in nodes.items()}
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{path}: it is nested more than {_MOST_DEPTH} deep") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    unset = {name: value for name, value in values.items() if value in (None, [])}
+    words = (
+        [f"--{name}", *value] if isinstance(value, list) else [f"--{name}={value}"]
+        for name, value in values.items()
+        if name not in unset
+    )
+    return [word for flag in words for word in flag], unset
+
+
+def _check_size(root: yaml.Node | None) -> None:
+    """A few lines of aliases can stand for more values than fit in memory."""
+    waiting = [(root, 0)]
+    for node, depth in waiting:
+        if depth > _MOST_DEPTH:
+            raise RecursionError
+        if isinstance(node, yaml.CollectionNode):
+            waiting += (
+                (part, depth + 1)
+                for item in node.value
+                for part in (item if isinstance(item, tuple) else [item])
+            )
+        if len(waiting) > _MOST_VALUES:
+            raise ValueError(f"with its aliases written out, it has more than {_MOST_VALUES:,} values")
+
+
+def _entries(loader: yaml.SafeLoader, node: yaml.Node | None, name: str) -> dict[str, yaml.Node]:
+    if not isinstance(node, yaml.MappingNode):
+        raise ValueError(f"{name} must hold `name: value` lines")
+    loader.flatten_mapping(node)
+    return {_text(key, "a key"): value for key, value in node.value}
+
+
+def _text(node: yaml.Node, name: str) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError(f"{name} takes a single value, not several")
+    return node.value
+
+
+def _value(loader: yaml.SafeLoader, node: yaml.Node, entry: Field[Any], hint: Any) -> str | list[str] | None:
+    name, kinds = entry.name, set(re.findall(r"\w+", str(hint).lower()))
+    if node.tag == f"{_TAG}null":
+        if entry.default is not None and not kinds & {"none", "optional"}:
+            raise ValueError(f"{name} has no value. Give it one, or remove the line")
+        return None
+    if isinstance(node, yaml.SequenceNode) and ("list" in kinds or not (node.value or entry.default)):
+        return [_text(item, f"an item of {name}") for item in node.value]
+    if isinstance(node, yaml.MappingNode) and "dict" in kinds:
+        for key, item in node.value:
+            if str(key.value).endswith("revision") and item.tag != f"{_TAG}null":
+                item.tag = f"{_TAG}str"
+        return json.dumps(loader.construct_document(node), default=str)
+    is_switch = "bool" in kinds or name in ("resume_from_checkpoint", "fsdp")
+    return (
+        str(loader.construct_document(node)) if is_switch and node.tag == f"{_TAG}bool" else _text(node, name)
+    )

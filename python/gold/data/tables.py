@@ -1,0 +1,154 @@
+"""Reads CSV files and the sheets of a workbook, whose first row names the columns."""
+
+import csv
+import datetime
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from itertools import chain, islice, tee
+from typing import IO, Any, TextIO
+
+from gold.data.lines import MAX_WRITTEN, LineError, Located, check_decoded
+from gold.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE
+
+_DELIMITERS = ",;\t|"
+_HEADER_FIRST = "The header must come first, with no title above it"
+# Three decimals could as well be thousands.
+_DECIMAL_COMMA = re.compile(r"\s*(0,\d+|\d+,(\d{1,2}|\d{4,}))\s*")
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_WRITTEN), ""), 1):
+        if len(line) == MAX_WRITTEN:
+            raise LineError(number, f"this line {TOO_LARGE}")
+        check_decoded(line, number)
+        yield line
+
+
+def csv_rows(file: TextIO) -> Iterator[Located]:
+    """Cells are text as written: "007" and "None" are answers, and only an empty cell is missing."""
+    lines, skipped = _lines(file), 0
+    while (first := next(lines, "")) and not first.strip(f'{_DELIMITERS}" \n'):
+        skipped += 1
+    if declared := re.fullmatch(r"sep=(.)\s*", first):
+        first, skipped = next(lines, ""), skipped + 1
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    delimiter = declared[1] if declared else _delimiter(first, skipped + 1)
+    spaced = f"{delimiter} " in first and delimiter != "\t"
+    written, kept = tee(chain([first], lines))
+    reader = csv.reader(written, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    line = skipped + 1
+
+    def records() -> Iterator[tuple[int, list[str]]]:
+        nonlocal line
+        for cells in reader:
+            spanned = list(islice(kept, skipped + reader.line_num + 1 - line))
+            # Many programs write tab-separated text with no quoting at all.
+            if (
+                len(spanned) > 1
+                and len(cells) > 1
+                and {text.count("\t") + 1 for text in spanned} == {len(cells) * (delimiter == "\t")}
+            ):
+                raise LineError(
+                    line,
+                    "a quote here joins several lines that each look like a row. "
+                    "Put the cell in quotes, and double the quotes inside it",
+                )
+            yield line, cells
+            line += len(spanned)
+
+    try:
+        yield from _rows(records(), has_decimal_comma=delimiter != ",")
+    except csv.Error as error:
+        cause = f"a cell {TOO_LARGE}" if "limit" in str(error) else f"a cell's quotes are malformed: {error}"
+        raise LineError(line, cause) from None
+
+
+def _delimiter(header: str, line: int) -> str:
+    unquoted = re.sub(r'"[^"]*"', "", header)
+    found = [delimiter for delimiter in _DELIMITERS if delimiter in unquoted]
+    if len(found) > 1:
+        raise LineError(
+            line, f"the header has both {found[0]!r} and {found[1]!r}. Put names with one in quotes"
+        )
+    return found[0] if found else ","
+
+
+def _header(cells: list[str], line: int) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    plain = [name.lower() for name in names if name]
+    if repeated := [name for name in plain if plain.count(name) > 1]:
+        raise LineError(line, f"the header has {repeated[0]!r} twice")
+    return names
+
+
+def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> Iterator[Located]:
+    header: list[str] = []
+    for line, cells in records:
+        stripped = [cell.strip() for cell in cells]
+        if not any(stripped) or stripped == header:
+            continue
+        if not header:
+            header = _header(cells, line)
+            continue
+        if any(header[len(cells) :]) or any(cells[len(header) :]):
+            raise LineError(
+                line,
+                f"this row has {len(cells)} cells, but the header {header} has {len(header)}. "
+                f"{_HEADER_FIRST}, and a cell with a delimiter or a line break needs quotes",
+            )
+        if any(stripped[1:]) and not any(header[1:]):
+            raise LineError(
+                line, f"the header names only {header[0]!r}, but this row has more. {_HEADER_FIRST}"
+            )
+        row: dict[str, Any] = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
+        for name in (name for name in row if name.lower() == "weight" and row[name]):
+            with suppress(ValueError):
+                has_comma = has_decimal_comma and _DECIMAL_COMMA.fullmatch(row[name])
+                row[name] = float(row[name].replace(",", ".") if has_comma else row[name])
+        yield line, row
+
+
+def open_workbook(file: IO[bytes], values: bool = True) -> closing[Any]:
+    # It takes a moment to import, and few runs need it.
+    from openpyxl import load_workbook
+
+    return closing(load_workbook(file, read_only=True, data_only=values))
+
+
+def sheet_rows(file: IO[bytes], name: str) -> Iterator[Located]:
+    def records(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]]:
+        width = 0
+        for sheet in (values, formulas):
+            # Some programs write a wrong size, which would cut rows off.
+            sheet.reset_dimensions()
+        for line, (cells, sources) in enumerate(zip(values.rows, formulas.rows, strict=True), 1):
+            for cell, source in zip(cells, sources, strict=True):
+                if cell.data_type == "e":
+                    raise LineError(line, f"cell {cell.coordinate} holds the error {cell.value}")
+                if cell.value is None and cell.data_type == "n" and source.data_type == "f":
+                    raise LineError(
+                        line,
+                        f"the formula in {source.coordinate} has no value. "
+                        "Save the file from a spreadsheet program",
+                    )
+            width = max(width, len(cells))
+            yield line, [*map(_shown, cells), *[""] * (width - len(cells))]
+
+    with open_workbook(file) as values, open_workbook(file, values=False) as formulas:
+        yield from _rows(records(values[name], formulas[name]), has_decimal_comma=True)
+
+
+def _shown(cell: Any) -> str:
+    """A number keeps the digits of a plain format such as 0.00, 000 or 0%. A date is as in ISO 8601."""
+    value = cell.value
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    if type(value) in (int, float) and (
+        form := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or "")
+    ):
+        whole, decimals = len(form[1]), len(form[2] or "")
+        return format(
+            value, f"0{whole + decimals + bool(decimals) + len(form[3])}.{decimals}{form[3] or 'f'}"
+        )
+    return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)

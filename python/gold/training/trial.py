@@ -1,0 +1,45 @@
+"""Tokenizes and aligns rows from all over the training data, before any step."""
+
+import warnings
+from collections import Counter
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from gold.data.batch import PREFIXES
+from gold.data.collator import GOLDCollator
+from gold.data.scan import STREAM_PREVIEW, Scan
+from gold.loss.criterion import Criterion
+
+_ROWS, _BATCH = 1000, 32
+
+
+class Trial(NamedTuple):
+    rows: list[Any]
+    lengths: list[list[int]]
+    """The student's and the teacher's."""
+    totals: Counter[str]
+
+
+def try_rows(dataset: Any, scan: Scan, collator: GOLDCollator, criterion: Criterion) -> Trial:
+    dataset = list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
+    rows = [dataset[index] for index in scan.usable[:: -(-len(scan.usable) // _ROWS)]]
+    lengths: list[list[int]] = [[], []]
+    counts: Counter[str] = Counter()
+    for start in range(0, len(rows), _BATCH):
+        batch = collator(rows[start : start + _BATCH])
+        for side, prefix in zip(lengths, PREFIXES.values(), strict=True):
+            side += batch[f"{prefix}attention_mask"].sum(dim=1).tolist()
+        plan = criterion.plan(batch)
+        counts["groups"] += len(plan.groups)
+        counts["supervised tokens"] += int(plan.taught_tokens.sum())
+        counts["completion tokens"] += len(plan.student.ids)
+        counts["truncated"] += int(batch["truncated"].sum())
+    if counts["completion tokens"] and not (counts["groups"] or criterion.options.uld_crossentropy_weight):
+        raise ValueError("the two models read no text in common, so there is nothing to learn from")
+    if counts["truncated"] > len(rows) / 2:
+        warnings.warn(
+            f"most rows are cut at max_length={collator.max_length}, and so never stop", stacklevel=2
+        )
+    return Trial(rows, lengths, counts)

@@ -1,0 +1,79 @@
+import os
+import shutil
+
+import pytest
+
+from gold import GOLDConfig
+from gold.cli import main
+from gold.cli.arguments import ModelArguments, parse
+
+ALIASES = "model_init_kwargs:\n  a0: &a0 [x, x, x, x]\n" + "".join(
+    f"  a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(20)
+)
+
+
+def read(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(text)
+    return parse(["--config", str(tmp_path / "a.yaml")], "gold", "", ModelArguments, GOLDConfig)
+
+
+@pytest.mark.parametrize("typed", ["1.10", "0123456", "12:30", "1e5", "no", "2024-03-04", "1_0"])
+def test_text_stays_as_typed(tmp_path, typed):
+    model, args = read(
+        tmp_path,
+        f"model_revision: {typed}\nrun_name: {typed}\nenv: {{TYPED: {typed}}}\n"
+        f"teacher_model_init_kwargs: {{revision: {typed}}}",
+    )
+    assert {model.model_revision, args.run_name, os.environ["TYPED"], args.teacher_options["revision"]} == {
+        typed
+    }
+
+
+def test_other_values_keep_their_types(tmp_path):
+    _, args = read(
+        tmp_path, "seq_kd: on\nmax_length:\nsave_strategy: no\nreport_to: []\nmodel_init_kwargs: {a: 1.50}"
+    )
+    assert (args.seq_kd, args.max_length, args.save_strategy, args.model_init_kwargs) == (
+        True,
+        None,
+        "no",
+        {"a": 1.5},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("temperature:", "temperature has no value"),
+        ("lmbda: [1, 2]", "lmbda takes a single value"),
+        ("run_name: {a: 1}", "run_name takes a single value"),
+        ("env: 3", "env must hold"),
+        (ALIASES, "more than 100,000 values"),
+        ("run_name: &a [*a]", "nested more than 32 deep"),
+        ("run_name: " + "[" * 3000 + "]" * 3000, "nested more than 32 deep"),
+        ("", "it must hold"),
+    ],
+    ids=range(8),
+)
+def test_a_wrong_value_is_named(tmp_path, text, message):
+    with pytest.raises(ValueError, match=f"a.yaml: .*{message}"):
+        read(tmp_path, text)
+
+
+def test_every_path_may_start_at_home(student, teacher, tmp_path, monkeypatch):
+    for name, folder in (("student", student), ("teacher", teacher)):
+        shutil.copytree(folder, tmp_path / name)
+    (tmp_path / "rows.csv").write_text("question,answer\nQ,A")
+    (tmp_path / "a.yaml").write_text(
+        "model_name_or_path: ~/student\nteacher_model_name_or_path: ~/teacher\ndataset_name: ~/rows.csv\n"
+        "chat_template_path: ~/teacher/chat_template.jinja\noutput_dir: ~/run\nmax_steps: 1\nlmbda: 0"
+    )
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for command in (
+        "train --config ~/a.yaml",
+        "train --config ~/a.yaml --resume_from_checkpoint ~/run/checkpoint-1",
+        "eval --model ~/run --dataset_name ~/rows.csv",
+        "align --student ~/run --teacher ~/teacher --file ~/rows.csv --html ~/page.html",
+    ):
+        assert main(command.split()) == 0
+    assert (tmp_path / "page.html").exists()

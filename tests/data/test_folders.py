@@ -1,0 +1,92 @@
+"""A folder, an archive or a workbook loses, swaps and adds nothing in silence."""
+
+import datetime
+import json
+import shutil
+import warnings
+
+import openpyxl
+import pytest
+from datasets import Dataset
+
+from gold.data.sources import open_splits
+
+
+def fill(folder, *names):
+    """Each file has one row, which names it."""
+    for name in names:
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".parquet"):
+            Dataset.from_list([{"text": name}]).to_parquet(path)
+        else:
+            path.write_text(f"text\n{name}" if name.endswith(".csv") else json.dumps({"text": name}))
+    return folder
+
+
+def read(path):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        splits = open_splits(str(path), None, False, "train")
+    said = " ".join(str(entry.message) for entry in caught if "reading" in str(entry.message))
+    return {name: [row["text"] for row in rows] for name, rows in splits.items()}, said
+
+
+@pytest.mark.parametrize("packing", [None, "zip", "gztar"])
+@pytest.mark.parametrize(
+    ("splits", "others", "warning"),
+    [
+        ({"train": ["a.jsonl"]}, ["LICENSE.txt", "notes.txt", ".hidden.json"], "leaves out notes.txt:"),
+        ({"test": ["Test.jsonl"], "train": ["Train.jsonl"]}, ["README.md", "__MACOSX/Train.jsonl"], ""),
+        ({"train": ["a.jsonl", "b.parquet", "c.csv"]}, [], "joins a.jsonl, b.parquet, c.csv into the train"),
+        ({"train": ["latest.csv"], "test": ["MyTestSet.jsonl"]}, [], "takes latest.csv as the train split"),
+        (
+            {"train": ["TRAIN/1.csv", "TRAIN/2.json"], "validation": ["dev1.csv"]},
+            ["x.csv"],
+            "leaves out x.csv,",
+        ),
+        ({"train_sft": ["data/train_sft-00000-of-00001.parquet"]}, ["README.md"], None),
+    ],
+)
+def test_each_file_goes_to_its_split_or_is_named(tmp_path, packing, splits, others, warning):
+    path = fill(tmp_path / "test rows", *others, *(name for names in splits.values() for name in names))
+    found, said = read(shutil.make_archive(tmp_path / "packed", packing, path) if packing else path)
+    if warning is None and packing:
+        splits = {"train": splits["train_sft"]}
+    assert found == splits
+    assert warning in said if warning else not said
+
+
+def test_a_file_named_for_two_splits_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"train/test\.csv is named for more than one split"):
+        read(fill(tmp_path, "train/test.csv", "train/a.csv"))
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.remove(book.active)
+    book.save(path)
+    return book
+
+
+def test_a_workbook_is_read_as_it_is_shown(tmp_path):
+    path, values = tmp_path / "rows.xlsx", [3.1, 7, 0.25, 0.1 + 0.2, datetime.date(2024, 3, 4), "007"]
+    book = workbook(
+        path, Train=[[], ["text", "note"], *([value] for value in values)], Test=[["text"], ["x"]]
+    )
+    for row, form in enumerate(["0.00", "000", "0%"], 3):
+        book["Train"].cell(row, 1).number_format = form
+    book.save(path)
+    assert read(path) == ({"train": ["3.10", "007", "25%", "0.3", "2024-03-04", "007"], "test": ["x"]}, "")
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"), [("=1+1", "the formula in A2 has no value"), ("#N/A", "A2 holds the error")]
+)
+def test_a_cell_with_no_value_is_named(tmp_path, cell, message):
+    workbook(tmp_path / "rows.xlsx", Sheet1=[["text"], [cell]])
+    with pytest.raises(ValueError, match=f"Sheet1, line 2: .*{message}"):
+        read(tmp_path / "rows.xlsx")

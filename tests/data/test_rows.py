@@ -1,0 +1,157 @@
+"""Rows as other tools write them."""
+
+import json
+from functools import reduce
+
+import pytest
+from datasets import Dataset
+
+from gold import GOLDCollator
+from gold.data.batch import unpad_turns
+from gold.data.encoder import Encoder
+from gold.data.episode import Episode
+from gold.data.messages import RefusedRowError
+from gold.data.rows import read_row
+from gold.data.sources import open_splits
+from gold.options.data import ColumnOptions
+from support import Recording, aligner, chat
+
+CALL = {"name": "tide", "arguments": {"port": "Oban", "day": None}}
+
+
+def read(row, **columns):
+    return read_row(row, ColumnOptions(**columns))
+
+
+def from_file(path, text):
+    path.write_text(text)
+    return [read(row) for row in open_splits(str(path), None, False, "train")["train"]]
+
+
+def supervised(row):
+    pair = aligner("bytes", "pieces")
+    (turns,) = unpad_turns(GOLDCollator(pair)([row]), "")
+    return [pair.student.core.decode(turn.completion) for turn in turns if turn.completion]
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]", "<tool_call>\n{}\n</tool_call>"])
+def test_a_function_call_is_an_assistants_turn(form):
+    turns = {
+        "human": "When?",
+        "function_call": form.format(json.dumps(CALL)),
+        "observation": "12",
+        "gpt": "Noon.",
+    }
+    row = {"conversations": [{"from": role, "value": text} for role, text in turns.items()]}
+    assert supervised(row) == [json.dumps(CALL), "Noon."]
+
+
+def test_null_arguments_survive_but_arrows_filler_does_not():
+    def row(call):
+        return {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "tool_calls": [call]}]}
+
+    assert supervised(row(CALL)) == [json.dumps(CALL)]
+    calls = [{"name": "f", "arguments": {name: 1}} for name in "ab"]
+    table = Dataset.from_list(
+        [
+            {"messages": [{"content": "", "tool_calls": None} | turn for turn in row(call)["messages"]]}
+            for call in calls
+        ]
+    )
+    assert list(map(supervised, table)) == [[json.dumps(call)] for call in calls]
+
+
+@pytest.mark.parametrize("key", ["weight", "loss_weight"])
+@pytest.mark.parametrize(
+    ("weights", "taught", "weight"),
+    [((1, 1), ["A", "B"], 1), ((0, 2), ["B"], 2), ((1, 0), ["A"], 1), ((0, 0), ["B"], 0)],
+)
+def test_turns_are_taught_by_their_weights(key, weights, taught, weight):
+    turns = []
+    for text, value in zip("AB", weights, strict=True):
+        turns += [
+            {"role": "user", "content": "Q", key: 0},
+            {"role": "assistant", "content": [{"type": "text", "value": text}], key: value},
+        ]
+    assert (supervised({"messages": turns}), read({"messages": turns}).weight) == (taught, weight)
+
+
+@pytest.mark.parametrize("mark", [{"label": False}, {"Label": "FALSE"}, {"kto_tag": False}])
+def test_a_bad_example_is_left_out_aloud(make_trainer, mark):
+    with pytest.warns(UserWarning, match="(?s)1 of 2 rows.*not to be imitated"):
+        make_trainer(train_dataset=[chat("Q", "Bad") | mark, chat("Q", "Good") | {"label": True}])
+    assert read({"question": "Q", "label": "false"}, dataset_completion_field="label").completion == "false"
+
+
+@pytest.mark.parametrize(("lmbda", "sampled"), [(0.0, False), (1.0, True)])
+def test_a_conversation_that_ends_on_the_user_teaches_its_earlier_turns(make_trainer, lmbda, sampled):
+    row = {"messages": chat("Q", "A")["messages"] + chat("Thanks")["messages"]}
+    assert supervised(row) == ["A"]
+    trainer = make_trainer(Recording, train_dataset=[row], lmbda=lmbda, max_steps=1)
+    trainer.train()
+    assert ("Thanks" in trainer.processing_class.decode(trainer.samples()[0].context)) == sampled
+
+
+@pytest.mark.parametrize("column", ["Prompt", "question", "ask"])
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_one_switch_says_whether_prompts_are_chat(column, is_chat):
+    named = {"dataset_prompt_field": column} if column == "ask" else {}
+    assert read({column: "Q"}, **named, chat_prompts=is_chat).prompt == (
+        chat("Q")["messages"] if is_chat else "Q"
+    )
+
+
+def test_raw_prompts_for_a_chat_model_draw_a_warning(make_trainer, recwarn):
+    for choice, count in ((False, 0), (True, 0), (None, 1)):
+        make_trainer(train_dataset=[{"Prompt": "Q"}], lmbda=1.0, chat_prompts=choice)
+        assert sum("Set chat_prompts=True" in str(entry.message) for entry in recwarn) == count
+
+
+def test_weights_as_people_write_them(tmp_path):
+    path = tmp_path / "a.csv"
+    assert [row.weight for row in from_file(path, "text;Weight\na;1,5\nb;0,125\nc;2\n")] == [1.5, 0.125, 2]
+    for value in ("70 kg", "1,500"):
+        with pytest.raises(RefusedRowError, match=f"'weight' scales a row's loss.*{value}.*rename it"):
+            from_file(path, f"text;Weight\na;{value}\n")
+
+
+def test_a_conversation_that_pandas_wrote_into_a_cell():
+    user, assistant = chat("It's", "b")["messages"]
+    assert read({"prompt": str([user]), "completion": str([assistant])}) == Episode(
+        [user], "b", prompt_turns=1
+    )
+    with pytest.raises(ValueError, match="neither JSON nor a Python list"):
+        read({"prompt": f"[{user}\n {user}]", "completion": "b"})
+
+
+def test_numbers_stay_as_typed(tmp_path):
+    lines = (
+        '{"question": 1e3, "answer": 3.10, "weight": 0.50}\n{"messages": [{"role": "user", "content": 2.50}]}'
+    )
+    first, second = from_file(tmp_path / "a.jsonl", lines)
+    assert (first.prompt[0]["content"], first.completion, first.weight) == ("1e3", "3.10", 0.5)
+    assert second.prompt[0]["content"] == "2.50"
+
+
+def test_deep_nesting_is_refused():
+    with pytest.raises(RefusedRowError, match="'tools' is nested more than 64 deep"):
+        read(chat("Q", "A") | {"tools": reduce(lambda inner, _: [inner], range(2000), [])})
+
+
+@pytest.mark.parametrize("mode", ["keep_start", "keep_end"])
+def test_the_middle_of_a_vast_message_is_never_tokenized(monkeypatch, mode):
+    collator, sizes = GOLDCollator(aligner("bytes", "pieces"), max_length=32, truncation_mode=mode), []
+    literal = Encoder._literal
+    monkeypatch.setattr(
+        Encoder, "_literal", lambda self, text: sizes.append(len(text)) or literal(self, text)
+    )
+    short, vast = (
+        collator([chat("Q", "Start " + "204 zebras " * count + "end")]) for count in (100, 800_000)
+    )
+    assert all(short[key].equal(vast[key]) for key in short)
+    assert max(sizes) < 10_000
+
+
+def test_training_gives_the_warnings_of_gold_check(make_trainer):
+    with pytest.warns(UserWarning, match="most rows are cut at max_length=24"):
+        make_trainer(train_dataset=[chat("Q", "long " * 50)], max_length=24)
