@@ -133,7 +133,14 @@ class GOLDConfig(
         if self.remove_unused_columns:
             warnings.warn("remove_unused_columns is turned off: the collator reads whole rows", stacklevel=2)
             self.remove_unused_columns = False
+        typed = {name: getattr(self, name) for name in ("model_init_kwargs", "teacher_model_init_kwargs")}
         super().__post_init__()
+        for name, text in typed.items():
+            # transformers makes a number of the revision "1.10".
+            if isinstance(text, str) and isinstance(keywords := getattr(self, name), dict):
+                keywords |= {
+                    key: value for key, value in json.loads(text).items() if key.endswith("revision")
+                }
         if self.device.type == "cpu":
             self.dataloader_pin_memory = False
         if self.accelerator_config.dispatch_batches is None:

@@ -21,7 +21,7 @@ def centred(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """`weight` less its typical row, in `dtype`, and that row in float32."""
     # A median, since ids that are masked or never used lie far from the rest.
     sample = weight.detach()[:: max(len(weight) // _SAMPLED_ROWS, 1)]
-    centre = sample.sort(dim=0).values[len(sample) // 2]
+    centre = sample.topk(len(sample) // 2 + 1, dim=0, largest=False, sorted=False).values.amax(dim=0)
     if (error := getattr(weight, "rounding_error", None)) is not None:
         vars(weight)["rounding_error"] = error = error.to(weight.device)
         return (weight - centre).add_(error).to(dtype), centre.float()
