@@ -51,6 +51,7 @@ OWNERS = {
     **dict.fromkeys(["_keys_to_ignore_on_save", "_no_split_modules"], model),
     **dict.fromkeys(["_linear_pointwise", "_reorder_linear_weight"], lambda: torch.ops.mkldnn),
     **dict.fromkeys(["_C", "_grouped_mm"], lambda: torch),
+    "_is_mkldnn_bf16_supported": lambda: torch.ops.mkldnn,
     "_autograd": lambda: torch._C,
     "_get_current_graph_task_keep_graph": lambda: torch._C._autograd,
     "_version": lambda: torch.zeros(1),
@@ -67,7 +68,7 @@ OWNERS = {
     "_is_accelerate_prepared": lambda: Accelerator(cpu=True).prepare(linear()),
 }
 # tests/real_vllm fails without vLLM's, and Python's is documented.
-ELSEWHERE = {"_finalizer", "_exit"}
+ELSEWHERE = {"_replace", "_finalizer", "_exit"}
 
 
 @pytest.mark.parametrize("name", TRAINER_METHODS)

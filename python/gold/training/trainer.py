@@ -25,6 +25,7 @@ from gold.loss.faults import row_faults
 from gold.models.backbone import Backbones
 from gold.models.generation import generate, seeded, through_generate
 from gold.models.precision.centring import PreciseHead
+from gold.models.precision.emulation import emulated_bfloat16
 from gold.models.precision.frozen import round_adapter_base
 from gold.models.sharding.setups import check_setup
 from gold.options.fields import changed
@@ -157,7 +158,8 @@ class GOLDTrainer(DurableTrainer):
             # Evaluating first marks the model as prepared, and accelerate would then leave out DDP.
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             self.model._is_accelerate_prepared = False
-        return super().train(*args, **kwargs)
+        with emulated_bfloat16(self.args):
+            return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
@@ -291,7 +293,7 @@ class GOLDTrainer(DurableTrainer):
         self._evaluation_meter = meter = metrics.Meter(self.args.device)
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
-        with seeded(self.args.device, self.args.seed):
+        with seeded(self.args.device, self.args.seed), emulated_bfloat16(self.args):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
