@@ -143,13 +143,36 @@ impl<'a> Spelled<'a> {
     }
 }
 
+/// The runs of equal bytes, with reasoning beside reasoning and answer beside answer.
+fn runs_by_part(student: &Spelled, teacher: &Spelled) -> ((usize, usize), Vec<Run>) {
+    let (left, right) = (&student.bytes, &teacher.bytes);
+    let ends = (student.vocabulary.reasoning_end(left), teacher.vocabulary.reasoning_end(right));
+    // A side that has stopped without closing any reasoning has none. One that has not may be cut short.
+    let (start, answers, mut runs) = match ends {
+        (Some(ours), Some(theirs)) => {
+            ((0, 0), (ours, theirs), common_runs(&left[..ours], &right[..theirs]))
+        }
+        (Some(ours), None) if teacher.stop.is_some() => ((ours, 0), (ours, 0), Vec::new()),
+        (None, Some(theirs)) if student.stop.is_some() => ((0, theirs), (0, theirs), Vec::new()),
+        _ => return ((0, 0), common_runs(left, right)),
+    };
+    for run in common_runs(&left[answers.0..], &right[answers.1..]) {
+        let run = Run { left: run.left + answers.0, right: run.right + answers.1, len: run.len };
+        match runs.last_mut() {
+            Some(last) if last.end() == (run.left, run.right) => last.len += run.len,
+            _ => runs.push(run),
+        }
+    }
+    (start, runs)
+}
+
 /// Within each run of equal bytes, a group lies between two token bounds that the sides share.
 fn text_groups(student: &Spelled, teacher: &Spelled) -> Vec<Group> {
     let mut groups = Vec::with_capacity(student.pieces.len().min(teacher.pieces.len()) + 1);
     let (mut ours, mut theirs) = (0, 0);
     // The byte offsets before which nothing can be regrouped.
-    let mut settled = (0, 0);
-    for Run { left, right, len } in common_runs(&student.bytes, &teacher.bytes) {
+    let (mut settled, runs) = runs_by_part(student, teacher);
+    for Run { left, right, len } in runs {
         // A stray byte that equals the next real one hides where the run truly starts.
         let earlier =
             common_suffix(&student.bytes[settled.0..left], &teacher.bytes[settled.1..right]);
@@ -233,6 +256,16 @@ mod tests {
         let row = align(b"\xe4|\xe4\xb8\xad", b"\xe4\xb8\xad");
         assert_eq!((row.groups, row.left_out), (vec![[1, 2, 0, 1]], [1, 0]));
         assert_eq!(align(b"\x04| Hi", b" Hi").groups, [[1, 2, 0, 1]]);
+    }
+
+    #[test]
+    fn an_answer_is_not_paired_with_reasoning() {
+        let plain = Vocabulary::of(&["a", "b", "c", "#"]);
+        let marked = plain.clone().with_markers(&[(1, b"#".to_vec())], b"#");
+        let groups = |student, teacher| align_row(&marked, &marked, student, teacher).groups;
+        assert_eq!(groups(&[2, 3, 1, 2, 4], &[2, 3, 0]), [[3, 4, 0, 1]]);
+        assert_eq!(groups(&[2, 3, 1, 4], &[5, 2, 3]), [[2, 3, 0, 1]]);
+        assert_eq!(groups(&[2, 3, 1, 4], &[2]), [[0, 1, 0, 1]]);
     }
 
     #[test]

@@ -23,7 +23,7 @@ pub struct Run {
 }
 
 impl Run {
-    fn end(self) -> Point {
+    pub fn end(self) -> Point {
         (self.left + self.len, self.right + self.len)
     }
 }

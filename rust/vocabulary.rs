@@ -29,6 +29,8 @@ pub struct Vocabulary {
     offsets: Vec<usize>,
     kinds: Vec<Kind>,
     stops: Vec<u32>,
+    /// What ends a turn's reasoning. Empty if none is looked for.
+    closing: Vec<u8>,
     id_limit: usize,
 }
 
@@ -44,7 +46,24 @@ impl Vocabulary {
             kinds.push(kind);
         }
         let id_limit = kinds.len() + ASSUMED_PADDING;
-        Self { bytes, offsets, kinds, stops: Vec::new(), id_limit }
+        Self { bytes, offsets, kinds, stops: Vec::new(), closing: Vec::new(), id_limit }
+    }
+
+    /// Builds one in which the tokens around reasoning spell what another vocabulary's do.
+    pub fn with_markers(self, spellings: &[(u32, Vec<u8>)], closing: &[u8]) -> Self {
+        let token = |id| match spellings.iter().find(|(marker, _)| *marker == id) {
+            Some((_, bytes)) => (Kind::Added, bytes.clone()),
+            None => (self.kind(id), self.bytes(id).to_vec()),
+        };
+        let respelled = Self::new((0..self.size() as u32).map(token));
+        Self { closing: closing.to_vec(), stops: self.stops, id_limit: self.id_limit, ..respelled }
+    }
+
+    /// Where the reasoning in `text` has ended, if it has.
+    pub fn reasoning_end(&self, text: &[u8]) -> Option<usize> {
+        let first = *self.closing.first()?;
+        let closes = |&at: &usize| text[at] == first && text[at..].starts_with(&self.closing);
+        (0..text.len()).find(closes).map(|at| at + self.closing.len())
     }
 
     /// Accepts ids up to the width of the model's head.

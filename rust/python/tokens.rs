@@ -15,27 +15,36 @@ use crate::{matches, parallel, tokenizer_json};
 pub struct Vocabulary {
     pub(super) inner: vocabulary::Vocabulary,
     /// The constructor's arguments, for pickle.
-    source: (String, Vec<i64>, Option<usize>),
+    source: (String, Vec<i64>, Option<usize>, Option<Markers>),
 }
+
+/// New spellings by id, and the bytes that end reasoning.
+type Markers = (Vec<(u32, Vec<u8>)>, Vec<u8>);
 
 #[pymethods]
 impl Vocabulary {
     #[new]
+    #[pyo3(signature = (json, stop_ids, head_width, markers=None))]
     fn new(
         py: Python<'_>,
         json: String,
         stop_ids: Vec<i64>,
         head_width: Option<usize>,
+        markers: Option<Markers>,
     ) -> PyResult<Self> {
         let mut inner = py.detach(|| tokenizer_json::parse(&json))?;
         if let Some(width) = head_width {
             inner = inner.with_head_width(width);
         }
-        Ok(Self { inner: inner.with_stops(&stop_ids)?, source: (json, stop_ids, head_width) })
+        if let Some((spellings, closing)) = &markers {
+            inner = inner.with_markers(spellings, closing);
+        }
+        let inner = inner.with_stops(&stop_ids)?;
+        Ok(Self { inner, source: (json, stop_ids, head_width, markers) })
     }
 
-    fn __getnewargs__(&self) -> (&str, &[i64], Option<usize>) {
-        (&self.source.0, &self.source.1, self.source.2)
+    fn __getnewargs__(&self) -> (&str, &[i64], Option<usize>, Option<Markers>) {
+        (&self.source.0, &self.source.1, self.source.2, self.source.3.clone())
     }
 
     fn __len__(&self) -> usize {

@@ -8,12 +8,12 @@ from datasets import Dataset
 
 from gold import GOLDCollator
 from gold.data.batch import unpad_turns
-from gold.data.encoder import Encoder
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.data.rows import read_row
 from gold.data.sources import open_splits
 from gold.options.data import ColumnOptions
+from gold.tokens.markup import Markup
 from support import Recording, aligner, chat
 
 CALL = {"name": "tide", "arguments": {"port": "Oban", "day": None}}
@@ -141,10 +141,8 @@ def test_deep_nesting_is_refused():
 @pytest.mark.parametrize("mode", ["keep_start", "keep_end"])
 def test_the_middle_of_a_vast_message_is_never_tokenized(monkeypatch, mode):
     collator, sizes = GOLDCollator(aligner("bytes", "pieces"), max_length=32, truncation_mode=mode), []
-    literal = Encoder._literal
-    monkeypatch.setattr(
-        Encoder, "_literal", lambda self, text: sizes.append(len(text)) or literal(self, text)
-    )
+    literal = Markup.literal
+    monkeypatch.setattr(Markup, "literal", lambda self, text: sizes.append(len(text)) or literal(self, text))
     short, vast = (
         collator([chat("Q", "Start " + "204 zebras " * count + "end")]) for count in (100, 800_000)
     )

@@ -19,8 +19,9 @@ from gold.cli.viewer.page import write_page
 from gold.cli.viewer.report import make_report, report_lines
 from gold.cli.viewer.spans import find_spans, records
 from gold.cli.viewer.terminal import draw
-from gold.data.encoder import Encoder, transcribe
+from gold.data.encoder import Encoder
 from gold.data.rows import read_row
+from gold.data.samples import transcribe
 from gold.data.turns import Turns, shared_turns
 from gold.options.data import ColumnOptions
 from gold.tokens.aligner import Aligner

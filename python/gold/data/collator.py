@@ -17,8 +17,9 @@ from gold.data.batch import (
     unpad_prompts,
     unpad_turns,
 )
-from gold.data.encoder import Encoder, transcribe
+from gold.data.encoder import Encoder
 from gold.data.rows import read_row
+from gold.data.samples import must_open, transcribe
 from gold.data.turns import EncodedTurn, Turns, shared_turns
 from gold.options.data import ColumnOptions
 from gold.options.fields import require_at_least, require_one_of
@@ -30,7 +31,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
 
     Each side has `input_ids`, `attention_mask` and `labels`, padded on the right, and `prompts` and
     `prompt_attention_mask`, padded on the left for generation. Each row has a `weight` and the flags
-    `has_completion`, `conversational`, `on_policy`, `truncated` and `prompt_truncated`.
+    `has_completion`, `conversational`, `on_policy`, `must_reason`, `truncated` and `prompt_truncated`, and
+    a count of the `unread_tokens` that the student's template leaves out of its turns.
     The keyword arguments mean what they do in `GOLDConfig`.
 
     >>> collator = GOLDCollator(Aligner("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"))
@@ -55,6 +57,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         dataset_prompt_field: str | None = None,
         dataset_completion_field: str | None = None,
         chat_prompts: bool | None = None,
+        reasoning: str | None = None,
     ) -> None:
         self.aligner = aligner
         self.max_length = max_length
@@ -62,6 +65,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         self.truncation_mode = truncation_mode
         self.pad_to_multiple_of = pad_to_multiple_of
         self.completion_only_loss = completion_only_loss
+        self.reasoning = reasoning
         super().__init__(
             dataset_text_field,
             dataset_messages_field,
@@ -72,7 +76,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         require_at_least(self, 2, "max_length")
         require_at_least(self, 1, "max_completion_length", "pad_to_multiple_of")
         require_one_of(self, "truncation_mode", "keep_start", "keep_end")
-        self._encoders = Encoder(aligner.student), Encoder(aligner.teacher)
+        require_one_of(self, "reasoning", None, "keep", "drop")
+        self._encoders = [Encoder(side, reasoning == "drop") for side in (aligner.student, aligner.teacher)]
 
     def __call__(
         self, features: Sequence[Mapping[str, Any]], return_tensors: str | None = None
@@ -114,6 +119,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             "on_policy": [False] * len(episodes),
             "truncated": list(map(operator.ne, rows, whole)),
             "prompt_truncated": list(map(operator.ne, kept, prompts)),
+            "must_reason": [False] * len(episodes),
+            "unread_tokens": [student.unread for student, _ in encoded],
         }
         return batch | {name: torch.tensor(values) for name, values in fields.items()}
 
@@ -143,6 +150,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         prompts = [unpad_prompts(batch, prefix) for prefix in PREFIXES.values()]
         rows = [list(row) for row in zip(*(unpad_turns(batch, p) for p in PREFIXES.values()), strict=True)]
         flags = {name: batch[name].tolist() for name in ("has_completion", "on_policy", "truncated")}
+        for name in ("must_reason", "unread_tokens"):
+            flags[name] = batch.get(name, torch.zeros_like(batch["on_policy"])).tolist()
         conversational, prompt_truncated = (
             batch["conversational"].tolist(),
             batch["prompt_truncated"].tolist(),
@@ -150,14 +159,9 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         for row, ids in enumerate(completions):
             if ids is None:
                 continue
-            ids = torch.as_tensor(ids).tolist()
+            ids, pair = torch.as_tensor(ids).tolist(), [side[row] for side in prompts]
             turn = transcribe(
-                ids,
-                writer,
-                self._encoders,
-                [side[row] for side in prompts],
-                conversational[row],
-                self.aligner.shares_vocabulary,
+                ids, writer, self._encoders, pair, conversational[row], self.aligner.shares_vocabulary
             )
             encoder, whole = self._encoders[reader], turn[reader]
             if reader_max_length is not None:
@@ -168,6 +172,12 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             stopped = self._encoders[writer].vocabulary.split_at_stop(ids)[1]
             flags["has_completion"][row] = True
             flags["on_policy"][row] = sampled_by == "student"
+            flags["must_reason"][row] = (
+                not writer
+                and conversational[row]
+                and must_open(self._encoders, pair, self.reasoning == "keep")
+            )
+            flags["unread_tokens"][row] = 0
             flags["truncated"][row] = prompt_truncated[row] or not stopped or turn[reader] != whole
         changes = self._pad(rows) | {name: torch.tensor(values) for name, values in flags.items()}
         return {**batch, **{name: values.to(batch["input_ids"].device) for name, values in changes.items()}}

@@ -17,10 +17,11 @@ from gold.data.messages import (
 )
 from gold.options.data import ColumnOptions
 from gold.tokens.chat import Message
+from gold.tokens.reasoning import FIELDS
 
 MAX_ROW_CHARACTERS, MAX_DEPTH = 10_000_000, 64
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
-_WRITTEN_BY_TEMPLATE = ("tool_calls", "reasoning_content", "thinking")
+_WRITTEN_BY_TEMPLATE = ("tool_calls", *FIELDS)
 
 
 class _Cells:

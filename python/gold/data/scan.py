@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
+from gold.data.parts import read_parts
 from gold.data.rows import read_row
 from gold.data.template import Template
 from gold.options.data import ColumnOptions, DataOptions
@@ -82,6 +83,8 @@ class Scan:
     texts: int = 0
     completions: int = 0
     raw_prompts: int = 0
+    reasoned: int = 0
+    """Rows in which the assistant reasons."""
     instructive: int = 0
     """Rows with a weight, and with text to learn or to sample."""
     fingerprint: str = ""
@@ -125,6 +128,7 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
         found.texts += not episode.conversational
         found.completions += episode.completion is not None or episode.has_earlier_answers
         found.raw_prompts += not episode.conversational and bool(episode.prompt)
+        found.reasoned += has_reasoning(episode)
         has_text = validate.can_sample or bool(
             episode.completion or episode.last_turn or episode.has_earlier_answers
         )
@@ -136,6 +140,13 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
     if found.unusable and not isinstance(dataset, IterableDataset):
         warnings.warn(found.report(), stacklevel=2)
     return found
+
+
+def has_reasoning(episode: Episode) -> bool:
+    if isinstance(episode.prompt, str):
+        return False
+    last = episode.last_turn or {"role": "assistant", "content": episode.completion or ""}
+    return any(turn["role"] == "assistant" and read_parts(turn).reasoning for turn in [*episode.prompt, last])
 
 
 def _rows(dataset: Any, name: str) -> Iterable[Any]:

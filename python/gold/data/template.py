@@ -2,39 +2,41 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from gold.tokens.chat import Message, probe_turn, render
+from gold.tokens.calls import with_arguments_as
+from gold.tokens.chat import ANSWER, QUESTION, Message, render
+from gold.tokens.turn import Turn, probe_turn
 
 # Unicode noncharacters, around the index of the turn that comes next.
 _MARK = "\ufdd1{}\ufdd1"
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
-_QUESTION = {"role": "user", "content": "Question"}
 _PROBE = "ProbeText"
 
 
 class Span(NamedTuple):
-    """Where an assistant's turn starts, where its text ends, and where its stop token ends."""
+    """Where an assistant's preamble starts, where its text starts and ends, and where its stop token ends."""
 
+    preamble: int
     start: int
     end: int
     stop_end: int
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, turn: Turn | None = None) -> None:
         self._tokenizer = tokenizer
-        self._turn = probe_turn(tokenizer)
+        self._turn = turn or probe_turn(tokenizer)
         self._known_roles = {"system", "user", "assistant", "tool"}
 
     def write(self, messages: Sequence[Message], options: dict[str, Any], is_prompt: bool = True) -> str:
         """Roles that the template lacks are written into the turns that it has."""
         messages = list(messages) if self._reads_system else _without_system(messages)
         for role in {message["role"] for message in messages} - self._known_roles:
-            if not self._shows([_QUESTION, {"role": role, "content": _PROBE}]):
+            if not self._shows([QUESTION, {"role": role, "content": _PROBE}]):
                 name = self._tokenizer.name_or_path
                 raise ValueError(
                     f"the chat template of {name!r} rejects or leaves out turns with the role {role!r}"
@@ -48,9 +50,11 @@ class Template:
                 for tool in tools
             ]
         has_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-        if self._reads_tool_calls or not has_tools:
+        if (kind := self._turn.call_arguments) or not has_tools:
             try:
-                return render(self._tokenizer, messages, **options)
+                return render(
+                    self._tokenizer, [with_arguments_as(kind, turn) for turn in messages], **options
+                )
             except ValueError:
                 if not has_tools:
                     raise
@@ -60,7 +64,7 @@ class Template:
         self,
         messages: Sequence[Message],
         options: dict[str, Any],
-        stops: Sequence[str],
+        stops: Collection[str],
         is_prompt: bool = True,
     ) -> tuple[str, dict[int, Span]]:
         """The text, and the spans of the assistant's messages by index. `stops` spell the stop tokens.
@@ -76,7 +80,6 @@ class Template:
         for piece, digits in zip(pieces[::2], pieces[1::2], strict=False):
             marks[int(digits)] = length = length + len(piece)
 
-        stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
         headers: dict[str, str | None] = {}
         spans = {}
         for index, following in pairwise([*turns, len(messages)]):
@@ -87,35 +90,52 @@ class Template:
             header = headers[role]
             if header is None or index not in marks or (start := text.find(header, marks[index], limit)) < 0:
                 continue
-            start += len(header)
-            if self._turn.preamble and text.startswith(self._turn.preamble, start):
-                start += len(self._turn.preamble)
-            if found := stop.search(text, start, limit):
-                spans[index] = Span(start, *found.span())
-            elif text.startswith(written := self._turn.lead + messages[index]["content"], start):
-                spans[index] = Span(start, start + len(written), start + len(written))
+            is_last = not is_prompt and index == len(messages) - 1
+            if span := self._span(text[:limit], start + len(header), messages[index], stops, is_last):
+                spans[index] = span
         return text, spans
+
+    def _span(
+        self, text: str, begin: int, message: Message, stops: Collection[str], is_last: bool
+    ) -> Span | None:
+        turn, form, start = self._turn, self._turn.reasoning, begin
+        # A think block in the content is the data's, though it be empty.
+        if (
+            not message["content"].lstrip().startswith(form.opening.strip())
+            or form.end_tag not in text[begin:]
+        ):
+            start = block.end() if (block := form.empty_block.match(text, begin)) else begin
+        if start == begin and text.startswith(turn.preamble, begin):
+            start += len(turn.preamble)
+        # gpt-oss ends its reasoning with the token that also ends an earlier answer.
+        is_thinking = form.end_tag in stops and text.startswith(form.opening, start)
+        after = text.find(form.end_tag, start) + 1 if is_thinking else start
+        if found := re.compile("|".join(map(re.escape, stops)) or "(?!)").search(text, after):
+            return Span(begin, start, *found.span())
+        if text.startswith(written := turn.lead + message["content"], start) and "tool_calls" not in message:
+            return Span(begin, start, start + len(written), start + len(written))
+        return Span(begin, start, len(text), len(text)) if is_last else None
 
     def _header(self, before: Sequence[Message], options: dict[str, Any]) -> str | None:
         """What stands between the content of the last of `before` and an answer that is not the last."""
-        answer, mark = {"role": "assistant", "content": _PROBE}, _MARK.format(0)
+        mark = _MARK.format(0)
         try:
             text = self.write(
-                [*before[:-1], {**before[-1], "content": f"a{mark}"}, answer, _QUESTION], options
+                [*before[:-1], {**before[-1], "content": f"a{mark}"}, ANSWER, QUESTION], options
             )
         except ValueError:
             return None
-        header, found, _ = text.partition(mark)[2].partition(_PROBE)
-        return header.removesuffix(self._turn.lead).removesuffix(self._turn.preamble) if found else None
+        header, found, _ = text.partition(mark)[2].partition(ANSWER["content"])
+        header = header.removesuffix(self._turn.lead)
+        return (
+            header.removesuffix(self._turn.reasoning.prefill(header) or self._turn.preamble)
+            if found
+            else None
+        )
 
     @cached_property
     def _reads_system(self) -> bool:
-        return self._shows([{"role": "system", "content": _PROBE}, _QUESTION])
-
-    @cached_property
-    def _reads_tool_calls(self) -> bool:
-        call = {"id": "123456789", "type": "function", "function": {"name": _PROBE, "arguments": {"a": 1}}}
-        return self._shows([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        return self._shows([{"role": "system", "content": _PROBE}, QUESTION])
 
     def _shows(self, messages: list[Message]) -> bool:
         try:

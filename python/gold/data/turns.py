@@ -1,6 +1,7 @@
 """One model's ids for an episode, and the turns that two models have in common."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -9,11 +10,14 @@ class EncodedTurn(NamedTuple):
     completion: list[int]
 
 
-class Encoded(NamedTuple):
+@dataclass(frozen=True)
+class Encoded:
     prompt: list[int]
     """The ids from which the model would generate. Never empty."""
     turns: dict[int, EncodedTurn]
     """The supervised turns, by their place in the conversation."""
+    unread: int = 0
+    """How many tokens of the assistant's turns the template has left out."""
 
 
 Turns = Sequence[Sequence[EncodedTurn]]

@@ -47,7 +47,8 @@ class Scores(NamedTuple):
     ) -> torch.Tensor:
         total = (self.terms * self.terms.new_tensor(np.outer(group_weights, part_weights))).sum()
         if token_weights.any():
-            total = total + (self.student[:, 0] * self.student.new_tensor(token_weights)).sum()
+            weights = self.student.new_tensor(token_weights)
+            total = total + (self.student[:, 0].where(weights != 0, 0) * weights).sum()
         return total
 
 

@@ -27,7 +27,8 @@ def row_faults(result: Result, has_cross_entropy: bool) -> Tensor:
 
     is_infinite = any_in_row(plan.group_rows, ~(scores.terms.sum(dim=1) < _VAST))
     is_reverse = result.objective.beta == 1
-    is_ruled_out = any_in_row(plan.student.rows, scores.student[:, 0].isinf()) & has_cross_entropy
+    is_target = torch.as_tensor(plan.dictated | has_cross_entropy, device=scores.student.device)
+    is_ruled_out = any_in_row(plan.student.rows, scores.student[:, 0].isinf() & is_target)
     faults = (
         any_in_row(plan.teacher.rows, scores.teacher[:, 0].isnan()),
         any_in_row(plan.student.rows, scores.student[:, 0].isnan()),

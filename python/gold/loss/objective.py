@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from gold._core import Atoms
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
-from gold.tokens.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +63,14 @@ def resolve(name: str, options: LossOptions, aligner: Aligner, widths: tuple[int
         bayesian=options.uld_token_merge_strategy == "bayesian",
         matches=matches,
         part_weights=part_weights,
-        atoms=_atoms(aligner.student, aligner.teacher, widths) if name == "prefix" else None,
+        atoms=_atoms(aligner, widths) if name == "prefix" else None,
     )
 
 
-def _atoms(student: Vocabulary, teacher: Vocabulary, widths: tuple[int, int]) -> Atoms:
-    return Atoms(student.core, teacher.core, widths, (student.has_whole_indents, teacher.has_whole_indents))
+def _atoms(aligner: Aligner, widths: tuple[int, int]) -> Atoms:
+    return Atoms(
+        *aligner.cores, widths, (aligner.student.has_whole_indents, aligner.teacher.has_whole_indents)
+    )
 
 
 def _identical_ids(aligner: Aligner, width: int) -> NDArray[np.int64]:

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from gold.data.batch import IGNORE_INDEX, Batch
 from gold.data.episode import Episode
+from gold.loss import formats
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
+from gold.tokens.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +63,12 @@ class Plan:
     groups: NDArray[np.int64]
     """[groups, 4]: half-open ranges of student and of teacher tokens."""
     row_weights: NDArray[np.float64]
+    dictated: NDArray[np.bool_]
+    """Whether each student token is taught by its own template. It then counts as a group."""
 
     @property
     def counts(self) -> list[int]:
-        return [len(self.groups), len(self.student.ids)]
+        return [len(self.groups) + int(self.dictated.sum()), len(self.student.ids)]
 
     @property
     def group_rows(self) -> NDArray[np.int64]:
@@ -72,8 +76,11 @@ class Plan:
 
     @property
     def taught_tokens(self) -> NDArray[np.int64]:
-        """How many student tokens each group teaches: all that it has, unless its row has no weight."""
-        return (self.groups[:, 1] - self.groups[:, 0]) * (self.row_weights[self.group_rows] != 0)
+        """How many student tokens each row teaches: none if it has no weight."""
+        taught = self.dictated | _is_paired(self.groups, len(self.dictated))
+        return np.bincount(self.student.rows[taught], minlength=len(self.row_weights)) * (
+            self.row_weights != 0
+        )
 
     @property
     def continues(self) -> NDArray[np.bool_]:
@@ -85,9 +92,8 @@ class Plan:
         self, group_weight: float, token_weight: float
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """What each group's term and each student token's cross-entropy count for."""
-        return group_weight * self.row_weights[self.group_rows], token_weight * self.row_weights[
-            self.student.rows
-        ]
+        tokens = (token_weight + group_weight * self.dictated) * self.row_weights[self.student.rows]
+        return group_weight * self.row_weights[self.group_rows], tokens
 
 
 @dataclass(frozen=True)
@@ -117,6 +123,10 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
             f"and weight has shape {weights.shape}"
         )
     student, teacher = Tokens.from_labels(batch["labels"]), Tokens.from_labels(batch["teacher_labels"])
+    for tokens, vocabulary in ((student, aligner.student), (teacher, aligner.teacher)):
+        if vocabulary.renamed_stop is not None:
+            is_last = np.append(~tokens.follows[1:], True)[: len(tokens.ids)]
+            tokens.ids[is_last & (tokens.ids == vocabulary.renamed_stop)] = vocabulary.stop_ids[0]
     skip_stop = objective in ("uld", "hybrid") and (
         options.uld_skip_student_eos or options.uld_skip_teacher_eos
     )
@@ -127,7 +137,42 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
         groups = _by_text(*turns, aligner, skip_stop)
     else:
         groups = _by_position(*turns, aligner, skip_stop)
-    return Plan(student, teacher, groups, weights)
+        return Plan(student, teacher, groups, weights, np.zeros(len(student.ids), bool))
+    groups, dictated = _with_formats(student, turns[0].bounds, groups, batch, aligner.student)
+    return Plan(
+        student,
+        teacher,
+        groups,
+        weights,
+        dictated & ~(skip_stop & np.isin(student.ids, aligner.student.stop_ids)),
+    )
+
+
+def _is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:
+    steps = np.bincount(groups[:, 0], minlength=tokens + 1) - np.bincount(groups[:, 1], minlength=tokens + 1)
+    return steps.cumsum()[:-1] > 0
+
+
+def _with_formats(
+    student: Tokens, turns: NDArray[np.int64], groups: NDArray[np.int64], batch: Batch, vocabulary: Vocabulary
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """The groups that stand, and the dictated tokens. A sample's wrong opening is corrected in `student`."""
+    conversational, on_policy, must_reason = (
+        batch[key].tolist() if key in batch else [False] * len(batch["labels"])
+        for key in ("conversational", "on_policy", "must_reason")
+    )
+    is_paired, dictated = _is_paired(groups, len(student.ids)), np.zeros(len(student.ids), bool)
+    for start, end in pairwise(np.unique(turns)):
+        row, ids = student.rows[start], student.ids[start:end].tolist()
+        if must_reason[row] and (mistake := formats.first_mistake(vocabulary, ids)):
+            place = start + mistake[0]
+            student.ids[place], dictated[start : place + 1] = mistake[1], True
+            groups = groups[(groups[:, 1] <= start) | (groups[:, 0] > place)]
+        elif (must_reason[row] or (conversational[row] and not on_policy[row])) and not is_paired[
+            start:end
+        ].all():
+            dictated[start:end] = formats.dictated(vocabulary, ids, is_paired[start:end], on_policy[row])
+    return groups, dictated
 
 
 def check_shape(batch: Batch, key: str, shape: tuple[int, ...]) -> None:
@@ -178,5 +223,8 @@ def _same_tokens(student: Tokens, teacher: Tokens, aligner: Aligner) -> NDArray[
         return groups
     aligned = _by_text(student, teacher, aligner, skip_stop=False)
     aligned = aligned[(aligned[:, 1::2] - aligned[:, 0::2] == 1).all(axis=1)]
+    # Two templates' tags can pair, but this objective compares ids as they are.
+    is_equal = student.ids[aligned[:, 0]] == teacher.ids[aligned[:, 2]]
+    aligned = aligned[is_equal | np.isin(student.ids[aligned[:, 0]], aligner.student.stop_ids)]
     kept = groups[~np.isin(student.rows[groups[:, 0]], differing)]
     return np.unique(np.concatenate([kept, aligned[np.isin(student.rows[aligned[:, 0]], differing)]]), axis=0)

@@ -41,6 +41,9 @@ class DataOptions(ColumnOptions):
         None, "Supervise no assistant turn of the prompt. False is an error."
     )
     assistant_only_loss: bool = option(False, "Require conversations. Other roles are never supervised.")
+    reasoning: str | None = option(
+        None, "keep or drop. Unset: kept wherever the data or a model writes it.", kw_only=True
+    )
 
     def check_data_options(self) -> None:
         require_at_least(self, 2, "max_length")
@@ -50,3 +53,4 @@ class DataOptions(ColumnOptions):
                 "dataset_messages_field holds whole conversations, so name no prompt or completion"
             )
         require_one_of(self, "truncation_mode", "keep_start", "keep_end")
+        require_one_of(self, "reasoning", None, "keep", "drop")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gold import _core
+from gold.tokens.markers import paired_cores
 from gold.tokens.vocabulary import Vocabulary
 
 
@@ -77,9 +78,14 @@ class Aligner:
         )
 
     @cached_property
+    def cores(self) -> tuple[_core.Vocabulary, _core.Vocabulary]:
+        """The bytes of each side's ids, as they are compared."""
+        return paired_cores(self.student, self.teacher)
+
+    @cached_property
     def matches(self) -> NDArray[np.int64]:
-        """[matches, 2]: the student and teacher ids with equal bytes, and the two main stop tokens."""
-        return _core.match_ids(self.student.core, self.teacher.core)
+        """[matches, 2]: the ids with equal bytes, the main stop tokens, and those around reasoning."""
+        return _core.match_ids(*self.cores)
 
     @cached_property
     def shares_vocabulary(self) -> bool:
@@ -88,8 +94,15 @@ class Aligner:
 
     def align(self, student_ids: Any, teacher_ids: Any) -> Alignment:
         """Groups two batches of completion ids, given as lists, arrays or tensors."""
-        rows = _id_rows(student_ids, "student_ids"), _id_rows(teacher_ids, "teacher_ids")
-        return Alignment(*_core.align(self.student.core, self.teacher.core, *rows, _usable_cores()))
+        students = _with_stops(_id_rows(student_ids, "student_ids"), self.student)
+        teachers = _with_stops(_id_rows(teacher_ids, "teacher_ids"), self.teacher)
+        return Alignment(*_core.align(*self.cores, students, teachers, _usable_cores()))
+
+
+def _with_stops(rows: list[Sequence[int]], vocabulary: Vocabulary) -> list[Sequence[int]]:
+    if (renamed := vocabulary.renamed_stop) is None:
+        return rows
+    return [[*row[:-1], vocabulary.stop_ids[0]] if row and row[-1] == renamed else row for row in rows]
 
 
 def _id_list(ids: Any) -> list[int]:

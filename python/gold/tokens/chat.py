@@ -1,7 +1,7 @@
-"""What a chat template writes around an assistant's answer."""
+"""Runs a model's chat template, or a plain one if it has none."""
 
-from dataclasses import dataclass
-from typing import Any
+import re
+from typing import Any, AnyStr
 
 from jinja2 import TemplateError
 
@@ -15,17 +15,13 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
+ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
 
 
-@dataclass(frozen=True)
-class Turn:
-    """An assistant turn is: generation prompt, `preamble`, `lead`, the answer, `end_id`."""
-
-    preamble: str = ""
-    """Context that the template inserts, such as Qwen3's empty think block."""
-    lead: str = ""
-    """A space that joins the answer's first token, as in Mistral's template."""
-    end_id: int | None = None
+def common_prefix(left: AnyStr, right: AnyStr) -> AnyStr:
+    return left[: next((at for at in range(len(left)) if left[at : at + 1] != right[at : at + 1]), None)]
 
 
 def leading_bos_id(tokenizer: Any) -> int | None:
@@ -49,19 +45,9 @@ def render(tokenizer: Any, messages: list[Message], **options: Any) -> str:
         ) from error
 
 
-def probe_turn(tokenizer: Any) -> Turn:
-    """Finds the shape of a turn by rendering one, since spellings cannot be guessed."""
-    if not tokenizer.chat_template:
-        return Turn()
-    question, answer = [{"role": "user", "content": "Question"}], "ProbeAnswer"
-    prompt = render(tokenizer, question, add_generation_prompt=True)
-    whole = render(tokenizer, [*question, {"role": "assistant", "content": answer}])
-    before, found, after = whole.rpartition(answer)
-    if not found:
-        raise ValueError("its chat template leaves out the assistant's answer")
-    between = before.removeprefix(prompt) if before.startswith(prompt) else ""
-    lead = " " if between.endswith(" ") else ""
-    markers = {id for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip(" ▁\n\t")}
-    closing = tokenizer(after, add_special_tokens=False, split_special_tokens=False)["input_ids"]
-    ends = (id for id in closing if id in markers and id != tokenizer.unk_token_id)
-    return Turn(between.removesuffix(lead), lead, next(ends, None))
+def after_question(tokenizer: Any, *messages: Message, **options: Any) -> str:
+    """What the template writes from the end of a question's text on. Nothing if it rejects `messages`."""
+    try:
+        return render(tokenizer, [QUESTION, *messages], **options).partition(QUESTION["content"])[2]
+    except ValueError:
+        return ""

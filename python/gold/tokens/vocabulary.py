@@ -3,11 +3,13 @@
 import json
 import os
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from gold import _core
-from gold.tokens.chat import probe_turn
+from gold.tokens.markup import Markup
+from gold.tokens.turn import probe_turn
 
 
 def adapter_base(name: Any) -> str | None:
@@ -59,13 +61,31 @@ class Vocabulary:
             raise ValueError(f"{role}_head_width must be positive, got {head_width}")
         try:
             self.turn = probe_turn(tokenizer)
-            self._extra_stop_ids = tuple(stop_ids)
+            self._extra_stop_ids = (*stop_ids, self.turn.call_end_id)
             self.stop_ids = self._stops(conversational)
             self.core = _core.Vocabulary(tokenizer.backend_tokenizer.to_str(), self.stop_ids, head_width)
         except ValueError as error:
             raise ValueError(
                 f"the {role} tokenizer {tokenizer.name_or_path!r} cannot be used: {error}"
             ) from None
+
+    @cached_property
+    def added_ids(self) -> dict[str, int]:
+        """By spelling."""
+        return {token.content: id for id, token in self.tokenizer.added_tokens_decoder.items()}
+
+    @cached_property
+    def markup(self) -> Markup:
+        return Markup(self.tokenizer, self.core)
+
+    @property
+    def renamed_stop(self) -> int | None:
+        """The token that a template puts for the stop token in earlier turns, if it stops nothing itself."""
+        return (
+            None
+            if self.turn.earlier_end_id in self.stop_ids or not self.stop_ids
+            else self.turn.earlier_end_id
+        )
 
     @property
     def has_whole_indents(self) -> bool:
@@ -91,5 +111,13 @@ class Vocabulary:
         return self.turn.lead if conversational else ""
 
     def text(self, ids: list[int], conversational: bool) -> str:
-        """What a completion says, without the space that belongs to the template."""
-        return self.core.decode(ids).removeprefix(self.lead(conversational))
+        """What a completion says, without the spaces that belong to the template."""
+        if not conversational:
+            return self.core.decode(ids)
+        form, text = self.turn.reasoning, self.core.decode(ids)
+        if form.is_own and self.markup.has_special(form.end_tag):
+            # Without its special tokens, reasoning could not be told from the answer.
+            text = b"".join(self.markup.spellings(id for id in ids if id not in self.stop_ids)).decode(
+                errors="ignore"
+            )
+        return text.removeprefix(self.turn.lead).removesuffix(self.turn.trail)

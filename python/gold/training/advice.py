@@ -47,7 +47,33 @@ def advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> 
             "lmbda is. If the rows have answers, name their column with dataset_completion_field. "
             "For the teacher to write them, set seq_kd=True"
         )
-    return advice
+    return advice + _about_reasoning(args, criterion.aligner, data)
+
+
+def _about_reasoning(args: GOLDConfig, aligner: Aligner, data: Scan) -> list[str]:
+    """What happens where a model has no form for reasoning, unless the user has chosen."""
+    lacking = [side.role for side in (aligner.student, aligner.teacher) if not side.turn.reasoning.is_own]
+    if args.reasoning or not (lacking and data.conversations):
+        return []
+    cause = f"the chat template of the {' and of the '.join(lacking)} has no form for reasoning"
+    if (
+        data.reasoned
+        or (args.seq_kd and lacking == ["student"])
+        or (args.can_sample and lacking == ["teacher"])
+    ):
+        caveat = ", and a teacher that never writes one will teach the student not to" * (
+            "teacher" in lacking
+        )
+        return [
+            f"{cause}, so it is kept as a <think> block in the text{caveat}. "
+            "Set reasoning='drop' to teach only the answers, or 'keep' to go on without this warning"
+        ]
+    if args.can_sample and lacking == ["student"]:
+        return [
+            f"{cause}, so the student is taught to answer at once, though the teacher can reason. Set "
+            "reasoning='keep' to teach it a <think> block, or 'drop' to go on without this warning"
+        ]
+    return []
 
 
 def _chat_model(aligner: Aligner) -> str | None:

@@ -18,7 +18,7 @@ _SIDE_SUMS = ("tokens", "matched_mass", "text_bits", "text_bytes")
 _POLICY_SUMS = ("terms", "groups", "surprisal", "student_tokens")
 SUMS = (
     *("rows", "stopped", "truncated", "taught_tokens", "agreements", "sampler_gap", "sampler_tokens"),
-    *("terms", "divergence", "sorted_distance", "groups", "surprisal"),
+    *("terms", "divergence", "sorted_distance", "groups", "pairs", "surprisal", "turn_tokens"),
     *(f"{role}_{name}" for role in ("student", "teacher") for name in _SIDE_SUMS),
     *(f"on_policy_{name}" for name in _POLICY_SUMS),
 )
@@ -40,25 +40,31 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
     on_policy = tensor(batch["on_policy"])
     filled = tensor(np.diff(plan.student.bounds) > 0)
     divergence, distance = (weights * by_row(plan.group_rows, part) for part in scores.terms.T)
+    is_dictated = tensor(plan.dictated) > 0
+    dictation = weights * by_row(plan.student.rows, scores.student[:, 0].where(is_dictated, 0))
     likeliest = scores.student[groups[:, 0], 2].long(), scores.teacher[groups[:, 2], 2]
     sums = {
         "rows": filled,
         "stopped": tensor(plan.student.ends_with(aligner.student.stop_ids)),
         "truncated": filled * tensor(batch["truncated"]),
-        "taught_tokens": by_row(plan.group_rows, plan.taught_tokens),
+        "taught_tokens": tensor(plan.taught_tokens),
+        "turn_tokens": tensor(np.diff(plan.student.bounds)) + tensor(batch.get("unread_tokens", 0)),
         "agreements": by_row(
             plan.group_rows, tensor(result.objective.partners)[likeliest[0]] == likeliest[1]
         ),
-        "terms": result.objective.part_weights[0] * divergence + result.objective.part_weights[1] * distance,
+        "terms": result.objective.part_weights[0] * divergence
+        + result.objective.part_weights[1] * distance
+        + dictation,
         "divergence": divergence,
         "sorted_distance": distance,
-        "groups": by_row(plan.group_rows, 1),
+        "pairs": by_row(plan.group_rows, 1),
+        "groups": by_row(plan.group_rows, 1) + by_row(plan.student.rows, plan.dictated),
         "surprisal": weights * by_row(plan.student.rows, scores.student[:, 0]),
     }
     gaps = tensor(np.full(len(plan.student.ids), np.nan))
     if "sampler_log_probabilities" in batch:
         sampled = batch["sampler_log_probabilities"].flatten()[plan.student.positions + 1]
-        gaps = (tensor(sampled) + scores.student[:, 0]).abs()
+        gaps = (tensor(sampled) + scores.student[:, 0]).abs().masked_fill(is_dictated, torch.nan)
     sums["sampler_gap"] = by_row(plan.student.rows, gaps.nan_to_num(0))
     sums["sampler_tokens"] = by_row(plan.student.rows, ~gaps.isnan())
     sides = (
@@ -109,10 +115,10 @@ def summarise(totals: Tensor, criterion: Criterion, seconds: float) -> dict[str,
         "cross_entropy": ("surprisal", "student_tokens"),
         "bits_per_byte": ("student_text_bits", "student_text_bytes"),
         "teacher_bits_per_byte": ("teacher_text_bits", "teacher_text_bytes"),
-        "supervised_share": ("taught_tokens", "student_tokens"),
+        "supervised_share": ("taught_tokens", "turn_tokens"),
         "matched_mass": ("student_matched_mass", "student_tokens"),
         "teacher_matched_mass": ("teacher_matched_mass", "teacher_tokens"),
-        "top1_agreement": ("agreements", "groups"),
+        "top1_agreement": ("agreements", "pairs"),
         "sampler_gap": ("sampler_gap", "sampler_tokens"),
         "completion_length": ("student_tokens", "rows"),
         "stop_rate": ("stopped", "rows"),

@@ -30,6 +30,7 @@ from gold.training.trial import Trial, try_rows
 
 _COLLATOR_OPTIONS = (
     *("max_length", "max_completion_length", "truncation_mode", "pad_to_multiple_of", "completion_only_loss"),
+    "reasoning",
     *(entry.name for entry in fields(ColumnOptions)),
 )
 
@@ -102,6 +103,9 @@ def prepare(
         _check_tokenizers(own_collator.aligner, aligner, args)
         own_collator.max_length = max_length
     options["max_length"] = max_length
+    if args.reasoning is None and (args.seq_kd or (training and training.reasoned)):
+        # Or else the student's own samples would teach it not to reason, while other steps teach it to.
+        options["reasoning"] = "keep"
     criterion, sampling = Criterion(aligner, LossOptions.of(args)), _sampling(aligner, profiles, args)
     # The saved student must stop at the token that it is trained to end with.
     if not set(aligner.student.stop_ids[:1]) <= set(profiles[0].stop_ids):

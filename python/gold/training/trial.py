@@ -35,9 +35,18 @@ def try_rows(dataset: Any, scan: Scan, collator: GOLDCollator, criterion: Criter
         counts["groups"] += len(plan.groups)
         counts["supervised tokens"] += int(plan.taught_tokens.sum())
         counts["completion tokens"] += len(plan.student.ids)
+        counts["unread tokens"] += int(batch["unread_tokens"].sum())
         counts["truncated"] += int(batch["truncated"].sum())
     if counts["completion tokens"] and not (counts["groups"] or criterion.options.uld_crossentropy_weight):
         raise ValueError("the two models read no text in common, so there is nothing to learn from")
+    counts["completion tokens"] += counts["unread tokens"]
+    if unread := counts["unread tokens"]:
+        warnings.warn(
+            f"the student's chat template leaves out {unread / counts['completion tokens']:.0%} of the "
+            "assistant's tokens, such as the reasoning of earlier turns, so they are not taught. Give each "
+            "turn a row of its own, or set chat_template_path to a template that keeps them",
+            stacklevel=2,
+        )
     if counts["truncated"] > len(rows) / 2:
         warnings.warn(
             f"most rows are cut at max_length={collator.max_length}, and so never stop", stacklevel=2

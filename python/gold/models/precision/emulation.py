@@ -1,4 +1,4 @@
-"""Makes bfloat16 usable on a processor that lacks it, where torch's own products are up to 60 times slower."""
+"""Makes bfloat16 usable on a processor that lacks it, where torch's own products are very slow."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

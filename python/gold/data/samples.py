@@ -1,0 +1,116 @@
+"""Gives one model's sample to the other, part by part, in the form that the reader knows."""
+
+import warnings
+from collections.abc import Sequence
+
+from gold.data.encoder import Encoder
+from gold.data.parts import GAP, Parts, read_parts
+from gold.data.turns import EncodedTurn
+from gold.tokens.calls import tool_call
+
+
+def transcribe(
+    ids: list[int],
+    writer: int,
+    encoders: Sequence[Encoder],
+    prompts: Sequence[list[int]],
+    conversational: bool,
+    shares_vocabulary: bool,
+) -> list[EncodedTurn]:
+    """Each side's turn for the `ids` that side `writer` sampled."""
+    author, reader, prompt = encoders[writer], encoders[1 - writer], prompts[1 - writer]
+    body, stop = author.vocabulary.split_at_stop(ids)
+    parts = parse_sample(author, prompts[writer], body, stop) if conversational else None
+    if shares_vocabulary and (parts is None or _write_alike(encoders, prompts, parts)):
+        is_known = not stop or stop[0] in reader.vocabulary.stop_ids
+        turn = EncodedTurn(prompt, body + (stop if is_known else reader.stop(conversational)))
+    elif parts is None:
+        text = author.vocabulary.text(body, False)
+        turn = EncodedTurn(prompt, reader.markup.literal(text) + (reader.stop(False) if stop else []))
+    else:
+        turn = reader.reply(prompt, parts, is_cut_off=not stop)
+    turns = [turn]
+    turns.insert(writer, EncodedTurn(prompts[writer], body + stop))
+    return turns
+
+
+def _write_alike(encoders: Sequence[Encoder], prompts: Sequence[list[int]], parts: Parts) -> bool:
+    """Whether the writer's ids mean the same after the reader's prompt."""
+    ours, theirs = (encoder.vocabulary.turn for encoder in encoders)
+    if parts.calls and ours.calls != theirs.calls:
+        return False
+    if parts.reasoning is not None and encoders[0].drops_reasoning:
+        return False
+    prefills = [encoder.prefill(prompt) for encoder, prompt in zip(encoders, prompts, strict=True)]
+    if parts.reasoning is None:
+        return prefills[0] == prefills[1] and ours.preamble == theirs.preamble
+    tags = {(turn.reasoning.opening.strip(), turn.reasoning.closing.strip()) for turn in (ours, theirs)}
+    return prefills[0] == prefills[1] and len(tags) == 1
+
+
+def parse_sample(encoder: Encoder, prompt: list[int], body: list[int], stop: list[int]) -> Parts:
+    turn, markup, prefill = encoder.vocabulary.turn, encoder.markup, encoder.prefill(prompt)
+    form, text = turn.reasoning, markup.decode(body).removeprefix(turn.lead)
+    text = (prefill if form.is_open(prefill) else "") + text.removesuffix(turn.trail if stop else "")
+    parts = Parts(text.removeprefix(turn.preamble.removeprefix(prefill)))
+    if text.lstrip().startswith(opening := form.opening.strip()):
+        thought, closes, rest = text.lstrip().removeprefix(opening).partition(form.end_tag)
+        # What follows the tag is the closing's, as far as a sample that is cut off has got.
+        after_tag = form.closing.partition(form.end_tag)[2].rstrip()
+        rest = "" if after_tag.startswith(rest) else rest.removeprefix(after_tag)
+        answer = rest[gap.end() :] if (gap := GAP.match(rest)) else rest
+        # A model that knows no other way is read as it wrote.
+        tags = None if form.is_own else read_parts({"content": text}).tags
+        reasoning = markup.content(thought).strip() if closes else markup.content(thought).lstrip()
+        parts = Parts(answer, reasoning, (), tags, bool(closes))
+    elif (
+        not stop
+        and markup.has_special(text)
+        and any(s.startswith(text) for s in (form.opening, turn.preamble))
+    ):
+        parts = Parts("")
+    if stop and turn.call_arguments is not None and parts.is_closed:
+        parts = _with_calls(encoder, prompt, body + stop, parts)
+    return parts._replace(answer=markup.content(parts.answer))
+
+
+def _with_calls(encoder: Encoder, prompt: list[int], ids: list[int], parts: Parts) -> Parts:
+    vocabulary, markup = encoder.vocabulary, encoder.markup
+    if getattr(vocabulary.tokenizer, "response_template", None):
+        try:
+            message = vocabulary.tokenizer.parse_response(ids, prefix=prompt)
+        # A model in training writes calls that no parser takes.
+        except (ValueError, TypeError, KeyError):
+            message = {}
+        functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
+        if functions and all(
+            isinstance(f.get("name"), str) and isinstance(f.get("arguments"), dict) for f in functions
+        ):
+            calls = [tool_call(f["name"], f["arguments"], number) for number, f in enumerate(functions)]
+            answer = (message.get("content") or "").removesuffix(markup.decode(ids[-1:]))
+            return parts._replace(answer=markup.escape(answer), calls=calls)
+    try:
+        parsed = vocabulary.turn.calls.parse(parts.answer)
+    except (ValueError, RecursionError):
+        warnings.warn(
+            f"a tool call of the {vocabulary.role}'s does not parse, so it is read as text", stacklevel=1
+        )
+        return parts
+    if parsed is None:
+        return parts
+    # Between special tokens stand the names of roles and channels.
+    answer = "" if markup.has_special(parsed[0]) else parsed[0].rstrip()
+    return parts._replace(answer=answer, calls=markup.unescape(parsed[1]))
+
+
+def must_open(encoders: Sequence[Encoder], prompts: Sequence[list[int]], keeps_reasoning: bool) -> bool:
+    """Whether the student has to open its own reasoning, because the teacher's template always does."""
+    student, teacher = (encoder.vocabulary.turn for encoder in encoders)
+    if encoders[0].drops_reasoning or not teacher.reasoning.is_own:
+        return False
+    if not (student.reasoning.is_own or keeps_reasoning) or encoders[0].prefill(prompts[0]):
+        return False
+    if prefill := encoders[1].prefill(prompts[1]):
+        return teacher.reasoning.is_open(prefill)
+    # With the same template, the teacher's own chance of opening is there to be read.
+    return bool(teacher.preamble) and teacher != student

@@ -1,0 +1,99 @@
+"""What a chat template writes around an assistant's answer, found by rendering one."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gold.tokens.calls import NAME, PROBES, CallForm, probe_arguments, with_arguments_as
+from gold.tokens.chat import ANSWER, QUESTION, after_question, render
+from gold.tokens.reasoning import ReasoningForm, probe_reasoning
+
+_RESULT = {"role": "tool", "content": "ProbeResult", "name": NAME, "tool_call_id": "call00000"}
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A turn without reasoning is a header, `preamble`, `lead`, the answer, `trail`, `end_id`."""
+
+    preamble: str = ""
+    """Context that the template inserts, such as Qwen3's empty think block."""
+    lead: str = ""
+    """A space that joins the answer's first token, as in Mistral's template."""
+    trail: str = ""
+    end_id: int | None = None
+    earlier_end_id: int | None = None
+    """What stands for `end_id` once the conversation has gone on."""
+    call_end_id: int | None = None
+    """What ends a turn of tool calls."""
+    reasoning: ReasoningForm = field(default_factory=ReasoningForm)
+    fault: str = ""
+    """Why this template's reasoning and calls cannot be used."""
+    call_arguments: type | None = None
+    """The type in which the template takes a call's arguments. None if it writes no calls."""
+    calls: CallForm = field(default_factory=CallForm)
+
+
+def probe_turn(tokenizer: Any) -> Turn:
+    if not tokenizer.chat_template:
+        return Turn()
+    prompt = render(tokenizer, [QUESTION], add_generation_prompt=True).partition(QUESTION["content"])[2]
+    before, found, after = render(tokenizer, [QUESTION, ANSWER]).rpartition(ANSWER["content"])
+    if not found:
+        raise ValueError("its chat template leaves out the assistant's answer")
+    form, before = probe_reasoning(tokenizer), before.partition(QUESTION["content"])[2]
+    header = prompt.removesuffix(form.prefill(prompt))
+    between = before.removeprefix(header) if before.startswith(header) else ""
+    lead = " " if between.endswith(" ") else ""
+
+    markers = _Markers(tokenizer)
+    going_on = after_question(tokenizer, ANSWER, QUESTION).partition(ANSWER["content"])[2]
+    earlier_end = markers.first(going_on)
+    # GLM's turn ends where the next one's header begins.
+    end = markers.first(after) or earlier_end
+    trail = after.partition(end)[0] if end and end in after else ""
+    turn = Turn(
+        preamble=between.removesuffix(lead),
+        lead=lead,
+        trail=trail if trail.isspace() else "",
+        end_id=markers.ids.get(end),
+        earlier_end_id=markers.ids.get(earlier_end),
+        reasoning=form,
+        call_arguments=probe_arguments(tokenizer),
+    )
+    if form.is_own and form.end_tag == end:
+        fault = f"its chat template ends every part of a turn with the stop token {end}"
+        return replace(turn, reasoning=ReasoningForm(), fault=fault, call_arguments=None)
+    if turn.call_arguments is None:
+        return turn
+
+    def written(message: Any, *later: Any) -> str:
+        text = after_question(tokenizer, with_arguments_as(turn.call_arguments, message), *later)
+        text = text.removeprefix(header)
+        return text[block.end() :] if (block := form.empty_block.match(text)) else text
+
+    call, *others = map(written, PROBES)
+    ending = markers.all(call.rpartition(NAME)[2])
+    if end not in after:
+        ending = markers.all(written(PROBES[0], _RESULT).removeprefix(call))[:1]
+    stops = [marker for marker in ending if marker in (end, earlier_end, tokenizer.eos_token)]
+    call_end = (stops[:1] or ending[-1:] or [""])[0]
+    return replace(turn, call_end_id=markers.ids.get(call_end), calls=CallForm.of(call, *others))
+
+
+class _Markers:
+    """The added tokens in a text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.ids = {
+            token.content: id
+            for id, token in tokenizer.added_tokens_decoder.items()
+            if token.content.strip(" ▁\n\t") and id != tokenizer.unk_token_id
+        }
+        self._spellings = {id: spelling for spelling, id in self.ids.items()}
+
+    def all(self, text: str) -> list[str]:
+        ids = self._tokenizer(text, add_special_tokens=False, split_special_tokens=False)["input_ids"]
+        return [self._spellings[id] for id in ids if id in self._spellings]
+
+    def first(self, text: str) -> str:
+        return next(iter(self.all(text)), "")
