@@ -13,6 +13,8 @@ from gold.cli import main
 from gold.cli.arguments import DataArguments, ModelArguments
 from support import HUB, ROOT
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {page: re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for page in PAGES}
 SHORT = ["--max_steps=1", "--max_completion_length=4"]

@@ -12,6 +12,8 @@ from gold import DistillationLoss, GOLDCollator
 from gold.cli import main
 from support import HUB, TEXTS, aligner, chat, encode
 
+pytestmark = pytest.mark.slow
+
 
 def align(capsys, *arguments):
     assert main(["align", "--student", HUB["gpt2"], "--teacher", HUB["pythia"], *arguments]) == 0

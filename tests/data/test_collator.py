@@ -9,6 +9,8 @@ from gold import Aligner, GOLDCollator
 from gold.data.batch import last_turns, unpad_prompts
 from support import LOSSY, NAMES, aligner, chat, encode, spell, tokenizer
 
+pytestmark = pytest.mark.slow
+
 SIDES = ("", "teacher_")
 
 

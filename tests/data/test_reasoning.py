@@ -13,6 +13,8 @@ from gold.options.loss import LossOptions
 from proving import proves
 from support import chat, tiny_model, tokenizer
 
+pytestmark = pytest.mark.slow
+
 THOUGHT, ANSWER = "The moon is full.", "At noon."
 ASKED = {"role": "user", "content": "When is high tide?"}
 BLOCK = f"<think>\n{THOUGHT}\n</think>\n\n{ANSWER}"

@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM
 from distributed import worker
 from support import ONE_SGD_STEP, ROOT, UNEQUAL, chat, save_model, weights
 
+pytestmark = pytest.mark.slow
+
 # In each epoch's second batch, one process has no group to supervise and the other has only filler.
 ROWS = [*UNEQUAL, chat("Q", "")]
 SETTINGS = {

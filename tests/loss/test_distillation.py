@@ -23,6 +23,8 @@ from gold.loss import backends, criterion
 from oracle import dense_loss
 from support import TEXTS, chat, random_logits, tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["rust", "torch"])
 def backend(request, monkeypatch):

@@ -14,6 +14,8 @@ from gold import Aligner, DistillationLoss, GOLDCollator
 from oracle import dense_loss
 from support import NAMES, TEXTS, aligner, chat, encode, random_logits
 
+pytestmark = pytest.mark.slow
+
 CERTAIN = 40.0
 
 

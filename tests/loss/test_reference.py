@@ -11,6 +11,8 @@ from gold.loss import reference
 from oracle import dense_loss
 from support import aligner, random_logits, tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 def logs(*rows):
     return torch.tensor(rows, dtype=torch.float64).log()

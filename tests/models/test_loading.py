@@ -11,6 +11,8 @@ from gold.cli import main
 from shrinking import shrunk_model
 from support import demo_rows, losses, tiny_model, tokenizer, weights
 
+pytestmark = pytest.mark.slow
+
 
 def checks(student, teacher, folder):
     (folder / "rows.jsonl").write_text(json.dumps(demo_rows()[0]))

@@ -16,6 +16,8 @@ from gold.models.precision.attention import has_float32_attention
 from gold.training.run import record
 from support import HUB, ONE_SGD_STEP, UNEQUAL, demo_rows, tiny_model, tokenizer, weights
 
+pytestmark = pytest.mark.slow
+
 PRETRAINED = {"pythia": HUB["pythia"], "distilgpt2": "distilbert/distilgpt2"}
 ROWS = demo_rows()[:4]
 

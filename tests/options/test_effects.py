@@ -12,6 +12,8 @@ from gold import GOLDConfig
 from proving import PROVEN
 from support import Recording, chat, save_model, tiny_model, weights
 
+pytestmark = pytest.mark.slow
+
 TURNS = [*chat("Why?", "204 zebras.")["messages"], *chat("And?", "They ran far.")["messages"]]
 ROWS = [
     {"messages": TURNS, "talk": TURNS[:2], "title": "T"},

@@ -35,6 +35,9 @@ class Elsewhere:
             SimpleNamespace(logits=lambda tokens: self.events.append("read") or logits[tokens])
         )
 
+    def sample(self, prompts, config):
+        raise AssertionError("only seq_kd asks a teacher to write")
+
     def describe(self):
         return {"name": "elsewhere", "revision": None, "commit": None, "fingerprint": "0"}
 

@@ -8,14 +8,17 @@ import torch
 from gold import Aligner, GOLDCollator, GOLDTrainer
 from support import Recording, aligner, chat, demo_rows, losses, tokenizer, weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("lmbda", "workers", "alignments"), [(0.0, 0, 4), (1.0, 0, 4), (0.0, 1, 0)])
 def test_a_batch_is_aligned_once_and_by_a_worker_if_there_is_one(
     make_trainer, monkeypatch, lmbda, workers, alignments
 ):
+    trainer = make_trainer(lmbda=lmbda, dataloader_num_workers=workers, gradient_accumulation_steps=2)
     align, processes = Aligner.align, []
     monkeypatch.setattr(Aligner, "align", lambda *ids: processes.append(os.getpid()) or align(*ids))
-    make_trainer(lmbda=lmbda, dataloader_num_workers=workers, gradient_accumulation_steps=2).train()
+    trainer.train()
     assert processes == [os.getpid()] * alignments
 
 

@@ -26,6 +26,8 @@ from support import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [chat(f"Question {number}") for number in range(8)]
 
 

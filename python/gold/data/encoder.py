@@ -192,11 +192,14 @@ class Encoder:
         stop_id = self.vocabulary.main_stop_id(conversational)
         return [] if stop_id is None else [stop_id]
 
+    def has_bos(self, prompt: list[int]) -> bool:
+        return prompt[:1] == [self._bos_id]
+
     def keep_end(self, prompt: list[int], length: int) -> list[int]:
         """At most `length` of the last ids, still opening with BOS if the model expects one."""
         if len(prompt) <= length:
             return prompt
-        if prompt[0] == self._bos_id and length > 1:
+        if self.has_bos(prompt) and length > 1:
             return [prompt[0], *prompt[1 - length :]]
         return prompt[-length:]
 

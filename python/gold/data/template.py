@@ -43,7 +43,7 @@ class Template:
                 )
             self._known_roles.add(role)
         options = {**options, "add_generation_prompt": is_prompt}
-        if isinstance(tools := options.get("tools"), list):
+        if isinstance(tools := options.get("tools"), list) and not self._reads_bare_tools:
             # LLaMA-Factory lists bare functions.
             options["tools"] = [
                 {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
@@ -137,9 +137,13 @@ class Template:
     def _reads_system(self) -> bool:
         return self._shows([{"role": "system", "content": _PROBE}, QUESTION])
 
-    def _shows(self, messages: list[Message]) -> bool:
+    @cached_property
+    def _reads_bare_tools(self) -> bool:
+        return self._shows([QUESTION], tools=[{"name": _PROBE, "description": "A", "parameters": {}}])
+
+    def _shows(self, messages: list[Message], **options: Any) -> bool:
         try:
-            return _PROBE in render(self._tokenizer, messages)
+            return _PROBE in render(self._tokenizer, messages, **options)
         except ValueError:
             return False
 

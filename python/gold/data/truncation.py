@@ -40,8 +40,12 @@ def keep_start(
 
 def keep_end(turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, max_length: int) -> Turns:
     """Drops the start. Of a completion that does not fit whole, the start becomes context."""
-    # One position is held back, since the first supervised token needs something to follow.
-    first, room = len(turns) - 1, [max_length - 1] * 2
+    # The first supervised token needs something to follow, and a BOS stays however the other side is cut.
+    held = [
+        1 + (max_length > 2 and encoder.has_bos(turn.context))
+        for encoder, turn in zip(encoders, turns[0], strict=True)
+    ]
+    first, room = len(turns) - 1, [max_length - count for count in held]
     while first:
         left = [left - sum(map(len, sample)) for left, sample in zip(room, turns[first], strict=True)]
         if min(left) <= 0:
@@ -54,7 +58,9 @@ def keep_end(turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, max_le
     for side, ((context, ids), start) in enumerate(zip(turns[first], cut, strict=True)):
         before = [*chain.from_iterable(chain(*turn[side]) for turn in turns[:first]), *context, *ids[:start]]
         opening.append(
-            EncodedTurn(encoders[side].keep_end(before, room[side] + 1 - len(ids) + start), ids[start:])
+            EncodedTurn(
+                encoders[side].keep_end(before, room[side] + held[side] - len(ids) + start), ids[start:]
+            )
         )
     return [opening, *turns[first + 1 :]]
 

@@ -10,6 +10,8 @@ from gold.training.run import record
 from support import save_model, weights
 from training.run.stopping import SAVING, After, CrashError, checkpoints, crash, resumed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def _stopped(make_trainer):

@@ -25,6 +25,8 @@ from training.run.stopping import (
     train_flags,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != "_lock")

@@ -14,6 +14,8 @@ from safetensors.torch import load
 
 from proving import proves
 
+pytestmark = pytest.mark.slow
+
 REPOSITORY = "tester/student"
 COMMIT = "c" * 40
 

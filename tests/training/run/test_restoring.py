@@ -11,6 +11,8 @@ from shrinking import shrunk_model
 from support import HUB, demo_rows, tiny_model, tokenizer, weights
 from training.run.stopping import SAVING, After, CrashError, crash, resumed
 
+pytestmark = pytest.mark.slow
+
 INKLING = {
     "unpadded_vocab_size": 712,
     "eos_token_id": 0,

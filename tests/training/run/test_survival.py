@@ -29,6 +29,8 @@ from training.run.stopping import (
     train_flags,
 )
 
+pytestmark = pytest.mark.slow
+
 KILLED_IN_SECOND_SAVE = """
 import torch
 save = torch.save
