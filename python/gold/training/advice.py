@@ -65,7 +65,7 @@ def _about_reasoning(args: GOLDConfig, aligner: Aligner, data: Scan) -> list[str
             "teacher" in lacking
         )
         return [
-            f"{cause}, so it is kept as a <think> block in the text{caveat}. "
+            f"{cause}, so it reads any as a <think> block in the text{caveat}. "
             "Set reasoning='drop' to teach only the answers, or 'keep' to go on without this warning"
         ]
     if args.can_sample and lacking == ["student"]:
