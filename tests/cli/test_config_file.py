@@ -31,7 +31,8 @@ def test_text_stays_as_typed(tmp_path, typed):
 
 def test_other_values_keep_their_types(tmp_path):
     _, args = read(
-        tmp_path, "seq_kd: on\nmax_length:\nsave_strategy: no\nreport_to: []\nmodel_init_kwargs: {a: 1.50}"
+        tmp_path,
+        "seq_kd: on\nmax_length: null\nsave_strategy: no\nreport_to: []\nmodel_init_kwargs: {a: 1.50}",
     )
     assert (args.seq_kd, args.max_length, args.save_strategy, args.model_init_kwargs) == (
         True,
@@ -45,6 +46,9 @@ def test_other_values_keep_their_types(tmp_path):
     ("text", "message"),
     [
         ("temperature:", "temperature has no value"),
+        ("teacher_model_name_or_path:", "teacher_model_name_or_path has no value. Give it one, write null"),
+        ("lmbda: 1\nlmbda: 0", "lmbda is given twice"),
+        ("model_init_kwargs: bf16", "model_init_kwargs must hold"),
         ("lmbda: [1, 2]", "lmbda takes a single value"),
         ("run_name: {a: 1}", "run_name takes a single value"),
         ("env: 3", "env must hold"),
@@ -53,7 +57,7 @@ def test_other_values_keep_their_types(tmp_path):
         ("run_name: " + "[" * 3000 + "]" * 3000, "nested more than 32 deep"),
         ("", "it must hold"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_wrong_value_is_named(tmp_path, text, message):
     with pytest.raises(ValueError, match=f"a.yaml: .*{message}"):

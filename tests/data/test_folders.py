@@ -37,12 +37,14 @@ def read(path):
     [
         ({"train": ["a.jsonl"]}, ["LICENSE.txt", "notes.txt", ".hidden.json"], "leaves out notes.txt:"),
         ({"test": ["Test.jsonl"], "train": ["Train.jsonl"]}, ["README.md", "__MACOSX/Train.jsonl"], ""),
+        ({"train": ["train.jsonl"]}, ["train.jsonl.bak", "state.json", "metadata.json"], ""),
+        ({"train": [f"data/part-0000{n}-of-00002.jsonl" for n in "01"]}, [], "joins data/part"),
         ({"train": ["a.jsonl", "b.parquet", "c.csv"]}, [], "joins a.jsonl, b.parquet, c.csv into the train"),
         ({"train": ["latest.csv"], "test": ["MyTestSet.jsonl"]}, [], "takes latest.csv as the train split"),
         (
             {"train": ["TRAIN/1.csv", "TRAIN/2.json"], "validation": ["dev1.csv"]},
             ["x.csv"],
-            "leaves out x.csv,",
+            "TRAIN/2.json into the train split reading",
         ),
         ({"train_sft": ["data/train_sft-00000-of-00001.parquet"]}, ["README.md"], None),
     ],
@@ -59,6 +61,18 @@ def test_each_file_goes_to_its_split_or_is_named(tmp_path, packing, splits, othe
 def test_a_file_named_for_two_splits_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"train/test\.csv is named for more than one split"):
         read(fill(tmp_path, "train/test.csv", "train/a.csv"))
+
+
+def test_an_archives_top_folder_names_no_split(tmp_path):
+    fill(tmp_path / "train_test_split", "train.csv", "test.csv")
+    packed = shutil.make_archive(tmp_path / "packed", "zip", tmp_path, "train_test_split")
+    assert read(packed) == ({"train": ["train.csv"], "test": ["test.csv"]}, "")
+
+
+def test_parquet_files_keep_their_own_types(tmp_path):
+    for name, row in enumerate([{"text": 1}, {"text": "007", "note": "more"}]):
+        Dataset.from_list([row]).to_parquet(tmp_path / f"train-{name}.parquet")
+    assert read(tmp_path) == ({"train": [1, "007"]}, "")
 
 
 def workbook(path, **sheets):
@@ -81,6 +95,15 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
         book["Train"].cell(row, 1).number_format = form
     book.save(path)
     assert read(path) == ({"train": ["3.10", "007", "25%", "0.3", "2024-03-04", "007"], "test": ["x"]}, "")
+
+
+def test_a_format_rounds_text_as_a_spreadsheet_does_but_never_a_weight(tmp_path):
+    book = workbook(tmp_path / "a.xlsx", Sheet1=[["text", "Weight"], [2.5, 0.4], [1234.125, 0.5]])
+    for place, form in {"A2": "0", "B2": "0", "A3": "#,##0.00", "B3": "0%"}.items():
+        book["Sheet1"][place].number_format = form
+    book.save(tmp_path / "a.xlsx")
+    rows = open_splits(str(tmp_path / "a.xlsx"), None, False, "train")["train"]
+    assert list(rows) == [{"text": "3", "Weight": 0.4}, {"text": "1,234.13", "Weight": 0.5}]
 
 
 @pytest.mark.parametrize(

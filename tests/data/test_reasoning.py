@@ -1,6 +1,7 @@
 """Reasoning and calls between families: what each model reads, and what the student is taught."""
 
 import json
+import re
 import warnings
 
 import pytest
@@ -23,6 +24,8 @@ FORMS = [
     {"content": BLOCK.removeprefix("<think>\n")},
     *({"content": ANSWER, name: THOUGHT} for name in ("reasoning_content", "reasoning", "thinking")),
     {"content": BLOCK, "reasoning_content": THOUGHT},
+    {"content": ANSWER, "reasoning": {"content": [THOUGHT]}},
+    {"content": ANSWER, "reasoning_details": [{"type": "reasoning.text", "text": THOUGHT}, {"data": "x"}]},
     {"content": [{"type": "reasoning", "value": THOUGHT}, {"type": "text", "value": ANSWER}]},
     {"content": [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]},
 ]
@@ -85,8 +88,9 @@ def fit(aligner, batch):
 @pytest.mark.parametrize("name", WRITTEN)
 def test_every_form_in_the_data_is_the_same_turn(name):
     aligner = pair(name, "smollm2")
-    batch = GOLDCollator(aligner)([row(**form) for form in FORMS])
-    (text,) = {marked(aligner, batch, 0, index) for index in range(len(FORMS))}
+    columns = {"question": ASKED["content"], "reasoning": THOUGHT, "answer": ANSWER}
+    batch = GOLDCollator(aligner)([columns, *(row(**form) for form in FORMS)])
+    (text,) = {marked(aligner, batch, 0, index) for index in range(len(FORMS) + 1)}
     assert text.endswith(WRITTEN[name])
     assert text.count("<think>") <= 1
 
@@ -162,6 +166,41 @@ def test_dropped_reasoning_is_read_by_nobody_but_its_writer():
     assert marked(aligner, batch, 1).endswith(f"final<|message|>⟦{ANSWER}<|return|>⟧")
     plan = Criterion(aligner, LossOptions()).plan(batch)
     assert aligner.student.tokenizer.decode(plan.student.ids[plan.groups[0, 0] :]) == f"{ANSWER}<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [{"content": "Strip the `</think>` tag."}, {"content": "End with </think> now.", "thinking": "Hm."}],
+)
+def test_an_answer_that_speaks_of_the_tag_stays_whole(turn):
+    aligner = pair("qwen3", "gptoss")
+    batch = GOLDCollator(aligner, reasoning="drop")([row(**turn)])
+    assert marked(aligner, batch, 0).endswith(f"⟦{turn['content']}<|im_end|>⟧")
+
+
+@pytest.mark.parametrize(
+    ("messages", "read"),
+    [
+        (["<|channel|>analysis|a", "<|channel|>analysis|b", "<|channel|>final|c"], "a\n\nb\n</think>\n\nc⟧"),
+        (["<|channel|>analysis|a", " to=functions.f<|channel|>commentary json|{"], "a\n</think>\n\n{⟧"),
+        ([" to=functions.f<|channel|>commentary json|{"], "</think>\n\n⟦{⟧"),
+        (
+            ["<|channel|>commentary|Wait.", " to=functions.f<|channel|>commentary json|{}<|call|>"],
+            'Wait.\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><|im_end|>⟧',
+        ),
+    ],
+)
+def test_the_headers_of_a_samples_messages_reach_no_other_family(messages, read):
+    aligner = pair("gptoss", "qwen3")
+    text = "<|end|><|start|>assistant".join(
+        re.sub(r"(?<=\w)\|(?!>)", "<|message|>", part) for part in messages
+    )
+    assert marked(aligner, sampled(aligner, text), 1).endswith(read)
+
+
+def test_a_call_that_a_template_drops_is_counted():
+    calls = [{"name": name, "arguments": {}} for name in ("tide", "n")]
+    assert GOLDCollator(pair("gptoss", "qwen3"))([row(content="", tool_calls=calls)])["unread_tokens"] > 0
 
 
 def test_one_vocabulary_with_two_templates_reads_one_block():

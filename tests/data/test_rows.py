@@ -46,6 +46,16 @@ def test_a_function_call_is_an_assistants_turn(form):
     assert supervised(row) == [json.dumps(CALL), "Noon."]
 
 
+@pytest.mark.parametrize("key", ["parameters", "args", "input"])
+def test_arguments_may_have_another_name(key):
+    turn = {"role": "assistant", "tool_calls": [{"name": "tide", key: CALL["arguments"]}]}
+    assert supervised({"messages": [*chat("Q")["messages"], turn]}) == [json.dumps(CALL)]
+
+
+def test_a_row_may_have_a_loss_weight():
+    assert read({"text": "a", "loss_weight": 0}).weight == 0
+
+
 def test_null_arguments_survive_but_arrows_filler_does_not():
     def row(call):
         return {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "tool_calls": [call]}]}
@@ -76,7 +86,7 @@ def test_turns_are_taught_by_their_weights(key, weights, taught, weight):
     assert (supervised({"messages": turns}), read({"messages": turns}).weight) == (taught, weight)
 
 
-@pytest.mark.parametrize("mark", [{"label": False}, {"Label": "FALSE"}, {"kto_tag": False}])
+@pytest.mark.parametrize("mark", [{"label": False}, {"Label": "FALSE"}, {"kto_tag": False}, {"kto_tag": 0}])
 def test_a_bad_example_is_left_out_aloud(make_trainer, mark):
     with pytest.warns(UserWarning, match="(?s)1 of 2 rows.*not to be imitated"):
         make_trainer(train_dataset=[chat("Q", "Bad") | mark, chat("Q", "Good") | {"label": True}])
@@ -120,17 +130,18 @@ def test_a_conversation_that_pandas_wrote_into_a_cell():
     assert read({"prompt": str([user]), "completion": str([assistant])}) == Episode(
         [user], "b", prompt_turns=1
     )
-    with pytest.raises(ValueError, match="neither JSON nor a Python list"):
+    assert read({"question": "Q", "answer": str([{"name": "n", **assistant}])}).completion == "b"
+    with pytest.raises(ValueError, match="written as a NumPy array"):
         read({"prompt": f"[{user}\n {user}]", "completion": "b"})
 
 
 def test_numbers_stay_as_typed(tmp_path):
     lines = (
-        '{"question": 1e3, "answer": 3.10, "weight": 0.50}\n{"messages": [{"role": "user", "content": 2.50}]}'
+        '{"question": 1e3, "answer": 3.10, "weight": 0.50}\n{"messages": [{"role": "user", "content": 2.0}]}'
     )
     first, second = from_file(tmp_path / "a.jsonl", lines)
     assert (first.prompt[0]["content"], first.completion, first.weight) == ("1e3", "3.10", 0.5)
-    assert second.prompt[0]["content"] == "2.50"
+    assert second.prompt[0]["content"] == "2.0"
 
 
 def test_deep_nesting_is_refused():

@@ -82,13 +82,14 @@ def test_a_file_that_changes_is_read_again(tmp_path):
         ("a.zip", "words", "cannot read"),
         ("a.csv", f"Sums,\n,\n{CSV}", "line 3: the header names only 'Sums'.* must come first"),
         ("a.csv", f"Sums\n{CSV}", "line 2: .* must come first"),
+        ("a.csv", "question,answer,\nHow much?,1,5\n", "line 2: this row has a cell past the header"),
         (
             "a.tsv",
-            'question\tanswer\nOpen\t"abc\nNext\tsize 5"\n',
+            'question\tanswer\nOpen\t"abc\n\nNext\tsize 5"\n',
             "line 2: a quote here joins several lines",
         ),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_faulty_file_is_explained_by_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)

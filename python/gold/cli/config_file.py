@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import Field, fields
 from pathlib import Path
@@ -66,6 +67,9 @@ def _check_size(root: yaml.Node | None) -> None:
 def _entries(loader: yaml.SafeLoader, node: yaml.Node | None, name: str) -> dict[str, yaml.Node]:
     if not isinstance(node, yaml.MappingNode):
         raise ValueError(f"{name} must hold `name: value` lines")
+    keys = [_text(key, "a key").replace("-", "_") for key, _ in node.value]
+    for key in (key for key, count in Counter(keys).items() if count > 1 and key != "<<"):
+        raise ValueError(f"{key} is given twice")
     loader.flatten_mapping(node)
     return {_text(key, "a key"): value for key, value in node.value}
 
@@ -79,8 +83,11 @@ def _text(node: yaml.Node, name: str) -> str:
 def _value(loader: yaml.SafeLoader, node: yaml.Node, entry: Field[Any], hint: Any) -> str | list[str] | None:
     name, kinds = entry.name, set(re.findall(r"\w+", str(hint).lower()))
     if node.tag == f"{_TAG}null":
-        if entry.default is not None and not kinds & {"none", "optional"}:
-            raise ValueError(f"{name} has no value. Give it one, or remove the line")
+        can_be_unset = entry.default is None or bool(kinds & {"none", "optional"})
+        if not (can_be_unset and node.value):
+            raise ValueError(
+                f"{name} has no value. Give it one{', write null' * can_be_unset}, or remove the line"
+            )
         return None
     if isinstance(node, yaml.SequenceNode) and ("list" in kinds or not (node.value or entry.default)):
         return [_text(item, f"an item of {name}") for item in node.value]
@@ -89,6 +96,8 @@ def _value(loader: yaml.SafeLoader, node: yaml.Node, entry: Field[Any], hint: An
             if str(key.value).endswith("revision") and item.tag != f"{_TAG}null":
                 item.tag = f"{_TAG}str"
         return json.dumps(loader.construct_document(node), default=str)
+    if name.endswith("_kwargs") and not _text(node, name).startswith("{"):
+        raise ValueError(f"{name} must hold `name: value` lines")
     is_switch = "bool" in kinds or name in ("resume_from_checkpoint", "fsdp")
     return (
         str(loader.construct_document(node)) if is_switch and node.tag == f"{_TAG}bool" else _text(node, name)

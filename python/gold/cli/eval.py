@@ -132,9 +132,9 @@ def _text_metrics(model: Any, collator: GOLDCollator, rows: list[Any], batch_siz
 
 def _agree(completion: str, expected: Any, pattern: str | None) -> bool:
     # One decimal in a column makes floats of its whole numbers.
-    expected = str(
-        int(expected) if isinstance(expected, float) and expected.is_integer() else expected
-    ).strip()
+    expected = str(expected).strip()
+    if re.fullmatch(r"-?\d+\.0", expected) and expected not in completion:
+        expected = expected.removesuffix(".0")
     if pattern is None:
         return completion.strip() == expected
     found, wanted = ([match[0] for match in re.finditer(pattern, text)] for text in (completion, expected))

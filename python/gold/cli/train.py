@@ -38,9 +38,12 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
     if changed(model, ["lora_dropout"]) and model.lora_dropout and args.disable_dropout:
         warnings.warn("lora_dropout does nothing unless disable_dropout is false", stacklevel=1)
     student_options = model.student_options(compute_dtype(args) or torch.float32)
-    args.model_init_kwargs = {**student_options, **(args.model_init_kwargs or {})}
+    args.model_init_kwargs = {**student_options, **args._mapping("model_init_kwargs")}
     if args.teacher_model_name_or_path is not None:
-        args.teacher_model_init_kwargs = {**model.shared_options(), **(args.teacher_model_init_kwargs or {})}
+        args.teacher_model_init_kwargs = {
+            **model.shared_options(),
+            **args._mapping("teacher_model_init_kwargs"),
+        }
 
     splits = open_splits(
         data.dataset_name, data.dataset_config, data.dataset_streaming, data.dataset_train_split

@@ -1,6 +1,7 @@
 """Turns an episode into one model's ids, which never depend on another model."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -175,8 +176,8 @@ class Encoder:
         parts = self._prepared(parts)
         missing = [text for text in (parts.reasoning, parts.answer) if text and text.strip() not in written]
         for call in parts.calls:
-            _, found, rest = written.partition(str(call["function"]["name"]))
-            written = rest if found else written
+            found = re.search(rf"(?<!\w){re.escape(str(call['function']['name']))}(?!\w)", written)
+            written = written[found.end() :] if found else written
             missing += [] if found else [json.dumps(call["function"], default=str)]
         return sum(len(self.markup.piecewise(text)) for text in missing)
 

@@ -35,7 +35,8 @@ _SPLITS = {
     **dict.fromkeys(["test", "tests", "testing", "eval", "evaluation", "holdout", "heldout"], "test"),
 }
 _NOT_DATA = re.compile(
-    r"(^|/)(\.|__|~\$)|(^|/)(readme|licen[cs]e|dataset_infos?|config|state|dataset_dict)(\.(md|txt|json))?$",
+    r"(^|/)(\.|__|~\$)|(^|/)(readme|licen[cs]e|dataset_infos?|config|state|dataset_dict)(\.(md|txt|json))?$"
+    r"|(^|/)metadata\.json$|\.(bak|old|orig|tmp|part|lock)$",
     re.IGNORECASE,
 )
 _UNREADABLE = (
@@ -81,6 +82,13 @@ class DataFile(NamedTuple):
             fsspec.core.OpenFile(system, self.member or self.path, compression="infer") as file,
         ):
             yield file
+
+    def schema(self) -> str:
+        """Of a Parquet or Arrow file."""
+        with self.opened() as file:
+            is_parquet = self.kind == "parquet"
+            schema = pyarrow.parquet.read_schema(file) if is_parquet else pyarrow.ipc.open_stream(file).schema
+        return str(sorted((column.name, str(column.type)) for column in schema))
 
     def rows(self) -> Iterator[Located]:
         with self.opened() as file:
@@ -136,9 +144,16 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
         file for found in sorted(map(str, listed or filter(Path.is_file, [path]))) for file in _inside(found)
     ]
     splits: dict[str | None, list[DataFile]] = {}
+    # An archive's one top folder stands for the archive.
+    top = (
+        os.path.commonpath([PurePath(str(file)).parent for file in files])
+        if path.is_file() and files
+        else path
+    )
     for file in (file for file in files if file.kind):
         is_alone = path.is_file() and len(files) == 1
-        splits.setdefault(None if is_alone else _split_of(str(file).removeprefix(str(path))), []).append(file)
+        name = str(PurePath(str(file))).removeprefix(str(top))
+        splits.setdefault(None if is_alone else _split_of(name), []).append(file)
     if splits:
         _warn(
             path,
@@ -146,6 +161,9 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
             [file for file in files if not file.kind],
         )
     unnamed = splits.pop(None, [])
+    for split, found in splits.items():
+        forms = {(file.kind, PurePath(file.member or file.path).suffix) for file in found}
+        _warn(path, f"joins {{}} into the {split} split", found * (len(forms) > 1))
     if "train" in splits:
         _warn(path, "leaves out {}, whose names have no split. Put 'train' or 'test' in them", unnamed)
     elif splits and unnamed:
@@ -157,7 +175,7 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
 
 
 def _split_of(name: str) -> str | None:
-    if shard := re.search(r"/data/([\w.]+)-\d{5}-of-\d{5}", name):
+    if shard := re.search(r"/data/(?!(?:part|data|shard|chunk)-)([\w.]+)-\d{5}-of-\d{5}", name):
         return shard[1]
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
     found = {_SPLITS.get(word.lower().removesuffix("set").removesuffix("data")) for word in words} - {None}

@@ -21,7 +21,8 @@ class _Number(float):
 def _as_typed(row: dict[str, Any], is_text: Callable[[str], bool]) -> dict[str, Any]:
     """A column or a message's content of 3.10 is that text. Numbers further in are a tool's, and stay."""
     for key, value in row.items():
-        if isinstance(value, _Number) and repr(value) != value.text and is_text(key.strip().lower()):
+        is_lost = isinstance(value, _Number) and (repr(value) != value.text or value.is_integer())
+        if is_lost and is_text(key.strip().lower()):
             row[key] = value.text
     return row
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gold.tokens.chat import Message
+from gold.tokens.reasoning import FIELDS
 
 _ROLES = {
     **dict.fromkeys(["human", "user"], "user"),
@@ -23,7 +24,11 @@ _ROLES = {
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
 # As JSON, or as pandas writes a list of dicts.
-_WRITTEN_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content|value)\1\s*:""", re.IGNORECASE)
+_WRITTEN_CONVERSATION = re.compile(
+    r"""\s*\[\s*\{(\s*(['"])(role|from|content|value)\2\s*:|'.*'role': '(system|user|assistant)')""",
+    re.IGNORECASE,
+)
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
@@ -61,7 +66,9 @@ def from_json(value: Any, name: str) -> Any:
                 _without_nulls(ast.literal_eval(value)) if re.match(r"\[?\{'", value) else json.loads(value)
             )
         except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
-            raise ValueError(f"{name} is text, and neither JSON nor a Python list: {error}") from None
+            is_array = re.match(r"\[\{'.*\}\s+\{'", value, re.DOTALL)
+            cause = "it was written as a NumPy array, with no commas. Save it as JSONL" if is_array else error
+            raise ValueError(f"{name} is text, and neither JSON nor a Python list: {cause}") from None
     return _without_nulls(value)
 
 
@@ -69,8 +76,14 @@ def _without_nulls(value: Any) -> Any:
     """Arrow fills in None for keys that other rows have. A null argument or default is meant."""
     if isinstance(value, Mapping):
         kept = {key: item for key, item in value.items() if item is not None or key == "default"}
-        return {key: item if key == "arguments" else _without_nulls(item) for key, item in kept.items()}
+        return {key: item if _is_arguments(key, value) else _without_nulls(item) for key, item in kept.items()}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _is_arguments(key: str, parent: Mapping[str, Any]) -> bool:
+    """A tool's description has `parameters` too, which are a schema."""
+    is_schema = isinstance(parent[key], Mapping) and "properties" in parent[key]
+    return key == "arguments" or (key in _ARGUMENTS and "name" in parent and not is_schema)
 
 
 def read_text(value: Any, name: str) -> str:
@@ -92,6 +105,8 @@ def _read_part(part: Any, name: str) -> str:
     if not isinstance(part, Mapping):
         raise ValueError(f"{name} must be a part with a 'type' and a 'text', got {part!r:.80}")
     if (kind := _part_kind(part)) not in _TEXT_PARTS:
+        if kind.startswith("tool"):
+            raise RefusedRowError(f"{name} is a {kind!r} part. Give it as 'tool_calls', or as a 'tool' turn")
         raise refuse_media(name, f"a part of type {kind!r}")
     return read_text(_part_value(part), f"{name}['text']")
 
@@ -150,12 +165,25 @@ def _read_message(message: Any, name: str, is_filled: bool) -> Message:
             from_json(_part_value(part), name) for part in parts if _part_kind(part) == "tool_call"
         ]
         fields[key] = [part for part in parts if _part_kind(part) not in (*_REASONING_PARTS, "tool_call")]
+    if "reasoning_details" in fields and fields.keys().isdisjoint(FIELDS):
+        fields["reasoning_content"] = fields.pop("reasoning_details")
+    fields |= {field: _reasoning(fields[field]) for field in FIELDS if field in fields}
     if calls:
         fields["tool_calls"] = _read_calls(calls, f"{name}['tool_calls']", is_filled)
     if _ROLES.get(role) == "tool" and isinstance(fields.get(key), Mapping):
         fields[key] = json.dumps(fields[key], ensure_ascii=False, default=str)
-    content = read_text(fields.pop(key, "" if calls else None), f"{name}[{key!r}]")
+    has_more = calls or any(map(fields.get, FIELDS))
+    content = read_text(fields.pop(key, "" if has_more else None), f"{name}[{key!r}]")
     return {**fields, "role": _ROLES.get(role, role), "content": content}
+
+
+def _reasoning(value: Any) -> Any:
+    """Hosted APIs give it as parts, some of them encrypted."""
+    if isinstance(value, list):
+        return "\n\n".join(text for text in map(_reasoning, value) if text and isinstance(text, str))
+    if isinstance(value, Mapping):
+        return _reasoning(next(filter(None, map(value.get, ("text", "content", *FIELDS, "summary"))), ""))
+    return value
 
 
 def _written_calls(value: Any, name: str) -> tuple[str, Any]:
@@ -175,9 +203,13 @@ def _read_calls(calls: Any, name: str, is_filled: bool) -> list[dict[str, Any]]:
         function = call.get("function", call) if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or "name" not in function:
             raise ValueError(f"each of {name} needs a function with a 'name', got {call!r:.80}")
-        if not isinstance(arguments := function.get("arguments"), Mapping) or is_filled:
+        key = next((key for key in _ARGUMENTS if function.get(key) is not None), "arguments")
+        if not isinstance(arguments := function.get(key), Mapping) or is_filled:
             arguments = from_json(arguments, f"the arguments in {name}") or {}
-        function = {**function, "arguments": arguments}
+        function = {
+            **{other: item for other, item in function.items() if other != key},
+            "arguments": arguments,
+        }
         read.append(
             {**call, "function": function} if "function" in call else {**function, "function": function}
         )

@@ -9,6 +9,8 @@ from gold.tokens.reasoning import FIELDS, ReasoningForm
 
 _PLAIN = ReasoningForm()
 _OPENING = re.compile(r"\s*<think>\s*")
+# In quotes, the tag is only spoken of.
+_CLOSING = re.compile(r"""(?<![`'"])</think>|</think>(?![`'"])""")
 # An answer keeps the indent of its first line.
 GAP = re.compile(r"\s*\n|[ ](?![ ])|")
 
@@ -41,16 +43,20 @@ class Parts(NamedTuple):
 
 
 def read_parts(message: Message) -> Parts:
-    parts = _split(message["content"])._replace(calls=message.get("tool_calls", ()))
-    given = next((text for name in FIELDS if isinstance(text := message.get(name), str) and text.strip()), "")
-    if not given or given.strip() == parts.reasoning:
-        return parts
-    return parts._replace(reasoning="\n\n".join(filter(None, [given.strip(), parts.reasoning])), tags=None)
+    content, parts = message["content"], _split(message["content"])
+    given = [text.strip() for name in FIELDS if isinstance(text := message.get(name), str) and text.strip()]
+    if given and parts.reasoning not in ("", *given) and not _OPENING.match(content):
+        parts = Parts(content)
+    if set(given) - {parts.reasoning}:
+        thoughts = dict.fromkeys(filter(None, [*given, parts.reasoning]))
+        parts = parts._replace(reasoning="\n\n".join(thoughts), tags=None)
+    return parts._replace(calls=message.get("tool_calls", ()))
 
 
 def _split(content: str) -> Parts:
     opening = _OPENING.match(content)
-    thought, closes, rest = content[opening.end() if opening else 0 :].partition(_PLAIN.end_tag)
+    thought, *after = _CLOSING.split(content[opening.end() if opening else 0 :], maxsplit=1)
+    closes, rest = (_PLAIN.end_tag, after[0]) if after else ("", "")
     # Anywhere else, a block is something that the answer speaks of.
     if not opening and (not closes or "<think>" in thought):
         return Parts(content)

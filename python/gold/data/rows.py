@@ -93,9 +93,10 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         if last_turn and not any(map(last_turn.get, _WRITTEN_BY_TEMPLATE)):
             last_turn = None
     for name in (name for name in ("label", "kto_tag") if name not in cells.read):
-        if str(cells.values.get(name)).strip().lower() == "false":
+        # A label of 0 could be a class.
+        if str(cells.values.get(name)).strip().lower() in ("false", "0" if name == "kto_tag" else "false"):
             raise ValueError(f"its {name!r} is false, which marks an answer that is not to be imitated")
-    weight *= _weight(cells.values.get("weight", 1.0), "weight")
+    weight *= math.prod(_weight(cells.values.get(name, 1.0), name) for name in ("weight", "loss_weight"))
     return Episode(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read))
 
 
@@ -128,7 +129,8 @@ def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | lis
         return "", cells.text(text)
     raise ValueError(
         f"a row needs 'messages', 'conversations', 'prompt', 'instruction', 'question' or {text!r}, but "
-        f"has only {list(cells.values)}. Name others with dataset_prompt_field and dataset_completion_field"
+        f"has only {list(cells.values)}. Name others with dataset_prompt_field and dataset_completion_field. "
+        "In a table, the header must come first"
     )
 
 
@@ -148,7 +150,9 @@ def _pair(cells: _Cells, asked: str, answered: str, as_chat: bool) -> tuple[str 
             messages = _read_history(from_json(cells.take("history"), "'history'") or []) + messages
     if answer is None or is_conversation(answer):
         return messages, None if answer is None else read_messages(answer, answered)
-    return messages, [{"role": "assistant", "content": read_text(answer, answered)}]
+    unread = (name for name in FIELDS if name not in cells.read)
+    reasoning = {name: cells.text(name) for name in unread if isinstance(cells.values.get(name), str)}
+    return messages, [{"role": "assistant", "content": read_text(answer, answered), **reasoning}]
 
 
 def _read_history(pairs: Any) -> list[Message]:

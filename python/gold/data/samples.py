@@ -71,7 +71,14 @@ def parse_sample(encoder: Encoder, prompt: list[int], body: list[int], stop: lis
         parts = Parts("")
     if stop and turn.call_arguments is not None and parts.is_closed:
         parts = _with_calls(encoder, prompt, body + stop, parts)
-    return parts._replace(answer=markup.content(parts.answer))
+    answer, *later = form.header.split(parts.answer)
+    for header, message in zip(later[::2], later[1::2], strict=True):
+        if header.endswith(opening):
+            thought = "\n\n".join(filter(None, [parts.reasoning, markup.content(message).strip()]))
+            parts = parts._replace(reasoning=thought)
+        else:
+            answer += message
+    return parts._replace(answer=markup.content(answer))
 
 
 def _with_calls(encoder: Encoder, prompt: list[int], ids: list[int], parts: Parts) -> Parts:
@@ -99,7 +106,8 @@ def _with_calls(encoder: Encoder, prompt: list[int], ids: list[int], parts: Part
     if parsed is None:
         return parts
     # Between special tokens stand the names of roles and channels.
-    answer = "" if markup.has_special(parsed[0]) else parsed[0].rstrip()
+    is_header = markup.has_special(parsed[0]) and not vocabulary.turn.reasoning.header.search(parsed[0])
+    answer = "" if is_header else parsed[0].rstrip()
     return parts._replace(answer=answer, calls=markup.unescape(parsed[1]))
 
 

@@ -13,7 +13,7 @@ from datasets.exceptions import DatasetGenerationError
 
 from gold.data.files import KINDS, DataFile, find_splits, kind_of
 
-_READER_VERSION = 2
+_READER_VERSION = 3
 _ENCODED = datasets.Features({"row": datasets.Value("large_string"), "place": datasets.Value("string")})
 
 
@@ -39,7 +39,9 @@ class FileRows:
 def open_splits(name: str, config: str | None, streaming: bool, sole_split: str) -> dict[str, Any]:
     """The splits by name. A single file or table is `sole_split`."""
     path = Path(name := os.path.expanduser(name))
-    is_saved = (path / "dataset_dict.json").exists() or (path / "state.json").exists()
+    is_saved = (path / "dataset_dict.json").exists() or (
+        (path / "state.json").exists() and (path / "dataset_info.json").exists()
+    )
     if config is not None and (is_saved or path.is_file()):
         raise ValueError(f"dataset_config={config!r} names part of a hub data set, but {name!r} has no parts")
     if is_saved:
@@ -71,7 +73,9 @@ def _has_configs(folder: Path) -> bool:
 
 def _open_files(files: Sequence[DataFile], streaming: bool) -> Any:
     for kind in ("parquet", "arrow"):
-        if all(file.kind == kind and file.member is None for file in files):
+        # `datasets` would cast every file to the first one's types.
+        is_plain = all(file.kind == kind and file.member is None for file in files)
+        if is_plain and len({file.schema() for file in files}) == 1:
             paths = [glob.escape(file.path) for file in files]
             return datasets.load_dataset(kind, data_files=paths, streaming=streaming)["train"]
     # The cache is keyed by these, so that a file is read again when it or its reader changes.

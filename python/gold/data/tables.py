@@ -5,6 +5,7 @@ import datetime
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import chain, islice, tee
 from typing import IO, Any, TextIO
 
@@ -43,12 +44,9 @@ def csv_rows(file: TextIO) -> Iterator[Located]:
         nonlocal line
         for cells in reader:
             spanned = list(islice(kept, skipped + reader.line_num + 1 - line))
+            tabs = [text.count("\t") for text in spanned if text.strip()]
             # Many programs write tab-separated text with no quoting at all.
-            if (
-                len(spanned) > 1
-                and len(cells) > 1
-                and {text.count("\t") + 1 for text in spanned} == {len(cells) * (delimiter == "\t")}
-            ):
+            if delimiter == "\t" and len(tabs) > 1 and len(cells) > 1 and set(tabs) == {len(cells) - 1}:
                 raise LineError(
                     line,
                     "a quote here joins several lines that each look like a row. "
@@ -101,6 +99,8 @@ def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> 
             raise LineError(
                 line, f"the header names only {header[0]!r}, but this row has more. {_HEADER_FIRST}"
             )
+        if not header[-1] and any(stripped[max(map(header.index, filter(None, header))) + 1 :]):
+            raise LineError(line, "this row has a cell past the header's last name. Name it, or use quotes")
         row: dict[str, Any] = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
         for name in (name for name in row if name.lower() == "weight" and row[name]):
             with suppress(ValueError):
@@ -118,7 +118,7 @@ def open_workbook(file: IO[bytes], values: bool = True) -> closing[Any]:
 
 def sheet_rows(file: IO[bytes], name: str) -> Iterator[Located]:
     def records(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]]:
-        width = 0
+        width, weight = 0, None
         for sheet in (values, formulas):
             # Some programs write a wrong size, which would cut rows off.
             sheet.reset_dimensions()
@@ -133,22 +133,25 @@ def sheet_rows(file: IO[bytes], name: str) -> Iterator[Located]:
                         "Save the file from a spreadsheet program",
                     )
             width = max(width, len(cells))
-            yield line, [*map(_shown, cells), *[""] * (width - len(cells))]
+            texts = [_shown(cell, is_exact=column == weight) for column, cell in enumerate(cells)]
+            if weight is None and any(texts):
+                weight = [*(text.strip().lower() for text in texts), "weight"].index("weight")
+            yield line, texts + [""] * (width - len(cells))
 
     with open_workbook(file) as values, open_workbook(file, values=False) as formulas:
         yield from _rows(records(values[name], formulas[name]), has_decimal_comma=True)
 
 
-def _shown(cell: Any) -> str:
+def _shown(cell: Any, is_exact: bool) -> str:
     """A number keeps the digits of a plain format such as 0.00, 000 or 0%. A date is as in ISO 8601."""
     value = cell.value
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
-    if type(value) in (int, float) and (
-        form := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or "")
-    ):
-        whole, decimals = len(form[1]), len(form[2] or "")
-        return format(
-            value, f"0{whole + decimals + bool(decimals) + len(form[3])}.{decimals}{form[3] or 'f'}"
-        )
+    form = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format or "")
+    if type(value) in (int, float) and form and not is_exact:
+        commas, decimals = "," * bool(form[1]), len(form[3] or "")
+        width = len(form[2]) + decimals + bool(decimals) + len(form[4])
+        with localcontext() as context:
+            context.rounding = ROUND_HALF_UP
+            return format(Decimal(f"{value:.15g}"), f"0{width}{commas}.{decimals}{form[4] or 'f'}")
     return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)

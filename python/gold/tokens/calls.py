@@ -132,6 +132,8 @@ PROBES = probe_call(), probe_call(_NUMBER), probe_call(count=2)
 
 def _typed(text: str) -> Any:
     """Where text has no quotes, what reads as JSON is taken for it."""
+    if text in ("True", "False"):
+        return text == "True"
     try:
         value = json.loads(text)
     except ValueError:

@@ -37,6 +37,15 @@ class ReasoningForm:
         alone = "?" if self.closing.strip() == self.end_tag else ""
         return re.compile(rf"(?:{opening}\s*){alone}{closing}\s*" if self.is_own else "(?!)")
 
+    @cached_property
+    def header(self) -> re.Pattern[str]:
+        """Where each part of a turn is a message of its own, what opens one, as far as it is written."""
+        tags, channel = TAG.findall(self.closing)[1:], TAG.search(self.opening)
+        if len(tags) < 2 or channel is None:
+            return re.compile("((?!))")
+        first, last, opens = map(re.escape, (tags[0], tags[-1], channel[0]))
+        return re.compile(rf"((?:{first}|(?:\A ?[^\s<]+)?{opens}).*?(?:{last}|\Z))", re.DOTALL)
+
     def prefill(self, prompt: str) -> str:
         """The end of `prompt` that opens the reasoning, or that closes it before it has begun."""
         if not self.is_own:
