@@ -4,7 +4,7 @@ from typing import Any, ClassVar, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Atoms", "Kernel", "Vocabulary", "align", "match_ids", "row_statistics"]
+__all__ = ["Atoms", "Kernel", "Tail", "Vocabulary", "align", "match_ids", "row_statistics"]
 
 _Markers: TypeAlias = tuple[list[tuple[int, bytes]], bytes]
 
@@ -50,6 +50,20 @@ class Atoms:
     def walk(
         self, chunk: Any
     ) -> tuple[NDArray[np.int64], list[tuple[NDArray[np.int64], NDArray[np.int64]]]]: ...
+
+@final
+class Tail:
+    FLOOR: ClassVar[float]
+    def __new__(
+        cls, carriers: Sequence[int], owners: Sequence[int], temperatures: tuple[float, float]
+    ) -> Tail: ...
+    def fill(
+        self,
+        floats: tuple[NDArray[Any], ...],
+        ids: NDArray[np.int64],
+        student_rows: Sequence[int],
+        threads: int,
+    ) -> None: ...
 
 @final
 class Kernel:

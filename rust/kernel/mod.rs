@@ -16,9 +16,11 @@ mod real;
 mod softmax;
 mod sorted_l1;
 mod statistics;
+mod tail;
 
 pub use chunk::{Chunk, Terms, Tokens, check_groups};
 pub use merged::{MergedLoss, Pairing};
 pub use prefix::{LOG_FLOOR, PrefixLoss};
 pub use real::Real;
 pub use statistics::row_statistics;
+pub use tail::{Listed, TAIL_FLOOR, Tail};

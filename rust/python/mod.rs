@@ -1,6 +1,7 @@
 //! The `gold._core` extension. It is private: the Python package wraps all of it.
 
 mod kernels;
+mod tail;
 mod tokens;
 
 use numpy::ndarray::Array2;
@@ -30,6 +31,8 @@ fn table<T: Element, const COLUMNS: usize>(
 mod _core {
     #[pymodule_export]
     use super::kernels::{Atoms, Kernel, row_statistics};
+    #[pymodule_export]
+    use super::tail::Tail;
     #[pymodule_export]
     use super::tokens::{Vocabulary, align, match_ids};
 }

@@ -76,7 +76,9 @@ def _without_nulls(value: Any) -> Any:
     """Arrow fills in None for keys that other rows have. A null argument or default is meant."""
     if isinstance(value, Mapping):
         kept = {key: item for key, item in value.items() if item is not None or key == "default"}
-        return {key: item if _is_arguments(key, value) else _without_nulls(item) for key, item in kept.items()}
+        return {
+            key: item if _is_arguments(key, value) else _without_nulls(item) for key, item in kept.items()
+        }
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gold.loss.backends import Backend
 from gold.loss.chunks import Chunk, Scores
 from gold.loss.distributions import Distributions, HeadDistributions
 from gold.loss.objective import Objective
+from gold.loss.tail import TopKBackend
 
 
 @torch.no_grad()
@@ -21,7 +21,7 @@ def run_chunks(
     student: HeadDistributions,
     teacher: Distributions,
     chunks: Sequence[Chunk],
-    backend_for: Callable[[str, tuple[int, int]], Backend],
+    backend_for: Callable[[str, tuple[int, int]], TopKBackend],
     needs_gradient: bool,
 ) -> tuple[Objective, Scores, list[Tensor | None]]:
     """The objective, its scores, and the gradients of the student's states and head parameters."""

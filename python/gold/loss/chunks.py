@@ -38,6 +38,7 @@ class Scores(NamedTuple):
     student: torch.Tensor
     """[tokens, 3], at temperature 1: −ln P(token), the probability of matched ids, the likeliest id."""
     teacher: torch.Tensor
+    """The same. A top k adds the probability that its entries cover, or NaN for a token with no scores."""
 
     def weighted_sum(
         self,

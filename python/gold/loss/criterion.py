@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from gold._core import Atoms
 from gold.data.batch import Batch
-from gold.loss.backends import Backend, backend_for, chunk_size_for
+from gold.loss.backends import backend_for, chunk_size_for
 from gold.loss.chunked import WithGradients, run_chunks
 from gold.loss.chunks import Scores, split
 from gold.loss.distributions import Distributions, HeadDistributions
 from gold.loss.objective import Objective, resolve
 from gold.loss.plan import Plan, make_plan
 from gold.loss.projections import LogitBuffer, project
+from gold.loss.tail import TopKBackend
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
 
@@ -33,7 +34,7 @@ class Criterion:
     def __init__(self, aligner: Aligner, options: LossOptions, chunk_size: int | None = None) -> None:
         self.aligner, self.options, self.chunk_size = aligner, options, chunk_size
         self.objective = options.choose_objective(aligner.shares_vocabulary)
-        self._backends: dict[tuple[str, tuple[int, int]], Backend] = {}
+        self._backends: dict[tuple[str, tuple[int, int]], TopKBackend] = {}
         self._buffer = LogitBuffer()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,8 +79,9 @@ class Criterion:
             self.options.uld_crossentropy_weight / tokens if tokens else 0.0,
         )
 
-    def _backend(self, device_type: str, widths: tuple[int, int]) -> Backend:
+    def _backend(self, device_type: str, widths: tuple[int, int]) -> TopKBackend:
         if (device_type, widths) not in self._backends:
             objective = resolve(self.objective, self.options, self.aligner, widths)
-            self._backends[device_type, widths] = backend_for(device_type, objective)
+            backend = backend_for(device_type, objective)
+            self._backends[device_type, widths] = TopKBackend(backend, self.options.teacher_top_k)
         return self._backends[device_type, widths]

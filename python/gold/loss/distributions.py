@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gold.loss.projections import Projection
+from gold.loss.top_k import TopK
 
 
 class Distributions(Protocol):
-    def logits(self, tokens: slice) -> Tensor:
+    def logits(self, tokens: slice) -> Tensor | TopK:
         """[tokens, ids], contiguous. Row i predicts token i, and the next call may reuse the memory."""
 
 

@@ -53,6 +53,11 @@ class LossOptions:
     uld_teacher_temperature: float = option(1.0, "The teacher's temperature in objectives other than jsd.")
     uld_skip_student_eos: bool = option(True, "uld and hybrid supervise stopping only if both skips are off.")
     uld_skip_teacher_eos: bool = option(True, "uld and hybrid supervise stopping only if both skips are off.")
+    teacher_top_k: int | None = option(
+        None,
+        "Read only the teacher's likeliest tokens. Unset: all it has, or 20 from a server.",
+        kw_only=True,
+    )
 
     @staticmethod
     def of(config: Any, **changes: Any) -> "LossOptions":
@@ -68,6 +73,7 @@ class LossOptions:
         require_one_of(self, "objective", "auto", *_UNUSED)
         require_one_of(self, "uld_token_merge_strategy", "observed", "bayesian")
         require_share(self, "beta")
+        require_at_least(self, 1, "teacher_top_k")
         require_positive(self, "temperature", *_TEMPERATURES)
         require_at_least(self, 0, "uld_crossentropy_weight", "uld_distillation_weight", *_HYBRID_WEIGHTS)
         if len(changed(self, _HYBRID_WEIGHTS)) == 1:

@@ -19,6 +19,7 @@ _POLICY_SUMS = ("terms", "groups", "surprisal", "student_tokens")
 SUMS = (
     *("rows", "stopped", "truncated", "taught_tokens", "agreements", "sampler_gap", "sampler_tokens"),
     *("terms", "divergence", "sorted_distance", "groups", "pairs", "surprisal", "turn_tokens"),
+    *("top_k_mass", "top_k_tokens"),
     *(f"{role}_{name}" for role in ("student", "teacher") for name in _SIDE_SUMS),
     *(f"on_policy_{name}" for name in _POLICY_SUMS),
 )
@@ -67,13 +68,19 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
         gaps = (tensor(sampled) + scores.student[:, 0]).abs().masked_fill(is_dictated, torch.nan)
     sums["sampler_gap"] = by_row(plan.student.rows, gaps.nan_to_num(0))
     sums["sampler_tokens"] = by_row(plan.student.rows, ~gaps.isnan())
+    is_top_k = scores.teacher.shape[1] > 3
+    covered = scores.teacher[:, 3] if is_top_k else torch.zeros_like(scores.teacher[:, 0])
+    sums["top_k_mass"] = by_row(plan.teacher.rows, covered.nan_to_num(0))
+    sums["top_k_tokens"] = by_row(plan.teacher.rows, ~covered.isnan()) * is_top_k
     sides = (
         (aligner.student, plan.student, scores.student),
         (aligner.teacher, plan.teacher, scores.teacher),
     )
     for vocabulary, tokens, statistics in sides:
         is_text, sizes = text_sizes(vocabulary, tokens, batch["conversational"].cpu().numpy())
-        values = 1, statistics[:, 1], statistics[:, 0].where(tensor(is_text) > 0, 0) / math.log(2), sizes
+        is_scored = ~covered.isnan() if vocabulary is aligner.teacher else True
+        bits = statistics[:, 0].where(tensor(is_text) > 0, 0) / math.log(2)
+        values = 1, statistics[:, 1], bits * is_scored, tensor(sizes) * is_scored
         for name, column in zip(_SIDE_SUMS, values, strict=True):
             # The student's own samples say nothing about how well it models text.
             counted = 1 - on_policy if name.startswith("text") else 1
@@ -118,6 +125,7 @@ def summarise(totals: Tensor, criterion: Criterion, seconds: float) -> dict[str,
         "supervised_share": ("taught_tokens", "turn_tokens"),
         "matched_mass": ("student_matched_mass", "student_tokens"),
         "teacher_matched_mass": ("teacher_matched_mass", "teacher_tokens"),
+        "teacher_top_k_mass": ("top_k_mass", "top_k_tokens"),
         "top1_agreement": ("agreements", "pairs"),
         "sampler_gap": ("sampler_gap", "sampler_tokens"),
         "completion_length": ("student_tokens", "rows"),
