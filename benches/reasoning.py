@@ -39,12 +39,14 @@ def problems() -> list[tuple[str, str, str]]:
 def load(name: str, template: str, special: list[str], added: list[str]) -> tuple[Any, Any]:
     """The last of `special` ends a turn."""
     tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # New tokens start at the mean, and not in a padded head's rows, which pretraining has pushed far down.
+    model.resize_token_embeddings(len(tokenizer))
     tokenizer.add_tokens(special, special_tokens=True)
     tokenizer.add_tokens(added)
     tokenizer.eos_token = tokenizer.pad_token = special[-1]
     path = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja")
     tokenizer.chat_template = path.read_text("utf-8")
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model.resize_token_embeddings(len(tokenizer))
     model.generation_config.eos_token_id = tokenizer.eos_token_id
     return model, tokenizer
@@ -98,7 +100,7 @@ def report(title: str, model: Any, tokenizer: Any, rows: list[tuple[str, str, st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("runs/reasoning"), help="Keeps the teacher.")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=240)
     args, rows = parser.parse_args(), problems()
     held_out, rows, teacher = rows[:HELD_OUT], rows[HELD_OUT:], args.folder / "teacher"
     if not teacher.exists():
@@ -118,7 +120,7 @@ def main() -> None:
     config = GOLDConfig(
         str(args.folder / "student"),
         lmbda=1.0,
-        learning_rate=2e-4,
+        learning_rate=1e-4,
         max_steps=args.steps,
         max_completion_length=32,
         per_device_train_batch_size=4,
