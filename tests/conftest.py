@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from gold import GOLDConfig, GOLDTrainer
+from serving import serving
 from support import demo_rows, save_model
 
 
@@ -34,6 +35,12 @@ def student(tmp_path_factory):
 @pytest.fixture(scope="session")
 def teacher(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("teacher"), "pieces", seed=1)
+
+
+@pytest.fixture
+def served(teacher):
+    with serving(teacher) as server:
+        yield server
 
 
 @pytest.fixture

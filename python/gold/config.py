@@ -158,6 +158,7 @@ class GOLDConfig(
         check_refusals(self)
         self.check_loss_options()
         self.check_vllm_options()
+        self.check_server_options()
         self.check_sampling_options()
         self.check_data_options()
         require_one_of(self, "train_sampling_strategy", "random", "sequential")

@@ -64,7 +64,16 @@ def test_both_commands_warn_of_what_spoils_a_run(run, command, flags, message):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_sound_settings_draw_no_warning(run):
-    assert run([chat("Q", "A")], "--use_peft", "--objective=uld", "--uld_crossentropy_weight=1") == 0
+    assert (
+        run(
+            [chat("Q", "A")],
+            "--use_peft",
+            "--objective=uld",
+            "--uld_crossentropy_weight=1",
+            "--reasoning=keep",
+        )
+        == 0
+    )
 
 
 @pytest.mark.parametrize(

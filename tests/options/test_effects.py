@@ -27,6 +27,7 @@ LOGGING = {"log_completions": True, "log_completions_steps": 1}
 TRIALS = {
     "objective": ("uld", {}),
     "beta": (0.9, {}),
+    "teacher_top_k": (2, {}),
     "temperature": (5.0, SAMPLING),
     "uld_use_hybrid_loss": (True, {"use_uld_loss": True}),
     "use_extended_uld": (False, ULD),
@@ -68,6 +69,7 @@ for module in (
     "training.run.test_survival",
     "models.test_setup",
     "teachers.test_local",
+    "teachers.test_served",
     "vllm_engines.test_server",
 ):
     import_module(module)

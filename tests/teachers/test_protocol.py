@@ -13,11 +13,11 @@ from support import aligner, demo_rows, losses, weights
 
 
 class Elsewhere:
-    model = None
+    model, is_remote = None, False
 
-    def __init__(self, name, *_):
+    def __init__(self, found, *_):
         self._reader, self._encoder = (
-            AutoModelForCausalLM.from_pretrained(name),
+            AutoModelForCausalLM.from_pretrained(found.source),
             Encoder(aligner("bytes", "pieces").teacher),
         )
         self.profile, self.events = Profile.of(self._reader), []
@@ -49,6 +49,8 @@ def test_it_teaches_what_the_local_teacher_does(make_trainer, monkeypatch, lmbda
         "gradient_accumulation_steps": 2,
         "eval_dataset": demo_rows()[:2],
         "optim": "sgd",
+        # As text, a sample with a stray </think> would read as reasoning.
+        "top_k": 1,
     }
     local = make_trainer(**options)
     local.train()

@@ -13,6 +13,7 @@ _COMMANDS = {
     "align": "show which tokens of two tokenizers spell the same text",
     "check": "show what a training run would do, and what is wrong with it",
     "eval": "score a model by bits per byte and exact match",
+    "generate": "run a teacher once, and store its answers and scores",
     "train": "distil a teacher into a student",
 }
 

@@ -10,8 +10,10 @@ import torch
 from gold.cli.arguments import DataArguments, ModelArguments, parse
 from gold.config import GOLDConfig
 from gold.data.sources import open_splits, pick_split
+from gold.data.store import find_tokenizer
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed
+from gold.training.preparation import find_store
 from gold.training.run import record
 from gold.training.run.folder import begin_start, check_free, follow
 from gold.training.trainer import GOLDTrainer
@@ -39,7 +41,7 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         warnings.warn("lora_dropout does nothing unless disable_dropout is false", stacklevel=1)
     student_options = model.student_options(compute_dtype(args) or torch.float32)
     args.model_init_kwargs = {**student_options, **args._mapping("model_init_kwargs")}
-    if args.teacher_model_name_or_path is not None:
+    if args.teacher_model_name_or_path is not None and args.teacher_model_server_url is None:
         args.teacher_model_init_kwargs = {
             **model.shared_options(),
             **args._mapping("teacher_model_init_kwargs"),
@@ -48,6 +50,11 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
     splits = open_splits(
         data.dataset_name, data.dataset_config, data.dataset_streaming, data.dataset_train_split
     )
+    train_dataset = pick_split(splits, data.dataset_train_split, "dataset_train_split")
+    if not (args.teacher_model_name_or_path or args.teacher_tokenizer_name_or_path) and find_store(
+        train_dataset, "train_dataset"
+    ):
+        args.teacher_tokenizer_name_or_path = find_tokenizer(data.dataset_name)
     test_split = data.dataset_test_split
     evaluates = (
         args.do_eval
@@ -58,7 +65,7 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
     return Job(
         args,
         model.model_name_or_path,
-        pick_split(splits, data.dataset_train_split, "dataset_train_split"),
+        train_dataset,
         pick_split(splits, test_split, "dataset_test_split") if evaluates else None,
         model.peft_config(),
     )

@@ -1,9 +1,12 @@
 """A row as text, which any model can read."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gold.tokens.chat import Message
+
+if TYPE_CHECKING:
+    from gold.data.stored import Stored
 
 # Few tokens are longer.
 _CHARACTERS_A_TOKEN = 128
@@ -25,6 +28,8 @@ class Episode:
     """The role of the model that wrote the completion. Earlier turns are then only context."""
     is_cut_off: bool = False
     """Whether the completion ends without a stop token."""
+    stored: "Stored | None" = field(default=None, compare=False, repr=False)
+    """What a store holds beside the text."""
 
     @property
     def conversational(self) -> bool:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from gold.data import stored
 from gold.data.episode import Episode
 from gold.data.messages import (
     MEDIA,
@@ -76,7 +78,9 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
     if tools := from_json(cells.take("tools"), "'tools'"):
         options = {"tools": tools, **options}
 
-    prompt, answer = _prompt_and_answer(cells, columns)
+    if is_stored := stored.is_stored(row):
+        columns = ColumnOptions()
+    prompt, answer = _stored_text(cells) if is_stored else _prompt_and_answer(cells, columns)
     if (named := columns.dataset_completion_field) and named in cells and named.lower() not in cells.read:
         raise ValueError(
             f"dataset_completion_field={named!r} has no prompt to answer: set dataset_prompt_field"
@@ -97,7 +101,30 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         if str(cells.values.get(name)).strip().lower() in ("false", "0" if name == "kto_tag" else "false"):
             raise ValueError(f"its {name!r} is false, which marks an answer that is not to be imitated")
     weight *= math.prod(_weight(cells.values.get(name, 1.0), name) for name in ("weight", "loss_weight"))
-    return Episode(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read))
+    episode = Episode(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read))
+    return _with_stored(episode, cells.values) if is_stored else episode
+
+
+def _stored_text(cells: _Cells) -> tuple[str | list[Message], Any]:
+    """It was read once already, so a teacher's answer is never taken for anything but text."""
+    if "messages" in cells:
+        return list(map(stored.read_message, cells.take("messages"))), None
+    return read_text(cells.need("prompt"), "prompt"), cells.text(
+        "completion"
+    ) if "completion" in cells else None
+
+
+def _with_stored(episode: Episode, row: Mapping[str, Any]) -> Episode:
+    episode = replace(
+        episode, is_cut_off=bool(row.get("is_cut_off")), prompt_turns=row.get("prompt_turns", 0)
+    )
+    is_edited = row.get("text_checksum") != stored.text_checksum(episode)
+    teacher, scores = (
+        stored.read_teacher(row[stored.TEACHER_COLUMN]),
+        list(map(row.get, stored.SCORE_COLUMNS)),
+    )
+    columns = episode.columns.union(stored.OWN_COLUMNS)
+    return replace(episode, stored=stored.Stored(teacher, is_edited, scores), columns=columns)
 
 
 def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | list[Message], Any]:

@@ -2,11 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gold.data.encoder import Encoder
+from gold.data.episode import Episode
 from gold.data.parts import GAP, Parts, read_parts
 from gold.data.turns import EncodedTurn
 from gold.tokens.calls import tool_call
+from gold.tokens.reasoning import FIELDS, ReasoningForm
 
 
 def transcribe(
@@ -46,6 +49,22 @@ def _write_alike(encoders: Sequence[Encoder], prompts: Sequence[list[int]], part
         return prefills[0] == prefills[1] and ours.preamble == theirs.preamble
     tags = {(turn.reasoning.opening.strip(), turn.reasoning.closing.strip()) for turn in (ours, theirs)}
     return prefills[0] == prefills[1] and len(tags) == 1
+
+
+def with_sample(encoder: Encoder, episode: Episode, prompt: list[int], ids: list[int]) -> Episode:
+    """`episode`, finished by the `ids` that the encoder's model sampled after `prompt`."""
+    body, stop = encoder.vocabulary.split_at_stop(ids)
+    episode = replace(episode, stored=None)
+    if not episode.conversational:
+        return replace(episode, completion=encoder.vocabulary.text(body, False), is_cut_off=not stop)
+    return with_turn(episode, parse_sample(encoder, prompt, body, stop), not stop)
+
+
+def with_turn(episode: Episode, parts: Parts, is_cut_off: bool) -> Episode:
+    """Reasoning that is not closed stays in the content, as a block with no end."""
+    message = parts.message(ReasoningForm(has_field=parts.is_closed and not parts.tags))
+    message = {key: value for key, value in message.items() if key not in FIELDS[1:]}
+    return replace(episode, completion=message["content"], last_turn=message, is_cut_off=is_cut_off)
 
 
 def parse_sample(encoder: Encoder, prompt: list[int], body: list[int], stop: list[int]) -> Parts:

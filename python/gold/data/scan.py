@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -15,6 +15,7 @@ from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.data.parts import read_parts
 from gold.data.rows import read_row
+from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
 from gold.data.template import Template
 from gold.options.data import ColumnOptions, DataOptions
 
@@ -40,7 +41,15 @@ _REMEMBERED_SHAPES = 4096
 class RowValidator:
     """Reads a row as training will, short of tokenizing it."""
 
-    def __init__(self, options: DataOptions, can_sample: bool, tokenizers: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        options: DataOptions,
+        can_sample: bool,
+        tokenizers: Sequence[Any],
+        check: Callable[[Episode], object] | None = None,
+    ) -> None:
+        """`check` raises for an episode that the teacher cannot score."""
+        self._check = check
         self.can_sample, self._needs_conversations = can_sample, options.assistant_only_loss
         self._columns = ColumnOptions.columns_of(options)
         self._templates = list(map(Template, tokenizers))
@@ -48,6 +57,8 @@ class RowValidator:
 
     def __call__(self, row: Any) -> Episode:
         episode = read_row(row, self._columns)
+        if self._check is not None:
+            self._check(episode)
         if episode.completion is None and not (self.can_sample or episode.has_earlier_answers):
             raise RefusedRowError(f"the row {NOTHING_TO_SAMPLE}")
         if isinstance(episode.prompt, str):
@@ -127,7 +138,7 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
         found.conversations += episode.conversational
         found.texts += not episode.conversational
         found.completions += episode.completion is not None or episode.has_earlier_answers
-        found.raw_prompts += not episode.conversational and bool(episode.prompt)
+        found.raw_prompts += not (episode.conversational or episode.stored) and bool(episode.prompt)
         found.reasoned += has_reasoning(episode)
         has_text = validate.can_sample or bool(
             episode.completion or episode.last_turn or episode.has_earlier_answers
@@ -140,6 +151,10 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
     if found.unusable and not isinstance(dataset, IterableDataset):
         warnings.warn(found.report(), stacklevel=2)
     return found
+
+
+def first_row(dataset: Any, name: str) -> Any:
+    return next(iter(_rows(dataset, name)), None)
 
 
 def has_reasoning(episode: Episode) -> bool:
@@ -155,6 +170,9 @@ def _rows(dataset: Any, name: str) -> Iterable[Any]:
     if isinstance(dataset, Mapping | str) or not hasattr(dataset, "__len__"):
         hint = f"; pick one of its splits {list(dataset)}" if isinstance(dataset, Mapping) else ""
         raise TypeError(f"{name} must be a data set or a list of rows, got {type(dataset).__name__}{hint}")
+    if TEACHER_COLUMN in (names := getattr(dataset, "column_names", ())):
+        # A store's scores are most of it, and checking needs none of them.
+        dataset = dataset.remove_columns([name for name in SCORE_COLUMNS if name in names])
     return dataset if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
 
 

@@ -12,6 +12,7 @@ import pyarrow
 from datasets.exceptions import DatasetGenerationError
 
 from gold.data.files import KINDS, DataFile, find_splits, kind_of
+from gold.data.store import find_shards, read_manifest
 
 _READER_VERSION = 3
 _ENCODED = datasets.Features({"row": datasets.Value("large_string"), "place": datasets.Value("string")})
@@ -51,6 +52,10 @@ def open_splits(name: str, config: str | None, streaming: bool, sole_split: str)
     if not path.exists() and (kind_of(name) or path.is_absolute() or name.startswith(".")):
         raise FileNotFoundError(f"there is no file or folder {name!r}")
     try:
+        if config is None and (manifest := read_manifest(path)):
+            return {
+                split: _open_files(files, streaming) for split, files in find_shards(path, manifest).items()
+            }
         if config is None and not _has_configs(path) and (found := find_splits(path, sole_split)):
             return {split: _open_files(files, streaming) for split, files in found.items()}
         if path.is_file():

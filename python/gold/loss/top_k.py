@@ -1,6 +1,6 @@
 """A teacher's predictions as its likeliest ids, and the total of the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -35,8 +35,8 @@ class TopK:
     def of_lists(
         cls,
         realised: Sequence[int],
-        ids: Sequence[Sequence[int]],
-        log_probabilities: Sequence[Sequence[float]],
+        ids: Sequence[Collection[int]],
+        log_probabilities: Sequence[Collection[float]],
         width: int,
         log_tails: Sequence[float] | None = None,
     ) -> "TopK":

@@ -41,7 +41,7 @@ class Backbone:
     def __init__(self, model: Any, role: str, pad_to_multiple_of: int | None = None) -> None:
         self._output_layer = layer = model.get_output_embeddings()
         self._captured: list[Tensor] = []
-        self._is_sharded, self._device = is_sharded(model), model.device
+        self.is_sharded, self._device = is_sharded(model), model.device
         self.head: Any = None
         self._packer: Packer | None = None
         self._embeddings: Any = None
@@ -87,7 +87,7 @@ class Backbone:
         score: Callable[[Tensor, nn.Module | None], Scored],
     ) -> Scored:
         """`score(hidden_states, head)`, at a time when the head's weights are whole."""
-        if self.head is None or not (self._is_sharded or is_deepspeed_engine(model)):
+        if self.head is None or not (self.is_sharded or is_deepspeed_engine(model)):
             return score(self.hidden_states(model, input_ids, attention_mask), self.head)
         inputs, restore = self._arrange(input_ids, attention_mask)
         with self._unpacked_noise(inputs, input_ids):

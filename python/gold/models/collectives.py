@@ -35,6 +35,20 @@ def on_main_process(action: Callable[[], T]) -> T:
     return gather_object([result])[0]
 
 
+def in_background(job: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    threading.Thread(target=_run, args=(job, future), daemon=True).start()
+    return future
+
+
+def _run(job: Callable[[], T], future: Future[T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+
+
 def in_threads(jobs: Sequence[Callable[[], T]], seconds: float, late: str) -> list[T]:
     """The results of `jobs`. Raises the first error at once, or TimeoutError(`late`) after `seconds`."""
     futures: list[Future[T]] = [Future() for _ in jobs]
@@ -42,11 +56,7 @@ def in_threads(jobs: Sequence[Callable[[], T]], seconds: float, late: str) -> li
 
     def work() -> None:
         for job, future in waiting:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except Exception as error:
-                    future.set_exception(error)
+            _run(job, future)
 
     # Python would wait at exit for an executor's threads, even for one that is stuck.
     for _ in jobs[:_MOST_THREADS]:

@@ -46,8 +46,12 @@ def base_fingerprint(student: Any) -> dict[str, Any]:
 
 
 def describe(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    return describe_name(model.config.name_or_path, options)
+
+
+def describe_name(name: str, options: dict[str, Any]) -> dict[str, Any]:
     """The commit is that of the hub's cache, from which a named model has just been loaded."""
-    name, revision, cached = model.config.name_or_path, options.get("revision"), None
+    revision, cached = options.get("revision"), None
     # A folder's path is no valid name.
     with suppress(ValueError):
         cached = try_to_load_from_cache(

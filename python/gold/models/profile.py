@@ -1,6 +1,10 @@
 """What the other parts need to know of a model, found without running it."""
 
+import os
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+from transformers import AutoConfig, GenerationConfig
 
 from gold.tokens.vocabulary import Vocabulary
 
@@ -16,10 +20,30 @@ class Profile(NamedTuple):
     def of(cls, model: Any) -> "Profile":
         config, ids = model.config.get_text_config(), model.generation_config.eos_token_id
         width = getattr(model.get_output_embeddings(), "out_features", None) or config.vocab_size
-        # Small models are often built from a config whose default EOS they do not have.
-        stops = [id for id in ([ids] if isinstance(ids, int) else ids or []) if 0 <= id < width]
         is_rotary = getattr(config, "rope_parameters", None)
-        return cls(width, stops, None if is_rotary else getattr(config, "max_position_embeddings", None))
+        return cls(
+            width, _stops(ids, width), None if is_rotary else getattr(config, "max_position_embeddings", None)
+        )
+
+    @classmethod
+    def without_weights(cls, name: str, tokenizer: Any, options: dict[str, Any]) -> "Profile":
+        """From the configuration files beside a tokenizer, as far as it has them."""
+        width, positions = len(tokenizer), None
+        with suppress(OSError, ValueError, AttributeError):
+            config = AutoConfig.from_pretrained(os.path.expanduser(name), **options).get_text_config()
+            width, positions = config.vocab_size, config.max_position_embeddings
+        return cls(width, _stops(generation_defaults(name, options).eos_token_id, width), positions)
+
+
+def _stops(ids: int | list[int] | None, width: int) -> list[int]:
+    # Small models are often built from a config whose default EOS they do not have.
+    return [id for id in ([ids] if isinstance(ids, int) else ids or []) if 0 <= id < width]
+
+
+def generation_defaults(name: str, options: dict[str, Any]) -> GenerationConfig:
+    with suppress(OSError, ValueError):
+        return GenerationConfig.from_pretrained(os.path.expanduser(name), **options)
+    return GenerationConfig()
 
 
 def check_fit(vocabulary: Vocabulary, width: int) -> None:

@@ -16,8 +16,8 @@ def _name_of(model: Any) -> str:
     return os.fspath(model) if is_name(model) else model.config.name_or_path
 
 
-def choose_teacher(student: Any, teacher: Any, args: ModelOptions) -> Any:
-    """The teacher as an object or a name, or None for a copy of the student."""
+def choose_teacher(student: Any, teacher: Any, args: ModelOptions, has_store: bool) -> Any:
+    """The teacher as an object or a name, or None for a server's, a store's or a copy of the student."""
     if student is None:
         raise ValueError("GOLDTrainer needs a student: pass a model or its name as `model`")
     named = args.teacher_model_name_or_path
@@ -33,7 +33,10 @@ def choose_teacher(student: Any, teacher: Any, args: ModelOptions) -> Any:
     for model, option in ((student, "model_init_kwargs"), (teacher, "teacher_model_init_kwargs")):
         if getattr(args, option) and not is_name(model):
             raise ValueError(f"{option} is set, but that model is not loaded from a name")
-    if teacher is None and (args.teacher_model_revision or args.teacher_tokenizer_name_or_path):
+    is_elsewhere = has_store or args.teacher_model_server_url
+    if teacher is None and (
+        args.teacher_model_revision or (args.teacher_tokenizer_name_or_path and not is_elsewhere)
+    ):
         raise ValueError("the teacher's revision or tokenizer is set, but no teacher is given")
     return None if teacher is student and not is_name(student) else teacher
 

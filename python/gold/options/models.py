@@ -6,10 +6,11 @@ from typing import Any
 from transformers import TrainingArguments
 
 from gold.options.fields import option, switch
+from gold.options.teacher import ServerOptions
 
 
 @dataclass
-class ModelOptions(TrainingArguments):
+class ModelOptions(ServerOptions, TrainingArguments):
     """With transformers' own, which give the device, the precision and the sharding."""
 
     model_init_kwargs: dict[str, Any] | str | None = option(

@@ -106,7 +106,7 @@ class VLLMOptions:
                 raise ValueError(f"{name} must be between 1 and 65535, got {getattr(self, name)!r}")
         if "@" in self.vllm_server_url:
             raise ValueError("the vLLM server's address must hold no login: put its key in VLLM_API_KEY")
-        if not _is_http_url(self.vllm_server_url):
+        if not is_http_url(self.vllm_server_url):
             raise ValueError(
                 f"the vLLM server's address must look like http://host:8001, got {self.vllm_server_url!r}: "
                 "check vllm_server_base_url or vllm_server_host"
@@ -129,7 +129,7 @@ class VLLMOptions:
                 raise ValueError(f"vllm_engine_kwargs cannot set {name}: {_RESERVED_ARGUMENTS[name]}")
 
 
-def _is_http_url(url: str) -> bool:
+def is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

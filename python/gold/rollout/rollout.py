@@ -9,7 +9,7 @@ import torch
 
 from gold.data.batch import IGNORE_INDEX, PREFIXES, unpad_prompts
 from gold.data.collator import GOLDCollator
-from gold.data.episode import Episode
+from gold.data.samples import with_sample
 from gold.data.scan import NOTHING_TO_SAMPLE
 from gold.loss.plan import EpisodeBatch
 from gold.models.generation import Generations
@@ -62,24 +62,23 @@ class Rollout:
         except FloatingPointError as error:
             raise FloatingPointError(f"the {writer} cannot sample: {error}") from None
         completions, scores = iter(samples.ids), iter(samples.log_probabilities or ())
-        filled = []
+        filled, encoder = [], self.collator._encoders[by_teacher]
         for loaded, rows in zip(batches, wanted, strict=True):
             ids = [next(completions) if is_wanted else None for is_wanted in rows]
             batch = self.collator.with_completions(loaded.tensors, ids, sampled_by=writer)
             if samples.log_probabilities is not None:
                 by_row = [next(scores) if is_wanted else [] for is_wanted in rows]
                 batch["sampler_log_probabilities"] = _beside_labels(by_row, batch["labels"])
-            episodes = [self._finished(*row, writer) for row in zip(loaded.episodes, ids, strict=False)]
+            episodes = [
+                episode
+                if sample is None
+                else replace(with_sample(encoder, episode, prompt, sample), sampled_by=writer)
+                for episode, prompt, sample in zip(
+                    loaded.episodes, unpad_prompts(batch, PREFIXES[writer]), ids, strict=False
+                )
+            ]
             filled.append(EpisodeBatch(batch, episodes))
         return filled
-
-    def _finished(self, episode: Episode, ids: list[int] | None, writer: str) -> Episode:
-        if ids is None:
-            return episode
-        vocabulary = getattr(self.collator.aligner, writer)
-        body, stop = vocabulary.split_at_stop(ids)
-        text = vocabulary.text(body, episode.conversational)
-        return replace(episode, completion=text, last_turn=None, sampled_by=writer, is_cut_off=not stop)
 
 
 def _beside_labels(rows: list[list[float]], labels: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from gold.loss.distributions import Distributions, HeadDistributions
+from gold.loss.distributions import HeadDistributions
 from gold.loss.projections import LogitBuffer, project
 from gold.models.backbone import Backbones
 from gold.models.generation import Generations, generate, through_generate
@@ -31,6 +31,7 @@ class LocalTeacher:
     backbones: Backbones
     buffer: LogitBuffer
     identity: dict[str, Any] = field(default_factory=dict)
+    is_remote = False
 
     @classmethod
     def load(
@@ -67,7 +68,7 @@ class LocalTeacher:
         return Profile.of(self.model)
 
     @contextmanager
-    def submit(self, request: Request) -> Iterator[Distributions]:
+    def submit(self, request: Request) -> Iterator[HeadDistributions]:
         """Runs only when it is entered, so that one batch's hidden states exist at a time."""
         inputs = request.input_ids, request.attention_mask
         backbone = self.backbones.of(self.model, "teacher", *inputs)

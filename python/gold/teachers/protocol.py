@@ -13,6 +13,7 @@ from gold.data.episode import Episode
 from gold.loss.distributions import Distributions
 from gold.models.generation import Generations
 from gold.models.profile import Profile
+from gold.vllm.scoring import Text
 
 
 class Request(NamedTuple):
@@ -24,12 +25,30 @@ class Request(NamedTuple):
     """In the flattened rows, the positions whose next token is to be predicted."""
     episodes: Sequence[Episode]
 
+    def texts(self) -> list[Text]:
+        """Every row without its padding. One may have nothing to score."""
+        rows, columns = np.divmod(self.positions + 1, self.input_ids.shape[1])
+        is_real = self.attention_mask.cpu().numpy() != 0
+        places = is_real.cumsum(axis=1) - 1
+        return [
+            Text(ids[is_real[row]].tolist(), places[row, columns[rows == row]].tolist())
+            for row, ids in enumerate(self.input_ids.cpu().numpy())
+        ]
+
+
+class UnavailableError(ConnectionError):
+    """All processes have given up on the teacher, before the step changed any weight."""
+
 
 class Teacher(Protocol):
     """All processes make each call together."""
 
     model: Any
     """The weights that this process holds, or None."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it works while this process does. It is then asked a step ahead, and waited for late."""
 
     @property
     def profile(self) -> Profile: ...

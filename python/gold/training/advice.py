@@ -1,10 +1,15 @@
 """Warnings about settings that run, but spoil the run."""
 
+from dataclasses import fields
 from typing import Any
 
 from gold.config import GOLDConfig
 from gold.data.scan import Scan
+from gold.data.stored import TeacherInfo
 from gold.loss.criterion import Criterion
+from gold.options.data import ColumnOptions
+from gold.options.fields import changed
+from gold.teachers.protocol import Teacher
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
 
@@ -19,11 +24,7 @@ def advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> 
         usual = "1e-4 for an adapter" if has_adapter else "1e-5"
         advice.append(f"learning_rate={args.learning_rate:g} is too small to move the student. Try {usual}")
     if data.raw_prompts and args.chat_prompts is None and (chat_model := _chat_model(criterion.aligner)):
-        advice.append(
-            f"{data.raw_prompts:,} prompts of {data.name} are raw text, but the {chat_model} has a chat "
-            "template, and may answer badly without it. Set chat_prompts=True to read them as a "
-            "user's turn, or False to keep them raw"
-        )
+        advice.append(raw_prompts_advice(data, chat_model))
     if args.lmbda_warmup_steps >= args.max_steps > 0:
         advice.append(f"lmbda_warmup_steps={args.lmbda_warmup_steps:g} leaves no step to be on-policy")
     if criterion.objective == "uld" and not args.uld_crossentropy_weight:
@@ -48,6 +49,35 @@ def advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> 
             "For the teacher to write them, set seq_kd=True"
         )
     return advice + _about_reasoning(args, criterion.aligner, data)
+
+
+def raw_prompts_advice(data: Scan, role: str) -> str:
+    return (
+        f"{data.raw_prompts:,} prompts of {data.name} are raw text, but the {role} has a chat template, "
+        "and may answer badly without it. Set chat_prompts=True to read them as a user's turn, or False to "
+        "keep them raw"
+    )
+
+
+def advise_on_teacher(
+    args: GOLDConfig, criterion: Criterion, teacher: Teacher, store: TeacherInfo | None
+) -> list[str]:
+    advice, context = [], teacher.profile.context_length
+    if teacher.is_remote and context and context + 1 < (args.max_length or 0):
+        advice.append(
+            f"the teacher's server reads only {context} tokens, so rows are cut there and not at "
+            f"max_length={args.max_length}. Raise its --max-model-len, or lower max_length"
+        )
+    name = "temperature" if criterion.objective == "jsd" else "uld_teacher_temperature"
+    if (teacher.is_remote or store or args.teacher_top_k) and getattr(args, name) > 1:
+        advice.append(
+            f"{name} above 1 gives weight to the teacher's tail, of which a top k knows only the total"
+        )
+    if store and store.top_k and (args.teacher_top_k or 0) > store.top_k:
+        advice.append(f"the store has only the top {store.top_k}, though teacher_top_k={args.teacher_top_k}")
+    if store and (unused := changed(args, [entry.name for entry in fields(ColumnOptions)])):
+        advice.append(f"a store's rows are read as they were written, whatever {unused[0]} is")
+    return advice
 
 
 def _about_reasoning(args: GOLDConfig, aligner: Aligner, data: Scan) -> list[str]:

@@ -1,6 +1,5 @@
 """A run's data sets: each is scanned once, by one process for all, and then fed to a loader."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,9 +23,9 @@ _AHEAD = "prepared_ahead"
 
 
 class Datasets:
-    def __init__(self, args: GOLDConfig, tokenizers: Sequence[Any], own_collator: bool) -> None:
+    def __init__(self, args: GOLDConfig, validate: RowValidator, own_collator: bool) -> None:
         self._args, self._own_collator = args, own_collator
-        self._validate = RowValidator(args, args.can_sample, tokenizers)
+        self._validate = validate
         self.scans: list[tuple[Any, int | None, Scan]] = []
 
     def scan(self, dataset: Any, name: str) -> Scan:
@@ -66,11 +65,10 @@ class Datasets:
     def without_filler(
         self, batch: EpisodeBatch, dataset: Any, batch_size: int, accelerator: Any
     ) -> EpisodeBatch:
-        """`batch` itself, unless it ends an epoch and accelerate has filled it up."""
+        """An epoch's last `batch` itself, unless accelerate has filled it up."""
         args = self._args
         evens_out = accelerator.even_batches and not (accelerator.split_batches or args.dataloader_drop_last)
-        is_last = accelerator.gradient_state.end_of_dataloader and not isinstance(dataset, IterableDataset)
-        if not (args.world_size > 1 and evens_out and is_last):
+        if args.world_size == 1 or not evens_out or isinstance(dataset, IterableDataset):
             return batch
         rows = len(self.training_rows(dataset)) * args.num_generations
         tensors = without_filler(batch.tensors, rows, batch_size, args.process_index, args.world_size)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
@@ -10,7 +11,8 @@ from transformers import GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
-from gold.data.scan import STREAM_PREVIEW, Scan
+from gold.data.scan import STREAM_PREVIEW, RowValidator, Scan, first_row
+from gold.data.stored import TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
 from gold.loss.criterion import Criterion
 from gold.models import setup
 from gold.models.collectives import on_main_process
@@ -20,11 +22,12 @@ from gold.models.profile import Profile, check_fit, usable_length
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.options.loss import LossOptions
-from gold.teachers import load_teacher
+from gold.teachers import find_teacher, load_teacher
 from gold.teachers.protocol import Teacher
+from gold.teachers.stored import check_episode
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
-from gold.training.advice import advise
+from gold.training.advice import advise, advise_on_teacher
 from gold.training.loaders import Datasets
 from gold.training.trial import Trial, try_rows
 
@@ -64,20 +67,28 @@ def prepare(
     if own_collator is not None:
         _adopt_settings(own_collator, args)
     args.check()
-    teacher = setup.choose_teacher(student, teacher, args)
+    named = {"train_dataset": train_dataset} | (
+        {f"eval_dataset[{name!r}]": rows for name, rows in eval_dataset.items()}
+        if isinstance(eval_dataset, Mapping)
+        else {"eval_dataset": eval_dataset}
+    )
+    named = {name: rows for name, rows in named.items() if rows is not None}
+    store = next((find_store(rows, name) for name, rows in named.items()), None)
+    teacher = setup.choose_teacher(student, teacher, args, store is not None)
     tokenizer = setup.student_tokenizer(student, tokenizer, args)
-    tokenizers = tokenizer, setup.teacher_tokenizer(student, teacher, tokenizer, args)
+    found = find_teacher(student, teacher, tokenizer, store, args, args.teacher_top_k)
+    tokenizers, has_teacher = (tokenizer, found.tokenizer), found.source is not None
+    if found.store and not has_teacher:
+        _learn_from_store_alone(found.store, args)
 
-    datasets = Datasets(args, tokenizers, own_collator is not None)
+    check = found.store and partial(check_episode, found.store, has_teacher)
+    datasets = Datasets(
+        args, RowValidator(args, args.can_sample, tokenizers, check), own_collator is not None
+    )
     training = None if train_dataset is None else _scan_training(datasets, train_dataset, args)
-    named = eval_dataset.items() if isinstance(eval_dataset, Mapping) else [(None, eval_dataset)]
-    held_out = [
-        datasets.scan(rows, "eval_dataset" if name is None else f"eval_dataset[{name!r}]")
-        for name, rows in named
-        if rows is not None
-    ]
+    held_out = [datasets.scan(rows, name) for name, rows in named.items() if name != "train_dataset"]
     conversational = (
-        sum(found.conversations - found.texts for found in ([training] if training else held_out)) >= 0
+        sum(scan.conversations - scan.texts for scan in ([training] if training else held_out)) >= 0
     )
     if conversational and not tokenizer.chat_template:
         # Saved with the student, so that it is later prompted the way it was trained.
@@ -86,7 +97,7 @@ def prepare(
     # Adapters and new heads are initialised before Trainer seeds anything.
     set_seed(args.seed)
     model = load_model(student, "student", setup.student_options(args), weights)
-    teacher = load_teacher(teacher, model, student if is_name(student) else None, args, weights)
+    teacher = load_teacher(found, model, student if is_name(student) else None, args, weights)
     model = setup.make_trainable(model, peft_config, args)
     profiles = Profile.of(model), teacher.profile
     aligner = Aligner(
@@ -110,12 +121,33 @@ def prepare(
     # The saved student must stop at the token that it is trained to end with.
     if not set(aligner.student.stop_ids[:1]) <= set(profiles[0].stop_ids):
         model.generation_config.eos_token_id = list(aligner.student.stop_ids)
-    for message in advise(args, criterion, model, training) if training else ():
+    advice = advise(args, criterion, model, training) if training else []
+    for message in advice + advise_on_teacher(args, criterion, teacher, store):
         warnings.warn(message, stacklevel=3)
     collator, trial = GOLDCollator(aligner, **options), None
     if training is not None and own_collator is None:
         trial = on_main_process(lambda: try_rows(train_dataset, training, collator, criterion))
     return Parts(model, teacher, collator, criterion, sampling, datasets, training, trial)
+
+
+def find_store(rows: Any, name: str) -> TeacherInfo | None:
+    row = first_row(rows, name)
+    return read_teacher(row[TEACHER_COLUMN]) if is_stored(row) else None
+
+
+def _learn_from_store_alone(store: TeacherInfo, args: GOLDConfig) -> None:
+    for name in changed(args, ["lmbda", "lmbda_warmup_steps", "seq_kd", "use_vllm", "shard_teacher"]):
+        if value := getattr(args, name):
+            raise ValueError(
+                f"{name}={value!r} needs a teacher beside the store: name it, or give its server"
+            )
+    if args.lmbda:
+        warnings.warn("lmbda is 0, since a store alone cannot score the student's own samples", stacklevel=4)
+        args.lmbda = 0.0
+    if store.top_k is None:
+        warnings.warn("the store has text but no scores, so this run is fine-tuning", stacklevel=4)
+        if args.objective == "auto" and not args.use_uld_loss:
+            args.objective = "prefix"
 
 
 def _scan_training(datasets: Datasets, rows: Any, args: GOLDConfig) -> Scan:

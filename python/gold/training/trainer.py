@@ -6,7 +6,6 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +33,7 @@ from gold.rollout.rollout import Rollout, Sampler, draw_source
 from gold.training import metrics
 from gold.training.completion_log import log_completions
 from gold.training.distiller import Distiller
+from gold.training.feed import Feed
 from gold.training.loaders import describe_row, equip, unload
 from gold.training.preparation import prepare
 from gold.training.run.durable import DurableTrainer
@@ -46,9 +46,9 @@ from gold.vllm.server import ServerEngine
 class GOLDTrainer(DurableTrainer):
     """Distils `teacher_model` into `model`. Each is a model, a hub name or a folder.
 
-    Without `teacher_model`, the teacher is `args.teacher_model_name_or_path`, or else a frozen copy of
-    the student. `processing_class` is the student's tokenizer, and `data_collator` a `GOLDCollator` or
-    an ordinary transformers collator.
+    Without `teacher_model`, the teacher is the one that `args` names or whose server it gives, or else the
+    one whose scores `train_dataset` holds, or else a frozen copy of the student. `processing_class` is the
+    student's tokenizer, and `data_collator` a `GOLDCollator` or an ordinary transformers collator.
     `peft_config` trains an adapter. With `score_completions`, each evaluation also generates greedily,
     calls `score_completions(completions, rows)` and reports the dict of numbers that it returns.
     The other arguments are those of `transformers.Trainer`.
@@ -134,6 +134,7 @@ class GOLDTrainer(DurableTrainer):
         engine = ServerEngine if args.vllm_mode == "server" else ColocatedEngine
         self._engine = engine(self.model, tokenizer, args, self.accelerator) if args.use_vllm else None
         self._distiller = Distiller(parts.criterion, parts.teacher, Backbones(args.pad_to_multiple_of))
+        self._feed = Feed(args, self.accelerator)
         self._score_completions = score_completions
         self._training_meter, self._evaluation_meter = metrics.Meter(args.device), metrics.Meter(args.device)
 
@@ -187,9 +188,7 @@ class GOLDTrainer(DurableTrainer):
             self.control.should_training_stop = True
             return [], None
         self._training_meter.start()
-        # A loader draws from the global generator, at moments that a resumed run cannot repeat.
-        with seeded(args.device, args.seed, step):
-            loaded = list(map(unload, islice(epoch_iterator, num_batches)))
+        loaded, ends_epoch = self._feed.take(epoch_iterator, num_batches, step)
         if not loaded:
             return [], None
         source = draw_source(args, args.seed, step, self.state.max_steps)
@@ -201,13 +200,22 @@ class GOLDTrainer(DurableTrainer):
             raise FloatingPointError(
                 f"at step {step + 1}, on rows {rows} of train_dataset, {error}"
             ) from None
-        batches[-1] = self._parts.datasets.without_filler(
-            batches[-1], self.train_dataset, self._train_batch_size, self.accelerator
-        )
+        if ends_epoch:
+            batches[-1] = self._parts.datasets.without_filler(
+                batches[-1], self.train_dataset, self._train_batch_size, self.accelerator
+            )
         tensors = [batch.tensors for batch in batches]
         if args.log_completions and (step + 1) % args.log_completions_steps == 0:
             log_completions(tensors, step + 1, self._aligner.student, args, self.callback_handler.callbacks)
-        return tensors, self.accelerator.reduce(self._distiller.submit(batches).to(device), reduction="sum")
+        counts, steps = self._distiller.submit(batches), self.state.max_steps
+        goes_on = step + 1 < steps and not ends_epoch
+        if (
+            self._parts.teacher.is_remote
+            and goes_on
+            and draw_source(args, args.seed, step + 1, steps) == "data"
+        ):
+            self._distiller.prefetch(self._feed.peek(epoch_iterator, step + 1))
+        return tensors, self.accelerator.reduce(counts.to(device), reduction="sum")
 
     def _rollout(self, engine: Any) -> Rollout:
         """Without vLLM's `engine`, the student samples by `generate_on_policy_outputs`."""

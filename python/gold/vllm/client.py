@@ -1,9 +1,10 @@
-"""JSON requests to a vLLM server, each with a deadline."""
+"""JSON requests to a server, each with a deadline."""
 
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -12,8 +13,11 @@ import httpx
 
 from gold.models.collectives import in_threads
 
-_PAUSE_SECONDS = 0.25
-_PASSING_FAULTS = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
+_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 8.0
+_PASSING_FAULTS = (
+    *(HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY),
+    *(HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT),
+)
 _MISSING = {
     "/health": "does not look like vLLM: the address must be the server's root, without /v1",
     "/server_info": "is not in dev mode, so it takes no weights: restart it with VLLM_SERVER_DEV_MODE=1",
@@ -25,15 +29,29 @@ class RefusedError(OSError):
     """The server answered with an error."""
 
 
+class UnauthorizedError(RefusedError):
+    pass
+
+
+class _BusyError(ConnectionError):
+    retry_after = 0.0
+
+
 class Client:
-    def __init__(self, url: str, timeout: float) -> None:
-        self.name = f"the vLLM server at {url}"
-        self._timeout, key = timeout, os.environ.get("VLLM_API_KEY")
+    """To the student's server."""
+
+    title, timeout_option, passing_faults = "the vLLM server", "vllm_server_timeout", set(_PASSING_FAULTS)
+
+    def __init__(self, url: str, timeout: float, key_variable: str = "VLLM_API_KEY") -> None:
+        self.name, self._timeout, self._key_variable = f"{self.title} at {url}", timeout, key_variable
+        self._key = key = os.environ.get(key_variable, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError(f"{key_variable} holds characters that no API key has")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         # No connection is kept, since the server may restart, and no proxy is to see the key.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._session = httpx.Client(
-            base_url=url, headers=headers, timeout=timeout, limits=limits, trust_env=False
+            base_url=url, headers=headers, timeout=timeout, limits=limits, trust_env=url.startswith("https")
         )
         self.local_address = ""
         """This machine's address on the route to the server, once a request has been made."""
@@ -44,9 +62,11 @@ class Client:
     def post(self, path: str, body: Any = None) -> Any:
         return self.post_all(path, [body or {}])[0]
 
-    def post_all(self, path: str, bodies: Sequence[Any]) -> list[Any]:
-        """Sends them at the same time, so that the server can batch them."""
-        return self.wait_for([partial(self._retrying, "POST", path, body) for body in bodies], path)
+    def post_all(
+        self, path: str, bodies: Sequence[Any], read: Callable[[Any], Any] | None = None
+    ) -> list[Any]:
+        """Sends them together, so that the server can batch them. A ConnectionError in `read` repeats one."""
+        return self.wait_for([partial(self._retrying, "POST", path, body, read) for body in bodies], path)
 
     def post_once(self, path: str, body: Any, meanwhile: Callable[[], Any] = lambda: None) -> Any:
         """For a request that must not be repeated. Returns the result of `meanwhile`."""
@@ -56,17 +76,20 @@ class Client:
         # The extra moment lets a request that timed out by itself say why.
         return in_threads(jobs, self._timeout + 2 * _PAUSE_SECONDS, self._too_slow(path))
 
-    def _retrying(self, method: str, path: str, body: Any) -> Any:
-        deadline = time.monotonic() + self._timeout
+    def _retrying(self, method: str, path: str, body: Any, read: Callable[[Any], Any] | None = None) -> Any:
+        deadline, pause = time.monotonic() + self._timeout, _PAUSE_SECONDS
         while True:
             try:
-                return self._request(method, path, body)
+                answer = self._request(method, path, body)
+                return read(answer) if read else answer
             except ConnectionError as error:
-                if time.monotonic() >= deadline:
+                if (left := deadline - time.monotonic()) <= 0:
+                    advice = "" if isinstance(error, _BusyError) else ". Is it running?"
                     raise ConnectionError(
-                        f"{error}, still after vllm_server_timeout={self._timeout:g} s. Is it running?"
+                        f"{error}, still after {self.timeout_option}={self._timeout:g} s{advice}"
                     ) from error
-            time.sleep(_PAUSE_SECONDS)
+                time.sleep(min(max(pause, getattr(error, "retry_after", 0)), left))
+            pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
 
     def _request(self, method: str, path: str, body: Any) -> Any:
         try:
@@ -77,22 +100,45 @@ class Client:
             raise TimeoutError(self._too_slow(path)) from error
         except httpx.RequestError as error:
             raise ConnectionError(f"cannot reach {self.name} ({error})") from error
-        return self._parsed(path.partition("?")[0], response.status_code, response.text)
+        return self._parsed(path.partition("?")[0], response)
 
-    def _parsed(self, path: str, status: int, text: str) -> Any:
-        answer = f"{self.name} answered {path} with status {status}: {' '.join(text.split())[:500]}"
-        if status in _PASSING_FAULTS:
-            raise ConnectionError(answer)
+    def _parsed(self, path: str, response: httpx.Response) -> Any:
+        if (status := response.status_code) == HTTPStatus.OK:
+            with suppress(ValueError):
+                return json.loads(response.content or "null")
+        # Some servers quote the request's headers.
+        text = response.text.replace(self._key, "***") if self._key else response.text
+        answer = f"{self.name} answered {path} with status {status}: {_shown(text)}"
+        if status in self.passing_faults:
+            busy = _BusyError(answer)
+            busy.retry_after = (
+                int(wait) if (wait := response.headers.get("Retry-After", "")).isdecimal() else 0
+            )
+            raise busy
         if status == HTTPStatus.NOT_FOUND and path in _MISSING:
             raise RefusedError(f"{self.name} {_MISSING[path]}")
         if status == HTTPStatus.UNAUTHORIZED:
-            raise RefusedError(f"{self.name} wants its API key: set VLLM_API_KEY")
-        if status != HTTPStatus.OK:
-            raise RefusedError(answer)
-        try:
-            return json.loads(text or "null")
-        except json.JSONDecodeError:
-            raise RefusedError(f"{answer}, which is not JSON") from None
+            wish = "refuses the key in" if self._key else "wants its API key: set"
+            raise UnauthorizedError(f"{self.name} {wish} {self._key_variable}")
+        raise RefusedError(answer + ", which is not JSON" * (status == HTTPStatus.OK))
 
     def _too_slow(self, path: str) -> str:
-        return f"{self.name} did not answer {path} within vllm_server_timeout={self._timeout:g} s"
+        return f"{self.name} did not answer {path} within {self.timeout_option}={self._timeout:g} s"
+
+
+class TeacherClient(Client):
+    """Its requests change nothing, so even those that a dying engine fails can be repeated."""
+
+    title, timeout_option = "the teacher's server", "teacher_server_timeout"
+    passing_faults = Client.passing_faults | {HTTPStatus.INTERNAL_SERVER_ERROR}
+
+    @contextmanager
+    def expecting(self, api: str) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"{self.name} does not answer as {api} does ({error!r:.200})") from error
+
+
+def _shown(text: str) -> str:
+    return "".join(filter(str.isprintable, " ".join(text.split())[:500]))

@@ -41,17 +41,17 @@ TRAINING = {
 PROMPTS = [encode("bytes", "Hugging Face distils 204 apples into 20. " * 3)[:40], encode("bytes", "Name a")]
 
 
-def student_model(kind="llama", seed=0, **settings):
+def student_model(kind="llama", seed=0, name="bytes", **settings):
     """vLLM's CPU attention has no head size below 32."""
-    config = tiny_model("bytes", kind, **settings).config
+    config = tiny_model(name, kind, **settings).config
     config.head_dim = 32
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config)
 
 
-def save_student(folder, **settings):
-    student_model(**settings).save_pretrained(folder)
-    tokenizer("bytes").save_pretrained(folder)
+def save_student(folder, name="bytes", **settings):
+    student_model(name=name, **settings).save_pretrained(folder)
+    tokenizer(name).save_pretrained(folder)
     return str(folder)
 
 
@@ -149,7 +149,7 @@ class Server:
     def __init__(self, model, log):
         self.model, self.port, self._log, self._process = model, free_port(), log, None
 
-    def start(self, *flags):
+    def start(self, *flags, dev_mode=True):
         self.stop()
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", self.model, *flags]
         arguments = {"host": "127.0.0.1", "port": self.port, "dtype": "float32", "max_model_len": CONTEXT}
@@ -160,7 +160,7 @@ class Server:
         with self._log.open("a") as log:
             self._process = subprocess.Popen(
                 command,
-                env={**os.environ, "VLLM_SERVER_DEV_MODE": "1"},
+                env={**os.environ, "VLLM_SERVER_DEV_MODE": str(int(dev_mode))},
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

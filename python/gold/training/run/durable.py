@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from gold.models.precision.attention import has_float32_attention, set_float32_attention
 from gold.models.sharding.weights import is_sharded, local_parts
+from gold.teachers.protocol import UnavailableError
 from gold.training.run import checkpoints, record, resuming
 from gold.training.run import folder as run_folder
 from gold.training.run.guards import Guard
@@ -48,6 +49,15 @@ class DurableTrainer(PushingTrainer):
                     if is_stopping and self.args.save_strategy == "no":
                         self._save_checkpoint(self.model_wrapped, None)
                     return output
+            except UnavailableError as error:
+                if not self.state.global_step:
+                    raise
+                self.model.zero_grad()
+                self._save_checkpoint(self.model_wrapped, None)
+                saved = folder / f"checkpoint-{self.state.global_step}"
+                raise UnavailableError(
+                    f"{error}\nSaved {saved}. Go on with resume_from_checkpoint"
+                ) from error
             finally:
                 self.remove_callback(resuming.Resumption)
 

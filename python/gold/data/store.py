@@ -1,0 +1,71 @@
+"""The folder that `gold generate` writes: a manifest, a card, the teacher's tokenizer and Parquet shards."""
+
+import json
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gold.data.files import DataFile
+from gold.data.stored import check_version
+
+MANIFEST, TOKENIZER = "gold_store.json", "tokenizer"
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    if not (path := folder / MANIFEST).is_file():
+        return None
+    try:
+        manifest = json.loads(path.read_bytes())
+        check_version(manifest["format_version"], path)
+        return {**manifest, "splits": dict(manifest["splits"])}
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
+
+
+def shard_paths(folder: Path, manifest: dict[str, Any], split: str) -> list[Path]:
+    count = manifest["splits"][split]["shards"]
+    return [folder / "data" / f"{split}-{index:05}-of-{count:05}.parquet" for index in range(count)]
+
+
+def check_shard(path: Path) -> DataFile:
+    try:
+        (file := DataFile(str(path))).schema()
+    except ValueError as error:
+        raise ValueError(
+            f"{error} The shard is cut short or damaged. "
+            "Copy it again, or delete it and repeat `gold generate`"
+        ) from None
+    return file
+
+
+def find_shards(folder: Path, manifest: dict[str, Any]) -> dict[str, list[DataFile]]:
+    """By split. Shards that a person has rewritten under other names count too."""
+    splits = {}
+    for split in manifest["splits"]:
+        found, expected = (
+            sorted((folder / "data").glob(f"{split}-*.parquet")),
+            shard_paths(folder, manifest, split),
+        )
+        if set(found) < set(expected):
+            warnings.warn(
+                f"{folder} has only {len(found)} of the {len(expected)} shards of its {split} split. "
+                "To finish it, repeat `gold generate`",
+                stacklevel=2,
+            )
+        if found:
+            splits[split] = list(map(check_shard, found))
+    if not splits:
+        raise ValueError(f"{folder} has no finished shard. To finish it, repeat `gold generate`")
+    return splits
+
+
+def find_tokenizer(name: str) -> str | None:
+    """The folder with the teacher's tokenizer, for a store on the disk or on the hub."""
+    if not (folder := Path(os.path.expanduser(name))).exists():
+        from huggingface_hub import snapshot_download
+
+        with suppress(OSError, ValueError):
+            folder = Path(snapshot_download(name, repo_type="dataset", allow_patterns=f"{TOKENIZER}/*"))
+    return str(folder / TOKENIZER) if (folder / TOKENIZER).is_dir() else None

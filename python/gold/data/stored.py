@@ -1,0 +1,112 @@
+"""The rows of a store, which `gold generate` writes: an episode, its teacher, and that teacher's scores."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from gold.data.episode import Episode
+from gold.data.messages import RefusedRowError
+from gold.tokens.chat import Message
+
+FORMAT_VERSION = 1
+TEACHER_COLUMN = "teacher_info"
+SCORE_COLUMNS = ("teacher_input_ids", "top_ids", "top_logprobs", "tail_logprobs")
+OWN_COLUMNS = (TEACHER_COLUMN, *SCORE_COLUMNS, "is_cut_off", "prompt_turns", "source_row", "text_checksum")
+MESSAGE_FIELDS = ("role", "content", "reasoning_content")
+"""Any others are JSON in `extra`, so that every shard has the same types."""
+
+
+class TeacherInfo(NamedTuple):
+    name: str
+    revision: str | None
+    commit: str | None
+    fingerprint: str
+    tokenizer_name: str | None = None
+    vocabulary: str | None = None
+    """The tokenizer's fingerprint."""
+    head_width: int = 0
+    stop_ids: tuple[int, ...] = ()
+    top_k: int | None = None
+    """None if the store holds only text."""
+    temperature: float = 1.0
+    """Of the scores, and not of the samples."""
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **self._asdict()})
+
+
+class Stored(NamedTuple):
+    teacher: TeacherInfo
+    is_edited: bool
+    scores: list[Any]
+    """The values of `SCORE_COLUMNS`. The last three have None for each token that is only context."""
+
+
+def check_version(version: Any, name: object) -> None:
+    if version > FORMAT_VERSION:
+        raise RefusedRowError(f"{name} has format {version}, which needs a newer gold")
+
+
+@lru_cache(maxsize=64)
+def read_teacher(text: str) -> TeacherInfo:
+    try:
+        fields = json.loads(text)
+        check_version(fields["format_version"], "the store")
+        return TeacherInfo(*map(fields.__getitem__, TeacherInfo._fields))
+    except (json.JSONDecodeError, LookupError, TypeError) as error:
+        raise RefusedRowError(f"the store's {TEACHER_COLUMN!r} is damaged: {error!r}") from None
+
+
+def is_stored(row: Any) -> bool:
+    return isinstance(row, Mapping) and "format_version" in str(row.get(TEACHER_COLUMN))[:64]
+
+
+def vocabulary_fingerprint(tokenizer: Any) -> str:
+    return _digest(sorted(tokenizer.get_vocab().items()))
+
+
+def text_checksum(episode: Episode) -> str:
+    """Stores hold it, so what it covers is fixed."""
+    text = episode.prompt, episode.completion, episode.last_turn, episode.template_options
+    return _digest([*text, episode.is_cut_off])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def write_text(episode: Episode) -> dict[str, Any]:
+    """The columns that hold a finished episode."""
+    row = {"is_cut_off": episode.is_cut_off, "weight": episode.weight}
+    if isinstance(episode.prompt, str):
+        return {"prompt": episode.prompt, "completion": episode.completion, **row}
+    turns = [*episode.prompt, episode.last_turn or {"role": "assistant", "content": episode.completion}]
+    options = episode.template_options
+    return {
+        "messages": list(map(_write_message, turns)),
+        "chat_template_kwargs": _as_json(options),
+        "prompt_turns": episode.prompt_turns,
+        **row,
+    }
+
+
+def _write_message(message: Message) -> dict[str, Any]:
+    # Any weight but 0 has become the row's.
+    extra = {
+        key: value
+        for key, value in message.items()
+        if key not in MESSAGE_FIELDS and key != "loss_weight" and (key != "weight" or value == 0)
+    }
+    return {**{key: message.get(key) for key in MESSAGE_FIELDS}, "extra": _as_json(extra)}
+
+
+def _as_json(mapping: Mapping[str, Any]) -> str | None:
+    return json.dumps(mapping, ensure_ascii=False, default=str) if mapping else None
+
+
+def read_message(message: Mapping[str, Any]) -> Message:
+    fields = {key: value for key, value in message.items() if value is not None}
+    extra = json.loads(fields.pop("extra", "{}"))
+    return {"content": "", **fields, **extra}

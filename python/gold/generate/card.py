@@ -1,0 +1,49 @@
+"""A store's README, which also tells `datasets` where its rows are."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_TEXT = """\
+# Answers of {name}
+
+Written with `gold generate` by the model {name}. Completions that the source data had are kept{kept}.
+{scores}
+
+    gold train --model_name_or_path STUDENT --dataset_name THIS_DATA_SET --learning_rate 2e-5
+
+| column | holds |
+|---|---|
+| `messages`, or `prompt` and `completion` | The text. A message's other fields are JSON in `extra`. |
+| `is_cut_off` | Whether the answer hit the length limit. It then gets no stop token. |
+| `source_row` | The row's place in the source data. |
+| `teacher_info` | The teacher, and the format's version, as JSON. |
+{score_columns}
+Rows may be filtered and reordered. {editing}`gold_store.json` has the settings.
+"""
+_SCORE_COLUMNS = """\
+| `teacher_input_ids` | The text as the tokenizer in `tokenizer/` reads it. |
+| `top_ids`, `top_logprobs` | For each token of an answer, the likeliest ids and its own, at temperature 1. |
+| `tail_logprobs` | The logarithm of the probability of all other ids. |
+"""
+
+
+def card(manifest: dict[str, Any]) -> str:
+    name, k = manifest["teacher"]["name"], manifest["teacher"]["top_k"]
+    files = [{"split": split, "path": f"data/{split}-*.parquet"} for split in manifest["splits"]]
+    header = {
+        "tags": ["gold", "distillation", "synthetic"],
+        "configs": [{"config_name": "default", "data_files": files}],
+    }
+    text = _TEXT.format(
+        # A folder's path says nothing to readers, and may say too much about the machine.
+        name="`" + (Path(name).name if Path(name).is_dir() else name).replace("`", "") + "`",
+        kept=" in `source_completion`" * manifest["settings"]["seq_kd"],
+        scores=f"Each token has the model's top {k}, so it can teach a student with any tokenizer:"
+        if k
+        else "It holds no scores, so training on it is fine-tuning:",
+        score_columns=_SCORE_COLUMNS * bool(k),
+        editing="One whose text is edited must be scored again. " * bool(k),
+    )
+    return f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n{text}"

@@ -1,0 +1,162 @@
+"""What runs a teacher on its own ids: transformers, vLLM in this process, or a vLLM server."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from gold.data.batch import pad
+from gold.generate.options import LOCAL_TOP_K, GenerateOptions
+from gold.loss.projections import LogitBuffer
+from gold.loss.top_k import TopK
+from gold.models.backbone import Backbones
+from gold.models.identity import describe, describe_name, digest, weights_fingerprint
+from gold.models.loading import hub_options, load_model
+from gold.models.profile import Profile, generation_defaults
+from gold.models.setup import frozen_dtype
+from gold.teachers.local import LocalTeacher
+from gold.teachers.protocol import Request
+from gold.teachers.served import ServedTeacher, top_k_of
+from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
+from gold.vllm import scoring
+from gold.vllm.client import TeacherClient
+from gold.vllm.sampling import sampling_requests
+from gold.vllm.scoring import Text
+
+_TOKENS_AT_A_TIME = 256
+# vLLM would take these for its own workers'.
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+
+
+class Engine(NamedTuple):
+    tokenizer: Any
+    identity: dict[str, Any]
+    profile: Profile
+    defaults: GenerationConfig
+    k: int
+    sample: Callable[[list[list[int]], GenerationConfig], list[list[int]]]
+    score: Callable[[Sequence[Text]], list[TopK]]
+    """The scored tokens of all texts, in any number of pieces."""
+
+
+def own_tokenizer(options: GenerateOptions) -> Any:
+    if name := options.teacher_tokenizer_name_or_path:
+        return load_tokenizer(name, trust_remote_code=options.trust_remote_code)
+    return load_tokenizer(
+        tokenizer_source(str(options.teacher_model_name_or_path)), **hub_options(options.teacher_options)
+    )
+
+
+def in_transformers(options: GenerateOptions, tokenizer: Any) -> Engine:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = torch.device(accelerator.type, _local_rank()) if accelerator else torch.device("cpu")
+    if accelerator:
+        torch.accelerator.set_device_index(device)
+    keywords = {"dtype": options.dtype or frozen_dtype(device), **options.teacher_options}
+    if accelerator:
+        keywords.setdefault("device_map", device)
+    model = load_model(options.teacher_model_name_or_path, "teacher", keywords).eval()
+    teacher, k = LocalTeacher(model, Backbones(), LogitBuffer()), options.teacher_top_k or LOCAL_TOP_K
+
+    @torch.no_grad()
+    def score(texts: Sequence[Text]) -> list[TopK]:
+        ids, mask = pad([text.ids for text in texts], 0), pad([[1] * len(text.ids) for text in texts], 0)
+        places = np.concatenate(
+            [row * ids.shape[1] + np.array(text.scored) for row, text in enumerate(texts)]
+        )
+        pieces = (slice(at, at + _TOKENS_AT_A_TIME) for at in range(0, len(places), _TOKENS_AT_A_TIME))
+        with teacher.submit(Request(ids, mask, places - 1, ())) as predictions:
+            return [
+                TopK.of_logits(predictions.logits(piece), ids.flatten()[places[piece]], k) for piece in pieces
+            ]
+
+    identity = describe(model, keywords) | {"fingerprint": weights_fingerprint(model.parameters())}
+    return Engine(
+        tokenizer,
+        identity,
+        teacher.profile,
+        model.generation_config,
+        k,
+        lambda *a: teacher.sample(*a).ids,
+        score,
+    )
+
+
+def in_vllm(options: GenerateOptions, tokenizer: Any) -> Engine:
+    name, hub = os.path.expanduser(str(options.teacher_model_name_or_path)), options.teacher_options
+    extra, k = options.keywords("vllm_engine_kwargs"), options.teacher_top_k or LOCAL_TOP_K
+    _take_own_devices(extra.get("tensor_parallel_size", 1))
+    try:
+        import vllm
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"use_vllm needs the vllm package ({error}): install gold's [vllm] extra"
+        ) from error
+    profile = Profile.without_weights(name, tokenizer, hub)
+    k = min(k, profile.head_width)
+    arguments = {
+        **hub,
+        "tokenizer": tokenizer.name_or_path,
+        "dtype": options.dtype or "auto",
+        "max_logprobs": k,
+        "max_model_len": min(options.max_length + 1, profile.context_length or options.max_length + 1),
+        # Some models' logits lie too far from zero for half precision.
+        "hf_overrides": {"head_dtype": "float32"},
+    }
+    try:
+        llm = vllm.LLM(name, **arguments | extra)
+    except TypeError as error:
+        raise ValueError(f"vLLM refuses vllm_engine_kwargs: {error}") from error
+    context = llm.llm_engine.model_config.max_model_len
+
+    def run(requests: Sequence[tuple[list[int], dict[str, Any]]]) -> list[Any]:
+        parameters = [vllm.SamplingParams(**settings | {"detokenize": False}) for _, settings in requests]
+        return llm.generate([{"prompt_token_ids": ids} for ids, _ in requests], parameters, use_tqdm=False)
+
+    def sample(prompts: list[list[int]], config: GenerationConfig) -> list[list[int]]:
+        results = run(sampling_requests(prompts, config, None, context))
+        return [list(result.outputs[0].token_ids) for result in results]
+
+    def score(texts: Sequence[Text]) -> list[TopK]:
+        results = run([(text.ids, scoring.scoring_settings(text, k)) for text in texts])
+        return [
+            top_k_of([text], scoring.read(text, result.prompt_logprobs), profile.head_width)
+            for text, result in zip(texts, results, strict=True)
+        ]
+
+    identity = describe_name(name, hub)
+    identity["fingerprint"] = digest([str(identity["commit"] or name).encode()])
+    profile = profile._replace(context_length=context - 1)
+    return Engine(tokenizer, identity, profile, generation_defaults(name, hub), k, sample, score)
+
+
+def on_server(options: GenerateOptions, client: TeacherClient) -> Engine:
+    names = options.teacher_model_name_or_path, options.teacher_tokenizer_name_or_path
+    teacher = ServedTeacher(client, *names, options.teacher_options, options.teacher_top_k)
+    return Engine(
+        teacher.tokenizer,
+        teacher.describe(),
+        teacher.profile,
+        generation_defaults(teacher.tokenizer.name_or_path, options.teacher_options),
+        teacher.k,
+        teacher.server.sample,
+        lambda texts: [teacher.score(texts)],
+    )
+
+
+def _local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def _take_own_devices(count: int) -> None:
+    """Under a launcher, each process has an engine to itself."""
+    if "LOCAL_RANK" not in os.environ:
+        return
+    first, visible = _local_rank() * count, os.environ.get("CUDA_VISIBLE_DEVICES")
+    devices = list(map(str, range(first + count))) if visible is None else visible.split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(devices[first : first + count])
+    for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
+        del os.environ[name]

@@ -1,0 +1,114 @@
+"""The flags of `gold generate`."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import GenerationConfig
+
+from gold.options.data import ColumnOptions
+from gold.options.fields import (
+    option,
+    refuse_without,
+    require_at_least,
+    require_one_of,
+    require_positive,
+    require_share,
+)
+from gold.options.teacher import ServerOptions
+
+LOCAL_TOP_K = 32
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+SAMPLING = tuple(_NEUTRAL)
+
+
+@dataclass
+class GenerateOptions(ServerOptions, ColumnOptions):
+    teacher_model_name_or_path: str | None = option(None, "The teacher, or its name on the server.")
+    teacher_model_revision: str | None = option(None, "The teacher's branch, tag or commit.")
+    teacher_tokenizer_name_or_path: str | None = option(None, "The teacher's tokenizer. Unset: its own.")
+    teacher_model_init_kwargs: dict[str, Any] | str | None = option(None, "from_pretrained arguments.")
+    teacher_server_api: str = option("auto", "vllm, chat for any OpenAI-compatible server, or auto.")
+    dtype: str | None = option(None, "auto, float32, bfloat16 or float16. Unset: auto, but float32 on a CPU.")
+    trust_remote_code: bool = option(False, "Let the teacher and its tokenizer run their own code.")
+    use_vllm: bool = option(False, "Run the teacher in vLLM, in this process.")
+    vllm_engine_kwargs: dict[str, Any] | str | None = option(None, "More arguments for vllm.LLM.")
+
+    dataset_name: str | None = option(None, "A hub name, a folder or a file.")
+    dataset_config: str | None = option(None, "The configuration of a hub data set.")
+    dataset_splits: list[str] | None = option(None, "The splits to store. Unset: all.")
+    output_dir: str | None = option(None, "The store. The same command goes on where an earlier one stopped.")
+
+    seq_kd: bool = option(False, "Have the teacher answer even the rows that have a completion.")
+    reasoning: str | None = option(None, "drop stores the answers without the reasoning.")
+    temperature: float | None = option(None, "For sampling. 0 is greedy. Unset: the teacher's own.")
+    top_p: float | None = option(None, "For sampling. Unset: the teacher's own.")
+    top_k: int | None = option(None, "For sampling. 0 is no limit. Unset: the teacher's own.")
+    min_p: float | None = option(None, "For sampling. Unset: the teacher's own.")
+    repetition_penalty: float | None = option(None, "Unset: the teacher's own.")
+    max_completion_length: int = option(512, "The most tokens to sample for a prompt.")
+    max_length: int = option(4096, "The most tokens that the teacher reads at a time.")
+    seed: int = option(42, "For sampling.")
+    batch_size: int | None = option(None, "Rows at a time. Unset: 16, or 256 with vLLM.")
+
+    teacher_top_k: int | None = option(
+        None, "The most entries to store for a token. Unset: 32, or 20 if served."
+    )
+    teacher_top_mass: float = option(1.0, "Store fewer entries where they hold this much probability.")
+
+    def __post_init__(self) -> None:
+        for name in ("dataset_name", "output_dir"):
+            if getattr(self, name) is None:
+                raise ValueError(f"--{name} is required")
+        self.check_server_options()
+        require_one_of(self, "teacher_server_api", "auto", "vllm", "chat")
+        require_one_of(self, "dtype", None, "auto", "float32", "bfloat16", "float16")
+        require_one_of(self, "reasoning", None, "keep", "drop")
+        require_at_least(self, 0, "temperature", "top_k", "seed")
+        require_at_least(self, 1, "max_completion_length", "batch_size", "teacher_top_k")
+        require_at_least(self, 2, "max_length")
+        require_share(self, "top_p", "min_p", "teacher_top_mass")
+        require_positive(self, "top_p", "repetition_penalty", "teacher_top_mass")
+        if self.temperature == 0:
+            refuse_without(self, "a temperature above 0", ["top_p", "top_k", "min_p"])
+        if self.teacher_model_server_url:
+            local = ["use_vllm", "dtype", "teacher_model_init_kwargs"]
+            refuse_without(self, "a teacher in this process, but teacher_model_server_url is set", local)
+        elif self.teacher_model_name_or_path is None:
+            raise ValueError("--teacher_model_name_or_path or --teacher_model_server_url is required")
+        else:
+            refuse_without(self, "teacher_model_server_url", ["teacher_server_api"])
+        if self.use_vllm:
+            refuse_without(
+                self, "transformers: for vLLM, use vllm_engine_kwargs", ["teacher_model_init_kwargs"]
+            )
+        else:
+            refuse_without(self, "use_vllm", ["vllm_engine_kwargs"])
+
+    def keywords(self, name: str) -> dict[str, Any]:
+        value = getattr(self, name) or {}
+        try:
+            return {**(json.loads(value) if isinstance(value, str) else value)}
+        except (ValueError, TypeError):
+            raise ValueError(f"{name} must be a JSON object, got {value!r:.80}") from None
+
+    @property
+    def teacher_options(self) -> dict[str, Any]:
+        revision = {"revision": self.teacher_model_revision} if self.teacher_model_revision else {}
+        return {
+            "trust_remote_code": self.trust_remote_code,
+            **self.keywords("teacher_model_init_kwargs"),
+            **revision,
+        }
+
+    @property
+    def given_sampling(self) -> dict[str, Any]:
+        return {name: value for name in SAMPLING if (value := getattr(self, name)) is not None}
+
+    def sampling(self, own: GenerationConfig) -> dict[str, Any]:
+        """The flags over the teacher's `own` settings. It is greedy unless either asks for sampling."""
+        given = self.given_sampling
+        settings = _NEUTRAL | {name: getattr(own, name) for name in SAMPLING if getattr(own, name)} | given
+        if not (own.do_sample or given.keys() - {"repetition_penalty"}) or settings["temperature"] == 0:
+            return {"temperature": 0.0, "repetition_penalty": settings["repetition_penalty"]}
+        return settings

@@ -1,0 +1,89 @@
+"""A teacher that a stock `vllm serve` runs."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from transformers import GenerationConfig
+
+from gold.loss.distributions import Distributions
+from gold.loss.top_k import TopK
+from gold.models.collectives import in_background, on_all_processes
+from gold.models.generation import Generations
+from gold.models.identity import digest
+from gold.models.profile import Profile
+from gold.options.teacher import SERVED_TOP_K
+from gold.teachers.protocol import Request, UnavailableError
+from gold.tokens.vocabulary import load_tokenizer
+from gold.vllm.client import TeacherClient
+from gold.vllm.scoring import Entries, ScoringServer, Text
+
+T = TypeVar("T")
+
+
+class ServedTeacher:
+    model, is_remote = None, True
+
+    def __init__(
+        self,
+        client: TeacherClient,
+        name: str | None,
+        tokenizer_name: str | None,
+        options: dict[str, Any],
+        k: int | None,
+    ) -> None:
+        """`options` load the tokenizer, which is by default that of `name`, or else of the served model."""
+        self.server = server = ScoringServer(client, name)
+        own = name if name and name != server.model_id else server.source
+        try:
+            self.tokenizer = load_tokenizer(tokenizer_name or own, **options)
+        except (OSError, ValueError) as error:
+            if tokenizer_name:
+                raise
+            raise ValueError(f"{error} Name the teacher's in teacher_tokenizer_name_or_path") from None
+        server.check_tokenizer(self.tokenizer)
+        if name and name != server.model_id and PurePath(name).name != PurePath(server.source).name:
+            warnings.warn(
+                f"the teacher is {server.source!r}, which the server runs, and not {name!r}", stacklevel=2
+            )
+        profile = Profile.without_weights(tokenizer_name or own, self.tokenizer, options)
+        # vLLM always samples a token, and needs room for it.
+        self.profile = profile._replace(context_length=server.context - 1)
+        self.k = min(k or SERVED_TOP_K, profile.head_width)
+        server.check_top_k(self.tokenizer("One, two")["input_ids"], self.k)
+
+    def score(self, texts: Sequence[Text]) -> TopK:
+        texts = [text for text in texts if text.scored]
+        return top_k_of(texts, self.server.score(texts, self.k), self.profile.head_width)
+
+    def submit(self, request: Request) -> AbstractContextManager[Distributions]:
+        return _waiting(in_background(partial(self.score, request.texts())))
+
+    def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        return Generations(_together(lambda: self.server.sample(prompts, config)))
+
+    def describe(self) -> dict[str, Any]:
+        """A server does not tell its weights, so the fingerprint is that of its model's name."""
+        fingerprint = digest([PurePath(self.server.source).name.encode()])
+        return {"name": self.server.source, "revision": None, "commit": None, "fingerprint": fingerprint}
+
+
+def top_k_of(texts: Sequence[Text], entries: Sequence[Entries], width: int) -> TopK:
+    realised = [text.ids[at] for text in texts for at in text.scored]
+    return TopK.of_lists(realised, entries, [each.values() for each in entries], width)
+
+
+@contextmanager
+def _waiting(scores: Future[TopK]) -> Iterator[TopK]:
+    yield _together(scores.result)
+
+
+def _together(action: Callable[[], T]) -> T:
+    try:
+        return on_all_processes(action)
+    except (OSError, ValueError) as error:
+        raise UnavailableError(str(error)) from error

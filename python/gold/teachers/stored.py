@@ -1,0 +1,144 @@
+"""A teacher that was run once, and whose scores ride in the rows of a store."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+from accelerate.utils import gather_object
+from transformers import GenerationConfig
+
+from gold.data.episode import Episode
+from gold.data.messages import RefusedRowError
+from gold.data.stored import SCORE_COLUMNS, TeacherInfo
+from gold.loss.distributions import Distributions
+from gold.loss.top_k import TopK
+from gold.models.generation import Generations
+from gold.models.profile import Profile
+from gold.teachers.protocol import Request, Teacher
+from gold.vllm.scoring import Text
+
+_REMEDY = "Give the teacher too, or score the rows again with `gold generate`"
+
+
+def check_episode(store: TeacherInfo, has_teacher: bool, episode: Episode) -> None:
+    if (stored := episode.stored) is None or episode.completion is None:
+        if not has_teacher:
+            raise RefusedRowError(f"the row has no stored scores, and there is no teacher. {_REMEDY}")
+    elif stored.teacher.vocabulary != store.vocabulary:
+        raise RefusedRowError(
+            f"the row is from {stored.teacher.name!r}, but earlier ones are from {store.name!r}, "
+            "which has another tokenizer"
+        )
+    elif stored.is_edited and stored.teacher.top_k:
+        raise RefusedRowError(
+            "its text was edited after the teacher scored it. Remove the row, or score the rows again with "
+            "`gold generate --dataset_name` on them"
+        )
+
+
+@dataclass
+class StoredTeacher:
+    info: TeacherInfo
+    own_profile: Profile
+    live: Teacher | None
+    """Scores a batch in which any row is sampled, or has no scores."""
+
+    @property
+    def model(self) -> Any:
+        return self.live and self.live.model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        if self.live is None:
+            raise ValueError("this trainer learns from a store alone, so it has no teacher to replace")
+        self.live.model = model
+
+    @property
+    def is_remote(self) -> bool:
+        return self.live is not None and self.live.is_remote
+
+    @property
+    def profile(self) -> Profile:
+        return self.live.profile if self.live else self.own_profile
+
+    def submit(self, request: Request) -> AbstractContextManager[Distributions]:
+        episodes = request.episodes
+        is_stored = bool(episodes) and all(episode.stored for episode in episodes)
+        if self.live is not None and not all(gather_object([is_stored])):
+            return self.live.submit(request)
+        if not episodes:
+            raise ValueError(
+                "a store's scores cannot follow rows through a GOLDCollator subclass or a loader of your "
+                "own, or with dispatch_batches. Give the teacher too"
+            )
+        realised: list[int] = []
+        columns: list[list[Any]] = [[], [], []]
+        for episode, text in zip(episodes, request.texts(), strict=True):
+            check_episode(self.info, False, episode)
+            realised += map(text.ids.__getitem__, text.scored)
+            for column, values in zip(columns, _scores(episode, text), strict=True):
+                column += values
+        return nullcontext(
+            TopK.of_lists(realised, columns[0], columns[1], self.profile.head_width, columns[2])
+        )
+
+    def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        if self.live is None:
+            raise ValueError("seq_kd needs a teacher beside the store")
+        return self.live.sample(prompts, config)
+
+    def describe(self) -> dict[str, Any]:
+        stored = {name: getattr(self.info, name) for name in ("name", "revision", "commit", "fingerprint")}
+        return {
+            **(self.live.describe() if self.live else stored),
+            "store": {**stored, "top_k": self.info.top_k},
+        }
+
+
+def _scores(episode: Episode, text: Text) -> list[list[Any]]:
+    """The ids, the log-probabilities and the tail of each scored token."""
+    assert episode.stored is not None
+    if episode.stored.teacher.top_k is None:
+        return [[value] * len(text.scored) for value in ((), (), 0.0)]
+    ids, *columns = scores = episode.stored.scores
+    if None in scores or len(set(map(len, scores))) > 1:
+        raise ValueError(f"a row of the store has lost some of {', '.join(SCORE_COLUMNS)}. {_REMEDY}")
+    places = [place for run in _runs(text.scored) for place in _find(text.ids, run, ids, columns[0])]
+    return [[column[place] for place in places] for column in columns]
+
+
+def _runs(scored: list[int]) -> Iterator[range]:
+    for run in np.split(scored, np.flatnonzero(np.diff(scored) != 1) + 1) if scored else ():
+        yield range(run[0], run[-1] + 1)
+
+
+def _find(ids: list[int], run: range, stored_ids: list[int], entries: Sequence[Any]) -> range:
+    """Where a turn lies in the stored row. Truncation, or a date in the template, may have moved it."""
+    wanted, before = ids[run.start : run.stop], ids[: run.start][::-1]
+    starts = [
+        start
+        for start, id in enumerate(stored_ids)
+        if id == wanted[0]
+        and stored_ids[start : start + len(run)] == wanted
+        and None not in entries[start : start + len(run)]
+    ]
+    if not starts:
+        raise ValueError(
+            "the store has no scores for a turn as the teacher now reads it. Was it written with another "
+            "`reasoning` or chat template? Score the rows again with `gold generate`"
+        )
+
+    def likeness(start: int) -> tuple[int, int]:
+        after = [*ids[run.stop :], -1], [*stored_ids[start + len(run) :], -1]
+        return _shared(before, stored_ids[:start][::-1]), _shared(*after)
+
+    start = max(starts, key=likeness)
+    return range(start, start + len(run))
+
+
+def _shared(left: list[int], right: list[int]) -> int:
+    return sum(takewhile(bool, map(operator.eq, left, right)))

@@ -1,0 +1,144 @@
+"""Training from a store."""
+
+import json
+import shutil
+
+import pytest
+from datasets import Dataset, concatenate_datasets
+
+from gold import GOLDCollator
+from gold.cli import main
+from gold.data.sources import open_splits
+from support import Recording, aligner, chat, demo_rows, losses, save_model
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*answers are cut off")]
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"a": None}}]}
+YES = chat("Is it?", "Yes, it is.")["messages"]
+ROWS = [
+    *demo_rows()[:2],
+    {"messages": YES + chat("And 204 zebras?", "Yes, it is.")["messages"], "weight": 2.0},
+    {
+        "messages": [
+            YES[0],
+            CALL | {"weight": 0},
+            {"role": "tool", "content": "12"},
+            YES[1] | {"loss_weight": 0.5},
+        ],
+        "tools": [],
+    },
+    {"prompt": "Count:", "completion": ' [{"a": 1}] </s>'},
+    {"text": "Once upon a time"},
+]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"beta": 1.0, "teacher_top_k": 4, "dataloader_num_workers": 1},
+        {"objective": "hybrid", "completion_only_loss": True},
+        {"max_length": 48},
+    ],
+)
+def test_a_store_teaches_what_its_teacher_does(generate, make_trainer, settings):
+    rows, settings = generate(ROWS, "--teacher_top_k", 8), settings | {"max_steps": 3, "optim": "sgd"}
+    live = make_trainer(**{"teacher_top_k": 8} | settings, train_dataset=ROWS)
+    stored = make_trainer(**settings, train_dataset=rows, teacher_model=None)
+    for trainer in (live, stored):
+        trainer.train()
+    assert losses(stored) == pytest.approx(losses(live), rel=3e-3)
+    assert stored.teacher_model is None
+    for name in ("teacher_top_k_mass", "teacher_bits_per_byte", "supervised_share"):
+        assert stored.state.log_history[0][name] == pytest.approx(live.state.log_history[0][name], rel=3e-3)
+
+
+def test_the_end_of_a_long_row_keeps_its_own_scores(generate, make_trainer):
+    rows = generate(ROWS[2:3])
+    trainer = make_trainer(train_dataset=rows, teacher_model=None, max_length=5, truncation_mode="keep_end")
+    count = (trainer.data_collator(list(rows))["teacher_labels"] != -100).sum().item()
+    tails = rows.with_format("torch")[0]["tail_logprobs"][-count:]
+    assert trainer.evaluate(rows)["eval_teacher_top_k_mass"] == pytest.approx(
+        1 - tails.exp().mean().item(), abs=1e-5
+    )
+
+
+def test_an_answer_that_was_cut_off_teaches_no_stop(generate, make_trainer):
+    rows = generate([chat("Why?"), chat("A", "B")])
+    trainer = make_trainer(train_dataset=rows, teacher_model=None)
+    assert trainer.evaluate(rows)["eval_stop_rate"] == 0.5
+
+
+@pytest.mark.parametrize("flags", ["", "--dataset_streaming --shuffle_dataset"])
+def test_the_command_needs_only_the_store(generate, student, tmp_path, flags, capsys):
+    generate(ROWS, teacher=save_model(tmp_path / "gone", "pieces"))
+    shutil.rmtree(tmp_path / "gone")
+    for name, model in (("other", student), ("same", save_model(tmp_path / "twin", "pieces", seed=3))):
+        named = f"--model_name_or_path {model} --dataset_name {tmp_path}/store --output_dir {tmp_path}/{name}"
+        for command in ("check", "train"):
+            with pytest.warns(UserWarning, match="lmbda is 0"):
+                assert main(f"{command} {named} --max_steps 2 {flags}".split()) == 0
+        record = json.loads((tmp_path / name / "gold_run.json").read_text())
+        assert (record["teacher"]["name"], record["settings"]["lmbda"]) == (str(tmp_path / "gone"), 0)
+    assert "teacher: 0.00 GB" in capsys.readouterr().out
+
+
+def test_with_a_teacher_too_only_samples_go_to_it(generate, make_trainer):
+    trainer = make_trainer(Recording, train_dataset=generate(ROWS), lmbda=0.5, max_steps=6)
+    trainer.train()
+    from_store = ["teacher_top_k_mass" in entry for entry in trainer.state.log_history[:6]]
+    assert from_store == [not batch["on_policy"].any() for batch in trainer.batches]
+    assert len(set(from_store)) == 2
+
+
+def test_a_filtered_copy_trains_and_an_edited_row_is_named_and_can_be_scored_again(
+    generate, make_trainer, tmp_path
+):
+    def edit(row):
+        return {"completion": "Twice"} if row["source_row"] == 5 else {}
+
+    generate(ROWS).filter(lambda row: row["source_row"] > 2).map(edit).to_parquet(tmp_path / "copy.parquet")
+    copy = open_splits(str(tmp_path / "copy.parquet"), None, False, "train")["train"]
+    assert make_trainer(train_dataset=copy.select([1, 0]), teacher_model=None).train().global_step == 2
+    with pytest.raises(ValueError, match=r"train_dataset\[2\]: its text was edited"):
+        make_trainer(train_dataset=copy, teacher_model=None)
+    again = generate(tmp_path / "copy.parquet", name="again")
+    assert again[2]["completion"] == "Twice"
+    assert again[0]["messages"] == copy[0]["messages"]
+    assert make_trainer(train_dataset=again, teacher_model=None).train().global_step == 2
+
+
+def test_a_damaged_or_missing_shard_is_named(generate, tmp_path, monkeypatch):
+    monkeypatch.setattr("gold.generate.job.ROWS_A_SHARD", 4)
+    whole, shard = generate(ROWS)[:], tmp_path / "store/data/train-00001-of-00002.parquet"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=f"{shard.name}.*cut short"):
+        open_splits(str(tmp_path / "store"), None, True, "train")
+    shard.unlink()
+    with pytest.warns(UserWarning, match="only 1 of the 2 shards"):
+        assert len(open_splits(str(tmp_path / "store"), None, False, "train")["train"]) == 4
+    assert generate(ROWS)[:] == whole
+
+
+def test_what_a_store_cannot_do_is_refused(generate, make_trainer, student):
+    class Own(GOLDCollator):
+        pass
+
+    rows, other = generate(ROWS), generate(ROWS, name="other", teacher=student)
+    newer = [
+        row | {"teacher_info": row["teacher_info"].replace('version": 1', 'version": 2')} for row in rows
+    ]
+    for arguments, message in (
+        ({"lmbda": 1.0}, "lmbda=1.0 needs a teacher"),
+        ({"seq_kd": True}, "seq_kd=True needs a teacher"),
+        ({"teacher_model": student}, "whose tokenizer is not that of"),
+        ({"eval_dataset": Dataset.from_list(ROWS[:1])}, r"eval_dataset\[0\]: the row has no stored scores"),
+        ({"train_dataset": concatenate_datasets([rows, other])}, r"\[6\].*has another tokenizer"),
+        ({"train_dataset": rows.remove_columns("top_ids")}, "has lost some of"),
+        ({"train_dataset": newer}, "format 2, which needs a newer gold"),
+        (
+            {"data_collator": Own(aligner("bytes", "pieces"), max_completion_length=8)},
+            "GOLDCollator subclass",
+        ),
+    ):
+        with pytest.raises(ValueError, match=message):
+            make_trainer(**{"train_dataset": rows, "teacher_model": None} | arguments).train()

@@ -1,0 +1,208 @@
+"""`gold generate` with a teacher in the process, and the folder that it leaves."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from datasets import Dataset, DatasetDict, load_dataset
+from families import family
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from gold.cli import main
+from gold.data.encoder import Encoder
+from gold.data.rows import read_row
+from gold.generate import authors, job
+from gold.generate.scores import compact, whole_text, windows
+from gold.loss.top_k import TopK
+from gold.options.data import ColumnOptions
+from gold.tokens.vocabulary import Vocabulary
+from support import aligner, chat, tiny_model, tokenizer
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*answers are cut off")]
+PROMPTS = [{"question": f"Name {number} things."} for number in range(7)]
+
+
+def answers(rows):
+    return [row["messages"][-1]["content"] for row in rows]
+
+
+def test_prompts_are_answered_and_completions_are_kept(generate, teacher, tmp_path, capsys):
+    given = [{"question": "Why?", "id": 1, "tags": ["a"]}, {"question": "A", "answer": "204 </s>", "id": 2.5}]
+    rows = generate(given, "--teacher_top_k", 5)
+    model, tokens = AutoModelForCausalLM.from_pretrained(teacher), tokenizer("pieces")
+    prompt = tokens.apply_chat_template(
+        chat("Why?")["messages"], add_generation_prompt=True, return_tensors="pt"
+    )
+    greedy = model.generate(**prompt, max_new_tokens=6)[0, -6:].tolist()
+    assert answers(rows) == [aligner("bytes", "pieces").teacher.text(greedy, True), "204 </s>"]
+    assert [rows[:][name] for name in ("is_cut_off", "id", "tags")] == [
+        [True, False],
+        [1, 2.5],
+        ['["a"]', None],
+    ]
+    assert [row["teacher_input_ids"][-1] == tokens.eos_token_id for row in rows] == [False, True]
+    ids, top_ids, top_logprobs = (rows[1][name] for name in ("teacher_input_ids", "top_ids", "top_logprobs"))
+    logs = model(torch.tensor([ids])).logits[0, -2].log_softmax(-1)
+    assert top_ids[-1] == list(dict.fromkeys([*logs.topk(5).indices.tolist(), ids[-1]]))
+    assert top_logprobs[-1] == pytest.approx(logs[top_ids[-1]].tolist(), rel=2**-7)
+    assert top_ids[0] is None
+    assert json.loads(rows[0]["teacher_info"])["format_version"] == 1
+    assert teacher not in (tmp_path / "store/README.md").read_text()
+    printed = capsys.readouterr()
+    assert "2/2" in printed.err
+    assert "Stored 2 rows (1 cut off" in printed.out
+
+
+def test_sampling_follows_the_teachers_own_settings_and_then_the_flags(generate, teacher, tmp_path):
+    shutil.copytree(teacher, warm := tmp_path / "warm")
+    GenerationConfig(do_sample=True, temperature=3.0).save_pretrained(warm)
+
+    def run(*flags, **options):
+        return answers(generate(PROMPTS[:3], *flags, name=str(len(list(tmp_path.iterdir()))), **options))
+
+    greedy, sampled = run(), run(teacher=warm)
+    assert greedy == run("--temperature", 0, teacher=warm) == run("--top_k", 1, teacher=warm)
+    assert greedy == run("--top_p", 1e-6) == run("--min_p", 1)
+    assert greedy != sampled == run("--temperature", 3) != run("--seed", 1, teacher=warm)
+    assert greedy != run("--repetition_penalty", 0.1)
+
+
+def test_seq_kd_keeps_the_old_answer_beside_the_teachers(generate):
+    (row,) = generate([{"prompt": "Count:", "completion": " 204", "weight": 2}], "--seq_kd")
+    assert (row["source_completion"], row["weight"]) == (" 204", 2)
+    assert row["completion"] != " 204"
+
+
+def test_every_split_is_stored_unless_some_are_named(generate, tmp_path):
+    DatasetDict(train=Dataset.from_list(PROMPTS), test=Dataset.from_list(PROMPTS[:2])).save_to_disk(
+        tmp_path / "d"
+    )
+    for name, flags, sizes in (
+        ("all", [], {"train": 7, "test": 2}),
+        ("one", ["--dataset_splits", "train"], {"train": 7}),
+    ):
+        generate(tmp_path / "d", *flags, name=name)
+        assert load_dataset(str(tmp_path / name), cache_dir=tmp_path / "cache").num_rows == sizes
+
+
+@pytest.mark.parametrize(
+    ("sample", "flags", "turn"),
+    [
+        ("<think>\nHm.\n</think>\n\nNoon.<|im_end|>", [], {"content": "Noon.", "reasoning_content": "Hm."}),
+        ("<think>\nHm.\n</think>\n\nNoon.<|im_end|>", ["--reasoning", "drop"], {"content": "Noon."}),
+        ("<think>\nHm, ", [], {"content": "<think>\nHm, "}),
+        ('<tool_call>\n{"name": "f", "arguments": {"a": null}}\n</tool_call><|im_end|>', [], {"content": ""}),
+    ],
+)
+def test_a_turn_is_stored_in_parts_and_read_back_as_written(
+    generate, tmp_path, monkeypatch, sample, flags, turn
+):
+    tiny_model("bytes", padding=32).save_pretrained(tmp_path / "thinker")
+    (tokens := family("qwen3")).save_pretrained(tmp_path / "thinker")
+    monkeypatch.setattr(
+        "gold.teachers.local.generate", lambda *_: [torch.tensor([tokens(sample)["input_ids"]])] * 3
+    )
+    (row,) = generate(PROMPTS[:1], *flags, teacher=tmp_path / "thinker")
+    assert row["messages"][-1].items() >= ({"reasoning_content": None} | turn).items()
+    scored = [id for id, entries in zip(row["teacher_input_ids"], row["top_ids"], strict=True) if entries]
+    assert tokens.decode(scored) == ("Noon.<|im_end|>" if flags else sample)
+    assert not read_row(row, ColumnOptions()).stored.is_edited
+
+
+def test_processes_share_the_rows_and_a_failure_loses_none(generate, teacher, monkeypatch, tmp_path):
+    monkeypatch.setattr(job, "ROWS_A_SHARD", 3)
+    whole, write, written = generate(PROMPTS, name="whole"), authors.TokenAuthor.write, []
+
+    def failing(self, episodes):
+        if len(written) == 2 and os.environ.pop("FAIL", None):
+            raise OSError("out of memory")
+        written.extend(episodes)
+        return write(self, episodes)
+
+    monkeypatch.setattr(authors.TokenAuthor, "write", failing)
+    command = f"generate --dataset_name {tmp_path}/rows.jsonl --output_dir {tmp_path}/store --batch_size 1"
+    command += f" --max_completion_length 6 --teacher_model_name_or_path {teacher}"
+    os.environ.update(WORLD_SIZE="2", RANK="1")
+    assert (main(command.split()), len(written)) == (0, 3)
+    written.clear()
+    os.environ.update(RANK="0", FAIL="1")
+    assert main(command.split()) == 1
+    os.environ.update(WORLD_SIZE="1")
+    assert generate(PROMPTS, "--batch_size", 4).select_columns(["messages", "source_row"])[:] == {
+        "messages": whole[:]["messages"],
+        "source_row": list(range(7)),
+    }
+    assert len(written) == 4
+    assert not (tmp_path / "store/.parts").exists()
+
+
+def test_a_killed_run_ends_as_an_unbroken_one(generate, teacher, tmp_path):
+    flags = ["--temperature", "1", "--batch_size", "1"]
+    whole = generate(PROMPTS * 8, *flags, name="whole")
+    named = ["--teacher_model_name_or_path", teacher, "--dataset_name", tmp_path / "rows.jsonl"]
+    command = [sys.executable, "-m", "gold", "generate", *flags, *named, "--max_completion_length", "6"]
+    with subprocess.Popen([*command, "--output_dir", tmp_path / "store"]) as process:
+        while process.poll() is None and len(list(tmp_path.glob("store/.parts/*/*.parquet"))) < 3:
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert generate(PROMPTS * 8, *flags)[:] == whole[:]
+
+
+def test_a_folder_is_never_mixed_or_overwritten(generate, student, tmp_path, capsys):
+    first = generate(PROMPTS)[:]
+    for arguments, options, message in (
+        ([PROMPTS, "--temperature", 1], {}, "temperature=0.0, not 1.0"),
+        ([PROMPTS, "--teacher_top_k", 3], {}, "teacher_top_k=32"),
+        ([PROMPTS[1:]], {}, "other rows"),
+        ([PROMPTS], {"teacher": student}, "another teacher"),
+        ([PROMPTS], {"name": "."}, "holds files that are not a store's"),
+    ):
+        assert generate(*arguments, **options) == 1
+        assert message in capsys.readouterr().err
+    assert generate(PROMPTS)[:] == first
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--temperature 0 --top_p 0.5", "top_p needs a temperature above 0"),
+        ("--vllm_engine_kwargs {}", "vllm_engine_kwargs needs use_vllm"),
+        ("--teacher_server_api chat", "needs teacher_model_server_url"),
+        ("--teacher_model_init_kwargs 5", "must be a JSON object"),
+        ("--max_length 6", "leaves no room for a prompt"),
+    ],
+)
+def test_a_flag_that_cannot_work_is_refused(generate, capsys, flags, message):
+    assert generate(PROMPTS, *flags.split()) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("length", [2, 3, 9, 30, 500])
+def test_windows_score_every_token_once(length):
+    encoder = Encoder(Vocabulary("teacher", tokenizer("pieces"), (), None, True))
+    row = {"messages": chat("Why so? " * 4, "204 zebras " * 5)["messages"] * 2}
+    text = whole_text(encoder, read_row(row, ColumnOptions()))
+    pieces = list(windows(text, encoder, length))
+    assert [piece.ids[at] for piece in pieces for at in piece.scored] == [text.ids[at] for at in text.scored]
+    assert all(len(piece.ids) <= length and piece.scored[0] > 0 for piece in pieces)
+
+
+@pytest.mark.parametrize("mass", [0.5, 0.99, 1.0])
+def test_fewer_entries_hold_the_mass_and_the_tail_the_rest(mass):
+    logits = 4 * torch.randn(200, 50, generator=torch.Generator().manual_seed(0))
+    realised = torch.arange(200) % 50
+    for own, row, scores in zip(
+        realised, logits, compact(TopK.of_logits(logits, realised, 8), mass), strict=True
+    ):
+        likeliest = row.softmax(-1).topk(8)
+        needed = likeliest.indices[likeliest.values.cumsum(0) - likeliest.values < mass + (mass == 1)]
+        assert scores.ids == list(dict.fromkeys([*needed.tolist(), own.item()]))
+        total = torch.tensor([*scores.log_probabilities, scores.log_tail]).exp().sum()
+        assert total == pytest.approx(1, abs=0.01)
