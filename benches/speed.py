@@ -2,6 +2,7 @@
 
 import argparse
 
+import absent_teacher
 import alignment_time
 import kernel_time
 import scaling
@@ -10,7 +11,7 @@ import torch
 from common import STUDENT, TEACHER, hardware, two_layer_models
 from transformers import AutoModelForCausalLM
 
-REAL_PARTS = ("step", "on-policy")
+REAL_PARTS = ("step", "on-policy", "absent-teacher")
 LARGE_PARTS = ("large-step", "kernels", "alignment", "length", "longest")
 
 
@@ -45,6 +46,7 @@ def main() -> None:
     runs = {
         "step": lambda: real_pair().off_policy([200] * 4, args.repeats, mixed=[560, 140, 60, 40]),
         "on-policy": lambda: real_pair().on_policy(4, 128, args.repeats),
+        "absent-teacher": lambda: absent_teacher.run([200] * 4, args.repeats),
         "large-step": lambda: large_pair().off_policy([280], args.repeats),
         "kernels": lambda: kernel_time.run([llama, qwen], args.repeats),
         "alignment": lambda: alignment_time.run([llama, gemma], args.repeats),

@@ -22,18 +22,19 @@ OBJECTIVES = ("uld", "hybrid", "prefix")
 Step = Callable[[], object]
 
 
-def plain_step(models: Sequence[Any], batch: dict[str, torch.Tensor]) -> None:
-    def logits(model: Any, prefix: str) -> torch.Tensor:
-        body = model.base_model(
-            batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"], use_cache=False
-        )
-        supervised = batch[f"{prefix}labels"][:, 1:] != -100
-        return model.get_output_embeddings()(body.last_hidden_state[:, :-1][supervised])
+def completion_logits(model: Any, batch: dict[str, torch.Tensor], prefix: str) -> torch.Tensor:
+    body = model.base_model(batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"], use_cache=False)
+    supervised = batch[f"{prefix}labels"][:, 1:] != -100
+    return model.get_output_embeddings()(body.last_hidden_state[:, :-1][supervised])
 
+
+def plain_step(models: Sequence[Any], batch: dict[str, torch.Tensor]) -> None:
     with torch.no_grad():
-        logits(models[1], "teacher_")
+        completion_logits(models[1], batch, "teacher_")
     labels = batch["labels"]
-    torch.nn.functional.cross_entropy(logits(models[0], ""), labels[labels != -100]).backward()
+    torch.nn.functional.cross_entropy(
+        completion_logits(models[0], batch, ""), labels[labels != -100]
+    ).backward()
 
 
 def products_step(models: Sequence[Any], batch: dict[str, torch.Tensor]) -> Step:

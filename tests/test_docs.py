@@ -11,13 +11,14 @@ from transformers import TrainingArguments
 from gold import GOLDConfig
 from gold.cli import main
 from gold.cli.arguments import DataArguments, ModelArguments
+from gold.generate.options import GenerateOptions
 from support import HUB, ROOT
 
 pytestmark = pytest.mark.slow
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {page: re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for page in PAGES}
-SHORT = ["--max_steps=1", "--max_completion_length=4"]
+SHORT = {"train": ["--max_steps=1", "--max_completion_length=4"], "generate": ["--max_completion_length=4"]}
 
 
 @pytest.fixture
@@ -53,8 +54,8 @@ def test_a_pages_code_runs(page, shrink, capsys):
         elif language == "sh":
             for line in shrink(code).replace("\\\n", "").splitlines():
                 words = shlex.split(line, comments=True)
-                if words[:1] == ["gold"] and "--use_vllm" not in words:
-                    assert main([*words[1:], *SHORT * (words[1] == "train")]) == 0, line
+                if words[:1] == ["gold"] and {"--use_vllm", "--teacher_model_server_url"}.isdisjoint(words):
+                    assert main([*words[1:], *SHORT.get(words[1], ())]) == 0, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -70,9 +71,13 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_option_is_in_the_manual():
-    manual = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("options", "vllm"))
+    manual = "".join(
+        (ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("options", "vllm", "teachers")
+    )
     names = {
-        entry.name for cls in (GOLDConfig, ModelArguments, DataArguments) for entry in dataclasses.fields(cls)
+        entry.name
+        for cls in (GOLDConfig, ModelArguments, DataArguments, GenerateOptions)
+        for entry in dataclasses.fields(cls)
     }
     names -= {entry.name for entry in dataclasses.fields(TrainingArguments)}
     assert {name for name in names if f"`{name}`" not in manual and not name.startswith("xtoken_")} == set()

@@ -1,5 +1,6 @@
 """Two processes against one, under each of the ready accelerate configurations."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from distributed import worker
+from serving import serving
 from support import ONE_SGD_STEP, ROOT, UNEQUAL, chat, save_model, weights
 
 pytestmark = pytest.mark.slow
@@ -49,6 +51,7 @@ CASES = [
     *((setup, kind) for setup in ("ddp", "fsdp2", "zero3") for kind in KINDS),
     *((setup, kind) for setup in ("zero1", "zero2") for kind in ("full", "lora on the head")),
 ]
+GIVING_UP = ("ddp", "fsdp2", "zero2")
 TENSOR_PARALLEL = {
     "train_micro_batch_size_per_gpu": 2,
     "zero_optimization": {"stage": 1},
@@ -114,7 +117,26 @@ def alone(make_job):
 
 
 @pytest.fixture(scope="module")
-def together(folder, make_job):
+def server(teacher):
+    """It fails one process once in each set-up, at the second step."""
+    counter = itertools.count()
+
+    def fault(path, body):
+        is_marked = path == "/v1/completions" and "Why" in server.tokenizer.decode(body["prompt"][0])
+        return (400, "no room") if is_marked and next(counter) % 3 == 1 else None
+
+    with serving(teacher) as server:
+        server.fault = fault
+        yield server
+
+
+def served_job(make_job, name, server, **options):
+    settings = {"teacher_model_server_url": server.url, "objective": "prefix", **options}
+    return make_job(name, "full", **settings) | {"teacher": None, "held_out": UNEQUAL[:1] * 3}
+
+
+@pytest.fixture(scope="module")
+def together(folder, make_job, server):
     """Runs every job in one pair of processes, since starting them takes longer than a job."""
     jobs = []
     for setup, kind in CASES:
@@ -127,6 +149,17 @@ def together(folder, make_job):
     jobs += [
         {**make_job(name, "full", **TWO, **values), "environment": {}} for name, values in FAILING.items()
     ]
+    for setup in GIVING_UP:
+        options = {
+            **TWO,
+            "per_device_train_batch_size": 1,
+            "gradient_accumulation_steps": 3,
+            "save_strategy": "no",
+        }
+        job = {"environment": environment_of(setup), "resume": None}
+        jobs.append(served_job(make_job, f"{setup} gave up", server, **options) | job)
+        job["resume"] = str(folder / f"{setup} gave up/checkpoint-1")
+        jobs.append(served_job(make_job, f"{setup} went on", server, **options) | job)
     (folder / "jobs.json").write_text(json.dumps(jobs))
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
     shared |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
@@ -186,6 +219,17 @@ def test_two_processes_resume_exactly(folder, together, setup):
 @pytest.mark.parametrize("name", FAILING)
 def test_a_failure_is_explained_on_every_process(together, name):
     assert all(name in result["error"] for result in together(name))
+
+
+@pytest.mark.parametrize("setup", GIVING_UP)
+def test_a_teacher_that_fails_one_process_stops_both_with_a_checkpoint(folder, together, make_job, setup):
+    assert all("no room" in result["error"] for result in together(f"{setup} gave up"))
+    options = {"per_device_train_batch_size": 5, "use_cpu": True, "objective": "prefix", "teacher_top_k": 20}
+    worker.run(make_job(f"{setup} unbroken", "full", **options))
+    assert "error" not in together(f"{setup} went on")[0]
+    torch.testing.assert_close(
+        saved(folder / f"{setup} went on"), saved(folder / f"{setup} unbroken"), atol=1e-5, rtol=1e-4
+    )
 
 
 def test_torchrun_runs_the_command(folder, alone, student, teacher):

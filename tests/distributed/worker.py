@@ -55,7 +55,8 @@ def run(job):
     # Scripts often save a whole model from one process alone.
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_world_process_zero():
         trainer.save_model()
-    teacher = sum(part.numel() for part in local_parts(trainer.teacher_model.requires_grad_()))
+    model = trainer.teacher_model or torch.nn.Identity()
+    teacher = sum(part.numel() for part in local_parts(model.requires_grad_()))
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     return {"logs": logs, "evaluation": evaluation, "student": shares.student, "teacher": teacher}
 
@@ -80,7 +81,7 @@ def main(jobs_file):
         os.environ.update(environment, **job["environment"])
         try:
             result = run(job)
-        except (ValueError, FloatingPointError) as error:
+        except (ValueError, FloatingPointError, ConnectionError) as error:
             result = {"error": str(error)}
         Path(f"{job['settings']['output_dir']}.{rank}.json").write_text(json.dumps(result))
     torch.distributed.destroy_process_group()

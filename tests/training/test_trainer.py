@@ -1,5 +1,6 @@
 import copy
 import math
+import re
 
 import pytest
 import torch
@@ -129,6 +130,7 @@ def test_on_policy_steps_generate_once_and_train_on_those_ids(make_trainer, stre
     ):
         assert sample.completion == generated[-8:].tolist()[: len(sample.completion)]
         text = spell(pair.student, sample.completion).decode(errors="ignore")
+        text = re.sub(r"^<think>\s*", "<think>\n", text)
         assert spell(pair.teacher, read.completion).decode() == (text and " " + text)
     for first, second in zip(ours[::2], ours[1::2], strict=True):
         assert first.context == second.context
