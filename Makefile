@@ -14,7 +14,6 @@ export PYO3_PYTHON := $(BIN)/python
 
 demo: build
 	$(BIN)/gold train --config examples/demo/config.yaml
-	$(BIN)/python examples/demo/chat.py runs/demo
 
 test: lint
 	cargo test --locked --quiet

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 from transformers import TrainingArguments
@@ -12,13 +13,17 @@ from gold import GOLDConfig
 from gold.cli import main
 from gold.cli.arguments import DataArguments, ModelArguments
 from gold.generate.options import GenerateOptions
+from gold.judging.options import JudgingOptions
 from support import HUB, ROOT
 
 pytestmark = pytest.mark.slow
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {page: re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for page in PAGES}
-SHORT = {"train": ["--max_steps=1", "--max_completion_length=4"], "generate": ["--max_completion_length=4"]}
+SHORT = {
+    "train": ["--max_steps=1", "--max_completion_length=4"],
+    **{command: ["--max_completion_length=4"] for command in ("generate", "eval")},
+}
 
 
 @pytest.fixture
@@ -46,6 +51,8 @@ def test_a_pages_code_runs(page, shrink, capsys):
         if language == "python":
             # A block that asserts something needs the tokenizers that it names.
             exec(code if "assert" in code else shrink(code), names)
+        elif language == "csv":
+            Path("prompts.csv").write_text(code)
         elif language == "console":
             command, _, shown = code.removeprefix("$ ").partition("\n")
             capsys.readouterr()
@@ -76,7 +83,7 @@ def test_every_option_is_in_the_manual():
     )
     names = {
         entry.name
-        for cls in (GOLDConfig, ModelArguments, DataArguments, GenerateOptions)
+        for cls in (GOLDConfig, ModelArguments, DataArguments, GenerateOptions, JudgingOptions)
         for entry in dataclasses.fields(cls)
     }
     names -= {entry.name for entry in dataclasses.fields(TrainingArguments)}

@@ -7,11 +7,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gold.config import GOLDConfig
     from gold.data.collator import GOLDCollator
+    from gold.models.saving import save_student
     from gold.tokens.aligner import Aligner, Alignment
     from gold.training.distillation_loss import DistillationLoss
     from gold.training.trainer import GOLDTrainer
 
-__all__ = ["Aligner", "Alignment", "DistillationLoss", "GOLDCollator", "GOLDConfig", "GOLDTrainer"]
+__all__ = [
+    "Aligner",
+    "Alignment",
+    "DistillationLoss",
+    "GOLDCollator",
+    "GOLDConfig",
+    "GOLDTrainer",
+    "save_student",
+]
 __version__ = version("gold-distill")
 
 # Imported on first use, because torch and transformers take seconds to load.
@@ -22,6 +31,7 @@ _MODULES = {
     "GOLDCollator": "gold.data.collator",
     "GOLDConfig": "gold.config",
     "GOLDTrainer": "gold.training.trainer",
+    "save_student": "gold.models.saving",
 }
 
 

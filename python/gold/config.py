@@ -87,7 +87,7 @@ class GOLDConfig(
     push_to_hub_revision: bool = option(False, "Push to the hub, but not over another run's model.")
     overwrite_hub_revision: bool = option(False, "Push even if that branch holds another run's model.")
     push_completions: bool = option(
-        False, "Push completions.jsonl too, which quotes the training data.", kw_only=True
+        False, "Push completions.jsonl and the report too, which quote the data.", kw_only=True
     )
     resume_from_checkpoint: str | None = field(
         default=None,
@@ -134,7 +134,10 @@ class GOLDConfig(
             warnings.warn("remove_unused_columns is turned off: the collator reads whole rows", stacklevel=2)
             self.remove_unused_columns = False
         typed = {name: getattr(self, name) for name in ("model_init_kwargs", "teacher_model_init_kwargs")}
-        super().__post_init__()
+        with warnings.catch_warnings():
+            # The old name is gold's own too, and works with every version of transformers.
+            warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated")
+            super().__post_init__()
         for name, text in typed.items():
             # transformers makes a number of the revision "1.10".
             if isinstance(text, str) and isinstance(keywords := getattr(self, name), dict):

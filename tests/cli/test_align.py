@@ -69,7 +69,8 @@ def test_lines_fit_and_groups_line_up_in_any_script(capsys, monkeypatch, columns
     *blocks, _ = align(capsys, " ".join(TEXTS) + "❤️ \u202e\x9b\r").split("\n\n")
     for block in blocks:
         ours, theirs = (
-            [wcswidth(cell.partition("m")[2]) for cell in line.split("\x1b[0m")] for line in block.split("\n")
+            [wcswidth(cell.partition("m")[2]) for cell in line.split("\x1b[0m")]
+            for line in block.split("\n")[-2:]
         )
         assert ours == theirs
         assert min(ours) >= 0
@@ -160,3 +161,20 @@ def test_a_command_loads_only_what_it_needs(student, tmp_path, command, unwanted
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "gold.cli" in imported
     assert not imported & {unwanted, "torch._C"}
+
+
+def test_a_character_in_bytes_is_shown_above_them(student, teacher, capsys):
+    assert main(["align", "--student", student, "--teacher", teacher, "Hi 谢谢"]) == 0
+    above, tokens, *_ = capsys.readouterr().out.splitlines()
+    assert above.split() == ["谢", "谢"]
+    assert above.index("谢") == tokens.index(r"\xe8")
+
+
+def test_rows_with_no_completion_are_counted(student, teacher, tmp_path, capsys):
+    command = ["align", "--student", student, "--teacher", teacher, "--dataset_name", str(tmp_path / "a.csv")]
+    (tmp_path / "a.csv").write_text("question,answer\nQ,\nR,A\n")
+    for flags, message in (([], "1 of 2 rows have no completion"), (["--row=0"], "row 0 has no completion")):
+        with pytest.warns(UserWarning, match=message):
+            assert main(command + flags) == 0
+    assert main([*command, "--max_rows=1"]) == 1
+    assert "gold generate" in capsys.readouterr().err

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from datasets import Dataset
@@ -6,9 +7,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from gold.cli import main
-from gold.cli.eval import _agree
 from gold.data.sources import open_splits
-from support import chat, demo_rows
+from gold.judging.scorers import exact_match
+from support import chat, demo_rows, save_model
 
 
 def evaluate(capsys, tmp_path, model, rows, *flags):
@@ -55,7 +56,49 @@ def test_exact_match_on_a_student_that_has_learned_its_answers(capsys, tmp_path,
     ],
 )
 def test_what_counts_as_a_match(completion, expected, pattern, agree):
-    assert _agree(completion, expected, pattern) == agree
+    assert exact_match(pattern, completion, str(expected)) == agree
+
+
+@pytest.fixture(scope="module")
+def models(student, teacher, tmp_path_factory):
+    return [student, save_model(tmp_path_factory.mktemp("after"), "bytes", seed=3), teacher]
+
+
+def compare(capsys, tmp_path, models, rows, *flags):
+    Dataset.from_list(rows).to_json(tmp_path / "rows.jsonl")
+    paths = [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/out"]
+    assert main(["eval", "--model", *models, *paths, "--max_completion_length=6", *flags]) == 0
+    lines = (tmp_path / "out/gold_eval.jsonl").read_text("utf-8").split("\n")[:-1]
+    return capsys.readouterr().out, list(map(json.loads, lines))
+
+
+def test_models_stand_side_by_side_with_the_gap_that_was_closed(capsys, tmp_path, models):
+    (tmp_path / "own.py").write_text("def size(completions, rows):\n    return list(map(len, completions))")
+    flags = "--json", "--scorers", "token_f1", f"{tmp_path}/own.py:size"
+    printed, saved = compare(capsys, tmp_path, models, demo_rows()[:3], *flags)
+    results = json.loads(printed)["models"]
+    for name, result in zip(models, results, strict=True):
+        alone = evaluate(capsys, tmp_path, name, demo_rows()[:3])
+        assert result["bits_per_byte"] == alone["bits_per_byte"]
+        assert result["size"] == pytest.approx(
+            sum(len(row["answers"][result["name"]]["answer"]) for row in saved) / 3
+        )
+    before, after, teacher = (result["bits_per_byte"] for result in results)
+    expected = pytest.approx((after - before) / (teacher - before)) if teacher < before else None
+    assert results[1]["gap_closed"].get("bits_per_byte") == expected
+    assert saved[0]["reference"] == demo_rows()[0]["messages"][-1]["content"]
+
+
+def test_with_no_answers_the_teachers_are_the_reference(capsys, tmp_path, student, teacher):
+    printed, saved = compare(
+        capsys, tmp_path, [student, teacher], [chat("Why?"), chat("How?")], "--teacher", teacher
+    )
+    assert re.search(r"gap closed\nexact +0.000 +1.000 +1.000 +100%\n", printed)
+    assert "scored against the teacher's" in printed
+    assert all(name in printed for name in ("stop_rate", "answer_length", "repetition"))
+    assert [row["reference"] for row in saved] == [
+        list(row["answers"].values())[-1]["answer"] for row in saved
+    ]
 
 
 def test_csv_cells_are_text_as_written(tmp_path):
@@ -82,6 +125,8 @@ def test_a_bare_adapter_uses_its_base_models_tokenizer(capsys, tmp_path, student
         ([], "nothing to score"),
         (["--answer_column=answer"], "row 0: there is no 'answer'"),
         (["--answer_column=messages", "--max_length=64"], "no room for a prompt"),
+        (["--scorers=f1"], "a scorer is one of exact, contains"),
+        (["--scorers=missing.py:f"], "cannot load the scorer missing.py:f"),
         (["--answer_pattern=x"], "needs --answer_column"),
         (["--answer_column=answer", "--answer_pattern=("], "malformed"),
     ],

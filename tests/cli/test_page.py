@@ -1,6 +1,7 @@
-"""The page of `gold align --html`, in headless Chromium."""
+"""The pages that gold writes, in headless Chromium."""
 
 import html
+import json
 import os
 import re
 import shutil
@@ -52,3 +53,41 @@ def test_the_page_lines_groups_up_and_keeps_text_as_text(student, teacher, tmp_p
     assert html.unescape(re.sub("</?bdi[^>]*>", "", student_side)).startswith(TEXT[:-8].replace(" ", "·"))
     assert "mean loss" in dom
     assert re.search(r"<th>student</th><td>\d+\s*</td><td>3c\s", dom)
+
+
+def test_a_long_text_is_capped(student, teacher, tmp_path):
+    (tmp_path / "long.txt").write_text("204 zebras ran. " * 10_000)
+    flags = (
+        f"--student {student} --teacher {teacher} --file {tmp_path}/long.txt --html {tmp_path}/a.html --json"
+    )
+    assert main(["align", *flags.split()]) == 0
+    assert 'id="cut"' in (tmp_path / "a.html").read_text()
+    assert (tmp_path / "a.html").stat().st_size < 2_000_000
+
+
+REPORT_PROBE = """<script>
+const count = selector => document.querySelectorAll(selector).length;
+const tops = [...document.querySelectorAll("#row-0 h4")].map(each => each.getBoundingClientRect().top);
+document.title = JSON.stringify([
+  document.documentElement.scrollWidth <= innerWidth, tops.length, tops[0] == tops[1], count("article"),
+  count("svg polyline") > 2, count("#worst mark") > 0, count("article mark") > 0, count("script, img"),
+]);
+</script>"""
+
+
+def test_a_runs_report_has_its_parts_and_keeps_text_as_text(student, teacher, tmp_path):
+    rows = [{"question": TEXT + "\x1b[2J", "answer": TEXT}, {"question": "x" * 500_000, "answer": "y"}]
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.json").write_text(json.dumps(rows))
+    flags = f"--model_name_or_path {student} --teacher_model_name_or_path {teacher} --dataset_name {tmp_path}"
+    assert (
+        main(f"train {flags} --output_dir {tmp_path}/run --max_steps 2 --max_completion_length 8".split())
+        == 0
+    )
+    source = (page := tmp_path / "run/gold_report.html").read_text("utf-8")
+    assert len(source) < 30_000
+    assert not re.search(r"<script|<link|src=\"|url\(|\x1b", source)
+    page.write_text(re.sub(r"<meta http-equiv[^>]*>", "", source) + REPORT_PROBE, "utf-8")
+    dom = rendered(page)
+    assert "<title>[true,4,true,2,true,true,true,1]</title>" in dom
+    assert TEXT in html.unescape(dom)

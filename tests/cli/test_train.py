@@ -1,5 +1,12 @@
+import fcntl
 import json
+import os
+import pty
 import re
+import struct
+import subprocess
+import sys
+import termios
 
 import pytest
 import torch
@@ -29,13 +36,11 @@ def saved_arguments(tmp_path):
 
 
 def test_the_demo_config_trains_saves_at_the_top_and_compares(train, tmp_path, capsys):
-    assert (
-        train(
-            "--config", str(ROOT / "examples/demo/config.yaml"), f"--dataset_name={ROOT}/examples/demo/data"
-        )
-        == 0
+    demo = ROOT / "examples/demo"
+    assert train(f"--config={demo}/config.yaml", f"--dataset_name={demo}/notes.csv", "--max_answers=2") == 0
+    assert re.search(
+        r"(?s)before +after +teacher +gap closed\n.*bits_per_byte( +\d+\.\d{3}){3}", capsys.readouterr().out
     )
-    assert re.search(r"before +after +teacher\nbits_per_byte( +\d+\.\d{3}){3}\n", capsys.readouterr().out)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "run").config.hidden_size == 32
     assert AutoTokenizer.from_pretrained(tmp_path / "run").eos_token == "<|eos|>"
 
@@ -101,6 +106,7 @@ def test_resuming_continues_from_the_last_checkpoint(train, tmp_path):
     [
         (["--dataset_name=missing.jsonl"], "there is no file or folder 'missing.jsonl'"),
         (["--eval_strategy=epoch"], "no split 'test'"),
+        (["--scorers=exact"], "--scorers needs held-out rows"),
         (["--lora_r=4"], "--lora_r needs --use_peft"),
         (["--lmbda=2"], "lmbda must be between 0 and 1"),
         (["--config=missing.yaml"], "missing.yaml"),
@@ -112,7 +118,69 @@ def test_mistakes_are_explained(train, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
-def test_help_lists_flags(capsys):
-    with pytest.raises(SystemExit):
-        main(["train", "--help"])
-    assert "--uld_token_merge_strategy" in capsys.readouterr().out
+def test_help_is_short_and_names_only_real_flags(capsys):
+    shown = []
+    for flag in ("--help", "--help_all"):
+        with pytest.raises(SystemExit):
+            main(["train", flag])
+        shown.append(capsys.readouterr().out)
+    assert len(shown[0].splitlines()) <= 48
+    assert max(map(len, shown[0].splitlines())) <= 80
+    brief, whole = (set(re.findall(r"--\w+", text)) for text in shown)
+    assert brief - whole == {"--help_all"}
+    assert "--uld_token_merge_strategy" in whole - brief
+
+
+def saved_answers(tmp_path):
+    return [json.loads(line) for line in (tmp_path / "run/gold_answers.jsonl").read_bytes().splitlines()]
+
+
+def test_held_out_rows_are_judged_as_gold_eval_judges_them(train, tmp_path, capsys, student, teacher):
+    (tmp_path / "a.csv").write_text(
+        "question,right\n" + "".join(f"Name {n} things.,{n}\n" for n in range(10))
+    )
+    data = (
+        f"--dataset_name={tmp_path}/a.csv --dataset_test_size=0.3 --answer_column=right --scorers=last_number"
+    )
+    flags = [*data.split(), "--lmbda=1", "--learning_rate=0.1", "--eval_strategy=steps", "--eval_steps=1"]
+    assert train(*flags) == 0
+    first = saved_answers(tmp_path)
+    assert train(*flags, "--max_steps=2", "--resume_from_checkpoint") == 0
+    assert re.search(r"last_number( +\d\.\d{3}){3}", capsys.readouterr().out)
+    assert "eval_last_number" in (tmp_path / "run/checkpoint-2/trainer_state.json").read_text()
+    models = (
+        f"--model {student} {tmp_path}/run {teacher} --output_dir {tmp_path}/run --max_completion_length 4"
+    )
+    assert main(f"eval {models} {data}".split()) == 0
+    alone = map(json.loads, (tmp_path / "run/gold_eval.jsonl").read_bytes().splitlines())
+    for earlier, row, expected in zip(first, saved_answers(tmp_path), alone, strict=True):
+        assert list(row["answers"].values()) == list(expected["answers"].values())
+        assert earlier["answers"]["before"] == row["answers"]["before"] != row["answers"]["after"]
+    assert len(first) == 3
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_run_prints_a_bar_or_aligned_lines_and_nothing_of_other_libraries(
+    student, teacher, tmp_path, is_terminal
+):
+    Dataset.from_list([{"question": "Q", "answer": "A"}]).to_json(tmp_path / "a.jsonl")
+    flags = f"--model_name_or_path {student} --teacher_model_name_or_path {teacher} --use_peft"
+    flags += " --dataset_name a.jsonl"
+    flags += " --output_dir run --max_steps 2 --logging_steps 1 --lmbda 0 --learning_rate 1e-3"
+    reader, writer = pty.openpty() if is_terminal else os.pipe()
+    if is_terminal:
+        fcntl.ioctl(writer, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    command = [sys.executable, "-m", "gold", "train", *flags.split()]
+    subprocess.run(command, cwd=tmp_path, stdout=writer, stderr=writer, check=True, timeout=300)
+    text = os.read(reader, 2**16).decode()
+    for descriptor in (reader, writer):
+        os.close(descriptor)
+    *lines, saved, report = [line.rpartition("\r")[2] for line in text.replace("\r\n", "\n").split("\n")[:-1]]
+    assert (saved, report) == ("Saved the student to run", "Wrote the report run/gold_report.html")
+    if is_terminal:
+        assert re.fullmatch(
+            r"Training \S+ 2/2 \[.*, loss \d\.\d+, agreement \d+%, stops 100%\]", "\n".join(lines)
+        )
+    else:
+        assert [line.split()[0] for line in lines] == ["step", "1/2", "2/2"]
+        assert len(set(map(len, lines))) == 1

@@ -278,3 +278,20 @@ def test_a_fallback_byte_is_pushed_down_and_its_ordinary_twin_up(sampled):
     student = torch.zeros(*batch["labels"].shape, len(pair.student.core), requires_grad=True)
     DistillationLoss(pair)(student, certain_logits(pair.teacher, batch["teacher_labels"]), batch).backward()
     assert student.grad[0, -3, ids("1")] < 0 < student.grad[0, -3, ids("<0x31>")]
+
+
+def test_the_manuals_example():
+    def make(*numbers):
+        vocabulary = {text: id for id, text in enumerate(["<eos>", "x", "0", "1", "2", "3", *numbers])}
+        backend = Tokenizer(models.BPE(vocabulary, [tuple(number) for number in numbers]))
+        backend.decoder = decoders.Fuse()
+        return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+
+    def logits(width, *rows):
+        return (torch.tensor([[[row.get(id, 1e-12) for id in range(width)] for row in (*rows, {})]])).log()
+
+    loss = DistillationLoss(Aligner(make("20", "21", "30"), make()))
+    batch = {"labels": torch.tensor([[-100, 6]]), "teacher_labels": torch.tensor([[-100, 4, 2]])}
+    teacher = logits(6, {4: 0.8, 5: 0.2}, {2: 0.9, 3: 0.1})
+    assert loss(logits(9, {6: 0.2, 7: 0.3, 8: 0.5}), teacher, batch) == pytest.approx(0.633, abs=5e-4)
+    assert loss(logits(9, {6: 0.72, 7: 0.08, 8: 0.2}), teacher, batch) == pytest.approx(0, abs=1e-5)

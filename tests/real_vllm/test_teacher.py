@@ -1,5 +1,6 @@
-"""A teacher with another tokenizer, on a stock `vllm serve` and in `gold generate`'s own engine."""
+"""A teacher with another tokenizer, on a stock `vllm serve` and in `gold generate`, and a served student."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -7,18 +8,21 @@ import threading
 
 import pytest
 from datasets import load_dataset
-from engines import CONTEXT, CPU_ARGUMENTS, Server, save_student
+from engines import CONTEXT, CPU_ARGUMENTS, Server, save_student, student_greedy
+from peft import LoraConfig
 from transformers import TrainerCallback
 
 from gold.cli import main
-from support import demo_rows, losses
+from gold.vllm.client import TeacherClient
+from support import chat, demo_rows, losses, tokenizer
 
 SETTINGS = {"lmbda": 1.0, "max_steps": 3, "optim": "sgd", "max_length": CONTEXT - 1, "teacher_top_k": 20}
 
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
-    return save_student(tmp_path_factory.mktemp("teacher"), "pieces", seed=1)
+    """With no padded ids: a random model puts them in its top k, and vLLM dies when it spells one."""
+    return save_student(tmp_path_factory.mktemp("teacher"), "pieces", seed=1, padding=0)
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +102,26 @@ def test_a_restart_is_waited_out_and_the_token_endpoint_gives_the_same_loss(serv
     assert fast._parts.teacher.server._has_token_endpoint
     assert losses(restarted) == pytest.approx(losses(local), rel=1e-4)
     assert losses(fast) == pytest.approx(losses(local), rel=1e-4)
+
+
+def test_an_exported_adapter_is_served_as_it_was_trained(server, make_trainer, tmp_path):
+    tokens = copy.deepcopy(tokenizer("bytes"))
+    tokens.chat_template = None
+    adapter = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+    trainer = make_trainer(
+        model=save_student(tmp_path / "base"), processing_class=tokens, peft_config=adapter
+    )
+    trainer.train()
+    trainer.save_model()
+    assert main(f"export --model {tmp_path}/run --output_dir {tmp_path}/plain".split()) == 0
+    server.model = str(tmp_path / "plain")
+    server.start(dev_mode=False)
+    body = {**chat("Why so?"), "temperature": 0, "max_tokens": 4, "return_token_ids": True}
+    (choice,) = TeacherClient(server.url, 240).post("/v1/chat/completions", body)["choices"]
+    trainer.args.max_completion_length = 4
+    assert [choice["token_ids"]] == student_greedy(
+        trainer, trainer.data_collator([chat("Why so?")])["prompts"].tolist()
+    )
 
 
 def test_a_store_from_an_engine_in_the_process_is_the_local_one(store):

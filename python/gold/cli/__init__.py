@@ -12,7 +12,8 @@ import gold
 _COMMANDS = {
     "align": "show which tokens of two tokenizers spell the same text",
     "check": "show what a training run would do, and what is wrong with it",
-    "eval": "score a model by bits per byte and exact match",
+    "eval": "score models side by side on held-out rows",
+    "export": "save a student as plain weights, with any adapter merged in",
     "generate": "run a teacher once, and store its answers and scores",
     "train": "distil a teacher into a student",
 }

@@ -17,7 +17,7 @@ from typing import Any
 
 from gold.cli.viewer.page import write_page
 from gold.cli.viewer.report import make_report, report_lines
-from gold.cli.viewer.spans import find_spans, records
+from gold.cli.viewer.spans import add_captions, find_spans, records
 from gold.cli.viewer.terminal import draw
 from gold.data.encoder import Encoder
 from gold.data.rows import read_row
@@ -97,6 +97,9 @@ def main(argv: Sequence[str]) -> None:
     turns = _one_row(encoders, args) if args.dataset_name is not None else _answer(encoders, args, text)
     has_context = args.dataset_name is not None or args.prompt is not None
     spans = [span for span in find_spans(aligner, turns) if has_context or span.kind != "context"]
+    if args.row is not None and all(span.kind == "context" for span in spans):
+        warnings.warn(f"row {args.row} has no completion, so only its prompt is shown", stacklevel=1)
+    add_captions(spans)
     names = args.student, args.teacher
     if args.models:
         from gold.cli.viewer.heat import add_heat

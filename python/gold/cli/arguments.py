@@ -1,16 +1,21 @@
 """The flags that name models and data, and their parser."""
 
 import argparse
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import datasets
+import huggingface_hub
 import torch
+import transformers
 from transformers import BitsAndBytesConfig, HfArgumentParser
 
 from gold.cli.config_file import read_config
 from gold.models.loading import import_peft
-from gold.options.fields import changed, option, require_one_of
+from gold.options.fields import changed, option, require_one_of, require_positive
 
 
 @dataclass
@@ -21,7 +26,11 @@ class DataArguments:
     dataset_config: str | None = option(None, "The configuration of a hub data set.")
     dataset_train_split: str = option("train", "The split to train on.")
     dataset_test_split: str = option("test", "The split to evaluate on.")
+    dataset_test_size: float | None = option(None, "Hold out this share of the rows, or this many.")
     dataset_streaming: bool = option(False, "Stream the rows. Needs max_steps.")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "dataset_test_size")
 
 
 @dataclass
@@ -99,8 +108,32 @@ class ModelArguments:
         )
 
 
-def parse(argv: Sequence[str], program: str, description: str, *classes: type) -> tuple[Any, ...]:
-    """One instance of each dataclass, from `--config FILE` and then from the flags, which win."""
+def _quieten() -> None:
+    """Bars for loading what is already on the disk. Those for downloads stay."""
+    if sys.argv[1:2] and sys.argv[1] in ("train", "check", "eval", "export", "generate"):
+        datasets.disable_progress_bars()
+        transformers.logging.disable_progress_bar()
+        if sys.stderr.isatty() and not os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS"):
+            huggingface_hub.utils.enable_progress_bars()
+
+
+def parse(
+    argv: Sequence[str],
+    program: str,
+    description: str,
+    *classes: type,
+    usual: Mapping[str, str] | None = None,
+) -> tuple[Any, ...]:
+    """One instance of each dataclass, from `--config FILE` and then from the flags, which win.
+
+    With `usual`, `--help` shows only those flags, with those words.
+    """
+    if usual and {"-h", "--help"} & set(argv):
+        print(f"usage: {program} [--config FILE] [flags]\n\n{description}\n")
+        print(*(f"  {flag:<37}{words}" if words else f"{flag}:" for flag, words in usual.items()), sep="\n")
+        raise SystemExit(0)
+    argv = ["--help" if word in ("--help_all", "--help-all") else word for word in argv]
+    _quieten()
     parser = HfArgumentParser(
         classes,
         prog=program,

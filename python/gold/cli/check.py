@@ -13,6 +13,7 @@ from gold.config import GOLDConfig
 from gold.data.batch import PREFIXES, unpad_turns
 from gold.data.scan import Scan
 from gold.data.turns import EncodedTurn
+from gold.judging.run import held_out_comparison
 from gold.models.precision.frozen import round_adapter_base
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
@@ -27,6 +28,8 @@ def main(argv: Sequence[str]) -> None:
     parts = prepare(
         args, job.student, None, rows, job.eval_dataset, peft_config=job.peft_config, weights=False
     )
+    if job.eval_dataset is not None:
+        held_out_comparison(parts.datasets.evaluation_rows(job.eval_dataset), args, job.judging)
     round_adapter_base(parts.student, args)
     scans = [found for *_, found in parts.datasets.scans]
     assert parts.trial is not None

@@ -1,7 +1,9 @@
 """`gold train`: GOLDTrainer from flags."""
 
+import shutil
 import warnings
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,16 +11,52 @@ import torch
 
 from gold.cli.arguments import DataArguments, ModelArguments, parse
 from gold.config import GOLDConfig
+from gold.data.holdout import hold_out
 from gold.data.sources import open_splits, pick_split
 from gold.data.store import find_tokenizer
+from gold.judging.options import JudgingOptions
+from gold.judging.report import examples_text, table_text, write_report
+from gold.judging.run import Judge, periodic_scorer
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed
 from gold.training.preparation import find_store
 from gold.training.run import record
-from gold.training.run.folder import begin_start, check_free, follow
+from gold.training.run.folder import ANSWERS, REPORT, begin_start, check_free, follow
 from gold.training.trainer import GOLDTrainer
 
-_COMPARED = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
+_USUAL_FLAGS = {
+    "models": "",
+    "--model_name_or_path NAME": "the student: a hub name or a folder",
+    "--teacher_model_name_or_path NAME": "the teacher",
+    "--teacher_model_server_url URL": "a `vllm serve` that runs the teacher",
+    "--use_peft": "train a LoRA adapter",
+    "--load_in_4bit": "quantise the student under its adapter",
+    "\ndata": "",
+    "--dataset_name NAME": "a file, a folder, a store or a hub name",
+    "--dataset_prompt_field COLUMN": "the prompts, if gold does not find them",
+    "--dataset_completion_field COLUMN": "their answers",
+    "--chat_prompts": "read a `prompt` column as a user's turn",
+    "--max_length N": "tokens that a model reads (1024)",
+    "\ntraining": "",
+    "--output_dir FOLDER": "for the student and its report",
+    "--learning_rate RATE": "set it: try 2e-5, or 1e-4 for an adapter",
+    "--lmbda SHARE": "of steps on the student's samples (0.5)",
+    "--seq_kd": "on other steps, the teacher samples",
+    "--max_completion_length N": "tokens to sample (128)",
+    "--num_train_epochs N, --max_steps N": "how long to train (3 epochs)",
+    "--per_device_train_batch_size N": "rows at a time (8)",
+    "--gradient_accumulation_steps N": "batches in a step (1)",
+    "--use_vllm": "sample with vLLM",
+    "--resume_from_checkpoint": "go on from the last checkpoint",
+    "\njudging": "",
+    "--dataset_test_size SHARE": "hold out some rows, such as 0.1",
+    "--scorers NAME ...": "exact, contains, last_number, token_f1,",
+    "": "json_fields or file.py:function",
+    "--answer_column COLUMN": "the right answers",
+    "\nmore": "",
+    "--config FILE": "a YAML file of flags; flags win over it",
+    "--help_all": "list every flag",
+}
 
 
 class Job(NamedTuple):
@@ -27,10 +65,12 @@ class Job(NamedTuple):
     train_dataset: Any
     eval_dataset: Any
     peft_config: Any
+    judging: JudgingOptions
 
 
 def read_job(argv: Sequence[str], program: str, description: str) -> Job:
-    model, data, args = parse(argv, program, description, ModelArguments, DataArguments, GOLDConfig)
+    classes = ModelArguments, DataArguments, JudgingOptions, GOLDConfig
+    model, data, judging, args = parse(argv, program, description, *classes, usual=_USUAL_FLAGS)
     for name, value in (
         ("model_name_or_path", model.model_name_or_path),
         ("dataset_name", data.dataset_name),
@@ -55,24 +95,21 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         train_dataset, "train_dataset"
     ):
         args.teacher_tokenizer_name_or_path = find_tokenizer(data.dataset_name)
-    test_split = data.dataset_test_split
-    evaluates = (
-        args.do_eval
-        or args.eval_on_start
-        or test_split in splits
-        or test_split != DataArguments.dataset_test_split
-    )
-    return Job(
-        args,
-        model.model_name_or_path,
-        train_dataset,
-        pick_split(splits, test_split, "dataset_test_split") if evaluates else None,
-        model.peft_config(),
-    )
+    test_split, eval_dataset = data.dataset_test_split, None
+    is_named = test_split in splits or test_split != DataArguments.dataset_test_split
+    if data.dataset_test_size is not None:
+        if is_named:
+            raise ValueError(f"--dataset_test_size holds rows out, but the split {test_split!r} already does")
+        train_dataset, eval_dataset = hold_out(train_dataset, data.dataset_test_size, args)
+    elif is_named or args.do_eval or args.eval_on_start:
+        eval_dataset = pick_split(splits, test_split, "dataset_test_split")
+    elif given := changed(judging, [entry.name for entry in fields(judging)]):
+        raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
+    return Job(args, model.model_name_or_path, train_dataset, eval_dataset, model.peft_config(), judging)
 
 
 def main(argv: Sequence[str]) -> None:
-    args, student, train_dataset, eval_dataset, peft_config = read_job(
+    args, student, train_dataset, eval_dataset, peft_config, judging = read_job(
         argv, "gold train", "Distil a teacher into a student."
     )
     # Inside `train`, since DeepSpeed cannot evaluate before it. A resumed run has it in its history.
@@ -86,30 +123,33 @@ def main(argv: Sequence[str]) -> None:
     elif args.process_index == 0:
         check_free(folder)
         begin_start(folder, record.settings(args))
+    is_periodic = args.eval_strategy != "no" and (judging.scorers or judging.answer_column)
     trainer = GOLDTrainer(
-        student, args=args, train_dataset=train_dataset, eval_dataset=eval_dataset, peft_config=peft_config
+        student,
+        args=args,
+        train_dataset=train_dataset,
+        eval_dataset=eval_dataset,
+        peft_config=peft_config,
+        score_completions=periodic_scorer(judging, args) if is_periodic else None,
     )
+    if judge := evaluates and Judge(trainer, judging):
+        trainer.add_callback(judge)
     with trainer._holding(folder):
         trainer.train(resume_from_checkpoint=checkpoint)
         trainer.save_model()
-    after = trainer.evaluate() if evaluates else {}
-    if trainer.is_world_process_zero():
-        if evaluates:
-            before = next(entry for entry in trainer.state.log_history if "eval_loss" in entry)
-            print(_comparison(before, after))
-        print(f"Saved the student to {args.output_dir}")
-
-
-def _comparison(before: dict[str, float], after: dict[str, float]) -> str:
-    lines = [f"\n{'held-out':<16}{'before':>9}{'after':>9}{'teacher':>9}"]
-    for name in _COMPARED:
-        values = before.get(f"eval_{name}"), after.get(f"eval_{name}"), after.get(f"eval_teacher_{name}")
-        if values[1] is not None:
-            lines.append(
-                f"{name:<16}"
-                + "".join(" " * 9 if value is None else f"{value:9.3f}" for value in values).rstrip()
-            )
-    return "\n".join(lines)
+        if trainer.is_world_process_zero():
+            print(f"Saved the student to {args.output_dir}")
+        comparison = judge.compare() if judge else None
+        if trainer.is_world_process_zero():
+            title = f"{Path(student).name}, taught by {Path(trainer._record['teacher']['name']).name}"
+            write_report(folder / REPORT, folder / ANSWERS, title, comparison, trainer.state.log_history)
+            print(f"Wrote the report {folder / REPORT}")
+            if comparison:
+                print(
+                    examples_text(comparison, 2, shutil.get_terminal_size().columns),
+                    table_text(comparison),
+                    sep="\n\n",
+                )
 
 
 def _checkpoint(flag: str | None) -> str | bool | None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
@@ -12,18 +12,23 @@ from gold.data.batch import IGNORE_INDEX, unpad
 from gold.data.collator import GOLDCollator
 from gold.models.generation import generate
 
+T = TypeVar("T")
 Row = Mapping[str, Any]
 Scorer = Callable[[list[str], list[Row]], Mapping[str, float]]
 """From the student's completions and their rows to metrics."""
+
+
+def as_greedy(sampling: GenerationConfig) -> GenerationConfig:
+    greedy = copy.deepcopy(sampling)
+    greedy.do_sample, greedy.temperature, greedy.top_p, greedy.top_k = False, None, None, None
+    return greedy
 
 
 def answer(
     model: Any, rows: Sequence[Row], collator: GOLDCollator, sampling: GenerationConfig, batch_size: int
 ) -> list[str]:
     """The model's likeliest continuation of each row's prompt, with the limits of `sampling`."""
-    greedy = copy.deepcopy(sampling)
-    greedy.do_sample, greedy.temperature, greedy.top_p, greedy.top_k = False, None, None, None
-    vocabulary, answers = collator.aligner.student, []
+    greedy, vocabulary, answers = as_greedy(sampling), collator.aligner.student, []
     for start in range(0, len(rows), batch_size):
         batch = collator(rows[start : start + batch_size])
         labels = generate(model, batch, greedy)[2]
@@ -36,14 +41,18 @@ def answer(
     return answers
 
 
+def in_shares(work: Callable[[list[Any]], list[T]], items: Sequence[Any]) -> list[T]:
+    """Equal shares, since every process must join each call to a sharded model. All get the whole result."""
+    state = PartialState()
+    size = -(-len(items) // state.num_processes)
+    share = [items[(size * state.process_index + index) % len(items)] for index in range(size)]
+    return gather_object(work(share))[: len(items)]
+
+
 def score_answers(
     scorer: Scorer, answer_rows: Callable[[list[Row]], list[str]], rows: list[Row]
 ) -> dict[str, float]:
-    # Equal shares, since every process must join each call to a sharded model.
-    state = PartialState()
-    size = -(-len(rows) // state.num_processes)
-    share = [rows[(size * state.process_index + index) % len(rows)] for index in range(size)]
-    scores = scorer(gather_object(answer_rows(share))[: len(rows)], rows)
+    scores = scorer(in_shares(answer_rows, rows), rows)
     if not isinstance(scores, Mapping):
         raise TypeError(f"score_completions must return a dict of numbers, got {scores!r:.80}")
     return {name: float(value) for name, value in scores.items()}

@@ -15,6 +15,9 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+RAW_MARK = "{# raw text #}"
+RAW_TEMPLATE = RAW_MARK + "{{ bos }}{% for message in messages %}{{ message['content'] }}{% endfor %}"
+"""Saved with a student that was trained on raw prompts, so that chat tools give it one. gold ignores it."""
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
 ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
@@ -29,9 +32,9 @@ def leading_bos_id(tokenizer: Any) -> int | None:
     return tokenizer.bos_token_id if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else None
 
 
-def plain_template(tokenizer: Any) -> str:
+def plain_template(tokenizer: Any, template: str = PLAIN_TEMPLATE) -> str:
     """The template for a model that has none."""
-    return PLAIN_TEMPLATE.replace("{{ bos }}", "" if leading_bos_id(tokenizer) is None else "{{ bos_token }}")
+    return template.replace("{{ bos }}", "" if leading_bos_id(tokenizer) is None else "{{ bos_token }}")
 
 
 def render(tokenizer: Any, messages: list[Message], **options: Any) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gold import _core
+from gold.tokens.chat import RAW_MARK
 from gold.tokens.markup import Markup
 from gold.tokens.turn import probe_turn
 
@@ -37,11 +38,14 @@ def load_tokenizer(source: Any, **options: Any) -> Any:
         return getattr(source, "tokenizer", source)
     name = os.path.expanduser(source)
     try:
-        return AutoTokenizer.from_pretrained(name, **options)
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
     # `tokenizers` reports a malformed file as a bare Exception.
     except Exception as error:
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"cannot load a tokenizer from {name!r}: {error}") from error
+    if str(tokenizer.chat_template).startswith(RAW_MARK):
+        tokenizer.chat_template = None
+    return tokenizer
 
 
 class Vocabulary:
@@ -50,7 +54,7 @@ class Vocabulary:
     def __init__(
         self, role: str, tokenizer: Any, stop_ids: Iterable[int], head_width: int | None, conversational: bool
     ) -> None:
-        self.role = role
+        self.role, self.conversational = role, conversational
         self.tokenizer = tokenizer = load_tokenizer(tokenizer)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise TypeError(

@@ -57,7 +57,6 @@ class GOLDTrainer(DurableTrainer):
     >>> models = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
     >>> trainer = GOLDTrainer(*models, args, train_dataset=[{"question": "A colour?", "answer": "Teal."}])
     >>> trainer.train().global_step
-    {'train_runtime': ...
     1
     """
 
@@ -111,6 +110,7 @@ class GOLDTrainer(DurableTrainer):
             os.environ[name.upper()] = getattr(args, name)
         super().__init__(
             run,
+            self._aligner.student,
             model=parts.student,
             args=args,
             data_collator=data_collator or self._collator,

@@ -2,6 +2,7 @@
 
 import heapq
 import unicodedata
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -23,6 +24,7 @@ def make_report(aligner: Aligner, rows: Iterable[Turns]) -> Report:
     longest: list[tuple[int, int, int, str]] = []
     for turns in rows:
         student, teacher = ([turn[side].completion for turn in turns] for side in (0, 1))
+        totals.update(unanswered=not any(student))
         alignment = aligner.align(student, teacher)
         flat = [[id for ids in side for id in ids] for side in (student, teacher)]
         for counter, ids in zip(used, flat, strict=True):
@@ -36,6 +38,15 @@ def make_report(aligner: Aligner, rows: Iterable[Turns]) -> Report:
             text = aligner.student.core.decode(flat[0][slice(*alignment.spans[index, :2])])
             longest.append((int(sizes[index].sum()), int(sizes[index, 0]), int(sizes[index, 1]), text))
         longest = heapq.nlargest(_LISTED, set(longest))
+    if unanswered := totals["unanswered"]:
+        said = (
+            f"{unanswered:,} of {totals['rows']:,} rows have no completion, and only completions are aligned"
+        )
+        if unanswered == totals["rows"]:
+            raise ValueError(
+                f"{said}. Name their column with --dataset_completion_field, or run `gold generate`"
+            )
+        warnings.warn(said, stacklevel=2)
     if not totals["groups"]:
         raise ValueError("no row has a completion that both tokenizers spell, so there is nothing to align")
     report: Report = {name: totals[name] for name in ("rows", "groups", "one_to_one")}

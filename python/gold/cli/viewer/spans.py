@@ -45,6 +45,8 @@ class Span:
     start: int = 0
     """The index of its first student token among those of all the row's completions."""
     heat: Heat | None = None
+    caption: str = ""
+    """The characters that begin in it, if a token holds only part of one."""
 
     @property
     def sides(self) -> tuple[list[Token], list[Token]]:
@@ -79,6 +81,21 @@ def find_spans(aligner: Aligner, turns: Turns) -> Iterator[Span]:
                 yield Span("group", *tokens(student[s_start:s_end], teacher[t_start:t_end]), offset + s_start)
             done = s_end, t_end
         offset += len(student)
+
+
+def add_captions(spans: Sequence[Span]) -> None:
+    decoder, waiting = codecs.getincrementaldecoder("utf-8")(errors="ignore"), None
+    for span in (span for span in spans if span.kind == "group"):
+        text = decoder.decode(span.spelling)
+        if waiting is not None and text:
+            waiting.caption, text, waiting = waiting.caption + text[0], text[1:], None
+        if any(
+            token.spelling.decode(errors="ignore").encode() != token.spelling
+            for side in span.sides
+            for token in side
+        ):
+            span.caption = text
+        waiting = waiting or (span if decoder.getstate()[0] else None)
 
 
 def summary(spans: Sequence[Span]) -> str:

@@ -5,10 +5,10 @@ from itertools import cycle, zip_longest
 
 from wcwidth import iter_graphemes, wcswidth
 
-from gold.cli.viewer.glyphs import heat_level, in_order, show, show_alternatives
+from gold.cli.viewer.glyphs import heat_level, in_order, show, show_alternatives, show_text
 from gold.cli.viewer.spans import Span, summary
 
-_LABELS = ("student  ", "teacher  ")
+_LABELS = ("         ", "student  ", "teacher  ")
 _GROUP_STYLES = tuple(f"30;48;5;{colour}" for colour in (153, 157, 223, 183))
 _HEAT_STYLES = tuple(f"30;48;5;{colour}" for colour in (255, 230, 222, 215, 209))
 _STYLES = {"left out": "97;41", "context": "2"}
@@ -16,20 +16,21 @@ _NARROWEST = 4
 
 
 def draw(spans: Sequence[Span], columns: int, colour: bool) -> str:
-    """Blocks of two lines that fit `columns`, a table if the spans have heat, and a summary."""
+    """Blocks of lines that fit `columns`, a table if the spans have heat, and a summary."""
     full, room = max(columns - len(_LABELS[0]) - 1, _NARROWEST), 0
     blocks: list[list[str]] = []
     for span, shade in zip(spans, cycle(_GROUP_STYLES), strict=False):
         style = _HEAT_STYLES[heat_level(span.heat.loss)] if span.heat else _STYLES.get(span.kind, shade)
-        for cells in zip_longest(*(_wrap(cell, full) for cell in _cells(span)), fillvalue=""):
+        caption = in_order(show_text(span.caption))
+        for cells in zip_longest(*(_wrap(cell, full) for cell in [caption, *_cells(span)]), fillvalue=""):
             width = max(map(wcswidth, cells))
             if width > room:
                 blocks.append(list(_LABELS))
                 room = full
             for line, cell in enumerate(cells):
-                blocks[-1][line] += _paint(_pad(cell, width), style, colour) + " "
+                blocks[-1][line] += _paint(_pad(cell, width), style, colour and line > 0) + " "
             room -= width + 1
-    parts = ["\n".join(line.rstrip(" ") for line in block) for block in blocks]
+    parts = ["\n".join(line.rstrip(" ") for line in block if line.strip()) for block in blocks]
     if any(span.heat for span in spans):
         parts.append("\n".join(_heat_table(spans, colour)))
     return "\n\n".join([*parts, summary(spans)])

@@ -14,9 +14,12 @@ from accelerate.utils import broadcast_object_list
 from torch.optim.lr_scheduler import LambdaLR
 
 from gold.models.precision.attention import has_float32_attention, set_float32_attention
+from gold.models.saving import complete_adapter, ready_to_serve
 from gold.models.sharding.weights import is_sharded, local_parts
 from gold.teachers.protocol import UnavailableError
-from gold.training.run import checkpoints, record, resuming
+from gold.tokens.vocabulary import Vocabulary
+from gold.training.progress import replace_printers
+from gold.training.run import checkpoints, hub, record, resuming
 from gold.training.run import folder as run_folder
 from gold.training.run.guards import Guard
 from gold.training.run.pushing import PushingTrainer
@@ -26,12 +29,14 @@ from gold.training.run.restoring import restore
 class DurableTrainer(PushingTrainer):
     """A `Trainer` whose checkpoints are whole, finite, and say what they were trained on."""
 
-    def __init__(self, run: record.Record, **arguments: Any) -> None:
+    def __init__(self, run: record.Record, vocabulary: Vocabulary, **arguments: Any) -> None:
+        self._vocabulary = vocabulary
         self._record = {**run, "run_id": uuid.uuid4().hex}
         self._first_record = run
         self._staging: Path | None = None
         self._held: set[Path] = set()
         super().__init__(**arguments)
+        replace_printers(self)
         self._guard = Guard(self.accelerator)
         self.add_callback(self._guard)
 
@@ -183,7 +188,7 @@ class DurableTrainer(PushingTrainer):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         if self._staging is not None or not self.args.should_save:
-            with self.args._being_saved():
+            with self.args._being_saved(), ready_to_serve(self.model, self._vocabulary):
                 super()._save(output_dir, state_dict)
             return
         folder = Path(output_dir or self.args.output_dir)
@@ -195,7 +200,10 @@ class DurableTrainer(PushingTrainer):
                     earlier = run_folder.outputs if self.state.global_step else run_folder.student_files
                     self._set_aside(folder, earlier(folder))
                 shutil.rmtree(staged, ignore_errors=True)
-                super()._save(str(staged), state_dict)
+                with ready_to_serve(self.model, self._vocabulary):
+                    super()._save(str(staged), state_dict)
+                    complete_adapter(self.model, self._vocabulary.tokenizer, staged)
+                hub.write_card(staged / "README.md", self._record, hasattr(self.model, "peft_config"))
                 self._set_aside(folder, run_folder.clashing(staged, folder))
                 record.write(staged, self._current_record())
                 run_folder.install_student(staged, folder)

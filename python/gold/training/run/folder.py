@@ -10,18 +10,23 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from gold.models.saving import BASE
 from gold.training import completion_log
 from gold.training.run import checkpoints, disk, record
 
 # A push to the hub leaves out names that begin with an underscore.
 _LOCK, _STARTING, _EARLIER, _MOVING = "_lock", "_starting", "_earlier", "moving"
+REPORT, ANSWERS, FIRST_ANSWERS = "gold_report.html", "gold_answers.jsonl", "_first_answers.json"
+EVAL_REPORT, EVAL_ANSWERS = "gold_eval.html", "gold_eval.jsonl"
+QUOTING = (completion_log.FILE_NAME, REPORT, ANSWERS, EVAL_REPORT, EVAL_ANSWERS)
+"""The files that quote the data."""
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
 _COMPANIONS = (
     *("config.json", "generation_config.json", "training_args.bin", "trainer_state.json", "all_results.json"),
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "*processor_config.json"),
-    *("train_results.json", "eval_results.json"),
+    *("train_results.json", "eval_results.json", REPORT, ANSWERS, EVAL_REPORT, EVAL_ANSWERS, BASE),
 )
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
 _CARD = "README.md"
@@ -137,7 +142,7 @@ def install_student(staged: Path, folder: Path) -> None:
     stale = [path for path in _matching(folder, _WEIGHTS) if not (staged / path.name).exists()]
     for path in list(filter(Path.is_file, staged.rglob("*"))):
         target = folder / path.relative_to(staged)
-        # An adapter comes with the stub of a card.
+        # The user may have written or edited the card.
         if not (target == folder / _CARD and target.exists()):
             target.parent.mkdir(parents=True, exist_ok=True)
             path.replace(target)

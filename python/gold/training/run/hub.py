@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from huggingface_hub import HfApi, ModelCard
+from huggingface_hub import HfApi, ModelCard, ModelCardData
 
 from gold.training.run.record import FILE_NAME, Record
 
@@ -15,11 +15,46 @@ _METHODS = {
 _HEADING = "## Distillation"
 
 
+_USAGE = """
+# {base}, distilled
+
+## Use
+
+```python
+from transformers import pipeline
+
+chat = pipeline("text-generation", FOLDER{more})
+chat([{{"role": "user", "content": "Hello"}}], max_new_tokens=128, do_sample=False)
+```
+"""
+_ADAPTER = (
+    "\nThis is an adapter. `gold export --model FOLDER --output_dir MERGED` merges it into plain weights.\n"
+)
+
+
+def _public(name: str) -> str:
+    """A folder's path says nothing to readers, and may say too much about the machine."""
+    return Path(name).name if Path(name).expanduser().is_dir() else name
+
+
+def write_card(path: Path, run: Record, is_adapter: bool) -> None:
+    name = run["student"]["name"]
+    data = ModelCardData(
+        base_model=name if name and _public(name) == name and not Path(name).exists() else None,
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="text-generation",
+    )
+    usage = _USAGE.format(
+        base=f"`{_public(name) or 'a model with no name'}`", more=", tokenizer=FOLDER" * is_adapter
+    )
+    ModelCard(f"---\n{data.to_yaml()}\n---\n{usage}{_ADAPTER * is_adapter}").save(path)
+    add_to_card(path, run)
+
+
 def add_to_card(path: Path, run: Record) -> None:
     card, settings, teacher = ModelCard.load(path), run["settings"], run["teacher"]
     card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "gold", "distillation"]))
-    # A folder's path says nothing to readers, and may say too much about the machine.
-    name = Path(teacher["name"]).name if Path(teacher["name"]).is_dir() else teacher["name"]
+    name = _public(teacher["name"])
     revision = teacher["commit"] or teacher["revision"]
     others = "the teacher's samples" if settings["seq_kd"] else "the data's completions"
     warmup, steps = settings["lmbda_warmup_steps"], "the steps"

@@ -10,8 +10,8 @@ import transformers.trainer
 from transformers import Trainer
 
 from gold.config import GOLDConfig
-from gold.training import completion_log
-from gold.training.run import hub, record
+from gold.models.saving import BASE
+from gold.training.run import folder, hub, record
 
 
 class PushingTrainer(Trainer):
@@ -44,7 +44,9 @@ class PushingTrainer(Trainer):
             return client
 
         def upload_folder(ignore_patterns: Any = (), **options: Any) -> Any:
-            private = [] if self.args.push_completions else [completion_log.FILE_NAME]
+            private = [] if self.args.push_completions else list(folder.QUOTING)
+            # It belongs to the link to the base's weights, which stays here.
+            private += ["config.json"] * (Path(self.args.output_dir) / BASE).exists()
             return usual().upload_folder(ignore_patterns=[*ignore_patterns, *private], **options)
 
         vars(transformers.trainer)["hf_api"] = api

@@ -1,0 +1,80 @@
+"""`gold export`: a student as plain weights, with any adapter merged in."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gold.cli.arguments import parse
+from gold.models.loading import load_model
+from gold.models.profile import Profile, generation_defaults
+from gold.models.saving import ready_to_serve
+from gold.options.fields import option, require_one_of
+from gold.tokens.chat import RAW_MARK
+from gold.tokens.vocabulary import Vocabulary, load_tokenizer, tokenizer_source
+from gold.training.run import hub, record
+
+
+@dataclass
+class ExportArguments:
+    model: str | None = option(None, "A folder with a student, an adapter or a checkpoint.")
+    output_dir: str | None = option(None, "A new or empty folder.")
+    dtype: str = option("float32", "Of the saved weights: float32, bfloat16 or float16.")
+    trust_remote_code: bool = option(False, "Let the model and its tokenizer run their own code.")
+
+    def __post_init__(self) -> None:
+        require_one_of(self, "dtype", "float32", "bfloat16", "float16")
+        for name in ("model", "output_dir"):
+            if getattr(self, name) is None:
+                raise ValueError(f"--{name} is required")
+
+
+def main(argv: Sequence[str]) -> None:
+    (args,) = parse(argv, "gold export", "Save a student as plain weights, for any runtime.", ExportArguments)
+    source, target = Path(args.model).expanduser(), Path(args.output_dir).expanduser()
+    if target.is_file() or any(target.glob("*")):
+        raise ValueError(f"{target} is not empty. Choose another output_dir")
+    options = {"trust_remote_code": args.trust_remote_code}
+    tokenizer = load_tokenizer(tokenizer_source(args.model), **options)
+    model = load_model(args.model, "model", {"dtype": torch.float32, **options}).eval()
+    if hasattr(model, "peft_config"):
+        model = _merged(model, tokenizer("One, two, three, four", return_tensors="pt")["input_ids"])
+    if (source / "generation_config.json").exists():
+        model.generation_config = generation_defaults(args.model, {})
+    is_raw = any(
+        path.read_bytes().startswith(RAW_MARK.encode()) for path in source.glob("chat_template.jinja")
+    )
+    vocabulary = Vocabulary("model", tokenizer, Profile.of(model).stop_ids, None, not is_raw)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch, ready_to_serve(model, vocabulary):
+        model.to(getattr(torch, args.dtype)).save_pretrained(staged := Path(scratch, "model"))
+        tokenizer.save_pretrained(staged)
+        if run := record.read_if_whole(source):
+            record.write(
+                staged, {key: value for key, value in run.items() if key not in ("files", "checksums")}
+            )
+            hub.write_card(staged / "README.md", run, is_adapter=False)
+        shutil.copytree(staged, target, copy_function=shutil.move, dirs_exist_ok=True)
+    print(f"Saved plain weights to {args.output_dir}")
+
+
+@torch.no_grad()
+def _merged(model: Any, ids: torch.Tensor) -> Any:
+    kind, base = model.active_peft_config.peft_type.value, model.get_base_model()
+    if model.active_peft_config.is_prompt_learning or not hasattr(model, "merge_and_unload"):
+        raise ValueError(f"a {kind} adapter changes no weights, so it cannot be merged")
+    ends = base.get_input_embeddings(), base.get_output_embeddings()
+    # An adapter on the head or on the embeddings would otherwise be added to both.
+    if any(hasattr(end, "base_layer") or hasattr(end, "modules_to_save") for end in ends):
+        head = getattr(ends[1], "base_layer", getattr(ends[1], "original_module", ends[1]))
+        head.weight = torch.nn.Parameter(head.weight.clone())
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+    before = model(input_ids=ids).logits.softmax(-1)
+    merged = model.merge_and_unload(safe_merge=True)
+    if (change := (merged(input_ids=ids).logits.softmax(-1) - before).abs().sum(-1).max()) > 0.02:
+        raise ValueError(f"merging this {kind} adapter would move {change / 2:.1%} of a token's probability")
+    return merged

@@ -1,0 +1,1 @@
+"""Models' answers to held-out rows, their scores, and the table and the page that compare them."""

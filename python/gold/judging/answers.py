@@ -1,0 +1,125 @@
+"""Has a model answer held-out rows, and finds where its teacher would have written otherwise."""
+
+import codecs
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import send_to_device
+from tqdm.auto import tqdm
+
+from gold.data.batch import PREFIXES, unpad_prompts
+from gold.data.collator import GOLDCollator
+from gold.data.parts import read_parts
+from gold.data.rows import read_row
+from gold.data.samples import with_sample
+from gold.judging.options import final_answer
+from gold.loss.criterion import Result
+from gold.loss.plan import EpisodeBatch
+from gold.rollout.answers import Row, in_shares
+from gold.rollout.rollout import Sampler
+from gold.tokens.aligner import Aligner
+from gold.training.distiller import Distiller
+
+
+class Answer(NamedTuple):
+    text: str
+    """Without the reasoning."""
+    reasoning: str
+    has_stopped: bool
+    ids: list[int]
+
+
+class Place(NamedTuple):
+    """A stretch of an answer. `loss` is None where the objective skips it."""
+
+    text: str
+    loss: float | None = None
+    wanted: str | None = None
+    """The teacher's likeliest token there, if it is another than the text's."""
+
+
+def _in_batches(
+    title: str, work: Callable[[list[Any]], list[Any]], items: Sequence[Any], size: int
+) -> list[Any]:
+    def run(share: list[Any]) -> list[Any]:
+        results, is_silent = [], None if PartialState().is_main_process else True
+        with tqdm(desc=title, total=len(share), unit="row", leave=False, disable=is_silent) as progress:
+            if progress.disable and not is_silent:
+                progress.write(f"{title}, on {len(items):,} rows", sys.stderr)
+            for first in range(0, len(share), size):
+                results += work(share[first : first + size])
+                progress.update(len(results) - progress.n)
+        return results
+
+    return in_shares(run, items) if items else []
+
+
+def write_answers(
+    name: str, sampler: Sampler, collator: GOLDCollator, role: str, rows: Sequence[Row], batch_size: int
+) -> list[Answer]:
+    encoder = collator._encoders[list(PREFIXES).index(role)]
+
+    def work(batch: list[Row]) -> list[Answer]:
+        prompts, answers = unpad_prompts(collator(batch), PREFIXES[role]), []
+        for row, prompt, ids in zip(batch, prompts, sampler(prompts).ids, strict=True):
+            episode = with_sample(encoder, read_row(row, collator), prompt, ids)
+            reasoning = read_parts(episode.last_turn).reasoning if episode.last_turn else None
+            answers.append(Answer(final_answer(episode), reasoning or "", not episode.is_cut_off, ids))
+        return answers
+
+    return _in_batches(f"Answering with {name}", work, rows, batch_size)
+
+
+@torch.no_grad()
+def find_disagreements(
+    distiller: Distiller,
+    student: Any,
+    collator: GOLDCollator,
+    rows: Sequence[Row],
+    answers: Sequence[Answer] | None,
+    batch_size: int,
+) -> list[list[Place]]:
+    """In the student's `answers`, or with None in the rows' own completions."""
+
+    def work(numbers: list[int]) -> list[list[Place]]:
+        batch, episodes = collator([rows[n] for n in numbers]), [read_row(rows[n], collator) for n in numbers]
+        if answers is not None:
+            batch = collator.with_completions(batch, [answers[n].ids for n in numbers])
+            episodes = [replace(episode, stored=None) for episode in episodes]
+        distiller.submit([EpisodeBatch(batch := send_to_device(batch, PartialState().device), episodes)])
+        return _places(distiller.score(student, batch, None), distiller.criterion.aligner)
+
+    return _in_batches("Comparing with the teacher", work, range(len(rows)), batch_size)
+
+
+def _places(result: Result, aligner: Aligner) -> list[list[Place]]:
+    plan, scores = result.plan, result.scores
+    losses = (scores.terms @ scores.terms.new_tensor(result.objective.part_weights)).tolist()
+    likeliest, spellings = (
+        scores.teacher[:, 2].long().tolist(),
+        aligner.student.markup.spellings(plan.student.ids.tolist()),
+    )
+    groups = {
+        group[0]: (group[1], group[2], loss) for group, loss in zip(plan.groups.tolist(), losses, strict=True)
+    }
+    rows: list[list[Place]] = []
+    for at, end in pairwise(plan.student.bounds.tolist()):
+        rows.append([])
+        # A character that is split over groups goes to the one that completes it.
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        while at < end:
+            after, theirs, loss = groups.get(at, (at + 1, None, None))
+            differs = theirs is not None and likeliest[theirs] != plan.teacher.ids[theirs]
+            wanted = (
+                aligner.teacher.markup.spellings([likeliest[theirs]])[0].decode(errors="replace")
+                if differs
+                else None
+            )
+            rows[-1].append(Place(decoder.decode(b"".join(spellings[at:after])), loss, wanted))
+            at = after
+    return rows

@@ -1,0 +1,151 @@
+"""Several models' scores on the same rows."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gold.data.episode import Episode
+from gold.judging.answers import Answer, Place
+from gold.judging.options import JudgingOptions
+from gold.judging.scorers import Scores, means, repetition
+from gold.rollout.answers import Row
+
+FORMAT_VERSION = 1
+_LOWER_IS_BETTER = ("bits_per_byte",)
+_DESCRIPTIVE = (
+    "stop_rate",
+    "answer_length",
+    "repetition",
+    "truncation_rate",
+    "loss",
+    "cross_entropy",
+    "top1_agreement",
+)
+
+
+@dataclass
+class Entrant:
+    name: str
+    answers: Sequence[Answer] = ()
+    metrics: dict[str, float] = field(default_factory=dict)
+    scores: Scores = field(default_factory=dict)
+
+
+@dataclass
+class Comparison:
+    """The first entrant is the baseline, and the last the teacher if there is one."""
+
+    rows: Sequence[Row]
+    episodes: Sequence[Episode]
+    references: list[str | None]
+    entrants: list[Entrant] = field(default_factory=list)
+    has_teacher: bool = False
+    is_agreement: bool = False
+    """Whether the references are the teacher's own answers."""
+    places: Sequence[Sequence[Place]] = ()
+    """For the first rows: where the last student and the teacher disagree."""
+    marked: str = ""
+    """The entrant in whose answers they lie."""
+
+    def score(self, options: JudgingOptions) -> None:
+        teacher = self.entrants[-1].answers if self.has_teacher else ()
+        if teacher and all(reference is None for reference in self.references):
+            self.references, self.is_agreement = [answer.text for answer in teacher], True
+        for entrant in (entrant for entrant in self.entrants if entrant.answers):
+            texts = [answer.text for answer in entrant.answers]
+            whole = [f"{answer.reasoning} {answer.text}".strip() for answer in entrant.answers]
+            entrant.scores = options.score(texts, self.rows, self.references)
+            habits: Scores = {
+                "stop_rate": [float(answer.has_stopped) for answer in entrant.answers],
+                "answer_length": [float(len(text)) for text in whole],
+                "repetition": list(map(repetition, whole)),
+            }
+            entrant.metrics = means(entrant.scores) | means(habits) | entrant.metrics
+
+    def gaps_closed(self, student: Entrant) -> dict[str, float]:
+        """How far it has come from the first entrant to the teacher, where the teacher is ahead."""
+        first, teacher, gaps = self.entrants[0].metrics, self.entrants[-1].metrics, {}
+        for name in student.metrics.keys() & first.keys() & teacher.keys() - set(_DESCRIPTIVE):
+            gap = teacher[name] - first[name]
+            if math.isfinite(gap) and (gap < 0 if name in _LOWER_IS_BETTER else gap > 0):
+                gaps[name] = (student.metrics[name] - first[name]) / gap
+        return gaps
+
+    @property
+    def students(self) -> list[Entrant]:
+        """Those between the baseline and the teacher."""
+        return self.entrants[1:-1] if self.has_teacher else []
+
+    def table(self) -> list[list[str]]:
+        names = list(dict.fromkeys(name for entrant in self.entrants[::-1] for name in entrant.metrics))
+        names.sort(key=lambda name: _DESCRIPTIVE.index(name) if name in _DESCRIPTIVE else -1)
+        gaps = list(map(self.gaps_closed, self.students))
+        titles = ["gap closed" + f": {student.name}" * (len(gaps) > 1) for student in self.students]
+        lines = [["held-out", *(entrant.name for entrant in self.entrants), *titles]]
+        for name in names:
+            values, digits = (
+                [each.metrics.get(name) for each in self.entrants],
+                0 if name == "answer_length" else 3,
+            )
+            if name != "truncation_rate" or any(values):
+                cells = ["" if value is None else f"{value:,.{digits}f}" for value in values]
+                lines.append([name, *cells, *(f"{gap[name]:.0%}" if name in gap else "" for gap in gaps)])
+        return lines
+
+    def note(self) -> str:
+        if not any(entrant.answers for entrant in self.entrants):
+            return ""
+        count, scored = len(self.rows), sum(reference is not None for reference in self.references)
+        if not scored:
+            return f"Greedy answers to {count:,} rows, which have no right answers to score them against."
+        part = "" if scored == count else f", which {scored:,} of them have"
+        source = "teacher" if self.is_agreement else "data"
+        return f"Greedy answers to {count:,} rows, scored against the {source}'s{part}."
+
+    def as_json(self) -> dict[str, Any]:
+        models = [{"name": entrant.name, **entrant.metrics} for entrant in self.entrants]
+        for model, student in zip(models[1:], self.students, strict=False):
+            model["gap_closed"] = self.gaps_closed(student)
+        return {"format_version": FORMAT_VERSION, "models": models}
+
+    def answers_as_jsonl(self) -> bytes:
+        def described(entrant: Entrant, row: int) -> dict[str, Any]:
+            answer = entrant.answers[row]
+            scores = {name: each[row] for name, each in entrant.scores.items() if isinstance(each, list)}
+            return {
+                "answer": answer.text,
+                "reasoning": answer.reasoning or None,
+                "stopped": answer.has_stopped,
+                "scores": {name: value for name, value in scores.items() if math.isfinite(value)},
+            }
+
+        lines = (
+            {
+                "format_version": FORMAT_VERSION,
+                "prompt": episode.prompt,
+                "reference": reference,
+                "answers": {each.name: described(each, row) for each in self.entrants if each.answers},
+            }
+            for row, (episode, reference) in enumerate(zip(self.episodes, self.references, strict=True))
+        )
+        return "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines).encode(
+            errors="replace"
+        )
+
+
+def prepare_comparison(
+    rows: Sequence[Row], episodes: Sequence[Episode], options: JudgingOptions, limit: int | None
+) -> Comparison:
+    """Of rows from all over the data. A document has no prompt to answer."""
+    asked = [number for number, episode in enumerate(episodes) if episode.prompt]
+    if limit is not None and limit < len(asked):
+        asked = [asked[index * len(asked) // limit] for index in range(limit)]
+    references = []
+    for number in asked:
+        try:
+            references.append(options.reference(rows[number], episodes[number]))
+        except ValueError as error:
+            raise ValueError(f"row {number}: {error}") from None
+    return Comparison([rows[number] for number in asked], [episodes[number] for number in asked], references)

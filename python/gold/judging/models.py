@@ -1,0 +1,96 @@
+"""Judges a model that is loaded by its name, with no training run."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from torch.nn.functional import cross_entropy
+
+from gold.data.batch import IGNORE_INDEX
+from gold.data.collator import GOLDCollator
+from gold.judging.answers import Answer, Place, find_disagreements, write_answers
+from gold.loss.criterion import Criterion
+from gold.loss.distributions import HeadDistributions
+from gold.loss.plan import Tokens
+from gold.loss.projections import LogitBuffer, project
+from gold.models.backbone import Backbone, Backbones
+from gold.models.generation import generate, sampling_config, through_generate
+from gold.models.loading import load_model
+from gold.models.profile import Profile, usable_length
+from gold.options.data import ColumnOptions
+from gold.options.loss import LossOptions
+from gold.rollout.answers import Row, as_greedy
+from gold.teachers.local import LocalTeacher
+from gold.tokens.aligner import Aligner
+from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
+from gold.training.distiller import Distiller
+from gold.training.metrics import text_sizes
+
+_TOKENS_AT_A_TIME = 256
+
+
+class Loaded:
+    def __init__(self, name: str, args: Any, will_answer: bool) -> None:
+        options, self._args = {"trust_remote_code": args.trust_remote_code}, args
+        self._reserved = args.max_completion_length * will_answer
+        self.tokenizer = load_tokenizer(tokenizer_source(name), **options)
+        self.model = (
+            load_model(name, "model", {"dtype": args.dtype, **options}).to(PartialState().device).eval()
+        )
+        self.profile = Profile.of(self.model)
+        self.collator = self._collator(self)
+
+    def _collator(self, teacher: "Loaded") -> GOLDCollator:
+        aligner = Aligner(
+            self.tokenizer,
+            teacher.tokenizer,
+            student_stop_ids=self.profile.stop_ids,
+            teacher_stop_ids=teacher.profile.stop_ids,
+            student_head_width=self.profile.head_width,
+            teacher_head_width=teacher.profile.head_width,
+        )
+        return GOLDCollator(
+            aligner,
+            max_length=usable_length(self._args.max_length, self._reserved, self.profile, teacher.profile),
+            max_completion_length=self._args.max_completion_length,
+            **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
+        )
+
+    def answer(self, name: str, rows: Sequence[Row]) -> list[Answer]:
+        greedy = as_greedy(sampling_config(self.collator.aligner.student, self._args.max_completion_length))
+        sampler = partial(through_generate, lambda batch: generate(self.model, batch, greedy)[2])
+        return write_answers(name, sampler, self.collator, "student", rows, self._args.batch_size)
+
+    def disagreements(
+        self, teacher: "Loaded", rows: Sequence[Row], answers: Sequence[Answer]
+    ) -> list[list[Place]]:
+        collator, backbones = self._collator(teacher), Backbones()
+        criterion = Criterion(collator.aligner, LossOptions(objective="prefix"))
+        distiller = Distiller(criterion, LocalTeacher(teacher.model, backbones, LogitBuffer()), backbones)
+        return find_disagreements(distiller, self.model, collator, rows, answers, self._args.batch_size)
+
+
+@torch.no_grad()
+def text_metrics(model: Any, collator: GOLDCollator, rows: list[Any], batch_size: int) -> dict[str, float]:
+    """As training reports them."""
+    backbone, buffer, totals = Backbone(model, "model"), LogitBuffer(), np.zeros(4)
+    for start in range(0, len(rows), batch_size):
+        batch = collator(rows[start : start + batch_size])
+        tokens = Tokens.from_labels(batch["labels"])
+        hidden_states = backbone.hidden_states(model, batch["input_ids"], batch["attention_mask"])
+        predictions = HeadDistributions(
+            hidden_states, tokens.positions, project(backbone.head, buffer, False)
+        )
+        is_text, sizes = text_sizes(collator.aligner.student, tokens, batch["conversational"].numpy())
+        labels = torch.as_tensor(np.where(is_text, tokens.ids, IGNORE_INDEX))
+        for first in range(0, len(labels), _TOKENS_AT_A_TIME):
+            logits = predictions.logits(chunk := slice(first, first + _TOKENS_AT_A_TIME)).float()
+            totals[0] += cross_entropy(logits, labels[chunk].to(logits.device), reduction="sum").item()
+        filled = np.diff(tokens.bounds) > 0
+        totals[1:] += sizes.sum(), batch["truncated"].numpy()[filled].sum(), filled.sum()
+    ratios = {"bits_per_byte": (totals[0] / np.log(2), totals[1]), "truncation_rate": (totals[2], totals[3])}
+    return {name: float(above / below) for name, (above, below) in ratios.items() if below}

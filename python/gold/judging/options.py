@@ -1,0 +1,79 @@
+"""The flags that `gold eval` and `gold train` share for judging."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from gold.data.episode import Episode
+from gold.data.messages import by_plain_name
+from gold.data.parts import read_parts
+from gold.judging import scorers
+from gold.judging.scorers import Scorer, Scores
+from gold.options.fields import option, require_at_least
+from gold.rollout.answers import Row
+
+
+@dataclass
+class JudgingOptions:
+    scorers: list[str] | None = option(
+        None, "Any of exact, contains, last_number, token_f1, json_fields and file.py:function."
+    )
+    answer_column: str | None = option(None, "The right answers. Unset: the completions, or the teacher's.")
+    answer_pattern: str | None = option(
+        None, "exact_match compares the last match of this regular expression."
+    )
+    max_answers: int | None = option(
+        None, "How many held-out rows to answer. Unset: all, but 128 in training."
+    )
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "max_answers")
+        if self.answer_pattern is not None and self.answer_column is None:
+            raise ValueError("--answer_pattern needs --answer_column")
+        if self.max_answers == 0 and (self.scorers or self.answer_column):
+            raise ValueError("--max_answers 0 leaves no answer to score")
+        try:
+            re.compile(self.answer_pattern or "")
+        except re.error as error:
+            raise ValueError(f"--answer_pattern {self.answer_pattern!r} is malformed: {error}") from None
+
+        self._chosen = self._load_scorers()
+
+    def _load_scorers(self) -> list[Scorer]:
+        names = [name for names in self.scorers or scorers.USUAL for name in names.split(",")]
+        if self.answer_column is None:
+            return list(map(scorers.load_scorer, names))
+        released = scorers.against_references(
+            "exact_match", partial(scorers.exact_match, self.answer_pattern)
+        )
+        return [released, *(scorers.load_scorer(name) for name in names if self.scorers or name != "exact")]
+
+    def score(self, answers: list[str], rows: Sequence[Row], references: Sequence[str | None]) -> Scores:
+        known: list[Row] = [{**row, "reference": text} for row, text in zip(rows, references, strict=True)]
+        return {name: values for scorer in self._chosen for name, values in scorer(answers, known).items()}
+
+    def reference(self, row: Row, episode: Episode) -> str | None:
+        """The right answer, if the data has one."""
+        if self.answer_column is None:
+            return None if episode.completion is None else final_answer(episode)
+        if (value := by_plain_name(row).get(self.answer_column.strip().lower())) is None:
+            raise ValueError(f"there is no {self.answer_column!r}; the columns are {list(row)}")
+        return _as_text(row.get(self.answer_column, value))
+
+
+def _as_text(value: Any) -> str:
+    return (
+        json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
+    )
+
+
+def final_answer(episode: Episode) -> str:
+    """Without the reasoning. A tool call is a line of JSON."""
+    if not episode.conversational:
+        return episode.completion or ""
+    parts = read_parts(episode.last_turn or {"content": episode.completion or ""})
+    calls = ({key: call["function"][key] for key in ("name", "arguments")} for call in parts.calls)
+    return "\n".join(filter(None, [parts.answer, *map(_as_text, calls)]))

@@ -1,0 +1,142 @@
+"""Judges a training run: its student before and after, and its teacher."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from gold.data.rows import read_row
+from gold.judging.answers import Answer, find_disagreements, write_answers
+from gold.judging.comparison import FORMAT_VERSION, Comparison, Entrant, prepare_comparison
+from gold.judging.options import JudgingOptions, final_answer
+from gold.judging.report import SHOWN_ROWS
+from gold.judging.scorers import means
+from gold.models.generation import generate, through_generate
+from gold.models.identity import digest
+from gold.models.precision.emulation import emulated_bfloat16
+from gold.options.data import ColumnOptions
+from gold.rollout.answers import Row, as_greedy
+from gold.training.run import disk
+from gold.training.run.folder import FIRST_ANSWERS
+from gold.training.trainer import GOLDTrainer
+
+_MOST_ANSWERS = 128
+_FROM_EVALUATION = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
+
+
+def held_out_comparison(rows: Any, columns: ColumnOptions, options: JudgingOptions) -> Comparison:
+    rows, limit = list(rows), _MOST_ANSWERS if options.max_answers is None else options.max_answers
+    return prepare_comparison(rows, [read_row(row, columns) for row in rows], options, limit)
+
+
+def periodic_scorer(options: JudgingOptions, columns: ColumnOptions) -> Any:
+    """For `score_completions`."""
+
+    def score(completions: list[str], rows: list[Row]) -> Mapping[str, float]:
+        episodes = [read_row(row, columns) for row in rows]
+        texts = [
+            final_answer(replace(each, completion=text, last_turn=None))
+            for each, text in zip(episodes, completions, strict=True)
+        ]
+        return means(options.score(texts, rows, list(map(options.reference, rows, episodes))))
+
+    return score
+
+
+class Judge(TrainerCallback):
+    """Keeps the student's first answers in the output folder, for a run that is resumed."""
+
+    def __init__(self, trainer: GOLDTrainer, options: JudgingOptions) -> None:
+        self._trainer, self._options, self._parts = trainer, options, trainer._parts
+        rows = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
+        self._comparison = held_out_comparison(rows, trainer.args, options)
+        self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step == 0 and self._comparison.rows:
+            answers = self._answers("the untrained student", "student")
+            # A scorer that fails should do so before the run, and not after it.
+            self._options.score(
+                [each.text for each in answers], self._comparison.rows, self._stand_ins(answers)
+            )
+            if args.should_save:
+                disk.replace(self._path, json.dumps({**self._key, "answers": answers}).encode())
+
+    def _stand_ins(self, answers: list[Answer]) -> list[str | None]:
+        references = self._comparison.references
+        return references if any(each is not None for each in references) else [each.text for each in answers]
+
+    @property
+    def _key(self) -> dict[str, Any]:
+        prompts = digest(
+            repr(episode.prompt).encode(errors="replace") for episode in self._comparison.episodes
+        )
+        return {
+            "format_version": FORMAT_VERSION,
+            "run_id": self._trainer._record["run_id"],
+            "prompts": prompts,
+        }
+
+    def _first_answers(self) -> list[Answer]:
+        with suppress(OSError, ValueError):
+            saved = json.loads(self._path.read_bytes())
+            if self._key.items() <= saved.items():
+                return [Answer(*answer) for answer in saved["answers"]]
+        return []
+
+    def _answers(self, name: str, role: str) -> list[Answer]:
+        trainer, collator, greedy = self._trainer, self._parts.collator, as_greedy(self._parts.sampling[role])
+        if collator.max_length is not None:
+            greedy.max_new_tokens = collator._reserve(collator.max_length)
+        sampler = (
+            partial(through_generate, lambda batch: generate(trainer.model, batch, greedy)[2])
+            if role == "student"
+            else partial(self._parts.teacher.sample, config=greedy)
+        )
+        with trainer.accelerator.autocast(), emulated_bfloat16(trainer.args):
+            return write_answers(
+                name, sampler, collator, role, self._comparison.rows, trainer.args.eval_batch_size
+            )
+
+    def compare(self) -> Comparison:
+        """After training. Every process calls it."""
+        trainer, comparison, teacher = self._trainer, self._comparison, self._parts.teacher
+        last = trainer.evaluate()
+        first = next(log for log in trainer.state.log_history if "eval_loss" in log)
+
+        def metrics(log: Mapping[str, float], prefix: str = "eval_") -> dict[str, float]:
+            return {name: log[prefix + name] for name in _FROM_EVALUATION if prefix + name in log}
+
+        answers, is_live = (
+            self._answers("the student", "student"),
+            teacher.model is not None or teacher.is_remote,
+        )
+        stored = [Answer(final_answer(each), "", not each.is_cut_off, []) for each in comparison.episodes]
+        comparison.entrants = [
+            Entrant("before", self._first_answers(), metrics(first) if first["step"] == 0 else {}),
+            Entrant("after", answers, metrics(last)),
+            Entrant(
+                "teacher",
+                self._answers("the teacher", "teacher") if is_live else stored,
+                metrics(last, "eval_teacher_"),
+            ),
+        ]
+        comparison.has_teacher, comparison.marked = True, "after" if is_live else "teacher"
+        if not is_live and self._options.answer_column is None:
+            comparison.references = [None] * len(stored)
+        with trainer.accelerator.autocast(), emulated_bfloat16(trainer.args):
+            comparison.places = find_disagreements(
+                trainer._distiller,
+                trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model,
+                self._parts.collator,
+                comparison.rows[:SHOWN_ROWS],
+                answers if is_live else None,
+                trainer.args.eval_batch_size,
+            )
+        comparison.score(self._options)
+        return comparison

@@ -1,0 +1,170 @@
+"""Ways to score an answer against its reference."""
+
+import json
+import math
+import os
+import re
+import runpy
+import statistics
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from gold.rollout.answers import Row
+
+Scores = dict[str, float | list[float]]
+"""By name: one number for all rows, or one for each."""
+Scorer = Callable[[list[str], list[Row]], Scores]
+"""Each row has its `reference`, or None."""
+
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_NUMBER = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+"
+_SIGNED = re.compile(rf"((?<![\w)])[-−])?[$€£]?({_NUMBER})")
+_WORD = re.compile(rf"{_SIGNED.pattern}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+_REPEATED_WORDS = 4
+
+
+def words(text: str) -> list[str]:
+    """In lower case, with no punctuation. A number is one, as is a character of an unspaced script."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    spaced = "".join(
+        " " if unicodedata.category(c)[0] in "PS" and not _is_in_number(text, at) else c
+        for at, c in enumerate(text)
+    )
+    return [str(_value(found)) if found[2] else found[0] for found in _WORD.finditer(spaced)]
+
+
+def _is_in_number(text: str, at: int) -> bool:
+    before, after = text[at - 1 : at], text[at + 1 : at + 2]
+    return after.isdigit() and (
+        before.isdigit() if text[at] in ".," else text[at] in "-−" and not before.isalnum()
+    )
+
+
+def _value(number: re.Match[str]) -> str:
+    text = format(Decimal(number[2].replace(",", "")), "f")
+    return "-" * bool(number[1]) + (text.rstrip("0").rstrip(".") if "." in text else text)
+
+
+def exact(answer: str, reference: str) -> float:
+    return float(answer.strip() == reference.strip())
+
+
+def contains(answer: str, reference: str) -> float:
+    """As whole words, so that 12 is not in 120."""
+    if not (wanted := words(reference)):
+        return float(reference.strip() in answer if reference.strip() else not answer.strip())
+    return float(f" {' '.join(wanted)} " in f" {' '.join(words(answer))} ")
+
+
+def last_number(answer: str, reference: str) -> float:
+    found, wanted = (list(map(_value, _SIGNED.finditer(text)))[-1:] for text in (answer, reference))
+    return float(bool(wanted) and found == wanted)
+
+
+def token_f1(answer: str, reference: str) -> float:
+    return _f1(words(answer), words(reference)) if words(reference) else exact(answer, reference)
+
+
+def json_fields(answer: str, reference: str) -> float:
+    found, wanted = _first_object(answer), _first_object(reference)
+    return 0.0 if found is None or wanted is None else _f1(_fields(found), _fields(wanted))
+
+
+def _f1(found: Sequence[Any], wanted: Sequence[Any]) -> float:
+    shared = (Counter(found) & Counter(wanted)).total()
+    return 2 * shared / (len(found) + len(wanted)) if found or wanted else 1.0
+
+
+def _first_object(text: str) -> Any:
+    """It may stand in prose or in a code fence."""
+    with suppress(ValueError, RecursionError):
+        return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+    return None
+
+
+def _fields(value: Any, path: tuple[str, ...] = ()) -> list[tuple[Any, ...]]:
+    if isinstance(value, dict) and (value or not path):
+        return [field for key, item in value.items() for field in _fields(item, (*path, key))]
+    return [(*path, value if type(value) in (int, float) else json.dumps(value, sort_keys=True))]
+
+
+def exact_match(pattern: str | None, answer: str, reference: str) -> float:
+    """With `pattern`, only its last match counts."""
+    reference = reference.strip()
+    # One decimal in a column makes floats of its whole numbers.
+    if re.fullmatch(r"-?\d+\.0", reference) and reference not in answer:
+        reference = reference.removesuffix(".0")
+    if pattern is None:
+        return exact(answer, reference)
+    found, wanted = ([match[0] for match in re.finditer(pattern, text)] for text in (answer, reference))
+    return float(found[-1:] == (wanted[-1:] or [reference]))
+
+
+def repetition(answer: str) -> float:
+    """The share of its runs of four words that came before."""
+    parts = words(answer)
+    runs = [tuple(parts[at : at + _REPEATED_WORDS]) for at in range(len(parts) - _REPEATED_WORDS + 1)]
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+BUILT_IN = {score.__name__: score for score in (exact, contains, last_number, token_f1, json_fields)}
+USUAL = ("exact", "contains", "token_f1")
+
+
+def against_references(name: str, score: Callable[[str, str], float]) -> Scorer:
+    """A row with no reference scores NaN, and is left out of the mean."""
+    return lambda answers, rows: {
+        name: [
+            math.nan if row["reference"] is None else score(answer, row["reference"])
+            for answer, row in zip(answers, rows, strict=True)
+        ]
+    }
+
+
+def load_scorer(name: str) -> Scorer:
+    """A built-in one, or `file.py:function`."""
+    if name in BUILT_IN:
+        return against_references(name, BUILT_IN[name])
+    path, _, function = name.rpartition(":")
+    if not path.endswith(".py"):
+        raise ValueError(f"a scorer is one of {', '.join(BUILT_IN)}, or file.py:function, got {name!r}")
+    try:
+        found = runpy.run_path(os.path.expanduser(path)).get(function)
+    except Exception as error:
+        raise ValueError(f"cannot load the scorer {name}: {error!r}") from error
+    if not callable(found):
+        raise ValueError(f"{path} has no function {function!r}")
+    return partial(_call, name, found)
+
+
+def _call(name: str, function: Callable[..., Any], answers: list[str], rows: list[Row]) -> Scores:
+    try:
+        result = function(list(answers), list(rows))
+    except Exception as error:
+        raise ValueError(f"the scorer {name}, called with (completions, rows), raised {error!r}") from error
+    scores: Scores = {}
+    for key, value in (result if isinstance(result, Mapping) else {name.rpartition(":")[2]: result}).items():
+        values = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        is_by_row = isinstance(values, list | tuple) and len(values) == len(rows)
+        if not all(isinstance(each, Real | np.bool_) for each in (values if is_by_row else [values])):
+            raise ValueError(
+                f"the scorer {name} must return a number, one for each row, or a dict of those, "
+                f"got {value!r:.80}"
+            )
+        scores[str(key)] = list(map(float, values)) if is_by_row else float(values)
+    return scores
+
+
+def means(scores: Scores) -> dict[str, float]:
+    """Without those that have nothing to average over."""
+    lists = {name: values if isinstance(values, list) else [values] for name, values in scores.items()}
+    kept = {name: [value for value in values if not math.isnan(value)] for name, values in lists.items()}
+    return {name: statistics.fmean(values) for name, values in kept.items() if values}
