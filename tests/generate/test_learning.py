@@ -82,6 +82,16 @@ def test_the_command_needs_only_the_store(generate, student, tmp_path, flags, ca
     assert "teacher: 0.00 GB" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("answer", "names"), [(None, ["before", "after", "teacher"]), ("Yes.", ["before", "after"])]
+)
+def test_only_its_own_answers_are_shown_as_the_teachers(generate, student, tmp_path, answer, names):
+    generate([chat(question, answer) for question in "ABC"])
+    flags = f"--model_name_or_path {student} --dataset_name {tmp_path}/store --output_dir {tmp_path}/run --lmbda 0"
+    assert main(f"train {flags} --max_steps 1 --max_completion_length 4 --dataset_test_size 1".split()) == 0
+    assert list(json.loads((tmp_path / "run/gold_answers.jsonl").read_bytes())["answers"]) == names
+
+
 def test_with_a_teacher_too_only_samples_go_to_it(generate, make_trainer):
     trainer = make_trainer(Recording, train_dataset=generate(ROWS), lmbda=0.5, max_steps=6)
     trainer.train()
@@ -124,6 +134,7 @@ def test_what_a_store_cannot_do_is_refused(generate, make_trainer, student):
         pass
 
     rows, other = generate(ROWS), generate(ROWS, name="other", teacher=student)
+    thought = generate([chat("Q", "<think>Hm.</think>A")], name="thought")
     newer = [
         row | {"teacher_info": row["teacher_info"].replace('version": 1', 'version": 2')} for row in rows
     ]
@@ -134,6 +145,8 @@ def test_what_a_store_cannot_do_is_refused(generate, make_trainer, student):
         ({"eval_dataset": Dataset.from_list(ROWS[:1])}, r"eval_dataset\[0\]: the row has no stored scores"),
         ({"train_dataset": concatenate_datasets([rows, other])}, r"\[6\].*has another tokenizer"),
         ({"train_dataset": rows.remove_columns("top_ids")}, "has lost some of"),
+        ({"train_dataset": rows.remove_columns("teacher_info")}, "scores but not its 'teacher_info'"),
+        ({"train_dataset": thought, "reasoning": "drop"}, "made with the reasoning in view"),
         ({"train_dataset": newer}, "format 2, which needs a newer gold"),
         (
             {"data_collator": Own(aligner("bytes", "pieces"), max_completion_length=8)},

@@ -71,3 +71,19 @@ def test_a_hosted_apis_ways_are_followed(ask, served, monkeypatch):
     assert (episode.completion, episode.is_cut_off, served.key) == ("<think>\nHm", True, "Bearer made-up")
     assert (body["model"], body["temperature"], body["max_completion_tokens"]) == ("big", 0, 6)
     assert body["tools"] == [{"type": "function", "function": {"name": "f"}}]
+
+
+@pytest.mark.filterwarnings("ignore:the store will hold only text")
+def test_an_answer_that_fails_teaches_nothing_and_blocks_no_other(ask, served):
+    broken = {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+    answers = {
+        "refused": (400, "against the policy"),
+        "empty": (200, {"choices": [{"message": {"content": None}, "finish_reason": "stop"}]}),
+        "broken": (200, {"choices": [{"message": broken, "finish_reason": "tool_calls"}]}),
+        "short": (200, {"choices": [{"message": {"content": "a\ud83d"}, "finish_reason": "max_tokens"}]}),
+    }
+    served.fault = lambda path, body: answers.get(body["messages"][0]["content"]) if path == CHAT else None
+    with pytest.warns(UserWarning, match="answer to 'refused' is stored empty.*against the policy"):
+        rows = ask(rows=[{"question": text} for text in [*answers, "fine"]])
+    assert [row["messages"][-1]["content"] for row in rows] == ["", "", "", "a?", served.reply]
+    assert rows[:]["is_cut_off"] == [True] * 4 + [False]

@@ -63,6 +63,7 @@ def test_a_student_and_its_export_answer_as_it_was_trained(make_trainer, tmp_pat
     trainer.train()
     trainer.save_model()
     assert trainer.processing_class.pad_token is None
+    shutil.rmtree(tmp_path / "base")
     assert main(f"export --model {tmp_path}/run --output_dir {tmp_path}/plain".split()) == 0
     assert main(f"export --model {tmp_path}/run --output_dir {tmp_path}/plain".split()) == 1
     for folder in (shutil.move(tmp_path / "run", tmp_path / "moved"), tmp_path / "plain"):

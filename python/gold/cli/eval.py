@@ -66,6 +66,15 @@ def main(argv: Sequence[str]) -> None:
     completed = [row for row, episode in zip(rows, episodes, strict=True) if episode.completion]
     if not (completed or comparison.rows):
         raise ValueError("nothing to score: give rows with completions, an --answer_column or a --teacher")
+    if (
+        args.scorers
+        and all(each is None for each in comparison.references)
+        and not (args.teacher or len(names) > 2)
+        and not any(":" in name for name in args.scorers)
+    ):
+        raise ValueError("the rows have no answers to score against: give an --answer_column or a --teacher")
+    if args.output_dir and Path(args.output_dir).expanduser().is_file():
+        raise ValueError(f"output_dir is a file: {args.output_dir}")
     for name in names[1:]:
         load_tokenizer(tokenizer_source(name), trust_remote_code=args.trust_remote_code)
     comparison.has_teacher = args.teacher is not None or len(names) > 2

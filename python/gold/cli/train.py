@@ -13,10 +13,10 @@ from gold.cli.arguments import DataArguments, ModelArguments, parse
 from gold.config import GOLDConfig
 from gold.data.holdout import hold_out
 from gold.data.sources import open_splits, pick_split
-from gold.data.store import find_tokenizer
+from gold.data.store import find_tokenizer, read_manifest
 from gold.judging.options import JudgingOptions
 from gold.judging.report import examples_text, table_text, write_report
-from gold.judging.run import Judge, periodic_scorer
+from gold.judging.run import Judge
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed
 from gold.training.preparation import find_store
@@ -123,14 +123,10 @@ def main(argv: Sequence[str]) -> None:
     elif args.process_index == 0:
         check_free(folder)
         begin_start(folder, record.settings(args))
-    is_periodic = args.eval_strategy != "no" and (judging.scorers or judging.answer_column)
+    if read_manifest(folder):
+        raise ValueError(f"output_dir is a store, {folder}. Give the student a folder of its own")
     trainer = GOLDTrainer(
-        student,
-        args=args,
-        train_dataset=train_dataset,
-        eval_dataset=eval_dataset,
-        peft_config=peft_config,
-        score_completions=periodic_scorer(judging, args) if is_periodic else None,
+        student, args=args, train_dataset=train_dataset, eval_dataset=eval_dataset, peft_config=peft_config
     )
     if judge := evaluates and Judge(trainer, judging):
         trainer.add_callback(judge)

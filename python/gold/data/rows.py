@@ -124,7 +124,11 @@ def _with_stored(episode: Episode, row: Mapping[str, Any]) -> Episode:
         list(map(row.get, stored.SCORE_COLUMNS)),
     )
     columns = episode.columns.union(stored.OWN_COLUMNS)
-    return replace(episode, stored=stored.Stored(teacher, is_edited, scores), columns=columns)
+    return replace(
+        episode,
+        stored=stored.Stored(teacher, is_edited, bool(row.get("is_by_teacher")), scores),
+        columns=columns,
+    )
 
 
 def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | list[Message], Any]:

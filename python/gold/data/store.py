@@ -54,6 +54,9 @@ def find_shards(folder: Path, manifest: dict[str, Any]) -> dict[str, list[DataFi
                 "To finish it, repeat `gold generate`",
                 stacklevel=2,
             )
+        if set(found) > set(expected):
+            others = ", ".join(path.name for path in found if path not in expected)
+            warnings.warn(f"reading {folder} adds {others} to the store's own rows", stacklevel=2)
         if found:
             splits[split] = list(map(check_shard, found))
     if not splits:

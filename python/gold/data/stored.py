@@ -13,7 +13,15 @@ from gold.tokens.chat import Message
 FORMAT_VERSION = 1
 TEACHER_COLUMN = "teacher_info"
 SCORE_COLUMNS = ("teacher_input_ids", "top_ids", "top_logprobs", "tail_logprobs")
-OWN_COLUMNS = (TEACHER_COLUMN, *SCORE_COLUMNS, "is_cut_off", "prompt_turns", "source_row", "text_checksum")
+OWN_COLUMNS = (
+    TEACHER_COLUMN,
+    *SCORE_COLUMNS,
+    "is_cut_off",
+    "is_by_teacher",
+    "prompt_turns",
+    "source_row",
+    "text_checksum",
+)
 MESSAGE_FIELDS = ("role", "content", "reasoning_content")
 """Any others are JSON in `extra`, so that every shard has the same types."""
 
@@ -40,6 +48,8 @@ class TeacherInfo(NamedTuple):
 class Stored(NamedTuple):
     teacher: TeacherInfo
     is_edited: bool
+    is_by_teacher: bool
+    """Whether the teacher wrote the completion, and did not only score it."""
     scores: list[Any]
     """The values of `SCORE_COLUMNS`. The last three have None for each token that is only context."""
 
@@ -106,7 +116,9 @@ def _as_json(mapping: Mapping[str, Any]) -> str | None:
     return json.dumps(mapping, ensure_ascii=False, default=str) if mapping else None
 
 
-def read_message(message: Mapping[str, Any]) -> Message:
+def read_message(message: Any) -> Message:
+    if not isinstance(message, Mapping) or "role" not in message:
+        raise RefusedRowError("a store's 'messages' must stay a list of messages. Save it as Parquet or JSON")
     fields = {key: value for key, value in message.items() if value is not None}
     extra = json.loads(fields.pop("extra", "{}"))
     return {"content": "", **fields, **extra}

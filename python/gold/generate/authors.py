@@ -69,9 +69,11 @@ class TokenAuthor:
             self._engine.sample(prompts, self._config) if asked else (),
         )
         finished = [next(answers) if episode.completion is None else episode for episode in episodes]
-        rows, episodes = zip(
-            *(as_row(episode, self.info, self._options) for episode in finished), strict=True
+        made = (
+            as_row(new, new is not old, self.info, self._options)
+            for new, old in zip(finished, episodes, strict=True)
         )
+        rows, episodes = zip(*made, strict=True)
         texts = [whole_text(encoder, episode) for episode in episodes]
         pieces = [piece for text in texts for piece in windows(text, encoder, self._length)]
         scores = (
@@ -96,7 +98,9 @@ def teacher_info(
     )
 
 
-def as_row(episode: Episode, info: TeacherInfo, options: GenerateOptions) -> tuple[Row, Episode]:
+def as_row(
+    episode: Episode, is_new: bool, info: TeacherInfo, options: GenerateOptions
+) -> tuple[Row, Episode]:
     """The row without its scores, and the episode that training will read from it."""
     if options.reasoning == "drop" and not isinstance(episode.prompt, str):
         last = read_parts(episode.last_turn or {"content": episode.completion})
@@ -108,6 +112,8 @@ def as_row(episode: Episode, info: TeacherInfo, options: GenerateOptions) -> tup
             for turn in episode.prompt
         ]
         episode = with_turn(replace(episode, prompt=earlier), last.without_reasoning(), episode.is_cut_off)
-    row = write_text(episode) | {TEACHER_COLUMN: info.to_json()}
+    old = episode.stored
+    is_own = old is not None and old.is_by_teacher and not old.is_edited and old.teacher.name == info.name
+    row = write_text(episode) | {TEACHER_COLUMN: info.to_json(), "is_by_teacher": is_new or is_own}
     episode = read_row(row, ColumnOptions())
     return row | {"text_checksum": text_checksum(episode)}, episode

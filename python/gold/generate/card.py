@@ -17,6 +17,7 @@ Written with `gold generate` by the model {name}. Completions that the source da
 |---|---|
 | `messages`, or `prompt` and `completion` | The text. A message's other fields are JSON in `extra`. |
 | `is_cut_off` | Whether the answer hit the length limit. It then gets no stop token. |
+| `is_by_teacher` | Whether the model wrote the answer, or only scored the source data's. |
 | `source_row` | The row's place in the source data. |
 | `teacher_info` | The teacher, and the format's version, as JSON. |
 {score_columns}

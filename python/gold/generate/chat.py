@@ -1,8 +1,11 @@
 """A teacher behind an OpenAI-compatible chat server, which scores only the tokens that it writes."""
 
+import json
 import warnings
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 import torch
@@ -10,11 +13,11 @@ import torch
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode
 from gold.data.messages import read_messages
-from gold.data.parts import read_parts
+from gold.data.parts import Parts, read_parts
 from gold.data.samples import with_turn
 from gold.data.stored import TeacherInfo
 from gold.generate.authors import Row, as_row, teacher_info
-from gold.generate.options import GenerateOptions
+from gold.generate.options import SAMPLING, GenerateOptions
 from gold.generate.scores import CERTAIN, TokenScores, compact, score_columns, whole_text
 from gold.loss.top_k import TopK
 from gold.models.identity import digest
@@ -28,14 +31,20 @@ from gold.vllm.client import RefusedError, TeacherClient, UnauthorizedError
 from gold.vllm.scoring import Text
 
 _API, _PATH = "a chat server", "/v1/chat/completions"
-_MOST_UNKNOWN_SHARE = 0.05
+_MOST_UNKNOWN_SHARE, _TOO_MANY_REFUSALS = 0.05, 8
+_WHOLE = (None, "stop", "eos", "end_turn", "stop_sequence", "tool_calls", "function_call")
 
 
 class ChatAuthor:
     def __init__(self, client: TeacherClient, model: str, options: GenerateOptions) -> None:
         refuse_without(options, "a teacher that reads ids: a chat server has its own", ["max_length"])
-        self._client, self._options, self.sampling = client, options, options.given_sampling
-        self._settings = {"model": model, **self.sampling, "max_tokens": options.max_completion_length}
+        self._client, self._options = client, options
+        self.sampling = {name: getattr(options, name) for name in SAMPLING}
+        self._settings = {
+            "model": model,
+            **options.given_sampling,
+            "max_tokens": options.max_completion_length,
+        }
         identity: Any = {
             "name": model,
             "revision": None,
@@ -97,22 +106,39 @@ class ChatAuthor:
         return choice
 
     def write(self, episodes: Sequence[Episode]) -> list[Row]:
-        choices = iter(self._ask([self._request(each) for each in episodes if each.completion is None]))
+        requests = [partial(self._try, self._request(each)) for each in episodes if each.completion is None]
+        answers = self._client.wait_for(requests, _PATH)
+        if len(answers) >= _TOO_MANY_REFUSALS and all("refusal" in choice for choice in answers):
+            raise RefusedError(answers[0]["refusal"])
+        choices = iter(answers)
         rows = []
         with self._client.expecting(_API):
             for episode in episodes:
                 choice = next(choices) if episode.completion is None else {}
                 row, episode = as_row(
-                    _answered(episode, choice) if choice else episode, self.info, self._options
+                    _answered(episode, choice) if choice else episode, bool(choice), self.info, self._options
                 )
                 if self.info.top_k:
                     text, written = (
                         whole_text(self._encoder, episode),
                         (choice.get("logprobs") or {}).get("content"),
                     )
+                    if choice and episode.completion and not written:
+                        warnings.warn(
+                            "an answer came with no scores, so it is stored as certain", stacklevel=1
+                        )
                     row |= score_columns(text, self._scores(text, written or []))
                 rows.append(row)
         return rows
+
+    def _try(self, body: dict[str, Any]) -> dict[str, Any]:
+        """One prompt that the server refuses must not block the rest."""
+        try:
+            return self._ask([body])[0]
+        except RefusedError as error:
+            if error.status != HTTPStatus.BAD_REQUEST:
+                raise
+            return {"message": {}, "refusal": str(error)}
 
     def _request(self, episode: Episode) -> dict[str, Any]:
         assert not isinstance(episode.prompt, str)
@@ -163,14 +189,23 @@ def _bytes(token: dict[str, Any]) -> bytes:
 
 
 def _answered(episode: Episode, choice: dict[str, Any]) -> Episode:
-    message = choice["message"] | {"role": "assistant"}
-    message["content"] = message.get("content") or message.get("refusal") or ""
+    """An answer that failed is empty and cut off, and so teaches nothing."""
+    # JSON can hold half of a surrogate pair.
+    message = json.loads(json.dumps(choice["message"], ensure_ascii=False).encode(errors="replace"))
+    message |= {
+        "role": "assistant",
+        "content": message.get("content") or message.get("refusal") or "",
+        "tool_calls": message.get("tool_calls") or message.get("function_call"),
+    }
     try:
-        parts = read_parts(read_messages([message], "the answer")[0])
+        parts, cause = read_parts(read_messages([message], "it")[0]), choice.get("refusal", "it is empty")
     except ValueError as error:
-        warnings.warn(f"an answer is stored without its tool calls: {error}", stacklevel=1)
-        parts = read_parts(read_messages([message | {"tool_calls": None}], "the answer")[0])
-    is_cut_off = choice.get("finish_reason") in ("length", "content_filter")
-    if is_cut_off and parts.reasoning and not (parts.answer or parts.calls):
-        parts = parts._replace(is_closed=False)
-    return with_turn(episode, parts, is_cut_off)
+        parts, cause = Parts(""), str(error)
+    if not (parts.answer or parts.calls or parts.reasoning):
+        asked = episode.prompt[-1]["content"]  # type: ignore[index]
+        warnings.warn(
+            f"the answer to {asked!r:.80} is stored empty, and teaches nothing: {cause}", stacklevel=1
+        )
+    if not (parts.answer or parts.calls):
+        return with_turn(episode, parts._replace(is_closed=False), True)
+    return with_turn(episode, parts, choice.get("finish_reason") not in _WHOLE)

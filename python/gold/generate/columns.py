@@ -20,6 +20,7 @@ _FOR_TEXT = {
 }
 _ALWAYS = {
     "is_cut_off": pyarrow.bool_(),
+    "is_by_teacher": pyarrow.bool_(),
     "source_row": pyarrow.int64(),
     "text_checksum": _TEXT,
     TEACHER_COLUMN: _TEXT,
@@ -31,8 +32,8 @@ _PLAIN_TYPES = {
     frozenset([float]): pyarrow.float64(),
     frozenset([int, float]): pyarrow.float64(),
 }
-_FOLDED = ("weight", "loss_weight", *OWN_COLUMNS)
-_TAKEN = (*_FOR_TEXT, "tools", "system")
+_FOLDED = ("weight", "loss_weight")
+_TAKEN = (*_FOR_TEXT, "tools", "system", *OWN_COLUMNS)
 
 
 class Columns:

@@ -65,8 +65,7 @@ def write_store(options: GenerateOptions) -> list[Path]:
     manifest = {
         "format_version": FORMAT_VERSION,
         "teacher": author.info._asdict(),
-        "settings": {"temperature": None, **author.sampling}
-        | {name: getattr(options, name) for name in _SHAPING},
+        "settings": author.sampling | {name: getattr(options, name) for name in _SHAPING},
         "splits": {
             name: {"rows": len(scan.usable), "shards": len(shards[name]), "fingerprint": scan.fingerprint}
             for name, scan in scans.items()
@@ -116,7 +115,8 @@ def _read(row: Any, options: GenerateOptions) -> tuple[Episode, dict[str, Any]]:
     episode = read_row(row, options)
     others = other_columns(row, episode)
     if options.seq_kd and episode.completion is not None and episode.prompt:
-        others["source_completion"] = episode.completion
+        has_parts = episode.last_turn is not None
+        others.setdefault("source_completion", episode.last_turn if has_parts else episode.completion)
         episode = replace(episode, completion=None, last_turn=None, is_cut_off=False)
     return episode, others
 

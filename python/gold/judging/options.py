@@ -60,7 +60,9 @@ class JudgingOptions:
         if self.answer_column is None:
             return None if episode.completion is None else final_answer(episode)
         if (value := by_plain_name(row).get(self.answer_column.strip().lower())) is None:
-            raise ValueError(f"there is no {self.answer_column!r}; the columns are {list(row)}")
+            raise ValueError(
+                f"there is no {self.answer_column!r}, or it is blank. The columns are {list(row)}"
+            )
         return _as_text(row.get(self.answer_column, value))
 
 

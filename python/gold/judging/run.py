@@ -1,7 +1,7 @@
 """Judges a training run: its student before and after, and its teacher."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -34,20 +34,6 @@ def held_out_comparison(rows: Any, columns: ColumnOptions, options: JudgingOptio
     return prepare_comparison(rows, [read_row(row, columns) for row in rows], options, limit)
 
 
-def periodic_scorer(options: JudgingOptions, columns: ColumnOptions) -> Any:
-    """For `score_completions`."""
-
-    def score(completions: list[str], rows: list[Row]) -> Mapping[str, float]:
-        episodes = [read_row(row, columns) for row in rows]
-        texts = [
-            final_answer(replace(each, completion=text, last_turn=None))
-            for each, text in zip(episodes, completions, strict=True)
-        ]
-        return means(options.score(texts, rows, list(map(options.reference, rows, episodes))))
-
-    return score
-
-
 class Judge(TrainerCallback):
     """Keeps the student's first answers in the output folder, for a run that is resumed."""
 
@@ -56,6 +42,21 @@ class Judge(TrainerCallback):
         rows = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
         self._comparison = held_out_comparison(rows, trainer.args, options)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
+        self._is_live = self._parts.teacher.model is not None or self._parts.teacher.is_remote
+        self._references: list[str | None] = []
+        if trainer.args.eval_strategy != "no" and (options.scorers or options.answer_column):
+            trainer._score_completions = self._score_completions
+
+    def _score_completions(self, completions: list[str], rows: list[Row]) -> Mapping[str, float]:
+        episodes = [read_row(row, self._trainer.args) for row in rows]
+        self._references = self._references or list(map(self._options.reference, rows, episodes))
+        if all(reference is None for reference in self._references):
+            self._references = [answer.text for answer in self._answers("the teacher", "teacher", rows)]
+        texts = [
+            final_answer(replace(each, completion=text, last_turn=None))
+            for each, text in zip(episodes, completions, strict=True)
+        ]
+        return means(self._options.score(texts, rows, self._references))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step == 0 and self._comparison.rows:
@@ -89,7 +90,7 @@ class Judge(TrainerCallback):
                 return [Answer(*answer) for answer in saved["answers"]]
         return []
 
-    def _answers(self, name: str, role: str) -> list[Answer]:
+    def _answers(self, name: str, role: str, rows: Sequence[Row] = ()) -> list[Answer]:
         trainer, collator, greedy = self._trainer, self._parts.collator, as_greedy(self._parts.sampling[role])
         if collator.max_length is not None:
             greedy.max_new_tokens = collator._reserve(collator.max_length)
@@ -100,23 +101,21 @@ class Judge(TrainerCallback):
         )
         with trainer.accelerator.autocast(), emulated_bfloat16(trainer.args):
             return write_answers(
-                name, sampler, collator, role, self._comparison.rows, trainer.args.eval_batch_size
+                name, sampler, collator, role, rows or self._comparison.rows, trainer.args.eval_batch_size
             )
 
     def compare(self) -> Comparison:
         """After training. Every process calls it."""
-        trainer, comparison, teacher = self._trainer, self._comparison, self._parts.teacher
+        trainer, comparison, is_live = self._trainer, self._comparison, self._is_live
         last = trainer.evaluate()
         first = next(log for log in trainer.state.log_history if "eval_loss" in log)
 
         def metrics(log: Mapping[str, float], prefix: str = "eval_") -> dict[str, float]:
             return {name: log[prefix + name] for name in _FROM_EVALUATION if prefix + name in log}
 
-        answers, is_live = (
-            self._answers("the student", "student"),
-            teacher.model is not None or teacher.is_remote,
-        )
-        stored = [Answer(final_answer(each), "", not each.is_cut_off, []) for each in comparison.episodes]
+        answers, stored = self._answers("the student", "student"), []
+        if not is_live and all(each.stored and each.stored.is_by_teacher for each in comparison.episodes):
+            stored = [Answer(final_answer(each), "", not each.is_cut_off, []) for each in comparison.episodes]
         comparison.entrants = [
             Entrant("before", self._first_answers(), metrics(first) if first["step"] == 0 else {}),
             Entrant("after", answers, metrics(last)),
@@ -126,8 +125,11 @@ class Judge(TrainerCallback):
                 metrics(last, "eval_teacher_"),
             ),
         ]
-        comparison.has_teacher, comparison.marked = True, "after" if is_live else "teacher"
-        if not is_live and self._options.answer_column is None:
+        comparison.has_teacher, comparison.marked = (
+            True,
+            "after" if is_live else "teacher" if stored else "the data",
+        )
+        if stored and self._options.answer_column is None:
             comparison.references = [None] * len(stored)
         with trainer.accelerator.autocast(), emulated_bfloat16(trainer.args):
             comparison.places = find_disagreements(

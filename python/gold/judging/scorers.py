@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import statistics
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +27,7 @@ Scorer = Callable[[list[str], list[Row]], Scores]
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _NUMBER = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+"
-_SIGNED = re.compile(rf"((?<![\w)])[-−])?[$€£]?({_NUMBER})")
+_SIGNED = re.compile(rf"((?<![\w)])[-−–])?[$€£]?({_NUMBER})")
 _WORD = re.compile(rf"{_SIGNED.pattern}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 _REPEATED_WORDS = 4
 
@@ -44,7 +45,9 @@ def words(text: str) -> list[str]:
 def _is_in_number(text: str, at: int) -> bool:
     before, after = text[at - 1 : at], text[at + 1 : at + 2]
     return after.isdigit() and (
-        before.isdigit() if text[at] in ".," else text[at] in "-−" and not before.isalnum()
+        text[at] in ".,"
+        if before.isdigit()
+        else text[at] in ".-−–" and not (before.isalnum() or before == ".")
     )
 
 
@@ -85,8 +88,9 @@ def _f1(found: Sequence[Any], wanted: Sequence[Any]) -> float:
 
 def _first_object(text: str) -> Any:
     """It may stand in prose or in a code fence."""
-    with suppress(ValueError, RecursionError):
-        return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+    if start := re.search(r'\{\s*["}]', text):
+        with suppress(ValueError, RecursionError):
+            return json.JSONDecoder().raw_decode(text, start.start())[0]
     return None
 
 
@@ -137,7 +141,9 @@ def load_scorer(name: str) -> Scorer:
     if not path.endswith(".py"):
         raise ValueError(f"a scorer is one of {', '.join(BUILT_IN)}, or file.py:function, got {name!r}")
     try:
-        found = runpy.run_path(os.path.expanduser(path)).get(function)
+        # As when Python runs it, it can import the files beside it.
+        sys.path.append(os.path.dirname(path := os.path.abspath(os.path.expanduser(path))))
+        found = runpy.run_path(path).get(function)
     except Exception as error:
         raise ValueError(f"cannot load the scorer {name}: {error!r}") from error
     if not callable(found):
@@ -166,5 +172,5 @@ def _call(name: str, function: Callable[..., Any], answers: list[str], rows: lis
 def means(scores: Scores) -> dict[str, float]:
     """Without those that have nothing to average over."""
     lists = {name: values if isinstance(values, list) else [values] for name, values in scores.items()}
-    kept = {name: [value for value in values if not math.isnan(value)] for name, values in lists.items()}
+    kept = {name: [value for value in values if math.isfinite(value)] for name, values in lists.items()}
     return {name: statistics.fmean(values) for name, values in kept.items() if values}

@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from gold.models.precision.quantisation import keep_unpacked
-from gold.tokens.vocabulary import adapter_base
+from gold.tokens.vocabulary import BASE, adapter_base
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 
@@ -56,7 +56,9 @@ def load_model(model: Any, role: str, options: dict[str, Any], weights: bool = T
             model = _empty_model(model, options, is_trainable=role == "student")
         elif (base_name := adapter_base(model)) is not None:
             peft = import_peft(f"the adapter in {model!r}")
-            base = _pretrained(base_name, options)
+            held = Path(model, BASE)
+            base = _pretrained(str(held) if held.is_dir() else base_name, options)
+            base.name_or_path = base.config.name_or_path = base_name
             _fit_embeddings(base, peft.load_peft_weights(os.fspath(model), device="cpu"))
             model = peft.PeftModel.from_pretrained(base, model, is_trainable=role == "student")
         else:

@@ -24,9 +24,8 @@ from transformers.utils import (
 from gold.models.profile import generation_defaults
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import PLAIN_TEMPLATE, RAW_TEMPLATE, plain_template
-from gold.tokens.vocabulary import Vocabulary
+from gold.tokens.vocabulary import BASE, Vocabulary
 
-BASE = "_base"
 _MOST_COPIED_BYTES = 2**31
 
 
@@ -139,11 +138,11 @@ def _link_base(source: Path, folder: Path) -> None:
             if not is_small:
                 raise
             shutil.copyfile(path, folder / BASE / path.name)
+    (folder / BASE / "config.json").write_text(json.dumps(config))
+    entry = SAFE_WEIGHTS_NAME
     if weights:
-        weights["weight_map"] = {key: f"{BASE}/{name}" for key, name in weights["weight_map"].items()}
         (folder / BASE / index.name).write_text(json.dumps(weights))
-    config |= {
-        "transformers_weights": f"{BASE}/{index.name if weights else SAFE_WEIGHTS_NAME}",
-        "use_cache": True,
-    }
+        weights["weight_map"] = {key: f"{BASE}/{name}" for key, name in weights["weight_map"].items()}
+        (folder / BASE / (entry := f"from_above.{index.name}")).write_text(json.dumps(weights))
+    config |= {"transformers_weights": f"{BASE}/{entry}", "use_cache": True}
     (folder / "config.json").write_text(json.dumps(config, indent=2))

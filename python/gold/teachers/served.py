@@ -74,7 +74,12 @@ class ServedTeacher:
 
 def top_k_of(texts: Sequence[Text], entries: Sequence[Entries], width: int) -> TopK:
     realised = [text.ids[at] for text in texts for at in text.scored]
-    return TopK.of_lists(realised, entries, [each.values() for each in entries], width)
+    top = TopK.of_lists(realised, entries, [each.values() for each in entries], width)
+    if top.tails.isnan().any():
+        raise ValueError(
+            "vLLM's scores are not finite. Run the teacher in bfloat16 or float32, not in float16"
+        )
+    return top
 
 
 @contextmanager

@@ -12,6 +12,9 @@ from gold.tokens.chat import RAW_MARK
 from gold.tokens.markup import Markup
 from gold.tokens.turn import probe_turn
 
+BASE = "_base"
+"""Where an adapter's folder may hold its base."""
+
 
 def adapter_base(name: Any) -> str | None:
     """The base model's name, if `name` is a folder with an adapter."""

@@ -1,6 +1,7 @@
 """Warnings about settings that run, but spoil the run."""
 
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from gold.config import GOLDConfig
@@ -73,6 +74,8 @@ def advise_on_teacher(
         advice.append(
             f"{name} above 1 gives weight to the teacher's tail, of which a top k knows only the total"
         )
+    if store and store.top_k and Path(live := teacher.describe()["name"]).name != Path(store.name).name:
+        advice.append(f"the store's rows teach as {store.name!r} did, and only samples go to {live!r}")
     if store and store.top_k and (args.teacher_top_k or 0) > store.top_k:
         advice.append(f"the store has only the top {store.top_k}, though teacher_top_k={args.teacher_top_k}")
     if store and (unused := changed(args, [entry.name for entry in fields(ColumnOptions)])):

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, set_seed
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
 from gold.data.scan import STREAM_PREVIEW, RowValidator, Scan, first_row
-from gold.data.stored import TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
+from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
 from gold.loss.criterion import Criterion
 from gold.models import setup
 from gold.models.collectives import on_main_process
@@ -86,6 +86,11 @@ def prepare(
         args, RowValidator(args, args.can_sample, tokenizers, check), own_collator is not None
     )
     training = None if train_dataset is None else _scan_training(datasets, train_dataset, args)
+    if found.store and found.store.top_k and training and training.reasoned and args.reasoning == "drop":
+        raise ValueError(
+            "the store's scores were made with the reasoning in view, so reasoning='drop' cannot use them. "
+            "Give the store to `gold generate --reasoning drop`"
+        )
     held_out = [datasets.scan(rows, name) for name, rows in named.items() if name != "train_dataset"]
     conversational = (
         sum(scan.conversations - scan.texts for scan in ([training] if training else held_out)) >= 0
@@ -132,6 +137,10 @@ def prepare(
 
 def find_store(rows: Any, name: str) -> TeacherInfo | None:
     row = first_row(rows, name)
+    if isinstance(row, Mapping) and set(SCORE_COLUMNS) <= set(row) and not is_stored(row):
+        raise ValueError(
+            f"{name} has a store's scores but not its {TEACHER_COLUMN!r}, without which they mean nothing"
+        )
     return read_teacher(row[TEACHER_COLUMN]) if is_stored(row) else None
 
 

@@ -17,6 +17,9 @@ _WIDTH = 11
 
 
 def _shown(logs: dict[str, Any], prefix: str) -> dict[str, str]:
+    if f"{prefix}on_policy_loss" not in logs:
+        # It would be the data's, and read as the student's.
+        logs = {name: value for name, value in logs.items() if name != f"{prefix}stop_rate"}
     return {
         title: format(logs[prefix + name], form) if prefix + name in logs else ""
         for name, (title, form) in _COLUMNS.items()
@@ -87,7 +90,9 @@ class Progress(ProgressCallback):
         if self._bar is not None and "loss" in logs:
             shown = _shown(logs, "")
             self._bar.set_postfix_str(
-                ", ".join(f"{title} {shown[title]}" for title in ("loss", "agreement", "stops"))
+                ", ".join(
+                    f"{title} {shown[title]}" for title in ("loss", "agreement", "stops") if shown[title]
+                )
             )
         if self._bar is None or "loss" not in logs or not sys.stdout.isatty():
             self._lines.on_log(args, state, control, logs)

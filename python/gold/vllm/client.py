@@ -28,6 +28,8 @@ _MISSING = {
 class RefusedError(OSError):
     """The server answered with an error."""
 
+    status: int | None = None
+
 
 class UnauthorizedError(RefusedError):
     pass
@@ -120,7 +122,9 @@ class Client:
         if status == HTTPStatus.UNAUTHORIZED:
             wish = "refuses the key in" if self._key else "wants its API key: set"
             raise UnauthorizedError(f"{self.name} {wish} {self._key_variable}")
-        raise RefusedError(answer + ", which is not JSON" * (status == HTTPStatus.OK))
+        refusal = RefusedError(answer + ", which is not JSON" * (status == HTTPStatus.OK))
+        refusal.status = status
+        raise refusal
 
     def _too_slow(self, path: str) -> str:
         return f"{self.name} did not answer {path} within {self.timeout_option}={self._timeout:g} s"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from gold.models.saving import BASE
+from gold.tokens.vocabulary import BASE
 from gold.training import completion_log
 from gold.training.run import checkpoints, disk, record
 

@@ -1,5 +1,6 @@
 """The student's model card, and the branch of the hub that it goes to."""
 
+import os
 from pathlib import Path
 
 from huggingface_hub import HfApi, ModelCard, ModelCardData
@@ -34,7 +35,7 @@ _ADAPTER = (
 
 def _public(name: str) -> str:
     """A folder's path says nothing to readers, and may say too much about the machine."""
-    return Path(name).name if Path(name).expanduser().is_dir() else name
+    return Path(name).name if os.path.isabs(name) or Path(name).expanduser().is_dir() else name
 
 
 def write_card(path: Path, run: Record, is_adapter: bool) -> None:
