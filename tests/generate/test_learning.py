@@ -37,7 +37,7 @@ ROWS = [
         {},
         {"beta": 1.0, "teacher_top_k": 4, "dataloader_num_workers": 1},
         {"objective": "hybrid", "completion_only_loss": True},
-        {"max_length": 48},
+        {"max_length": 72},
     ],
 )
 def test_a_store_teaches_what_its_teacher_does(generate, make_trainer, settings):
@@ -87,7 +87,8 @@ def test_the_command_needs_only_the_store(generate, student, tmp_path, flags, ca
 )
 def test_only_its_own_answers_are_shown_as_the_teachers(generate, student, tmp_path, answer, names):
     generate([chat(question, answer) for question in "ABC"])
-    flags = f"--model_name_or_path {student} --dataset_name {tmp_path}/store --output_dir {tmp_path}/run --lmbda 0"
+    flags = f"--model_name_or_path {student} --dataset_name {tmp_path}/store --lmbda 0"
+    flags += f" --output_dir {tmp_path}/run"
     assert main(f"train {flags} --max_steps 1 --max_completion_length 4 --dataset_test_size 1".split()) == 0
     assert list(json.loads((tmp_path / "run/gold_answers.jsonl").read_bytes())["answers"]) == names
 
