@@ -100,7 +100,7 @@ def in_vllm(options: GenerateOptions, tokenizer: Any) -> Engine:
     arguments = {
         **hub,
         "tokenizer": tokenizer.name_or_path,
-        "dtype": options.dtype or "auto",
+        "dtype": options.dtype or ("auto" if torch.accelerator.is_available() else "float32"),
         "max_logprobs": k,
         "max_model_len": min(options.max_length + 1, profile.context_length or options.max_length + 1),
         # Some models' logits lie too far from zero for half precision.

@@ -23,6 +23,7 @@ from gold.loss.plan import EpisodeBatch
 from gold.rollout.answers import Row, in_shares
 from gold.rollout.rollout import Sampler
 from gold.tokens.aligner import Aligner
+from gold.tokens.vocabulary import Vocabulary
 from gold.training.distiller import Distiller
 
 
@@ -97,12 +98,17 @@ def find_disagreements(
     return _in_batches("Comparing with the teacher", work, range(len(rows)), batch_size)
 
 
+def _spelled(vocabulary: Vocabulary, ids: list[int]) -> list[bytes]:
+    spellings = zip(ids, vocabulary.markup.spellings(ids), strict=True)
+    return ["∎".encode() if id in vocabulary.stop_ids else spelling for id, spelling in spellings]
+
+
 def _places(result: Result, aligner: Aligner) -> list[list[Place]]:
     plan, scores = result.plan, result.scores
     losses = (scores.terms @ scores.terms.new_tensor(result.objective.part_weights)).tolist()
     likeliest, spellings = (
         scores.teacher[:, 2].long().tolist(),
-        aligner.student.markup.spellings(plan.student.ids.tolist()),
+        _spelled(aligner.student, plan.student.ids.tolist()),
     )
     groups = {
         group[0]: (group[1], group[2], loss) for group, loss in zip(plan.groups.tolist(), losses, strict=True)
@@ -116,7 +122,7 @@ def _places(result: Result, aligner: Aligner) -> list[list[Place]]:
             after, theirs, loss = groups.get(at, (at + 1, None, None))
             differs = theirs is not None and likeliest[theirs] != plan.teacher.ids[theirs]
             wanted = (
-                aligner.teacher.markup.spellings([likeliest[theirs]])[0].decode(errors="replace")
+                _spelled(aligner.teacher, [likeliest[theirs]])[0].decode(errors="replace")
                 if differs
                 else None
             )

@@ -17,7 +17,7 @@ from gold.training.run import disk
 SHOWN_ROWS = 100
 _SHOWN_CHARACTERS, _SHOWN_PLACES, _WORST_PLACES, _MOST_POINTS = 2000, 400, 10, 300
 _WIDTH, _HEIGHT = 300, 120
-_CURVES = ("loss", "bits_per_byte", "top1_agreement", "stop_rate")
+_CURVES = ("loss", "bits_per_byte", "top1_agreement", "on_policy_loss")
 LEVELS = (0.3, 1.0, 3.0)
 
 
