@@ -105,3 +105,15 @@ def test_export_takes_a_dtype_and_refuses_what_has_no_weights(make_trainer, stud
     make_trainer(peft_config=PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)).save_model()
     assert main(f"export --model {tmp_path}/run --output_dir {tmp_path}/plain".split()) == 1
     assert "PROMPT_TUNING adapter changes no weights" in capsys.readouterr().err
+
+
+def test_an_export_has_the_name_that_llama_cpp_reads(tmp_path):
+    base = make_base(tmp_path / "base", kind="gpt_neox", rotary_pct=0.5)
+    assert main(f"export --model {base} --output_dir {tmp_path}/plain".split()) == 0
+    assert json.loads((tmp_path / "plain/config.json").read_text())["rotary_pct"] == 0.5
+    assert (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "plain").config.rope_parameters[
+            "partial_rotary_factor"
+        ]
+        == 0.5
+    )

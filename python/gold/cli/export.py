@@ -1,5 +1,6 @@
 """`gold export`: a student as plain weights, with any adapter merged in."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -53,6 +54,7 @@ def main(argv: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch, ready_to_serve(model, vocabulary):
         model.to(getattr(torch, args.dtype)).save_pretrained(staged := Path(scratch, "model"))
         tokenizer.save_pretrained(staged)
+        _add_older_names(staged / "config.json")
         if run := record.read_if_whole(source):
             record.write(
                 staged, {key: value for key, value in run.items() if key not in ("files", "checksums")}
@@ -60,6 +62,14 @@ def main(argv: Sequence[str]) -> None:
             hub.write_card(staged / "README.md", run, is_adapter=False)
         shutil.copytree(staged, target, copy_function=shutil.move, dirs_exist_ok=True)
     print(f"Saved plain weights to {args.output_dir}")
+
+
+def _add_older_names(path: Path) -> None:
+    """llama.cpp's converter knows GPT-NeoX's rotary share only by its older name."""
+    config = json.loads(path.read_bytes())
+    if config["model_type"] == "gpt_neox":
+        config["rotary_pct"] = config["rope_parameters"].get("partial_rotary_factor", 1.0)
+        path.write_text(json.dumps(config, indent=2))
 
 
 @torch.no_grad()

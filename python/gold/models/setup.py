@@ -102,7 +102,10 @@ def make_trainable(student: Any, peft_config: Any, args: ModelOptions) -> Any:
             raise ValueError(
                 "the student already has an adapter: drop peft_config, or merge the adapter first"
             )
-        student = peft.get_peft_model(student, peft_config)
+        with warnings.catch_warnings():
+            # peft mends this itself, for GPT-2's transposed layers.
+            warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
+            student = peft.get_peft_model(student, peft_config)
     dtypes = {weight.dtype for weight in student.parameters() if weight.requires_grad}
     if not dtypes:
         raise ValueError("the student has no trainable weight. Load an adapter with is_trainable=True")
