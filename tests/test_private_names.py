@@ -59,6 +59,7 @@ OWNERS = {
     "_orig_mod": lambda: torch.compile(linear()),
     "_checkpoint_wrapped_module": checkpointed,
     "_attn_implementation": lambda: model().config,
+    "_from_model_config": lambda: model().generation_config,
     "_VALID_DICT_FIELDS": lambda: TrainingArguments,
     "_n_gpu": lambda: TrainingArguments("unused", use_cpu=True),
     "_train_batch_size": lambda: Trainer(model(), TrainingArguments("unused", use_cpu=True)),
@@ -68,7 +69,7 @@ OWNERS = {
     "_is_accelerate_prepared": lambda: Accelerator(cpu=True).prepare(linear()),
 }
 # tests/real_vllm fails without vLLM's, and Python's is documented.
-ELSEWHERE = {"_replace", "_finalizer", "_exit"}
+ELSEWHERE = {"_replace", "_asdict", "_finalizer", "_exit"}
 
 
 @pytest.mark.parametrize("name", TRAINER_METHODS)
