@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING
@@ -56,6 +57,8 @@ CONVERTED = {
 def test_weights_that_transformers_converts_come_back(make_trainer, tmp_path, kind):
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
+    if kind == "ernie4_5_vl_moe" and transformers.__version__.startswith("5.17."):
+        pytest.skip("this transformers rejects the model's own default for its vision tower")
 
     def make(**options):
         model = shrunk_model(kind, **CONVERTED[kind])
