@@ -1,9 +1,10 @@
 """A store's README, which also tells `datasets` where its rows are."""
 
-from pathlib import Path
 from typing import Any
 
 import yaml
+
+from gold.training.run.hub import public_name
 
 _TEXT = """\
 # Answers of {name}
@@ -38,8 +39,7 @@ def card(manifest: dict[str, Any]) -> str:
         "configs": [{"config_name": "default", "data_files": files}],
     }
     text = _TEXT.format(
-        # A folder's path says nothing to readers, and may say too much about the machine.
-        name="`" + (Path(name).name if Path(name).is_dir() else name).replace("`", "") + "`",
+        name="`" + public_name(name).replace("`", "") + "`",
         kept=" in `source_completion`" * manifest["settings"]["seq_kd"],
         scores=f"Each token has the model's top {k}, so it can teach a student with any tokenizer:"
         if k

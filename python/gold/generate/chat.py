@@ -72,7 +72,7 @@ class ChatAuthor:
     def _probe(self, more: dict[str, Any]) -> Any:
         limit = "max_tokens" if "max_tokens" in self._settings else "max_completion_tokens"
         try:
-            return self._ask([{**self._settings, **more, "messages": [QUESTION], limit: 16}])[0]
+            return self._ask({**self._settings, **more, "messages": [QUESTION], limit: 16})
         except RefusedError as error:
             # OpenAI's newer models know the limit only by this name.
             if limit != "max_tokens" or "max_completion_tokens" not in str(error):
@@ -96,14 +96,10 @@ class ChatAuthor:
         warnings.warn(f"the store will hold only text, since {cause}", stacklevel=2)
         return False
 
-    def _ask(self, bodies: list[Any]) -> list[Any]:
-        with self._client.expecting(_API):
-            return self._client.post_all(_PATH, bodies, self._choice)
-
-    def _choice(self, answer: Any) -> dict[str, Any]:
-        if (choice := {**answer["choices"][0]}).get("finish_reason") in ("abort", "error"):
-            raise ConnectionError(f"{self._client.name} breaks off its requests")
-        return choice
+    def _ask(self, body: dict[str, Any]) -> dict[str, Any]:
+        client = self._client
+        with client.expecting(_API):
+            return client.post_all(_PATH, [body], lambda answer: client.finished(answer["choices"][0]))[0]
 
     def write(self, episodes: Sequence[Episode]) -> list[Row]:
         requests = [partial(self._try, self._request(each)) for each in episodes if each.completion is None]
@@ -134,7 +130,7 @@ class ChatAuthor:
     def _try(self, body: dict[str, Any]) -> dict[str, Any]:
         """One prompt that the server refuses must not block the rest."""
         try:
-            return self._ask([body])[0]
+            return self._ask(body)
         except RefusedError as error:
             if error.status != HTTPStatus.BAD_REQUEST:
                 raise

@@ -53,10 +53,7 @@ def ready_to_serve(model: Any, vocabulary: Vocabulary) -> Iterator[None]:
     template = plain_template(tokenizer, PLAIN_TEMPLATE if vocabulary.conversational else RAW_TEMPLATE)
     pad_token = tokenizer.pad_token or tokenizer.eos_token
     generation = copy.deepcopy(base.generation_config)
-    stops = (
-        generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    )
-    if not set(vocabulary.stop_ids[:1]) <= set(stops):
+    if not set(vocabulary.stop_ids[:1]) <= _as_set(generation.eos_token_id):
         generation.eos_token_id = list(vocabulary.stop_ids)
     generation.use_cache = True
     if generation.pad_token_id is None and pad_token is not None:

@@ -136,6 +136,12 @@ class TeacherClient(Client):
     title, timeout_option = "the teacher's server", "teacher_server_timeout"
     passing_faults = Client.passing_faults | {HTTPStatus.INTERNAL_SERVER_ERROR}
 
+    def finished(self, choice: dict[str, Any]) -> dict[str, Any]:
+        """A server that shuts down answers with the requests that it has broken off."""
+        if choice.get("finish_reason") in ("abort", "error"):
+            raise ConnectionError(f"{self.name} breaks off its requests")
+        return choice
+
     @contextmanager
     def expecting(self, api: str) -> Iterator[None]:
         try:

@@ -124,13 +124,8 @@ class ScoringServer:
         return [scores for batch in client.post_all("/v1/completions", bodies, in_order) for scores in batch]
 
     def _scores(self, holder: dict[str, Any], choice: dict[str, Any]) -> Any:
-        self._finished(choice)
+        self.client.finished(choice)
         return holder["prompt_logprobs"]
-
-    def _finished(self, choice: dict[str, Any]) -> dict[str, Any]:
-        if choice.get("finish_reason") in ("abort", "error"):
-            raise ConnectionError(f"{self.client.name} breaks off its requests")
-        return choice
 
     def sample(self, prompts: list[list[int]], config: GenerationConfig) -> list[list[int]]:
         bodies = [
@@ -141,7 +136,7 @@ class ScoringServer:
             return self.client.post_all(
                 "/v1/completions",
                 bodies,
-                lambda answer: list(self._finished(answer["choices"][0])["token_ids"]),
+                lambda answer: list(self.client.finished(answer["choices"][0])["token_ids"]),
             )
 
 

@@ -33,7 +33,7 @@ _ADAPTER = (
 )
 
 
-def _public(name: str) -> str:
+def public_name(name: str) -> str:
     """A folder's path says nothing to readers, and may say too much about the machine."""
     return Path(name).name if os.path.isabs(name) or Path(name).expanduser().is_dir() else name
 
@@ -41,12 +41,12 @@ def _public(name: str) -> str:
 def write_card(path: Path, run: Record, is_adapter: bool) -> None:
     name = run["student"]["name"]
     data = ModelCardData(
-        base_model=name if name and _public(name) == name and not Path(name).exists() else None,
+        base_model=name if name and public_name(name) == name and not Path(name).exists() else None,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
     )
     usage = _USAGE.format(
-        base=f"`{_public(name) or 'a model with no name'}`", more=", tokenizer=FOLDER" * is_adapter
+        base=f"`{public_name(name) or 'a model with no name'}`", more=", tokenizer=FOLDER" * is_adapter
     )
     ModelCard(f"---\n{data.to_yaml()}\n---\n{usage}{_ADAPTER * is_adapter}").save(path)
     add_to_card(path, run)
@@ -55,7 +55,7 @@ def write_card(path: Path, run: Record, is_adapter: bool) -> None:
 def add_to_card(path: Path, run: Record) -> None:
     card, settings, teacher = ModelCard.load(path), run["settings"], run["teacher"]
     card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "gold", "distillation"]))
-    name = _public(teacher["name"])
+    name = public_name(teacher["name"])
     revision = teacher["commit"] or teacher["revision"]
     others = "the teacher's samples" if settings["seq_kd"] else "the data's completions"
     warmup, steps = settings["lmbda_warmup_steps"], "the steps"
