@@ -42,6 +42,8 @@ def two_layer_models(tokenizers: Sequence[str]) -> list[Any]:
 def memoise_body(teacher: Any, known: dict[tuple[int, ...], torch.Tensor]) -> None:
     """Runs show a frozen teacher the same rows, so its hidden states are computed once, into `known`."""
     forward = teacher.base_model.forward
+    # Only then is it told where each row ends.
+    teacher.set_attn_implementation("eager")
 
     def body(input_ids: torch.Tensor, attention_mask: torch.Tensor, **_: Any) -> Any:
         mask = attention_mask.bool()

@@ -24,8 +24,8 @@ pub struct RowAlignment {
 pub fn align_batch(
     student: &Vocabulary,
     teacher: &Vocabulary,
-    student_rows: &[Vec<i64>],
-    teacher_rows: &[Vec<i64>],
+    student_rows: &[&[i64]],
+    teacher_rows: &[&[i64]],
     threads: usize,
 ) -> Result<Vec<RowAlignment>> {
     ensure!(
@@ -34,10 +34,10 @@ pub fn align_batch(
         student_rows.len(),
         teacher_rows.len()
     );
-    let tokens: usize = student_rows.iter().chain(teacher_rows).map(Vec::len).sum();
+    let tokens: usize = student_rows.iter().chain(teacher_rows).map(|row| row.len()).sum();
     let align = |_: &mut (), row: usize| {
-        let student_ids = checked(student, &student_rows[row], "student_ids", row)?;
-        let teacher_ids = checked(teacher, &teacher_rows[row], "teacher_ids", row)?;
+        let student_ids = checked(student, student_rows[row], "student_ids", row)?;
+        let teacher_ids = checked(teacher, teacher_rows[row], "teacher_ids", row)?;
         Ok(align_row(student, teacher, &student_ids, &teacher_ids))
     };
     let rows = (0..student_rows.len()).collect();

@@ -1,6 +1,8 @@
 //! Atoms: the byte strings that are a token in both vocabularies, and which one any token goes on with.
 
-use rustc_hash::FxHashMap;
+use std::sync::OnceLock;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::merges::Merges;
 use crate::parallel;
@@ -17,49 +19,134 @@ pub const REST: u32 = 2;
 const LONGEST_SEARCH: usize = 32;
 
 /// A place in a token, as an index into its [`Table`]. The place after its last byte has [`REST`].
-pub type Cursor = usize;
+pub type Cursor = u32;
 
 /// One vocabulary. Each token is stored as a space that it may be lent, its bytes, and an end mark.
 pub struct Table {
     bytes: Vec<u8>,
     /// The atom that begins at each place.
     atoms: Vec<u32>,
-    offsets: Vec<usize>,
-    /// Ids in order of their first atom.
-    sorted: Vec<u32>,
+    tokens: Vec<Token>,
+    pub beginnings: Beginnings,
+    /// The same for each [`Shift`], once it has come up.
+    shifted: [OnceLock<Beginnings>; 2],
     pub first_atoms: Vec<u32>,
-    /// Whether each id has bytes, and is one that the encoder writes them with.
-    pub is_text: Vec<bool>,
-    /// Whether each id ends with an indent whose last space the other side gives to the next word.
-    pub lends: Vec<bool>,
+}
+
+/// Held together, since a walk's time goes to fetching them.
+#[derive(Clone, Copy)]
+struct Token {
+    start: Cursor,
+    end: Cursor,
+    is_text: bool,
+    lends: bool,
+}
+
+/// How a row's tokens come to be under way before their first atom.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shift {
+    /// Each begins with the last space of the indent before it.
+    Lent,
+    /// Each loses its leading space, which the other side does not write.
+    Stripped,
+}
+
+/// An id that begins with some atom.
+#[derive(Clone, Copy)]
+pub struct Beginning {
+    pub id: u32,
+    /// `None` for an id that cannot stand there, and so lies in [`REST`].
+    pub start: Option<Cursor>,
+    /// The atom after that one, which spares a walk from fetching the token.
+    pub next: u32,
+}
+
+/// Every id, to be found by the atom that it begins with.
+#[derive(Default)]
+pub struct Beginnings {
+    bounds: Vec<u32>,
+    pub all: Vec<Beginning>,
+}
+
+impl Beginnings {
+    fn new(table: &Table, lengths: &[usize], start: impl Fn(u32) -> Option<Cursor>) -> Self {
+        let (mut all, mut bounds) = (Vec::new(), vec![0; lengths.len() + 1]);
+        for id in 0..table.tokens.len() as u32 {
+            let (start, end) = (start(id), table.end(id));
+            let atom = table.atom_at(start) as usize;
+            let next = table.atom_at(start.map(|at| end.min(at + lengths[atom] as Cursor)));
+            all.push(Beginning { id, start, next });
+            bounds[atom + 1] += 1;
+        }
+        all.sort_by_cached_key(|beginning| table.atom_at(beginning.start));
+        (0..lengths.len()).for_each(|atom| bounds[atom + 1] += bounds[atom]);
+        Self { bounds, all }
+    }
+
+    pub fn of(&self, atom: u32) -> &[Beginning] {
+        &self.all[self.bounds[atom as usize] as usize..self.bounds[atom as usize + 1] as usize]
+    }
 }
 
 impl Table {
     pub fn start(&self, id: u32) -> Cursor {
-        self.offsets[id as usize] + 1
+        self.tokens[id as usize].start
     }
 
     pub fn end(&self, id: u32) -> Cursor {
-        self.offsets[id as usize + 1] - 1
+        self.tokens[id as usize].end
+    }
+
+    /// Whether `id` has bytes, and is the one that the encoder writes them with.
+    pub fn is_text(&self, id: u32) -> bool {
+        self.tokens[id as usize].is_text
+    }
+
+    /// Whether `id` ends with an indent whose last space the other side gives to the next word.
+    pub fn lends(&self, id: u32) -> bool {
+        self.tokens[id as usize].lends
     }
 
     pub fn atom(&self, at: Cursor) -> u32 {
-        self.atoms[at]
+        self.atoms[at as usize]
+    }
+
+    pub fn atom_at(&self, at: Option<Cursor>) -> u32 {
+        at.map_or(REST, |at| self.atom(at))
     }
 
     /// The bytes of `id` from `at` on.
     pub fn rest(&self, id: u32, at: Cursor) -> &[u8] {
-        &self.bytes[at..self.end(id)]
+        &self.bytes[at as usize..self.end(id) as usize]
     }
 
     pub fn spelling(&self, id: u32) -> &[u8] {
         self.rest(id, self.start(id))
     }
 
-    pub fn beginning_with(&self, atom: u32) -> &[u32] {
-        let first = |id: &u32| self.first_atoms[*id as usize];
-        let from = &self.sorted[self.sorted.partition_point(|id| first(id) < atom)..];
-        &from[..from.partition_point(|id| first(id) == atom)]
+    /// Where `id` begins under `shift`, if it is text or the realised token.
+    pub fn shifted_start(&self, id: u32, shift: Shift) -> Cursor {
+        match shift {
+            Shift::Lent => self.start(id) - 1,
+            Shift::Stripped => self.start(id) + Cursor::from(self.spelling(id).starts_with(b" ")),
+        }
+    }
+
+    pub fn shifted(&self, shift: Shift, lengths: &[usize]) -> &Beginnings {
+        self.shifted[shift as usize].get_or_init(|| self.shift_all(shift, None, lengths))
+    }
+
+    /// The aligner has counted the space of the `realised` token, whatever kind of token it is.
+    pub fn shift_all(&self, shift: Shift, realised: Option<u32>, lengths: &[usize]) -> Beginnings {
+        let start = |id| match self.is_text(id) || Some(id) == realised {
+            true => self.shifted_start(id, shift),
+            false => self.start(id),
+        };
+        let (ids, atom) = (0..self.tokens.len() as u32, |id| self.atom(start(id)));
+        // What no token joins to the extra space is written after a lone one.
+        let joined = FxHashSet::from_iter(ids.filter(|&id| start(id) > self.start(id)).map(atom));
+        let stands = |id| shift == Shift::Lent || !self.is_text(id) || joined.contains(&atom(id));
+        Beginnings::new(self, lengths, |id| stands(id).then(|| start(id)))
     }
 }
 
@@ -105,7 +192,11 @@ impl Atoms {
         let build = |_: &mut (), side: usize| {
             let splitter = Splitter { index: &index, merges: [&merges[1 - side], &merges[side]] };
             let lends = whole_indents[side] && !whole_indents[1 - side];
-            table(vocabularies[side], &texts[side], &splitter, lends)
+            let table = table(vocabularies[side], &texts[side], &splitter, lends);
+            Table {
+                beginnings: Beginnings::new(&table, &lengths, |id| Some(table.start(id))),
+                ..table
+            }
         };
         let mut tables = parallel::map(2, vec![0, 1], || (), build).into_iter();
         let tables = [(); 2].map(|()| tables.next().expect("a table for each side"));
@@ -121,18 +212,23 @@ fn table(vocabulary: &Vocabulary, texts: &[&[u8]], splitter: &Splitter, lends: b
     let mut table = Table {
         bytes: Vec::new(),
         atoms: Vec::new(),
-        offsets: vec![0],
-        sorted: (0..texts.len() as u32).collect(),
+        tokens: Vec::new(),
+        beginnings: Beginnings::default(),
+        shifted: Default::default(),
         first_atoms: Vec::new(),
-        is_text: texts.iter().map(|text| !text.is_empty()).collect(),
-        lends: texts.iter().map(|text| lends && text.ends_with(b"  ")).collect(),
     };
-    for id in 0..texts.len() {
+    for (id, text) in texts.iter().enumerate() {
         let offset = table.bytes.len();
         table.bytes.push(b' ');
         table.bytes.extend(vocabulary.bytes(id as u32));
         let spaced = &table.bytes[offset..];
-        let kept = spaced.len() - usize::from(table.lends[id]);
+        let token = Token {
+            start: offset as u32 + 1,
+            end: table.bytes.len() as u32,
+            is_text: !text.is_empty(),
+            lends: lends && text.ends_with(b"  "),
+        };
+        let kept = spaced.len() - usize::from(token.lends);
         table.atoms.extend((0..spaced.len()).map(|at| match at {
             0 if !lends => OTHER,
             _ if at == kept => splitter.longest(b" "),
@@ -142,13 +238,12 @@ fn table(vocabulary: &Vocabulary, texts: &[&[u8]], splitter: &Splitter, lends: b
         }));
         table.bytes.push(0);
         table.atoms.push(REST);
-        table.offsets.push(table.bytes.len());
-        if !table.is_text[id] {
+        table.tokens.push(token);
+        if !token.is_text {
             table.atoms[offset + 1] = if vocabulary.is_stop(id as u32) { STOP } else { OTHER };
         }
         table.first_atoms.push(table.atoms[offset + 1]);
     }
-    table.sorted.sort_by_key(|&id| table.first_atoms[id as usize]);
     table
 }
 
@@ -196,7 +291,7 @@ mod tests {
             table.first_atoms,
             [STOP, OTHER, two, zero, twenty, twenty, twenty, OTHER, zero, OTHER]
         );
-        assert_eq!(table.beginning_with(twenty), [4, 5, 6]);
+        assert_eq!(Vec::from_iter(table.beginnings.of(twenty).iter().map(|of| of.id)), [4, 5, 6]);
         let places =
             |id| Vec::from_iter((table.start(id)..=table.end(id)).map(|at| table.atom(at)));
         assert_eq!((places(5), places(7)), (vec![twenty, zero, two, REST], vec![OTHER, two, REST]));

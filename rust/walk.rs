@@ -6,10 +6,8 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
-
 use crate::align::Group;
-use crate::atoms::{Atoms, Cursor, REST, STOP, Table};
+use crate::atoms::{Atoms, Beginning, Beginnings, Cursor, REST, STOP, Shift, Table};
 
 /// For how many groups after its own a candidate is followed.
 pub const LOOK_BACK: usize = 4;
@@ -24,9 +22,12 @@ pub struct Branch {
 }
 
 /// Where one side stands before a step.
+#[derive(Clone, Default)]
 pub struct Position {
     /// In the order of their rows.
     pub branches: Vec<Branch>,
+    /// A row of which every id is a further branch, until [`Term::expanded`] lists them.
+    pub shifted: Option<(u32, Shift)>,
     /// The row of the token that begins here. `None` in mid-token.
     pub following: Option<usize>,
     /// The atom that comes next in the text.
@@ -34,19 +35,48 @@ pub struct Position {
 }
 
 /// One comparison of the two sides' next atom.
+#[derive(Clone, Default)]
 pub struct Term {
     pub group: usize,
     /// How many terms of the same student token come before it.
     pub depth: usize,
+    /// Whether that token has bytes left, so that a later term may count on this one.
+    pub goes_on: bool,
     pub sides: [Position; 2],
 }
 
-/// The terms of `groups`, whose `ids` must be within the tables.
-///
-/// `continues[g]` says whether group `g` directly follows the one before, in the same completion.
+impl Term {
+    pub fn expanded(&self, atoms: &Atoms) -> Self {
+        let mut term = self.clone();
+        for (position, table) in term.sides.iter_mut().zip(&atoms.tables) {
+            if let Some((row, shift)) = position.shifted.take() {
+                let candidates = whole_row(table, row, table.shifted(shift, &atoms.lengths));
+                position.branches.extend(candidates.map(|candidate| candidate.branch));
+            }
+        }
+        term
+    }
+}
+
+/// The terms that [`visit`] finds, with every branch listed.
 pub fn walk(atoms: &Atoms, ids: [&[i64]; 2], groups: &[Group], continues: &[bool]) -> Vec<Term> {
     let mut terms = Vec::with_capacity(groups.len() * 5 / 4);
-    let mut sides = [0, 1].map(|side| Walker::new(&atoms.tables[side], ids[side]));
+    visit(atoms, ids, groups, continues, |term| terms.push(term.expanded(atoms)));
+    terms
+}
+
+/// Calls `see` with each term of `groups`, whose `ids` must be within the tables.
+///
+/// `continues[g]` says whether group `g` directly follows the one before, in the same completion.
+pub fn visit(
+    atoms: &Atoms,
+    ids: [&[i64]; 2],
+    groups: &[Group],
+    continues: &[bool],
+    mut see: impl FnMut(&Term),
+) {
+    let mut term = Term::default();
+    let mut sides = [0, 1].map(|side| Walker::new(&atoms.tables[side], &atoms.lengths, ids[side]));
     for (index, group) in groups.iter().enumerate() {
         let oldest = if continues[index] { index.saturating_sub(LOOK_BACK) } else { index };
         for (side, walker) in sides.iter_mut().enumerate() {
@@ -62,9 +92,11 @@ pub fn walk(atoms: &Atoms, ids: [&[i64]; 2], groups: &[Group], continues: &[bool
         let [student, teacher] = &mut sides;
         // The teacher's special tokens are no text, but the student must learn not to write its own.
         while student.reach_token(false) && teacher.reach_token(!is_stop) {
-            let (mut ours, theirs) = (student.position(), teacher.position());
+            let [ours, theirs] = &mut term.sides;
+            student.describe(ours);
+            teacher.describe(theirs);
             let is_stray = student.is_at_stray() && student.can_begin_with(theirs.atom);
-            let depth = student.steps;
+            (term.group, term.depth) = (index, student.steps);
             let realised = [ours.atom, theirs.atom];
             let lengths = realised.map(|atom| atoms.lengths[atom as usize]);
             let step =
@@ -76,8 +108,9 @@ pub fn walk(atoms: &Atoms, ids: [&[i64]; 2], groups: &[Group], continues: &[bool
             if is_stray {
                 ours.atom = theirs.atom;
             }
-            if ours.following.is_some() || ours.branches.len() > 1 {
-                terms.push(Term { group: index, depth, sides: [ours, theirs] });
+            if ours.following.is_some() || ours.shifted.is_some() || ours.branches.len() > 1 {
+                term.goes_on = !student.rest().is_empty();
+                see(&term);
             }
             if is_stop {
                 student.leave_token();
@@ -86,19 +119,42 @@ pub fn walk(atoms: &Atoms, ids: [&[i64]; 2], groups: &[Group], continues: &[bool
             }
         }
     }
-    terms
 }
 
 struct Candidate {
-    row: u32,
-    id: u32,
+    branch: Branch,
     /// `None` if it has parted from the text without leaving the realised class.
     at: Option<Cursor>,
+}
+
+impl Candidate {
+    fn new(table: &Table, row: u32, id: u32, at: Option<Cursor>) -> Self {
+        Self { branch: Branch { row, id, atom: table.atom_at(at) }, at }
+    }
+
+    fn is(&self, row: usize, id: u32) -> bool {
+        (self.branch.row as usize, self.branch.id) == (row, id)
+    }
+
+    fn after(&self, table: &Table, text: &[u8]) -> Self {
+        let Branch { row, id, .. } = self.branch;
+        let at = self.at.filter(|&at| table.rest(id, at).starts_with(text));
+        Self::new(table, row, id, at.map(|at| at + text.len() as Cursor))
+    }
+}
+
+fn whole_row<'a>(
+    table: &'a Table,
+    row: u32,
+    ids: &'a Beginnings,
+) -> impl Iterator<Item = Candidate> {
+    ids.all.iter().map(move |of| Candidate::new(table, row, of.id, of.start))
 }
 
 /// One side.
 struct Walker<'a> {
     table: &'a Table,
+    lengths: &'a [usize],
     ids: &'a [i64],
     /// The group's tokens that have not begun.
     rows: Range<usize>,
@@ -109,28 +165,32 @@ struct Walker<'a> {
     steps: usize,
     /// Whether nothing of `token` is spelled, so that its whole row is still in question.
     is_fresh: bool,
-    /// `token` is among them unless it is fresh.
+    /// Set while every id of `token`'s row is a candidate, which is too many to list.
+    shift: Option<Shift>,
+    /// `token` is among them unless it is fresh or shifted.
     candidates: Vec<Candidate>,
 }
 
 impl<'a> Walker<'a> {
-    fn new(table: &'a Table, ids: &'a [i64]) -> Self {
+    fn new(table: &'a Table, lengths: &'a [usize], ids: &'a [i64]) -> Self {
         let (rows, candidates) = (0..0, Vec::new());
         Self {
             table,
+            lengths,
             ids,
             rows,
             has_extra_space: false,
             token: None,
             steps: 0,
             is_fresh: false,
+            shift: None,
             candidates,
         }
     }
 
     fn enter(&mut self, rows: Range<usize>, oldest_row: usize) {
         self.close_token();
-        self.candidates.retain(|candidate| candidate.row as usize >= oldest_row);
+        self.candidates.retain(|candidate| candidate.branch.row as usize >= oldest_row);
         self.rows = rows;
     }
 
@@ -139,7 +199,7 @@ impl<'a> Walker<'a> {
     }
 
     fn is_at_stop(&self) -> bool {
-        self.rows.len() == 1 && self.table.first_atoms[self.id(self.rows.start) as usize] == STOP
+        self.rows.len() == 1 && self.table.atom(self.table.start(self.id(self.rows.start))) == STOP
     }
 
     fn group_length(&self) -> usize {
@@ -147,12 +207,12 @@ impl<'a> Walker<'a> {
     }
 
     fn can_begin_with(&self, atom: u32) -> bool {
-        !self.table.beginning_with(atom).is_empty()
+        !self.table.beginnings.of(atom).is_empty()
     }
 
     /// Whether a token begins here that no encoder would have written.
     fn is_at_stray(&self) -> bool {
-        self.is_fresh && self.token.is_some_and(|(_, id, _)| !self.table.is_text[id as usize])
+        self.is_fresh && self.token.is_some_and(|(_, id, _)| !self.table.is_text(id))
     }
 
     fn rest(&self) -> &'a [u8] {
@@ -165,10 +225,9 @@ impl<'a> Walker<'a> {
             if self.is_fresh && skips_empty && self.rest().is_empty() {
                 self.leave_token();
             }
-            let is_text = |id: u32| self.table.is_text[id as usize];
-            let lends = self.token.is_some_and(|(_, id, _)| self.table.lends[id as usize])
+            let lends = self.token.is_some_and(|(_, id, _)| self.table.lends(id))
                 && self.rest().len() == 1
-                && self.rows.clone().next().is_some_and(|row| is_text(self.id(row)));
+                && self.rows.clone().next().is_some_and(|row| self.table.is_text(self.id(row)));
             if self.is_fresh || !(lends || self.rest().is_empty()) {
                 return true;
             }
@@ -180,86 +239,72 @@ impl<'a> Walker<'a> {
 
     /// A token whose leading space is handed to it or taken away is under way before its first atom.
     fn open(&mut self, row: usize, is_lent_space: bool) {
-        let (table, has_extra_space) = (self.table, std::mem::take(&mut self.has_extra_space));
-        let id = self.id(row);
-        // The aligner has counted the realised token's space, whatever kind of token it is.
-        let start = |other: u32| match table.start(other) {
-            start if !table.is_text[other as usize] && other != id => start,
-            start if is_lent_space => start - 1,
-            start => {
-                start + usize::from(has_extra_space && table.spelling(other).starts_with(b" "))
-            }
-        };
-        (self.steps, self.is_fresh) = (0, !(is_lent_space || has_extra_space));
-        if !self.is_fresh {
-            let ids = || 0..table.first_atoms.len() as u32;
-            // What no token joins to the extra space is written after a lone one, and so lies in `REST`.
-            let atom = |id| table.atom(start(id));
-            let joined =
-                FxHashSet::from_iter(ids().filter(|&id| start(id) > table.start(id)).map(atom));
-            let stands = |id: u32| {
-                is_lent_space || !table.is_text[id as usize] || joined.contains(&atom(id))
-            };
-            let candidate =
-                |id| Candidate { row: row as u32, id, at: stands(id).then(|| start(id)) };
-            self.candidates.extend(ids().map(candidate));
+        let (table, id) = (self.table, self.id(row));
+        let stripped = std::mem::take(&mut self.has_extra_space).then_some(Shift::Stripped);
+        self.shift = is_lent_space.then_some(Shift::Lent).or(stripped);
+        (self.steps, self.is_fresh) = (0, self.shift.is_none());
+        let start = self.shift.map_or(table.start(id), |shift| table.shifted_start(id, shift));
+        self.token = Some((row, id, start));
+        if let Some(shift) = self.shift.take_if(|_| !table.is_text(id)) {
+            let beginnings = table.shift_all(shift, Some(id), self.lengths);
+            self.candidates.extend(whole_row(table, row as u32, &beginnings));
         }
-        self.token = Some((row, id, start(id)));
     }
 
     /// From here on, the next row speaks for the realised token.
     fn close_token(&mut self) {
         if let Some((row, id, _)) = self.token.take() {
-            self.candidates.retain(|other| (other.row as usize, other.id) != (row, id));
+            if let Some(shift) = self.shift.take() {
+                let beginnings = self.table.shifted(shift, self.lengths);
+                self.candidates.extend(whole_row(self.table, row as u32, beginnings));
+            }
+            self.candidates.retain(|other| !other.is(row, id));
         }
         self.is_fresh = false;
     }
 
     fn leave_token(&mut self) {
+        self.shift = None;
         self.close_token();
         self.candidates.clear();
     }
 
-    fn next_atom(&self, candidate: &Candidate) -> u32 {
-        candidate.at.map_or(REST, |at| self.table.atom(at))
-    }
-
-    fn position(&self) -> Position {
+    fn describe(&self, position: &mut Position) {
         let (row, _, at) = self.token.expect("`reach_token` found one");
-        let branch = |of: &Candidate| Branch { row: of.row, id: of.id, atom: self.next_atom(of) };
-        Position {
-            branches: self.candidates.iter().map(branch).collect(),
-            following: self.is_fresh.then_some(row),
-            atom: self.table.atom(at),
-        }
+        position.branches.clear();
+        position.branches.extend(self.candidates.iter().map(|of| of.branch));
+        position.shifted = self.shift.map(|shift| (row as u32, shift));
+        position.following = self.is_fresh.then_some(row);
+        position.atom = self.table.atom(at);
     }
 
     /// Spells `step` bytes, and keeps the realised token and the candidates that had an atom in `realised`.
     fn advance(&mut self, step: usize, realised: &[u32]) {
         let (table, (row, id, at)) = (self.table, self.token.expect("`reach_token` found one"));
         let text = &self.rest()[..step];
-        let mut candidates = std::mem::take(&mut self.candidates);
-        let is_token = |other: &Candidate| (other.row as usize, other.id) == (row, id);
-        candidates.retain(|other| !is_token(other) && realised.contains(&self.next_atom(other)));
-        if std::mem::take(&mut self.is_fresh) {
-            let distinct = realised.chunk_by(PartialEq::eq).map(|same| same[0]);
-            let others =
-                distinct.flat_map(|atom| table.beginning_with(atom)).filter(|&&of| of != id);
-            let begun = |&id: &u32| Candidate { row: row as u32, id, at: Some(table.start(id)) };
-            candidates.extend(others.map(begun));
-        }
-        for candidate in &mut candidates {
-            let agrees = |&at: &Cursor| table.rest(candidate.id, at).starts_with(text);
-            candidate.at = candidate.at.filter(agrees).map(|at| at + step);
+        let candidates = &mut self.candidates;
+        candidates.retain(|other| realised.contains(&other.branch.atom) && !other.is(row, id));
+        candidates.iter_mut().for_each(|other| *other = other.after(table, text));
+        let shifted = self.shift.take().map(|shift| table.shifted(shift, self.lengths));
+        let fresh = std::mem::take(&mut self.is_fresh).then_some(&table.beginnings);
+        let (row, end) = (row as u32, step as Cursor);
+        for atom in realised.chunk_by(PartialEq::eq).map(|same| same[0]) {
+            let Some(beginnings) = fresh.or(shifted) else { break };
+            let spells_atom =
+                atom > REST && atom == table.atom(at) && step == self.lengths[atom as usize];
+            let others = beginnings.of(atom).iter().filter(|other| other.id != id);
+            candidates.extend(others.map(|&Beginning { id, start, next }| match spells_atom {
+                true => Candidate {
+                    branch: Branch { row, id, atom: next },
+                    at: start.map(|at| at + end),
+                },
+                false => Candidate::new(table, row, id, start).after(table, text),
+            }));
         }
         // A token with no bytes has none left to be predicted.
-        candidates.extend((step > 0).then_some(Candidate {
-            row: row as u32,
-            id,
-            at: Some(at + step),
-        }));
+        candidates.extend((step > 0).then(|| Candidate::new(table, row, id, Some(at + end))));
         self.steps += 1;
-        (self.token, self.candidates) = (Some((row, id, at + step)), candidates);
+        self.token = Some((row as usize, id, at + end));
     }
 }
 

@@ -20,6 +20,7 @@ TRAINER_METHODS = {
     "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_load_optimizer_and_scheduler": "checkpoint",
+    "_prepare_inputs": "inputs",
     "_push_from_checkpoint": "checkpoint_folder",
     "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",

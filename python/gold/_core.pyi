@@ -4,7 +4,7 @@ from typing import Any, ClassVar, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Atoms", "Kernel", "Tail", "Vocabulary", "align", "match_ids", "row_statistics"]
+__all__ = ["Atoms", "Kernel", "Planner", "Tail", "Vocabulary", "align", "match_ids", "row_statistics"]
 
 _Markers: TypeAlias = tuple[list[tuple[int, bytes]], bytes]
 
@@ -50,6 +50,16 @@ class Atoms:
     def walk(
         self, chunk: Any
     ) -> tuple[NDArray[np.int64], list[tuple[NDArray[np.int64], NDArray[np.int64]]]]: ...
+
+_Table: TypeAlias = NDArray[np.int32]
+
+@final
+class Planner:
+    def __new__(cls, atoms: Atoms) -> Planner: ...
+    def places(self) -> NDArray[np.int64]: ...
+    def plan(
+        self, chunks: Sequence[Any]
+    ) -> tuple[tuple[_Table, _Table, _Table], list[tuple[_Table, _Table, _Table, int]]]: ...
 
 @final
 class Tail:

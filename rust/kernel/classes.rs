@@ -32,14 +32,14 @@ pub struct Classes {
 }
 
 impl Classes {
-    pub fn assign(&mut self, layout: &Layout, term: &Term) {
+    /// The atoms in `realised` share the class [`REALISED`].
+    pub fn assign(&mut self, layout: &Layout, term: &Term, realised: &[u32]) {
         let atom_count = layout.positions.len();
-        let realised = term.sides.each_ref().map(|side| side.atom);
         let branches = |side: usize| term.sides[side].branches.iter().map(|branch| &branch.atom);
         self.marks.resize(atom_count, 0);
         self.atoms.clear();
         let flagged = |side| branches(side).map(move |atom| (atom, 1 << side));
-        let always = layout.lacking.iter().chain(&realised).map(|atom| (atom, 0));
+        let always = layout.lacking.iter().chain(realised).map(|atom| (atom, 0));
         for (&atom, flag) in always.chain(flagged(0)).chain(flagged(1)) {
             let mark = &mut self.marks[atom as usize];
             if *mark == 0 {

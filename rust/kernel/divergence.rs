@@ -8,7 +8,7 @@ use super::softmax::Masses;
 const BLOCK: usize = 1024;
 
 /// Returns D(student, teacher), and writes its gradient in the student's logarithms.
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub fn divergence<T: Real>(
     beta: f64,
     student: Masses<'_, T>,

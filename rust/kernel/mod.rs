@@ -1,10 +1,11 @@
 //! Loss kernels: values and gradients for one chunk of logits.
 //!
 //! A kernel overwrites the student's logits with the gradient, so a chunk needs no second buffer.
-//! Loops are written for the compiler to vectorise, and AVX2 is chosen at run time.
+//! Loops are written for the compiler to vectorise, and AVX-512 or AVX2 is chosen at run time.
 
 mod chunk;
 mod classes;
+mod device_plan;
 mod divergence;
 mod first_atoms;
 mod merged;
@@ -19,6 +20,7 @@ mod statistics;
 mod tail;
 
 pub use chunk::{Chunk, Terms, Tokens, check_groups};
+pub use device_plan::{DevicePlan, PlannedChunk, Planner};
 pub use merged::{MergedLoss, Pairing};
 pub use prefix::{LOG_FLOOR, PrefixLoss};
 pub use real::Real;

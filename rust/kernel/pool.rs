@@ -55,7 +55,7 @@ impl<T: Real> Pool<T> {
     }
 }
 
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn exponentiate<T: Real>(logs: &mut [T], weights: &mut [T]) {
     for (log, weight) in logs.iter_mut().zip(weights) {
         *log = if *log < T::of(LOG_ZERO) { T::of(LOG_ZERO) } else { *log };
@@ -79,7 +79,7 @@ fn accumulate<T: Real>(
 }
 
 /// Returns whether every sum was large enough to trust.
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn take_logarithms<T: Real>(sums: &[f64], logs: &mut [T]) -> bool {
     let mut unsafe_sums = 0u32;
     for (&sum, log) in sums.iter().zip(logs) {
@@ -90,7 +90,7 @@ fn take_logarithms<T: Real>(sums: &[f64], logs: &mut [T]) -> bool {
     unsafe_sums == 0
 }
 
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn divide<T: Real>(values: &mut [T], sums: &[f64]) {
     for (value, &sum) in values.iter_mut().zip(sums) {
         *value = *value / T::of(sum);

@@ -196,7 +196,7 @@ impl PrefixLoss {
         scratch: &mut Scratch<T>,
     ) -> Compared<T> {
         let Scratch { sides, classes, of_classes, of_bulk } = scratch;
-        classes.assign(&self.layout, term);
+        classes.assign(&self.layout, term, &term.sides.each_ref().map(|side| side.atom));
         let totals = [0, 1].map(|at| self.load(at, rows[at], &logs[at], classes, &mut sides[at]));
 
         let masses = [0, 1].map(|at| sides[at].classes.masses(totals[at].classes, 0.0));

@@ -103,7 +103,7 @@ fn fold_lanes<T: Real>(values: &[T], start: T, combine: impl Fn(T, T) -> T) -> [
     lanes
 }
 
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub fn sum<T: Real>(values: &[T]) -> f64 {
     let mut totals = [0.0; LANES];
     for block in values.chunks(BLOCK) {
@@ -114,7 +114,7 @@ pub fn sum<T: Real>(values: &[T]) -> f64 {
     totals.iter().sum()
 }
 
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub fn max<T: Real>(values: &[T]) -> T {
     let greater = |a: T, b: T| if b > a { b } else { a };
     fold_lanes(values, T::neg_infinity(), greater).into_iter().fold(T::neg_infinity(), greater)

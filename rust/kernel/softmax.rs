@@ -105,7 +105,7 @@ pub fn gather<T: Real>(values: &[T], indices: &[u32], gathered: &mut [T]) {
     }
 }
 
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn exponentiate<T: Real>(normalizer: Normalizer<T>, logs: &mut [T], weights: &mut [T]) {
     for (log, weight) in logs.iter_mut().zip(weights) {
         *log = normalizer.shift(*log);
@@ -114,7 +114,7 @@ fn exponentiate<T: Real>(normalizer: Normalizer<T>, logs: &mut [T], weights: &mu
 }
 
 /// Overwrites `row` with the gradient of Σ coefficient · −ln P(token) over up to two temperatures.
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub fn write_surprisal_gradient<T: Real>(
     row: &mut [T],
     token: usize,
@@ -142,7 +142,7 @@ pub fn write_surprisal_gradient<T: Real>(
 
 /// Turns a gradient in the log-probabilities into one in the logits, times `factor`.
 /// `total` is the sum of `gradient`.
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub fn through_softmax<T: Real>(
     gradient: &mut [T],
     total: f64,

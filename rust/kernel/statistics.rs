@@ -20,7 +20,7 @@ pub fn row_statistics<T: Real>(
     Ok(parallel::map(threads, rows, || (), |_, (row, &id)| describe(row, id as usize, matched)))
 }
 
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn describe<T: Real>(row: &[T], token: usize, matched: &[bool]) -> [f64; 3] {
     let (mut peak, mut peak_block) = (T::neg_infinity(), 0);
     for (block, logits) in row.chunks(BLOCK).enumerate() {

@@ -92,7 +92,7 @@ impl Tail<'_> {
 }
 
 /// Returns the sum.
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn exponentiate<T: Real>(logits: &[T], factor: T, masses: &mut [T]) -> f64 {
     let peak = max(logits);
     for (mass, &logit) in masses.iter_mut().zip(logits) {
@@ -101,7 +101,7 @@ fn exponentiate<T: Real>(logits: &[T], factor: T, masses: &mut [T]) -> f64 {
     sum(masses)
 }
 
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn raise<T: Real>(weights: &mut [T], power: T) {
     for weight in weights {
         let raised = (weight.ln_fast() * power).exp_fast();
@@ -109,7 +109,7 @@ fn raise<T: Real>(weights: &mut [T], power: T) {
     }
 }
 
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn add_floor<T: Real>(weights: &mut [T], owners: &[i32], realised: i32, even: T) {
     let floor = even * T::of(TAIL_FLOOR);
     for (weight, &owner) in weights.iter_mut().zip(owners) {
@@ -117,7 +117,7 @@ fn add_floor<T: Real>(weights: &mut [T], owners: &[i32], realised: i32, even: T)
     }
 }
 
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn to_logarithms<T: Real>(weights: &mut [T], shift: T) {
     for weight in weights {
         *weight = weight.ln_fast() + shift;

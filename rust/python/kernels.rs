@@ -16,7 +16,7 @@ use crate::kernel::{self, Chunk, MergedLoss, Pairing, PrefixLoss, Real, Terms, T
 use crate::walk::{self, Branch};
 
 #[pyclass(frozen, module = "gold._core")]
-pub struct Atoms(Arc<atoms::Atoms>);
+pub struct Atoms(pub(super) Arc<atoms::Atoms>);
 
 #[pyclass(frozen, module = "gold._core")]
 pub struct Kernel(Loss);
@@ -40,11 +40,11 @@ enum Logits<'py> {
 
 /// The attributes of `gold.loss.chunks.Chunk` that a kernel reads.
 #[derive(FromPyObject)]
-struct Indices<'py> {
-    student_ids: PyReadonlyArray1<'py, i64>,
-    teacher_ids: PyReadonlyArray1<'py, i64>,
-    groups: PyReadonlyArray2<'py, i64>,
-    continues: PyReadonlyArray1<'py, bool>,
+pub(super) struct Indices<'py> {
+    pub student_ids: PyReadonlyArray1<'py, i64>,
+    pub teacher_ids: PyReadonlyArray1<'py, i64>,
+    pub groups: PyReadonlyArray2<'py, i64>,
+    pub continues: PyReadonlyArray1<'py, bool>,
     group_weights: PyReadonlyArray1<'py, f64>,
     token_weights: PyReadonlyArray1<'py, f64>,
 }
@@ -226,7 +226,7 @@ fn tokens<'a, T: Element>(
     Ok(Tokens { logits: logits.as_slice()?, width: logits.shape()[1], ids: ids.as_slice()? })
 }
 
-fn index_rows<const COLUMNS: usize>(
+pub(super) fn index_rows<const COLUMNS: usize>(
     array: &PyReadonlyArray2<'_, i64>,
 ) -> PyResult<Vec<[usize; COLUMNS]>> {
     let array = array.as_array();

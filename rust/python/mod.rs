@@ -1,6 +1,7 @@
 //! The `gold._core` extension. It is private: the Python package wraps all of it.
 
 mod kernels;
+mod planner;
 mod tail;
 mod tokens;
 
@@ -31,6 +32,8 @@ fn table<T: Element, const COLUMNS: usize>(
 mod _core {
     #[pymodule_export]
     use super::kernels::{Atoms, Kernel, row_statistics};
+    #[pymodule_export]
+    use super::planner::Planner;
     #[pymodule_export]
     use super::tail::Tail;
     #[pymodule_export]

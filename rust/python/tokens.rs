@@ -1,6 +1,6 @@
 //! Bindings for vocabularies, matches and alignment.
 
-use numpy::{IntoPyArray, PyArray1, PyArray2};
+use numpy::{IntoPyArray, PyArray1, PyArray2, PyArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyList, PySequence};
@@ -105,8 +105,9 @@ pub fn align<'py>(
     teacher_ids: &Bound<'py, PyAny>,
     threads: usize,
 ) -> PyResult<AlignmentArrays<'py>> {
-    let ours = id_rows(student_ids, "student_ids")?;
-    let theirs = id_rows(teacher_ids, "teacher_ids")?;
+    let held = [id_rows(student_ids, "student_ids")?, id_rows(teacher_ids, "teacher_ids")?];
+    let ours = held[0].iter().map(Row::ids).collect::<PyResult<Vec<_>>>()?;
+    let theirs = held[1].iter().map(Row::ids).collect::<PyResult<Vec<_>>>()?;
     let (spans, offsets, stopped, left_out) = py.detach(|| {
         let rows =
             crate::align::align_batch(&student.inner, &teacher.inner, &ours, &theirs, threads)?;
@@ -151,10 +152,32 @@ fn flatten(rows: &[RowAlignment], offsets: &[[i64; 3]], threads: usize) -> Vec<[
     spans
 }
 
-fn id_rows(batch: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<Vec<i64>>> {
+enum Row<'py> {
+    Array(Bound<'py, PyArray1<i64>>),
+    Copied(Vec<i64>),
+}
+
+impl Row<'_> {
+    fn ids(&self) -> PyResult<&[i64]> {
+        match self {
+            // SAFETY: it is only read, and no Rust code holds the caller's ids mutably. A checked borrow
+            // would take quadratic time over the rows of one array.
+            Self::Array(ids) => Ok(unsafe { ids.as_slice() }?),
+            Self::Copied(ids) => Ok(ids),
+        }
+    }
+}
+
+fn id_rows<'py>(batch: &Bound<'py, PyAny>, name: &str) -> PyResult<Vec<Row<'py>>> {
     let mut rows = Vec::new();
     for (index, row) in batch.try_iter()?.enumerate() {
-        let row = row?;
+        let row = match row?.cast_into::<PyArray1<i64>>() {
+            Ok(ids) => {
+                rows.push(Row::Array(ids));
+                continue;
+            }
+            Err(other) => other.into_inner(),
+        };
         let list = match row.cast_into::<PyList>() {
             Ok(list) => list,
             Err(other) => other.into_inner().cast_into::<PySequence>()?.to_list()?,
@@ -170,7 +193,7 @@ fn id_rows(batch: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<Vec<i64>>> {
             };
             ids.push(value);
         }
-        rows.push(ids);
+        rows.push(Row::Copied(ids));
     }
     Ok(rows)
 }

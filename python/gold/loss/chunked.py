@@ -41,7 +41,9 @@ def run_chunks(
         del student_logits, teacher_logits
         parts.append([values[skipped:] for values, skipped in zip(scores, chunk.context, strict=True)])
         if state_gradient is not None and gradient is not None:
-            state_gradient[chunk.student] += student.projection.backward(gradient).to(state_gradient.device)
+            state_gradient[chunk.student].add_(
+                student.projection.backward(gradient).to(state_gradient.device)
+            )
         # Otherwise this chunk's logits would outlive the making of the next.
         del gradient
     scores = Scores(*map(torch.cat, zip(*parts, strict=True)))

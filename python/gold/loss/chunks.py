@@ -1,5 +1,7 @@
 """Cuts a batch's plan into chunks whose logits are small enough to hold."""
 
+import operator
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from gold.loss.plan import Plan
+from gold.models.transfer import to_device
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +49,10 @@ class Scores(NamedTuple):
         group_weights: NDArray[np.float64],
         token_weights: NDArray[np.float64],
     ) -> torch.Tensor:
-        total = (self.terms * self.terms.new_tensor(np.outer(group_weights, part_weights))).sum()
+        like = self.terms.device, self.terms.dtype
+        total = (self.terms * to_device(np.outer(group_weights, part_weights), *like)).sum()
         if token_weights.any():
-            weights = self.student.new_tensor(token_weights)
+            weights = to_device(token_weights, *like)
             total = total + (self.student[:, 0].where(weights != 0, 0) * weights).sum()
         return total
 
@@ -58,38 +62,39 @@ def split(plan: Plan, size: int, group_weight: float, token_weight: float, look_
 
     A chunk also holds, with no weight, up to `look_back` groups that lead directly to its first.
     """
-    groups = plan.groups
+    groups, continues = plan.groups, plan.continues
     group_weights, token_weights = plan.weights(group_weight, token_weight)
-    continues = plan.continues
-    totals = np.array([len(plan.student.ids), len(plan.teacher.ids)])
-    starts, first = np.zeros(2, np.int64), 0
+    totals, group_ends = [len(plan.student.ids), len(plan.teacher.ids)], (groups[:, 1], groups[:, 3])
+    starts, first = [0, 0], 0
     while True:
         # Even shares, since a sliver of a chunk costs a whole pass over each head.
-        remaining = max((totals - starts).max(), 1)
+        remaining = max(*map(operator.sub, totals, starts), 1)
         share = -(-remaining // -(-remaining // size))
-        ends = np.minimum(starts + min(share + share // 8, size), totals)
-        last = min(np.searchsorted(groups[:, 2 * side + 1], ends[side], side="right") for side in (0, 1))
+        ends = list(map(min, (start + min(share + share // 8, size) for start in starts), totals))
+        last = min(map(bisect_right, group_ends, ends))
         if last < len(groups):
-            ends = np.minimum(ends, groups[last, 0::2])
-            if (ends == starts).all():
-                ends, last = groups[last, 1::2], last + 1
+            ends = list(map(min, ends, groups[last, 0::2].tolist()))
+            if ends == starts:
+                ends, last = groups[last, 1::2].tolist(), last + 1
         back = 0
         while back < look_back and first < last and continues[first - back]:
             back += 1
-        opening = groups[first - back, 0::2] if back else starts
-        context = (back, int(starts[0] - opening[0]), int(starts[1] - opening[1]))
-        student, teacher = slice(opening[0], ends[0]), slice(opening[1], ends[1])
-        yield Chunk(
+        opening = groups[first - back, 0::2].tolist() if back else starts
+        context = (back, starts[0] - opening[0], starts[1] - opening[1])
+        student, teacher = map(slice, opening, ends)
+        chunk = Chunk(
             student=student,
             teacher=teacher,
             student_ids=plan.student.ids[student],
             teacher_ids=plan.teacher.ids[teacher],
-            groups=groups[first - back : last] - opening.repeat(2),
-            continues=np.append(np.arange(back) > 0, continues[first:last]),
-            group_weights=np.append(np.zeros(back), group_weights[first:last]),
-            token_weights=np.append(np.zeros(context[1]), token_weights[starts[0] : ends[0]]),
+            groups=groups[first - back : last] - np.array(opening).repeat(2),
+            continues=continues[first - back : last].copy(),
+            group_weights=group_weights[first - back : last].copy(),
+            token_weights=token_weights[student].copy(),
             context=context,
         )
-        if (ends == totals).all():
+        chunk.continues[: bool(back)] = chunk.group_weights[:back] = chunk.token_weights[: context[1]] = 0
+        yield chunk
+        if ends == totals:
             return
-        starts, first = ends, int(last)
+        starts, first = ends, last

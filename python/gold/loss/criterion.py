@@ -16,6 +16,7 @@ from gold.loss.objective import Objective, resolve
 from gold.loss.plan import Plan, make_plan
 from gold.loss.projections import LogitBuffer, project
 from gold.loss.tail import TopKBackend
+from gold.models.transfer import to_host
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
 
@@ -41,7 +42,7 @@ class Criterion:
         return {**vars(self), "_backends": {}}
 
     def plan(self, batch: Batch) -> Plan:
-        return make_plan(batch, self.aligner, self.objective, self.options)
+        return make_plan(to_host(batch), self.aligner, self.objective, self.options)
 
     def score(
         self,

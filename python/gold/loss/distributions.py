@@ -3,12 +3,12 @@
 from typing import Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from gold.loss.projections import Projection
 from gold.loss.top_k import TopK
+from gold.models.transfer import to_device
 
 
 class Distributions(Protocol):
@@ -20,8 +20,9 @@ class HeadDistributions:
     """From [rows, length, features] and a head. `positions` index the flattened rows."""
 
     def __init__(self, hidden_states: Tensor, positions: NDArray[np.int64], projection: Projection) -> None:
-        index = torch.as_tensor(positions, device=hidden_states.device)
+        index = to_device(positions, hidden_states.device)
         self.hidden_states, self.projection = hidden_states.flatten(0, 1).index_select(0, index), projection
+        self._detached = self.hidden_states.detach()
 
     def logits(self, tokens: slice) -> Tensor:
-        return self.projection.forward(self.hidden_states[tokens].detach())
+        return self.projection.forward(self._detached[tokens])

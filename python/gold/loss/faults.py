@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from gold.loss.criterion import Result
+from gold.models.transfer import to_device
 
 CAUSES = (
     "The teacher's output is not finite. Check its weights, and use bfloat16 or float32 in place of float16",
@@ -23,11 +24,11 @@ def row_faults(result: Result, has_cross_entropy: bool) -> Tensor:
 
     def any_in_row(rows: np.ndarray, flags: Tensor) -> Tensor:
         counts = flags.new_zeros(len(plan.row_weights), dtype=torch.long)
-        return counts.index_add_(0, torch.as_tensor(rows, device=flags.device), flags.long()) > 0
+        return counts.index_add_(0, to_device(rows, flags.device), flags.long()) > 0
 
     is_infinite = any_in_row(plan.group_rows, ~(scores.terms.sum(dim=1) < _VAST))
     is_reverse = result.objective.beta == 1
-    is_target = torch.as_tensor(plan.dictated | has_cross_entropy, device=scores.student.device)
+    is_target = to_device(plan.dictated | has_cross_entropy, scores.student.device)
     is_ruled_out = any_in_row(plan.student.rows, scores.student[:, 0].isinf() & is_target)
     faults = (
         any_in_row(plan.teacher.rows, scores.teacher[:, 0].isnan()),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -30,11 +31,14 @@ class Tokens:
 
     @classmethod
     def from_labels(cls, labels: torch.Tensor) -> "Tokens":
+        ids, rows = labels.numpy(force=True), np.arange(len(labels) + 1)
+        is_labelled = ids != IGNORE_INDEX
         # Nothing predicts a row's first position.
-        predicted = labels[:, 1:].cpu().numpy()
-        rows, columns = np.nonzero(predicted != IGNORE_INDEX)
-        bounds = np.searchsorted(rows, np.arange(len(labels) + 1))
-        return cls(predicted[rows, columns].astype(np.int64), rows, rows * labels.shape[1] + columns, bounds)
+        is_labelled[:, :1] = False
+        places = np.flatnonzero(is_labelled)
+        bounds = np.searchsorted(places, rows * ids.shape[1])
+        labelled = ids.take(places).astype(np.int64, copy=False)
+        return cls(labelled, rows[:-1].repeat(np.diff(bounds)), places - 1, bounds)
 
     def by_row(self) -> list[NDArray[np.int64]]:
         return [self.ids[start:end] for start, end in pairwise(self.bounds)]
@@ -43,15 +47,16 @@ class Tokens:
         """For each row, whether its last token is one of `stop_ids`."""
         return np.array([len(ids) > 0 and ids[-1] in stop_ids for ids in self.by_row()], dtype=bool)
 
-    @property
+    @cached_property
     def follows(self) -> NDArray[np.bool_]:
         """Whether each token comes right after the one before it, in the same turn."""
         return np.diff(self.positions, prepend=-2) == 1
 
     def later_turns(self, stop_ids: tuple[int, ...]) -> NDArray[np.int64]:
         """The tokens that begin a turn after a row's first: they follow a stop token and some context."""
-        after_stop = np.isin(self.ids[:-1], stop_ids) & (np.diff(self.rows) == 0)
-        return np.flatnonzero(after_stop & ~self.follows[1:]) + 1
+        starts = np.flatnonzero(~self.follows[1:]) + 1
+        after_stop = np.array([id in stop_ids for id in self.ids[starts - 1].tolist()], dtype=bool)
+        return starts[after_stop & (self.rows[starts] == self.rows[starts - 1])]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +75,7 @@ class Plan:
     def counts(self) -> list[int]:
         return [len(self.groups) + int(self.dictated.sum()), len(self.student.ids)]
 
-    @property
+    @cached_property
     def group_rows(self) -> NDArray[np.int64]:
         return self.student.rows[self.groups[:, 0]]
 
@@ -85,7 +90,8 @@ class Plan:
     @property
     def continues(self) -> NDArray[np.bool_]:
         """Whether each group directly follows the one before, in the same turn."""
-        touches = (self.groups[1:, 0::2] == self.groups[:-1, 1::2]).all(axis=1)
+        later, earlier = self.groups[1:].T, self.groups[:-1].T
+        touches = (later[0] == earlier[1]) & (later[2] == earlier[3])
         return np.append(False, touches)[: len(self.groups)] & self.student.follows[self.groups[:, 0]]
 
     def weights(
@@ -116,7 +122,7 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
     if missing:
         raise ValueError(f"the batch has no {' or '.join(missing)}; its keys are {list(batch)}")
     rows = len(batch["labels"])
-    weights = batch["weight"].cpu().double().numpy() if "weight" in batch else np.ones(rows)
+    weights = batch["weight"].double().numpy() if "weight" in batch else np.ones(rows)
     if len(batch["teacher_labels"]) != rows or weights.shape != (rows,):
         raise ValueError(
             f"labels has {rows} rows, but teacher_labels has {len(batch['teacher_labels'])} "
@@ -139,13 +145,9 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
         groups = _by_position(*turns, aligner, skip_stop)
         return Plan(student, teacher, groups, weights, np.zeros(len(student.ids), bool))
     groups, dictated = _with_formats(student, turns[0].bounds, groups, batch, aligner.student)
-    return Plan(
-        student,
-        teacher,
-        groups,
-        weights,
-        dictated & ~(skip_stop & np.isin(student.ids, aligner.student.stop_ids)),
-    )
+    if skip_stop:
+        dictated &= ~np.isin(student.ids, aligner.student.stop_ids)
+    return Plan(student, teacher, groups, weights, dictated)
 
 
 def _is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:
@@ -163,15 +165,17 @@ def _with_formats(
     )
     is_paired, dictated = _is_paired(groups, len(student.ids)), np.zeros(len(student.ids), bool)
     for start, end in pairwise(np.unique(turns)):
-        row, ids = student.rows[start], student.ids[start:end].tolist()
-        if must_reason[row] and (mistake := formats.first_mistake(vocabulary, ids)):
+        row, ids = student.rows[start], student.ids[start:end]
+        if must_reason[row] and (mistake := formats.first_mistake(vocabulary, ids.tolist())):
             place = start + mistake[0]
             student.ids[place], dictated[start : place + 1] = mistake[1], True
             groups = groups[(groups[:, 1] <= start) | (groups[:, 0] > place)]
         elif (must_reason[row] or (conversational[row] and not on_policy[row])) and not is_paired[
             start:end
         ].all():
-            dictated[start:end] = formats.dictated(vocabulary, ids, is_paired[start:end], on_policy[row])
+            dictated[start:end] = formats.dictated(
+                vocabulary, ids.tolist(), is_paired[start:end], on_policy[row]
+            )
     return groups, dictated
 
 
@@ -187,6 +191,8 @@ def _as_turns(student: Tokens, teacher: Tokens, aligner: Aligner) -> tuple[Token
     """Both sides with each turn as a row. A row stays whole if the sides count its turns differently."""
     sides = student, teacher
     starts = student.later_turns(aligner.student.stop_ids), teacher.later_turns(aligner.teacher.stop_ids)
+    if not any(map(len, starts)):
+        return sides
     counts = [np.diff(np.searchsorted(later, side.bounds)) for side, later in zip(sides, starts, strict=True)]
     turns = []
     for side, later in zip(sides, starts, strict=True):
@@ -197,7 +203,9 @@ def _as_turns(student: Tokens, teacher: Tokens, aligner: Aligner) -> tuple[Token
 
 def _by_text(student: Tokens, teacher: Tokens, aligner: Aligner, skip_stop: bool) -> NDArray[np.int64]:
     alignment = aligner.align(student.by_row(), teacher.by_row())
-    return np.delete(alignment.spans, alignment.offsets[1:, 0][alignment.stopped & skip_stop] - 1, axis=0)
+    if not skip_stop:
+        return alignment.spans
+    return np.delete(alignment.spans, alignment.offsets[1:, 0][alignment.stopped] - 1, axis=0)
 
 
 def _by_position(student: Tokens, teacher: Tokens, aligner: Aligner, skip_stop: bool) -> NDArray[np.int64]:

@@ -98,15 +98,15 @@ class LinearProjection:
             return centred(weight, dtype)[0] if dtype in HALF else weight.detach().to(dtype)
 
         self._weight, self._bias = cast(head.weight), None if head.bias is None else cast(head.bias)
-        self.parameters = _trainable(head, needs_gradient)
+        self._transposed, self.parameters = self._weight.T, _trainable(head, needs_gradient)
         self.gradients: list[Tensor | None] = [None] * len(self.parameters)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         self._hidden_states = hidden_states.to(self._weight)
         logits = self._buffer.take(len(hidden_states), len(self._weight), self._weight)
         if self._bias is None:
-            return torch.mm(self._hidden_states, self._weight.T, out=logits)
-        return torch.addmm(self._bias, self._hidden_states, self._weight.T, out=logits)
+            return torch.mm(self._hidden_states, self._transposed, out=logits)
+        return torch.addmm(self._bias, self._hidden_states, self._transposed, out=logits)
 
     def backward(self, logit_gradient: Tensor) -> Tensor:
         gradient = logit_gradient.to(self._weight)
@@ -128,7 +128,7 @@ class ModuleProjection:
         self.gradients: list[Tensor | None] = [None] * len(self.parameters)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        self._hidden_states = hidden_states.requires_grad_(self._needs_gradient)
+        self._hidden_states = hidden_states.detach().requires_grad_(self._needs_gradient)
         with torch.set_grad_enabled(self._needs_gradient), self._precise.applied():
             self._logits = self._head(self._hidden_states)
         # The head's backward pass may read its output, so the caller gets a copy.

@@ -17,6 +17,7 @@ from gold.loss.chunks import Chunk, Scores
 from gold.loss.objective import Objective
 from gold.loss.projections import LogitBuffer
 from gold.loss.top_k import LEAST_TAIL, TopK
+from gold.models.transfer import to_device
 
 _LEAST_WEIGHT = 1e-30
 Indices = NDArray[np.int64]
@@ -98,9 +99,9 @@ class TopKBackend:
             self._kernel.fill(arrays, top.ids.numpy(), rows.tolist(), torch.get_num_threads())
             return dense
         if device not in self._tables:
-            self._tables[device] = [torch.as_tensor(ids, device=device) for ids in classes(self.objective)]
+            self._tables[device] = [to_device(ids, device) for ids in classes(self.objective)]
         with torch.autocast(device.type, enabled=False):
-            on_device = torch.as_tensor(rows, device=device), self._tables[device]
+            on_device = to_device(rows, device), self._tables[device]
             return fill(top, log_tails, student_logits, *on_device, self.objective.temperatures)
 
     @cached_property

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gold.models.transfer import to_device
+
 # What is left of a sum of single-precision probabilities is not known more finely.
 LEAST_TAIL = 1e-6
 
@@ -26,7 +28,7 @@ class TopK:
     @classmethod
     def of_logits(cls, logits: Tensor, realised: Any, k: int) -> "TopK":
         logs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-        first = torch.as_tensor(realised, device=logs.device)[:, None]
+        first = to_device(realised, logs.device)[:, None]
         ids = torch.cat([first, logs.topk(min(k, logs.shape[1])).indices], dim=1)
         listed = logs.gather(1, ids)
         return cls(ids, listed, 1 - _mass(ids, listed), logs.shape[1])
@@ -68,7 +70,10 @@ class TopK:
         return TopK(self.ids[tokens], self.log_probabilities[tokens], self.tails[tokens], self.width)
 
     def to(self, device: torch.device) -> "TopK":
-        return TopK(self.ids.to(device), self.log_probabilities.to(device), self.tails.to(device), self.width)
+        ids, logs, tails = (
+            to_device(part, device) for part in (self.ids, self.log_probabilities, self.tails)
+        )
+        return TopK(ids, logs, tails, self.width)
 
     def narrowed(self, k: int) -> "TopK":
         ids, listed = self.ids[:, : k + 1].contiguous(), self.log_probabilities[:, : k + 1].contiguous()

@@ -8,16 +8,17 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from accelerate.utils import extract_model_from_parallel
+from accelerate.utils import extract_model_from_parallel, has_compiled_regions, is_compiled_module
 from torch import Tensor, nn
 
-from gold.models.packing import Packer, keeps_sequences_apart
+from gold.models.packing import Arranged, Packer
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.check import check_rounding
 from gold.models.precision.dtypes import InFloat32, runs_in_half
 from gold.models.precision.quantisation import keep_unpacked
 from gold.models.sharding.head import Scored, score_inside, without_hooks
 from gold.models.sharding.weights import gathered, is_deepspeed_engine, is_partitioned, is_sharded
+from gold.models.transfer import to_host
 
 
 class LogitTransform(nn.Module):
@@ -41,9 +42,8 @@ class Backbone:
     def __init__(self, model: Any, role: str, pad_to_multiple_of: int | None = None) -> None:
         self._output_layer = layer = model.get_output_embeddings()
         self._captured: list[Tensor] = []
-        self.is_sharded, self._device = is_sharded(model), model.device
+        self.is_sharded = is_sharded(model)
         self.head: Any = None
-        self._packer: Packer | None = None
         self._embeddings: Any = None
         # Under ZeRO-3 each part of a layer gathers its own weights, so all processes would need equal chunks.
         has_sharded_parts = layer is not None and any(
@@ -59,8 +59,9 @@ class Backbone:
         try:
             with torch.no_grad():
                 self.head = None if layer is None or has_sharded_parts else self._probe(model.eval())
-                if self.head is not None and not goes_by_line and self._can_pack(model):
-                    self._packer = Packer(config, pad_to_multiple_of)
+                may_pack = self.head is not None and not goes_by_line
+                self._packer = self._find_packer(model, may_pack, pad_to_multiple_of)
+                if self._packer.packs:
                     self._embeddings = model.get_input_embeddings()
         finally:
             model.train(was_training)
@@ -75,7 +76,7 @@ class Backbone:
 
     def hidden_states(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """[rows, length, features], with no meaning at padding. `model` may be wrapped, as by DDP."""
-        inputs, restore = self._arrange(input_ids, attention_mask)
+        inputs, restore = self._arrange(model, input_ids, attention_mask)
         with self._unpacked_noise(inputs, input_ids):
             return restore(self._run(model, **inputs))
 
@@ -89,7 +90,7 @@ class Backbone:
         """`score(hidden_states, head)`, at a time when the head's weights are whole."""
         if self.head is None or not (self.is_sharded or is_deepspeed_engine(model)):
             return score(self.hidden_states(model, input_ids, attention_mask), self.head)
-        inputs, restore = self._arrange(input_ids, attention_mask)
+        inputs, restore = self._arrange(model, input_ids, attention_mask)
         with self._unpacked_noise(inputs, input_ids):
             return score_inside(
                 self._output_layer,
@@ -119,27 +120,22 @@ class Backbone:
         finally:
             embeddings.neftune_noise_alpha = alpha
 
-    def _can_pack(self, model: Any) -> bool:
-        probe = partial(keeps_sequences_apart, partial(self._run, model), model.device)
+    def _find_packer(self, model: Any, may_pack: bool, multiple: int | None) -> Packer:
+        run = partial(self._run, model) if may_pack else None
+        find = partial(Packer, model.config.get_text_config(), model.device, multiple, run)
         if runs_in_half(model):
             # Rounding looks like a leak. But some kernels take nothing but half precision.
             with suppress(RuntimeError), InFloat32():
-                if probe():
-                    return True
-        return probe()
+                if (packer := find()).packs:
+                    return packer
+        return find()
 
     def _head_with(self, layer: nn.Module) -> nn.Module:
         return layer if self.head is self._output_layer else nn.Sequential(layer, self.head[1])
 
-    def _arrange(self, ids: Tensor, mask: Tensor) -> tuple[dict[str, Tensor], Callable[[Tensor], Tensor]]:
-        """The model's inputs, and how to put its states back into the batch's shape."""
-        ids, mask = ids.to(self._device), mask.to(self._device)
-        if packed := self._packer and self._packer.pack(ids, mask):
-            return {"input_ids": packed.input_ids, "position_ids": packed.position_ids}, packed.unpack
-        # Prompt tuning puts virtual tokens first.
-        return {"input_ids": ids, "attention_mask": mask}, lambda hidden_states: hidden_states[
-            :, -ids.shape[1] :
-        ]
+    def _arrange(self, model: nn.Module, ids: Tensor, mask: Tensor) -> Arranged:
+        is_compiled = is_compiled_module(model) or has_compiled_regions(model)
+        return self._packer.arrange(*to_host({"ids": ids, "mask": mask}).values(), is_compiled)
 
     def _run(self, model: nn.Module, **inputs: Tensor) -> Tensor:
         if self.head is None:

@@ -1,94 +1,172 @@
 """Lays the rows of a batch end to end, so that a model spends no work on padding.
 
-transformers keeps sequences apart when it is given positions that restart and no attention mask.
+Rows are kept apart by `CausalRows` where a model's attention takes it. Otherwise transformers does that, when
+it is given positions that restart and no attention mask.
 """
 
 import heapq
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# Packing must save this share of the work to be worth its mask.
-_LEAST_SAVING = 0.05
+from gold.models.causal_rows import CausalRows
+from gold.models.transfer import to_device
+
+# Packing must save this share of the work to be worth its copies or its mask.
+_LEAST_SAVING = 0.1
+# A further call to attention costs about as much as this many more pairs of positions.
+_PAIRS_A_CALL = 1 << 17
 
 
-class Packed(NamedTuple):
-    input_ids: Tensor
-    position_ids: Tensor
-    places: Tensor
-    """[rows, length]: where each position of the batch went, in the flattened lines."""
+class Layout(NamedTuple):
+    starts: np.ndarray
+    """Of each row, in the flattened lines."""
+    shape: tuple[int, int]
 
-    def unpack(self, states: Tensor) -> Tensor:
-        return states.flatten(0, 1)[self.places]
+
+class Arranged(NamedTuple):
+    inputs: dict[str, Any]
+    """For the model, on its device."""
+    restore: Callable[[Tensor], Tensor]
+    """Puts its states back into the batch's shape."""
 
 
 class Packer:
-    def __init__(self, config: Any, multiple: int | None) -> None:
-        self._multiple = multiple or 1
+    """Finds out what a model allows. `run` calls it with keyword inputs, and is None if it must not pack."""
+
+    def __init__(
+        self, config: Any, device: torch.device, multiple: int | None, run: Callable[..., Tensor] | None
+    ) -> None:
+        self._device, self._multiple = device, multiple or 1
         self._longest_line = getattr(config, "max_position_embeddings", None) or np.inf
         # The length of a line at which attention under a mask costs as much as the rest of a layer.
         self._break_even = 6 * getattr(config, "hidden_size", 1)
-        self._skips_masked_work = "flash" in str(config._attn_implementation)
+        windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+        self._window = min((size for size in windows if isinstance(size, int) and size > 0), default=np.inf)
+        attention = str(config._attn_implementation)
+        self._is_flash, self._is_sdpa = "flash" in attention, attention == "sdpa"
+        self._takes_causal_rows = bool(run and self._is_sdpa and self._keeps_apart(run, as_causal_rows=True))
+        self._takes_positions = bool(run and self._keeps_apart(run, as_causal_rows=False))
+        self.packs = self._takes_causal_rows or self._takes_positions
 
-    def pack(self, input_ids: Tensor, attention_mask: Tensor) -> Packed | None:
-        """None if the batch is better run as it is, or is not padded on the right."""
-        mask = attention_mask.cpu().numpy() != 0
+    def arrange(self, ids: Tensor, attention_mask: Tensor, is_compiled: bool = False) -> Arranged:
+        """From tensors on the host. A compiled model gets every batch in the same form."""
+        mask = attention_mask.numpy() != 0
         lengths = mask.sum(axis=1)
         if (mask != (np.arange(mask.shape[1]) < lengths[:, None])).any() or not lengths.any():
-            return None
-        if self._skips_masked_work:
+            return self._padded(ids, to_device(attention_mask, self._device))
+        if self._takes_causal_rows and lengths.max() <= self._window:
+            layout = self._layout(lengths, count := int(lengths.sum() // self._longest_line) + 1)
+            while layout.shape[1] > self._longest_line and count < len(lengths):
+                layout = self._layout(lengths, count := count + 1)
+            saves = np.prod(layout.shape) <= (1 - _LEAST_SAVING) * mask.size
+            if saves and not is_compiled:
+                return self._packed(ids, mask, layout, as_causal_rows=True)
+            return self._padded(ids, CausalRows.of(self._device))
+        if (
+            self._takes_positions
+            and not is_compiled
+            and (cheaper := self._cheaper_layout(lengths, mask.shape))
+        ):
+            return self._packed(ids, mask, cheaper, as_causal_rows=False)
+        # No token reads the padding after it, and a mask that hides nothing is left out.
+        return self._padded(
+            ids, to_device(torch.ones_like(ids) if self._is_sdpa else attention_mask, self._device)
+        )
+
+    def _padded(self, ids: Tensor, mask: Tensor) -> Arranged:
+        inputs = {"input_ids": to_device(ids, self._device), "attention_mask": mask}
+        # Prompt tuning puts virtual tokens first.
+        return Arranged(inputs, lambda states: states[:, -ids.shape[1] :])
+
+    def _packed(self, ids: Tensor, mask: np.ndarray, layout: Layout, as_causal_rows: bool) -> Arranged:
+        rows, columns = np.nonzero(mask)
+        places, sources = np.zeros(mask.shape, dtype=np.int64), np.zeros(layout.shape, dtype=np.int64)
+        places[mask] = layout.starts[rows] + columns
+        sources.flat[places[mask]] = rows * mask.shape[1] + columns
+        # What is left of a line is one-token sequences.
+        positions = sources % mask.shape[1]
+        inputs: dict[str, Any] = {
+            "input_ids": to_device(ids.numpy().take(sources), self._device),
+            "position_ids": to_device(positions, self._device),
+        }
+        if as_causal_rows:
+            inputs["attention_mask"] = self._causal_rows(places, mask, sources.size)
+        elif self._is_flash:
+            # Or else each layer would find them, and wait for the device to do so.
+            bounds = np.append(np.flatnonzero(positions == 0), positions.size)
+            placed, longest = to_device(bounds, self._device, torch.int32), int(np.diff(bounds).max())
+            inputs |= {"cu_seq_lens_q": placed, "cu_seq_lens_k": placed}
+            inputs |= {"max_length_q": longest, "max_length_k": longest}
+
+        def restore(states: Tensor) -> Tensor:
+            index = to_device(places.ravel(), states.device)
+            return states.flatten(0, 1).index_select(0, index).unflatten(0, mask.shape)
+
+        return Arranged(inputs, restore)
+
+    def _causal_rows(self, places: np.ndarray, mask: np.ndarray, size: int) -> CausalRows:
+        """Rows of like length share a call to attention, in which they are padded on the right."""
+        lengths = mask.sum(axis=1)
+        order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+        buckets, sources, used = [], np.zeros(size, dtype=np.int64), 0
+        while len(order):
+            width = lengths[order[0]]
+            # What the rows from each on would save by a call of their own.
+            savings = (width**2 - lengths[order] ** 2) * np.arange(len(order), 0, -1)
+            is_apart = (savings > _PAIRS_A_CALL) & (lengths[order] < 0.7 * width)
+            rows, order = np.split(order, [is_apart.argmax() or len(order)])
+            bucket, is_real = places[rows, :width], mask[rows, :width]
+            sources[bucket[is_real]] = used + np.flatnonzero(is_real)
+            buckets.append(to_device(bucket, self._device))
+            used += bucket.size
+        return CausalRows.of(self._device, buckets, to_device(sources, self._device))
+
+    def _cheaper_layout(self, lengths: np.ndarray, padded: tuple[int, ...]) -> Layout | None:
+        if self._is_flash:
             # Flash attention finds the sequences only in a single line.
-            return None if mask.all() else _arrange(input_ids, mask, *self._layout(lengths, 1))
-        fewest = max(int(lengths.sum() // min(self._longest_line, self._break_even + mask.shape[1])), 1)
+            return None if (lengths == padded[1]).all() else self._layout(lengths, 1)
+        fewest = max(int(lengths.sum() // min(self._longest_line, self._break_even + padded[1])), 1)
         counts = np.unique(np.geomspace(fewest, len(lengths), 12).round().astype(int))
         layouts = [self._layout(lengths, count) for count in counts]
-        layouts = [layout for layout in layouts if layout[1][1] <= self._longest_line]
-        best = min(layouts, key=lambda layout: self._cost(layout[1]), default=None)
-        if best is None or self._cost(best[1]) > (1 - _LEAST_SAVING) * self._cost(mask.shape):
-            return None
-        return _arrange(input_ids, mask, *best)
+        layouts = [layout for layout in layouts if layout.shape[1] <= self._longest_line]
+        best = min(layouts, key=lambda layout: self._cost(layout.shape), default=None)
+        return best if best and self._cost(best.shape) <= (1 - _LEAST_SAVING) * self._cost(padded) else None
 
     def _cost(self, shape: tuple[int, ...]) -> float:
         return shape[0] * shape[1] * (1 + shape[1] / self._break_even)
 
-    def _layout(self, lengths: np.ndarray, count: int) -> tuple[np.ndarray, tuple[int, int]]:
-        """Each row's start in the flattened lines, and their shape. The longest goes to the emptiest."""
+    def _layout(self, lengths: np.ndarray, count: int) -> Layout:
+        """The longest row goes to the emptiest line."""
         lines, places = [(0, line) for line in range(count)], np.zeros((len(lengths), 2), dtype=np.int64)
         for row in np.argsort(-lengths, kind="stable"):
             places[row] = used, line = lines[0]
             heapq.heapreplace(lines, (used + int(lengths[row]), line))
         width = max(lines)[0]
         width += -width % self._multiple
-        return places @ [1, width], (count, width)
+        return Layout(places @ [1, width], (count, width))
 
-
-def _arrange(input_ids: Tensor, mask: np.ndarray, starts: np.ndarray, shape: tuple[int, int]) -> Packed:
-    rows, columns = np.nonzero(mask)
-    places, sources = np.zeros(mask.shape, dtype=np.int64), np.zeros(shape, dtype=np.int64)
-    places[mask] = starts[rows] + columns
-    sources.flat[places[mask]] = rows * mask.shape[1] + columns
-    # What is left of a line is one-token sequences.
-    positions = sources % mask.shape[1]
-    tensor = partial(torch.as_tensor, device=input_ids.device)
-    return Packed(input_ids.flatten()[tensor(sources)], tensor(positions), tensor(places))
-
-
-def keeps_sequences_apart(run: Callable[..., Tensor], device: torch.device) -> bool:
-    """Whether a model, which `run` calls with keyword inputs, reads a packed sequence as it would alone."""
-    ids = torch.tensor([[1, 0, 1, 1, 0, 0, 1, 0], [0, 1, 0, 1, 0, 0, 1, 0]], device=device) + 2
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]], device=device)
-    alone = run(input_ids=ids[:1, 3:], attention_mask=torch.ones_like(ids[:1, 3:]))
-    try:
-        first, second = (run(input_ids=line[None], position_ids=positions)[:, 3:] for line in ids)
-    # A model that takes no positions fails in whatever way it likes.
-    except Exception:
-        return False
-    if first.shape != alone.shape:
-        return False
-    leak, error = ((first - other).float().norm() / alone.float().norm() for other in (second, alone))
-    # A recurrent layer leaks only a little of the sequence before, but more than experts differ in rounding.
-    return bool(leak <= 16 * torch.finfo(torch.float32).eps and error <= 4 * torch.finfo(torch.bfloat16).eps)
+    def _keeps_apart(self, run: Callable[..., Tensor], as_causal_rows: bool) -> bool:
+        """Whether the model reads a packed sequence as it would alone."""
+        batches = torch.tensor([[[1, 0, 1, 0, 0], [1, 0, 0, 1, 0]], [[0, 1, 0, 0, 0], [1, 0, 0, 1, 0]]]) + 2
+        mask, layout = np.arange(5) < [[3], [5]], Layout(np.array([0, 3]), (1, 8))
+        alone = run(
+            **self._padded(batches[0, 1:], torch.ones((1, 5), dtype=torch.long, device=self._device)).inputs
+        )
+        try:
+            first, second = (
+                run(**self._packed(ids, mask, layout, as_causal_rows).inputs)[:, 3:] for ids in batches
+            )
+        # A model that takes no such inputs fails in whatever way it likes.
+        except Exception:
+            return False
+        if first.shape != alone.shape:
+            return False
+        leak, error = ((first - other).float().norm() / alone.float().norm() for other in (second, alone))
+        # A recurrent layer leaks only a little of the sequence before, but more than experts differ in rounding.
+        return bool(
+            leak <= 16 * torch.finfo(torch.float32).eps and error <= 4 * torch.finfo(torch.bfloat16).eps
+        )

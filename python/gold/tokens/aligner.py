@@ -102,7 +102,7 @@ class Aligner:
 def _with_stops(rows: list[Sequence[int]], vocabulary: Vocabulary) -> list[Sequence[int]]:
     if (renamed := vocabulary.renamed_stop) is None:
         return rows
-    return [[*row[:-1], vocabulary.stop_ids[0]] if row and row[-1] == renamed else row for row in rows]
+    return [[*row[:-1], vocabulary.stop_ids[0]] if len(row) and row[-1] == renamed else row for row in rows]
 
 
 def _id_list(ids: Any) -> list[int]:
@@ -110,17 +110,25 @@ def _id_list(ids: Any) -> list[int]:
 
 
 def _id_rows(batch: Any, name: str) -> list[Sequence[int]]:
-    def as_list(values: Any, expected: str) -> Any:
-        values = values.tolist() if hasattr(values, "tolist") else values
-        if isinstance(values, str | bytes) or not isinstance(values, Sequence):
-            raise TypeError(f"{expected}, got {values!r:.80}")
-        return values
+    if (rows := _sequence(batch, most_dimensions=2)) is None:
+        raise TypeError(f"{name} must be a batch of rows of token ids, got {batch!r:.80}")
+    read = [_sequence(row, most_dimensions=1) for row in rows]
+    for index in (index for index, row in enumerate(read) if row is None):
+        raise TypeError(
+            f"{name}[{index}] must be a row of token ids (pass a single row as [ids]), "
+            f"got {rows[index]!r:.80}"
+        )
+    return read
 
-    rows = as_list(batch, f"{name} must be a batch of rows of token ids")
-    return [
-        as_list(row, f"{name}[{index}] must be a row of token ids (pass a single row as [ids])")
-        for index, row in enumerate(rows)
-    ]
+
+def _sequence(values: Any, most_dimensions: int) -> Any:
+    """Integer arrays stay arrays, which the core's threads read in place. None for what has no items."""
+    if hasattr(values, "numpy") and str(values.dtype).startswith("torch.int"):
+        values = values.numpy(force=True)
+    if isinstance(values, np.ndarray) and values.dtype.kind == "i" and 0 < values.ndim <= most_dimensions:
+        return np.ascontiguousarray(values, np.int64)
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return values if isinstance(values, Sequence) and not isinstance(values, str | bytes) else None
 
 
 def _usable_cores() -> int:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gold.data.batch import Batch
@@ -11,6 +10,7 @@ from gold.loss.distributions import HeadDistributions
 from gold.loss.plan import check_shape
 from gold.loss.projections import LogitBuffer, project
 from gold.models.backbone import Backbones
+from gold.models.transfer import to_device, to_host
 from gold.options.fields import require_at_least
 from gold.options.loss import LossOptions
 from gold.teachers.local import LocalTeacher
@@ -50,7 +50,7 @@ class DistillationLoss(Criterion):
 
     def count(self, batch: Batch) -> Tensor:
         """[supervised groups, completion tokens] of a batch, on its device. Sum these over a step."""
-        return torch.tensor(self.plan(batch).counts, device=batch["labels"].device)
+        return to_device(self.plan(batch).counts, batch["labels"].device)
 
     def __call__(
         self,
@@ -87,4 +87,4 @@ class DistillationLoss(Criterion):
         It finds each model's head, and spends no work on padding. A model may be wrapped or sharded.
         """
         local = LocalTeacher(teacher, self._backbones, self._teacher_buffer)
-        return Distiller(self, local, self._backbones).score(student, batch, counts).loss
+        return Distiller(self, local, self._backbones).score(student, to_host(batch), counts).loss

@@ -33,7 +33,7 @@ class _Submitted(NamedTuple):
         return self.episodes if self._is_same(batch, "teacher_input_ids") else ()
 
     def _is_same(self, batch: Batch, key: str) -> bool:
-        return key in batch and torch.equal(self.read[key], batch[key].to(self.read[key].device))
+        return key in batch and torch.equal(self.read[key], batch[key])
 
 
 class Distiller:
@@ -52,7 +52,7 @@ class Distiller:
         return torch.tensor([submitted.plan.counts for submitted in self._waiting]).sum(dim=0)
 
     def score(self, student: nn.Module, batch: Batch, counts: Tensor | None) -> Result:
-        """Of any batch, submitted or not. `student` may be wrapped or sharded."""
+        """Of any batch on the host, submitted or not. `student` may be wrapped or sharded."""
         ahead = self._waiting.pop(0) if self._waiting else None
         if not (ahead and ahead.fits(batch)):
             ahead = self._submit(EpisodeBatch(batch, ahead.episodes_of(batch) if ahead else ()))

@@ -16,6 +16,7 @@ from gold.data.scan import RowValidator, Scan, place, scan_dataset
 from gold.loss.criterion import Criterion
 from gold.loss.plan import EpisodeBatch
 from gold.models.collectives import on_main_process
+from gold.models.transfer import to_host
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.run.workers import shield_workers
 
@@ -81,6 +82,8 @@ class Datasets:
 
 def equip(loader: Any, collator: GOLDCollator, criterion: Criterion, is_dispatched: bool) -> None:
     """Has `loader` add each batch's episodes and plan, unless it sends only tensors from one process."""
+    # Batches are sampled for and planned on the host, and go to the device only to be scored.
+    loader.device = None
     loader = getattr(loader, "base_dataloader", loader)
     shield_workers(loader)
     collate = loader.collate_fn
@@ -97,8 +100,8 @@ def _load(collate: Any, columns: GOLDCollator | None, planner: Criterion | None,
 
 
 def unload(batch: Batch) -> EpisodeBatch:
-    """Takes back out what a loader added."""
-    tensors = dict(batch)
+    """Takes back out what a loader added. The tensors are on the host, even from a user's loader."""
+    tensors = to_host(batch)
     return replace(tensors.pop(_AHEAD, EpisodeBatch({})), tensors=tensors)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from gold.data.batch import Batch
 from gold.loss.criterion import Criterion, Result
 from gold.loss.plan import Tokens
+from gold.models.transfer import to_device
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
 
@@ -27,15 +28,19 @@ SUMS = (
 
 
 def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
-    """[rows, len(SUMS)], on the device of the loss. Nothing is read back from it."""
-    plan, scores = result.plan, result.scores
+    """[rows, len(SUMS)], for a `batch` on the host. Nothing is read back from the device of the loss."""
+    plan, scores, device = result.plan, result.scores, result.scores.terms.device
 
     def tensor(values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=scores.terms.dtype, device=scores.terms.device)
+        return to_device(values, device, scores.terms.dtype)
+
+    def index(values: np.ndarray) -> Tensor:
+        return to_device(values, device)
 
     def by_row(rows: np.ndarray, values: Any) -> Tensor:
-        index = torch.as_tensor(rows, device=scores.terms.device)
-        return torch.zeros_like(weights).index_add_(0, index, tensor(values).expand(len(rows)))
+        if not isinstance(values, Tensor):
+            return tensor(np.bincount(rows, np.broadcast_to(values, rows.shape), len(weights)))
+        return torch.zeros_like(weights).index_add_(0, index(rows), tensor(values))
 
     weights, groups = tensor(plan.row_weights), plan.groups
     on_policy = tensor(batch["on_policy"])
@@ -43,7 +48,7 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
     divergence, distance = (weights * by_row(plan.group_rows, part) for part in scores.terms.T)
     is_dictated = tensor(plan.dictated) > 0
     dictation = weights * by_row(plan.student.rows, scores.student[:, 0].where(is_dictated, 0))
-    likeliest = scores.student[groups[:, 0], 2].long(), scores.teacher[groups[:, 2], 2]
+    likeliest = scores.student[index(groups[:, 0]), 2].long(), scores.teacher[index(groups[:, 2]), 2]
     sums = {
         "rows": filled,
         "stopped": tensor(plan.student.ends_with(aligner.student.stop_ids)),
@@ -77,7 +82,7 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
         (aligner.teacher, plan.teacher, scores.teacher),
     )
     for vocabulary, tokens, statistics in sides:
-        is_text, sizes = text_sizes(vocabulary, tokens, batch["conversational"].cpu().numpy())
+        is_text, sizes = text_sizes(vocabulary, tokens, batch["conversational"].numpy())
         is_scored = ~covered.isnan() if vocabulary is aligner.teacher else True
         bits = statistics[:, 0].where(tensor(is_text) > 0, 0) / math.log(2)
         values = 1, statistics[:, 1], bits * is_scored, tensor(sizes) * is_scored

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import GenerationConfig
@@ -27,6 +26,7 @@ from gold.models.precision.centring import PreciseHead
 from gold.models.precision.emulation import emulated_bfloat16
 from gold.models.precision.frozen import round_adapter_base
 from gold.models.sharding.setups import check_setup
+from gold.models.transfer import Mirror, to_device
 from gold.options.fields import changed
 from gold.rollout.answers import Scorer, answer, score_answers
 from gold.rollout.rollout import Rollout, Sampler, draw_source
@@ -134,7 +134,7 @@ class GOLDTrainer(DurableTrainer):
         engine = ServerEngine if args.vllm_mode == "server" else ColocatedEngine
         self._engine = engine(self.model, tokenizer, args, self.accelerator) if args.use_vllm else None
         self._distiller = Distiller(parts.criterion, parts.teacher, Backbones(args.pad_to_multiple_of))
-        self._feed = Feed(args, self.accelerator)
+        self._feed, self._mirror = Feed(args, self.accelerator), Mirror()
         self._score_completions = score_completions
         self._training_meter, self._evaluation_meter = metrics.Meter(args.device), metrics.Meter(args.device)
 
@@ -215,7 +215,7 @@ class GOLDTrainer(DurableTrainer):
             and draw_source(args, args.seed, step + 1, steps) == "data"
         ):
             self._distiller.prefetch(self._feed.peek(epoch_iterator, step + 1))
-        return tensors, self.accelerator.reduce(counts.to(device), reduction="sum")
+        return tensors, self._sum_over_processes(counts)
 
     def _rollout(self, engine: Any) -> Rollout:
         """Without vLLM's `engine`, the student samples by `generate_on_policy_outputs`."""
@@ -234,6 +234,17 @@ class GOLDTrainer(DurableTrainer):
         collator = self._collator if overrides else self._parts.collator
         return Rollout(self.args, collator, samplers, self._on_any_process)
 
+    def _prepare_inputs(self, inputs: Batch) -> Batch:
+        device = self.args.device
+        placed = super()._prepare_inputs(
+            {
+                key: to_device(value, device) if isinstance(value, Tensor) else value
+                for key, value in inputs.items()
+            }
+        )
+        self._mirror.remember(inputs, placed)
+        return placed
+
     def compute_loss(
         self,
         model: nn.Module,
@@ -242,6 +253,7 @@ class GOLDTrainer(DurableTrainer):
         num_items_in_batch: Tensor | None = None,
     ) -> Any:
         """The batch's share of the step's loss. `num_items_in_batch` holds the step's two counts."""
+        inputs = self._mirror.on_host(inputs)
         with self.accelerator.autocast():
             result = self._distiller.score(model, inputs, num_items_in_batch)
         loss = result.loss
@@ -334,7 +346,7 @@ class GOLDTrainer(DurableTrainer):
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         args = self.args
         with seeded(args.device, args.seed, zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())):
-            batches = self._rollout(None).complete([unload(send_to_device(inputs, args.device))], "data")
+            batches = self._rollout(None).complete([unload(inputs)], "data")
         self._distiller.submit(batches)
         batch = batches[0].tensors
         with self.accelerator.autocast():
@@ -342,6 +354,7 @@ class GOLDTrainer(DurableTrainer):
         self._evaluation_meter.add(self.accelerator.gather_for_metrics(self._measure(result, batch)))
         if prediction_loss_only:
             return result.loss, None, None
+        batch = self._prepare_inputs(batch)
         with self.accelerator.autocast(), PreciseHead(self.model.get_output_embeddings()).applied():
             logits = model(
                 input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False

@@ -36,16 +36,11 @@ class TritonBackend:
                 for role, flags in zip(ROLES, self.objective.matched, strict=True)
             }
             (self._tables[device],) = upload([{**matched, **self._loss.tables}], device)
-        for chunk, plan in zip(chunks, upload(list(map(self._plan, chunks)), device), strict=True):
-            self._indices[chunk] = {**self._tables[device], **plan}
-
-    def _plan(self, chunk: Chunk) -> Arrays:
-        return {
-            "student.ids": chunk.student_ids,
-            "teacher.ids": chunk.teacher_ids,
-            "token_weights": chunk.token_weights.astype(np.float32),
-            **self._loss.plan(chunk),
-        }
+        shared, *plans = self._loss.plan(chunks)
+        plans = [{**plan, **_ids_and_weights(chunk)} for chunk, plan in zip(chunks, plans, strict=True)]
+        shared, *plans = upload([shared, *plans], device)
+        for chunk, plan in zip(chunks, plans, strict=True):
+            self._indices[chunk] = {**self._tables[device], **shared, **plan}
 
     def __call__(
         self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
@@ -64,3 +59,12 @@ class TritonBackend:
                 statistics.append(described)
             terms = self._loss(sides, indices, len(chunk.groups), needs_gradient)
         return Scores(terms, *statistics), student_logits if needs_gradient else None
+
+
+def _ids_and_weights(chunk: Chunk) -> Arrays:
+    return {
+        "student.ids": chunk.student_ids,
+        "teacher.ids": chunk.teacher_ids,
+        "group_weights": chunk.group_weights.astype(np.float32),
+        "token_weights": chunk.token_weights.astype(np.float32),
+    }

@@ -26,26 +26,19 @@ MANY_TOKENS = 16
 class Layout:
     """Pairs are (student, teacher)."""
 
-    def __init__(self, atoms: Atoms) -> None:
-        self.first_atoms = atoms.first_atoms()
-        self.token_counts = [np.bincount(first, minlength=atoms.classes) for first in self.first_atoms]
-        is_sole = (self.token_counts[0] == 1) & (self.token_counts[1] == 1)
-        self.lacking_atoms = np.flatnonzero(np.minimum(*self.token_counts) == 0)
-        self.pooled_atoms = int((~is_sole).sum())
-        order = np.argsort(is_sole, kind="stable")
-        self.places = np.argsort(order)
+    def __init__(self, atoms: Atoms, places: NDArray[np.int64]) -> None:
+        self.places, self._token_places = places, [places[first] for first in atoms.first_atoms()]
+        counts = [np.bincount(side, minlength=len(places)) for side in self._token_places]
+        self.pooled_atoms = int(((counts[0] != 1) | (counts[1] != 1)).sum())
         # For each side: its ids in order of place, and where each place starts among them.
-        self._members = [np.argsort(self.places[first], kind="stable") for first in self.first_atoms]
-        self._bounds = [np.append(0, counts[order].cumsum()) for counts in self.token_counts]
-        self.crowded_atoms = [int((counts > MANY_TOKENS).sum()) for counts in self.token_counts]
-
-    def sole_ids(self, side: int, places: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._members[side][self._bounds[side][places]]
+        self._members = [np.argsort(side, kind="stable") for side in self._token_places]
+        self._bounds = [np.append(0, side.cumsum()) for side in counts]
+        self.crowded_atoms = [int((side > MANY_TOKENS).sum()) for side in counts]
 
     def tables(self, side: int) -> Arrays:
         sizes = np.diff(self._bounds[side])[: self.pooled_atoms]
         tables = {
-            "places": self.places[self.first_atoms[side]],
+            "places": self._token_places[side],
             "members": self._members[side],
             "bounds": self._bounds[side],
             # Atoms of like size share a tile.

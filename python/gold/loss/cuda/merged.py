@@ -1,9 +1,9 @@
 """`jsd`, `uld` and `hybrid`: a divergence over the matched ids, and a sorted distance over the rest."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -42,7 +42,11 @@ class MergedLoss:
         }
         self.tables: Arrays = {"partners": partners, **ranked}
 
-    def plan(self, chunk: Chunk) -> Arrays:
+    def plan(self, chunks: Sequence[Chunk]) -> list[Arrays]:
+        """What the chunks share, and then each one's own."""
+        return [{}, *map(self._plan, chunks)]
+
+    def _plan(self, chunk: Chunk) -> Arrays:
         plan = {}
         for role, spans in zip(ROLES, np.hsplit(chunk.groups, 2), strict=True):
             plan[f"{role}.spans"] = spans
@@ -51,7 +55,7 @@ class MergedLoss:
         groups = np.searchsorted(chunk.groups[:, 1], rows, side="right")
         starts = np.append(chunk.groups[:, 0], len(rows))
         row_groups = np.where(starts[groups] <= rows, groups, -1)
-        return {**plan, "row_groups": row_groups, "group_weights": chunk.group_weights.astype(np.float32)}
+        return {**plan, "row_groups": row_groups}
 
     def __call__(self, sides: list[Rows], indices: Tensors, groups: int, needs_gradient: bool) -> Tensor:
         student, teacher = (
@@ -59,24 +63,26 @@ class MergedLoss:
             for role, rows in zip(ROLES, sides, strict=True)
         )
         pairing = Pairing(student, teacher, indices["partners"], float(self._objective.beta))
-        # [groups, 2] each: the value, and the sum of its slopes in ln s.
-        divergences, distances = (student.tops.new_zeros((groups, 2)) for _ in range(2))
+        # [groups, 2] each: the value, and the sum of its slopes in ln s. Both stay aligned.
+        results = student.tops.new_zeros((2, groups + groups % 2, 2))
+        divergences, distances = results
         if self._has_matches:
             launch(compare_matched, groups, pairing, divergences)
-        signs = student.tops.new_empty(0, dtype=torch.int8)
+        signs = indices["student.matched"]  # A placeholder, which is not read without ranks.
         if self._has_ranks:
             student_ids, teacher_ids = (indices[f"{role}.ranked"] for role in ROLES)
             signs = sorted_l1(
                 Entries(student, student_ids, len(student_ids)),
                 Entries(teacher, teacher_ids, len(teacher_ids)),
                 distances,
+                groups,
             )
         if needs_gradient:
             weights = indices["group_weights"], indices["token_weights"]
-            results = indices["row_groups"], divergences, distances, signs
+            found = indices["row_groups"], divergences, distances, signs
             part_weights = map(float, self._objective.part_weights)
-            launch(merged_gradient, len(sides[0].logits), pairing, *results, *weights, *part_weights)
-        return torch.stack([divergences[:, 0], distances[:, 0]], dim=1)
+            launch(merged_gradient, len(sides[0].logits), pairing, *found, *weights, *part_weights)
+        return results.as_strided((groups, 2), (2, results.stride(0)))
 
 
 @triton.jit

@@ -33,12 +33,12 @@ class Entries(NamedTuple):
     length: int
 
 
-def sorted_l1(student: Entries, teacher: Entries, distances: Tensor) -> Tensor:
+def sorted_l1(student: Entries, teacher: Entries, distances: Tensor, groups: int) -> Tensor:
     """Fills `distances`, [groups, 2], with each distance and the sum of its slopes in ln s.
 
     Returns [groups, student's width], which holds each sign at the student's compared ids.
     """
-    groups, device = len(distances), distances.device
+    device = distances.device
     counts = [torch.zeros((groups, BUCKETS.value), dtype=torch.int32, device=device) for _ in range(2)]
     for entries, histogram in zip((student, teacher), counts, strict=True):
         launch(count_buckets, groups, entries, histogram)

@@ -1,14 +1,16 @@
-"""Moves many small arrays to the device in one copy."""
+"""Moves many small arrays to the device in one copy for each dtype."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-Arrays = Mapping[str, NDArray[Any]]
-Tensors = Mapping[str, Tensor]
+from gold.models.transfer import to_device
+
+# On the host, and on the device. A size among them stays a number.
+Arrays = Mapping[str, Any]
+Tensors = Mapping[str, Any]
 
 # Triton compiles a kernel anew for a pointer that is not aligned to this many bytes.
 ALIGNMENT = 16
@@ -27,18 +29,17 @@ def of_role(side: int, tensors: Tensors) -> Tensors:
 
 
 def upload(bundles: Sequence[Arrays], device: torch.device) -> list[Tensors]:
-    """The same bundles, as contiguous tensors. The host does not wait for the device."""
-    sizes = [-(-array.nbytes // ALIGNMENT) * ALIGNMENT for bundle in bundles for array in bundle.values()]
-    staging = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
-    storage = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-    slots = zip(staging.split(sizes), storage.split(sizes), strict=True)
-
-    def place(array: NDArray[Any]) -> Tensor:
-        staged, stored = next(slots)
-        copy = staged.numpy()[: array.nbytes].view(array.dtype).reshape(array.shape)
-        copy[...] = array
-        return stored[: array.nbytes].view(torch.from_numpy(copy).dtype).view(array.shape)
-
-    placed: list[Tensors] = [{name: place(array) for name, array in bundle.items()} for bundle in bundles]
-    storage.copy_(staging, non_blocking=True)
-    return placed
+    """The same bundles, with each array as a flat tensor. Its few calls do not wait for the device."""
+    placed = [dict(bundle) for bundle in bundles]
+    slots = [(bundle, name) for bundle in placed for name in bundle if isinstance(bundle[name], np.ndarray)]
+    for dtype in {bundle[name].dtype for bundle, name in slots}:
+        alike = [(bundle, name) for bundle, name in slots if bundle[name].dtype == dtype]
+        parts = [
+            part
+            for array in (bundle[name] for bundle, name in alike)
+            for part in (array.ravel(), np.zeros(-array.nbytes % ALIGNMENT // dtype.itemsize, dtype))
+        ]
+        pieces = to_device(np.concatenate(parts), device).split_with_sizes(list(map(len, parts)))
+        for (bundle, name), piece in zip(alike, pieces[::2], strict=True):
+            bundle[name] = piece
+    return list(placed)

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from gold.models.precision.attention import has_float32_attention, set_float32_attention
 from gold.models.saving import complete_adapter, ready_to_serve
 from gold.models.sharding.weights import is_sharded, local_parts
+from gold.models.transfer import to_device
 from gold.teachers.protocol import UnavailableError
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.progress import replace_printers
@@ -163,9 +164,13 @@ class DurableTrainer(PushingTrainer):
             resuming.reschedule(self.lr_scheduler, rates)
 
     def _on_any_process(self, flag: bool) -> bool:
-        return bool(
-            self.accelerator.reduce(torch.tensor(int(flag), device=self.args.device), reduction="sum")
-        )
+        return bool(self._sum_over_processes(torch.tensor(int(flag))))
+
+    def _sum_over_processes(self, values: torch.Tensor) -> torch.Tensor:
+        """From the host to the host. A process that is alone has no need to wait for its device."""
+        if self.accelerator.num_processes == 1:
+            return values
+        return self.accelerator.reduce(to_device(values, self.args.device), reduction="sum").cpu()
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         is_spoiled = not all(part.isfinite().all() for part in local_parts(self.model))

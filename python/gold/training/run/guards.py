@@ -12,6 +12,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from gold.loss.faults import CAUSES
+from gold.models.transfer import to_device
 
 _DEFAULT_HANDLERS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
@@ -56,7 +57,7 @@ class Guard(TrainerCallback):
         """Raises if any process has seen a fault. Returns the signal that any has received, or 0."""
         watched, self._watched = self._watched, []
         received = [self._received == number for number in _DEFAULT_HANDLERS]
-        flags = torch.tensor([0] * len(CAUSES) + received, device=self._accelerator.device)
+        flags = to_device([0] * len(CAUSES) + received, self._accelerator.device)
         for faults, _ in watched:
             flags[: len(CAUSES)] += faults.sum(dim=0).to(flags.device)
         counts = self._accelerator.reduce(flags, reduction="sum").tolist()

@@ -1,0 +1,53 @@
+"""Moves tensors between the host and a device, with as little waiting for the device as can be."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A plain `.to(device)` would wait until the device has done all that it was given."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=tensor.is_cpu and (tensor.is_pinned() or device.type == "cpu"))
+
+
+def to_host(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Waits once for each device, whose copies run in order."""
+    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
+    last = {tensor.device: key for key, tensor in tensors.items()}.values()
+    return {
+        **batch,
+        **{key: tensor.to("cpu", non_blocking=key not in last) for key, tensor in tensors.items()},
+    }
+
+
+class _Copy(NamedTuple):
+    original: Tensor
+    placed: Tensor
+    version: int
+
+
+class Mirror:
+    """Remembers a batch that went to the device, so that only what was changed there is read back."""
+
+    def __init__(self) -> None:
+        self._copies: dict[str, _Copy] = {}
+
+    def remember(self, batch: Mapping[str, Any], placed: Mapping[str, Any]) -> None:
+        self._copies = {
+            key: _Copy(batch[key], tensor, tensor._version)
+            for key, tensor in placed.items()
+            if isinstance(tensor, Tensor) and not tensor.is_inference()
+        }
+
+    def on_host(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        unchanged = {
+            key: copy.original
+            for key, copy in self._copies.items()
+            if batch.get(key) is copy.placed and copy.placed._version == copy.version
+        }
+        return to_host({**batch, **unchanged})
