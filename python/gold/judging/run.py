@@ -18,7 +18,7 @@ from gold.judging.report import SHOWN_ROWS
 from gold.judging.scorers import means
 from gold.models.generation import generate, through_generate
 from gold.models.identity import digest
-from gold.models.precision.emulation import emulated_bfloat16
+from gold.models.speed import tuned
 from gold.options.data import ColumnOptions
 from gold.rollout.answers import Row, as_greedy
 from gold.training.run import disk
@@ -99,7 +99,7 @@ class Judge(TrainerCallback):
             if role == "student"
             else partial(self._parts.teacher.sample, config=greedy)
         )
-        with trainer.accelerator.autocast(), emulated_bfloat16(trainer.args):
+        with trainer.accelerator.autocast(), tuned(trainer.args):
             return write_answers(
                 name, sampler, collator, role, rows or self._comparison.rows, trainer.args.eval_batch_size
             )
@@ -131,7 +131,7 @@ class Judge(TrainerCallback):
         )
         if stored and self._options.answer_column is None:
             comparison.references = [None] * len(stored)
-        with trainer.accelerator.autocast(), emulated_bfloat16(trainer.args):
+        with trainer.accelerator.autocast(), tuned(trainer.args):
             comparison.places = find_disagreements(
                 trainer._distiller,
                 trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model,

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from accelerate.utils import extract_model_from_parallel, has_compiled_regions, is_compiled_module
+from accelerate.utils import extract_model_from_parallel, has_compiled_regions
 from torch import Tensor, nn
 
 from gold.models.packing import Arranged, Packer
@@ -134,8 +134,8 @@ class Backbone:
         return layer if self.head is self._output_layer else nn.Sequential(layer, self.head[1])
 
     def _arrange(self, model: nn.Module, ids: Tensor, mask: Tensor) -> Arranged:
-        is_compiled = is_compiled_module(model) or has_compiled_regions(model)
-        return self._packer.arrange(*to_host({"ids": ids, "mask": mask}).values(), is_compiled)
+        host = to_host({"ids": ids, "mask": mask})
+        return self._packer.arrange(host["ids"], host["mask"], has_compiled_regions(model))
 
     def _run(self, model: nn.Module, **inputs: Tensor) -> Tensor:
         if self.head is None:

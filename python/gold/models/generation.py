@@ -10,10 +10,12 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from gold.data.batch import IGNORE_INDEX, Batch, pad_prompts, unpad
+from gold.models.causal_rows import without_cudnn_attention
+from gold.models.decoding import can_resume, decode
 from gold.models.onednn_linear import fast_linear_layers
 from gold.models.precision.centring import PreciseHead
 from gold.models.sharding.weights import is_sharded
-from gold.models.top_p import generate_arguments
+from gold.models.top_p import generate_arguments, is_plain
 from gold.tokens.vocabulary import Vocabulary
 
 
@@ -64,26 +66,33 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
         with (
             nullcontext() if sharded else fast_linear_layers(model, len(prompts), config.max_new_tokens or 0),
             PreciseHead(model.get_output_embeddings()).applied(),
+            without_cudnn_attention(),
         ):
-            output = model.eval().generate(
-                input_ids=prompts,
-                attention_mask=prompt_mask,
-                synced_gpus=sharded,
-                **generate_arguments(config),
-            )
+            sampled = _continue(model.eval(), prompts, prompt_mask, config, sharded)
     finally:
         base.generation_config = own_config
         model.train(was_training)
-    input_ids = getattr(output, "sequences", output)
     # Weights that are offloaded lie on another device than the one that computes.
-    prompts, prompt_mask = prompts.to(input_ids.device), prompt_mask.to(input_ids.device)
-    sampled = input_ids[:, prompts.shape[1] :]
+    prompts, prompt_mask = prompts.to(sampled.device), prompt_mask.to(sampled.device)
     stops = torch.isin(
         sampled, sampled.new_tensor([] if config.eos_token_id is None else config.eos_token_id)
     )
     kept = stops.cumsum(dim=1) <= stops
     labels = torch.cat([torch.full_like(prompts, IGNORE_INDEX), sampled.where(kept, IGNORE_INDEX)], dim=1)
+    input_ids = torch.cat(
+        [prompts, sampled.where(kept, sampled if config.pad_token_id is None else config.pad_token_id)], dim=1
+    )
     return input_ids, torch.cat([prompt_mask, kept.to(prompt_mask)], dim=1), labels
+
+
+def _continue(model: Any, prompts: Tensor, mask: Tensor, config: GenerationConfig, sharded: bool) -> Tensor:
+    # Every process must join each pass of a sharded model.
+    if config.max_new_tokens and is_plain(config) and not (sharded or prompts.is_meta) and can_resume(model):
+        return decode(model, prompts, mask, config)
+    output = model.generate(
+        input_ids=prompts, attention_mask=mask, synced_gpus=sharded, **generate_arguments(config)
+    )
+    return getattr(output, "sequences", output)[:, prompts.shape[1] :]
 
 
 def through_generate(labels_for: Callable[[Batch], Tensor], prompts: list[list[int]]) -> Generations:

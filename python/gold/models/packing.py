@@ -166,7 +166,7 @@ class Packer:
         if first.shape != alone.shape:
             return False
         leak, error = ((first - other).float().norm() / alone.float().norm() for other in (second, alone))
-        # A recurrent layer leaks only a little of the sequence before, but more than experts differ in rounding.
+        # A recurrent layer leaks little of the sequence before, but more than experts differ in rounding.
         return bool(
             leak <= 16 * torch.finfo(torch.float32).eps and error <= 4 * torch.finfo(torch.bfloat16).eps
         )

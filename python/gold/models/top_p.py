@@ -1,6 +1,7 @@
 """Draws tokens with a temperature, top-k and top-p, without sorting the vocabulary."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,10 +44,14 @@ class TopPSampler(LogitsProcessor):
         return torch.full_like(scores, -torch.inf).scatter_(1, draw(scores, *self._settings), 0.0)
 
 
-def generate_arguments(config: GenerationConfig) -> dict[str, object]:
+def is_plain(config: GenerationConfig) -> bool:
+    """Whether each token is chosen from its own logits alone."""
+    return config.to_diff_dict().keys() <= {*_DRAWING, *_UNRELATED, "transformers_version"}
+
+
+def generate_arguments(config: GenerationConfig) -> dict[str, Any]:
     """What makes `generate` sample as `config` says, with `draw` unless it asks for more."""
-    others = config.to_diff_dict().keys() - {*_DRAWING, *_UNRELATED, "transformers_version"}
-    if others or not all(getattr(config, name) is not None for name in _DRAWING) or not config.do_sample:
+    if not (is_plain(config) and config.do_sample) or any(getattr(config, name) is None for name in _DRAWING):
         return {"generation_config": config}
     greedy = copy.deepcopy(config)
     vars(greedy).update(_DRAWING)

@@ -1,7 +1,6 @@
 """Makes bfloat16 usable on a processor that lacks it, where torch's own products are very slow."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -28,7 +27,9 @@ def _is_narrow(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.bfloat16 and value.is_cpu
 
 
-def emulated_bfloat16(args: Any) -> AbstractContextManager[Any]:
-    is_x86 = args.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    is_slow = is_x86 and args.bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return WideProducts() if is_slow and not args.torch_compile else nullcontext()
+def lacks_bfloat16() -> bool:
+    """With AVX-512 alone oneDNN takes bfloat16, but at a quarter of float32's speed."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx")) and not any(
+        map(features.get, ("avx512_bf16", "amx_bf16", "avx_ne_convert"))
+    )

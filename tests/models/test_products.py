@@ -1,0 +1,89 @@
+import random
+
+import pytest
+import torch
+
+from gold.models import products, speed
+from gold.models.precision.emulation import lacks_bfloat16
+from support import ONE_SGD_STEP, weights
+
+pytestmark = pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86"
+)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Has even small products go through oneDNN, and in blocks."""
+    seen, linear = [], products._linear
+    monkeypatch.setattr(products, "_linear", lambda *given: seen.append(1) or linear(*given))
+    for name, value in (("_FEWEST_OPERATIONS", 1), ("_SHORTEST_SIDE", 2), ("_BLOCK", 4096)):
+        monkeypatch.setattr(products, name, value)
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_form_of_product_keeps_its_result(calls, seed):
+    generator = random.Random(seed)
+    rows, inner, columns = (generator.choice([2, 33, 700, 1100]) for _ in range(3))
+
+    def matrix(height, width):
+        forms = (
+            torch.randn(height, width),
+            torch.randn(width, height).T,
+            torch.randn(height, 2 * width)[:, ::2],
+        )
+        return generator.choice(forms)
+
+    left, right, total = matrix(rows, inner), matrix(inner, columns), matrix(rows, columns)
+    forms = [
+        lambda: left @ right,
+        lambda: torch.mm(left, right, out=torch.empty(rows, columns)),
+        lambda: torch.addmm(total[0], left, right),
+        lambda: torch.addmm(total, left, right, out=torch.empty(rows, columns)),
+        lambda: total.clone().addmm_(left, right),
+        lambda: torch.addmm(total, left, right, alpha=2),
+        lambda: left.double() @ right.double(),
+    ]
+    for number, form in enumerate(forms):
+        calls.clear()
+        with products.onednn_products():
+            result = form()
+        made = len(calls)
+        torch.testing.assert_close(result, form(), atol=1e-3, rtol=1e-4)
+        assert (made > 0, len(calls)) == (number < 5, made)
+
+
+def test_a_step_is_the_same_through_onednn(make_trainer, calls, monkeypatch):
+    trained = []
+    for prefers in (False, True):
+        monkeypatch.setattr(speed, "prefers_onednn", lambda prefers=prefers: prefers)
+        trainer = make_trainer(**ONE_SGD_STEP)
+        trainer.train()
+        trained.append(weights(trainer.model))
+        assert bool(calls) == prefers
+    torch.testing.assert_close(*trained, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "limit", "expected"),
+    [
+        ("AMD EPYC 9B45", "AVX512", "AVX512", True),
+        ("AMD EPYC 7B13", "AVX2", "AVX512", False),
+        ("Intel Xeon", "AVX512", "AVX512_E1", False),
+        ("Intel Xeon", "AVX512", "AVX2", True),
+    ],
+)
+def test_onednn_is_chosen_where_only_it_uses_avx512(monkeypatch, name, capability, limit, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setenv("MKL_ENABLE_INSTRUCTIONS", limit)
+    assert products.prefers_onednn() == expected
+
+
+@pytest.mark.parametrize(
+    ("features", "expected"), [("avx avx512_f", True), ("avx avx512_bf16", False), ("neon", False)]
+)
+def test_bfloat16_is_emulated_without_its_instructions(monkeypatch, features, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), True))
+    assert lacks_bfloat16() == expected
