@@ -138,3 +138,11 @@ def test_a_server_restarted_as_for_trl_takes_weights_either_way(server, served, 
     assert engine_greedy(trainer, step=9) == before
     with pytest.warns(UserWarning, match="was restarted"):
         assert engine_greedy(native) == student_greedy(native)
+
+
+def test_samples_made_a_step_ahead_are_stale_and_weighted(served):
+    trainer = served(max_staleness=1, max_steps=3, learning_rate=1e-3)
+    trainer.train()
+    importance = [entry["importance_weight"] for entry in trainer.state.log_history if "loss" in entry]
+    assert gaps(trainer)[0] < 1e-3 < min(gaps(trainer)[1:])
+    assert [abs(weight - 1) < 1e-4 for weight in importance] == [True, False, False]

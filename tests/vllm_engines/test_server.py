@@ -11,11 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from proving import proves
-from support import save_model
+from support import Recording, save_model
 
 EMBEDDING = "model.embed_tokens.weight"
+ONLY_CROSS_ENTROPY = {"uld_distillation_weight": 0.0, "uld_crossentropy_weight": 1.0}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -40,7 +42,7 @@ class StandIn(ThreadingHTTPServer):
 
     def __init__(self, model):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.faults, self.paths, self.requests = {}, [], []
+        self.faults, self.paths, self.requests, self.scores = {}, [], [], [-1.0, -2.0]
         self.model = {"model": model, "dtype": "torch.float32", "max_model_len": 256, "revision": None}
         self.model |= {"logprobs_mode": "raw_logprobs", "hf_config_path": None, "hf_overrides": {}}
         self.layout = "Embedding(embedding_dim=32, org_vocab_size=710)"
@@ -61,7 +63,7 @@ class StandIn(ThreadingHTTPServer):
             ids = [5 if self.weights is None else 6, 7]
             choice = {
                 "token_ids": ids,
-                "logprobs": {"token_logprobs": [-1.0, -2.0]},
+                "logprobs": {"token_logprobs": self.scores},
                 "finish_reason": "length",
             }
             choice["prompt_logprobs"] = [{str(id): {"logprob": -3.0}} for id in body["prompt"]]
@@ -240,3 +242,65 @@ def test_more_suppressed_ids_than_vllm_takes_are_refused(connect):
     trainer.generation_config.suppress_tokens = list(range(1025))
     with pytest.raises(ValueError, match="can suppress only 1024"):
         sample(trainer)
+
+
+@proves("max_staleness")
+def test_the_next_step_is_sampled_while_this_one_trains(server, connect):
+    held, seen = [], []
+
+    class Watching(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            wanted = 2 * min(state.global_step + 2, 3)
+            deadline = time.monotonic() + 3
+            while len(server.requests) < wanted and time.monotonic() < deadline:
+                time.sleep(0.01)
+            seen.append(len(server.requests))
+            held.append(torch.equal(server.weights[EMBEDDING], trainer.model.state_dict()[EMBEDDING]))
+
+    trainer = connect(max_steps=3, max_staleness=1, callbacks=[Watching()])
+    trainer.train()
+    # Nothing is sampled for a step that will not come, so the last weights are not sent.
+    assert (seen, held) == ([4, 6, 6], [True, True, False])
+    ahead, server.requests = server.requests, []
+    connect(max_steps=3).train()
+    asked = [sorted((body["seed"], body["prompt"]) for body in bodies) for bodies in (ahead, server.requests)]
+    assert asked[0] == asked[1]
+
+
+def test_samples_made_ahead_are_made_again_after_a_restart(server, connect):
+    trainer = connect(trainer_class=Recording, max_steps=3, max_staleness=1)
+    server.faults["/v1/completions"] = lambda: server.restart() if len(server.requests) in (2, 3) else None
+    with pytest.warns(UserWarning, match="was restarted"):
+        trainer.train()
+    assert [sample.completion for sample in trainer.samples()] == [[6, 7]] * 6
+
+
+@pytest.mark.parametrize("sampled", [-1.0, -30.0])
+def test_a_stale_token_counts_by_the_odds_of_the_text_before_it(server, connect, student, sampled):
+    server.scores = [sampled, -2.0]
+    trainer = connect(
+        trainer_class=Recording,
+        max_steps=1,
+        max_staleness=1,
+        per_device_train_batch_size=1,
+        **ONLY_CROSS_ENTROPY,
+    )
+    trainer.train()
+    logits = AutoModelForCausalLM.from_pretrained(student)(trainer.batches[0]["input_ids"]).logits[0, -3:-1]
+    first, second = torch.nn.functional.cross_entropy(logits, torch.tensor([6, 7]), reduction="none").tolist()
+    weight, log = min(math.exp(-first - sampled), 2), trainer.state.log_history[0]
+    assert (weight == 2) == (sampled == -30)
+    assert log["loss"] == pytest.approx((first + weight * second) / 2, rel=1e-4)
+    assert log["importance_weight"] == pytest.approx((1 + weight) / 2, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"vllm_mode": "colocate", "vllm_server_port": 8001}, "takes turns"),
+        ({"vllm_sync_frequency": 3}, "steps old"),
+    ],
+)
+def test_staleness_that_cannot_be_kept_is_refused(connect, settings, message):
+    with pytest.raises(ValueError, match=message):
+        connect(max_staleness=2, **settings)

@@ -54,7 +54,10 @@ class VLLMOptions:
     vllm_server_port: int = option(8001, "The server's port.")
     vllm_server_timeout: float = option(240.0, "Seconds to wait for the server to start, and for an answer.")
     vllm_group_port: int = option(51216, "The trainer's port, where the server joins it for NCCL transfers.")
-    vllm_gpu_memory_utilization: float = option(0.9, "A colocated engine's share of the device's memory.")
+    vllm_gpu_memory_utilization: float = option(
+        0.9,
+        "A colocated engine's share of the device's memory. The default is lowered to leave training room.",
+    )
     vllm_tensor_parallel_size: int = option(1, "How many training processes share one colocated engine.")
     vllm_max_model_length: int | None = option(None, "A colocated engine's context. Unset: fits max_length.")
     vllm_model_impl: str = option("vllm", "A colocated engine's model code: vllm, transformers or auto.")
@@ -62,6 +65,11 @@ class VLLMOptions:
     vllm_sync_frequency: int = option(1, "Send vLLM the student's weights once in so many steps.")
     vllm_enable_sleep_mode: bool = option(False, "Free a colocated engine's memory while training.")
     vllm_engine_kwargs: dict[str, Any] | str | None = option(None, "More arguments for a colocated vllm.LLM.")
+    max_staleness: int = option(
+        0,
+        "How many steps old a sample's weights may be. Above 0, a server samples a step ahead.",
+        kw_only=True,
+    )
 
     def check_vllm_options(self) -> None:
         if not self.use_vllm:
@@ -69,6 +77,12 @@ class VLLMOptions:
             return
         require_one_of(self, "vllm_mode", "colocate", "server")
         require_at_least(self, 1, "vllm_sync_frequency")
+        require_at_least(self, 0, "max_staleness")
+        if 0 < self.max_staleness < self.vllm_sync_frequency:
+            raise ValueError(
+                f"with vllm_sync_frequency={self.vllm_sync_frequency} samples get that many steps old, "
+                f"but max_staleness={self.max_staleness}"
+            )
         if self.vllm_structured_outputs_regex == "":
             raise ValueError("vllm_structured_outputs_regex is empty: give a pattern, or leave it unset")
         if self.vllm_mode == "server":
@@ -114,6 +128,9 @@ class VLLMOptions:
 
     def _check_colocate_options(self) -> None:
         refuse_without(self, "vllm_mode='server': a colocated engine uses no server", _SERVER_OPTIONS)
+        refuse_without(
+            self, "vllm_mode='server': a colocated engine takes turns with training", ["max_staleness"]
+        )
         require_positive(self, "vllm_gpu_memory_utilization")
         require_share(self, "vllm_gpu_memory_utilization")
         require_at_least(self, 1, "vllm_tensor_parallel_size")

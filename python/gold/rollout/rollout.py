@@ -18,6 +18,8 @@ from gold.options.sampling import SamplingOptions
 Source = Literal["student", "teacher", "data"]
 Sampler = Callable[[list[list[int]]], Generations]
 """From prompts to samples. All processes call it together, each with its own prompts, or with none."""
+BackgroundSampler = Callable[[list[list[int]]], Callable[[], Generations]]
+"""The same, but it returns at once, with a function that waits for the samples."""
 
 
 def draw_source(options: SamplingOptions, seed: int, step: int, steps: int) -> Source:
@@ -33,18 +35,24 @@ def draw_source(options: SamplingOptions, seed: int, step: int, steps: int) -> S
 class Rollout:
     options: SamplingOptions
     collator: GOLDCollator
-    samplers: Mapping[str, Sampler]
+    samplers: Mapping[str, Sampler | BackgroundSampler]
     """The student's and the teacher's."""
     on_any_process: Callable[[bool], bool]
 
     def complete(self, batches: Sequence[EpisodeBatch], source: Source) -> list[EpisodeBatch]:
         """Gives `batches` the completions of `source`. Rows with none in the data are always sampled."""
+        return self.submit(batches, source)()
+
+    def submit(self, batches: Sequence[EpisodeBatch], source: Source) -> Callable[[], list[EpisodeBatch]]:
+        """Starts on that. The result waits for the sampler."""
         options, tensors = self.options, [batch.tensors for batch in batches]
         wanted = [
             [source != "data" or not has for has in batch["has_completion"].tolist()] for batch in tensors
         ]
-        if not self.on_any_process(any(map(any, wanted))):
-            return list(batches)
+        has_gaps = any(map(any, wanted))
+        # Agreeing waits for the device, so it is left out where all processes know the answer.
+        if source == "data" and not (self.on_any_process(has_gaps) if options.can_sample else has_gaps):
+            return lambda: list(batches)
         if not options.can_sample:
             raise ValueError(f"a row {NOTHING_TO_SAMPLE}")
         by_teacher = source == "teacher" or (
@@ -61,8 +69,13 @@ class Rollout:
             samples = self.samplers[writer](prompts)
         except FloatingPointError as error:
             raise FloatingPointError(f"the {writer} cannot sample: {error}") from None
+        return lambda: self._fill(batches, wanted, writer, samples() if callable(samples) else samples)
+
+    def _fill(
+        self, batches: Sequence[EpisodeBatch], wanted: list[list[bool]], writer: str, samples: Generations
+    ) -> list[EpisodeBatch]:
         completions, scores = iter(samples.ids), iter(samples.log_probabilities or ())
-        filled, encoder = [], self.collator._encoders[by_teacher]
+        filled, encoder = [], self.collator._encoders[writer == "teacher"]
         for loaded, rows in zip(batches, wanted, strict=True):
             ids = [next(completions) if is_wanted else None for is_wanted in rows]
             batch = self.collator.with_completions(loaded.tensors, ids, sampled_by=writer)
@@ -84,7 +97,7 @@ class Rollout:
 def _beside_labels(rows: list[list[float]], labels: torch.Tensor) -> torch.Tensor:
     """Each row's values at its supervised positions, and NaN elsewhere."""
     values = torch.full(labels.shape, torch.nan)
-    for row, (scores, supervised) in enumerate(zip(rows, labels.cpu() != IGNORE_INDEX, strict=True)):
+    for row, (scores, supervised) in enumerate(zip(rows, labels != IGNORE_INDEX, strict=True)):
         if scores:
             values[row, supervised] = torch.tensor(scores[: supervised.sum()])
-    return values.to(labels.device)
+    return values

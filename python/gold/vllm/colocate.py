@@ -17,7 +17,9 @@ from transformers import GenerationConfig
 from gold.models.collectives import on_all_processes
 from gold.models.generation import Generations
 from gold.models.sharding.weights import outside_zero
+from gold.options.fields import changed
 from gold.options.vllm import ENGINE_ARGUMENTS
+from gold.vllm.memory import spare_share
 from gold.vllm.sampling import (
     Request,
     completion_scores,
@@ -50,7 +52,7 @@ class ColocatedEngine:
         tokenizer.save_pretrained(self._folder.name)
         with _keeping_global_state(accelerator.device), outside_zero():
             self._vllm = on_all_processes(_import_vllm)
-            self._llm = on_all_processes(lambda: self._start(_engine_dtype(student, accelerator)))
+            self._llm = on_all_processes(lambda: self._start(student, _engine_dtype(student, accelerator)))
         _leave_to_garbage_collection(self._llm)
         self._model_config = self._llm.llm_engine.model_config
         if args.vllm_enable_sleep_mode:
@@ -76,7 +78,7 @@ class ColocatedEngine:
     def forget_weights(self) -> None:
         self._synced_step = None
 
-    def _start(self, dtype: torch.dtype) -> Any:
+    def _start(self, student: Any, dtype: torch.dtype) -> Any:
         args, config = self._args, self._checkpoint.config
         is_launched = torch.distributed.is_initialized() and "RANK" in os.environ
         arguments = {
@@ -91,6 +93,8 @@ class ColocatedEngine:
             "enable_extensible_kv_cache": False,
             **args.vllm_extra_arguments,
         }
+        if args.device.type == "cuda" and not changed(args, ["vllm_gpu_memory_utilization"]):
+            arguments["gpu_memory_utilization"] = spare_share(student, dtype, args)
         if args.vllm_max_model_length is None and args.max_length is not None:
             positions = getattr(config.get_text_config(), "max_position_embeddings", None)
             arguments["max_model_len"] = min(args.max_length, positions or args.max_length)
@@ -196,14 +200,15 @@ def _release_cached_memory() -> None:
 
 @contextmanager
 def _keeping_global_state(device: torch.device) -> Iterator[None]:
-    """Starting vLLM reseeds every generator and turns TF32 off, which would change training."""
+    """Starting vLLM reseeds every generator, turns TF32 off and leaves torch one thread."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    precision = torch.backends.cuda.matmul.fp32_precision
+    precision, threads = torch.backends.cuda.matmul.fp32_precision, torch.get_num_threads()
     try:
         with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device], device_type=device.type):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        torch.set_num_threads(threads)
         if precision == "tf32":
             torch.set_float32_matmul_precision("high")

@@ -2,6 +2,8 @@
 
 import uuid
 import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
 from itertools import chain
 from typing import Any
 
@@ -9,7 +11,7 @@ from accelerate.utils import gather_object
 from torch import nn
 from transformers import GenerationConfig
 
-from gold.models.collectives import on_all_processes, on_main_process
+from gold.models.collectives import in_background, on_all_processes, on_main_process
 from gold.models.generation import Generations
 from gold.options.fields import changed
 from gold.vllm import transfer
@@ -42,26 +44,40 @@ class ServerEngine:
     def sample(
         self, prompts: list[list[int]], student: nn.Module, config: GenerationConfig, step: int
     ) -> Generations:
+        return self.submit(prompts, student, config, step)()
+
+    def submit(
+        self, prompts: list[list[int]], student: nn.Module, config: GenerationConfig, step: int
+    ) -> Callable[[], Generations]:
+        """Starts sampling. All processes call the result together, and before they submit again."""
         regex, context = self._args.vllm_structured_outputs_regex, self._served.context
         shares = gather_object([on_all_processes(lambda: sampling_requests(prompts, config, regex, context))])
         requests = list(chain.from_iterable(shares))
         first = sum(map(len, shares[: self._accelerator.process_index]))
-        own = slice(first, first + len(prompts))
-        for _ in range(_ATTEMPTS):
-            if not on_main_process(self._has_label):
+        own, started = slice(first, first + len(prompts)), self._start(requests, student, step)
+
+        def finish() -> Generations:
+            for attempt in range(_ATTEMPTS):
+                sampling = self._start(requests, student, step) if attempt else started
+                if (result := on_main_process(sampling.result)) is not None:
+                    return Generations(result[0][own], result[1][own])
                 self.forget_weights()
-                self._served = on_main_process(self._reconnect)
-            if is_sync_due(step, self._synced_step, self._args.vllm_sync_frequency):
-                self.forget_weights()
-                on_all_processes(lambda: self._send_weights(student))
-                self._synced_step = step
-            if (result := on_main_process(lambda: self._complete(requests))) is not None:
-                return Generations(result[0][own], result[1][own])
+            raise ConnectionError(
+                f"{self._client.name} lost the student's weights {_ATTEMPTS} times in one step. "
+                "It keeps restarting, or another run uses it too"
+            )
+
+        return finish
+
+    def _start(self, requests: list[Request], student: nn.Module, step: int) -> Future[Any]:
+        if not on_main_process(self._has_label):
             self.forget_weights()
-        raise ConnectionError(
-            f"{self._client.name} lost the student's weights {_ATTEMPTS} times in one step. "
-            "It keeps restarting, or another run uses it too"
-        )
+            self._served = on_main_process(self._reconnect)
+        if is_sync_due(step, self._synced_step, self._args.vllm_sync_frequency):
+            self.forget_weights()
+            on_all_processes(lambda: self._send_weights(student))
+            self._synced_step = step
+        return in_background(lambda: self._complete(requests) if self._accelerator.is_main_process else None)
 
     def forget_weights(self) -> None:
         self._synced_step = None
