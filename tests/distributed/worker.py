@@ -16,6 +16,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from gold import GOLDConfig, GOLDTrainer
 from gold.data.scan import scan_dataset
+from gold.data.sources import open_splits
 from gold.models.sharding.weights import local_parts
 
 
@@ -40,7 +41,9 @@ def run(job):
         job["student"],
         job["teacher"],
         args,
-        train_dataset=job["rows"],
+        train_dataset=open_splits(job["stream"], None, True, "train")["train"]
+        if "stream" in job
+        else job["rows"],
         eval_dataset=job["held_out"],
         peft_config=lora,
         callbacks=[shares],

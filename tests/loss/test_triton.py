@@ -170,6 +170,7 @@ def test_prefix_follows_tokens_through_several_rows(seed, beta):
     check(loss, *random_logits(pair, batch, spread=1.0, dtype=torch.float32), batch)
 
 
+@pytest.mark.ci_only
 def test_prefix_follows_indents_in_real_vocabularies():
     rows = [{"prompt": "if a:", "completion": "\n    x"}]
     pair, batch, loss = setup({"objective": "prefix"}, rows, ("pythia", "smollm2"))
@@ -274,6 +275,7 @@ def test_without_a_working_triton_torch_takes_over_with_one_warning(objective, b
     assert backends.chunk_size_for("cuda", torch.bfloat16, 500_000) == 256
 
 
+@pytest.mark.ci_only
 def test_every_kernel_compiles_for_ampere_and_hopper(launches, tmp_path):
     distinct = {}
     for dtype in DTYPES:

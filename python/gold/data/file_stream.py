@@ -16,3 +16,10 @@ class FileStream(IterableDataset[Any]):
 
     def shuffle(self, seed: int) -> "FileStream":
         return FileStream(self._encoded.shuffle(seed=seed))
+
+    @property
+    def num_shards(self) -> int:
+        return self._encoded.num_shards
+
+    def shard(self, num_shards: int, index: int) -> "FileStream":
+        return FileStream(self._encoded.shard(num_shards, index))

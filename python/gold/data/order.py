@@ -50,19 +50,32 @@ class RepeatingStream(IterableDataset[Any]):
     It starts over by itself, because Trainer takes a resumed stream to be in its first epoch.
     """
 
-    def __init__(self, rows: Any, repeats: int, seed: int | None, validate: RowValidator | None) -> None:
+    def __init__(
+        self,
+        rows: Any,
+        repeats: int,
+        seed: int | None,
+        validate: RowValidator | None,
+        share: tuple[int, int] = (0, 1),
+    ) -> None:
+        """`share` says which of how many equal shares of the stream's files this process begins with."""
         if seed is not None and not hasattr(rows, "shuffle"):
             raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
-        self.rows, self.repeats, self.seed, self.validate = rows, repeats, seed, validate
+        self.rows, self.repeats, self.seed, self.validate, self.share = rows, repeats, seed, validate, share
 
     def __iter__(self) -> Iterator[Any]:
+        (first, shares), empty_passes = self.share, 0
         for epoch in count():
-            is_empty = True
-            rows = self.rows if self.seed is None else self.rows.shuffle(seed=self.seed + epoch)
+            # It goes on to the next share, or else the rows of small files would come up more often.
+            rows = self.rows if shares == 1 else self.rows.shard(shares, (first + epoch) % shares)
+            rows, empty_passes = (
+                rows if self.seed is None else rows.shuffle(seed=self.seed + epoch),
+                empty_passes + 1,
+            )
             for number, row in usable_in_stream(rows, "train_dataset", self.validate):
-                is_empty = False
+                empty_passes = 0
                 yield from repeat(numbered(row, number), self.repeats)
-            if is_empty:
+            if empty_passes == shares:
                 return
 
 

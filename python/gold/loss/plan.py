@@ -70,6 +70,8 @@ class Plan:
     row_weights: NDArray[np.float64]
     dictated: NDArray[np.bool_]
     """Whether each student token is taught by its own template. It then counts as a group."""
+    importance: NDArray[np.float64] | None = None
+    """A further weight for each student token, if older weights sampled it."""
 
     @property
     def counts(self) -> list[int]:
@@ -98,8 +100,8 @@ class Plan:
         self, group_weight: float, token_weight: float
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """What each group's term and each student token's cross-entropy count for."""
-        tokens = (token_weight + group_weight * self.dictated) * self.row_weights[self.student.rows]
-        return group_weight * self.row_weights[self.group_rows], tokens
+        own = self.row_weights[self.student.rows] * (1 if self.importance is None else self.importance)
+        return group_weight * own[self.groups[:, 0]], (token_weight + group_weight * self.dictated) * own
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from gold.data.batch import Batch
 from gold.data.episode import Episode
 from gold.loss.criterion import Criterion, Result
 from gold.loss.distributions import Distributions
+from gold.loss.importance import with_importance
 from gold.loss.plan import EpisodeBatch, Plan, check_shape
 from gold.models.backbone import Backbones
 from gold.teachers.protocol import Request, Teacher
@@ -37,7 +38,11 @@ class _Submitted(NamedTuple):
 
 
 class Distiller:
-    def __init__(self, criterion: Criterion, teacher: Teacher, backbones: Backbones) -> None:
+    def __init__(
+        self, criterion: Criterion, teacher: Teacher, backbones: Backbones, is_stale: bool = False
+    ) -> None:
+        """With `is_stale`, samples are weighted for having come from older weights."""
+        self._is_stale = is_stale
         self.criterion, self.teacher, self._backbones = criterion, teacher, backbones
         self._waiting: list[_Submitted] = []
         self._prefetched: list[tuple[EpisodeBatch, _Submitted]] = []
@@ -65,11 +70,12 @@ class Distiller:
             # A sharded student could not be saved if the teacher failed in the middle of its forward pass.
             if not self.teacher.is_remote or backbone.is_sharded:
                 teacher()
-            return backbone.score(
-                student,
-                *inputs,
-                lambda states, head: self.criterion.score(states, head, teacher(), plan, counts),
-            )
+
+            def score(states: Tensor, head: nn.Module | None) -> Result:
+                weighted = with_importance(plan, states, head, batch) if self._is_stale else plan
+                return self.criterion.score(states, head, teacher(), weighted, counts)
+
+            return backbone.score(student, *inputs, score)
 
     def _submit(self, batch: EpisodeBatch) -> _Submitted:
         if self._prefetched and self._prefetched[0][0] is batch:

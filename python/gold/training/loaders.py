@@ -44,12 +44,14 @@ class Datasets:
             lambda: scan_dataset(dataset, name, self._validate, self._own_collator, self._args.disable_tqdm)
         )
 
-    def training_rows(self, dataset: Any) -> Any:
+    def training_rows(self, dataset: Any, may_share_files: bool = False) -> Any:
         if not isinstance(dataset, IterableDataset):
             return UsableRows(dataset, self.scan(dataset, "train_dataset").usable)
-        seed = self._seed if self._args.shuffle_dataset else None
+        args, validate = self._args, None if self._own_collator else self._validate
+        shares_files = may_share_files and getattr(dataset, "num_shards", 1) % args.world_size == 0
+        share = (args.process_index, args.world_size) if shares_files else (0, 1)
         return RepeatingStream(
-            dataset, self._args.num_generations, seed, None if self._own_collator else self._validate
+            dataset, args.num_generations, self._seed if args.shuffle_dataset else None, validate, share
         )
 
     def training_order(self, rows: UsableRows) -> RepeatingSampler:
@@ -85,6 +87,10 @@ def equip(loader: Any, collator: GOLDCollator, criterion: Criterion, is_dispatch
     # Batches are sampled for and planned on the host, and go to the device only to be scored.
     loader.device = None
     loader = getattr(loader, "base_dataloader", loader)
+    stream = getattr(loader.dataset, "dataset", None)
+    if isinstance(stream, RepeatingStream) and stream.share[1] > 1:
+        # Or else accelerate would deal this process's rows out once more.
+        loader.dataset.num_processes, loader.dataset.process_index = 1, 0
     shield_workers(loader)
     collate = loader.collate_fn
     if not (is_dispatched or getattr(collate, "func", None) is _load):

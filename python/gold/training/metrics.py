@@ -20,7 +20,7 @@ _POLICY_SUMS = ("terms", "groups", "surprisal", "student_tokens")
 SUMS = (
     *("rows", "stopped", "truncated", "taught_tokens", "agreements", "sampler_gap", "sampler_tokens"),
     *("terms", "divergence", "sorted_distance", "groups", "pairs", "surprisal", "turn_tokens"),
-    *("top_k_mass", "top_k_tokens"),
+    *("top_k_mass", "top_k_tokens", "importance", "weighted_tokens"),
     *(f"{role}_{name}" for role in ("student", "teacher") for name in _SIDE_SUMS),
     *(f"on_policy_{name}" for name in _POLICY_SUMS),
 )
@@ -73,6 +73,11 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
         gaps = (tensor(sampled) + scores.student[:, 0]).abs().masked_fill(is_dictated, torch.nan)
     sums["sampler_gap"] = by_row(plan.student.rows, gaps.nan_to_num(0))
     sums["sampler_tokens"] = by_row(plan.student.rows, ~gaps.isnan())
+    is_weighted = on_policy * (plan.importance is not None)
+    sums["importance"] = is_weighted * by_row(
+        plan.student.rows, 0 if plan.importance is None else plan.importance
+    )
+    sums["weighted_tokens"] = is_weighted * by_row(plan.student.rows, 1)
     is_top_k = scores.teacher.shape[1] > 3
     covered = scores.teacher[:, 3] if is_top_k else torch.zeros_like(scores.teacher[:, 0])
     sums["top_k_mass"] = by_row(plan.teacher.rows, covered.nan_to_num(0))
@@ -133,6 +138,7 @@ def summarise(totals: Tensor, criterion: Criterion, seconds: float) -> dict[str,
         "teacher_top_k_mass": ("top_k_mass", "top_k_tokens"),
         "top1_agreement": ("agreements", "pairs"),
         "sampler_gap": ("sampler_gap", "sampler_tokens"),
+        "importance_weight": ("importance", "weighted_tokens"),
         "completion_length": ("student_tokens", "rows"),
         "stop_rate": ("stopped", "rows"),
         "truncation_rate": ("truncated", "rows"),

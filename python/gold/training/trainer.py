@@ -20,16 +20,17 @@ from gold.data.batch import IGNORE_INDEX, Batch, unpad
 from gold.data.collator import GOLDCollator
 from gold.loss.criterion import Result
 from gold.loss.faults import row_faults
+from gold.loss.plan import EpisodeBatch
 from gold.models.backbone import Backbones
 from gold.models.generation import generate, seeded, through_generate
 from gold.models.precision.centring import PreciseHead
-from gold.models.precision.emulation import emulated_bfloat16
 from gold.models.precision.frozen import round_adapter_base
 from gold.models.sharding.setups import check_setup
+from gold.models.speed import tuned
 from gold.models.transfer import Mirror, to_device
 from gold.options.fields import changed
 from gold.rollout.answers import Scorer, answer, score_answers
-from gold.rollout.rollout import Rollout, Sampler, draw_source
+from gold.rollout.rollout import BackgroundSampler, Rollout, Sampler, draw_source
 from gold.training import metrics
 from gold.training.completion_log import log_completions
 from gold.training.distiller import Distiller
@@ -133,7 +134,10 @@ class GOLDTrainer(DurableTrainer):
         self.model_accepts_loss_kwargs = True
         engine = ServerEngine if args.vllm_mode == "server" else ColocatedEngine
         self._engine = engine(self.model, tokenizer, args, self.accelerator) if args.use_vllm else None
-        self._distiller = Distiller(parts.criterion, parts.teacher, Backbones(args.pad_to_multiple_of))
+        self._distiller = Distiller(
+            parts.criterion, parts.teacher, Backbones(args.pad_to_multiple_of), args.max_staleness > 0
+        )
+        self._sampled_ahead: tuple[list[EpisodeBatch], Callable[[], list[EpisodeBatch]]] | None = None
         self._feed, self._mirror = Feed(args, self.accelerator), Mirror()
         self._score_completions = score_completions
         self._training_meter, self._evaluation_meter = metrics.Meter(args.device), metrics.Meter(args.device)
@@ -159,14 +163,16 @@ class GOLDTrainer(DurableTrainer):
             # Evaluating first marks the model as prepared, and accelerate would then leave out DDP.
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             self.model._is_accelerate_prepared = False
-        with emulated_bfloat16(self.args):
+        with tuned(self.args):
             return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
             raise ValueError("training needs a train_dataset")
         datasets = self._parts.datasets
-        rows = datasets.training_rows(self.train_dataset)
+        config = self.args.accelerator_config
+        may_share = self._record["shares_files"] and not (config.split_batches or config.dispatch_batches)
+        rows = datasets.training_rows(self.train_dataset, may_share)
         return self._get_dataloader(
             rows, "Training", self._train_batch_size, datasets.training_order, is_training=True
         )
@@ -191,10 +197,9 @@ class GOLDTrainer(DurableTrainer):
         loaded, ends_epoch = self._feed.take(epoch_iterator, num_batches, step)
         if not loaded:
             return [], None
-        source = draw_source(args, args.seed, step, self.state.max_steps)
+        ahead, self._sampled_ahead = self._sampled_ahead, None
         try:
-            with seeded(args.device, args.seed, step, args.process_index):
-                batches = self._rollout(self._engine).complete(loaded, source)
+            batches = (ahead[1] if ahead and ahead[0] is loaded else self._start_rollout(loaded, step))()
         except FloatingPointError as error:
             rows = [int(row) for batch in loaded for row in batch.tensors.get("row_number", ())]
             raise FloatingPointError(
@@ -207,15 +212,26 @@ class GOLDTrainer(DurableTrainer):
         tensors = [batch.tensors for batch in batches]
         if args.log_completions and (step + 1) % args.log_completions_steps == 0:
             log_completions(tensors, step + 1, self._aligner.student, args, self.callback_handler.callbacks)
-        counts, steps = self._distiller.submit(batches), self.state.max_steps
-        goes_on = step + 1 < steps and not ends_epoch
-        if (
-            self._parts.teacher.is_remote
-            and goes_on
-            and draw_source(args, args.seed, step + 1, steps) == "data"
-        ):
-            self._distiller.prefetch(self._feed.peek(epoch_iterator, step + 1))
+        counts = self._distiller.submit(batches)
+        if step + 1 < self.state.max_steps and not ends_epoch:
+            self._work_ahead(epoch_iterator, step + 1)
         return tensors, self._sum_over_processes(counts)
+
+    def _start_rollout(self, batches: list[EpisodeBatch], step: int) -> Callable[[], list[EpisodeBatch]]:
+        args = self.args
+        with seeded(args.device, args.seed, step, args.process_index):
+            return self._rollout(self._engine).submit(
+                batches, draw_source(args, args.seed, step, self.state.max_steps)
+            )
+
+    def _work_ahead(self, epoch_iterator: Iterator[Batch], step: int) -> None:
+        """Gives a server its part of `step`, to do while the step before it trains."""
+        source = draw_source(self.args, self.args.seed, step, self.state.max_steps)
+        if source == "data" and self._parts.teacher.is_remote:
+            self._distiller.prefetch(self._feed.peek(epoch_iterator, step))
+        elif source == "student" and self.args.max_staleness:
+            batches = self._feed.peek(epoch_iterator, step)
+            self._sampled_ahead = batches, self._start_rollout(batches, step)
 
     def _rollout(self, engine: Any) -> Rollout:
         """Without vLLM's `engine`, the student samples by `generate_on_policy_outputs`."""
@@ -223,10 +239,11 @@ class GOLDTrainer(DurableTrainer):
         def labels_for(prompts: Batch) -> Tensor:
             return self.generate_on_policy_outputs(self.model, prompts, self.generation_config)[2]
 
-        student: Sampler = partial(through_generate, labels_for)
+        student: Sampler | BackgroundSampler = partial(through_generate, labels_for)
         if engine is not None:
             step = self.state.global_step
-            student = partial(engine.sample, student=self.model, config=self.generation_config, step=step)
+            sample = engine.submit if self.args.max_staleness else engine.sample
+            student = partial(sample, student=self.model, config=self.generation_config, step=step)
         teacher = partial(self._parts.teacher.sample, config=self._parts.sampling["teacher"])
         samplers = {"student": student, "teacher": self.accelerator.autocast()(teacher)}
         # gold's own collator knows every stop token of the models, which a user's may not.
@@ -313,7 +330,7 @@ class GOLDTrainer(DurableTrainer):
         self._evaluation_meter = meter = metrics.Meter(self.args.device)
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
-        with seeded(self.args.device, self.args.seed), emulated_bfloat16(self.args):
+        with seeded(self.args.device, self.args.seed), tuned(self.args):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )

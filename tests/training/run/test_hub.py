@@ -43,7 +43,10 @@ class StandIn(BaseHTTPRequestHandler):
             files = json.loads(body)["files"]
             reply = {"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]}
         elif action == "commit" and branch in branches:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            lines = list(map(json.loads, body.splitlines()))
+            for line in (line for line in lines if line["key"] == "deletedFile"):
+                del branches[branch][line["value"]["path"]]
+            files = [line["value"] for line in lines if line["key"] == "file"]
             branches[branch].update({file["path"]: base64.b64decode(file["content"]) for file in files})
             reply = {"commitUrl": f"{url}/commit/{COMMIT}", "commitOid": COMMIT}
         elif path != "/api/validate-yaml" and not (action == "resolve" and name in branches.get(branch, ())):
@@ -123,3 +126,14 @@ def test_completions_are_pushed_only_if_asked(make_trainer, tmp_path, branches):
         pushed = [name for name in branches["main"] if "completions" in name or name.startswith("_")]
         assert pushed == ["completions.jsonl"] * asked
     assert (tmp_path / "run/_earlier/1/completions.jsonl").exists()
+
+
+def test_a_new_branch_does_not_pass_for_the_run_on_main(make_trainer, branches):
+    branches["main"]["gold_run.json"] = b"{}"
+    settings = {"push_to_hub": True, "hub_model_id": REPOSITORY, "hub_model_revision": "v1", "max_steps": 1}
+    # The first attempt ends before it has pushed anything.
+    make_trainer(**settings).train()
+    trainer = make_trainer(**settings)
+    trainer.train()
+    trainer.save_model()
+    assert (branches["main"], "model.safetensors" in branches["v1"]) == ({"gold_run.json": b"{}"}, True)

@@ -79,6 +79,9 @@ def open_branch(repository: str, branch: str, token: str | None, may_replace: bo
     branches = {entry.name for entry in api.list_repo_refs(repository).branches}
     if branch not in branches:
         api.create_branch(repository, branch=branch, exist_ok=True)
+        # It starts as a copy of main, whose record would pass for another run's if this one stops early.
+        if api.file_exists(repository, FILE_NAME, revision=branch):
+            api.delete_file(FILE_NAME, repository, revision=branch)
     elif not may_replace and api.file_exists(repository, FILE_NAME, revision=branch):
         raise ValueError(
             f"branch {branch!r} of {repository} holds another run's model. Choose another "

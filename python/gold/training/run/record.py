@@ -62,6 +62,7 @@ def make_record(parts: Parts, args: GOLDConfig) -> Record:
                 "training_data": parts.training and parts.training.fingerprint,
             },
             "processes": args.world_size,
+            "shares_files": True,
             "versions": {"gold": gold.__version__, **_versions()},
             "settings": settings(args),
         }

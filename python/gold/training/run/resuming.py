@@ -89,6 +89,8 @@ class Resumption(TrainerCallback):
             )
         if saved is None:
             return
+        # A run that dealt out a stream's rows, and not its files, keeps that order.
+        current["shares_files"] = saved.get("shares_files", False)
         if differences := record.differences(saved, current):
             message = f"{checkpoint} is from a run that differs in {' and '.join(differences)}"
             if not args.resume_despite_changes:
