@@ -10,7 +10,7 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs')
 SOURCES ?= wheel
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test quick test-vllm test-package lint bench build constraints
+.PHONY: demo test quick test-vllm test-package check-gpu lint bench build constraints
 
 demo: build
 	$(BIN)/gold train --config examples/demo/config.yaml
@@ -29,6 +29,10 @@ test-vllm: $(VLLM_VENV)/linked
 
 test-package: $(VENV)/installed
 	for source in $(SOURCES); do tests/package/check.sh $(BIN) $$source || exit; done
+
+# It builds and downloads nothing, so it uses WHEELS, or else the gold that is installed.
+check-gpu:
+	$(if $(wildcard $(VENV)/built),$(BIN)/python,$(PYTHON)) benches/check_gpu.py $(if $(WHEELS),--wheels $(WHEELS)) $(FLAGS)
 
 lint: build
 	cargo fmt --check

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 from common import demo_answers, median_seconds, print_table
 from transformers import AutoTokenizer
 
@@ -27,14 +29,17 @@ def run(names: Sequence[str], repeats: int) -> None:
             [row.ids for row in side.encode_batch_fast(texts, add_special_tokens=False)] for side in backends
         ]
 
-    def on_one_core() -> None:
+    def on_one_core(sides: Any) -> None:
         with patch.object(aligning, "_usable_cores", lambda: 1):
-            aligner.align(*ids)
+            aligner.align(*sides)
 
     ids = encode()
     steps = {"encode": encode, "align": partial(aligner.align, *ids)}
     # Encoding leaves the caches cold, so the cores are compared apart from it.
-    cores = median_seconds({"all": steps["align"], "one": on_one_core}, 4 * repeats)
+    arrays = [list(map(np.array, side)) for side in ids]
+    rivals = {"lists": steps["align"], "arrays": partial(aligner.align, *arrays)}
+    rivals |= {"lists, one core": partial(on_one_core, ids), "arrays, one core": partial(on_one_core, arrays)}
+    cores = median_seconds(rivals, 4 * repeats)
     # The student reads the text, and the teacher reads the same tokens backwards.
     student, teacher = ([id for row in side for id in row] for side in ids)
     for length in (20_000, 200_000):
@@ -45,7 +50,11 @@ def run(names: Sequence[str], repeats: int) -> None:
             f"aligning {len(student):,} tokens, against encoding them",
             f"{seconds['align'] / seconds['encode']:.1%}",
         ],
-        ["all cores against one", f"{cores['one'] / cores['all']:.2f}× as fast"],
+        ["arrays against lists", f"{cores['lists'] / cores['arrays']:.2f}× as fast"],
+        *(
+            [f"all cores against one, {kind}", f"{cores[f'{kind}, one core'] / cores[kind]:.2f}× as fast"]
+            for kind in ("lists", "arrays")
+        ),
         ["10× the length, when the sides never agree", f"{seconds[200_000] / seconds[20_000]:.1f}× the time"],
     ]
     print_table("Alignment", ["measure", "result"], table)

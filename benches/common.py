@@ -24,9 +24,9 @@ def demo_answers() -> list[str]:
     return [json.loads(line)["messages"][-1]["content"] for line in lines]
 
 
-def make_rows(tokenizer: Any, lengths: Sequence[int]) -> list[dict[str, str]]:
+def make_rows(tokenizer: Any, lengths: Sequence[int], text: str | None = None) -> list[dict[str, str]]:
     """Plain-text rows whose completions have that many tokens, stop included."""
-    ids = tokenizer(" ".join(demo_answers()), add_special_tokens=False, verbose=False)["input_ids"]
+    ids = tokenizer(text or " ".join(demo_answers()), add_special_tokens=False, verbose=False)["input_ids"]
     endless = itertools.cycle(ids)
     pieces = (tokenizer.decode(list(itertools.islice(endless, length - 1))) for length in lengths)
     return [{"prompt": "Write down some facts.\n", "completion": piece} for piece in pieces]
@@ -59,6 +59,11 @@ def memoise_body(teacher: Any, known: dict[tuple[int, ...], torch.Tensor]) -> No
     teacher.base_model.forward = body
 
 
+def wait_for_device() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def median_seconds(
     steps: Mapping[Any, Callable[[], object]], repeats: int, before: Callable[[], object] = lambda: None
 ) -> dict[Any, float]:
@@ -67,8 +72,10 @@ def median_seconds(
     for _ in range(repeats + 1):
         for name, step in steps.items():
             before()
+            wait_for_device()
             start = time.perf_counter()
             step()
+            wait_for_device()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 

@@ -1,6 +1,6 @@
 """Times both heads plus the loss on a GPU, against the heads plus plain cross-entropy.
 
-The target, on an H100 with the tokenizers of Llama 3 and Qwen3 and the default sizes, is at most 1.3
+The target, on an H100 with the tokenizers of Llama 3 and Qwen3 and the default sizes, is at most 1.15
 times the plain time, with under 2 GB of memory beyond the inputs and the head's gradient.
 """
 
@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import torch
 from common import hardware, make_rows, median_seconds, print_table
@@ -28,8 +29,8 @@ class Workload:
     def __init__(self, aligner: Aligner, args: argparse.Namespace) -> None:
         self.aligner, self.device = aligner, torch.device(args.device)
         lengths = [min(ROW_LENGTH, args.tokens - start) for start in range(0, args.tokens, ROW_LENGTH)]
-        batch = GOLDCollator(aligner)(make_rows(aligner.student.tokenizer, lengths))
-        self.batch = {key: values.to(self.device) for key, values in batch.items()}
+        # It stays on the host, as in the trainer.
+        self.batch = batch = GOLDCollator(aligner)(make_rows(aligner.student.tokenizer, lengths))
         like = {"device": self.device, "dtype": getattr(torch, args.dtype)}
         self.states, self.heads, self.positions = [], [], []
         for vocabulary, key in ((aligner.student, "labels"), (aligner.teacher, "teacher_labels")):
@@ -38,7 +39,8 @@ class Workload:
             nn.init.normal_(head.weight, std=LOGIT_SPREAD / args.hidden**0.5)
             self.heads.append(head)
             self.states.append(torch.randn(*batch[key].shape, args.hidden, **like))
-            self.positions.append((self.batch[key].flatten() != -100).nonzero()[:, 0] - 1)
+            self.positions.append((batch[key].flatten() != -100).nonzero()[:, 0].to(self.device) - 1)
+        self.labels = batch["labels"].flatten().to(self.device)[self.positions[0] + 1]
         self.states[0].requires_grad_()
         self.heads[1].requires_grad_(False)
 
@@ -53,45 +55,48 @@ class Workload:
     def plain(self) -> None:
         """In float32, as transformers takes it."""
         self._logits(1)
-        labels = self.batch["labels"].flatten()[self.positions[0] + 1]
-        nn.functional.cross_entropy(self._logits(0).float(), labels).backward()
+        nn.functional.cross_entropy(self._logits(0).float(), self.labels).backward()
 
     def distil(self, loss: DistillationLoss) -> None:
         loss(*self.states, self.batch, student_head=self.heads[0], teacher_head=self.heads[1]).backward()
 
-    def finish(self, step: Step) -> None:
-        step()
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-
     def clear(self) -> None:
         self.states[0].grad = self.heads[0].weight.grad = None
 
-    def extra_memory(self, step: Step) -> str:
+    def extra_gigabytes(self, step: Step) -> float | None:
         if self.device.type != "cuda":
-            return "not measured"
+            return None
         self.clear()
         torch.cuda.reset_peak_memory_stats(self.device)
         held = torch.cuda.memory_allocated(self.device) + self.heads[0].weight.nbytes
-        self.finish(step)
-        return f"{(torch.cuda.max_memory_allocated(self.device) - held) / 1e9:.2f}"
+        step()
+        return (torch.cuda.max_memory_allocated(self.device) - held) / 1e9
 
 
-def compare(aligner: Aligner, objectives: list[str], args: argparse.Namespace) -> None:
+def compare(aligner: Aligner, objectives: list[str], args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     work = Workload(aligner, args)
     steps: dict[str, Step] = {"heads alone": work.heads_alone, PLAIN: work.plain}
     for name in objectives:
-        loss = DistillationLoss(aligner, objective=name, chunk_size=args.chunk_size)
-        steps[f"heads and `{name}`"] = partial(work.distil, loss)
-    finished = {name: partial(work.finish, step) for name, step in steps.items()}
-    seconds = median_seconds(finished, args.repeats, work.clear)
-    table = [
-        [name, f"{1000 * time:.1f}", f"{time / seconds[PLAIN]:.2f}", work.extra_memory(steps[name])]
+        steps[name] = partial(
+            work.distil, DistillationLoss(aligner, objective=name, chunk_size=args.chunk_size)
+        )
+    seconds = median_seconds(steps, args.repeats, work.clear)
+    figures = {
+        name: {
+            "ms": 1000 * time,
+            "ratio": time / seconds[PLAIN],
+            "extra_gb": work.extra_gigabytes(steps[name]),
+        }
         for name, time in seconds.items()
+    }
+    table = [
+        [name, *("not measured" if value is None else f"{value:.2f}" for value in row.values())]
+        for name, row in figures.items()
     ]
     widths = " and ".join(f"{head.out_features:,}" for head in work.heads)
     title = f"{widths} ids, hidden size {args.hidden:,}, {len(work.positions[0]):,} tokens, {args.dtype}"
     print_table(title, ["step", "ms", "× plain", "extra GB"], table)
+    return figures
 
 
 def main() -> None:
@@ -99,7 +104,7 @@ def main() -> None:
     parser.add_argument(
         "--tokenizers", nargs=2, required=True, metavar=("LLAMA3", "QWEN3"), help="names or folders"
     )
-    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--hidden", type=int, default=2048)
     parser.add_argument("--tokens", type=int, default=8192)

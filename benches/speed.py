@@ -5,14 +5,16 @@ import argparse
 import absent_teacher
 import alignment_time
 import kernel_time
+import planning_time
 import scaling
 import step_time
 import torch
 from common import STUDENT, TEACHER, hardware, two_layer_models
 from transformers import AutoModelForCausalLM
 
-REAL_PARTS = ("step", "on-policy", "absent-teacher")
-LARGE_PARTS = ("large-step", "kernels", "alignment", "length", "longest")
+REAL_PARTS = ("step", "on-policy", "on-policy-mixed", "absent-teacher")
+LARGE_PARTS = ("large-step", "kernels", "alignment", "planning", "length", "longest")
+MIXED = [16, 24, 32, 48, 64, 96, 160, 256]
 
 
 def main() -> None:
@@ -45,11 +47,13 @@ def main() -> None:
 
     runs = {
         "step": lambda: real_pair().off_policy([200] * 4, args.repeats, mixed=[560, 140, 60, 40]),
-        "on-policy": lambda: real_pair().on_policy(4, 128, args.repeats),
+        "on-policy": lambda: real_pair().on_policy([128] * 4, args.repeats),
+        "on-policy-mixed": lambda: real_pair().on_policy(MIXED, args.repeats, ["prefix"]),
         "absent-teacher": lambda: absent_teacher.run([200] * 4, args.repeats),
         "large-step": lambda: large_pair().off_policy([280], args.repeats),
         "kernels": lambda: kernel_time.run([llama, qwen], args.repeats),
         "alignment": lambda: alignment_time.run([llama, gemma], args.repeats),
+        "planning": lambda: planning_time.run([llama, qwen], 8192, args.repeats),
         "length": lambda: scaling.run([llama, qwen], [[280], [2800]], step_time.OBJECTIVES, repeats=2),
         "longest": lambda: scaling.run([gemma, llama], [[4096] * 8], ["prefix"], repeats=1),
     }

@@ -1,22 +1,26 @@
 """Times training steps against a plain step and against TRL's.
 
 A plain step is the student's cross-entropy step plus the teacher's forward pass, with both heads on
-completion positions only. Every step is float32 and without gradient checkpointing.
+completion positions only, in torch as it comes. No step has gradient checkpointing.
 """
 
+import copy
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import dropwhile
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from common import make_rows, median_seconds, print_table
 from datasets import Dataset
-from transformers import AutoTokenizer, PrinterCallback
+from transformers import AutoTokenizer, LogitsProcessorList, PrinterCallback
 
 from gold import GOLDConfig, GOLDTrainer
+from gold.models.speed import tuned
 
 OBJECTIVES = ("uld", "hybrid", "prefix")
 Step = Callable[[], object]
@@ -54,7 +58,26 @@ def products_step(models: Sequence[Any], batch: dict[str, torch.Tensor]) -> Step
 
 def gold_step(trainer: GOLDTrainer, rows: list[dict[str, str]]) -> None:
     (batch,), counts = trainer.get_batch_samples(iter([trainer.data_collator(rows)]), 1, trainer.args.device)
-    trainer.compute_loss(trainer.model, batch, num_items_in_batch=counts).backward()
+    with tuned(trainer.args):
+        trainer.compute_loss(
+            trainer.model, trainer._prepare_inputs(batch), num_items_in_batch=counts
+        ).backward()
+
+
+class StopAfter:
+    """Ends each prompt's completion after its given length, and no sooner."""
+
+    def __init__(self, tokenizer: Any, prompts: list[str], lengths: list[int]) -> None:
+        self._stop_id, self._padding = tokenizer.eos_token_id, set(tokenizer.all_special_ids)
+        self._lengths = dict(zip(map(tuple, tokenizer(prompts)["input_ids"]), lengths, strict=True))
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        for padded, row in zip(input_ids.tolist(), scores, strict=True):
+            ids = tuple(dropwhile(self._padding.__contains__, padded))
+            (prompt,) = (prompt for prompt in self._lengths if ids[: len(prompt)] == prompt)
+            is_last = len(ids) + 1 >= len(prompt) + self._lengths[prompt]
+            row[self._stop_id] = row.max() + 100 if is_last else -torch.inf
+        return scores
 
 
 @dataclass
@@ -81,14 +104,16 @@ class Contest:
         args = classes[0](
             output_dir=self._folder.name,
             use_cpu=True,
-            bf16=False,
             gradient_checkpointing=False,
             max_length=8192,
             teacher_tokenizer_name_or_path=self.tokenizers[1],
-            **{"lmbda": 0.0, **options},
+            **{"lmbda": 0.0, "bf16": False, **options},
         )
+        student, teacher = self.models
+        # As `--bf16` loads it.
+        teacher = copy.deepcopy(teacher).bfloat16() if args.bf16 else teacher
         trainer = classes[1](
-            *self.models, args, train_dataset=Dataset.from_list(rows), processing_class=self.tokenizer
+            student, teacher, args, train_dataset=Dataset.from_list(rows), processing_class=self.tokenizer
         )
         trainer.remove_callback(PrinterCallback)
         self.models[0].train()
@@ -112,27 +137,33 @@ class Contest:
             uneven = make_rows(self.tokenizer, mixed)
             steps[f"plain step, lengths {mixed}"] = partial(plain_step, self.models, collator(uneven))
             steps[f"gold `prefix`, lengths {mixed}"] = partial(gold_step, trainers["prefix"], uneven)
+        # Last, since accelerate keeps one precision for the whole process.
+        steps["gold `prefix`, `bf16`"] = partial(gold_step, self.trainer("prefix", rows, bf16=True), rows)
         self._report(f"lengths {lengths}", steps, repeats)
 
-    def on_policy(self, rows: int, tokens: int, repeats: int) -> None:
-        """Whole steps through `train`, in which every row generates `tokens` tokens."""
-        prompts = [{**row, "prompt": row["completion"]} for row in make_rows(self.tokenizer, [24] * rows)]
-        options = {"lmbda": 1.0, "max_completion_length": tokens, "per_device_train_batch_size": rows}
+    def on_policy(self, lengths: list[int], repeats: int, objectives: Sequence[str] = OBJECTIVES) -> None:
+        """Whole steps through `train`, in which the rows generate so many tokens."""
+        texts = (row["completion"] for row in make_rows(self.tokenizer, [24] * len(lengths)))
+        prompts = [{"prompt": text, "completion": text} for text in texts]
+        options = {
+            "lmbda": 1.0,
+            "max_completion_length": max(lengths),
+            "per_device_train_batch_size": len(lengths),
+        }
         options |= {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
         methods = {"TRL hybrid": "trl"} if self.with_trl else {}
-        methods |= {f"gold `{name}`": name for name in OBJECTIVES}
-        head, stop_id = self.models[0].get_output_embeddings(), self.tokenizer.eos_token_id
+        methods |= {f"gold `{name}`": name for name in objectives}
+        stops = _StopAfter(self.tokenizer, [row["prompt"] for row in prompts], lengths)
+        student, generate = self.models[0], self.models[0].generate
 
-        def never_stop(layer: Any, inputs: Any, logits: torch.Tensor) -> None:
-            logits[..., stop_id] = -torch.inf
+        def generate_in_full(*args: Any, logits_processor: Any = None, **kwargs: Any) -> Any:
+            return generate(
+                *args, logits_processor=LogitsProcessorList([stops, *(logits_processor or ())]), **kwargs
+            )
 
-        def generate_in_full(*args: Any, generate: Any = self.models[0].generate, **kwargs: Any) -> Any:
-            with head.register_forward_hook(never_stop):
-                return generate(*args, **kwargs)
-
-        self.models[0].generate = generate_in_full
         steps = {label: self.trainer(name, prompts, **options).train for label, name in methods.items()}
-        self._report(f"on-policy, {rows} × {tokens} tokens", steps, repeats)
+        with patch.object(student, "generate", generate_in_full):
+            self._report(f"on-policy, completions of {lengths} tokens", steps, repeats)
 
     def _report(self, setting: str, steps: dict[str, Step], repeats: int) -> None:
         medians = median_seconds(steps, repeats, before=self.models[0].zero_grad)

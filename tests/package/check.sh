@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs gold into a clean environment away from the checkout, and uses it there.
 # Usage: check.sh BIN SOURCE, where BIN holds python, uv and maturin, and SOURCE is wheel, sdist or git.
-# The wheel is given the oldest supported transformers, and also runs the trainer's tests.
+# The wheel is given the oldest supported transformers, and torch, and also runs the trainer's tests
+# and the reduced form of `make check-gpu`.
 set -euo pipefail
 bin=$1 source=$2 root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
@@ -23,7 +24,7 @@ esac
 cd "$scratch"
 "$bin/python" -m venv --without-pip env
 "$bin/uv" pip install --quiet --python env/bin/python --constraint "$constraints" "$package" ${tools[@]+"${tools[@]}"}
-cp -R "$root/examples" "$root/tests" "$root/pyproject.toml" .
+cp -R "$root/benches" "$root/examples" "$root/tests" "$root/pyproject.toml" .
 env/bin/python -c "
 import gold, importlib.resources
 from tests.support import save_model
@@ -36,4 +37,5 @@ env/bin/gold train --model_name_or_path student --teacher_model_name_or_path tea
 if [[ $source == wheel ]]; then
   OMP_NUM_THREADS=1 env/bin/python -m pytest --quiet tests/test_private_names.py tests/training/test_trainer.py \
     tests/models/test_backbone.py tests/training/run
+  env/bin/python benches/check_gpu.py --reduced
 fi

@@ -1,0 +1,1 @@
+"""What `check_gpu.py` runs, each part in a process of its own."""
