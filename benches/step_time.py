@@ -153,7 +153,7 @@ class Contest:
         options |= {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
         methods = {"TRL hybrid": "trl"} if self.with_trl else {}
         methods |= {f"gold `{name}`": name for name in objectives}
-        stops = _StopAfter(self.tokenizer, [row["prompt"] for row in prompts], lengths)
+        stops = StopAfter(self.tokenizer, [row["prompt"] for row in prompts], lengths)
         student, generate = self.models[0], self.models[0].generate
 
         def generate_in_full(*args: Any, logits_processor: Any = None, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch.overrides import TorchFunctionMode
+from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -69,12 +70,23 @@ class PretendDevice(TorchFunctionMode):
         return result
 
 
+def group_on_device(tensors):
+    """torch groups gradients in C++, which sees through the pretence."""
+    groups = _group_tensors_by_device_and_dtype(tensors)
+    return {(DEVICE, dtype): group for (_, dtype), group in groups.items()}
+
+
 @contextmanager
 def counting_waits(*models):
     """Gives a list that grows by each wait's place in the code."""
     if DEVICE.type == "cpu":
         mode = PretendDevice(part for model in models for part in (*model.parameters(), *model.buffers()))
-        with patch.object(GOLDConfig, "device", DEVICE), patch.object(Accelerator, "device", DEVICE), mode:
+        with (
+            patch.object(GOLDConfig, "device", DEVICE),
+            patch.object(Accelerator, "device", DEVICE),
+            patch("torch.nn.utils.clip_grad._group_tensors_by_device_and_dtype", group_on_device),
+            mode,
+        ):
             yield mode.waits
         return
     waits = []

@@ -135,6 +135,20 @@ def served_job(make_job, name, server, **options):
     return make_job(name, "full", **settings) | {"teacher": None, "held_out": UNEQUAL[:1] * 3}
 
 
+def stream_jobs(folder, make_job):
+    """A row's completion has a length of its own, which the logs give away."""
+    (files := folder / "files").mkdir()
+    for name, lengths in (("a", (1, 2, 3, 4)), ("b", (11, 12, 13, 14))):
+        (files / f"{name}.jsonl").write_text("\n".join(json.dumps(chat("Q", "~" * n)) for n in lengths))
+    for name, resume in (("by file", None), ("by file, resumed", "by file/checkpoint-1")):
+        job = make_job(name, "full", per_device_train_batch_size=1, per_device_eval_batch_size=1, max_steps=3)
+        yield job | {"stream": str(files), "environment": {}, "resume": resume and str(folder / resume)}
+    yield job | {
+        "settings": job["settings"] | {"output_dir": str(folder / "by row")},
+        "forget": "shares_files",
+    }
+
+
 @pytest.fixture(scope="module")
 def together(folder, make_job, server):
     """Runs every job in one pair of processes, since starting them takes longer than a job."""
@@ -160,6 +174,7 @@ def together(folder, make_job, server):
         jobs.append(served_job(make_job, f"{setup} gave up", server, **options) | job)
         job["resume"] = str(folder / f"{setup} gave up/checkpoint-1")
         jobs.append(served_job(make_job, f"{setup} went on", server, **options) | job)
+    jobs += stream_jobs(folder, make_job)
     (folder / "jobs.json").write_text(json.dumps(jobs))
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
     shared |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
@@ -214,6 +229,15 @@ def test_two_processes_resume_exactly(folder, together, setup):
     torch.testing.assert_close(
         saved(folder / f"{setup} resumed"), saved(folder / f"{setup} full"), atol=0, rtol=0
     )
+
+
+def test_each_process_streams_its_own_files_unless_its_checkpoint_did_not(together):
+    def lengths(name):
+        logs = together(name)[0]["logs"]
+        return [log["completion_length"] - logs[0]["completion_length"] + 6 for log in logs]
+
+    assert lengths("by file") == lengths("by file, resumed") == [6, 7, 8]
+    assert lengths("by row")[1:] == [3.5, 11.5]
 
 
 @pytest.mark.parametrize("name", FAILING)

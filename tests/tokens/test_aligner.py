@@ -4,6 +4,7 @@ import pickle
 import random
 import subprocess
 import sys
+import tracemalloc
 from collections import defaultdict
 
 import numpy as np
@@ -193,12 +194,41 @@ def test_lists_arrays_and_tensors_agree_and_spans_need_no_copy():
     pair = aligner("gpt2", "pythia")
     ours, theirs = [encode("gpt2", TEXTS[0])] * 2000, [encode("pythia", TEXTS[0])] * 2000
     expected = pair.align(ours[:1], theirs[:1]).groups(0)
-    for convert in (list, np.array, torch.tensor, lambda rows: [torch.tensor(row) for row in rows]):
+    for convert in (
+        list,
+        np.array,
+        torch.tensor,
+        np.asfortranarray,
+        lambda rows: [torch.tensor(row, dtype=torch.int32) for row in rows],
+        lambda rows: [np.array(row, np.uint16) for row in rows],
+        lambda rows: np.array(rows, ">i8"),
+        lambda rows: np.repeat(rows, 2, axis=1)[:, ::2],
+    ):
         alignment = pair.align(convert(ours), convert(theirs))
         assert all(alignment.groups(row) == expected for row in range(2000))
     assert torch.from_numpy(alignment.spans).data_ptr() == alignment.spans.ctypes.data
     assert alignment.spans[-1, 1] == 2000 * len(ours[0])
     assert len(pair.align([], [])) == 0
+
+
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_arrays_are_read_where_they_lie(convert):
+    pair, ids = aligner("gpt2", "pythia"), convert([[7] * 1000] * 200)
+    pair.align(ids[:1], ids[:1])
+    tracemalloc.start()
+    try:
+        alignment = pair.align(ids, ids)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(alignment) == 200
+    assert peak < ids.nbytes / 10
+
+
+@pytest.mark.parametrize("wrong", [-100, 2**32 + 7, 10**6])
+def test_a_wrong_id_in_an_array_is_named(wrong):
+    with pytest.raises(ValueError, match=str(wrong)):
+        aligner("gpt2", "pythia").align(np.array([[7, wrong]]), np.array([[7, 7]]))
 
 
 class Rows(torch.utils.data.Dataset):

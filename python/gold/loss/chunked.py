@@ -14,6 +14,7 @@ from gold.loss.chunks import Chunk, Scores
 from gold.loss.distributions import Distributions, HeadDistributions
 from gold.loss.objective import Objective
 from gold.loss.tail import TopKBackend
+from gold.models.transfer import to_device
 
 
 @torch.no_grad()
@@ -39,17 +40,25 @@ def run_chunks(
             backend.prepare(chunks, device)
         scores, gradient = backend(student_logits, teacher_logits.to(device), chunk, needs_gradient)
         del student_logits, teacher_logits
-        parts.append([values[skipped:] for values, skipped in zip(scores, chunk.context, strict=True)])
+        parts.append(scores)
         if state_gradient is not None and gradient is not None:
             state_gradient[chunk.student].add_(
                 student.projection.backward(gradient).to(state_gradient.device)
             )
         # Otherwise this chunk's logits would outlive the making of the next.
         del gradient
-    scores = Scores(*map(torch.cat, zip(*parts, strict=True)))
+    contexts = zip(*(chunk.context for chunk in chunks), strict=True)
+    scores = Scores(*map(_join, zip(*parts, strict=True), contexts))
     # Rounding takes the divergence of equal predictions just below zero.
     scores.terms.clamp_(min=0)
     return backend.objective, scores, [state_gradient, *student.projection.gradients]
+
+
+def _join(parts: Sequence[Tensor], contexts: Sequence[int]) -> Tensor:
+    """End to end, without the rows at the start of each that were only its context."""
+    kept = [np.arange(len(part)) >= skipped for part, skipped in zip(parts, contexts, strict=True)]
+    joined = torch.cat(list(parts))
+    return joined.index_select(0, to_device(np.flatnonzero(np.concatenate(kept)), joined.device))
 
 
 def _check_ids(parts: list[np.ndarray], width: int, role: str) -> None:

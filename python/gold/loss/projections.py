@@ -49,7 +49,7 @@ class LogitBuffer:
             # A buffer made during inference could not be written to in training.
             with torch.inference_mode(False):
                 self._storage = _allocate(rows * width, like)
-        return self._storage[: rows * width].view(rows, width)
+        return self._storage.as_strided((rows, width), (width, 1))
 
 
 def project(head: nn.Module | None, buffer: LogitBuffer, needs_gradient: bool) -> Projection:
