@@ -49,7 +49,7 @@ OWNERS = {
     **dict.fromkeys(["_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"], linear),
     **dict.fromkeys(["_forward_hooks", "_forward_pre_hooks"], linear),
     **dict.fromkeys(["_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"], model),
-    **dict.fromkeys(["_keys_to_ignore_on_save", "_no_split_modules", "_is_stateful"], model),
+    **dict.fromkeys(["_keys_to_ignore_on_save", "_no_split_modules"], model),
     **dict.fromkeys(["_linear_pointwise", "_reorder_linear_weight"], lambda: torch.ops.mkldnn),
     **dict.fromkeys(["_C", "_dynamo", "_grouped_mm"], lambda: torch),
     "_destroy": lambda: torch.library.Library,
@@ -69,8 +69,8 @@ OWNERS = {
     "_old_forward": lambda: hooks.add_hook_to_module(linear(), hooks.ModelHook()),
     "_is_accelerate_prepared": lambda: Accelerator(cpu=True).prepare(linear()),
 }
-# tests/real_vllm fails without vLLM's, and Python's is documented.
-ELSEWHERE = {"_replace", "_asdict", "_finalizer", "_exit"}
+# tests/real_vllm fails without vLLM's, and Python's is documented. Only older transformers has the last.
+ELSEWHERE = {"_replace", "_asdict", "_finalizer", "_exit", "_is_stateful"}
 
 
 @pytest.mark.parametrize("name", TRAINER_METHODS)

@@ -140,13 +140,11 @@ def stream_jobs(folder, make_job):
     (files := folder / "files").mkdir()
     for name, lengths in (("a", (1, 2, 3, 4)), ("b", (11, 12, 13, 14))):
         (files / f"{name}.jsonl").write_text("\n".join(json.dumps(chat("Q", "~" * n)) for n in lengths))
-    for name, resume in (("by file", None), ("by file, resumed", "by file/checkpoint-1")):
+    resume = {"resume": str(folder / "by file/checkpoint-1")}
+    cases = {"by file": {}, "by file, resumed": resume, "by row": {**resume, "forget": "shares_files"}}
+    for name, case in cases.items():
         job = make_job(name, "full", per_device_train_batch_size=1, per_device_eval_batch_size=1, max_steps=3)
-        yield job | {"stream": str(files), "environment": {}, "resume": resume and str(folder / resume)}
-    yield job | {
-        "settings": job["settings"] | {"output_dir": str(folder / "by row")},
-        "forget": "shares_files",
-    }
+        yield job | {"stream": str(files), "environment": {}, **case}
 
 
 @pytest.fixture(scope="module")

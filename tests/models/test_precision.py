@@ -117,7 +117,7 @@ def test_pretrained_models_score_nearly_as_in_float32(make_trainer, student, tea
     spared = list(map(has_float32_attention, (trainer.model, trainer.teacher_model)))
     assert spared == [student == "pythia", teacher == "pythia"]
     found = {**trainer._distiller._backbones._found, **trainer._parts.teacher.backbones._found}
-    assert [backbone._packer is not None for backbone in found.values()] == [True, True]
+    assert [backbone._packer.packs for backbone in found.values()] == [True, True]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "mixtral", "gemma2", "mamba", "bloom"])
@@ -125,7 +125,7 @@ def test_pretrained_models_score_nearly_as_in_float32(make_trainer, student, tea
 def test_packing_is_on_in_bfloat16_where_it_is_in_float32(kind, dtype):
     model = tiny_model("bytes", kind, num_hidden_layers=4).to(dtype)
     with torch.autocast("cpu", enabled=dtype == torch.float32):
-        assert (Backbone(model, "student")._packer is None) == (kind in ("mamba", "bloom"))
+        assert Backbone(model, "student")._packer.packs == (kind not in ("mamba", "bloom"))
 
 
 def dtypes(model, trained):

@@ -35,7 +35,12 @@ PROMPTS = [chat(f"Question {number}") for number in range(8)]
 def spy_on_generate(model):
     """Returns the list that each call's output is added to."""
     outputs, generate = [], model.generate
-    model.generate = lambda **arguments: outputs.append(generate(**arguments)) or outputs[-1]
+
+    def spy(**arguments):
+        outputs.append((output := generate(**arguments)).sequences)
+        return output
+
+    model.generate = spy
     return outputs
 
 
