@@ -36,7 +36,9 @@ def shrink(student, teacher, tmp_path, monkeypatch):
     def replace(text):
         text = re.sub(rf"{HUB['pythia']}|meta-llama/[\w.-]+", student, text)
         return re.sub(
-            r"max_steps=\d+", "max_steps=2", re.sub(rf"{HUB['smollm2']}|Qwen/[\w.-]+", teacher, text)
+            r"max_steps=\d+",
+            "max_steps=2",
+            re.sub(rf"{HUB['smollm2']}|distilbert/distilgpt2|Qwen/[\w.-]+", teacher, text),
         )
 
     for recipe in tmp_path.glob("examples/*/*.yaml"):

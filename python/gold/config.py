@@ -1,5 +1,6 @@
 """Every training option, and the checks that run before any model loads."""
 
+import copy
 import json
 import os
 import warnings
@@ -13,9 +14,11 @@ import torch
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
 
+from gold.options.context import ContextOptions
 from gold.options.credentials import without_credentials
 from gold.options.data import ColumnOptions, DataOptions
 from gold.options.fields import (
+    changed,
     option,
     refuse_without,
     require_at_least,
@@ -24,8 +27,9 @@ from gold.options.fields import (
 )
 from gold.options.loss import LossOptions
 from gold.options.models import ModelOptions
-from gold.options.refusals import RefusedOptions, check_refusals
+from gold.options.refusals import RefusedLossOptions, RefusedOptions, check_refusals
 from gold.options.sampling import SamplingOptions
+from gold.options.several import OF_ONE_TEACHER, about_teacher, own_options
 from gold.options.vllm import VLLMOptions
 
 
@@ -45,6 +49,8 @@ class GOLDConfig(
     LossOptions,
     ColumnOptions,
     VLLMOptions,
+    RefusedLossOptions,
+    ContextOptions,
     RefusedOptions,
     TrainingArguments,
 ):
@@ -102,6 +108,8 @@ class GOLDConfig(
     )
 
     def __post_init__(self) -> None:
+        self.teacher_model_name_or_path = self.teacher_entries or self.teacher_model_name_or_path
+        self.teacher_weights = self.weights_by_teacher or None
         self.check()
         self._derive_generation_batch_size()
         for name in ("deepspeed", "fsdp_config", "accelerator_config"):
@@ -161,7 +169,7 @@ class GOLDConfig(
         check_refusals(self)
         self.check_loss_options()
         self.check_vllm_options()
-        self.check_server_options()
+        self._check_teachers()
         self.check_sampling_options()
         self.check_data_options()
         require_one_of(self, "train_sampling_strategy", "random", "sequential")
@@ -182,6 +190,32 @@ class GOLDConfig(
                 "log_completions=True",
                 ["log_completions_steps", "num_completions_to_print", "wandb_log_unique_prompts"],
             )
+
+    def _check_teachers(self) -> None:
+        if (entries := self.teacher_entries) is None:
+            self.check_server_options()
+            self.check_self_teaching_options()
+            return
+        for name in changed(self, OF_ONE_TEACHER):
+            raise ValueError(f"there are several teachers, so {name} belongs in the entry of one of them")
+        configs = [self._for_teacher(id, entry) for id, entry in entries.items()]
+        if not any(config.teacher_model_server_url for config in configs):
+            refuse_without(self, "a teacher on a server", ["teacher_server_timeout"])
+
+    def _for_teacher(self, id: str, entry: Any) -> "GOLDConfig":
+        """The options of one of several teachers, as if it were the only one."""
+        config = copy.copy(self)
+        with about_teacher(id):
+            own = own_options(entry)
+            unread = ["teacher_model_name_or_path", "teacher_weights"]
+            if "teacher_model_server_url" in own or "teacher_model_kind" in own:
+                unread += ["teacher_model_init_kwargs", "shard_teacher"]
+            if "teacher_model_server_url" not in own:
+                unread += ["teacher_server_timeout"]
+            for name, value in ({name: getattr(ModelOptions, name) for name in unread} | own).items():
+                setattr(config, name, value)
+            config.check()
+        return config
 
     def to_dict(self) -> dict[str, Any]:
         """What trackers are sent."""

@@ -46,10 +46,17 @@ KINDS = {
         "lora": {"target_modules": ["q_proj"]},
         "settings": {"seq_kd": True},
     },
+    "two teachers": {"several": True, "settings": {"seq_kd": True, "objective": "prefix"}},
+    "averaged": {"own": {"teacher_model_kind": "ema", "teacher_update_rate": 0.5}},
+    "live": {"own": {"teacher_model_kind": "live"}},
+    "its own base": {"own": {"teacher_model_kind": "base"}, "lora": {"target_modules": ["q_proj"]}},
+    "averaged lora": {"own": {"teacher_model_kind": "ema"}, "lora": {"target_modules": ["q_proj"]}},
 }
+RESUMED = ("full", "averaged")
 CASES = [
     *((setup, kind) for setup in ("ddp", "fsdp2", "zero3") for kind in KINDS),
     *((setup, kind) for setup in ("zero1", "zero2") for kind in ("full", "lora on the head")),
+    ("zero2", "averaged"),
 ]
 GIVING_UP = ("ddp", "fsdp2", "zero2")
 TENSOR_PARALLEL = {
@@ -93,10 +100,14 @@ def make_job(folder, student, teacher):
 
     def make(name, kind, **settings):
         case = KINDS[kind]
+        if "own" in case:
+            settings |= {**case["own"], "teacher_system_prompt": "Hm.", "objective": "prefix"}
+        # In the first batch, the second process has no row for "b".
+        routed = [row | {"teacher_id": id} for row, id in zip(ROWS, ["b", None, "a", "a", "b"], strict=True)]
         return {
             "student": tied if "student" in case else student,
-            "teacher": teacher,
-            "rows": ROWS,
+            "teacher": None if "own" in case else {"a": teacher, "b": tied} if "several" in case else teacher,
+            "rows": routed,
             "held_out": [*UNEQUAL[:2], chat("No answer")] if "settings" in case else UNEQUAL[:3],
             "lora": case.get("lora"),
             "settings": {
@@ -135,6 +146,10 @@ def served_job(make_job, name, server, **options):
     return make_job(name, "full", **settings) | {"teacher": None, "held_out": UNEQUAL[:1] * 3}
 
 
+def shard_teacher(setup, kind):
+    return None if kind in ("full", "live", "its own base") else setup != "zero1"
+
+
 def stream_jobs(folder, make_job):
     """A row's completion has a length of its own, which the logs give away."""
     (files := folder / "files").mkdir()
@@ -152,12 +167,12 @@ def together(folder, make_job, server):
     """Runs every job in one pair of processes, since starting them takes longer than a job."""
     jobs = []
     for setup, kind in CASES:
-        options = {**TWO, "shard_teacher": None if kind == "full" else setup != "zero1"}
+        options = {**TWO, "shard_teacher": shard_teacher(setup, kind)}
         job = {**make_job(f"{setup} {kind}", kind, **options), "environment": environment_of(setup)}
         jobs.append({**job, "evaluate_first": setup in ("ddp", "fsdp2") and kind != "tied, on-policy"})
-        if kind == "full":
+        if kind in RESUMED:
             resume = f"{job['settings']['output_dir']}/checkpoint-1"
-            jobs.append({**job, **make_job(f"{setup} resumed", kind, **options), "resume": resume})
+            jobs.append({**job, **make_job(f"{setup} {kind} resumed", kind, **options), "resume": resume})
     jobs += [
         {**make_job(name, "full", **TWO, **values), "environment": {}} for name, values in FAILING.items()
     ]
@@ -213,7 +228,10 @@ def test_two_processes_train_evaluate_and_save_as_one_does(folder, alone, togeth
         for actual, expected in zip(result["logs"], alone[kind]["logs"], strict=True):
             assert_same_numbers(actual, expected)
         assert_same_numbers(result["evaluation"], alone[kind]["evaluation"])
-        shards_teacher = setup == "zero3" or (kind != "full" and setup != "zero1")
+        is_student = kind in ("live", "its own base")
+        shards_teacher = (
+            setup == "zero3" or bool(shard_teacher(setup, kind)) or (is_student and setup == "fsdp2")
+        )
         assert (result["student"] < 0.6 * alone[kind]["student"]) == (setup in ("fsdp2", "zero3"))
         assert (result["teacher"] < 0.8 * alone[kind]["teacher"]) == shards_teacher
     torch.testing.assert_close(
@@ -221,11 +239,11 @@ def test_two_processes_train_evaluate_and_save_as_one_does(folder, alone, togeth
     )
 
 
-@pytest.mark.parametrize("setup", dict(CASES))
-def test_two_processes_resume_exactly(folder, together, setup):
-    assert "error" not in together(f"{setup} resumed")[0]
+@pytest.mark.parametrize(("setup", "kind"), [case for case in CASES if case[1] in RESUMED])
+def test_two_processes_resume_exactly(folder, together, setup, kind):
+    assert "error" not in together(f"{setup} {kind} resumed")[0]
     torch.testing.assert_close(
-        saved(folder / f"{setup} resumed"), saved(folder / f"{setup} full"), atol=0, rtol=0
+        saved(folder / f"{setup} {kind} resumed"), saved(folder / f"{setup} {kind}"), atol=0, rtol=0
     )
 
 

@@ -64,7 +64,7 @@ def run(job):
     # Scripts often save a whole model from one process alone.
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_world_process_zero():
         trainer.save_model()
-    model = trainer.teacher_model or torch.nn.Identity()
+    model = torch.nn.ModuleList(filter(None, (each.model for each in trainer._teachers.values())))
     teacher = sum(part.numel() for part in local_parts(model.requires_grad_()))
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     return {"logs": logs, "evaluation": evaluation, "student": shares.student, "teacher": teacher}

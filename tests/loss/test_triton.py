@@ -189,7 +189,7 @@ def test_scores_match_the_definition_over_several_blocks(objective):
     teacher.scatter_(-1, batch["teacher_labels"].roll(-1, 1).clamp(min=0)[..., None], 9.0)
     plan = loss.plan(batch)
     distributions = HeadDistributions(teacher.to(DEVICE), plan.teacher.positions, project(None, None, False))
-    result = loss.score(student.to(DEVICE), None, distributions, plan)
+    (result,) = loss.score(student.to(DEVICE), None, distributions, plan).results
     (whole,) = split(plan, 10**9, 1.0, 1.0, look_back=0)
     logits = (
         select_positions(student, plan.student),

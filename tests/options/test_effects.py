@@ -23,6 +23,14 @@ SAMPLING, ULD, HYBRID = {"lmbda": 1.0}, {"objective": "uld"}, {"objective": "hyb
 SKIPS = "uld_skip_student_eos", "uld_skip_teacher_eos"
 WEIGHTS = dict.fromkeys(["uld_hybrid_matched_weight", "uld_hybrid_unmatched_weight"], 0.5)
 LOGGING = {"log_completions": True, "log_completions_steps": 1}
+NOTED = [{**chat("Q", "A"), "privileged_context": "It is A.", "hint": "Not B."}]
+PRIVILEGED = {"use_privileged_context": True, "train_dataset": NOTED}
+OWN_TEACHER = {
+    "teacher_model": None,
+    "teacher_model_kind": "ema",
+    "teacher_system_prompt": "Hm.",
+    "max_steps": 2,
+}
 # For each field: a value, and the settings under which it matters. Others get a value by their type.
 TRIALS = {
     "objective": ("uld", {}),
@@ -53,6 +61,13 @@ TRIALS = {
     "dataset_prompt_field": ("title", SAMPLING),
     "dataset_completion_field": ("b", {"train_dataset": [{"question": "Q", "answer": "A", "b": "B"}]}),
     "chat_prompts": (True, {"train_dataset": [{"prompt": "Q", "completion": "A"}]}),
+    "use_privileged_context": (True, {"train_dataset": NOTED}),
+    "privileged_context_column": ("hint", PRIVILEGED),
+    "teacher_prompt_template": ("{privileged_context}: {prompt}", PRIVILEGED),
+    "teacher_system_prompt": ("Be brief.", {}),
+    "teacher_model_kind": ("live", {**OWN_TEACHER, "teacher_model_kind": None}),
+    "teacher_update_rate": (0.9, OWN_TEACHER),
+    "teacher_sync_steps": (2, OWN_TEACHER),
     "dataset_num_proc": (2, {}),
     "eos_token": ("<|turn|>", {}),
     "pad_token": ("<|turn|>", {}),
@@ -70,6 +85,7 @@ for module in (
     "models.test_setup",
     "teachers.test_local",
     "teachers.test_served",
+    "teachers.test_several",
     "vllm_engines.test_server",
 ):
     import_module(module)

@@ -54,10 +54,10 @@ def test_it_teaches_what_the_local_teacher_does(make_trainer, monkeypatch, lmbda
     }
     local = make_trainer(**options)
     local.train()
-    monkeypatch.setattr("gold.training.preparation.load_teacher", Elsewhere)
+    monkeypatch.setattr("gold.training.roster.load_teacher", Elsewhere)
     other = make_trainer(**options)
     other.train()
-    assert other._parts.teacher.events == ["submitted", "submitted", "read", "read"] * 2
+    assert other._parts.pairings[0].teacher.events == ["submitted", "submitted", "read", "read"] * 2
     assert losses(other) == pytest.approx(losses(local), rel=1e-4)
     torch.testing.assert_close(weights(other.model), weights(local.model))
     assert other.evaluate()["eval_loss"] == pytest.approx(local.evaluate()["eval_loss"], rel=1e-4)

@@ -68,7 +68,7 @@ def test_any_batch_layout_gives_the_gradient_of_the_definition(
         model(batch["input_ids"]).logits,
         trainer.teacher_model(batch["teacher_input_ids"]).logits.detach(),
     )
-    expected = dense_loss(trainer._parts.criterion, *logits, batch)
+    expected = dense_loss(trainer._parts.pairings[0].criterion, *logits, batch)
     gradient = torch.cat([part.flatten() for part in torch.autograd.grad(expected, list(model.parameters()))])
     trainer.train()
     assert losses(trainer) == [pytest.approx(expected.item(), rel=1e-4)]

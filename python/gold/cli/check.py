@@ -1,7 +1,6 @@
 """`gold check`: what `gold train` would do with the same flags, without loading any weights."""
 
 import statistics
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,13 +10,16 @@ from gold.cli.memory import estimate
 from gold.cli.train import read_job
 from gold.config import GOLDConfig
 from gold.data.batch import PREFIXES, unpad_turns
+from gold.data.collator import GOLDCollator
 from gold.data.scan import Scan
 from gold.data.turns import EncodedTurn
 from gold.judging.run import held_out_comparison
 from gold.models.precision.frozen import round_adapter_base
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
+from gold.training.distiller import Pairing
 from gold.training.preparation import Parts, prepare
+from gold.training.trial import Trial
 
 _SHOWN_CHARACTERS = 400
 
@@ -32,22 +34,43 @@ def main(argv: Sequence[str]) -> None:
         held_out_comparison(parts.datasets.evaluation_rows(job.eval_dataset), args, job.judging)
     round_adapter_base(parts.student, args)
     scans = [found for *_, found in parts.datasets.scans]
-    assert parts.trial is not None
-    sample, lengths, counts = parts.trial
-    sections = {
-        "Objective": [parts.criterion.objective],
-        **_example(parts, sample),
-        "Vocabularies": _vocabularies(parts.collator.aligner),
-        "Rows": [*_rows(scans, isinstance(rows, IterableDataset)), *_lengths(parts, lengths, counts)],
-        "Memory for each process, roughly": _memory(parts, args, lengths),
-    }
+    is_stream = isinstance(rows, IterableDataset)
+    sections: dict[str, list[str]] = {}
+    for pairing in parts.pairings:
+        sections |= _about_teacher(parts, pairing)
+    lengths = [length for trial in parts.trials.values() for length in trial.lengths[0]]
+    own = _lengths(parts, parts.trials[None]) if None in parts.trials else ()
+    sections["Rows"] = [*_rows(scans, is_stream), *own]
+    sections["Memory for each process, roughly"] = _memory(parts, args, max(lengths))
     for title, lines in sections.items():
         print(f"{title}\n" + "".join(f"  {line}\n" for line in lines))
 
 
-def _example(parts: Parts, rows: list[Any]) -> dict[str, list[str]]:
-    batch, sections = parts.collator(rows[:1]), {}
-    for vocabulary in (parts.collator.aligner.student, parts.collator.aligner.teacher):
+def _about_teacher(parts: Parts, pairing: Pairing) -> dict[str, list[str]]:
+    criterion, teacher, id = pairing
+    trial = parts.trials.get(id)
+    sections = {
+        "Objective": [criterion.objective],
+        **(_example(parts.collator_of(id), trial.rows) if trial else {}),
+        "Vocabularies": _vocabularies(criterion.aligner),
+    }
+    if id is None:
+        return sections
+    assert parts.training is not None
+    assert parts.roster.router is not None
+    rows, weight = len(parts.training.by_teacher.get(id, ())), parts.roster.router.weights[id]
+    about = [
+        teacher.describe()["name"],
+        f"teaches {rows:,} of {len(parts.training.usable):,} training rows",
+        f"weight, in a row with no teacher_id: {weight:g}",
+        *(_lengths(parts, trial) if trial else ()),
+    ]
+    return {f"Teacher {id!r}": about} | {f"{title}, for {id!r}": lines for title, lines in sections.items()}
+
+
+def _example(collator: GOLDCollator, rows: list[Any]) -> dict[str, list[str]]:
+    batch, sections = collator(rows[:1]), {}
+    for vocabulary in (collator.aligner.student, collator.aligner.teacher):
         (turns,) = unpad_turns(batch, PREFIXES[vocabulary.role])
         text = "".join(_marked(vocabulary, turn) for turn in turns)
         stop_id = vocabulary.main_stop_id(bool(batch["conversational"][0]))
@@ -91,7 +114,8 @@ def _rows(scans: list[Scan], is_stream: bool) -> Iterator[str]:
         yield from (f"  {fault}" for fault in found.faults)
 
 
-def _lengths(parts: Parts, lengths: list[list[int]], counts: Counter[str]) -> Iterator[str]:
+def _lengths(parts: Parts, trial: Trial) -> Iterator[str]:
+    _, lengths, counts = trial
     rows = len(lengths[0])
     yield f"in {rows:,} training rows:"
     for role, side in zip(PREFIXES, lengths, strict=True):
@@ -101,8 +125,8 @@ def _lengths(parts: Parts, lengths: list[list[int]], counts: Counter[str]) -> It
         yield f"  supervised: {counts['supervised tokens'] / tokens:.1%} of the student's completion tokens"
 
 
-def _memory(parts: Parts, args: GOLDConfig, lengths: list[list[int]]) -> list[str]:
-    longest = max(lengths[0]) + (args.max_completion_length if args.can_sample else 0)
-    sizes = estimate(parts.student, parts.teacher, args, min(longest, parts.collator.max_length or longest))
+def _memory(parts: Parts, args: GOLDConfig, longest: int) -> list[str]:
+    longest += args.max_completion_length if args.can_sample else 0
+    sizes = estimate(parts.student, parts.pairings, args, min(longest, parts.collator.max_length or longest))
     sizes["total, before any sharding"] = sum(sizes.values())
     return [f"{name}: {size / 1e9:.2f} GB" for name, size in sizes.items()]

@@ -12,6 +12,7 @@ from typing import Any, get_type_hints
 import yaml
 
 _MOST_VALUES, _MOST_DEPTH = 100_000, 32
+_BY_TEACHER = ("teacher_model_name_or_path", "teacher_weights")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -80,6 +81,23 @@ def _text(node: yaml.Node, name: str) -> str:
     return node.value
 
 
+def _keep_text(loader: yaml.SafeLoader, node: yaml.MappingNode, has_ids: bool) -> None:
+    """Keeps YAML from reading a revision or a teacher's id as a number."""
+    if has_ids:
+        _entries(loader, node, "it")
+    for key, item in node.value:
+        if has_ids:
+            key.tag = f"{_TAG}str"
+            if isinstance(item, yaml.MappingNode):
+                _keep_text(loader, item, True)
+        if (
+            str(key.value).endswith(("revision", "_prompt"))
+            and item.tag != f"{_TAG}null"
+            and isinstance(item, yaml.ScalarNode)
+        ):
+            item.tag = f"{_TAG}str"
+
+
 def _value(loader: yaml.SafeLoader, node: yaml.Node, entry: Field[Any], hint: Any) -> str | list[str] | None:
     name, kinds = entry.name, set(re.findall(r"\w+", str(hint).lower()))
     if node.tag == f"{_TAG}null":
@@ -92,9 +110,7 @@ def _value(loader: yaml.SafeLoader, node: yaml.Node, entry: Field[Any], hint: An
     if isinstance(node, yaml.SequenceNode) and ("list" in kinds or not (node.value or entry.default)):
         return [_text(item, f"an item of {name}") for item in node.value]
     if isinstance(node, yaml.MappingNode) and "dict" in kinds:
-        for key, item in node.value:
-            if str(key.value).endswith("revision") and item.tag != f"{_TAG}null":
-                item.tag = f"{_TAG}str"
+        _keep_text(loader, node, name in _BY_TEACHER)
         return json.dumps(loader.construct_document(node), default=str)
     if name.endswith("_kwargs") and not _text(node, name).startswith("{"):
         raise ValueError(f"{name} must hold `name: value` lines")

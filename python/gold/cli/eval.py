@@ -21,7 +21,14 @@ from gold.judging.models import Loaded, text_metrics
 from gold.judging.options import JudgingOptions
 from gold.judging.report import SHOWN_ROWS, examples_text, table_text, write_report
 from gold.options.data import ColumnOptions
-from gold.options.fields import changed, option, require_at_least, require_one_of, require_positive
+from gold.options.fields import (
+    changed,
+    option,
+    refuse_without,
+    require_at_least,
+    require_one_of,
+    require_positive,
+)
 from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
 from gold.training.run.folder import EVAL_ANSWERS, EVAL_REPORT
 
@@ -51,6 +58,9 @@ class EvalArguments(JudgingOptions, ColumnOptions):
         require_at_least(self, 1, "batch_size")
         require_positive(self, "dataset_test_size")
         require_one_of(self, "dtype", "auto", "float32", "bfloat16", "float16")
+        self.check_context_options()
+        if self.teacher is None and len(self.model or ()) < 3:
+            refuse_without(self, "a --teacher", ["teacher_system_prompt", "teacher_prompt_template"])
         super().__post_init__()
 
 
@@ -121,8 +131,11 @@ def _run_models(names: list[str], comparison: Comparison, completed: list[Any], 
     student = None
     for number, (name, label) in enumerate(zip(names, _labels(names), strict=True), 1 - len(names)):
         loaded = Loaded(name, args, bool(comparison.rows))
-        metrics = text_metrics(loaded.model, loaded.collator, completed, args.batch_size) if completed else {}
-        comparison.entrants.append(Entrant(label, loaded.answer(label, comparison.rows), metrics))
+        role = "teacher" if number == 0 and comparison.has_teacher else "student"
+        metrics = (
+            text_metrics(loaded.model, loaded.collator, completed, args.batch_size, role) if completed else {}
+        )
+        comparison.entrants.append(Entrant(label, loaded.answer(label, comparison.rows, role), metrics))
         if student is not None:
             comparison.marked, answers = comparison.entrants[-2].name, comparison.entrants[-2].answers
             comparison.places = student.disagreements(loaded, comparison.rows[:SHOWN_ROWS], answers)

@@ -12,7 +12,8 @@ import torch
 from gold.cli.arguments import DataArguments, ModelArguments, parse
 from gold.config import GOLDConfig
 from gold.data.holdout import hold_out
-from gold.data.sources import open_splits, pick_split
+from gold.data.rows import TEACHER_ID
+from gold.data.sources import Joined, open_splits, pick_split
 from gold.data.store import find_tokenizer, read_manifest
 from gold.judging.options import JudgingOptions
 from gold.judging.report import examples_text, table_text, write_report
@@ -20,6 +21,7 @@ from gold.judging.run import Judge
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed
 from gold.training.preparation import find_store
+from gold.training.roster import named_stores
 from gold.training.run import record
 from gold.training.run.folder import ANSWERS, REPORT, begin_start, check_free, follow
 from gold.training.trainer import GOLDTrainer
@@ -29,6 +31,8 @@ _USUAL_FLAGS = {
     "--model_name_or_path NAME": "the student: a hub name or a folder",
     "--teacher_model_name_or_path NAME": "the teacher",
     "--teacher_model_server_url URL": "a `vllm serve` that runs the teacher",
+    "--teacher_system_prompt TEXT": "an instruction that only the teacher reads",
+    "--teacher_model_kind KIND": "the student teaches itself: base, live or ema",
     "--use_peft": "train a LoRA adapter",
     "--load_in_4bit": "quantise the student under its adapter",
     "\ndata": "",
@@ -73,7 +77,7 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
     model, data, judging, args = parse(argv, program, description, *classes, usual=_USUAL_FLAGS)
     for name, value in (
         ("model_name_or_path", model.model_name_or_path),
-        ("dataset_name", data.dataset_name),
+        ("dataset_name", data.dataset_name or named_stores(args) or None),
     ):
         if value is None:
             raise ValueError(f"--{name} is required")
@@ -87,14 +91,12 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
             **args._mapping("teacher_model_init_kwargs"),
         }
 
-    splits = open_splits(
-        data.dataset_name, data.dataset_config, data.dataset_streaming, data.dataset_train_split
-    )
+    splits = _open_splits(data, named_stores(args))
     train_dataset = pick_split(splits, data.dataset_train_split, "dataset_train_split")
-    if not (args.teacher_model_name_or_path or args.teacher_tokenizer_name_or_path) and find_store(
-        train_dataset, "train_dataset"
-    ):
-        args.teacher_tokenizer_name_or_path = find_tokenizer(data.dataset_name)
+    if not (
+        args.teacher_model_name_or_path or args.teacher_tokenizer_name_or_path or args.teacher_model_kind
+    ) and find_store(train_dataset, "train_dataset"):
+        args.teacher_tokenizer_name_or_path = find_tokenizer(str(data.dataset_name))
     test_split, eval_dataset = data.dataset_test_split, None
     is_named = test_split in splits or test_split != DataArguments.dataset_test_split
     if data.dataset_test_size is not None:
@@ -108,6 +110,25 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
     return Job(args, model.model_name_or_path, train_dataset, eval_dataset, model.peft_config(), judging)
 
 
+def _open_splits(data: DataArguments, stores: dict[str, Path]) -> dict[str, Any]:
+    """The rows of each teacher that is a store join those of the data set."""
+    name, split = data.dataset_name, data.dataset_train_split
+    if not stores:
+        return open_splits(str(name), data.dataset_config, data.dataset_streaming, split)
+    if data.dataset_streaming:
+        raise ValueError("a stream cannot be joined with a teacher's store: leave out --dataset_streaming")
+    parts: dict[str, list[Any]] = {}
+    sources: list[tuple[str, str | None, dict[str, str]]] = [
+        (str(folder), None, {TEACHER_ID: id}) for id, folder in stores.items()
+    ]
+    if name is not None and Path(name).expanduser().resolve() not in map(Path.resolve, stores.values()):
+        sources = [(name, data.dataset_config, {}), *sources]
+    for source, config, columns in sources:
+        for key, rows in open_splits(source, config, False, split).items():
+            parts.setdefault(key, []).append((source, rows, columns))
+    return {key: Joined(own) for key, own in parts.items()}
+
+
 def main(argv: Sequence[str]) -> None:
     args, student, train_dataset, eval_dataset, peft_config, judging = read_job(
         argv, "gold train", "Distil a teacher into a student."
@@ -117,9 +138,8 @@ def main(argv: Sequence[str]) -> None:
     folder, checkpoint = Path(args.output_dir), _checkpoint(args.resume_from_checkpoint)
     if checkpoint:
         student = follow(student, folder)
-        args.teacher_model_name_or_path = args.teacher_model_name_or_path and follow(
-            args.teacher_model_name_or_path, folder
-        )
+        if isinstance(teacher := args.teacher_model_name_or_path, str):
+            args.teacher_model_name_or_path = follow(teacher, folder)
     elif args.process_index == 0:
         check_free(folder)
         begin_start(folder, record.settings(args))

@@ -8,7 +8,8 @@ import torch
 
 from gold.data.batch import unpad
 from gold.data.collator import GOLDCollator
-from gold.data.rows import read_row
+from gold.data.multi_teacher import MultiTeacherCollator
+from gold.data.rows import TEACHER_ID, read_row
 
 
 class CollatorAdapter:
@@ -58,6 +59,8 @@ class CollatorAdapter:
 
     def _extra_columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
         read = read_row(row, self.own).columns
+        if isinstance(self.own, MultiTeacherCollator):
+            read |= {TEACHER_ID}
         return {
             key: value for key, value in row.items() if key.strip().lower() not in read and value is not None
         }

@@ -14,6 +14,25 @@ IGNORE_INDEX = -100
 PREFIXES = {"student": "", "teacher": "teacher_"}
 """What each side's keys start with."""
 
+SHARE = "teacher_share"
+"""With several teachers, the key of each row's share of one."""
+_SEVERAL = "teachers/"
+
+
+def key_prefix(teacher_id: str | None) -> str:
+    """What the keys of one of several teachers start with."""
+    return "" if teacher_id is None else f"{_SEVERAL}{teacher_id}/"
+
+
+def teacher_view(batch: Batch, teacher_id: str | None) -> Batch:
+    """`batch` as if that teacher were the only one. The rows of others have no labels."""
+    if not (prefix := key_prefix(teacher_id)):
+        return batch
+    view = {key: value for key, value in batch.items() if not key.startswith(_SEVERAL)}
+    view |= {key.removeprefix(prefix): value for key, value in batch.items() if key.startswith(prefix)}
+    # A subclass may have taken labels away.
+    return view | {"labels": view["labels"].where(batch["labels"] != IGNORE_INDEX, IGNORE_INDEX)}
+
 
 class NumberedRow(dict[str, Any]):
     """A row that knows its index in the training data."""

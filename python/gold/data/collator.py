@@ -17,6 +17,7 @@ from gold.data.batch import (
     unpad_prompts,
     unpad_turns,
 )
+from gold.data.context import TeacherText
 from gold.data.encoder import Encoder
 from gold.data.rows import read_row
 from gold.data.samples import must_open, transcribe
@@ -42,6 +43,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
     """
 
     return_tensors = "pt"
+    _teacher_positions: int | None = None
+    """The most that the teacher can read. Its own context may take it past `max_length`."""
 
     def __init__(
         self,
@@ -58,6 +61,10 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         dataset_completion_field: str | None = None,
         chat_prompts: bool | None = None,
         reasoning: str | None = None,
+        use_privileged_context: bool = False,
+        privileged_context_column: str = "privileged_context",
+        teacher_prompt_template: str | None = None,
+        teacher_system_prompt: str | None = None,
     ) -> None:
         self.aligner = aligner
         self.max_length = max_length
@@ -67,12 +74,17 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         self.completion_only_loss = completion_only_loss
         self.reasoning = reasoning
         super().__init__(
-            dataset_text_field,
-            dataset_messages_field,
-            dataset_prompt_field,
-            dataset_completion_field,
+            dataset_text_field=dataset_text_field,
+            dataset_messages_field=dataset_messages_field,
+            dataset_prompt_field=dataset_prompt_field,
+            dataset_completion_field=dataset_completion_field,
             chat_prompts=chat_prompts,
+            use_privileged_context=use_privileged_context,
+            privileged_context_column=privileged_context_column,
+            teacher_prompt_template=teacher_prompt_template,
+            teacher_system_prompt=teacher_system_prompt,
         )
+        self.check_context_options()
         require_at_least(self, 2, "max_length")
         require_at_least(self, 1, "max_completion_length", "pad_to_multiple_of")
         require_one_of(self, "truncation_mode", "keep_start", "keep_end")
@@ -96,16 +108,20 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
 
     def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         episodes = [read_row(row, self) for row in features]
+        shortened, only = (
+            [each.shortened(self.max_length) for each in episodes],
+            bool(self.completion_only_loss),
+        )
+        texts = [
+            TeacherText(self._encoders[1], each, self, self._teacher_positions, only) for each in shortened
+        ]
         encoded = [
-            [
-                encoder.encode(episode.shortened(self.max_length), bool(self.completion_only_loss))
-                for encoder in self._encoders
-            ]
-            for episode in episodes
+            [self._encoders[0].encode(each, only), text.encoded]
+            for each, text in zip(shortened, texts, strict=True)
         ]
         prompts, whole = [[side.prompt for side in row] for row in encoded], list(map(shared_turns, encoded))
-        rows = list(map(self._truncate, whole))
-        kept = list(map(self._leave_room, prompts))
+        rows = list(map(self._truncate, whole, texts))
+        kept = list(map(self._leave_room, prompts, texts))
         batch = self._pad([list(zip(*turns, strict=True)) for turns in rows])
         for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
             batch |= pad_prompts([row[side] for row in kept], encoder.pad_id, prefix)
@@ -117,7 +133,9 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             ],
             "conversational": [episode.conversational for episode in episodes],
             "on_policy": [False] * len(episodes),
-            "truncated": list(map(operator.ne, rows, whole)),
+            "truncated": [
+                list(map(tuple, new)) != list(map(tuple, old)) for new, old in zip(rows, whole, strict=True)
+            ],
             "prompt_truncated": list(map(operator.ne, kept, prompts)),
             "must_reason": [False] * len(episodes),
             "unread_tokens": [student.unread for student, _ in encoded],
@@ -166,8 +184,11 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             encoder, whole = self._encoders[reader], turn[reader]
             if reader_max_length is not None:
                 turn[reader] = truncation.keep_completion(turn[reader], encoder, reader_max_length)
-            if self.max_length is not None:
-                turn[reader] = truncation.keep_context(turn[reader], encoder, self.max_length)
+            if (limit := self.max_length) is not None:
+                if reader and self.has_teacher_context:
+                    limit += len(pair[reader])
+                    limit = min(limit, self._teacher_positions or limit)
+                turn[reader] = truncation.keep_context(turn[reader], encoder, limit)
             rows[row] = [[side] for side in turn]
             stopped = self._encoders[writer].vocabulary.split_at_stop(ids)[1]
             flags["has_completion"][row] = True
@@ -182,20 +203,34 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         changes = self._pad(rows) | {name: torch.tensor(values) for name, values in flags.items()}
         return {**batch, **{name: values.to(batch["input_ids"].device) for name, values in changes.items()}}
 
-    def _truncate(self, turns: Turns) -> Turns:
-        limit = self.max_length
-        lengths = (sum(len(part) for turn in side for part in turn) for side in zip(*turns, strict=True))
-        if limit is None or max(lengths) <= limit:
-            return turns
-        if self.truncation_mode == "keep_end":
-            return truncation.keep_end(turns, self._encoders, self.aligner, limit)
-        return truncation.keep_start(turns, self._encoders, self.aligner, limit, self._reserve(limit))
+    def _writer(self, name: str) -> tuple[str, Encoder]:
+        """The prefix of the keys, and the encoder, of a model that `with_completions` knows by `name`."""
+        return PREFIXES[name], self._encoders[list(PREFIXES).index(name)]
 
-    def _leave_room(self, prompts: list[list[int]]) -> list[list[int]]:
-        if self.max_length is None:
+    def _choose_writers(self, batch: Batch, role: str) -> list[str | None]:
+        """For each row, the name of the model that samples when it is the turn of `role`, if any can."""
+        return [role] * len(batch["input_ids"])
+
+    def _truncate(self, turns: Turns, text: TeacherText) -> Turns:
+        students, teachers = zip(*turns, strict=True)
+        if (limit := self.max_length) is None or max(_length(students), _length(teachers)) <= limit:
+            return turns
+        aside = text.set_aside(teachers, limit)
+        shown, limits = list(zip(students, aside.turns, strict=True)), (limit, aside.limit)
+        if self.truncation_mode == "keep_end":
+            kept = truncation.keep_end(shown, self._encoders, self.aligner, limits)
+            dropped = _length(aside.turns) - _length([teacher for _, teacher in kept])
+        else:
+            kept = truncation.keep_start(shown, self._encoders, self.aligner, limits, self._reserve(limit))
+            dropped = len(aside.turns[0].context) - len(kept[0][1].context)
+        students, teachers = zip(*kept, strict=True)
+        return list(zip(students, aside.restore(teachers, dropped), strict=True))
+
+    def _leave_room(self, prompts: list[list[int]], text: TeacherText) -> list[list[int]]:
+        if (limit := self.max_length) is None:
             return prompts
-        length = self.max_length - self._reserve(self.max_length)
-        return [encoder.keep_end(ids, length) for encoder, ids in zip(self._encoders, prompts, strict=True)]
+        reserve = self._reserve(limit)
+        return [self._encoders[0].keep_end(prompts[0], limit - reserve), text.prompt(limit, reserve)]
 
     def _reserve(self, max_length: int) -> int:
         """The room that a prompt must leave for its completion."""
@@ -207,3 +242,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
             batch |= pad_turns([row[side] for row in rows], encoder.pad_id, prefix, self.pad_to_multiple_of)
         return batch
+
+
+def _length(turns: Sequence[EncodedTurn]) -> int:
+    return sum(len(part) for turn in turns for part in turn)

@@ -30,6 +30,9 @@ class Episode:
     """Whether the completion ends without a stop token."""
     stored: "Stored | None" = field(default=None, compare=False, repr=False)
     """What a store holds beside the text."""
+    privileged_context: str | None = None
+    """Text that only the teacher reads."""
+    teacher_id: str | None = None
 
     @property
     def conversational(self) -> bool:

@@ -82,7 +82,9 @@ class RepeatingStream(IterableDataset[Any]):
 def without_filler(batch: Batch, total_rows: int, batch_size: int, process: int, processes: int) -> Batch:
     """Unlabels the rows that accelerate repeats to give every process a full last batch."""
     real = max((total_rows - 1) % (batch_size * processes) + 1 - process * batch_size, 0)
-    labels = {key: batch[key].clone() for key in ("labels", "teacher_labels")}
+    labels = {
+        key: batch[key].clone() for key in batch if key.rpartition("/")[2] in ("labels", "teacher_labels")
+    }
     for values in labels.values():
         values[real:] = IGNORE_INDEX
     return {**batch, **labels}

@@ -1,5 +1,6 @@
 """Reads a row of a data set, in any of its shapes, as an episode."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,6 +24,7 @@ from gold.tokens.reasoning import FIELDS
 
 MAX_ROW_CHARACTERS, MAX_DEPTH = 10_000_000, 64
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
+TEACHER_ID = "teacher_id"
 _WRITTEN_BY_TEMPLATE = ("tool_calls", *FIELDS)
 
 
@@ -47,6 +49,12 @@ class _Cells:
         if name not in self:
             raise ValueError(f"the row has no {name!r}, but only {list(self.values)}")
         return self.take(name)
+
+    def hide(self, name: str) -> Any:
+        """Takes a column, so that nothing else can read it."""
+        value = self.take(name)
+        self.values.pop(name.lower(), None)
+        return value
 
     def text(self, name: str) -> str:
         return read_text(self.take(name), name) if name in self else ""
@@ -78,7 +86,14 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
     if tools := from_json(cells.take("tools"), "'tools'"):
         options = {"tools": tools, **options}
 
-    if is_stored := stored.is_stored(row):
+    context, name = None, columns.privileged_context_column
+    is_stored = stored.is_stored(row)
+    if columns.use_privileged_context:
+        # A store has it under the default name.
+        context = _privileged_context(
+            cells, cells.first(name, ColumnOptions.privileged_context_column) if is_stored else name
+        )
+    if is_stored:
         columns = ColumnOptions()
     prompt, answer = _stored_text(cells) if is_stored else _prompt_and_answer(cells, columns)
     if (named := columns.dataset_completion_field) and named in cells and named.lower() not in cells.read:
@@ -101,8 +116,27 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         if str(cells.values.get(name)).strip().lower() in ("false", "0" if name == "kto_tag" else "false"):
             raise ValueError(f"its {name!r} is false, which marks an answer that is not to be imitated")
     weight *= math.prod(_weight(cells.values.get(name, 1.0), name) for name in ("weight", "loss_weight"))
-    episode = Episode(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read))
+    if context and isinstance(prompt, list) and not any(turn["role"] == "user" for turn in prompt):
+        raise ValueError("it has no user's turn to add the privileged context to")
+    episode = Episode(
+        *(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read)),
+        privileged_context=context,
+        teacher_id=_teacher_id(cells.values.get(TEACHER_ID, "")),
+    )
     return _with_stored(episode, cells.values) if is_stored else episode
+
+
+def _privileged_context(cells: _Cells, name: str) -> str | None:
+    value = cells.hide(name)
+    if value is None or (isinstance(value, str | list | Mapping) and not value):
+        return None
+    is_data = isinstance(value, list | Mapping)
+    text = read_text(json.dumps(value, ensure_ascii=False, default=str) if is_data else value, name)
+    return text if text.strip() else None
+
+
+def _teacher_id(value: Any) -> str | None:
+    return (read_text(value, TEACHER_ID) if isinstance(value, float) else str(value)).strip() or None
 
 
 def _stored_text(cells: _Cells) -> tuple[str | list[Message], Any]:

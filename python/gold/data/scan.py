@@ -5,7 +5,7 @@ import warnings
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -14,9 +14,11 @@ from tqdm.auto import tqdm
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.data.parts import read_parts
+from gold.data.routing import Router
 from gold.data.rows import read_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
 from gold.data.template import Template
+from gold.options.context import ContextOptions
 from gold.options.data import ColumnOptions, DataOptions
 
 NOTHING_TO_SAMPLE = (
@@ -47,9 +49,13 @@ class RowValidator:
         can_sample: bool,
         tokenizers: Sequence[Any],
         check: Callable[[Episode], object] | None = None,
+        router: Router | None = None,
     ) -> None:
-        """`check` raises for an episode that the teacher cannot score."""
-        self._check = check
+        """`check` raises for an episode that the teacher cannot score.
+
+        With a `router`, `tokenizers` are the student's and then those of its teachers.
+        """
+        self._check, self.router = check, router
         self.can_sample, self._needs_conversations = can_sample, options.assistant_only_loss
         self._columns = ColumnOptions.columns_of(options)
         self._templates = list(map(Template, tokenizers))
@@ -59,6 +65,7 @@ class RowValidator:
         episode = read_row(row, self._columns)
         if self._check is not None:
             self._check(episode)
+        readers = [True, *(self.router.shares(episode) if self.router else [True] * len(self._templates))]
         if episode.completion is None and not (self.can_sample or episode.has_earlier_answers):
             raise RefusedRowError(f"the row {NOTHING_TO_SAMPLE}")
         if isinstance(episode.prompt, str):
@@ -72,9 +79,10 @@ class RowValidator:
         shape = (
             tuple((turn["role"], not turn["content"].strip(), *turn) for turn in turns),
             tuple((name, type(value)) for name, value in episode.template_options.items()),
+            tuple(map(bool, readers)),
         )
         if shape not in self._accepted:
-            for template in self._templates:
+            for template in compress(self._templates, readers):
                 template.write(turns, episode.template_options, is_prompt=episode.last_turn is None)
             if len(self._accepted) < _REMEMBERED_SHAPES:
                 self._accepted.add(shape)
@@ -98,6 +106,10 @@ class Scan:
     """Rows in which the assistant reasons."""
     instructive: int = 0
     """Rows with a weight, and with text to learn or to sample."""
+    contexts: int = 0
+    """Rows with a privileged context."""
+    by_teacher: dict[str, "array[int]"] = field(default_factory=dict)
+    """The usable rows of each of several teachers."""
     fingerprint: str = ""
 
     def report(self) -> str:
@@ -132,9 +144,15 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
                 found.faults.append(f"{place(dataset, name, index)}: {error}")
             continue
         usable.append(index)
-        digest.update(
-            _stable_text({name: getattr(episode, name) for name in _FINGERPRINTED}).encode(errors="replace")
-        )
+        read = {name: getattr(episode, name) for name in _FINGERPRINTED}
+        if episode.privileged_context:
+            read["privileged_context"] = episode.privileged_context
+            found.contexts += 1
+        if validate.router:
+            read["teacher_id"] = episode.teacher_id
+            for id in compress(validate.router.ids, validate.router.shares(episode)):
+                found.by_teacher.setdefault(id, array("q")).append(index)
+        digest.update(_stable_text(read).encode(errors="replace"))
         found.conversations += episode.conversational
         found.texts += not episode.conversational
         found.completions += episode.completion is not None or episode.has_earlier_answers
@@ -155,6 +173,23 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
 
 def first_row(dataset: Any, name: str) -> Any:
     return next(iter(_rows(dataset, name)), None)
+
+
+def check_contexts(scan: Scan, options: ContextOptions) -> None:
+    if not options.reads_context_column or not (rows := scan.conversations + scan.texts):
+        return
+    column = options.privileged_context_column
+    if not scan.contexts:
+        raise ValueError(
+            f"use_privileged_context is set, but no row of {scan.name} has text in a column {column!r}. "
+            "Name the column with privileged_context_column"
+        )
+    if scan.contexts < rows:
+        warnings.warn(
+            f"{rows - scan.contexts:,} of {rows:,} rows of {scan.name} have nothing in {column!r}, so the "
+            "teacher reads only their prompts",
+            stacklevel=2,
+        )
 
 
 def has_reasoning(episode: Episode) -> bool:

@@ -3,7 +3,9 @@
 import glob
 import json
 import os
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -106,3 +108,29 @@ def pick_split(splits: dict[str, Any], name: str, flag: str) -> Any:
     if name not in splits:
         raise ValueError(f"the data has no split {name!r} for --{flag}; it has {list(splits)}")
     return splits[name]
+
+
+class Joined:
+    """Data sets end to end, each with some columns set in all of its rows."""
+
+    def __init__(self, parts: Sequence[tuple[str, Any, dict[str, Any]]]) -> None:
+        """Each part is a name, the rows and those columns."""
+        self._parts, self._ends = parts, list(accumulate(len(rows) for _, rows, _ in parts))
+
+    def __len__(self) -> int:
+        return self._ends[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        (_, rows, columns), own = self._find(index)
+        return {**rows[own], **columns} if columns else rows[own]
+
+    def __iter__(self) -> Iterator[Any]:
+        return ({**row, **columns} if columns else row for _, rows, columns in self._parts for row in rows)
+
+    def place(self, index: int) -> str:
+        (name, rows, _), own = self._find(index)
+        return rows.place(own) if hasattr(rows, "place") else f"row {own} of {name}"
+
+    def _find(self, index: int) -> tuple[tuple[str, Any, dict[str, Any]], int]:
+        part = bisect_right(self._ends, index)
+        return self._parts[part], index - (self._ends[part - 1] if part else 0)

@@ -12,17 +12,17 @@ _LEAST_ROOM = 4
 
 
 def keep_start(
-    turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, max_length: int, reserve: int
+    turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, limits: Sequence[int], reserve: int
 ) -> Turns:
     """Drops the end. A prompt that leaves next to no room gives up its start for `reserve` tokens."""
     opening = [
-        EncodedTurn(encoder.keep_end(context, max_length - min(len(completion), reserve)), completion)
-        if len(context) + min(len(completion), reserve, _LEAST_ROOM) > max_length
+        EncodedTurn(encoder.keep_end(context, max(limit - min(len(completion), reserve), 1)), completion)
+        if len(context) + min(len(completion), reserve, _LEAST_ROOM) > limit
         else EncodedTurn(context, completion)
-        for (context, completion), encoder in zip(turns[0], encoders, strict=True)
+        for (context, completion), encoder, limit in zip(turns[0], encoders, limits, strict=True)
     ]
     kept: list[Sequence[EncodedTurn]] = []
-    room = [max_length, max_length]
+    room = list(limits)
     for turn in [opening, *turns[1:]]:
         room = [left - len(sample.context) for left, sample in zip(room, turn, strict=True)]
         if not _fits(_lengths(turn), room):
@@ -38,14 +38,14 @@ def keep_start(
     return kept
 
 
-def keep_end(turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, max_length: int) -> Turns:
+def keep_end(turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, limits: Sequence[int]) -> Turns:
     """Drops the start. Of a completion that does not fit whole, the start becomes context."""
     # The first supervised token needs something to follow, and a BOS stays however the other side is cut.
     held = [
-        1 + (max_length > 2 and encoder.has_bos(turn.context))
-        for encoder, turn in zip(encoders, turns[0], strict=True)
+        1 + (limit > 2 and encoder.has_bos(turn.context))
+        for encoder, turn, limit in zip(encoders, turns[0], limits, strict=True)
     ]
-    first, room = len(turns) - 1, [max_length - count for count in held]
+    first, room = len(turns) - 1, [limit - count for limit, count in zip(limits, held, strict=True)]
     while first:
         left = [left - sum(map(len, sample)) for left, sample in zip(room, turns[first], strict=True)]
         if min(left) <= 0:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
+from gold.data.context import TeacherText, for_teacher
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode
 from gold.data.parts import read_parts
@@ -60,8 +61,12 @@ class TokenAuthor:
 
     def write(self, episodes: Sequence[Episode]) -> list[Row]:
         encoder, asked = self._encoder, [episode for episode in episodes if episode.completion is None]
-        room = self._length - self._config.max_new_tokens
-        prompts = [encoder.keep_end(encoder.encode(episode).prompt, room) for episode in asked]
+        prompts = [
+            TeacherText(encoder, episode, self._options, self._length).prompt(
+                self._length, self._config.max_new_tokens
+            )
+            for episode in asked
+        ]
         answers = map(
             partial(with_sample, encoder),
             asked,
@@ -101,7 +106,7 @@ def teacher_info(
 def as_row(
     episode: Episode, is_new: bool, info: TeacherInfo, options: GenerateOptions
 ) -> tuple[Row, Episode]:
-    """The row without its scores, and the episode that training will read from it."""
+    """The row without its scores, and the episode that training's teacher would read from it."""
     if options.reasoning == "drop" and not isinstance(episode.prompt, str):
         last = read_parts(episode.last_turn or {"content": episode.completion})
         earlier = [
@@ -115,5 +120,5 @@ def as_row(
     old = episode.stored
     is_own = old is not None and old.is_by_teacher and not old.is_edited and old.teacher.name == info.name
     row = write_text(episode) | {TEACHER_COLUMN: info.to_json(), "is_by_teacher": is_new or is_own}
-    episode = read_row(row, ColumnOptions())
-    return row | {"text_checksum": text_checksum(episode)}, episode
+    read = replace(read_row(row, ColumnOptions()), privileged_context=episode.privileged_context)
+    return row | {"text_checksum": text_checksum(read)}, for_teacher(read, options)

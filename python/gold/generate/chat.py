@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gold.data.context import for_teacher
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode
 from gold.data.messages import read_messages
@@ -137,6 +138,7 @@ class ChatAuthor:
             return {"message": {}, "refusal": str(error)}
 
     def _request(self, episode: Episode) -> dict[str, Any]:
+        episode = for_teacher(episode, self._options)
         assert not isinstance(episode.prompt, str)
         messages = [
             {key: value for key, value in with_arguments_as(str, turn).items() if not key.endswith("weight")}

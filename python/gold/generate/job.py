@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.data.rows import read_row
-from gold.data.scan import RowValidator, Scan, scan_dataset
+from gold.data.scan import RowValidator, Scan, check_contexts, scan_dataset
 from gold.data.sources import open_splits, pick_split
 from gold.data.stored import FORMAT_VERSION
 from gold.generate import engines
@@ -24,6 +24,7 @@ from gold.generate.columns import Columns, other_columns
 from gold.generate.options import GenerateOptions
 from gold.generate.writer import ROWS_A_SHARD, StoreWriter, check_free
 from gold.models.generation import seeded
+from gold.options.context import CONTEXT_OPTIONS
 from gold.options.data import ColumnOptions, DataOptions
 from gold.tokens.chat import plain_template
 from gold.training.advice import raw_prompts_advice
@@ -65,7 +66,8 @@ def write_store(options: GenerateOptions) -> list[Path]:
     manifest = {
         "format_version": FORMAT_VERSION,
         "teacher": author.info._asdict(),
-        "settings": author.sampling | {name: getattr(options, name) for name in _SHAPING},
+        "settings": author.sampling
+        | {name: getattr(options, name) for name in (*_SHAPING, *CONTEXT_OPTIONS)},
         "splits": {
             name: {"rows": len(scan.usable), "shards": len(shards[name]), "fingerprint": scan.fingerprint}
             for name, scan in scans.items()
@@ -114,6 +116,9 @@ def _device() -> torch.device:
 def _read(row: Any, options: GenerateOptions) -> tuple[Episode, dict[str, Any]]:
     episode = read_row(row, options)
     others = other_columns(row, episode)
+    if episode.privileged_context:
+        # Under this name no student reads it, and a teacher beside the store can.
+        others[GenerateOptions.privileged_context_column] = episode.privileged_context
     if options.seq_kd and episode.completion is not None and episode.prompt:
         has_parts = episode.last_turn is not None
         others.setdefault("source_completion", episode.last_turn if has_parts else episode.completion)
@@ -136,6 +141,7 @@ def _scan(
     scan = scan_dataset(
         rows, name, RowValidator(reading, True, [tokenizer] * (tokenizer is not None), check), False, quiet
     )
+    check_contexts(scan, options)
     for number in scan.usable:
         columns.see(*_read(rows[number], options))
     has_template = tokenizer is not None and tokenizer.chat_template not in (

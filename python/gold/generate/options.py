@@ -60,7 +60,10 @@ class GenerateOptions(ServerOptions, ColumnOptions):
         for name in ("dataset_name", "output_dir"):
             if getattr(self, name) is None:
                 raise ValueError(f"--{name} is required")
+        if str(self.teacher_model_name_or_path).lstrip().startswith("{"):
+            raise ValueError("a store has one teacher. Write one for each, and name them all in `gold train`")
         self.check_server_options()
+        self.check_context_options()
         require_one_of(self, "teacher_server_api", "auto", "vllm", "chat")
         require_one_of(self, "dtype", None, "auto", "float32", "bfloat16", "float16")
         require_one_of(self, "reasoning", None, "keep", "drop")

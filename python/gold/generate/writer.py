@@ -17,6 +17,7 @@ from filelock import FileLock
 
 from gold.data.store import MANIFEST, TOKENIZER, check_shard, read_manifest, shard_paths
 from gold.generate.card import card
+from gold.options.context import ContextOptions
 from gold.training.run import disk
 
 ROWS_A_SHARD = 1024
@@ -112,8 +113,9 @@ def _write(rows: pyarrow.Table, path: Path) -> None:
 
 def _difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
     for name, value in current["settings"].items():
-        if saved["settings"].get(name, value) != value:
-            return f"{name}={saved['settings'][name]!r}, not {value!r}"
+        # A store that does not mention the teacher's context had none.
+        if (old := saved["settings"].get(name, getattr(ContextOptions, name, value))) != value:
+            return f"{name}={old!r}, not {value!r}"
     for name in ("fingerprint", "vocabulary", "top_k"):
         if saved["teacher"][name] != current["teacher"][name]:
             was = saved["teacher"]

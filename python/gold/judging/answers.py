@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import send_to_device
 from tqdm.auto import tqdm
 
 from gold.data.batch import PREFIXES, unpad_prompts
@@ -92,8 +91,17 @@ def find_disagreements(
         if answers is not None:
             batch = collator.with_completions(batch, [answers[n].ids for n in numbers])
             episodes = [replace(episode, stored=None) for episode in episodes]
-        distiller.submit([EpisodeBatch(batch := send_to_device(batch, PartialState().device), episodes)])
-        return _places(distiller.score(student, batch, None), distiller.criterion.aligner)
+        distiller.submit([EpisodeBatch(batch, episodes)])
+        places: dict[int, tuple[float, list[Place]]] = {}
+        for result, pairing in zip(
+            distiller.score(student, batch, None).results, distiller.pairings, strict=True
+        ):
+            for row, found in enumerate(_places(result, pairing.criterion.aligner) if result else ()):
+                # Of several teachers, the one with the largest share of the row speaks.
+                share = 1 if result is None or result.plan.shares is None else result.plan.shares[row]
+                if share > places.get(row, (0,))[0]:
+                    places[row] = share, found
+        return [places[row][1] for row in range(len(numbers))]
 
     return _in_batches("Comparing with the teacher", work, range(len(rows)), batch_size)
 

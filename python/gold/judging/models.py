@@ -10,7 +10,7 @@ import torch
 from accelerate import PartialState
 from torch.nn.functional import cross_entropy
 
-from gold.data.batch import IGNORE_INDEX
+from gold.data.batch import IGNORE_INDEX, PREFIXES
 from gold.data.collator import GOLDCollator
 from gold.judging.answers import Answer, Place, find_disagreements, write_answers
 from gold.loss.criterion import Criterion
@@ -27,7 +27,7 @@ from gold.rollout.answers import Row, as_greedy
 from gold.teachers.local import LocalTeacher
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
-from gold.training.distiller import Distiller
+from gold.training.distiller import Distiller, Pairing
 from gold.training.metrics import text_sizes
 
 _TOKENS_AT_A_TIME = 256
@@ -53,35 +53,43 @@ class Loaded:
             student_head_width=self.profile.head_width,
             teacher_head_width=teacher.profile.head_width,
         )
-        return GOLDCollator(
+        collator = GOLDCollator(
             aligner,
             max_length=usable_length(self._args.max_length, self._reserved, self.profile, teacher.profile),
             max_completion_length=self._args.max_completion_length,
             **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
         )
+        collator._teacher_positions = teacher.profile.context_length
+        return collator
 
-    def answer(self, name: str, rows: Sequence[Row]) -> list[Answer]:
+    def answer(self, name: str, rows: Sequence[Row], role: str) -> list[Answer]:
         greedy = as_greedy(sampling_config(self.collator.aligner.student, self._args.max_completion_length))
         sampler = partial(through_generate, lambda batch: generate(self.model, batch, greedy)[2])
-        return write_answers(name, sampler, self.collator, "student", rows, self._args.batch_size)
+        return write_answers(name, sampler, self.collator, role, rows, self._args.batch_size)
 
     def disagreements(
         self, teacher: "Loaded", rows: Sequence[Row], answers: Sequence[Answer]
     ) -> list[list[Place]]:
         collator, backbones = self._collator(teacher), Backbones()
         criterion = Criterion(collator.aligner, LossOptions(objective="prefix"))
-        distiller = Distiller(criterion, LocalTeacher(teacher.model, backbones, LogitBuffer()), backbones)
+        distiller = Distiller(
+            [Pairing(criterion, LocalTeacher(teacher.model, backbones, LogitBuffer()))], backbones
+        )
         return find_disagreements(distiller, self.model, collator, rows, answers, self._args.batch_size)
 
 
 @torch.no_grad()
-def text_metrics(model: Any, collator: GOLDCollator, rows: list[Any], batch_size: int) -> dict[str, float]:
-    """As training reports them."""
+def text_metrics(
+    model: Any, collator: GOLDCollator, rows: list[Any], batch_size: int, role: str = "student"
+) -> dict[str, float]:
+    """As training reports them. The teacher reads its own context too."""
     backbone, buffer, totals = Backbone(model, "model"), LogitBuffer(), np.zeros(4)
     for start in range(0, len(rows), batch_size):
         batch = collator(rows[start : start + batch_size])
-        tokens = Tokens.from_labels(batch["labels"])
-        hidden_states = backbone.hidden_states(model, batch["input_ids"], batch["attention_mask"])
+        tokens = Tokens.from_labels(batch[f"{(prefix := PREFIXES[role])}labels"])
+        hidden_states = backbone.hidden_states(
+            model, batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"]
+        )
         predictions = HeadDistributions(
             hidden_states, tokens.positions, project(backbone.head, buffer, False)
         )

@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import GenerationConfig, TrainerCallback
 
+from gold.data.episode import Episode
+from gold.data.multi_teacher import teacher_name
 from gold.data.rows import read_row
 from gold.judging.answers import Answer, find_disagreements, write_answers
 from gold.judging.comparison import FORMAT_VERSION, Comparison, Entrant, prepare_comparison
@@ -21,6 +23,7 @@ from gold.models.identity import digest
 from gold.models.speed import tuned
 from gold.options.data import ColumnOptions
 from gold.rollout.answers import Row, as_greedy
+from gold.teachers.protocol import Teacher
 from gold.training.run import disk
 from gold.training.run.folder import FIRST_ANSWERS
 from gold.training.trainer import GOLDTrainer
@@ -34,6 +37,14 @@ def held_out_comparison(rows: Any, columns: ColumnOptions, options: JudgingOptio
     return prepare_comparison(rows, [read_row(row, columns) for row in rows], options, limit)
 
 
+def _is_live(teacher: Teacher) -> bool:
+    return teacher.model is not None or teacher.is_remote
+
+
+def _stored_answer(episode: Episode) -> Answer:
+    return Answer(final_answer(episode), "", not episode.is_cut_off, [])
+
+
 class Judge(TrainerCallback):
     """Keeps the student's first answers in the output folder, for a run that is resumed."""
 
@@ -42,7 +53,7 @@ class Judge(TrainerCallback):
         rows = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
         self._comparison = held_out_comparison(rows, trainer.args, options)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
-        self._is_live = self._parts.teacher.model is not None or self._parts.teacher.is_remote
+        self._is_live = all(_is_live(pairing.teacher) for pairing in self._parts.pairings)
         self._references: list[str | None] = []
         if trainer.args.eval_strategy != "no" and (options.scorers or options.answer_column):
             trainer._score_completions = self._score_completions
@@ -51,7 +62,7 @@ class Judge(TrainerCallback):
         episodes = [read_row(row, self._trainer.args) for row in rows]
         self._references = self._references or list(map(self._options.reference, rows, episodes))
         if all(reference is None for reference in self._references):
-            self._references = [answer.text for answer in self._answers("the teacher", "teacher", rows)]
+            self._references = [answer.text for answer in self._teachers_answers(rows)]
         texts = [
             final_answer(replace(each, completion=text, last_turn=None))
             for each, text in zip(episodes, completions, strict=True)
@@ -60,7 +71,7 @@ class Judge(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step == 0 and self._comparison.rows:
-            answers = self._answers("the untrained student", "student")
+            answers = self._answers("the untrained student")
             # A scorer that fails should do so before the run, and not after it.
             self._options.score(
                 [each.text for each in answers], self._comparison.rows, self._stand_ins(answers)
@@ -90,19 +101,43 @@ class Judge(TrainerCallback):
                 return [Answer(*answer) for answer in saved["answers"]]
         return []
 
-    def _answers(self, name: str, role: str, rows: Sequence[Row] = ()) -> list[Answer]:
-        trainer, collator, greedy = self._trainer, self._parts.collator, as_greedy(self._parts.sampling[role])
+    def _greedy(self, writer: str) -> GenerationConfig:
+        collator, greedy = self._parts.collator, as_greedy(self._parts.sampling[writer])
         if collator.max_length is not None:
             greedy.max_new_tokens = collator._reserve(collator.max_length)
-        sampler = (
-            partial(through_generate, lambda batch: generate(trainer.model, batch, greedy)[2])
-            if role == "student"
-            else partial(self._parts.teacher.sample, config=greedy)
-        )
+        return greedy
+
+    def _answers(self, name: str) -> list[Answer]:
+        trainer, greedy = self._trainer, self._greedy("student")
+        sampler = partial(through_generate, lambda batch: generate(trainer.model, batch, greedy)[2])
         with trainer.accelerator.autocast(), tuned(trainer.args):
             return write_answers(
-                name, sampler, collator, role, rows or self._comparison.rows, trainer.args.eval_batch_size
+                name,
+                sampler,
+                self._parts.collator,
+                "student",
+                self._comparison.rows,
+                trainer.args.eval_batch_size,
             )
+
+    def _teachers_answers(self, rows: Sequence[Row]) -> list[Answer]:
+        """Each row is answered by its main teacher, or by its store."""
+        trainer, router = self._trainer, self._parts.roster.router
+        episodes = [read_row(row, trainer.args) for row in rows]
+        answers: dict[int, Answer] = {}
+        for _, teacher, id in self._parts.pairings:
+            own = [n for n, each in enumerate(episodes) if router is None or router.main_teacher(each) == id]
+            if not _is_live(teacher):
+                answers |= {n: _stored_answer(episodes[n]) for n in own}
+                continue
+            name, collator = "the teacher" if id is None else f"teacher {id!r}", self._parts.collator_of(id)
+            sampler = partial(teacher.sample, config=self._greedy(teacher_name(id)))
+            with trainer.accelerator.autocast(), tuned(trainer.args):
+                written = write_answers(
+                    name, sampler, collator, "teacher", [rows[n] for n in own], trainer.args.eval_batch_size
+                )
+            answers |= dict(zip(own, written, strict=True))
+        return [answers[n] for n in range(len(rows))]
 
     def compare(self) -> Comparison:
         """After training. Every process calls it."""
@@ -113,15 +148,15 @@ class Judge(TrainerCallback):
         def metrics(log: Mapping[str, float], prefix: str = "eval_") -> dict[str, float]:
             return {name: log[prefix + name] for name in _FROM_EVALUATION if prefix + name in log}
 
-        answers, stored = self._answers("the student", "student"), []
+        answers, stored = self._answers("the student"), []
         if not is_live and all(each.stored and each.stored.is_by_teacher for each in comparison.episodes):
-            stored = [Answer(final_answer(each), "", not each.is_cut_off, []) for each in comparison.episodes]
+            stored = list(map(_stored_answer, comparison.episodes))
         comparison.entrants = [
             Entrant("before", self._first_answers(), metrics(first) if first["step"] == 0 else {}),
             Entrant("after", answers, metrics(last)),
             Entrant(
                 "teacher",
-                self._answers("the teacher", "teacher") if is_live else stored,
+                self._teachers_answers(comparison.rows) if is_live or self._parts.roster.router else stored,
                 metrics(last, "eval_teacher_"),
             ),
         ]

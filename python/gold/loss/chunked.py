@@ -13,45 +13,115 @@ from torch import Tensor
 from gold.loss.chunks import Chunk, Scores
 from gold.loss.distributions import Distributions, HeadDistributions
 from gold.loss.objective import Objective
+from gold.loss.projections import LogitBuffer
 from gold.loss.tail import TopKBackend
 from gold.models.transfer import to_device
+
+# How much larger than the largest chunk a shared pass may be.
+_MOST_GROWTH = 1.5
+
+
+class Track:
+    """One teacher's chunks. Its student tokens start at `offset` among those of all teachers."""
+
+    def __init__(
+        self,
+        teacher: Distributions,
+        chunks: Sequence[Chunk],
+        backend_for: Callable[[str, tuple[int, int]], TopKBackend],
+        offset: int,
+    ) -> None:
+        self.chunks, self._teacher, self._backend_for, self._offset = chunks, teacher, backend_for, offset
+        self._scores: dict[Chunk, Scores] = {}
+
+    def tokens(self, chunk: Chunk) -> slice:
+        return slice(chunk.student.start + self._offset, chunk.student.stop + self._offset)
+
+    def score(self, student_logits: Tensor, chunk: Chunk, needs_gradient: bool) -> Tensor | None:
+        """The gradient, which may be written over `student_logits`."""
+        teacher_logits, device = self._teacher.logits(chunk.teacher), student_logits.device
+        if not self._scores:
+            # Only now are the heads' widths and device known.
+            widths = student_logits.shape[1], teacher_logits.shape[1]
+            _check_ids([chunk.student_ids for chunk in self.chunks], widths[0], "student")
+            _check_ids([chunk.teacher_ids for chunk in self.chunks], widths[1], "teacher")
+            self._backend = self._backend_for(device.type, widths)
+            self._backend.prepare(self.chunks, device)
+        self._scores[chunk], gradient = self._backend(
+            student_logits, teacher_logits.to(device), chunk, needs_gradient
+        )
+        return gradient
+
+    def results(self) -> tuple[Objective, Scores]:
+        parts, contexts = zip(*((self._scores[chunk], chunk.context) for chunk in self.chunks), strict=True)
+        scores = Scores(*map(_join, zip(*parts, strict=True), zip(*contexts, strict=True)))
+        # Rounding takes the divergence of equal predictions just below zero.
+        scores.terms.clamp_(min=0)
+        return self._backend.objective, scores
 
 
 @torch.no_grad()
 def run_chunks(
-    student: HeadDistributions,
-    teacher: Distributions,
-    chunks: Sequence[Chunk],
-    backend_for: Callable[[str, tuple[int, int]], TopKBackend],
-    needs_gradient: bool,
-) -> tuple[Objective, Scores, list[Tensor | None]]:
-    """The objective, its scores, and the gradients of the student's states and head parameters."""
+    student: HeadDistributions, tracks: Sequence[Track], needs_gradient: bool, spares: Sequence[LogitBuffer]
+) -> list[Tensor | None]:
+    """The gradients of the student's states and head parameters. Several tracks need two `spares`."""
     state_gradient = torch.zeros_like(student.hidden_states) if needs_gradient else None
-    parts = []
-    for chunk in chunks:
-        student_logits = student.logits(chunk.student)
-        teacher_logits = teacher.logits(chunk.teacher)
-        if chunk is chunks[0]:
-            # Only now are the heads' widths and device known.
-            device, widths = student_logits.device, (student_logits.shape[1], teacher_logits.shape[1])
-            _check_ids([chunk.student_ids for chunk in chunks], widths[0], "student")
-            _check_ids([chunk.teacher_ids for chunk in chunks], widths[1], "teacher")
-            backend = backend_for(device.type, widths)
-            backend.prepare(chunks, device)
-        scores, gradient = backend(student_logits, teacher_logits.to(device), chunk, needs_gradient)
-        del student_logits, teacher_logits
-        parts.append(scores)
+    for together in _overlapping(tracks, student.positions):
+        tokens: Any
+        if len(together) == 1:
+            ((track, chunk),) = together
+            gradient = track.score(student.logits(tokens := track.tokens(chunk)), chunk, needs_gradient)
+        else:
+            tokens, gradient = _score_together(student, together, needs_gradient, spares)
         if state_gradient is not None and gradient is not None:
-            state_gradient[chunk.student].add_(
-                student.projection.backward(gradient).to(state_gradient.device)
-            )
+            share = student.projection.backward(gradient).to(state_gradient.device)
+            if isinstance(tokens, slice):
+                state_gradient[tokens].add_(share)
+            else:
+                state_gradient.index_add_(0, tokens, share.to(state_gradient.dtype))
         # Otherwise this chunk's logits would outlive the making of the next.
         del gradient
-    contexts = zip(*(chunk.context for chunk in chunks), strict=True)
-    scores = Scores(*map(_join, zip(*parts, strict=True), contexts))
-    # Rounding takes the divergence of equal predictions just below zero.
-    scores.terms.clamp_(min=0)
-    return backend.objective, scores, [state_gradient, *student.projection.gradients]
+    return [state_gradient, *student.projection.gradients]
+
+
+def _overlapping(tracks: Sequence[Track], positions: np.ndarray) -> list[list[tuple[Track, Chunk]]]:
+    """Chunks of several teachers that cover much the same positions can share a pass over the head."""
+    chunks = [(track, chunk) for track in tracks for chunk in track.chunks]
+    if len(tracks) == 1:
+        return [[each] for each in chunks]
+    own = {chunk: set(positions[track.tokens(chunk)].tolist()) for track, chunk in chunks}
+    most, covered = _MOST_GROWTH * max(map(len, own.values())), set[int]()
+    found: list[list[tuple[Track, Chunk]]] = []
+    for track, chunk in sorted(chunks, key=lambda each: min(own[each[1]], default=0)):
+        if (
+            2 * len(covered & own[chunk]) < max(min(len(covered), len(own[chunk])), 1)
+            or len(covered | own[chunk]) > most
+        ):
+            found.append([])
+            covered = set()
+        found[-1].append((track, chunk))
+        covered |= own[chunk]
+    return found
+
+
+def _score_together(
+    student: HeadDistributions,
+    together: Sequence[tuple[Track, Chunk]],
+    needs_gradient: bool,
+    spares: Sequence[LogitBuffer],
+) -> tuple[Tensor, Tensor | None]:
+    """One token for each position that the chunks cover, and the sum of their gradients there."""
+    tokens = [np.r_[track.tokens(chunk)] for track, chunk in together]
+    _, firsts, places = np.unique(student.positions[joined := np.concatenate(tokens)], True, True)
+    logits = student.logits(distinct := to_device(joined[firsts], student.hidden_states.device))
+    total = None
+    by_chunk = to_device(places, logits.device).split(list(map(len, tokens)))
+    for (track, chunk), rows in zip(together, by_chunk, strict=True):
+        own = torch.index_select(logits, 0, rows, out=spares[0].take(len(rows), logits.shape[1], logits))
+        if (gradient := track.score(own, chunk, needs_gradient)) is not None:
+            total = spares[1].take(len(logits), logits.shape[1], gradient).zero_() if total is None else total
+            total.index_add_(0, rows, gradient.to(total.dtype))
+    return distinct, total
 
 
 def _join(parts: Sequence[Tensor], contexts: Sequence[int]) -> Tensor:

@@ -1,16 +1,18 @@
 """The loss of a planned batch, from the student's hidden states and a teacher's distributions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gold._core import Atoms
 from gold.data.batch import Batch
 from gold.loss.backends import backend_for, chunk_size_for
-from gold.loss.chunked import WithGradients, run_chunks
-from gold.loss.chunks import Scores, split
+from gold.loss.chunked import Track, WithGradients, run_chunks
+from gold.loss.chunks import Chunk, Scores, split
 from gold.loss.distributions import Distributions, HeadDistributions
 from gold.loss.objective import Objective, resolve
 from gold.loss.plan import Plan, make_plan
@@ -21,14 +23,27 @@ from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
 
 
-@dataclass
-class Result:
-    """The loss, with what the metrics read."""
+class Result(NamedTuple):
+    """What the metrics read of one teacher's part of the loss."""
 
-    loss: Tensor
     plan: Plan
     objective: Objective
     scores: Scores
+
+
+@dataclass
+class Scored:
+    loss: Tensor
+    results: Sequence[Result | None]
+    """For each teacher. None if it has no row."""
+
+
+class Target(NamedTuple):
+    """What one teacher asks of a batch."""
+
+    criterion: "Criterion"
+    teacher: Distributions
+    plan: Plan
 
 
 class Criterion:
@@ -36,7 +51,7 @@ class Criterion:
         self.aligner, self.options, self.chunk_size = aligner, options, chunk_size
         self.objective = options.choose_objective(aligner.shares_vocabulary)
         self._backends: dict[tuple[str, tuple[int, int]], TopKBackend] = {}
-        self._buffer = LogitBuffer()
+        self._buffers = [LogitBuffer() for _ in range(3)]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_backends": {}}
@@ -51,27 +66,9 @@ class Criterion:
         teacher: Distributions,
         plan: Plan,
         counts: Tensor | None = None,
-    ) -> Result:
+    ) -> Scored:
         """With no `head`, `hidden_states` are logits. `counts` are the step's, or else the plan's own."""
-        group_weight, token_weight = self.weights(*(plan.counts if counts is None else counts.tolist()))
-        # The backward pass applies this factor. Tiny weights would underflow in a half-precision head.
-        scale = max(group_weight, token_weight) * float(abs(plan.row_weights).max(initial=0)) or 1.0
-
-        trainable = [hidden_states, *(head.parameters() if head else ())]
-        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in trainable)
-        projection = project(head, self._buffer, needs_gradient)
-        student = HeadDistributions(hidden_states, plan.student.positions, projection)
-        look_back = Atoms.LOOK_BACK if self.objective == "prefix" else 0
-        ids = len(self.aligner.student.core) + len(self.aligner.teacher.core)
-        size = self.chunk_size or chunk_size_for(hidden_states.device.type, hidden_states.dtype, ids)
-        chunks = list(split(plan, size, group_weight / scale, token_weight / scale, look_back))
-        objective, scores, gradients = run_chunks(student, teacher, chunks, self._backend, needs_gradient)
-
-        loss = scores.weighted_sum(objective.part_weights, *plan.weights(group_weight, token_weight))
-        loss = loss.to(hidden_states.device, torch.promote_types(hidden_states.dtype, torch.float32))
-        if needs_gradient:
-            loss = WithGradients.apply(loss, scale, gradients, student.hidden_states, *projection.parameters)
-        return Result(loss, plan, objective, scores)
+        return score_targets(hidden_states, head, [Target(self, teacher, plan)], counts)
 
     def weights(self, groups: float, tokens: float) -> tuple[float, float]:
         """What one group's term and one token's cross-entropy count for."""
@@ -80,9 +77,49 @@ class Criterion:
             self.options.uld_crossentropy_weight / tokens if tokens else 0.0,
         )
 
+    def _chunks(self, plan: Plan, like: Tensor, group_weight: float, token_weight: float) -> list[Chunk]:
+        look_back = Atoms.LOOK_BACK if self.objective == "prefix" else 0
+        ids = len(self.aligner.student.core) + len(self.aligner.teacher.core)
+        size = self.chunk_size or chunk_size_for(like.device.type, like.dtype, ids)
+        return list(split(plan, size, group_weight, token_weight, look_back))
+
     def _backend(self, device_type: str, widths: tuple[int, int]) -> TopKBackend:
         if (device_type, widths) not in self._backends:
             objective = resolve(self.objective, self.options, self.aligner, widths)
             backend = backend_for(device_type, objective)
             self._backends[device_type, widths] = TopKBackend(backend, self.options.teacher_top_k)
         return self._backends[device_type, widths]
+
+
+def score_targets(
+    hidden_states: Tensor, head: nn.Module | None, targets: Sequence[Target], counts: Tensor | None
+) -> Scored:
+    """One mean over the groups of all `targets`, whose criteria weigh the two terms alike."""
+    first, plans = targets[0].criterion, [target.plan for target in targets]
+    totals = np.sum([plan.counts for plan in plans], axis=0) if counts is None else counts
+    group_weight, token_weight = first.weights(*totals.tolist())
+    # The backward pass applies this factor. Tiny weights would underflow in a half-precision head.
+    scale = max(group_weight, token_weight) * float(abs(plans[0].row_weights).max(initial=0)) or 1.0
+
+    trainable = [hidden_states, *(head.parameters() if head else ())]
+    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in trainable)
+    projection = project(head, first._buffers[0], needs_gradient)
+    student = HeadDistributions(
+        hidden_states, np.concatenate([plan.student.positions for plan in plans]), projection
+    )
+    tracks, offset = [], 0
+    for criterion, teacher, plan in targets:
+        chunks = criterion._chunks(plan, hidden_states, group_weight / scale, token_weight / scale)
+        tracks.append(Track(teacher, chunks, criterion._backend, offset))
+        offset += len(plan.student.ids)
+    gradients = run_chunks(student, tracks, needs_gradient, first._buffers[1:])
+
+    results = [Result(plan, *track.results()) for plan, track in zip(plans, tracks, strict=True)]
+    loss, *others = (
+        scores.weighted_sum(objective.part_weights, *plan.weights(group_weight, token_weight))
+        for plan, objective, scores in results
+    )
+    loss = sum(others, loss).to(hidden_states.device, torch.promote_types(hidden_states.dtype, torch.float32))
+    if needs_gradient:
+        loss = WithGradients.apply(loss, scale, gradients, student.hidden_states, *projection.parameters)
+    return Scored(loss, results)

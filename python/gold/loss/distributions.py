@@ -22,7 +22,7 @@ class HeadDistributions:
     def __init__(self, hidden_states: Tensor, positions: NDArray[np.int64], projection: Projection) -> None:
         index = to_device(positions, hidden_states.device)
         self.hidden_states, self.projection = hidden_states.flatten(0, 1).index_select(0, index), projection
-        self._detached = self.hidden_states.detach()
+        self.positions, self._detached = positions, self.hidden_states.detach()
 
-    def logits(self, tokens: slice) -> Tensor:
+    def logits(self, tokens: slice | Tensor) -> Tensor:
         return self.projection.forward(self._detached[tokens])

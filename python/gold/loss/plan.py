@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gold.data.batch import IGNORE_INDEX, Batch
+from gold.data.batch import IGNORE_INDEX, SHARE, Batch
 from gold.data.episode import Episode
 from gold.loss import formats
 from gold.options.loss import LossOptions
@@ -72,10 +72,15 @@ class Plan:
     """Whether each student token is taught by its own template. It then counts as a group."""
     importance: NDArray[np.float64] | None = None
     """A further weight for each student token, if older weights sampled it."""
+    shares: NDArray[np.float64] | None = None
+    """With several teachers, this one's share of each row. Unlike a weight, it scales the counts too."""
 
     @property
-    def counts(self) -> list[int]:
-        return [len(self.groups) + int(self.dictated.sum()), len(self.student.ids)]
+    def counts(self) -> list[float]:
+        if self.shares is None:
+            return [len(self.groups) + int(self.dictated.sum()), len(self.student.ids)]
+        tokens = self.shares[self.student.rows]
+        return [float(tokens[self.groups[:, 0]].sum() + tokens[self.dictated].sum()), float(tokens.sum())]
 
     @cached_property
     def group_rows(self) -> NDArray[np.int64]:
@@ -100,7 +105,8 @@ class Plan:
         self, group_weight: float, token_weight: float
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """What each group's term and each student token's cross-entropy count for."""
-        own = self.row_weights[self.student.rows] * (1 if self.importance is None else self.importance)
+        rows = self.row_weights * (1 if self.shares is None else self.shares)
+        own = rows[self.student.rows] * (1 if self.importance is None else self.importance)
         return group_weight * own[self.groups[:, 0]], (token_weight + group_weight * self.dictated) * own
 
 
@@ -111,8 +117,8 @@ class EpisodeBatch:
     tensors: Batch
     episodes: Sequence[Episode] = ()
     """Its rows as text. Empty if a user's collator or loader chose the text."""
-    plan: Plan | None = None
-    """If it was made ahead, and the labels are still the same."""
+    plans: Sequence[Plan] | None = None
+    """For each teacher, if they were made ahead and the labels are still the same."""
 
     def to(self, *_: Any, **__: Any) -> "EpisodeBatch":
         """It stays on the host when it rides among a batch's values."""
@@ -124,12 +130,14 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
     if missing:
         raise ValueError(f"the batch has no {' or '.join(missing)}; its keys are {list(batch)}")
     rows = len(batch["labels"])
-    weights = batch["weight"].double().numpy() if "weight" in batch else np.ones(rows)
+    # Copies, since a worker moves its tensors to shared memory and would leave a view dangling.
+    weights = batch["weight"].double().numpy().copy() if "weight" in batch else np.ones(rows)
     if len(batch["teacher_labels"]) != rows or weights.shape != (rows,):
         raise ValueError(
             f"labels has {rows} rows, but teacher_labels has {len(batch['teacher_labels'])} "
             f"and weight has shape {weights.shape}"
         )
+    shares = batch[SHARE].double().numpy().copy() if SHARE in batch else None
     student, teacher = Tokens.from_labels(batch["labels"]), Tokens.from_labels(batch["teacher_labels"])
     for tokens, vocabulary in ((student, aligner.student), (teacher, aligner.teacher)):
         if vocabulary.renamed_stop is not None:
@@ -145,11 +153,11 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
         groups = _by_text(*turns, aligner, skip_stop)
     else:
         groups = _by_position(*turns, aligner, skip_stop)
-        return Plan(student, teacher, groups, weights, np.zeros(len(student.ids), bool))
+        return Plan(student, teacher, groups, weights, np.zeros(len(student.ids), bool), shares=shares)
     groups, dictated = _with_formats(student, turns[0].bounds, groups, batch, aligner.student)
     if skip_stop:
         dictated &= ~np.isin(student.ids, aligner.student.stop_ids)
-    return Plan(student, teacher, groups, weights, dictated)
+    return Plan(student, teacher, groups, weights, dictated, shares=shares)
 
 
 def _is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:

@@ -70,7 +70,7 @@ def _read_template(source: str) -> str:
 def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: ModelOptions) -> Any:
     if teacher is None:
         return student_tokenizer
-    own = args.teacher_model_name_or_path or _name_of(teacher)
+    own = str(args.teacher_model_name_or_path or _name_of(teacher))
     if source := args.teacher_tokenizer_name_or_path or own:
         options = args.teacher_options if source == own else {"trust_remote_code": args.trust_remote_code}
         return load_tokenizer(tokenizer_source(source), **hub_options(options))

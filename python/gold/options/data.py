@@ -3,11 +3,12 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from gold.options.context import ContextOptions
 from gold.options.fields import option, require_at_least, require_one_of, switch
 
 
 @dataclass(eq=False, repr=False)
-class ColumnOptions:
+class ColumnOptions(ContextOptions):
     """The names that the user gave. They win over the shapes that gold knows."""
 
     dataset_text_field: str = option("text", "The column of plain text, for rows with no prompt or messages.")
@@ -46,6 +47,7 @@ class DataOptions(ColumnOptions):
     )
 
     def check_data_options(self) -> None:
+        self.check_context_options()
         require_at_least(self, 2, "max_length")
         require_at_least(self, 1, "pad_to_multiple_of", "dataset_num_proc")
         if self.dataset_messages_field and (self.dataset_prompt_field or self.dataset_completion_field):

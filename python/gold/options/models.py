@@ -1,11 +1,22 @@
 """The options that say how the models are loaded."""
 
+import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from transformers import TrainingArguments
 
-from gold.options.fields import option, switch
+from gold.options.fields import (
+    changed,
+    option,
+    refuse_without,
+    require_one_of,
+    require_positive,
+    require_share,
+    switch,
+)
+from gold.options.several import by_id
 from gold.options.teacher import ServerOptions
 
 
@@ -16,7 +27,9 @@ class ModelOptions(ServerOptions, TrainingArguments):
     model_init_kwargs: dict[str, Any] | str | None = option(
         None, "from_pretrained arguments for a named student."
     )
-    teacher_model_name_or_path: str | None = option(None, "The teacher. Unset: a frozen copy of the student.")
+    teacher_model_name_or_path: dict[str, Any] | str | None = option(
+        None, "The teacher, or a mapping from ids to teachers. Unset: a frozen copy of the student."
+    )
     teacher_model_revision: str | None = option(None, "The teacher's branch, tag or commit.")
     teacher_model_init_kwargs: dict[str, Any] | str | None = option(
         None, "from_pretrained arguments for a named teacher."
@@ -25,6 +38,50 @@ class ModelOptions(ServerOptions, TrainingArguments):
     shard_teacher: bool | None = switch("Split the teacher between the processes. Unset: only under ZeRO-3.")
     trust_remote_code: bool = option(False, "Let named models and tokenizers run their own code.")
     disable_dropout: bool = option(True, "Turn off the student's dropout.")
+    teacher_weights: dict[str, float] | str | None = option(
+        None, "By id, each teacher's weight in a row with no teacher_id. Unset: 1.", kw_only=True
+    )
+    teacher_model_kind: str | None = option(
+        None,
+        "The student teaches itself: as it began (base), as it is (live) or averaged (ema).",
+        kw_only=True,
+    )
+    teacher_update_rate: float = option(
+        0.05, "How far an update moves an ema teacher to the student.", kw_only=True
+    )
+    teacher_sync_steps: int = option(1, "Update an ema teacher once in so many steps.", kw_only=True)
+
+    @property
+    def teacher_entries(self) -> dict[str, Any] | None:
+        """By id, if there are several teachers."""
+        return by_id(self.teacher_model_name_or_path, "teacher_model_name_or_path")
+
+    @property
+    def weights_by_teacher(self) -> dict[str, float]:
+        weights = by_id(self.teacher_weights, "teacher_weights")
+        if weights is None and self.teacher_weights is not None:
+            raise ValueError(f"teacher_weights must map ids to numbers, got {self.teacher_weights!r:.80}")
+        for id, weight in (weights or {}).items():
+            if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
+                raise ValueError(
+                    f"teacher_weights[{id!r}] must be a number that is not negative, got {weight!r}"
+                )
+        return weights or {}
+
+    def check_self_teaching_options(self) -> None:
+        require_one_of(self, "teacher_model_kind", None, "base", "live", "ema")
+        if self.teacher_model_kind != "ema":
+            refuse_without(self, "teacher_model_kind='ema'", ["teacher_update_rate", "teacher_sync_steps"])
+        require_positive(self, "teacher_update_rate")
+        require_share(self, "teacher_update_rate")
+        if not isinstance(self.teacher_sync_steps, int) or self.teacher_sync_steps < 1:
+            raise ValueError(
+                f"teacher_sync_steps must be a whole number above 0, got {self.teacher_sync_steps!r}"
+            )
+        if self.teacher_model_kind is not None:
+            others = ["teacher_model_name_or_path", "teacher_model_server_url", "teacher_model_init_kwargs"]
+            for name in changed(self, others):
+                raise ValueError(f"teacher_model_kind makes the student its own teacher, so leave out {name}")
 
     @property
     def student_options(self) -> dict[str, Any]:

@@ -18,9 +18,10 @@ class RefusedOptions:
     loss_type: str = refused_option("nll")
     activation_offloading: bool = refused_option(False)
     callbacks: list[str] | None = refused_option(None)
-    use_privileged_context: bool = refused_option(False)
-    teacher_prompt_template: str | None = refused_option(None)
-    privileged_context_column: str = refused_option("privileged_context")
+
+
+@dataclass
+class RefusedLossOptions:
     router_aux_loss_coef: float | None = refused_option(None)
     xtoken_loss_type: str = refused_option("none")
     xtoken_projection_matrix_path: str | None = refused_option(None)
@@ -39,13 +40,9 @@ _X_TOKEN = "X-Token loss; objective='prefix' needs no projection matrix, and doc
 REFUSED = {
     **{
         entry.name: _ONLY_IN_TRL.format(_X_TOKEN)
-        for entry in fields(RefusedOptions)
+        for entry in fields(RefusedLossOptions)
         if entry.name.startswith("xtoken_")
     },
-    **dict.fromkeys(
-        ["use_privileged_context", "teacher_prompt_template", "privileged_context_column"],
-        _ONLY_IN_TRL.format("privileged context: both models read the same conversation"),
-    ),
     "router_aux_loss_coef": _ONLY_IN_TRL.format("router loss"),
     **dict.fromkeys(["packing", "packing_strategy", "eval_packing", "padding_free"], _NO_PACKING),
     "dataset_kwargs": "rows are tokenized by the collator, so there is no preparation step to configure",

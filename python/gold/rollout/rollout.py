@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal
 
 import numpy as np
 import torch
 
-from gold.data.batch import IGNORE_INDEX, PREFIXES, unpad_prompts
+from gold.data.batch import IGNORE_INDEX, unpad_prompts
 from gold.data.collator import GOLDCollator
 from gold.data.samples import with_sample
 from gold.data.scan import NOTHING_TO_SAMPLE
@@ -36,7 +37,7 @@ class Rollout:
     options: SamplingOptions
     collator: GOLDCollator
     samplers: Mapping[str, Sampler | BackgroundSampler]
-    """The student's and the teacher's."""
+    """The student's and each teacher's, by the collator's names for them."""
     on_any_process: Callable[[bool], bool]
 
     def complete(self, batches: Sequence[EpisodeBatch], source: Source) -> list[EpisodeBatch]:
@@ -58,24 +59,41 @@ class Rollout:
         by_teacher = source == "teacher" or (
             source == "data" and options.seq_kd and options.has_off_policy_steps
         )
-        writer = "teacher" if by_teacher else "student"
-        prompts = [
-            prompt
+        role = "teacher" if by_teacher else "student"
+        writers = [
+            [
+                name if is_wanted else None
+                for name, is_wanted in zip(self.collator._choose_writers(batch, role), rows, strict=True)
+            ]
             for batch, rows in zip(tensors, wanted, strict=True)
-            for prompt, is_wanted in zip(unpad_prompts(batch, PREFIXES[writer]), rows, strict=True)
-            if is_wanted
         ]
-        try:
-            samples = self.samplers[writer](prompts)
-        except FloatingPointError as error:
-            raise FloatingPointError(f"the {writer} cannot sample: {error}") from None
-        return lambda: self._fill(batches, wanted, writer, samples() if callable(samples) else samples)
+        started = {}
+        for name in (name for name in self.samplers if (name != "student") == by_teacher):
+            chosen = [[writer == name for writer in rows] for rows in writers]
+            prompts = [
+                prompt
+                for batch, rows in zip(tensors, chosen, strict=True)
+                for prompt in compress(unpad_prompts(batch, self.collator._writer(name)[0]), rows)
+            ]
+            if name == role or self.on_any_process(bool(prompts)):
+                try:
+                    started[name] = chosen, self.samplers[name](prompts)
+                except FloatingPointError as error:
+                    raise FloatingPointError(f"the {name} cannot sample: {error}") from None
+
+        def finish() -> list[EpisodeBatch]:
+            filled = list(batches)
+            for name, (chosen, samples) in started.items():
+                filled = self._fill(filled, chosen, name, samples() if callable(samples) else samples)
+            return filled
+
+        return finish
 
     def _fill(
         self, batches: Sequence[EpisodeBatch], wanted: list[list[bool]], writer: str, samples: Generations
     ) -> list[EpisodeBatch]:
         completions, scores = iter(samples.ids), iter(samples.log_probabilities or ())
-        filled, encoder = [], self.collator._encoders[writer == "teacher"]
+        filled, (prefix, encoder) = [], self.collator._writer(writer)
         for loaded, rows in zip(batches, wanted, strict=True):
             ids = [next(completions) if is_wanted else None for is_wanted in rows]
             batch = self.collator.with_completions(loaded.tensors, ids, sampled_by=writer)
@@ -85,9 +103,11 @@ class Rollout:
             episodes = [
                 episode
                 if sample is None
-                else replace(with_sample(encoder, episode, prompt, sample), sampled_by=writer)
+                else replace(
+                    with_sample(encoder, episode, prompt, sample), sampled_by=encoder.vocabulary.role
+                )
                 for episode, prompt, sample in zip(
-                    loaded.episodes, unpad_prompts(batch, PREFIXES[writer]), ids, strict=False
+                    loaded.episodes, unpad_prompts(batch, prefix), ids, strict=False
                 )
             ]
             filled.append(EpisodeBatch(batch, episodes))

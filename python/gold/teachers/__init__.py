@@ -1,15 +1,23 @@
 """Teachers, one kind a file. This is the one place that picks a kind."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from accelerate.utils import gather_object
+
 from gold.data.stored import TeacherInfo, vocabulary_fingerprint
+from gold.loss.projections import LogitBuffer
 from gold.models import setup
+from gold.models.backbone import Backbones
 from gold.models.collectives import on_all_processes
+from gold.models.identity import describe, weights_fingerprint
 from gold.models.loading import hub_options, is_name
 from gold.models.profile import Profile
 from gold.options.fields import changed
 from gold.options.models import ModelOptions
+from gold.teachers.averaged import AveragedTeacher
 from gold.teachers.local import LocalTeacher
+from gold.teachers.own import OwnTeacher, leaves_base_alone
 from gold.teachers.protocol import Teacher
 from gold.teachers.served import ServedTeacher
 from gold.teachers.stored import StoredTeacher
@@ -60,6 +68,25 @@ def load_teacher(found: Found, student: Any, student_name: Any, args: ModelOptio
         return live
     profile = Profile(store.head_width, list(store.stop_ids), None) if store.top_k else Profile.of(student)
     return StoredTeacher(store, profile, live)
+
+
+def begin_own_teacher(
+    student: Any, student_name: Any, peft_config: Any, args: ModelOptions, weights: bool
+) -> Callable[[Any], Teacher]:
+    """Takes `student` as it is loaded. The result takes it again once it is ready to train."""
+    kind = args.teacher_model_kind
+    if kind == "ema":
+        return AveragedTeacher.begin(student, student_name, peft_config, args, weights)
+    if kind == "base" and (args.shard_teacher or not leaves_base_alone(peft_config)):
+        teacher = LocalTeacher.load(None, student, student_name, args, weights)
+        return lambda _: teacher
+    if args.shard_teacher is not None and kind == "live":
+        raise ValueError("shard_teacher does nothing: a live teacher is the student itself")
+    # Under FSDP, only the first process may have the weights yet.
+    fingerprint = gather_object([weights_fingerprint(student.parameters()) if kind == "base" else kind])[0]
+    parts = Backbones(args.pad_to_multiple_of), LogitBuffer()
+    identity = {**describe(student, args.student_options), "fingerprint": fingerprint}
+    return lambda trainable: OwnTeacher(trainable, *parts, identity, without_adapter=kind == "base")
 
 
 def _connect(name: Any, args: ModelOptions, k: int | None) -> ServedTeacher:

@@ -38,27 +38,8 @@ class LocalTeacher:
         cls, source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool
     ) -> "LocalTeacher":
         """`source` is a model, a name, or None for a copy of `student`, which may have a name."""
-        options = {
-            "dtype": "auto" if compute_dtype(args) else frozen_dtype(args.device),
-            **args.teacher_options,
-        }
-        if source is None and student_name is not None:
-            source, options = student_name, student_options(args)
-        if not is_name(source) and only_first_process_loads():
-            raise ValueError(
-                "with fsdp_cpu_ram_efficient_loading a model object may be empty: name the teacher"
-            )
-        if source is None and is_sharded(student):
-            raise ValueError("a sharded student cannot be copied to be its own teacher: name the teacher")
-        with loading(args):
-            model = load_model(
-                copy.deepcopy(student) if source is None else source, "teacher", options, weights
-            )
-        identity = {
-            **describe(model, args.teacher_options),
-            "fingerprint": weights_fingerprint(model.parameters()),
-        }
-        freeze_teacher(model.eval(), student, args)
+        model, identity = load_unplaced(source, student, student_name, args, weights)
+        freeze_teacher(model, student, args)
         if weights:
             place_teacher(model, args)
         return cls(model, Backbones(args.pad_to_multiple_of), LogitBuffer(), identity)
@@ -82,3 +63,26 @@ class LocalTeacher:
 
     def describe(self) -> dict[str, Any]:
         return self.identity
+
+
+def load_unplaced(
+    source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool
+) -> tuple[Any, dict[str, Any]]:
+    """The model as it was saved, and its identity."""
+    options = {
+        "dtype": "auto" if compute_dtype(args) else frozen_dtype(args.device),
+        **args.teacher_options,
+    }
+    if source is None and student_name is not None:
+        source, options = student_name, student_options(args)
+    if not is_name(source) and only_first_process_loads():
+        raise ValueError("with fsdp_cpu_ram_efficient_loading a model object may be empty: name the teacher")
+    if source is None and is_sharded(student):
+        raise ValueError("a sharded student cannot be copied to be its own teacher: name the teacher")
+    with loading(args):
+        model = load_model(copy.deepcopy(student) if source is None else source, "teacher", options, weights)
+    identity = {
+        **describe(model, args.teacher_options),
+        "fingerprint": weights_fingerprint(model.parameters()),
+    }
+    return model.eval(), identity

@@ -25,6 +25,13 @@ class Request(NamedTuple):
     """In the flattened rows, the positions whose next token is to be predicted."""
     episodes: Sequence[Episode]
 
+    def only(self, rows: NDArray[np.int64]) -> "Request":
+        """`rows` are in order, and hold all of the positions."""
+        width = self.input_ids.shape[1]
+        positions = np.searchsorted(rows, self.positions // width) * width + self.positions % width
+        episodes = [self.episodes[row] for row in rows] if self.episodes else ()
+        return Request(self.input_ids[rows], self.attention_mask[rows], positions, episodes)
+
     def texts(self) -> list[Text]:
         """Every row without its padding. One may have nothing to score."""
         rows, columns = np.divmod(self.positions + 1, self.input_ids.shape[1])

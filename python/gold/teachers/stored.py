@@ -1,10 +1,8 @@
 """A teacher that was run once, and whose scores ride in the rows of a store."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from transformers import GenerationConfig
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.data.stored import SCORE_COLUMNS, TeacherInfo
+from gold.data.turns import shared_length
 from gold.loss.distributions import Distributions
 from gold.loss.top_k import TopK
 from gold.models.generation import Generations
@@ -134,11 +133,7 @@ def _find(ids: list[int], run: range, stored_ids: list[int], entries: Sequence[A
 
     def likeness(start: int) -> tuple[int, int]:
         after = [*ids[run.stop :], -1], [*stored_ids[start + len(run) :], -1]
-        return _shared(before, stored_ids[:start][::-1]), _shared(*after)
+        return shared_length(before, stored_ids[:start][::-1]), shared_length(*after)
 
     start = max(starts, key=likeness)
     return range(start, start + len(run))
-
-
-def _shared(left: list[int], right: list[int]) -> int:
-    return sum(takewhile(bool, map(operator.eq, left, right)))

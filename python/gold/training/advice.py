@@ -1,5 +1,6 @@
 """Warnings about settings that run, but spoil the run."""
 
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,44 @@ from gold.config import GOLDConfig
 from gold.data.scan import Scan
 from gold.data.stored import TeacherInfo
 from gold.loss.criterion import Criterion
+from gold.options.context import CONTEXT_OPTIONS
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.teachers.protocol import Teacher
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
+from gold.training.distiller import Pairing
+from gold.training.roster import Member
 
 # Rates below these move a model too little to measure.
 _LEAST_RATE, _LEAST_ADAPTER_RATE = 1e-6, 1e-5
 
 
-def advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> list[str]:
+def advise_on_run(
+    members: Sequence[Member], pairings: Sequence[Pairing], student: Any, data: Scan | None
+) -> list[str]:
+    """What holds for only some of several teachers names them."""
+    about: dict[str, list[str | None]] = {}
+    for (id, args, found), (criterion, teacher, _) in zip(members, pairings, strict=True):
+        advice = _advise(args, criterion, student, data) if data else []
+        for message in advice + _advise_on_teacher(args, criterion, teacher, found.store):
+            about.setdefault(message, []).append(id)
+    messages = [
+        message if len(ids) == len(members) else f"teacher {' and '.join(map(repr, ids))}: {message}"
+        for message, ids in about.items()
+    ]
+    if all(
+        args.teacher_model_kind and not (args.has_teacher_context or args.uld_crossentropy_weight)
+        for _, args, _ in members
+    ):
+        messages.append(
+            "the student is its own teacher and both read the same, so there is next to nothing to learn. "
+            "Set teacher_system_prompt, use_privileged_context or uld_crossentropy_weight"
+        )
+    return messages
+
+
+def _advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> list[str]:
     advice = []
     has_adapter = hasattr(student, "peft_config")
     if args.learning_rate < (_LEAST_ADAPTER_RATE if has_adapter else _LEAST_RATE):
@@ -60,7 +88,7 @@ def raw_prompts_advice(data: Scan, role: str) -> str:
     )
 
 
-def advise_on_teacher(
+def _advise_on_teacher(
     args: GOLDConfig, criterion: Criterion, teacher: Teacher, store: TeacherInfo | None
 ) -> list[str]:
     advice, context = [], teacher.profile.context_length
@@ -78,7 +106,15 @@ def advise_on_teacher(
         advice.append(f"the store's rows teach as {store.name!r} did, and only samples go to {live!r}")
     if store and store.top_k and (args.teacher_top_k or 0) > store.top_k:
         advice.append(f"the store has only the top {store.top_k}, though teacher_top_k={args.teacher_top_k}")
-    if store and (unused := changed(args, [entry.name for entry in fields(ColumnOptions)])):
+    if store and args.has_teacher_context:
+        advice.append(
+            "a store's scores stay as they were made, so only a live teacher reads this run's context"
+        )
+    if store and (
+        unused := changed(
+            args, [entry.name for entry in fields(ColumnOptions) if entry.name not in CONTEXT_OPTIONS]
+        )
+    ):
         advice.append(f"a store's rows are read as they were written, whatever {unused[0]} is")
     return advice
 

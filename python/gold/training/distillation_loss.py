@@ -15,7 +15,7 @@ from gold.options.fields import require_at_least
 from gold.options.loss import LossOptions
 from gold.teachers.local import LocalTeacher
 from gold.tokens.aligner import Aligner
-from gold.training.distiller import Distiller
+from gold.training.distiller import Distiller, Pairing
 
 
 class DistillationLoss(Criterion):
@@ -87,4 +87,4 @@ class DistillationLoss(Criterion):
         It finds each model's head, and spends no work on padding. A model may be wrapped or sharded.
         """
         local = LocalTeacher(teacher, self._backbones, self._teacher_buffer)
-        return Distiller(self, local, self._backbones).score(student, to_host(batch), counts).loss
+        return Distiller([Pairing(self, local)], self._backbones).score(student, to_host(batch), counts).loss

@@ -1,5 +1,6 @@
 """A run's data sets: each is scanned once, by one process for all, and then fed to a loader."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,17 +11,18 @@ from torch.utils.data import IterableDataset
 from gold.config import GOLDConfig
 from gold.data.batch import Batch, unpad_prompts
 from gold.data.collator import GOLDCollator
+from gold.data.multi_teacher import MultiTeacherCollator
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
 from gold.data.rows import read_row
 from gold.data.scan import RowValidator, Scan, place, scan_dataset
-from gold.loss.criterion import Criterion
-from gold.loss.plan import EpisodeBatch
+from gold.loss.plan import EpisodeBatch, Plan
 from gold.models.collectives import on_main_process
 from gold.models.transfer import to_host
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.run.workers import shield_workers
 
 _AHEAD = "prepared_ahead"
+Planner = Callable[[Batch], list[Plan]]
 
 
 class Datasets:
@@ -82,8 +84,8 @@ class Datasets:
         return self._args.seed if self._args.data_seed is None else self._args.data_seed
 
 
-def equip(loader: Any, collator: GOLDCollator, criterion: Criterion, is_dispatched: bool) -> None:
-    """Has `loader` add each batch's episodes and plan, unless it sends only tensors from one process."""
+def equip(loader: Any, collator: GOLDCollator, planner: Planner, is_dispatched: bool) -> None:
+    """Has `loader` add each batch's episodes and plans, unless it sends only tensors from one process."""
     # Batches are sampled for and planned on the host, and go to the device only to be scored.
     loader.device = None
     loader = getattr(loader, "base_dataloader", loader)
@@ -94,15 +96,18 @@ def equip(loader: Any, collator: GOLDCollator, criterion: Criterion, is_dispatch
     shield_workers(loader)
     collate = loader.collate_fn
     if not (is_dispatched or getattr(collate, "func", None) is _load):
-        keeps_text = type(collator) is GOLDCollator and getattr(collate, "own", collate) is collator
+        keeps_text = (
+            type(collator) in (GOLDCollator, MultiTeacherCollator)
+            and getattr(collate, "own", collate) is collator
+        )
         # Without workers, planning had better wait until it is known which rows are sampled.
-        planner = criterion if loader.num_workers else None
-        loader.collate_fn = partial(_load, collate, collator if keeps_text else None, planner)
+        ahead = planner if loader.num_workers else None
+        loader.collate_fn = partial(_load, collate, collator if keeps_text else None, ahead)
 
 
-def _load(collate: Any, columns: GOLDCollator | None, planner: Criterion | None, rows: Any) -> Batch:
+def _load(collate: Any, columns: GOLDCollator | None, planner: Planner | None, rows: Any) -> Batch:
     batch, episodes = collate(rows), [read_row(row, columns) for row in rows] if columns else ()
-    return {**batch, _AHEAD: EpisodeBatch({}, episodes, planner.plan(batch) if planner else None)}
+    return {**batch, _AHEAD: EpisodeBatch({}, episodes, planner(batch) if planner else None)}
 
 
 def unload(batch: Batch) -> EpisodeBatch:
@@ -111,8 +116,12 @@ def unload(batch: Batch) -> EpisodeBatch:
     return replace(tensors.pop(_AHEAD, EpisodeBatch({})), tensors=tensors)
 
 
-def describe_row(batch: Batch, student: Vocabulary, train_dataset: Any, row: int) -> str:
+def describe_row(
+    batch: Batch, student: Vocabulary, train_dataset: Any, teacher_id: str | None, row: int
+) -> str:
     text, where = student.core.decode(unpad_prompts(batch, "")[row]), "a row"
     if train_dataset is not None and "row_number" in batch:
         where = place(train_dataset, "train_dataset", int(batch["row_number"][row]))
-    return f"{where}, whose prompt ends {text[-60:]!r}"
+    return f"{where}, whose prompt ends {text[-60:]!r}" + (
+        "" if teacher_id is None else f", with teacher {teacher_id!r}"
+    )

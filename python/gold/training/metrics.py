@@ -2,14 +2,15 @@
 
 import math
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gold.data.batch import Batch
-from gold.loss.criterion import Criterion, Result
+from gold.data.batch import Batch, teacher_view
+from gold.loss.criterion import Criterion, Result, Scored
 from gold.loss.plan import Tokens
 from gold.models.transfer import to_device
 from gold.tokens.aligner import Aligner
@@ -25,6 +26,20 @@ SUMS = (
     *(f"on_policy_{name}" for name in _POLICY_SUMS),
 )
 """The columns of `row_sums`."""
+
+
+def measure(scored: Scored, batch: Batch, criteria: Mapping[str | None, Criterion]) -> Tensor:
+    """[rows, blocks × len(SUMS)]: the run's sums by the teachers' shares, then those of each of several."""
+    total, blocks = None, []
+    for result, (id, criterion) in zip(scored.results, criteria.items(), strict=True):
+        blocks.append(sums := result and row_sums(result, teacher_view(batch, id), criterion.aligner))
+        if result is not None and sums is not None:
+            if (shares := result.plan.shares) is None:
+                return sums
+            share = sums * to_device(shares[:, None], sums.device, sums.dtype)
+            total = share if total is None else total + share
+    assert total is not None
+    return torch.cat([total, *(torch.zeros_like(total) if sums is None else sums for sums in blocks)], dim=1)
 
 
 def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
@@ -46,6 +61,7 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
     on_policy = tensor(batch["on_policy"])
     filled = tensor(np.diff(plan.student.bounds) > 0)
     divergence, distance = (weights * by_row(plan.group_rows, part) for part in scores.terms.T)
+    is_own = 1 if plan.shares is None else tensor(plan.shares > 0)
     is_dictated = tensor(plan.dictated) > 0
     dictation = weights * by_row(plan.student.rows, scores.student[:, 0].where(is_dictated, 0))
     likeliest = scores.student[index(groups[:, 0]), 2].long(), scores.teacher[index(groups[:, 2]), 2]
@@ -54,7 +70,7 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
         "stopped": tensor(plan.student.ends_with(aligner.student.stop_ids)),
         "truncated": filled * tensor(batch["truncated"]),
         "taught_tokens": tensor(plan.taught_tokens),
-        "turn_tokens": tensor(np.diff(plan.student.bounds)) + tensor(batch.get("unread_tokens", 0)),
+        "turn_tokens": tensor(np.diff(plan.student.bounds)) + tensor(batch.get("unread_tokens", 0)) * is_own,
         "agreements": by_row(
             plan.group_rows, tensor(result.objective.partners)[likeliest[0]] == likeliest[1]
         ),
@@ -111,10 +127,21 @@ def text_sizes(
     return is_text, sizes
 
 
-def summarise(totals: Tensor, criterion: Criterion, seconds: float) -> dict[str, float]:
-    """The metrics for a sum of `row_sums`. One with nothing to average over is left out."""
-    sums = dict(zip(SUMS, totals.tolist(), strict=True))
+def summarise(totals: Tensor, criteria: Mapping[str | None, Criterion], seconds: float) -> dict[str, float]:
+    """The metrics for a sum of `measure`. One with nothing to average over is left out."""
+    whole, *blocks = (dict(zip(SUMS, block, strict=True)) for block in totals.view(-1, len(SUMS)).tolist())
+    is_hybrid = all(criterion.objective == "hybrid" for criterion in criteria.values())
+    metrics = _ratios(whole | {"seconds": seconds}, next(iter(criteria.values())), is_hybrid)
+    for (id, criterion), sums in zip(criteria.items(), blocks, strict=False):
+        own = (
+            _ratios(sums | {"seconds": 0}, criterion, criterion.objective == "hybrid") if sums["rows"] else {}
+        )
+        own["row_share"] = sums["rows"] / (whole["rows"] or 1)
+        metrics |= {f"{name}/{id}": value for name, value in own.items()}
+    return metrics
 
+
+def _ratios(sums: dict[str, float], criterion: Criterion, is_hybrid: bool) -> dict[str, float]:
     def total_loss(terms: float, groups: float, surprisal: float, tokens: float) -> float:
         group_weight, token_weight = criterion.weights(groups, tokens)
         return group_weight * terms + token_weight * surprisal
@@ -128,7 +155,7 @@ def summarise(totals: Tensor, criterion: Criterion, seconds: float) -> dict[str,
     hybrid = {"matched_loss": ("divergence", "groups"), "unmatched_loss": ("sorted_distance", "groups")}
     ratios = {
         "distillation_loss": ("terms", "groups"),
-        **(hybrid if criterion.objective == "hybrid" else {}),
+        **(hybrid if is_hybrid else {}),
         "cross_entropy": ("surprisal", "student_tokens"),
         "bits_per_byte": ("student_text_bits", "student_text_bytes"),
         "teacher_bits_per_byte": ("teacher_text_bits", "teacher_text_bytes"),
@@ -144,7 +171,6 @@ def summarise(totals: Tensor, criterion: Criterion, seconds: float) -> dict[str,
         "truncation_rate": ("truncated", "rows"),
         "tokens_per_second": ("student_tokens", "seconds"),
     }
-    sums["seconds"] = seconds
     return metrics | {
         name: sums[above] / sums[below] for name, (above, below) in ratios.items() if sums[below]
     }
@@ -153,10 +179,11 @@ def summarise(totals: Tensor, criterion: Criterion, seconds: float) -> dict[str,
 class Meter:
     """Adds up row sums, and the time spent on them."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, criteria: Mapping[str | None, Criterion]) -> None:
+        width = len(SUMS) * (1 + sum(id is not None for id in criteria))
         # Apple's GPUs have no float64.
         self.totals = torch.zeros(
-            len(SUMS), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device
+            width, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device
         )
         self.seconds = 0.0
         self._started: float | None = None

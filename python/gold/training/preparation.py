@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import fields
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
@@ -11,24 +10,27 @@ from transformers import GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
-from gold.data.scan import STREAM_PREVIEW, RowValidator, Scan, first_row
+from gold.data.multi_teacher import MultiTeacherCollator, teacher_name
+from gold.data.scan import STREAM_PREVIEW, RowValidator, Scan, check_contexts, first_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
 from gold.loss.criterion import Criterion
 from gold.models import setup
 from gold.models.collectives import on_main_process
 from gold.models.generation import sampling_config
-from gold.models.loading import is_name, load_model
+from gold.models.loading import load_model
 from gold.models.profile import Profile, check_fit, usable_length
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.options.loss import LossOptions
-from gold.teachers import find_teacher, load_teacher
+from gold.options.several import about_teacher
 from gold.teachers.protocol import Teacher
-from gold.teachers.stored import check_episode
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
-from gold.training.advice import advise, advise_on_teacher
+from gold.tokens.vocabulary import Vocabulary
+from gold.training.advice import advise_on_run
+from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
+from gold.training.roster import Member, Roster
 from gold.training.trial import Trial, try_rows
 
 _COLLATOR_OPTIONS = (
@@ -40,15 +42,21 @@ _COLLATOR_OPTIONS = (
 
 class Parts(NamedTuple):
     student: Any
-    teacher: Teacher
+    pairings: list[Pairing]
+    roster: Roster
     collator: GOLDCollator
-    criterion: Criterion
     sampling: dict[str, GenerationConfig]
-    """By role."""
+    """By the collator's name for each writer."""
     datasets: Datasets
     training: Scan | None
-    trial: Trial | None
-    """None if there are no training rows, or a user's collator reads them."""
+    trials: dict[str | None, Trial]
+    """By teacher. There are none without training rows, or if a user's collator reads them."""
+
+    def collator_of(self, id: str | None) -> GOLDCollator:
+        """For that teacher alone."""
+        return (
+            self.collator.pairs[str(id)] if isinstance(self.collator, MultiTeacherCollator) else self.collator
+        )
 
 
 def prepare(
@@ -74,23 +82,18 @@ def prepare(
     )
     named = {name: rows for name, rows in named.items() if rows is not None}
     store = next((find_store(rows, name) for name, rows in named.items()), None)
-    teacher = setup.choose_teacher(student, teacher, args, store is not None)
+    roster = Roster(student, teacher, args, store)
     tokenizer = setup.student_tokenizer(student, tokenizer, args)
-    found = find_teacher(student, teacher, tokenizer, store, args, args.teacher_top_k)
-    tokenizers, has_teacher = (tokenizer, found.tokenizer), found.source is not None
-    if found.store and not has_teacher:
-        _learn_from_store_alone(found.store, args)
+    roster.find(tokenizer)
+    if roster.router and own_collator is not None:
+        raise ValueError("a GOLDCollator knows one teacher. With several, pass an ordinary collator or none")
 
-    check = found.store and partial(check_episode, found.store, has_teacher)
-    datasets = Datasets(
-        args, RowValidator(args, args.can_sample, tokenizers, check), own_collator is not None
-    )
+    tokenizers = [tokenizer, *(member.found.tokenizer for member in roster.members)]
+    validator = RowValidator(args, args.can_sample, tokenizers, roster.check_episode, roster.router)
+    datasets = Datasets(args, validator, own_collator is not None)
     training = None if train_dataset is None else _scan_training(datasets, train_dataset, args)
-    if found.store and found.store.top_k and training and training.reasoned and args.reasoning == "drop":
-        raise ValueError(
-            "the store's scores were made with the reasoning in view, so reasoning='drop' cannot use them. "
-            "Give the store to `gold generate --reasoning drop`"
-        )
+    if training is not None:
+        roster.check_rows(training, not isinstance(train_dataset, IterableDataset))
     held_out = [datasets.scan(rows, name) for name, rows in named.items() if name != "train_dataset"]
     conversational = (
         sum(scan.conversations - scan.texts for scan in ([training] if training else held_out)) >= 0
@@ -102,37 +105,79 @@ def prepare(
     # Adapters and new heads are initialised before Trainer seeds anything.
     set_seed(args.seed)
     model = load_model(student, "student", setup.student_options(args), weights)
-    teacher = load_teacher(found, model, student if is_name(student) else None, args, weights)
-    model = setup.make_trainable(model, peft_config, args)
-    profiles = Profile.of(model), teacher.profile
-    aligner = Aligner(
-        *tokenizers,
-        student_stop_ids=profiles[0].stop_ids,
-        teacher_stop_ids=profiles[1].stop_ids,
-        student_head_width=profiles[0].head_width,
-        teacher_head_width=profiles[1].head_width,
-        conversational=conversational,
+    model, teachers = roster.load(model, peft_config, weights)
+    profile = Profile.of(model)
+    pairings = [
+        _pair(member, teacher, tokenizer, profile, conversational)
+        for member, teacher in zip(roster.members, teachers, strict=True)
+    ]
+    aligner, profiles = pairings[0].criterion.aligner, [teacher.profile for teacher in teachers]
+    max_length = usable_length(
+        args.max_length, args.max_completion_length * args.can_sample, profile, *profiles
     )
-    max_length = usable_length(args.max_length, args.max_completion_length * args.can_sample, *profiles)
-    options: dict[str, Any] = {name: getattr(args, name) for name in _COLLATOR_OPTIONS}
     if own_collator is not None:
         _check_tokenizers(own_collator.aligner, aligner, args)
-        own_collator.max_length = max_length
-    options["max_length"] = max_length
+        own_collator.max_length, own_collator._teacher_positions = max_length, profiles[0].context_length
+    changes: dict[str, Any] = {"max_length": max_length}
     if args.reasoning is None and (args.seq_kd or (training and training.reasoned)):
         # Or else the student's own samples would teach it not to reason, while other steps teach it to.
-        options["reasoning"] = "keep"
-    criterion, sampling = Criterion(aligner, LossOptions.of(args)), _sampling(aligner, profiles, args)
+        changes["reasoning"] = "keep"
     # The saved student must stop at the token that it is trained to end with.
-    if not set(aligner.student.stop_ids[:1]) <= set(profiles[0].stop_ids):
+    if not set(aligner.student.stop_ids[:1]) <= set(profile.stop_ids):
         model.generation_config.eos_token_id = list(aligner.student.stop_ids)
-    advice = advise(args, criterion, model, training) if training else []
-    for message in advice + advise_on_teacher(args, criterion, teacher, store):
+    collator, sampling = _collator(roster, pairings, args, changes), _sampling(pairings, profile, args)
+    parts = Parts(model, pairings, roster, collator, sampling, datasets, training, {})
+    for message in advise_on_run(roster.members, pairings, model, training):
         warnings.warn(message, stacklevel=3)
-    collator, trial = GOLDCollator(aligner, **options), None
     if training is not None and own_collator is None:
-        trial = on_main_process(lambda: try_rows(train_dataset, training, collator, criterion))
-    return Parts(model, teacher, collator, criterion, sampling, datasets, training, trial)
+        parts.trials.update(on_main_process(lambda: _try_each(parts, train_dataset, training)))
+    return parts
+
+
+def _pair(
+    member: Member, teacher: Teacher, tokenizer: Any, profile: Profile, conversational: bool
+) -> Pairing:
+    aligner = Aligner(
+        tokenizer,
+        member.found.tokenizer,
+        student_stop_ids=profile.stop_ids,
+        teacher_stop_ids=teacher.profile.stop_ids,
+        student_head_width=profile.head_width,
+        teacher_head_width=teacher.profile.head_width,
+        conversational=conversational,
+    )
+    check_fit(aligner.student, profile.head_width)
+    with about_teacher(member.id):
+        check_fit(aligner.teacher, teacher.profile.head_width)
+        return Pairing(Criterion(aligner, LossOptions.of(member.args)), teacher, member.id)
+
+
+def _collator(
+    roster: Roster, pairings: list[Pairing], args: GOLDConfig, changes: dict[str, Any]
+) -> GOLDCollator:
+    def options(config: GOLDConfig) -> dict[str, Any]:
+        return {name: getattr(config, name) for name in _COLLATOR_OPTIONS} | changes
+
+    pairs = [
+        GOLDCollator(pairing.criterion.aligner, **options(member.args))
+        for member, pairing in zip(roster.members, pairings, strict=True)
+    ]
+    for collator, pairing in zip(pairs, pairings, strict=True):
+        collator._teacher_positions = pairing.teacher.profile.context_length
+    if roster.router is None:
+        return pairs[0]
+    return MultiTeacherCollator(
+        dict(zip(roster.router.ids, pairs, strict=True)), roster.router, **options(args)
+    )
+
+
+def _try_each(parts: Parts, dataset: Any, scan: Scan) -> dict[str | None, Trial]:
+    trials = {}
+    for criterion, _, id in parts.pairings:
+        if rows := scan.usable if id is None else scan.by_teacher.get(id):
+            with about_teacher(id):
+                trials[id] = try_rows(dataset, rows, parts.collator_of(id), criterion)
+    return trials
 
 
 def find_store(rows: Any, name: str) -> TeacherInfo | None:
@@ -144,21 +189,6 @@ def find_store(rows: Any, name: str) -> TeacherInfo | None:
     return read_teacher(row[TEACHER_COLUMN]) if is_stored(row) else None
 
 
-def _learn_from_store_alone(store: TeacherInfo, args: GOLDConfig) -> None:
-    for name in changed(args, ["lmbda", "lmbda_warmup_steps", "seq_kd", "use_vllm", "shard_teacher"]):
-        if value := getattr(args, name):
-            raise ValueError(
-                f"{name}={value!r} needs a teacher beside the store: name it, or give its server"
-            )
-    if args.lmbda:
-        warnings.warn("lmbda is 0, since a store alone cannot score the student's own samples", stacklevel=4)
-        args.lmbda = 0.0
-    if store.top_k is None:
-        warnings.warn("the store has text but no scores, so this run is fine-tuning", stacklevel=4)
-        if args.objective == "auto" and not args.use_uld_loss:
-            args.objective = "prefix"
-
-
 def _scan_training(datasets: Datasets, rows: Any, args: GOLDConfig) -> Scan:
     found, is_stream = datasets.scan(rows, "train_dataset"), isinstance(rows, IterableDataset)
     if not (found.instructive or (is_stream and len(found.usable) + found.unusable == STREAM_PREVIEW)):
@@ -167,22 +197,25 @@ def _scan_training(datasets: Datasets, rows: Any, args: GOLDConfig) -> Scan:
         )
     if is_stream and args.max_steps <= 0:
         raise ValueError("a stream has no length, so set max_steps")
+    check_contexts(found, args)
     return found
 
 
-def _sampling(
-    aligner: Aligner, profiles: tuple[Profile, Profile], args: GOLDConfig
-) -> dict[str, GenerationConfig]:
+def _sampling(pairings: list[Pairing], student: Profile, args: GOLDConfig) -> dict[str, GenerationConfig]:
     options = {"temperature": float(args.temperature), "top_p": args.top_p, "top_k": args.top_k}
-    configs, narrowest = {}, min(profile.head_width for profile in profiles)
-    for vocabulary, profile in zip((aligner.student, aligner.teacher), profiles, strict=True):
-        check_fit(vocabulary, profile.head_width)
+
+    def config(vocabulary: Vocabulary, width: int, readable: int) -> GenerationConfig:
+        return sampling_config(vocabulary, args.max_completion_length, range(readable, width), **options)
+
+    configs, readable = {}, student.head_width
+    for criterion, teacher, id in pairings:
         # With one tokenizer the other model reads the sampled ids, so it must have them.
-        unreadable = range(narrowest, profile.head_width) if aligner.shares_vocabulary else ()
-        configs[vocabulary.role] = sampling_config(
-            vocabulary, args.max_completion_length, unreadable, **options
+        width, is_shared = teacher.profile.head_width, criterion.aligner.shares_vocabulary
+        configs[teacher_name(id)] = config(
+            criterion.aligner.teacher, width, student.head_width if is_shared else width
         )
-    return configs
+        readable = min(readable, width) if is_shared else readable
+    return configs | {"student": config(pairings[0].criterion.aligner.student, student.head_width, readable)}
 
 
 def _adopt_settings(collator: GOLDCollator, args: GOLDConfig) -> None:

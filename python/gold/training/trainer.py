@@ -18,14 +18,15 @@ from gold.config import GOLDConfig
 from gold.data.adapter import CollatorAdapter
 from gold.data.batch import IGNORE_INDEX, Batch, unpad
 from gold.data.collator import GOLDCollator
-from gold.loss.criterion import Result
+from gold.data.multi_teacher import teacher_name
+from gold.loss.criterion import Scored
 from gold.loss.faults import row_faults
 from gold.loss.plan import EpisodeBatch
 from gold.models.backbone import Backbones
 from gold.models.generation import generate, seeded, through_generate
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.frozen import round_adapter_base
-from gold.models.sharding.setups import check_setup
+from gold.models.sharding.setups import asked_sharding, check_setup
 from gold.models.speed import tuned
 from gold.models.transfer import Mirror, to_device
 from gold.options.fields import changed
@@ -33,7 +34,7 @@ from gold.rollout.answers import Scorer, answer, score_answers
 from gold.rollout.rollout import BackgroundSampler, Rollout, Sampler, draw_source
 from gold.training import metrics
 from gold.training.completion_log import log_completions
-from gold.training.distiller import Distiller
+from gold.training.distiller import Distiller, plan_batch
 from gold.training.feed import Feed
 from gold.training.loaders import describe_row, equip, unload
 from gold.training.preparation import prepare
@@ -46,6 +47,8 @@ from gold.vllm.server import ServerEngine
 
 class GOLDTrainer(DurableTrainer):
     """Distils `teacher_model` into `model`. Each is a model, a hub name or a folder.
+
+    Several teachers are a mapping from the ids that the rows' `teacher_id` holds.
 
     Without `teacher_model`, the teacher is the one that `args` names or whose server it gives, or else the
     one whose scores `train_dataset` holds, or else a frozen copy of the student. `processing_class` is the
@@ -103,7 +106,7 @@ class GOLDTrainer(DurableTrainer):
         )
         run = make_record(parts, args)
         round_adapter_base(parts.student, args)
-        self._aligner, self._collator = parts.criterion.aligner, own or parts.collator
+        self._aligner, self._collator = parts.collator.aligner, own or parts.collator
         if data_collator is not None and own is None:
             data_collator = CollatorAdapter(self._collator, data_collator)
         self.generation_config = parts.sampling["student"]
@@ -112,6 +115,7 @@ class GOLDTrainer(DurableTrainer):
         super().__init__(
             run,
             self._aligner.student,
+            {id: teacher for _, teacher, id in parts.pairings},
             model=parts.student,
             args=args,
             data_collator=data_collator or self._collator,
@@ -124,6 +128,8 @@ class GOLDTrainer(DurableTrainer):
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
         check_setup(self.accelerator, args)
+        if not asked_sharding(args):
+            parts.roster.share_with(self.model)
         if args.n_gpu > 1:
             warnings.warn(
                 "using one GPU: start with `accelerate launch` or `torchrun` to use all", stacklevel=2
@@ -135,27 +141,36 @@ class GOLDTrainer(DurableTrainer):
         engine = ServerEngine if args.vllm_mode == "server" else ColocatedEngine
         self._engine = engine(self.model, tokenizer, args, self.accelerator) if args.use_vllm else None
         self._distiller = Distiller(
-            parts.criterion, parts.teacher, Backbones(args.pad_to_multiple_of), args.max_staleness > 0
+            parts.pairings, Backbones(args.pad_to_multiple_of), args.max_staleness > 0
         )
         self._sampled_ahead: tuple[list[EpisodeBatch], Callable[[], list[EpisodeBatch]]] | None = None
         self._feed, self._mirror = Feed(args, self.accelerator), Mirror()
         self._score_completions = score_completions
-        self._training_meter, self._evaluation_meter = metrics.Meter(args.device), metrics.Meter(args.device)
+        self._training_meter, self._evaluation_meter = self._new_meter(), self._new_meter()
 
     @property
     def teacher_model(self) -> Any:
-        return self._parts.teacher.model
+        """With several teachers, their models by id."""
+        models = {id: teacher.model for id, teacher in self._teachers.items()}
+        return models.get(None, models)
 
     @teacher_model.setter
     def teacher_model(self, model: Any) -> None:
-        self._parts.teacher.model = model
+        if None not in self._teachers or self.args.teacher_model_kind:
+            raise ValueError(
+                "only a run's sole teacher can be replaced, and not one that follows the student"
+            )
+        self._teachers[None].model = model
+
+    def _new_meter(self) -> metrics.Meter:
+        return metrics.Meter(self.args.device, self._distiller.criteria)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_deepspeed_enabled and self.deepspeed is not None and self.optimizer is None:
             raise ValueError(
                 "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
             )
-        self._training_meter = metrics.Meter(self.args.device)
+        self._training_meter = self._new_meter()
         if self._engine is not None:
             self._engine.forget_weights()
         is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
@@ -181,7 +196,12 @@ class GOLDTrainer(DurableTrainer):
         if not is_training:
             dataset = self._parts.datasets.evaluation_rows(dataset)
         loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
-        equip(loader, self._collator, self._parts.criterion, self.accelerator.dispatch_batches)
+        equip(
+            loader,
+            self._collator,
+            partial(plan_batch, self._distiller.criteria),
+            self.accelerator.dispatch_batches,
+        )
         return loader
 
     def get_batch_samples(
@@ -227,7 +247,7 @@ class GOLDTrainer(DurableTrainer):
     def _work_ahead(self, epoch_iterator: Iterator[Batch], step: int) -> None:
         """Gives a server its part of `step`, to do while the step before it trains."""
         source = draw_source(self.args, self.args.seed, step, self.state.max_steps)
-        if source == "data" and self._parts.teacher.is_remote:
+        if source == "data" and any(teacher.is_remote for teacher in self._teachers.values()):
             self._distiller.prefetch(self._feed.peek(epoch_iterator, step))
         elif source == "student" and self.args.max_staleness:
             batches = self._feed.peek(epoch_iterator, step)
@@ -244,8 +264,10 @@ class GOLDTrainer(DurableTrainer):
             step = self.state.global_step
             sample = engine.submit if self.args.max_staleness else engine.sample
             student = partial(sample, student=self.model, config=self.generation_config, step=step)
-        teacher = partial(self._parts.teacher.sample, config=self._parts.sampling["teacher"])
-        samplers = {"student": student, "teacher": self.accelerator.autocast()(teacher)}
+        samplers = {"student": student}
+        for id, teacher in self._teachers.items():
+            sample = partial(teacher.sample, config=self._parts.sampling[teacher_name(id)])
+            samplers[teacher_name(id)] = self.accelerator.autocast()(sample)
         # gold's own collator knows every stop token of the models, which a user's may not.
         overrides = type(self._collator).with_completions is not GOLDCollator.with_completions
         collator = self._collator if overrides else self._parts.collator
@@ -280,17 +302,21 @@ class GOLDTrainer(DurableTrainer):
             loss = loss * self.accelerator.num_processes
         return (loss, {"loss": loss}) if return_outputs else loss
 
-    def _measure(self, result: Result, batch: Batch, train_dataset: Any = None) -> Tensor:
-        describe = partial(describe_row, batch, self._aligner.student, train_dataset)
-        self._guard.watch(row_faults(result, bool(self.args.uld_crossentropy_weight)), describe)
-        return metrics.row_sums(result, batch, self._aligner)
+    def _measure(self, scored: Scored, batch: Batch, train_dataset: Any = None) -> Tensor:
+        for id, result in zip(self._teachers, scored.results, strict=True):
+            if result is not None:
+                faults = row_faults(result, bool(self.args.uld_crossentropy_weight))
+                self._guard.watch(
+                    faults, partial(describe_row, batch, self._aligner.student, train_dataset, id)
+                )
+        return metrics.measure(scored, batch, self._distiller.criteria)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            meter, self._training_meter = self._training_meter, metrics.Meter(self.args.device)
+            meter, self._training_meter = self._training_meter, self._new_meter()
             meter.stop()
             totals = self.accelerator.reduce(meter.totals, reduction="sum")
-            summary = metrics.summarise(totals, self._parts.criterion, meter.seconds)
+            summary = metrics.summarise(totals, self._distiller.criteria, meter.seconds)
             logs = {**logs, **summary, "loss": logs["loss"]}
         if math.inf in (logs.get("cross_entropy"), logs.get("eval_cross_entropy")):
             warnings.warn(
@@ -327,7 +353,7 @@ class GOLDTrainer(DurableTrainer):
         metric_key_prefix: str = "eval",
     ) -> Any:
         self._training_meter.stop()
-        self._evaluation_meter = meter = metrics.Meter(self.args.device)
+        self._evaluation_meter = meter = self._new_meter()
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
         with seeded(self.args.device, self.args.seed), tuned(self.args):
@@ -338,7 +364,7 @@ class GOLDTrainer(DurableTrainer):
         self._guard.check_losses("during evaluation")
         if not output.num_samples:
             raise ValueError("the evaluation set has no rows")
-        results = metrics.summarise(meter.totals, self._parts.criterion, meter.seconds)
+        results = metrics.summarise(meter.totals, self._distiller.criteria, meter.seconds)
         if self._score_completions is not None:
             answer_rows = partial(
                 answer,

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from gold.data.batch import PREFIXES
 from gold.data.collator import GOLDCollator
-from gold.data.scan import STREAM_PREVIEW, Scan
+from gold.data.scan import STREAM_PREVIEW
 from gold.loss.criterion import Criterion
 
 _ROWS, _BATCH = 1000, 32
@@ -22,9 +23,9 @@ class Trial(NamedTuple):
     totals: Counter[str]
 
 
-def try_rows(dataset: Any, scan: Scan, collator: GOLDCollator, criterion: Criterion) -> Trial:
+def try_rows(dataset: Any, numbers: Sequence[int], collator: GOLDCollator, criterion: Criterion) -> Trial:
     dataset = list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
-    rows = [dataset[index] for index in scan.usable[:: -(-len(scan.usable) // _ROWS)]]
+    rows = [dataset[index] for index in numbers[:: -(-len(numbers) // _ROWS)]]
     lengths: list[list[int]] = [[], []]
     counts: Counter[str] = Counter()
     for start in range(0, len(rows), _BATCH):

@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gold.models.sharding.weights import gathered, is_partitioned
-
-# Activation checkpointing and torch.compile put a module under one of these names.
-_WRAPPED_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")
+from gold.models.sharding.weights import WRAPPED_NAMES, whole
 
 
 def plain_tensors(module: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -25,20 +22,10 @@ def plain_tensors(module: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]
         module = _dequantised(module)
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None and name not in module._non_persistent_buffers_set:
-            yield prefix + name, _whole(tensor)
+            yield prefix + name, whole(tensor)
     for name, child in module._modules.items():
         if child is not None:
-            yield from plain_tensors(child, prefix if name in _WRAPPED_NAMES else f"{prefix}{name}.")
-
-
-def _whole(tensor: Any) -> Tensor:
-    if is_partitioned(tensor):
-        with gathered([tensor]):
-            return tensor.data.clone()
-    if hasattr(tensor, "full_tensor"):
-        # Offloaded shards lie on the CPU, where NCCL cannot gather them.
-        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
-    return tensor.data
+            yield from plain_tensors(child, prefix if name in WRAPPED_NAMES else f"{prefix}{name}.")
 
 
 def _is_adapter(module: nn.Module) -> bool:
@@ -71,9 +58,9 @@ def _private_copy(module: Any) -> Any:
     nn.Module.__init__(twin)
     twin._non_persistent_buffers_set.update(module._non_persistent_buffers_set)
     for name, tensor in module._parameters.items():
-        twin._parameters[name] = None if tensor is None else _frozen(_whole(tensor).clone())
+        twin._parameters[name] = None if tensor is None else _frozen(whole(tensor).clone())
     for name, tensor in module._buffers.items():
-        twin._buffers[name] = None if tensor is None else _whole(tensor).clone()
+        twin._buffers[name] = None if tensor is None else whole(tensor).clone()
     for name, child in module._modules.items():
         twin._modules[name] = None if child is None else _private_copy(child)
     return twin
@@ -91,7 +78,7 @@ def _merged(adapter: Any) -> nn.Module:
 def _dequantised(layer: Any) -> nn.Linear:
     import bitsandbytes as bnb
 
-    weight = _whole(layer.weight)
+    weight = whole(layer.weight)
     if isinstance(layer, bnb.nn.Linear4bit):
         # Sharding replaces the parameter, and leaves the scales only on the layer.
         state = getattr(layer.weight, "quant_state", None) or layer.quant_state
@@ -103,7 +90,7 @@ def _dequantised(layer: Any) -> nn.Linear:
     linear = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
     linear.weight = _frozen(weight.float())
     if layer.bias is not None:
-        linear.bias = _frozen(_whole(layer.bias).clone())
+        linear.bias = _frozen(whole(layer.bias).clone())
     return linear
 
 

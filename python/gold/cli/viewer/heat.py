@@ -50,7 +50,8 @@ def add_heat(
         predictions.append(
             HeadDistributions(hidden_states, tokens.positions, project(backbone.head, LogitBuffer(), False))
         )
-    result = criterion.score(*outputs[0], predictions[1], plan)
+    (result,) = criterion.score(*outputs[0], predictions[1], plan).results
+    assert result is not None
 
     groups, opinions = plan.groups, []
     for side, statistics in enumerate(result.scores[1:]):

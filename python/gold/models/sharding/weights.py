@@ -7,6 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.integrations import deepspeed as hf_deepspeed
 
+# Activation checkpointing and torch.compile put a module under one of these names.
+WRAPPED_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")
+
 
 def is_partitioned(weight: Tensor) -> bool:
     """By DeepSpeed's ZeRO-3."""
@@ -38,6 +41,17 @@ def gathered(weights: Iterable[Tensor]) -> AbstractContextManager[object]:
     import deepspeed
 
     return deepspeed.zero.GatheredParameters(partitioned)
+
+
+def whole(tensor: Any) -> Tensor:
+    """All processes call it together. The result may be the tensor's own data."""
+    if is_partitioned(tensor):
+        with gathered([tensor]):
+            return tensor.data.clone()
+    if hasattr(tensor, "full_tensor"):
+        # Offloaded shards lie on the CPU, where NCCL cannot gather them.
+        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return tensor.data
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import shutil
 import uuid
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,15 +13,18 @@ import torch
 from accelerate.utils import broadcast_object_list
 from torch.optim.lr_scheduler import LambdaLR
 
+from gold.data.multi_teacher import teacher_name
 from gold.models.precision.attention import has_float32_attention, set_float32_attention
 from gold.models.saving import complete_adapter, ready_to_serve
 from gold.models.sharding.weights import is_sharded, local_parts
 from gold.models.transfer import to_device
-from gold.teachers.protocol import UnavailableError
+from gold.teachers.averaged import AveragedTeacher
+from gold.teachers.protocol import Teacher, UnavailableError
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.progress import replace_printers
 from gold.training.run import checkpoints, hub, record, resuming
 from gold.training.run import folder as run_folder
+from gold.training.run.averaging import Averaging
 from gold.training.run.guards import Guard
 from gold.training.run.pushing import PushingTrainer
 from gold.training.run.restoring import restore
@@ -30,8 +33,14 @@ from gold.training.run.restoring import restore
 class DurableTrainer(PushingTrainer):
     """A `Trainer` whose checkpoints are whole, finite, and say what they were trained on."""
 
-    def __init__(self, run: record.Record, vocabulary: Vocabulary, **arguments: Any) -> None:
-        self._vocabulary = vocabulary
+    def __init__(
+        self,
+        run: record.Record,
+        vocabulary: Vocabulary,
+        teachers: Mapping[str | None, Teacher],
+        **arguments: Any,
+    ) -> None:
+        self._vocabulary, self._teachers = vocabulary, teachers
         self._record = {**run, "run_id": uuid.uuid4().hex}
         self._first_record = run
         self._staging: Path | None = None
@@ -40,11 +49,16 @@ class DurableTrainer(PushingTrainer):
         replace_printers(self)
         self._guard = Guard(self.accelerator)
         self.add_callback(self._guard)
+        averaged = {id: teacher for id, teacher in teachers.items() if isinstance(teacher, AveragedTeacher)}
+        self._averaging = Averaging(averaged)
+        if averaged:
+            self.add_callback(self._averaging)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder = Path(self.args.output_dir)
         with self._holding(folder):
             resumption = self._begin(resume_from_checkpoint, folder)
+            self._averaging.resumed_from = resumption.checkpoint if resumption else None
             if resumption is not None:
                 self.add_callback(resumption)
             try:
@@ -69,7 +83,9 @@ class DurableTrainer(PushingTrainer):
 
     @property
     def _models(self) -> dict[str, Any]:
-        return {"student": self.model, "teacher": self.teacher_model}
+        return {"student": self.model} | {
+            teacher_name(id): teacher.model for id, teacher in self._teachers.items()
+        }
 
     def _current_record(self) -> record.Record:
         roles = [role for role, model in self._models.items() if model and has_float32_attention(model)]
@@ -97,7 +113,8 @@ class DurableTrainer(PushingTrainer):
                 checkpoint, run, args, self.model, self.lr_scheduler, partial(self._claim, folder)
             )
             for role in (record.read(checkpoint) or {}).get("float32_attention", ()):
-                set_float32_attention(self._models[role], True)
+                if model := self._models.get(role):
+                    set_float32_attention(model, True)
             self._owns_branch = True
         if args.push_to_hub:
             self._open_branch()
@@ -230,6 +247,7 @@ class DurableTrainer(PushingTrainer):
         self._staging = staging
         try:
             super()._save_checkpoint(model, trial)
+            self._averaging.save(staging / name, self.args.should_save)
             if self.state.best_model_checkpoint != best:
                 self.state.best_model_checkpoint = str(folder / name)
             self.accelerator.wait_for_everyone()

@@ -52,20 +52,27 @@ def write_card(path: Path, run: Record, is_adapter: bool) -> None:
     add_to_card(path, run)
 
 
-def add_to_card(path: Path, run: Record) -> None:
-    card, settings, teacher = ModelCard.load(path), run["settings"], run["teacher"]
-    card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "gold", "distillation"]))
-    name = public_name(teacher["name"])
+def _named(teacher: Record) -> str:
     revision = teacher["commit"] or teacher["revision"]
+    name = (
+        f"`{public_name(teacher['name']) or 'a model with no name'}`{f' at `{revision}`' if revision else ''}"
+    )
+    return name + (f" (the student itself, as a `{teacher['kind']}` teacher)" if "kind" in teacher else "")
+
+
+def add_to_card(path: Path, run: Record) -> None:
+    card, settings = ModelCard.load(path), run["settings"]
+    card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "gold", "distillation"]))
+    teachers = " and ".join(map(_named, run.get("teachers", {"": run["teacher"]}).values()))
+    objectives = "; and ".join(f"`{name}`: {_METHODS[name]}" for name in run["objective"].split(" and "))
     others = "the teacher's samples" if settings["seq_kd"] else "the data's completions"
     warmup, steps = settings["lmbda_warmup_steps"], "the steps"
     if warmup:
         steps += f" after the first {warmup:{'.0%' if warmup < 1 else 'g'}}"
     section = (
         f"{_HEADING}\n\n"
-        f"Distilled from `{name or 'a model with no name'}`{f' at `{revision}`' if revision else ''} "
-        f"with gold {run['versions']['gold']}. The objective was `{run['objective']}`: "
-        f"{_METHODS[run['objective']]}. {settings['lmbda']:.0%} of {steps} trained on the student's own "
+        f"Distilled from {teachers} with gold {run['versions']['gold']}. The objective was {objectives}. "
+        f"{settings['lmbda']:.0%} of {steps} trained on the student's own "
         f"samples, and any others on {others}. `{FILE_NAME}` holds every setting.\n\n"
     )
     opening, marker, rest = card.text.partition("## ")

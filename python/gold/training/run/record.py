@@ -15,6 +15,7 @@ import gold
 from gold.config import GOLDConfig
 from gold.models.identity import base_fingerprint, describe, digest
 from gold.options.credentials import without_credentials
+from gold.options.several import OWN_OPTIONS
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.preparation import Parts
 from gold.training.run import disk
@@ -47,18 +48,19 @@ def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
 
 def make_record(parts: Parts, args: GOLDConfig) -> Record:
     """Call it before an adapter's base is rounded."""
-    teacher = dict(parts.teacher.describe())
+    teachers = _teachers(parts)
     record = as_json(
         {
             "format_version": FORMAT_VERSION,
-            "objective": parts.criterion.objective,
+            "objective": " and ".join(
+                dict.fromkeys(pairing.criterion.objective for pairing in parts.pairings)
+            ),
             "student": describe(parts.student, args.student_options),
-            "teacher": teacher,
+            **teachers,
             "fingerprints": {
-                "teacher": teacher.pop("fingerprint"),
+                **teachers["fingerprints"],
                 **base_fingerprint(parts.student),
-                "student_tokenizer": _tokenizer_fingerprint(parts.criterion.aligner.student),
-                "teacher_tokenizer": _tokenizer_fingerprint(parts.criterion.aligner.teacher),
+                "student_tokenizer": _tokenizer_fingerprint(parts.collator.aligner.student),
                 "training_data": parts.training and parts.training.fingerprint,
             },
             "processes": args.world_size,
@@ -68,6 +70,31 @@ def make_record(parts: Parts, args: GOLDConfig) -> Record:
         }
     )
     return without_credentials(record)
+
+
+def _teachers(parts: Parts) -> Record:
+    """With several, `teacher` and its fingerprints stand for all."""
+    described, weights, tokenizers = {}, {}, {}
+    for (criterion, teacher, id), (_, args, _) in zip(parts.pairings, parts.roster.members, strict=True):
+        described[id] = dict(teacher.describe()) | (
+            {"kind": args.teacher_model_kind} if args.teacher_model_kind else {}
+        )
+        weights[id] = described[id].pop("fingerprint")
+        tokenizers[id] = _tokenizer_fingerprint(criterion.aligner.teacher)
+        if id is None:
+            fingerprints = {"teacher": weights[id], "teacher_tokenizer": tokenizers[id]}
+            return {"teacher": described[id], "fingerprints": fingerprints}
+        own = {name: getattr(args, name) for name in OWN_OPTIONS}
+        described[id] |= {"objective": criterion.objective, "settings": _shaping(own)}
+    return {
+        "teacher": {"name": " and ".join(map(str, described)), "revision": None, "commit": None},
+        "teachers": described,
+        "fingerprints": {
+            "teacher": digest([json.dumps(weights, sort_keys=True).encode()]),
+            "teacher_tokenizer": digest([json.dumps(tokenizers, sort_keys=True).encode()]),
+            **{f"teacher {id!r}": fingerprint for id, fingerprint in weights.items()},
+        },
+    }
 
 
 def settings(args: GOLDConfig) -> Record:
@@ -150,7 +177,13 @@ def changes(saved: Record, current: Record) -> dict[str, tuple[Any, Any]]:
     # An option that gold has gained since had, in effect, its default.
     gained = {entry.name: entry.default for entry in fields(GOLDConfig) if entry.kw_only}
     old, new = (
-        _shaping(gained | run["settings"]) | {name: run[name] for name in ("objective", "processes")}
+        _shaping(gained | run["settings"])
+        | {name: run[name] for name in ("objective", "processes")}
+        | {
+            f"{name} of teacher {id!r}": value
+            for id, teacher in run.get("teachers", {}).items()
+            for name, value in teacher["settings"].items()
+        }
         for run in (saved, current)
     )
     return {name: (old[name], value) for name, value in new.items() if old.get(name, value) != value}
@@ -162,5 +195,5 @@ def differences(saved: Record, current: Record) -> list[str]:
     for name, value in saved["fingerprints"].items():
         if value != current["fingerprints"].get(name, value):
             was = f" (it was {saved['teacher']['name']!r})" if name == "teacher" else ""
-            found.append(f"the {name.replace('_', ' ')}{was}")
+            found.append(name if name.endswith("'") else f"the {name.replace('_', ' ')}{was}")
     return found

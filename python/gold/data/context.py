@@ -1,0 +1,160 @@
+"""Adds the text that only the teacher reads, and keeps it out of truncation's way."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, pairwise
+
+from gold.data.encoder import Encoder
+from gold.data.episode import Episode
+from gold.data.turns import Encoded, EncodedTurn, shared_length
+from gold.options.context import CONTEXT, DEFAULT_TEMPLATE, PROMPT, ContextOptions
+
+
+def stages(episode: Episode, options: ContextOptions) -> list[Episode]:
+    """`episode`, and then with each piece of the teacher's text added, from left to right."""
+    template, context = options.teacher_prompt_template or DEFAULT_TEMPLATE, episode.privileged_context
+    around = [[""] * 2]
+    if options.use_privileged_context and (context or not options.reads_context_column):
+        pieces = [piece.replace(CONTEXT, context or "") for piece in template.split(PROMPT)]
+        around += [[pieces[0], ""], pieces]
+    found = [episode]
+    for pieces in around:
+        if (stage := _with_system(_wrapped(episode, pieces), options.teacher_system_prompt)) != found[-1]:
+            found.append(stage)
+    return found
+
+
+def for_teacher(episode: Episode, options: ContextOptions) -> Episode:
+    return stages(episode, options)[-1]
+
+
+def _wrapped(episode: Episode, pieces: list[str]) -> Episode:
+    if isinstance(episode.prompt, str):
+        return replace(episode, prompt=episode.prompt.join(pieces))
+    turns = list(episode.prompt)
+    for index in [index for index, turn in enumerate(turns) if turn["role"] == "user"][-1:]:
+        turns[index] = {**turns[index], "content": turns[index]["content"].join(pieces)}
+    return replace(episode, prompt=turns)
+
+
+def _with_system(episode: Episode, text: str | None) -> Episode:
+    if not text:
+        return episode
+    if isinstance(episode.prompt, str):
+        return replace(episode, prompt=f"{text}\n\n{episode.prompt}")
+    first, *rest = episode.prompt
+    if first["role"] == "system":
+        return replace(episode, prompt=[{**first, "content": f"{text}\n\n{first['content']}"}, *rest])
+    opening = {"role": "system", "content": text}
+    return replace(episode, prompt=[opening, first, *rest], prompt_turns=episode.prompt_turns + 1)
+
+
+class TeacherText:
+    """An episode in the teacher's ids. `positions` is the most that the teacher can read."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        episode: Episode,
+        options: ContextOptions,
+        positions: int | None,
+        completion_only: bool = False,
+    ) -> None:
+        self._encoder, self._positions, self._completion_only = encoder, positions, completion_only
+        *self._earlier, last = stages(episode, options)
+        self._earlier_ids: list[Encoded] = []
+        whole, shift = encoder.encode(last, completion_only), len(last.prompt) - len(episode.prompt)
+        # Turns are paired with the student's by their place.
+        self.encoded = replace(whole, turns={place - shift: turn for place, turn in whole.turns.items()})
+
+    def prompt(self, max_length: int, reserve: int) -> list[int]:
+        """Cut so that `reserve` tokens can follow."""
+        if len(self.encoded.prompt) <= max_length - reserve:
+            return self.encoded.prompt
+        stages = [stage.prompt for stage in self._stages()]
+        aside = SetAside(
+            [EncodedTurn(stages[-1], [])], stages, self._encoder, max_length, self._positions, reserve
+        )
+        ((context, _),) = aside.turns
+        kept = self._encoder.keep_end(context, max(aside.limit - reserve, 1))
+        return aside.restore([EncodedTurn(kept, [])], len(context) - len(kept))[0].context
+
+    def set_aside(self, turns: Sequence[EncodedTurn], max_length: int) -> "SetAside":
+        stages = [list(chain(*chain(*stage.turns.values()))) for stage in self._stages()]
+        return SetAside(turns, stages, self._encoder, max_length, self._positions)
+
+    def _stages(self) -> list[Encoded]:
+        if not self._earlier_ids:
+            self._earlier_ids = [self._encoder.encode(each, self._completion_only) for each in self._earlier]
+        return [*self._earlier_ids, self.encoded]
+
+
+class SetAside:
+    """`turns` has none of the ids that `stages` add, and may be cut to `limit` before they are restored."""
+
+    def __init__(
+        self,
+        turns: Sequence[EncodedTurn],
+        stages: Sequence[list[int]],
+        encoder: Encoder,
+        max_length: int,
+        positions: int | None,
+        reserve: int = 0,
+    ) -> None:
+        self._bos = int(encoder.has_bos(stages[-1]))
+        added = {place for pair in pairwise(stages) for place in _difference(*pair) if place >= self._bos}
+        self._hidden: dict[int, list[int]] = {}
+        """By the place of the id that they stand before."""
+        self.turns, start, shown = [], 0, 0
+        for context, completion in turns:
+            kept: list[int] = []
+            for place, id in enumerate(context, start):
+                if place in added and place < start + len(context) - 1:
+                    self._hidden.setdefault(shown + len(kept), []).append(id)
+                else:
+                    kept.append(id)
+            self.turns.append(EncodedTurn(kept, completion))
+            start, shown = start + len(context) + len(completion), shown + len(kept) + len(completion)
+        self.limit = max_length + max(len(stages[-1]) - self._count - len(stages[0]), 0)
+        if positions is not None:
+            self._shorten(positions - min(shown + reserve, max(positions // 2, reserve + 1)), positions)
+            self.limit = min(self.limit, positions - self._count)
+
+    @property
+    def _count(self) -> int:
+        return sum(map(len, self._hidden.values()))
+
+    def _shorten(self, room: int, positions: int) -> None:
+        if (count := self._count) > room:
+            warnings.warn(
+                f"the teacher reads only {positions} tokens, so the end of its own context is cut",
+                stacklevel=1,
+            )
+            self._hidden = {at: ids[: len(ids) * room // count] for at, ids in self._hidden.items()}
+
+    def restore(self, turns: Sequence[EncodedTurn], dropped: int) -> list[EncodedTurn]:
+        """`turns` have lost `dropped` ids at their start. What stood among those comes first."""
+        if not self._hidden:
+            return list(turns)
+        first = dropped + self._bos
+        early = [id for at, ids in self._hidden.items() if at <= first for id in ids]
+        restored: list[EncodedTurn] = []
+        start = dropped
+        for context, completion in turns:
+            ids = [
+                each
+                for at, id in enumerate(context, start)
+                for each in (*(self._hidden.get(at, ()) if at > first else ()), id)
+            ]
+            if not restored:
+                ids[self._bos : self._bos] = early
+            restored.append(EncodedTurn(ids, completion))
+            start += len(context) + len(completion)
+        return restored
+
+
+def _difference(before: list[int], after: list[int]) -> range:
+    """Where `after` has something new."""
+    start = shared_length(before, after)
+    return range(start, len(after) - shared_length(before[start:][::-1], after[start:][::-1]))

@@ -1,0 +1,125 @@
+"""A teacher whose weights are an exponential moving average of the student's."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from gold.loss.projections import LogitBuffer
+from gold.models.backbone import Backbones
+from gold.models.loading import import_peft
+from gold.models.precision.frozen import round_adapter_base
+from gold.models.sharding.teacher import only_first_process_loads, place_teacher
+from gold.models.sharding.weights import WRAPPED_NAMES, is_partitioned, whole
+from gold.options.models import ModelOptions
+from gold.teachers.local import LocalTeacher, load_unplaced
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class AveragedTeacher(LocalTeacher):
+    """Only what the student trains is averaged, in float32, since half precision would lose the updates."""
+
+    student: Any = None
+    names: tuple[str, ...] = ()
+    rate: float = 1.0
+    period: int = 1
+
+    @classmethod
+    def begin(
+        cls, student: Any, student_name: Any, peft_config: Any, args: ModelOptions, weights: bool
+    ) -> Callable[[Any], "AveragedTeacher"]:
+        """Copies `student` as it is loaded. The result takes it again once it is ready to train."""
+        # ZeRO-3 would round the teacher, so FSDP splits it instead.
+        whole_args, placed_args = copy.copy(args), copy.copy(args)
+        whole_args.shard_teacher = False
+        if args.shard_teacher is None:
+            placed_args.shard_teacher = any(map(is_partitioned, student.parameters()))
+        with torch.random.fork_rng(devices=[]):
+            model, identity = load_unplaced(None, student, student_name, whole_args, weights)
+        if peft_config is not None and not hasattr(model, "peft_config"):
+            with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+                # The student's adapter draws the same warnings, and the same random numbers.
+                warnings.simplefilter("ignore")
+                model = import_peft("peft_config").get_peft_model(model, copy.deepcopy(peft_config))
+
+        def finish(student: Any) -> "AveragedTeacher":
+            names = tuple(name for name, weight in student.named_parameters() if weight.requires_grad)
+            own = _by_name(model)
+            if any(own[name].dtype != torch.float32 for name in names):
+                model.float()
+            for name, weight in model.named_parameters():
+                vars(weight.requires_grad_(name in names))["is_averaged"] = name in names
+            round_adapter_base(model, args)
+            model.eval().requires_grad_(False)
+            parts = (
+                model,
+                Backbones(args.pad_to_multiple_of),
+                LogitBuffer(),
+                identity | {"fingerprint": "ema"},
+            )
+            teacher = cls(*parts, student, names, args.teacher_update_rate, args.teacher_sync_steps)
+            if weights:
+                place_teacher(model, placed_args)
+                if not only_first_process_loads():
+                    teacher.update(1.0)
+            return teacher
+
+        return finish
+
+    def update(self, rate: float) -> None:
+        """All processes call this together, and `save` too."""
+        weights = _by_name(self.student)
+        self._blend(lambda name: whole(weights[name]), rate)
+
+    def save(self, path: Path, writes: bool) -> None:
+        """Whole, so that any number of processes can read it."""
+        own, tensors = _by_name(self.model), {}
+        for name in self.names:
+            gathered = whole(own[name])
+            if writes:
+                tensors[name] = gathered.cpu().contiguous()
+        if writes:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save_file(tensors, path, {"format_version": str(FORMAT_VERSION)})
+
+    def restore(self, path: Path) -> None:
+        with safe_open(path, "pt") as file:
+            if int(version := file.metadata()["format_version"]) > FORMAT_VERSION:
+                raise ValueError(f"{path} has format {version}, which needs a newer gold")
+            own = _by_name(self.model)
+            shapes = {name: list(own[name].shape) for name in self.names}
+            if {name: file.get_slice(name).get_shape() for name in file.keys()} != shapes:  # noqa: SIM118
+                raise ValueError(f"{path} averages other weights than those that the student now trains")
+            self._blend(file.get_tensor, 1.0)
+
+    @torch.no_grad()
+    def _blend(self, source: Callable[[str], Tensor], rate: float) -> None:
+        own = _by_name(self.model)
+        for name in self.names:
+            target = own[name]
+            value = source(name).to(target.device, target.dtype)
+            if hasattr(target, "to_local"):
+                from torch.distributed.tensor import distribute_tensor
+
+                value = distribute_tensor(
+                    value, target.device_mesh, target.placements, src_data_rank=None
+                ).to_local()
+                target = target.to_local()
+            target.lerp_(value, rate)
+
+
+def _by_name(model: Any) -> dict[str, Any]:
+    """Sharding replaces a model's parameters, and wraps its modules."""
+    return {
+        ".".join(part for part in name.split(".") if part not in WRAPPED_NAMES): weight
+        for name, weight in model.named_parameters(remove_duplicate=False)
+    }

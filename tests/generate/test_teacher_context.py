@@ -1,0 +1,39 @@
+"""A store holds what the teacher said with its own context, and rows that have none of it."""
+
+import pytest
+import torch
+
+from support import ONE_SGD_STEP, Recording, chat, tokenizer, weights
+
+ROWS = [{"question": "Why?", "context": "okapi"}, {"question": "How?", "output": "So.", "context": "So."}]
+OPTIONS = {
+    "use_privileged_context": True,
+    "privileged_context_column": "context",
+    "teacher_system_prompt": "giraffe",
+}
+FLAGS = [f"--{name}={value}" for name, value in OPTIONS.items()]
+
+
+def test_the_store_teaches_as_the_teacher_with_its_context(generate, make_trainer):
+    store = generate(ROWS, *FLAGS)
+    read = tokenizer("pieces").decode(store[0]["teacher_input_ids"])
+    assert "giraffe\n\nWhy?\n\nokapi" in read
+    assert store[0]["messages"][0]["content"] == "Why?"
+    stored = make_trainer(Recording, teacher_model=None, train_dataset=store.select([1]), **ONE_SGD_STEP)
+    live = make_trainer(train_dataset=ROWS[1:], teacher_top_k=32, **OPTIONS, **ONE_SGD_STEP)
+    for trainer in (stored, live):
+        trainer.train()
+    torch.testing.assert_close(weights(stored.model), weights(live.model), atol=5e-3, rtol=0)
+
+    beside = make_trainer(Recording, train_dataset=store, lmbda=1.0, max_steps=1, **OPTIONS)
+    beside.train()
+    assert any("okapi" in tokenizer("pieces").decode(turn.context) for turn in beside.samples("teacher_"))
+    with pytest.raises(ValueError, match="teacher_system_prompt does nothing"):
+        make_trainer(teacher_model=None, train_dataset=store, teacher_system_prompt="a")
+
+
+@pytest.mark.parametrize("flags", [[], ["--teacher_system_prompt", "b"]])
+def test_a_store_does_not_go_on_with_another_context(generate, capsys, flags):
+    generate([chat("Q")], "--teacher_system_prompt", "a")
+    assert generate([chat("Q")], *flags)
+    assert "teacher_system_prompt='a'" in capsys.readouterr().err
