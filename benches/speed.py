@@ -12,7 +12,7 @@ import torch
 from common import STUDENT, TEACHER, hardware, two_layer_models
 from transformers import AutoModelForCausalLM
 
-REAL_PARTS = ("step", "on-policy", "on-policy-mixed", "absent-teacher")
+REAL_PARTS = ("step", "on-policy", "on-policy-mixed", "absent-teacher", "two-teachers")
 LARGE_PARTS = ("large-step", "kernels", "alignment", "planning", "length", "longest")
 MIXED = [16, 24, 32, 48, 64, 96, 160, 256]
 
@@ -50,6 +50,7 @@ def main() -> None:
         "on-policy": lambda: real_pair().on_policy([128] * 4, args.repeats),
         "on-policy-mixed": lambda: real_pair().on_policy(MIXED, args.repeats, ["prefix"]),
         "absent-teacher": lambda: absent_teacher.run([200] * 4, args.repeats),
+        "two-teachers": lambda: real_pair().two_teachers("distilbert/distilgpt2", [200] * 4, args.repeats),
         "large-step": lambda: large_pair().off_policy([280], args.repeats),
         "kernels": lambda: kernel_time.run([llama, qwen], args.repeats),
         "alignment": lambda: alignment_time.run([llama, gemma], args.repeats),

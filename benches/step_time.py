@@ -17,7 +17,7 @@ from unittest.mock import patch
 import torch
 from common import make_rows, median_seconds, print_table
 from datasets import Dataset
-from transformers import AutoTokenizer, LogitsProcessorList, PrinterCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList, PrinterCallback
 
 from gold import GOLDConfig, GOLDTrainer
 from gold.models.speed import tuned
@@ -140,6 +140,34 @@ class Contest:
         # Last, since accelerate keeps one precision for the whole process.
         steps["gold `prefix`, `bf16`"] = partial(gold_step, self.trainer("prefix", rows, bf16=True), rows)
         self._report(f"lengths {lengths}", steps, repeats)
+
+    def two_teachers(self, second: str, lengths: list[int], repeats: int) -> None:
+        """Against the student's step and each teacher's pass over its rows, with gold's own products."""
+        models = {"a": self.models[1], "b": AutoModelForCausalLM.from_pretrained(second, dtype=torch.float32)}
+        rows = make_rows(self.tokenizer, lengths)
+        routed = [row | {"teacher_id": "ab"[number % 2]} for number, row in enumerate(rows)]
+        args = GOLDConfig(
+            self._folder.name, use_cpu=True, gradient_checkpointing=False, lmbda=0.0, bf16=False
+        )
+        trainer = GOLDTrainer(self.models[0].train(), models, args, train_dataset=rows)
+
+        def plain(batch: dict[str, torch.Tensor], own: dict[str, dict[str, torch.Tensor]]) -> None:
+            with tuned(args):
+                with torch.no_grad():
+                    completion_logits(models["b"], own["b"], "teacher_")
+                plain_step(
+                    self.models,
+                    own["a"] | {key: batch[key] for key in ("input_ids", "attention_mask", "labels")},
+                )
+
+        for title, chosen in {"every row from both": rows, "each row from one": routed}.items():
+            pairs = trainer.data_collator.pairs
+            own = {id: pairs[id]([row for row in chosen if row.get("teacher_id", id) == id]) for id in models}
+            steps: dict[str, Step] = {
+                "plain step": partial(plain, trainer.data_collator(chosen), own),
+                "gold": partial(gold_step, trainer, chosen),
+            }
+            self._report(f"and {second}, {title}", steps, repeats)
 
     def on_policy(self, lengths: list[int], repeats: int, objectives: Sequence[str] = OBJECTIVES) -> None:
         """Whole steps through `train`, in which the rows generate so many tokens."""
