@@ -7,6 +7,7 @@ import argparse
 import random
 import re
 import statistics
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ from sweep import SEEDS, Scores, remembered
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 from gold import GOLDConfig, GOLDTrainer
+from gold.models.products import onednn_products, prefers_onednn
 
-INSTRUCTION = "You are a pirate. Always talk like a pirate."
+INSTRUCTION = "You are a gruff pirate captain. Speak only in heavy pirate slang, with arr, ye and matey."
 PIRATE_WORDS = re.compile(
     r"\b(ye|yer|aye|ahoy|avast|arr+|mateys?|hearty|hearties|savvy|landlubbers?)\b", re.IGNORECASE
 )
@@ -30,9 +32,10 @@ FORMS = (
     "How would you describe {} to a child?",
 )
 NEW_FORMS = ("Give me one fact about {}.", "Is {} useful?")
-SUBJECTS = """the moon, bread, a violin, rain, chess, a volcano, tea, a bicycle, the ocean, a library, honey, jazz,
-a desert, football, a telescope, winter, a castle, cheese, a train, poetry, a forest, the internet, salt, a bridge,
-coffee, a rainbow, a camera, the piano, a garden, electricity, a museum, rice, a lighthouse, tennis, glass, a river"""
+SUBJECTS = """the moon, bread, a violin, rain, chess, a volcano, tea, a bicycle, the ocean, a library, honey,
+jazz, a desert, football, a telescope, winter, a castle, cheese, a train, poetry, a forest, the internet,
+salt, a bridge, coffee, a rainbow, a camera, the piano, a garden, electricity, a museum, rice, a lighthouse,
+tennis, glass, a river"""
 HELD_OUT = 8
 
 
@@ -56,7 +59,8 @@ def score(model: Any, instruction: str | None = None) -> Scores:
     prompts = tokenizer.apply_chat_template(
         turns, add_generation_prompt=True, padding=True, return_tensors="pt"
     )
-    ids = model.eval().generate(**prompts, max_new_tokens=32, do_sample=False, use_cache=True)
+    with onednn_products() if prefers_onednn() else nullcontext():
+        ids = model.eval().generate(**prompts, max_new_tokens=32, do_sample=False, use_cache=True)
     answers = tokenizer.batch_decode(ids[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
     print(*(f"  {answer!r}" for answer in answers[::11]), "", sep="\n", flush=True)
     return {"follows": 100 * statistics.mean(map(follows, answers))}
