@@ -39,11 +39,11 @@ def colocated(make_trainer, monkeypatch):
 
 
 def test_a_tied_student_is_followed_and_sampled_as_asked(colocated):
+    (set_threads := torch.set_num_threads)(2)
     trainer = colocated(vllm_max_model_length=96)
-    torch.set_num_threads(2)
-    assert_follows_training(trainer)
     assert torch.get_num_threads() == 2
-    torch.set_num_threads(1)
+    set_threads(1)
+    assert_follows_training(trainer)
     config = trainer._engine._llm.llm_engine.vllm_config
     assert (config.model_config.max_model_len, config.cache_config.gpu_memory_utilization) == (96, 0.1)
 

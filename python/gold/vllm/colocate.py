@@ -203,12 +203,14 @@ def _keeping_global_state(device: torch.device) -> Iterator[None]:
     """Starting vLLM reseeds every generator, turns TF32 off and leaves torch one thread."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     precision, threads = torch.backends.cuda.matmul.fp32_precision, torch.get_num_threads()
+    # On the CPU, it also replaces this function by one that does nothing.
+    set_threads = torch.set_num_threads
     try:
         with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device], device_type=device.type):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        torch.set_num_threads(threads)
+        set_threads(threads)
         if precision == "tf32":
             torch.set_float32_matmul_precision("high")
