@@ -54,7 +54,7 @@ def make_tokenizer(digits: int) -> Any:
     numbers = [str(number).zfill(width) for width in range(1, digits + 1) for number in range(10**width)]
     vocabulary = {token: id for id, token in enumerate(["<pad>", "<eos>", "*", "=", *numbers])}
     merges = [(number[:-1], number[-1]) for number in numbers if len(number) > 1]
-    backend = Tokenizer(models.BPE(vocabulary, merges))
+    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
     pieces = pre_tokenizers.Split(Regex(rf"\d{{1,{digits}}}"), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pieces, pre_tokenizers.ByteLevel(False, use_regex=False)]
