@@ -28,6 +28,7 @@ from gold.options.fields import (
 from gold.options.loss import LossOptions
 from gold.options.models import ModelOptions
 from gold.options.refusals import RefusedLossOptions, RefusedOptions, check_refusals
+from gold.options.rewards import RewardOptions
 from gold.options.sampling import SamplingOptions
 from gold.options.several import OF_ONE_TEACHER, about_teacher, own_options
 from gold.options.vllm import VLLMOptions
@@ -43,6 +44,7 @@ def _has_native_bf16() -> bool:
 # The order of the bases is that of the released positional arguments.
 @dataclass
 class GOLDConfig(
+    RewardOptions,
     DataOptions,
     ModelOptions,
     SamplingOptions,
@@ -111,7 +113,6 @@ class GOLDConfig(
         self.teacher_model_name_or_path = self.teacher_entries or self.teacher_model_name_or_path
         self.teacher_weights = self.weights_by_teacher or None
         self.check()
-        self._derive_generation_batch_size()
         for name in ("deepspeed", "fsdp_config", "accelerator_config"):
             if isinstance(path := getattr(self, name), str):
                 setattr(self, name, os.path.expanduser(path))
@@ -152,6 +153,7 @@ class GOLDConfig(
                 keywords |= {
                     key: value for key, value in json.loads(text).items() if key.endswith("revision")
                 }
+        self._derive_generation_batch_size()
         if self.device.type == "cpu":
             self.dataloader_pin_memory = False
         if self.accelerator_config.dispatch_batches is None:
@@ -171,6 +173,7 @@ class GOLDConfig(
         self.check_vllm_options()
         self._check_teachers()
         self.check_sampling_options()
+        self.check_reward_options()
         self.check_data_options()
         require_one_of(self, "train_sampling_strategy", "random", "sequential")
         if self.can_sample and self.max_length is not None and self.max_completion_length >= self.max_length:
@@ -248,6 +251,13 @@ class GOLDConfig(
         step = (
             f"a step has {rows} rows per process (per_device_train_batch_size x gradient_accumulation_steps)"
         )
+        if (
+            remainder
+            and self.generation_batch_size is None
+            and rows * self.world_size % self.num_generations == 0
+        ):
+            # A prompt's copies then lie on several processes.
+            return
         if remainder:
             raise ValueError(f"{step}, which num_generations={self.num_generations} does not divide")
         if self.generation_batch_size not in (None, prompts):

@@ -34,6 +34,13 @@ class DataArguments:
 
 
 @dataclass
+class FunctionArguments:
+    """The trainer's arguments that are functions. Each is named as file.py:function or module:function."""
+
+    reward_funcs: list[str] | None = option(None, "Functions that reward a sample, as file.py:function.")
+
+
+@dataclass
 class ModelArguments:
     model_name_or_path: str | None = option(None, "The student: a hub name or a folder.")
     model_revision: str | None = option(None, "The student's branch, tag or commit.")

@@ -28,7 +28,14 @@ def main(argv: Sequence[str]) -> None:
     job = read_job(argv, "gold check", "Show what gold train would do with these flags, and what is wrong.")
     args, rows = job.args, job.train_dataset
     parts = prepare(
-        args, job.student, None, rows, job.eval_dataset, peft_config=job.peft_config, weights=False
+        args,
+        job.student,
+        None,
+        rows,
+        job.eval_dataset,
+        peft_config=job.peft_config,
+        weights=False,
+        **job.functions,
     )
     if job.eval_dataset is not None:
         held_out_comparison(parts.datasets.evaluation_rows(job.eval_dataset), args, job.judging)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gold.cli.arguments import DataArguments, ModelArguments, parse
+from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.config import GOLDConfig
 from gold.data.holdout import hold_out
 from gold.data.rows import TEACHER_ID
@@ -50,6 +50,7 @@ _USUAL_FLAGS = {
     "--num_train_epochs N, --max_steps N": "how long to train (3 epochs)",
     "--per_device_train_batch_size N": "rows at a time (8)",
     "--gradient_accumulation_steps N": "batches in a step (1)",
+    "--reward_funcs FILE.py:NAME ...": "add rewards; needs --num_generations",
     "--use_vllm": "sample with vLLM",
     "--resume_from_checkpoint": "go on from the last checkpoint",
     "\njudging": "",
@@ -70,11 +71,12 @@ class Job(NamedTuple):
     eval_dataset: Any
     peft_config: Any
     judging: JudgingOptions
+    functions: dict[str, Any]
 
 
 def read_job(argv: Sequence[str], program: str, description: str) -> Job:
-    classes = ModelArguments, DataArguments, JudgingOptions, GOLDConfig
-    model, data, judging, args = parse(argv, program, description, *classes, usual=_USUAL_FLAGS)
+    classes = ModelArguments, DataArguments, JudgingOptions, FunctionArguments, GOLDConfig
+    model, data, judging, functions, args = parse(argv, program, description, *classes, usual=_USUAL_FLAGS)
     for name, value in (
         ("model_name_or_path", model.model_name_or_path),
         ("dataset_name", data.dataset_name or named_stores(args) or None),
@@ -107,7 +109,15 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         eval_dataset = pick_split(splits, test_split, "dataset_test_split")
     elif given := changed(judging, [entry.name for entry in fields(judging)]):
         raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
-    return Job(args, model.model_name_or_path, train_dataset, eval_dataset, model.peft_config(), judging)
+    return Job(
+        args,
+        model.model_name_or_path,
+        train_dataset,
+        eval_dataset,
+        model.peft_config(),
+        judging,
+        vars(functions),
+    )
 
 
 def _open_splits(data: DataArguments, stores: dict[str, Path]) -> dict[str, Any]:
@@ -130,7 +140,7 @@ def _open_splits(data: DataArguments, stores: dict[str, Path]) -> dict[str, Any]
 
 
 def main(argv: Sequence[str]) -> None:
-    args, student, train_dataset, eval_dataset, peft_config, judging = read_job(
+    args, student, train_dataset, eval_dataset, peft_config, judging, functions = read_job(
         argv, "gold train", "Distil a teacher into a student."
     )
     # Inside `train`, since DeepSpeed cannot evaluate before it. A resumed run has it in its history.
@@ -146,7 +156,12 @@ def main(argv: Sequence[str]) -> None:
     if read_manifest(folder):
         raise ValueError(f"output_dir is a store, {folder}. Give the student a folder of its own")
     trainer = GOLDTrainer(
-        student, args=args, train_dataset=train_dataset, eval_dataset=eval_dataset, peft_config=peft_config
+        student,
+        args=args,
+        train_dataset=train_dataset,
+        eval_dataset=eval_dataset,
+        peft_config=peft_config,
+        **functions,
     )
     if judge := evaluates and Judge(trainer, judging):
         trainer.add_callback(judge)

@@ -14,6 +14,8 @@ IGNORE_INDEX = -100
 PREFIXES = {"student": "", "teacher": "teacher_"}
 """What each side's keys start with."""
 
+ADVANTAGE = "scaled_advantage"
+"""With rewards, the key of each row's advantage times the weight of the policy's term."""
 SHARE = "teacher_share"
 """With several teachers, the key of each row's share of one."""
 _SEVERAL = "teachers/"

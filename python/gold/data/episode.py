@@ -1,7 +1,8 @@
 """A row as text, which any model can read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gold.tokens.chat import Message
 
@@ -10,6 +11,14 @@ if TYPE_CHECKING:
 
 # Few tokens are longer.
 _CHARACTERS_A_TOKEN = 128
+
+
+class Sample(NamedTuple):
+    """A completion as its model wrote it."""
+
+    ids: list[int]
+    text: str
+    """Without special tokens."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,9 @@ class Episode:
     privileged_context: str | None = None
     """Text that only the teacher reads."""
     teacher_id: str | None = None
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """All of its columns, for the user's functions."""
+    sample: Sample | None = field(default=None, compare=False, repr=False)
 
     @property
     def conversational(self) -> bool:

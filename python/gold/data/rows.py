@@ -121,6 +121,7 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
     episode = Episode(
         *(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read)),
         privileged_context=context,
+        row=row,
         teacher_id=_teacher_id(cells.values.get(TEACHER_ID, "")),
     )
     return _with_stored(episode, cells.values) if is_stored else episode

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gold.data.encoder import Encoder
-from gold.data.episode import Episode
+from gold.data.episode import Episode, Sample
 from gold.data.parts import GAP, Parts, read_parts
 from gold.data.turns import EncodedTurn
 from gold.tokens.calls import tool_call
@@ -54,7 +54,8 @@ def _write_alike(encoders: Sequence[Encoder], prompts: Sequence[list[int]], part
 def with_sample(encoder: Encoder, episode: Episode, prompt: list[int], ids: list[int]) -> Episode:
     """`episode`, finished by the `ids` that the encoder's model sampled after `prompt`."""
     body, stop = encoder.vocabulary.split_at_stop(ids)
-    episode = replace(episode, stored=None)
+    sample = Sample(body + stop, encoder.vocabulary.tokenizer.decode(body, skip_special_tokens=True))
+    episode = replace(episode, stored=None, sample=sample)
     if not episode.conversational:
         return replace(episode, completion=encoder.vocabulary.text(body, False), is_cut_off=not stop)
     return with_turn(episode, parse_sample(encoder, prompt, body, stop), not stop)

@@ -135,7 +135,7 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
             if own_collator:
                 usable.append(index)
                 found.instructive += 1
-                digest.update(_stable_text(row).encode(errors="replace"))
+                digest.update(stable_text(row).encode(errors="replace"))
                 continue
             if isinstance(error, RefusedRowError):
                 raise ValueError(f"{place(dataset, name, index)}: {error}") from None
@@ -152,7 +152,7 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
             read["teacher_id"] = episode.teacher_id
             for id in compress(validate.router.ids, validate.router.shares(episode)):
                 found.by_teacher.setdefault(id, array("q")).append(index)
-        digest.update(_stable_text(read).encode(errors="replace"))
+        digest.update(stable_text(read).encode(errors="replace"))
         found.conversations += episode.conversational
         found.texts += not episode.conversational
         found.completions += episode.completion is not None or episode.has_earlier_answers
@@ -211,12 +211,12 @@ def _rows(dataset: Any, name: str) -> Iterable[Any]:
     return dataset if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
 
 
-def _stable_text(value: Any) -> str:
+def stable_text(value: Any) -> str:
     """The same in every process and on every day, unlike the `repr` of an object."""
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_stable_text(value[key])}" for key in sorted(value, key=str)) + "}"
+        return "{" + ",".join(f"{key}:{stable_text(value[key])}" for key in sorted(value, key=str)) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_stable_text, value)) + "]"
+        return "[" + ",".join(map(stable_text, value)) + "]"
     return f"{len(str(value))}:{value}" if isinstance(value, str | int | float) else ""
 
 

@@ -11,7 +11,7 @@ from gold.data.messages import RefusedRowError
 from gold.tokens.chat import Message
 
 FORMAT_VERSION = 1
-TEACHER_COLUMN = "teacher_info"
+TEACHER_COLUMN, REWARD_COLUMN = "teacher_info", "teacher_reward"
 SCORE_COLUMNS = ("teacher_input_ids", "top_ids", "top_logprobs", "tail_logprobs")
 OWN_COLUMNS = (
     TEACHER_COLUMN,
@@ -21,6 +21,7 @@ OWN_COLUMNS = (
     "prompt_turns",
     "source_row",
     "text_checksum",
+    REWARD_COLUMN,
 )
 MESSAGE_FIELDS = ("role", "content", "reasoning_content")
 """Any others are JSON in `extra`, so that every shard has the same types."""

@@ -21,7 +21,7 @@ Written with `gold generate` by the model {name}. Completions that the source da
 | `is_by_teacher` | Whether the model wrote the answer, or only scored the source data's. |
 | `source_row` | The row's place in the source data. |
 | `teacher_info` | The teacher, and the format's version, as JSON. |
-{score_columns}
+{score_columns}{filtered}
 Rows may be filtered and reordered. {editing}`gold_store.json` has the settings.
 """
 _SCORE_COLUMNS = """\
@@ -45,6 +45,8 @@ def card(manifest: dict[str, Any]) -> str:
         if k
         else "It holds no scores, so training on it is fine-tuning:",
         score_columns=_SCORE_COLUMNS * bool(k),
+        filtered="\nOnly answers with a high enough `teacher_reward` were kept.\n"
+        * bool(manifest["settings"]["reward_funcs"]),
         editing="One whose text is edited must be scored again. " * bool(k),
     )
     return f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n{text}"

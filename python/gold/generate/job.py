@@ -8,30 +8,43 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow
 import torch
 from tqdm.auto import tqdm
 
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.data.rows import read_row
-from gold.data.scan import RowValidator, Scan, check_contexts, scan_dataset
+from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
 from gold.data.sources import open_splits, pick_split
-from gold.data.stored import FORMAT_VERSION
+from gold.data.stored import FORMAT_VERSION, REWARD_COLUMN
 from gold.generate import engines
 from gold.generate.authors import Author, TokenAuthor
 from gold.generate.chat import ChatAuthor
 from gold.generate.columns import Columns, other_columns
+from gold.generate.filtering import with_rewards
 from gold.generate.options import GenerateOptions
 from gold.generate.writer import ROWS_A_SHARD, StoreWriter, check_free
 from gold.models.generation import seeded
 from gold.options.context import CONTEXT_OPTIONS
 from gold.options.data import ColumnOptions, DataOptions
+from gold.rollout.rewards import Rewards
 from gold.tokens.chat import plain_template
 from gold.training.advice import raw_prompts_advice
 from gold.vllm.client import RefusedError, TeacherClient, UnauthorizedError
 from gold.vllm.scoring import pick_model
 
-_SHAPING = ("max_completion_length", "max_length", "seq_kd", "reasoning", "seed", "teacher_top_mass")
+_SHAPING = (
+    "max_completion_length",
+    "max_length",
+    "seq_kd",
+    "reasoning",
+    "seed",
+    "teacher_top_mass",
+    "reward_funcs",
+    "reward_weights",
+    "min_reward",
+)
 
 
 class _Teacher(NamedTuple):
@@ -50,6 +63,7 @@ def write_store(options: GenerateOptions) -> list[Path]:
     splits = {name: pick_split(splits, name, "dataset_splits") for name in options.dataset_splits or splits}
     if odd := [name for name in splits if not re.fullmatch(r"\w+(\.\w+)*", name)]:
         raise ValueError(f"a split's name must be letters, digits and underscores, got {odd[0]!r}")
+    rewards = Rewards(options.reward_funcs, options.reward_weights)
     teacher, columns = _find_teacher(options), Columns()
     scans = {
         name: _scan(rows, name, teacher.tokenizer, columns, options, rank > 0)
@@ -57,6 +71,10 @@ def write_store(options: GenerateOptions) -> list[Path]:
     }
     author = teacher.load(sum(scan.conversations - scan.texts for scan in scans.values()) >= 0)
     schema = columns.schema(author.info.top_k is not None)
+    if rewards:
+        if all(scan.completions == len(scan.usable) for scan in scans.values()) and not options.seq_kd:
+            raise ValueError("every row has a completion, so reward_funcs have nothing to filter. Set seq_kd")
+        schema = schema.append(pyarrow.field(REWARD_COLUMN, pyarrow.float64()))
     shards = {
         name: [
             scan.usable[first : first + ROWS_A_SHARD] for first in range(0, len(scan.usable), ROWS_A_SHARD)
@@ -93,6 +111,9 @@ def write_store(options: GenerateOptions) -> list[Path]:
                 )
                 with seeded(_device(), options.seed, list(splits).index(name), batch[0]):
                     rows = author.write(episodes)
+                if rewards:
+                    places = [place(splits[name], name, number) for number in batch]
+                    rows = with_rewards(rewards, episodes, rows, author.tokenizer, places.__getitem__)
                 added = zip(rows, others, batch, strict=True)
                 writer.add(
                     name, shard, [columns.typed(more) | row | {"source_row": n} for row, more, n in added]

@@ -1,6 +1,7 @@
 """The flags of `gold generate`."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from gold.options.fields import (
     require_positive,
     require_share,
 )
+from gold.options.rewards import check_weights
 from gold.options.teacher import ServerOptions
 
 LOCAL_TOP_K = 32
@@ -56,6 +58,12 @@ class GenerateOptions(ServerOptions, ColumnOptions):
     )
     teacher_top_mass: float = option(1.0, "Store fewer entries where they hold this much probability.")
 
+    reward_funcs: list[str] | None = option(
+        None, "Functions that filter the teacher's answers, as file.py:function."
+    )
+    reward_weights: list[float] | None = option(None, "One for each of those. Unset: 1 each.")
+    min_reward: float | None = option(None, "Keep the answers with at least this reward. Unset: any above 0.")
+
     def __post_init__(self) -> None:
         for name in ("dataset_name", "output_dir"):
             if getattr(self, name) is None:
@@ -64,6 +72,11 @@ class GenerateOptions(ServerOptions, ColumnOptions):
             raise ValueError("a store has one teacher. Write one for each, and name them all in `gold train`")
         self.check_server_options()
         self.check_context_options()
+        check_weights(self.reward_weights)
+        if not self.reward_funcs:
+            refuse_without(self, "reward_funcs", ["reward_weights", "min_reward"])
+        if self.min_reward is not None and not math.isfinite(self.min_reward):
+            raise ValueError(f"min_reward must be a finite number, got {self.min_reward}")
         require_one_of(self, "teacher_server_api", "auto", "vllm", "chat")
         require_one_of(self, "dtype", None, "auto", "float32", "bfloat16", "float16")
         require_one_of(self, "reasoning", None, "keep", "drop")

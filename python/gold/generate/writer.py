@@ -17,7 +17,8 @@ from filelock import FileLock
 
 from gold.data.store import MANIFEST, TOKENIZER, check_shard, read_manifest, shard_paths
 from gold.generate.card import card
-from gold.options.context import ContextOptions
+from gold.generate.filtering import kept_rows
+from gold.generate.options import GenerateOptions
 from gold.training.run import disk
 
 ROWS_A_SHARD = 1024
@@ -65,6 +66,8 @@ class StoreWriter:
                 rows = pyarrow.concat_tables(map(_read, parts))
                 # Two runs of one command may both have written a row.
                 rows = rows.take(np.unique(rows[_NUMBER].to_numpy(), return_index=True)[1])
+                if (settings := self._manifest["settings"])["reward_funcs"]:
+                    rows = kept_rows(rows, settings["min_reward"])
                 self._publish(path, lambda staged: _write(rows, staged))
             shutil.rmtree(self._folder / _PARTS / path.stem, ignore_errors=True)
         return []
@@ -113,8 +116,8 @@ def _write(rows: pyarrow.Table, path: Path) -> None:
 
 def _difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
     for name, value in current["settings"].items():
-        # A store that does not mention the teacher's context had none.
-        if (old := saved["settings"].get(name, getattr(ContextOptions, name, value))) != value:
+        # A store that does not mention an option is older than it, and had its default.
+        if (old := saved["settings"].get(name, getattr(GenerateOptions, name, value))) != value:
             return f"{name}={old!r}, not {value!r}"
     for name in ("fingerprint", "vocabulary", "top_k"):
         if saved["teacher"][name] != current["teacher"][name]:

@@ -2,11 +2,8 @@
 
 import json
 import math
-import os
 import re
-import runpy
 import statistics
-import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from gold.rollout.answers import Row
+from gold.rollout.functions import load_function
 
 Scores = dict[str, float | list[float]]
 """By name: one number for all rows, or one for each."""
@@ -137,18 +135,9 @@ def load_scorer(name: str) -> Scorer:
     """A built-in one, or `file.py:function`."""
     if name in BUILT_IN:
         return against_references(name, BUILT_IN[name])
-    path, _, function = name.rpartition(":")
-    if not path.endswith(".py"):
+    if ":" not in name:
         raise ValueError(f"a scorer is one of {', '.join(BUILT_IN)}, or file.py:function, got {name!r}")
-    try:
-        # As when Python runs it, it can import the files beside it.
-        sys.path.append(os.path.dirname(path := os.path.abspath(os.path.expanduser(path))))
-        found = runpy.run_path(path).get(function)
-    except Exception as error:
-        raise ValueError(f"cannot load the scorer {name}: {error!r}") from error
-    if not callable(found):
-        raise ValueError(f"{path} has no function {function!r}")
-    return partial(_call, name, found)
+    return partial(_call, name, load_function(name, "scorer"))
 
 
 def _call(name: str, function: Callable[..., Any], answers: list[str], rows: list[Row]) -> Scores:

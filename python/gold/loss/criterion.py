@@ -1,7 +1,7 @@
 """The loss of a planned batch, from the student's hidden states and a teacher's distributions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,8 +98,10 @@ def score_targets(
     first, plans = targets[0].criterion, [target.plan for target in targets]
     totals = np.sum([plan.counts for plan in plans], axis=0) if counts is None else counts
     group_weight, token_weight = first.weights(*totals.tolist())
+    policy = None if plans[0].advantages is None else plans[0].advantages / (float(totals[1]) or 1)
     # The backward pass applies this factor. Tiny weights would underflow in a half-precision head.
-    scale = max(group_weight, token_weight) * float(abs(plans[0].row_weights).max(initial=0)) or 1.0
+    largest = max(group_weight, token_weight, 0 if policy is None else float(abs(policy).max()))
+    scale = largest * float(abs(plans[0].row_weights).max(initial=0)) or 1.0
 
     trainable = [hidden_states, *(head.parameters() if head else ())]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in trainable)
@@ -109,14 +111,18 @@ def score_targets(
     )
     tracks, offset = [], 0
     for criterion, teacher, plan in targets:
-        chunks = criterion._chunks(plan, hidden_states, group_weight / scale, token_weight / scale)
+        scaled = plan if policy is None else replace(plan, advantages=policy / scale)
+        chunks = criterion._chunks(scaled, hidden_states, group_weight / scale, token_weight / scale)
         tracks.append(Track(teacher, chunks, criterion._backend, offset))
         offset += len(plan.student.ids)
     gradients = run_chunks(student, tracks, needs_gradient, first._buffers[1:])
 
     results = [Result(plan, *track.results()) for plan, track in zip(plans, tracks, strict=True)]
+    # The policy's term has a gradient, but no value that would mean anything.
     loss, *others = (
-        scores.weighted_sum(objective.part_weights, *plan.weights(group_weight, token_weight))
+        scores.weighted_sum(
+            objective.part_weights, *replace(plan, advantages=None).weights(group_weight, token_weight)
+        )
         for plan, objective, scores in results
     )
     loss = sum(others, loss).to(hidden_states.device, torch.promote_types(hidden_states.dtype, torch.float32))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gold.data.batch import IGNORE_INDEX, SHARE, Batch
+from gold.data.batch import ADVANTAGE, IGNORE_INDEX, SHARE, Batch
 from gold.data.episode import Episode
 from gold.loss import formats
 from gold.options.loss import LossOptions
@@ -74,6 +74,8 @@ class Plan:
     """A further weight for each student token, if older weights sampled it."""
     shares: NDArray[np.float64] | None = None
     """With several teachers, this one's share of each row. Unlike a weight, it scales the counts too."""
+    advantages: NDArray[np.float64] | None = None
+    """What each row's sampled tokens count for in the policy gradient."""
 
     @property
     def counts(self) -> list[float]:
@@ -107,7 +109,11 @@ class Plan:
         """What each group's term and each student token's cross-entropy count for."""
         rows = self.row_weights * (1 if self.shares is None else self.shares)
         own = rows[self.student.rows] * (1 if self.importance is None else self.importance)
-        return group_weight * own[self.groups[:, 0]], (token_weight + group_weight * self.dictated) * own
+        # A dictated token may not be the one that was sampled.
+        policy = 0 if self.advantages is None else self.advantages[self.student.rows] * ~self.dictated
+        return group_weight * own[self.groups[:, 0]], (
+            token_weight + group_weight * self.dictated + policy
+        ) * own
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,9 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
             f"labels has {rows} rows, but teacher_labels has {len(batch['teacher_labels'])} "
             f"and weight has shape {weights.shape}"
         )
-    shares = batch[SHARE].double().numpy().copy() if SHARE in batch else None
+    shares, advantages = (
+        batch[key].double().numpy().copy() if key in batch else None for key in (SHARE, ADVANTAGE)
+    )
     student, teacher = Tokens.from_labels(batch["labels"]), Tokens.from_labels(batch["teacher_labels"])
     for tokens, vocabulary in ((student, aligner.student), (teacher, aligner.teacher)):
         if vocabulary.renamed_stop is not None:
@@ -153,11 +161,13 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
         groups = _by_text(*turns, aligner, skip_stop)
     else:
         groups = _by_position(*turns, aligner, skip_stop)
-        return Plan(student, teacher, groups, weights, np.zeros(len(student.ids), bool), shares=shares)
+        return Plan(
+            student, teacher, groups, weights, np.zeros(len(student.ids), bool), None, shares, advantages
+        )
     groups, dictated = _with_formats(student, turns[0].bounds, groups, batch, aligner.student)
     if skip_stop:
         dictated &= ~np.isin(student.ids, aligner.student.stop_ids)
-    return Plan(student, teacher, groups, weights, dictated, shares=shares)
+    return Plan(student, teacher, groups, weights, dictated, None, shares, advantages)
 
 
 def _is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:

@@ -23,7 +23,7 @@ _LEAST_RATE, _LEAST_ADAPTER_RATE = 1e-6, 1e-5
 
 
 def advise_on_run(
-    members: Sequence[Member], pairings: Sequence[Pairing], student: Any, data: Scan | None
+    members: Sequence[Member], pairings: Sequence[Pairing], student: Any, data: Scan | None, has_rewards: bool
 ) -> list[str]:
     """What holds for only some of several teachers names them."""
     about: dict[str, list[str | None]] = {}
@@ -35,7 +35,7 @@ def advise_on_run(
         message if len(ids) == len(members) else f"teacher {' and '.join(map(repr, ids))}: {message}"
         for message, ids in about.items()
     ]
-    if all(
+    if not has_rewards and all(
         args.teacher_model_kind and not (args.has_teacher_context or args.uld_crossentropy_weight)
         for _, args, _ in members
     ):

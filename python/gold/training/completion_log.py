@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +19,29 @@ Record = dict[str, Any]
 
 
 def log_completions(
-    batches: Sequence[Batch], step: int, vocabulary: Vocabulary, args: GOLDConfig, callbacks: Sequence[Any]
+    batches: Sequence[Batch],
+    columns: Mapping[tuple[int, int], Record],
+    step: int,
+    vocabulary: Vocabulary,
+    args: GOLDConfig,
+    callbacks: Sequence[Any],
 ) -> None:
-    """Every process calls this, and the first writes for all."""
-    records = gather_object([record for batch in batches for record in _records(batch, step, vocabulary)])
+    """Every process calls this, and the first writes for all. `columns` add to the rows of the file."""
+    records = gather_object(
+        [
+            record
+            | {name: value for name, value in columns.get((number, row), {}).items() if name not in record}
+            for number, batch in enumerate(batches)
+            for row, record in _records(batch, step, vocabulary).items()
+        ]
+    )
     if args.process_index != 0:
         return
     for record in records[: args.num_completions_to_print]:
         kind = "on-policy" if record["on_policy"] else "off-policy"
         print(f"\nStep {step}, {kind}", *(f"  {name}: {record[name]!r}" for name in _COLUMNS[2:]), sep="\n")
     with (Path(args.output_dir) / FILE_NAME).open("a", encoding="utf-8") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        file.writelines(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
     for tracker in args.report_to:
         if tracker == "wandb":
             _to_wandb(records, step, args.wandb_log_unique_prompts)
@@ -53,20 +65,20 @@ def rewind(folder: Path, step: int) -> None:
         file.truncate(size)
 
 
-def _records(batch: Batch, step: int, vocabulary: Vocabulary) -> list[Record]:
+def _records(batch: Batch, step: int, vocabulary: Vocabulary) -> dict[int, Record]:
     rows = zip(
         last_turns(batch, ""), batch["on_policy"].tolist(), batch["conversational"].tolist(), strict=True
     )
-    return [
-        {
+    return {
+        row: {
             "step": step,
             "on_policy": on_policy,
             "prompt": vocabulary.tokenizer.decode(sample.context),
             "completion": vocabulary.text(sample.completion, conversational),
         }
-        for sample, on_policy, conversational in rows
+        for row, (sample, on_policy, conversational) in enumerate(rows)
         if sample.completion
-    ]
+    }
 
 
 def _to_wandb(records: list[Record], step: int, unique_prompts: bool) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gold.data.batch import SHARE, Batch, teacher_view
+from gold.data.batch import ADVANTAGE, SHARE, Batch, teacher_view
 from gold.data.episode import Episode
 from gold.loss.criterion import Criterion, Scored, Target, score_targets
 from gold.loss.distributions import Distributions
@@ -19,7 +19,15 @@ from gold.models.backbone import Backbones
 from gold.models.sharding.weights import is_sharded
 from gold.teachers.protocol import Request, Teacher
 
-_READ_AHEAD = ("labels", "teacher_labels", "weight", "teacher_input_ids", "teacher_attention_mask", SHARE)
+_READ_AHEAD = (
+    "labels",
+    "teacher_labels",
+    "weight",
+    "teacher_input_ids",
+    "teacher_attention_mask",
+    SHARE,
+    ADVANTAGE,
+)
 
 
 class Pairing(NamedTuple):

@@ -50,7 +50,10 @@ class Datasets:
         if not isinstance(dataset, IterableDataset):
             return UsableRows(dataset, self.scan(dataset, "train_dataset").usable)
         args, validate = self._args, None if self._own_collator else self._validate
-        shares_files = may_share_files and getattr(dataset, "num_shards", 1) % args.world_size == 0
+        has_whole_groups = args.generation_batch_size is not None
+        shares_files = (
+            may_share_files and has_whole_groups and getattr(dataset, "num_shards", 1) % args.world_size == 0
+        )
         share = (args.process_index, args.world_size) if shares_files else (0, 1)
         return RepeatingStream(
             dataset, args.num_generations, self._seed if args.shuffle_dataset else None, validate, share

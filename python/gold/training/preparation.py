@@ -23,6 +23,7 @@ from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.options.loss import LossOptions
 from gold.options.several import about_teacher
+from gold.rollout.rewards import Rewards
 from gold.teachers.protocol import Teacher
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
@@ -30,6 +31,7 @@ from gold.tokens.vocabulary import Vocabulary
 from gold.training.advice import advise_on_run
 from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
+from gold.training.rewarding import check_rewards
 from gold.training.roster import Member, Roster
 from gold.training.trial import Trial, try_rows
 
@@ -51,6 +53,7 @@ class Parts(NamedTuple):
     training: Scan | None
     trials: dict[str | None, Trial]
     """By teacher. There are none without training rows, or if a user's collator reads them."""
+    rewards: Rewards
 
     def collator_of(self, id: str | None) -> GOLDCollator:
         """For that teacher alone."""
@@ -70,11 +73,17 @@ def prepare(
     peft_config: Any = None,
     own_collator: GOLDCollator | None = None,
     weights: bool = True,
+    reward_funcs: Any = None,
 ) -> Parts:
     """Without `weights`, named models are built empty from their configurations."""
     if own_collator is not None:
         _adopt_settings(own_collator, args)
     args.check()
+    check_rewards(rewards := Rewards(reward_funcs, args.reward_weights), args)
+    if rewards and own_collator is not None and type(own_collator) is not GOLDCollator:
+        raise ValueError(
+            "rewards need the rows as gold reads them, so data_collator cannot be a GOLDCollator subclass"
+        )
     named = {"train_dataset": train_dataset} | (
         {f"eval_dataset[{name!r}]": rows for name, rows in eval_dataset.items()}
         if isinstance(eval_dataset, Mapping)
@@ -108,7 +117,7 @@ def prepare(
     model, teachers = roster.load(model, peft_config, weights)
     profile = Profile.of(model)
     pairings = [
-        _pair(member, teacher, tokenizer, profile, conversational)
+        _pair(member, teacher, tokenizer, profile, conversational, args.teachers_share if rewards else 1)
         for member, teacher in zip(roster.members, teachers, strict=True)
     ]
     aligner, profiles = pairings[0].criterion.aligner, [teacher.profile for teacher in teachers]
@@ -126,8 +135,8 @@ def prepare(
     if not set(aligner.student.stop_ids[:1]) <= set(profile.stop_ids):
         model.generation_config.eos_token_id = list(aligner.student.stop_ids)
     collator, sampling = _collator(roster, pairings, args, changes), _sampling(pairings, profile, args)
-    parts = Parts(model, pairings, roster, collator, sampling, datasets, training, {})
-    for message in advise_on_run(roster.members, pairings, model, training):
+    parts = Parts(model, pairings, roster, collator, sampling, datasets, training, {}, rewards)
+    for message in advise_on_run(roster.members, pairings, model, training, bool(rewards)):
         warnings.warn(message, stacklevel=3)
     if training is not None and own_collator is None:
         parts.trials.update(on_main_process(lambda: _try_each(parts, train_dataset, training)))
@@ -135,7 +144,7 @@ def prepare(
 
 
 def _pair(
-    member: Member, teacher: Teacher, tokenizer: Any, profile: Profile, conversational: bool
+    member: Member, teacher: Teacher, tokenizer: Any, profile: Profile, conversational: bool, share: float
 ) -> Pairing:
     aligner = Aligner(
         tokenizer,
@@ -149,7 +158,9 @@ def _pair(
     check_fit(aligner.student, profile.head_width)
     with about_teacher(member.id):
         check_fit(aligner.teacher, teacher.profile.head_width)
-        return Pairing(Criterion(aligner, LossOptions.of(member.args)), teacher, member.id)
+        options = LossOptions.of(member.args)
+        options.uld_distillation_weight *= share
+        return Pairing(Criterion(aligner, options), teacher, member.id)
 
 
 def _collator(

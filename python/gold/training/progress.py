@@ -20,10 +20,11 @@ def _shown(logs: dict[str, Any], prefix: str) -> dict[str, str]:
     if f"{prefix}on_policy_loss" not in logs:
         # It would be the data's, and read as the student's.
         logs = {name: value for name, value in logs.items() if name != f"{prefix}stop_rate"}
+    reward = {"reward": format(logs[f"{prefix}reward"], ".3f")} if f"{prefix}reward" in logs else {}
     return {
         title: format(logs[prefix + name], form) if prefix + name in logs else ""
         for name, (title, form) in _COLUMNS.items()
-    }
+    } | reward
 
 
 def _prefix(logs: dict[str, Any]) -> str | None:
@@ -36,16 +37,16 @@ def _prefix(logs: dict[str, Any]) -> str | None:
 
 
 class LogLines(PrinterCallback):
-    _has_header = False
+    _columns = 0
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if not state.is_world_process_zero or (prefix := _prefix(logs or {})) is None:
             return
-        if not self._has_header:
-            self._write(["step", *(title for title, _ in _COLUMNS.values())])
-            self._has_header = True
+        if len(shown := _shown(logs, prefix)) > self._columns:
+            self._write(["step", *shown])
+            self._columns = len(shown)
         step = f"{state.global_step}/{state.max_steps}" if state.max_steps else ""
-        self._write([step, *_shown(logs, prefix).values()], prefix.removesuffix("_"))
+        self._write([step, *shown.values()], prefix.removesuffix("_"))
 
     def _write(self, cells: list[str], kind: str = "") -> None:
         tqdm.write(("".join(cell.rjust(_WIDTH) for cell in cells) + f"  {kind}").rstrip(), sys.stdout)

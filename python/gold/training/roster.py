@@ -15,11 +15,13 @@ from gold.data.store import TOKENIZER, read_manifest
 from gold.data.stored import TeacherInfo
 from gold.models import setup
 from gold.models.loading import is_name
+from gold.models.profile import Profile
 from gold.models.sharing import share_frozen_weights
 from gold.options.context import CONTEXT_OPTIONS
 from gold.options.fields import changed, refuse_without
 from gold.options.several import NAME, about_teacher, by_id, own_options
 from gold.teachers import Found, begin_own_teacher, find_teacher, load_teacher
+from gold.teachers.absent import AbsentTeacher
 from gold.teachers.protocol import Teacher
 from gold.teachers.stored import check_episode
 
@@ -145,6 +147,9 @@ class Roster:
             with about_teacher(id):
                 if args.teacher_model_kind:
                     own[index] = begin_own_teacher(model, name, peft_config, args, weights)
+                    continue
+                if args.distillation_weight == 0 and found.source is None and found.store is None:
+                    loaded.append(AbsentTeacher(Profile.of(model)))
                     continue
                 loaded.append(teacher := load_teacher(found, model, name, args, weights))
                 if is_name(found.source) and teacher.model is not None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import GenerationConfig
@@ -32,12 +33,13 @@ from gold.models.transfer import Mirror, to_device
 from gold.options.fields import changed
 from gold.rollout.answers import Scorer, answer, score_answers
 from gold.rollout.rollout import BackgroundSampler, Rollout, Sampler, draw_source
-from gold.training import metrics
+from gold.training import metrics, tally
 from gold.training.completion_log import log_completions
 from gold.training.distiller import Distiller, plan_batch
 from gold.training.feed import Feed
 from gold.training.loaders import describe_row, equip, unload
 from gold.training.preparation import prepare
+from gold.training.rewarding import entries_by_row, with_advantages
 from gold.training.run.durable import DurableTrainer
 from gold.training.run.folder import check_free
 from gold.training.run.record import make_record
@@ -55,6 +57,7 @@ class GOLDTrainer(DurableTrainer):
     student's tokenizer, and `data_collator` a `GOLDCollator` or an ordinary transformers collator.
     `peft_config` trains an adapter. With `score_completions`, each evaluation also generates greedily,
     calls `score_completions(completions, rows)` and reports the dict of numbers that it returns.
+    `reward_funcs` score the student's samples, and are called as TRL calls them.
     The other arguments are those of `transformers.Trainer`.
 
     >>> args = GOLDConfig("runs/student", learning_rate=2e-5, lmbda=0, max_steps=1, save_strategy="no")
@@ -83,6 +86,7 @@ class GOLDTrainer(DurableTrainer):
         peft_config: Any = None,
         *,
         score_completions: Scorer | None = None,
+        reward_funcs: Any = None,
     ) -> None:
         args = GOLDConfig() if args is None else args
         if not isinstance(args, GOLDConfig):
@@ -103,6 +107,7 @@ class GOLDTrainer(DurableTrainer):
             tokenizer=processing_class,
             peft_config=peft_config,
             own_collator=own,
+            reward_funcs=reward_funcs,
         )
         run = make_record(parts, args)
         round_adapter_base(parts.student, args)
@@ -146,6 +151,8 @@ class GOLDTrainer(DurableTrainer):
         self._sampled_ahead: tuple[list[EpisodeBatch], Callable[[], list[EpisodeBatch]]] | None = None
         self._feed, self._mirror = Feed(args, self.accelerator), Mirror()
         self._score_completions = score_completions
+        self._training_tally: list[tally.Entry] = []
+        self._evaluation_tally: list[tally.Entry] = []
         self._training_meter, self._evaluation_meter = self._new_meter(), self._new_meter()
 
     @property
@@ -170,7 +177,7 @@ class GOLDTrainer(DurableTrainer):
             raise ValueError(
                 "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
             )
-        self._training_meter = self._new_meter()
+        self._training_meter, self._training_tally = self._new_meter(), []
         if self._engine is not None:
             self._engine.forget_weights()
         is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
@@ -229,9 +236,18 @@ class GOLDTrainer(DurableTrainer):
             batches[-1] = self._parts.datasets.without_filler(
                 batches[-1], self.train_dataset, self._train_batch_size, self.accelerator
             )
+        columns: dict[tuple[int, int], dict[str, Any]] = {}
+        if self._parts.rewards:
+            describe = partial(self._describe_row, self.train_dataset)
+            batches, entries, columns = with_advantages(
+                self._parts.rewards, batches, 1 - args.teachers_share, describe, self.state
+            )
+            self._training_tally += entries
         tensors = [batch.tensors for batch in batches]
         if args.log_completions and (step + 1) % args.log_completions_steps == 0:
-            log_completions(tensors, step + 1, self._aligner.student, args, self.callback_handler.callbacks)
+            log_completions(
+                tensors, columns, step + 1, self._aligner.student, args, self.callback_handler.callbacks
+            )
         counts = self._distiller.submit(batches)
         if step + 1 < self.state.max_steps and not ends_epoch:
             self._work_ahead(epoch_iterator, step + 1)
@@ -311,12 +327,17 @@ class GOLDTrainer(DurableTrainer):
                 )
         return metrics.measure(scored, batch, self._distiller.criteria)
 
+    def _describe_row(self, dataset: Any, batch: Batch, row: int) -> str:
+        return describe_row(batch, self._aligner.student, dataset, None, row)
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             meter, self._training_meter = self._training_meter, self._new_meter()
             meter.stop()
             totals = self.accelerator.reduce(meter.totals, reduction="sum")
             summary = metrics.summarise(totals, self._distiller.criteria, meter.seconds)
+            if self._parts.rewards:
+                summary, self._training_tally = tally.means(gather_object(self._training_tally)) | summary, []
             logs = {**logs, **summary, "loss": logs["loss"]}
         if math.inf in (logs.get("cross_entropy"), logs.get("eval_cross_entropy")):
             warnings.warn(
@@ -354,6 +375,7 @@ class GOLDTrainer(DurableTrainer):
     ) -> Any:
         self._training_meter.stop()
         self._evaluation_meter = meter = self._new_meter()
+        self._evaluation_tally = []
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
         with seeded(self.args.device, self.args.seed), tuned(self.args):
@@ -365,6 +387,7 @@ class GOLDTrainer(DurableTrainer):
         if not output.num_samples:
             raise ValueError("the evaluation set has no rows")
         results = metrics.summarise(meter.totals, self._distiller.criteria, meter.seconds)
+        results = tally.means(self._evaluation_tally) | results
         if self._score_completions is not None:
             answer_rows = partial(
                 answer,
@@ -389,7 +412,9 @@ class GOLDTrainer(DurableTrainer):
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         args = self.args
         with seeded(args.device, args.seed, zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())):
-            batches = self._rollout(None).complete([unload(inputs)], "data")
+            batches = self._rollout(None).complete([loaded := unload(inputs)], "data")
+            if self._parts.rewards:
+                self._tally_samples(loaded, batches[0])
         self._distiller.submit(batches)
         batch = batches[0].tensors
         with self.accelerator.autocast():
@@ -403,3 +428,11 @@ class GOLDTrainer(DurableTrainer):
                 input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False
             ).logits
         return result.loss, logits, batch["labels"]
+
+    def _tally_samples(self, loaded: EpisodeBatch, completed: EpisodeBatch) -> None:
+        """Rewards are for samples, even where the loss is for the data's completions."""
+        if self._on_any_process(not completed.tensors["on_policy"].all()):
+            (completed,) = self._rollout(None).complete([loaded], "student")
+        rows = entries_by_row(self._parts.rewards, completed, partial(self._describe_row, None), self.state)
+        for entries in self.accelerator.gather_for_metrics(rows, use_gather_object=True):
+            self._evaluation_tally += entries

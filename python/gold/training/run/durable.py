@@ -18,6 +18,7 @@ from gold.models.precision.attention import has_float32_attention, set_float32_a
 from gold.models.saving import complete_adapter, ready_to_serve
 from gold.models.sharding.weights import is_sharded, local_parts
 from gold.models.transfer import to_device
+from gold.rollout.rewards import RewardError
 from gold.teachers.averaged import AveragedTeacher
 from gold.teachers.protocol import Teacher, UnavailableError
 from gold.tokens.vocabulary import Vocabulary
@@ -69,15 +70,13 @@ class DurableTrainer(PushingTrainer):
                     if is_stopping and self.args.save_strategy == "no":
                         self._save_checkpoint(self.model_wrapped, None)
                     return output
-            except UnavailableError as error:
+            except (UnavailableError, RewardError) as error:
                 if not self.state.global_step:
                     raise
                 self.model.zero_grad()
                 self._save_checkpoint(self.model_wrapped, None)
                 saved = folder / f"checkpoint-{self.state.global_step}"
-                raise UnavailableError(
-                    f"{error}\nSaved {saved}. Go on with resume_from_checkpoint"
-                ) from error
+                raise type(error)(f"{error}\nSaved {saved}. Go on with resume_from_checkpoint") from error
             finally:
                 self.remove_callback(resuming.Resumption)
 

@@ -63,6 +63,7 @@ def make_record(parts: Parts, args: GOLDConfig) -> Record:
                 "student_tokenizer": _tokenizer_fingerprint(parts.collator.aligner.student),
                 "training_data": parts.training and parts.training.fingerprint,
             },
+            "functions": {"reward_funcs": parts.rewards.names},
             "processes": args.world_size,
             "shares_files": True,
             "versions": {"gold": gold.__version__, **_versions()},
@@ -179,6 +180,7 @@ def changes(saved: Record, current: Record) -> dict[str, tuple[Any, Any]]:
     old, new = (
         _shaping(gained | run["settings"])
         | {name: run[name] for name in ("objective", "processes")}
+        | run.get("functions", {})
         | {
             f"{name} of teacher {id!r}": value
             for id, teacher in run.get("teachers", {}).items()

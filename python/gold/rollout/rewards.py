@@ -1,0 +1,143 @@
+"""Calls reward functions as TRL does, and turns their rewards into advantages."""
+
+import copy
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gold.data.episode import Episode
+from gold.rollout.functions import Function, as_functions, call, name_of
+
+Floats = NDArray[np.float64]
+_LEAST_SPREAD = 1e-4
+
+
+class RewardError(ValueError):
+    """Raised before the step has changed any weight."""
+
+
+class Rewarded(NamedTuple):
+    values: Floats
+    """[episodes, functions], with NaN for None."""
+    totals: Floats
+    """Their weighted sums. NaN where every function gave None."""
+    metrics: list[tuple[str, float]]
+    columns: dict[str, list[Any]]
+    """What the functions have passed to `log_metric` and `log_extra`."""
+
+
+class Rewards:
+    def __init__(self, functions: Any, weights: Sequence[float] | None) -> None:
+        self._functions = as_functions(functions, "reward function")
+        if weights is not None and len(weights) != len(self._functions):
+            raise ValueError(
+                f"reward_weights has {len(weights)} weights for {len(self._functions)} reward_funcs"
+            )
+        self._weights = [1.0] * len(self._functions) if weights is None else list(weights)
+
+    def __bool__(self) -> bool:
+        return bool(self._functions)
+
+    @property
+    def names(self) -> list[str]:
+        seen: Counter[str] = Counter()
+        names = []
+        for name in map(name_of, self._functions):
+            seen[name] += 1
+            names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+        return names
+
+    def __call__(
+        self, episodes: Sequence[Episode], place: Callable[[int], str], state: Any = None
+    ) -> Rewarded:
+        """`place` names the row of an episode."""
+        metrics: list[tuple[str, float]] = []
+        columns: dict[str, list[Any]] = defaultdict(list)
+        shared = {
+            "trainer_state": state,
+            "log_metric": lambda name, value: metrics.append((name, float(value))),
+            "log_extra": lambda column, values: columns[column].extend(values),
+        }
+        values = np.full((len(episodes), len(self._functions)), np.nan)
+        for index, (function, name) in enumerate(
+            zip(self._functions, self.names, strict=True) if episodes else ()
+        ):
+            results = _results(function, name, episodes, shared, place)
+            values[:, index] = [_number(result, name, place, row) for row, result in enumerate(results)]
+        totals = np.where(np.isnan(values).all(axis=1), np.nan, np.nansum(values * self._weights, axis=1))
+        return Rewarded(values, totals, metrics, dict(columns))
+
+
+def _arguments(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(
+        name for each in episodes for name in each.row if name not in ("prompt", "completion")
+    )
+    arguments = {str(name): [each.row.get(name) for each in episodes] for name in names}
+    prompts, completions, ids = zip(*map(_texts, episodes), strict=True)
+    # A function may change what it is given.
+    return arguments | copy.deepcopy(
+        {"prompts": list(prompts), "completions": list(completions), "completion_ids": list(ids)}
+    )
+
+
+def _texts(episode: Episode) -> tuple[Any, Any, list[int]]:
+    assert episode.sample is not None
+    ids, text = episode.sample.ids, episode.sample.text
+    return episode.prompt, [{"role": "assistant", "content": text}] if episode.conversational else text, ids
+
+
+def _results(
+    function: Function,
+    name: str,
+    episodes: Sequence[Episode],
+    shared: dict[str, Any],
+    place: Callable[[int], str],
+) -> Sequence[Any]:
+    arguments = _arguments(episodes)
+    try:
+        results = call(function, **arguments | shared)
+    except Exception as error:
+        # Only a call for each row can tell which is at fault.
+        for row in range(len(episodes)):
+            try:
+                call(function, **{key: values[row : row + 1] for key, values in arguments.items()} | shared)
+            except Exception as own:
+                raise RewardError(f"the reward function {name} raised {own!r} on {place(row)}") from own
+        raise RewardError(
+            f"the reward function {name} raised {error!r} on the batch that begins with {place(0)}"
+        ) from error
+    results = results.tolist() if hasattr(results, "tolist") else results
+    if not isinstance(results, list | tuple) or len(results) != len(episodes):
+        raise RewardError(
+            f"the reward function {name} must return a list with a number or None for each of its "
+            f"{len(episodes)} completions, got {results!r:.80}"
+        )
+    return results
+
+
+def _number(result: Any, name: str, place: Callable[[int], str], row: int) -> float:
+    if result is None:
+        return math.nan
+    if not (hasattr(result, "__float__") and getattr(result, "ndim", 0) == 0 and math.isfinite(result)):
+        raise RewardError(
+            f"the reward function {name} gave {result!r:.80} for {place(row)}, and not a finite number or None"
+        )
+    return float(result)
+
+
+def advantages(groups: Sequence[Hashable], rewards: Floats) -> tuple[Floats, list[float]]:
+    """Each reward against the others of its group, and each group's standard deviation. NaN takes no part."""
+    members = defaultdict(list)
+    for index in np.flatnonzero(~np.isnan(rewards)).tolist():
+        members[groups[index]].append(index)
+    found, spreads = np.zeros(len(rewards)), []
+    for own in (own for own in members.values() if len(own) > 1):
+        # The mean of equal numbers can differ from them by rounding.
+        centred = rewards[own] - rewards[own[0]]
+        spreads.append(float(centred.std(ddof=1)))
+        found[own] = (centred - centred.mean()) / (spreads[-1] + _LEAST_SPREAD)
+    return found, spreads

@@ -1,0 +1,210 @@
+"""Rewards: TRL's calling convention, and the policy gradient by its definition."""
+
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from gold.cli import main
+from gold.data.batch import last_turns
+from proving import proves
+from support import ONE_SGD_STEP, ROOT, Recording, chat, losses, tokenizer, weights
+
+ROWS = [{**chat("A"), "level": 1}, {"prompt": "Why so?", "weight": 2.0}, {**chat("B", "12"), "level": 3}]
+SAMPLING = {
+    "train_dataset": ROWS,
+    "lmbda": 1.0,
+    "num_generations": 3,
+    "per_device_train_batch_size": 9,
+    "train_sampling_strategy": "sequential",
+    **ONE_SGD_STEP,
+}
+
+
+def first_id(completion_ids, **_):
+    return [None if ids[0] % 5 == 0 else ids[0] / 100 for ids in completion_ids]
+
+
+async def last_id(completion_ids, **_):
+    return np.array([ids[-1] % 7 for ids in completion_ids])
+
+
+@pytest.fixture
+def make(make_trainer):
+    return lambda **options: make_trainer(Recording, **{**SAMPLING, "reward_funcs": first_id, **options})
+
+
+def update(trainer):
+    before = weights(trainer.model)
+    trainer.train()
+    return before - weights(trainer.model)
+
+
+@proves("reward_weights", "distillation_weight")
+@pytest.mark.parametrize(("rows", "accumulation"), [(9, 1), (1, 9)])
+def test_the_gradient_is_the_teachers_share_and_the_policys(make, student, rows, accumulation):
+    layout = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": accumulation}
+    trainer = make(
+        reward_funcs=[first_id, last_id], reward_weights=[2.0, -0.5], distillation_weight=0.3, **layout
+    )
+    actual, turns = update(trainer), trainer.samples()
+    ids = [turn.completion for turn in turns]
+    rewards = torch.tensor([2 * (each or 0) for each in first_id(ids)]) - 0.5 * torch.tensor(
+        [each[-1] % 7 for each in ids]
+    )
+    groups = rewards.view(3, 3)
+    advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).flatten()
+    model = AutoModelForCausalLM.from_pretrained(student)
+    for (context, completion), advantage, weight in zip(
+        turns, advantages, [1] * 3 + [2] * 3 + [1] * 3, strict=True
+    ):
+        logits = model(torch.tensor([context + completion])).logits[0, len(context) - 1 : -1]
+        surprisal = torch.nn.functional.cross_entropy(logits, torch.tensor(completion), reduction="sum")
+        (weight * advantage * surprisal / sum(map(len, ids))).backward()
+    policy, plain = (
+        torch.cat([each.grad.flatten() for each in model.parameters()]),
+        make(reward_funcs=None, **layout),
+    )
+    torch.testing.assert_close(actual, 0.7 * policy + 0.3 * update(plain), atol=2e-5, rtol=1e-3)
+    assert losses(trainer) == pytest.approx([0.3 * losses(plain)[0]], rel=1e-4)
+    assert trainer.state.log_history[0]["reward"] == pytest.approx(rewards.mean().item())
+
+
+@pytest.mark.parametrize(
+    "options", [{"objective": "uld"}, {"objective": "hybrid"}, {"teacher_model": None}], ids=str
+)
+def test_reward_alone_is_the_same_under_any_objective_and_needs_no_teacher(make, options):
+    trainer = make(distillation_weight=0.0, **options)
+    assert (trainer.teacher_model is None) == ("teacher_model" in options)
+    torch.testing.assert_close(
+        update(trainer), expected := update(make(distillation_weight=0.0)), atol=1e-5, rtol=1e-3
+    )
+    assert expected.abs().max() > 0.01
+
+
+def test_several_teachers_leave_the_policys_term_as_it_is(make, teacher):
+    several = make(teacher_model={"a": teacher, "b": teacher})
+    torch.testing.assert_close(update(several), update(make()), atol=1e-5, rtol=1e-3)
+
+
+def test_a_sample_with_no_reward_takes_no_part(make):
+    def sparse(completions, **_):
+        return [None, 1, 3, None, None, None, 5, None, None]
+
+    (trainer := make(reward_funcs=sparse, log_completions=True, log_completions_steps=1)).train()
+    expected = [0, -(0.5**0.5), 0.5**0.5, 0, 0, 0, 0, 0, 0]
+    assert (trainer.batches[0]["scaled_advantage"] / 0.5).tolist() == pytest.approx(expected, abs=1e-3)
+    assert trainer.state.log_history[0]["rewards/sparse/mean"] == 3
+    logged = json.loads(Path(trainer.args.output_dir, "completions.jsonl").read_text().splitlines()[2])
+    assert (logged["reward"], logged["advantage"]) == pytest.approx((3, 0.5**0.5), abs=1e-3)
+
+
+def test_functions_are_called_as_trl_calls_them(make):
+    calls = []
+
+    def watch(log_metric, log_extra, **arguments):
+        calls.append(arguments)
+        log_metric("mine", 4)
+        return [True] * len(arguments["prompts"])
+
+    trainer = make(
+        reward_funcs=[watch, "trl.rewards:think_format_reward"],
+        train_dataset=ROWS[::2],
+        eval_dataset=ROWS[::2],
+    )
+    trainer.train()
+    (call,), ids = calls, [turn.completion for turn in last_turns(trainer.batches[0], "")]
+    assert call["prompts"] == [chat("A")["messages"]] * 3 + [chat("B")["messages"]] * 3
+    assert (call["level"], call["completion_ids"], call["trainer_state"]) == (
+        [1, 1, 1, 3, 3, 3],
+        ids,
+        trainer.state,
+    )
+    texts = tokenizer("bytes").batch_decode(ids, skip_special_tokens=True)
+    assert call["completions"] == [[{"role": "assistant", "content": text}] for text in texts]
+    expected = {"mine": 4, "reward": 1, "frac_reward_zero_std": 1, "rewards/think_format_reward/mean": 0}
+    assert expected.items() <= trainer.state.log_history[0].items()
+    assert trainer.evaluate()["eval_rewards/watch/mean"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (lambda level: 1 / (level - 3), r"faulty raised ZeroDivisionError.* on train_dataset\[2\]"),
+        (lambda level: float("nan") if level == 3 else 0, r"faulty gave nan for train_dataset\[2\]"),
+        (lambda level: torch.tensor(-torch.inf), r"faulty gave tensor\(-inf\) for train_dataset\[0\]"),
+        (lambda level: "1", "faulty gave '1'"),
+    ],
+)
+def test_a_faulty_reward_names_its_function_and_row_and_loses_no_step(make, reward, message):
+    def faulty(level, trainer_state, **_):
+        return [reward(each or 0) if trainer_state.global_step else 0 for each in level]
+
+    trainer = make(reward_funcs=faulty, max_steps=2)
+    with pytest.raises(ValueError, match=message):
+        trainer.train()
+    assert Path(trainer.args.output_dir, "checkpoint-1").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_generations": 1}, "num_generations must be at least 2"),
+        ({"lmbda": 0.0, "train_dataset": ROWS[2:]}, "lmbda must be above 0"),
+        ({"lmbda": 0.5, "distillation_weight": 0}, "off-policy steps would teach nothing"),
+        ({"reward_weights": [1, 2]}, "2 weights for 1 reward_funcs"),
+        ({"reward_funcs": None, "distillation_weight": 0.5}, "distillation_weight needs reward_funcs"),
+        ({"reward_funcs": "org/reward-model"}, "named as file.py:function"),
+        ({"reward_funcs": lambda **_: 1.0}, "must return a list"),
+    ],
+)
+def test_what_cannot_work_is_refused(make, options, message):
+    with pytest.raises(ValueError, match=message):
+        make(**options).train()
+
+
+def test_they_filter_what_a_teacher_writes(teacher, student, tmp_path, capsys):
+    (tmp_path / "judge.py").write_text(
+        "def odd(n, completions, **_):\n    return [None if k == 4 else k % 2 * k for k in n]"
+    )
+    rows = [{"question": "Q", "n": n} for n in range(5)] + [{"question": "Q", "answer": "A", "n": 0}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = [
+        f"--teacher_model_name_or_path={teacher}",
+        f"--dataset_name={tmp_path}/rows.jsonl",
+        "--max_completion_length=4",
+    ]
+    flags += ["--reward_funcs", f"{tmp_path}/judge.py:odd"]
+    for name, more, kept in (("all", [], [1, 3, 4, 5]), ("best", ["--min_reward=3"], [3, 4, 5])):
+        assert not main(["generate", *flags, f"--output_dir={tmp_path / name}", *more])
+        assert pyarrow.parquet.read_table(tmp_path / name / "data")["source_row"].to_pylist() == kept
+    assert "without 3 of too low a reward" in capsys.readouterr().out
+    assert main(["generate", *flags, f"--output_dir={tmp_path}/best"])
+    training = [f"--model_name_or_path={student}", f"--dataset_name={tmp_path}/best", "--max_steps=1"]
+    assert not main(["train", *training, f"--output_dir={tmp_path}/run"])
+
+
+def test_countdowns_checker_takes_its_own_solutions_and_no_cheat():
+    countdown = runpy.run_path(ROOT / "examples/countdown/countdown.py")
+    rows = list(countdown["problems"](200, 4, 20, 0))
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    assert countdown["solves"](columns["answer"], **columns) == [1] * 200
+    verdicts = {
+        "8 / (3 - 8 / 3)": True,
+        "8/(3-8/3) = 24": True,
+        "8 * 3": False,
+        "24": False,
+        "8 * 3 * 8 / 8": False,
+        "8 / (3 - 3) * 8": False,
+        "8 ** 8 ** 3 ** 3": False,
+        "exit()": False,
+        "(" * 5000: False,
+    }
+    assert {
+        text: countdown["is_solution"](f"<answer>{text}</answer>", [3, 3, 8, 8], 24) for text in verdicts
+    } == verdicts
