@@ -4,6 +4,8 @@ import dataclasses
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,6 +65,8 @@ def test_a_pages_code_runs(page, shrink, capsys):
         elif language == "sh":
             for line in shrink(code).replace("\\\n", "").splitlines():
                 words = shlex.split(line, comments=True)
+                if words[:1] == ["python"] and words[1].startswith("examples/"):
+                    subprocess.run([sys.executable, *words[1:]], check=True)
                 if words[:1] == ["gold"] and {"--use_vllm", "--teacher_model_server_url"}.isdisjoint(words):
                     assert main([*words[1:], *SHORT.get(words[1], ())]) == 0, line
 

@@ -31,6 +31,7 @@ from gold.options.refusals import RefusedLossOptions, RefusedOptions, check_refu
 from gold.options.rewards import RewardOptions
 from gold.options.sampling import SamplingOptions
 from gold.options.several import OF_ONE_TEACHER, about_teacher, own_options
+from gold.options.tools import ToolOptions
 from gold.options.vllm import VLLMOptions
 
 
@@ -44,6 +45,7 @@ def _has_native_bf16() -> bool:
 # The order of the bases is that of the released positional arguments.
 @dataclass
 class GOLDConfig(
+    ToolOptions,
     RewardOptions,
     DataOptions,
     ModelOptions,
@@ -174,6 +176,7 @@ class GOLDConfig(
         self._check_teachers()
         self.check_sampling_options()
         self.check_reward_options()
+        self.check_tool_options()
         self.check_data_options()
         require_one_of(self, "train_sampling_strategy", "random", "sequential")
         if self.can_sample and self.max_length is not None and self.max_completion_length >= self.max_length:

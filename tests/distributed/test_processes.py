@@ -52,6 +52,7 @@ KINDS = {
     "its own base": {"own": {"teacher_model_kind": "base"}, "lora": {"target_modules": ["q_proj"]}},
     "averaged lora": {"own": {"teacher_model_kind": "ema"}, "lora": {"target_modules": ["q_proj"]}},
 }
+REWARDED = {"lmbda": 1.0, "num_generations": 2, "objective": "prefix", "max_steps": 1, "save_strategy": "no"}
 RESUMED = ("full", "averaged")
 CASES = [
     *((setup, kind) for setup in ("ddp", "fsdp2", "zero3") for kind in KINDS),
@@ -188,13 +189,18 @@ def together(folder, make_job, server):
         job["resume"] = str(folder / f"{setup} gave up/checkpoint-1")
         jobs.append(served_job(make_job, f"{setup} went on", server, **options) | job)
     jobs += stream_jobs(folder, make_job)
+    job = make_job(
+        "rewarded", "full", **REWARDED, per_device_train_batch_size=1, per_device_eval_batch_size=1
+    )
+    jobs.append(job | {"environment": {}, "rewarded": True})
     (folder / "jobs.json").write_text(json.dumps(jobs))
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
     shared |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    paths = os.pathsep.join([str(ROOT / "tests"), *sys.path])
     processes = [
         subprocess.Popen(
             [sys.executable, worker.__file__, folder / "jobs.json"],
-            env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
+            env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank, "PYTHONPATH": paths},
         )
         for rank in "01"
     ]
@@ -254,6 +260,16 @@ def test_each_process_streams_its_own_files_unless_its_checkpoint_did_not(togeth
 
     assert lengths("by file") == lengths("by file, resumed") == [6, 7, 8]
     assert lengths("by row")[1:] == [3.5, 11.5]
+
+
+def test_a_prompts_samples_are_compared_across_processes(together):
+    first, second = together("rewarded")
+    assert (first["advantages"], second["advantages"]) == (
+        pytest.approx([-(0.5**1.5)], abs=1e-3),
+        pytest.approx([0.5**1.5], abs=1e-3),
+    )
+    assert (first["logs"][0]["reward"], first["logs"][0]["reward_std"]) == pytest.approx((0.5, 0.5**0.5))
+    assert first["evaluation"]["eval_reward"] == pytest.approx(1 / 3)
 
 
 @pytest.mark.parametrize("name", FAILING)

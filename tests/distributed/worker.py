@@ -14,10 +14,11 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from gold import GOLDConfig, GOLDTrainer
+from gold import GOLDConfig
 from gold.data.scan import scan_dataset
 from gold.data.sources import open_splits
 from gold.models.sharding.weights import local_parts
+from support import Recording
 
 
 def score_completions(completions, rows):
@@ -37,7 +38,7 @@ def run(job):
     args, shares = GOLDConfig(**job["settings"]), Shares()
     scans = patch("gold.training.loaders.scan_dataset", wraps=scan_dataset)
     scanned = scans.start()
-    trainer = GOLDTrainer(
+    trainer = Recording(
         job["student"],
         job["teacher"],
         args,
@@ -48,6 +49,7 @@ def run(job):
         peft_config=lora,
         callbacks=[shares],
         score_completions=score_completions,
+        reward_funcs=[lambda prompts, **_: [args.process_index] * len(prompts)] * ("rewarded" in job),
     )
     scans.stop()
     assert scanned.call_count == (0 if args.process_index else 2)
@@ -67,7 +69,17 @@ def run(job):
     model = torch.nn.ModuleList(filter(None, (each.model for each in trainer._teachers.values())))
     teacher = sum(part.numel() for part in local_parts(model.requires_grad_()))
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
-    return {"logs": logs, "evaluation": evaluation, "student": shares.student, "teacher": teacher}
+    return {
+        "logs": logs,
+        "evaluation": evaluation,
+        "student": shares.student,
+        "teacher": teacher,
+        "advantages": [
+            value
+            for batch in trainer.batches
+            for value in batch.get("scaled_advantage", torch.zeros(0)).tolist()
+        ],
+    }
 
 
 def main(jobs_file):

@@ -87,6 +87,7 @@ for module in (
     "teachers.test_served",
     "teachers.test_several",
     "training.test_rewards",
+    "training.test_tools",
     "vllm_engines.test_server",
 ):
     import_module(module)

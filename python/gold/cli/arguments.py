@@ -38,6 +38,10 @@ class FunctionArguments:
     """The trainer's arguments that are functions. Each is named as file.py:function or module:function."""
 
     reward_funcs: list[str] | None = option(None, "Functions that reward a sample, as file.py:function.")
+    tools: list[str] | None = option(None, "Functions that a sample can call, as file.py:function.")
+    environment_factory: str | None = option(
+        None, "A class whose methods a sample can call, as file.py:Class."
+    )
 
 
 @dataclass

@@ -51,6 +51,7 @@ _USUAL_FLAGS = {
     "--per_device_train_batch_size N": "rows at a time (8)",
     "--gradient_accumulation_steps N": "batches in a step (1)",
     "--reward_funcs FILE.py:NAME ...": "add rewards; needs --num_generations",
+    "--tools FILE.py:NAME ...": "functions that the student can call",
     "--use_vllm": "sample with vLLM",
     "--resume_from_checkpoint": "go on from the last checkpoint",
     "\njudging": "",

@@ -1,7 +1,7 @@
 """Builds the batch that both models read."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,9 +19,10 @@ from gold.data.batch import (
 )
 from gold.data.context import TeacherText
 from gold.data.encoder import Encoder
+from gold.data.episode import Episode
 from gold.data.rows import read_row
 from gold.data.samples import must_open, transcribe
-from gold.data.turns import EncodedTurn, Turns, shared_turns
+from gold.data.turns import Encoded, EncodedTurn, Turns, shared_turns
 from gold.options.data import ColumnOptions
 from gold.options.fields import require_at_least, require_one_of
 from gold.tokens.aligner import Aligner
@@ -45,6 +46,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
     return_tensors = "pt"
     _teacher_positions: int | None = None
     """The most that the teacher can read. Its own context may take it past `max_length`."""
+    _with_tools: Callable[[Episode], Episode] | None = None
+    """Shows an episode the run's tools."""
 
     def __init__(
         self,
@@ -107,7 +110,13 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         return batch
 
     def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        episodes = [read_row(row, self) for row in features]
+        return self._collate(list(map(self._read, features)))
+
+    def _read(self, row: Mapping[str, Any]) -> Episode:
+        episode = read_row(row, self)
+        return episode if self._with_tools is None else self._with_tools(episode)
+
+    def _collate(self, episodes: Sequence[Episode]) -> dict[str, Any]:
         shortened, only = (
             [each.shortened(self.max_length) for each in episodes],
             bool(self.completion_only_loss),
@@ -116,7 +125,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             TeacherText(self._encoders[1], each, self, self._teacher_positions, only) for each in shortened
         ]
         encoded = [
-            [self._encoders[0].encode(each, only), text.encoded]
+            [_sampled_turns(each) or self._encoders[0].encode(each, only), text.encoded]
             for each, text in zip(shortened, texts, strict=True)
         ]
         prompts, whole = [[side.prompt for side in row] for row in encoded], list(map(shared_turns, encoded))
@@ -132,9 +141,10 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
                 for episode, turns in zip(episodes, whole, strict=True)
             ],
             "conversational": [episode.conversational for episode in episodes],
-            "on_policy": [False] * len(episodes),
+            "on_policy": [episode.sampled_by == "student" for episode in episodes],
             "truncated": [
-                list(map(tuple, new)) != list(map(tuple, old)) for new, old in zip(rows, whole, strict=True)
+                list(map(tuple, new)) != list(map(tuple, old)) or (each.is_tool_loop and each.is_cut_off)
+                for each, new, old in zip(episodes, rows, whole, strict=True)
             ],
             "prompt_truncated": list(map(operator.ne, kept, prompts)),
             "must_reason": [False] * len(episodes),
@@ -242,6 +252,10 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
             batch |= pad_turns([row[side] for row in rows], encoder.pad_id, prefix, self.pad_to_multiple_of)
         return batch
+
+
+def _sampled_turns(episode: Episode) -> Encoded | None:
+    return episode.sample.turns if episode.sample and episode.sampled_by == "student" else None
 
 
 def _length(turns: Sequence[EncodedTurn]) -> int:

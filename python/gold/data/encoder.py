@@ -43,8 +43,9 @@ class Encoder:
         )
         prompt = self.markup.encode(self._template.write(messages, options)) or self._document_start()
         encoded, context = Encoded(prompt, {}), prompt
-        if not episode.sampled_by and (episode.completion is not None or episode.has_earlier_answers):
-            first = episode.prompt_turns if completion_only else 0
+        has_turns = episode.completion is not None or episode.has_earlier_answers
+        if episode.is_tool_loop or (has_turns and not episode.sampled_by):
+            first = episode.prompt_turns if completion_only or episode.is_tool_loop else 0
             encoded, context = self._earlier_turns(episode, prompt, messages, first)
         if episode.completion is None:
             return encoded if encoded.turns else replace(encoded, turns={last: EncodedTurn(prompt, [])})
@@ -81,6 +82,20 @@ class Encoder:
         else:
             context = prompt if preamble == prefill else self._with_ending(prompt, prefill, preamble)
         return EncodedTurn(context, self.markup.piecewise(text) + ([] if is_cut_off else stop))
+
+    def after_last_turn(self, episode: Episode) -> list[int]:
+        """What lies between the stop token of the prompt's last answer and the next answer."""
+        assert not isinstance(episode.prompt, str)
+        messages, options = (
+            list(map(self._message, episode.prompt)),
+            self.markup.escape(episode.template_options),
+        )
+        text, spans = self._template.find_turns(messages, options, self._stops)
+        last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        if last not in spans:
+            name = self._tokenizer.name_or_path
+            raise ValueError(f"gold cannot find a tool call in what the chat template of {name!r} writes")
+        return self._after(text, spans[last], len(text))
 
     def prefill(self, prompt: list[int]) -> str:
         """What `prompt` has written of the reasoning's tags."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gold.data.turns import Encoded
 from gold.tokens.chat import Message
 
 if TYPE_CHECKING:
@@ -19,6 +20,11 @@ class Sample(NamedTuple):
     ids: list[int]
     text: str
     """Without special tokens."""
+    turns: Encoded | None = None
+    """Of a tool loop: each turn's own ids, after the ids that the model had read before it."""
+    outcomes: tuple[str, ...] = ()
+    """How each of its calls ended."""
+    environment: Any = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,11 @@ class Episode:
     @property
     def conversational(self) -> bool:
         return not isinstance(self.prompt, str)
+
+    @property
+    def is_tool_loop(self) -> bool:
+        """Then all turns after the `prompt_turns` were sampled, or are results."""
+        return self.sample is not None and self.sample.turns is not None
 
     @property
     def has_earlier_answers(self) -> bool:

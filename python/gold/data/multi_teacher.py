@@ -22,8 +22,8 @@ from gold.data.batch import (
 )
 from gold.data.collator import GOLDCollator
 from gold.data.encoder import Encoder
+from gold.data.episode import Episode
 from gold.data.routing import Router
-from gold.data.rows import read_row
 
 _TEACHER_IDS = ("input_ids", "attention_mask", "labels", "prompts", "prompt_attention_mask")
 _OWN_FLAGS = ("truncated", "prompt_truncated", "must_reason")
@@ -50,16 +50,14 @@ class MultiTeacherCollator(GOLDCollator):
         self.pairs, self.router = pairs, router
         self._ids_by_name = {teacher_name(id): id for id in pairs}
 
-    def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        shares = torch.tensor(
-            [self.router.shares(read_row(row, self)) for row in features], dtype=torch.float64
-        )
+    def _collate(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        shares = torch.tensor(list(map(self.router.shares, episodes)), dtype=torch.float64)
         batch, parts = {}, {}
         for id, own in zip(self.router.ids, shares.T, strict=True):
             batch[key_prefix(id) + SHARE] = own.contiguous()
             if rows := own.nonzero()[:, 0].tolist():
-                parts[id] = _Part(rows, self.pairs[id].torch_call([features[row] for row in rows]))
-        return batch | self._join(parts, len(features))
+                parts[id] = _Part(rows, self.pairs[id]._collate([episodes[row] for row in rows]))
+        return batch | self._join(parts, len(episodes))
 
     def with_completions(
         self,

@@ -50,12 +50,13 @@ class RowValidator:
         tokenizers: Sequence[Any],
         check: Callable[[Episode], object] | None = None,
         router: Router | None = None,
+        with_tools: Callable[[Episode], Episode] | None = None,
     ) -> None:
         """`check` raises for an episode that the teacher cannot score.
 
         With a `router`, `tokenizers` are the student's and then those of its teachers.
         """
-        self._check, self.router = check, router
+        self._check, self.router, self._with_tools = check, router, with_tools
         self.can_sample, self._needs_conversations = can_sample, options.assistant_only_loss
         self._columns = ColumnOptions.columns_of(options)
         self._templates = list(map(Template, tokenizers))
@@ -63,6 +64,8 @@ class RowValidator:
 
     def __call__(self, row: Any) -> Episode:
         episode = read_row(row, self._columns)
+        if self._with_tools is not None:
+            episode = self._with_tools(episode)
         if self._check is not None:
             self._check(episode)
         readers = [True, *(self.router.shares(episode) if self.router else [True] * len(self._templates))]

@@ -4,15 +4,18 @@ import codecs
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import PartialState
 from tqdm.auto import tqdm
+from transformers import GenerationConfig
 
-from gold.data.batch import PREFIXES, unpad_prompts
+from gold.data.batch import unpad_prompts
 from gold.data.collator import GOLDCollator
+from gold.data.episode import Episode
 from gold.data.parts import read_parts
 from gold.data.rows import read_row
 from gold.data.samples import with_sample
@@ -21,6 +24,7 @@ from gold.loss.criterion import Result
 from gold.loss.plan import EpisodeBatch
 from gold.rollout.answers import Row, in_shares
 from gold.rollout.rollout import Sampler
+from gold.rollout.tool_loop import ToolLoop
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.distiller import Distiller
@@ -60,19 +64,36 @@ def _in_batches(
 
 
 def write_answers(
-    name: str, sampler: Sampler, collator: GOLDCollator, role: str, rows: Sequence[Row], batch_size: int
+    name: str,
+    sampler: Sampler,
+    config: GenerationConfig,
+    collator: GOLDCollator,
+    role: str,
+    rows: Sequence[Row],
+    batch_size: int,
+    tool_loop: ToolLoop | None = None,
 ) -> list[Answer]:
-    encoder = collator._encoders[list(PREFIXES).index(role)]
+    prefix, encoder = collator._writer(role)
 
     def work(batch: list[Row]) -> list[Answer]:
-        prompts, answers = unpad_prompts(collator(batch), PREFIXES[role]), []
-        for row, prompt, ids in zip(batch, prompts, sampler(prompts).ids, strict=True):
-            episode = with_sample(encoder, read_row(row, collator), prompt, ids)
-            reasoning = read_parts(episode.last_turn).reasoning if episode.last_turn else None
-            answers.append(Answer(final_answer(episode), reasoning or "", not episode.is_cut_off, ids))
-        return answers
+        episodes = list(map(collator._read, batch))
+        if tool_loop is not None:
+            return list(map(_as_answer, tool_loop.run(episodes, collator, role, sampler, config)[0]))
+        prompts = unpad_prompts(collator(batch), prefix)
+        return list(
+            map(
+                _as_answer,
+                map(partial(with_sample, encoder), episodes, prompts, sampler(prompts, config=config).ids),
+            )
+        )
 
     return _in_batches(f"Answering with {name}", work, rows, batch_size)
+
+
+def _as_answer(episode: Episode) -> Answer:
+    assert episode.sample is not None
+    reasoning = read_parts(episode.last_turn).reasoning if episode.last_turn else None
+    return Answer(final_answer(episode), reasoning or "", not episode.is_cut_off, episode.sample.ids)
 
 
 @torch.no_grad()

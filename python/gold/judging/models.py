@@ -18,7 +18,7 @@ from gold.loss.distributions import HeadDistributions
 from gold.loss.plan import Tokens
 from gold.loss.projections import LogitBuffer, project
 from gold.models.backbone import Backbone, Backbones
-from gold.models.generation import generate, sampling_config, through_generate
+from gold.models.generation import sample, sampling_config
 from gold.models.loading import load_model
 from gold.models.profile import Profile, usable_length
 from gold.options.data import ColumnOptions
@@ -64,8 +64,9 @@ class Loaded:
 
     def answer(self, name: str, rows: Sequence[Row], role: str) -> list[Answer]:
         greedy = as_greedy(sampling_config(self.collator.aligner.student, self._args.max_completion_length))
-        sampler = partial(through_generate, lambda batch: generate(self.model, batch, greedy)[2])
-        return write_answers(name, sampler, self.collator, role, rows, self._args.batch_size)
+        return write_answers(
+            name, partial(sample, self.model), greedy, self.collator, role, rows, self._args.batch_size
+        )
 
     def disagreements(
         self, teacher: "Loaded", rows: Sequence[Row], answers: Sequence[Answer]

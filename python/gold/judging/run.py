@@ -18,11 +18,12 @@ from gold.judging.comparison import FORMAT_VERSION, Comparison, Entrant, prepare
 from gold.judging.options import JudgingOptions, final_answer
 from gold.judging.report import SHOWN_ROWS
 from gold.judging.scorers import means
-from gold.models.generation import generate, through_generate
+from gold.models.generation import sample
 from gold.models.identity import digest
 from gold.models.speed import tuned
 from gold.options.data import ColumnOptions
 from gold.rollout.answers import Row, as_greedy
+from gold.rollout.rollout import Sampler
 from gold.teachers.protocol import Teacher
 from gold.training.run import disk
 from gold.training.run.folder import FIRST_ANSWERS
@@ -107,18 +108,18 @@ class Judge(TrainerCallback):
             greedy.max_new_tokens = collator._reserve(collator.max_length)
         return greedy
 
-    def _answers(self, name: str) -> list[Answer]:
-        trainer, greedy = self._trainer, self._greedy("student")
-        sampler = partial(through_generate, lambda batch: generate(trainer.model, batch, greedy)[2])
+    def _write(
+        self, name: str, sampler: Sampler, id: str | None, role: str, rows: Sequence[Row]
+    ) -> list[Answer]:
+        trainer, greedy = self._trainer, self._greedy("student" if role == "student" else teacher_name(id))
+        collator = self._parts.collator if role == "student" else self._parts.collator_of(id)
         with trainer.accelerator.autocast(), tuned(trainer.args):
             return write_answers(
-                name,
-                sampler,
-                self._parts.collator,
-                "student",
-                self._comparison.rows,
-                trainer.args.eval_batch_size,
+                name, sampler, greedy, collator, role, rows, trainer.args.eval_batch_size, trainer._tool_loop
             )
+
+    def _answers(self, name: str) -> list[Answer]:
+        return self._write(name, partial(sample, self._trainer.model), None, "student", self._comparison.rows)
 
     def _teachers_answers(self, rows: Sequence[Row]) -> list[Answer]:
         """Each row is answered by its main teacher, or by its store."""
@@ -130,12 +131,8 @@ class Judge(TrainerCallback):
             if not _is_live(teacher):
                 answers |= {n: _stored_answer(episodes[n]) for n in own}
                 continue
-            name, collator = "the teacher" if id is None else f"teacher {id!r}", self._parts.collator_of(id)
-            sampler = partial(teacher.sample, config=self._greedy(teacher_name(id)))
-            with trainer.accelerator.autocast(), tuned(trainer.args):
-                written = write_answers(
-                    name, sampler, collator, "teacher", [rows[n] for n in own], trainer.args.eval_batch_size
-                )
+            name = "the teacher" if id is None else f"teacher {id!r}"
+            written = self._write(name, teacher.sample, id, "teacher", [rows[n] for n in own])
             answers |= dict(zip(own, written, strict=True))
         return [answers[n] for n in range(len(rows))]
 
@@ -171,7 +168,8 @@ class Judge(TrainerCallback):
                 trainer._distiller,
                 trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model,
                 self._parts.collator,
-                comparison.rows[:SHOWN_ROWS],
+                # The page shows only the last turn of a tool loop, which cannot be scored by itself.
+                [] if self._parts.toolbox else comparison.rows[:SHOWN_ROWS],
                 answers if is_live else None,
                 trainer.args.eval_batch_size,
             )

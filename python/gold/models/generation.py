@@ -100,3 +100,7 @@ def through_generate(labels_for: Callable[[Batch], Tensor], prompts: list[list[i
     # A process with no prompt must still take part in gathering sharded weights.
     labels = labels_for(pad_prompts(prompts or [[0]], pad_id=0))[: len(prompts)]
     return Generations(unpad(labels, labels != IGNORE_INDEX))
+
+
+def sample(model: Any, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+    return through_generate(lambda batch: generate(model, batch, config)[2], prompts)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from accelerate import PartialState
@@ -10,7 +11,8 @@ from transformers import GenerationConfig
 
 from gold.data.batch import IGNORE_INDEX, unpad
 from gold.data.collator import GOLDCollator
-from gold.models.generation import generate
+from gold.models.generation import generate, sample
+from gold.rollout.tool_loop import ToolLoop
 
 T = TypeVar("T")
 Row = Mapping[str, Any]
@@ -25,11 +27,21 @@ def as_greedy(sampling: GenerationConfig) -> GenerationConfig:
 
 
 def answer(
-    model: Any, rows: Sequence[Row], collator: GOLDCollator, sampling: GenerationConfig, batch_size: int
+    model: Any,
+    rows: Sequence[Row],
+    collator: GOLDCollator,
+    sampling: GenerationConfig,
+    batch_size: int,
+    tool_loop: ToolLoop | None = None,
 ) -> list[str]:
-    """The model's likeliest continuation of each row's prompt, with the limits of `sampling`."""
+    """The model's likeliest answer to each row, with the limits of `sampling`. With tools, its last turn."""
     greedy, vocabulary, answers = as_greedy(sampling), collator.aligner.student, []
     for start in range(0, len(rows), batch_size):
+        if tool_loop is not None:
+            asked = list(map(collator._read, rows[start : start + batch_size]))
+            episodes, _ = tool_loop.run(asked, collator, "student", partial(sample, model), greedy)
+            answers += [episode.completion or "" for episode in episodes]
+            continue
         batch = collator(rows[start : start + batch_size])
         labels = generate(model, batch, greedy)[2]
         for ids, conversational in zip(

@@ -31,13 +31,18 @@ class Rewarded(NamedTuple):
 
 
 class Rewards:
-    def __init__(self, functions: Any, weights: Sequence[float] | None) -> None:
+    def __init__(
+        self, functions: Any, weights: Sequence[float] | None, environments: Sequence[str] = ()
+    ) -> None:
+        """`environments` name the classes whose `get_reward` counts too, with a weight of 1."""
         self._functions = as_functions(functions, "reward function")
         if weights is not None and len(weights) != len(self._functions):
             raise ValueError(
                 f"reward_weights has {len(weights)} weights for {len(self._functions)} reward_funcs"
             )
         self._weights = [1.0] * len(self._functions) if weights is None else list(weights)
+        self._functions += map(_of_environment, environments)
+        self._weights += [1.0] * len(environments)
 
     def __bool__(self) -> bool:
         return bool(self._functions)
@@ -72,12 +77,23 @@ class Rewards:
         return Rewarded(values, totals, metrics, dict(columns))
 
 
+def _of_environment(name: str) -> Function:
+    def reward(environments: list[Any], **_: Any) -> list[Any]:
+        return [call(each.get_reward) if type(each).__name__ == name else None for each in environments]
+
+    reward.__name__ = name
+    return reward
+
+
 def _arguments(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
     names = dict.fromkeys(
         name for each in episodes for name in each.row if name not in ("prompt", "completion")
     )
     arguments = {str(name): [each.row.get(name) for each in episodes] for name in names}
     prompts, completions, ids = zip(*map(_texts, episodes), strict=True)
+    environments = [each.sample and each.sample.environment for each in episodes]
+    if any(each is not None for each in environments):
+        arguments["environments"] = environments
     # A function may change what it is given.
     return arguments | copy.deepcopy(
         {"prompts": list(prompts), "completions": list(completions), "completion_ids": list(ids)}
@@ -87,6 +103,9 @@ def _arguments(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
 def _texts(episode: Episode) -> tuple[Any, Any, list[int]]:
     assert episode.sample is not None
     ids, text = episode.sample.ids, episode.sample.text
+    if episode.is_tool_loop:
+        first = episode.prompt_turns
+        return episode.prompt[:first], [*episode.prompt[first:], episode.last_turn], ids
     return episode.prompt, [{"role": "assistant", "content": text}] if episode.conversational else text, ids
 
 
@@ -124,7 +143,7 @@ def _number(result: Any, name: str, place: Callable[[int], str], row: int) -> fl
         return math.nan
     if not (hasattr(result, "__float__") and getattr(result, "ndim", 0) == 0 and math.isfinite(result)):
         raise RewardError(
-            f"the reward function {name} gave {result!r:.80} for {place(row)}, and not a finite number or None"
+            f"the reward function {name} gave {result!r:.80} for {place(row)}, not a finite number or None"
         )
     return float(result)
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
+from transformers import GenerationConfig
 
 from gold.data.batch import IGNORE_INDEX, unpad_prompts
 from gold.data.collator import GOLDCollator
@@ -15,11 +16,12 @@ from gold.data.scan import NOTHING_TO_SAMPLE
 from gold.loss.plan import EpisodeBatch
 from gold.models.generation import Generations
 from gold.options.sampling import SamplingOptions
+from gold.rollout.tool_loop import ToolLoop
 
 Source = Literal["student", "teacher", "data"]
-Sampler = Callable[[list[list[int]]], Generations]
-"""From prompts to samples. All processes call it together, each with its own prompts, or with none."""
-BackgroundSampler = Callable[[list[list[int]]], Callable[[], Generations]]
+Sampler = Callable[..., Generations]
+"""From prompts and a `config` to samples. All processes call it together, even those with no prompt."""
+BackgroundSampler = Callable[..., Callable[[], Generations]]
 """The same, but it returns at once, with a function that waits for the samples."""
 
 
@@ -38,7 +40,9 @@ class Rollout:
     collator: GOLDCollator
     samplers: Mapping[str, Sampler | BackgroundSampler]
     """The student's and each teacher's, by the collator's names for them."""
+    configs: Mapping[str, GenerationConfig]
     on_any_process: Callable[[bool], bool]
+    tool_loop: ToolLoop | None = None
 
     def complete(self, batches: Sequence[EpisodeBatch], source: Source) -> list[EpisodeBatch]:
         """Gives `batches` the completions of `source`. Rows with none in the data are always sampled."""
@@ -75,11 +79,15 @@ class Rollout:
                 for batch, rows in zip(tensors, chosen, strict=True)
                 for prompt in compress(unpad_prompts(batch, self.collator._writer(name)[0]), rows)
             ]
-            if name == role or self.on_any_process(bool(prompts)):
-                try:
-                    started[name] = chosen, self.samplers[name](prompts)
-                except FloatingPointError as error:
-                    raise FloatingPointError(f"the {name} cannot sample: {error}") from None
+            if name != role and not self.on_any_process(bool(prompts)):
+                continue
+            try:
+                if self.tool_loop is None:
+                    started[name] = chosen, self.samplers[name](prompts, config=self.configs[name])
+                else:
+                    batches = self._use_tools(self.tool_loop, batches, chosen, name)
+            except FloatingPointError as error:
+                raise FloatingPointError(f"the {name} cannot sample: {error}") from None
 
         def finish() -> list[EpisodeBatch]:
             filled = list(batches)
@@ -88,6 +96,34 @@ class Rollout:
             return filled
 
         return finish
+
+    def _use_tools(
+        self, loop: ToolLoop, batches: Sequence[EpisodeBatch], wanted: list[list[bool]], writer: str
+    ) -> list[EpisodeBatch]:
+        """An environment changes the prompt too, so the rows are collated again."""
+        if not all(batch.episodes for batch in batches):
+            raise ValueError(
+                "tools cannot follow rows through a loader of your own, or with dispatch_batches"
+            )
+        asked = [
+            each
+            for batch, rows in zip(batches, wanted, strict=True)
+            for each in compress(batch.episodes, rows)
+        ]
+        sampler = cast(Sampler, self.samplers[writer])
+        found, scores = loop.run(asked, self.collator, writer, sampler, self.configs[writer])
+        finished, by_sample, filled = iter(found), iter(scores or ()), []
+        for loaded, rows in zip(batches, wanted, strict=True):
+            episodes = [
+                next(finished) if is_wanted else each
+                for each, is_wanted in zip(loaded.episodes, rows, strict=True)
+            ]
+            batch = {**loaded.tensors, **self.collator._collate(episodes), "weight": loaded.tensors["weight"]}
+            if scores is not None:
+                by_row = [next(by_sample) if is_wanted else [] for is_wanted in rows]
+                batch["sampler_log_probabilities"] = _beside_labels(by_row, batch["labels"])
+            filled.append(EpisodeBatch(batch, episodes))
+        return filled
 
     def _fill(
         self, batches: Sequence[EpisodeBatch], wanted: list[list[bool]], writer: str, samples: Generations

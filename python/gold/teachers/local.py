@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from gold.loss.distributions import HeadDistributions
 from gold.loss.projections import LogitBuffer, project
 from gold.models.backbone import Backbones
-from gold.models.generation import Generations, generate, through_generate
+from gold.models.generation import Generations, sample
 from gold.models.identity import describe, weights_fingerprint
 from gold.models.loading import is_name, load_model
 from gold.models.precision.dtypes import compute_dtype
@@ -59,7 +59,7 @@ class LocalTeacher:
             yield HeadDistributions(hidden_states, request.positions, project(head, self.buffer, False))
 
     def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        return through_generate(lambda batch: generate(self.model, batch, config)[2], prompts)
+        return sample(self.model, prompts, config)
 
     def describe(self) -> dict[str, Any]:
         return self.identity

@@ -8,13 +8,15 @@ from typing import Any
 from gold.config import GOLDConfig
 from gold.data.scan import Scan
 from gold.data.stored import TeacherInfo
+from gold.data.template import Template
 from gold.loss.criterion import Criterion
 from gold.options.context import CONTEXT_OPTIONS
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
+from gold.rollout.tools import Toolbox
 from gold.teachers.protocol import Teacher
 from gold.tokens.aligner import Aligner
-from gold.tokens.chat import plain_template
+from gold.tokens.chat import QUESTION, plain_template
 from gold.training.distiller import Pairing
 from gold.training.roster import Member
 
@@ -44,6 +46,22 @@ def advise_on_run(
             "Set teacher_system_prompt, use_privileged_context or uld_crossentropy_weight"
         )
     return messages
+
+
+def advise_on_tools(pairings: Sequence[Pairing], toolbox: Toolbox) -> list[str]:
+    tools = next(filter(None, toolbox.schemas.by_environment.values()), None)
+    sides = {"student": pairings[0].criterion.aligner.student}
+    sides |= {
+        "teacher" if id is None else f"teacher {id!r}": criterion.aligner.teacher
+        for criterion, _, id in pairings
+    }
+    return [
+        f"the chat template of the {role} does not show it the tools. Unless it knows them already, describe "
+        'them in a system prompt. A call is a line such as {"name": "add", "arguments": {"a": 1}}'
+        for role, side in sides.items()
+        if tools
+        and tools[0]["function"]["name"] not in Template(side.tokenizer).write([QUESTION], {"tools": tools})
+    ]
 
 
 def _advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> list[str]:

@@ -13,7 +13,6 @@ from gold.data.batch import Batch, unpad_prompts
 from gold.data.collator import GOLDCollator
 from gold.data.multi_teacher import MultiTeacherCollator
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
-from gold.data.rows import read_row
 from gold.data.scan import RowValidator, Scan, place, scan_dataset
 from gold.loss.plan import EpisodeBatch, Plan
 from gold.models.collectives import on_main_process
@@ -109,7 +108,7 @@ def equip(loader: Any, collator: GOLDCollator, planner: Planner, is_dispatched: 
 
 
 def _load(collate: Any, columns: GOLDCollator | None, planner: Planner | None, rows: Any) -> Batch:
-    batch, episodes = collate(rows), [read_row(row, columns) for row in rows] if columns else ()
+    batch, episodes = collate(rows), list(map(columns._read, rows)) if columns else ()
     return {**batch, _AHEAD: EpisodeBatch({}, episodes, planner(batch) if planner else None)}
 
 

@@ -20,15 +20,16 @@ from gold.models.generation import sampling_config
 from gold.models.loading import load_model
 from gold.models.profile import Profile, check_fit, usable_length
 from gold.options.data import ColumnOptions
-from gold.options.fields import changed
+from gold.options.fields import changed, refuse_without
 from gold.options.loss import LossOptions
 from gold.options.several import about_teacher
 from gold.rollout.rewards import Rewards
+from gold.rollout.tools import Toolbox
 from gold.teachers.protocol import Teacher
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.advice import advise_on_run
+from gold.training.advice import advise_on_run, advise_on_tools
 from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
 from gold.training.rewarding import check_rewards
@@ -54,6 +55,7 @@ class Parts(NamedTuple):
     trials: dict[str | None, Trial]
     """By teacher. There are none without training rows, or if a user's collator reads them."""
     rewards: Rewards
+    toolbox: Toolbox
 
     def collator_of(self, id: str | None) -> GOLDCollator:
         """For that teacher alone."""
@@ -74,15 +76,18 @@ def prepare(
     own_collator: GOLDCollator | None = None,
     weights: bool = True,
     reward_funcs: Any = None,
+    tools: Any = None,
+    environment_factory: Any = None,
 ) -> Parts:
     """Without `weights`, named models are built empty from their configurations."""
     if own_collator is not None:
         _adopt_settings(own_collator, args)
     args.check()
-    check_rewards(rewards := Rewards(reward_funcs, args.reward_weights), args)
-    if rewards and own_collator is not None and type(own_collator) is not GOLDCollator:
+    _check_tools(toolbox := Toolbox(tools, environment_factory, args.tool_timeout), args)
+    check_rewards(rewards := Rewards(reward_funcs, args.reward_weights, toolbox.rewarding), args)
+    if (rewards or toolbox) and own_collator is not None and type(own_collator) is not GOLDCollator:
         raise ValueError(
-            "rewards need the rows as gold reads them, so data_collator cannot be a GOLDCollator subclass"
+            "rewards and tools need gold's reading of the rows, so they take no GOLDCollator subclass"
         )
     named = {"train_dataset": train_dataset} | (
         {f"eval_dataset[{name!r}]": rows for name, rows in eval_dataset.items()}
@@ -98,7 +103,8 @@ def prepare(
         raise ValueError("a GOLDCollator knows one teacher. With several, pass an ordinary collator or none")
 
     tokenizers = [tokenizer, *(member.found.tokenizer for member in roster.members)]
-    validator = RowValidator(args, args.can_sample, tokenizers, roster.check_episode, roster.router)
+    schemas = toolbox.schemas if toolbox else None
+    validator = RowValidator(args, args.can_sample, tokenizers, roster.check_episode, roster.router, schemas)
     datasets = Datasets(args, validator, own_collator is not None)
     training = None if train_dataset is None else _scan_training(datasets, train_dataset, args)
     if training is not None:
@@ -135,12 +141,27 @@ def prepare(
     if not set(aligner.student.stop_ids[:1]) <= set(profile.stop_ids):
         model.generation_config.eos_token_id = list(aligner.student.stop_ids)
     collator, sampling = _collator(roster, pairings, args, changes), _sampling(pairings, profile, args)
-    parts = Parts(model, pairings, roster, collator, sampling, datasets, training, {}, rewards)
-    for message in advise_on_run(roster.members, pairings, model, training, bool(rewards)):
+    parts = Parts(model, pairings, roster, collator, sampling, datasets, training, {}, rewards, toolbox)
+    for each in filter(None, [own_collator, collator, *(parts.collator_of(id) for *_, id in pairings)]):
+        each._with_tools = schemas
+    for message in advise_on_run(roster.members, pairings, model, training, bool(rewards)) + advise_on_tools(
+        pairings, toolbox
+    ):
         warnings.warn(message, stacklevel=3)
     if training is not None and own_collator is None:
         parts.trials.update(on_main_process(lambda: _try_each(parts, train_dataset, training)))
     return parts
+
+
+def _check_tools(toolbox: Toolbox, args: GOLDConfig) -> None:
+    if not toolbox:
+        refuse_without(
+            args, "tools or an environment_factory", ["max_tool_calling_iterations", "tool_timeout"]
+        )
+    elif not args.can_sample:
+        raise ValueError("with lmbda=0 and no seq_kd, no model would call the tools")
+    elif args.max_staleness:
+        raise ValueError("max_staleness cannot be used with tools: a server cannot run their loop ahead")
 
 
 def _pair(

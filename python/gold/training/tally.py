@@ -4,7 +4,20 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
+from gold.data.episode import Episode
+from gold.rollout.tools import FAILURES
+
 Entry = tuple[str, float]
+
+
+def tool_entries(episode: Episode) -> list[Entry]:
+    if episode.sample is None or not episode.is_tool_loop or episode.sampled_by != "student":
+        return []
+    entries = [("tools/call_frequency", float(len(episode.sample.outcomes)))]
+    for outcome in episode.sample.outcomes:
+        entries.append(("tools/failure_frequency", float(outcome in FAILURES)))
+        entries += [(f"tools/{failure}", float(outcome == failure)) for failure in FAILURES]
+    return entries
 
 
 def means(entries: Iterable[Entry]) -> dict[str, float]:

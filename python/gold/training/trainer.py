@@ -24,7 +24,7 @@ from gold.loss.criterion import Scored
 from gold.loss.faults import row_faults
 from gold.loss.plan import EpisodeBatch
 from gold.models.backbone import Backbones
-from gold.models.generation import generate, seeded, through_generate
+from gold.models.generation import Generations, generate, seeded, through_generate
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.frozen import round_adapter_base
 from gold.models.sharding.setups import asked_sharding, check_setup
@@ -33,6 +33,7 @@ from gold.models.transfer import Mirror, to_device
 from gold.options.fields import changed
 from gold.rollout.answers import Scorer, answer, score_answers
 from gold.rollout.rollout import BackgroundSampler, Rollout, Sampler, draw_source
+from gold.rollout.tool_loop import ToolLoop
 from gold.training import metrics, tally
 from gold.training.completion_log import log_completions
 from gold.training.distiller import Distiller, plan_batch
@@ -57,7 +58,8 @@ class GOLDTrainer(DurableTrainer):
     student's tokenizer, and `data_collator` a `GOLDCollator` or an ordinary transformers collator.
     `peft_config` trains an adapter. With `score_completions`, each evaluation also generates greedily,
     calls `score_completions(completions, rows)` and reports the dict of numbers that it returns.
-    `reward_funcs` score the student's samples, and are called as TRL calls them.
+    `reward_funcs` score the student's samples, and `tools` and the methods of what `environment_factory`
+    makes can be called in them. All three are as in TRL.
     The other arguments are those of `transformers.Trainer`.
 
     >>> args = GOLDConfig("runs/student", learning_rate=2e-5, lmbda=0, max_steps=1, save_strategy="no")
@@ -87,6 +89,8 @@ class GOLDTrainer(DurableTrainer):
         *,
         score_completions: Scorer | None = None,
         reward_funcs: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
     ) -> None:
         args = GOLDConfig() if args is None else args
         if not isinstance(args, GOLDConfig):
@@ -108,6 +112,8 @@ class GOLDTrainer(DurableTrainer):
             peft_config=peft_config,
             own_collator=own,
             reward_funcs=reward_funcs,
+            tools=tools,
+            environment_factory=environment_factory,
         )
         run = make_record(parts, args)
         round_adapter_base(parts.student, args)
@@ -236,6 +242,9 @@ class GOLDTrainer(DurableTrainer):
             batches[-1] = self._parts.datasets.without_filler(
                 batches[-1], self.train_dataset, self._train_batch_size, self.accelerator
             )
+        self._training_tally += [
+            entry for batch in batches for each in batch.episodes for entry in tally.tool_entries(each)
+        ]
         columns: dict[tuple[int, int], dict[str, Any]] = {}
         if self._parts.rewards:
             describe = partial(self._describe_row, self.train_dataset)
@@ -272,22 +281,31 @@ class GOLDTrainer(DurableTrainer):
     def _rollout(self, engine: Any) -> Rollout:
         """Without vLLM's `engine`, the student samples by `generate_on_policy_outputs`."""
 
-        def labels_for(prompts: Batch) -> Tensor:
-            return self.generate_on_policy_outputs(self.model, prompts, self.generation_config)[2]
+        def sample(prompts: list[list[int]], config: GenerationConfig) -> Generations:
+            return through_generate(
+                lambda batch: self.generate_on_policy_outputs(self.model, batch, config)[2], prompts
+            )
 
-        student: Sampler | BackgroundSampler = partial(through_generate, labels_for)
+        samplers: dict[str, Sampler | BackgroundSampler] = {"student": sample}
         if engine is not None:
-            step = self.state.global_step
-            sample = engine.submit if self.args.max_staleness else engine.sample
-            student = partial(sample, student=self.model, config=self.generation_config, step=step)
-        samplers = {"student": student}
+            start = engine.submit if self.args.max_staleness else engine.sample
+            samplers["student"] = partial(start, student=self.model, step=self.state.global_step)
         for id, teacher in self._teachers.items():
-            sample = partial(teacher.sample, config=self._parts.sampling[teacher_name(id)])
-            samplers[teacher_name(id)] = self.accelerator.autocast()(sample)
+            samplers[teacher_name(id)] = self.accelerator.autocast()(teacher.sample)
         # gold's own collator knows every stop token of the models, which a user's may not.
         overrides = type(self._collator).with_completions is not GOLDCollator.with_completions
         collator = self._collator if overrides else self._parts.collator
-        return Rollout(self.args, collator, samplers, self._on_any_process)
+        configs = {**self._parts.sampling, "student": self.generation_config}
+        return Rollout(self.args, collator, samplers, configs, self._on_any_process, self._tool_loop)
+
+    @property
+    def _tool_loop(self) -> ToolLoop | None:
+        toolbox = self._parts.toolbox
+        return (
+            ToolLoop(toolbox, self.args.max_tool_calling_iterations, self._on_any_process)
+            if toolbox
+            else None
+        )
 
     def _prepare_inputs(self, inputs: Batch) -> Batch:
         device = self.args.device
@@ -336,7 +354,7 @@ class GOLDTrainer(DurableTrainer):
             meter.stop()
             totals = self.accelerator.reduce(meter.totals, reduction="sum")
             summary = metrics.summarise(totals, self._distiller.criteria, meter.seconds)
-            if self._parts.rewards:
+            if self._parts.rewards or self._parts.toolbox:
                 summary, self._training_tally = tally.means(gather_object(self._training_tally)) | summary, []
             logs = {**logs, **summary, "loss": logs["loss"]}
         if math.inf in (logs.get("cross_entropy"), logs.get("eval_cross_entropy")):
@@ -395,6 +413,7 @@ class GOLDTrainer(DurableTrainer):
                 collator=self._collator,
                 sampling=self.generation_config,
                 batch_size=self.args.eval_batch_size,
+                tool_loop=self._tool_loop,
             )
             results |= score_answers(
                 self._score_completions, self.accelerator.autocast()(answer_rows), list(dataloader.dataset)
@@ -413,7 +432,7 @@ class GOLDTrainer(DurableTrainer):
         args = self.args
         with seeded(args.device, args.seed, zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())):
             batches = self._rollout(None).complete([loaded := unload(inputs)], "data")
-            if self._parts.rewards:
+            if self._parts.rewards or self._parts.toolbox:
                 self._tally_samples(loaded, batches[0])
         self._distiller.submit(batches)
         batch = batches[0].tensors
@@ -430,9 +449,11 @@ class GOLDTrainer(DurableTrainer):
         return result.loss, logits, batch["labels"]
 
     def _tally_samples(self, loaded: EpisodeBatch, completed: EpisodeBatch) -> None:
-        """Rewards are for samples, even where the loss is for the data's completions."""
+        """Rewards and calls are of samples, even where the loss is for the data's completions."""
         if self._on_any_process(not completed.tensors["on_policy"].all()):
             (completed,) = self._rollout(None).complete([loaded], "student")
         rows = entries_by_row(self._parts.rewards, completed, partial(self._describe_row, None), self.state)
+        for entries, episode in zip(rows, completed.episodes, strict=True):
+            entries += tally.tool_entries(episode)
         for entries in self.accelerator.gather_for_metrics(rows, use_gather_object=True):
             self._evaluation_tally += entries

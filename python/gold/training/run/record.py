@@ -63,7 +63,7 @@ def make_record(parts: Parts, args: GOLDConfig) -> Record:
                 "student_tokenizer": _tokenizer_fingerprint(parts.collator.aligner.student),
                 "training_data": parts.training and parts.training.fingerprint,
             },
-            "functions": {"reward_funcs": parts.rewards.names},
+            "functions": {"reward_funcs": parts.rewards.names, "tools": parts.toolbox.names},
             "processes": args.world_size,
             "shares_files": True,
             "versions": {"gold": gold.__version__, **_versions()},

@@ -1,0 +1,152 @@
+"""Samples turn after turn, and gives the model the results of its calls in between."""
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from transformers import GenerationConfig
+
+from gold.data.batch import unpad_prompts
+from gold.data.collator import GOLDCollator
+from gold.data.encoder import Encoder
+from gold.data.episode import Episode, Sample
+from gold.data.parts import Parts
+from gold.data.samples import parse_sample, with_turn
+from gold.data.turns import Encoded, EncodedTurn
+from gold.models.collectives import in_background, on_all_processes
+from gold.models.generation import Generations
+from gold.rollout.tools import Session, Toolbox
+from gold.tokens.chat import TAG
+
+
+class _Running:
+    """One sample. Its ids only ever grow, so those that were sampled are never encoded again."""
+
+    def __init__(
+        self, episode: Episode, session: Session, prompt: list[int], encoder: Encoder, room: int
+    ) -> None:
+        self.episode, self.session, self._encoder, self.room = episode, session, encoder, room
+        self.ids, self._prompt = list(prompt), prompt
+        self._turn = EncodedTurn(prompt, [])
+        self._turns: dict[int, EncodedTurn] = {}
+        self.scores: list[float] = []
+        self.is_done = False
+
+    def take(
+        self, ids: list[int], scores: Sequence[float], limit: int, most_turns: int | None
+    ) -> Callable[[], None] | None:
+        """Adds what was sampled up to `limit`. The result runs its calls, if the turn has ended with any."""
+        body, stop = self._encoder.vocabulary.split_at_stop(ids[: self.room])
+        for grown in (self.ids, self._turn.completion):
+            grown += body + stop
+        self.scores += scores[: len(body + stop)]
+        self.room -= len(body + stop)
+        if not stop and self.room and len(body) == limit:
+            return None
+        before = self.ids[: len(self.ids) - len(self._turn.completion)]
+        parts, is_malformed = _read_turn(self._encoder, before, self._turn.completion)
+        self._turns[len(self.episode.prompt)] = self._turn
+        self.episode, self.is_done = with_turn(self.episode, parts, not stop), True
+        if not (parts.calls or is_malformed) or (most_turns is not None and len(self._turns) > most_turns):
+            return None
+        return partial(self._run, parts)
+
+    def _run(self, parts: Parts) -> None:
+        self._results = self.session.answer(parts.calls) if parts.calls else self.session.refuse_malformed()
+
+    def go_on(self) -> None:
+        """With the results, unless they leave no room for an answer."""
+        episode = self.episode
+        assert episode.last_turn is not None
+        turns: list[Any] = [*episode.prompt, episode.last_turn, *self._results]
+        episode = replace(episode, prompt=turns, completion=None, last_turn=None)
+        # A vast result would take long to tokenize, and could never fit.
+        if len(between := self._encoder.after_last_turn(episode.shortened(self.room + 1))) < self.room:
+            self.episode, self._turn, self.is_done = episode, EncodedTurn(between, []), False
+            self.ids += between
+            self.room -= len(between)
+
+    def finished(self) -> Episode:
+        ids, session = self.ids[len(self._prompt) :], self.session
+        text = self._encoder.vocabulary.tokenizer.decode(ids, skip_special_tokens=True)
+        sample = Sample(
+            ids, text, Encoded(self._prompt, self._turns), tuple(session.outcomes), session.environment
+        )
+        return replace(self.episode, sample=sample, sampled_by=self._encoder.vocabulary.role)
+
+
+def _read_turn(encoder: Encoder, prompt: list[int], ids: list[int]) -> tuple[Parts, bool]:
+    """Its parts, and whether it tries to make a call that does not parse."""
+    turn, (body, stop) = encoder.vocabulary.turn, encoder.vocabulary.split_at_stop(ids)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "a tool call of the")
+        parts = parse_sample(encoder, prompt, body, stop)
+    if parts.calls or not (stop and parts.is_closed):
+        return parts, False
+    said = encoder.markup.decode(body).rpartition(turn.reasoning.end_tag)[2]
+    try:
+        # Under a template that writes no calls, they are lines of JSON.
+        found = turn.calls.parse(said)
+    except (ValueError, RecursionError):
+        return parts, True
+    if found is not None:
+        return parts._replace(
+            answer=encoder.markup.content(found[0]).rstrip(), calls=encoder.markup.unescape(found[1])
+        ), False
+    # An opening that begins as other turns do, like a channel of gpt-oss, is no sign by itself.
+    tag = TAG.match(opening := turn.calls.opening.strip())
+    sign = (
+        tag[0]
+        if tag and tag[0] not in turn.preamble + turn.reasoning.opening + turn.reasoning.closing
+        else opening
+    )
+    return parts, bool(sign) and sign in said
+
+
+@dataclass(frozen=True)
+class ToolLoop:
+    toolbox: Toolbox
+    most_turns: int | None
+    on_any_process: Callable[[bool], bool]
+
+    def run(
+        self,
+        episodes: Sequence[Episode],
+        collator: GOLDCollator,
+        writer: str,
+        sampler: Callable[..., Generations],
+        config: GenerationConfig,
+    ) -> tuple[list[Episode], list[list[float]] | None]:
+        """The finished episodes, and any log-probabilities of their turns. All processes call it together.
+
+        `config.max_new_tokens` limits all of an episode's turns and results together.
+        """
+        started = on_all_processes(lambda: list(map(self.toolbox.start, episodes)))
+        prefix, encoder = collator._writer(writer)
+        prompts = (
+            unpad_prompts(collator._collate([episode for episode, _ in started]), prefix) if started else []
+        )
+        rows = [
+            _Running(*each, prompt, encoder, config.max_new_tokens)
+            for each, prompt in zip(started, prompts, strict=True)
+        ]
+        longest, has_scores = max((len(row.ids) + row.room for row in rows), default=0), False
+        while self.on_any_process(bool(active := [row for row in rows if not row.is_done])):
+            limited = copy.copy(config)
+            # No row may outgrow what the model was going to read anyway.
+            spare = min((longest - len(row.ids) for row in active), default=1)
+            limited.max_new_tokens = limit = min(max((row.room for row in active), default=1), spare)
+            ids, scores = sampler([row.ids for row in active], config=limited)
+            has_scores = scores is not None
+            calling = {
+                row: in_background(run)
+                for row, own, own_scores in zip(active, ids, scores or [[]] * len(ids), strict=True)
+                if (run := row.take(own, own_scores, limit, self.most_turns))
+            }
+            for row, running in calling.items():
+                running.result()
+                row.go_on()
+        return [row.finished() for row in rows], [row.scores for row in rows] if has_scores else None

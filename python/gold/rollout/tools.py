@@ -1,0 +1,174 @@
+"""The user's tools and environments: what the models are told of them, and running their calls."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from gold.data.episode import Episode
+from gold.data.messages import RefusedRowError
+from gold.models.collectives import in_background
+from gold.rollout.functions import Function, as_functions, call, name_of
+from gold.tokens.chat import Message
+
+ENVIRONMENT = "environment"
+FAILURES = ("malformed", "unknown", "raised", "timed_out")
+"""How a call can end, besides "answered"."""
+_NOT_TOOLS = ("reset", "get_reward")
+
+
+@dataclass(frozen=True)
+class Schemas:
+    """Shows an episode its tools. It holds no function, so a loader's workers can be given it."""
+
+    by_environment: Mapping[str | None, list[dict[str, Any]]]
+
+    def __call__(self, episode: Episode) -> Episode:
+        if not episode.conversational:
+            raise RefusedRowError(
+                "tools need conversations, and this row is plain text. Set chat_prompts=True"
+            )
+        tools = self.by_environment[self.environment(episode)]
+        return (
+            replace(episode, template_options={**episode.template_options, "tools": tools})
+            if tools
+            else episode
+        )
+
+    def environment(self, episode: Episode) -> str | None:
+        if None in self.by_environment:
+            return None
+        if not isinstance(name := episode.row.get(ENVIRONMENT), str) or name not in self.by_environment:
+            known = list(self.by_environment)
+            raise RefusedRowError(f"its {ENVIRONMENT} is {name!r:.80}, but environment_factory has {known}")
+        return name
+
+
+@dataclass
+class Session:
+    """One sample's tools."""
+
+    functions: Mapping[str, Function]
+    environment: Any
+    timeout: float
+    outcomes: list[str] = field(default_factory=list)
+
+    def answer(self, calls: Sequence[Mapping[str, Any]]) -> list[Message]:
+        """In order, since they may share an environment. Whatever goes wrong becomes the result."""
+        return [
+            {
+                "role": "tool",
+                "name": each["function"]["name"],
+                "tool_call_id": each["id"],
+                "content": self._run(**each["function"]),
+            }
+            for each in calls
+        ]
+
+    def refuse_malformed(self) -> list[Message]:
+        return [{"role": "tool", "content": self._fail("malformed", "The tool call could not be parsed.")}]
+
+    def _run(self, name: str, arguments: dict[str, Any]) -> str:
+        if (function := self.functions.get(name)) is None:
+            return self._fail(
+                "unknown", f"There is no tool {name}. The tools are: {', '.join(self.functions)}."
+            )
+        # A thread cannot be killed, so one that hangs is left behind.
+        running = in_background(partial(_as_text, function, arguments))
+        if not futures.wait([running], self.timeout).done:
+            return self._fail("timed_out", f"{name} gave no result within {self.timeout:g} seconds.")
+        has_raised, text = running.result()
+        if has_raised:
+            return self._fail("raised", text)
+        self.outcomes.append("answered")
+        return text
+
+    def _fail(self, outcome: str, message: str) -> str:
+        self.outcomes.append(outcome)
+        return json.dumps({"error": message}, ensure_ascii=False)
+
+
+def _as_text(function: Function, arguments: dict[str, Any]) -> tuple[bool, str]:
+    try:
+        has_raised, text = False, str(call(function, **arguments))
+    # Even `sys.exit` in a tool is only that call's failure.
+    except BaseException as error:
+        has_raised, text = True, f"{type(error).__name__}: {error}"
+    return has_raised, text.encode(errors="replace").decode()
+
+
+class Toolbox:
+    def __init__(self, tools: Any, environment_factory: Any, timeout: float) -> None:
+        self._tools, self._timeout = as_functions(tools, "tool"), timeout
+        named = (
+            environment_factory if isinstance(environment_factory, Mapping) else {None: environment_factory}
+        )
+        self._factories: dict[str | None, Callable[[], Any]] = {
+            name: factory
+            for name, given in named.items()
+            for factory in as_functions(given, "environment factory")
+        }
+        environments = {name: factory() for name, factory in self._factories.items()}
+        for each in (each for each in environments.values() if not callable(getattr(each, "reset", None))):
+            raise ValueError(f"the environment {type(each).__name__} needs a method reset(**row)")
+        self.rewarding = list(
+            dict.fromkeys(
+                type(each).__name__ for each in environments.values() if hasattr(each, "get_reward")
+            )
+        )
+        """The names of the environments that give rewards."""
+        tables = {name: self._functions(each) for name, each in (environments or {None: None}).items()}
+        self.names = sorted({name for table in tables.values() for name in table})
+        self.schemas = Schemas({name: list(map(_schema, table.values())) for name, table in tables.items()})
+
+    def __bool__(self) -> bool:
+        return bool(self._tools or self._factories)
+
+    def start(self, episode: Episode) -> tuple[Episode, Session]:
+        """The episode's prompt, with what its new environment adds to the last user's turn."""
+        assert not isinstance(episode.prompt, str)
+        turns, environment = list(episode.prompt), None
+        if factory := self._factories.get(self.schemas.environment(episode)):
+            try:
+                observation = call((environment := factory()).reset, **episode.row)
+            except Exception as error:
+                raise ValueError(
+                    f"{name_of(factory)} raised {error!r} on being reset for {dict(episode.row)!r:.200}"
+                ) from error
+            if not isinstance(observation, str | None):
+                raise ValueError(
+                    f"the reset of {name_of(factory)} must return text or None, got {observation!r:.80}"
+                )
+            for index in [index for index, turn in enumerate(turns) if turn["role"] == "user"][-1:]:
+                turns[index] = {**turns[index], "content": turns[index]["content"] + (observation or "")}
+        asked = replace(
+            episode, prompt=turns, prompt_turns=len(turns), completion=None, last_turn=None, stored=None
+        )
+        return asked, Session(self._functions(environment), environment, self._timeout)
+
+    def _functions(self, environment: Any) -> dict[str, Function]:
+        methods = inspect.getmembers(environment, inspect.ismethod) if environment is not None else []
+        own: list[Function] = [
+            method for name, method in methods if not (name.startswith("_") or name in _NOT_TOOLS)
+        ]
+        table = {name_of(function): function for function in [*self._tools, *own]}
+        if len(table) < len(self._tools) + len(own):
+            raise ValueError(
+                f"two tools have one name, among {[name_of(each) for each in [*self._tools, *own]]}"
+            )
+        return table
+
+
+def _schema(function: Function) -> dict[str, Any]:
+    try:
+        return get_json_schema(function)
+    # transformers has its own kinds for docstrings and for type hints.
+    except Exception as error:
+        raise ValueError(
+            f"the tool {name_of(function)} needs type hints, and a docstring with each argument: {error}"
+        ) from error

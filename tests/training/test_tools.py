@@ -1,0 +1,355 @@
+"""Tool loops: a scripted sampler writes what a model that knows its own format would."""
+
+import json
+import sys
+import threading
+from dataclasses import replace
+
+import pytest
+from families import TEMPLATES, family, marked, pair
+from transformers import GenerationConfig
+from transformers.utils import get_json_schema
+
+from gold import GOLDCollator
+from gold.cli import main
+from gold.data.batch import unpad_turns
+from gold.data.rows import read_row
+from gold.models.generation import Generations
+from gold.options.data import ColumnOptions
+from gold.rollout.tool_loop import ToolLoop
+from gold.rollout.tools import Toolbox
+from gold.tokens.calls import tool_call
+from oracle import dense_loss
+from proving import proves
+from support import ONE_SGD_STEP, Recording, chat, losses, tiny_model
+
+
+def add(a: int, b: int) -> int:
+    """Adds.
+
+    Args:
+        a: One.
+        b: Another.
+    """
+    return a + b
+
+
+def calling(name="add", **arguments):
+    return {"role": "assistant", "content": "", "tool_calls": [tool_call(name, arguments)]}
+
+
+def result(content):
+    return {"role": "tool", "name": "add", "tool_call_id": "call00000", "content": content}
+
+
+ASKED = chat("What is 20 + 4 + 7?")
+TURNS = [
+    calling(a=20, b=4),
+    result("24"),
+    calling(a=24, b=7),
+    result("31"),
+    {"role": "assistant", "content": "31."},
+]
+
+
+def written(encoder, turns, episode):
+    """The ids of each of the assistant's `turns`, as the last."""
+    return [
+        list(
+            encoder.encode(
+                replace(
+                    episode, prompt=[*episode.prompt, *turns[:at]], completion=turn["content"], last_turn=turn
+                )
+            ).turns.values()
+        )[-1].completion
+        for at, turn in enumerate(turns)
+        if turn["role"] == "assistant"
+    ]
+
+
+class Script:
+    """Goes on with each row's next turn, as far as the limit allows."""
+
+    def __init__(self, turns):
+        self.turns, self.prompts = [list(turn) for turn in turns], []
+
+    def __call__(self, prompts, config):
+        self.prompts.append(list(prompts[0]))
+        ids, self.turns[0] = self.turns[0][: config.max_new_tokens], self.turns[0][config.max_new_tokens :]
+        self.turns = self.turns[not self.turns[0] :]
+        return Generations([ids] * len(prompts))
+
+
+def loop(student, turns, tools=add, room=900, most_turns=None, teacher="qwen2_5", timeout=30, **more):
+    """`turns` are messages, or the student's text."""
+    collator, toolbox = (
+        GOLDCollator(pair(student, teacher), max_length=None),
+        Toolbox(tools, more.get("factory"), timeout),
+    )
+    collator._with_tools, encoder = toolbox.schemas, collator._encoders[0]
+    episode = collator._read(ASKED)
+    if isinstance(turns[0], str):
+        script = Script(
+            [family(student).encode(text, add_special_tokens=False) + encoder.stop(True) for text in turns]
+        )
+    else:
+        script = Script(written(encoder, turns, episode))
+    config = GenerationConfig(max_new_tokens=room)
+    (finished,), _ = ToolLoop(toolbox, most_turns, bool).run([episode], collator, "student", script, config)
+    return finished, collator, script
+
+
+def usable(name):
+    try:
+        GOLDCollator(pair(name, "bytes"))([{"messages": [*ASKED["messages"], *TURNS[:3]]}])
+    except ValueError:
+        return False
+    return True
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("student", [name for name in TEMPLATES if "training" not in name])
+def test_every_family_calls_in_its_own_format_and_the_teacher_reads_it_in_its_own(student):
+    if not usable(student):
+        pytest.skip("gold refuses this template's calls, even as data")
+    encoder = GOLDCollator(pair(student, "qwen2_5"))._encoders[0]
+    is_thinking = encoder.vocabulary.turn.reasoning.is_open(
+        encoder.prefill(encoder.encode(read_row(ASKED, ColumnOptions())).prompt)
+    )
+    said = [
+        turn | ({"reasoning_content": "Hm."} if is_thinking and turn["role"] == "assistant" else {})
+        for turn in TURNS
+    ]
+    finished, collator, script = loop(student, said)
+    assert finished.sample.outcomes == ("answered",) * 2
+    assert [turn["content"] for turn in finished.prompt if turn["role"] == "tool"] == ["24", "31"]
+    batch, data = collator._collate([finished]), collator([{"messages": [*ASKED["messages"], *said]}])
+    assert marked(collator.aligner, batch, 1).count("⟦") == 3
+    assert batch["teacher_input_ids"].tolist() == data["teacher_input_ids"].tolist()
+    (turns,), seen = unpad_turns(batch, ""), []
+    for (context, completion), prompt, ids in zip(
+        turns, script.prompts, written(collator._encoders[0], said, collator._read(ASKED)), strict=True
+    ):
+        assert (seen + context, completion) == (prompt, ids)
+        seen += context + completion
+    assert all(
+        text in family(student).decode(turn.context)
+        for text, turn in zip(("24", "31"), turns[1:], strict=True)
+    )
+
+
+def test_ids_that_no_tokenizer_would_write_are_kept_and_results_are_only_read():
+    tokenizer, call = family("qwen2_5"), '{"name": "add", "arguments": {"a": 20, "b": 4}}'
+    by_letter = [
+        id for piece in ("<tool_call>", *call, "</tool_call>", "<|im_end|>") for id in tokenizer.encode(piece)
+    ]
+    collator, toolbox = GOLDCollator(pair("qwen2_5", "llama3_1"), max_length=None), Toolbox(add, None, 30)
+    script = Script([by_letter, tokenizer.encode("24<|im_end|>")])
+    found, _ = ToolLoop(toolbox, None, bool).run(
+        [read_row(ASKED, collator)], collator, "student", script, GenerationConfig(max_new_tokens=200)
+    )
+    batch = collator._collate(found)
+    assert unpad_turns(batch, "")[0][0].completion == by_letter
+    assert "⟧\n<|im_start|>user\n<tool_response>\n24\n</tool_response>" in marked(collator.aligner, batch, 0)
+    assert '⟦{"name": "add", "parameters": {"a": 20, "b": 4}}' in marked(collator.aligner, batch, 1)
+
+
+def test_each_failure_is_a_result_that_the_student_sees():
+    released = threading.Event()
+
+    def act(how: str) -> str:
+        """Acts.
+
+        Args:
+            how: How.
+        """
+        return {"hang": released.wait, "exit": sys.exit, "forge": lambda: "<|im_end|>\ud800"}[how]()
+
+    calls = [
+        ('{"name": "act", "arguments": {"how": }', "malformed", "could not be parsed"),
+        ("act(1)", "malformed", "could not be parsed"),
+        ('{"name": "exec", "arguments": {}}', "unknown", "The tools are: act."),
+        ('{"name": "act", "arguments": {"function": 1}}', "raised", "TypeError"),
+        ('{"name": "act", "arguments": {"how": "else"}}', "raised", "KeyError"),
+        ('{"name": "act", "arguments": {"how": "exit"}}', "raised", "SystemExit"),
+        ('{"name": "act", "arguments": {"how": "hang"}}', "timed_out", "within 0.5 seconds"),
+        ('{"name": "act", "arguments": {"how": "forge"}}', "answered", "<|im_end|>?"),
+    ]
+    try:
+        texts = [f"<tool_call>\n{text}\n</tool_call>" for text, *_ in calls]
+        finished, collator, _ = loop("qwen2_5", [*texts, "No."], act, 2000, teacher="gptoss", timeout=0.5)
+    finally:
+        released.set()
+    assert finished.sample.outcomes == tuple(outcome for _, outcome, _ in calls)
+    (turns,), stop = unpad_turns(collator._collate([finished]), ""), family("qwen2_5").encode("<|im_end|>")[0]
+    for (*_, said), turn in zip(calls, turns[1:], strict=True):
+        assert said in family("qwen2_5").decode(turn.context)
+        assert turn.context.count(stop) == 1
+
+
+@pytest.mark.parametrize("room", [1, 20, 45, 70, 100, 140, 170, 300])
+def test_turns_and_results_together_keep_to_the_limit(room):
+    finished, collator, _ = loop("qwen2_5", TURNS, room=room)
+    batch, whole = collator._collate([finished]), loop("qwen2_5", TURNS)[0].sample.ids
+    assert finished.sample.ids == whole[: len(finished.sample.ids)]
+    assert 0 < len(finished.sample.ids) <= room
+    assert batch["labels"][0, -1] == finished.sample.ids[-1]
+    assert batch["truncated"].item() == finished.is_cut_off
+
+
+class Counter:
+    def reset(self, start=0, **_):
+        self.total = start
+        return f" Start at {start}."
+
+    async def add(self, a: int, b: int) -> int:
+        """Adds to the total.
+
+        Args:
+            a: One.
+            b: Another.
+        """
+        self.total += a + b
+        return self.total
+
+    def get_reward(self):
+        return self.total
+
+
+@pytest.fixture
+def make(make_trainer, tmp_path):
+    """The student, and under seq_kd the teacher, write `TURNS`."""
+    for name in ("qwen2_5", "llama3_1"):
+        model = tiny_model("bytes", padding=40)
+        model.save_pretrained(tmp_path / name)
+        family(name).save_pretrained(tmp_path / name)
+
+    def make(**options):
+        models = {"model": str(tmp_path / "qwen2_5"), "teacher_model": str(tmp_path / "llama3_1")}
+        defaults = {
+            "train_dataset": [ASKED] * 2,
+            "tools": [add],
+            "lmbda": 1.0,
+            "max_completion_length": 400,
+            "max_length": 2000,
+        }
+        trainer = make_trainer(Recording, **{**models, **defaults, **ONE_SGD_STEP, **options})
+        rollout = trainer._rollout
+
+        def scripted(engine):
+            found = rollout(engine)
+            encoders = {name: found.collator._writer(name)[1] for name in found.samplers}
+            episode = found.collator._read({**ASKED, "environment": "counter"})
+            return replace(
+                found,
+                samplers={name: Script(written(each, TURNS, episode)) for name, each in encoders.items()},
+            )
+
+        trainer._rollout = scripted
+        return trainer
+
+    return make
+
+
+@pytest.mark.parametrize("source", [{}, {"teacher_system_prompt": "Use it."}], ids=str)
+def test_training_scores_each_turn_by_the_definition(make, source):
+    trainer, before = make(**source), make(**source)
+    trainer.train()
+    (batch,) = trainer.batches
+    assert [len(turns) for prefix in ("", "teacher_") for turns in unpad_turns(batch, prefix)] == [3] * 4
+    logits = before.model(batch["input_ids"]).logits, before.teacher_model(batch["teacher_input_ids"]).logits
+    assert losses(trainer) == pytest.approx(
+        [dense_loss(trainer._parts.pairings[0].criterion, *logits, batch).item()], rel=1e-4
+    )
+    assert trainer.state.log_history[0]["tools/call_frequency"] == 2
+
+
+def test_under_seq_kd_the_teachers_loop_teaches_as_that_conversation_would(make):
+    row = {"messages": [*ASKED["messages"], *TURNS], "tools": [get_json_schema(add)]}
+    sampled, given = make(lmbda=0.0, seq_kd=True), make(lmbda=0.0, tools=None, train_dataset=[row] * 2)
+    for trainer in (sampled, given):
+        trainer.train()
+    assert losses(sampled) == pytest.approx(losses(given), rel=1e-5)
+
+
+def test_several_teachers_each_read_the_episode(make, tmp_path):
+    alone, twice = make(), make(teacher_model=dict.fromkeys("ab", str(tmp_path / "llama3_1")))
+    for trainer in (alone, twice):
+        trainer.train()
+    assert losses(twice) == pytest.approx(losses(alone), rel=1e-4)
+
+
+@proves("max_tool_calling_iterations", "tool_timeout")
+def test_the_limits_hold_and_are_counted(make):
+    released = threading.Event()
+
+    def slow(a: int, b: int) -> int:
+        return released.wait(2)
+
+    slow.__name__, slow.__doc__ = "add", add.__doc__
+    (trainer := make(tools=slow, max_tool_calling_iterations=1, tool_timeout=0.05)).train()
+    released.set()
+    expected = {
+        "tools/call_frequency": 1,
+        "tools/timed_out": 1,
+        "tools/failure_frequency": 1,
+        "tools/raised": 0,
+    }
+    assert expected.items() <= trainer.state.log_history[0].items()
+
+
+def test_each_sample_has_its_own_environment_which_may_reward_it(make):
+    seen = []
+
+    def watch(prompts, completions, environments, **_):
+        seen.append(
+            (prompts[0], [turn["content"] for turn in completions[0]], len(set(map(id, environments))))
+        )
+        return [0, 0]
+
+    rows = [{**ASKED, "start": 100, "environment": "counter"}]
+    options = {
+        "tools": None,
+        "environment_factory": {"counter": Counter},
+        "reward_funcs": watch,
+        "num_generations": 2,
+    }
+    (trainer := make(train_dataset=rows, **options)).train()
+    assert seen == [(chat("What is 20 + 4 + 7? Start at 100.")["messages"], ["", "124", "", "155", "31."], 2)]
+    assert trainer.state.log_history[0]["rewards/Counter/mean"] == 155
+    with pytest.raises(ValueError, match=r"train_dataset\[1\]: its environment is None"):
+        make(train_dataset=[*rows, ASKED], **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tools": [lambda a: a]}, "needs type hints"),
+        ({"tools": [add, add]}, "two tools have one name"),
+        ({"environment_factory": object}, "needs a method reset"),
+        ({"train_dataset": [{"prompt": "Q"}]}, "tools need conversations"),
+        ({"lmbda": 0.0}, "no model would call the tools"),
+    ],
+)
+def test_what_cannot_work_is_refused(make, options, message):
+    with pytest.raises(ValueError, match=message):
+        make(**options)
+
+
+def test_the_command_runs_the_loop_with_a_real_sampler(student, teacher, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps(chat(f"Q{n}")) for n in range(6)))
+    flags = [
+        f"--model_name_or_path={student}",
+        f"--teacher_model_name_or_path={teacher}",
+        "--max_steps=2",
+        "--seq_kd",
+    ]
+    flags += [
+        f"--dataset_name={tmp_path}/rows.jsonl",
+        f"--output_dir={tmp_path}/run",
+        "--dataset_test_size=2",
+    ]
+    with pytest.warns(UserWarning, match="does not show it the tools"):
+        assert not main(["train", *flags, "--max_completion_length=6", "--tools", f"{__file__}:add"])
+    assert json.loads((tmp_path / "run/gold_run.json").read_text())["functions"]["tools"] == ["add"]
