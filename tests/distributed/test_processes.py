@@ -196,11 +196,10 @@ def together(folder, make_job, server):
     (folder / "jobs.json").write_text(json.dumps(jobs))
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
     shared |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    paths = os.pathsep.join([str(ROOT / "tests"), *sys.path])
     processes = [
         subprocess.Popen(
             [sys.executable, worker.__file__, folder / "jobs.json"],
-            env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank, "PYTHONPATH": paths},
+            env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
         )
         for rank in "01"
     ]

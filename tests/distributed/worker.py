@@ -14,11 +14,10 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from gold import GOLDConfig
+from gold import GOLDConfig, GOLDTrainer
 from gold.data.scan import scan_dataset
 from gold.data.sources import open_splits
 from gold.models.sharding.weights import local_parts
-from support import Recording
 
 
 def score_completions(completions, rows):
@@ -30,6 +29,14 @@ class Shares(TrainerCallback):
 
     def on_step_end(self, args, state, control, model, **_):
         self.student = sum(part.numel() for part in local_parts(model))
+
+
+class Recording(GOLDTrainer):
+    advantages = ()
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        self.advantages += tuple(map(float, inputs.get("scaled_advantage", ())))
+        return super().compute_loss(model, inputs, *args, **kwargs)
 
 
 def run(job):
@@ -74,11 +81,7 @@ def run(job):
         "evaluation": evaluation,
         "student": shares.student,
         "teacher": teacher,
-        "advantages": [
-            value
-            for batch in trainer.batches
-            for value in batch.get("scaled_advantage", torch.zeros(0)).tolist()
-        ],
+        "advantages": trainer.advantages,
     }
 
 
