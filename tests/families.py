@@ -20,7 +20,7 @@ _SPECIAL = re.compile(
 )
 _ADDED = re.compile(r"</?(?:think|tool_call)>")
 # Templates that put these together from pieces, or write them only as part of a longer one.
-_UNSPELLED = {"phi": ["<|system|>", "<|user|>", "<|assistant|>"]}
+_UNSPELLED = {"phi": ["<|system|>", "<|user|>", "<|assistant|>"], "llava": ["</s>"]}
 
 
 @functools.cache
@@ -36,7 +36,11 @@ def family(name, base=None):
     template = TEMPLATES[name].read_text("utf-8")
     backend = Tokenizer.from_str(tokenizer(base).backend_tokenizer.to_str() if base else _merges())
     backend.add_special_tokens(
-        ["<bos>", *dict.fromkeys(_SPECIAL.findall(template)), *_UNSPELLED.get(name[:3], [])]
+        [
+            "<bos>",
+            *dict.fromkeys(_SPECIAL.findall(template)),
+            *_UNSPELLED.get(re.split(r"[\d_]", name)[0], []),
+        ]
     )
     backend.add_tokens(list(dict.fromkeys(_ADDED.findall(template))))
     return PreTrainedTokenizerFast(

@@ -74,6 +74,8 @@ class GOLDConfig(
         "teacher_model_init_kwargs",
         "dataset_kwargs",
         "vllm_engine_kwargs",
+        "processor_kwargs",
+        "teacher_processor_kwargs",
     ]
 
     learning_rate: float = option(1e-7, "The initial learning rate.")

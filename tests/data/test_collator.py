@@ -204,7 +204,7 @@ def test_the_reader_never_passes_its_context_length():
         ({"messages": [{"role": "user"}]}, r"\['content'\] must be text, got None"),
         ({"messages": chat("Q", "A")["messages"][1:]}, "a turn before"),
         ({"conversations": [{"from": "narrator", "value": "Once"}]}, "is from 'narrator'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type 'image_url'"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "type 'input_audio'"),
         ({**chat("Q", "A"), "audio": [0.1]}, "holds 'audio'"),
         ({"text": "x" * 10_000_001}, "limit of 10,000,000 characters"),
         ({"prompt": "Q", "completion": chat("Q")["messages"]}, "must end with an assistant"),

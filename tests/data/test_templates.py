@@ -73,9 +73,12 @@ def test_the_manual_counts_the_templates():
 
 
 @pytest.mark.parametrize("name", sorted(set(TEMPLATES) - set(USABLE)))
-def test_a_template_that_takes_no_plain_text_is_refused(name):
-    with pytest.raises(ValueError, match="chat template"):
-        pair(name, PARTNER)
+def test_a_template_that_takes_no_plain_text_is_given_parts(name):
+    batch = GOLDCollator(aligner := pair(name, PARTNER), max_length=None)([{"messages": [ASKED, ANSWERED]}])
+    read = marked(aligner, batch, 0)
+    assert ANSWERED["content"] in read.partition("⟦")[2]
+    parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in (ASKED, ANSWERED)]
+    assert written(name, parts).startswith(re.sub("[⟦⟧]", "", read).removesuffix("<|eos|>"))
 
 
 @pytest.mark.parametrize("name", USABLE)

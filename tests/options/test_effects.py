@@ -86,6 +86,7 @@ for module in (
     "teachers.test_local",
     "teachers.test_served",
     "teachers.test_several",
+    "training.test_images",
     "training.test_rewards",
     "training.test_tools",
     "vllm_engines.test_server",

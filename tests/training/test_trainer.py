@@ -406,7 +406,7 @@ def test_tokenizer_options_reach_the_saved_student(make_trainer, tmp_path):
         (
             {"train_dataset": [*UNEQUAL, {**chat("Q", "A"), "images": ["a.png"]}]},
             ValueError,
-            r"\[4\].*'images'",
+            r"\[4\].*'a.png' cannot be read",
         ),
         ({"fsdp": True}, ValueError, "FSDP|fsdp"),
         ({"train_dataset": []}, ValueError, "no rows"),

@@ -14,8 +14,9 @@ from accelerate import PartialState
 from gold.cli.arguments import parse
 from gold.data.episode import Episode
 from gold.data.holdout import hold_out
+from gold.data.images import open_image
 from gold.data.rows import read_row
-from gold.data.sources import open_splits, pick_split
+from gold.data.sources import folder_of, open_splits, pick_split
 from gold.judging.comparison import Comparison, Entrant, prepare_comparison
 from gold.judging.models import Loaded, text_metrics
 from gold.judging.options import JudgingOptions
@@ -67,6 +68,7 @@ class EvalArguments(JudgingOptions, ColumnOptions):
 def main(argv: Sequence[str]) -> None:
     (args,) = parse(argv, "gold eval", "Score models side by side on held-out rows.", EvalArguments)
     names, rows = [*args.model, *filter(None, [args.teacher])], _open_rows(args)
+    args.image_folder = args.image_folder or folder_of(args.dataset_name)
     # With one model and none of these, it does and prints no more than the first release did.
     is_full = len(names) > 1 or bool(changed(args, ["scorers", "output_dir", "max_answers"]))
     episodes = [_read(row, index, args) for index, row in enumerate(rows)]
@@ -88,7 +90,7 @@ def main(argv: Sequence[str]) -> None:
     for name in names[1:]:
         load_tokenizer(tokenizer_source(name), trust_remote_code=args.trust_remote_code)
     comparison.has_teacher = args.teacher is not None or len(names) > 2
-    _run_models(names, comparison, completed, args)
+    _run_models(names, comparison, completed, args, any(episode.images for episode in episodes))
     comparison.score(args)
     if not PartialState().is_main_process:
         return
@@ -121,16 +123,20 @@ def _open_rows(args: EvalArguments) -> list[Any]:
 
 def _read(row: Any, index: int, args: EvalArguments) -> Episode:
     try:
-        return read_row(row, args)
+        for image in (episode := read_row(row, args)).images:
+            open_image(image, args)
+        return episode
     except ValueError as error:
         raise ValueError(f"row {index}: {error}") from None
 
 
-def _run_models(names: list[str], comparison: Comparison, completed: list[Any], args: EvalArguments) -> None:
+def _run_models(
+    names: list[str], comparison: Comparison, completed: list[Any], args: EvalArguments, has_images: bool
+) -> None:
     """One at a time, except that the last student stays beside its teacher."""
     student = None
     for number, (name, label) in enumerate(zip(names, _labels(names), strict=True), 1 - len(names)):
-        loaded = Loaded(name, args, bool(comparison.rows))
+        loaded = Loaded(name, args, bool(comparison.rows), has_images)
         role = "teacher" if number == 0 and comparison.has_teacher else "student"
         metrics = (
             text_metrics(loaded.model, loaded.collator, completed, args.batch_size, role) if completed else {}

@@ -41,7 +41,8 @@ def main(argv: Sequence[str]) -> None:
         raise ValueError(f"{target} is not empty. Choose another output_dir")
     options = {"trust_remote_code": args.trust_remote_code}
     tokenizer = load_tokenizer(tokenizer_source(args.model), **options)
-    model = load_model(args.model, "model", {"dtype": torch.float32, **options}).eval()
+    has_processor = any(source.glob("*processor_config.json"))
+    model = load_model(args.model, "model", {"dtype": torch.float32, **options}, sees=has_processor).eval()
     if hasattr(model, "peft_config"):
         model = _merged(model, tokenizer("One, two, three, four", return_tensors="pt")["input_ids"])
     if (source / "generation_config.json").exists():
@@ -54,6 +55,8 @@ def main(argv: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch, ready_to_serve(model, vocabulary):
         model.to(getattr(torch, args.dtype)).save_pretrained(staged := Path(scratch, "model"))
         tokenizer.save_pretrained(staged)
+        for path in source.glob("*processor_config.json"):
+            shutil.copy(path, staged)
         _add_older_names(staged / "config.json")
         if run := record.read_if_whole(source):
             record.write(

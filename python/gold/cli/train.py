@@ -13,7 +13,7 @@ from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments,
 from gold.config import GOLDConfig
 from gold.data.holdout import hold_out
 from gold.data.rows import TEACHER_ID
-from gold.data.sources import Joined, open_splits, pick_split
+from gold.data.sources import Joined, folder_of, open_splits, pick_split
 from gold.data.store import find_tokenizer, read_manifest
 from gold.judging.options import JudgingOptions
 from gold.judging.report import examples_text, table_text, write_report
@@ -100,6 +100,7 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         args.teacher_model_name_or_path or args.teacher_tokenizer_name_or_path or args.teacher_model_kind
     ) and find_store(train_dataset, "train_dataset"):
         args.teacher_tokenizer_name_or_path = find_tokenizer(str(data.dataset_name))
+    args.image_folder = args.image_folder or folder_of(data.dataset_name)
     test_split, eval_dataset = data.dataset_test_split, None
     is_named = test_split in splits or test_split != DataArguments.dataset_test_split
     if data.dataset_test_size is not None:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,12 +18,15 @@ from gold.data.batch import (
     unpad_prompts,
     unpad_turns,
 )
-from gold.data.context import TeacherText
+from gold.data.context import Reading
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode
+from gold.data.images import open_image
+from gold.data.pixels import IMAGES, RowImages
 from gold.data.rows import read_row
 from gold.data.samples import must_open, transcribe
 from gold.data.turns import Encoded, EncodedTurn, Turns, shared_turns
+from gold.options.context import ContextOptions
 from gold.options.data import ColumnOptions
 from gold.options.fields import require_at_least, require_one_of
 from gold.tokens.aligner import Aligner
@@ -44,8 +48,9 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
     """
 
     return_tensors = "pt"
-    _teacher_positions: int | None = None
-    """The most that the teacher can read. Its own context may take it past `max_length`."""
+    _positions: Sequence[int | None] = (None, None)
+    """The most that each model can read. Images and the teacher's context may take it past `max_length`."""
+    _needs_processor = True
     _with_tools: Callable[[Episode], Episode] | None = None
     """Shows an episode the run's tools."""
 
@@ -68,6 +73,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         privileged_context_column: str = "privileged_context",
         teacher_prompt_template: str | None = None,
         teacher_system_prompt: str | None = None,
+        image_folder: str | None = None,
+        fetch_images: bool = False,
     ) -> None:
         self.aligner = aligner
         self.max_length = max_length
@@ -86,6 +93,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             privileged_context_column=privileged_context_column,
             teacher_prompt_template=teacher_prompt_template,
             teacher_system_prompt=teacher_system_prompt,
+            image_folder=image_folder,
+            fetch_images=fetch_images,
         )
         self.check_context_options()
         require_at_least(self, 2, "max_length")
@@ -114,19 +123,39 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
 
     def _read(self, row: Mapping[str, Any]) -> Episode:
         episode = read_row(row, self)
+        if episode.images:
+            try:
+                episode = replace(episode, images=tuple(open_image(each, self) for each in episode.images))
+            except ValueError as error:
+                raise ValueError(f"row {getattr(row, 'number', 'of the batch')}: {error}") from None
         return episode if self._with_tools is None else self._with_tools(episode)
 
     def _collate(self, episodes: Sequence[Episode]) -> dict[str, Any]:
-        shortened, only = (
-            [each.shortened(self.max_length) for each in episodes],
-            bool(self.completion_only_loss),
-        )
+        is_blind = self._needs_processor and not any(side.vocabulary.processor for side in self._encoders)
+        if is_blind and any(each.images for each in episodes):
+            raise ValueError(
+                "a row has an image, but neither model reads images. Give the Aligner their processors"
+            )
+        return self._encode(episodes) | self._images(episodes)
+
+    def _images(self, episodes: Sequence[Episode]) -> dict[str, RowImages]:
+        rows = [episode.images for episode in episodes]
+        return {IMAGES: RowImages(rows)} if any(rows) else {}
+
+    def _encode(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        sides = list(zip(self._encoders, (ContextOptions(), self), self._positions, strict=True))
         texts = [
-            TeacherText(self._encoders[1], each, self, self._teacher_positions, only) for each in shortened
+            [
+                Reading(
+                    encoder, each.shortened(self.max_length), options, most, bool(self.completion_only_loss)
+                )
+                for encoder, options, most in sides
+            ]
+            for each in episodes
         ]
         encoded = [
-            [_sampled_turns(each) or self._encoders[0].encode(each, only), text.encoded]
-            for each, text in zip(shortened, texts, strict=True)
+            [_sampled_turns(each) or student.encoded, teacher.encoded]
+            for each, (student, teacher) in zip(episodes, texts, strict=True)
         ]
         prompts, whole = [[side.prompt for side in row] for row in encoded], list(map(shared_turns, encoded))
         rows = list(map(self._truncate, whole, texts))
@@ -195,9 +224,9 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             if reader_max_length is not None:
                 turn[reader] = truncation.keep_completion(turn[reader], encoder, reader_max_length)
             if (limit := self.max_length) is not None:
-                if reader and self.has_teacher_context:
+                if (reader and self.has_teacher_context) or encoder.vocabulary.processor is not None:
                     limit += len(pair[reader])
-                    limit = min(limit, self._teacher_positions or limit)
+                    limit = min(limit, self._positions[reader] or limit)
                 turn[reader] = truncation.keep_context(turn[reader], encoder, limit)
             rows[row] = [[side] for side in turn]
             stopped = self._encoders[writer].vocabulary.split_at_stop(ids)[1]
@@ -221,26 +250,34 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         """For each row, the name of the model that samples when it is the turn of `role`, if any can."""
         return [role] * len(batch["input_ids"])
 
-    def _truncate(self, turns: Turns, text: TeacherText) -> Turns:
-        students, teachers = zip(*turns, strict=True)
-        if (limit := self.max_length) is None or max(_length(students), _length(teachers)) <= limit:
+    def _truncate(self, turns: Turns, texts: Sequence[Reading]) -> Turns:
+        sides = list(zip(*turns, strict=True))
+        if (limit := self.max_length) is None or max(map(_length, sides)) <= limit:
             return turns
-        aside = text.set_aside(teachers, limit)
-        shown, limits = list(zip(students, aside.turns, strict=True)), (limit, aside.limit)
-        if self.truncation_mode == "keep_end":
+        asides = [text.set_aside(side, limit) for text, side in zip(texts, sides, strict=True)]
+        shown, limits = (
+            list(zip(*(aside.turns for aside in asides), strict=True)),
+            [aside.limit for aside in asides],
+        )
+        if keeps_end := self.truncation_mode == "keep_end":
             kept = truncation.keep_end(shown, self._encoders, self.aligner, limits)
-            dropped = _length(aside.turns) - _length([teacher for _, teacher in kept])
         else:
             kept = truncation.keep_start(shown, self._encoders, self.aligner, limits, self._reserve(limit))
-            dropped = len(aside.turns[0].context) - len(kept[0][1].context)
-        students, teachers = zip(*kept, strict=True)
-        return list(zip(students, aside.restore(teachers, dropped), strict=True))
+        restored = [
+            aside.restore(
+                side,
+                _length(aside.turns) - _length(side)
+                if keeps_end
+                else len(aside.turns[0].context) - len(side[0].context),
+            )
+            for aside, side in zip(asides, zip(*kept, strict=True), strict=True)
+        ]
+        return list(zip(*restored, strict=True))
 
-    def _leave_room(self, prompts: list[list[int]], text: TeacherText) -> list[list[int]]:
+    def _leave_room(self, prompts: list[list[int]], texts: Sequence[Reading]) -> list[list[int]]:
         if (limit := self.max_length) is None:
             return prompts
-        reserve = self._reserve(limit)
-        return [self._encoders[0].keep_end(prompts[0], limit - reserve), text.prompt(limit, reserve)]
+        return [text.prompt(limit, self._reserve(limit)) for text in texts]
 
     def _reserve(self, max_length: int) -> int:
         """The room that a prompt must leave for its completion."""

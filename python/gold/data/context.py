@@ -1,12 +1,14 @@
-"""Adds the text that only the teacher reads, and keeps it out of truncation's way."""
+"""Adds the text that only the teacher reads, and keeps that and any images out of truncation's way."""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, pairwise
+from typing import Any
 
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode
+from gold.data.messages import RefusedRowError
 from gold.data.turns import Encoded, EncodedTurn, shared_length
 from gold.options.context import CONTEXT, DEFAULT_TEMPLATE, PROMPT, ContextOptions
 
@@ -50,8 +52,8 @@ def _with_system(episode: Episode, text: str | None) -> Episode:
     return replace(episode, prompt=[opening, first, *rest], prompt_turns=episode.prompt_turns + 1)
 
 
-class TeacherText:
-    """An episode in the teacher's ids. `positions` is the most that the teacher can read."""
+class Reading:
+    """An episode in one model's ids, with the context in `options`. It can read `positions` at most."""
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class TeacherText:
         completion_only: bool = False,
     ) -> None:
         self._encoder, self._positions, self._completion_only = encoder, positions, completion_only
+        self._images = episode.images
         *self._earlier, last = stages(episode, options)
         self._earlier_ids: list[Encoded] = []
         whole, shift = encoder.encode(last, completion_only), len(last.prompt) - len(episode.prompt)
@@ -74,7 +77,13 @@ class TeacherText:
             return self.encoded.prompt
         stages = [stage.prompt for stage in self._stages()]
         aside = SetAside(
-            [EncodedTurn(stages[-1], [])], stages, self._encoder, max_length, self._positions, reserve
+            [EncodedTurn(stages[-1], [])],
+            stages,
+            self._images,
+            self._encoder,
+            max_length,
+            self._positions,
+            reserve,
         )
         ((context, _),) = aside.turns
         kept = self._encoder.keep_end(context, max(aside.limit - reserve, 1))
@@ -82,7 +91,7 @@ class TeacherText:
 
     def set_aside(self, turns: Sequence[EncodedTurn], max_length: int) -> "SetAside":
         stages = [list(chain(*chain(*stage.turns.values()))) for stage in self._stages()]
-        return SetAside(turns, stages, self._encoder, max_length, self._positions)
+        return SetAside(turns, stages, self._images, self._encoder, max_length, self._positions)
 
     def _stages(self) -> list[Encoded]:
         if not self._earlier_ids:
@@ -91,12 +100,13 @@ class TeacherText:
 
 
 class SetAside:
-    """`turns` has none of the ids that `stages` add, and may be cut to `limit` before they are restored."""
+    """`turns` lack the images and what `stages` add, and may be cut to `limit` before `restore`."""
 
     def __init__(
         self,
         turns: Sequence[EncodedTurn],
         stages: Sequence[list[int]],
+        images: Sequence[Any],
         encoder: Encoder,
         max_length: int,
         positions: int | None,
@@ -104,6 +114,9 @@ class SetAside:
     ) -> None:
         self._bos = int(encoder.has_bos(stages[-1]))
         added = {place for pair in pairwise(stages) for place in _difference(*pair) if place >= self._bos}
+        vision, flat = encoder.vocabulary.vision if images else None, list(chain(*chain(*turns)))
+        pictured = set(chain.from_iterable(vision.find(flat, images) if vision else ()))
+        added |= pictured
         self._hidden: dict[int, list[int]] = {}
         """By the place of the id that they stand before."""
         self.turns, start, shown = [], 0, 0
@@ -116,9 +129,15 @@ class SetAside:
                     kept.append(id)
             self.turns.append(EncodedTurn(kept, completion))
             start, shown = start + len(context) + len(completion), shown + len(kept) + len(completion)
-        self.limit = max_length + max(len(stages[-1]) - self._count - len(stages[0]), 0)
+        self.limit = max_length + max(len(stages[-1]) - self._count - (len(stages[0]) - len(pictured)), 0)
         if positions is not None:
-            self._shorten(positions - min(shown + reserve, max(positions // 2, reserve + 1)), positions)
+            room = positions - min(shown + reserve, max(positions // 2, reserve + 1))
+            if pictured and self._count > room:
+                raise RefusedRowError(
+                    f"its images take {len(pictured)} of the {positions} tokens that the "
+                    f"{encoder.vocabulary.role} can read, which leaves too few for the text"
+                )
+            self._shorten(room, positions)
             self.limit = min(self.limit, positions - self._count)
 
     @property

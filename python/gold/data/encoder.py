@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from gold.data.episode import Episode
+from gold.data.images import without_images
 from gold.data.parts import Parts, read_parts
-from gold.data.template import Span, Template
+from gold.data.template import IMAGE_TEXTS, Span, Template
 from gold.data.turns import Encoded, EncodedTurn
 from gold.tokens.chat import ANSWER, QUESTION, Message, leading_bos_id
 from gold.tokens.reasoning import FIELDS
@@ -32,6 +33,7 @@ class Encoder:
 
     def encode(self, episode: Episode, completion_only: bool = False) -> Encoded:
         """With `completion_only`, no turn that the data calls part of the prompt is supervised."""
+        episode = self._as_seen(episode)
         last, stop = len(episode.prompt), [] if episode.is_cut_off else self.stop(episode.conversational)
         if isinstance(episode.prompt, str):
             prompt = self._tokenizer(episode.prompt, verbose=False)["input_ids"] or self._document_start()
@@ -53,6 +55,12 @@ class Encoder:
         turn = self.reply(context, parts, episode.is_cut_off, messages, options)
         unread = self._unread(parts, self.markup.decode(turn.completion)) if parts.calls else 0
         return Encoded(prompt, {**encoded.turns, last: turn}, encoded.unread + unread)
+
+    def _as_seen(self, episode: Episode) -> Episode:
+        if not episode.images or (vision := self.vocabulary.vision) is None:
+            return without_images(episode)
+        texts = vision.placeholder, *map(vision.text, episode.images)
+        return replace(episode, template_options={**episode.template_options, IMAGE_TEXTS: texts})
 
     def reply(
         self,
@@ -85,6 +93,7 @@ class Encoder:
 
     def after_last_turn(self, episode: Episode) -> list[int]:
         """What lies between the stop token of the prompt's last answer and the next answer."""
+        episode = self._as_seen(episode)
         assert not isinstance(episode.prompt, str)
         messages, options = (
             list(map(self._message, episode.prompt)),

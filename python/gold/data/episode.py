@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gold.data.turns import Encoded
-from gold.tokens.chat import Message
+from gold.tokens.chat import IMAGE, Message
 
 if TYPE_CHECKING:
     from gold.data.stored import Stored
@@ -48,6 +48,8 @@ class Episode:
     privileged_context: str | None = None
     """Text that only the teacher reads."""
     teacher_id: str | None = None
+    images: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    """One for each mark in the prompt: as the data gives it, or once a collator has read the row, opened."""
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """All of its columns, for the user's functions."""
     sample: Sample | None = field(default=None, compare=False, repr=False)
@@ -79,7 +81,9 @@ class Episode:
                 return {key: cut(item) for key, item in value.items()}
             if isinstance(value, list):
                 return list(map(cut, value))
-            return value[:end] + value[-end:] if isinstance(value, str) and len(value) > 2 * end else value
+            if not isinstance(value, str) or len(value) <= 2 * end:
+                return value
+            return value[:end] + IMAGE * value[end:-end].count(IMAGE) + value[-end:]
 
         return replace(
             self, prompt=cut(self.prompt), completion=cut(self.completion), last_turn=cut(self.last_turn)

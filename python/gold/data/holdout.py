@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from gold.data.images import fingerprint
 from gold.data.rows import read_row
 from gold.options.data import ColumnOptions
 
@@ -39,6 +40,7 @@ def hold_out(rows: Any, size: float, columns: ColumnOptions) -> tuple[Subset, Su
         except ValueError:
             continue
         text = json.dumps(episode.prompt or episode.completion, sort_keys=True, default=str)
+        text += "".join(map(fingerprint, episode.images))
         by_prompt[hashlib.sha256(text.encode()).digest()[:8]].append(number)
     usable, held = sum(map(len, by_prompt.values())), set[int]()
     for key in sorted(by_prompt):

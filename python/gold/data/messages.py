@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gold.tokens.chat import Message
+from gold.tokens.chat import IMAGE, Message
 from gold.tokens.reasoning import FIELDS
 
 _ROLES = {
@@ -30,7 +30,9 @@ _WRITTEN_CONVERSATION = re.compile(
 )
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+IMAGE_COLUMNS = ("image", "images")
+MEDIA = ("audio", "audios", "video", "videos")
 
 
 class RefusedRowError(ValueError):
@@ -38,9 +40,7 @@ class RefusedRowError(ValueError):
 
 
 def refuse_media(name: str, kind: str) -> RefusedRowError:
-    return RefusedRowError(
-        f"{name} holds {kind}, but gold trains on text only, not on images, audio or video"
-    )
+    return RefusedRowError(f"{name} holds {kind}, but gold reads only text and images, not audio or video")
 
 
 def is_missing(value: Any) -> bool:
@@ -63,7 +63,9 @@ def from_json(value: Any, name: str) -> Any:
     if isinstance(value, str) and value:
         try:
             return (
-                _without_nulls(ast.literal_eval(value)) if re.match(r"\[?\{'", value) else json.loads(value)
+                _without_nulls(ast.literal_eval(value))
+                if re.match(r"\[?\{'|\['", value)
+                else json.loads(value)
             )
         except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
             is_array = re.match(r"\[\{'.*\}\s+\{'", value, re.DOTALL)
@@ -100,13 +102,15 @@ def read_text(value: Any, name: str) -> str:
         value.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} holds the lone surrogate {value[error.start]!r}") from None
-    return value
+    return value.replace(IMAGE, "\ufffd")
 
 
 def _read_part(part: Any, name: str) -> str:
     if not isinstance(part, Mapping):
         raise ValueError(f"{name} must be a part with a 'type' and a 'text', got {part!r:.80}")
-    if (kind := _part_kind(part)) not in _TEXT_PARTS:
+    if (kind := _part_kind(part)) in _IMAGE_PARTS:
+        return IMAGE
+    if kind not in _TEXT_PARTS:
         if kind.startswith("tool"):
             raise RefusedRowError(f"{name} is a {kind!r} part. Give it as 'tool_calls', or as a 'tool' turn")
         raise refuse_media(name, f"a part of type {kind!r}")
@@ -115,7 +119,9 @@ def _read_part(part: Any, name: str) -> str:
 
 def _part_kind(part: Any) -> str:
     fields = by_plain_name(part) if isinstance(part, Mapping) else {}
-    return str(fields.get("type") or next((key for key in MEDIA if key in fields), "text")).lower()
+    return str(
+        fields.get("type") or next((key for key in (*MEDIA, *_IMAGE_PARTS) if key in fields), "text")
+    ).lower()
 
 
 def _part_value(part: Any) -> Any:
@@ -175,8 +181,29 @@ def _read_message(message: Any, name: str, is_filled: bool) -> Message:
     if _ROLES.get(role) == "tool" and isinstance(fields.get(key), Mapping):
         fields[key] = json.dumps(fields[key], ensure_ascii=False, default=str)
     has_more = calls or any(map(fields.get, FIELDS))
-    content = read_text(fields.pop(key, "" if has_more else None), f"{name}[{key!r}]")
+    parts = fields.pop(key, "" if has_more else None)
+    # Ollama lists a turn's images beside its text.
+    beside = [image for column in IMAGE_COLUMNS for image in listed_images(fields.pop(column, None))]
+    content = IMAGE * len(beside) + read_text(parts, f"{name}[{key!r}]")
+    if IMAGE in content:
+        inside = parts if isinstance(parts, list) else []
+        fields["images"] = beside + [_image_of(part) for part in inside if _part_kind(part) in _IMAGE_PARTS]
     return {**fields, "role": _ROLES.get(role, role), "content": content}
+
+
+def _image_of(part: Any) -> Any:
+    fields = by_plain_name(part)
+    return next((fields[key] for key in ("image", "image_url", "url", "path") if key in fields), None)
+
+
+def listed_images(value: Any) -> list[Any]:
+    """From one, from a list, or from a table's cell with a list."""
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[]")):
+        value = from_json(value.strip(), "the list of images")
+    images = value if isinstance(value, list | tuple) else [value]
+    return [
+        image for image in images if not (is_missing(image) or (isinstance(image, str) and not image.strip()))
+    ]
 
 
 def _reasoning(value: Any) -> Any:

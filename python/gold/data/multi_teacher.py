@@ -56,8 +56,8 @@ class MultiTeacherCollator(GOLDCollator):
         for id, own in zip(self.router.ids, shares.T, strict=True):
             batch[key_prefix(id) + SHARE] = own.contiguous()
             if rows := own.nonzero()[:, 0].tolist():
-                parts[id] = _Part(rows, self.pairs[id]._collate([episodes[row] for row in rows]))
-        return batch | self._join(parts, len(episodes))
+                parts[id] = _Part(rows, self.pairs[id]._encode([episodes[row] for row in rows]))
+        return batch | self._join(parts, len(episodes)) | self._images(episodes)
 
     def with_completions(
         self,

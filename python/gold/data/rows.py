@@ -8,23 +8,27 @@ from typing import Any
 
 from gold.data import stored
 from gold.data.episode import Episode
+from gold.data.images import place_images
 from gold.data.messages import (
+    IMAGE_COLUMNS,
     MEDIA,
     RefusedRowError,
     by_plain_name,
     from_json,
     is_conversation,
+    listed_images,
     read_messages,
     read_text,
     refuse_media,
 )
 from gold.options.data import ColumnOptions
-from gold.tokens.chat import Message
+from gold.tokens.chat import IMAGE, Message
 from gold.tokens.reasoning import FIELDS
 
 MAX_ROW_CHARACTERS, MAX_DEPTH = 10_000_000, 64
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
 TEACHER_ID = "teacher_id"
+_NO_TURN = {"role": "assistant", "content": ""}
 _WRITTEN_BY_TEMPLATE = ("tool_calls", *FIELDS)
 
 
@@ -95,19 +99,30 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         )
     if is_stored:
         columns = ColumnOptions()
+    given = [image for name in IMAGE_COLUMNS if name in cells for image in listed_images(cells.values[name])]
+    if given:
+        cells.read.update(name for name in IMAGE_COLUMNS if name in cells)
+        if columns.chat_prompts is None:
+            columns = replace(ColumnOptions.columns_of(columns), chat_prompts=True)
     prompt, answer = _stored_text(cells) if is_stored else _prompt_and_answer(cells, columns)
     if (named := columns.dataset_completion_field) and named in cells and named.lower() not in cells.read:
         raise ValueError(
             f"dataset_completion_field={named!r} has no prompt to answer: set dataset_prompt_field"
         )
     prompt_turns, last_turn, weight = 0, None, 1.0
+    images: tuple[Any, ...] = ()
+    if isinstance(prompt, str) and (given or IMAGE in prompt + (answer or "")):
+        raise RefusedRowError("it has an image, which needs a conversation and not raw text")
     if isinstance(prompt, list):
         has_own_system = prompt[0]["role"] == "system" or "messages" in cells.read
         if not has_own_system and (system := cells.text("system")):
             prompt = [{"role": "system", "content": system}, *prompt]
         prompt_turns = len(prompt)
         prompt, last_turn = _split_last_turn(prompt, answer)
-        prompt, last_turn, weight = _apply_turn_weights(prompt, last_turn)
+        (*prompt, last), images = place_images([*prompt, last_turn or _NO_TURN], given)
+        prompt, last_turn, weight = _apply_turn_weights(prompt, last_turn and last)
+        # Turns after the last that is taught are dropped.
+        images = images[: sum(turn["content"].count(IMAGE) for turn in prompt)]
         answer = last_turn and last_turn["content"]
         if last_turn and not any(map(last_turn.get, _WRITTEN_BY_TEMPLATE)):
             last_turn = None
@@ -122,6 +137,7 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         *(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read)),
         privileged_context=context,
         row=row,
+        images=images,
         teacher_id=_teacher_id(cells.values.get(TEACHER_ID, "")),
     )
     return _with_stored(episode, cells.values) if is_stored else episode

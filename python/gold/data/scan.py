@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
 from gold.data.episode import Episode
+from gold.data.images import check_allowed, fingerprint, is_address, open_image, without_images
 from gold.data.messages import RefusedRowError
 from gold.data.parts import read_parts
 from gold.data.routing import Router
@@ -60,10 +61,16 @@ class RowValidator:
         self.can_sample, self._needs_conversations = can_sample, options.assistant_only_loss
         self._columns = ColumnOptions.columns_of(options)
         self._templates = list(map(Template, tokenizers))
+        self.refusal_of_images = ""
         self._accepted: set[object] = set()
 
     def __call__(self, row: Any) -> Episode:
         episode = read_row(row, self._columns)
+        if episode.images and self.refusal_of_images:
+            raise RefusedRowError(self.refusal_of_images)
+        for image in episode.images:
+            # An address is fetched only when it is needed.
+            (check_allowed if is_address(image) else open_image)(image, self._columns)
         if self._with_tools is not None:
             episode = self._with_tools(episode)
         if self._check is not None:
@@ -78,7 +85,7 @@ class RowValidator:
                 )
             return episode
         # A template objects to the order of roles or to an empty field, so one row of a shape stands for all.
-        turns = [*episode.prompt, *filter(None, [episode.last_turn])]
+        turns: list[Any] = [*without_images(episode).prompt, *filter(None, [episode.last_turn])]
         shape = (
             tuple((turn["role"], not turn["content"].strip(), *turn) for turn in turns),
             tuple((name, type(value)) for name, value in episode.template_options.items()),
@@ -109,6 +116,8 @@ class Scan:
     """Rows in which the assistant reasons."""
     instructive: int = 0
     """Rows with a weight, and with text to learn or to sample."""
+    pictured: int = 0
+    """Rows with images."""
     contexts: int = 0
     """Rows with a privileged context."""
     by_teacher: dict[str, "array[int]"] = field(default_factory=dict)
@@ -130,8 +139,10 @@ def place(dataset: Any, name: str, index: int) -> str:
 def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: bool, quiet: bool) -> Scan:
     """With `own_collator` every row is kept, since that collator may read columns that gold does not know."""
     usable, digest = array("q"), hashlib.sha256()
-    found = Scan(name, usable)
-    for index, row in enumerate(tqdm(_rows(dataset, name), f"Checking {name}", delay=2, disable=quiet)):
+    found, size = Scan(name, usable), len(dataset) if hasattr(dataset, "__len__") else None
+    for index, row in enumerate(
+        tqdm(_decoded(dataset, name), f"Checking {name}", delay=2, total=size, disable=quiet)
+    ):
         try:
             episode = validate(row)
         except ValueError as error:
@@ -151,6 +162,9 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
         if episode.privileged_context:
             read["privileged_context"] = episode.privileged_context
             found.contexts += 1
+        if episode.images:
+            read["images"] = list(map(fingerprint, episode.images))
+            found.pictured += 1
         if validate.router:
             read["teacher_id"] = episode.teacher_id
             for id in compress(validate.router.ids, validate.router.shares(episode)):
@@ -175,7 +189,7 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
 
 
 def first_row(dataset: Any, name: str) -> Any:
-    return next(iter(_rows(dataset, name)), None)
+    return next(_decoded(dataset, name), None)
 
 
 def check_contexts(scan: Scan, options: ContextOptions) -> None:
@@ -200,6 +214,16 @@ def has_reasoning(episode: Episode) -> bool:
         return False
     last = episode.last_turn or {"role": "assistant", "content": episode.completion or ""}
     return any(turn["role"] == "assistant" and read_parts(turn).reasoning for turn in [*episode.prompt, last])
+
+
+def _decoded(dataset: Any, name: str) -> Iterator[Any]:
+    """`datasets` opens a row's images as it hands the row over."""
+    index = -1
+    try:
+        for index, row in enumerate(_rows(dataset, name)):  # noqa: B007
+            yield row
+    except OSError as error:
+        raise ValueError(f"{name}[{index + 1}] cannot be read: {error}") from error
 
 
 def _rows(dataset: Any, name: str) -> Iterable[Any]:

@@ -134,3 +134,9 @@ class Joined:
     def _find(self, index: int) -> tuple[tuple[str, Any, dict[str, Any]], int]:
         part = bisect_right(self._ends, index)
         return self._parts[part], index - (self._ends[part - 1] if part else 0)
+
+
+def folder_of(name: str | None) -> str | None:
+    """Where a local data set's relative paths start."""
+    path = Path(name or "").expanduser()
+    return None if name is None or not path.exists() else str(path if path.is_dir() else path.parent)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from gold.tokens.calls import with_arguments_as
@@ -15,6 +15,8 @@ from gold.tokens.turn import Turn, probe_turn
 _MARK = "\ufdd1{}\ufdd1"
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
 _PROBE = "ProbeText"
+IMAGE_TEXTS = "gold_image_texts"
+"""Among the options: a tuple of the placeholder, and the text that takes its place for each image."""
 
 
 class Span(NamedTuple):
@@ -34,6 +36,10 @@ class Template:
 
     def write(self, messages: Sequence[Message], options: dict[str, Any], is_prompt: bool = True) -> str:
         """Roles that the template lacks are written into the turns that it has."""
+        if IMAGE_TEXTS in options:
+            placeholder, *texts = (options := dict(options)).pop(IMAGE_TEXTS)
+            first, *rest = self.write(messages, options, is_prompt).split(placeholder, len(texts))
+            return first + "".join(chain.from_iterable(zip(texts, rest, strict=False)))
         messages = list(messages) if self._reads_system else _without_system(messages)
         for role in {message["role"] for message in messages} - self._known_roles:
             if not self._shows([QUESTION, {"role": role, "content": _PROBE}]):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-from gold.data.context import TeacherText, for_teacher
+from gold.data.context import Reading, for_teacher
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode
 from gold.data.parts import read_parts
@@ -62,7 +62,7 @@ class TokenAuthor:
     def write(self, episodes: Sequence[Episode]) -> list[Row]:
         encoder, asked = self._encoder, [episode for episode in episodes if episode.completion is None]
         prompts = [
-            TeacherText(encoder, episode, self._options, self._length).prompt(
+            Reading(encoder, episode, self._options, self._length).prompt(
                 self._length, self._config.max_new_tokens
             )
             for episode in asked

@@ -159,9 +159,9 @@ def _scan(
             raise RefusedRowError("a chat server takes no raw text. Set chat_prompts=True")
 
     reading = DataOptions(**{entry.name: getattr(options, entry.name) for entry in fields(ColumnOptions)})
-    scan = scan_dataset(
-        rows, name, RowValidator(reading, True, [tokenizer] * (tokenizer is not None), check), False, quiet
-    )
+    validator = RowValidator(reading, True, [tokenizer] * (tokenizer is not None), check)
+    validator.refusal_of_images = "it has an image, which a store cannot hold. Train from the teacher itself"
+    scan = scan_dataset(rows, name, validator, False, quiet)
     check_contexts(scan, options)
     for number in scan.usable:
         columns.see(*_read(rows[number], options))

@@ -72,6 +72,7 @@ class GenerateOptions(ServerOptions, ColumnOptions):
             raise ValueError("a store has one teacher. Write one for each, and name them all in `gold train`")
         self.check_server_options()
         self.check_context_options()
+        refuse_without(self, "images, which a store cannot hold", ["image_folder", "fetch_images"])
         check_weights(self.reward_weights)
         if not self.reward_funcs:
             refuse_without(self, "reward_funcs", ["reward_weights", "min_reward"])

@@ -13,10 +13,10 @@ from accelerate import PartialState
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
-from gold.data.batch import unpad_prompts
 from gold.data.collator import GOLDCollator
 from gold.data.episode import Episode
 from gold.data.parts import read_parts
+from gold.data.pixels import prompts_of
 from gold.data.rows import read_row
 from gold.data.samples import with_sample
 from gold.judging.options import final_answer
@@ -79,7 +79,7 @@ def write_answers(
         episodes = list(map(collator._read, batch))
         if tool_loop is not None:
             return list(map(_as_answer, tool_loop.run(episodes, collator, role, sampler, config)[0]))
-        prompts = unpad_prompts(collator(batch), prefix)
+        prompts = prompts_of(collator(batch), prefix, encoder.vocabulary)
         return list(
             map(
                 _as_answer,

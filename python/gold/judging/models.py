@@ -1,5 +1,6 @@
 """Judges a model that is loaded by its name, with no training run."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
@@ -12,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from gold.data.batch import IGNORE_INDEX, PREFIXES
 from gold.data.collator import GOLDCollator
+from gold.data.pixels import pixels_of
 from gold.judging.answers import Answer, Place, find_disagreements, write_answers
 from gold.loss.criterion import Criterion
 from gold.loss.distributions import HeadDistributions
@@ -21,6 +23,7 @@ from gold.models.backbone import Backbone, Backbones
 from gold.models.generation import sample, sampling_config
 from gold.models.loading import load_model
 from gold.models.profile import Profile, usable_length
+from gold.models.vision import find_processor
 from gold.options.data import ColumnOptions
 from gold.options.loss import LossOptions
 from gold.rollout.answers import Row, as_greedy
@@ -34,20 +37,27 @@ _TOKENS_AT_A_TIME = 256
 
 
 class Loaded:
-    def __init__(self, name: str, args: Any, will_answer: bool) -> None:
+    def __init__(self, name: str, args: Any, will_answer: bool, has_images: bool) -> None:
         options, self._args = {"trust_remote_code": args.trust_remote_code}, args
         self._reserved = args.max_completion_length * will_answer
         self.tokenizer = load_tokenizer(tokenizer_source(name), **options)
+        self.processor = find_processor(name, None, self.tokenizer, options, None) if has_images else None
+        if self.processor is not None:
+            self.tokenizer.chat_template = self.processor.chat_template or self.tokenizer.chat_template
+        elif has_images:
+            warnings.warn(f"{name} reads only text, so it is scored without the images", stacklevel=1)
         self.model = (
-            load_model(name, "model", {"dtype": args.dtype, **options}).to(PartialState().device).eval()
+            load_model(name, "model", {"dtype": args.dtype, **options}, sees=has_images)
+            .to(PartialState().device)
+            .eval()
         )
         self.profile = Profile.of(self.model)
         self.collator = self._collator(self)
 
     def _collator(self, teacher: "Loaded") -> GOLDCollator:
         aligner = Aligner(
-            self.tokenizer,
-            teacher.tokenizer,
+            self.processor or self.tokenizer,
+            teacher.processor or teacher.tokenizer,
             student_stop_ids=self.profile.stop_ids,
             teacher_stop_ids=teacher.profile.stop_ids,
             student_head_width=self.profile.head_width,
@@ -59,7 +69,8 @@ class Loaded:
             max_completion_length=self._args.max_completion_length,
             **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
         )
-        collator._teacher_positions = teacher.profile.context_length
+        collator._needs_processor = False
+        collator._positions = self.profile.context_length, teacher.profile.context_length
         return collator
 
     def answer(self, name: str, rows: Sequence[Row], role: str) -> list[Answer]:
@@ -89,7 +100,10 @@ def text_metrics(
         batch = collator(rows[start : start + batch_size])
         tokens = Tokens.from_labels(batch[f"{(prefix := PREFIXES[role])}labels"])
         hidden_states = backbone.hidden_states(
-            model, batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"]
+            model,
+            batch[f"{prefix}input_ids"],
+            batch[f"{prefix}attention_mask"],
+            pixels_of(batch, collator.aligner.student, f"{prefix}input_ids", f"{prefix}attention_mask"),
         )
         predictions = HeadDistributions(
             hidden_states, tokens.positions, project(backbone.head, buffer, False)

@@ -12,6 +12,7 @@ from wcwidth import wcswidth
 from gold.data.episode import Episode
 from gold.judging.answers import Place
 from gold.judging.comparison import Comparison
+from gold.tokens.chat import IMAGE
 from gold.training.run import disk
 
 SHOWN_ROWS = 100
@@ -55,7 +56,9 @@ def _prompt(episode: Episode, turns: int = 20) -> str:
     if isinstance(episode.prompt, str):
         return episode.prompt
     shown = episode.prompt[-turns:]
-    return "\n".join(f"{turn['role']}: " * (len(shown) > 1) + turn["content"] for turn in shown)
+    return "\n".join(f"{turn['role']}: " * (len(shown) > 1) + turn["content"] for turn in shown).replace(
+        IMAGE, "[image] "
+    )
 
 
 class Chart(NamedTuple):

@@ -11,6 +11,7 @@ import torch
 from accelerate.utils import extract_model_from_parallel, has_compiled_regions
 from torch import Tensor, nn
 
+from gold.data.pixels import Pixels
 from gold.models.packing import Arranged, Packer
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.check import check_rounding
@@ -18,7 +19,7 @@ from gold.models.precision.dtypes import InFloat32, runs_in_half
 from gold.models.precision.quantisation import keep_unpacked
 from gold.models.sharding.head import Scored, score_inside, without_hooks
 from gold.models.sharding.weights import gathered, is_deepspeed_engine, is_partitioned, is_sharded
-from gold.models.transfer import to_host
+from gold.models.transfer import for_model, to_host
 
 
 class LogitTransform(nn.Module):
@@ -41,6 +42,7 @@ class Backbone:
 
     def __init__(self, model: Any, role: str, pad_to_multiple_of: int | None = None) -> None:
         self._output_layer = layer = model.get_output_embeddings()
+        self._device, self._dtype = model.device, model.dtype
         self._captured: list[Tensor] = []
         self.is_sharded = is_sharded(model)
         self.head: Any = None
@@ -74,9 +76,11 @@ class Backbone:
                 stacklevel=2,
             )
 
-    def hidden_states(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    def hidden_states(
+        self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor, pixels: Pixels | None = None
+    ) -> Tensor:
         """[rows, length, features], with no meaning at padding. `model` may be wrapped, as by DDP."""
-        inputs, restore = self._arrange(model, input_ids, attention_mask)
+        inputs, restore = self._arrange(model, input_ids, attention_mask, pixels)
         with self._unpacked_noise(inputs, input_ids):
             return restore(self._run(model, **inputs))
 
@@ -86,11 +90,12 @@ class Backbone:
         input_ids: Tensor,
         attention_mask: Tensor,
         score: Callable[[Tensor, nn.Module | None], Scored],
+        pixels: Pixels | None = None,
     ) -> Scored:
         """`score(hidden_states, head)`, at a time when the head's weights are whole."""
         if self.head is None or not (self.is_sharded or is_deepspeed_engine(model)):
-            return score(self.hidden_states(model, input_ids, attention_mask), self.head)
-        inputs, restore = self._arrange(model, input_ids, attention_mask)
+            return score(self.hidden_states(model, input_ids, attention_mask, pixels), self.head)
+        inputs, restore = self._arrange(model, input_ids, attention_mask, pixels)
         with self._unpacked_noise(inputs, input_ids):
             return score_inside(
                 self._output_layer,
@@ -133,8 +138,14 @@ class Backbone:
     def _head_with(self, layer: nn.Module) -> nn.Module:
         return layer if self.head is self._output_layer else nn.Sequential(layer, self.head[1])
 
-    def _arrange(self, model: nn.Module, ids: Tensor, mask: Tensor) -> Arranged:
+    def _arrange(self, model: nn.Module, ids: Tensor, mask: Tensor, pixels: Pixels | None) -> Arranged:
         host = to_host({"ids": ids, "mask": mask})
+        if pixels is not None:
+            # Not packed, since a model may place an image's tokens and attend among them in its own way.
+            inputs = {"input_ids": host["ids"], "attention_mask": host["mask"], **pixels.inputs(host["ids"])}
+            return Arranged(
+                for_model(inputs, self._device, self._dtype), lambda states: states[:, -ids.shape[1] :]
+            )
         return self._packer.arrange(host["ids"], host["mask"], has_compiled_regions(model))
 
     def _run(self, model: nn.Module, **inputs: Tensor) -> Tensor:

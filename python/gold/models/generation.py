@@ -10,12 +10,14 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from gold.data.batch import IGNORE_INDEX, Batch, pad_prompts, unpad
+from gold.data.pixels import PIXELS, Pixels, joined_pixels
 from gold.models.causal_rows import without_cudnn_attention
 from gold.models.decoding import can_resume, decode
 from gold.models.onednn_linear import fast_linear_layers
 from gold.models.precision.centring import PreciseHead
 from gold.models.sharding.weights import is_sharded
 from gold.models.top_p import generate_arguments, is_plain
+from gold.models.transfer import for_model
 from gold.tokens.vocabulary import Vocabulary
 
 
@@ -68,7 +70,7 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
             PreciseHead(model.get_output_embeddings()).applied(),
             without_cudnn_attention(),
         ):
-            sampled = _continue(model.eval(), prompts, prompt_mask, config, sharded)
+            sampled = _continue(model.eval(), prompts, prompt_mask, config, sharded, inputs.get(PIXELS))
     finally:
         base.generation_config = own_config
         model.train(was_training)
@@ -85,12 +87,20 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
     return input_ids, torch.cat([prompt_mask, kept.to(prompt_mask)], dim=1), labels
 
 
-def _continue(model: Any, prompts: Tensor, mask: Tensor, config: GenerationConfig, sharded: bool) -> Tensor:
+def _continue(
+    model: Any, prompts: Tensor, mask: Tensor, config: GenerationConfig, sharded: bool, pixels: Pixels | None
+) -> Tensor:
+    images = {} if pixels is None else for_model(pixels.inputs(prompts), model.device, model.dtype)
     # Every process must join each pass of a sharded model.
-    if config.max_new_tokens and is_plain(config) and not (sharded or prompts.is_meta) and can_resume(model):
+    if (
+        config.max_new_tokens
+        and is_plain(config)
+        and not (sharded or prompts.is_meta or images)
+        and can_resume(model)
+    ):
         return decode(model, prompts, mask, config)
     output = model.generate(
-        input_ids=prompts, attention_mask=mask, synced_gpus=sharded, **generate_arguments(config)
+        input_ids=prompts, attention_mask=mask, synced_gpus=sharded, **images, **generate_arguments(config)
     )
     return getattr(output, "sequences", output)[:, prompts.shape[1] :]
 
@@ -98,7 +108,10 @@ def _continue(model: Any, prompts: Tensor, mask: Tensor, config: GenerationConfi
 def through_generate(labels_for: Callable[[Batch], Tensor], prompts: list[list[int]]) -> Generations:
     """`labels_for` gives the labels of `generate`."""
     # A process with no prompt must still take part in gathering sharded weights.
-    labels = labels_for(pad_prompts(prompts or [[0]], pad_id=0))[: len(prompts)]
+    batch: dict[str, Any] = pad_prompts(prompts or [[0]], pad_id=0)
+    if pixels := joined_pixels(prompts):
+        batch[PIXELS] = pixels
+    labels = labels_for(batch)[: len(prompts)]
     return Generations(unpad(labels, labels != IGNORE_INDEX))
 
 

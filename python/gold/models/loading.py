@@ -47,22 +47,27 @@ def import_peft(user: str) -> Any:
     return peft
 
 
-def load_model(model: Any, role: str, options: dict[str, Any], weights: bool = True) -> Any:
-    """A causal language model from an object, a hub name, or a folder with a model or an adapter."""
+def load_model(
+    model: Any, role: str, options: dict[str, Any], weights: bool = True, sees: bool = False
+) -> Any:
+    """A causal language model from an object, a hub name, or a folder with a model or an adapter.
+
+    With `sees`, a model that has a vision tower is loaded with it.
+    """
     if is_name(model):
         model = os.path.expanduser(model)
         options = {"dtype" if name == "torch_dtype" else name: value for name, value in options.items()}
         if not weights:
-            model = _empty_model(model, options, is_trainable=role == "student")
+            model = _empty_model(model, options, role == "student", sees)
         elif (base_name := adapter_base(model)) is not None:
             peft = import_peft(f"the adapter in {model!r}")
             held = Path(model, BASE)
-            base = _pretrained(str(held) if held.is_dir() else base_name, options)
+            base = _pretrained(str(held) if held.is_dir() else base_name, options, sees)
             base.name_or_path = base.config.name_or_path = base_name
             _fit_embeddings(base, peft.load_peft_weights(os.fspath(model), device="cpu"))
             model = peft.PeftModel.from_pretrained(base, model, is_trainable=role == "student")
         else:
-            model = _pretrained(model, options)
+            model = _pretrained(model, options, sees)
     if getattr(model.config, "is_encoder_decoder", False) or not hasattr(model, "generate"):
         raise ValueError(f"the {role} must be a causal language model, got {type(model).__name__}")
     if getattr(model.config, "output_router_logits", False):
@@ -74,19 +79,19 @@ def load_model(model: Any, role: str, options: dict[str, Any], weights: bool = T
     return model
 
 
-def _auto_class(config: Mapping[str, Any]) -> Any:
+def _auto_class(config: Mapping[str, Any], sees: bool) -> Any:
     """Some multimodal models, such as Mistral 3, are not listed as causal ones, though they are."""
     kind = config.get("model_type")
     is_causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in config.get(
         "auto_map", {}
     )
     is_multimodal = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return AutoModelForImageTextToText if is_multimodal and not is_causal else AutoModelForCausalLM
+    return AutoModelForImageTextToText if is_multimodal and (sees or not is_causal) else AutoModelForCausalLM
 
 
-def _pretrained(name: Any, options: dict[str, Any]) -> Any:
+def _pretrained(name: Any, options: dict[str, Any], sees: bool) -> Any:
     config = PreTrainedConfig.get_config_dict(name, **hub_options(options))[0]
-    return _auto_class(config).from_pretrained(name, **options)
+    return _auto_class(config, sees).from_pretrained(name, **options)
 
 
 def _fit_embeddings(base: Any, adapter: Mapping[str, torch.Tensor]) -> None:
@@ -99,7 +104,7 @@ def _fit_embeddings(base: Any, adapter: Mapping[str, torch.Tensor]) -> None:
         base.resize_token_embeddings(rows, mean_resizing=False)
 
 
-def _empty_model(name: str, options: dict[str, Any], is_trainable: bool) -> Any:
+def _empty_model(name: str, options: dict[str, Any], is_trainable: bool, sees: bool) -> Any:
     base, hub = adapter_base(name) or name, hub_options(options)
     if Path(base).is_dir() and not any(
         path.suffix in (".safetensors", ".bin") for path in Path(base).rglob("*")
@@ -108,7 +113,7 @@ def _empty_model(name: str, options: dict[str, Any], is_trainable: bool) -> Any:
     config = AutoConfig.from_pretrained(base, **hub)
     dtype = config.dtype if options["dtype"] == "auto" else options["dtype"]
     with torch.device("meta"):
-        model = _auto_class(config.to_dict()).from_config(
+        model = _auto_class(config.to_dict(), sees).from_config(
             config, dtype=dtype, trust_remote_code=options["trust_remote_code"]
         )
     with suppress(OSError):

@@ -42,7 +42,7 @@ def save_student(model: Any, aligner: Aligner, folder: str | os.PathLike[str]) -
     model, path = extract_model_from_parallel(model, keep_torch_compile=False), Path(folder).expanduser()
     with ready_to_serve(model, aligner.student):
         model.save_pretrained(path)
-        aligner.student.tokenizer.save_pretrained(path)
+        (aligner.student.processor or aligner.student.tokenizer).save_pretrained(path)
         complete_adapter(model, aligner.student.tokenizer, path)
 
 

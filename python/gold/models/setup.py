@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gold.models.loading import embedding_rows, hub_options, import_peft, is_name
+from gold.models.vision import freeze_vision_tower
 from gold.options.models import ModelOptions
 from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
 
@@ -106,6 +107,8 @@ def make_trainable(student: Any, peft_config: Any, args: ModelOptions) -> Any:
             # peft mends this itself, for GPT-2's transposed layers.
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
             student = peft.get_peft_model(student, peft_config)
+    if args._has_images and args.freeze_vision_tower and hasattr(student.config, "vision_config"):
+        freeze_vision_tower(student)
     dtypes = {weight.dtype for weight in student.parameters() if weight.requires_grad}
     if not dtypes:
         raise ValueError("the student has no trainable weight. Load an adapter with is_trainable=True")

@@ -25,6 +25,13 @@ def to_host(batch: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def for_model(inputs: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {
+        name: to_device(each, device, dtype if each.is_floating_point() else None)
+        for name, each in inputs.items()
+    }
+
+
 class _Copy(NamedTuple):
     original: Tensor
     placed: Tensor

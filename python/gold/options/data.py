@@ -18,6 +18,10 @@ class ColumnOptions(ContextOptions):
     chat_prompts: bool | None = switch(
         "Read prompts as a user's turn, or if false as raw text. Unset: raw only in `prompt`.", kw_only=True
     )
+    image_folder: str | None = option(
+        None, "Where images with relative paths are. Unset: beside the data.", kw_only=True
+    )
+    fetch_images: bool = option(False, "Download the images that the data gives as addresses.", kw_only=True)
 
     @staticmethod
     def columns_of(source: Any) -> "ColumnOptions":

@@ -24,6 +24,9 @@ from gold.options.teacher import ServerOptions
 class ModelOptions(ServerOptions, TrainingArguments):
     """With transformers' own, which give the device, the precision and the sharding."""
 
+    _has_images = False
+    """Set once the rows have been read."""
+
     model_init_kwargs: dict[str, Any] | str | None = option(
         None, "from_pretrained arguments for a named student."
     )
@@ -38,6 +41,15 @@ class ModelOptions(ServerOptions, TrainingArguments):
     shard_teacher: bool | None = switch("Split the teacher between the processes. Unset: only under ZeRO-3.")
     trust_remote_code: bool = option(False, "Let named models and tokenizers run their own code.")
     disable_dropout: bool = option(True, "Turn off the student's dropout.")
+    processor_kwargs: dict[str, Any] | str | None = option(
+        None, "Arguments for the student's image processor.", kw_only=True
+    )
+    teacher_processor_kwargs: dict[str, Any] | str | None = option(
+        None, "Arguments for the teacher's image processor.", kw_only=True
+    )
+    freeze_vision_tower: bool = option(
+        True, "With images, leave the student's image encoder as it is.", kw_only=True
+    )
     teacher_weights: dict[str, float] | str | None = option(
         None, "By id, each teacher's weight in a row with no teacher_id. Unset: 1.", kw_only=True
     )

@@ -34,16 +34,14 @@ class RefusedLossOptions:
 
 
 _NO_PACKING = "gold lays each batch's rows end to end by itself, so padding already costs next to nothing"
-_ONLY_IN_TRL = "only TRL has it. gold has no {}"
-_X_TOKEN = "X-Token loss; objective='prefix' needs no projection matrix, and docs/benchmarks.md compares them"
+_X_TOKEN = (
+    "only TRL has it. gold has no X-Token loss; objective='prefix' needs no projection matrix, and "
+    "docs/benchmarks.md compares them"
+)
 
 REFUSED = {
-    **{
-        entry.name: _ONLY_IN_TRL.format(_X_TOKEN)
-        for entry in fields(RefusedLossOptions)
-        if entry.name.startswith("xtoken_")
-    },
-    "router_aux_loss_coef": _ONLY_IN_TRL.format("router loss"),
+    **{entry.name: _X_TOKEN for entry in fields(RefusedLossOptions) if entry.name.startswith("xtoken_")},
+    "router_aux_loss_coef": "gold adds no router loss, and nor does TRL's GOLD",
     **dict.fromkeys(["packing", "packing_strategy", "eval_packing", "padding_free"], _NO_PACKING),
     "dataset_kwargs": "rows are tokenized by the collator, so there is no preparation step to configure",
     "loss_type": "choose the loss with objective and uld_crossentropy_weight",

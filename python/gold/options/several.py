@@ -19,7 +19,7 @@ _OF_THE_RUN = ("temperature", "uld_distillation_weight", "uld_crossentropy_weigh
 OWN_OPTIONS = (
     NAME,
     *OF_ONE_TEACHER,
-    *("teacher_model_init_kwargs", "teacher_server_timeout", "shard_teacher"),
+    *("teacher_model_init_kwargs", "teacher_processor_kwargs", "teacher_server_timeout", "shard_teacher"),
     *("teacher_system_prompt", "teacher_prompt_template"),
     *(entry.name for entry in fields(LossOptions) if entry.name not in _OF_THE_RUN),
 )

@@ -9,9 +9,9 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from transformers import GenerationConfig
 
-from gold.data.batch import IGNORE_INDEX, unpad
 from gold.data.collator import GOLDCollator
-from gold.models.generation import generate, sample
+from gold.data.pixels import prompts_of
+from gold.models.generation import sample
 from gold.rollout.tool_loop import ToolLoop
 
 T = TypeVar("T")
@@ -43,10 +43,8 @@ def answer(
             answers += [episode.completion or "" for episode in episodes]
             continue
         batch = collator(rows[start : start + batch_size])
-        labels = generate(model, batch, greedy)[2]
-        for ids, conversational in zip(
-            unpad(labels, labels != IGNORE_INDEX), batch["conversational"].tolist(), strict=True
-        ):
+        samples = sample(model, prompts_of(batch, "", vocabulary), greedy).ids
+        for ids, conversational in zip(samples, batch["conversational"].tolist(), strict=True):
             answers.append(
                 vocabulary.text([id for id in ids if id not in (greedy.eos_token_id or ())], conversational)
             )

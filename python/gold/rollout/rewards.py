@@ -4,6 +4,7 @@ import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from gold.data.episode import Episode
 from gold.rollout.functions import Function, as_functions, call, name_of
+from gold.tokens.chat import IMAGE, with_parts
 
 Floats = NDArray[np.float64]
 _LEAST_SPREAD = 1e-4
@@ -103,6 +105,10 @@ def _arguments(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
 def _texts(episode: Episode) -> tuple[Any, Any, list[int]]:
     assert episode.sample is not None
     ids, text = episode.sample.ids, episode.sample.text
+    if episode.images:
+        assert not isinstance(episode.prompt, str)
+        turns = [with_parts(turn) if IMAGE in turn["content"] else turn for turn in episode.prompt]
+        episode = replace(episode, prompt=turns)
     if episode.is_tool_loop:
         first = episode.prompt_turns
         return episode.prompt[:first], [*episode.prompt[first:], episode.last_turn], ids

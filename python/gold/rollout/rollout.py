@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from gold.data.batch import IGNORE_INDEX, unpad_prompts
 from gold.data.collator import GOLDCollator
+from gold.data.pixels import prompts_of
 from gold.data.samples import with_sample
 from gold.data.scan import NOTHING_TO_SAMPLE
 from gold.loss.plan import EpisodeBatch
@@ -74,10 +75,11 @@ class Rollout:
         started = {}
         for name in (name for name in self.samplers if (name != "student") == by_teacher):
             chosen = [[writer == name for writer in rows] for rows in writers]
+            prefix, encoder = self.collator._writer(name)
             prompts = [
                 prompt
                 for batch, rows in zip(tensors, chosen, strict=True)
-                for prompt in compress(unpad_prompts(batch, self.collator._writer(name)[0]), rows)
+                for prompt in compress(prompts_of(batch, prefix, encoder.vocabulary), rows)
             ]
             if name != role and not self.on_any_process(bool(prompts)):
                 continue

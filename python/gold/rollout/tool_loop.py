@@ -9,11 +9,11 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from gold.data.batch import unpad_prompts
 from gold.data.collator import GOLDCollator
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode, Sample
 from gold.data.parts import Parts
+from gold.data.pixels import prompts_of
 from gold.data.samples import parse_sample, with_turn
 from gold.data.turns import Encoded, EncodedTurn
 from gold.models.collectives import in_background, on_all_processes
@@ -29,7 +29,7 @@ class _Running:
         self, episode: Episode, session: Session, prompt: list[int], encoder: Encoder, room: int
     ) -> None:
         self.episode, self.session, self._encoder, self.room = episode, session, encoder, room
-        self.ids, self._prompt = list(prompt), prompt
+        self.ids, self._prompt = copy.copy(prompt), prompt
         self._turn = EncodedTurn(prompt, [])
         self._turns: dict[int, EncodedTurn] = {}
         self.scores: list[float] = []
@@ -127,7 +127,9 @@ class ToolLoop:
         started = on_all_processes(lambda: list(map(self.toolbox.start, episodes)))
         prefix, encoder = collator._writer(writer)
         prompts = (
-            unpad_prompts(collator._collate([episode for episode, _ in started]), prefix) if started else []
+            prompts_of(collator._collate([episode for episode, _ in started]), prefix, encoder.vocabulary)
+            if started
+            else []
         )
         rows = [
             _Running(*each, prompt, encoder, config.max_new_tokens)

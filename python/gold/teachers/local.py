@@ -54,7 +54,7 @@ class LocalTeacher:
         inputs = request.input_ids, request.attention_mask
         backbone = self.backbones.of(self.model, "teacher", *inputs)
         with torch.no_grad():
-            hidden_states = backbone.hidden_states(self.model, *inputs)
+            hidden_states = backbone.hidden_states(self.model, *inputs, request.pixels)
         with backbone.frozen_head() as head:
             yield HeadDistributions(hidden_states, request.positions, project(head, self.buffer, False))
 
@@ -80,7 +80,13 @@ def load_unplaced(
     if source is None and is_sharded(student):
         raise ValueError("a sharded student cannot be copied to be its own teacher: name the teacher")
     with loading(args):
-        model = load_model(copy.deepcopy(student) if source is None else source, "teacher", options, weights)
+        model = load_model(
+            copy.deepcopy(student) if source is None else source,
+            "teacher",
+            options,
+            weights,
+            args._has_images,
+        )
     identity = {
         **describe(model, args.teacher_options),
         "fingerprint": weights_fingerprint(model.parameters()),

@@ -46,7 +46,7 @@ class OwnTeacher(LocalTeacher):
                 )
                 return SimpleNamespace(loss=states.new_zeros(()), distributions=found)
 
-            distributions = backbone.score(self.model, *inputs, keep).distributions
+            distributions = backbone.score(self.model, *inputs, keep, request.pixels).distributions
         yield distributions
 
     def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from gold.data.episode import Episode
+from gold.data.pixels import Pixels
 from gold.loss.distributions import Distributions
 from gold.models.generation import Generations
 from gold.models.profile import Profile
@@ -24,13 +25,14 @@ class Request(NamedTuple):
     positions: NDArray[np.int64]
     """In the flattened rows, the positions whose next token is to be predicted."""
     episodes: Sequence[Episode]
+    pixels: Pixels | None = None
 
     def only(self, rows: NDArray[np.int64]) -> "Request":
         """`rows` are in order, and hold all of the positions."""
         width = self.input_ids.shape[1]
         positions = np.searchsorted(rows, self.positions // width) * width + self.positions % width
         episodes = [self.episodes[row] for row in rows] if self.episodes else ()
-        return Request(self.input_ids[rows], self.attention_mask[rows], positions, episodes)
+        return Request(self.input_ids[rows], self.attention_mask[rows], positions, episodes, self.pixels)
 
     def texts(self) -> list[Text]:
         """Every row without its padding. One may have nothing to score."""

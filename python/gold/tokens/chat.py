@@ -18,6 +18,9 @@ PLAIN_TEMPLATE = (
 RAW_MARK = "{# raw text #}"
 RAW_TEMPLATE = RAW_MARK + "{{ bos }}{% for message in messages %}{{ message['content'] }}{% endfor %}"
 """Saved with a student that was trained on raw prompts, so that chat tools give it one. gold ignores it."""
+IMAGE = "\ufdd2"
+"""A Unicode noncharacter, which stands in a message's content where an image does."""
+_NEEDS_PARTS: dict[str, bool] = {}
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
 ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
@@ -37,8 +40,34 @@ def plain_template(tokenizer: Any, template: str = PLAIN_TEMPLATE) -> str:
     return template.replace("{{ bos }}", "" if leading_bos_id(tokenizer) is None else "{{ bos_token }}")
 
 
+def with_parts(message: Message) -> Message:
+    """With its content as a list of texts and images."""
+    pieces = [piece for piece in re.split(f"({IMAGE})", message["content"]) if piece] or [""]
+    parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return {**message, "content": parts}
+
+
+def _needs_parts(tokenizer: Any) -> bool:
+    """Some vision models' templates take no plain text as content."""
+
+    def shows(*messages: Message) -> bool:
+        try:
+            text = tokenizer.apply_chat_template(list(messages), tokenize=False)
+        except (TemplateError, TypeError):
+            return False
+        return ANSWER["content"] in text
+
+    if (template := str(tokenizer.chat_template or "")) and template not in _NEEDS_PARTS:
+        _NEEDS_PARTS[template] = not shows(QUESTION, ANSWER) and shows(
+            with_parts(QUESTION), with_parts(ANSWER)
+        )
+    return _NEEDS_PARTS.get(template, False)
+
+
 def render(tokenizer: Any, messages: list[Message], **options: Any) -> str:
     template = None if tokenizer.chat_template else plain_template(tokenizer)
+    needs_parts = _needs_parts(tokenizer)
+    messages = [with_parts(each) if needs_parts or IMAGE in each["content"] else each for each in messages]
     try:
         return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
     except (TemplateError, TypeError) as error:

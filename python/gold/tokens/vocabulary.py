@@ -11,6 +11,7 @@ from gold import _core
 from gold.tokens.chat import RAW_MARK
 from gold.tokens.markup import Markup
 from gold.tokens.turn import probe_turn
+from gold.tokens.vision import Vision, is_processor
 
 BASE = "_base"
 """Where an adapter's folder may hold its base."""
@@ -58,7 +59,10 @@ class Vocabulary:
         self, role: str, tokenizer: Any, stop_ids: Iterable[int], head_width: int | None, conversational: bool
     ) -> None:
         self.role, self.conversational = role, conversational
+        self.processor = tokenizer if is_processor(tokenizer) else None
         self.tokenizer = tokenizer = load_tokenizer(tokenizer)
+        if self.processor is not None and not tokenizer.chat_template:
+            tokenizer.chat_template = self.processor.chat_template
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise TypeError(
                 f"the {role} tokenizer must be a hub name, a folder or a tokenizer backed by the "
@@ -84,6 +88,10 @@ class Vocabulary:
     @cached_property
     def markup(self) -> Markup:
         return Markup(self.tokenizer, self.core)
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        return None if self.processor is None else Vision(self.processor, self.markup)
 
     @property
     def renamed_stop(self) -> int | None:

@@ -130,7 +130,12 @@ def _advise_on_teacher(
         )
     if store and (
         unused := changed(
-            args, [entry.name for entry in fields(ColumnOptions) if entry.name not in CONTEXT_OPTIONS]
+            args,
+            [
+                entry.name
+                for entry in fields(ColumnOptions)
+                if entry.name not in (*CONTEXT_OPTIONS, "image_folder", "fetch_images")
+            ],
         )
     ):
         advice.append(f"a store's rows are read as they were written, whatever {unused[0]} is")

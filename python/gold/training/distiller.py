@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gold.data.batch import ADVANTAGE, SHARE, Batch, teacher_view
 from gold.data.episode import Episode
+from gold.data.pixels import pixels_of
 from gold.loss.criterion import Criterion, Scored, Target, score_targets
 from gold.loss.distributions import Distributions
 from gold.loss.importance import with_importance
@@ -18,6 +19,7 @@ from gold.loss.plan import EpisodeBatch, Plan, check_shape
 from gold.models.backbone import Backbones
 from gold.models.sharding.weights import is_sharded
 from gold.teachers.protocol import Request, Teacher
+from gold.tokens.vocabulary import Vocabulary
 
 _READ_AHEAD = (
     "labels",
@@ -106,7 +108,10 @@ class Distiller:
                 by_index = dict(zip(targets, scored.results, strict=True))
                 return Scored(scored.loss, list(map(by_index.get, range(len(plans)))))
 
-            return backbone.score(student, *inputs, score)
+            pixels = pixels_of(
+                batch, self.pairings[0].criterion.aligner.student, "input_ids", "attention_mask"
+            )
+            return backbone.score(student, *inputs, score, pixels)
 
     def _submit(self, batch: EpisodeBatch) -> _Submitted:
         if self._prefetched and self._prefetched[0][0] is batch:
@@ -114,8 +119,8 @@ class Distiller:
         tensors, plans = batch.tensors, batch.plans or plan_batch(self.criteria, batch.tensors)
         read = {key: tensors[key].clone() for key in tensors if key.rpartition("/")[2] in _READ_AHEAD}
         asked = [
-            _ask(teacher, teacher_view(tensors, id), plan, batch.episodes)
-            for (_, teacher, id), plan in zip(self.pairings, plans, strict=True)
+            _ask(teacher, criterion.aligner.teacher, teacher_view(tensors, id), plan, batch.episodes)
+            for (criterion, teacher, id), plan in zip(self.pairings, plans, strict=True)
         ]
         return _Submitted(read, plans, asked, batch.episodes)
 
@@ -125,11 +130,16 @@ def _has_rows(plan: Plan) -> bool:
 
 
 def _ask(
-    teacher: Teacher, view: Batch, plan: Plan, episodes: Sequence[Episode]
+    teacher: Teacher, vocabulary: Vocabulary, view: Batch, plan: Plan, episodes: Sequence[Episode]
 ) -> AbstractContextManager[Distributions] | None:
     inputs = view["teacher_input_ids"], view["teacher_attention_mask"]
     check_shape(view, "teacher_labels", inputs[0].shape)
-    request = Request(*inputs, plan.teacher.positions, episodes)
+    request = Request(
+        *inputs,
+        plan.teacher.positions,
+        episodes,
+        pixels_of(view, vocabulary, "teacher_input_ids", "teacher_attention_mask"),
+    )
     if plan.shares is None:
         return teacher.submit(request)
     if _has_rows(plan):

@@ -19,6 +19,7 @@ from gold.models.collectives import on_main_process
 from gold.models.generation import sampling_config
 from gold.models.loading import load_model
 from gold.models.profile import Profile, check_fit, usable_length
+from gold.models.vision import image_token_ids
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed, refuse_without
 from gold.options.loss import LossOptions
@@ -34,6 +35,7 @@ from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
 from gold.training.rewarding import check_rewards
 from gold.training.roster import Member, Roster
+from gold.training.seeing import find_processors, refuse_image_options
 from gold.training.trial import Trial, try_rows
 
 _COLLATOR_OPTIONS = (
@@ -83,6 +85,7 @@ def prepare(
     if own_collator is not None:
         _adopt_settings(own_collator, args)
     args.check()
+    args._has_images = False
     _check_tools(toolbox := Toolbox(tools, environment_factory, args.tool_timeout), args)
     check_rewards(rewards := Rewards(reward_funcs, args.reward_weights, toolbox.rewarding), args)
     if (rewards or toolbox) and own_collator is not None and type(own_collator) is not GOLDCollator:
@@ -97,7 +100,7 @@ def prepare(
     named = {name: rows for name, rows in named.items() if rows is not None}
     store = next((find_store(rows, name) for name, rows in named.items()), None)
     roster = Roster(student, teacher, args, store)
-    tokenizer = setup.student_tokenizer(student, tokenizer, args)
+    given, tokenizer = tokenizer, setup.student_tokenizer(student, tokenizer, args)
     roster.find(tokenizer)
     if roster.router and own_collator is not None:
         raise ValueError("a GOLDCollator knows one teacher. With several, pass an ordinary collator or none")
@@ -110,6 +113,14 @@ def prepare(
     if training is not None:
         roster.check_rows(training, not isinstance(train_dataset, IterableDataset))
     held_out = [datasets.scan(rows, name) for name, rows in named.items() if name != "train_dataset"]
+    processors: list[Any] = [None] * len(tokenizers)
+    if any(scan.pictured for scan in filter(None, [training, *held_out])):
+        processors = find_processors(student, given, tokenizer, roster.members, args)
+    else:
+        refuse_image_options(args)
+        validator.refusal_of_images = (
+            "it has an image, but none of the rows that the run began by reading had"
+        )
     conversational = (
         sum(scan.conversations - scan.texts for scan in ([training] if training else held_out)) >= 0
     )
@@ -119,12 +130,19 @@ def prepare(
 
     # Adapters and new heads are initialised before Trainer seeds anything.
     set_seed(args.seed)
-    model = load_model(student, "student", setup.student_options(args), weights)
+    model = load_model(student, "student", setup.student_options(args), weights, args._has_images)
     model, teachers = roster.load(model, peft_config, weights)
     profile = Profile.of(model)
     pairings = [
-        _pair(member, teacher, tokenizer, profile, conversational, args.teachers_share if rewards else 1)
-        for member, teacher in zip(roster.members, teachers, strict=True)
+        _pair(
+            member,
+            teacher,
+            (processors[0] or tokenizer, processor or member.found.tokenizer),
+            profile,
+            conversational,
+            args.teachers_share if rewards else 1,
+        )
+        for member, teacher, processor in zip(roster.members, teachers, processors[1:], strict=True)
     ]
     aligner, profiles = pairings[0].criterion.aligner, [teacher.profile for teacher in teachers]
     max_length = usable_length(
@@ -132,7 +150,8 @@ def prepare(
     )
     if own_collator is not None:
         _check_tokenizers(own_collator.aligner, aligner, args)
-        own_collator.max_length, own_collator._teacher_positions = max_length, profiles[0].context_length
+        own_collator.max_length = max_length
+        own_collator._positions = profile.context_length, profiles[0].context_length
     changes: dict[str, Any] = {"max_length": max_length}
     if args.reasoning is None and (args.seq_kd or (training and training.reasoned)):
         # Or else the student's own samples would teach it not to reason, while other steps teach it to.
@@ -140,7 +159,7 @@ def prepare(
     # The saved student must stop at the token that it is trained to end with.
     if not set(aligner.student.stop_ids[:1]) <= set(profile.stop_ids):
         model.generation_config.eos_token_id = list(aligner.student.stop_ids)
-    collator, sampling = _collator(roster, pairings, args, changes), _sampling(pairings, profile, args)
+    collator, sampling = _collator(roster, pairings, profile, args, changes), _sampling(pairings, model, args)
     parts = Parts(model, pairings, roster, collator, sampling, datasets, training, {}, rewards, toolbox)
     for each in filter(None, [own_collator, collator, *(parts.collator_of(id) for *_, id in pairings)]):
         each._with_tools = schemas
@@ -165,11 +184,15 @@ def _check_tools(toolbox: Toolbox, args: GOLDConfig) -> None:
 
 
 def _pair(
-    member: Member, teacher: Teacher, tokenizer: Any, profile: Profile, conversational: bool, share: float
+    member: Member,
+    teacher: Teacher,
+    tokenizers: tuple[Any, Any],
+    profile: Profile,
+    conversational: bool,
+    share: float,
 ) -> Pairing:
     aligner = Aligner(
-        tokenizer,
-        member.found.tokenizer,
+        *tokenizers,
         student_stop_ids=profile.stop_ids,
         teacher_stop_ids=teacher.profile.stop_ids,
         student_head_width=profile.head_width,
@@ -185,7 +208,7 @@ def _pair(
 
 
 def _collator(
-    roster: Roster, pairings: list[Pairing], args: GOLDConfig, changes: dict[str, Any]
+    roster: Roster, pairings: list[Pairing], student: Profile, args: GOLDConfig, changes: dict[str, Any]
 ) -> GOLDCollator:
     def options(config: GOLDConfig) -> dict[str, Any]:
         return {name: getattr(config, name) for name in _COLLATOR_OPTIONS} | changes
@@ -195,7 +218,9 @@ def _collator(
         for member, pairing in zip(roster.members, pairings, strict=True)
     ]
     for collator, pairing in zip(pairs, pairings, strict=True):
-        collator._teacher_positions = pairing.teacher.profile.context_length
+        # Another of several teachers may be the one that sees.
+        collator._needs_processor = False
+        collator._positions = student.context_length, pairing.teacher.profile.context_length
     if roster.router is None:
         return pairs[0]
     return MultiTeacherCollator(
@@ -233,21 +258,26 @@ def _scan_training(datasets: Datasets, rows: Any, args: GOLDConfig) -> Scan:
     return found
 
 
-def _sampling(pairings: list[Pairing], student: Profile, args: GOLDConfig) -> dict[str, GenerationConfig]:
+def _sampling(pairings: list[Pairing], student: Any, args: GOLDConfig) -> dict[str, GenerationConfig]:
     options = {"temperature": float(args.temperature), "top_p": args.top_p, "top_k": args.top_k}
 
-    def config(vocabulary: Vocabulary, width: int, readable: int) -> GenerationConfig:
-        return sampling_config(vocabulary, args.max_completion_length, range(readable, width), **options)
+    def unreadable(writer: Profile, reader: Profile, model: Any) -> set[int]:
+        has_images = args._has_images and model is not None
+        return {*range(reader.head_width, writer.head_width), *(image_token_ids(model) if has_images else ())}
 
-    configs, readable = {}, student.head_width
+    def config(vocabulary: Vocabulary, suppressed: set[int]) -> GenerationConfig:
+        return sampling_config(vocabulary, args.max_completion_length, sorted(suppressed), **options)
+
+    own = Profile.of(student)
+    configs, not_for_student = {}, unreadable(own, own, student)
     for criterion, teacher, id in pairings:
+        not_for_teacher = unreadable(teacher.profile, teacher.profile, teacher.model)
         # With one tokenizer the other model reads the sampled ids, so it must have them.
-        width, is_shared = teacher.profile.head_width, criterion.aligner.shares_vocabulary
-        configs[teacher_name(id)] = config(
-            criterion.aligner.teacher, width, student.head_width if is_shared else width
-        )
-        readable = min(readable, width) if is_shared else readable
-    return configs | {"student": config(pairings[0].criterion.aligner.student, student.head_width, readable)}
+        if criterion.aligner.shares_vocabulary:
+            not_for_teacher |= unreadable(teacher.profile, own, student)
+            not_for_student |= unreadable(own, teacher.profile, teacher.model)
+        configs[teacher_name(id)] = config(criterion.aligner.teacher, not_for_teacher)
+    return configs | {"student": config(pairings[0].criterion.aligner.student, not_for_student)}
 
 
 def _adopt_settings(collator: GOLDCollator, args: GOLDConfig) -> None:
@@ -267,6 +297,8 @@ def _check_tokenizers(given: Aligner, aligner: Aligner, args: GOLDConfig) -> Non
     for vocabulary, expected in ((given.student, aligner.student), (given.teacher, aligner.teacher)):
         if not vocabulary.core.spells_like(expected.core):
             raise ValueError(f"data_collator's aligner has another tokenizer than the {expected.role}'s")
+        if expected.processor is not None:
+            vocabulary.processor = expected.processor = vocabulary.processor or expected.processor
     for name, attribute in (("chat_template_path", "chat_template"), ("eos_token", "eos_token")):
         if (
             getattr(args, name)

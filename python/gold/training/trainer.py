@@ -20,6 +20,7 @@ from gold.data.adapter import CollatorAdapter
 from gold.data.batch import IGNORE_INDEX, Batch, unpad
 from gold.data.collator import GOLDCollator
 from gold.data.multi_teacher import teacher_name
+from gold.data.pixels import PIXELS, pixels_of
 from gold.loss.criterion import Scored
 from gold.loss.faults import row_faults
 from gold.loss.plan import EpisodeBatch
@@ -29,7 +30,7 @@ from gold.models.precision.centring import PreciseHead
 from gold.models.precision.frozen import round_adapter_base
 from gold.models.sharding.setups import asked_sharding, check_setup
 from gold.models.speed import tuned
-from gold.models.transfer import Mirror, to_device
+from gold.models.transfer import Mirror, for_model, to_device
 from gold.options.fields import changed
 from gold.rollout.answers import Scorer, answer, score_answers
 from gold.rollout.rollout import BackgroundSampler, Rollout, Sampler, draw_source
@@ -372,6 +373,8 @@ class GOLDTrainer(DurableTrainer):
         Returns `input_ids`, `attention_mask` and `labels` for the prompts with their completions, then
         the prompts and the completions as text. Training calls this once for each on-policy step.
         """
+        if pixels := pixels_of(inputs, self._aligner.student, "prompts", "prompt_attention_mask"):
+            inputs = {**inputs, PIXELS: pixels}
         with self.accelerator.autocast():
             ids, mask, labels = generate(self.accelerator.unwrap_model(model), inputs, generation_config)
         if pad_token_id is not None:
@@ -441,10 +444,15 @@ class GOLDTrainer(DurableTrainer):
         self._evaluation_meter.add(self.accelerator.gather_for_metrics(self._measure(result, batch)))
         if prediction_loss_only:
             return result.loss, None, None
+        pixels = pixels_of(batch, self._aligner.student, "input_ids", "attention_mask")
+        images = for_model(pixels.inputs(batch["input_ids"]), args.device, self.model.dtype) if pixels else {}
         batch = self._prepare_inputs(batch)
         with self.accelerator.autocast(), PreciseHead(self.model.get_output_embeddings()).applied():
             logits = model(
-                input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False
+                input_ids=batch["input_ids"],
+                attention_mask=batch["attention_mask"],
+                use_cache=False,
+                **images,
             ).logits
         return result.loss, logits, batch["labels"]
 

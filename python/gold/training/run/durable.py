@@ -211,6 +211,7 @@ class DurableTrainer(PushingTrainer):
         if self._staging is not None or not self.args.should_save:
             with self.args._being_saved(), ready_to_serve(self.model, self._vocabulary):
                 super()._save(output_dir, state_dict)
+                self._save_processor(output_dir or self.args.output_dir)
             return
         folder = Path(output_dir or self.args.output_dir)
         staged = folder / f"{checkpoints.STAGING}-{self.args.process_index}"
@@ -223,6 +224,7 @@ class DurableTrainer(PushingTrainer):
                 shutil.rmtree(staged, ignore_errors=True)
                 with ready_to_serve(self.model, self._vocabulary):
                     super()._save(str(staged), state_dict)
+                    self._save_processor(staged)
                     complete_adapter(self.model, self._vocabulary.tokenizer, staged)
                 hub.write_card(staged / "README.md", self._record, hasattr(self.model, "peft_config"))
                 self._set_aside(folder, run_folder.clashing(staged, folder))
@@ -233,6 +235,10 @@ class DurableTrainer(PushingTrainer):
             raise OSError(f"cannot save the student to {folder}: {error}") from error
         finally:
             shutil.rmtree(staged, ignore_errors=True)
+
+    def _save_processor(self, folder: str | Path) -> None:
+        if self._vocabulary.processor is not None and self.args.should_save:
+            self._vocabulary.processor.save_pretrained(folder)
 
     def _get_output_dir(self, trial: Any) -> str:
         return super()._get_output_dir(trial) if self._staging is None else str(self._staging)

@@ -31,7 +31,7 @@ _INCIDENTAL = (
     *("log_", "logging_", "num_completions", "hub_", "push_", "overwrite_hub", "save_", "do_", "eval_"),
     *("per_device_eval", "local_rank", "ddp_", "dataset_num_proc", "generation_batch_size", "vllm_server_"),
     *("dataloader_num", "dataloader_p", "teacher_model_name", "teacher_tokenizer_name", "vllm_group_port"),
-    *("teacher_model_server", "teacher_server_"),
+    *("teacher_model_server", "teacher_server_", "image_folder", "fetch_images"),
 )
 
 

@@ -1,0 +1,51 @@
+"""Finds out whether a model reads images, and freezes the part that does."""
+
+import os
+from typing import Any
+
+from transformers import PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from gold.models.loading import hub_options, is_name
+from gold.tokens.vision import is_processor, load_processor
+from gold.tokens.vocabulary import adapter_base, tokenizer_source
+
+
+def find_processor(model: Any, given: Any, tokenizer: Any, options: dict[str, Any], keywords: Any) -> Any:
+    """For a model or its name, unless it reads only text. `given` may be a processor or its name."""
+    hub, name = hub_options(options), os.fspath(model) if is_name(model) else model.config.name_or_path
+    if is_name(model):
+        kind = PreTrainedConfig.get_config_dict(adapter_base(name) or os.path.expanduser(name), **hub)[0].get(
+            "model_type"
+        )
+    else:
+        kind = model.config.model_type
+    if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        if keywords:
+            raise ValueError(f"{name!r} reads no images, so it takes no arguments for a processor")
+        return None
+    if is_processor(given):
+        if keywords:
+            raise ValueError("processor_kwargs is set, but the processor is not loaded from a name")
+        return given
+    source = os.fspath(given) if is_name(given) else tokenizer_source(name)
+    if (processor := load_processor(source, tokenizer, **hub, **keywords or {})) is None:
+        raise ValueError(f"{source!r} has no processor for images")
+    return processor
+
+
+def image_token_ids(model: Any) -> list[int]:
+    """A sample that held one would be taken to have an image there."""
+    ids = (
+        getattr(model.config, name, None)
+        for name in ("image_token_id", "video_token_id", "vision_start_token_id")
+    )
+    return [id for id in ids if isinstance(id, int)]
+
+
+def freeze_vision_tower(model: Any) -> None:
+    """With any adapter in it."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if (tower := base.get_encoder(modality="image")) is base:
+        raise ValueError("gold cannot find the student's vision tower: set freeze_vision_tower=False")
+    tower.requires_grad_(False)

@@ -1,0 +1,368 @@
+"""Images: each model reads them as its own processor would have it."""
+
+import base64
+import functools
+import http.server
+import io
+import json
+import threading
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
+from vision_models import picture, save_vision_model
+
+from gold import Aligner, DistillationLoss, GOLDCollator
+from gold.cli import main
+from gold.data.batch import last_turns, unpad
+from oracle import dense_loss
+from proving import proves
+from support import ONE_SGD_STEP, Recording, chat, losses, weights
+
+RED, BLUE, WIDE = picture("red"), picture("blue"), picture("green", (90, 40))
+
+
+def turn(role, *parts):
+    content = [
+        {"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts
+    ]
+    return {"role": role, "content": content}
+
+
+ROWS = [
+    {"messages": [turn("user", RED, "What colour?"), turn("assistant", "It is red.")]},
+    {"messages": [turn("user", "Name a number."), turn("assistant", "204")]},
+    {
+        "messages": [
+            turn("user", WIDE, BLUE, "Two?"),
+            turn("assistant", "Yes."),
+            turn("user", RED, "And?"),
+            turn("assistant", "No."),
+        ]
+    },
+]
+ONE_BATCH = {**ONE_SGD_STEP, "per_device_train_batch_size": 3, "train_sampling_strategy": "sequential"}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return functools.cache(functools.partial(save_vision_model, tmp_path_factory.mktemp("vision")))
+
+
+@pytest.fixture
+def make(make_trainer, models):
+    def make(**options):
+        pair = {"model": models("idefics3"), "teacher_model": models("llava"), "train_dataset": ROWS}
+        return make_trainer(Recording, **{**pair, **ONE_BATCH, **options})
+
+    return make
+
+
+def collator_of(models, student="idefics3", teacher="llava", **options):
+    return GOLDCollator(
+        Aligner(*(AutoProcessor.from_pretrained(models(kind)) for kind in (student, teacher))), **options
+    )
+
+
+def own_logits(folder, model, row, ids):
+    """By the model's own processor, on one row."""
+    processor = AutoProcessor.from_pretrained(folder)
+    images = [part["image"] for each in row["messages"] for part in each["content"] if "image" in part]
+    text = processor.apply_chat_template(row["messages"], tokenize=False)
+    inputs = processor(
+        text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt"
+    )
+    assert inputs["input_ids"][0, : ids.shape[1]].tolist() == ids[0].tolist()
+    return model(**inputs).logits[:, : ids.shape[1]]
+
+
+@pytest.mark.parametrize(
+    ("student", "teacher"), [("idefics3", "llava"), ("llava", "gemma3"), ("gemma3", "idefics3")]
+)
+def test_a_mixed_batch_gives_the_reference_of_each_row_alone(make, models, student, teacher):
+    folders, collator = (models(student), models(teacher)), collator_of(models, student, teacher)
+    pair = [AutoModelForImageTextToText.from_pretrained(folder) for folder in folders]
+    loss, total = DistillationLoss(collator.aligner), 0
+    groups = loss.count(collator(ROWS))[0]
+    for row in ROWS:
+        batch = collator([row])
+        logits = [
+            own_logits(*side, row, batch[key])
+            for *side, key in zip(folders, pair, ("input_ids", "teacher_input_ids"), strict=True)
+        ]
+        total = total + dense_loss(loss, logits[0], logits[1].detach(), batch) * loss.count(batch)[0] / groups
+    total.backward()
+    trainer = make(model=folders[0], teacher_model=folders[1], freeze_vision_tower=False)
+    trainer.train()
+    assert losses(trainer) == pytest.approx([total.item()], rel=1e-4)
+    expected = torch.cat(
+        [(each if each.grad is None else each - each.grad).flatten() for each in pair[0].parameters()]
+    )
+    torch.testing.assert_close(weights(trainer.model), expected, atol=2e-4, rtol=1e-3)
+    assert loss.from_models(*pair, collator(ROWS)).item() == pytest.approx(total.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "llava", "gemma3"])
+@pytest.mark.parametrize("writer", ["student", "teacher"])
+def test_a_sample_is_what_the_model_writes_on_seeing_its_image(make, models, kind, writer):
+    source = (
+        {"model": models(kind), "lmbda": 1.0}
+        if writer == "student"
+        else {"teacher_model": models(kind), "seq_kd": True}
+    )
+    asked = [[turn("user", image, "What?")] for image in (RED, WIDE)] + [[turn("user", "Hm?")]]
+    trainer = make(
+        train_dataset=[{"messages": each} for each in asked], top_k=1, dataloader_num_workers=1, **source
+    )
+    trainer.train()
+    model, processor = (
+        AutoModelForImageTextToText.from_pretrained(models(kind)),
+        AutoProcessor.from_pretrained(models(kind)),
+    )
+    samples, config = trainer.samples("teacher_" * (writer == "teacher")), trainer._parts.sampling[writer]
+    for messages, sample in zip(asked, samples, strict=True):
+        inputs = processor.apply_chat_template(
+            messages,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            processor_kwargs={"add_special_tokens": False},
+        )
+        output = model.generate(
+            **inputs,
+            max_new_tokens=len(sample.completion),
+            do_sample=False,
+            suppress_tokens=config.suppress_tokens,
+        )
+        assert output[0].tolist() == sample.context + sample.completion
+    assert samples[0].completion != samples[1].completion
+
+
+@proves("freeze_vision_tower")
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_tower_is_frozen_unless_it_is_asked_for(make, lora):
+    for is_frozen in (True, False):
+        config = LoraConfig(target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM") if lora else None
+        trainer = make(peft_config=config, freeze_vision_tower=is_frozen)
+        before = {name: weight.clone() for name, weight in trainer.model.named_parameters()}
+        trainer.train()
+        moved = {
+            "vision_model" in name
+            for name, weight in trainer.model.named_parameters()
+            if (weight != before[name]).any()
+        }
+        assert moved == {False, not is_frozen}
+
+
+@pytest.mark.parametrize(
+    "options", [{"teacher_model_kind": "ema"}, {"teacher_model_kind": "live"}, {"bf16": True}], ids=str
+)
+def test_a_student_that_sees_can_teach_itself(make, options):
+    trainer = make(
+        teacher_model=None,
+        teacher_system_prompt="Look.",
+        lmbda=0.5,
+        max_steps=3,
+        learning_rate=0.01,
+        eval_dataset=ROWS,
+        **options,
+    )
+    trainer.train()
+    other = [{"messages": [turn("user", BLUE, "What colour?"), ROWS[0]["messages"][1]]}]
+    first, second = (trainer.evaluate(rows)["eval_teacher_bits_per_byte"] for rows in (ROWS[:1], other))
+    assert first != pytest.approx(second, rel=1e-4)
+
+
+def test_a_teacher_of_text_reads_a_caption_in_place_of_the_image(make, teacher, models):
+    rows = [{"question": "What colour?", "image": RED, "privileged_context": "A red disc."}] * 3
+    trainer = make(teacher_model=teacher, train_dataset=rows, use_privileged_context=True, lmbda=1.0)
+    trainer.train()
+    assert trainer._aligner.teacher.tokenizer.decode(trainer.samples("teacher_")[0].context).endswith(
+        "What colour?\n\nA red disc.[/INST]"
+    )
+    with pytest.warns(UserWarning, match="teacher 'text' reads only text"):
+        make(teacher_model={"text": teacher, "sees": models("llava")}, seq_kd=True).train()
+
+
+def test_no_model_that_sees_is_an_error(make, student, teacher):
+    with pytest.raises(ValueError, match="no model reads them"):
+        make(model=student, teacher_model=teacher)
+    with pytest.raises(ValueError, match="neither model reads images"):
+        GOLDCollator(Aligner(student, teacher))(ROWS)
+
+
+def test_every_way_to_give_an_image_gives_the_same_batch(models, tmp_path):
+    RED.save(path := tmp_path / "red é.png")
+    data, asked = path.read_bytes(), {"question": "What colour?", "answer": "It is red."}
+    url = {
+        "type": "image_url",
+        "image_url": {"url": "data:image/png;base64," + base64.b64encode(data).decode()},
+    }
+    answer = ROWS[0]["messages"][1]
+    rows = [
+        *(
+            {**asked, "image": image}
+            for image in (RED, RED.convert("RGBA"), path, path.name, data, {"bytes": data, "path": "x"})
+        ),
+        {**asked, "Images": json.dumps([path.name]), "image": float("nan")},
+        {**asked, "images": str([path.name])},
+        {"prompt": "What colour?", "completion": "It is red.", "images": [RED]},
+        {**chat("<image>What colour?", "It is red."), "image": RED},
+        {"messages": [{"role": "user", "content": "What colour?", "images": [RED]}, answer]},
+        {"messages": [{"role": "user", "content": [url, {"type": "text", "text": "What colour?"}]}, answer]},
+        {"messages": [turn("user", None, "What colour?"), answer], "images": [RED]},
+        *datasets.Dataset.from_list([{**asked, "image": RED}]),
+    ]
+    collator = collator_of(models, image_folder=str(tmp_path))
+    batch, expected = collator(rows), collator(ROWS[:1])
+    for key in ("input_ids", "teacher_input_ids", "labels"):
+        assert batch[key].tolist() == expected[key].tolist() * len(rows)
+    assert {image.tobytes() for (image,) in batch["row_images"].rows} == {RED.tobytes()}
+
+
+@pytest.mark.parametrize("mode", ["keep_start", "keep_end"])
+@pytest.mark.parametrize("max_length", [8, 17, 30, 45, 60])
+@pytest.mark.parametrize("lmbda", [0.0, 1.0])
+def test_truncation_never_cuts_through_an_image(make, mode, max_length, lmbda):
+    long = {
+        "messages": [
+            turn("user", "Look here. " * 9, RED, " And then? " * 9),
+            turn("assistant", "It is red. " * 9),
+        ]
+    }
+    trainer = make(
+        train_dataset=[ROWS[0], long, ROWS[2]],
+        max_length=max_length,
+        truncation_mode=mode,
+        max_completion_length=4,
+        lmbda=lmbda,
+        teacher_system_prompt="Look.",
+    )
+    trainer.train()
+    (batch,) = trainer.batches
+    for side, prefix in ((trainer._aligner.student, ""), (trainer._aligner.teacher, "teacher_")):
+        rows, token = (
+            unpad(batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"]),
+            side.processor.image_token_id,
+        )
+        for ids, images in zip(rows, batch["row_images"].rows, strict=True):
+            found = list(side.vision.find(ids, images))
+            assert found
+            assert ids.count(token) == sum(ids[span.start : span.stop].count(token) for span in found)
+            assert prefix or len(ids) - sum(map(len, found)) <= max_length
+    assert all(each.completion for each in last_turns(batch, ""))
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "Q", "image": "gone.png"}, "its image 'gone.png' cannot be read"),
+        ({"question": "Q", "image": b"junk"}, "its image b'junk' cannot be read"),
+        ({"question": "Q", "image": "cut.png"}, "its image 'cut.png' cannot be read"),
+        (
+            {"question": "Q", "image": "http://127.0.0.1/a.png"},
+            "is an address. To download such, set fetch_images",
+        ),
+        ({"messages": [turn("user", None, "Q")]}, "room for 1 of the row's images, but it has 0"),
+        ({"messages": [turn("user", "Q"), turn("assistant", RED)]}, "an assistant's turn holds an image"),
+        ({"text": "Q", "image": RED}, "needs a conversation"),
+    ],
+)
+def test_a_missing_or_broken_image_names_its_row_before_any_weights_load(
+    make, monkeypatch, tmp_path, row, message
+):
+    RED.save(whole := io.BytesIO(), "png")
+    (tmp_path / "cut.png").write_bytes(whole.getvalue()[:90])
+    monkeypatch.setattr("gold.models.loading._pretrained", None)
+    with pytest.raises(ValueError, match=rf"train_dataset\[1\]: .*{message}"):
+        make(train_dataset=[ROWS[0], row], image_folder=str(tmp_path), lmbda=1.0)
+
+
+@proves("fetch_images", "image_folder", "processor_kwargs", "teacher_processor_kwargs")
+def test_addresses_folders_and_processor_arguments(make, tmp_path):
+    RED.save(tmp_path / "red.png")
+    server = http.server.HTTPServer(
+        ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    )
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    try:
+        sources = "red.png", f"http://127.0.0.1:{server.server_port}/red.png", RED
+        rows = [{**chat("Q", "A"), "image": source} for source in sources]
+        options = {
+            "processor_kwargs": {"do_image_splitting": False},
+            "teacher_processor_kwargs": {"do_normalize": False},
+        }
+        (
+            trainer := make(train_dataset=rows, fetch_images=True, image_folder=str(tmp_path), **options)
+        ).train()
+    finally:
+        server.shutdown()
+        server.server_close()
+    assert {image.tobytes() for (image,) in trainer.batches[0]["row_images"].rows} == {RED.tobytes()}
+    assert (
+        trainer.batches[0]["input_ids"] == trainer._aligner.student.processor.image_token_id
+    ).sum() == 3 * 4
+    assert not trainer._aligner.teacher.processor.image_processor.do_normalize
+
+
+def test_the_commands_go_from_a_sheet_of_pictures_to_a_pipeline(models, tmp_path, capsys):
+    colours = ["red", "blue", "green", "black"]
+    for colour in colours:
+        picture(colour).save(tmp_path / f"{colour}.png")
+    (tmp_path / "rows.csv").write_text(
+        "image,question,answer\n" + "".join(f"{c}.png,What colour?,{c}\n" for c in colours)
+    )
+    data, run, merged = (
+        [f"--dataset_name={tmp_path}/rows.csv", "--max_completion_length=4"],
+        tmp_path / "run",
+        tmp_path / "merged",
+    )
+    flags = [
+        f"--model_name_or_path={models('idefics3')}",
+        f"--teacher_model_name_or_path={models('gemma3')}",
+        *data,
+    ]
+    flags += [
+        "--use_peft",
+        "--lora_target_modules",
+        "q_proj",
+        "--max_steps=2",
+        "--dataset_test_size=2",
+        f"--output_dir={run}",
+    ]
+    assert not main(["check", *flags])
+    assert not main(["train", *flags, "--save_steps=1"])
+    assert "[image] What colour?" in capsys.readouterr().out
+    assert not main(["train", *flags, "--max_steps=3", "--resume_from_checkpoint"])
+    assert not main(["export", f"--model={run}", f"--output_dir={merged}", "--dtype=float32"])
+    capsys.readouterr()
+    assert not main(
+        [
+            "eval",
+            "--model",
+            str(run),
+            str(merged),
+            f"--teacher={models('gemma3')}",
+            *data,
+            "--json",
+            f"--output_dir={tmp_path}/eval",
+        ]
+    )
+    assert Path(tmp_path, "eval/gold_eval.html").exists()
+    (answer,) = pipeline("image-text-to-text", str(merged))(
+        text=[turn("user", RED, "What?")], max_new_tokens=2
+    )
+    assert answer["generated_text"][-1]["role"] == "assistant"
+    assert main(
+        [
+            "generate",
+            f"--teacher_model_name_or_path={models('gemma3')}",
+            *data,
+            f"--output_dir={tmp_path}/store",
+        ]
+    )
+    assert "a store cannot hold" in capsys.readouterr().err
