@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
@@ -10,39 +9,27 @@ from transformers import GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
-from gold.data.multi_teacher import MultiTeacherCollator, teacher_name
+from gold.data.multi_teacher import MultiTeacherCollator
 from gold.data.scan import STREAM_PREVIEW, RowValidator, Scan, check_contexts, first_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
-from gold.loss.criterion import Criterion
 from gold.models import setup
 from gold.models.collectives import on_main_process
-from gold.models.generation import sampling_config
 from gold.models.loading import load_model
-from gold.models.profile import Profile, check_fit, usable_length
-from gold.models.vision import image_token_ids
-from gold.options.data import ColumnOptions
-from gold.options.fields import changed, refuse_without
-from gold.options.loss import LossOptions
+from gold.models.profile import Profile, usable_length
+from gold.options.fields import refuse_without
 from gold.options.several import about_teacher
 from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
-from gold.teachers.protocol import Teacher
-from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
-from gold.tokens.vocabulary import Vocabulary
 from gold.training.advice import advise_on_run, advise_on_tools
 from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
+from gold.training.own_collator import adopt_settings, check_tokenizers
+from gold.training.pairing import make_collator, make_pairing, sampling_configs
 from gold.training.rewarding import check_rewards
-from gold.training.roster import Member, Roster
+from gold.training.roster import Roster
 from gold.training.seeing import find_processors, refuse_image_options
 from gold.training.trial import Trial, try_rows
-
-_COLLATOR_OPTIONS = (
-    *("max_length", "max_completion_length", "truncation_mode", "pad_to_multiple_of", "completion_only_loss"),
-    "reasoning",
-    *(entry.name for entry in fields(ColumnOptions)),
-)
 
 
 class Parts(NamedTuple):
@@ -83,7 +70,7 @@ def prepare(
 ) -> Parts:
     """Without `weights`, named models are built empty from their configurations."""
     if own_collator is not None:
-        _adopt_settings(own_collator, args)
+        adopt_settings(own_collator, args)
     args.check()
     args._has_images = False
     _check_tools(toolbox := Toolbox(tools, environment_factory, args.tool_timeout), args)
@@ -134,7 +121,7 @@ def prepare(
     model, teachers = roster.load(model, peft_config, weights)
     profile = Profile.of(model)
     pairings = [
-        _pair(
+        make_pairing(
             member,
             teacher,
             (processors[0] or tokenizer, processor or member.found.tokenizer),
@@ -149,7 +136,7 @@ def prepare(
         args.max_length, args.max_completion_length * args.can_sample, profile, *profiles
     )
     if own_collator is not None:
-        _check_tokenizers(own_collator.aligner, aligner, args)
+        check_tokenizers(own_collator.aligner, aligner, args)
         own_collator.max_length = max_length
         own_collator._positions = profile.context_length, profiles[0].context_length
     changes: dict[str, Any] = {"max_length": max_length}
@@ -159,7 +146,10 @@ def prepare(
     # The saved student must stop at the token that it is trained to end with.
     if not set(aligner.student.stop_ids[:1]) <= set(profile.stop_ids):
         model.generation_config.eos_token_id = list(aligner.student.stop_ids)
-    collator, sampling = _collator(roster, pairings, profile, args, changes), _sampling(pairings, model, args)
+    collator, sampling = (
+        make_collator(roster, pairings, profile, args, changes),
+        sampling_configs(pairings, model, args),
+    )
     parts = Parts(model, pairings, roster, collator, sampling, datasets, training, {}, rewards, toolbox)
     for each in filter(None, [own_collator, collator, *(parts.collator_of(id) for *_, id in pairings)]):
         each._with_tools = schemas
@@ -170,62 +160,6 @@ def prepare(
     if training is not None and own_collator is None:
         parts.trials.update(on_main_process(lambda: _try_each(parts, train_dataset, training)))
     return parts
-
-
-def _check_tools(toolbox: Toolbox, args: GOLDConfig) -> None:
-    if not toolbox:
-        refuse_without(
-            args, "tools or an environment_factory", ["max_tool_calling_iterations", "tool_timeout"]
-        )
-    elif not args.can_sample:
-        raise ValueError("with lmbda=0 and no seq_kd, no model would call the tools")
-    elif args.max_staleness:
-        raise ValueError("max_staleness cannot be used with tools: a server cannot run their loop ahead")
-
-
-def _pair(
-    member: Member,
-    teacher: Teacher,
-    tokenizers: tuple[Any, Any],
-    profile: Profile,
-    conversational: bool,
-    share: float,
-) -> Pairing:
-    aligner = Aligner(
-        *tokenizers,
-        student_stop_ids=profile.stop_ids,
-        teacher_stop_ids=teacher.profile.stop_ids,
-        student_head_width=profile.head_width,
-        teacher_head_width=teacher.profile.head_width,
-        conversational=conversational,
-    )
-    check_fit(aligner.student, profile.head_width)
-    with about_teacher(member.id):
-        check_fit(aligner.teacher, teacher.profile.head_width)
-        options = LossOptions.of(member.args)
-        options.uld_distillation_weight *= share
-        return Pairing(Criterion(aligner, options), teacher, member.id)
-
-
-def _collator(
-    roster: Roster, pairings: list[Pairing], student: Profile, args: GOLDConfig, changes: dict[str, Any]
-) -> GOLDCollator:
-    def options(config: GOLDConfig) -> dict[str, Any]:
-        return {name: getattr(config, name) for name in _COLLATOR_OPTIONS} | changes
-
-    pairs = [
-        GOLDCollator(pairing.criterion.aligner, **options(member.args))
-        for member, pairing in zip(roster.members, pairings, strict=True)
-    ]
-    for collator, pairing in zip(pairs, pairings, strict=True):
-        # Another of several teachers may be the one that sees.
-        collator._needs_processor = False
-        collator._positions = student.context_length, pairing.teacher.profile.context_length
-    if roster.router is None:
-        return pairs[0]
-    return MultiTeacherCollator(
-        dict(zip(roster.router.ids, pairs, strict=True)), roster.router, **options(args)
-    )
 
 
 def _try_each(parts: Parts, dataset: Any, scan: Scan) -> dict[str | None, Trial]:
@@ -258,50 +192,12 @@ def _scan_training(datasets: Datasets, rows: Any, args: GOLDConfig) -> Scan:
     return found
 
 
-def _sampling(pairings: list[Pairing], student: Any, args: GOLDConfig) -> dict[str, GenerationConfig]:
-    options = {"temperature": float(args.temperature), "top_p": args.top_p, "top_k": args.top_k}
-
-    def unreadable(writer: Profile, reader: Profile, model: Any) -> set[int]:
-        has_images = args._has_images and model is not None
-        return {*range(reader.head_width, writer.head_width), *(image_token_ids(model) if has_images else ())}
-
-    def config(vocabulary: Vocabulary, suppressed: set[int]) -> GenerationConfig:
-        return sampling_config(vocabulary, args.max_completion_length, sorted(suppressed), **options)
-
-    own = Profile.of(student)
-    configs, not_for_student = {}, unreadable(own, own, student)
-    for criterion, teacher, id in pairings:
-        not_for_teacher = unreadable(teacher.profile, teacher.profile, teacher.model)
-        # With one tokenizer the other model reads the sampled ids, so it must have them.
-        if criterion.aligner.shares_vocabulary:
-            not_for_teacher |= unreadable(teacher.profile, own, student)
-            not_for_student |= unreadable(own, teacher.profile, teacher.model)
-        configs[teacher_name(id)] = config(criterion.aligner.teacher, not_for_teacher)
-    return configs | {"student": config(pairings[0].criterion.aligner.student, not_for_student)}
-
-
-def _adopt_settings(collator: GOLDCollator, args: GOLDConfig) -> None:
-    """Where `args` has its default, the run takes the collator's value."""
-    settings = {name: getattr(collator, name) for name in _COLLATOR_OPTIONS}
-    for name in (name for name in changed(args, settings) if getattr(args, name) != settings[name]):
-        raise ValueError(f"{name} is {getattr(args, name)!r} in args but {settings[name]!r} in data_collator")
-    if collator.max_length is not None and args.can_sample:
-        settings["max_completion_length"] = collator.max_completion_length = collator._reserve(
-            collator.max_length
+def _check_tools(toolbox: Toolbox, args: GOLDConfig) -> None:
+    if not toolbox:
+        refuse_without(
+            args, "tools or an environment_factory", ["max_tool_calling_iterations", "tool_timeout"]
         )
-    for name, value in settings.items():
-        setattr(args, name, value)
-
-
-def _check_tokenizers(given: Aligner, aligner: Aligner, args: GOLDConfig) -> None:
-    for vocabulary, expected in ((given.student, aligner.student), (given.teacher, aligner.teacher)):
-        if not vocabulary.core.spells_like(expected.core):
-            raise ValueError(f"data_collator's aligner has another tokenizer than the {expected.role}'s")
-        if expected.processor is not None:
-            vocabulary.processor = expected.processor = vocabulary.processor or expected.processor
-    for name, attribute in (("chat_template_path", "chat_template"), ("eos_token", "eos_token")):
-        if (
-            getattr(args, name)
-            and len({getattr(side.student.tokenizer, attribute) for side in (given, aligner)}) > 1
-        ):
-            raise ValueError(f"{name} is set in args, but data_collator's tokenizer has another {attribute}")
+    elif not args.can_sample:
+        raise ValueError("with lmbda=0 and no seq_kd, no model would call the tools")
+    elif args.max_staleness:
+        raise ValueError("max_staleness cannot be used with tools: a server cannot run their loop ahead")

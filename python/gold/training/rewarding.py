@@ -104,7 +104,7 @@ def with_advantages(
         entries += [("reward_std", spread), ("frac_reward_zero_std", float(spread == 0))]
     return Outcome(
         [
-            replace(batch, tensors={**batch.tensors, ADVANTAGE: values}, plans=None)
+            replace(batch, tensors={**batch.tensors, ADVANTAGE: values}, plans=None) if places else batch
             for batch, values in zip(batches, scaled, strict=True)
         ],
         entries,

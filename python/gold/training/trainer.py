@@ -3,7 +3,6 @@
 import math
 import os
 import warnings
-import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,43 +12,35 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from transformers import GenerationConfig
 
 from gold.config import GOLDConfig
 from gold.data.adapter import CollatorAdapter
-from gold.data.batch import IGNORE_INDEX, Batch, unpad
+from gold.data.batch import Batch
 from gold.data.collator import GOLDCollator
-from gold.data.multi_teacher import teacher_name
-from gold.data.pixels import PIXELS, pixels_of
-from gold.loss.criterion import Scored
-from gold.loss.faults import row_faults
 from gold.loss.plan import EpisodeBatch
 from gold.models.backbone import Backbones
-from gold.models.generation import Generations, generate, seeded, through_generate
-from gold.models.precision.centring import PreciseHead
 from gold.models.precision.frozen import round_adapter_base
 from gold.models.sharding.setups import asked_sharding, check_setup
 from gold.models.speed import tuned
-from gold.models.transfer import Mirror, for_model, to_device
+from gold.models.transfer import Mirror, to_device
 from gold.options.fields import changed
-from gold.rollout.answers import Scorer, answer, score_answers
-from gold.rollout.rollout import BackgroundSampler, Rollout, Sampler, draw_source
-from gold.rollout.tool_loop import ToolLoop
+from gold.rollout.answers import Scorer
+from gold.rollout.rollout import draw_source
 from gold.training import metrics, tally
 from gold.training.completion_log import log_completions
 from gold.training.distiller import Distiller, plan_batch
+from gold.training.evaluation import EvaluatingTrainer
 from gold.training.feed import Feed
-from gold.training.loaders import describe_row, equip, unload
+from gold.training.loaders import equip
 from gold.training.preparation import prepare
-from gold.training.rewarding import entries_by_row, with_advantages
-from gold.training.run.durable import DurableTrainer
+from gold.training.rewarding import with_advantages
 from gold.training.run.folder import check_free
 from gold.training.run.record import make_record
 from gold.vllm.colocate import ColocatedEngine
 from gold.vllm.server import ServerEngine
 
 
-class GOLDTrainer(DurableTrainer):
+class GOLDTrainer(EvaluatingTrainer):
     """Distils `teacher_model` into `model`. Each is a model, a hub name or a folder.
 
     Several teachers are a mapping from the ids that the rows' `teacher_id` holds.
@@ -70,7 +61,6 @@ class GOLDTrainer(DurableTrainer):
     1
     """
 
-    args: GOLDConfig
     model_wrapped: nn.Module
 
     def __init__(
@@ -159,7 +149,7 @@ class GOLDTrainer(DurableTrainer):
         self._feed, self._mirror = Feed(args, self.accelerator), Mirror()
         self._score_completions = score_completions
         self._training_tally: list[tally.Entry] = []
-        self._evaluation_tally: list[tally.Entry] = []
+        self._evaluation_tally = []
         self._training_meter, self._evaluation_meter = self._new_meter(), self._new_meter()
 
     @property
@@ -175,9 +165,6 @@ class GOLDTrainer(DurableTrainer):
                 "only a run's sole teacher can be replaced, and not one that follows the student"
             )
         self._teachers[None].model = model
-
-    def _new_meter(self) -> metrics.Meter:
-        return metrics.Meter(self.args.device, self._distiller.criteria)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_deepspeed_enabled and self.deepspeed is not None and self.optimizer is None:
@@ -263,13 +250,6 @@ class GOLDTrainer(DurableTrainer):
             self._work_ahead(epoch_iterator, step + 1)
         return tensors, self._sum_over_processes(counts)
 
-    def _start_rollout(self, batches: list[EpisodeBatch], step: int) -> Callable[[], list[EpisodeBatch]]:
-        args = self.args
-        with seeded(args.device, args.seed, step, args.process_index):
-            return self._rollout(self._engine).submit(
-                batches, draw_source(args, args.seed, step, self.state.max_steps)
-            )
-
     def _work_ahead(self, epoch_iterator: Iterator[Batch], step: int) -> None:
         """Gives a server its part of `step`, to do while the step before it trains."""
         source = draw_source(self.args, self.args.seed, step, self.state.max_steps)
@@ -278,35 +258,6 @@ class GOLDTrainer(DurableTrainer):
         elif source == "student" and self.args.max_staleness:
             batches = self._feed.peek(epoch_iterator, step)
             self._sampled_ahead = batches, self._start_rollout(batches, step)
-
-    def _rollout(self, engine: Any) -> Rollout:
-        """Without vLLM's `engine`, the student samples by `generate_on_policy_outputs`."""
-
-        def sample(prompts: list[list[int]], config: GenerationConfig) -> Generations:
-            return through_generate(
-                lambda batch: self.generate_on_policy_outputs(self.model, batch, config)[2], prompts
-            )
-
-        samplers: dict[str, Sampler | BackgroundSampler] = {"student": sample}
-        if engine is not None:
-            start = engine.submit if self.args.max_staleness else engine.sample
-            samplers["student"] = partial(start, student=self.model, step=self.state.global_step)
-        for id, teacher in self._teachers.items():
-            samplers[teacher_name(id)] = self.accelerator.autocast()(teacher.sample)
-        # gold's own collator knows every stop token of the models, which a user's may not.
-        overrides = type(self._collator).with_completions is not GOLDCollator.with_completions
-        collator = self._collator if overrides else self._parts.collator
-        configs = {**self._parts.sampling, "student": self.generation_config}
-        return Rollout(self.args, collator, samplers, configs, self._on_any_process, self._tool_loop)
-
-    @property
-    def _tool_loop(self) -> ToolLoop | None:
-        toolbox = self._parts.toolbox
-        return (
-            ToolLoop(toolbox, self.args.max_tool_calling_iterations, self._on_any_process)
-            if toolbox
-            else None
-        )
 
     def _prepare_inputs(self, inputs: Batch) -> Batch:
         device = self.args.device
@@ -337,18 +288,6 @@ class GOLDTrainer(DurableTrainer):
             loss = loss * self.accelerator.num_processes
         return (loss, {"loss": loss}) if return_outputs else loss
 
-    def _measure(self, scored: Scored, batch: Batch, train_dataset: Any = None) -> Tensor:
-        for id, result in zip(self._teachers, scored.results, strict=True):
-            if result is not None:
-                faults = row_faults(result, bool(self.args.uld_crossentropy_weight))
-                self._guard.watch(
-                    faults, partial(describe_row, batch, self._aligner.student, train_dataset, id)
-                )
-        return metrics.measure(scored, batch, self._distiller.criteria)
-
-    def _describe_row(self, dataset: Any, batch: Batch, row: int) -> str:
-        return describe_row(batch, self._aligner.student, dataset, None, row)
-
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             meter, self._training_meter = self._training_meter, self._new_meter()
@@ -364,104 +303,3 @@ class GOLDTrainer(DurableTrainer):
                 stacklevel=2,
             )
         super().log(logs, start_time)
-
-    def generate_on_policy_outputs(
-        self, model: Any, inputs: Batch, generation_config: GenerationConfig, pad_token_id: int | None = None
-    ) -> tuple[Tensor, Tensor, Tensor, list[str], list[str]]:
-        """Samples from `inputs["prompts"]`, which are padded on the left.
-
-        Returns `input_ids`, `attention_mask` and `labels` for the prompts with their completions, then
-        the prompts and the completions as text. Training calls this once for each on-policy step.
-        """
-        if pixels := pixels_of(inputs, self._aligner.student, "prompts", "prompt_attention_mask"):
-            inputs = {**inputs, PIXELS: pixels}
-        with self.accelerator.autocast():
-            ids, mask, labels = generate(self.accelerator.unwrap_model(model), inputs, generation_config)
-        if pad_token_id is not None:
-            ids = ids.masked_fill(mask == 0, pad_token_id)
-        sampled = labels != IGNORE_INDEX
-        prompts, completions = (
-            [self.processing_class.decode(row) for row in unpad(ids, part)]
-            for part in (mask.bool() & ~sampled, sampled)
-        )
-        return ids, mask, labels, prompts, completions
-
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        self._training_meter.stop()
-        self._evaluation_meter = meter = self._new_meter()
-        self._evaluation_tally = []
-        meter.start()
-        # Loading draws from the global generator, and evaluating must not change what is trained.
-        with seeded(self.args.device, self.args.seed), tuned(self.args):
-            output = super().evaluation_loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
-        meter.stop()
-        self._guard.check_losses("during evaluation")
-        if not output.num_samples:
-            raise ValueError("the evaluation set has no rows")
-        results = metrics.summarise(meter.totals, self._distiller.criteria, meter.seconds)
-        results = tally.means(self._evaluation_tally) | results
-        if self._score_completions is not None:
-            answer_rows = partial(
-                answer,
-                self.model,
-                collator=self._collator,
-                sampling=self.generation_config,
-                batch_size=self.args.eval_batch_size,
-                tool_loop=self._tool_loop,
-            )
-            results |= score_answers(
-                self._score_completions, self.accelerator.autocast()(answer_rows), list(dataloader.dataset)
-            )
-        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in results.items()})
-        return output
-
-    @torch.no_grad()
-    def prediction_step(
-        self,
-        model: nn.Module,
-        inputs: Batch,
-        prediction_loss_only: bool,
-        ignore_keys: list[str] | None = None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        args = self.args
-        with seeded(args.device, args.seed, zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())):
-            batches = self._rollout(None).complete([loaded := unload(inputs)], "data")
-            if self._parts.rewards or self._parts.toolbox:
-                self._tally_samples(loaded, batches[0])
-        self._distiller.submit(batches)
-        batch = batches[0].tensors
-        with self.accelerator.autocast():
-            result = self._distiller.score(model, batch, None)
-        self._evaluation_meter.add(self.accelerator.gather_for_metrics(self._measure(result, batch)))
-        if prediction_loss_only:
-            return result.loss, None, None
-        pixels = pixels_of(batch, self._aligner.student, "input_ids", "attention_mask")
-        images = for_model(pixels.inputs(batch["input_ids"]), args.device, self.model.dtype) if pixels else {}
-        batch = self._prepare_inputs(batch)
-        with self.accelerator.autocast(), PreciseHead(self.model.get_output_embeddings()).applied():
-            logits = model(
-                input_ids=batch["input_ids"],
-                attention_mask=batch["attention_mask"],
-                use_cache=False,
-                **images,
-            ).logits
-        return result.loss, logits, batch["labels"]
-
-    def _tally_samples(self, loaded: EpisodeBatch, completed: EpisodeBatch) -> None:
-        """Rewards and calls are of samples, even where the loss is for the data's completions."""
-        if self._on_any_process(not completed.tensors["on_policy"].all()):
-            (completed,) = self._rollout(None).complete([loaded], "student")
-        rows = entries_by_row(self._parts.rewards, completed, partial(self._describe_row, None), self.state)
-        for entries, episode in zip(rows, completed.episodes, strict=True):
-            entries += tally.tool_entries(episode)
-        for entries in self.accelerator.gather_for_metrics(rows, use_gather_object=True):
-            self._evaluation_tally += entries

@@ -1,0 +1,127 @@
+"""The part of the trainer that measures batches, and evaluates."""
+
+import zlib
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gold.data.batch import Batch
+from gold.data.pixels import pixels_of
+from gold.loss.criterion import Scored
+from gold.loss.faults import row_faults
+from gold.loss.plan import EpisodeBatch
+from gold.models.generation import seeded
+from gold.models.precision.centring import PreciseHead
+from gold.models.speed import tuned
+from gold.models.transfer import for_model
+from gold.rollout.answers import Scorer, answer, score_answers
+from gold.training import metrics, tally
+from gold.training.distiller import Distiller
+from gold.training.loaders import describe_row, unload
+from gold.training.rewarding import entries_by_row
+from gold.training.sampling import SamplingTrainer
+
+
+class EvaluatingTrainer(SamplingTrainer):
+    _distiller: Distiller
+    _score_completions: Scorer | None
+    _training_meter: metrics.Meter
+    _evaluation_meter: metrics.Meter
+    _evaluation_tally: list[tally.Entry]
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        self._training_meter.stop()
+        self._evaluation_meter = meter = self._new_meter()
+        self._evaluation_tally = []
+        meter.start()
+        # Loading draws from the global generator, and evaluating must not change what is trained.
+        with seeded(self.args.device, self.args.seed), tuned(self.args):
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        meter.stop()
+        self._guard.check_losses("during evaluation")
+        if not output.num_samples:
+            raise ValueError("the evaluation set has no rows")
+        results = metrics.summarise(meter.totals, self._distiller.criteria, meter.seconds)
+        results = tally.means(self._evaluation_tally) | results
+        if self._score_completions is not None:
+            answer_rows = partial(
+                answer,
+                self.model,
+                collator=self._collator,
+                sampling=self.generation_config,
+                batch_size=self.args.eval_batch_size,
+                tool_loop=self._tool_loop,
+            )
+            results |= score_answers(
+                self._score_completions, self.accelerator.autocast()(answer_rows), list(dataloader.dataset)
+            )
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in results.items()})
+        return output
+
+    @torch.no_grad()
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Batch,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        args = self.args
+        with seeded(args.device, args.seed, zlib.crc32(inputs["prompts"].cpu().numpy().tobytes())):
+            batches = self._rollout(None).complete([loaded := unload(inputs)], "data")
+            if self._parts.rewards or self._parts.toolbox:
+                self._tally_samples(loaded, batches[0])
+        self._distiller.submit(batches)
+        batch = batches[0].tensors
+        with self.accelerator.autocast():
+            result = self._distiller.score(model, batch, None)
+        self._evaluation_meter.add(self.accelerator.gather_for_metrics(self._measure(result, batch)))
+        if prediction_loss_only:
+            return result.loss, None, None
+        pixels = pixels_of(batch, self._aligner.student, "input_ids", "attention_mask")
+        images = for_model(pixels.inputs(batch["input_ids"]), args.device, self.model.dtype) if pixels else {}
+        batch = self._prepare_inputs(batch)
+        with self.accelerator.autocast(), PreciseHead(self.model.get_output_embeddings()).applied():
+            logits = model(
+                input_ids=batch["input_ids"],
+                attention_mask=batch["attention_mask"],
+                use_cache=False,
+                **images,
+            ).logits
+        return result.loss, logits, batch["labels"]
+
+    def _tally_samples(self, loaded: EpisodeBatch, completed: EpisodeBatch) -> None:
+        """Rewards and calls are of samples, even where the loss is for the data's completions."""
+        if self._on_any_process(not completed.tensors["on_policy"].all()):
+            (completed,) = self._rollout(None).complete([loaded], "student")
+        rows = entries_by_row(self._parts.rewards, completed, partial(self._describe_row, None), self.state)
+        for entries, episode in zip(rows, completed.episodes, strict=True):
+            entries += tally.tool_entries(episode)
+        for entries in self.accelerator.gather_for_metrics(rows, use_gather_object=True):
+            self._evaluation_tally += entries
+
+    def _measure(self, scored: Scored, batch: Batch, train_dataset: Any = None) -> Tensor:
+        for id, result in zip(self._teachers, scored.results, strict=True):
+            if result is not None:
+                faults = row_faults(result, bool(self.args.uld_crossentropy_weight))
+                self._guard.watch(
+                    faults, partial(describe_row, batch, self._aligner.student, train_dataset, id)
+                )
+        return metrics.measure(scored, batch, self._distiller.criteria)
+
+    def _new_meter(self) -> metrics.Meter:
+        return metrics.Meter(self.args.device, self._distiller.criteria)
+
+    def _describe_row(self, dataset: Any, batch: Batch, row: int) -> str:
+        return describe_row(batch, self._aligner.student, dataset, None, row)

@@ -1,0 +1,89 @@
+"""The part of the trainer that has its models write completions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig
+
+from gold.config import GOLDConfig
+from gold.data.batch import IGNORE_INDEX, Batch, unpad
+from gold.data.collator import GOLDCollator
+from gold.data.multi_teacher import teacher_name
+from gold.data.pixels import PIXELS, pixels_of
+from gold.loss.plan import EpisodeBatch
+from gold.models.generation import Generations, generate, seeded, through_generate
+from gold.rollout.rollout import BackgroundSampler, Rollout, Sampler, draw_source
+from gold.rollout.tool_loop import ToolLoop
+from gold.tokens.aligner import Aligner
+from gold.training.preparation import Parts
+from gold.training.run.durable import DurableTrainer
+from gold.vllm.colocate import ColocatedEngine
+from gold.vllm.server import ServerEngine
+
+
+class SamplingTrainer(DurableTrainer):
+    args: GOLDConfig
+    generation_config: GenerationConfig
+    _parts: Parts
+    _aligner: Aligner
+    _collator: GOLDCollator
+    _engine: ColocatedEngine | ServerEngine | None
+
+    def generate_on_policy_outputs(
+        self, model: Any, inputs: Batch, generation_config: GenerationConfig, pad_token_id: int | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, list[str], list[str]]:
+        """Samples from `inputs["prompts"]`, which are padded on the left.
+
+        Returns `input_ids`, `attention_mask` and `labels` for the prompts with their completions, then
+        the prompts and the completions as text. Training calls this once for each on-policy step.
+        """
+        if pixels := pixels_of(inputs, self._aligner.student, "prompts", "prompt_attention_mask"):
+            inputs = {**inputs, PIXELS: pixels}
+        with self.accelerator.autocast():
+            ids, mask, labels = generate(self.accelerator.unwrap_model(model), inputs, generation_config)
+        if pad_token_id is not None:
+            ids = ids.masked_fill(mask == 0, pad_token_id)
+        sampled = labels != IGNORE_INDEX
+        prompts, completions = (
+            [self.processing_class.decode(row) for row in unpad(ids, part)]
+            for part in (mask.bool() & ~sampled, sampled)
+        )
+        return ids, mask, labels, prompts, completions
+
+    def _start_rollout(self, batches: list[EpisodeBatch], step: int) -> Callable[[], list[EpisodeBatch]]:
+        args = self.args
+        with seeded(args.device, args.seed, step, args.process_index):
+            return self._rollout(self._engine).submit(
+                batches, draw_source(args, args.seed, step, self.state.max_steps)
+            )
+
+    def _rollout(self, engine: Any) -> Rollout:
+        """Without vLLM's `engine`, the student samples by `generate_on_policy_outputs`."""
+
+        def sample(prompts: list[list[int]], config: GenerationConfig) -> Generations:
+            return through_generate(
+                lambda batch: self.generate_on_policy_outputs(self.model, batch, config)[2], prompts
+            )
+
+        samplers: dict[str, Sampler | BackgroundSampler] = {"student": sample}
+        if engine is not None:
+            start = engine.submit if self.args.max_staleness else engine.sample
+            samplers["student"] = partial(start, student=self.model, step=self.state.global_step)
+        for id, teacher in self._teachers.items():
+            samplers[teacher_name(id)] = self.accelerator.autocast()(teacher.sample)
+        # gold's own collator knows every stop token of the models, which a user's may not.
+        overrides = type(self._collator).with_completions is not GOLDCollator.with_completions
+        collator = self._collator if overrides else self._parts.collator
+        configs = {**self._parts.sampling, "student": self.generation_config}
+        return Rollout(self.args, collator, samplers, configs, self._on_any_process, self._tool_loop)
+
+    @property
+    def _tool_loop(self) -> ToolLoop | None:
+        toolbox = self._parts.toolbox
+        return (
+            ToolLoop(toolbox, self.args.max_tool_calling_iterations, self._on_any_process)
+            if toolbox
+            else None
+        )
