@@ -43,6 +43,7 @@ class Check:
             **os.environ,
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
         # The run is on one device.
         first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
@@ -68,9 +69,15 @@ class Check:
     def report(self) -> dict[str, Any]:
         figures = {name: part.get("figures", {}) for name, part in self.parts.items()}
         aims = {}
-        for name, (path, most) in {} if self._args.reduced else AIMS.items():
-            measured = reduce(lambda found, key: (found or {}).get(key), path, figures)
-            aims[name] = {"aim": most, "measured": measured, "met": measured is not None and measured <= most}
+        for name, (path, most) in AIMS.items():
+            measured = reduce(
+                lambda found, key: (found or {}).get(key), path, {} if self._args.reduced else figures
+            )
+            aims[name] = {
+                "aim": most,
+                "measured": measured,
+                "met": None if measured is None else measured <= most,
+            }
         return {
             "format": REPORT_FORMAT,
             "passed": all(part["result"] == "passed" for part in self.parts.values()),

@@ -50,9 +50,11 @@ def is_solution(text: str, numbers: list[int], target: int) -> bool:
     return value == target and sorted(used) == sorted(numbers)
 
 
-def solves(completions: list[Any], nums: list[list[int]], target: list[int], **_: Any) -> list[float]:
+def solves(completions: list[Any], nums: list[Any], target: list[Any], **_: Any) -> list[float]:
     texts = (each if isinstance(each, str) else each[-1]["content"] for each in completions)
-    return [float(is_solution(*each)) for each in zip(texts, nums, target, strict=True)]
+    # A CSV file's cells are text.
+    numbers = (list(map(int, re.findall(r"\d+", str(each)))) for each in nums)
+    return [float(is_solution(*each)) for each in zip(texts, numbers, map(int, target), strict=True)]
 
 
 def problems(count: int, size: int, largest: int, seed: int) -> Iterator[dict[str, Any]]:

@@ -197,3 +197,26 @@ def test_a_run_does_not_resume_on_other_context(make_trainer):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         GOLDConfig("unused", **options)
+
+
+@pytest.mark.parametrize("turns", [TURNS, TURNS[:3]])
+def test_answers_that_come_before_it_draw_a_warning(make_trainer, turns):
+    with pytest.warns(UserWarning, match="before it has read its own context"):
+        make_trainer(train_dataset=[{"messages": turns, "privileged_context": NOTE}], **CONTEXT)
+
+
+@pytest.mark.filterwarnings("error:.*before it has read")
+def test_columns_that_do_nothing_draw_a_warning(make_trainer):
+    rows = [{"messages": TURNS, "privileged_context": NOTE, "teacher_id": "a"}]
+    with pytest.warns(
+        UserWarning, match="'privileged_context' does nothing|'teacher_id' does nothing"
+    ) as seen:
+        make_trainer(train_dataset=rows, teacher_system_prompt=RULE)
+    assert sum("does nothing" in str(each.message) for each in seen) == 2
+
+
+def test_a_document_does_not_run_on_from_it():
+    batch = GOLDCollator(pair := aligner("bytes", "bytes"), **CONTEXT)(
+        [{"text": "Once", "privileged_context": "Note"}]
+    )
+    assert teacher_texts(pair, batch) == [f"{RULE}\n\nNote\n\nOnce<|eos|>"]

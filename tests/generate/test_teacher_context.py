@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from gold.cli import main
 from support import ONE_SGD_STEP, Recording, chat, tokenizer, weights
 
 ROWS = [{"question": "Why?", "context": "okapi"}, {"question": "How?", "output": "So.", "context": "So."}]
@@ -37,3 +38,10 @@ def test_a_store_does_not_go_on_with_another_context(generate, capsys, flags):
     generate([chat("Q")], "--teacher_system_prompt", "a")
     assert generate([chat("Q")], *flags)
     assert "teacher_system_prompt='a'" in capsys.readouterr().err
+
+
+def test_a_live_teacher_without_the_stores_context_draws_a_warning(generate, student, teacher, tmp_path):
+    generate([chat("Q")], "--teacher_system_prompt", "a")
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}"]
+    with pytest.warns(UserWarning, match="made with teacher_system_prompt='a'"):
+        assert not main(["check", *flags, f"--dataset_name={tmp_path}/store"])

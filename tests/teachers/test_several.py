@@ -308,3 +308,31 @@ def test_what_does_not_fit_several_teachers_is_refused(make, teacher, student):
     ):
         with pytest.raises(ValueError, match=message):
             make(**options)
+
+
+def test_ids_as_pandas_writes_them_and_entries_given_to_the_trainer(make, teacher, second):
+    rows = [
+        {**row, "teacher_id": {"a": "1.0", "b": 2.0, None: float("nan")}[row["teacher_id"]]} for row in ROWS
+    ]
+    given = {1: {"teacher_model_name_or_path": teacher}, 2: second}
+    numbered = make(teacher_model_name_or_path=None, teacher_model=given, train_dataset=rows)
+    torch.testing.assert_close(trained(numbered), trained(make()))
+
+
+def test_a_store_that_only_scored_is_not_credited_with_the_answers(student, second, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, UNEQUAL)))
+    flags = [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store"]
+    assert not main(["generate", f"--teacher_model_name_or_path={second}", *flags])
+    flags = [
+        f"--model_name_or_path={student}",
+        "--max_steps=1",
+        "--dataset_test_size=2",
+        "--max_completion_length=4",
+    ]
+    teachers = json.dumps({"a": str(tmp_path / "store")})
+    assert not main(
+        ["train", *flags, f"--teacher_model_name_or_path={teachers}", f"--output_dir={tmp_path}/run"]
+    )
+    answers = (tmp_path / "run/gold_answers.jsonl").read_text()
+    assert '"after"' in answers
+    assert '"teacher"' not in answers

@@ -168,7 +168,9 @@ def test_what_cannot_work_is_refused(make, options, message):
         make(**options).train()
 
 
-def test_they_filter_what_a_teacher_writes(teacher, student, tmp_path, capsys):
+def test_they_filter_what_a_teacher_writes(teacher, student, tmp_path, capsys, monkeypatch):
+    # So that a shard is left with no row.
+    monkeypatch.setattr("gold.generate.job.ROWS_A_SHARD", 2)
     (tmp_path / "judge.py").write_text(
         "def odd(n, completions, **_):\n    return [None if k == 4 else k % 2 * k for k in n]"
     )

@@ -59,6 +59,8 @@ class EvalArguments(JudgingOptions, ColumnOptions):
         require_at_least(self, 1, "batch_size")
         require_positive(self, "dataset_test_size")
         require_one_of(self, "dtype", "auto", "float32", "bfloat16", "float16")
+        if str(self.teacher).lstrip().startswith("{"):
+            raise ValueError("--teacher takes one teacher. Score the rows of each by themselves")
         self.check_context_options()
         if self.teacher is None and len(self.model or ()) < 3:
             refuse_without(self, "a --teacher", ["teacher_system_prompt", "teacher_prompt_template"])

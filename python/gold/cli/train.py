@@ -100,6 +100,8 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         args.teacher_model_name_or_path or args.teacher_tokenizer_name_or_path or args.teacher_model_kind
     ) and find_store(train_dataset, "train_dataset"):
         args.teacher_tokenizer_name_or_path = find_tokenizer(str(data.dataset_name))
+    if args.teacher_model_name_or_path or args.teacher_model_server_url:
+        _check_context_of_store(data.dataset_name, args)
     args.image_folder = args.image_folder or folder_of(data.dataset_name)
     test_split, eval_dataset = data.dataset_test_split, None
     is_named = test_split in splits or test_split != DataArguments.dataset_test_split
@@ -120,6 +122,17 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         judging,
         vars(functions),
     )
+
+
+def _check_context_of_store(name: str | None, args: GOLDConfig) -> None:
+    settings = (read_manifest(Path(name or "").expanduser()) or {}).get("settings", {})
+    for option in ("teacher_system_prompt", "teacher_prompt_template", "use_privileged_context"):
+        if settings.get(option) and settings[option] != getattr(args, option):
+            warnings.warn(
+                f"the store was made with {option}={settings[option]!r}. Set that here too, or the teacher "
+                "scores samples with another context than it had then",
+                stacklevel=1,
+            )
 
 
 def _open_splits(data: DataArguments, stores: dict[str, Path]) -> dict[str, Any]:

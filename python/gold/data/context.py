@@ -12,6 +12,8 @@ from gold.data.messages import RefusedRowError
 from gold.data.turns import Encoded, EncodedTurn, shared_length
 from gold.options.context import CONTEXT, DEFAULT_TEMPLATE, PROMPT, ContextOptions
 
+_KEPT_ENDING = 4
+
 
 def stages(episode: Episode, options: ContextOptions) -> list[Episode]:
     """`episode`, and then with each piece of the teacher's text added, from left to right."""
@@ -33,7 +35,9 @@ def for_teacher(episode: Episode, options: ContextOptions) -> Episode:
 
 def _wrapped(episode: Episode, pieces: list[str]) -> Episode:
     if isinstance(episode.prompt, str):
-        return replace(episode, prompt=episode.prompt.join(pieces))
+        text = episode.prompt.join(pieces)
+        # A document has no prompt, and would otherwise run on from the context.
+        return replace(episode, prompt=text if episode.prompt or not text else text.strip("\n") + "\n\n")
     turns = list(episode.prompt)
     for index in [index for index, turn in enumerate(turns) if turn["role"] == "user"][-1:]:
         turns[index] = {**turns[index], "content": turns[index]["content"].join(pieces)}
@@ -90,8 +94,22 @@ class Reading:
         return aside.restore([EncodedTurn(kept, [])], len(context) - len(kept))[0].context
 
     def set_aside(self, turns: Sequence[EncodedTurn], max_length: int) -> "SetAside":
-        stages = [list(chain(*chain(*stage.turns.values()))) for stage in self._stages()]
+        stages = self._flat_stages()
         return SetAside(turns, stages, self._images, self._encoder, max_length, self._positions)
+
+    def tokens_before_context(self) -> int:
+        """How many supervised tokens come before some piece of the context, and so do not reflect it."""
+        pairs = pairwise(self._flat_stages())
+        last = max((shared_length(old, new) for old, new in pairs), default=0)
+        is_supervised = [
+            flag
+            for context, ids in self.encoded.turns.values()
+            for flag in [0] * len(context) + [1] * len(ids)
+        ]
+        return sum(is_supervised[:last])
+
+    def _flat_stages(self) -> list[list[int]]:
+        return [list(chain(*chain(*stage.turns.values()))) for stage in self._stages()]
 
     def _stages(self) -> list[Encoded]:
         if not self._earlier_ids:
@@ -150,7 +168,10 @@ class SetAside:
                 f"the teacher reads only {positions} tokens, so the end of its own context is cut",
                 stacklevel=1,
             )
-            self._hidden = {at: ids[: len(ids) * room // count] for at, ids in self._hidden.items()}
+            for at, ids in self._hidden.items():
+                # Its last ids may hold what parts it from the next turn.
+                ending = min(_KEPT_ENDING, (share := len(ids) * room // count) // 2)
+                self._hidden[at] = ids[: share - ending] + ids[len(ids) - ending :]
 
     def restore(self, turns: Sequence[EncodedTurn], dropped: int) -> list[EncodedTurn]:
         """`turns` have lost `dropped` ids at their start. What stood among those comes first."""

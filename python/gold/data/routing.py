@@ -21,8 +21,13 @@ class Router:
                     "it has no teacher_id, and no teacher with a weight above 0 can score it"
                 )
             return [weight / sum(weights) for weight in weights]
+        if wanted not in self.ids and wanted.removesuffix(".0") in self.ids:
+            # pandas writes whole numbers so, once a cell of their column is blank.
+            wanted = wanted.removesuffix(".0")
         if wanted not in self.ids:
-            raise RefusedRowError(f"its teacher_id is {wanted!r:.80}, but the teachers are {self.ids}")
+            raise RefusedRowError(
+                f"its teacher_id is {wanted!r:.80}, but the teachers are {self.ids}. Give one, or none"
+            )
         if not self._can_score(wanted, episode):
             raise RefusedRowError(
                 f"its teacher {wanted!r} is a store, which has no scores for it. Add it with `gold generate`"

@@ -16,7 +16,7 @@ from gold.data.images import check_allowed, fingerprint, is_address, open_image,
 from gold.data.messages import RefusedRowError
 from gold.data.parts import read_parts
 from gold.data.routing import Router
-from gold.data.rows import read_row
+from gold.data.rows import TEACHER_ID, read_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
 from gold.data.template import Template
 from gold.options.context import ContextOptions
@@ -37,6 +37,7 @@ _FINGERPRINTED = (
     "weight",
     "columns",
 )
+_CONTEXT_COLUMN = ContextOptions.privileged_context_column
 _SHOWN = 10
 _REMEMBERED_SHAPES = 4096
 
@@ -59,18 +60,18 @@ class RowValidator:
         """
         self._check, self.router, self._with_tools = check, router, with_tools
         self.can_sample, self._needs_conversations = can_sample, options.assistant_only_loss
-        self._columns = ColumnOptions.columns_of(options)
+        self.columns = ColumnOptions.columns_of(options)
         self._templates = list(map(Template, tokenizers))
         self.refusal_of_images = ""
         self._accepted: set[object] = set()
 
     def __call__(self, row: Any) -> Episode:
-        episode = read_row(row, self._columns)
+        episode = read_row(row, self.columns)
         if episode.images and self.refusal_of_images:
             raise RefusedRowError(self.refusal_of_images)
         for image in episode.images:
             # An address is fetched only when it is needed.
-            (check_allowed if is_address(image) else open_image)(image, self._columns)
+            (check_allowed if is_address(image) else open_image)(image, self.columns)
         if self._with_tools is not None:
             episode = self._with_tools(episode)
         if self._check is not None:
@@ -116,6 +117,8 @@ class Scan:
     """Rows in which the assistant reasons."""
     instructive: int = 0
     """Rows with a weight, and with text to learn or to sample."""
+    unread: set[str] = field(default_factory=set)
+    """Columns that gold knows, but that this run does not read."""
     pictured: int = 0
     """Rows with images."""
     contexts: int = 0
@@ -165,6 +168,10 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
         if episode.images:
             read["images"] = list(map(fingerprint, episode.images))
             found.pictured += 1
+        if episode.teacher_id and not validate.router:
+            found.unread.add(TEACHER_ID)
+        if episode.row.get(_CONTEXT_COLUMN) and not validate.columns.use_privileged_context:
+            found.unread.add(_CONTEXT_COLUMN)
         if validate.router:
             read["teacher_id"] = episode.teacher_id
             for id in compress(validate.router.ids, validate.router.shares(episode)):

@@ -111,7 +111,10 @@ def _read(path: Path, columns: list[str] | None = None) -> pyarrow.Table:
 
 
 def _write(rows: pyarrow.Table, path: Path) -> None:
-    pyarrow.parquet.write_table(rows, path, row_group_size=256, compression="zstd", compression_level=9)
+    with pyarrow.parquet.ParquetWriter(path, rows.schema, compression="zstd", compression_level=9) as writer:
+        # `datasets` cannot read a group of no rows.
+        if len(rows):
+            writer.write_table(rows, row_group_size=256)
 
 
 def _difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:

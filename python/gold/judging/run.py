@@ -63,7 +63,7 @@ class Judge(TrainerCallback):
         episodes = [read_row(row, self._trainer.args) for row in rows]
         self._references = self._references or list(map(self._options.reference, rows, episodes))
         if all(reference is None for reference in self._references):
-            self._references = [answer.text for answer in self._teachers_answers(rows)]
+            self._references = [answer.text for answer in self._teachers_answers(rows)] or self._references
         texts = [
             final_answer(replace(each, completion=text, last_turn=None))
             for each, text in zip(episodes, completions, strict=True)
@@ -122,13 +122,15 @@ class Judge(TrainerCallback):
         return self._write(name, partial(sample, self._trainer.model), None, "student", self._comparison.rows)
 
     def _teachers_answers(self, rows: Sequence[Row]) -> list[Answer]:
-        """Each row is answered by its main teacher, or by its store."""
+        """Each row is answered by its main teacher, or by its store. None is, if a store only scored one."""
         trainer, router = self._trainer, self._parts.roster.router
         episodes = [read_row(row, trainer.args) for row in rows]
         answers: dict[int, Answer] = {}
         for _, teacher, id in self._parts.pairings:
             own = [n for n, each in enumerate(episodes) if router is None or router.main_teacher(each) == id]
             if not _is_live(teacher):
+                if not all((stored := episodes[n].stored) and stored.is_by_teacher for n in own):
+                    return []
                 answers |= {n: _stored_answer(episodes[n]) for n in own}
                 continue
             name = "the teacher" if id is None else f"teacher {id!r}"

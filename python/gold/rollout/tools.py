@@ -95,7 +95,12 @@ class Session:
 
 def _as_text(function: Function, arguments: dict[str, Any]) -> tuple[bool, str]:
     try:
-        has_raised, text = False, str(call(function, **arguments))
+        result = call(function, **arguments)
+        is_data = isinstance(result, dict | list)
+        has_raised, text = (
+            False,
+            json.dumps(result, ensure_ascii=False, default=str) if is_data else str(result),
+        )
     # Even `sys.exit` in a tool is only that call's failure.
     except BaseException as error:
         has_raised, text = True, f"{type(error).__name__}: {error}"

@@ -37,6 +37,14 @@ def advise_on_run(
         message if len(ids) == len(members) else f"teacher {' and '.join(map(repr, ids))}: {message}"
         for message, ids in about.items()
     ]
+    remedies = {
+        "teacher_id": "there is only one teacher",
+        "privileged_context": "use_privileged_context is off",
+    }
+    if data and not all(member.is_only_a_store for member in members):
+        messages += [
+            f"the column {name!r} does nothing, since {remedies[name]}" for name in sorted(data.unread)
+        ]
     if not has_rewards and all(
         args.teacher_model_kind and not (args.has_teacher_context or args.uld_crossentropy_weight)
         for _, args, _ in members

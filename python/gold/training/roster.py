@@ -1,8 +1,7 @@
 """A run's teachers, one or several: first found and checked against the rows, and only then loaded."""
 
-import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +50,8 @@ class Roster:
         self._student, self._args = student, args
         self._named_models: list[Any] = []
         """Those that gold has loaded, and may therefore rearrange."""
+        if isinstance(given, list | tuple):
+            raise TypeError("several teachers are a mapping from their ids, not a list")
         objects, entries = by_id(given, "teacher_model"), args.teacher_entries
         self._wanted: list[tuple[str | None, GOLDConfig, Any, TeacherInfo | None]] = []
         if objects is None and entries is None:
@@ -63,7 +64,7 @@ class Roster:
             )
         for id, model in (objects or {}).items():
             entries = {**(entries or {})}
-            entries.setdefault(id, os.fspath(model) if is_name(model) else {})
+            entries.setdefault(id, model if isinstance(model, str | Mapping) else {})
         args.teacher_model_name_or_path = entries
         args.check()
         stores = named_stores(args)

@@ -297,6 +297,8 @@ class GOLDTrainer(EvaluatingTrainer):
             if self._parts.rewards or self._parts.toolbox:
                 summary, self._training_tally = tally.means(gather_object(self._training_tally)) | summary, []
             logs = {**logs, **summary, "loss": logs["loss"]}
+        if logs.get("frac_reward_zero_std") == 1 and self.args.teachers_share < 1:
+            warnings.warn("every prompt's samples got equal rewards, so these teach nothing", stacklevel=2)
         if math.inf in (logs.get("cross_entropy"), logs.get("eval_cross_entropy")):
             warnings.warn(
                 "the student's logits hold -inf for a token of the text, so its cross_entropy is infinite",

@@ -10,6 +10,9 @@ from torch.utils.data import IterableDataset
 
 from gold.data.batch import PREFIXES
 from gold.data.collator import GOLDCollator
+from gold.data.context import Reading
+from gold.data.images import without_images
+from gold.data.rows import read_row
 from gold.data.scan import STREAM_PREVIEW
 from gold.loss.criterion import Criterion
 
@@ -48,8 +51,25 @@ def try_rows(dataset: Any, numbers: Sequence[int], collator: GOLDCollator, crite
             "turn a row of its own, or set chat_template_path to a template that keeps them",
             stacklevel=2,
         )
+    if collator.has_teacher_context:
+        _check_context(rows, collator)
     if counts["truncated"] > len(rows) / 2:
         warnings.warn(
             f"most rows are cut at max_length={collator.max_length}, and so never stop", stacklevel=2
         )
     return Trial(rows, lengths, counts)
+
+
+def _check_context(rows: list[Any], collator: GOLDCollator) -> None:
+    late = total = 0
+    for row in rows:
+        episode = without_images(read_row(row, collator)).shortened(collator.max_length)
+        reading = Reading(collator._encoders[1], episode, collator, None, bool(collator.completion_only_loss))
+        late += reading.tokens_before_context()
+        total += sum(len(turn.completion) for turn in reading.encoded.turns.values())
+    if late:
+        warnings.warn(
+            f"{late / total:.0%} of the data's supervised tokens are in earlier turns, which the teacher "
+            "scores before it has read its own context. Give each turn a row of its own",
+            stacklevel=3,
+        )

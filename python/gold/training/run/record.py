@@ -196,6 +196,10 @@ def differences(saved: Record, current: Record) -> list[str]:
     found = []
     for name, value in saved["fingerprints"].items():
         if value != current["fingerprints"].get(name, value):
-            was = f" (it was {saved['teacher']['name']!r})" if name == "teacher" else ""
+            was = (
+                f" (it was {saved['teacher'].get('kind') or saved['teacher']['name']!r})"
+                if name == "teacher" and "teachers" not in saved
+                else ""
+            )
             found.append(name if name.endswith("'") else f"the {name.replace('_', ' ')}{was}")
     return found
