@@ -66,6 +66,7 @@ OWNERS = {
     "_train_batch_size": lambda: Trainer(model(), TrainingArguments("unused", use_cpu=True)),
     "_hf_deepspeed_config_weak_ref": lambda: import_module("transformers.integrations.deepspeed"),
     "hf_api": lambda: import_module("transformers.trainer"),
+    "_disable_adapters": lambda: import_module("peft.tuners.tuners_utils").BaseTunerLayer,
     "_old_forward": lambda: hooks.add_hook_to_module(linear(), hooks.ModelHook()),
     "_is_accelerate_prepared": lambda: Accelerator(cpu=True).prepare(linear()),
 }

@@ -106,7 +106,7 @@ def test_a_turn_is_stored_in_parts_and_read_back_as_written(
     tiny_model("bytes", padding=32).save_pretrained(tmp_path / "thinker")
     (tokens := family("qwen3")).save_pretrained(tmp_path / "thinker")
     monkeypatch.setattr(
-        "gold.teachers.local.generate", lambda *_: [torch.tensor([tokens(sample)["input_ids"]])] * 3
+        "gold.models.generation.generate", lambda *_: [torch.tensor([tokens(sample)["input_ids"]])] * 3
     )
     (row,) = generate(PROMPTS[:1], *flags, teacher=tmp_path / "thinker")
     assert row["messages"][-1].items() >= ({"reasoning_content": None} | turn).items()

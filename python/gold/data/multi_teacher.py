@@ -98,7 +98,7 @@ class MultiTeacherCollator(GOLDCollator):
 
     def _writer(self, name: str) -> tuple[str, Encoder]:
         if name == "student":
-            return super()._writer(name)
+            return "", self._encoders[0]
         return f"{name}_", self.pairs[self._ids_by_name[name]]._encoders[1]
 
     def _choose_writers(self, batch: Batch, role: str) -> list[str | None]:

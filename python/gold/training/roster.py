@@ -110,7 +110,8 @@ class Roster:
                 self.members.append(member := Member(id, args, found))
                 if member.is_only_a_store and store and store.top_k is None:
                     warnings.warn(
-                        "the store has text but no scores, so its rows are for fine-tuning", stacklevel=4
+                        "the store has text but no scores, so on its rows this run is fine-tuning",
+                        stacklevel=4,
                     )
                     if args.objective == "auto" and not args.use_uld_loss:
                         args.objective = "prefix"
