@@ -97,7 +97,7 @@ def test_the_source_uses_no_other():
                 case ast.Attribute(ast.Name("self"), name, ast.Store()) | ast.FunctionDef(name):
                     own.add(name)
                 case ast.ClassDef(body=body):
-                    own.update(line.targets[0].id for line in body if isinstance(line, ast.Assign))
+                    own.update(ast.unparse(line.targets[0]) for line in body if isinstance(line, ast.Assign))
                 case ast.Attribute(_, name) | ast.Call(
                     ast.Name("getattr" | "hasattr"), [_, ast.Constant(name), *_]
                 ):

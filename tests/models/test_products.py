@@ -87,3 +87,14 @@ def test_onednn_is_chosen_where_only_it_uses_avx512(monkeypatch, name, capabilit
 def test_bfloat16_is_emulated_without_its_instructions(monkeypatch, features, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), True))
     assert lacks_bfloat16() == expected
+
+
+def test_an_evaluation_inside_a_run_leaves_the_products_in_place(monkeypatch):
+    calls = []
+    monkeypatch.setattr("gold.models.products._multiply", lambda left, *_: calls.append(1) or left)
+    with products.onednn_products():
+        with products.onednn_products():
+            torch.ones(256, 256) @ torch.ones(256, 256)
+        torch.ones(256, 256) @ torch.ones(256, 256)
+    torch.ones(256, 256) @ torch.ones(256, 256)
+    assert len(calls) == 2

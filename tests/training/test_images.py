@@ -9,15 +9,20 @@ import threading
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig
+from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 from vision_models import picture, save_vision_model
 
 from gold import Aligner, DistillationLoss, GOLDCollator
 from gold.cli import main
 from gold.data.batch import last_turns, unpad
+from gold.data.images import open_image
+from gold.data.rows import read_row
+from gold.options.data import ColumnOptions
 from oracle import dense_loss
 from proving import proves
 from support import ONE_SGD_STEP, Recording, chat, losses, weights
@@ -366,3 +371,26 @@ def test_the_commands_go_from_a_sheet_of_pictures_to_a_pipeline(models, tmp_path
         ]
     )
     assert "a store cannot hold" in capsys.readouterr().err
+
+
+def test_an_image_is_read_as_it_looks():
+    clear, deep = (
+        Image.new("RGBA", (2, 2), (0, 0, 0, 0)),
+        Image.fromarray(np.full((2, 2), 257 * 78, np.uint16)),
+    )
+    assert [open_image(each, ColumnOptions()).getpixel((0, 0)) for each in (clear, deep)] == [
+        (255,) * 3,
+        (78,) * 3,
+    ]
+
+
+def test_a_part_may_name_its_place_in_the_column():
+    parts = [{"type": "image", "index": 1, "text": None}, {"type": "image", "index": 0}]
+    row = {"messages": [{"role": "user", "content": parts}], "images": ["a", "b"], "image": "a"}
+    assert read_row(row, ColumnOptions()).images == ("b", "a")
+
+
+@pytest.mark.parametrize("value", ["a.PNG", RED, [{"bytes": None, "path": "a.jpg"}]])
+def test_images_under_another_name_draw_a_warning(make_trainer, value):
+    with pytest.warns(UserWarning, match="no model sees the images in the column 'file_name'"):
+        make_trainer(train_dataset=[{**chat("Q", "A"), "file_name": value}])

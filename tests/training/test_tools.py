@@ -4,16 +4,19 @@ import json
 import sys
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 from families import TEMPLATES, family, marked, pair
 from transformers import GenerationConfig
 from transformers.utils import get_json_schema
 
-from gold import GOLDCollator
+from gold import DistillationLoss, GOLDCollator
 from gold.cli import main
 from gold.data.batch import unpad_turns
 from gold.data.rows import read_row
+from gold.loss.calls import with_calls
 from gold.models.generation import Generations
 from gold.options.data import ColumnOptions
 from gold.rollout.tool_loop import ToolLoop
@@ -198,6 +201,30 @@ def test_turns_and_results_together_keep_to_the_limit(room):
     assert batch["truncated"].item() == finished.is_cut_off
 
 
+@pytest.mark.parametrize(
+    ("said", "would_call", "dictated", "is_compared"),
+    [
+        ('{"name": "add", "parameters": {"a": 1, "b": 2}}', True, "p", True),
+        ('{"name": "add", "parameters": {"a": 1, "b": 2}}', False, None, False),
+        ("It is 3.", True, "{", False),
+        ('{"name": "add", "inputs": {}}', True, "p", False),
+        ("It is 3.", False, None, True),
+    ],
+)
+def test_across_formats_the_teacher_says_whether_to_call_and_the_template_how(
+    said, would_call, dictated, is_compared
+):
+    finished, collator, _ = loop("llama3_1", [said], most_turns=0)
+    plan = DistillationLoss(aligner := collator.aligner).plan(collator._collate([finished]))
+    logits = torch.zeros(1, len(aligner.teacher.core))
+    logits[0, aligner.teacher.tokenizer.encode("<tool_call>" if would_call else "It")[0]] = 1
+    taught = with_calls(plan, SimpleNamespace(logits=lambda _: logits), aligner, [True])
+    text = aligner.student.tokenizer.decode(taught.student.ids[taught.dictated].tolist())
+    assert text == "" if dictated is None else dictated in text
+    assert len(taught.groups) == len(plan.groups) * is_compared
+    assert len(plan.groups)
+
+
 class Counter:
     def reset(self, start=0, **_):
         self.total = start
@@ -220,7 +247,7 @@ class Counter:
 @pytest.fixture
 def make(make_trainer, tmp_path):
     """The student, and under seq_kd the teacher, write `TURNS`."""
-    for name in ("qwen2_5", "llama3_1"):
+    for name in ("qwen2_5", "llama3_1", "qwen3_instruct_2507"):
         model = tiny_model("bytes", padding=40)
         model.save_pretrained(tmp_path / name)
         family(name).save_pretrained(tmp_path / name)
@@ -253,8 +280,8 @@ def make(make_trainer, tmp_path):
 
 
 @pytest.mark.parametrize("source", [{}, {"teacher_system_prompt": "Use it."}], ids=str)
-def test_training_scores_each_turn_by_the_definition(make, source):
-    trainer, before = make(**source), make(**source)
+def test_training_scores_each_turn_by_the_definition(make, source, tmp_path):
+    trainer, before = (make(teacher_model=str(tmp_path / "qwen3_instruct_2507"), **source) for _ in "ab")
     trainer.train()
     (batch,) = trainer.batches
     assert [len(turns) for prefix in ("", "teacher_") for turns in unpad_turns(batch, prefix)] == [3] * 4

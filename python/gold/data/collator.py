@@ -127,7 +127,9 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             try:
                 episode = replace(episode, images=tuple(open_image(each, self) for each in episode.images))
             except ValueError as error:
-                raise ValueError(f"row {getattr(row, 'number', 'of the batch')}: {error}") from None
+                raise ValueError(
+                    f"{f'row {row.number}' if isinstance(row, NumberedRow) else 'a row'}: {error}"
+                ) from None
         return episode if self._with_tools is None else self._with_tools(episode)
 
     def _collate(self, episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from zipfile import BadZipFile
 import fsspec
 import pyarrow.parquet
 
+from gold.data.images import IMAGE_NAME
 from gold.data.json_rows import JSONReader
 from gold.data.lines import LineError, Located
 from gold.data.tables import csv_rows, open_workbook, sheet_rows
@@ -158,7 +159,7 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
         _warn(
             path,
             "leaves out {}: gold reads only " + ", ".join(KINDS),
-            [file for file in files if not file.kind],
+            [file for file in files if not (file.kind or IMAGE_NAME.search(str(file)))],
         )
     unnamed = splits.pop(None, [])
     for split, found in splits.items():

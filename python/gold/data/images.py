@@ -2,17 +2,21 @@
 
 import base64
 import io
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import httpx
+
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError, by_plain_name
 from gold.options.data import ColumnOptions
 from gold.tokens.chat import IMAGE, Message
 
+IMAGE_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)$", re.IGNORECASE)
 _TAG = "<image>"
 _FETCH_SECONDS = 30.0
 
@@ -32,6 +36,12 @@ def place_images(turns: list[Message], given: Sequence[Any]) -> tuple[list[Messa
             texts = {index: IMAGE * len(given) + texts[index] for index in first}
         turns = [{**turn, "content": texts.get(index, turn["content"])} for index, turn in enumerate(turns)]
     own = [source for turn in turns for source in turn.get("images") or [None] * turn["content"].count(IMAGE)]
+    # A part may give its image's place in the column.
+    if indices := [source for source in own if type(source) is int]:
+        if max(indices) >= len(given) or min(indices) < 0:
+            raise RefusedRowError(f"a part has the index {max(indices)}, but the row has {len(given)} images")
+        own = [given[source] if type(source) is int else source for source in own]
+        given = [image for index, image in enumerate(given) if index not in indices]
     if (empty := sum(source is None for source in own)) != len(given):
         raise RefusedRowError(
             f"its turns leave room for {empty} of the row's images, but it has {len(given)}"
@@ -79,24 +89,45 @@ def check_allowed(source: Any, options: ColumnOptions) -> None:
 
 
 def open_image(source: Any, options: ColumnOptions) -> Any:
-    """Upright, and in RGB."""
+    """Upright, and in RGB on white."""
     try:
-        from PIL import Image
+        from PIL import Image, ImageOps
     except ImportError as error:
         raise ImportError("images need the pillow package: install gold's [vision] extra") from error
-    from transformers.image_utils import load_image
 
     check_allowed(source := _plain(source), options)
     try:
-        if is_address(source):
-            return load_image(source.strip(), timeout=_FETCH_SECONDS)
-        if isinstance(source, str) and source.startswith("data:"):
-            return load_image(Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))))
-        if isinstance(source, str | Path):
-            path = Path(options.image_folder or "").expanduser() / Path(str(source).strip()).expanduser()
-            with Image.open(path) as image:
-                return load_image(image)
-        return load_image(Image.open(io.BytesIO(source)) if isinstance(source, bytes) else source)
+        is_open = isinstance(source, Image.Image)
+        image = ImageOps.exif_transpose(source if is_open else Image.open(io.BytesIO(_read(source, options))))
+        if image.mode.startswith("I;16"):
+            image = image.point(lambda value: value / 257).convert("L")
+        # What is transparent is usually black beneath, which would hide dark lines.
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
+            "RGB"
+        )
     # Pillow's decoders and the HTTP client each have their own kinds.
     except Exception as error:
-        raise RefusedRowError(f"its image {source!r:.120} cannot be read: {error}") from None
+        raise RefusedRowError(f"its image {source!r:.120} cannot be read: {error!s:.300}") from None
+
+
+def _read(source: Any, options: ColumnOptions) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    if not isinstance(source, str | Path):
+        raise TypeError("it is no PIL image, path, bytes or URL")
+    if is_address(name := str(source).strip()):
+        return httpx.get(name, timeout=_FETCH_SECONDS, follow_redirects=True).raise_for_status().content
+    if name.startswith("data:"):
+        return base64.b64decode(name.partition(",")[2])
+    return (Path(options.image_folder or "").expanduser() / Path(name).expanduser()).read_bytes()
+
+
+def unread_image_columns(episode: Episode) -> list[str]:
+    """Of a row without images, those that look as if they held some."""
+
+    def is_image(value: Any) -> bool:
+        value = _plain(value[0] if isinstance(value, list) and value else value)
+        return hasattr(value, "getpixel") or (isinstance(value, str) and bool(IMAGE_NAME.search(value[-8:])))
+
+    unread = (name for name in episode.row if str(name).strip().lower() not in episode.columns)
+    return [] if episode.images else [str(name) for name in unread if is_image(episode.row[name])]

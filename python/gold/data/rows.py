@@ -99,7 +99,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         )
     if is_stored:
         columns = ColumnOptions()
-    given = [image for name in IMAGE_COLUMNS if name in cells for image in listed_images(cells.values[name])]
+    # A row that has both lists the one among the others.
+    given = listed_images(cells.values.get("images")) or listed_images(cells.values.get("image"))
     if given:
         cells.read.update(name for name in IMAGE_COLUMNS if name in cells)
         if columns.chat_prompts is None:

@@ -12,7 +12,14 @@ from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
 from gold.data.episode import Episode
-from gold.data.images import check_allowed, fingerprint, is_address, open_image, without_images
+from gold.data.images import (
+    check_allowed,
+    fingerprint,
+    is_address,
+    open_image,
+    unread_image_columns,
+    without_images,
+)
 from gold.data.messages import RefusedRowError
 from gold.data.parts import read_parts
 from gold.data.routing import Router
@@ -119,6 +126,7 @@ class Scan:
     """Rows with a weight, and with text to learn or to sample."""
     unread: set[str] = field(default_factory=set)
     """Columns that gold knows, but that this run does not read."""
+    unread_images: set[str] = field(default_factory=set)
     pictured: int = 0
     """Rows with images."""
     contexts: int = 0
@@ -168,6 +176,7 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
         if episode.images:
             read["images"] = list(map(fingerprint, episode.images))
             found.pictured += 1
+        found.unread_images.update(unread_image_columns(episode))
         if episode.teacher_id and not validate.router:
             found.unread.add(TEACHER_ID)
         if episode.row.get(_CONTEXT_COLUMN) and not validate.columns.use_privileged_context:
@@ -189,6 +198,10 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
     found.fingerprint = digest.hexdigest()[:16]
     if not usable:
         raise ValueError(found.report() if found.unusable else f"{name} has no rows")
+    for column in sorted(found.unread_images):
+        warnings.warn(
+            f"no model sees the images in the column {column!r}. For that, name it `image`", stacklevel=2
+        )
     # A stream reports its rows as they come.
     if found.unusable and not isinstance(dataset, IterableDataset):
         warnings.warn(found.report(), stacklevel=2)

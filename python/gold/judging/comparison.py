@@ -11,7 +11,9 @@ from gold.judging.answers import Answer, Place
 from gold.judging.options import JudgingOptions
 from gold.judging.scorers import Scores, means, repetition
 from gold.rollout.answers import Row
+from gold.tokens.chat import IMAGE, with_parts
 
+_LONGEST_ADDRESS = 500
 FORMAT_VERSION = 1
 _LOWER_IS_BETTER = ("bits_per_byte",)
 _DESCRIPTIVE = (
@@ -124,7 +126,7 @@ class Comparison:
         lines = (
             {
                 "format_version": FORMAT_VERSION,
-                "prompt": episode.prompt,
+                "prompt": _shown_prompt(episode),
                 "reference": reference,
                 "answers": {each.name: described(each, row) for each in self.entrants if each.answers},
             }
@@ -149,3 +151,17 @@ def prepare_comparison(
         except ValueError as error:
             raise ValueError(f"row {number}: {error}") from None
     return Comparison([rows[number] for number in asked], [episodes[number] for number in asked], references)
+
+
+def _shown_prompt(episode: Episode) -> Any:
+    """An image is a part, with its path or address if it has one."""
+    if isinstance(episode.prompt, str) or not episode.images:
+        return episode.prompt
+    turns, images = (
+        [with_parts(turn) if IMAGE in turn["content"] else turn for turn in episode.prompt],
+        iter(episode.images),
+    )
+    for part in (part for turn in turns if isinstance(turn["content"], list) for part in turn["content"]):
+        if part["type"] == "image" and isinstance(image := next(images), str):
+            part["image"] = image[:_LONGEST_ADDRESS]
+    return turns

@@ -91,7 +91,7 @@ class Plan:
     @property
     def taught_tokens(self) -> NDArray[np.int64]:
         """How many student tokens each row teaches: none if it has no weight."""
-        taught = self.dictated | _is_paired(self.groups, len(self.dictated))
+        taught = self.dictated | is_paired(self.groups, len(self.dictated))
         return np.bincount(self.student.rows[taught], minlength=len(self.row_weights)) * (
             self.row_weights != 0
         )
@@ -170,7 +170,7 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
     return Plan(student, teacher, groups, weights, dictated, None, shares, advantages)
 
 
-def _is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:
+def is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:
     steps = np.bincount(groups[:, 0], minlength=tokens + 1) - np.bincount(groups[:, 1], minlength=tokens + 1)
     return steps.cumsum()[:-1] > 0
 
@@ -183,18 +183,18 @@ def _with_formats(
         batch[key].tolist() if key in batch else [False] * len(batch["labels"])
         for key in ("conversational", "on_policy", "must_reason")
     )
-    is_paired, dictated = _is_paired(groups, len(student.ids)), np.zeros(len(student.ids), bool)
+    paired, dictated = is_paired(groups, len(student.ids)), np.zeros(len(student.ids), bool)
     for start, end in pairwise(np.unique(turns)):
         row, ids = student.rows[start], student.ids[start:end]
         if must_reason[row] and (mistake := formats.first_mistake(vocabulary, ids.tolist())):
             place = start + mistake[0]
             student.ids[place], dictated[start : place + 1] = mistake[1], True
             groups = groups[(groups[:, 1] <= start) | (groups[:, 0] > place)]
-        elif (must_reason[row] or (conversational[row] and not on_policy[row])) and not is_paired[
+        elif (must_reason[row] or (conversational[row] and not on_policy[row])) and not paired[
             start:end
         ].all():
             dictated[start:end] = formats.dictated(
-                vocabulary, ids.tolist(), is_paired[start:end], on_policy[row]
+                vocabulary, ids.tolist(), paired[start:end], on_policy[row]
             )
     return groups, dictated
 

@@ -1,6 +1,7 @@
 """Sends a run's matrix products on the CPU to whichever routine is fastest on this processor."""
 
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ _FEWEST_OPERATIONS, _SHORTEST_SIDE = 1 << 24, 32
 # A result is made in blocks of about this many numbers, since fresh memory for a large one is slow.
 _BLOCK = 1 << 21
 _OPERATORS = ("mm", "mm.out", "addmm", "addmm.out", "addmm_")
+_IN_PLACE = threading.Lock()
 
 
 def prefers_onednn() -> bool:
@@ -29,6 +31,10 @@ def prefers_onednn() -> bool:
 @contextmanager
 def onednn_products() -> Iterator[None]:
     """Replaces torch's kernels meanwhile, which reaches the backward pass and slows no other operation."""
+    # An evaluation enters this again, and some versions of torch refuse a second replacement.
+    if not _IN_PLACE.acquire(blocking=False):
+        yield
+        return
     library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings():
@@ -39,6 +45,7 @@ def onednn_products() -> Iterator[None]:
         yield
     finally:
         library._destroy()
+        _IN_PLACE.release()
 
 
 def _kernel(

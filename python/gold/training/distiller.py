@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gold.data.batch import ADVANTAGE, SHARE, Batch, teacher_view
 from gold.data.episode import Episode
 from gold.data.pixels import pixels_of
+from gold.loss.calls import with_calls
 from gold.loss.criterion import Criterion, Scored, Target, score_targets
 from gold.loss.distributions import Distributions
 from gold.loss.importance import with_importance
@@ -59,9 +60,16 @@ class _Submitted(NamedTuple):
 
 
 class Distiller:
-    def __init__(self, pairings: Sequence[Pairing], backbones: Backbones, is_stale: bool = False) -> None:
+    def __init__(
+        self,
+        pairings: Sequence[Pairing],
+        backbones: Backbones,
+        is_stale: bool = False,
+        has_tools: bool = False,
+    ) -> None:
         """With `is_stale`, samples are weighted for having come from older weights."""
         self.pairings, self._backbones, self._is_stale = pairings, backbones, is_stale
+        self._has_tools = has_tools
         self.criteria = {pairing.id: pairing.criterion for pairing in pairings}
         self._waiting: list[_Submitted] = []
         self._prefetched: list[tuple[EpisodeBatch, _Submitted]] = []
@@ -103,6 +111,10 @@ class Distiller:
                 for index, (pairing, plan) in enumerate(zip(self.pairings, plans, strict=True)):
                     if (teacher := wait_for(index)) is not None and _has_rows(plan):
                         weighted = with_importance(plan, states, head, batch) if self._is_stale else plan
+                        if self._has_tools:
+                            weighted = with_calls(
+                                weighted, teacher, pairing.criterion.aligner, batch["on_policy"].tolist()
+                            )
                         targets[index] = Target(pairing.criterion, teacher, weighted)
                 scored = score_targets(states, head, list(targets.values()), counts)
                 by_index = dict(zip(targets, scored.results, strict=True))

@@ -143,7 +143,10 @@ class GOLDTrainer(EvaluatingTrainer):
         engine = ServerEngine if args.vllm_mode == "server" else ColocatedEngine
         self._engine = engine(self.model, tokenizer, args, self.accelerator) if args.use_vllm else None
         self._distiller = Distiller(
-            parts.pairings, Backbones(args.pad_to_multiple_of), args.max_staleness > 0
+            parts.pairings,
+            Backbones(args.pad_to_multiple_of),
+            args.max_staleness > 0,
+            bool(parts.toolbox) and args.distillation_weight != 0,
         )
         self._sampled_ahead: tuple[list[EpisodeBatch], Callable[[], list[EpisodeBatch]]] | None = None
         self._feed, self._mirror = Feed(args, self.accelerator), Mirror()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from gold.data.batch import PREFIXES
+from gold.data.batch import PREFIXES, numbered
 from gold.data.collator import GOLDCollator
 from gold.data.context import Reading
 from gold.data.images import without_images
@@ -28,7 +28,7 @@ class Trial(NamedTuple):
 
 def try_rows(dataset: Any, numbers: Sequence[int], collator: GOLDCollator, criterion: Criterion) -> Trial:
     dataset = list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
-    rows = [dataset[index] for index in numbers[:: -(-len(numbers) // _ROWS)]]
+    rows = [numbered(dataset[index], index) for index in numbers[:: -(-len(numbers) // _ROWS)]]
     lengths: list[list[int]] = [[], []]
     counts: Counter[str] = Counter()
     for start in range(0, len(rows), _BATCH):

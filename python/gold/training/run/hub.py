@@ -24,7 +24,7 @@ _USAGE = """
 ```python
 from transformers import pipeline
 
-chat = pipeline("text-generation", FOLDER{more})
+chat = pipeline("{task}", FOLDER{more})
 chat([{{"role": "user", "content": "Hello"}}], max_new_tokens=128, do_sample=False)
 ```
 """
@@ -43,10 +43,12 @@ def write_card(path: Path, run: Record, is_adapter: bool) -> None:
     data = ModelCardData(
         base_model=name if name and public_name(name) == name and not Path(name).exists() else None,
         library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag=(task := "image-text-to-text" if run.get("reads_images") else "text-generation"),
     )
     usage = _USAGE.format(
-        base=f"`{public_name(name) or 'a model with no name'}`", more=", tokenizer=FOLDER" * is_adapter
+        task=task,
+        base=f"`{public_name(name) or 'a model with no name'}`",
+        more=", tokenizer=FOLDER" * is_adapter,
     )
     ModelCard(f"---\n{data.to_yaml()}\n---\n{usage}{_ADAPTER * is_adapter}").save(path)
     add_to_card(path, run)

@@ -64,6 +64,7 @@ def make_record(parts: Parts, args: GOLDConfig) -> Record:
                 "training_data": parts.training and parts.training.fingerprint,
             },
             "functions": {"reward_funcs": parts.rewards.names, "tools": parts.toolbox.names},
+            "reads_images": parts.collator.aligner.student.processor is not None,
             "processes": args.world_size,
             "shares_files": True,
             "versions": {"gold": gold.__version__, **_versions()},
