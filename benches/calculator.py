@@ -124,7 +124,7 @@ def tune_teacher(folder: Path) -> Scores:
 def teach(folder: Path, steps: int, warm: int) -> Scores:
     """The teacher's own loops come first, since only they can teach the frame of a call."""
     model, tokenizer = load(STUDENT)
-    options = {"teacher_model_name_or_path": str(folder / "teacher"), "learning_rate": 1e-4, "lmbda": 1.0}
+    options = {"teacher_model_name_or_path": str(folder / "teacher"), "learning_rate": 5e-5, "lmbda": 1.0}
     options |= {"seq_kd": True, "lmbda_warmup_steps": warm, "per_device_train_batch_size": 8}
     trainer, scores = make_trainer(model, tokenizer, folder, multiply, max_steps=steps, **options), {}
 
@@ -161,7 +161,7 @@ def main() -> None:
         "--folder", type=Path, default=Path("runs/calculator"), help="Keeps what is finished."
     )
     parser.add_argument("--steps", type=int, default=80)
-    parser.add_argument("--warm", type=int, default=10, help="The first steps, on the teacher's samples.")
+    parser.add_argument("--warm", type=int, default=20, help="The first steps, on the teacher's samples.")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "the student is its own teacher|learning_rate=1e-07")
     teacher = remembered(args.folder / "teacher.json", lambda: tune_teacher(args.folder))

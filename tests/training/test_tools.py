@@ -206,6 +206,8 @@ def test_turns_and_results_together_keep_to_the_limit(room):
     [
         ('{"name": "add", "parameters": {"a": 1, "b": 2}}', True, "p", True),
         ('{"name": "add", "parameters": {"a": 1, "b": 2}}', False, None, False),
+        ('{"name": "add", "parameters": {"a": 1, "b": 2}}</tool_call>', True, "<|eot_id|>", None),
+        ('{"name": "add", "parameters": {"a": }', True, None, False),
         ("It is 3.", True, "{", False),
         ('{"name": "add", "inputs": {}}', True, "p", False),
         ("It is 3.", False, None, True),
@@ -221,7 +223,8 @@ def test_across_formats_the_teacher_says_whether_to_call_and_the_template_how(
     taught = with_calls(plan, SimpleNamespace(logits=lambda _: logits), aligner, [True])
     text = aligner.student.tokenizer.decode(taught.student.ids[taught.dictated].tolist())
     assert text == "" if dictated is None else dictated in text
-    assert len(taught.groups) == len(plan.groups) * is_compared
+    # None stands for up to the mistake.
+    assert {0: False, len(plan.groups): True}.get(len(taught.groups)) is is_compared
     assert len(plan.groups)
 
 

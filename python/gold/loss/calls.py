@@ -5,11 +5,15 @@ answer. So the teacher is asked only whether it would call, and the student's te
 """
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import torch
 
+from gold.data.encoder import Encoder
+from gold.data.parts import Parts
+from gold.data.turns import shared_length
 from gold.loss import formats
 from gold.loss.distributions import Distributions
 from gold.loss.plan import Plan, Tokens, is_paired
@@ -43,12 +47,18 @@ def with_calls(plan: Plan, teacher: Distributions, aligner: Aligner, on_policy: 
         if [first] != opener:
             # The teacher has read a call that it would not have made, so what follows says nothing for it.
             is_dropped[turn] = plan.teacher.ids[read][:1].tolist() == opener
-        elif mistake := _first_mistake(own, sampled):
-            place = turn.start + mistake[0]
-            ids[place], dictated[place], is_dropped[turn] = mistake[1], True, True
-        else:
-            dictated[turn] |= formats.dictated(own, sampled, paired[turn], on_policy=False)
-    groups = plan.groups[~is_dropped[plan.groups[:, 0]]]
+            continue
+        wanted, is_call = _as_it_should_be(own, sampled)
+        place = shared_length(sampled, wanted)
+        if is_call:
+            dictated[turn] |= formats.dictated(own, sampled, paired[turn], on_policy=False) & (
+                np.arange(len(sampled)) < place
+            )
+        # The teacher has read what does not parse as mere text.
+        is_dropped[turn.start + place * is_call : turn.stop] = True
+        if place < min(len(sampled), len(wanted)):
+            ids[turn.start + place], dictated[turn.start + place] = wanted[place], True
+    groups = plan.groups[~is_dropped[plan.groups[:, 1] - 1]]
     return replace(plan, student=replace(plan.student, ids=ids), groups=groups, dictated=dictated)
 
 
@@ -63,12 +73,16 @@ def _likeliest(teacher: Distributions, token: int) -> torch.Tensor:
     return found.ids[:, min(found.ids.shape[1] - 1, 1)] if isinstance(found, TopK) else found.argmax(dim=1)
 
 
-def _first_mistake(vocabulary: Vocabulary, ids: list[int]) -> tuple[int, int] | None:
-    """Where a turn leaves the frame of a call, before the arguments, and the id that belongs there."""
-    form, text = vocabulary.turn.calls, vocabulary.markup.decode(ids)
+def _as_it_should_be(vocabulary: Vocabulary, ids: list[int]) -> tuple[list[int], bool]:
+    """A turn's calls as the template writes them, and True. Or else the start of a call, and False."""
+    form, markup = vocabulary.turn.calls, vocabulary.markup
+    text = markup.decode(vocabulary.split_at_stop(ids)[0])
+    with suppress(ValueError, RecursionError):
+        if (found := form.parse(text)) and ids[-1] in vocabulary.stop_ids:
+            wanted = (
+                Encoder(vocabulary).reply([0], Parts("", calls=markup.unescape(found[1])), False).completion
+            )
+            return (ids if markup.decode(wanted) == markup.decode(ids) else wanted), True
     name = re.match(rf"{re.escape(form.opening)}([\w.\-]+)", text)
     frame = name[0] + form.before_arguments if name else form.opening
-    if text.startswith(frame):
-        return None
-    wanted = vocabulary.markup.piecewise(frame.rstrip())
-    return next(((at, id) for at, id in enumerate(wanted[: len(ids)]) if id != ids[at]), None)
+    return [] if text.startswith(frame) else markup.piecewise(frame.rstrip()), False
