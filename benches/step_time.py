@@ -27,7 +27,8 @@ Step = Callable[[], object]
 
 
 def completion_logits(model: Any, batch: dict[str, torch.Tensor], prefix: str) -> torch.Tensor:
-    body = model.base_model(batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"], use_cache=False)
+    ids, mask = batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"]
+    body = model.base_model(input_ids=ids, attention_mask=mask, use_cache=False)
     supervised = batch[f"{prefix}labels"][:, 1:] != -100
     return model.get_output_embeddings()(body.last_hidden_state[:, :-1][supervised])
 
