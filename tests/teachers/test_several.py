@@ -12,8 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithPa
 from gold import Aligner, DistillationLoss, GOLDCollator, GOLDConfig
 from gold.cli import main
 from gold.data.batch import last_turns, teacher_view
+from gold.data.rows import read_row
 from gold.loss import criterion
 from gold.models.generation import Generations
+from gold.options.data import ColumnOptions
 from oracle import dense_loss
 from proving import proves
 from serving import serving
@@ -207,7 +209,7 @@ def test_a_served_and_a_stored_teacher_teach_as_their_top_k(make, teacher, secon
 
 
 def test_the_commands_take_a_yaml_mapping_with_a_store(student, teacher, second, tmp_path, capsys):
-    (tmp_path / "rows.csv").write_text("question,answer,Teacher_ID\nQ,A,007\nR,B,\nS,C, 007\nT,D,007\n")
+    (tmp_path / "rows.csv").write_text("question,answer,Teacher Id\nQ,A,007\nR,B,\nS,C, 007\nT,D,007\n")
     (tmp_path / "more.csv").write_text("question\nU\nV\nW\n")
     flags = [
         "--dataset_name",
@@ -266,6 +268,11 @@ def test_teachers_may_be_objects_and_the_collator_an_ordinary_one(make, teacher,
     )
     assert trainer.teacher_model["a"] is given["a"]
     torch.testing.assert_close(trained(trainer), trained(make()))
+
+
+@pytest.mark.parametrize("header", ["Teacher_ID", "Teacher Id", "teacherId"])
+def test_the_column_is_found_as_a_sheet_spells_it(header):
+    assert read_row({**chat("Q"), header: " a"}, ColumnOptions()).teacher_id == "a"
 
 
 def test_an_unknown_id_names_its_row_before_any_weights_load(make, monkeypatch):

@@ -139,7 +139,9 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         privileged_context=context,
         row=row,
         images=images,
-        teacher_id=_teacher_id(cells.values.get(TEACHER_ID, "")),
+        teacher_id=_teacher_id(
+            cells.values.get(cells.first(TEACHER_ID, "teacher id", "teacher-id", "teacherid"), "")
+        ),
     )
     return _with_stored(episode, cells.values) if is_stored else episode
 
