@@ -15,6 +15,7 @@ from transformers.utils import get_json_schema
 from gold import DistillationLoss, GOLDCollator
 from gold.cli import main
 from gold.data.batch import unpad_turns
+from gold.data.collator import Run
 from gold.data.rows import read_row
 from gold.loss.calls import with_calls
 from gold.models.generation import Generations
@@ -89,7 +90,7 @@ def loop(student, turns, tools=add, room=900, most_turns=None, teacher="qwen2_5"
         GOLDCollator(pair(student, teacher), max_length=None),
         Toolbox(tools, more.get("factory"), timeout),
     )
-    collator._with_tools, encoder = toolbox.schemas, collator._encoders[0]
+    collator._run, encoder = Run(with_tools=toolbox.schemas), collator._encoders[0]
     episode = collator._read(ASKED)
     if isinstance(turns[0], str):
         script = Script(
@@ -98,7 +99,7 @@ def loop(student, turns, tools=add, room=900, most_turns=None, teacher="qwen2_5"
     else:
         script = Script(written(encoder, turns, episode))
     config = GenerationConfig(max_new_tokens=room)
-    (finished,), _ = ToolLoop(toolbox, most_turns, bool).run([episode], collator, "student", script, config)
+    (finished,) = ToolLoop(collator, "student", script, config, toolbox, most_turns, bool).answer([ASKED])
     return finished, collator, script
 
 
@@ -149,9 +150,8 @@ def test_ids_that_no_tokenizer_would_write_are_kept_and_results_are_only_read():
     ]
     collator, toolbox = GOLDCollator(pair("qwen2_5", "llama3_1"), max_length=None), Toolbox(add, None, 30)
     script = Script([by_letter, tokenizer.encode("24<|im_end|>")])
-    found, _ = ToolLoop(toolbox, None, bool).run(
-        [read_row(ASKED, collator)], collator, "student", script, GenerationConfig(max_new_tokens=200)
-    )
+    config = GenerationConfig(max_new_tokens=200)
+    found = ToolLoop(collator, "student", script, config, toolbox, None, bool).answer([ASKED])
     batch = collator._collate(found)
     assert unpad_turns(batch, "")[0][0].completion == by_letter
     assert "⟧\n<|im_start|>user\n<tool_response>\n24\n</tool_response>" in marked(collator.aligner, batch, 0)
@@ -216,16 +216,66 @@ def test_turns_and_results_together_keep_to_the_limit(room):
 def test_across_formats_the_teacher_says_whether_to_call_and_the_template_how(
     said, would_call, dictated, is_compared
 ):
-    finished, collator, _ = loop("llama3_1", [said], most_turns=0)
-    plan = DistillationLoss(aligner := collator.aligner).plan(collator._collate([finished]))
-    logits = torch.zeros(1, len(aligner.teacher.core))
-    logits[0, aligner.teacher.tokenizer.encode("<tool_call>" if would_call else "It")[0]] = 1
-    taught = with_calls(plan, SimpleNamespace(logits=lambda _: logits), aligner, [True])
-    text = aligner.student.tokenizer.decode(taught.student.ids[taught.dictated].tolist())
+    plan, taught, text = corrected("llama3_1", "qwen2_5", said, "<tool_call>" if would_call else "It")
     assert text == "" if dictated is None else dictated in text
     # None stands for up to the mistake.
     assert {0: False, len(plan.groups): True}.get(len(taught.groups)) is is_compared
     assert len(plan.groups)
+
+
+def corrected(student, teacher, said, wish, after=""):
+    """The plan before and after, and what is dictated. The teacher would write `wish` after `after`."""
+    finished, collator, _ = loop(student, [said], most_turns=0, teacher=teacher)
+    plan = DistillationLoss(aligner := collator.aligner).plan(collator._collate([finished]))
+    read, tokenizer = plan.teacher.ids.tolist(), aligner.teacher.tokenizer
+    at = max(
+        n for n in range(len(read)) if tokenizer.decode(read[:n]).strip().endswith(after) and (after or not n)
+    )
+    wished = torch.tensor(read[:at] + tokenizer.encode(wish, add_special_tokens=False) + read)
+    logits = torch.nn.functional.one_hot(wished, len(tokenizer))
+    taught = with_calls(plan, SimpleNamespace(logits=logits.__getitem__), aligner, [True])
+    return plan, taught, aligner.student.tokenizer.decode(taught.student.ids[taught.dictated].tolist())
+
+
+XML_CALL = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("student", "said", "dictated"),
+    [
+        ("llama3_1", "<think>\nAdd.\n</think>\n\nIt is 3.", "{"),
+        ("qwen3_5_think", "Add.\n</think>\n\nIt is 3.", "<tool_call>"),
+        ("qwen3_5_think", f"Add.\n</think>\n\n{XML_CALL}", "<function="),
+    ],
+)
+def test_a_call_is_taught_after_reasoning_too_which_the_teacher_still_scores(student, said, dictated):
+    def reasoned(plan):
+        return pair(student, "qwen3").student.tokenizer.decode(
+            plan.student.ids[plan.groups[:, 1] - 1].tolist()
+        )
+
+    plan, taught, text = corrected(student, "qwen3", said, "<tool_call>", after="</think>")
+    assert dictated in text
+    assert "Add." in reasoned(taught)
+    assert "3." not in reasoned(taught)
+    assert taught.student.ids[:4].tolist() == plan.student.ids[:4].tolist()
+
+
+def test_reasoning_that_the_prompt_has_opened_is_not_turned_into_a_call():
+    plan, taught, _ = corrected("qwen3_5_think", "qwen2_5", "Add.\n</think>\n\nIt is 3.", "<tool_call>")
+    assert taught.student.ids.tolist() == plan.student.ids.tolist()
+
+
+def test_an_answer_in_json_is_no_call_though_the_teachers_calls_begin_alike():
+    plan, taught, text = corrected("qwen2_5", "llama3_1", '{"sum": 3}', '{"sum": 3}')
+    assert (text, len(taught.groups)) == ("", len(plan.groups))
+    assert corrected("qwen2_5", "llama3_1", '{"sum": 3}', '{"name": "add"')[2] == "<tool_call>"
+
+
+def test_in_a_loop_too_a_student_is_taught_to_open_its_reasoning():
+    finished, collator, _ = loop("qwen3", ["It is 3."], teacher="deepseek_r1_distill")
+    plan = DistillationLoss(collator.aligner).plan(collator._collate([finished]))
+    assert family("qwen3").decode(plan.student.ids[plan.dictated].tolist()) == "<think>"
 
 
 class Counter:
@@ -269,12 +319,12 @@ def make(make_trainer, tmp_path):
 
         def scripted(engine):
             found = rollout(engine)
-            encoders = {name: found.collator._writer(name)[1] for name in found.samplers}
             episode = found.collator._read({**ASKED, "environment": "counter"})
-            return replace(
-                found,
-                samplers={name: Script(written(each, TURNS, episode)) for name, each in encoders.items()},
-            )
+            writers = {
+                name: replace(each, sampler=Script(written(each.encoder, TURNS, episode)))
+                for name, each in found.writers.items()
+            }
+            return replace(found, writers=writers)
 
         trainer._rollout = scripted
         return trainer

@@ -20,8 +20,8 @@ from gold.judging.report import examples_text, table_text, write_report
 from gold.judging.run import Judge
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed
+from gold.training.choosing import named_stores
 from gold.training.preparation import find_store
-from gold.training.roster import named_stores
 from gold.training.run import record
 from gold.training.run.folder import ANSWERS, REPORT, begin_start, check_free, follow
 from gold.training.trainer import GOLDTrainer

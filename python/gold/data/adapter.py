@@ -1,4 +1,4 @@
-"""Lets an ordinary transformers collator add to gold's batch."""
+"""Runs whichever collator a user gave. An ordinary transformers one adds to gold's batch."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from gold.data.batch import unpad
+from gold.data.batch import row_numbers, unpad
 from gold.data.collator import GOLDCollator
+from gold.data.episode import Episode
 from gold.data.multi_teacher import MultiTeacherCollator
 from gold.data.rows import TEACHER_ID, read_row
 
@@ -21,7 +22,10 @@ class CollatorAdapter:
         self.own, self.collator = own, collator
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        batch, name = self.own(rows), type(self.collator).__name__
+        return self.add_to(self.own(rows), rows)
+
+    def add_to(self, batch: dict[str, Any], rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        name = type(self.collator).__name__
         ids = unpad(batch["input_ids"], batch["attention_mask"])
         extras = list(map(self._extra_columns, rows))
         # Collators take their keys from the first row, so every row gets them all.
@@ -64,3 +68,15 @@ class CollatorAdapter:
         return {
             key: value for key, value in row.items() if key.strip().lower() not in read and value is not None
         }
+
+
+def collate_with_episodes(
+    collate: Any, rows: Sequence[Mapping[str, Any]]
+) -> tuple[dict[str, Any], Sequence[Episode]]:
+    """Reads each row once. There are no episodes if a user's code may have changed the text."""
+    own = collate.own if isinstance(collate, CollatorAdapter) else collate
+    if type(own) not in (GOLDCollator, MultiTeacherCollator):
+        return collate(rows), ()
+    episodes = list(map(own._read, rows))
+    batch = own._collate(episodes) | row_numbers(rows)
+    return batch if own is collate else collate.add_to(batch, rows), episodes

@@ -49,6 +49,11 @@ def numbered(row: Any, number: int) -> Any:
     return row
 
 
+def row_numbers(rows: Sequence[Any]) -> dict[str, torch.Tensor]:
+    numbers = [row.number for row in rows if isinstance(row, NumberedRow)]
+    return {"row_number": torch.tensor(numbers)} if len(numbers) == len(rows) else {}
+
+
 def pad(
     rows: Sequence[list[int]], value: int, *, left: bool = False, multiple: int | None = None
 ) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers.data.data_collator import DataCollatorMixin
@@ -15,6 +15,7 @@ from gold.data.batch import (
     NumberedRow,
     pad_prompts,
     pad_turns,
+    row_numbers,
     unpad_prompts,
     unpad_turns,
 )
@@ -30,6 +31,16 @@ from gold.options.context import ContextOptions
 from gold.options.data import ColumnOptions
 from gold.options.fields import require_at_least, require_one_of
 from gold.tokens.aligner import Aligner
+
+
+class Run(NamedTuple):
+    """What a collator is told by the run that it joins, which may be made later than it."""
+
+    positions: Sequence[int | None] = (None, None)
+    """The most that each model can read. Images and the teacher's context may take it past `max_length`."""
+    with_tools: Callable[[Episode], Episode] | None = None
+    has_checked_images: bool = False
+    """Whether the run knows that some model reads them. It may be another of several teachers."""
 
 
 class GOLDCollator(ColumnOptions, DataCollatorMixin):
@@ -48,11 +59,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
     """
 
     return_tensors = "pt"
-    _positions: Sequence[int | None] = (None, None)
-    """The most that each model can read. Images and the teacher's context may take it past `max_length`."""
-    _needs_processor = True
-    _with_tools: Callable[[Episode], Episode] | None = None
-    """Shows an episode the run's tools."""
+    _run = Run()
 
     def __init__(
         self,
@@ -113,9 +120,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         if not len(features):
             raise ValueError("a batch needs at least one row")
         batch = self.torch_call(features)
-        numbers = [row.number for row in features if isinstance(row, NumberedRow)]
-        if len(numbers) == len(batch["input_ids"]):
-            batch["row_number"] = torch.tensor(numbers)
+        if len(features) == len(batch["input_ids"]):
+            batch.update(row_numbers(features))
         return batch
 
     def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -130,10 +136,12 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
                 raise ValueError(
                     f"{f'row {row.number}' if isinstance(row, NumberedRow) else 'a row'}: {error}"
                 ) from None
-        return episode if self._with_tools is None else self._with_tools(episode)
+        return episode if self._run.with_tools is None else self._run.with_tools(episode)
 
     def _collate(self, episodes: Sequence[Episode]) -> dict[str, Any]:
-        is_blind = self._needs_processor and not any(side.vocabulary.processor for side in self._encoders)
+        is_blind = not (
+            self._run.has_checked_images or any(side.vocabulary.processor for side in self._encoders)
+        )
         if is_blind and any(each.images for each in episodes):
             raise ValueError(
                 "a row has an image, but neither model reads images. Give the Aligner their processors"
@@ -145,7 +153,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         return {IMAGES: RowImages(rows)} if any(rows) else {}
 
     def _encode(self, episodes: Sequence[Episode]) -> dict[str, Any]:
-        sides = list(zip(self._encoders, (ContextOptions(), self), self._positions, strict=True))
+        sides = list(zip(self._encoders, (ContextOptions(), self), self._run.positions, strict=True))
         texts = [
             [
                 Reading(
@@ -178,7 +186,10 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
                 for each, new, old in zip(episodes, rows, whole, strict=True)
             ],
             "prompt_truncated": list(map(operator.ne, kept, prompts)),
-            "must_reason": [False] * len(episodes),
+            "must_reason": [
+                bool(_sampled_turns(each)) and must_open(self._encoders, pair, self.reasoning == "keep")
+                for each, pair in zip(episodes, prompts, strict=True)
+            ],
             "unread_tokens": [student.unread for student, _ in encoded],
         }
         return batch | {name: torch.tensor(values) for name, values in fields.items()}
@@ -228,7 +239,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             if (limit := self.max_length) is not None:
                 if (reader and self.has_teacher_context) or encoder.vocabulary.processor is not None:
                     limit += len(pair[reader])
-                    limit = min(limit, self._positions[reader] or limit)
+                    limit = min(limit, self._run.positions[reader] or limit)
                 turn[reader] = truncation.keep_context(turn[reader], encoder, limit)
             rows[row] = [[side] for side in turn]
             stopped = self._encoders[writer].vocabulary.split_at_stop(ids)[1]

@@ -9,8 +9,9 @@ from typing import Any
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
-from gold.data.turns import Encoded, EncodedTurn, shared_length
+from gold.data.turns import Encoded, EncodedTurn
 from gold.options.context import CONTEXT, DEFAULT_TEMPLATE, PROMPT, ContextOptions
+from gold.tokens.chat import shared_length
 
 _KEPT_ENDING = 4
 
@@ -34,14 +35,10 @@ def for_teacher(episode: Episode, options: ContextOptions) -> Episode:
 
 
 def _wrapped(episode: Episode, pieces: list[str]) -> Episode:
-    if isinstance(episode.prompt, str):
-        text = episode.prompt.join(pieces)
-        # A document has no prompt, and would otherwise run on from the context.
-        return replace(episode, prompt=text if episode.prompt or not text else text.strip("\n") + "\n\n")
-    turns = list(episode.prompt)
-    for index in [index for index, turn in enumerate(turns) if turn["role"] == "user"][-1:]:
-        turns[index] = {**turns[index], "content": turns[index]["content"].join(pieces)}
-    return replace(episode, prompt=turns)
+    # A document has no prompt, and would otherwise run on from the context.
+    if episode.prompt == "" and (text := "".join(pieces)):
+        return replace(episode, prompt=text.strip("\n") + "\n\n")
+    return episode.with_question(lambda question: question.join(pieces))
 
 
 def _with_system(episode: Episode, text: str | None) -> Episode:

@@ -1,6 +1,6 @@
 """A row as text, which any model can read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,11 +20,17 @@ class Sample(NamedTuple):
     ids: list[int]
     text: str
     """Without special tokens."""
+    log_probabilities: Sequence[float] | None = None
+    """Of the ids that were sampled, if the sampler keeps weights of its own."""
     turns: Encoded | None = None
     """Of a tool loop: each turn's own ids, after the ids that the model had read before it."""
     outcomes: tuple[str, ...] = ()
     """How each of its calls ended."""
     environment: Any = None
+
+    @property
+    def last_turn(self) -> list[int]:
+        return self.ids if self.turns is None else [*self.turns.turns.values()][-1].completion
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,15 @@ class Episode:
         if isinstance(self.prompt, str) or self.completion is not None or "prompt" in self.columns:
             return False
         return any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in self.prompt[1:])
+
+    def with_question(self, change: Callable[[str], str]) -> "Episode":
+        """With that change to the last user's turn, or to a prompt that is plain text."""
+        if isinstance(self.prompt, str):
+            return replace(self, prompt=change(self.prompt))
+        turns = list(self.prompt)
+        for index in [index for index, turn in enumerate(turns) if turn["role"] == "user"][-1:]:
+            turns[index] = {**turns[index], "content": change(turns[index]["content"])}
+        return replace(self, prompt=turns)
 
     def shortened(self, max_length: int | None) -> "Episode":
         """Without the middle of any text that is far too long, since truncation keeps only one end."""

@@ -51,11 +51,18 @@ def _write_alike(encoders: Sequence[Encoder], prompts: Sequence[list[int]], part
     return prefills[0] == prefills[1] and len(tags) == 1
 
 
-def with_sample(encoder: Encoder, episode: Episode, prompt: list[int], ids: list[int]) -> Episode:
+def with_sample(
+    encoder: Encoder,
+    episode: Episode,
+    prompt: list[int],
+    ids: list[int],
+    log_probabilities: Sequence[float] | None = None,
+) -> Episode:
     """`episode`, finished by the `ids` that the encoder's model sampled after `prompt`."""
     body, stop = encoder.vocabulary.split_at_stop(ids)
-    sample = Sample(body + stop, encoder.vocabulary.tokenizer.decode(body, skip_special_tokens=True))
-    episode = replace(episode, stored=None, sample=sample)
+    text = encoder.vocabulary.tokenizer.decode(body, skip_special_tokens=True)
+    sample = Sample(body + stop, text, log_probabilities)
+    episode = replace(episode, stored=None, sample=sample, sampled_by=encoder.vocabulary.role)
     if not episode.conversational:
         return replace(episode, completion=encoder.vocabulary.text(body, False), is_cut_off=not stop)
     return with_turn(episode, parse_sample(encoder, prompt, body, stop), not stop)

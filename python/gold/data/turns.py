@@ -1,9 +1,7 @@
 """One model's ids for an episode, and the turns that two models have in common."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
 
@@ -39,8 +37,3 @@ def shared_turns(sides: Sequence[Encoded]) -> Turns:
             else:
                 before += context + completion
     return list(zip(*rows, strict=True)) or [[EncodedTurn(side.prompt, []) for side in sides]]
-
-
-def shared_length(left: list[int], right: list[int]) -> int:
-    """Of the start that both have."""
-    return sum(takewhile(bool, map(operator.eq, left, right)))

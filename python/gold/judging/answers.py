@@ -4,27 +4,22 @@ import codecs
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import PartialState
 from tqdm.auto import tqdm
-from transformers import GenerationConfig
 
 from gold.data.collator import GOLDCollator
 from gold.data.episode import Episode
 from gold.data.parts import read_parts
-from gold.data.pixels import prompts_of
 from gold.data.rows import read_row
-from gold.data.samples import with_sample
 from gold.judging.options import final_answer
 from gold.loss.criterion import Result
 from gold.loss.plan import EpisodeBatch
 from gold.rollout.answers import Row, in_shares
-from gold.rollout.rollout import Sampler
-from gold.rollout.tool_loop import ToolLoop
+from gold.rollout.writer import Writer
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.distiller import Distiller
@@ -63,29 +58,9 @@ def _in_batches(
     return in_shares(run, items) if items else []
 
 
-def write_answers(
-    name: str,
-    sampler: Sampler,
-    config: GenerationConfig,
-    collator: GOLDCollator,
-    role: str,
-    rows: Sequence[Row],
-    batch_size: int,
-    tool_loop: ToolLoop | None = None,
-) -> list[Answer]:
-    prefix, encoder = collator._writer(role)
-
+def write_answers(name: str, writer: Writer, rows: Sequence[Row], batch_size: int) -> list[Answer]:
     def work(batch: list[Row]) -> list[Answer]:
-        episodes = list(map(collator._read, batch))
-        if tool_loop is not None:
-            return list(map(_as_answer, tool_loop.run(episodes, collator, role, sampler, config)[0]))
-        prompts = prompts_of(collator(batch), prefix, encoder.vocabulary)
-        return list(
-            map(
-                _as_answer,
-                map(partial(with_sample, encoder), episodes, prompts, sampler(prompts, config=config).ids),
-            )
-        )
+        return list(map(_as_answer, writer.answer(batch)))
 
     return _in_batches(f"Answering with {name}", work, rows, batch_size)
 

@@ -12,7 +12,7 @@ from accelerate import PartialState
 from torch.nn.functional import cross_entropy
 
 from gold.data.batch import IGNORE_INDEX, PREFIXES
-from gold.data.collator import GOLDCollator
+from gold.data.collator import GOLDCollator, Run
 from gold.data.pixels import pixels_of
 from gold.judging.answers import Answer, Place, find_disagreements, write_answers
 from gold.loss.criterion import Criterion
@@ -27,6 +27,7 @@ from gold.models.vision import find_processor
 from gold.options.data import ColumnOptions
 from gold.options.loss import LossOptions
 from gold.rollout.answers import Row, as_greedy
+from gold.rollout.writer import Writer
 from gold.teachers.local import LocalTeacher
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
@@ -69,15 +70,15 @@ class Loaded:
             max_completion_length=self._args.max_completion_length,
             **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
         )
-        collator._needs_processor = False
-        collator._positions = self.profile.context_length, teacher.profile.context_length
+        collator._run = Run(
+            (self.profile.context_length, teacher.profile.context_length), has_checked_images=True
+        )
         return collator
 
     def answer(self, name: str, rows: Sequence[Row], role: str) -> list[Answer]:
         greedy = as_greedy(sampling_config(self.collator.aligner.student, self._args.max_completion_length))
-        return write_answers(
-            name, partial(sample, self.model), greedy, self.collator, role, rows, self._args.batch_size
-        )
+        writer = Writer(self.collator, role, partial(sample, self.model), greedy)
+        return write_answers(name, writer, rows, self._args.batch_size)
 
     def disagreements(
         self, teacher: "Loaded", rows: Sequence[Row], answers: Sequence[Answer]

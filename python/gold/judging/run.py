@@ -23,7 +23,7 @@ from gold.models.identity import digest
 from gold.models.speed import tuned
 from gold.options.data import ColumnOptions
 from gold.rollout.answers import Row, as_greedy
-from gold.rollout.rollout import Sampler
+from gold.rollout.writer import Sampler
 from gold.teachers.protocol import Teacher
 from gold.training.run import disk
 from gold.training.run.folder import FIRST_ANSWERS
@@ -114,9 +114,8 @@ class Judge(TrainerCallback):
         trainer, greedy = self._trainer, self._greedy("student" if role == "student" else teacher_name(id))
         collator = self._parts.collator if role == "student" else self._parts.collator_of(id)
         with trainer.accelerator.autocast(), tuned(trainer.args):
-            return write_answers(
-                name, sampler, greedy, collator, role, rows, trainer.args.eval_batch_size, trainer._tool_loop
-            )
+            writer = trainer._writer(collator, role, sampler, greedy)
+            return write_answers(name, writer, rows, trainer.args.eval_batch_size)
 
     def _answers(self, name: str) -> list[Answer]:
         return self._write(name, partial(sample, self._trainer.model), None, "student", self._comparison.rows)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from gold.tokens.chat import common_prefix
+from gold.tokens.chat import shared_length
 from gold.tokens.vocabulary import Vocabulary
 
 Mask = NDArray[np.bool_]
@@ -18,7 +18,7 @@ Mask = NDArray[np.bool_]
 def first_mistake(vocabulary: Vocabulary, ids: list[int]) -> tuple[int, int] | None:
     """Where a sample fails to open its reasoning, and the id that belongs there."""
     turn, markup = vocabulary.turn, vocabulary.markup
-    if markup.decode(ids[:32]).lstrip().startswith(turn.reasoning.opening.strip()):
+    if opens_reasoning(vocabulary, ids):
         return None
     lead = "" if turn.reasoning.has_field else turn.lead
     wanted = markup.piecewise(lead + turn.reasoning.opening)
@@ -36,9 +36,7 @@ def dictated(vocabulary: Vocabulary, ids: list[int], is_paired: Mask, on_policy:
 
     turn, mask = vocabulary.turn, np.zeros(len(ids), bool)
     if on_policy:
-        mask = touching(
-            0, len(common_prefix(text.lstrip(b" "), turn.reasoning.opening.encode().lstrip(b" ")))
-        )
+        mask = touching(0, shared_length(text.lstrip(b" "), turn.reasoning.opening.encode().lstrip(b" ")))
         return mask & ~is_paired
     begun, ended, closed = _reasoning(vocabulary, text)
     # A student is not led into reasoning that nobody teaches it.
@@ -50,6 +48,17 @@ def dictated(vocabulary: Vocabulary, ids: list[int], is_paired: Mask, on_policy:
     # A teacher says only that the turn ends, and not with which stop token.
     mask[-1] |= ids[-1] == turn.call_end_id != turn.end_id
     return mask
+
+
+def opens_reasoning(vocabulary: Vocabulary, ids: list[int]) -> bool:
+    return vocabulary.markup.decode(ids[:32]).lstrip().startswith(vocabulary.turn.reasoning.opening.strip())
+
+
+def answer_start(vocabulary: Vocabulary, ids: list[int]) -> int:
+    """The first token after a turn's closed reasoning, or 0 if it has none."""
+    spellings = vocabulary.markup.spellings(ids)
+    closed = _reasoning(vocabulary, b"".join(spellings))[2]
+    return int((np.cumsum([len(spelling) for spelling in spellings]) <= closed).sum()) if closed else 0
 
 
 def _reasoning(vocabulary: Vocabulary, text: bytes) -> tuple[int, int, int]:
@@ -64,7 +73,7 @@ def _reasoning(vocabulary: Vocabulary, text: bytes) -> tuple[int, int, int]:
     thought, closes, rest = text.partition(tag)
     if not closes:
         return begun, len(text) * has_opened, 0
-    rest = rest[len(common_prefix(rest, after_tag.rstrip())) :].lstrip()
+    rest = rest[shared_length(rest, after_tag.rstrip()) :].lstrip()
     return min(begun, len(thought)), len(thought.rstrip()), len(text) - len(rest)
 
 

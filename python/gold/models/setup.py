@@ -96,7 +96,7 @@ def student_options(args: ModelOptions) -> dict[str, Any]:
     return {"dtype": torch.float32, **args.student_options}
 
 
-def make_trainable(student: Any, peft_config: Any, args: ModelOptions) -> Any:
+def make_trainable(student: Any, peft_config: Any, args: ModelOptions, sees: bool) -> Any:
     if peft_config is not None:
         peft = import_peft("peft_config")
         if isinstance(student, peft.PeftModel):
@@ -107,7 +107,7 @@ def make_trainable(student: Any, peft_config: Any, args: ModelOptions) -> Any:
             # peft mends this itself, for GPT-2's transposed layers.
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
             student = peft.get_peft_model(student, peft_config)
-    if args._has_images and args.freeze_vision_tower and hasattr(student.config, "vision_config"):
+    if sees and args.freeze_vision_tower and hasattr(student.config, "vision_config"):
         freeze_vision_tower(student)
     dtypes = {weight.dtype for weight in student.parameters() if weight.requires_grad}
     if not dtypes:

@@ -24,9 +24,6 @@ from gold.options.teacher import ServerOptions
 class ModelOptions(ServerOptions, TrainingArguments):
     """With transformers' own, which give the device, the precision and the sharding."""
 
-    _has_images = False
-    """Set once the rows have been read."""
-
     model_init_kwargs: dict[str, Any] | str | None = option(
         None, "from_pretrained arguments for a named student."
     )

@@ -2,17 +2,13 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from transformers import GenerationConfig
 
-from gold.data.collator import GOLDCollator
-from gold.data.pixels import prompts_of
-from gold.models.generation import sample
-from gold.rollout.tool_loop import ToolLoop
+from gold.rollout.writer import Writer
 
 T = TypeVar("T")
 Row = Mapping[str, Any]
@@ -26,28 +22,14 @@ def as_greedy(sampling: GenerationConfig) -> GenerationConfig:
     return greedy
 
 
-def answer(
-    model: Any,
-    rows: Sequence[Row],
-    collator: GOLDCollator,
-    sampling: GenerationConfig,
-    batch_size: int,
-    tool_loop: ToolLoop | None = None,
-) -> list[str]:
-    """The model's likeliest answer to each row, with the limits of `sampling`. With tools, its last turn."""
-    greedy, vocabulary, answers = as_greedy(sampling), collator.aligner.student, []
+def answer(writer: Writer, rows: Sequence[Row], batch_size: int) -> list[str]:
+    """Each row's last turn, as the model wrote it."""
+    vocabulary, answers = writer.encoder.vocabulary, []
     for start in range(0, len(rows), batch_size):
-        if tool_loop is not None:
-            asked = list(map(collator._read, rows[start : start + batch_size]))
-            episodes, _ = tool_loop.run(asked, collator, "student", partial(sample, model), greedy)
-            answers += [episode.completion or "" for episode in episodes]
-            continue
-        batch = collator(rows[start : start + batch_size])
-        samples = sample(model, prompts_of(batch, "", vocabulary), greedy).ids
-        for ids, conversational in zip(samples, batch["conversational"].tolist(), strict=True):
-            answers.append(
-                vocabulary.text([id for id in ids if id not in (greedy.eos_token_id or ())], conversational)
-            )
+        for episode in writer.answer(rows[start : start + batch_size]):
+            assert episode.sample is not None
+            body, _ = vocabulary.split_at_stop(episode.sample.last_turn)
+            answers.append(vocabulary.text(body, episode.conversational))
     return answers
 
 

@@ -7,18 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from transformers import GenerationConfig
-
-from gold.data.collator import GOLDCollator
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode, Sample
 from gold.data.parts import Parts
-from gold.data.pixels import prompts_of
 from gold.data.samples import parse_sample, with_turn
 from gold.data.turns import Encoded, EncodedTurn
 from gold.models.collectives import in_background, on_all_processes
-from gold.models.generation import Generations
 from gold.rollout.tools import Session, Toolbox
+from gold.rollout.writer import Writer
 from gold.tokens.chat import TAG
 
 
@@ -32,7 +28,7 @@ class _Running:
         self.ids, self._prompt = copy.copy(prompt), prompt
         self._turn = EncodedTurn(prompt, [])
         self._turns: dict[int, EncodedTurn] = {}
-        self.scores: list[float] = []
+        self._scores: list[float] = []
         self.is_done = False
 
     def take(
@@ -42,7 +38,7 @@ class _Running:
         body, stop = self._encoder.vocabulary.split_at_stop(ids[: self.room])
         for grown in (self.ids, self._turn.completion):
             grown += body + stop
-        self.scores += scores[: len(body + stop)]
+        self._scores += scores[: len(body + stop)]
         self.room -= len(body + stop)
         if not stop and self.room and len(body) == limit:
             return None
@@ -72,9 +68,8 @@ class _Running:
     def finished(self) -> Episode:
         ids, session = self.ids[len(self._prompt) :], self.session
         text = self._encoder.vocabulary.tokenizer.decode(ids, skip_special_tokens=True)
-        sample = Sample(
-            ids, text, Encoded(self._prompt, self._turns), tuple(session.outcomes), session.environment
-        )
+        turns = Encoded(self._prompt, self._turns)
+        sample = Sample(ids, text, self._scores, turns, tuple(session.outcomes), session.environment)
         return replace(self.episode, sample=sample, sampled_by=self._encoder.vocabulary.role)
 
 
@@ -107,48 +102,41 @@ def _read_turn(encoder: Encoder, prompt: list[int], ids: list[int]) -> tuple[Par
 
 
 @dataclass(frozen=True)
-class ToolLoop:
+class ToolLoop(Writer):
+    """A writer whose `config.max_new_tokens` limits all of an episode's turns and results together."""
+
     toolbox: Toolbox
     most_turns: int | None
     on_any_process: Callable[[bool], bool]
 
-    def run(
-        self,
-        episodes: Sequence[Episode],
-        collator: GOLDCollator,
-        writer: str,
-        sampler: Callable[..., Generations],
-        config: GenerationConfig,
-    ) -> tuple[list[Episode], list[list[float]] | None]:
-        """The finished episodes, and any log-probabilities of their turns. All processes call it together.
-
-        `config.max_new_tokens` limits all of an episode's turns and results together.
-        """
+    def submit(self, episodes: Sequence[Episode], prompts: list[list[int]]) -> Callable[[], list[Episode]]:
+        if not all(episode.prompt for episode in episodes):
+            raise ValueError(
+                "tools cannot follow rows through a loader of your own, or with dispatch_batches"
+            )
         started = on_all_processes(lambda: list(map(self.toolbox.start, episodes)))
-        prefix, encoder = collator._writer(writer)
-        prompts = (
-            prompts_of(collator._collate([episode for episode, _ in started]), prefix, encoder.vocabulary)
-            if started
-            else []
-        )
+        if any(new.prompt != old.prompt for (new, _), old in zip(started, episodes, strict=True)):
+            prompts = self.prompts(self.collator._collate([episode for episode, _ in started]))
         rows = [
-            _Running(*each, prompt, encoder, config.max_new_tokens)
+            _Running(*each, prompt, self.encoder, self.config.max_new_tokens)
             for each, prompt in zip(started, prompts, strict=True)
         ]
-        longest, has_scores = max((len(row.ids) + row.room for row in rows), default=0), False
+        longest = max((len(row.ids) + row.room for row in rows), default=0)
         while self.on_any_process(bool(active := [row for row in rows if not row.is_done])):
-            limited = copy.copy(config)
-            # No row may outgrow what the model was going to read anyway.
-            spare = min((longest - len(row.ids) for row in active), default=1)
-            limited.max_new_tokens = limit = min(max((row.room for row in active), default=1), spare)
-            ids, scores = sampler([row.ids for row in active], config=limited)
-            has_scores = scores is not None
-            calling = {
-                row: in_background(run)
-                for row, own, own_scores in zip(active, ids, scores or [[]] * len(ids), strict=True)
-                if (run := row.take(own, own_scores, limit, self.most_turns))
-            }
-            for row, running in calling.items():
-                running.result()
-                row.go_on()
-        return [row.finished() for row in rows], [row.scores for row in rows] if has_scores else None
+            self._take_turns(active, longest)
+        return lambda: [row.finished() for row in rows]
+
+    def _take_turns(self, rows: list[_Running], longest: int) -> None:
+        config = copy.copy(self.config)
+        # No row may outgrow what the model was going to read anyway.
+        spare = min((longest - len(row.ids) for row in rows), default=1)
+        config.max_new_tokens = limit = min(max((row.room for row in rows), default=1), spare)
+        ids, scores = self._sample([row.ids for row in rows], config)()
+        calling = {
+            row: in_background(run)
+            for row, own, own_scores in zip(rows, ids, scores or [[]] * len(ids), strict=True)
+            if (run := row.take(own, own_scores, limit, self.most_turns))
+        }
+        for row, running in calling.items():
+            running.result()
+            row.go_on()

@@ -136,8 +136,7 @@ class Toolbox:
 
     def start(self, episode: Episode) -> tuple[Episode, Session]:
         """The episode's prompt, with what its new environment adds to the last user's turn."""
-        assert not isinstance(episode.prompt, str)
-        turns, environment = list(episode.prompt), None
+        environment = None
         if factory := self._factories.get(self.schemas.environment(episode)):
             try:
                 observation = call((environment := factory()).reset, **episode.row)
@@ -149,10 +148,9 @@ class Toolbox:
                 raise ValueError(
                     f"the reset of {name_of(factory)} must return text or None, got {observation!r:.80}"
                 )
-            for index in [index for index, turn in enumerate(turns) if turn["role"] == "user"][-1:]:
-                turns[index] = {**turns[index], "content": turns[index]["content"] + (observation or "")}
+            episode = episode.with_question(lambda question: question + (observation or ""))
         asked = replace(
-            episode, prompt=turns, prompt_turns=len(turns), completion=None, last_turn=None, stored=None
+            episode, prompt_turns=len(episode.prompt), completion=None, last_turn=None, stored=None
         )
         return asked, Session(self._functions(environment), environment, self._timeout)
 

@@ -59,11 +59,13 @@ def find_teacher(
     return Found(teacher, tokenizer, store)
 
 
-def load_teacher(found: Found, student: Any, student_name: Any, args: ModelOptions, weights: bool) -> Teacher:
+def load_teacher(
+    found: Found, student: Any, student_name: Any, args: ModelOptions, weights: bool, sees: bool = False
+) -> Teacher:
     """Without `weights`, it will not be asked to score."""
     live, store = found.source, found.store
     if not (isinstance(live, ServedTeacher) or (live is None and store)):
-        live = LocalTeacher.load(live, student, student_name, args, weights)
+        live = LocalTeacher.load(live, student, student_name, args, weights, sees)
     if store is None:
         return live
     profile = Profile(store.head_width, list(store.stop_ids), None) if store.top_k else Profile.of(student)
@@ -71,14 +73,14 @@ def load_teacher(found: Found, student: Any, student_name: Any, args: ModelOptio
 
 
 def begin_own_teacher(
-    student: Any, student_name: Any, peft_config: Any, args: ModelOptions, weights: bool
+    student: Any, student_name: Any, peft_config: Any, args: ModelOptions, weights: bool, sees: bool
 ) -> Callable[[Any], Teacher]:
     """Takes `student` as it is loaded. The result takes it again once it is ready to train."""
     kind = args.teacher_model_kind
     if kind == "ema":
-        return AveragedTeacher.begin(student, student_name, peft_config, args, weights)
+        return AveragedTeacher.begin(student, student_name, peft_config, args, weights, sees)
     if kind == "base" and (args.shard_teacher or not leaves_base_alone(peft_config)):
-        teacher = LocalTeacher.load(None, student, student_name, args, weights)
+        teacher = LocalTeacher.load(None, student, student_name, args, weights, sees)
         return lambda _: teacher
     if args.shard_teacher is not None and kind == "live":
         raise ValueError("shard_teacher does nothing: a live teacher is the student itself")

@@ -35,7 +35,7 @@ class AveragedTeacher(LocalTeacher):
 
     @classmethod
     def begin(
-        cls, student: Any, student_name: Any, peft_config: Any, args: ModelOptions, weights: bool
+        cls, student: Any, student_name: Any, peft_config: Any, args: ModelOptions, weights: bool, sees: bool
     ) -> Callable[[Any], "AveragedTeacher"]:
         """Copies `student` as it is loaded. The result takes it again once it is ready to train."""
         # ZeRO-3 would round the teacher, so FSDP splits it instead.
@@ -44,7 +44,7 @@ class AveragedTeacher(LocalTeacher):
         if args.shard_teacher is None:
             placed_args.shard_teacher = any(map(is_partitioned, student.parameters()))
         with torch.random.fork_rng(devices=[]):
-            model, identity = load_unplaced(None, student, student_name, whole_args, weights)
+            model, identity = load_unplaced(None, student, student_name, whole_args, weights, sees)
         if peft_config is not None and not hasattr(model, "peft_config"):
             with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
                 # The student's adapter draws the same warnings, and the same random numbers.

@@ -35,10 +35,10 @@ class LocalTeacher:
 
     @classmethod
     def load(
-        cls, source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool
+        cls, source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool, sees: bool
     ) -> "LocalTeacher":
         """`source` is a model, a name, or None for a copy of `student`, which may have a name."""
-        model, identity = load_unplaced(source, student, student_name, args, weights)
+        model, identity = load_unplaced(source, student, student_name, args, weights, sees)
         freeze_teacher(model, student, args)
         if weights:
             place_teacher(model, args)
@@ -66,7 +66,7 @@ class LocalTeacher:
 
 
 def load_unplaced(
-    source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool
+    source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool, sees: bool
 ) -> tuple[Any, dict[str, Any]]:
     """The model as it was saved, and its identity."""
     options = {
@@ -81,11 +81,7 @@ def load_unplaced(
         raise ValueError("a sharded student cannot be copied to be its own teacher: name the teacher")
     with loading(args):
         model = load_model(
-            copy.deepcopy(student) if source is None else source,
-            "teacher",
-            options,
-            weights,
-            args._has_images,
+            copy.deepcopy(student) if source is None else source, "teacher", options, weights, sees
         )
     identity = {
         **describe(model, args.teacher_options),

@@ -12,12 +12,12 @@ from transformers import GenerationConfig
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.data.stored import SCORE_COLUMNS, TeacherInfo
-from gold.data.turns import shared_length
 from gold.loss.distributions import Distributions
 from gold.loss.top_k import TopK
 from gold.models.generation import Generations
 from gold.models.profile import Profile
 from gold.teachers.protocol import Request, Teacher
+from gold.tokens.chat import shared_length
 from gold.vllm.scoring import Text
 
 _REMEDY = "Give the teacher too, or score the rows again with `gold generate`"

@@ -1,7 +1,10 @@
 """Runs a model's chat template, or a plain one if it has none."""
 
+import operator
 import re
-from typing import Any, AnyStr
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -26,8 +29,13 @@ QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
 ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
 
 
-def common_prefix(left: AnyStr, right: AnyStr) -> AnyStr:
-    return left[: next((at for at in range(len(left)) if left[at : at + 1] != right[at : at + 1]), None)]
+def shared_length(left: Sequence[Any], right: Sequence[Any]) -> int:
+    """Of the start that both have."""
+    return sum(takewhile(bool, map(operator.eq, left, right)))
+
+
+def common_prefix(left: str, right: str) -> str:
+    return left[: shared_length(left, right)]
 
 
 def leading_bos_id(tokenizer: Any) -> int | None:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from gold.tokens.calls import probe_call
-from gold.tokens.chat import ANSWER, TAG, after_question, common_prefix
+from gold.tokens.chat import ANSWER, TAG, after_question, shared_length
 
 FIELDS = ("reasoning_content", "thinking", "reasoning")
 _THOUGHT = "ProbeThought"
@@ -76,5 +76,5 @@ def _header_length(prompt: str, before_reasoning: str) -> int:
     """A prompt can end at the header, or go on to open the reasoning or to close it."""
     if before_reasoning.startswith(prompt) and before_reasoning[len(prompt) :].strip():
         return len(prompt)
-    shared = len(common_prefix(prompt, before_reasoning))
+    shared = shared_length(prompt, before_reasoning)
     return min([shared, *[tag.start() for tag in TAG.finditer(before_reasoning)][-1:]])

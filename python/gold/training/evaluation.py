@@ -12,11 +12,11 @@ from gold.data.pixels import pixels_of
 from gold.loss.criterion import Scored
 from gold.loss.faults import row_faults
 from gold.loss.plan import EpisodeBatch
-from gold.models.generation import seeded
+from gold.models.generation import sample, seeded
 from gold.models.precision.centring import PreciseHead
 from gold.models.speed import tuned
 from gold.models.transfer import for_model
-from gold.rollout.answers import Scorer, answer, score_answers
+from gold.rollout.answers import Scorer, answer, as_greedy, score_answers
 from gold.training import metrics, tally
 from gold.training.distiller import Distiller
 from gold.training.loaders import describe_row, unload
@@ -55,14 +55,9 @@ class EvaluatingTrainer(SamplingTrainer):
         results = metrics.summarise(meter.totals, self._distiller.criteria, meter.seconds)
         results = tally.means(self._evaluation_tally) | results
         if self._score_completions is not None:
-            answer_rows = partial(
-                answer,
-                self.model,
-                collator=self._collator,
-                sampling=self.generation_config,
-                batch_size=self.args.eval_batch_size,
-                tool_loop=self._tool_loop,
-            )
+            greedy = as_greedy(self.generation_config)
+            writer = self._writer(self._collator, "student", partial(sample, self.model), greedy)
+            answer_rows = partial(answer, writer, batch_size=self.args.eval_batch_size)
             results |= score_answers(
                 self._score_completions, self.accelerator.autocast()(answer_rows), list(dataloader.dataset)
             )

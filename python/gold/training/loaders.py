@@ -9,9 +9,9 @@ from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
 
 from gold.config import GOLDConfig
+from gold.data.adapter import collate_with_episodes
 from gold.data.batch import Batch, unpad_prompts
 from gold.data.collator import GOLDCollator
-from gold.data.multi_teacher import MultiTeacherCollator
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
 from gold.data.scan import RowValidator, Scan, place, scan_dataset
 from gold.loss.plan import EpisodeBatch, Plan
@@ -98,17 +98,13 @@ def equip(loader: Any, collator: GOLDCollator, planner: Planner, is_dispatched: 
     shield_workers(loader)
     collate = loader.collate_fn
     if not (is_dispatched or getattr(collate, "func", None) is _load):
-        keeps_text = (
-            type(collator) in (GOLDCollator, MultiTeacherCollator)
-            and getattr(collate, "own", collate) is collator
-        )
+        is_the_runs = getattr(collate, "own", collate) is collator
         # Without workers, planning had better wait until it is known which rows are sampled.
-        ahead = planner if loader.num_workers else None
-        loader.collate_fn = partial(_load, collate, collator if keeps_text else None, ahead)
+        loader.collate_fn = partial(_load, collate, is_the_runs, planner if loader.num_workers else None)
 
 
-def _load(collate: Any, columns: GOLDCollator | None, planner: Planner | None, rows: Any) -> Batch:
-    batch, episodes = collate(rows), list(map(columns._read, rows)) if columns else ()
+def _load(collate: Any, is_the_runs: bool, planner: Planner | None, rows: Any) -> Batch:
+    batch, episodes = collate_with_episodes(collate, rows) if is_the_runs else (collate(rows), ())
     return {**batch, _AHEAD: EpisodeBatch({}, episodes, planner(batch) if planner else None)}
 
 

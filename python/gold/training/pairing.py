@@ -6,7 +6,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from gold.config import GOLDConfig
-from gold.data.collator import GOLDCollator
+from gold.data.collator import GOLDCollator, Run
 from gold.data.multi_teacher import MultiTeacherCollator, teacher_name
 from gold.loss.criterion import Criterion
 from gold.models.generation import sampling_config
@@ -15,6 +15,7 @@ from gold.models.vision import image_token_ids
 from gold.options.data import ColumnOptions
 from gold.options.loss import LossOptions
 from gold.options.several import about_teacher
+from gold.rollout.tools import Schemas
 from gold.teachers.protocol import Teacher
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
@@ -53,19 +54,22 @@ def make_pairing(
 
 
 def make_collator(
-    roster: Roster, pairings: list[Pairing], student: Profile, args: GOLDConfig, changes: dict[str, Any]
+    roster: Roster,
+    pairings: list[Pairing],
+    student: Profile,
+    args: GOLDConfig,
+    changes: dict[str, Any],
+    with_tools: Schemas | None,
 ) -> GOLDCollator:
     def options(config: GOLDConfig) -> dict[str, Any]:
         return {name: getattr(config, name) for name in COLLATOR_OPTIONS} | changes
 
-    pairs = [
-        GOLDCollator(pairing.criterion.aligner, **options(member.args))
-        for member, pairing in zip(roster.members, pairings, strict=True)
-    ]
-    for collator, pairing in zip(pairs, pairings, strict=True):
-        # Another of several teachers may be the one that sees.
-        collator._needs_processor = False
-        collator._positions = student.context_length, pairing.teacher.profile.context_length
+    pairs = []
+    for member, (criterion, teacher, _) in zip(roster.members, pairings, strict=True):
+        pairs.append(pair := GOLDCollator(criterion.aligner, **options(member.args)))
+        pair._run = Run(
+            (student.context_length, teacher.profile.context_length), with_tools, has_checked_images=True
+        )
     if roster.router is None:
         return pairs[0]
     return MultiTeacherCollator(
@@ -73,12 +77,14 @@ def make_collator(
     )
 
 
-def sampling_configs(pairings: list[Pairing], student: Any, args: GOLDConfig) -> dict[str, GenerationConfig]:
+def sampling_configs(
+    pairings: list[Pairing], student: Any, args: GOLDConfig, sees: bool
+) -> dict[str, GenerationConfig]:
     options = {"temperature": float(args.temperature), "top_p": args.top_p, "top_k": args.top_k}
 
     def unreadable(writer: Profile, reader: Profile, model: Any) -> set[int]:
-        has_images = args._has_images and model is not None
-        return {*range(reader.head_width, writer.head_width), *(image_token_ids(model) if has_images else ())}
+        for_images = image_token_ids(model) if sees and model is not None else ()
+        return {*range(reader.head_width, writer.head_width), *for_images}
 
     def config(vocabulary: Vocabulary, suppressed: set[int]) -> GenerationConfig:
         return sampling_config(vocabulary, args.max_completion_length, sorted(suppressed), **options)

@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
-from gold.data.collator import GOLDCollator
+from gold.data.collator import GOLDCollator, Run
 from gold.data.multi_teacher import MultiTeacherCollator
 from gold.data.scan import STREAM_PREVIEW, RowValidator, Scan, check_contexts, first_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
@@ -22,6 +22,7 @@ from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
 from gold.tokens.chat import plain_template
 from gold.training.advice import advise_on_run, advise_on_tools
+from gold.training.choosing import choose_teachers
 from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
 from gold.training.own_collator import adopt_settings, check_tokenizers
@@ -72,7 +73,6 @@ def prepare(
     if own_collator is not None:
         adopt_settings(own_collator, args)
     args.check()
-    args._has_images = False
     _check_tools(toolbox := Toolbox(tools, environment_factory, args.tool_timeout), args)
     check_rewards(rewards := Rewards(reward_funcs, args.reward_weights, toolbox.rewarding), args)
     if (rewards or toolbox) and own_collator is not None and type(own_collator) is not GOLDCollator:
@@ -86,9 +86,9 @@ def prepare(
     )
     named = {name: rows for name, rows in named.items() if rows is not None}
     store = next((find_store(rows, name) for name, rows in named.items()), None)
-    roster = Roster(student, teacher, args, store)
+    wanted = choose_teachers(student, teacher, args, store)
     given, tokenizer = tokenizer, setup.student_tokenizer(student, tokenizer, args)
-    roster.find(tokenizer)
+    roster = Roster(student, tokenizer, wanted, args)
     if roster.router and own_collator is not None:
         raise ValueError("a GOLDCollator knows one teacher. With several, pass an ordinary collator or none")
 
@@ -101,7 +101,7 @@ def prepare(
         roster.check_rows(training, not isinstance(train_dataset, IterableDataset))
     held_out = [datasets.scan(rows, name) for name, rows in named.items() if name != "train_dataset"]
     processors: list[Any] = [None] * len(tokenizers)
-    if any(scan.pictured for scan in filter(None, [training, *held_out])):
+    if sees := any(scan.pictured for scan in filter(None, [training, *held_out])):
         processors = find_processors(student, given, tokenizer, roster.members, args)
     else:
         refuse_image_options(args)
@@ -117,8 +117,8 @@ def prepare(
 
     # Adapters and new heads are initialised before Trainer seeds anything.
     set_seed(args.seed)
-    model = load_model(student, "student", setup.student_options(args), weights, args._has_images)
-    model, teachers = roster.load(model, peft_config, weights)
+    model = load_model(student, "student", setup.student_options(args), weights, sees)
+    model, teachers = roster.load(model, peft_config, weights, sees)
     profile = Profile.of(model)
     pairings = [
         make_pairing(
@@ -138,7 +138,7 @@ def prepare(
     if own_collator is not None:
         check_tokenizers(own_collator.aligner, aligner, args)
         own_collator.max_length = max_length
-        own_collator._positions = profile.context_length, profiles[0].context_length
+        own_collator._run = Run((profile.context_length, profiles[0].context_length), schemas)
     changes: dict[str, Any] = {"max_length": max_length}
     if args.reasoning is None and (args.seq_kd or (training and training.reasoned)):
         # Or else the student's own samples would teach it not to reason, while other steps teach it to.
@@ -146,16 +146,11 @@ def prepare(
     # The saved student must stop at the token that it is trained to end with.
     if not set(aligner.student.stop_ids[:1]) <= set(profile.stop_ids):
         model.generation_config.eos_token_id = list(aligner.student.stop_ids)
-    collator, sampling = (
-        make_collator(roster, pairings, profile, args, changes),
-        sampling_configs(pairings, model, args),
-    )
+    collator = make_collator(roster, pairings, profile, args, changes, schemas)
+    sampling = sampling_configs(pairings, model, args, sees)
     parts = Parts(model, pairings, roster, collator, sampling, datasets, training, {}, rewards, toolbox)
-    for each in filter(None, [own_collator, collator, *(parts.collator_of(id) for *_, id in pairings)]):
-        each._with_tools = schemas
-    for message in advise_on_run(roster.members, pairings, model, training, bool(rewards)) + advise_on_tools(
-        pairings, toolbox
-    ):
+    advice = advise_on_run(roster.members, pairings, model, training, bool(rewards))
+    for message in advice + advise_on_tools(pairings, toolbox):
         warnings.warn(message, stacklevel=3)
     if training is not None and own_collator is None:
         parts.trials.update(on_main_process(lambda: _try_each(parts, train_dataset, training)))

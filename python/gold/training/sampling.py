@@ -14,8 +14,9 @@ from gold.data.multi_teacher import teacher_name
 from gold.data.pixels import PIXELS, pixels_of
 from gold.loss.plan import EpisodeBatch
 from gold.models.generation import Generations, generate, seeded, through_generate
-from gold.rollout.rollout import BackgroundSampler, Rollout, Sampler, draw_source
+from gold.rollout.rollout import Rollout, draw_source
 from gold.rollout.tool_loop import ToolLoop
+from gold.rollout.writer import Sampler, Writer
 from gold.tokens.aligner import Aligner
 from gold.training.preparation import Parts
 from gold.training.run.durable import DurableTrainer
@@ -67,7 +68,7 @@ class SamplingTrainer(DurableTrainer):
                 lambda batch: self.generate_on_policy_outputs(self.model, batch, config)[2], prompts
             )
 
-        samplers: dict[str, Sampler | BackgroundSampler] = {"student": sample}
+        samplers: dict[str, Sampler] = {"student": sample}
         if engine is not None:
             start = engine.submit if self.args.max_staleness else engine.sample
             samplers["student"] = partial(start, student=self.model, step=self.state.global_step)
@@ -77,13 +78,13 @@ class SamplingTrainer(DurableTrainer):
         overrides = type(self._collator).with_completions is not GOLDCollator.with_completions
         collator = self._collator if overrides else self._parts.collator
         configs = {**self._parts.sampling, "student": self.generation_config}
-        return Rollout(self.args, collator, samplers, configs, self._on_any_process, self._tool_loop)
+        writers = {name: self._writer(collator, name, each, configs[name]) for name, each in samplers.items()}
+        return Rollout(self.args, collator, writers, self._on_any_process)
 
-    @property
-    def _tool_loop(self) -> ToolLoop | None:
-        toolbox = self._parts.toolbox
-        return (
-            ToolLoop(toolbox, self.args.max_tool_calling_iterations, self._on_any_process)
-            if toolbox
-            else None
-        )
+    def _writer(
+        self, collator: GOLDCollator, name: str, sampler: Sampler, config: GenerationConfig
+    ) -> Writer:
+        if not (toolbox := self._parts.toolbox):
+            return Writer(collator, name, sampler, config)
+        most_turns = self.args.max_tool_calling_iterations
+        return ToolLoop(collator, name, sampler, config, toolbox, most_turns, self._on_any_process)

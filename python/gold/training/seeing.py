@@ -20,8 +20,6 @@ def find_processors(
     student: Any, given: Any, tokenizer: Any, members: Sequence[Member], args: GOLDConfig
 ) -> list[Any]:
     """The student's and each teacher's, or None for a model that reads only text."""
-    for config in (args, *(member.args for member in members)):
-        config._has_images = True
     own = find_processor(student, given, tokenizer, args.student_options, args._mapping("processor_kwargs"))
     _adopt_template(own, args.chat_template_path)
     if own is None:
