@@ -7,6 +7,7 @@ template writes a call as bare JSON, as Llama does. It is given questions and no
 import argparse
 import random
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -121,12 +122,14 @@ def tune_teacher(folder: Path) -> Scores:
     return {"with": trainer.evaluate()["eval_right"]}
 
 
-def teach(folder: Path, steps: int, warm: int) -> Scores:
+def teach(folder: Path, steps: int, warm: int, seed: int, by_token: bool) -> Scores:
     """The teacher's own loops come first, since only they can teach the frame of a call."""
     model, tokenizer = load(STUDENT)
     options = {"teacher_model_name_or_path": str(folder / "teacher"), "learning_rate": 5e-5, "lmbda": 1.0}
-    options |= {"seq_kd": True, "lmbda_warmup_steps": warm, "per_device_train_batch_size": 8}
+    options |= {"seq_kd": True, "lmbda_warmup_steps": warm, "per_device_train_batch_size": 8, "seed": seed}
     trainer, scores = make_trainer(model, tokenizer, folder, multiply, max_steps=steps, **options), {}
+    # Without this, on-policy steps compare two call formats as they would any text.
+    trainer._distiller._has_tools = not by_token
 
     class AfterWarming(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -162,22 +165,28 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--warm", type=int, default=20, help="The first steps, on the teacher's samples.")
+    parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "the student is its own teacher|learning_rate=1e-07")
     teacher = remembered(args.folder / "teacher.json", lambda: tune_teacher(args.folder))
-    student = remembered(args.folder / "student.json", lambda: teach(args.folder, args.steps, args.warm))
     alone = remembered(args.folder / "without.json", lambda: fine_tune_without(args.folder, args.steps))
+
+    def students(name: str, by_token: bool) -> list[Scores]:
+        run = partial(teach, args.folder, args.steps, args.warm, by_token=by_token)
+        return [
+            remembered(args.folder / f"{name}-{seed}.json", partial(run, seed)) for seed in range(args.seeds)
+        ]
+
+    taught, by_token = students("student", False), students("by-token", True)
     table = {
-        "the teacher, with the tool": teacher["with"],
-        f"the student after {args.warm} steps on the teacher's samples": student["warm"],
-        f"after {args.steps - args.warm} more on its own": student["with"],
-        "the student fine-tuned on the right answers, with no tool": alone["without"],
+        "the teacher, with the tool": [teacher["with"]],
+        f"the student after {args.warm} steps on the teacher's samples": [run["warm"] for run in taught],
+        f"after {args.steps - args.warm} more on its own": [run["with"] for run in taught],
+        "the same, with the two formats compared token by token": [run["with"] for run in by_token],
+        "the student fine-tuned on the right answers, with no tool": [alone["without"]],
     }
-    print_table(
-        "Products of two-digit numbers",
-        ["model", "% correct"],
-        [[name, f"{score:.0f}"] for name, score in table.items()],
-    )
+    rows = [[name, ", ".join(f"{score:.0f}" for score in scores)] for name, scores in table.items()]
+    print_table("Products of two-digit numbers", ["model", "% correct, by seed"], rows)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from accelerate.commands import launch
 from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from vision_models import picture, save_vision_model
 
 from distributed import worker
 from serving import serving
@@ -51,11 +52,14 @@ KINDS = {
     "live": {"own": {"teacher_model_kind": "live"}},
     "its own base": {"own": {"teacher_model_kind": "base"}, "lora": {"target_modules": ["q_proj"]}},
     "averaged lora": {"own": {"teacher_model_kind": "ema"}, "lora": {"target_modules": ["q_proj"]}},
+    "tools": {"settings": {"lmbda": 1.0, "objective": "prefix", "max_completion_length": 90}},
+    "images": {"settings": {"lmbda": 1.0, "lmbda_warmup_steps": 1, "objective": "prefix"}},
 }
 REWARDED = {"lmbda": 1.0, "num_generations": 2, "objective": "prefix", "max_steps": 1, "save_strategy": "no"}
 RESUMED = ("full", "averaged")
 CASES = [
-    *((setup, kind) for setup in ("ddp", "fsdp2", "zero3") for kind in KINDS),
+    *((setup, kind) for setup in ("ddp", "fsdp2", "zero3") for kind in KINDS if kind != "images"),
+    ("ddp", "images"),
     *((setup, kind) for setup in ("zero1", "zero2") for kind in ("full", "lora on the head")),
     ("zero2", "averaged"),
 ]
@@ -99,16 +103,26 @@ def make_job(folder, student, teacher):
         folder / "tied", "bytes", kind="gemma2", tie_word_embeddings=True, final_logit_softcapping=3.0
     )
 
+    seeing = {"student": save_vision_model(folder, "gemma3"), "teacher": save_vision_model(folder, "llava")}
+    picture("red").save(folder / "red.png")
+
     def make(name, kind, **settings):
         case = KINDS[kind]
         if "own" in case:
             settings |= {**case["own"], "teacher_system_prompt": "Hm.", "objective": "prefix"}
         # In the first batch, the second process has no row for "b".
         routed = [row | {"teacher_id": id} for row, id in zip(ROWS, ["b", None, "a", "a", "b"], strict=True)]
-        return {
+        models = {
             "student": tied if "student" in case else student,
             "teacher": None if "own" in case else {"a": teacher, "b": tied} if "several" in case else teacher,
+        }
+        if kind == "images":
+            # The second process has only text, and so leaves the layers for images unused.
+            models, routed[0] = seeing, {**routed[0], "image": str(folder / "red.png")}
+        return {
+            **models,
             "rows": routed,
+            "has_tools": kind == "tools",
             "held_out": [*UNEQUAL[:2], chat("No answer")] if "settings" in case else UNEQUAL[:3],
             "lora": case.get("lora"),
             "settings": {
@@ -259,6 +273,10 @@ def test_each_process_streams_its_own_files_unless_its_checkpoint_did_not(togeth
 
     assert lengths("by file") == lengths("by file, resumed") == [6, 7, 8]
     assert lengths("by row")[1:] == [3.5, 11.5]
+
+
+def test_one_process_may_go_on_calling_tools_after_the_other_has_finished(together):
+    assert together("fsdp2 tools")[0]["logs"][0]["tools/call_frequency"] == pytest.approx(1 / 5)
 
 
 def test_a_prompts_samples_are_compared_across_processes(together):

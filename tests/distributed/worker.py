@@ -1,5 +1,6 @@
 """One of two gloo processes, which really shard. Runs the jobs in a JSON file, one after another."""
 
+import copy
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from gold import GOLDConfig, GOLDTrainer
+from gold.data.batch import pad, unpad
 from gold.data.scan import scan_dataset
 from gold.data.sources import open_splits
 from gold.models.sharding.weights import local_parts
@@ -38,6 +40,25 @@ class Recording(GOLDTrainer):
         self.advantages += tuple(map(float, inputs.get("scaled_advantage", ())))
         return super().compute_loss(model, inputs, *args, **kwargs)
 
+    def generate_on_policy_outputs(self, model, inputs, generation_config, pad_token_id=None):
+        """With tools, only the row that asks why makes a call, so the processes' loops differ in length."""
+        if not self._parts.toolbox:
+            return super().generate_on_policy_outputs(model, inputs, generation_config, pad_token_id)
+        (short := copy.copy(generation_config)).max_new_tokens = 2
+        *_, labels, prompts, _ = super().generate_on_policy_outputs(model, inputs, short, pad_token_id)
+        tokenizer = self.processing_class
+        call = tokenizer.encode('{"name": "count", "arguments": {}}', add_special_tokens=False)
+        rows = [
+            [*(call if "Why" in prompt and "count" not in prompt else ids), generation_config.eos_token_id[0]]
+            for prompt, ids in zip(prompts, unpad(labels, labels >= 0), strict=True)
+        ]
+        return None, None, pad(rows, -100), None, None
+
+
+def count() -> int:
+    """Counts."""
+    return 7
+
 
 def run(job):
     """Also called by the tests themselves, for the result of one process."""
@@ -57,6 +78,7 @@ def run(job):
         callbacks=[shares],
         score_completions=score_completions,
         reward_funcs=[lambda prompts, **_: [args.process_index] * len(prompts)] * ("rewarded" in job),
+        tools=[count] * job["has_tools"],
     )
     scans.stop()
     assert scanned.call_count == (0 if args.process_index else 2)

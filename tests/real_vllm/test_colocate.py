@@ -10,6 +10,7 @@ from engines import (
     PROMPTS,
     TRAINING,
     assert_follows_training,
+    assert_loops_with_tools,
     engine_greedy,
     gaps,
     gaps_under_sharding,
@@ -21,7 +22,7 @@ from engines import (
 )
 from peft import LoraConfig
 
-from support import chat, tokenizer
+from support import tokenizer
 
 
 @pytest.fixture
@@ -149,19 +150,4 @@ def test_each_process_has_an_engine_under_fsdp_and_zero(teacher, tmp_path):
 
 
 def test_a_tool_loop_samples_each_turn_from_the_engine(colocated):
-    def add(a: int) -> int:
-        """Adds one.
-
-        Args:
-            a: A number.
-        """
-        return a + 1
-
-    # The pattern makes every turn a call.
-    call = re.escape('{"name": "add", "arguments": {"a": 1}}').replace("\\ ", " ")
-    options = {"vllm_structured_outputs_regex": call, "max_tool_calling_iterations": 1, "max_steps": 1}
-    trainer = colocated(tools=[add], train_dataset=[chat("Q")] * 2, max_completion_length=110, **options)
-    trainer.train()
-    log = trainer.state.log_history[0]
-    assert (log["tools/call_frequency"], log["tools/failure_frequency"]) == (1, 0)
-    assert log["sampler_gap"] < 1e-3
+    assert_loops_with_tools(colocated)

@@ -7,6 +7,7 @@ from engines import (
     TRAINING,
     Server,
     assert_follows_training,
+    assert_loops_with_tools,
     engine_greedy,
     free_port,
     gaps,
@@ -64,6 +65,10 @@ def test_a_tied_student_is_followed_through_a_folder(served, monkeypatch):
 
 def test_a_lora_student_is_followed(served):
     assert_follows_training(served(peft_config=LoraConfig(target_modules="all-linear", lora_alpha=64)))
+
+
+def test_a_tool_loop_samples_each_turn_from_the_server(served):
+    assert_loops_with_tools(served)
 
 
 def test_a_new_run_resumes_to_the_same_weights(served, tmp_path):

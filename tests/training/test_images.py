@@ -7,6 +7,7 @@ import io
 import json
 import threading
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 import numpy as np
@@ -207,6 +208,7 @@ def test_every_way_to_give_an_image_gives_the_same_batch(models, tmp_path):
         "type": "image_url",
         "image_url": {"url": "data:image/png;base64," + base64.b64encode(data).decode()},
     }
+    source = {"type": "image", "source": {"type": "base64", "data": base64.b64encode(data).decode()}}
     answer = ROWS[0]["messages"][1]
     rows = [
         *(
@@ -220,6 +222,13 @@ def test_every_way_to_give_an_image_gives_the_same_batch(models, tmp_path):
         {"messages": [{"role": "user", "content": "What colour?", "images": [RED]}, answer]},
         {"messages": [{"role": "user", "content": [url, {"type": "text", "text": "What colour?"}]}, answer]},
         {"messages": [turn("user", None, "What colour?"), answer], "images": [RED]},
+        {
+            "messages": [
+                {"role": "user", "content": [source, {"type": "text", "text": "What colour?"}]},
+                answer,
+            ]
+        },
+        {**asked, "image": path.as_uri()},
         *datasets.Dataset.from_list([{**asked, "image": RED}]),
     ]
     collator = collator_of(models, image_folder=str(tmp_path))
@@ -274,6 +283,8 @@ def test_truncation_never_cuts_through_an_image(make, mode, max_length, lmbda):
         ),
         ({"messages": [turn("user", None, "Q")]}, "room for 1 of the row's images, but it has 0"),
         ({"messages": [turn("user", "Q"), turn("assistant", RED)]}, "an assistant's turn holds an image"),
+        ({"question": "<image>Q", "image": None}, "its text has <image>, but its image is missing"),
+        ({"question": "Q", "image": "iVBO" * 99}, "If it is base64, put 'data:;base64,' before it"),
         ({"text": "Q", "image": RED}, "needs a conversation"),
     ],
 )
@@ -333,8 +344,6 @@ def test_the_commands_go_from_a_sheet_of_pictures_to_a_pipeline(models, tmp_path
     ]
     flags += [
         "--use_peft",
-        "--lora_target_modules",
-        "q_proj",
         "--max_steps=2",
         "--dataset_test_size=2",
         f"--output_dir={run}",
@@ -371,6 +380,31 @@ def test_the_commands_go_from_a_sheet_of_pictures_to_a_pipeline(models, tmp_path
         ]
     )
     assert "a store cannot hold" in capsys.readouterr().err
+
+
+def test_an_argument_that_the_processor_would_pass_over_is_refused(make):
+    with pytest.raises(
+        ValueError, match=r"no argument 'do_image_spliting' for images\. Did you mean do_image_splitting"
+    ):
+        make(processor_kwargs={"do_image_spliting": False})
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
+def test_a_student_that_was_trained_on_text_alone_still_reads_images(make, models, teacher, kind, tmp_path):
+    trainer = make(model=models(kind), teacher_model=teacher, train_dataset=ROWS[1:2])
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    (answer,) = pipeline("image-text-to-text", str(tmp_path / "saved"))(
+        text=[turn("user", RED, "What?")], max_new_tokens=2
+    )
+    assert answer["generated_text"][-1]["role"] == "assistant"
+
+
+def test_an_image_is_opened_once_for_a_step(make):
+    trainer = make(train_dataset=ROWS[:1], lmbda=1.0)
+    with patch("gold.data.collator.open_image", wraps=open_image) as opened:
+        trainer.train()
+    assert opened.call_count == 1
 
 
 def test_an_image_is_read_as_it_looks():

@@ -8,17 +8,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import httpx
 
 from gold.data.episode import Episode
-from gold.data.messages import RefusedRowError, by_plain_name
+from gold.data.messages import IMAGE_COLUMNS, RefusedRowError, by_plain_name
 from gold.options.data import ColumnOptions
 from gold.tokens.chat import IMAGE, Message
 
 IMAGE_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)$", re.IGNORECASE)
 _TAG = "<image>"
 _FETCH_SECONDS = 30.0
+_LONGEST_NAME = 255
 
 
 def place_images(turns: list[Message], given: Sequence[Any]) -> tuple[list[Message], tuple[Any, ...]]:
@@ -53,6 +56,13 @@ def place_images(turns: list[Message], given: Sequence[Any]) -> tuple[list[Messa
     )
 
 
+def refuse_missing(turns: Sequence[Message], row: Mapping[Any, Any]) -> None:
+    """Of a row with no image. Beside a column for images, the tag is no mere text."""
+    has_column = any(str(name).strip().lower() in IMAGE_COLUMNS for name in row)
+    if has_column and any(_TAG in turn["content"] for turn in turns if turn["role"] == "user"):
+        raise RefusedRowError(f"its text has {_TAG}, but its image is missing")
+
+
 def without_images(episode: Episode) -> Episode:
     if not episode.images:
         return episode
@@ -62,9 +72,11 @@ def without_images(episode: Episode) -> Episode:
 
 
 def _plain(source: Any) -> Any:
-    """`datasets` gives bytes and a path, and OpenAI's format a `url`."""
+    """`datasets` gives bytes and a path, OpenAI's format a `url`, and Anthropic's that or `data`."""
     if isinstance(source, Mapping):
         fields = by_plain_name(source)
+        if fields.get("type") == "base64" and "data" in fields:
+            return f"data:;base64,{fields['data']}"
         return next((fields[key] for key in ("bytes", "path", "url") if fields.get(key)), source)
     return source
 
@@ -119,6 +131,10 @@ def _read(source: Any, options: ColumnOptions) -> bytes:
         return httpx.get(name, timeout=_FETCH_SECONDS, follow_redirects=True).raise_for_status().content
     if name.startswith("data:"):
         return base64.b64decode(name.partition(",")[2])
+    if name.startswith("file://"):
+        name = url2pathname(urlsplit(name).path)
+    elif len(name) > _LONGEST_NAME and "." not in name:
+        raise ValueError("it is too long for a path. If it is base64, put 'data:;base64,' before it")
     return (Path(options.image_folder or "").expanduser() / Path(name).expanduser()).read_bytes()
 
 

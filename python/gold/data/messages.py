@@ -194,7 +194,8 @@ def _read_message(message: Any, name: str, is_filled: bool) -> Message:
 def _image_of(part: Any) -> Any:
     fields = by_plain_name(part)
     return next(
-        (fields[key] for key in ("image", "image_url", "url", "path", "index") if key in fields), None
+        (fields[key] for key in ("image", "image_url", "url", "path", "source", "index") if key in fields),
+        None,
     )
 
 

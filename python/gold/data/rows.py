@@ -8,7 +8,7 @@ from typing import Any
 
 from gold.data import stored
 from gold.data.episode import Episode
-from gold.data.images import place_images
+from gold.data.images import place_images, refuse_missing
 from gold.data.messages import (
     IMAGE_COLUMNS,
     MEDIA,
@@ -121,6 +121,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         prompt_turns = len(prompt)
         prompt, last_turn = _split_last_turn(prompt, answer)
         (*prompt, last), images = place_images([*prompt, last_turn or _NO_TURN], given)
+        if not images:
+            refuse_missing(prompt, row)
         prompt, last_turn, weight = _apply_turn_weights(prompt, last_turn and last)
         # Turns after the last that is taught are dropped.
         images = images[: sum(turn["content"].count(IMAGE) for turn in prompt)]

@@ -7,7 +7,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from gold.tokens.chat import PLAIN_TEMPLATE, RAW_TEMPLATE, plain_template
 from gold.tokens.vocabulary import BASE, Vocabulary
 
 _MOST_COPIED_BYTES = 2**31
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def save_student(model: Any, aligner: Aligner, folder: str | os.PathLike[str]) -> None:
@@ -42,7 +43,8 @@ def save_student(model: Any, aligner: Aligner, folder: str | os.PathLike[str]) -
     model, path = extract_model_from_parallel(model, keep_torch_compile=False), Path(folder).expanduser()
     with ready_to_serve(model, aligner.student):
         model.save_pretrained(path)
-        (aligner.student.processor or aligner.student.tokenizer).save_pretrained(path)
+        aligner.student.tokenizer.save_pretrained(path)
+        save_processor(model, aligner.student, path)
         complete_adapter(model, aligner.student.tokenizer, path)
 
 
@@ -78,6 +80,17 @@ def ready_to_serve(model: Any, vocabulary: Vocabulary) -> Iterator[None]:
     finally:
         for change in before:
             setattr(*change)
+
+
+def save_processor(model: Any, vocabulary: Vocabulary, folder: str | os.PathLike[str]) -> None:
+    """A model with a vision tower is not served without one, even if it was trained on text alone."""
+    if vocabulary.processor is not None:
+        vocabulary.processor.save_pretrained(folder)
+    elif hasattr(model.config, "vision_config") and (name := model.config.name_or_path):
+        for file in _PROCESSOR_FILES:
+            # Each model has only some of them.
+            with suppress(OSError, ValueError):
+                shutil.copyfile(cached_file(name, file), Path(folder, file))
 
 
 def complete_adapter(model: Any, tokenizer: Any, folder: Path) -> None:

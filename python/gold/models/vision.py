@@ -1,6 +1,8 @@
 """Finds out whether a model reads images, and freezes the part that does."""
 
 import os
+from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -31,7 +33,17 @@ def find_processor(model: Any, given: Any, tokenizer: Any, options: dict[str, An
     source = os.fspath(given) if is_name(given) else tokenizer_source(name)
     if (processor := load_processor(source, tokenizer, **hub, **keywords or {})) is None:
         raise ValueError(f"{source!r} has no processor for images")
+    _refuse_unknown(processor, keywords or {})
     return processor
+
+
+def _refuse_unknown(processor: Any, keywords: Mapping[str, Any]) -> None:
+    """transformers passes over them in silence."""
+    images = processor.image_processor
+    known = {*vars(processor), *vars(images), *images.valid_kwargs.__annotations__, "use_fast", "backend"}
+    for name in sorted(keywords.keys() - known):
+        hint = "".join(f". Did you mean {close}?" for close in get_close_matches(name, known, 1))
+        raise ValueError(f"{type(processor).__name__} has no argument {name!r} for images{hint}")
 
 
 def image_token_ids(model: Any) -> list[int]:

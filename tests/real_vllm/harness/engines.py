@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -16,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from distributed import worker
 from distributed.test_processes import environment_of
 from gold.models.generation import seeded
-from support import demo_rows, encode, tiny_model, tokenizer
+from support import chat, demo_rows, encode, tiny_model, tokenizer
 
 CONTEXT = 128
 CPU_ARGUMENTS = {
@@ -172,3 +173,22 @@ class Server:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._process = None
+
+
+def assert_loops_with_tools(make):
+    def add(a: int) -> int:
+        """Adds one.
+
+        Args:
+            a: A number.
+        """
+        return a + 1
+
+    # The pattern makes every turn a call.
+    call = re.escape('{"name": "add", "arguments": {"a": 1}}').replace("\\ ", " ")
+    options = {"vllm_structured_outputs_regex": call, "max_tool_calling_iterations": 1, "max_steps": 1}
+    trainer = make(tools=[add], train_dataset=[chat("Q")] * 2, max_completion_length=110, **options)
+    trainer.train()
+    log = trainer.state.log_history[0]
+    assert (log["tools/call_frequency"], log["tools/failure_frequency"]) == (1, 0)
+    assert log["sampler_gap"] < 1e-3

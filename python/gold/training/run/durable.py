@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from gold.data.multi_teacher import teacher_name
 from gold.models.precision.attention import has_float32_attention, set_float32_attention
-from gold.models.saving import complete_adapter, ready_to_serve
+from gold.models.saving import complete_adapter, ready_to_serve, save_processor
 from gold.models.sharding.weights import is_sharded, local_parts
 from gold.models.transfer import to_device
 from gold.rollout.rewards import RewardError
@@ -237,8 +237,8 @@ class DurableTrainer(PushingTrainer):
             shutil.rmtree(staged, ignore_errors=True)
 
     def _save_processor(self, folder: str | Path) -> None:
-        if self._vocabulary.processor is not None and self.args.should_save:
-            self._vocabulary.processor.save_pretrained(folder)
+        if self.args.should_save:
+            save_processor(self.model, self._vocabulary, folder)
 
     def _get_output_dir(self, trial: Any) -> str:
         return super()._get_output_dir(trial) if self._staging is None else str(self._staging)
