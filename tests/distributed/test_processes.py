@@ -162,7 +162,7 @@ def served_job(make_job, name, server, **options):
 
 
 def shard_teacher(setup, kind):
-    return None if kind in ("full", "live", "its own base") else setup != "zero1"
+    return None if kind in ("full", "live", "its own base", "images") else setup != "zero1"
 
 
 def stream_jobs(folder, make_job):

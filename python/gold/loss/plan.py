@@ -126,6 +126,12 @@ class EpisodeBatch:
     plans: Sequence[Plan] | None = None
     """For each teacher, if they were made ahead and the labels are still the same."""
 
+    @property
+    def student_samples(self) -> list[int]:
+        """The rows that the student wrote, but for filler, which has no labels."""
+        has_labels = (self.tensors["labels"] != IGNORE_INDEX).any(dim=1)
+        return (self.tensors["on_policy"] & has_labels).nonzero()[:, 0].tolist()
+
     def to(self, *_: Any, **__: Any) -> "EpisodeBatch":
         """It stays on the host when it rides among a batch's values."""
         return self

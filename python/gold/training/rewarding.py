@@ -11,7 +11,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from gold.config import GOLDConfig
-from gold.data.batch import ADVANTAGE, IGNORE_INDEX, Batch
+from gold.data.batch import ADVANTAGE, Batch
 from gold.data.scan import stable_text
 from gold.loss.plan import EpisodeBatch
 from gold.models.collectives import on_all_processes
@@ -47,14 +47,8 @@ class Outcome(NamedTuple):
 def _reward(
     rewards: Rewards, batches: Sequence[EpisodeBatch], describe: Describe, state: Any
 ) -> tuple[list[tuple[int, int]], Rewarded]:
-    """The batch and the row of each sample of the student's, and their rewards. Filler has no labels."""
-    places = [
-        (number, row)
-        for number, batch in enumerate(batches)
-        for row in (batch.tensors["on_policy"] & (batch.tensors["labels"] != IGNORE_INDEX).any(dim=1))
-        .nonzero()[:, 0]
-        .tolist()
-    ]
+    """The batch and the row of each sample of the student's, and their rewards."""
+    places = [(number, row) for number, batch in enumerate(batches) for row in batch.student_samples]
 
     def run() -> Rewarded:
         if not all(batches[number].episodes for number, _ in places):

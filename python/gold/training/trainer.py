@@ -233,9 +233,9 @@ class GOLDTrainer(EvaluatingTrainer):
             batches[-1] = self._parts.datasets.without_filler(
                 batches[-1], self.train_dataset, self._train_batch_size, self.accelerator
             )
-        self._training_tally += [
-            entry for batch in batches for each in batch.episodes for entry in tally.tool_entries(each)
-        ]
+        for batch in batches if self._parts.toolbox else ():
+            for row in batch.student_samples:
+                self._training_tally += tally.tool_entries(batch.episodes[row])
         columns: dict[tuple[int, int], dict[str, Any]] = {}
         if self._parts.rewards:
             describe = partial(self._describe_row, self.train_dataset)
