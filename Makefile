@@ -9,6 +9,8 @@ SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs')
 SOURCES ?= wheel
 export PYO3_PYTHON := $(BIN)/python
+# Without cached bytecode, every process that a test starts compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick test-vllm test-package check-gpu lint bench build constraints
 
@@ -22,9 +24,8 @@ test: lint
 quick: build
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not slow"
 
-# Without cached bytecode, each start of vLLM takes minutes.
 test-vllm: $(VLLM_VENV)/linked
-	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \
+	OMP_NUM_THREADS=1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \
 		$(VLLM_PYTHON) -m pytest --quiet tests/real_vllm
 
 test-package: $(VENV)/installed

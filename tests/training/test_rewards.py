@@ -151,6 +151,14 @@ def test_a_faulty_reward_names_its_function_and_row_and_loses_no_step(make, rewa
     assert Path(trainer.args.output_dir, "checkpoint-1").is_dir()
 
 
+def test_a_reward_that_needs_its_whole_batch_shows_its_own_error(make):
+    def pairwise(completions, **_):
+        return {}[completions[1] and "missing"]
+
+    with pytest.raises(ValueError, match=r"pairwise raised KeyError\('missing'\) on the batch"):
+        make(reward_funcs=pairwise).train()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

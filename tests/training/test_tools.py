@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from families import TEMPLATES, family, marked, pair
+from PIL import Image
 from transformers import GenerationConfig
 from transformers.utils import get_json_schema
 
@@ -20,8 +21,9 @@ from gold.data.rows import read_row
 from gold.loss.calls import with_calls
 from gold.models.generation import Generations
 from gold.options.data import ColumnOptions
+from gold.rollout.functions import as_functions
 from gold.rollout.tool_loop import ToolLoop
-from gold.rollout.tools import Toolbox
+from gold.rollout.tools import Session, Toolbox
 from gold.tokens.calls import tool_call
 from oracle import dense_loss
 from proving import proves
@@ -198,7 +200,111 @@ def test_turns_and_results_together_keep_to_the_limit(room):
     assert finished.sample.ids == whole[: len(finished.sample.ids)]
     assert 0 < len(finished.sample.ids) <= room
     assert batch["labels"][0, -1] == finished.sample.ids[-1]
-    assert batch["truncated"].item() == finished.is_cut_off
+    assert batch["truncated"].item() == (finished.sample.ids != whole)
+
+
+@pytest.mark.parametrize("mode", ["keep_start", "keep_end"])
+def test_every_sampled_turn_is_scored_though_the_teachers_format_is_longer(mode):
+    finished, collator, _ = loop("qwen2_5", TURNS, teacher="muse_spark")
+    whole = collator._collate([finished])
+    collator.max_length, collator.truncation_mode = whole["input_ids"].shape[1], mode
+    batch = collator._collate([finished])
+    assert batch["teacher_input_ids"].shape[1] > collator.max_length
+    assert batch["labels"].tolist() == whole["labels"].tolist()
+    assert unpad_turns(batch, "teacher_")[0][1:] == unpad_turns(whole, "teacher_")[0][1:]
+    collator._run = collator._run._replace(positions=(None, collator.max_length))
+    batch = collator._collate([finished])
+    assert (batch["teacher_input_ids"].shape[1] <= collator.max_length, batch["truncated"]) == (True, True)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v5", "gemma4_v10", "gptoss", "glm4moe", "muse_spark"])
+def test_any_template_reads_the_result_of_a_malformed_call(name):
+    texts = ["<tool_call>add</tool_call>", '<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}}', "3."]
+    finished, collator, _ = loop("qwen2_5", texts, teacher=name)
+    read = marked(collator.aligner, collator._collate([finished]), 1)
+    assert (read.count("⟦"), read.count("could not be parsed"), '"name": "add", "arguments' in read) == (
+        3,
+        1,
+        False,
+    )
+
+
+def test_a_student_whose_template_needs_a_call_before_each_result_reads_its_mistake():
+    finished, _, script = loop("gemma4", ["<|tool_call>add", "No."])
+    assert finished.sample.outcomes == ("malformed",)
+    assert "could not be parsed" in family("gemma4").decode(script.prompts[1])
+
+
+def test_an_answer_that_names_its_recipient_is_no_call():
+    assert loop("muse_spark", [" to=user<|message|>Hi."])[0].sample.outcomes == ()
+
+
+def test_a_value_without_quotes_has_the_type_of_its_parameter():
+    def show(code: str, items: list[int]) -> str:
+        """Shows.
+
+        Args:
+            code: One.
+            items: Another.
+        """
+        return repr((code, items))
+
+    arguments = "<parameter=code>\n12\n</parameter>\n<parameter=items>\n[1,2]\n</parameter>"
+    finished, *_ = loop("qwen3_coder", [f"<tool_call>\n<function=show>\n{arguments}\n</function>", "."], show)
+    assert finished.prompt[-1]["content"] == "('12', [1, 2])"
+
+
+def test_an_async_tool_that_exits_or_blocks_leaves_later_calls_alone():
+    released = threading.Event()
+
+    async def act(how: str) -> str:
+        """Acts.
+
+        Args:
+            how: How.
+        """
+        return {"block": released.wait, "exit": sys.exit, "work": str}[how]()
+
+    _, session = Toolbox(act, None, 1).start(read_row(ASKED, ColumnOptions()))
+    try:
+        session.answer([tool_call("act", {"how": how}) for how in ("exit", "work", "block", "work")])
+    finally:
+        released.set()
+    assert session.outcomes == ["raised", "answered", "timed_out", "answered"]
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [({"n": torch.tensor(3)}, '{"n": 3}'), ({(1, 2): 3}, "{(1, 2): 3}"), ("a\ufdd2", "a\ufffd")],
+)
+def test_results_are_written_as_text(value, text):
+    session = Session({"get": lambda: value}, None, 30)
+    assert session.answer([tool_call("get", {})])[0]["content"] == text
+
+
+def test_an_image_as_a_result_is_a_failure_with_a_warning():
+    session = Session({"get": lambda: [Image.new("RGB", (2, 2))]}, None, 30)
+    with pytest.warns(UserWarning, match="returned an image"):
+        session.answer([tool_call("get", {})])
+    assert session.outcomes == ["raised"]
+
+
+def test_only_an_environments_own_methods_are_tools():
+    class Own(Counter):
+        plus = staticmethod(lambda: 0)
+        unset = property(lambda self: 1 / 0)
+
+        def __init__(self):
+            self.callback = print
+
+    assert set(Toolbox(None, None, 30)._functions(Own())) == {"add", "<lambda>"}
+
+
+def test_functions_of_one_file_share_its_state(tmp_path):
+    (tmp_path / "f.py").write_text("seen = []\ndef put(): seen.append(1)\ndef get(): return seen")
+    put, get = as_functions([f"{tmp_path}/f.py:{name}" for name in ("put", "get")], "tool")
+    put()
+    assert get() == [1]
 
 
 @pytest.mark.parametrize(
@@ -400,6 +506,11 @@ def test_each_sample_has_its_own_environment_which_may_reward_it(make):
     assert trainer.state.log_history[0]["rewards/Counter/mean"] == 155
     with pytest.raises(ValueError, match=r"train_dataset\[1\]: its environment is None"):
         make(train_dataset=[*rows, ASKED], **options)
+
+
+def test_a_faulty_reward_quotes_the_question(make):
+    with pytest.raises(ValueError, match=r"whose prompt ends .*4 \+ 7"):
+        make(reward_funcs=lambda **_: 1 / 0, num_generations=2).train()
 
 
 @pytest.mark.parametrize(

@@ -168,8 +168,11 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             for each, (student, teacher) in zip(episodes, texts, strict=True)
         ]
         prompts, whole = [[side.prompt for side in row] for row in encoded], list(map(shared_turns, encoded))
-        rows = list(map(self._truncate, whole, texts))
-        kept = list(map(self._leave_room, prompts, texts))
+        rows = list(map(self._truncate, whole, texts, map(_sampled_turns, episodes)))
+        kept = [
+            pair if _sampled_turns(each) else self._leave_room(pair, text)
+            for each, pair, text in zip(episodes, prompts, texts, strict=True)
+        ]
         batch = self._pad([list(zip(*turns, strict=True)) for turns in rows])
         for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
             batch |= pad_prompts([row[side] for row in kept], encoder.pad_id, prefix)
@@ -182,7 +185,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             "conversational": [episode.conversational for episode in episodes],
             "on_policy": [episode.sampled_by == "student" for episode in episodes],
             "truncated": [
-                list(map(tuple, new)) != list(map(tuple, old)) or (each.is_tool_loop and each.is_cut_off)
+                list(map(tuple, new)) != list(map(tuple, old))
+                or bool(each.sample and each.sample.is_truncated)
                 for each, new, old in zip(episodes, rows, whole, strict=True)
             ],
             "prompt_truncated": list(map(operator.ne, kept, prompts)),
@@ -263,7 +267,7 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         """For each row, the name of the model that samples when it is the turn of `role`, if any can."""
         return [role] * len(batch["input_ids"])
 
-    def _truncate(self, turns: Turns, texts: Sequence[Reading]) -> Turns:
+    def _truncate(self, turns: Turns, texts: Sequence[Reading], loop: Encoded | None) -> Turns:
         sides = list(zip(*turns, strict=True))
         if (limit := self.max_length) is None or max(map(_length, sides)) <= limit:
             return turns
@@ -272,7 +276,13 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             list(zip(*(aside.turns for aside in asides), strict=True)),
             [aside.limit for aside in asides],
         )
-        if keeps_end := self.truncation_mode == "keep_end":
+        if loop:
+            # Every sampled turn is to be scored, however long the teacher's format makes it.
+            (context, first), *later = asides[1].turns
+            context = self._encoders[1].keep_end(context, max(limits[1] - self._reserve(limit), 1))
+            shown = list(zip(asides[0].turns, [EncodedTurn(context, first), *later], strict=True))
+            limits[1] = asides[1].most
+        if keeps_end := self.truncation_mode == "keep_end" and not loop:
             kept = truncation.keep_end(shown, self._encoders, self.aligner, limits)
         else:
             kept = truncation.keep_start(shown, self._encoders, self.aligner, limits, self._reserve(limit))

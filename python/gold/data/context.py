@@ -1,5 +1,6 @@
 """Adds the text that only the teacher reads, and keeps that and any images out of truncation's way."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -145,6 +146,8 @@ class SetAside:
             self.turns.append(EncodedTurn(kept, completion))
             start, shown = start + len(context) + len(completion), shown + len(kept) + len(completion)
         self.limit = max_length + max(len(stages[-1]) - self._count - (len(stages[0]) - len(pictured)), 0)
+        self.most = sys.maxsize
+        """What the model's positions alone allow."""
         if positions is not None:
             room = positions - min(shown + reserve, max(positions // 2, reserve + 1))
             if pictured and self._count > room:
@@ -153,7 +156,8 @@ class SetAside:
                     f"{encoder.vocabulary.role} can read, which leaves too few for the text"
                 )
             self._shorten(room, positions)
-            self.limit = min(self.limit, positions - self._count)
+            self.most = positions - self._count
+            self.limit = min(self.limit, self.most)
 
     @property
     def _count(self) -> int:

@@ -27,6 +27,8 @@ class Sample(NamedTuple):
     outcomes: tuple[str, ...] = ()
     """How each of its calls ended."""
     environment: Any = None
+    is_truncated: bool = False
+    """Whether the loop ran out of room, in a turn or for a result."""
 
     @property
     def last_turn(self) -> list[int]:

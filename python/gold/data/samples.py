@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode, Sample
 from gold.data.parts import GAP, Parts, read_parts
 from gold.data.turns import EncodedTurn
-from gold.tokens.calls import tool_call
+from gold.tokens.calls import Tools, checked_call
 from gold.tokens.reasoning import FIELDS, ReasoningForm
 
 
@@ -75,7 +76,9 @@ def with_turn(episode: Episode, parts: Parts, is_cut_off: bool) -> Episode:
     return replace(episode, completion=message["content"], last_turn=message, is_cut_off=is_cut_off)
 
 
-def parse_sample(encoder: Encoder, prompt: list[int], body: list[int], stop: list[int]) -> Parts:
+def parse_sample(
+    encoder: Encoder, prompt: list[int], body: list[int], stop: list[int], tools: Tools = ()
+) -> Parts:
     turn, markup, prefill = encoder.vocabulary.turn, encoder.markup, encoder.prefill(prompt)
     form, text = turn.reasoning, markup.decode(body).removeprefix(turn.lead)
     text = (prefill if form.is_open(prefill) else "") + text.removesuffix(turn.trail if stop else "")
@@ -97,7 +100,7 @@ def parse_sample(encoder: Encoder, prompt: list[int], body: list[int], stop: lis
     ):
         parts = Parts("")
     if stop and turn.call_arguments is not None and parts.is_closed:
-        parts = _with_calls(encoder, prompt, body + stop, parts)
+        parts = _with_calls(encoder, prompt, body + stop, parts, tools)
     answer, *later = form.header.split(parts.answer)
     for header, message in zip(later[::2], later[1::2], strict=True):
         if header.endswith(opening):
@@ -108,23 +111,21 @@ def parse_sample(encoder: Encoder, prompt: list[int], body: list[int], stop: lis
     return parts._replace(answer=markup.content(answer))
 
 
-def _with_calls(encoder: Encoder, prompt: list[int], ids: list[int], parts: Parts) -> Parts:
+def _with_calls(encoder: Encoder, prompt: list[int], ids: list[int], parts: Parts, tools: Tools) -> Parts:
     vocabulary, markup = encoder.vocabulary, encoder.markup
     if getattr(vocabulary.tokenizer, "response_template", None):
-        try:
-            message = vocabulary.tokenizer.parse_response(ids, prefix=prompt)
         # A model in training writes calls that no parser takes.
-        except (ValueError, TypeError, KeyError):
-            message = {}
-        functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
-        if functions and all(
-            isinstance(f.get("name"), str) and isinstance(f.get("arguments"), dict) for f in functions
-        ):
-            calls = [tool_call(f["name"], f["arguments"], number) for number, f in enumerate(functions)]
-            answer = (message.get("content") or "").removesuffix(markup.decode(ids[-1:]))
-            return parts._replace(answer=markup.escape(answer), calls=calls)
+        with suppress(ValueError, TypeError, KeyError, AttributeError):
+            typing = {"tools": list(tools)} if tools else {}
+            message = vocabulary.tokenizer.parse_response(ids, prefix=prompt, **typing)
+            if functions := [call.get("function", call) for call in message.get("tool_calls") or ()]:
+                calls = [
+                    checked_call(f["name"], f["arguments"], number) for number, f in enumerate(functions)
+                ]
+                answer = (message.get("content") or "").removesuffix(markup.decode(ids[-1:]))
+                return parts._replace(answer=markup.escape(answer), calls=calls)
     try:
-        parsed = vocabulary.turn.calls.parse(parts.answer)
+        parsed = vocabulary.turn.calls.parse(parts.answer, tools)
     except (ValueError, RecursionError):
         warnings.warn(
             f"a tool call of the {vocabulary.role}'s does not parse, so it is read as text", stacklevel=1

@@ -40,7 +40,8 @@ class Template:
             placeholder, *texts = (options := dict(options)).pop(IMAGE_TEXTS)
             first, *rest = self.write(messages, options, is_prompt).split(placeholder, len(texts))
             return first + "".join(chain.from_iterable(zip(texts, rest, strict=False)))
-        messages = list(messages) if self._reads_system else _without_system(messages)
+        messages = self._with_lone_results(messages)
+        messages = messages if self._reads_system else _without_system(messages)
         for role in {message["role"] for message in messages} - self._known_roles:
             if not self._shows([QUESTION, {"role": role, "content": _PROBE}]):
                 name = self._tokenizer.name_or_path
@@ -78,6 +79,7 @@ class Template:
         The message before each turn is marked, so the template treats the turn itself as it always does.
         """
         turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+        messages = self._with_lone_results(messages)
         marked = list(messages)
         for index in [*turns, len(messages)] if is_prompt else turns:
             marked[index - 1] = _marked(messages[index - 1], index)
@@ -138,6 +140,19 @@ class Template:
             if found
             else None
         )
+
+    def _with_lone_results(self, messages: Sequence[Message]) -> list[Message]:
+        """A result that follows no call, such as that of a malformed one, may have to be the user's turn."""
+        turns = list(messages)
+        for index, (before, turn) in enumerate(pairwise(messages), 1):
+            is_lone = turn["role"] == "tool" and before["role"] == "assistant" and "tool_calls" not in before
+            if is_lone and self._turn.call_arguments and not self._reads_lone_results:
+                turns[index] = {"role": "user", "content": turn["content"]}
+        return turns
+
+    @cached_property
+    def _reads_lone_results(self) -> bool:
+        return self._shows([QUESTION, ANSWER, {"role": "tool", "content": _PROBE}])
 
     @cached_property
     def _reads_system(self) -> bool:

@@ -7,11 +7,13 @@ import os
 import runpy
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 Function = Callable[..., Any]
+_BLOCKED_SECONDS = 1
 
 
 def load_function(name: str, kind: str) -> Function:
@@ -23,7 +25,7 @@ def load_function(name: str, kind: str) -> Function:
         if source.endswith(".py"):
             # As when Python runs it, it can import the files beside it.
             sys.path.append(os.path.dirname(source := os.path.abspath(os.path.expanduser(source))))
-            found = runpy.run_path(source).get(function)
+            found = _run_file(source, Path(source).read_bytes()).get(function)
         else:
             found = getattr(importlib.import_module(source), function, None)
     except Exception as error:
@@ -31,6 +33,12 @@ def load_function(name: str, kind: str) -> Function:
     if not callable(found):
         raise ValueError(f"{source} has no function {function!r}")
     return found
+
+
+@cache
+def _run_file(path: str, content: bytes) -> dict[str, Any]:
+    """Once until its `content` changes, so that its functions share their state."""
+    return runpy.run_path(path)
 
 
 def as_functions(given: Any, kind: str) -> list[Function]:
@@ -52,16 +60,41 @@ def name_of(function: Any) -> str:
 
 def call(function: Function, /, **arguments: Any) -> Any:
     result = function(**arguments)
-    return (
-        asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
-        if inspect.iscoroutine(result)
-        else result
-    )
+    return EVENT_LOOP.run(result) if inspect.iscoroutine(result) else result
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
+class _EventLoop:
     """One for the whole run, since async clients are bound to theirs."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+
+    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        async def outcome() -> tuple[Any, BaseException | None]:
+            try:
+                return await coroutine, None
+            # `sys.exit` would otherwise stop the loop.
+            except BaseException as error:
+                return None, error
+
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=self._loop.run_forever, daemon=True).start()
+            running = asyncio.run_coroutine_threadsafe(outcome(), self._loop)
+        result, error = running.result()
+        if error is not None:
+            raise error
+        return result
+
+    def leave_if_blocked(self) -> None:
+        """Later calls get a new loop if a coroutine never yields this one."""
+        with self._lock:
+            if self._loop is not None:
+                answered = threading.Event()
+                self._loop.call_soon_threadsafe(answered.set)
+                self._loop = self._loop if answered.wait(_BLOCKED_SECONDS) else None
+
+
+EVENT_LOOP = _EventLoop()

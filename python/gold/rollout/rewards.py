@@ -131,7 +131,8 @@ def _results(
             try:
                 call(function, **{key: values[row : row + 1] for key, values in arguments.items()} | shared)
             except Exception as own:
-                raise RewardError(f"the reward function {name} raised {own!r} on {place(row)}") from own
+                if repr(own) == repr(error):
+                    raise RewardError(f"the reward function {name} raised {own!r} on {place(row)}") from own
         raise RewardError(
             f"the reward function {name} raised {error!r} on the batch that begins with {place(0)}"
         ) from error

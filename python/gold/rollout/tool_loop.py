@@ -15,6 +15,7 @@ from gold.data.turns import Encoded, EncodedTurn
 from gold.models.collectives import in_background, on_all_processes
 from gold.rollout.tools import Session, Toolbox
 from gold.rollout.writer import Writer
+from gold.tokens.calls import Tools
 from gold.tokens.chat import TAG
 
 
@@ -29,7 +30,7 @@ class _Running:
         self._turn = EncodedTurn(prompt, [])
         self._turns: dict[int, EncodedTurn] = {}
         self._scores: list[float] = []
-        self.is_done = False
+        self.is_done = self._is_out_of_room = False
 
     def take(
         self, ids: list[int], scores: Sequence[float], limit: int, most_turns: int | None
@@ -43,7 +44,8 @@ class _Running:
         if not stop and self.room and len(body) == limit:
             return None
         before = self.ids[: len(self.ids) - len(self._turn.completion)]
-        parts, is_malformed = _read_turn(self._encoder, before, self._turn.completion)
+        tools = self.episode.template_options.get("tools") or ()
+        parts, is_malformed = _read_turn(self._encoder, before, self._turn.completion, tools)
         self._turns[len(self.episode.prompt)] = self._turn
         self.episode, self.is_done = with_turn(self.episode, parts, not stop), True
         if not (parts.calls or is_malformed) or (most_turns is not None and len(self._turns) > most_turns):
@@ -64,27 +66,33 @@ class _Running:
             self.episode, self._turn, self.is_done = episode, EncodedTurn(between, []), False
             self.ids += between
             self.room -= len(between)
+        else:
+            self._is_out_of_room = True
 
     def finished(self) -> Episode:
         ids, session = self.ids[len(self._prompt) :], self.session
         text = self._encoder.vocabulary.tokenizer.decode(ids, skip_special_tokens=True)
         turns = Encoded(self._prompt, self._turns)
-        sample = Sample(ids, text, self._scores, turns, tuple(session.outcomes), session.environment)
+        is_short = self._is_out_of_room or self.episode.is_cut_off
+        sample = Sample(
+            ids, text, self._scores, turns, tuple(session.outcomes), session.environment, is_short
+        )
         return replace(self.episode, sample=sample, sampled_by=self._encoder.vocabulary.role)
 
 
-def _read_turn(encoder: Encoder, prompt: list[int], ids: list[int]) -> tuple[Parts, bool]:
+def _read_turn(encoder: Encoder, prompt: list[int], ids: list[int], tools: Tools) -> tuple[Parts, bool]:
     """Its parts, and whether it tries to make a call that does not parse."""
     turn, (body, stop) = encoder.vocabulary.turn, encoder.vocabulary.split_at_stop(ids)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "a tool call of the")
-        parts = parse_sample(encoder, prompt, body, stop)
+        parts = parse_sample(encoder, prompt, body, stop, tools)
     if parts.calls or not (stop and parts.is_closed):
         return parts, False
     said = encoder.markup.decode(body).rpartition(turn.reasoning.end_tag)[2]
+    said = said.replace(turn.preamble, "", 1)
     try:
         # Under a template that writes no calls, they are lines of JSON.
-        found = turn.calls.parse(said)
+        found = turn.calls.parse(said, tools)
     except (ValueError, RecursionError):
         return parts, True
     if found is not None:

@@ -2,19 +2,22 @@
 
 import inspect
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from transformers.image_utils import is_pil_image
 from transformers.utils import get_json_schema
 
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.models.collectives import in_background
-from gold.rollout.functions import Function, as_functions, call, name_of
-from gold.tokens.chat import Message
+from gold.rollout.functions import EVENT_LOOP, Function, as_functions, call, name_of
+from gold.tokens.chat import IMAGE, Message
 
 ENVIRONMENT = "environment"
 FAILURES = ("malformed", "unknown", "raised", "timed_out")
@@ -81,6 +84,7 @@ class Session:
         # A thread cannot be killed, so one that hangs is left behind.
         running = in_background(partial(_as_text, function, arguments))
         if not futures.wait([running], self.timeout).done:
+            EVENT_LOOP.leave_if_blocked()
             return self._fail("timed_out", f"{name} gave no result within {self.timeout:g} seconds.")
         has_raised, text = running.result()
         if has_raised:
@@ -94,17 +98,30 @@ class Session:
 
 
 def _as_text(function: Function, arguments: dict[str, Any]) -> tuple[bool, str]:
+    """Whether it raised, and its result."""
     try:
-        result = call(function, **arguments)
-        is_data = isinstance(result, dict | list)
-        has_raised, text = (
-            False,
-            json.dumps(result, ensure_ascii=False, default=str) if is_data else str(result),
-        )
+        has_raised, text = False, _written(call(function, **arguments))
     # Even `sys.exit` in a tool is only that call's failure.
     except BaseException as error:
         has_raised, text = True, f"{type(error).__name__}: {error}"
-    return has_raised, text.encode(errors="replace").decode()
+    return has_raised, text.replace(IMAGE, "\ufffd").encode(errors="replace").decode()
+
+
+def _written(result: Any) -> str:
+    if isinstance(result, dict | list):
+        # JSON has no keys such as tuples.
+        with suppress(TypeError):
+            return json.dumps(result, ensure_ascii=False, default=_as_json)
+    return _as_json(result) if is_pil_image(result) else str(result)
+
+
+def _as_json(value: Any) -> Any:
+    if is_pil_image(value):
+        warnings.warn(
+            "a tool returned an image, but results are text, so the call counts as raised", stacklevel=1
+        )
+        raise ValueError("a result cannot hold an image")
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 class Toolbox:
@@ -155,9 +172,17 @@ class Toolbox:
         return asked, Session(self._functions(environment), environment, self._timeout)
 
     def _functions(self, environment: Any) -> dict[str, Function]:
-        methods = inspect.getmembers(environment, inspect.ismethod) if environment is not None else []
-        own: list[Function] = [
-            method for name, method in methods if not (name.startswith("_") or name in _NOT_TOOLS)
+        # Found on the class, so that no property is run. An attribute may be another object's method.
+        members = inspect.getmembers(
+            type(environment), lambda each: callable(each) and not inspect.isclass(each)
+        )
+        members += [
+            each for each in getattr(environment, "__dict__", {}).items() if inspect.ismethod(each[1])
+        ]
+        own = [
+            getattr(environment, name)
+            for name in dict(members)
+            if not (name.startswith("_") or name in _NOT_TOOLS)
         ]
         table = {name_of(function): function for function in [*self._tools, *own]}
         if len(table) < len(self._tools) + len(own):

@@ -2,15 +2,17 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+from gold.tokens.arguments import KEYS, NUMBER, VALUES, WORD, Delimiters, expect, loosely, through_tag
 from gold.tokens.chat import TAG, Message, after_question, common_prefix
 
 NAME = "ProbeName"
-_WORD = r"([\w.\-]+)"
-_KEYS, _VALUES, _NUMBER = ("ProbeKeyA", "ProbeKeyB"), ("ProbeValueA", "ProbeValueB"), 7654321
+_OBJECT = '{"name": "'
+Tools = Sequence[Mapping[str, Any]]
+"""Their schemas, as chat templates take them."""
 
 
 def tool_call(name: str, arguments: Any, number: int = 0) -> dict[str, Any]:
@@ -18,8 +20,8 @@ def tool_call(name: str, arguments: Any, number: int = 0) -> dict[str, Any]:
     return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def probe_call(first: Any = _VALUES[0], count: int = 1) -> Message:
-    arguments = dict(zip(_KEYS, (first, _VALUES[1]), strict=True))
+def probe_call(first: Any = VALUES[0], count: int = 1) -> Message:
+    arguments = dict(zip(KEYS, (first, VALUES[1]), strict=True))
     calls = [tool_call(NAME, arguments, number) for number in range(count)]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
@@ -44,105 +46,102 @@ def probe_arguments(tokenizer: Any) -> type | None:
     )
 
 
-class Delimiters(NamedTuple):
-    before_key: str
-    before_text: str
-    after_text: str
-    before_other: str
-    """What follows the key of a value that is not text."""
-
-
 @dataclass(frozen=True)
 class CallForm:
     """A call is `opening`, or after the first `next_opening`, then a name, `before_arguments` and those."""
 
-    opening: str = '{"name": "'
-    next_opening: str = '{"name": "'
+    opening: str = _OBJECT
+    next_opening: str = _OBJECT
     before_arguments: str = '", "arguments": '
     delimiters: Delimiters | None = None
     """None if the arguments are JSON."""
+    without_arguments: str = ""
+    """With `delimiters`, all that follows the name of a call that has none."""
 
     @classmethod
-    def of(cls, one: str, with_number: str, two: str) -> "CallForm":
+    def of(cls, one: str, with_number: str, two: str, with_newline: str, bare: str) -> "CallForm":
         """From the texts of `PROBES`."""
         opening, _, rest = one.partition(NAME)
-        between, has_second, _ = two.partition(_VALUES[1])[2].partition(NAME)
+        between, has_second, _ = two.partition(VALUES[1])[2].partition(NAME)
         next_opening = _common_suffix(opening, between) if has_second else ""
         if has_second and not next_opening.strip():
-            next_opening = between.removeprefix(common_prefix(between, one.rpartition(_VALUES[1])[2]))
-        before, _, arguments = rest.partition(_KEYS[0])
+            next_opening = between.removeprefix(common_prefix(between, one.rpartition(VALUES[1])[2]))
+        before = rest.partition(KEYS[0])[0]
         if before.endswith('{"'):
             return cls(opening, next_opening, before.removesuffix('{"'))
-        before_text, _, rest = arguments.partition(_VALUES[0])
-        after_text = common_prefix(rest, rest.partition(_VALUES[1])[2])
-        # Beyond their first tag, the two may agree by chance.
-        after_text = after_text[: tag.end()] if (tag := TAG.search(after_text)) else after_text
-        before_key = _common_suffix(before, rest.removeprefix(after_text).partition(_KEYS[1])[0])
-        before_other = with_number.partition(_KEYS[0])[2].partition(str(_NUMBER))[0]
-        return cls(
-            opening, next_opening, before, Delimiters(before_key, before_text, after_text, before_other)
-        )
+        probes = one, with_number, two or one, with_newline
+        delimiters = Delimiters.of(*(text.partition(KEYS[0])[2] for text in probes))
+        empty = bare.partition(NAME)[2].partition(delimiters.closing or NAME)[0] if NAME in bare else before
+        return cls(opening, next_opening, before, delimiters, empty + delimiters.closing)
 
-    def parse(self, text: str) -> tuple[str, list[dict[str, Any]]] | None:
+    def parse(self, text: str, tools: Tools = ()) -> tuple[str, list[dict[str, Any]]] | None:
         """The text before the first call, and the calls. None if it has none. ValueError if one is broken."""
         if (first := self._start(self.opening).search(text)) is None:
             return None
         found: re.Match[str] | None = first
         calls: list[dict[str, Any]] = []
+        around = text[: first.start()]
         while found:
-            read = self._json if self.delimiters is None else self._delimited
-            arguments, end = read(text, found.end())
-            calls.append(tool_call(found[1], arguments, len(calls)))
-            found = self._next.search(text, end)
+            name, arguments, end = self._read(text, found, tools)
+            calls.append(checked_call(name, arguments, len(calls)))
+            found = self._start(self.next_opening).search(text, end)
+            around += text[end : found.start() if found else None]
+        if (tag := TAG.search(self.next_opening)) and tag[0] in around:
+            raise ValueError(f"a {tag[0]} opens no call")
         return text[: first.start()], calls
-
-    @cached_property
-    def _next(self) -> re.Pattern[str]:
-        return self._start(self.next_opening)
 
     def _start(self, opening: str) -> re.Pattern[str]:
         """Without a tag of its own, an opening could be any text, so what follows the name must fit too."""
-        follows = self.before_arguments
-        follows = follows[: tag.end()] if (tag := TAG.search(follows)) else follows
         is_sure = TAG.search(opening) or "functions." in opening
-        check = "" if is_sure else f"(?={_loosely(follows)})"
-        return re.compile(_loosely(opening) + _WORD + check if opening else "(?!)")
+        if self.opening.endswith(_OBJECT) and opening.endswith(_OBJECT):
+            name = "" if is_sure else rf"\s*{loosely(_OBJECT[1:])}{WORD}{loosely(self.before_arguments)}"
+            return re.compile(rf"{loosely(opening.removesuffix(_OBJECT))}(?=\{{{name})")
+        follows = "" if is_sure else loosely(self._after_name).replace(NAME, WORD)
+        return re.compile(f"{loosely(opening)}{WORD}(?={follows})" if opening else "(?!)")
 
-    def _json(self, text: str, at: int) -> tuple[Any, int]:
-        return json.JSONDecoder().raw_decode(text, text.index("{", at))
+    @property
+    def _after_name(self) -> str:
+        """What every call has there."""
+        if self.delimiters is None:
+            return through_tag(self.before_arguments)
+        return common_prefix(self.before_arguments, self.without_arguments)
 
-    def _delimited(self, text: str, at: int) -> tuple[Any, int]:
-        assert self.delimiters is not None
-        before_key, before_text, after_text, before_other = map(re.escape, self.delimiters)
-        pattern = rf"{before_key}{_WORD}(?:{before_text}(.*?){after_text}|{before_other})"
-        arguments = {}
-        while found := re.compile(pattern, re.DOTALL).search(text, at):
-            if (later := self._next.search(text, at)) and later.start() <= found.start():
-                break
-            arguments[found[1]], at = found[2], found.end()
-            if found[2] is None:
-                arguments[found[1]], at = json.JSONDecoder().raw_decode(text, at)
-            elif before_text == before_other:
-                arguments[found[1]] = _typed(found[2])
-        return arguments, at
-
-
-PROBES = probe_call(), probe_call(_NUMBER), probe_call(count=2)
-
-
-def _typed(text: str) -> Any:
-    """Where text has no quotes, what reads as JSON is taken for it."""
-    if text in ("True", "False"):
-        return text == "True"
-    try:
-        value = json.loads(text)
-    except ValueError:
-        return text
-    return value if json.dumps(value, ensure_ascii=False) == text and not isinstance(value, str) else text
+    def _read(self, text: str, start: re.Match[str], tools: Tools) -> tuple[Any, Any, int]:
+        """The name and the arguments of a call, and where they end."""
+        at, decode = start.end(), json.JSONDecoder().raw_decode
+        if self.delimiters is None and self.opening.endswith(_OBJECT):
+            whole, end = decode(text, at)
+            key = self.before_arguments.split('"')[-2]
+            return whole.get("name"), whole.get(key, {} if len(whole) == 1 else None), end
+        name = start[1]
+        if self.delimiters is None:
+            # Models differ from their templates in the rest of this markup, as gpt-oss does.
+            expect(self._after_name.strip()[:1], text, at)
+            return name, *decode(text, text.index("{", at))
+        empty, lead = (each.replace(NAME, name) for each in (self.without_arguments, self.before_arguments))
+        if re.compile(rf"\s*{loosely(empty)}").match(text, at):
+            return name, {}, at
+        functions = (tool.get("function", tool) for tool in tools)
+        parameters: Any = next((each.get("parameters", {}) for each in functions if each["name"] == name), {})
+        return name, *self.delimiters.read(text, at, lead, parameters.get("properties", {}))
 
 
-def _loosely(markup: str) -> str:
-    return r"\s*".join(map(re.escape, markup.split())) + (r"\s*" if markup[-1:].isspace() else "")
+PROBES = (
+    probe_call(),
+    probe_call(NUMBER),
+    probe_call(count=2),
+    probe_call(VALUES[0] + "\n."),
+    {**probe_call(), "tool_calls": [tool_call(NAME, {})]},
+)
+
+
+def checked_call(name: Any, arguments: Any, number: int) -> dict[str, Any]:
+    """Of what a model wrote."""
+    if not (isinstance(name, str) and re.fullmatch(WORD, name) and isinstance(arguments, dict)):
+        raise ValueError("a call has a name, and arguments by name")
+    # An escape can spell half a character, which no tokenizer takes.
+    json.dumps(arguments, ensure_ascii=False, default=str).encode()
+    return tool_call(name, arguments, number)
 
 
 def _common_suffix(left: str, right: str) -> str:
