@@ -314,6 +314,7 @@ def test_functions_of_one_file_share_its_state(tmp_path):
         ('{"name": "add", "parameters": {"a": 1, "b": 2}}', False, None, False),
         ('{"name": "add", "parameters": {"a": 1, "b": 2}}</tool_call>', True, "<|eot_id|>", None),
         ('{"name": "add", "parameters": {"a": }', True, None, False),
+        ('{"name": "add", "parameters": {"a": 1, "b": 2}', True, "}", False),
         ("It is 3.", True, "{", False),
         ('{"name": "add", "inputs": {}}', True, "p", False),
         ("It is 3.", False, None, True),

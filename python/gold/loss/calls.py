@@ -4,12 +4,13 @@ Compared token by token, a teacher that would call teaches its own format, which
 answer. So the teacher is asked only whether it would call, and the student's template says how.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from gold.loss.distributions import Distributions
 from gold.loss.plan import Plan, Tokens, is_paired
 from gold.loss.top_k import TopK
 from gold.tokens.aligner import Aligner
+from gold.tokens.calls import checked_call
 from gold.tokens.chat import shared_length
 from gold.tokens.vocabulary import Vocabulary
 
@@ -115,10 +117,21 @@ def _as_it_should_be(encoder: Encoder, ids: list[int]) -> tuple[list[int], bool]
     vocabulary, markup = encoder.vocabulary, encoder.markup
     form = vocabulary.turn.calls
     text = markup.decode(vocabulary.split_at_stop(ids)[0])
+
+    def written(calls: list[dict[str, Any]]) -> list[int]:
+        return encoder.reply([0], Parts("", calls=markup.unescape(calls)), False).completion
+
     with suppress(ValueError, RecursionError):
         if (found := form.parse(text)) and ids[-1] in vocabulary.stop_ids:
-            wanted = encoder.reply([0], Parts("", calls=markup.unescape(found[1])), False).completion
+            wanted = written(found[1])
             return (ids if markup.decode(wanted) == markup.decode(ids) else wanted), True
     name = re.match(rf"{re.escape(form.opening)}([\w.\-]+)", text)
     frame = name[0] + form.before_arguments if name else form.opening
-    return [] if text.startswith(frame) else markup.piecewise(frame.rstrip()), False
+    if not text.startswith(frame):
+        return markup.piecewise(frame.rstrip()), False
+    with suppress(ValueError, RecursionError):
+        # Arguments that are whole leave only the closing to be mended.
+        if name and form.is_one_object and ids[-1] in vocabulary.stop_ids:
+            call = checked_call(name[1], json.JSONDecoder().raw_decode(text, len(frame))[0], 0)
+            return written([call]), False
+    return [], False

@@ -90,10 +90,15 @@ class CallForm:
             raise ValueError(f"a {tag[0]} opens no call")
         return text[: first.start()], calls
 
+    @property
+    def is_one_object(self) -> bool:
+        """Whether the name and the arguments are in JSON together."""
+        return self.delimiters is None and self.opening.endswith(_OBJECT)
+
     def _start(self, opening: str) -> re.Pattern[str]:
         """Without a tag of its own, an opening could be any text, so what follows the name must fit too."""
         is_sure = TAG.search(opening) or "functions." in opening
-        if self.opening.endswith(_OBJECT) and opening.endswith(_OBJECT):
+        if self.is_one_object and opening.endswith(_OBJECT):
             name = "" if is_sure else rf"\s*{loosely(_OBJECT[1:])}{WORD}{loosely(self.before_arguments)}"
             return re.compile(rf"{loosely(opening.removesuffix(_OBJECT))}(?=\{{{name})")
         follows = "" if is_sure else loosely(self._after_name).replace(NAME, WORD)
@@ -109,7 +114,7 @@ class CallForm:
     def _read(self, text: str, start: re.Match[str], tools: Tools) -> tuple[Any, Any, int]:
         """The name and the arguments of a call, and where they end."""
         at, decode = start.end(), json.JSONDecoder().raw_decode
-        if self.delimiters is None and self.opening.endswith(_OBJECT):
+        if self.is_one_object:
             whole, end = decode(text, at)
             key = self.before_arguments.split('"')[-2]
             return whole.get("name"), whole.get(key, {} if len(whole) == 1 else None), end
