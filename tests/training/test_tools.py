@@ -229,10 +229,26 @@ def test_any_template_reads_the_result_of_a_malformed_call(name):
     )
 
 
-def test_a_student_whose_template_needs_a_call_before_each_result_reads_its_mistake():
-    finished, _, script = loop("gemma4", ["<|tool_call>add", "No."])
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10", "llama3_1", "muse_spark", "mistral_medium_3_5_v2"])
+@pytest.mark.parametrize("kinds", ["tc", "ct", "tt", "c2", "2c", "m2"])
+def test_the_teacher_scores_each_turn_after_text_beside_a_call_or_several_calls(name, kinds):
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
+    texts = {"c": call, "2": call * 2, "t": f"So. {call}", "m": "<tool_call>\ufdd2"}
+    finished, collator, _ = loop("qwen2_5", [*map(texts.get, kinds), "Done."], teacher=name)
+    (turns,) = unpad_turns(collator._collate([finished]), "teacher_")
+    *earlier, last = (family(name).decode(turn.completion) for turn in turns)
+    assert ["add" in text for text in earlier] == [kind != "m" for kind in kinds]
+    assert last.startswith("Done.")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("gemma4", "<|tool_call>add"), ("mistral_medium_3_5_v2", "[TOOL_CALLS]")]
+)
+def test_a_student_with_a_strict_template_reads_its_mistake(name, text):
+    finished, _, script = loop(name, [text, "No."])
     assert finished.sample.outcomes == ("malformed",)
-    assert "could not be parsed" in family("gemma4").decode(script.prompts[1])
+    assert "could not be parsed" in family(name).decode(script.prompts[1])
 
 
 def test_an_answer_that_names_its_recipient_is_no_call():

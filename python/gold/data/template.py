@@ -7,8 +7,8 @@ from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
-from gold.tokens.calls import with_arguments_as
-from gold.tokens.chat import ANSWER, QUESTION, Message, render
+from gold.tokens.calls import RESULT, probe_call, with_arguments_as
+from gold.tokens.chat import ANSWER, QUESTION, Message, after_question, render
 from gold.tokens.turn import Turn, probe_turn
 
 # Unicode noncharacters, around the index of the turn that comes next.
@@ -88,19 +88,24 @@ class Template:
         for piece, digits in zip(pieces[::2], pieces[1::2], strict=False):
             marks[int(digits)] = length = length + len(piece)
 
-        headers: dict[str, str | None] = {}
+        headers: dict[tuple[str | int, bool], str | None] = {}
         spans = {}
         for index, following in pairwise([*turns, len(messages)]):
-            if (role := messages[index - 1]["role"]) not in headers:
-                headers[role] = self._header(messages[:index], options)
             # After two assistant turns in a row, the mark is inside the first.
             limit = marks.get(following, len(text)) if following > index + 1 else len(text)
-            header = headers[role]
-            if header is None or index not in marks or (start := text.find(header, marks[index], limit)) < 0:
-                continue
             is_last = not is_prompt and index == len(messages) - 1
-            if span := self._span(text[:limit], start + len(header), messages[index], stops, is_last):
-                spans[index] = span
+            role = messages[index - 1]["role"]
+            kind = index if role == "tool" and self._writes_text_after_results else role
+            # A later turn, as with two calls for Llama, may have made `write` give all results to the user.
+            for as_user in (False, True)[: 1 + (role == "tool")] if index in marks else ():
+                if (kind, as_user) not in headers:
+                    before = _without_tools(messages[:index]) if as_user else messages[:index]
+                    headers[kind, as_user] = self._header(before, options)
+                header = headers[kind, as_user]
+                if header is not None and (start := text.find(header, marks[index], limit)) >= 0:
+                    if span := self._span(text[:limit], start + len(header), messages[index], stops, is_last):
+                        spans[index] = span
+                    break
         return text, spans
 
     def _span(
@@ -149,6 +154,12 @@ class Template:
             if is_lone and self._turn.call_arguments and not self._reads_lone_results:
                 turns[index] = {"role": "user", "content": turn["content"]}
         return turns
+
+    @cached_property
+    def _writes_text_after_results(self) -> bool:
+        """As Gemma 4 does with the text of a turn that calls, which then stands before the next turn."""
+        call = with_arguments_as(self._turn.call_arguments, {**probe_call(), "content": _PROBE})
+        return _PROBE in after_question(self._tokenizer, call, RESULT).partition(RESULT["content"])[2]
 
     @cached_property
     def _reads_lone_results(self) -> bool:

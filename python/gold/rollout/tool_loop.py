@@ -90,11 +90,13 @@ def _read_turn(encoder: Encoder, prompt: list[int], ids: list[int], tools: Tools
         return parts, False
     said = encoder.markup.decode(body).rpartition(turn.reasoning.end_tag)[2]
     said = said.replace(turn.preamble, "", 1)
+    # Some templates refuse an empty turn, which is what special tokens alone would leave.
+    broken = parts._replace(answer=parts.answer or encoder.markup.content(encoder.markup.escape(said)))
     try:
         # Under a template that writes no calls, they are lines of JSON.
         found = turn.calls.parse(said, tools)
     except (ValueError, RecursionError):
-        return parts, True
+        return broken, True
     if found is not None:
         return parts._replace(
             answer=encoder.markup.content(found[0]).rstrip(), calls=encoder.markup.unescape(found[1])
@@ -106,7 +108,7 @@ def _read_turn(encoder: Encoder, prompt: list[int], ids: list[int], tools: Tools
         if tag and tag[0] not in turn.preamble + turn.reasoning.opening + turn.reasoning.closing
         else opening
     )
-    return parts, bool(sign) and sign in said
+    return (broken, True) if sign and sign in said else (parts, False)
 
 
 @dataclass(frozen=True)

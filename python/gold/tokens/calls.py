@@ -10,6 +10,7 @@ from gold.tokens.arguments import KEYS, NUMBER, VALUES, WORD, Delimiters, expect
 from gold.tokens.chat import TAG, Message, after_question, common_prefix
 
 NAME = "ProbeName"
+RESULT = {"role": "tool", "content": "ProbeResult", "name": NAME, "tool_call_id": "call00000"}
 _OBJECT = '{"name": "'
 Tools = Sequence[Mapping[str, Any]]
 """Their schemas, as chat templates take them."""

@@ -10,6 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from gold._core import Vocabulary
+from gold.tokens.chat import IMAGE
 
 # A Unicode noncharacter. Placed inside a special token's spelling, it marks that spelling as content.
 _ESCAPE = "\ufdd0"
@@ -48,7 +49,7 @@ class Markup:
 
     def content(self, text: str) -> str:
         """Without special tokens, and with what only looks like one as it was typed."""
-        return self._special_pattern.sub("", text).replace(_ESCAPE, "")
+        return self._special_pattern.sub("", text).replace(_ESCAPE, "").replace(IMAGE, "\ufffd")
 
     def escape(self, value: Any) -> Any:
         """Marks every special token's spelling in messages as text."""

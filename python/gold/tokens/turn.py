@@ -3,11 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gold.tokens.calls import NAME, PROBES, CallForm, probe_arguments, with_arguments_as
+from gold.tokens.calls import NAME, PROBES, RESULT, CallForm, probe_arguments, with_arguments_as
 from gold.tokens.chat import ANSWER, QUESTION, after_question, render
 from gold.tokens.reasoning import ReasoningForm, probe_reasoning
-
-_RESULT = {"role": "tool", "content": "ProbeResult", "name": NAME, "tool_call_id": "call00000"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ def probe_turn(tokenizer: Any) -> Turn:
     call, *others = map(written, PROBES)
     ending = markers.all(call.rpartition(NAME)[2])
     if end not in after:
-        ending = markers.all(written(PROBES[0], _RESULT).removeprefix(call))[:1]
+        ending = markers.all(written(PROBES[0], RESULT).removeprefix(call))[:1]
     stops = [marker for marker in ending if marker in (end, earlier_end, tokenizer.eos_token)]
     call_end = (stops[:1] or ending[-1:] or [""])[0]
     return replace(turn, call_end_id=markers.ids.get(call_end), calls=CallForm.of(call, *others))
