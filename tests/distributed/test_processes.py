@@ -8,15 +8,14 @@ import sys
 
 import pytest
 import torch
-from accelerate.commands import launch
-from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from vision_models import picture, save_vision_model
 
 from distributed import worker
+from distributed.setups import environment_of
 from serving import serving
-from support import ONE_SGD_STEP, ROOT, UNEQUAL, chat, save_model, weights
+from support import ONE_SGD_STEP, UNEQUAL, chat, save_model, weights
 
 pytestmark = pytest.mark.slow
 
@@ -74,22 +73,6 @@ FAILING = {
     "tensor and context parallel": {"deepspeed": TENSOR_PARALLEL},
     "loss is not finite at step 2": {"learning_rate": float("inf"), "save_strategy": "no"},
 }
-
-
-def environment_of(setup):
-    """What `accelerate launch` sets for a ready configuration, but in float32."""
-    flags = [
-        f"--config_file={ROOT}/examples/accelerate/{setup}.yaml",
-        "--num_processes=2",
-        "--mixed_precision=no",
-    ]
-    args, defaults, *_ = launch._validate_launch_command(
-        launch.launch_command_parser().parse_args([*flags, "script"])
-    )
-    args.deepspeed_fields_from_accelerate_config = ",".join(defaults.deepspeed_config or ())
-    args.main_process_port = 0
-    found = prepare_deepspeed_cmd_env(args)[1] if args.use_deepspeed else prepare_multi_gpu_env(args)
-    return {name: value for name, value in found.items() if os.environ.get(name) != value}
 
 
 @pytest.fixture(scope="module")

@@ -52,12 +52,16 @@ GOOD = '{"name": "f", "arguments": {"a": 1}}'
         ("qwen2_5", tagged('{\n  "name": "f",\n  "arguments": {\n    "a": 1\n  }\n}')),
         ("qwen2_5", tagged('{"arguments":{"a":1},"name":"f"}')),
         ("llama3_1", '{\n "name": "f",\n "parameters": {"a": 1}}'),
+        ("llama3_1", '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}'),
+        ("gptoss", '<|channel|>commentary to=functions.f json<|message|>{"a": 1}'),
+        ("lfm2_2_5", "<|tool_call_start|>[f(a=1)]<|tool_call_end|>Now, f(a=5) is next."),
+        ("olmo3_instruct", "<function_calls>f(a=1)</function_calls>\nprint(x=3)"),
         ("olmo3_instruct", "<function_calls>f( a = 1 )</function_calls>"),
         ("qwen3_coder", tagged("<function=f><parameter=a>1</parameter></function>")),
         ("gptoss", '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}'),
     ],
 )
-def test_spacing_and_order_are_free(name, text):
+def test_a_call_is_read_as_models_write_it(name, text):
     assert form(name).parse(text)[1] == [tool_call("f", {"a": 1})]
 
 
@@ -77,6 +81,13 @@ def test_spacing_and_order_are_free(name, text):
         ("lfm2_v2", r"<|tool_call_start|>[f(a='\x')]"),
         ("gemma4", "<|tool_call>call:f{a:[1,2}<tool_call|>"),
         ("qwen3_coder", tagged("<function=f>\n<parameter=a>\n1\n</function>")),
+        (
+            "qwen3_coder",
+            tagged("<function=f>\n<parameter=a>\n1\n<parameter=b>\n2\n</parameter>\n</function>"),
+        ),
+        ("qwen2_5", tagged(f"{GOOD}, oops")),
+        ("llama3_1", "; ".join([GOOD.replace("arguments", "parameters")] * 2)),
+        ("mistral_large_4", '[TOOL_CALLS]f[ARGS][TOOL_CALLS]g[ARGS]{"a": 1}'),
         ("glm4moe", "<tool_call>f(a=1)</tool_call>"),
     ],
 )
@@ -85,8 +96,34 @@ def test_a_broken_call_is_not_guessed_at(name, text):
         form(name).parse(text)
 
 
+@pytest.mark.parametrize("text", [r"print(\"x\")", 'print("x")'])
+def test_quotes_may_be_escaped_or_not_where_the_template_escapes_none(text):
+    assert form("lfm2_2_5_vl_v2").parse(f'<|tool_call_start|>[f(a="{text}")]')[1] == [
+        tool_call("f", {"a": 'print("x")'})
+    ]
+
+
+def test_objects_side_by_side_are_all_calls():
+    assert len(form("qwen2_5").parse(tagged(f"{GOOD}\n{GOOD}"))[1]) == 2
+
+
 @pytest.mark.parametrize(
-    ("name", "text"), [("muse_spark", " to=user<|message|>Hi."), ("llama3_1", '{"name": "Ann", "age": 3}')]
+    ("text", "value"), [("123", "123"), ("True", "True"), ("['a']", ["a"]), ("None", None)]
+)
+def test_a_union_takes_only_its_own_types(text, value):
+    either = {"anyOf": [{"type": "string"}, {"type": "array"}], "nullable": True}
+    tools = [{"name": "f", "parameters": {"properties": {"a": either}}}]
+    call = tagged(f"<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>")
+    assert form("qwen3_coder").parse(call, tools)[1] == [tool_call("f", {"a": value})]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("muse_spark", " to=user<|message|>Hi."),
+        ("llama3_1", '{"name": "Ann", "age": 3}'),
+        ("gemma3", f"Write {GOOD} to call."),
+    ],
 )
 def test_an_answer_that_begins_like_a_call_is_none(name, text):
     assert form(name).parse(text) is None

@@ -1,5 +1,6 @@
 """Tool loops: a scripted sampler writes what a model that knows its own format would."""
 
+import copy
 import json
 import sys
 import threading
@@ -13,7 +14,7 @@ from PIL import Image
 from transformers import GenerationConfig
 from transformers.utils import get_json_schema
 
-from gold import DistillationLoss, GOLDCollator
+from gold import Aligner, DistillationLoss, GOLDCollator
 from gold.cli import main
 from gold.data.batch import unpad_turns
 from gold.data.collator import Run
@@ -251,8 +252,29 @@ def test_a_student_with_a_strict_template_reads_its_mistake(name, text):
     assert "could not be parsed" in family(name).decode(script.prompts[1])
 
 
-def test_an_answer_that_names_its_recipient_is_no_call():
-    assert loop("muse_spark", [" to=user<|message|>Hi."])[0].sample.outcomes == ()
+@pytest.mark.parametrize(
+    ("name", "text"), [("muse_spark", " to=user<|message|>Hi."), ("llama3_1", '{"name": "Ann", "age": 3}')]
+)
+def test_an_answer_that_begins_like_a_call_gets_no_result(name, text):
+    assert loop(name, [text])[0].sample.outcomes == ()
+
+
+def test_a_template_that_writes_one_round_of_calls_serves_a_student_and_warns_as_a_teacher():
+    call = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>add\n```json\n{}\n```"
+    assert loop("deepseekv3", [f"Hm.</think>{call}", call, "No."])[0].sample.outcomes == ("raised",) * 2
+    finished, collator, _ = loop("qwen2_5", TURNS, teacher="deepseekv3")
+    with pytest.warns(UserWarning, match="cannot write some turns"):
+        collator._collate([finished])
+
+
+def test_a_template_that_rejects_text_beside_a_call_keeps_its_format():
+    tokenizer = copy.deepcopy(family("qwen2_5"))
+    refusal = "{% for m in messages if m.content and m.tool_calls %}{{ raise_exception('no') }}{% endfor %}"
+    tokenizer.chat_template = refusal + tokenizer.chat_template
+    aligner = Aligner(family("llama3_1"), tokenizer)
+    row = {"messages": [*ASKED["messages"], TURNS[0] | {"content": "Let me."}, *TURNS[1:]]}
+    read = marked(aligner, GOLDCollator(aligner)([row]), 1)
+    assert (read.count("⟦<tool_call>"), "Let me." in read) == (2, False)
 
 
 def test_a_value_without_quotes_has_the_type_of_its_parameter():

@@ -1,6 +1,7 @@
 """Builds the batch that both models read."""
 
 import operator
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -168,6 +169,12 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             for each, (student, teacher) in zip(episodes, texts, strict=True)
         ]
         prompts, whole = [[side.prompt for side in row] for row in encoded], list(map(shared_turns, encoded))
+        for loop, turns in zip(map(_sampled_turns, episodes), whole, strict=True):
+            if loop and len(turns) < len(loop.turns):
+                warnings.warn(
+                    "the teacher's template cannot write some turns of a tool loop, which are not taught",
+                    stacklevel=1,
+                )
         rows = list(map(self._truncate, whole, texts, map(_sampled_turns, episodes)))
         kept = [
             pair if _sampled_turns(each) else self._leave_room(pair, text)

@@ -93,14 +93,15 @@ class Encoder:
 
     def after_last_turn(self, episode: Episode) -> list[int]:
         """What lies between the stop token of the prompt's last answer and the next answer."""
-        episode = self._as_seen(episode)
-        assert not isinstance(episode.prompt, str)
-        messages, options = (
-            list(map(self._message, episode.prompt)),
-            self.markup.escape(episode.template_options),
-        )
+        seen = self._as_seen(episode)
+        assert not isinstance(seen.prompt, str)
+        messages, options = list(map(self._message, seen.prompt)), self.markup.escape(seen.template_options)
         text, spans = self._template.find_turns(messages, options, self._stops)
         last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        if last not in spans and last > episode.prompt_turns:
+            # DeepSeek's first template opens only the first round of calls.
+            turns: list[Any] = [*episode.prompt[: episode.prompt_turns], *episode.prompt[last:]]
+            return self.after_last_turn(replace(episode, prompt=turns))
         if last not in spans:
             name = self._tokenizer.name_or_path
             raise ValueError(f"gold cannot find a tool call in what the chat template of {name!r} writes")

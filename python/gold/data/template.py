@@ -40,7 +40,7 @@ class Template:
             placeholder, *texts = (options := dict(options)).pop(IMAGE_TEXTS)
             first, *rest = self.write(messages, options, is_prompt).split(placeholder, len(texts))
             return first + "".join(chain.from_iterable(zip(texts, rest, strict=False)))
-        messages = self._with_lone_results(messages)
+        messages = self._as_taken(messages)
         messages = messages if self._reads_system else _without_system(messages)
         for role in {message["role"] for message in messages} - self._known_roles:
             if not self._shows([QUESTION, {"role": role, "content": _PROBE}]):
@@ -79,7 +79,7 @@ class Template:
         The message before each turn is marked, so the template treats the turn itself as it always does.
         """
         turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-        messages = self._with_lone_results(messages)
+        messages = self._as_taken(messages)
         marked = list(messages)
         for index in [*turns, len(messages)] if is_prompt else turns:
             marked[index - 1] = _marked(messages[index - 1], index)
@@ -146,10 +146,14 @@ class Template:
             else None
         )
 
-    def _with_lone_results(self, messages: Sequence[Message]) -> list[Message]:
-        """A result that follows no call, such as that of a malformed one, may have to be the user's turn."""
-        turns = list(messages)
+    def _as_taken(self, messages: Sequence[Message]) -> list[Message]:
+        """Changes single turns that would otherwise cost the conversation its format for calls."""
+        turns = [
+            {**turn, "content": ""} if "tool_calls" in turn and self._rejects_text_beside_calls else turn
+            for turn in messages
+        ]
         for index, (before, turn) in enumerate(pairwise(messages), 1):
+            # Such as the result of a malformed call.
             is_lone = turn["role"] == "tool" and before["role"] == "assistant" and "tool_calls" not in before
             if is_lone and self._turn.call_arguments and not self._reads_lone_results:
                 turns[index] = {"role": "user", "content": turn["content"]}
@@ -162,8 +166,13 @@ class Template:
         return _PROBE in after_question(self._tokenizer, call, RESULT).partition(RESULT["content"])[2]
 
     @cached_property
+    def _rejects_text_beside_calls(self) -> bool:
+        call = with_arguments_as(self._turn.call_arguments, {**probe_call(), "content": _PROBE})
+        return self._turn.call_arguments is not None and not after_question(self._tokenizer, call)
+
+    @cached_property
     def _reads_lone_results(self) -> bool:
-        return self._shows([QUESTION, ANSWER, {"role": "tool", "content": _PROBE}])
+        return self._shows([QUESTION, ANSWER, {**RESULT, "content": _PROBE}])
 
     @cached_property
     def _reads_system(self) -> bool:

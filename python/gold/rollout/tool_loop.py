@@ -108,7 +108,9 @@ def _read_turn(encoder: Encoder, prompt: list[int], ids: list[int], tools: Tools
         if tag and tag[0] not in turn.preamble + turn.reasoning.opening + turn.reasoning.closing
         else opening
     )
-    return (broken, True) if sign and sign in said else (parts, False)
+    # JSON with no tag is an answer, unless it names a tool.
+    signs = [sign + tool["function"]["name"] for tool in tools] if sign.startswith("{") else [sign]
+    return (broken, True) if sign and any(each in said for each in signs) else (parts, False)
 
 
 @dataclass(frozen=True)

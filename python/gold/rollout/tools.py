@@ -17,6 +17,7 @@ from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.models.collectives import in_background
 from gold.rollout.functions import EVENT_LOOP, Function, as_functions, call, name_of
+from gold.tokens.calls import RESULT
 from gold.tokens.chat import IMAGE, Message
 
 ENVIRONMENT = "environment"
@@ -74,7 +75,8 @@ class Session:
         ]
 
     def refuse_malformed(self) -> list[Message]:
-        return [{"role": "tool", "content": self._fail("malformed", "The tool call could not be parsed.")}]
+        content = self._fail("malformed", "The tool call could not be parsed.")
+        return [{"role": "tool", "tool_call_id": RESULT["tool_call_id"], "content": content}]
 
     def _run(self, name: str, arguments: dict[str, Any]) -> str:
         if (function := self.functions.get(name)) is None:

@@ -12,9 +12,17 @@ from gold.tokens.chat import TAG, common_prefix
 WORD = r"([\w.\-]+)"
 KEYS, VALUES, NUMBER = ("ProbeKeyA", "ProbeKeyB"), ("ProbeValueA", "ProbeValueB"), 7654321
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_KINDS = {
+    int: {"integer", "number"},
+    float: {"number"},
+    bool: {"boolean"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
 _TOKEN = (
     r"""(?P<string>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
-    r"|(?P<key>[\w.\-]+)(?=\s*:)|(?P<word>[\w.+\-]+)|(?P<mark>[][{},:])"
+    r"|(?P<key>[\w.\-][\w.\- ]*?)(?=\s*:)|(?P<word>[\w.+\-]+)|(?P<mark>[][{},:])"
 )
 
 
@@ -53,7 +61,9 @@ class Delimiters(NamedTuple):
         return arguments, at
 
     def _value(self, text: str, at: int, schema: Any) -> tuple[Any, int]:
-        if not self.escapes and (found := self._text().match(text, at)):
+        found = None if self.escapes else self._text().match(text, at)
+        # A model may escape its quotes, though its template does not.
+        if found and not (len(self.after_text) == 1 and "\\" + self.after_text in found[0]):
             has_no_quotes = self.before_text == self.before_other
             return _typed(found[1], schema) if has_no_quotes else found[1], found.end()
         value, at = _literal(text, expect(self.before_other, text, at), self.after_text)
@@ -63,8 +73,10 @@ class Delimiters(NamedTuple):
         before, after = (re.escape(each).replace("\n", "n?") for each in (self.before_text, self.after_text))
         # A bare quote may be part of the text, so it ends that only before the next key or the closing.
         key = loosely(self.separator) + WORD + re.escape(self.before_other)
-        follows = rf"(?=\s*(?:{key}|{loosely(self.closing)}))" if len(self.after_text) == 1 else ""
-        return re.compile(f"{before}(.*?){after}{follows}", re.DOTALL)
+        follows = rf"(?=\s*(?:{key}|{loosely(self.closing)}(?!{after})))" if len(self.after_text) == 1 else ""
+        # Where the next key has a tag, text that runs into one has lost its end.
+        tagged = re.escape(self.separator.strip()) if "<" in self.separator else "(?!)"
+        return re.compile(f"{before}((?:(?!{tagged}).)*?){after}{follows}", re.DOTALL)
 
 
 def _literal(text: str, at: int, quote: str = "") -> tuple[Any, int]:
@@ -96,15 +108,26 @@ def _python_string(literal: str) -> str:
 
 def _typed(text: str, schema: Any) -> Any:
     """Where text has no quotes, the schema tells. Without one, data is what is written back alike."""
-    kinds = schema.get("type") if isinstance(schema, Mapping) else None
-    if kinds == "string":
-        return None if schema.get("nullable") and text in ("None", "null") else text
+    kinds = _kinds(schema)
     with suppress(ValueError):
         value, end = _literal(text, 0)
         is_whole = not text[end:].strip() and not isinstance(value, str)
-        if is_whole and (kinds or json.dumps(value, ensure_ascii=False) == _CONSTANTS.get(text, text)):
+        is_allowed = "string" not in kinds or _KINDS.get(type(value), set()) & kinds
+        if (
+            is_whole
+            and is_allowed
+            and (kinds or json.dumps(value, ensure_ascii=False) == _CONSTANTS.get(text, text))
+        ):
             return value
     return text
+
+
+def _kinds(schema: Any) -> set[str]:
+    if not isinstance(schema, Mapping):
+        return set()
+    named = schema.get("type", [])
+    own = {named} if isinstance(named, str) else set(named)
+    return own.union(["null"] if schema.get("nullable") else [], *map(_kinds, schema.get("anyOf", ())))
 
 
 def expect(markup: str, text: str, at: int) -> int:

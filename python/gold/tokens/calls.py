@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gold.tokens.arguments import KEYS, NUMBER, VALUES, WORD, Delimiters, expect, loosely, through_tag
+from gold.tokens.arguments import KEYS, NUMBER, VALUES, WORD, Delimiters, loosely, through_tag
 from gold.tokens.chat import TAG, Message, after_question, common_prefix
 
 NAME = "ProbeName"
 RESULT = {"role": "tool", "content": "ProbeResult", "name": NAME, "tool_call_id": "call00000"}
 _OBJECT = '{"name": "'
+_ANOTHER_OBJECT = re.compile(r"\s*(?:[,;]\s*|(?=\{))")
 Tools = Sequence[Mapping[str, Any]]
 """Their schemas, as chat templates take them."""
 
@@ -85,7 +86,7 @@ class CallForm:
         while found:
             name, arguments, end = self._read(text, found, tools)
             calls.append(checked_call(name, arguments, len(calls)))
-            found = self._start(self.next_opening).search(text, end)
+            found = self._next(text, end)
             around += text[end : found.start() if found else None]
         if (tag := TAG.search(self.next_opening)) and tag[0] in around:
             raise ValueError(f"a {tag[0]} opens no call")
@@ -96,12 +97,26 @@ class CallForm:
         """Whether the name and the arguments are in JSON together."""
         return self.delimiters is None and self.opening.endswith(_OBJECT)
 
+    def _next(self, text: str, end: int) -> re.Match[str] | None:
+        """The start of the call after one that ends at `end`."""
+        if self.is_one_object and (beside := _ANOTHER_OBJECT.match(text, end)):
+            if not self.next_opening:
+                raise ValueError("the template takes one call in a turn")
+            return beside
+        found = self._start(self.next_opening).search(text, end)
+        # A comma or a line break opens a call only before the tag that closes them all.
+        is_outside = found and self.next_opening.strip() in ("", ",") and TAG.search(text, end, found.start())
+        return None if is_outside else found
+
     def _start(self, opening: str) -> re.Pattern[str]:
         """Without a tag of its own, an opening could be any text, so what follows the name must fit too."""
         is_sure = TAG.search(opening) or "functions." in opening
         if self.is_one_object and opening.endswith(_OBJECT):
-            name = "" if is_sure else rf"\s*{loosely(_OBJECT[1:])}{WORD}{loosely(self.before_arguments)}"
-            return re.compile(rf"{loosely(opening.removesuffix(_OBJECT))}(?=\{{{name})")
+            if is_sure:
+                return re.compile(rf"{loosely(opening.removesuffix(_OBJECT))}(?=\{{)")
+            name = loosely(_OBJECT[1:]) + WORD + loosely(self.before_arguments)
+            # In the middle of a line, it is only spoken of.
+            return re.compile(rf'(?:^|(?<=[>\n])) *(?=\{{\s*(?:"type":\s*"function",\s*)?{name})')
         follows = "" if is_sure else loosely(self._after_name).replace(NAME, WORD)
         return re.compile(f"{loosely(opening)}{WORD}(?={follows})" if opening else "(?!)")
 
@@ -117,13 +132,18 @@ class CallForm:
         at, decode = start.end(), json.JSONDecoder().raw_decode
         if self.is_one_object:
             whole, end = decode(text, at)
-            key = self.before_arguments.split('"')[-2]
+            whole, key = whole if isinstance(whole, dict) else {}, self.before_arguments.split('"')[-2]
             return whole.get("name"), whole.get(key, {} if len(whole) == 1 else None), end
         name = start[1]
         if self.delimiters is None:
             # Models differ from their templates in the rest of this markup, as gpt-oss does.
-            expect(self._after_name.strip()[:1], text, at)
-            return name, *decode(text, text.index("{", at))
+            between = text[at : (start_of_json := text.index("{", at))]
+            first = re.match(r"\s*(\w+|.?)", between)
+            if not first or first[1] not in ("", *re.findall(r"\w+|.", self.before_arguments)):
+                raise ValueError(f"{between!r} follows the name")
+            if self.next_opening and self.next_opening in between:
+                raise ValueError("a call has no arguments")
+            return name, *decode(text, start_of_json)
         empty, lead = (each.replace(NAME, name) for each in (self.without_arguments, self.before_arguments))
         if re.compile(rf"\s*{loosely(empty)}").match(text, at):
             return name, {}, at

@@ -49,7 +49,7 @@ class Markup:
 
     def content(self, text: str) -> str:
         """Without special tokens, and with what only looks like one as it was typed."""
-        return self._special_pattern.sub("", text).replace(_ESCAPE, "").replace(IMAGE, "\ufffd")
+        return _unmarked(self._special_pattern.sub("", text))
 
     def escape(self, value: Any) -> Any:
         """Marks every special token's spelling in messages as text."""
@@ -58,7 +58,7 @@ class Markup:
         )
 
     def unescape(self, value: Any) -> Any:
-        return _each_text(value, self.content)
+        return _each_text(value, _unmarked)
 
     def encode(self, text: str) -> list[int]:
         if _ESCAPE in text:
@@ -95,6 +95,10 @@ class Markup:
         tokenizer = Tokenizer.from_str(json.dumps(pipeline))
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+
+def _unmarked(text: str) -> str:
+    return text.replace(_ESCAPE, "").replace(IMAGE, "\ufffd")
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from distributed import worker
-from distributed.test_processes import environment_of
+from distributed.setups import environment_of
 from gold.models.generation import seeded
 from support import chat, demo_rows, encode, tiny_model, tokenizer
 
