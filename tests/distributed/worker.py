@@ -78,7 +78,7 @@ def run(job):
         callbacks=[shares],
         score_completions=score_completions,
         reward_funcs=[lambda prompts, **_: [args.process_index] * len(prompts)] * ("rewarded" in job),
-        tools=[count] * job["has_tools"],
+        tools=[count] * job.get("has_tools", False),
     )
     scans.stop()
     assert scanned.call_count == (0 if args.process_index else 2)
