@@ -187,6 +187,23 @@ def test_with_one_tokenizer_the_teacher_reads_the_sampled_ids():
     assert samples(filled)[1].completion == sampled
 
 
+def two_answers(role):
+    return {"messages": [*chat("Q")["messages"], {"role": role, "content": "A"}, *chat("R", "B")["messages"]]}
+
+
+@pytest.mark.parametrize("role", ["assistant.", "asistant", "assistent"])
+def test_a_mistyped_assistant_is_named(role):
+    with pytest.warns(UserWarning, match=f"turns from '{role}' are not supervised"):
+        GOLDCollator(aligner("bytes", "pieces"))([two_answers(role)])
+
+
+def test_a_role_in_full_width_letters_is_read():
+    collator = GOLDCollator(aligner("bytes", "pieces"))
+    wide = "".join(chr(ord(letter) + 0xFEE0) for letter in "assistant")
+    ours, plain = (collator([two_answers(role)])["input_ids"].tolist() for role in (wide, "assistant"))
+    assert ours == plain
+
+
 def test_the_reader_never_passes_its_context_length():
     collator = GOLDCollator(aligner("gpt2", "pieces"))
     filled = collator.with_completions(

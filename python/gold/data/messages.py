@@ -4,8 +4,11 @@ import ast
 import json
 import math
 import re
+import unicodedata
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from numbers import Real
 from typing import Any
 
@@ -157,9 +160,12 @@ def _read_message(message: Any, name: str, is_filled: bool) -> Message:
     role = fields.pop("from" if is_sharegpt else "role", None)
     if not isinstance(role, str):
         raise ValueError(f"{name} must have a 'role' and a 'content', got {message!r:.80}")
-    role = role.strip().lower()
+    role = unicodedata.normalize("NFKC", role).strip().lower()
     if is_sharegpt and role not in _ROLES:
         raise ValueError(f"{name} is from {role!r}, which is none of {list(_ROLES)}")
+    # Not an error, since some templates have roles of their own.
+    if role not in _ROLES and get_close_matches(role, ["assistant"], cutoff=0.75):
+        warnings.warn(f"turns from {role!r} are not supervised. Did you mean 'assistant'?", stacklevel=1)
     for kind in (kind for kind in MEDIA if fields.get(kind)):
         raise refuse_media(name, repr(kind))
     key = "value" if is_sharegpt and "content" not in fields else "content"
