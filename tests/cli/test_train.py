@@ -160,6 +160,7 @@ def test_held_out_rows_are_judged_as_gold_eval_judges_them(train, tmp_path, caps
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])
+@pytest.mark.slow
 def test_a_run_prints_a_bar_or_aligned_lines_and_nothing_of_other_libraries(
     student, teacher, tmp_path, is_terminal
 ):

@@ -130,6 +130,7 @@ def test_a_teacher_with_few_positions_keeps_within_them(make_trainer, tmp_path, 
 
 @pytest.mark.parametrize("objective", ["jsd", "uld", "hybrid", "prefix"])
 @pytest.mark.parametrize("source", [{}, {"lmbda": 1.0}, {"seq_kd": True}], ids=str)
+@pytest.mark.slow
 def test_a_system_prompt_teaches_as_a_template_that_holds_it(make_trainer, tmp_path, objective, source):
     teacher = save_model(tmp_path / "teacher", "bytes", seed=1)
     told = copy.deepcopy(tokenizer("bytes"))

@@ -16,6 +16,7 @@ from waiting import DEVICE, counting_waits
 
 triton = pytest.importorskip("triton")
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("error:gold cannot use its Triton kernels"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),
 ]

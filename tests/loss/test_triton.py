@@ -27,6 +27,7 @@ from support import chat, random_logits
 triton = pytest.importorskip("triton")
 
 pytestmark = [
+    pytest.mark.slow,
     # A silent fall back to torch would pass every comparison.
     pytest.mark.filterwarnings("error:gold cannot use its Triton kernels"),
     # The interpreter computes masked lanes too.

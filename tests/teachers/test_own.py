@@ -22,6 +22,8 @@ ADAPTERS = {
 }
 STEPS = {"max_steps": 3, "optim": "sgd", "learning_rate": 0.5, "teacher_system_prompt": "Be brief."}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def make(make_trainer):

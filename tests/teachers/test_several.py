@@ -26,6 +26,8 @@ ROWS = [{**row, "teacher_id": id} for row, id in zip([*UNEQUAL, chat("C", "the 2
 ROWS[1]["weight"] = 0.5
 ONE_BATCH = {**ONE_SGD_STEP, "per_device_train_batch_size": 5, "train_sampling_strategy": "sequential"}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def second(tmp_path_factory):

@@ -30,6 +30,8 @@ from support import ONE_SGD_STEP, Recording, chat, losses, weights
 
 RED, BLUE, WIDE = picture("red"), picture("blue"), picture("green", (90, 40))
 
+pytestmark = pytest.mark.slow
+
 
 def turn(role, *parts):
     content = [
