@@ -164,21 +164,22 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             ]
             for each in episodes
         ]
+        loops = list(map(_sampled_turns, episodes))
         encoded = [
-            [_sampled_turns(each) or student.encoded, teacher.encoded]
-            for each, (student, teacher) in zip(episodes, texts, strict=True)
+            [loop or student.encoded, teacher.encoded]
+            for loop, (student, teacher) in zip(loops, texts, strict=True)
         ]
         prompts, whole = [[side.prompt for side in row] for row in encoded], list(map(shared_turns, encoded))
-        for loop, turns in zip(map(_sampled_turns, episodes), whole, strict=True):
+        for loop, turns in zip(loops, whole, strict=True):
             if loop and len(turns) < len(loop.turns):
                 warnings.warn(
                     "the teacher's template cannot write some turns of a tool loop, which are not taught",
                     stacklevel=1,
                 )
-        rows = list(map(self._truncate, whole, texts, map(_sampled_turns, episodes)))
+        rows = list(map(self._truncate, whole, texts, loops))
         kept = [
-            pair if _sampled_turns(each) else self._leave_room(pair, text)
-            for each, pair, text in zip(episodes, prompts, texts, strict=True)
+            pair if loop else self._leave_room(pair, text)
+            for loop, pair, text in zip(loops, prompts, texts, strict=True)
         ]
         batch = self._pad([list(zip(*turns, strict=True)) for turns in rows])
         for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
@@ -198,8 +199,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             ],
             "prompt_truncated": list(map(operator.ne, kept, prompts)),
             "must_reason": [
-                bool(_sampled_turns(each)) and must_open(self._encoders, pair, self.reasoning == "keep")
-                for each, pair in zip(episodes, prompts, strict=True)
+                bool(loop) and must_open(self._encoders, pair, self.reasoning == "keep")
+                for loop, pair in zip(loops, prompts, strict=True)
             ],
             "unread_tokens": [student.unread for student, _ in encoded],
         }

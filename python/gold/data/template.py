@@ -91,13 +91,15 @@ class Template:
         headers: dict[tuple[str | int, bool], str | None] = {}
         spans = {}
         for index, following in pairwise([*turns, len(messages)]):
+            if index not in marks:
+                continue
             # After two assistant turns in a row, the mark is inside the first.
             limit = marks.get(following, len(text)) if following > index + 1 else len(text)
             is_last = not is_prompt and index == len(messages) - 1
             role = messages[index - 1]["role"]
             kind = index if role == "tool" and self._writes_text_after_results else role
             # A later turn, as with two calls for Llama, may have made `write` give all results to the user.
-            for as_user in (False, True)[: 1 + (role == "tool")] if index in marks else ():
+            for as_user in (False, True) if role == "tool" else (False,):
                 if (kind, as_user) not in headers:
                     before = _without_tools(messages[:index]) if as_user else messages[:index]
                     headers[kind, as_user] = self._header(before, options)
@@ -162,13 +164,15 @@ class Template:
     @cached_property
     def _writes_text_after_results(self) -> bool:
         """As Gemma 4 does with the text of a turn that calls, which then stands before the next turn."""
-        call = with_arguments_as(self._turn.call_arguments, {**probe_call(), "content": _PROBE})
-        return _PROBE in after_question(self._tokenizer, call, RESULT).partition(RESULT["content"])[2]
+        return _PROBE in self._text_beside_call(RESULT).partition(RESULT["content"])[2]
 
     @cached_property
     def _rejects_text_beside_calls(self) -> bool:
+        return self._turn.call_arguments is not None and not self._text_beside_call()
+
+    def _text_beside_call(self, *later: Message) -> str:
         call = with_arguments_as(self._turn.call_arguments, {**probe_call(), "content": _PROBE})
-        return self._turn.call_arguments is not None and not after_question(self._tokenizer, call)
+        return after_question(self._tokenizer, call, *later)
 
     @cached_property
     def _reads_lone_results(self) -> bool:
