@@ -72,7 +72,13 @@ def run(lengths: list[int], repeats: int) -> None:
         paths = ["--dataset_name", f"{folder}/rows.json", "--output_dir", f"{folder}/store"]
         cli.main(["generate", "--teacher_model_name_or_path", TEACHER, "--chat_prompts=false", *paths])
         options = {"per_device_train_batch_size": len(rows), "train_sampling_strategy": "sequential"}
-        options |= {"lmbda": 0.0, "use_cpu": True, "gradient_checkpointing": False, "learning_rate": 1e-5}
+        options |= {
+            "defaults": "trl",
+            "lmbda": 0.0,
+            "use_cpu": True,
+            "gradient_checkpointing": False,
+            "learning_rate": 1e-5,
+        }
         stored = GOLDTrainer(
             student,
             args=GOLDConfig(folder, **options),

@@ -80,6 +80,7 @@ def is_right(completions: list[str], rows: list[Any]) -> dict[str, float]:
 def make_trainer(model: Any, tokenizer: Any, folder: Path, tools: Any, **options: Any) -> GOLDTrainer:
     args = GOLDConfig(
         str(folder / "student"),
+        defaults="trl",
         max_completion_length=64,
         per_device_eval_batch_size=HELD_OUT,
         gradient_checkpointing=False,

@@ -69,6 +69,7 @@ def score(model: Any, instruction: str | None = None) -> Scores:
 def teach_itself(kind: str, seed: int, folder: Path) -> Scores:
     args = GOLDConfig(
         str(folder / "student"),
+        defaults="trl",
         teacher_model_kind=kind,
         teacher_system_prompt=INSTRUCTION,
         lmbda=1.0,

@@ -89,7 +89,10 @@ def train(
             trainer = trl.GOLDTrainer(**pair, args=args, train_dataset=Dataset.from_list(rows))
         else:
             args = GOLDConfig(
-                **settings, **{**GOLD_OPTIONS[method], **distillation}, gradient_checkpointing=False
+                **settings,
+                **{**GOLD_OPTIONS[method], **distillation},
+                defaults="trl",
+                gradient_checkpointing=False,
             )
             trainer = GOLDTrainer(**pair, args=args, data_collator=collator, train_dataset=rows)
         if paired and not isinstance(trainer, GOLDTrainer):

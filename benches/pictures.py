@@ -72,6 +72,7 @@ def main() -> None:
     rows = [draw(generator) for _ in range(HELD_OUT + 4 * options.steps)]
     args = GOLDConfig(
         str(options.folder),
+        defaults="trl",
         use_privileged_context=True,
         privileged_context_column="caption",
         teacher_prompt_template='{prompt} Reply with exactly this sentence: "{privileged_context}"',

@@ -119,6 +119,7 @@ def main() -> None:
     report("student before", student, tokenizer, held_out)
     config = GOLDConfig(
         str(args.folder / "student"),
+        defaults="trl",
         lmbda=1.0,
         learning_rate=1e-4,
         max_steps=args.steps,

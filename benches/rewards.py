@@ -66,6 +66,7 @@ def train_student(weight: float, seed: int, folder: Path) -> Scores:
 
     args = GOLDConfig(
         str(folder / "student"),
+        defaults="trl",
         teacher_model_name_or_path=str(folder / "teacher") if weight else None,
         distillation_weight=weight,
         lmbda=1.0,

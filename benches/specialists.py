@@ -51,6 +51,7 @@ def distil(tasks: list[str], seed: int, folder: Path) -> Scores:
     teachers = {task: str(folder / task) for task in tasks}
     args = GOLDConfig(
         str(folder / "student"),
+        defaults="trl",
         teacher_model_name_or_path=teachers if len(tasks) > 1 else teachers[tasks[0]],
         lmbda=1.0,
         max_completion_length=arithmetic.MAX_ANSWER_TOKENS,

@@ -148,7 +148,12 @@ class Contest:
         rows = make_rows(self.tokenizer, lengths)
         routed = [row | {"teacher_id": "ab"[number % 2]} for number, row in enumerate(rows)]
         args = GOLDConfig(
-            self._folder.name, use_cpu=True, gradient_checkpointing=False, lmbda=0.0, bf16=False
+            self._folder.name,
+            defaults="trl",
+            use_cpu=True,
+            gradient_checkpointing=False,
+            lmbda=0.0,
+            bf16=False,
         )
         trainer = GOLDTrainer(self.models[0].train(), models, args, train_dataset=rows)
 

@@ -51,7 +51,11 @@ def make_trainer(student, teacher, tmp_path):
         settings = {
             "output_dir": str(tmp_path / "run"),
             "learning_rate": 1e-2,
+            "warmup_steps": 0,
             "lmbda": 0.0,
+            "uld_crossentropy_weight": 0.0,
+            "dataset_test_size": 0,
+            "gradient_checkpointing": True,
             "max_completion_length": 8,
             "per_device_train_batch_size": 2,
             "max_steps": 2,

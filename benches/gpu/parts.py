@@ -142,6 +142,7 @@ class Parts:
     def _trainer(self, lengths: list[int], folder: str = "run", **options: Any) -> GOLDTrainer:
         args = GOLDConfig(
             str(self._scratch / folder),
+            defaults="trl",
             bf16=True,
             use_cpu=self._device == "cpu",
             learning_rate=1e-4,

@@ -17,8 +17,10 @@ from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_availab
 from gold.options.context import ContextOptions
 from gold.options.credentials import without_credentials
 from gold.options.data import ColumnOptions, DataOptions
+from gold.options.defaults import TRL_DEFAULTS, UNSET_LENGTH
 from gold.options.fields import (
     changed,
+    chosen,
     option,
     refuse_without,
     require_at_least,
@@ -33,6 +35,13 @@ from gold.options.sampling import SamplingOptions
 from gold.options.several import OF_ONE_TEACHER, about_teacher, own_options
 from gold.options.tools import ToolOptions
 from gold.options.vllm import VLLMOptions
+
+# transformers 5.23 renamed the option, and reads the new name.
+CHECKPOINTING_NAMES = ("gradient_checkpointing", "activation_checkpointing")
+_NEEDED_BY_TRANSFORMERS = (
+    *("learning_rate", "warmup_steps", "num_train_epochs", "gradient_accumulation_steps", "save_steps"),
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "eval_strategy"),
+)
 
 
 def _has_native_bf16() -> bool:
@@ -60,10 +69,10 @@ class GOLDConfig(
 ):
     """`transformers.TrainingArguments` plus the options of distillation.
 
-    Each option either takes effect or is refused with the reason. Gradient checkpointing is on unless
-    it is turned off.
+    Each option either takes effect or is refused with the reason. The rate, the recipe, the lengths and the
+    batch are None unless you set them. The trainer chooses them in its own copy, `trainer.args`.
 
-    >>> GOLDConfig("runs/student", learning_rate=2e-5, top_p=2)
+    >>> GOLDConfig("runs/student", top_p=2)
     Traceback (most recent call last):
     ValueError: top_p must be between 0 and 1, got 2
     """
@@ -78,10 +87,19 @@ class GOLDConfig(
         "teacher_processor_kwargs",
     ]
 
-    learning_rate: float = option(1e-7, "The initial learning rate.")
+    learning_rate: float = chosen("The peak learning rate. Unset: from the student's weights.")
+    warmup_steps: float = chosen("Steps until that peak, or their share if below 1. Unset: a tenth.")
+    num_train_epochs: float = chosen("Passes over the training rows. Unset: from their number.")
+    per_device_train_batch_size: int = chosen("Rows at a time in a process. Unset: what fits, up to 8.")
+    per_device_eval_batch_size: int = chosen("Rows at a time when evaluating. Unset: what fits, up to 8.")
+    gradient_accumulation_steps: int = chosen("Batches in a step. Unset: what makes up for a small batch.")
+    eval_strategy: str = chosen("When to evaluate: no, steps or epoch. Unset: at each checkpoint.")
+    eval_on_start: bool | None = switch("Evaluate before the first step. Unset: if it evaluates later.")
+    save_steps: float = chosen("Steps between checkpoints. Unset: 500, or fewer to find the best student.")
+    load_best_model_at_end: bool | None = switch("End with the best student. Unset: on with held-out rows.")
     logging_steps: float = option(10, "Log every so many steps, or at this share of all steps if below 1.")
     logging_nan_inf_filter: bool = option(False, "Hide non-finite losses from the logs.")
-    gradient_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: on.")
+    gradient_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: if needed.")
     bf16: bool | None = switch("bfloat16 mixed precision. Unset: on where the accelerator has it natively.")
     remove_unused_columns: bool = option(
         False, "Columns are always kept for the collator, and out of the model."
@@ -127,15 +145,8 @@ class GOLDConfig(
         elif self.bf16 and not (torch.accelerator.is_available() or is_torch_xla_available()):
             # transformers allows bf16 on the CPU only if it is asked for by name.
             self.use_cpu: bool = True
-        if self.gradient_checkpointing is None:
-            # transformers 5.23 renamed the option, and warns of the old name.
-            name = (
-                "activation_checkpointing"
-                if hasattr(self, "activation_checkpointing")
-                else "gradient_checkpointing"
-            )
-            if getattr(self, name) is None:
-                setattr(self, name, not self._fsdp_checkpoints_activations())
+        if self._checkpointing_is_unset and self._fsdp_checkpoints_activations():
+            self.gradient_checkpointing = False
         self.push_to_hub: bool = self.push_to_hub or self.push_to_hub_revision
         if self.hub_model_revision != "main":
             if self.hub_revision not in (None, self.hub_model_revision):
@@ -147,7 +158,7 @@ class GOLDConfig(
             warnings.warn("remove_unused_columns is turned off: the collator reads whole rows", stacklevel=2)
             self.remove_unused_columns = False
         typed = {name: getattr(self, name) for name in ("model_init_kwargs", "teacher_model_init_kwargs")}
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), self._with_stand_ins():
             # The old name is gold's own too, and works with every version of transformers.
             warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated")
             super().__post_init__()
@@ -157,7 +168,8 @@ class GOLDConfig(
                 keywords |= {
                     key: value for key, value in json.loads(text).items() if key.endswith("revision")
                 }
-        self._derive_generation_batch_size()
+        if self.per_device_train_batch_size and self.gradient_accumulation_steps:
+            self.generation_batch_size = self._prompts_in_a_step()
         if self.device.type == "cpu":
             self.dataloader_pin_memory = False
         if self.accelerator_config.dispatch_batches is None:
@@ -170,6 +182,22 @@ class GOLDConfig(
                 [entry.name for entry in fields(self) if entry.name.startswith("wandb_")],
             )
 
+    @property
+    def _checkpointing_is_unset(self) -> bool:
+        return all(getattr(self, name, None) is None for name in CHECKPOINTING_NAMES)
+
+    @contextmanager
+    def _with_stand_ins(self) -> Iterator[None]:
+        """transformers checks its options as they are made, and cannot take None for those that are unset."""
+        unset = [name for name in _NEEDED_BY_TRANSFORMERS if getattr(self, name) is None]
+        for name in unset:
+            setattr(self, name, TRL_DEFAULTS[name])
+        if self._checkpointing_is_unset:
+            unset += [name for name in CHECKPOINTING_NAMES if hasattr(self, name)]
+        yield
+        for name in unset:
+            setattr(self, name, None)
+
     def check(self) -> None:
         """Raises on a bad value. The trainer checks again, since fields can be assigned to."""
         check_refusals(self)
@@ -181,7 +209,8 @@ class GOLDConfig(
         self.check_tool_options()
         self.check_data_options()
         require_one_of(self, "train_sampling_strategy", "random", "sequential")
-        if self.can_sample and self.max_length is not None and self.max_completion_length >= self.max_length:
+        has_both_lengths = self.max_completion_length and self.max_length not in (None, UNSET_LENGTH)
+        if self.can_sample and has_both_lengths and self.max_completion_length >= (self.max_length or 0):
             raise ValueError(
                 f"max_completion_length={self.max_completion_length} leaves no room for a prompt "
                 f"in max_length={self.max_length}"
@@ -231,7 +260,11 @@ class GOLDConfig(
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
-        return without_credentials(state) if state.pop("_is_being_saved", False) else state
+        if not state.pop("_is_being_saved", False):
+            return state
+        # A checkpoint's pickle names no class of gold's but this one.
+        state.pop("prompt_rules", None)
+        return without_credentials(state)
 
     @contextmanager
     def _being_saved(self) -> Iterator[None]:
@@ -250,7 +283,8 @@ class GOLDConfig(
         values = config.get(name), config.get(f"fsdp_{name}"), os.environ.get(f"FSDP_{name.upper()}")
         return any(str(value).lower() == "true" for value in values)
 
-    def _derive_generation_batch_size(self) -> None:
+    def _prompts_in_a_step(self) -> int | None:
+        """The distinct prompts of each process, or None if a prompt's copies lie on several processes."""
         rows = self.per_device_train_batch_size * self.gradient_accumulation_steps
         prompts, remainder = divmod(rows, self.num_generations)
         step = (
@@ -261,8 +295,7 @@ class GOLDConfig(
             and self.generation_batch_size is None
             and rows * self.world_size % self.num_generations == 0
         ):
-            # A prompt's copies then lie on several processes.
-            return
+            return None
         if remainder:
             raise ValueError(f"{step}, which num_generations={self.num_generations} does not divide")
         if self.generation_batch_size not in (None, prompts):
@@ -270,4 +303,4 @@ class GOLDConfig(
                 f"{step}, so with num_generations={self.num_generations} generation_batch_size must be "
                 f"{prompts} or unset, got {self.generation_batch_size}"
             )
-        self.generation_batch_size = prompts
+        return prompts

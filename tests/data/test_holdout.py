@@ -1,13 +1,15 @@
 import pytest
 
-from gold.data.holdout import hold_out
+from gold.data.holdout import Prompts
 from gold.options.data import ColumnOptions
 
 ROWS = [{"question": f"Q{number % 20}", "answer": str(number)} for number in range(40)]
 
 
 def split(rows, size):
-    return [[row.get("question") for row in part] for part in hold_out(rows, size, ColumnOptions())]
+    held = Prompts(rows, ColumnOptions()).hold_out(size)
+    kept = [row for number, row in enumerate(rows) if number not in held.numbers]
+    return [[row.get("question") for row in part] for part in (kept, held.of(rows))]
 
 
 @pytest.mark.parametrize("size", [0.2, 8])

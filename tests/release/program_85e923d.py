@@ -53,7 +53,9 @@ def logs_of(folder):
 
 
 def resuming_by_command(name):
-    gold(f"train {flags(**STORED_RUNS[name], **QUIET, save_steps=2, output_dir=name)} --resume_from_checkpoint")
+    gold(
+        f"train {flags(**STORED_RUNS[name], **QUIET, save_steps=2, output_dir=name)} --resume_from_checkpoint"
+    )
     return logs_of(name)
 
 

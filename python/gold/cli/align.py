@@ -20,7 +20,7 @@ from gold.cli.viewer.report import make_report, report_lines
 from gold.cli.viewer.spans import add_captions, find_spans, records
 from gold.cli.viewer.terminal import draw
 from gold.data.encoder import Encoder
-from gold.data.rows import read_row
+from gold.data.rows import prompt_rules, read_row
 from gold.data.samples import transcribe
 from gold.data.turns import Turns, shared_turns
 from gold.options.data import ColumnOptions
@@ -90,6 +90,7 @@ def main(argv: Sequence[str]) -> None:
         if args.dataset_name is not None:
             import_module("datasets")
     encoders = Encoder(aligner.student), Encoder(aligner.teacher)
+    args.prompt_rules = prompt_rules([aligner.student.tokenizer, aligner.teacher.tokenizer])
     if args.dataset_name is not None and args.row is None:
         report = make_report(aligner, _all_rows(encoders, args))
         print(json.dumps(report) if args.json else "\n".join(report_lines(report)))
@@ -171,7 +172,7 @@ def _open_rows(args: argparse.Namespace) -> Any:
 
 
 def _encode_row(encoders: Sequence[Encoder], row: Any, args: argparse.Namespace) -> Turns:
-    episode = read_row(row, ColumnOptions.columns_of(args))
+    episode = read_row(row, ColumnOptions.columns_of(args, args.prompt_rules))
     return shared_turns([encoder.encode(episode) for encoder in encoders])
 
 

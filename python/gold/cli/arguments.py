@@ -15,7 +15,7 @@ from transformers import BitsAndBytesConfig, HfArgumentParser
 
 from gold.cli.config_file import read_config
 from gold.models.loading import import_peft
-from gold.options.fields import changed, option, require_one_of, require_positive
+from gold.options.fields import changed, option, require_one_of
 
 
 @dataclass
@@ -26,11 +26,7 @@ class DataArguments:
     dataset_config: str | None = option(None, "The configuration of a hub data set.")
     dataset_train_split: str = option("train", "The split to train on.")
     dataset_test_split: str = option("test", "The split to evaluate on.")
-    dataset_test_size: float | None = option(None, "Hold out this share of the rows, or this many.")
     dataset_streaming: bool = option(False, "Stream the rows. Needs max_steps.")
-
-    def __post_init__(self) -> None:
-        require_positive(self, "dataset_test_size")
 
 
 @dataclass

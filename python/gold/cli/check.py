@@ -6,8 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from gold.cli.memory import estimate
-from gold.cli.train import read_job
+from gold.cli.train import check_held_out, read_job
 from gold.config import GOLDConfig
 from gold.data.batch import PREFIXES, unpad_turns
 from gold.data.collator import GOLDCollator
@@ -17,8 +16,9 @@ from gold.judging.run import held_out_comparison
 from gold.models.precision.frozen import round_adapter_base
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
+from gold.training.defaults.choices import HEADING
 from gold.training.distiller import Pairing
-from gold.training.preparation import Parts, prepare
+from gold.training.preparation import Parts, Preparation
 from gold.training.trial import Trial
 
 _SHOWN_CHARACTERS = 400
@@ -26,9 +26,9 @@ _SHOWN_CHARACTERS = 400
 
 def main(argv: Sequence[str]) -> None:
     job = read_job(argv, "gold check", "Show what gold train would do with these flags, and what is wrong.")
-    args, rows = job.args, job.train_dataset
-    parts = prepare(
-        args,
+    rows = job.train_dataset
+    preparation = Preparation(
+        job.args,
         job.student,
         None,
         rows,
@@ -37,18 +37,21 @@ def main(argv: Sequence[str]) -> None:
         weights=False,
         **job.functions,
     )
-    if job.eval_dataset is not None:
-        held_out_comparison(parts.datasets.evaluation_rows(job.eval_dataset), args, job.judging)
+    args, parts = preparation.args, preparation.parts()
+    check_held_out(parts.eval_dataset, args, job.judging)
+    if parts.eval_dataset is not None:
+        held_out_comparison(parts.datasets.evaluation_rows(parts.eval_dataset), args, job.judging)
     round_adapter_base(parts.student, args)
     scans = [found for *_, found in parts.datasets.scans]
     is_stream = isinstance(rows, IterableDataset)
     sections: dict[str, list[str]] = {}
     for pairing in parts.pairings:
         sections |= _about_teacher(parts, pairing)
-    lengths = [length for trial in parts.trials.values() for length in trial.lengths[0]]
     own = _lengths(parts, parts.trials[None]) if None in parts.trials else ()
     sections["Rows"] = [*_rows(scans, is_stream), *own]
-    sections["Memory for each process, roughly"] = _memory(parts, args, max(lengths))
+    sections["Memory for each process, roughly"] = _memory(parts, args)
+    if choices := parts.choices.text():
+        sections[HEADING] = choices.split("\n")
     for title, lines in sections.items():
         print(f"{title}\n" + "".join(f"  {line}\n" for line in lines))
 
@@ -132,8 +135,7 @@ def _lengths(parts: Parts, trial: Trial) -> Iterator[str]:
         yield f"  supervised: {counts['supervised tokens'] / tokens:.1%} of the student's completion tokens"
 
 
-def _memory(parts: Parts, args: GOLDConfig, longest: int) -> list[str]:
-    longest += args.max_completion_length if args.can_sample else 0
-    sizes = estimate(parts.student, parts.pairings, args, min(longest, parts.collator.max_length or longest))
+def _memory(parts: Parts, args: GOLDConfig) -> list[str]:
+    sizes = parts.footprint.by_purpose(args.per_device_train_batch_size, bool(args.gradient_checkpointing))
     sizes["total, before any sharding"] = sum(sizes.values())
     return [f"{name}: {size / 1e9:.2f} GB" for name, size in sizes.items()]

@@ -13,9 +13,9 @@ from accelerate import PartialState
 
 from gold.cli.arguments import parse
 from gold.data.episode import Episode
-from gold.data.holdout import hold_out
+from gold.data.holdout import Prompts
 from gold.data.images import open_image
-from gold.data.rows import read_row
+from gold.data.rows import prompt_rules, read_row
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.judging.comparison import Comparison, Entrant, prepare_comparison
 from gold.judging.models import Loaded, text_metrics
@@ -24,6 +24,7 @@ from gold.judging.report import SHOWN_ROWS, examples_text, table_text, write_rep
 from gold.options.data import ColumnOptions
 from gold.options.fields import (
     changed,
+    chosen,
     option,
     refuse_without,
     require_at_least,
@@ -46,8 +47,10 @@ class EvalArguments(JudgingOptions, ColumnOptions):
     dataset_test_size: float | None = option(None, "Score the rows that this flag holds out in gold train.")
     output_dir: str | None = option(None, "For the answers and the page. Unset: a new folder in runs/eval.")
     json: bool = option(False, "Print JSON, as for one model, in place of the table.")
-    max_length: int = option(1024, "The most tokens of prompt and completion that a model reads.")
-    max_completion_length: int = option(128, "The most tokens to generate.")
+    max_length: int = chosen(
+        "The most tokens of prompt and completion that a model reads. Unset: from the data."
+    )
+    max_completion_length: int = chosen("The most tokens to generate. Unset: from the data.")
     batch_size: int = option(8, "Rows at a time.")
     dtype: str = option("float32", "auto, float32, bfloat16 or float16.")
     trust_remote_code: bool = option(False, "Let the models and their tokenizers run their own code.")
@@ -71,6 +74,9 @@ def main(argv: Sequence[str]) -> None:
     (args,) = parse(argv, "gold eval", "Score models side by side on held-out rows.", EvalArguments)
     names, rows = [*args.model, *filter(None, [args.teacher])], _open_rows(args)
     args.image_folder = args.image_folder or folder_of(args.dataset_name)
+    args.prompt_rules = prompt_rules(
+        load_tokenizer(tokenizer_source(name), trust_remote_code=args.trust_remote_code) for name in names
+    )
     # With one model and none of these, it does and prints no more than the first release did.
     is_full = len(names) > 1 or bool(changed(args, ["scorers", "output_dir", "max_answers"]))
     episodes = [_read(row, index, args) for index, row in enumerate(rows)]
@@ -89,8 +95,6 @@ def main(argv: Sequence[str]) -> None:
         raise ValueError("the rows have no answers to score against: give an --answer_column or a --teacher")
     if args.output_dir and Path(args.output_dir).expanduser().is_file():
         raise ValueError(f"output_dir is a file: {args.output_dir}")
-    for name in names[1:]:
-        load_tokenizer(tokenizer_source(name), trust_remote_code=args.trust_remote_code)
     comparison.has_teacher = args.teacher is not None or len(names) > 2
     _run_models(names, comparison, completed, args, any(episode.images for episode in episodes))
     comparison.score(args)
@@ -120,7 +124,9 @@ def _open_rows(args: EvalArguments) -> list[Any]:
         split = "train"
     splits = open_splits(str(args.dataset_name), args.dataset_config, False, split)
     rows = pick_split(splits, split, "dataset_test_split")
-    return list(rows if args.dataset_test_size is None else hold_out(rows, args.dataset_test_size, args)[1])
+    if args.dataset_test_size is not None:
+        rows = Prompts(rows, args).hold_out(args.dataset_test_size).of(rows)
+    return list(rows)
 
 
 def _read(row: Any, index: int, args: EvalArguments) -> Episode:
@@ -138,7 +144,7 @@ def _run_models(
     """One at a time, except that the last student stays beside its teacher."""
     student = None
     for number, (name, label) in enumerate(zip(names, _labels(names), strict=True), 1 - len(names)):
-        loaded = Loaded(name, args, bool(comparison.rows), has_images)
+        loaded = Loaded(name, args, [*comparison.rows, *completed], bool(comparison.rows), has_images)
         role = "teacher" if number == 0 and comparison.has_teacher else "student"
         metrics = (
             text_metrics(loaded.model, loaded.collator, completed, args.batch_size, role) if completed else {}

@@ -11,7 +11,6 @@ import torch
 
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.config import GOLDConfig
-from gold.data.holdout import hold_out
 from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
 from gold.data.store import find_tokenizer, read_manifest
@@ -39,23 +38,23 @@ _USUAL_FLAGS = {
     "--dataset_name NAME": "a file, a folder, a store or a hub name",
     "--dataset_prompt_field COLUMN": "the prompts, if gold does not find them",
     "--dataset_completion_field COLUMN": "their answers",
-    "--chat_prompts": "read a `prompt` column as a user's turn",
-    "--max_length N": "tokens that a model reads (1024)",
+    "--chat_prompts false": "read prompts as raw text",
     "\ntraining": "",
     "--output_dir FOLDER": "for the student and its report",
-    "--learning_rate RATE": "set it: try 2e-5, or 1e-4 for an adapter",
-    "--lmbda SHARE": "of steps on the student's samples (0.5)",
-    "--seq_kd": "on other steps, the teacher samples",
-    "--max_completion_length N": "tokens to sample (128)",
-    "--num_train_epochs N, --max_steps N": "how long to train (3 epochs)",
-    "--per_device_train_batch_size N": "rows at a time (8)",
-    "--gradient_accumulation_steps N": "batches in a step (1)",
     "--reward_funcs FILE.py:NAME ...": "add rewards; needs --num_generations",
     "--tools FILE.py:NAME ...": "functions that the student can call",
     "--use_vllm": "sample with vLLM",
     "--resume_from_checkpoint": "go on from the last checkpoint",
+    "\nchosen by gold, unless you set them": "",
+    "--learning_rate RATE": "the peak rate",
+    "--num_train_epochs N, --max_steps N": "how long to train",
+    "--lmbda SHARE": "of steps on the student's own samples",
+    "--max_length N": "tokens that a model reads",
+    "--max_completion_length N": "tokens to sample",
+    "--per_device_train_batch_size N": "rows at a time",
+    "--dataset_test_size SHARE": "rows to hold out, or 0",
+    "--defaults trl": "use TRL's defaults for all of these",
     "\njudging": "",
-    "--dataset_test_size SHARE": "hold out some rows, such as 0.1",
     "--scorers NAME ...": "exact, contains, last_number, token_f1,",
     "": "json_fields or file.py:function",
     "--answer_column COLUMN": "the right answers",
@@ -103,16 +102,7 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
     if args.teacher_model_name_or_path or args.teacher_model_server_url:
         _check_context_of_store(data.dataset_name, args)
     args.image_folder = args.image_folder or folder_of(data.dataset_name)
-    test_split, eval_dataset = data.dataset_test_split, None
-    is_named = test_split in splits or test_split != DataArguments.dataset_test_split
-    if data.dataset_test_size is not None:
-        if is_named:
-            raise ValueError(f"--dataset_test_size holds rows out, but the split {test_split!r} already does")
-        train_dataset, eval_dataset = hold_out(train_dataset, data.dataset_test_size, args)
-    elif is_named or args.do_eval or args.eval_on_start:
-        eval_dataset = pick_split(splits, test_split, "dataset_test_split")
-    elif given := changed(judging, [entry.name for entry in fields(judging)]):
-        raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
+    eval_dataset = _test_split(splits, data, args)
     return Job(
         args,
         model.model_name_or_path,
@@ -122,6 +112,26 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         judging,
         vars(functions),
     )
+
+
+def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -> Any:
+    """The rows that the data itself sets aside, if any. Otherwise the trainer holds some out."""
+    name = data.dataset_test_split
+    if name in splits or name != DataArguments.dataset_test_split:
+        if args.dataset_test_size:
+            raise ValueError(f"--dataset_test_size holds rows out, but the split {name!r} already does")
+        return pick_split(splits, name, "dataset_test_split")
+    if args.dataset_test_size is None and args.defaults != "trl" and data.dataset_train_split != "validation":
+        return splits.get("validation")
+    return None
+
+
+def check_held_out(eval_dataset: Any, args: GOLDConfig, judging: JudgingOptions) -> None:
+    """Refuses the flags that need held-out rows, in a run that has none."""
+    given = changed(judging, [entry.name for entry in fields(judging)])
+    given += [name for name in ("do_eval", "eval_on_start") if getattr(args, name)]
+    if given and eval_dataset is None:
+        raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
 
 
 def _check_context_of_store(name: str | None, args: GOLDConfig) -> None:
@@ -158,8 +168,6 @@ def main(argv: Sequence[str]) -> None:
     args, student, train_dataset, eval_dataset, peft_config, judging, functions = read_job(
         argv, "gold train", "Distil a teacher into a student."
     )
-    # Inside `train`, since DeepSpeed cannot evaluate before it. A resumed run has it in its history.
-    args.eval_on_start = evaluates = eval_dataset is not None
     folder, checkpoint = Path(args.output_dir), _checkpoint(args.resume_from_checkpoint)
     if checkpoint:
         student = follow(student, folder)
@@ -178,10 +186,16 @@ def main(argv: Sequence[str]) -> None:
         peft_config=peft_config,
         **functions,
     )
-    if judge := evaluates and Judge(trainer, judging):
-        trainer.add_callback(judge)
     with trainer._holding(folder):
-        trainer.train(resume_from_checkpoint=checkpoint)
+        # Resuming may change which rows are held out, so it comes before the judge.
+        resumed_from = trainer._find_checkpoint(checkpoint)
+        check_held_out(trainer.eval_dataset, trainer.args, judging)
+        judge = None if trainer.eval_dataset is None else Judge(trainer, judging)
+        if judge is not None:
+            trainer.add_callback(judge)
+            # Inside `train`, since DeepSpeed cannot evaluate before it. A resumed run has it in its history.
+            trainer.args.eval_on_start = args.eval_on_start is not False
+        trainer.train(resume_from_checkpoint=resumed_from)
         trainer.save_model()
         if trainer.is_world_process_zero():
             print(f"Saved the student to {args.output_dir}")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gold.data.turns import EncodedTurn
+from gold.data.windows import Window
 
 Batch = Mapping[str, Any]
 
@@ -40,12 +41,14 @@ class NumberedRow(dict[str, Any]):
     """A row that knows its index in the training data."""
 
     number: int
+    window: Window | None = None
+    """Of a long document, the part that this copy of the row stands for."""
 
 
-def numbered(row: Any, number: int) -> Any:
-    if isinstance(row, dict):
+def numbered(row: Any, number: int, window: Window | None = None) -> Any:
+    if isinstance(row, dict) or window is not None:
         row = NumberedRow(row)
-        row.number = number
+        row.number, row.window = number, window
     return row
 
 

@@ -130,6 +130,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
 
     def _read(self, row: Mapping[str, Any]) -> Episode:
         episode = read_row(row, self)
+        if isinstance(row, NumberedRow) and row.window is not None:
+            episode = row.window.of(episode)
         if episode.images:
             try:
                 episode = replace(episode, images=tuple(open_image(each, self) for each in episode.images))

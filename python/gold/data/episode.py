@@ -67,6 +67,10 @@ class Episode:
         return not isinstance(self.prompt, str)
 
     @property
+    def is_document(self) -> bool:
+        return self.prompt == "" and self.completion is not None
+
+    @property
     def is_tool_loop(self) -> bool:
         """Then all turns after the `prompt_turns` were sampled, or are results."""
         return self.sample is not None and self.sample.turns is not None

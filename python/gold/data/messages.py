@@ -8,6 +8,8 @@ import unicodedata
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import date, time
+from decimal import Decimal
 from difflib import get_close_matches
 from numbers import Real
 from typing import Any
@@ -108,6 +110,31 @@ def read_text(value: Any, name: str) -> str:
     return value.replace(IMAGE, "\ufffd")
 
 
+def read_answer(value: Any, name: str) -> str:
+    """An answer as the text to teach. An object, a list or a boolean is written as JSON."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping | list | tuple | bool) and not _is_content(value):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    elif isinstance(value, Decimal | date | time):
+        value = str(value)
+    return read_text(value, name)
+
+
+def _is_content(value: Any) -> bool:
+    """Whether `value` is the parts of a message, and not data such as [{"type": "CITY", "text": "Oslo"}]."""
+
+    def is_part(part: Any) -> bool:
+        if not isinstance(part, Mapping):
+            return False
+        fields = by_plain_name(part)
+        if "type" not in fields:
+            return list(fields) == ["text"]
+        return _part_kind(part) in (*_TEXT_PARTS, *_IMAGE_PARTS, *MEDIA)
+
+    return isinstance(value, list) and bool(value) and all(map(is_part, value))
+
+
 def _read_part(part: Any, name: str) -> str:
     if not isinstance(part, Mapping):
         raise ValueError(f"{name} must be a part with a 'type' and a 'text', got {part!r:.80}")
@@ -143,6 +170,20 @@ def is_conversation(value: Any) -> bool:
     return value == [] or (
         isinstance(first, Mapping) and bool({"role", "from"} & by_plain_name(first).keys())
     )
+
+
+def is_dialogue(answer: Any) -> bool:
+    """Whether an answer is a list of turns, and not data such as [{"from": "Oslo", "to": "Rome"}]."""
+    if not is_conversation(answer):
+        return False
+    try:
+        turns = from_json(answer.strip(), "the answer") if isinstance(answer, str) else answer
+    except ValueError:
+        # Reading it as turns gives the cause.
+        return True
+    keys = by_plain_name(turns[0]).keys() if turns else set()
+    has_words = bool(keys & {"content", "tool_calls", *FIELDS})
+    return ("role" in keys and has_words) or ("from" in keys and (has_words or "value" in keys))
 
 
 def read_messages(value: Any, column: str) -> list[Message]:

@@ -48,6 +48,7 @@ class MultiTeacherCollator(GOLDCollator):
     def __init__(self, pairs: Mapping[str, GOLDCollator], router: Router, **options: Any) -> None:
         super().__init__(pairs[router.ids[0]].aligner, **options)
         self.pairs, self.router, self._run = pairs, router, pairs[router.ids[0]]._run
+        self.prompt_rules = pairs[router.ids[0]].prompt_rules
         self._ids_by_name = {teacher_name(id): id for id in pairs}
 
     def _collate(self, episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The order of training rows: a function of the seed and the epoch alone, so that resuming is exact."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, repeat
 from typing import Any
 
@@ -9,6 +9,9 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from gold.data.batch import IGNORE_INDEX, Batch, numbered
 from gold.data.scan import RowValidator, usable_in_stream
+from gold.data.windows import Window
+
+_WHOLE_ROW: Sequence[Window | None] = (None,)
 
 
 class RepeatingSampler(Sampler[int]):
@@ -32,16 +35,23 @@ class RepeatingSampler(Sampler[int]):
 
 
 class UsableRows(Dataset[Any]):
-    """The rows of `rows` at `indices`, each knowing its index."""
+    """The rows of `rows` at `indices`, each knowing its index. A long document comes once for each window."""
 
-    def __init__(self, rows: Any, indices: Sequence[int]) -> None:
+    def __init__(
+        self, rows: Any, indices: Sequence[int], windows: Mapping[int, Sequence[Window]] | None = None
+    ) -> None:
         self.rows, self.indices = rows, indices
+        self._windows: list[Window | None] = []
+        if windows:
+            pairs = [(index, window) for index in indices for window in windows.get(index) or _WHOLE_ROW]
+            self.indices, self._windows = [index for index, _ in pairs], [window for _, window in pairs]
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, position: int) -> Any:
-        return numbered(self.rows[self.indices[position]], self.indices[position])
+        index = self.indices[position]
+        return numbered(self.rows[index], index, self._windows[position] if self._windows else None)
 
 
 class RepeatingStream(IterableDataset[Any]):
@@ -57,8 +67,11 @@ class RepeatingStream(IterableDataset[Any]):
         seed: int | None,
         validate: RowValidator | None,
         share: tuple[int, int] = (0, 1),
+        is_held_out: Callable[[Any], bool] | None = None,
+        find_windows: Callable[[Any], list[Window]] | None = None,
     ) -> None:
         """`share` says which of how many equal shares of the stream's files this process begins with."""
+        self._is_held_out, self._find_windows = is_held_out, find_windows
         if seed is not None and not hasattr(rows, "shuffle"):
             raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
         self.rows, self.repeats, self.seed, self.validate, self.share = rows, repeats, seed, validate, share
@@ -73,8 +86,12 @@ class RepeatingStream(IterableDataset[Any]):
                 empty_passes + 1,
             )
             for number, row in usable_in_stream(rows, "train_dataset", self.validate):
+                if self._is_held_out and self._is_held_out(row):
+                    continue
                 empty_passes = 0
-                yield from repeat(numbered(row, number), self.repeats)
+                windows = self._find_windows(row) if self._find_windows else []
+                for window in windows or _WHOLE_ROW:
+                    yield from repeat(numbered(row, number, window), self.repeats)
             if empty_passes == shares:
                 return
 

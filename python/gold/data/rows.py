@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,18 +16,21 @@ from gold.data.messages import (
     by_plain_name,
     from_json,
     is_conversation,
+    is_dialogue,
     listed_images,
+    read_answer,
     read_messages,
     read_text,
     refuse_media,
 )
-from gold.options.data import ColumnOptions
-from gold.tokens.chat import IMAGE, Message
+from gold.options.data import ColumnOptions, PromptRules
+from gold.tokens.chat import IMAGE, Message, after_question
 from gold.tokens.reasoning import FIELDS
 
 MAX_ROW_CHARACTERS, MAX_DEPTH = 10_000_000, 64
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
 TEACHER_ID = "teacher_id"
+ANSWER_COLUMNS = ("completion", "output", "answer", "response")
 _NO_TURN = {"role": "assistant", "content": ""}
 _WRITTEN_BY_TEMPLATE = ("tool_calls", *FIELDS)
 
@@ -77,6 +80,15 @@ def _size(value: Any, name: str, depth: int = 0) -> int:
     )
 
 
+def prompt_rules(tokenizers: Iterable[Any]) -> PromptRules:
+    """How a run with these tokenizers reads bare prompts. None stands for a chat server's."""
+    chatting = [each for each in tokenizers if each is None or each.chat_template]
+    endings = (
+        after_question(each, add_generation_prompt=True).strip() for each in chatting if each is not None
+    )
+    return PromptRules(bool(chatting), tuple(filter(None, endings)), ANSWER_COLUMNS)
+
+
 def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
     if not isinstance(row, Mapping):
         raise ValueError(f"a row must be a mapping of columns, got {row!r:.80}")
@@ -104,7 +116,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
     if given:
         cells.read.update(name for name in IMAGE_COLUMNS if name in cells)
         if columns.chat_prompts is None:
-            columns = replace(ColumnOptions.columns_of(columns), chat_prompts=True)
+            columns = ColumnOptions.columns_of(columns)
+            columns.chat_prompts = True
     prompt, answer = _stored_text(cells) if is_stored else _prompt_and_answer(cells, columns)
     if (named := columns.dataset_completion_field) and named in cells and named.lower() not in cells.read:
         raise ValueError(
@@ -129,10 +142,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         answer = last_turn and last_turn["content"]
         if last_turn and not any(map(last_turn.get, _WRITTEN_BY_TEMPLATE)):
             last_turn = None
-    for name in (name for name in ("label", "kto_tag") if name not in cells.read):
-        # A label of 0 could be a class.
-        if str(cells.values.get(name)).strip().lower() in ("false", "0" if name == "kto_tag" else "false"):
-            raise ValueError(f"its {name!r} is false, which marks an answer that is not to be imitated")
+    if answer is not None and not is_stored:
+        _refuse_rejected(cells)
     weight *= math.prod(_weight(cells.values.get(name, 1.0), name) for name in ("weight", "loss_weight"))
     if context and isinstance(prompt, list) and not any(turn["role"] == "user" for turn in prompt):
         raise ValueError("it has no user's turn to add the privileged context to")
@@ -146,6 +157,19 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         ),
     )
     return _with_stored(episode, cells.values) if is_stored else episode
+
+
+def _refuse_rejected(cells: _Cells) -> None:
+    """Raises for an answer that preference data, as for KTO, marks as bad.
+
+    That data has a `label` beside a `completion` or a conversation. In any other shape it is a class.
+    """
+    marks: dict[str, tuple[str, ...]] = {"kto_tag": ("false", "0")}
+    if cells.read & {"completion", "messages", "conversations", "conversation"}:
+        marks["label"] = ("false",)
+    for name, rejections in marks.items():
+        if name not in cells.read and str(cells.values.get(name)).strip().lower() in rejections:
+            raise ValueError(f"its {name!r} is false, which marks an answer that is not to be imitated")
 
 
 def _privileged_context(cells: _Cells, name: str) -> str | None:
@@ -190,20 +214,16 @@ def _with_stored(episode: Episode, row: Mapping[str, Any]) -> Episode:
 def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | list[Message], Any]:
     """A text and its continuation, or messages and those that answer them. Either answer may be None."""
     text, completion = columns.dataset_text_field, columns.dataset_completion_field
-    answer = completion or cells.first("completion", "output", "answer", "response")
+    answer = completion or cells.first(*ANSWER_COLUMNS)
     if (name := columns.dataset_messages_field) is not None:
         return read_messages(cells.need(name), name), None
     if (name := columns.dataset_prompt_field) is not None:
-        return _pair(
-            cells,
-            name,
-            answer,
-            as_chat=name != "prompt" if columns.chat_prompts is None else columns.chat_prompts,
-        )
+        return _pair(cells, name, answer, _is_users_turn(cells, name, columns))
     if "messages" in cells:
         return read_messages(cells.take("messages"), "messages"), None
     if "prompt" in cells:
-        return _pair(cells, "prompt", completion or "completion", as_chat=bool(columns.chat_prompts))
+        answer = completion or cells.first(*columns.prompt_rules.answer_columns)
+        return _pair(cells, "prompt", answer, _is_users_turn(cells, "prompt", columns))
     # Alpaca and its like hold each row a second time, as `text` in one model's format.
     if text == "text" or text not in cells:
         if (name := cells.first("conversations", "conversation")) in cells:
@@ -211,7 +231,7 @@ def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | lis
         if (name := cells.first("instruction", "question")) in cells and (
             answer in cells or text not in cells
         ):
-            return _pair(cells, name, answer, as_chat=columns.chat_prompts is not False)
+            return _pair(cells, name, answer, _is_users_turn(cells, name, columns))
     if text in cells:
         return "", cells.text(text)
     raise ValueError(
@@ -221,10 +241,19 @@ def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | lis
     )
 
 
+def _is_users_turn(cells: _Cells, name: str, columns: ColumnOptions) -> bool:
+    """Whether the text in the column `name` goes through the chat templates."""
+    if columns.chat_prompts is not None:
+        return columns.chat_prompts
+    if columns.prompt_rules.is_in_template(cells.need(name)):
+        return False
+    return columns.prompt_rules.is_chat or name != "prompt"
+
+
 def _pair(cells: _Cells, asked: str, answered: str, as_chat: bool) -> tuple[str | list[Message], Any]:
     prompt, answer = cells.need(asked), cells.take(answered) if answered in cells else None
-    if not (as_chat or is_conversation(prompt) or is_conversation(answer)):
-        return read_text(prompt, asked), None if answer is None else read_text(answer, answered)
+    if not (as_chat or is_conversation(prompt) or is_dialogue(answer)):
+        return read_text(prompt, asked), None if answer is None else read_answer(answer, answered)
     if is_conversation(prompt):
         messages = read_messages(prompt, asked)
     else:
@@ -235,11 +264,14 @@ def _pair(cells: _Cells, asked: str, answered: str, as_chat: bool) -> tuple[str 
         ]
         if as_chat and "history" in cells:
             messages = _read_history(from_json(cells.take("history"), "'history'") or []) + messages
-    if answer is None or is_conversation(answer):
-        return messages, None if answer is None else read_messages(answer, answered)
+    # Beside a conversation, an empty list is no turns. Beside a question, it is an answer.
+    if answer is None or (answer == [] and is_conversation(prompt)):
+        return messages, None
+    if is_dialogue(answer):
+        return messages, read_messages(answer, answered)
     unread = (name for name in FIELDS if name not in cells.read)
     reasoning = {name: cells.text(name) for name in unread if isinstance(cells.values.get(name), str)}
-    return messages, [{"role": "assistant", "content": read_text(answer, answered), **reasoning}]
+    return messages, [{"role": "assistant", "content": read_answer(answer, answered), **reasoning}]
 
 
 def _read_history(pairs: Any) -> list[Message]:

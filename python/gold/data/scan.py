@@ -1,9 +1,10 @@
 """Looks over the data before any model loads, and leaves out the rows that cannot be used."""
 
 import hashlib
+import heapq
 import warnings
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, islice
 from typing import Any
@@ -20,18 +21,19 @@ from gold.data.images import (
     unread_image_columns,
     without_images,
 )
-from gold.data.messages import RefusedRowError
+from gold.data.messages import RefusedRowError, by_plain_name
 from gold.data.parts import read_parts
 from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, read_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
 from gold.data.template import Template
+from gold.data.windows import Window
 from gold.options.context import ContextOptions
 from gold.options.data import ColumnOptions, DataOptions
 
 NOTHING_TO_SAMPLE = (
     "has no completion, and with lmbda=0 and seq_kd=False no model may write one. "
-    "Add completions or name their column with dataset_completion_field, raise lmbda or set seq_kd=True"
+    "Add completions or name their column with dataset_completion_field, raise lmbda or leave seq_kd unset"
 )
 STREAM_PREVIEW = 256
 # Checkpoints hold the fingerprint, so this list is fixed.
@@ -46,6 +48,7 @@ _FINGERPRINTED = (
 )
 _CONTEXT_COLUMN = ContextOptions.privileged_context_column
 _SHOWN = 10
+_LONGEST = 8
 _REMEMBERED_SHAPES = 4096
 
 
@@ -114,6 +117,7 @@ class Scan:
     name: str
     usable: Sequence[int] = field(default_factory=lambda: array("q"))
     unusable: int = 0
+    held_out: int = 0
     faults: list[str] = field(default_factory=list)
     """The places and causes of the first unusable rows."""
     conversations: int = 0
@@ -122,11 +126,26 @@ class Scan:
     raw_prompts: int = 0
     reasoned: int = 0
     """Rows in which the assistant reasons."""
+    own_answers: int = 0
+    """Rows with a prompt and an answer that no teacher is known to have written."""
+    weighted: int = 0
+    """Rows with a weight above 0."""
     instructive: int = 0
-    """Rows with a weight, and with text to learn or to sample."""
+    """Those of them whose answer is not empty."""
+    longest_prompts: list[tuple[int, int]] = field(default_factory=list)
+    longest_answers: list[tuple[int, int]] = field(default_factory=list)
+    """The bytes and the index of a few rows each. Documents are not among them."""
+    longest_document: int = 0
+    """In bytes."""
+    windows: dict[int, list[Window]] | None = None
+    """By index, for each document that is split. None until they have been looked for."""
     unread: set[str] = field(default_factory=set)
     """Columns that gold knows, but that this run does not read."""
     unread_images: set[str] = field(default_factory=set)
+    other_columns: set[str] = field(default_factory=set)
+    """Those of the first usable row that gave it no text."""
+    turned_prompts: int = 0
+    """Rows whose `prompt` column became a conversation."""
     pictured: int = 0
     """Rows with images."""
     contexts: int = 0
@@ -134,6 +153,22 @@ class Scan:
     by_teacher: dict[str, "array[int]"] = field(default_factory=dict)
     """The usable rows of each of several teachers."""
     fingerprint: str = ""
+
+    @property
+    def unanswered(self) -> int:
+        return self.conversations + self.texts - self.completions
+
+    def measure(self, episode: Episode, index: int) -> None:
+        """Notes the row if it is among the longest."""
+        answer = len(stable_text(episode.last_turn or episode.completion).encode(errors="replace"))
+        if episode.is_document:
+            self.longest_document = max(self.longest_document, answer)
+            return
+        prompt = len(stable_text([episode.prompt, episode.template_options]).encode(errors="replace"))
+        for longest, size in ((self.longest_prompts, prompt), (self.longest_answers, answer)):
+            heapq.heappush(longest, (size, index))
+            if len(longest) > _LONGEST:
+                heapq.heappop(longest)
 
     def report(self) -> str:
         more = (
@@ -147,13 +182,25 @@ def place(dataset: Any, name: str, index: int) -> str:
     return f"{name}[{index}]" + (f" ({dataset.place(index)})" if hasattr(dataset, "place") else "")
 
 
-def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: bool, quiet: bool) -> Scan:
+def scan_dataset(
+    dataset: Any,
+    name: str,
+    validate: RowValidator,
+    own_collator: bool,
+    quiet: bool,
+    held_out: Collection[int] = (),
+) -> Scan:
     """With `own_collator` every row is kept, since that collator may read columns that gold does not know."""
     usable, digest = array("q"), hashlib.sha256()
-    found, size = Scan(name, usable), len(dataset) if hasattr(dataset, "__len__") else None
+    found, size = (
+        Scan(name, usable, held_out=len(held_out)),
+        len(dataset) if hasattr(dataset, "__len__") else None,
+    )
     for index, row in enumerate(
-        tqdm(_decoded(dataset, name), f"Checking {name}", delay=2, total=size, disable=quiet)
+        tqdm(preview(dataset, name), f"Checking {name}", delay=2, total=size, disable=quiet)
     ):
+        if index in held_out:
+            continue
         try:
             episode = validate(row)
         except ValueError as error:
@@ -191,10 +238,16 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
         found.completions += episode.completion is not None or episode.has_earlier_answers
         found.raw_prompts += not (episode.conversational or episode.stored) and bool(episode.prompt)
         found.reasoned += has_reasoning(episode)
-        has_text = validate.can_sample or bool(
-            episode.completion or episode.last_turn or episode.has_earlier_answers
-        )
-        found.instructive += own_collator or (episode.weight > 0 and has_text)
+        is_answered = episode.completion is not None or episode.has_earlier_answers
+        is_teachers = episode.stored is not None and episode.stored.is_by_teacher
+        found.own_answers += is_answered and not (episode.is_document or is_teachers)
+        found.weighted += episode.weight > 0
+        is_empty = episode.completion == "" and not episode.last_turn
+        found.instructive += own_collator or (episode.weight > 0 and not is_empty)
+        found.turned_prompts += episode.conversational and "prompt" in episode.columns
+        found.measure(episode, index)
+        if len(usable) == 1:
+            found.other_columns = by_plain_name(episode.row).keys() - episode.columns
     found.fingerprint = digest.hexdigest()[:16]
     if not usable:
         raise ValueError(found.report() if found.unusable else f"{name} has no rows")
@@ -209,7 +262,7 @@ def scan_dataset(dataset: Any, name: str, validate: RowValidator, own_collator: 
 
 
 def first_row(dataset: Any, name: str) -> Any:
-    return next(_decoded(dataset, name), None)
+    return next(preview(dataset, name), None)
 
 
 def check_contexts(scan: Scan, options: ContextOptions) -> None:
@@ -236,9 +289,10 @@ def has_reasoning(episode: Episode) -> bool:
     return any(turn["role"] == "assistant" and read_parts(turn).reasoning for turn in [*episode.prompt, last])
 
 
-def _decoded(dataset: Any, name: str) -> Iterator[Any]:
-    """`datasets` opens a row's images as it hands the row over."""
+def preview(dataset: Any, name: str) -> Iterator[Any]:
+    """Every row, without a store's scores. Of a stream, only the first."""
     index = -1
+    # `datasets` opens a row's images as it hands the row over.
     try:
         for index, row in enumerate(_rows(dataset, name)):  # noqa: B007
             yield row

@@ -12,7 +12,7 @@ _TEXT = """\
 Written with `gold generate` by the model {name}. Completions that the source data had are kept{kept}.
 {scores}
 
-    gold train --model_name_or_path STUDENT --dataset_name THIS_DATA_SET --learning_rate 2e-5
+    gold train --model_name_or_path STUDENT --dataset_name THIS_DATA_SET
 
 | column | holds |
 |---|---|

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
-from gold.data.rows import read_row
+from gold.data.rows import prompt_rules, read_row
 from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
 from gold.data.sources import open_splits, pick_split
 from gold.data.stored import FORMAT_VERSION, REWARD_COLUMN
@@ -29,8 +29,6 @@ from gold.models.generation import seeded
 from gold.options.context import CONTEXT_OPTIONS
 from gold.options.data import ColumnOptions, DataOptions
 from gold.rollout.rewards import Rewards
-from gold.tokens.chat import plain_template
-from gold.training.advice import raw_prompts_advice
 from gold.vllm.client import RefusedError, TeacherClient, UnauthorizedError
 from gold.vllm.scoring import pick_model
 
@@ -65,6 +63,7 @@ def write_store(options: GenerateOptions) -> list[Path]:
         raise ValueError(f"a split's name must be letters, digits and underscores, got {odd[0]!r}")
     rewards = Rewards(options.reward_funcs, options.reward_weights)
     teacher, columns = _find_teacher(options), Columns()
+    options.prompt_rules = prompt_rules([teacher.tokenizer])
     scans = {
         name: _scan(rows, name, teacher.tokenizer, columns, options, rank > 0)
         for name, rows in splits.items()
@@ -159,19 +158,13 @@ def _scan(
             raise RefusedRowError("a chat server takes no raw text. Set chat_prompts=True")
 
     reading = DataOptions(**{entry.name: getattr(options, entry.name) for entry in fields(ColumnOptions)})
+    reading.prompt_rules = options.prompt_rules
     validator = RowValidator(reading, True, [tokenizer] * (tokenizer is not None), check)
     validator.refusal_of_images = "it has an image, which a store cannot hold. Train from the teacher itself"
     scan = scan_dataset(rows, name, validator, False, quiet)
     check_contexts(scan, options)
     for number in scan.usable:
         columns.see(*_read(rows[number], options))
-    has_template = tokenizer is not None and tokenizer.chat_template not in (
-        None,
-        "",
-        plain_template(tokenizer),
-    )
-    if scan.raw_prompts and options.chat_prompts is None and has_template:
-        warnings.warn(raw_prompts_advice(scan, "teacher"), stacklevel=2)
     if (
         tokenizer is None
         and scan.completions

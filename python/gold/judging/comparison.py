@@ -15,6 +15,7 @@ from gold.tokens.chat import IMAGE, with_parts
 
 _LONGEST_ADDRESS = 500
 FORMAT_VERSION = 1
+_LEAST_GAIN = 0.02
 _LOWER_IS_BETTER = ("bits_per_byte",)
 _DESCRIPTIVE = (
     "stop_rate",
@@ -50,6 +51,8 @@ class Comparison:
     """For the first rows: where the last student and the teacher disagree."""
     marked: str = ""
     """The entrant in whose answers they lie."""
+    verdict: str = ""
+    """For a run that did not improve, a sentence that says so and gives the likely cause."""
 
     def score(self, options: JudgingOptions) -> None:
         teacher = self.entrants[-1].answers if self.has_teacher else ()
@@ -65,6 +68,12 @@ class Comparison:
                 "repetition": list(map(repetition, whole)),
             }
             entrant.metrics = means(entrant.scores) | means(habits) | entrant.metrics
+
+    def did_answers_improve(self) -> bool | None:
+        """Whether some scorer puts the second entrant above the first. None if no scorer tells."""
+        before, after = (means(entrant.scores) for entrant in self.entrants[:2])
+        names = before.keys() & after.keys()
+        return any(after[name] > before[name] + _LEAST_GAIN for name in names) if names else None
 
     def gaps_closed(self, student: Entrant) -> dict[str, float]:
         """How far it has come from the first entrant to the teacher, where the teacher is ahead."""

@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from gold.data.batch import IGNORE_INDEX, PREFIXES
 from gold.data.collator import GOLDCollator, Run
 from gold.data.pixels import pixels_of
+from gold.data.rows import read_row
 from gold.judging.answers import Answer, Place, find_disagreements, write_answers
 from gold.loss.criterion import Criterion
 from gold.loss.distributions import HeadDistributions
@@ -31,6 +32,7 @@ from gold.rollout.writer import Writer
 from gold.teachers.local import LocalTeacher
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
+from gold.training.defaults.lengths import MOST_TOKENS, Longest, completion_room, readable_length, row_room
 from gold.training.distiller import Distiller, Pairing
 from gold.training.metrics import text_sizes
 
@@ -38,9 +40,11 @@ _TOKENS_AT_A_TIME = 256
 
 
 class Loaded:
-    def __init__(self, name: str, args: Any, will_answer: bool, has_images: bool) -> None:
+    def __init__(
+        self, name: str, args: Any, rows: Sequence[Row], will_answer: bool, has_images: bool
+    ) -> None:
+        """Lengths that `args` leaves unset are chosen for `rows`, as in training."""
         options, self._args = {"trust_remote_code": args.trust_remote_code}, args
-        self._reserved = args.max_completion_length * will_answer
         self.tokenizer = load_tokenizer(tokenizer_source(name), **options)
         self.processor = find_processor(name, None, self.tokenizer, options, None) if has_images else None
         if self.processor is not None:
@@ -53,9 +57,28 @@ class Loaded:
             .eval()
         )
         self.profile = Profile.of(self.model)
+        self._max_length, self._answer_tokens = self._choose_lengths(rows)
+        self._reserved = self._answer_tokens * will_answer
         self.collator = self._collator(self)
 
+    def _choose_lengths(self, rows: Sequence[Row]) -> tuple[int, int]:
+        """`max_length` and `max_completion_length`."""
+        args, episodes = self._args, [read_row(row, self._args) for row in rows]
+        collator = self._collator_with(self, MOST_TOKENS, 1)
+        asked = [row for row, episode in zip(rows, episodes, strict=True) if not episode.is_document]
+        longest = Longest.of(asked, collator)
+        readable = readable_length([self.model], [self.profile.context_length])
+        ceiling = min(args.max_length or readable, readable)
+        # A right answer may be just a number, where the model first writes out its working.
+        reasons = collator.aligner.student.turn.reasoning.is_own
+        answer_tokens = args.max_completion_length or completion_room(longest, ceiling, True, reasons)
+        return args.max_length or row_room(longest, answer_tokens, ceiling), answer_tokens
+
     def _collator(self, teacher: "Loaded") -> GOLDCollator:
+        max_length = usable_length(self._max_length, self._reserved, self.profile, teacher.profile)
+        return self._collator_with(teacher, max_length, self._answer_tokens)
+
+    def _collator_with(self, teacher: "Loaded", max_length: int | None, answer_tokens: int) -> GOLDCollator:
         aligner = Aligner(
             self.processor or self.tokenizer,
             teacher.processor or teacher.tokenizer,
@@ -66,17 +89,18 @@ class Loaded:
         )
         collator = GOLDCollator(
             aligner,
-            max_length=usable_length(self._args.max_length, self._reserved, self.profile, teacher.profile),
-            max_completion_length=self._args.max_completion_length,
+            max_length=max_length,
+            max_completion_length=answer_tokens,
             **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
         )
+        collator.prompt_rules = self._args.prompt_rules
         collator._run = Run(
             (self.profile.context_length, teacher.profile.context_length), has_checked_images=True
         )
         return collator
 
     def answer(self, name: str, rows: Sequence[Row], role: str) -> list[Answer]:
-        greedy = as_greedy(sampling_config(self.collator.aligner.student, self._args.max_completion_length))
+        greedy = as_greedy(sampling_config(self.collator.aligner.student, self._answer_tokens))
         writer = Writer(self.collator, role, partial(sample, self.model), greedy)
         return write_answers(name, writer, rows, self._args.batch_size)
 
@@ -84,7 +108,7 @@ class Loaded:
         self, teacher: "Loaded", rows: Sequence[Row], answers: Sequence[Answer]
     ) -> list[list[Place]]:
         collator, backbones = self._collator(teacher), Backbones()
-        criterion = Criterion(collator.aligner, LossOptions(objective="prefix"))
+        criterion = Criterion(collator.aligner, LossOptions.of(None, objective="prefix"))
         distiller = Distiller(
             [Pairing(criterion, LocalTeacher(teacher.model, backbones, LogitBuffer()))], backbones
         )

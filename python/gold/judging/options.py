@@ -1,14 +1,12 @@
 """The flags that `gold eval` and `gold train` share for judging."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from gold.data.episode import Episode
-from gold.data.messages import by_plain_name
+from gold.data.messages import by_plain_name, read_answer
 from gold.data.parts import read_parts
 from gold.judging import scorers
 from gold.judging.scorers import Scorer, Scores
@@ -63,13 +61,7 @@ class JudgingOptions:
             raise ValueError(
                 f"there is no {self.answer_column!r}, or it is blank. The columns are {list(row)}"
             )
-        return _as_text(row.get(self.answer_column, value))
-
-
-def _as_text(value: Any) -> str:
-    return (
-        json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
-    )
+        return read_answer(row.get(self.answer_column, value), self.answer_column)
 
 
 def final_answer(episode: Episode) -> str:
@@ -78,4 +70,4 @@ def final_answer(episode: Episode) -> str:
         return episode.completion or ""
     parts = read_parts(episode.last_turn or {"content": episode.completion or ""})
     calls = ({key: call["function"][key] for key in ("name", "arguments")} for call in parts.calls)
-    return "\n".join(filter(None, [parts.answer, *map(_as_text, calls)]))
+    return "\n".join(filter(None, [parts.answer, *(read_answer(call, "a call") for call in calls)]))

@@ -35,7 +35,7 @@ def table_text(comparison: Comparison) -> str:
         gaps = [" " * (width - wcswidth(cell)) for cell, width in zip(line, widths, strict=True)]
         return "   ".join([line[0] + gaps[0], *map(str.__add__, gaps[1:], line[1:])]).rstrip()
 
-    return "\n".join([*map(aligned, lines), *filter(None, [comparison.note()])])
+    return "\n".join([*map(aligned, lines), *filter(None, [comparison.note(), comparison.verdict])])
 
 
 def examples_text(comparison: Comparison, count: int, width: int) -> str:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,17 @@ from gold.models.generation import sample
 from gold.models.identity import digest
 from gold.models.speed import tuned
 from gold.options.data import ColumnOptions
-from gold.rollout.answers import Row, as_greedy
+from gold.rollout.answers import Row
 from gold.rollout.writer import Sampler
+from gold.teachers.averaged import AveragedTeacher
+from gold.teachers.own import OwnTeacher
 from gold.teachers.protocol import Teacher
 from gold.training.run import disk
 from gold.training.run.folder import FIRST_ANSWERS
 from gold.training.trainer import GOLDTrainer
 
 _MOST_ANSWERS = 128
+_LEAST_ROOM = 64
 _FROM_EVALUATION = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
 
 
@@ -55,6 +58,7 @@ class Judge(TrainerCallback):
         self._comparison = held_out_comparison(rows, trainer.args, options)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
         self._is_live = all(_is_live(pairing.teacher) for pairing in self._parts.pairings)
+        trainer._has_judge = True
         self._references: list[str | None] = []
         if trainer.args.eval_strategy != "no" and (options.scorers or options.answer_column):
             trainer._score_completions = self._score_completions
@@ -102,16 +106,30 @@ class Judge(TrainerCallback):
                 return [Answer(*answer) for answer in saved["answers"]]
         return []
 
-    def _greedy(self, writer: str) -> GenerationConfig:
-        collator, greedy = self._parts.collator, as_greedy(self._parts.sampling[writer])
-        if collator.max_length is not None:
-            greedy.max_new_tokens = collator._reserve(collator.max_length)
+    def _greedy(self, role: str, id: str | None) -> GenerationConfig:
+        greedy = self._trainer._greedy("student" if role == "student" else teacher_name(id))
+        if role == "student" and self._room is not None:
+            greedy.max_new_tokens = min(greedy.max_new_tokens, self._room)
         return greedy
+
+    @cached_property
+    def _room(self) -> int | None:
+        """The tokens that the student may write, where gold chose a limit with no answers to go by.
+
+        An untrained student seldom stops, and would take long to reach that limit on every row.
+        """
+        trainer = self._trainer
+        if "max_completion_length" not in self._parts.choices.replaced or trainer.args.defaults == "trl":
+            return None
+        if not (self._is_live and all(episode.completion is None for episode in self._comparison.episodes)):
+            return None
+        longest = max(len(answer.ids) for answer in self._teachers_answers(self._comparison.rows))
+        return max(2 * longest, _LEAST_ROOM)
 
     def _write(
         self, name: str, sampler: Sampler, id: str | None, role: str, rows: Sequence[Row]
     ) -> list[Answer]:
-        trainer, greedy = self._trainer, self._greedy("student" if role == "student" else teacher_name(id))
+        trainer, greedy = self._trainer, self._greedy(role, id)
         collator = self._parts.collator if role == "student" else self._parts.collator_of(id)
         with trainer.accelerator.autocast(), tuned(trainer.args):
             writer = trainer._writer(collator, role, sampler, greedy)
@@ -133,7 +151,10 @@ class Judge(TrainerCallback):
                 answers |= {n: _stored_answer(episodes[n]) for n in own}
                 continue
             name = "the teacher" if id is None else f"teacher {id!r}"
-            written = self._write(name, teacher.sample, id, "teacher", [rows[n] for n in own])
+            # A teacher that follows the student answers differently at the end than at the start.
+            is_fixed = not isinstance(teacher, AveragedTeacher | OwnTeacher)
+            sampler = partial(trainer._answer_once, id, True) if is_fixed else teacher.sample
+            written = self._write(name, sampler, id, "teacher", [rows[n] for n in own])
             answers |= dict(zip(own, written, strict=True))
         return [answers[n] for n in range(len(rows))]
 
@@ -175,4 +196,5 @@ class Judge(TrainerCallback):
                 trainer.args.eval_batch_size,
             )
         comparison.score(self._options)
+        comparison.verdict = trainer._verdict(comparison.did_answers_improve()) or ""
         return comparison

@@ -54,12 +54,11 @@ def resolve(name: str, options: LossOptions, aligner: Aligner, widths: tuple[int
         matched, unmatched = options.uld_hybrid_matched_weight, options.uld_hybrid_unmatched_weight
         share = len(matches) / widths[1]
         part_weights = (share, 1 - share) if matched is None or unmatched is None else (matched, unmatched)
-    default_beta = 0.0 if name == "prefix" else 0.5
     return Objective(
         name=name,
         widths=widths,
         temperatures=temperatures,
-        beta=default_beta if options.beta is None else options.beta,
+        beta=options.beta_for(name),
         bayesian=options.uld_token_merge_strategy == "bayesian",
         matches=matches,
         part_weights=part_weights,

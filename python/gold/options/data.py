@@ -1,10 +1,31 @@
 """The options that say how rows are read and cut."""
 
+import re
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from gold.options.context import ContextOptions
-from gold.options.fields import option, require_at_least, require_one_of, switch
+from gold.options.defaults import UNSET_LENGTH
+from gold.options.fields import chosen, option, require_at_least, require_one_of, switch
+
+# How the chat templates of the common families open, as in <|im_start|>, [INST] and <start_of_turn>.
+_TEMPLATE_OPENING = re.compile(r"\s*(<s>|<bos>)?\s*(<[|｜][^<>\s]+[|｜]>|\[INST\]|<start_of_turn>)")
+
+
+class PromptRules(NamedTuple):
+    """How a run reads the column `prompt`. The defaults are TRL's: raw text, which `completion` continues."""
+
+    is_chat: bool = False
+    """Whether some model has a chat template, so that a bare prompt is a user's turn."""
+    template_endings: tuple[str, ...] = ()
+    """What those templates write after a user's turn, up to where the answer begins."""
+    answer_columns: tuple[str, ...] = ("completion",)
+
+    def is_in_template(self, prompt: Any) -> bool:
+        """Whether `prompt` is text that is already written in a chat template."""
+        if not (self.is_chat and isinstance(prompt, str)):
+            return False
+        return prompt.rstrip().endswith(self.template_endings) or bool(_TEMPLATE_OPENING.match(prompt))
 
 
 @dataclass(eq=False, repr=False)
@@ -16,22 +37,35 @@ class ColumnOptions(ContextOptions):
     dataset_prompt_field: str | None = option(None, "The column of user's questions, if it has another name.")
     dataset_completion_field: str | None = option(None, "The column of answers, if it has another name.")
     chat_prompts: bool | None = switch(
-        "Read prompts as a user's turn, or if false as raw text. Unset: raw only in `prompt`.", kw_only=True
+        "Read prompts as a user's turn, or if false as raw text. Unset: a turn, if a model has a template.",
+        kw_only=True,
     )
     image_folder: str | None = option(
         None, "Where images with relative paths are. Unset: beside the data.", kw_only=True
     )
     fetch_images: bool = option(False, "Download the images that the data gives as addresses.", kw_only=True)
 
+    # Not an option: whoever has loaded the tokenizers sets it.
+    prompt_rules = PromptRules()
+
     @staticmethod
-    def columns_of(source: Any) -> "ColumnOptions":
-        return ColumnOptions(**{entry.name: getattr(source, entry.name) for entry in fields(ColumnOptions)})
+    def columns_of(source: Any, rules: PromptRules | None = None) -> "ColumnOptions":
+        """A copy of `source`'s column options, which reads by `rules`, or else by those of `source`."""
+        names = [entry.name for entry in fields(ColumnOptions)]
+        columns = ColumnOptions(**{name: getattr(source, name) for name in names})
+        columns.prompt_rules = rules or source.prompt_rules
+        return columns
 
 
 @dataclass
 class DataOptions(ColumnOptions):
-    max_length: int | None = option(1024, "The most tokens of prompt and completion that a model reads.")
-    truncation_mode: str = option("keep_start", "Which end of a long row to keep: keep_start or keep_end.")
+    max_length: int | None = option(
+        UNSET_LENGTH, "The most tokens of prompt and completion that a model reads. Unset: from the data."
+    )
+    truncation_mode: str = chosen(
+        "Which end of a long row to keep: keep_start or keep_end. Unset: split, which is keep_start "
+        "except that a long document is taught in windows."
+    )
     chat_template_path: str | None = option(
         None, "A Jinja file, or a tokenizer, with the student's template."
     )
@@ -49,14 +83,19 @@ class DataOptions(ColumnOptions):
     reasoning: str | None = option(
         None, "keep or drop. Unset: kept wherever the data or a model writes it.", kw_only=True
     )
+    dataset_test_size: float = chosen(
+        "Hold out this share of the training rows, or this many. Unset: a tenth.", kw_only=True
+    )
 
     def check_data_options(self) -> None:
         self.check_context_options()
-        require_at_least(self, 2, "max_length")
+        if self.max_length != UNSET_LENGTH:
+            require_at_least(self, 2, "max_length")
+        require_at_least(self, 0, "dataset_test_size")
         require_at_least(self, 1, "pad_to_multiple_of", "dataset_num_proc")
         if self.dataset_messages_field and (self.dataset_prompt_field or self.dataset_completion_field):
             raise ValueError(
                 "dataset_messages_field holds whole conversations, so name no prompt or completion"
             )
-        require_one_of(self, "truncation_mode", "keep_start", "keep_end")
+        require_one_of(self, "truncation_mode", None, "split", "keep_start", "keep_end")
         require_one_of(self, "reasoning", None, "keep", "drop")

@@ -17,6 +17,11 @@ def switch(help: str, kw_only: bool = False) -> Any:
     return field(default=None, metadata={"help": help, "nargs": "?", "const": True}, kw_only=kw_only)
 
 
+def chosen(help: str, kw_only: bool = False) -> Any:
+    """An option that is None until the trainer chooses it. Its annotation is the type that it then has."""
+    return option(None, help, kw_only)
+
+
 def refused_option(default: Any) -> Any:
     return option(default, "Not supported: setting it is an error that says why.")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from gold.options.fields import (
     changed,
+    chosen,
     option,
     require_at_least,
     require_one_of,
@@ -30,7 +31,7 @@ class LossOptions:
 
     objective: str = option("auto", "jsd, uld, hybrid, prefix, or auto: jsd for one tokenizer, else prefix.")
     beta: float | None = option(
-        None, "0 is forward KL, 1 is reverse KL, and between is JSD. Unset: 0.5, or 0 for prefix."
+        None, "0 is forward KL, 1 is reverse KL, and between is JSD. Unset: 0, or 0.5 for hybrid."
     )
     temperature: float = option(0.9, "Temperature for sampling, and for both models under jsd.")
     use_uld_loss: bool = option(False, "Selects uld, or hybrid together with uld_use_hybrid_loss.")
@@ -45,8 +46,8 @@ class LossOptions:
     uld_hybrid_unmatched_weight: float | None = option(
         None, "Weight of hybrid's unmatched ids. Unset: their share of the teacher's head."
     )
-    uld_crossentropy_weight: float = option(
-        0.0, "Weight of the student's cross-entropy, under any objective."
+    uld_crossentropy_weight: float = chosen(
+        "Weight of the student's cross-entropy, under any objective. Unset: by the recipe."
     )
     uld_distillation_weight: float = option(1.0, "Weight of the objective.")
     uld_student_temperature: float = option(1.0, "The student's temperature in objectives other than jsd.")
@@ -58,6 +59,9 @@ class LossOptions:
         "Read only the teacher's likeliest tokens. Unset: all it has, or 20 from a server.",
         kw_only=True,
     )
+    defaults: str | None = option(
+        None, "For the options that are unset: gold, which chooses them, or trl for TRL's.", kw_only=True
+    )
 
     @staticmethod
     def of(config: Any, **changes: Any) -> "LossOptions":
@@ -66,11 +70,13 @@ class LossOptions:
         if unknown := [name for name in changes if name not in names]:
             raise TypeError(f"unknown loss options {unknown}; the options are {names}")
         options = LossOptions(**{name: getattr(config or LossOptions, name) for name in names} | changes)
+        options.uld_crossentropy_weight = options.uld_crossentropy_weight or 0.0
         options.check_loss_options()
         return options
 
     def check_loss_options(self) -> None:
         require_one_of(self, "objective", "auto", *_UNUSED)
+        require_one_of(self, "defaults", None, "gold", "trl")
         require_one_of(self, "uld_token_merge_strategy", "observed", "bayesian")
         require_share(self, "beta")
         require_at_least(self, 1, "teacher_top_k")
@@ -107,6 +113,13 @@ class LossOptions:
         if unused := changed(self, _UNUSED[objective]):
             warnings.warn(f"the {objective} objective does not use {', '.join(unused)}", stacklevel=2)
         return objective
+
+    def beta_for(self, objective: str) -> float:
+        """Forward KL unless `beta` is set. TRL's own losses keep TRL's mixture."""
+        if self.beta is not None:
+            return self.beta
+        is_trls = objective in ("uld", "hybrid") or (objective == "jsd" and self.defaults == "trl")
+        return 0.5 if is_trls else 0.0
 
     def _requested_objective(self) -> str:
         if not self.use_uld_loss:

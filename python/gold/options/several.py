@@ -15,7 +15,7 @@ OF_ONE_TEACHER = (
     *("teacher_model_kind", "teacher_update_rate", "teacher_sync_steps"),
 )
 """These make no sense for all teachers at once."""
-_OF_THE_RUN = ("temperature", "uld_distillation_weight", "uld_crossentropy_weight")
+_OF_THE_RUN = ("temperature", "uld_distillation_weight", "uld_crossentropy_weight", "defaults")
 OWN_OPTIONS = (
     NAME,
     *OF_ONE_TEACHER,

@@ -46,13 +46,14 @@ class Rollout:
         wanted = [
             source != "data" or not has for batch in tensors for has in batch["has_completion"].tolist()
         ]
+        can_write = options.can_sample or options.teacher_fills_in
         # Agreeing waits for the device, so it is left out where all processes know the answer.
-        if source == "data" and not (self.on_any_process(any(wanted)) if options.can_sample else any(wanted)):
+        if source == "data" and not (self.on_any_process(any(wanted)) if can_write else any(wanted)):
             return lambda: list(batches)
-        if not options.can_sample:
+        if not can_write:
             raise ValueError(f"a row {NOTHING_TO_SAMPLE}")
         by_teacher = source == "teacher" or (
-            source == "data" and options.seq_kd and options.has_off_policy_steps
+            source == "data" and options.seq_kd is not False and options.has_off_policy_steps
         )
         role = "teacher" if by_teacher else "student"
         names = [name for batch in tensors for name in self.collator._choose_writers(batch, role)]

@@ -83,6 +83,10 @@ class Markup:
         cut = match.start() + 1 if match and match.start() + 1 < len(text) else len(text) // 2
         return self.literal(text[:cut]) + self.literal(text[cut:])
 
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """The characters of `text` that each of its tokens covers, when it is read as plain text."""
+        return self._continuation.encode(text, add_special_tokens=False).offsets
+
     @cached_property
     def _continuation(self) -> Tokenizer:
         """The tokenizer as it behaves in mid-text: no prefix space, padding or special tokens."""

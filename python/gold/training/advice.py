@@ -76,10 +76,17 @@ def _advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) ->
     advice = []
     has_adapter = hasattr(student, "peft_config")
     if args.learning_rate < (_LEAST_ADAPTER_RATE if has_adapter else _LEAST_RATE):
-        usual = "1e-4 for an adapter" if has_adapter else "1e-5"
-        advice.append(f"learning_rate={args.learning_rate:g} is too small to move the student. Try {usual}")
-    if data.raw_prompts and args.chat_prompts is None and (chat_model := _chat_model(criterion.aligner)):
-        advice.append(raw_prompts_advice(data, chat_model))
+        advice.append(
+            f"learning_rate={args.learning_rate:g} is too small to move the student. Unless defaults is "
+            "'trl', gold chooses a rate where none is set"
+        )
+    is_read_like_trl = args.defaults == "trl" and args.chat_prompts is None
+    if data.raw_prompts and is_read_like_trl and (chat_model := _chat_model(criterion.aligner)):
+        advice.append(
+            f"{data.raw_prompts:,} prompts of {data.name} are raw text, but the {chat_model} has a chat "
+            "template, and may answer badly without it. Set chat_prompts=True to read them as a user's turn, "
+            "or False to keep them raw"
+        )
     if args.lmbda_warmup_steps >= args.max_steps > 0:
         advice.append(f"lmbda_warmup_steps={args.lmbda_warmup_steps:g} leaves no step to be on-policy")
     if criterion.objective == "uld" and not args.uld_crossentropy_weight:
@@ -96,22 +103,14 @@ def _advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) ->
         data.conversations + data.texts
         and not data.completions
         and args.has_off_policy_steps
-        and not args.seq_kd
+        and args.seq_kd is False
     ):
         advice.append(
             f"no row of {data.name} has a completion, so the student samples on every step, whatever "
             "lmbda is. If the rows have answers, name their column with dataset_completion_field. "
-            "For the teacher to write them, set seq_kd=True"
+            "For the teacher to write them, leave seq_kd unset"
         )
     return advice + _about_reasoning(args, criterion.aligner, data)
-
-
-def raw_prompts_advice(data: Scan, role: str) -> str:
-    return (
-        f"{data.raw_prompts:,} prompts of {data.name} are raw text, but the {role} has a chat template, "
-        "and may answer badly without it. Set chat_prompts=True to read them as a user's turn, or False to "
-        "keep them raw"
-    )
 
 
 def _advise_on_teacher(
@@ -156,9 +155,10 @@ def _about_reasoning(args: GOLDConfig, aligner: Aligner, data: Scan) -> list[str
     if args.reasoning or not (lacking and data.conversations):
         return []
     cause = f"the chat template of the {' and of the '.join(lacking)} has no form for reasoning"
+    teacher_writes = args.seq_kd or (args.teacher_fills_in and data.unanswered and args.has_off_policy_steps)
     if (
         data.reasoned
-        or (args.seq_kd and lacking == ["student"])
+        or (teacher_writes and lacking == ["student"])
         or (args.can_sample and lacking == ["teacher"])
     ):
         caveat = ", and a teacher that never writes one will teach the student not to" * (

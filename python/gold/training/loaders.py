@@ -1,19 +1,22 @@
 """A run's data sets: each is scanned once, by one process for all, and then fed to a loader."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
+from tqdm.auto import tqdm
 
 from gold.config import GOLDConfig
 from gold.data.adapter import collate_with_episodes
 from gold.data.batch import Batch, unpad_prompts
 from gold.data.collator import GOLDCollator
+from gold.data.holdout import HeldOut
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
 from gold.data.scan import RowValidator, Scan, place, scan_dataset
+from gold.data.windows import Splitter, Window
 from gold.loss.plan import EpisodeBatch, Plan
 from gold.models.collectives import on_main_process
 from gold.models.transfer import to_host
@@ -29,33 +32,68 @@ class Datasets:
         self._args, self._own_collator = args, own_collator
         self._validate = validate
         self.scans: list[tuple[Any, int | None, Scan]] = []
+        self.splitter: Splitter | None = None
+        """Set once `max_length` is known, if long documents are taught in windows."""
+        self._held_out: HeldOut | None = None
 
-    def scan(self, dataset: Any, name: str) -> Scan:
+    def refuse_images(self, reason: str) -> None:
+        self._validate.refusal_of_images = reason
+
+    def scan(self, dataset: Any, name: str, held_out: HeldOut | None = None) -> Scan:
+        """The rows that are `held_out` are passed over, now and when `dataset` is trained on."""
         size = len(dataset) if hasattr(dataset, "__len__") else None
         for known, known_size, found in self.scans:
             if known is dataset and known_size == size:
                 return found
-        self.scans.append((dataset, size, self._scan(dataset, name, size)))
+        self._held_out = held_out or self._held_out
+        self.scans.append(
+            (dataset, size, self._scan(dataset, name, size, held_out.numbers if held_out else ()))
+        )
         return self.scans[-1][2]
 
-    def _scan(self, dataset: Any, name: str, size: int | None) -> Scan:
+    def _scan(self, dataset: Any, name: str, size: int | None, skipped: Collection[int] = ()) -> Scan:
         if len(sizes := set(gather_object([size]))) > 1:
             raise ValueError(f"{name} must be the same in every process, but it has {sizes} rows")
+        quiet = self._args.disable_tqdm
         return on_main_process(
-            lambda: scan_dataset(dataset, name, self._validate, self._own_collator, self._args.disable_tqdm)
+            lambda: scan_dataset(dataset, name, self._validate, self._own_collator, quiet, skipped)
         )
+
+    def windowed(self, dataset: Any, numbers: Sequence[int], scan: Scan) -> UsableRows:
+        """Those of the scanned rows, with each long document in its windows."""
+        if scan.windows is None:
+            scan.windows = self._find_windows(dataset, scan)
+        return UsableRows(dataset, numbers, scan.windows)
+
+    def _usable(self, dataset: Any, scan: Scan) -> UsableRows:
+        """All processes call this together, and one looks for the windows."""
+        if scan.windows is None:
+            scan.windows = on_main_process(lambda: self._find_windows(dataset, scan))
+        return self.windowed(dataset, scan.usable, scan)
+
+    def _find_windows(self, dataset: Any, scan: Scan) -> dict[int, list[Window]]:
+        if self.splitter is None or not self.splitter.may_split(scan.longest_document):
+            return {}
+        numbers = tqdm(scan.usable, f"Splitting {scan.name}", delay=2, disable=self._args.disable_tqdm)
+        found = ((number, self.splitter(dataset[number])) for number in numbers)
+        return {number: windows for number, windows in found if windows}
 
     def training_rows(self, dataset: Any, may_share_files: bool = False) -> Any:
         if not isinstance(dataset, IterableDataset):
-            return UsableRows(dataset, self.scan(dataset, "train_dataset").usable)
+            return self._usable(dataset, self.scan(dataset, "train_dataset"))
         args, validate = self._args, None if self._own_collator else self._validate
         has_whole_groups = args.generation_batch_size is not None
         shares_files = (
             may_share_files and has_whole_groups and getattr(dataset, "num_shards", 1) % args.world_size == 0
         )
-        share = (args.process_index, args.world_size) if shares_files else (0, 1)
         return RepeatingStream(
-            dataset, args.num_generations, self._seed if args.shuffle_dataset else None, validate, share
+            dataset,
+            args.num_generations,
+            self._seed if args.shuffle_dataset else None,
+            validate,
+            (args.process_index, args.world_size) if shares_files else (0, 1),
+            self._held_out.has_prompt_of if self._held_out else None,
+            self.splitter,
         )
 
     def training_order(self, rows: UsableRows) -> RepeatingSampler:
@@ -66,8 +104,8 @@ class Datasets:
         if isinstance(dataset, IterableDataset):
             # Only rows of a known number can be shared between processes so that each counts once.
             rows = list(dataset)
-            return UsableRows(rows, self._scan(rows, "eval_dataset", len(rows)).usable)
-        return UsableRows(dataset, self.scan(dataset, "eval_dataset").usable)
+            return self._usable(rows, self._scan(rows, "eval_dataset", len(rows)))
+        return self._usable(dataset, self.scan(dataset, "eval_dataset"))
 
     def without_filler(
         self, batch: EpisodeBatch, dataset: Any, batch_size: int, accelerator: Any

@@ -62,11 +62,15 @@ def make_collator(
     with_tools: Schemas | None,
 ) -> GOLDCollator:
     def options(config: GOLDConfig) -> dict[str, Any]:
-        return {name: getattr(config, name) for name in COLLATOR_OPTIONS} | changes
+        own = {name: getattr(config, name) for name in COLLATOR_OPTIONS}
+        # Documents are split before a collator sees them, and it keeps the start of any other long row.
+        own["truncation_mode"] = "keep_end" if config.truncation_mode == "keep_end" else "keep_start"
+        return own | changes
 
     pairs = []
     for member, (criterion, teacher, _) in zip(roster.members, pairings, strict=True):
         pairs.append(pair := GOLDCollator(criterion.aligner, **options(member.args)))
+        pair.prompt_rules = args.prompt_rules
         pair._run = Run(
             (student.context_length, teacher.profile.context_length), with_tools, has_checked_images=True
         )

@@ -1,7 +1,9 @@
 """Everything before the first step, in the order that finds mistakes soonest: tokenizers, data, models."""
 
+import copy
 import warnings
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
@@ -10,19 +12,29 @@ from transformers import GenerationConfig, set_seed
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator, Run
 from gold.data.multi_teacher import MultiTeacherCollator
-from gold.data.scan import STREAM_PREVIEW, RowValidator, Scan, check_contexts, first_row
+from gold.data.rows import prompt_rules
+from gold.data.scan import NOTHING_TO_SAMPLE, STREAM_PREVIEW, RowValidator, Scan, check_contexts, first_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
+from gold.data.windows import Splitter
 from gold.models import setup
 from gold.models.collectives import on_main_process
 from gold.models.loading import load_model
 from gold.models.profile import Profile, usable_length
+from gold.options.data import ColumnOptions, PromptRules
 from gold.options.fields import refuse_without
 from gold.options.several import about_teacher
 from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
+from gold.teachers.protocol import Teacher
 from gold.tokens.chat import plain_template
 from gold.training.advice import advise_on_run, advise_on_tools
 from gold.training.choosing import choose_teachers
+from gold.training.defaults import deepspeed, rate
+from gold.training.defaults.choices import Choices
+from gold.training.defaults.lengths import MOST_TOKENS, Longest, choose_lengths, readable_length
+from gold.training.defaults.memory import Footprint, choose_batch
+from gold.training.defaults.recipe import Means, choose_recipe
+from gold.training.defaults.schedule import choose_evaluations, choose_held_out, choose_steps
 from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
 from gold.training.own_collator import adopt_settings, check_tokenizers
@@ -46,6 +58,10 @@ class Parts(NamedTuple):
     """By teacher. There are none without training rows, or if a user's collator reads them."""
     rewards: Rewards
     toolbox: Toolbox
+    eval_dataset: Any
+    """The user's, or else the rows that are held out."""
+    choices: Choices
+    footprint: Footprint
 
     def collator_of(self, id: str | None) -> GOLDCollator:
         """For that teacher alone."""
@@ -54,115 +70,311 @@ class Parts(NamedTuple):
         )
 
 
-def prepare(
-    args: GOLDConfig,
-    student: Any,
-    teacher: Any,
-    train_dataset: Any,
-    eval_dataset: Any,
-    *,
-    tokenizer: Any = None,
-    peft_config: Any = None,
-    own_collator: GOLDCollator | None = None,
-    weights: bool = True,
-    reward_funcs: Any = None,
-    tools: Any = None,
-    environment_factory: Any = None,
-) -> Parts:
-    """Without `weights`, named models are built empty from their configurations."""
-    if own_collator is not None:
-        adopt_settings(own_collator, args)
-    args.check()
-    _check_tools(toolbox := Toolbox(tools, environment_factory, args.tool_timeout), args)
-    check_rewards(rewards := Rewards(reward_funcs, args.reward_weights, toolbox.rewarding), args)
-    if (rewards or toolbox) and own_collator is not None and type(own_collator) is not GOLDCollator:
-        raise ValueError(
-            "rewards and tools need gold's reading of the rows, so they take no GOLDCollator subclass"
-        )
-    named = {"train_dataset": train_dataset} | (
-        {f"eval_dataset[{name!r}]": rows for name, rows in eval_dataset.items()}
-        if isinstance(eval_dataset, Mapping)
-        else {"eval_dataset": eval_dataset}
-    )
-    named = {name: rows for name, rows in named.items() if rows is not None}
-    store = next((find_store(rows, name) for name, rows in named.items()), None)
-    wanted = choose_teachers(student, teacher, args, store)
-    given, tokenizer = tokenizer, setup.student_tokenizer(student, tokenizer, args)
-    roster = Roster(student, tokenizer, wanted, args)
-    if roster.router and own_collator is not None:
-        raise ValueError("a GOLDCollator knows one teacher. With several, pass an ordinary collator or none")
+class _Data(NamedTuple):
+    datasets: Datasets
+    training: Scan | None
+    eval_dataset: Any
+    scans: list[Scan]
+    """Of the training rows, and of each evaluation set."""
 
-    tokenizers = [tokenizer, *(member.found.tokenizer for member in roster.members)]
-    schemas = toolbox.schemas if toolbox else None
-    validator = RowValidator(args, args.can_sample, tokenizers, roster.check_episode, roster.router, schemas)
-    datasets = Datasets(args, validator, own_collator is not None)
-    training = None if train_dataset is None else _scan_training(datasets, train_dataset, args)
-    if training is not None:
-        roster.check_rows(training, not isinstance(train_dataset, IterableDataset))
-    held_out = [datasets.scan(rows, name) for name, rows in named.items() if name != "train_dataset"]
-    processors: list[Any] = [None] * len(tokenizers)
-    if sees := any(scan.pictured for scan in filter(None, [training, *held_out])):
-        processors = find_processors(student, given, tokenizer, roster.members, args)
+
+class Preparation:
+    """Finds a run's teachers when it is made. `parts` then reads the data, loads the models and chooses.
+
+    `args` is a copy of the user's options, in which those that were unset are filled in.
+    """
+
+    def __init__(
+        self,
+        args: GOLDConfig,
+        student: Any,
+        teacher: Any,
+        train_dataset: Any,
+        eval_dataset: Any,
+        *,
+        tokenizer: Any = None,
+        peft_config: Any = None,
+        own_collator: GOLDCollator | None = None,
+        optimizer: Any = None,
+        weights: bool = True,
+        reward_funcs: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        """Without `weights`, named models are built empty from their configurations."""
+        self.args = args = copy.copy(args)
+        self._student, self._peft_config, self._optimizer = student, peft_config, optimizer
+        self._train_dataset, self._eval_dataset = train_dataset, eval_dataset
+        self._own_collator, self._given_tokenizer, self._weights = own_collator, tokenizer, weights
+        if own_collator is not None:
+            adopt_settings(own_collator, args)
+        args.check()
+        self._toolbox = Toolbox(tools, environment_factory, args.tool_timeout)
+        self._rewards = Rewards(reward_funcs, args.reward_weights, self._toolbox.rewarding)
+        if (self._rewards or self._toolbox) and type(own_collator) not in (GOLDCollator, type(None)):
+            raise ValueError(
+                "rewards and tools need gold's reading of the rows, so they take no GOLDCollator subclass"
+            )
+        named = _by_name(train_dataset, eval_dataset)
+        store = next((find_store(rows, name) for name, rows in named.items()), None)
+        wanted = choose_teachers(student, teacher, args, store)
+        self._tokenizer = setup.student_tokenizer(student, tokenizer, args)
+        self._roster = Roster(student, self._tokenizer, wanted, args)
+        if self._roster.router and own_collator is not None:
+            raise ValueError(
+                "a GOLDCollator knows one teacher. With several, pass an ordinary collator or none"
+            )
+        self._schemas = self._toolbox.schemas if self._toolbox else None
+        self._choices: Choices | None = None
+        self._loaded: tuple[Any, list[Teacher]] | None = None
+        self._adopted_template = False
+
+    def parts(self, recorded: Mapping[str, Any] | None = None) -> Parts:
+        """All processes call this together.
+
+        A run learns only in `train` that it is resumed. It then calls this again with the `recorded`
+        settings, which take the place of gold's choices. The models are loaded only once.
+        """
+        args, roster = self.args, self._roster
+        choices = self._start_choosing(recorded)
+        data = self._read_data(choices)
+        sees = any(scan.pictured for scan in data.scans)
+        processors = self._find_processors(data, sees)
+        main_scans = [data.training] if data.training else data.scans
+        conversational = sum(scan.conversations - scan.texts for scan in main_scans) >= 0
+        if conversational and not self._tokenizer.chat_template:
+            # Saved with the student, so that it is later prompted the way it was trained.
+            self._tokenizer.chat_template = plain_template(self._tokenizer)
+            self._adopted_template = True
+
+        model, teachers = self._load_models(choices, sees)
+        share = args.teachers_share if self._rewards else 1
+        pairings = [
+            make_pairing(
+                member,
+                teacher,
+                (processors[0] or self._tokenizer, processor or member.found.tokenizer),
+                Profile.of(model),
+                conversational,
+                share,
+            )
+            for member, teacher, processor in zip(roster.members, teachers, processors[1:], strict=True)
+        ]
+        longest = self._choose_lengths(choices, data, model, pairings)
+        collator = self._make_collator(data, model, pairings)
+        # The saved student must stop at the token that it is trained to end with.
+        stop_ids = collator.aligner.student.stop_ids
+        if not set(stop_ids[:1]) <= set(Profile.of(model).stop_ids):
+            model.generation_config.eos_token_id = list(stop_ids)
+        footprint = Footprint(model, pairings, args, self._row_length(data, longest, collator))
+        self._choose_schedule(choices, data, footprint)
+        args.check()
+
+        sampling = sampling_configs(pairings, model, args, sees)
+        parts = Parts(
+            *(model, pairings, roster, collator, sampling, data.datasets, data.training, {}),
+            *(self._rewards, self._toolbox, data.eval_dataset, choices, footprint),
+        )
+        advice = advise_on_run(roster.members, pairings, model, data.training, bool(self._rewards))
+        for message in advice + advise_on_tools(pairings, self._toolbox):
+            warnings.warn(message, stacklevel=3)
+        if data.training is not None and self._own_collator is None:
+            parts.trials.update(on_main_process(lambda: _try_each(parts, self._train_dataset)))
+        return parts
+
+    def suited_rate(self, model: Any) -> float:
+        """The learning rate that gold would choose for `model`, the loaded student."""
+        return rate.suited_rate(self._as_student(model))[0]
+
+    def _start_choosing(self, recorded: Mapping[str, Any] | None) -> Choices:
+        if self._choices is not None:
+            self._choices.undo()
+        if self._adopted_template:
+            self._tokenizer.chat_template, self._adopted_template = None, False
+        self._choices = choices = Choices(self.args, recorded)
+        choices.share_with([member.args for member in self._roster.members])
+        deepspeed.adopt_numbers(choices)
+        if not self._roster.has_live_teacher:
+            choices.insist(lmbda=0.0, lmbda_warmup_steps=0, seq_kd=False)
+        return choices
+
+    def _read_data(self, choices: Choices) -> _Data:
+        """Scans the rows, holds some out, and chooses the recipe."""
+        args, roster, rows = self.args, self._roster, self._train_dataset
+        tokenizers = [self._tokenizer, *(member.found.tokenizer for member in roster.members)]
+        args.prompt_rules = PromptRules() if args.defaults == "trl" else prompt_rules(tokenizers)
+        held_out = choose_held_out(choices, rows, self._eval_dataset is not None)
+        may_sample = args.lmbda != 0 or args.seq_kd is not False
+        validator = RowValidator(
+            args, may_sample, tokenizers, roster.check_episode, roster.router, self._schemas
+        )
+        datasets = Datasets(args, validator, self._own_collator is not None)
+        training = None if rows is None else datasets.scan(rows, "train_dataset", held_out)
+        eval_dataset = self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
+        scans = [datasets.scan(each, name) for name, each in _by_name(None, eval_dataset).items()]
+        scans = [*filter(None, [training]), *scans]
+
+        has_context = any(member.args.has_teacher_context for member in roster.members)
+        can_write = roster.has_live_teacher and args.distillation_weight != 0
+        means = Means(can_write, roster.is_own_teacher, has_context, bool(self._rewards), bool(self._toolbox))
+        choose_recipe(choices, scans[0] if scans else Scan("no rows"), means)
+        validator.can_sample = args.can_sample or args.teacher_fills_in
+        _check_tools(self._toolbox, args)
+        check_rewards(self._rewards, args)
+        if training is not None:
+            _check_training(training, rows, args)
+            roster.check_rows(training, not isinstance(rows, IterableDataset))
+            _note_prompts(choices, training)
+        return _Data(datasets, training, eval_dataset, scans)
+
+    def _find_processors(self, data: _Data, sees: bool) -> list[Any]:
+        """The student's and each teacher's, or None for a model that is shown no images."""
+        members = self._roster.members
+        if sees:
+            return find_processors(self._student, self._given_tokenizer, self._tokenizer, members, self.args)
+        refuse_image_options(self.args)
+        data.datasets.refuse_images("it has an image, but none of the rows that the run began by reading had")
+        return [None] * (1 + len(members))
+
+    def _load_models(self, choices: Choices, sees: bool) -> tuple[Any, list[Teacher]]:
+        """The student, ready to train, and the teachers. It also chooses the rate."""
+        if self._loaded is not None:
+            model = self._loaded[0]
+            model.generation_config.eos_token_id = self._own_stop_ids
+            rate.choose_rate(choices, self._as_student(model), self._optimizer)
+            return self._loaded
+        # Adapters and new heads are initialised before Trainer seeds anything.
+        set_seed(self.args.seed)
+        model = load_model(self._student, "student", setup.student_options(self.args), self._weights, sees)
+        self._own_stop_ids: Any = model.generation_config.eos_token_id
+        rate.choose_rate(choices, self._as_student(model), self._optimizer)
+        self._loaded = self._roster.load(model, self._peft_config, self._weights, sees)
+        return self._loaded
+
+    def _as_student(self, model: Any) -> rate.Student:
+        adapter = self._peft_config or getattr(model, "active_peft_config", None)
+        return rate.Student(
+            self._student, model, self.args.student_options, adapter, self._roster.is_own_teacher
+        )
+
+    def _choose_lengths(self, choices: Choices, data: _Data, model: Any, pairings: list[Pairing]) -> Longest:
+        args, teachers = self.args, [pairing.teacher for pairing in pairings]
+        uncut = {"max_length": MOST_TOKENS, "max_completion_length": 1}
+        collator = make_collator(self._roster, pairings, Profile.of(model), args, uncut, self._schemas)
+        rows = [
+            _indexable(dataset)[index]
+            for dataset, _, scan in data.datasets.scans
+            for index in {index for _, index in scan.longest_prompts + scan.longest_answers}
+        ]
+        longest = on_main_process(lambda: Longest.of(rows, collator))
+        limits = [
+            profile.context_length for profile in (Profile.of(model), *(each.profile for each in teachers))
+        ]
+        readable = readable_length([model, *(teacher.model for teacher in teachers)], limits)
+        is_open = args.can_sample or any(scan.unanswered for scan in data.scans)
+        reasons = any(pairing.criterion.aligner.teacher.turn.reasoning.is_own for pairing in pairings)
+        choose_lengths(choices, longest, readable, is_open, reasons)
+        return longest
+
+    def _make_collator(self, data: _Data, model: Any, pairings: list[Pairing]) -> GOLDCollator:
+        args, profile = self.args, Profile.of(model)
+        profiles = [pairing.teacher.profile for pairing in pairings]
+        max_length = usable_length(
+            args.max_length, args.max_completion_length * args.can_sample, profile, *profiles
+        )
+        changes: dict[str, Any] = {"max_length": max_length}
+        training = data.training
+        teacher_writes = args.seq_kd or (args.teacher_fills_in and training and training.unanswered)
+        if args.reasoning is None and (teacher_writes or (training and training.reasoned)):
+            # Or else the student's own samples would teach it not to reason, while other steps teach it to.
+            changes["reasoning"] = "keep"
+        collator = make_collator(self._roster, pairings, profile, args, changes, self._schemas)
+        if (own := self._own_collator) is not None:
+            check_tokenizers(own.aligner, collator.aligner, args)
+            own.max_length, own.prompt_rules = max_length, args.prompt_rules
+            own._run = Run((profile.context_length, profiles[0].context_length), self._schemas)
+        if args.truncation_mode == "split" and max_length is not None:
+            vocabularies = [collator.aligner.student, *(each.criterion.aligner.teacher for each in pairings)]
+            data.datasets.splitter = Splitter(ColumnOptions.columns_of(args), vocabularies, max_length)
+        return collator
+
+    def _row_length(self, data: _Data, longest: Longest, collator: GOLDCollator) -> int:
+        """The most tokens that a row of this run is likely to have."""
+        args = self.args
+        samples = args.can_sample or any(scan.unanswered for scan in data.scans)
+        # A byte is never less than a token.
+        documents = max((scan.longest_document for scan in data.scans), default=0)
+        length = max(longest.row, longest.prompt + args.max_completion_length * samples, documents)
+        return min(length or MOST_TOKENS, collator.max_length or MOST_TOKENS)
+
+    def _choose_schedule(self, choices: Choices, data: _Data, footprint: Footprint) -> None:
+        args, rows = self.args, None
+        if data.training is not None and not isinstance(self._train_dataset, IterableDataset):
+            rows = len(data.datasets.training_rows(self._train_dataset))
+            if windows := data.training.windows:
+                count = sum(map(len, windows.values()))
+                reason = f"{len(windows):,} long documents are taught to their ends, in {count:,} windows"
+                choices.note("lengths", reason, truncation_mode="split")
+        choose_batch(choices, footprint, rows)
+        steps = choose_steps(choices, rows)
+        choose_evaluations(choices, steps, data.eval_dataset is not None, self._best_metric(data))
+        deepspeed.fill_in_choices(args)
+
+    def _best_metric(self, data: _Data) -> str | None:
+        """The held-out metric that tells the best student, if one measures the same thing at every step."""
+        if isinstance(data.eval_dataset, Mapping):
+            return None
+        if self._rewards:
+            return "reward"
+        kinds = {member.args.teacher_model_kind for member in self._roster.members}
+        teacher_writes = self.args.seq_kd is not False and self.args.has_off_policy_steps
+        is_on_own_samples = not teacher_writes and any(scan.unanswered for scan in data.scans[-1:])
+        return None if is_on_own_samples or kinds & {"live", "ema"} else "loss"
+
+
+def _by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
+    """The data sets that there are, under the names that messages use."""
+    named = {"train_dataset": train_dataset}
+    if isinstance(eval_dataset, Mapping):
+        named |= {f"eval_dataset[{name!r}]": rows for name, rows in eval_dataset.items()}
     else:
-        refuse_image_options(args)
-        validator.refusal_of_images = (
-            "it has an image, but none of the rows that the run began by reading had"
+        named["eval_dataset"] = eval_dataset
+    return {name: rows for name, rows in named.items() if rows is not None}
+
+
+def _indexable(dataset: Any) -> Any:
+    """Of a stream, the rows that are scanned."""
+    return list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
+
+
+def _note_prompts(choices: Choices, training: Scan) -> None:
+    if choices.args.chat_prompts is not None or choices.args.defaults == "trl":
+        return
+    if training.turned_prompts and choices.args.prompt_rules.is_chat:
+        choices.note(
+            "prompts",
+            "each is a user's turn, since a model has a template. For raw text, set --chat_prompts false",
         )
-    conversational = (
-        sum(scan.conversations - scan.texts for scan in ([training] if training else held_out)) >= 0
-    )
-    if conversational and not tokenizer.chat_template:
-        # Saved with the student, so that it is later prompted the way it was trained.
-        tokenizer.chat_template = plain_template(tokenizer)
-
-    # Adapters and new heads are initialised before Trainer seeds anything.
-    set_seed(args.seed)
-    model = load_model(student, "student", setup.student_options(args), weights, sees)
-    model, teachers = roster.load(model, peft_config, weights, sees)
-    profile = Profile.of(model)
-    pairings = [
-        make_pairing(
-            member,
-            teacher,
-            (processors[0] or tokenizer, processor or member.found.tokenizer),
-            profile,
-            conversational,
-            args.teachers_share if rewards else 1,
+    if training.raw_prompts:
+        cause = (
+            "they are written in a template already"
+            if choices.args.prompt_rules.is_chat
+            else "no model has a chat template"
         )
-        for member, teacher, processor in zip(roster.members, teachers, processors[1:], strict=True)
-    ]
-    aligner, profiles = pairings[0].criterion.aligner, [teacher.profile for teacher in teachers]
-    max_length = usable_length(
-        args.max_length, args.max_completion_length * args.can_sample, profile, *profiles
-    )
-    if own_collator is not None:
-        check_tokenizers(own_collator.aligner, aligner, args)
-        own_collator.max_length = max_length
-        own_collator._run = Run((profile.context_length, profiles[0].context_length), schemas)
-    changes: dict[str, Any] = {"max_length": max_length}
-    if args.reasoning is None and (args.seq_kd or (training and training.reasoned)):
-        # Or else the student's own samples would teach it not to reason, while other steps teach it to.
-        changes["reasoning"] = "keep"
-    # The saved student must stop at the token that it is trained to end with.
-    if not set(aligner.student.stop_ids[:1]) <= set(profile.stop_ids):
-        model.generation_config.eos_token_id = list(aligner.student.stop_ids)
-    collator = make_collator(roster, pairings, profile, args, changes, schemas)
-    sampling = sampling_configs(pairings, model, args, sees)
-    parts = Parts(model, pairings, roster, collator, sampling, datasets, training, {}, rewards, toolbox)
-    advice = advise_on_run(roster.members, pairings, model, training, bool(rewards))
-    for message in advice + advise_on_tools(pairings, toolbox):
-        warnings.warn(message, stacklevel=3)
-    if training is not None and own_collator is None:
-        parts.trials.update(on_main_process(lambda: _try_each(parts, train_dataset, training)))
-    return parts
+        choices.note(
+            "prompts",
+            f"{training.raw_prompts:,} are raw text, since {cause}. For a user's turn, set --chat_prompts",
+        )
 
 
-def _try_each(parts: Parts, dataset: Any, scan: Scan) -> dict[str | None, Trial]:
-    trials = {}
+def _try_each(parts: Parts, dataset: Any) -> dict[str | None, Trial]:
+    trials, scan = {}, parts.training
+    assert scan is not None
     for criterion, _, id in parts.pairings:
-        if rows := scan.usable if id is None else scan.by_teacher.get(id):
+        if numbers := scan.usable if id is None else scan.by_teacher.get(id):
+            rows = parts.datasets.windowed(_indexable(dataset), numbers, scan)
             with about_teacher(id):
-                trials[id] = try_rows(dataset, rows, parts.collator_of(id), criterion)
+                trials[id] = try_rows(rows, parts.collator_of(id), criterion)
     return trials
 
 
@@ -175,16 +387,18 @@ def find_store(rows: Any, name: str) -> TeacherInfo | None:
     return read_teacher(row[TEACHER_COLUMN]) if is_stored(row) else None
 
 
-def _scan_training(datasets: Datasets, rows: Any, args: GOLDConfig) -> Scan:
-    found, is_stream = datasets.scan(rows, "train_dataset"), isinstance(rows, IterableDataset)
-    if not (found.instructive or (is_stream and len(found.usable) + found.unusable == STREAM_PREVIEW)):
+def _check_training(found: Scan, rows: Any, args: GOLDConfig) -> None:
+    is_stream = isinstance(rows, IterableDataset)
+    has_more = is_stream and len(found.usable) + found.unusable + found.held_out == STREAM_PREVIEW
+    if not (found.instructive or (found.weighted and args.can_sample) or has_more):
         raise ValueError(
             "train_dataset has nothing to learn from: every completion is empty or has a weight of 0"
         )
+    if found.unanswered and not (args.can_sample or args.teacher_fills_in):
+        raise ValueError(f"a row of train_dataset {NOTHING_TO_SAMPLE}")
     if is_stream and args.max_steps <= 0:
         raise ValueError("a stream has no length, so set max_steps")
     check_contexts(found, args)
-    return found
 
 
 def _check_tools(toolbox: Toolbox, args: GOLDConfig) -> None:

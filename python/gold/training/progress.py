@@ -1,10 +1,14 @@
 """What a run prints: one bar on a terminal, and aligned lines elsewhere. Trackers get every metric."""
 
 import sys
+import textwrap
+from collections.abc import Callable
 from typing import Any
 
 from tqdm.auto import tqdm
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+
+from gold.training.defaults.choices import HEADING, Choices
 
 _COLUMNS = {
     "loss": ("loss", ".3f"),
@@ -105,6 +109,17 @@ class Progress(ProgressCallback):
 
     def on_predict(self, *args: Any, **kwargs: Any) -> None:
         self._evaluated = 0
+
+
+class ShowChoices(TrainerCallback):
+    """Opens the run with what gold chose. It asks only then, since resuming may change that."""
+
+    def __init__(self, choices: Callable[[], Choices]) -> None:
+        self._choices = choices
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero and (text := self._choices().text()):
+            tqdm.write(f"{HEADING}\n{textwrap.indent(text, '  ')}\n", sys.stdout)
 
 
 def replace_printers(trainer: Any) -> None:

@@ -42,8 +42,11 @@ class Roster:
         self._named_models: list[Any] = []
         """Those that gold has loaded, and may therefore rearrange."""
         self.members = [_find(student, tokenizer, each) for each in wanted]
-        if all(member.is_only_a_store for member in self.members):
-            _learn_from_stores_alone(args)
+        self.has_live_teacher = not all(member.is_only_a_store for member in self.members)
+        """Whether some teacher can score a text that no store holds."""
+        self.is_own_teacher = all(member.args.teacher_model_kind for member in self.members)
+        if not self.has_live_teacher:
+            _check_stores_alone(args)
         weights = {id: args.weights_by_teacher.get(id, 1.0) for id, *_ in self.members if id is not None}
         stores = {id: found.store for id, _, found in self.members if id is not None and found.store}
         self.router = Router(weights, stores) if weights else None
@@ -110,7 +113,7 @@ def _find(student: Any, tokenizer: Any, wanted: Wanted) -> Member:
     return member
 
 
-def _learn_from_stores_alone(args: GOLDConfig) -> None:
+def _check_stores_alone(args: GOLDConfig) -> None:
     for name in changed(args, ["lmbda", "lmbda_warmup_steps", "seq_kd", "use_vllm", "shard_teacher"]):
         if value := getattr(args, name):
             raise ValueError(
@@ -120,6 +123,3 @@ def _learn_from_stores_alone(args: GOLDConfig) -> None:
         raise ValueError(
             f"{name} does nothing, since the store's scores are made. Give it to `gold generate`"
         )
-    if args.lmbda:
-        warnings.warn("lmbda is 0, since a store alone cannot score the student's own samples", stacklevel=5)
-        args.lmbda = 0.0

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import IterableDataset
 from transformers import GenerationConfig
 
 from gold.config import GOLDConfig
@@ -14,7 +15,9 @@ from gold.data.multi_teacher import teacher_name
 from gold.data.pixels import PIXELS, pixels_of
 from gold.loss.plan import EpisodeBatch
 from gold.models.generation import Generations, generate, seeded, through_generate
+from gold.rollout.answers import as_greedy
 from gold.rollout.rollout import Rollout, draw_source
+from gold.rollout.teacher_answers import without_loop
 from gold.rollout.tool_loop import ToolLoop
 from gold.rollout.writer import Sampler, Writer
 from gold.tokens.aligner import Aligner
@@ -55,12 +58,14 @@ class SamplingTrainer(DurableTrainer):
 
     def _start_rollout(self, batches: list[EpisodeBatch], step: int) -> Callable[[], list[EpisodeBatch]]:
         args = self.args
+        # A run that reads each row once has no use for old answers, and may have millions.
+        rows_return = self.state.num_train_epochs > 1 and not isinstance(self.train_dataset, IterableDataset)
         with seeded(args.device, args.seed, step, args.process_index):
-            return self._rollout(self._engine).submit(
+            return self._rollout(self._engine, rows_return).submit(
                 batches, draw_source(args, args.seed, step, self.state.max_steps)
             )
 
-    def _rollout(self, engine: Any) -> Rollout:
+    def _rollout(self, engine: Any, keeps_answers: bool = True) -> Rollout:
         """Without vLLM's `engine`, the student samples by `generate_on_policy_outputs`."""
 
         def sample(prompts: list[list[int]], config: GenerationConfig) -> Generations:
@@ -72,14 +77,39 @@ class SamplingTrainer(DurableTrainer):
         if engine is not None:
             start = engine.submit if self.args.max_staleness else engine.sample
             samplers["student"] = partial(start, student=self.model, step=self.state.global_step)
-        for id, teacher in self._teachers.items():
-            samplers[teacher_name(id)] = self.accelerator.autocast()(teacher.sample)
         # gold's own collator knows every stop token of the models, which a user's may not.
         overrides = type(self._collator).with_completions is not GOLDCollator.with_completions
         collator = self._collator if overrides else self._parts.collator
         configs = {**self._parts.sampling, "student": self.generation_config}
+        for id, teacher in self._teachers.items():
+            name = teacher_name(id)
+            if self.args.teacher_fills_in:
+                samplers[name], configs[name] = partial(self._fill_in, id, keeps_answers), self._greedy(name)
+            else:
+                samplers[name] = self.accelerator.autocast()(teacher.sample)
         writers = {name: self._writer(collator, name, each, configs[name]) for name, each in samplers.items()}
         return Rollout(self.args, collator, writers, self._on_any_process)
+
+    def _greedy(self, writer: str) -> GenerationConfig:
+        """For the model that the collator knows as `writer`."""
+        collator, greedy = self._parts.collator, as_greedy(self._parts.sampling[writer])
+        if collator.max_length is not None:
+            greedy.max_new_tokens = collator._reserve(collator.max_length)
+        return greedy
+
+    def _answer_once(
+        self, id: str | None, keeps: bool, prompts: list[list[int]], config: GenerationConfig
+    ) -> Generations:
+        """The answers of the teacher `id`, which writes only those that the run does not have yet."""
+        teacher = self._teachers[id]
+        name, write = f"{id} {teacher.describe()['fingerprint']}", self.accelerator.autocast()(teacher.sample)
+        return self._teacher_answers.answer(name, write, keeps, prompts, config)
+
+    def _fill_in(
+        self, id: str | None, keeps: bool, prompts: list[list[int]], config: GenerationConfig
+    ) -> Generations:
+        answers = self._answer_once(id, keeps, prompts, config).ids
+        return Generations([without_loop(ids, config.eos_token_id or []) for ids in answers])
 
     def _writer(
         self, collator: GOLDCollator, name: str, sampler: Sampler, config: GenerationConfig

@@ -32,10 +32,12 @@ from gold.training.distiller import Distiller, plan_batch
 from gold.training.evaluation import EvaluatingTrainer
 from gold.training.feed import Feed
 from gold.training.loaders import equip
-from gold.training.preparation import prepare
+from gold.training.preparation import Parts, Preparation
+from gold.training.progress import ShowChoices
 from gold.training.rewarding import with_advantages
+from gold.training.run import record
 from gold.training.run.folder import check_free
-from gold.training.run.record import make_record
+from gold.training.verdict import explain, has_moved
 from gold.vllm.colocate import ColocatedEngine
 from gold.vllm.server import ServerEngine
 
@@ -54,14 +56,18 @@ class GOLDTrainer(EvaluatingTrainer):
     makes can be called in them. All three are as in TRL.
     The other arguments are those of `transformers.Trainer`.
 
-    >>> args = GOLDConfig("runs/student", learning_rate=2e-5, lmbda=0, max_steps=1, save_strategy="no")
+    `trainer.args` is a copy of `args`, in which gold has chosen the options that were left unset. Without an
+    `eval_dataset`, it holds some of the training rows out.
+
+    >>> args = GOLDConfig("runs/student", max_steps=1, save_strategy="no", disable_tqdm=True)
     >>> models = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
     >>> trainer = GOLDTrainer(*models, args, train_dataset=[{"question": "A colour?", "answer": "Teal."}])
-    >>> trainer.train().global_step
-    1
+    >>> trainer.args.learning_rate
+    0.00012
     """
 
     model_wrapped: nn.Module
+    eval_dataset: Any
 
     def __init__(
         self,
@@ -93,7 +99,7 @@ class GOLDTrainer(EvaluatingTrainer):
         if train_dataset is not None and args.process_index == 0:
             check_free(Path(args.output_dir))
         own = data_collator if isinstance(data_collator, GOLDCollator) else None
-        self._parts = parts = prepare(
+        self._preparation = Preparation(
             args,
             model,
             teacher_model,
@@ -102,16 +108,16 @@ class GOLDTrainer(EvaluatingTrainer):
             tokenizer=processing_class,
             peft_config=peft_config,
             own_collator=own,
+            optimizer=optimizers[0],
             reward_funcs=reward_funcs,
             tools=tools,
             environment_factory=environment_factory,
         )
-        run = make_record(parts, args)
+        args, parts = self._preparation.args, self._preparation.parts()
+        run = record.make_record(parts, args)
         round_adapter_base(parts.student, args)
-        self._aligner, self._collator = parts.collator.aligner, own or parts.collator
-        if data_collator is not None and own is None:
-            data_collator = CollatorAdapter(self._collator, data_collator)
-        self.generation_config = parts.sampling["student"]
+        self._given_collator = data_collator
+        self._use(parts, args)
         for name in changed(args, ["wandb_entity", "wandb_project", "wandb_run_group"]):
             os.environ[name.upper()] = getattr(args, name)
         super().__init__(
@@ -120,9 +126,9 @@ class GOLDTrainer(EvaluatingTrainer):
             {id: teacher for _, teacher, id in parts.pairings},
             model=parts.student,
             args=args,
-            data_collator=data_collator or self._collator,
+            data_collator=self.data_collator,
             train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
+            eval_dataset=parts.eval_dataset,
             processing_class=(tokenizer := self._aligner.student.tokenizer),
             compute_metrics=compute_metrics,
             callbacks=callbacks,
@@ -142,18 +148,42 @@ class GOLDTrainer(EvaluatingTrainer):
         self.model_accepts_loss_kwargs = True
         engine = ServerEngine if args.vllm_mode == "server" else ColocatedEngine
         self._engine = engine(self.model, tokenizer, args, self.accelerator) if args.use_vllm else None
+        self._sampled_ahead: tuple[list[EpisodeBatch], Callable[[], list[EpisodeBatch]]] | None = None
+        self._feed, self._mirror = Feed(args, self.accelerator), Mirror()
+        self._score_completions = score_completions
+        self._has_judge = False
+        """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
+        self.add_callback(ShowChoices(lambda: self._parts.choices))
+        self._training_tally: list[tally.Entry] = []
+        self._evaluation_tally = []
+        self._training_meter, self._evaluation_meter = self._new_meter(), self._new_meter()
+
+    def _use(self, parts: Parts, args: GOLDConfig) -> None:
+        """Sets all that depends on gold's choices."""
+        self._parts, self._aligner, given = parts, parts.collator.aligner, self._given_collator
+        self._collator = given if isinstance(given, GOLDCollator) else parts.collator
+        is_ordinary = given is not None and given is not self._collator
+        self.data_collator = (
+            CollatorAdapter(self._collator, given) if given and is_ordinary else self._collator
+        )
+        self.generation_config = parts.sampling["student"]
         self._distiller = Distiller(
             parts.pairings,
             Backbones(args.pad_to_multiple_of),
             args.max_staleness > 0,
             bool(parts.toolbox) and args.distillation_weight != 0,
         )
-        self._sampled_ahead: tuple[list[EpisodeBatch], Callable[[], list[EpisodeBatch]]] | None = None
-        self._feed, self._mirror = Feed(args, self.accelerator), Mirror()
-        self._score_completions = score_completions
-        self._training_tally: list[tally.Entry] = []
-        self._evaluation_tally = []
-        self._training_meter, self._evaluation_meter = self._new_meter(), self._new_meter()
+
+    def _take_up_choices(self, saved: record.Record) -> None:
+        """Prepares the run again if the one that it resumes had other values for the unset options."""
+        recorded, choices = record.recorded_settings(saved), self._parts.choices
+        if choices.differ_from(recorded):
+            is_held_out_by_gold = self.eval_dataset is self._parts.eval_dataset
+            self._use(self._preparation.parts(recorded), self.args)
+            self._vocabulary, self._train_batch_size = self._aligner.student, self.args.train_batch_size
+            self._first_record = record.with_choices(self._first_record, self._parts, self.args)
+            if is_held_out_by_gold:
+                self.eval_dataset = self._parts.eval_dataset
 
     @property
     def teacher_model(self) -> Any:
@@ -183,7 +213,22 @@ class GOLDTrainer(EvaluatingTrainer):
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             self.model._is_accelerate_prepared = False
         with tuned(self.args):
-            return super().train(*args, **kwargs)
+            output = super().train(*args, **kwargs)
+        if not self._has_judge and (verdict := self._verdict()):
+            warnings.warn(verdict, stacklevel=2)
+        return output
+
+    def _verdict(self, did_answers_improve: bool | None = None) -> str | None:
+        """What to tell the user if the held-out scores did not improve. All processes call this together."""
+        logs = [log for log in self.state.log_history if "eval_loss" in log]
+        if len(logs) < 2 or logs[0]["step"]:
+            return None
+        kept_step = self.state.best_global_step if self.args.load_best_model_at_end else None
+        first, last = logs[0], next((log for log in logs if log["step"] == kept_step), logs[-1])
+        if has_moved(first, last) if did_answers_improve is None else did_answers_improve:
+            return None
+        suited_rate = self._preparation.suited_rate(self.model)
+        return explain(first, last, self.args, self.state.global_step, suited_rate)
 
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:

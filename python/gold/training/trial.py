@@ -1,19 +1,16 @@
 """Tokenizes and aligns rows from all over the training data, before any step."""
 
+import math
 import warnings
 from collections import Counter
-from collections.abc import Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset
-
-from gold.data.batch import PREFIXES, numbered
+from gold.data.batch import PREFIXES
 from gold.data.collator import GOLDCollator
 from gold.data.context import Reading
 from gold.data.images import without_images
+from gold.data.order import UsableRows
 from gold.data.rows import read_row
-from gold.data.scan import STREAM_PREVIEW
 from gold.loss.criterion import Criterion
 
 _ROWS, _BATCH = 1000, 32
@@ -26,9 +23,8 @@ class Trial(NamedTuple):
     totals: Counter[str]
 
 
-def try_rows(dataset: Any, numbers: Sequence[int], collator: GOLDCollator, criterion: Criterion) -> Trial:
-    dataset = list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
-    rows = [numbered(dataset[index], index) for index in numbers[:: -(-len(numbers) // _ROWS)]]
+def try_rows(usable: UsableRows, collator: GOLDCollator, criterion: Criterion) -> Trial:
+    rows = [usable[position] for position in range(0, len(usable), math.ceil(len(usable) / _ROWS))]
     lengths: list[list[int]] = [[], []]
     counts: Counter[str] = Counter()
     for start in range(0, len(rows), _BATCH):

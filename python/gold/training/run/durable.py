@@ -19,6 +19,7 @@ from gold.models.saving import complete_adapter, ready_to_serve, save_processor
 from gold.models.sharding.weights import is_sharded, local_parts
 from gold.models.transfer import to_device
 from gold.rollout.rewards import RewardError
+from gold.rollout.teacher_answers import TeacherAnswers
 from gold.teachers.averaged import AveragedTeacher
 from gold.teachers.protocol import Teacher, UnavailableError
 from gold.tokens.vocabulary import Vocabulary
@@ -46,6 +47,7 @@ class DurableTrainer(PushingTrainer):
         self._first_record = run
         self._staging: Path | None = None
         self._held: set[Path] = set()
+        self._teacher_answers = TeacherAnswers()
         super().__init__(**arguments)
         replace_printers(self)
         self._guard = Guard(self.accelerator)
@@ -103,11 +105,26 @@ class DurableTrainer(PushingTrainer):
             finally:
                 self._held.remove(place)
 
+    def _find_checkpoint(self, wanted: Any) -> Path | None:
+        """The checkpoint that `wanted` means, if any. Options that were left unset take its run's values."""
+        if not wanted:
+            return None
+        run = record.refreshed(self._first_record, self.args)
+        checkpoint = resuming.choose(wanted, Path(self.args.output_dir), run, self.args.save_only_model)
+        if checkpoint is not None and (saved := record.read(checkpoint)):
+            self._take_up_choices(saved)
+        return checkpoint
+
+    def _take_up_choices(self, saved: record.Record) -> None:
+        raise NotImplementedError
+
     def _begin(self, wanted: Any, folder: Path) -> resuming.Resumption | None:
         args, resumption = self.args, None
         (run_id,) = broadcast_object_list([uuid.uuid4().hex])
+        checkpoint = self._find_checkpoint(wanted)
         run = {**record.refreshed(self._first_record, args), "run_id": run_id}
-        if wanted and (checkpoint := resuming.choose(wanted, folder, run, args.save_only_model)):
+        if checkpoint is not None:
+            self._teacher_answers.restore(checkpoint)
             resumption = resuming.Resumption(
                 checkpoint, run, args, self.model, self.lr_scheduler, partial(self._claim, folder)
             )
@@ -131,7 +148,7 @@ class DurableTrainer(PushingTrainer):
             if not takes_turn:
                 continue
             if resumption is None:
-                run_folder.begin_start(folder, run["settings"])
+                run_folder.begin_start(folder, record.typed_settings(run))
                 self._set_aside(folder, run_folder.outputs(folder))
             else:
                 self._set_aside(folder, resumption.overtaken())
@@ -257,6 +274,7 @@ class DurableTrainer(PushingTrainer):
                 self.state.best_model_checkpoint = str(folder / name)
             self.accelerator.wait_for_everyone()
             if self.args.should_save:
+                self._teacher_answers.save(staging / name)
                 self.state.save_to_json(staging / name / checkpoints.STATE)
                 checkpoints.publish(staging / name, folder / name, self._current_record())
         except FloatingPointError:

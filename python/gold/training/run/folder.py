@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from gold.rollout import teacher_answers
 from gold.tokens.vocabulary import BASE
 from gold.training import completion_log
 from gold.training.run import checkpoints, disk, record
@@ -18,7 +19,7 @@ from gold.training.run import checkpoints, disk, record
 _LOCK, _STARTING, _EARLIER, _MOVING = "_lock", "_starting", "_earlier", "moving"
 REPORT, ANSWERS, FIRST_ANSWERS = "gold_report.html", "gold_answers.jsonl", "_first_answers.json"
 EVAL_REPORT, EVAL_ANSWERS = "gold_eval.html", "gold_eval.jsonl"
-QUOTING = (completion_log.FILE_NAME, REPORT, ANSWERS, EVAL_REPORT, EVAL_ANSWERS)
+QUOTING = (completion_log.FILE_NAME, REPORT, ANSWERS, EVAL_REPORT, EVAL_ANSWERS, teacher_answers.FILE_NAME)
 """The files that quote the data."""
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
 _COMPANIONS = (

@@ -67,7 +67,11 @@ def add_to_card(path: Path, run: Record) -> None:
     card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "gold", "distillation"]))
     teachers = " and ".join(map(_named, run.get("teachers", {"": run["teacher"]}).values()))
     objectives = "; and ".join(f"`{name}`: {_METHODS[name]}" for name in run["objective"].split(" and "))
-    others = "the teacher's samples" if settings["seq_kd"] else "the data's completions"
+    others = {
+        True: "the teacher's samples",
+        False: "the data's completions",
+        None: "the data's completions, or the teacher's where it had none",
+    }[settings["seq_kd"]]
     warmup, steps = settings["lmbda_warmup_steps"], "the steps"
     if warmup:
         steps += f" after the first {warmup:{'.0%' if warmup < 1 else 'g'}}"

@@ -12,9 +12,10 @@ from typing import Any
 from transformers import TrainingArguments
 
 import gold
-from gold.config import GOLDConfig
+from gold.config import CHECKPOINTING_NAMES, GOLDConfig
 from gold.models.identity import base_fingerprint, describe, digest
 from gold.options.credentials import without_credentials
+from gold.options.defaults import TRL_DEFAULTS
 from gold.options.several import OWN_OPTIONS
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.preparation import Parts
@@ -31,7 +32,7 @@ _INCIDENTAL = (
     *("log_", "logging_", "num_completions", "hub_", "push_", "overwrite_hub", "save_", "do_", "eval_"),
     *("per_device_eval", "local_rank", "ddp_", "dataset_num_proc", "generation_batch_size", "vllm_server_"),
     *("dataloader_num", "dataloader_p", "teacher_model_name", "teacher_tokenizer_name", "vllm_group_port"),
-    *("teacher_model_server", "teacher_server_", "image_folder", "fetch_images"),
+    *("teacher_model_server", "teacher_server_", "image_folder", "fetch_images", "dataset_test_size"),
 )
 
 
@@ -48,7 +49,6 @@ def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
 
 def make_record(parts: Parts, args: GOLDConfig) -> Record:
     """Call it before an adapter's base is rounded."""
-    teachers = _teachers(parts)
     record = as_json(
         {
             "format_version": FORMAT_VERSION,
@@ -56,22 +56,32 @@ def make_record(parts: Parts, args: GOLDConfig) -> Record:
                 dict.fromkeys(pairing.criterion.objective for pairing in parts.pairings)
             ),
             "student": describe(parts.student, args.student_options),
-            **teachers,
-            "fingerprints": {
-                **teachers["fingerprints"],
-                **base_fingerprint(parts.student),
-                "student_tokenizer": _tokenizer_fingerprint(parts.collator.aligner.student),
-                "training_data": parts.training and parts.training.fingerprint,
-            },
+            "fingerprints": base_fingerprint(parts.student),
             "functions": {"reward_funcs": parts.rewards.names, "tools": parts.toolbox.names},
             "reads_images": parts.collator.aligner.student.processor is not None,
             "processes": args.world_size,
             "shares_files": True,
             "versions": {"gold": gold.__version__, **_versions()},
-            "settings": settings(args),
         }
     )
-    return without_credentials(record)
+    return with_choices(without_credentials(record), parts, args)
+
+
+def with_choices(record: Record, parts: Parts, args: GOLDConfig) -> Record:
+    """`record` with the settings, and with all else that depends on what gold chose."""
+    fingerprints = {
+        "student_tokenizer": _tokenizer_fingerprint(parts.collator.aligner.student),
+        "training_data": parts.training and parts.training.fingerprint,
+    }
+    teachers = _teachers(parts)
+    return {
+        **record,
+        **without_credentials(as_json(teachers)),
+        "fingerprints": {**record["fingerprints"], **teachers["fingerprints"], **fingerprints},
+        "settings": settings(args),
+        "chosen": sorted(parts.choices.replaced),
+        "choices": as_json([choice._asdict() for choice in parts.choices.made]),
+    }
 
 
 def _teachers(parts: Parts) -> Record:
@@ -110,6 +120,21 @@ def refreshed(record: Record, args: GOLDConfig) -> Record:
     live = {entry.name for entry in fields(TrainingArguments)} | {"lmbda", "lmbda_warmup_steps", "seq_kd"}
     now = {name: value for name, value in settings(args).items() if name in live}
     return {**record, "settings": record["settings"] | now}
+
+
+def recorded_settings(record: Record) -> Record:
+    """A run's settings, with those that its release lacked. Those releases had TRL's defaults."""
+    if "chosen" in record:
+        return record["settings"]
+    gained = {entry.name: entry.default for entry in fields(GOLDConfig) if entry.kw_only}
+    return gained | TRL_DEFAULTS | {"defaults": "trl"} | record["settings"]
+
+
+def typed_settings(record: Record) -> Record:
+    """A run's settings as the user gave them, before gold chose the rest."""
+    unset = {entry.name: entry.default for entry in fields(GOLDConfig)}
+    chosen = {*record["chosen"], *(CHECKPOINTING_NAMES if CHECKPOINTING_NAMES[0] in record["chosen"] else ())}
+    return {name: unset[name] if name in chosen else value for name, value in record["settings"].items()}
 
 
 def _versions() -> dict[str, str]:
@@ -176,10 +201,8 @@ def run_id(record: Record | None) -> str | None:
 
 def changes(saved: Record, current: Record) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each setting that shapes the student."""
-    # An option that gold has gained since had, in effect, its default.
-    gained = {entry.name: entry.default for entry in fields(GOLDConfig) if entry.kw_only}
     old, new = (
-        _shaping(gained | run["settings"])
+        _shaping(recorded_settings(run))
         | {name: run[name] for name in ("objective", "processes")}
         | run.get("functions", {})
         | {

@@ -56,7 +56,7 @@ def _is_of_another_run(checkpoint: Path, folder: Path, current: record.Record) -
     saved, last = record.read_if_whole(checkpoint), record.read_if_whole(folder)
     if saved is None:
         return False
-    if run_folder.was_starting(folder, current["settings"]):
+    if run_folder.was_starting(folder, record.typed_settings(current)):
         is_other_student = saved["student"]["name"] != current["student"]["name"]
         return bool(is_other_student or record.changes(saved, current) or record.differences(saved, current))
     # Before runs had ids, a second run left the first one's checkpoints where they were.

@@ -1,0 +1,97 @@
+"""Splits a document that is longer than `max_length` into windows, so that it is taught to its end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gold.data.episode import Episode
+from gold.data.rows import read_row
+from gold.options.data import ColumnOptions
+from gold.tokens.vocabulary import Vocabulary
+
+# A BOS and a stop token.
+_SPECIAL_TOKENS = 2
+# A window is tokenized by itself, which can take a few more tokens than it had in the document.
+_SLACK = 8
+_CONTEXT_SHARE = 1 / 8
+
+
+class Window(NamedTuple):
+    """Places in a document. From `context` to `start` it is only read, and up to `end` it is taught."""
+
+    context: int
+    start: int
+    end: int
+
+    def of(self, document: Episode) -> Episode:
+        """The window as a raw prompt and its completion. Only the last one ends with a stop token."""
+        text = document.completion or ""
+        return replace(
+            document,
+            prompt=text[self.context : self.start],
+            completion=text[self.start : self.end],
+            is_cut_off=document.is_cut_off or self.end < len(text),
+        )
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Cuts where every model's tokens end, so that a store's scores fit the windows too."""
+
+    columns: ColumnOptions
+    vocabularies: Sequence[Vocabulary]
+    max_length: int
+
+    def may_split(self, size: int) -> bool:
+        """Whether a document of `size` bytes can have too many tokens."""
+        return size + _SPECIAL_TOKENS > self.max_length
+
+    def __call__(self, row: Any) -> list[Window]:
+        """The windows of `row`. There are none unless it is a document that does not fit."""
+        episode = read_row(row, self.columns)
+        text = episode.completion or ""
+        if not (episode.is_document and self.may_split(len(text.encode()))):
+            return []
+        offsets = [np.array(each.markup.offsets(text)).reshape(-1, 2) for each in self.vocabularies]
+        if max(map(len, offsets)) + _SPECIAL_TOKENS <= self.max_length:
+            return []
+        cuts = reduce(np.intersect1d, map(_between_tokens, offsets))
+        return self._windows(text, [each[:, 1] for each in offsets], cuts)
+
+    def _windows(self, text: str, token_ends: list[NDArray[Any]], cuts: NDArray[Any]) -> list[Window]:
+        room = max(self.max_length - _SPECIAL_TOKENS - _SLACK, self.max_length // 2)
+        context_tokens = max(int(room * _CONTEXT_SHARE), 1)
+        windows, context, start = [], 0, 0
+        while start < len(text):
+            limit = min(_move(ends, context, room, len(text)) for ends in token_ends)
+            end = limit if limit == len(text) else _last_cut(text, cuts, start, limit)
+            windows.append(Window(context, start, end))
+            context = min(max(_move(ends, end, -context_tokens, len(text)) for ends in token_ends), end - 1)
+            start = end
+        return windows
+
+
+def _between_tokens(offsets: NDArray[Any]) -> NDArray[Any]:
+    """The places in the text that no token lies across."""
+    ends, next_starts = offsets[:-1, 1], offsets[1:, 0]
+    return np.setdiff1d(ends, ends[next_starts < ends])
+
+
+def _move(token_ends: NDArray[Any], place: int, tokens: int, length: int) -> int:
+    """The place in the text that is `tokens` tokens after `place`, or before it if that is negative."""
+    count = int(np.searchsorted(token_ends, place, side="right")) + tokens
+    if count >= len(token_ends):
+        return length
+    return int(token_ends[count - 1]) if count > 0 else 0
+
+
+def _last_cut(text: str, cuts: NDArray[Any], start: int, limit: int) -> int:
+    """Where to end a window: after a word if there is one in its second half, and never at `start`."""
+    first, last = np.searchsorted(cuts, [(start + limit) // 2, limit], side="right")
+    candidates = [cut for cut in cuts[first:last].tolist() if start < cut < len(text)]
+    after_words = [cut for cut in candidates if text[cut].isspace() and not text[cut - 1].isspace()]
+    return max(after_words or candidates, default=max(limit, start + 1))

@@ -1,0 +1,77 @@
+"""The answers that a teacher writes for rows that have none. Each is written once, and kept with the run."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from accelerate.utils import gather_object
+from transformers import GenerationConfig
+
+from gold.data.images import fingerprint
+from gold.data.pixels import joined_pixels
+from gold.models.generation import Generations
+from gold.models.identity import digest
+
+FILE_NAME = "teacher_answers.json"
+FORMAT_VERSION = 1
+# An answer that never ends, and repeats this many tokens, is taken to be stuck in a loop.
+_LOOP_TOKENS = 16
+Write = Callable[[list[list[int]], GenerationConfig], Generations]
+
+
+class TeacherAnswers:
+    """Every process holds all of them, since a row may go to another process in each epoch."""
+
+    def __init__(self) -> None:
+        self._ids: dict[str, list[int]] = {}
+
+    def answer(
+        self, teacher: str, write: Write, keeps: bool, prompts: list[list[int]], config: GenerationConfig
+    ) -> Generations:
+        """Has `write` answer those of `prompts` that are new. All processes call this together.
+
+        `teacher` tells one teacher's answers from another's. Without `keeps`, new ones are not remembered.
+        """
+        keys = [_key(teacher, prompt, config) for prompt in prompts]
+        new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in self._ids}
+        written: dict[str, list[int]] = {}
+        # A sharded teacher needs every process, even one that has nothing new.
+        if any(gather_object([bool(new)])):
+            written = dict(zip(new, write(list(new.values()), config).ids, strict=True))
+            for share in gather_object([written]) if keeps else ():
+                self._ids |= share
+        return Generations([self._ids[key] if key in self._ids else written[key] for key in keys])
+
+    def save(self, checkpoint: Path) -> None:
+        if self._ids:
+            (checkpoint / FILE_NAME).write_text(
+                json.dumps({"format_version": FORMAT_VERSION, "ids": self._ids})
+            )
+
+    def restore(self, checkpoint: Path) -> None:
+        if not (path := checkpoint / FILE_NAME).exists():
+            return
+        saved = json.loads(path.read_bytes())
+        if saved["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"{path} has format {saved['format_version']}, which needs a newer gold")
+        self._ids = saved["ids"]
+
+
+def _key(teacher: str, prompt: list[int], config: GenerationConfig) -> str:
+    pixels = joined_pixels([prompt])
+    images = list(map(fingerprint, pixels.images)) if pixels else []
+    return digest([json.dumps([teacher, config.max_new_tokens, prompt, images]).encode()])
+
+
+def without_loop(ids: list[int], stop_ids: list[int]) -> list[int]:
+    """An answer that ran to the limit, up to where it starts to repeat itself.
+
+    A greedy teacher can get stuck. Such an answer is many times as long as the others, so the student would
+    learn little but to get stuck too.
+    """
+    if not set(ids[-1:]).isdisjoint(stop_ids):
+        return ids
+    # Only a stretch that the answer also ends with is a loop. Others may be repeated for a reason.
+    ending = ids[-_LOOP_TOKENS:]
+    places = [at for at in range(len(ids) - _LOOP_TOKENS + 1) if ids[at : at + _LOOP_TOKENS] == ending]
+    return ids[: places[1]] if len(places) > 2 else ids

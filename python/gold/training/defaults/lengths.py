@@ -1,0 +1,83 @@
+"""`max_length` and `max_completion_length`, from the longest rows and from what the models can read."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gold.data.batch import IGNORE_INDEX
+from gold.data.collator import GOLDCollator
+from gold.options.defaults import is_unset
+from gold.training.defaults.choices import Choices
+
+MOST_TOKENS = 32_768
+"""The highest `max_length` that gold chooses by itself."""
+# Also the size of a document's windows, where no other row is longer.
+_LEAST_TOKENS = 1024
+# Room for an answer whose length nobody knows yet.
+_OPEN_ANSWER, _OPEN_REASONING = 1024, 4096
+_LEAST_ANSWER = 64
+# Rows are picked for measuring by their bytes, and one with fewer may have more tokens.
+_MARGIN = 1.25
+
+
+class Longest(NamedTuple):
+    """In the tokens of whichever model needs most."""
+
+    prompt: int = 0
+    answer: int = 0
+    row: int = 0
+
+    @classmethod
+    def of(cls, rows: Sequence[Any], collator: GOLDCollator) -> "Longest":
+        prompt = answer = whole = 0
+        for row in rows:
+            for key, values in collator([row]).items():
+                if key.endswith("prompt_attention_mask"):
+                    prompt = max(prompt, int(values.sum()))
+                elif key.endswith("attention_mask"):
+                    whole = max(whole, int(values.sum()))
+                elif key.endswith("labels"):
+                    answer = max(answer, int((values != IGNORE_INDEX).sum()))
+        return cls(prompt, answer, whole)
+
+
+def readable_length(models: Sequence[Any], hard_limits: Sequence[int | None]) -> int:
+    """The most tokens that every model was trained to read. Rotary ones can read more, but badly."""
+    configs = (model.config.get_text_config() for model in models if model is not None)
+    trained = min(
+        filter(None, (getattr(config, "max_position_embeddings", None) for config in configs)),
+        default=MOST_TOKENS,
+    )
+    return min(filter(None, [max(trained, _LEAST_TOKENS), MOST_TOKENS, *hard_limits]))
+
+
+def completion_room(longest: Longest, ceiling: int, is_open: bool, reasons: bool) -> int:
+    """The tokens to allow a sampled answer. If it `is_open`, the data's are no guide to its length."""
+    wanted = max(2 * longest.answer, _LEAST_ANSWER)
+    if is_open:
+        wanted = max(wanted, _OPEN_REASONING if reasons else _OPEN_ANSWER)
+    # Prompts come first, but a very long one must not leave all rows without room.
+    return min(wanted, max(ceiling - math.ceil(longest.prompt * _MARGIN), ceiling // 4, 1))
+
+
+def row_room(longest: Longest, completion: int, ceiling: int) -> int:
+    """The `max_length` that cuts no row, and no prompt for the sake of `completion` tokens."""
+    needed = max(longest.row * _MARGIN, longest.prompt * _MARGIN + completion, _LEAST_TOKENS)
+    return min(64 * math.ceil(needed / 64), ceiling)
+
+
+def choose_lengths(choices: Choices, longest: Longest, readable: int, is_open: bool, reasons: bool) -> None:
+    args = choices.args
+    ceiling = readable if is_unset(args, "max_length") else min(args.max_length or readable, readable)
+    room = completion_room(longest, ceiling, is_open, reasons)
+    reason = "room for answers of unknown length" if is_open else "room for twice the longest answer"
+    choices.choose("lengths", reason, max_completion_length=room)
+
+    length = row_room(longest, args.max_completion_length, ceiling)
+    reason = (
+        f"the longest row has {longest.row:,} tokens" if longest.row else "the size of a document's windows"
+    )
+    if longest.row > length:
+        reason += ", which is more than every model can read, so it is cut"
+    choices.choose("lengths", reason, max_length=length)
+    choices.fill(truncation_mode="split")

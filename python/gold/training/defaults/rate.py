@@ -1,0 +1,118 @@
+"""The learning rate, from the student's own weights.
+
+Adam moves every weight by about the rate at each step. So the rate has to follow the size of the weights,
+and to fall with the width, since a wider layer adds up more of those moves.
+"""
+
+import json
+import math
+import os
+import statistics
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from gold.models.collectives import on_main_process
+from gold.models.loading import is_name
+from gold.tokens.vocabulary import adapter_base
+from gold.training.defaults.choices import Choices
+
+# rate = _STEP × the weights' size ÷ the width. docs/defaults.md has the measurements behind these three.
+_STEP = 2.0
+_ADAPTER_FACTOR = 10.0
+_OWN_TEACHER_FACTOR = 0.25
+_USUAL_LORA_ALPHA = 32
+_USUAL_WEIGHT_SIZE = 0.02
+_HIGHEST_RATE = 1e-2
+_ROWS_OF_A_MATRIX = 64
+_FILE_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+
+
+class Student(NamedTuple):
+    """What the rate depends on."""
+
+    source: Any
+    """The name or the object that the user gave."""
+    model: Any
+    options: dict[str, Any]
+    """Those of `from_pretrained`."""
+    adapter: Any
+    """The configuration of the adapter that is trained, if any."""
+    is_own_teacher: bool
+
+
+def choose_rate(choices: Choices, student: Student, optimizer: Any) -> None:
+    if optimizer is not None:
+        choices.insist(learning_rate=float(optimizer.param_groups[0]["lr"]))
+    rate, reason = suited_rate(student) if choices.is_open("learning_rate") else (None, "")
+    choices.choose("rate", reason, learning_rate=rate)
+
+
+def suited_rate(student: Student) -> tuple[float, str]:
+    """The rate for `student`, and the reason in words. All processes call this together."""
+    size = on_main_process(lambda: _weight_size(student))
+    width = student.model.config.get_text_config().hidden_size
+    rate = _STEP * size / width
+    reason = f"the student's weights are about {size:.2g} in size and its layers {width:,} wide"
+    if student.adapter is not None:
+        factor = _ADAPTER_FACTOR * math.sqrt(_USUAL_LORA_ALPHA / _lora_alpha(student.adapter))
+        rate *= factor
+        reason += f", and an adapter needs {factor:.2g} times a full run's rate"
+    if student.is_own_teacher:
+        rate *= _OWN_TEACHER_FACTOR
+        reason += ", and as its own teacher it starts near its target"
+    return float(f"{min(rate, _HIGHEST_RATE):.2g}"), reason
+
+
+def _lora_alpha(adapter: Any) -> float:
+    """The alpha with which plain LoRA would scale its update as `adapter` does."""
+    alpha = getattr(adapter, "lora_alpha", None) or _USUAL_LORA_ALPHA
+    return alpha * math.sqrt(adapter.r) if getattr(adapter, "use_rslora", False) else alpha
+
+
+def _weight_size(student: Student) -> float:
+    """The median, over the weight matrices, of their root mean square.
+
+    A named student is read from its files. Those are the same for `gold check`, which loads no weights, and
+    for a run that has quantised or sharded them.
+    """
+    sizes = (
+        _sizes_in_files(os.path.expanduser(student.source), student.options)
+        if is_name(student.source)
+        else []
+    )
+    sizes = sizes or _sizes(
+        weight[:_ROWS_OF_A_MATRIX]
+        for name, weight in student.model.named_parameters()
+        if weight.ndim == 2 and "lora_" not in name and not hasattr(weight, "quant_state")
+    )
+    return statistics.median(sizes) if sizes else _USUAL_WEIGHT_SIZE
+
+
+def _sizes_in_files(name: str, options: dict[str, Any]) -> list[float]:
+    """Of a model that is saved in shards, only the middle one is read. Empty without safetensors."""
+    name, hub = adapter_base(name) or name, {key: options[key] for key in _FILE_OPTIONS if key in options}
+    file_name = SAFE_WEIGHTS_NAME
+    with suppress(OSError):
+        index = json.loads(Path(cached_file(name, SAFE_WEIGHTS_INDEX_NAME, **hub)).read_bytes())
+        shards = sorted(set(index["weight_map"].values()))
+        file_name = shards[len(shards) // 2]
+    try:
+        path = cached_file(name, file_name, **hub)
+    except OSError:
+        return []
+    with safe_open(path, "pt") as file:
+        weights = [file.get_slice(key) for key in file.keys() if key.endswith("weight")]  # noqa: SIM118
+        return _sizes(weight[:_ROWS_OF_A_MATRIX] for weight in weights if len(weight.get_shape()) == 2)
+
+
+def _sizes(matrices: Iterable[Tensor]) -> list[float]:
+    """Leaves out those that are empty, or packed into bytes."""
+    plain = (each for each in matrices if each.is_floating_point() and each.itemsize > 1 and not each.is_meta)
+    sizes = (each.detach().float().square().mean().sqrt().item() for each in plain)
+    return [size for size in sizes if 0 < size < math.inf]

@@ -1,0 +1,65 @@
+"""The recipe: who writes the answers that the student is taught on, and how much their own words count."""
+
+from typing import NamedTuple
+
+from gold.data.scan import Scan
+from gold.training.defaults.choices import Choices
+
+# Against the teacher's 1. Where the two disagree, the answer that the user gave has to win clearly.
+_WEIGHT_OF_ANSWERS = 3.0
+# A student that samples before it can write anything like an answer learns very slowly.
+_WARM_START = 0.5
+
+
+class Means(NamedTuple):
+    """What a run has to teach with, besides its rows."""
+
+    teacher_can_write: bool
+    """False for stores, and for a run with no teacher."""
+    is_own_teacher: bool
+    has_teacher_context: bool
+    has_rewards: bool
+    has_tools: bool
+
+
+def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
+    args = choices.args
+    lmbda, warm_start, reason = _sampling(choices, data, means)
+    choices.choose("recipe", reason, lmbda=lmbda)
+    if args.lmbda and warm_start and "lmbda" in choices.replaced:
+        choices.choose("recipe", reason, lmbda_warmup_steps=warm_start)
+    choices.fill(lmbda_warmup_steps=0, seq_kd=None if means.teacher_can_write else False)
+    if data.unanswered and args.teacher_fills_in and args.has_off_policy_steps:
+        choices.note("recipe", _about_unanswered(data))
+
+    # Cross-entropy on samples would only harden them, and a teacher's own context is meant to change answers.
+    is_plain_run = not (args.can_sample or means.has_teacher_context)
+    is_usual_loss = args.objective == "auto" and not args.use_uld_loss
+    if args.uld_distillation_weight == 0:
+        choices.choose("recipe", "distillation is turned off", uld_crossentropy_weight=1.0)
+    elif data.own_answers and is_plain_run and is_usual_loss:
+        reason = "the data's answers are taught as written, beside the teacher's view of them"
+        choices.choose("recipe", reason, uld_crossentropy_weight=_WEIGHT_OF_ANSWERS)
+    choices.fill(uld_crossentropy_weight=0.0)
+
+
+def _sampling(choices: Choices, data: Scan, means: Means) -> tuple[float, float, str]:
+    """`lmbda`, the share of the run before it applies, and the reason."""
+    args = choices.args
+    if means.has_rewards:
+        return 1.0, 0, "rewards are for the student's own samples"
+    if means.is_own_teacher and means.has_teacher_context:
+        return 1.0, 0, "the student can write already, so it is corrected on its own samples"
+    if data.unanswered and args.seq_kd is False:
+        return 1.0, 0, "some rows have no answer and seq_kd is off, so the student samples"
+    if means.has_tools or args.use_vllm or args.num_generations > 1 or args.lmbda_warmup_steps:
+        return 1.0, _WARM_START, "the run is set up for sampling, which the student starts once it is warm"
+    return 0.0, 0, "the student does not sample, since fixed answers teach it more in as many steps"
+
+
+def _about_unanswered(data: Scan) -> str:
+    words = f"the teacher answers the {data.unanswered:,} rows that have no answer, once (--seq_kd)"
+    if data.other_columns and not data.completions:
+        names = ", ".join(map(repr, sorted(data.other_columns)))
+        words += f". If answers are in {names}, name that with --dataset_completion_field"
+    return words

@@ -1,0 +1,132 @@
+"""How long a run is, which rows it holds out, and when it looks at them to find its best student."""
+
+import math
+from typing import Any
+
+from torch.utils.data import IterableDataset
+from transformers import IntervalStrategy
+
+from gold.data.holdout import HeldOut, Prompts
+from gold.data.scan import preview
+from gold.models.collectives import on_main_process
+from gold.models.sharding.setups import asked_sharding
+from gold.training.defaults.choices import Choices
+
+_HELD_SHARE, _LEAST_HELD, _MOST_HELD = 0.1, 2, 256
+_LEAST_PROMPTS_TO_HOLD_OUT = 10
+
+_LEAST_STEPS, _MOST_EPOCHS, _USUAL_EPOCHS = 128, 20, 3
+# Rows are read again only while the run stays below this many.
+_MOST_ROWS_READ = 60_000
+_WARMUP_SHARE, _MOST_WARMUP_STEPS = 0.1, 200
+_SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
+
+_EVALUATIONS, _MOST_STEPS_BETWEEN_CHECKPOINTS = 4, 500
+_LEAST_STEPS_TO_COMPARE = 16
+
+
+def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool) -> HeldOut | None:
+    """The training rows to set aside for judging the student, if any. All processes call this together."""
+    args, is_stream = choices.args, isinstance(rows, IterableDataset)
+    if args.dataset_test_size and has_eval_rows:
+        raise ValueError("dataset_test_size holds rows out, but the evaluation set already does")
+    if args.dataset_test_size and is_stream:
+        raise ValueError("dataset_test_size cannot split a stream")
+    if has_eval_rows or rows is None:
+        choices.insist(dataset_test_size=0)
+    if not choices.is_open("dataset_test_size"):
+        choices.choose("held out", "", dataset_test_size=0)
+    if args.dataset_test_size == 0:
+        return None
+
+    prompts = on_main_process(lambda: Prompts(preview(rows, "train_dataset"), args))
+    size = min(max(round(_HELD_SHARE * prompts.rows), _LEAST_HELD), _MOST_HELD)
+    if len(prompts.numbers) < _LEAST_PROMPTS_TO_HOLD_OUT:
+        reason = (
+            f"with fewer than {_LEAST_PROMPTS_TO_HOLD_OUT} prompts none can be spared, so there is no table"
+        )
+        choices.choose("held out", reason, dataset_test_size=0)
+    elif is_stream:
+        choices.fill(dataset_test_size=size)
+        choices.note(
+            "held out",
+            f"{size} of the stream's first rows judge the student. For none, set --dataset_test_size 0",
+        )
+    else:
+        reason = f"of the {prompts.rows:,} rows, these are never trained on, and judge the student"
+        choices.choose("held out", reason, dataset_test_size=size)
+    return prompts.hold_out(args.dataset_test_size) if args.dataset_test_size and prompts.rows else None
+
+
+def choose_steps(choices: Choices, rows: int | None) -> int:
+    """Chooses the epochs and the warm-up. Returns the run's steps. `rows` is None for a stream."""
+    args, steps = choices.args, choices.args.max_steps
+    if steps <= 0 and rows:
+        rows_a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        steps_an_epoch = math.ceil(rows * args.num_generations / rows_a_step)
+        for_few_rows = min(math.ceil(_LEAST_STEPS / steps_an_epoch), _MOST_EPOCHS)
+        epochs = max(for_few_rows, min(_MOST_ROWS_READ // rows, _USUAL_EPOCHS), 1)
+        reason = f"{rows:,} rows then give {epochs * steps_an_epoch:,} steps"
+        choices.choose("steps", reason, num_train_epochs=float(epochs))
+        steps = math.ceil(args.num_train_epochs * steps_an_epoch)
+    choices.fill(num_train_epochs=float(_USUAL_EPOCHS))
+
+    if args.lr_scheduler_type.value in _SCHEDULES_WITHOUT_WARMUP:
+        choices.fill(warmup_steps=0)
+    warmup = min(int(_WARMUP_SHARE * max(steps, 0)), _MOST_WARMUP_STEPS)
+    reason = f"it warms up, then follows --lr_scheduler_type {args.lr_scheduler_type.value}"
+    choices.choose("rate", reason, warmup_steps=warmup)
+    return steps
+
+
+def choose_evaluations(choices: Choices, steps: int, has_eval_rows: bool, metric: str | None) -> None:
+    """Evaluates at each checkpoint, so that the run can end with the best by `metric`, if there is one."""
+    args = choices.args
+    if not has_eval_rows:
+        choices.insist(eval_strategy=IntervalStrategy.NO, eval_on_start=False, load_best_model_at_end=False)
+    is_long = steps >= _LEAST_STEPS_TO_COMPARE
+    if choices.is_open("eval_strategy") and (is_long or args.dataset_test_size or args.eval_steps):
+        interval = min(math.ceil(steps / _EVALUATIONS) if is_long else steps, _MOST_STEPS_BETWEEN_CHECKPOINTS)
+        if (
+            choices.is_open("save_steps")
+            and args.eval_steps is None
+            and interval < _MOST_STEPS_BETWEEN_CHECKPOINTS
+        ):
+            # These checkpoints are gold's idea, so only the best and the newest stay on the disk.
+            choices.fill(save_steps=interval, save_total_limit=2)
+        is_by_epoch = args.save_strategy == "epoch" and args.eval_steps is None
+        choices.fill(eval_strategy="epoch" if is_by_epoch else "steps", eval_on_start=True)
+        choices.fill(eval_steps=None if is_by_epoch else args.save_steps or interval)
+    choices.fill(eval_strategy="no", eval_steps=None, eval_on_start=False)
+    choices.fill(save_steps=_MOST_STEPS_BETWEEN_CHECKPOINTS, save_total_limit=None)
+    args.eval_strategy = IntervalStrategy(args.eval_strategy)
+
+    obstacle = _obstacle_to_keeping_the_best(choices, metric)
+    if obstacle and args.load_best_model_at_end is None:
+        choices.insist(load_best_model_at_end=False)
+        choices.note("student", f"the last one is kept, since {obstacle}")
+    if args.load_best_model_at_end is None:
+        name = args.metric_for_best_model or metric
+        choices.choose(
+            "student",
+            f"of the checkpoints, the one with the best held-out {name} is kept",
+            load_best_model_at_end=True,
+        )
+    if args.load_best_model_at_end:
+        choices.fill(metric_for_best_model=metric)
+        choices.fill(greater_is_better=not args.metric_for_best_model.endswith("loss"))
+
+
+def _obstacle_to_keeping_the_best(choices: Choices, metric: str | None) -> str | None:
+    args = choices.args
+    if args.eval_strategy == "no":
+        return "the run does not evaluate as it goes"
+    if args.eval_strategy != args.save_strategy or (
+        args.eval_strategy == "steps" and args.eval_steps != args.save_steps
+    ):
+        return "the run does not save a checkpoint at each evaluation"
+    if args.save_only_model and asked_sharding(args):
+        return "a sharded run cannot go back to a checkpoint that holds only the model"
+    if not (metric or args.metric_for_best_model):
+        return "no held-out metric compares fairly between this run's steps"
+    return None

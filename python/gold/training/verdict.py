@@ -1,0 +1,46 @@
+"""Says so when a run's held-out scores did not improve, with the likeliest cause."""
+
+from collections.abc import Mapping
+
+from gold.config import GOLDConfig
+
+# A loss that fell by less than this share has not moved.
+_LEAST_FALL = 0.05
+_RATE_TOO_LOW, _RATE_TOO_HIGH = 0.2, 4.0
+_FEW_STEPS = 32
+_NOTHING_TO_LEARN = 0.01
+Metrics = Mapping[str, float]
+
+
+def has_moved(first: Metrics, last: Metrics) -> bool:
+    """Whether the evaluation `last` is clearly better than `first`, by rewards if there are any."""
+    if "eval_reward" in first and "eval_reward" in last:
+        return last["eval_reward"] > first["eval_reward"]
+    return last["eval_loss"] < (1 - _LEAST_FALL) * first["eval_loss"]
+
+
+def explain(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_rate: float) -> str:
+    """The message for a run that did not improve from the evaluation `first` to `last`."""
+    return f"The held-out scores did not improve. {_cause(first, last, args, steps, suited_rate)}"
+
+
+def _cause(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_rate: float) -> str:
+    rate, remedy = args.learning_rate, f"Try --learning_rate {suited_rate:g}, which gold would choose."
+    if first["eval_loss"] < _NOTHING_TO_LEARN:
+        return "The student agreed with the teacher from the start, so this teacher has nothing to teach it."
+    if rate < _RATE_TOO_LOW * suited_rate:
+        return f"The likely cause is that the rate, {rate:g}, is too low for this student. {remedy}"
+    if rate > _RATE_TOO_HIGH * suited_rate:
+        return f"The likely cause is that the rate, {rate:g}, is too high for this student. {remedy}"
+    if steps < _FEW_STEPS:
+        return f"The likely cause is that {steps} steps are too few. Raise --num_train_epochs or --max_steps."
+    if last.get("eval_truncation_rate", 0) > 0.5:
+        return (
+            "The likely cause is that most answers are cut. Raise --max_completion_length and --max_length."
+        )
+    if has_moved(first, last):
+        return (
+            "The student did move towards its teacher, so read the answers in the report. The teacher may be "
+            "poor at this task, or the scorers may not fit it."
+        )
+    return "The likely cause is that the training rows are too few, or too unlike the held-out ones."
