@@ -30,9 +30,14 @@ def load_task(name: str, e2e_folder: Path) -> Task:
         train, test = (_restaurants(e2e_folder / f"e2e-{part}.jsonl") for part in ("train", "test"))
         rows = _distinct(train[::-1].pop, sum(SIZES.values()) - SIZES["test"]) + test
         return Task(name, _split(rows), field_f1, 80)
-    make, score, max_tokens = {"numbers": (_payment, number_share, 28), "code": (_function, same_code, 48)}[
-        name
-    ]
+    if name == "numbers":
+        return generated_task(name, _payment, number_share, 28)
+    return generated_task(name, _function, same_code, 48)
+
+
+def generated_task(
+    name: str, make: Callable[[random.Random], Row], score: Callable[[str, str], float], max_tokens: int
+) -> Task:
     generator = random.Random(0)
     return Task(name, _split(_distinct(lambda: make(generator), sum(SIZES.values()))), score, max_tokens)
 

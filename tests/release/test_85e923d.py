@@ -1,6 +1,6 @@
 """Release 85e923d's program still runs, and what that release stored still opens.
 
-`85e923d/` holds model-written rows, a store, an answers file, and two runs that the release left at step 2 of 6.
+`85e923d/` holds model-written rows, a store, an answers file, and two runs that it left at step 2 of 6.
 """
 
 import json

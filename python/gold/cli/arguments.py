@@ -50,7 +50,7 @@ class ModelArguments:
     lora_r: int = option(16, "LoRA's rank.")
     lora_alpha: int = option(32, "LoRA's scale.")
     lora_dropout: float = option(0.05, "LoRA's dropout. Needs disable_dropout false.")
-    lora_target_modules: list[str] | None = option(None, "The modules to adapt, or all-linear.")
+    lora_target_modules: list[str] | None = option(None, "The modules to adapt. Unset: all-linear.")
     lora_target_parameters: list[str] | None = option(None, "The parameters to adapt.")
     lora_modules_to_save: list[str] | None = option(None, "Modules to train in full.")
     lora_task_type: str = option("CAUSAL_LM", "The adapter's task, which must be CAUSAL_LM.")

@@ -1,6 +1,5 @@
 """Finds the tokenizers that the options ask for, and makes the student trainable."""
 
-import copy
 import os
 import warnings
 from pathlib import Path
@@ -95,16 +94,6 @@ def frozen_dtype(device: torch.device) -> torch.dtype | str:
 
 def student_options(args: ModelOptions) -> dict[str, Any]:
     return {"dtype": torch.float32, **args.student_options}
-
-
-def with_targets(peft_config: Any, student: Any) -> Any:
-    """PEFT has a default choice of LoRA's modules for only some architectures."""
-    if getattr(peft_config, "peft_type", None) != "LORA":
-        return peft_config
-    has_default = student.config.model_type in import_peft("peft_config").LoraModel.target_module_mapping
-    if not (has_default or peft_config.target_parameters or peft_config.target_modules is not None):
-        (peft_config := copy.copy(peft_config)).target_modules = "all-linear"
-    return peft_config
 
 
 def make_trainable(student: Any, peft_config: Any, args: ModelOptions, sees: bool) -> Any:

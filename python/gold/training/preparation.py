@@ -29,7 +29,7 @@ from gold.teachers.protocol import Teacher
 from gold.tokens.chat import plain_template
 from gold.training.advice import advise_on_run, advise_on_tools
 from gold.training.choosing import choose_teachers
-from gold.training.defaults import deepspeed, rate
+from gold.training.defaults import adapter, deepspeed, rate
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.lengths import MOST_TOKENS, Longest, choose_lengths, readable_length
 from gold.training.defaults.memory import Footprint, choose_batch
@@ -239,22 +239,29 @@ class Preparation:
     def _load_models(self, choices: Choices, sees: bool) -> tuple[Any, list[Teacher]]:
         """The student, ready to train, and the teachers. It also chooses the rate."""
         if self._loaded is not None:
-            model = self._loaded[0]
+            model, teachers = self._loaded
             model.generation_config.eos_token_id = self._own_stop_ids
             rate.choose_rate(choices, self._as_student(model), self._optimizer)
+            if (
+                adapter.choose_targets(choices, self._peft_config, model) is self._peft_config
+                and self._is_widened
+            ):
+                adapter.narrow_to_pefts_targets(model, teachers)
             return self._loaded
         # Adapters and new heads are initialised before Trainer seeds anything.
         set_seed(self.args.seed)
         model = load_model(self._student, "student", setup.student_options(self.args), self._weights, sees)
         self._own_stop_ids: Any = model.generation_config.eos_token_id
         rate.choose_rate(choices, self._as_student(model), self._optimizer)
-        self._loaded = self._roster.load(model, self._peft_config, self._weights, sees)
+        peft_config = adapter.choose_targets(choices, self._peft_config, model)
+        self._is_widened: bool = peft_config is not self._peft_config
+        self._loaded = self._roster.load(model, peft_config, self._weights, sees)
         return self._loaded
 
     def _as_student(self, model: Any) -> rate.Student:
-        adapter = self._peft_config or getattr(model, "active_peft_config", None)
+        config = self._peft_config or getattr(model, "active_peft_config", None)
         return rate.Student(
-            self._student, model, self.args.student_options, adapter, self._roster.is_own_teacher
+            self._student, model, self.args.student_options, config, self._roster.is_own_teacher
         )
 
     def _choose_lengths(self, choices: Choices, data: _Data, model: Any, pairings: list[Pairing]) -> Longest:

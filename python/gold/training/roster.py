@@ -71,7 +71,6 @@ class Roster:
     def load(self, model: Any, peft_config: Any, weights: bool, sees: bool) -> tuple[Any, list[Teacher]]:
         """The student, ready to train, and the teachers, which may copy it before or need it after."""
         name = self._student if is_name(self._student) else None
-        peft_config = setup.with_targets(peft_config, model)
         loaded: list[Teacher] = []
         own: dict[int, Callable[[Any], Teacher]] = {}
         for index, (id, args, found) in enumerate(self.members):

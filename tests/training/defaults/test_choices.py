@@ -55,6 +55,16 @@ def test_large_students_get_the_rates_that_are_usual_for_them(width, in_full, wi
     assert rates == [in_full, with_lora]
 
 
+def test_an_adapter_covers_all_linear_layers_unless_told_otherwise(plain_trainer):
+    def adapted(config, **settings):
+        names = dict(plain_trainer(peft_config=config, **settings).model.named_modules())
+        return {name.split(".")[-2].removesuffix("_proj") for name in names if name.endswith("lora_A")}
+
+    assert adapted(LoraConfig()) == {"q", "k", "v", "o", "gate", "up", "down"}
+    assert adapted(LoraConfig(), defaults="trl") == {"q", "v"}
+    assert adapted(LoraConfig(target_modules=["k_proj"])) == {"k"}
+
+
 def test_the_rate_of_the_users_own_optimizer_is_the_runs(plain_trainer, student):
     model = AutoModelForCausalLM.from_pretrained(student)
     trainer = plain_trainer(model=model, optimizers=(torch.optim.SGD(model.parameters(), lr=0.25), None))

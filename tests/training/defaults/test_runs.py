@@ -163,6 +163,20 @@ def test_resuming_never_chooses_anew(
     assert (record_of(tmp_path / "run")["earlier_settings"], written) == ([], {})
 
 
+@pytest.mark.parametrize("kind", ["base", "ema"])
+def test_a_run_with_trls_defaults_keeps_them_and_its_adapters_layers(plain_trainer, kind, tmp_path):
+    def make(**settings):
+        own = {"teacher_model": None, "teacher_model_kind": kind, "teacher_system_prompt": "Hm."}
+        short = {"learning_rate": 1e-2, "max_completion_length": 6, "max_steps": 4, "save_steps": 2}
+        return plain_trainer(peft_config=LoraConfig(r=2), **own, **short, **settings)
+
+    whole = make(defaults="trl")
+    whole.train()
+    resumed = make()
+    resumed.train(resume_from_checkpoint=tmp_path / "run/checkpoint-2")
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
 def test_a_flag_given_on_resuming_wins_over_the_record(command, tmp_path):
     command("train", "--num_train_epochs", "4")
     first = record_of(tmp_path / "out")["settings"]
