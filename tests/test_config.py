@@ -4,12 +4,16 @@ import pytest
 
 from gold import GOLDConfig
 
+EIGHT_ROWS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
+
 
 def test_defaults(tmp_path):
     args = GOLDConfig(tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=3, use_cpu=True)
-    assert (args.learning_rate, args.logging_steps, args.generation_batch_size) == (1e-7, 10, 12)
-    assert (args.gradient_checkpointing, args.bf16) == (True, False)
-    assert dataclasses.replace(args, seed=1).gradient_checkpointing
+    assert (args.learning_rate, args.logging_steps, args.generation_batch_size) == (None, 10, 12)
+    assert (args.gradient_checkpointing, args.bf16) == (None, False)
+    assert dataclasses.replace(
+        GOLDConfig(tmp_path, gradient_checkpointing=True), seed=1
+    ).gradient_checkpointing
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -32,10 +36,12 @@ def test_checkpointing_can_be_turned_off(tmp_path):
         ({"objective": "jsd", "use_uld_loss": True}, "contradicts"),
         ({"uld_use_hybrid_loss": True}, "needs use_uld_loss"),
         ({"uld_hybrid_matched_weight": 1.0}, "or neither"),
-        ({"uld_distillation_weight": 0}, "there is no loss"),
-        ({"num_generations": 3}, "does not divide"),
-        ({"generation_batch_size": 5}, "must be 8 or unset"),
-        ({"max_length": 128}, "no room for a prompt"),
+        ({"uld_distillation_weight": 0, "uld_crossentropy_weight": 0}, "there is no loss"),
+        ({"num_generations": 3, **EIGHT_ROWS}, "does not divide"),
+        ({"generation_batch_size": 5, **EIGHT_ROWS}, "must be 8 or unset"),
+        ({"max_length": 128, "max_completion_length": 128, "lmbda": 0.5}, "no room for a prompt"),
+        ({"defaults": "none"}, "defaults must be one of"),
+        ({"dataset_test_size": -1}, "dataset_test_size must be at least 0"),
         ({"truncation_mode": "middle"}, "truncation_mode"),
         ({"completion_only_loss": False}, "its own prompt"),
         ({"label_smoothing_factor": 0.1}, "not supported"),

@@ -79,14 +79,14 @@ def test_sound_settings_draw_no_warning(run):
 @pytest.mark.parametrize(
     ("row", "flag", "message"),
     [
-        (chat("Q"), "--lmbda=0", "has no completion"),
+        (chat("Q"), "--lmbda=0 --seq_kd=false", "has no completion"),
         (chat("Q", "A"), "--objective=jsd", "different bytes"),
         (chat("Q", "A"), "--xtoken_loss_type=p_kl", "only TRL has it"),
         ({"title": "T"}, "--lmbda=1", "1 of 1 rows of train_dataset cannot be used"),
     ],
 )
 def test_it_fails_where_training_would(run, capsys, row, flag, message):
-    assert run([row], flag) == 1
+    assert run([row], *flag.split()) == 1
     assert message in capsys.readouterr().err
 
 

@@ -39,8 +39,8 @@ def test_exact_match_on_a_student_that_has_learned_its_answers(capsys, tmp_path,
     )
     trainer.train()
     trainer.save_model(tmp_path / "taught")
-    rows = [{"prompt": "A=", "answer": "It is 12"}, {"prompt": "B=", "answer": "#### 345"}]
-    arguments = capsys, tmp_path, str(tmp_path / "taught"), rows, "--answer_column=answer"
+    rows = [{"prompt": "A=", "right": "It is 12"}, {"prompt": "B=", "right": "#### 345"}]
+    arguments = capsys, tmp_path, str(tmp_path / "taught"), rows, "--answer_column=right"
     assert evaluate(*arguments) == {"rows": 2, "exact_match": 0.5}
     assert evaluate(*arguments, r"--answer_pattern=\d+") == {"rows": 2, "exact_match": 1.0}
 
@@ -124,7 +124,10 @@ def test_a_bare_adapter_uses_its_base_models_tokenizer(capsys, tmp_path, student
     [
         ([], "nothing to score"),
         (["--answer_column=answer"], "row 0: there is no 'answer'"),
-        (["--answer_column=messages", "--max_length=64"], "no room for a prompt"),
+        (
+            ["--answer_column=messages", "--max_length=64", "--max_completion_length=64"],
+            "no room for a prompt",
+        ),
         (["--scorers=f1"], "a scorer is one of exact, contains"),
         (["--scorers=missing.py:f"], "cannot load the scorer missing.py:f"),
         (["--answer_pattern=x"], "needs --answer_column"),

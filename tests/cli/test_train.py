@@ -105,7 +105,7 @@ def test_resuming_continues_from_the_last_checkpoint(train, tmp_path):
     ("flags", "message"),
     [
         (["--dataset_name=missing.jsonl"], "there is no file or folder 'missing.jsonl'"),
-        (["--eval_strategy=epoch"], "no split 'test'"),
+        (["--eval_strategy=epoch"], "eval_strategy needs held-out rows"),
         (["--scorers=exact"], "--scorers needs held-out rows"),
         (["--lora_r=4"], "--lora_r needs --use_peft"),
         (["--lmbda=2"], "lmbda must be between 0 and 1"),
@@ -176,7 +176,9 @@ def test_a_run_prints_a_bar_or_aligned_lines_and_nothing_of_other_libraries(
     text = os.read(reader, 2**16).decode()
     for descriptor in (reader, writer):
         os.close(descriptor)
-    *lines, saved, report = [line.rpartition("\r")[2] for line in text.replace("\r\n", "\n").split("\n")[:-1]]
+    choices, _, text = text.replace("\r\n", "\n").partition("\n\n")
+    assert choices.startswith("Chosen for this run")
+    *lines, saved, report = [line.rpartition("\r")[2] for line in text.split("\n")[:-1]]
     assert (saved, report) == ("Saved the student to run", "Wrote the report run/gold_report.html")
     if is_terminal:
         assert re.fullmatch(r"Training \S+ 2/2 \[.*, loss \d\.\d+, agreement \d+%\]", "\n".join(lines))

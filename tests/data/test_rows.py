@@ -111,9 +111,9 @@ def test_one_switch_says_whether_prompts_are_chat(column, is_chat):
     )
 
 
-def test_raw_prompts_for_a_chat_model_draw_a_warning(make_trainer, recwarn):
+def test_under_trls_defaults_raw_prompts_for_a_chat_model_draw_a_warning(make_trainer, recwarn):
     for choice, count in ((False, 0), (True, 0), (None, 1)):
-        make_trainer(train_dataset=[{"Prompt": "Q"}], lmbda=1.0, chat_prompts=choice)
+        make_trainer(train_dataset=[{"Prompt": "Q"}], lmbda=1.0, chat_prompts=choice, defaults="trl")
         assert sum("Set chat_prompts=True" in str(entry.message) for entry in recwarn) == count
 
 

@@ -75,8 +75,7 @@ def test_the_command_needs_only_the_store(generate, student, tmp_path, flags, ca
     for name, model in (("other", student), ("same", save_model(tmp_path / "twin", "pieces", seed=3))):
         named = f"--model_name_or_path {model} --dataset_name {tmp_path}/store --output_dir {tmp_path}/{name}"
         for command in ("check", "train"):
-            with pytest.warns(UserWarning, match="lmbda is 0"):
-                assert main(f"{command} {named} --max_steps 2 {flags}".split()) == 0
+            assert main(f"{command} {named} --max_steps 2 {flags}".split()) == 0
         record = json.loads((tmp_path / name / "gold_run.json").read_text())
         assert (record["teacher"]["name"], record["settings"]["lmbda"]) == (str(tmp_path / "gone"), 0)
     assert "teacher: 0.00 GB" in capsys.readouterr().out

@@ -74,7 +74,9 @@ def test_sampling_follows_the_teachers_own_settings_and_then_the_flags(generate,
 
 
 def test_seq_kd_keeps_the_old_answer_beside_the_teachers(generate):
-    (row,) = generate([{"prompt": "Count:", "completion": " 204", "weight": 2}], "--seq_kd")
+    (row,) = generate(
+        [{"prompt": "Count:", "completion": " 204", "weight": 2}], "--seq_kd", "--chat_prompts=false"
+    )
     assert (row["source_completion"], row["weight"]) == (" 204", 2)
     assert row["completion"] != " 204"
 

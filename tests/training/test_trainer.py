@@ -397,7 +397,7 @@ def test_tokenizer_options_reach_the_saved_student(make_trainer, tmp_path):
     ("arguments", "error", "message"),
     [
         (
-            {"train_dataset": [*UNEQUAL, PROMPTS[0]]},
+            {"train_dataset": [*UNEQUAL, PROMPTS[0]], "seq_kd": False},
             ValueError,
             r"train_dataset\[4\]: the row has no completion",
         ),

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
@@ -106,9 +106,12 @@ def _sizes_in_files(name: str, options: dict[str, Any]) -> list[float]:
         path = cached_file(name, file_name, **hub)
     except OSError:
         return []
-    with safe_open(path, "pt") as file:
-        weights = [file.get_slice(key) for key in file.keys() if key.endswith("weight")]  # noqa: SIM118
-        return _sizes(weight[:_ROWS_OF_A_MATRIX] for weight in weights if len(weight.get_shape()) == 2)
+    try:
+        with safe_open(path, "pt") as file:
+            weights = [file.get_slice(key) for key in file.keys() if key.endswith("weight")]  # noqa: SIM118
+            return _sizes(weight[:_ROWS_OF_A_MATRIX] for weight in weights if len(weight.get_shape()) == 2)
+    except SafetensorError as error:
+        raise ValueError(f"the student's weights in {path} cannot be read: {error}") from error
 
 
 def _sizes(matrices: Iterable[Tensor]) -> list[float]:

@@ -74,7 +74,10 @@ def choose_steps(choices: Choices, rows: int | None) -> int:
     if args.lr_scheduler_type.value in _SCHEDULES_WITHOUT_WARMUP:
         choices.fill(warmup_steps=0)
     warmup = min(int(_WARMUP_SHARE * max(steps, 0)), _MOST_WARMUP_STEPS)
-    reason = f"it warms up, then follows --lr_scheduler_type {args.lr_scheduler_type.value}"
+    schedule = f"--lr_scheduler_type {args.lr_scheduler_type.value}"
+    reason = (
+        f"it warms up, then follows {schedule}" if warmup else f"the run is too short to warm up ({schedule})"
+    )
     choices.choose("rate", reason, warmup_steps=warmup)
     return steps
 
@@ -83,6 +86,10 @@ def choose_evaluations(choices: Choices, steps: int, has_eval_rows: bool, metric
     """Evaluates at each checkpoint, so that the run can end with the best by `metric`, if there is one."""
     args = choices.args
     if not has_eval_rows:
+        if args.eval_strategy not in (None, "no"):
+            raise ValueError(
+                "eval_strategy needs held-out rows: give an evaluation set, or set dataset_test_size"
+            )
         choices.insist(eval_strategy=IntervalStrategy.NO, eval_on_start=False, load_best_model_at_end=False)
     is_long = steps >= _LEAST_STEPS_TO_COMPARE
     if choices.is_open("eval_strategy") and (is_long or args.dataset_test_size or args.eval_steps):
