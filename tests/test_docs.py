@@ -20,7 +20,7 @@ from support import HUB, ROOT
 
 pytestmark = pytest.mark.slow
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {page: re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S) for page in PAGES}
 SHORT = {
     "train": ["--max_steps=1", "--max_completion_length=4"],

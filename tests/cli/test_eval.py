@@ -35,12 +35,23 @@ def test_bits_per_byte_are_the_trainers(capsys, tmp_path, make_trainer, student,
 def test_exact_match_on_a_student_that_has_learned_its_answers(capsys, tmp_path, make_trainer):
     taught = [{"prompt": "A=", "completion": "It is 12"}, {"prompt": "B=", "completion": "It is 345"}]
     trainer = make_trainer(
-        train_dataset=taught, max_steps=60, uld_crossentropy_weight=1.0, uld_distillation_weight=0
+        train_dataset=taught,
+        chat_prompts=False,
+        max_steps=60,
+        uld_crossentropy_weight=1.0,
+        uld_distillation_weight=0,
     )
     trainer.train()
     trainer.save_model(tmp_path / "taught")
     rows = [{"prompt": "A=", "right": "It is 12"}, {"prompt": "B=", "right": "#### 345"}]
-    arguments = capsys, tmp_path, str(tmp_path / "taught"), rows, "--answer_column=right"
+    arguments = (
+        capsys,
+        tmp_path,
+        str(tmp_path / "taught"),
+        rows,
+        "--answer_column=right",
+        "--chat_prompts=false",
+    )
     assert evaluate(*arguments) == {"rows": 2, "exact_match": 0.5}
     assert evaluate(*arguments, r"--answer_pattern=\d+") == {"rows": 2, "exact_match": 1.0}
 

@@ -45,7 +45,7 @@ REFUSED = {
     **dict.fromkeys(["packing", "packing_strategy", "eval_packing", "padding_free"], _NO_PACKING),
     "dataset_kwargs": "rows are tokenized by the collator, so there is no preparation step to configure",
     "loss_type": "choose the loss with objective and uld_crossentropy_weight",
-    "activation_offloading": "use gradient checkpointing, which is on by default, to save activation memory",
+    "activation_offloading": "use gradient_checkpointing to save activation memory",
     "callbacks": "pass callback objects to GOLDTrainer(callbacks=...)",
     "label_smoothing_factor": "the teacher's distribution is the target; use a temperature to smooth it",
     **dict.fromkeys(

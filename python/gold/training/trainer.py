@@ -131,7 +131,7 @@ class GOLDTrainer(EvaluatingTrainer):
             eval_dataset=parts.eval_dataset,
             processing_class=(tokenizer := self._aligner.student.tokenizer),
             compute_metrics=compute_metrics,
-            callbacks=callbacks,
+            callbacks=[ShowChoices(lambda: self._parts.choices), *(callbacks or ())],
             optimizers=optimizers,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
@@ -153,7 +153,6 @@ class GOLDTrainer(EvaluatingTrainer):
         self._score_completions = score_completions
         self._has_judge = False
         """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
-        self.add_callback(ShowChoices(lambda: self._parts.choices))
         self._training_tally: list[tally.Entry] = []
         self._evaluation_tally = []
         self._training_meter, self._evaluation_meter = self._new_meter(), self._new_meter()
