@@ -37,6 +37,9 @@ def shrink(student, teacher, tmp_path, monkeypatch):
 
     def replace(text):
         text = re.sub(rf"{HUB['pythia']}|meta-llama/[\w.-]+", student, text)
+        text = text.replace(
+            'GOLDConfig("runs/student")', 'GOLDConfig("runs/student", max_steps=2, max_completion_length=4)'
+        )
         return re.sub(
             r"max_steps=\d+",
             "max_steps=2",
@@ -56,7 +59,7 @@ def test_a_pages_code_runs(page, shrink, capsys):
             # A block that asserts something needs the tokenizers that it names.
             exec(code if "assert" in code else shrink(code), names)
         elif language == "csv":
-            Path("prompts.csv").write_text(code)
+            assert set(code.splitlines()) <= set(Path("examples/demo/prompts.csv").read_text().splitlines())
         elif language == "console":
             command, _, shown = code.removeprefix("$ ").partition("\n")
             capsys.readouterr()

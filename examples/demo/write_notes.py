@@ -1,4 +1,7 @@
-"""Writes notes.csv: a short note about a made-up person, a question on it, and the answer."""
+"""Writes notes.csv: a short note about a made-up person, a question on it, and the answer.
+
+prompts.csv, for the tutorial, has the first of those questions and no answers.
+"""
 
 import csv
 import random
@@ -27,3 +30,5 @@ while len(rows) < 448:
     )
 with Path(__file__).with_name("notes.csv").open("w", newline="", encoding="utf-8") as file:
     csv.writer(file, lineterminator="\n").writerows([("question", "answer"), *rows.items()])
+with Path(__file__).with_name("prompts.csv").open("w", newline="", encoding="utf-8") as file:
+    csv.writer(file, lineterminator="\n").writerows([question] for question in ["Prompt", *list(rows)[:80]])

@@ -62,6 +62,7 @@ CASES = [
     *((setup, kind) for setup in ("zero1", "zero2") for kind in ("full", "lora on the head")),
     ("zero2", "averaged"),
 ]
+CHOOSING = ("ddp", "fsdp2", "zero3")
 GIVING_UP = ("ddp", "fsdp2", "zero2")
 TENSOR_PARALLEL = {
     "train_micro_batch_size_per_gpu": 2,
@@ -144,6 +145,15 @@ def served_job(make_job, name, server, **options):
     return make_job(name, "full", **settings) | {"teacher": None, "held_out": UNEQUAL[:1] * 3}
 
 
+def unset_job(make_job, name, **options):
+    """Bare prompts, for which gold chooses the rate, the recipe, the batch and the held-out rows."""
+    job = make_job(name, "full")
+    short = {"num_train_epochs": 8, "max_completion_length": 4, "save_total_limit": 4, "logging_steps": 1}
+    settings = {"output_dir": job["settings"]["output_dir"], "disable_tqdm": True, "bf16": False}
+    rows = [{"Prompt": f"Add {n} and 3."} for n in range(18)]
+    return job | {"rows": rows, "held_out": None, "settings": settings | short | options}
+
+
 def shard_teacher(setup, kind):
     return None if kind in ("full", "live", "its own base", "images") else setup != "zero1"
 
@@ -190,6 +200,10 @@ def together(folder, make_job, server):
         "rewarded", "full", **REWARDED, per_device_train_batch_size=1, per_device_eval_batch_size=1
     )
     jobs.append(job | {"environment": {}, "rewarded": True})
+    for setup in CHOOSING:
+        job = unset_job(make_job, f"{setup} unset") | {"environment": environment_of(setup)}
+        again = unset_job(make_job, f"{setup} unset, resumed") | {"environment": job["environment"]}
+        jobs += [job, again | {"resume": str(folder / f"{setup} unset/checkpoint-12")}]
     (folder / "jobs.json").write_text(json.dumps(jobs))
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
     shared |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
@@ -307,3 +321,15 @@ def test_torchrun_runs_the_command(folder, alone, student, teacher):
     torch.testing.assert_close(
         *(weights(AutoModelForCausalLM.from_pretrained(folder / name)) for name in ("torchrun", "alone full"))
     )
+
+
+@pytest.mark.parametrize("setup", CHOOSING)
+def test_two_processes_choose_the_run_that_one_does_and_resume_it(together, make_job, folder, setup):
+    alone = worker.run(unset_job(make_job, f"alone unset {setup}", use_cpu=True))
+    for name in (f"{setup} unset", f"{setup} unset, resumed"):
+        for result in together(name):
+            losses = [[log["loss"] for log in each["logs"]] for each in (result, alone)]
+            assert losses[0] == pytest.approx(losses[1], rel=1e-2)
+            assert len(losses[0]) == 16
+    answers = json.loads((folder / f"{setup} unset/checkpoint-12/teacher_answers.json").read_text())
+    assert len(answers["ids"]) == 18

@@ -198,7 +198,9 @@ def main(argv: Sequence[str]) -> None:
         trainer.train(resume_from_checkpoint=resumed_from)
         trainer.save_model()
         if trainer.is_world_process_zero():
-            print(f"Saved the student to {args.output_dir}")
+            is_earlier = trainer._kept_step not in (None, trainer.state.global_step)
+            which = f" of step {trainer._kept_step}, which was the best," if is_earlier else ""
+            print(f"Saved the student{which} to {args.output_dir}")
         comparison = judge.compare() if judge else None
         if trainer.is_world_process_zero():
             title = f"{Path(student).name}, taught by {Path(trainer._record['teacher']['name']).name}"

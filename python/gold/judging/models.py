@@ -63,9 +63,11 @@ class Loaded:
 
     def _choose_lengths(self, rows: Sequence[Row]) -> tuple[int, int]:
         """`max_length` and `max_completion_length`."""
-        args, episodes = self._args, [read_row(row, self._args) for row in rows]
+        args = self._args
+        if args.max_length and args.max_completion_length:
+            return args.max_length, args.max_completion_length
         collator = self._collator_with(self, MOST_TOKENS, 1)
-        asked = [row for row, episode in zip(rows, episodes, strict=True) if not episode.is_document]
+        asked = [row for row in rows if not read_row(row, args).is_document]
         longest = Longest.of(asked, collator)
         readable = readable_length([self.model], [self.profile.context_length])
         ceiling = min(args.max_length or readable, readable)

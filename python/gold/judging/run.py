@@ -123,7 +123,7 @@ class Judge(TrainerCallback):
             return None
         if not (self._is_live and all(episode.completion is None for episode in self._comparison.episodes)):
             return None
-        longest = max(len(answer.ids) for answer in self._teachers_answers(self._comparison.rows))
+        longest = max((len(each.ids) for each in self._teachers_answers(self._comparison.rows)), default=0)
         return max(2 * longest, _LEAST_ROOM)
 
     def _write(

@@ -33,7 +33,7 @@ from gold.training.defaults import adapter, deepspeed, rate
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.lengths import MOST_TOKENS, Longest, choose_lengths, readable_length
 from gold.training.defaults.memory import Footprint, choose_batch
-from gold.training.defaults.recipe import Means, choose_recipe
+from gold.training.defaults.recipe import Means, choose_recipe, describe_reading
 from gold.training.defaults.schedule import choose_evaluations, choose_held_out, choose_steps
 from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
@@ -169,6 +169,8 @@ class Preparation:
         footprint = Footprint(model, pairings, args, self._row_length(data, longest, collator))
         self._choose_schedule(choices, data, footprint)
         args.check()
+        if recorded is None:
+            deepspeed.fill_in_choices(args)
 
         sampling = sampling_configs(pairings, model, args, sees)
         parts = Parts(
@@ -193,7 +195,8 @@ class Preparation:
             self._tokenizer.chat_template, self._adopted_template = None, False
         self._choices = choices = Choices(self.args, recorded)
         choices.share_with([member.args for member in self._roster.members])
-        deepspeed.adopt_numbers(choices)
+        if recorded is None:
+            deepspeed.adopt_numbers(choices)
         if not self._roster.has_live_teacher:
             choices.insist(lmbda=0.0, lmbda_warmup_steps=0, seq_kd=False)
         return choices
@@ -224,7 +227,7 @@ class Preparation:
         if training is not None:
             _check_training(training, rows, args)
             roster.check_rows(training, not isinstance(rows, IterableDataset))
-            _note_prompts(choices, training)
+            describe_reading(choices, training)
         return _Data(datasets, training, eval_dataset, scans)
 
     def _find_processors(self, data: _Data, sees: bool) -> list[Any]:
@@ -315,7 +318,7 @@ class Preparation:
         return min(length or MOST_TOKENS, collator.max_length or MOST_TOKENS)
 
     def _choose_schedule(self, choices: Choices, data: _Data, footprint: Footprint) -> None:
-        args, rows = self.args, None
+        rows = None
         if data.training is not None and not isinstance(self._train_dataset, IterableDataset):
             rows = len(data.datasets.training_rows(self._train_dataset))
             if windows := data.training.windows:
@@ -325,7 +328,6 @@ class Preparation:
         choose_batch(choices, footprint, rows)
         steps = choose_steps(choices, rows)
         choose_evaluations(choices, steps, data.eval_dataset is not None, self._best_metric(data))
-        deepspeed.fill_in_choices(args)
 
     def _best_metric(self, data: _Data) -> str | None:
         """The held-out metric that tells the best student, if one measures the same thing at every step."""
@@ -352,26 +354,6 @@ def _by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
 def _indexable(dataset: Any) -> Any:
     """Of a stream, the rows that are scanned."""
     return list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
-
-
-def _note_prompts(choices: Choices, training: Scan) -> None:
-    if choices.args.chat_prompts is not None or choices.args.defaults == "trl":
-        return
-    if training.turned_prompts and choices.args.prompt_rules.is_chat:
-        choices.note(
-            "prompts",
-            "each is a user's turn, since a model has a template. For raw text, set --chat_prompts false",
-        )
-    if training.raw_prompts:
-        cause = (
-            "they are written in a template already"
-            if choices.args.prompt_rules.is_chat
-            else "no model has a chat template"
-        )
-        choices.note(
-            "prompts",
-            f"{training.raw_prompts:,} are raw text, since {cause}. For a user's turn, set --chat_prompts",
-        )
 
 
 def _try_each(parts: Parts, dataset: Any) -> dict[str | None, Trial]:

@@ -26,8 +26,11 @@ from gold.models.transfer import Mirror, to_device
 from gold.options.fields import changed
 from gold.rollout.answers import Scorer
 from gold.rollout.rollout import draw_source
+from gold.rollout.teacher_answers import TeacherAnswers
 from gold.training import metrics, tally
 from gold.training.completion_log import log_completions
+from gold.training.defaults import deepspeed
+from gold.training.defaults.schedule import is_clearly_better
 from gold.training.distiller import Distiller, plan_batch
 from gold.training.evaluation import EvaluatingTrainer
 from gold.training.feed import Feed
@@ -151,6 +154,8 @@ class GOLDTrainer(EvaluatingTrainer):
         self._sampled_ahead: tuple[list[EpisodeBatch], Callable[[], list[EpisodeBatch]]] | None = None
         self._feed, self._mirror = Feed(args, self.accelerator), Mirror()
         self._score_completions = score_completions
+        self._kept_step: int | None = None
+        """The step of the student that `train` ended with, if it compared checkpoints."""
         self._has_judge = False
         """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
         self._training_tally: list[tally.Entry] = []
@@ -181,6 +186,8 @@ class GOLDTrainer(EvaluatingTrainer):
             self._use(self._preparation.parts(recorded), self.args)
             self._vocabulary, self._train_batch_size = self._aligner.student, self.args.train_batch_size
             self._first_record = record.with_choices(self._first_record, self._parts, self.args)
+            if self.is_deepspeed_enabled:
+                deepspeed.update_plugin(self.accelerator.state.deepspeed_plugin, self.args)
             if is_held_out_by_gold:
                 self.eval_dataset = self._parts.eval_dataset
 
@@ -197,6 +204,7 @@ class GOLDTrainer(EvaluatingTrainer):
                 "only a run's sole teacher can be replaced, and not one that follows the student"
             )
         self._teachers[None].model = model
+        self._teacher_answers = TeacherAnswers()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_deepspeed_enabled and self.deepspeed is not None and self.optimizer is None:
@@ -204,6 +212,7 @@ class GOLDTrainer(EvaluatingTrainer):
                 "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
             )
         self._training_meter, self._training_tally = self._new_meter(), []
+        self._kept_step = None
         if self._engine is not None:
             self._engine.forget_weights()
         is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
@@ -217,13 +226,28 @@ class GOLDTrainer(EvaluatingTrainer):
             warnings.warn(verdict, stacklevel=2)
         return output
 
+    def _load_best_model(self) -> None:
+        state, name = self.state, "eval_" + self.args.metric_for_best_model.removeprefix("eval_")
+        last = next((log for log in reversed(state.log_history) if name in log), None)
+        is_golds_idea = (
+            "load_best_model_at_end" in self._parts.choices.replaced and self.args.defaults != "trl"
+        )
+        if (
+            is_golds_idea
+            and last
+            and not is_clearly_better(state.best_metric, last[name], name.endswith("loss"))
+        ):
+            self._kept_step = state.global_step
+            return
+        super()._load_best_model()
+        self._kept_step = state.best_global_step
+
     def _verdict(self, did_answers_improve: bool | None = None) -> str | None:
         """What to tell the user if the held-out scores did not improve. All processes call this together."""
         logs = [log for log in self.state.log_history if "eval_loss" in log]
         if len(logs) < 2 or logs[0]["step"]:
             return None
-        kept_step = self.state.best_global_step if self.args.load_best_model_at_end else None
-        first, last = logs[0], next((log for log in logs if log["step"] == kept_step), logs[-1])
+        first, last = logs[0], next((log for log in logs if log["step"] == self._kept_step), logs[-1])
         if has_moved(first, last) if did_answers_improve is None else did_answers_improve:
             return None
         suited_rate = self._preparation.suited_rate(self.model)

@@ -10,6 +10,7 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
 
+from gold import GOLDTrainer
 from gold.cli import main
 from gold.rollout.teacher_answers import without_loop
 from gold.teachers.local import LocalTeacher
@@ -116,7 +117,7 @@ def test_an_answer_that_is_stuck_is_taught_only_up_to_its_loop():
 def test_the_best_student_is_kept(plain_trainer, rows, tmp_path):
     # The held-out answers contradict the others, so the student gets worse at them as it learns.
     held = [{**row, "Answer": "Nobody knows"} for row in rows(4)]
-    trainer = plain_trainer(eval_dataset=held)
+    trainer = plain_trainer(eval_dataset=held, learning_rate=2e-3, uld_distillation_weight=0)
     trainer.train()
     losses = {log["step"]: log["eval_loss"] for log in trainer.state.log_history[1:] if "eval_loss" in log}
     best = min(losses, key=losses.get)
@@ -126,6 +127,21 @@ def test_the_best_student_is_kept(plain_trainer, rows, tmp_path):
         f"checkpoint-{best}",
         "checkpoint-80",
     }
+
+
+def test_a_lead_that_could_be_chance_does_not_replace_the_last_student(plain_trainer, tmp_path):
+    class Wavering(GOLDTrainer):
+        def evaluate(self, *args, **kwargs):
+            logs = {"eval_loss": {0: 5.0, 8: 0.30}.get(self.state.global_step, 0.31)}
+            self.log(logs)
+            self.control.should_evaluate = False
+            return logs
+
+    trainer = plain_trainer(Wavering, **SHORT)
+    trainer.train()
+    assert trainer.state.best_global_step == 8
+    last = load_file(tmp_path / "run/checkpoint-16/model.safetensors")
+    assert torch.equal(trainer.model.lm_head.weight, last["lm_head.weight"])
 
 
 @pytest.mark.parametrize("kind", ["plain", "adapter", "several teachers"])
@@ -186,6 +202,19 @@ def test_a_flag_given_on_resuming_wins_over_the_record(command, tmp_path):
         {"until_step": 16, "settings": {"num_train_epochs": 4}}
     ]
     assert record_of(tmp_path / "out")["settings"]["warmup_steps"] == first["warmup_steps"] == 1
+
+
+def test_documents_get_their_table_too(student, teacher, tmp_path, capsys):
+    lines = (
+        json.dumps({"text": f"Story {n}. " + "It went on. " * 40, "label": n % 2 == 0}) for n in range(12)
+    )
+    (tmp_path / "texts.jsonl").write_text("\n".join(lines))
+    models = ["--model_name_or_path", student, "--teacher_model_name_or_path", teacher]
+    places = ["--dataset_name", str(tmp_path / "texts.jsonl"), "--output_dir", str(tmp_path / "out")]
+    assert main(["train", *models, *places, "--max_length", "128", "--num_train_epochs", "1"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    for expected in ("10 long documents are taught to their ends", "To teach their labels", "bits_per_byte"):
+        assert expected in printed
 
 
 def test_a_store_of_bare_prompts_teaches_with_no_flags(command, student, teacher, tmp_path, capsys):

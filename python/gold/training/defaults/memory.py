@@ -108,7 +108,8 @@ def _rows_of_a_process(args: GOLDConfig, rows: int | None) -> int:
     """In one step. With little data the processes share a small step, or else there would be too few."""
     if args.generation_batch_size is not None:
         return args.generation_batch_size * args.num_generations
-    affordable = _ROWS_A_STEP if rows is None else rows // (_STEPS_BEFORE_A_LARGER_BATCH * args.world_size)
+    is_full = rows is None or args.accelerator_config.split_batches
+    affordable = _ROWS_A_STEP if is_full else (rows or 0) // (_STEPS_BEFORE_A_LARGER_BATCH * args.world_size)
     wanted = min(max(affordable, math.ceil(_ROWS_A_STEP / args.world_size)), _ROWS_A_STEP)
     return args.num_generations * math.ceil(wanted / args.num_generations)
 

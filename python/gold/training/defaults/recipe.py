@@ -63,3 +63,20 @@ def _about_unanswered(data: Scan) -> str:
         names = ", ".join(map(repr, sorted(data.other_columns)))
         words += f". If answers are in {names}, name that with --dataset_completion_field"
     return words
+
+
+def describe_reading(choices: Choices, data: Scan) -> None:
+    """Notes how the prompts are read, where the user has not said and the columns leave it open."""
+    args = choices.args
+    if args.chat_prompts is not None or args.defaults == "trl":
+        return
+    if data.turned_prompts and args.prompt_rules.is_chat:
+        reason = "each is a user's turn, since a model has a template"
+        choices.note("prompts", f"{reason}. For raw text, set --chat_prompts false")
+    if data.raw_prompts:
+        cause = "they are written in a template" if args.prompt_rules.is_chat else "no model has a template"
+        reason = f"{data.raw_prompts:,} are raw text, since {cause}"
+        choices.note("prompts", f"{reason}. For a user's turn, set --chat_prompts")
+    if data.longest_document and "label" in data.other_columns:
+        flags = f"--dataset_prompt_field {args.dataset_text_field} --dataset_completion_field label"
+        choices.note("prompts", f"none, so the texts are documents. To teach their labels, set {flags}")

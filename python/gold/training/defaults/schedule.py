@@ -23,6 +23,8 @@ _SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 _EVALUATIONS, _MOST_STEPS_BETWEEN_CHECKPOINTS = 4, 500
 _LEAST_STEPS_TO_COMPARE = 16
+# On a few held-out rows, smaller differences are chance: as a share of the metric, and in nats of a loss.
+_CLEAR_SHARE, _CLEAR_LOSS = 0.05, 0.05
 
 
 def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool) -> HeldOut | None:
@@ -116,12 +118,17 @@ def choose_evaluations(choices: Choices, steps: int, has_eval_rows: bool, metric
         name = args.metric_for_best_model or metric
         choices.choose(
             "student",
-            f"of the checkpoints, the one with the best held-out {name} is kept",
+            f"the last one is kept, unless a checkpoint has a clearly better held-out {name}",
             load_best_model_at_end=True,
         )
     if args.load_best_model_at_end:
         choices.fill(metric_for_best_model=metric)
         choices.fill(greater_is_better=not args.metric_for_best_model.endswith("loss"))
+
+
+def is_clearly_better(best: float, last: float, is_loss: bool) -> bool:
+    """Whether an earlier checkpoint's lead is worth giving up the last student, which has seen more."""
+    return abs(best - last) > max(_CLEAR_SHARE * abs(last), _CLEAR_LOSS if is_loss else 0)
 
 
 def _obstacle_to_keeping_the_best(choices: Choices, metric: str | None) -> str | None:
