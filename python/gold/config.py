@@ -40,7 +40,7 @@ from gold.options.vllm import VLLMOptions
 CHECKPOINTING_NAMES = ("gradient_checkpointing", "activation_checkpointing")
 _NEEDED_BY_TRANSFORMERS = (
     *("learning_rate", "warmup_steps", "num_train_epochs", "gradient_accumulation_steps", "save_steps"),
-    *("per_device_train_batch_size", "per_device_eval_batch_size", "eval_strategy"),
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "eval_strategy", "save_strategy"),
 )
 
 
@@ -95,6 +95,9 @@ class GOLDConfig(
     gradient_accumulation_steps: int = chosen("Batches in a step. Unset: what makes up for a small batch.")
     eval_strategy: str = chosen("When to evaluate: no, steps or epoch. Unset: at each checkpoint.")
     eval_on_start: bool | None = switch("Evaluate before the first step. Unset: if it evaluates later.")
+    save_strategy: str = chosen(
+        "When to save a checkpoint: no, steps, epoch or best. Unset: as it evaluates."
+    )
     save_steps: float = chosen("Steps between checkpoints. Unset: 500, or fewer to find the best student.")
     load_best_model_at_end: bool | None = switch("End with the best student. Unset: on with held-out rows.")
     logging_steps: float = option(10, "Log every so many steps, or at this share of all steps if below 1.")
@@ -189,14 +192,19 @@ class GOLDConfig(
     @contextmanager
     def _with_stand_ins(self) -> Iterator[None]:
         """transformers checks its options as they are made, and cannot take None for those that are unset."""
-        unset = [name for name in _NEEDED_BY_TRANSFORMERS if getattr(self, name) is None]
-        for name in unset:
-            setattr(self, name, TRL_DEFAULTS[name])
+        given = {name: getattr(self, name) for name in _NEEDED_BY_TRANSFORMERS if getattr(self, name) is None}
+        stand_ins = {name: TRL_DEFAULTS[name] for name in given}
+        if given.keys() & {"eval_strategy", "save_strategy", "save_steps"}:
+            # Whether evaluations and checkpoints go together is known only once they have been chosen.
+            given["load_best_model_at_end"] = self.load_best_model_at_end
+            stand_ins["load_best_model_at_end"] = False
         if self._checkpointing_is_unset:
-            unset += [name for name in CHECKPOINTING_NAMES if hasattr(self, name)]
+            given |= {name: None for name in CHECKPOINTING_NAMES if hasattr(self, name)}
+        for name, value in stand_ins.items():
+            setattr(self, name, value)
         yield
-        for name in unset:
-            setattr(self, name, None)
+        for name, value in given.items():
+            setattr(self, name, value)
 
     def check(self) -> None:
         """Raises on a bad value. The trainer checks again, since fields can be assigned to."""

@@ -55,6 +55,7 @@ ANSWERS = [
     [{"text": "Oslo", "label": "CITY"}],
     [{"name": "Ann", "role": "chair"}],
     [{"from": "Oslo", "to": "Rome"}],
+    [{"from": "A", "value": 3}],
     True,
     False,
     0,
@@ -68,6 +69,11 @@ def test_an_answer_that_is_no_text_is_taught_as_json(answer, chat_prompts):
     text = json.dumps(answer, ensure_ascii=False)
     for given in (answer, text):
         assert read({"prompt": "Q", "answer": given}, chat_prompts=chat_prompts).completion == text
+
+
+@pytest.mark.parametrize("blank", ["", " ", "\n", None, float("nan")])
+def test_a_question_with_a_blank_answer_is_unanswered(blank):
+    assert read({"Prompt": "Q", "Answer": blank}).completion is None
 
 
 def test_a_date_is_taught_as_its_text_and_parts_and_turns_as_what_they_say():

@@ -123,6 +123,9 @@ def _open_rows(args: EvalArguments) -> list[Any]:
     if args.dataset_test_size is not None and split == EvalArguments.dataset_test_split:
         split = "train"
     splits = open_splits(str(args.dataset_name), args.dataset_config, False, split)
+    if split == EvalArguments.dataset_test_split and split not in splits and "validation" in splits:
+        # As in `gold train`.
+        split = "validation"
     rows = pick_split(splits, split, "dataset_test_split")
     if args.dataset_test_size is not None:
         rows = Prompts(rows, args).hold_out(args.dataset_test_size).of(rows)
@@ -147,7 +150,9 @@ def _run_models(
         loaded = Loaded(name, args, [*comparison.rows, *completed], bool(comparison.rows), has_images)
         role = "teacher" if number == 0 and comparison.has_teacher else "student"
         metrics = (
-            text_metrics(loaded.model, loaded.collator, completed, args.batch_size, role) if completed else {}
+            text_metrics(loaded.model, loaded.collator, loaded.in_windows(completed), args.batch_size, role)
+            if completed
+            else {}
         )
         comparison.entrants.append(Entrant(label, loaded.answer(label, comparison.rows, role), metrics))
         if student is not None:

@@ -181,9 +181,11 @@ def is_dialogue(answer: Any) -> bool:
     except ValueError:
         # Reading it as turns gives the cause.
         return True
-    keys = by_plain_name(turns[0]).keys() if turns else set()
-    has_words = bool(keys & {"content", "tool_calls", *FIELDS})
-    return ("role" in keys and has_words) or ("from" in keys and (has_words or "value" in keys))
+    first = by_plain_name(turns[0]) if turns else {}
+    has_words = bool(first.keys() & {"content", "tool_calls", *FIELDS})
+    if "role" in first:
+        return has_words
+    return "from" in first and (has_words or isinstance(first.get("value"), str | list))
 
 
 def read_messages(value: Any, column: str) -> list[Message]:

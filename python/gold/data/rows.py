@@ -86,7 +86,7 @@ def prompt_rules(tokenizers: Iterable[Any]) -> PromptRules:
     endings = (
         after_question(each, add_generation_prompt=True).strip() for each in chatting if each is not None
     )
-    return PromptRules(bool(chatting), tuple(filter(None, endings)), ANSWER_COLUMNS)
+    return PromptRules(bool(chatting), tuple(filter(None, endings)), ANSWER_COLUMNS, is_blank_missing=True)
 
 
 def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
@@ -218,12 +218,12 @@ def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | lis
     if (name := columns.dataset_messages_field) is not None:
         return read_messages(cells.need(name), name), None
     if (name := columns.dataset_prompt_field) is not None:
-        return _pair(cells, name, answer, _is_users_turn(cells, name, columns))
+        return _pair(cells, name, answer, columns)
     if "messages" in cells:
         return read_messages(cells.take("messages"), "messages"), None
     if "prompt" in cells:
         answer = completion or cells.first(*columns.prompt_rules.answer_columns)
-        return _pair(cells, "prompt", answer, _is_users_turn(cells, "prompt", columns))
+        return _pair(cells, "prompt", answer, columns)
     # Alpaca and its like hold each row a second time, as `text` in one model's format.
     if text == "text" or text not in cells:
         if (name := cells.first("conversations", "conversation")) in cells:
@@ -231,7 +231,7 @@ def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | lis
         if (name := cells.first("instruction", "question")) in cells and (
             answer in cells or text not in cells
         ):
-            return _pair(cells, name, answer, _is_users_turn(cells, name, columns))
+            return _pair(cells, name, answer, columns)
     if text in cells:
         return "", cells.text(text)
     raise ValueError(
@@ -250,8 +250,13 @@ def _is_users_turn(cells: _Cells, name: str, columns: ColumnOptions) -> bool:
     return columns.prompt_rules.is_chat or name != "prompt"
 
 
-def _pair(cells: _Cells, asked: str, answered: str, as_chat: bool) -> tuple[str | list[Message], Any]:
+def _pair(
+    cells: _Cells, asked: str, answered: str, columns: ColumnOptions
+) -> tuple[str | list[Message], Any]:
     prompt, answer = cells.need(asked), cells.take(answered) if answered in cells else None
+    as_chat = _is_users_turn(cells, asked, columns)
+    if as_chat and columns.prompt_rules.is_blank_missing and isinstance(answer, str) and not answer.strip():
+        answer = None
     if not (as_chat or is_conversation(prompt) or is_dialogue(answer)):
         return read_text(prompt, asked), None if answer is None else read_answer(answer, answered)
     if is_conversation(prompt):

@@ -13,8 +13,10 @@ from torch.nn.functional import cross_entropy
 
 from gold.data.batch import IGNORE_INDEX, PREFIXES
 from gold.data.collator import GOLDCollator, Run
+from gold.data.order import UsableRows
 from gold.data.pixels import pixels_of
 from gold.data.rows import read_row
+from gold.data.windows import Splitter
 from gold.judging.answers import Answer, Place, find_disagreements, write_answers
 from gold.loss.criterion import Criterion
 from gold.loss.distributions import HeadDistributions
@@ -100,6 +102,14 @@ class Loaded:
             (self.profile.context_length, teacher.profile.context_length), has_checked_images=True
         )
         return collator
+
+    def in_windows(self, rows: Sequence[Row]) -> list[Row]:
+        """`rows`, with each long document split as in training."""
+        split = Splitter(
+            self.collator, [self.collator.aligner.student], self.collator.max_length or MOST_TOKENS
+        )
+        usable = UsableRows(rows, range(len(rows)), dict(enumerate(map(split, rows))))
+        return [usable[position] for position in range(len(usable))]
 
     def answer(self, name: str, rows: Sequence[Row], role: str) -> list[Answer]:
         greedy = as_greedy(sampling_config(self.collator.aligner.student, self._answer_tokens))

@@ -17,7 +17,7 @@ from gold.judging.answers import Answer, find_disagreements, write_answers
 from gold.judging.comparison import FORMAT_VERSION, Comparison, Entrant, prepare_comparison
 from gold.judging.options import JudgingOptions, final_answer
 from gold.judging.report import SHOWN_ROWS
-from gold.judging.scorers import means
+from gold.judging.scorers import USUAL, means
 from gold.models.generation import sample
 from gold.models.identity import digest
 from gold.models.speed import tuned
@@ -60,7 +60,9 @@ class Judge(TrainerCallback):
         self._is_live = all(_is_live(pairing.teacher) for pairing in self._parts.pairings)
         trainer._has_judge = True
         self._references: list[str | None] = []
-        if trainer.args.eval_strategy != "no" and (options.scorers or options.answer_column):
+        self._best_metric = (trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
+        wants_scores = options.scorers or options.answer_column or self._best_metric in USUAL
+        if trainer.args.eval_strategy != "no" and wants_scores:
             trainer._score_completions = self._score_completions
 
     def _score_completions(self, completions: list[str], rows: list[Row]) -> Mapping[str, float]:
@@ -74,7 +76,10 @@ class Judge(TrainerCallback):
         ]
         return means(self._options.score(texts, rows, self._references))
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+        if args.load_best_model_at_end and f"eval_{self._best_metric}" not in metrics:
+            names = ", ".join(name.removeprefix("eval_") for name in metrics)
+            raise ValueError(f"metric_for_best_model is {self._best_metric!r}, but the run has only {names}")
         if state.global_step == 0 and self._comparison.rows:
             answers = self._answers("the untrained student")
             # A scorer that fails should do so before the run, and not after it.

@@ -20,6 +20,8 @@ class PromptRules(NamedTuple):
     template_endings: tuple[str, ...] = ()
     """What those templates write after a user's turn, up to where the answer begins."""
     answer_columns: tuple[str, ...] = ("completion",)
+    is_blank_missing: bool = False
+    """Whether a question whose answer is only white space counts as unanswered."""
 
     def is_in_template(self, prompt: Any) -> bool:
         """Whether `prompt` is text that is already written in a chat template."""

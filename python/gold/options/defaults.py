@@ -24,6 +24,7 @@ TRL_DEFAULTS: dict[str, Any] = {
     "eval_strategy": "no",
     "eval_steps": None,
     "eval_on_start": False,
+    "save_strategy": "steps",
     "save_steps": 500,
     "save_total_limit": None,
     "load_best_model_at_end": False,

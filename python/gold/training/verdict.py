@@ -21,7 +21,11 @@ def has_moved(first: Metrics, last: Metrics) -> bool:
 
 def explain(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_rate: float) -> str:
     """The message for a run that did not improve from the evaluation `first` to `last`."""
-    return f"The held-out scores did not improve. {_cause(first, last, args, steps, suited_rate)}"
+    if has_moved(first, last):
+        opening = "The held-out loss fell, but the scores of the answers did not improve."
+    else:
+        opening = "The held-out scores did not improve."
+    return f"{opening} {_cause(first, last, args, steps, suited_rate)}"
 
 
 def _cause(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_rate: float) -> str:
@@ -33,14 +37,12 @@ def _cause(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_r
     if rate > _RATE_TOO_HIGH * suited_rate:
         return f"The likely cause is that the rate, {rate:g}, is too high for this student. {remedy}"
     if steps < _FEW_STEPS:
-        return f"The likely cause is that {steps} steps are too few. Raise --num_train_epochs or --max_steps."
+        flag = "--max_steps" if args.max_steps > 0 else "--num_train_epochs"
+        return f"The likely cause is that {steps} steps are too few. Raise {flag}."
     if last.get("eval_truncation_rate", 0) > 0.5:
         return (
             "The likely cause is that most answers are cut. Raise --max_completion_length and --max_length."
         )
     if has_moved(first, last):
-        return (
-            "The student did move towards its teacher, so read the answers in the report. The teacher may be "
-            "poor at this task, or the scorers may not fit it."
-        )
+        return "Read them in the report. The teacher may be poor at this task, or the scorers may not fit it."
     return "The likely cause is that the training rows are too few, or too unlike the held-out ones."

@@ -223,6 +223,24 @@ def test_held_out_prompts_are_never_trained_on(plain_trainer, rows, is_stream):
     assert (len(held), len(trained), held & trained) == (3, 27, set())
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, ("steps", 20, "steps", 20, True)),
+        ({"eval_steps": 5}, ("steps", 5, "steps", 5, True)),
+        ({"eval_steps": 1}, ("steps", 1, "steps", 500, False)),
+        ({"save_steps": 7}, ("steps", 7, "steps", 7, True)),
+        ({"eval_strategy": "epoch"}, ("epoch", None, "epoch", 500, True)),
+        ({"save_strategy": "epoch"}, ("epoch", None, "epoch", 500, True)),
+        ({"save_strategy": "no"}, ("steps", 20, "no", 500, False)),
+        ({"load_best_model_at_end": True}, ("steps", 20, "steps", 20, True)),
+    ],
+)
+def test_checkpoints_and_evaluations_fit_themselves_to_each_other(plain_trainer, settings, expected):
+    names = "eval_strategy", "eval_steps", "save_strategy", "save_steps", "load_best_model_at_end"
+    assert chosen(plain_trainer(**settings), *names) == expected
+
+
 def test_nothing_is_held_out_of_a_few_rows_or_beside_an_evaluation_set(plain_trainer, rows):
     assert plain_trainer(train_dataset=rows(9)).eval_dataset is None
     assert plain_trainer(dataset_test_size=0).eval_dataset is None

@@ -204,6 +204,15 @@ def test_a_flag_given_on_resuming_wins_over_the_record(command, tmp_path):
     assert record_of(tmp_path / "out")["settings"]["warmup_steps"] == first["warmup_steps"] == 1
 
 
+def test_the_best_student_can_be_picked_by_a_score_of_the_table(command, tmp_path, capsys):
+    command("train", "--num_train_epochs", "4", "--metric_for_best_model", "token_f1")
+    state = json.loads((tmp_path / "out/checkpoint-16/trainer_state.json").read_text())
+    assert state["best_metric"] == max(log.get("eval_token_f1", 0) for log in state["log_history"][1:])
+    with pytest.raises(AssertionError):
+        command("train", "--metric_for_best_model", "bleu")
+    assert "metric_for_best_model is 'bleu', but the run has only" in capsys.readouterr().err
+
+
 def test_documents_get_their_table_too(student, teacher, tmp_path, capsys):
     lines = (
         json.dumps({"text": f"Story {n}. " + "It went on. " * 40, "label": n % 2 == 0}) for n in range(12)
@@ -215,6 +224,9 @@ def test_documents_get_their_table_too(student, teacher, tmp_path, capsys):
     printed = " ".join(capsys.readouterr().out.split())
     for expected in ("10 long documents are taught to their ends", "To teach their labels", "bits_per_byte"):
         assert expected in printed
+    held = ["--dataset_test_size", "2", "--max_length", "128"]
+    assert main(["eval", "--model", student, *places[:2], *held]) == 0
+    assert json.loads(capsys.readouterr().out)["truncation_rate"] == 0
 
 
 def test_a_store_of_bare_prompts_teaches_with_no_flags(command, student, teacher, tmp_path, capsys):

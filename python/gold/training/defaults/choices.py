@@ -93,7 +93,8 @@ class Choices:
         return "\n".join(lines)
 
     def _assign(self, name: str, value: Any) -> None:
-        self.replaced.setdefault(name, (getattr(self.args, name), value))
+        before = self.replaced[name][0] if name in self.replaced else getattr(self.args, name)
+        self.replaced[name] = before, value
         self._set(name, value)
 
     def _set(self, name: str, value: Any) -> None:

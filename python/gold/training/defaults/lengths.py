@@ -71,6 +71,8 @@ def choose_lengths(choices: Choices, longest: Longest, readable: int, is_open: b
     ceiling = readable if is_unset(args, "max_length") else min(args.max_length or readable, readable)
     room = completion_room(longest, ceiling, is_open, reasons)
     reason = "room for answers of unknown length" if is_open else "room for twice the longest answer"
+    if room < completion_room(longest, 2 * MOST_TOKENS, is_open, reasons):
+        reason = f"the room that the longest prompt leaves in {ceiling:,} tokens"
     choices.choose("lengths", reason, max_completion_length=room)
 
     length = row_room(longest, args.max_completion_length, ceiling)

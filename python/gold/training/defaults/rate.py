@@ -66,7 +66,9 @@ def suited_rate(student: Student) -> tuple[float, str]:
     if student.is_own_teacher:
         rate *= _OWN_TEACHER_FACTOR
         reason += ", and as its own teacher it starts near its target"
-    return float(f"{min(rate, _HIGHEST_RATE):.2g}"), reason
+    if rate > _HIGHEST_RATE:
+        return _HIGHEST_RATE, f"{reason}, which calls for the highest rate that gold chooses"
+    return float(f"{rate:.2g}"), reason
 
 
 def _lora_alpha(adapter: Any) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 from transformers import IntervalStrategy
+from transformers.trainer_utils import SaveStrategy
 
 from gold.data.holdout import HeldOut, Prompts
 from gold.data.scan import preview
@@ -22,7 +23,9 @@ _WARMUP_SHARE, _MOST_WARMUP_STEPS = 0.1, 200
 _SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 _EVALUATIONS, _MOST_STEPS_BETWEEN_CHECKPOINTS = 4, 500
-_LEAST_STEPS_TO_COMPARE = 16
+_LEAST_STEPS_TO_COMPARE, _MOST_CHECKPOINTS = 16, 32
+# The best and the newest, of checkpoints that were gold's idea.
+_CHECKPOINTS_KEPT = 2
 # On a few held-out rows, smaller differences are chance: as a share of the metric, and in nats of a loss.
 _CLEAR_SHARE, _CLEAR_LOSS = 0.05, 0.05
 
@@ -34,6 +37,8 @@ def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool) -> HeldOut
         raise ValueError("dataset_test_size holds rows out, but the evaluation set already does")
     if args.dataset_test_size and is_stream:
         raise ValueError("dataset_test_size cannot split a stream")
+    if has_eval_rows and choices.is_open("dataset_test_size"):
+        choices.note("held out", "none, since the data has rows of its own to judge the student on")
     if has_eval_rows or rows is None:
         choices.insist(dataset_test_size=0)
     if not choices.is_open("dataset_test_size"):
@@ -85,45 +90,66 @@ def choose_steps(choices: Choices, rows: int | None) -> int:
 
 
 def choose_evaluations(choices: Choices, steps: int, has_eval_rows: bool, metric: str | None) -> None:
-    """Evaluates at each checkpoint, so that the run can end with the best by `metric`, if there is one."""
+    """Saves at each evaluation, so that the run can end with the best by `metric`, if there is one."""
     args = choices.args
     if not has_eval_rows:
-        if args.eval_strategy not in (None, "no"):
-            raise ValueError(
-                "eval_strategy needs held-out rows: give an evaluation set, or set dataset_test_size"
-            )
-        choices.insist(eval_strategy=IntervalStrategy.NO, eval_on_start=False, load_best_model_at_end=False)
-    is_long = steps >= _LEAST_STEPS_TO_COMPARE
-    if choices.is_open("eval_strategy") and (is_long or args.dataset_test_size or args.eval_steps):
-        interval = min(math.ceil(steps / _EVALUATIONS) if is_long else steps, _MOST_STEPS_BETWEEN_CHECKPOINTS)
-        if (
-            choices.is_open("save_steps")
-            and args.eval_steps is None
-            and interval < _MOST_STEPS_BETWEEN_CHECKPOINTS
-        ):
-            # These checkpoints are gold's idea, so only the best and the newest stay on the disk.
-            choices.fill(save_steps=interval, save_total_limit=2)
-        is_by_epoch = args.save_strategy == "epoch" and args.eval_steps is None
-        choices.fill(eval_strategy="epoch" if is_by_epoch else "steps", eval_on_start=True)
-        choices.fill(eval_steps=None if is_by_epoch else args.save_steps or interval)
+        if args.eval_strategy not in (None, "no") or args.load_best_model_at_end:
+            name = "load_best_model_at_end" if args.load_best_model_at_end else "eval_strategy"
+            raise ValueError(f"{name} needs held-out rows: give an evaluation set, or set dataset_test_size")
+        choices.insist(eval_strategy="no", eval_on_start=False, load_best_model_at_end=False)
+    is_wanted = args.dataset_test_size or args.eval_steps or args.load_best_model_at_end
+    if choices.is_open("eval_strategy") and (is_wanted or steps >= _LEAST_STEPS_TO_COMPARE):
+        _choose_when_to_evaluate(choices, steps)
     choices.fill(eval_strategy="no", eval_steps=None, eval_on_start=False)
-    choices.fill(save_steps=_MOST_STEPS_BETWEEN_CHECKPOINTS, save_total_limit=None)
-    args.eval_strategy = IntervalStrategy(args.eval_strategy)
+    _choose_when_to_save(choices, steps)
+    args.eval_strategy, args.save_strategy = (
+        IntervalStrategy(args.eval_strategy),
+        SaveStrategy(args.save_strategy),
+    )
+    _choose_student(choices, metric)
 
-    obstacle = _obstacle_to_keeping_the_best(choices, metric)
-    if obstacle and args.load_best_model_at_end is None:
+
+def _choose_when_to_evaluate(choices: Choices, steps: int) -> None:
+    args = choices.args
+    if args.save_strategy == "epoch" and args.eval_steps is None:
+        choices.fill(eval_strategy="epoch", eval_on_start=True)
+        return
+    interval = math.ceil(steps / _EVALUATIONS) if steps >= _LEAST_STEPS_TO_COMPARE else steps
+    interval = min(interval, _MOST_STEPS_BETWEEN_CHECKPOINTS)
+    choices.fill(eval_strategy="steps", eval_steps=args.save_steps or interval, eval_on_start=True)
+
+
+def _choose_when_to_save(choices: Choices, steps: int) -> None:
+    """With each evaluation, unless the user's are so many that checkpoints would slow the run down."""
+    args = choices.args
+    is_long = steps >= _LEAST_STEPS_TO_COMPARE or args.dataset_test_size or args.load_best_model_at_end
+    if is_long and choices.is_open("save_steps") and args.save_strategy in (None, args.eval_strategy):
+        if args.eval_strategy == "epoch" and args.save_strategy is None:
+            choices.fill(save_strategy="epoch", save_total_limit=_CHECKPOINTS_KEPT)
+        elif args.eval_strategy == "steps":
+            interval = args.eval_steps if args.eval_steps >= 1 else args.eval_steps * steps
+            is_affordable = steps / interval <= _MOST_CHECKPOINTS or args.load_best_model_at_end
+            if is_affordable and interval < _MOST_STEPS_BETWEEN_CHECKPOINTS:
+                choices.fill(save_steps=args.eval_steps, save_total_limit=_CHECKPOINTS_KEPT)
+    choices.fill(save_strategy="steps", save_steps=_MOST_STEPS_BETWEEN_CHECKPOINTS, save_total_limit=None)
+
+
+def _choose_student(choices: Choices, metric: str | None) -> None:
+    args, obstacle = choices.args, _obstacle_to_keeping_the_best(choices, metric)
+    if args.load_best_model_at_end is None and obstacle:
         choices.insist(load_best_model_at_end=False)
         choices.note("student", f"the last one is kept, since {obstacle}")
-    if args.load_best_model_at_end is None:
+    elif args.load_best_model_at_end is None:
         name = args.metric_for_best_model or metric
-        choices.choose(
-            "student",
-            f"the last one is kept, unless a checkpoint has a clearly better held-out {name}",
-            load_best_model_at_end=True,
-        )
+        reason = f"the last one is kept, unless a checkpoint has a clearly better held-out {name}"
+        choices.choose("student", reason, load_best_model_at_end=True)
+    elif args.load_best_model_at_end and args.save_strategy not in (args.eval_strategy, "best"):
+        raise ValueError("load_best_model_at_end needs the same eval_strategy and save_strategy")
     if args.load_best_model_at_end:
-        choices.fill(metric_for_best_model=metric)
-        choices.fill(greater_is_better=not args.metric_for_best_model.endswith("loss"))
+        # A resumed run has the metric that it had. Where that was none, it gets one now.
+        choices.fill(metric_for_best_model=None, greater_is_better=None)
+        choices.insist(metric_for_best_model=metric or "loss")
+        choices.insist(greater_is_better=not args.metric_for_best_model.endswith("loss"))
 
 
 def is_clearly_better(best: float, last: float, is_loss: bool) -> bool:
