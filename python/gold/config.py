@@ -206,7 +206,9 @@ class GOLDConfig(
             setattr(self, name, value)
         yield
         for name, value in given.items():
-            setattr(self, name, value)
+            # transformers may have set one from an option of another name.
+            if name not in stand_ins or getattr(self, name) == stand_ins[name]:
+                setattr(self, name, value)
 
     def check(self) -> None:
         """Raises on a bad value. The trainer checks again, since fields can be assigned to."""

@@ -36,6 +36,6 @@ env/bin/gold train --model_name_or_path student --teacher_model_name_or_path tea
   --dataset_name examples/demo/data --learning_rate 1e-3 --max_steps 4 --max_completion_length 8 | grep "Saved the student"
 if [[ $source == wheel ]]; then
   OMP_NUM_THREADS=1 env/bin/python -m pytest --quiet tests/test_private_names.py tests/training/test_trainer.py \
-    tests/models/test_backbone.py tests/training/run
+    tests/models/test_backbone.py tests/training/run tests/training/defaults
   env/bin/python benches/check_gpu.py --reduced
 fi

@@ -77,6 +77,10 @@ class _Data(NamedTuple):
     scans: list[Scan]
     """Of the training rows, and of each evaluation set."""
 
+    @property
+    def lacks_answers(self) -> bool:
+        return any(scan.unanswered for scan in self.scans)
+
 
 class Preparation:
     """Finds a run's teachers when it is made. `parts` then reads the data, loads the models and chooses.
@@ -127,7 +131,9 @@ class Preparation:
         self._schemas = self._toolbox.schemas if self._toolbox else None
         self._choices: Choices | None = None
         self._loaded: tuple[Any, list[Teacher]] | None = None
-        self._adopted_template = False
+        # What the first call of `parts` changes in the student, for a second one to take back.
+        self._adopted_template = self._adapts_all_layers = False
+        self._own_stop_ids: Any = None
 
     def parts(self, recorded: Mapping[str, Any] | None = None) -> Parts:
         """All processes call this together.
@@ -245,19 +251,17 @@ class Preparation:
             model, teachers = self._loaded
             model.generation_config.eos_token_id = self._own_stop_ids
             rate.choose_rate(choices, self._as_student(model), self._optimizer)
-            if (
-                adapter.choose_targets(choices, self._peft_config, model) is self._peft_config
-                and self._is_widened
-            ):
+            has_pefts_targets = adapter.choose_targets(choices, self._peft_config, model) is self._peft_config
+            if has_pefts_targets and self._adapts_all_layers:
                 adapter.narrow_to_pefts_targets(model, teachers)
             return self._loaded
         # Adapters and new heads are initialised before Trainer seeds anything.
         set_seed(self.args.seed)
         model = load_model(self._student, "student", setup.student_options(self.args), self._weights, sees)
-        self._own_stop_ids: Any = model.generation_config.eos_token_id
+        self._own_stop_ids = model.generation_config.eos_token_id
         rate.choose_rate(choices, self._as_student(model), self._optimizer)
         peft_config = adapter.choose_targets(choices, self._peft_config, model)
-        self._is_widened: bool = peft_config is not self._peft_config
+        self._adapts_all_layers = peft_config is not self._peft_config
         self._loaded = self._roster.load(model, peft_config, self._weights, sees)
         return self._loaded
 
@@ -271,17 +275,16 @@ class Preparation:
         args, teachers = self.args, [pairing.teacher for pairing in pairings]
         uncut = {"max_length": MOST_TOKENS, "max_completion_length": 1}
         collator = make_collator(self._roster, pairings, Profile.of(model), args, uncut, self._schemas)
-        rows = [
-            _indexable(dataset)[index]
-            for dataset, _, scan in data.datasets.scans
-            for index in {index for _, index in scan.longest_prompts + scan.longest_answers}
-        ]
+        rows: list[Any] = []
+        for dataset, _, scan in data.datasets.scans:
+            indices = {index for _, index in scan.longest_prompts + scan.longest_answers}
+            rows += map(_indexable(dataset).__getitem__, indices)
         longest = on_main_process(lambda: Longest.of(rows, collator))
         limits = [
             profile.context_length for profile in (Profile.of(model), *(each.profile for each in teachers))
         ]
         readable = readable_length([model, *(teacher.model for teacher in teachers)], limits)
-        is_open = args.can_sample or any(scan.unanswered for scan in data.scans)
+        is_open = args.can_sample or data.lacks_answers
         reasons = any(pairing.criterion.aligner.teacher.turn.reasoning.is_own for pairing in pairings)
         choose_lengths(choices, longest, readable, is_open, reasons)
         return longest
@@ -311,7 +314,7 @@ class Preparation:
     def _row_length(self, data: _Data, longest: Longest, collator: GOLDCollator) -> int:
         """The most tokens that a row of this run is likely to have."""
         args = self.args
-        samples = args.can_sample or any(scan.unanswered for scan in data.scans)
+        samples = args.can_sample or data.lacks_answers
         # A byte is never less than a token.
         documents = max((scan.longest_document for scan in data.scans), default=0)
         length = max(longest.row, longest.prompt + args.max_completion_length * samples, documents)

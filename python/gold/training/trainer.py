@@ -181,6 +181,9 @@ class GOLDTrainer(EvaluatingTrainer):
     def _take_up_choices(self, saved: record.Record) -> None:
         """Prepares the run again if the one that it resumes had other values for the unset options."""
         recorded, choices = record.recorded_settings(saved), self._parts.choices
+        if self.args.can_sample and "uld_crossentropy_weight" in saved.get("chosen", ()):
+            # gold chose that weight for the data's answers. On samples it would only harden them.
+            recorded = recorded | {"uld_crossentropy_weight": self.args.uld_crossentropy_weight}
         if choices.differ_from(recorded):
             is_held_out_by_gold = self.eval_dataset is self._parts.eval_dataset
             self._use(self._preparation.parts(recorded), self.args)

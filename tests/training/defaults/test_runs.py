@@ -193,6 +193,13 @@ def test_a_run_with_trls_defaults_keeps_them_and_its_adapters_layers(plain_train
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
+def test_a_run_that_is_resumed_to_sample_drops_the_weight_of_the_datas_answers(plain_trainer):
+    (first := plain_trainer(**SHORT)).train()
+    resumed = plain_trainer(**SHORT | {"num_train_epochs": 5}, lmbda=1.0)
+    resumed.train(resume_from_checkpoint=True)
+    assert (first.args.uld_crossentropy_weight, resumed.args.uld_crossentropy_weight) == (3, 0)
+
+
 def test_a_flag_given_on_resuming_wins_over_the_record(command, tmp_path):
     command("train", "--num_train_epochs", "4")
     first = record_of(tmp_path / "out")["settings"]
