@@ -1,6 +1,7 @@
 """Keeps a DeepSpeed configuration and gold's choices in agreement."""
 
-from accelerate.utils import DeepSpeedPlugin, HfDeepSpeedConfig
+from accelerate.utils import DeepSpeedPlugin
+from accelerate.utils.deepspeed import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from gold.config import GOLDConfig

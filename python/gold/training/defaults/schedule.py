@@ -70,7 +70,7 @@ def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool) -> HeldOut
 
 
 def choose_steps(choices: Choices, rows: int | None) -> int:
-    """Chooses the epochs, and what follows from them. Returns the run's steps. `rows` is None for a stream."""
+    """Chooses the epochs and what follows from them. Returns the steps. `rows` is None for a stream."""
     args, steps = choices.args, choices.args.max_steps
     if steps <= 0 and rows:
         rows_a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
