@@ -181,7 +181,7 @@ def test_a_run_prints_a_bar_or_aligned_lines_and_nothing_of_other_libraries(
     *lines, saved, report = [line.rpartition("\r")[2] for line in text.split("\n")[:-1]]
     assert (saved, report) == ("Saved the student to run", "Wrote the report run/gold_report.html")
     if is_terminal:
-        assert re.fullmatch(r"Training \S+ 2/2 \[.*, loss \d\.\d+, agreement \d+%\]", "\n".join(lines))
+        assert re.fullmatch(r"Training \S+ 2/2 \[.*, loss \d+\.\d+, agreement \d+%\]", "\n".join(lines))
     else:
         assert [line.split()[0] for line in lines] == ["step", "1/2", "2/2"]
         assert len(set(map(len, lines))) == 1

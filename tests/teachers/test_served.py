@@ -121,7 +121,7 @@ def test_a_server_that_is_starting_is_waited_for_only_so_long(served, connect):
 def test_a_short_context_cuts_rows_with_a_warning(served, connect):
     served.card["max_model_len"] = 24
     with pytest.warns(UserWarning, match="reads only 23 tokens.*--max-model-len"):
-        trainer = connect(lmbda=0.5, max_steps=4)
+        trainer = connect(lmbda=0.5, max_steps=4, max_length=1024)
     trainer.train()
     assert trainer.state.log_history[0]["truncation_rate"] > 0
 

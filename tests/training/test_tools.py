@@ -462,8 +462,8 @@ def make(make_trainer, tmp_path):
         trainer = make_trainer(Recording, **{**models, **defaults, **ONE_SGD_STEP, **options})
         rollout = trainer._rollout
 
-        def scripted(engine):
-            found = rollout(engine)
+        def scripted(*arguments):
+            found = rollout(*arguments)
             episode = found.collator._read({**ASKED, "environment": "counter"})
             writers = {
                 name: replace(each, sampler=Script(written(each.encoder, TURNS, episode)))
@@ -558,7 +558,7 @@ def test_a_faulty_reward_quotes_the_question(make):
         ({"tools": [lambda a: a]}, "needs type hints"),
         ({"tools": [add, add]}, "two tools have one name"),
         ({"environment_factory": object}, "needs a method reset"),
-        ({"train_dataset": [{"prompt": "Q"}]}, "tools need conversations"),
+        ({"train_dataset": [{"prompt": "Q"}], "chat_prompts": False}, "tools need conversations"),
         ({"lmbda": 0.0}, "no model would call the tools"),
     ],
 )

@@ -44,7 +44,7 @@ class SamplingOptions:
         require_at_least(self, 0, "top_k", "lmbda_warmup_steps")
         if self.lmbda == 0 and self.lmbda_warmup_steps:
             raise ValueError("lmbda_warmup_steps needs lmbda above 0")
-        require_at_least(self, 1, "max_completion_length", "num_generations")
+        require_at_least(self, 1, "max_completion_length", "num_generations", "generation_batch_size")
         if self.seq_kd and not self.has_off_policy_steps:
             warnings.warn(
                 "seq_kd never applies with lmbda=1: the student writes every completion", stacklevel=2

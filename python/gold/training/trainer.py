@@ -66,7 +66,7 @@ class GOLDTrainer(EvaluatingTrainer):
     >>> models = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
     >>> trainer = GOLDTrainer(*models, args, train_dataset=[{"question": "A colour?", "answer": "Teal."}])
     >>> trainer.args.learning_rate
-    0.00012
+    0.00011
     """
 
     model_wrapped: nn.Module

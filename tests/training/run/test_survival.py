@@ -238,7 +238,10 @@ def test_the_best_checkpoint_is_kept_and_loaded(make_trainer, tmp_path):
 def test_a_loss_that_is_not_finite_names_its_step_and_row(make_trainer, tmp_path):
     rows = [{"prompt": f"Row {number}", "completion": "@" if number == 5 else "fine"} for number in range(8)]
     trainer = make_trainer(
-        **{**SAVING, "lmbda": 0.0}, train_dataset=rows, train_sampling_strategy="sequential"
+        **{**SAVING, "lmbda": 0.0},
+        train_dataset=rows,
+        train_sampling_strategy="sequential",
+        chat_prompts=False,
     )
     trainer.teacher_model.get_input_embeddings().weight.data[tokenizer("pieces").encode("@")[-1]] = torch.nan
     with pytest.raises(
