@@ -1,0 +1,49 @@
+"""The scored tasks, and one more that was kept aside while the defaults were being worked out."""
+
+import random
+from pathlib import Path
+
+from scored.tasks import Row, Task, generated_task, load_task
+
+_CITIES = """Paris Rome Tokyo Cairo Lima Oslo Berlin Madrid Delhi Sydney Boston Vienna Dublin Lisbon Athens
+Prague Seoul Toronto Chicago Nairobi""".split()  # noqa: SIM905
+_DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+_WAYS = {
+    "air": ["Fly", "Book a flight"],
+    "rail": ["Take the train", "Get a railway ticket"],
+    "road": ["Drive", "Go by car"],
+}
+_PARTIES = {
+    1: ["alone", "by myself"],
+    2: ["with my wife", "as a couple"],
+    3: ["with two friends"],
+    4: ["as a family of four"],
+}
+
+
+def load(name: str, e2e_folder: Path) -> Task:
+    return (
+        generated_task(name, _trip, share_of_fields, 24) if name == "trips" else load_task(name, e2e_folder)
+    )
+
+
+def _trip(generator: random.Random) -> Row:
+    """A request from model-written templates, and the booking that it asks for."""
+    pick = generator.choice
+    (start, end), day, way, party = (
+        generator.sample(_CITIES, 2),
+        pick(_DAYS),
+        pick(list(_WAYS)),
+        pick(list(_PARTIES)),
+    )
+    parts = [f"from {start}", f"to {end}", f"on {day}", pick(_PARTIES[party])]
+    generator.shuffle(parts)
+    return {
+        "prompt": f"{pick(_WAYS[way])} {' '.join(parts)}\n",
+        "completion": f"{way} | {start} | {end} | {day} | {party}",
+    }
+
+
+def share_of_fields(answer: str, right: str) -> float:
+    found, wanted = answer.split(" | "), right.split(" | ")
+    return sum(given == own for given, own in zip(found, wanted, strict=False)) / max(len(found), len(wanted))
