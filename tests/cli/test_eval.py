@@ -147,3 +147,13 @@ def test_a_bare_adapter_uses_its_base_models_tokenizer(capsys, tmp_path, student
 )
 def test_mistakes_are_explained(capsys, tmp_path, student, flags, message):
     assert message in evaluate(capsys, tmp_path, student, [chat("Q")], *flags)
+
+
+def test_data_with_no_test_split_is_scored_on_its_validation_split(capsys, tmp_path, student):
+    (folder := tmp_path / "splits").mkdir()
+    for split, count in (("train", 3), ("validation", 2)):
+        (folder / f"{split}.jsonl").write_text(
+            "\n".join(json.dumps(chat(f"Q{n}", "A")) for n in range(count))
+        )
+    assert main(["eval", "--model", student, "--dataset_name", str(folder)]) == 0
+    assert json.loads(capsys.readouterr().out)["rows"] == 2
