@@ -41,7 +41,6 @@ CHECKPOINTING_NAMES = ("gradient_checkpointing", "activation_checkpointing")
 _NEEDED_BY_TRANSFORMERS = (
     *("learning_rate", "warmup_steps", "num_train_epochs", "gradient_accumulation_steps", "save_steps"),
     *("per_device_train_batch_size", "per_device_eval_batch_size", "eval_strategy", "save_strategy"),
-    "adam_beta2",
 )
 
 
@@ -90,7 +89,6 @@ class GOLDConfig(
 
     learning_rate: float = chosen("The peak learning rate. Unset: from the student's weights.")
     warmup_steps: float = chosen("Steps until that peak, or their share if below 1. Unset: a tenth.")
-    adam_beta2: float = chosen("The decay of Adam's average of squared gradients. Unset: 0.95.")
     num_train_epochs: float = chosen("Passes over the training rows. Unset: from their number.")
     per_device_train_batch_size: int = chosen("Rows at a time in a process. Unset: what fits, up to 8.")
     per_device_eval_batch_size: int = chosen("Rows at a time when evaluating. Unset: what fits, up to 8.")

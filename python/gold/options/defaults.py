@@ -8,7 +8,6 @@ UNSET_LENGTH = -1
 TRL_DEFAULTS: dict[str, Any] = {
     "learning_rate": 1e-7,
     "warmup_steps": 0,
-    "adam_beta2": 0.999,
     "num_train_epochs": 3.0,
     "per_device_train_batch_size": 8,
     "per_device_eval_batch_size": 8,

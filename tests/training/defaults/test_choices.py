@@ -65,11 +65,6 @@ def test_an_adapter_covers_all_linear_layers_unless_told_otherwise(plain_trainer
     assert adapted(LoraConfig(target_modules=["k_proj"])) == {"k"}
 
 
-def test_adam_forgets_sooner_in_a_run_that_is_long_enough_for_it_to_matter(plain_trainer):
-    optimizers = (plain_trainer(**each).create_optimizer() for each in ({}, {"max_steps": 4}))
-    assert [each.param_groups[0]["betas"][1] for each in optimizers] == [0.95, 0.999]
-
-
 def test_the_rate_of_the_users_own_optimizer_is_the_runs(plain_trainer, student):
     model = AutoModelForCausalLM.from_pretrained(student)
     trainer = plain_trainer(model=model, optimizers=(torch.optim.SGD(model.parameters(), lr=0.25), None))

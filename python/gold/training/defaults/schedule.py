@@ -11,7 +11,6 @@ from gold.data.holdout import HeldOut, Prompts
 from gold.data.scan import preview
 from gold.models.collectives import on_main_process
 from gold.models.sharding.setups import asked_sharding
-from gold.options.defaults import TRL_DEFAULTS
 from gold.training.defaults.choices import Choices
 
 _HELD_SHARE, _LEAST_HELD, _MOST_HELD = 0.1, 2, 256
@@ -21,9 +20,6 @@ _LEAST_STEPS, _MOST_EPOCHS, _USUAL_EPOCHS = 128, 20, 3
 # Rows are read again only while the run stays below this many.
 _MOST_ROWS_READ = 60_000
 _WARMUP_SHARE, _MOST_WARMUP_STEPS = 0.1, 200
-# Gradients shrink a hundredfold as a student learns. At the usual 0.999, Adam would go on dividing by the
-# first ones, and the late steps that teach the rare cases would hardly move the student.
-_ADAM_BETA2, _STEPS_THAT_ADAM_REMEMBERS = 0.95, 20
 _SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 _EVALUATIONS, _MOST_STEPS_BETWEEN_CHECKPOINTS = 4, 500
@@ -70,7 +66,7 @@ def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool) -> HeldOut
 
 
 def choose_steps(choices: Choices, rows: int | None) -> int:
-    """Chooses the epochs and what follows from them. Returns the steps. `rows` is None for a stream."""
+    """Chooses the epochs and the warm-up. Returns the run's steps. `rows` is None for a stream."""
     args, steps = choices.args, choices.args.max_steps
     if steps <= 0 and rows:
         rows_a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -90,9 +86,6 @@ def choose_steps(choices: Choices, rows: int | None) -> int:
         f"it warms up, then follows {schedule}" if warmup else f"the run is too short to warm up ({schedule})"
     )
     choices.choose("rate", reason, warmup_steps=warmup)
-    if "adam" in args.optim.value and steps >= _STEPS_THAT_ADAM_REMEMBERS:
-        choices.choose("rate", "Adam soon forgets the large first gradients", adam_beta2=_ADAM_BETA2)
-    choices.fill(adam_beta2=TRL_DEFAULTS["adam_beta2"])
     return steps
 
 
