@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface
 
+from gold.data.batch import pad
 from gold.models.backbone import Backbone
 from support import demo_rows, losses, tiny_model
 
@@ -63,6 +64,41 @@ def test_rows_and_their_gradients_are_as_they_are_alone(kind, seed, checkpointin
         model.gradient_checkpointing_enable(checkpointing)
     generator = random.Random(seed)
     assert_as_alone(model, [500, *(generator.choice([0, 1, 7, 90, 300, 500]) for _ in range(6))])
+
+
+@pytest.mark.parametrize(("kind", "seed"), [("llama", 0), ("qwen3", 1), ("gpt2", 2), ("gpt_neox", 3)])
+@torch.no_grad()
+def test_a_teacher_reads_once_what_rows_begin_with(kind, seed):
+    model = tiny_model("bytes", kind, num_hidden_layers=2, max_position_embeddings=128).to(DEVICE).eval()
+    generator, rows = random.Random(seed), [[3] * 60]
+    for _ in range(9):
+        start = generator.choice(rows)[: generator.randint(0, 90)]
+        rows.append(start + generator.choices(range(4, 700), k=generator.choice([0, 1, 30])))
+    ids, mask = pad(rows, 0), pad([[1] * len(row) for row in rows], 0)
+    backbone, read = Backbone(model, "teacher"), []
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0])):
+        logits = backbone.head(backbone.hidden_states(model, ids, mask))
+    for row, ours in zip(rows, logits, strict=True):
+        if row:
+            alone = model(torch.tensor([row], device=DEVICE)).logits[0]
+            torch.testing.assert_close(ours[: len(row)], alone, atol=1e-3, rtol=1e-3)
+    distinct = len({tuple(row[: length + 1]) for row in rows for length in range(len(row))})
+    # Lines are filled up to the same width.
+    assert distinct <= read[0].numel() <= distinct + 60 * (len(read[0]) - 1) < mask.sum()
+
+
+@torch.no_grad()
+def test_a_model_that_goes_by_a_tokens_place_in_its_line_shares_nothing():
+    model = tiny_model("bytes").to(DEVICE).eval()
+    # Within an unbroken row, rotary positions that do not restart come to the same.
+    model.model.rotary_emb.register_forward_pre_hook(
+        lambda _, args, kwargs: ((args[0], torch.arange(args[0].shape[1], device=DEVICE)[None]), {}),
+        with_kwargs=True,
+    )
+    ids = torch.tensor([[5] * 20 + [6, 7], [5] * 20 + [8, 9]])
+    backbone = Backbone(model, "teacher")
+    logits = backbone.head(backbone.hidden_states(model, ids, torch.ones_like(ids)))
+    torch.testing.assert_close(logits, model(ids.to(DEVICE)).logits, atol=1e-3, rtol=1e-3)
 
 
 def test_half_precision_only_rounds():

@@ -2,13 +2,14 @@ import pytest
 import torch
 from transformers import GenerationConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from gold.models.top_p import draw, generate_arguments
+from gold.models.top_p import draw, draw_without_waiting, generate_arguments
 
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.9, 0, 0.95), (2.0, 6, 0.7), (1.0, 99, 0.01)]
 )
-def test_draws_follow_the_distribution_of_transformers(temperature, top_k, top_p):
+@pytest.mark.parametrize("draw", [draw, draw_without_waiting])
+def test_draws_follow_the_distribution_of_transformers(draw, temperature, top_k, top_p):
     torch.manual_seed(0)
     logits = torch.cat([torch.tensor([[-torch.inf]]), 1000 + 2 * torch.randn(1, 20)], dim=1)
     scores = TemperatureLogitsWarper(temperature)(None, logits)
@@ -29,3 +30,13 @@ def test_other_sampling_options_are_left_to_transformers():
 def test_broken_logits_are_not_sampled_from():
     with pytest.raises(FloatingPointError, match="not finite"):
         draw(torch.tensor([[0.0, torch.nan]]), 1.0, 0, 0.9)
+    broken = torch.tensor([[0.0, torch.nan], [torch.inf, 0.0], [0.0, -torch.inf]])
+    assert [draw_without_waiting(broken, 1.0, 0, top_p)[:, 0].tolist() for top_p in (0.9, 1)] == [
+        [-1, -1, 0]
+    ] * 2
+
+
+@pytest.mark.parametrize("draw", [draw, draw_without_waiting])
+def test_equally_likely_ids_are_kept_or_cut_together(draw):
+    logits = torch.tensor([[0.2, 0.4, 0.2, 0.05, 0.15]]).log().expand(1000, -1)
+    assert set(draw(logits, 1.0, 0, 0.5)[:, 0].tolist()) == {0, 1, 2}

@@ -1,6 +1,7 @@
 import copy
 import math
 import re
+from collections import defaultdict
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithPa
 
 from gold import GOLDCollator, GOLDConfig, GOLDTrainer
 from gold.data.batch import unpad_prompts
+from gold.models import generation
 from oracle import dense_loss
 from support import (
     ONE_SGD_STEP,
@@ -32,15 +34,15 @@ pytestmark = pytest.mark.slow
 PROMPTS = [chat(f"Question {number}") for number in range(8)]
 
 
-def spy_on_generate(model):
-    """Returns the list that each call's output is added to."""
-    outputs, generate = [], model.generate
+def spy_on_sampling(monkeypatch):
+    """Returns a dict from each model to a list with the samples of each call."""
+    outputs, decode = defaultdict(list), generation.decode
 
-    def spy(**arguments):
-        outputs.append((output := generate(**arguments)).sequences)
-        return output
+    def spy(model, *arguments):
+        outputs[model].append(decode(model, *arguments))
+        return outputs[model][-1]
 
-    model.generate = spy
+    monkeypatch.setattr(generation, "decode", spy)
     return outputs
 
 
@@ -121,19 +123,19 @@ def test_a_short_last_batch_is_trained_on(make_trainer):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_on_policy_steps_generate_once_and_train_on_those_ids(make_trainer, stream):
+def test_on_policy_steps_generate_once_and_train_on_those_ids(make_trainer, stream, monkeypatch):
     rows = Dataset.from_list(PROMPTS).to_iterable_dataset() if stream else PROMPTS
     trainer = make_trainer(
         Recording, train_dataset=rows, lmbda=1.0, num_generations=2, gradient_accumulation_steps=3
     )
-    outputs = spy_on_generate(trainer.model)
+    outputs = spy_on_sampling(monkeypatch)[trainer.model]
     trainer.train()
     assert [len(output) for output in outputs] == [6, 6]
     ours, theirs, pair = trainer.samples(), trainer.samples("teacher_"), trainer._aligner
     for sample, read, generated in zip(
         ours, theirs, [row for output in outputs for row in output], strict=True
     ):
-        assert sample.completion == generated[-8:].tolist()[: len(sample.completion)]
+        assert sample.completion == generated
         text = spell(pair.student, sample.completion).decode(errors="ignore")
         text = re.sub(r"^<think>\s*", "<think>\n", text)
         assert spell(pair.teacher, read.completion).decode() == (text and " " + text)
@@ -142,12 +144,13 @@ def test_on_policy_steps_generate_once_and_train_on_those_ids(make_trainer, stre
         assert first.completion != second.completion
 
 
-def test_under_seq_kd_the_teacher_generates(make_trainer):
+def test_under_seq_kd_the_teacher_generates(make_trainer, monkeypatch):
     trainer = make_trainer(Recording, seq_kd=True, max_steps=1)
-    ours, theirs = spy_on_generate(trainer.model), spy_on_generate(trainer.teacher_model)
+    outputs = spy_on_sampling(monkeypatch)
+    ours, theirs = outputs[trainer.model], outputs[trainer.teacher_model]
     trainer.train()
     assert (len(ours), len(theirs)) == (0, 1)
-    assert [sample.completion for sample in trainer.samples("teacher_")] == theirs[0][:, -8:].tolist()
+    assert [sample.completion for sample in trainer.samples("teacher_")] == theirs[0]
 
 
 @pytest.mark.parametrize(("warmup", "seq_kd"), [(2, False), (0.4, False), (0.3, True)])
@@ -166,9 +169,9 @@ def test_a_steps_batches_can_be_drawn_before_training(make_trainer):
     assert batch["on_policy"].all()
 
 
-def test_lmbda_is_the_share_of_on_policy_steps(make_trainer):
+def test_lmbda_is_the_share_of_on_policy_steps(make_trainer, monkeypatch):
     trainer = make_trainer(lmbda=0.25, max_steps=40, max_completion_length=2)
-    outputs = spy_on_generate(trainer.model)
+    outputs = spy_on_sampling(monkeypatch)[trainer.model]
     trainer.train()
     assert 5 <= len(outputs) <= 15
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,10 +12,9 @@ from accelerate.utils import extract_model_from_parallel, has_compiled_regions
 from torch import Tensor, nn
 
 from gold.data.pixels import Pixels
-from gold.models.packing import Arranged, Packer
+from gold.models.packing import Arranged, find_packer
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.check import check_rounding
-from gold.models.precision.dtypes import InFloat32, runs_in_half
 from gold.models.precision.quantisation import keep_unpacked
 from gold.models.sharding.head import Scored, score_inside, without_hooks
 from gold.models.sharding.weights import gathered, is_deepspeed_engine, is_partitioned, is_sharded
@@ -61,8 +60,8 @@ class Backbone:
         try:
             with torch.no_grad():
                 self.head = None if layer is None or has_sharded_parts else self._probe(model.eval())
-                may_pack = self.head is not None and not goes_by_line
-                self._packer = self._find_packer(model, may_pack, pad_to_multiple_of)
+                run = None if self.head is None or goes_by_line else partial(self._run, model)
+                self._packer = find_packer(model, run, pad_to_multiple_of)
                 if self._packer.packs:
                     self._embeddings = model.get_input_embeddings()
         finally:
@@ -125,16 +124,6 @@ class Backbone:
         finally:
             embeddings.neftune_noise_alpha = alpha
 
-    def _find_packer(self, model: Any, may_pack: bool, multiple: int | None) -> Packer:
-        run = partial(self._run, model) if may_pack else None
-        find = partial(Packer, model.config.get_text_config(), model.device, multiple, run)
-        if runs_in_half(model):
-            # Rounding looks like a leak. But some kernels take nothing but half precision.
-            with suppress(RuntimeError), InFloat32():
-                if (packer := find()).packs:
-                    return packer
-        return find()
-
     def _head_with(self, layer: nn.Module) -> nn.Module:
         return layer if self.head is self._output_layer else nn.Sequential(layer, self.head[1])
 
@@ -146,7 +135,9 @@ class Backbone:
             return Arranged(
                 for_model(inputs, self._device, self._dtype), lambda states: states[:, -ids.shape[1] :]
             )
-        return self._packer.arrange(host["ids"], host["mask"], has_compiled_regions(model))
+        # The gradients of a shared token would be added up in half precision, and in no fixed order.
+        may_share = not torch.is_grad_enabled()
+        return self._packer.arrange(host["ids"], host["mask"], has_compiled_regions(model), may_share)
 
     def _run(self, model: nn.Module, **inputs: Tensor) -> Tensor:
         if self.head is None:

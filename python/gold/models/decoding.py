@@ -1,92 +1,72 @@
-"""Calls `generate` in stretches, so that no work goes to finished rows or to a prompt's copies."""
+"""gold's own sampling loop, which spends no work on finished rows and seldom waits for a GPU."""
 
-import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig, StoppingCriteria, StoppingCriteriaList
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import GenerationConfig
 
-from gold.models.top_p import generate_arguments
+from gold.models.decoder import Decoder
+from gold.models.top_p import NOT_FINITE, draw, draw_without_waiting
+from gold.models.transfer import to_device
 
-# Starting again has its cost, so it waits until this share of the rows has finished.
+# A GPU is left to write this many tokens before the host looks which rows have stopped.
+_TOKENS_BETWEEN_WAITS = 8
+# Dropping finished rows copies the cache, so it waits until there is this share of them.
 _FINISHED_SHARE = 0.2
-_FEWEST_SHARED_TOKENS = 64
+# On a GPU it also costs a new graph, and a few rows more or less take the same time.
+_FINISHED_SHARE_ON_GPU, _FEWEST_FINISHED_ON_GPU = 0.5, 32
 
 
-class _EnoughFinished(StoppingCriteria):
-    def __init__(self, stop_ids: Tensor) -> None:
-        self._stop_ids = stop_ids
-
-    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
-        # A finished row is padded with a stop token.
-        is_finished = (input_ids[:, -1:] == self._stop_ids.to(input_ids.device)).any(dim=1)
-        return (is_finished.sum() >= _FINISHED_SHARE * len(input_ids)).expand(len(input_ids))
-
-
-def can_resume(model: Any) -> bool:
-    """Whether all that the model keeps of a row between tokens is plain keys and values."""
-    adapter = getattr(model, "active_peft_config", None)
-    if any(getattr(adapter, name, None) for name in ("is_prompt_learning", "alora_invocation_tokens")):
-        return False
-    # The first holds each row's offset, and the second changes every position when one row grows long.
-    if any(
-        hasattr(part, "rope_deltas") or getattr(part, "rope_type", None) in ("dynamic", "longrope")
-        for part in model.modules()
-    ):
-        return False
-    layers = DynamicCache(config=model.config.get_text_config()).layers
-    is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-    return is_plain and not getattr(model, "_is_stateful", False)
-
-
-def decode(model: Any, prompts: Tensor, mask: Tensor, config: GenerationConfig) -> Tensor:
-    """What follows each left-padded prompt, with a stop token as padding."""
-    stop_ids = prompts.new_tensor([] if config.eos_token_id is None else config.eos_token_id).reshape(-1)
-    # So that a row's last token tells whether it has finished.
-    stretch = copy.deepcopy(config)
-    stretch.pad_token_id = int(stop_ids[0]) if len(stop_ids) else config.pad_token_id
-    sampled = prompts.new_full((len(prompts), config.max_new_tokens), stretch.pad_token_id or 0)
-    rows, length = torch.arange(len(prompts), device=prompts.device), 0
-    ids, caches = prompts, _shared_prefill(model, prompts, mask)
-    while len(rows) and length < config.max_new_tokens:
-        stretch.max_new_tokens = config.max_new_tokens - length
-        output = model.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            stopping_criteria=StoppingCriteriaList([_EnoughFinished(stop_ids)]),
-            **caches,
-            **_with_cache(generate_arguments(stretch)),
-        )
-        new = output.sequences[:, ids.shape[1] :].to(prompts.device)
-        sampled[rows, length : length + new.shape[1]] = new
-        (kept,) = torch.isin(new[:, -1], stop_ids, invert=True).nonzero(as_tuple=True)
-        rows, length = rows[kept], length + new.shape[1]
-        ids, mask = torch.cat([ids, new], dim=1)[kept], torch.cat([mask, torch.ones_like(new)], dim=1)[kept]
-        caches = _select(output, kept)
-    return sampled[:, :length]
+def decode(model: Any, prompts: Sequence[list[int]], config: GenerationConfig) -> list[list[int]]:
+    """What follows each prompt, with its stop token if it has one. `config` is plain."""
+    limit, on_cpu = config.max_new_tokens, model.device == torch.device("cpu")
+    stop_ids = set(
+        torch.tensor([] if config.eos_token_id is None else config.eos_token_id).reshape(-1).tolist()
+    )
+    suppressed = to_device(config.suppress_tokens, model.device) if config.suppress_tokens else None
+    samples: list[list[int]] = [[] for _ in prompts]
+    # The samples whose rows are in the decoder, and what it has drawn for them since the host last looked.
+    open_samples, drawn = samples, []
+    decoder = Decoder(model, prompts, limit)
+    for length in range(1, limit + 1):
+        drawn.append(_choose(decoder.logits(), config, suppressed))
+        decoder.append(drawn[-1].clamp(min=0))
+        if not (on_cpu or len(drawn) == _TOKENS_BETWEEN_WAITS or length == limit):
+            continue
+        unfinished = _extend(open_samples, torch.cat(drawn, dim=1).tolist(), stop_ids)
+        drawn = []
+        if not unfinished or length == limit:
+            break
+        if _is_worth_dropping(len(open_samples) - len(unfinished), len(open_samples), on_cpu):
+            decoder.keep(unfinished)
+            open_samples = [open_samples[row] for row in unfinished]
+    return samples
 
 
-def _shared_prefill(model: Any, prompts: Tensor, mask: Tensor) -> dict[str, Any]:
-    """The cache of all but the prompts' last tokens, if that saves enough by reading each prompt once."""
-    distinct, copies = torch.cat([prompts, mask], dim=1).unique(dim=0, return_inverse=True)
-    if (len(prompts) - len(distinct)) * prompts.shape[1] < _FEWEST_SHARED_TOKENS or mask.sum(dim=1).min() < 2:
-        return {}
-    ids, is_real = (part[:, :-1] for part in distinct.chunk(2, dim=1))
-    arguments = {"generation_config": GenerationConfig(max_new_tokens=1, pad_token_id=0, use_cache=True)}
-    return _select(model.generate(input_ids=ids, attention_mask=is_real, **_with_cache(arguments)), copies)
+def _choose(logits: Tensor, config: GenerationConfig, suppressed: Tensor | None) -> Tensor:
+    """[rows, 1] ids, with -1 for a row that cannot be drawn from."""
+    logits = logits.float() if suppressed is None else logits.float().index_fill(1, suppressed, -torch.inf)
+    if not config.do_sample:
+        return logits.argmax(dim=1, keepdim=True)
+    method = draw if logits.is_cpu else draw_without_waiting
+    return method(logits, config.temperature, config.top_k, config.top_p)
 
 
-def _with_cache(arguments: dict[str, Any]) -> dict[str, Any]:
-    config = copy.copy(arguments["generation_config"])
-    config.return_dict_in_generate = True
-    return {**arguments, "generation_config": config}
+def _extend(samples: Sequence[list[int]], drawn: Sequence[list[int]], stop_ids: set[int]) -> list[int]:
+    """Adds to each sample until it has stopped. Returns the rows of those that have not."""
+    for sample, ids in zip(samples, drawn, strict=True):
+        for id in ids:
+            if sample and sample[-1] in stop_ids:
+                break
+            if id < 0:
+                raise FloatingPointError(NOT_FINITE)
+            sample.append(id)
+    return [row for row, sample in enumerate(samples) if sample[-1] not in stop_ids]
 
 
-def _select(output: Any, rows: Tensor) -> dict[str, Any]:
-    """The cache of those rows, under whichever name this version of transformers gives it."""
-    caches = {name: value for name, value in output.items() if type(value) is DynamicCache}
-    for cache in caches.values():
-        cache.reorder_cache(rows)
-    return caches
+def _is_worth_dropping(finished: int, rows: int, on_cpu: bool) -> bool:
+    if on_cpu:
+        return finished >= _FINISHED_SHARE * rows
+    return finished >= max(_FINISHED_SHARE_ON_GPU * rows, _FEWEST_FINISHED_ON_GPU)

@@ -1,4 +1,4 @@
-"""Sampling with transformers' `generate`."""
+"""Samples from a model: by gold's own loop where it can, and otherwise by transformers' `generate`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from gold.data.batch import IGNORE_INDEX, Batch, pad_prompts, unpad
+from gold.data.batch import IGNORE_INDEX, Batch, pad, pad_prompts, unpad
 from gold.data.pixels import PIXELS, Pixels, joined_pixels
 from gold.models.causal_rows import without_cudnn_attention
-from gold.models.decoding import can_resume, decode
+from gold.models.decoder import can_decode
+from gold.models.decoding import decode
 from gold.models.onednn_linear import fast_linear_layers
 from gold.models.precision.centring import PreciseHead
 from gold.models.sharding.weights import is_sharded
@@ -69,6 +70,8 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
             nullcontext() if sharded else fast_linear_layers(model, len(prompts), config.max_new_tokens or 0),
             PreciseHead(model.get_output_embeddings()).applied(),
             without_cudnn_attention(),
+            # A compiled model would be compiled again for each shape.
+            torch.compiler.set_stance("force_eager"),
         ):
             sampled = _continue(model.eval(), prompts, prompt_mask, config, sharded, inputs.get(PIXELS))
     finally:
@@ -92,13 +95,11 @@ def _continue(
 ) -> Tensor:
     images = {} if pixels is None else for_model(pixels.inputs(prompts), model.device, model.dtype)
     # Every process must join each pass of a sharded model.
-    if (
-        config.max_new_tokens
-        and is_plain(config)
-        and not (sharded or prompts.is_meta or images)
-        and can_resume(model)
-    ):
-        return decode(model, prompts, mask, config)
+    if config.max_new_tokens and is_plain(config) and not (sharded or images) and can_decode(model):
+        rows = unpad(prompts, mask)
+        if all(rows):
+            samples = decode(model, rows, config)
+            return pad(samples, config.pad_token_id or 0).to(prompts.device)
     output = model.generate(
         input_ids=prompts, attention_mask=mask, synced_gpus=sharded, **images, **generate_arguments(config)
     )

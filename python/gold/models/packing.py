@@ -1,11 +1,15 @@
 """Lays the rows of a batch end to end, so that a model spends no work on padding.
 
 Rows are kept apart by `CausalRows` where a model's attention takes it. Otherwise transformers does that, when
-it is given positions that restart and no attention mask.
+it is given positions that restart and no attention mask. With `CausalRows`, rows that begin alike can also
+share those tokens, which then stand in the lines once.
 """
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +17,7 @@ import torch
 from torch import Tensor
 
 from gold.models.causal_rows import CausalRows
+from gold.models.precision.dtypes import InFloat32, runs_in_half
 from gold.models.transfer import to_device
 
 # Packing must save this share of the work to be worth its copies or its mask.
@@ -21,10 +26,28 @@ _LEAST_SAVING = 0.1
 _PAIRS_A_CALL = 1 << 17
 
 
+class SharedStart(NamedTuple):
+    """The first `length` tokens of `row` are those of `donor`."""
+
+    row: int
+    donor: int
+    length: int
+
+
 class Layout(NamedTuple):
     starts: np.ndarray
-    """Of each row, in the flattened lines."""
+    """Of each row's own tokens, in the flattened lines."""
     shape: tuple[int, int]
+    shared: Sequence[SharedStart] = ()
+    """A donor comes before the rows that take from it."""
+
+    def places(self, mask: np.ndarray) -> np.ndarray:
+        """Where each token of the batch lies in the flattened lines."""
+        places = self.starts[:, None] + np.arange(mask.shape[1])
+        for row, donor, length in self.shared:
+            places[row] -= length
+            places[row, :length] = places[donor, :length]
+        return places * mask
 
 
 class Arranged(NamedTuple):
@@ -34,8 +57,19 @@ class Arranged(NamedTuple):
     """Puts its states back into the batch's shape."""
 
 
+def find_packer(model: Any, run: Callable[..., Tensor] | None, multiple: int | None = None) -> "Packer":
+    """`run` gives the model's states for keyword inputs, and is None if it must not pack."""
+    find = partial(Packer, model.config.get_text_config(), model.device, multiple, run)
+    if runs_in_half(model):
+        # Rounding looks like a leak. But some kernels take nothing but half precision, and raise anything.
+        with suppress(Exception), InFloat32():
+            if (packer := find()).packs:
+                return packer
+    return find()
+
+
 class Packer:
-    """Finds out what a model allows. `run` calls it with keyword inputs, and is None if it must not pack."""
+    """Finds out by trial what a model allows, and arranges its batches so."""
 
     def __init__(
         self, config: Any, device: torch.device, multiple: int | None, run: Callable[..., Tensor] | None
@@ -50,18 +84,20 @@ class Packer:
         self._is_flash, self._is_sdpa = "flash" in attention, attention == "sdpa"
         self._takes_causal_rows = bool(run and self._is_sdpa and self._keeps_apart(run, as_causal_rows=True))
         self._takes_positions = bool(run and self._keeps_apart(run, as_causal_rows=False))
+        self._shares_starts = bool(run and self._takes_causal_rows and self._reads_shared_starts(run))
         self.packs = self._takes_causal_rows or self._takes_positions
 
-    def arrange(self, ids: Tensor, attention_mask: Tensor, is_compiled: bool = False) -> Arranged:
+    def arrange(
+        self, ids: Tensor, attention_mask: Tensor, is_compiled: bool = False, may_share: bool = False
+    ) -> Arranged:
         """From tensors on the host. A compiled model gets every batch in the same form."""
         mask = attention_mask.numpy() != 0
         lengths = mask.sum(axis=1)
         if (mask != (np.arange(mask.shape[1]) < lengths[:, None])).any() or not lengths.any():
             return self._padded(ids, to_device(attention_mask, self._device))
         if self._takes_causal_rows and lengths.max() <= self._window:
-            layout = self._layout(lengths, count := int(lengths.sum() // self._longest_line) + 1)
-            while layout.shape[1] > self._longest_line and count < len(lengths):
-                layout = self._layout(lengths, count := count + 1)
+            shared = _shared_starts(ids.numpy(), lengths) if may_share and self._shares_starts else []
+            layout = self._fewest_lines(lengths, shared)
             saves = np.prod(layout.shape) <= (1 - _LEAST_SAVING) * mask.size
             if saves and not is_compiled:
                 return self._packed(ids, mask, layout, as_causal_rows=True)
@@ -84,8 +120,7 @@ class Packer:
 
     def _packed(self, ids: Tensor, mask: np.ndarray, layout: Layout, as_causal_rows: bool) -> Arranged:
         rows, columns = np.nonzero(mask)
-        places, sources = np.zeros(mask.shape, dtype=np.int64), np.zeros(layout.shape, dtype=np.int64)
-        places[mask] = layout.starts[rows] + columns
+        places, sources = layout.places(mask), np.zeros(layout.shape, dtype=np.int64)
         sources.flat[places[mask]] = rows * mask.shape[1] + columns
         # What is left of a line is one-token sequences.
         positions = sources % mask.shape[1]
@@ -125,6 +160,15 @@ class Packer:
             used += bucket.size
         return CausalRows.of(self._device, buckets, to_device(sources, self._device))
 
+    def _fewest_lines(self, lengths: np.ndarray, shared: Sequence[SharedStart]) -> Layout:
+        own = lengths.copy()
+        for row, _, length in shared:
+            own[row] -= length
+        layout = self._layout(own, count := int(own.sum() // self._longest_line) + 1)
+        while layout.shape[1] > self._longest_line and count < len(own):
+            layout = self._layout(own, count := count + 1)
+        return layout._replace(shared=shared)
+
     def _cheaper_layout(self, lengths: np.ndarray, padded: tuple[int, ...]) -> Layout | None:
         if self._is_flash:
             # Flash attention finds the sequences only in a single line.
@@ -150,23 +194,49 @@ class Packer:
         return Layout(places @ [1, width], (count, width))
 
     def _keeps_apart(self, run: Callable[..., Tensor], as_causal_rows: bool) -> bool:
-        """Whether the model reads a packed sequence as it would alone."""
-        batches = torch.tensor([[[1, 0, 1, 0, 0], [1, 0, 0, 1, 0]], [[0, 1, 0, 0, 0], [1, 0, 0, 1, 0]]]) + 2
-        mask, layout = np.arange(5) < [[3], [5]], Layout(np.array([0, 3]), (1, 8))
-        alone = run(
-            **self._padded(batches[0, 1:], torch.ones((1, 5), dtype=torch.long, device=self._device)).inputs
-        )
-        try:
-            first, second = (
-                run(**self._packed(ids, mask, layout, as_causal_rows).inputs)[:, 3:] for ids in batches
-            )
-        # A model that takes no such inputs fails in whatever way it likes.
-        except Exception:
-            return False
-        if first.shape != alone.shape:
-            return False
+        """Whether the model reads a packed row as it would alone, whatever stands before it."""
+        layout = Layout(np.array([0, 3]), (1, 8))
+        trials = [([3, 2, 3], layout), ([2, 3, 2], layout)]
+        return self._reads_as_alone(run, trials, as_causal_rows)
+
+    def _reads_shared_starts(self, run: Callable[..., Tensor]) -> bool:
+        """Whether it does so too where the row's first tokens are another's, and lie apart from its own."""
+        after = Layout(np.array([0, 3]), (1, 6), [SharedStart(1, 0, 2)])
+        before = Layout(np.array([3, 0]), (1, 6), after.shared)
+        return self._reads_as_alone(run, [([3, 2, 3], after), ([3, 2, 3], before)], as_causal_rows=True)
+
+    def _reads_as_alone(
+        self, run: Callable[..., Tensor], trials: Sequence[tuple[list[int], Layout]], as_causal_rows: bool
+    ) -> bool:
+        """Each of the two `trials` packs three ids together with the same row of five."""
+        row, mask = [3, 2, 2, 3, 2], np.arange(5) < [[3], [5]]
+        ones = torch.ones((1, 5), dtype=torch.long, device=self._device)
+        alone = run(**self._padded(torch.tensor([row]), ones).inputs)
+        states = []
+        for other, layout in trials:
+            inputs, restore = self._packed(torch.tensor([[*other, 2, 2], row]), mask, layout, as_causal_rows)
+            try:
+                output = run(**inputs)
+            # A model that takes no such inputs fails in whatever way it likes.
+            except Exception:
+                return False
+            if output.shape != (*layout.shape, *alone.shape[2:]):
+                return False
+            states.append(restore(output)[1:])
+        first, second = states
         leak, error = ((first - other).float().norm() / alone.float().norm() for other in (second, alone))
         # A recurrent layer leaks little of the sequence before, but more than experts differ in rounding.
         return bool(
             leak <= 16 * torch.finfo(torch.float32).eps and error <= 4 * torch.finfo(torch.bfloat16).eps
         )
+
+
+def _shared_starts(ids: np.ndarray, lengths: np.ndarray) -> list[SharedStart]:
+    """In sorted order, a row has the most in common with the one before it."""
+    order = sorted(range(len(ids)), key=lambda row: ids[row, : lengths[row]].tobytes())
+    shared = []
+    for donor, row in pairwise(order):
+        shorter = min(lengths[donor], lengths[row])
+        is_alike = ids[donor, :shorter] == ids[row, :shorter]
+        shared.append(SharedStart(row, donor, int(shorter if is_alike.all() else is_alike.argmin())))
+    return shared

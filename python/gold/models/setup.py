@@ -88,8 +88,10 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
 
 
 def frozen_dtype(device: torch.device) -> torch.dtype | str:
-    # Most CPUs have no fast half-precision products.
-    return torch.float32 if device.type == "cpu" else "auto"
+    """For a model that is only read, without mixed precision."""
+    # Most CPUs have no fast half-precision products, and a GPU such as a T4 only emulates bfloat16.
+    is_old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.float32 if device.type == "cpu" or is_old_gpu else "auto"
 
 
 def student_options(args: ModelOptions) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Draws tokens with a temperature, top-k and top-p, without sorting the vocabulary."""
+"""Draws tokens with a temperature, top-k and top-p. Equally likely ids are kept or cut together."""
 
 import copy
 from typing import Any
@@ -7,23 +7,21 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+NOT_FINITE = "its logits are not finite"
 _DRAWING = {"do_sample": False, "temperature": None, "top_k": None, "top_p": None}
 _UNRELATED = {"max_new_tokens", "eos_token_id", "pad_token_id", "suppress_tokens", "use_cache"}
 
 
 def draw(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     """[rows, 1] ids. A draw from outside the nucleus rules out all ids no likelier, and is repeated."""
-    if 0 < top_k < logits.shape[1]:
-        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
-    masses = ((logits - logits.amax(dim=1, keepdim=True)).float() / temperature).exp()
+    masses = _masses(logits, temperature, top_k)
     limits = top_p * masses.sum(dim=1, keepdim=True)
     if not limits.isfinite().all():
-        raise FloatingPointError("its logits are not finite")
+        raise FloatingPointError(NOT_FINITE)
     ids = torch.empty_like(limits, dtype=torch.long)
     rows = torch.arange(len(masses), device=masses.device)
     while len(rows):
-        # Single precision would lose the small masses in the running total. Apple's GPUs have no other.
-        totals = masses.cumsum(dim=1, dtype=None if masses.is_mps else torch.float64)
+        totals = _running_totals(masses)
         drawn = torch.searchsorted(totals, (1 - torch.rand_like(totals[:, -1:])) * totals[:, -1:])
         ids[rows] = drawn
         if top_p == 1:
@@ -32,6 +30,31 @@ def draw(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor
         (again,) = (likelier.sum(dim=1) >= limits[:, 0]).nonzero(as_tuple=True)
         rows, masses, limits = rows[again], likelier[again], limits[again]
     return ids
+
+
+def draw_without_waiting(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    """The same distribution in a fixed number of calls, for a GPU. A row that is not finite gets -1."""
+    masses, order = _masses(logits, temperature, top_k), None
+    if top_p < 1:
+        masses, order = masses.sort(dim=1, descending=True)
+    totals = _running_totals(masses)
+    nucleus, last_id = totals[:, -1:], masses.shape[1] - 1
+    if top_p < 1:
+        least = masses.gather(1, torch.searchsorted(totals, top_p * nucleus).clamp(max=last_id))
+        nucleus = totals.gather(1, (masses >= least).sum(dim=1, keepdim=True).clamp(min=1) - 1)
+    drawn = torch.searchsorted(totals, (1 - torch.rand_like(nucleus)) * nucleus).clamp(max=last_id)
+    return (drawn if order is None else order.gather(1, drawn)).where(totals[:, -1:].isfinite(), -1)
+
+
+def _masses(logits: Tensor, temperature: float, top_k: int) -> Tensor:
+    if 0 < top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    return ((logits - logits.amax(dim=1, keepdim=True)).float() / temperature).exp()
+
+
+def _running_totals(masses: Tensor) -> Tensor:
+    # Single precision would lose the small masses. Apple's GPUs have no other.
+    return masses.cumsum(dim=1, dtype=None if masses.is_mps else torch.float64)
 
 
 class TopPSampler(LogitsProcessor):
@@ -45,13 +68,15 @@ class TopPSampler(LogitsProcessor):
 
 
 def is_plain(config: GenerationConfig) -> bool:
-    """Whether each token is chosen from its own logits alone."""
+    """Whether each token is chosen from its own logits alone, by settings that are all given."""
+    if config.do_sample and any(getattr(config, name) is None for name in _DRAWING):
+        return False
     return config.to_diff_dict().keys() <= {*_DRAWING, *_UNRELATED, "transformers_version"}
 
 
 def generate_arguments(config: GenerationConfig) -> dict[str, Any]:
     """What makes `generate` sample as `config` says, with `draw` unless it asks for more."""
-    if not (is_plain(config) and config.do_sample) or any(getattr(config, name) is None for name in _DRAWING):
+    if not (is_plain(config) and config.do_sample):
         return {"generation_config": config}
     greedy = copy.deepcopy(config)
     vars(greedy).update(_DRAWING)

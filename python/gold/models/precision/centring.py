@@ -17,13 +17,17 @@ from gold.models.precision.dtypes import HALF, InFloat32, product_dtype, runs_in
 _SAMPLED_ROWS = 63
 
 
-def centred(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`weight` less its typical row, in `dtype`, and that row in float32."""
-    # A median, since ids that are masked or never used lie far from the rest.
+def typical_row(weight: Tensor) -> Tensor:
+    """A median, since ids that are masked or never used lie far from the rest."""
     sample = weight.detach()[:: max(len(weight) // _SAMPLED_ROWS, 1)]
     # By counting, since on CUDA a sort is slow and `median` is refused under `full_determinism`.
     ranks = (sample[:, None] > sample).sum(dim=1, dtype=torch.uint8)
-    centre = sample.masked_fill(ranks > len(sample) // 2, -torch.inf).amax(dim=0)
+    return sample.masked_fill(ranks > len(sample) // 2, -torch.inf).amax(dim=0)
+
+
+def centred(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`weight` less its typical row, in `dtype`, and that row in float32."""
+    centre = typical_row(weight)
     if (error := getattr(weight, "rounding_error", None)) is not None:
         vars(weight)["rounding_error"] = error = error.to(weight.device)
         return (weight - centre).add_(error).to(dtype), centre.float()

@@ -42,7 +42,8 @@ def check_rounding(model: Any, role: str, input_ids: Tensor, attention_mask: Ten
         set_float32_attention(model, True)
         mended = divergence_from(exact)
         is_precise |= divergence > max(_WORTH_MENDING, 2 * mended)
-    except RuntimeError as error:
+    # Kernels that take only half precision raise whatever they like.
+    except Exception as error:
         warnings.warn(f"cannot compare the {role}'s half precision with float32: {error}", stacklevel=2)
         return
     finally:
