@@ -95,11 +95,10 @@ def test_the_kernel_fills_rows_as_the_definition_does(name, dtype):
     student[3] = torch.nan
     top = TopK.of_logits(teacher.flatten(0, 1)[plan.teacher.positions], plan.teacher.ids, 5)
     objective = resolve(name, criterion.options, pair, (student.shape[1], top.width))
-    rows = np.full(len(top.ids), -1)
-    rows[chunk.groups[:, 2]] = chunk.groups[:, 0]
+    rows = torch.as_tensor(tail.student_rows(chunk))
     tables = list(map(torch.as_tensor, tail.classes(objective)))
-    defined = tail.fill(top, top.tails.log(), student, torch.as_tensor(rows), tables, objective.temperatures)
-    filled = tail.TopKBackend(RustBackend(objective), None).fill(top, student, chunk)
+    defined = tail.fill(top, student, rows, tables, objective.temperatures)
+    filled = RustBackend(objective).fill(top, student, chunk)
     torch.testing.assert_close(filled, defined, atol=1e-4, rtol=1e-5)
     torch.testing.assert_close(filled.exp().sum(dim=1), torch.ones_like(top.tails))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from loss.cases import OBJECTIVES, PLAIN, assert_matches_dense, awkward_logits, crossing, setup
+from loss.cases import OBJECTIVES, PLAIN, WARM, assert_matches_dense, awkward_logits, crossing, setup
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -20,7 +20,7 @@ from gold.loss.chunks import split
 from gold.loss.distributions import HeadDistributions
 from gold.loss.objective import resolve
 from gold.loss.plan import make_plan
-from gold.loss.projections import project
+from gold.loss.projections import LogitBuffer, project
 from oracle import dense_loss
 from support import chat, random_logits
 
@@ -217,6 +217,38 @@ def test_tiny_weights_do_not_underflow_in_float16():
     assert_matches_dense(2**20 * actual, 2**20 * expected, [student], 2e-3)
 
 
+@pytest.mark.parametrize("options", PLAIN, ids=str)
+@pytest.mark.parametrize(("dtype", "k"), [(torch.float32, 3), (torch.bfloat16, 130)])
+def test_a_top_k_is_filled_in_as_the_definition_does(options, dtype, k):
+    warm = {} if options["objective"] == "jsd" else WARM
+    pair, batch, loss = setup(options | warm, [chat("Q", "204 é")], teacher_top_k=k)
+    student, teacher = random_logits(pair, batch, dtype=dtype, padding=(11, 2051))
+    # float64 stays with the definition.
+    expected = on_device(loss, student.double(), teacher.double(), batch)
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-2
+    assert_matches_dense(on_device(loss, student, teacher, batch), expected, [student], tolerance)
+
+
+def test_a_students_nan_does_not_spread_to_a_top_k():
+    pair, batch, loss = setup({"objective": "prefix"}, SHORT, teacher_top_k=3)
+    student, teacher = (side.detach().to(DEVICE) for side in random_logits(pair, batch, dtype=torch.float32))
+    plan = loss.plan(batch)
+    distributions = HeadDistributions(teacher, plan.teacher.positions, project(None, None, False))
+    (result,) = loss.score(student * torch.nan, None, distributions, plan).results
+    assert result.scores.student[:, 0].isnan().all()
+    assert result.scores.teacher.isfinite().all()
+
+
+def test_a_frozen_head_with_a_large_common_part_keeps_its_digits():
+    head = nn.Linear(64, 512, bias=False, device=DEVICE, dtype=torch.bfloat16).requires_grad_(False)
+    head.weight.normal_(std=0.25).add_(8)
+    states = torch.rand(40, 64, device=DEVICE).bfloat16()
+    logits = project(head, LogitBuffer(), False).forward(states).double()
+    exact = states.double() @ head.weight.double().T
+    # They lie near 256, where bfloat16 steps by 2.
+    assert (logits.log_softmax(-1) - exact.log_softmax(-1)).abs().max() < 0.1
+
+
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -281,7 +313,8 @@ def test_every_kernel_compiles_for_ampere_and_hopper(launches, tmp_path):
     distinct = {}
     for dtype in DTYPES:
         for objective in ("hybrid", "prefix"):
-            pair, batch, loss = setup({"objective": objective}, [chat("Q", "a")])
+            top_k = {"teacher_top_k": 3} if objective == "hybrid" else {}
+            pair, batch, loss = setup({"objective": objective, **top_k}, [chat("Q", "a")])
             # Triton vectorises loads for widths like those of real heads.
             padding = [-len(side.core) % 16 for side in (pair.student, pair.teacher)]
             on_device(loss, *random_logits(pair, batch, dtype=dtype, padding=padding), batch)

@@ -7,11 +7,13 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from gold.loss import reference
+from gold.loss import reference, tail
 from gold.loss.chunks import Chunk, Scores
 from gold.loss.cuda.launch import KernelError
 from gold.loss.objective import Objective
 from gold.loss.rust_backend import RustBackend, widened
+from gold.loss.top_k import TopK
+from gold.models.transfer import to_device
 
 # Every chunk costs a pass over both heads and over a gradient, so chunks are as large as memory allows.
 _SMALL_CHUNK, _LARGE_CHUNK = 256, 1024
@@ -25,7 +27,7 @@ class Backend(Protocol):
         """Called once a batch, before any of its chunks is scored."""
 
     def __call__(
-        self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
+        self, student_logits: Tensor, teacher: Tensor | TopK, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
         """Logits are contiguous and on one device, in any float types. The student's may be overwritten."""
 
@@ -48,20 +50,32 @@ class TorchBackend:
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
+        self._classes: dict[torch.device, list[Tensor]] = {}
 
     def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
         """The definition moves each chunk's arrays itself."""
 
     def __call__(
-        self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
+        self, student_logits: Tensor, teacher: Tensor | TopK, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
-        student_logits, teacher_logits = widened(student_logits, teacher_logits)
+        student_logits = widened(student_logits)
+        if isinstance(teacher, TopK):
+            teacher = self._fill(teacher, student_logits, chunk)
+        teacher_logits = teacher.to(student_logits.dtype)
         logits = student_logits.detach().requires_grad_(needs_gradient)
         with torch.enable_grad(), torch.autocast(logits.device.type, enabled=False):
             scores = reference.scores(logits, teacher_logits, chunk, self.objective)
             total = scores.weighted_sum(self.objective.part_weights, chunk.group_weights, chunk.token_weights)
         gradient = torch.autograd.grad(total, logits)[0] if needs_gradient else None
         return Scores(*(values.detach() for values in scores)), gradient
+
+    def _fill(self, top: TopK, student_logits: Tensor, chunk: Chunk) -> Tensor:
+        device = student_logits.device
+        if device not in self._classes:
+            self._classes[device] = [to_device(ids, device) for ids in tail.classes(self.objective)]
+        rows = to_device(tail.student_rows(chunk), device)
+        with torch.autocast(device.type, enabled=False):
+            return tail.fill(top, student_logits, rows, self._classes[device], self.objective.temperatures)
 
 
 class CudaBackend:
@@ -109,11 +123,33 @@ class CudaBackend:
             self._kernels.prepare(chunks, device)
 
     def __call__(
-        self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
+        self, student_logits: Tensor, teacher: Tensor | TopK, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
-        if self.uses_triton(student_logits.dtype, teacher_logits.dtype):
+        teacher_dtype = teacher.dtype if isinstance(teacher, Tensor) else torch.float32
+        if self.uses_triton(student_logits.dtype, teacher_dtype):
             try:
-                return self._kernels(student_logits, teacher_logits, chunk, needs_gradient)
+                return self._kernels(student_logits, teacher, chunk, needs_gradient)
             except KernelError as error:
                 self._give_up(error)
-        return self._fallback(student_logits, teacher_logits, chunk, needs_gradient)
+        return self._fallback(student_logits, teacher, chunk, needs_gradient)
+
+
+class TopKBackend:
+    """Adds to a top k's scores the probability that it covers. With `k`, any teacher is first cut to that."""
+
+    def __init__(self, backend: Backend, k: int | None) -> None:
+        self.objective, self.prepare = backend.objective, backend.prepare
+        self._backend, self._k = backend, k
+
+    def __call__(
+        self, student_logits: Tensor, teacher: Tensor | TopK, chunk: Chunk, needs_gradient: bool
+    ) -> tuple[Scores, Tensor | None]:
+        if isinstance(teacher, TopK):
+            top = teacher.narrowed(self._k) if self._k else teacher
+        elif self._k:
+            top = TopK.of_logits(teacher, chunk.teacher_ids, self._k)
+        else:
+            return self._backend(student_logits, teacher, chunk, needs_gradient)
+        scores, gradient = self._backend(student_logits, top, chunk, needs_gradient)
+        covered = (1 - top.tails.clamp(min=0))[:, None].to(scores.teacher)
+        return scores._replace(teacher=torch.cat([scores.teacher, covered], dim=1)), gradient

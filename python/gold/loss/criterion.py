@@ -10,14 +10,13 @@ from torch import Tensor, nn
 
 from gold._core import Atoms
 from gold.data.batch import Batch
-from gold.loss.backends import backend_for, chunk_size_for
+from gold.loss.backends import TopKBackend, backend_for, chunk_size_for
 from gold.loss.chunked import Track, WithGradients, run_chunks
 from gold.loss.chunks import Chunk, Scores, split
 from gold.loss.distributions import Distributions, HeadDistributions
 from gold.loss.objective import Objective, resolve
 from gold.loss.plan import Plan, make_plan
 from gold.loss.projections import LogitBuffer, project
-from gold.loss.tail import TopKBackend
 from gold.models.transfer import to_host
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gold.models.precision.centring import PreciseHead, centred
+from gold.models.precision.centring import PreciseHead, centred, typical_row
 from gold.models.precision.dtypes import HALF, product_dtype
 
 _CACHE_LINE = 64
@@ -97,22 +97,33 @@ class LinearProjection:
             # The softmax does not see what centring takes out.
             return centred(weight, dtype)[0] if dtype in HALF else weight.detach().to(dtype)
 
-        self._weight, self._bias = cast(head.weight), None if head.bias is None else cast(head.bias)
+        self._bias = None if head.bias is None else cast(head.bias)
+        self._weight: Tensor
+        self._minus_centre: Tensor | None = None
+        is_exact = head.weight.dtype == dtype and not hasattr(head.weight, "rounding_error")
+        if head.weight.is_cuda and dtype in HALF and is_exact and head.bias is None and not needs_gradient:
+            # cuBLAS subtracts the centre's part before it rounds, which saves a copy of a teacher's head.
+            self._weight, self._minus_centre = head.weight.detach(), -typical_row(head.weight)[:, None]
+        else:
+            self._weight = cast(head.weight)
         self._transposed, self.parameters = self._weight.T, _trainable(head, needs_gradient)
         self.gradients: list[Tensor | None] = [None] * len(self.parameters)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         self._hidden_states = hidden_states.to(self._weight)
         logits = self._buffer.take(len(hidden_states), len(self._weight), self._weight)
-        if self._bias is None:
+        added = self._bias if self._minus_centre is None else self._hidden_states.mm(self._minus_centre)
+        if added is None:
             return torch.mm(self._hidden_states, self._transposed, out=logits)
-        return torch.addmm(self._bias, self._hidden_states, self._transposed, out=logits)
+        return torch.addmm(added, self._hidden_states, self._transposed, out=logits)
 
     def backward(self, logit_gradient: Tensor) -> Tensor:
         gradient = logit_gradient.to(self._weight)
         for index, (parameter, total) in enumerate(zip(self.parameters, self.gradients, strict=True)):
             if parameter is self._head.bias:
                 self.gradients[index] = _add(total, logit_gradient.sum(0))
+            elif total is None and gradient.is_cuda and gradient.dtype in HALF:
+                self.gradients[index] = torch.mm(gradient.T, self._hidden_states, out_dtype=torch.float32)
             elif total is None or not _add_product(total, gradient.T, self._hidden_states):
                 share = _allocate(parameter.numel(), gradient).view(parameter.shape)
                 self.gradients[index] = _add(total, torch.mm(gradient.T, self._hidden_states, out=share))

@@ -66,6 +66,10 @@ class TopK:
         """That of the logits which it stands for."""
         return len(self.ids), self.width
 
+    @property
+    def log_tails(self) -> Tensor:
+        return self.tails.nan_to_num(0).clamp(min=LEAST_TAIL).log()
+
     def logits(self, tokens: slice) -> "TopK":
         return TopK(self.ids[tokens], self.log_probabilities[tokens], self.tails[tokens], self.width)
 

@@ -12,9 +12,12 @@ from gold.loss.cuda.launch import KernelError
 from gold.loss.cuda.merged import MergedLoss
 from gold.loss.cuda.prefix import PrefixLoss
 from gold.loss.cuda.radix_sort import LONGEST
-from gold.loss.cuda.rows import describe
+from gold.loss.cuda.rows import Rows, describe
+from gold.loss.cuda.tail import Tail
 from gold.loss.cuda.transfer import ROLES, Arrays, Tensors, upload
 from gold.loss.objective import Objective
+from gold.loss.tail import student_rows
+from gold.loss.top_k import TopK
 
 
 class TritonBackend:
@@ -27,6 +30,7 @@ class TritonBackend:
         atoms = objective.atoms
         self._loss = MergedLoss(objective) if atoms is None else PrefixLoss(atoms, objective.beta)
         self._tables: dict[torch.device, Tensors] = {}
+        self._tails: dict[torch.device, Tail] = {}
         self._indices: WeakKeyDictionary[Chunk, Tensors] = WeakKeyDictionary()
 
     def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
@@ -43,28 +47,33 @@ class TritonBackend:
             self._indices[chunk] = {**self._tables[device], **shared, **plan}
 
     def __call__(
-        self, student_logits: Tensor, teacher_logits: Tensor, chunk: Chunk, needs_gradient: bool
+        self, student_logits: Tensor, teacher: Tensor | TopK, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
-        objective, indices = self.objective, self._indices[chunk]
-        sides, statistics = [], []
+        indices, device = self._indices[chunk], student_logits.device
         # Triton launches on the current device, wherever its arguments are.
         with torch.cuda.device_of(student_logits):
-            for role, logits, temperature in zip(
-                ROLES, (student_logits, teacher_logits), objective.temperatures, strict=True
-            ):
-                compared = min(objective.widths) if objective.name == "jsd" else logits.shape[1]
-                ids, matched = indices[f"{role}.ids"], indices[f"{role}.matched"]
-                rows, described = describe(logits, ids, matched, compared, temperature)
-                sides.append(rows)
-                statistics.append(described)
-            terms = self._loss(sides, indices, len(chunk.groups), needs_gradient)
-        return Scores(terms, *statistics), student_logits if needs_gradient else None
+            student_rows, student_statistics = self._describe(0, student_logits, indices)
+            if isinstance(teacher, TopK):
+                if device not in self._tails:
+                    self._tails[device] = Tail(self.objective, device)
+                teacher = self._tails[device].fill(teacher, student_rows, indices["student_rows"])
+            teacher_rows, teacher_statistics = self._describe(1, teacher, indices)
+            terms = self._loss([student_rows, teacher_rows], indices, len(chunk.groups), needs_gradient)
+        scores = Scores(terms, student_statistics, teacher_statistics)
+        return scores, student_logits if needs_gradient else None
+
+    def _describe(self, side: int, logits: Tensor, indices: Tensors) -> tuple[Rows, Tensor]:
+        objective, role = self.objective, ROLES[side]
+        compared = min(objective.widths) if objective.name == "jsd" else logits.shape[1]
+        ids, matched = indices[f"{role}.ids"], indices[f"{role}.matched"]
+        return describe(logits, ids, matched, compared, objective.temperatures[side])
 
 
 def _ids_and_weights(chunk: Chunk) -> Arrays:
     return {
         "student.ids": chunk.student_ids,
         "teacher.ids": chunk.teacher_ids,
+        "student_rows": student_rows(chunk),
         "group_weights": chunk.group_weights.astype(np.float32),
         "token_weights": chunk.token_weights.astype(np.float32),
     }

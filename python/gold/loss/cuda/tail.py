@@ -1,0 +1,159 @@
+"""Fills in a teacher's rows of which only a top k is known. `gold.loss.tail` has the definition."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gold import _core
+from gold.loss import tail as definition
+from gold.loss.cuda.elements import BLOCK, program
+from gold.loss.cuda.first_atoms import MANY_TOKENS, AtomRows, load_atoms, pool_first_atoms
+from gold.loss.cuda.launch import launch
+from gold.loss.cuda.rows import Rows
+from gold.loss.cuda.transfer import upload
+from gold.loss.objective import Objective
+from gold.loss.top_k import TopK
+
+FLOOR, LEAST_WEIGHT = tl.constexpr(_core.Tail.FLOOR), tl.constexpr(definition.LEAST_WEIGHT)
+# A row holds logarithms of weights until it is finished. These two fit float16, and no weight has them.
+NO_WEIGHT, LISTED = tl.constexpr(-1e4), tl.constexpr(1e4)
+ENTRY_BLOCK = tl.constexpr(128)
+
+
+class Entries(NamedTuple):
+    """A chunk's top k."""
+
+    ids: Tensor
+    log_probabilities: Tensor
+    columns: int
+    log_tails: Tensor
+    student_rows: Tensor
+
+
+class Classes(NamedTuple):
+    """For each teacher id."""
+
+    places: Tensor
+    """Of the student's ids that it carries, among the pooled ones and then the sole ones, or -1."""
+    owners: Tensor
+    width: int
+
+
+class Tail:
+    """The tables of one objective, on one device."""
+
+    def __init__(self, objective: Objective, device: torch.device) -> None:
+        (carriers, owners), width = definition.classes(objective), objective.widths[1]
+        sizes = np.bincount(carriers, minlength=width + 1)[:width]
+        # The largest classes first, as `pool_first_atoms` wants them. Ids with no class come last.
+        order = np.argsort(-sizes, kind="stable")
+        places = np.append(np.argsort(order), width)
+        self._pooled, self._crowded = int((sizes > 1).sum()), int((sizes > MANY_TOKENS).sum())
+        bounds = np.append(0, sizes[order].cumsum())
+        tables = {
+            "places": np.where(sizes > 0, places[:width], -1),
+            "owners": owners,
+            "members": np.argsort(places[carriers], kind="stable"),
+            "bounds": bounds,
+            "by_size": np.arange(self._pooled + 1),
+        }
+        (self._tables,) = upload([{name: table.astype(np.int32) for name, table in tables.items()}], device)
+        self._sole_offset, self._power = int(bounds[self._pooled]) - self._pooled, objective.temperatures[1]
+
+    def fill(self, top: TopK, student: Rows, student_rows: Tensor) -> Tensor:
+        """The teacher's log-probabilities. Beside half-precision logits they are float16, the finer kind."""
+        tables, logits = self._tables, student.logits
+        pooled = student.norms.new_empty((len(logits), self._pooled))
+        by_class = AtomRows(student, pooled, self._pooled, tables["members"], self._sole_offset)
+        if self._pooled:
+            launch(
+                pool_first_atoms, len(logits), by_class, tables["bounds"], tables["by_size"], self._crowded
+            )
+        listed = top.log_probabilities.float().contiguous()
+        entries = Entries(top.ids.contiguous(), listed, listed.shape[1], top.log_tails.float(), student_rows)
+        filled = logits.new_empty(top.shape, dtype=torch.float16 if logits.itemsize == 2 else torch.float32)
+        classes = Classes(tables["places"], tables["owners"], top.width)
+        launch(fill_tails, len(filled), filled, entries, classes, by_class, float(self._power))
+        return filled
+
+
+@triton.jit
+def fill_tails(
+    filled: tl.tensor, entries: Entries, classes: Classes, student: AtomRows, power: tl.tensor
+) -> None:
+    """Each stage reads what other threads wrote in the one before, so barriers stand between them."""
+    row = program()
+    out, source = filled + row * classes.width, tl.load(entries.student_rows + row)
+    weighed = tl.where(source >= 0, classes.width, 0)
+    for start in range(0, classes.width, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        places = tl.load(classes.places + ids, ids < weighed, -1)
+        logs = load_atoms(student, tl.maximum(source, 0), places, places >= 0) * power
+        # A student whose output is NaN must not make the teacher's look so.
+        logs = tl.where(logs > NO_WEIGHT, logs, NO_WEIGHT)
+        tl.store(out + ids, logs.to(out.dtype.element_ty), ids < classes.width)
+    tl.debug_barrier()
+    for start in range(0, entries.columns, ENTRY_BLOCK):
+        exists, listed_ids, _ = _load_entries(entries, start)
+        tl.store(out + tl.load(classes.owners + listed_ids), NO_WEIGHT, exists)
+    tl.debug_barrier()
+    for start in range(0, entries.columns, ENTRY_BLOCK):
+        exists, listed_ids, _ = _load_entries(entries, start)
+        tl.store(out + listed_ids, LISTED, exists)
+    tl.debug_barrier()
+    _share_out(out, entries, classes, source)
+    tl.debug_barrier()
+    for start in range(0, entries.columns, ENTRY_BLOCK):
+        exists, listed_ids, listed_logs = _load_entries(entries, start)
+        tl.store(out + listed_ids, listed_logs.to(out.dtype.element_ty), exists)
+
+
+@triton.jit
+def _load_entries(entries: Entries, start: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For a block of this row's entries: whether each exists, its id and its log-probability."""
+    columns = start + tl.arange(0, ENTRY_BLOCK)
+    exists, places = columns < entries.columns, program() * entries.columns + columns
+    return (
+        exists,
+        tl.load(entries.ids + places, exists, 0),
+        tl.load(entries.log_probabilities + places, exists),
+    )
+
+
+@triton.jit
+def _share_out(out: tl.tensor, entries: Entries, classes: Classes, source: tl.tensor) -> None:
+    """Adds the floor to each unlisted id's weight, and scales them all to the tail's probability."""
+    row = program()
+    realised = tl.load(classes.owners + tl.load(entries.ids + row * entries.columns))
+    # With no student's row, all ids are alike.
+    floor = tl.where(source >= 0, FLOOR, 1.0)
+    total = tl.full((BLOCK,), 0, tl.float32)
+    floors = total
+    for start in range(0, classes.width, BLOCK):
+        weights, shares = _load_weights(out, classes, start, realised, floor)
+        total += weights
+        floors += shares
+    even = tl.maximum(tl.sum(total) / classes.width, LEAST_WEIGHT)
+    shift = tl.load(entries.log_tails + row) - tl.log(tl.sum(total) + even * tl.sum(floors))
+    for start in range(0, classes.width, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        weights, shares = _load_weights(out, classes, start, realised, floor)
+        logs = tl.log(weights + even * shares) + shift
+        tl.store(out + ids, logs.to(out.dtype.element_ty), ids < classes.width)
+
+
+@triton.jit
+def _load_weights(
+    out: tl.tensor, classes: Classes, start: tl.tensor, realised: tl.tensor, floor: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """For a block of ids: the student's weight, and the share of an even weight that is added to it."""
+    ids = start + tl.arange(0, BLOCK)
+    logs = tl.load(out + ids, ids < classes.width, LISTED).to(tl.float32)
+    owners = tl.load(classes.owners + ids, ids < classes.width, 0)
+    is_listed = logs == LISTED
+    weights = tl.exp(tl.where(is_listed, NO_WEIGHT, logs))
+    return weights, tl.where(is_listed, 0.0, tl.where(owners == realised, 1.0, floor))
