@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import psutil
 from torch.utils.data import IterableDataset
 
 from gold.cli.train import check_held_out, read_job
@@ -49,7 +50,7 @@ def main(argv: Sequence[str]) -> None:
         sections |= _about_teacher(parts, pairing)
     own = _lengths(parts, parts.trials[None]) if None in parts.trials else ()
     sections["Rows"] = [*_rows(scans, is_stream), *own]
-    sections["Memory for each process, roughly"] = _memory(parts, args)
+    sections["Memory for each process, at its peak"] = _memory(parts, args)
     if choices := parts.choices.text():
         sections[HEADING] = choices.split("\n")
     for title, lines in sections.items():
@@ -136,6 +137,9 @@ def _lengths(parts: Parts, trial: Trial) -> Iterator[str]:
 
 
 def _memory(parts: Parts, args: GOLDConfig) -> list[str]:
-    sizes = parts.footprint.by_purpose(args.per_device_train_batch_size, bool(args.gradient_checkpointing))
+    sizes = parts.peak_memory()
+    if args.device.type == "cpu":
+        # This process holds what the run's will, except for weights and steps.
+        sizes["libraries, tokenizers and data"] = psutil.Process().memory_info().rss
     sizes["total, before any sharding"] = sum(sizes.values())
     return [f"{name}: {size / 1e9:.2f} GB" for name, size in sizes.items()]

@@ -32,10 +32,11 @@ from gold.training.choosing import choose_teachers
 from gold.training.defaults import adapter, deepspeed, rate
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.lengths import MOST_TOKENS, Longest, choose_lengths, readable_length
-from gold.training.defaults.memory import Footprint, choose_batch
+from gold.training.defaults.memory import choose_batch
 from gold.training.defaults.recipe import Means, choose_recipe, describe_reading
 from gold.training.defaults.schedule import choose_evaluations, choose_held_out, choose_steps
 from gold.training.distiller import Pairing
+from gold.training.footprint import Footprint, largest_batch
 from gold.training.loaders import Datasets
 from gold.training.own_collator import adopt_settings, check_tokenizers
 from gold.training.pairing import make_collator, make_pairing, sampling_configs
@@ -62,6 +63,15 @@ class Parts(NamedTuple):
     """The user's, or else the rows that are held out."""
     choices: Choices
     footprint: Footprint
+
+    def peak_memory(self) -> dict[str, float]:
+        """Bytes by purpose, for the largest batch that the run is likely to meet."""
+        args, tokens = self.footprint.args, None
+        rows = args.per_device_train_batch_size
+        lengths = [length for trial in self.trials.values() for length in trial.lengths[0]]
+        if lengths and not (args.can_sample or (self.training and self.training.unanswered)):
+            tokens = largest_batch(lengths, rows)
+        return self.footprint.by_purpose(rows, bool(args.gradient_checkpointing), tokens)
 
     def collator_of(self, id: str | None) -> GOLDCollator:
         """For that teacher alone."""

@@ -20,9 +20,11 @@ from gold.rollout.rollout import Rollout, draw_source
 from gold.rollout.teacher_answers import without_loop
 from gold.rollout.tool_loop import ToolLoop
 from gold.rollout.writer import Sampler, Writer
+from gold.teachers.protocol import Teacher
 from gold.tokens.aligner import Aligner
 from gold.training.preparation import Parts
 from gold.training.run.durable import DurableTrainer
+from gold.training.splitting import BatchSplitter
 from gold.vllm.colocate import ColocatedEngine
 from gold.vllm.server import ServerEngine
 
@@ -33,6 +35,7 @@ class SamplingTrainer(DurableTrainer):
     _parts: Parts
     _aligner: Aligner
     _collator: GOLDCollator
+    _splitter: BatchSplitter | None
     _engine: ColocatedEngine | ServerEngine | None
 
     def generate_on_policy_outputs(
@@ -73,7 +76,7 @@ class SamplingTrainer(DurableTrainer):
                 lambda batch: self.generate_on_policy_outputs(self.model, batch, config)[2], prompts
             )
 
-        samplers: dict[str, Sampler] = {"student": sample}
+        samplers: dict[str, Sampler] = {"student": self._within_memory(sample)}
         if engine is not None:
             start = engine.submit if self.args.max_staleness else engine.sample
             samplers["student"] = partial(start, student=self.model, step=self.state.global_step)
@@ -86,9 +89,16 @@ class SamplingTrainer(DurableTrainer):
             if self.args.teacher_fills_in:
                 samplers[name], configs[name] = partial(self._fill_in, id, keeps_answers), self._greedy(name)
             else:
-                samplers[name] = self.accelerator.autocast()(teacher.sample)
+                samplers[name] = self._sampler_of(teacher)
         writers = {name: self._writer(collator, name, each, configs[name]) for name, each in samplers.items()}
         return Rollout(self.args, collator, writers, self._on_any_process)
+
+    def _sampler_of(self, teacher: Teacher) -> Callable[..., Generations]:
+        sample = self.accelerator.autocast()(teacher.sample)
+        return sample if teacher.is_remote else self._within_memory(sample)
+
+    def _within_memory(self, sample: Callable[..., Generations]) -> Callable[..., Generations]:
+        return partial(self._splitter.sample, sample) if self._splitter else sample
 
     def _greedy(self, writer: str) -> GenerationConfig:
         """For the model that the collator knows as `writer`."""
@@ -102,7 +112,7 @@ class SamplingTrainer(DurableTrainer):
     ) -> Generations:
         """The answers of the teacher `id`, which writes only those that the run does not have yet."""
         teacher = self._teachers[id]
-        name, write = f"{id} {teacher.describe()['fingerprint']}", self.accelerator.autocast()(teacher.sample)
+        name, write = f"{id} {teacher.describe()['fingerprint']}", self._sampler_of(teacher)
         return self._teacher_answers.answer(name, write, keeps, prompts, config)
 
     def _fill_in(

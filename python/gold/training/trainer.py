@@ -40,6 +40,7 @@ from gold.training.progress import ShowChoices
 from gold.training.rewarding import with_advantages
 from gold.training.run import record
 from gold.training.run.folder import check_free
+from gold.training.splitting import BatchSplitter
 from gold.training.verdict import explain, has_moved
 from gold.vllm.colocate import ColocatedEngine
 from gold.vllm.server import ServerEngine
@@ -171,6 +172,11 @@ class GOLDTrainer(EvaluatingTrainer):
             CollatorAdapter(self._collator, given) if given and is_ordinary else self._collator
         )
         self.generation_config = parts.sampling["student"]
+        is_batch_chosen = "per_device_train_batch_size" in parts.choices.replaced
+        # These optimizers change the weights during the backward pass, which therefore cannot be repeated.
+        steps_early = "lomo" in args.optim or "layerwise" in args.optim
+        may_split = is_batch_chosen and args.world_size == 1 and not (steps_early or asked_sharding(args))
+        self._splitter = BatchSplitter() if may_split else None
         self._distiller = Distiller(
             parts.pairings,
             Backbones(args.pad_to_multiple_of),
@@ -319,7 +325,7 @@ class GOLDTrainer(EvaluatingTrainer):
             log_completions(
                 tensors, columns, step + 1, self._aligner.student, args, self.callback_handler.callbacks
             )
-        counts = self._distiller.submit(batches)
+        counts = self._distiller.submit(self._splitter.begin_step(batches) if self._splitter else batches)
         if step + 1 < self.state.max_steps and not ends_epoch:
             self._work_ahead(epoch_iterator, step + 1)
         return tensors, self._sum_over_processes(counts)
@@ -327,11 +333,18 @@ class GOLDTrainer(EvaluatingTrainer):
     def _work_ahead(self, epoch_iterator: Iterator[Batch], step: int) -> None:
         """Gives a server its part of `step`, to do while the step before it trains."""
         source = draw_source(self.args, self.args.seed, step, self.state.max_steps)
-        if source == "data" and any(teacher.is_remote for teacher in self._teachers.values()):
+        is_split = self._splitter is not None and self._splitter.most_rows is not None
+        if source == "data" and not is_split and any(each.is_remote for each in self._teachers.values()):
             self._distiller.prefetch(self._feed.peek(epoch_iterator, step))
         elif source == "student" and self.args.max_staleness:
             batches = self._feed.peek(epoch_iterator, step)
             self._sampled_ahead = batches, self._start_rollout(batches, step)
+
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        step = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
+        if self._splitter is None or num_items_in_batch is None:
+            return step(inputs)
+        return self._splitter.train_on(inputs, step, model, self._distiller, self._training_meter)
 
     def _prepare_inputs(self, inputs: Batch) -> Batch:
         device = self.args.device

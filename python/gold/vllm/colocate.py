@@ -50,7 +50,7 @@ class ColocatedEngine:
         self._checkpoint.config.head_dtype = "float32"
         self._checkpoint.config.save_pretrained(self._folder.name)
         tokenizer.save_pretrained(self._folder.name)
-        with _keeping_global_state(accelerator.device), outside_zero():
+        with _keeping_global_state(args.device), outside_zero():
             self._vllm = on_all_processes(_import_vllm)
             self._llm = on_all_processes(lambda: self._start(student, _engine_dtype(student, accelerator)))
         _leave_to_garbage_collection(self._llm)

@@ -83,7 +83,8 @@ class ServerEngine:
         self._synced_step = None
 
     def _connect(self) -> Served:
-        args, client, device = self._args, self._client, self._accelerator.device
+        # With no launcher, the accelerator's device has no index, which NCCL needs.
+        args, client, device = self._args, self._client, self._args.device
         try:
             served = inspect_server(client, self._checkpoint)
         except (KeyError, TypeError) as error:

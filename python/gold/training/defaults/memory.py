@@ -1,74 +1,25 @@
-"""A rough estimate of the memory that training needs, from the models' shapes, and the batch that fits."""
+"""Chooses the batch that fits the memory."""
 
 import math
 import os
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from accelerate.utils import gather_object
 
 from gold.config import GOLDConfig
-from gold.loss.backends import chunk_size_for
-from gold.models.profile import Profile
-from gold.models.sharding.setups import asked_sharding
-from gold.models.sharing import frozen_weights
 from gold.training.defaults.choices import Choices
-from gold.training.distiller import Pairing
+from gold.training.footprint import Footprint
 
-# What a transformer layer keeps for its backward pass, in multiples of its input.
-_SAVED_BY_A_LAYER = 20
-# The estimate is rough, so only these shares of the memory are planned for.
-_SHARE_TO_FILL, _SHARE_WITHOUT_CHECKPOINTING = 0.7, 0.4
+# The rest is left for other programs, for the allocator's gaps and for the estimate's error.
+_SHARE_TO_FILL = 0.7
+# A process that runs out of the host's memory is killed, so there gold saves memory sooner.
+_SHARE_WITHOUT_CHECKPOINTING_ON_CPU = 0.4
 _ROWS_A_STEP = 8
 _STEPS_BEFORE_A_LARGER_BATCH = 128
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """A run's models, and the `length` of its longest row in tokens."""
-
-    student: Any
-    pairings: Sequence[Pairing]
-    args: GOLDConfig
-    length: int
-
-    def by_purpose(self, batch_size: int, is_checkpointed: bool) -> dict[str, float]:
-        """Bytes in one process, before any sharding. Assumes Adam."""
-        student, args = self.student, self.args
-        config = student.config.get_text_config()
-        layers, element = config.num_hidden_layers, 2 if args.bf16 or args.fp16 else 4
-        saved = layers + _SAVED_BY_A_LAYER if is_checkpointed else layers * _SAVED_BY_A_LAYER
-        tokens = batch_size * self.length
-        ids = Profile.of(student).head_width + max(each.teacher.profile.head_width for each in self.pairings)
-        chunk = min(tokens, chunk_size_for(args.device.type, student.dtype, ids))
-        held: set[Any] = set()
-        sizes = {
-            "student": _weight_bytes(student, args.model_init_kwargs, held),
-            "gradients and optimizer": 3
-            * sum(each.nbytes for each in student.parameters() if each.requires_grad),
-        }
-        for _, teacher, id in self.pairings:
-            shared = held if id or args.teacher_model_kind else set()
-            is_absent = teacher.model in (None, student)
-            size = 0 if is_absent else _weight_bytes(teacher.model, args.teacher_model_init_kwargs, shared)
-            sizes["teacher" if id is None else f"teacher {id!r}"] = size
-        return sizes | {
-            "activations": tokens * config.hidden_size * saved * element,
-            "logits": chunk * ids * element,
-        }
-
-    def total(self, batch_size: int, is_checkpointed: bool) -> float:
-        """Bytes in one process. Sharding splits at least the gradients and the optimizer."""
-        sizes = self.by_purpose(batch_size, is_checkpointed)
-        if asked_sharding(self.args):
-            sizes["gradients and optimizer"] /= self.args.world_size
-        return sum(sizes.values())
 
 
 def choose_batch(choices: Choices, footprint: Footprint, rows: int | None) -> None:
@@ -85,7 +36,8 @@ def choose_batch(choices: Choices, footprint: Footprint, rows: int | None) -> No
     accumulation = 1 if is_own_size else wanted // size
     size = args.per_device_train_batch_size or size
 
-    is_checkpointed = footprint.total(size, False) > _SHARE_WITHOUT_CHECKPOINTING * memory
+    share = _SHARE_TO_FILL if args.device.type == "cuda" else _SHARE_WITHOUT_CHECKPOINTING_ON_CPU
+    is_checkpointed = footprint.total(size, False) > share * memory
     adapter = getattr(footprint.student, "active_peft_config", None)
     if getattr(adapter, "peft_type", None) == "PREFIX_TUNING":
         # It works through the cache, which checkpointing turns off.
@@ -126,21 +78,3 @@ def device_memory(args: GOLDConfig) -> float:
         memory /= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     shares_with_vllm = args.use_vllm and args.vllm_mode == "colocate" and not args.vllm_enable_sleep_mode
     return memory / 2 if shares_with_vllm else memory
-
-
-def _weight_bytes(model: Any, options: Any, held: set[Any]) -> float:
-    """Without the frozen weights of a base that is `held` already, and which this one then joins."""
-    frozen = {
-        weight: (model.config.name_or_path, name, weight.dtype) for name, weight in frozen_weights(model)
-    }
-    shared = {weight for weight, key in frozen.items() if key in held and "lora_" not in key[1]}
-    held.update(frozen.values())
-    quantisation = (options or {}).get("quantization_config") or {}
-    sizes = {"load_in_4bit": 0.5, "load_in_8bit": 1}
-    packed = next((size for name, size in sizes.items() if dict(quantisation).get(name)), None)
-    whole = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    return sum(
-        weight.numel() * packed if packed and weight.ndim > 1 and weight not in whole else weight.nbytes
-        for weight in model.parameters()
-        if weight not in shared
-    )
