@@ -1,6 +1,7 @@
-"""Checks gold on a GPU with no network: the CUDA tests, a bfloat16 run with a resume, and the benchmarks.
+"""Checks gold on a GPU with no network: the kernels, sampling, runs of each kind, and the benchmarks.
 
-It writes one JSON report, and fails if a part fails. A speed that misses its aim is only reported.
+Each part has a process of its own, and its result is saved in one JSON report as soon as it ends. The check
+fails if a part fails. A speed that misses its aim is only reported.
 """
 
 import argparse
@@ -9,19 +10,34 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 REPORT_FORMAT = 1
-TESTS = ("tests/loss/test_triton.py", "tests/loss/test_counts.py", "tests/models/test_packing.py")
+MODELS = ("student", "teacher")
+CHECKS = ("kernels", "sampling", "bf16", "fp16", "top_k", "lora", "four_bits", "out_of_memory")
+TESTS = (
+    *("tests/loss/test_triton.py", "tests/loss/test_counts.py"),
+    *("tests/models/test_packing.py", "tests/models/test_decoding.py"),
+)
+BENCHMARKS = ("loss", "step", "sampling_time", "shared_prompt", "on_policy", "memory", "planning")
+# A part is skipped where Python lacks one of these.
+NEEDS = {
+    "lora": ["peft"],
+    "four_bits": ["peft", "bitsandbytes"],
+    **{path: ["pytest", "peft"] for path in TESTS},
+}
 # Without a GPU, the kernels are interpreted, which is slow.
-REDUCED_TESTS = "each_kind_of_wait or no_dense_mask or nothing_to_supervise"
-# The tests and the run may take this share of the time, so that a hang leaves some for the benchmarks.
-FIRST_SHARE = 0.65
+REDUCED_TESTS = "each_kind_of_wait or no_dense_mask or nothing_to_supervise or waits_once_in_eight"
+# The checks may take this share of the time, so that a hang leaves some for the benchmarks.
+FIRST_SHARE = 0.6
+# Checks run side by side, if each can have this much of the device's memory and two cores.
+GB_FOR_A_CHECK = 10
 # For an H100: where each figure is in the report, and the most that it should be.
 AIMS = {
     "heads and prefix, against heads and cross-entropy": (
@@ -29,15 +45,27 @@ AIMS = {
         1.15,
     ),
     "extra GB for prefix": (("loss", "two tokenizers", "prefix", "extra_gb"), 2.0),
+    "a top k, against whole logits": (("loss", "top_k_ratio"), 1.0),
     "an off-policy step, against a plain step": (("step", "ratio"), 1.05),
-    "ms to plan prefix": (("planning", "prose"), 5.0),
+    "an on-policy step, against TRL's": (("on_policy", "ratio"), 0.2),
+    "the largest error of the memory's estimate": (("memory", "largest_error"), 0.2),
+    "ms to plan prefix": (("planning", "prose"), 4.5),
 }
+
+
+class Started(NamedTuple):
+    process: subprocess.Popen[bytes]
+    log: IO[str]
 
 
 class Check:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self._args, self._scratch, self._start = args, scratch, time.monotonic()
-        self.parts: dict[str, dict[str, Any]] = {}
+        self._saving = threading.Lock()
+        self._chosen = [name for name in (*CHECKS, *TESTS, *BENCHMARKS) if name in (args.only or [name])]
+        self.parts: dict[str, dict[str, Any]] = {
+            name: {"result": "not run"} for name in ("machine", *MODELS, *self._chosen)
+        }
         paths = [scratch / "site", ROOT / "benches", *filter(None, [os.environ.get("PYTHONPATH")])]
         self._environment = {
             **os.environ,
@@ -50,21 +78,28 @@ class Check:
         self._environment["CUDA_VISIBLE_DEVICES"] = "" if args.reduced else first
 
     def run(self) -> None:
-        install = ["pip", "install", "--no-index", "--no-deps", "--target", str(self._scratch / "site")]
-        if self._args.wheels and not self._module("install", [*install, *self._args.wheels], FIRST_SHARE):
-            return
-        if not self._part("machine", FIRST_SHARE):
-            return
-        with ThreadPoolExecutor(1 if self._args.reduced else len(TESTS) + 2) as pool:
-            made = [pool.submit(self._part, role, FIRST_SHARE) for role in ("student", "teacher")]
-            tests = [pool.submit(self._tests, path) for path in TESTS]
-            if has_models := all(model.result() for model in made):
-                self._part("training", FIRST_SHARE)
-            for test in tests:
-                test.result()
-        # These have the machine to themselves.
-        for name in ("loss", "step", "planning") if has_models else ():
-            self._part(name, 1.0)
+        if wheels := self._args.wheels:
+            install = ["pip", "install", "--no-index", "--no-deps", "--no-compile", "--target"]
+            started = self._start_module([*install, str(self._scratch / "site"), *wheels])
+            if not self._finish("install", started, FIRST_SHARE):
+                return
+        with ThreadPoolExecutor(1 + len(MODELS)) as pool:
+            if not all(list(pool.map(self._run_part, ("machine", *MODELS)))):
+                return
+        machine = self.parts["machine"]["figures"]
+        for name in self._chosen:
+            if missing := [library for library in NEEDS.get(name, ()) if not machine[library]]:
+                self._record(name, {"result": "skipped", "output": [f"needs {' and '.join(missing)}"]})
+        waiting = [name for name in self._chosen if self.parts[name]["result"] == "not run"]
+        # They import their libraries meanwhile, and then have the machine to themselves, one at a time.
+        benchmarks = {name: self._start_part(name) for name in waiting if name in BENCHMARKS}
+        at_once = min(machine.get("memory_gb", 1e3) // GB_FOR_A_CHECK, (os.cpu_count() or 1) // 2)
+        checks = [name for name in waiting if name not in BENCHMARKS]
+        # The tests take the longest, and next to no memory.
+        with ThreadPoolExecutor(max(int(at_once), 2)) as pool:
+            list(pool.map(self._run_part, sorted(checks, key=lambda name: name not in TESTS)))
+        for name, started in benchmarks.items():
+            self._finish(name, started, 1.0)
 
     def report(self) -> dict[str, Any]:
         figures = {name: part.get("figures", {}) for name, part in self.parts.items()}
@@ -80,7 +115,7 @@ class Check:
             }
         return {
             "format": REPORT_FORMAT,
-            "passed": all(part["result"] == "passed" for part in self.parts.values()),
+            "passed": all(part["result"] in ("passed", "skipped") for part in self.parts.values()),
             "reduced": self._args.reduced,
             "tokenizers": "given" if self._args.tokenizers else "learnt",
             "seconds": round(time.monotonic() - self._start),
@@ -88,41 +123,60 @@ class Check:
             "parts": self.parts,
         }
 
-    def _tests(self, path: str) -> None:
-        chosen = ["-m", "not ci_only", *(["-k", REDUCED_TESTS] if self._args.reduced else [])]
-        places = ["-p", "no:cacheprovider", "--basetemp", str(self._scratch / Path(path).stem)]
-        self._module(path, ["pytest", "--quiet", "--tb=short", *chosen, *places, path], FIRST_SHARE)
+    def _run_part(self, name: str) -> bool:
+        return self._finish(name, self._start_part(name), FIRST_SHARE)
 
-    def _part(self, name: str, share: float) -> bool:
+    def _start_part(self, name: str) -> Started:
         args = self._args
+        if name in TESTS:
+            chosen = ["-m", "not ci_only", *(["-k", REDUCED_TESTS] if args.reduced else [])]
+            places = ["-p", "no:cacheprovider", "--basetemp", str(self._scratch / Path(name).stem)]
+            # Compiling each kernel for each dtype takes minutes on one core.
+            if name == TESTS[0] and self.parts["machine"]["figures"]["pytest-xdist"] and not args.reduced:
+                chosen += ["--numprocesses", "4"]
+            return self._start_module(["pytest", "--quiet", "--tb=short", *chosen, *places, name])
         settings = {"scratch": str(self._scratch), "reduced": args.reduced, "tokenizers": args.tokenizers}
-        if passed := self._module(name, ["gpu.parts", name, json.dumps(settings)], share):
-            self.parts[name]["figures"] = json.loads((self._scratch / f"{name}.json").read_text())
-        return passed
+        return self._start_module(["gpu.parts", name, json.dumps(settings)])
 
-    def _module(self, name: str, command: list[str], share: float) -> bool:
-        """Runs a Python module until `share` of the whole time has gone."""
-        start = time.monotonic()
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
-            try:
-                code = subprocess.run(
-                    [sys.executable, "-u", "-m", *command],
-                    cwd=ROOT,
-                    env=self._environment,
-                    stdout=log,
-                    stderr=log,
-                    timeout=self._start + share * self._args.seconds - start,
-                ).returncode
-                result = "failed" if code else "passed"
-            except subprocess.TimeoutExpired:
-                result = "out of time"
+    def _start_module(self, command: list[str]) -> Started:
+        log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-m", *command],
+            cwd=ROOT,
+            env=self._environment,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+        )
+        return Started(process, log)
+
+    def _finish(self, name: str, started: Started, share: float) -> bool:
+        """Lets a part begin, by a line on its input, and waits until `share` of the whole time has gone."""
+        start, (process, log) = time.monotonic(), started
+        try:
+            process.communicate(b"\n", timeout=self._start + share * self._args.seconds - start)
+            result = "failed" if process.returncode else "passed"
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+            result = "out of time"
+        with log:
             log.seek(0)
             lines = log.read().splitlines()[-5 if result == "passed" else -200 :]
-        self.parts[name] = {"result": result, "seconds": round(time.monotonic() - start), "output": lines}
-        print(f"{name}: {result}, {self.parts[name]['seconds']} s", flush=True)
-        if result != "passed":
-            print(*(f"    {line}" for line in lines[-8:]), sep="\n", flush=True)
+        part = {"result": result, "seconds": round(time.monotonic() - start), "output": lines}
+        if (figures := self._scratch / f"{name}.json").exists():
+            part["figures"] = json.loads(figures.read_text())
+        self._record(name, part)
         return result == "passed"
+
+    def _record(self, name: str, part: dict[str, Any]) -> None:
+        with self._saving:
+            self.parts[name] = part
+            self._args.report.write_text(json.dumps(self.report(), indent=2) + "\n")
+            print(f"{name}: {part['result']}" + (f", {part['seconds']} s" if "seconds" in part else ""))
+            for line in part["output"][-8:] if part["result"] != "passed" else ():
+                print(f"    {line}")
+            sys.stdout.flush()
 
 
 def main() -> None:
@@ -140,6 +194,7 @@ def main() -> None:
         metavar=("LLAMA3", "QWEN3"),
         help="folders; else two are learnt",
     )
+    parser.add_argument("--only", nargs="+", choices=[*CHECKS, *TESTS, *BENCHMARKS], help="run these parts")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.json"))
     parser.add_argument("--seconds", type=float, default=530, help="when to stop (default: %(default)s)")
     parser.add_argument("--reduced", action="store_true", help="tiny models and a few tests, on the CPU")
@@ -154,7 +209,6 @@ def main() -> None:
         check = Check(args, Path(scratch))
         check.run()
     report = check.report()
-    args.report.write_text(json.dumps(report, indent=2) + "\n")
     for name, aim in report["aims"].items():
         if aim["measured"] is not None:
             print(f"{name}: {aim['measured']:.2f} (the aim is {aim['aim']})")

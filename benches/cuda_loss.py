@@ -16,9 +16,11 @@ from common import hardware, make_rows, median_seconds, print_table
 from torch import nn
 
 from gold import Aligner, DistillationLoss, GOLDCollator
+from gold.loss.top_k import TopK
 
 ROW_LENGTH = 1024
 LOGIT_SPREAD = 3.0
+TOP_K = 20
 PLAIN = "heads and cross-entropy"
 Step = Callable[[], None]
 
@@ -60,6 +62,19 @@ class Workload:
     def distil(self, loss: DistillationLoss) -> None:
         loss(*self.states, self.batch, student_head=self.heads[0], teacher_head=self.heads[1]).backward()
 
+    def top_k(self, loss: DistillationLoss) -> TopK:
+        """The teacher's scores as a store or a server gives them, on the host."""
+        ids, parts = loss.plan(self.batch).teacher.ids, []
+        states = self.states[1].flatten(0, 1).index_select(0, self.positions[1])
+        for start in range(0, len(ids), ROW_LENGTH):
+            tokens = slice(start, start + ROW_LENGTH)
+            top = TopK.of_logits(self.heads[1](states[tokens]), ids[tokens], TOP_K)
+            parts.append((top.ids, top.log_probabilities, top.tails))
+        return TopK(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)), top.width)
+
+    def distil_top_k(self, loss: DistillationLoss, top: TopK) -> None:
+        loss.score(self.states[0], self.heads[0], top, loss.plan(self.batch)).loss.backward()
+
     def clear(self) -> None:
         self.states[0].grad = self.heads[0].weight.grad = None
 
@@ -77,9 +92,10 @@ def compare(aligner: Aligner, objectives: list[str], args: argparse.Namespace) -
     work = Workload(aligner, args)
     steps: dict[str, Step] = {"heads alone": work.heads_alone, PLAIN: work.plain}
     for name in objectives:
-        steps[name] = partial(
-            work.distil, DistillationLoss(aligner, objective=name, chunk_size=args.chunk_size)
-        )
+        loss = DistillationLoss(aligner, objective=name, chunk_size=args.chunk_size)
+        steps[name] = partial(work.distil, loss)
+        if name in ("prefix", "jsd"):
+            steps[f"{name}, top {TOP_K}"] = partial(work.distil_top_k, loss, work.top_k(loss))
     seconds = median_seconds(steps, args.repeats, work.clear)
     figures = {
         name: {

@@ -6,20 +6,20 @@ completion positions only, in torch as it comes. No step has gradient checkpoint
 
 import copy
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from itertools import dropwhile
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from common import make_rows, median_seconds, print_table
-from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList, PrinterCallback
 
 from gold import GOLDConfig, GOLDTrainer
+from gold.models import decoding
 from gold.models.speed import tuned
 
 OBJECTIVES = ("uld", "hybrid", "prefix")
@@ -65,20 +65,69 @@ def gold_step(trainer: GOLDTrainer, rows: list[dict[str, str]]) -> None:
         ).backward()
 
 
-class StopAfter:
-    """Ends each prompt's completion after its given length, and no sooner."""
+def end_rows(logits: torch.Tensor, ends: torch.Tensor, stop_id: int) -> torch.Tensor:
+    """Makes the stop token certain in the rows that end here, and impossible in the others."""
+    logits[:, stop_id] = (logits.amax(dim=1) + 100).where(ends, -torch.inf)
+    return logits
 
-    def __init__(self, tokenizer: Any, prompts: list[str], lengths: list[int]) -> None:
-        self._stop_id, self._padding = tokenizer.eos_token_id, set(tokenizer.all_special_ids)
-        self._lengths = dict(zip(map(tuple, tokenizer(prompts)["input_ids"]), lengths, strict=True))
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        for padded, row in zip(input_ids.tolist(), scores, strict=True):
-            ids = tuple(dropwhile(self._padding.__contains__, padded))
-            (prompt,) = (prompt for prompt in self._lengths if ids[: len(prompt)] == prompt)
-            is_last = len(ids) + 1 >= len(prompt) + self._lengths[prompt]
-            row[self._stop_id] = row.max() + 100 if is_last else -torch.inf
-        return scores
+@contextmanager
+def stopping_after(student: Any, tokenizer: Any, prompts: list[str], lengths: list[int]) -> Iterator[None]:
+    """Ends each prompt's completion after exactly its given length, in gold's loop and in transformers'."""
+    stop_id, padding, generate = tokenizer.eos_token_id, set(tokenizer.all_special_ids), student.generate
+    by_prompt = dict(zip(map(tuple, tokenizer(prompts)["input_ids"]), lengths, strict=True))
+
+    def lengths_of(rows: Sequence[list[int]]) -> torch.Tensor:
+        texts = (tuple(id for id in row if id not in padding) for row in rows)
+        return torch.tensor([by_prompt[text] for text in texts])
+
+    class Stopping(decoding.Decoder):
+        def __init__(self, model: Any, prompts: Sequence[list[int]], limit: int) -> None:
+            super().__init__(model, prompts, limit)
+            self.left = lengths_of(prompts)
+
+        def logits(self) -> torch.Tensor:
+            self.left -= 1
+            return end_rows(super().logits(), self.left <= 0, stop_id)
+
+        def keep(self, rows: Sequence[int]) -> None:
+            super().keep(rows)
+            self.left = self.left[rows]
+
+    def generate_in_full(input_ids: torch.Tensor, **options: Any) -> Any:
+        totals = input_ids.shape[1] + lengths_of(input_ids.tolist())
+        stops = LogitsProcessorList(
+            [lambda ids, scores: end_rows(scores, ids.shape[1] + 1 >= totals, stop_id)]
+        )
+        return generate(input_ids=input_ids, **{**options, "logits_processor": stops})
+
+    with patch.object(student, "generate", generate_in_full), patch.object(decoding, "Decoder", Stopping):
+        yield
+
+
+def make_trainer(
+    method: str, models: Sequence[Any], tokenizers: Sequence[str], rows: list[dict[str, Any]], **options: Any
+) -> Any:
+    """`method` is one of gold's objectives, or "trl" for TRL's hybrid."""
+    data: Any = rows
+    if method == "trl":
+        from datasets import Dataset
+        from trl.experimental import gold as trl
+
+        classes, data = (trl.GOLDConfig, trl.GOLDTrainer), Dataset.from_list(rows)
+        options |= {"use_uld_loss": True, "uld_use_hybrid_loss": True}
+    else:
+        classes = GOLDConfig, GOLDTrainer
+        options = {"objective": method, "defaults": "trl", **options}
+    options = {"gradient_checkpointing": False, "max_length": 8192, "lmbda": 0.0, "bf16": False, **options}
+    args = classes[0](teacher_tokenizer_name_or_path=tokenizers[1], **options)
+    tokenizer = AutoTokenizer.from_pretrained(tokenizers[0])
+    # TRL needs one.
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    trainer = classes[1](*models, args, train_dataset=data, processing_class=tokenizer)
+    trainer.remove_callback(PrinterCallback)
+    models[0].train()
+    return trainer
 
 
 @dataclass
@@ -94,31 +143,11 @@ class Contest:
         self._folder = tempfile.TemporaryDirectory()
 
     def trainer(self, method: str, rows: list[dict[str, Any]], **options: Any) -> Any:
-        if method == "trl":
-            from trl.experimental import gold as trl
-
-            classes = trl.GOLDConfig, trl.GOLDTrainer
-            options |= {"use_uld_loss": True, "uld_use_hybrid_loss": True}
-        else:
-            classes = GOLDConfig, GOLDTrainer
-            options |= {"objective": method}
-        args = classes[0](
-            output_dir=self._folder.name,
-            use_cpu=True,
-            gradient_checkpointing=False,
-            max_length=8192,
-            teacher_tokenizer_name_or_path=self.tokenizers[1],
-            **{"lmbda": 0.0, "bf16": False, **options},
-        )
         student, teacher = self.models
         # As `--bf16` loads it.
-        teacher = copy.deepcopy(teacher).bfloat16() if args.bf16 else teacher
-        trainer = classes[1](
-            student, teacher, args, train_dataset=Dataset.from_list(rows), processing_class=self.tokenizer
-        )
-        trainer.remove_callback(PrinterCallback)
-        self.models[0].train()
-        return trainer
+        teacher = copy.deepcopy(teacher).bfloat16() if options.get("bf16") else teacher
+        options |= {"output_dir": self._folder.name, "use_cpu": True}
+        return make_trainer(method, [student, teacher], self.tokenizers, rows, **options)
 
     def off_policy(self, lengths: list[int], repeats: int, mixed: Sequence[int] = ()) -> None:
         """Without the optimizer. `mixed` are other lengths with the same sum."""
@@ -187,16 +216,8 @@ class Contest:
         options |= {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
         methods = {"TRL hybrid": "trl"} if self.with_trl else {}
         methods |= {f"gold `{name}`": name for name in objectives}
-        stops = StopAfter(self.tokenizer, [row["prompt"] for row in prompts], lengths)
-        student, generate = self.models[0], self.models[0].generate
-
-        def generate_in_full(*args: Any, logits_processor: Any = None, **kwargs: Any) -> Any:
-            return generate(
-                *args, logits_processor=LogitsProcessorList([stops, *(logits_processor or ())]), **kwargs
-            )
-
         steps = {label: self.trainer(name, prompts, **options).train for label, name in methods.items()}
-        with patch.object(student, "generate", generate_in_full):
+        with stopping_after(self.models[0], self.tokenizer, [row["prompt"] for row in prompts], lengths):
             self._report(f"on-policy, completions of {lengths} tokens", steps, repeats)
 
     def _report(self, setting: str, steps: dict[str, Step], repeats: int) -> None:

@@ -1,15 +1,16 @@
 """Tokenizers and random models in the shapes of Llama 3.2 1B and Qwen3 4B, made with no network."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from common import demo_answers
+from common import demo_answers, make_rows
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
+ROLES = ("student", "teacher")
 STOP = "<|end_of_text|>"
 _WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,DIGITS}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
@@ -57,8 +58,65 @@ def learn_tokenizer(shape: Shape) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=STOP)
 
 
-def save(shape: Shape, folder: Path, device: str, given_tokenizer: str | None) -> dict[str, int]:
-    tokenizer = AutoTokenizer.from_pretrained(given_tokenizer) if given_tokenizer else learn_tokenizer(shape)
+@dataclass(frozen=True)
+class Standins:
+    """The two models. `folders` hold their tokenizers, and copies of them with only two layers."""
+
+    scratch: Path
+    reduced: bool
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.reduced else "cuda"
+
+    @property
+    def shapes(self) -> tuple[Shape, Shape]:
+        return REDUCED if self.reduced else REAL
+
+    @property
+    def folders(self) -> list[str]:
+        return [str(self.scratch / role) for role in ROLES]
+
+    @property
+    def tokens(self) -> int:
+        """In a benchmark's batch."""
+        return 256 if self.reduced else 8192
+
+    def save(self, side: int, given_tokenizer: str | None) -> dict[str, int]:
+        shape = self.shapes[side]
+        tokenizer = (
+            AutoTokenizer.from_pretrained(given_tokenizer) if given_tokenizer else learn_tokenizer(shape)
+        )
+        tokenizer.save_pretrained(self.folders[side])
+        _build(replace(shape, layers=2), tokenizer, self.device, torch.bfloat16).save_pretrained(
+            self.folders[side]
+        )
+        return {"ids": len(tokenizer)}
+
+    def tokenizer(self, side: int = 0) -> Any:
+        return AutoTokenizer.from_pretrained(self.folders[side])
+
+    def model(self, side: int) -> Any:
+        """With all its layers, as a bfloat16 run holds it: the student in float32."""
+        dtype = (torch.float32, torch.bfloat16)[side]
+        return _build(self.shapes[side], self.tokenizer(side), self.device, dtype)
+
+    def rows(self, lengths: list[int]) -> list[dict[str, str]]:
+        return make_rows(self.tokenizer(), lengths)
+
+    def options(self, folder: str) -> dict[str, Any]:
+        """What every run of the check has."""
+        return {
+            "output_dir": str(self.scratch / folder),
+            "use_cpu": self.reduced,
+            "bf16": True,
+            "learning_rate": 1e-4,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
+
+
+def _build(shape: Shape, tokenizer: Any, device: str, dtype: torch.dtype) -> Any:
     config = AutoConfig.for_model(
         shape.kind,
         vocab_size=max(shape.ids, len(tokenizer)),
@@ -74,7 +132,4 @@ def save(shape: Shape, folder: Path, device: str, given_tokenizer: str | None) -
         eos_token_id=tokenizer.eos_token_id,
     )
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return {"weights": model.num_parameters(), "ids": len(tokenizer)}
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
