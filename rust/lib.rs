@@ -10,6 +10,7 @@ pub mod kernel;
 pub mod matches;
 pub mod merges;
 pub mod parallel;
+pub mod scores;
 pub mod tokenizer_json;
 pub mod vocabulary;
 pub mod walk;

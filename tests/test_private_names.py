@@ -50,6 +50,7 @@ OWNERS = {
     **dict.fromkeys(["_forward_hooks", "_forward_pre_hooks"], linear),
     **dict.fromkeys(["_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"], model),
     **dict.fromkeys(["_keys_to_ignore_on_save", "_no_split_modules"], model),
+    **dict.fromkeys(["_can_compile_fullgraph", "_supports_attention_backend"], model),
     **dict.fromkeys(["_linear_pointwise", "_reorder_linear_weight"], lambda: torch.ops.mkldnn),
     **dict.fromkeys(["_C", "_dynamo", "_grouped_mm"], lambda: torch),
     "_destroy": lambda: torch.library.Library,

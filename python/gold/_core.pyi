@@ -4,7 +4,17 @@ from typing import Any, ClassVar, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Atoms", "Kernel", "Planner", "Tail", "Vocabulary", "align", "match_ids", "row_statistics"]
+__all__ = [
+    "Atoms",
+    "Kernel",
+    "Planner",
+    "Tail",
+    "Vocabulary",
+    "align",
+    "match_ids",
+    "parse_scores",
+    "row_statistics",
+]
 
 _Markers: TypeAlias = tuple[list[tuple[int, bytes]], bytes]
 
@@ -29,6 +39,9 @@ def align(
     teacher_ids: Sequence[Sequence[int]],
     threads: int,
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_], NDArray[np.int64]]: ...
+def parse_scores(
+    json: bytes,
+) -> list[tuple[str | None, tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]] | None]]: ...
 def row_statistics(
     logits: NDArray[Any], ids: NDArray[np.int64], matched: NDArray[np.bool_], threads: int
 ) -> NDArray[np.float64]: ...

@@ -2,6 +2,7 @@
 
 mod kernels;
 mod planner;
+mod scores;
 mod tail;
 mod tokens;
 
@@ -34,6 +35,8 @@ mod _core {
     use super::kernels::{Atoms, Kernel, row_statistics};
     #[pymodule_export]
     use super::planner::Planner;
+    #[pymodule_export]
+    use super::scores::parse_scores;
     #[pymodule_export]
     use super::tail::Tail;
     #[pymodule_export]

@@ -1,4 +1,5 @@
 import itertools
+import json
 import threading
 import time
 from pathlib import Path
@@ -50,6 +51,17 @@ def test_it_teaches_what_a_local_top_k_does(served, connect, make_trainer, setti
     assert remote.teacher_model is None
 
 
+def test_python_parses_none_of_the_scores(served, connect, monkeypatch):
+    """Its parser would hold the interpreter's lock, and so keep the step from launching kernels."""
+    trainer, parsed, decode = connect(), [], json.JSONDecoder.decode
+    monkeypatch.setattr(
+        json.JSONDecoder, "decode", lambda self, text: parsed.append(text) or decode(self, text)
+    )
+    trainer.train()
+    assert any('"prompt_logprobs"' in text for text in parsed), "the stand-in's own parsing should be seen"
+    assert not any('"logprob"' in text for text in parsed)
+
+
 @proves("teacher_model_server_url")
 def test_a_batch_is_one_request_and_is_sent_a_step_ahead(served, connect):
     class Watching(Recording):
@@ -95,6 +107,8 @@ def test_a_passing_fault_changes_nothing(served, connect, answer):
         (lambda: (429, "slow down"), "429.*slow down.*still after teacher_server_timeout=2 s"),
         (lambda: time.sleep(30), "did not answer /v1/completions within"),
         (lambda: (200, {"choices": []}), "does not answer as vLLM does"),
+        (lambda: (200, {"choices": [{"prompt_logprobs": [None, -0.5]}]}), "does not answer as vLLM does"),
+        (lambda: (200, {"choices": [{"prompt_logprobs": [None] * 99}] * 2}), "a token has no scores"),
     ],
 )
 def test_a_run_that_gives_up_saves_and_then_resumes_exactly(served, connect, tmp_path, fault, message):

@@ -24,7 +24,7 @@ from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
 from gold.vllm import scoring
 from gold.vllm.client import TeacherClient
 from gold.vllm.sampling import sampling_requests
-from gold.vllm.scoring import Text
+from gold.vllm.scoring import Entries, Text
 
 _TOKENS_AT_A_TIME = 256
 # vLLM would take these for its own workers'.
@@ -123,7 +123,7 @@ def in_vllm(options: GenerateOptions, tokenizer: Any) -> Engine:
     def score(texts: Sequence[Text]) -> list[TopK]:
         results = run([(text.ids, scoring.scoring_settings(text, k)) for text in texts])
         return [
-            top_k_of([text], scoring.read(text, result.prompt_logprobs), profile.head_width)
+            top_k_of([text], [Entries.of_objects(result.prompt_logprobs).at(text.scored)], profile.head_width)
             for text, result in zip(texts, results, strict=True)
         ]
 

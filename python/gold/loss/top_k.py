@@ -43,11 +43,26 @@ class TopK:
         log_tails: Sequence[float] | None = None,
     ) -> "TopK":
         """Each token's entries, in any order, include it unless there are none. Ids past `width` are tail."""
-        lengths, first = np.fromiter(map(len, ids), int), np.asarray(realised, np.int64)[:, None]
+        lengths = np.fromiter(map(len, ids), int)
+        flat_ids = np.fromiter(chain.from_iterable(ids), np.int64)
+        flat_logs = np.fromiter(chain.from_iterable(log_probabilities), np.float32)
+        return cls.of_arrays(realised, lengths, flat_ids, flat_logs, width, log_tails)
+
+    @classmethod
+    def of_arrays(
+        cls,
+        realised: Sequence[int],
+        lengths: np.ndarray,
+        ids: np.ndarray,
+        log_probabilities: np.ndarray,
+        width: int,
+        log_tails: Sequence[float] | None = None,
+    ) -> "TopK":
+        """The same, with the entries of all tokens end to end."""
+        first = np.asarray(realised, np.int64)[:, None]
         is_entry = np.arange(lengths.max(initial=1)) < lengths[:, None]
         table, logs = np.full(is_entry.shape, width), np.full(is_entry.shape, -np.inf, np.float32)
-        table[is_entry] = np.fromiter(chain.from_iterable(ids), np.int64)
-        logs[is_entry] = np.fromiter(chain.from_iterable(log_probabilities), np.float32)
+        table[is_entry], logs[is_entry] = ids, log_probabilities
         if not ((table == first).any(axis=1) | (lengths == 0)).all():
             raise ValueError("the teacher's scores leave out a token of the text")
         own = np.where(table == first, logs, 0).min(axis=1, keepdims=True)

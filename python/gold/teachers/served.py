@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any, TypeVar
 
+import numpy as np
 from transformers import GenerationConfig
 
 from gold.loss.distributions import Distributions
@@ -74,7 +75,10 @@ class ServedTeacher:
 
 def top_k_of(texts: Sequence[Text], entries: Sequence[Entries], width: int) -> TopK:
     realised = [text.ids[at] for text in texts for at in text.scored]
-    top = TopK.of_lists(realised, entries, [each.values() for each in entries], width)
+    if not entries:
+        return TopK.of_lists([], [], [], width)
+    lengths, ids, logs = map(np.concatenate, zip(*entries, strict=True))
+    top = TopK.of_arrays(realised, lengths, ids, logs, width)
     if top.tails.isnan().any():
         raise ValueError(
             "vLLM's scores are not finite. Run the teacher in bfloat16 or float32, not in float16"

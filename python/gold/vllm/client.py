@@ -24,6 +24,9 @@ _MISSING = {
     "/weight_info": "is too old to say which weights it holds: gold needs vLLM 0.35 or later",
 }
 
+Read = Callable[[Any], Any]
+Parse = Callable[[bytes], Any]
+
 
 class RefusedError(OSError):
     """The server answered with an error."""
@@ -65,10 +68,12 @@ class Client:
         return self.post_all(path, [body or {}])[0]
 
     def post_all(
-        self, path: str, bodies: Sequence[Any], read: Callable[[Any], Any] | None = None
+        self, path: str, bodies: Sequence[Any], read: Read | None = None, parse: Parse = json.loads
     ) -> list[Any]:
         """Sends them together, so that the server can batch them. A ConnectionError in `read` repeats one."""
-        return self.wait_for([partial(self._retrying, "POST", path, body, read) for body in bodies], path)
+        return self.wait_for(
+            [partial(self._retrying, "POST", path, body, read, parse) for body in bodies], path
+        )
 
     def post_once(self, path: str, body: Any, meanwhile: Callable[[], Any] = lambda: None) -> Any:
         """For a request that must not be repeated. Returns the result of `meanwhile`."""
@@ -78,11 +83,13 @@ class Client:
         # The extra moment lets a request that timed out by itself say why.
         return in_threads(jobs, self._timeout + 2 * _PAUSE_SECONDS, self._too_slow(path))
 
-    def _retrying(self, method: str, path: str, body: Any, read: Callable[[Any], Any] | None = None) -> Any:
+    def _retrying(
+        self, method: str, path: str, body: Any, read: Read | None = None, parse: Parse = json.loads
+    ) -> Any:
         deadline, pause = time.monotonic() + self._timeout, _PAUSE_SECONDS
         while True:
             try:
-                answer = self._request(method, path, body)
+                answer = self._request(method, path, body, parse)
                 return read(answer) if read else answer
             except ConnectionError as error:
                 if (left := deadline - time.monotonic()) <= 0:
@@ -93,7 +100,7 @@ class Client:
                 time.sleep(min(max(pause, getattr(error, "retry_after", 0)), left))
             pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
 
-    def _request(self, method: str, path: str, body: Any) -> Any:
+    def _request(self, method: str, path: str, body: Any, parse: Parse = json.loads) -> Any:
         try:
             with self._session.stream(method, path, json=body) as response:
                 self.local_address = response.extensions["network_stream"].get_extra_info("client_addr")[0]
@@ -102,12 +109,12 @@ class Client:
             raise TimeoutError(self._too_slow(path)) from error
         except httpx.RequestError as error:
             raise ConnectionError(f"cannot reach {self.name} ({error})") from error
-        return self._parsed(path.partition("?")[0], response)
+        return self._parsed(path.partition("?")[0], response, parse)
 
-    def _parsed(self, path: str, response: httpx.Response) -> Any:
+    def _parsed(self, path: str, response: httpx.Response, parse: Parse) -> Any:
         if (status := response.status_code) == HTTPStatus.OK:
             with suppress(ValueError):
-                return json.loads(response.content or "null")
+                return parse(response.content or b"null")
         # Some servers quote the request's headers.
         text = response.text.replace(self._key, "***") if self._key else response.text
         answer = f"{self.name} answered {path} with status {status}: {_shown(text)}"
@@ -137,10 +144,13 @@ class TeacherClient(Client):
     passing_faults = Client.passing_faults | {HTTPStatus.INTERNAL_SERVER_ERROR}
 
     def finished(self, choice: dict[str, Any]) -> dict[str, Any]:
-        """A server that shuts down answers with the requests that it has broken off."""
-        if choice.get("finish_reason") in ("abort", "error"):
-            raise ConnectionError(f"{self.name} breaks off its requests")
+        self.check_finish(choice.get("finish_reason"))
         return choice
+
+    def check_finish(self, reason: str | None) -> None:
+        """A server that shuts down answers with the requests that it has broken off."""
+        if reason in ("abort", "error"):
+            raise ConnectionError(f"{self.name} breaks off its requests")
 
     @contextmanager
     def expecting(self, api: str) -> Iterator[None]:

@@ -1,12 +1,13 @@
 """Asks a stock `vllm serve` for a teacher's scores and samples. Each process talks to it by itself."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from transformers import GenerationConfig
 
+from gold._core import parse_scores
 from gold.vllm.client import RefusedError, TeacherClient
 from gold.vllm.sampling import sampling_requests
 
@@ -15,8 +16,29 @@ _PROBED_IDS = 256
 _MOST_PROMPTS = 256
 _SCORING: dict[str, Any] = {"max_tokens": 1, "temperature": 0.0}
 
-Entries = dict[int, float]
-"""The log-probabilities of a position's likeliest ids, and of the id that stands there."""
+
+class Entries(NamedTuple):
+    """For some positions, end to end: their likeliest ids, and the id that stands there."""
+
+    lengths: np.ndarray
+    """How many entries each position has."""
+    ids: np.ndarray
+    log_probabilities: np.ndarray
+
+    @classmethod
+    def of_objects(cls, positions: Sequence[Any]) -> "Entries":
+        """From the `prompt_logprobs` of an engine in this process."""
+        listed = [position or {} for position in positions]
+        ids = [id for position in listed for id in position]
+        logs = [entry.logprob for position in listed for entry in position.values()]
+        return cls(np.array(list(map(len, listed))), np.array(ids, np.int64), np.array(logs, np.float32))
+
+    def at(self, positions: list[int]) -> "Entries":
+        """`positions` are in order, and must all have entries."""
+        if not self.lengths[positions].all():
+            raise LookupError("a token has no scores")
+        is_kept = np.isin(np.arange(len(self.lengths)), positions).repeat(self.lengths)
+        return Entries(self.lengths[positions], self.ids[is_kept], self.log_probabilities[is_kept])
 
 
 class Text(NamedTuple):
@@ -82,28 +104,27 @@ class ScoringServer:
             if "logprobs" not in str(error):
                 raise
             raise ValueError(f"{error}. {advice}") from None
-        if len(entries) < k:
-            raise ValueError(f"{self.client.name} gives only {len(entries)} entries for a token. {advice}")
-        if max(entries.values()) > 0.01 or sum(map(math.exp, entries.values())) > 1.01:
+        logs = entries.log_probabilities
+        if len(logs) < k:
+            raise ValueError(f"{self.client.name} gives only {len(logs)} entries for a token. {advice}")
+        if logs.max() > 0.01 or np.exp(logs).sum() > 1.01:
             raise ValueError(f"{self.client.name} returns logits: restart it without --logprobs-mode")
 
     def score(self, texts: Sequence[Text], k: int) -> list[Entries]:
-        """For every scored token of `texts`, in order."""
+        """For each text, those of its scored tokens."""
         with self.client.expecting("vLLM"):
             answers = self._ask(texts, k) if texts else []
-            return [entry for at, text in enumerate(texts) for entry in read(text, answers[at])]
+            return [answers[at].at(text.scored) for at, text in enumerate(texts)]
 
-    def _ask(self, texts: Sequence[Text], k: int) -> list[Any]:
-        client, prompts = self.client, [text.ids[: text.scored[-1] + 1] for text in texts]
+    def _ask(self, texts: Sequence[Text], k: int) -> list[Entries]:
+        prompts = [text.ids[: text.scored[-1] + 1] for text in texts]
         if self._has_token_endpoint:
             bodies: list[Any] = [
                 {"model": self.model_id, "token_ids": ids, "sampling_params": scoring_settings(text, k)}
                 for ids, text in zip(prompts, texts, strict=True)
             ]
             try:
-                return client.post_all(
-                    "/inference/v1/generate", bodies, lambda a: self._scores(a, a["choices"][0])
-                )
+                return self._post_for_scores("/inference/v1/generate", bodies)
             except RefusedError:
                 self._has_token_endpoint = False
         bodies = [
@@ -115,17 +136,17 @@ class ScoringServer:
             }
             for first in range(0, len(prompts), _MOST_PROMPTS)
         ]
+        return self._post_for_scores("/v1/completions", bodies)
 
-        def in_order(answer: Any) -> list[Any]:
-            return [
-                self._scores(choice, choice) for choice in sorted(answer["choices"], key=lambda c: c["index"])
-            ]
+    def _post_for_scores(self, path: str, bodies: list[Any]) -> list[Entries]:
+        """The Rust core parses the answers, since Python's parser would hold up the step's own thread."""
 
-        return [scores for batch in client.post_all("/v1/completions", bodies, in_order) for scores in batch]
+        def read(choices: list[Any]) -> list[Entries]:
+            for reason, _ in choices:
+                self.client.check_finish(reason)
+            return [Entries(*arrays) for _, arrays in choices]
 
-    def _scores(self, holder: dict[str, Any], choice: dict[str, Any]) -> Any:
-        self.client.finished(choice)
-        return holder["prompt_logprobs"]
+        return [each for answer in self.client.post_all(path, bodies, read, parse_scores) for each in answer]
 
     def sample(self, prompts: list[list[int]], config: GenerationConfig) -> list[list[int]]:
         bodies = [
@@ -144,14 +165,3 @@ def scoring_settings(text: Text, k: int) -> dict[str, Any]:
     """For `SamplingParams`. The prompt is neither scored nor, if it is in the cache, read again."""
     start = {"prompt_logprob_start": text.scored[0] - 1, "skip_reading_prefix_cache": False}
     return {**_SCORING, **start, "prompt_logprobs": k, "detokenize": False}
-
-
-def read(text: Text, positions: Sequence[Any]) -> list[Entries]:
-    """From vLLM's `prompt_logprobs`, as JSON or as objects."""
-    return [
-        {
-            int(id): entry["logprob"] if type(entry) is dict else entry.logprob
-            for id, entry in positions[at].items()
-        }
-        for at in text.scored
-    ]
