@@ -3,13 +3,14 @@
 import json
 import tempfile
 import threading
+import time
 from functools import cache, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
 import torch
-from common import STUDENT, TEACHER, make_rows, median_seconds, print_table
+from common import STUDENT, TEACHER, Stopwatch, make_rows, median_seconds, print_table
 from datasets import load_dataset
 from step_time import completion_logits
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,7 +19,10 @@ from gold import GOLDConfig, GOLDTrainer, cli
 
 
 def replaying_server() -> ThreadingHTTPServer:
-    """Speaks vLLM's slower endpoint. It works each answer out once, as if it had hardware of its own."""
+    """Speaks vLLM's slower endpoint. It works each answer out once, as if it had hardware of its own.
+
+    It answers after `server.delay` seconds.
+    """
     teacher, tokenizer = (
         AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.float32),
         AutoTokenizer.from_pretrained(TEACHER),
@@ -51,6 +55,7 @@ def replaying_server() -> ThreadingHTTPServer:
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             text = answer(self.path, self.rfile.read(int(self.headers.get("Content-Length", 0))))
+            time.sleep(server.delay if text else 0)
             self.send_response_only(200 if text else 404)
             self.end_headers()
             self.wfile.write(text.encode())
@@ -59,6 +64,7 @@ def replaying_server() -> ThreadingHTTPServer:
             self.do_GET()
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.delay = 0.0
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return server
 
@@ -112,3 +118,28 @@ def run(lengths: list[int], repeats: int) -> None:
     print_table(
         f"pythia-70m from SmolLM2-135M, lengths {lengths}", ["step", "seconds", "× fine-tuning"], table
     )
+
+
+def overlap(lengths: list[int], steps: int = 6) -> None:
+    """Whole steps through `train`, against a server that takes no time and one that takes 80% of a step."""
+    student = AutoModelForCausalLM.from_pretrained(STUDENT, dtype=torch.float32)
+    rows = make_rows(AutoTokenizer.from_pretrained(STUDENT), lengths) * steps
+    options = {"per_device_train_batch_size": len(lengths), "train_sampling_strategy": "sequential"}
+    options |= {"max_steps": steps, "dataset_test_size": 0, "save_strategy": "no", "disable_tqdm": True}
+    with tempfile.TemporaryDirectory() as folder, replaying_server() as server:
+        options["teacher_model_server_url"] = f"http://127.0.0.1:{server.server_port}"
+
+        def step_seconds(delay: float) -> float:
+            server.delay, stopwatch = 0.0, Stopwatch()
+            args = GOLDConfig(folder, chat_prompts=False, use_cpu=True, **options)
+            trainer = GOLDTrainer(student, args=args, train_dataset=rows, callbacks=[stopwatch])
+            server.delay = delay
+            trainer.train()
+            return stopwatch.median
+
+        instant = step_seconds(0)
+        slow = step_seconds(0.8 * instant)
+        server.shutdown()
+    times = {"no time": instant, "80% of a step": slow}
+    table = [[name, f"{time:.2f}", f"{time / instant:.2f}"] for name, time in times.items()]
+    print_table("A step with a served teacher", ["the server takes", "seconds", "× the first"], table)

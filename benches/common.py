@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, TrainerCallback
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 STUDENT = "EleutherAI/pythia-70m"
@@ -62,6 +62,21 @@ def memoise_body(teacher: Any, known: dict[tuple[int, ...], torch.Tensor]) -> No
 def wait_for_device() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+class Stopwatch(TrainerCallback):
+    """Times the steps of `train`, all but the first."""
+
+    def __init__(self) -> None:
+        self._ends: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        wait_for_device()
+        self._ends.append(time.perf_counter())
+
+    @property
+    def median(self) -> float:
+        return statistics.median(end - start for start, end in itertools.pairwise(self._ends))
 
 
 def median_seconds(

@@ -5,6 +5,7 @@ import argparse
 import absent_teacher
 import alignment_time
 import kernel_time
+import peak_memory
 import planning_time
 import scaling
 import step_time
@@ -12,7 +13,7 @@ import torch
 from common import STUDENT, TEACHER, hardware, two_layer_models
 from transformers import AutoModelForCausalLM
 
-REAL_PARTS = ("step", "on-policy", "on-policy-mixed", "absent-teacher", "two-teachers")
+REAL_PARTS = ("step", "on-policy", "on-policy-mixed", "absent-teacher", "overlap", "two-teachers", "memory")
 LARGE_PARTS = ("large-step", "kernels", "alignment", "planning", "length", "longest")
 MIXED = [16, 24, 32, 48, 64, 96, 160, 256]
 
@@ -50,6 +51,8 @@ def main() -> None:
         "on-policy": lambda: real_pair().on_policy([128] * 4, args.repeats),
         "on-policy-mixed": lambda: real_pair().on_policy(MIXED, args.repeats, ["prefix"]),
         "absent-teacher": lambda: absent_teacher.run([200] * 4, args.repeats),
+        "overlap": lambda: absent_teacher.overlap([100] * 4),
+        "memory": peak_memory.run,
         "two-teachers": lambda: real_pair().two_teachers("distilbert/distilgpt2", [200] * 4, args.repeats),
         "large-step": lambda: large_pair().off_policy([280], args.repeats),
         "kernels": lambda: kernel_time.run([llama, qwen], args.repeats),

@@ -1,20 +1,17 @@
 """The parts that measure, with stand-ins of full size in bfloat16. Each figure is a ratio within one run."""
 
 import gc
-import statistics
-import time
 from argparse import Namespace
 from functools import partial
 from importlib.util import find_spec
-from itertools import pairwise
 from typing import Any
 
 import cuda_loss
 import planning_time
 import torch
-from common import median_seconds, wait_for_device
+from common import Stopwatch, median_seconds
 from step_time import gold_step, make_trainer
-from transformers import GenerationConfig, TrainerCallback
+from transformers import GenerationConfig
 
 from gold import Aligner
 from gold.data.batch import pad_prompts
@@ -112,15 +109,6 @@ def shared_prompt(standins: Standins) -> Figures:
     return figures
 
 
-class Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        wait_for_device()
-        self.times.append(time.perf_counter())
-
-
 def on_policy(standins: Standins) -> Figures:
     """Whole steps through `train`, of 8 samples of 256 tokens. TRL's are timed where it is installed."""
     seconds, teacher = {}, standins.model(1)
@@ -131,7 +119,7 @@ def on_policy(standins: Standins) -> Figures:
         trainer = make_trainer(method, [standins.model(0), teacher], standins.folders, rows, **settings)
         trainer.add_callback(stopwatch := Stopwatch())
         trainer.train()
-        seconds[method] = statistics.median(end - start for start, end in pairwise(stopwatch.times))
+        seconds[method] = stopwatch.median
         del trainer
         gc.collect()
     return _milliseconds(seconds) | (

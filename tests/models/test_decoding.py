@@ -4,12 +4,13 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import GenerationConfig
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from gold.data.batch import pad_prompts
 from gold.models import decoder
 from gold.models.generation import generate, sample
-from support import tiny_model
+from support import HUB, encode, tiny_model
 from waiting import DEVICE, counting_waits
 
 pytestmark = pytest.mark.filterwarnings("error:this model samples without CUDA graphs")
@@ -72,6 +73,50 @@ def test_long_samples_outgrow_the_cache_and_lose_their_finished_rows(name):
     )
     assert expected.shape[1] == 309
     assert generate(model, inputs, config)[0].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - LEFT_TO_GENERATE))
+def test_a_pass_that_is_recorded_once_serves_every_token(name, monkeypatch):
+    """As in a CUDA graph, only the operations are replayed, and none of the model's Python."""
+    model, config = MODELS[name]().double().eval(), GenerationConfig(max_new_tokens=50)
+    prompts, prepare = [[5, 6, 7, 8, 9, 10, 11, 12], [5]], decoder.Decoder._prepare_pass
+    expected = sample(model, prompts, config).ids
+    monkeypatch.setattr(decoder.Decoder, "_prepare_pass", lambda self: recorded(prepare(self)))
+    assert sample(model, prompts, config).ids == expected
+
+
+def recorded(forward):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert function is not torch.ops.aten._local_scalar_dense.default, "a graph cannot wait"
+            calls.append((function, args, kwargs or {}, result))
+            return result
+
+    def replay():
+        for function, args, kwargs, result in calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
+                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        return output
+
+    calls = []
+    with Recorder():
+        output = forward()
+    return replay
+
+
+@pytest.mark.slow
+@pytest.mark.ci_only
+@pytest.mark.parametrize("name", ["pythia", "smollm2", "gpt2"])
+def test_a_pretrained_model_writes_what_generate_does(name):
+    model = AutoModelForCausalLM.from_pretrained(HUB[name], dtype=torch.float64)
+    endings = "France is", "the United Kingdom of Great Britain is", "Japan, which"
+    prompts = [encode(name, f"Here is a fact about the world. The capital of {end}") for end in endings]
+    config = GenerationConfig(max_new_tokens=6, pad_token_id=0)
+    expected = [model.generate(torch.tensor([ids]), config)[0, len(ids) :].tolist() for ids in prompts]
+    assert sample(model, prompts, config).ids == expected
+    assert decoder.can_decode(model)
 
 
 def test_a_model_that_reads_its_cache_in_its_own_way_is_left_to_generate():

@@ -20,10 +20,12 @@ def test_layers_give_the_same_results_and_are_put_back(shape, steps):
 
 
 @pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs an x86 CPU")
-@pytest.mark.parametrize(("rows", "steps", "calls", "copies"), [(2, 3, 3, 0), (2, 32, 32, 1), (65, 3, 0, 0)])
+@pytest.mark.parametrize(("rows", "steps", "calls", "copies"), [(2, 3, 4, 0), (2, 32, 33, 1), (65, 3, 0, 0)])
 def test_sampling_few_rows_goes_through_onednn(rows, steps, calls, copies):
-    # Only the head is large enough.
+    # Only the head is large enough. It runs once for the prompts, and once for each step.
     model, config = tiny_model("bytes", hidden_size=96), GenerationConfig(max_new_tokens=steps)
+    # The first call tries the model out.
+    generate(model, {"prompts": torch.full((rows, 1), 7)}, GenerationConfig(max_new_tokens=1))
     with torch.profiler.profile() as profile:
         generate(model, {"prompts": torch.full((rows, 1), 7)}, config)
     names = [event.name for event in profile.events()]

@@ -107,7 +107,11 @@ class LinearProjection:
         else:
             self._weight = cast(head.weight)
         self._transposed, self.parameters = self._weight.T, _trainable(head, needs_gradient)
-        self.gradients: list[Tensor | None] = [None] * len(self.parameters)
+        # On a GPU even the first chunk adds to float32, so that no half-precision gradient stands beside it.
+        self.gradients: list[Tensor | None] = [
+            torch.zeros_like(parameter, dtype=torch.float32) if parameter.is_cuda and dtype in HALF else None
+            for parameter in self.parameters
+        ]
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         self._hidden_states = hidden_states.to(self._weight)
@@ -122,8 +126,6 @@ class LinearProjection:
         for index, (parameter, total) in enumerate(zip(self.parameters, self.gradients, strict=True)):
             if parameter is self._head.bias:
                 self.gradients[index] = _add(total, logit_gradient.sum(0))
-            elif total is None and gradient.is_cuda and gradient.dtype in HALF:
-                self.gradients[index] = torch.mm(gradient.T, self._hidden_states, out_dtype=torch.float32)
             elif total is None or not _add_product(total, gradient.T, self._hidden_states):
                 share = _allocate(parameter.numel(), gradient).view(parameter.shape)
                 self.gradients[index] = _add(total, torch.mm(gradient.T, self._hidden_states, out=share))

@@ -16,7 +16,6 @@ from gold.loss.cuda.rows import Rows, describe
 from gold.loss.cuda.tail import Tail
 from gold.loss.cuda.transfer import ROLES, Arrays, Tensors, upload
 from gold.loss.objective import Objective
-from gold.loss.tail import student_rows
 from gold.loss.top_k import TopK
 
 
@@ -56,7 +55,7 @@ class TritonBackend:
             if isinstance(teacher, TopK):
                 if device not in self._tails:
                     self._tails[device] = Tail(self.objective, device)
-                teacher = self._tails[device].fill(teacher, student_rows, indices["student_rows"])
+                teacher = self._tails[device].fill(teacher, student_rows, chunk)
             teacher_rows, teacher_statistics = self._describe(1, teacher, indices)
             terms = self._loss([student_rows, teacher_rows], indices, len(chunk.groups), needs_gradient)
         scores = Scores(terms, student_statistics, teacher_statistics)
@@ -73,7 +72,6 @@ def _ids_and_weights(chunk: Chunk) -> Arrays:
     return {
         "student.ids": chunk.student_ids,
         "teacher.ids": chunk.teacher_ids,
-        "student_rows": student_rows(chunk),
         "group_weights": chunk.group_weights.astype(np.float32),
         "token_weights": chunk.token_weights.astype(np.float32),
     }

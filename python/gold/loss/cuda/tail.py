@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gold import _core
 from gold.loss import tail as definition
+from gold.loss.chunks import Chunk
 from gold.loss.cuda.elements import BLOCK, program
 from gold.loss.cuda.first_atoms import MANY_TOKENS, AtomRows, load_atoms, pool_first_atoms
 from gold.loss.cuda.launch import launch
@@ -17,6 +18,7 @@ from gold.loss.cuda.rows import Rows
 from gold.loss.cuda.transfer import upload
 from gold.loss.objective import Objective
 from gold.loss.top_k import TopK
+from gold.models.transfer import to_device
 
 FLOOR, LEAST_WEIGHT = tl.constexpr(_core.Tail.FLOOR), tl.constexpr(definition.LEAST_WEIGHT)
 # A row holds logarithms of weights until it is finished. These two fit float16, and no weight has them.
@@ -64,7 +66,7 @@ class Tail:
         (self._tables,) = upload([{name: table.astype(np.int32) for name, table in tables.items()}], device)
         self._sole_offset, self._power = int(bounds[self._pooled]) - self._pooled, objective.temperatures[1]
 
-    def fill(self, top: TopK, student: Rows, student_rows: Tensor) -> Tensor:
+    def fill(self, top: TopK, student: Rows, chunk: Chunk) -> Tensor:
         """The teacher's log-probabilities. Beside half-precision logits they are float16, the finer kind."""
         tables, logits = self._tables, student.logits
         pooled = student.norms.new_empty((len(logits), self._pooled))
@@ -73,6 +75,7 @@ class Tail:
             launch(
                 pool_first_atoms, len(logits), by_class, tables["bounds"], tables["by_size"], self._crowded
             )
+        student_rows = to_device(definition.student_rows(chunk), logits.device)
         listed = top.log_probabilities.float().contiguous()
         entries = Entries(top.ids.contiguous(), listed, listed.shape[1], top.log_tails.float(), student_rows)
         filled = logits.new_empty(top.shape, dtype=torch.float16 if logits.itemsize == 2 else torch.float32)
