@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from gold.data.multi_teacher import teacher_name
 from gold.models.precision.attention import has_float32_attention, set_float32_attention
 from gold.models.saving import complete_adapter, ready_to_serve, save_processor
+from gold.models.sharding.gathering import state_on_disk
 from gold.models.sharding.weights import is_sharded, local_parts
 from gold.models.transfer import to_device
 from gold.rollout.rewards import RewardError
@@ -214,15 +215,25 @@ class DurableTrainer(PushingTrainer):
                 "so they are not saved"
             )
         folder = Path(output_dir or self.args.output_dir).expanduser()
-        # With sharded state Trainer saves no model. That suits only a checkpoint that stays here.
+        # An adapter is small, and under ZeRO-3 Trainer gathers nothing else.
+        is_small = self.is_deepspeed_enabled and hasattr(self.model, "peft_config")
+        if is_small or not is_sharded(self.model):
+            super().save_model(str(folder), _internal_call)
+            return
+        # A checkpoint with sharded state needs no whole model, unless it goes to the hub.
         saves_shards = self.is_fsdp_enabled and "FULL" not in str(
             self.accelerator.state.fsdp_plugin.state_dict_type
         )
-        if saves_shards and (self._staging is None or self.args.push_to_hub):
-            state = self.accelerator.get_state_dict(self.model)
-            if self.args.should_save:
-                self._save(str(folder), state_dict=state)
-        super().save_model(str(folder), _internal_call)
+        if saves_shards and self._staging is not None and not self.args.push_to_hub:
+            return
+        # Trainer would gather the whole model in one process's memory.
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        scratch = folder if self._staging is None else self._staging.parent
+        state = state_on_disk(model, scratch, self.args.should_save)
+        if self.args.should_save:
+            self._save(str(folder), state_dict=state)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         if self._staging is not None or not self.args.should_save:
