@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from gold.config import GOLDConfig, _has_native_bf16
 from gold.models.backbone import Backbone
 from gold.models.precision.attention import has_float32_attention
+from gold.models.setup import frozen_dtype
 from gold.training.run import record
 from support import HUB, ONE_SGD_STEP, UNEQUAL, demo_rows, tiny_model, tokenizer, weights
 
@@ -269,3 +270,26 @@ def test_masked_ids_that_the_loss_can_bear_do_not_stop_it(make_trainer):
     spoil(trainer.model, -math.inf)
     with pytest.warns(UserWarning, match="student's logits hold -inf"):
         assert math.isfinite(trainer.train().training_loss)
+
+
+@pytest.mark.parametrize("error", [AssertionError, ValueError, RuntimeError])
+def test_a_model_whose_kernels_take_only_half_precision_still_teaches(make_trainer, teacher, error):
+    def only_half(layer, inputs):
+        if inputs[0].dtype == torch.float32:
+            raise error("only half precision is supported")
+
+    model = AutoModelForCausalLM.from_pretrained(teacher, dtype=torch.bfloat16)
+    model.model.layers[0].mlp.register_forward_pre_hook(only_half)
+    trainer = make_trainer(teacher_model=model, bf16=True, seq_kd=True)
+    with pytest.warns(UserWarning, match="cannot compare the teacher's half precision.*only half precision"):
+        assert math.isfinite(trainer.train().training_loss)
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "saved", "loaded"),
+    [(False, torch.bfloat16, torch.float32), (False, torch.float16, "auto"), (True, torch.bfloat16, "auto")],
+)
+def test_a_gpu_that_emulates_bfloat16_gets_no_teacher_in_it(has_bf16, saved, loaded, monkeypatch, tmp_path):
+    tiny_model("bytes").to(saved).save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    assert frozen_dtype(torch.device("cuda"), tmp_path, {}) == loaded

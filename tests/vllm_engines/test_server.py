@@ -124,6 +124,16 @@ def test_training_sends_weights_when_due_and_leaves_no_folder(server, connect, m
     assert not list(Path(trainer.args.output_dir).rglob("*.safetensors"))
 
 
+def test_the_transfer_is_given_a_device_with_an_index(connect, monkeypatch):
+    """With no launcher, accelerate's has none, and NCCL refuses it."""
+    trainer, devices = connect(), []
+    monkeypatch.setattr("gold.GOLDConfig.device", torch.device("cpu:0"))
+    monkeypatch.setattr("gold.vllm.transfer.can_use_nccl", lambda _, device: devices.append(device))
+    trainer._engine._connect()
+    assert trainer.accelerator.device.index is None
+    assert [device.index for device in devices] == [0]
+
+
 def test_a_server_that_is_down_is_given_up_on(connect):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

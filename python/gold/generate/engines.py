@@ -55,10 +55,11 @@ def in_transformers(options: GenerateOptions, tokenizer: Any) -> Engine:
     device = torch.device(accelerator.type, _local_rank()) if accelerator else torch.device("cpu")
     if accelerator:
         torch.accelerator.set_device_index(device)
-    keywords = {"dtype": options.dtype or frozen_dtype(device), **options.teacher_options}
+    name, hub = options.teacher_model_name_or_path, options.teacher_options
+    keywords = {"dtype": options.dtype or frozen_dtype(device, name, hub), **hub}
     if accelerator:
         keywords.setdefault("device_map", device)
-    model = load_model(options.teacher_model_name_or_path, "teacher", keywords).eval()
+    model = load_model(name, "teacher", keywords).eval()
     teacher, k = LocalTeacher(model, Backbones(), LogitBuffer()), options.teacher_top_k or LOCAL_TOP_K
 
     @torch.no_grad()

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from gold.models.loading import embedding_rows, hub_options, import_peft, is_name
 from gold.models.vision import freeze_vision_tower
 from gold.options.models import ModelOptions
-from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
+from gold.tokens.vocabulary import adapter_base, load_tokenizer, tokenizer_source
 
 
 def _name_of(model: Any) -> str:
@@ -87,11 +88,22 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
     return student_tokenizer
 
 
-def frozen_dtype(device: torch.device) -> torch.dtype | str:
-    """For a model that is only read, without mixed precision."""
-    # Most CPUs have no fast half-precision products, and a GPU such as a T4 only emulates bfloat16.
-    is_old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.float32 if device.type == "cpu" or is_old_gpu else "auto"
+def frozen_dtype(device: torch.device, model: Any, options: dict[str, Any]) -> torch.dtype | str:
+    """The dtype to load the named `model` in, if it is only read and there is no mixed precision."""
+    # Most CPUs have no fast half-precision products.
+    if device.type == "cpu":
+        return torch.float32
+    if (
+        device.type == "cuda"
+        and is_name(model)
+        and not torch.cuda.is_bf16_supported(including_emulation=False)
+    ):
+        name = os.path.expanduser(model)
+        config = PreTrainedConfig.get_config_dict(adapter_base(name) or name, **hub_options(options))[0]
+        # A GPU such as a T4 only emulates it, which is slower than float32. float16 could overflow.
+        if "bfloat16" in (config.get("dtype"), config.get("torch_dtype")):
+            return torch.float32
+    return "auto"
 
 
 def student_options(args: ModelOptions) -> dict[str, Any]:

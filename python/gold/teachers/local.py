@@ -70,7 +70,7 @@ def load_unplaced(
 ) -> tuple[Any, dict[str, Any]]:
     """The model as it was saved, and its identity."""
     options = {
-        "dtype": "auto" if compute_dtype(args) else frozen_dtype(args.device),
+        "dtype": "auto" if compute_dtype(args) else frozen_dtype(args.device, source, args.teacher_options),
         **args.teacher_options,
     }
     if source is None and student_name is not None:

@@ -38,6 +38,8 @@ class _Layers:
     """Of the MLP. With experts, of those that one token goes through."""
     inner_tensors: int
     """How many tensors of that width the backward pass needs."""
+    is_gated: bool
+    """Like Llama's, with RMS norms and three projections for attention. Otherwise like GPT-2's."""
 
     @classmethod
     def of(cls, model: Any) -> "_Layers":
@@ -60,14 +62,15 @@ class _Layers:
             keys=first("num_key_value_heads", default=heads) * head,
             inner=inner * first("num_experts_per_tok", default=1),
             inner_tensors=2 + 2 * is_gated + 3 * is_spelled_out,
+            is_gated=is_gated,
         )
 
     def saved(self, element: int) -> int:
         """The bytes that one layer keeps of a token for the backward pass."""
-        # Each of two norms keeps its input and its result in float32.
-        norms = 4 * self.hidden * _FLOAT32
+        # Each of two norms keeps its input in float32, and an RMS norm its result too.
+        norms = (4 if self.is_gated else 2) * self.hidden * _FLOAT32
         # Under autocast, each linear layer keeps a rounded copy of its input.
-        inputs = (2 if element == _FLOAT32 else 5) * self.hidden
+        inputs = (5 if self.is_gated and element != _FLOAT32 else 2) * self.hidden
         attention = 2 * self.queries + 2 * self.keys
         return norms + (inputs + attention + self.inner_tensors * self.inner) * element
 

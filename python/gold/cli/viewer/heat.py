@@ -37,7 +37,7 @@ def add_heat(
     plan, outputs, predictions = criterion.plan(batch), [], []
     for name, vocabulary, tokens in zip(names, vocabularies, (plan.student, plan.teacher), strict=True):
         ids = batch[f"{PREFIXES[vocabulary.role]}input_ids"].to(device)
-        model = load_model(name, vocabulary.role, {"dtype": frozen_dtype(device)}).to(device).eval()
+        model = load_model(name, vocabulary.role, {"dtype": frozen_dtype(device, name, {})}).to(device).eval()
         profile = Profile.of(model)
         check_fit(vocabulary, profile.head_width)
         if ids.shape[1] > (limit := profile.context_length or math.inf):

@@ -1,0 +1,55 @@
+"""The estimate of memory, against the tensors that a step really holds."""
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from gold.models.backbone import Backbone
+from gold.training.footprint import largest_batch
+from support import tiny_model, tokenizer
+
+pytestmark = pytest.mark.slow
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 6, "num_attention_heads": 4}
+KINDS = {
+    "llama": {"intermediate_size": 256, "num_key_value_heads": 1},
+    "qwen3": {"intermediate_size": 192, "num_key_value_heads": 2},
+    "gpt_neox": {"intermediate_size": 256},
+    "gpt2": {"intermediate_size": 256},
+}
+
+
+def saved_bytes(model, ids, bf16):
+    """What the backward pass keeps, apart from weights and their rounded copies."""
+    saved = {}
+
+    def keep(tensor):
+        if ids.numel() in tensor.shape or len(ids) == len(tensor):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        backbone = Backbone(model, "student")
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            backbone.hidden_states(model.train(), ids, torch.ones_like(ids))
+    return sum(saved.values())
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_activations_are_those_that_autograd_keeps(make_trainer, kind, bf16, lora):
+    trainer = make_trainer(
+        model=tiny_model("bytes", kind, **SIZES, **KINDS[kind]),
+        processing_class=tokenizer("bytes"),
+        peft_config=LoraConfig(task_type="CAUSAL_LM", r=1) if lora else None,
+        bf16=bf16,
+    )
+    ids = torch.randint(3, 700, (7, 50))
+    estimate = trainer._parts.footprint.by_purpose(7, False, ids.numel())["activations"]
+    assert estimate == pytest.approx(saved_bytes(trainer.model, ids, bf16), rel=0.25)
+
+
+def test_a_rare_long_row_does_not_make_a_whole_batch_long():
+    assert largest_batch([100] * 50, 8) == 800
+    assert 1700 <= largest_batch([100] * 49 + [1000], 8) <= 3500
