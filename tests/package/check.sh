@@ -2,7 +2,7 @@
 # Installs gold into a clean environment away from the checkout, and uses it there.
 # Usage: check.sh BIN SOURCE, where BIN holds python, uv and maturin, and SOURCE is wheel, sdist or git.
 # The wheel is given the oldest supported transformers, and torch, and also runs the trainer's tests
-# and the reduced form of `make check-gpu`.
+# and the reduced form of `make check-gpu`, first with nothing else installed.
 set -euo pipefail
 bin=$1 source=$2 root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
@@ -23,8 +23,13 @@ esac
 
 cd "$scratch"
 "$bin/python" -m venv --without-pip env
-"$bin/uv" pip install --quiet --python env/bin/python --constraint "$constraints" "$package" ${tools[@]+"${tools[@]}"}
+install=("$bin/uv" pip install --quiet --python env/bin/python --constraint "$constraints")
 cp -R "$root/benches" "$root/examples" "$root/tests" "$root/pyproject.toml" .
+if [[ $source == wheel ]]; then
+  "${install[@]}" torch "transformers[torch]" pip
+  env/bin/python benches/check_gpu.py --reduced --wheels "$package"
+fi
+"${install[@]}" "$package" ${tools[@]+"${tools[@]}"}
 env/bin/python -c "
 import gold, importlib.resources
 from tests.support import save_model
@@ -37,5 +42,5 @@ env/bin/gold train --model_name_or_path student --teacher_model_name_or_path tea
 if [[ $source == wheel ]]; then
   OMP_NUM_THREADS=1 env/bin/python -m pytest --quiet tests/test_private_names.py tests/training/test_trainer.py \
     tests/models/test_backbone.py tests/training/run tests/training/defaults
-  env/bin/python benches/check_gpu.py --reduced
+  env/bin/python benches/check_gpu.py --reduced --only lora four_bits tests/models/test_decoding.py
 fi

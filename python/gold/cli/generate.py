@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pyarrow.parquet
 
 from gold.cli.arguments import parse
-from gold.data.store import read_manifest
+from gold.data.manifest import read_manifest
 from gold.generate.job import write_store
 from gold.generate.options import GenerateOptions
 

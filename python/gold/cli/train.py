@@ -11,9 +11,10 @@ import torch
 
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.config import GOLDConfig
+from gold.data.manifest import read_manifest
 from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
-from gold.data.store import find_tokenizer, read_manifest
+from gold.data.store import find_tokenizer
 from gold.judging.options import JudgingOptions
 from gold.judging.report import examples_text, table_text, write_report
 from gold.judging.run import Judge

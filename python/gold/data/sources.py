@@ -14,7 +14,8 @@ import pyarrow
 from datasets.exceptions import DatasetGenerationError
 
 from gold.data.files import KINDS, DataFile, find_splits, kind_of
-from gold.data.store import find_shards, read_manifest
+from gold.data.manifest import read_manifest
+from gold.data.store import find_shards
 
 _READER_VERSION = 3
 _ENCODED = datasets.Features({"row": datasets.Value("large_string"), "place": datasets.Value("string")})

@@ -1,6 +1,5 @@
 """The folder that `gold generate` writes: a manifest, a card, the teacher's tokenizer and Parquet shards."""
 
-import json
 import os
 import warnings
 from contextlib import suppress
@@ -8,20 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gold.data.files import DataFile
-from gold.data.stored import check_version
-
-MANIFEST, TOKENIZER = "gold_store.json", "tokenizer"
-
-
-def read_manifest(folder: Path) -> dict[str, Any] | None:
-    if not (path := folder / MANIFEST).is_file():
-        return None
-    try:
-        manifest = json.loads(path.read_bytes())
-        check_version(manifest["format_version"], path)
-        return {**manifest, "splits": dict(manifest["splits"])}
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from None
+from gold.data.manifest import TOKENIZER
 
 
 def shard_paths(folder: Path, manifest: dict[str, Any], split: str) -> list[Path]:

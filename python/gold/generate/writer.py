@@ -15,7 +15,8 @@ import pyarrow
 import pyarrow.parquet
 from filelock import FileLock
 
-from gold.data.store import MANIFEST, TOKENIZER, check_shard, read_manifest, shard_paths
+from gold.data.manifest import MANIFEST, TOKENIZER, read_manifest
+from gold.data.store import check_shard, shard_paths
 from gold.generate.card import card
 from gold.generate.filtering import kept_rows
 from gold.generate.options import GenerateOptions

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gold.config import GOLDConfig
-from gold.data.store import TOKENIZER, read_manifest
+from gold.data.manifest import TOKENIZER, read_manifest
 from gold.data.stored import TeacherInfo
 from gold.models import setup
 from gold.options.fields import changed, refuse_without
