@@ -83,8 +83,14 @@ class Check:
             started = self._start_module([*install, str(self._scratch / "site"), *wheels])
             if not self._finish("install", started, FIRST_SHARE):
                 return
-        with ThreadPoolExecutor(1 + len(MODELS)) as pool:
-            if not all(list(pool.map(self._run_part, ("machine", *MODELS)))):
+        # These import their libraries while the machine is examined.
+        models = {name: self._start_part(name) for name in MODELS}
+        if not self._run_part("machine"):
+            for process, _ in models.values():
+                process.kill()
+            return
+        with ThreadPoolExecutor(len(MODELS)) as pool:
+            if not all(list(pool.map(lambda name: self._finish(name, models[name], FIRST_SHARE), MODELS))):
                 return
         machine = self.parts["machine"]["figures"]
         for name in self._chosen:

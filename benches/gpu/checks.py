@@ -1,5 +1,6 @@
 """The parts that pass or fail. Their stand-ins have two layers, of real widths and vocabularies."""
 
+import gc
 import math
 import warnings
 from typing import Any
@@ -131,6 +132,7 @@ def bf16(standins: Standins) -> Figures:
     trainer.add_callback(whole)
     figures = _learns(trainer)
     del trainer
+    gc.collect()
     trainer = _trainer(standins, "bf16")
     trainer.add_callback(resumed)
     trainer.train(resume_from_checkpoint=str(standins.scratch / "bf16/checkpoint-7"))
@@ -190,6 +192,7 @@ def out_of_memory(standins: Standins) -> Figures:
             trainer.train()
         updates.append(keeper.weights[1] - keeper.weights[0])
         del trainer
+        gc.collect()
     splits = [str(each.message) for each in caught if "ran out of memory" in str(each.message)]
     figures = {
         "splits": splits,

@@ -3,10 +3,13 @@
 import pytest
 import torch
 from peft import LoraConfig
+from transformers import BitsAndBytesConfig
 
+from gold import GOLDConfig
 from gold.models.backbone import Backbone
 from gold.training.footprint import largest_batch
-from support import tiny_model, tokenizer
+from gold.training.preparation import Preparation
+from support import chat, save_model, tiny_model, tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +51,29 @@ def test_the_activations_are_those_that_autograd_keeps(make_trainer, kind, bf16,
     ids = torch.randint(3, 700, (7, 50))
     estimate = trainer._parts.footprint.by_purpose(7, False, ids.numel())["activations"]
     assert estimate == pytest.approx(saved_bytes(trainer.model, ids, bf16), rel=0.25)
+
+
+def test_an_empty_model_counts_as_its_quantised_weights_will(tmp_path):
+    experts = {"num_experts": 8, "moe_intermediate_size": 64, "num_experts_per_tok": 2}
+    folder = save_model(tmp_path / "experts", "bytes", kind="qwen3_moe", **SIZES, **experts)
+    four_bits = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}
+    args = GOLDConfig(str(tmp_path / "run"), use_cpu=True, model_init_kwargs=four_bits, dataset_test_size=0)
+    sizes = []
+    for weights in (False, True):
+        lora = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])
+        preparation = Preparation(
+            args, folder, folder, [chat("Q", "A")], None, peft_config=lora, weights=weights
+        )
+        sizes.append(preparation.parts().peak_memory()["student"])
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.05)
+
+
+def test_a_teacher_that_writes_needs_its_own_cache(make_trainer, tmp_path):
+    deep = save_model(tmp_path / "deep", "pieces", num_hidden_layers=64)
+    trainer = make_trainer(teacher_model=deep, train_dataset=[chat("Q")] * 2, max_completion_length=1000)
+    # For 2 rows, keys and values of 32 float32 numbers in each layer.
+    cache = 2 * 1000 * 64 * 2 * 32 * 4
+    assert trainer._parts.peak_memory()["teacher's sampling"] == pytest.approx(cache, rel=0.05)
 
 
 def test_a_rare_long_row_does_not_make_a_whole_batch_long():

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -14,13 +14,16 @@ _TOLERANCE = 0.02
 
 @dataclass
 class _Recorder:
-    """One device's stream for captures. Its last graph is kept only so that the next reuses that memory."""
+    """What one device's captures share."""
 
-    stream: torch.cuda.Stream
+    streams: list[torch.cuda.Stream]
+    """Two take turns, since a graph that is dropped may free the workspace that cuBLAS has on its stream."""
     last_graph: torch.cuda.CUDAGraph | None = None
+    """Kept only so that the next reuses its memory."""
 
 
 _RECORDERS: dict[torch.device, _Recorder] = {}
+_Captured = tuple[torch.cuda.CUDAGraph, Tensor, Tensor]
 
 
 def as_graph(forward: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
@@ -32,9 +35,7 @@ def as_graph(forward: Callable[[], Tensor], device: torch.device) -> Callable[[]
     """
     with torch.cuda.device(device):
         try:
-            graph, output, expected = _capture(forward, device)
-        except torch.OutOfMemoryError:
-            raise
+            graph, output, expected = _capture_within_memory(forward, device)
         except RuntimeError as error:
             return _without_graph(forward, str(error).partition("\n")[0])
         graph.replay()
@@ -50,19 +51,26 @@ def as_graph(forward: Callable[[], Tensor], device: torch.device) -> Callable[[]
     return replay
 
 
-def _capture(
-    forward: Callable[[], Tensor], device: torch.device
-) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+def _capture_within_memory(forward: Callable[[], Tensor], device: torch.device) -> _Captured:
+    with suppress(torch.OutOfMemoryError):
+        return _capture(forward, device)
+    # A graph cannot use the blocks that training has left in the allocator's cache.
+    torch.cuda.empty_cache()
+    return _capture(forward, device)
+
+
+def _capture(forward: Callable[[], Tensor], device: torch.device) -> _Captured:
     """The graph, the tensor that it writes, and the result of an ordinary pass.
 
     `torch.cuda.graph` is not used, since it empties the allocator's cache, which every step would refill.
     """
     if device not in _RECORDERS:
-        _RECORDERS[device] = _Recorder(torch.cuda.Stream())
+        _RECORDERS[device] = _Recorder([torch.cuda.Stream(), torch.cuda.Stream()])
     recorder, graph, usual_stream = _RECORDERS[device], torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-    recorder.stream.wait_stream(usual_stream)
+    stream = recorder.streams[0]
+    stream.wait_stream(usual_stream)
     try:
-        with torch.cuda.stream(recorder.stream):
+        with torch.cuda.stream(stream):
             # A capture that fails midway leaves torch in a bad state, so a wait is looked for beforehand.
             with _refusing_waits():
                 expected = forward()
@@ -73,8 +81,9 @@ def _capture(
             finally:
                 graph.capture_end()
     finally:
-        usual_stream.wait_stream(recorder.stream)
+        usual_stream.wait_stream(stream)
     recorder.last_graph = graph
+    recorder.streams.reverse()
     return graph, output, expected
 
 

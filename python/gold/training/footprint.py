@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from gold.config import GOLDConfig
 from gold.loss.backends import chunk_size_for
@@ -87,6 +88,7 @@ class Footprint:
     pairings: Sequence[Pairing]
     args: GOLDConfig
     length: int
+    teacher_writes: bool
 
     def by_purpose(
         self, batch_size: int, is_checkpointed: bool, tokens: int | None = None
@@ -107,8 +109,14 @@ class Footprint:
                 for size in self._teachers_passes(tokens)
             ),
         ]
+        # A step's completions are written together, whatever its batches are.
+        rows = batch_size * (self.args.gradient_accumulation_steps or 1)
         if self.args.can_sample:
-            moments.append(self._while_sampling(batch_size * (self.args.gradient_accumulation_steps or 1)))
+            moments.append(
+                {"sampling": self._sampling(self.student, rows), "rounded weights": self._rounded_weights()}
+            )
+        if self.teacher_writes:
+            moments += [{"teacher's sampling": self._sampling(model, rows)} for model in self._local_teachers]
         peak = max(moments, key=lambda sizes: sum(sizes.values()))
         return (
             self._weights() | {"optimizer": 2 * trained} | {name: size for name, size in peak.items() if size}
@@ -162,18 +170,21 @@ class Footprint:
             "logits": self._logits(tokens) * (self.args.device.type == "cpu"),
         }
 
-    def _teachers_passes(self, tokens: int) -> list[int]:
-        models = [teacher.model for _, teacher, _ in self.pairings if teacher.model is not None]
-        return [tokens * _Layers.of(model).passing(self._element) for model in models]
+    @property
+    def _local_teachers(self) -> list[Any]:
+        return [teacher.model for _, teacher, _ in self.pairings if teacher.model is not None]
 
-    def _while_sampling(self, rows: int) -> dict[str, float]:
-        layers, element = _Layers.of(self.student), self._element
+    def _teachers_passes(self, tokens: int) -> list[int]:
+        return [tokens * _Layers.of(model).passing(self._element) for model in self._local_teachers]
+
+    def _sampling(self, model: Any, rows: int) -> int:
+        layers, element = _Layers.of(model), self._element
         cache = 2 * layers.count * layers.keys * element
         prompt = max(self.length - self.args.max_completion_length, 1)
         # The prompts' keys are float32 at first.
         reading = prompt * (2 * layers.count * layers.keys * _FLOAT32 + layers.passing(element))
-        writing = self.length * cache + Profile.of(self.student).head_width * _BYTES_TO_DRAW
-        return {"sampling": rows * max(reading, writing), "rounded weights": self._rounded_weights()}
+        writing = self.length * cache + Profile.of(model).head_width * _BYTES_TO_DRAW
+        return rows * max(reading, writing)
 
     def _rounded_weights(self) -> int:
         """Autocast keeps a half-precision copy of each trained matrix, and the loss one of the head."""
@@ -198,7 +209,7 @@ class Footprint:
         chunk = min(tokens, chunk_size_for(args.device.type, self.student.dtype, ids))
         # The CPU's kernels read float32 copies.
         element = self._element + _FLOAT32 * (args.device.type == "cpu" and self._element != _FLOAT32)
-        is_cut = args.teacher_top_k and any(each.teacher.model is not None for each in self.pairings)
+        is_cut = args.teacher_top_k and self._local_teachers
         return chunk * (ids * element * (1 + _LOSS_SCRATCH) + (teacher * 2 * _FLOAT32 if is_cut else 0))
 
 
@@ -215,12 +226,15 @@ def _weight_bytes(model: Any, options: Any, held: set[Any]) -> float:
     shared = {weight for weight, key in frozen.items() if key in held and "lora_" not in key[1]}
     held.update(frozen.values())
     quantisation = (options or {}).get("quantization_config") or {}
-    packed = next((size for name, size in _QUANTISED_BYTES.items() if dict(quantisation).get(name)), None)
-    whole = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    settings = quantisation if isinstance(quantisation, dict) else quantisation.to_dict()
+    packed = next((size for name, size in _QUANTISED_BYTES.items() if settings.get(name)), None)
+    # Embeddings, the head and fused experts are not quantised.
+    linear = {part.weight for part in model.modules() if isinstance(part, nn.Linear | Conv1D)}
+    linear.discard(model.get_output_embeddings().weight)
 
     def size(weight: Any) -> float:
         # `gold check` builds a model empty, and so not yet quantised.
-        if packed and weight.is_meta and weight.ndim > 1 and not (weight in whole or weight.requires_grad):
+        if packed and weight.is_meta and weight in linear and not weight.requires_grad:
             return weight.numel() * packed
         return weight.nbytes * (2 if hasattr(weight, "rounding_error") else 1)
 

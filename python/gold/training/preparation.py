@@ -182,7 +182,10 @@ class Preparation:
         stop_ids = collator.aligner.student.stop_ids
         if not set(stop_ids[:1]) <= set(Profile.of(model).stop_ids):
             model.generation_config.eos_token_id = list(stop_ids)
-        footprint = Footprint(model, pairings, args, self._row_length(data, longest, collator))
+        teacher_writes = bool(args.seq_kd or (args.teacher_fills_in and data.lacks_answers))
+        footprint = Footprint(
+            model, pairings, args, self._row_length(data, longest, collator), teacher_writes
+        )
         self._choose_schedule(choices, data, footprint)
         args.check()
         if recorded is None:
