@@ -72,7 +72,10 @@ def test_so_they_do_with(feature, make_trainer, student, teacher, tmp_path):
         (sheet := tmp_path / "rows.json").write_text(json.dumps(ROWS))
         paths = ["--dataset_name", str(sheet), "--output_dir", str(tmp_path / "store")]
         assert main(["generate", "--teacher_model_name_or_path", teacher, *paths]) == 0
-        settings |= {"teacher_model": None, "train_dataset": load_dataset(paths[-1], split="train")}
+        settings |= {
+            "teacher_model": None,
+            "train_dataset": load_dataset(paths[-1], split="train", cache_dir=str(tmp_path / "cache")),
+        }
     settings |= {
         "teachers": {"teacher_model": {"a": teacher, "b": student}},
         "adapter": {"peft_config": LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")},
