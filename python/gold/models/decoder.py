@@ -23,6 +23,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 from gold.data.batch import pad
 from gold.models.cuda_graphs import as_graph
 from gold.models.packing import Packer, find_packer
+from gold.models.precision.attention import has_float32_attention
 from gold.models.precision.dtypes import runs_in_half
 from gold.models.transfer import to_device
 
@@ -30,7 +31,7 @@ from gold.models.transfer import to_device
 _ROOM_ON_CPU, _ROOM_ON_GPU = 32, 256
 # Attention's kernels want a multiple of this.
 _ALIGNMENT = 16
-# Capturing a graph costs about as much as four passes.
+# A capture runs the model twice and then builds the graph, which a few replays would not repay.
 _FEWEST_PASSES_FOR_A_GRAPH = 8
 _NO_WINDOW = 1 << 40
 _ONE_QUERY_ATTENTION = "gold_one_query"
@@ -46,7 +47,7 @@ class _Findings:
     decodes: bool | None = None
 
 
-_FINDINGS: WeakKeyDictionary[Any, dict[tuple[torch.device, str], _Findings]] = WeakKeyDictionary()
+_FINDINGS: WeakKeyDictionary[Any, dict[tuple[torch.device, str, bool], _Findings]] = WeakKeyDictionary()
 
 
 def can_decode(model: Any) -> bool:
@@ -59,7 +60,8 @@ def can_decode(model: Any) -> bool:
 
 
 def _findings(model: Any) -> _Findings:
-    setup = model.device, model.config.get_text_config()._attn_implementation
+    # A resumed run begins with its attention in float32, and must find what the unbroken run did.
+    setup = model.device, model.config.get_text_config()._attn_implementation, has_float32_attention(model)
     return _FINDINGS.setdefault(model, {}).setdefault(setup, _Findings())
 
 

@@ -123,11 +123,12 @@ class Footprint:
         )
 
     def total(self, batch_size: int, is_checkpointed: bool) -> float:
-        """Bytes in one process. Sharding splits at least the optimizer."""
+        """Bytes in one process. Sharding splits at least the gradients and the optimizer."""
         sizes = self.by_purpose(batch_size, is_checkpointed)
-        if asked_sharding(self.args):
-            sizes["optimizer"] /= self.args.world_size
-        return sum(sizes.values())
+        shards = self.args.world_size if asked_sharding(self.args) else 1
+        return sum(
+            size / shards if name in ("gradients", "optimizer") else size for name, size in sizes.items()
+        )
 
     @property
     def _element(self) -> int:
