@@ -5,11 +5,11 @@ row has its own position, and its keys stand at that position modulo the layer's
 before them.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,6 +22,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 
 from gold.data.batch import pad
 from gold.models.cuda_graphs import as_graph
+from gold.models.loading import base_of
 from gold.models.packing import Packer, find_packer
 from gold.models.precision.attention import has_float32_attention
 from gold.models.precision.dtypes import runs_in_half
@@ -86,7 +87,7 @@ def _passes_trial(model: Any) -> bool:
 
 
 def _keeps_plain_keys_and_values(model: Any) -> bool:
-    base, config = _base_of(model), model.config.get_text_config()
+    base, config = base_of(model), model.config.get_text_config()
     # Code from the hub inherits these promises, whether it keeps them or not.
     is_known = type(base).__module__.startswith("transformers.")
     if not (is_known and base._supports_attention_backend and base._can_compile_fullgraph):
@@ -159,7 +160,7 @@ class Decoder:
         for layer in self._cache.layers:
             layer.grow(self._capacity)
         # It holds no reference to this object, so the cache is freed without the garbage collector.
-        forward = partial(_next_logits, self._model, self._tokens, self._positions, self._cache)
+        forward = functools.partial(_next_logits, self._model, self._tokens, self._positions, self._cache)
         if on_gpu and self._last_length - self._length >= _FEWEST_PASSES_FOR_A_GRAPH:
             return as_graph(forward, self._device)
         return forward
@@ -255,15 +256,13 @@ def _prefill(model: Any, **inputs: Any) -> DynamicCache:
 
 
 def _with_cache(model: Any, cache: DynamicCache) -> dict[str, Any]:
-    """The model's arguments for `cache`, whose name depends on the version of transformers."""
-    parameters = inspect.signature(type(_base_of(model)).forward).parameters
-    return {"cache" if "cache" in parameters else "past_key_values": cache, "use_cache": True}
+    return {_cache_argument(type(base_of(model)).forward): cache, "use_cache": True}
 
 
-def _base_of(model: Any) -> Any:
-    """Without the wrappers of torch.compile and peft."""
-    model = getattr(model, "_orig_mod", model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+@functools.cache
+def _cache_argument(forward: Callable[..., Any]) -> str:
+    """Its name depends on the version of transformers."""
+    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
 
 
 def _packer_of(model: Any) -> Packer:

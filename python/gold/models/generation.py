@@ -14,6 +14,7 @@ from gold.data.pixels import PIXELS, Pixels, joined_pixels
 from gold.models.causal_rows import without_cudnn_attention
 from gold.models.decoder import can_decode
 from gold.models.decoding import decode
+from gold.models.loading import base_of
 from gold.models.onednn_linear import fast_linear_layers
 from gold.models.precision.centring import PreciseHead
 from gold.models.sharding.weights import is_sharded
@@ -60,7 +61,7 @@ def generate(model: Any, inputs: Batch, config: GenerationConfig) -> tuple[Tenso
     """The `input_ids`, `attention_mask` and `labels` of the prompts with their samples."""
     prompts = inputs["prompts"].to(model.device)
     prompt_mask = inputs.get("prompt_attention_mask", torch.ones_like(prompts)).to(model.device)
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_of(model)
     sharded = is_sharded(model)
     own_config, was_training = base.generation_config, model.training
     # The model's own settings, such as a repetition penalty, would fill every gap in `config`.

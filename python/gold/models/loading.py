@@ -35,6 +35,12 @@ def hub_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
+def base_of(model: Any) -> Any:
+    """Without the wrappers of torch.compile and peft."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def embedding_rows(model: Any) -> int:
     return model.get_input_embeddings().num_embeddings
 

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from gold.models.loading import hub_options, is_name
+from gold.models.loading import base_of, hub_options, is_name
 from gold.tokens.vision import is_processor, load_processor
 from gold.tokens.vocabulary import adapter_base, tokenizer_source
 
@@ -57,7 +57,7 @@ def image_token_ids(model: Any) -> list[int]:
 
 def freeze_vision_tower(model: Any) -> None:
     """With any adapter in it."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_of(model)
     if (tower := base.get_encoder(modality="image")) is base:
         raise ValueError("gold cannot find the student's vision tower: set freeze_vision_tower=False")
     tower.requires_grad_(False)

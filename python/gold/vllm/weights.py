@@ -12,6 +12,7 @@ from accelerate.utils import extract_model_from_parallel
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from gold.models.loading import base_of
 from gold.vllm.merging import plain_tensors
 
 Weights = Iterator[tuple[str, Tensor]]
@@ -101,8 +102,7 @@ def _finish_gathers(tensors: Weights) -> None:
 
 
 def _without_wrappers(student: Any) -> Any:
-    student = extract_model_from_parallel(student, keep_torch_compile=False)
-    return student.get_base_model() if hasattr(student, "get_base_model") else student
+    return base_of(extract_model_from_parallel(student, keep_torch_compile=False))
 
 
 def _check_exportable(student: Any) -> None:
