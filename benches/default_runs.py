@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from common import STUDENT, hardware, print_table
-from defaults.runs import SHEETS, Case, Runs
+from defaults.runs import SHEETS, USUAL_SEED, Case, Runs
 from defaults.tasks import load
 from defaults.teachers import remember_states
 
@@ -43,22 +43,25 @@ def main() -> None:
     parser.add_argument("--sheets", nargs="+", choices=SHEETS, default=SHEETS)
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS, help="none: only print")
     parser.add_argument("--rates", nargs="+", type=float, help="only these of fine-tuning's rates")
+    parser.add_argument(
+        "--seeds", nargs="+", type=int, default=[USUAL_SEED], help="each run is made with each"
+    )
     parser.add_argument("--folder", type=Path, default=Path("runs/defaults"), help="where results are kept")
     args = parser.parse_args()
     # The gradients of unlikely tokens underflow, which would slow the baseline down.
     torch.set_flush_denormal(True)
     print(hardware())
     table = []
-    for name in args.cases:
+    for name, seed in itertools.product(args.cases, args.seeds):
         case = CASES[name]
-        runs = Runs(args.folder, name, case, load(case.task, args.e2e))
+        runs = Runs(args.folder, name, case, load(case.task, args.e2e), seed)
         rates = [None] if "gold" in args.methods else []
         rates += (args.rates or case.rates) if "fine-tuning" in args.methods else ()
         with remember_states():
             for sheet, rate in itertools.product(args.sheets, rates):
                 runs.run(sheet, rate)
-        table += [[name, sheet, *cells(runs, case, sheet)] for sheet in SHEETS]
-    print_table("Test score in %", ["case", "sheet", "fine-tuning (rate)", "gold"], table)
+        table += [[name, seed, sheet, *cells(runs, case, sheet)] for sheet in SHEETS]
+    print_table("Test score in %", ["case", "seed", "sheet", "fine-tuning (rate)", "gold"], table)
 
 
 if __name__ == "__main__":

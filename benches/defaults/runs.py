@@ -13,6 +13,7 @@ from scored.answers import mean_score
 from scored.tasks import Task
 from scored.teachers import load
 from sweep import Scores, remembered
+from transformers import set_seed
 
 from defaults.teachers import PROMPTS, as_chat, chat_answers, chat_teacher
 from gold import Aligner, GOLDCollator, save_student
@@ -22,6 +23,7 @@ SHEETS = ("bare", "answers")
 """The prompts alone, or with their right answers."""
 # What gold chooses for this many prompts. Each of its runs is checked against it.
 STEPS = 132
+USUAL_SEED = 42
 
 
 class Case(NamedTuple):
@@ -34,8 +36,9 @@ class Case(NamedTuple):
 
 
 class Runs:
-    def __init__(self, folder: Path, name: str, case: Case, task: Task) -> None:
-        self._folder, self._case, self._task = folder / "runs" / name, case, task
+    def __init__(self, folder: Path, name: str, case: Case, task: Task, seed: int) -> None:
+        self._folder = folder / "runs" / (name if seed == USUAL_SEED else f"{name}-seed-{seed}")
+        self._case, self._task, self._seed = case, task, seed
         self._teachers = folder / case.task
         self._rows = [as_chat(row) for row in task.splits["train"][:PROMPTS]]
 
@@ -72,6 +75,7 @@ class Runs:
             *("--teacher_model_name_or_path", str(self._teacher())),
             *("--dataset_name", f"{student}.csv", "--output_dir", str(student)),
             *(["--use_peft"] if self._case.lora else []),
+            *(["--seed", str(self._seed)] if self._seed != USUAL_SEED else []),
         ]
         with Path(f"{student}.log").open("w") as log, contextlib.redirect_stdout(log):
             if main(command):
@@ -87,6 +91,7 @@ class Runs:
             rows = [{**row, "answer": text} for row, text in zip(rows, written, strict=True)]
         model, tokenizer = load(self._case.student)
         if self._case.lora:
+            set_seed(self._seed)
             model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
         aligner = Aligner(tokenizer, tokenizer)
         schedule = {
@@ -94,6 +99,7 @@ class Runs:
             "max_steps": STEPS,
             "warmup_steps": STEPS // 10,
             "per_device_train_batch_size": 8,
+            "seed": self._seed,
         }
         methods.train("fine-tuning", model, None, GOLDCollator(aligner), rows, schedule, {})
         save_student(model.merge_and_unload() if self._case.lora else model, aligner, student)
