@@ -8,7 +8,9 @@ from jinja2 import TemplateError
 
 from gold import GOLDCollator
 from gold.data.batch import last_turns
+from gold.data.scan import RowValidator
 from gold.loss.criterion import Criterion
+from gold.options.data import DataOptions
 from gold.options.loss import LossOptions
 
 pytestmark = pytest.mark.slow
@@ -134,3 +136,54 @@ def test_a_sample_is_read_as_the_same_turn_in_the_data_would_be(name):
             assert read(filled["input_ids"][0]) == read(batch["input_ids"][0]), kind
             # An empty think block that a model wrote is its choice, and so is scored.
             assert "reasoning" not in kind or filled["labels"].tolist() == batch["labels"].tolist(), kind
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+LATER_SYSTEM_TURNS = [
+    [system("Be exact."), ASKED, ANSWERED, system("Be brief."), *AGAIN],
+    [system("Be exact."), ASKED, ANSWERED, AGAIN[0], system("Be brief."), AGAIN[1]],
+    [system("Be exact."), system("Be brief."), ASKED, ANSWERED, *AGAIN],
+]
+
+
+@pytest.mark.parametrize("name", [name for name in USABLE if not name.startswith("inkling")])
+def test_no_system_turn_is_lost_wherever_it_stands(name):
+    collator = GOLDCollator(pair(name, PARTNER), max_length=None)
+    for messages in LATER_SYSTEM_TURNS:
+        text = marked(collator.aligner, collator([{"messages": messages}]), 0)
+        assert (text.count("Be exact."), text.count("Be brief.")) == (1, 1), text
+        first, second = re.findall("⟦(.*?)⟧", text, re.DOTALL)
+        assert ANSWER in first
+        assert "Before dark." in second
+
+
+EBB = {"id": "call00001", "type": "function", "function": {"name": "ebb_table", "arguments": {"days": 1}}}
+EBB_RESULT = {"role": "tool", "content": "six sharp", "name": "ebb_table", "tool_call_id": "call00001"}
+MORE_CALLS = {
+    "a second round": [ASKED, CALLED, RESULT, CALLED | {"tool_calls": [EBB]}, EBB_RESULT, ANSWERED],
+    "two at once": [
+        ASKED,
+        CALLED | {"tool_calls": [*CALLED["tool_calls"], EBB]},
+        RESULT,
+        EBB_RESULT,
+        ANSWERED,
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", MORE_CALLS)
+def test_every_call_is_taught_or_else_the_row_is_refused(kind):
+    refused, row = set(), {"messages": MORE_CALLS[kind]}
+    for name in (name for name in USABLE if not name.startswith("inkling")):
+        try:
+            RowValidator(DataOptions(), False, [family(name)])(row)
+        except ValueError as error:
+            refused.add((name.split("_")[0], "cannot write the call of 'ebb_table'" in str(error)))
+            continue
+        collator = GOLDCollator(pair(name, PARTNER), max_length=None)
+        taught = "".join(re.findall("⟦(.*?)⟧", marked(collator.aligner, collator([row]), 0), re.DOTALL))
+        assert taught.count("tide_table") == taught.count("ebb_table") > 0, name
+    assert refused == {("deepseekv3" if kind == "a second round" else "gptoss", True)}

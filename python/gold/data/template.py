@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from gold.tokens.calls import RESULT, probe_call, with_arguments_as
@@ -15,6 +15,8 @@ from gold.tokens.turn import Turn, probe_turn
 _MARK = "\ufdd1{}\ufdd1"
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
 _PROBE = "ProbeText"
+_SYSTEM_PROBE = {"role": "system", "content": _PROBE}
+_UNREAD = "unread system"
 IMAGE_TEXTS = "gold_image_texts"
 """Among the options: a tuple of the placeholder, and the text that takes its place for each image."""
 
@@ -41,7 +43,7 @@ class Template:
             first, *rest = self.write(messages, options, is_prompt).split(placeholder, len(texts))
             return first + "".join(chain.from_iterable(zip(texts, rest, strict=False)))
         messages = self._as_taken(messages)
-        messages = messages if self._reads_system else _without_system(messages)
+        messages = self._with_readable_system_turns(messages)
         for role in {message["role"] for message in messages} - self._known_roles:
             if not self._shows([QUESTION, {"role": role, "content": _PROBE}]):
                 name = self._tokenizer.name_or_path
@@ -74,12 +76,39 @@ class Template:
         stops: Collection[str],
         is_prompt: bool = True,
     ) -> tuple[str, dict[int, Span]]:
-        """The text, and the spans of the assistant's messages by index. `stops` spell the stop tokens.
+        """The text, and the spans of the assistant's messages by index. `stops` spell the stop tokens."""
+        messages = self._as_taken(messages)
+        text, bounds = self._find_bounds(messages, options, is_prompt)
+        spans = {}
+        for index, (begin, limit) in bounds.items():
+            is_last = not is_prompt and index == len(messages) - 1
+            if span := self._span(text[:limit], begin, messages[index], stops, is_last):
+                spans[index] = span
+        return text, spans
+
+    def check_writes_calls(
+        self, messages: Sequence[Message], options: dict[str, Any], is_prompt: bool
+    ) -> None:
+        """Raises if the template loses a tool call, so that a model would read a result of nothing."""
+        text, bounds = self._find_bounds(self._as_taken(messages), options, is_prompt)
+        for index, message in enumerate(messages):
+            names = [str(call["function"]["name"]) for call in message.get("tool_calls", ())]
+            written = text[slice(*bounds.get(index, (0, 0)))]
+            lost = [name for name in names if written.count(name) < names.count(name)]
+            if index and lost:
+                raise ValueError(
+                    f"the chat template of {self._tokenizer.name_or_path!r} cannot write the call of "
+                    f"{lost[0]!r} in turn {index + 1}. It may take only one call in a turn, or one round"
+                )
+
+    def _find_bounds(
+        self, messages: Sequence[Message], options: dict[str, Any], is_prompt: bool
+    ) -> tuple[str, dict[int, tuple[int, int]]]:
+        """The text, and by index where each assistant's turn begins in it and a place that it ends before.
 
         The message before each turn is marked, so the template treats the turn itself as it always does.
         """
         turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-        messages = self._as_taken(messages)
         marked = list(messages)
         for index in [*turns, len(messages)] if is_prompt else turns:
             marked[index - 1] = _marked(messages[index - 1], index)
@@ -89,13 +118,12 @@ class Template:
             marks[int(digits)] = length = length + len(piece)
 
         headers: dict[tuple[str | int, bool], str | None] = {}
-        spans = {}
+        bounds = {}
         for index, following in pairwise([*turns, len(messages)]):
             if index not in marks:
                 continue
             # After two assistant turns in a row, the mark is inside the first.
             limit = marks.get(following, len(text)) if following > index + 1 else len(text)
-            is_last = not is_prompt and index == len(messages) - 1
             role = messages[index - 1]["role"]
             kind = index if role == "tool" and self._writes_text_after_results else role
             # A later turn, as with two calls for Llama, may have made `write` give all results to the user.
@@ -105,10 +133,9 @@ class Template:
                     headers[kind, as_user] = self._header(before, options)
                 header = headers[kind, as_user]
                 if header is not None and (start := text.find(header, marks[index], limit)) >= 0:
-                    if span := self._span(text[:limit], start + len(header), messages[index], stops, is_last):
-                        spans[index] = span
+                    bounds[index] = start + len(header), limit
                     break
-        return text, spans
+        return text, bounds
 
     def _span(
         self, text: str, begin: int, message: Message, stops: Collection[str], is_last: bool
@@ -161,6 +188,34 @@ class Template:
                 turns[index] = {"role": "user", "content": turn["content"]}
         return turns
 
+    def _with_readable_system_turns(self, messages: Sequence[Message]) -> list[Message]:
+        """Makes a user's turn of each system turn that the template would lose or reject where it stands."""
+        if not self._reads_system:
+            return _as_user(messages, "system")
+        opening = list(takewhile(lambda message: message["role"] == "system", messages))
+        later = list(messages[len(opening) :])
+        if len(opening) > 1 and not self._reads_two_system_turns:
+            opening = [{"role": "system", "content": "\n\n".join(turn["content"] for turn in opening)}]
+        for index, turn in enumerate(later):
+            if turn["role"] == "system":
+                following = next((each["role"] for each in later[index:] if each["role"] != "system"), None)
+                if not (self._reads_system_before_user if following == "user" else self._reads_system_last):
+                    later[index] = {**turn, "role": _UNREAD}
+        return opening + _as_user(later, _UNREAD)
+
+    @cached_property
+    def _reads_two_system_turns(self) -> bool:
+        return self._shows([_SYSTEM_PROBE, _SYSTEM_PROBE, QUESTION], times=2)
+
+    @cached_property
+    def _reads_system_before_user(self) -> bool:
+        return self._shows([_SYSTEM_PROBE, QUESTION, ANSWER, _SYSTEM_PROBE, QUESTION], times=2)
+
+    @cached_property
+    def _reads_system_last(self) -> bool:
+        """Whether a system turn stays between a question and its answer. DeepSeek's moves it to the top."""
+        return _PROBE in after_question(self._tokenizer, _SYSTEM_PROBE, ANSWER)
+
     @cached_property
     def _writes_text_after_results(self) -> bool:
         """As Gemma 4 does with the text of a turn that calls, which then stands before the next turn."""
@@ -180,15 +235,15 @@ class Template:
 
     @cached_property
     def _reads_system(self) -> bool:
-        return self._shows([{"role": "system", "content": _PROBE}, QUESTION])
+        return self._shows([_SYSTEM_PROBE, QUESTION])
 
     @cached_property
     def _reads_bare_tools(self) -> bool:
         return self._shows([QUESTION], tools=[{"name": _PROBE, "description": "A", "parameters": {}}])
 
-    def _shows(self, messages: list[Message], **options: Any) -> bool:
+    def _shows(self, messages: list[Message], times: int = 1, **options: Any) -> bool:
         try:
-            return _PROBE in render(self._tokenizer, messages, **options)
+            return render(self._tokenizer, messages, **options).count(_PROBE) >= times
         except ValueError:
             return False
 
@@ -217,10 +272,6 @@ def _as_user(messages: Sequence[Message], role: str) -> list[Message]:
         else turn[0]
         for turn in turns
     ]
-
-
-def _without_system(messages: Sequence[Message]) -> list[Message]:
-    return _as_user(messages, "system")
 
 
 def _without_tools(messages: Sequence[Message]) -> list[Message]:
