@@ -137,6 +137,7 @@ class GOLDConfig(
     def __post_init__(self) -> None:
         self.teacher_model_name_or_path = self.teacher_entries or self.teacher_model_name_or_path
         self.teacher_weights = self.weights_by_teacher or None
+        self._read_trls_spellings()
         self.check()
         for name in ("deepspeed", "fsdp_config", "accelerator_config"):
             if isinstance(path := getattr(self, name), str):
@@ -145,6 +146,7 @@ class GOLDConfig(
             self.dataloader_num_workers: int = self.dataloader_num_workers or self.dataset_num_proc
         if self.bf16 is None:
             self.bf16 = not (self.fp16 or self.use_cpu) and _has_native_bf16()
+            self.is_bf16_chosen = self.bf16
         elif self.bf16 and not (torch.accelerator.is_available() or is_torch_xla_available()):
             # transformers allows bf16 on the CPU only if it is asked for by name.
             self.use_cpu: bool = True
@@ -184,6 +186,15 @@ class GOLDConfig(
                 "report_to='wandb'",
                 [entry.name for entry in fields(self) if entry.name.startswith("wandb_")],
             )
+
+    def _read_trls_spellings(self) -> None:
+        """Turns the names and values that TRL's other trainers use into gold's."""
+        if self.max_new_tokens is not None:
+            if self.max_completion_length not in (None, self.max_new_tokens):
+                raise ValueError("max_new_tokens is another name for max_completion_length: set only one")
+            self.max_completion_length, self.max_new_tokens = self.max_new_tokens, None
+        if self.pad_to_multiple_of == "auto":
+            self.pad_to_multiple_of = None
 
     @property
     def _checkpointing_is_unset(self) -> bool:

@@ -51,6 +51,7 @@ TRIALS = {
     "top_p": (0.01, SAMPLING),
     "top_k": (1, SAMPLING),
     "max_completion_length": (3, SAMPLING),
+    "max_new_tokens": (3, {**SAMPLING, "max_completion_length": None, "max_length": 64}),
     "num_generations": (2, SAMPLING),
     "model_init_kwargs": ({"dtype": "bfloat16"}, {}),
     "teacher_model_init_kwargs": ({"dtype": "bfloat16"}, {}),

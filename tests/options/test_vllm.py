@@ -11,7 +11,7 @@ SERVER = {"vllm_mode": "server"}
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"use_vllm": False, "vllm_sync_frequency": 2}, "vllm_sync_frequency needs use_vllm"),
+        ({"use_vllm": False, "max_staleness": 2}, "max_staleness needs use_vllm"),
         ({"vllm_mode": "remote"}, "vllm_mode must be one of"),
         ({"vllm_sync_frequency": 0}, "at least 1"),
         ({"vllm_structured_outputs_regex": ""}, "is empty"),

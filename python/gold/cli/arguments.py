@@ -124,6 +124,19 @@ def _quieten() -> None:
             huggingface_hub.utils.enable_progress_bars()
 
 
+def _multiple(text: str) -> int | str:
+    return text if text == "auto" else int(text)
+
+
+class _Parser(HfArgumentParser):
+    """Changes the flags whose dataclass fields cannot say all that they take."""
+
+    def add_argument(self, *names: str, **options: Any) -> Any:
+        if "--pad_to_multiple_of" in names:
+            options["type"] = _multiple
+        return super().add_argument(*names, **options)
+
+
 def parse(
     argv: Sequence[str],
     program: str,
@@ -141,7 +154,7 @@ def parse(
         raise SystemExit(0)
     argv = ["--help" if word in ("--help_all", "--help-all") else word for word in argv]
     _quieten()
-    parser = HfArgumentParser(
+    parser = _Parser(
         classes,
         prog=program,
         description=description,

@@ -60,6 +60,9 @@ class ModelOptions(ServerOptions, TrainingArguments):
     )
     teacher_sync_steps: int = option(1, "Update an ema teacher once in so many steps.", kw_only=True)
 
+    is_bf16_chosen = False
+    """Whether `bf16` is on because gold turned it on, and not the user."""
+
     @property
     def teacher_entries(self) -> dict[str, Any] | None:
         """By id, if there are several teachers."""

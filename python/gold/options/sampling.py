@@ -19,6 +19,7 @@ class SamplingOptions:
     top_p: float = option(0.95, "Sample from the likeliest tokens that hold this much probability.")
     top_k: int = option(0, "Sample from this many of the likeliest tokens. 0: no limit.")
     max_completion_length: int = chosen("The most tokens to sample for a prompt. Unset: from the data.")
+    max_new_tokens: int | None = option(None, "GKD's name for max_completion_length.", kw_only=True)
     num_generations: int = option(1, "How many copies of each prompt a step holds, each sampled separately.")
     generation_batch_size: int | None = option(
         None, "Distinct prompts per process per step. Always batch size x accumulation / num_generations."
@@ -38,6 +39,11 @@ class SamplingOptions:
     def has_off_policy_steps(self) -> bool:
         return self.lmbda != 1 or bool(self.lmbda_warmup_steps)
 
+    @property
+    def teaches_data(self) -> bool:
+        """Whether some steps train on the answers that the data has."""
+        return self.has_off_policy_steps and not self.seq_kd
+
     def check_sampling_options(self) -> None:
         require_share(self, "lmbda", "top_p")
         require_positive(self, "top_p")
@@ -49,6 +55,6 @@ class SamplingOptions:
             warnings.warn(
                 "seq_kd never applies with lmbda=1: the student writes every completion", stacklevel=2
             )
-        repeats_rows = self.lmbda is not None and self.has_off_policy_steps and not self.seq_kd
+        repeats_rows = self.lmbda is not None and self.teaches_data
         if self.num_generations > 1 and repeats_rows:
             warnings.warn("off-policy steps repeat each row num_generations times", stacklevel=2)

@@ -1,6 +1,7 @@
 """The options of vLLM sampling."""
 
 import json
+import warnings
 from dataclasses import dataclass, fields
 from typing import Any
 from urllib.parse import urlsplit
@@ -54,9 +55,8 @@ class VLLMOptions:
     vllm_server_port: int = option(8001, "The server's port.")
     vllm_server_timeout: float = option(240.0, "Seconds to wait for the server to start, and for an answer.")
     vllm_group_port: int = option(51216, "The trainer's port, where the server joins it for NCCL transfers.")
-    vllm_gpu_memory_utilization: float = option(
-        0.9,
-        "A colocated engine's share of the device's memory. The default is lowered to leave training room.",
+    vllm_gpu_memory_utilization: float | None = option(
+        None, "A colocated engine's share of the device's memory. Unset: what training can spare."
     )
     vllm_tensor_parallel_size: int = option(1, "How many training processes share one colocated engine.")
     vllm_max_model_length: int | None = option(None, "A colocated engine's context. Unset: fits max_length.")
@@ -73,7 +73,10 @@ class VLLMOptions:
 
     def check_vllm_options(self) -> None:
         if not self.use_vllm:
-            refuse_without(self, "use_vllm=True", [entry.name for entry in fields(VLLMOptions)])
+            refuse_without(self, "use_vllm=True", ["max_staleness"])
+            # Scripts for TRL give these always, and turn only use_vllm on and off.
+            if unused := changed(self, [entry.name for entry in fields(VLLMOptions)]):
+                warnings.warn(f"use_vllm is off, so nothing reads {', '.join(unused)}", stacklevel=1)
             return
         require_one_of(self, "vllm_mode", "colocate", "server")
         require_at_least(self, 1, "vllm_sync_frequency")

@@ -17,9 +17,8 @@ from transformers import GenerationConfig
 from gold.models.collectives import on_all_processes
 from gold.models.generation import Generations
 from gold.models.sharding.weights import outside_zero
-from gold.options.fields import changed
 from gold.options.vllm import ENGINE_ARGUMENTS
-from gold.vllm.memory import spare_share
+from gold.vllm.memory import LARGEST_SHARE, spare_share
 from gold.vllm.sampling import (
     Request,
     completion_scores,
@@ -93,8 +92,9 @@ class ColocatedEngine:
             "enable_extensible_kv_cache": False,
             **args.vllm_extra_arguments,
         }
-        if args.device.type == "cuda" and not changed(args, ["vllm_gpu_memory_utilization"]):
-            arguments["gpu_memory_utilization"] = spare_share(student, dtype, args)
+        if args.vllm_gpu_memory_utilization is None:
+            share = spare_share(student, dtype, args) if args.device.type == "cuda" else LARGEST_SHARE
+            arguments["gpu_memory_utilization"] = share
         if args.vllm_max_model_length is None and args.max_length is not None:
             positions = getattr(config.get_text_config(), "max_position_embeddings", None)
             arguments["max_model_len"] = min(args.max_length, positions or args.max_length)

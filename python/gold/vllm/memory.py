@@ -8,6 +8,7 @@ from gold.models.sharding.setups import asked_sharding
 
 # A gradient and Adam's two moments, in float32.
 _TRAINING_BYTES_A_WEIGHT = 12
+LARGEST_SHARE = 0.9
 
 
 def spare_share(student: Any, dtype: torch.dtype, args: Any) -> float:
@@ -27,4 +28,4 @@ def spare_share(student: Any, dtype: torch.dtype, args: Any) -> float:
             f"{max(given, 0) / 1e9:.1f} GB beside training. Use vllm_mode='server', a served teacher or "
             "an adapter, or set vllm_gpu_memory_utilization yourself"
         )
-    return min(given / total, args.vllm_gpu_memory_utilization)
+    return min(given / total, LARGEST_SHARE)
