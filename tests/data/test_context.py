@@ -191,6 +191,7 @@ def test_a_run_does_not_resume_on_other_context(make_trainer):
     [
         ({"teacher_prompt_template": "{prompt}!"}, "needs use_privileged_context"),
         ({"use_privileged_context": True, "teacher_prompt_template": "{question}"}, "must contain {prompt}"),
+        ({"use_privileged_context": True, "teacher_prompt_template": "{prompt}!"}, "no model would read"),
         ({"teacher_system_prompt": " "}, "not blank"),
         ({"teacher_system_prompt": ["a"]}, "must be text"),
     ],
@@ -201,9 +202,11 @@ def test_bad_options_are_refused(options, message):
 
 
 @pytest.mark.parametrize("turns", [TURNS, TURNS[:3]])
-def test_answers_that_come_before_it_draw_a_warning(make_trainer, turns):
+def test_answers_that_come_before_it_draw_a_warning_where_rows_stay_whole(make_trainer, turns):
     with pytest.warns(UserWarning, match="before it has read its own context"):
-        make_trainer(train_dataset=[{"messages": turns, "privileged_context": NOTE}], **CONTEXT)
+        make_trainer(
+            train_dataset=[{"messages": turns, "privileged_context": NOTE}], **CONTEXT, defaults="trl"
+        )
 
 
 @pytest.mark.filterwarnings("error:.*before it has read")

@@ -274,8 +274,8 @@ def thinker(tmp_path_factory):
 
 def test_reasoning_that_a_template_strips_lowers_the_supervised_share(make_trainer, thinker):
     rows = [{"messages": [*row(content=BLOCK)["messages"], *chat("And?", "No.")["messages"]]}] * 2
-    with pytest.warns(UserWarning, match="leaves out .* such as the reasoning of earlier turns"):
-        trainer = make_trainer(model=thinker, teacher_model=thinker, train_dataset=rows)
+    with pytest.warns(UserWarning, match="chat template has no place for"):
+        trainer = make_trainer(model=thinker, teacher_model=thinker, train_dataset=rows, defaults="trl")
     metrics = trainer.evaluate(rows)
     lost, length = len(tokenizer("bytes")(THOUGHT)["input_ids"]), metrics["eval_completion_length"]
     assert metrics["eval_supervised_share"] == pytest.approx(length / (length + lost))

@@ -39,6 +39,8 @@ def main(argv: Sequence[str]) -> None:
         **job.functions,
     )
     args, parts = preparation.args, preparation.parts()
+    if parts.nothing_to_learn:
+        raise ValueError(parts.nothing_to_learn)
     check_held_out(parts.eval_dataset, args, job.judging)
     if parts.eval_dataset is not None:
         held_out_comparison(parts.datasets.evaluation_rows(parts.eval_dataset), args, job.judging)

@@ -101,7 +101,7 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
     ) and find_store(train_dataset, "train_dataset"):
         args.teacher_tokenizer_name_or_path = find_tokenizer(str(data.dataset_name))
     if args.teacher_model_name_or_path or args.teacher_model_server_url:
-        _check_context_of_store(data.dataset_name, args)
+        _adopt_context_of_store(data.dataset_name, args)
     args.image_folder = args.image_folder or folder_of(data.dataset_name)
     eval_dataset = _test_split(splits, data, args)
     return Job(
@@ -135,15 +135,12 @@ def check_held_out(eval_dataset: Any, args: GOLDConfig, judging: JudgingOptions)
         raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
 
 
-def _check_context_of_store(name: str | None, args: GOLDConfig) -> None:
+def _adopt_context_of_store(name: str | None, args: GOLDConfig) -> None:
+    """Has the live teacher read what it read for the store, unless the user gives it another context."""
     settings = (read_manifest(Path(name or "").expanduser()) or {}).get("settings", {})
     for option in ("teacher_system_prompt", "teacher_prompt_template", "use_privileged_context"):
-        if settings.get(option) and settings[option] != getattr(args, option):
-            warnings.warn(
-                f"the store was made with {option}={settings[option]!r}. Set that here too, or the teacher "
-                "scores samples with another context than it had then",
-                stacklevel=1,
-            )
+        if settings.get(option) and not getattr(args, option):
+            setattr(args, option, settings[option])
 
 
 def _open_splits(data: DataArguments, stores: dict[str, Path]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from gold.data.episode import Excerpt
 from gold.data.turns import EncodedTurn
-from gold.data.windows import Window
 
 Batch = Mapping[str, Any]
 
@@ -41,14 +41,14 @@ class NumberedRow(dict[str, Any]):
     """A row that knows its index in the training data."""
 
     number: int
-    window: Window | None = None
-    """Of a long document, the part that this copy of the row stands for."""
+    excerpt: Excerpt | None = None
+    """The part that this copy of the row stands for, if the row is taught in parts."""
 
 
-def numbered(row: Any, number: int, window: Window | None = None) -> Any:
-    if isinstance(row, dict) or window is not None:
+def numbered(row: Any, number: int, excerpt: Excerpt | None = None) -> Any:
+    if isinstance(row, dict) or excerpt is not None:
         row = NumberedRow(row)
-        row.number, row.window = number, window
+        row.number, row.excerpt = number, excerpt
     return row
 
 

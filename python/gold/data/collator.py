@@ -130,8 +130,8 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
 
     def _read(self, row: Mapping[str, Any]) -> Episode:
         episode = read_row(row, self)
-        if isinstance(row, NumberedRow) and row.window is not None:
-            episode = row.window.of(episode)
+        if isinstance(row, NumberedRow) and row.excerpt is not None:
+            episode = row.excerpt.of(episode)
         if episode.images:
             try:
                 episode = replace(episode, images=tuple(open_image(each, self) for each in episode.images))
@@ -155,17 +155,22 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         rows = [episode.images for episode in episodes]
         return {IMAGES: RowImages(rows)} if any(rows) else {}
 
-    def _encode(self, episodes: Sequence[Episode]) -> dict[str, Any]:
-        sides = list(zip(self._encoders, (ContextOptions(), self), self._run.positions, strict=True))
-        texts = [
-            [
-                Reading(
-                    encoder, each.shortened(self.max_length), options, most, bool(self.completion_only_loss)
-                )
-                for encoder, options, most in sides
-            ]
-            for each in episodes
+    def _readings(self, episode: Episode) -> list[Reading]:
+        """The student's and the teacher's."""
+        sides = zip(self._encoders, (ContextOptions(), self), self._run.positions, strict=True)
+        episode = episode.shortened(self.max_length)
+        return [
+            Reading(encoder, episode, options, most, bool(self.completion_only_loss))
+            for encoder, options, most in sides
         ]
+
+    def _lost_tokens(self, episode: Episode) -> tuple[int, int]:
+        """Counts the assistant's tokens that a template leaves out, and those scored before the context."""
+        student, teacher = self._readings(episode)
+        return student.encoded.unread + teacher.encoded.unread, teacher.tokens_before_context()
+
+    def _encode(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        texts = list(map(self._readings, episodes))
         loops = list(map(_sampled_turns, episodes))
         encoded = [
             [loop or student.encoded, teacher.encoded]

@@ -21,8 +21,8 @@ def stages(episode: Episode, options: ContextOptions) -> list[Episode]:
     """`episode`, and then with each piece of the teacher's text added, from left to right."""
     template, context = options.teacher_prompt_template or DEFAULT_TEMPLATE, episode.privileged_context
     around = [[""] * 2]
-    if options.use_privileged_context and (context or not options.reads_context_column):
-        pieces = [piece.replace(CONTEXT, context or "") for piece in template.split(PROMPT)]
+    if options.use_privileged_context and context:
+        pieces = [piece.replace(CONTEXT, context) for piece in template.split(PROMPT)]
         around += [[pieces[0], ""], pieces]
     found = [episode]
     for pieces in around:

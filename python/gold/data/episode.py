@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from gold.data.turns import Encoded
 from gold.tokens.chat import IMAGE, Message
@@ -82,6 +82,13 @@ class Episode:
             return False
         return any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in self.prompt[1:])
 
+    @property
+    def has_earlier_turns_to_teach(self) -> bool:
+        """Whether the assistant has spoken before the last turn, in a turn that the data wants taught."""
+        if isinstance(self.prompt, str) or not (self.completion is not None or self.has_earlier_answers):
+            return False
+        return any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in self.prompt[1:])
+
     def with_question(self, change: Callable[[str], str]) -> "Episode":
         """With that change to the last user's turn, or to a prompt that is plain text."""
         if isinstance(self.prompt, str):
@@ -109,3 +116,9 @@ class Episode:
         return replace(
             self, prompt=cut(self.prompt), completion=cut(self.completion), last_turn=cut(self.last_turn)
         )
+
+
+class Excerpt(Protocol):
+    """A part of a row that is taught as a row of its own: a document's window, or a conversation's turn."""
+
+    def of(self, whole: Episode, /) -> Episode: ...

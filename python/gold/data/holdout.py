@@ -1,14 +1,19 @@
-"""Sets some of a data set's rows aside for evaluation."""
+"""Sets some of a data set's rows aside for evaluation, so that nothing in them is trained on."""
 
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gold.data.episode import Episode
 from gold.data.images import fingerprint
-from gold.data.rows import read_row
+from gold.data.rows import ANSWER_COLUMNS, read_row
 from gold.options.data import ColumnOptions, PromptRules
+from gold.tokens.chat import IMAGE, Message
+
+VERSION = 2
+"""Of the way that rows are picked. Version 1 counted rows, and knew a prompt only in its exact form."""
 
 
 class Subset:
@@ -29,50 +34,125 @@ class Subset:
         return self._rows.place(number) if hasattr(self._rows, "place") else f"row {number} of the data"
 
 
-def prompt_key(row: Any, columns: ColumnOptions) -> bytes | None:
-    """A hash of the row's prompt, or None for a row that cannot be read."""
-    try:
-        episode = read_row(row, columns)
-    except ValueError:
-        return None
+class PromptKeys:
+    """Hashes the prompts of rows, in the same way whichever models read them."""
+
+    def __init__(self, columns: ColumnOptions, version: int = VERSION) -> None:
+        self.version = version
+        rules = PromptRules() if version == 1 else PromptRules(is_chat=True, answer_columns=ANSWER_COLUMNS)
+        self._columns = ColumnOptions.columns_of(columns, rules)
+
+    def __call__(self, row: Any) -> list[str]:
+        """Returns a key for each question of the row, with all that came before it. The last is its prompt's.
+
+        A row that cannot be read has none.
+        """
+        try:
+            episode = read_row(row, self._columns)
+        except ValueError:
+            return []
+        return [_exact_key(episode)] if self.version == 1 else _keys(episode)
+
+
+def _keys(episode: Episode) -> list[str]:
+    """A raw prompt has the key of the same words in a user's turn, as a store may hold them."""
+    if isinstance(episode.prompt, str):
+        messages: list[Message] = [{"role": "user", "content": episode.prompt or episode.completion or ""}]
+    else:
+        messages = episode.prompt
+    digest, keys, images = hashlib.sha256(), [], iter(episode.images)
+    for message in messages:
+        if message["role"] == "assistant":
+            keys.append(digest.hexdigest()[:16])
+        words = message["content"].casefold().split()
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        shown = [fingerprint(next(images)) for _ in range(message["content"].count(IMAGE))]
+        digest.update(
+            json.dumps([message["role"], words, calls, shown], sort_keys=True, default=str).encode()
+        )
+    return [*keys, digest.hexdigest()[:16]]
+
+
+def _exact_key(episode: Episode) -> str:
     text = json.dumps(episode.prompt or episode.completion, sort_keys=True, default=str)
     text += "".join(map(fingerprint, episode.images))
-    return hashlib.sha256(text.encode()).digest()[:8]
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class Prompts:
-    """A data set's rows by their prompts, so that no prompt is both trained on and held out."""
+    """A data set's rows in families, which are trained on or held out together.
 
-    def __init__(self, rows: Iterable[Any], columns: ColumnOptions) -> None:
-        # Without a run's own rules, the same rows are held out whichever models read them.
-        self._columns = ColumnOptions.columns_of(columns, PromptRules())
-        self.numbers: dict[bytes, list[int]] = defaultdict(list)
-        for number, row in enumerate(rows):
-            if (key := prompt_key(row, self._columns)) is not None:
-                self.numbers[key].append(number)
-        self.rows = sum(map(len, self.numbers.values()))
+    A family is the rows with one prompt, and those whose conversations go on from that prompt.
+    """
+
+    def __init__(self, rows: Iterable[Any], columns: ColumnOptions, version: int = VERSION) -> None:
+        self._keys_of = PromptKeys(columns, version)
+        keys_by_row = list(map(self._keys_of, rows))
+        prompts = {keys[-1] for keys in keys_by_row if keys}
+        self.families: dict[str, list[int]] = defaultdict(list)
+        """The numbers of a family's rows, by the key of its shortest prompt."""
+        for number, keys in enumerate(keys_by_row):
+            if keys:
+                self.families[next(key for key in keys if key in prompts)].append(number)
+        self.rows = sum(map(len, self.families.values()))
+        self.count = len(prompts)
+        """Of distinct prompts."""
+        self._last_keys = [keys[-1] if keys else None for keys in keys_by_row]
 
     def hold_out(self, size: float) -> "HeldOut":
-        """At least `size` rows, or that share of them."""
-        wanted = max(round(size if size >= 1 else size * self.rows), 1)
-        held = HeldOut(set(), set(), self._columns)
-        for key in sorted(self.numbers):
-            if len(held.numbers) >= wanted:
-                break
-            held.keys.add(key)
-            held.numbers.update(self.numbers[key])
+        """Returns at least `size` distinct prompts with all their rows, or that share of the prompts."""
+        held = self.pick(size, self.families)
         if self.rows and len(held.numbers) == self.rows:
             raise ValueError(f"dataset_test_size={size:g} leaves none of the {self.rows:,} rows to train on")
         return held
 
+    def pick(self, size: float, among: Collection[str]) -> "HeldOut":
+        """As `hold_out`, from only the families with those keys. It may find fewer than `size`."""
+        counts_rows = self._keys_of.version == 1
+        total = self.rows if counts_rows else self.count
+        wanted = max(round(size if size >= 1 else size * total), 1)
+        held, found = HeldOut(set(), set(), self._keys_of), 0
+        for key in sorted(self.families.keys() & among, key=self._turn_to_be_held):
+            if found >= wanted:
+                break
+            numbers = self.families[key]
+            held.keys.add(key)
+            held.numbers.update(numbers)
+            found += len(numbers) if counts_rows else len({self._last_keys[number] for number in numbers})
+        return held
+
+    def _turn_to_be_held(self, key: str) -> tuple[bool, str]:
+        """Sorts by hash. A family such as all conversations that open with "Hi" is too large to spare."""
+        is_large = self._keys_of.version > 1 and len(self.families[key]) > self.rows / 4
+        return is_large, key
+
 
 class HeldOut(NamedTuple):
     numbers: set[int]
-    keys: set[bytes]
-    columns: ColumnOptions
+    keys: set[str]
+    """Of the families."""
+    keys_of: PromptKeys
 
     def has_prompt_of(self, row: Any) -> bool:
-        return prompt_key(row, self.columns) in self.keys
+        return not self.keys.isdisjoint(self.keys_of(row))
+
+    def as_json(self) -> dict[str, Any]:
+        """For the run's record, from which `gold eval` learns what the student has never seen."""
+        return {"version": self.keys_of.version, "keys": sorted(self.keys)}
 
     def of(self, rows: Any) -> Subset:
         return Subset(rows, sorted(self.numbers))
+
+
+def trained_on(rows: Iterable[Any], training_rows: Iterable[Any], columns: ColumnOptions) -> set[int]:
+    """Returns the numbers of those `rows` whose prompt is asked in a training row, as any of its turns."""
+    keys_of = PromptKeys(columns)
+    numbers_by_key = defaultdict(list)
+    for number, keys in enumerate(map(keys_of, rows)):
+        if keys:
+            numbers_by_key[keys[-1]].append(number)
+    found: set[int] = set()
+    for keys in map(keys_of, training_rows):
+        for key in keys:
+            found.update(numbers_by_key.pop(key, ()))
+    return found

@@ -8,10 +8,10 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from gold.data.batch import IGNORE_INDEX, Batch, numbered
+from gold.data.episode import Excerpt
 from gold.data.scan import RowValidator, usable_in_stream
-from gold.data.windows import Window
 
-_WHOLE_ROW: Sequence[Window | None] = (None,)
+_WHOLE_ROW: Sequence[Excerpt | None] = (None,)
 
 
 class RepeatingSampler(Sampler[int]):
@@ -35,23 +35,23 @@ class RepeatingSampler(Sampler[int]):
 
 
 class UsableRows(Dataset[Any]):
-    """The rows of `rows` at `indices`, each knowing its index. A long document comes once for each window."""
+    """The rows of `rows` at `indices`, each knowing its index. A row with excerpts comes once for each."""
 
     def __init__(
-        self, rows: Any, indices: Sequence[int], windows: Mapping[int, Sequence[Window]] | None = None
+        self, rows: Any, indices: Sequence[int], excerpts: Mapping[int, Sequence[Excerpt]] | None = None
     ) -> None:
         self.rows, self.indices = rows, indices
-        self._windows: list[Window | None] = []
-        if windows:
-            pairs = [(index, window) for index in indices for window in windows.get(index) or _WHOLE_ROW]
-            self.indices, self._windows = [index for index, _ in pairs], [window for _, window in pairs]
+        self._excerpts: list[Excerpt | None] = []
+        if excerpts:
+            pairs = [(index, excerpt) for index in indices for excerpt in excerpts.get(index) or _WHOLE_ROW]
+            self.indices, self._excerpts = [index for index, _ in pairs], [excerpt for _, excerpt in pairs]
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, position: int) -> Any:
         index = self.indices[position]
-        return numbered(self.rows[index], index, self._windows[position] if self._windows else None)
+        return numbered(self.rows[index], index, self._excerpts[position] if self._excerpts else None)
 
 
 class RepeatingStream(IterableDataset[Any]):
@@ -68,10 +68,10 @@ class RepeatingStream(IterableDataset[Any]):
         validate: RowValidator | None,
         share: tuple[int, int] = (0, 1),
         is_held_out: Callable[[Any], bool] | None = None,
-        find_windows: Callable[[Any], list[Window]] | None = None,
+        splitters: Sequence[Callable[[Any], Sequence[Excerpt]]] = (),
     ) -> None:
         """`share` says which of how many equal shares of the stream's files this process begins with."""
-        self._is_held_out, self._find_windows = is_held_out, find_windows
+        self._is_held_out, self._splitters = is_held_out, splitters
         if seed is not None and not hasattr(rows, "shuffle"):
             raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
         self.rows, self.repeats, self.seed, self.validate, self.share = rows, repeats, seed, validate, share
@@ -89,9 +89,9 @@ class RepeatingStream(IterableDataset[Any]):
                 if self._is_held_out and self._is_held_out(row):
                     continue
                 empty_passes = 0
-                windows = self._find_windows(row) if self._find_windows else []
-                for window in windows or _WHOLE_ROW:
-                    yield from repeat(numbered(row, number, window), self.repeats)
+                excerpts = [excerpt for split in self._splitters for excerpt in split(row)]
+                for excerpt in excerpts or _WHOLE_ROW:
+                    yield from repeat(numbered(row, number, excerpt), self.repeats)
             if empty_passes == shares:
                 return
 

@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import warnings
 from array import array
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, islice
@@ -12,7 +13,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from gold.data.episode import Episode
+from gold.data.episode import Episode, Excerpt
 from gold.data.images import (
     check_allowed,
     fingerprint,
@@ -27,7 +28,6 @@ from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, read_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
 from gold.data.template import Template
-from gold.data.windows import Window
 from gold.options.context import ContextOptions
 from gold.options.data import ColumnOptions, DataOptions
 
@@ -99,12 +99,16 @@ class RowValidator:
         turns: list[Any] = [*without_images(episode).prompt, *filter(None, [episode.last_turn])]
         shape = (
             tuple((turn["role"], not turn["content"].strip(), *turn) for turn in turns),
+            tuple(len(turn.get("tool_calls", ())) for turn in turns),
             tuple((name, type(value)) for name, value in episode.template_options.items()),
             tuple(map(bool, readers)),
         )
         if shape not in self._accepted:
+            is_prompt = episode.last_turn is None
             for template in compress(self._templates, readers):
-                template.write(turns, episode.template_options, is_prompt=episode.last_turn is None)
+                template.write(turns, episode.template_options, is_prompt)
+                if any("tool_calls" in turn for turn in turns):
+                    template.check_writes_calls(turns, episode.template_options, is_prompt)
             if len(self._accepted) < _REMEMBERED_SHAPES:
                 self._accepted.add(shape)
         return episode
@@ -137,8 +141,10 @@ class Scan:
     """The bytes and the index of a few rows each. Documents are not among them."""
     longest_document: int = 0
     """In bytes."""
-    windows: dict[int, list[Window]] | None = None
-    """By index, for each document that is split. None until they have been looked for."""
+    several_answers: "array[int]" = field(default_factory=lambda: array("q"))
+    """The conversations with turns to teach before their last."""
+    excerpts: dict[int, Sequence[Excerpt]] | None = None
+    """By index, for each row that is taught in parts. None until they have been looked for."""
     unread: set[str] = field(default_factory=set)
     """Columns that gold knows, but that this run does not read."""
     unread_images: set[str] = field(default_factory=set)
@@ -148,6 +154,8 @@ class Scan:
     """Rows whose `prompt` column became a conversation."""
     pictured: int = 0
     """Rows with images."""
+    uncaptioned: Counter[str | None] = field(default_factory=Counter)
+    """Those of them with no privileged context, by the id of each teacher that they learn from."""
     contexts: int = 0
     """Rows with a privileged context."""
     by_teacher: dict[str, "array[int]"] = field(default_factory=dict)
@@ -228,10 +236,16 @@ def scan_dataset(
             found.unread.add(TEACHER_ID)
         if episode.row.get(_CONTEXT_COLUMN) and not validate.columns.use_privileged_context:
             found.unread.add(_CONTEXT_COLUMN)
+        teachers: list[str | None] = [None]
         if validate.router:
             read["teacher_id"] = episode.teacher_id
-            for id in compress(validate.router.ids, validate.router.shares(episode)):
+            teachers = list(compress(validate.router.ids, validate.router.shares(episode)))
+            for id in filter(None, teachers):
                 found.by_teacher.setdefault(id, array("q")).append(index)
+        if episode.images and not episode.privileged_context:
+            found.uncaptioned.update(teachers)
+        if episode.has_earlier_turns_to_teach:
+            found.several_answers.append(index)
         digest.update(stable_text(read).encode(errors="replace"))
         found.conversations += episode.conversational
         found.texts += not episode.conversational
@@ -261,12 +275,8 @@ def scan_dataset(
     return found
 
 
-def first_row(dataset: Any, name: str) -> Any:
-    return next(preview(dataset, name), None)
-
-
 def check_contexts(scan: Scan, options: ContextOptions) -> None:
-    if not options.reads_context_column or not (rows := scan.conversations + scan.texts):
+    if not options.use_privileged_context or not (rows := scan.conversations + scan.texts):
         return
     column = options.privileged_context_column
     if not scan.contexts:

@@ -1,6 +1,5 @@
 """The options that say what only the teacher reads."""
 
-import warnings
 from dataclasses import dataclass, fields
 
 from gold.options.fields import option, refuse_without
@@ -24,10 +23,6 @@ class ContextOptions:
     def has_teacher_context(self) -> bool:
         return bool(self.use_privileged_context or self.teacher_system_prompt)
 
-    @property
-    def reads_context_column(self) -> bool:
-        return self.use_privileged_context and CONTEXT in (self.teacher_prompt_template or DEFAULT_TEMPLATE)
-
     def check_context_options(self) -> None:
         for name in CONTEXT_OPTIONS[1:]:
             if (text := getattr(self, name)) is not None and not (isinstance(text, str) and text.strip()):
@@ -38,10 +33,10 @@ class ContextOptions:
         if PROMPT not in template:
             raise ValueError(f"teacher_prompt_template must contain {PROMPT}, got {template!r:.80}")
         if CONTEXT not in template:
-            warnings.warn(
-                f"teacher_prompt_template has no {CONTEXT}, so no model reads the column "
-                f"{self.privileged_context_column!r}",
-                stacklevel=1,
+            raise ValueError(
+                f"teacher_prompt_template has no {CONTEXT}, so no model would read the column "
+                f"{self.privileged_context_column!r}. Add it, or give an instruction that is the same for "
+                "all rows as teacher_system_prompt"
             )
 
 

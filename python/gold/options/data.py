@@ -86,7 +86,7 @@ class DataOptions(ColumnOptions):
         None, "keep or drop. Unset: kept wherever the data or a model writes it.", kw_only=True
     )
     dataset_test_size: float = chosen(
-        "Hold out this share of the training rows, or this many. Unset: a tenth.", kw_only=True
+        "Hold out this share of the prompts, or this many. Unset: a tenth.", kw_only=True
     )
 
     def check_data_options(self) -> None:

@@ -25,7 +25,7 @@ _LEAST_RATE, _LEAST_ADAPTER_RATE = 1e-6, 1e-5
 
 
 def advise_on_run(
-    members: Sequence[Member], pairings: Sequence[Pairing], student: Any, data: Scan | None, has_rewards: bool
+    members: Sequence[Member], pairings: Sequence[Pairing], student: Any, data: Scan | None
 ) -> list[str]:
     """What holds for only some of several teachers names them."""
     about: dict[str, list[str | None]] = {}
@@ -45,14 +45,6 @@ def advise_on_run(
         messages += [
             f"the column {name!r} does nothing, since {remedies[name]}" for name in sorted(data.unread)
         ]
-    if not has_rewards and all(
-        args.teacher_model_kind and not (args.has_teacher_context or args.uld_crossentropy_weight)
-        for _, args, _ in members
-    ):
-        messages.append(
-            "the student is its own teacher and both read the same, so there is next to nothing to learn. "
-            "Set teacher_system_prompt, use_privileged_context or uld_crossentropy_weight"
-        )
     return messages
 
 

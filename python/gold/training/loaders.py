@@ -1,5 +1,6 @@
 """A run's data sets: each is scanned once, by one process for all, and then fed to a loader."""
 
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,10 +14,12 @@ from gold.config import GOLDConfig
 from gold.data.adapter import collate_with_episodes
 from gold.data.batch import Batch, unpad_prompts
 from gold.data.collator import GOLDCollator
-from gold.data.holdout import HeldOut
+from gold.data.episode import Excerpt
+from gold.data.holdout import HeldOut, trained_on
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
-from gold.data.scan import RowValidator, Scan, place, scan_dataset
-from gold.data.windows import Splitter, Window
+from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset
+from gold.data.turn_rows import TurnSplitter
+from gold.data.windows import Splitter
 from gold.loss.plan import EpisodeBatch, Plan
 from gold.models.collectives import on_main_process
 from gold.models.transfer import to_host
@@ -34,22 +37,44 @@ class Datasets:
         self.scans: list[tuple[Any, int | None, Scan]] = []
         self.splitter: Splitter | None = None
         """Set once `max_length` is known, if long documents are taught in windows."""
-        self._held_out: HeldOut | None = None
+        self.turn_splitter: TurnSplitter | None = None
+        """Set if the turns of a training row may each become a row."""
+        self.held_out: HeldOut | None = None
+        """The training rows that are set aside."""
 
     def refuse_images(self, reason: str) -> None:
         self._validate.refusal_of_images = reason
 
-    def scan(self, dataset: Any, name: str, held_out: HeldOut | None = None) -> Scan:
-        """The rows that are `held_out` are passed over, now and when `dataset` is trained on."""
+    def scan(self, dataset: Any, name: str, skipped: Collection[int] = ()) -> Scan:
+        """The rows with the numbers in `skipped` are passed over, now and whenever `dataset` is read."""
         size = len(dataset) if hasattr(dataset, "__len__") else None
         for known, known_size, found in self.scans:
             if known is dataset and known_size == size:
                 return found
-        self._held_out = held_out or self._held_out
-        self.scans.append(
-            (dataset, size, self._scan(dataset, name, size, held_out.numbers if held_out else ()))
-        )
+        self.scans.append((dataset, size, self._scan(dataset, name, size, skipped)))
         return self.scans[-1][2]
+
+    def scan_evaluation_rows(self, dataset: Any, name: str, training_rows: Any) -> Scan:
+        """As `scan`, without the rows whose prompts are among the `training_rows`, if there are any."""
+        if training_rows is None or isinstance(dataset, IterableDataset):
+            return self.scan(dataset, name)
+        leaked = on_main_process(
+            lambda: trained_on(preview(dataset, name), preview(training_rows, "train_dataset"), self._args)
+        )
+        if not leaked:
+            return self.scan(dataset, name)
+        if len(leaked) == len(dataset):
+            # Then the user means to see how well the training rows are learnt.
+            warnings.warn(
+                f"all of {name} is trained on, so its scores say nothing of new prompts", stacklevel=2
+            )
+            return self.scan(dataset, name)
+        warnings.warn(
+            f"{len(leaked):,} of the {len(dataset):,} rows of {name} have prompts that are trained on, so "
+            f"they are left out of its scores. The first is {place(dataset, name, min(leaked))}",
+            stacklevel=2,
+        )
+        return self.scan(dataset, name, leaked)
 
     def _scan(self, dataset: Any, name: str, size: int | None, skipped: Collection[int] = ()) -> Scan:
         if len(sizes := set(gather_object([size]))) > 1:
@@ -59,28 +84,31 @@ class Datasets:
             lambda: scan_dataset(dataset, name, self._validate, self._own_collator, quiet, skipped)
         )
 
-    def windowed(self, dataset: Any, numbers: Sequence[int], scan: Scan) -> UsableRows:
-        """Those of the scanned rows, with each long document in its windows."""
-        if scan.windows is None:
-            scan.windows = self._find_windows(dataset, scan)
-        return UsableRows(dataset, numbers, scan.windows)
+    def find_excerpts(self, dataset: Any, scan: Scan, is_training: bool) -> dict[int, Sequence[Excerpt]]:
+        """Returns the parts of each row that is taught in parts. All processes call this together."""
 
-    def _usable(self, dataset: Any, scan: Scan) -> UsableRows:
-        """All processes call this together, and one looks for the windows."""
-        if scan.windows is None:
-            scan.windows = on_main_process(lambda: self._find_windows(dataset, scan))
-        return self.windowed(dataset, scan.usable, scan)
+        def split(splitter: Callable[[Any], Sequence[Excerpt]], numbers: Sequence[int]) -> dict[int, Any]:
+            shown = tqdm(numbers, f"Splitting {scan.name}", delay=2, disable=self._args.disable_tqdm)
+            found = ((number, splitter(dataset[number])) for number in shown)
+            return {number: excerpts for number, excerpts in found if excerpts}
 
-    def _find_windows(self, dataset: Any, scan: Scan) -> dict[int, list[Window]]:
-        if self.splitter is None or not self.splitter.may_split(scan.longest_document):
-            return {}
-        numbers = tqdm(scan.usable, f"Splitting {scan.name}", delay=2, disable=self._args.disable_tqdm)
-        found = ((number, self.splitter(dataset[number])) for number in numbers)
-        return {number: windows for number, windows in found if windows}
+        def find() -> dict[int, Sequence[Excerpt]]:
+            excerpts: dict[int, Sequence[Excerpt]] = {}
+            if self.splitter is not None and self.splitter.may_split(scan.longest_document):
+                excerpts |= split(self.splitter, scan.usable)
+            # Held-out conversations stay whole, since a student is judged on their last answers.
+            if self.turn_splitter is not None and is_training:
+                excerpts |= split(self.turn_splitter, scan.several_answers)
+            return excerpts
+
+        if scan.excerpts is None:
+            scan.excerpts = on_main_process(find)
+        return scan.excerpts
 
     def training_rows(self, dataset: Any, may_share_files: bool = False) -> Any:
         if not isinstance(dataset, IterableDataset):
-            return self._usable(dataset, self.scan(dataset, "train_dataset"))
+            scan = self.scan(dataset, "train_dataset")
+            return UsableRows(dataset, scan.usable, self.find_excerpts(dataset, scan, is_training=True))
         args, validate = self._args, None if self._own_collator else self._validate
         has_whole_groups = args.generation_batch_size is not None
         shares_files = (
@@ -92,8 +120,8 @@ class Datasets:
             self._seed if args.shuffle_dataset else None,
             validate,
             (args.process_index, args.world_size) if shares_files else (0, 1),
-            self._held_out.has_prompt_of if self._held_out else None,
-            self.splitter,
+            self.held_out.has_prompt_of if self.held_out else None,
+            [splitter for splitter in (self.splitter, self.turn_splitter) if splitter is not None],
         )
 
     def training_order(self, rows: UsableRows) -> RepeatingSampler:
@@ -103,9 +131,14 @@ class Datasets:
     def evaluation_rows(self, dataset: Any) -> UsableRows:
         if isinstance(dataset, IterableDataset):
             # Only rows of a known number can be shared between processes so that each counts once.
-            rows = list(dataset)
-            return self._usable(rows, self._scan(rows, "eval_dataset", len(rows)))
-        return self._usable(dataset, self.scan(dataset, "eval_dataset"))
+            dataset = list(dataset)
+            scan = self._scan(dataset, "eval_dataset", len(dataset))
+        else:
+            scan = self.scan(dataset, "eval_dataset")
+        excerpts = self.find_excerpts(dataset, scan, is_training=False)
+        # The scan may be that of the training rows, if these are the same.
+        whole = set(scan.several_answers)
+        return UsableRows(dataset, scan.usable, {n: each for n, each in excerpts.items() if n not in whole})
 
     def without_filler(
         self, batch: EpisodeBatch, dataset: Any, batch_size: int, accelerator: Any

@@ -1,7 +1,11 @@
-"""Makes a run and a `GOLDCollator` that the user gave it agree."""
+"""Makes a run and a collator that the user gave it agree."""
+
+import copy
+from typing import Any
 
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
+from gold.options.defaults import is_unset
 from gold.options.fields import changed
 from gold.tokens.aligner import Aligner
 from gold.training.pairing import COLLATOR_OPTIONS
@@ -18,6 +22,22 @@ def adopt_settings(collator: GOLDCollator, args: GOLDConfig) -> None:
         )
     for name, value in settings.items():
         setattr(args, name, value)
+
+
+def is_trls_chat_collator(collator: Any) -> bool:
+    """TRL's GOLD builds its batches with this one, whose job `GOLDCollator` does here."""
+    kind = type(collator)
+    return kind.__name__ == "DataCollatorForChatML" and kind.__module__.startswith("trl.")
+
+
+def with_settings_of_trls_collator(collator: Any, args: GOLDConfig) -> GOLDConfig:
+    """Returns a copy of `args` in which that collator's length and columns fill in what is unset."""
+    args = copy.copy(args)
+    if is_unset(args, "max_length"):
+        args.max_length = collator.max_length
+    if collator.messages_key != "messages" and args.dataset_messages_field is None:
+        args.dataset_messages_field = collator.messages_key
+    return args
 
 
 def check_tokenizers(given: Aligner, aligner: Aligner, args: GOLDConfig) -> None:

@@ -11,10 +11,20 @@ from transformers import GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator, Run
+from gold.data.holdout import VERSION
 from gold.data.multi_teacher import MultiTeacherCollator
+from gold.data.order import UsableRows
 from gold.data.rows import prompt_rules
-from gold.data.scan import NOTHING_TO_SAMPLE, STREAM_PREVIEW, RowValidator, Scan, check_contexts, first_row
+from gold.data.scan import (
+    NOTHING_TO_SAMPLE,
+    STREAM_PREVIEW,
+    RowValidator,
+    Scan,
+    check_contexts,
+    preview,
+)
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
+from gold.data.turn_rows import TurnSplitter
 from gold.data.windows import Splitter
 from gold.models import setup
 from gold.models.collectives import on_main_process
@@ -63,6 +73,8 @@ class Parts(NamedTuple):
     """The user's, or else the rows that are held out."""
     choices: Choices
     footprint: Footprint
+    nothing_to_learn: str | None
+    """Why training must not start, if the student would only be compared with itself."""
 
     def peak_memory(self) -> dict[str, float]:
         """Bytes by purpose, for the largest batch that the run is likely to meet."""
@@ -145,15 +157,16 @@ class Preparation:
         self._adopted_template = self._adapts_all_layers = False
         self._own_stop_ids: Any = None
 
-    def parts(self, recorded: Mapping[str, Any] | None = None) -> Parts:
+    def parts(self, recorded: Mapping[str, Any] | None = None, holdout_version: int = VERSION) -> Parts:
         """All processes call this together.
 
         A run learns only in `train` that it is resumed. It then calls this again with the `recorded`
-        settings, which take the place of gold's choices. The models are loaded only once.
+        settings, which take the place of gold's choices, and with the way that it picked its held-out rows.
+        The models are loaded only once.
         """
         args, roster = self.args, self._roster
         choices = self._start_choosing(recorded)
-        data = self._read_data(choices)
+        data = self._read_data(choices, holdout_version)
         sees = any(scan.pictured for scan in data.scans)
         processors = self._find_processors(data, sees)
         main_scans = [data.training] if data.training else data.scans
@@ -178,6 +191,7 @@ class Preparation:
         ]
         longest = self._choose_lengths(choices, data, model, pairings)
         collator = self._make_collator(data, model, pairings)
+        self._split_rows(choices, data, collator, pairings)
         # The saved student must stop at the token that it is trained to end with.
         stop_ids = collator.aligner.student.stop_ids
         if not set(stop_ids[:1]) <= set(Profile.of(model).stop_ids):
@@ -193,19 +207,55 @@ class Preparation:
 
         sampling = sampling_configs(pairings, model, args, sees)
         parts = Parts(
-            *(model, pairings, roster, collator, sampling, data.datasets, data.training, {}),
-            *(self._rewards, self._toolbox, data.eval_dataset, choices, footprint),
+            student=model,
+            pairings=pairings,
+            roster=roster,
+            collator=collator,
+            sampling=sampling,
+            datasets=data.datasets,
+            training=data.training,
+            trials={},
+            rewards=self._rewards,
+            toolbox=self._toolbox,
+            eval_dataset=data.eval_dataset,
+            choices=choices,
+            footprint=footprint,
+            nothing_to_learn=self._why_nothing_is_learnt(choices, pairings),
         )
-        advice = advise_on_run(roster.members, pairings, model, data.training, bool(self._rewards))
+        advice = advise_on_run(roster.members, pairings, model, data.training)
         for message in advice + advise_on_tools(pairings, self._toolbox):
             warnings.warn(message, stacklevel=3)
         if data.training is not None and self._own_collator is None:
-            parts.trials.update(on_main_process(lambda: _try_each(parts, self._train_dataset)))
+            parts.trials.update(on_main_process(lambda: _try_each(parts, self._train_dataset, args)))
         return parts
 
     def suited_rate(self, model: Any) -> float:
         """The learning rate that gold would choose for `model`, the loaded student."""
         return rate.suited_rate(self._as_student(model))[0]
+
+    def _why_nothing_is_learnt(self, choices: Choices, pairings: list[Pairing]) -> str | None:
+        args, members = self.args, self._roster.members
+        has_own_texts = type(self._own_collator) not in (GOLDCollator, type(None))
+        if has_own_texts or (self._rewards and args.teachers_share < 1):
+            return None
+        if not all(map(self._roster.mirrors_student, members, pairings)):
+            return None
+        remedy = "teacher_system_prompt, use_privileged_context or uld_crossentropy_weight"
+        is_forgotten = members[0].found.source is None and not members[0].args.teacher_model_kind
+        # gold's own choice of cross-entropy would turn a forgotten teacher into fine-tuning, without a word.
+        if args.uld_crossentropy_weight and not (
+            is_forgotten and "uld_crossentropy_weight" in choices.replaced
+        ):
+            return None
+        if is_forgotten:
+            return (
+                "no teacher is given, so the student would be compared with a copy of itself. Name one with "
+                f"teacher_model_name_or_path. For the student to teach itself, set {remedy}"
+            )
+        return (
+            "the teacher is the student itself and both read the same, so there is nothing to learn. "
+            f"Name another teacher, or set {remedy}"
+        )
 
     def _start_choosing(self, recorded: Mapping[str, Any] | None) -> Choices:
         if self._choices is not None:
@@ -220,20 +270,25 @@ class Preparation:
             choices.insist(lmbda=0.0, lmbda_warmup_steps=0, seq_kd=False)
         return choices
 
-    def _read_data(self, choices: Choices) -> _Data:
+    def _read_data(self, choices: Choices, holdout_version: int) -> _Data:
         """Scans the rows, holds some out, and chooses the recipe."""
         args, roster, rows = self.args, self._roster, self._train_dataset
         tokenizers = [self._tokenizer, *(member.found.tokenizer for member in roster.members)]
         args.prompt_rules = PromptRules() if args.defaults == "trl" else prompt_rules(tokenizers)
-        held_out = choose_held_out(choices, rows, self._eval_dataset is not None)
+        held_out = choose_held_out(choices, rows, self._eval_dataset is not None, holdout_version)
         may_sample = args.lmbda != 0 or args.seq_kd is not False
         validator = RowValidator(
             args, may_sample, tokenizers, roster.check_episode, roster.router, self._schemas
         )
         datasets = Datasets(args, validator, self._own_collator is not None)
-        training = None if rows is None else datasets.scan(rows, "train_dataset", held_out)
+        datasets.held_out = held_out
+        skipped = held_out.numbers if held_out else ()
+        training = None if rows is None else datasets.scan(rows, "train_dataset", skipped)
         eval_dataset = self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
-        scans = [datasets.scan(each, name) for name, each in _by_name(None, eval_dataset).items()]
+        scans = [
+            datasets.scan_evaluation_rows(each, name, None if held_out else rows)
+            for name, each in _by_name(None, eval_dataset).items()
+        ]
         scans = [*filter(None, [training]), *scans]
 
         has_context = any(member.args.has_teacher_context for member in roster.members)
@@ -253,7 +308,9 @@ class Preparation:
         """The student's and each teacher's, or None for a model that is shown no images."""
         members = self._roster.members
         if sees:
-            return find_processors(self._student, self._given_tokenizer, self._tokenizer, members, self.args)
+            return find_processors(
+                self._student, self._given_tokenizer, self._tokenizer, members, self.args, data.training
+            )
         refuse_image_options(self.args)
         data.datasets.refuse_images("it has an image, but none of the rows that the run began by reading had")
         return [None] * (1 + len(members))
@@ -319,10 +376,35 @@ class Preparation:
             check_tokenizers(own.aligner, collator.aligner, args)
             own.max_length, own.prompt_rules = max_length, args.prompt_rules
             own._run = Run((profile.context_length, profiles[0].context_length), self._schemas)
-        if args.truncation_mode == "split" and max_length is not None:
-            vocabularies = [collator.aligner.student, *(each.criterion.aligner.teacher for each in pairings)]
-            data.datasets.splitter = Splitter(ColumnOptions.columns_of(args), vocabularies, max_length)
         return collator
+
+    def _split_rows(
+        self, choices: Choices, data: _Data, collator: GOLDCollator, pairings: list[Pairing]
+    ) -> None:
+        """Has long documents taught in windows, and conversations turn by turn where that teaches more."""
+        args, datasets = self.args, data.datasets
+        if args.truncation_mode == "split" and collator.max_length is not None:
+            vocabularies = [collator.aligner.student, *(each.criterion.aligner.teacher for each in pairings)]
+            datasets.splitter = Splitter(ColumnOptions.columns_of(args), vocabularies, collator.max_length)
+        # Rewards and tools are about a row's last turn, and so is a run that only samples.
+        teaches_earlier_turns = args.teaches_data and not (self._rewards or self._toolbox)
+        reads_rows_itself = type(self._own_collator) in (GOLDCollator, type(None))
+        if teaches_earlier_turns and reads_rows_itself and args.defaults != "trl":
+            pairs = collator.pairs.values() if isinstance(collator, MultiTeacherCollator) else [collator]
+            datasets.turn_splitter = TurnSplitter(list(pairs))
+        if data.training is None:
+            return
+        excerpts = datasets.find_excerpts(_indexable(self._train_dataset), data.training, is_training=True)
+        conversations = excerpts.keys() & set(data.training.several_answers)
+        if documents := excerpts.keys() - conversations:
+            count = sum(len(excerpts[number]) for number in documents)
+            reason = f"{len(documents):,} long documents are taught to their ends, in {count:,} windows"
+            choices.note("lengths", reason, truncation_mode="split")
+        if conversations:
+            reason = "or else their earlier turns would lose their reasoning or the teacher's context"
+            choices.note(
+                "recipe", f"{len(conversations):,} conversations are taught a turn at a time, {reason}"
+            )
 
     def _row_length(self, data: _Data, longest: Longest, collator: GOLDCollator) -> int:
         """The most tokens that a row of this run is likely to have."""
@@ -337,10 +419,6 @@ class Preparation:
         rows = None
         if data.training is not None and not isinstance(self._train_dataset, IterableDataset):
             rows = len(data.datasets.training_rows(self._train_dataset))
-            if windows := data.training.windows:
-                count = sum(map(len, windows.values()))
-                reason = f"{len(windows):,} long documents are taught to their ends, in {count:,} windows"
-                choices.note("lengths", reason, truncation_mode="split")
         choose_batch(choices, footprint, rows)
         steps = choose_steps(choices, rows)
         choose_evaluations(choices, steps, data.eval_dataset is not None, self._best_metric(data))
@@ -372,24 +450,34 @@ def _indexable(dataset: Any) -> Any:
     return list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
 
 
-def _try_each(parts: Parts, dataset: Any) -> dict[str | None, Trial]:
+def _try_each(parts: Parts, dataset: Any, args: GOLDConfig) -> dict[str | None, Trial]:
     trials, scan = {}, parts.training
     assert scan is not None
     for criterion, _, id in parts.pairings:
         if numbers := scan.usable if id is None else scan.by_teacher.get(id):
-            rows = parts.datasets.windowed(_indexable(dataset), numbers, scan)
+            rows = UsableRows(_indexable(dataset), numbers, scan.excerpts)
             with about_teacher(id):
-                trials[id] = try_rows(rows, parts.collator_of(id), criterion)
+                trials[id] = try_rows(rows, parts.collator_of(id), criterion, args.teaches_data)
     return trials
 
 
 def find_store(rows: Any, name: str) -> TeacherInfo | None:
-    row = first_row(rows, name)
-    if isinstance(row, Mapping) and set(SCORE_COLUMNS) <= set(row) and not is_stored(row):
-        raise ValueError(
-            f"{name} has a store's scores but not its {TEACHER_COLUMN!r}, without which they mean nothing"
-        )
-    return read_teacher(row[TEACHER_COLUMN]) if is_stored(row) else None
+    """Returns the teacher of the first row with scores, or else of the first that a store holds as text."""
+    columns = getattr(rows, "column_names", None)
+    if isinstance(columns, list) and not {TEACHER_COLUMN, *SCORE_COLUMNS} & set(columns):
+        return None
+    found = None
+    for row in preview(rows, name):
+        if is_stored(row):
+            teacher = read_teacher(row[TEACHER_COLUMN])
+            if teacher.top_k:
+                return teacher
+            found = found or teacher
+        elif isinstance(row, Mapping) and all(row.get(column) for column in SCORE_COLUMNS):
+            raise ValueError(
+                f"{name} has a store's scores but not its {TEACHER_COLUMN!r}, without which they mean nothing"
+            )
+    return found
 
 
 def _check_training(found: Scan, rows: Any, args: GOLDConfig) -> None:

@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
+from accelerate.utils import gather_object
+
 from gold.config import GOLDConfig
 from gold.data.episode import Episode
 from gold.data.routing import Router
 from gold.data.scan import Scan
 from gold.models import setup
+from gold.models.identity import weights_fingerprint
 from gold.models.loading import is_name
 from gold.models.profile import Profile
 from gold.models.sharing import share_frozen_weights
@@ -20,7 +23,9 @@ from gold.teachers import Found, begin_own_teacher, find_teacher, load_teacher
 from gold.teachers.absent import AbsentTeacher
 from gold.teachers.protocol import Teacher
 from gold.teachers.stored import check_episode
+from gold.tokens.chat import plain_template
 from gold.training.choosing import Wanted
+from gold.training.distiller import Pairing
 
 
 class Member(NamedTuple):
@@ -41,6 +46,7 @@ class Roster:
         self._student, self._args = student, args
         self._named_models: list[Any] = []
         """Those that gold has loaded, and may therefore rearrange."""
+        self._student_fingerprint: str | None = None
         self.members = [_find(student, tokenizer, each) for each in wanted]
         self.has_live_teacher = not all(member.is_only_a_store for member in self.members)
         """Whether some teacher can score a text that no store holds."""
@@ -71,6 +77,10 @@ class Roster:
     def load(self, model: Any, peft_config: Any, weights: bool, sees: bool) -> tuple[Any, list[Teacher]]:
         """The student, ready to train, and the teachers, which may copy it before or need it after."""
         name = self._student if is_name(self._student) else None
+        # Under FSDP, only the first process may have the weights yet.
+        self._student_fingerprint = gather_object(
+            [weights_fingerprint(model.parameters()) if weights else None]
+        )[0]
         loaded: list[Teacher] = []
         own: dict[int, Callable[[Any], Teacher]] = {}
         for index, (id, args, found) in enumerate(self.members):
@@ -92,6 +102,27 @@ class Roster:
                 self._named_models.append(teacher.model)
         return model, loaded
 
+    def mirrors_student(self, member: Member, pairing: Pairing) -> bool:
+        """Whether a loaded teacher has the student's weights and reads its text, and so agrees with it."""
+        args, source = member.args, member.found.source
+        if member.found.store or args.has_teacher_context or args.uld_distillation_weight == 0:
+            return False
+        if args.uld_student_temperature != args.uld_teacher_temperature:
+            return False
+        if source is None:
+            return True
+        aligner = pairing.criterion.aligner
+        reads_alike = (
+            aligner.shares_vocabulary
+            and _template(aligner.student.tokenizer) == _template(aligner.teacher.tokenizer)
+            and args.processor_kwargs == args.teacher_processor_kwargs
+        )
+        if self._student_fingerprint is None:
+            # `gold check` loads no weights, and has only names to go by.
+            return reads_alike and source == self._student and args.teacher_options == args.student_options
+        has_same_weights = pairing.teacher.describe()["fingerprint"] == self._student_fingerprint
+        return reads_alike and gather_object([has_same_weights])[0]
+
     def share_with(self, student: Any) -> None:
         """An adapter's base, once it is rounded and placed, may be a teacher's too."""
         if self.router or self._args.teacher_model_kind:
@@ -110,6 +141,10 @@ def _find(student: Any, tokenizer: Any, wanted: Wanted) -> Member:
             if args.objective == "auto" and not args.use_uld_loss:
                 args.objective = "prefix"
     return member
+
+
+def _template(tokenizer: Any) -> Any:
+    return tokenizer.chat_template or plain_template(tokenizer)
 
 
 def _check_stores_alone(args: GOLDConfig) -> None:

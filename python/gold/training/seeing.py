@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gold.config import GOLDConfig
+from gold.data.scan import Scan
 from gold.models.loading import is_name
 from gold.models.sharding.setups import asked_sharding
 from gold.models.vision import find_processor
@@ -17,7 +18,12 @@ _OPTIONS = ("processor_kwargs", "teacher_processor_kwargs", "freeze_vision_tower
 
 
 def find_processors(
-    student: Any, given: Any, tokenizer: Any, members: Sequence[Member], args: GOLDConfig
+    student: Any,
+    given: Any,
+    tokenizer: Any,
+    members: Sequence[Member],
+    args: GOLDConfig,
+    training: Scan | None,
 ) -> list[Any]:
     """The student's and each teacher's, or None for a model that reads only text."""
     own = find_processor(student, given, tokenizer, args.student_options, args._mapping("processor_kwargs"))
@@ -32,19 +38,14 @@ def find_processors(
     processors = [own]
     for id, config, found in members:
         with about_teacher(id):
-            processors.append(
-                processor := _of_teacher(
-                    config, found.source, found.tokenizer, own if found.store is None else None
-                )
-            )
-        if processor is None and not config.use_privileged_context and config.distillation_weight != 0:
-            warnings.warn(
-                f"{'the teacher' if id is None else f'teacher {id!r}'} reads only text, and so teaches "
-                "without the images. Give it a caption with use_privileged_context",
-                stacklevel=4,
-            )
+            students = own if found.store is None else None
+            processors.append(_of_teacher(config, found.source, found.tokenizer, students))
     if not any(processors):
         raise ValueError("the rows have images, but no model reads them. If they do not matter, remove them")
+    for member, processor in zip(members, processors[1:], strict=True):
+        if processor is None and training is not None and member.args.distillation_weight != 0:
+            with about_teacher(member.id):
+                _refuse_blind_teaching(training.uncaptioned[member.id])
     if own is None:
         warnings.warn("the student reads only text, so only a teacher sees the images", stacklevel=4)
     return processors
@@ -52,6 +53,14 @@ def find_processors(
 
 def refuse_image_options(args: GOLDConfig) -> None:
     refuse_without(args, "rows with images", _OPTIONS)
+
+
+def _refuse_blind_teaching(rows: int) -> None:
+    if rows:
+        raise ValueError(
+            f"the teacher reads only text, so in {rows:,} rows it would teach about images it never saw. "
+            "Give each such row a caption with use_privileged_context, or take a teacher that reads images"
+        )
 
 
 def _of_teacher(args: GOLDConfig, source: Any, tokenizer: Any, students: Any) -> Any:

@@ -35,6 +35,7 @@ from gold.training.distiller import Distiller, plan_batch
 from gold.training.evaluation import EvaluatingTrainer
 from gold.training.feed import Feed
 from gold.training.loaders import equip
+from gold.training.own_collator import is_trls_chat_collator, with_settings_of_trls_collator
 from gold.training.preparation import Parts, Preparation
 from gold.training.progress import ShowChoices
 from gold.training.rewarding import with_advantages
@@ -52,8 +53,9 @@ class GOLDTrainer(EvaluatingTrainer):
     Several teachers are a mapping from the ids that the rows' `teacher_id` holds.
 
     Without `teacher_model`, the teacher is the one that `args` names or whose server it gives, or else the
-    one whose scores `train_dataset` holds, or else a frozen copy of the student. `processing_class` is the
-    student's tokenizer, and `data_collator` a `GOLDCollator` or an ordinary transformers collator.
+    one whose scores `train_dataset` holds, or else a frozen copy of the student. A copy has something to
+    teach only with a context of its own, rewards or cross-entropy. `processing_class` is the student's
+    tokenizer, and `data_collator` a `GOLDCollator` or an ordinary transformers collator.
     `peft_config` trains an adapter. With `score_completions`, each evaluation also generates greedily,
     calls `score_completions(completions, rows)` and reports the dict of numbers that it returns.
     `reward_funcs` score the student's samples, and `tools` and the methods of what `environment_factory`
@@ -102,6 +104,8 @@ class GOLDTrainer(EvaluatingTrainer):
             raise TypeError(f"data_collator must be callable with a list of rows, got {data_collator!r:.80}")
         if train_dataset is not None and args.process_index == 0:
             check_free(Path(args.output_dir))
+        if is_trls_chat_collator(data_collator):
+            args, data_collator = with_settings_of_trls_collator(data_collator, args), None
         own = data_collator if isinstance(data_collator, GOLDCollator) else None
         self._preparation = Preparation(
             args,
@@ -118,7 +122,7 @@ class GOLDTrainer(EvaluatingTrainer):
             environment_factory=environment_factory,
         )
         args, parts = self._preparation.args, self._preparation.parts()
-        run = record.make_record(parts, args)
+        run = record.make_record(parts, args) | _held_out(parts)
         round_adapter_base(parts.student, args)
         self._given_collator = data_collator
         self._use(parts, args)
@@ -157,6 +161,7 @@ class GOLDTrainer(EvaluatingTrainer):
         self._score_completions = score_completions
         self._kept_step: int | None = None
         """The step of the student that `train` ended with, if it compared checkpoints."""
+        self._has_new_teacher = False
         self._has_judge = False
         """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
         self._training_tally: list[tally.Entry] = []
@@ -190,11 +195,15 @@ class GOLDTrainer(EvaluatingTrainer):
         if self.args.can_sample and "uld_crossentropy_weight" in saved.get("chosen", ()):
             # gold chose that weight for the data's answers. On samples it would only harden them.
             recorded = recorded | {"uld_crossentropy_weight": self.args.uld_crossentropy_weight}
-        if choices.differ_from(recorded):
+        holdout_version = (saved.get("held_out") or {}).get("version", 1)
+        held_out = self._parts.datasets.held_out
+        if choices.differ_from(recorded) or (held_out and held_out.keys_of.version != holdout_version):
             is_held_out_by_gold = self.eval_dataset is self._parts.eval_dataset
-            self._use(self._preparation.parts(recorded), self.args)
+            self._use(self._preparation.parts(recorded, holdout_version), self.args)
             self._vocabulary, self._train_batch_size = self._aligner.student, self.args.train_batch_size
-            self._first_record = record.with_choices(self._first_record, self._parts, self.args)
+            self._first_record = record.with_choices(self._first_record, self._parts, self.args) | _held_out(
+                self._parts
+            )
             if self.is_deepspeed_enabled:
                 deepspeed.update_plugin(self.accelerator.state.deepspeed_plugin, self.args)
             if is_held_out_by_gold:
@@ -212,7 +221,7 @@ class GOLDTrainer(EvaluatingTrainer):
             raise ValueError(
                 "only a run's sole teacher can be replaced, and not one that follows the student"
             )
-        self._teachers[None].model = model
+        self._teachers[None].model, self._has_new_teacher = model, True
         self._teacher_answers = TeacherAnswers()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -220,6 +229,8 @@ class GOLDTrainer(EvaluatingTrainer):
             raise ValueError(
                 "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
             )
+        if self._parts.nothing_to_learn and not self._has_new_teacher:
+            raise ValueError(self._parts.nothing_to_learn)
         self._training_meter, self._training_tally = self._new_meter(), []
         self._kept_step = None
         if self._engine is not None:
@@ -362,10 +373,16 @@ class GOLDTrainer(EvaluatingTrainer):
         model: nn.Module,
         inputs: Batch,
         return_outputs: bool = False,
-        num_items_in_batch: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
-        """The batch's share of the step's loss. `num_items_in_batch` holds the step's two counts."""
+        """The batch's share of the step's loss.
+
+        `num_items_in_batch` holds the step's supervised groups and its completion tokens. A single number,
+        as in transformers, stands for both.
+        """
         inputs = self._mirror.on_host(inputs)
+        if num_items_in_batch is not None:
+            num_items_in_batch = torch.as_tensor(num_items_in_batch).expand(2)
         with self.accelerator.autocast():
             result = self._distiller.score(model, inputs, num_items_in_batch)
         loss = result.loss
@@ -392,3 +409,7 @@ class GOLDTrainer(EvaluatingTrainer):
                 stacklevel=2,
             )
         super().log(logs, start_time)
+
+
+def _held_out(parts: Parts) -> record.Record:
+    return {"held_out": parts.datasets.held_out and parts.datasets.held_out.as_json()}

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 from gold.data.batch import PREFIXES
 from gold.data.collator import GOLDCollator
-from gold.data.context import Reading
 from gold.data.images import without_images
 from gold.data.order import UsableRows
-from gold.data.rows import read_row
 from gold.loss.criterion import Criterion
 
 _ROWS, _BATCH = 1000, 32
@@ -23,7 +21,8 @@ class Trial(NamedTuple):
     totals: Counter[str]
 
 
-def try_rows(usable: UsableRows, collator: GOLDCollator, criterion: Criterion) -> Trial:
+def try_rows(usable: UsableRows, collator: GOLDCollator, criterion: Criterion, teaches_data: bool) -> Trial:
+    """Without `teaches_data` every step samples, so it does not matter what the data's answers lose."""
     rows = [usable[position] for position in range(0, len(usable), math.ceil(len(usable) / _ROWS))]
     lengths: list[list[int]] = [[], []]
     counts: Counter[str] = Counter()
@@ -40,16 +39,17 @@ def try_rows(usable: UsableRows, collator: GOLDCollator, criterion: Criterion) -
     if counts["completion tokens"] and not (counts["groups"] or criterion.options.uld_crossentropy_weight):
         raise ValueError("the two models read no text in common, so there is nothing to learn from")
     counts["completion tokens"] += counts["unread tokens"]
-    if unread := counts["unread tokens"]:
+    unread = counts["unread tokens"]
+    if unread and teaches_data:
         warnings.warn(
-            f"the student's chat template leaves out {unread / counts['completion tokens']:.0%} of the "
-            "assistant's tokens, such as the reasoning of earlier turns, so they are not taught. Give each "
-            "turn a row of its own, or set chat_template_path to a template that keeps them",
+            f"the student's chat template has no place for {unread / counts['completion tokens']:.0%} of the "
+            "assistant's tokens, such as the text beside a call or the reasoning of a stored row's earlier "
+            "turns, so they are not taught. Set chat_template_path to a template that keeps them",
             stacklevel=2,
         )
-    if collator.has_teacher_context:
+    if collator.has_teacher_context and teaches_data:
         _check_context(rows, collator)
-    if counts["truncated"] > len(rows) / 2:
+    if counts["truncated"] > len(rows) / 2 and teaches_data:
         warnings.warn(
             f"most rows are cut at max_length={collator.max_length}, and so never stop", stacklevel=2
         )
@@ -57,15 +57,11 @@ def try_rows(usable: UsableRows, collator: GOLDCollator, criterion: Criterion) -
 
 
 def _check_context(rows: list[Any], collator: GOLDCollator) -> None:
-    late = total = 0
-    for row in rows:
-        episode = without_images(read_row(row, collator)).shortened(collator.max_length)
-        reading = Reading(collator._encoders[1], episode, collator, None, bool(collator.completion_only_loss))
-        late += reading.tokens_before_context()
-        total += sum(len(turn.completion) for turn in reading.encoded.turns.values())
+    """Warns of conversations that had to stay whole, as in a run with rewards."""
+    late = sum(collator._lost_tokens(without_images(collator._read(row)))[1] for row in rows)
     if late:
         warnings.warn(
-            f"{late / total:.0%} of the data's supervised tokens are in earlier turns, which the teacher "
-            "scores before it has read its own context. Give each turn a row of its own",
+            f"{late:,} supervised tokens are in earlier turns, which the teacher scores before it has read "
+            "its own context. Give each turn a row of its own, or set completion_only_loss",
             stacklevel=3,
         )

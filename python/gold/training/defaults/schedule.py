@@ -30,7 +30,7 @@ _CHECKPOINTS_KEPT = 2
 _CLEAR_SHARE, _CLEAR_LOSS = 0.05, 0.05
 
 
-def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool) -> HeldOut | None:
+def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool, version: int) -> HeldOut | None:
     """The training rows to set aside for judging the student, if any. All processes call this together."""
     args, is_stream = choices.args, isinstance(rows, IterableDataset)
     if args.dataset_test_size and has_eval_rows:
@@ -46,9 +46,9 @@ def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool) -> HeldOut
     if args.dataset_test_size == 0:
         return None
 
-    prompts = on_main_process(lambda: Prompts(preview(rows, "train_dataset"), args))
-    size = min(max(round(_HELD_SHARE * prompts.rows), _LEAST_HELD), _MOST_HELD)
-    if len(prompts.numbers) < _LEAST_PROMPTS_TO_HOLD_OUT:
+    prompts = on_main_process(lambda: Prompts(preview(rows, "train_dataset"), args, version))
+    size = min(max(round(_HELD_SHARE * prompts.count), _LEAST_HELD), _MOST_HELD)
+    if len(prompts.families) < _LEAST_PROMPTS_TO_HOLD_OUT:
         reason = (
             f"with fewer than {_LEAST_PROMPTS_TO_HOLD_OUT} prompts none can be spared, so there is no table"
         )
@@ -60,7 +60,7 @@ def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool) -> HeldOut
             f"{size} of the stream's first rows judge the student. For none, set --dataset_test_size 0",
         )
     else:
-        reason = f"of the {prompts.rows:,} rows, these are never trained on, and judge the student"
+        reason = f"of the {prompts.count:,} prompts, these are never trained on, and judge the student"
         choices.choose("held out", reason, dataset_test_size=size)
     return prompts.hold_out(args.dataset_test_size) if args.dataset_test_size and prompts.rows else None
 

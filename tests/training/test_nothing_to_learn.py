@@ -1,0 +1,57 @@
+"""A run that could learn nothing does not start."""
+
+import shutil
+
+import pytest
+
+from gold.cli import main
+from support import ROOT, losses, tiny_model
+
+UNSET = {"uld_crossentropy_weight": None}
+
+
+@pytest.mark.parametrize("settings", [{}, UNSET, {"lmbda": 1.0}])
+def test_a_forgotten_teacher_is_an_error(make_trainer, settings, tmp_path):
+    with pytest.raises(ValueError, match="no teacher is given"):
+        make_trainer(teacher_model=None, **settings).train()
+    assert not list(tmp_path.glob("run/*.safetensors"))
+
+
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_both_commands_name_the_flag(command, student, tmp_path, capsys):
+    flags = [f"--model_name_or_path={student}", f"--output_dir={tmp_path}"]
+    flags += [f"--dataset_name={ROOT}/examples/demo/notes.csv"]
+    assert main([command, *flags])
+    assert "Name one with teacher_model_name_or_path" in capsys.readouterr().err
+    flags += ["--uld_crossentropy_weight=0", f"--teacher_model_name_or_path={student}"]
+    assert main([command, *flags])
+    assert "the teacher is the student itself" in capsys.readouterr().err
+
+
+def test_the_student_is_known_as_the_teacher_under_any_name(make_trainer, student, tmp_path):
+    kinds = [{"teacher_model": None, "teacher_model_kind": kind} for kind in ("base", "live", "ema")]
+    copy = str(shutil.copytree(student, tmp_path / "copy"))
+    for settings in [*kinds, {"teacher_model": copy}, {"teacher_model": {"a": copy, "b": student}}]:
+        with pytest.raises(ValueError, match="the teacher is the student itself"):
+            make_trainer(**settings).train()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"teacher_system_prompt": "Be brief."},
+        {"uld_crossentropy_weight": 1.0},
+        {"teacher_model_kind": "base", **UNSET},
+        {"objective": "prefix", "uld_teacher_temperature": 0.5},
+    ],
+)
+def test_a_copy_that_has_something_to_teach_is_a_teacher(make_trainer, settings):
+    (trainer := make_trainer(teacher_model=None, max_steps=1, **settings)).train()
+    assert losses(trainer)[0] > 1e-3
+
+
+def test_a_teacher_that_is_assigned_later_counts(make_trainer):
+    trainer = make_trainer(teacher_model=None, max_steps=1)
+    trainer.teacher_model = tiny_model("bytes", seed=3).eval()
+    trainer.train()
+    assert losses(trainer)[0] > 1e-3
