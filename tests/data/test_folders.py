@@ -2,13 +2,15 @@
 
 import datetime
 import json
+import os
 import shutil
 import warnings
 
 import openpyxl
 import pytest
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 
+from gold.cli import main
 from gold.data.sources import open_splits
 
 
@@ -113,3 +115,104 @@ def test_a_cell_with_no_value_is_named(tmp_path, cell, message):
     workbook(tmp_path / "rows.xlsx", Sheet1=[["text"], [cell]])
     with pytest.raises(ValueError, match=f"Sheet1, line 2: .*{message}"):
         read(tmp_path / "rows.xlsx")
+
+
+def write(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        Dataset.from_dict({"text": texts}).to_parquet(path)
+    elif path.suffix == ".txt":
+        path.write_text("\n".join(texts))
+    else:
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def card(folder, typed=False, **files):
+    """As `push_to_hub` writes it, if `typed`."""
+    listed = [{"split": split, "path": path} for split, path in files.items()]
+    header = f"configs: {json.dumps([{'config_name': 'default', 'data_files': listed}])}\n"
+    if typed:
+        splits = [{"name": split, "num_examples": 3, "num_bytes": 1} for split in files]
+        info = {"features": [{"name": "text", "dtype": "string"}], "splits": splits}
+        header += f"dataset_info: {json.dumps(info)}\n"
+    (folder / "README.md").write_text(f"---\n{header}---\n")
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".txt"])
+@pytest.mark.parametrize("kind", ["no card", "card", "typed card"])
+def test_a_folder_is_known_by_its_content(tmp_path, suffix, kind):
+    first, second = (tmp_path / name / "data" / f"train{suffix}" for name in "ab")
+    for path, texts in ((first, ["a"] * 3), (second, ["b"] * 7), (second, ["c"] * 7)):
+        write(path, texts)
+        # As after unpacking an archive, or `cp -p`.
+        os.utime(path, (1e9, 1e9))
+        if kind != "no card":
+            card(path.parent, kind == "typed card", train=path.name)
+        assert read(path.parent)[0] == {"train": texts}
+
+
+def test_the_files_that_a_card_names_keep_their_text(tmp_path):
+    (tmp_path / "sums.csv").write_text("text\n007\n12\n")
+    card(tmp_path, train="sums.csv")
+    assert read(tmp_path)[0] == {"train": ["007", "12"]}
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "card", "typed card", "saved"])
+def test_a_split_that_a_filter_emptied_is_left_out(tmp_path, form):
+    rows = Dataset.from_dict({"text": ["a", "b", "c"]})
+    splits = DatasetDict(train=rows, test=rows.filter(lambda _: False))
+    if form == "saved":
+        splits.save_to_disk(tmp_path)
+    for name, each in splits.items() if form != "saved" else ():
+        (each.to_json if form == "jsonl" else each.to_parquet)(
+            tmp_path / f"{name}.{'jsonl' if form == 'jsonl' else 'parquet'}"
+        )
+    if "card" in form:
+        card(tmp_path, form == "typed card", train="train.parquet", test="test.parquet")
+    for streaming in (False, True):
+        with pytest.warns(UserWarning, match="the test split of .* has no rows"):
+            found = open_splits(str(tmp_path), None, streaming, "train")
+        assert {name: list(each) for name, each in found.items()} == {"train": list(rows)}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("output", ["run", "."])
+def test_what_the_commands_write_into_the_folder_is_no_data(student, teacher, tmp_path, output):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    rows = [{"question": f"Add {n}.", "answer": str(n), "text": str(n)} for n in range(6)]
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    expected = read(folder)
+    data = [f"--dataset_name={folder}", "--max_completion_length=2"]
+    teaching = [f"--teacher_model_name_or_path={teacher}", *data]
+    training = [f"--model_name_or_path={student}", "--max_steps=1", "--dataset_test_size=2", "--save_steps=1"]
+    training += ["--log_completions", "--lmbda=1", "--report_to=tensorboard"]
+    for _ in range(2):
+        assert not main(["train", *teaching, *training, f"--output_dir={folder / output}"])
+        assert read(folder) == expected
+    assert not main(["eval", "--model", student, *data, f"--output_dir={folder}/eval"])
+    assert read(folder) == expected
+    for _ in range(2):
+        assert not main(["generate", *teaching, f"--output_dir={folder}/store"])
+    found, said = read(folder)
+    assert found == expected[0]
+    assert "leaves out the store store" in said
+    assert read(shutil.make_archive(tmp_path / "packed", "zip", folder))[0] == expected[0]
+    card(folder, train="**/*.jsonl")
+    assert read(folder)[0] == expected[0]
+
+
+def test_stores_with_no_other_data_beside_them_are_read(tmp_path):
+    shards = [f"{name}/data/train-00000-of-00001.parquet" for name in "ab"]
+    fill(tmp_path, *shards, "a/gold_store.json", "b/gold_store.json", "a/tokenizer/tokenizer_config.json")
+    assert read(tmp_path) == ({"train": shards}, "")
+
+
+def test_no_row_is_read_twice(tmp_path):
+    write(tmp_path / "train.jsonl", ["a", "b"])
+    (tmp_path / "train.csv").write_text("text\na\nb\n")
+    write(tmp_path / "train.parquet", ["a", "c"])
+    (tmp_path / "loop").symlink_to(tmp_path)
+    found, said = read(tmp_path)
+    assert found == {"train": ["a", "b", "a", "c"]}
+    assert "leaves out train.jsonl, whose rows another file has too" in said

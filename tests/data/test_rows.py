@@ -164,3 +164,24 @@ def test_the_middle_of_a_vast_message_is_never_tokenized(monkeypatch, mode):
 def test_training_gives_the_warnings_of_gold_check(make_trainer):
     with pytest.warns(UserWarning, match="most rows are cut at max_length=24"):
         make_trainer(train_dataset=[chat("Q", "long " * 50)], max_length=24)
+
+
+@pytest.mark.parametrize("key", ["text", "value", "content"])
+def test_a_part_may_hold_its_text_under_several_names(key):
+    question, answer = ({"type": "text", key: text} for text in ("Hi", "Hello"))
+    for row in (
+        chat([question], [answer]),
+        chat(question, answer),
+        {"question": [question], "answer": [answer]},
+    ):
+        episode = read(row)
+        assert (episode.prompt, episode.completion) == (chat("Hi")["messages"], "Hello")
+
+
+def test_oumis_parts_give_their_images():
+    parts = [
+        {"type": "image_path", "content": "a.png"},
+        {"type": "image_url", "content": "https://example.org/b.png"},
+        {"type": "image_binary", "binary": "AAAA"},
+    ]
+    assert read(chat(parts)).images == ("a.png", "https://example.org/b.png", "data:;base64,AAAA")

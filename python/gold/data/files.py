@@ -8,19 +8,24 @@ import re
 import tarfile
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple
 from zipfile import BadZipFile
 
+import datasets
 import fsspec
 import pyarrow.parquet
 
 from gold.data.images import IMAGE_NAME
 from gold.data.json_rows import JSONReader
 from gold.data.lines import LineError, Located
+from gold.data.messages import by_plain_name
+from gold.data.outputs import stores_among, without_outputs
 from gold.data.tables import csv_rows, open_workbook, sheet_rows
+from gold.data.unpacking import check_stream, check_unpacked_size, check_zip
 
 KINDS = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
@@ -75,21 +80,50 @@ class DataFile(NamedTuple):
     def kind(self) -> str | None:
         return kind_of(self.member or self.path)
 
+    @property
+    def is_arrow(self) -> bool:
+        """Whether its columns have types, as in Parquet."""
+        return self.kind in ("parquet", "arrow")
+
     @contextmanager
-    def opened(self) -> Iterator[IO[bytes]]:
+    def opened(self, compression: str | None = "infer") -> Iterator[IO[bytes]]:
         system = fsspec.filesystem("file") if self.member is None else _archive(self.path)
         with (
             _explained(self),
-            fsspec.core.OpenFile(system, self.member or self.path, compression="infer") as file,
+            fsspec.core.OpenFile(system, self.member or self.path, compression=compression) as file,
         ):
             yield file
 
-    def schema(self) -> str:
-        """Of a Parquet or Arrow file."""
+    def check_size(self) -> None:
+        """Raises if the file is compressed, and unpacks to more than the limit."""
+        compression = fsspec.utils.infer_compression(self.member or self.path)
+        with self.opened(compression=None) as file:
+            if compression == "zip":
+                check_zip(file)
+            elif compression:
+                check_stream(file, compression)
+            elif self.kind == "parquet":
+                metadata = pyarrow.parquet.read_metadata(file)
+                groups = map(metadata.row_group, range(metadata.num_row_groups))
+                check_unpacked_size(file.seek(0, os.SEEK_END), sum(group.total_byte_size for group in groups))
+
+    def schema(self) -> Any:
+        """Returns the Arrow schema of a Parquet or Arrow file."""
         with self.opened() as file:
-            is_parquet = self.kind == "parquet"
-            schema = pyarrow.parquet.read_schema(file) if is_parquet else pyarrow.ipc.open_stream(file).schema
-        return str(sorted((column.name, str(column.type)) for column in schema))
+            return pyarrow.parquet.read_schema(file) if self.kind == "parquet" else _open_arrow(file)[0]
+
+    def features(self) -> Any:
+        """Returns the column types of a Parquet or Arrow file, or None if `datasets` lacks one of them."""
+        schema = self.schema()
+        with suppress(ValueError):
+            return datasets.Features.from_arrow_schema(schema)
+        return None
+
+    def has_rows(self) -> bool:
+        if self.kind == "parquet":
+            with self.opened() as file:
+                return pyarrow.parquet.read_metadata(file).num_rows > 0
+        return any(row is not None for _, row in self.rows())
 
     def rows(self) -> Iterator[Located]:
         with self.opened() as file:
@@ -97,16 +131,27 @@ class DataFile(NamedTuple):
         with self.opened() as file:
             if self.sheet is not None:
                 yield from sheet_rows(file, self.sheet)
-            elif self.kind in ("parquet", "arrow"):
+            elif self.is_arrow:
                 batches = (
                     pyarrow.parquet.ParquetFile(file).iter_batches(256)
                     if self.kind == "parquet"
-                    else pyarrow.ipc.open_stream(file)
+                    else _open_arrow(file)[1]
                 )
                 yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
             else:
                 text = io.TextIOWrapper(file, json.detect_encoding(start), errors="surrogateescape")
                 yield from JSONReader(text).rows() if self.kind == "json" else csv_rows(text)
+
+
+def _open_arrow(file: IO[bytes]) -> tuple[Any, Iterator[Any]]:
+    """Returns the schema and the batches. `datasets` writes Arrow's stream format, and pandas its other."""
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    if is_stream:
+        stream = pyarrow.ipc.open_stream(file)
+        return stream.schema, stream
+    table = pyarrow.ipc.open_file(file)
+    return table.schema, map(table.get_batch, range(table.num_record_batches))
 
 
 @contextmanager
@@ -125,11 +170,22 @@ def _archive(path: str) -> Any:
         return fsspec.filesystem(_by_suffix(path, _ARCHIVES), fo=path, skip_instance_cache=True, **options)
 
 
+def _members(path: str) -> list[str]:
+    """Returns the names of the files in an archive, once it is known to unpack within the limit."""
+    with _explained(path), open(path, "rb") as file:
+        if _by_suffix(path, _ARCHIVES) == "zip":
+            check_zip(file)
+        elif compression := fsspec.utils.infer_compression(path.lower().replace(".tgz", ".gz")):
+            check_stream(file, compression)
+    return _archive(path).find("")
+
+
 def _inside(path: str) -> Iterator[DataFile]:
-    members = sorted(_archive(path).find("")) if _by_suffix(path, _ARCHIVES) else [None]
-    for file in (
-        DataFile(path, name) for name in members if not _NOT_DATA.search((name or "").removeprefix("./"))
-    ):
+    """Yields the file at `path`, or else its members or its sheets."""
+    members: Sequence[str | None] = [None]
+    if _by_suffix(path, _ARCHIVES):
+        members = _data_names(Path(path), _members(path))
+    for file in (DataFile(path, name) for name in members):
         if file.kind != "xlsx":
             yield file
             continue
@@ -137,13 +193,45 @@ def _inside(path: str) -> Iterator[DataFile]:
             yield from (file._replace(sheet=sheet.title) for sheet in workbook.worksheets)
 
 
+def _walk(top: Path) -> Iterator[str]:
+    """Yields the relative names of the files under `top`. A folder counts once, also if links lead to it."""
+    seen = set()
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        real = os.path.realpath(folder)
+        subfolders[:] = [] if real in seen else sorted(name for name in subfolders if name[0] != ".")
+        if real not in seen:
+            yield from (Path(folder, name).relative_to(top).as_posix() for name in names)
+        seen.add(real)
+
+
+def _data_names(top: Path, names: Iterable[str]) -> list[str]:
+    """Returns the names, of those in a folder or an archive, that are neither metadata nor gold's output.
+
+    Stores are the data only where there is no other. Beside other data, they were most likely made from it.
+    """
+    by_path = {PurePath(name): name for name in names}
+    stores = stores_among(by_path)
+    kept = [path for path in without_outputs(by_path) if not _NOT_DATA.search(path.as_posix())]
+    own = [path for path in kept if stores.isdisjoint(path.parents)]
+    if stores and any(kind_of(path.name) or _by_suffix(path.name, _ARCHIVES) for path in own):
+        _warn(top, "leaves out the store {}. To train on a store, name its own folder", sorted(stores))
+        kept = own
+    return sorted(by_path[path] for path in kept)
+
+
+def find_outputs(folder: Path) -> set[str]:
+    """Returns the absolute paths of the files in `folder` that are of runs, reports and inner stores."""
+    paths = list(map(PurePath, _walk(folder)))
+    stores = stores_among(paths) - {PurePath()}
+    own = [path for path in without_outputs(paths) if stores.isdisjoint(path.parents)]
+    return {(folder.resolve() / path).as_posix() for path in set(paths).difference(own)}
+
+
 def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
     """Empty if `path` holds nothing of a known kind. Files that name no split are `sole_split`."""
-    walked = (Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
-    listed = [found for found in walked if not _NOT_DATA.search(found.relative_to(path).as_posix())]
-    files = [
-        file for found in sorted(map(str, listed or filter(Path.is_file, [path]))) for file in _inside(found)
-    ]
+    paths = [path] if path.is_file() else [path / name for name in _data_names(path, _walk(path))]
+    files = [file for found in paths for file in _inside(str(found))]
+    files = _without_copies(path, files)
     splits: dict[str | None, list[DataFile]] = {}
     # An archive's one top folder stands for the archive.
     top = (
@@ -175,6 +263,35 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
     return {str(split): found for split, found in splits.items()}
 
 
+def _without_copies(top: Path, files: Sequence[DataFile]) -> list[DataFile]:
+    """Returns `files` with only one of those that hold the same rows under one name, as a.csv and a.xlsx."""
+    by_stem: dict[tuple[PurePath, str], list[DataFile]] = {}
+    copies = []
+    for file in (file for file in files if file.kind):
+        path = PurePath(file.path, file.member or "")
+        namesakes = by_stem.setdefault((path.parent, path.name.partition(".")[0]), [])
+        others = (other for other in namesakes if PurePath(other.member or other.path).suffix != path.suffix)
+        if any(_have_same_rows(file, other) for other in others):
+            copies.append(file)
+        else:
+            namesakes.append(file)
+    _warn(top, "leaves out {}, whose rows another file has too", copies)
+    return [file for file in files if file not in copies]
+
+
+def _have_same_rows(first: DataFile, second: DataFile) -> bool:
+    def texts(file: DataFile) -> Iterator[dict[str, str]]:
+        file.check_size()
+        for _, row in file.rows():
+            if row is not None:
+                cells = by_plain_name(row).items()
+                yield {
+                    name: str(value).lower() if type(value) is bool else str(value) for name, value in cells
+                }
+
+    return all(one == other for one, other in zip_longest(texts(first), texts(second)))
+
+
 def _split_of(name: str) -> str | None:
     if shard := re.search(r"/data/(?!(?:part|data|shard|chunk)-)([\w.]+)-\d{5}-of-\d{5}", name):
         return shard[1]
@@ -185,7 +302,7 @@ def _split_of(name: str) -> str | None:
     return found.pop() if found else None
 
 
-def _warn(path: Path, message: str, files: Sequence[DataFile]) -> None:
+def _warn(path: Path, message: str, files: Sequence[object]) -> None:
     if files:
         names = ", ".join(str(file).removeprefix(str(path)).lstrip("/") for file in files[:8])
         more = f" and {len(files) - 8} more" * (len(files) > 8)

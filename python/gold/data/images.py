@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,8 +12,9 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-import httpx
+import numpy as np
 
+from gold.data.downloads import download
 from gold.data.episode import Episode
 from gold.data.messages import IMAGE_COLUMNS, RefusedRowError, by_plain_name
 from gold.options.data import ColumnOptions
@@ -20,7 +22,9 @@ from gold.tokens.chat import IMAGE, Message
 
 IMAGE_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)$", re.IGNORECASE)
 _TAG = "<image>"
-_FETCH_SECONDS = 30.0
+MAX_PIXELS, MAX_IMAGE_BYTES = 80_000_000, 256_000_000
+# A processor that scales the shorter side up to its own size makes a vast image of a thin one.
+MAX_ASPECT_RATIO = 1000
 _LONGEST_NAME = 255
 
 
@@ -89,6 +93,9 @@ def is_address(source: Any) -> bool:
 
 def fingerprint(source: Any) -> str:
     source = _plain(source)
+    if hasattr(source, "getpixel") and source.width * source.height > MAX_PIXELS:
+        # It will be refused, so it is not decoded.
+        return str(source.size)
     data = source.tobytes() if hasattr(source, "tobytes") else source
     return str(zlib.crc32(data)) if isinstance(data, bytes) else str(source)
 
@@ -100,42 +107,130 @@ def check_allowed(source: Any, options: ColumnOptions) -> None:
         )
 
 
-def open_image(source: Any, options: ColumnOptions) -> Any:
-    """Upright, and in RGB on white."""
+def open_image(source: Any, options: ColumnOptions, refresh: bool = False) -> Any:
+    """Returns the image upright, and in RGB on white. With `refresh`, an address is downloaded anew.
+
+    An address that gives no image raises a plain ValueError, which leaves its row out: links die, and that
+    is no fault of the data's. Any other image that cannot be read stops the run.
+    """
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
         raise ImportError("images need the pillow package: install gold's [vision] extra") from error
 
-    check_allowed(source := _plain(source), options)
+    source = _plain(source)
+    check_allowed(source, options)
     try:
-        is_open = isinstance(source, Image.Image)
-        image = ImageOps.exif_transpose(source if is_open else Image.open(io.BytesIO(_read(source, options))))
-        if image.mode.startswith("I;16"):
-            image = image.point(lambda value: value / 257).convert("L")
-        # What is transparent is usually black beneath, which would hide dark lines.
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
-            "RGB"
-        )
+        if isinstance(source, Image.Image):
+            _check_size(source)
+            return _in_rgb(ImageOps.exif_transpose(source))
+        image = _open_header(io.BytesIO(_read(source, options, refresh)))
+        ImageOps.exif_transpose(image, in_place=True)
+        return _in_rgb(image)
     # Pillow's decoders and the HTTP client each have their own kinds.
     except Exception as error:
-        raise RefusedRowError(f"its image {source!r:.120} cannot be read: {error!s:.300}") from None
+        kind = ValueError if is_address(source) else RefusedRowError
+        shown = source[:120] if isinstance(source, bytes | str) else source
+        raise kind(f"its image {shown!r:.120} cannot be read: {error!s:.300}") from None
 
 
-def _read(source: Any, options: ColumnOptions) -> bytes:
+def is_safe_to_decode(encoded: Mapping[str, Any]) -> bool:
+    """Whether an image of `datasets`, as bytes and a path, is within the limits by its header."""
+    try:
+        with _open_header(io.BytesIO(encoded["bytes"]) if encoded["bytes"] else encoded["path"]):
+            return True
+    except ValueError:
+        return False
+    except OSError:
+        # It may be in an archive or on the hub, where only `datasets` finds it.
+        return True
+
+
+def _open_header(file: Any) -> Any:
+    """Returns an image of a size within the limits, whose pixels are not decoded yet."""
+    from PIL import Image
+
+    try:
+        with warnings.catch_warnings():
+            # Pillow's own limits lie above gold's.
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            image = Image.open(file)
+    except Image.DecompressionBombError:
+        raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels. Scale it down") from None
+    _check_size(image)
+    return image
+
+
+def _check_size(image: Any) -> None:
+    size = f"{image.width:,} x {image.height:,}"
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"at {size}, it has more than the limit of {MAX_PIXELS:,} pixels. Scale it down")
+    if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+        raise ValueError(
+            f"at {size}, one side is more than the limit of {MAX_ASPECT_RATIO:,} times the other"
+        )
+
+
+def _in_rgb(image: Any) -> Any:
+    from PIL import Image
+
+    if image.mode.startswith(("I", "F")):
+        image = _in_eight_bits(image)
+    if image.mode == "La":
+        image = image.convert("LA")
+    if not (image.mode.endswith(("A", "a")) or image.mode == "P" or "transparency" in image.info):
+        return image.convert("RGB")
+    # What is transparent is usually black beneath, which would hide dark lines.
+    white, image = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+    white.paste(image, mask=image)
+    return white
+
+
+def _in_eight_bits(image: Any) -> Any:
+    """Returns a grey image of 16 or 32 bits in 8. Pillow would turn every value above 255 white."""
+    from PIL import Image
+
+    values = np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
+    is_clear = values == image.info["transparency"] if "transparency" in image.info else None
+    darkest, brightest = float(values.min()), float(values.max())
+    # Only 16-bit modes say what white is. For the others it is the first usual value that fits.
+    usual = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    white = next((value for value in usual if brightest <= value), brightest)
+    black = 0.0
+    if darkest < 0:
+        black, white = darkest, max(brightest, 0.0)
+    values -= black
+    values *= 255 / (white - black)
+    if is_clear is not None:
+        values[is_clear] = 255
+    return Image.fromarray(values.round(out=values).astype(np.uint8))
+
+
+def _read(source: Any, options: ColumnOptions, refresh: bool) -> bytes:
+    """Returns the bytes of an image's file."""
     if isinstance(source, bytes):
         return source
     if not isinstance(source, str | Path):
         raise TypeError("it is no PIL image, path, bytes or URL")
-    if is_address(name := str(source).strip()):
-        return httpx.get(name, timeout=_FETCH_SECONDS, follow_redirects=True).raise_for_status().content
+    name = str(source).strip()
     if name.startswith("data:"):
         return base64.b64decode(name.partition(",")[2])
+    if is_address(name):
+        content = download(name, MAX_IMAGE_BYTES, refresh)
+        _check_file_size(len(content))
+        return content
     if name.startswith("file://"):
         name = url2pathname(urlsplit(name).path)
     elif len(name) > _LONGEST_NAME and "." not in name:
         raise ValueError("it is too long for a path. If it is base64, put 'data:;base64,' before it")
-    return (Path(options.image_folder or "").expanduser() / Path(name).expanduser()).read_bytes()
+    path = Path(options.image_folder or "").expanduser() / Path(name).expanduser()
+    _check_file_size(path.stat().st_size)
+    return path.read_bytes()
+
+
+def _check_file_size(size: int) -> None:
+    if size > MAX_IMAGE_BYTES:
+        raise ValueError(f"its file is larger than the limit of {MAX_IMAGE_BYTES // 10**6} MB")
 
 
 def unread_image_columns(episode: Episode) -> list[str]:

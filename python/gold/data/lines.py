@@ -6,7 +6,7 @@ from typing import Any
 from gold.data.rows import MAX_ROW_CHARACTERS
 
 Located = tuple[int, Any]
-"""The line on which a row starts, and the row."""
+"""The line on which a row starts, and the row. A table's line of totals has None for a row."""
 
 # JSON may spend six characters on one.
 MAX_WRITTEN = 6 * MAX_ROW_CHARACTERS

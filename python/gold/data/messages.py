@@ -5,10 +5,8 @@ import json
 import math
 import re
 import unicodedata
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import date, time
 from decimal import Decimal
 from difflib import get_close_matches
 from numbers import Real
@@ -16,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from gold.data.cells import as_written
 from gold.tokens.chat import IMAGE, Message
 from gold.tokens.reasoning import FIELDS
 
@@ -35,7 +34,8 @@ _WRITTEN_CONVERSATION = re.compile(
 )
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_PARTS = ("image", "image_url", "input_image", "image_path", "image_binary")
+_IMAGE_KEYS = ("image", "image_url", "image_path", "url", "path", "source", "binary", "content", "index")
 IMAGE_COLUMNS = ("image", "images")
 MEDIA = ("audio", "audios", "video", "videos")
 
@@ -96,9 +96,13 @@ def _is_arguments(key: str, parent: Mapping[str, Any]) -> bool:
 
 
 def read_text(value: Any, name: str) -> str:
+    """Returns the text of a string, a number, a boolean, a date, or a list of a message's parts."""
+    value = as_written(value)
     if isinstance(value, list):
         return "".join(_read_part(part, f"{name}[{index}]") for index, part in enumerate(value))
-    if isinstance(value, Real):
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, Real | Decimal):
         # One decimal in a column makes floats of its whole numbers, so these lose their point.
         return np.format_float_positional(value, trim="-") if isinstance(value, float) else str(value)
     if not isinstance(value, str):
@@ -114,10 +118,9 @@ def read_answer(value: Any, name: str) -> str:
     """An answer as the text to teach. An object, a list or a boolean is written as JSON."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    if isinstance(value, Mapping | list | tuple | bool) and not _is_content(value):
+    value = as_written(value)
+    if isinstance(value, Mapping | list | tuple) and not _is_content(value):
         value = json.dumps(value, ensure_ascii=False, default=str)
-    elif isinstance(value, Decimal | date | time):
-        value = str(value)
     return read_text(value, name)
 
 
@@ -156,7 +159,9 @@ def _part_kind(part: Any) -> str:
 
 def _part_value(part: Any) -> Any:
     fields = by_plain_name(part)
-    return next((fields[key] for key in ("text", "value", _part_kind(part)) if key in fields), None)
+    return next(
+        (fields[key] for key in ("text", "value", "content", _part_kind(part)) if key in fields), None
+    )
 
 
 def is_conversation(value: Any) -> bool:
@@ -192,9 +197,19 @@ def read_messages(value: Any, column: str) -> list[Message]:
     value = from_json(value, repr(column)) if isinstance(value, str) else value
     if not isinstance(value, list) or not value:
         raise ValueError(f"{column!r} must be a non-empty list of messages, got {value!r:.80}")
-    # Arrow gives every message the keys of all, and so every call the arguments of all, as None.
-    is_filled = isinstance(value[0], Mapping) and value[0].get("tool_calls", ()) is None
+    is_filled = _has_been_in_arrow(value)
     return [_read_message(message, f"{column}[{index}]", is_filled) for index, message in enumerate(value)]
+
+
+def _has_been_in_arrow(messages: list[Any]) -> bool:
+    """Whether messages were copied out of an Arrow table, as by `list(dataset)` or `dataset.to_json`.
+
+    Arrow gives every message the keys of all, so that even a user's or a tool's turn has `tool_calls` of
+    None. It has then also given every call the arguments of all.
+    """
+    if not all(isinstance(turn, Mapping) and turn.keys() == messages[0].keys() for turn in messages):
+        return False
+    return any(turn.get("tool_calls", ()) is None and turn.get("role") != "assistant" for turn in messages)
 
 
 def _read_message(message: Any, name: str, is_filled: bool) -> Message:
@@ -206,12 +221,14 @@ def _read_message(message: Any, name: str, is_filled: bool) -> Message:
     role = unicodedata.normalize("NFKC", role).strip().lower()
     if is_sharegpt and role not in _ROLES:
         raise ValueError(f"{name} is from {role!r}, which is none of {list(_ROLES)}")
-    # Not an error, since some templates have roles of their own.
-    if role not in _ROLES and get_close_matches(role, ["assistant"], cutoff=0.75):
-        warnings.warn(f"turns from {role!r} are not supervised. Did you mean 'assistant'?", stacklevel=1)
+    # Some templates have roles of their own, so only a slip of the pen is an error.
+    if role not in _ROLES and get_close_matches(role, ["assistant"], cutoff=0.8):
+        raise ValueError(f"{name} is from {role!r}, whose turns are not taught. Did you mean 'assistant'?")
     for kind in (kind for kind in MEDIA if fields.get(kind)):
         raise refuse_media(name, repr(kind))
     key = "value" if is_sharegpt and "content" not in fields else "content"
+    if _ROLES.get(role) != "tool" and isinstance(fields.get(key), Mapping) and _is_content([fields[key]]):
+        fields[key] = [fields[key]]
     calls = from_json(fields.pop("tool_calls", None), f"{name}['tool_calls']")
     if role == "function_call":
         fields[key], calls = _written_calls(fields.get(key), name)
@@ -242,10 +259,10 @@ def _read_message(message: Any, name: str, is_filled: bool) -> Message:
 
 def _image_of(part: Any) -> Any:
     fields = by_plain_name(part)
-    return next(
-        (fields[key] for key in ("image", "image_url", "url", "path", "source", "index") if key in fields),
-        None,
-    )
+    if isinstance(fields.get("binary"), str):
+        # Oumi writes an image's bytes so in JSON.
+        return f"data:;base64,{fields['binary']}"
+    return next((fields[key] for key in _IMAGE_KEYS if key in fields), None)
 
 
 def listed_images(value: Any) -> list[Any]:

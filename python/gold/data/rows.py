@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gold.data import stored
+from gold.data.cells import Label, as_written
 from gold.data.episode import Episode
 from gold.data.images import place_images, refuse_missing
 from gold.data.messages import (
@@ -39,8 +40,10 @@ class _Cells:
     """A row's values by name, whatever its case, and which of them have been read."""
 
     def __init__(self, row: Mapping[str, Any]) -> None:
-        self.row, self.values = row, by_plain_name(row)
+        self.row = {name: value.name if isinstance(value, Label) else value for name, value in row.items()}
+        self.values = by_plain_name(self.row)
         self.read: set[str] = set()
+        self._sizes: dict[str, int] = {}
 
     def __contains__(self, name: str) -> bool:
         return name.lower() in self.values
@@ -48,9 +51,11 @@ class _Cells:
     def take(self, name: str) -> Any:
         self.read.add(name.lower())
         value = self.row.get(name) if name in self and name in self.row else self.values.get(name.lower())
-        if _size(value, name) > MAX_ROW_CHARACTERS:
-            raise RefusedRowError(f"{name!r} {TOO_LARGE}")
-        return value
+        self._sizes[name.lower()] = _size(value, name) if value is not None else 0
+        if sum(self._sizes.values()) > MAX_ROW_CHARACTERS:
+            names = " with ".join(repr(column) for column, size in self._sizes.items() if size)
+            raise RefusedRowError(f"{names} {TOO_LARGE}")
+        return as_written(value)
 
     def need(self, name: str) -> Any:
         if name not in self:

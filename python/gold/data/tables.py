@@ -2,20 +2,33 @@
 
 import csv
 import datetime
+import operator
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from decimal import ROUND_HALF_UP, Decimal, localcontext
-from itertools import chain, islice, tee
+from functools import partial
+from itertools import chain, islice, pairwise, tee
 from typing import IO, Any, TextIO
 
 from gold.data.lines import MAX_WRITTEN, LineError, Located, check_decoded
+from gold.data.messages import read_text
 from gold.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE
+from gold.data.unpacking import check_zip
 
 _DELIMITERS = ",;\t|"
 _HEADER_FIRST = "The header must come first, with no title above it"
 # Three decimals could as well be thousands.
 _DECIMAL_COMMA = re.compile(r"\s*(0,\d+|\d+,(\d{1,2}|\d{4,}))\s*")
+_TOTAL = re.compile(
+    r"((grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale|итого|合计|总计|合計)"
+    r"( rows)?[\s:=]*(\d+( \w+)?)?",
+    re.IGNORECASE,
+)
+_AMOUNT = re.compile(r"[-+$€£]?\s*\d[\d.,'\s]*[%$€£]?")
+# Excel's own limits.
+MAX_COLUMNS, MAX_SHEET_ROWS = 16_384, 1_048_576
 
 
 def _lines(file: TextIO) -> Iterator[str]:
@@ -73,21 +86,34 @@ def _delimiter(header: str, line: int) -> str:
 
 
 def _header(cells: list[str], line: int) -> list[str]:
+    if len(cells) > MAX_COLUMNS:
+        raise LineError(line, f"the header has more than the limit of {MAX_COLUMNS:,} columns")
     names = [cell.strip() for cell in cells]
-    plain = [name.lower() for name in names if name]
-    if repeated := [name for name in plain if plain.count(name) > 1]:
+    counts = Counter(name.lower() for name in names if name)
+    if repeated := [name for name, count in counts.items() if count > 1]:
         raise LineError(line, f"the header has {repeated[0]!r} twice")
     return names
 
 
+def _is_total(cells: list[str]) -> bool:
+    """Whether `cells` have a word such as "Total", and after it nothing but numbers."""
+    word, *others = filter(None, cells)
+    return bool(_TOTAL.fullmatch(word)) and all(map(_AMOUNT.fullmatch, others))
+
+
 def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> Iterator[Located]:
     header: list[str] = []
-    for line, cells in records:
+    filled = (record for record in records if any(map(str.strip, record[1])))
+    for (line, cells), following in pairwise(chain(filled, [(0, [])])):
         stripped = [cell.strip() for cell in cells]
-        if not any(stripped) or stripped == header:
+        if stripped == header:
             continue
         if not header:
             header = _header(cells, line)
+            continue
+        is_last = not following[1]
+        if is_last and _is_total(stripped):
+            yield line, None
             continue
         if any(header[len(cells) :]) or any(cells[len(header) :]):
             raise LineError(
@@ -113,40 +139,64 @@ def open_workbook(file: IO[bytes], values: bool = True) -> closing[Any]:
     # It takes a moment to import, and few runs need it.
     from openpyxl import load_workbook
 
+    check_zip(file)
     return closing(load_workbook(file, read_only=True, data_only=values))
 
 
 def sheet_rows(file: IO[bytes], name: str) -> Iterator[Located]:
-    def records(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]]:
-        width, weight = 0, None
-        for sheet in (values, formulas):
-            # Some programs write a wrong size, which would cut rows off.
-            sheet.reset_dimensions()
-        for line, (cells, sources) in enumerate(zip(values.rows, formulas.rows, strict=True), 1):
-            for cell, source in zip(cells, sources, strict=True):
-                if cell.data_type == "e":
-                    raise LineError(line, f"cell {cell.coordinate} holds the error {cell.value}")
-                if cell.value is None and cell.data_type == "n" and source.data_type == "f":
-                    raise LineError(
-                        line,
-                        f"the formula in {source.coordinate} has no value. "
-                        "Save the file from a spreadsheet program",
-                    )
-            width = max(width, len(cells))
-            texts = [_shown(cell, is_exact=column == weight) for column, cell in enumerate(cells)]
-            if weight is None and any(texts):
-                weight = [*(text.strip().lower() for text in texts), "weight"].index("weight")
-            yield line, texts + [""] * (width - len(cells))
-
     with open_workbook(file) as values, open_workbook(file, values=False) as formulas:
-        yield from _rows(records(values[name], formulas[name]), has_decimal_comma=True)
+        yield from _rows(_sheet_records(values[name], formulas[name]), has_decimal_comma=True)
+
+
+def _sheet_records(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]]:
+    """Yields the number and the texts of each row that has any. A cell with only a format costs nothing."""
+    width, weight_column = 0, None
+    for sheet in (values, formulas):
+        # Some programs write a wrong size, which would cut rows off.
+        sheet.reset_dimensions()
+    for line, (cells, sources) in enumerate(zip(values.rows, formulas.rows, strict=True), 1):
+        if line > MAX_SHEET_ROWS:
+            raise LineError(line, f"the sheet has more than the limit of {MAX_SHEET_ROWS:,} rows")
+        if not cells:
+            continue
+        texts = {
+            cell.column: _shown(cell, is_exact=cell.column == weight_column)
+            for cell in _filled_cells(cells, sources, line)
+        }
+        if not any(map(str.strip, texts.values())):
+            continue
+        if not width:
+            columns = {text.strip().lower(): column for column, text in texts.items()}
+            weight_column = columns.get("weight")
+        width = max(width, *texts)
+        yield line, [texts.get(column, "") for column in range(1, width + 1)]
+
+
+def _filled_cells(cells: tuple[Any, ...], sources: tuple[Any, ...], line: int) -> Iterator[Any]:
+    """Yields those of a row's cells that have a value. `sources` are the same cells with their formulas."""
+    from openpyxl.cell.read_only import EMPTY_CELL
+
+    # One format in the last column gives a row 16,383 of these.
+    for cell in filter(partial(operator.is_not, EMPTY_CELL), cells):
+        if cell.data_type == "e":
+            raise LineError(line, f"cell {cell.coordinate} holds the error {cell.value}")
+        if cell.value is not None:
+            yield cell
+        elif cell.data_type == "n" and sources[cell.column - 1].data_type == "f":
+            raise LineError(
+                line,
+                f"the formula in {cell.coordinate} has no value. Save the file from a spreadsheet program",
+            )
 
 
 def _shown(cell: Any, is_exact: bool) -> str:
     """A number keeps the digits of a plain format such as 0.00, 000 or 0%. A date is as in ISO 8601."""
     value = cell.value
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return str(value.date())
+    if isinstance(value, str):
+        # A workbook escapes the carriage return of a Windows line break.
+        return value.replace("_x000D_\n", "\n").replace("\r\n", "\n")
+    if isinstance(value, datetime.timedelta):
+        return str(value)
     form = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format or "")
     if type(value) in (int, float) and form and not is_exact:
         commas, decimals = "," * bool(form[1]), len(form[3] or "")
@@ -154,4 +204,7 @@ def _shown(cell: Any, is_exact: bool) -> str:
         with localcontext() as context:
             context.rounding = ROUND_HALF_UP
             return format(Decimal(f"{value:.15g}"), f"0{width}{commas}.{decimals}{form[4] or 'f'}")
-    return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        # A spreadsheet shows 15 digits, so that 0.1 + 0.2 is 0.3.
+        value = float(f"{value:.15g}")
+    return read_text(value, "the cell")

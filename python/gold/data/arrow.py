@@ -1,0 +1,85 @@
+"""Hands over the rows of an Arrow table with what only its column types know about them.
+
+That is the names of its classes, that a None in a struct is filler, and an image's size before it is decoded.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import datasets
+
+from gold.data.cells import Label, Struct
+from gold.data.images import is_safe_to_decode
+
+_LISTS = (datasets.List, datasets.LargeList)
+
+
+def typed_rows(rows: Any) -> Any:
+    """Returns a view of a data set of `datasets` whose values are those of `typed_row`.
+
+    Anything else comes back as it is, and so does a data set with a format or a transform of its own.
+    """
+    if not isinstance(rows, datasets.Dataset | datasets.IterableDataset):
+        return rows
+    features = typed_columns(rows.features or {})
+    if not features:
+        return rows
+    if isinstance(rows, datasets.IterableDataset):
+        return rows.cast(with_encoded_images(rows.features)).map(partial(typed_row, features))
+    if rows.format["type"] is not None:
+        return rows
+    view = rows.with_transform(partial(_typed_batch, features), rows.format["columns"])
+    # The view has its own copy of the features. Casting would write the whole table again.
+    view.info.features.update(with_encoded_images(features))
+    return view
+
+
+def typed_columns(features: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the features of the columns that hold structs, class labels or images."""
+
+    def is_typed(feature: Any) -> bool:
+        if isinstance(feature, _LISTS):
+            return is_typed(feature.feature)
+        return isinstance(feature, dict | datasets.ClassLabel | datasets.Image)
+
+    return {name: feature for name, feature in features.items() if is_typed(feature)}
+
+
+def with_encoded_images(feature: Any) -> Any:
+    """Returns a feature, or a mapping of them, under which `datasets` leaves images as bytes and a path."""
+    if isinstance(feature, dict):
+        return type(feature)({name: with_encoded_images(inner) for name, inner in feature.items()})
+    if isinstance(feature, _LISTS):
+        return replace(feature, feature=with_encoded_images(feature.feature))
+    return replace(feature, decode=False) if isinstance(feature, datasets.Image) else feature
+
+
+def typed_row(features: Mapping[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a row, whose images are still encoded, with its `Struct`s, `Label`s and decoded images."""
+    return {name: _typed(features.get(name), value) for name, value in row.items()}
+
+
+def _typed_batch(features: Mapping[str, Any], batch: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    return {name: [_typed(features.get(name), value) for value in values] for name, values in batch.items()}
+
+
+def _typed(feature: Any, value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(feature, dict):
+        return Struct(typed_row(feature, value))
+    if isinstance(feature, _LISTS):
+        return [_typed(feature.feature, item) for item in value]
+    if isinstance(feature, datasets.ClassLabel):
+        label = Label(value)
+        label.name = feature.int2str(value) if value >= 0 else None
+        return label
+    if isinstance(feature, datasets.Image) and feature.decode and is_safe_to_decode(value):
+        try:
+            return feature.decode_example(value)
+        except (OSError, ValueError, SyntaxError):
+            # It stays encoded, and whoever opens it says why it cannot be read, with its row.
+            return value
+    return value

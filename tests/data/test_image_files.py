@@ -1,0 +1,112 @@
+"""An image is read as it looks, and a download that fails costs only its row."""
+
+import http.server
+import io
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from gold.data.images import open_image
+from gold.data.messages import RefusedRowError
+from gold.options.data import ColumnOptions
+
+GREYS = np.array([[0, 78, 255]])
+FETCHING = ColumnOptions(fetch_images=True)
+
+
+def saved(image, kind="png", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def greys(source):
+    return np.array(open_image(source, FETCHING))[0, :, 1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        *(((GREYS * 257).astype("<u2"), kind) for kind in ("png", "tiff", "ppm", None)),
+        ((GREYS * 257).astype(">u2"), "tiff"),
+        ((GREYS * 257).astype("i4"), "tiff"),
+        (GREYS.astype("i4"), None),
+        ((GREYS * 10**6).astype("i4"), None),
+        ((GREYS * 8 - 1024).astype("i4"), None),
+        ((GREYS / 255).astype("f4"), "tiff"),
+        (GREYS.astype("f4"), None),
+    ],
+)
+def test_a_deep_grey_image_keeps_its_greys(values, kind):
+    image = Image.fromarray(values)
+    assert greys(saved(image, kind) if kind else image) == [0, 78, 255]
+
+
+@pytest.mark.parametrize(
+    "mode", ["L", "LA", "La", "P", "PA", "RGBA", "RGBa", "RGBX", "CMYK", "YCbCr", "HSV", "LAB"]
+)
+def test_every_mode_is_read(mode):
+    image = Image.fromarray(GREYS.astype("u1"))
+    for step in ({"La": "LA", "RGBa": "RGBA", "LAB": "RGB"}.get(mode, mode), mode):
+        image = image.convert(step)
+    assert greys(image) == pytest.approx([0, 78, 255], abs=1)
+
+
+@pytest.mark.parametrize("values", [GREYS.astype("u1"), (GREYS * 257).astype("u2")])
+def test_a_transparent_grey_is_white(values):
+    assert greys(saved(Image.fromarray(values), transparency=0)) == [255, 78, 255]
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Answers a path with the next of its `replies`, a status or a grey, and then with 404."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.requests[self.path] += 1
+            reply = (server.replies.get(self.path) or [404]).pop(0)
+            self.send_response(200 if reply < 256 else reply)
+            self.end_headers()
+            if reply < 256:
+                self.wfile.write(saved(Image.new("L", (1, 1), reply)))
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setattr("gold.data.downloads._get.retry.sleep", lambda _: None)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.replies, server.requests = {}, Counter()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_download_is_tried_again_and_then_kept(server):
+    server.replies["/a"] = [503, 429, 78]
+    assert [greys(f"{server.url}/a") for _ in range(2)] == [[78], [78]]
+    assert server.requests == {"/a": 3}
+
+
+def test_a_copy_from_an_earlier_program_is_not_used(server, monkeypatch):
+    server.replies["/a"] = [1, 2, 3]
+    assert greys(f"{server.url}/a") == [1]
+    assert open_image(f"{server.url}/a", FETCHING, refresh=True).getpixel((0, 0)) == (2, 2, 2)
+    monkeypatch.setattr("gold.data.downloads._program_start", lambda: float("inf"))
+    assert greys(f"{server.url}/a") == [3]
+
+
+def test_a_dead_link_is_a_fault_of_only_its_row(server):
+    with pytest.raises(ValueError, match="404") as caught:
+        greys(f"{server.url}/gone")
+    assert not isinstance(caught.value, RefusedRowError)
+    assert server.requests == {"/gone": 1}
+
+
+def test_a_file_has_a_limit(server, tmp_path, monkeypatch):
+    server.replies["/a"] = [1]
+    (tmp_path / "a.png").write_bytes(saved(Image.new("L", (1, 1))))
+    monkeypatch.setattr("gold.data.images.MAX_IMAGE_BYTES", 10)
+    for source in (f"{server.url}/a", tmp_path / "a.png"):
+        with pytest.raises(ValueError, match="its file is larger than the limit"):
+            greys(source)

@@ -1,0 +1,177 @@
+"""Arrow's tables and spreadsheets teach what the same rows teach as JSON."""
+
+import copy
+import datetime
+import json
+import pickle
+import shutil
+
+import datasets
+import openpyxl
+import pyarrow.feather
+import pytest
+from datasets import ClassLabel, Dataset
+from PIL import Image
+
+from gold.data.arrow import typed_rows
+from gold.data.images import open_image
+from gold.data.rows import read_row
+from gold.data.sources import open_splits
+from gold.options.data import ColumnOptions
+
+ROUTES = ["file", "stream", "archive", "two schemas", "two schemas, streamed", "saved", "object", "iterable"]
+
+
+def opened(path, streaming=False):
+    return list(open_splits(str(path), None, streaming, "train")["train"])
+
+
+def episodes(rows, **columns):
+    return [read_row(row, ColumnOptions(**columns)) for row in rows]
+
+
+def by_route(table, route, folder):
+    """The rows of `table`, as gold gets them that way."""
+    if route in ("object", "iterable"):
+        return list(typed_rows(table if route == "object" else table.to_iterable_dataset()))
+    (files := folder / "files").mkdir()
+    if route == "saved":
+        table.save_to_disk(files)
+    elif route.startswith("two schemas"):
+        table.take(1).to_parquet(files / "train-0.parquet")
+        table.skip(1).add_column("note", ["more"] * (len(table) - 1)).to_parquet(files / "train-1.parquet")
+    else:
+        table.to_parquet(files / "train.parquet")
+    path = shutil.make_archive(folder / "packed", "zip", files) if route == "archive" else files
+    return opened(path, "stream" in route)
+
+
+def calling(**arguments):
+    call = {"type": "function", "function": {"name": "tide", "arguments": arguments}}
+    properties = {name: {"type": "string"} for name in arguments}
+    properties["port"] |= {"default": "Oban"} if "hour" in arguments else {}
+    return {
+        "prompt": [{"role": "user", "content": "When?"}],
+        "completion": [{"role": "assistant", "content": "", "tool_calls": [call]}],
+        "tools": [{"name": "tide", "parameters": {"properties": properties}}],
+    }
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_no_row_is_taught_another_rows_keys(tmp_path, route):
+    rows = [calling(port="Oban", days=[{"from": 1}]), calling(port="Leith", days=[{"to": 2}], hour=3)]
+    assert episodes(by_route(Dataset.from_list(rows), route, tmp_path)) == episodes(rows)
+
+
+def test_an_answer_and_a_context_are_without_filler_but_a_reward_gets_the_whole_struct(tmp_path):
+    rows = [{"question": "Q", "answer": {key: 1}, "privileged_context": {key: 2}} for key in "ab"]
+    found = episodes(by_route(Dataset.from_list(rows), "file", tmp_path), use_privileged_context=True)
+    assert [(each.completion, each.privileged_context) for each in found] == [
+        ('{"a": 1}', '{"a": 2}'),
+        ('{"b": 1}', '{"b": 2}'),
+    ]
+    assert found[0].row["answer"] == {"a": 1, "b": None}
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_null_that_was_written_in_json_stays(tmp_path, as_text):
+    arguments = {"port": "Oban", "hour": None}
+    row = calling(**arguments)
+    # OpenAI's client writes an answer so.
+    row["completion"].insert(0, {"role": "assistant", "content": "Wait.", "tool_calls": None})
+    if as_text:
+        row["completion"][1]["tool_calls"][0]["function"]["arguments"] = json.dumps(arguments)
+        rows = by_route(Dataset.from_list([row]), "file", tmp_path)
+    else:
+        (tmp_path / "a.jsonl").write_text(json.dumps(row))
+        rows = opened(tmp_path / "a.jsonl")
+    assert episodes(rows)[0].last_turn["tool_calls"][0]["function"]["arguments"] == arguments
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_class_labels_are_read_by_name(tmp_path, route):
+    table = Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1], "teacher_id": [0, 1, -1]})
+    table = table.cast_column("label", ClassLabel(names=["ham", "spam"]))
+    table = table.cast_column("teacher_id", ClassLabel(names=["maths", "code"]))
+    rows = copy.deepcopy(pickle.loads(pickle.dumps(by_route(table, route, tmp_path))))
+    found = episodes(rows, dataset_prompt_field="text", dataset_completion_field="label")
+    assert [(each.completion, each.teacher_id) for each in found] == [
+        ("spam", "maths"),
+        ("ham", "code"),
+        (None, None),
+    ]
+    assert [each.row["label"] for each in found] == [1, 0, -1]
+
+
+def test_each_file_has_its_own_names_for_classes(tmp_path):
+    for number, names in enumerate([["ham", "spam"], ["spam", "ham"]]):
+        table = Dataset.from_dict({"question": ["Q"], "answer": [0]})
+        table.cast_column("answer", ClassLabel(names=names)).to_parquet(tmp_path / f"train-{number}.parquet")
+    assert [each.completion for each in episodes(opened(tmp_path))] == ["ham", "spam"]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_images_in_a_table_are_images(tmp_path, route):
+    red, blue = (Image.new("RGB", (2, 2), colour) for colour in ("red", "blue"))
+    table = Dataset.from_dict({"question": ["Q", "R"], "images": [[red], [blue, red]]})
+    table = table.cast_column("images", datasets.List(datasets.Image()))
+    rows = by_route(table, route, tmp_path)
+    assert [[image.getpixel((0, 0)) for image in each.images] for each in episodes(rows)] == [
+        [(255, 0, 0)],
+        [(0, 0, 255), (255, 0, 0)],
+    ]
+    assert table.features["images"].feature.decode
+    assert table.format["type"] is None
+
+
+def test_an_image_folders_metadata_names_its_images(tmp_path):
+    (tmp_path / "train").mkdir()
+    Image.new("RGB", (2, 2), "red").save(tmp_path / "train/red.png")
+    (tmp_path / "train/metadata.csv").write_text("file_name,question,answer\nred.png,Colour?,Red\n")
+    ((image,),) = (each.images for each in episodes(opened(tmp_path)))
+    assert open_image(image, ColumnOptions()).getpixel((0, 0)) == (255, 0, 0)
+
+
+def workbook(path, rows):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(True, "true"), (False, "false"), (0.00001, "0.00001"), (datetime.datetime(2024, 3, 4), "2024-03-04")],
+)
+def test_one_sheet_gives_one_result_in_every_format(tmp_path, value, text):
+    table = Dataset.from_dict({"question": [value], "answer": [value]})
+    table.to_parquet(tmp_path / "a.parquet")
+    pyarrow.feather.write_feather(table.data.table, tmp_path / "a.arrow")
+    workbook(tmp_path / "a.xlsx", [["question", "answer"], [value, value]])
+    typed = json.dumps(text) if isinstance(value, datetime.date) else text
+    (tmp_path / "a.jsonl").write_text(f'{{"question": {typed}, "answer": {typed}}}')
+    (tmp_path / "a.csv").write_text(f"question,answer\n{text},{text}\n")
+    for path in list(tmp_path.iterdir()):
+        packed = shutil.make_archive(tmp_path / f"packed{path.suffix[1:]}", "zip", tmp_path, path.name)
+        assert episodes(opened(path) + opened(packed)) == episodes([{"question": text, "answer": text}] * 2)
+
+
+@pytest.mark.parametrize("last", [["Total", None], ["TOTAL:", 7], ["Grand total"], [None, "Total: 2 rows"]])
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+def test_a_last_line_of_totals_is_left_out_aloud(tmp_path, last, suffix):
+    lines = [["question", "answer"], ["Total", "3"], ["Sum?", "4"], [None, None], last, [None, None]]
+    path = tmp_path / f"a{suffix}"
+    if suffix == ".xlsx":
+        workbook(path, lines)
+    else:
+        path.write_text("\n".join(",".join(str(cell or "") for cell in line) for line in lines))
+    # The second time, the rows come from the cache.
+    for streaming in (False, False, True):
+        with pytest.warns(UserWarning, match="line 5 is a line of totals"):
+            assert [row["answer"] for row in opened(path, streaming)] == ["3", "4"]
+
+
+def test_a_last_row_about_the_word_total_is_a_row(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\nTotal,Gesamt\n")
+    assert opened(tmp_path / "a.csv") == [{"question": "Total", "answer": "Gesamt"}]
