@@ -46,9 +46,14 @@ def update(trainer):
 
 
 @proves("reward_weights", "distillation_weight")
-@pytest.mark.parametrize(("rows", "accumulation"), [(9, 1), (1, 9)])
-def test_the_gradient_is_the_teachers_share_and_the_policys(make, student, rows, accumulation):
+@pytest.mark.parametrize(("rows", "accumulation", "temperature"), [(9, 1, 0.6), (1, 9, 1.0)])
+def test_the_gradient_is_the_teachers_share_and_the_policys(
+    make, student, rows, accumulation, temperature, monkeypatch
+):
+    # Several chunks to a batch, each of which looks back at the one before.
+    monkeypatch.setattr("gold.loss.criterion.chunk_size_for", lambda *_: 5)
     layout = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": accumulation}
+    layout["temperature"] = temperature
     trainer = make(
         reward_funcs=[first_id, last_id], reward_weights=[2.0, -0.5], distillation_weight=0.3, **layout
     )
@@ -63,7 +68,7 @@ def test_the_gradient_is_the_teachers_share_and_the_policys(make, student, rows,
     for (context, completion), advantage, weight in zip(
         turns, advantages, [1] * 3 + [2] * 3 + [1] * 3, strict=True
     ):
-        logits = model(torch.tensor([context + completion])).logits[0, len(context) - 1 : -1]
+        logits = model(torch.tensor([context + completion])).logits[0, len(context) - 1 : -1] / temperature
         surprisal = torch.nn.functional.cross_entropy(logits, torch.tensor(completion), reduction="sum")
         (weight * advantage * surprisal / sum(map(len, ids))).backward()
     policy, plain = (

@@ -14,6 +14,7 @@ from gold.loss.backends import TopKBackend
 from gold.loss.chunks import Chunk, Scores
 from gold.loss.distributions import Distributions, HeadDistributions
 from gold.loss.objective import Objective
+from gold.loss.policy import PolicyTerm
 from gold.loss.projections import LogitBuffer
 from gold.models.transfer import to_device
 
@@ -30,8 +31,10 @@ class Track:
         chunks: Sequence[Chunk],
         backend_for: Callable[[str, tuple[int, int]], TopKBackend],
         offset: int,
+        policy: PolicyTerm | None,
     ) -> None:
         self.chunks, self._teacher, self._backend_for, self._offset = chunks, teacher, backend_for, offset
+        self._policy = policy
         self._scores: dict[Chunk, Scores] = {}
 
     def tokens(self, chunk: Chunk) -> slice:
@@ -47,9 +50,13 @@ class Track:
             _check_ids([chunk.teacher_ids for chunk in self.chunks], widths[1], "teacher")
             self._backend = self._backend_for(device.type, widths)
             self._backend.prepare(self.chunks, device)
+        # It comes first, since the backend writes over the logits.
+        rewarded = self._policy.gradient(student_logits, chunk) if self._policy and needs_gradient else None
         self._scores[chunk], gradient = self._backend(
             student_logits, teacher_logits.to(device), chunk, needs_gradient
         )
+        if gradient is not None and rewarded is not None:
+            gradient.add_(rewarded)
         return gradient
 
     def results(self) -> tuple[Objective, Scores]:

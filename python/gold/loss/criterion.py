@@ -1,7 +1,7 @@
 """The loss of a planned batch, from the student's hidden states and a teacher's distributions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from gold.loss.chunks import Chunk, Scores, split
 from gold.loss.distributions import Distributions, HeadDistributions
 from gold.loss.objective import Objective, resolve
 from gold.loss.plan import Plan, make_plan
+from gold.loss.policy import PolicyTerm
 from gold.loss.projections import LogitBuffer, project
 from gold.models.transfer import to_host
 from gold.options.loss import LossOptions
@@ -97,9 +98,11 @@ def score_targets(
     first, plans = targets[0].criterion, [target.plan for target in targets]
     totals = np.sum([plan.counts for plan in plans], axis=0) if counts is None else counts
     group_weight, token_weight = first.weights(*totals.tolist())
-    policy = None if plans[0].advantages is None else plans[0].advantages / (float(totals[1]) or 1)
+    # The policy's term is a mean over the step's tokens, with logits that the temperature divides.
+    tokens, temperature, advantages = float(totals[1]) or 1, first.options.temperature, plans[0].advantages
+    policy_weight = 0 if advantages is None else float(abs(advantages).max()) / (tokens * temperature)
     # The backward pass applies this factor. Tiny weights would underflow in a half-precision head.
-    largest = max(group_weight, token_weight, 0 if policy is None else float(abs(policy).max()))
+    largest = max(group_weight, token_weight, policy_weight)
     scale = largest * float(abs(plans[0].row_weights).max(initial=0)) or 1.0
 
     trainable = [hidden_states, *(head.parameters() if head else ())]
@@ -110,18 +113,18 @@ def score_targets(
     )
     tracks, offset = [], 0
     for criterion, teacher, plan in targets:
-        scaled = plan if policy is None else replace(plan, advantages=policy / scale)
-        chunks = criterion._chunks(scaled, hidden_states, group_weight / scale, token_weight / scale)
-        tracks.append(Track(teacher, chunks, criterion._backend, offset))
+        policy = None
+        if plan.advantages is not None:
+            policy = PolicyTerm(plan.sampled_ids, plan.policy_weights() / (tokens * scale), temperature)
+        chunks = criterion._chunks(plan, hidden_states, group_weight / scale, token_weight / scale)
+        tracks.append(Track(teacher, chunks, criterion._backend, offset, policy))
         offset += len(plan.student.ids)
     gradients = run_chunks(student, tracks, needs_gradient, first._buffers[1:])
 
     results = [Result(plan, *track.results()) for plan, track in zip(plans, tracks, strict=True)]
     # The policy's term has a gradient, but no value that would mean anything.
     loss, *others = (
-        scores.weighted_sum(
-            objective.part_weights, *replace(plan, advantages=None).weights(group_weight, token_weight)
-        )
+        scores.weighted_sum(objective.part_weights, *plan.weights(group_weight, token_weight))
         for plan, objective, scores in results
     )
     loss = sum(others, loss).to(hidden_states.device, torch.promote_types(hidden_states.dtype, torch.float32))

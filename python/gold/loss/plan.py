@@ -70,6 +70,8 @@ class Plan:
     row_weights: NDArray[np.float64]
     dictated: NDArray[np.bool_]
     """Whether each student token is taught by its own template. It then counts as a group."""
+    sampled_ids: NDArray[np.int64]
+    """The student's tokens as the batch has them. Those in `student` may have been corrected."""
     importance: NDArray[np.float64] | None = None
     """A further weight for each student token, if older weights sampled it."""
     shares: NDArray[np.float64] | None = None
@@ -107,13 +109,18 @@ class Plan:
         self, group_weight: float, token_weight: float
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """What each group's term and each student token's cross-entropy count for."""
+        own = self._weight_by_token * (1 if self.importance is None else self.importance)
+        return group_weight * own[self.groups[:, 0]], (token_weight + group_weight * self.dictated) * own
+
+    def policy_weights(self) -> NDArray[np.float64]:
+        """What each sampled token counts for in the policy gradient. The plan must have advantages."""
+        assert self.advantages is not None
+        return self._weight_by_token * self.advantages[self.student.rows]
+
+    @property
+    def _weight_by_token(self) -> NDArray[np.float64]:
         rows = self.row_weights * (1 if self.shares is None else self.shares)
-        own = rows[self.student.rows] * (1 if self.importance is None else self.importance)
-        # A dictated token may not be the one that was sampled.
-        policy = 0 if self.advantages is None else self.advantages[self.student.rows] * ~self.dictated
-        return group_weight * own[self.groups[:, 0]], (
-            token_weight + group_weight * self.dictated + policy
-        ) * own
+        return rows[self.student.rows]
 
 
 @dataclass(frozen=True)
@@ -153,6 +160,7 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
         batch[key].double().numpy().copy() if key in batch else None for key in (SHARE, ADVANTAGE)
     )
     student, teacher = Tokens.from_labels(batch["labels"]), Tokens.from_labels(batch["teacher_labels"])
+    sampled_ids = student.ids.copy()
     for tokens, vocabulary in ((student, aligner.student), (teacher, aligner.teacher)):
         if vocabulary.renamed_stop is not None:
             is_last = np.append(~tokens.follows[1:], True)[: len(tokens.ids)]
@@ -167,13 +175,12 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
         groups = _by_text(*turns, aligner, skip_stop)
     else:
         groups = _by_position(*turns, aligner, skip_stop)
-        return Plan(
-            student, teacher, groups, weights, np.zeros(len(student.ids), bool), None, shares, advantages
-        )
+        dictated = np.zeros(len(student.ids), bool)
+        return Plan(student, teacher, groups, weights, dictated, sampled_ids, None, shares, advantages)
     groups, dictated = _with_formats(student, turns[0].bounds, groups, batch, aligner.student)
     if skip_stop:
         dictated &= ~np.isin(student.ids, aligner.student.stop_ids)
-    return Plan(student, teacher, groups, weights, dictated, None, shares, advantages)
+    return Plan(student, teacher, groups, weights, dictated, sampled_ids, None, shares, advantages)
 
 
 def is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:

@@ -110,7 +110,9 @@ class Distiller:
                 targets = {}
                 for index, (pairing, plan) in enumerate(zip(self.pairings, plans, strict=True)):
                     if (teacher := wait_for(index)) is not None and _has_rows(plan):
-                        weighted = with_importance(plan, states, head, batch) if self._is_stale else plan
+                        weighted, temperature = plan, pairing.criterion.options.temperature
+                        if self._is_stale:
+                            weighted = with_importance(plan, states, head, batch, temperature)
                         if self._has_tools:
                             weighted = with_calls(
                                 weighted, teacher, pairing.criterion.aligner, batch["on_policy"].tolist()
