@@ -178,3 +178,18 @@ def test_rows_with_no_completion_are_counted(student, teacher, tmp_path, capsys)
             assert main(command + flags) == 0
     assert main([*command, "--max_rows=1"]) == 1
     assert "gold generate" in capsys.readouterr().err
+
+
+def test_only_the_teacher_reads_its_own_context(capsys, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({**chat("Q", "A"), "privileged_context": "hint"}))
+    row = "--dataset_name", str(tmp_path / "rows.jsonl"), "--row", "0"
+
+    def readers(word, *flags):
+        lines = align(capsys, *flags).splitlines()
+        return {line.split()[0] for line in lines if word in line}
+
+    assert readers("brief", *row, "--teacher_system_prompt", "Be brief") == {"teacher"}
+    assert readers("brief", "--prompt", "Q", "A", "--teacher_system_prompt", "Be brief") == {"teacher"}
+    assert readers("hint", *row, "--use_privileged_context") == {"teacher"}
+    assert readers("hint", *row, "--use_privileged_context", "false") == set()
+    assert align(capsys, *row, "--chat_prompts", "false") == align(capsys, *row, "--no-chat_prompts")

@@ -19,15 +19,17 @@ from gold.cli.viewer.page import write_page
 from gold.cli.viewer.report import make_report, report_lines
 from gold.cli.viewer.spans import add_captions, find_spans, records
 from gold.cli.viewer.terminal import draw
+from gold.data.context import Reading
 from gold.data.encoder import Encoder
+from gold.data.episode import Episode
 from gold.data.rows import prompt_rules, read_row
 from gold.data.samples import transcribe
-from gold.data.turns import Turns, shared_turns
-from gold.options.data import ColumnOptions
+from gold.data.turns import Encoded, Turns, shared_turns
+from gold.options.data import ColumnOptions, PromptRules
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
 
-_COLUMNS = [entry.name for entry in fields(ColumnOptions)]
+_COLUMNS = [entry.name for entry in fields(ColumnOptions) if entry.name != "teacher_system_prompt"]
 _NEEDS = {
     **dict.fromkeys(["row", "max_rows", "dataset_config", "dataset_split", *_COLUMNS], "dataset_name"),
     "objective": "models",
@@ -36,6 +38,13 @@ _NEEDS = {
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _truth(text: str) -> bool:
+    """The words that the other commands take for a switch."""
+    if text.lower() not in ("yes", "true", "t", "y", "1", "no", "false", "f", "n", "0"):
+        raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
+    return text.lower() in ("yes", "true", "t", "y", "1")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -54,9 +63,16 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     data.add_argument("--dataset_config", metavar="NAME", help="the configuration of a hub data set")
     data.add_argument("--dataset_split", metavar="NAME", default="train")
     for entry in fields(ColumnOptions):
-        kind: dict[str, Any] = (
-            {"action": argparse.BooleanOptionalAction} if "const" in entry.metadata else {"metavar": "NAME"}
-        )
+        is_switch = isinstance(entry.default, bool) or "const" in entry.metadata
+        kind: dict[str, Any] = {"metavar": "NAME"}
+        if is_switch:
+            kind = {"nargs": "?", "const": True, "type": _truth, "metavar": "true|false"}
+            negation: dict[str, Any] = {
+                "action": "store_false",
+                "default": entry.default,
+                "help": argparse.SUPPRESS,
+            }
+            data.add_argument(f"--no-{entry.name}", dest=entry.name, **negation)
         data.add_argument(f"--{entry.name}", default=entry.default, help=entry.metadata["help"], **kind)
     output = parser.add_argument_group("output")
     output.add_argument("--models", action="store_true", help="load both models, and show each group's loss")
@@ -68,6 +84,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     def given(name: str) -> bool:
         return getattr(args, name) != parser.get_default(name)
 
+    if given("teacher_system_prompt") and not (given("prompt") or given("dataset_name")):
+        parser.error("--teacher_system_prompt needs --prompt or --dataset_name")
     for name, needed in _NEEDS.items():
         if given(name) and not given(needed):
             parser.error(f"--{name} needs --{needed}")
@@ -84,6 +102,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str]) -> None:
     args = _parse(argv)
+    ColumnOptions.columns_of(args, PromptRules()).check_context_options()
     text = None if args.dataset_name or args.student_ids is not None else _read_text(args)
     with nullcontext() if args.models else _torch_hidden():
         aligner = Aligner(*(load_tokenizer(tokenizer_source(name)) for name in (args.student, args.teacher)))
@@ -148,12 +167,19 @@ def _answer(encoders: Sequence[Encoder], args: argparse.Namespace, text: str | N
     conversational = args.prompt is not None or not args.models
     row = {"question": args.prompt or "", "answer": text} if conversational else {"text": text or ""}
     episode = replace(read_row(row, ColumnOptions()), is_cut_off=args.prompt is None)
-    sides = [encoder.encode(episode) for encoder in encoders]
+    sides = _encode(encoders, episode, args)
     if text is not None:
         return shared_turns(sides)
     is_shared = encoders[0].vocabulary.core.spells_like(encoders[1].vocabulary.core)
     prompts = [side.prompt for side in sides]
     return [transcribe(_read_ids(args.student_ids), 0, encoders, prompts, conversational, is_shared)]
+
+
+def _encode(encoders: Sequence[Encoder], episode: Episode, args: argparse.Namespace) -> list[Encoded]:
+    """The student's ids and the teacher's, which hold the text that only it reads."""
+    student, teacher = encoders
+    context = ColumnOptions.columns_of(args)
+    return [student.encode(episode), Reading(teacher, episode, context, None).encoded]
 
 
 def _read_ids(listed: str) -> list[int]:
@@ -173,7 +199,7 @@ def _open_rows(args: argparse.Namespace) -> Any:
 
 def _encode_row(encoders: Sequence[Encoder], row: Any, args: argparse.Namespace) -> Turns:
     episode = read_row(row, ColumnOptions.columns_of(args, args.prompt_rules))
-    return shared_turns([encoder.encode(episode) for encoder in encoders])
+    return shared_turns(_encode(encoders, episode, args))
 
 
 def _one_row(encoders: Sequence[Encoder], args: argparse.Namespace) -> Turns:
