@@ -1,5 +1,6 @@
 import json
 import re
+import tracemalloc
 
 import pytest
 from datasets import Dataset
@@ -8,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from gold.cli import main
 from gold.data.sources import open_splits
+from gold.data.stored import TeacherInfo
 from gold.judging.scorers import exact_match
 from support import chat, demo_rows, save_model
 
@@ -86,7 +88,7 @@ def compare(capsys, tmp_path, models, rows, *flags):
 def test_models_stand_side_by_side_with_the_gap_that_was_closed(capsys, tmp_path, models):
     (tmp_path / "own.py").write_text("def size(completions, rows):\n    return list(map(len, completions))")
     flags = "--json", "--scorers", "token_f1", f"{tmp_path}/own.py:size"
-    printed, saved = compare(capsys, tmp_path, models, demo_rows()[:3], *flags)
+    printed, saved = compare(capsys, tmp_path, models[:2], demo_rows()[:3], "--teacher", models[2], *flags)
     results = json.loads(printed)["models"]
     for name, result in zip(models, results, strict=True):
         alone = evaluate(capsys, tmp_path, name, demo_rows()[:3])
@@ -157,3 +159,64 @@ def test_data_with_no_test_split_is_scored_on_its_validation_split(capsys, tmp_p
         )
     assert main(["eval", "--model", student, "--dataset_name", str(folder)]) == 0
     assert json.loads(capsys.readouterr().out)["rows"] == 2
+
+
+def test_three_models_are_three_students(capsys, tmp_path, models):
+    printed, saved = compare(capsys, tmp_path, models, [chat("Why?")], "--json")
+    assert [sorted(model) for model in json.loads(printed)["models"]] == [
+        ["answer_length", "name", "repetition", "stop_rate"]
+    ] * 3
+    assert saved[0]["reference"] is None
+
+
+def test_earlier_results_in_the_folder_are_kept(capsys, tmp_path, student):
+    for question in "ABC":
+        _, saved = compare(capsys, tmp_path, [student], [chat(question, "Yes")])
+    assert saved[0]["prompt"] == chat("C")["messages"]
+    for number, question in (("1", "A"), ("2", "B")):
+        place = tmp_path / "out/_earlier_evals" / number
+        assert (
+            json.loads((place / "gold_eval.jsonl").read_text("utf-8"))["prompt"] == chat(question)["messages"]
+        )
+        assert (place / "gold_eval.html").exists()
+
+
+def test_a_scorer_that_fails_does_so_after_one_model_and_loses_no_answer(capsys, tmp_path, models):
+    (tmp_path / "own.py").write_text("def leave(completions, rows):\n    raise SystemExit")
+    flags = ["--model", *models, f"--scorers={tmp_path}/own.py:leave", f"--output_dir={tmp_path}/out"]
+    said = evaluate(capsys, tmp_path, models[0], [chat("Q", "A")], *flags, "--max_completion_length=4")
+    assert "leave, called with (completions, rows), raised SystemExit" in said
+    assert len(json.loads((tmp_path / "out/gold_eval.jsonl").read_text("utf-8"))["answers"]) == 1
+
+
+def test_a_stores_scores_are_not_held_in_memory(capsys, tmp_path, student):
+    info = TeacherInfo("teacher", None, None, "fingerprint", top_k=20).to_json()
+    row = {"prompt": "Q", "completion": "A", "teacher_info": info, "top_logprobs": [[-0.5] * 20] * 200}
+    peaks = []
+    for count in (10, 10, 110):
+        Dataset.from_list([row] * count).to_parquet(path := tmp_path / f"{count}.parquet")
+        tracemalloc.start()
+        assert main(["eval", "--model", student, f"--dataset_name={path}"]) == 0
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    # As Python's floats, a row's scores take 140 KB.
+    assert peaks[2] - peaks[1] < 100 * 30_000
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("flags", [[], ["--use_peft"], ["--dtype=bfloat16"]], ids=str)
+def test_a_run_in_bfloat16_reports_the_scores_of_the_saved_student(capsys, tmp_path, student, teacher, flags):
+    (data := tmp_path / "data").mkdir()
+    for split, rows in (("train", demo_rows()[:2]), ("test", demo_rows()[2:14])):
+        (data / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    shared = [f"--dataset_name={data}", f"--output_dir={tmp_path}/run", "--max_completion_length=24"]
+    models = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}"]
+    assert main(["train", *models, *shared, "--bf16", "--use_cpu", "--max_steps=1", "--lmbda=0", *flags]) == 0
+    bits = re.search(r"\nbits_per_byte +\S+ +(\S+)", capsys.readouterr().out)[1]
+    assert main(["eval", f"--model={tmp_path}/run", *shared]) == 0
+    assert f"{json.loads(capsys.readouterr().out)['bits_per_byte']:.3f}" == bits
+    reported, evaluated = (
+        [json.loads(line)["answers"][name] for line in (tmp_path / "run" / file).read_bytes().splitlines()]
+        for name, file in (("after", "gold_answers.jsonl"), ("run", "gold_eval.jsonl"))
+    )
+    assert reported == evaluated

@@ -1,17 +1,25 @@
 """Rewards: TRL's calling convention, and the policy gradient by its definition."""
 
+import copy
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
+from families import family
 from transformers import AutoModelForCausalLM
 
+from gold import Aligner, GOLDCollator
 from gold.cli import main
 from gold.data.batch import last_turns
+from gold.data.samples import with_sample
+from gold.rollout.answers import as_written
+from gold.rollout.functions import load_function
+from gold.rollout.rewards import Rewards
 from proving import proves
 from support import ONE_SGD_STEP, ROOT, Recording, chat, losses, tokenizer, weights
 
@@ -143,6 +151,7 @@ def test_functions_are_called_as_trl_calls_them(make):
         (lambda level: 1 / (level - 3), r"faulty raised ZeroDivisionError.* on train_dataset\[2\]"),
         (lambda level: float("nan") if level == 3 else 0, r"faulty gave nan for train_dataset\[2\]"),
         (lambda level: torch.tensor(-torch.inf), r"faulty gave tensor\(-inf\) for train_dataset\[0\]"),
+        (lambda level: sys.exit(), r"faulty raised SystemExit\(\) on train_dataset\[0\]"),
         (lambda level: "1", "faulty gave '1'"),
     ],
 )
@@ -154,6 +163,109 @@ def test_a_faulty_reward_names_its_function_and_row_and_loses_no_step(make, rewa
     with pytest.raises(ValueError, match=message):
         trainer.train()
     assert Path(trainer.args.output_dir, "checkpoint-1").is_dir()
+
+
+def test_a_scorer_that_exits_is_an_error_and_loses_no_step(make):
+    trainer = make(
+        score_completions=lambda *_: sys.exit(), eval_dataset=ROWS, eval_strategy="steps", eval_steps=1
+    )
+    with pytest.raises(ValueError, match="score_completions raised SystemExit"):
+        trainer.train()
+    assert Path(trainer.args.output_dir, "checkpoint-1").is_dir()
+
+
+def test_each_function_and_each_sample_gets_the_row_as_the_user_has_it(make):
+    rows, seen = [{**chat("A"), "items": [1, 2, 3]}], []
+
+    def take(items, prompts, **_):
+        seen.extend(
+            (each.pop(), prompt.pop()["content"]) for each, prompt in zip(items, prompts, strict=True)
+        )
+        return [0] * len(items)
+
+    def score(completions, rows):
+        return {"loss": rows[0]["items"].pop()}
+
+    trainer = make(reward_funcs=[take, take], train_dataset=rows, score_completions=score)
+    trainer.train()
+    metrics = trainer.evaluate(rows)
+    assert seen == [(3, "A")] * 8
+    assert (metrics["eval_loss_2"], metrics["eval_loss"] != 3) == (3, True)
+    assert rows == [{**chat("A"), "items": [1, 2, 3]}]
+
+
+THOUGHT = "<|channel|>analysis<|message|>Maybe 7"
+FINAL = "<|channel|>final<|message|>12<|return|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("mistral", "[THINK]Maybe 7[/THINK]12</s>", {"content": "12", "reasoning_content": "Maybe 7"}),
+        ("mistral", "[THINK]Maybe 7", {"content": "", "reasoning_content": "Maybe 7"}),
+        (
+            "gptoss",
+            f"{THOUGHT}<|end|><|start|>assistant{FINAL}",
+            {"content": "12", "reasoning_content": "Maybe 7"},
+        ),
+        ("gptoss", FINAL, {"content": "12"}),
+        ("qwen3", "<think>Maybe 7</think>12<|im_end|>", {"content": "<think>Maybe 7</think>12"}),
+    ],
+)
+def test_reasoning_in_special_tokens_is_kept_apart_from_the_answer(name, text, message):
+    if name == "mistral":
+        tokens = copy.deepcopy(tokenizer("pieces"))
+        tokens.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+        tokens.chat_template += "{# It reasons between [THINK] and [/THINK]. #}"
+    else:
+        tokens = family(name)
+    collator, given = GOLDCollator(Aligner(tokens, tokenizer("bytes"))), []
+    encoder, asked = collator._encoders[0], collator._read(chat("Q"))
+    ids = tokens.encode(text, add_special_tokens=False)
+    episode = with_sample(encoder, asked, encoder.encode(asked).prompt, ids)
+    Rewards(lambda completions, **_: given.extend(completions) or [0], None)([episode], str)
+    assert given == [[{"role": "assistant", **message}]]
+    assert as_written(encoder, episode) == message["content"]
+
+
+POOLED = """
+import multiprocessing
+import time
+
+def size(text):
+    return len(text) + {bonus}
+
+def reward(completions=("abc",), **_):
+    context = multiprocessing.get_context("{method}")
+    checker = context.Process(target=time.sleep, args=[60], daemon=True)
+    checker.start()
+    with context.Pool(1) as pool:
+        sizes = pool.map(size, map(str, completions))
+    checker.terminate()
+    checker.join(10)
+    assert not checker.is_alive()
+    return sizes
+"""
+
+
+def test_a_function_from_a_file_can_use_a_process_pool(make, tmp_path):
+    names = []
+    for bonus, method in enumerate(["spawn", "fork"]):
+        (tmp_path / method).mkdir()
+        (tmp_path / method / "pooled.py").write_text(POOLED.format(bonus=bonus, method=method))
+        names.append(f"{tmp_path}/{method}/pooled.py:reward")
+    assert [load_function(name, "reward function")() for name in names] == [[3], [4]]
+    (trainer := make(reward_funcs=names[1])).train()
+    assert trainer.state.log_history[0]["reward"] > 0
+
+
+def test_a_file_that_exits_is_an_error_and_an_edit_is_seen(tmp_path):
+    (path := tmp_path / "edited.py").write_text("import sys\nsys.exit(0)")
+    with pytest.raises(ValueError, match=r"cannot load .* SystemExit"):
+        load_function(f"{path}:f", "tool")
+    for value in (1, 2):
+        path.write_text(f"f = lambda: {value}")
+        assert load_function(f"{path}:f", "tool")() == value
 
 
 def test_a_reward_that_needs_its_whole_batch_shows_its_own_error(make):

@@ -547,6 +547,67 @@ def test_each_sample_has_its_own_environment_which_may_reward_it(make):
         make(train_dataset=[*rows, ASKED], **options)
 
 
+def test_environments_are_reset_as_in_trl_reused_and_closed(make):
+    made, closed, seen = [], [], []
+
+    class Sandbox(Counter):
+        def __init__(self):
+            made.append(self)
+
+        def reset(self, messages, items):
+            assert self not in closed
+            seen.append(items.pop())
+            return [{"type": "text", "text": super().reset()}]
+
+        async def close(self):
+            closed.append(self)
+
+    rows = [{**ASKED, "items": [1, 2, 3], "environment": "counter"}]
+    trainer = make(
+        train_dataset=rows,
+        tools=None,
+        environment_factory={"counter": Sandbox},
+        num_generations=2,
+        max_steps=3,
+    )
+    trainer.train()
+    assert (seen, rows[0]["items"]) == ([3] * 6, [1, 2, 3])
+    # One shows the tools, and two serve each step's two samples.
+    assert (len(made), set(closed), len(closed)) == (3, set(made), 3)
+    assert trainer.state.log_history[2]["rewards/Sandbox/mean"] == 55
+
+
+def test_an_environment_whose_call_timed_out_serves_no_other_sample():
+    released = threading.Event()
+
+    class Slow(Counter):
+        wait = lambda self: released.wait()  # noqa: E731
+        wait.__name__, wait.__doc__ = "wait", "Waits."
+
+    toolbox, episode = Toolbox(None, Slow, 0.05), read_row(ASKED, ColumnOptions())
+    _, first = toolbox.start(episode)
+    first.answer([tool_call("wait", {})])
+    released.set()
+    toolbox.release()
+    assert toolbox.start(episode)[1].environment is not first.environment
+
+
+def test_an_environment_that_exits_is_an_error_and_loses_no_step(make):
+    class Leaving(Counter):
+        def reset(self, **_):
+            return sys.exit() if trainer.state.global_step else super().reset()
+
+    trainer = make(tools=None, environment_factory=Leaving, num_generations=2, max_steps=2)
+    with pytest.raises(ValueError, match=r"(?s)Leaving raised SystemExit.*Saved .*checkpoint-1"):
+        trainer.train()
+
+
+def test_a_tool_cannot_change_the_call_that_the_models_read():
+    call = tool_call("take", {"items": [1, 2]})
+    Session({"take": lambda items: items.pop()}, None, 30).answer([call])
+    assert call["function"]["arguments"] == {"items": [1, 2]}
+
+
 def test_a_faulty_reward_quotes_the_question(make):
     with pytest.raises(ValueError, match=r"whose prompt ends .*4 \+ 7"):
         make(reward_funcs=lambda **_: 1 / 0, num_generations=2).train()

@@ -1,11 +1,11 @@
 """`gold eval`: models side by side on held-out rows."""
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from gold.judging.comparison import Comparison, Entrant, prepare_comparison
 from gold.judging.models import Loaded, text_metrics
 from gold.judging.options import JudgingOptions
 from gold.judging.report import SHOWN_ROWS, examples_text, table_text, write_report
+from gold.models.vision import find_processor
 from gold.options.data import ColumnOptions
 from gold.options.fields import (
     changed,
@@ -31,16 +32,21 @@ from gold.options.fields import (
     require_one_of,
     require_positive,
 )
+from gold.rollout.answers import without_scores
+from gold.rollout.functions import FunctionError
 from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
 from gold.training.run.folder import EVAL_ANSWERS, EVAL_REPORT
 
 _RELEASED_KEYS = ("bits_per_byte", "truncation_rate", "exact_match")
+_FOLDERS = "runs/eval"
+# A push to the hub leaves out names that begin with an underscore.
+_EARLIER = "_earlier_evals"
 
 
 @dataclass
 class EvalArguments(JudgingOptions, ColumnOptions):
     model: list[str] | None = option(None, "Hub names or folders. The first is the baseline.")
-    teacher: str | None = option(None, "The model to measure the gap to. Unset: the last of three or more.")
+    teacher: str | None = option(None, "The model to measure the gap to.")
     dataset_name: str | None = option(None, "A hub name, a folder or a file.")
     dataset_config: str | None = option(None, "The configuration of a hub data set.")
     dataset_test_split: str = option("test", "The split to score. A single file is this split.")
@@ -65,7 +71,7 @@ class EvalArguments(JudgingOptions, ColumnOptions):
         if str(self.teacher).lstrip().startswith("{"):
             raise ValueError("--teacher takes one teacher. Score the rows of each by themselves")
         self.check_context_options()
-        if self.teacher is None and len(self.model or ()) < 3:
+        if self.teacher is None:
             refuse_without(self, "a --teacher", ["teacher_system_prompt", "teacher_prompt_template"])
         super().__post_init__()
 
@@ -86,29 +92,22 @@ def main(argv: Sequence[str]) -> None:
     completed = [row for row, episode in zip(rows, episodes, strict=True) if episode.completion]
     if not (completed or comparison.rows):
         raise ValueError("nothing to score: give rows with completions, an --answer_column or a --teacher")
-    if (
-        args.scorers
-        and all(each is None for each in comparison.references)
-        and not (args.teacher or len(names) > 2)
-        and not any(":" in name for name in args.scorers)
-    ):
-        raise ValueError("the rows have no answers to score against: give an --answer_column or a --teacher")
-    if args.output_dir and Path(args.output_dir).expanduser().is_file():
-        raise ValueError(f"output_dir is a file: {args.output_dir}")
-    comparison.has_teacher = args.teacher is not None or len(names) > 2
-    _run_models(names, comparison, completed, args, any(episode.images for episode in episodes))
-    comparison.score(args)
+    has_images = any(episode.images for episode in episodes)
+    if comparison.rows and all(each is None for each in comparison.references):
+        _check_without_references(args, has_images)
+    if is_full:
+        _check_writable(Path(args.output_dir or _FOLDERS).expanduser())
+    try:
+        _run_models(names, comparison, completed, args, has_images)
+    except FunctionError as error:
+        if not PartialState().is_main_process:
+            raise
+        raise FunctionError(f"{error}\nThe answers so far are in {_save(comparison, args)}") from error
     if not PartialState().is_main_process:
         return
     prints_json = args.json or len(names) == 1
     if is_full:
-        folder = Path(args.output_dir).expanduser() if args.output_dir else _new_folder()
-        write_report(
-            folder / EVAL_REPORT,
-            folder / EVAL_ANSWERS,
-            f"Scores on {Path(args.dataset_name).name}",
-            comparison,
-        )
+        folder = _save(comparison, args)
         examples = examples_text(comparison, 2, shutil.get_terminal_size().columns)
         said = f"Wrote the report and the answers to {folder}\n{examples}\n\n{table_text(comparison)}"
         print(said, file=sys.stderr if prints_json else sys.stdout)
@@ -129,7 +128,24 @@ def _open_rows(args: EvalArguments) -> list[Any]:
     rows = pick_split(splits, split, "dataset_test_split")
     if args.dataset_test_size is not None:
         rows = Prompts(rows, args).hold_out(args.dataset_test_size).of(rows)
-    return list(rows)
+    return list(map(without_scores, rows))
+
+
+def _check_without_references(args: EvalArguments, has_images: bool) -> None:
+    """For rows with no right answers, whose references are then the teacher's."""
+    if args.teacher is None:
+        if any(":" not in name for names in args.scorers or () for name in names.split(",")):
+            raise ValueError(
+                "the rows have no answers to score against: give an --answer_column or a --teacher"
+            )
+    elif has_images and not args.use_privileged_context:
+        options = {"trust_remote_code": args.trust_remote_code}
+        tokenizer = load_tokenizer(tokenizer_source(args.teacher), **options)
+        if find_processor(args.teacher, None, tokenizer, options, None) is None:
+            raise ValueError(
+                f"{args.teacher} reads only text, so its answers about images cannot be the references. "
+                "Give an --answer_column, or give it captions with --use_privileged_context"
+            )
 
 
 def _read(row: Any, index: int, args: EvalArguments) -> Episode:
@@ -145,20 +161,24 @@ def _run_models(
     names: list[str], comparison: Comparison, completed: list[Any], args: EvalArguments, has_images: bool
 ) -> None:
     """One at a time, except that the last student stays beside its teacher."""
-    student = None
+    student, has_references = None, any(each is not None for each in comparison.references)
     for number, (name, label) in enumerate(zip(names, _labels(names), strict=True), 1 - len(names)):
         loaded = Loaded(name, args, [*comparison.rows, *completed], bool(comparison.rows), has_images)
-        role = "teacher" if number == 0 and comparison.has_teacher else "student"
+        comparison.has_teacher = number == 0 and args.teacher is not None
+        role = "teacher" if comparison.has_teacher else "student"
         metrics = (
             text_metrics(loaded.model, loaded.collator, loaded.in_windows(completed), args.batch_size, role)
             if completed
             else {}
         )
         comparison.entrants.append(Entrant(label, loaded.answer(label, comparison.rows, role), metrics))
+        # At once, so that a scorer fails before the other models have run. The teacher's answers come last.
+        if has_references or args.teacher is None or comparison.has_teacher:
+            comparison.score(args)
         if student is not None:
             comparison.marked, answers = comparison.entrants[-2].name, comparison.entrants[-2].answers
             comparison.places = student.disagreements(loaded, comparison.rows[:SHOWN_ROWS], answers)
-        student = loaded if number == -1 and comparison.has_teacher else None
+        student = loaded if number == -1 and args.teacher is not None else None
         del loaded
 
 
@@ -170,5 +190,35 @@ def _labels(names: list[str]) -> list[str]:
     return [f"{number}: {Path(name).name}" for number, name in enumerate(names, 1)]
 
 
-def _new_folder() -> Path:
-    return next(path for number in count(1) if not (path := Path("runs/eval", str(number))).exists())
+def _check_writable(folder: Path) -> None:
+    """Raises now for a folder that could not take the results after all the models have run."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise ValueError(f"output_dir is a file, or lies under one: {existing}")
+    if not os.access(existing, os.W_OK):
+        raise PermissionError(f"cannot write the results to {existing}: choose another --output_dir")
+
+
+def _save(comparison: Comparison, args: EvalArguments) -> Path:
+    """Writes the page and the answers, and returns their folder. Earlier ones there are moved aside."""
+    folder = Path(args.output_dir).expanduser() if args.output_dir else _new_folder(Path(_FOLDERS))
+    page, answers = folder / EVAL_REPORT, folder / EVAL_ANSWERS
+    earlier = [path for path in (page, answers) if path.exists()]
+    if earlier:
+        place = _new_folder(folder / _EARLIER)
+        for path in earlier:
+            path.rename(place / path.name)
+        print(f"Moved the earlier results in {folder} to {place}", file=sys.stderr)
+    write_report(page, answers, f"Scores on {Path(str(args.dataset_name)).name}", comparison)
+    return folder
+
+
+def _new_folder(parent: Path) -> Path:
+    """Makes the first of `parent`/1, `parent`/2 and so on that no other command has made."""
+    number = 1
+    while True:
+        try:
+            (parent / str(number)).mkdir(parents=True)
+            return parent / str(number)
+        except FileExistsError:
+            number += 1

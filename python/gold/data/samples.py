@@ -10,6 +10,7 @@ from gold.data.episode import Episode, Sample
 from gold.data.parts import GAP, Parts, read_parts
 from gold.data.turns import EncodedTurn
 from gold.tokens.calls import Tools, checked_call
+from gold.tokens.chat import Message
 from gold.tokens.reasoning import FIELDS, ReasoningForm
 
 
@@ -66,7 +67,41 @@ def with_sample(
     episode = replace(episode, stored=None, sample=sample, sampled_by=encoder.vocabulary.role)
     if not episode.conversational:
         return replace(episode, completion=encoder.vocabulary.text(body, False), is_cut_off=not stop)
-    return with_turn(episode, parse_sample(encoder, prompt, body, stop), not stop)
+    episode = with_turn(episode, parse_sample(encoder, prompt, body, stop), not stop)
+    if not gives_reasoning_apart(encoder):
+        return episode
+    assert episode.last_turn is not None
+    return replace(episode, sample=sample._replace(text=read_parts(episode.last_turn).answer))
+
+
+def gives_reasoning_apart(encoder: Encoder) -> bool:
+    """Whether the user's functions get a sample's answer as its text, without the reasoning.
+
+    Tags such as Qwen3's <think> are text, and stay, since TRL's rewards look for them. Special tokens such as
+    [THINK] would vanish and join the reasoning to the answer. TRL too parses by a `response_template`.
+    """
+    form, tokenizer = encoder.vocabulary.turn.reasoning, encoder.vocabulary.tokenizer
+    has_special_tags = form.is_own and encoder.markup.has_special(form.opening + form.closing)
+    return has_special_tags or bool(getattr(tokenizer, "response_template", None))
+
+
+def sampled_messages(episode: Episode) -> list[Message]:
+    """What a model added to a conversation, as reward functions read it."""
+    assert episode.sample is not None
+    assert not isinstance(episode.prompt, str)
+    last = episode.last_turn
+    if last is not None and episode.is_tool_loop:
+        is_in_mid_thought = not read_parts(last).is_closed
+        return [*episode.prompt[episode.prompt_turns :], _apart(last) if is_in_mid_thought else last]
+    if last is not None and read_parts(last).answer == episode.sample.text:
+        return [_apart(last)]
+    return [{"role": "assistant", "content": episode.sample.text}]
+
+
+def _apart(message: Message) -> Message:
+    """`message` with only its answer as the content, and any reasoning under `reasoning_content`."""
+    with_fields = read_parts(message).message(ReasoningForm(has_field=True))
+    return {key: value for key, value in with_fields.items() if key not in FIELDS[1:]}
 
 
 def with_turn(episode: Episode, parts: Parts, is_cut_off: bool) -> Episode:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gold.data.episode import Episode
 from gold.judging.answers import Answer, Place
-from gold.judging.options import JudgingOptions
+from gold.judging.options import DESCRIPTIVE, JudgingOptions
 from gold.judging.scorers import Scores, means, repetition
 from gold.rollout.answers import Row
 from gold.tokens.chat import IMAGE, with_parts
@@ -17,15 +17,6 @@ _LONGEST_ADDRESS = 500
 FORMAT_VERSION = 1
 _LEAST_GAIN = 0.02
 _LOWER_IS_BETTER = ("bits_per_byte",)
-_DESCRIPTIVE = (
-    "stop_rate",
-    "answer_length",
-    "repetition",
-    "truncation_rate",
-    "loss",
-    "cross_entropy",
-    "top1_agreement",
-)
 
 
 @dataclass
@@ -43,6 +34,8 @@ class Comparison:
     rows: Sequence[Row]
     episodes: Sequence[Episode]
     references: list[str | None]
+    numbers: Sequence[int] = ()
+    """Where each row stands among all the held-out rows."""
     entrants: list[Entrant] = field(default_factory=list)
     has_teacher: bool = False
     is_agreement: bool = False
@@ -53,12 +46,15 @@ class Comparison:
     """The entrant in whose answers they lie."""
     verdict: str = ""
     """For a run that did not improve, a sentence that says so and gives the likely cause."""
+    caveat: str = ""
+    """A sentence for the note under the table."""
 
     def score(self, options: JudgingOptions) -> None:
+        """Scores the answers of each entrant that has no scores yet."""
         teacher = self.entrants[-1].answers if self.has_teacher else ()
         if teacher and all(reference is None for reference in self.references):
             self.references, self.is_agreement = [answer.text for answer in teacher], True
-        for entrant in (entrant for entrant in self.entrants if entrant.answers):
+        for entrant in (entrant for entrant in self.entrants if entrant.answers and not entrant.scores):
             texts = [answer.text for answer in entrant.answers]
             whole = [f"{answer.reasoning} {answer.text}".strip() for answer in entrant.answers]
             entrant.scores = options.score(texts, self.rows, self.references)
@@ -78,7 +74,7 @@ class Comparison:
     def gaps_closed(self, student: Entrant) -> dict[str, float]:
         """How far it has come from the first entrant to the teacher, where the teacher is ahead."""
         first, teacher, gaps = self.entrants[0].metrics, self.entrants[-1].metrics, {}
-        for name in student.metrics.keys() & first.keys() & teacher.keys() - set(_DESCRIPTIVE):
+        for name in student.metrics.keys() & first.keys() & teacher.keys() - set(DESCRIPTIVE):
             gap = teacher[name] - first[name]
             if math.isfinite(gap) and (gap < 0 if name in _LOWER_IS_BETTER else gap > 0):
                 gaps[name] = (student.metrics[name] - first[name]) / gap
@@ -91,7 +87,7 @@ class Comparison:
 
     def table(self) -> list[list[str]]:
         names = list(dict.fromkeys(name for entrant in self.entrants[::-1] for name in entrant.metrics))
-        names.sort(key=lambda name: _DESCRIPTIVE.index(name) if name in _DESCRIPTIVE else -1)
+        names.sort(key=lambda name: DESCRIPTIVE.index(name) if name in DESCRIPTIVE else -1)
         gaps = list(map(self.gaps_closed, self.students))
         titles = ["gap closed" + f": {student.name}" * (len(gaps) > 1) for student in self.students]
         lines = [["held-out", *(entrant.name for entrant in self.entrants), *titles]]
@@ -113,7 +109,7 @@ class Comparison:
             return f"Greedy answers to {count:,} rows, which have no right answers to score them against."
         part = "" if scored == count else f", which {scored:,} of them have"
         source = "teacher" if self.is_agreement else "data"
-        return f"Greedy answers to {count:,} rows, scored against the {source}'s{part}."
+        return f"Greedy answers to {count:,} rows, scored against the {source}'s{part}. {self.caveat}".strip()
 
     def as_json(self) -> dict[str, Any]:
         models = [{"name": entrant.name, **entrant.metrics} for entrant in self.entrants]
@@ -159,7 +155,7 @@ def prepare_comparison(
             references.append(options.reference(rows[number], episodes[number]))
         except ValueError as error:
             raise ValueError(f"row {number}: {error}") from None
-    return Comparison([rows[number] for number in asked], [episodes[number] for number in asked], references)
+    return Comparison([rows[n] for n in asked], [episodes[n] for n in asked], references, asked)
 
 
 def _shown_prompt(episode: Episode) -> Any:

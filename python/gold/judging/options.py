@@ -12,6 +12,14 @@ from gold.judging import scorers
 from gold.judging.scorers import Scorer, Scores
 from gold.options.fields import option, require_at_least
 from gold.rollout.answers import Row
+from gold.rollout.functions import unused_name
+
+DESCRIPTIVE = (
+    *("stop_rate", "answer_length", "repetition", "truncation_rate"),
+    *("loss", "cross_entropy", "top1_agreement"),
+)
+"""The table's rows that say what a model is like, and not how good it is."""
+_OWN_NAMES = (*DESCRIPTIVE, "bits_per_byte", "name", "rows", "gap_closed")
 
 
 @dataclass
@@ -41,17 +49,28 @@ class JudgingOptions:
         self._chosen = self._load_scorers()
 
     def _load_scorers(self) -> list[Scorer]:
-        names = [name for names in self.scorers or scorers.USUAL for name in names.split(",")]
+        listed = [name for names in self.scorers or scorers.USUAL for name in names.split(",")]
+        names = list(dict.fromkeys(listed))
         if self.answer_column is None:
             return list(map(scorers.load_scorer, names))
-        released = scorers.against_references(
-            "exact_match", partial(scorers.exact_match, self.answer_pattern)
-        )
-        return [released, *(scorers.load_scorer(name) for name in names if self.scorers or name != "exact")]
+        exact_match = partial(scorers.exact_match, self.answer_pattern)
+        return [
+            scorers.against_references("exact_match", exact_match, has_choices=True),
+            *(
+                scorers.load_scorer(name, has_choices=True)
+                for name in names
+                if self.scorers or name != "exact"
+            ),
+        ]
 
     def score(self, answers: list[str], rows: Sequence[Row], references: Sequence[str | None]) -> Scores:
+        """Every scorer's scores. A name that an earlier scorer or gold itself uses gets a number."""
         known: list[Row] = [{**row, "reference": text} for row, text in zip(rows, references, strict=True)]
-        return {name: values for scorer in self._chosen for name, values in scorer(answers, known).items()}
+        scores: Scores = {}
+        for scorer in self._chosen:
+            for name, values in scorer(answers, known).items():
+                scores[unused_name(name, [*_OWN_NAMES, *scores])] = values
+        return scores
 
     def reference(self, row: Row, episode: Episode) -> str | None:
         """The right answer, if the data has one."""

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import GenerationConfig, TrainerCallback
 
 from gold.data.episode import Episode
@@ -15,30 +15,43 @@ from gold.data.multi_teacher import teacher_name
 from gold.data.rows import read_row
 from gold.judging.answers import Answer, find_disagreements, write_answers
 from gold.judging.comparison import FORMAT_VERSION, Comparison, Entrant, prepare_comparison
+from gold.judging.models import text_metrics
 from gold.judging.options import JudgingOptions, final_answer
 from gold.judging.report import SHOWN_ROWS
 from gold.judging.scorers import USUAL, means
 from gold.models.generation import sample
 from gold.models.identity import digest
+from gold.models.loading import load_model
+from gold.models.precision.dtypes import compute_dtype
+from gold.models.sharding.setups import asked_sharding
 from gold.models.speed import tuned
 from gold.options.data import ColumnOptions
-from gold.rollout.answers import Row
+from gold.rollout.answers import Row, without_scores
 from gold.rollout.writer import Sampler
 from gold.teachers.averaged import AveragedTeacher
 from gold.teachers.own import OwnTeacher
 from gold.teachers.protocol import Teacher
+from gold.training.defaults.memory import device_memory
 from gold.training.run import disk
 from gold.training.run.folder import FIRST_ANSWERS
 from gold.training.trainer import GOLDTrainer
 
 _MOST_ANSWERS = 128
 _LEAST_ROOM = 64
+_FLOAT32_BYTES = 4
 _FROM_EVALUATION = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
 
 
 def held_out_comparison(rows: Any, columns: ColumnOptions, options: JudgingOptions) -> Comparison:
-    rows, limit = list(rows), _MOST_ANSWERS if options.max_answers is None else options.max_answers
-    return prepare_comparison(rows, [read_row(row, columns) for row in rows], options, limit)
+    """The comparison of a run's held-out `rows`, with no entrants yet."""
+    limit = _MOST_ANSWERS if options.max_answers is None else options.max_answers
+    light = list(map(without_scores, rows))
+    comparison = prepare_comparison(light, [read_row(row, columns) for row in light], options, limit)
+    # Only the rows that the page shows are compared with a store's scores.
+    shown = set(comparison.numbers[:SHOWN_ROWS])
+    whole = [row for number, row in enumerate(rows) if number in shown]
+    comparison.rows = [*whole, *comparison.rows[SHOWN_ROWS:]]
+    return comparison
 
 
 def _is_live(teacher: Teacher) -> bool:
@@ -64,24 +77,22 @@ class Judge(TrainerCallback):
         wants_scores = options.scorers or options.answer_column or self._best_metric in USUAL
         if trainer.args.eval_strategy != "no" and wants_scores:
             trainer._score_completions = self._score_completions
+            trainer._read_answer = lambda encoder, episode: final_answer(episode)
 
     def _score_completions(self, completions: list[str], rows: list[Row]) -> Mapping[str, float]:
         episodes = [read_row(row, self._trainer.args) for row in rows]
         self._references = self._references or list(map(self._options.reference, rows, episodes))
         if all(reference is None for reference in self._references):
             self._references = [answer.text for answer in self._teachers_answers(rows)] or self._references
-        texts = [
-            final_answer(replace(each, completion=text, last_turn=None))
-            for each, text in zip(episodes, completions, strict=True)
-        ]
-        return means(self._options.score(texts, rows, self._references))
+        return means(self._options.score(completions, rows, self._references))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
         if args.load_best_model_at_end and f"eval_{self._best_metric}" not in metrics:
             names = ", ".join(name.removeprefix("eval_") for name in metrics)
             raise ValueError(f"metric_for_best_model is {self._best_metric!r}, but the run has only {names}")
         if state.global_step == 0 and self._comparison.rows:
-            answers = self._answers("the untrained student")
+            with self._trainer._answering():
+                answers = self._answers("the untrained student", self._trainer.model)
             # A scorer that fails should do so before the run, and not after it.
             self._options.score(
                 [each.text for each in answers], self._comparison.rows, self._stand_ins(answers)
@@ -136,12 +147,60 @@ class Judge(TrainerCallback):
     ) -> list[Answer]:
         trainer, greedy = self._trainer, self._greedy(role, id)
         collator = self._parts.collator if role == "student" else self._parts.collator_of(id)
-        with trainer.accelerator.autocast(), tuned(trainer.args):
+        with tuned(trainer.args):
             writer = trainer._writer(collator, role, sampler, greedy)
             return write_answers(name, writer, rows, trainer.args.eval_batch_size)
 
-    def _answers(self, name: str) -> list[Answer]:
-        return self._write(name, partial(sample, self._trainer.model), None, "student", self._comparison.rows)
+    def _answers(self, name: str, model: Any) -> list[Answer]:
+        return self._write(name, partial(sample, model), None, "student", self._comparison.rows)
+
+    def _judge_student(self, metrics: dict[str, float]) -> Entrant:
+        """The saved student in float32, as `gold eval` runs it. `metrics` are of its last evaluation."""
+        trainer, args = self._trainer, self._trainer.args
+        saved = None if trainer._can_run_in_float32 else self._load_saved_student()
+        model, is_exact = saved or trainer.model, saved is not None or trainer._can_run_in_float32
+        if not is_exact:
+            self._comparison.caveat = "The student ran as in training, so gold eval's scores may differ."
+        with trainer._answering() if saved is None else nullcontext():
+            if is_exact and (compute_dtype(args) or saved is not None):
+                metrics = metrics | self._bits_per_byte(model)
+            return Entrant("after", self._answers("the student", model), metrics)
+
+    def _load_saved_student(self) -> Any:
+        """In float32. None if it was sharded or quantised to fit, or if there is no room for it."""
+        trainer, args, student = self._trainer, self._trainer.args, self._trainer.model
+        needed = _FLOAT32_BYTES * sum(weight.numel() for weight in student.parameters())
+        is_too_large = bool(
+            asked_sharding(args)
+            or getattr(student, "is_quantized", False)
+            or needed > device_memory(args) / 2
+        )
+        folder = Path(args.output_dir)
+        # Another machine may not see the folder.
+        is_there = any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
+        if trainer._on_any_process(is_too_large or not is_there):
+            return None
+        options = {
+            "dtype": "float32",
+            "trust_remote_code": args.student_options.get("trust_remote_code", False),
+        }
+        sees = self._parts.collator.aligner.student.vision is not None
+        saved = None
+        with suppress(torch.OutOfMemoryError):
+            saved = load_model(str(folder), "model", options, sees=sees).to(args.device).eval()
+        return None if trainer._on_any_process(saved is None) else saved
+
+    def _bits_per_byte(self, model: Any) -> dict[str, float]:
+        """Of the held-out rows. Empty if some have no completion, which the evaluation then had written."""
+        trainer = self._trainer
+        held_out: Any = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
+        rows = list(map(without_scores, held_out))
+        if any(read_row(row, trainer.args).completion is None for row in rows):
+            return {}
+        was_training = model.training
+        found = text_metrics(model.eval(), self._parts.collator, rows, trainer.args.eval_batch_size)
+        model.train(was_training)
+        return {name: value for name, value in found.items() if name == "bits_per_byte"}
 
     def _teachers_answers(self, rows: Sequence[Row]) -> list[Answer]:
         """Each row is answered by its main teacher, or by its store. None is, if a store only scored one."""
@@ -159,7 +218,8 @@ class Judge(TrainerCallback):
             # A teacher that follows the student answers differently at the end than at the start.
             is_fixed = not isinstance(teacher, AveragedTeacher | OwnTeacher)
             sampler = partial(trainer._answer_once, id, True) if is_fixed else teacher.sample
-            written = self._write(name, sampler, id, "teacher", [rows[n] for n in own])
+            with trainer.accelerator.autocast():
+                written = self._write(name, sampler, id, "teacher", [rows[n] for n in own])
             answers |= dict(zip(own, written, strict=True))
         return [answers[n] for n in range(len(rows))]
 
@@ -172,12 +232,12 @@ class Judge(TrainerCallback):
         def metrics(log: Mapping[str, float], prefix: str = "eval_") -> dict[str, float]:
             return {name: log[prefix + name] for name in _FROM_EVALUATION if prefix + name in log}
 
-        answers, stored = self._answers("the student"), []
+        after, stored = self._judge_student(metrics(last)), []
         if not is_live and all(each.stored and each.stored.is_by_teacher for each in comparison.episodes):
             stored = list(map(_stored_answer, comparison.episodes))
         comparison.entrants = [
             Entrant("before", self._first_answers(), metrics(first) if first["step"] == 0 else {}),
-            Entrant("after", answers, metrics(last)),
+            after,
             Entrant(
                 "teacher",
                 self._teachers_answers(comparison.rows) if is_live or self._parts.roster.router else stored,
@@ -197,9 +257,10 @@ class Judge(TrainerCallback):
                 self._parts.collator,
                 # The page shows only the last turn of a tool loop, which cannot be scored by itself.
                 [] if self._parts.toolbox else comparison.rows[:SHOWN_ROWS],
-                answers if is_live else None,
+                after.answers if is_live else None,
                 trainer.args.eval_batch_size,
             )
+        self._parts.toolbox.close()
         comparison.score(self._options)
         comparison.verdict = trainer._verdict(comparison.did_answers_improve()) or ""
         return comparison

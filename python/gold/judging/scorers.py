@@ -1,5 +1,6 @@
 """Ways to score an answer against its reference."""
 
+import ast
 import json
 import math
 import re
@@ -15,17 +16,17 @@ from typing import Any
 
 import numpy as np
 
+from gold.judging.numbers import SIGN, UNSIGNED, have_same_last_number
 from gold.rollout.answers import Row
-from gold.rollout.functions import load_function
+from gold.rollout.functions import USER_ERRORS, FunctionError, call, load_function, own_copy
 
 Scores = dict[str, float | list[float]]
-"""By name: one number for all rows, or one for each."""
+"""By name: one number for all rows, or one for each, with NaN for a row that is not scored."""
 Scorer = Callable[[list[str], list[Row]], Scores]
 """Each row has its `reference`, or None."""
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_NUMBER = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+"
-_SIGNED = re.compile(rf"((?<![\w)])[-−–])?[$€£]?({_NUMBER})")
+_SIGNED = re.compile(rf"({SIGN})?[$€£]?({UNSIGNED})")
 _WORD = re.compile(rf"{_SIGNED.pattern}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 _REPEATED_WORDS = 4
 
@@ -66,8 +67,7 @@ def contains(answer: str, reference: str) -> float:
 
 
 def last_number(answer: str, reference: str) -> float:
-    found, wanted = (list(map(_value, _SIGNED.finditer(text)))[-1:] for text in (answer, reference))
-    return float(bool(wanted) and found == wanted)
+    return float(have_same_last_number(answer, reference))
 
 
 def token_f1(answer: str, reference: str) -> float:
@@ -121,20 +121,53 @@ BUILT_IN = {score.__name__: score for score in (exact, contains, last_number, to
 USUAL = ("exact", "contains", "token_f1")
 
 
-def against_references(name: str, score: Callable[[str, str], float]) -> Scorer:
-    """A row with no reference scores NaN, and is left out of the mean."""
+def against_references(name: str, score: Callable[[str, str], float], has_choices: bool = False) -> Scorer:
+    """A scorer that gives `score` of each answer and its reference. A row with none is not scored.
+
+    With `has_choices`, a reference that is a list of texts holds several right answers, and any will do.
+    """
+
+    def best(answer: str, reference: str | None) -> float:
+        if reference is None:
+            return math.nan
+        choices = _right_answers(reference, has_choices)
+        # A model may have learned to write the list itself.
+        if not choices or isinstance(_as_data(answer), list):
+            choices.append(reference)
+        return max(score(answer, choice) for choice in choices)
+
     return lambda answers, rows: {
-        name: [
-            math.nan if row["reference"] is None else score(answer, row["reference"])
-            for answer, row in zip(answers, rows, strict=True)
-        ]
+        name: [best(answer, row["reference"]) for answer, row in zip(answers, rows, strict=True)]
     }
 
 
-def load_scorer(name: str) -> Scorer:
-    """A built-in one, or `file.py:function`."""
+def _right_answers(reference: str, has_choices: bool) -> list[str]:
+    """The answers in a reference that only wraps them, as ["14"] does. Of any other, none."""
+    items = _as_data(reference)
+    # SQuAD and the data sets that copy its columns.
+    if isinstance(items, dict) and items.keys() == {"text", "answer_start"}:
+        items = items["text"]
+    if not isinstance(items, list):
+        return []
+    if len(items) == 1 and isinstance(items[0], int | float):
+        return [json.dumps(items[0])]
+    are_texts = all(isinstance(item, str) for item in items)
+    return items if are_texts and (has_choices or len(items) == 1) else []
+
+
+def _as_data(text: str) -> Any:
+    """The list or the object that `text` spells, in JSON or as pandas writes one to a CSV file, or None."""
+    if text.lstrip().startswith(("[", "{")):
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return read(text.strip())
+    return None
+
+
+def load_scorer(name: str, has_choices: bool = False) -> Scorer:
+    """A built-in one, or `file.py:function`. `has_choices` is as for `against_references`."""
     if name in BUILT_IN:
-        return against_references(name, BUILT_IN[name])
+        return against_references(name, BUILT_IN[name], has_choices)
     if ":" not in name:
         raise ValueError(f"a scorer is one of {', '.join(BUILT_IN)}, or file.py:function, got {name!r}")
     return partial(_call, name, load_function(name, "scorer"))
@@ -142,24 +175,40 @@ def load_scorer(name: str) -> Scorer:
 
 def _call(name: str, function: Callable[..., Any], answers: list[str], rows: list[Row]) -> Scores:
     try:
-        result = function(list(answers), list(rows))
-    except Exception as error:
-        raise ValueError(f"the scorer {name}, called with (completions, rows), raised {error!r}") from error
-    scores: Scores = {}
-    for key, value in (result if isinstance(result, Mapping) else {name.rpartition(":")[2]: result}).items():
-        values = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-        is_by_row = isinstance(values, list | tuple) and len(values) == len(rows)
-        if not all(isinstance(each, Real | np.bool_) for each in (values if is_by_row else [values])):
-            raise ValueError(
+        result = call(partial(function, list(answers), own_copy(rows)))
+    except USER_ERRORS as error:
+        raise FunctionError(
+            f"the scorer {name}, called with (completions, rows), raised {error!r}"
+        ) from error
+    by_name = result if isinstance(result, Mapping) else {name.rpartition(":")[2]: result}
+    return {str(key): _checked(name, value, len(rows)) for key, value in by_name.items()}
+
+
+def _checked(name: str, result: Any, rows: int) -> float | list[float]:
+    """What the scorer `name` gave, as floats. A row for which it gave None gets NaN."""
+    result = result.tolist() if hasattr(result, "tolist") else result
+    is_by_row = isinstance(result, list | tuple) and len(result) == rows
+    values = result if is_by_row else [result]
+    for row, value in enumerate(values):
+        if value is None and is_by_row:
+            continue
+        if not isinstance(value, Real | np.bool_):
+            raise FunctionError(
                 f"the scorer {name} must return a number, one for each row, or a dict of those, "
-                f"got {value!r:.80}"
+                f"got {result!r:.80}"
             )
-        scores[str(key)] = list(map(float, values)) if is_by_row else float(values)
-    return scores
+        if not math.isfinite(value):
+            place = f" for answer {row}" if is_by_row else ""
+            raise FunctionError(
+                f"the scorer {name} gave {value}{place}, which no mean can hold. "
+                "Give a finite number, or None to leave a row out"
+            )
+    numbers = [math.nan if value is None else float(value) for value in values]
+    return numbers if is_by_row else numbers[0]
 
 
 def means(scores: Scores) -> dict[str, float]:
-    """Without those that have nothing to average over."""
+    """Each scorer's mean over the rows that it scored. One that scored none is left out."""
     lists = {name: values if isinstance(values, list) else [values] for name, values in scores.items()}
-    kept = {name: [value for value in values if math.isfinite(value)] for name, values in lists.items()}
+    kept = {name: [value for value in values if not math.isnan(value)] for name, values in lists.items()}
     return {name: statistics.fmean(values) for name, values in kept.items() if values}

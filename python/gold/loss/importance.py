@@ -50,8 +50,9 @@ def with_importance(
         return plan
     tempered_sampler = _at_temperature(sampler, current[0], current[1], temperature)
     log_ratios = (current[1] - tempered_sampler).nan_to_num(0, 0, 0).numpy()
-    by_sample = np.bincount(tokens.rows, log_ratios, minlength=len(plan.advantages))
-    return replace(plan, advantages=plan.advantages * _truncated(by_sample))
+    by_sample = np.zeros(len(plan.advantages))
+    np.add.at(by_sample, tokens.rows, log_ratios)
+    return replace(plan, advantages=np.multiply(plan.advantages, _truncated(by_sample)))
 
 
 def _log_probabilities(
@@ -83,5 +84,5 @@ def _at_temperature(sampler: Tensor, student: Tensor, tempered_student: Tensor, 
     return torch.nn.functional.logsigmoid(log_odds(tempered_student) + shift)
 
 
-def _truncated(log_weights: NDArray[np.floating]) -> NDArray[np.float64]:
+def _truncated(log_weights: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.exp(np.minimum(log_weights, np.log(MOST_IMPORTANCE)))

@@ -1,44 +1,84 @@
 """The user's own functions: loading them by name, and calling them whether or not they are async."""
 
 import asyncio
+import copy
+import hashlib
 import importlib
+import importlib.util
 import inspect
 import os
-import runpy
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
+from gold.models.collectives import on_all_processes
+
+T = TypeVar("T")
 Function = Callable[..., Any]
+USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
+"""What a user's function can fail with. Uncaught, its `sys.exit()` would end the run as if all went well."""
 _BLOCKED_SECONDS = 1
+_FILES: dict[Path, tuple[bytes, ModuleType]] = {}
+"""The files that have been run, each with the content that it had then."""
+
+
+class FunctionError(ValueError):
+    """A reward function, an environment or a scorer has failed, and no step is half done."""
 
 
 def load_function(name: str, kind: str) -> Function:
-    """From `file.py:function` or `module:function`."""
+    """The function that `file.py:function` or `module:function` names."""
     source, _, function = name.rpartition(":")
     if not (source and function.isidentifier()):
         raise ValueError(f"a {kind} is named as file.py:function or module:function, got {name!r}")
     try:
         if source.endswith(".py"):
-            # As when Python runs it, it can import the files beside it.
-            sys.path.append(os.path.dirname(source := os.path.abspath(os.path.expanduser(source))))
-            found = _run_file(source, Path(source).read_bytes()).get(function)
+            module = _import_file(Path(os.path.abspath(os.path.expanduser(source))))
         else:
-            found = getattr(importlib.import_module(source), function, None)
-    except Exception as error:
+            module = importlib.import_module(source)
+    except USER_ERRORS as error:
         raise ValueError(f"cannot load the {kind} {name}: {error!r}") from error
-    if not callable(found):
+    if not callable(found := getattr(module, function, None)):
         raise ValueError(f"{source} has no function {function!r}")
     return found
 
 
-@cache
-def _run_file(path: str, content: bytes) -> dict[str, Any]:
-    """Once until its `content` changes, so that its functions share their state."""
-    return runpy.run_path(path)
+def _import_file(path: Path) -> ModuleType:
+    """The file as a module. It is run once until its content changes, so its functions share their state."""
+    content = path.read_bytes()
+    earlier_content, earlier = _FILES.get(path, (None, None))
+    if earlier is not None and content == earlier_content:
+        return earlier
+    # As when Python runs it, it can import the files beside it.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    module = ModuleType(_module_name(path) if earlier is None else earlier.__name__)
+    module.__file__ = str(path)
+    # A process pool pickles a function by its module's name, and looks that up here.
+    sys.modules[module.__name__] = module
+    try:
+        # Python's cached bytecode would miss an edit of the same size within one second.
+        exec(compile(content, path, "exec"), vars(module))
+    except BaseException:
+        del sys.modules[module.__name__]
+        raise
+    _FILES[path] = content, module
+    return module
+
+
+def _module_name(path: Path) -> str:
+    """The file's own name, by which a new process can import it too, unless another module has that."""
+    importlib.invalidate_caches()
+    if "." not in path.stem and path.stem not in sys.modules:
+        found = importlib.util.find_spec(path.stem)
+        if found is not None and found.origin == str(path):
+            return path.stem
+    return f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
 
 
 def as_functions(given: Any, kind: str) -> list[Function]:
@@ -58,9 +98,39 @@ def name_of(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def unused_name(name: str, taken: Collection[str]) -> str:
+    """`name`, or if that is taken, the first of `name_2`, `name_3` and so on that is not."""
+    numbered = (f"{name}_{number}" for number in count(2))
+    return name if name not in taken else next(each for each in numbered if each not in taken)
+
+
+def own_copy(value: Any) -> Any:
+    """A copy of a row or a cell for a function to change as it likes. What cannot be copied is shared."""
+    if type(value) is dict:
+        return {key: own_copy(item) for key, item in value.items()}
+    if type(value) is list:
+        return [own_copy(item) for item in value]
+    try:
+        return copy.deepcopy(value)
+    # A lock or a connection refuses with whatever its class chooses.
+    except Exception:
+        return value
+
+
 def call(function: Function, /, **arguments: Any) -> Any:
     result = function(**arguments)
     return EVENT_LOOP.run(result) if inspect.iscoroutine(result) else result
+
+
+def fail_together(action: Callable[[], T]) -> T:
+    """The result of `action`, which calls the user's functions on each process.
+
+    If they fail on any process, all raise a `FunctionError`, so that they can save a checkpoint together.
+    """
+    try:
+        return on_all_processes(action)
+    except ValueError as error:
+        raise FunctionError(str(error)) from error.__cause__
 
 
 class _EventLoop:

@@ -1,25 +1,29 @@
 """Calls reward functions as TRL does, and turns their rewards into advantages."""
 
-import copy
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gold.data.episode import Episode
-from gold.rollout.functions import Function, as_functions, call, name_of
+from gold.data.samples import sampled_messages
+from gold.rollout.functions import (
+    USER_ERRORS,
+    Function,
+    FunctionError,
+    as_functions,
+    call,
+    name_of,
+    own_copy,
+    unused_name,
+)
 from gold.tokens.chat import IMAGE, with_parts
 
 Floats = NDArray[np.float64]
 _LEAST_SPREAD = 1e-4
-
-
-class RewardError(ValueError):
-    """Raised before the step has changed any weight."""
 
 
 class Rewarded(NamedTuple):
@@ -51,11 +55,9 @@ class Rewards:
 
     @property
     def names(self) -> list[str]:
-        seen: Counter[str] = Counter()
-        names = []
-        for name in map(name_of, self._functions):
-            seen[name] += 1
-            names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+        names: list[str] = []
+        for function in self._functions:
+            names.append(unused_name(name_of(function), names))
         return names
 
     def __call__(
@@ -88,31 +90,28 @@ def _of_environment(name: str) -> Function:
 
 
 def _arguments(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
+    """The keywords of a reward function, each with a value for each episode. It may change them."""
     names = dict.fromkeys(
         name for each in episodes for name in each.row if name not in ("prompt", "completion")
     )
-    arguments = {str(name): [each.row.get(name) for each in episodes] for name in names}
+    columns = {str(name): [each.row.get(name) for each in episodes] for name in names}
     prompts, completions, ids = zip(*map(_texts, episodes), strict=True)
+    texts = {"prompts": list(prompts), "completions": list(completions), "completion_ids": list(ids)}
+    arguments = own_copy(columns | texts)
     environments = [each.sample and each.sample.environment for each in episodes]
     if any(each is not None for each in environments):
         arguments["environments"] = environments
-    # A function may change what it is given.
-    return arguments | copy.deepcopy(
-        {"prompts": list(prompts), "completions": list(completions), "completion_ids": list(ids)}
-    )
+    return arguments
 
 
 def _texts(episode: Episode) -> tuple[Any, Any, list[int]]:
+    """A sample's prompt, completion and ids."""
     assert episode.sample is not None
-    ids, text = episode.sample.ids, episode.sample.text
-    if episode.images:
-        assert not isinstance(episode.prompt, str)
-        turns = [with_parts(turn) if IMAGE in turn["content"] else turn for turn in episode.prompt]
-        episode = replace(episode, prompt=turns)
-    if episode.is_tool_loop:
-        first = episode.prompt_turns
-        return episode.prompt[:first], [*episode.prompt[first:], episode.last_turn], ids
-    return episode.prompt, [{"role": "assistant", "content": text}] if episode.conversational else text, ids
+    if isinstance(episode.prompt, str):
+        return episode.prompt, episode.sample.text, episode.sample.ids
+    prompt = episode.prompt[: episode.prompt_turns] if episode.is_tool_loop else episode.prompt
+    prompt = [with_parts(turn) if episode.images and IMAGE in turn["content"] else turn for turn in prompt]
+    return prompt, sampled_messages(episode), episode.sample.ids
 
 
 def _results(
@@ -122,23 +121,23 @@ def _results(
     shared: dict[str, Any],
     place: Callable[[int], str],
 ) -> Sequence[Any]:
-    arguments = _arguments(episodes)
     try:
-        results = call(function, **arguments | shared)
-    except Exception as error:
+        results = call(function, **_arguments(episodes) | shared)
+    except USER_ERRORS as error:
         # Only a call for each row can tell which is at fault.
+        arguments = _arguments(episodes)
         for row in range(len(episodes)):
             try:
                 call(function, **{key: values[row : row + 1] for key, values in arguments.items()} | shared)
-            except Exception as own:
+            except USER_ERRORS as own:
                 if repr(own) == repr(error):
-                    raise RewardError(f"the reward function {name} raised {own!r} on {place(row)}") from own
-        raise RewardError(
+                    raise FunctionError(f"the reward function {name} raised {own!r} on {place(row)}") from own
+        raise FunctionError(
             f"the reward function {name} raised {error!r} on the batch that begins with {place(0)}"
         ) from error
     results = results.tolist() if hasattr(results, "tolist") else results
     if not isinstance(results, list | tuple) or len(results) != len(episodes):
-        raise RewardError(
+        raise FunctionError(
             f"the reward function {name} must return a list with a number or None for each of its "
             f"{len(episodes)} completions, got {results!r:.80}"
         )
@@ -149,7 +148,7 @@ def _number(result: Any, name: str, place: Callable[[int], str], row: int) -> fl
     if result is None:
         return math.nan
     if not (hasattr(result, "__float__") and getattr(result, "ndim", 0) == 0 and math.isfinite(result)):
-        raise RewardError(
+        raise FunctionError(
             f"the reward function {name} gave {result!r:.80} for {place(row)}, not a finite number or None"
         )
     return float(result)

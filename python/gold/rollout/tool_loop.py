@@ -12,7 +12,8 @@ from gold.data.episode import Episode, Sample
 from gold.data.parts import Parts
 from gold.data.samples import parse_sample, with_turn
 from gold.data.turns import Encoded, EncodedTurn
-from gold.models.collectives import in_background, on_all_processes
+from gold.models.collectives import in_background
+from gold.rollout.functions import fail_together
 from gold.rollout.tools import Session, Toolbox
 from gold.rollout.writer import Writer
 from gold.tokens.calls import Tools
@@ -126,7 +127,8 @@ class ToolLoop(Writer):
             raise ValueError(
                 "tools cannot follow rows through a loader of your own, or with dispatch_batches"
             )
-        started = on_all_processes(lambda: list(map(self.toolbox.start, episodes)))
+        self.toolbox.release()
+        started = fail_together(lambda: list(map(self.toolbox.start, episodes)))
         if any(new.prompt != old.prompt for (new, _), old in zip(started, episodes, strict=True)):
             prompts = self.prompts(self.collator._collate([episode for episode, _ in started]))
         rows = [

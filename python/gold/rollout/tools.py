@@ -3,6 +3,7 @@
 import inspect
 import json
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
@@ -16,7 +17,7 @@ from transformers.utils import get_json_schema
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.models.collectives import in_background
-from gold.rollout.functions import EVENT_LOOP, Function, as_functions, call, name_of
+from gold.rollout.functions import EVENT_LOOP, USER_ERRORS, Function, as_functions, call, name_of, own_copy
 from gold.tokens.calls import RESULT
 from gold.tokens.chat import IMAGE, Message
 
@@ -84,7 +85,7 @@ class Session:
                 "unknown", f"There is no tool {name}. The tools are: {', '.join(self.functions)}."
             )
         # A thread cannot be killed, so one that hangs is left behind.
-        running = in_background(partial(_as_text, function, arguments))
+        running = in_background(partial(_as_text, function, own_copy(arguments)))
         if not futures.wait([running], self.timeout).done:
             EVENT_LOOP.leave_if_blocked()
             return self._fail("timed_out", f"{name} gave no result within {self.timeout:g} seconds.")
@@ -127,6 +128,8 @@ def _as_json(value: Any) -> Any:
 
 
 class Toolbox:
+    """A run's tools and environments. As in TRL, an environment serves one sample after another."""
+
     def __init__(self, tools: Any, environment_factory: Any, timeout: float) -> None:
         self._tools, self._timeout = as_functions(tools, "tool"), timeout
         named = (
@@ -137,7 +140,10 @@ class Toolbox:
             for name, given in named.items()
             for factory in as_functions(given, "environment factory")
         }
-        environments = {name: factory() for name, factory in self._factories.items()}
+        self._idle: dict[str | None, list[Any]] = defaultdict(list)
+        """By name, the environments that no sample is using."""
+        self._sessions: list[tuple[str | None, Session]] = []
+        environments = {name: _make(factory) for name, factory in self._factories.items()}
         for each in (each for each in environments.values() if not callable(getattr(each, "reset", None))):
             raise ValueError(f"the environment {type(each).__name__} needs a method reset(**row)")
         self.rewarding = list(
@@ -149,29 +155,54 @@ class Toolbox:
         tables = {name: self._functions(each) for name, each in (environments or {None: None}).items()}
         self.names = sorted({name for table in tables.values() for name in table})
         self.schemas = Schemas({name: list(map(_schema, table.values())) for name, table in tables.items()})
+        for name, environment in environments.items():
+            # One that must be closed is not left open, since the run may never start.
+            if _can_close(environment):
+                _close(environment)
+            else:
+                self._idle[name].append(environment)
 
     def __bool__(self) -> bool:
         return bool(self._tools or self._factories)
 
     def start(self, episode: Episode) -> tuple[Episode, Session]:
-        """The episode's prompt, with what its new environment adds to the last user's turn."""
-        environment = None
-        if factory := self._factories.get(self.schemas.environment(episode)):
-            try:
-                observation = call((environment := factory()).reset, **episode.row)
-            except Exception as error:
-                raise ValueError(
-                    f"{name_of(factory)} raised {error!r} on being reset for {dict(episode.row)!r:.200}"
-                ) from error
-            if not isinstance(observation, str | None):
-                raise ValueError(
-                    f"the reset of {name_of(factory)} must return text or None, got {observation!r:.80}"
-                )
-            episode = episode.with_question(lambda question: question + (observation or ""))
+        """The episode's prompt, with what its environment adds to the last user's turn, and its tools."""
+        name, environment = self.schemas.environment(episode), None
+        if name in self._factories:
+            environment = self._idle[name].pop() if self._idle[name] else _make(self._factories[name])
+        session = Session(self._functions(environment), environment, self._timeout)
+        if environment is not None:
+            self._sessions.append((name, session))
+            # The column that picks an environment is not meant for it.
+            row = {key: value for key, value in episode.row.items() if name is None or key != ENVIRONMENT}
+            observation = _reset(environment, row)
+            episode = episode.with_question(lambda question: question + observation)
         asked = replace(
             episode, prompt_turns=len(episode.prompt), completion=None, last_turn=None, stored=None
         )
-        return asked, Session(self._functions(environment), environment, self._timeout)
+        return asked, session
+
+    def release(self) -> None:
+        """Lets later samples have the environments of those started so far, which have had their rewards."""
+        for name, session in self._sessions:
+            # A call that timed out may still be changing its environment.
+            if "timed_out" not in session.outcomes:
+                self._idle[name].append(session.environment)
+            elif _can_close(session.environment):
+                self._close_in_time(session.environment)
+        self._sessions = []
+
+    def close(self) -> None:
+        """Closes the environments that can be closed. Later samples get new ones in their place."""
+        self.release()
+        for name, environments in self._idle.items():
+            self._idle[name] = [each for each in environments if not _can_close(each)]
+            for environment in filter(_can_close, environments):
+                _close(environment)
+
+    def _close_in_time(self, environment: Any) -> None:
+        """Closing may wait for the call that hangs, so it is left behind after the same time."""
+        futures.wait([in_background(partial(_close, environment))], self._timeout)
 
     def _functions(self, environment: Any) -> dict[str, Function]:
         # Found on the class, so that no property is run. An attribute may be another object's method.
@@ -184,7 +215,9 @@ class Toolbox:
         own = [
             getattr(environment, name)
             for name in dict(members)
-            if not (name.startswith("_") or name in _NOT_TOOLS)
+            if not (
+                name.startswith("_") or name in _NOT_TOOLS or (name == "close" and _can_close(environment))
+            )
         ]
         table = {name_of(function): function for function in [*self._tools, *own]}
         if len(table) < len(self._tools) + len(own):
@@ -192,6 +225,46 @@ class Toolbox:
                 f"two tools have one name, among {[name_of(each) for each in [*self._tools, *own]]}"
             )
         return table
+
+
+def _make(factory: Callable[[], Any]) -> Any:
+    try:
+        return call(factory)
+    except USER_ERRORS as error:
+        raise ValueError(f"the environment factory {name_of(factory)} raised {error!r}") from error
+
+
+def _reset(environment: Any, row: Mapping[str, Any]) -> str:
+    """The text that `environment` adds to the prompt of `row`."""
+    name = type(environment).__name__
+    try:
+        observation = call(environment.reset, **own_copy(dict(row)))
+    except USER_ERRORS as error:
+        raise ValueError(f"{name} raised {error!r} on being reset for {dict(row)!r:.200}") from error
+    # TRL takes the parts of a message too.
+    if isinstance(observation, list) and all(map(_is_text_part, observation)):
+        return "".join(part["text"] for part in observation)
+    if not isinstance(observation, str | None):
+        raise ValueError(f"the reset of {name} must return text or None, got {observation!r:.80}")
+    return observation or ""
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _can_close(environment: Any) -> bool:
+    """Whether it has a `close()`. One that takes arguments, as `close(door)` does, is a tool."""
+    close = getattr(environment, "close", None)
+    return callable(close) and not inspect.signature(close).parameters
+
+
+def _close(environment: Any) -> None:
+    try:
+        call(environment.close)
+    # The run's results do not depend on it, so they are not given up for it.
+    except USER_ERRORS as error:
+        warnings.warn(f"{type(environment).__name__} raised {error!r} on being closed", stacklevel=1)
 
 
 def _schema(function: Function) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The part of the trainer that measures batches, and evaluates."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,7 +18,17 @@ from gold.models.generation import sample, seeded
 from gold.models.precision.centring import PreciseHead
 from gold.models.speed import tuned
 from gold.models.transfer import for_model
-from gold.rollout.answers import Scorer, answer, as_greedy, score_answers
+from gold.rollout.answers import (
+    Row,
+    Scorer,
+    answer,
+    as_greedy,
+    as_written,
+    in_shares,
+    score_answers,
+    without_scores,
+)
+from gold.rollout.functions import unused_name
 from gold.training import metrics, tally
 from gold.training.distiller import Distiller
 from gold.training.loaders import describe_row, unload
@@ -27,9 +39,17 @@ from gold.training.sampling import SamplingTrainer
 class EvaluatingTrainer(SamplingTrainer):
     _distiller: Distiller
     _score_completions: Scorer | None
+    _read_answer = staticmethod(as_written)
+    """Makes the text of a sample that `_score_completions` gets."""
     _training_meter: metrics.Meter
     _evaluation_meter: metrics.Meter
     _evaluation_tally: list[tally.Entry]
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._parts.toolbox.close()
 
     def evaluation_loop(
         self,
@@ -55,14 +75,46 @@ class EvaluatingTrainer(SamplingTrainer):
         results = metrics.summarise(meter.totals, self._distiller.criteria, meter.seconds)
         results = tally.means(self._evaluation_tally) | results
         if self._score_completions is not None:
-            greedy = as_greedy(self.generation_config)
-            writer = self._writer(self._collator, "student", partial(sample, self.model), greedy)
-            answer_rows = partial(answer, writer, batch_size=self.args.eval_batch_size)
-            results |= score_answers(
-                self._score_completions, self.accelerator.autocast()(answer_rows), list(dataloader.dataset)
-            )
+            rows = list(map(without_scores, dataloader.dataset))
+            for name, value in score_answers(self._score_completions, self._answer(rows), rows).items():
+                # A score that is called `loss` must not take the place of gold's own.
+                results[unused_name(name, ["loss", *results])] = value
+        if not self.is_in_train:
+            self._parts.toolbox.close()
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in results.items()})
         return output
+
+    def _answer(self, rows: list[Row]) -> list[str]:
+        """The student's greedy answers, on every process."""
+        greedy = as_greedy(self.generation_config)
+        writer = self._writer(self._collator, "student", partial(sample, self.model), greedy)
+        with self._answering():
+            return in_shares(partial(answer, writer, self._read_answer, self.args.eval_batch_size), rows)
+
+    @property
+    def _can_run_in_float32(self) -> bool:
+        """Whether the student, without autocast, computes as it does once it is saved and loaded again."""
+        model = self.model
+        takes_only_half = "flash" in str(model.config._attn_implementation)
+        is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+        return is_float32 and not (takes_only_half or self.is_fsdp_enabled or self.is_deepspeed_enabled)
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        """Turns mixed precision off where it can, since its rounding changes which answers are right."""
+        if not self._can_run_in_float32:
+            with self.accelerator.autocast():
+                yield
+            return
+        # accelerate has put a `forward` with autocast on the model, and can only take it off for good.
+        attributes: Any = vars(self.model)
+        wrapped = dict(attributes)
+        self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        taken_off = {name: value for name, value in wrapped.items() if attributes.get(name) is not value}
+        try:
+            yield
+        finally:
+            attributes.update(taken_off)
 
     @torch.no_grad()
     def prediction_step(

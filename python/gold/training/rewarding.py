@@ -14,10 +14,10 @@ from gold.config import GOLDConfig
 from gold.data.batch import ADVANTAGE, Batch
 from gold.data.scan import stable_text
 from gold.loss.plan import EpisodeBatch
-from gold.models.collectives import on_all_processes
 from gold.models.identity import digest
 from gold.options.fields import refuse_without
-from gold.rollout.rewards import Rewarded, RewardError, Rewards, advantages
+from gold.rollout.functions import fail_together
+from gold.rollout.rewards import Rewarded, Rewards, advantages
 from gold.training.tally import Entry
 
 Describe = Callable[[Batch, int], str]
@@ -58,10 +58,7 @@ def _reward(
         episodes = [batches[number].episodes[row] for number, row in places]
         return rewards(episodes, lambda at: describe(batches[places[at][0]].tensors, places[at][1]), state)
 
-    try:
-        return places, on_all_processes(run)
-    except ValueError as error:
-        raise RewardError(str(error)) from error.__cause__
+    return places, fail_together(run)
 
 
 def _entries(rewards: Rewards, rewarded: Rewarded, index: int) -> list[Entry]:

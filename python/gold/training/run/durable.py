@@ -1,5 +1,6 @@
 """The part of the trainer that saves, resumes and stops."""
 
+import os
 import shutil
 import uuid
 import warnings
@@ -19,7 +20,7 @@ from gold.models.saving import complete_adapter, ready_to_serve, save_processor
 from gold.models.sharding.gathering import state_on_disk
 from gold.models.sharding.weights import is_sharded, local_parts
 from gold.models.transfer import to_device
-from gold.rollout.rewards import RewardError
+from gold.rollout.functions import FunctionError
 from gold.rollout.teacher_answers import TeacherAnswers
 from gold.teachers.averaged import AveragedTeacher
 from gold.teachers.protocol import Teacher, UnavailableError
@@ -73,7 +74,7 @@ class DurableTrainer(PushingTrainer):
                     if is_stopping and self.args.save_strategy == "no":
                         self._save_checkpoint(self.model_wrapped, None)
                     return output
-            except (UnavailableError, RewardError) as error:
+            except (UnavailableError, FunctionError) as error:
                 if not self.state.global_step:
                     raise
                 self.model.zero_grad()
@@ -156,12 +157,22 @@ class DurableTrainer(PushingTrainer):
             record.write(folder, run)
             run_folder.end_start(folder)
         self.accelerator.wait_for_everyone()
-        if (self.is_fsdp_enabled or self.is_deepspeed_enabled) and not (folder / record.FILE_NAME).exists():
-            warnings.warn(
-                f"this machine does not see {folder}, so checkpoints will lack its shards. "
-                "Use a shared disk, or set save_on_each_node=True",
-                stacklevel=2,
-            )
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            self._check_shared(folder)
+
+    def _check_shared(self, folder: Path) -> None:
+        """Each process saves its own shards, so a checkpoint is whole only if all of them see `folder`."""
+        # A network disk may remember that a file was missing, but it lists a folder afresh.
+        is_seen = folder.is_dir() and record.FILE_NAME in os.listdir(folder)
+        if not self._on_any_process(not is_seen):
+            return
+        problem = (
+            f"some machines do not see {folder}, so a checkpoint would lack their shards. "
+            "Use a shared disk, or set save_on_each_node=True"
+        )
+        if self.args.save_strategy != "no":
+            raise ValueError(problem)
+        warnings.warn(problem, stacklevel=2)
 
     def _set_aside(self, folder: Path, paths: Sequence[Path]) -> None:
         if (place := run_folder.set_aside(folder, paths)) is None:

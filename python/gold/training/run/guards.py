@@ -1,5 +1,6 @@
 """Ends a run between two steps, on all processes together: on a signal, or on a loss that is not finite."""
 
+import os
 import signal
 import sys
 import threading
@@ -18,6 +19,16 @@ _DEFAULT_HANDLERS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
 }
+
+
+def _let_children_end() -> None:
+    """A forked process, as in a reward function's pool, would inherit the handler and outlive `terminate`."""
+    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Guard):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_children_end)
 
 
 class Guard(TrainerCallback):
