@@ -193,7 +193,7 @@ def two_answers(role):
 
 @pytest.mark.parametrize("role", ["assistant.", "asistant", "assistent"])
 def test_a_mistyped_assistant_is_named(role):
-    with pytest.warns(UserWarning, match=f"turns from '{role}' are not supervised"):
+    with pytest.raises(ValueError, match=f"is from '{role}', whose turns are not taught"):
         GOLDCollator(aligner("bytes", "pieces"))([two_answers(role)])
 
 
