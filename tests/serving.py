@@ -24,7 +24,7 @@ class Handler(BaseHTTPRequestHandler):
         for header in headers:
             self.send_header(*header)
         self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
 
     do_GET = do_POST
 
@@ -44,6 +44,8 @@ class StandIn(ThreadingHTTPServer):
         )
         self.card = {"id": "served", "root": folder, "owned_by": "vllm", "max_model_len": 2048}
         self.max_logprobs, self.has_token_endpoint = 20, False
+        # If set, chat scores are after the request's temperature, or else after this one, as SGLang's are.
+        self.own_temperature = None
         self._markup = Vocabulary("teacher", self.tokenizer, (), None, True).markup
 
     def paths(self):
@@ -74,9 +76,10 @@ class StandIn(ThreadingHTTPServer):
         return (200, {"choices": [self._chat(body, k)]}) if path == "/v1/chat/completions" else (404, "")
 
     @torch.no_grad()
-    def _scores(self, ids, k):
+    def _scores(self, ids, k, temperature=1):
         assert len(ids) < self.card["max_model_len"]
-        rows = zip(self.model(torch.tensor([ids])).logits[0].log_softmax(-1), ids[1:], strict=False)
+        logits = self.model(torch.tensor([ids])).logits[0] / temperature
+        rows = zip(logits.log_softmax(-1), ids[1:], strict=False)
         listed = (
             {id: {"logprob": row[id].item()} for id in [own, *row.topk(k).indices.tolist()]}
             for row, own in rows
@@ -94,13 +97,16 @@ class StandIn(ThreadingHTTPServer):
         """It says `self.reply`, with the model's scores."""
         prompt = self.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True)["input_ids"]
         ids = self._markup.literal(" " + self.reply)
+        temperature = (self.own_temperature and body.get("temperature", self.own_temperature)) or 1
 
         def entry(id, scores):
             return {"token": "", "bytes": list(self._markup.spellings([id])[0]), **scores[id]}
 
         content = [
             entry(own, scores) | {"top_logprobs": [entry(id, scores) for id in scores]}
-            for own, scores in zip(ids, self._scores(prompt + ids, k)[len(prompt) :], strict=True)
+            for own, scores in zip(
+                ids, self._scores(prompt + ids, k, temperature)[len(prompt) :], strict=True
+            )
         ]
         message = {"role": "assistant", "content": self.reply, "tool_calls": None}
         return {"message": message, "finish_reason": "stop", "logprobs": {"content": content} if k else None}

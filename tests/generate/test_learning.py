@@ -9,6 +9,7 @@ from datasets import Dataset, concatenate_datasets
 from gold import GOLDCollator
 from gold.cli import main
 from gold.data.sources import open_splits
+from gold.data.store import find_tokenizer
 from support import Recording, aligner, chat, demo_rows, losses, save_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*answers are cut off")]
@@ -124,8 +125,10 @@ def test_a_damaged_or_missing_shard_is_named(generate, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=f"{shard.name}.*cut short"):
         open_splits(str(tmp_path / "store"), None, True, "train")
     shard.unlink()
-    with pytest.warns(UserWarning, match="only 1 of the 2 shards"):
-        assert len(open_splits(str(tmp_path / "store"), None, False, "train")["train"]) == 4
+    with pytest.raises(ValueError, match=r"only 1 of the 2 shards.*name .*store/data instead"):
+        open_splits(str(tmp_path / "store"), None, False, "train")
+    assert len(open_splits(str(tmp_path / "store/data"), None, False, "train")["train"]) == 4
+    assert find_tokenizer(str(tmp_path / "store/data")) == str(tmp_path / "store/tokenizer")
     assert generate(ROWS)[:] == whole
 
 

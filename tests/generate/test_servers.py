@@ -1,12 +1,22 @@
 """`gold generate` with a teacher elsewhere."""
 
+import shutil
+import time
+from email.utils import formatdate
+
 import pytest
 
 from gold.data.rows import read_row
+from gold.options.credentials import key_variable_for
 from gold.options.data import ColumnOptions
-from support import chat
+from gold.tokens.chat import QUESTION
+from serving import serving
+from support import chat, tiny_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*answers are cut off")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*answers are cut off", "ignore:the store will hold only text. For"),
+]
 ROWS, CHAT = [{"question": "Why?"}, {"question": "How many zebras?"}], "/v1/chat/completions"
 
 
@@ -51,9 +61,9 @@ def test_text_alone_is_stored_and_fine_tuned_on(ask, served, teacher, make_train
     assert "eval_teacher_bits_per_byte" not in results
 
 
-@pytest.mark.filterwarnings("ignore:the store will hold only text")
 def test_a_hosted_apis_ways_are_followed(ask, served, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    monkeypatch.setenv("OPENAI_BASE_URL", served.url + "/v1")
     thinking = {"message": {"content": None, "reasoning": "Hm"}, "finish_reason": "length"}
 
     def hosted(path, body):
@@ -73,17 +83,284 @@ def test_a_hosted_apis_ways_are_followed(ask, served, monkeypatch):
     assert body["tools"] == [{"type": "function", "function": {"name": "f"}}]
 
 
-@pytest.mark.filterwarnings("ignore:the store will hold only text")
-def test_an_answer_that_fails_teaches_nothing_and_blocks_no_other(ask, served):
-    broken = {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
-    answers = {
-        "refused": (400, "against the policy"),
-        "empty": (200, {"choices": [{"message": {"content": None}, "finish_reason": "stop"}]}),
-        "broken": (200, {"choices": [{"message": broken, "finish_reason": "tool_calls"}]}),
-        "short": (200, {"choices": [{"message": {"content": "a\ud83d"}, "finish_reason": "max_tokens"}]}),
+def says(content, reason="stop", **fields):
+    return 200, {"choices": [{"message": {"content": content, **fields}, "finish_reason": reason}]}
+
+
+def by_prompt(served, answers):
+    """Has the server give each prompt in `answers` the listed ones first, and then its usual answer."""
+
+    def fault(path, body):
+        waiting = answers.get(body["messages"][0]["content"]) if path == CHAT else None
+        return waiting.pop(0) if waiting else None
+
+    served.fault = fault
+
+
+def prompts(served):
+    """Those that the server has been asked since the last call, without gold's own probes."""
+    asked = [body["messages"][0] for path, body in served.requests if path == CHAT]
+    served.requests.clear()
+    return sorted(turn["content"] for turn in asked if turn != QUESTION)
+
+
+def questions(*texts):
+    return [{"question": text} for text in texts]
+
+
+def stored(rows):
+    return [row["messages"][0]["content"] for row in rows]
+
+
+OUT_OF_TOKENS = "Could not finish the message because max_tokens or model output limit was reached."
+PAID_FOR = {
+    "refusal": says(None, refusal="I cannot help with that."),
+    "refusal as a part": says([{"type": "refusal", "refusal": "No."}]),
+    "filtered": says("Well, first", "content_filter"),
+    "broken call": says(None, "tool_calls", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
+    "hidden reasoning": says("", "length"),
+    "out of tokens": (400, {"error": {"message": OUT_OF_TOKENS}}),
+}
+FAILED = {
+    "policy": (400, {"error": {"message": "against the policy"}}),
+    "moderation": (403, {"error": {"code": 403, "message": "flagged"}}),
+    "moderation under 200": (200, {"error": {"code": 403, "message": "flagged"}}),
+    "large": (413, b"<html>Request Entity Too Large</html>"),
+    "invalid": (422, {"detail": "invalid"}),
+    "llama.cpp's context": (500, {"error": {"code": 500, "type": "exceed_context_size_error"}}),
+    "empty": says(None),
+}
+
+
+def test_a_row_with_no_answer_is_named_and_asked_again_only_if_that_was_free(ask, served):
+    by_prompt(served, {text: [answer] for text, answer in (PAID_FOR | FAILED).items()})
+    rows = questions(*PAID_FOR, *FAILED, "fine", "good")
+    with pytest.warns(UserWarning, match="13 of 15 rows have no answer") as warned:
+        assert stored(ask(rows=rows)) == ["fine", "good"]
+    report = "".join(str(warning.message) for warning in warned)
+    assert all(f"line {line}): " in report for line in range(1, 14))
+    assert "line 1): the teacher refused: 'I cannot help with that.'" in report
+    assert len(prompts(served)) == 15
+    with pytest.warns(UserWarning, match="6 of 15 rows have no answer"):
+        assert stored(ask(rows=rows)) == [*FAILED, "fine", "good"]
+    assert prompts(served) == sorted(FAILED)
+
+
+def test_a_fragment_is_stored_as_cut_off(ask, served):
+    by_prompt(served, {"short": [says("a\ud83d", "max_tokens")]})
+    (row,) = ask(rows=questions("short"))
+    assert (row["messages"][-1]["content"], row["is_cut_off"]) == ("a?", True)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((400, {"error": {"message": "Your credit balance is too low"}}), "credit balance is too low"),
+        ((402, {"error": {"message": "Insufficient Balance"}}), "status 402"),
+        ((429, {"error": {"code": "insufficient_quota"}}), "insufficient_quota"),
+        ((401, ""), "set VLLM_API_KEY"),
+        ((400, "a cause that gold has never heard of"), "19 of 20 rows have no answer"),
+        ((503, "down"), "still after teacher_server_timeout"),
+        ((404, "the model is gone"), "the model is gone"),
+        ((200, {"choices": []}), "does not answer as a chat server does"),
+        ((200, {"choices": [{"message": "Hi"}]}), "does not answer as a chat server does"),
+        ((200, b"<html>Sign in</html>"), "not JSON"),
+    ],
+)
+def test_an_outage_is_an_error_and_the_same_command_buys_only_the_rest(ask, served, capsys, answer, message):
+    texts = [f"Q{number:02}" for number in range(20)]
+    by_prompt(served, {text: [answer] * 50 for text in texts if text != "Q07"})
+    assert ask("--teacher_server_timeout", 2, rows=questions(*texts)) == 1
+    assert message in capsys.readouterr().err
+    assert "Q07" in prompts(served)
+    by_prompt(served, {})
+    rows = ask(rows=questions(*texts))
+    assert stored(rows) == texts
+    assert {row["messages"][-1]["content"] for row in rows} == {served.reply}
+    assert prompts(served) == [text for text in texts if text != "Q07"]
+
+
+def test_a_server_that_starts_to_refuse_everything_stops_the_command(ask, served, capsys):
+    def suspended(path, body):
+        return (403, "suspended") if served.paths().count(CHAT) > 3 else None
+
+    served.fault = suspended
+    assert ask("--batch_size", 2, rows=questions(*"ABCDEFGH")) == 1
+    assert "suspended" in capsys.readouterr().err
+    assert prompts(served) == list("ABCD")
+
+
+def test_passing_faults_are_retried_and_no_other_answer_is_bought_again(ask, served):
+    faults = {
+        "OpenRouter": (200, {"error": {"code": 502, "message": "Provider returned error"}}),
+        "no code": (200, {"error": "busy"}),
+        "in a choice": (200, {"choices": [{"message": {"content": "Ha"}, "error": {"code": 502}}]}),
+        "credit in flight": (402, "wait", ("Retry-After", "0")),
+        "overloaded": (529, "Overloaded"),
+        "DeepSeek": says("Half an ans", "insufficient_system_resource"),
+        "only keep-alive lines": (200, b"\n\n\n"),
+        "SGLang": says("Half", "abort"),
+        "odd header": (429, "", ("Retry-After", "nan")),
     }
-    served.fault = lambda path, body: answers.get(body["messages"][0]["content"]) if path == CHAT else None
-    with pytest.warns(UserWarning, match="answer to 'refused' is stored empty.*against the policy"):
-        rows = ask(rows=[{"question": text} for text in [*answers, "fine"]])
-    assert [row["messages"][-1]["content"] for row in rows] == ["", "", "", "a?", served.reply]
-    assert rows[:]["is_cut_off"] == [True] * 4 + [False]
+    by_prompt(served, {text: [fault] for text, fault in faults.items()})
+    rows = ask(rows=questions(*faults, "fine"))
+    assert [row["messages"][-1]["content"] for row in rows] == [served.reply] * 10
+    assert prompts(served) == sorted([*faults, *faults, "fine"])
+
+
+def test_retry_after_may_be_a_date(ask, served):
+    times = []
+
+    def limited(path, body):
+        if path == CHAT and body["messages"][0] != QUESTION:
+            times.append(time.time())
+            if len(times) == 1:
+                return 429, "", ("Retry-After", formatdate(times[0] + 2, usegmt=True))
+        return None
+
+    served.fault = limited
+    assert len(ask(rows=ROWS[:1])) == 1
+    assert times[1] - times[0] >= 0.99
+
+
+def test_a_reply_of_too_many_bytes_is_refused(ask, served, monkeypatch, capsys):
+    monkeypatch.setattr("gold.generate.chat.MOST_REPLY_BYTES", 1000)
+    by_prompt(served, {"Why?": [says("a" * 1000)]})
+    assert ask() == 1
+    assert "with more than 1,000 bytes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+@pytest.mark.parametrize("answer", [PAID_FOR["out of tokens"], PAID_FOR["hidden reasoning"]])
+def test_a_model_that_reasons_past_the_probe_goes_on(ask, served, teacher, answer, has_tokenizer):
+    served.fault = lambda path, body: answer if path == CHAT and body["max_tokens"] <= 16 else None
+    rows = ask("--max_completion_length", 100, *["--teacher_tokenizer_name_or_path", teacher] * has_tokenizer)
+    assert (len(rows), "top_ids" in rows.column_names) == (2, has_tokenizer)
+
+
+def with_tokens(served, change, prompt="Why?"):
+    """Has the server `change` the list of scored tokens in its answer to `prompt`, or to every prompt."""
+
+    def fault(path, body):
+        if path != CHAT or not body.get("logprobs") or prompt not in (None, body["messages"][0]["content"]):
+            return None
+        status, answer = served.answer(path, body)
+        scores = answer["choices"][0]["logprobs"]
+        scores["content"] = change(scores["content"])
+        return status, answer
+
+    served.fault = fault
+
+
+def unknown(tokens):
+    return [token | {"logprob": -9999.0, "top_logprobs": []} for token in tokens]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (unknown, "gave -9999 or null"),
+        (lambda tokens: [token | {"logprob": None} for token in tokens], "gave -9999 or null"),
+        (lambda tokens: tokens[::2], "none or only some"),
+        (lambda tokens: None, "none or only some"),
+    ],
+)
+def test_scores_that_are_missing_are_no_scores(ask, served, teacher, change, message):
+    with_tokens(served, change)
+    with pytest.warns(UserWarning, match=message):
+        lacking, whole = ask("--teacher_tokenizer_name_or_path", teacher)
+    assert not any(lacking["top_ids"])
+    assert any(whole["top_ids"])
+
+
+def test_a_server_that_only_ever_gives_minus_9999_writes_text(ask, served, teacher):
+    with_tokens(served, unknown, prompt=None)
+    with pytest.warns(UserWarning, match="only text, since .* returns no scores"):
+        assert "top_ids" not in ask("--teacher_tokenizer_name_or_path", teacher).column_names
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda token: token | {"logprob": 3.5},
+        lambda token: token | {"logprob": float("nan")},
+        lambda token: token | {"top_logprobs": [each | {"logprob": -0.1} for each in token["top_logprobs"]]},
+    ],
+)
+def test_scores_that_are_no_log_probabilities_are_an_error(ask, served, teacher, capsys, change):
+    with_tokens(served, lambda tokens: list(map(change, tokens)))
+    assert ask("--teacher_tokenizer_name_or_path", teacher) == 1
+    assert "not log-probabilities" in capsys.readouterr().err
+    served.fault = lambda *_: None
+    prompts(served)
+    assert len(ask("--teacher_tokenizer_name_or_path", teacher)) == 2
+    assert prompts(served) == ["Why?"]
+
+
+def test_scores_are_at_temperature_1_whatever_the_server_samples_at(ask, served, teacher, tmp_path, capsys):
+    def scores(*flags):
+        shutil.rmtree(tmp_path / "store", ignore_errors=True)
+        rows = ask("--teacher_tokenizer_name_or_path", teacher, *flags)
+        return rows if rows == 1 else rows[:]["top_logprobs"]
+
+    plain = scores()
+    assert "temperature" not in served.requests[-1][1], "a server that scores first keeps its own"
+    assert scores("--temperature", 0.9) == plain
+    served.own_temperature = 0.6
+    assert scores() == scores("--temperature", 0) == plain
+    assert scores("--temperature", 0.9) == 1
+    assert "depend on the temperature" in capsys.readouterr().err
+
+
+def test_a_store_does_not_go_on_with_another_model_behind_the_same_name(served, generate, capsys):
+    flags = ["--teacher_model_server_url", served.url]
+    assert generate(ROWS[:1], *flags, teacher=None)[0] == generate(ROWS, *flags, teacher=None)[0]
+    served.model = tiny_model("pieces", seed=5)
+    assert generate(ROWS, *flags, teacher=None) == 1
+    assert "the server had other weights" in capsys.readouterr().err
+
+
+def test_a_store_does_not_go_on_once_llama_cpp_has_loaded_another_file(ask, served, capsys):
+    by_prompt(served, {"Why?": [says("So.")]})
+    ask("--teacher_model_name_or_path", "served")
+    served.card["root"] = "other.gguf"
+    assert ask("--teacher_model_name_or_path", "served") == 1
+    assert "not other.gguf" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("url", "variable"),
+    [
+        ("https://api.openai.com", "OPENAI_API_KEY"),
+        ("https://API.openai.com:443/", "OPENAI_API_KEY"),
+        ("https://openrouter.ai/api", "OPENROUTER_API_KEY"),
+        ("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+        ("http://api.openai.com", "VLLM_API_KEY"),
+        ("https://api.openai.com.example", "VLLM_API_KEY"),
+        ("https://example.org/api.openai.com", "VLLM_API_KEY"),
+        ("http://127.0.0.1:8000", "OPENAI_API_KEY"),
+        ("http://127.0.0.1:8001", "VLLM_API_KEY"),
+    ],
+)
+def test_each_address_has_its_own_key(url, variable, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:8000/v1")
+    assert key_variable_for(url) == variable
+
+
+def test_openais_key_goes_to_no_other_server(ask, served, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    keys = set()
+    served.fault = lambda *_: keys.add(served.key)
+    assert (len(ask()), keys) == (2, {None})
+
+
+def test_a_key_follows_no_redirect_and_is_not_stored(ask, served, teacher, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_API_KEY", "made-up-key")
+    with serving(teacher) as elsewhere:
+        by_prompt(served, {"Why?": [(307, "", ("Location", elsewhere.url + CHAT)), (403, "for made-up-key")]})
+        assert ask() == 1
+    assert "follows no redirect" in capsys.readouterr().err
+    assert elsewhere.requests == []
+    with pytest.warns(UserWarning, match=r"for \*\*\*"):
+        ask()
+    assert not any(b"made-up-key" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())

@@ -18,7 +18,7 @@ from gold.cli import main
 from gold.data.encoder import Encoder
 from gold.data.rows import read_row
 from gold.generate import authors, job
-from gold.generate.scores import compact, whole_text, windows
+from gold.generate.scores import compact, prompt_length, whole_text, windows
 from gold.loss.top_k import TopK
 from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
@@ -44,7 +44,7 @@ def test_prompts_are_answered_and_completions_are_kept(generate, teacher, tmp_pa
     assert [rows[:][name] for name in ("is_cut_off", "id", "tags")] == [
         [True, False],
         [1, 2.5],
-        ['["a"]', None],
+        [["a"], None],
     ]
     assert [row["teacher_input_ids"][-1] == tokens.eos_token_id for row in rows] == [False, True]
     ids, top_ids, top_logprobs = (rows[1][name] for name in ("teacher_input_ids", "top_ids", "top_logprobs"))
@@ -186,12 +186,97 @@ def test_a_flag_that_cannot_work_is_refused(generate, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("length", [2, 3, 9, 30, 500])
-def test_windows_score_every_token_once(length):
+def test_a_prompt_is_never_cut_and_its_row_waits_for_a_higher_max_length(generate, teacher, capsys):
+    long = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why so? " * 20}]
+    rows = [PROMPTS[0], {"messages": long}, {"messages": [*long, {"role": "assistant", "content": "So."}]}]
+    with pytest.warns(
+        UserWarning, match=r"(?s)line 2\): its prompt .* max_length is 64.*line 3\): its prompt"
+    ):
+        assert generate(rows, "--max_length", 64)[:]["source_row"] == [0]
+    assert "without 2 that have no answer" in capsys.readouterr().out
+    assert generate(rows, "--max_length", 512)[:] == generate(rows, name="fresh")[:]
+
+
+def test_a_long_answer_is_scored_after_its_whole_prompt(generate, teacher, capsys):
+    rows = [chat("Why?", "204 zebras ran far. " * 12)]
+    (row,) = generate(rows, "--max_length", 64)
+    ids, prompt = row["teacher_input_ids"], row["top_ids"].count(None)
+    window = ids[:prompt] + ids[prompt - 64 :]
+    logs = AutoModelForCausalLM.from_pretrained(teacher)(torch.tensor([window])).logits[0, -2].log_softmax(-1)
+    assert len(ids) > 64
+    assert row["top_logprobs"][-1] == pytest.approx(logs[row["top_ids"][-1]].tolist(), rel=2**-7)
+    assert generate(rows, "--max_length", 512) == 1, "its scores would be other ones"
+    assert "max_length=64" in capsys.readouterr().err
+
+
+def test_a_vast_row_is_named_and_never_tokenized(generate, monkeypatch):
+    encode = Encoder.encode
+
+    def watched(self, episode, *more):
+        assert len(str(episode)) < 1000
+        return encode(self, episode, *more)
+
+    monkeypatch.setattr(Encoder, "encode", watched)
+    rows = [{"text": "a b " * 2_250_000}, {"question": "a b " * 300_000}, PROMPTS[0]]
+    with pytest.warns(UserWarning, match=r"(?s)line 1\).*limit of 1,000,000 characters.*line 2\)"):
+        assert generate(rows)[:]["source_row"] == [2]
+
+
+@pytest.mark.parametrize("room", [100, 3000, 10_000, 30_000])
+def test_a_full_disk_is_an_error_and_the_command_then_goes_on(generate, tmp_path, capsys, room):
+    resource = pytest.importorskip("resource")
+    flags = ["--batch_size", 1, "--teacher_top_k", 300, "--max_completion_length", 16]
+    whole = generate(PROMPTS, *flags, name="whole")[:]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # Python ignores the signal, so a write past this size fails as on a full disk.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        status = generate(tmp_path / "rows.jsonl", *flags)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1
+    assert f"cannot write {tmp_path / 'store'}" in capsys.readouterr().err
+    assert generate(PROMPTS, *flags)[:] == whole
+
+
+def test_load_dataset_gives_each_store_its_own_rows(generate, tmp_path):
+    assert len(generate(PROMPTS[:1], name="x/store")) == 1
+    assert len(generate(PROMPTS[:2], name="y/store")) == 2
+    shutil.rmtree(tmp_path / "y/store")
+    assert generate(PROMPTS[4:6], name="y/store")[0]["messages"][0]["content"] == PROMPTS[4]["question"]
+
+
+OTHER_COLUMNS = {
+    "numbers": [[1, 2, 3], []],
+    "nested": [[["a"], []], [[None, "b"]]],
+    "same_keys": [{"a": 1, "b": [0.3]}, {"a": 2, "b": []}],
+    "other_keys": [{"a": 1}, {"b": None}],
+    "mixed": ["[1]", [1]],
+    "amount": [14, 2.5],
+    "amounts": [[1, 2.5], [3]],
+    "vast": [2**60 + 1, 0.5],
+    "flag": [True, 1],
+    "empty": [{}, {}],
+}
+
+
+def test_other_columns_keep_their_types(generate, tmp_path):
+    rows = [PROMPTS[at] | {name: values[at] for name, values in OTHER_COLUMNS.items()} for at in range(2)]
+    stored = generate(rows)
+    assert all(stored[:][name] == OTHER_COLUMNS[name] for name in ("numbers", "nested", "same_keys"))
+
+
+@pytest.mark.parametrize("room", [1, 2, 9, 30, 500])
+@pytest.mark.parametrize(
+    "row", [{"messages": chat("Why so? " * 4, "204 zebras " * 5)["messages"] * 2}, {"text": "Once, " * 20}]
+)
+def test_windows_score_every_token_once_and_keep_the_prompt(row, room):
     encoder = Encoder(Vocabulary("teacher", tokenizer("pieces"), (), None, True))
-    row = {"messages": chat("Why so? " * 4, "204 zebras " * 5)["messages"] * 2}
-    text = whole_text(encoder, read_row(row, ColumnOptions()))
-    pieces = list(windows(text, encoder, length))
+    episode = read_row(row, ColumnOptions())
+    text, prompt = whole_text(encoder, episode), prompt_length(encoder, episode)
+    length = prompt + room
+    pieces = list(windows(text, length, prompt))
+    assert all(piece.ids[:prompt] == text.ids[:prompt] for piece in pieces)
     assert [piece.ids[at] for piece in pieces for at in piece.scored] == [text.ids[at] for at in text.scored]
     assert all(len(piece.ids) <= length and piece.scored[0] > 0 for piece in pieces)
 

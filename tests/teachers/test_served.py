@@ -90,6 +90,8 @@ def test_an_on_policy_answer_is_awaited_after_the_students_forward_pass(served, 
     [
         (429, "", ("Retry-After", "1")),
         (500, ""),
+        (529, ""),
+        (200, {"error": {"code": 502, "message": "Provider returned error"}}),
         (200, {"choices": [{"index": 0, "finish_reason": "abort"}]}),
     ],
 )
@@ -124,6 +126,44 @@ def test_a_run_that_gives_up_saves_and_then_resumes_exactly(served, connect, tmp
     assert torch.equal(weights(resumed.model), weights(unbroken.model))
 
 
+def raised(positions):
+    return [position and {id: {"logprob": 2.0} for id in position} for position in positions]
+
+
+@pytest.mark.parametrize(
+    ("field", "change", "message"),
+    [
+        ("prompt_logprobs", raised, "returns logits"),
+        ("prompt_logprobs", lambda positions: [*positions, positions[-1]], "more tokens than the text has"),
+        ("token_ids", lambda ids: [*ids[1:], 10**6], "of the teacher's ids"),
+        ("token_ids", lambda ids: ids * 9, "of the teacher's ids"),
+        ("token_ids", lambda ids: [], "of the teacher's ids"),
+    ],
+)
+def test_every_answer_is_checked_and_not_only_the_first(served, connect, field, change, message):
+    def spoilt(path, body):
+        status, answer = served.answer(path, body)
+        for choice in answer["choices"] if path == SCORING else ():
+            if field in choice:
+                choice[field] = change(choice[field])
+        return status, answer
+
+    trainer = connect(seq_kd=True)
+    served.fault = spoilt
+    with pytest.raises(UnavailableError, match=message):
+        trainer.train()
+
+
+def test_a_server_that_comes_back_with_other_weights_teaches_nothing(served, connect):
+    trainer, answers = connect(), [(503, "restarting")]
+    before = weights(trainer.model)
+    served.model = tiny_model("pieces", seed=5)
+    served.fault = after(0, lambda: answers.pop() if answers else None)
+    with pytest.raises(UnavailableError, match="came back with other weights"):
+        trainer.train()
+    assert torch.equal(weights(trainer.model), before)
+
+
 @proves("teacher_server_timeout")
 def test_a_server_that_is_starting_is_waited_for_only_so_long(served, connect):
     answers = [(503, "")] * 3
@@ -146,6 +186,7 @@ def test_a_short_context_cuts_rows_with_a_warning(served, connect):
         ({"teacher_top_k": 21}, "Lower teacher_top_k=21, or start the server with --max-logprobs 21"),
         ({"teacher_tokenizer_name_or_path": "@student"}, "whose tokenizer is not that of"),
         ({"teacher_model": tiny_model("pieces")}, "name and not its weights"),
+        ({"teacher_model_name_or_path": "org/larger"}, "and not 'org/larger'"),
         ({"shard_teacher": True}, "shard_teacher does nothing"),
         ({"teacher_model_server_url": "http://me:secret@127.0.0.1"}, "must hold no login"),
         ({"teacher_model_server_url": "127.0.0.1:8000"}, "must look like"),

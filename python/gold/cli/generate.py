@@ -2,15 +2,18 @@
 
 import warnings
 from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
 
 import pyarrow.parquet
 
 from gold.cli.arguments import parse
-from gold.data.manifest import read_manifest
-from gold.generate.job import write_store
+from gold.data.manifest import MANIFEST
+from gold.generate.job import Outcome, write_store
 from gold.generate.options import GenerateOptions
 
 _MANY_CUT_OFF = 0.2
+_MOST_NAMED = 50
 
 
 def main(argv: Sequence[str]) -> None:
@@ -18,15 +21,20 @@ def main(argv: Sequence[str]) -> None:
         argv, "gold generate", "Run a teacher once, and store what it teaches.", GenerateOptions
     )
     try:
-        shards = write_store(options)
-    except (ConnectionError, TimeoutError) as error:
-        raise ConnectionError(f"{error}\nAny rows so far are kept. To go on, repeat the command") from error
+        outcome = write_store(options)
+    except OSError as error:
+        if not Path(options.output_dir, MANIFEST).expanduser().is_file():
+            raise
+        raise OSError(f"{error}\nAny answers so far are kept. To go on, repeat the command") from error
+    shards, asked, left_out = outcome
     if not shards:
         return
+    if left_out:
+        _report_left_out(outcome)
     is_cut_off = pyarrow.parquet.read_table(shards, columns=["is_cut_off"])[0].to_numpy()
-    asked = sum(split["rows"] for split in (read_manifest(shards[0].parent.parent) or {})["splits"].values())
+    answered = asked - len(left_out)
     if not len(is_cut_off):
-        raise ValueError(f"none of the {asked:,} answers has a high enough reward, so the store is empty")
+        raise ValueError(f"none of the {answered:,} answers has a high enough reward, so the store is empty")
     if is_cut_off.mean() > _MANY_CUT_OFF:
         warnings.warn(
             f"{is_cut_off.mean():.0%} of the answers are cut off, and so do not teach the student to stop. "
@@ -36,5 +44,22 @@ def main(argv: Sequence[str]) -> None:
     size = sum(path.stat().st_size for path in shards) / 1e6
     details = f"{is_cut_off.sum():,} cut off, {size:,.1f} MB"
     if options.reward_funcs:
-        details += f", without {asked - len(is_cut_off):,} of too low a reward"
+        details += f", without {answered - len(is_cut_off):,} of too low a reward"
+    if left_out:
+        details += f", without {len(left_out):,} that have no answer"
     print(f"Stored {len(is_cut_off):,} rows ({details}) in {options.output_dir}")
+
+
+def _report_left_out(outcome: Outcome) -> None:
+    """Names the rows that have no answer: in an error if that is all of them, or the server failed most."""
+    notes = outcome.left_out
+    lines = [f"{len(notes):,} of {outcome.asked:,} rows have no answer, and are left out of the store:"]
+    lines += [f"  {place}: {note.cause}" for place, note in islice(notes.items(), _MOST_NAMED)]
+    if len(notes) > _MOST_NAMED:
+        lines.append(f"  and {len(notes) - _MOST_NAMED:,} more, whose numbers `source_row` skips")
+    failed = sum(note.is_server_error for note in notes.values())
+    if failed:
+        lines.append(f"The same command asks again for the {failed:,} that the server failed.")
+    if len(notes) == outcome.asked or failed > outcome.asked / 2:
+        raise ValueError("\n".join(lines))
+    warnings.warn("\n".join(lines), stacklevel=1)

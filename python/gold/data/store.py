@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gold.data.files import DataFile
-from gold.data.manifest import TOKENIZER
+from gold.data.manifest import MANIFEST, TOKENIZER
 
 
 def shard_paths(folder: Path, manifest: dict[str, Any], split: str) -> list[Path]:
@@ -27,32 +27,32 @@ def check_shard(path: Path) -> DataFile:
 
 
 def find_shards(folder: Path, manifest: dict[str, Any]) -> dict[str, list[DataFile]]:
-    """By split. Shards that a person has rewritten under other names count too."""
+    """The shards of a finished store, by split. Those that a person has rewritten under other names count."""
     splits = {}
     for split in manifest["splits"]:
         found, expected = (
             sorted((folder / "data").glob(f"{split}-*.parquet")),
             shard_paths(folder, manifest, split),
         )
-        if set(found) < set(expected):
-            warnings.warn(
-                f"{folder} has only {len(found)} of the {len(expected)} shards of its {split} split. "
-                "To finish it, repeat `gold generate`",
-                stacklevel=2,
+        present = len(set(found) & set(expected))
+        if not found or 0 < present < len(expected):
+            raise ValueError(
+                f"{folder} has only {present} of the {len(expected)} shards of its {split} split. To finish "
+                f"it, repeat `gold generate`. To use the shards that it has, name {folder / 'data'} instead"
             )
         if set(found) > set(expected):
             others = ", ".join(path.name for path in found if path not in expected)
             warnings.warn(f"reading {folder} adds {others} to the store's own rows", stacklevel=2)
-        if found:
-            splits[split] = list(map(check_shard, found))
-    if not splits:
-        raise ValueError(f"{folder} has no finished shard. To finish it, repeat `gold generate`")
+        splits[split] = list(map(check_shard, found))
     return splits
 
 
 def find_tokenizer(name: str) -> str | None:
     """The folder with the teacher's tokenizer, for a store on the disk or on the hub."""
-    if not (folder := Path(os.path.expanduser(name))).exists():
+    folder = Path(os.path.expanduser(name))
+    if folder.name == "data" and (folder.parent / MANIFEST).is_file():
+        folder = folder.parent
+    if not folder.exists():
         from huggingface_hub import snapshot_download
 
         with suppress(OSError, ValueError):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from gold.tokens.chat import Message
 
 FORMAT_VERSION = 1
 TEACHER_COLUMN, REWARD_COLUMN = "teacher_info", "teacher_reward"
+KEY_COLUMN, CONVERTED_COLUMN = "row_key", "converted_columns"
 SCORE_COLUMNS = ("teacher_input_ids", "top_ids", "top_logprobs", "tail_logprobs")
 OWN_COLUMNS = (
     TEACHER_COLUMN,
@@ -22,6 +24,8 @@ OWN_COLUMNS = (
     "source_row",
     "text_checksum",
     REWARD_COLUMN,
+    KEY_COLUMN,
+    CONVERTED_COLUMN,
 )
 MESSAGE_FIELDS = ("role", "content", "reasoning_content")
 """Any others are JSON in `extra`, so that every shard has the same types."""
@@ -72,6 +76,26 @@ def read_teacher(text: str) -> TeacherInfo:
 
 def is_stored(row: Any) -> bool:
     return isinstance(row, Mapping) and "format_version" in str(row.get(TEACHER_COLUMN))[:64]
+
+
+def with_source_values(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A store's row, with the source data's own value in each cell that Parquet could not hold as it was.
+
+    Such a cell is JSON, or a whole number in a column of floats.
+    """
+    converted = row.get(CONVERTED_COLUMN)
+    if not isinstance(converted, list) or not converted:
+        return row
+    restored = dict(row)
+    for name in converted:
+        value = row.get(name)
+        if isinstance(value, float) and value.is_integer():
+            restored[name] = int(value)
+        elif isinstance(value, str):
+            # A cell that the user has since replaced stays as it is.
+            with suppress(ValueError):
+                restored[name] = json.loads(value)
+    return restored
 
 
 def vocabulary_fingerprint(tokenizer: Any) -> str:

@@ -1,11 +1,13 @@
 """Who writes and scores a store's rows."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from gold.data.context import Reading, for_teacher
+import torch
+
+from gold.data.context import for_teacher
 from gold.data.encoder import Encoder
 from gold.data.episode import Episode
 from gold.data.parts import read_parts
@@ -13,24 +15,47 @@ from gold.data.rows import read_row
 from gold.data.samples import with_sample, with_turn
 from gold.data.stored import TEACHER_COLUMN, TeacherInfo, text_checksum, vocabulary_fingerprint, write_text
 from gold.generate.engines import Engine
+from gold.generate.keys import checksum
 from gold.generate.options import GenerateOptions
-from gold.generate.scores import compact, score_columns, whole_text, windows
-from gold.models.generation import sampling_config
+from gold.generate.scores import compact, prompt_length, score_columns, whole_text, windows
+from gold.models.generation import sampling_config, seeded
 from gold.models.profile import check_fit, usable_length
 from gold.options.data import ColumnOptions
 from gold.tokens.reasoning import FIELDS
 from gold.tokens.vocabulary import Vocabulary
+from gold.vllm.scoring import Text
 
 Row = dict[str, Any]
+
+
+class Task(NamedTuple):
+    """A row of the data that is to be stored."""
+
+    episode: Episode
+    key: str
+    """Stands for the row's content, wherever in the data it is."""
+    place: str
+    """Names the row in messages."""
+
+
+class LeftOut(NamedTuple):
+    """Why a row has no place in the store."""
+
+    cause: str
+    is_final: bool = False
+    """Whether the teacher was paid for it, so that the same command does not ask again."""
+    is_server_error: bool = False
 
 
 class Author(Protocol):
     info: TeacherInfo
     tokenizer: Any
     sampling: dict[str, Any]
+    traits: dict[str, Any]
+    """What shapes the teacher's rows beside `info` and the flags, such as its chat template."""
 
-    def write(self, episodes: Sequence[Episode]) -> list[Row]:
-        """Answers those with no completion, and gives each one's text, teacher and scores."""
+    def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
+        """Answers the tasks that have no completion, and returns each one's text, teacher and scores."""
 
 
 class TokenAuthor:
@@ -58,36 +83,79 @@ class TokenAuthor:
             del settings["repetition_penalty"]
         self._config = sampling_config(vocabulary, room, **settings)
         self._config.do_sample = "temperature" in settings
+        self.traits = engine.traits | tokenizer_traits(engine.tokenizer) | {"room for an answer": room}
 
-    def write(self, episodes: Sequence[Episode]) -> list[Row]:
-        encoder, asked = self._encoder, [episode for episode in episodes if episode.completion is None]
-        prompts = [
-            Reading(encoder, episode, self._options, self._length).prompt(
-                self._length, self._config.max_new_tokens
-            )
-            for episode in asked
-        ]
-        answers = map(
-            partial(with_sample, encoder),
-            asked,
-            prompts,
-            self._engine.sample(prompts, self._config) if asked else (),
-        )
-        finished = [next(answers) if episode.completion is None else episode for episode in episodes]
-        made = (
-            as_row(new, new is not old, self.info, self._options)
-            for new, old in zip(finished, episodes, strict=True)
-        )
-        rows, episodes = zip(*made, strict=True)
-        texts = [whole_text(encoder, episode) for episode in episodes]
-        pieces = [piece for text in texts for piece in windows(text, encoder, self._length)]
+    def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
+        results: dict[int, Row | LeftOut] = {}
+        prompts: dict[int, list[int]] = {}
+        for index, task in enumerate(tasks):
+            if task.episode.completion is None:
+                prompt = self._encoder.encode(for_teacher(task.episode, self._options)).prompt
+                needed = len(prompt) + self._config.max_new_tokens
+                if needed > self._length:
+                    results[index] = self._too_long(len(prompt), needed)
+                else:
+                    prompts[index] = prompt
+        samples = {}
+        if prompts:
+            with seeded(_device(), self._options.seed, int(tasks[0].key, 16)):
+                sampled = self._engine.sample(list(prompts.values()), self._config)
+            samples = dict(zip(prompts, sampled, strict=True))
+
+        unscored: dict[int, tuple[Row, Text]] = {}
+        pieces: list[Text] = []
+        for index, (episode, _, _) in enumerate(tasks):
+            if index in results:
+                continue
+            if index in samples:
+                episode = with_sample(self._encoder, episode, prompts[index], samples[index])
+            row, read = as_row(episode, index in samples, self.info, self._options)
+            text, prompt_size = whole_text(self._encoder, read), 0
+            if len(text.ids) > self._length:
+                prompt_size = prompt_length(self._encoder, read)
+                # A sample fitted as it was written, and is only a little longer as it is encoded again.
+                most = self._length - 1 if index in samples else self._length // 2
+                if prompt_size > most:
+                    results[index] = self._too_long(prompt_size, min(len(text.ids), 2 * prompt_size))
+                    continue
+            unscored[index] = row, text
+            pieces += windows(text, self._length, prompt_size)
+
         scores = (
             token
-            for first in range(0, len(pieces), len(texts))
-            for top in self._engine.score(pieces[first : first + len(texts)])
+            for first in range(0, len(pieces), len(tasks))
+            for top in self._engine.score(pieces[first : first + len(tasks)])
             for token in compact(top, self._options.teacher_top_mass)
         )
-        return [row | score_columns(text, scores) for row, text in zip(rows, texts, strict=True)]
+        for index, (row, text) in unscored.items():
+            results[index] = row | score_columns(text, scores)
+        return [results[index] for index in range(len(tasks))]
+
+    def _too_long(self, prompt_size: int, needed: int) -> LeftOut:
+        if self._length < self._options.max_length:
+            limit = f"the teacher reads only {self._length:,}"
+        else:
+            limit = f"max_length is {self._length:,}. Raise that"
+        return LeftOut(f"its prompt of {prompt_size:,} tokens needs {needed:,} with the answer, but {limit}")
+
+
+def _device() -> torch.device:
+    """The device that samples. Asking must not start CUDA in a process that has not used it."""
+    is_idle = torch.cuda.is_available() and not torch.cuda.is_initialized()
+    accelerator = None if is_idle else torch.accelerator.current_accelerator(check_available=True)
+    return (
+        torch.device(accelerator.type, torch.accelerator.current_device_index())
+        if accelerator
+        else torch.device("cpu")
+    )
+
+
+def tokenizer_traits(tokenizer: Any) -> dict[str, str]:
+    """Checksums of what turns text into ids, beside the vocabulary."""
+    rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    # These two change with the last call to the tokenizer.
+    rules |= {"padding": None, "truncation": None}
+    return {"chat template": checksum(tokenizer.chat_template), "tokenizer": checksum(rules)}
 
 
 def teacher_info(

@@ -1,26 +1,27 @@
 """A teacher behind an OpenAI-compatible chat server, which scores only the tokens that it writes."""
 
-import json
+import re
+import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import partial
-from http import HTTPStatus
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from gold.data.context import for_teacher
 from gold.data.encoder import Encoder
-from gold.data.episode import Episode
-from gold.data.messages import read_messages
-from gold.data.parts import Parts, read_parts
 from gold.data.samples import with_turn
 from gold.data.stored import TeacherInfo
-from gold.generate.authors import Row, as_row, teacher_info
+from gold.generate.authors import LeftOut, Row, Task, as_row, teacher_info, tokenizer_traits
+from gold.generate.keys import checksum
 from gold.generate.options import SAMPLING, GenerateOptions
+from gold.generate.replies import Answer, WrittenToken, cover, read_answer, read_tokens, used_up_its_tokens
 from gold.generate.scores import CERTAIN, TokenScores, compact, score_columns, whole_text
+from gold.generate.spare import Spare
 from gold.loss.top_k import TopK
+from gold.models.collectives import in_background
 from gold.models.identity import digest
 from gold.models.profile import Profile
 from gold.options.fields import refuse_without
@@ -28,30 +29,48 @@ from gold.options.teacher import SERVED_TOP_K
 from gold.tokens.calls import with_arguments_as
 from gold.tokens.chat import QUESTION
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
-from gold.vllm.client import RefusedError, TeacherClient, UnauthorizedError
+from gold.vllm.client import AccountError, RefusedError, TeacherClient
 from gold.vllm.scoring import Text
 
 _API, _PATH = "a chat server", "/v1/chat/completions"
-_MOST_UNKNOWN_SHARE, _TOO_MANY_REFUSALS = 0.05, 8
-_WHOLE = (None, "stop", "eos", "end_turn", "stop_sequence", "tool_calls", "function_call")
+MOST_REPLY_BYTES = 2**29
+_MOST_UNKNOWN_SHARE = 0.05
+# The second is for a model that reasons before it writes anything.
+_PROBE_LENGTHS = (16, 2048)
+_OUT_OF_TOKENS = re.compile("could not finish the message|output limit was reached", re.IGNORECASE)
+# With these a server objects to one request: its form, its content, or its size.
+_OF_ONE_PROMPT = (400, 403, 413, 422, 451, 500)
+# A server that scores after the temperature doubles the gaps between log-probabilities at this one.
+_PROBE_TEMPERATURE, _MOST_GAP_RATIO = 0.5, 1.5
+
+
+class _Reply(NamedTuple):
+    answer: Answer
+    tokens: list[WrittenToken]
 
 
 class ChatAuthor:
-    def __init__(self, client: TeacherClient, model: str, options: GenerateOptions) -> None:
+    def __init__(
+        self, client: TeacherClient, model: dict[str, Any], options: GenerateOptions, spare: Spare
+    ) -> None:
+        """`model` has the `id` to ask for, and the `only_model` of a server that lists just one."""
         refuse_without(options, "a teacher that reads ids: a chat server has its own", ["max_length"])
-        self._client, self._options = client, options
+        self._client, self._options, self._spare = client, options, spare
+        client.most_bytes = MOST_REPLY_BYTES
         self.sampling = {name: getattr(options, name) for name in SAMPLING}
         self._settings = {
-            "model": model,
+            "model": model["id"],
             **options.given_sampling,
             "max_tokens": options.max_completion_length,
         }
         identity: Any = {
-            "name": model,
+            "name": model["id"],
             "revision": None,
             "commit": None,
-            "fingerprint": digest([model.encode()]),
+            "fingerprint": digest([model["id"].encode()]),
         }
+        # llama.cpp answers with the model that it has loaded, whatever name is asked for.
+        self.traits = {"name on the server": model["only_model"]} if "only_model" in model else {}
         self.info, self.tokenizer, k = TeacherInfo(**identity), None, options.teacher_top_k or SERVED_TOP_K
         if (name := options.teacher_tokenizer_name_or_path) is None:
             refuse_without(options, "teacher_tokenizer_name_or_path", ["teacher_top_k", "teacher_top_mass"])
@@ -59,86 +78,134 @@ class ChatAuthor:
                 "the store will hold only text. For scores too, set teacher_tokenizer_name_or_path",
                 stacklevel=2,
             )
-            self._probe({})
+            self._probe({}, _PROBE_LENGTHS[0])
             return
         tokenizer = load_tokenizer(name, **options.teacher_options)
-        if self._gives_scores(k):
+        if tokens := self._probe_scores(k):
             width, stops, _ = Profile.without_weights(name, tokenizer, options.teacher_options)
             self.info, self.tokenizer = teacher_info(identity, tokenizer, width, stops, k), tokenizer
+            self.traits |= tokenizer_traits(tokenizer)
             self._encoder = Encoder(Vocabulary("teacher", tokenizer, stops, width, True))
             self._ids = {
                 text: id for id, text in enumerate(self._encoder.markup.spellings(range(width))) if text
             }
+            self._check_tokenizer(tokens)
+            self._settings |= {"logprobs": True, "top_logprobs": k}
+            self._settle_temperature()
 
-    def _probe(self, more: dict[str, Any]) -> Any:
+    def _probe(self, more: dict[str, Any], length: int) -> dict[str, Any]:
+        """The choice for a short question, with `more` settings. It is empty if `length` was too short."""
         limit = "max_tokens" if "max_tokens" in self._settings else "max_completion_tokens"
         try:
-            return self._ask({**self._settings, **more, "messages": [QUESTION], limit: 16})
+            return self._ask({**self._settings, **more, "messages": [QUESTION], limit: length})
         except RefusedError as error:
+            if _OUT_OF_TOKENS.search(str(error)):
+                return {}
             # OpenAI's newer models know the limit only by this name.
             if limit != "max_tokens" or "max_completion_tokens" not in str(error):
                 raise
         self._settings["max_completion_tokens"] = self._settings.pop(limit)
-        return self._probe(more)
+        return self._probe(more, length)
 
-    def _gives_scores(self, k: int) -> bool:
-        wish, cause = {"logprobs": True, "top_logprobs": k}, f"{self._client.name} returns no scores"
+    def _probe_tokens(self, more: dict[str, Any]) -> list[WrittenToken]:
+        """The tokens with scores in the answer to a short question."""
+        for length in _PROBE_LENGTHS:
+            choice = self._probe(more, length)
+            with self._client.expecting(_API):
+                tokens = read_tokens(choice, self._client.name)
+                if tokens or (choice and choice["message"].get("content")):
+                    break
+        return [token for token in tokens if token.scores]
+
+    def _probe_scores(self, k: int) -> list[WrittenToken]:
+        """A few scored tokens. If the server gives none, the user is told."""
+        cause = f"{self._client.name} returns no scores"
         try:
-            if self._probe(wish).get("logprobs"):
-                self._settings |= wish
-                return True
-        except UnauthorizedError:
+            if tokens := self._probe_tokens({"logprobs": True, "top_logprobs": k}):
+                return tokens
+        except AccountError:
             raise
         except RefusedError as error:
-            self._probe({})
+            self._probe({}, _PROBE_LENGTHS[0])
             cause = str(error)
         if self._options.teacher_top_k:
             raise ValueError(f"{cause}. Lower teacher_top_k={k}, or leave it unset")
         warnings.warn(f"the store will hold only text, since {cause}", stacklevel=2)
-        return False
+        return []
+
+    def _settle_temperature(self) -> None:
+        """Sees to it that the scores are at temperature 1. Some servers give those that they sampled from."""
+        temperature = self._options.temperature
+        if temperature == 1:
+            return
+        try:
+            at_one = self._probe_tokens({"temperature": 1.0})
+            # Greedy decoding is a case apart: SGLang then gives the plain scores, and DeepSeek does not.
+            colder = self._probe_tokens({"temperature": 0.0 if temperature == 0 else _PROBE_TEMPERATURE})
+        except AccountError:
+            raise
+        except RefusedError:
+            # A model that takes no temperature samples at 1.
+            if temperature is None:
+                return
+            raise
+        if at_one and colder and _have_equal_gaps(at_one[0].scores, colder[0].scores):
+            return
+        if temperature is not None:
+            raise ValueError(
+                f"the scores of {self._client.name} depend on the temperature, but a store needs them at 1. "
+                f"Leave out temperature={temperature:g}, or teacher_tokenizer_name_or_path for a store of "
+                "text. SGLang gives the plain scores if it is started with SGLANG_RETURN_ORIGINAL_LOGPROB=1"
+            )
+        self._settings["temperature"] = 1.0
 
     def _ask(self, body: dict[str, Any]) -> dict[str, Any]:
-        client = self._client
-        with client.expecting(_API):
-            return client.post_all(_PATH, [body], lambda answer: client.finished(answer["choices"][0]))[0]
-
-    def write(self, episodes: Sequence[Episode]) -> list[Row]:
-        requests = [partial(self._try, self._request(each)) for each in episodes if each.completion is None]
-        answers = self._client.wait_for(requests, _PATH)
-        if len(answers) >= _TOO_MANY_REFUSALS and all("refusal" in choice for choice in answers):
-            raise RefusedError(answers[0]["refusal"])
-        choices = iter(answers)
-        rows = []
         with self._client.expecting(_API):
-            for episode in episodes:
-                choice = next(choices) if episode.completion is None else {}
-                row, episode = as_row(
-                    _answered(episode, choice) if choice else episode, bool(choice), self.info, self._options
-                )
-                if self.info.top_k:
-                    text, written = (
-                        whole_text(self._encoder, episode),
-                        (choice.get("logprobs") or {}).get("content"),
-                    )
-                    if choice and episode.completion and not written:
-                        warnings.warn(
-                            "an answer came with no scores, so it is stored as certain", stacklevel=1
-                        )
-                    row |= score_columns(text, self._scores(text, written or []))
-                rows.append(row)
-        return rows
+            return self._client.request("POST", _PATH, body, self._client.first_choice)
 
-    def _try(self, body: dict[str, Any]) -> dict[str, Any]:
-        """One prompt that the server refuses must not block the rest."""
+    def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
+        asked = [task for task in tasks if task.episode.completion is None]
+        replies = _run_all([partial(self._reply, task) for task in asked])
+        if any(isinstance(reply, LeftOut) and reply.is_server_error for reply in replies):
+            # If a harmless question fails too, the fault is not with those prompts, and this raises.
+            self._probe({}, _PROBE_LENGTHS[0])
+        by_key = {task.key: reply for task, reply in zip(asked, replies, strict=True)}
+        return [self._row(task, by_key.get(task.key)) for task in tasks]
+
+    def _reply(self, task: Task) -> _Reply | LeftOut:
+        """The reply to one task: the one that an earlier run saved, or else a new one, saved at once."""
+        body = self._request(task)
+        request = checksum(body)
+        if saved := self._spare.reply(task.key, request):
+            # One that fails its checks stopped that run. The server may have been mended since.
+            with suppress(ValueError):
+                return self._read(saved)
         try:
-            return self._ask(body)
+            choice = self._ask(body)
         except RefusedError as error:
-            if error.status != HTTPStatus.BAD_REQUEST:
-                raise
-            return {"message": {}, "refusal": str(error)}
+            if isinstance(error, AccountError) or error.status not in _OF_ONE_PROMPT:
+                raise RefusedError(f"{task.place}: {error}") from error
+            if _OUT_OF_TOKENS.search(str(error)):
+                return used_up_its_tokens()
+            return LeftOut(str(error), is_server_error=True)
+        except (ConnectionError, TimeoutError, ValueError) as error:
+            raise ConnectionError(f"{task.place}: {error}") from error
+        self._spare.save_reply(task.key, request, choice)
+        return self._read(choice)
 
-    def _request(self, episode: Episode) -> dict[str, Any]:
-        episode = for_teacher(episode, self._options)
+    def _read(self, choice: dict[str, Any]) -> _Reply | LeftOut:
+        with self._client.expecting(_API):
+            answer = read_answer(choice)
+            if isinstance(answer, LeftOut):
+                return answer._replace(cause=self._client.shown(answer.cause))
+            if not self.info.top_k:
+                return _Reply(answer, [])
+            tokens = read_tokens(choice, self._client.name)
+        self._check_tokenizer(tokens)
+        return _Reply(answer, tokens)
+
+    def _request(self, task: Task) -> dict[str, Any]:
+        episode = for_teacher(task.episode, self._options)
         assert not isinstance(episode.prompt, str)
         messages = [
             {key: value for key, value in with_arguments_as(str, turn).items() if not key.endswith("weight")}
@@ -149,27 +216,56 @@ class ChatAuthor:
         more = {
             name: value for name, value in (("tools", tools), ("chat_template_kwargs", keywords)) if value
         }
-        return {**self._settings, **more, "messages": messages, "seed": int(torch.randint(2**31, ()))}
+        seed = int(checksum([self._options.seed, task.key]), 16) % 2**31
+        return {**self._settings, **more, "messages": messages, "seed": seed}
 
-    def _scores(self, text: Text, written: list[Any]) -> Iterator[TokenScores]:
-        """A token that the server did not write as the tokenizer would is taken as certain."""
-        listed = [
-            {_bytes(each): each["logprob"] for each in [*token["top_logprobs"], token]} for token in written
-        ]
-        known = [text in self._ids for entries in listed for text in entries if "\ufffd".encode() not in text]
-        if known.count(False) > _MOST_UNKNOWN_SHARE * len(known) + SERVED_TOP_K:
+    def _row(self, task: Task, reply: _Reply | LeftOut | None) -> Row | LeftOut:
+        """`reply` is None for a row that came with its completion."""
+        if isinstance(reply, LeftOut):
+            return reply
+        episode = with_turn(task.episode, *reply.answer) if reply else task.episode
+        row, episode = as_row(episode, reply is not None, self.info, self._options)
+        if not self.info.top_k:
+            return row
+        tokens = reply.tokens if reply else []
+        if reply and not (tokens and cover(tokens, reply.answer.parts.answer)):
+            tokens = []
+            warnings.warn(
+                f"{self._client.name} scored none or only some of an answer's tokens, so that answer is "
+                "stored with no scores, and is taught as text",
+                stacklevel=1,
+            )
+        if not all(token.scores for token in tokens):
+            warnings.warn(
+                f"{self._client.name} gave -9999 or null for tokens that it wrote, so those are stored with "
+                "no scores, and are taught as text",
+                stacklevel=1,
+            )
+        text = whole_text(self._encoder, episode)
+        return row | score_columns(text, self._scores(text, tokens))
+
+    def _check_tokenizer(self, tokens: list[WrittenToken]) -> None:
+        spellings = [text for token in tokens for text in token.scores if "\ufffd".encode() not in text]
+        unknown = sum(text not in self._ids for text in spellings)
+        if unknown > _MOST_UNKNOWN_SHARE * len(spellings) + SERVED_TOP_K:
             raise ValueError(
                 f"{self._client.name} writes tokens that {self.info.tokenizer_name!r} does not have, so "
                 "that is not its tokenizer. Name the right one, or none for a store of text"
             )
+
+    def _scores(self, text: Text, tokens: list[WrittenToken]) -> Iterator[TokenScores]:
+        """The scores of `text`'s tokens. One that is not among the server's `tokens` counts as certain."""
         ids = [text.ids[at] for at in text.scored]
         spelled = self._encoder.markup.spellings(ids)
+        written = [token.spelling for token in tokens]
         # From the end, so that the last turn wins over an earlier one with the same words.
-        matcher = SequenceMatcher(None, spelled[::-1], list(map(_bytes, written))[::-1], autojunk=False)
+        matcher = SequenceMatcher(None, spelled[::-1], written[::-1], autojunk=False)
         entries: dict[int, dict[int, float]] = {}
         for own, theirs, size in matcher.get_matching_blocks():
             for step in range(size):
-                at, found = len(ids) - 1 - own - step, listed[-1 - theirs - step]
+                at, found = len(ids) - 1 - own - step, tokens[-1 - theirs - step].scores
+                if not found:
+                    continue
                 others = {
                     self._ids[each]: log
                     for each, log in found.items()
@@ -182,28 +278,25 @@ class ChatAuthor:
         return (scores.get(at, CERTAIN) for at in range(len(ids)))
 
 
-def _bytes(token: dict[str, Any]) -> bytes:
-    return bytes(token["bytes"]) if token.get("bytes") else token["token"].encode(errors="replace")
+def _have_equal_gaps(at_one: dict[bytes, float], colder: dict[bytes, float]) -> bool:
+    """Whether one position's scores lie about as far apart at a lower temperature as at 1."""
+    shared = at_one.keys() & colder.keys()
+    if len(shared) < 2:
+        return False
+    warm_gaps, cold_gaps = (
+        sum(max(scores[each] for each in shared) - scores[text] for text in shared)
+        for scores in (at_one, colder)
+    )
+    return cold_gaps <= _MOST_GAP_RATIO * warm_gaps
 
 
-def _answered(episode: Episode, choice: dict[str, Any]) -> Episode:
-    """An answer that failed is empty and cut off, and so teaches nothing."""
-    # JSON can hold half of a surrogate pair.
-    message = json.loads(json.dumps(choice["message"], ensure_ascii=False).encode(errors="replace"))
-    message |= {
-        "role": "assistant",
-        "content": message.get("content") or message.get("refusal") or "",
-        "tool_calls": message.get("tool_calls") or message.get("function_call"),
-    }
+def _run_all(requests: Sequence[Callable[[], _Reply | LeftOut]]) -> list[_Reply | LeftOut]:
+    """Runs `requests` at once. All are paid for, so a failure or an interrupt waits for the others."""
+    futures = list(map(in_background, requests))
     try:
-        parts, cause = read_parts(read_messages([message], "it")[0]), choice.get("refusal", "it is empty")
-    except ValueError as error:
-        parts, cause = Parts(""), str(error)
-    if not (parts.answer or parts.calls or parts.reasoning):
-        asked = episode.prompt[-1]["content"]  # type: ignore[index]
-        warnings.warn(
-            f"the answer to {asked!r:.80} is stored empty, and teaches nothing: {cause}", stacklevel=1
-        )
-    if not (parts.answer or parts.calls):
-        return with_turn(episode, parts._replace(is_closed=False), True)
-    return with_turn(episode, parts, choice.get("finish_reason") not in _WHOLE)
+        wait(futures)
+    except KeyboardInterrupt:
+        print("\nWaiting for the answers that are on their way. Ctrl-C again drops them.", file=sys.stderr)
+        wait(futures)
+        raise
+    return [future.result() for future in futures]

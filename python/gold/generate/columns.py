@@ -1,15 +1,24 @@
 """The columns of a store. Every shard has the same, so they are chosen before any is written."""
 
 import json
-from collections import defaultdict
+import re
 from collections.abc import Mapping
+from datetime import date, time, timedelta
+from functools import reduce
 from typing import Any
 
 import pyarrow
 
 from gold.data.episode import Episode
 from gold.data.messages import is_missing
-from gold.data.stored import MESSAGE_FIELDS, OWN_COLUMNS, SCORE_COLUMNS, TEACHER_COLUMN
+from gold.data.stored import (
+    CONVERTED_COLUMN,
+    KEY_COLUMN,
+    MESSAGE_FIELDS,
+    OWN_COLUMNS,
+    SCORE_COLUMNS,
+    TEACHER_COLUMN,
+)
 
 _TEXT, _ID, _LOG, _list = pyarrow.string(), pyarrow.int32(), pyarrow.float32(), pyarrow.list_
 _FOR_TEXT = {
@@ -22,26 +31,31 @@ _ALWAYS = {
     "is_cut_off": pyarrow.bool_(),
     "is_by_teacher": pyarrow.bool_(),
     "source_row": pyarrow.int64(),
+    KEY_COLUMN: _TEXT,
     "text_checksum": _TEXT,
     TEACHER_COLUMN: _TEXT,
 }
 _FOR_SCORES = dict(zip(SCORE_COLUMNS, map(_list, [_ID, _list(_ID), _list(_LOG), _LOG]), strict=True))
-_PLAIN_TYPES = {
-    frozenset([bool]): pyarrow.bool_(),
-    frozenset([int]): pyarrow.int64(),
-    frozenset([float]): pyarrow.float64(),
-    frozenset([int, float]): pyarrow.float64(),
-}
+_NULL, _INTEGER, _FLOAT = pyarrow.null(), pyarrow.int64(), pyarrow.float64()
+_PLAIN_TYPES = {type(None): _NULL, bool: pyarrow.bool_(), str: _TEXT, float: _FLOAT, bytes: pyarrow.binary()}
+# A float holds whole numbers exactly up to here.
+_MOST_EXACT = 2**53
+_MOST_DEPTH = 8
+# JSON can hold half of a surrogate pair, and Arrow cannot.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _FOLDED = ("weight", "loss_weight")
 _TAKEN = (*_FOR_TEXT, "tools", "system", *OWN_COLUMNS)
 
 
 class Columns:
-    """Those that the rows need, with the data's other columns, which a person may want to filter by."""
+    """The columns that the rows need, and the data's other columns, for filters and reward functions."""
 
     def __init__(self) -> None:
         self._used: set[str] = set()
-        self._kinds: dict[str, set[type]] = defaultdict(set)
+        self._types: dict[str, pyarrow.DataType | None] = {}
+        """Of the other columns. None where no one type holds every value."""
+        self._has_integers: set[str] = set()
+        self._has_vast_integers: set[str] = set()
 
     def see(self, episode: Episode, others: Mapping[str, Any]) -> None:
         self._used.update(
@@ -51,22 +65,84 @@ class Columns:
             ["weight"] * (episode.weight != 1), ["chat_template_kwargs"] * bool(episode.template_options)
         )
         for name, value in others.items():
-            is_vast = type(value) is int and abs(value) >= 2**63
-            self._kinds[name].add(str if is_vast else float if isinstance(value, float) else type(value))
+            old, new = self._types.get(name, _NULL), _type_of(value)
+            if new == _INTEGER:
+                self._has_integers.add(name)
+                if abs(value) > _MOST_EXACT:
+                    self._has_vast_integers.add(name)
+            if {old, new} <= {_INTEGER, _FLOAT} and _FLOAT in (old, new):
+                self._types[name] = None if name in self._has_vast_integers else _FLOAT
+            else:
+                self._types[name] = _common_type(old, new)
 
     def schema(self, has_scores: bool) -> pyarrow.Schema:
-        text = {name: kind for name, kind in _FOR_TEXT.items() if name in self._used}
-        others = {name: _PLAIN_TYPES.get(frozenset(kinds), _TEXT) for name, kinds in self._kinds.items()}
-        return pyarrow.schema(text | others | _ALWAYS | (_FOR_SCORES if has_scores else {}))
+        columns = {name: kind for name, kind in _FOR_TEXT.items() if name in self._used}
+        columns |= {name: _TEXT if kind is None else kind for name, kind in self._types.items()}
+        if None in self._types.values() or any(self._types[name] == _FLOAT for name in self._has_integers):
+            columns[CONVERTED_COLUMN] = _list(_TEXT)
+        return pyarrow.schema(columns | _ALWAYS | (_FOR_SCORES if has_scores else {}))
 
     def typed(self, others: Mapping[str, Any]) -> dict[str, Any]:
-        """A column of lists, or of mixed types, is JSON."""
-        return {
-            name: (float(value) if float in self._kinds[name] else value)
-            if frozenset(self._kinds[name]) in _PLAIN_TYPES
-            else (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
-            for name, value in others.items()
-        }
+        """The cells that hold `others`, with the names of those that `with_source_values` turns back."""
+        converted: dict[str, Any] = {}
+        for name, value in others.items():
+            if self._types[name] is None and _type_of(value) != _TEXT:
+                text = json.dumps(value, ensure_ascii=False, default=str)
+                converted[name] = json.dumps(value, default=str) if _SURROGATE.search(text) else text
+            elif self._types[name] == _FLOAT and isinstance(value, int):
+                converted[name] = float(value)
+        return {**others, **converted, CONVERTED_COLUMN: list(converted)}
+
+
+def teachers_part(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The cells of a stored row that the teacher's work went into, without those of the source data."""
+    names = (
+        "messages",
+        "prompt",
+        "completion",
+        "chat_template_kwargs",
+        "prompt_turns",
+        *_ALWAYS,
+        *_FOR_SCORES,
+    )
+    return {name: row[name] for name in names if row.get(name) is not None}
+
+
+def _type_of(value: Any, depth: int = 0) -> pyarrow.DataType | None:
+    """The Arrow type that gives `value` back as it is, or None if there is none."""
+    if depth > _MOST_DEPTH:
+        return None
+    if isinstance(value, list):
+        item = reduce(_common_type, (_type_of(each, depth + 1) for each in value), _NULL)
+        return None if item is None else _list(item)
+    if isinstance(value, dict):
+        fields = {key: _type_of(item, depth + 1) for key, item in value.items()}
+        is_struct = fields and None not in fields.values() and all(isinstance(key, str) for key in fields)
+        return pyarrow.struct(fields) if is_struct else None
+    if isinstance(value, str) and _SURROGATE.search(value):
+        return None
+    if type(value) is int:
+        return _INTEGER if abs(value) < 2**63 else None
+    if isinstance(value, date | time | timedelta):
+        return pyarrow.scalar(value).type
+    return _PLAIN_TYPES.get(type(value))
+
+
+def _common_type(one: pyarrow.DataType | None, other: pyarrow.DataType | None) -> pyarrow.DataType | None:
+    """The type that holds values of both. Unlike Arrow's own promotion, it adds no key to a mapping."""
+    if one is None or other is None:
+        return None
+    if one == other or _NULL in (one, other):
+        return other if one == _NULL else one
+    if pyarrow.types.is_list(one) and pyarrow.types.is_list(other):
+        item = _common_type(one.value_type, other.value_type)
+        return None if item is None else _list(item)
+    if pyarrow.types.is_struct(one) and pyarrow.types.is_struct(other):
+        ours, theirs = ({field.name: field.type for field in struct} for struct in (one, other))
+        if ours.keys() == theirs.keys():
+            fields = {name: _common_type(ours[name], theirs[name]) for name in ours}
+            return None if None in fields.values() else pyarrow.struct(fields)
+    return None
 
 
 def other_columns(row: Mapping[str, Any], episode: Episode) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What runs a teacher on its own ids: transformers, vLLM in this process, or a vLLM server."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from transformers import GenerationConfig
 
 from gold.data.batch import pad
+from gold.generate.keys import checksum
 from gold.generate.options import LOCAL_TOP_K, GenerateOptions
 from gold.loss.projections import LogitBuffer
 from gold.loss.top_k import TopK
@@ -26,7 +28,12 @@ from gold.vllm.client import TeacherClient
 from gold.vllm.sampling import sampling_requests
 from gold.vllm.scoring import Entries, Text
 
+SIGNATURE = "signature"
+"""The trait that holds a served model's scores for a fixed text, which are compared with a tolerance."""
 _TOKENS_AT_A_TIME = 256
+_MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "pytorch_model*.bin")
+_PIECES_A_FILE, _PIECE_BYTES = 1024, 4096
+_SHAPING_ENGINE_ARGUMENTS = ("quantization", "kv_cache_dtype", "hf_overrides", "logprobs_mode")
 # vLLM would take these for its own workers'.
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
@@ -40,6 +47,8 @@ class Engine(NamedTuple):
     sample: Callable[[list[list[int]], GenerationConfig], list[list[int]]]
     score: Callable[[Sequence[Text]], list[TopK]]
     """The scored tokens of all texts, in any number of pieces."""
+    traits: dict[str, Any]
+    """What shapes the scores beside `identity`. A store goes on only while they stay the same."""
 
 
 def own_tokenizer(options: GenerateOptions) -> Any:
@@ -74,6 +83,9 @@ def in_transformers(options: GenerateOptions, tokenizer: Any) -> Engine:
                 TopK.of_logits(predictions.logits(piece), ids.flatten()[places[piece]], k) for piece in pieces
             ]
 
+    # Where the model is put, and how it is fetched, does not change its scores.
+    ignored = ("dtype", "device_map", "max_memory", *hub_options(hub))
+    given = {key: value for key, value in hub.items() if key not in ignored}
     identity = describe(model, keywords) | {"fingerprint": weights_fingerprint(model.parameters())}
     return Engine(
         tokenizer,
@@ -83,6 +95,8 @@ def in_transformers(options: GenerateOptions, tokenizer: Any) -> Engine:
         k,
         lambda *a: teacher.sample(*a).ids,
         score,
+        _local_traits(str(name), hub)
+        | {"dtype": _dtype_name(model.dtype), "teacher_model_init_kwargs": checksum(given)},
     )
 
 
@@ -131,7 +145,12 @@ def in_vllm(options: GenerateOptions, tokenizer: Any) -> Engine:
     identity = describe_name(name, hub)
     identity["fingerprint"] = digest([str(identity["commit"] or name).encode()])
     profile = profile._replace(context_length=context - 1)
-    return Engine(tokenizer, identity, profile, generation_defaults(name, hub), k, sample, score)
+    shaping = {key: extra[key] for key in _SHAPING_ENGINE_ARGUMENTS if key in extra}
+    traits = _local_traits(name, hub) | {
+        "dtype": _dtype_name(llm.llm_engine.model_config.dtype),
+        "vllm_engine_kwargs": checksum(shaping),
+    }
+    return Engine(tokenizer, identity, profile, generation_defaults(name, hub), k, sample, score, traits)
 
 
 def on_server(options: GenerateOptions, client: TeacherClient) -> Engine:
@@ -143,9 +162,32 @@ def on_server(options: GenerateOptions, client: TeacherClient) -> Engine:
         teacher.profile,
         generation_defaults(teacher.tokenizer.name_or_path, options.teacher_options),
         teacher.k,
-        teacher.server.sample,
+        teacher.complete,
         lambda texts: [teacher.score(texts)],
+        {SIGNATURE: teacher.server.signature},
     )
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _local_traits(name: str, hub: dict[str, Any]) -> dict[str, Any]:
+    """A checksum of a model's configuration and weights, from its folder or else its commit on the hub."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return {"set of model files": describe_name(name, hub)["commit"]}
+    paths = sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern))
+    return {"set of model files": digest(piece for path in paths for piece in _pieces_of(path))}
+
+
+def _pieces_of(path: Path) -> Iterator[bytes]:
+    """All of a small file, and evenly spread pieces of a large one."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        for start in range(0, size, max(size // _PIECES_A_FILE, _PIECE_BYTES)):
+            file.seek(start)
+            yield file.read(_PIECE_BYTES)
 
 
 def _local_rank() -> int:

@@ -3,13 +3,12 @@
 import os
 import re
 import warnings
-from collections.abc import Callable
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow
-import torch
 from tqdm.auto import tqdm
 
 from gold.data.episode import Episode
@@ -17,21 +16,23 @@ from gold.data.messages import RefusedRowError
 from gold.data.rows import prompt_rules, read_row
 from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
 from gold.data.sources import open_splits, pick_split
-from gold.data.stored import FORMAT_VERSION, REWARD_COLUMN
+from gold.data.stored import FORMAT_VERSION, KEY_COLUMN, REWARD_COLUMN
 from gold.generate import engines
-from gold.generate.authors import Author, TokenAuthor
+from gold.generate.authors import Author, LeftOut, Row, Task, TokenAuthor
 from gold.generate.chat import ChatAuthor
 from gold.generate.columns import Columns, other_columns
-from gold.generate.filtering import with_rewards
+from gold.generate.filtering import source_checksum, with_rewards
+from gold.generate.keys import RowKeys, checksum
 from gold.generate.options import GenerateOptions
-from gold.generate.writer import ROWS_A_SHARD, StoreWriter, check_free
-from gold.models.generation import seeded
+from gold.generate.spare import Spare
+from gold.generate.writer import ROWS_A_SHARD, Shard, StoreWriter, check_free
 from gold.options.context import CONTEXT_OPTIONS
 from gold.options.data import ColumnOptions, DataOptions
 from gold.rollout.rewards import Rewards
-from gold.vllm.client import RefusedError, TeacherClient, UnauthorizedError
+from gold.vllm.client import AccountError, RefusedError, TeacherClient
 from gold.vllm.scoring import pick_model
 
+MOST_ROW_CHARACTERS = 1_000_000
 _SHAPING = (
     "max_completion_length",
     "max_length",
@@ -53,89 +54,199 @@ class _Teacher(NamedTuple):
     batch_size: int
 
 
-def write_store(options: GenerateOptions) -> list[Path]:
-    """Returns the shards, or none if another process has yet to finish."""
+class Outcome(NamedTuple):
+    shards: list[Path]
+    """Empty if another process has yet to finish."""
+    asked: int
+    """How many usable rows the data has."""
+    left_out: dict[str, LeftOut]
+    """By the place of each row that has no answer, the reason."""
+
+
+class _Split(NamedTuple):
+    rows: Any
+    scan: Scan
+    keys: dict[int, str]
+    """Of each usable row, by its number."""
+    fingerprint: str
+    """Of those rows' numbers, keys, weights and other columns."""
+
+
+def write_store(options: GenerateOptions) -> Outcome:
+    """Writes the rows of this process that the store in `output_dir` lacks."""
     rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    check_free(folder := Path(str(options.output_dir)).expanduser())
+    folder = Path(str(options.output_dir)).expanduser()
+    check_free(folder)
+    sources = _open_sources(options)
+    rewards = Rewards(options.reward_funcs, options.reward_weights)
+    reward_code = source_checksum(options.reward_funcs) if options.reward_funcs else None
+    spare, columns, row_keys = Spare(folder, options), Columns(), RowKeys()
+    teacher = _find_teacher(options, spare)
+    options.prompt_rules = prompt_rules([teacher.tokenizer])
+    splits = {}
+    for name, rows in sources.items():
+        scan = _scan(rows, name, teacher.tokenizer, options, quiet=rank > 0)
+        splits[name] = _index(rows, scan, columns, row_keys, options)
+    scans = [split.scan for split in splits.values()]
+    if rewards and not options.seq_kd and all(scan.completions == len(scan.usable) for scan in scans):
+        raise ValueError("every row has a completion, so reward_funcs have nothing to filter. Set seq_kd")
+
+    author = teacher.load(sum(scan.conversations - scan.texts for scan in scans) >= 0)
+    schema = columns.schema(author.info.top_k is not None)
+    if rewards:
+        schema = schema.append(pyarrow.field(REWARD_COLUMN, pyarrow.float64()))
+    shards = [shard for name, split in splits.items() for shard in _shards(name, split)]
+    writer = StoreWriter(
+        folder, _manifest(author, splits, shards, schema, reward_code, options), schema, spare
+    )
+    writer.open(author.tokenizer, {key for split in splits.values() for key in split.keys.values()})
+
+    job = _Job(options, author, rewards, columns, spare, writer)
+    work = [(shard, [n for n in writer.missing(shard) if n % processes == rank]) for shard in shards]
+    total = sum(number % processes == rank for shard in shards for number in shard.keys)
+    done, left_out = total - sum(len(numbers) for _, numbers in work), 0
+    with tqdm(desc="Writing", total=total, initial=done, unit="row", disable=rank > 0) as progress:
+        for shard, numbers in work:
+            for batch in job.batches(splits[shard.split].rows, shard, numbers, teacher.batch_size):
+                left_out += job.write(shard, batch)
+                if left_out:
+                    progress.set_postfix_str(f"{left_out:,} left out", refresh=False)
+                progress.update(len(batch))
+            writer.join(shard)
+    return Outcome(writer.finish(), sum(len(scan.usable) for scan in scans), _left_out(splits, spare))
+
+
+class _SourceRow(NamedTuple):
+    number: int
+    task: Task
+    others: dict[str, Any]
+    """The columns that gold does not read."""
+
+
+@dataclass
+class _Job:
+    """Takes batches of rows from the data to the disk."""
+
+    options: GenerateOptions
+    author: Author
+    rewards: Rewards
+    columns: Columns
+    spare: Spare
+    writer: StoreWriter
+
+    def batches(self, rows: Any, shard: Shard, numbers: list[int], size: int) -> Iterator[list[_SourceRow]]:
+        """The `rows` with these `numbers`, read. A batch has `size` rows by default, or fewer long ones."""
+        batch: list[_SourceRow] = []
+        characters = 0
+        for number in numbers:
+            episode, others = _read(rows[number], self.options)
+            task = Task(episode, shard.keys[number], place(rows, shard.split, number))
+            batch.append(_SourceRow(number, task, others))
+            # The scores of a completion take a few hundred times the memory of its text.
+            characters += len(episode.completion or "")
+            if len(batch) == (self.options.batch_size or size) or characters >= MOST_ROW_CHARACTERS:
+                yield batch
+                batch, characters = [], 0
+        if batch:
+            yield batch
+
+    def write(self, shard: Shard, batch: list[_SourceRow]) -> int:
+        """Stores `batch`, and asks the teacher only for what is not spare. Returns how many are left out."""
+        results: dict[str, Row | LeftOut] = {**self.spare.rows([each.task.key for each in batch])}
+        new = [each.task for each in batch if each.task.key not in results]
+        if new:
+            results.update(zip((task.key for task in new), self.author.write(new), strict=True))
+        rows, answered, left_out = [], [], {}
+        for number, task, others in batch:
+            result = results[task.key]
+            if isinstance(result, LeftOut):
+                left_out[task.key] = result
+                continue
+            own = {"weight": task.episode.weight, "source_row": number, KEY_COLUMN: task.key}
+            rows.append(self.columns.typed(others) | result | own)
+            answered.append(task)
+        if self.rewards:
+            episodes = [task.episode for task in answered]
+            try:
+                rows = with_rewards(
+                    self.rewards, episodes, rows, self.author.tokenizer, lambda at: answered[at].place
+                )
+            except BaseException:
+                # The function can be mended, and the answers need not be written again.
+                self.writer.set_aside(rows)
+                raise
+        self.writer.add(shard, rows, left_out)
+        return len(left_out)
+
+
+def _open_sources(options: GenerateOptions) -> dict[str, Any]:
+    """The rows of each split that is to be stored."""
     splits = open_splits(str(options.dataset_name), options.dataset_config, False, "train")
     splits = {name: pick_split(splits, name, "dataset_splits") for name in options.dataset_splits or splits}
     if odd := [name for name in splits if not re.fullmatch(r"\w+(\.\w+)*", name)]:
         raise ValueError(f"a split's name must be letters, digits and underscores, got {odd[0]!r}")
-    rewards = Rewards(options.reward_funcs, options.reward_weights)
-    teacher, columns = _find_teacher(options), Columns()
-    options.prompt_rules = prompt_rules([teacher.tokenizer])
-    scans = {
-        name: _scan(rows, name, teacher.tokenizer, columns, options, rank > 0)
-        for name, rows in splits.items()
+    return splits
+
+
+def _index(rows: Any, scan: Scan, columns: Columns, row_keys: RowKeys, options: GenerateOptions) -> _Split:
+    """Gives each usable row its key, and shows it to `columns`."""
+    keys, fingerprint = {}, ""
+    for number in scan.usable:
+        episode, others = _read(rows[number], options)
+        columns.see(episode, others)
+        keys[number] = row_keys.of_episode(episode)
+        fingerprint = checksum([fingerprint, number, keys[number], episode.weight, others])
+    return _Split(rows, scan, keys, fingerprint)
+
+
+def _shards(name: str, split: _Split) -> Iterator[Shard]:
+    numbers = list(split.keys)
+    for position, first in enumerate(range(0, len(numbers), ROWS_A_SHARD)):
+        yield Shard(name, position, {n: split.keys[n] for n in numbers[first : first + ROWS_A_SHARD]})
+
+
+def _manifest(
+    author: Author,
+    splits: dict[str, _Split],
+    shards: list[Shard],
+    schema: pyarrow.Schema,
+    reward_code: str | None,
+    options: GenerateOptions,
+) -> dict[str, Any]:
+    """The content of `gold_store.json`. Its `layout` covers all that a shard depends on but the answers."""
+    sizes = {
+        name: {
+            "rows": len(split.keys),
+            "shards": sum(shard.split == name for shard in shards),
+            "fingerprint": split.scan.fingerprint,
+        }
+        for name, split in splits.items()
     }
-    author = teacher.load(sum(scan.conversations - scan.texts for scan in scans.values()) >= 0)
-    schema = columns.schema(author.info.top_k is not None)
-    if rewards:
-        if all(scan.completions == len(scan.usable) for scan in scans.values()) and not options.seq_kd:
-            raise ValueError("every row has a completion, so reward_funcs have nothing to filter. Set seq_kd")
-        schema = schema.append(pyarrow.field(REWARD_COLUMN, pyarrow.float64()))
-    shards = {
-        name: [
-            scan.usable[first : first + ROWS_A_SHARD] for first in range(0, len(scan.usable), ROWS_A_SHARD)
-        ]
-        for name, scan in scans.items()
-    }
-    manifest = {
+    columns = {column.name: str(column.type) for column in schema}
+    filters = [reward_code, options.reward_funcs, options.reward_weights, options.min_reward]
+    return {
         "format_version": FORMAT_VERSION,
         "teacher": author.info._asdict(),
+        "teacher_traits": author.traits,
         "settings": author.sampling
         | {name: getattr(options, name) for name in (*_SHAPING, *CONTEXT_OPTIONS)},
-        "splits": {
-            name: {"rows": len(scan.usable), "shards": len(shards[name]), "fingerprint": scan.fingerprint}
-            for name, scan in scans.items()
-        },
-        "columns": {column.name: str(column.type) for column in schema},
+        "splits": sizes,
+        "columns": columns,
+        "layout": checksum([[split.fingerprint for split in splits.values()], sizes, columns, filters]),
     }
-    writer, size = (
-        StoreWriter(folder, manifest, schema, author.tokenizer),
-        options.batch_size or teacher.batch_size,
-    )
-    work = [
-        (name, shard, numbers, [n for n in writer.missing(name, shard, numbers) if n % processes == rank])
-        for name in splits
-        for shard, numbers in enumerate(shards[name])
-    ]
-    total = sum(number % processes == rank for _, _, numbers, _ in work for number in numbers)
-    done = total - sum(len(own) for *_, own in work)
-    with tqdm(desc="Writing", total=total, initial=done, unit="row", disable=rank > 0) as progress:
-        for name, shard, numbers, own in work:
-            for batch in (own[first : first + size] for first in range(0, len(own), size)):
-                episodes, others = zip(
-                    *(_read(splits[name][number], options) for number in batch), strict=True
-                )
-                with seeded(_device(), options.seed, list(splits).index(name), batch[0]):
-                    rows = author.write(episodes)
-                if rewards:
-                    places = [place(splits[name], name, number) for number in batch]
-                    rows = with_rewards(rewards, episodes, rows, author.tokenizer, places.__getitem__)
-                added = zip(rows, others, batch, strict=True)
-                writer.add(
-                    name, shard, [columns.typed(more) | row | {"source_row": n} for row, more, n in added]
-                )
-                progress.update(len(batch))
-            writer.missing(name, shard, numbers)
-    return writer.finish()
 
 
-def _device() -> torch.device:
-    """The one that samples. Asking must not start CUDA in a process that has not used it."""
-    is_idle = torch.cuda.is_available() and not torch.cuda.is_initialized()
-    accelerator = None if is_idle else torch.accelerator.current_accelerator(check_available=True)
-    return (
-        torch.device(accelerator.type, torch.accelerator.current_device_index())
-        if accelerator
-        else torch.device("cpu")
-    )
+def _left_out(splits: dict[str, _Split], spare: Spare) -> dict[str, LeftOut]:
+    found: dict[str, LeftOut] = {}
+    for name, split in splits.items():
+        notes = spare.notes(list(split.keys.values()))
+        found |= {place(split.rows, name, n): notes[key] for n, key in split.keys.items() if key in notes}
+    return found
 
 
 def _read(row: Any, options: GenerateOptions) -> tuple[Episode, dict[str, Any]]:
     episode = read_row(row, options)
-    others = other_columns(row, episode)
+    others = other_columns(episode.row, episode)
     if episode.privileged_context:
         # Under this name no student reads it, and a teacher beside the store can.
         others[GenerateOptions.privileged_context_column] = episode.privileged_context
@@ -146,10 +257,11 @@ def _read(row: Any, options: GenerateOptions) -> tuple[Episode, dict[str, Any]]:
     return episode, others
 
 
-def _scan(
-    rows: Any, name: str, tokenizer: Any, columns: Columns, options: GenerateOptions, quiet: bool
-) -> Scan:
+def _scan(rows: Any, name: str, tokenizer: Any, options: GenerateOptions, quiet: bool) -> Scan:
     def check(episode: Episode) -> None:
+        texts = [episode.prompt, episode.last_turn or episode.completion, episode.template_options]
+        if _characters([*texts, episode.privileged_context]) > MOST_ROW_CHARACTERS:
+            raise ValueError(f"it is longer than a store's limit of {MOST_ROW_CHARACTERS:,} characters a row")
         if (
             tokenizer is None
             and not episode.conversational
@@ -163,8 +275,6 @@ def _scan(
     validator.refusal_of_images = "it has an image, which a store cannot hold. Train from the teacher itself"
     scan = scan_dataset(rows, name, validator, False, quiet)
     check_contexts(scan, options)
-    for number in scan.usable:
-        columns.see(*_read(rows[number], options))
     if (
         tokenizer is None
         and scan.completions
@@ -179,7 +289,14 @@ def _scan(
     return scan
 
 
-def _find_teacher(options: GenerateOptions) -> _Teacher:
+def _characters(value: Any) -> int:
+    """How much text there is in nested lists and mappings."""
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def _find_teacher(options: GenerateOptions, spare: Spare) -> _Teacher:
     """Weights load only once the rows have been checked."""
     if options.teacher_model_server_url is None:
         tokenizer = engines.own_tokenizer(options)
@@ -191,23 +308,28 @@ def _find_teacher(options: GenerateOptions) -> _Teacher:
     if options.teacher_server_api == "chat" or (
         options.teacher_server_api == "auto" and model.get("owned_by") != "vllm"
     ):
-        return _Teacher(None, lambda _: ChatAuthor(client, model["id"], options), 16)
+        return _Teacher(None, lambda _: ChatAuthor(client, model, options, spare), 16)
     engine = engines.on_server(options, client)
     return _Teacher(engine.tokenizer, lambda is_chat: TokenAuthor(engine, options, is_chat), 256)
 
 
 def _connect(options: GenerateOptions) -> tuple[TeacherClient, dict[str, Any]]:
+    """A client for the server, and the teacher's `id` there, with what else the server says of it."""
     name, api = options.teacher_model_name_or_path, options.teacher_server_api
-    variable = "OPENAI_API_KEY" if api != "vllm" and not os.environ.get("VLLM_API_KEY") else "VLLM_API_KEY"
-    client = TeacherClient(options.teacher_server_root, options.teacher_server_timeout, variable)
+    client = TeacherClient(options.teacher_server_root, options.teacher_server_timeout)
     try:
         with client.expecting("an OpenAI-compatible server"):
             model = pick_model(client, name)
-    except UnauthorizedError:
+            listed = client.get("/v1/models")["data"]
+            is_listed_name = name is None or model.get("owned_by") == "vllm"
+            found = {"id": str(model["id"] if is_listed_name else name), "owned_by": model.get("owned_by")}
+    except AccountError:
         raise
     except (RefusedError, ValueError):
         # A chat server need not list its models.
         if name is None or api == "vllm":
             raise
-        model = {}
-    return client, model if name is None or model.get("owned_by") == "vllm" else {"id": name}
+        return client, {"id": name}
+    if len(listed) == 1:
+        found["only_model"] = str(model.get("root") or model["id"])
+    return client, found

@@ -1,5 +1,6 @@
 """From an episode's ids and a teacher's top k to the score columns of a row."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -35,14 +36,25 @@ def whole_text(encoder: Encoder, episode: Episode) -> Text:
     return text
 
 
-def windows(text: Text, encoder: Encoder, length: int) -> Iterator[Text]:
-    """Pieces of at most `length` ids that score each token once. Later ones are at least half context."""
-    waiting = text.scored
+def prompt_length(encoder: Encoder, episode: Episode) -> int:
+    """How many ids of `whole_text` come before the last answer."""
+    *earlier, last = encoder.encode(episode).turns.values()
+    return sum(len(context) + len(completion) for context, completion in earlier) + len(last.context)
+
+
+def windows(text: Text, length: int, prompt: int) -> Iterator[Text]:
+    """Pieces of at most `length` ids that score each token once.
+
+    Each opens with the text's first `prompt` ids. In later pieces, at least half of the rest is context too.
+    """
+    waiting, room = text.scored, length - prompt
     while waiting:
-        end = length if waiting[0] < length else waiting[0] + max(length // 2, 1)
-        scored = [at for at in waiting if at < end]
-        ids = encoder.keep_end(text.ids[: scored[-1] + 1], length)
-        yield Text(ids, [at - (scored[-1] + 1 - len(ids)) for at in scored])
+        limit = length if waiting[0] < length else waiting[0] + max(room // 2, 1)
+        scored = waiting[: bisect_left(waiting, limit)]
+        end = scored[-1] + 1
+        skipped = max(end - length, 0)
+        ids = text.ids[: min(prompt, end)] + text.ids[prompt + skipped : end]
+        yield Text(ids, [at - skipped for at in scored])
         waiting = waiting[len(scored) :]
 
 

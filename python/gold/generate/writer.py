@@ -1,29 +1,48 @@
-"""Writes a store so that a kill loses only the batch in hand, and processes never wait for each other.
+"""Writes a store so that a kill loses no finished batch, and processes never wait for each other.
 
 Each batch is a small file at first. Whichever process writes a shard's last row joins those into the shard.
+These files hold rows by their place in the data, so they are valid only under the manifest's `layout`. Once
+the data or a reward function changes, they become spare rows, from which the shards are written anew.
 """
 
 import json
 import shutil
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
+import pyarrow.compute
 import pyarrow.parquet
 from filelock import FileLock
 
 from gold.data.manifest import MANIFEST, TOKENIZER, read_manifest
 from gold.data.store import check_shard, shard_paths
+from gold.data.stored import KEY_COLUMN, SCORE_COLUMNS
+from gold.generate.authors import LeftOut, Row
 from gold.generate.card import card
-from gold.generate.filtering import kept_rows
+from gold.generate.engines import SIGNATURE
+from gold.generate.filtering import split_by_reward
 from gold.generate.options import GenerateOptions
+from gold.generate.spare import Spare, read_table, writing
 from gold.training.run import disk
+from gold.vllm.scoring import are_alike
 
 ROWS_A_SHARD = 1024
-_PARTS, _LOCK, _NUMBER = ".parts", ".lock", "source_row"
+_PARTS, _LOCK, _CARD, _NUMBER = ".parts", ".lock", "README.md", "source_row"
+# These change which answers are kept, and not the answers.
+_FILTERS = ("reward_funcs", "reward_weights", "min_reward")
+
+
+class Shard(NamedTuple):
+    split: str
+    position: int
+    keys: dict[int, str]
+    """The key of each of its rows, by the row's number in the split."""
 
 
 def check_free(folder: Path) -> None:
@@ -35,80 +54,170 @@ def check_free(folder: Path) -> None:
 
 
 class StoreWriter:
-    def __init__(
-        self, folder: Path, manifest: dict[str, Any], schema: pyarrow.Schema, tokenizer: Any
-    ) -> None:
-        self._folder, self._manifest, self._schema = folder, manifest, schema
+    def __init__(self, folder: Path, manifest: dict[str, Any], schema: pyarrow.Schema, spare: Spare) -> None:
+        self._folder, self._schema, self._spare = folder, schema, spare
+        # As it is once it has been read back.
+        self._manifest = json.loads(json.dumps(manifest))
         self._lock = FileLock(folder / _LOCK)
-        folder.mkdir(parents=True, exist_ok=True)
+
+    def open(self, tokenizer: Any, keys: set[str]) -> None:
+        """Starts the store, or takes over the one in the folder. `keys` are those of all rows to store."""
+        folder = self._folder
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
         with self._lock:
-            if (saved := read_manifest(folder)) is None:
-                self._publish(folder / MANIFEST, lambda path: path.write_text(json.dumps(manifest, indent=2)))
-            elif difference := _difference(saved, json.loads(json.dumps(manifest))):
-                raise ValueError(
-                    f"{folder} is a store with {difference}. Repeat its command, or choose another output_dir"
-                )
-            if not (folder / "README.md").exists():
-                self._publish(folder / "README.md", lambda path: path.write_text(card(manifest), "utf-8"))
+            saved = read_manifest(folder)
+            if saved is None or self._take_over(saved, keys):
+                (folder / _CARD).unlink(missing_ok=True)
+                shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
+                text = json.dumps(self._manifest, indent=2)
+                self._publish(folder / MANIFEST, lambda path: path.write_text(text))
+            if not (folder / _CARD).exists():
+                self._publish(folder / _CARD, lambda path: path.write_text(card(self._manifest), "utf-8"))
             if tokenizer is not None and not (folder / TOKENIZER).exists():
                 self._publish(folder / TOKENIZER, tokenizer.save_pretrained)
+            self._spare.index_rows()
 
-    def missing(self, split: str, shard: int, numbers: Sequence[int]) -> list[int]:
-        """Those of a shard's row `numbers` that are not written yet. With none left, it joins the parts."""
-        path = shard_paths(self._folder, self._manifest, split)[shard]
-        with self._lock:
-            if path.exists():
+    def _take_over(self, saved: dict[str, Any], keys: set[str]) -> bool:
+        """Makes the `saved` store's rows spare if they must be laid out anew, or refuses that store.
+
+        Returns whether its manifest has to be replaced.
+        """
+        shards = _all_shards(self._folder, saved)
+        files = [*filter(Path.exists, shards), *sorted((self._folder / _PARTS).glob("*/*.parquet"))]
+        all_files = [*files, *self._spare.row_files()]
+        difference = _difference(saved, self._manifest, all_files)
+        if not difference and saved.get("layout") == self._manifest["layout"]:
+            return saved["settings"] != self._manifest["settings"]
+        if not difference and saved["splits"] != self._manifest["splits"]:
+            stored = {key for found in self._spare.keys_in(files).values() for key in found if key}
+            # A finished store may be in use, and is never cut down. Nor is any store given to other data.
+            if stored - keys and (all(map(Path.exists, shards)) or stored.isdisjoint(keys)):
+                difference = f"other rows, {len(stored - keys):,} of which this data lacks"
+        if difference and any(self._spare.keys_in(all_files).values()):
+            raise ValueError(
+                f"{self._folder} is a store with {difference}. "
+                "Repeat its command, or choose another output_dir"
+            )
+        if difference:
+            self._spare.forget_notes()
+        with writing(self._spare.rows_folder):
+            self._spare.rows_folder.mkdir(parents=True, exist_ok=True)
+            prefix = uuid.uuid4().hex
+            for number, path in enumerate(files):
+                path.rename(self._spare.rows_folder / f"{prefix}-{number:06}.parquet")
+            disk.sync(self._spare.rows_folder)
+        return True
+
+    def missing(self, shard: Shard) -> list[int]:
+        """The numbers of the rows to ask the teacher for: the new ones, and those that failed at no cost."""
+        path = self._path(shard)
+        with self._holding():
+            notes, written = self._spare.notes(list(shard.keys.values())), self._in_parts(path)
+            is_joined = path.exists()
+            if is_joined:
                 check_shard(path)
-            else:
-                parts = sorted((self._folder / _PARTS / path.stem).glob("*.parquet"))
-                done = {number for part in parts for number in _read(part, [_NUMBER])[0].to_pylist()}
-                if left := [number for number in numbers if number not in done]:
-                    return left
-                rows = pyarrow.concat_tables(map(_read, parts))
+        return [
+            number
+            for number, key in shard.keys.items()
+            if number not in written and (not notes[key].is_final if key in notes else not is_joined)
+        ]
+
+    def add(self, shard: Shard, rows: list[Row], left_out: dict[str, LeftOut]) -> None:
+        """Puts a batch on the disk: its `rows`, and by key why its other rows are `left_out`."""
+        table = pyarrow.Table.from_pylist(rows, self._schema)
+        with self._holding():
+            if rows:
+                path = self._parts_folder(self._path(shard)) / f"{uuid.uuid4().hex}.parquet"
+                self._publish(path, partial(pyarrow.parquet.write_table, table))
+            for key, note in left_out.items():
+                self._spare.save_note(key, note)
+        for key in [*table[KEY_COLUMN].to_pylist(), *left_out]:
+            self._spare.forget_reply(key)
+
+    def set_aside(self, rows: pyarrow.Table | list[Row]) -> None:
+        """Keeps `rows` as spare rows."""
+        table = pyarrow.Table.from_pylist(rows, self._schema) if isinstance(rows, list) else rows
+        if len(table):
+            with self._lock:
+                self._publish(self._spare.rows_folder / f"{uuid.uuid4().hex}.parquet", partial(_write, table))
+
+    def join(self, shard: Shard) -> None:
+        """Writes the shard once each of its rows is written or left out, or adds late rows to it."""
+        path = self._path(shard)
+        with self._holding():
+            written = self._in_parts(path)
+            if not path.exists():
+                others = [key for number, key in shard.keys.items() if number not in written]
+                if len(self._spare.notes(others)) < len(others):
+                    return
+            elif not written:
+                return
+            files = [*filter(Path.exists, [path]), *sorted(self._parts_folder(path).glob("*.parquet"))]
+            rows = pyarrow.concat_tables(map(read_table, files)) if files else self._schema.empty_table()
+            if len(rows):
                 # Two runs of one command may both have written a row.
                 rows = rows.take(np.unique(rows[_NUMBER].to_numpy(), return_index=True)[1])
-                if (settings := self._manifest["settings"])["reward_funcs"]:
-                    rows = kept_rows(rows, settings["min_reward"])
-                self._publish(path, lambda staged: _write(rows, staged))
-            shutil.rmtree(self._folder / _PARTS / path.stem, ignore_errors=True)
-        return []
-
-    def add(self, split: str, shard: int, rows: list[dict[str, Any]]) -> None:
-        table = pyarrow.Table.from_pylist(rows, self._schema)
-        name = shard_paths(self._folder, self._manifest, split)[shard].stem
-        with self._lock:
-            path = self._folder / _PARTS / name / f"{uuid.uuid4().hex}.parquet"
-            self._publish(path, lambda staged: pyarrow.parquet.write_table(table, staged))
+            settings = self._manifest["settings"]
+            if settings["reward_funcs"]:
+                rows, rejected = split_by_reward(rows, settings["min_reward"])
+                self.set_aside(rejected)
+            self._publish(path, partial(_write, rows))
+            self._spare.forget_notes([shard.keys[number] for number in written])
+            shutil.rmtree(self._parts_folder(path), ignore_errors=True)
 
     def finish(self) -> list[Path]:
-        """The shards, or none while another process is still at work."""
-        paths = [
-            path
-            for split in self._manifest["splits"]
-            for path in shard_paths(self._folder, self._manifest, split)
-        ]
-        with self._lock:
-            if not all(map(Path.exists, paths)):
+        """Tidies the folder and returns the shards, or none while another process is still at work."""
+        paths = _all_shards(self._folder, self._manifest)
+        with self._holding():
+            if not all(map(Path.exists, paths)) or any((self._folder / _PARTS).glob("*/*.parquet")):
                 return []
+            for path, unused in self._spare.unused_rows(paths):
+                if len(unused):
+                    self._publish(path, partial(_write, unused))
+                else:
+                    path.unlink()
+            self._spare.remove_empty_folders()
             shutil.rmtree(self._folder / _PARTS, ignore_errors=True)
         return paths
 
+    @contextmanager
+    def _holding(self) -> Iterator[None]:
+        """Locks the folder, which must still be laid out as this process expects."""
+        with self._lock:
+            if (read_manifest(self._folder) or {}).get("layout") != self._manifest["layout"]:
+                raise ValueError(f"another `gold generate`, with other rows, has taken over {self._folder}")
+            yield
+
+    def _path(self, shard: Shard) -> Path:
+        return shard_paths(self._folder, self._manifest, shard.split)[shard.position]
+
+    def _parts_folder(self, shard_path: Path) -> Path:
+        return self._folder / _PARTS / shard_path.stem
+
+    def _in_parts(self, shard_path: Path) -> set[int]:
+        parts = self._parts_folder(shard_path).glob("*.parquet")
+        return {number for part in parts for number in read_table(part, [_NUMBER])[0].to_pylist()}
+
     def _publish(self, path: Path, write: Callable[[Path], object]) -> None:
+        """Has `write` make a file or a folder, which then appears at `path` whole or not at all."""
         staged = self._folder / _PARTS / uuid.uuid4().hex
-        for folder in (staged.parent, path.parent):
-            folder.mkdir(parents=True, exist_ok=True)
         try:
-            write(staged)
-            disk.sync(*staged.glob("*"), staged)
-        except OSError as error:
-            raise OSError(f"cannot write {path}: {error}. The rows so far are kept") from error
-        staged.rename(path)
-        disk.sync(path.parent)
+            with writing(path):
+                for folder in (staged.parent, path.parent):
+                    folder.mkdir(parents=True, exist_ok=True)
+                write(staged)
+                disk.sync(*staged.glob("*"), staged)
+                staged.replace(path)
+                disk.sync(path.parent)
+        finally:
+            # What a full disk cut short would only keep it full.
+            shutil.rmtree(staged, ignore_errors=True)
+            staged.unlink(missing_ok=True)
 
 
-def _read(path: Path, columns: list[str] | None = None) -> pyarrow.Table:
-    with pyarrow.parquet.ParquetFile(check_shard(path).path) as file:
-        return file.read(columns)
+def _all_shards(folder: Path, manifest: dict[str, Any]) -> list[Path]:
+    return [path for split in manifest["splits"] for path in shard_paths(folder, manifest, split)]
 
 
 def _write(rows: pyarrow.Table, path: Path) -> None:
@@ -118,13 +227,31 @@ def _write(rows: pyarrow.Table, path: Path) -> None:
             writer.write_table(rows, row_group_size=256)
 
 
-def _difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
+def _difference(saved: dict[str, Any], current: dict[str, Any], files: list[Path]) -> str | None:
+    """What makes the saved store's answers, which are in `files`, other than this command's would be."""
+    was = saved["teacher"]
+    for name in ("fingerprint", "vocabulary", "top_k"):
+        if was[name] != current["teacher"][name]:
+            return f"teacher_top_k={was[name]}" if name == "top_k" else f"another teacher, {was['name']!r}"
     for name, value in current["settings"].items():
         # A store that does not mention an option is older than it, and had its default.
-        if (old := saved["settings"].get(name, getattr(GenerateOptions, name, value))) != value:
-            return f"{name}={old!r}, not {value!r}"
-    for name in ("fingerprint", "vocabulary", "top_k"):
-        if saved["teacher"][name] != current["teacher"][name]:
-            was = saved["teacher"]
-            return f"teacher_top_k={was[name]}" if name == "top_k" else f"another teacher, {was['name']!r}"
-    return "other rows" if any(saved[name] != current[name] for name in ("splits", "columns")) else None
+        old = saved["settings"].get(name, getattr(GenerateOptions, name, value))
+        if old == value or name in _FILTERS:
+            continue
+        # A higher limit would change only the rows that were scored in windows.
+        if name == "max_length" and old < value and all(_longest_row(path) <= old for path in files):
+            continue
+        return f"{name}={old!r}, not {value!r}"
+    for name, value in current["teacher_traits"].items():
+        old = saved.get("teacher_traits", {}).get(name, value)
+        if name == SIGNATURE and not are_alike(old, value):
+            return f"another teacher: the server had other weights for {was['name']!r}"
+        if name != SIGNATURE and old != value:
+            return f"another teacher, whose {name} was {old}, not {value}"
+    return None
+
+
+def _longest_row(path: Path) -> int:
+    """In the teacher's tokens."""
+    lengths = pyarrow.compute.list_value_length(read_table(path, [SCORE_COLUMNS[0]])[0])
+    return pyarrow.compute.max(lengths).as_py() or 0

@@ -1,6 +1,5 @@
 """A teacher that a stock `vllm serve` runs."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
@@ -24,6 +23,7 @@ from gold.vllm.client import TeacherClient
 from gold.vllm.scoring import Entries, ScoringServer, Text
 
 T = TypeVar("T")
+_MOST_PADDING = 2048
 
 
 class ServedTeacher:
@@ -39,6 +39,11 @@ class ServedTeacher:
     ) -> None:
         """`options` load the tokenizer, which is by default that of `name`, or else of the served model."""
         self.server = server = ScoringServer(client, name)
+        if name and name != server.model_id and PurePath(name).name != PurePath(server.source).name:
+            raise ValueError(
+                f"{client.name} runs {server.source!r}, and not {name!r}. To learn from what it runs, leave "
+                "out teacher_model_name_or_path. teacher_tokenizer_name_or_path can name the tokenizer"
+            )
         own = name if name and name != server.model_id else server.source
         try:
             self.tokenizer = load_tokenizer(tokenizer_name or own, **options)
@@ -47,15 +52,12 @@ class ServedTeacher:
                 raise
             raise ValueError(f"{error} Name the teacher's in teacher_tokenizer_name_or_path") from None
         server.check_tokenizer(self.tokenizer)
-        if name and name != server.model_id and PurePath(name).name != PurePath(server.source).name:
-            warnings.warn(
-                f"the teacher is {server.source!r}, which the server runs, and not {name!r}", stacklevel=2
-            )
         profile = Profile.without_weights(tokenizer_name or own, self.tokenizer, options)
         # vLLM always samples a token, and needs room for it.
         self.profile = profile._replace(context_length=server.context - 1)
         self.k = min(k or SERVED_TOP_K, profile.head_width)
         server.check_top_k(self.tokenizer("One, two")["input_ids"], self.k)
+        server.take_signature(self.tokenizer)
 
     def score(self, texts: Sequence[Text]) -> TopK:
         texts = [text for text in texts if text.scored]
@@ -65,7 +67,12 @@ class ServedTeacher:
         return _waiting(in_background(partial(self.score, request.texts())))
 
     def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        return Generations(_together(lambda: self.server.sample(prompts, config)))
+        return Generations(_together(lambda: self.complete(prompts, config)))
+
+    def complete(self, prompts: list[list[int]], config: GenerationConfig) -> list[list[int]]:
+        """The ids of each prompt's completion. Unlike `sample`, it does not wait for other processes."""
+        # Without the model's config, only the tokenizer's size is known, and heads are often padded past it.
+        return self.server.sample(prompts, config, self.profile.head_width + _MOST_PADDING)
 
     def describe(self) -> dict[str, Any]:
         """A server does not tell its weights, so the fingerprint is that of its model's name."""

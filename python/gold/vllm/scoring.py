@@ -8,12 +8,17 @@ import numpy as np
 from transformers import GenerationConfig
 
 from gold._core import parse_scores
-from gold.vllm.client import RefusedError, TeacherClient
+from gold.vllm.client import AccountError, RefusedError, TeacherClient
 from gold.vllm.sampling import sampling_requests
 
 _PROBE = "Hugging Face distils 20480 apples.\n\tdef f(x):\n        return 'Grüße, 世界'  "
 _PROBED_IDS = 256
 _MOST_PROMPTS = 256
+_SIGNED_TOKENS = 48
+# As a share of the spread of a text's log-probabilities. Half precision moves them by about a hundredth.
+_MOST_NOISE = 0.1
+# A server in half precision rounds its log-probabilities, so their total can be a little above 1.
+MOST_MASS = 1.05
 _SCORING: dict[str, Any] = {"max_tokens": 1, "temperature": 0.0}
 
 
@@ -40,6 +45,12 @@ class Entries(NamedTuple):
         is_kept = np.isin(np.arange(len(self.lengths)), positions).repeat(self.lengths)
         return Entries(self.lengths[positions], self.ids[is_kept], self.log_probabilities[is_kept])
 
+    def are_logits(self) -> bool:
+        """Whether some position's values are too high to be log-probabilities."""
+        masses = np.exp(self.log_probabilities.clip(max=1))
+        positions = np.arange(len(self.lengths)).repeat(self.lengths)
+        return bool((np.bincount(positions, masses) > MOST_MASS).any() or (masses > 1.01).any())
+
 
 class Text(NamedTuple):
     ids: list[int]
@@ -59,9 +70,21 @@ def pick_model(client: TeacherClient, name: str | None) -> dict[str, Any]:
     return (named or models)[0]
 
 
+def are_alike(logs: Sequence[float], others: Sequence[float]) -> bool:
+    """Whether two lists of log-probabilities for one text can be one model's, given a server's rounding."""
+    if len(logs) != len(others):
+        return False
+    ours, theirs = np.clip(logs, -100, 0), np.clip(others, -100, 0)
+    return bool(np.abs(ours - theirs).mean() <= _MOST_NOISE * ours.std() + 1e-4)
+
+
 class ScoringServer:
     def __init__(self, client: TeacherClient, name: str | None) -> None:
         self.client, self._has_token_endpoint = client, True
+        self.signature: list[float] = []
+        """The model's log-probabilities for a fixed text. They stand for its unknown weights."""
+        self._signed_ids: list[int] = []
+        self._retries_checked = 0
         with client.expecting("vLLM"):
             model = pick_model(client, name)
             self.model_id, self.source = str(model["id"]), str(model.get("root") or model["id"])
@@ -85,6 +108,8 @@ class ScoringServer:
             with self.client.expecting("vLLM"):
                 body = {"model": self.model_id, "prompt": text, "add_special_tokens": False}
                 served = self.client.post("/tokenize", body)["tokens"]
+        except AccountError:
+            raise
         except RefusedError as error:
             warnings.warn(
                 f"gold cannot check the teacher's tokenizer against the server's: {error}", stacklevel=2
@@ -107,14 +132,48 @@ class ScoringServer:
         logs = entries.log_probabilities
         if len(logs) < k:
             raise ValueError(f"{self.client.name} gives only {len(logs)} entries for a token. {advice}")
-        if logs.max() > 0.01 or np.exp(logs).sum() > 1.01:
-            raise ValueError(f"{self.client.name} returns logits: restart it without --logprobs-mode")
+
+    def take_signature(self, tokenizer: Any) -> None:
+        """Notes the served model's `signature`, by which another model in its place is found out."""
+        self._signed_ids = tokenizer(_PROBE)["input_ids"][: min(_SIGNED_TOKENS, self.context - 1)]
+        self._retries_checked = self.client.retries
+        self.signature = self._current_signature()
+
+    def _current_signature(self) -> list[float]:
+        ids = self._signed_ids
+        (entries,) = self._score([Text(ids, list(range(1, len(ids))))], 1)
+        is_own = entries.ids == np.repeat(ids[1:], entries.lengths)
+        return entries.log_probabilities[is_own].tolist()
+
+    def _check_same_model(self) -> None:
+        """After an outage, the same address and name may belong to another model."""
+        retries = self.client.retries
+        if not self.signature or retries == self._retries_checked:
+            return
+        if not are_alike(self.signature, self._current_signature()):
+            raise ValueError(f"{self.client.name} came back with other weights than those of {self.source!r}")
+        self._retries_checked = retries
 
     def score(self, texts: Sequence[Text], k: int) -> list[Entries]:
-        """For each text, those of its scored tokens."""
+        """For each text, the entries of its scored tokens."""
+        found = self._score(texts, k)
+        self._check_same_model()
+        return found
+
+    def _score(self, texts: Sequence[Text], k: int) -> list[Entries]:
         with self.client.expecting("vLLM"):
             answers = self._ask(texts, k) if texts else []
-            return [answers[at].at(text.scored) for at, text in enumerate(texts)]
+            if len(answers) != len(texts):
+                raise LookupError(f"{len(answers)} answers to {len(texts)} texts")
+            found = [answer.at(text.scored) for answer, text in zip(answers, texts, strict=True)]
+            # A server that put a token in front would give each position its neighbour's scores.
+            if any(
+                len(each.lengths) != text.scored[-1] + 1 for each, text in zip(answers, texts, strict=True)
+            ):
+                raise LookupError("scores for more tokens than the text has")
+        if any(entries.are_logits() for entries in found):
+            raise ValueError(f"{self.client.name} returns logits: restart it without --logprobs-mode")
+        return found
 
     def _ask(self, texts: Sequence[Text], k: int) -> list[Entries]:
         prompts = [text.ids[: text.scored[-1] + 1] for text in texts]
@@ -125,6 +184,8 @@ class ScoringServer:
             ]
             try:
                 return self._post_for_scores("/inference/v1/generate", bodies)
+            except AccountError:
+                raise
             except RefusedError:
                 self._has_token_endpoint = False
         bodies = [
@@ -148,17 +209,21 @@ class ScoringServer:
 
         return [each for answer in self.client.post_all(path, bodies, read, parse_scores) for each in answer]
 
-    def sample(self, prompts: list[list[int]], config: GenerationConfig) -> list[list[int]]:
+    def sample(self, prompts: list[list[int]], config: GenerationConfig, width: int) -> list[list[int]]:
+        """The ids of each prompt's completion, from a model that has `width` of them."""
         bodies = [
             {"model": self.model_id, "prompt": prompt, **settings, "logprobs": None, "return_token_ids": True}
             for prompt, settings in sampling_requests(prompts, config, None, self.context)
         ]
         with self.client.expecting("vLLM"):
-            return self.client.post_all(
-                "/v1/completions",
-                bodies,
-                lambda answer: list(self.client.finished(answer["choices"][0])["token_ids"]),
-            )
+            choices = self.client.post_all("/v1/completions", bodies, self.client.first_choice)
+            samples = [list(choice["token_ids"]) for choice in choices]
+            for ids, body in zip(samples, bodies, strict=True):
+                are_ids = all(type(id) is int and 0 <= id < width for id in ids)
+                if not (are_ids and 0 < len(ids) <= body["max_tokens"]):
+                    raise LookupError(f"{ids!r:.80} is not 1 to {body['max_tokens']} of the teacher's ids")
+        self._check_same_model()
+        return samples
 
 
 def scoring_settings(text: Text, k: int) -> dict[str, Any]:

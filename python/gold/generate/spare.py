@@ -1,0 +1,153 @@
+"""The teacher's work that is in no shard, kept by each row's key so that none of it is bought twice.
+
+A store's folder `.spare` holds:
+
+- `replies/KEY.json`: a chat server's reply, from the moment that it arrives until its row is written.
+- `rows/*.parquet`: rows whose reward was too low, and rows that were written before the data was edited.
+- `left_out/KEY.json`: why a row has no answer.
+"""
+
+import json
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from gold.data.store import check_shard
+from gold.data.stored import KEY_COLUMN, SCORE_COLUMNS
+from gold.generate.authors import LeftOut, Row
+from gold.generate.columns import teachers_part
+from gold.generate.keys import RowKeys
+from gold.options.context import ContextOptions
+from gold.training.run import disk
+
+SPARE = ".spare"
+
+
+class Spare:
+    def __init__(self, store: Path, options: ContextOptions) -> None:
+        self._folder, self._options = store / SPARE, options
+        self.rows_folder, self.notes_folder = self._folder / "rows", self._folder / "left_out"
+        self._places: dict[str, tuple[Path, int]] = {}
+        """By key, the file of a spare row and its number there."""
+        self._last_read: dict[Path, pyarrow.Table] = {}
+
+    def save_reply(self, key: str, request: str, reply: Any) -> None:
+        """`request` is a checksum of what was asked."""
+        _write_json(self._reply_path(key), {"request": request, "reply": reply})
+
+    def reply(self, key: str, request: str) -> Any:
+        """What `save_reply` was given for the same request, or None."""
+        with suppress(FileNotFoundError):
+            saved = json.loads(self._reply_path(key).read_bytes())
+            if saved["request"] == request:
+                return saved["reply"]
+        return None
+
+    def forget_reply(self, key: str) -> None:
+        self._reply_path(key).unlink(missing_ok=True)
+
+    def _reply_path(self, key: str) -> Path:
+        return self._folder / "replies" / f"{key}.json"
+
+    def save_note(self, key: str, note: LeftOut) -> None:
+        _write_json(self.notes_folder / f"{key}.json", note._asdict())
+
+    def notes(self, keys: Sequence[str]) -> dict[str, LeftOut]:
+        """By key, why those of `keys` that are left out have no answer."""
+        notes = {}
+        for key in keys if self.notes_folder.exists() else ():
+            with suppress(FileNotFoundError):
+                notes[key] = LeftOut(**json.loads((self.notes_folder / f"{key}.json").read_bytes()))
+        return notes
+
+    def forget_notes(self, keys: Collection[str] | None = None) -> None:
+        """Removes the notes of `keys`, or else all."""
+        if keys is None:
+            shutil.rmtree(self.notes_folder, ignore_errors=True)
+        for key in self.notes(list(keys or ())):
+            (self.notes_folder / f"{key}.json").unlink()
+
+    def row_files(self) -> list[Path]:
+        return sorted(self.rows_folder.glob("*.parquet"))
+
+    def keys_in(self, paths: Sequence[Path]) -> dict[Path, list[str | None]]:
+        """The key of each row of each file. None stands for a row that is not worth keeping."""
+        found, keys = {}, RowKeys()
+        for path in paths:
+            names = pyarrow.parquet.read_schema(check_shard(path).path).names
+            if KEY_COLUMN in names:
+                found[path] = read_table(path, [KEY_COLUMN])[0].to_pylist()
+            else:
+                texts = read_table(path, [name for name in names if name not in SCORE_COLUMNS]).to_pylist()
+                found[path] = [self._key_from_text(row, keys) for row in texts]
+        return found
+
+    def _key_from_text(self, row: Row, keys: RowKeys) -> str | None:
+        """For the first stores, which have no keys, and hold an empty answer where a request failed."""
+        last = (row.get("messages") or [{}])[-1]
+        is_empty = last.get("content") == "" and not (last["reasoning_content"] or last["extra"])
+        if row["is_by_teacher"] and row["is_cut_off"] and is_empty:
+            return None
+        has_context = self._options.use_privileged_context
+        context = row.get(ContextOptions.privileged_context_column) if has_context else None
+        return keys.of_text(row, row["is_by_teacher"], context)
+
+    def index_rows(self) -> None:
+        """Notes where the spare rows are, for `rows`."""
+        for path, keys in self.keys_in(self.row_files()).items():
+            self._places.update((key, (path, number)) for number, key in enumerate(keys) if key)
+
+    def rows(self, keys: Sequence[str]) -> dict[str, Row]:
+        """By key, the text and scores of those of `keys` that have a spare row."""
+        rows = {}
+        for key in sorted((key for key in keys if key in self._places), key=self._places.__getitem__):
+            path, number = self._places[key]
+            if path not in self._last_read:
+                self._last_read = {path: read_table(path)}
+            rows[key] = teachers_part(self._last_read[path].slice(number, 1).to_pylist()[0])
+        return rows
+
+    def unused_rows(self, shards: Sequence[Path]) -> Iterator[tuple[Path, pyarrow.Table]]:
+        """Each file that has rows which are in `shards` or in an earlier file, with its other rows."""
+        files = self.row_files()
+        seen = {key for keys in self.keys_in(shards if files else []).values() for key in keys} | {None}
+        for path, keys in self.keys_in(files).items():
+            unused = {number: key for number, key in enumerate(keys) if key not in seen}
+            seen.update(keys)
+            if not unused:
+                yield path, pyarrow.table({})
+            elif len(unused) < len(keys):
+                rows = read_table(path).take(list(unused))
+                if KEY_COLUMN not in rows.column_names:
+                    rows = rows.append_column(KEY_COLUMN, pyarrow.array(unused.values()))
+                yield path, rows
+
+    def remove_empty_folders(self) -> None:
+        for folder in (*self._folder.glob("*"), self._folder):
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def read_table(path: Path, columns: list[str] | None = None) -> pyarrow.Table:
+    with pyarrow.parquet.ParquetFile(check_shard(path).path) as file:
+        return file.read(columns)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns any failure to write `path`, as on a full disk, into an OSError that names it."""
+    try:
+        yield
+    # The tokenizers library raises a bare Exception.
+    except Exception as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+
+
+def _write_json(path: Path, value: Any) -> None:
+    with writing(path):
+        disk.replace(path, json.dumps(value).encode())

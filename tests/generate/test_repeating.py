@@ -1,0 +1,217 @@
+"""Repeating `gold generate` after a stop, or after the data, a reward function or the teacher has changed."""
+
+import csv
+import importlib
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from itertools import count
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+from transformers import AutoTokenizer
+
+from gold.tokens.chat import QUESTION
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*answers are cut off", "ignore:the store will hold only text"),
+    pytest.mark.filterwarnings("ignore:.*cannot be used"),
+]
+RELEASED = Path(__file__).parents[1] / "release"
+UNUSABLE = "?"
+
+
+class Seller:
+    """A chat server that gives a new answer each time, and notes what it has sold."""
+
+    def __init__(self):
+        self.sold, self.unpaid, self._numbers = [], set(), count()
+
+    def __call__(self, path, body):
+        if path == "/v1/models" or body["messages"][0] == QUESTION:
+            return None
+        prompt = body["messages"][0]["content"]
+        if prompt in self.unpaid:
+            return 402, "no credit"
+        self.sold.append(prompt)
+        return 200, {"choices": [{"message": {"content": f"{prompt}{next(self._numbers)}"}}]}
+
+
+@pytest.fixture
+def seller(served):
+    served.card |= {"owned_by": "someone"}
+    served.reply, served.fault = "Hi.", Seller()
+    return served.fault
+
+
+@pytest.fixture
+def buy(served, seller, generate, monkeypatch):
+    """Stores a row for each letter, and returns the letters that the store has, or the exit status."""
+    monkeypatch.setattr("gold.generate.job.ROWS_A_SHARD", 3)
+
+    def run(letters, *flags):
+        rows = [{"other": 1} if text == UNUSABLE else {"question": text, "label": text} for text in letters]
+        rows = generate(
+            rows, "--teacher_model_server_url", served.url, "--batch_size", 2, *flags, teacher=None
+        )
+        if isinstance(rows, int):
+            return rows
+        answers = [row["messages"][-1]["content"] for row in rows]
+        assert len(set(answers)) == len(answers)
+        for row, answer in zip(rows, answers, strict=True):
+            assert row["messages"][0]["content"] == row["label"] == answer[0] == letters[row["source_row"]]
+        return "".join(rows[:]["label"])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "edited",
+    ["ABCDEFGH", "A?CDEFGH", "A?BCDEFG", "XA?BCYDEFGH", "HGFEDCBA", "AA?BCDDEFGHA", "A?BCDEZGH"],
+    ids=["the unusable row", "an answered row", "the last row", "insert", "reorder", "duplicate", "mend"],
+)
+def test_after_a_stop_the_data_may_be_edited_and_each_row_is_bought_once(buy, seller, edited):
+    seller.unpaid = {"H"}
+    assert buy("A?BCDEFGH") == 1
+    seller.unpaid = set()
+    wanted = edited.replace(UNUSABLE, "")
+    assert buy(edited) == wanted
+    assert sorted(seller.sold) == sorted([*wanted, *set("ABCDEFG") - set(wanted)])
+
+
+def test_a_finished_store_grows_with_its_data_and_is_never_cut_down(buy, seller, tmp_path, capsys):
+    assert buy("ABCD") == "ABCD"
+    assert buy("EDCBAA") == "EDCBAA"
+    assert buy("AB") == 1
+    assert "other rows, 4 of which this data lacks" in capsys.readouterr().err
+    assert buy("EDCBAA") == "EDCBAA"
+    assert sorted(seller.sold) == list("AABCDE")
+    assert not (tmp_path / "store/.spare").exists()
+
+
+def test_the_answer_to_a_deleted_row_is_there_when_the_row_returns(buy, seller, capsys):
+    seller.unpaid = {"E"}
+    assert buy("ABCDE") == 1
+    assert buy("XYZ") == 1
+    assert "other rows" in capsys.readouterr().err
+    assert buy("AD") == "AD"
+    assert buy("ABCD") == "ABCD"
+    assert sorted(seller.sold) == list("ABCD")
+
+
+def test_a_store_with_no_answer_yet_takes_other_settings(buy, seller):
+    seller.unpaid = {"A"}
+    assert buy("A") == 1
+    assert buy("B", "--temperature", 0.5) == "B"
+
+
+def test_a_mended_reward_function_filters_the_same_answers_again(buy, seller, tmp_path, monkeypatch):
+    def judged(body, *flags):
+        (tmp_path / "judge.py").write_text(f"import liked\ndef good(label, **_):\n    return {body}\n")
+        return buy("ABCDE", "--reward_funcs", f"{tmp_path}/judge.py:good", *flags)
+
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "liked.py").write_text("LETTERS = 'E'")
+    assert judged("1 / 0") == 1
+    assert judged("[text in 'AD' for text in label]") == "AD"
+    assert judged("[0 for text in label]") == 1
+    assert judged("[text in liked.LETTERS for text in label]") == "E"
+    (tmp_path / "liked.py").write_text("LETTERS = 'BCE'")
+    importlib.reload(sys.modules["liked"])
+    assert judged("[text in liked.LETTERS for text in label]") == "BCE"
+    assert judged("[text in liked.LETTERS for text in label]", "--min_reward", 0) == "ABCDE"
+    assert sorted(seller.sold) == list("ABCDE")
+    assert not (tmp_path / "store/.spare").exists()
+    del sys.modules["liked"]
+
+
+def test_processes_share_the_rows_of_edited_data(buy, seller, served, generate, monkeypatch):
+    assert buy("ABCD") == "ABCD"
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    with monkeypatch.context() as patch:
+        # The first process to end leaves no shard to load.
+        patch.setattr("datasets.load.load_dataset_builder", lambda *_, **__: sys.exit())
+        with pytest.raises(SystemExit):
+            buy("XABYCD")
+    monkeypatch.setenv("RANK", "0")
+    assert buy("XABYCD") == "XABYCD"
+    assert sorted(seller.sold) == list("ABCDXY")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT], ids=["kill", "interrupt"])
+def test_a_stop_in_mid_batch_loses_no_answer(buy, seller, served, tmp_path, stop):
+    may_answer = threading.Event()
+
+    def slow(path, body):
+        if body and body["messages"][0]["content"] == "C":
+            may_answer.wait(120)
+            if stop == signal.SIGKILL:
+                return 503, ""
+        return seller(path, body)
+
+    served.fault = slow
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"question": text}) + "\n" for text in "ABC"))
+    flags = ["--teacher_model_server_url", served.url, "--max_completion_length", "6"]
+    flags += ["--dataset_name", tmp_path / "rows.jsonl", "--output_dir", tmp_path / "store"]
+    # A shell starts background jobs with SIGINT ignored.
+    program = "import signal, gold.cli; signal.signal(2, signal.default_int_handler); gold.cli.main()"
+    with subprocess.Popen([sys.executable, "-c", program, "generate", *flags], stderr=subprocess.PIPE) as run:
+        while run.poll() is None and len(list(tmp_path.glob("store/.spare/replies/*.json"))) < 2:
+            time.sleep(0.01)
+        run.send_signal(stop)
+        is_waiting = any(b"Waiting for the answers" in line for line in run.stderr)
+        may_answer.set()
+        run.communicate()
+    assert is_waiting == (stop == signal.SIGINT)
+    served.fault = seller
+    assert buy("ABC") == "ABC"
+    assert sorted(seller.sold) == list("ABC")
+
+
+def test_a_store_does_not_go_on_with_a_teacher_that_has_changed(generate, teacher, tmp_path, capsys):
+    own, rows = shutil.copytree(teacher, tmp_path / "own"), [{"question": "Why?"}]
+
+    def refusal(*flags):
+        assert generate(rows, *flags, teacher=own) == 1
+        shutil.copytree(teacher, own, dirs_exist_ok=True)
+        return capsys.readouterr().err
+
+    first = generate(rows, teacher=own)[:]
+    assert "dtype was float32, not bfloat16" in refusal("--dtype", "bfloat16")
+    assert "teacher_model_init_kwargs" in refusal("--teacher_model_init_kwargs", '{"rms_norm_eps": 0.5}')
+    tokens = AutoTokenizer.from_pretrained(own)
+    tokens.chat_template = "Be brief. " + tokens.chat_template
+    tokens.save_pretrained(own)
+    assert "chat template" in refusal()
+    config = json.loads((own / "config.json").read_text())
+    (own / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    assert "model files" in refusal()
+    assert generate(rows, "--dtype", "float32", teacher=own.rename(tmp_path / "moved"))[:] == first
+
+
+def test_a_released_store_goes_on_with_the_answers_that_it_has(generate, tmp_path, monkeypatch):
+    """Its rows have no keys. It is put back to where it had written five of them."""
+    store = shutil.copytree(RELEASED / "85e923d/store", tmp_path / "store")
+    (shard,) = (store / "data").iterdir()
+    released = pyarrow.parquet.read_table(shard)
+    (store / ".parts" / shard.stem).mkdir(parents=True)
+    pyarrow.parquet.write_table(released.slice(0, 5), store / ".parts" / shard.stem / "part.parquet")
+    shard.unlink()
+    with (RELEASED / "85e923d/sheet.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))[1:]
+    monkeypatch.chdir(RELEASED / "7dc3c8b")
+    flags = ["--seq_kd", "--chat_prompts", "false", "--teacher_top_k", 4]
+    written = generate(rows, *flags, teacher=Path("teacher").resolve())[:]
+    assert all(
+        written[name] == released[name].to_pylist()[1:] for name in ("prompt", "completion", "top_ids")
+    )
+    # The release knew its teacher by a relative path.
+    is_released = [json.loads(text)["name"] == "teacher" for text in written["teacher_info"]]
+    assert is_released == [True] * 4 + [False] * 7
