@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from gold import GOLDConfig
+from gold import GOLDCollator, GOLDConfig
 from gold.cli.train import read_job
-from support import ROOT, Recording, demo_rows, losses
+from support import ROOT, Recording, aligner, demo_rows, losses
 
 
 def test_vllm_options_can_stay_while_use_vllm_is_off(tmp_path):
@@ -52,3 +52,9 @@ def test_a_config_is_unchanged_by_the_runs_that_it_is_given_to(student, teacher,
     for teachers in (teacher, {"a": teacher, "b": student}):
         Recording(student, teachers, args, train_dataset=demo_rows()[:12]).train()
         assert args.to_dict() == before
+
+
+def test_a_length_that_is_typed_counts_though_it_is_trls_default(make_trainer):
+    collator = GOLDCollator(aligner("bytes", "pieces"), max_length=512, max_completion_length=8)
+    with pytest.raises(ValueError, match="max_length is 1024 in args but 512 in data_collator"):
+        make_trainer(data_collator=collator, max_length=1024)

@@ -91,18 +91,12 @@ def _advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) ->
             f"{len(numbers):,} tokens for numbers, such as {numbers[0]!r}, have no match in the other "
             "vocabulary. hybrid compares them only by rank, which spoils arithmetic. Use objective='prefix'"
         )
-    if data.unanswered and not data.completions:
-        if args.dataset_completion_field:
-            advice.append(
-                f"no row of {data.name} has a completion in {args.dataset_completion_field!r}. "
-                "Check dataset_completion_field against the data's columns"
-            )
-        elif args.has_off_policy_steps and args.seq_kd is False:
-            advice.append(
-                f"no row of {data.name} has a completion, so the student samples on every step, whatever "
-                "lmbda is. If the rows have answers, name their column with dataset_completion_field. "
-                "For the teacher to write them, leave seq_kd unset"
-            )
+    if data.unanswered and not data.completions and args.has_off_policy_steps and args.seq_kd is False:
+        advice.append(
+            f"no row of {data.name} has a completion, so the student samples on every step, whatever "
+            "lmbda is. If the rows have answers, name their column with dataset_completion_field. "
+            "For the teacher to write them, leave seq_kd unset"
+        )
     return advice + _about_reasoning(args, criterion.aligner, data)
 
 

@@ -487,6 +487,16 @@ def _check_training(found: Scan, rows: Any, args: GOLDConfig) -> None:
         raise ValueError(
             "train_dataset has nothing to learn from: every completion is empty or has a weight of 0"
         )
+    # Naming `completion` is also the way to have no other column read as the answer.
+    if (
+        args.dataset_completion_field not in (None, "completion")
+        and found.unanswered
+        and not found.completions
+    ):
+        raise ValueError(
+            f"no row of train_dataset has a completion in {args.dataset_completion_field!r}. Check "
+            f"dataset_completion_field against the data's other columns: {sorted(found.other_columns)}"
+        )
     if found.unanswered and not (args.can_sample or args.teacher_fills_in):
         raise ValueError(f"a row of train_dataset {NOTHING_TO_SAMPLE}")
     if is_stream and args.max_steps <= 0:
