@@ -102,7 +102,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str]) -> None:
     args = _parse(argv)
-    ColumnOptions.columns_of(args, PromptRules()).check_context_options()
+    args.prompt_rules = PromptRules()
+    ColumnOptions.columns_of(args).check_context_options()
     text = None if args.dataset_name or args.student_ids is not None else _read_text(args)
     with nullcontext() if args.models else _torch_hidden():
         aligner = Aligner(*(load_tokenizer(tokenizer_source(name)) for name in (args.student, args.teacher)))

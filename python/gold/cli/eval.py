@@ -78,11 +78,12 @@ class EvalArguments(JudgingOptions, ColumnOptions):
 
 def main(argv: Sequence[str]) -> None:
     (args,) = parse(argv, "gold eval", "Score models side by side on held-out rows.", EvalArguments)
+    args.prompt_rules = args.prompt_rules._replace(judged_column=args.answer_column)
     names, rows = [*args.model, *filter(None, [args.teacher])], _open_rows(args)
     args.image_folder = args.image_folder or folder_of(args.dataset_name)
     args.prompt_rules = prompt_rules(
         load_tokenizer(tokenizer_source(name), trust_remote_code=args.trust_remote_code) for name in names
-    )
+    )._replace(judged_column=args.answer_column)
     # With one model and none of these, it does and prints no more than the first release did.
     is_full = len(names) > 1 or bool(changed(args, ["scorers", "output_dir", "max_answers"]))
     episodes = [_read(row, index, args) for index, row in enumerate(rows)]

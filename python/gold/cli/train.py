@@ -86,6 +86,7 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
             raise ValueError(f"--{name} is required")
     if changed(model, ["lora_dropout"]) and model.lora_dropout and args.disable_dropout:
         warnings.warn("lora_dropout does nothing unless disable_dropout is false", stacklevel=1)
+    args.prompt_rules = args.prompt_rules._replace(judged_column=judging.answer_column)
     student_options = model.student_options(compute_dtype(args) or torch.float32)
     args.model_init_kwargs = {**student_options, **args._mapping("model_init_kwargs")}
     if args.teacher_model_name_or_path is not None and args.teacher_model_server_url is None:

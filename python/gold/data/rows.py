@@ -148,7 +148,7 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         if last_turn and not any(map(last_turn.get, _WRITTEN_BY_TEMPLATE)):
             last_turn = None
     if answer is not None and not is_stored:
-        _refuse_rejected(cells)
+        _refuse_rejected(cells, columns.prompt_rules.judged_column)
     weight *= math.prod(_weight(cells.values.get(name, 1.0), name) for name in ("weight", "loss_weight"))
     if context and isinstance(prompt, list) and not any(turn["role"] == "user" for turn in prompt):
         raise ValueError("it has no user's turn to add the privileged context to")
@@ -164,14 +164,16 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
     return _with_stored(episode, cells.values) if is_stored else episode
 
 
-def _refuse_rejected(cells: _Cells) -> None:
+def _refuse_rejected(cells: _Cells, judged_column: str | None) -> None:
     """Raises for an answer that preference data, as for KTO, marks as bad.
 
-    That data has a `label` beside a `completion` or a conversation. In any other shape it is a class.
+    That data has a `label` beside a `completion` or a conversation. In any other shape it is a class, as
+    it is in the `judged_column`.
     """
     marks: dict[str, tuple[str, ...]] = {"kto_tag": ("false", "0")}
     if cells.read & {"completion", "messages", "conversations", "conversation"}:
         marks["label"] = ("false",)
+    marks.pop((judged_column or "").strip().lower(), None)
     for name, rejections in marks.items():
         if name not in cells.read and str(cells.values.get(name)).strip().lower() in rejections:
             raise ValueError(f"its {name!r} is false, which marks an answer that is not to be imitated")

@@ -22,6 +22,8 @@ class PromptRules(NamedTuple):
     answer_columns: tuple[str, ...] = ("completion",)
     is_blank_missing: bool = False
     """Whether a question whose answer is only white space counts as unanswered."""
+    judged_column: str | None = None
+    """The column of right answers, if the user names one. A false there does not mark a row as bad."""
 
     def is_in_template(self, prompt: Any) -> bool:
         """Whether `prompt` is text that is already written in a chat template."""
@@ -55,7 +57,8 @@ class ColumnOptions(ContextOptions):
         """A copy of `source`'s column options, which reads by `rules`, or else by those of `source`."""
         names = [entry.name for entry in fields(ColumnOptions)]
         columns = ColumnOptions(**{name: getattr(source, name) for name in names})
-        columns.prompt_rules = rules or source.prompt_rules
+        own = source.prompt_rules
+        columns.prompt_rules = own if rules is None else rules._replace(judged_column=own.judged_column)
         return columns
 
 

@@ -274,7 +274,8 @@ class Preparation:
         """Scans the rows, holds some out, and chooses the recipe."""
         args, roster, rows = self.args, self._roster, self._train_dataset
         tokenizers = [self._tokenizer, *(member.found.tokenizer for member in roster.members)]
-        args.prompt_rules = PromptRules() if args.defaults == "trl" else prompt_rules(tokenizers)
+        rules = PromptRules() if args.defaults == "trl" else prompt_rules(tokenizers)
+        args.prompt_rules = rules._replace(judged_column=args.prompt_rules.judged_column)
         held_out = choose_held_out(choices, rows, self._eval_dataset is not None, holdout_version)
         may_sample = args.lmbda != 0 or args.seq_kd is not False
         validator = RowValidator(
