@@ -81,3 +81,10 @@ def test_every_path_may_start_at_home(student, teacher, tmp_path, monkeypatch):
     ):
         assert main(command.split()) == 0
     assert (tmp_path / "page.html").exists()
+
+
+def test_a_repeated_flag_adds_to_its_list_which_replaces_the_files(tmp_path):
+    (tmp_path / "a.yaml").write_text("use_peft: true\nlora_target_modules: [a]\nlora_modules_to_save: [b]")
+    flags = ["--lora_target_modules", "c", "d", f"--config={tmp_path}/a.yaml", "--lora-target-modules=e"]
+    (model,) = parse(flags, "gold", "", ModelArguments)
+    assert (model.lora_target_modules, model.lora_modules_to_save) == (["c", "d", "e"], ["b"])

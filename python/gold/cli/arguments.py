@@ -128,10 +128,31 @@ def _multiple(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
+class _Collect(argparse.Action):
+    """Adds the values of a repeated flag to its list. Unlike argparse's `extend`, it drops the default."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        parser.lists[self.dest] = [*parser.lists.get(self.dest, ()), *values]
+        setattr(namespace, self.dest, parser.lists[self.dest])
+
+
 class _Parser(HfArgumentParser):
     """Changes the flags whose dataclass fields cannot say all that they take."""
 
+    lists: dict[str, list[Any]]
+    """The values so far of each flag that takes several."""
+
+    def parse_in_turn(self, *sources: list[str]) -> argparse.Namespace:
+        """The values of all `sources` of flags. A later one replaces what an earlier one set, lists too."""
+        namespace = argparse.Namespace()
+        for flags in sources:
+            self.lists = {}
+            self.parse_args(flags, namespace)
+        return namespace
+
     def add_argument(self, *names: str, **options: Any) -> Any:
+        if options.get("nargs") == "+":
+            options["action"] = _Collect
         if "--pad_to_multiple_of" in names:
             options["type"] = _multiple
         return super().add_argument(*names, **options)
@@ -165,12 +186,12 @@ def parse(
     for each in (parser, finder):
         each.add_argument("--config", metavar="FILE", help="A YAML file of these flags. Flags win over it.")
     found, flags = finder.parse_known_args(argv)
+    given: list[str] = []
     if found.config is not None:
         # Values go through the parser as flags, so both are converted and checked alike.
         given, unset = read_config(found.config, classes)
         parser.set_defaults(**unset)
-        flags = given + flags
-    values = vars(parser.parse_args(flags))
+    values = vars(parser.parse_in_turn(given, flags))
     return tuple(
         cls(**{entry.name: values[entry.name] for entry in fields(cls) if entry.init}) for cls in classes
     )
