@@ -264,6 +264,10 @@ def test_other_columns_keep_their_types(generate, tmp_path):
     rows = [PROMPTS[at] | {name: values[at] for name, values in OTHER_COLUMNS.items()} for at in range(2)]
     stored = generate(rows)
     assert all(stored[:][name] == OTHER_COLUMNS[name] for name in ("numbers", "nested", "same_keys"))
+    # As reward functions get them, also from a store that was written from this one.
+    for store in (stored, generate(tmp_path / "store", name="again")):
+        read = [read_row(row, ColumnOptions()).row for row in store]
+        assert repr({name: [row[name] for row in read] for name in OTHER_COLUMNS}) == repr(OTHER_COLUMNS)
 
 
 @pytest.mark.parametrize("room", [1, 2, 9, 30, 500])

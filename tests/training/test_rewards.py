@@ -311,7 +311,8 @@ def test_they_filter_what_a_teacher_writes(teacher, student, tmp_path, capsys, m
         assert not main(["generate", *flags, f"--output_dir={tmp_path / name}", *more])
         assert pyarrow.parquet.read_table(tmp_path / name / "data")["source_row"].to_pylist() == kept
     assert "without 3 of too low a reward" in capsys.readouterr().out
-    assert main(["generate", *flags, f"--output_dir={tmp_path}/best"])
+    assert not main(["generate", *flags, f"--output_dir={tmp_path}/best"])
+    assert pyarrow.parquet.read_table(tmp_path / "best/data")["source_row"].to_pylist() == [1, 3, 4, 5]
     training = [f"--model_name_or_path={student}", f"--dataset_name={tmp_path}/best", "--max_steps=1"]
     assert not main(["train", *training, f"--output_dir={tmp_path}/run"])
 

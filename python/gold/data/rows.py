@@ -215,6 +215,7 @@ def _with_stored(episode: Episode, row: Mapping[str, Any]) -> Episode:
         episode,
         stored=stored.Stored(teacher, is_edited, bool(row.get("is_by_teacher")), scores),
         columns=columns,
+        row=stored.with_source_values(episode.row),
     )
 
 
