@@ -54,7 +54,6 @@ def test_the_report_needs_no_weights(run, student, tmp_path, capsys):
         (["--learning_rate=1e-7"], "too small to move"),
         (["--objective=uld"], "which token is right"),
         (["--objective=hybrid"], "tokens for numbers, such as '1"),
-        (["--dataset_completion_field=reply"], "no row of train_dataset has a completion"),
     ],
 )
 def test_both_commands_warn_of_what_spoils_a_run(run, command, flags, message):
@@ -80,6 +79,7 @@ def test_sound_settings_draw_no_warning(run):
     ("row", "flag", "message"),
     [
         (chat("Q"), "--lmbda=0 --seq_kd=false", "has no completion"),
+        ({"question": "Q", "answr": "A"}, "--dataset_completion_field=reply", "other columns: .'answr'"),
         (chat("Q", "A"), "--objective=jsd", "different bytes"),
         (chat("Q", "A"), "--xtoken_loss_type=p_kl", "only TRL has it"),
         ({"title": "T"}, "--lmbda=1", "1 of 1 rows of train_dataset cannot be used"),
