@@ -1,6 +1,7 @@
 import json
 import re
 import tracemalloc
+from unittest.mock import Mock
 
 import pytest
 from datasets import Dataset
@@ -220,3 +221,11 @@ def test_a_run_in_bfloat16_reports_the_scores_of_the_saved_student(capsys, tmp_p
         for name, file in (("after", "gold_answers.jsonl"), ("run", "gold_eval.jsonl"))
     )
     assert reported == evaluated
+
+
+@pytest.mark.parametrize(("command", "status"), [("eval", 0), ("train", 1)])
+def test_a_closed_pipe_is_a_success_only_for_a_command_that_had_just_to_print(command, status, monkeypatch):
+    monkeypatch.setattr(f"gold.cli.{command}.main", Mock(side_effect=BrokenPipeError))
+    monkeypatch.setattr("gold.cli.os", Mock())
+    monkeypatch.setattr("sys.stdout", Mock())
+    assert main([command]) == status

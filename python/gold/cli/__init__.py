@@ -17,6 +17,8 @@ _COMMANDS = {
     "generate": "run a teacher once, and store its answers and scores",
     "train": "distil a teacher into a student",
 }
+# Any other command may have been stopped before it saved its work.
+_ONLY_PRINTING = ("align", "check", "eval")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would try to flush to it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if command not in _ONLY_PRINTING:
+            print(f"gold {command}: error: a pipe was closed before the command had ended", file=sys.stderr)
+            return 1
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("GOLD_TRACEBACK"):
             raise

@@ -4,6 +4,7 @@ import re
 import threading
 from decimal import Decimal
 from typing import Any
+from unicodedata import normalize
 
 from math_verify import LatexExtractionConfig, parse, verify
 
@@ -15,18 +16,25 @@ _COMMAND = (
     rf"(?:\\[dt]?frac *(?:{_BRACES}|\d) *(?:{_BRACES}|\d)|\\sqrt(?:\[\d+\])? *(?:{_BRACES}|\d+)|\\pi\b"
     rf"|(?:\\times|\\cdot|×) *10(?=\^)|(?<=\d)\^(?:{_BRACES}|-?\d+))"
 )
+_TERM = rf"(?:(?:{UNSIGNED}) ?)?{_COMMAND}(?: ?{_COMMAND})*(?:/\d+)?"
+_PLUS = r" ?[-+−] ?"
+# The 2 of cm^2 or of a_{2} is no number of its own.
+_NO_INDEX = r"(?<![\d^_])(?<![\^_]\{)"
 _CANDIDATE = re.compile(
     # As in Markdown, "$5 or $6" is money: a formula has no space inside its dollars, and no digit after them.
     r"(?P<formula>\$\$[^$]+\$\$|(?<!\\)\$(?!\s)(?:[^$\n\\]|\\.)+(?<!\s)\$(?!\d)"
     r"|\\\((?:(?!\\[()]).)+\\\)|\\\[(?:(?!\\[][])[\s\S])+\\\])"
-    rf"|(?P<bare>(?:{SIGN})?(?:(?:{UNSIGNED}) ?)?{_COMMAND}(?: ?{_COMMAND})*(?:/\d+)?)"
-    rf"|(?P<sign>{SIGN})?[$€£]?(?P<digits>{UNSIGNED})"
-    rf"(?:(?P<exponent>[eE][-+]?\d{{1,3}}\b)| ?/ ?(?P<denominator>{UNSIGNED}))?"
+    # LaTeX with nothing around it, such as 1 + 2\sqrt{3}.
+    rf"|(?P<bare>(?:{SIGN})?(?:\d+{_PLUS})?{_TERM}(?:{_PLUS}(?:{_TERM}|{UNSIGNED}))*)"
+    rf"|(?P<sign>{SIGN})?(?:(?P<whole>\d+) (?=\d+/\d))?[$€£]?{_NO_INDEX}(?P<digits>{UNSIGNED})"
+    rf"(?:(?P<exponent>[eE][-+]?\d{{1,3}}\b)|(?: ?/ ?|:)(?P<denominator>{UNSIGNED}))?"
 )
+_HAS_NUMBER = re.compile(rf"{_NO_INDEX}\d|\^|\\pi|\\infty")
+_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _BOXED = re.compile(rf"\\boxed *{_BRACES}")
 _TEXT = re.compile(rf"\\(?:text|mathrm|mbox) *{_BRACES}|\\[a-zA-Z]+")
 _PROSE = re.compile(r"[^\W\d]{2}|[^\x20-\x7e]|[#$:]")
-_NOTATION = re.compile(r"[\\^+]|^[(\[].*,|[a-z] *-")
+_NOTATION = re.compile(r"[\\^+]|^[(\[].*,|[a-z] *-|^[-\d. ]+,[-\d., ]+$")
 _SECONDS = 5
 _LONGEST_FORMULA = 2000
 
@@ -49,15 +57,24 @@ def _last_value(text: str) -> Any:
     The last box counts, if there is one. Then a text that is all one formula, as a data set's answers are.
     """
     text = text.replace("{,}", ",").replace("\\%", "%").strip()
+    text = _VULGAR_FRACTION.sub(lambda found: " " + normalize("NFKC", found[0]).replace("⁄", "/"), text)
+    # Several answers, as in $1$, $2$, are one list.
+    text = re.sub(r"(?<=\S)\$, ?\$", ", ", text)
     boxes = _BOXED.findall(text)
     if boxes:
-        return _formula_value(boxes[-1].partition("{")[2][:-1])
-    is_formula = _NOTATION.search(text) and not _PROSE.search(_TEXT.sub(" ", text))
+        text = boxes[-1].partition("{")[2][:-1]
+        # A box may hold words, as in \boxed{\text{5 apples}}.
+        is_formula = not text.startswith("\\text")
+    else:
+        is_formula = bool(_NOTATION.search(text)) and not _PROSE.search(_TEXT.sub(" ", text))
     whole = _formula_value(text.removesuffix(".")) if is_formula else None
-    if whole is not None:
-        return whole
+    return _last_candidate(text) if whole is None else whole
+
+
+def _last_candidate(text: str) -> Any:
     for found in reversed(list(_CANDIDATE.finditer(text))):
-        if (value := _candidate_value(found)) is not None:
+        value = _candidate_value(found)
+        if value is not None:
             return value
     return None
 
@@ -68,11 +85,15 @@ def _candidate_value(found: re.Match[str]) -> Any:
     if found["formula"]:
         formula = re.sub(r"^(\$+|\\[(\[])|(\$+|\\[)\]])$", "", found["formula"])
         # "So there are 12 values of $n$" ends with 12.
-        return _formula_value(formula) if re.search(r"\d|\\pi|\\infty", formula) else None
-    number = ("-" if found["sign"] else "") + found["digits"].replace(",", "")
+        if not _HAS_NUMBER.search(formula):
+            return None
+        value = _formula_value(formula)
+        return _last_candidate(formula) if value is None else value
+    sign, digits = "-" if found["sign"] else "", found["digits"].replace(",", "")
     if found["denominator"]:
-        return _parse(f"{number}/{found['denominator'].replace(',', '')}")
-    return Decimal(number + (found["exponent"] or ""))
+        denominator = found["denominator"].replace(",", "")
+        return _parse(rf"{sign}({found['whole'] or 0} + \frac{{{digits}}}{{{denominator}}})")
+    return Decimal(sign + digits + (found["exponent"] or ""))
 
 
 def _formula_value(formula: str) -> Any:

@@ -106,6 +106,8 @@ def unused_name(name: str, taken: Collection[str]) -> str:
 
 def own_copy(value: Any) -> Any:
     """A copy of a row or a cell for a function to change as it likes. What cannot be copied is shared."""
+    if isinstance(value, str | int | float):
+        return value
     if type(value) is dict:
         return {key: own_copy(item) for key, item in value.items()}
     if type(value) is list:
