@@ -86,6 +86,23 @@ def _gemma3():
     return processor, config
 
 
+def save_qwen3_5(folder):
+    """A multimodal model that has another class for text alone. Its real processor needs torchvision."""
+    tokens = tokenizer("bytes")
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    text = _text("qwen3_5_text", tokens, layer_types=["linear_attention", "full_attention"], **heads)
+    sizes = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "vocab_size": len(tokens) + 8}
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(
+        text_config=text | sizes, vision_config={**tower, "patch_size": 4, "num_position_embeddings": 16}
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tokens.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"patch_size": 4}')
+    return str(folder)
+
+
 def save_vision_model(folder, kind):
     processor, config = {"idefics3": _idefics3, "llava": _llava, "gemma3": _gemma3}[kind]()
     torch.manual_seed(0)

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from gold.config import GOLDConfig, _has_native_bf16
 from gold.models.backbone import Backbone
-from gold.models.precision.attention import has_float32_attention
+from gold.models.precision.attention import has_float32_attention, has_float32_layers
 from gold.models.setup import frozen_dtype
 from gold.training.run import record
 from support import HUB, ONE_SGD_STEP, UNEQUAL, demo_rows, tiny_model, tokenizer, weights
@@ -137,7 +137,12 @@ def dtypes(model, trained):
 def test_frozen_weights_are_held_in_bfloat16(make_trainer, teacher, source):
     given = {"name": teacher, "object": AutoModelForCausalLM.from_pretrained(teacher), "copy": None}[source]
     trainer = make_trainer(
-        teacher_model=given, peft_config=LoraConfig(task_type="CAUSAL_LM"), bf16=True, lmbda=0.5, seq_kd=True
+        teacher_model=given,
+        peft_config=LoraConfig(task_type="CAUSAL_LM"),
+        bf16=True,
+        lmbda=0.5,
+        seq_kd=True,
+        teacher_system_prompt="Be brief.",
     )
     trainer.train()
     assert dtypes(trainer.teacher_model, False) == dtypes(trainer.model, False) == {torch.bfloat16}
@@ -171,6 +176,81 @@ def delicate(part):
 def test_what_cannot_be_mended_draws_a_warning(make_trainer):
     with pytest.warns(UserWarning, match=r"student's predictions: .* is \d\.\d+ nats.* set bf16=False"):
         make_trainer(**delicate("mlp")).train()
+
+
+@pytest.fixture
+def _gold_chooses_bf16(monkeypatch):
+    """As on a GPU that has it."""
+    set_up = GOLDConfig.__post_init__
+
+    def choose(args):
+        is_unset = args.bf16 is None
+        args.bf16 = is_unset or args.bf16
+        set_up(args)
+        args.is_bf16_chosen = is_unset
+
+    monkeypatch.setattr(GOLDConfig, "__post_init__", choose)
+
+
+@pytest.mark.usefixtures("_gold_chooses_bf16")
+@pytest.mark.filterwarnings("error:half precision changes")
+def test_a_precision_that_gold_chose_does_not_change_the_student(make_trainer):
+    def step(bf16):
+        trainer = make_trainer(**delicate("mlp") | {"bf16": bf16}, **ONE_SGD_STEP)
+        before = weights(trainer.model)
+        trainer.train()
+        assert has_float32_layers(trainer.model) == (bf16 is None)
+        assert not has_float32_layers(trainer.teacher_model)
+        return weights(trainer.model) - before
+
+    exact = step(False)
+    assert (step(None) - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.usefixtures("_gold_chooses_bf16")
+@pytest.mark.filterwarnings("error:half precision changes")
+def test_a_precision_that_gold_chose_does_not_change_the_teacher(make_trainer, tmp_path):
+    model = delicate("mlp")["model"]
+    model.gpt_neox.layers[0].mlp.dense_4h_to_h.bias.data += torch.randn(32)
+    model.save_pretrained(tmp_path / "teacher")
+    tokenizer("bytes").save_pretrained(tmp_path / "teacher")
+    exact, chosen = (
+        make_trainer(teacher_model=str(tmp_path / "teacher"), eval_dataset=ROWS, bf16=bf16).evaluate()
+        for bf16 in (False, None)
+    )
+    name = "eval_teacher_bits_per_byte"
+    assert chosen[name] == pytest.approx(exact[name], rel=0.001)
+    assert dtypes(make_trainer().teacher_model, False) == {torch.bfloat16}
+
+
+@pytest.mark.usefixtures("_gold_chooses_bf16")
+def test_a_resumed_run_keeps_its_layers_in_float32(make_trainer, tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 1, "lmbda": 1.0, "bf16": None}
+    unbroken = make_trainer(**delicate("mlp") | saving)
+    unbroken.train()
+    assert record.read(tmp_path / "run/checkpoint-1")["float32_layers"] == ["student"]
+    again = make_trainer(**delicate("mlp") | saving)
+    again.train(str(tmp_path / "run/checkpoint-1"))
+    assert torch.equal(weights(again.model), weights(unbroken.model))
+
+
+def test_the_config_knows_who_chose_bfloat16(monkeypatch, tmp_path):
+    monkeypatch.setattr("gold.config._has_native_bf16", lambda: True)
+    monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+    assert GOLDConfig(str(tmp_path)).is_bf16_chosen
+    assert not GOLDConfig(str(tmp_path), bf16=True).is_bf16_chosen
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("saved_modules", [None, ["lm_head"]], ids=["full", "adapter with a head"])
+def test_small_steps_add_up_in_a_bfloat16_student(make_trainer, student, saved_modules, bf16):
+    adapter = saved_modules and LoraConfig(task_type="CAUSAL_LM", modules_to_save=saved_modules)
+    model = AutoModelForCausalLM.from_pretrained(student, dtype=torch.bfloat16)
+    before = model.lm_head.weight.detach().float()
+    trainer = make_trainer(model=model, peft_config=adapter, learning_rate=2e-5, bf16=bf16, lmbda=0.5)
+    trainer.train()
+    assert dtypes(trainer.model, True) == {torch.float32}
+    assert (trainer.model.get_output_embeddings().weight != before).float().mean() > 0.9
 
 
 def test_a_resumed_run_keeps_attention_in_float32(make_trainer, tmp_path):
@@ -220,9 +300,12 @@ def test_emulated_bfloat16_is_not_the_default(monkeypatch):
 @pytest.mark.parametrize(
     ("objective", "beta"), [("jsd", 0.0), ("jsd", 0.5), ("jsd", 1.0), ("prefix", 0.0), ("hybrid", 0.5)]
 )
-def test_equal_models_log_no_negative_divergence(make_trainer, objective, beta, bf16):
+def test_equal_models_log_no_negative_divergence(make_trainer, student, objective, beta, bf16):
+    # A copy is refused as a teacher, so this one differs in ids that no text has.
+    twin = AutoModelForCausalLM.from_pretrained(student)
+    twin.get_input_embeddings().weight.data[-8:] += 1
     trainer = make_trainer(
-        teacher_model=None, objective=objective, beta=beta, bf16=bf16, learning_rate=1e-7, max_steps=4
+        teacher_model=twin, objective=objective, beta=beta, bf16=bf16, learning_rate=1e-7, max_steps=4
     )
     trainer.train()
     logged = [value for entry in trainer.state.log_history for name, value in entry.items() if "loss" in name]

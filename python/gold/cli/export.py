@@ -13,16 +13,17 @@ import torch
 from gold.cli.arguments import parse
 from gold.models.loading import load_model
 from gold.models.profile import Profile, generation_defaults
-from gold.models.saving import ready_to_serve
+from gold.models.saving import copy_processor, ready_to_serve, save_processor
 from gold.options.fields import option, require_one_of
+from gold.tokens.adapters import find_file
 from gold.tokens.chat import RAW_MARK
-from gold.tokens.vocabulary import Vocabulary, load_tokenizer, tokenizer_source
+from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.training.run import hub, record
 
 
 @dataclass
 class ExportArguments:
-    model: str | None = option(None, "A folder with a student, an adapter or a checkpoint.")
+    model: str | None = option(None, "A student, an adapter or a checkpoint: a folder or a hub name.")
     output_dir: str | None = option(None, "A new or empty folder.")
     dtype: str = option("float32", "Of the saved weights: float32, bfloat16 or float16.")
     trust_remote_code: bool = option(False, "Let the model and its tokenizer run their own code.")
@@ -36,29 +37,29 @@ class ExportArguments:
 
 def main(argv: Sequence[str]) -> None:
     (args,) = parse(argv, "gold export", "Save a student as plain weights, for any runtime.", ExportArguments)
-    source, target = Path(args.model).expanduser(), Path(args.output_dir).expanduser()
+    target = Path(args.output_dir).expanduser()
     if target.is_file() or any(target.glob("*")):
         raise ValueError(f"{target} is not empty. Choose another output_dir")
     options = {"trust_remote_code": args.trust_remote_code}
-    tokenizer = load_tokenizer(tokenizer_source(args.model), **options)
-    has_processor = any(source.glob("*processor_config.json"))
-    model = load_model(args.model, "model", {"dtype": torch.float32, **options}, sees=has_processor).eval()
+    tokenizer = load_tokenizer(args.model, **options)
+    model = load_model(args.model, "model", {"dtype": torch.float32, **options}, sees=True).eval()
     if hasattr(model, "peft_config"):
         model = _merged(model, tokenizer("One, two, three, four", return_tensors="pt")["input_ids"])
-    if (source / "generation_config.json").exists():
+    if find_file(args.model, "generation_config.json", {}):
         model.generation_config = generation_defaults(args.model, {})
-    is_raw = any(
-        path.read_bytes().startswith(RAW_MARK.encode()) for path in source.glob("chat_template.jinja")
-    )
+    template = find_file(args.model, "chat_template.jinja", {})
+    is_raw = template is not None and template.read_bytes().startswith(RAW_MARK.encode())
     vocabulary = Vocabulary("model", tokenizer, Profile.of(model).stop_ids, None, not is_raw)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch, ready_to_serve(model, vocabulary):
         model.to(getattr(torch, args.dtype)).save_pretrained(staged := Path(scratch, "model"))
         tokenizer.save_pretrained(staged)
-        for path in source.glob("*processor_config.json"):
-            shutil.copy(path, staged)
+        # The base's files first, for an adapter that was trained on text and has none of its own.
+        save_processor(model, vocabulary, staged)
+        copy_processor(args.model, {}, staged)
         _add_older_names(staged / "config.json")
-        if run := record.read_if_whole(source):
+        record_file = find_file(args.model, record.FILE_NAME, {})
+        if record_file is not None and (run := record.read_if_whole(record_file.parent)):
             record.write(
                 staged, {key: value for key, value in run.items() if key not in ("files", "checksums")}
             )
@@ -88,6 +89,9 @@ def _merged(model: Any, ids: torch.Tensor) -> Any:
         base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
     before = model(input_ids=ids).logits.softmax(-1)
     merged = model.merge_and_unload(safe_merge=True)
+    if merged.get_output_embeddings().weight is merged.get_input_embeddings().weight:
+        # `ensure_weight_tying` keeps them one weight. It is saved once, so loading must tie them again.
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = True
     if (change := (merged(input_ids=ids).logits.softmax(-1) - before).abs().sum(-1).max()) > 0.02:
         raise ValueError(f"merging this {kind} adapter would move {change / 2:.1%} of a token's probability")
     return merged

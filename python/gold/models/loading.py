@@ -1,14 +1,16 @@
 """Loads one model: an object, a hub name, or a folder with a model or an adapter."""
 
+import copy
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -21,17 +23,22 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from gold.models.precision.quantisation import keep_unpacked
-from gold.tokens.vocabulary import BASE, adapter_base
+from gold.models.origin import Origin, files_fingerprint, origin_of, set_origin
+from gold.models.precision.quantisation import check_experts, keep_unpacked
+from gold.models.sharding.weights import is_sharded
+from gold.tokens.adapters import Adapter, find_adapter, find_file
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
+_PEFT_PREFIX = "base_model.model."
+# A multimodal model's weights have one of these in their names, and those of its text class have none.
+_PART_OF_MULTIMODAL = re.compile(r"\.(language_model|text_model|visual|vision_\w+|multi_modal_projector)\.")
 
 
 def is_name(model: Any) -> bool:
     return isinstance(model, str | os.PathLike)
 
 
-def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
@@ -54,27 +61,31 @@ def import_peft(user: str) -> Any:
 
 
 def load_model(
-    model: Any, role: str, options: dict[str, Any], weights: bool = True, sees: bool = False
+    model: Any,
+    role: str,
+    options: dict[str, Any],
+    weights: bool = True,
+    sees: bool = False,
+    saves_whole: bool = False,
 ) -> Any:
     """A causal language model from an object, a hub name, or a folder with a model or an adapter.
 
-    With `sees`, a model that has a vision tower is loaded with it.
+    Some multimodal models, such as Qwen3.5, have a class for text alone, which is the one that is loaded.
+    With `sees` they get their vision tower. With `saves_whole` they get it too, frozen, so that what is saved
+    is the kind of model that went in. Without `weights`, a named model is built empty.
     """
     if is_name(model):
-        model = os.path.expanduser(model)
-        options = {"dtype" if name == "torch_dtype" else name: value for name, value in options.items()}
-        if not weights:
-            model = _empty_model(model, options, role == "student", sees)
-        elif (base_name := adapter_base(model)) is not None:
-            peft = import_peft(f"the adapter in {model!r}")
-            held = Path(model, BASE)
-            base = _pretrained(str(held) if held.is_dir() else base_name, options, sees)
-            base.name_or_path = base.config.name_or_path = base_name
-            _fit_embeddings(base, peft.load_peft_weights(os.fspath(model), device="cpu"))
-            model = peft.PeftModel.from_pretrained(base, model, is_trainable=role == "student")
+        name = os.path.expanduser(model)
+        options = {"dtype" if key == "torch_dtype" else key: value for key, value in options.items()}
+        if (adapter := find_adapter(name, options)) is not None:
+            model = _with_adapter(name, options, adapter, role == "student", weights, sees)
         else:
-            model = _pretrained(model, options, sees)
-    if getattr(model.config, "is_encoder_decoder", False) or not hasattr(model, "generate"):
+            model = _plain_model(name, options, weights, sees or saves_whole)
+            if saves_whole and not sees:
+                _freeze_all_but_text(model)
+    elif hasattr(model, "config"):
+        set_origin(base_of(model), origin_of(model)._replace(is_users=True))
+    if not hasattr(model, "generate") or getattr(model.config, "is_encoder_decoder", False):
         raise ValueError(f"the {role} must be a causal language model, got {type(model).__name__}")
     if getattr(model.config, "output_router_logits", False):
         warnings.warn(
@@ -85,22 +96,196 @@ def load_model(
     return model
 
 
-def _auto_class(config: Mapping[str, Any], sees: bool) -> Any:
+def sharing_copy(model: Any, shared: Collection[Tensor]) -> Any:
+    """A copy of `model` that gold can freeze, round and move, while the user's stays as it is.
+
+    Its weights are views of the same memory. Those in `shared` stay the very same parameters.
+    A model that is sharded, offloaded or otherwise cannot be copied is returned itself.
+    """
+    if not isinstance(model, nn.Module) or is_sharded(model) or any(w.is_meta for w in model.parameters()):
+        return model
+    copies: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for weight in model.parameters():
+        copies[id(weight)] = weight
+        if type(weight) is nn.Parameter and weight not in shared:
+            copies[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
+            vars(copies[id(weight)]).update(vars(weight))
+    for module in model.modules():
+        # A hook may be a method of any object, which must not be copied with it.
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+            copies[id(hook)] = hook
+    with suppress(TypeError, RuntimeError, copy.Error):
+        return copy.deepcopy(model, copies)
+    return model
+
+
+def _has_text_class(kind: str | None) -> bool:
+    """Whether that kind of multimodal model has another class for text alone."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(kind))
+    return causal is not None and causal != MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(str(kind), causal)
+
+
+def _auto_class(config: Mapping[str, Any], is_whole: bool) -> Any:
     """Some multimodal models, such as Mistral 3, are not listed as causal ones, though they are."""
     kind = config.get("model_type")
     is_causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in config.get(
         "auto_map", {}
     )
-    is_multimodal = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return AutoModelForImageTextToText if is_multimodal and (sees or not is_causal) else AutoModelForCausalLM
+    if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and (is_whole or not is_causal):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
-def _pretrained(name: Any, options: dict[str, Any], sees: bool) -> Any:
+def _plain_model(name: str, options: dict[str, Any], weights: bool, is_whole: bool) -> Any:
+    if quantisation := options.get("quantization_config"):
+        check_experts(quantisation, lambda: _empty_model(name, options, is_whole))
+    model = (_pretrained if weights else _empty_model)(name, options, is_whole)
+    set_origin(model, Origin.of_name(name, hub_options(options)))
+    return model
+
+
+def _pretrained(name: str, options: dict[str, Any], is_whole: bool) -> Any:
     config = PreTrainedConfig.get_config_dict(name, **hub_options(options))[0]
-    return _auto_class(config, sees).from_pretrained(name, **options)
+    model, report = _auto_class(config, is_whole).from_pretrained(name, **options, output_loading_info=True)
+    if missing := report["missing_keys"]:
+        raise ValueError(
+            f"{name!r} lacks {len(missing)} of the weights of a {type(model).__name__}, such as "
+            f"{min(missing)}, so they would be random. If you mean that, load it yourself and pass the object"
+        )
+    # Options may leave layers out on purpose, and transformers has none for predicting several tokens.
+    is_cut = "config" in options or any(key in config for key in options.keys() - {"dtype"})
+    if is_cut or config.get("text_config", config).get("num_nextn_predict_layers"):
+        return model
+    if unused := _within_layers(model, report["unexpected_keys"]):
+        raise ValueError(
+            f"{name!r} has {len(unused)} weights that its config.json has no place for, such as "
+            f"{min(unused)}. If you mean to leave them out, load it yourself and pass the object"
+        )
+    return model
 
 
-def _fit_embeddings(base: Any, adapter: Mapping[str, torch.Tensor]) -> None:
+def _within_layers(model: Any, names: Collection[str]) -> list[str]:
+    """Those of `names` that are weights of the model's layers, unlike a value head or an old buffer."""
+    modules = dict(model.named_modules())
+    stacks = tuple(f"{name}." for name, module in modules.items() if isinstance(module, nn.ModuleList))
+    found = []
+    for name in names:
+        owner, _, kind = name.rpartition(".")
+        is_bias = kind == "bias" and isinstance(modules.get(owner), nn.Linear)
+        if name.startswith(stacks) and (kind == "weight" or is_bias):
+            found.append(name)
+    return found
+
+
+def _empty_model(name: str, options: dict[str, Any], is_whole: bool) -> Any:
+    hub = hub_options(options)
+    if Path(name).is_dir() and not any(
+        path.suffix in (".safetensors", ".bin") for path in Path(name).rglob("*")
+    ):
+        raise FileNotFoundError(f"the folder {name!r} has no weights")
+    config = AutoConfig.from_pretrained(name, **hub)
+    dtype = options.get("dtype", "auto")
+    with torch.device("meta"):
+        model = _auto_class(config.to_dict(), is_whole).from_config(
+            config,
+            dtype=config.dtype if dtype == "auto" else dtype,
+            trust_remote_code=options.get("trust_remote_code", False),
+        )
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(name, **hub)
+    return model
+
+
+def _freeze_all_but_text(model: Any) -> None:
+    """Leaves trainable the weights that the model's text class would have."""
+    if _has_text_class(model.config.model_type):
+        model.requires_grad_(False)
+        model.get_decoder().requires_grad_(True)
+        model.get_output_embeddings().requires_grad_(True)
+
+
+def _with_adapter(
+    name: str, options: dict[str, Any], adapter: Adapter, is_trainable: bool, weights: bool, sees: bool
+) -> Any:
+    peft = import_peft(f"the adapter in {name!r}")
+    if not any(find_file(name, f"adapter_model.{kind}", options) for kind in ("safetensors", "bin")):
+        raise FileNotFoundError(f"the adapter in {name!r} has no weights")
+    folder = str(adapter.folder)
+    config, saved = peft.PeftConfig.from_pretrained(folder), peft.load_peft_weights(folder, device="cpu")
+    is_of_whole = any(map(_PART_OF_MULTIMODAL.search, saved))
+    base = _load_base(name, adapter, weights, sees or is_of_whole)
+    _fit_embeddings(base, saved)
+    if _has_text_class(base.config.model_type) and not (is_of_whole or config.is_prompt_learning):
+        saved = _move_into_whole(base, config, saved)
+    if not weights:
+        config.inference_mode = not is_trainable
+        return peft.get_peft_model(base, config)
+    if config.is_prompt_learning:
+        return peft.PeftModel.from_pretrained(base, folder, config=config, is_trainable=is_trainable)
+    with warnings.catch_warnings():
+        # peft only warns of weights that it finds no place for. The check below raises.
+        warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
+        model = peft.PeftModel.from_pretrained(base, folder, config=config, is_trainable=True)
+    missing, unexpected = load_adapter_weights(model, {"default": saved})
+    for names, problem in ((unexpected, "has {} weights that fit no layer"), (missing, "lacks {} weights")):
+        if names:
+            raise ValueError(f"the adapter in {name!r} {problem.format(len(names))}, such as {min(names)}")
+    return model if is_trainable else model.eval().requires_grad_(False)
+
+
+def _load_base(name: str, adapter: Adapter, weights: bool, is_whole: bool) -> Any:
+    """The base of the adapter `name`. It is an error if it is not the one that the adapter was trained on."""
+    try:
+        base = _plain_model(adapter.base_source, adapter.base_options, weights, is_whole)
+    except OSError as error:
+        raise OSError(f"cannot load {adapter.base_source!r}, the base of {name!r}: {error}") from error
+    found = adapter.base_fingerprint and files_fingerprint(origin_of(base).folder)
+    if found and found != adapter.base_fingerprint:
+        raise ValueError(
+            f"the adapter in {name!r} was trained on other weights than {adapter.base_source!r} has now. "
+            "Put those back, or name their folder as base_model_name_or_path in its adapter_config.json"
+        )
+    base.name_or_path = base.config.name_or_path = adapter.base_name
+    return base
+
+
+def load_adapter_weights(
+    model: Any, saved: Mapping[str, Mapping[str, Tensor]]
+) -> tuple[list[str], list[str]]:
+    """Loads each adapter's weights. Returns the trainable ones that got no value, and those left over."""
+    from peft import set_peft_model_state_dict
+
+    # peft cannot tell a missing weight from a frozen one, but torch counts the writes to each.
+    writes = {name: weight._version for name, weight in model.named_parameters() if weight.requires_grad}
+    # peft saves resized or tied embeddings a second time, under these names.
+    copies = ".modules_to_save.", ".original_module.", ".token_adapter."
+    unexpected = []
+    for adapter, weights in saved.items():
+        result = set_peft_model_state_dict(model, dict(weights), adapter)
+        if not model.peft_config[adapter].is_prompt_learning:
+            unexpected += [name for name in result.unexpected_keys if not any(map(name.__contains__, copies))]
+    missing = [name for name, weight in model.named_parameters() if writes.get(name) == weight._version]
+    return missing, unexpected
+
+
+def _move_into_whole(whole: Any, config: Any, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights of an adapter for a model's text class, under their names in the `whole` model.
+
+    The adapter's `config` is changed to match.
+    """
+    names = {module: name for name, module in whole.named_modules()}
+    places = {"model": names[whole.get_decoder()], "lm_head": names[whole.get_output_embeddings()]}
+
+    def moved(name: str) -> str:
+        first, dot, rest = name.partition(".")
+        return places.get(first, first) + dot + rest
+
+    if config.target_modules and not isinstance(config.target_modules, str):
+        config.target_modules = set(map(moved, config.target_modules))
+    return {_PEFT_PREFIX + moved(name.removeprefix(_PEFT_PREFIX)): value for name, value in saved.items()}
+
+
+def _fit_embeddings(base: Any, adapter: Mapping[str, Tensor]) -> None:
     """An adapter that was trained with added tokens brings embeddings of its own size."""
     ends = base.get_input_embeddings(), base.get_output_embeddings()
     names = [re.escape(name.rpartition(".")[2]) for name, module in base.named_modules() if module in ends]
@@ -108,26 +293,3 @@ def _fit_embeddings(base: Any, adapter: Mapping[str, torch.Tensor]) -> None:
     rows = max((len(weight) for name, weight in adapter.items() if re.search(pattern, name)), default=None)
     if rows not in (None, embedding_rows(base)):
         base.resize_token_embeddings(rows, mean_resizing=False)
-
-
-def _empty_model(name: str, options: dict[str, Any], is_trainable: bool, sees: bool) -> Any:
-    base, hub = adapter_base(name) or name, hub_options(options)
-    if Path(base).is_dir() and not any(
-        path.suffix in (".safetensors", ".bin") for path in Path(base).rglob("*")
-    ):
-        raise FileNotFoundError(f"the folder {base!r} has no weights")
-    config = AutoConfig.from_pretrained(base, **hub)
-    dtype = config.dtype if options["dtype"] == "auto" else options["dtype"]
-    with torch.device("meta"):
-        model = _auto_class(config.to_dict(), sees).from_config(
-            config, dtype=dtype, trust_remote_code=options["trust_remote_code"]
-        )
-    with suppress(OSError):
-        model.generation_config = GenerationConfig.from_pretrained(base, **hub)
-    if base == name:
-        return model
-    peft = import_peft(f"the adapter in {name!r}")
-    _fit_embeddings(model, peft.load_peft_weights(os.fspath(name), device="cpu"))
-    adapter = peft.PeftConfig.from_pretrained(name)
-    adapter.inference_mode = not is_trainable
-    return peft.get_peft_model(model, adapter)

@@ -19,7 +19,10 @@ class Profile(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> "Profile":
         config, ids = model.config.get_text_config(), model.generation_config.eos_token_id
-        width = getattr(model.get_output_embeddings(), "out_features", None) or config.vocab_size
+        head = model.get_output_embeddings()
+        # With `ensure_weight_tying`, peft's copy of the head has its two sizes the wrong way round.
+        head = getattr(head, "original_module", head)
+        width = getattr(head, "out_features", None) or config.vocab_size
         is_rotary = getattr(config, "rope_parameters", None)
         return cls(
             width, _stops(ids, width), None if is_rotary else getattr(config, "max_position_embeddings", None)

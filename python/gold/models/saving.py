@@ -7,27 +7,41 @@ import re
 import shutil
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import extract_model_from_parallel
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import GenerationConfig
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import (
     ADAPTER_SAFE_WEIGHTS_NAME,
     SAFE_WEIGHTS_INDEX_NAME,
     SAFE_WEIGHTS_NAME,
-    cached_file,
 )
 
+from gold.models.loading import base_of
+from gold.models.origin import Origin, files_fingerprint, identify_base, origin_of
 from gold.models.profile import generation_defaults
+from gold.models.sharding.weights import is_sharded
+from gold.models.vision import PROCESSOR_FILES
+from gold.tokens.adapters import BASE, find_file
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import PLAIN_TEMPLATE, RAW_TEMPLATE, plain_template
-from gold.tokens.vocabulary import BASE, Vocabulary
+from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 
 _MOST_COPIED_BYTES = 2**31
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+class _AsPublished(GenerationConfig):
+    """Is saved with settings that only have no effect, such as a temperature without `do_sample`.
+
+    transformers loads those but refuses to save them. Other runtimes do use them, so they must stay.
+    """
+
+    def validate(self, strict: bool = False, *args: Any, **kwargs: Any) -> None:
+        super().validate(False, *args, **kwargs)
 
 
 def save_student(model: Any, aligner: Aligner, folder: str | os.PathLike[str]) -> None:
@@ -41,11 +55,30 @@ def save_student(model: Any, aligner: Aligner, folder: str | os.PathLike[str]) -
     'assistant'
     """
     model, path = extract_model_from_parallel(model, keep_torch_compile=False), Path(folder).expanduser()
+    if (adapter := getattr(model, "active_peft_config", None)) is not None:
+        adapter.revision = adapter.revision or identify_base(model).revision
     with ready_to_serve(model, aligner.student):
         model.save_pretrained(path)
         aligner.student.tokenizer.save_pretrained(path)
         save_processor(model, aligner.student, path)
         complete_adapter(model, aligner.student.tokenizer, path)
+
+
+def save_without_weights(model: Any, vocabulary: Vocabulary, folder: Path) -> None:
+    """Writes the small files of a student, and raises where its weights could not be written either."""
+    base = base_of(model)
+    with ready_to_serve(model, vocabulary):
+        base.generation_config.save_pretrained(folder)
+        vocabulary.tokenizer.save_pretrained(folder)
+        if vocabulary.processor is not None:
+            vocabulary.processor.save_pretrained(folder)
+        for config in getattr(model, "peft_config", {}).values():
+            config.save_pretrained(folder)
+        if not hasattr(model, "peft_config"):
+            base.config.save_pretrained(folder)
+            if not is_sharded(model):
+                # It raises on weights that share memory without the model's saying so.
+                remove_tied_weights_from_state_dict(base.state_dict(), base)
 
 
 @contextmanager
@@ -58,6 +91,8 @@ def ready_to_serve(model: Any, vocabulary: Vocabulary) -> Iterator[None]:
     if not set(vocabulary.stop_ids[:1]) <= _as_set(generation.eos_token_id):
         generation.eos_token_id = list(vocabulary.stop_ids)
     generation.use_cache = True
+    if type(generation) is GenerationConfig:
+        generation.__class__ = _AsPublished
     if generation.pad_token_id is None and pad_token is not None:
         generation.pad_token_id = tokenizer.convert_tokens_to_ids(pad_token)
     # Its mark would have transformers make it anew from the model's configuration.
@@ -86,11 +121,16 @@ def save_processor(model: Any, vocabulary: Vocabulary, folder: str | os.PathLike
     """A model with a vision tower is not served without one, even if it was trained on text alone."""
     if vocabulary.processor is not None:
         vocabulary.processor.save_pretrained(folder)
-    elif hasattr(model.config, "vision_config") and (name := model.config.name_or_path):
-        for file in _PROCESSOR_FILES:
-            # Each model has only some of them.
-            with suppress(OSError, ValueError):
-                shutil.copyfile(cached_file(name, file), Path(folder, file))
+    elif hasattr(model.config, "vision_config") and (origin := origin_of(model)).name:
+        copy_processor(origin.name, origin.options, Path(folder))
+
+
+def copy_processor(name: str, options: dict[str, Any], folder: Path) -> None:
+    """Copies those files of a processor that the model `name` has."""
+    for file in PROCESSOR_FILES:
+        path = find_file(name, file, options)
+        if path is not None and path.resolve() != (folder / file).resolve():
+            shutil.copyfile(path, folder / file)
 
 
 def complete_adapter(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -107,20 +147,42 @@ def complete_adapter(model: Any, tokenizer: Any, folder: Path) -> None:
         save_file(renamed, path, {"format": "pt"})
     if not (name := config.base_model_name_or_path):
         return
-    options = {"revision": config.revision, "local_files_only": True}
     try:
-        theirs = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
-        stops = generation_defaults(name, options).eos_token_id, model.generation_config.eos_token_id
-        is_alike = theirs.chat_template == tokenizer.chat_template and _as_set(stops[0]) >= _as_set(stops[1])
-        if not (is_alike and theirs.pad_token):
-            _link_base(Path(cached_file(name, "config.json", **options)).parent, folder)
+        base = _find_base(name, origin_of(model))
+        if base != _plain_folder(name, origin_of(model)) or not _serves_alike(base, model, tokenizer):
+            _link_base(base, folder)
     except (OSError, ValueError) as error:
         shutil.rmtree(folder / BASE, ignore_errors=True)
         warnings.warn(
-            f"pipeline() would give this adapter its base's tokenizer, as the base cannot be linked "
-            f"({error}). Pass the folder as its tokenizer too, or merge the adapter with `gold export`",
+            f"the adapter is saved, but its base cannot be linked beside it ({error}). So pipeline() would "
+            "take the tokenizer and the weights of the base's main branch. Pass the folder as its tokenizer "
+            "too, or merge the adapter with `gold export`",
             stacklevel=2,
         )
+
+
+def _serves_alike(base: Path, model: Any, tokenizer: Any) -> bool:
+    """Whether the folder `base` has a pad token, and the template and the stop tokens of the student."""
+    try:
+        theirs = load_tokenizer(base, trust_remote_code=False)
+    except (OSError, ValueError):
+        return False
+    their_stops = _as_set(generation_defaults(str(base), {}).eos_token_id)
+    has_stops = their_stops >= _as_set(model.generation_config.eos_token_id)
+    return theirs.chat_template == tokenizer.chat_template and has_stops and bool(theirs.pad_token)
+
+
+def _plain_folder(name: str, origin: Origin) -> Path | None:
+    """The base that plain transformers would load. It reads only the name, and not the adapter's revision."""
+    return Origin.of_name(name, {"cache_dir": origin.options.get("cache_dir")}).folder
+
+
+def _find_base(name: str, origin: Origin) -> Path:
+    """The folder that has the base that an adapter was trained on. A run may have moved it to `name`."""
+    for folder in (Origin.of_name(name, origin.options).folder, origin.folder):
+        if folder is not None and origin.fingerprint in (None, files_fingerprint(folder)):
+            return folder
+    raise ValueError(f"{name!r} does not have the weights that the adapter was trained on")
 
 
 def _as_set(ids: int | list[int] | None) -> set[int | None]:

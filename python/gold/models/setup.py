@@ -1,5 +1,6 @@
 """Finds the tokenizers that the options ask for, and makes the student trainable."""
 
+import copy
 import os
 import warnings
 from pathlib import Path
@@ -8,10 +9,15 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from gold.models.loading import embedding_rows, hub_options, import_peft, is_name
+from gold.models.loading import base_of, embedding_rows, hub_options, import_peft, is_name, sharing_copy
+from gold.models.origin import identify_base, origin_of, set_origin
+from gold.models.precision.check import allow_float32
+from gold.models.precision.trained import widen_trained_weights
+from gold.models.tokenizer_checks import check_against_own, check_nameless_teacher
 from gold.models.vision import freeze_vision_tower
 from gold.options.models import ModelOptions
-from gold.tokens.vocabulary import adapter_base, load_tokenizer, tokenizer_source
+from gold.tokens.adapters import without_adapter
+from gold.tokens.vocabulary import load_tokenizer
 
 
 def _name_of(model: Any) -> str:
@@ -44,12 +50,17 @@ def choose_teacher(student: Any, teacher: Any, args: ModelOptions, has_store: bo
 
 
 def student_tokenizer(student: Any, given: Any, args: ModelOptions) -> Any:
-    if given is None and not _name_of(student):
+    """The tokenizer with the options' changes. It is a copy of one that the user has `given`."""
+    own, hub = _name_of(student), hub_options(args.student_options)
+    if given is None and not own:
         raise ValueError("the student has no name to load a tokenizer from: pass processing_class")
-    tokenizer = load_tokenizer(
-        tokenizer_source(_name_of(student)) if given is None else given,
-        **hub_options(args.student_options),
-    )
+    tokenizer = load_tokenizer(own if given is None else given, **hub)
+    if given is not None and not is_name(given):
+        tokenizer = copy.deepcopy(tokenizer)
+    # An adapter that is passed as an object has only its base's name, and may bring embeddings of its own.
+    has_new_embeddings = not is_name(student) and hasattr(student.get_input_embeddings(), "modules_to_save")
+    if given is not None and own and not has_new_embeddings:
+        check_against_own(tokenizer, own, hub, "student", "processing_class")
     for name in ("eos_token", "pad_token"):
         if (token := getattr(args, name)) is not None:
             if token not in tokenizer.get_vocab():
@@ -73,18 +84,19 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
     if teacher is None:
         return student_tokenizer
     own = str(args.teacher_model_name_or_path or _name_of(teacher))
+    hub = hub_options(args.teacher_options)
     if source := args.teacher_tokenizer_name_or_path or own:
-        options = args.teacher_options if source == own else {"trust_remote_code": args.trust_remote_code}
-        return load_tokenizer(tokenizer_source(source), **hub_options(options))
+        options = hub if source == own else {"trust_remote_code": args.trust_remote_code}
+        tokenizer = load_tokenizer(source, **options)
+        if _name_of(teacher) not in ("", source):
+            option = f"the tokenizer of {source!r}"
+            check_against_own(tokenizer, _name_of(teacher), hub, "teacher", option)
+        return tokenizer
     if is_name(student) or embedding_rows(student) != embedding_rows(teacher):
         raise ValueError(
             "the teacher has no name to load a tokenizer from: set teacher_tokenizer_name_or_path"
         )
-    warnings.warn(
-        "the teacher has no name, so it is taken to share the student's tokenizer. "
-        "If it does not, set teacher_tokenizer_name_or_path",
-        stacklevel=2,
-    )
+    check_nameless_teacher(sharing_copy(teacher, ()).eval(), student_tokenizer)
     return student_tokenizer
 
 
@@ -98,8 +110,8 @@ def frozen_dtype(device: torch.device, model: Any, options: dict[str, Any]) -> t
         and is_name(model)
         and not torch.cuda.is_bf16_supported(including_emulation=False)
     ):
-        name = os.path.expanduser(model)
-        config = PreTrainedConfig.get_config_dict(adapter_base(name) or name, **hub_options(options))[0]
+        name, hub = without_adapter(model, hub_options(options))
+        config = PreTrainedConfig.get_config_dict(name, **hub)[0]
         # A GPU such as a T4 only emulates it, which is slower than float32. float16 could overflow.
         if "bfloat16" in (config.get("dtype"), config.get("torch_dtype")):
             return torch.float32
@@ -111,6 +123,10 @@ def student_options(args: ModelOptions) -> dict[str, Any]:
 
 
 def make_trainable(student: Any, peft_config: Any, args: ModelOptions, sees: bool) -> Any:
+    """The student as it is trained: with its adapter, and with what learns in float32."""
+    if peft_config is not None or hasattr(student, "active_peft_config"):
+        # Before a new adapter, since some kinds rewrite their base as they start.
+        set_origin(base_of(student), identify_base(student))
     if peft_config is not None:
         peft = import_peft("peft_config")
         if isinstance(student, peft.PeftModel):
@@ -120,22 +136,16 @@ def make_trainable(student: Any, peft_config: Any, args: ModelOptions, sees: boo
         with warnings.catch_warnings():
             # peft mends this itself, for GPT-2's transposed layers.
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
-            student = peft.get_peft_model(student, peft_config)
+            student = peft.get_peft_model(student, copy.deepcopy(peft_config))
+    adapter = getattr(student, "active_peft_config", None)
+    if adapter is not None:
+        adapter.revision = origin_of(student).revision or adapter.revision
     if sees and args.freeze_vision_tower and hasattr(student.config, "vision_config"):
         freeze_vision_tower(student)
-    dtypes = {weight.dtype for weight in student.parameters() if weight.requires_grad}
-    if not dtypes:
+    if not any(weight.requires_grad for weight in student.parameters()):
         raise ValueError("the student has no trainable weight. Load an adapter with is_trainable=True")
-    if torch.float16 in dtypes:
-        warnings.warn("the student's float16 weights would overflow in training; using float32", stacklevel=2)
-        student.float()
-    elif torch.bfloat16 in dtypes and args.learning_rate < 1e-5:
-        warnings.warn(
-            f"most steps of size {args.learning_rate} are lost in the student's bfloat16 weights. "
-            "Load it in float32, and use bf16=True for speed",
-            stacklevel=2,
-        )
-    adapter = getattr(student, "active_peft_config", None)
+    widen_trained_weights(student, args)
+    allow_float32(student, args)
     if args.gradient_checkpointing and getattr(adapter, "peft_type", None) == "PREFIX_TUNING":
         raise ValueError("prefix tuning uses the cache, so it needs gradient_checkpointing=False")
     if args.disable_dropout:

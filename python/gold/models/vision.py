@@ -1,5 +1,6 @@
 """Finds out whether a model reads images, and freezes the part that does."""
 
+import copy
 import os
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -9,17 +10,18 @@ from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from gold.models.loading import base_of, hub_options, is_name
+from gold.tokens.adapters import find_file, without_adapter
 from gold.tokens.vision import is_processor, load_processor
-from gold.tokens.vocabulary import adapter_base, tokenizer_source
+
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def find_processor(model: Any, given: Any, tokenizer: Any, options: dict[str, Any], keywords: Any) -> Any:
     """For a model or its name, unless it reads only text. `given` may be a processor or its name."""
     hub, name = hub_options(options), os.fspath(model) if is_name(model) else model.config.name_or_path
     if is_name(model):
-        kind = PreTrainedConfig.get_config_dict(adapter_base(name) or os.path.expanduser(name), **hub)[0].get(
-            "model_type"
-        )
+        base, base_options = without_adapter(name, hub)
+        kind = PreTrainedConfig.get_config_dict(base, **base_options)[0].get("model_type")
     else:
         kind = model.config.model_type
     if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
@@ -29,8 +31,12 @@ def find_processor(model: Any, given: Any, tokenizer: Any, options: dict[str, An
     if is_processor(given):
         if keywords:
             raise ValueError("processor_kwargs is set, but the processor is not loaded from a name")
-        return given
-    source = os.fspath(given) if is_name(given) else tokenizer_source(name)
+        processor = copy.copy(given)
+        processor.tokenizer = tokenizer
+        return processor
+    source = os.fspath(given) if is_name(given) else name
+    if not any(find_file(source, file, hub) for file in PROCESSOR_FILES):
+        source, hub = without_adapter(source, hub)
     if (processor := load_processor(source, tokenizer, **hub, **keywords or {})) is None:
         raise ValueError(f"{source!r} has no processor for images")
     _refuse_unknown(processor, keywords or {})

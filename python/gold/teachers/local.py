@@ -14,7 +14,7 @@ from gold.loss.projections import LogitBuffer, project
 from gold.models.backbone import Backbones
 from gold.models.generation import Generations, sample
 from gold.models.identity import describe, weights_fingerprint
-from gold.models.loading import is_name, load_model
+from gold.models.loading import is_name, load_model, sharing_copy
 from gold.models.precision.dtypes import compute_dtype
 from gold.models.precision.frozen import freeze_teacher
 from gold.models.profile import Profile
@@ -68,7 +68,7 @@ class LocalTeacher:
 def load_unplaced(
     source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool, sees: bool
 ) -> tuple[Any, dict[str, Any]]:
-    """The model as it was saved, and its identity."""
+    """The model as it was saved, and its identity. An object is copied, so the user's stays as it is."""
     options = {
         "dtype": "auto" if compute_dtype(args) else frozen_dtype(args.device, source, args.teacher_options),
         **args.teacher_options,
@@ -79,10 +79,14 @@ def load_unplaced(
         raise ValueError("with fsdp_cpu_ram_efficient_loading a model object may be empty: name the teacher")
     if source is None and is_sharded(student):
         raise ValueError("a sharded student cannot be copied to be its own teacher: name the teacher")
+    # An average is kept under the names of the student's weights.
+    is_whole = args.teacher_model_kind == "ema" and hasattr(student.config, "vision_config")
+    if source is None:
+        source = copy.deepcopy(student)
+    elif not is_name(source):
+        source = sharing_copy(source, set(student.parameters()))
     with loading(args):
-        model = load_model(
-            copy.deepcopy(student) if source is None else source, "teacher", options, weights, sees
-        )
+        model = load_model(source, "teacher", options, weights, sees, saves_whole=is_whole)
     identity = {
         **describe(model, args.teacher_options),
         "fingerprint": weights_fingerprint(model.parameters()),

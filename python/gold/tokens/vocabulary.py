@@ -1,37 +1,36 @@
 """One model's tokenizer, with the bytes of its tokens and the ids that stop it."""
 
-import json
+import copy
 import os
 from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from gold import _core
+from gold.tokens.adapters import BASE as BASE
+from gold.tokens.adapters import tokenizer_home, without_adapter
 from gold.tokens.chat import RAW_MARK
 from gold.tokens.markup import Markup
 from gold.tokens.turn import probe_turn
 from gold.tokens.vision import Vision, is_processor
 
-BASE = "_base"
-"""Where an adapter's folder may hold its base."""
+
+def tokenizer_source(name: str) -> str:
+    """`name`, or its base if it is a folder with an adapter that was saved without a tokenizer."""
+    return tokenizer_home(name, {})[0] if os.path.isdir(os.path.expanduser(name)) else name
 
 
 def adapter_base(name: Any) -> str | None:
-    """The base model's name, if `name` is a folder with an adapter."""
-    config = Path(name).expanduser() / "adapter_config.json"
-    return json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
-
-
-def tokenizer_source(name: str) -> str:
-    """An adapter that was saved without a tokenizer uses its base model's."""
-    return (
-        name if (Path(name).expanduser() / "tokenizer_config.json").is_file() else adapter_base(name) or name
-    )
+    """The base model's name, if `name` is an adapter."""
+    base = without_adapter(name, {})[0]
+    return None if base == os.path.expanduser(name) else base
 
 
 def load_tokenizer(source: Any, **options: Any) -> Any:
-    """A transformers tokenizer from a tokenizer, a processor, a hub name or a folder."""
+    """A transformers tokenizer from a tokenizer, a processor, a hub name or a folder.
+
+    An adapter that was saved without a tokenizer gets its base model's.
+    """
     # Imported here so that a process pays for transformers only when it needs a tokenizer.
     from tokenizers import Tokenizer
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -40,9 +39,10 @@ def load_tokenizer(source: Any, **options: Any) -> Any:
         return PreTrainedTokenizerFast(tokenizer_object=source)
     if not isinstance(source, str | os.PathLike):
         return getattr(source, "tokenizer", source)
-    name = os.path.expanduser(source)
+    name, options = tokenizer_home(source, options)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        # Where mistral-common is installed, transformers prefers its tokenizer, which has no chat template.
+        tokenizer = AutoTokenizer.from_pretrained(name, **options, mistral_format=False)
     # `tokenizers` reports a malformed file as a bare Exception.
     except Exception as error:
         kind = OSError if isinstance(error, OSError) else ValueError
@@ -62,6 +62,9 @@ class Vocabulary:
         self.processor = tokenizer if is_processor(tokenizer) else None
         self.tokenizer = tokenizer = load_tokenizer(tokenizer)
         if self.processor is not None and not tokenizer.chat_template:
+            # On copies, since both may be the user's.
+            self.processor = copy.copy(self.processor)
+            self.tokenizer = self.processor.tokenizer = tokenizer = copy.copy(tokenizer)
             tokenizer.chat_template = self.processor.chat_template
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise TypeError(

@@ -1,4 +1,4 @@
-"""Measures what half precision does to a model's predictions, and spares attention that suffers from it."""
+"""Measures what half precision does to a model's predictions, and spares the parts that suffer from it."""
 
 import warnings
 from contextlib import AbstractContextManager
@@ -7,55 +7,95 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gold.models.precision.attention import has_float32_attention, set_float32_attention
+from gold.models.loading import base_of
+from gold.models.precision.attention import (
+    has_float32_attention,
+    has_float32_layers,
+    set_float32_attention,
+    set_float32_layers,
+)
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.dtypes import InFloat32, runs_in_half
+from gold.models.sharding.weights import is_sharded
+from gold.options.models import ModelOptions
 
 _TOKENS = 128
 # In nats a token. Most models lose a tenth of this or less.
-_HARMLESS = 0.02
+HARMLESS = 0.02
 _WORTH_MENDING = 0.005
+_MAY_USE_FLOAT32 = "gold_may_use_float32"
+
+
+def allow_float32(model: Any, args: ModelOptions) -> None:
+    """Lets `check_rounding` take the whole model out of half precision, unless the user asked for that."""
+    vars(base_of(model))[_MAY_USE_FLOAT32] = args.is_bf16_chosen
+
+
+def predict(model: Any, ids: Tensor, precision: AbstractContextManager[object]) -> Tensor:
+    """The model's log-probabilities after each of `ids`, a batch of one row."""
+    with precision:
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    return logits[0].float().log_softmax(dim=-1)
+
+
+def divergence_between(exact: Tensor, rounded: Tensor) -> float:
+    """The KL divergence of two results of `predict`, in nats a token."""
+    return float((exact.exp() * (exact - rounded)).where(exact.exp() > 0, 0).sum(dim=-1).mean())
 
 
 @torch.no_grad()
 def check_rounding(model: Any, role: str, input_ids: Tensor, attention_mask: Tensor) -> None:
-    """Compares the model with itself in float32, on the start of a batch's longest row."""
+    """Compares the model with itself in float32, on the start of a batch's longest row.
+
+    If they differ, the model's attention stays in float32 from then on, or else all of its layers do.
+    """
     if not runs_in_half(model):
         return
     row = attention_mask.sum(dim=1).argmax()
     ids = input_ids[row][attention_mask[row].bool()][None, :_TOKENS].to(model.device)
-
-    def predict(precision: AbstractContextManager[object]) -> Tensor:
-        with precision:
-            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-        return logits[0].float().log_softmax(dim=-1)
+    may_use_float32 = getattr(model, _MAY_USE_FLOAT32, False)
 
     def divergence_from(exact: Tensor) -> float:
-        rounded = predict(PreciseHead(model.get_output_embeddings()).applied())
-        return float((exact.exp() * (exact - rounded)).where(exact.exp() > 0, 0).sum(dim=-1).mean())
+        precision = PreciseHead(model.get_output_embeddings()).applied()
+        return divergence_between(exact, predict(model, ids, precision))
 
-    was_training, is_precise = model.training, has_float32_attention(model.eval())
+    was_training = model.training
+    spares_layers = may_use_float32 and has_float32_layers(model)
+    if not spares_layers:
+        # An earlier run may have left the model so.
+        set_float32_layers(model, False)
+    spares_attention = has_float32_attention(model.eval())
     try:
-        exact = predict(InFloat32())
+        exact = predict(model, ids, InFloat32())
         divergence = divergence_from(exact)
-        # Tried whatever the figure, since every process must join each pass of a sharded model.
+        # Each is tried whatever the figure, since every process must join each pass of a sharded model.
         set_float32_attention(model, True)
         mended = divergence_from(exact)
-        is_precise |= divergence > max(_WORTH_MENDING, 2 * mended)
+        if spares_attention or divergence > max(_WORTH_MENDING, 2 * mended):
+            spares_attention, divergence = True, mended
+        if may_use_float32 and (divergence > HARMLESS or is_sharded(model)):
+            set_float32_layers(model, True)
+            mended = divergence_from(exact)
+            if divergence > max(HARMLESS, mended):
+                spares_attention, spares_layers, divergence = True, True, mended
     # Kernels that take only half precision raise whatever they like.
     except Exception as error:
         warnings.warn(f"cannot compare the {role}'s half precision with float32: {error}", stacklevel=2)
         return
     finally:
-        set_float32_attention(model.train(was_training), is_precise)
-    if (divergence := mended if is_precise else divergence) > _HARMLESS:
-        remedy = (
-            "bf16=False and fp16=False"
-            if model.dtype == torch.float32
-            else f"the {role}'s dtype to float32, with bf16=False"
-        )
-        warnings.warn(
-            f"half precision changes the {role}'s predictions: their KL divergence from float32 is "
-            f"{divergence:.3f} nats a token, on {ids.shape[1]} tokens. For float32's results, set {remedy}",
-            stacklevel=2,
-        )
+        set_float32_attention(model.train(was_training), spares_attention)
+        set_float32_layers(model, spares_layers)
+    if divergence <= HARMLESS:
+        return
+    remedy = (
+        "bf16=False and fp16=False"
+        if model.dtype == torch.float32
+        else f"the {role}'s dtype to float32, with bf16=False"
+    )
+    message = (
+        f"half precision changes the {role}'s predictions: their KL divergence from float32 is "
+        f"{divergence:.3f} nats a token, on {ids.shape[1]} tokens. For float32's results, set {remedy}"
+    )
+    if may_use_float32:
+        raise ValueError(f"{message}. To go on in half precision, set bf16=True")
+    warnings.warn(message, stacklevel=2)

@@ -13,15 +13,18 @@ from transformers import TrainingArguments
 
 import gold
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
-from gold.models.identity import base_fingerprint, describe, digest
+from gold.models.identity import base_fingerprint, describe, digest, weights_fingerprint
+from gold.models.origin import origin_of
+from gold.models.sharding.setups import asked_sharding
 from gold.options.credentials import without_credentials
 from gold.options.defaults import TRL_DEFAULTS
 from gold.options.several import OWN_OPTIONS
+from gold.tokens.adapters import RECORD
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.preparation import Parts
 from gold.training.run import disk
 
-FILE_NAME = "gold_run.json"
+FILE_NAME = RECORD
 FORMAT_VERSION = 1
 Record = dict[str, Any]
 
@@ -55,8 +58,8 @@ def make_record(parts: Parts, args: GOLDConfig) -> Record:
             "objective": " and ".join(
                 dict.fromkeys(pairing.criterion.objective for pairing in parts.pairings)
             ),
-            "student": describe(parts.student, args.student_options),
-            "fingerprints": base_fingerprint(parts.student),
+            "student": _describe_student(parts.student, args),
+            "fingerprints": _base_fingerprints(parts.student),
             "functions": {"reward_funcs": parts.rewards.names, "tools": parts.toolbox.names},
             "reads_images": parts.collator.aligner.student.processor is not None,
             "processes": args.world_size,
@@ -65,6 +68,26 @@ def make_record(parts: Parts, args: GOLDConfig) -> Record:
         }
     )
     return with_choices(without_credentials(record), parts, args)
+
+
+def _describe_student(student: Any, args: GOLDConfig) -> Record:
+    """For an adapter, this describes its base."""
+    described, origin = describe(student, args.student_options), origin_of(student)
+    if origin.folder is not None and origin.revision:
+        described["commit"] = origin.revision
+    if subfolder := origin.options.get("subfolder"):
+        described["subfolder"] = subfolder
+    if not (hasattr(student, "active_peft_config") or asked_sharding(args)):
+        described["fingerprint"] = weights_fingerprint(student.parameters())
+    return described
+
+
+def _base_fingerprints(student: Any) -> Record:
+    """Of an adapter's base as it was loaded, and of its files, which whoever loads the adapter checks."""
+    fingerprints = base_fingerprint(student)
+    if fingerprints and (of_files := origin_of(student).fingerprint):
+        fingerprints["base_files"] = of_files
+    return fingerprints
 
 
 def with_choices(record: Record, parts: Parts, args: GOLDConfig) -> Record:
@@ -225,5 +248,6 @@ def differences(saved: Record, current: Record) -> list[str]:
                 if name == "teacher" and "teachers" not in saved
                 else ""
             )
-            found.append(name if name.endswith("'") else f"the {name.replace('_', ' ')}{was}")
-    return found
+            label = "base model" if name == "base_files" else name.replace("_", " ")
+            found.append(name if name.endswith("'") else f"the {label}{was}")
+    return list(dict.fromkeys(found))

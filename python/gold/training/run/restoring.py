@@ -4,6 +4,7 @@ transformers renames, splits and transposes weights as it saves them. Only `from
 """
 
 import copy
+import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+
+from gold.models.loading import load_adapter_weights
 
 
 @torch.no_grad()
@@ -44,8 +47,15 @@ def _restore_model(model: Any, checkpoint: Path) -> None:
     found = {id(own[name]) for name in saved if name in own}
     unsaved = model._keys_to_ignore_on_save or ()
     missing = [name for name, weight in own.items() if id(weight) not in found and name not in unsaved]
+    if hasattr(model.config, "vision_config") and not _has_vision_tower(checkpoint):
+        # It holds only the text class of this model, and the rest does not train.
+        missing = [name for name in missing if own[name].requires_grad]
     _check(checkpoint, missing, saved.keys() - own.keys())
     model.load_state_dict(saved, strict=False)
+
+
+def _has_vision_tower(checkpoint: Path) -> bool:
+    return "vision_config" in json.loads((checkpoint / "config.json").read_bytes())
 
 
 def _converted(model: Any, checkpoint: Path) -> dict[str, Tensor]:
@@ -73,21 +83,12 @@ def _converted(model: Any, checkpoint: Path) -> dict[str, Tensor]:
 
 
 def _restore_adapters(model: Any, checkpoint: Path) -> None:
-    from peft import load_peft_weights, set_peft_model_state_dict
+    from peft import load_peft_weights
 
-    # peft cannot tell a missing weight from a frozen one, but torch counts the writes to each.
-    writes = {name: weight._version for name, weight in model.named_parameters() if weight.requires_grad}
-    unexpected = []
+    saved = {}
     for adapter in model.peft_config:
         folder = checkpoint if adapter == "default" else checkpoint / adapter
         if not any(folder.glob("adapter_model.*")):
             raise ValueError(f"{checkpoint} lacks the adapter {adapter!r}")
-        result = set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"), adapter)
-        if not model.peft_config[adapter].is_prompt_learning:
-            # peft saves resized or tied embeddings a second time, under these names.
-            copies = ".modules_to_save.", ".original_module.", ".token_adapter."
-            unexpected += [
-                name for name in result.unexpected_keys if not any(part in name for part in copies)
-            ]
-    missing = [name for name, weight in model.named_parameters() if writes.get(name) == weight._version]
-    _check(checkpoint, missing, unexpected)
+        saved[adapter] = load_peft_weights(str(folder), device="cpu")
+    _check(checkpoint, *load_adapter_weights(model, saved))

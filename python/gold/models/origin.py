@@ -1,0 +1,158 @@
+"""Which files a model came from, known by their commit on the hub and by their content."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import constants, try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from gold.models.identity import digest
+
+_SAMPLES_A_WEIGHT = 1024
+_ATTRIBUTE = "gold_origin"
+
+
+class Origin(NamedTuple):
+    name: str
+    """A folder or a hub name. It is empty for a model that was built in memory."""
+    options: dict[str, Any]
+    """The hub's options for `name`. Their `revision` is a commit, if the cache knows it."""
+    is_users: bool
+    """Whether the model was passed in as an object, and may therefore differ from its files."""
+    fingerprint: str | None = None
+    """Of the weights, if the model is an adapter's base."""
+
+    @classmethod
+    def of_name(cls, name: str, options: Mapping[str, Any], is_users: bool = False) -> "Origin":
+        """Call it once the model is loaded, so that the hub's cache has it."""
+        pinned = dict(options)
+        subfolder, revision = options.get("subfolder") or "", options.get("revision")
+        # A folder's path is no valid name.
+        with suppress(ValueError):
+            file = Path(subfolder, "config.json")
+            cached = try_to_load_from_cache(name, file.as_posix(), options.get("cache_dir"), revision)
+            if isinstance(cached, str) and not os.path.isdir(name):
+                pinned["revision"] = Path(cached).parents[len(file.parts) - 1].name
+        return cls(name, pinned, is_users)
+
+    @property
+    def revision(self) -> str | None:
+        return None if os.path.isdir(self.name) else self.options.get("revision")
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the files lie on this machine, if they do."""
+        root = Path(self.name) if os.path.isdir(self.name) else self._snapshots / str(self.revision)
+        folder = root / (self.options.get("subfolder") or "")
+        return folder if folder.is_dir() else None
+
+    def other_revisions(self) -> list["Origin"]:
+        """The same hub name at each commit that the cache holds."""
+        snapshots = [] if os.path.isdir(self.name) else sorted(self._snapshots.glob("*"))
+        return [self._replace(options={**self.options, "revision": path.name}) for path in snapshots]
+
+    @property
+    def _snapshots(self) -> Path:
+        cache = Path(self.options.get("cache_dir") or constants.HF_HUB_CACHE).expanduser()
+        return cache / f"models--{self.name.replace('/', '--')}" / "snapshots"
+
+
+def origin_of(model: Any) -> Origin:
+    """`model` may have an adapter. One that gold did not load is known only by its name."""
+    if (known := getattr(model, _ATTRIBUTE, None)) is not None:
+        return known
+    revision = getattr(getattr(model, "active_peft_config", None), "revision", None)
+    return Origin.of_name(model.config.name_or_path, {"revision": revision}, is_users=True)
+
+
+def set_origin(model: Any, origin: Origin) -> None:
+    """`model` has no adapter around it."""
+    vars(model)[_ATTRIBUTE] = origin
+
+
+def identify_base(model: Any) -> Origin:
+    """The origin of an adapter's base, with its fingerprint. `model` is that base, or has the adapter.
+
+    transformers does not keep the revision of a model that the user loaded, so its weights have to tell.
+    """
+    origin = origin_of(model)
+    if not origin.is_users:
+        return origin._replace(fingerprint=files_fingerprint(origin.folder))
+    held = _frozen_weights(model)
+    for candidate in (origin, *origin.other_revisions()):
+        fingerprint = files_fingerprint(candidate.folder)
+        if fingerprint is not None and fingerprint == files_fingerprint(candidate.folder, held):
+            return candidate._replace(fingerprint=fingerprint)
+    return origin._replace(fingerprint=files_fingerprint(origin.folder, held))
+
+
+def files_fingerprint(folder: Path | None, held: Mapping[str, Tensor] | None = None) -> str | None:
+    """A hash of a sample of each weight that is saved in `folder`, or None if there are none to read.
+
+    It is the same however the model is then loaded: quantised, in another dtype, or without a vision tower.
+    Where `held` has another value for a weight, that counts, as if it had been saved there.
+    """
+    samples = {}
+    try:
+        for name, saved in _saved_weights(folder):
+            sample, own = _sample(saved), (held or {}).get(name)
+            if own is not None and own.shape == saved.shape:
+                own_sample = _sample(own)
+                if not torch.equal(sample.to(own.dtype).bfloat16(), own_sample.bfloat16()):
+                    sample = own_sample
+            values = sample.bfloat16() if sample.is_floating_point() and sample.itemsize > 1 else sample
+            samples[name] = values.view(torch.uint8).numpy().tobytes()
+    except (FileNotFoundError, SafetensorError):
+        return None
+    return digest(samples[name] for name in sorted(samples)) if samples else None
+
+
+def _sample(weight: Tensor) -> Tensor:
+    values = weight.detach().flatten()
+    # An even stride could meet the same column in every row.
+    stride = (len(values) // _SAMPLES_A_WEIGHT) | 1
+    return values[::stride].cpu().clone(memory_format=torch.contiguous_format)
+
+
+def _saved_weights(folder: Path | None) -> Iterator[tuple[str, Tensor]]:
+    """They are mapped into memory, so only the parts that are used are read."""
+    for path in _weight_files(folder) if folder else ():
+        if path.suffix == ".bin":
+            from transformers.modeling_utils import load_state_dict
+
+            yield from load_state_dict(str(path)).items()
+            continue
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                yield name, file.get_tensor(name)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Those that `from_pretrained` would read."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{name}.index.json"
+        if (folder / name).exists():
+            return [folder / name]
+        if index.exists():
+            return [folder / shard for shard in set(json.loads(index.read_bytes())["weight_map"].values())]
+    return []
+
+
+def _frozen_weights(model: Any) -> dict[str, Tensor]:
+    """The model's plain weights that an adapter leaves alone, under the names that its files may have."""
+    has_adapter = hasattr(model, "get_base_model")
+    base = model.get_base_model() if has_adapter else model
+    held = {}
+    for name, weight in base.named_parameters():
+        is_plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
+        # Other weights, such as fused experts, may be transposed as they are loaded.
+        is_as_saved = name.endswith(".weight") and not weight.is_meta
+        if is_plain and is_as_saved and not (has_adapter and weight.requires_grad):
+            held[name] = held[name.removeprefix(f"{base.base_model_prefix}.")] = weight
+    return held

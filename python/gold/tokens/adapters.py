@@ -1,0 +1,94 @@
+"""Finds the base model of an adapter, whether the adapter is in a folder or on the hub."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+BASE = "_base"
+"""Where an adapter's folder may hold its base."""
+RECORD = "gold_run.json"
+
+_FILE_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+
+
+class Adapter(NamedTuple):
+    folder: Path
+    """On this machine. Of an adapter on the hub, it has only the files that have been fetched."""
+    base_name: str
+    """What the adapter calls its base."""
+    base_source: str
+    """The name or folder to load the base from."""
+    base_options: dict[str, Any]
+    """The `from_pretrained` arguments for `base_source`."""
+    base_fingerprint: str | None
+    """Of the files of the base that the adapter was trained on, if gold recorded it."""
+
+
+def find_file(name: str, file: str, options: Mapping[str, Any]) -> Path | None:
+    """The path of a model's `file`, which is fetched if `name` is on the hub. None if it has no such file."""
+    from transformers.utils import cached_file
+
+    where = {key: options[key] for key in _FILE_OPTIONS if key in options}
+    # Whoever loads the model next reports a wrong name or a hub that is down.
+    with suppress(OSError, ValueError):
+        if path := cached_file(os.path.expanduser(name), file, **where):
+            return Path(path)
+    return None
+
+
+def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
+    """The adapter that the folder or hub name holds, or None. `options` are those of `from_pretrained`."""
+    name = os.path.expanduser(name)
+    path = find_file(name, "adapter_config.json", options)
+    if path is None:
+        return None
+    config = json.loads(path.read_bytes())
+    base_name = config.get("base_model_name_or_path") or ""
+    run = _read_record(find_file(name, RECORD, options))
+    fingerprint = run.get("fingerprints", {}).get("base_files")
+    is_folder = os.path.isdir(name)
+
+    base_options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+    if (path.parent / BASE).is_dir():
+        return Adapter(path.parent, base_name, str(path.parent / BASE), base_options, fingerprint)
+    if not base_name:
+        raise ValueError(f"the adapter in {name!r} names no base: set base_model_name_or_path in {path}")
+    student = run.get("student", {})
+    recorded = student if student.get("name") == base_name else {}
+    # A folder has no revisions, so one that is given with it can only mean its base's.
+    asked = options.get("revision") if is_folder else None
+    revision = asked or config.get("revision") or recorded.get("commit") or recorded.get("revision")
+    if revision:
+        base_options["revision"] = revision
+    if subfolder := recorded.get("subfolder"):
+        base_options["subfolder"] = subfolder
+    return Adapter(path.parent, base_name, base_name, base_options, fingerprint)
+
+
+def without_adapter(name: Any, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name and the options that load the model `name`, or its base if it is an adapter."""
+    adapter = find_adapter(name, options)
+    if adapter is None:
+        return os.path.expanduser(name), dict(options)
+    return adapter.base_source, adapter.base_options
+
+
+def tokenizer_home(name: Any, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name and the options that load the tokenizer of `name`. An adapter with none uses its base's."""
+    if find_file(name, "tokenizer_config.json", options):
+        return os.path.expanduser(name), dict(options)
+    return without_adapter(name, options)
+
+
+def _read_record(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"{path} is damaged, so the adapter's base cannot be checked. Delete it to go without that check"
+        ) from None

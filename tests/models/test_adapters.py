@@ -1,0 +1,189 @@
+"""An adapter is loaded whole, onto the base that it was trained on, or not at all."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import constants
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from vision_models import save_qwen3_5
+
+from gold.cli import main
+from gold.models.loading import load_model
+from support import save_model, tiny_model, weights
+
+pytestmark = pytest.mark.slow
+IDS = torch.tensor([[5, 300, 301, 6]])
+SAVING = {"save_strategy": "steps", "save_steps": 1}
+
+
+def lora(**settings):
+    return LoraConfig(task_type="CAUSAL_LM", **settings)
+
+
+@torch.no_grad()
+def assert_same(model, other):
+    first, second = (each.eval()(input_ids=IDS).logits for each in (model, other))
+    torch.testing.assert_close(first, second, atol=1e-4, rtol=1e-4)
+
+
+def export(source, target):
+    return main(["export", f"--model={source}", f"--output_dir={target}"])
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Gives the folder of a new commit on a branch, in a cache of the hub that is offline."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def commit(name, branch, digit):
+        root = tmp_path / "hub" / f"models--tester--{name}"
+        (root / "refs").mkdir(parents=True, exist_ok=True)
+        (root / "refs" / branch).write_text(digit * 40)
+        return root / "snapshots" / (digit * 40)
+
+    save_model(commit("base", "main", "a"), "bytes", seed=2)
+    save_model(commit("base", "v2", "b"), "bytes", seed=3)
+    return commit
+
+
+@pytest.mark.parametrize("given", ["name", "object"])
+def test_an_adapter_keeps_the_revision_of_its_base(make_trainer, publish, tmp_path, given):
+    def make():
+        student = {"model": "tester/base", "model_init_kwargs": {"revision": "v2"}}
+        if given == "object":
+            student = {"model": AutoModelForCausalLM.from_pretrained("tester/base", revision="v2")}
+        return make_trainer(**student, peft_config=lora(), **SAVING)
+
+    make().train()
+    trainer = make()
+    trainer.train(str(tmp_path / "run/checkpoint-1"))
+    trainer.save_model()
+    save_model(publish("base", "v2", "c"), "bytes", seed=4)
+    for number, folder in enumerate([tmp_path / "run", tmp_path / "run/checkpoint-2"]):
+        assert export(folder, tmp_path / f"plain{number}") == 0
+        assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / f"plain{number}"), trainer.model)
+        later = make_trainer(model=str(folder), teacher_model=str(folder), output_dir=str(tmp_path / "later"))
+        assert_same(later.model, trainer.model)
+        assert_same(later.teacher_model, trainer.model)
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "run"), trainer.model)
+
+
+def test_an_adapter_with_no_revision_takes_that_of_its_record(make_trainer, publish, tmp_path):
+    student = {"model": "tester/base", "model_init_kwargs": {"revision": "v2"}}
+    trainer = make_trainer(**student, peft_config=lora(), **SAVING)
+    trainer.train()
+    path = tmp_path / "run/checkpoint-2/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"revision": None}))
+    assert_same(load_model(path.parent, "model", {}), trainer.model)
+
+
+def test_an_adapter_on_the_hub_is_a_student_as_from_a_folder(make_trainer, publish, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained("tester/base", revision="v2")
+    adapter = get_peft_model(base, lora(init_lora_weights=False), revision="v2")
+    adapter.save_pretrained(folder := publish("adapter", "best", "d"))
+    from_hub = make_trainer(model="tester/adapter", model_init_kwargs={"revision": "best"})
+    assert_same(from_hub.model, adapter)
+    from_folder = make_trainer(model=str(folder))
+    for trainer in (from_hub, from_folder):
+        trainer.train()
+    assert torch.equal(weights(from_hub.model), weights(from_folder.model))
+    from_hub.save_model()
+    assert export(tmp_path / "run", tmp_path / "plain") == 0
+
+
+@pytest.mark.parametrize("changed", ["model.layers.0.mlp.up_proj.weight", "model.embed_tokens.weight"])
+@pytest.mark.parametrize(
+    "loading",
+    [
+        {},
+        {"dtype": "float16"},
+        {"quantization_config": {"load_in_4bit": True, "quant_method": "bitsandbytes"}},
+    ],
+    ids=["float32", "float16", "4 bits"],
+)
+def test_a_base_is_known_by_its_content(make_trainer, tmp_path, capsys, changed, loading):
+    base, checkpoint = save_model(tmp_path / "base", "bytes"), tmp_path / "run/checkpoint-1"
+    training = {"model": base, "model_init_kwargs": loading, "peft_config": lora(), "max_steps": 1, **SAVING}
+    make_trainer(**training).train()
+    model = tiny_model("bytes")
+    shutil.rmtree(base)
+    model.save_pretrained(base, max_shard_size="50KB")
+    assert export(checkpoint, tmp_path / "same") == 0
+    model.get_parameter(changed).data *= 1.01
+    model.save_pretrained(base, max_shard_size="50KB")
+    assert export(checkpoint, tmp_path / "other") == 1
+    assert "was trained on other weights" in capsys.readouterr().err
+    assert not (tmp_path / "other").exists()
+
+
+def test_a_base_that_was_changed_in_memory_is_not_its_folder(make_trainer, student, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(student)
+    model.model.layers[0].mlp.up_proj.weight.data *= 2
+    model.save_pretrained(tmp_path / "changed")
+    trainer = make_trainer(model=model, peft_config=lora(), **SAVING)
+    trainer.train()
+    path = tmp_path / "run/checkpoint-2/adapter_config.json"
+    with pytest.raises(ValueError, match="was trained on other weights"):
+        load_model(path.parent, "model", {})
+    path.write_text(path.read_text().replace(student, str(tmp_path / "changed")))
+    assert_same(load_model(path.parent, "model", {}), trainer.model)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "adapter_model.safetensors"])
+@pytest.mark.parametrize("problem", ["lacks 1", "has 1 weights"])
+def test_a_weight_that_does_not_load_is_an_error(student, tmp_path, file, problem):
+    model = AutoModelForCausalLM.from_pretrained(student)
+    (get_peft_model(model, lora()) if "adapter" in file else model).save_pretrained(tmp_path)
+    saved = load_file(tmp_path / file)
+    name = next(name for name in saved if "q_proj" in name)
+    if problem == "lacks 1":
+        del saved[name]
+    else:
+        saved[name.replace("layers.0", "layers.1")] = saved[name].clone()
+    save_file(saved, tmp_path / file, {"format": "pt"})
+    with pytest.raises(ValueError, match=f"{problem}.*q_proj"):
+        load_model(tmp_path, "teacher", {})
+
+
+def test_layers_that_the_options_leave_out_are_no_error(tmp_path):
+    folder = save_model(tmp_path, "bytes", num_hidden_layers=2)
+    assert len(load_model(folder, "student", {"num_hidden_layers": 1}).model.layers) == 1
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "lm_head"], "all-linear"])
+@pytest.mark.parametrize("auto", [AutoModelForImageTextToText, AutoModelForCausalLM], ids=["images", "text"])
+def test_a_multimodal_adapter_loads_with_and_without_images(tmp_path, auto, targets):
+    base = auto.from_pretrained(save_qwen3_5(tmp_path / "base"))
+    trained = get_peft_model(base, lora(target_modules=targets, init_lora_weights=False))
+    trained.save_pretrained(tmp_path / "adapter")
+    for sees in (False, True):
+        assert_same(load_model(tmp_path / "adapter", "model", {}, sees=sees), trained)
+    assert export(tmp_path / "adapter", tmp_path / "plain") == 0
+    assert_same(AutoModelForImageTextToText.from_pretrained(tmp_path / "plain"), trained)
+    assert (tmp_path / "plain/preprocessor_config.json").exists()
+
+
+def test_an_adapter_with_tied_copies_of_the_embeddings_trains(make_trainer, tmp_path):
+    base = save_model(tmp_path / "base", "bytes", tie_word_embeddings=True)
+    adapter = lora(modules_to_save=["embed_tokens", "lm_head"], ensure_weight_tying=True)
+    trainer, again = (make_trainer(model=base, peft_config=adapter, lmbda=0.5, **SAVING) for _ in range(2))
+    trainer.train()
+    again.train(str(tmp_path / "run/checkpoint-1"))
+    assert torch.equal(weights(again.model), weights(trainer.model))
+    again.save_model()
+    assert export(tmp_path / "run", tmp_path / "plain") == 0
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "plain"), trainer.model)
+
+
+def test_bitsandbytes_is_refused_for_a_model_of_fused_experts(tmp_path):
+    folder = save_model(tmp_path, "bytes", kind="mixtral", intermediate_size=256)
+    settings = {"load_in_4bit": True, "quant_method": "bitsandbytes"}
+    with pytest.raises(ValueError, match=r"load_in_4bit cannot quantise .* fused experts, which are \d\d%"):
+        load_model(folder, "student", {"quantization_config": settings})
+    settings["llm_int8_skip_modules"] = ["experts", "lm_head"]
+    assert load_model(folder, "student", {"quantization_config": settings}).is_quantized
