@@ -1,5 +1,7 @@
 """A setting that is changed on resuming takes effect or is named, and the record says what ran."""
 
+import logging
+import shutil
 import warnings
 
 import pytest
@@ -58,8 +60,10 @@ def test_a_change_takes_effect(make_trainer, tmp_path, unbroken, name, old, new)
     [("weight_decay", 0.0, 0.5), ("adam_beta1", 0.9, 0.5), ("optim", "adamw_torch_fused", "sgd")],
 )
 def test_the_optimizers_settings_stay_and_are_named(make_trainer, tmp_path, unbroken, name, old, new):
+    with pytest.raises(ValueError, match=f"{name} stays {old!r}.*resume_despite_changes"):
+        resumed(make_trainer, **{name: new})
     with pytest.warns(UserWarning, match=f"{name} stays {old!r}"):
-        assert torch.equal(resumed(make_trainer, **{name: new}), unbroken)
+        assert torch.equal(resumed(make_trainer, **{name: new}, resume_despite_changes=True), unbroken)
     saved = record.read(tmp_path / "run")
     assert (saved["settings"][name], saved["earlier_settings"]) == (old, [])
 
@@ -74,18 +78,47 @@ def test_new_intervals_take_effect_without_a_warning(make_trainer, tmp_path, unb
 
 def test_a_change_that_comes_too_late_is_not_recorded(make_trainer, tmp_path, unbroken):
     make_trainer(**SAVING).train()
+    with pytest.raises(ValueError, match="no step left to take, so these changes do nothing: learning_rate"):
+        resumed(make_trainer, learning_rate=1.0)
     with pytest.warns(UserWarning, match="no step left to take, so these changes do nothing: learning_rate"):
-        assert torch.equal(resumed(make_trainer, learning_rate=1.0), unbroken)
+        assert torch.equal(resumed(make_trainer, learning_rate=1.0, resume_despite_changes=True), unbroken)
     assert record.read(tmp_path / "run")["settings"]["learning_rate"] == 0.01
 
 
 @pytest.mark.usefixtures("_stopped")
 def test_another_student_of_the_same_shape_is_named(make_trainer, student, tmp_path, unbroken):
+    other = save_model(tmp_path / "other", "bytes", seed=5)
+    with pytest.raises(ValueError, match=r"the student stays.*leave out resume_from_checkpoint"):
+        resumed(make_trainer, model=other)
     with pytest.warns(UserWarning, match="the student stays"):
-        assert torch.equal(
-            resumed(make_trainer, model=save_model(tmp_path / "other", "bytes", seed=5)), unbroken
-        )
+        assert torch.equal(resumed(make_trainer, model=other, resume_despite_changes=True), unbroken)
     assert record.read(tmp_path / "run")["student"]["name"] == student
+
+
+@pytest.mark.usefixtures("_stopped")
+@pytest.mark.filterwarnings("error:the student stays")
+def test_the_same_student_in_another_folder_is_no_change(make_trainer, student, tmp_path, unbroken):
+    assert torch.equal(
+        resumed(make_trainer, model=str(shutil.copytree(student, tmp_path / "copy"))), unbroken
+    )
+
+
+def test_a_refusal_names_the_flag_that_changed_the_rows(make_trainer):
+    rows = {"train_dataset": [{"prompt": f"What is {number}?", "completion": "12"} for number in range(8)]}
+    make_trainer(**SAVING, **rows).train()
+    with pytest.raises(ValueError, match="had no --defaults, and this one has --defaults trl"):
+        resumed(make_trainer, **rows, defaults="trl")
+
+
+def test_a_moved_run_finds_its_best_checkpoint(make_trainer, tmp_path, caplog, monkeypatch):
+    best = {**SAVING, "eval_strategy": "steps", "eval_steps": 2, "eval_dataset": [{"text": "204 zebras"}]}
+    make_trainer(**best, metric_for_best_model="loss").train()
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    trainer = make_trainer(**best, metric_for_best_model="loss", output_dir=str(moved))
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer.state.best_model_checkpoint.startswith(str(moved))
+    assert "does not exist" not in caplog.text
 
 
 @pytest.mark.usefixtures("_stopped")

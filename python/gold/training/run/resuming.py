@@ -1,9 +1,11 @@
 """Which checkpoint a run goes on from, and what becomes of settings that have changed since."""
 
 import json
+import logging
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,21 @@ _UNCOMPARED_IN_CONFIG = (
     "name_or_path",
     "_config",
 )
-_UNCOMPARED_IN_ADAPTER = {"base_model_name_or_path", "inference_mode", "peft_version", "auto_mapping"}
+_UNCOMPARED_IN_ADAPTER = {
+    "base_model_name_or_path",
+    "inference_mode",
+    "peft_version",
+    "auto_mapping",
+    "revision",
+}
+# These decide which rows are trained on, and how they are read.
+_DATA_SETTINGS = (
+    *("defaults", "dataset_test_size", "chat_prompts", "dataset_prompt_field", "dataset_completion_field"),
+    *("dataset_text_field", "dataset_messages_field", "use_privileged_context", "privileged_context_column"),
+)
+# A finished run may be opened on another machine, only to save and judge its student.
+_OF_THE_MACHINE = {"processes", "use_cpu", "bf16"}
+_TRAINERS_LOGGER = logging.getLogger("transformers.trainer")
 
 
 def choose(
@@ -76,11 +92,12 @@ class Resumption(TrainerCallback):
         scheduler: Any,
         claim_folder: Callable[["Resumption"], None],
     ) -> None:
-        self._claim_folder = claim_folder
+        self._claim_folder, self._despite_changes = claim_folder, args.resume_despite_changes
         self.checkpoint, self.record, self._folder = checkpoint, current, Path(args.output_dir)
         self._saved = saved = record.read(checkpoint)
         state = json.loads((checkpoint / checkpoints.STATE).read_bytes())
         self.step, self._best = state["global_step"], Path(state.get("best_model_checkpoint") or "").name
+        self._old_best = state.get("best_model_checkpoint")
         self._is_in_place = checkpoint.resolve().parent == self._folder.resolve()
         self._changes: dict[str, tuple[Any, Any]] = {}
         if not checkpoints.has_optimizer(checkpoint):
@@ -93,9 +110,9 @@ class Resumption(TrainerCallback):
         current["shares_files"] = saved.get("shares_files", False)
         if differences := record.differences(saved, current):
             message = f"{checkpoint} is from a run that differs in {' and '.join(differences)}"
-            if not args.resume_despite_changes:
-                raise ValueError(f"{message}. To go on all the same, set resume_despite_changes=True")
-            warnings.warn(message, stacklevel=2)
+            if {"the training data", "the student tokenizer"} & set(differences):
+                message += _changed_data_settings(saved, current)
+            self._refuse(message)
         if checkpoints.has_optimizer(checkpoint):
             self._keep_settings(saved, args, scheduler)
         self._changes = {
@@ -108,19 +125,36 @@ class Resumption(TrainerCallback):
                 if value != current["fingerprints"].get(name)
             },
         }
-        names = saved["student"]["name"], current["student"]["name"]
         if not hasattr(model, "active_peft_config"):
+            self._check_student(saved["student"], current["student"])
             current["student"] = saved["student"]
-            if names[0] != names[1] and Path(names[1]).resolve() != checkpoint.resolve():
-                warnings.warn(
-                    f"the student stays {names[0]!r}: {checkpoint} replaces the weights of {names[1]!r}",
-                    stacklevel=2,
-                )
         before = {name: old for name, (old, _) in self._changes.items()}
         earlier = [{"until_step": self.step, "settings": before}] if before else []
         current["earlier_settings"] = [*saved.get("earlier_settings", ()), *earlier]
         if self._is_in_place:
             current["run_id"] = record.run_id(saved)
+
+    def _refuse(self, message: str) -> None:
+        """Raises, or only warns if the user has asked to resume despite changes."""
+        if not self._despite_changes:
+            raise ValueError(f"{message}. To go on all the same, set resume_despite_changes=True")
+        warnings.warn(message, stacklevel=3)
+
+    def _check_student(self, saved: record.Record, current: record.Record) -> None:
+        """The checkpoint's weights replace the student's, so naming another student would do nothing."""
+        place = Path(current["name"]).resolve()
+        is_of_this_run = bool(current["name"]) and (
+            place == self.checkpoint.resolve()
+            or record.run_id(record.read_if_whole(place)) == record.run_id(self._saved)
+        )
+        if saved["name"] == current["name"] or is_of_this_run:
+            return
+        old, new = saved["name"], current["name"]
+        message = f"the student stays {old!r}: {self.checkpoint} replaces the weights of {new!r}"
+        if None in (saved.get("fingerprint"), current.get("fingerprint")):
+            warnings.warn(message, stacklevel=3)
+        elif saved["fingerprint"] != current["fingerprint"]:
+            self._refuse(f"{message}. To train that student, leave out resume_from_checkpoint")
 
     def _keep_settings(self, saved: record.Record, args: GOLDConfig, scheduler: Any) -> None:
         """Puts back the settings that the checkpoint's state would override."""
@@ -134,10 +168,9 @@ class Resumption(TrainerCallback):
         kept = _OPTIMIZER_SETTINGS + (_SCHEDULE_SETTINGS if is_fixed else ())
         for name, (old, new) in record.changes(saved, self.record).items():
             if name in kept:
-                warnings.warn(
+                self._refuse(
                     f"{name} stays {old!r}, as in {self.checkpoint}. For {new!r}, start a new run with "
-                    "that checkpoint as its student",
-                    stacklevel=2,
+                    "that checkpoint as its student"
                 )
                 value = getattr(args, name)
                 setattr(args, name, type(value)(old) if isinstance(value, Enum) else old)
@@ -160,6 +193,20 @@ class Resumption(TrainerCallback):
             run_folder.student_files(folder) if others or self._changes or is_other_folder else []
         )
 
+    @contextmanager
+    def finding_best_checkpoint(self) -> Iterator[None]:
+        """Drops Trainer's message that the best checkpoint is gone, if it has only moved with its folder."""
+        has_moved = bool(self._best) and (self.checkpoint.parent / self._best).is_dir()
+
+        def is_true(entry: logging.LogRecord) -> bool:
+            return not (has_moved and str(entry.msg).startswith(f"The best checkpoint {self._old_best} "))
+
+        _TRAINERS_LOGGER.addFilter(is_true)
+        try:
+            yield
+        finally:
+            _TRAINERS_LOGGER.removeFilter(is_true)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Trainer has just taken these intervals, and this path, from the checkpoint.
         state.compute_steps(args, state.max_steps)
@@ -172,11 +219,14 @@ class Resumption(TrainerCallback):
                     f"{self.checkpoint} has no step left to take, and was not trained with these "
                     f"changes: {named}. To train anew, leave out resume_from_checkpoint"
                 )
-            warnings.warn(
+            message = (
                 f"{self.checkpoint} has no step left to take, so these changes do nothing: {named}. "
-                "To train anew, leave out resume_from_checkpoint",
-                stacklevel=2,
+                "To train anew, leave out resume_from_checkpoint"
             )
+            if self._changes.keys() <= _OF_THE_MACHINE:
+                warnings.warn(message, stacklevel=2)
+            else:
+                self._refuse(message)
             kept = {name: value for name, value in self._saved.items() if name not in ("files", "checksums")}
             self._changes = {}
             self.record |= {"earlier_settings": [], **kept, "run_id": self.record["run_id"]}
@@ -187,6 +237,18 @@ class Resumption(TrainerCallback):
         self._claim_folder(self)
         if state.is_world_process_zero:
             completion_log.rewind(self._folder, self.step)
+
+
+def _changed_data_settings(saved: record.Record, current: record.Record) -> str:
+    """Sentences that name the flags which may be why the same files now give other rows."""
+    old, new = record.recorded_settings(saved), current["settings"]
+    sentences = ""
+    for name in _DATA_SETTINGS:
+        if old.get(name) != new.get(name):
+            before = f"no --{name}" if old.get(name) is None else f"--{name} {old[name]}"
+            now = "none" if new.get(name) is None else f"--{name} {new[name]}"
+            sentences += f". That run had {before}, and this one has {now}"
+    return sentences
 
 
 def _adapter_changes(checkpoint: Path, model: Any) -> dict[str, tuple[Any, Any]]:
