@@ -11,6 +11,7 @@ from PIL import Image
 
 from gold.data.images import open_image
 from gold.data.messages import RefusedRowError
+from gold.data.rows import downloading_ahead
 from gold.options.data import ColumnOptions
 
 GREYS = np.array([[0, 78, 255]])
@@ -110,3 +111,11 @@ def test_a_file_has_a_limit(server, tmp_path, monkeypatch):
     for source in (f"{server.url}/a", tmp_path / "a.png"):
         with pytest.raises(ValueError, match="its file is larger than the limit"):
             greys(source)
+
+
+def test_rows_that_share_an_address_download_it_once(server):
+    server.replies = {"/a": [1], "/b": [2]}
+    rows = [{"question": "Q", "image": f"{server.url}/{name}"} for name in "aba"]
+    found = [open_image(row["image"], FETCHING, refresh=True) for row in downloading_ahead(rows, FETCHING)]
+    assert [image.getpixel((0, 0))[0] for image in found] == [1, 2, 1]
+    assert server.requests == {"/a": 1, "/b": 1}

@@ -90,3 +90,13 @@ def test_a_vast_image_is_refused_without_being_decoded(tmp_path, monkeypatch, si
         fingerprint(source)
         with pytest.raises(RefusedRowError, match=f"more than the limit of {limit}"):
             open_image(source, ColumnOptions())
+
+
+@pytest.mark.parametrize(
+    ("turns", "size", "limit"),
+    [(10_002, 1, "limit of 10,000"), (2_004, 1000, "limit of 2,000,000 characters")],
+)
+def test_a_conversation_has_limits(turns, size, limit):
+    messages = [{"role": role, "content": "a" * size} for role in ("user", "assistant")] * (turns // 2)
+    with pytest.raises(ValueError, match=limit):
+        read_row({"messages": messages}, ColumnOptions())

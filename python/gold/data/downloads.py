@@ -3,6 +3,9 @@
 import hashlib
 import multiprocessing
 import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -11,7 +14,20 @@ from huggingface_hub import cached_assets_path
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 _TIMEOUT_SECONDS = 30.0
-_ATTEMPTS = 3
+_ATTEMPTS, _THREADS = 3, 8
+_under_way: dict[str, Future[bytes]] = {}
+
+
+@contextmanager
+def downloading(addresses: Iterable[str], max_bytes: int) -> Iterator[None]:
+    """Asks for `addresses` side by side. Within the context, `download` takes those answers."""
+    pool = ThreadPoolExecutor(_THREADS)
+    _under_way.update({address: pool.submit(_get, address, max_bytes) for address in addresses})
+    try:
+        yield
+    finally:
+        _under_way.clear()
+        pool.shutdown(cancel_futures=True)
 
 
 def download(address: str, max_bytes: int, refresh: bool) -> bytes:
@@ -23,7 +39,7 @@ def download(address: str, max_bytes: int, refresh: bool) -> bytes:
     copy = cached_assets_path("gold", "images") / hashlib.sha256(address.encode()).hexdigest()
     if not refresh and copy.exists() and copy.stat().st_mtime >= _program_start():
         return copy.read_bytes()
-    content = _get(address, max_bytes)
+    content = _under_way[address].result() if address in _under_way else _get(address, max_bytes)
     if len(content) <= max_bytes:
         # Another process may be reading the copy.
         with tempfile.NamedTemporaryFile(dir=copy.parent, delete=False) as file:

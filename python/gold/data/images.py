@@ -91,6 +91,10 @@ def is_address(source: Any) -> bool:
     )
 
 
+def addresses_among(sources: Sequence[Any]) -> set[str]:
+    return {_plain(source).strip() for source in sources if is_address(source)}
+
+
 def fingerprint(source: Any) -> str:
     source = _plain(source)
     if hasattr(source, "getpixel") and source.width * source.height > MAX_PIXELS:

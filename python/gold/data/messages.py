@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gold.data.cells import as_written
+from gold.data.cells import Label, as_written
 from gold.tokens.chat import IMAGE, Message
 from gold.tokens.reasoning import FIELDS
 
@@ -49,7 +49,9 @@ def refuse_media(name: str, kind: str) -> RefusedRowError:
 
 
 def is_missing(value: Any) -> bool:
-    """pandas writes a missing value as NaN."""
+    """pandas writes a missing value as NaN, and `datasets` a missing label as -1."""
+    if isinstance(value, Label):
+        return value.name is None
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 

@@ -2,14 +2,17 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from gold.data import stored
 from gold.data.cells import Label, as_written
+from gold.data.downloads import downloading
 from gold.data.episode import Episode
-from gold.data.images import place_images, refuse_missing
+from gold.data.images import MAX_IMAGE_BYTES, addresses_among, place_images, refuse_missing
 from gold.data.messages import (
     IMAGE_COLUMNS,
     MEDIA,
@@ -29,9 +32,12 @@ from gold.tokens.chat import IMAGE, Message, after_question
 from gold.tokens.reasoning import FIELDS
 
 MAX_ROW_CHARACTERS, MAX_DEPTH = 10_000_000, 64
+# The middle of a vast turn is cut before it is tokenized, but nothing cuts many turns of middling size.
+MAX_TURNS, MAX_CONVERSATION_CHARACTERS = 10_000, 2_000_000
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
 TEACHER_ID = "teacher_id"
 ANSWER_COLUMNS = ("completion", "output", "answer", "response")
+_ROWS_AHEAD = 64
 _NO_TURN = {"role": "assistant", "content": ""}
 _WRITTEN_BY_TEMPLATE = ("tool_calls", *FIELDS)
 
@@ -137,6 +143,7 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         if not has_own_system and (system := cells.text("system")):
             prompt = [{"role": "system", "content": system}, *prompt]
         prompt_turns = len(prompt)
+        _check_length(prompt + (answer or []))
         prompt, last_turn = _split_last_turn(prompt, answer)
         (*prompt, last), images = place_images([*prompt, last_turn or _NO_TURN], given)
         if not images:
@@ -162,6 +169,33 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
         ),
     )
     return _with_stored(episode, cells.values) if is_stored else episode
+
+
+def _check_length(turns: list[Message]) -> None:
+    if len(turns) > MAX_TURNS:
+        raise ValueError(f"it has {len(turns):,} turns, more than the limit of {MAX_TURNS:,}")
+    sizes = sorted(len(turn["content"]) for turn in turns)
+    if sum(sizes[:-2]) > MAX_CONVERSATION_CHARACTERS:
+        raise ValueError(
+            f"its turns, apart from the two longest, have more than the limit of "
+            f"{MAX_CONVERSATION_CHARACTERS:,} characters"
+        )
+
+
+def downloading_ahead(rows: Iterable[Any], columns: ColumnOptions) -> Iterator[Any]:
+    """Yields `rows`, while threads download the images that the next few give as addresses."""
+    if not columns.fetch_images:
+        yield from rows
+        return
+    remaining = iter(rows)
+    while group := list(islice(remaining, _ROWS_AHEAD)):
+        images: list[Any] = []
+        for row in group:
+            # Whoever reads the row next says what is wrong with it.
+            with suppress(ValueError):
+                images += read_row(row, columns).images
+        with downloading(addresses_among(images), MAX_IMAGE_BYTES):
+            yield from group
 
 
 def _refuse_rejected(cells: _Cells, judged_column: str | None) -> None:
