@@ -7,8 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from gold import _core
-from gold.tokens.adapters import BASE as BASE
-from gold.tokens.adapters import tokenizer_home, without_adapter
+from gold.tokens.adapters import tokenizer_home
 from gold.tokens.chat import RAW_MARK
 from gold.tokens.markup import Markup
 from gold.tokens.turn import probe_turn
@@ -18,12 +17,6 @@ from gold.tokens.vision import Vision, is_processor
 def tokenizer_source(name: str) -> str:
     """`name`, or its base if it is a folder with an adapter that was saved without a tokenizer."""
     return tokenizer_home(name, {})[0] if os.path.isdir(os.path.expanduser(name)) else name
-
-
-def adapter_base(name: Any) -> str | None:
-    """The base model's name, if `name` is an adapter."""
-    base = without_adapter(name, {})[0]
-    return None if base == os.path.expanduser(name) else base
 
 
 def load_tokenizer(source: Any, **options: Any) -> Any:

@@ -328,7 +328,8 @@ class Preparation:
             return self._loaded
         # Adapters and new heads are initialised before Trainer seeds anything.
         set_seed(self.args.seed)
-        model = load_model(self._student, "student", setup.student_options(self.args), self._weights, sees)
+        options, saves_whole = setup.student_options(self.args), self._peft_config is None
+        model = load_model(self._student, "student", options, self._weights, sees, saves_whole)
         self._own_stop_ids = model.generation_config.eos_token_id
         rate.choose_rate(choices, self._as_student(model), self._optimizer)
         peft_config = adapter.choose_targets(choices, self._peft_config, model)

@@ -19,7 +19,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from gold.models.collectives import on_main_process
 from gold.models.loading import is_name
-from gold.tokens.vocabulary import adapter_base
+from gold.tokens.adapters import without_adapter
 from gold.training.defaults.choices import Choices
 
 # rate = _STEP × the weights' size ÷ the width. docs/defaults.md has the measurements behind these three.
@@ -98,7 +98,7 @@ def _weight_size(student: Student) -> float:
 
 def _sizes_in_files(name: str, options: dict[str, Any]) -> list[float]:
     """Of a model that is saved in shards, only the middle one is read. Empty without safetensors."""
-    name, hub = adapter_base(name) or name, {key: options[key] for key in _FILE_OPTIONS if key in options}
+    name, hub = without_adapter(name, {key: options[key] for key in _FILE_OPTIONS if key in options})
     file_name = SAFE_WEIGHTS_NAME
     with suppress(OSError):
         index = json.loads(Path(cached_file(name, SAFE_WEIGHTS_INDEX_NAME, **hub)).read_bytes())

@@ -5,7 +5,7 @@ import shutil
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,12 @@ from accelerate.utils import broadcast_object_list
 from torch.optim.lr_scheduler import LambdaLR
 
 from gold.data.multi_teacher import teacher_name
-from gold.models.precision.attention import has_float32_attention, set_float32_attention
+from gold.models.precision.attention import (
+    has_float32_attention,
+    has_float32_layers,
+    set_float32_attention,
+    set_float32_layers,
+)
 from gold.models.saving import complete_adapter, ready_to_serve, save_processor
 from gold.models.sharding.gathering import state_on_disk
 from gold.models.sharding.weights import is_sharded, local_parts
@@ -32,6 +37,7 @@ from gold.training.run.averaging import Averaging
 from gold.training.run.guards import Guard
 from gold.training.run.pushing import PushingTrainer
 from gold.training.run.restoring import restore
+from gold.training.run.trial_save import TrialSave
 
 
 class DurableTrainer(PushingTrainer):
@@ -54,6 +60,7 @@ class DurableTrainer(PushingTrainer):
         replace_printers(self)
         self._guard = Guard(self.accelerator)
         self.add_callback(self._guard)
+        self.add_callback(TrialSave(lambda: self._vocabulary))
         averaged = {id: teacher for id, teacher in teachers.items() if isinstance(teacher, AveragedTeacher)}
         self._averaging = Averaging(averaged)
         if averaged:
@@ -66,8 +73,9 @@ class DurableTrainer(PushingTrainer):
             self._averaging.resumed_from = resumption.checkpoint if resumption else None
             if resumption is not None:
                 self.add_callback(resumption)
+            finding_best = resumption.finding_best_checkpoint() if resumption else nullcontext()
             try:
-                with self._guard.catching_signals():
+                with self._guard.catching_signals(), finding_best:
                     output = super().train(resumption and str(resumption.checkpoint), *args, **kwargs)
                     # A signal during the last step's evaluation would cost the caller's save.
                     is_stopping = self._guard.agree_to_stop("after the last step")
@@ -92,7 +100,8 @@ class DurableTrainer(PushingTrainer):
 
     def _current_record(self) -> record.Record:
         roles = [role for role, model in self._models.items() if model and has_float32_attention(model)]
-        return {**self._record, "float32_attention": roles}
+        whole = [role for role in roles if has_float32_layers(self._models[role])]
+        return {**self._record, "float32_attention": roles, "float32_layers": whole}
 
     @contextmanager
     def _holding(self, folder: Path) -> Iterator[None]:
@@ -133,6 +142,9 @@ class DurableTrainer(PushingTrainer):
             for role in (record.read(checkpoint) or {}).get("float32_attention", ()):
                 if model := self._models.get(role):
                     set_float32_attention(model, True)
+            for role in (record.read(checkpoint) or {}).get("float32_layers", ()):
+                if model := self._models.get(role):
+                    set_float32_layers(model, args.is_bf16_chosen)
             self._owns_branch = True
         if args.push_to_hub:
             self._open_branch()

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from gold.rollout import teacher_answers
-from gold.tokens.vocabulary import BASE
+from gold.tokens.adapters import BASE
 from gold.training import completion_log
 from gold.training.run import checkpoints, disk, record
 

@@ -10,7 +10,7 @@ import transformers.trainer
 from transformers import Trainer
 
 from gold.config import GOLDConfig
-from gold.tokens.vocabulary import BASE
+from gold.tokens.adapters import BASE
 from gold.training.run import folder, hub, record
 
 
