@@ -34,6 +34,7 @@ _NEEDS = {
     **dict.fromkeys(["row", "max_rows", "dataset_config", "dataset_split", *_COLUMNS], "dataset_name"),
     "objective": "models",
 }
+_MOST_CHARACTERS = 1_000_000
 
 
 def _path(text: str) -> Path:
@@ -200,6 +201,8 @@ def _open_rows(args: argparse.Namespace) -> Any:
 
 def _encode_row(encoders: Sequence[Encoder], row: Any, args: argparse.Namespace) -> Turns:
     episode = read_row(row, ColumnOptions.columns_of(args, args.prompt_rules))
+    if len(str(episode.prompt)) + len(episode.completion or "") > _MOST_CHARACTERS:
+        raise ValueError(f"it is longer than the limit of {_MOST_CHARACTERS:,} characters for aligning a row")
     return shared_turns(_encode(encoders, episode, args))
 
 

@@ -10,8 +10,9 @@ from gold.tokens.chat import IMAGE, Message
 if TYPE_CHECKING:
     from gold.data.stored import Stored
 
-# Few tokens are longer.
-_CHARACTERS_A_TOKEN = 128
+# Few tokens are longer than the first, and no long text's are on average longer than the second.
+_CHARACTERS_A_TOKEN, _MEAN_CHARACTERS_A_TOKEN = 128, 16
+_LONG_TEXT = 1 << 17
 
 
 class Sample(NamedTuple):
@@ -102,7 +103,7 @@ class Episode:
         """Without the middle of any text that is far too long, since truncation keeps only one end."""
         if max_length is None:
             return self
-        end = _CHARACTERS_A_TOKEN * max_length
+        end = min(_CHARACTERS_A_TOKEN * max_length, max(_MEAN_CHARACTERS_A_TOKEN * max_length, _LONG_TEXT))
 
         def cut(value: Any) -> Any:
             if isinstance(value, dict):

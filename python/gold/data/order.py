@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
+from gold.data.arrow import typed_rows
 from gold.data.batch import IGNORE_INDEX, Batch, numbered
 from gold.data.episode import Excerpt
 from gold.data.scan import RowValidator, usable_in_stream
@@ -40,7 +41,7 @@ class UsableRows(Dataset[Any]):
     def __init__(
         self, rows: Any, indices: Sequence[int], excerpts: Mapping[int, Sequence[Excerpt]] | None = None
     ) -> None:
-        self.rows, self.indices = rows, indices
+        self.rows, self.indices = typed_rows(rows), indices
         self._excerpts: list[Excerpt | None] = []
         if excerpts:
             pairs = [(index, excerpt) for index in indices for excerpt in excerpts.get(index) or _WHOLE_ROW]
@@ -72,6 +73,7 @@ class RepeatingStream(IterableDataset[Any]):
     ) -> None:
         """`share` says which of how many equal shares of the stream's files this process begins with."""
         self._is_held_out, self._splitters = is_held_out, splitters
+        rows = typed_rows(rows)
         if seed is not None and not hasattr(rows, "shuffle"):
             raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
         self.rows, self.repeats, self.seed, self.validate, self.share = rows, repeats, seed, validate, share

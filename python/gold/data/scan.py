@@ -13,11 +13,10 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
+from gold.data.arrow import typed_rows
 from gold.data.episode import Episode, Excerpt
 from gold.data.images import (
-    check_allowed,
     fingerprint,
-    is_address,
     open_image,
     unread_image_columns,
     without_images,
@@ -25,7 +24,7 @@ from gold.data.images import (
 from gold.data.messages import RefusedRowError, by_plain_name
 from gold.data.parts import read_parts
 from gold.data.routing import Router
-from gold.data.rows import TEACHER_ID, read_row
+from gold.data.rows import TEACHER_ID, downloading_ahead, read_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
 from gold.data.template import Template
 from gold.options.context import ContextOptions
@@ -80,8 +79,7 @@ class RowValidator:
         if episode.images and self.refusal_of_images:
             raise RefusedRowError(self.refusal_of_images)
         for image in episode.images:
-            # An address is fetched only when it is needed.
-            (check_allowed if is_address(image) else open_image)(image, self.columns)
+            open_image(image, self.columns, refresh=True)
         if self._with_tools is not None:
             episode = self._with_tools(episode)
         if self._check is not None:
@@ -204,9 +202,8 @@ def scan_dataset(
         Scan(name, usable, held_out=len(held_out)),
         len(dataset) if hasattr(dataset, "__len__") else None,
     )
-    for index, row in enumerate(
-        tqdm(preview(dataset, name), f"Checking {name}", delay=2, total=size, disable=quiet)
-    ):
+    rows = downloading_ahead(preview(dataset, name), validate.columns)
+    for index, row in enumerate(tqdm(rows, f"Checking {name}", delay=2, total=size, disable=quiet)):
         if index in held_out:
             continue
         try:
@@ -312,14 +309,18 @@ def preview(dataset: Any, name: str) -> Iterator[Any]:
 
 def _rows(dataset: Any, name: str) -> Iterable[Any]:
     if isinstance(dataset, IterableDataset):
-        return islice(dataset, STREAM_PREVIEW)
+        return islice(typed_rows(dataset), STREAM_PREVIEW)
     if isinstance(dataset, Mapping | str) or not hasattr(dataset, "__len__"):
         hint = f"; pick one of its splits {list(dataset)}" if isinstance(dataset, Mapping) else ""
         raise TypeError(f"{name} must be a data set or a list of rows, got {type(dataset).__name__}{hint}")
     if TEACHER_COLUMN in (names := getattr(dataset, "column_names", ())):
         # A store's scores are most of it, and checking needs none of them.
         dataset = dataset.remove_columns([name for name in SCORE_COLUMNS if name in names])
-    return dataset if isinstance(dataset, Iterable) else map(dataset.__getitem__, range(len(dataset)))
+    return (
+        typed_rows(dataset)
+        if isinstance(dataset, Iterable)
+        else map(dataset.__getitem__, range(len(dataset)))
+    )
 
 
 def stable_text(value: Any) -> str:

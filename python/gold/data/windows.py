@@ -1,5 +1,6 @@
 """Splits a document that is longer than `max_length` into windows, so that it is taught to its end."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -18,6 +19,8 @@ _SPECIAL_TOKENS = 2
 # A window is tokenized by itself, which can take a few more tokens than it had in the document.
 _SLACK = 8
 _CONTEXT_SHARE = 1 / 8
+# Up to the end of a word, where no tokenizer joins what comes next. A tokenizer takes 200 bytes a character.
+_PIECE = re.compile(r".{1,200000}\Z|.{1,200000}(?<=\w)(?=\s)|.{1,200000}", re.DOTALL)
 
 
 class Window(NamedTuple):
@@ -56,7 +59,7 @@ class Splitter:
         text = episode.completion or ""
         if not (episode.is_document and self.may_split(len(text.encode()))):
             return []
-        offsets = [np.array(each.markup.offsets(text)).reshape(-1, 2) for each in self.vocabularies]
+        offsets = [_offsets(each, text) for each in self.vocabularies]
         if max(map(len, offsets)) + _SPECIAL_TOKENS <= self.max_length:
             return []
         cuts = reduce(np.intersect1d, map(_between_tokens, offsets))
@@ -73,6 +76,15 @@ class Splitter:
             context = min(max(_move(ends, end, -context_tokens, len(text)) for ends in token_ends), end - 1)
             start = end
         return windows
+
+
+def _offsets(vocabulary: Vocabulary, text: str) -> NDArray[Any]:
+    """Returns the start and the end of each token of `text`. A book is tokenized a piece at a time."""
+    pieces = (
+        np.array(vocabulary.markup.offsets(piece[0]), np.int32).reshape(-1, 2) + piece.start()
+        for piece in _PIECE.finditer(text)
+    )
+    return np.concatenate([np.empty((0, 2), np.int32), *pieces])
 
 
 def _between_tokens(offsets: NDArray[Any]) -> NDArray[Any]:

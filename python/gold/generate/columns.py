@@ -9,8 +9,10 @@ from typing import Any
 
 import pyarrow
 
+from gold.data.cells import as_written
 from gold.data.episode import Episode
 from gold.data.messages import is_missing
+from gold.data.rows import TEACHER_ID
 from gold.data.stored import (
     CONVERTED_COLUMN,
     KEY_COLUMN,
@@ -149,7 +151,10 @@ def other_columns(row: Mapping[str, Any], episode: Episode) -> dict[str, Any]:
     """Those that gold did not read. One whose name would be read from the store gets another."""
     plain = {name: str(name).strip().lower() for name, value in row.items() if not is_missing(value)}
     return {
-        f"source_{lower}" if lower in _TAKEN else str(name): row[name]
+        # A store keeps no names of classes, and a teacher is known by its name.
+        f"source_{lower}" if lower in _TAKEN else str(name): (
+            as_written(row[name]) if lower == TEACHER_ID else row[name]
+        )
         for name, lower in plain.items()
         if lower not in episode.columns and lower not in _FOLDED
     }

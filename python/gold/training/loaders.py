@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from gold.config import GOLDConfig
 from gold.data.adapter import collate_with_episodes
+from gold.data.arrow import typed_rows
 from gold.data.batch import Batch, unpad_prompts
 from gold.data.collator import GOLDCollator
 from gold.data.episode import Excerpt
@@ -89,7 +90,8 @@ class Datasets:
 
         def split(splitter: Callable[[Any], Sequence[Excerpt]], numbers: Sequence[int]) -> dict[int, Any]:
             shown = tqdm(numbers, f"Splitting {scan.name}", delay=2, disable=self._args.disable_tqdm)
-            found = ((number, splitter(dataset[number])) for number in shown)
+            rows = typed_rows(dataset)
+            found = ((number, splitter(rows[number])) for number in shown)
             return {number: excerpts for number, excerpts in found if excerpts}
 
         def find() -> dict[int, Sequence[Excerpt]]:
@@ -131,7 +133,7 @@ class Datasets:
     def evaluation_rows(self, dataset: Any) -> UsableRows:
         if isinstance(dataset, IterableDataset):
             # Only rows of a known number can be shared between processes so that each counts once.
-            dataset = list(dataset)
+            dataset = list(typed_rows(dataset))
             scan = self._scan(dataset, "eval_dataset", len(dataset))
         else:
             scan = self.scan(dataset, "eval_dataset")

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
+from gold.data.arrow import typed_rows
 from gold.data.collator import GOLDCollator, Run
 from gold.data.holdout import VERSION
 from gold.data.multi_teacher import MultiTeacherCollator
@@ -449,7 +450,8 @@ def _by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
 
 def _indexable(dataset: Any) -> Any:
     """Of a stream, the rows that are scanned."""
-    return list(islice(dataset, STREAM_PREVIEW)) if isinstance(dataset, IterableDataset) else dataset
+    rows = typed_rows(dataset)
+    return list(islice(rows, STREAM_PREVIEW)) if isinstance(rows, IterableDataset) else rows
 
 
 def _try_each(parts: Parts, dataset: Any, args: GOLDConfig) -> dict[str | None, Trial]:

@@ -1,0 +1,109 @@
+"""A run reads a table's types, outlives a dead link, and never tokenizes a vast row in one piece."""
+
+import functools
+import http.server
+import json
+import re
+import threading
+
+import pytest
+from datasets import ClassLabel, Dataset
+from vision_models import picture, save_vision_model
+
+from gold.cli import main
+from gold.data.sources import open_splits
+from gold.data.windows import Splitter
+from gold.options.data import ColumnOptions
+from gold.tokens.markup import Markup
+from support import Recording, aligner, chat
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def taught(trainer):
+    trainer.train()
+    return {
+        trainer.processing_class.decode(each.completion, skip_special_tokens=True)
+        for each in trainer.samples()
+    }
+
+
+def labelled(**columns):
+    table = Dataset.from_dict({"question": ["Q", "R"], **{name: [1, 0] for name in columns}})
+    for name, names in columns.items():
+        table = table.cast_column(name, ClassLabel(names=names))
+    return table
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_data_set_teaches_labels_by_name_and_calls_as_written(make_trainer, streaming):
+    calls = [{"name": "f", "arguments": {key: 1}} for key in ("day", "hour")]
+    calling = Dataset.from_list(
+        [
+            {"prompt": chat("Q")["messages"], "completion": [{"role": "assistant", "tool_calls": [call]}]}
+            for call in calls
+        ]
+    )
+    for table, expected in (
+        (labelled(answer=["ham", "spam"]), {"ham", "spam"}),
+        (calling, set(map(json.dumps, calls))),
+    ):
+        rows = table.to_iterable_dataset() if streaming else table
+        trainer = make_trainer(Recording, train_dataset=rows, max_steps=1)
+        assert taught(trainer) == expected
+        assert trainer.train_dataset is rows
+
+
+def test_a_store_keeps_a_teachers_name(teacher, tmp_path):
+    labelled(teacher_id=["maths", "code"]).to_parquet(tmp_path / "a.parquet")
+    flags = [f"--teacher_model_name_or_path={teacher}", f"--dataset_name={tmp_path}/a.parquet"]
+    assert not main(["generate", *flags, "--max_completion_length=2", f"--output_dir={tmp_path}/store"])
+    rows = open_splits(str(tmp_path / "store"), None, False, "train")["train"]
+    assert [row["teacher_id"] for row in rows] == ["code", "maths"]
+
+
+def test_a_dead_link_costs_its_row_and_no_step_needs_the_server(make_trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
+    picture("red").save(tmp_path / "red.png")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    model = save_vision_model(tmp_path, "llava")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        rows = [{**chat("Q", name), "image": f"{url}/{name}.png"} for name in ("red", "gone")]
+        options = {"model": model, "teacher_model": model, "uld_crossentropy_weight": 1.0, "max_steps": 1}
+        try:
+            with pytest.warns(UserWarning, match=r"(?s)1 of 2 rows.*train_dataset\[1\].*404"):
+                trainer = make_trainer(Recording, train_dataset=rows, fetch_images=True, **options)
+        finally:
+            server.shutdown()
+    trainer.train()
+    ((image,),) = trainer.batches[0]["row_images"].rows
+    assert image.tobytes() == picture("red").tobytes()
+
+
+def test_a_vast_question_is_measured_by_its_ends(make_trainer, monkeypatch):
+    sizes, encode = [], Markup.encode
+    monkeypatch.setattr(
+        Markup, "encode", lambda self, text: sizes.append(len(text)) or encode(self, text[:99])
+    )
+    make_trainer(train_dataset=[chat("204 zebras " * 800_000, "A")])
+    assert 1_000_000 < max(sizes) < 1_100_000
+
+
+def test_a_book_is_tokenized_in_pieces_and_has_the_same_windows(monkeypatch):
+    pair, book = aligner("bytes", "pieces"), {"text": "204 zebras, é.\n" * 30_000}
+    split = Splitter(ColumnOptions(), [pair.student, pair.teacher], 512)
+    sizes, offsets = [], Markup.offsets
+    monkeypatch.setattr(Markup, "offsets", lambda self, text: sizes.append(len(text)) or offsets(self, text))
+    windows = split(book)
+    assert max(sizes) <= 200_000
+    monkeypatch.setattr("gold.data.windows._PIECE", re.compile("(?s).+"))
+    assert split(book) == windows
+
+
+def test_gold_align_names_a_row_that_is_too_long(student, teacher, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "a " * 600_000}))
+    flags = [f"--student={student}", f"--teacher={teacher}", f"--dataset_name={tmp_path}/a.jsonl"]
+    assert main(["align", *flags, "--row=0"])
+    assert "limit of 1,000,000 characters" in capsys.readouterr().err
