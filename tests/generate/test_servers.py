@@ -117,6 +117,7 @@ PAID_FOR = {
     "refusal": says(None, refusal="I cannot help with that."),
     "refusal as a part": says([{"type": "refusal", "refusal": "No."}]),
     "filtered": says("Well, first", "content_filter"),
+    "no message": (200, {"choices": [{"finish_reason": "content_filter: OTHER"}]}),
     "broken call": says(None, "tool_calls", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
     "hidden reasoning": says("", "length"),
     "out of tokens": (400, {"error": {"message": OUT_OF_TOKENS}}),
@@ -135,15 +136,43 @@ FAILED = {
 def test_a_row_with_no_answer_is_named_and_asked_again_only_if_that_was_free(ask, served):
     by_prompt(served, {text: [answer] for text, answer in (PAID_FOR | FAILED).items()})
     rows = questions(*PAID_FOR, *FAILED, "fine", "good")
-    with pytest.warns(UserWarning, match="13 of 15 rows have no answer") as warned:
+    with pytest.warns(UserWarning, match="14 of 16 rows have no answer") as warned:
         assert stored(ask(rows=rows)) == ["fine", "good"]
     report = "".join(str(warning.message) for warning in warned)
-    assert all(f"line {line}): " in report for line in range(1, 14))
+    assert all(f"line {line}): " in report for line in range(1, 15))
     assert "line 1): the teacher refused: 'I cannot help with that.'" in report
-    assert len(prompts(served)) == 15
-    with pytest.warns(UserWarning, match="6 of 15 rows have no answer"):
+    assert len(prompts(served)) == 16
+    with pytest.warns(UserWarning, match="7 of 16 rows have no answer"):
         assert stored(ask(rows=rows)) == [*FAILED, "fine", "good"]
     assert prompts(served) == sorted(FAILED)
+
+
+def test_a_server_that_takes_no_seed_is_asked_without_one(ask, served, capsys):
+    served.fault = lambda path, body: (422, "Unknown name: seed") if path == CHAT and "seed" in body else None
+    assert ask("--seed", 1) == 1
+    assert "seed needs a server that takes one" in capsys.readouterr().err
+    assert len(ask()) == 2
+
+
+@pytest.mark.parametrize("failing", ["one sample", "the scores"])
+def test_a_vllm_servers_samples_outlive_a_failure_of_their_batch(served, generate, failing):
+    sampled, is_failing = [], True
+
+    def fault(path, body):
+        if path == "/v1/completions" and body.get("return_token_ids"):
+            if is_failing and failing == "one sample" and "Why" in served.tokenizer.decode(body["prompt"]):
+                return 400, "broken"
+            sampled.append(body["prompt"])
+        elif is_failing and sampled:
+            return 400, "broken"
+        return None
+
+    served.fault, flags = fault, ["--teacher_model_server_url", served.url]
+    assert generate(ROWS, *flags, teacher=None) == 1
+    is_failing = False
+    rows = generate(ROWS, *flags, teacher=None)
+    assert len(sampled) == 2
+    assert rows[:] == generate(ROWS, *flags, teacher=None, name="unbroken")[:]
 
 
 def test_a_fragment_is_stored_as_cut_off(ask, served):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -18,33 +18,13 @@ from gold.generate.engines import Engine
 from gold.generate.keys import checksum
 from gold.generate.options import GenerateOptions
 from gold.generate.scores import compact, prompt_length, score_columns, whole_text, windows
+from gold.generate.tasks import LeftOut, Row, Task
 from gold.models.generation import sampling_config, seeded
 from gold.models.profile import check_fit, usable_length
 from gold.options.data import ColumnOptions
 from gold.tokens.reasoning import FIELDS
 from gold.tokens.vocabulary import Vocabulary
 from gold.vllm.scoring import Text
-
-Row = dict[str, Any]
-
-
-class Task(NamedTuple):
-    """A row of the data that is to be stored."""
-
-    episode: Episode
-    key: str
-    """Stands for the row's content, wherever in the data it is."""
-    place: str
-    """Names the row in messages."""
-
-
-class LeftOut(NamedTuple):
-    """Why a row has no place in the store."""
-
-    cause: str
-    is_final: bool = False
-    """Whether the teacher was paid for it, so that the same command does not ask again."""
-    is_server_error: bool = False
 
 
 class Author(Protocol):
@@ -98,8 +78,9 @@ class TokenAuthor:
                     prompts[index] = prompt
         samples = {}
         if prompts:
+            keys = [tasks[index].key for index in prompts]
             with seeded(_device(), self._options.seed, int(tasks[0].key, 16)):
-                sampled = self._engine.sample(list(prompts.values()), self._config)
+                sampled = self._engine.sample(list(prompts.values()), self._config, keys)
             samples = dict(zip(prompts, sampled, strict=True))
 
         unscored: dict[int, tuple[Row, Text]] = {}

@@ -1,10 +1,8 @@
 """A teacher behind an OpenAI-compatible chat server, which scores only the tokens that it writes."""
 
 import re
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import partial
@@ -14,14 +12,14 @@ from gold.data.context import for_teacher
 from gold.data.encoder import Encoder
 from gold.data.samples import with_turn
 from gold.data.stored import TeacherInfo
-from gold.generate.authors import LeftOut, Row, Task, as_row, teacher_info, tokenizer_traits
+from gold.generate.authors import as_row, teacher_info, tokenizer_traits
 from gold.generate.keys import checksum
 from gold.generate.options import SAMPLING, GenerateOptions
 from gold.generate.replies import Answer, WrittenToken, cover, read_answer, read_tokens, used_up_its_tokens
 from gold.generate.scores import CERTAIN, TokenScores, compact, score_columns, whole_text
 from gold.generate.spare import Spare
+from gold.generate.tasks import LeftOut, Row, Task, run_all
 from gold.loss.top_k import TopK
-from gold.models.collectives import in_background
 from gold.models.identity import digest
 from gold.models.profile import Profile
 from gold.options.fields import refuse_without
@@ -62,6 +60,7 @@ class ChatAuthor:
             "model": model["id"],
             **options.given_sampling,
             "max_tokens": options.max_completion_length,
+            "seed": options.seed,
         }
         identity: Any = {
             "name": model["id"],
@@ -101,10 +100,14 @@ class ChatAuthor:
         except RefusedError as error:
             if _OUT_OF_TOKENS.search(str(error)):
                 return {}
-            # OpenAI's newer models know the limit only by this name.
-            if limit != "max_tokens" or "max_completion_tokens" not in str(error):
+            if limit == "max_tokens" and "max_completion_tokens" in str(error):
+                # OpenAI's newer models know the limit only by this name.
+                self._settings["max_completion_tokens"] = self._settings.pop(limit)
+            elif "seed" in self._settings and re.search(r"\bseed\b", str(error)):
+                refuse_without(self._options, f"a server that takes one, but {error}", ["seed"])
+                del self._settings["seed"]
+            else:
                 raise
-        self._settings["max_completion_tokens"] = self._settings.pop(limit)
         return self._probe(more, length)
 
     def _probe_tokens(self, more: dict[str, Any]) -> list[WrittenToken]:
@@ -113,7 +116,7 @@ class ChatAuthor:
             choice = self._probe(more, length)
             with self._client.expecting(_API):
                 tokens = read_tokens(choice, self._client.name)
-                if tokens or (choice and choice["message"].get("content")):
+                if tokens or (choice.get("message") or {}).get("content"):
                     break
         return [token for token in tokens if token.scores]
 
@@ -165,7 +168,7 @@ class ChatAuthor:
 
     def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
         asked = [task for task in tasks if task.episode.completion is None]
-        replies = _run_all([partial(self._reply, task) for task in asked])
+        replies = run_all([partial(self._reply, task) for task in asked])
         if any(isinstance(reply, LeftOut) and reply.is_server_error for reply in replies):
             # If a harmless question fails too, the fault is not with those prompts, and this raises.
             self._probe({}, _PROBE_LENGTHS[0])
@@ -216,8 +219,11 @@ class ChatAuthor:
         more = {
             name: value for name, value in (("tools", tools), ("chat_template_kwargs", keywords)) if value
         }
-        seed = int(checksum([self._options.seed, task.key]), 16) % 2**31
-        return {**self._settings, **more, "messages": messages, "seed": seed}
+        body = {**self._settings, **more, "messages": messages}
+        if "seed" in body:
+            # Equal prompts are to get different answers.
+            body["seed"] = int(checksum([body["seed"], task.key]), 16) % 2**31
+        return body
 
     def _row(self, task: Task, reply: _Reply | LeftOut | None) -> Row | LeftOut:
         """`reply` is None for a row that came with its completion."""
@@ -288,15 +294,3 @@ def _have_equal_gaps(at_one: dict[bytes, float], colder: dict[bytes, float]) -> 
         for scores in (at_one, colder)
     )
     return cold_gaps <= _MOST_GAP_RATIO * warm_gaps
-
-
-def _run_all(requests: Sequence[Callable[[], _Reply | LeftOut]]) -> list[_Reply | LeftOut]:
-    """Runs `requests` at once. All are paid for, so a failure or an interrupt waits for the others."""
-    futures = list(map(in_background, requests))
-    try:
-        wait(futures)
-    except KeyboardInterrupt:
-        print("\nWaiting for the answers that are on their way. Ctrl-C again drops them.", file=sys.stderr)
-        wait(futures)
-        raise
-    return [future.result() for future in futures]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from transformers import GenerationConfig
 from gold.data.batch import pad
 from gold.generate.keys import checksum
 from gold.generate.options import LOCAL_TOP_K, GenerateOptions
+from gold.generate.spare import Spare
+from gold.generate.tasks import run_all
 from gold.loss.projections import LogitBuffer
 from gold.loss.top_k import TopK
 from gold.models.backbone import Backbones
@@ -44,7 +47,8 @@ class Engine(NamedTuple):
     profile: Profile
     defaults: GenerationConfig
     k: int
-    sample: Callable[[list[list[int]], GenerationConfig], list[list[int]]]
+    sample: Callable[[list[list[int]], GenerationConfig, list[str]], list[list[int]]]
+    """Takes prompts, the settings and the rows' keys, and returns each prompt's completion."""
     score: Callable[[Sequence[Text]], list[TopK]]
     """The scored tokens of all texts, in any number of pieces."""
     traits: dict[str, Any]
@@ -93,7 +97,7 @@ def in_transformers(options: GenerateOptions, tokenizer: Any) -> Engine:
         teacher.profile,
         model.generation_config,
         k,
-        lambda *a: teacher.sample(*a).ids,
+        lambda prompts, config, _: teacher.sample(prompts, config).ids,
         score,
         _local_traits(str(name), hub)
         | {"dtype": _dtype_name(model.dtype), "teacher_model_init_kwargs": checksum(given)},
@@ -131,7 +135,7 @@ def in_vllm(options: GenerateOptions, tokenizer: Any) -> Engine:
         parameters = [vllm.SamplingParams(**settings | {"detokenize": False}) for _, settings in requests]
         return llm.generate([{"prompt_token_ids": ids} for ids, _ in requests], parameters, use_tqdm=False)
 
-    def sample(prompts: list[list[int]], config: GenerationConfig) -> list[list[int]]:
+    def sample(prompts: list[list[int]], config: GenerationConfig, _: list[str]) -> list[list[int]]:
         results = run(sampling_requests(prompts, config, None, context))
         return [list(result.outputs[0].token_ids) for result in results]
 
@@ -153,16 +157,30 @@ def in_vllm(options: GenerateOptions, tokenizer: Any) -> Engine:
     return Engine(tokenizer, identity, profile, generation_defaults(name, hub), k, sample, score, traits)
 
 
-def on_server(options: GenerateOptions, client: TeacherClient) -> Engine:
+def on_server(options: GenerateOptions, client: TeacherClient, spare: Spare) -> Engine:
     names = options.teacher_model_name_or_path, options.teacher_tokenizer_name_or_path
     teacher = ServedTeacher(client, *names, options.teacher_options, options.teacher_top_k)
+
+    def fetch(job: Callable[[], list[int]], key: str, request: str) -> list[int]:
+        """The completion that an earlier run saved, or else a new one, saved at once."""
+        ids = spare.reply(key, request)
+        if ids is None:
+            ids = job()
+            spare.save_reply(key, request, ids)
+        return ids
+
+    def sample(prompts: list[list[int]], config: GenerationConfig, keys: list[str]) -> list[list[int]]:
+        settings = checksum([teacher.describe(), config.to_diff_dict(), options.seed])
+        jobs = zip(teacher.sampling_jobs(prompts, config), keys, prompts, strict=True)
+        return run_all([partial(fetch, job, key, checksum([settings, ids])) for job, key, ids in jobs])
+
     return Engine(
         teacher.tokenizer,
         teacher.describe(),
         teacher.profile,
         generation_defaults(teacher.tokenizer.name_or_path, options.teacher_options),
         teacher.k,
-        teacher.complete,
+        sample,
         lambda texts: [teacher.score(texts)],
         {SIGNATURE: teacher.server.signature},
     )

@@ -15,7 +15,7 @@ from gold.data.episode import Episode, Sample
 from gold.data.parts import read_parts
 from gold.data.rows import read_row
 from gold.data.stored import REWARD_COLUMN
-from gold.generate.authors import Row
+from gold.generate.tasks import Row
 from gold.models.identity import digest
 from gold.options.data import ColumnOptions
 from gold.rollout.rewards import Rewards

@@ -18,13 +18,14 @@ from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_datas
 from gold.data.sources import open_splits, pick_split
 from gold.data.stored import FORMAT_VERSION, KEY_COLUMN, REWARD_COLUMN
 from gold.generate import engines
-from gold.generate.authors import Author, LeftOut, Row, Task, TokenAuthor
+from gold.generate.authors import Author, TokenAuthor
 from gold.generate.chat import ChatAuthor
 from gold.generate.columns import Columns, other_columns
 from gold.generate.filtering import source_checksum, with_rewards
 from gold.generate.keys import RowKeys, checksum
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare
+from gold.generate.tasks import LeftOut, Row, Task
 from gold.generate.writer import ROWS_A_SHARD, Shard, StoreWriter, check_free
 from gold.options.context import CONTEXT_OPTIONS
 from gold.options.data import ColumnOptions, DataOptions
@@ -309,7 +310,7 @@ def _find_teacher(options: GenerateOptions, spare: Spare) -> _Teacher:
         options.teacher_server_api == "auto" and model.get("owned_by") != "vllm"
     ):
         return _Teacher(None, lambda _: ChatAuthor(client, model, options, spare), 16)
-    engine = engines.on_server(options, client)
+    engine = engines.on_server(options, client, spare)
     return _Teacher(engine.tokenizer, lambda is_chat: TokenAuthor(engine, options, is_chat), 256)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gold.data.messages import read_messages
 from gold.data.parts import Parts, read_parts
-from gold.generate.authors import LeftOut
+from gold.generate.tasks import LeftOut
 from gold.vllm.scoring import MOST_MASS
 
 _WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "function_call")
@@ -32,15 +32,17 @@ class WrittenToken(NamedTuple):
 
 def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
     """The teacher's answer in one of a reply's `choices`, or why it has nothing to teach."""
+    # Some servers send no message where a filter or the limit left nothing of it.
+    message = (choice.get("message") or {}) if choice.get("finish_reason") else choice["message"]
     # JSON can hold half of a surrogate pair.
-    message = json.loads(json.dumps(choice["message"], ensure_ascii=False).encode(errors="replace"))
+    message = json.loads(json.dumps(message, ensure_ascii=False).encode(errors="replace"))
     reason = str(choice.get("finish_reason") or "stop").lower()
     content = message.get("content") or ""
     pieces = content if isinstance(content, list) else []
     refusals = [piece.get("refusal") for piece in [message, *pieces] if isinstance(piece, dict)]
     if any(refusals):
         return LeftOut(f"the teacher refused: {next(filter(None, refusals))!r:.200}", is_final=True)
-    if reason in _FILTERED:
+    if reason.startswith(_FILTERED):
         return LeftOut(f"the server withheld the answer, with the finish reason {reason!r}", is_final=True)
     calls = message.get("tool_calls") or message.get("function_call")
     turn = message | {"role": "assistant", "content": content, "tool_calls": calls}

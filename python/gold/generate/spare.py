@@ -2,7 +2,7 @@
 
 A store's folder `.spare` holds:
 
-- `replies/KEY.json`: a chat server's reply, from the moment that it arrives until its row is written.
+- `replies/KEY.json`: a server's reply, from the moment that it arrives until its row is written.
 - `rows/*.parquet`: rows whose reward was too low, and rows that were written before the data was edited.
 - `left_out/KEY.json`: why a row has no answer.
 """
@@ -19,9 +19,9 @@ import pyarrow.parquet
 
 from gold.data.store import check_shard
 from gold.data.stored import KEY_COLUMN, SCORE_COLUMNS
-from gold.generate.authors import LeftOut, Row
 from gold.generate.columns import teachers_part
 from gold.generate.keys import RowKeys
+from gold.generate.tasks import LeftOut, Row
 from gold.options.context import ContextOptions
 from gold.training.run import disk
 
@@ -32,6 +32,7 @@ class Spare:
     def __init__(self, store: Path, options: ContextOptions) -> None:
         self._folder, self._options = store / SPARE, options
         self.rows_folder, self.notes_folder = self._folder / "rows", self._folder / "left_out"
+        self.replies_folder = self._folder / "replies"
         self._places: dict[str, tuple[Path, int]] = {}
         """By key, the file of a spare row and its number there."""
         self._last_read: dict[Path, pyarrow.Table] = {}
@@ -52,7 +53,7 @@ class Spare:
         self._reply_path(key).unlink(missing_ok=True)
 
     def _reply_path(self, key: str) -> Path:
-        return self._folder / "replies" / f"{key}.json"
+        return self.replies_folder / f"{key}.json"
 
     def save_note(self, key: str, note: LeftOut) -> None:
         _write_json(self.notes_folder / f"{key}.json", note._asdict())

@@ -23,12 +23,12 @@ from filelock import FileLock
 from gold.data.manifest import MANIFEST, TOKENIZER, read_manifest
 from gold.data.store import check_shard, shard_paths
 from gold.data.stored import KEY_COLUMN, SCORE_COLUMNS
-from gold.generate.authors import LeftOut, Row
 from gold.generate.card import card
 from gold.generate.engines import SIGNATURE
 from gold.generate.filtering import split_by_reward
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare, read_table, writing
+from gold.generate.tasks import LeftOut, Row
 from gold.training.run import disk
 from gold.vllm.scoring import are_alike
 
@@ -101,6 +101,9 @@ class StoreWriter:
             )
         if difference:
             self._spare.forget_notes()
+        if _changed_trait(saved, self._manifest):
+            # The same request would now get another teacher's reply.
+            shutil.rmtree(self._spare.replies_folder, ignore_errors=True)
         with writing(self._spare.rows_folder):
             self._spare.rows_folder.mkdir(parents=True, exist_ok=True)
             prefix = uuid.uuid4().hex
@@ -242,6 +245,12 @@ def _difference(saved: dict[str, Any], current: dict[str, Any], files: list[Path
         if name == "max_length" and old < value and all(_longest_row(path) <= old for path in files):
             continue
         return f"{name}={old!r}, not {value!r}"
+    return _changed_trait(saved, current)
+
+
+def _changed_trait(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
+    """How the saved store's teacher differs from this command's, though it has the same name."""
+    was = saved["teacher"]
     for name, value in current["teacher_traits"].items():
         old = saved.get("teacher_traits", {}).get(name, value)
         if name == SIGNATURE and not are_alike(old, value):

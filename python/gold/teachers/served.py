@@ -20,7 +20,7 @@ from gold.options.teacher import SERVED_TOP_K
 from gold.teachers.protocol import Request, UnavailableError
 from gold.tokens.vocabulary import load_tokenizer
 from gold.vllm.client import TeacherClient
-from gold.vllm.scoring import Entries, ScoringServer, Text
+from gold.vllm.scoring import COMPLETIONS, Entries, ScoringServer, Text
 
 T = TypeVar("T")
 _MOST_PADDING = 2048
@@ -67,12 +67,17 @@ class ServedTeacher:
         return _waiting(in_background(partial(self.score, request.texts())))
 
     def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        return Generations(_together(lambda: self.complete(prompts, config)))
+        def complete() -> list[list[int]]:
+            return self.server.client.wait_for(self.sampling_jobs(prompts, config), COMPLETIONS)
 
-    def complete(self, prompts: list[list[int]], config: GenerationConfig) -> list[list[int]]:
-        """The ids of each prompt's completion. Unlike `sample`, it does not wait for other processes."""
+        return Generations(_together(complete))
+
+    def sampling_jobs(
+        self, prompts: list[list[int]], config: GenerationConfig
+    ) -> list[Callable[[], list[int]]]:
+        """For each prompt, a function that fetches its completion's ids."""
         # Without the model's config, only the tokenizer's size is known, and heads are often padded past it.
-        return self.server.sample(prompts, config, self.profile.head_width + _MOST_PADDING)
+        return self.server.sampling_jobs(prompts, config, self.profile.head_width + _MOST_PADDING)
 
     def describe(self) -> dict[str, Any]:
         """A server does not tell its weights, so the fingerprint is that of its model's name."""

@@ -1,7 +1,9 @@
 """Asks a stock `vllm serve` for a teacher's scores and samples. Each process talks to it by itself."""
 
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from gold._core import parse_scores
 from gold.vllm.client import AccountError, RefusedError, TeacherClient
 from gold.vllm.sampling import sampling_requests
 
+COMPLETIONS = "/v1/completions"
 _PROBE = "Hugging Face distils 20480 apples.\n\tdef f(x):\n        return 'Grüße, 世界'  "
 _PROBED_IDS = 256
 _MOST_PROMPTS = 256
@@ -84,7 +87,7 @@ class ScoringServer:
         self.signature: list[float] = []
         """The model's log-probabilities for a fixed text. They stand for its unknown weights."""
         self._signed_ids: list[int] = []
-        self._retries_checked = 0
+        self._retries_checked, self._checking = 0, threading.Lock()
         with client.expecting("vLLM"):
             model = pick_model(client, name)
             self.model_id, self.source = str(model["id"]), str(model.get("root") or model["id"])
@@ -147,12 +150,13 @@ class ScoringServer:
 
     def _check_same_model(self) -> None:
         """After an outage, the same address and name may belong to another model."""
-        retries = self.client.retries
-        if not self.signature or retries == self._retries_checked:
-            return
-        if not are_alike(self.signature, self._current_signature()):
-            raise ValueError(f"{self.client.name} came back with other weights than those of {self.source!r}")
-        self._retries_checked = retries
+        with self._checking:
+            retries = self.client.retries
+            if not self.signature or retries == self._retries_checked:
+                return
+            if not are_alike(self.signature, self._current_signature()):
+                raise ValueError(f"{self.client.name} came back with other weights than {self.source!r} had")
+            self._retries_checked = retries
 
     def score(self, texts: Sequence[Text], k: int) -> list[Entries]:
         """For each text, the entries of its scored tokens."""
@@ -197,7 +201,7 @@ class ScoringServer:
             }
             for first in range(0, len(prompts), _MOST_PROMPTS)
         ]
-        return self._post_for_scores("/v1/completions", bodies)
+        return self._post_for_scores(COMPLETIONS, bodies)
 
     def _post_for_scores(self, path: str, bodies: list[Any]) -> list[Entries]:
         """The Rust core parses the answers, since Python's parser would hold up the step's own thread."""
@@ -209,21 +213,24 @@ class ScoringServer:
 
         return [each for answer in self.client.post_all(path, bodies, read, parse_scores) for each in answer]
 
-    def sample(self, prompts: list[list[int]], config: GenerationConfig, width: int) -> list[list[int]]:
-        """The ids of each prompt's completion, from a model that has `width` of them."""
-        bodies = [
-            {"model": self.model_id, "prompt": prompt, **settings, "logprobs": None, "return_token_ids": True}
+    def sampling_jobs(
+        self, prompts: list[list[int]], config: GenerationConfig, width: int
+    ) -> list[Callable[[], list[int]]]:
+        """For each prompt, a function that fetches its completion from a model with `width` ids."""
+        fixed = {"model": self.model_id, "logprobs": None, "return_token_ids": True}
+        return [
+            partial(self._complete, {"prompt": prompt, **settings, **fixed}, width)
             for prompt, settings in sampling_requests(prompts, config, None, self.context)
         ]
+
+    def _complete(self, body: dict[str, Any], width: int) -> list[int]:
         with self.client.expecting("vLLM"):
-            choices = self.client.post_all("/v1/completions", bodies, self.client.first_choice)
-            samples = [list(choice["token_ids"]) for choice in choices]
-            for ids, body in zip(samples, bodies, strict=True):
-                are_ids = all(type(id) is int and 0 <= id < width for id in ids)
-                if not (are_ids and 0 < len(ids) <= body["max_tokens"]):
-                    raise LookupError(f"{ids!r:.80} is not 1 to {body['max_tokens']} of the teacher's ids")
+            ids = list(self.client.request("POST", COMPLETIONS, body, self.client.first_choice)["token_ids"])
+            are_ids = all(type(id) is int and 0 <= id < width for id in ids)
+            if not (are_ids and 0 < len(ids) <= body["max_tokens"]):
+                raise LookupError(f"{ids!r:.80} is not 1 to {body['max_tokens']} of the teacher's ids")
         self._check_same_model()
-        return samples
+        return ids
 
 
 def scoring_settings(text: Text, k: int) -> dict[str, Any]:
