@@ -1,5 +1,7 @@
 """A store holds what the teacher said with its own context, and rows that have none of it."""
 
+import json
+
 import pytest
 import torch
 
@@ -40,8 +42,10 @@ def test_a_store_does_not_go_on_with_another_context(generate, capsys, flags):
     assert "teacher_system_prompt='a'" in capsys.readouterr().err
 
 
-def test_a_live_teacher_without_the_stores_context_draws_a_warning(generate, student, teacher, tmp_path):
+def test_a_live_teacher_reads_the_stores_context(generate, student, teacher, tmp_path):
     generate([chat("Q")], "--teacher_system_prompt", "a")
-    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}"]
-    with pytest.warns(UserWarning, match="made with teacher_system_prompt='a'"):
-        assert not main(["check", *flags, f"--dataset_name={tmp_path}/store"])
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}", "--max_steps=1"]
+    assert not main(["train", *flags, f"--dataset_name={tmp_path}/store", f"--output_dir={tmp_path}/run"])
+    assert (
+        json.loads((tmp_path / "run/gold_run.json").read_text())["settings"]["teacher_system_prompt"] == "a"
+    )
