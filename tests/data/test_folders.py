@@ -216,3 +216,14 @@ def test_no_row_is_read_twice(tmp_path):
     found, said = read(tmp_path)
     assert found == {"train": ["a", "b", "a", "c"]}
     assert "leaves out train.jsonl, whose rows another file has too" in said
+
+
+def test_a_sheet_of_notes_is_left_out_but_a_table_under_a_title_is_not(tmp_path):
+    notes, table = [["About this file"], ["Made on", "Monday"]], [["text"], ["a"]]
+    workbook(tmp_path / "a.xlsx", Notes=notes, Rows=table, Empty=[])
+    found, said = read(tmp_path / "a.xlsx")
+    assert found == {"train": ["a"]}
+    assert "leaves out the sheet Notes," in said
+    workbook(tmp_path / "a.xlsx", Rows=table, More=[["More rows"], ["text", "note"], ["b", "c"]])
+    with pytest.raises(ValueError, match=r"More, line 2: .* must come first"):
+        read(tmp_path / "a.xlsx")

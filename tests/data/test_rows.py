@@ -185,3 +185,8 @@ def test_oumis_parts_give_their_images():
         {"type": "image_binary", "binary": "AAAA"},
     ]
     assert read(chat(parts)).images == ("a.png", "https://example.org/b.png", "data:;base64,AAAA")
+
+
+def test_a_role_with_punctuation_is_named():
+    with pytest.raises(ValueError, match=r"is from 'user:'\. Did you mean 'user'"):
+        read({"messages": [{"role": "User:", "content": "Q"}]})

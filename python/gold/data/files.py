@@ -24,7 +24,7 @@ from gold.data.json_rows import JSONReader
 from gold.data.lines import LineError, Located
 from gold.data.messages import by_plain_name
 from gold.data.outputs import stores_among, without_outputs
-from gold.data.tables import csv_rows, open_workbook, sheet_rows
+from gold.data.tables import csv_rows, open_workbook, sheet_rows, sheets_of_notes
 from gold.data.unpacking import check_stream, check_unpacked_size, check_zip
 
 KINDS = {
@@ -190,7 +190,10 @@ def _inside(path: str) -> Iterator[DataFile]:
             yield file
             continue
         with file.opened() as content, open_workbook(content) as workbook:
-            yield from (file._replace(sheet=sheet.title) for sheet in workbook.worksheets)
+            names = [sheet.title for sheet in workbook.worksheets]
+            notes = [name for name in sheets_of_notes(workbook) if not _split_of(name)]
+        _warn(Path(str(file)), "leaves out the sheet {}, which has none of the other sheets' columns", notes)
+        yield from (file._replace(sheet=name) for name in names if name not in notes)
 
 
 def _walk(top: Path) -> Iterator[str]:

@@ -226,6 +226,8 @@ def _read_message(message: Any, name: str, is_filled: bool) -> Message:
     # Some templates have roles of their own, so only a slip of the pen is an error.
     if role not in _ROLES and get_close_matches(role, ["assistant"], cutoff=0.8):
         raise ValueError(f"{name} is from {role!r}, whose turns are not taught. Did you mean 'assistant'?")
+    if role not in _ROLES and role.rstrip(".:") in _ROLES:
+        raise ValueError(f"{name} is from {role!r}. Did you mean {role.rstrip('.:')!r}?")
     for kind in (kind for kind in MEDIA if fields.get(kind)):
         raise refuse_media(name, repr(kind))
     key = "value" if is_sharegpt and "content" not in fields else "content"

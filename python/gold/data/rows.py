@@ -371,5 +371,5 @@ def _weight(value: Any, name: str) -> float:
             f"{value!r:.80}. If it means something else, rename it"
         ) from None
     if not 0 <= number < math.inf:
-        raise ValueError(f"{name!r} must be a number that is not negative, got {value!r:.80}")
+        raise ValueError(f"{name!r} must be a finite number that is not negative, got {value!r:.80}")
     return number

@@ -27,6 +27,8 @@ _TOTAL = re.compile(
     re.IGNORECASE,
 )
 _AMOUNT = re.compile(r"[-+$€£]?\s*\d[\d.,'\s]*[%$€£]?")
+_TEXT_COLUMNS = {"messages", "conversations", "conversation", "prompt", "instruction", "question", "text"}
+_TOP_LINES, _TOP_COLUMNS = 100, 256
 # Excel's own limits.
 MAX_COLUMNS, MAX_SHEET_ROWS = 16_384, 1_048_576
 
@@ -141,6 +143,20 @@ def open_workbook(file: IO[bytes], values: bool = True) -> closing[Any]:
 
     check_zip(file)
     return closing(load_workbook(file, read_only=True, data_only=values))
+
+
+def sheets_of_notes(workbook: Any) -> list[str]:
+    """Returns the names of the sheets that share no column with those whose columns gold knows."""
+    tops = {}
+    for sheet in workbook.worksheets:
+        sheet.reset_dimensions()
+        lines = sheet.iter_rows(max_row=_TOP_LINES, max_col=_TOP_COLUMNS, values_only=True)
+        words = ({cell.strip().lower() for cell in line if isinstance(cell, str)} for line in lines)
+        # More than the first line, or a table under a title would pass for notes.
+        tops[sheet.title] = list(filter(None, words))
+    headers = [top[0] for top in tops.values() if top and top[0] & _TEXT_COLUMNS]
+    columns = _TEXT_COLUMNS.union(*headers)
+    return [name for name, top in tops.items() if headers and top and all(map(columns.isdisjoint, top))]
 
 
 def sheet_rows(file: IO[bytes], name: str) -> Iterator[Located]:
