@@ -190,7 +190,8 @@ def test_what_the_commands_write_into_the_folder_is_no_data(student, teacher, tm
     for _ in range(2):
         assert not main(["train", *teaching, *training, f"--output_dir={folder / output}"])
         assert read(folder) == expected
-    assert not main(["eval", "--model", student, *data, f"--output_dir={folder}/eval"])
+    for _ in range(2):
+        assert not main(["eval", "--model", student, *data, f"--output_dir={folder}/eval"])
     assert read(folder) == expected
     for _ in range(2):
         assert not main(["generate", *teaching, f"--output_dir={folder}/store"])
@@ -227,3 +228,8 @@ def test_a_sheet_of_notes_is_left_out_but_a_table_under_a_title_is_not(tmp_path)
     workbook(tmp_path / "a.xlsx", Rows=table, More=[["More rows"], ["text", "note"], ["b", "c"]])
     with pytest.raises(ValueError, match=r"More, line 2: .* must come first"):
         read(tmp_path / "a.xlsx")
+
+
+def test_a_users_files_may_have_the_names_of_golds(tmp_path):
+    names = ["completions.jsonl", "gold_answers.jsonl", "run/gold_labels.csv", "run/vocab.csv"]
+    assert read(fill(tmp_path, *names, "run/gold_run.json", "run/gold_answers.jsonl"))[0] == {"train": names}

@@ -9,16 +9,23 @@ from pathlib import PurePath
 
 from gold.data.manifest import MANIFEST
 
-# A folder with one of these is a run's, a checkpoint, a model or a tokenizer.
-_MARKS = ("gold_run.json", "adapter_config.json", "tokenizer_config.json", "generation_config.json")
-_ANYWHERE = re.compile(
-    r"gold_(run|answers|report|eval|store)([._-]\d+)*\.(jsonl?|html)|events\.out\.tfevents\..*"
+_OF_A_MODEL = (
+    r"(tokenizer|tekken|vocab|added_tokens|special_tokens_map|chat_template|.*_config|.*\.index)\.json"
+    r"|(merges|vocab)\.txt|.*\.(safetensors|bin|pt|pth|model|jinja|py)"
 )
-_BESIDE_A_MARK = re.compile(
-    r"_.*|gold_.*|checkpoint-\d+|completions\.jsonl|(teacher_answers|tokenizer|tekken|vocab|chat_template)\..*"
-    r"|.*(config|_results|_state|_tokens|_tokens_map|\.index)\.json"
-    r"|merges\.txt|.*\.(safetensors|bin|pt|pth|model|jinja|py)"
+_OF_A_RUN = (
+    r"gold_(run\.json|answers\.jsonl|report\.html)|completions\.jsonl|checkpoint-\d+|_.*"
+    r"|(teacher_answers|trainer_state|(all|train|eval)_results)\.json"
 )
+# For each file that marks a folder, the names there that are output. Elsewhere they may well be data.
+_OUTPUTS = {
+    "gold_run.json": re.compile(f"{_OF_A_RUN}|{_OF_A_MODEL}"),
+    "gold_eval.html": re.compile(r"gold_eval\.(html|jsonl)"),
+    MANIFEST: re.compile(re.escape(MANIFEST)),
+    **dict.fromkeys(
+        ["adapter_config.json", "tokenizer_config.json", "generation_config.json"], re.compile(_OF_A_MODEL)
+    ),
+}
 _TRACKERS = {"wandb", "mlruns"}
 
 
@@ -28,13 +35,18 @@ def without_outputs(paths: Iterable[PurePath]) -> list[PurePath]:
     Files are left out one by one, since an output folder may hold the user's data too.
     """
     paths = list(paths)
-    marked = {path.parent for path in paths if path.name in _MARKS}
+    patterns: dict[PurePath, list[re.Pattern[str]]] = {}
+    for path in paths:
+        if path.name in _OUTPUTS:
+            patterns.setdefault(path.parent, []).append(_OUTPUTS[path.name])
 
     def is_output(path: PurePath) -> bool:
-        if _ANYWHERE.fullmatch(path.name) or _TRACKERS.intersection(path.parent.parts):
+        if path.name.startswith("events.out.tfevents.") or _TRACKERS.intersection(path.parent.parts):
             return True
         return any(
-            entry.parent in marked and _BESIDE_A_MARK.fullmatch(entry.name) for entry in (path, *path.parents)
+            pattern.fullmatch(entry.name)
+            for entry in (path, *path.parents)
+            for pattern in patterns.get(entry.parent, ())
         )
 
     return [path for path in paths if not is_output(path)]
