@@ -175,6 +175,21 @@ def test_a_vllm_servers_samples_outlive_a_failure_of_their_batch(served, generat
     assert rows[:] == generate(ROWS, *flags, teacher=None, name="unbroken")[:]
 
 
+def test_a_reward_gets_the_answer_and_the_reasoning_apart(ask, served, tmp_path):
+    (tmp_path / "judge.py").write_text(
+        "def right(completions, **_):\n"
+        "    return [(c['content'], c['reasoning_content']) == ('12', 'Maybe 7') for (c,) in completions]"
+    )
+    answers = {
+        "field": says("12", reasoning="Maybe 7"),
+        "tags": says("<think>Maybe 7</think>12"),
+        "cut off": says(None, "length", reasoning="12"),
+    }
+    by_prompt(served, {text: [answer] for text, answer in answers.items()})
+    rows = ask("--reward_funcs", f"{tmp_path}/judge.py:right", rows=questions(*answers))
+    assert stored(rows) == ["field", "tags"]
+
+
 def test_a_fragment_is_stored_as_cut_off(ask, served):
     by_prompt(served, {"short": [says("a\ud83d", "max_tokens")]})
     (row,) = ask(rows=questions("short"))

@@ -31,7 +31,7 @@ def with_rewards(
 ) -> list[Row]:
     """The data's own completions get no reward, and stay."""
     written = [index for index, episode in enumerate(asked) if episode.completion is None]
-    episodes = [replace(asked[index], sample=_sample(rows[index], tokenizer)) for index in written]
+    episodes = [_with_answer(asked[index], rows[index], tokenizer) for index in written]
     totals = rewards(episodes, lambda at: place(written[at])).totals
     found = {
         index: float(total) for index, total in zip(written, totals, strict=True) if not math.isnan(total)
@@ -39,12 +39,17 @@ def with_rewards(
     return [row | {REWARD_COLUMN: found.get(index)} for index, row in enumerate(rows)]
 
 
-def _sample(row: Row, tokenizer: Any) -> Sample:
+def _with_answer(asked: Episode, row: Row, tokenizer: Any) -> Episode:
+    """`asked` with the answer in `row`, which a reward function then reads as it reads a student's sample."""
     episode = read_row(row, ColumnOptions())
-    text = (
-        read_parts(episode.last_turn).text(ReasoningForm()) if episode.last_turn else episode.completion or ""
-    )
-    return Sample(tokenizer(text, add_special_tokens=False)["input_ids"] if tokenizer else [], text)
+    answer = whole = episode.completion or ""
+    last_turn = None
+    if episode.conversational:
+        last_turn = episode.last_turn or {"role": "assistant", "content": answer}
+        parts = read_parts(last_turn)
+        answer, whole = parts.answer, parts.text(ReasoningForm())
+    ids = tokenizer(whole, add_special_tokens=False)["input_ids"] if tokenizer else []
+    return replace(asked, last_turn=last_turn, sample=Sample(ids, answer))
 
 
 def split_by_reward(rows: pyarrow.Table, least: float | None) -> tuple[pyarrow.Table, pyarrow.Table]:
