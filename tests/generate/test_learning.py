@@ -118,6 +118,31 @@ def test_a_filtered_copy_trains_and_an_edited_row_is_named_and_can_be_scored_aga
     assert make_trainer(train_dataset=again, teacher_model=None).train().global_step == 2
 
 
+@pytest.mark.parametrize("same_tokenizer", [False, True])
+def test_a_plain_row_beside_a_store_is_taught_as_written_and_the_scores_still_teach(
+    generate, make_trainer, student, same_tokenizer, tmp_path
+):
+    model = save_model(tmp_path / "model", "pieces") if same_tokenizer else student
+    plain, stored = chat("New?", "Quite new."), list(generate(ROWS))
+    mixed = make_trainer(model=model, teacher_model=None, train_dataset=[plain, *stored])
+    alone = make_trainer(model=model, teacher_model=None, train_dataset=stored)
+    assert mixed.evaluate(stored)["eval_loss"] == alone.evaluate(stored)["eval_loss"] > 0.1
+    for trainer in (mixed, alone):
+        trainer.args.max_steps = 12
+        trainer.train()
+    assert mixed.evaluate([plain])["eval_cross_entropy"] < 0.8 * alone.evaluate([plain])["eval_cross_entropy"]
+
+
+def test_a_file_of_plain_rows_in_a_stores_data_folder_does_not_hide_its_scores(generate, student, tmp_path):
+    generate(ROWS)
+    (tmp_path / "store/data/a_train_extra.jsonl").write_text(json.dumps(chat("New?", "Quite new.")))
+    flags = [f"--model_name_or_path={student}", f"--dataset_name={tmp_path}/store/data", "--max_steps=1"]
+    assert not main(["train", *flags, f"--output_dir={tmp_path}/run"])
+    record = json.loads((tmp_path / "run/gold_run.json").read_text())
+    assert record["teacher"]["store"]["top_k"] == 32
+    assert "the 1 rows that have no stored scores" in json.dumps(record["choices"])
+
+
 def test_a_damaged_or_missing_shard_is_named(generate, tmp_path, monkeypatch):
     monkeypatch.setattr("gold.generate.job.ROWS_A_SHARD", 4)
     whole, shard = generate(ROWS)[:], tmp_path / "store/data/train-00001-of-00002.parquet"
@@ -145,7 +170,7 @@ def test_what_a_store_cannot_do_is_refused(generate, make_trainer, student):
         ({"lmbda": 1.0}, "lmbda=1.0 needs a teacher"),
         ({"seq_kd": True}, "seq_kd=True needs a teacher"),
         ({"teacher_model": student}, "whose tokenizer is not that of"),
-        ({"eval_dataset": Dataset.from_list(ROWS[:1])}, r"eval_dataset\[0\]: the row has no stored scores"),
+        ({"eval_dataset": Dataset.from_list([chat("New?")])}, r"eval_dataset\[0\]: the row has no answer"),
         ({"train_dataset": concatenate_datasets([rows, other])}, r"\[6\].*has another tokenizer"),
         ({"train_dataset": rows.remove_columns("top_ids")}, "has lost some of"),
         ({"train_dataset": rows.remove_columns("teacher_info")}, "scores but not its 'teacher_info'"),

@@ -49,3 +49,11 @@ def test_a_live_teacher_reads_the_stores_context(generate, student, teacher, tmp
     assert (
         json.loads((tmp_path / "run/gold_run.json").read_text())["settings"]["teacher_system_prompt"] == "a"
     )
+
+
+def test_the_rows_themselves_tell_a_live_teacher_their_context(generate, make_trainer):
+    store = generate(ROWS, *FLAGS)
+    (trainer := make_trainer(Recording, train_dataset=store, lmbda=1.0, max_steps=1)).train()
+    read = [tokenizer("pieces").decode(turn.context) for turn in trainer.samples("teacher_")]
+    assert any("giraffe\n\nWhy?\n\nokapi" in text for text in read)
+    assert make_trainer(train_dataset=store, teacher_system_prompt="own").args.teacher_system_prompt == "own"

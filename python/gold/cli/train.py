@@ -101,8 +101,10 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         args.teacher_model_name_or_path or args.teacher_tokenizer_name_or_path or args.teacher_model_kind
     ) and find_store(train_dataset, "train_dataset"):
         args.teacher_tokenizer_name_or_path = find_tokenizer(str(data.dataset_name))
-    if args.teacher_model_name_or_path or args.teacher_model_server_url:
-        _adopt_context_of_store(data.dataset_name, args)
+    manifest = read_manifest(Path(data.dataset_name or "").expanduser())
+    if manifest and (args.teacher_model_name_or_path or args.teacher_model_server_url):
+        # The rows of older stores do not say this themselves.
+        args.adopt_teacher_context(manifest["settings"])
     args.image_folder = args.image_folder or folder_of(data.dataset_name)
     eval_dataset = _test_split(splits, data, args)
     return Job(
@@ -134,14 +136,6 @@ def check_held_out(eval_dataset: Any, args: GOLDConfig, judging: JudgingOptions)
     given += [name for name in ("do_eval", "eval_on_start") if getattr(args, name)]
     if given and eval_dataset is None:
         raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
-
-
-def _adopt_context_of_store(name: str | None, args: GOLDConfig) -> None:
-    """Has the live teacher read what it read for the store, unless the user gives it another context."""
-    settings = (read_manifest(Path(name or "").expanduser()) or {}).get("settings", {})
-    for option in ("teacher_system_prompt", "teacher_prompt_template", "use_privileged_context"):
-        if settings.get(option) and not getattr(args, option):
-            setattr(args, option, settings[option])
 
 
 def _open_splits(data: DataArguments, stores: dict[str, Path]) -> dict[str, Any]:

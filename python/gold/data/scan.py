@@ -128,6 +128,8 @@ class Scan:
     raw_prompts: int = 0
     reasoned: int = 0
     """Rows in which the assistant reasons."""
+    scored: int = 0
+    """Rows that come with a store's scores."""
     own_answers: int = 0
     """Rows with a prompt and an answer that no teacher is known to have written."""
     weighted: int = 0
@@ -252,6 +254,7 @@ def scan_dataset(
         is_answered = episode.completion is not None or episode.has_earlier_answers
         is_teachers = episode.stored is not None and episode.stored.is_by_teacher
         found.own_answers += is_answered and not (episode.is_document or is_teachers)
+        found.scored += bool(episode.stored and episode.stored.teacher.top_k)
         found.weighted += episode.weight > 0
         is_empty = episode.completion == "" and not episode.last_turn
         found.instructive += own_collator or (episode.weight > 0 and not is_empty)

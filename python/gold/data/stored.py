@@ -45,6 +45,8 @@ class TeacherInfo(NamedTuple):
     """None if the store holds only text."""
     temperature: float = 1.0
     """Of the scores, and not of the samples."""
+    context: dict[str, Any] | None = None
+    """The options that gave the teacher a text of its own to read, if any did. Older stores' rows lack it."""
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **self._asdict()})
@@ -69,8 +71,9 @@ def read_teacher(text: str) -> TeacherInfo:
     try:
         fields = json.loads(text)
         check_version(fields["format_version"], "the store")
+        fields.setdefault("context", None)
         return TeacherInfo(*map(fields.__getitem__, TeacherInfo._fields))
-    except (json.JSONDecodeError, LookupError, TypeError) as error:
+    except (json.JSONDecodeError, AttributeError, LookupError, TypeError) as error:
         raise RefusedRowError(f"the store's {TEACHER_COLUMN!r} is damaged: {error!r}") from None
 
 

@@ -168,6 +168,7 @@ def as_row(
         episode = with_turn(replace(episode, prompt=earlier), last.without_reasoning(), episode.is_cut_off)
     old = episode.stored
     is_own = old is not None and old.is_by_teacher and not old.is_edited and old.teacher.name == info.name
+    info = info._replace(context=options.teacher_context or None)
     row = write_text(episode) | {TEACHER_COLUMN: info.to_json(), "is_by_teacher": is_new or is_own}
     read = replace(read_row(row, ColumnOptions()), privileged_context=episode.privileged_context)
     return row | {"text_checksum": text_checksum(read)}, for_teacher(read, options)

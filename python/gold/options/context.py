@@ -1,11 +1,14 @@
 """The options that say what only the teacher reads."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 from gold.options.fields import option, refuse_without
 
 PROMPT, CONTEXT = "{prompt}", "{privileged_context}"
 DEFAULT_TEMPLATE = f"{PROMPT}\n\n{CONTEXT}"
+_RECORDED = ("teacher_system_prompt", "teacher_prompt_template", "use_privileged_context")
 
 
 @dataclass(eq=False, repr=False)
@@ -22,6 +25,17 @@ class ContextOptions:
     @property
     def has_teacher_context(self) -> bool:
         return bool(self.use_privileged_context or self.teacher_system_prompt)
+
+    @property
+    def teacher_context(self) -> dict[str, Any]:
+        """Those options that are set and decide what the teacher reads, as a store records them."""
+        return {name: getattr(self, name) for name in _RECORDED if getattr(self, name)}
+
+    def adopt_teacher_context(self, recorded: Mapping[str, Any]) -> None:
+        """Has a live teacher read what it read for a store, except where it is given something else."""
+        for name in _RECORDED:
+            if recorded.get(name) and not getattr(self, name):
+                setattr(self, name, recorded[name])
 
     def check_context_options(self) -> None:
         for name in CONTEXT_OPTIONS[1:]:

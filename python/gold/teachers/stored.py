@@ -24,15 +24,17 @@ _REMEDY = "Give the teacher too, or score the rows again with `gold generate`"
 
 
 def check_episode(store: TeacherInfo, has_teacher: bool, episode: Episode) -> None:
-    if (stored := episode.stored) is None or episode.completion is None:
-        if not has_teacher:
-            raise RefusedRowError(f"the row has no stored scores, and there is no teacher. {_REMEDY}")
+    """Raises for a row that cannot be taught beside `store`. An answer with no scores is taught as text."""
+    stored = episode.stored
+    if stored is None or stored.teacher.top_k is None or episode.completion is None:
+        if not (has_teacher or episode.completion is not None or episode.has_earlier_answers):
+            raise RefusedRowError(f"the row has no answer, and there is no teacher to write one. {_REMEDY}")
     elif stored.teacher.vocabulary != store.vocabulary:
         raise RefusedRowError(
-            f"the row is from {stored.teacher.name!r}, but earlier ones are from {store.name!r}, "
+            f"the row is from {stored.teacher.name!r}, but others are from {store.name!r}, "
             "which has another tokenizer"
         )
-    elif stored.is_edited and stored.teacher.top_k:
+    elif stored.is_edited:
         raise RefusedRowError(
             "its text was edited after the teacher scored it. Remove the row, or score the rows again with "
             "`gold generate --dataset_name` on them"
@@ -66,7 +68,7 @@ class StoredTeacher:
 
     def submit(self, request: Request) -> AbstractContextManager[Distributions]:
         episodes = request.episodes
-        is_stored = bool(episodes) and all(episode.stored for episode in episodes)
+        is_stored = bool(episodes) and all(each.stored and each.stored.teacher.top_k for each in episodes)
         if self.live is not None and not all(gather_object([is_stored])):
             return self.live.submit(request)
         if not episodes:
@@ -100,8 +102,7 @@ class StoredTeacher:
 
 def _scores(episode: Episode, text: Text) -> list[list[Any]]:
     """The ids, the log-probabilities and the tail of each scored token."""
-    assert episode.stored is not None
-    if episode.stored.teacher.top_k is None:
+    if episode.stored is None or episode.stored.teacher.top_k is None:
         return [[value] * len(text.scored) for value in ((), (), 0.0)]
     ids, *columns = scores = episode.stored.scores
     if None in scores or len(set(map(len, scores))) > 1:

@@ -35,6 +35,10 @@ def choose_teachers(student: Any, given: Any, args: GOLDConfig, store: TeacherIn
     objects, entries = by_id(given, "teacher_model"), args.teacher_entries
     if objects is None and entries is None:
         refuse_without(args, "several teachers", ["teacher_weights"])
+        is_live = given is not None or args.teacher_model_name_or_path or args.teacher_model_server_url
+        if is_live and store and store.context:
+            args.adopt_teacher_context(store.context)
+            args.check_context_options()
         return [_wanted(student, None, args, given, None if args.teacher_model_kind else store)]
     has_one_object = objects is None and given is not None
     has_one_name = not entries and objects is not None and args.teacher_model_name_or_path is not None

@@ -32,6 +32,10 @@ def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
     if data.unanswered and args.teacher_fills_in and args.has_off_policy_steps:
         choices.note("recipe", _about_unanswered(data))
 
+    unscored = data.completions - data.scored
+    if data.scored and unscored and not means.teacher_can_write:
+        choices.note("recipe", f"the {unscored:,} rows that have no stored scores are taught as written")
+
     # Cross-entropy on samples would only harden them, and a teacher's own context is meant to change answers.
     is_plain_run = not (args.can_sample or means.has_teacher_context)
     is_usual_loss = args.objective == "auto" and not args.use_uld_loss
