@@ -17,6 +17,8 @@ from gold import Aligner, GOLDCollator
 from gold.cli import main
 from gold.data.batch import last_turns
 from gold.data.samples import with_sample
+from gold.data.stored import TeacherInfo, write_text
+from gold.generate.filtering import with_rewards
 from gold.rollout.answers import as_written
 from gold.rollout.functions import load_function
 from gold.rollout.rewards import Rewards
@@ -194,6 +196,7 @@ def test_each_function_and_each_sample_gets_the_row_as_the_user_has_it(make):
     assert rows == [{**chat("A"), "items": [1, 2, 3]}]
 
 
+TAGGED = "<think>\nMaybe 7\n</think>\n\n12"
 THOUGHT = "<|channel|>analysis<|message|>Maybe 7"
 FINAL = "<|channel|>final<|message|>12<|return|>"
 
@@ -209,7 +212,7 @@ FINAL = "<|channel|>final<|message|>12<|return|>"
             {"content": "12", "reasoning_content": "Maybe 7"},
         ),
         ("gptoss", FINAL, {"content": "12"}),
-        ("qwen3", "<think>Maybe 7</think>12<|im_end|>", {"content": "<think>Maybe 7</think>12"}),
+        ("qwen3", f"{TAGGED}<|im_end|>", {"content": TAGGED}),
     ],
 )
 def test_reasoning_in_special_tokens_is_kept_apart_from_the_answer(name, text, message):
@@ -223,8 +226,12 @@ def test_reasoning_in_special_tokens_is_kept_apart_from_the_answer(name, text, m
     encoder, asked = collator._encoders[0], collator._read(chat("Q"))
     ids = tokens.encode(text, add_special_tokens=False)
     episode = with_sample(encoder, asked, encoder.encode(asked).prompt, ids)
-    Rewards(lambda completions, **_: given.extend(completions) or [0], None)([episode], str)
-    assert given == [[{"role": "assistant", **message}]]
+    rewards = Rewards(lambda completions, **_: given.extend(completions) or [0], None)
+    rewards([episode], str)
+    # gold generate rewards the rows that it is about to store.
+    info = TeacherInfo("teacher", None, None, "fingerprint").to_json()
+    with_rewards(rewards, [asked], [write_text(episode) | {"teacher_info": info}], tokens, str)
+    assert given == [[{"role": "assistant", **message}]] * 2
     assert as_written(encoder, episode) == message["content"]
 
 

@@ -5,21 +5,25 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import pyarrow
 import pyarrow.compute
 
+from gold.data.encoder import Encoder
 from gold.data.episode import Episode, Sample
 from gold.data.parts import read_parts
 from gold.data.rows import read_row
+from gold.data.samples import gives_reasoning_apart
 from gold.data.stored import REWARD_COLUMN
 from gold.generate.tasks import Row
 from gold.models.identity import digest
 from gold.options.data import ColumnOptions
 from gold.rollout.rewards import Rewards
 from gold.tokens.reasoning import ReasoningForm
+from gold.tokens.vocabulary import Vocabulary
 
 
 def with_rewards(
@@ -31,7 +35,7 @@ def with_rewards(
 ) -> list[Row]:
     """The data's own completions get no reward, and stay."""
     written = [index for index, episode in enumerate(asked) if episode.completion is None]
-    episodes = [_with_answer(asked[index], rows[index], tokenizer) for index in written]
+    episodes = [_answered(asked[index], rows[index], tokenizer) for index in written]
     totals = rewards(episodes, lambda at: place(written[at])).totals
     found = {
         index: float(total) for index, total in zip(written, totals, strict=True) if not math.isnan(total)
@@ -39,17 +43,20 @@ def with_rewards(
     return [row | {REWARD_COLUMN: found.get(index)} for index, row in enumerate(rows)]
 
 
-def _with_answer(asked: Episode, row: Row, tokenizer: Any) -> Episode:
-    """`asked` with the answer in `row`, which a reward function then reads as it reads a student's sample."""
-    episode = read_row(row, ColumnOptions())
-    answer = whole = episode.completion or ""
-    last_turn = None
-    if episode.conversational:
-        last_turn = episode.last_turn or {"role": "assistant", "content": answer}
-        parts = read_parts(last_turn)
-        answer, whole = parts.answer, parts.text(ReasoningForm())
-    ids = tokenizer(whole, add_special_tokens=False)["input_ids"] if tokenizer else []
-    return replace(asked, last_turn=last_turn, sample=Sample(ids, answer))
+def _answered(asked: Episode, row: Row, tokenizer: Any) -> Episode:
+    """`asked` with the answer in `row` as its sample, which a reward reads as it would in training."""
+    stored = read_row(row, ColumnOptions())
+    text = read_parts(stored.last_turn).text(ReasoningForm()) if stored.last_turn else stored.completion or ""
+    ids = tokenizer(text, add_special_tokens=False)["input_ids"] if tokenizer else []
+    if not (stored.conversational and tokenizer and _gives_reasoning_apart(tokenizer)):
+        return replace(asked, sample=Sample(ids, text))
+    turn = stored.last_turn or {"role": "assistant", "content": text}
+    return replace(asked, last_turn=turn, sample=Sample(ids, read_parts(turn).answer))
+
+
+@lru_cache(maxsize=1)
+def _gives_reasoning_apart(tokenizer: Any) -> bool:
+    return gives_reasoning_apart(Encoder(Vocabulary("teacher", tokenizer, (), None, True)))
 
 
 def split_by_reward(rows: pyarrow.Table, least: float | None) -> tuple[pyarrow.Table, pyarrow.Table]:
