@@ -116,10 +116,11 @@ def test_a_mixed_batch_gives_the_reference_of_each_row_alone(make, models, stude
 @pytest.mark.parametrize("kind", ["idefics3", "llava", "gemma3"])
 @pytest.mark.parametrize("writer", ["student", "teacher"])
 def test_a_sample_is_what_the_model_writes_on_seeing_its_image(make, models, kind, writer):
+    other = models("idefics3" if kind == "llava" else "llava")
     source = (
-        {"model": models(kind), "lmbda": 1.0}
+        {"model": models(kind), "teacher_model": other, "lmbda": 1.0}
         if writer == "student"
-        else {"teacher_model": models(kind), "seq_kd": True}
+        else {"model": other, "teacher_model": models(kind), "seq_kd": True}
     )
     asked = [[turn("user", image, "What?")] for image in (RED, WIDE)] + [[turn("user", "Hm?")]]
     trainer = make(
@@ -192,8 +193,10 @@ def test_a_teacher_of_text_reads_a_caption_in_place_of_the_image(make, teacher, 
     assert trainer._aligner.teacher.tokenizer.decode(trainer.samples("teacher_")[0].context).endswith(
         "What colour?\n\nA red disc.[/INST]"
     )
-    with pytest.warns(UserWarning, match="teacher 'text' reads only text"):
-        make(teacher_model={"text": teacher, "sees": models("llava")}, seq_kd=True).train()
+    both = {"teacher_model": {"text": teacher, "sees": models("llava")}, "seq_kd": True}
+    make(**both, train_dataset=rows, use_privileged_context=True).train()
+    with pytest.raises(ValueError, match="teacher 'text': the teacher reads only text, so in 2 rows"):
+        make(**both)
 
 
 def test_no_model_that_sees_is_an_error(make, student, teacher):
