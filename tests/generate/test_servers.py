@@ -175,10 +175,11 @@ def test_a_vllm_servers_samples_outlive_a_failure_of_their_batch(served, generat
     assert rows[:] == generate(ROWS, *flags, teacher=None, name="unbroken")[:]
 
 
-def test_a_reward_gets_the_answer_and_the_reasoning_apart(ask, served, tmp_path):
+def test_a_reward_gets_the_answer_and_the_reasoning_as_they_were_sent(ask, served, tmp_path):
     (tmp_path / "judge.py").write_text(
         "def right(completions, **_):\n"
-        "    return [(c['content'], c['reasoning_content']) == ('12', 'Maybe 7') for (c,) in completions]"
+        "    sent = ('12', 'Maybe 7'), ('<think>Maybe 7</think>12', None)\n"
+        "    return [(c['content'], c.get('reasoning_content')) in sent for (c,) in completions]"
     )
     answers = {
         "field": says("12", reasoning="Maybe 7"),

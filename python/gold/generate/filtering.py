@@ -48,7 +48,9 @@ def _answered(asked: Episode, row: Row, tokenizer: Any) -> Episode:
     stored = read_row(row, ColumnOptions())
     text = read_parts(stored.last_turn).text(ReasoningForm()) if stored.last_turn else stored.completion or ""
     ids = tokenizer(text, add_special_tokens=False)["input_ids"] if tokenizer else []
-    if not (stored.conversational and tokenizer and _gives_reasoning_apart(tokenizer)):
+    # With no tokenizer, the reasoning is apart if the chat server sent it in a field of its own.
+    is_apart = _gives_reasoning_apart(tokenizer) if tokenizer else stored.last_turn is not None
+    if not (stored.conversational and is_apart):
         return replace(asked, sample=Sample(ids, text))
     turn = stored.last_turn or {"role": "assistant", "content": text}
     return replace(asked, last_turn=turn, sample=Sample(ids, read_parts(turn).answer))
