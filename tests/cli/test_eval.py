@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
+from PIL import Image
 from transformers import AutoModelForCausalLM
 
 from gold.cli import main
@@ -229,3 +230,9 @@ def test_a_closed_pipe_is_a_success_only_for_a_command_that_had_just_to_print(co
     monkeypatch.setattr("gold.cli.os", Mock())
     monkeypatch.setattr("sys.stdout", Mock())
     assert main([command]) == status
+
+
+def test_a_teacher_that_cannot_see_gives_no_references_about_images(capsys, tmp_path, student, teacher):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    rows = [{"question": "What is this?", "image": "a.png"}]
+    assert "cannot be the references" in evaluate(capsys, tmp_path, student, rows, "--teacher", teacher)

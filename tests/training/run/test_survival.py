@@ -294,3 +294,10 @@ def test_resuming_with_something_else_says_so(make_trainer, teacher, tmp_path):
         resumed(make_trainer, **changes["the training data"], resume_despite_changes=True)
     shutil.copytree(teacher, tmp_path / "moved")
     make_trainer(**SAVING, teacher_model=str(tmp_path / "moved")).train(str(tmp_path / "run/checkpoint-2"))
+
+
+def test_shards_that_no_checkpoint_would_hold_stop_the_run_before_it_starts(make_trainer, tmp_path):
+    with pytest.raises(ValueError, match="some machines do not see"):
+        make_trainer(save_strategy="steps")._check_shared(tmp_path / "unseen")
+    with pytest.warns(UserWarning, match="some machines do not see"):
+        make_trainer(save_strategy="no")._check_shared(tmp_path / "unseen")
