@@ -97,9 +97,10 @@ def score_targets(
     """One mean over the groups of all `targets`, whose criteria weigh the two terms alike."""
     first, plans = targets[0].criterion, [target.plan for target in targets]
     totals = np.sum([plan.counts for plan in plans], axis=0) if counts is None else counts
-    group_weight, token_weight = first.weights(*totals.tolist())
+    groups, tokens = totals.tolist()
+    group_weight, token_weight = first.weights(groups, tokens)
     # The policy's term is a mean over the step's tokens, with logits that the temperature divides.
-    tokens, temperature, advantages = float(totals[1]) or 1, first.options.temperature, plans[0].advantages
+    tokens, temperature, advantages = tokens or 1, first.options.temperature, plans[0].advantages
     policy_weight = 0 if advantages is None else float(abs(advantages).max()) / (tokens * temperature)
     # The backward pass applies this factor. Tiny weights would underflow in a half-precision head.
     largest = max(group_weight, token_weight, policy_weight)
