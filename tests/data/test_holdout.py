@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from gold.cli import main
 from gold.data.holdout import Prompts, trained_on
 from gold.options.data import ColumnOptions
 from gold.training.preparation import Preparation
@@ -95,3 +96,27 @@ def test_a_run_that_picked_its_rows_in_the_first_way_resumes_with_them(make_trai
 def test_something_must_be_left_to_train_on():
     with pytest.raises(ValueError, match="leaves none of the 40 rows"):
         split(ROWS, 40)
+
+
+@pytest.mark.parametrize("streaming", [[], ["--dataset_streaming"]])
+def test_gold_eval_scores_only_what_the_run_held_out(student, teacher, tmp_path, streaming):
+    """The run has more prompts than the file that is scored, so the same size would pick others there."""
+    rows = [{"question": f"Q{number}", "answer": "A"} for number in range(60)]
+    for name, part in (("all", rows), ("half", rows[:30])):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, part)))
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}", "--max_steps=1"]
+    flags += [f"--dataset_name={tmp_path}/all.jsonl", f"--output_dir={tmp_path}/run", *streaming]
+    assert main(["train", *flags, "--max_completion_length=2"]) == 0
+    scoring = [
+        f"--dataset_name={tmp_path}/half.jsonl",
+        f"--output_dir={tmp_path}/run",
+        "--dataset_test_size=6",
+    ]
+    assert main(["eval", "--model", student, f"{tmp_path}/run", *scoring, "--max_completion_length=2"]) == 0
+
+    def prompts(name):
+        lines = (tmp_path / "run" / name).read_text().splitlines()
+        return {json.loads(line)["prompt"][0]["content"] for line in lines}
+
+    assert prompts("gold_eval.jsonl") == prompts("gold_answers.jsonl") & questions(rows[:30])
+    assert 0 < len(prompts("gold_eval.jsonl")) < 6

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from accelerate import PartialState
 
 from gold.cli.arguments import parse
 from gold.data.episode import Episode
-from gold.data.holdout import Prompts
+from gold.data.holdout import Prompts, Subset
 from gold.data.images import open_image
 from gold.data.rows import prompt_rules, read_row
 from gold.data.sources import folder_of, open_splits, pick_split
@@ -34,7 +35,9 @@ from gold.options.fields import (
 )
 from gold.rollout.answers import without_scores
 from gold.rollout.functions import FunctionError
+from gold.tokens.adapters import find_file
 from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
+from gold.training.run import record
 from gold.training.run.folder import EVAL_ANSWERS, EVAL_REPORT
 
 _RELEASED_KEYS = ("bits_per_byte", "truncation_rate", "exact_match")
@@ -128,8 +131,33 @@ def _open_rows(args: EvalArguments) -> list[Any]:
         split = "validation"
     rows = pick_split(splits, split, "dataset_test_split")
     if args.dataset_test_size is not None:
-        rows = Prompts(rows, args).hold_out(args.dataset_test_size).of(rows)
+        rows = Subset(rows, sorted(_held_out_numbers(rows, args, args.dataset_test_size)))
     return list(map(without_scores, rows))
+
+
+def _held_out_numbers(rows: Any, args: EvalArguments, size: float) -> set[int]:
+    """Returns the rows that `size` holds out, without any that a student's record shows to be trained on."""
+    held_by_student = {}
+    for name in args.model or ():
+        path = find_file(name, record.FILE_NAME, {})
+        saved = record.read(Path(path).parent) if path else None
+        if saved is None:
+            continue
+        if "held_out" not in saved:
+            held_by_student[name] = Prompts(rows, args, version=1).hold_out(size).numbers
+        elif saved["held_out"] is None:
+            warnings.warn(f"the run of {name} held no rows out, so it may have seen these", stacklevel=1)
+        else:
+            prompts = Prompts(rows, args, saved["held_out"]["version"])
+            # With none of its held-out prompts here, the student was trained on other data.
+            if numbers := prompts.pick(size, saved["held_out"]["keys"]).numbers:
+                held_by_student[name] = numbers
+    if not held_by_student:
+        return Prompts(rows, args).hold_out(size).numbers
+    shared = set.intersection(*held_by_student.values())
+    if not shared:
+        raise ValueError(f"no row was held out from all of {list(held_by_student)}: score them on other data")
+    return shared
 
 
 def _check_without_references(args: EvalArguments, has_images: bool) -> None:
