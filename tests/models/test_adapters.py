@@ -13,7 +13,7 @@ from vision_models import save_qwen3_5
 
 from gold.cli import main
 from gold.models.loading import load_model
-from support import save_model, tiny_model, weights
+from support import save_model, tiny_model, tokenizer, weights
 
 pytestmark = pytest.mark.slow
 IDS = torch.tensor([[5, 300, 301, 6]])
@@ -119,6 +119,21 @@ def test_a_base_is_known_by_its_content(make_trainer, tmp_path, capsys, changed,
     assert export(checkpoint, tmp_path / "other") == 1
     assert "was trained on other weights" in capsys.readouterr().err
     assert not (tmp_path / "other").exists()
+    tokenizer("bytes").save_pretrained(base)
+    with pytest.raises(ValueError, match="differs in the base model"):
+        make_trainer(**training).train(resume_from_checkpoint=True)
+
+
+def test_a_record_without_the_hash_of_the_files_still_knows_its_base(make_trainer, tmp_path):
+    base, checkpoint = save_model(tmp_path / "base", "bytes"), tmp_path / "run/checkpoint-1"
+    make_trainer(model=base, model_init_kwargs={}, peft_config=lora(), max_steps=1, **SAVING).train()
+    run = json.loads((checkpoint / "gold_run.json").read_text())
+    del run["base_files"]
+    (checkpoint / "gold_run.json").write_text(json.dumps(run))
+    load_model(checkpoint, "model", {"dtype": torch.bfloat16})
+    save_model(tmp_path / "base", "bytes", seed=1)
+    with pytest.raises(ValueError, match="was trained on other weights"):
+        load_model(checkpoint, "model", {})
 
 
 def test_a_base_that_was_changed_in_memory_is_not_its_folder(make_trainer, student, tmp_path):

@@ -142,9 +142,9 @@ def test_it_can_be_one_of_several(make, student, teacher, adapter):
     )
 
 
-def test_what_cannot_teach_is_refused_or_draws_a_warning(make, teacher):
-    with pytest.warns(UserWarning, match="next to nothing to learn"):
-        make("live", teacher_system_prompt=None)
+def test_what_cannot_teach_is_refused(make, teacher):
+    with pytest.raises(ValueError, match="teacher_system_prompt, use_privileged_context"):
+        make("live", teacher_system_prompt=None).train()
     with pytest.raises(ValueError, match="leave out teacher_model"):
         make("base", teacher_model=teacher)
     for options, message in (

@@ -23,6 +23,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
+from gold.models.identity import base_fingerprint
 from gold.models.origin import Origin, files_fingerprint, origin_of, set_origin
 from gold.models.precision.quantisation import check_experts, keep_unpacked
 from gold.models.sharding.weights import is_sharded
@@ -230,6 +231,9 @@ def _with_adapter(
     for names, problem in ((unexpected, "has {} weights that fit no layer"), (missing, "lacks {} weights")):
         if names:
             raise ValueError(f"the adapter in {name!r} {problem.format(len(names))}, such as {min(names)}")
+    can_compare = adapter.loaded_fingerprint is not None and _is_as_saved(model)
+    if can_compare and base_fingerprint(model)["base_model"] != adapter.loaded_fingerprint:
+        raise _other_base(name, adapter)
     return model if is_trainable else model.eval().requires_grad_(False)
 
 
@@ -241,12 +245,24 @@ def _load_base(name: str, adapter: Adapter, weights: bool, is_whole: bool) -> An
         raise OSError(f"cannot load {adapter.base_source!r}, the base of {name!r}: {error}") from error
     found = adapter.base_fingerprint and files_fingerprint(origin_of(base).folder)
     if found and found != adapter.base_fingerprint:
-        raise ValueError(
-            f"the adapter in {name!r} was trained on other weights than {adapter.base_source!r} has now. "
-            "Put those back, or name their folder as base_model_name_or_path in its adapter_config.json"
-        )
+        raise _other_base(name, adapter)
     base.name_or_path = base.config.name_or_path = adapter.base_name
     return base
+
+
+def _other_base(name: str, adapter: Adapter) -> ValueError:
+    return ValueError(
+        f"the adapter in {name!r} was trained on other weights than {adapter.base_source!r} has now. "
+        "Put those back, or name their folder as base_model_name_or_path in its adapter_config.json"
+    )
+
+
+def _is_as_saved(model: Any) -> bool:
+    """Whether the base under a loaded adapter has the very weights of its files, and only a text model's."""
+    is_untouched = getattr(model.active_peft_config, "init_lora_weights", None) in (True, False, "gaussian")
+    is_whole = not (is_sharded(model) or any(weight.is_meta for weight in model.parameters()))
+    is_rounded = getattr(model, "is_quantized", False) or model.dtype == torch.float16
+    return is_untouched and is_whole and not (is_rounded or hasattr(model.config, "vision_config"))
 
 
 def load_adapter_weights(

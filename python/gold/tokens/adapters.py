@@ -25,6 +25,8 @@ class Adapter(NamedTuple):
     """The `from_pretrained` arguments for `base_source`."""
     base_fingerprint: str | None
     """Of the files of the base that the adapter was trained on, if gold recorded it."""
+    loaded_fingerprint: str | None
+    """Of that base in memory, for a record that lacks the other. It holds only for unquantised weights."""
 
 
 def find_file(name: str, file: str, options: Mapping[str, Any]) -> Path | None:
@@ -48,12 +50,13 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
     config = json.loads(path.read_bytes())
     base_name = config.get("base_model_name_or_path") or ""
     run = _read_record(find_file(name, RECORD, options))
-    fingerprint = run.get("fingerprints", {}).get("base_files")
+    of_files = run.get("base_files")
+    fingerprints = of_files, None if of_files else _loaded_fingerprint(run)
     is_folder = os.path.isdir(name)
 
     base_options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
     if (path.parent / BASE).is_dir():
-        return Adapter(path.parent, base_name, str(path.parent / BASE), base_options, fingerprint)
+        return Adapter(path.parent, base_name, str(path.parent / BASE), base_options, *fingerprints)
     if not base_name:
         raise ValueError(f"the adapter in {name!r} names no base: set base_model_name_or_path in {path}")
     student = run.get("student", {})
@@ -65,7 +68,7 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
         base_options["revision"] = revision
     if subfolder := recorded.get("subfolder"):
         base_options["subfolder"] = subfolder
-    return Adapter(path.parent, base_name, base_name, base_options, fingerprint)
+    return Adapter(path.parent, base_name, base_name, base_options, *fingerprints)
 
 
 def without_adapter(name: Any, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -81,6 +84,16 @@ def tokenizer_home(name: Any, options: Mapping[str, Any]) -> tuple[str, dict[str
     if find_file(name, "tokenizer_config.json", options):
         return os.path.expanduser(name), dict(options)
     return without_adapter(name, options)
+
+
+def _loaded_fingerprint(run: Mapping[str, Any]) -> str | None:
+    """The record's fingerprint of the base in memory, if the base was surely loaded as it was saved."""
+    # `gold train` always fills these in. Without them the base may have been an object, in any state.
+    keywords = run.get("settings", {}).get("model_init_kwargs")
+    if keywords is None or run.get("reads_images") or keywords.get("dtype") == "float16":
+        return None
+    is_plain = keywords.keys() <= {"dtype", "revision", "attn_implementation"}
+    return run.get("fingerprints", {}).get("base_model") if is_plain else None
 
 
 def _read_record(path: Path | None) -> dict[str, Any]:

@@ -52,6 +52,7 @@ def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
 
 def make_record(parts: Parts, args: GOLDConfig) -> Record:
     """Call it before an adapter's base is rounded."""
+    is_adapter = hasattr(parts.student, "active_peft_config")
     record = as_json(
         {
             "format_version": FORMAT_VERSION,
@@ -59,7 +60,8 @@ def make_record(parts: Parts, args: GOLDConfig) -> Record:
                 dict.fromkeys(pairing.criterion.objective for pairing in parts.pairings)
             ),
             "student": _describe_student(parts.student, args),
-            "fingerprints": _base_fingerprints(parts.student),
+            "fingerprints": base_fingerprint(parts.student),
+            "base_files": origin_of(parts.student).fingerprint if is_adapter else None,
             "functions": {"reward_funcs": parts.rewards.names, "tools": parts.toolbox.names},
             "reads_images": parts.collator.aligner.student.processor is not None,
             "processes": args.world_size,
@@ -80,14 +82,6 @@ def _describe_student(student: Any, args: GOLDConfig) -> Record:
     if not (hasattr(student, "active_peft_config") or asked_sharding(args)):
         described["fingerprint"] = weights_fingerprint(student.parameters())
     return described
-
-
-def _base_fingerprints(student: Any) -> Record:
-    """Of an adapter's base as it was loaded, and of its files, which whoever loads the adapter checks."""
-    fingerprints = base_fingerprint(student)
-    if fingerprints and (of_files := origin_of(student).fingerprint):
-        fingerprints["base_files"] = of_files
-    return fingerprints
 
 
 def with_choices(record: Record, parts: Parts, args: GOLDConfig) -> Record:
@@ -235,6 +229,8 @@ def changes(saved: Record, current: Record) -> dict[str, tuple[Any, Any]]:
         }
         for run in (saved, current)
     )
+    # It shapes no student. It cannot join the incidental settings, since older runs' ids were made with it.
+    new.pop("vllm_gpu_memory_utilization", None)
     return {name: (old[name], value) for name, value in new.items() if old.get(name, value) != value}
 
 
@@ -248,6 +244,9 @@ def differences(saved: Record, current: Record) -> list[str]:
                 if name == "teacher" and "teachers" not in saved
                 else ""
             )
-            label = "base model" if name == "base_files" else name.replace("_", " ")
-            found.append(name if name.endswith("'") else f"the {label}{was}")
-    return list(dict.fromkeys(found))
+            found.append(name if name.endswith("'") else f"the {name.replace('_', ' ')}{was}")
+    # Unlike the fingerprint of the base in memory, that of its files covers the embeddings.
+    of_files = {saved.get("base_files"), current.get("base_files")} - {None}
+    if len(of_files) > 1 and "the base model" not in found:
+        found.append("the base model")
+    return found
