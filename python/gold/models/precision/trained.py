@@ -1,5 +1,6 @@
 """Holds the weights that are trained in float32, since half precision would lose most of their updates."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ def widen_trained_weights(student: Any, args: ModelOptions) -> None:
     has_master_copy = args.deepspeed_plugin is not None and torch.float16 not in trained
     if has_master_copy or not trained & set(HALF):
         return
+    if torch.float16 in trained:
+        warnings.warn("the student's float16 weights would overflow in training; using float32", stacklevel=3)
     # One dtype is needed by a model that is saved whole, by a product without autocast, and by FSDP.
     keeps_frozen = (
         hasattr(student, "peft_config") and compute_dtype(args) is not None and not asked_sharding(args)
