@@ -61,7 +61,8 @@ def test_a_processor_stays_as_it_was(make_trainer, tmp_path):
     given = AutoProcessor.from_pretrained(folder)
     tokens, given.tokenizer.chat_template = given.tokenizer, None
     rows = [{"prompt": "What?", "completion": "Red.", "image": picture("red")}] * 2
-    make_trainer(model=folder, teacher_model=folder, processing_class=given, train_dataset=rows).train()
+    teacher = save_vision_model(tmp_path, "gemma3")
+    make_trainer(model=folder, teacher_model=teacher, processing_class=given, train_dataset=rows).train()
     assert Aligner(given, given).student.tokenizer.chat_template == given.chat_template
     assert given.tokenizer is tokens
     assert tokens.chat_template is None
