@@ -268,7 +268,7 @@ def test_teachers_may_be_objects_and_the_collator_an_ordinary_one(make, teacher,
     trainer = make(
         teacher_model_name_or_path=None, teacher_model=given, data_collator=DataCollatorWithPadding(padder)
     )
-    assert trainer.teacher_model["a"] is given["a"]
+    assert trainer.teacher_model["a"].lm_head.weight.data_ptr() == given["a"].lm_head.weight.data_ptr()
     torch.testing.assert_close(trained(trainer), trained(make()))
 
 

@@ -286,9 +286,8 @@ def test_rows_fit_a_model_with_few_positions(make_trainer):
         make_trainer(lmbda=0.5, max_completion_length=32, **short)
 
 
-def test_bfloat16_weights_that_cannot_move_draw_a_warning(make_trainer):
-    with pytest.warns(UserWarning, match="are lost"):
-        make_trainer(model_init_kwargs={"dtype": "bfloat16"}, learning_rate=1e-7)
+def test_a_student_that_is_loaded_in_bfloat16_trains_in_float32(make_trainer):
+    assert make_trainer(model_init_kwargs={"dtype": "bfloat16"}).model.dtype == torch.float32
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -430,7 +429,8 @@ def test_tokenizer_options_reach_the_saved_student(make_trainer, tmp_path):
             ValueError,
             "not loaded from",
         ),
-        ({"processing_class": tokenizer("pieces")}, ValueError, "has only 710 ids"),
+        ({"processing_class": tokenizer("pieces")}, ValueError, "is not the tokenizer of the student"),
+        ({"model": tiny_model("bytes"), "processing_class": tokenizer("pieces")}, ValueError, "only 710 ids"),
         ({"eos_token": "<|none|>"}, ValueError, "is not a token"),
     ],
 )
