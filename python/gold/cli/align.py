@@ -27,7 +27,7 @@ from gold.data.samples import transcribe
 from gold.data.turns import Encoded, Turns, shared_turns
 from gold.options.data import ColumnOptions, PromptRules
 from gold.tokens.aligner import Aligner
-from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
+from gold.tokens.vocabulary import load_tokenizer
 
 _COLUMNS = [entry.name for entry in fields(ColumnOptions) if entry.name != "teacher_system_prompt"]
 _NEEDS = {
@@ -107,7 +107,7 @@ def main(argv: Sequence[str]) -> None:
     ColumnOptions.columns_of(args).check_context_options()
     text = None if args.dataset_name or args.student_ids is not None else _read_text(args)
     with nullcontext() if args.models else _torch_hidden():
-        aligner = Aligner(*(load_tokenizer(tokenizer_source(name)) for name in (args.student, args.teacher)))
+        aligner = Aligner(*(load_tokenizer(name) for name in (args.student, args.teacher)))
         if args.dataset_name is not None:
             import_module("datasets")
     encoders = Encoder(aligner.student), Encoder(aligner.teacher)

@@ -36,7 +36,7 @@ from gold.options.fields import (
 from gold.rollout.answers import without_scores
 from gold.rollout.functions import FunctionError
 from gold.tokens.adapters import find_file
-from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
+from gold.tokens.vocabulary import load_tokenizer
 from gold.training.run import record
 from gold.training.run.folder import EVAL_ANSWERS, EVAL_REPORT
 
@@ -85,7 +85,7 @@ def main(argv: Sequence[str]) -> None:
     names, rows = [*args.model, *filter(None, [args.teacher])], _open_rows(args)
     args.image_folder = args.image_folder or folder_of(args.dataset_name)
     args.prompt_rules = prompt_rules(
-        load_tokenizer(tokenizer_source(name), trust_remote_code=args.trust_remote_code) for name in names
+        load_tokenizer(name, trust_remote_code=args.trust_remote_code) for name in names
     )._replace(judged_column=args.answer_column)
     # With one model and none of these, it does and prints no more than the first release did.
     is_full = len(names) > 1 or bool(changed(args, ["scorers", "output_dir", "max_answers"]))
@@ -169,7 +169,7 @@ def _check_without_references(args: EvalArguments, has_images: bool) -> None:
             )
     elif has_images and not args.use_privileged_context:
         options = {"trust_remote_code": args.trust_remote_code}
-        tokenizer = load_tokenizer(tokenizer_source(args.teacher), **options)
+        tokenizer = load_tokenizer(args.teacher, **options)
         if find_processor(args.teacher, None, tokenizer, options, None) is None:
             raise ValueError(
                 f"{args.teacher} reads only text, so its answers about images cannot be the references. "

@@ -25,7 +25,7 @@ from gold.models.setup import frozen_dtype
 from gold.teachers.local import LocalTeacher
 from gold.teachers.protocol import Request
 from gold.teachers.served import ServedTeacher, top_k_of
-from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
+from gold.tokens.vocabulary import load_tokenizer
 from gold.vllm import scoring
 from gold.vllm.client import TeacherClient
 from gold.vllm.sampling import sampling_requests
@@ -58,9 +58,7 @@ class Engine(NamedTuple):
 def own_tokenizer(options: GenerateOptions) -> Any:
     if name := options.teacher_tokenizer_name_or_path:
         return load_tokenizer(name, trust_remote_code=options.trust_remote_code)
-    return load_tokenizer(
-        tokenizer_source(str(options.teacher_model_name_or_path)), **hub_options(options.teacher_options)
-    )
+    return load_tokenizer(str(options.teacher_model_name_or_path), **hub_options(options.teacher_options))
 
 
 def in_transformers(options: GenerateOptions, tokenizer: Any) -> Engine:

@@ -33,7 +33,7 @@ from gold.rollout.answers import Row, as_greedy
 from gold.rollout.writer import Writer
 from gold.teachers.local import LocalTeacher
 from gold.tokens.aligner import Aligner
-from gold.tokens.vocabulary import load_tokenizer, tokenizer_source
+from gold.tokens.vocabulary import load_tokenizer
 from gold.training.defaults.lengths import MOST_TOKENS, Longest, completion_room, readable_length, row_room
 from gold.training.distiller import Distiller, Pairing
 from gold.training.metrics import text_sizes
@@ -47,7 +47,7 @@ class Loaded:
     ) -> None:
         """Lengths that `args` leaves unset are chosen for `rows`, as in training."""
         options, self._args = {"trust_remote_code": args.trust_remote_code}, args
-        self.tokenizer = load_tokenizer(tokenizer_source(name), **options)
+        self.tokenizer = load_tokenizer(name, **options)
         self.processor = find_processor(name, None, self.tokenizer, options, None) if has_images else None
         if self.processor is not None:
             self.tokenizer.chat_template = self.processor.chat_template or self.tokenizer.chat_template

@@ -14,11 +14,6 @@ from gold.tokens.turn import probe_turn
 from gold.tokens.vision import Vision, is_processor
 
 
-def tokenizer_source(name: str) -> str:
-    """`name`, or its base if it is a folder with an adapter that was saved without a tokenizer."""
-    return tokenizer_home(name, {})[0] if os.path.isdir(os.path.expanduser(name)) else name
-
-
 def load_tokenizer(source: Any, **options: Any) -> Any:
     """A transformers tokenizer from a tokenizer, a processor, a hub name or a folder.
 
