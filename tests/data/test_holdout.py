@@ -37,7 +37,7 @@ def test_no_prompt_is_on_both_sides_whatever_the_order(size):
     "form",
     [
         lambda text: {"prompt": text},
-        lambda text: {"Prompt": f" {text.lower()}\n", "Answer": "A"},
+        lambda text: {"Prompt": text, "Answer": "A"},
         lambda text: {"instruction": text, "output": "B"},
         lambda text: chat(text, "C"),
     ],
@@ -46,6 +46,17 @@ def test_the_same_prompts_are_held_out_in_any_form_and_however_often_they_occur(
     held = Prompts([form(f"Q{number}") for number in range(20)], ColumnOptions()).hold_out(8)
     assert {f"Q{number}" for number in held.numbers} == questions(split(ROWS, 8)[1])
     assert len(held.numbers) == 8
+
+
+def test_case_and_spacing_do_not_make_another_prompt():
+    rows = [{"prompt": text} for number in range(20) for text in (f"Say {number}", f" say  {number}\n")]
+    held = [row["prompt"].split()[-1] for row in split(rows, 4)[1]]
+    assert (len(held), len(set(held))) == (8, 4)
+
+
+def test_distinct_questions_are_picked_as_the_first_version_picked_them():
+    first, now = (Prompts(demo_rows(), ColumnOptions(), version).hold_out(0.1) for version in (1, 2))
+    assert first.numbers == now.numbers
 
 
 @pytest.mark.parametrize("first", [1, 2])

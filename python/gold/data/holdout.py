@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gold.data.episode import Episode
@@ -39,27 +40,36 @@ class PromptKeys:
 
     def __init__(self, columns: ColumnOptions, version: int = VERSION) -> None:
         self.version = version
-        rules = PromptRules() if version == 1 else PromptRules(is_chat=True, answer_columns=ANSWER_COLUMNS)
-        self._columns = ColumnOptions.columns_of(columns, rules)
+        self._raw = ColumnOptions.columns_of(columns, PromptRules())
+        self._chat = ColumnOptions.columns_of(columns, PromptRules(True, answer_columns=ANSWER_COLUMNS))
+        self._has_raw_prompts = getattr(columns, "defaults", None) == "trl"
 
     def __call__(self, row: Any) -> list[str]:
         """Returns a key for each question of the row, with all that came before it. The last is its prompt's.
 
         A row that cannot be read has none.
         """
+        return self.with_rank(row)[0]
+
+    def with_rank(self, row: Any) -> tuple[list[str], str]:
+        """Returns the keys, and a hash that orders the rows: those with the lowest are held out."""
         try:
-            episode = read_row(row, self._columns)
+            raw = read_row(row, self._raw) if self.version == 1 or self._has_raw_prompts else None
+            if raw and self.version == 1:
+                return [_exact_hash(raw)], _exact_hash(raw)
+            episode = read_row(row, self._chat)
         except ValueError:
-            return []
-        return [_exact_key(episode)] if self.version == 1 else _keys(episode)
+            return [], ""
+        if episode.prompt and isinstance(episode.prompt, str):
+            # A store may hold the same words as a user's turn.
+            episode = replace(episode, prompt=[{"role": "user", "content": episode.prompt}])
+        return _keys(episode), _exact_hash(raw or episode)
 
 
 def _keys(episode: Episode) -> list[str]:
-    """A raw prompt has the key of the same words in a user's turn, as a store may hold them."""
-    if isinstance(episode.prompt, str):
-        messages: list[Message] = [{"role": "user", "content": episode.prompt or episode.completion or ""}]
-    else:
-        messages = episode.prompt
+    """Case and spacing make no difference to these."""
+    document: Message = {"role": "user", "content": episode.completion or ""}
+    messages = [document] if isinstance(episode.prompt, str) else episode.prompt
     digest, keys, images = hashlib.sha256(), [], iter(episode.images)
     for message in messages:
         if message["role"] == "assistant":
@@ -73,7 +83,7 @@ def _keys(episode: Episode) -> list[str]:
     return [*keys, digest.hexdigest()[:16]]
 
 
-def _exact_key(episode: Episode) -> str:
+def _exact_hash(episode: Episode) -> str:
     text = json.dumps(episode.prompt or episode.completion, sort_keys=True, default=str)
     text += "".join(map(fingerprint, episode.images))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -87,15 +97,20 @@ class Prompts:
 
     def __init__(self, rows: Iterable[Any], columns: ColumnOptions, version: int = VERSION) -> None:
         self._keys_of = PromptKeys(columns, version)
-        keys_by_row = list(map(self._keys_of, rows))
-        prompts = {keys[-1] for keys in keys_by_row if keys}
+        keys_by_row: list[list[str]] = []
+        self._ranks: dict[str, str] = {}
+        """By the key of each distinct prompt."""
+        for keys, rank in map(self._keys_of.with_rank, rows):
+            keys_by_row.append(keys)
+            if keys:
+                self._ranks[keys[-1]] = min(rank, self._ranks.get(keys[-1], rank))
         self.families: dict[str, list[int]] = defaultdict(list)
         """The numbers of a family's rows, by the key of its shortest prompt."""
         for number, keys in enumerate(keys_by_row):
             if keys:
-                self.families[next(key for key in keys if key in prompts)].append(number)
+                self.families[next(key for key in keys if key in self._ranks)].append(number)
         self.rows = sum(map(len, self.families.values()))
-        self.count = len(prompts)
+        self.count = len(self._ranks)
         """Of distinct prompts."""
         self._last_keys = [keys[-1] if keys else None for keys in keys_by_row]
 
@@ -122,9 +137,9 @@ class Prompts:
         return held
 
     def _turn_to_be_held(self, key: str) -> tuple[bool, str]:
-        """Sorts by hash. A family such as all conversations that open with "Hi" is too large to spare."""
+        """Sorts by rank. A family such as all conversations that open with "Hi" is too large to spare."""
         is_large = self._keys_of.version > 1 and len(self.families[key]) > self.rows / 4
-        return is_large, key
+        return is_large, self._ranks[key]
 
 
 class HeldOut(NamedTuple):

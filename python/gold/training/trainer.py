@@ -122,7 +122,7 @@ class GOLDTrainer(EvaluatingTrainer):
             environment_factory=environment_factory,
         )
         args, parts = self._preparation.args, self._preparation.parts()
-        run = record.make_record(parts, args) | _held_out(parts)
+        run = record.make_record(parts, args)
         round_adapter_base(parts.student, args)
         self._given_collator = data_collator
         self._use(parts, args)
@@ -201,9 +201,7 @@ class GOLDTrainer(EvaluatingTrainer):
             is_held_out_by_gold = self.eval_dataset is self._parts.eval_dataset
             self._use(self._preparation.parts(recorded, holdout_version), self.args)
             self._vocabulary, self._train_batch_size = self._aligner.student, self.args.train_batch_size
-            self._first_record = record.with_choices(self._first_record, self._parts, self.args) | _held_out(
-                self._parts
-            )
+            self._first_record = record.with_choices(self._first_record, self._parts, self.args)
             if self.is_deepspeed_enabled:
                 deepspeed.update_plugin(self.accelerator.state.deepspeed_plugin, self.args)
             if is_held_out_by_gold:
@@ -409,7 +407,3 @@ class GOLDTrainer(EvaluatingTrainer):
                 stacklevel=2,
             )
         super().log(logs, start_time)
-
-
-def _held_out(parts: Parts) -> record.Record:
-    return {"held_out": parts.datasets.held_out and parts.datasets.held_out.as_json()}

@@ -96,6 +96,7 @@ def with_choices(record: Record, parts: Parts, args: GOLDConfig) -> Record:
         **without_credentials(as_json(teachers)),
         "fingerprints": {**record["fingerprints"], **teachers["fingerprints"], **fingerprints},
         "settings": settings(args),
+        "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),
         "chosen": sorted(parts.choices.replaced),
         "choices": as_json([choice._asdict() for choice in parts.choices.made]),
     }
