@@ -72,3 +72,9 @@ def test_the_custom_loop_gives_the_trainers_losses(make_trainer, student, teache
     )
     trainer.train()
     assert by_hand == pytest.approx(losses(trainer), rel=1e-5)
+
+
+def test_the_trainer_needs_no_library_that_a_bare_gpu_machine_lacks():
+    optional = {"datasets", "pyarrow", "tenacity", "math_verify", "openpyxl"}
+    program = f"import sys; sys.modules.update(dict.fromkeys({optional})); from gold import GOLDTrainer"
+    subprocess.run([sys.executable, "-c", program], check=True)

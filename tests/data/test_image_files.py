@@ -4,6 +4,7 @@ import http.server
 import io
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -74,7 +75,7 @@ def server(tmp_path, monkeypatch):
                 self.wfile.write(saved(Image.new("L", (1, 1), reply)))
 
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
-    monkeypatch.setattr("gold.data.downloads._get.retry.sleep", lambda _: None)
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=lambda _: None))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.replies, server.requests = {}, Counter()
         server.url = f"http://127.0.0.1:{server.server_port}"

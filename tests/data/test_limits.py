@@ -13,7 +13,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from gold.data import tables
-from gold.data.arrow import typed_rows
+from gold.data.cells import typed_rows
 from gold.data.images import fingerprint, open_image
 from gold.data.messages import RefusedRowError
 from gold.data.rows import read_row

@@ -16,7 +16,7 @@ from gold.data.images import is_safe_to_decode
 _LISTS = (datasets.List, datasets.LargeList)
 
 
-def typed_rows(rows: Any) -> Any:
+def typed_view(rows: Any) -> Any:
     """Returns a view of a data set of `datasets` whose values are those of `typed_row`.
 
     Anything else comes back as it is, and so does a data set with a format or a transform of its own.

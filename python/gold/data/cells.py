@@ -37,3 +37,13 @@ def date_text(value: date | time) -> str:
     if isinstance(value, datetime) and value.time() == time():
         return str(value.date())
     return str(value)
+
+
+def typed_rows(rows: Any) -> Any:
+    """Returns `rows`, or for a data set of `datasets`, a view of it with its `Label`s and `Struct`s."""
+    if not hasattr(rows, "features"):
+        return rows
+    # Training on a list must work without `datasets`, as on a machine that only checks its GPU.
+    from gold.data.arrow import typed_view
+
+    return typed_view(rows)

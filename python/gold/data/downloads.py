@@ -11,7 +11,6 @@ from pathlib import Path
 import httpx
 import psutil
 from huggingface_hub import cached_assets_path
-from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 _TIMEOUT_SECONDS = 30.0
 _ATTEMPTS, _THREADS = 3, 8
@@ -60,13 +59,19 @@ def _may_pass(error: BaseException) -> bool:
     return isinstance(error, httpx.TransportError)
 
 
-@retry(
-    retry=retry_if_exception(_may_pass),
-    stop=stop_after_attempt(_ATTEMPTS),
-    wait=wait_exponential(multiplier=0.5),
-    reraise=True,
-)
 def _get(address: str, max_bytes: int) -> bytes:
+    from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+    retrying = Retrying(
+        retry=retry_if_exception(_may_pass),
+        stop=stop_after_attempt(_ATTEMPTS),
+        wait=wait_exponential(multiplier=0.5),
+        reraise=True,
+    )
+    return retrying(_get_once, address, max_bytes)
+
+
+def _get_once(address: str, max_bytes: int) -> bytes:
     content = bytearray()
     with httpx.stream("GET", address, timeout=_TIMEOUT_SECONDS, follow_redirects=True) as response:
         for chunk in response.raise_for_status().iter_bytes():

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from gold.data.arrow import typed_rows
 from gold.data.batch import IGNORE_INDEX, Batch, numbered
+from gold.data.cells import typed_rows
 from gold.data.episode import Excerpt
 from gold.data.scan import RowValidator, usable_in_stream
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from gold.data.arrow import typed_rows
+from gold.data.cells import typed_rows
 from gold.data.episode import Episode, Excerpt
 from gold.data.images import (
     fingerprint,

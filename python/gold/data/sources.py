@@ -18,8 +18,8 @@ import datasets
 import pyarrow
 from datasets.exceptions import DatasetGenerationError
 
-from gold.data.arrow import typed_row, typed_rows, with_encoded_images
-from gold.data.cells import date_text
+from gold.data.arrow import typed_row, with_encoded_images
+from gold.data.cells import date_text, typed_rows
 from gold.data.files import KINDS, DataFile, find_outputs, find_splits, kind_of
 from gold.data.images import IMAGE_NAME
 from gold.data.manifest import read_manifest

@@ -12,8 +12,8 @@ from tqdm.auto import tqdm
 
 from gold.config import GOLDConfig
 from gold.data.adapter import collate_with_episodes
-from gold.data.arrow import typed_rows
 from gold.data.batch import Batch, unpad_prompts
+from gold.data.cells import typed_rows
 from gold.data.collator import GOLDCollator
 from gold.data.episode import Excerpt
 from gold.data.holdout import HeldOut, trained_on

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
-from gold.data.arrow import typed_rows
+from gold.data.cells import typed_rows
 from gold.data.collator import GOLDCollator, Run
 from gold.data.holdout import VERSION
 from gold.data.multi_teacher import MultiTeacherCollator

@@ -9,16 +9,17 @@ from contextlib import contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
-import tenacity
 
 from gold.models.collectives import in_threads
 from gold.options.credentials import key_variable_for
 
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
+
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 8.0
-_BACKOFF = tenacity.wait_exponential(_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, exp_base=1.5)
 _PASSING_FAULTS = frozenset([408, 429, 502, 503, 504])
 # Beside HTTP's own, 520 to 524 are a proxy's that cannot reach the server, and 529 is "overloaded".
 _TEACHERS_PASSING_FAULTS = _PASSING_FAULTS | {409, 500, 520, 521, 522, 523, 524, 529}
@@ -109,15 +110,18 @@ class Client:
 
         No attempt begins after the timeout, but one that has begun gets the whole timeout.
         """
+        # Training without a server must work without it, as on a machine that only checks its GPU.
+        import tenacity
 
         def attempt() -> Any:
             answer = self._send(method, path, body, parse)
             return read(answer) if read else answer
 
+        backoff = tenacity.wait_exponential(_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, exp_base=1.5)
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(ConnectionError),
             stop=tenacity.stop_after_delay(self._timeout),
-            wait=self._pause,
+            wait=partial(self._pause, backoff),
             before_sleep=self._count_retry,
             reraise=True,
         )
@@ -129,13 +133,13 @@ class Client:
                 f"{error}, still after {self.timeout_option}={self._timeout:g} s{advice}"
             ) from error
 
-    def _pause(self, state: tenacity.RetryCallState) -> float:
+    def _pause(self, backoff: Callable[[Any], float], state: "RetryCallState") -> float:
         assert state.outcome is not None
         wanted = getattr(state.outcome.exception(), "retry_after", 0.0)
         left = self._timeout - (state.seconds_since_start or 0.0)
-        return max(min(max(_BACKOFF(state), wanted), left), 0.0)
+        return max(min(max(backoff(state), wanted), left), 0.0)
 
-    def _count_retry(self, _: tenacity.RetryCallState) -> None:
+    def _count_retry(self, _: "RetryCallState") -> None:
         self.retries += 1
 
     def _send(self, method: str, path: str, body: Any, parse: Parse = json.loads) -> Any:
