@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -72,7 +74,10 @@ def test_a_shared_opening_does_not_hold_out_most_of_the_data():
     few_shot = [conversation("1+1?", "2", f"{number}+1?", "?") for number in range(2, 42)]
     assert len(split(few_shot, 4)[1]) == 4
     others = [chat(f"Q{number}", "A") for number in range(10)]
-    assert len(split([chat("1+1?", "2"), *few_shot, *others], 9)[1]) == 9
+    for rows in (few_shot, [*few_shot, *others]):
+        kept, held = split([chat("1+1?", "2"), *rows], 9)
+        assert len(held) == 9
+        assert chat("1+1?", "2") in kept
 
 
 def test_a_prompt_is_trained_on_also_as_an_earlier_turn():
@@ -131,3 +136,70 @@ def test_gold_eval_scores_only_what_the_run_held_out(student, teacher, tmp_path,
 
     assert prompts("gold_eval.jsonl") == prompts("gold_answers.jsonl") & questions(rows[:30])
     assert 0 < len(prompts("gold_eval.jsonl")) < 6
+
+
+@pytest.fixture
+def gold(student, teacher, tmp_path, capsys, monkeypatch):
+    """Runs a command in a folder with 24 rows in `a.jsonl`. Returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    write("a.jsonl", range(24))
+    models = f"--model_name_or_path={student} --teacher_model_name_or_path={teacher}"
+
+    def run(command):
+        capsys.readouterr()
+        command = command.replace("train ", f"train {models} --max_steps=1 --max_answers=0 ", 1)
+        assert main([*command.split(), "--max_completion_length=2"]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def write(path, numbers):
+    rows = ({"prompt": f"Add {n}.", "completion": f" {n} it is", "context": f"Note {n}"} for n in numbers)
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("\n".join(map(json.dumps, rows)))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--chat_prompts=false",
+        "--defaults=trl --lmbda=0",
+        "--use_privileged_context --privileged_context_column=context",
+        "--dataloader_drop_last",
+    ],
+)
+def test_gold_eval_on_the_training_file_gives_the_runs_own_score(gold, flags):
+    table = gold(f"train --dataset_name=a.jsonl --output_dir=run --dataset_test_size=3 {flags}")
+    with pytest.warns(UserWarning, match="only the 3 rows that were held out are scored"):
+        scores = json.loads(gold("eval --model=run --dataset_name=a.jsonl"))
+    assert re.search(rf"bits_per_byte +\S+ +{scores['bits_per_byte']:.3f}", table)
+    assert json.loads(gold("eval --model=run --dataset_name=a.jsonl --dataset_test_size=0"))["rows"] == 24
+
+
+def test_gold_eval_leaves_out_the_test_rows_that_the_run_did(gold):
+    write("data/train.jsonl", range(20))
+    write("data/test.jsonl", range(16, 24))
+    table = gold("train --dataset_name=data --output_dir=run")
+    scores = json.loads(gold("eval --model=run --dataset_name=data"))
+    assert scores["rows"] == 4
+    assert re.search(rf"bits_per_byte +\S+ +{scores['bits_per_byte']:.3f}", table)
+
+
+def test_a_second_run_holds_out_only_what_the_first_did(gold):
+    write("more.jsonl", range(200))
+    gold("train --dataset_name=a.jsonl --output_dir=first")
+    gold("train --dataset_name=more.jsonl --output_dir=second --model_name_or_path=first")
+    first, second = (json.loads(Path(name, "gold_run.json").read_text()) for name in ("first", "second"))
+    assert first["held_out"] == second["held_out"]
+
+
+def test_a_store_that_is_joined_to_the_data_does_not_teach_its_test_prompts(gold, teacher):
+    write("data/train.jsonl", range(20))
+    write("data/test.jsonl", range(20, 24))
+    gold(f"generate --teacher_model_name_or_path={teacher} --dataset_name=a.jsonl --output_dir=store")
+    teachers = json.dumps({"a": "store", "b": teacher}, separators=",:")
+    with pytest.warns(UserWarning, match="4 training rows have test prompts") as seen:
+        gold(f"train --dataset_name=data --output_dir=run --teacher_model_name_or_path={teachers}")
+    assert not [warning for warning in seen if "is trained on" in str(warning.message)]

@@ -55,3 +55,29 @@ def test_a_teacher_that_is_assigned_later_counts(make_trainer):
     trainer.teacher_model = tiny_model("bytes", seed=3).eval()
     trainer.train()
     assert losses(trainer)[0] > 1e-3
+
+
+def one(completions, **_):
+    return [1.0] * len(completions)
+
+
+REWARDED = {"reward_funcs": [one], "lmbda": 1.0, "num_generations": 2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_steps": -1, "num_train_epochs": 0}, "leaves no step"),
+        ({"dataloader_drop_last": True, "per_device_train_batch_size": 32}, "leaves nothing of 8 rows"),
+        ({**REWARDED, "reward_weights": [0.0]}, "every one of the reward_weights is 0"),
+        ({**REWARDED, "lmbda_warmup_steps": 2}, "none of the 2 steps to be rewarded"),
+    ],
+)
+def test_settings_that_leave_nothing_to_train_on(make_trainer, settings, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer(**settings)
+
+
+def test_a_teacher_with_no_rows_does_not_count(make_trainer, student, teacher):
+    with pytest.raises(ValueError, match="the teacher is the student itself"):
+        make_trainer(teacher_model={"a": student, "b": teacher}, teacher_weights={"b": 0}).train()

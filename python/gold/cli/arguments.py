@@ -15,7 +15,7 @@ from transformers import BitsAndBytesConfig, HfArgumentParser
 
 from gold.cli.config_file import read_config
 from gold.models.loading import import_peft
-from gold.options.fields import changed, option, require_one_of
+from gold.options.fields import changed, option, require_one_of, require_positive
 
 
 @dataclass
@@ -64,6 +64,7 @@ class ModelArguments:
 
     def __post_init__(self) -> None:
         require_one_of(self, "dtype", None, "auto", "float32", "bfloat16", "float16")
+        require_positive(self, "lora_r", "lora_alpha")
         require_one_of(self, "lora_task_type", "CAUSAL_LM")
         require_one_of(self, "bnb_4bit_quant_type", "nf4", "fp4")
         if self.load_in_4bit and self.load_in_8bit:

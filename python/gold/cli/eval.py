@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +13,12 @@ from accelerate import PartialState
 
 from gold.cli.arguments import parse
 from gold.data.episode import Episode
-from gold.data.holdout import Prompts, Subset
+from gold.data.holdout import Subset
 from gold.data.images import open_image
 from gold.data.rows import prompt_rules, read_row
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.judging.comparison import Comparison, Entrant, prepare_comparison
+from gold.judging.held_out import adopt_reading, held_out_numbers, untrained_numbers
 from gold.judging.models import Loaded, text_metrics
 from gold.judging.options import JudgingOptions
 from gold.judging.report import SHOWN_ROWS, examples_text, table_text, write_report
@@ -31,14 +31,13 @@ from gold.options.fields import (
     refuse_without,
     require_at_least,
     require_one_of,
-    require_positive,
 )
 from gold.rollout.answers import without_scores
 from gold.rollout.functions import FunctionError
-from gold.tokens.adapters import find_file
+from gold.tokens.adapters import record_of
 from gold.tokens.vocabulary import load_tokenizer
-from gold.training.run import record
 from gold.training.run.folder import EVAL_ANSWERS, EVAL_REPORT
+from gold.training.run.record import Record, recorded_settings
 
 _RELEASED_KEYS = ("bits_per_byte", "truncation_rate", "exact_match")
 _FOLDERS = "runs/eval"
@@ -53,7 +52,9 @@ class EvalArguments(JudgingOptions, ColumnOptions):
     dataset_name: str | None = option(None, "A hub name, a folder or a file.")
     dataset_config: str | None = option(None, "The configuration of a hub data set.")
     dataset_test_split: str = option("test", "The split to score. A single file is this split.")
-    dataset_test_size: float | None = option(None, "Score the rows that this flag holds out in gold train.")
+    dataset_test_size: float | None = option(
+        None, "Score the rows that this holds out in gold train. 0: all."
+    )
     output_dir: str | None = option(None, "For the answers and the page. Unset: a new folder in runs/eval.")
     json: bool = option(False, "Print JSON, as for one model, in place of the table.")
     max_length: int = chosen(
@@ -69,7 +70,7 @@ class EvalArguments(JudgingOptions, ColumnOptions):
             if not getattr(self, name):
                 raise ValueError(f"--{name} is required")
         require_at_least(self, 1, "batch_size")
-        require_positive(self, "dataset_test_size")
+        require_at_least(self, 0, "dataset_test_size")
         require_one_of(self, "dtype", "auto", "float32", "bfloat16", "float16")
         if str(self.teacher).lstrip().startswith("{"):
             raise ValueError("--teacher takes one teacher. Score the rows of each by themselves")
@@ -82,11 +83,15 @@ class EvalArguments(JudgingOptions, ColumnOptions):
 def main(argv: Sequence[str]) -> None:
     (args,) = parse(argv, "gold eval", "Score models side by side on held-out rows.", EvalArguments)
     args.prompt_rules = args.prompt_rules._replace(judged_column=args.answer_column)
-    names, rows = [*args.model, *filter(None, [args.teacher])], _open_rows(args)
+    records = {name: found for name in args.model if (found := record_of(name, {}))}
+    last_run = next(reversed(records.values()), {})
+    adopt_reading(args, last_run, args.teacher is not None)
+    names, rows = [*args.model, *filter(None, [args.teacher])], _open_rows(args, records)
     args.image_folder = args.image_folder or folder_of(args.dataset_name)
-    args.prompt_rules = prompt_rules(
-        load_tokenizer(name, trust_remote_code=args.trust_remote_code) for name in names
-    )._replace(judged_column=args.answer_column)
+    if not (last_run and recorded_settings(last_run)["defaults"] == "trl"):
+        args.prompt_rules = prompt_rules(
+            load_tokenizer(name, trust_remote_code=args.trust_remote_code) for name in names
+        )._replace(judged_column=args.answer_column)
     # With one model and none of these, it does and prints no more than the first release did.
     is_full = len(names) > 1 or bool(changed(args, ["scorers", "output_dir", "max_answers"]))
     episodes = [_read(row, index, args) for index, row in enumerate(rows)]
@@ -121,43 +126,23 @@ def main(argv: Sequence[str]) -> None:
         print(json.dumps({"rows": len(rows), **(own if len(names) == 1 else comparison.as_json())}))
 
 
-def _open_rows(args: EvalArguments) -> list[Any]:
+def _open_rows(args: EvalArguments, records: dict[str, Record]) -> list[Any]:
     split = args.dataset_test_split
-    if args.dataset_test_size is not None and split == EvalArguments.dataset_test_split:
+    if args.dataset_test_size and split == EvalArguments.dataset_test_split:
         split = "train"
     splits = open_splits(str(args.dataset_name), args.dataset_config, False, split)
     if split == EvalArguments.dataset_test_split and split not in splits and "validation" in splits:
         # As in `gold train`.
         split = "validation"
     rows = pick_split(splits, split, "dataset_test_split")
-    if args.dataset_test_size is not None:
-        rows = Subset(rows, sorted(_held_out_numbers(rows, args, args.dataset_test_size)))
+    numbers = None
+    if split != "train" and "train" in splits and records and args.dataset_test_size is None:
+        numbers = untrained_numbers(rows, splits["train"], args)
+    elif args.dataset_test_size != 0:
+        numbers = held_out_numbers(rows, args, args.dataset_test_size, records)
+    if numbers is not None:
+        rows = Subset(rows, sorted(numbers))
     return list(map(without_scores, rows))
-
-
-def _held_out_numbers(rows: Any, args: EvalArguments, size: float) -> set[int]:
-    """Returns the rows that `size` holds out, without any that a student's record shows to be trained on."""
-    held_by_student = {}
-    for name in args.model or ():
-        path = find_file(name, record.FILE_NAME, {})
-        saved = record.read(Path(path).parent) if path else None
-        if saved is None:
-            continue
-        if "held_out" not in saved:
-            held_by_student[name] = Prompts(rows, args, version=1).hold_out(size).numbers
-        elif saved["held_out"] is None:
-            warnings.warn(f"the run of {name} held no rows out, so it may have seen these", stacklevel=1)
-        else:
-            prompts = Prompts(rows, args, saved["held_out"]["version"])
-            # With none of its held-out prompts here, the student was trained on other data.
-            if numbers := prompts.pick(size, saved["held_out"]["keys"]).numbers:
-                held_by_student[name] = numbers
-    if not held_by_student:
-        return Prompts(rows, args).hold_out(size).numbers
-    shared = set.intersection(*held_by_student.values())
-    if not shared:
-        raise ValueError(f"no row was held out from all of {list(held_by_student)}: score them on other data")
-    return shared
 
 
 def _check_without_references(args: EvalArguments, has_images: bool) -> None:

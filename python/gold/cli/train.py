@@ -11,6 +11,7 @@ import torch
 
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.config import GOLDConfig
+from gold.data.holdout import Subset, trained_on
 from gold.data.manifest import read_manifest
 from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
@@ -107,6 +108,12 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         args.adopt_teacher_context(manifest["settings"])
     args.image_folder = args.image_folder or folder_of(data.dataset_name)
     eval_dataset = _test_split(splits, data, args)
+    if named_stores(args) and eval_dataset is not None:
+        # One of the sources that were joined may have another's test prompts among its training rows.
+        leaked = trained_on(train_dataset, eval_dataset, args)
+        if 0 < len(leaked) < len(train_dataset):
+            warnings.warn(f"{len(leaked):,} training rows have test prompts, and are left out", stacklevel=1)
+            train_dataset = Subset(train_dataset, sorted(set(range(len(train_dataset))) - leaked))
     return Job(
         args,
         model.model_name_or_path,
@@ -133,6 +140,7 @@ def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -
 def check_held_out(eval_dataset: Any, args: GOLDConfig, judging: JudgingOptions) -> None:
     """Refuses the flags that need held-out rows, in a run that has none."""
     given = changed(judging, [entry.name for entry in fields(judging)])
+    given = [name for name in given if getattr(judging, name) != 0]
     given += [name for name in ("do_eval", "eval_on_start") if getattr(args, name)]
     if given and eval_dataset is None:
         raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")

@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gold.data.episode import Episode
@@ -15,6 +16,9 @@ from gold.tokens.chat import IMAGE, Message
 
 VERSION = 2
 """Of the way that rows are picked. Version 1 counted rows, and knew a prompt only in its exact form."""
+
+# A prompt that this many conversations go on from, each in its own way, is only a greeting or an example.
+_CONVERSATIONS_OF_AN_OPENING = 8
 
 
 class Subset:
@@ -104,30 +108,51 @@ class Prompts:
             keys_by_row.append(keys)
             if keys:
                 self._ranks[keys[-1]] = min(rank, self._ranks.get(keys[-1], rank))
+        sequels: dict[str, set[str]] = defaultdict(set)
+        for keys in keys_by_row:
+            for key, sequel in pairwise(keys):
+                sequels[key].add(sequel)
+        openings = {key for key, found in sequels.items() if len(found) >= _CONVERSATIONS_OF_AN_OPENING}
         self.families: dict[str, list[int]] = defaultdict(list)
-        """The numbers of a family's rows, by the key of its shortest prompt."""
+        """The numbers of a family's rows, by the key of its shortest prompt. An opening has no family."""
         for number, keys in enumerate(keys_by_row):
-            if keys:
-                self.families[next(key for key in keys if key in self._ranks)].append(number)
-        self.rows = sum(map(len, self.families.values()))
+            roots = [key for key in keys if key in self._ranks and key not in openings]
+            if roots:
+                self.families[roots[0]].append(number)
+        self.rows = sum(map(bool, keys_by_row))
         self.count = len(self._ranks)
         """Of distinct prompts."""
         self._last_keys = [keys[-1] if keys else None for keys in keys_by_row]
 
-    def hold_out(self, size: float) -> "HeldOut":
-        """Returns at least `size` distinct prompts with all their rows, or that share of the prompts."""
-        held = self.pick(size, self.families)
+    def found_among(self, keys: Collection[str]) -> set[str]:
+        """Returns those of a run's held-out `keys` that are here. None count if most are missing.
+
+        Then this is other data than that run's, which only happens to share a prompt or two.
+        """
+        found = self.families.keys() & keys
+        return found if 2 * len(found) >= len(keys) else set()
+
+    def hold_out(self, size: float, unseen: Collection[str] = ()) -> "HeldOut":
+        """Returns at least `size` distinct prompts with all their rows, or that share of the prompts.
+
+        The families with the keys in `unseen` are taken first.
+        """
+        order = sorted(self.families, key=lambda key: (key not in unseen, self._turn_to_be_held(key)))
+        held = self._take(size, order)
         if self.rows and len(held.numbers) == self.rows:
             raise ValueError(f"dataset_test_size={size:g} leaves none of the {self.rows:,} rows to train on")
         return held
 
     def pick(self, size: float, among: Collection[str]) -> "HeldOut":
         """As `hold_out`, from only the families with those keys. It may find fewer than `size`."""
+        return self._take(size, sorted(self.families.keys() & among, key=self._turn_to_be_held))
+
+    def _take(self, size: float, order: list[str]) -> "HeldOut":
         counts_rows = self._keys_of.version == 1
         total = self.rows if counts_rows else self.count
         wanted = max(round(size if size >= 1 else size * total), 1)
         held, found = HeldOut(set(), set(), self._keys_of), 0
-        for key in sorted(self.families.keys() & among, key=self._turn_to_be_held):
+        for key in order:
             if found >= wanted:
                 break
             numbers = self.families[key]
@@ -137,7 +162,7 @@ class Prompts:
         return held
 
     def _turn_to_be_held(self, key: str) -> tuple[bool, str]:
-        """Sorts by rank. A family such as all conversations that open with "Hi" is too large to spare."""
+        """Sorts by rank. A family with a quarter of the rows is too large to spare, and comes last."""
         is_large = self._keys_of.version > 1 and len(self.families[key]) > self.rows / 4
         return is_large, self._ranks[key]
 

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
-from gold.data.rows import prompt_rules, read_row
+from gold.data.rows import ANSWER_COLUMNS, prompt_rules, read_row
 from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
 from gold.data.sources import open_splits, pick_split
 from gold.data.stored import FORMAT_VERSION, KEY_COLUMN, REWARD_COLUMN
@@ -254,6 +254,10 @@ def _read(row: Any, options: GenerateOptions) -> tuple[Episode, dict[str, Any]]:
     if options.seq_kd and episode.completion is not None and episode.prompt:
         has_parts = episode.last_turn is not None
         others.setdefault("source_completion", episode.last_turn if has_parts else episode.completion)
+        # Under its own name too, so that one reward function serves both the store and training.
+        for name, value in episode.row.items():
+            if name in episode.columns and name in ANSWER_COLUMNS and name != "completion":
+                others.setdefault(name, value)
         episode = replace(episode, completion=None, last_turn=None, is_cut_off=False)
     return episode, others
 

@@ -57,6 +57,7 @@ def _last_value(text: str) -> Any:
     The last box counts, if there is one. Then a text that is all one formula, as a data set's answers are.
     """
     text = text.replace("{,}", ",").replace("\\%", "%").strip()
+    text = re.sub(r"√ ?(\d+)", r"\\sqrt{\1}", text).replace("π", "\\pi ").strip()
     text = _VULGAR_FRACTION.sub(lambda found: " " + normalize("NFKC", found[0]).replace("⁄", "/"), text)
     # Several answers, as in $1$, $2$, are one list.
     text = re.sub(r"(?<=\S)\$, ?\$", ", ", text)

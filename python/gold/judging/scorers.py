@@ -28,14 +28,17 @@ Scorer = Callable[[list[str], list[Row]], Scores]
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _SIGNED = re.compile(rf"({SIGN})?[$€£]?({UNSIGNED})")
 _WORD = re.compile(rf"{_SIGNED.pattern}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+# As C++ and C#, which are not C.
+_NAME_WITH_SIGNS = re.compile(r"\b[a-z](\+\+|#)(?!\w)")
 _REPEATED_WORDS = 4
 
 
 def words(text: str) -> list[str]:
     """In lower case, with no punctuation. A number is one, as is a character of an unspaced script."""
     text = unicodedata.normalize("NFKC", text).casefold()
+    in_names = {at for found in _NAME_WITH_SIGNS.finditer(text) for at in range(*found.span())}
     spaced = "".join(
-        " " if unicodedata.category(c)[0] in "PS" and not _is_in_number(text, at) else c
+        " " if unicodedata.category(c)[0] in "PS" and not (_is_in_number(text, at) or at in in_names) else c
         for at, c in enumerate(text)
     )
     return [str(_value(found)) if found[2] else found[0] for found in _WORD.finditer(spaced)]
@@ -85,14 +88,16 @@ def _f1(found: Sequence[Any], wanted: Sequence[Any]) -> float:
 
 
 def _first_object(text: str) -> Any:
-    """It may stand in prose or in a code fence."""
-    if start := re.search(r'\{\s*["}]', text):
+    """Or the list of objects that it opens, or a text that is one list. It may stand in prose or a fence."""
+    if start := re.search(r'(\[\s*)?\{\s*["}]|\A\s*\[(?=[^{]*\]\s*\Z)', text):
         with suppress(ValueError, RecursionError):
-            return json.JSONDecoder().raw_decode(text, start.start())[0]
+            return json.JSONDecoder().raw_decode(text[start.start() :].lstrip())[0]
     return None
 
 
 def _fields(value: Any, path: tuple[str, ...] = ()) -> list[tuple[Any, ...]]:
+    if isinstance(value, list) and not path:
+        return [field for item in value for field in _fields(item)]
     if isinstance(value, dict) and (value or not path):
         return [field for key, item in value.items() for field in _fields(item, (*path, key))]
     return [(*path, value if type(value) in (int, float) else json.dumps(value, sort_keys=True))]

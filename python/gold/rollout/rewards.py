@@ -60,6 +60,11 @@ class Rewards:
             names.append(unused_name(name_of(function), names))
         return names
 
+    @property
+    def can_count(self) -> bool:
+        """Whether some function has a weight other than 0."""
+        return any(self._weights)
+
     def __call__(
         self, episodes: Sequence[Episode], place: Callable[[int], str], state: Any = None
     ) -> Rewarded:

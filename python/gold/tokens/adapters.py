@@ -49,7 +49,7 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
         return None
     config = json.loads(path.read_bytes())
     base_name = config.get("base_model_name_or_path") or ""
-    run = _read_record(find_file(name, RECORD, options))
+    run = record_of(name, options)
     of_files = run.get("base_files")
     fingerprints = of_files, None if of_files else _loaded_fingerprint(run)
     is_folder = os.path.isdir(name)
@@ -96,12 +96,14 @@ def _loaded_fingerprint(run: Mapping[str, Any]) -> str | None:
     return run.get("fingerprints", {}).get("base_model") if is_plain else None
 
 
-def _read_record(path: Path | None) -> dict[str, Any]:
+def record_of(name: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The record of the run that made the model `name`. Empty if it has none."""
+    path = find_file(os.fspath(name), RECORD, options) if name else None
     if path is None:
         return {}
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):
         raise ValueError(
-            f"{path} is damaged, so the adapter's base cannot be checked. Delete it to go without that check"
+            f"{path} is damaged, so what its model was trained on cannot be checked. Delete it to go without"
         ) from None

@@ -8,6 +8,7 @@ from gold.config import GOLDConfig
 from gold.data.manifest import TOKENIZER, read_manifest
 from gold.data.stored import TeacherInfo
 from gold.models import setup
+from gold.models.loading import is_name
 from gold.options.fields import changed, refuse_without
 from gold.options.several import NAME, about_teacher, by_id, own_options
 
@@ -35,6 +36,9 @@ def choose_teachers(student: Any, given: Any, args: GOLDConfig, store: TeacherIn
     objects, entries = by_id(given, "teacher_model"), args.teacher_entries
     if objects is None and entries is None:
         refuse_without(args, "several teachers", ["teacher_weights"])
+        name = given if given is not None else args.teacher_model_name_or_path
+        if is_name(name) and read_manifest(Path(name).expanduser()):
+            raise ValueError(f"{name} is a store and no model. Give it as the data, with no teacher")
         is_live = given is not None or args.teacher_model_name_or_path or args.teacher_model_server_url
         if is_live and store and store.context:
             args.adopt_teacher_context(store.context)

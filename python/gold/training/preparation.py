@@ -29,7 +29,7 @@ from gold.data.turn_rows import TurnSplitter
 from gold.data.windows import Splitter
 from gold.models import setup
 from gold.models.collectives import on_main_process
-from gold.models.loading import load_model
+from gold.models.loading import hub_options, is_name, load_model
 from gold.models.profile import Profile, usable_length
 from gold.options.data import ColumnOptions, PromptRules
 from gold.options.fields import refuse_without
@@ -37,6 +37,7 @@ from gold.options.several import about_teacher
 from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
 from gold.teachers.protocol import Teacher
+from gold.tokens.adapters import record_of
 from gold.tokens.chat import plain_template
 from gold.training.advice import advise_on_run, advise_on_tools
 from gold.training.choosing import choose_teachers
@@ -152,6 +153,9 @@ class Preparation:
                 "a GOLDCollator knows one teacher. With several, pass an ordinary collator or none"
             )
         self._schemas = self._toolbox.schemas if self._toolbox else None
+        name = student if is_name(student) else getattr(student, "name_or_path", None)
+        earlier_run = record_of(name, hub_options(args.student_options))
+        self._held_before = (earlier_run.get("held_out") or {}).get("keys", ())
         self._choices: Choices | None = None
         self._loaded: tuple[Any, list[Teacher]] | None = None
         # What the first call of `parts` changes in the student, for a second one to take back.
@@ -221,7 +225,7 @@ class Preparation:
             eval_dataset=data.eval_dataset,
             choices=choices,
             footprint=footprint,
-            nothing_to_learn=self._why_nothing_is_learnt(choices, pairings),
+            nothing_to_learn=self._why_nothing_is_learnt(choices, data, pairings),
         )
         advice = advise_on_run(roster.members, pairings, model, data.training)
         for message in advice + advise_on_tools(pairings, self._toolbox):
@@ -234,13 +238,16 @@ class Preparation:
         """The learning rate that gold would choose for `model`, the loaded student."""
         return rate.suited_rate(self._as_student(model))[0]
 
-    def _why_nothing_is_learnt(self, choices: Choices, pairings: list[Pairing]) -> str | None:
+    def _why_nothing_is_learnt(self, choices: Choices, data: _Data, pairings: list[Pairing]) -> str | None:
         args, members = self.args, self._roster.members
         has_own_texts = type(self._own_collator) not in (GOLDCollator, type(None))
         if has_own_texts or (self._rewards and args.teachers_share < 1):
             return None
-        if not all(map(self._roster.mirrors_student, members, pairings)):
-            return None
+        for member, pairing in zip(members, pairings, strict=True):
+            has_rows = member.id is None or data.training is None or member.id in data.training.by_teacher
+            may_get_rows = has_rows or isinstance(self._train_dataset, IterableDataset)
+            if may_get_rows and not self._roster.mirrors_student(member, pairing):
+                return None
         remedy = "teacher_system_prompt, use_privileged_context or uld_crossentropy_weight"
         is_forgotten = members[0].found.source is None and not members[0].args.teacher_model_kind
         # gold's own choice of cross-entropy would turn a forgotten teacher into fine-tuning, without a word.
@@ -277,7 +284,8 @@ class Preparation:
         tokenizers = [self._tokenizer, *(member.found.tokenizer for member in roster.members)]
         rules = PromptRules() if args.defaults == "trl" else prompt_rules(tokenizers)
         args.prompt_rules = rules._replace(judged_column=args.prompt_rules.judged_column)
-        held_out = choose_held_out(choices, rows, self._eval_dataset is not None, holdout_version)
+        has_eval_rows = self._eval_dataset is not None
+        held_out = choose_held_out(choices, rows, has_eval_rows, holdout_version, self._held_before)
         may_sample = args.lmbda != 0 or args.seq_kd is not False
         validator = RowValidator(
             args, may_sample, tokenizers, roster.check_episode, roster.router, self._schemas
@@ -424,6 +432,8 @@ class Preparation:
             rows = len(data.datasets.training_rows(self._train_dataset))
         choose_batch(choices, footprint, rows)
         steps = choose_steps(choices, rows)
+        if self._rewards and self.args.lmbda_warmup_steps >= max(steps, 1) and data.training is not None:
+            raise ValueError(f"lmbda_warmup_steps leaves none of the {steps} steps to be rewarded")
         choose_evaluations(choices, steps, data.eval_dataset is not None, self._best_metric(data))
 
     def _best_metric(self, data: _Data) -> str | None:

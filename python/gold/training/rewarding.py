@@ -33,6 +33,8 @@ def check_rewards(rewards: Rewards, args: GOLDConfig) -> None:
         raise ValueError(
             "rewards are compared between samples of one prompt, so num_generations must be at least 2"
         )
+    if args.teachers_share < 1 and not rewards.can_count:
+        raise ValueError("every one of the reward_weights is 0, so the rewards would teach nothing")
     if args.teachers_share == 0 and args.has_off_policy_steps and not args.uld_crossentropy_weight:
         raise ValueError("with distillation_weight=0, off-policy steps would teach nothing: set lmbda=1")
 

@@ -283,9 +283,14 @@ class GOLDTrainer(EvaluatingTrainer):
         )
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+        drops_last = self.args.dataloader_drop_last
         if not is_training:
-            dataset = self._parts.datasets.evaluation_rows(dataset)
-        loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
+            # A score is of all the rows, however they fall into batches.
+            dataset, self.args.dataloader_drop_last = self._parts.datasets.evaluation_rows(dataset), False
+        try:
+            loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
+        finally:
+            self.args.dataloader_drop_last = drops_last
         equip(
             loader,
             self._collator,

@@ -1,6 +1,8 @@
 """How long a run is, which rows it holds out, and when it looks at them to find its best student."""
 
 import math
+import warnings
+from collections.abc import Collection
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -30,8 +32,13 @@ _CHECKPOINTS_KEPT = 2
 _CLEAR_SHARE, _CLEAR_LOSS = 0.05, 0.05
 
 
-def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool, version: int) -> HeldOut | None:
-    """The training rows to set aside for judging the student, if any. All processes call this together."""
+def choose_held_out(
+    choices: Choices, rows: Any, has_eval_rows: bool, version: int, held_before: Collection[str]
+) -> HeldOut | None:
+    """The training rows to set aside for judging the student, if any. All processes call this together.
+
+    `held_before` are the keys that the run which made the student held out.
+    """
     args, is_stream = choices.args, isinstance(rows, IterableDataset)
     if args.dataset_test_size and has_eval_rows:
         raise ValueError("dataset_test_size holds rows out, but the evaluation set already does")
@@ -48,6 +55,9 @@ def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool, version: i
 
     prompts = on_main_process(lambda: Prompts(preview(rows, "train_dataset"), args, version))
     size = min(max(round(_HELD_SHARE * prompts.count), _LEAST_HELD), _MOST_HELD)
+    # If any of those are here, the student was trained on this data before, and has not seen only those.
+    unseen = prompts.found_among(held_before)
+    size = min(size, len(unseen)) if unseen else size
     if len(prompts.families) < _LEAST_PROMPTS_TO_HOLD_OUT:
         reason = (
             f"with fewer than {_LEAST_PROMPTS_TO_HOLD_OUT} prompts none can be spared, so there is no table"
@@ -62,20 +72,37 @@ def choose_held_out(choices: Choices, rows: Any, has_eval_rows: bool, version: i
     else:
         reason = f"of the {prompts.count:,} prompts, these are never trained on, and judge the student"
         choices.choose("held out", reason, dataset_test_size=size)
-    return prompts.hold_out(args.dataset_test_size) if args.dataset_test_size and prompts.rows else None
+    if not (args.dataset_test_size and prompts.rows):
+        return None
+    held_out = prompts.hold_out(args.dataset_test_size, unseen)
+    if unseen and held_out.keys - unseen:
+        warnings.warn(
+            f"the student's earlier run held out only {len(unseen):,} of these prompts, and may have trained "
+            "on the others that are held out now. Leave dataset_test_size unset to judge it on those alone",
+            stacklevel=2,
+        )
+    return held_out
 
 
 def choose_steps(choices: Choices, rows: int | None) -> int:
     """Chooses the epochs and the warm-up. Returns the run's steps. `rows` is None for a stream."""
     args, steps = choices.args, choices.args.max_steps
+    rows_a_batch = args.per_device_train_batch_size * args.world_size
+    rounded = math.floor if args.dataloader_drop_last else math.ceil
+    batches = rounded((rows or 0) * args.num_generations / rows_a_batch)
+    if rows and not batches:
+        raise ValueError(
+            f"dataloader_drop_last leaves nothing of {rows:,} rows, in batches of {rows_a_batch}"
+        )
     if steps <= 0 and rows:
-        rows_a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-        steps_an_epoch = math.ceil(rows * args.num_generations / rows_a_step)
+        steps_an_epoch = math.ceil(batches / args.gradient_accumulation_steps)
         for_few_rows = min(math.ceil(_LEAST_STEPS / steps_an_epoch), _MOST_EPOCHS)
         epochs = max(for_few_rows, min(_MOST_ROWS_READ // rows, _USUAL_EPOCHS), 1)
         reason = f"{rows:,} rows then give {epochs * steps_an_epoch:,} steps"
         choices.choose("steps", reason, num_train_epochs=float(epochs))
         steps = math.ceil(args.num_train_epochs * steps_an_epoch)
+        if steps <= 0:
+            raise ValueError(f"num_train_epochs={args.num_train_epochs:g} leaves no step to take")
     choices.fill(num_train_epochs=float(_USUAL_EPOCHS))
 
     if args.lr_scheduler_type.value in _SCHEDULES_WITHOUT_WARMUP:
