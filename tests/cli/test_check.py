@@ -79,7 +79,7 @@ def test_sound_settings_draw_no_warning(run):
     ("row", "flag", "message"),
     [
         (chat("Q"), "--lmbda=0 --seq_kd=false", "has no completion"),
-        ({"question": "Q", "answr": "A"}, "--dataset_completion_field=reply", "other columns: .'answr'"),
+        ({"question": "Q", "answr": "A"}, "--dataset_completion_field=reply", "other columns: ['answr']"),
         (chat("Q", "A"), "--objective=jsd", "different bytes"),
         (chat("Q", "A"), "--xtoken_loss_type=p_kl", "only TRL has it"),
         ({"title": "T"}, "--lmbda=1", "1 of 1 rows of train_dataset cannot be used"),

@@ -8,7 +8,7 @@ from gold.cli import main
 from gold.data.holdout import Prompts, trained_on
 from gold.options.data import ColumnOptions
 from gold.training.preparation import Preparation
-from support import Recording, chat, demo_rows
+from support import chat, demo_rows
 
 ROWS = [{"question": f"Q{number % 20}", "answer": str(number)} for number in range(40)]
 
@@ -85,14 +85,10 @@ def test_a_prompt_is_trained_on_also_as_an_earlier_turn():
     assert trained_on(rows, [conversation("a", "b", "c", "d")], ColumnOptions()) == {0, 2}
 
 
-def test_evaluation_rows_that_are_trained_on_are_not_scored(make_trainer):
+def test_evaluation_rows_that_are_trained_on_are_counted(make_trainer):
     rows = demo_rows()
-    with pytest.warns(UserWarning, match=r"2 of the 5 rows of eval_dataset .* first is eval_dataset\[0\]"):
-        leaking = make_trainer(Recording, train_dataset=rows[:8], eval_dataset=rows[6:11])
-    clean = make_trainer(train_dataset=rows[:8], eval_dataset=rows[8:11])
-    assert leaking.evaluate()["eval_loss"] == clean.evaluate()["eval_loss"]
-    with pytest.warns(UserWarning, match="all of eval_dataset is trained on"):
-        make_trainer(train_dataset=rows[:8], eval_dataset=rows[:2])
+    with pytest.warns(UserWarning, match=r"2 of the 5 rows of eval_dataset .* such as eval_dataset\[0\]"):
+        make_trainer(train_dataset=rows[:8], eval_dataset=rows[6:11])
 
 
 def test_a_run_that_picked_its_rows_in_the_first_way_resumes_with_them(make_trainer, tmp_path, monkeypatch):
@@ -202,4 +198,4 @@ def test_a_store_that_is_joined_to_the_data_does_not_teach_its_test_prompts(gold
     teachers = json.dumps({"a": "store", "b": teacher}, separators=",:")
     with pytest.warns(UserWarning, match="4 training rows have test prompts") as seen:
         gold(f"train --dataset_name=data --output_dir=run --teacher_model_name_or_path={teachers}")
-    assert not [warning for warning in seen if "is trained on" in str(warning.message)]
+    assert not [warning for warning in seen if "are trained on" in str(warning.message)]

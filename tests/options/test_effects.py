@@ -6,7 +6,7 @@ import io
 from importlib import import_module
 
 import pytest
-from transformers import TrainingArguments
+from transformers import AutoTokenizer, TrainingArguments
 
 from gold import GOLDConfig
 from proving import PROVEN
@@ -55,8 +55,8 @@ TRIALS = {
     "num_generations": (2, SAMPLING),
     "model_init_kwargs": ({"dtype": "bfloat16"}, {}),
     "teacher_model_init_kwargs": ({"dtype": "bfloat16"}, {}),
-    "teacher_model_name_or_path": ("@teacher", {"teacher_model": None}),
-    "teacher_tokenizer_name_or_path": ("@student", {}),
+    "teacher_model_name_or_path": ("@teacher", {"teacher_model": None, "uld_crossentropy_weight": 1.0}),
+    "teacher_tokenizer_name_or_path": ("@other template", {}),
     "disable_dropout": (False, {"model": "@with dropout"}),
     "max_length": (20, {}),
     "truncation_mode": ("keep_end", {"max_length": 20}),
@@ -113,7 +113,8 @@ def observe(make_trainer, settings):
     )
 
 
-@pytest.mark.filterwarnings("ignore")
+# TRL's scripts may keep vLLM's options while it is off, so those are only said to do nothing.
+@pytest.mark.filterwarnings("ignore", "error:use_vllm is off")
 @pytest.mark.parametrize("entry", OWN, ids=lambda entry: entry.name)
 def test_a_field_takes_effect_or_is_refused(entry, make_trainer, student, teacher, tmp_path):
     other = "set" if entry.default is None or isinstance(entry.default, str) else entry.default + 1
@@ -124,13 +125,18 @@ def test_a_field_takes_effect_or_is_refused(entry, make_trainer, student, teache
     if entry.name == "disable_dropout":
         folders["@with dropout"] = save_model(tmp_path / "dropout", "bytes", attention_dropout=0.5)
 
+    if entry.name == "teacher_tokenizer_name_or_path":
+        folders["@other template"] = str(tmp_path / "tokenizer")
+        AutoTokenizer.from_pretrained(teacher, chat_template=None).save_pretrained(tmp_path / "tokenizer")
+        (tmp_path / "tokenizer/chat_template.jinja").unlink(missing_ok=True)
+
     def run(**changes):
         values = {**settings, **changes}.items()
         return observe(make_trainer, {name: folders.get(str(given), given) for name, given in values})
 
     try:
         changed = run(**{entry.name: value})
-    except ValueError as error:
+    except (ValueError, UserWarning) as error:
         refusal = str(error)
     else:
         assert changed != run()

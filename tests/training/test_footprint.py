@@ -56,7 +56,11 @@ def test_the_activations_are_those_that_autograd_keeps(make_trainer, kind, bf16,
 def test_an_empty_model_counts_as_its_quantised_weights_will(tmp_path):
     experts = {"num_experts": 8, "moe_intermediate_size": 64, "num_experts_per_tok": 2}
     folder = save_model(tmp_path / "experts", "bytes", kind="qwen3_moe", **SIZES, **experts)
-    four_bits = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}
+    four_bits = {
+        "quantization_config": BitsAndBytesConfig(
+            load_in_4bit=True, llm_int8_skip_modules=["experts", "lm_head"]
+        )
+    }
     args = GOLDConfig(str(tmp_path / "run"), use_cpu=True, model_init_kwargs=four_bits, dataset_test_size=0)
     sizes = []
     for weights in (False, True):

@@ -18,7 +18,7 @@ from gold.data.images import open_image
 from gold.data.rows import prompt_rules, read_row
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.judging.comparison import Comparison, Entrant, prepare_comparison
-from gold.judging.held_out import adopt_reading, held_out_numbers, untrained_numbers
+from gold.judging.held_out import adopt_reading, held_out_numbers, untrained_rows
 from gold.judging.models import Loaded, text_metrics
 from gold.judging.options import JudgingOptions
 from gold.judging.report import SHOWN_ROWS, examples_text, table_text, write_report
@@ -135,13 +135,11 @@ def _open_rows(args: EvalArguments, records: dict[str, Record]) -> list[Any]:
         # As in `gold train`.
         split = "validation"
     rows = pick_split(splits, split, "dataset_test_split")
-    numbers = None
     if split != "train" and "train" in splits and records and args.dataset_test_size is None:
-        numbers = untrained_numbers(rows, splits["train"], args)
+        rows = untrained_rows(rows, splits["train"], args)
     elif args.dataset_test_size != 0:
         numbers = held_out_numbers(rows, args, args.dataset_test_size, records)
-    if numbers is not None:
-        rows = Subset(rows, sorted(numbers))
+        rows = rows if numbers is None else Subset(rows, sorted(numbers))
     return list(map(without_scores, rows))
 
 

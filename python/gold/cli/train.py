@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import IterableDataset
 
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.config import GOLDConfig
@@ -16,6 +17,7 @@ from gold.data.manifest import read_manifest
 from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
 from gold.data.store import find_tokenizer
+from gold.judging.held_out import untrained_rows
 from gold.judging.options import JudgingOptions
 from gold.judging.report import examples_text, table_text, write_report
 from gold.judging.run import Judge
@@ -108,12 +110,8 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         args.adopt_teacher_context(manifest["settings"])
     args.image_folder = args.image_folder or folder_of(data.dataset_name)
     eval_dataset = _test_split(splits, data, args)
-    if named_stores(args) and eval_dataset is not None:
-        # One of the sources that were joined may have another's test prompts among its training rows.
-        leaked = trained_on(train_dataset, eval_dataset, args)
-        if 0 < len(leaked) < len(train_dataset):
-            warnings.warn(f"{len(leaked):,} training rows have test prompts, and are left out", stacklevel=1)
-            train_dataset = Subset(train_dataset, sorted(set(range(len(train_dataset))) - leaked))
+    if eval_dataset is not None:
+        train_dataset, eval_dataset = _without_shared_prompts(train_dataset, eval_dataset, args)
     return Job(
         args,
         model.model_name_or_path,
@@ -135,6 +133,19 @@ def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -
     if args.dataset_test_size is None and args.defaults != "trl" and data.dataset_train_split != "validation":
         return splits.get("validation")
     return None
+
+
+def _without_shared_prompts(training: Any, test: Any, args: GOLDConfig) -> tuple[Any, Any]:
+    """Returns the two splits with no prompt in both, unless that would leave one of them empty."""
+    if isinstance(test, IterableDataset):
+        return training, test
+    if named_stores(args):
+        # One of the sources that were joined may have another's test prompts among its training rows.
+        leaked = trained_on(training, test, args)
+        if 0 < len(leaked) < len(training):
+            warnings.warn(f"{len(leaked):,} training rows have test prompts, and are left out", stacklevel=1)
+            return Subset(training, sorted(set(range(len(training))) - leaked)), test
+    return training, untrained_rows(test, training, args)
 
 
 def check_held_out(eval_dataset: Any, args: GOLDConfig, judging: JudgingOptions) -> None:

@@ -1,10 +1,11 @@
-"""Which rows `gold eval` scores, and how it reads them, by the records of the runs that made its students."""
+"""Which rows are scored, and how `gold eval` reads them, so that no student is judged on what it learnt."""
 
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from gold.data.holdout import Prompts, trained_on
+from gold.data.holdout import Prompts, Subset, trained_on
+from gold.data.scan import preview
 from gold.options.data import ColumnOptions
 from gold.training.run.record import Record
 
@@ -52,19 +53,19 @@ def _held_by_run(
     return prompts.pick(len(rows) if size is None else size, held_out["keys"]).numbers
 
 
-def untrained_numbers(rows: Any, training_rows: Any, columns: ColumnOptions) -> set[int] | None:
-    """Returns the rows of a test split that `gold train` scores, or None if that is all of them."""
-    leaked = trained_on(rows, training_rows, columns)
-    if not leaked:
-        return None
-    if len(leaked) == len(rows):
-        warnings.warn("all of these prompts are in the training split too", stacklevel=1)
-        return None
-    warnings.warn(
-        f"{len(leaked):,} of the {len(rows):,} rows have prompts of the training split, and are not scored",
-        stacklevel=1,
-    )
-    return set(range(len(rows))) - leaked
+def untrained_rows(test: Any, training: Any, columns: ColumnOptions) -> Any:
+    """Returns the rows of the `test` split whose prompts are not in `training`, or all if there are none."""
+    leaked = trained_on(preview(test, "the test split"), preview(training, "the training split"), columns)
+    if len(leaked) == len(test):
+        warnings.warn("every prompt of the test split is in the training split too", stacklevel=1)
+    elif leaked:
+        warnings.warn(
+            f"{len(leaked):,} of the {len(test):,} test rows have prompts of the training split, and are "
+            "not scored",
+            stacklevel=1,
+        )
+        return Subset(test, sorted(set(range(len(test))) - leaked))
+    return test
 
 
 def adopt_reading(columns: ColumnOptions, record: Record, has_teacher: bool) -> None:

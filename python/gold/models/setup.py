@@ -89,7 +89,7 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
         options = hub if source == own else {"trust_remote_code": args.trust_remote_code}
         tokenizer = load_tokenizer(source, **options)
         if _name_of(teacher) not in ("", source):
-            option = f"the tokenizer of {source!r}"
+            option = "teacher_tokenizer_name_or_path" if source != own else f"the tokenizer of {source!r}"
             check_against_own(tokenizer, _name_of(teacher), hub, "teacher", option)
         return tokenizer
     if is_name(student) or embedding_rows(student) != embedding_rows(teacher):

@@ -55,27 +55,19 @@ class Datasets:
         self.scans.append((dataset, size, self._scan(dataset, name, size, skipped)))
         return self.scans[-1][2]
 
-    def scan_evaluation_rows(self, dataset: Any, name: str, training_rows: Any) -> Scan:
-        """As `scan`, without the rows whose prompts are among the `training_rows`, if there are any."""
+    def warn_of_overlap(self, dataset: Any, name: str, training_rows: Any) -> None:
+        """Says how many rows of a user's evaluation set are trained on. They stay, as the user chose them."""
         if training_rows is None or isinstance(dataset, IterableDataset):
-            return self.scan(dataset, name)
+            return
         leaked = on_main_process(
             lambda: trained_on(preview(dataset, name), preview(training_rows, "train_dataset"), self._args)
         )
-        if not leaked:
-            return self.scan(dataset, name)
-        if len(leaked) == len(dataset):
-            # Then the user means to see how well the training rows are learnt.
+        if leaked:
             warnings.warn(
-                f"all of {name} is trained on, so its scores say nothing of new prompts", stacklevel=2
+                f"{len(leaked):,} of the {len(dataset):,} rows of {name} have prompts that are trained on, "
+                f"such as {place(dataset, name, min(leaked))}, so its scores flatter the student",
+                stacklevel=2,
             )
-            return self.scan(dataset, name)
-        warnings.warn(
-            f"{len(leaked):,} of the {len(dataset):,} rows of {name} have prompts that are trained on, so "
-            f"they are left out of its scores. The first is {place(dataset, name, min(leaked))}",
-            stacklevel=2,
-        )
-        return self.scan(dataset, name, leaked)
 
     def _scan(self, dataset: Any, name: str, size: int | None, skipped: Collection[int] = ()) -> Scan:
         if len(sizes := set(gather_object([size]))) > 1:

@@ -295,10 +295,9 @@ class Preparation:
         skipped = held_out.numbers if held_out else ()
         training = None if rows is None else datasets.scan(rows, "train_dataset", skipped)
         eval_dataset = self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
-        scans = [
-            datasets.scan_evaluation_rows(each, name, None if held_out else rows)
-            for name, each in _by_name(None, eval_dataset).items()
-        ]
+        scans = [datasets.scan(each, name) for name, each in _by_name(None, eval_dataset).items()]
+        for name, each in _by_name(None, self._eval_dataset).items():
+            datasets.warn_of_overlap(each, name, rows)
         scans = [*filter(None, [training]), *scans]
 
         has_context = any(member.args.has_teacher_context for member in roster.members)

@@ -15,7 +15,7 @@ from gold.cli import main
 from gold.rollout.teacher_answers import without_loop
 from gold.teachers.local import LocalTeacher
 from gold.training.defaults import memory, schedule
-from support import Recording, save_model, weights
+from support import Recording, save_model, tiny_model, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -87,9 +87,12 @@ def test_a_run_that_did_not_move_says_why(command, plain_trainer, tmp_path):
         plain_trainer(learning_rate=1e-7, **SHORT).train()
 
 
-def test_a_teacher_with_nothing_to_teach_is_named_as_the_cause(plain_trainer, rows, student):
+def test_a_teacher_with_nothing_to_teach_is_named_as_the_cause(plain_trainer, rows, student, tmp_path):
+    twin = tiny_model("bytes")
+    twin.lm_head.weight.data *= 1.01
+    twin.save_pretrained(folder := shutil.copytree(student, tmp_path / "twin"))
     with pytest.warns(UserWarning, match="agreed with the teacher from the start"):
-        plain_trainer(teacher_model=student, train_dataset=rows(30, answers=False), **SHORT).train()
+        plain_trainer(teacher_model=str(folder), train_dataset=rows(30, answers=False), **SHORT).train()
 
 
 def test_the_teacher_answers_each_bare_prompt_once(command, written):

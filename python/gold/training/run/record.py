@@ -142,10 +142,14 @@ def refreshed(record: Record, args: GOLDConfig) -> Record:
 
 def recorded_settings(record: Record) -> Record:
     """A run's settings, with those that its release lacked. Those releases had TRL's defaults."""
+    recorded = record["settings"]
+    if "held_out" not in record and recorded.get("vllm_gpu_memory_utilization") == 0.9:
+        # It was the default then, and meant what None does now.
+        recorded = recorded | {"vllm_gpu_memory_utilization": None}
     if "chosen" in record:
-        return record["settings"]
+        return recorded
     gained = {entry.name: entry.default for entry in fields(GOLDConfig) if entry.kw_only}
-    return gained | TRL_DEFAULTS | {"defaults": "trl"} | record["settings"]
+    return gained | TRL_DEFAULTS | {"defaults": "trl"} | recorded
 
 
 def typed_settings(record: Record) -> Record:
