@@ -37,7 +37,7 @@ def choose_teachers(student: Any, given: Any, args: GOLDConfig, store: TeacherIn
     if objects is None and entries is None:
         refuse_without(args, "several teachers", ["teacher_weights"])
         name = given if given is not None else args.teacher_model_name_or_path
-        if is_name(name) and read_manifest(Path(name).expanduser()):
+        if is_name(name) and read_manifest(Path(str(name)).expanduser()):
             raise ValueError(f"{name} is a store and no model. Give it as the data, with no teacher")
         is_live = given is not None or args.teacher_model_name_or_path or args.teacher_model_server_url
         if is_live and store and store.context:
