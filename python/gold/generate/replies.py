@@ -85,6 +85,8 @@ def read_tokens(choice: dict[str, Any], server: str) -> list[WrittenToken]:
 def cover(tokens: list[WrittenToken], text: str) -> bool:
     """Whether `tokens` can be all of `text`. They may have more, such as the reasoning."""
     listed = b"".join(token.spelling for token in tokens)
+    # vLLM lists a byte that is no whole character as nothing, though the text has U+FFFD for it.
+    text = text.replace("\ufffd", "")
     # Servers differ in whether a token's spelling has the space before it.
     return len(b"".join(listed.split())) >= _LEAST_COVERAGE * len(b"".join(text.encode().split()))
 
