@@ -79,14 +79,12 @@ class Episode:
     @property
     def has_earlier_answers(self) -> bool:
         """Whether a whole conversation, though it has no completion, has turns to learn from."""
-        if isinstance(self.prompt, str) or self.completion is not None or "prompt" in self.columns:
-            return False
-        return any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in self.prompt[1:])
+        return self.completion is None and self.has_earlier_turns_to_teach
 
     @property
     def has_earlier_turns_to_teach(self) -> bool:
         """Whether the assistant has spoken before the last turn, in a turn that the data wants taught."""
-        if isinstance(self.prompt, str) or not (self.completion is not None or self.has_earlier_answers):
+        if isinstance(self.prompt, str) or (self.completion is None and "prompt" in self.columns):
             return False
         return any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in self.prompt[1:])
 

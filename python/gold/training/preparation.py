@@ -139,7 +139,8 @@ class Preparation:
         args.check()
         self._toolbox = Toolbox(tools, environment_factory, args.tool_timeout)
         self._rewards = Rewards(reward_funcs, args.reward_weights, self._toolbox.rewarding)
-        if (self._rewards or self._toolbox) and type(own_collator) not in (GOLDCollator, type(None)):
+        self._has_collator_subclass = type(own_collator) not in (GOLDCollator, type(None))
+        if (self._rewards or self._toolbox) and self._has_collator_subclass:
             raise ValueError(
                 "rewards and tools need gold's reading of the rows, so they take no GOLDCollator subclass"
             )
@@ -240,8 +241,7 @@ class Preparation:
 
     def _why_nothing_is_learnt(self, choices: Choices, data: _Data, pairings: list[Pairing]) -> str | None:
         args, members = self.args, self._roster.members
-        has_own_texts = type(self._own_collator) not in (GOLDCollator, type(None))
-        if has_own_texts or (self._rewards and args.teachers_share < 1):
+        if self._has_collator_subclass or (self._rewards and args.teachers_share < 1):
             return None
         for member, pairing in zip(members, pairings, strict=True):
             has_rows = member.id is None or data.training is None or member.id in data.training.by_teacher
@@ -398,8 +398,7 @@ class Preparation:
             datasets.splitter = Splitter(ColumnOptions.columns_of(args), vocabularies, collator.max_length)
         # Rewards and tools are about a row's last turn, and so is a run that only samples.
         teaches_earlier_turns = args.teaches_data and not (self._rewards or self._toolbox)
-        reads_rows_itself = type(self._own_collator) in (GOLDCollator, type(None))
-        if teaches_earlier_turns and reads_rows_itself and args.defaults != "trl":
+        if teaches_earlier_turns and not self._has_collator_subclass and args.defaults != "trl":
             pairs = collator.pairs.values() if isinstance(collator, MultiTeacherCollator) else [collator]
             datasets.turn_splitter = TurnSplitter(list(pairs))
         if data.training is None:
