@@ -72,6 +72,8 @@ def given_by_user(job):
         max_completion_length=6,
         disable_tqdm=True,
         use_cpu=True,
+        # The reward has nothing to do with the teacher. At half the loss, it can outweigh a short run.
+        **({"distillation_weight": 0.9} if "rewards" in features else {}),
     )
     return {
         "model": job["student"],

@@ -21,6 +21,7 @@ from vision_models import picture, save_vision_model
 from gold import Aligner, DistillationLoss, GOLDCollator
 from gold.cli import main
 from gold.data.batch import last_turns, unpad
+from gold.data.holdout import Prompts
 from gold.data.images import open_image
 from gold.data.rows import read_row
 from gold.options.data import ColumnOptions
@@ -427,6 +428,34 @@ def test_a_part_may_name_its_place_in_the_column():
     parts = [{"type": "image", "index": 1, "text": None}, {"type": "image", "index": 0}]
     row = {"messages": [{"role": "user", "content": parts}], "images": ["a", "b"], "image": "a"}
     assert read_row(row, ColumnOptions()).images == ("b", "a")
+
+
+def test_a_student_that_reads_images_is_not_trained_without_them(make_trainer, models):
+    with pytest.raises(ValueError, match="the column 'photo' seems to hold images"):
+        make_trainer(model=models("idefics3"), train_dataset=[{**chat("Q", "A"), "photo": RED}])
+
+
+def test_copies_of_a_picture_are_held_out_together_wherever_they_lie(tmp_path):
+    held = []
+    for folder in (tmp_path / "here", tmp_path / "there"):
+        folder.mkdir()
+        for number in range(12):
+            picture((number // 2 * 40, 0, 0)).save(folder / f"{number}.png")
+        rows = [{"question": "What is it?", "image": str(folder / f"{number}.png")} for number in range(12)]
+        held.append(Prompts(rows, ColumnOptions()).hold_out(3).numbers)
+    assert held[0] == held[1]
+    assert len(held[0]) == 6
+    assert {number ^ 1 for number in held[0]} == held[0]
+
+
+def test_a_run_does_not_resume_once_a_picture_has_changed(make_trainer, models, tmp_path):
+    RED.save(tmp_path / "a.png")
+    rows = [{**chat("Q", "A"), "image": str(tmp_path / "a.png")}]
+    run = {"model": models("idefics3"), "teacher_model": models("llava"), "train_dataset": rows}
+    make_trainer(**run, max_steps=1, save_strategy="steps").train()
+    BLUE.save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match="differs in the training images"):
+        make_trainer(**run).train(resume_from_checkpoint=True)
 
 
 @pytest.mark.parametrize("value", ["a.PNG", RED, [{"bytes": None, "path": "a.jpg"}]])

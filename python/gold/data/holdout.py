@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gold.data.episode import Episode
-from gold.data.images import fingerprint
+from gold.data.images import content_fingerprint, fingerprint
 from gold.data.rows import ANSWER_COLUMNS, read_row
 from gold.options.data import ColumnOptions, PromptRules
 from gold.tokens.chat import IMAGE, Message
@@ -60,36 +60,38 @@ class PromptKeys:
         try:
             raw = read_row(row, self._raw) if self.version == 1 or self._has_raw_prompts else None
             if raw and self.version == 1:
-                return [_exact_hash(raw)], _exact_hash(raw)
+                key = _exact_hash(raw, map(fingerprint, raw.images))
+                return [key], key
             episode = read_row(row, self._chat)
         except ValueError:
             return [], ""
         if episode.prompt and isinstance(episode.prompt, str):
             # A store may hold the same words as a user's turn.
             episode = replace(episode, prompt=[{"role": "user", "content": episode.prompt}])
-        return _keys(episode), _exact_hash(raw or episode)
+        images = [content_fingerprint(image, self._chat) for image in episode.images]
+        return _keys(episode, iter(images)), _exact_hash(raw or episode, images)
 
 
-def _keys(episode: Episode) -> list[str]:
-    """Case and spacing make no difference to these."""
+def _keys(episode: Episode, images: Iterator[str]) -> list[str]:
+    """Case and spacing make no difference to these. `images` are the fingerprints of the episode's."""
     document: Message = {"role": "user", "content": episode.completion or ""}
     messages = [document] if isinstance(episode.prompt, str) else episode.prompt
-    digest, keys, images = hashlib.sha256(), [], iter(episode.images)
+    digest, keys = hashlib.sha256(), []
     for message in messages:
         if message["role"] == "assistant":
             keys.append(digest.hexdigest()[:16])
         words = message["content"].casefold().split()
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        shown = [fingerprint(next(images)) for _ in range(message["content"].count(IMAGE))]
+        shown = [next(images) for _ in range(message["content"].count(IMAGE))]
         digest.update(
             json.dumps([message["role"], words, calls, shown], sort_keys=True, default=str).encode()
         )
     return [*keys, digest.hexdigest()[:16]]
 
 
-def _exact_hash(episode: Episode) -> str:
+def _exact_hash(episode: Episode, images: Iterable[str]) -> str:
     text = json.dumps(episode.prompt or episode.completion, sort_keys=True, default=str)
-    text += "".join(map(fingerprint, episode.images))
+    text += "".join(images)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -6,6 +6,7 @@ import re
 import warnings
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -95,7 +96,18 @@ def addresses_among(sources: Sequence[Any]) -> set[str]:
     return {_plain(source).strip() for source in sources if is_address(source)}
 
 
+def content_fingerprint(source: Any, options: ColumnOptions) -> str:
+    """As `fingerprint`, but of a file's bytes, wherever it lies. An address is not downloaded for this."""
+    source = _plain(source)
+    if isinstance(source, str | Path) and not is_address(source):
+        # Whoever opens the image says why it cannot be read.
+        with suppress(OSError, ValueError):
+            source = _read(source, options, refresh=False)
+    return fingerprint(source)
+
+
 def fingerprint(source: Any) -> str:
+    """Returns a checksum of an image's pixels or bytes, or else its path or address."""
     source = _plain(source)
     if hasattr(source, "getpixel") and source.width * source.height > MAX_PIXELS:
         # It will be refused, so it is not decoded.

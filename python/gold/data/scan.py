@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from gold.data.cells import typed_rows
 from gold.data.episode import Episode, Excerpt
 from gold.data.images import (
+    content_fingerprint,
     fingerprint,
     open_image,
     unread_image_columns,
@@ -161,6 +162,9 @@ class Scan:
     by_teacher: dict[str, "array[int]"] = field(default_factory=dict)
     """The usable rows of each of several teachers."""
     fingerprint: str = ""
+    """Of the usable rows. It covers an image's path, and not that file's bytes."""
+    images_fingerprint: str = ""
+    """Of the content of their images."""
 
     @property
     def unanswered(self) -> int:
@@ -199,7 +203,7 @@ def scan_dataset(
     held_out: Collection[int] = (),
 ) -> Scan:
     """With `own_collator` every row is kept, since that collator may read columns that gold does not know."""
-    usable, digest = array("q"), hashlib.sha256()
+    usable, digest, images_digest = array("q"), hashlib.sha256(), hashlib.sha256()
     found, size = (
         Scan(name, usable, held_out=len(held_out)),
         len(dataset) if hasattr(dataset, "__len__") else None,
@@ -230,6 +234,8 @@ def scan_dataset(
         if episode.images:
             read["images"] = list(map(fingerprint, episode.images))
             found.pictured += 1
+        for image in episode.images:
+            images_digest.update(content_fingerprint(image, validate.columns).encode(errors="replace"))
         found.unread_images.update(unread_image_columns(episode))
         if episode.teacher_id and not validate.router:
             found.unread.add(TEACHER_ID)
@@ -262,7 +268,7 @@ def scan_dataset(
         found.measure(episode, index)
         if len(usable) == 1:
             found.other_columns = by_plain_name(episode.row).keys() - episode.columns
-    found.fingerprint = digest.hexdigest()[:16]
+    found.fingerprint, found.images_fingerprint = digest.hexdigest()[:16], images_digest.hexdigest()[:16]
     if not usable:
         raise ValueError(found.report() if found.unusable else f"{name} has no rows")
     for column in sorted(found.unread_images):

@@ -16,15 +16,20 @@ from gold.tokens.vision import is_processor, load_processor
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def find_processor(model: Any, given: Any, tokenizer: Any, options: dict[str, Any], keywords: Any) -> Any:
-    """For a model or its name, unless it reads only text. `given` may be a processor or its name."""
-    hub, name = hub_options(options), os.fspath(model) if is_name(model) else model.config.name_or_path
+def can_read_images(model: Any, options: dict[str, Any]) -> bool:
+    """Whether a model, or the one of that name, is of a kind that has a vision tower."""
     if is_name(model):
-        base, base_options = without_adapter(name, hub)
+        base, base_options = without_adapter(os.fspath(model), hub_options(options))
         kind = PreTrainedConfig.get_config_dict(base, **base_options)[0].get("model_type")
     else:
         kind = model.config.model_type
-    if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+    return kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def find_processor(model: Any, given: Any, tokenizer: Any, options: dict[str, Any], keywords: Any) -> Any:
+    """For a model or its name, unless it reads only text. `given` may be a processor or its name."""
+    hub, name = hub_options(options), os.fspath(model) if is_name(model) else model.config.name_or_path
+    if not can_read_images(model, options):
         if keywords:
             raise ValueError(f"{name!r} reads no images, so it takes no arguments for a processor")
         return None

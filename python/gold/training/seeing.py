@@ -8,7 +8,7 @@ from gold.config import GOLDConfig
 from gold.data.scan import Scan
 from gold.models.loading import is_name
 from gold.models.sharding.setups import asked_sharding
-from gold.models.vision import find_processor
+from gold.models.vision import can_read_images, find_processor
 from gold.options.fields import refuse_without
 from gold.options.several import about_teacher
 from gold.teachers.served import ServedTeacher
@@ -49,6 +49,16 @@ def find_processors(
     if own is None:
         warnings.warn("the student reads only text, so only a teacher sees the images", stacklevel=4)
     return processors
+
+
+def refuse_unread_images(student: Any, args: GOLDConfig, scans: Sequence[Scan]) -> None:
+    """Stops a run with no images whose student reads them, if they seem to be in a column of another name."""
+    columns = sorted({column for scan in scans for column in scan.unread_images})
+    if columns and can_read_images(student, args.student_options):
+        raise ValueError(
+            f"the column {columns[0]!r} seems to hold images, which the student would never be shown. "
+            "Name it `image`, or remove it to train on the text alone"
+        )
 
 
 def refuse_image_options(args: GOLDConfig) -> None:

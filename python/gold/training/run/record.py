@@ -90,6 +90,8 @@ def with_choices(record: Record, parts: Parts, args: GOLDConfig) -> Record:
         "student_tokenizer": _tokenizer_fingerprint(parts.collator.aligner.student),
         "training_data": parts.training and parts.training.fingerprint,
     }
+    if parts.training and parts.training.pictured:
+        fingerprints["training_images"] = parts.training.images_fingerprint
     teachers = _teachers(parts)
     return {
         **record,
