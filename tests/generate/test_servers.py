@@ -147,6 +147,38 @@ def test_a_row_with_no_answer_is_named_and_asked_again_only_if_that_was_free(ask
     assert prompts(served) == sorted(FAILED)
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [(500, "oops"), (404, "no provider"), (429, "too large"), (200, {"choices": []}), says("Ha", "abort")],
+)
+def test_a_prompt_that_fails_every_time_does_not_block_the_store(ask, served, answer):
+    by_prompt(served, {"stuck": [answer] * 50})
+    with pytest.warns(UserWarning, match=r"1 of 3 rows have no answer.*\n.*line 1\)"):
+        rows = ask("--teacher_server_timeout", 1, "--batch_size", 1, rows=questions("stuck", "fine", "good"))
+    assert stored(rows) == ["fine", "good"]
+
+
+def test_a_higher_limit_asks_again_only_where_the_old_one_was_reached(ask, served, capsys):
+    first = {"whole": says("Yes."), "cut": says("Ye", "length"), "hidden": says("", "length")}
+    by_prompt(served, {text: [answer] for text, answer in (first | {"no": PAID_FOR["refusal"]}).items()})
+    rows = questions(*first, "no")
+    with pytest.warns(UserWarning, match="2 of 4 rows have no answer"):
+        ask(rows=rows)
+    prompts(served)
+    with pytest.warns(UserWarning, match="1 of 4 rows have no answer"):
+        longer = ask("--max_completion_length", 60, rows=rows)
+    assert [row["messages"][-1]["content"] for row in longer] == ["Yes.", served.reply, served.reply]
+    assert prompts(served) == ["cut", "hidden"]
+    assert ask(rows=rows) == 1
+    assert "max_completion_length=60, not 6" in capsys.readouterr().err
+
+
+def test_a_local_teacher_goes_on_with_a_higher_limit_too(generate):
+    assert all(generate(ROWS)[:]["is_cut_off"])
+    longer = generate(ROWS, "--max_completion_length", 12)
+    assert longer[:] == generate(ROWS, "--max_completion_length", 12, name="at once")[:]
+
+
 def test_a_server_that_takes_no_seed_is_asked_without_one(ask, served, capsys):
     served.fault = lambda path, body: (422, "Unknown name: seed") if path == CHAT and "seed" in body else None
     assert ask("--seed", 1) == 1

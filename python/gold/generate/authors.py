@@ -26,6 +26,9 @@ from gold.tokens.reasoning import FIELDS
 from gold.tokens.vocabulary import Vocabulary
 from gold.vllm.scoring import Text
 
+ROOM = "room for an answer"
+"""The trait that holds how many tokens the teacher may write."""
+
 
 class Author(Protocol):
     info: TeacherInfo
@@ -63,7 +66,7 @@ class TokenAuthor:
             del settings["repetition_penalty"]
         self._config = sampling_config(vocabulary, room, **settings)
         self._config.do_sample = "temperature" in settings
-        self.traits = engine.traits | tokenizer_traits(engine.tokenizer) | {"room for an answer": room}
+        self.traits = engine.traits | tokenizer_traits(engine.tokenizer) | {ROOM: room}
 
     def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
         results: dict[int, Row | LeftOut] = {}
@@ -168,7 +171,7 @@ def as_row(
         episode = with_turn(replace(episode, prompt=earlier), last.without_reasoning(), episode.is_cut_off)
     old = episode.stored
     is_own = old is not None and old.is_by_teacher and not old.is_edited and old.teacher.name == info.name
-    info = info._replace(context=options.teacher_context or None)
+    info = info._replace(context=options.teacher_context)
     row = write_text(episode) | {TEACHER_COLUMN: info.to_json(), "is_by_teacher": is_new or is_own}
     read = replace(read_row(row, ColumnOptions()), privileged_context=episode.privileged_context)
     return row | {"text_checksum": text_checksum(read)}, for_teacher(read, options)

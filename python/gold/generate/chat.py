@@ -36,8 +36,9 @@ _MOST_UNKNOWN_SHARE = 0.05
 # The second is for a model that reasons before it writes anything.
 _PROBE_LENGTHS = (16, 2048)
 _OUT_OF_TOKENS = re.compile("could not finish the message|output limit was reached", re.IGNORECASE)
-# With these a server objects to one request: its form, its content, or its size.
-_OF_ONE_PROMPT = (400, 403, 413, 422, 451, 500)
+# With these a server objects to one request: its form, its content, or its size. A gateway sends 404 if none
+# of its providers takes that request.
+_OF_ONE_PROMPT = (400, 403, 404, 413, 422, 451, 500)
 # A server that scores after the temperature doubles the gaps between log-probabilities at this one.
 _PROBE_TEMPERATURE, _MOST_GAP_RATIO = 0.5, 1.5
 
@@ -191,8 +192,11 @@ class ChatAuthor:
             if _OUT_OF_TOKENS.search(str(error)):
                 return used_up_its_tokens()
             return LeftOut(str(error), is_server_error=True)
-        except (ConnectionError, TimeoutError, ValueError) as error:
+        except TimeoutError as error:
             raise ConnectionError(f"{task.place}: {error}") from error
+        except (ConnectionError, ValueError) as error:
+            # Some prompts fail every time. `write` finds out whether the server fails for all.
+            return LeftOut(str(error), is_server_error=True)
         self._spare.save_reply(task.key, request, choice)
         return self._read(choice)
 

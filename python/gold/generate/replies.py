@@ -60,7 +60,8 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
 
 
 def used_up_its_tokens() -> LeftOut:
-    return LeftOut("the teacher's hidden reasoning used up max_completion_length", is_final=True)
+    cause = "the teacher's hidden reasoning used up max_completion_length"
+    return LeftOut(cause, is_final=True, is_at_limit=True)
 
 
 def read_tokens(choice: dict[str, Any], server: str) -> list[WrittenToken]:

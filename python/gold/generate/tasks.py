@@ -29,6 +29,8 @@ class LeftOut(NamedTuple):
     is_final: bool = False
     """Whether the teacher was paid for it, so that the same command does not ask again."""
     is_server_error: bool = False
+    is_at_limit: bool = False
+    """Whether a higher `max_completion_length` might give it one."""
 
 
 def run_all(requests: Sequence[Callable[[], T]]) -> list[T]:

@@ -23,6 +23,7 @@ from filelock import FileLock
 from gold.data.manifest import MANIFEST, TOKENIZER, read_manifest
 from gold.data.store import check_shard, shard_paths
 from gold.data.stored import KEY_COLUMN, SCORE_COLUMNS
+from gold.generate.authors import ROOM
 from gold.generate.card import card
 from gold.generate.engines import SIGNATURE
 from gold.generate.filtering import split_by_reward
@@ -87,7 +88,8 @@ class StoreWriter:
         files = [*filter(Path.exists, shards), *sorted((self._folder / _PARTS).glob("*/*.parquet"))]
         all_files = [*files, *self._spare.row_files()]
         difference = _difference(saved, self._manifest, all_files)
-        if not difference and saved.get("layout") == self._manifest["layout"]:
+        has_more_room = _room(saved) < _room(self._manifest)
+        if not (difference or has_more_room) and saved.get("layout") == self._manifest["layout"]:
             return saved["settings"] != self._manifest["settings"]
         if not difference and saved["splits"] != self._manifest["splits"]:
             stored = {key for found in self._spare.keys_in(files).values() for key in found if key}
@@ -110,7 +112,20 @@ class StoreWriter:
             for number, path in enumerate(files):
                 path.rename(self._spare.rows_folder / f"{prefix}-{number:06}.parquet")
             disk.sync(self._spare.rows_folder)
+        if has_more_room:
+            self._forget_cut_off_answers(keys)
         return True
+
+    def _forget_cut_off_answers(self, keys: set[str]) -> None:
+        """Has the teacher asked again for each row whose answer reached the limit."""
+        notes = self._spare.notes(list(keys))
+        self._spare.forget_notes([key for key, note in notes.items() if note.is_at_limit])
+        for path, row_keys in self._spare.keys_in(self._spare.row_files()).items():
+            rows = read_table(path)
+            if KEY_COLUMN not in rows.column_names:
+                rows = rows.append_column(KEY_COLUMN, pyarrow.array(row_keys, pyarrow.string()))
+            is_cut_off = pyarrow.compute.and_(rows["is_cut_off"], rows["is_by_teacher"])
+            self._publish(path, partial(_write, rows.filter(pyarrow.compute.invert(is_cut_off))))
 
     def missing(self, shard: Shard) -> list[int]:
         """The numbers of the rows to ask the teacher for: the new ones, and those that failed at no cost."""
@@ -241,6 +256,9 @@ def _difference(saved: dict[str, Any], current: dict[str, Any], files: list[Path
         old = saved["settings"].get(name, getattr(GenerateOptions, name, value))
         if old == value or name in _FILTERS:
             continue
+        # The answers that ended by themselves stay, and the others are written again.
+        if name == "max_completion_length" and _room(saved) <= _room(current):
+            continue
         # A higher limit would change only the rows that were scored in windows.
         if name == "max_length" and old < value and all(_longest_row(path) <= old for path in files):
             continue
@@ -255,9 +273,14 @@ def _changed_trait(saved: dict[str, Any], current: dict[str, Any]) -> str | None
         old = saved.get("teacher_traits", {}).get(name, value)
         if name == SIGNATURE and not are_alike(old, value):
             return f"another teacher: the server had other weights for {was['name']!r}"
-        if name != SIGNATURE and old != value:
+        if name != SIGNATURE and old != value and not (name == ROOM and old < value):
             return f"another teacher, whose {name} was {old}, not {value}"
     return None
+
+
+def _room(manifest: dict[str, Any]) -> int:
+    """How many tokens the teacher of a store may write."""
+    return int(manifest.get("teacher_traits", {}).get(ROOM, manifest["settings"]["max_completion_length"]))
 
 
 def _longest_row(path: Path) -> int:
