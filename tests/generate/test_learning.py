@@ -183,3 +183,21 @@ def test_what_a_store_cannot_do_is_refused(generate, make_trainer, student):
     ):
         with pytest.raises(ValueError, match=message):
             make_trainer(**{"train_dataset": rows, "teacher_model": None} | arguments).train()
+
+
+def test_a_store_that_the_student_wrote_has_nothing_to_teach_it(generate, make_trainer, teacher):
+    rows = [{"question": "Why?"}, {"question": "How?"}]
+    run = {"model": teacher, "teacher_model": None, "max_steps": 1}
+    with pytest.raises(ValueError, match="the store holds the student's own scores"):
+        make_trainer(**run, train_dataset=generate(rows)).train()
+    instructed = generate(rows, "--teacher_system_prompt", "Be brief.", name="instructed")
+    assert make_trainer(**run, train_dataset=instructed).train().training_loss > 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:the store's rows teach as")
+def test_another_teacher_beside_a_store_must_get_some_rows(generate, make_trainer, tmp_path):
+    other = save_model(tmp_path / "other", "pieces", seed=5)
+    run = {"teacher_model": other, "train_dataset": generate([{"question": "Why?"}]), "max_steps": 1}
+    with pytest.raises(ValueError, match="other' would teach nothing"):
+        make_trainer(**run).train()
+    assert make_trainer(**run, lmbda=1.0).train().training_loss > 1e-3

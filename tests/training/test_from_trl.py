@@ -58,3 +58,10 @@ def test_a_length_that_is_typed_counts_though_it_is_trls_default(make_trainer):
     collator = GOLDCollator(aligner("bytes", "pieces"), max_length=512, max_completion_length=8)
     with pytest.raises(ValueError, match="max_length is 1024 in args but 512 in data_collator"):
         make_trainer(data_collator=collator, max_length=1024)
+
+
+def test_a_collator_is_unchanged_by_the_run_that_it_is_given_to(make_trainer):
+    collator = GOLDCollator(aligner("bytes", "pieces"), max_length=None, max_completion_length=8)
+    before = dict(vars(collator))
+    make_trainer(data_collator=collator, max_steps=1).train()
+    assert vars(collator) == before

@@ -119,6 +119,16 @@ def test_a_sample_with_no_reward_takes_no_part(make):
     assert (logged["reward"], logged["advantage"]) == pytest.approx((3, 0.5**0.5), abs=1e-3)
 
 
+def test_rewards_that_give_no_number_stop_the_run_before_its_first_step(make):
+    def nothing(completions, **_):
+        return [None] * len(completions)
+
+    trainer = make(reward_funcs=nothing, eval_dataset=[chat("C")], max_steps=16, save_strategy=None)
+    with pytest.raises(ValueError, match=r"\(nothing\) gave None for every held-out row"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
 def test_functions_are_called_as_trl_calls_them(make):
     calls = []
 

@@ -35,6 +35,15 @@ def labelled(**columns):
     return table
 
 
+@pytest.mark.parametrize("format", ["torch", "numpy", "pandas"])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_data_sets_format_does_not_change_its_answers(make_trainer, format, streaming):
+    for answer in (4.1, {"n": 1}):
+        table = Dataset.from_list([{"question": "Q", "answer": answer}] * 2)
+        rows = (table.to_iterable_dataset() if streaming else table).with_format(format)
+        assert taught(make_trainer(Recording, train_dataset=rows, max_steps=1)) == {json.dumps(answer)}
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_data_set_teaches_labels_by_name_and_calls_as_written(make_trainer, streaming):
     calls = [{"name": "f", "arguments": {key: 1}} for key in ("day", "hour")]

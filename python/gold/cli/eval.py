@@ -17,7 +17,7 @@ from gold.data.holdout import Subset
 from gold.data.images import open_image
 from gold.data.rows import prompt_rules, read_row
 from gold.data.sources import folder_of, open_splits, pick_split
-from gold.judging.comparison import Comparison, Entrant, prepare_comparison
+from gold.judging.comparison import TRAINED_ON, Comparison, Entrant, prepare_comparison
 from gold.judging.held_out import adopt_reading, held_out_numbers, untrained_rows
 from gold.judging.models import Loaded, text_metrics
 from gold.judging.options import JudgingOptions
@@ -86,8 +86,9 @@ def main(argv: Sequence[str]) -> None:
     records = {name: found for name in args.model if (found := record_of(name, {}))}
     last_run = next(reversed(records.values()), {})
     adopt_reading(args, last_run, args.teacher is not None)
-    names, rows = [*args.model, *filter(None, [args.teacher])], _open_rows(args, records)
     args.image_folder = args.image_folder or folder_of(args.dataset_name)
+    names = [*args.model, *filter(None, [args.teacher])]
+    rows, are_unseen = _open_rows(args, records)
     if not (last_run and recorded_settings(last_run)["defaults"] == "trl"):
         args.prompt_rules = prompt_rules(
             load_tokenizer(name, trust_remote_code=args.trust_remote_code) for name in names
@@ -98,6 +99,8 @@ def main(argv: Sequence[str]) -> None:
     comparison = prepare_comparison(
         rows, episodes, args, args.max_answers if is_full or args.answer_column else 0
     )
+    if not are_unseen:
+        comparison.caveats.append(TRAINED_ON)
     completed = [row for row, episode in zip(rows, episodes, strict=True) if episode.completion]
     if not (completed or comparison.rows):
         raise ValueError("nothing to score: give rows with completions, an --answer_column or a --teacher")
@@ -126,7 +129,8 @@ def main(argv: Sequence[str]) -> None:
         print(json.dumps({"rows": len(rows), **(own if len(names) == 1 else comparison.as_json())}))
 
 
-def _open_rows(args: EvalArguments, records: dict[str, Record]) -> list[Any]:
+def _open_rows(args: EvalArguments, records: dict[str, Record]) -> tuple[list[Any], bool]:
+    """Returns the rows to score, and False if they are all in the training split too."""
     split = args.dataset_test_split
     if args.dataset_test_size and split == EvalArguments.dataset_test_split:
         split = "train"
@@ -134,13 +138,13 @@ def _open_rows(args: EvalArguments, records: dict[str, Record]) -> list[Any]:
     if split == EvalArguments.dataset_test_split and split not in splits and "validation" in splits:
         # As in `gold train`.
         split = "validation"
-    rows = pick_split(splits, split, "dataset_test_split")
+    rows, are_unseen = pick_split(splits, split, "dataset_test_split"), True
     if split != "train" and "train" in splits and records and args.dataset_test_size is None:
-        rows = untrained_rows(rows, splits["train"], args)
+        rows, are_unseen = untrained_rows(rows, splits["train"], args)
     elif args.dataset_test_size != 0:
         numbers = held_out_numbers(rows, args, args.dataset_test_size, records)
         rows = rows if numbers is None else Subset(rows, sorted(numbers))
-    return list(map(without_scores, rows))
+    return list(map(without_scores, rows)), are_unseen
 
 
 def _check_without_references(args: EvalArguments, has_images: bool) -> None:

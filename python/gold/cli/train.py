@@ -145,7 +145,7 @@ def _without_shared_prompts(training: Any, test: Any, args: GOLDConfig) -> tuple
         if 0 < len(leaked) < len(training):
             warnings.warn(f"{len(leaked):,} training rows have test prompts, and are left out", stacklevel=1)
             return Subset(training, sorted(set(range(len(training))) - leaked)), test
-    return training, untrained_rows(test, training, args)
+    return training, untrained_rows(test, training, args)[0]
 
 
 def check_held_out(eval_dataset: Any, args: GOLDConfig, judging: JudgingOptions) -> None:

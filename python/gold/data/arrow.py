@@ -19,10 +19,15 @@ _LISTS = (datasets.List, datasets.LargeList)
 def typed_view(rows: Any) -> Any:
     """Returns a view of a data set of `datasets` whose values are those of `typed_row`.
 
-    Anything else comes back as it is, and so does a data set with a format or a transform of its own.
+    Anything else comes back as it is, and so does a data set with a transform of its own.
     """
     if not isinstance(rows, datasets.Dataset | datasets.IterableDataset):
         return rows
+    # A format such as "torch" would round 4.1 to 4.0999999, and have an object's numbers taught as tensors.
+    if isinstance(rows, datasets.IterableDataset):
+        rows = rows.with_format(None)
+    elif rows.format["type"] not in (None, "custom"):
+        rows = rows.with_format(None, None if rows.format["output_all_columns"] else rows.format["columns"])
     features = typed_columns(rows.features or {})
     if not features:
         return rows

@@ -312,7 +312,7 @@ def _pair(
         if as_chat and "history" in cells:
             messages = _read_history(from_json(cells.take("history"), "'history'") or []) + messages
     # Beside a conversation, an empty list is no turns. Beside a question, it is an answer.
-    if answer is None or (answer == [] and is_conversation(prompt)):
+    if answer is None or (isinstance(answer, list) and not answer and is_conversation(prompt)):
         return messages, None
     if is_dialogue(answer):
         return messages, read_messages(answer, answered)

@@ -15,6 +15,7 @@ from gold.tokens.chat import IMAGE, with_parts
 
 _LONGEST_ADDRESS = 500
 FORMAT_VERSION = 1
+TRAINED_ON = "These rows were trained on too, so their scores say nothing about new prompts."
 _LEAST_GAIN = 0.02
 _LOWER_IS_BETTER = ("bits_per_byte",)
 
@@ -46,8 +47,8 @@ class Comparison:
     """The entrant in whose answers they lie."""
     verdict: str = ""
     """For a run that did not improve, a sentence that says so and gives the likely cause."""
-    caveat: str = ""
-    """A sentence for the note under the table."""
+    caveats: list[str] = field(default_factory=list)
+    """Sentences for the note under the table."""
 
     def score(self, options: JudgingOptions) -> None:
         """Scores the answers of each entrant that has no scores yet."""
@@ -102,14 +103,16 @@ class Comparison:
         return lines
 
     def note(self) -> str:
+        """The text under the table: what was scored, and any caveats."""
         if not any(entrant.answers for entrant in self.entrants):
-            return ""
+            return " ".join(self.caveats)
         count, scored = len(self.rows), sum(reference is not None for reference in self.references)
-        if not scored:
-            return f"Greedy answers to {count:,} rows, which have no right answers to score them against."
         part = "" if scored == count else f", which {scored:,} of them have"
         source = "teacher" if self.is_agreement else "data"
-        return f"Greedy answers to {count:,} rows, scored against the {source}'s{part}. {self.caveat}".strip()
+        against = f"scored against the {source}'s{part}"
+        if not scored:
+            against = "which have no right answers to score them against"
+        return " ".join([f"Greedy answers to {count:,} rows, {against}.", *self.caveats])
 
     def as_json(self) -> dict[str, Any]:
         models = [{"name": entrant.name, **entrant.metrics} for entrant in self.entrants]
@@ -155,7 +158,10 @@ def prepare_comparison(
             references.append(options.reference(rows[number], episodes[number]))
         except ValueError as error:
             raise ValueError(f"row {number}: {error}") from None
-    return Comparison([rows[n] for n in asked], [episodes[n] for n in asked], references, asked)
+    comparison = Comparison([rows[n] for n in asked], [episodes[n] for n in asked], references, asked)
+    is_by_teacher = all(each.stored and each.stored.is_by_teacher for each in comparison.episodes)
+    comparison.is_agreement = is_by_teacher and options.answer_column is None
+    return comparison
 
 
 def _shown_prompt(episode: Episode) -> Any:

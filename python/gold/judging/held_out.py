@@ -53,8 +53,11 @@ def _held_by_run(
     return prompts.pick(len(rows) if size is None else size, held_out["keys"]).numbers
 
 
-def untrained_rows(test: Any, training: Any, columns: ColumnOptions) -> Any:
-    """Returns the rows of the `test` split whose prompts are not in `training`, or all if there are none."""
+def untrained_rows(test: Any, training: Any, columns: ColumnOptions) -> tuple[Any, bool]:
+    """Returns the rows of the `test` split whose prompts are not in `training`, and whether there are any.
+
+    If there are none, all rows come back.
+    """
     leaked = trained_on(preview(test, "the test split"), preview(training, "the training split"), columns)
     if len(leaked) == len(test):
         warnings.warn("every prompt of the test split is in the training split too", stacklevel=1)
@@ -64,8 +67,8 @@ def untrained_rows(test: Any, training: Any, columns: ColumnOptions) -> Any:
             "not scored",
             stacklevel=1,
         )
-        return Subset(test, sorted(set(range(len(test))) - leaked))
-    return test
+        return Subset(test, sorted(set(range(len(test))) - leaked)), True
+    return test, len(leaked) < len(test)
 
 
 def adopt_reading(columns: ColumnOptions, record: Record, has_teacher: bool) -> None:

@@ -14,7 +14,7 @@ from gold.data.episode import Episode
 from gold.data.multi_teacher import teacher_name
 from gold.data.rows import read_row
 from gold.judging.answers import Answer, find_disagreements, write_answers
-from gold.judging.comparison import FORMAT_VERSION, Comparison, Entrant, prepare_comparison
+from gold.judging.comparison import FORMAT_VERSION, TRAINED_ON, Comparison, Entrant, prepare_comparison
 from gold.judging.models import text_metrics
 from gold.judging.options import JudgingOptions, final_answer
 from gold.judging.report import SHOWN_ROWS
@@ -69,6 +69,8 @@ class Judge(TrainerCallback):
         self._trainer, self._options, self._parts = trainer, options, trainer._parts
         rows = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
         self._comparison = held_out_comparison(rows, trainer.args, options)
+        if self._parts.datasets.leaked_rows:
+            self._comparison.caveats.append(TRAINED_ON)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
         self._is_live = all(_is_live(pairing.teacher) for pairing in self._parts.pairings)
         trainer._has_judge = True
@@ -160,7 +162,9 @@ class Judge(TrainerCallback):
         saved = None if trainer._can_run_in_float32 else self._load_saved_student()
         model, is_exact = saved or trainer.model, saved is not None or trainer._can_run_in_float32
         if not is_exact:
-            self._comparison.caveat = "The student ran as in training, so gold eval's scores may differ."
+            self._comparison.caveats.append(
+                "The student ran as in training, so gold eval's scores may differ."
+            )
         with trainer._answering() if saved is None else nullcontext():
             if is_exact and (compute_dtype(args) or saved is not None):
                 metrics = metrics | self._bits_per_byte(model)

@@ -74,6 +74,11 @@ class EvaluatingTrainer(SamplingTrainer):
             raise ValueError("the evaluation set has no rows")
         results = metrics.summarise(meter.totals, self._distiller.criteria, meter.seconds)
         results = tally.means(self._evaluation_tally) | results
+        if self._parts.rewards and "reward" not in results and self.args.metric_for_best_model == "reward":
+            raise ValueError(
+                f"the reward functions ({', '.join(self._parts.rewards.names)}) gave None for every held-out "
+                "row, so they can neither teach nor judge the student. Check the columns that they read"
+            )
         if self._score_completions is not None:
             rows = list(map(without_scores, dataloader.dataset))
             for name, value in score_answers(self._score_completions, self._answer(rows), rows).items():

@@ -42,6 +42,8 @@ class Datasets:
         """Set if the turns of a training row may each become a row."""
         self.held_out: HeldOut | None = None
         """The training rows that are set aside."""
+        self.leaked_rows = 0
+        """How many rows of the user's evaluation sets have prompts that are trained on."""
 
     def refuse_images(self, reason: str) -> None:
         self._validate.refusal_of_images = reason
@@ -62,6 +64,7 @@ class Datasets:
         leaked = on_main_process(
             lambda: trained_on(preview(dataset, name), preview(training_rows, "train_dataset"), self._args)
         )
+        self.leaked_rows += len(leaked)
         if leaked:
             warnings.warn(
                 f"{len(leaked):,} of the {len(dataset):,} rows of {name} have prompts that are trained on, "

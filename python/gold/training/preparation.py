@@ -54,7 +54,7 @@ from gold.training.own_collator import adopt_settings, check_tokenizers
 from gold.training.pairing import make_collator, make_pairing, sampling_configs
 from gold.training.rewarding import check_rewards
 from gold.training.roster import Roster
-from gold.training.seeing import find_processors, refuse_image_options
+from gold.training.seeing import find_processors, refuse_image_options, refuse_unread_images
 from gold.training.trial import Trial, try_rows
 
 
@@ -76,7 +76,7 @@ class Parts(NamedTuple):
     choices: Choices
     footprint: Footprint
     nothing_to_learn: str | None
-    """Why training must not start, if the student would only be compared with itself."""
+    """Why training must not start, as when the student would only be compared with itself."""
 
     def peak_memory(self) -> dict[str, float]:
         """Bytes by purpose, for the largest batch that the run is likely to meet."""
@@ -243,13 +243,16 @@ class Preparation:
         args, members = self.args, self._roster.members
         if self._has_collator_subclass or (self._rewards and args.teachers_share < 1):
             return None
+        if idle := self._roster.why_a_teacher_is_idle(pairings, data.training):
+            return idle
         for member, pairing in zip(members, pairings, strict=True):
             has_rows = member.id is None or data.training is None or member.id in data.training.by_teacher
             may_get_rows = has_rows or isinstance(self._train_dataset, IterableDataset)
-            if may_get_rows and not self._roster.mirrors_student(member, pairing):
+            if may_get_rows and not self._roster.mirrors_student(member, pairing, data.training):
                 return None
         remedy = "teacher_system_prompt, use_privileged_context or uld_crossentropy_weight"
-        is_forgotten = members[0].found.source is None and not members[0].args.teacher_model_kind
+        first = members[0]
+        is_forgotten = first.found.source is None and not (first.found.store or first.args.teacher_model_kind)
         # gold's own choice of cross-entropy would turn a forgotten teacher into fine-tuning, without a word.
         if args.uld_crossentropy_weight and not (
             is_forgotten and "uld_crossentropy_weight" in choices.replaced
@@ -259,6 +262,11 @@ class Preparation:
             return (
                 "no teacher is given, so the student would be compared with a copy of itself. Name one with "
                 f"teacher_model_name_or_path. For the student to teach itself, set {remedy}"
+            )
+        if first.is_only_a_store:
+            return (
+                "the store holds the student's own scores, so there is nothing to learn. Write it with "
+                "another teacher or with a teacher_system_prompt, or set uld_crossentropy_weight"
             )
         return (
             "the teacher is the student itself and both read the same, so there is nothing to learn. "
@@ -320,6 +328,7 @@ class Preparation:
             return find_processors(
                 self._student, self._given_tokenizer, self._tokenizer, members, self.args, data.training
             )
+        refuse_unread_images(self._student, self.args, data.scans)
         refuse_image_options(self.args)
         data.datasets.refuse_images("it has an image, but none of the rows that the run began by reading had")
         return [None] * (1 + len(members))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import compress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
@@ -102,13 +103,16 @@ class Roster:
                 self._named_models.append(teacher.model)
         return model, loaded
 
-    def mirrors_student(self, member: Member, pairing: Pairing) -> bool:
+    def mirrors_student(self, member: Member, pairing: Pairing, training: Scan | None) -> bool:
         """Whether a loaded teacher has the student's weights and reads its text, and so agrees with it."""
-        args, source = member.args, member.found.source
-        if member.found.store or args.has_teacher_context or args.uld_distillation_weight == 0:
+        args, source, store = member.args, member.found.source, member.found.store
+        if args.has_teacher_context or args.uld_distillation_weight == 0:
             return False
         if args.uld_student_temperature != args.uld_teacher_temperature:
             return False
+        if store is not None:
+            is_students_own = store.fingerprint == self._student_fingerprint and store.context == {}
+            return is_students_own and member.is_only_a_store and _is_all_scored(training)
         if source is None:
             return True
         aligner = pairing.criterion.aligner
@@ -122,6 +126,21 @@ class Roster:
             return reads_alike and source == self._student and args.teacher_options == args.student_options
         has_same_weights = pairing.teacher.describe()["fingerprint"] == self._student_fingerprint
         return reads_alike and gather_object([has_same_weights])[0]
+
+    def why_a_teacher_is_idle(self, pairings: Sequence[Pairing], training: Scan | None) -> str | None:
+        """Returns an error's text if a teacher is named beside another's store, and would get no row."""
+        for member, pairing in zip(self.members, pairings, strict=True):
+            store, args = member.found.store, member.args
+            if store is None or member.is_only_a_store or args.can_sample or not _is_all_scored(training):
+                continue
+            live = pairing.teacher.describe()
+            if live["fingerprint"] != store.fingerprint and Path(live["name"]).name != Path(store.name).name:
+                return (
+                    f"every row has the scores of {store.name!r}, so {live['name']!r} would teach nothing. "
+                    "Leave it out, set lmbda for it to judge the student's samples, or have it score the "
+                    "rows with `gold generate`"
+                )
+        return None
 
     def share_with(self, student: Any) -> None:
         """An adapter's base, once it is rounded and placed, may be a teacher's too."""
@@ -141,6 +160,10 @@ def _find(student: Any, tokenizer: Any, wanted: Wanted) -> Member:
             if args.objective == "auto" and not args.use_uld_loss:
                 args.objective = "prefix"
     return member
+
+
+def _is_all_scored(training: Scan | None) -> bool:
+    return training is not None and training.scored == len(training.usable)
 
 
 def _template(tokenizer: Any) -> Any:

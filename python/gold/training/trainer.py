@@ -1,5 +1,6 @@
 """Connects the hooks of `transformers.Trainer` to the loaders, the rollouts and the distiller."""
 
+import copy
 import math
 import os
 import warnings
@@ -106,6 +107,9 @@ class GOLDTrainer(EvaluatingTrainer):
             check_free(Path(args.output_dir))
         if is_trls_chat_collator(data_collator):
             args, data_collator = with_settings_of_trls_collator(data_collator, args), None
+        if type(data_collator) is GOLDCollator:
+            # The run sets its lengths. A subclass is used as it is, since it may keep a state of its own.
+            data_collator = copy.copy(data_collator)
         own = data_collator if isinstance(data_collator, GOLDCollator) else None
         self._preparation = Preparation(
             args,

@@ -24,7 +24,8 @@ _USAGE = """
 ```python
 from transformers import pipeline
 
-chat = pipeline("{task}", FOLDER{more})
+name = "."  # This model's folder, or its name on the hub.
+chat = pipeline("{task}", name{more})
 chat([{{"role": "user", "content": "Hello"}}], max_new_tokens=128, do_sample=False)
 ```
 """
@@ -48,7 +49,7 @@ def write_card(path: Path, run: Record, is_adapter: bool) -> None:
     usage = _USAGE.format(
         task=task,
         base=f"`{public_name(name) or 'a model with no name'}`",
-        more=", tokenizer=FOLDER" * is_adapter,
+        more=", tokenizer=name" * is_adapter,
     )
     ModelCard(f"---\n{data.to_yaml()}\n---\n{usage}{_ADAPTER * is_adapter}").save(path)
     add_to_card(path, run)
