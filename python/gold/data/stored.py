@@ -46,7 +46,7 @@ class TeacherInfo(NamedTuple):
     temperature: float = 1.0
     """Of the scores, and not of the samples."""
     context: dict[str, Any] | None = None
-    """The options that gave the teacher a text of its own to read. None for older stores, which do not say."""
+    """The options that gave the teacher a text of its own to read. Older stores do not say, and have None."""
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **self._asdict()})
