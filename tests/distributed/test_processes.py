@@ -333,3 +333,13 @@ def test_two_processes_choose_the_run_that_one_does_and_resume_it(together, make
             assert len(losses[0]) == 16
     answers = json.loads((folder / f"{setup} unset/checkpoint-12/teacher_answers.json").read_text())
     assert len(answers["ids"]) == 18
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_one_process_goes_on_where_two_stopped(together, make_job, folder):
+    expected = [log["loss"] for log in together("ddp unset")[0]["logs"]]
+    job = unset_job(make_job, "on in one", use_cpu=True) | {"resume": str(folder / "ddp unset/checkpoint-12")}
+    assert [log["loss"] for log in worker.run(job)["logs"]] == pytest.approx(expected, rel=1e-2)
+    job = make_job("by file, in one", "full", per_device_train_batch_size=2, max_steps=3, use_cpu=True)
+    with pytest.raises(ValueError, match="the stream was shared between 2 processes"):
+        worker.run(job | {"stream": str(folder / "files"), "resume": str(folder / "by file/checkpoint-1")})

@@ -31,6 +31,7 @@ from gold.rollout.teacher_answers import TeacherAnswers
 from gold.training import metrics, tally
 from gold.training.completion_log import log_completions
 from gold.training.defaults import deepspeed
+from gold.training.defaults.memory import batch_for_same_step
 from gold.training.defaults.schedule import is_clearly_better
 from gold.training.distiller import Distiller, plan_batch
 from gold.training.evaluation import EvaluatingTrainer
@@ -196,6 +197,7 @@ class GOLDTrainer(EvaluatingTrainer):
     def _take_up_choices(self, saved: record.Record) -> None:
         """Prepares the run again if the one that it resumes had other values for the unset options."""
         recorded, choices = record.recorded_settings(saved), self._parts.choices
+        recorded = recorded | batch_for_same_step(recorded, saved["processes"], choices)
         if self.args.can_sample and "uld_crossentropy_weight" in saved.get("chosen", ()):
             # gold chose that weight for the data's answers. On samples it would only harden them.
             recorded = recorded | {"uld_crossentropy_weight": self.args.uld_crossentropy_weight}

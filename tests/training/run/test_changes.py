@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig
 
 from gold.training.run import record
-from support import save_model, weights
+from support import Recording, save_model, weights
 from training.run.stopping import SAVING, After, CrashError, checkpoints, crash, resumed
 
 pytestmark = pytest.mark.slow
@@ -150,3 +150,18 @@ def test_a_new_metric_is_not_compared_with_the_old_ones_best(make_trainer, tmp_p
     trainer = make_trainer(**best, metric_for_best_model="supervised_share", greater_is_better=True)
     trainer.train(str(tmp_path / "run/checkpoint-2"))
     assert trainer.state.best_metric <= 1
+
+
+@pytest.mark.usefixtures("_stopped")
+@pytest.mark.filterwarnings("ignore:after step 2, the resumed run changes")
+def test_a_step_keeps_its_rows_when_the_batch_changes(make_trainer):
+    with pytest.raises(ValueError, match="a step had 2 rows, and would now have 4"):
+        resumed(make_trainer, per_device_train_batch_size=4)
+    trainer = make_trainer(Recording, **SAVING, per_device_train_batch_size=1)
+    trainer.train(resume_from_checkpoint=True)
+    whole = make_trainer(Recording, **SAVING)
+    whole.train()
+    taught, expected = (
+        [n for each in t.batches for n in each["row_number"].tolist()] for t in (trainer, whole)
+    )
+    assert (trainer.args.gradient_accumulation_steps, taught) == (2, expected[4:])

@@ -194,6 +194,7 @@ def test_a_full_disk_costs_no_earlier_checkpoint(make_trainer, tmp_path, unbroke
     [
         (signal.SIGINT, signal.default_int_handler, KeyboardInterrupt),
         (signal.SIGTERM, signal.SIG_DFL, SystemExit),
+        (signal.SIGHUP, signal.SIG_DFL, SystemExit),
     ],
 )
 def test_a_signal_saves_the_step_and_stops(make_trainer, tmp_path, unbroken, number, handler, ending):
@@ -206,6 +207,21 @@ def test_a_signal_saves_the_step_and_stops(make_trainer, tmp_path, unbroken, num
         handler,
     )
     assert torch.equal(resumed(make_trainer), unbroken)
+
+
+def test_ctrl_c_saves_the_step_though_it_has_ended_the_reader_of_the_output(student, teacher, tmp_path):
+    prelude = """
+import signal, transformers
+def interrupt(self, args, state, control, **_):
+    if state.global_step == 2:
+        reader, writer = os.pipe()
+        os.close(reader), os.dup2(writer, 1), os.dup2(writer, 2)
+        signal.raise_signal(signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+transformers.DefaultFlowCallback.on_step_begin = interrupt
+"""
+    assert exit_code(prelude, train_flags(student, teacher, tmp_path, logging_steps=1)) == 130
+    assert checkpoints(tmp_path / "run") == ["checkpoint-2", "checkpoint-3"]
 
 
 def test_a_signal_after_the_last_step_saves_it(make_trainer, tmp_path, unbroken):

@@ -2,8 +2,10 @@
 
 import math
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -64,6 +66,35 @@ def _rows_of_a_process(args: GOLDConfig, rows: int | None) -> int:
     affordable = _ROWS_A_STEP if is_full else (rows or 0) // (_STEPS_BEFORE_A_LARGER_BATCH * args.world_size)
     wanted = min(max(affordable, math.ceil(_ROWS_A_STEP / args.world_size)), _ROWS_A_STEP)
     return args.num_generations * math.ceil(wanted / args.num_generations)
+
+
+def batch_for_same_step(recorded: Mapping[str, Any], processes: int, choices: Choices) -> dict[str, int]:
+    """Returns the unset options of the batch that give a resumed run as many rows a step as it had.
+
+    That run had the `recorded` settings and so many `processes`. The result is empty if there is no way.
+    """
+    args = choices.args
+    step = rows_of_a_step(recorded, processes)
+    rows, remainder = divmod(step, 1 if args.accelerator_config.split_batches else args.world_size)
+    size, accumulation = "per_device_train_batch_size", "gradient_accumulation_steps"
+    if size not in choices.replaced:
+        sizes = [args.per_device_train_batch_size]
+    elif accumulation not in choices.replaced:
+        sizes = [rows // args.gradient_accumulation_steps]
+    else:
+        sizes = list(range(recorded[size], 0, -1))
+    fitting = [each for each in sizes if each and rows % each == 0 and not remainder]
+    if not fitting:
+        return {}
+    batch = {size: fitting[0], accumulation: rows // fitting[0]}
+    return {name: value for name, value in batch.items() if name in choices.replaced}
+
+
+def rows_of_a_step(settings: Mapping[str, Any], processes: int) -> int:
+    """Returns the rows that all processes take together, by the `settings` of a run's record."""
+    is_split = (settings.get("accelerator_config") or {}).get("split_batches")
+    rows = settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"]
+    return int(rows if is_split else rows * processes)
 
 
 def device_memory(args: GOLDConfig) -> float:

@@ -1,6 +1,7 @@
 """Ends a run between two steps, on all processes together: on a signal, or on a loss that is not finite."""
 
 import os
+import select
 import signal
 import sys
 import threading
@@ -19,12 +20,16 @@ _DEFAULT_HANDLERS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
 }
+if hasattr(signal, "SIGHUP"):
+    _DEFAULT_HANDLERS[signal.SIGHUP] = signal.SIG_DFL
+_MILLISECONDS_FOR_A_READER_TO_END = 100
 
 
 def _let_children_end() -> None:
     """A forked process, as in a reward function's pool, would inherit the handler and outlive `terminate`."""
-    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Guard):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in _DEFAULT_HANDLERS.keys() - {signal.SIGINT}:
+        if isinstance(getattr(signal.getsignal(number), "__self__", None), Guard):
+            signal.signal(number, signal.SIG_DFL)
 
 
 if hasattr(os, "register_at_fork"):
@@ -60,6 +65,7 @@ class Guard(TrainerCallback):
         if self._received == number == signal.SIGINT:
             raise KeyboardInterrupt
         self._received = number
+        _discard_unread_output()
         print(
             "\nSaving a checkpoint after this step, then stopping. Ctrl-C again stops now.", file=sys.stderr
         )
@@ -100,6 +106,16 @@ class Guard(TrainerCallback):
                 f"Stopped after step {state.global_step}. Go on with resume_from_checkpoint.", file=sys.stderr
             )
         _leave(self._agreed)
+
+
+def _discard_unread_output() -> None:
+    """The same signal may end `tee` or close the terminal. A print would then fail, and lose the step."""
+    for descriptor in (1, 2) if hasattr(select, "poll") else ():
+        # With no event to wait for, it reports only that the other end has gone.
+        watch = select.poll()
+        watch.register(descriptor, 0)
+        if watch.poll(_MILLISECONDS_FOR_A_READER_TO_END):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def _leave(number: int) -> None:

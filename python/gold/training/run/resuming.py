@@ -12,9 +12,11 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
 
 from gold.config import GOLDConfig
 from gold.training import completion_log
+from gold.training.defaults.memory import rows_of_a_step
 from gold.training.run import checkpoints, record
 from gold.training.run import folder as run_folder
 
@@ -45,6 +47,7 @@ _DATA_SETTINGS = (
 )
 # A finished run may be opened on another machine, only to save and judge its student.
 _OF_THE_MACHINE = {"processes", "use_cpu", "bf16"}
+_OF_THE_BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 _TRAINERS_LOGGER = logging.getLogger("transformers.trainer")
 
 
@@ -97,6 +100,7 @@ class Resumption(TrainerCallback):
         self._saved = saved = record.read(checkpoint)
         state = json.loads((checkpoint / checkpoints.STATE).read_bytes())
         self.step, self._best = state["global_step"], Path(state.get("best_model_checkpoint") or "").name
+        self._was_finished = self.step >= state["max_steps"]
         self._old_best = state.get("best_model_checkpoint")
         self._is_in_place = checkpoint.resolve().parent == self._folder.resolve()
         self._changes: dict[str, tuple[Any, Any]] = {}
@@ -106,8 +110,8 @@ class Resumption(TrainerCallback):
             )
         if saved is None:
             return
-        # A run that dealt out a stream's rows, and not its files, keeps that order.
-        current["shares_files"] = saved.get("shares_files", False)
+        # A run that dealt out a stream's rows, and not its files, keeps that order. So does one process.
+        current["shares_files"] = saved.get("shares_files", False) and saved["processes"] > 1
         if differences := record.differences(saved, current):
             message = f"{checkpoint} is from a run that differs in {' and '.join(differences)}"
             if {"the training data", "the student tokenizer"} & set(differences):
@@ -115,6 +119,11 @@ class Resumption(TrainerCallback):
             self._refuse(message)
         if checkpoints.has_optimizer(checkpoint):
             self._keep_settings(saved, args, scheduler)
+            if current.get("reads_images") and "freeze_vision_tower" in record.changes(saved, current):
+                raise ValueError(
+                    f"freeze_vision_tower cannot change, since the optimizer in {checkpoint} has other "
+                    "weights. Start a new run with that checkpoint as its student"
+                )
         self._changes = {
             **record.changes(saved, current),
             **_adapter_changes(checkpoint, model),
@@ -207,7 +216,23 @@ class Resumption(TrainerCallback):
         finally:
             _TRAINERS_LOGGER.removeFilter(is_true)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def _check_place_in_data(self, saved: record.Record, is_stream: bool) -> None:
+        """A checkpoint knows its place in the data only as a number of steps."""
+        old, new = (rows_of_a_step(each["settings"], each["processes"]) for each in (saved, self.record))
+        if old != new:
+            self._refuse(
+                f"a step had {old} rows, and would now have {new}, so rows would be skipped or repeated. "
+                f"Make per_device_train_batch_size x gradient_accumulation_steps x processes equal {old}"
+            )
+        elif is_stream and self.record["shares_files"] and saved["processes"] != self.record["processes"]:
+            self._refuse(
+                f"the stream was shared between {saved['processes']} processes, and with another number "
+                "rows would be skipped or repeated"
+            )
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._saved is not None and not (self._was_finished and state.global_step >= state.max_steps):
+            self._check_place_in_data(self._saved, not has_length(parts["train_dataloader"]))
         # Trainer has just taken these intervals, and this path, from the checkpoint.
         state.compute_steps(args, state.max_steps)
         if self._best and (best := self.checkpoint.parent / self._best).is_dir():
@@ -223,7 +248,8 @@ class Resumption(TrainerCallback):
                 f"{self.checkpoint} has no step left to take, so these changes do nothing: {named}. "
                 "To train anew, leave out resume_from_checkpoint"
             )
-            if self._changes.keys() <= _OF_THE_MACHINE:
+            harmless = _OF_THE_MACHINE | (_OF_THE_BATCH if "processes" in self._changes else set())
+            if self._changes.keys() <= harmless:
                 warnings.warn(message, stacklevel=2)
             else:
                 self._refuse(message)
