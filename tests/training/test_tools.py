@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sqlite3
 import sys
 import threading
 from dataclasses import replace
@@ -644,3 +645,30 @@ def test_the_command_runs_the_loop_with_a_real_sampler(student, teacher, tmp_pat
     with pytest.warns(UserWarning, match="does not show it the tools"):
         assert not main(["train", *flags, "--max_completion_length=6", "--tools", f"{__file__}:add"])
     assert json.loads((tmp_path / "run/gold_run.json").read_text())["functions"]["tools"] == ["add"]
+
+
+class Database:
+    def __init__(self):
+        self._connection = sqlite3.connect(":memory:")
+
+    def reset(self, **_):
+        return " Notes:" + " and so on" * 500
+
+    def add(self, a: int, b: int) -> int:
+        """Adds.
+
+        Args:
+            a: One.
+            b: Another.
+        """
+        return self._connection.execute("select ? + ?", (a, b)).fetchone()[0]
+
+
+def test_an_environment_may_be_tied_to_its_thread_and_add_a_long_text(make):
+    options = {"tools": None, "environment_factory": Database, "max_length": None}
+    with pytest.raises(ValueError, match=r"add cannot run in another thread.*Set tool_timeout=0"):
+        make(**options).train()
+    (trainer := make(**options, tool_timeout=0)).train()
+    log = trainer.state.log_history[0]
+    assert (log["tools/call_frequency"], log["tools/failure_frequency"], log["truncation_rate"]) == (2, 0, 0)
+    assert trainer.batches[0]["prompts"].shape[1] > 1024

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gold.options.fields import option, require_at_least, require_positive
+from gold.options.fields import option, require_at_least
 
 
 @dataclass
@@ -10,8 +10,9 @@ class ToolOptions:
     max_tool_calling_iterations: int | None = option(
         None, "The most turns of a sample whose calls are run. Unset: as many as fit.", kw_only=True
     )
-    tool_timeout: float = option(30.0, "Seconds after which a call's result is an error.", kw_only=True)
+    tool_timeout: float = option(
+        30.0, "Seconds after which a call's result is an error. 0: no limit, and no threads.", kw_only=True
+    )
 
     def check_tool_options(self) -> None:
-        require_at_least(self, 0, "max_tool_calling_iterations")
-        require_positive(self, "tool_timeout")
+        require_at_least(self, 0, "max_tool_calling_iterations", "tool_timeout")

@@ -130,7 +130,14 @@ class ToolLoop(Writer):
         self.toolbox.release()
         started = fail_together(lambda: list(map(self.toolbox.start, episodes)))
         if any(new.prompt != old.prompt for (new, _), old in zip(started, episodes, strict=True)):
-            prompts = self.prompts(self.collator._collate([episode for episode, _ in started]))
+            batch = self.collator._collate([episode for episode, _ in started])
+            prompts = self.prompts(batch)
+            if batch["prompt_truncated"].any():
+                warnings.warn(
+                    "with the text from its environment's reset, a prompt is too long for max_length, and "
+                    "loses its start",
+                    stacklevel=1,
+                )
         rows = [
             _Running(*each, prompt, self.encoder, self.config.max_new_tokens)
             for each, prompt in zip(started, prompts, strict=True)
@@ -147,10 +154,12 @@ class ToolLoop(Writer):
         config.max_new_tokens = limit = min(max((row.room for row in rows), default=1), spare)
         ids, scores = self._sample([row.ids for row in rows], config)()
         calling = {
-            row: in_background(run)
+            row: run
             for row, own, own_scores in zip(rows, ids, scores or [[]] * len(ids), strict=True)
             if (run := row.take(own, own_scores, limit, self.most_turns))
         }
-        for row, running in calling.items():
-            running.result()
+        if self.toolbox.timeout:
+            calling = {row: in_background(run).result for row, run in calling.items()}
+        fail_together(lambda: [finish() for finish in calling.values()])
+        for row in calling:
             row.go_on()

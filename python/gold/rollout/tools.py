@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import re
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -17,13 +19,24 @@ from transformers.utils import get_json_schema
 from gold.data.episode import Episode
 from gold.data.messages import RefusedRowError
 from gold.models.collectives import in_background
-from gold.rollout.functions import EVENT_LOOP, USER_ERRORS, Function, as_functions, call, name_of, own_copy
+from gold.rollout.functions import (
+    EVENT_LOOP,
+    USER_ERRORS,
+    Function,
+    FunctionError,
+    as_functions,
+    call,
+    name_of,
+    own_copy,
+)
 from gold.tokens.calls import RESULT
 from gold.tokens.chat import IMAGE, Message
 
 ENVIRONMENT = "environment"
 FAILURES = ("malformed", "unknown", "raised", "timed_out")
 """How a call can end, besides "answered"."""
+# As sqlite3, signal and greenlet say it.
+_NEEDS_ITS_THREAD = re.compile("that same thread|only works in main thread|switch to a different thread")
 _NOT_TOOLS = ("reset", "get_reward")
 
 
@@ -84,12 +97,20 @@ class Session:
             return self._fail(
                 "unknown", f"There is no tool {name}. The tools are: {', '.join(self.functions)}."
             )
-        # A thread cannot be killed, so one that hangs is left behind.
-        running = in_background(partial(_as_text, function, own_copy(arguments)))
-        if not futures.wait([running], self.timeout).done:
-            EVENT_LOOP.leave_if_blocked()
-            return self._fail("timed_out", f"{name} gave no result within {self.timeout:g} seconds.")
-        has_raised, text = running.result()
+        run: Callable[[], tuple[bool, str]] = partial(_as_text, function, own_copy(arguments))
+        if self.timeout:
+            # A thread cannot be killed, so one that hangs is left behind.
+            running = in_background(run)
+            if not futures.wait([running], self.timeout).done:
+                EVENT_LOOP.leave_if_blocked()
+                return self._fail("timed_out", f"{name} gave no result within {self.timeout:g} seconds.")
+            run = running.result
+        has_raised, text = run()
+        if has_raised and self.timeout and _NEEDS_ITS_THREAD.search(text):
+            raise FunctionError(
+                f"the tool {name} cannot run in another thread ({text:.200}). Set tool_timeout=0, which runs "
+                "calls one at a time in the trainer's own"
+            )
         if has_raised:
             return self._fail("raised", text)
         self.outcomes.append("answered")
@@ -106,6 +127,8 @@ def _as_text(function: Function, arguments: dict[str, Any]) -> tuple[bool, str]:
         has_raised, text = False, _written(call(function, **arguments))
     # Even `sys.exit` in a tool is only that call's failure.
     except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            raise
         has_raised, text = True, f"{type(error).__name__}: {error}"
     return has_raised, text.replace(IMAGE, "\ufffd").encode(errors="replace").decode()
 
@@ -131,7 +154,7 @@ class Toolbox:
     """A run's tools and environments. As in TRL, an environment serves one sample after another."""
 
     def __init__(self, tools: Any, environment_factory: Any, timeout: float) -> None:
-        self._tools, self._timeout = as_functions(tools, "tool"), timeout
+        self._tools, self.timeout = as_functions(tools, "tool"), timeout
         named = (
             environment_factory if isinstance(environment_factory, Mapping) else {None: environment_factory}
         )
@@ -165,12 +188,16 @@ class Toolbox:
     def __bool__(self) -> bool:
         return bool(self._tools or self._factories)
 
+    @property
+    def has_environments(self) -> bool:
+        return bool(self._factories)
+
     def start(self, episode: Episode) -> tuple[Episode, Session]:
         """The episode's prompt, with what its environment adds to the last user's turn, and its tools."""
         name, environment = self.schemas.environment(episode), None
         if name in self._factories:
             environment = self._idle[name].pop() if self._idle[name] else _make(self._factories[name])
-        session = Session(self._functions(environment), environment, self._timeout)
+        session = Session(self._functions(environment), environment, self.timeout)
         if environment is not None:
             self._sessions.append((name, session))
             # The column that picks an environment is not meant for it.
@@ -202,7 +229,7 @@ class Toolbox:
 
     def _close_in_time(self, environment: Any) -> None:
         """Closing may wait for the call that hangs, so it is left behind after the same time."""
-        futures.wait([in_background(partial(_close, environment))], self._timeout)
+        futures.wait([in_background(partial(_close, environment))], self.timeout)
 
     def _functions(self, environment: Any) -> dict[str, Function]:
         # Found on the class, so that no property is run. An attribute may be another object's method.

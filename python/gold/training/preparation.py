@@ -375,6 +375,8 @@ class Preparation:
         readable = readable_length([model, *(teacher.model for teacher in teachers)], limits)
         is_open = args.can_sample or data.lacks_answers
         reasons = any(pairing.criterion.aligner.teacher.turn.reasoning.is_own for pairing in pairings)
+        if self._toolbox.has_environments:
+            choices.choose("lengths", "an environment may add any text to a prompt", max_length=readable)
         choose_lengths(choices, longest, readable, is_open, reasons)
         return longest
 
