@@ -2,6 +2,7 @@
 
 import http.server
 import io
+import json
 import threading
 from collections import Counter
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from gold.cli import main
 from gold.data.images import open_image
 from gold.data.messages import RefusedRowError
 from gold.data.rows import downloading_ahead
@@ -70,6 +72,8 @@ def server(tmp_path, monkeypatch):
             server.requests[self.path] += 1
             reply = (server.replies.get(self.path) or [404]).pop(0)
             self.send_response(200 if reply < 256 else reply)
+            if reply == 429:
+                self.send_header("Retry-After", "5")
             self.end_headers()
             if reply < 256:
                 self.wfile.write(saved(Image.new("L", (1, 1), reply)))
@@ -96,6 +100,39 @@ def test_a_copy_from_an_earlier_program_is_not_used(server, monkeypatch):
     assert open_image(f"{server.url}/a", FETCHING, refresh=True).getpixel((0, 0)) == (2, 2, 2)
     monkeypatch.setattr("gold.data.downloads._program_start", lambda: float("inf"))
     assert greys(f"{server.url}/a") == [3]
+
+
+def test_a_server_that_limits_its_clients_gets_the_pauses_that_it_asks_for(server, monkeypatch):
+    server.replies["/a"], pauses = [429] * 5 + [78], []
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
+    assert greys(f"{server.url}/a") == [78]
+    assert pauses == [5, 5, 5, 5, 8]
+
+
+def test_an_earlier_copy_stands_in_for_a_link_that_has_died(server, monkeypatch):
+    server.replies["/a"] = [1]
+    assert greys(f"{server.url}/a") == [1]
+    monkeypatch.setattr("gold.data.downloads._program_start", lambda: float("inf"))
+    assert (greys(f"{server.url}/a"), server.requests) == ([1], {"/a": 2})
+
+
+def test_a_run_stops_if_most_images_do_not_download(server, make_trainer):
+    server.replies["/a"] = [1]
+    rows = [{"question": "Q", "answer": "A", "image": f"{server.url}/{name}"} for name in "abc"]
+    with pytest.raises(ValueError, match=r"(?s)2 of 3 rows.*Most images did not download"):
+        make_trainer(train_dataset=rows, fetch_images=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*reads only text")
+def test_gold_eval_leaves_out_a_dead_link(server, student, tmp_path, capsys):
+    server.replies["/a"] = [1]
+    rows = [{"question": "Q", "answer": "A", "image": f"{server.url}/{name}"} for name in "ab"]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    with pytest.warns(UserWarning, match="1 of 2 rows cannot be scored, such as row 1"):
+        assert not main(
+            ["eval", f"--model={student}", f"--dataset_name={tmp_path}/rows.json", "--fetch_images"]
+        )
+    assert json.loads(capsys.readouterr().out)["rows"] == 1
 
 
 def test_a_dead_link_is_a_fault_of_only_its_row(server):

@@ -202,3 +202,18 @@ def test_bitsandbytes_is_refused_for_a_model_of_fused_experts(tmp_path):
         load_model(folder, "student", {"quantization_config": settings})
     settings["llm_int8_skip_modules"] = ["experts", "lm_head"]
     assert load_model(folder, "student", {"quantization_config": settings}).is_quantized
+
+
+def test_a_checkpoint_finds_a_relative_base_from_another_folder(make_trainer, student, tmp_path, monkeypatch):
+    shutil.copytree(student, tmp_path / "base")
+    monkeypatch.chdir(tmp_path)
+    trainer = make_trainer(model="base", peft_config=LoraConfig(task_type="CAUSAL_LM"), save_strategy="steps")
+    trainer.train()
+    trainer.save_model()
+    monkeypatch.chdir(tmp_path.parent)
+    for name in ("run", "run/checkpoint-2"):
+        assert (
+            main(["export", f"--model={tmp_path / name}", f"--output_dir={tmp_path / 'out' / name[-1]}"]) == 0
+        )
+    whole, checkpoint = ((tmp_path / "out" / name / "model.safetensors").read_bytes() for name in "n2")
+    assert whole == checkpoint

@@ -462,3 +462,12 @@ def test_a_run_does_not_resume_once_a_picture_has_changed(make_trainer, models, 
 def test_images_under_another_name_draw_a_warning(make_trainer, value):
     with pytest.warns(UserWarning, match="no model sees the images in the column 'file_name'"):
         make_trainer(train_dataset=[{**chat("Q", "A"), "file_name": value}])
+
+
+def test_what_a_frozen_tower_rules_out_is_named(make_trainer, models):
+    run = {"model": models("idefics3"), "teacher_model": models("llava"), "train_dataset": ROWS[:1]}
+    with pytest.raises(ValueError, match="only the student's vision tower would train"):
+        make_trainer(**run, peft_config=LoraConfig(target_modules=["fc1"]))
+    make_trainer(**run, max_steps=1, save_strategy="steps").train()
+    with pytest.raises(ValueError, match="freeze_vision_tower cannot change"):
+        make_trainer(**run, freeze_vision_tower=False).train(resume_from_checkpoint=True)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +15,8 @@ from accelerate import PartialState
 from gold.cli.arguments import parse
 from gold.data.episode import Episode
 from gold.data.holdout import Subset
-from gold.data.images import open_image
-from gold.data.rows import prompt_rules, read_row
+from gold.data.images import DeadLinkError, open_image
+from gold.data.rows import downloading_ahead, prompt_rules, read_row
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.judging.comparison import TRAINED_ON, Comparison, Entrant, prepare_comparison
 from gold.judging.held_out import adopt_reading, held_out_numbers, untrained_rows
@@ -95,7 +96,7 @@ def main(argv: Sequence[str]) -> None:
         )._replace(judged_column=args.answer_column)
     # With one model and none of these, it does and prints no more than the first release did.
     is_full = len(names) > 1 or bool(changed(args, ["scorers", "output_dir", "max_answers"]))
-    episodes = [_read(row, index, args) for index, row in enumerate(rows)]
+    rows, episodes = _read(rows, args)
     comparison = prepare_comparison(
         rows, episodes, args, args.max_answers if is_full or args.answer_column else 0
     )
@@ -164,13 +165,27 @@ def _check_without_references(args: EvalArguments, has_images: bool) -> None:
             )
 
 
-def _read(row: Any, index: int, args: EvalArguments) -> Episode:
-    try:
-        for image in (episode := read_row(row, args)).images:
-            open_image(image, args)
-        return episode
-    except ValueError as error:
-        raise ValueError(f"row {index}: {error}") from None
+def _read(rows: list[Any], args: EvalArguments) -> tuple[list[Any], list[Episode]]:
+    """Returns the rows, but for those whose image does not download, and their episodes."""
+    kept, episodes, dead_links = [], [], []
+    for index, row in enumerate(downloading_ahead(rows, args)):
+        try:
+            episode = read_row(row, args)
+            for image in episode.images:
+                open_image(image, args)
+        except DeadLinkError as error:
+            dead_links.append(f"row {index}: {error}")
+        except ValueError as error:
+            raise ValueError(f"row {index}: {error}") from None
+        else:
+            kept.append(row)
+            episodes.append(episode)
+    if dead_links:
+        message = f"{len(dead_links):,} of {len(rows):,} rows cannot be scored, such as {dead_links[0]}"
+        if len(dead_links) > len(kept):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)
+    return kept, episodes
 
 
 def _run_models(

@@ -29,6 +29,10 @@ MAX_ASPECT_RATIO = 1000
 _LONGEST_NAME = 255
 
 
+class DeadLinkError(ValueError):
+    """An address gives no image."""
+
+
 def place_images(turns: list[Message], given: Sequence[Any]) -> tuple[list[Message], tuple[Any, ...]]:
     """`turns` with a mark for each image, and the images in that order.
 
@@ -126,7 +130,7 @@ def check_allowed(source: Any, options: ColumnOptions) -> None:
 def open_image(source: Any, options: ColumnOptions, refresh: bool = False) -> Any:
     """Returns the image upright, and in RGB on white. With `refresh`, an address is downloaded anew.
 
-    An address that gives no image raises a plain ValueError, which leaves its row out: links die, and that
+    An address that gives no image raises DeadLinkError, which leaves its row out: links die, and that
     is no fault of the data's. Any other image that cannot be read stops the run.
     """
     try:
@@ -145,9 +149,12 @@ def open_image(source: Any, options: ColumnOptions, refresh: bool = False) -> An
         return _in_rgb(image)
     # Pillow's decoders and the HTTP client each have their own kinds.
     except Exception as error:
-        kind = ValueError if is_address(source) else RefusedRowError
+        kind = DeadLinkError if is_address(source) else RefusedRowError
         shown = source[:120] if isinstance(source, bytes | str) else source
-        raise kind(f"its image {shown!r:.120} cannot be read: {error!s:.300}") from None
+        message = f"its image {shown!r:.120} cannot be read: {error!s:.300}"
+        if isinstance(error, FileNotFoundError) and not IMAGE_NAME.search(str(source).strip()):
+            message += ". If that column holds no pictures, give it another name"
+        raise kind(message) from None
 
 
 def is_safe_to_decode(encoded: Mapping[str, Any]) -> bool:

@@ -137,7 +137,10 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
     prompt_turns, last_turn, weight = 0, None, 1.0
     images: tuple[Any, ...] = ()
     if isinstance(prompt, str) and (given or IMAGE in prompt + (answer or "")):
-        raise RefusedRowError("it has an image, which needs a conversation and not raw text")
+        raise RefusedRowError(
+            "it has an image, which needs a conversation and not raw text. Put what to ask about it in a "
+            "column `question`, and any caption in `answer`"
+        )
     if isinstance(prompt, list):
         has_own_system = prompt[0]["role"] == "system" or "messages" in cells.read
         if not has_own_system and (system := cells.text("system")):

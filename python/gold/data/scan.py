@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from gold.data.cells import typed_rows
 from gold.data.episode import Episode, Excerpt
 from gold.data.images import (
+    DeadLinkError,
     content_fingerprint,
     fingerprint,
     open_image,
@@ -208,7 +209,7 @@ def scan_dataset(
         Scan(name, usable, held_out=len(held_out)),
         len(dataset) if hasattr(dataset, "__len__") else None,
     )
-    rows = downloading_ahead(preview(dataset, name), validate.columns)
+    rows, dead_links = downloading_ahead(preview(dataset, name), validate.columns), 0
     for index, row in enumerate(tqdm(rows, f"Checking {name}", delay=2, total=size, disable=quiet)):
         if index in held_out:
             continue
@@ -223,6 +224,7 @@ def scan_dataset(
             if isinstance(error, RefusedRowError):
                 raise ValueError(f"{place(dataset, name, index)}: {error}") from None
             found.unusable += 1
+            dead_links += isinstance(error, DeadLinkError)
             if len(found.faults) < _SHOWN:
                 found.faults.append(f"{place(dataset, name, index)}: {error}")
             continue
@@ -271,6 +273,8 @@ def scan_dataset(
     found.fingerprint, found.images_fingerprint = digest.hexdigest()[:16], images_digest.hexdigest()[:16]
     if not usable:
         raise ValueError(found.report() if found.unusable else f"{name} has no rows")
+    if dead_links > len(usable):
+        raise ValueError(f"{found.report()}\nMost images did not download. Try again, or remove those rows")
     for column in sorted(found.unread_images):
         warnings.warn(
             f"no model sees the images in the column {column!r}. For that, name it `image`", stacklevel=2

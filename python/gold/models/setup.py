@@ -140,10 +140,12 @@ def make_trainable(student: Any, peft_config: Any, args: ModelOptions, sees: boo
     adapter = getattr(student, "active_peft_config", None)
     if adapter is not None:
         adapter.revision = origin_of(student).revision or adapter.revision
+    if not _is_trainable(student):
+        raise ValueError("the student has no trainable weight. Load an adapter with is_trainable=True")
     if sees and args.freeze_vision_tower and hasattr(student.config, "vision_config"):
         freeze_vision_tower(student)
-    if not any(weight.requires_grad for weight in student.parameters()):
-        raise ValueError("the student has no trainable weight. Load an adapter with is_trainable=True")
+        if not _is_trainable(student):
+            raise ValueError("only the student's vision tower would train. Set freeze_vision_tower=False")
     widen_trained_weights(student, args)
     allow_float32(student, args)
     if args.gradient_checkpointing and getattr(adapter, "peft_type", None) == "PREFIX_TUNING":
@@ -151,6 +153,10 @@ def make_trainable(student: Any, peft_config: Any, args: ModelOptions, sees: boo
     if args.disable_dropout:
         _disable_dropout(student)
     return student
+
+
+def _is_trainable(model: torch.nn.Module) -> bool:
+    return any(weight.requires_grad for weight in model.parameters())
 
 
 def _disable_dropout(model: torch.nn.Module) -> None:

@@ -57,6 +57,10 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
     base_options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
     if (path.parent / BASE).is_dir():
         return Adapter(path.parent, base_name, str(path.parent / BASE), base_options, *fingerprints)
+    # A checkpoint may name its base by a relative path. The run's own folder holds that base.
+    above = path.parent.resolve().parent
+    if of_files and (above / BASE).is_dir() and record_of(above, {}).get("base_files") == of_files:
+        return Adapter(path.parent, base_name, str(above / BASE), base_options, *fingerprints)
     if not base_name:
         raise ValueError(f"the adapter in {name!r} names no base: set base_model_name_or_path in {path}")
     student = run.get("student", {})

@@ -6,13 +6,13 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 import httpx
 
+from gold.data.downloads import seconds_until
 from gold.models.collectives import in_threads
 from gold.options.credentials import key_variable_for
 
@@ -188,7 +188,7 @@ class Client:
             may_pass = status in self.passing_faults and _TOO_LONG not in text
         if may_pass:
             busy = _BusyError(answer)
-            busy.retry_after = _seconds_until(headers.get("Retry-After", ""))
+            busy.retry_after = seconds_until(headers.get("Retry-After", ""))
             return busy
         if status == HTTPStatus.NOT_FOUND and path in _MISSING:
             return RefusedError(f"{self.name} {_MISSING[path]}")
@@ -252,13 +252,3 @@ class TeacherClient(Client):
         except (LookupError, TypeError, AttributeError) as error:
             cause = self.shown(repr(error))[:200]
             raise ValueError(f"{self.name} does not answer as {api} does ({cause})") from error
-
-
-def _seconds_until(retry_after: str) -> float:
-    """The wait that a Retry-After header asks for, as seconds or as a date. 0 if it is neither."""
-    with suppress(ValueError):
-        return max(0.0, float(retry_after))
-    with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(retry_after):
-            return mktime_tz(date) - time.time()
-    return 0.0
