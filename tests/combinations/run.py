@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from gold import GOLDConfig, GOLDTrainer
 
 EPOCHS, HELD_OUT = 2, 4
-STOPPED_AT = 3
 
 
 def length(completions, **_):
@@ -28,8 +27,10 @@ def today() -> int:
 
 
 class Stop(TrainerCallback):
+    """In the middle of the second epoch, whose order of rows is not the first's."""
+
     def on_step_end(self, args, state, control, **_):
-        if state.global_step == STOPPED_AT:
+        if state.epoch > 1:
             control.should_save = control.should_training_stop = True
 
 

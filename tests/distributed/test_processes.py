@@ -196,6 +196,11 @@ def together(folder, make_job, server):
         job["resume"] = str(folder / f"{setup} gave up/checkpoint-1")
         jobs.append(served_job(make_job, f"{setup} went on", server, **options) | job)
     jobs += stream_jobs(folder, make_job)
+    # Three steps make an epoch, so this one resumes in the middle of the second.
+    shuffled = {"train_sampling_strategy": "random", "per_device_train_batch_size": 1, "max_steps": 6}
+    jobs.append(make_job("ddp shuffled", "full", **shuffled) | {"environment": {}})
+    resume = {"environment": {}, "resume": str(folder / "ddp shuffled/checkpoint-4")}
+    jobs.append(make_job("ddp shuffled resumed", "full", **shuffled) | resume)
     job = make_job(
         "rewarded", "full", **REWARDED, per_device_train_batch_size=1, per_device_eval_batch_size=1
     )
@@ -255,7 +260,9 @@ def test_two_processes_train_evaluate_and_save_as_one_does(folder, alone, togeth
     )
 
 
-@pytest.mark.parametrize(("setup", "kind"), [case for case in CASES if case[1] in RESUMED])
+@pytest.mark.parametrize(
+    ("setup", "kind"), [*(case for case in CASES if case[1] in RESUMED), ("ddp", "shuffled")]
+)
 def test_two_processes_resume_exactly(folder, together, setup, kind):
     assert "error" not in together(f"{setup} {kind} resumed")[0]
     torch.testing.assert_close(

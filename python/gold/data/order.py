@@ -35,6 +35,15 @@ class RepeatingSampler(Sampler[int]):
         return iter(order.repeat(self.repeats).tolist())
 
 
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Gives the `RepeatingSampler` of `loader` its epoch, however deep accelerate has wrapped it."""
+    batches = loader
+    while getattr(batches, "batch_sampler", None) is not None:
+        batches = batches.batch_sampler
+    if isinstance(getattr(batches, "sampler", None), RepeatingSampler):
+        batches.sampler.set_epoch(epoch)
+
+
 class UsableRows(Dataset[Any]):
     """The rows of `rows` at `indices`, each knowing its index. A row with excerpts comes once for each."""
 

@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from gold.config import GOLDConfig
+from gold.data.order import set_epoch
 from gold.training import completion_log
 from gold.training.defaults.memory import rows_of_a_step
 from gold.training.run import checkpoints, record
@@ -233,6 +234,8 @@ class Resumption(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._saved is not None and not (self._was_finished and state.global_step >= state.max_steps):
             self._check_place_in_data(self._saved, not has_length(parts["train_dataloader"]))
+        # With several processes, Trainer's own call does not reach the sampler once batches are skipped.
+        set_epoch(parts["train_dataloader"], int(state.epoch or 0))
         # Trainer has just taken these intervals, and this path, from the checkpoint.
         state.compute_steps(args, state.max_steps)
         if self._best and (best := self.checkpoint.parent / self._best).is_dir():
