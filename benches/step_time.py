@@ -58,7 +58,8 @@ def products_step(models: Sequence[Any], batch: dict[str, torch.Tensor]) -> Step
 
 
 def gold_step(trainer: GOLDTrainer, rows: list[dict[str, str]]) -> None:
-    (batch,), counts = trainer.get_batch_samples(iter([trainer.data_collator(rows)]), 1, trainer.args.device)
+    loaded = trainer._hooks.collation.collate(rows)
+    (batch,), counts = trainer.get_batch_samples(iter([loaded]), 1, trainer.args.device)
     with tuned(trainer.args):
         trainer.compute_loss(
             trainer.model, trainer._prepare_inputs(batch), num_items_in_batch=counts

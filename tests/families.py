@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from gold import Aligner
-from gold.data.batch import unpad_turns
+from gold.data.tensors import unpad_turns
 from support import tokenizer
 
 TEMPLATES = {

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from gold import Aligner, GOLDTrainer
-from gold.data.batch import last_turns
+from gold.data.tensors import last_turns
 
 ROOT = Path(__file__).parent.parent
 HUB = {

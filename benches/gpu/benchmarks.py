@@ -14,8 +14,8 @@ from step_time import gold_step, make_trainer
 from transformers import GenerationConfig
 
 from gold import Aligner
-from gold.data.batch import pad_prompts
-from gold.models import generation
+from gold.data.tensors import pad_prompts
+from gold.generation.local import sample
 from gold.models.backbone import Backbone
 from gpu.checks import Figures, lora_config
 from gpu.standins import Standins
@@ -80,7 +80,7 @@ def sampling_time(standins: Standins) -> Figures:
             "generate": partial(
                 student.generate, ids, attention_mask=torch.ones_like(ids), generation_config=config
             ),
-            "gold": partial(generation.sample, student, prompts, config),
+            "gold": partial(sample, student, prompts, config),
         }
         with torch.autocast(standins.device, torch.bfloat16):
             seconds = median_seconds(steps, 1)
@@ -100,7 +100,7 @@ def shared_prompt(standins: Standins) -> Figures:
         backbone, one_token = Backbone(teacher, "teacher"), GenerationConfig(max_new_tokens=1)
         readers = {
             "teacher": lambda ids: backbone.hidden_states(teacher, ids, torch.ones_like(ids)),
-            "sampler": lambda ids: generation.sample(student, ids.tolist(), one_token),
+            "sampler": lambda ids: sample(student, ids.tolist(), one_token),
         }
         for name, read in readers.items():
             steps = {"apart": partial(read, apart), "alike": partial(read, alike)}

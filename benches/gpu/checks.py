@@ -10,8 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, TrainerCallback
 
 from gold import Aligner, DistillationLoss, GOLDCollator, GOLDConfig, GOLDTrainer
+from gold.generation.local import sample
 from gold.loss import backends, criterion
-from gold.models import generation, top_p
+from gold.models import top_p
 from gpu.standins import Standins
 
 Figures = dict[str, Any]
@@ -69,7 +70,7 @@ def sampling(standins: Standins) -> Figures:
     prompts = [[*range(300, 340), *range(400, 400 + 7 * row)] for row in range(6)]
     config = GenerationConfig(max_new_tokens=40 if standins.reduced else 300)
     with torch.autocast(standins.device, torch.bfloat16):
-        samples = generation.sample(model, prompts, config).ids
+        samples = sample(model, prompts, config).ids
     shortfall = 0.0
     for prompt, ids in zip(prompts, samples, strict=True):
         with torch.no_grad():

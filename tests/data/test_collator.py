@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gold import Aligner, GOLDCollator
-from gold.data.batch import last_turns, unpad_prompts
+from gold.data.tensors import last_turns, unpad_prompts
 from support import LOSSY, NAMES, aligner, chat, encode, spell, tokenizer
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 from gold.cli import main
 from gold.data.holdout import Prompts, trained_on
 from gold.options.data import ColumnOptions
-from gold.training.preparation import Preparation
+from gold.training.build import Builder
 from support import chat, demo_rows
 
 ROWS = [{"question": f"Q{number % 20}", "answer": str(number)} for number in range(40)]
@@ -94,7 +94,7 @@ def test_evaluation_rows_that_are_trained_on_are_counted(make_trainer):
 def test_a_run_that_picked_its_rows_in_the_first_way_resumes_with_them(make_trainer, tmp_path, monkeypatch):
     settings = {"train_dataset": ROWS, "dataset_test_size": 8, "save_strategy": "steps", "save_steps": 1}
     with monkeypatch.context() as patch:
-        patch.setattr(Preparation.parts, "__defaults__", (None, 1))
+        patch.setattr(Builder.build, "__defaults__", (None, 1))
         (first := make_trainer(**settings, max_steps=1)).train()
     for path in tmp_path.glob("run/**/gold_run.json"):
         path.write_text(json.dumps({**json.loads(path.read_text()), "held_out": None}))

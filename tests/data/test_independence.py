@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gold import GOLDCollator
-from gold.data.batch import unpad
+from gold.data.tensors import unpad
 from support import TEXTS, aligner, chat
 
 

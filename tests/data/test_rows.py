@@ -7,11 +7,11 @@ import pytest
 from datasets import Dataset
 
 from gold import GOLDCollator
-from gold.data.batch import unpad_turns
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.data.rows import read_row
 from gold.data.sources import open_splits
+from gold.data.tensors import unpad_turns
 from gold.options.data import ColumnOptions
 from gold.tokens.markup import Markup
 from support import Recording, aligner, chat
@@ -127,7 +127,7 @@ def test_weights_as_people_write_them(tmp_path):
 
 def test_a_conversation_that_pandas_wrote_into_a_cell():
     user, assistant = chat("It's", "b")["messages"]
-    assert read({"prompt": str([user]), "completion": str([assistant])}) == Episode(
+    assert read({"prompt": str([user]), "completion": str([assistant])}) == Example(
         [user], "b", prompt_turns=1
     )
     assert read({"question": "Q", "answer": str([{"name": "n", **assistant}])}).completion == "b"
@@ -174,8 +174,8 @@ def test_a_part_may_hold_its_text_under_several_names(key):
         chat(question, answer),
         {"question": [question], "answer": [answer]},
     ):
-        episode = read(row)
-        assert (episode.prompt, episode.completion) == (chat("Hi")["messages"], "Hello")
+        example = read(row)
+        assert (example.prompt, example.completion) == (chat("Hi")["messages"], "Hello")
 
 
 def test_oumis_parts_give_their_images():

@@ -22,8 +22,8 @@ def read(row, *names, **options):
 @pytest.mark.parametrize("heading", ["Prompt", "prompt", " PROMPT ", "question", "Instruction"])
 @pytest.mark.parametrize("answer", ["completion", "Answer", "response", "output"])
 def test_a_bare_prompt_is_a_users_turn_whatever_its_heading(heading, answer):
-    episode = read({heading: "Why?", answer: "Because."})
-    assert (episode.prompt, episode.completion) == ([{"role": "user", "content": "Why?"}], "Because.")
+    example = read({heading: "Why?", answer: "Because."})
+    assert (example.prompt, example.completion) == ([{"role": "user", "content": "Why?"}], "Because.")
 
 
 def test_a_prompt_is_raw_if_no_model_has_a_template_or_if_the_user_says_so():

@@ -26,7 +26,7 @@ def opened(path, streaming=False):
     return list(open_splits(str(path), None, streaming, "train")["train"])
 
 
-def episodes(rows, **columns):
+def examples(rows, **columns):
     return [read_row(row, ColumnOptions(**columns)) for row in rows]
 
 
@@ -60,12 +60,12 @@ def calling(**arguments):
 @pytest.mark.parametrize("route", ROUTES)
 def test_no_row_is_taught_another_rows_keys(tmp_path, route):
     rows = [calling(port="Oban", days=[{"from": 1}]), calling(port="Leith", days=[{"to": 2}], hour=3)]
-    assert episodes(by_route(Dataset.from_list(rows), route, tmp_path)) == episodes(rows)
+    assert examples(by_route(Dataset.from_list(rows), route, tmp_path)) == examples(rows)
 
 
 def test_an_answer_and_a_context_are_without_filler_but_a_reward_gets_the_whole_struct(tmp_path):
     rows = [{"question": "Q", "answer": {key: 1}, "privileged_context": {key: 2}} for key in "ab"]
-    found = episodes(by_route(Dataset.from_list(rows), "file", tmp_path), use_privileged_context=True)
+    found = examples(by_route(Dataset.from_list(rows), "file", tmp_path), use_privileged_context=True)
     assert [(each.completion, each.privileged_context) for each in found] == [
         ('{"a": 1}', '{"a": 2}'),
         ('{"b": 1}', '{"b": 2}'),
@@ -85,7 +85,7 @@ def test_a_null_that_was_written_in_json_stays(tmp_path, as_text):
     else:
         (tmp_path / "a.jsonl").write_text(json.dumps(row))
         rows = opened(tmp_path / "a.jsonl")
-    assert episodes(rows)[0].last_turn["tool_calls"][0]["function"]["arguments"] == arguments
+    assert examples(rows)[0].last_turn["tool_calls"][0]["function"]["arguments"] == arguments
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -94,7 +94,7 @@ def test_class_labels_are_read_by_name(tmp_path, route):
     table = table.cast_column("label", ClassLabel(names=["ham", "spam"]))
     table = table.cast_column("teacher_id", ClassLabel(names=["maths", "code"]))
     rows = copy.deepcopy(pickle.loads(pickle.dumps(by_route(table, route, tmp_path))))
-    found = episodes(rows, dataset_prompt_field="text", dataset_completion_field="label")
+    found = examples(rows, dataset_prompt_field="text", dataset_completion_field="label")
     assert [(each.completion, each.teacher_id) for each in found] == [
         ("spam", "maths"),
         ("ham", "code"),
@@ -107,7 +107,7 @@ def test_each_file_has_its_own_names_for_classes(tmp_path):
     for number, names in enumerate([["ham", "spam"], ["spam", "ham"]]):
         table = Dataset.from_dict({"question": ["Q"], "answer": [0]})
         table.cast_column("answer", ClassLabel(names=names)).to_parquet(tmp_path / f"train-{number}.parquet")
-    assert [each.completion for each in episodes(opened(tmp_path))] == ["ham", "spam"]
+    assert [each.completion for each in examples(opened(tmp_path))] == ["ham", "spam"]
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -116,7 +116,7 @@ def test_images_in_a_table_are_images(tmp_path, route):
     table = Dataset.from_dict({"question": ["Q", "R"], "images": [[red], [blue, red]]})
     table = table.cast_column("images", datasets.List(datasets.Image()))
     rows = by_route(table, route, tmp_path)
-    assert [[image.getpixel((0, 0)) for image in each.images] for each in episodes(rows)] == [
+    assert [[image.getpixel((0, 0)) for image in each.images] for each in examples(rows)] == [
         [(255, 0, 0)],
         [(0, 0, 255), (255, 0, 0)],
     ]
@@ -128,7 +128,7 @@ def test_an_image_folders_metadata_names_its_images(tmp_path):
     (tmp_path / "train").mkdir()
     Image.new("RGB", (2, 2), "red").save(tmp_path / "train/red.png")
     (tmp_path / "train/metadata.csv").write_text("file_name,question,answer\nred.png,Colour?,Red\n")
-    ((image,),) = (each.images for each in episodes(opened(tmp_path)))
+    ((image,),) = (each.images for each in examples(opened(tmp_path)))
     assert open_image(image, ColumnOptions()).getpixel((0, 0)) == (255, 0, 0)
 
 
@@ -154,7 +154,7 @@ def test_one_sheet_gives_one_result_in_every_format(tmp_path, value, text):
     (tmp_path / "a.csv").write_text(f"question,answer\n{text},{text}\n")
     for path in list(tmp_path.iterdir()):
         packed = shutil.make_archive(tmp_path / f"packed{path.suffix[1:]}", "zip", tmp_path, path.name)
-        assert episodes(opened(path) + opened(packed)) == episodes([{"question": text, "answer": text}] * 2)
+        assert examples(opened(path) + opened(packed)) == examples([{"question": text, "answer": text}] * 2)
 
 
 @pytest.mark.parametrize("last", [["Total", None], ["TOTAL:", 7], ["Grand total"], [None, "Total: 2 rows"]])

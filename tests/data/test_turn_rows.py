@@ -8,7 +8,7 @@ from datasets import Dataset
 from families import marked, pair
 
 from gold import GOLDCollator
-from gold.data.batch import numbered
+from gold.data.tensors import numbered
 from gold.data.turn_rows import TurnSplitter
 from support import Recording, chat
 

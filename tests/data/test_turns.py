@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gold import Aligner, DistillationLoss, GOLDCollator
-from gold.data.batch import unpad_prompts, unpad_turns
+from gold.data.tensors import unpad_prompts, unpad_turns
 from support import LOSSY, NAMES, aligner, chat, encode, random_logits, spell, tokenizer
 
 ANSWERS = ["Blue, mostly.", "12 of them, or <|end|> </s> 204", "Yes."]

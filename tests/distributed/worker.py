@@ -16,9 +16,9 @@ from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from gold import GOLDConfig, GOLDTrainer
-from gold.data.batch import pad, unpad
 from gold.data.scan import scan_dataset
 from gold.data.sources import open_splits
+from gold.data.tensors import pad, unpad
 from gold.models.sharding.weights import local_parts
 
 
@@ -95,7 +95,7 @@ def run(job):
     # Scripts often save a whole model from one process alone.
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_world_process_zero():
         trainer.save_model()
-    model = torch.nn.ModuleList(filter(None, (each.model for each in trainer._teachers.values())))
+    model = torch.nn.ModuleList(filter(None, (each.teacher.model for each in trainer._parts.pairings)))
     teacher = sum(part.numel() for part in local_parts(model.requires_grad_()))
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     return {

@@ -77,8 +77,8 @@ def test_a_hosted_apis_ways_are_followed(ask, served, monkeypatch):
     rows = ask(
         "--teacher_model_name_or_path", "big", "--temperature", 0, rows=[ROWS[0] | {"tools": [{"name": "f"}]}]
     )
-    episode, body = read_row(rows[0], ColumnOptions()), served.requests[-1][1]
-    assert (episode.completion, episode.is_cut_off, served.key) == ("<think>\nHm", True, "Bearer made-up")
+    example, body = read_row(rows[0], ColumnOptions()), served.requests[-1][1]
+    assert (example.completion, example.is_cut_off, served.key) == ("<think>\nHm", True, "Bearer made-up")
     assert (body["model"], body["temperature"], body["max_completion_tokens"]) == ("big", 0, 6)
     assert body["tools"] == [{"type": "function", "function": {"name": "f"}}]
 

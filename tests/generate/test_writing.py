@@ -19,6 +19,7 @@ from gold.data.encoder import Encoder
 from gold.data.rows import read_row
 from gold.generate import authors, job
 from gold.generate.scores import compact, prompt_length, whole_text, windows
+from gold.generation.base import Generations
 from gold.loss.top_k import TopK
 from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
@@ -107,9 +108,7 @@ def test_a_turn_is_stored_in_parts_and_read_back_as_written(
 ):
     tiny_model("bytes", padding=32).save_pretrained(tmp_path / "thinker")
     (tokens := family("qwen3")).save_pretrained(tmp_path / "thinker")
-    monkeypatch.setattr(
-        "gold.models.generation.generate", lambda *_: [torch.tensor([tokens(sample)["input_ids"]])] * 3
-    )
+    monkeypatch.setattr("gold.generation.local.sample", lambda *_: Generations([tokens(sample)["input_ids"]]))
     (row,) = generate(PROMPTS[:1], *flags, teacher=tmp_path / "thinker")
     assert row["messages"][-1].items() >= ({"reasoning_content": None} | turn).items()
     scored = [id for id, entries in zip(row["teacher_input_ids"], row["top_ids"], strict=True) if entries]
@@ -121,11 +120,11 @@ def test_processes_share_the_rows_and_a_failure_loses_none(generate, teacher, mo
     monkeypatch.setattr(job, "ROWS_A_SHARD", 3)
     whole, write, written = generate(PROMPTS, name="whole"), authors.TokenAuthor.write, []
 
-    def failing(self, episodes):
+    def failing(self, examples):
         if len(written) == 2 and os.environ.pop("FAIL", None):
             raise OSError("out of memory")
-        written.extend(episodes)
-        return write(self, episodes)
+        written.extend(examples)
+        return write(self, examples)
 
     monkeypatch.setattr(authors.TokenAuthor, "write", failing)
     command = f"generate --dataset_name {tmp_path}/rows.jsonl --output_dir {tmp_path}/store --batch_size 1"
@@ -212,9 +211,9 @@ def test_a_long_answer_is_scored_after_its_whole_prompt(generate, teacher, capsy
 def test_a_vast_row_is_named_and_never_tokenized(generate, monkeypatch):
     encode = Encoder.encode
 
-    def watched(self, episode, *more):
-        assert len(str(episode)) < 1000
-        return encode(self, episode, *more)
+    def watched(self, example, *more):
+        assert len(str(example)) < 1000
+        return encode(self, example, *more)
 
     monkeypatch.setattr(Encoder, "encode", watched)
     rows = [{"text": "a b " * 2_250_000}, {"question": "a b " * 300_000}, PROMPTS[0]]
@@ -276,8 +275,8 @@ def test_other_columns_keep_their_types(generate, tmp_path):
 )
 def test_windows_score_every_token_once_and_keep_the_prompt(row, room):
     encoder = Encoder(Vocabulary("teacher", tokenizer("pieces"), (), None, True))
-    episode = read_row(row, ColumnOptions())
-    text, prompt = whole_text(encoder, episode), prompt_length(encoder, episode)
+    example = read_row(row, ColumnOptions())
+    text, prompt = whole_text(encoder, example), prompt_length(encoder, example)
     length = prompt + room
     pieces = list(windows(text, length, prompt))
     assert all(piece.ids[:prompt] == text.ids[:prompt] for piece in pieces)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from gold.data.batch import ADVANTAGE, IGNORE_INDEX
+from gold.data.tensors import ADVANTAGE, IGNORE_INDEX
 from gold.loss.criterion import Criterion
 from gold.loss.distributions import HeadDistributions
 from gold.loss.importance import with_importance

@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from gold.data.batch import pad_prompts
+from gold.data.tensors import pad_prompts
+from gold.generation.local import generate, sample
 from gold.models import decoder
-from gold.models.generation import generate, sample
 from support import HUB, encode, tiny_model
 from waiting import DEVICE, counting_waits
 

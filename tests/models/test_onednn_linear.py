@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from gold.models.generation import generate
+from gold.generation.local import generate
 from gold.models.onednn_linear import fast_linear_layers
 from support import tiny_model
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface
 
-from gold.data.batch import pad
+from gold.data.tensors import pad
 from gold.models.backbone import Backbone
 from support import demo_rows, losses, tiny_model
 

@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, pipeline
 
 from gold import Aligner, save_student
 from gold.cli import main
-from gold.data.batch import IGNORE_INDEX
-from gold.models.generation import generate
-from gold.rollout.answers import as_greedy
+from gold.data.tensors import IGNORE_INDEX
+from gold.generation.base import as_greedy
+from gold.generation.local import generate
 from gold.tokens.vocabulary import load_tokenizer
 from support import chat, tiny_model, tokenizer
 

@@ -1,7 +1,7 @@
 from unittest.mock import patch
 
 from gold import GOLDConfig
-from gold.teachers import Found, load_teacher
+from gold.teachers.resolve import TeacherSpec, load_teacher
 from proving import proves
 from support import losses, tiny_model
 
@@ -14,7 +14,7 @@ def test_a_teacher_is_split_when_asked(teacher, tmp_path):
         patch.object(GOLDConfig, "world_size", 2),
         patch("gold.models.sharding.teacher._fully_shard") as shard,
     ):
-        loaded = load_teacher(Found(teacher, None), tiny_model("bytes"), None, args, weights=True)
+        loaded = load_teacher(TeacherSpec(None, args, teacher), tiny_model("bytes"), None, True, False)
     shard.assert_called_once_with(loaded.model, args.device)
 
 

@@ -13,11 +13,11 @@ from support import aligner, demo_rows, losses, weights
 
 
 class Elsewhere:
-    model, is_remote = None, False
+    model, generator, is_remote = None, None, False
 
-    def __init__(self, found, *_):
+    def __init__(self, spec, *_):
         self._reader, self._encoder = (
-            AutoModelForCausalLM.from_pretrained(found.source),
+            AutoModelForCausalLM.from_pretrained(spec.source),
             Encoder(aligner("bytes", "pieces").teacher),
         )
         self.profile, self.events = Profile.of(self._reader), []
@@ -26,17 +26,14 @@ class Elsewhere:
     def submit(self, request):
         self.events.append("submitted")
         rows = []
-        for episode in request.episodes:
-            ((context, completion),) = self._encoder.encode(episode).turns.values()
+        for example in request.examples:
+            ((context, completion),) = self._encoder.encode(example).turns.values()
             rows.append(self._reader(torch.tensor([context + completion])).logits[0, len(context) - 1 : -1])
         logits = torch.cat(rows)
         assert len(logits) == len(request.positions)
         return nullcontext(
             SimpleNamespace(logits=lambda tokens: self.events.append("read") or logits[tokens])
         )
-
-    def sample(self, prompts, config):
-        raise AssertionError("only seq_kd asks a teacher to write")
 
     def describe(self):
         return {"name": "elsewhere", "revision": None, "commit": None, "fingerprint": "0"}
@@ -54,7 +51,7 @@ def test_it_teaches_what_the_local_teacher_does(make_trainer, monkeypatch, lmbda
     }
     local = make_trainer(**options)
     local.train()
-    monkeypatch.setattr("gold.training.roster.load_teacher", Elsewhere)
+    monkeypatch.setattr("gold.teachers.resolve.load_teacher", Elsewhere)
     other = make_trainer(**options)
     other.train()
     assert other._parts.pairings[0].teacher.events == ["submitted", "submitted", "read", "read"] * 2

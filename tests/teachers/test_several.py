@@ -11,11 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithPa
 
 from gold import Aligner, DistillationLoss, GOLDCollator, GOLDConfig
 from gold.cli import main
-from gold.data.batch import last_turns, teacher_view
 from gold.data.rows import read_row
+from gold.data.tensors import last_turns
+from gold.generation.base import Generations
 from gold.loss import criterion
-from gold.models.generation import Generations
 from gold.options.data import ColumnOptions
+from gold.training.batch import split_views
 from oracle import dense_loss
 from proving import proves
 from serving import serving
@@ -127,7 +128,7 @@ def test_the_student_samples_and_runs_once_and_each_teacher_reads_only_its_rows(
     calls, sample = [], trainer.generate_on_policy_outputs
     trainer.generate_on_policy_outputs = lambda *given: calls.append("sampled") or sample(*given)
     trainer.model.model.register_forward_hook(lambda *_: calls.extend(["ran"] * torch.is_grad_enabled()))
-    for id, teacher in trainer._teachers.items():
+    for _, teacher, id in trainer._parts.pairings:
         teacher.submit = lambda request, id=id, submit=teacher.submit: (
             calls.append((id, len(request.input_ids))) or submit(request)
         )
@@ -143,20 +144,25 @@ def test_the_student_samples_and_runs_once_and_each_teacher_reads_only_its_rows(
     assert calls == ["sampled", ("a", 3), ("b", 3), "ran", "head"] * 2
 
 
-def test_under_seq_kd_one_teacher_writes_a_row_and_all_of_its_teachers_read_it(make):
+def test_under_seq_kd_one_teacher_writes_a_row_and_all_of_its_teachers_read_it(make, monkeypatch):
     rows = [chat(f"Question {number}") for number in range(12)]
     trainer = make(train_dataset=rows, seq_kd=True, per_device_train_batch_size=12)
-    for (id, teacher), name in zip(trainer._teachers.items(), ("pieces", "bytes"), strict=True):
-        ids = tokenizer(name)(f"from {id}", add_special_tokens=False)["input_ids"]
-        teacher.sample = lambda prompts, config, ids=ids: Generations([ids] * len(prompts))
+    answers = {
+        trainer.teacher_model[id]: tokenizer(name)(f"from {id}", add_special_tokens=False)["input_ids"]
+        for id, name in (("a", "pieces"), ("b", "bytes"))
+    }
+    monkeypatch.setattr(
+        "gold.generation.local.sample",
+        lambda model, prompts, config: Generations([answers[model]] * len(prompts)),
+    )
     trainer.train()
     (batch,) = trainer.batches
     read = [
         [tokenizer(name).decode(turn.completion).strip() for turn in last_turns(view, prefix)]
         for view, prefix, name in (
             (batch, "", "bytes"),
-            (teacher_view(batch, "a"), "teacher_", "pieces"),
-            (teacher_view(batch, "b"), "teacher_", "bytes"),
+            (split_views(batch)[0], "teacher_", "pieces"),
+            (split_views(batch)[1], "teacher_", "bytes"),
         )
     ]
     assert read[0] == read[1] == read[2]

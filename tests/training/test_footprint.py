@@ -7,8 +7,8 @@ from transformers import BitsAndBytesConfig
 
 from gold import GOLDConfig
 from gold.models.backbone import Backbone
+from gold.training.build import Builder
 from gold.training.footprint import largest_batch
-from gold.training.preparation import Preparation
 from support import chat, save_model, tiny_model, tokenizer
 
 pytestmark = pytest.mark.slow
@@ -65,10 +65,8 @@ def test_an_empty_model_counts_as_its_quantised_weights_will(tmp_path):
     sizes = []
     for weights in (False, True):
         lora = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])
-        preparation = Preparation(
-            args, folder, folder, [chat("Q", "A")], None, peft_config=lora, weights=weights
-        )
-        sizes.append(preparation.parts().peak_memory()["student"])
+        builder = Builder(args, folder, folder, [chat("Q", "A")], None, peft_config=lora, weights=weights)
+        sizes.append(builder.build().peak_memory()["student"])
     assert sizes[0] == pytest.approx(sizes[1], rel=0.05)
 
 

@@ -20,10 +20,10 @@ from vision_models import picture, save_vision_model
 
 from gold import Aligner, DistillationLoss, GOLDCollator
 from gold.cli import main
-from gold.data.batch import last_turns, unpad
 from gold.data.holdout import Prompts
 from gold.data.images import open_image
 from gold.data.rows import read_row
+from gold.data.tensors import last_turns, unpad
 from gold.options.data import ColumnOptions
 from oracle import dense_loss
 from proving import proves
@@ -132,7 +132,10 @@ def test_a_sample_is_what_the_model_writes_on_seeing_its_image(make, models, kin
         AutoModelForImageTextToText.from_pretrained(models(kind)),
         AutoProcessor.from_pretrained(models(kind)),
     )
-    samples, config = trainer.samples("teacher_" * (writer == "teacher")), trainer._parts.sampling[writer]
+    samples, config = (
+        trainer.samples("teacher_" * (writer == "teacher")),
+        trainer._parts.sampling[0 if writer == "teacher" else None],
+    )
     for messages, sample in zip(asked, samples, strict=True):
         inputs = processor.apply_chat_template(
             messages,
@@ -191,8 +194,10 @@ def test_a_teacher_of_text_reads_a_caption_in_place_of_the_image(make, teacher, 
     rows = [{"question": "What colour?", "image": RED, "privileged_context": "A red disc."}] * 3
     trainer = make(teacher_model=teacher, train_dataset=rows, use_privileged_context=True, lmbda=1.0)
     trainer.train()
-    assert trainer._aligner.teacher.tokenizer.decode(trainer.samples("teacher_")[0].context).endswith(
-        "What colour?\n\nA red disc.[/INST]"
+    assert (
+        trainer._parts.collators[0]
+        .aligner.teacher.tokenizer.decode(trainer.samples("teacher_")[0].context)
+        .endswith("What colour?\n\nA red disc.[/INST]")
     )
     both = {"teacher_model": {"text": teacher, "sees": models("llava")}, "seq_kd": True}
     make(**both, train_dataset=rows, use_privileged_context=True).train()
@@ -264,7 +269,10 @@ def test_truncation_never_cuts_through_an_image(make, mode, max_length, lmbda):
     )
     trainer.train()
     (batch,) = trainer.batches
-    for side, prefix in ((trainer._aligner.student, ""), (trainer._aligner.teacher, "teacher_")):
+    for side, prefix in (
+        (trainer._parts.collators[0].aligner.student, ""),
+        (trainer._parts.collators[0].aligner.teacher, "teacher_"),
+    ):
         rows, token = (
             unpad(batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"]),
             side.processor.image_token_id,
@@ -326,9 +334,10 @@ def test_addresses_folders_and_processor_arguments(make, tmp_path):
         server.server_close()
     assert {image.tobytes() for (image,) in trainer.batches[0]["row_images"].rows} == {RED.tobytes()}
     assert (
-        trainer.batches[0]["input_ids"] == trainer._aligner.student.processor.image_token_id
+        trainer.batches[0]["input_ids"]
+        == trainer._parts.collators[0].aligner.student.processor.image_token_id
     ).sum() == 3 * 4
-    assert not trainer._aligner.teacher.processor.image_processor.do_normalize
+    assert not trainer._parts.collators[0].aligner.teacher.processor.image_processor.do_normalize
 
 
 def test_the_commands_go_from_a_sheet_of_pictures_to_a_pipeline(models, tmp_path, capsys):
@@ -408,7 +417,7 @@ def test_a_student_that_was_trained_on_text_alone_still_reads_images(make, model
 
 def test_an_image_is_opened_once_for_a_step(make):
     trainer = make(train_dataset=ROWS[:1], lmbda=1.0)
-    with patch("gold.data.collator.open_image", wraps=open_image) as opened:
+    with patch("gold.data.tokenize.open_image", wraps=open_image) as opened:
         trainer.train()
     assert opened.call_count == 1
 

@@ -18,7 +18,11 @@ def logs(trainer):
 @pytest.mark.parametrize("batch_size", [1, 2])
 def test_evaluation_reports_what_plain_torch_computes(make_trainer, batch_size):
     trainer = make_trainer(objective="hybrid", eval_dataset=ROWS, per_device_eval_batch_size=batch_size)
-    reported, batch, pair = trainer.evaluate(), trainer.data_collator(ROWS), trainer._aligner
+    reported, batch, pair = (
+        trainer.evaluate(),
+        trainer.data_collator(ROWS),
+        trainer._parts.collators[0].aligner,
+    )
     ids, likeliest = [], []
     for side, (prefix, model) in enumerate([("", trainer.model), ("teacher_", trainer.teacher_model)]):
         labels = batch[f"{prefix}labels"][:, 1:]
@@ -48,7 +52,10 @@ def test_evaluation_reports_what_plain_torch_computes(make_trainer, batch_size):
 def test_the_supervised_share_is_that_of_the_tokens_with_a_gradient(make_trainer, objective):
     rows = [*ROWS, chat("C", "A colorful riverside distils 中"), {**chat("D", "Ignored."), "weight": 0}]
     trainer = make_trainer(objective=objective)
-    batch, loss = trainer.data_collator(rows), DistillationLoss(trainer._aligner, trainer.args)
+    batch, loss = (
+        trainer.data_collator(rows),
+        DistillationLoss(trainer._parts.collators[0].aligner, trainer.args),
+    )
     student, teacher = random_logits(loss.aligner, batch)
     taught = torch.autograd.grad(loss(student, teacher, batch), student)[0].abs().amax(-1) > 1e-12
     share = taught.sum() / (batch["labels"] != -100).sum()

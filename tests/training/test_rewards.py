@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM
 
 from gold import Aligner, GOLDCollator
 from gold.cli import main
-from gold.data.batch import last_turns
 from gold.data.samples import with_sample
 from gold.data.stored import TeacherInfo, write_text
+from gold.data.tensors import last_turns
 from gold.generate.filtering import with_rewards
 from gold.rollout.answers import as_written
 from gold.rollout.functions import load_function
@@ -233,16 +233,16 @@ def test_reasoning_in_special_tokens_is_kept_apart_from_the_answer(name, text, m
     else:
         tokens = family(name)
     collator, given = GOLDCollator(Aligner(tokens, tokenizer("bytes"))), []
-    encoder, asked = collator._encoders[0], collator._read(chat("Q"))
+    encoder, asked = collator.pair_tokenizer.encoders[0], collator.pair_tokenizer.read(chat("Q"))
     ids = tokens.encode(text, add_special_tokens=False)
-    episode = with_sample(encoder, asked, encoder.encode(asked).prompt, ids)
+    example = with_sample(encoder, asked, encoder.encode(asked).prompt, ids)
     rewards = Rewards(lambda completions, **_: given.extend(completions) or [0], None)
-    rewards([episode], str)
+    rewards([example], str)
     # gold generate rewards the rows that it is about to store.
     info = TeacherInfo("teacher", None, None, "fingerprint").to_json()
-    with_rewards(rewards, [asked], [write_text(episode) | {"teacher_info": info}], tokens, str)
+    with_rewards(rewards, [asked], [write_text(example) | {"teacher_info": info}], tokens, str)
     assert given == [[{"role": "assistant", **message}]] * 2
-    assert as_written(encoder, episode) == message["content"]
+    assert as_written(encoder, example) == message["content"]
 
 
 POOLED = """

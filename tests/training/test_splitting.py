@@ -8,7 +8,7 @@ from datasets import load_dataset
 from peft import LoraConfig
 
 from gold.cli import main
-from gold.models import generation
+from gold.generation import local as generation
 from support import ONE_SGD_STEP, UNEQUAL, chat, demo_rows, weights
 
 pytestmark = pytest.mark.slow

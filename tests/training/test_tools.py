@@ -17,11 +17,12 @@ from transformers.utils import get_json_schema
 
 from gold import Aligner, DistillationLoss, GOLDCollator
 from gold.cli import main
-from gold.data.batch import unpad_turns
-from gold.data.collator import Run
+from gold.data.collator import Padding
 from gold.data.rows import read_row
+from gold.data.tensors import unpad_turns
+from gold.data.tokenize import ExampleTokenizer, RunFacts
+from gold.generation.base import Generations, Generator
 from gold.loss.calls import with_calls
-from gold.models.generation import Generations
 from gold.options.data import ColumnOptions
 from gold.rollout.functions import as_functions
 from gold.rollout.tool_loop import ToolLoop
@@ -60,13 +61,13 @@ TURNS = [
 ]
 
 
-def written(encoder, turns, episode):
+def written(encoder, turns, example):
     """The ids of each of the assistant's `turns`, as the last."""
     return [
         list(
             encoder.encode(
                 replace(
-                    episode, prompt=[*episode.prompt, *turns[:at]], completion=turn["content"], last_turn=turn
+                    example, prompt=[*example.prompt, *turns[:at]], completion=turn["content"], last_turn=turn
                 )
             ).turns.values()
         )[-1].completion
@@ -75,13 +76,13 @@ def written(encoder, turns, episode):
     ]
 
 
-class Script:
+class Script(Generator):
     """Goes on with each row's next turn, as far as the limit allows."""
 
     def __init__(self, turns):
         self.turns, self.prompts = [list(turn) for turn in turns], []
 
-    def __call__(self, prompts, config):
+    def generate(self, prompts, config):
         self.prompts.append(list(prompts[0]))
         ids, self.turns[0] = self.turns[0][: config.max_new_tokens], self.turns[0][config.max_new_tokens :]
         self.turns = self.turns[not self.turns[0] :]
@@ -94,17 +95,27 @@ def loop(student, turns, tools=add, room=900, most_turns=None, teacher="qwen2_5"
         GOLDCollator(pair(student, teacher), max_length=None),
         Toolbox(tools, more.get("factory"), timeout),
     )
-    collator._run, encoder = Run(with_tools=toolbox.schemas), collator._encoders[0]
-    episode = collator._read(ASKED)
+    collator.pair_tokenizer.run, encoder = (
+        RunFacts(add_tools=toolbox.schemas),
+        collator.pair_tokenizer.encoders[0],
+    )
+    example = collator.pair_tokenizer.read(ASKED)
     if isinstance(turns[0], str):
         script = Script(
             [family(student).encode(text, add_special_tokens=False) + encoder.stop(True) for text in turns]
         )
     else:
-        script = Script(written(encoder, turns, episode))
+        script = Script(written(encoder, turns, example))
     config = GenerationConfig(max_new_tokens=room)
-    (finished,) = ToolLoop(collator, "student", script, config, toolbox, most_turns, bool).answer([ASKED])
+    (finished,) = ToolLoop(
+        ExampleTokenizer([collator.pair_tokenizer]), None, script, config, toolbox, most_turns
+    ).answer([ASKED])
     return finished, collator, script
+
+
+def padded(collator, examples):
+    tokenizer = collator.pair_tokenizer
+    return Padding(tokenizer).pad([tokenizer.tokenize(example) for example in examples])
 
 
 def usable(name):
@@ -121,7 +132,7 @@ def usable(name):
 def test_every_family_calls_in_its_own_format_and_the_teacher_reads_it_in_its_own(student):
     if not usable(student):
         pytest.skip("gold refuses this template's calls, even as data")
-    encoder = GOLDCollator(pair(student, "qwen2_5"))._encoders[0]
+    encoder = GOLDCollator(pair(student, "qwen2_5")).pair_tokenizer.encoders[0]
     is_thinking = encoder.vocabulary.turn.reasoning.is_open(
         encoder.prefill(encoder.encode(read_row(ASKED, ColumnOptions())).prompt)
     )
@@ -132,12 +143,15 @@ def test_every_family_calls_in_its_own_format_and_the_teacher_reads_it_in_its_ow
     finished, collator, script = loop(student, said)
     assert finished.sample.outcomes == ("answered",) * 2
     assert [turn["content"] for turn in finished.prompt if turn["role"] == "tool"] == ["24", "31"]
-    batch, data = collator._collate([finished]), collator([{"messages": [*ASKED["messages"], *said]}])
+    batch, data = padded(collator, [finished]), collator([{"messages": [*ASKED["messages"], *said]}])
     assert marked(collator.aligner, batch, 1).count("⟦") == 3
     assert batch["teacher_input_ids"].tolist() == data["teacher_input_ids"].tolist()
     (turns,), seen = unpad_turns(batch, ""), []
     for (context, completion), prompt, ids in zip(
-        turns, script.prompts, written(collator._encoders[0], said, collator._read(ASKED)), strict=True
+        turns,
+        script.prompts,
+        written(collator.pair_tokenizer.encoders[0], said, collator.pair_tokenizer.read(ASKED)),
+        strict=True,
     ):
         assert (seen + context, completion) == (prompt, ids)
         seen += context + completion
@@ -155,8 +169,10 @@ def test_ids_that_no_tokenizer_would_write_are_kept_and_results_are_only_read():
     collator, toolbox = GOLDCollator(pair("qwen2_5", "llama3_1"), max_length=None), Toolbox(add, None, 30)
     script = Script([by_letter, tokenizer.encode("24<|im_end|>")])
     config = GenerationConfig(max_new_tokens=200)
-    found = ToolLoop(collator, "student", script, config, toolbox, None, bool).answer([ASKED])
-    batch = collator._collate(found)
+    found = ToolLoop(ExampleTokenizer([collator.pair_tokenizer]), None, script, config, toolbox, None).answer(
+        [ASKED]
+    )
+    batch = padded(collator, found)
     assert unpad_turns(batch, "")[0][0].completion == by_letter
     assert "⟧\n<|im_start|>user\n<tool_response>\n24\n</tool_response>" in marked(collator.aligner, batch, 0)
     assert '⟦{"name": "add", "parameters": {"a": 20, "b": 4}}' in marked(collator.aligner, batch, 1)
@@ -189,7 +205,7 @@ def test_each_failure_is_a_result_that_the_student_sees():
     finally:
         released.set()
     assert finished.sample.outcomes == tuple(outcome for _, outcome, _ in calls)
-    (turns,), stop = unpad_turns(collator._collate([finished]), ""), family("qwen2_5").encode("<|im_end|>")[0]
+    (turns,), stop = unpad_turns(padded(collator, [finished]), ""), family("qwen2_5").encode("<|im_end|>")[0]
     for (*_, said), turn in zip(calls, turns[1:], strict=True):
         assert said in family("qwen2_5").decode(turn.context)
         assert turn.context.count(stop) == 1
@@ -198,7 +214,7 @@ def test_each_failure_is_a_result_that_the_student_sees():
 @pytest.mark.parametrize("room", [1, 20, 45, 70, 100, 140, 170, 300])
 def test_turns_and_results_together_keep_to_the_limit(room):
     finished, collator, _ = loop("qwen2_5", TURNS, room=room)
-    batch, whole = collator._collate([finished]), loop("qwen2_5", TURNS)[0].sample.ids
+    batch, whole = padded(collator, [finished]), loop("qwen2_5", TURNS)[0].sample.ids
     assert finished.sample.ids == whole[: len(finished.sample.ids)]
     assert 0 < len(finished.sample.ids) <= room
     assert batch["labels"][0, -1] == finished.sample.ids[-1]
@@ -208,14 +224,16 @@ def test_turns_and_results_together_keep_to_the_limit(room):
 @pytest.mark.parametrize("mode", ["keep_start", "keep_end"])
 def test_every_sampled_turn_is_scored_though_the_teachers_format_is_longer(mode):
     finished, collator, _ = loop("qwen2_5", TURNS, teacher="muse_spark")
-    whole = collator._collate([finished])
+    whole = padded(collator, [finished])
     collator.max_length, collator.truncation_mode = whole["input_ids"].shape[1], mode
-    batch = collator._collate([finished])
+    batch = padded(collator, [finished])
     assert batch["teacher_input_ids"].shape[1] > collator.max_length
     assert batch["labels"].tolist() == whole["labels"].tolist()
     assert unpad_turns(batch, "teacher_")[0][1:] == unpad_turns(whole, "teacher_")[0][1:]
-    collator._run = collator._run._replace(positions=(None, collator.max_length))
-    batch = collator._collate([finished])
+    collator.pair_tokenizer.run = collator.pair_tokenizer.run._replace(
+        context_lengths=(None, collator.max_length)
+    )
+    batch = padded(collator, [finished])
     assert (batch["teacher_input_ids"].shape[1] <= collator.max_length, batch["truncated"]) == (True, True)
 
 
@@ -223,7 +241,7 @@ def test_every_sampled_turn_is_scored_though_the_teachers_format_is_longer(mode)
 def test_any_template_reads_the_result_of_a_malformed_call(name):
     texts = ["<tool_call>add</tool_call>", '<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}}', "3."]
     finished, collator, _ = loop("qwen2_5", texts, teacher=name)
-    read = marked(collator.aligner, collator._collate([finished]), 1)
+    read = marked(collator.aligner, padded(collator, [finished]), 1)
     assert (read.count("⟦"), read.count("could not be parsed"), '"name": "add", "arguments' in read) == (
         3,
         1,
@@ -238,7 +256,7 @@ def test_the_teacher_scores_each_turn_after_text_beside_a_call_or_several_calls(
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
     texts = {"c": call, "2": call * 2, "t": f"So. {call}", "m": "<tool_call>\ufdd2"}
     finished, collator, _ = loop("qwen2_5", [*map(texts.get, kinds), "Done."], teacher=name)
-    (turns,) = unpad_turns(collator._collate([finished]), "teacher_")
+    (turns,) = unpad_turns(padded(collator, [finished]), "teacher_")
     *earlier, last = (family(name).decode(turn.completion) for turn in turns)
     assert ["add" in text for text in earlier] == [kind != "m" for kind in kinds]
     assert last.startswith("Done.")
@@ -265,7 +283,7 @@ def test_a_template_that_writes_one_round_of_calls_serves_a_student_and_warns_as
     assert loop("deepseekv3", [f"Hm.</think>{call}", call, "No."])[0].sample.outcomes == ("raised",) * 2
     finished, collator, _ = loop("qwen2_5", TURNS, teacher="deepseekv3")
     with pytest.warns(UserWarning, match="cannot write some turns"):
-        collator._collate([finished])
+        padded(collator, [finished])
 
 
 def test_a_template_that_rejects_text_beside_a_call_keeps_its_format():
@@ -372,7 +390,7 @@ def test_across_formats_the_teacher_says_whether_to_call_and_the_template_how(
 def corrected(student, teacher, said, wish, after=""):
     """The plan before and after, and what is dictated. The teacher would write `wish` after `after`."""
     finished, collator, _ = loop(student, [said], most_turns=0, teacher=teacher)
-    plan = DistillationLoss(aligner := collator.aligner).plan(collator._collate([finished]))
+    plan = DistillationLoss(aligner := collator.aligner).plan(padded(collator, [finished]))
     read, tokenizer = plan.teacher.ids.tolist(), aligner.teacher.tokenizer
     at = max(
         n for n in range(len(read)) if tokenizer.decode(read[:n]).strip().endswith(after) and (after or not n)
@@ -420,7 +438,7 @@ def test_an_answer_in_json_is_no_call_though_the_teachers_calls_begin_alike():
 
 def test_in_a_loop_too_a_student_is_taught_to_open_its_reasoning():
     finished, collator, _ = loop("qwen3", ["It is 3."], teacher="deepseek_r1_distill")
-    plan = DistillationLoss(collator.aligner).plan(collator._collate([finished]))
+    plan = DistillationLoss(collator.aligner).plan(padded(collator, [finished]))
     assert family("qwen3").decode(plan.student.ids[plan.dictated].tolist()) == "<think>"
 
 
@@ -461,18 +479,15 @@ def make(make_trainer, tmp_path):
             "max_length": 2000,
         }
         trainer = make_trainer(Recording, **{**models, **defaults, **ONE_SGD_STEP, **options})
-        rollout = trainer._rollout
+        writers = trainer._step.writers
+        usual = writers.writer
 
         def scripted(*arguments):
-            found = rollout(*arguments)
-            episode = found.collator._read({**ASKED, "environment": "counter"})
-            writers = {
-                name: replace(each, sampler=Script(written(each.encoder, TURNS, episode)))
-                for name, each in found.writers.items()
-            }
-            return replace(found, writers=writers)
+            writer = usual(*arguments)
+            example = writer.tokenizer.pairs[0].read({**ASKED, "environment": "counter"})
+            return replace(writer, generator=Script(written(writer.encoder, TURNS, example)))
 
-        trainer._rollout = scripted
+        writers.writer = scripted
         return trainer
 
     return make
@@ -585,12 +600,12 @@ def test_an_environment_whose_call_timed_out_serves_no_other_sample():
         wait = lambda self: released.wait()  # noqa: E731
         wait.__name__, wait.__doc__ = "wait", "Waits."
 
-    toolbox, episode = Toolbox(None, Slow, 0.05), read_row(ASKED, ColumnOptions())
-    _, first = toolbox.start(episode)
+    toolbox, example = Toolbox(None, Slow, 0.05), read_row(ASKED, ColumnOptions())
+    _, first = toolbox.start(example)
     first.answer([tool_call("wait", {})])
     released.set()
     toolbox.release()
-    assert toolbox.start(episode)[1].environment is not first.environment
+    assert toolbox.start(example)[1].environment is not first.environment
 
 
 def test_an_environment_that_exits_is_an_error_and_loses_no_step(make):

@@ -10,8 +10,8 @@ from peft import AutoPeftModelForCausalLM, LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithPadding, TrainerCallback
 
 from gold import GOLDCollator, GOLDConfig, GOLDTrainer
-from gold.data.batch import unpad_prompts
-from gold.models import generation
+from gold.data.tensors import unpad_prompts
+from gold.generation import local as generation
 from oracle import dense_loss
 from support import (
     ONE_SGD_STEP,
@@ -131,7 +131,7 @@ def test_on_policy_steps_generate_once_and_train_on_those_ids(make_trainer, stre
     outputs = spy_on_sampling(monkeypatch)[trainer.model]
     trainer.train()
     assert [len(output) for output in outputs] == [6, 6]
-    ours, theirs, pair = trainer.samples(), trainer.samples("teacher_"), trainer._aligner
+    ours, theirs, pair = trainer.samples(), trainer.samples("teacher_"), trainer._parts.collators[0].aligner
     for sample, read, generated in zip(
         ours, theirs, [row for output in outputs for row in output], strict=True
     ):

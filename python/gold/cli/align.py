@@ -21,10 +21,9 @@ from gold.cli.viewer.spans import add_captions, find_spans, records
 from gold.cli.viewer.terminal import draw
 from gold.data.context import Reading
 from gold.data.encoder import Encoder
-from gold.data.episode import Episode
+from gold.data.example import Encoded, Example, Turns, shared_turns
 from gold.data.rows import prompt_rules, read_row
 from gold.data.samples import transcribe
-from gold.data.turns import Encoded, Turns, shared_turns
 from gold.options.data import ColumnOptions, PromptRules
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import load_tokenizer
@@ -168,8 +167,8 @@ def _answer(encoders: Sequence[Encoder], args: argparse.Namespace, text: str | N
     """With no prompt it has no stop token, and models read it as the start of a document."""
     conversational = args.prompt is not None or not args.models
     row = {"question": args.prompt or "", "answer": text} if conversational else {"text": text or ""}
-    episode = replace(read_row(row, ColumnOptions()), is_cut_off=args.prompt is None)
-    sides = _encode(encoders, episode, args)
+    example = replace(read_row(row, ColumnOptions()), is_cut_off=args.prompt is None)
+    sides = _encode(encoders, example, args)
     if text is not None:
         return shared_turns(sides)
     is_shared = encoders[0].vocabulary.core.spells_like(encoders[1].vocabulary.core)
@@ -177,11 +176,11 @@ def _answer(encoders: Sequence[Encoder], args: argparse.Namespace, text: str | N
     return [transcribe(_read_ids(args.student_ids), 0, encoders, prompts, conversational, is_shared)]
 
 
-def _encode(encoders: Sequence[Encoder], episode: Episode, args: argparse.Namespace) -> list[Encoded]:
+def _encode(encoders: Sequence[Encoder], example: Example, args: argparse.Namespace) -> list[Encoded]:
     """The student's ids and the teacher's, which hold the text that only it reads."""
     student, teacher = encoders
     context = ColumnOptions.columns_of(args)
-    return [student.encode(episode), Reading(teacher, episode, context, None).encoded]
+    return [student.encode(example), Reading(teacher, example, context, None).encoded]
 
 
 def _read_ids(listed: str) -> list[int]:
@@ -200,10 +199,10 @@ def _open_rows(args: argparse.Namespace) -> Any:
 
 
 def _encode_row(encoders: Sequence[Encoder], row: Any, args: argparse.Namespace) -> Turns:
-    episode = read_row(row, ColumnOptions.columns_of(args, args.prompt_rules))
-    if len(str(episode.prompt)) + len(episode.completion or "") > _MOST_CHARACTERS:
+    example = read_row(row, ColumnOptions.columns_of(args, args.prompt_rules))
+    if len(str(example.prompt)) + len(example.completion or "") > _MOST_CHARACTERS:
         raise ValueError(f"it is longer than the limit of {_MOST_CHARACTERS:,} characters for aligning a row")
-    return shared_turns(_encode(encoders, episode, args))
+    return shared_turns(_encode(encoders, example, args))
 
 
 def _one_row(encoders: Sequence[Encoder], args: argparse.Namespace) -> Turns:

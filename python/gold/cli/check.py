@@ -2,25 +2,22 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import psutil
 from torch.utils.data import IterableDataset
 
 from gold.cli.train import check_held_out, read_job
 from gold.config import GOLDConfig
-from gold.data.batch import PREFIXES, unpad_turns
-from gold.data.collator import GOLDCollator
+from gold.data.example import EncodedTurn
 from gold.data.scan import Scan
-from gold.data.turns import EncodedTurn
+from gold.data.tokenize import TokenizedPair
 from gold.judging.run import held_out_comparison
 from gold.models.precision.frozen import round_adapter_base
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
+from gold.training.build import Builder, Run
 from gold.training.defaults.choices import HEADING
-from gold.training.distiller import Pairing
-from gold.training.preparation import Parts, Preparation
-from gold.training.trial import Trial
+from gold.training.preflight import DryRun
 
 _SHOWN_CHARACTERS = 400
 
@@ -28,7 +25,7 @@ _SHOWN_CHARACTERS = 400
 def main(argv: Sequence[str]) -> None:
     job = read_job(argv, "gold check", "Show what gold train would do with these flags, and what is wrong.")
     rows = job.train_dataset
-    preparation = Preparation(
+    builder = Builder(
         job.args,
         job.student,
         None,
@@ -38,7 +35,7 @@ def main(argv: Sequence[str]) -> None:
         weights=False,
         **job.functions,
     )
-    args, parts = preparation.args, preparation.parts()
+    args, parts = builder.args, builder.build()
     if parts.nothing_to_learn:
         raise ValueError(parts.nothing_to_learn)
     check_held_out(parts.eval_dataset, args, job.judging)
@@ -48,9 +45,10 @@ def main(argv: Sequence[str]) -> None:
     scans = [found for *_, found in parts.datasets.scans]
     is_stream = isinstance(rows, IterableDataset)
     sections: dict[str, list[str]] = {}
-    for pairing in parts.pairings:
-        sections |= _about_teacher(parts, pairing)
-    own = _lengths(parts, parts.trials[None]) if None in parts.trials else ()
+    for index in range(len(parts.pairings)):
+        sections |= _about_teacher(parts, index)
+    # Each of several teachers has its lengths in its own section.
+    own = _lengths(parts, parts.dry_runs[0]) if parts.dry_runs and parts.pairings[0].id is None else ()
     sections["Rows"] = [*_rows(scans, is_stream), *own]
     sections["Memory for each process, at its peak"] = _memory(parts, args)
     if choices := parts.choices.text():
@@ -59,19 +57,18 @@ def main(argv: Sequence[str]) -> None:
         print(f"{title}\n" + "".join(f"  {line}\n" for line in lines))
 
 
-def _about_teacher(parts: Parts, pairing: Pairing) -> dict[str, list[str]]:
-    criterion, teacher, id = pairing
-    trial = parts.trials.get(id)
+def _about_teacher(parts: Run, index: int) -> dict[str, list[str]]:
+    criterion, teacher, id = parts.pairings[index]
+    trial = parts.dry_runs.get(index)
     sections = {
         "Objective": [criterion.objective],
-        **(_example(parts.collator_of(id), trial.rows) if trial else {}),
+        **(_example(criterion.aligner, trial.first_pair) if trial else {}),
         "Vocabularies": _vocabularies(criterion.aligner),
     }
     if id is None:
         return sections
     assert parts.training is not None
-    assert parts.roster.router is not None
-    rows, weight = len(parts.training.by_teacher.get(id, ())), parts.roster.router.weights[id]
+    rows, weight = len(parts.training.by_teacher.get(id, ())), parts.tokenizer.router.weights[id]
     about = [
         teacher.describe()["name"],
         f"teaches {rows:,} of {len(parts.training.usable):,} training rows",
@@ -81,12 +78,11 @@ def _about_teacher(parts: Parts, pairing: Pairing) -> dict[str, list[str]]:
     return {f"Teacher {id!r}": about} | {f"{title}, for {id!r}": lines for title, lines in sections.items()}
 
 
-def _example(collator: GOLDCollator, rows: list[Any]) -> dict[str, list[str]]:
-    batch, sections = collator(rows[:1]), {}
-    for vocabulary in (collator.aligner.student, collator.aligner.teacher):
-        (turns,) = unpad_turns(batch, PREFIXES[vocabulary.role])
-        text = "".join(_marked(vocabulary, turn) for turn in turns)
-        stop_id = vocabulary.main_stop_id(bool(batch["conversational"][0]))
+def _example(aligner: Aligner, pair: TokenizedPair) -> dict[str, list[str]]:
+    sections = {}
+    for vocabulary, ids in ((aligner.student, pair.student), (aligner.teacher, pair.teacher)):
+        text = "".join(_marked(vocabulary, turn) for turn in ids.turns)
+        stop_id = vocabulary.main_stop_id(pair.conversational)
         stop = (
             "none"
             if stop_id is None
@@ -127,18 +123,17 @@ def _rows(scans: list[Scan], is_stream: bool) -> Iterator[str]:
         yield from (f"  {fault}" for fault in found.faults)
 
 
-def _lengths(parts: Parts, trial: Trial) -> Iterator[str]:
-    _, lengths, counts = trial
-    rows = len(lengths[0])
-    yield f"in {rows:,} training rows:"
-    for role, side in zip(PREFIXES, lengths, strict=True):
-        yield f"  {role} tokens: median {statistics.median(side):,.0f}, longest {max(side):,}"
-    yield f"  truncated: {counts['truncated']:,} at max_length={parts.collator.max_length}"
-    if tokens := counts["completion tokens"]:
-        yield f"  supervised: {counts['supervised tokens'] / tokens:.1%} of the student's completion tokens"
+def _lengths(parts: Run, trial: DryRun) -> Iterator[str]:
+    yield f"in {len(trial.student_lengths):,} training rows:"
+    for role, lengths in (("student", trial.student_lengths), ("teacher", trial.teacher_lengths)):
+        yield f"  {role} tokens: median {statistics.median(lengths):,.0f}, longest {max(lengths):,}"
+    yield f"  truncated: {trial.truncated_rows:,} at max_length={parts.tokenizer.options.max_length}"
+    tokens = trial.completion_tokens + trial.unread_tokens
+    if tokens:
+        yield f"  supervised: {trial.supervised_tokens / tokens:.1%} of the student's completion tokens"
 
 
-def _memory(parts: Parts, args: GOLDConfig) -> list[str]:
+def _memory(parts: Run, args: GOLDConfig) -> list[str]:
     sizes = parts.peak_memory()
     if args.device.type == "cpu":
         # This process holds what the run's will, except for weights and steps.

@@ -13,7 +13,7 @@ from typing import Any
 from accelerate import PartialState
 
 from gold.cli.arguments import parse
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.holdout import Subset
 from gold.data.images import DeadLinkError, open_image
 from gold.data.rows import downloading_ahead, prompt_rules, read_row
@@ -96,16 +96,16 @@ def main(argv: Sequence[str]) -> None:
         )._replace(judged_column=args.answer_column)
     # With one model and none of these, it does and prints no more than the first release did.
     is_full = len(names) > 1 or bool(changed(args, ["scorers", "output_dir", "max_answers"]))
-    rows, episodes = _read(rows, args)
+    rows, examples = _read(rows, args)
     comparison = prepare_comparison(
-        rows, episodes, args, args.max_answers if is_full or args.answer_column else 0
+        rows, examples, args, args.max_answers if is_full or args.answer_column else 0
     )
     if not are_unseen:
         comparison.caveats.append(TRAINED_ON)
-    completed = [row for row, episode in zip(rows, episodes, strict=True) if episode.completion]
+    completed = [row for row, example in zip(rows, examples, strict=True) if example.completion]
     if not (completed or comparison.rows):
         raise ValueError("nothing to score: give rows with completions, an --answer_column or a --teacher")
-    has_images = any(episode.images for episode in episodes)
+    has_images = any(example.images for example in examples)
     if comparison.rows and all(each is None for each in comparison.references):
         _check_without_references(args, has_images)
     if is_full:
@@ -121,8 +121,8 @@ def main(argv: Sequence[str]) -> None:
     prints_json = args.json or len(names) == 1
     if is_full:
         folder = _save(comparison, args)
-        examples = examples_text(comparison, 2, shutil.get_terminal_size().columns)
-        said = f"Wrote the report and the answers to {folder}\n{examples}\n\n{table_text(comparison)}"
+        shown = examples_text(comparison, 2, shutil.get_terminal_size().columns)
+        said = f"Wrote the report and the answers to {folder}\n{shown}\n\n{table_text(comparison)}"
         print(said, file=sys.stderr if prints_json else sys.stdout)
     if prints_json:
         metrics = comparison.entrants[0].metrics
@@ -165,13 +165,13 @@ def _check_without_references(args: EvalArguments, has_images: bool) -> None:
             )
 
 
-def _read(rows: list[Any], args: EvalArguments) -> tuple[list[Any], list[Episode]]:
-    """Returns the rows, but for those whose image does not download, and their episodes."""
-    kept, episodes, dead_links = [], [], []
+def _read(rows: list[Any], args: EvalArguments) -> tuple[list[Any], list[Example]]:
+    """Returns the rows, but for those whose image does not download, and their examples."""
+    kept, examples, dead_links = [], [], []
     for index, row in enumerate(downloading_ahead(rows, args)):
         try:
-            episode = read_row(row, args)
-            for image in episode.images:
+            example = read_row(row, args)
+            for image in example.images:
                 open_image(image, args)
         except DeadLinkError as error:
             dead_links.append(f"row {index}: {error}")
@@ -179,13 +179,13 @@ def _read(rows: list[Any], args: EvalArguments) -> tuple[list[Any], list[Episode
             raise ValueError(f"row {index}: {error}") from None
         else:
             kept.append(row)
-            episodes.append(episode)
+            examples.append(example)
     if dead_links:
         message = f"{len(dead_links):,} of {len(rows):,} rows cannot be scored, such as {dead_links[0]}"
         if len(dead_links) > len(kept):
             raise ValueError(message)
         warnings.warn(message, stacklevel=1)
-    return kept, episodes
+    return kept, examples
 
 
 def _run_models(
@@ -198,7 +198,14 @@ def _run_models(
         comparison.has_teacher = number == 0 and args.teacher is not None
         role = "teacher" if comparison.has_teacher else "student"
         metrics = (
-            text_metrics(loaded.model, loaded.collator, loaded.in_windows(completed), args.batch_size, role)
+            text_metrics(
+                loaded.model,
+                loaded.collator,
+                loaded.collator.aligner.student,
+                loaded.in_windows(completed),
+                args.batch_size,
+                role,
+            )
             if completed
             else {}
         )

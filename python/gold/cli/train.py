@@ -23,8 +23,8 @@ from gold.judging.report import examples_text, table_text, write_report
 from gold.judging.run import Judge
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed
-from gold.training.choosing import named_stores
-from gold.training.preparation import find_store
+from gold.teachers.resolve import named_stores
+from gold.training.build import find_store
 from gold.training.run import record
 from gold.training.run.folder import ANSWERS, REPORT, begin_start, check_free, follow
 from gold.training.trainer import GOLDTrainer
@@ -198,7 +198,7 @@ def main(argv: Sequence[str]) -> None:
         peft_config=peft_config,
         **functions,
     )
-    with trainer._holding(folder):
+    with trainer._files.holding():
         # Resuming may change which rows are held out, so it comes before the judge.
         resumed_from = trainer._find_checkpoint(checkpoint)
         check_held_out(trainer.eval_dataset, trainer.args, judging)
@@ -215,7 +215,7 @@ def main(argv: Sequence[str]) -> None:
             print(f"Saved the student{which} to {args.output_dir}")
         comparison = judge.compare() if judge else None
         if trainer.is_world_process_zero():
-            title = f"{Path(student).name}, taught by {Path(trainer._record['teacher']['name']).name}"
+            title = f"{Path(student).name}, taught by {Path(trainer._files.record['teacher']['name']).name}"
             write_report(folder / REPORT, folder / ANSWERS, title, comparison, trainer.state.log_history)
             print(f"Wrote the report {folder / REPORT}")
             if comparison:

@@ -1,50 +1,41 @@
-"""Builds the batch that both models read."""
+"""Pads tokenized examples into tensors and back, and `GOLDCollator`, which does so for people's own loops."""
 
-import operator
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+import copy
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers.data.data_collator import DataCollatorMixin
 
-from gold.data import truncation
-from gold.data.batch import (
+from gold.data.example import Example
+from gold.data.pixels import IMAGES, RowImages
+from gold.data.tensors import (
+    IGNORE_INDEX,
     PREFIXES,
-    Batch,
-    NumberedRow,
+    Tensors,
+    pad,
     pad_prompts,
-    pad_turns,
     row_numbers,
     unpad_prompts,
     unpad_turns,
 )
-from gold.data.context import Reading
-from gold.data.encoder import Encoder
-from gold.data.episode import Episode
-from gold.data.images import open_image
-from gold.data.pixels import IMAGES, RowImages
-from gold.data.rows import read_row
-from gold.data.samples import must_open, transcribe
-from gold.data.turns import Encoded, EncodedTurn, Turns, shared_turns
-from gold.options.context import ContextOptions
+from gold.data.tokenize import PairTokenizer, Tokenized, TokenizedPair, TokenizeOptions
 from gold.options.data import ColumnOptions
 from gold.options.fields import require_at_least, require_one_of
 from gold.tokens.aligner import Aligner
 
-
-class Run(NamedTuple):
-    """What a collator is told by the run that it joins, which may be made later than it."""
-
-    positions: Sequence[int | None] = (None, None)
-    """The most that each model can read. Images and the teacher's context may take it past `max_length`."""
-    with_tools: Callable[[Episode], Episode] | None = None
-    has_checked_images: bool = False
-    """Whether the run knows that some model reads them. It may be another of several teachers."""
+COLLATOR_OPTIONS = (*TokenizeOptions.__annotations__, *(entry.name for entry in fields(ColumnOptions)))
+FLAGS = TokenizedPair._fields[2:]
+"""The keys that hold one value a row."""
+EXAMPLES = "pickled_examples"
+"""The key under which examples pass through a user's code, in a run that needs more than their ids."""
 
 
-class GOLDCollator(ColumnOptions, DataCollatorMixin):
+class GOLDCollator(TokenizeOptions, DataCollatorMixin):
     """Turns raw rows into tensors for the student and, under `teacher_` keys, for the teacher.
 
     Each side has `input_ids`, `attention_mask` and `labels`, padded on the right, and `prompts` and
@@ -60,7 +51,6 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
     """
 
     return_tensors = "pt"
-    _run = Run()
 
     def __init__(
         self,
@@ -109,7 +99,14 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         require_at_least(self, 1, "max_completion_length", "pad_to_multiple_of")
         require_one_of(self, "truncation_mode", "keep_start", "keep_end")
         require_one_of(self, "reasoning", None, "keep", "drop")
-        self._encoders = [Encoder(side, reasoning == "drop") for side in (aligner.student, aligner.teacher)]
+        self.pair_tokenizer = PairTokenizer(aligner, self)
+
+    def __copy__(self) -> "GOLDCollator":
+        """The copy's tokenizer must read the copy's options."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), pair_tokenizer=copy.copy(self.pair_tokenizer))
+        twin.pair_tokenizer.options = twin
+        return twin
 
     def __call__(
         self, features: Sequence[Mapping[str, Any]], return_tensors: str | None = None
@@ -121,101 +118,23 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
         if not len(features):
             raise ValueError("a batch needs at least one row")
         batch = self.torch_call(features)
+        # A subclass may have made new rows, which do not know their numbers.
         if len(features) == len(batch["input_ids"]):
             batch.update(row_numbers(features))
         return batch
 
     def torch_call(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        return self._collate(list(map(self._read, features)))
-
-    def _read(self, row: Mapping[str, Any]) -> Episode:
-        episode = read_row(row, self)
-        if isinstance(row, NumberedRow) and row.excerpt is not None:
-            episode = row.excerpt.of(episode)
-        if episode.images:
-            try:
-                episode = replace(episode, images=tuple(open_image(each, self) for each in episode.images))
-            except ValueError as error:
-                raise ValueError(
-                    f"{f'row {row.number}' if isinstance(row, NumberedRow) else 'a row'}: {error}"
-                ) from None
-        return episode if self._run.with_tools is None else self._run.with_tools(episode)
-
-    def _collate(self, episodes: Sequence[Episode]) -> dict[str, Any]:
-        is_blind = not (
-            self._run.has_checked_images or any(side.vocabulary.processor for side in self._encoders)
-        )
-        if is_blind and any(each.images for each in episodes):
-            raise ValueError(
-                "a row has an image, but neither model reads images. Give the Aligner their processors"
-            )
-        return self._encode(episodes) | self._images(episodes)
-
-    def _images(self, episodes: Sequence[Episode]) -> dict[str, RowImages]:
-        rows = [episode.images for episode in episodes]
-        return {IMAGES: RowImages(rows)} if any(rows) else {}
-
-    def _readings(self, episode: Episode) -> list[Reading]:
-        """The student's and the teacher's."""
-        sides = zip(self._encoders, (ContextOptions(), self), self._run.positions, strict=True)
-        episode = episode.shortened(self.max_length)
-        return [
-            Reading(encoder, episode, options, most, bool(self.completion_only_loss))
-            for encoder, options, most in sides
-        ]
-
-    def _lost_tokens(self, episode: Episode) -> tuple[int, int]:
-        """Counts the assistant's tokens that a template leaves out, and those scored before the context."""
-        student, teacher = self._readings(episode)
-        return student.encoded.unread + teacher.encoded.unread, teacher.tokens_before_context()
-
-    def _encode(self, episodes: Sequence[Episode]) -> dict[str, Any]:
-        texts = list(map(self._readings, episodes))
-        loops = list(map(_sampled_turns, episodes))
-        encoded = [
-            [loop or student.encoded, teacher.encoded]
-            for loop, (student, teacher) in zip(loops, texts, strict=True)
-        ]
-        prompts, whole = [[side.prompt for side in row] for row in encoded], list(map(shared_turns, encoded))
-        for loop, turns in zip(loops, whole, strict=True):
-            if loop and len(turns) < len(loop.turns):
-                warnings.warn(
-                    "the teacher's template cannot write some turns of a tool loop, which are not taught",
-                    stacklevel=1,
-                )
-        rows = list(map(self._truncate, whole, texts, loops))
-        kept = [
-            pair if loop else self._leave_room(pair, text)
-            for loop, pair, text in zip(loops, prompts, texts, strict=True)
-        ]
-        batch = self._pad([list(zip(*turns, strict=True)) for turns in rows])
-        for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
-            batch |= pad_prompts([row[side] for row in kept], encoder.pad_id, prefix)
-        fields = {
-            "weight": [episode.weight for episode in episodes],
-            "has_completion": [
-                episode.completion is not None or bool(turns[0][0].completion)
-                for episode, turns in zip(episodes, whole, strict=True)
-            ],
-            "conversational": [episode.conversational for episode in episodes],
-            "on_policy": [episode.sampled_by == "student" for episode in episodes],
-            "truncated": [
-                list(map(tuple, new)) != list(map(tuple, old))
-                or bool(each.sample and each.sample.is_truncated)
-                for each, new, old in zip(episodes, rows, whole, strict=True)
-            ],
-            "prompt_truncated": list(map(operator.ne, kept, prompts)),
-            "must_reason": [
-                bool(loop) and must_open(self._encoders, pair, self.reasoning == "keep")
-                for loop, pair in zip(loops, prompts, strict=True)
-            ],
-            "unread_tokens": [student.unread for student, _ in encoded],
-        }
-        return batch | {name: torch.tensor(values) for name, values in fields.items()}
+        tokenizer = self.pair_tokenizer
+        examples = [tokenizer.read(row) for row in features]
+        pairs = [tokenizer.tokenize(example) for example in examples]
+        batch = Padding(tokenizer).pad(pairs) | example_fields(examples)
+        if tokenizer.run.needs_examples:
+            batch[EXAMPLES] = pack_examples(examples)
+        return batch
 
     def with_completions(
         self,
-        batch: Batch,
+        batch: Tensors,
         completions: Sequence[Sequence[int] | None],
         *,
         sampled_by: str = "student",
@@ -234,104 +153,68 @@ class GOLDCollator(ColumnOptions, DataCollatorMixin):
             raise ValueError(f"sampled_by must be 'student' or 'teacher', got {sampled_by!r}")
         if len(completions) != len(batch["input_ids"]):
             raise ValueError(f"got {len(completions)} completions for {len(batch['input_ids'])} rows")
-        writer = list(PREFIXES).index(sampled_by)
-        reader = 1 - writer
-        prompts = [unpad_prompts(batch, prefix) for prefix in PREFIXES.values()]
-        rows = [list(row) for row in zip(*(unpad_turns(batch, p) for p in PREFIXES.values()), strict=True)]
-        flags = {name: batch[name].tolist() for name in ("has_completion", "on_policy", "truncated")}
-        for name in ("must_reason", "unread_tokens"):
-            flags[name] = batch.get(name, torch.zeros_like(batch["on_policy"])).tolist()
-        conversational, prompt_truncated = (
-            batch["conversational"].tolist(),
-            batch["prompt_truncated"].tolist(),
-        )
+        pairs, writer = unpad_pairs(batch), list(PREFIXES).index(sampled_by)
         for row, ids in enumerate(completions):
-            if ids is None:
-                continue
-            ids, pair = torch.as_tensor(ids).tolist(), [side[row] for side in prompts]
-            turn = transcribe(
-                ids, writer, self._encoders, pair, conversational[row], self.aligner.shares_vocabulary
-            )
-            encoder, whole = self._encoders[reader], turn[reader]
-            if reader_max_length is not None:
-                turn[reader] = truncation.keep_completion(turn[reader], encoder, reader_max_length)
-            if (limit := self.max_length) is not None:
-                if (reader and self.has_teacher_context) or encoder.vocabulary.processor is not None:
-                    limit += len(pair[reader])
-                    limit = min(limit, self._run.positions[reader] or limit)
-                turn[reader] = truncation.keep_context(turn[reader], encoder, limit)
-            rows[row] = [[side] for side in turn]
-            stopped = self._encoders[writer].vocabulary.split_at_stop(ids)[1]
-            flags["has_completion"][row] = True
-            flags["on_policy"][row] = sampled_by == "student"
-            flags["must_reason"][row] = (
-                not writer
-                and conversational[row]
-                and must_open(self._encoders, pair, self.reasoning == "keep")
-            )
-            flags["unread_tokens"][row] = 0
-            flags["truncated"][row] = prompt_truncated[row] or not stopped or turn[reader] != whole
-        changes = self._pad(rows) | {name: torch.tensor(values) for name, values in flags.items()}
-        return {**batch, **{name: values.to(batch["input_ids"].device) for name, values in changes.items()}}
-
-    def _writer(self, name: str) -> tuple[str, Encoder]:
-        """The prefix of the keys, and the encoder, of a model that `with_completions` knows by `name`."""
-        return PREFIXES[name], self._encoders[list(PREFIXES).index(name)]
-
-    def _choose_writers(self, batch: Batch, role: str) -> list[str | None]:
-        """For each row, the name of the model that samples when it is the turn of `role`, if any can."""
-        return [role] * len(batch["input_ids"])
-
-    def _truncate(self, turns: Turns, texts: Sequence[Reading], loop: Encoded | None) -> Turns:
-        sides = list(zip(*turns, strict=True))
-        if (limit := self.max_length) is None or max(map(_length, sides)) <= limit:
-            return turns
-        asides = [text.set_aside(side, limit) for text, side in zip(texts, sides, strict=True)]
-        shown, limits = (
-            list(zip(*(aside.turns for aside in asides), strict=True)),
-            [aside.limit for aside in asides],
-        )
-        if loop:
-            # Every sampled turn is to be scored, however long the teacher's format makes it.
-            (context, first), *later = asides[1].turns
-            context = self._encoders[1].keep_end(context, max(limits[1] - self._reserve(limit), 1))
-            shown = list(zip(asides[0].turns, [EncodedTurn(context, first), *later], strict=True))
-            limits[1] = asides[1].most
-        if keeps_end := self.truncation_mode == "keep_end" and not loop:
-            kept = truncation.keep_end(shown, self._encoders, self.aligner, limits)
-        else:
-            kept = truncation.keep_start(shown, self._encoders, self.aligner, limits, self._reserve(limit))
-        restored = [
-            aside.restore(
-                side,
-                _length(aside.turns) - _length(side)
-                if keeps_end
-                else len(aside.turns[0].context) - len(side[0].context),
-            )
-            for aside, side in zip(asides, zip(*kept, strict=True), strict=True)
-        ]
-        return list(zip(*restored, strict=True))
-
-    def _leave_room(self, prompts: list[list[int]], texts: Sequence[Reading]) -> list[list[int]]:
-        if (limit := self.max_length) is None:
-            return prompts
-        return [text.prompt(limit, self._reserve(limit)) for text in texts]
-
-    def _reserve(self, max_length: int) -> int:
-        """The room that a prompt must leave for its completion."""
-        return self.max_completion_length if self.max_completion_length < max_length else max_length // 2
-
-    def _pad(self, rows: Sequence[Sequence[Sequence[EncodedTurn]]]) -> dict[str, torch.Tensor]:
-        """Each row holds the student's turns and the teacher's."""
-        batch: dict[str, torch.Tensor] = {}
-        for side, (encoder, prefix) in enumerate(zip(self._encoders, PREFIXES.values(), strict=True)):
-            batch |= pad_turns([row[side] for row in rows], encoder.pad_id, prefix, self.pad_to_multiple_of)
-        return batch
+            if ids is not None:
+                sampled = torch.as_tensor(ids).tolist()
+                pairs[row] = self.pair_tokenizer.with_sample(pairs[row], sampled, writer, reader_max_length)
+        padded, device = Padding(self.pair_tokenizer).pad(pairs), batch["input_ids"].device
+        return {**batch, **{key: values.to(device) for key, values in padded.items() if "prompt" not in key}}
 
 
-def _sampled_turns(episode: Episode) -> Encoded | None:
-    return episode.sample.turns if episode.sample and episode.sampled_by == "student" else None
+class Padding:
+    """Pads the ids of a student and one teacher. Unlike their tokenizer, it is small enough to send along."""
+
+    def __init__(self, tokenizer: PairTokenizer) -> None:
+        self._student_id, self._teacher_id = (encoder.pad_id for encoder in tokenizer.encoders)
+        self._multiple = tokenizer.options.pad_to_multiple_of
+
+    def pad(self, pairs: Sequence[TokenizedPair]) -> dict[str, Any]:
+        """Returns both models' tensors and the flags, under `GOLDCollator`'s keys."""
+        return {
+            **self._pad_side([pair.student for pair in pairs], self._student_id, PREFIXES["student"]),
+            **self._pad_side([pair.teacher for pair in pairs], self._teacher_id, PREFIXES["teacher"]),
+            **{flag: torch.tensor([getattr(pair, flag) for pair in pairs]) for flag in FLAGS},
+        }
+
+    def _pad_side(self, rows: Sequence[Tokenized], pad_id: int, prefix: str) -> dict[str, Tensor]:
+        # On the right, so that positions are correct without position ids.
+        ids, multiple = [row.ids for row in rows], self._multiple
+        return {
+            f"{prefix}input_ids": pad(ids, pad_id, multiple=multiple),
+            f"{prefix}attention_mask": pad([[1] * len(row) for row in ids], 0, multiple=multiple),
+            f"{prefix}labels": pad([row.labels for row in rows], IGNORE_INDEX, multiple=multiple),
+            **pad_prompts([row.prompt for row in rows], pad_id, prefix),
+        }
 
 
-def _length(turns: Sequence[EncodedTurn]) -> int:
-    return sum(len(part) for turn in turns for part in turn)
+def unpad_pairs(batch: Tensors) -> list[TokenizedPair]:
+    """The reverse of `Padding.pad`. A flag that `batch` lacks is off."""
+    students, teachers = (
+        list(map(Tokenized, unpad_prompts(batch, prefix), unpad_turns(batch, prefix)))
+        for prefix in PREFIXES.values()
+    )
+    flags = {flag: batch[flag].tolist() for flag in FLAGS if flag in batch}
+    return [
+        TokenizedPair(student, teacher, **{flag: values[row] for flag, values in flags.items()})
+        for row, (student, teacher) in enumerate(zip(students, teachers, strict=True))
+    ]
+
+
+def example_fields(examples: Sequence[Example]) -> dict[str, Any]:
+    """Returns the fields of a batch that depend on no model: the rows' weights, and any images."""
+    found: dict[str, Any] = {"weight": torch.tensor([example.weight for example in examples])}
+    if any(example.images for example in examples):
+        found[IMAGES] = RowImages([example.images for example in examples])
+    return found
+
+
+def pack_examples(examples: Sequence[Example]) -> Tensor:
+    """Returns a row of bytes for each example, which stays with its ids however a user's code treats a batch."""
+    rows = [torch.frombuffer(bytearray(pickle.dumps(example)), dtype=torch.uint8) for example in examples]
+    return pad_sequence(rows, batch_first=True)
+
+
+def unpack_examples(packed: Tensor) -> list[Example]:
+    # pickle stops at the end of an object, and so ignores the padding.
+    return [pickle.loads(row.numpy().tobytes()) for row in packed]

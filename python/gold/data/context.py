@@ -8,68 +8,67 @@ from itertools import chain, pairwise
 from typing import Any
 
 from gold.data.encoder import Encoder
-from gold.data.episode import Episode
+from gold.data.example import Encoded, EncodedTurn, Example
 from gold.data.messages import RefusedRowError
-from gold.data.turns import Encoded, EncodedTurn
 from gold.options.context import CONTEXT, DEFAULT_TEMPLATE, PROMPT, ContextOptions
 from gold.tokens.chat import shared_length
 
 _KEPT_ENDING = 4
 
 
-def stages(episode: Episode, options: ContextOptions) -> list[Episode]:
-    """`episode`, and then with each piece of the teacher's text added, from left to right."""
-    template, context = options.teacher_prompt_template or DEFAULT_TEMPLATE, episode.privileged_context
+def stages(example: Example, options: ContextOptions) -> list[Example]:
+    """`example`, and then with each piece of the teacher's text added, from left to right."""
+    template, context = options.teacher_prompt_template or DEFAULT_TEMPLATE, example.privileged_context
     around = [[""] * 2]
     if options.use_privileged_context and context:
         pieces = [piece.replace(CONTEXT, context) for piece in template.split(PROMPT)]
         around += [[pieces[0], ""], pieces]
-    found = [episode]
+    found = [example]
     for pieces in around:
-        if (stage := _with_system(_wrapped(episode, pieces), options.teacher_system_prompt)) != found[-1]:
+        if (stage := _with_system(_wrapped(example, pieces), options.teacher_system_prompt)) != found[-1]:
             found.append(stage)
     return found
 
 
-def for_teacher(episode: Episode, options: ContextOptions) -> Episode:
-    return stages(episode, options)[-1]
+def for_teacher(example: Example, options: ContextOptions) -> Example:
+    return stages(example, options)[-1]
 
 
-def _wrapped(episode: Episode, pieces: list[str]) -> Episode:
+def _wrapped(example: Example, pieces: list[str]) -> Example:
     # A document has no prompt, and would otherwise run on from the context.
-    if episode.prompt == "" and (text := "".join(pieces)):
-        return replace(episode, prompt=text.strip("\n") + "\n\n")
-    return episode.with_question(lambda question: question.join(pieces))
+    if example.prompt == "" and (text := "".join(pieces)):
+        return replace(example, prompt=text.strip("\n") + "\n\n")
+    return example.with_question(lambda question: question.join(pieces))
 
 
-def _with_system(episode: Episode, text: str | None) -> Episode:
+def _with_system(example: Example, text: str | None) -> Example:
     if not text:
-        return episode
-    if isinstance(episode.prompt, str):
-        return replace(episode, prompt=f"{text}\n\n{episode.prompt}")
-    first, *rest = episode.prompt
+        return example
+    if isinstance(example.prompt, str):
+        return replace(example, prompt=f"{text}\n\n{example.prompt}")
+    first, *rest = example.prompt
     if first["role"] == "system":
-        return replace(episode, prompt=[{**first, "content": f"{text}\n\n{first['content']}"}, *rest])
+        return replace(example, prompt=[{**first, "content": f"{text}\n\n{first['content']}"}, *rest])
     opening = {"role": "system", "content": text}
-    return replace(episode, prompt=[opening, first, *rest], prompt_turns=episode.prompt_turns + 1)
+    return replace(example, prompt=[opening, first, *rest], prompt_turns=example.prompt_turns + 1)
 
 
 class Reading:
-    """An episode in one model's ids, with the context in `options`. It can read `positions` at most."""
+    """An example in one model's ids, with the context in `options`. It can read `positions` at most."""
 
     def __init__(
         self,
         encoder: Encoder,
-        episode: Episode,
+        example: Example,
         options: ContextOptions,
         positions: int | None,
         completion_only: bool = False,
     ) -> None:
         self._encoder, self._positions, self._completion_only = encoder, positions, completion_only
-        self._images = episode.images
-        *self._earlier, last = stages(episode, options)
+        self._images = example.images
+        *self._earlier, last = stages(example, options)
         self._earlier_ids: list[Encoded] = []
-        whole, shift = encoder.encode(last, completion_only), len(last.prompt) - len(episode.prompt)
+        whole, shift = encoder.encode(last, completion_only), len(last.prompt) - len(example.prompt)
         # Turns are paired with the student's by their place.
         self.encoded = replace(whole, turns={place - shift: turn for place, turn in whole.turns.items()})
 

@@ -1,15 +1,14 @@
-"""Turns an episode into one model's ids, which never depend on another model."""
+"""Turns an example into one model's ids, which never depend on another model."""
 
 import json
 import re
 from dataclasses import replace
 from typing import Any
 
-from gold.data.episode import Episode
+from gold.data.example import Encoded, EncodedTurn, Example
 from gold.data.images import without_images
 from gold.data.parts import Parts, read_parts
 from gold.data.template import IMAGE_TEXTS, Span, Template
-from gold.data.turns import Encoded, EncodedTurn
 from gold.tokens.chat import ANSWER, QUESTION, Message, leading_bos_id
 from gold.tokens.reasoning import FIELDS
 from gold.tokens.vocabulary import Vocabulary
@@ -31,36 +30,36 @@ class Encoder:
         pads = (tokenizer.pad_token_id, *vocabulary.stop_ids, 0)
         self.pad_id: int = next(id for id in pads if id is not None)
 
-    def encode(self, episode: Episode, completion_only: bool = False) -> Encoded:
+    def encode(self, example: Example, completion_only: bool = False) -> Encoded:
         """With `completion_only`, no turn that the data calls part of the prompt is supervised."""
-        episode = self._as_seen(episode)
-        last, stop = len(episode.prompt), [] if episode.is_cut_off else self.stop(episode.conversational)
-        if isinstance(episode.prompt, str):
-            prompt = self._tokenizer(episode.prompt, verbose=False)["input_ids"] or self._document_start()
-            ids = [] if episode.completion is None else self.markup.literal(episode.completion) + stop
+        example = self._as_seen(example)
+        last, stop = len(example.prompt), [] if example.is_cut_off else self.stop(example.conversational)
+        if isinstance(example.prompt, str):
+            prompt = self._tokenizer(example.prompt, verbose=False)["input_ids"] or self._document_start()
+            ids = [] if example.completion is None else self.markup.literal(example.completion) + stop
             return Encoded(prompt, {last: EncodedTurn(prompt, ids)})
         messages, options = (
-            list(map(self._message, episode.prompt)),
-            self.markup.escape(episode.template_options),
+            list(map(self._message, example.prompt)),
+            self.markup.escape(example.template_options),
         )
         prompt = self.markup.encode(self._template.write(messages, options)) or self._document_start()
         encoded, context = Encoded(prompt, {}), prompt
-        has_turns = episode.completion is not None or episode.has_earlier_answers
-        if episode.is_tool_loop or (has_turns and not episode.sampled_by):
-            first = episode.prompt_turns if completion_only or episode.is_tool_loop else 0
-            encoded, context = self._earlier_turns(episode, prompt, messages, first)
-        if episode.completion is None:
+        has_turns = example.completion is not None or example.has_earlier_answers
+        if example.is_tool_loop or (has_turns and not example.sampled_by):
+            first = example.prompt_turns if completion_only or example.is_tool_loop else 0
+            encoded, context = self._earlier_turns(example, prompt, messages, first)
+        if example.completion is None:
             return encoded if encoded.turns else replace(encoded, turns={last: EncodedTurn(prompt, [])})
-        parts = read_parts(episode.last_turn or {"content": episode.completion})
-        turn = self.reply(context, parts, episode.is_cut_off, messages, options)
+        parts = read_parts(example.last_turn or {"content": example.completion})
+        turn = self.reply(context, parts, example.is_cut_off, messages, options)
         unread = self._unread(parts, self.markup.decode(turn.completion)) if parts.calls else 0
         return Encoded(prompt, {**encoded.turns, last: turn}, encoded.unread + unread)
 
-    def _as_seen(self, episode: Episode) -> Episode:
-        if not episode.images or (vision := self.vocabulary.vision) is None:
-            return without_images(episode)
-        texts = vision.placeholder, *map(vision.text, episode.images)
-        return replace(episode, template_options={**episode.template_options, IMAGE_TEXTS: texts})
+    def _as_seen(self, example: Example) -> Example:
+        if not example.images or (vision := self.vocabulary.vision) is None:
+            return without_images(example)
+        texts = vision.placeholder, *map(vision.text, example.images)
+        return replace(example, template_options={**example.template_options, IMAGE_TEXTS: texts})
 
     def reply(
         self,
@@ -91,17 +90,17 @@ class Encoder:
             context = prompt if preamble == prefill else self._with_ending(prompt, prefill, preamble)
         return EncodedTurn(context, self.markup.piecewise(text) + ([] if is_cut_off else stop))
 
-    def after_last_turn(self, episode: Episode) -> list[int]:
+    def after_last_turn(self, example: Example) -> list[int]:
         """What lies between the stop token of the prompt's last answer and the next answer."""
-        seen = self._as_seen(episode)
+        seen = self._as_seen(example)
         assert not isinstance(seen.prompt, str)
         messages, options = list(map(self._message, seen.prompt)), self.markup.escape(seen.template_options)
         text, spans = self._template.find_turns(messages, options, self._stops)
         last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
-        if last not in spans and last > episode.prompt_turns:
+        if last not in spans and last > example.prompt_turns:
             # DeepSeek's first template opens only the first round of calls.
-            turns: list[Any] = [*episode.prompt[: episode.prompt_turns], *episode.prompt[last:]]
-            return self.after_last_turn(replace(episode, prompt=turns))
+            turns: list[Any] = [*example.prompt[: example.prompt_turns], *example.prompt[last:]]
+            return self.after_last_turn(replace(example, prompt=turns))
         if last not in spans:
             name = self._tokenizer.name_or_path
             raise ValueError(f"gold cannot find a tool call in what the chat template of {name!r} writes")
@@ -162,10 +161,10 @@ class Encoder:
         return [self._stops[spelling]] if (spelling := text[span.end : span.stop_end]) else []
 
     def _earlier_turns(
-        self, episode: Episode, prompt: list[int], messages: list[Message], first: int
+        self, example: Example, prompt: list[int], messages: list[Message], first: int
     ) -> tuple[Encoded, list[int]]:
         """The assistant's turns from `first` on, and the ids of the text that follows the last."""
-        assert not isinstance(episode.prompt, str)
+        assert not isinstance(example.prompt, str)
         wanted = [
             index
             for index, turn in enumerate(messages)
@@ -173,22 +172,22 @@ class Encoder:
         ]
         if not wanted:
             return Encoded(prompt, {}), prompt
-        text, spans = self._history(episode, messages, self.prefill(prompt))
+        text, spans = self._history(example, messages, self.prefill(prompt))
         turns, last, unread = {}, Span(0, 0, 0, 0), 0
         for index in wanted:
             written = text[span.start : span.end] if (span := spans.get(index)) else ""
-            unread += self._unread(read_parts(episode.prompt[index]), written)
+            unread += self._unread(read_parts(example.prompt[index]), written)
             if span:
                 ids = self.markup.piecewise(written) + self._stop_of(text, span)
                 turns[index], last = EncodedTurn(self._after(text, last, span.start), ids), span
         return Encoded(prompt, turns, unread), self._after(text, last, len(text))
 
     def _history(
-        self, episode: Episode, messages: list[Message], prefill: str
+        self, example: Example, messages: list[Message], prefill: str
     ) -> tuple[str, dict[int, Span]]:
         """The text before the last turn. Some templates keep reasoning only until another answer follows."""
-        options = self.markup.escape(episode.template_options)
-        if self._form.is_own and episode.completion is not None:
+        options = self.markup.escape(example.template_options)
+        if self._form.is_own and example.completion is not None:
             text, spans = self._template.find_turns(
                 [*messages, ANSWER], options, self._stops, is_prompt=False
             )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.images import content_fingerprint, fingerprint
 from gold.data.rows import ANSWER_COLUMNS, read_row
 from gold.options.data import ColumnOptions, PromptRules
@@ -62,20 +62,20 @@ class PromptKeys:
             if raw and self.version == 1:
                 key = _exact_hash(raw, map(fingerprint, raw.images))
                 return [key], key
-            episode = read_row(row, self._chat)
+            example = read_row(row, self._chat)
         except ValueError:
             return [], ""
-        if episode.prompt and isinstance(episode.prompt, str):
+        if example.prompt and isinstance(example.prompt, str):
             # A store may hold the same words as a user's turn.
-            episode = replace(episode, prompt=[{"role": "user", "content": episode.prompt}])
-        images = [content_fingerprint(image, self._chat) for image in episode.images]
-        return _keys(episode, iter(images)), _exact_hash(raw or episode, images)
+            example = replace(example, prompt=[{"role": "user", "content": example.prompt}])
+        images = [content_fingerprint(image, self._chat) for image in example.images]
+        return _keys(example, iter(images)), _exact_hash(raw or example, images)
 
 
-def _keys(episode: Episode, images: Iterator[str]) -> list[str]:
-    """Case and spacing make no difference to these. `images` are the fingerprints of the episode's."""
-    document: Message = {"role": "user", "content": episode.completion or ""}
-    messages = [document] if isinstance(episode.prompt, str) else episode.prompt
+def _keys(example: Example, images: Iterator[str]) -> list[str]:
+    """Case and spacing make no difference to these. `images` are the fingerprints of the example's."""
+    document: Message = {"role": "user", "content": example.completion or ""}
+    messages = [document] if isinstance(example.prompt, str) else example.prompt
     digest, keys = hashlib.sha256(), []
     for message in messages:
         if message["role"] == "assistant":
@@ -89,8 +89,8 @@ def _keys(episode: Episode, images: Iterator[str]) -> list[str]:
     return [*keys, digest.hexdigest()[:16]]
 
 
-def _exact_hash(episode: Episode, images: Iterable[str]) -> str:
-    text = json.dumps(episode.prompt or episode.completion, sort_keys=True, default=str)
+def _exact_hash(example: Example, images: Iterable[str]) -> str:
+    text = json.dumps(example.prompt or example.completion, sort_keys=True, default=str)
     text += "".join(images)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -16,7 +16,7 @@ from urllib.request import url2pathname
 import numpy as np
 
 from gold.data.downloads import download
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.messages import IMAGE_COLUMNS, RefusedRowError, by_plain_name
 from gold.options.data import ColumnOptions
 from gold.tokens.chat import IMAGE, Message
@@ -72,12 +72,12 @@ def refuse_missing(turns: Sequence[Message], row: Mapping[Any, Any]) -> None:
         raise RefusedRowError(f"its text has {_TAG}, but its image is missing")
 
 
-def without_images(episode: Episode) -> Episode:
-    if not episode.images:
-        return episode
-    assert not isinstance(episode.prompt, str)
-    turns = [{**turn, "content": turn["content"].replace(IMAGE, "")} for turn in episode.prompt]
-    return replace(episode, prompt=turns, images=())
+def without_images(example: Example) -> Example:
+    if not example.images:
+        return example
+    assert not isinstance(example.prompt, str)
+    turns = [{**turn, "content": turn["content"].replace(IMAGE, "")} for turn in example.prompt]
+    return replace(example, prompt=turns, images=())
 
 
 def _plain(source: Any) -> Any:
@@ -256,12 +256,12 @@ def _check_file_size(size: int) -> None:
         raise ValueError(f"its file is larger than the limit of {MAX_IMAGE_BYTES // 10**6} MB")
 
 
-def unread_image_columns(episode: Episode) -> list[str]:
+def unread_image_columns(example: Example) -> list[str]:
     """Of a row without images, those that look as if they held some."""
 
     def is_image(value: Any) -> bool:
         value = _plain(value[0] if isinstance(value, list) and value else value)
         return hasattr(value, "getpixel") or (isinstance(value, str) and bool(IMAGE_NAME.search(value[-8:])))
 
-    unread = (name for name in episode.row if str(name).strip().lower() not in episode.columns)
-    return [] if episode.images else [str(name) for name in unread if is_image(episode.row[name])]
+    unread = (name for name in example.row if str(name).strip().lower() not in example.columns)
+    return [] if example.images else [str(name) for name in unread if is_image(example.row[name])]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from gold.data.batch import IGNORE_INDEX, Batch, numbered
 from gold.data.cells import typed_rows
-from gold.data.episode import Excerpt
+from gold.data.example import Excerpt
 from gold.data.scan import RowValidator, usable_in_stream
+from gold.data.tensors import numbered
 
 _WHOLE_ROW: Sequence[Excerpt | None] = (None,)
 
@@ -105,14 +105,3 @@ class RepeatingStream(IterableDataset[Any]):
                     yield from repeat(numbered(row, number, excerpt), self.repeats)
             if empty_passes == shares:
                 return
-
-
-def without_filler(batch: Batch, total_rows: int, batch_size: int, process: int, processes: int) -> Batch:
-    """Unlabels the rows that accelerate repeats to give every process a full last batch."""
-    real = max((total_rows - 1) % (batch_size * processes) + 1 - process * batch_size, 0)
-    labels = {
-        key: batch[key].clone() for key in batch if key.rpartition("/")[2] in ("labels", "teacher_labels")
-    }
-    for values in labels.values():
-        values[real:] = IGNORE_INDEX
-    return {**batch, **labels}

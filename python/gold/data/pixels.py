@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gold.data.batch import Batch, unpad, unpad_prompts
+from gold.data.tensors import Tensors, unpad
 from gold.tokens.vision import Vision
 from gold.tokens.vocabulary import Vocabulary
 
@@ -40,7 +40,7 @@ class Pixels:
         return found
 
 
-def pixels_of(batch: Batch, vocabulary: Vocabulary, ids: str, mask: str) -> Pixels | None:
+def pixels_of(batch: Tensors, vocabulary: Vocabulary, ids: str, mask: str) -> Pixels | None:
     """For that model, and the rows under those keys."""
     if IMAGES not in batch or (vision := vocabulary.vision) is None:
         return None
@@ -51,19 +51,11 @@ def pixels_of(batch: Batch, vocabulary: Vocabulary, ids: str, mask: str) -> Pixe
 
 
 class Prompt(list[int]):
-    """Ids that take their images along to a sampler."""
+    """Ids that take along what a generator may need besides."""
 
     pixels: Pixels | None = None
-
-
-def prompts_of(batch: Batch, prefix: str, vocabulary: Vocabulary) -> list[list[int]]:
-    prompts = unpad_prompts(batch, prefix)
-    if IMAGES not in batch or (vision := vocabulary.vision) is None:
-        return prompts
-    found = list(map(Prompt, prompts))
-    for prompt, images in zip(found, batch[IMAGES].rows, strict=True):
-        prompt.pixels = Pixels(vision, images) if images else None
-    return list(found)
+    key: str = ""
+    """In `gold generate`, what stands for the prompt's row."""
 
 
 def joined_pixels(prompts: Iterable[list[int]]) -> Pixels | None:

@@ -1,21 +1,36 @@
 """Which of several teachers a row learns from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.data.stored import TeacherInfo
 
 
+@dataclass(frozen=True)
 class Router:
-    def __init__(self, weights: Mapping[str, float], stores: Mapping[str, TeacherInfo]) -> None:
-        """`weights` has every id. The teachers in `stores` can score only the rows that they stored."""
-        self.ids, self.weights, self.stores = list(weights), weights, stores
+    """Shares rows out among a run's teachers. The default is for one teacher, which has no id."""
 
-    def shares(self, episode: Episode) -> list[float]:
-        """Each teacher's share of the row. They add up to 1."""
-        if (wanted := episode.teacher_id) is None:
-            weights = [self.weights[id] * self._can_score(id, episode) for id in self.ids]
+    weights: Mapping[str | None, float] = field(default_factory=lambda: {None: 1.0})
+    """By id, each teacher's weight in a row that names none."""
+    stores: Mapping[str | None, TeacherInfo] = field(default_factory=dict)
+    """The teachers that are stores, and can score only the rows that they hold."""
+
+    @property
+    def ids(self) -> list[str | None]:
+        return list(self.weights)
+
+    @property
+    def reads_teacher_id(self) -> bool:
+        return None not in self.weights
+
+    def shares(self, example: Example) -> list[float]:
+        """Returns each teacher's share of the row. They add up to 1."""
+        if not self.reads_teacher_id:
+            return [1.0]
+        if (wanted := example.teacher_id) is None:
+            weights = [self.weights[id] * self._can_score(id, example) for id in self.ids]
             if not sum(weights):
                 raise RefusedRowError(
                     "it has no teacher_id, and no teacher with a weight above 0 can score it"
@@ -28,19 +43,23 @@ class Router:
             raise RefusedRowError(
                 f"its teacher_id is {wanted!r:.80}, but the teachers are {self.ids}. Give one, or none"
             )
-        if not self._can_score(wanted, episode):
+        if not self._can_score(wanted, example):
             raise RefusedRowError(
                 f"its teacher {wanted!r} is a store, which has no scores for it. Add it with `gold generate`"
             )
         return [float(id == wanted) for id in self.ids]
 
-    def main_teacher(self, episode: Episode) -> str:
-        """The first with the largest share."""
-        shares = self.shares(episode)
-        return self.ids[shares.index(max(shares))]
+    def main_teacher(self, example: Example) -> int:
+        """Returns the index of the first teacher with the largest share."""
+        shares = self.shares(example)
+        return shares.index(max(shares))
 
-    def _can_score(self, id: str, episode: Episode) -> bool:
+    def has_store(self, shares: Sequence[float]) -> bool:
+        """Whether a store has a share of a row, which must then keep its text."""
+        return any(share and id in self.stores for id, share in zip(self.ids, shares, strict=True))
+
+    def _can_score(self, id: str | None, example: Example) -> bool:
         if (store := self.stores.get(id)) is None:
             return True
-        own = episode.stored and episode.stored.teacher
+        own = example.stored and example.stored.teacher
         return own is not None and (own.fingerprint, own.vocabulary) == (store.fingerprint, store.vocabulary)

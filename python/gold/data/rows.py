@@ -1,4 +1,4 @@
-"""Reads a row of a data set, in any of its shapes, as an episode."""
+"""Reads a row of a data set, in any of its shapes, as an example."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from typing import Any
 from gold.data import stored
 from gold.data.cells import Label, as_written
 from gold.data.downloads import downloading
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.images import MAX_IMAGE_BYTES, addresses_among, place_images, refuse_missing
 from gold.data.messages import (
     IMAGE_COLUMNS,
@@ -100,7 +100,7 @@ def prompt_rules(tokenizers: Iterable[Any]) -> PromptRules:
     return PromptRules(bool(chatting), tuple(filter(None, endings)), ANSWER_COLUMNS, is_blank_missing=True)
 
 
-def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
+def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
     if not isinstance(row, Mapping):
         raise ValueError(f"a row must be a mapping of columns, got {row!r:.80}")
     cells = _Cells(row)
@@ -162,7 +162,7 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
     weight *= math.prod(_weight(cells.values.get(name, 1.0), name) for name in ("weight", "loss_weight"))
     if context and isinstance(prompt, list) and not any(turn["role"] == "user" for turn in prompt):
         raise ValueError("it has no user's turn to add the privileged context to")
-    episode = Episode(
+    example = Example(
         *(prompt, answer, last_turn, prompt_turns, dict(options), weight, frozenset(cells.read)),
         privileged_context=context,
         row=row,
@@ -171,7 +171,7 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Episode:
             cells.values.get(cells.first(TEACHER_ID, "teacher id", "teacher-id", "teacherid"), "")
         ),
     )
-    return _with_stored(episode, cells.values) if is_stored else episode
+    return _with_stored(example, cells.values) if is_stored else example
 
 
 def _check_length(turns: list[Message]) -> None:
@@ -238,21 +238,21 @@ def _stored_text(cells: _Cells) -> tuple[str | list[Message], Any]:
     ) if "completion" in cells else None
 
 
-def _with_stored(episode: Episode, row: Mapping[str, Any]) -> Episode:
-    episode = replace(
-        episode, is_cut_off=bool(row.get("is_cut_off")), prompt_turns=row.get("prompt_turns", 0)
+def _with_stored(example: Example, row: Mapping[str, Any]) -> Example:
+    example = replace(
+        example, is_cut_off=bool(row.get("is_cut_off")), prompt_turns=row.get("prompt_turns", 0)
     )
-    is_edited = row.get("text_checksum") != stored.text_checksum(episode)
+    is_edited = row.get("text_checksum") != stored.text_checksum(example)
     teacher, scores = (
         stored.read_teacher(row[stored.TEACHER_COLUMN]),
         list(map(row.get, stored.SCORE_COLUMNS)),
     )
-    columns = episode.columns.union(stored.OWN_COLUMNS)
+    columns = example.columns.union(stored.OWN_COLUMNS)
     return replace(
-        episode,
+        example,
         stored=stored.Stored(teacher, is_edited, bool(row.get("is_by_teacher")), scores),
         columns=columns,
-        row=stored.with_source_values(episode.row),
+        row=stored.with_source_values(example.row),
     )
 
 

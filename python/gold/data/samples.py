@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gold.data.encoder import Encoder
-from gold.data.episode import Episode, Sample
+from gold.data.example import EncodedTurn, Example, Sample
 from gold.data.parts import GAP, Parts, read_parts
-from gold.data.turns import EncodedTurn
 from gold.tokens.calls import Tools, checked_call
 from gold.tokens.chat import Message
 from gold.tokens.reasoning import FIELDS, ReasoningForm
@@ -55,23 +54,24 @@ def _write_alike(encoders: Sequence[Encoder], prompts: Sequence[list[int]], part
 
 def with_sample(
     encoder: Encoder,
-    episode: Episode,
+    example: Example,
     prompt: list[int],
     ids: list[int],
     log_probabilities: Sequence[float] | None = None,
-) -> Episode:
-    """`episode`, finished by the `ids` that the encoder's model sampled after `prompt`."""
+    teacher: int | None = None,
+) -> Example:
+    """`example`, finished by the `ids` that the encoder's model sampled after `prompt`."""
     body, stop = encoder.vocabulary.split_at_stop(ids)
     text = encoder.vocabulary.tokenizer.decode(body, skip_special_tokens=True)
-    sample = Sample(body + stop, text, log_probabilities)
-    episode = replace(episode, stored=None, sample=sample, sampled_by=encoder.vocabulary.role)
-    if not episode.conversational:
-        return replace(episode, completion=encoder.vocabulary.text(body, False), is_cut_off=not stop)
-    episode = with_turn(episode, parse_sample(encoder, prompt, body, stop), not stop)
+    sample = Sample(body + stop, text, log_probabilities, teacher=teacher)
+    example = replace(example, stored=None, sample=sample, sampled_by=encoder.vocabulary.role)
+    if not example.conversational:
+        return replace(example, completion=encoder.vocabulary.text(body, False), is_cut_off=not stop)
+    example = with_turn(example, parse_sample(encoder, prompt, body, stop), not stop)
     if not gives_reasoning_apart(encoder):
-        return episode
-    assert episode.last_turn is not None
-    return replace(episode, sample=sample._replace(text=read_parts(episode.last_turn).answer))
+        return example
+    assert example.last_turn is not None
+    return replace(example, sample=sample._replace(text=read_parts(example.last_turn).answer))
 
 
 def gives_reasoning_apart(encoder: Encoder) -> bool:
@@ -85,17 +85,17 @@ def gives_reasoning_apart(encoder: Encoder) -> bool:
     return has_special_tags or bool(getattr(tokenizer, "response_template", None))
 
 
-def sampled_messages(episode: Episode) -> list[Message]:
+def sampled_messages(example: Example) -> list[Message]:
     """What a model added to a conversation, as reward functions read it."""
-    assert episode.sample is not None
-    assert not isinstance(episode.prompt, str)
-    last = episode.last_turn
-    if last is not None and episode.is_tool_loop:
+    assert example.sample is not None
+    assert not isinstance(example.prompt, str)
+    last = example.last_turn
+    if last is not None and example.is_tool_loop:
         is_in_mid_thought = not read_parts(last).is_closed
-        return [*episode.prompt[episode.prompt_turns :], _apart(last) if is_in_mid_thought else last]
-    if last is not None and read_parts(last).answer == episode.sample.text:
+        return [*example.prompt[example.prompt_turns :], _apart(last) if is_in_mid_thought else last]
+    if last is not None and read_parts(last).answer == example.sample.text:
         return [_apart(last)]
-    return [{"role": "assistant", "content": episode.sample.text}]
+    return [{"role": "assistant", "content": example.sample.text}]
 
 
 def _apart(message: Message) -> Message:
@@ -104,11 +104,11 @@ def _apart(message: Message) -> Message:
     return {key: value for key, value in with_fields.items() if key not in FIELDS[1:]}
 
 
-def with_turn(episode: Episode, parts: Parts, is_cut_off: bool) -> Episode:
+def with_turn(example: Example, parts: Parts, is_cut_off: bool) -> Example:
     """Reasoning that is not closed stays in the content, as a block with no end."""
     message = parts.message(ReasoningForm(has_field=parts.is_closed and not parts.tags))
     message = {key: value for key, value in message.items() if key not in FIELDS[1:]}
-    return replace(episode, completion=message["content"], last_turn=message, is_cut_off=is_cut_off)
+    return replace(example, completion=message["content"], last_turn=message, is_cut_off=is_cut_off)
 
 
 def parse_sample(

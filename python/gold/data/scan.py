@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
 from gold.data.cells import typed_rows
-from gold.data.episode import Episode, Excerpt
+from gold.data.example import Example, Excerpt
 from gold.data.images import (
     DeadLinkError,
     content_fingerprint,
@@ -61,57 +61,57 @@ class RowValidator:
         options: DataOptions,
         can_sample: bool,
         tokenizers: Sequence[Any],
-        check: Callable[[Episode], object] | None = None,
+        check: Callable[[Example], object] | None = None,
         router: Router | None = None,
-        with_tools: Callable[[Episode], Episode] | None = None,
+        with_tools: Callable[[Example], Example] | None = None,
     ) -> None:
-        """`check` raises for an episode that the teacher cannot score.
+        """`check` raises for an example that the teacher cannot score.
 
-        With a `router`, `tokenizers` are the student's and then those of its teachers.
+        In a run, `tokenizers` are the student's and then those of the `router`'s teachers.
         """
-        self._check, self.router, self._with_tools = check, router, with_tools
+        self._check, self.router, self._with_tools = check, router or Router(), with_tools
         self.can_sample, self._needs_conversations = can_sample, options.assistant_only_loss
         self.columns = ColumnOptions.columns_of(options)
         self._templates = list(map(Template, tokenizers))
         self.refusal_of_images = ""
         self._accepted: set[object] = set()
 
-    def __call__(self, row: Any) -> Episode:
-        episode = read_row(row, self.columns)
-        if episode.images and self.refusal_of_images:
+    def __call__(self, row: Any) -> Example:
+        example = read_row(row, self.columns)
+        if example.images and self.refusal_of_images:
             raise RefusedRowError(self.refusal_of_images)
-        for image in episode.images:
+        for image in example.images:
             open_image(image, self.columns, refresh=True)
         if self._with_tools is not None:
-            episode = self._with_tools(episode)
+            example = self._with_tools(example)
         if self._check is not None:
-            self._check(episode)
-        readers = [True, *(self.router.shares(episode) if self.router else [True] * len(self._templates))]
-        if episode.completion is None and not (self.can_sample or episode.has_earlier_answers):
+            self._check(example)
+        readers = [True, *self.router.shares(example)]
+        if example.completion is None and not (self.can_sample or example.has_earlier_answers):
             raise RefusedRowError(f"the row {NOTHING_TO_SAMPLE}")
-        if isinstance(episode.prompt, str):
+        if isinstance(example.prompt, str):
             if self._needs_conversations:
                 raise RefusedRowError(
                     "assistant_only_loss=True needs conversations, and this row is plain text"
                 )
-            return episode
+            return example
         # A template objects to the order of roles or to an empty field, so one row of a shape stands for all.
-        turns: list[Any] = [*without_images(episode).prompt, *filter(None, [episode.last_turn])]
+        turns: list[Any] = [*without_images(example).prompt, *filter(None, [example.last_turn])]
         shape = (
             tuple((turn["role"], not turn["content"].strip(), *turn) for turn in turns),
             tuple(len(turn.get("tool_calls", ())) for turn in turns),
-            tuple((name, type(value)) for name, value in episode.template_options.items()),
+            tuple((name, type(value)) for name, value in example.template_options.items()),
             tuple(map(bool, readers)),
         )
         if shape not in self._accepted:
-            is_prompt = episode.last_turn is None
+            is_prompt = example.last_turn is None
             for template in compress(self._templates, readers):
-                template.write(turns, episode.template_options, is_prompt)
+                template.write(turns, example.template_options, is_prompt)
                 if any("tool_calls" in turn for turn in turns):
-                    template.check_writes_calls(turns, episode.template_options, is_prompt)
+                    template.check_writes_calls(turns, example.template_options, is_prompt)
             if len(self._accepted) < _REMEMBERED_SHAPES:
                 self._accepted.add(shape)
-        return episode
+        return example
 
 
 @dataclass
@@ -160,8 +160,8 @@ class Scan:
     """Those of them with no privileged context, by the id of each teacher that they learn from."""
     contexts: int = 0
     """Rows with a privileged context."""
-    by_teacher: dict[str, "array[int]"] = field(default_factory=dict)
-    """The usable rows of each of several teachers."""
+    by_teacher: dict[str | None, "array[int]"] = field(default_factory=dict)
+    """The usable rows that each teacher has a share of, by its id."""
     fingerprint: str = ""
     """Of the usable rows. It covers an image's path, and not that file's bytes."""
     images_fingerprint: str = ""
@@ -171,13 +171,13 @@ class Scan:
     def unanswered(self) -> int:
         return self.conversations + self.texts - self.completions
 
-    def measure(self, episode: Episode, index: int) -> None:
+    def measure(self, example: Example, index: int) -> None:
         """Notes the row if it is among the longest."""
-        answer = len(stable_text(episode.last_turn or episode.completion).encode(errors="replace"))
-        if episode.is_document:
+        answer = len(stable_text(example.last_turn or example.completion).encode(errors="replace"))
+        if example.is_document:
             self.longest_document = max(self.longest_document, answer)
             return
-        prompt = len(stable_text([episode.prompt, episode.template_options]).encode(errors="replace"))
+        prompt = len(stable_text([example.prompt, example.template_options]).encode(errors="replace"))
         for longest, size in ((self.longest_prompts, prompt), (self.longest_answers, answer)):
             heapq.heappush(longest, (size, index))
             if len(longest) > _LONGEST:
@@ -214,7 +214,7 @@ def scan_dataset(
         if index in held_out:
             continue
         try:
-            episode = validate(row)
+            example = validate(row)
         except ValueError as error:
             if own_collator:
                 usable.append(index)
@@ -229,47 +229,46 @@ def scan_dataset(
                 found.faults.append(f"{place(dataset, name, index)}: {error}")
             continue
         usable.append(index)
-        read = {name: getattr(episode, name) for name in _FINGERPRINTED}
-        if episode.privileged_context:
-            read["privileged_context"] = episode.privileged_context
+        read = {name: getattr(example, name) for name in _FINGERPRINTED}
+        if example.privileged_context:
+            read["privileged_context"] = example.privileged_context
             found.contexts += 1
-        if episode.images:
-            read["images"] = list(map(fingerprint, episode.images))
+        if example.images:
+            read["images"] = list(map(fingerprint, example.images))
             found.pictured += 1
-        for image in episode.images:
+        for image in example.images:
             images_digest.update(content_fingerprint(image, validate.columns).encode(errors="replace"))
-        found.unread_images.update(unread_image_columns(episode))
-        if episode.teacher_id and not validate.router:
+        found.unread_images.update(unread_image_columns(example))
+        if example.teacher_id and not validate.router.reads_teacher_id:
             found.unread.add(TEACHER_ID)
-        if episode.row.get(_CONTEXT_COLUMN) and not validate.columns.use_privileged_context:
+        if example.row.get(_CONTEXT_COLUMN) and not validate.columns.use_privileged_context:
             found.unread.add(_CONTEXT_COLUMN)
-        teachers: list[str | None] = [None]
-        if validate.router:
-            read["teacher_id"] = episode.teacher_id
-            teachers = list(compress(validate.router.ids, validate.router.shares(episode)))
-            for id in filter(None, teachers):
-                found.by_teacher.setdefault(id, array("q")).append(index)
-        if episode.images and not episode.privileged_context:
+        if validate.router.reads_teacher_id:
+            read["teacher_id"] = example.teacher_id
+        teachers = list(compress(validate.router.ids, validate.router.shares(example)))
+        for id in teachers:
+            found.by_teacher.setdefault(id, array("q")).append(index)
+        if example.images and not example.privileged_context:
             found.uncaptioned.update(teachers)
-        if episode.has_earlier_turns_to_teach:
+        if example.has_earlier_turns_to_teach:
             found.several_answers.append(index)
         digest.update(stable_text(read).encode(errors="replace"))
-        found.conversations += episode.conversational
-        found.texts += not episode.conversational
-        found.completions += episode.completion is not None or episode.has_earlier_answers
-        found.raw_prompts += not (episode.conversational or episode.stored) and bool(episode.prompt)
-        found.reasoned += has_reasoning(episode)
-        is_answered = episode.completion is not None or episode.has_earlier_answers
-        is_teachers = episode.stored is not None and episode.stored.is_by_teacher
-        found.own_answers += is_answered and not (episode.is_document or is_teachers)
-        found.scored += bool(episode.stored and episode.stored.teacher.top_k)
-        found.weighted += episode.weight > 0
-        is_empty = episode.completion == "" and not episode.last_turn
-        found.instructive += own_collator or (episode.weight > 0 and not is_empty)
-        found.turned_prompts += episode.conversational and "prompt" in episode.columns
-        found.measure(episode, index)
+        found.conversations += example.conversational
+        found.texts += not example.conversational
+        found.completions += example.completion is not None or example.has_earlier_answers
+        found.raw_prompts += not (example.conversational or example.stored) and bool(example.prompt)
+        found.reasoned += has_reasoning(example)
+        is_answered = example.completion is not None or example.has_earlier_answers
+        is_teachers = example.stored is not None and example.stored.is_by_teacher
+        found.own_answers += is_answered and not (example.is_document or is_teachers)
+        found.scored += bool(example.stored and example.stored.teacher.top_k)
+        found.weighted += example.weight > 0
+        is_empty = example.completion == "" and not example.last_turn
+        found.instructive += own_collator or (example.weight > 0 and not is_empty)
+        found.turned_prompts += example.conversational and "prompt" in example.columns
+        found.measure(example, index)
         if len(usable) == 1:
-            found.other_columns = by_plain_name(episode.row).keys() - episode.columns
+            found.other_columns = by_plain_name(example.row).keys() - example.columns
     found.fingerprint, found.images_fingerprint = digest.hexdigest()[:16], images_digest.hexdigest()[:16]
     if not usable:
         raise ValueError(found.report() if found.unusable else f"{name} has no rows")
@@ -302,11 +301,11 @@ def check_contexts(scan: Scan, options: ContextOptions) -> None:
         )
 
 
-def has_reasoning(episode: Episode) -> bool:
-    if isinstance(episode.prompt, str):
+def has_reasoning(example: Example) -> bool:
+    if isinstance(example.prompt, str):
         return False
-    last = episode.last_turn or {"role": "assistant", "content": episode.completion or ""}
-    return any(turn["role"] == "assistant" and read_parts(turn).reasoning for turn in [*episode.prompt, last])
+    last = example.last_turn or {"role": "assistant", "content": example.completion or ""}
+    return any(turn["role"] == "assistant" and read_parts(turn).reasoning for turn in [*example.prompt, last])
 
 
 def preview(dataset: Any, name: str) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""The rows of a store, which `gold generate` writes: an episode, its teacher, and that teacher's scores."""
+"""The rows of a store, which `gold generate` writes: an example, its teacher, and that teacher's scores."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.tokens.chat import Message
 
@@ -105,27 +105,27 @@ def vocabulary_fingerprint(tokenizer: Any) -> str:
     return _digest(sorted(tokenizer.get_vocab().items()))
 
 
-def text_checksum(episode: Episode) -> str:
+def text_checksum(example: Example) -> str:
     """Stores hold it, so what it covers is fixed."""
-    text = episode.prompt, episode.completion, episode.last_turn, episode.template_options
-    return _digest([*text, episode.is_cut_off])
+    text = example.prompt, example.completion, example.last_turn, example.template_options
+    return _digest([*text, example.is_cut_off])
 
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def write_text(episode: Episode) -> dict[str, Any]:
-    """The columns that hold a finished episode."""
-    row = {"is_cut_off": episode.is_cut_off, "weight": episode.weight}
-    if isinstance(episode.prompt, str):
-        return {"prompt": episode.prompt, "completion": episode.completion, **row}
-    turns = [*episode.prompt, episode.last_turn or {"role": "assistant", "content": episode.completion}]
-    options = episode.template_options
+def write_text(example: Example) -> dict[str, Any]:
+    """The columns that hold a finished example."""
+    row = {"is_cut_off": example.is_cut_off, "weight": example.weight}
+    if isinstance(example.prompt, str):
+        return {"prompt": example.prompt, "completion": example.completion, **row}
+    turns = [*example.prompt, example.last_turn or {"role": "assistant", "content": example.completion}]
+    options = example.template_options
     return {
         "messages": list(map(_write_message, turns)),
         "chat_template_kwargs": _as_json(options),
-        "prompt_turns": episode.prompt_turns,
+        "prompt_turns": example.prompt_turns,
         **row,
     }
 

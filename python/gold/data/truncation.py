@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 from gold.data.encoder import Encoder
-from gold.data.turns import EncodedTurn, Turns
+from gold.data.example import EncodedTurn, Turns
 from gold.tokens.aligner import Aligner
 
 # Enough for a first group, such as a character in bytes.

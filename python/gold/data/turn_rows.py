@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gold.data.collator import GOLDCollator
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.images import without_images
 from gold.data.parts import read_parts
 from gold.data.rows import read_row
+from gold.data.tokenize import PairTokenizer
 from gold.tokens.chat import IMAGE, Message
 
 _REMEMBERED_SHAPES = 4096
@@ -23,7 +23,7 @@ class SingleTurn(NamedTuple):
 
     position: int
 
-    def of(self, conversation: Episode) -> Episode:
+    def of(self, conversation: Example) -> Example:
         """Returns the conversation up to that message, with only that message taught."""
         *earlier, answer = _messages(conversation)[: self.position + 1]
         prompt = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in earlier]
@@ -41,43 +41,43 @@ class SingleTurn(NamedTuple):
 
 
 class TurnSplitter:
-    """Finds the rows to split. `collators` has one for each teacher."""
+    """Finds the rows to split. `tokenizers` has one for each teacher."""
 
-    def __init__(self, collators: Sequence[GOLDCollator]) -> None:
-        self._collators = collators
+    def __init__(self, tokenizers: Sequence[PairTokenizer]) -> None:
+        self._tokenizers = tokenizers
         # Encoding is slow, and what a template keeps depends only on a conversation's shape.
         self._helps_by_shape: dict[object, bool] = {}
 
     def __call__(self, row: Any) -> list[SingleTurn]:
         """Returns the turns of `row` that each need a row. There are none if it is taught well whole."""
-        collator = self._collators[0]
-        episode = read_row(row, collator)
+        options = self._tokenizers[0].options
+        example = read_row(row, options)
         # A store has scores only for the conversation as a whole.
-        if episode.stored or not episode.has_earlier_turns_to_teach:
+        if example.stored or not example.has_earlier_turns_to_teach:
             return []
-        first = episode.prompt_turns if collator.completion_only_loss else 1
+        first = example.prompt_turns if options.completion_only_loss else 1
         turns = [
             SingleTurn(position)
-            for position, turn in enumerate(_messages(episode))
+            for position, turn in enumerate(_messages(example))
             if position >= first and turn["role"] == "assistant" and turn.get("weight") != 0
         ]
-        shape = _shape(episode)
+        shape = _shape(example)
         helps = self._helps_by_shape.get(shape)
         if helps is None:
-            helps = bool(turns) and self._helps(without_images(episode), turns)
+            helps = bool(turns) and self._helps(without_images(example), turns)
             if len(self._helps_by_shape) < _REMEMBERED_SHAPES:
                 self._helps_by_shape[shape] = helps
         return turns if helps else []
 
-    def _helps(self, episode: Episode, turns: list[SingleTurn]) -> bool:
-        def lost(each: Episode) -> int:
-            return sum(sum(collator._lost_tokens(each)) for collator in self._collators)
+    def _helps(self, example: Example, turns: list[SingleTurn]) -> bool:
+        def lost(each: Example) -> int:
+            return sum(sum(tokenizer.lost_tokens(each)) for tokenizer in self._tokenizers)
 
-        lost_whole = lost(episode)
-        return lost_whole > 0 and sum(lost(turn.of(episode)) for turn in turns) < lost_whole
+        lost_whole = lost(example)
+        return lost_whole > 0 and sum(lost(turn.of(example)) for turn in turns) < lost_whole
 
 
-def _messages(conversation: Episode) -> list[Message]:
+def _messages(conversation: Example) -> list[Message]:
     assert not isinstance(conversation.prompt, str)
     if conversation.completion is None:
         return conversation.prompt
@@ -85,7 +85,7 @@ def _messages(conversation: Episode) -> list[Message]:
     return [*conversation.prompt, last]
 
 
-def _shape(conversation: Episode) -> object:
+def _shape(conversation: Example) -> object:
     """All that decides whether a turn is lost, and none of the text."""
     turns = []
     for message in _messages(conversation):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.rows import read_row
 from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
@@ -30,7 +30,7 @@ class Window(NamedTuple):
     start: int
     end: int
 
-    def of(self, document: Episode) -> Episode:
+    def of(self, document: Example) -> Example:
         """The window as a raw prompt and its completion. Only the last one ends with a stop token."""
         text = document.completion or ""
         return replace(
@@ -55,9 +55,9 @@ class Splitter:
 
     def __call__(self, row: Any) -> list[Window]:
         """The windows of `row`. There are none unless it is a document that does not fit."""
-        episode = read_row(row, self.columns)
-        text = episode.completion or ""
-        if not (episode.is_document and self.may_split(len(text.encode()))):
+        example = read_row(row, self.columns)
+        text = example.completion or ""
+        if not (example.is_document and self.may_split(len(text.encode()))):
             return []
         offsets = [_offsets(each, text) for each in self.vocabularies]
         if max(map(len, offsets)) + _SPECIAL_TOKENS <= self.max_length:

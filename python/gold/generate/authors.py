@@ -9,8 +9,9 @@ import torch
 
 from gold.data.context import for_teacher
 from gold.data.encoder import Encoder
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.parts import read_parts
+from gold.data.pixels import Prompt
 from gold.data.rows import read_row
 from gold.data.samples import with_sample, with_turn
 from gold.data.stored import TEACHER_COLUMN, TeacherInfo, text_checksum, vocabulary_fingerprint, write_text
@@ -19,7 +20,7 @@ from gold.generate.keys import checksum
 from gold.generate.options import GenerateOptions
 from gold.generate.scores import compact, prompt_length, score_columns, whole_text, windows
 from gold.generate.tasks import LeftOut, Row, Task
-from gold.models.generation import sampling_config, seeded
+from gold.generation.base import sampling_config, seeded
 from gold.models.profile import check_fit, usable_length
 from gold.options.data import ColumnOptions
 from gold.tokens.reasoning import FIELDS
@@ -72,8 +73,9 @@ class TokenAuthor:
         results: dict[int, Row | LeftOut] = {}
         prompts: dict[int, list[int]] = {}
         for index, task in enumerate(tasks):
-            if task.episode.completion is None:
-                prompt = self._encoder.encode(for_teacher(task.episode, self._options)).prompt
+            if task.example.completion is None:
+                prompt = Prompt(self._encoder.encode(for_teacher(task.example, self._options)).prompt)
+                prompt.key = task.key
                 needed = len(prompt) + self._config.max_new_tokens
                 if needed > self._length:
                     results[index] = self._too_long(len(prompt), needed)
@@ -81,19 +83,18 @@ class TokenAuthor:
                     prompts[index] = prompt
         samples = {}
         if prompts:
-            keys = [tasks[index].key for index in prompts]
             with seeded(_device(), self._options.seed, int(tasks[0].key, 16)):
-                sampled = self._engine.sample(list(prompts.values()), self._config, keys)
+                sampled = self._engine.generator.generate(list(prompts.values()), self._config).ids
             samples = dict(zip(prompts, sampled, strict=True))
 
         unscored: dict[int, tuple[Row, Text]] = {}
         pieces: list[Text] = []
-        for index, (episode, _, _) in enumerate(tasks):
+        for index, (example, _, _) in enumerate(tasks):
             if index in results:
                 continue
             if index in samples:
-                episode = with_sample(self._encoder, episode, prompts[index], samples[index])
-            row, read = as_row(episode, index in samples, self.info, self._options)
+                example = with_sample(self._encoder, example, prompts[index], samples[index])
+            row, read = as_row(example, index in samples, self.info, self._options)
             text, prompt_size = whole_text(self._encoder, read), 0
             if len(text.ids) > self._length:
                 prompt_size = prompt_length(self._encoder, read)
@@ -156,22 +157,22 @@ def teacher_info(
 
 
 def as_row(
-    episode: Episode, is_new: bool, info: TeacherInfo, options: GenerateOptions
-) -> tuple[Row, Episode]:
-    """The row without its scores, and the episode that training's teacher would read from it."""
-    if options.reasoning == "drop" and not isinstance(episode.prompt, str):
-        last = read_parts(episode.last_turn or {"content": episode.completion})
+    example: Example, is_new: bool, info: TeacherInfo, options: GenerateOptions
+) -> tuple[Row, Example]:
+    """The row without its scores, and the example that training's teacher would read from it."""
+    if options.reasoning == "drop" and not isinstance(example.prompt, str):
+        last = read_parts(example.last_turn or {"content": example.completion})
         earlier = [
             {key: value for key, value in turn.items() if key not in FIELDS}
             | {"content": read_parts(turn).answer}
             if turn["role"] == "assistant"
             else turn
-            for turn in episode.prompt
+            for turn in example.prompt
         ]
-        episode = with_turn(replace(episode, prompt=earlier), last.without_reasoning(), episode.is_cut_off)
-    old = episode.stored
+        example = with_turn(replace(example, prompt=earlier), last.without_reasoning(), example.is_cut_off)
+    old = example.stored
     is_own = old is not None and old.is_by_teacher and not old.is_edited and old.teacher.name == info.name
     info = info._replace(context=options.teacher_context)
-    row = write_text(episode) | {TEACHER_COLUMN: info.to_json(), "is_by_teacher": is_new or is_own}
-    read = replace(read_row(row, ColumnOptions()), privileged_context=episode.privileged_context)
+    row = write_text(example) | {TEACHER_COLUMN: info.to_json(), "is_by_teacher": is_new or is_own}
+    read = replace(read_row(row, ColumnOptions()), privileged_context=example.privileged_context)
     return row | {"text_checksum": text_checksum(read)}, for_teacher(read, options)

@@ -168,7 +168,7 @@ class ChatAuthor:
             return self._client.request("POST", _PATH, body, self._client.first_choice)
 
     def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
-        asked = [task for task in tasks if task.episode.completion is None]
+        asked = [task for task in tasks if task.example.completion is None]
         replies = run_all([partial(self._reply, task) for task in asked])
         if any(isinstance(reply, LeftOut) and reply.is_server_error for reply in replies):
             # If a harmless question fails too, the fault is not with those prompts, and this raises.
@@ -212,13 +212,13 @@ class ChatAuthor:
         return _Reply(answer, tokens)
 
     def _request(self, task: Task) -> dict[str, Any]:
-        episode = for_teacher(task.episode, self._options)
-        assert not isinstance(episode.prompt, str)
+        example = for_teacher(task.example, self._options)
+        assert not isinstance(example.prompt, str)
         messages = [
             {key: value for key, value in with_arguments_as(str, turn).items() if not key.endswith("weight")}
-            for turn in episode.prompt
+            for turn in example.prompt
         ]
-        keywords = dict(episode.template_options)
+        keywords = dict(example.template_options)
         tools = [{"type": "function", "function": t} if "name" in t else t for t in keywords.pop("tools", ())]
         more = {
             name: value for name, value in (("tools", tools), ("chat_template_kwargs", keywords)) if value
@@ -233,8 +233,8 @@ class ChatAuthor:
         """`reply` is None for a row that came with its completion."""
         if isinstance(reply, LeftOut):
             return reply
-        episode = with_turn(task.episode, *reply.answer) if reply else task.episode
-        row, episode = as_row(episode, reply is not None, self.info, self._options)
+        example = with_turn(task.example, *reply.answer) if reply else task.example
+        row, example = as_row(example, reply is not None, self.info, self._options)
         if not self.info.top_k:
             return row
         tokens = reply.tokens if reply else []
@@ -251,7 +251,7 @@ class ChatAuthor:
                 "no scores, and are taught as text",
                 stacklevel=1,
             )
-        text = whole_text(self._encoder, episode)
+        text = whole_text(self._encoder, example)
         return row | score_columns(text, self._scores(text, tokens))
 
     def _check_tokenizer(self, tokens: list[WrittenToken]) -> None:

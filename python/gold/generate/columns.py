@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow
 
 from gold.data.cells import as_written
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.messages import is_missing
 from gold.data.rows import TEACHER_ID
 from gold.data.stored import (
@@ -59,12 +59,12 @@ class Columns:
         self._has_integers: set[str] = set()
         self._has_vast_integers: set[str] = set()
 
-    def see(self, episode: Episode, others: Mapping[str, Any]) -> None:
+    def see(self, example: Example, others: Mapping[str, Any]) -> None:
         self._used.update(
-            ["messages", "prompt_turns"] if episode.conversational else ["prompt", "completion"]
+            ["messages", "prompt_turns"] if example.conversational else ["prompt", "completion"]
         )
         self._used.update(
-            ["weight"] * (episode.weight != 1), ["chat_template_kwargs"] * bool(episode.template_options)
+            ["weight"] * (example.weight != 1), ["chat_template_kwargs"] * bool(example.template_options)
         )
         for name, value in others.items():
             old, new = self._types.get(name, _NULL), _type_of(value)
@@ -147,7 +147,7 @@ def _common_type(one: pyarrow.DataType | None, other: pyarrow.DataType | None) -
     return None
 
 
-def other_columns(row: Mapping[str, Any], episode: Episode) -> dict[str, Any]:
+def other_columns(row: Mapping[str, Any], example: Example) -> dict[str, Any]:
     """Those that gold did not read. One whose name would be read from the store gets another."""
     plain = {name: str(name).strip().lower() for name, value in row.items() if not is_missing(value)}
     return {
@@ -156,5 +156,5 @@ def other_columns(row: Mapping[str, Any], episode: Episode) -> dict[str, Any]:
             as_written(row[name]) if lower == TEACHER_ID else row[name]
         )
         for name, lower in plain.items()
-        if lower not in episode.columns and lower not in _FOLDED
+        if lower not in example.columns and lower not in _FOLDED
     }

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +11,13 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from gold.data.batch import pad
+from gold.data.pixels import Prompt
+from gold.data.tensors import pad
 from gold.generate.keys import checksum
 from gold.generate.options import LOCAL_TOP_K, GenerateOptions
 from gold.generate.spare import Spare
 from gold.generate.tasks import run_all
+from gold.generation.base import Generations, Generator
 from gold.loss.projections import LogitBuffer
 from gold.loss.top_k import TopK
 from gold.models.backbone import Backbones
@@ -47,12 +50,55 @@ class Engine(NamedTuple):
     profile: Profile
     defaults: GenerationConfig
     k: int
-    sample: Callable[[list[list[int]], GenerationConfig, list[str]], list[list[int]]]
-    """Takes prompts, the settings and the rows' keys, and returns each prompt's completion."""
+    generator: Generator
     score: Callable[[Sequence[Text]], list[TopK]]
     """The scored tokens of all texts, in any number of pieces."""
     traits: dict[str, Any]
     """What shapes the scores beside `identity`. A store goes on only while they stay the same."""
+
+
+class _VLLMGenerator(Generator):
+    """A teacher in a vLLM engine of this process."""
+
+    def __init__(self, llm: Any) -> None:
+        self._llm = llm
+        self.context: int = llm.llm_engine.model_config.max_model_len
+
+    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        results = self.run(sampling_requests(prompts, config, None, self.context))
+        return Generations([list(result.outputs[0].token_ids) for result in results])
+
+    def run(self, requests: Sequence[tuple[list[int], dict[str, Any]]]) -> list[Any]:
+        """Returns vLLM's result for each prompt with its settings."""
+        from vllm import SamplingParams
+
+        parameters = [SamplingParams(**settings | {"detokenize": False}) for _, settings in requests]
+        return self._llm.generate(
+            [{"prompt_token_ids": ids} for ids, _ in requests], parameters, use_tqdm=False
+        )
+
+
+@dataclass(frozen=True)
+class _SavingGenerator(Generator):
+    """A served teacher, each of whose completions is saved at once, so that none is ever asked for twice."""
+
+    teacher: ServedTeacher
+    spare: Spare
+    seed: int
+
+    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        settings = checksum([self.teacher.describe(), config.to_diff_dict(), self.seed])
+        jobs = zip(self.teacher.generator.jobs(prompts, config), prompts, strict=True)
+        return Generations(run_all([partial(self._fetch, job, prompt, settings) for job, prompt in jobs]))
+
+    def _fetch(self, job: Callable[[], list[int]], prompt: list[int], settings: str) -> list[int]:
+        assert isinstance(prompt, Prompt), "a reply is saved under its row's key"
+        request = checksum([settings, prompt])
+        ids = self.spare.reply(prompt.key, request)
+        if ids is None:
+            ids = job()
+            self.spare.save_reply(prompt.key, request, ids)
+        return ids
 
 
 def own_tokenizer(options: GenerateOptions) -> Any:
@@ -95,7 +141,7 @@ def in_transformers(options: GenerateOptions, tokenizer: Any) -> Engine:
         teacher.profile,
         model.generation_config,
         k,
-        lambda prompts, config, _: teacher.sample(prompts, config).ids,
+        teacher.generator,
         score,
         _local_traits(str(name), hub)
         | {"dtype": _dtype_name(model.dtype), "teacher_model_init_kwargs": checksum(given)},
@@ -127,18 +173,10 @@ def in_vllm(options: GenerateOptions, tokenizer: Any) -> Engine:
         llm = vllm.LLM(name, **arguments | extra)
     except TypeError as error:
         raise ValueError(f"vLLM refuses vllm_engine_kwargs: {error}") from error
-    context = llm.llm_engine.model_config.max_model_len
-
-    def run(requests: Sequence[tuple[list[int], dict[str, Any]]]) -> list[Any]:
-        parameters = [vllm.SamplingParams(**settings | {"detokenize": False}) for _, settings in requests]
-        return llm.generate([{"prompt_token_ids": ids} for ids, _ in requests], parameters, use_tqdm=False)
-
-    def sample(prompts: list[list[int]], config: GenerationConfig, _: list[str]) -> list[list[int]]:
-        results = run(sampling_requests(prompts, config, None, context))
-        return [list(result.outputs[0].token_ids) for result in results]
+    generator = _VLLMGenerator(llm)
 
     def score(texts: Sequence[Text]) -> list[TopK]:
-        results = run([(text.ids, scoring.scoring_settings(text, k)) for text in texts])
+        results = generator.run([(text.ids, scoring.scoring_settings(text, k)) for text in texts])
         return [
             top_k_of([text], [Entries.of_objects(result.prompt_logprobs).at(text.scored)], profile.head_width)
             for text, result in zip(texts, results, strict=True)
@@ -146,31 +184,18 @@ def in_vllm(options: GenerateOptions, tokenizer: Any) -> Engine:
 
     identity = describe_name(name, hub)
     identity["fingerprint"] = digest([str(identity["commit"] or name).encode()])
-    profile = profile._replace(context_length=context - 1)
+    profile = profile._replace(context_length=generator.context - 1)
     shaping = {key: extra[key] for key in _SHAPING_ENGINE_ARGUMENTS if key in extra}
     traits = _local_traits(name, hub) | {
         "dtype": _dtype_name(llm.llm_engine.model_config.dtype),
         "vllm_engine_kwargs": checksum(shaping),
     }
-    return Engine(tokenizer, identity, profile, generation_defaults(name, hub), k, sample, score, traits)
+    return Engine(tokenizer, identity, profile, generation_defaults(name, hub), k, generator, score, traits)
 
 
 def on_server(options: GenerateOptions, client: TeacherClient, spare: Spare) -> Engine:
     names = options.teacher_model_name_or_path, options.teacher_tokenizer_name_or_path
     teacher = ServedTeacher(client, *names, options.teacher_options, options.teacher_top_k)
-
-    def fetch(job: Callable[[], list[int]], key: str, request: str) -> list[int]:
-        """The completion that an earlier run saved, or else a new one, saved at once."""
-        ids = spare.reply(key, request)
-        if ids is None:
-            ids = job()
-            spare.save_reply(key, request, ids)
-        return ids
-
-    def sample(prompts: list[list[int]], config: GenerationConfig, keys: list[str]) -> list[list[int]]:
-        settings = checksum([teacher.describe(), config.to_diff_dict(), options.seed])
-        jobs = zip(teacher.sampling_jobs(prompts, config), keys, prompts, strict=True)
-        return run_all([partial(fetch, job, key, checksum([settings, ids])) for job, key, ids in jobs])
 
     return Engine(
         teacher.tokenizer,
@@ -178,7 +203,7 @@ def on_server(options: GenerateOptions, client: TeacherClient, spare: Spare) -> 
         teacher.profile,
         generation_defaults(teacher.tokenizer.name_or_path, options.teacher_options),
         teacher.k,
-        sample,
+        _SavingGenerator(teacher, spare, options.seed),
         lambda texts: [teacher.score(texts)],
         {SIGNATURE: teacher.server.signature},
     )

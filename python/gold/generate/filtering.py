@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.compute
 
 from gold.data.encoder import Encoder
-from gold.data.episode import Episode, Sample
+from gold.data.example import Example, Sample
 from gold.data.parts import read_parts
 from gold.data.rows import read_row
 from gold.data.samples import gives_reasoning_apart
@@ -28,22 +28,22 @@ from gold.tokens.vocabulary import Vocabulary
 
 def with_rewards(
     rewards: Rewards,
-    asked: Sequence[Episode],
+    asked: Sequence[Example],
     rows: Sequence[Row],
     tokenizer: Any,
     place: Callable[[int], str],
 ) -> list[Row]:
     """The data's own completions get no reward, and stay."""
-    written = [index for index, episode in enumerate(asked) if episode.completion is None]
-    episodes = [_answered(asked[index], rows[index], tokenizer) for index in written]
-    totals = rewards(episodes, lambda at: place(written[at])).totals
+    written = [index for index, example in enumerate(asked) if example.completion is None]
+    examples = [_answered(asked[index], rows[index], tokenizer) for index in written]
+    totals = rewards(examples, lambda at: place(written[at])).totals
     found = {
         index: float(total) for index, total in zip(written, totals, strict=True) if not math.isnan(total)
     }
     return [row | {REWARD_COLUMN: found.get(index)} for index, row in enumerate(rows)]
 
 
-def _answered(asked: Episode, row: Row, tokenizer: Any) -> Episode:
+def _answered(asked: Example, row: Row, tokenizer: Any) -> Example:
     """`asked` with the answer in `row` as its sample, which a reward reads as it would in training."""
     stored = read_row(row, ColumnOptions())
     text = read_parts(stored.last_turn).text(ReasoningForm()) if stored.last_turn else stored.completion or ""

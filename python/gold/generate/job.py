@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow
 from tqdm.auto import tqdm
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.data.rows import ANSWER_COLUMNS, prompt_rules, read_row
 from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
@@ -26,7 +26,7 @@ from gold.generate.keys import RowKeys, checksum
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare
 from gold.generate.tasks import LeftOut, Row, Task
-from gold.generate.writer import ROWS_A_SHARD, Shard, StoreWriter, check_free
+from gold.generate.writer import ROWS_A_SHARD, Shard, StoreWriter, check_store_is_free
 from gold.options.context import CONTEXT_OPTIONS
 from gold.options.data import ColumnOptions, DataOptions
 from gold.rollout.rewards import Rewards
@@ -77,7 +77,7 @@ def write_store(options: GenerateOptions) -> Outcome:
     """Writes the rows of this process that the store in `output_dir` lacks."""
     rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     folder = Path(str(options.output_dir)).expanduser()
-    check_free(folder)
+    check_store_is_free(folder)
     sources = _open_sources(options)
     rewards = Rewards(options.reward_funcs, options.reward_weights)
     reward_code = source_checksum(options.reward_funcs) if options.reward_funcs else None
@@ -140,11 +140,11 @@ class _Job:
         batch: list[_SourceRow] = []
         characters = 0
         for number in numbers:
-            episode, others = _read(rows[number], self.options)
-            task = Task(episode, shard.keys[number], place(rows, shard.split, number))
+            example, others = _read(rows[number], self.options)
+            task = Task(example, shard.keys[number], place(rows, shard.split, number))
             batch.append(_SourceRow(number, task, others))
             # The scores of a completion take a few hundred times the memory of its text.
-            characters += len(episode.completion or "")
+            characters += len(example.completion or "")
             if len(batch) == (self.options.batch_size or size) or characters >= MOST_ROW_CHARACTERS:
                 yield batch
                 batch, characters = [], 0
@@ -163,14 +163,14 @@ class _Job:
             if isinstance(result, LeftOut):
                 left_out[task.key] = result
                 continue
-            own = {"weight": task.episode.weight, "source_row": number, KEY_COLUMN: task.key}
+            own = {"weight": task.example.weight, "source_row": number, KEY_COLUMN: task.key}
             rows.append(self.columns.typed(others) | result | own)
             answered.append(task)
         if self.rewards:
-            episodes = [task.episode for task in answered]
+            examples = [task.example for task in answered]
             try:
                 rows = with_rewards(
-                    self.rewards, episodes, rows, self.author.tokenizer, lambda at: answered[at].place
+                    self.rewards, examples, rows, self.author.tokenizer, lambda at: answered[at].place
                 )
             except BaseException:
                 # The function can be mended, and the answers need not be written again.
@@ -193,10 +193,10 @@ def _index(rows: Any, scan: Scan, columns: Columns, row_keys: RowKeys, options: 
     """Gives each usable row its key, and shows it to `columns`."""
     keys, fingerprint = {}, ""
     for number in scan.usable:
-        episode, others = _read(rows[number], options)
-        columns.see(episode, others)
-        keys[number] = row_keys.of_episode(episode)
-        fingerprint = checksum([fingerprint, number, keys[number], episode.weight, others])
+        example, others = _read(rows[number], options)
+        columns.see(example, others)
+        keys[number] = row_keys.of_example(example)
+        fingerprint = checksum([fingerprint, number, keys[number], example.weight, others])
     return _Split(rows, scan, keys, fingerprint)
 
 
@@ -245,32 +245,32 @@ def _left_out(splits: dict[str, _Split], spare: Spare) -> dict[str, LeftOut]:
     return found
 
 
-def _read(row: Any, options: GenerateOptions) -> tuple[Episode, dict[str, Any]]:
-    episode = read_row(row, options)
-    others = other_columns(episode.row, episode)
-    if episode.privileged_context:
+def _read(row: Any, options: GenerateOptions) -> tuple[Example, dict[str, Any]]:
+    example = read_row(row, options)
+    others = other_columns(example.row, example)
+    if example.privileged_context:
         # Under this name no student reads it, and a teacher beside the store can.
-        others[GenerateOptions.privileged_context_column] = episode.privileged_context
-    if options.seq_kd and episode.completion is not None and episode.prompt:
-        has_parts = episode.last_turn is not None
-        others.setdefault("source_completion", episode.last_turn if has_parts else episode.completion)
+        others[GenerateOptions.privileged_context_column] = example.privileged_context
+    if options.seq_kd and example.completion is not None and example.prompt:
+        has_parts = example.last_turn is not None
+        others.setdefault("source_completion", example.last_turn if has_parts else example.completion)
         # Under its own name too, so that one reward function serves both the store and training.
-        for name, value in episode.row.items():
-            if name in episode.columns and name in ANSWER_COLUMNS and name != "completion":
+        for name, value in example.row.items():
+            if name in example.columns and name in ANSWER_COLUMNS and name != "completion":
                 others.setdefault(name, value)
-        episode = replace(episode, completion=None, last_turn=None, is_cut_off=False)
-    return episode, others
+        example = replace(example, completion=None, last_turn=None, is_cut_off=False)
+    return example, others
 
 
 def _scan(rows: Any, name: str, tokenizer: Any, options: GenerateOptions, quiet: bool) -> Scan:
-    def check(episode: Episode) -> None:
-        texts = [episode.prompt, episode.last_turn or episode.completion, episode.template_options]
-        if _characters([*texts, episode.privileged_context]) > MOST_ROW_CHARACTERS:
+    def check(example: Example) -> None:
+        texts = [example.prompt, example.last_turn or example.completion, example.template_options]
+        if _characters([*texts, example.privileged_context]) > MOST_ROW_CHARACTERS:
             raise ValueError(f"it is longer than a store's limit of {MOST_ROW_CHARACTERS:,} characters a row")
         if (
             tokenizer is None
-            and not episode.conversational
-            and (episode.completion is None or options.seq_kd)
+            and not example.conversational
+            and (example.completion is None or options.seq_kd)
         ):
             raise RefusedRowError("a chat server takes no raw text. Set chat_prompts=True")
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.stored import write_text
 from gold.models.identity import digest
 
@@ -27,8 +27,8 @@ class RowKeys:
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()
 
-    def of_episode(self, episode: Episode) -> str:
-        return self.of_text(write_text(episode), episode.completion is None, episode.privileged_context)
+    def of_example(self, example: Example) -> str:
+        return self.of_text(write_text(example), example.completion is None, example.privileged_context)
 
     def of_text(self, row: Mapping[str, Any], is_question: bool, context: str | None) -> str:
         """From a store's columns of text. If `is_question`, the answer is the teacher's, and does not count.

@@ -1,4 +1,4 @@
-"""From an episode's ids and a teacher's top k to the score columns of a row."""
+"""From an example's ids and a teacher's top k to the score columns of a row."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gold.data.encoder import Encoder
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.stored import SCORE_COLUMNS
 from gold.loss.top_k import LEAST_TAIL, TopK
 from gold.vllm.scoring import Text
@@ -27,18 +27,18 @@ CERTAIN = TokenScores([], [], 0.0)
 """For a token that the teacher wrote but did not score."""
 
 
-def whole_text(encoder: Encoder, episode: Episode) -> Text:
+def whole_text(encoder: Encoder, example: Example) -> Text:
     """With every token that any run may supervise."""
     text = Text([], [])
-    for context, completion in encoder.encode(episode).turns.values():
+    for context, completion in encoder.encode(example).turns.values():
         text.ids.extend(context + completion)
         text.scored.extend(range(len(text.ids) - len(completion), len(text.ids)))
     return text
 
 
-def prompt_length(encoder: Encoder, episode: Episode) -> int:
+def prompt_length(encoder: Encoder, example: Example) -> int:
     """How many ids of `whole_text` come before the last answer."""
-    *earlier, last = encoder.encode(episode).turns.values()
+    *earlier, last = encoder.encode(example).turns.values()
     return sum(len(context) + len(completion) for context, completion in earlier) + len(last.context)
 
 

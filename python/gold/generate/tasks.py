@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import Any, NamedTuple, TypeVar
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.models.collectives import in_background
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ Row = dict[str, Any]
 class Task(NamedTuple):
     """A row of the data that is to be stored."""
 
-    episode: Episode
+    example: Example
     key: str
     """Stands for the row's content, wherever in the data it is."""
     place: str

@@ -46,7 +46,7 @@ class Shard(NamedTuple):
     """The key of each of its rows, by the row's number in the split."""
 
 
-def check_free(folder: Path) -> None:
+def check_store_is_free(folder: Path) -> None:
     """A store may go on only in its own folder."""
     if folder.is_file():
         raise ValueError(f"output_dir is a file: {folder}")

@@ -11,17 +11,16 @@ import torch
 from accelerate import PartialState
 from tqdm.auto import tqdm
 
-from gold.data.collator import GOLDCollator
-from gold.data.episode import Episode
+from gold.data.example import Example, Sample
 from gold.data.parts import read_parts
-from gold.data.rows import read_row
+from gold.data.tokenize import ExampleTokenizer
 from gold.judging.options import final_answer
 from gold.loss.criterion import Result
-from gold.loss.plan import EpisodeBatch
 from gold.rollout.answers import Row, in_shares
 from gold.rollout.writer import Writer
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
+from gold.training.batch import StepBatch
 from gold.training.distiller import Distiller
 
 
@@ -65,17 +64,17 @@ def write_answers(name: str, writer: Writer, rows: Sequence[Row], batch_size: in
     return _in_batches(f"Answering with {name}", work, rows, batch_size)
 
 
-def _as_answer(episode: Episode) -> Answer:
-    assert episode.sample is not None
-    reasoning = read_parts(episode.last_turn).reasoning if episode.last_turn else None
-    return Answer(final_answer(episode), reasoning or "", not episode.is_cut_off, episode.sample.ids)
+def _as_answer(example: Example) -> Answer:
+    assert example.sample is not None
+    reasoning = read_parts(example.last_turn).reasoning if example.last_turn else None
+    return Answer(final_answer(example), reasoning or "", not example.is_cut_off, example.sample.ids)
 
 
 @torch.no_grad()
 def find_disagreements(
     distiller: Distiller,
     student: Any,
-    collator: GOLDCollator,
+    tokenizer: ExampleTokenizer,
     rows: Sequence[Row],
     answers: Sequence[Answer] | None,
     batch_size: int,
@@ -83,20 +82,23 @@ def find_disagreements(
     """In the student's `answers`, or with None in the rows' own completions."""
 
     def work(numbers: list[int]) -> list[list[Place]]:
-        batch, episodes = collator([rows[n] for n in numbers]), [read_row(rows[n], collator) for n in numbers]
+        batch = StepBatch.of_rows(tokenizer, [rows[number] for number in numbers])
         if answers is not None:
-            batch = collator.with_completions(batch, [answers[n].ids for n in numbers])
-            episodes = [replace(episode, stored=None) for episode in episodes]
-        distiller.submit([EpisodeBatch(batch, episodes)])
+            samples = [Sample(answers[number].ids, answers[number].text) for number in numbers]
+            answered = zip(batch.examples, samples, strict=True)
+            batch = batch.with_examples(
+                [replace(each, sample=own, stored=None) for each, own in answered], tokenizer
+            )
         places: dict[int, tuple[float, list[Place]]] = {}
         for result, pairing in zip(
-            distiller.score(student, batch, None).results, distiller.pairings, strict=True
+            distiller.loss(student, batch, None).results, distiller.pairings, strict=True
         ):
-            for row, found in enumerate(_places(result, pairing.criterion.aligner) if result else ()):
+            if result is None:
+                continue
+            for row, found in enumerate(_places(result, pairing.criterion.aligner)):
                 # Of several teachers, the one with the largest share of the row speaks.
-                share = 1 if result is None or result.plan.shares is None else result.plan.shares[row]
-                if share > places.get(row, (0,))[0]:
-                    places[row] = share, found
+                if result.plan.shares[row] > places.get(row, (0,))[0]:
+                    places[row] = result.plan.shares[row], found
         return [places[row][1] for row in range(len(numbers))]
 
     return _in_batches("Comparing with the teacher", work, range(len(rows)), batch_size)

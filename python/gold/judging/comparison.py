@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.judging.answers import Answer, Place
 from gold.judging.options import DESCRIPTIVE, JudgingOptions
 from gold.judging.scorers import Scores, means, repetition
@@ -33,7 +33,7 @@ class Comparison:
     """The first entrant is the baseline, and the last the teacher if there is one."""
 
     rows: Sequence[Row]
-    episodes: Sequence[Episode]
+    examples: Sequence[Example]
     references: list[str | None]
     numbers: Sequence[int] = ()
     """Where each row stands among all the held-out rows."""
@@ -134,11 +134,11 @@ class Comparison:
         lines = (
             {
                 "format_version": FORMAT_VERSION,
-                "prompt": _shown_prompt(episode),
+                "prompt": _shown_prompt(example),
                 "reference": reference,
                 "answers": {each.name: described(each, row) for each in self.entrants if each.answers},
             }
-            for row, (episode, reference) in enumerate(zip(self.episodes, self.references, strict=True))
+            for row, (example, reference) in enumerate(zip(self.examples, self.references, strict=True))
         )
         return "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines).encode(
             errors="replace"
@@ -146,31 +146,31 @@ class Comparison:
 
 
 def prepare_comparison(
-    rows: Sequence[Row], episodes: Sequence[Episode], options: JudgingOptions, limit: int | None
+    rows: Sequence[Row], examples: Sequence[Example], options: JudgingOptions, limit: int | None
 ) -> Comparison:
     """Of rows from all over the data. A document has no prompt to answer."""
-    asked = [number for number, episode in enumerate(episodes) if episode.prompt]
+    asked = [number for number, example in enumerate(examples) if example.prompt]
     if limit is not None and limit < len(asked):
         asked = [asked[index * len(asked) // limit] for index in range(limit)]
     references = []
     for number in asked:
         try:
-            references.append(options.reference(rows[number], episodes[number]))
+            references.append(options.reference(rows[number], examples[number]))
         except ValueError as error:
             raise ValueError(f"row {number}: {error}") from None
-    comparison = Comparison([rows[n] for n in asked], [episodes[n] for n in asked], references, asked)
-    is_by_teacher = all(each.stored and each.stored.is_by_teacher for each in comparison.episodes)
+    comparison = Comparison([rows[n] for n in asked], [examples[n] for n in asked], references, asked)
+    is_by_teacher = all(each.stored and each.stored.is_by_teacher for each in comparison.examples)
     comparison.is_agreement = is_by_teacher and options.answer_column is None
     return comparison
 
 
-def _shown_prompt(episode: Episode) -> Any:
+def _shown_prompt(example: Example) -> Any:
     """An image is a part, with its path or address if it has one."""
-    if isinstance(episode.prompt, str) or not episode.images:
-        return episode.prompt
+    if isinstance(example.prompt, str) or not example.images:
+        return example.prompt
     turns, images = (
-        [with_parts(turn) if IMAGE in turn["content"] else turn for turn in episode.prompt],
-        iter(episode.images),
+        [with_parts(turn) if IMAGE in turn["content"] else turn for turn in example.prompt],
+        iter(example.images),
     )
     for part in (part for turn in turns if isinstance(turn["content"], list) for part in turn["content"]):
         if part["type"] == "image" and isinstance(image := next(images), str):

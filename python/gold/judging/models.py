@@ -1,9 +1,8 @@
 """Judges a model that is loaded by its name, with no training run."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,29 +10,31 @@ import torch
 from accelerate import PartialState
 from torch.nn.functional import cross_entropy
 
-from gold.data.batch import IGNORE_INDEX, PREFIXES
-from gold.data.collator import GOLDCollator, Run
+from gold.data.collator import GOLDCollator
 from gold.data.order import UsableRows
 from gold.data.pixels import pixels_of
 from gold.data.rows import read_row
+from gold.data.tensors import IGNORE_INDEX, PREFIXES, Tensors
+from gold.data.tokenize import ExampleTokenizer, RunFacts
 from gold.data.windows import Splitter
+from gold.generation.base import as_greedy, sampling_config
+from gold.generation.local import ModelGenerator
 from gold.judging.answers import Answer, Place, find_disagreements, write_answers
 from gold.loss.criterion import Criterion
 from gold.loss.distributions import HeadDistributions
 from gold.loss.plan import Tokens
 from gold.loss.projections import LogitBuffer, project
 from gold.models.backbone import Backbone, Backbones
-from gold.models.generation import sample, sampling_config
 from gold.models.loading import load_model
 from gold.models.profile import Profile, usable_length
 from gold.models.vision import find_processor
 from gold.options.data import ColumnOptions
 from gold.options.loss import LossOptions
-from gold.rollout.answers import Row, as_greedy
+from gold.rollout.answers import Row
 from gold.rollout.writer import Writer
 from gold.teachers.local import LocalTeacher
 from gold.tokens.aligner import Aligner
-from gold.tokens.vocabulary import load_tokenizer
+from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.training.defaults.lengths import MOST_TOKENS, Longest, completion_room, readable_length, row_room
 from gold.training.distiller import Distiller, Pairing
 from gold.training.metrics import text_sizes
@@ -70,7 +71,7 @@ class Loaded:
             return args.max_length, args.max_completion_length
         collator = self._collator_with(self, MOST_TOKENS, 1)
         asked = [row for row in rows if not read_row(row, args).is_document]
-        longest = Longest.of(asked, collator)
+        longest = Longest.of(asked, ExampleTokenizer([collator.pair_tokenizer]))
         readable = readable_length([self.model], [self.profile.context_length])
         ceiling = min(args.max_length or readable, readable)
         # A right answer may be just a number, where the model first writes out its working.
@@ -98,7 +99,7 @@ class Loaded:
             **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
         )
         collator.prompt_rules = self._args.prompt_rules
-        collator._run = Run(
+        collator.pair_tokenizer.run = RunFacts(
             (self.profile.context_length, teacher.profile.context_length), has_checked_images=True
         )
         return collator
@@ -113,7 +114,12 @@ class Loaded:
 
     def answer(self, name: str, rows: Sequence[Row], role: str) -> list[Answer]:
         greedy = as_greedy(sampling_config(self.collator.aligner.student, self._answer_tokens))
-        writer = Writer(self.collator, role, partial(sample, self.model), greedy)
+        writer = Writer(
+            ExampleTokenizer([self.collator.pair_tokenizer]),
+            0 if role == "teacher" else None,
+            ModelGenerator(self.model),
+            greedy,
+        )
         return write_answers(name, writer, rows, self._args.batch_size)
 
     def disagreements(
@@ -124,12 +130,24 @@ class Loaded:
         distiller = Distiller(
             [Pairing(criterion, LocalTeacher(teacher.model, backbones, LogitBuffer()))], backbones
         )
-        return find_disagreements(distiller, self.model, collator, rows, answers, self._args.batch_size)
+        return find_disagreements(
+            distiller,
+            self.model,
+            ExampleTokenizer([collator.pair_tokenizer]),
+            rows,
+            answers,
+            self._args.batch_size,
+        )
 
 
 @torch.no_grad()
 def text_metrics(
-    model: Any, collator: GOLDCollator, rows: list[Any], batch_size: int, role: str = "student"
+    model: Any,
+    collator: Callable[[list[Any]], Tensors],
+    vocabulary: Vocabulary,
+    rows: list[Any],
+    batch_size: int,
+    role: str = "student",
 ) -> dict[str, float]:
     """As training reports them. The teacher reads its own context too."""
     backbone, buffer, totals = Backbone(model, "model"), LogitBuffer(), np.zeros(4)
@@ -140,12 +158,12 @@ def text_metrics(
             model,
             batch[f"{prefix}input_ids"],
             batch[f"{prefix}attention_mask"],
-            pixels_of(batch, collator.aligner.student, f"{prefix}input_ids", f"{prefix}attention_mask"),
+            pixels_of(batch, vocabulary, f"{prefix}input_ids", f"{prefix}attention_mask"),
         )
         predictions = HeadDistributions(
             hidden_states, tokens.positions, project(backbone.head, buffer, False)
         )
-        is_text, sizes = text_sizes(collator.aligner.student, tokens, batch["conversational"].numpy())
+        is_text, sizes = text_sizes(vocabulary, tokens, batch["conversational"].numpy())
         labels = torch.as_tensor(np.where(is_text, tokens.ids, IGNORE_INDEX))
         for first in range(0, len(labels), _TOKENS_AT_A_TIME):
             logits = predictions.logits(chunk := slice(first, first + _TOKENS_AT_A_TIME)).float()

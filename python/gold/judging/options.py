@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.messages import by_plain_name, read_answer
 from gold.data.parts import read_parts
 from gold.judging import scorers
@@ -72,10 +72,10 @@ class JudgingOptions:
                 scores[unused_name(name, [*_OWN_NAMES, *scores])] = values
         return scores
 
-    def reference(self, row: Row, episode: Episode) -> str | None:
+    def reference(self, row: Row, example: Example) -> str | None:
         """The right answer, if the data has one."""
         if self.answer_column is None:
-            return None if episode.completion is None else final_answer(episode)
+            return None if example.completion is None else final_answer(example)
         if (value := by_plain_name(row).get(self.answer_column.strip().lower())) is None:
             raise ValueError(
                 f"there is no {self.answer_column!r}, or it is blank. The columns are {list(row)}"
@@ -83,10 +83,10 @@ class JudgingOptions:
         return read_answer(row.get(self.answer_column, value), self.answer_column)
 
 
-def final_answer(episode: Episode) -> str:
+def final_answer(example: Example) -> str:
     """Without the reasoning. A tool call is a line of JSON."""
-    if not episode.conversational:
-        return episode.completion or ""
-    parts = read_parts(episode.last_turn or {"content": episode.completion or ""})
+    if not example.conversational:
+        return example.completion or ""
+    parts = read_parts(example.last_turn or {"content": example.completion or ""})
     calls = ({key: call["function"][key] for key in ("name", "arguments")} for call in parts.calls)
     return "\n".join(filter(None, [parts.answer, *(read_answer(call, "a call") for call in calls)]))

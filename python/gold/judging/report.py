@@ -9,7 +9,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader
 from wcwidth import wcswidth
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.judging.answers import Place
 from gold.judging.comparison import Comparison
 from gold.tokens.chat import IMAGE
@@ -40,8 +40,8 @@ def table_text(comparison: Comparison) -> str:
 
 def examples_text(comparison: Comparison, count: int, width: int) -> str:
     lines, label = [], max(wcswidth(visible(entrant.name)) for entrant in comparison.entrants)
-    for row, episode in enumerate(comparison.episodes[:count]):
-        lines.append("\n> " + visible(_cut(_prompt(episode, 1), 2 * width)))
+    for row, example in enumerate(comparison.examples[:count]):
+        lines.append("\n> " + visible(_cut(_prompt(example, 1), 2 * width)))
         for entrant in (entrant for entrant in comparison.entrants if entrant.answers):
             text, room = visible(entrant.answers[row].text), max(width - label - 5, 20)
             lines.append(f"  {visible(entrant.name):<{label}}  {text[:room]}" + "…" * (len(text) > room))
@@ -52,10 +52,10 @@ def _cut(text: str, size: int = _SHOWN_CHARACTERS) -> str:
     return text if len(text) <= size else f"{text[: size // 2]} … {text[-size // 2 :]}"
 
 
-def _prompt(episode: Episode, turns: int = 20) -> str:
-    if isinstance(episode.prompt, str):
-        return episode.prompt
-    shown = episode.prompt[-turns:]
+def _prompt(example: Example, turns: int = 20) -> str:
+    if isinstance(example.prompt, str):
+        return example.prompt
+    shown = example.prompt[-turns:]
     return "\n".join(f"{turn['role']}: " * (len(shown) > 1) + turn["content"] for turn in shown).replace(
         IMAGE, "[image] "
     )

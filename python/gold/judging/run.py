@@ -8,30 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, TrainerCallback
+from transformers import TrainerCallback
 
-from gold.data.episode import Episode
-from gold.data.multi_teacher import teacher_name
+from gold.data.example import Example
 from gold.data.rows import read_row
+from gold.generation.local import ModelGenerator
 from gold.judging.answers import Answer, find_disagreements, write_answers
 from gold.judging.comparison import FORMAT_VERSION, TRAINED_ON, Comparison, Entrant, prepare_comparison
 from gold.judging.models import text_metrics
 from gold.judging.options import JudgingOptions, final_answer
 from gold.judging.report import SHOWN_ROWS
 from gold.judging.scorers import USUAL, means
-from gold.models.generation import sample
+from gold.models.collectives import on_any_process
 from gold.models.identity import digest
 from gold.models.loading import load_model
 from gold.models.precision.dtypes import compute_dtype
 from gold.models.sharding.setups import asked_sharding
 from gold.models.speed import tuned
 from gold.options.data import ColumnOptions
-from gold.rollout.answers import Row, without_scores
-from gold.rollout.writer import Sampler
+from gold.options.several import teacher_name
+from gold.rollout.answers import AnswerScorer, Row, without_scores
+from gold.rollout.writer import Writer
 from gold.teachers.averaged import AveragedTeacher
-from gold.teachers.own import OwnTeacher
+from gold.teachers.own import SelfTeacher
 from gold.teachers.protocol import Teacher
+from gold.training.batch import StepBatch
 from gold.training.defaults.memory import device_memory
+from gold.training.evaluation import as_when_saved, can_run_in_float32
 from gold.training.run import disk
 from gold.training.run.folder import FIRST_ANSWERS
 from gold.training.trainer import GOLDTrainer
@@ -58,8 +61,8 @@ def _is_live(teacher: Teacher) -> bool:
     return teacher.model is not None or teacher.is_remote
 
 
-def _stored_answer(episode: Episode) -> Answer:
-    return Answer(final_answer(episode), "", not episode.is_cut_off, [])
+def _stored_answer(example: Example) -> Answer:
+    return Answer(final_answer(example), "", not example.is_cut_off, [])
 
 
 class Judge(TrainerCallback):
@@ -67,6 +70,7 @@ class Judge(TrainerCallback):
 
     def __init__(self, trainer: GOLDTrainer, options: JudgingOptions) -> None:
         self._trainer, self._options, self._parts = trainer, options, trainer._parts
+        self._writers = trainer._step.writers
         rows = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
         self._comparison = held_out_comparison(rows, trainer.args, options)
         if self._parts.datasets.leaked_rows:
@@ -78,12 +82,13 @@ class Judge(TrainerCallback):
         self._best_metric = (trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
         wants_scores = options.scorers or options.answer_column or self._best_metric in USUAL
         if trainer.args.eval_strategy != "no" and wants_scores:
-            trainer._score_completions = self._score_completions
-            trainer._read_answer = lambda encoder, episode: final_answer(episode)
+            trainer._answer_scorer = AnswerScorer(
+                self._score_completions, lambda _, example: final_answer(example)
+            )
 
     def _score_completions(self, completions: list[str], rows: list[Row]) -> Mapping[str, float]:
-        episodes = [read_row(row, self._trainer.args) for row in rows]
-        self._references = self._references or list(map(self._options.reference, rows, episodes))
+        examples = [read_row(row, self._trainer.args) for row in rows]
+        self._references = self._references or list(map(self._options.reference, rows, examples))
         if all(reference is None for reference in self._references):
             self._references = [answer.text for answer in self._teachers_answers(rows)] or self._references
         return means(self._options.score(completions, rows, self._references))
@@ -93,7 +98,7 @@ class Judge(TrainerCallback):
             names = ", ".join(name.removeprefix("eval_") for name in metrics)
             raise ValueError(f"metric_for_best_model is {self._best_metric!r}, but the run has only {names}")
         if state.global_step == 0 and self._comparison.rows:
-            with self._trainer._answering():
+            with as_when_saved(self._trainer):
                 answers = self._answers("the untrained student", self._trainer.model)
             # A scorer that fails should do so before the run, and not after it.
             self._options.score(
@@ -109,11 +114,11 @@ class Judge(TrainerCallback):
     @property
     def _key(self) -> dict[str, Any]:
         prompts = digest(
-            repr(episode.prompt).encode(errors="replace") for episode in self._comparison.episodes
+            repr(example.prompt).encode(errors="replace") for example in self._comparison.examples
         )
         return {
             "format_version": FORMAT_VERSION,
-            "run_id": self._trainer._record["run_id"],
+            "run_id": self._trainer._files.record["run_id"],
             "prompts": prompts,
         }
 
@@ -124,12 +129,6 @@ class Judge(TrainerCallback):
                 return [Answer(*answer) for answer in saved["answers"]]
         return []
 
-    def _greedy(self, role: str, id: str | None) -> GenerationConfig:
-        greedy = self._trainer._greedy("student" if role == "student" else teacher_name(id))
-        if role == "student" and self._room is not None:
-            greedy.max_new_tokens = min(greedy.max_new_tokens, self._room)
-        return greedy
-
     @cached_property
     def _room(self) -> int | None:
         """The tokens that the student may write, where gold chose a limit with no answers to go by.
@@ -139,33 +138,32 @@ class Judge(TrainerCallback):
         trainer = self._trainer
         if "max_completion_length" not in self._parts.choices.replaced or trainer.args.defaults == "trl":
             return None
-        if not (self._is_live and all(episode.completion is None for episode in self._comparison.episodes)):
+        if not (self._is_live and all(example.completion is None for example in self._comparison.examples)):
             return None
         longest = max((len(each.ids) for each in self._teachers_answers(self._comparison.rows)), default=0)
         return max(2 * longest, _LEAST_ROOM)
 
-    def _write(
-        self, name: str, sampler: Sampler, id: str | None, role: str, rows: Sequence[Row]
-    ) -> list[Answer]:
-        trainer, greedy = self._trainer, self._greedy(role, id)
-        collator = self._parts.collator if role == "student" else self._parts.collator_of(id)
-        with tuned(trainer.args):
-            writer = trainer._writer(collator, role, sampler, greedy)
-            return write_answers(name, writer, rows, trainer.args.eval_batch_size)
+    def _write(self, name: str, writer: Writer, rows: Sequence[Row]) -> list[Answer]:
+        with tuned(self._trainer.args):
+            return write_answers(name, writer, rows, self._trainer.args.eval_batch_size)
 
     def _answers(self, name: str, model: Any) -> list[Answer]:
-        return self._write(name, partial(sample, model), None, "student", self._comparison.rows)
+        greedy = self._writers.greedy(None)
+        greedy.max_new_tokens = min(greedy.max_new_tokens, self._room or greedy.max_new_tokens)
+        return self._write(
+            name, self._writers.writer(None, ModelGenerator(model), greedy), self._comparison.rows
+        )
 
     def _judge_student(self, metrics: dict[str, float]) -> Entrant:
         """The saved student in float32, as `gold eval` runs it. `metrics` are of its last evaluation."""
         trainer, args = self._trainer, self._trainer.args
-        saved = None if trainer._can_run_in_float32 else self._load_saved_student()
-        model, is_exact = saved or trainer.model, saved is not None or trainer._can_run_in_float32
+        saved = None if can_run_in_float32(trainer) else self._load_saved_student()
+        model, is_exact = saved or trainer.model, saved is not None or can_run_in_float32(trainer)
         if not is_exact:
             self._comparison.caveats.append(
                 "The student ran as in training, so gold eval's scores may differ."
             )
-        with trainer._answering() if saved is None else nullcontext():
+        with as_when_saved(trainer) if saved is None else nullcontext():
             if is_exact and (compute_dtype(args) or saved is not None):
                 metrics = metrics | self._bits_per_byte(model)
             return Entrant("after", self._answers("the student", model), metrics)
@@ -182,17 +180,17 @@ class Judge(TrainerCallback):
         folder = Path(args.output_dir)
         # Another machine may not see the folder.
         is_there = any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
-        if trainer._on_any_process(is_too_large or not is_there):
+        if on_any_process(is_too_large or not is_there):
             return None
         options = {
             "dtype": "float32",
             "trust_remote_code": args.student_options.get("trust_remote_code", False),
         }
-        sees = self._parts.collator.aligner.student.vision is not None
+        sees = self._parts.student_vocabulary.vision is not None
         saved = None
         with suppress(torch.OutOfMemoryError):
             saved = load_model(str(folder), "model", options, sees=sees).to(args.device).eval()
-        return None if trainer._on_any_process(saved is None) else saved
+        return None if on_any_process(saved is None) else saved
 
     def _bits_per_byte(self, model: Any) -> dict[str, float]:
         """Of the held-out rows. Empty if some have no completion, which the evaluation then had written."""
@@ -202,29 +200,37 @@ class Judge(TrainerCallback):
         if any(read_row(row, trainer.args).completion is None for row in rows):
             return {}
         was_training = model.training
-        found = text_metrics(model.eval(), self._parts.collator, rows, trainer.args.eval_batch_size)
+        found = text_metrics(
+            model.eval(),
+            partial(StepBatch.of_rows, self._parts.tokenizer),
+            self._parts.student_vocabulary,
+            rows,
+            trainer.args.eval_batch_size,
+        )
         model.train(was_training)
         return {name: value for name, value in found.items() if name == "bits_per_byte"}
 
     def _teachers_answers(self, rows: Sequence[Row]) -> list[Answer]:
         """Each row is answered by its main teacher, or by its store. None is, if a store only scored one."""
-        trainer, router = self._trainer, self._parts.roster.router
-        episodes = [read_row(row, trainer.args) for row in rows]
+        writers, router = self._writers, self._parts.tokenizer.router
+        examples = [read_row(row, self._trainer.args) for row in rows]
         answers: dict[int, Answer] = {}
-        for _, teacher, id in self._parts.pairings:
-            own = [n for n, each in enumerate(episodes) if router is None or router.main_teacher(each) == id]
+        for index, (_, teacher, id) in enumerate(self._parts.pairings):
+            own = [n for n, example in enumerate(examples) if router.main_teacher(example) == index]
             if not _is_live(teacher):
-                if not all((stored := episodes[n].stored) and stored.is_by_teacher for n in own):
+                if not all((stored := examples[n].stored) and stored.is_by_teacher for n in own):
                     return []
-                answers |= {n: _stored_answer(episodes[n]) for n in own}
+                answers |= {n: _stored_answer(examples[n]) for n in own}
                 continue
-            name = "the teacher" if id is None else f"teacher {id!r}"
             # A teacher that follows the student answers differently at the end than at the start.
-            is_fixed = not isinstance(teacher, AveragedTeacher | OwnTeacher)
-            sampler = partial(trainer._answer_once, id, True) if is_fixed else teacher.sample
-            with trainer.accelerator.autocast():
-                written = self._write(name, sampler, id, "teacher", [rows[n] for n in own])
-            answers |= dict(zip(own, written, strict=True))
+            if isinstance(teacher, AveragedTeacher | SelfTeacher):
+                generator = writers.teachers_generator(index)
+            else:
+                generator = writers.answering_once(index, keeps_answers=True)
+            writer = writers.writer(index, generator, writers.greedy(index))
+            answers |= dict(
+                zip(own, self._write(teacher_name(id), writer, [rows[n] for n in own]), strict=True)
+            )
         return [answers[n] for n in range(len(rows))]
 
     def compare(self) -> Comparison:
@@ -237,14 +243,16 @@ class Judge(TrainerCallback):
             return {name: log[prefix + name] for name in _FROM_EVALUATION if prefix + name in log}
 
         after, stored = self._judge_student(metrics(last)), []
-        if not is_live and all(each.stored and each.stored.is_by_teacher for each in comparison.episodes):
-            stored = list(map(_stored_answer, comparison.episodes))
+        if not is_live and all(each.stored and each.stored.is_by_teacher for each in comparison.examples):
+            stored = list(map(_stored_answer, comparison.examples))
         comparison.entrants = [
             Entrant("before", self._first_answers(), metrics(first) if first["step"] == 0 else {}),
             after,
             Entrant(
                 "teacher",
-                self._teachers_answers(comparison.rows) if is_live or self._parts.roster.router else stored,
+                self._teachers_answers(comparison.rows)
+                if is_live or self._parts.tokenizer.router.reads_teacher_id
+                else stored,
                 metrics(last, "eval_teacher_"),
             ),
         ]
@@ -256,9 +264,9 @@ class Judge(TrainerCallback):
             comparison.references = [None] * len(stored)
         with trainer.accelerator.autocast(), tuned(trainer.args):
             comparison.places = find_disagreements(
-                trainer._distiller,
+                trainer._step.distiller,
                 trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model,
-                self._parts.collator,
+                self._parts.tokenizer,
                 # The page shows only the last turn of a tool loop, which cannot be scored by itself.
                 [] if self._parts.toolbox else comparison.rows[:SHOWN_ROWS],
                 after.answers if is_live else None,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gold._core import Atoms
-from gold.data.batch import Batch
+from gold.data.tensors import Tensors
 from gold.loss.backends import TopKBackend, backend_for, chunk_size_for
 from gold.loss.chunked import Track, WithGradients, run_chunks
 from gold.loss.chunks import Chunk, Scores, split
@@ -56,7 +56,7 @@ class Criterion:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_backends": {}}
 
-    def plan(self, batch: Batch) -> Plan:
+    def plan(self, batch: Tensors) -> Plan:
         return make_plan(to_host(batch), self.aligner, self.objective, self.options)
 
     def score(

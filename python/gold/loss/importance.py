@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from gold.data.batch import Batch
+from gold.data.tensors import SAMPLER_SCORES, Tensors
 from gold.loss.distributions import HeadDistributions
 from gold.loss.plan import Plan
 from gold.loss.projections import LogitBuffer, project
@@ -28,20 +28,20 @@ _LEAST_REMAINDER = 1e-7
 
 @torch.no_grad()
 def with_importance(
-    plan: Plan, hidden_states: Tensor, head: nn.Module | None, batch: Batch, temperature: float
+    plan: Plan, hidden_states: Tensor, head: nn.Module | None, batch: Tensors, temperature: float
 ) -> Plan:
     """`plan` with its importance weights, for samples that were drawn at `temperature`.
 
     It costs a pass over the head and one wait for the device, since kernels need their weights beforehand.
     """
     tokens = plan.student
-    if "sampler_log_probabilities" not in batch or not len(tokens.ids):
+    if SAMPLER_SCORES not in batch or not len(tokens.ids):
         return plan
     student = HeadDistributions(hidden_states, tokens.positions, project(head, LogitBuffer(), False))
     temperatures = [1.0] if plan.advantages is None else [1.0, temperature]
     current = _log_probabilities(student, plan.sampled_ids, temperatures)
     # Rows from the data have NaN. What is not finite in the student is reported by the loss.
-    sampler = batch["sampler_log_probabilities"].flatten()[tokens.positions + 1].double()
+    sampler = batch[SAMPLER_SCORES].flatten()[tokens.positions + 1].double()
 
     log_ratios = (current[0] - sampler).nan_to_num(0, 0, 0).numpy()
     before = log_ratios.cumsum() - log_ratios

@@ -1,17 +1,14 @@
 """From a batch's labels to the positions and groups that the loss supervises."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gold.data.batch import ADVANTAGE, IGNORE_INDEX, SHARE, Batch
-from gold.data.episode import Episode
+from gold.data.tensors import ADVANTAGE, IGNORE_INDEX, SHARE, Tensors
 from gold.loss import formats
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
@@ -72,17 +69,16 @@ class Plan:
     """Whether each student token is taught by its own template. It then counts as a group."""
     sampled_ids: NDArray[np.int64]
     """The student's tokens as the batch has them. Those in `student` may have been corrected."""
-    importance: NDArray[np.float64] | None = None
-    """A further weight for each student token, if older weights sampled it."""
-    shares: NDArray[np.float64] | None = None
-    """With several teachers, this one's share of each row. Unlike a weight, it scales the counts too."""
+    shares: NDArray[np.float64]
+    """This teacher's share of each row. Unlike a weight, it scales the counts too."""
     advantages: NDArray[np.float64] | None = None
     """What each row's sampled tokens count for in the policy gradient."""
+    importance: NDArray[np.float64] | None = None
+    """A further weight for each student token, if older weights sampled it."""
 
     @property
     def counts(self) -> list[float]:
-        if self.shares is None:
-            return [len(self.groups) + int(self.dictated.sum()), len(self.student.ids)]
+        """The supervised groups and the completion tokens, which the loss's two terms are means over."""
         tokens = self.shares[self.student.rows]
         return [float(tokens[self.groups[:, 0]].sum() + tokens[self.dictated].sum()), float(tokens.sum())]
 
@@ -119,32 +115,10 @@ class Plan:
 
     @property
     def _weight_by_token(self) -> NDArray[np.float64]:
-        rows = self.row_weights * (1 if self.shares is None else self.shares)
-        return rows[self.student.rows]
+        return (self.row_weights * self.shares)[self.student.rows]
 
 
-@dataclass(frozen=True)
-class EpisodeBatch:
-    """A batch on its way through a step."""
-
-    tensors: Batch
-    episodes: Sequence[Episode] = ()
-    """Its rows as text. Empty if a user's collator or loader chose the text."""
-    plans: Sequence[Plan] | None = None
-    """For each teacher, if they were made ahead and the labels are still the same."""
-
-    @property
-    def student_samples(self) -> list[int]:
-        """The rows that the student wrote, but for filler, which has no labels."""
-        has_labels = (self.tensors["labels"] != IGNORE_INDEX).any(dim=1)
-        return (self.tensors["on_policy"] & has_labels).nonzero()[:, 0].tolist()
-
-    def to(self, *_: Any, **__: Any) -> "EpisodeBatch":
-        """It stays on the host when it rides among a batch's values."""
-        return self
-
-
-def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptions) -> Plan:
+def make_plan(batch: Tensors, aligner: Aligner, objective: str, options: LossOptions) -> Plan:
     missing = [key for key in ("labels", "teacher_labels") if key not in batch]
     if missing:
         raise ValueError(f"the batch has no {' or '.join(missing)}; its keys are {list(batch)}")
@@ -156,9 +130,8 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
             f"labels has {rows} rows, but teacher_labels has {len(batch['teacher_labels'])} "
             f"and weight has shape {weights.shape}"
         )
-    shares, advantages = (
-        batch[key].double().numpy().copy() if key in batch else None for key in (SHARE, ADVANTAGE)
-    )
+    shares = batch[SHARE].double().numpy().copy() if SHARE in batch else np.ones(rows)
+    advantages = batch[ADVANTAGE].double().numpy().copy() if ADVANTAGE in batch else None
     student, teacher = Tokens.from_labels(batch["labels"]), Tokens.from_labels(batch["teacher_labels"])
     sampled_ids = student.ids.copy()
     for tokens, vocabulary in ((student, aligner.student), (teacher, aligner.teacher)):
@@ -176,11 +149,11 @@ def make_plan(batch: Batch, aligner: Aligner, objective: str, options: LossOptio
     else:
         groups = _by_position(*turns, aligner, skip_stop)
         dictated = np.zeros(len(student.ids), bool)
-        return Plan(student, teacher, groups, weights, dictated, sampled_ids, None, shares, advantages)
+        return Plan(student, teacher, groups, weights, dictated, sampled_ids, shares, advantages)
     groups, dictated = _with_formats(student, turns[0].bounds, groups, batch, aligner.student)
     if skip_stop:
         dictated &= ~np.isin(student.ids, aligner.student.stop_ids)
-    return Plan(student, teacher, groups, weights, dictated, sampled_ids, None, shares, advantages)
+    return Plan(student, teacher, groups, weights, dictated, sampled_ids, shares, advantages)
 
 
 def is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:
@@ -189,7 +162,11 @@ def is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:
 
 
 def _with_formats(
-    student: Tokens, turns: NDArray[np.int64], groups: NDArray[np.int64], batch: Batch, vocabulary: Vocabulary
+    student: Tokens,
+    turns: NDArray[np.int64],
+    groups: NDArray[np.int64],
+    batch: Tensors,
+    vocabulary: Vocabulary,
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """The groups that stand, and the dictated tokens. A sample's wrong opening is corrected in `student`."""
     conversational, on_policy, must_reason = (
@@ -212,7 +189,7 @@ def _with_formats(
     return groups, dictated
 
 
-def check_shape(batch: Batch, key: str, shape: tuple[int, ...]) -> None:
+def check_shape(batch: Tensors, key: str, shape: tuple[int, ...]) -> None:
     """`shape` is that of a model's input or output, without its features."""
     if shape != batch[key].shape:
         raise ValueError(

@@ -16,7 +16,7 @@ from gold.models.packing import Arranged, find_packer
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.check import check_rounding
 from gold.models.precision.quantisation import keep_unpacked
-from gold.models.sharding.head import Scored, score_inside, without_hooks
+from gold.models.sharding.head import WithLoss, score_inside, without_hooks
 from gold.models.sharding.weights import gathered, is_deepspeed_engine, is_partitioned, is_sharded
 from gold.models.transfer import for_model, to_host
 
@@ -88,9 +88,9 @@ class Backbone:
         model: nn.Module,
         input_ids: Tensor,
         attention_mask: Tensor,
-        score: Callable[[Tensor, nn.Module | None], Scored],
+        score: Callable[[Tensor, nn.Module | None], WithLoss],
         pixels: Pixels | None = None,
-    ) -> Scored:
+    ) -> WithLoss:
         """`score(hidden_states, head)`, at a time when the head's weights are whole."""
         if self.head is None or not (self.is_sharded or is_deepspeed_engine(model)):
             return score(self.hidden_states(model, input_ids, attention_mask, pixels), self.head)

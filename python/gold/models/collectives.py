@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import TypeVar
 
+import torch
 from accelerate import PartialState
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, reduce
+from torch import Tensor
+
+from gold.models.transfer import to_device
 
 T = TypeVar("T")
 
@@ -33,6 +37,19 @@ def on_main_process(action: Callable[[], T]) -> T:
     """Runs `action` on the main process, and gives every process its result or its error."""
     result = on_all_processes(action if PartialState().is_main_process else lambda: None)
     return gather_object([result])[0]
+
+
+def on_any_process(flag: bool) -> bool:
+    """Whether `flag` is set on some process. All of them call this together."""
+    return bool(sum_over_processes(torch.tensor(int(flag))))
+
+
+def sum_over_processes(values: Tensor) -> Tensor:
+    """From the host to the host. A process that is alone has no need to wait for its device."""
+    state = PartialState()
+    if state.num_processes == 1:
+        return values
+    return reduce(to_device(values, state.device), reduction="sum").cpu()
 
 
 def in_background(job: Callable[[], T]) -> Future[T]:

@@ -20,7 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, DynamicCache
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
-from gold.data.batch import pad
+from gold.data.tensors import pad
 from gold.models.cuda_graphs import as_graph
 from gold.models.loading import base_of
 from gold.models.packing import Packer, find_packer

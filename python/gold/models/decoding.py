@@ -22,9 +22,7 @@ _FINISHED_SHARE_ON_GPU, _FEWEST_FINISHED_ON_GPU = 0.5, 32
 def decode(model: Any, prompts: Sequence[list[int]], config: GenerationConfig) -> list[list[int]]:
     """What follows each prompt, with its stop token if it has one. `config` is plain."""
     limit, on_cpu = config.max_new_tokens, model.device == torch.device("cpu")
-    stop_ids = set(
-        torch.tensor([] if config.eos_token_id is None else config.eos_token_id).reshape(-1).tolist()
-    )
+    stop_ids = stop_ids_of(config)
     suppressed = to_device(config.suppress_tokens, model.device) if config.suppress_tokens else None
     samples: list[list[int]] = [[] for _ in prompts]
     # The samples whose rows are in the decoder, and what it has drawn for them since the host last looked.
@@ -43,6 +41,11 @@ def decode(model: Any, prompts: Sequence[list[int]], config: GenerationConfig) -
             decoder.keep(unfinished)
             open_samples = [open_samples[row] for row in unfinished]
     return samples
+
+
+def stop_ids_of(config: GenerationConfig) -> set[int]:
+    """transformers takes one id, several, or None."""
+    return set(torch.tensor([] if config.eos_token_id is None else config.eos_token_id).reshape(-1).tolist())
 
 
 def _choose(logits: Tensor, config: GenerationConfig, suppressed: Tensor | None) -> Tensor:

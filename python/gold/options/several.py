@@ -69,6 +69,11 @@ def own_options(entry: Any) -> dict[str, Any]:
     return dict(entry)
 
 
+def teacher_name(id: str | None) -> str:
+    """Returns what a message calls the teacher with that id."""
+    return "the teacher" if id is None else f"teacher {id!r}"
+
+
 @contextmanager
 def about_teacher(id: str | None) -> Iterator[None]:
     """Names one of several teachers in an error."""

@@ -1,18 +1,19 @@
 """Greedy answers to held-out rows, for scoring."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
-from transformers import GenerationConfig
 
 from gold.data.encoder import Encoder
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.parts import read_parts
 from gold.data.samples import gives_reasoning_apart
 from gold.data.stored import SCORE_COLUMNS, is_stored
+from gold.data.tokenize import TokenizedExample
 from gold.rollout.functions import USER_ERRORS, FunctionError, fail_together, own_copy
 from gold.rollout.writer import Writer
 
@@ -22,12 +23,6 @@ Scorer = Callable[[list[str], list[Row]], Mapping[str, float]]
 """From the student's completions and their rows to metrics."""
 
 
-def as_greedy(sampling: GenerationConfig) -> GenerationConfig:
-    greedy = copy.deepcopy(sampling)
-    greedy.do_sample, greedy.temperature, greedy.top_p, greedy.top_k = False, None, None, None
-    return greedy
-
-
 def without_scores(row: Row) -> Row:
     """`row`, but for a store's scores, which are most of its size and play no part in an answer."""
     return (
@@ -35,21 +30,13 @@ def without_scores(row: Row) -> Row:
     )
 
 
-def as_written(encoder: Encoder, episode: Episode) -> str:
+def as_written(encoder: Encoder, example: Example) -> str:
     """The last turn of a sample, as `score_completions` reads it."""
-    assert episode.sample is not None
-    if episode.last_turn is not None and gives_reasoning_apart(encoder):
-        return read_parts(episode.last_turn).answer
-    body, _ = encoder.vocabulary.split_at_stop(episode.sample.last_turn)
-    return encoder.vocabulary.text(body, episode.conversational)
-
-
-def answer(
-    writer: Writer, read: Callable[[Encoder, Episode], str], batch_size: int, rows: Sequence[Row]
-) -> list[str]:
-    """The writer's answer to each row, as `read` makes text of it."""
-    batches = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
-    return [read(writer.encoder, episode) for batch in batches for episode in writer.answer(batch)]
+    assert example.sample is not None
+    if example.last_turn is not None and gives_reasoning_apart(encoder):
+        return read_parts(example.last_turn).answer
+    body, _ = encoder.vocabulary.split_at_stop(example.sample.last_turn)
+    return encoder.vocabulary.text(body, example.conversational)
 
 
 def in_shares(work: Callable[[list[Any]], list[T]], items: Sequence[Any]) -> list[T]:
@@ -60,18 +47,41 @@ def in_shares(work: Callable[[list[Any]], list[T]], items: Sequence[Any]) -> lis
     return gather_object(work(share))[: len(items)]
 
 
-def score_answers(scorer: Scorer, answers: list[str], rows: list[Row]) -> dict[str, float]:
-    """What `score_completions` makes of the `answers` to `rows`. All processes call this together."""
+@dataclass(frozen=True)
+class AnswerScorer:
+    """Runs a `score_completions` function on a model's answers."""
 
-    def run() -> Any:
+    function: Scorer
+    read: Callable[[Encoder, Example], str] = as_written
+    """Makes the text that the function gets of a finished example."""
+
+    def score(
+        self,
+        writer: Writer,
+        tokenize: Callable[[Sequence[Row]], Sequence[TokenizedExample]],
+        dataset: Iterable[Row],
+        batch_size: int,
+    ) -> dict[str, float]:
+        """Returns the function's metrics for the answers to `dataset`. All processes call this together."""
+        rows = list(map(without_scores, dataset))
+
+        def answer(share: list[Row]) -> list[str]:
+            batches = (
+                tokenize(share[first : first + batch_size]) for first in range(0, len(share), batch_size)
+            )
+            return [
+                self.read(writer.encoder, example) for batch in batches for example in writer.submit(batch)()
+            ]
+
+        scores = fail_together(partial(self._call, in_shares(answer, rows), rows))
+        if not isinstance(scores, Mapping):
+            raise TypeError(f"score_completions must return a dict of numbers, got {scores!r:.80}")
+        return {name: float(value) for name, value in scores.items()}
+
+    def _call(self, answers: list[str], rows: list[Row]) -> Any:
         try:
-            return scorer(answers, [own_copy(dict(row)) for row in rows])
+            return self.function(answers, [own_copy(dict(row)) for row in rows])
         except FunctionError:
             raise
         except USER_ERRORS as error:
             raise FunctionError(f"score_completions raised {error!r}") from error
-
-    scores = fail_together(run)
-    if not isinstance(scores, Mapping):
-        raise TypeError(f"score_completions must return a dict of numbers, got {scores!r:.80}")
-    return {name: float(value) for name, value in scores.items()}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.samples import sampled_messages
 from gold.rollout.functions import (
     USER_ERRORS,
@@ -28,7 +28,7 @@ _LEAST_SPREAD = 1e-4
 
 class Rewarded(NamedTuple):
     values: Floats
-    """[episodes, functions], with NaN for None."""
+    """[examples, functions], with NaN for None."""
     totals: Floats
     """Their weighted sums. NaN where every function gave None."""
     metrics: list[tuple[str, float]]
@@ -66,9 +66,9 @@ class Rewards:
         return any(self._weights)
 
     def __call__(
-        self, episodes: Sequence[Episode], place: Callable[[int], str], state: Any = None
+        self, examples: Sequence[Example], place: Callable[[int], str], state: Any = None
     ) -> Rewarded:
-        """`place` names the row of an episode."""
+        """`place` names the row of an example."""
         metrics: list[tuple[str, float]] = []
         columns: dict[str, list[Any]] = defaultdict(list)
         shared = {
@@ -76,11 +76,11 @@ class Rewards:
             "log_metric": lambda name, value: metrics.append((name, float(value))),
             "log_extra": lambda column, values: columns[column].extend(values),
         }
-        values = np.full((len(episodes), len(self._functions)), np.nan)
+        values = np.full((len(examples), len(self._functions)), np.nan)
         for index, (function, name) in enumerate(
-            zip(self._functions, self.names, strict=True) if episodes else ()
+            zip(self._functions, self.names, strict=True) if examples else ()
         ):
-            results = _results(function, name, episodes, shared, place)
+            results = _results(function, name, examples, shared, place)
             values[:, index] = [_number(result, name, place, row) for row, result in enumerate(results)]
         totals = np.where(np.isnan(values).all(axis=1), np.nan, np.nansum(values * self._weights, axis=1))
         return Rewarded(values, totals, metrics, dict(columns))
@@ -94,44 +94,44 @@ def _of_environment(name: str) -> Function:
     return reward
 
 
-def _arguments(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
-    """The keywords of a reward function, each with a value for each episode. It may change them."""
+def _arguments(examples: Sequence[Example]) -> dict[str, list[Any]]:
+    """The keywords of a reward function, each with a value for each example. It may change them."""
     names = dict.fromkeys(
-        name for each in episodes for name in each.row if name not in ("prompt", "completion")
+        name for each in examples for name in each.row if name not in ("prompt", "completion")
     )
-    columns = {str(name): [each.row.get(name) for each in episodes] for name in names}
-    prompts, completions, ids = zip(*map(_texts, episodes), strict=True)
+    columns = {str(name): [each.row.get(name) for each in examples] for name in names}
+    prompts, completions, ids = zip(*map(_texts, examples), strict=True)
     texts = {"prompts": list(prompts), "completions": list(completions), "completion_ids": list(ids)}
     arguments = own_copy(columns | texts)
-    environments = [each.sample and each.sample.environment for each in episodes]
+    environments = [each.sample and each.sample.environment for each in examples]
     if any(each is not None for each in environments):
         arguments["environments"] = environments
     return arguments
 
 
-def _texts(episode: Episode) -> tuple[Any, Any, list[int]]:
+def _texts(example: Example) -> tuple[Any, Any, list[int]]:
     """A sample's prompt, completion and ids."""
-    assert episode.sample is not None
-    if isinstance(episode.prompt, str):
-        return episode.prompt, episode.sample.text, episode.sample.ids
-    prompt = episode.prompt[: episode.prompt_turns] if episode.is_tool_loop else episode.prompt
-    prompt = [with_parts(turn) if episode.images and IMAGE in turn["content"] else turn for turn in prompt]
-    return prompt, sampled_messages(episode), episode.sample.ids
+    assert example.sample is not None
+    if isinstance(example.prompt, str):
+        return example.prompt, example.sample.text, example.sample.ids
+    prompt = example.prompt[: example.prompt_turns] if example.is_tool_loop else example.prompt
+    prompt = [with_parts(turn) if example.images and IMAGE in turn["content"] else turn for turn in prompt]
+    return prompt, sampled_messages(example), example.sample.ids
 
 
 def _results(
     function: Function,
     name: str,
-    episodes: Sequence[Episode],
+    examples: Sequence[Example],
     shared: dict[str, Any],
     place: Callable[[int], str],
 ) -> Sequence[Any]:
     try:
-        results = call(function, **_arguments(episodes) | shared)
+        results = call(function, **_arguments(examples) | shared)
     except USER_ERRORS as error:
         # Only a call for each row can tell which is at fault.
-        arguments = _arguments(episodes)
-        for row in range(len(episodes)):
+        arguments = _arguments(examples)
+        for row in range(len(examples)):
             try:
                 call(function, **{key: values[row : row + 1] for key, values in arguments.items()} | shared)
             except USER_ERRORS as own:
@@ -141,10 +141,10 @@ def _results(
             f"the reward function {name} raised {error!r} on the batch that begins with {place(0)}"
         ) from error
     results = results.tolist() if hasattr(results, "tolist") else results
-    if not isinstance(results, list | tuple) or len(results) != len(episodes):
+    if not isinstance(results, list | tuple) or len(results) != len(examples):
         raise FunctionError(
             f"the reward function {name} must return a list with a number or None for each of its "
-            f"{len(episodes)} completions, got {results!r:.80}"
+            f"{len(examples)} completions, got {results!r:.80}"
         )
     return results
 

@@ -1,26 +1,26 @@
-"""Who writes a step's completions, and one call to that writer for all of them."""
+"""Decides who writes each of a step's completions, and calls each writer once for all of its rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress, islice
 from typing import Literal
 
 import numpy as np
-import torch
 
-from gold.data.batch import IGNORE_INDEX
-from gold.data.collator import GOLDCollator
-from gold.data.episode import Episode
+from gold.data.example import Example
+from gold.data.routing import Router
 from gold.data.scan import NOTHING_TO_SAMPLE
-from gold.loss.plan import EpisodeBatch
+from gold.data.tokenize import TokenizedExample
+from gold.models.collectives import on_any_process
 from gold.options.sampling import SamplingOptions
-from gold.rollout.writer import Writer, episodes_of
+from gold.options.several import teacher_name
+from gold.rollout.writer import Pending, Writer
 
 Source = Literal["student", "teacher", "data"]
 
 
 def draw_source(options: SamplingOptions, seed: int, step: int, steps: int) -> Source:
-    """Where the completions of one of `steps` steps come from. Every process draws the same."""
+    """Returns where the completions of `step`, of `steps` in all, come from. Every process draws the same."""
     warmup = options.lmbda_warmup_steps
     is_warm = step >= (warmup if warmup >= 1 else warmup * steps)
     if is_warm and np.random.default_rng([seed, step]).random() < options.lmbda:
@@ -31,76 +31,58 @@ def draw_source(options: SamplingOptions, seed: int, step: int, steps: int) -> S
 @dataclass(frozen=True)
 class Rollout:
     options: SamplingOptions
-    collator: GOLDCollator
-    writers: Mapping[str, Writer]
-    """The student and each teacher, by their names."""
-    on_any_process: Callable[[bool], bool]
+    router: Router
+    writer: Callable[[int | None], Writer]
+    """Gives the writer of the teacher with an index, or for None the student's."""
 
-    def complete(self, batches: Sequence[EpisodeBatch], source: Source) -> list[EpisodeBatch]:
-        """Gives `batches` the completions of `source`. Rows with none in the data are always sampled."""
-        return self.submit(batches, source)()
+    def submit(self, rows: Sequence[TokenizedExample], source: Source) -> Pending:
+        """Has the writers start on the completions of `source`. A row with none in the data always gets one.
 
-    def submit(self, batches: Sequence[EpisodeBatch], source: Source) -> Callable[[], list[EpisodeBatch]]:
-        """Starts on that. The result waits for the writers."""
-        options, tensors = self.options, [batch.tensors for batch in batches]
-        wanted = [
-            source != "data" or not has for batch in tensors for has in batch["has_completion"].tolist()
-        ]
-        can_write = options.can_sample or options.teacher_fills_in
-        # Agreeing waits for the device, so it is left out where all processes know the answer.
-        if source == "data" and not (self.on_any_process(any(wanted)) if can_write else any(wanted)):
-            return lambda: list(batches)
-        if not can_write:
-            raise ValueError(f"a row {NOTHING_TO_SAMPLE}")
-        by_teacher = source == "teacher" or (
-            source == "data" and options.seq_kd is not False and options.has_off_policy_steps
-        )
-        role = "teacher" if by_teacher else "student"
-        names = [name for batch in tensors for name in self.collator._choose_writers(batch, role)]
-        episodes, started = [each for batch in batches for each in episodes_of(batch)], []
-        for name in (name for name in self.writers if (name != "student") == by_teacher):
-            chosen = [is_wanted and own == name for own, is_wanted in zip(names, wanted, strict=True)]
-            if name != role and not self.on_any_process(any(chosen)):
-                continue
-            writer = self.writers[name]
-            prompts = compress(chain.from_iterable(map(writer.prompts, tensors)), chosen)
+        The result gives every row's example, and those that nobody wrote for as they were.
+        """
+        examples = [row.example for row in rows]
+        wanted = [place for place, row in enumerate(rows) if source != "data" or not row.has_completion]
+        started = []
+        for teacher, places in self._assign(rows, wanted, source).items():
             try:
-                started.append((name, chosen, writer.submit(list(compress(episodes, chosen)), list(prompts))))
+                started.append((places, self.writer(teacher).submit([rows[place] for place in places])))
             except FloatingPointError as error:
-                raise FloatingPointError(f"the {name} cannot sample: {error}") from None
+                name = "the student" if teacher is None else teacher_name(self.router.ids[teacher])
+                raise FloatingPointError(f"{name} cannot sample: {error}") from None
 
-        def finish() -> list[EpisodeBatch]:
-            filled = list(batches)
-            for name, chosen, wait in started:
-                finished = iter(wait())
-                rows = (next(finished) if is_chosen else None for is_chosen in chosen)
-                filled = [
-                    self._fill(each, list(islice(rows, len(each.tensors["input_ids"]))), name)
-                    for each in filled
-                ]
-            return filled
+        def finish() -> list[Example]:
+            for places, wait in started:
+                for place, example in zip(places, wait(), strict=True):
+                    examples[place] = example
+            return examples
 
         return finish
 
-    def _fill(self, loaded: EpisodeBatch, finished: Sequence[Episode | None], writer: str) -> EpisodeBatch:
-        """A row that is None stays as it is."""
-        episodes = [new or old for new, old in zip(finished, loaded.episodes, strict=False)]
-        samples = [each and each.sample for each in finished]
-        if any(sample.turns for sample in samples if sample):
-            # Several turns need the templates again, and an environment may have changed the prompt.
-            batch = {**loaded.tensors, **self.collator._collate(episodes), "weight": loaded.tensors["weight"]}
-        else:
-            ids = [sample.ids if sample else None for sample in samples]
-            batch = self.collator.with_completions(loaded.tensors, ids, sampled_by=writer)
-        if any(scores := [sample.log_probabilities if sample else None for sample in samples]):
-            batch["sampler_log_probabilities"] = _beside_labels(scores, batch["labels"])
-        return EpisodeBatch(batch, episodes)
+    def _assign(
+        self, rows: Sequence[TokenizedExample], wanted: list[int], source: Source
+    ) -> dict[int | None, list[int]]:
+        """Returns the writers that all processes must call, each with the places of this process's rows."""
+        options = self.options
+        if not (options.can_sample or options.teacher_fills_in):
+            if wanted:
+                raise ValueError(f"a row {NOTHING_TO_SAMPLE}")
+            return {}
+        # Agreeing waits for the device, so it is left out where all processes know the answer.
+        if source == "data" and not on_any_process(bool(wanted)):
+            return {}
+        wanted = [place for place in wanted if not self.router.has_store(rows[place].shares)]
+        teacher_fills_in = options.seq_kd is not False and options.has_off_policy_steps
+        if source == "student" or (source == "data" and not teacher_fills_in):
+            return {None: wanted}
+        by_teacher: dict[int | None, list[int]] = {index: [] for index in range(len(self.router.ids))}
+        for place in wanted:
+            by_teacher[_draw_teacher(rows[place])].append(place)
+        if len(by_teacher) == 1:
+            return by_teacher
+        return {index: places for index, places in by_teacher.items() if on_any_process(bool(places))}
 
 
-def _beside_labels(rows: Sequence[Sequence[float] | None], labels: torch.Tensor) -> torch.Tensor:
-    """Each row's values at its supervised positions, and NaN elsewhere."""
-    values = torch.full(labels.shape, torch.nan)
-    for row, (scores, supervised) in enumerate(zip(rows, labels != IGNORE_INDEX, strict=True)):
-        if scores:
-            values[row, supervised] = torch.tensor(scores[: supervised.sum()])
-    return values
+def _draw_teacher(row: TokenizedExample) -> int:
+    """Picks one of the row's teachers by their shares. The prompt is the seed, so it is always the same one."""
+    seed = zlib.crc32(np.array(row.student.prompt).tobytes())
+    return int(np.random.default_rng(seed).choice(len(row.shares), p=row.shares))

@@ -1,7 +1,7 @@
 """The answers that a teacher writes for rows that have none. Each is written once, and kept with the run."""
 
 import json
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from accelerate.utils import gather_object
@@ -9,43 +9,28 @@ from transformers import GenerationConfig
 
 from gold.data.images import fingerprint
 from gold.data.pixels import joined_pixels
-from gold.models.generation import Generations
+from gold.generation.base import Generations, Generator
 from gold.models.identity import digest
 
 FILE_NAME = "teacher_answers.json"
 FORMAT_VERSION = 1
 # An answer that never ends, and repeats this many tokens, is taken to be stuck in a loop.
 _LOOP_TOKENS = 16
-Write = Callable[[list[list[int]], GenerationConfig], Generations]
 
 
 class TeacherAnswers:
     """Every process holds all of them, since a row may go to another process in each epoch."""
 
     def __init__(self) -> None:
-        self._ids: dict[str, list[int]] = {}
+        self.ids: dict[str, list[int]] = {}
 
-    def answer(
-        self, teacher: str, write: Write, keeps: bool, prompts: list[list[int]], config: GenerationConfig
-    ) -> Generations:
-        """Has `write` answer those of `prompts` that are new. All processes call this together.
-
-        `teacher` tells one teacher's answers from another's. Without `keeps`, new ones are not remembered.
-        """
-        keys = [_key(teacher, prompt, config) for prompt in prompts]
-        new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in self._ids}
-        written: dict[str, list[int]] = {}
-        # A sharded teacher needs every process, even one that has nothing new.
-        if any(gather_object([bool(new)])):
-            written = dict(zip(new, write(list(new.values()), config).ids, strict=True))
-            for share in gather_object([written]) if keeps else ():
-                self._ids |= share
-        return Generations([self._ids[key] if key in self._ids else written[key] for key in keys])
+    def forget(self) -> None:
+        self.ids = {}
 
     def save(self, checkpoint: Path) -> None:
-        if self._ids:
+        if self.ids:
             (checkpoint / FILE_NAME).write_text(
-                json.dumps({"format_version": FORMAT_VERSION, "ids": self._ids})
+                json.dumps({"format_version": FORMAT_VERSION, "ids": self.ids})
             )
 
     def restore(self, checkpoint: Path) -> None:
@@ -54,7 +39,42 @@ class TeacherAnswers:
         saved = json.loads(path.read_bytes())
         if saved["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{path} has format {saved['format_version']}, which needs a newer gold")
-        self._ids = saved["ids"]
+        self.ids = saved["ids"]
+
+
+@dataclass(frozen=True)
+class AnsweringOnce(Generator):
+    """Asks `generator` only for the answers that `answers` lack."""
+
+    generator: Generator
+    answers: TeacherAnswers
+    teacher: str
+    """Tells one teacher's answers from another's."""
+    keeps_answers: bool
+    """Whether new ones are remembered."""
+
+    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        known, keys = self.answers.ids, [_key(self.teacher, prompt, config) for prompt in prompts]
+        new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in known}
+        written: dict[str, list[int]] = {}
+        # A sharded teacher needs every process, even one that has nothing new.
+        if any(gather_object([bool(new)])):
+            written = dict(zip(new, self.generator.generate(list(new.values()), config).ids, strict=True))
+            if self.keeps_answers:
+                for share in gather_object([written]):
+                    known.update(share)
+        return Generations([known[key] if key in known else written[key] for key in keys])
+
+
+@dataclass(frozen=True)
+class WithoutLoops(Generator):
+    """Cuts each of the answers of `generator` that is stuck."""
+
+    generator: Generator
+
+    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        answers = self.generator.generate(prompts, config).ids
+        return Generations([without_loop(ids, config.eos_token_id or []) for ids in answers])
 
 
 def _key(teacher: str, prompt: list[int], config: GenerationConfig) -> str:

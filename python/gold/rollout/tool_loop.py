@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 
 from gold.data.encoder import Encoder
-from gold.data.episode import Episode, Sample
+from gold.data.example import Encoded, EncodedTurn, Example, Sample
 from gold.data.parts import Parts
 from gold.data.samples import parse_sample, with_turn
-from gold.data.turns import Encoded, EncodedTurn
-from gold.models.collectives import in_background
+from gold.data.tokenize import TokenizedExample
+from gold.models.collectives import in_background, on_any_process
 from gold.rollout.functions import fail_together
 from gold.rollout.tools import Session, Toolbox
-from gold.rollout.writer import Writer
+from gold.rollout.writer import Pending, Writer
 from gold.tokens.calls import Tools
 from gold.tokens.chat import TAG
 
@@ -24,9 +24,9 @@ class _Running:
     """One sample. Its ids only ever grow, so those that were sampled are never encoded again."""
 
     def __init__(
-        self, episode: Episode, session: Session, prompt: list[int], encoder: Encoder, room: int
+        self, example: Example, session: Session, prompt: list[int], encoder: Encoder, room: int
     ) -> None:
-        self.episode, self.session, self._encoder, self.room = episode, session, encoder, room
+        self.example, self.session, self._encoder, self.room = example, session, encoder, room
         self.ids, self._prompt = copy.copy(prompt), prompt
         self._turn = EncodedTurn(prompt, [])
         self._turns: dict[int, EncodedTurn] = {}
@@ -45,10 +45,10 @@ class _Running:
         if not stop and self.room and len(body) == limit:
             return None
         before = self.ids[: len(self.ids) - len(self._turn.completion)]
-        tools = self.episode.template_options.get("tools") or ()
+        tools = self.example.template_options.get("tools") or ()
         parts, is_malformed = _read_turn(self._encoder, before, self._turn.completion, tools)
-        self._turns[len(self.episode.prompt)] = self._turn
-        self.episode, self.is_done = with_turn(self.episode, parts, not stop), True
+        self._turns[len(self.example.prompt)] = self._turn
+        self.example, self.is_done = with_turn(self.example, parts, not stop), True
         if not (parts.calls or is_malformed) or (most_turns is not None and len(self._turns) > most_turns):
             return None
         return partial(self._run, parts)
@@ -58,27 +58,27 @@ class _Running:
 
     def go_on(self) -> None:
         """With the results, unless they leave no room for an answer."""
-        episode = self.episode
-        assert episode.last_turn is not None
-        turns: list[Any] = [*episode.prompt, episode.last_turn, *self._results]
-        episode = replace(episode, prompt=turns, completion=None, last_turn=None)
+        example = self.example
+        assert example.last_turn is not None
+        turns: list[Any] = [*example.prompt, example.last_turn, *self._results]
+        example = replace(example, prompt=turns, completion=None, last_turn=None)
         # A vast result would take long to tokenize, and could never fit.
-        if len(between := self._encoder.after_last_turn(episode.shortened(self.room + 1))) < self.room:
-            self.episode, self._turn, self.is_done = episode, EncodedTurn(between, []), False
+        if len(between := self._encoder.after_last_turn(example.shortened(self.room + 1))) < self.room:
+            self.example, self._turn, self.is_done = example, EncodedTurn(between, []), False
             self.ids += between
             self.room -= len(between)
         else:
             self._is_out_of_room = True
 
-    def finished(self) -> Episode:
+    def finished(self, teacher: int | None) -> Example:
         ids, session = self.ids[len(self._prompt) :], self.session
         text = self._encoder.vocabulary.tokenizer.decode(ids, skip_special_tokens=True)
         turns = Encoded(self._prompt, self._turns)
-        is_short = self._is_out_of_room or self.episode.is_cut_off
+        is_short = self._is_out_of_room or self.example.is_cut_off
         sample = Sample(
-            ids, text, self._scores, turns, tuple(session.outcomes), session.environment, is_short
+            ids, text, self._scores, turns, tuple(session.outcomes), session.environment, is_short, teacher
         )
-        return replace(self.episode, sample=sample, sampled_by=self._encoder.vocabulary.role)
+        return replace(self.example, sample=sample, sampled_by=self._encoder.vocabulary.role)
 
 
 def _read_turn(encoder: Encoder, prompt: list[int], ids: list[int], tools: Tools) -> tuple[Parts, bool]:
@@ -116,43 +116,43 @@ def _read_turn(encoder: Encoder, prompt: list[int], ids: list[int], tools: Tools
 
 @dataclass(frozen=True)
 class ToolLoop(Writer):
-    """A writer whose `config.max_new_tokens` limits all of an episode's turns and results together."""
+    """A writer whose `config.max_new_tokens` limits all of an example's turns and results together."""
 
     toolbox: Toolbox
     most_turns: int | None
-    on_any_process: Callable[[bool], bool]
 
-    def submit(self, episodes: Sequence[Episode], prompts: list[list[int]]) -> Callable[[], list[Episode]]:
-        if not all(episode.prompt for episode in episodes):
-            raise ValueError(
-                "tools cannot follow rows through a loader of your own, or with dispatch_batches"
-            )
+    def submit(self, rows: Sequence[TokenizedExample]) -> Pending:
         self.toolbox.release()
-        started = fail_together(lambda: list(map(self.toolbox.start, episodes)))
-        if any(new.prompt != old.prompt for (new, _), old in zip(started, episodes, strict=True)):
-            batch = self.collator._collate([episode for episode, _ in started])
-            prompts = self.prompts(batch)
-            if batch["prompt_truncated"].any():
-                warnings.warn(
-                    "with the text from its environment's reset, a prompt is too long for max_length, and "
-                    "loses its start",
-                    stacklevel=1,
-                )
-        rows = [
-            _Running(*each, prompt, self.encoder, self.config.max_new_tokens)
-            for each, prompt in zip(started, prompts, strict=True)
+        started = fail_together(lambda: [self.toolbox.start(row.example) for row in rows])
+        room = self.config.max_new_tokens
+        loops = [
+            _Running(example, session, self._prompt(self._after_reset(row, example)), self.encoder, room)
+            for row, (example, session) in zip(rows, started, strict=True)
         ]
-        longest = max((len(row.ids) + row.room for row in rows), default=0)
-        while self.on_any_process(bool(active := [row for row in rows if not row.is_done])):
-            self._take_turns(active, longest)
-        return lambda: [row.finished() for row in rows]
+        longest = max((len(loop.ids) + loop.room for loop in loops), default=0)
+        while on_any_process(not all(loop.is_done for loop in loops)):
+            self._take_turns([loop for loop in loops if not loop.is_done], longest)
+        return lambda: [loop.finished(self.teacher) for loop in loops]
+
+    def _after_reset(self, row: TokenizedExample, example: Example) -> TokenizedExample:
+        """Returns `row` with the ids of `example`, whose prompt its environment may have added to."""
+        if example.prompt == row.example.prompt:
+            return row
+        row = self.tokenizer.tokenize(example)
+        if any(pair.prompt_truncated for pair in row.pairs if pair is not None):
+            warnings.warn(
+                "with the text from its environment's reset, a prompt is too long for max_length, and "
+                "loses its start",
+                stacklevel=1,
+            )
+        return row
 
     def _take_turns(self, rows: list[_Running], longest: int) -> None:
         config = copy.copy(self.config)
         # No row may outgrow what the model was going to read anyway.
         spare = min((longest - len(row.ids) for row in rows), default=1)
         config.max_new_tokens = limit = min(max((row.room for row in rows), default=1), spare)
-        ids, scores = self._sample([row.ids for row in rows], config)()
+        ids, scores = self.generator.generate([row.ids for row in rows], config)
         calling = {
             row: run
             for row, own, own_scores in zip(rows, ids, scores or [[]] * len(ids), strict=True)

@@ -16,7 +16,7 @@ from typing import Any
 from transformers.image_utils import is_pil_image
 from transformers.utils import get_json_schema
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.models.collectives import in_background
 from gold.rollout.functions import (
@@ -42,26 +42,26 @@ _NOT_TOOLS = ("reset", "get_reward")
 
 @dataclass(frozen=True)
 class Schemas:
-    """Shows an episode its tools. It holds no function, so a loader's workers can be given it."""
+    """Shows an example its tools. It holds no function, so a loader's workers can be given it."""
 
     by_environment: Mapping[str | None, list[dict[str, Any]]]
 
-    def __call__(self, episode: Episode) -> Episode:
-        if not episode.conversational:
+    def __call__(self, example: Example) -> Example:
+        if not example.conversational:
             raise RefusedRowError(
                 "tools need conversations, and this row is plain text. Set chat_prompts=True"
             )
-        tools = self.by_environment[self.environment(episode)]
+        tools = self.by_environment[self.environment(example)]
         return (
-            replace(episode, template_options={**episode.template_options, "tools": tools})
+            replace(example, template_options={**example.template_options, "tools": tools})
             if tools
-            else episode
+            else example
         )
 
-    def environment(self, episode: Episode) -> str | None:
+    def environment(self, example: Example) -> str | None:
         if None in self.by_environment:
             return None
-        if not isinstance(name := episode.row.get(ENVIRONMENT), str) or name not in self.by_environment:
+        if not isinstance(name := example.row.get(ENVIRONMENT), str) or name not in self.by_environment:
             known = list(self.by_environment)
             raise RefusedRowError(f"its {ENVIRONMENT} is {name!r:.80}, but environment_factory has {known}")
         return name
@@ -192,20 +192,20 @@ class Toolbox:
     def has_environments(self) -> bool:
         return bool(self._factories)
 
-    def start(self, episode: Episode) -> tuple[Episode, Session]:
-        """The episode's prompt, with what its environment adds to the last user's turn, and its tools."""
-        name, environment = self.schemas.environment(episode), None
+    def start(self, example: Example) -> tuple[Example, Session]:
+        """The example's prompt, with what its environment adds to the last user's turn, and its tools."""
+        name, environment = self.schemas.environment(example), None
         if name in self._factories:
             environment = self._idle[name].pop() if self._idle[name] else _make(self._factories[name])
         session = Session(self._functions(environment), environment, self.timeout)
         if environment is not None:
             self._sessions.append((name, session))
             # The column that picks an environment is not meant for it.
-            row = {key: value for key, value in episode.row.items() if name is None or key != ENVIRONMENT}
+            row = {key: value for key, value in example.row.items() if name is None or key != ENVIRONMENT}
             observation = _reset(environment, row)
-            episode = episode.with_question(lambda question: question + observation)
+            example = example.with_question(lambda question: question + observation)
         asked = replace(
-            episode, prompt_turns=len(episode.prompt), completion=None, last_turn=None, stored=None
+            example, prompt_turns=len(example.prompt), completion=None, last_turn=None, stored=None
         )
         return asked, session
 

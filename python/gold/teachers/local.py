@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
+from gold.generation.base import Generator
+from gold.generation.local import ModelGenerator
 from gold.loss.distributions import HeadDistributions
 from gold.loss.projections import LogitBuffer, project
 from gold.models.backbone import Backbones
-from gold.models.generation import Generations, sample
 from gold.models.identity import describe, weights_fingerprint
 from gold.models.loading import is_name, load_model, sharing_copy
 from gold.models.precision.dtypes import compute_dtype
@@ -58,8 +58,9 @@ class LocalTeacher:
         with backbone.frozen_head() as head:
             yield HeadDistributions(hidden_states, request.positions, project(head, self.buffer, False))
 
-    def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        return sample(self.model, prompts, config)
+    @property
+    def generator(self) -> Generator:
+        return ModelGenerator(self.model)
 
     def describe(self) -> dict[str, Any]:
         return self.identity

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
 
+from gold.generation.base import Generator
+from gold.generation.local import ModelGenerator
 from gold.loss.distributions import HeadDistributions
 from gold.loss.projections import project
-from gold.models.generation import Generations
 from gold.teachers.local import LocalTeacher
 from gold.teachers.protocol import Request
 
@@ -29,7 +30,7 @@ def leaves_base_alone(peft_config: Any) -> bool:
 
 
 @dataclass
-class OwnTeacher(LocalTeacher):
+class SelfTeacher(LocalTeacher):
     without_adapter: bool = False
 
     @contextmanager
@@ -49,9 +50,9 @@ class OwnTeacher(LocalTeacher):
             distributions = backbone.score(self.model, *inputs, keep, request.pixels).distributions
         yield distributions
 
-    def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        with self._teaching(self.model):
-            return super().sample(prompts, config)
+    @property
+    def generator(self) -> Generator:
+        return ModelGenerator(self.model, partial(self._teaching, self.model))
 
     def _reader(self, states: Tensor, head: nn.Module | None, positions: np.ndarray) -> Any:
         """The head may have an adapter too, and takes turns with the student's chunks."""

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import GenerationConfig
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.pixels import Pixels
+from gold.generation.base import Generator
 from gold.loss.distributions import Distributions
-from gold.models.generation import Generations
 from gold.models.profile import Profile
 from gold.vllm.scoring import Text
 
@@ -24,15 +23,17 @@ class Request(NamedTuple):
     attention_mask: Tensor
     positions: NDArray[np.int64]
     """In the flattened rows, the positions whose next token is to be predicted."""
-    episodes: Sequence[Episode]
+    examples: Sequence[Example]
     pixels: Pixels | None = None
 
     def only(self, rows: NDArray[np.int64]) -> "Request":
-        """`rows` are in order, and hold all of the positions."""
+        """Returns the request for just those `rows`, which are in order and hold all of the positions."""
+        if len(rows) == len(self.input_ids):
+            return self
         width = self.input_ids.shape[1]
         positions = np.searchsorted(rows, self.positions // width) * width + self.positions % width
-        episodes = [self.episodes[row] for row in rows] if self.episodes else ()
-        return Request(self.input_ids[rows], self.attention_mask[rows], positions, episodes, self.pixels)
+        examples = [self.examples[row] for row in rows] if self.examples else ()
+        return Request(self.input_ids[rows], self.attention_mask[rows], positions, examples, self.pixels)
 
     def texts(self) -> list[Text]:
         """Every row without its padding. One may have nothing to score."""
@@ -60,13 +61,15 @@ class Teacher(Protocol):
         """Whether it works while this process does. It is then asked a step ahead, and waited for late."""
 
     @property
-    def profile(self) -> Profile: ...
+    def profile(self) -> Profile:
+        """The size of its vocabulary, its stop tokens and how much it can read."""
 
     def submit(self, request: Request) -> AbstractContextManager[Distributions]:
         """May start the work, ahead of the step. Entering the result waits for it."""
 
-    def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        """For `seq_kd`."""
+    @property
+    def generator(self) -> Generator | None:
+        """What writes its own completions, if it can."""
 
     def describe(self) -> dict[str, Any]:
         """For the record: a `name`, `revision`, `commit` and `fingerprint`."""

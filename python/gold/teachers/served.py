@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -10,10 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 from transformers import GenerationConfig
 
+from gold.generation.base import Generations, Generator
 from gold.loss.distributions import Distributions
 from gold.loss.top_k import TopK
 from gold.models.collectives import in_background, on_all_processes
-from gold.models.generation import Generations
 from gold.models.identity import digest
 from gold.models.profile import Profile
 from gold.options.teacher import SERVED_TOP_K
@@ -24,6 +25,24 @@ from gold.vllm.scoring import COMPLETIONS, Entries, ScoringServer, Text
 
 T = TypeVar("T")
 _MOST_PADDING = 2048
+
+
+@dataclass(frozen=True)
+class ServedGenerator(Generator):
+    """Samples from a teacher's server."""
+
+    server: ScoringServer
+    head_width: int
+
+    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        return Generations(
+            _together(lambda: self.server.client.wait_for(self.jobs(prompts, config), COMPLETIONS))
+        )
+
+    def jobs(self, prompts: list[list[int]], config: GenerationConfig) -> list[Callable[[], list[int]]]:
+        """Returns, for each prompt, a function that fetches its completion's ids."""
+        # Without the model's config, only the tokenizer's size is known, and heads are often padded past it.
+        return self.server.sampling_jobs(prompts, config, self.head_width + _MOST_PADDING)
 
 
 class ServedTeacher:
@@ -58,6 +77,7 @@ class ServedTeacher:
         self.k = min(k or SERVED_TOP_K, profile.head_width)
         server.check_top_k(self.tokenizer("One, two")["input_ids"], self.k)
         server.take_signature(self.tokenizer)
+        self.generator = ServedGenerator(server, self.profile.head_width)
 
     def score(self, texts: Sequence[Text]) -> TopK:
         texts = [text for text in texts if text.scored]
@@ -65,19 +85,6 @@ class ServedTeacher:
 
     def submit(self, request: Request) -> AbstractContextManager[Distributions]:
         return _waiting(in_background(partial(self.score, request.texts())))
-
-    def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        def complete() -> list[list[int]]:
-            return self.server.client.wait_for(self.sampling_jobs(prompts, config), COMPLETIONS)
-
-        return Generations(_together(complete))
-
-    def sampling_jobs(
-        self, prompts: list[list[int]], config: GenerationConfig
-    ) -> list[Callable[[], list[int]]]:
-        """For each prompt, a function that fetches its completion's ids."""
-        # Without the model's config, only the tokenizer's size is known, and heads are often padded past it.
-        return self.server.sampling_jobs(prompts, config, self.profile.head_width + _MOST_PADDING)
 
     def describe(self) -> dict[str, Any]:
         """A server does not tell its weights, so the fingerprint is that of its model's name."""

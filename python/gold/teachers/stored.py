@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 from accelerate.utils import gather_object
-from transformers import GenerationConfig
 
-from gold.data.episode import Episode
+from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.data.stored import SCORE_COLUMNS, TeacherInfo
+from gold.generation.base import Generator
 from gold.loss.distributions import Distributions
 from gold.loss.top_k import TopK
-from gold.models.generation import Generations
 from gold.models.profile import Profile
 from gold.teachers.protocol import Request, Teacher
 from gold.tokens.chat import shared_length
@@ -23,11 +22,11 @@ from gold.vllm.scoring import Text
 _REMEDY = "Give the teacher too, or score the rows again with `gold generate`"
 
 
-def check_episode(store: TeacherInfo, has_teacher: bool, episode: Episode) -> None:
+def check_example(store: TeacherInfo, has_teacher: bool, example: Example) -> None:
     """Raises for a row that cannot be taught beside `store`. An answer with no scores is taught as text."""
-    stored = episode.stored
-    if stored is None or stored.teacher.top_k is None or episode.completion is None:
-        if not (has_teacher or episode.completion is not None or episode.has_earlier_answers):
+    stored = example.stored
+    if stored is None or stored.teacher.top_k is None or example.completion is None:
+        if not (has_teacher or example.completion is not None or example.has_earlier_answers):
             raise RefusedRowError(f"the row has no answer, and there is no teacher to write one. {_REMEDY}")
     elif stored.teacher.vocabulary != store.vocabulary:
         raise RefusedRowError(
@@ -67,30 +66,24 @@ class StoredTeacher:
         return self.live.profile if self.live else self.own_profile
 
     def submit(self, request: Request) -> AbstractContextManager[Distributions]:
-        episodes = request.episodes
-        is_stored = bool(episodes) and all(each.stored and each.stored.teacher.top_k for each in episodes)
+        examples = request.examples
+        is_stored = bool(examples) and all(each.stored and each.stored.teacher.top_k for each in examples)
         if self.live is not None and not all(gather_object([is_stored])):
             return self.live.submit(request)
-        if not episodes:
-            raise ValueError(
-                "a store's scores cannot follow rows through a GOLDCollator subclass or a loader of your "
-                "own, or with dispatch_batches. Give the teacher too"
-            )
         realised: list[int] = []
         columns: list[list[Any]] = [[], [], []]
-        for episode, text in zip(episodes, request.texts(), strict=True):
-            check_episode(self.info, False, episode)
+        for example, text in zip(examples, request.texts(), strict=True):
+            check_example(self.info, False, example)
             realised += map(text.ids.__getitem__, text.scored)
-            for column, values in zip(columns, _scores(episode, text), strict=True):
+            for column, values in zip(columns, _scores(example, text), strict=True):
                 column += values
         return nullcontext(
             TopK.of_lists(realised, columns[0], columns[1], self.profile.head_width, columns[2])
         )
 
-    def sample(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        if self.live is None:
-            raise ValueError("seq_kd needs a teacher beside the store")
-        return self.live.sample(prompts, config)
+    @property
+    def generator(self) -> Generator | None:
+        return None if self.live is None else self.live.generator
 
     def describe(self) -> dict[str, Any]:
         stored = {name: getattr(self.info, name) for name in ("name", "revision", "commit", "fingerprint")}
@@ -100,11 +93,11 @@ class StoredTeacher:
         }
 
 
-def _scores(episode: Episode, text: Text) -> list[list[Any]]:
+def _scores(example: Example, text: Text) -> list[list[Any]]:
     """The ids, the log-probabilities and the tail of each scored token."""
-    if episode.stored is None or episode.stored.teacher.top_k is None:
+    if example.stored is None or example.stored.teacher.top_k is None:
         return [[value] * len(text.scored) for value in ((), (), 0.0)]
-    ids, *columns = scores = episode.stored.scores
+    ids, *columns = scores = example.stored.scores
     if None in scores or len(set(map(len, scores))) > 1:
         raise ValueError(f"a row of the store has lost some of {', '.join(SCORE_COLUMNS)}. {_REMEDY}")
     places = [place for run in _runs(text.scored) for place in _find(text.ids, run, ids, columns[0])]

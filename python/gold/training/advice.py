@@ -15,33 +15,33 @@ from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.rollout.tools import Toolbox
 from gold.teachers.protocol import Teacher
+from gold.teachers.resolve import TeacherSpec
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import QUESTION, plain_template
 from gold.training.distiller import Pairing
-from gold.training.roster import Member
 
 # Rates below these move a model too little to measure.
 _LEAST_RATE, _LEAST_ADAPTER_RATE = 1e-6, 1e-5
 
 
 def advise_on_run(
-    members: Sequence[Member], pairings: Sequence[Pairing], student: Any, data: Scan | None
+    specs: Sequence[TeacherSpec], pairings: Sequence[Pairing], student: Any, data: Scan | None
 ) -> list[str]:
     """What holds for only some of several teachers names them."""
     about: dict[str, list[str | None]] = {}
-    for (id, args, found), (criterion, teacher, _) in zip(members, pairings, strict=True):
-        advice = _advise(args, criterion, student, data) if data else []
-        for message in advice + _advise_on_teacher(args, criterion, teacher, found.store):
+    for spec, (criterion, teacher, id) in zip(specs, pairings, strict=True):
+        advice = _advise(spec.args, criterion, student, data) if data else []
+        for message in advice + _advise_on_teacher(spec.args, criterion, teacher, spec.store):
             about.setdefault(message, []).append(id)
     messages = [
-        message if len(ids) == len(members) else f"teacher {' and '.join(map(repr, ids))}: {message}"
+        message if len(ids) == len(specs) else f"teacher {' and '.join(map(repr, ids))}: {message}"
         for message, ids in about.items()
     ]
     remedies = {
         "teacher_id": "there is only one teacher",
         "privileged_context": "use_privileged_context is off",
     }
-    if data and not all(member.is_only_a_store for member in members):
+    if data and not all(spec.is_bare_store for spec in specs):
         messages += [
             f"the column {name!r} does nothing, since {remedies[name]}" for name in sorted(data.unread)
         ]

@@ -3,15 +3,16 @@
 import json
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
 
 from gold.config import GOLDConfig
-from gold.data.batch import Batch, last_turns
+from gold.data.tokenize import TokenizedExample
 from gold.tokens.vocabulary import Vocabulary
+from gold.training.batch import StepBatch
 
 FILE_NAME = "completions.jsonl"
 _COLUMNS = ["step", "on_policy", "prompt", "completion"]
@@ -19,20 +20,19 @@ Record = dict[str, Any]
 
 
 def log_completions(
-    batches: Sequence[Batch],
-    columns: Mapping[tuple[int, int], Record],
+    batches: Sequence[StepBatch],
     step: int,
     vocabulary: Vocabulary,
     args: GOLDConfig,
     callbacks: Sequence[Any],
 ) -> None:
-    """Every process calls this, and the first writes for all. `columns` add to the rows of the file."""
+    """Every process calls this, and the first writes for all."""
+    rows = [row for batch in batches for row in batch.rows]
     records = gather_object(
         [
-            record
-            | {name: value for name, value in columns.get((number, row), {}).items() if name not in record}
-            for number, batch in enumerate(batches)
-            for row, record in _records(batch, step, vocabulary).items()
+            _record(row, step, vocabulary)
+            for row in rows
+            if row.student.is_supervised and not row.example.is_filler
         ]
     )
     if args.process_index != 0:
@@ -65,20 +65,15 @@ def rewind(folder: Path, step: int) -> None:
         file.truncate(size)
 
 
-def _records(batch: Batch, step: int, vocabulary: Vocabulary) -> dict[int, Record]:
-    rows = zip(
-        last_turns(batch, ""), batch["on_policy"].tolist(), batch["conversational"].tolist(), strict=True
-    )
-    return {
-        row: {
-            "step": step,
-            "on_policy": on_policy,
-            "prompt": vocabulary.tokenizer.decode(sample.context),
-            "completion": vocabulary.text(sample.completion, conversational),
-        }
-        for row, (sample, on_policy, conversational) in enumerate(rows)
-        if sample.completion
+def _record(row: TokenizedExample, step: int, vocabulary: Vocabulary) -> Record:
+    example, turn = row.example, row.student.last_turn
+    record = {
+        "step": step,
+        "on_policy": example.is_on_policy,
+        "prompt": vocabulary.tokenizer.decode(turn.context),
+        "completion": vocabulary.text(turn.completion, example.conversational),
     }
+    return record | {name: value for name, value in example.notes.items() if name not in record}
 
 
 def _to_wandb(records: list[Record], step: int, unique_prompts: bool) -> None:

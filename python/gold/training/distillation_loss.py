@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from gold.data.batch import Batch
+from gold.data.tensors import Tensors
 from gold.loss.criterion import Criterion
 from gold.loss.distributions import HeadDistributions
 from gold.loss.plan import check_shape
@@ -16,6 +17,7 @@ from gold.options.loss import LossOptions
 from gold.teachers.local import LocalTeacher
 from gold.tokens.aligner import Aligner
 from gold.training.distiller import Distiller, Pairing
+from gold.training.hooks import TensorBatch
 
 
 class DistillationLoss(Criterion):
@@ -48,15 +50,15 @@ class DistillationLoss(Criterion):
             LogitBuffer(),
         )
 
-    def count(self, batch: Batch) -> Tensor:
+    def count(self, batch: Tensors) -> Tensor:
         """[supervised groups, completion tokens] of a batch, on its device. Sum these over a step."""
-        return to_device(self.plan(batch).counts, batch["labels"].device)
+        return to_device(self.plan(batch).counts, batch["labels"].device, torch.long)
 
     def __call__(
         self,
         student: Tensor,
         teacher: Tensor,
-        batch: Batch,
+        batch: Tensors,
         *,
         student_head: nn.Module | None = None,
         teacher_head: nn.Module | None = None,
@@ -80,11 +82,12 @@ class DistillationLoss(Criterion):
         return self.score(student, student_head, distributions, plan, counts).loss
 
     def from_models(
-        self, student: nn.Module, teacher: nn.Module, batch: Batch, *, counts: Tensor | None = None
+        self, student: nn.Module, teacher: nn.Module, batch: Tensors, *, counts: Tensor | None = None
     ) -> Tensor:
         """The same, from two causal language models and a `GOLDCollator`'s batch, as the trainer does it.
 
         It finds each model's head, and spends no work on padding. A model may be wrapped or sharded.
         """
         local = LocalTeacher(teacher, self._backbones, self._teacher_buffer)
-        return Distiller([Pairing(self, local)], self._backbones).score(student, to_host(batch), counts).loss
+        distiller = Distiller([Pairing(self, local)], self._backbones)
+        return distiller.loss(student, TensorBatch(to_host(batch)), counts).loss

@@ -1,34 +1,30 @@
 """A run's data sets: each is scanned once, by one process for all, and then fed to a loader."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
+from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
 from gold.config import GOLDConfig
-from gold.data.adapter import collate_with_episodes
-from gold.data.batch import Batch, unpad_prompts
 from gold.data.cells import typed_rows
-from gold.data.collator import GOLDCollator
-from gold.data.episode import Excerpt
+from gold.data.example import Example, Excerpt
 from gold.data.holdout import HeldOut, trained_on
-from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, without_filler
+from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows
 from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset
+from gold.data.tensors import Tensors, unpad_prompts
 from gold.data.turn_rows import TurnSplitter
 from gold.data.windows import Splitter
-from gold.loss.plan import EpisodeBatch, Plan
+from gold.generation.base import seeded
 from gold.models.collectives import on_main_process
-from gold.models.transfer import to_host
 from gold.tokens.vocabulary import Vocabulary
+from gold.training.batch import StepBatch
 from gold.training.run.workers import shield_workers
-
-_AHEAD = "prepared_ahead"
-Planner = Callable[[Batch], list[Plan]]
 
 
 class Datasets:
@@ -137,26 +133,27 @@ class Datasets:
         whole = set(scan.several_answers)
         return UsableRows(dataset, scan.usable, {n: each for n, each in excerpts.items() if n not in whole})
 
-    def without_filler(
-        self, batch: EpisodeBatch, dataset: Any, batch_size: int, accelerator: Any
-    ) -> EpisodeBatch:
-        """An epoch's last `batch` itself, unless accelerate has filled it up."""
+    def count_filler(self, dataset: Any, batch_size: int, accelerator: Accelerator) -> int:
+        """Returns how many rows of this process's last batch in an epoch are repeats, which accelerate added."""
         args = self._args
         evens_out = accelerator.even_batches and not (accelerator.split_batches or args.dataloader_drop_last)
         if args.world_size == 1 or not evens_out or isinstance(dataset, IterableDataset):
-            return batch
+            return 0
         rows = len(self.training_rows(dataset)) * args.num_generations
-        tensors = without_filler(batch.tensors, rows, batch_size, args.process_index, args.world_size)
-        return EpisodeBatch(tensors, batch.episodes)
+        left_for_all = (rows - 1) % (args.train_batch_size * args.world_size) + 1
+        left_for_this = max(left_for_all - args.process_index * args.train_batch_size, 0)
+        return max(batch_size - left_for_this, 0)
 
     @property
     def _seed(self) -> int:
         return self._args.seed if self._args.data_seed is None else self._args.data_seed
 
 
-def equip(loader: Any, collator: GOLDCollator, planner: Planner, is_dispatched: bool) -> None:
-    """Has `loader` add each batch's episodes and plans, unless it sends only tensors from one process."""
-    # Batches are sampled for and planned on the host, and go to the device only to be scored.
+def wrap_dataloader(
+    loader: Any, collate: Callable[[Any], StepBatch] | None, align: Callable[[StepBatch], None]
+) -> None:
+    """Has one of Trainer's loaders make its batches with `collate`, and its workers `align` them too."""
+    # Batches are sampled for and aligned on the host, and go to the device only for the loss.
     loader.device = None
     loader = getattr(loader, "base_dataloader", loader)
     stream = getattr(loader.dataset, "dataset", None)
@@ -164,30 +161,66 @@ def equip(loader: Any, collator: GOLDCollator, planner: Planner, is_dispatched: 
         # Or else accelerate would deal this process's rows out once more.
         loader.dataset.num_processes, loader.dataset.process_index = 1, 0
     shield_workers(loader)
-    collate = loader.collate_fn
-    if not (is_dispatched or getattr(collate, "func", None) is _load):
-        is_the_runs = getattr(collate, "own", collate) is collator
-        # Without workers, planning had better wait until it is known which rows are sampled.
-        loader.collate_fn = partial(_load, collate, is_the_runs, planner if loader.num_workers else None)
+    if collate is not None:
+        # Without workers, aligning had better wait until it is known which rows are sampled for.
+        loader.collate_fn = partial(_collate_and_align, collate, align) if loader.num_workers else collate
+        loader.pin_memory = False
 
 
-def _load(collate: Any, is_the_runs: bool, planner: Planner | None, rows: Any) -> Batch:
-    batch, episodes = collate_with_episodes(collate, rows) if is_the_runs else (collate(rows), ())
-    return {**batch, _AHEAD: EpisodeBatch({}, episodes, planner(batch) if planner else None)}
+def _collate_and_align(
+    collate: Callable[[Any], StepBatch], align: Callable[[StepBatch], None], rows: Any
+) -> StepBatch:
+    batch = collate(rows)
+    align(batch)
+    return batch
 
 
-def unload(batch: Batch) -> EpisodeBatch:
-    """Takes back out what a loader added. The tensors are on the host, even from a user's loader."""
-    tensors = to_host(batch)
-    return replace(tensors.pop(_AHEAD, EpisodeBatch({})), tensors=tensors)
+class Feed:
+    """Takes each step's batches from a loader, and can look at the next step's first."""
+
+    def __init__(
+        self, args: GOLDConfig, accelerator: Accelerator, read: Callable[[Tensors], StepBatch]
+    ) -> None:
+        """`read` makes a `StepBatch` of whatever the loader gives."""
+        self._args, self._accelerator, self._read = args, accelerator, read
+        self._ahead: tuple[Iterator[Tensors], list[StepBatch], bool] | None = None
+
+    def take(self, loader: Iterator[Tensors], count: int, step: int) -> tuple[list[StepBatch], bool]:
+        """Returns the next `count` batches, and whether they end an epoch."""
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and ahead[0] is loader:
+            return ahead[1:]
+        # A loader draws from the global generator, at moments that a resumed run cannot repeat.
+        with seeded(self._args.device, self._args.seed, step):
+            batches = list(map(self._read, islice(loader, count)))
+        return batches, self._accelerator.gradient_state.end_of_dataloader
+
+    def peek(self, loader: Iterator[Tensors], step: int) -> list[StepBatch]:
+        """Returns the batches that `take` will give next."""
+        batches, ends_epoch = self.take(loader, self._args.gradient_accumulation_steps, step)
+        self._ahead = loader, batches, ends_epoch
+        return batches
+
+
+def describe_example(train_dataset: Any, example: Example) -> str:
+    """Names an example's row in an error."""
+    prompt = example.prompt
+    return _describe(
+        train_dataset, example.number, prompt if isinstance(prompt, str) else prompt[-1]["content"]
+    )
 
 
 def describe_row(
-    batch: Batch, student: Vocabulary, train_dataset: Any, teacher_id: str | None, row: int
+    batch: Tensors, student: Vocabulary, train_dataset: Any, teacher_id: str | None, row: int
 ) -> str:
-    text, where = student.core.decode(unpad_prompts(batch, "")[row]), "a row"
-    if train_dataset is not None and "row_number" in batch:
-        where = place(train_dataset, "train_dataset", int(batch["row_number"][row]))
-    return f"{where}, whose prompt ends {text[-60:]!r}" + (
-        "" if teacher_id is None else f", with teacher {teacher_id!r}"
+    """Names a batch's row in an error. It goes by the ids, since a user's collator may have chosen the text."""
+    number = int(batch["row_number"][row]) if "row_number" in batch else None
+    described = _describe(train_dataset, number, student.core.decode(unpad_prompts(batch, "")[row]))
+    return described if teacher_id is None else f"{described}, with teacher {teacher_id!r}"
+
+
+def _describe(train_dataset: Any, number: int | None, prompt: str) -> str:
+    where = (
+        "a row" if train_dataset is None or number is None else place(train_dataset, "train_dataset", number)
     )
+    return f"{where}, whose prompt ends {prompt[-60:]!r}"

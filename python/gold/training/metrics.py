@@ -1,20 +1,25 @@
 """Metrics as ratios of sums, so that they are exact over any batches and processes."""
 
 import math
+import statistics
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gold.data.batch import Batch, teacher_view
+from gold.data.example import Example
+from gold.data.tensors import SAMPLER_SCORES, Tensors
 from gold.loss.criterion import Criterion, Result, Scored
 from gold.loss.plan import Tokens
 from gold.models.transfer import to_device
+from gold.rollout.tools import FAILURES
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
+from gold.training.distiller import Pairing
 
 _SIDE_SUMS = ("tokens", "matched_mass", "text_bits", "text_bytes")
 _POLICY_SUMS = ("terms", "groups", "surprisal", "student_tokens")
@@ -28,21 +33,25 @@ SUMS = (
 """The columns of `row_sums`."""
 
 
-def measure(scored: Scored, batch: Batch, criteria: Mapping[str | None, Criterion]) -> Tensor:
-    """[rows, blocks × len(SUMS)]: the run's sums by the teachers' shares, then those of each of several."""
-    total, blocks = None, []
-    for result, (id, criterion) in zip(scored.results, criteria.items(), strict=True):
-        blocks.append(sums := result and row_sums(result, teacher_view(batch, id), criterion.aligner))
-        if result is not None and sums is not None:
-            if (shares := result.plan.shares) is None:
-                return sums
-            share = sums * to_device(shares[:, None], sums.device, sums.dtype)
-            total = share if total is None else total + share
-    assert total is not None
-    return torch.cat([total, *(torch.zeros_like(total) if sums is None else sums for sums in blocks)], dim=1)
+Entry = tuple[str, float]
+"""One value of a metric that is known on the host, such as a reward."""
 
 
-def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
+def measure(scored: Scored, views: Sequence[Tensors], pairings: Sequence[Pairing]) -> Tensor:
+    """Returns [rows, (1 + teachers) × len(SUMS)]: the run's sums, by the teachers' shares, then each one's."""
+    blocks, weighted = {}, []
+    for index, result in enumerate(scored.results):
+        if result is not None:
+            blocks[index] = sums = row_sums(result, views[index], pairings[index].criterion.aligner)
+            weighted.append(sums * to_device(result.plan.shares[:, None], sums.device, sums.dtype))
+    total = sum(weighted[1:], weighted[0])
+    by_teacher = [
+        blocks[index] if index in blocks else torch.zeros_like(total) for index in range(len(pairings))
+    ]
+    return torch.cat([total, *by_teacher], dim=1)
+
+
+def row_sums(result: Result, batch: Tensors, aligner: Aligner) -> Tensor:
     """[rows, len(SUMS)], for a `batch` on the host. Nothing is read back from the device of the loss."""
     plan, scores, device = result.plan, result.scores, result.scores.terms.device
 
@@ -61,7 +70,6 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
     on_policy = tensor(batch["on_policy"])
     filled = tensor(np.diff(plan.student.bounds) > 0)
     divergence, distance = (weights * by_row(plan.group_rows, part) for part in scores.terms.T)
-    is_own = 1 if plan.shares is None else tensor(plan.shares > 0)
     is_dictated = tensor(plan.dictated) > 0
     dictation = weights * by_row(plan.student.rows, scores.student[:, 0].where(is_dictated, 0))
     likeliest = scores.student[index(groups[:, 0]), 2].long(), scores.teacher[index(groups[:, 2]), 2]
@@ -70,7 +78,7 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
         "stopped": tensor(plan.student.ends_with(aligner.student.stop_ids)),
         "truncated": filled * tensor(batch["truncated"]),
         "taught_tokens": tensor(plan.taught_tokens),
-        "turn_tokens": tensor(np.diff(plan.student.bounds)) + tensor(batch.get("unread_tokens", 0)) * is_own,
+        "turn_tokens": tensor(np.diff(plan.student.bounds)) + tensor(batch.get("unread_tokens", 0)),
         "agreements": by_row(
             plan.group_rows, tensor(result.objective.partners)[likeliest[0]] == likeliest[1]
         ),
@@ -84,8 +92,8 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
         "surprisal": weights * by_row(plan.student.rows, scores.student[:, 0]),
     }
     gaps = tensor(np.full(len(plan.student.ids), np.nan))
-    if "sampler_log_probabilities" in batch:
-        sampled = batch["sampler_log_probabilities"].flatten()[plan.student.positions + 1]
+    if SAMPLER_SCORES in batch:
+        sampled = batch[SAMPLER_SCORES].flatten()[plan.student.positions + 1]
         gaps = (tensor(sampled) + scores.student[:, 0]).abs().masked_fill(is_dictated, torch.nan)
     sums["sampler_gap"] = by_row(plan.student.rows, gaps.nan_to_num(0))
     sums["sampler_tokens"] = by_row(plan.student.rows, ~gaps.isnan())
@@ -102,11 +110,11 @@ def row_sums(result: Result, batch: Batch, aligner: Aligner) -> Tensor:
         (aligner.student, plan.student, scores.student),
         (aligner.teacher, plan.teacher, scores.teacher),
     )
-    for vocabulary, tokens, statistics in sides:
+    for vocabulary, tokens, by_token in sides:
         is_text, sizes = text_sizes(vocabulary, tokens, batch["conversational"].numpy())
         is_scored = ~covered.isnan() if vocabulary is aligner.teacher else True
-        bits = statistics[:, 0].where(tensor(is_text) > 0, 0) / math.log(2)
-        values = 1, statistics[:, 1], bits * is_scored, tensor(sizes) * is_scored
+        bits = by_token[:, 0].where(tensor(is_text) > 0, 0) / math.log(2)
+        values = 1, by_token[:, 1], bits * is_scored, tensor(sizes) * is_scored
         for name, column in zip(_SIDE_SUMS, values, strict=True):
             # The student's own samples say nothing about how well it models text.
             counted = 1 - on_policy if name.startswith("text") else 1
@@ -127,18 +135,28 @@ def text_sizes(
     return is_text, sizes
 
 
-def summarise(totals: Tensor, criteria: Mapping[str | None, Criterion], seconds: float) -> dict[str, float]:
-    """The metrics for a sum of `measure`. One with nothing to average over is left out."""
-    whole, *blocks = (dict(zip(SUMS, block, strict=True)) for block in totals.view(-1, len(SUMS)).tolist())
-    is_hybrid = all(criterion.objective == "hybrid" for criterion in criteria.values())
-    metrics = _ratios(whole | {"seconds": seconds}, next(iter(criteria.values())), is_hybrid)
-    for (id, criterion), sums in zip(criteria.items(), blocks, strict=False):
-        own = (
-            _ratios(sums | {"seconds": 0}, criterion, criterion.objective == "hybrid") if sums["rows"] else {}
-        )
-        own["row_share"] = sums["rows"] / (whole["rows"] or 1)
-        metrics |= {f"{name}/{id}": value for name, value in own.items()}
-    return metrics
+def tool_entries(example: Example) -> list[Entry]:
+    """Returns the metrics of the calls in one of the student's samples. Any other example has none."""
+    if example.sample is None or not (example.is_tool_loop and example.is_on_policy) or example.is_filler:
+        return []
+    entries = [("tools/call_frequency", float(len(example.sample.outcomes)))]
+    for outcome in example.sample.outcomes:
+        entries.append(("tools/failure_frequency", float(outcome in FAILURES)))
+        entries += [(f"tools/{failure}", float(outcome == failure)) for failure in FAILURES]
+    return entries
+
+
+def _means(entries: Iterable[Entry]) -> dict[str, float]:
+    """Returns the mean of each name's entries. A reward function's also gets its standard deviation."""
+    values = defaultdict(list)
+    for name, value in entries:
+        values[name].append(value)
+    spreads = {
+        name.removesuffix("mean") + "std": statistics.stdev(own)
+        for name, own in values.items()
+        if name.startswith("rewards/") and name.endswith("/mean") and len(own) > 1
+    }
+    return {name: statistics.fmean(own) for name, own in values.items()} | spreads
 
 
 def _ratios(sums: dict[str, float], criterion: Criterion, is_hybrid: bool) -> dict[str, float]:
@@ -177,10 +195,11 @@ def _ratios(sums: dict[str, float], criterion: Criterion, is_hybrid: bool) -> di
 
 
 class Meter:
-    """Adds up row sums, and the time spent on them."""
+    """Adds up what `measure` returns, other entries, and the time spent on them."""
 
-    def __init__(self, device: torch.device, criteria: Mapping[str | None, Criterion]) -> None:
-        width = len(SUMS) * (1 + sum(id is not None for id in criteria))
+    def __init__(self, device: torch.device, pairings: Sequence[Pairing]) -> None:
+        self._pairings, width = pairings, len(SUMS) * (1 + len(pairings))
+        self.entries: list[Entry] = []
         # Apple's GPUs have no float64.
         self.totals = torch.zeros(
             width, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device
@@ -199,3 +218,23 @@ class Meter:
         if self._started is not None:
             self.seconds += time.perf_counter() - self._started
         self._started = None
+
+    def summary(self) -> dict[str, float]:
+        """Returns the metrics. One with nothing to average over is left out."""
+        whole, *blocks = (
+            dict(zip(SUMS, sums, strict=True)) for sums in self.totals.view(-1, len(SUMS)).tolist()
+        )
+        criteria = [pairing.criterion for pairing in self._pairings]
+        is_hybrid = all(criterion.objective == "hybrid" for criterion in criteria)
+        metrics = _means(self.entries) | _ratios(whole | {"seconds": self.seconds}, criteria[0], is_hybrid)
+        for (criterion, _, id), sums in zip(self._pairings, blocks, strict=True):
+            if id is None:
+                continue
+            own = (
+                _ratios(sums | {"seconds": 0}, criterion, criterion.objective == "hybrid")
+                if sums["rows"]
+                else {}
+            )
+            own["row_share"] = sums["rows"] / (whole["rows"] or 1)
+            metrics |= {f"{name}/{id}": value for name, value in own.items()}
+        return metrics

@@ -11,8 +11,8 @@ from gold.models.sharding.setups import asked_sharding
 from gold.models.vision import can_read_images, find_processor
 from gold.options.fields import refuse_without
 from gold.options.several import about_teacher
+from gold.teachers.resolve import TeacherSpec
 from gold.teachers.served import ServedTeacher
-from gold.training.roster import Member
 
 _OPTIONS = ("processor_kwargs", "teacher_processor_kwargs", "freeze_vision_tower", "fetch_images")
 
@@ -21,7 +21,7 @@ def find_processors(
     student: Any,
     given: Any,
     tokenizer: Any,
-    members: Sequence[Member],
+    specs: Sequence[TeacherSpec],
     args: GOLDConfig,
     training: Scan | None,
 ) -> list[Any]:
@@ -36,16 +36,16 @@ def find_processors(
         # A batch of text leaves the layers for images unused.
         args.ddp_find_unused_parameters = True
     processors = [own]
-    for id, config, found in members:
-        with about_teacher(id):
-            students = own if found.store is None else None
-            processors.append(_of_teacher(config, found.source, found.tokenizer, students))
+    for spec in specs:
+        with about_teacher(spec.id):
+            students = own if spec.store is None else None
+            processors.append(_of_teacher(spec.args, spec.source, spec.tokenizer, students))
     if not any(processors):
         raise ValueError("the rows have images, but no model reads them. If they do not matter, remove them")
-    for member, processor in zip(members, processors[1:], strict=True):
-        if processor is None and training is not None and member.args.distillation_weight != 0:
-            with about_teacher(member.id):
-                _refuse_blind_teaching(training.uncaptioned[member.id])
+    for spec, processor in zip(specs, processors[1:], strict=True):
+        if processor is None and training is not None and spec.args.distillation_weight != 0:
+            with about_teacher(spec.id):
+                _refuse_blind_teaching(training.uncaptioned[spec.id])
     if own is None:
         warnings.warn("the student reads only text, so only a teacher sees the images", stacklevel=4)
     return processors

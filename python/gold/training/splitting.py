@@ -4,95 +4,101 @@ import gc
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from gold.data.batch import Batch
-from gold.data.pixels import RowImages
-from gold.loss.plan import EpisodeBatch
-from gold.models.generation import Generations
-from gold.training.distiller import Distiller
+from gold.config import GOLDConfig
+from gold.data.tensors import Tensors
+from gold.generation.base import Generations, Generator
+from gold.models.sharding.setups import asked_sharding
+from gold.training.defaults.choices import Choices
 from gold.training.metrics import Meter
+
+
+def may_split_batches(args: GOLDConfig, choices: Choices) -> bool:
+    """Only a size that gold chose is changed, and only in one process: others would wait for failed passes."""
+    is_chosen = "per_device_train_batch_size" in choices.replaced
+    # These optimizers change the weights during the backward pass, which therefore cannot be repeated.
+    steps_early = "lomo" in args.optim or "layerwise" in args.optim
+    return is_chosen and args.world_size == 1 and not (steps_early or asked_sharding(args))
 
 
 class BatchSplitter:
     """Runs a step's batches in pieces of `most_rows`, which it halves whenever the memory runs out.
 
-    The pieces' losses are shares of the whole step's, so their gradients add up to the batch's. It serves one
-    process only: others would wait for the passes that failed.
+    The pieces' losses are shares of the whole step's, so their gradients add up to the batch's.
     """
 
     def __init__(self) -> None:
         self.most_rows: int | None = None
-        self._most_prompts: int | None = None
-        self._batches: list[EpisodeBatch] = []
-        self._done = 0
+        self.most_prompts: int | None = None
+        self._done: list[Tensors] = []
+        self._sizes: list[int] = []
 
-    def begin_step(self, batches: Sequence[EpisodeBatch]) -> list[EpisodeBatch]:
-        """Returns the pieces that will be scored, in order."""
-        self._batches, self._done = list(batches), 0
-        return self._pieces(batches)
+    def begin_step(self, sizes: Sequence[int]) -> None:
+        """`sizes` are the rows in each of the step's batches."""
+        self._done, self._sizes = [], list(sizes)
 
     def train_on(
         self,
-        tensors: Batch,
-        forward_and_backward: Callable[[Batch], Tensor],
+        batch: Tensors,
+        forward_and_backward: Callable[[Tensors], Tensor],
+        split: Callable[[Tensors, int], list[Tensors]],
         student: nn.Module,
-        distiller: Distiller,
         meter: Meter,
     ) -> Tensor:
-        """The loss of the step's next batch, whose gradient is added to the student's."""
-        if self._done == len(self._batches):
+        """Returns the loss of the step's next batch, whose gradient is added to the student's."""
+        if len(self._done) == len(self._sizes):
             # A user's own loop has called for it, and only that knows what the gradients hold.
-            return forward_and_backward(tensors)
-        # A subclass may have changed the tensors.
-        batch = self._batches[self._done] = EpisodeBatch(tensors, self._batches[self._done].episodes)
-        earlier: list[EpisodeBatch] = []
+            return forward_and_backward(batch)
+
+        def run(whole: Tensors) -> Tensor:
+            pieces = [whole] if self.most_rows is None else split(whole, self.most_rows)
+            losses = [forward_and_backward(piece) for piece in pieces]
+            return sum(losses[1:], losses[0])
+
+        to_repeat: list[Tensors] = []
         totals = meter.totals.clone()
         while True:
             try:
-                for piece in self._pieces(earlier):
-                    forward_and_backward(piece.tensors)
+                for earlier in to_repeat:
+                    run(earlier)
                 # The metrics count every row once, however often it was tried.
                 meter.totals.copy_(totals)
-                losses = [forward_and_backward(piece.tensors) for piece in self._pieces([batch])]
-                self._done += 1
-                return sum(losses[1:], losses[0])
+                loss = run(batch)
+                self._done.append(batch)
+                return loss
             except torch.OutOfMemoryError:
-                rows = self.most_rows or max(len(each.tensors["labels"]) for each in self._batches)
+                rows = self.most_rows or max(self._sizes)
                 if rows == 1:
                     raise
             self.most_rows = _halve(rows, "a batch is now trained on")
             # The backward pass may have stopped halfway, so the step's gradient is summed anew.
             student.zero_grad()
-            earlier = self._batches[: self._done]
-            distiller.submit(self._pieces(self._batches))
+            to_repeat = self._done
 
-    def sample(
-        self, sample: Callable[..., Generations], prompts: list[list[int]], config: GenerationConfig
-    ) -> Generations:
-        """The result of `sample`, from as many calls as the memory needs."""
+
+@dataclass(frozen=True)
+class SplittingGenerator(Generator):
+    """Makes as many calls to `generator` as the memory needs."""
+
+    generator: Generator
+    splitter: BatchSplitter
+
+    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
         while True:
-            size = self._most_prompts or max(len(prompts), 1)
+            size = self.splitter.most_prompts or max(len(prompts), 1)
             try:
                 starts = range(0, len(prompts) or 1, size)
-                parts = [sample(prompts[start : start + size], config) for start in starts]
+                parts = [self.generator.generate(prompts[start : start + size], config) for start in starts]
                 return Generations([ids for part in parts for ids in part.ids])
             except torch.OutOfMemoryError:
                 if min(size, len(prompts)) <= 1:
                     raise
-            self._most_prompts = _halve(min(size, len(prompts)), "completions are now written")
-
-    def _pieces(self, batches: Sequence[EpisodeBatch]) -> list[EpisodeBatch]:
-        if (size := self.most_rows) is None:
-            return list(batches)
-        return [
-            _rows_of(batch, slice(start, start + size))
-            for batch in batches
-            for start in range(0, len(batch.tensors["labels"]), size)
-        ]
+            self.splitter.most_prompts = _halve(min(size, len(prompts)), "completions are now written")
 
 
 def _halve(rows: int, what: str) -> int:
@@ -101,14 +107,3 @@ def _halve(rows: int, what: str) -> int:
     half = math.ceil(rows / 2)
     warnings.warn(f"{rows} rows ran out of memory, so {what} {half} at a time", stacklevel=3)
     return half
-
-
-def _rows_of(batch: EpisodeBatch, rows: slice) -> EpisodeBatch:
-    tensors = {}
-    for key, value in batch.tensors.items():
-        if isinstance(value, RowImages):
-            value = RowImages(value.rows[rows])
-        elif isinstance(value, Tensor) and value.shape[:1] == batch.tensors["labels"].shape[:1]:
-            value = value[rows]
-        tensors[key] = value
-    return EpisodeBatch(tensors, batch.episodes[rows])

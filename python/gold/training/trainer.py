@@ -1,10 +1,10 @@
-"""Connects the hooks of `transformers.Trainer` to the loaders, the rollouts and the distiller."""
+"""`GOLDTrainer`: gives `transformers.Trainer` gold's loaders, step, evaluation and files."""
 
-import copy
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,43 +13,47 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import GenerationConfig, Trainer
 
 from gold.config import GOLDConfig
-from gold.data.adapter import CollatorAdapter
-from gold.data.batch import Batch
 from gold.data.collator import GOLDCollator
-from gold.loss.plan import EpisodeBatch
-from gold.models.backbone import Backbones
+from gold.data.pixels import PIXELS, pixels_of
+from gold.data.tensors import IGNORE_INDEX, Tensors, unpad
+from gold.generation.base import as_greedy, seeded
+from gold.generation.local import ModelGenerator, generate
+from gold.loss.criterion import Scored
+from gold.loss.faults import row_faults
+from gold.models.precision.centring import PreciseHead
 from gold.models.precision.frozen import round_adapter_base
 from gold.models.sharding.setups import asked_sharding, check_setup
+from gold.models.sharding.weights import is_sharded
 from gold.models.speed import tuned
-from gold.models.transfer import Mirror, to_device
+from gold.models.transfer import for_model, to_device
 from gold.options.fields import changed
-from gold.rollout.answers import Scorer
-from gold.rollout.rollout import draw_source
-from gold.rollout.teacher_answers import TeacherAnswers
-from gold.training import metrics, tally
-from gold.training.completion_log import log_completions
+from gold.rollout.answers import AnswerScorer, Scorer
+from gold.rollout.functions import FunctionError, unused_name
+from gold.teachers.protocol import UnavailableError
+from gold.training import metrics
+from gold.training.batch import StepBatch
+from gold.training.build import Builder, Run
 from gold.training.defaults import deepspeed
-from gold.training.defaults.memory import batch_for_same_step
-from gold.training.defaults.schedule import is_clearly_better
-from gold.training.distiller import Distiller, plan_batch
-from gold.training.evaluation import EvaluatingTrainer
-from gold.training.feed import Feed
-from gold.training.loaders import equip
-from gold.training.own_collator import is_trls_chat_collator, with_settings_of_trls_collator
-from gold.training.preparation import Parts, Preparation
-from gold.training.progress import ShowChoices
-from gold.training.rewarding import with_advantages
-from gold.training.run import record
+from gold.training.evaluation import as_when_saved, explain, has_moved, prefers_last_student
+from gold.training.hooks import Hooks, adopt_collator
+from gold.training.loaders import describe_row, wrap_dataloader
+from gold.training.progress import ShowChoices, replace_printers
+from gold.training.run import record, resuming
+from gold.training.run.checkpoints import damage
+from gold.training.run.files import RunFiles
 from gold.training.run.folder import check_free
-from gold.training.splitting import BatchSplitter
-from gold.training.verdict import explain, has_moved
-from gold.vllm.colocate import ColocatedEngine
-from gold.vllm.server import ServerEngine
+from gold.training.run.guards import Guard
+from gold.training.run.hub import add_to_card, without_private_files
+from gold.training.run.restoring import restore
+from gold.training.sampling import start_vllm
+from gold.training.step import Step
 
 
-class GOLDTrainer(EvaluatingTrainer):
+class GOLDTrainer(Trainer):
     """Distils `teacher_model` into `model`. Each is a model, a hub name or a folder.
 
     Several teachers are a mapping from the ids that the rows' `teacher_id` holds.
@@ -74,6 +78,7 @@ class GOLDTrainer(EvaluatingTrainer):
     0.00011
     """
 
+    args: GOLDConfig
     model_wrapped: nn.Module
     eval_dataset: Any
 
@@ -102,17 +107,10 @@ class GOLDTrainer(EvaluatingTrainer):
             raise TypeError(
                 f"args must be a gold.GOLDConfig, got {type(args).__module__}.{type(args).__name__}"
             )
-        if data_collator is not None and not callable(data_collator):
-            raise TypeError(f"data_collator must be callable with a list of rows, got {data_collator!r:.80}")
         if train_dataset is not None and args.process_index == 0:
             check_free(Path(args.output_dir))
-        if is_trls_chat_collator(data_collator):
-            args, data_collator = with_settings_of_trls_collator(data_collator, args), None
-        if type(data_collator) is GOLDCollator:
-            # The run sets its lengths. A subclass is used as it is, since it may keep a state of its own.
-            data_collator = copy.copy(data_collator)
-        own = data_collator if isinstance(data_collator, GOLDCollator) else None
-        self._preparation = Preparation(
+        self._given_collator, args = adopt_collator(data_collator, args)
+        self._builder = Builder(
             args,
             model,
             teacher_model,
@@ -120,169 +118,170 @@ class GOLDTrainer(EvaluatingTrainer):
             eval_dataset,
             tokenizer=processing_class,
             peft_config=peft_config,
-            own_collator=own,
+            own_collator=self._given_collator if isinstance(self._given_collator, GOLDCollator) else None,
             optimizer=optimizers[0],
             reward_funcs=reward_funcs,
             tools=tools,
             environment_factory=environment_factory,
         )
-        args, parts = self._preparation.args, self._preparation.parts()
-        run = record.make_record(parts, args)
+        args, parts = self._builder.args, self._builder.build()
+        first_record = record.make_record(parts, args)
         round_adapter_base(parts.student, args)
-        self._given_collator = data_collator
-        self._use(parts, args)
         for name in changed(args, ["wandb_entity", "wandb_project", "wandb_run_group"]):
             os.environ[name.upper()] = getattr(args, name)
+        self._parts = parts
         super().__init__(
-            run,
-            self._aligner.student,
-            {id: teacher for _, teacher, id in parts.pairings},
             model=parts.student,
             args=args,
-            data_collator=self.data_collator,
             train_dataset=train_dataset,
             eval_dataset=parts.eval_dataset,
-            processing_class=(tokenizer := self._aligner.student.tokenizer),
+            processing_class=parts.student_vocabulary.tokenizer,
             compute_metrics=compute_metrics,
             callbacks=[ShowChoices(lambda: self._parts.choices), *(callbacks or ())],
             optimizers=optimizers,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
+        replace_printers(self)
+        self._guard = Guard(self.accelerator)
+        self.add_callback(self._guard)
+        self._files = RunFiles(self, parts, first_record)
         check_setup(self.accelerator, args)
         if not asked_sharding(args):
-            parts.roster.share_with(self.model)
+            parts.teachers.share_weights_with(self.model)
         if args.n_gpu > 1:
             warnings.warn(
                 "using one GPU: start with `accelerate launch` or `torchrun` to use all", stacklevel=2
             )
             args._n_gpu = 1
-            self._train_batch_size = args.train_batch_size
         # The loss is already a share of the whole step, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
-        engine = ServerEngine if args.vllm_mode == "server" else ColocatedEngine
-        self._engine = engine(self.model, tokenizer, args, self.accelerator) if args.use_vllm else None
-        self._sampled_ahead: tuple[list[EpisodeBatch], Callable[[], list[EpisodeBatch]]] | None = None
-        self._feed, self._mirror = Feed(args, self.accelerator), Mirror()
-        self._score_completions = score_completions
+        self._vllm = start_vllm(self.model, self.processing_class, args, self.accelerator)
+        self._use(parts)
+        self._evaluation_meter = self._step.new_meter()
+        self._answer_scorer = None if score_completions is None else AnswerScorer(score_completions)
         self._kept_step: int | None = None
         """The step of the student that `train` ended with, if it compared checkpoints."""
         self._has_new_teacher = False
         self._has_judge = False
         """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
-        self._training_tally: list[tally.Entry] = []
-        self._evaluation_tally = []
-        self._training_meter, self._evaluation_meter = self._new_meter(), self._new_meter()
 
-    def _use(self, parts: Parts, args: GOLDConfig) -> None:
-        """Sets all that depends on gold's choices."""
-        self._parts, self._aligner, given = parts, parts.collator.aligner, self._given_collator
-        self._collator = given if isinstance(given, GOLDCollator) else parts.collator
-        is_ordinary = given is not None and given is not self._collator
-        self.data_collator = (
-            CollatorAdapter(self._collator, given) if given and is_ordinary else self._collator
-        )
-        self.generation_config = parts.sampling["student"]
-        is_batch_chosen = "per_device_train_batch_size" in parts.choices.replaced
-        # These optimizers change the weights during the backward pass, which therefore cannot be repeated.
-        steps_early = "lomo" in args.optim or "layerwise" in args.optim
-        may_split = is_batch_chosen and args.world_size == 1 and not (steps_early or asked_sharding(args))
-        self._splitter = BatchSplitter() if may_split else None
-        self._distiller = Distiller(
-            parts.pairings,
-            Backbones(args.pad_to_multiple_of),
-            args.max_staleness > 0,
-            bool(parts.toolbox) and args.distillation_weight != 0,
-        )
-
-    def _take_up_choices(self, saved: record.Record) -> None:
-        """Prepares the run again if the one that it resumes had other values for the unset options."""
-        recorded, choices = record.recorded_settings(saved), self._parts.choices
-        recorded = recorded | batch_for_same_step(recorded, saved["processes"], choices)
-        if self.args.can_sample and "uld_crossentropy_weight" in saved.get("chosen", ()):
-            # gold chose that weight for the data's answers. On samples it would only harden them.
-            recorded = recorded | {"uld_crossentropy_weight": self.args.uld_crossentropy_weight}
-        holdout_version = (saved.get("held_out") or {}).get("version", 1)
-        held_out = self._parts.datasets.held_out
-        if choices.differ_from(recorded) or (held_out and held_out.keys_of.version != holdout_version):
-            is_held_out_by_gold = self.eval_dataset is self._parts.eval_dataset
-            self._use(self._preparation.parts(recorded, holdout_version), self.args)
-            self._vocabulary, self._train_batch_size = self._aligner.student, self.args.train_batch_size
-            self._first_record = record.with_choices(self._first_record, self._parts, self.args)
-            if self.is_deepspeed_enabled:
-                deepspeed.update_plugin(self.accelerator.state.deepspeed_plugin, self.args)
-            if is_held_out_by_gold:
-                self.eval_dataset = self._parts.eval_dataset
+    def _use(self, parts: Run) -> None:
+        """Sets all that depends on gold's choices, which change if the run turns out to be a resumed one."""
+        self._parts, self._train_batch_size = parts, self.args.train_batch_size
+        self._hooks = Hooks(self, GOLDTrainer, parts, self._given_collator)
+        self._step = Step(self, parts, self._hooks, self._files.teacher_answers, self._vllm)
+        self.data_collator = self._hooks.data_collator
+        self.generation_config = parts.sampling[None]
 
     @property
     def teacher_model(self) -> Any:
-        """With several teachers, their models by id."""
-        models = {id: teacher.model for id, teacher in self._teachers.items()}
+        """The teacher's model. With several teachers, their models by id."""
+        models = {id: teacher.model for _, teacher, id in self._parts.pairings}
         return models.get(None, models)
 
     @teacher_model.setter
     def teacher_model(self, model: Any) -> None:
-        if None not in self._teachers or self.args.teacher_model_kind:
+        _, teacher, id = self._parts.pairings[0]
+        if id is not None or self.args.teacher_model_kind:
             raise ValueError(
                 "only a run's sole teacher can be replaced, and not one that follows the student"
             )
-        self._teachers[None].model, self._has_new_teacher = model, True
-        self._teacher_answers = TeacherAnswers()
+        teacher.model, self._has_new_teacher = model, True
+        self._files.teacher_answers.forget()
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    # Starting, resuming and ending a run.
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._begin_training()
+        with tuned(self.args), closing(self._parts.toolbox), self._files.holding():
+            checkpoint = self._find_checkpoint(resume_from_checkpoint)
+            try:
+                with self._files.training_from(checkpoint), self._guard.catching_signals():
+                    output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
+                    # A signal during the last step's evaluation would cost the caller's save.
+                    is_stopping = self._guard.agree_to_stop("after the last step")
+                    if is_stopping and self.args.save_strategy == "no":
+                        self._save_checkpoint(self.model_wrapped, None)
+            except (UnavailableError, FunctionError) as error:
+                if not self.state.global_step:
+                    raise
+                self.model.zero_grad()
+                self._save_checkpoint(self.model_wrapped, None)
+                saved = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
+                raise type(error)(f"{error}\nSaved {saved}. Go on with resume_from_checkpoint") from error
+        verdict = None if self._has_judge else self._verdict()
+        if verdict:
+            warnings.warn(verdict, stacklevel=2)
+        return output
+
+    def _begin_training(self) -> None:
+        """Refuses a run that cannot work, and clears what an earlier `train` or `evaluate` has left."""
         if self.is_deepspeed_enabled and self.deepspeed is not None and self.optimizer is None:
             raise ValueError(
                 "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
             )
         if self._parts.nothing_to_learn and not self._has_new_teacher:
             raise ValueError(self._parts.nothing_to_learn)
-        self._training_meter, self._training_tally = self._new_meter(), []
-        self._kept_step = None
-        if self._engine is not None:
-            self._engine.forget_weights()
+        self._step.meter, self._kept_step = self._step.new_meter(), None
+        if self._vllm is not None:
+            self._vllm.forget_weights()
         is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
         if self.args.world_size > 1 and not (is_wrapped or self.is_fsdp_enabled or self.is_deepspeed_enabled):
             # Evaluating first marks the model as prepared, and accelerate would then leave out DDP.
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             self.model._is_accelerate_prepared = False
-        with tuned(self.args):
-            output = super().train(*args, **kwargs)
-        if not self._has_judge and (verdict := self._verdict()):
-            warnings.warn(verdict, stacklevel=2)
-        return output
+
+    def _find_checkpoint(self, wanted: Any) -> Path | None:
+        """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
+        checkpoint = self._files.choose_checkpoint(wanted)
+        saved = None if checkpoint is None else record.read(checkpoint)
+        parts = (
+            None if saved is None else self._builder.rebuild_for(record.resumed_choices(saved, self._parts))
+        )
+        if parts is not None:
+            if self.eval_dataset is self._parts.eval_dataset:
+                self.eval_dataset = parts.eval_dataset
+            self._use(parts)
+            self._files.use(parts)
+            if self.is_deepspeed_enabled:
+                deepspeed.update_plugin(self.accelerator.state.deepspeed_plugin, self.args)
+        return checkpoint
 
     def _load_best_model(self) -> None:
-        state, name = self.state, "eval_" + self.args.metric_for_best_model.removeprefix("eval_")
-        last = next((log for log in reversed(state.log_history) if name in log), None)
-        is_golds_idea = (
-            "load_best_model_at_end" in self._parts.choices.replaced and self.args.defaults != "trl"
-        )
-        if (
-            is_golds_idea
-            and last
-            and not is_clearly_better(state.best_metric, last[name], name.endswith("loss"))
-        ):
+        state = self.state
+        if prefers_last_student(state, self.args, self._parts.choices):
             self._kept_step = state.global_step
             return
-        super()._load_best_model()
+        self.accelerator.wait_for_everyone()
+        best = Path(state.best_model_checkpoint or "")
+        if problem := damage(best):
+            raise ValueError(f"cannot load the best checkpoint, {best}: {problem}")
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            super()._load_best_model()
+        else:
+            restore(self.model, best)
         self._kept_step = state.best_global_step
 
     def _verdict(self, did_answers_improve: bool | None = None) -> str | None:
-        """What to tell the user if the held-out scores did not improve. All processes call this together."""
+        """Returns what to tell the user if the held-out scores did not improve. All processes call this."""
         logs = [log for log in self.state.log_history if "eval_loss" in log]
         if len(logs) < 2 or logs[0]["step"]:
             return None
         first, last = logs[0], next((log for log in logs if log["step"] == self._kept_step), logs[-1])
         if has_moved(first, last) if did_answers_improve is None else did_answers_improve:
             return None
-        suited_rate = self._preparation.suited_rate(self.model)
+        suited_rate = self._builder.suited_rate(self.model)
         return explain(first, last, self.args, self.state.global_step, suited_rate)
+
+    # Loading rows.
 
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
             raise ValueError("training needs a train_dataset")
-        datasets = self._parts.datasets
-        config = self.args.accelerator_config
-        may_share = self._record["shares_files"] and not (config.split_batches or config.dispatch_batches)
+        datasets, config = self._parts.datasets, self.args.accelerator_config
+        may_share = self._files.record["shares_files"] and not (
+            config.split_batches or config.dispatch_batches
+        )
         rows = datasets.training_rows(self.train_dataset, may_share)
         return self._get_dataloader(
             rows, "Training", self._train_batch_size, datasets.training_order, is_training=True
@@ -297,119 +296,111 @@ class GOLDTrainer(EvaluatingTrainer):
             loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
         finally:
             self.args.dataloader_drop_last = drops_last
-        equip(
-            loader,
-            self._collator,
-            partial(plan_batch, self._distiller.criteria),
-            self.accelerator.dispatch_batches,
-        )
+        wrap_dataloader(loader, self._hooks.loaders_collate(), self._step.distiller.align)
         return loader
 
+    # A step.
+
     def get_batch_samples(
-        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
-    ) -> tuple[list[Batch], Tensor | None]:
-        """One optimizer step's batches with their completions, and its counts over all processes."""
-        args, step = self.args, self.state.global_step
-        if step >= self.state.max_steps > 0:
+        self, epoch_iterator: Iterator[Tensors], num_batches: int, device: torch.device
+    ) -> tuple[list[Tensors], Tensor | None]:
+        """Returns one optimizer step's batches with their completions, and its counts over all processes."""
+        if self.state.global_step >= self.state.max_steps > 0:
             # Resumed from its last checkpoint, Trainer would take one more step before it noticed.
             self.control.should_training_stop = True
             return [], None
-        self._training_meter.start()
-        loaded, ends_epoch = self._feed.take(epoch_iterator, num_batches, step)
-        if not loaded:
-            return [], None
-        ahead, self._sampled_ahead = self._sampled_ahead, None
-        try:
-            batches = (ahead[1] if ahead and ahead[0] is loaded else self._start_rollout(loaded, step))()
-        except FloatingPointError as error:
-            rows = [int(row) for batch in loaded for row in batch.tensors.get("row_number", ())]
-            raise FloatingPointError(
-                f"at step {step + 1}, on rows {rows} of train_dataset, {error}"
-            ) from None
-        if ends_epoch:
-            batches[-1] = self._parts.datasets.without_filler(
-                batches[-1], self.train_dataset, self._train_batch_size, self.accelerator
-            )
-        for batch in batches if self._parts.toolbox else ():
-            for row in batch.student_samples:
-                self._training_tally += tally.tool_entries(batch.episodes[row])
-        columns: dict[tuple[int, int], dict[str, Any]] = {}
-        if self._parts.rewards:
-            describe = partial(self._describe_row, self.train_dataset)
-            batches, entries, columns = with_advantages(
-                self._parts.rewards, batches, 1 - args.teachers_share, describe, self.state
-            )
-            self._training_tally += entries
-        tensors = [batch.tensors for batch in batches]
-        if args.log_completions and (step + 1) % args.log_completions_steps == 0:
-            log_completions(
-                tensors, columns, step + 1, self._aligner.student, args, self.callback_handler.callbacks
-            )
-        counts = self._distiller.submit(self._splitter.begin_step(batches) if self._splitter else batches)
-        if step + 1 < self.state.max_steps and not ends_epoch:
-            self._work_ahead(epoch_iterator, step + 1)
-        return tensors, self._sum_over_processes(counts)
+        self._step.meter.start()
+        batches, counts = self._step.prepare(epoch_iterator, num_batches)
+        self._hooks.begin_step()
+        if self._step.splitter is not None:
+            self._step.splitter.begin_step([len(batch.examples) for batch in batches])
+        return list(map(self._hooks.hand_over, batches)), counts
 
-    def _work_ahead(self, epoch_iterator: Iterator[Batch], step: int) -> None:
-        """Gives a server its part of `step`, to do while the step before it trains."""
-        source = draw_source(self.args, self.args.seed, step, self.state.max_steps)
-        is_split = self._splitter is not None and self._splitter.most_rows is not None
-        if source == "data" and not is_split and any(each.is_remote for each in self._teachers.values()):
-            self._distiller.prefetch(self._feed.peek(epoch_iterator, step))
-        elif source == "student" and self.args.max_staleness:
-            batches = self._feed.peek(epoch_iterator, step)
-            self._sampled_ahead = batches, self._start_rollout(batches, step)
+    def training_step(self, model: nn.Module, inputs: Tensors, num_items_in_batch: Any = None) -> Tensor:
+        forward_and_backward = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
+        splitter = self._step.splitter
+        if splitter is None or num_items_in_batch is None:
+            return forward_and_backward(inputs)
+        return splitter.train_on(inputs, forward_and_backward, self._hooks.split, model, self._step.meter)
 
-    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
-        step = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
-        if self._splitter is None or num_items_in_batch is None:
-            return step(inputs)
-        return self._splitter.train_on(inputs, step, model, self._distiller, self._training_meter)
-
-    def _prepare_inputs(self, inputs: Batch) -> Batch:
+    def _prepare_inputs(self, inputs: Tensors) -> Tensors:
+        """Puts the tensors that a user's code is to get on the device. The loss moves what it needs itself."""
+        if isinstance(inputs, StepBatch):
+            return inputs
         device = self.args.device
         placed = super()._prepare_inputs(
             {
-                key: to_device(value, device) if isinstance(value, Tensor) else value
+                key: to_device(value, device) if torch.is_tensor(value) else value
                 for key, value in inputs.items()
             }
         )
-        self._mirror.remember(inputs, placed)
+        self._hooks.remember_copies(inputs, placed)
         return placed
 
     def compute_loss(
         self,
         model: nn.Module,
-        inputs: Batch,
+        inputs: Tensors,
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
-        """The batch's share of the step's loss.
+        """Returns the batch's share of the step's loss.
 
         `num_items_in_batch` holds the step's supervised groups and its completion tokens. A single number,
         as in transformers, stands for both.
         """
-        inputs = self._mirror.on_host(inputs)
-        if num_items_in_batch is not None:
-            num_items_in_batch = torch.as_tensor(num_items_in_batch).expand(2)
+        batch = self._hooks.take_back(inputs)
+        counts = None if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).expand(2)
         with self.accelerator.autocast():
-            result = self._distiller.score(model, inputs, num_items_in_batch)
-        loss = result.loss
-        if num_items_in_batch is not None:
-            self._training_meter.add(self._measure(result, inputs, self.train_dataset))
+            scored = self._step.distiller.loss(model, batch, counts)
+        loss = scored.loss
+        if counts is not None:
+            self._step.meter.add(self._measure(scored, batch, self.train_dataset))
             # DDP averages the processes' gradients, and these shares must add up.
             loss = loss * self.accelerator.num_processes
         return (loss, {"loss": loss}) if return_outputs else loss
 
+    def generate_on_policy_outputs(
+        self,
+        model: Any,
+        inputs: Tensors,
+        generation_config: GenerationConfig,
+        pad_token_id: int | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor, list[str], list[str]]:
+        """Samples from `inputs["prompts"]`, which are padded on the left.
+
+        Returns `input_ids`, `attention_mask` and `labels` for the prompts with their completions, then the
+        prompts and the completions as text. If you override it, each on-policy step calls yours.
+        """
+        if pixels := pixels_of(inputs, self._parts.student_vocabulary, "prompts", "prompt_attention_mask"):
+            inputs = {**inputs, PIXELS: pixels}
+        with self.accelerator.autocast():
+            ids, mask, labels = generate(self.accelerator.unwrap_model(model), inputs, generation_config)
+        if pad_token_id is not None:
+            ids = ids.masked_fill(mask == 0, pad_token_id)
+        sampled = labels != IGNORE_INDEX
+        prompts, completions = (
+            [self.processing_class.decode(row) for row in unpad(ids, part)]
+            for part in (mask.bool() & ~sampled, sampled)
+        )
+        return ids, mask, labels, prompts, completions
+
+    def _measure(self, scored: Scored, batch: StepBatch, dataset: Any) -> Tensor:
+        """Returns the sums behind the metrics, by row, and has the guard watch for a loss that is not finite."""
+        for pairing, result in zip(self._parts.pairings, scored.results, strict=True):
+            if result is not None:
+                describe = partial(describe_row, batch, self._parts.student_vocabulary, dataset, pairing.id)
+                self._guard.watch(row_faults(result, bool(self.args.uld_crossentropy_weight)), describe)
+        return metrics.measure(scored, batch.views, self._parts.pairings)
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            meter, self._training_meter = self._training_meter, self._new_meter()
+            meter, self._step.meter = self._step.meter, self._step.new_meter()
             meter.stop()
-            totals = self.accelerator.reduce(meter.totals, reduction="sum")
-            summary = metrics.summarise(totals, self._distiller.criteria, meter.seconds)
+            meter.totals = self.accelerator.reduce(meter.totals, reduction="sum")
             if self._parts.rewards or self._parts.toolbox:
-                summary, self._training_tally = tally.means(gather_object(self._training_tally)) | summary, []
-            logs = {**logs, **summary, "loss": logs["loss"]}
+                meter.entries = gather_object(meter.entries)
+            logs = {**logs, **meter.summary(), "loss": logs["loss"]}
         if logs.get("frac_reward_zero_std") == 1 and self.args.teachers_share < 1:
             warnings.warn("every prompt's samples got equal rewards, so these teach nothing", stacklevel=2)
         if math.inf in (logs.get("cross_entropy"), logs.get("eval_cross_entropy")):
@@ -418,3 +409,133 @@ class GOLDTrainer(EvaluatingTrainer):
                 stacklevel=2,
             )
         super().log(logs, start_time)
+
+    # Evaluating.
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        self._step.meter.stop()
+        self._evaluation_meter = meter = self._step.new_meter()
+        meter.start()
+        # Loading draws from the global generator, and evaluating must not change what is trained.
+        with seeded(self.args.device, self.args.seed), tuned(self.args):
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        meter.stop()
+        self._guard.check_losses("during evaluation")
+        if not output.num_samples:
+            raise ValueError("the evaluation set has no rows")
+        results, rewards = meter.summary(), self._parts.rewards
+        if rewards and "reward" not in results and self.args.metric_for_best_model == "reward":
+            raise ValueError(
+                f"the reward functions ({', '.join(rewards.names)}) gave None for every held-out "
+                "row, so they can neither teach nor judge the student. Check the columns that they read"
+            )
+        for name, value in self._score_answers(dataloader.dataset).items():
+            # A score that is called `loss` must not take the place of gold's own.
+            results[unused_name(name, ["loss", *results])] = value
+        if not self.is_in_train:
+            self._parts.toolbox.close()
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in results.items()})
+        return output
+
+    def _score_answers(self, rows: Any) -> dict[str, float]:
+        """Returns what `score_completions` makes of the student's greedy answers to `rows`, if there is one."""
+        if self._answer_scorer is None:
+            return {}
+        generator = ModelGenerator(self.model, partial(as_when_saved, self))
+        writer = self._step.writers.writer(None, generator, as_greedy(self.generation_config))
+        return self._answer_scorer.score(
+            writer, lambda batch: self._hooks.collation.collate(batch).rows, rows, self.args.eval_batch_size
+        )
+
+    @torch.no_grad()
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Tensors,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        batch = self._step.prepare_evaluation(self._hooks.from_loader(inputs), self._evaluation_meter)
+        with self.accelerator.autocast():
+            scored = self._step.distiller.loss(model, batch, None)
+        self._evaluation_meter.add(self.accelerator.gather_for_metrics(self._measure(scored, batch, None)))
+        if prediction_loss_only:
+            return scored.loss, None, None
+        # Only `compute_metrics` needs whole logits, which the loss never makes.
+        ids, mask, labels = (
+            to_device(batch[key], self.args.device) for key in ("input_ids", "attention_mask", "labels")
+        )
+        pixels = pixels_of(batch, self._parts.student_vocabulary, "input_ids", "attention_mask")
+        images = for_model(pixels.inputs(batch["input_ids"]), ids.device, self.model.dtype) if pixels else {}
+        with self.accelerator.autocast(), PreciseHead(self.model.get_output_embeddings()).applied():
+            logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **images).logits
+        return scored.loss, logits, labels
+
+    # Saving, loading and pushing. `RunFiles` does the work around each of Trainer's own methods.
+
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir).expanduser()
+        self._files.check_finite()
+        # An adapter is small, and under ZeRO-3 Trainer gathers nothing else.
+        is_small = self.is_deepspeed_enabled and hasattr(self.model, "peft_config")
+        if is_small or not is_sharded(self.model):
+            super().save_model(str(folder), _internal_call)
+            return
+        self._files.save_sharded(folder, self._save)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        write = partial(super()._save, state_dict=state_dict)
+        self._files.save_student(Path(output_dir or self.args.output_dir), write)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._files.staging or super()._get_output_dir(trial))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        write = partial(super()._save_checkpoint, model, trial)
+        checkpoint = self._files.save_checkpoint(Path(self._get_output_dir(trial)), write)
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(checkpoint))
+        self._files.delete_old_checkpoints(checkpoint)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        # Sharded state is saved under the model's own names.
+        if self.is_fsdp_enabled or any(Path(resume_from_checkpoint).glob("pytorch_model_fsdp*")):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            restore(self.model, Path(resume_from_checkpoint))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        rates = list(getattr(self.lr_scheduler, "base_lrs", ()))
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if isinstance(self.lr_scheduler, LambdaLR):
+            resuming.reschedule(self.lr_scheduler, rates)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        # Trainer also asks while the checkpoint is still being written.
+        if self._files.staging is None:
+            with self.args._being_saved(), without_private_files(self.args):
+                super()._push_from_checkpoint(checkpoint_folder)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        if self.args.hub_revision is not None or self.args.push_to_hub_revision:
+            if self.hub_model_id is None:
+                self.init_hf_repo(**{name: kwargs[name] for name in ("token", "private") if name in kwargs})
+            self._files.open_branch(kwargs.get("token"))
+        with without_private_files(self.args):
+            return super().push_to_hub(*args, **kwargs)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            add_to_card(Path(self.args.output_dir) / "README.md", self._files.record)

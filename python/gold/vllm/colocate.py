@@ -14,13 +14,13 @@ from accelerate.utils import gather_object
 from torch import nn
 from transformers import GenerationConfig
 
+from gold.generation.base import Generations, StudentCopy
 from gold.models.collectives import on_all_processes
-from gold.models.generation import Generations
 from gold.models.sharding.weights import outside_zero
 from gold.options.vllm import ENGINE_ARGUMENTS
 from gold.vllm.memory import LARGEST_SHARE, spare_share
 from gold.vllm.sampling import (
-    Request,
+    SamplingRequest,
     completion_scores,
     is_sync_due,
     sampling_requests,
@@ -31,7 +31,7 @@ from gold.vllm.weights import WeightExporter
 _DISCARD_WEIGHTS = 2
 
 
-class ColocatedEngine:
+class ColocatedEngine(StudentCopy):
     """Each run of `vllm_tensor_parallel_size` consecutive processes shares one engine."""
 
     def __init__(self, student: Any, tokenizer: Any, args: Any, accelerator: Any) -> None:
@@ -42,7 +42,7 @@ class ColocatedEngine:
             )
         self._args, self._process = args, accelerator.process_index
         self._checkpoint = WeightExporter(student)
-        self._synced_step: int | None = None
+        self._student = student
         # The student may have no folder, or one that no longer describes it.
         self._folder = tempfile.TemporaryDirectory(prefix="gold-vllm-")
         # Some models' logits lie too far from zero for half precision.
@@ -57,10 +57,8 @@ class ColocatedEngine:
         if args.vllm_enable_sleep_mode:
             self._sleep()
 
-    def sample(
-        self, prompts: list[list[int]], student: nn.Module, config: GenerationConfig, step: int
-    ) -> Generations:
-        args = self._args
+    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        args, student, step = self._args, self._student, self._step
         regex, context = args.vllm_structured_outputs_regex, self._model_config.max_model_len
         requests = on_all_processes(lambda: sampling_requests(prompts, config, regex, context))
         if is_sync_due(step, self._synced_step, args.vllm_sync_frequency):
@@ -73,9 +71,6 @@ class ColocatedEngine:
             self._sleep()
         own = slice(len(before), len(before) + len(requests))
         return Generations(ids[own], scores[own])
-
-    def forget_weights(self) -> None:
-        self._synced_step = None
 
     def _start(self, student: Any, dtype: torch.dtype) -> Any:
         args, config = self._args, self._checkpoint.config
@@ -123,7 +118,9 @@ class ColocatedEngine:
         if not self._llm.reset_prefix_cache():
             raise OSError("vLLM could not reset its prefix cache, so it would sample with the old weights")
 
-    def _requests_of_partners(self, requests: list[Request]) -> tuple[list[Request], list[Request]]:
+    def _requests_of_partners(
+        self, requests: list[SamplingRequest]
+    ) -> tuple[list[SamplingRequest], list[SamplingRequest]]:
         """Those of the processes before and after this one in its engine, which all run the same batch."""
         size, process = self._args.vllm_tensor_parallel_size, self._process
         if size == 1:
@@ -134,7 +131,7 @@ class ColocatedEngine:
             [request for share in shares[process + 1 : first + size] for request in share],
         )
 
-    def _complete(self, requests: list[Request]) -> tuple[list[list[int]], list[list[float]]]:
+    def _complete(self, requests: list[SamplingRequest]) -> tuple[list[list[int]], list[list[float]]]:
         outputs = [result.outputs[0] for result in self._generate(requests)]
         ids = [list(output.token_ids) for output in outputs]
         if not self._args.vllm_structured_outputs_regex:
@@ -146,7 +143,7 @@ class ColocatedEngine:
             for result, (prompt, completion) in zip(results, rows, strict=True)
         ]
 
-    def _generate(self, requests: list[Request]) -> list[Any]:
+    def _generate(self, requests: list[SamplingRequest]) -> list[Any]:
         if not requests:
             return []
         prompts = [{"prompt_token_ids": request.prompt} for request in requests]
@@ -155,7 +152,7 @@ class ColocatedEngine:
         except self._vllm.exceptions.VLLMClientError as error:
             raise ValueError(f"vLLM refuses the sampling settings: {error}") from error
 
-    def _parameters(self, request: Request) -> Any:
+    def _parameters(self, request: SamplingRequest) -> Any:
         settings = {**request.settings, "detokenize": False}
         if structure := settings.get("structured_outputs"):
             settings["structured_outputs"] = self._vllm.sampling_params.StructuredOutputsParams(**structure)

@@ -12,7 +12,7 @@ _MOST_BIASED_IDS = 1024
 _LOWEST_BIAS = -100.0
 
 
-class Request(NamedTuple):
+class SamplingRequest(NamedTuple):
     prompt: list[int]
     settings: dict[str, Any]
     """Under the names that `SamplingParams` and the completions endpoint share."""
@@ -20,7 +20,7 @@ class Request(NamedTuple):
 
 def sampling_requests(
     prompts: list[list[int]], config: GenerationConfig, regex: str | None, context: int
-) -> list[Request]:
+) -> list[SamplingRequest]:
     """One request for each prompt, with a seed from torch's generator."""
     suppressed = config.suppress_tokens or ()
     if len(suppressed) > _MOST_BIASED_IDS:
@@ -52,7 +52,7 @@ def sampling_requests(
     }
     seeds = torch.randint(2**62, (len(prompts),)).tolist()
     return [
-        Request(
+        SamplingRequest(
             prompt,
             {**settings, "seed": seed, "max_tokens": min(config.max_new_tokens, context - len(prompt))},
         )
@@ -60,11 +60,11 @@ def sampling_requests(
     ]
 
 
-def scoring_request(prompt: list[int], completion: list[int], context: int) -> Request:
+def scoring_request(prompt: list[int], completion: list[int], context: int) -> SamplingRequest:
     """Reads a completion back, for when a pattern or the server has altered its log-probabilities."""
     # vLLM always samples a token, and needs room for it.
     ids = (prompt + completion)[: context - 1]
-    return Request(ids, {"prompt_logprobs": 0, "max_tokens": 1, "temperature": 0.0})
+    return SamplingRequest(ids, {"prompt_logprobs": 0, "max_tokens": 1, "temperature": 0.0})
 
 
 def completion_scores(scores: list[float], completion: list[int]) -> list[float]:

@@ -11,13 +11,13 @@ from accelerate.utils import gather_object
 from torch import nn
 from transformers import GenerationConfig
 
+from gold.generation.base import Generations, StudentCopy
 from gold.models.collectives import in_background, on_all_processes, on_main_process
-from gold.models.generation import Generations
 from gold.options.fields import changed
 from gold.vllm import transfer
 from gold.vllm.client import Client
 from gold.vllm.sampling import (
-    Request,
+    SamplingRequest,
     completion_scores,
     is_sync_due,
     sampling_requests,
@@ -29,7 +29,7 @@ from gold.vllm.weights import WeightExporter
 _ATTEMPTS = 3
 
 
-class ServerEngine:
+class ServerEngine(StudentCopy):
     """Labels the weights that it sends, and accepts only samples that carry that label."""
 
     def __init__(self, student: Any, tokenizer: Any, args: Any, accelerator: Any) -> None:
@@ -37,19 +37,16 @@ class ServerEngine:
         self._checkpoint = WeightExporter(student)
         self._client = Client(args.vllm_server_url, args.vllm_server_timeout)
         self._transfer: transfer.FolderTransfer | transfer.NCCLTransfer | None = None
-        self._synced_step: int | None = None
+        self._student = student
         self._label = ""
         self._served = on_main_process(self._connect)
 
-    def sample(
-        self, prompts: list[list[int]], student: nn.Module, config: GenerationConfig, step: int
-    ) -> Generations:
-        return self.submit(prompts, student, config, step)()
+    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        return self.submit(prompts, config)()
 
-    def submit(
-        self, prompts: list[list[int]], student: nn.Module, config: GenerationConfig, step: int
-    ) -> Callable[[], Generations]:
+    def submit(self, prompts: list[list[int]], config: GenerationConfig) -> Callable[[], Generations]:
         """Starts sampling. All processes call the result together, and before they submit again."""
+        student, step = self._student, self._step
         regex, context = self._args.vllm_structured_outputs_regex, self._served.context
         shares = gather_object([on_all_processes(lambda: sampling_requests(prompts, config, regex, context))])
         requests = list(chain.from_iterable(shares))
@@ -69,7 +66,7 @@ class ServerEngine:
 
         return finish
 
-    def _start(self, requests: list[Request], student: nn.Module, step: int) -> Future[Any]:
+    def _start(self, requests: list[SamplingRequest], student: nn.Module, step: int) -> Future[Any]:
         if not on_main_process(self._has_label):
             self.forget_weights()
             self._served = on_main_process(self._reconnect)
@@ -78,9 +75,6 @@ class ServerEngine:
             on_all_processes(lambda: self._send_weights(student))
             self._synced_step = step
         return in_background(lambda: self._complete(requests) if self._accelerator.is_main_process else None)
-
-    def forget_weights(self) -> None:
-        self._synced_step = None
 
     def _connect(self) -> Served:
         # With no launcher, the accelerator's device has no index, which NCCL needs.
@@ -150,7 +144,7 @@ class ServerEngine:
                 "Does something else use it?"
             )
 
-    def _complete(self, requests: list[Request]) -> tuple[list[list[int]], list[list[float]]] | None:
+    def _complete(self, requests: list[SamplingRequest]) -> tuple[list[list[int]], list[list[float]]] | None:
         """The ids and their log-probabilities, or None if any were not made by the weights last sent."""
         if (choices := self._choices(requests)) is None:
             return None
@@ -165,7 +159,7 @@ class ServerEngine:
             for choice, (prompt, completion) in zip(choices, rows, strict=True)
         ]
 
-    def _choices(self, requests: list[Request]) -> list[dict[str, Any]] | None:
+    def _choices(self, requests: list[SamplingRequest]) -> list[dict[str, Any]] | None:
         # A request has one seed, so each prompt needs its own.
         returned = {"return_token_ids": True, "return_weight_versions": True}
         bodies = [{"prompt": request.prompt, **request.settings, **returned} for request in requests]

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from distributed import worker
 from distributed.setups import environment_of
-from gold.models.generation import seeded
+from gold.generation.base import seeded
 from support import chat, demo_rows, encode, tiny_model, tokenizer
 
 CONTEXT = 128
@@ -61,7 +61,8 @@ def sample(trainer, prompts=PROMPTS, step=None, seed=0, **settings):
     vars(config).update(settings)
     with seeded(trainer.args.device, seed):
         step = trainer.state.global_step if step is None else step
-        return trainer._engine.sample(prompts, trainer.model, config, step)
+        trainer._vllm.follow(trainer.model, step)
+        return trainer._vllm.generate(prompts, config)
 
 
 def engine_greedy(trainer, prompts=PROMPTS, step=None):

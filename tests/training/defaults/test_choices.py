@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, HfArgumentParser, LlamaConfig
 
 from gold import DistillationLoss, GOLDCollator, GOLDConfig, GOLDTrainer
 from gold.options.defaults import TRL_DEFAULTS
+from gold.training.build import Builder
 from gold.training.defaults import memory, rate
 from support import aligner, chat, save_model, tiny_model, tokenizer
 
@@ -196,7 +197,6 @@ def test_a_step_holds_whole_groups_of_samples(plain_trainer):
 
 def test_deepspeed_gets_the_choices_and_its_own_numbers_hold(student, teacher, rows, tmp_path):
     pytest.importorskip("deepspeed")
-    from gold.training.preparation import Preparation
 
     config = {
         "train_micro_batch_size_per_gpu": 2,
@@ -206,11 +206,11 @@ def test_deepspeed_gets_the_choices_and_its_own_numbers_hold(student, teacher, r
     }
     (tmp_path / "ds.json").write_text(json.dumps(config))
     args = GOLDConfig(str(tmp_path), use_cpu=True, deepspeed=str(tmp_path / "ds.json"))
-    preparation = Preparation(args, student, teacher, rows(30), None)
-    preparation.parts()
-    filled = preparation.args.hf_deepspeed_config
-    assert filled.config["optimizer"]["params"]["lr"] == preparation.args.learning_rate > 1e-3
-    assert (preparation.args.per_device_train_batch_size, filled.mismatches) == (2, [])
+    builder = Builder(args, student, teacher, rows(30), None)
+    builder.build()
+    filled = builder.args.hf_deepspeed_config
+    assert filled.config["optimizer"]["params"]["lr"] == builder.args.learning_rate > 1e-3
+    assert (builder.args.per_device_train_batch_size, filled.mismatches) == (2, [])
 
 
 @pytest.mark.parametrize("is_stream", [False, True])

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from gold import GOLDTrainer
 from gold.cli import main
+from gold.generation.local import ModelGenerator
 from gold.rollout.teacher_answers import without_loop
 from gold.teachers.local import LocalTeacher
 from gold.training.defaults import memory, schedule
@@ -43,13 +44,14 @@ def command(student, teacher, rows, tmp_path, capsys):
 @pytest.fixture
 def written(monkeypatch):
     """How often a local teacher has answered each prompt."""
-    counts, usual = Counter(), LocalTeacher.sample
+    counts = Counter()
 
-    def sample(teacher, prompts, config):
-        counts.update(map(tuple, prompts))
-        return usual(teacher, prompts, config)
+    class Counting(ModelGenerator):
+        def generate(self, prompts, config):
+            counts.update(map(tuple, prompts))
+            return super().generate(prompts, config)
 
-    monkeypatch.setattr(LocalTeacher, "sample", sample)
+    monkeypatch.setattr(LocalTeacher, "generator", property(lambda teacher: Counting(teacher.model)))
     return counts
 
 
@@ -76,7 +78,7 @@ def test_a_command_with_no_flags_teaches_and_ends_with_its_table(
     assert choices_in(printed) == choices_in(command("check", *models))
     record, trainer = record_of(tmp_path / "out"), plain_trainer(model=teacher, teacher_model=student)
     assert f"--learning_rate {record['settings']['learning_rate']:g}" in choices_in(printed)
-    assert record["choices"] == trainer._record["choices"]
+    assert record["choices"] == trainer._files.record["choices"]
 
 
 def test_a_run_that_did_not_move_says_why(command, plain_trainer, tmp_path):

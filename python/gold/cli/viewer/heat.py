@@ -8,8 +8,9 @@ import torch
 from accelerate import PartialState
 
 from gold.cli.viewer.spans import Heat, Opinion, Span, Token
-from gold.data.batch import PREFIXES, pad_turns
-from gold.data.turns import Turns
+from gold.data.example import Turns
+from gold.data.tensors import IGNORE_INDEX, PREFIXES, pad
+from gold.data.tokenize import Tokenized
 from gold.loss.criterion import Criterion
 from gold.loss.distributions import HeadDistributions
 from gold.loss.projections import LogitBuffer, project
@@ -33,7 +34,8 @@ def add_heat(
     vocabularies = aligner.student, aligner.teacher
     batch: dict[str, torch.Tensor] = {}
     for side, prefix in enumerate(PREFIXES.values()):
-        batch |= pad_turns([[turn[side] for turn in turns]], 0, prefix, None)
+        own = Tokenized([], [turn[side] for turn in turns])
+        batch |= {f"{prefix}input_ids": pad([own.ids], 0), f"{prefix}labels": pad([own.labels], IGNORE_INDEX)}
     plan, outputs, predictions = criterion.plan(batch), [], []
     for name, vocabulary, tokens in zip(names, vocabularies, (plan.student, plan.teacher), strict=True):
         ids = batch[f"{PREFIXES[vocabulary.role]}input_ids"].to(device)

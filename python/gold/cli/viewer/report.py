@@ -9,7 +9,7 @@ from typing import Any
 
 from gold.cli.viewer.glyphs import in_order, show, show_text
 from gold.cli.viewer.spans import Token
-from gold.data.turns import Turns
+from gold.data.example import Turns
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
 

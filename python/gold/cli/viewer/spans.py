@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gold.data.turns import Turns
+from gold.data.example import Turns
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
 

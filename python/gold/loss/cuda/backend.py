@@ -14,7 +14,7 @@ from gold.loss.cuda.prefix import PrefixLoss
 from gold.loss.cuda.radix_sort import LONGEST
 from gold.loss.cuda.rows import Rows, describe
 from gold.loss.cuda.tail import Tail
-from gold.loss.cuda.transfer import ROLES, Arrays, Tensors, upload
+from gold.loss.cuda.transfer import ROLES, Arrays, DeviceArrays, upload
 from gold.loss.objective import Objective
 from gold.loss.top_k import TopK
 
@@ -28,9 +28,9 @@ class TritonBackend:
         self.objective = objective
         atoms = objective.atoms
         self._loss = MergedLoss(objective) if atoms is None else PrefixLoss(atoms, objective.beta)
-        self._tables: dict[torch.device, Tensors] = {}
+        self._tables: dict[torch.device, DeviceArrays] = {}
         self._tails: dict[torch.device, Tail] = {}
-        self._indices: WeakKeyDictionary[Chunk, Tensors] = WeakKeyDictionary()
+        self._indices: WeakKeyDictionary[Chunk, DeviceArrays] = WeakKeyDictionary()
 
     def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
         if device not in self._tables:
@@ -61,7 +61,7 @@ class TritonBackend:
         scores = Scores(terms, student_statistics, teacher_statistics)
         return scores, student_logits if needs_gradient else None
 
-    def _describe(self, side: int, logits: Tensor, indices: Tensors) -> tuple[Rows, Tensor]:
+    def _describe(self, side: int, logits: Tensor, indices: DeviceArrays) -> tuple[Rows, Tensor]:
         objective, role = self.objective, ROLES[side]
         compared = min(objective.widths) if objective.name == "jsd" else logits.shape[1]
         ids, matched = indices[f"{role}.ids"], indices[f"{role}.matched"]

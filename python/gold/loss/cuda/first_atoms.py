@@ -16,7 +16,7 @@ from gold._core import Atoms
 from gold.loss.cuda.elements import LOG_ZERO, program
 from gold.loss.cuda.launch import launch
 from gold.loss.cuda.rows import Rows, log_probabilities
-from gold.loss.cuda.transfer import Arrays, Tensors
+from gold.loss.cuda.transfer import Arrays, DeviceArrays
 
 # Atoms are pooled in tiles of [atoms, tokens]: wide ones for those that begin many tokens.
 TILE, WIDE = tl.constexpr(1024), tl.constexpr(64)
@@ -59,7 +59,7 @@ class AtomRows(NamedTuple):
     """How much further on than its place the only id of an atom stands in `members`."""
 
 
-def pool_rows(rows: Rows, layout: Layout, side: int, tables: Tensors) -> AtomRows:
+def pool_rows(rows: Rows, layout: Layout, side: int, tables: DeviceArrays) -> AtomRows:
     pooled = rows.norms.new_empty((len(rows.logits), layout.pooled_atoms))
     atom_rows = AtomRows(
         rows, pooled, layout.pooled_atoms, tables["members"], rows.width - len(layout.places)

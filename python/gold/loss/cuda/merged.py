@@ -13,7 +13,7 @@ from gold.loss.cuda.elements import BLOCK, divergence, program
 from gold.loss.cuda.launch import launch
 from gold.loss.cuda.rows import Rows, log_probabilities, write_gradient
 from gold.loss.cuda.sorted_l1 import Entries, sorted_l1
-from gold.loss.cuda.transfer import ROLES, Arrays, Tensors
+from gold.loss.cuda.transfer import ROLES, Arrays, DeviceArrays
 from gold.loss.cuda.vectors import Vectors, load_logs, merge
 from gold.loss.objective import Objective
 
@@ -21,7 +21,7 @@ from gold.loss.objective import Objective
 RANKED, DROPPED = tl.constexpr(-1), tl.constexpr(-2)
 
 
-class Pairing(NamedTuple):
+class MatchedRows(NamedTuple):
     student: Vectors
     teacher: Vectors
     partners: Tensor
@@ -57,12 +57,12 @@ class MergedLoss:
         row_groups = np.where(starts[groups] <= rows, groups, -1)
         return {**plan, "row_groups": row_groups}
 
-    def __call__(self, sides: list[Rows], indices: Tensors, groups: int, needs_gradient: bool) -> Tensor:
+    def __call__(self, sides: list[Rows], indices: DeviceArrays, groups: int, needs_gradient: bool) -> Tensor:
         student, teacher = (
             merge(rows, indices[f"{role}.spans"], indices[f"{role}.bases"])
             for role, rows in zip(ROLES, sides, strict=True)
         )
-        pairing = Pairing(student, teacher, indices["partners"], float(self._objective.beta))
+        pairing = MatchedRows(student, teacher, indices["partners"], float(self._objective.beta))
         # [groups, 2] each: the value, and the sum of its slopes in ln s. Both stay aligned.
         results = student.tops.new_zeros((2, groups + groups % 2, 2))
         divergences, distances = results
@@ -87,7 +87,7 @@ class MergedLoss:
 
 @triton.jit
 def _compare(
-    pairing: Pairing, group: tl.tensor, ids: tl.tensor
+    pairing: MatchedRows, group: tl.tensor, ids: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """At the student's `ids`: the partners, ln s, and the divergence's shares and slopes."""
     inside = ids < pairing.student.rows.width
@@ -99,7 +99,7 @@ def _compare(
 
 
 @triton.jit
-def compare_matched(pairing: Pairing, divergences: tl.tensor) -> None:
+def compare_matched(pairing: MatchedRows, divergences: tl.tensor) -> None:
     group = program()
     total = tl.full((BLOCK,), 0, tl.float32)
     total_slope = total
@@ -113,7 +113,7 @@ def compare_matched(pairing: Pairing, divergences: tl.tensor) -> None:
 
 @triton.jit
 def merged_gradient(
-    pairing: Pairing,
+    pairing: MatchedRows,
     row_groups: tl.tensor,
     divergences: tl.tensor,
     distances: tl.tensor,

@@ -13,7 +13,7 @@ from gold.loss.cuda.first_atoms import Layout, pool_rows
 from gold.loss.cuda.launch import launch
 from gold.loss.cuda.rows import Rows
 from gold.loss.cuda.terms import COLUMNS, Terms, mark_singled_out
-from gold.loss.cuda.transfer import Arrays, Tensors, for_role, of_role
+from gold.loss.cuda.transfer import Arrays, DeviceArrays, for_role, of_role
 
 
 class PrefixLoss:
@@ -33,7 +33,7 @@ class PrefixLoss:
             ),
         ]
 
-    def __call__(self, sides: list[Rows], indices: Tensors, groups: int, needs_gradient: bool) -> Tensor:
+    def __call__(self, sides: list[Rows], indices: DeviceArrays, groups: int, needs_gradient: bool) -> Tensor:
         student, teacher = (
             pool_rows(sides[side], self._layout, side, of_role(side, indices)) for side in (0, 1)
         )

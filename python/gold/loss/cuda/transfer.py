@@ -10,7 +10,7 @@ from gold.models.transfer import to_device
 
 # On the host, and on the device. A size among them stays a number.
 Arrays = Mapping[str, Any]
-Tensors = Mapping[str, Any]
+DeviceArrays = Mapping[str, Any]
 
 # Triton compiles a kernel anew for a pointer that is not aligned to this many bytes.
 ALIGNMENT = 16
@@ -22,13 +22,13 @@ def for_role(side: int, arrays: Arrays) -> Arrays:
     return {f"{ROLES[side]}.{name}": array for name, array in arrays.items()}
 
 
-def of_role(side: int, tensors: Tensors) -> Tensors:
+def of_role(side: int, tensors: DeviceArrays) -> DeviceArrays:
     """Undoes `for_role`."""
     prefix = f"{ROLES[side]}."
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def upload(bundles: Sequence[Arrays], device: torch.device) -> list[Tensors]:
+def upload(bundles: Sequence[Arrays], device: torch.device) -> list[DeviceArrays]:
     """The same bundles, with each array as a flat tensor. Its few calls do not wait for the device."""
     placed = [dict(bundle) for bundle in bundles]
     slots = [(bundle, name) for bundle in placed for name in bundle if isinstance(bundle[name], np.ndarray)]

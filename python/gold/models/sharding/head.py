@@ -16,7 +16,7 @@ class HasLoss(Protocol):
     loss: Tensor
 
 
-Scored = TypeVar("Scored", bound=HasLoss)
+WithLoss = TypeVar("WithLoss", bound=HasLoss)
 
 
 class _WithoutHooks(nn.Module):
@@ -51,10 +51,10 @@ class _Relay(torch.autograd.Function):
 
 
 def score_inside(
-    layer: nn.Module, run_model: Callable[[], Tensor], score: Callable[[Tensor, nn.Module], Scored]
-) -> Scored:
+    layer: nn.Module, run_model: Callable[[], Tensor], score: Callable[[Tensor, nn.Module], WithLoss]
+) -> WithLoss:
     """Calls `score(hidden_states, layer)` while `run_model`, which returns logits, is at that layer."""
-    results: list[Scored] = []
+    results: list[WithLoss] = []
     upstream: list[Tensor] = []
 
     @torch.compiler.disable

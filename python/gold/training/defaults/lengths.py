@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gold.data.batch import IGNORE_INDEX
-from gold.data.collator import GOLDCollator
+from gold.data.tokenize import ExampleTokenizer
 from gold.options.defaults import is_unset
 from gold.training.defaults.choices import Choices
 
@@ -28,16 +27,14 @@ class Longest(NamedTuple):
     row: int = 0
 
     @classmethod
-    def of(cls, rows: Sequence[Any], collator: GOLDCollator) -> "Longest":
+    def of(cls, rows: Sequence[Any], tokenizer: ExampleTokenizer) -> "Longest":
         prompt = answer = whole = 0
         for row in rows:
-            for key, values in collator([row]).items():
-                if key.endswith("prompt_attention_mask"):
-                    prompt = max(prompt, int(values.sum()))
-                elif key.endswith("attention_mask"):
-                    whole = max(whole, int(values.sum()))
-                elif key.endswith("labels"):
-                    answer = max(answer, int((values != IGNORE_INDEX).sum()))
+            (tokenized,) = tokenizer.tokenize_rows([row])
+            for side in (side for pair in tokenized.pairs if pair for side in (pair.student, pair.teacher)):
+                prompt = max(prompt, len(side.prompt))
+                answer = max(answer, sum(len(turn.completion) for turn in side.turns))
+                whole = max(whole, len(side.ids))
         return cls(prompt, answer, whole)
 
 

@@ -21,7 +21,8 @@ from gold.options.defaults import TRL_DEFAULTS
 from gold.options.several import OWN_OPTIONS
 from gold.tokens.adapters import RECORD
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.preparation import Parts
+from gold.training.build import Recorded, Run
+from gold.training.defaults.memory import batch_for_same_step
 from gold.training.run import disk
 
 FILE_NAME = RECORD
@@ -50,7 +51,7 @@ def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
     return digest([*map(core.token_bytes, range(len(core))), shape.encode()])
 
 
-def make_record(parts: Parts, args: GOLDConfig) -> Record:
+def make_record(parts: Run, args: GOLDConfig) -> Record:
     """Call it before an adapter's base is rounded."""
     is_adapter = hasattr(parts.student, "active_peft_config")
     record = as_json(
@@ -63,7 +64,7 @@ def make_record(parts: Parts, args: GOLDConfig) -> Record:
             "fingerprints": base_fingerprint(parts.student),
             "base_files": origin_of(parts.student).fingerprint if is_adapter else None,
             "functions": {"reward_funcs": parts.rewards.names, "tools": parts.toolbox.names},
-            "reads_images": parts.collator.aligner.student.processor is not None,
+            "reads_images": parts.student_vocabulary.processor is not None,
             "processes": args.world_size,
             "shares_files": True,
             "versions": {"gold": gold.__version__, **_versions()},
@@ -84,10 +85,10 @@ def _describe_student(student: Any, args: GOLDConfig) -> Record:
     return described
 
 
-def with_choices(record: Record, parts: Parts, args: GOLDConfig) -> Record:
+def with_choices(record: Record, parts: Run, args: GOLDConfig) -> Record:
     """`record` with the settings, and with all else that depends on what gold chose."""
     fingerprints = {
-        "student_tokenizer": _tokenizer_fingerprint(parts.collator.aligner.student),
+        "student_tokenizer": _tokenizer_fingerprint(parts.student_vocabulary),
         "training_data": parts.training and parts.training.fingerprint,
     }
     if parts.training and parts.training.pictured:
@@ -104,10 +105,11 @@ def with_choices(record: Record, parts: Parts, args: GOLDConfig) -> Record:
     }
 
 
-def _teachers(parts: Parts) -> Record:
+def _teachers(parts: Run) -> Record:
     """With several, `teacher` and its fingerprints stand for all."""
     described, weights, tokenizers = {}, {}, {}
-    for (criterion, teacher, id), (_, args, _) in zip(parts.pairings, parts.roster.members, strict=True):
+    for (criterion, teacher, id), spec in zip(parts.pairings, parts.teachers.specs, strict=True):
+        args = spec.args
         described[id] = dict(teacher.describe()) | (
             {"kind": args.teacher_model_kind} if args.teacher_model_kind else {}
         )
@@ -152,6 +154,16 @@ def recorded_settings(record: Record) -> Record:
         return recorded
     gained = {entry.name: entry.default for entry in fields(GOLDConfig) if entry.kw_only}
     return gained | TRL_DEFAULTS | {"defaults": "trl"} | recorded
+
+
+def resumed_choices(saved: Record, parts: Run) -> Recorded:
+    """Returns what the run with the record `saved` chose, for the run of `parts` that resumes it."""
+    settings, args = recorded_settings(saved), parts.choices.args
+    settings = settings | batch_for_same_step(settings, saved["processes"], parts.choices)
+    if args.can_sample and "uld_crossentropy_weight" in saved.get("chosen", ()):
+        # gold chose that weight for the data's answers. On samples it would only harden them.
+        settings = settings | {"uld_crossentropy_weight": args.uld_crossentropy_weight}
+    return Recorded(settings, (saved.get("held_out") or {}).get("version", 1))
 
 
 def typed_settings(record: Record) -> Record:

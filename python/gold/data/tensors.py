@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from gold.data.episode import Excerpt
-from gold.data.turns import EncodedTurn
+from gold.data.example import EncodedTurn, Excerpt
 
-Batch = Mapping[str, Any]
+Tensors = Mapping[str, Any]
 
 IGNORE_INDEX = -100
 """The label of a position that is not supervised."""
@@ -19,22 +18,13 @@ ADVANTAGE = "scaled_advantage"
 """With rewards, the key of each row's advantage times the weight of the policy's term."""
 SHARE = "teacher_share"
 """With several teachers, the key of each row's share of one."""
-_SEVERAL = "teachers/"
+SAMPLER_SCORES = "sampler_log_probabilities"
+"""With vLLM, the key of the log-probability that its weights gave each sampled token."""
 
 
-def key_prefix(teacher_id: str | None) -> str:
-    """What the keys of one of several teachers start with."""
-    return "" if teacher_id is None else f"{_SEVERAL}{teacher_id}/"
-
-
-def teacher_view(batch: Batch, teacher_id: str | None) -> Batch:
-    """`batch` as if that teacher were the only one. The rows of others have no labels."""
-    if not (prefix := key_prefix(teacher_id)):
-        return batch
-    view = {key: value for key, value in batch.items() if not key.startswith(_SEVERAL)}
-    view |= {key.removeprefix(prefix): value for key, value in batch.items() if key.startswith(prefix)}
-    # A subclass may have taken labels away.
-    return view | {"labels": view["labels"].where(batch["labels"] != IGNORE_INDEX, IGNORE_INDEX)}
+def teacher_prefix(index: int) -> str:
+    """Returns what the keys of one of several teachers start with, in the tensors that a user's code gets."""
+    return f"teachers/{index}/"
 
 
 class NumberedRow(dict[str, Any]):
@@ -60,7 +50,7 @@ def row_numbers(rows: Sequence[Any]) -> dict[str, torch.Tensor]:
 def pad(
     rows: Sequence[list[int]], value: int, *, left: bool = False, multiple: int | None = None
 ) -> torch.Tensor:
-    width = max(map(len, rows))
+    width = max(1, *map(len, rows))
     width += -width % (multiple or 1)
     padded = [
         [value] * (width - len(row)) + row if left else row + [value] * (width - len(row)) for row in rows
@@ -80,24 +70,11 @@ def pad_prompts(prompts: Sequence[list[int]], pad_id: int, prefix: str = "") -> 
     }
 
 
-def unpad_prompts(batch: Batch, prefix: str) -> list[list[int]]:
+def unpad_prompts(batch: Tensors, prefix: str) -> list[list[int]]:
     return unpad(batch[f"{prefix}prompts"], batch[f"{prefix}prompt_attention_mask"])
 
 
-def pad_turns(
-    rows: Sequence[Sequence[EncodedTurn]], pad_id: int, prefix: str, multiple: int | None
-) -> dict[str, torch.Tensor]:
-    """One side's turns, padded on the right, so that positions are correct without position ids."""
-    ids = [[id for context, completion in row for id in context + completion] for row in rows]
-    labels = [[id for context, ids in row for id in [IGNORE_INDEX] * len(context) + ids] for row in rows]
-    return {
-        f"{prefix}input_ids": pad(ids, pad_id, multiple=multiple),
-        f"{prefix}attention_mask": pad([[1] * len(row) for row in ids], 0, multiple=multiple),
-        f"{prefix}labels": pad(labels, IGNORE_INDEX, multiple=multiple),
-    }
-
-
-def unpad_turns(batch: Batch, prefix: str) -> list[list[EncodedTurn]]:
+def unpad_turns(batch: Tensors, prefix: str) -> list[list[EncodedTurn]]:
     """One side's turns in each row: a run of context, then a run of labels."""
     mask, rows = batch[f"{prefix}attention_mask"], []
     for ids, labels in zip(
@@ -112,7 +89,7 @@ def unpad_turns(batch: Batch, prefix: str) -> list[list[EncodedTurn]]:
     return rows
 
 
-def last_turns(batch: Batch, prefix: str) -> list[EncodedTurn]:
+def last_turns(batch: Tensors, prefix: str) -> list[EncodedTurn]:
     """Each row's last turn, with all that comes before it as context."""
     return [
         EncodedTurn([id for turn in earlier for part in turn for id in part] + last.context, last.completion)

@@ -1,4 +1,4 @@
-"""Everything before the first step, in the order that finds mistakes soonest: tokenizers, data, models."""
+"""Builds a run from its options, in the order that finds mistakes soonest: tokenizers, data, models."""
 
 import copy
 import warnings
@@ -11,36 +11,39 @@ from transformers import GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
 from gold.data.cells import typed_rows
-from gold.data.collator import GOLDCollator, Run
+from gold.data.collator import COLLATOR_OPTIONS, GOLDCollator
 from gold.data.holdout import VERSION
-from gold.data.multi_teacher import MultiTeacherCollator
 from gold.data.order import UsableRows
 from gold.data.rows import prompt_rules
 from gold.data.scan import (
-    NOTHING_TO_SAMPLE,
     STREAM_PREVIEW,
     RowValidator,
     Scan,
-    check_contexts,
     preview,
 )
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
+from gold.data.tokenize import ExampleTokenizer, RunFacts
 from gold.data.turn_rows import TurnSplitter
 from gold.data.windows import Splitter
+from gold.generation.base import sampling_config
+from gold.loss.criterion import Criterion
 from gold.models import setup
 from gold.models.collectives import on_main_process
 from gold.models.loading import hub_options, is_name, load_model
-from gold.models.profile import Profile, usable_length
+from gold.models.profile import Profile, check_fit, usable_length
+from gold.models.vision import image_token_ids
 from gold.options.data import ColumnOptions, PromptRules
-from gold.options.fields import refuse_without
+from gold.options.loss import LossOptions
 from gold.options.several import about_teacher
 from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
 from gold.teachers.protocol import Teacher
+from gold.teachers.resolve import Teachers, TeacherSpec, choose_teachers
 from gold.tokens.adapters import record_of
+from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
+from gold.tokens.vocabulary import Vocabulary
 from gold.training.advice import advise_on_run, advise_on_tools
-from gold.training.choosing import choose_teachers
 from gold.training.defaults import adapter, deepspeed, rate
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.lengths import MOST_TOKENS, Longest, choose_lengths, readable_length
@@ -50,25 +53,41 @@ from gold.training.defaults.schedule import choose_evaluations, choose_held_out,
 from gold.training.distiller import Pairing
 from gold.training.footprint import Footprint, largest_batch
 from gold.training.loaders import Datasets
-from gold.training.own_collator import adopt_settings, check_tokenizers
-from gold.training.pairing import make_collator, make_pairing, sampling_configs
-from gold.training.rewarding import check_rewards
-from gold.training.roster import Roster
+from gold.training.preflight import (
+    DryRun,
+    check_rewards,
+    check_rows,
+    check_teachers_rows,
+    check_tools,
+    dry_run,
+    why_nothing_is_learnt,
+)
 from gold.training.seeing import find_processors, refuse_image_options, refuse_unread_images
-from gold.training.trial import Trial, try_rows
 
 
-class Parts(NamedTuple):
+class Recorded(NamedTuple):
+    """What a run chose, which holds again when it is resumed."""
+
+    settings: Mapping[str, Any]
+    holdout_version: int
+    """The way in which it picked its held-out rows."""
+
+
+class Run(NamedTuple):
+    """All that a trainer needs for its steps."""
+
     student: Any
+    teachers: Teachers
     pairings: list[Pairing]
-    roster: Roster
-    collator: GOLDCollator
-    sampling: dict[str, GenerationConfig]
-    """By the collator's name for each writer."""
+    collators: list[GOLDCollator]
+    """For each teacher. `tokenizer` is made of theirs."""
+    tokenizer: ExampleTokenizer
+    sampling: dict[int | None, GenerationConfig]
+    """By each teacher's index, and under None the student's."""
     datasets: Datasets
     training: Scan | None
-    trials: dict[str | None, Trial]
-    """By teacher. There are none without training rows, or if a user's collator reads them."""
+    dry_runs: dict[int, DryRun]
+    """By each teacher's index. There are none without training rows, or if a user's collator reads them."""
     rewards: Rewards
     toolbox: Toolbox
     eval_dataset: Any
@@ -78,20 +97,18 @@ class Parts(NamedTuple):
     nothing_to_learn: str | None
     """Why training must not start, as when the student would only be compared with itself."""
 
+    @property
+    def student_vocabulary(self) -> Vocabulary:
+        return self.collators[0].aligner.student
+
     def peak_memory(self) -> dict[str, float]:
         """Bytes by purpose, for the largest batch that the run is likely to meet."""
         args, tokens = self.footprint.args, None
         rows = args.per_device_train_batch_size
-        lengths = [length for trial in self.trials.values() for length in trial.lengths[0]]
+        lengths = [length for tried in self.dry_runs.values() for length in tried.student_lengths]
         if lengths and not (args.can_sample or (self.training and self.training.unanswered)):
             tokens = largest_batch(lengths, rows)
         return self.footprint.by_purpose(rows, bool(args.gradient_checkpointing), tokens)
-
-    def collator_of(self, id: str | None) -> GOLDCollator:
-        """For that teacher alone."""
-        return (
-            self.collator.pairs[str(id)] if isinstance(self.collator, MultiTeacherCollator) else self.collator
-        )
 
 
 class _Data(NamedTuple):
@@ -106,8 +123,8 @@ class _Data(NamedTuple):
         return any(scan.unanswered for scan in self.scans)
 
 
-class Preparation:
-    """Finds a run's teachers when it is made. `parts` then reads the data, loads the models and chooses.
+class Builder:
+    """Finds a run's teachers when it is made. `build` then reads the data, loads the models and chooses.
 
     `args` is a copy of the user's options, in which those that were unset are filled in.
     """
@@ -134,22 +151,16 @@ class Preparation:
         self._student, self._peft_config, self._optimizer = student, peft_config, optimizer
         self._train_dataset, self._eval_dataset = train_dataset, eval_dataset
         self._own_collator, self._given_tokenizer, self._weights = own_collator, tokenizer, weights
-        if own_collator is not None:
-            adopt_settings(own_collator, args)
         args.check()
         self._toolbox = Toolbox(tools, environment_factory, args.tool_timeout)
         self._rewards = Rewards(reward_funcs, args.reward_weights, self._toolbox.rewarding)
         self._has_collator_subclass = type(own_collator) not in (GOLDCollator, type(None))
-        if (self._rewards or self._toolbox) and self._has_collator_subclass:
-            raise ValueError(
-                "rewards and tools need gold's reading of the rows, so they take no GOLDCollator subclass"
-            )
         named = _by_name(train_dataset, eval_dataset)
         store = next((find_store(rows, name) for name, rows in named.items()), None)
-        wanted = choose_teachers(student, teacher, args, store)
+        specs = choose_teachers(student, teacher, args, store)
         self._tokenizer = setup.student_tokenizer(student, tokenizer, args)
-        self._roster = Roster(student, self._tokenizer, wanted, args)
-        if self._roster.router and own_collator is not None:
+        self._teachers = Teachers(specs, student, self._tokenizer, args)
+        if self._teachers.router.reads_teacher_id and own_collator is not None:
             raise ValueError(
                 "a GOLDCollator knows one teacher. With several, pass an ordinary collator or none"
             )
@@ -158,19 +169,26 @@ class Preparation:
         earlier_run = record_of(name, hub_options(args.student_options))
         self._held_before = (earlier_run.get("held_out") or {}).get("keys", ())
         self._choices: Choices | None = None
+        self._holdout_version: int | None = None
         self._loaded: tuple[Any, list[Teacher]] | None = None
-        # What the first call of `parts` changes in the student, for a second one to take back.
+        # What the first call of `build` changes in the student, for a second one to take back.
         self._adopted_template = self._adapts_all_layers = False
         self._own_stop_ids: Any = None
 
-    def parts(self, recorded: Mapping[str, Any] | None = None, holdout_version: int = VERSION) -> Parts:
-        """All processes call this together.
+    def rebuild_for(self, recorded: Recorded) -> Run | None:
+        """Returns new parts with the `recorded` choices, or None if those are the ones that were made.
 
-        A run learns only in `train` that it is resumed. It then calls this again with the `recorded`
-        settings, which take the place of gold's choices, and with the way that it picked its held-out rows.
-        The models are loaded only once.
+        A trainer learns only in `train` that its run is a resumed one. The models are not loaded again.
         """
-        args, roster = self.args, self._roster
+        assert self._choices is not None
+        is_held_out_alike = self._holdout_version in (None, recorded.holdout_version)
+        if is_held_out_alike and not self._choices.differ_from(recorded.settings):
+            return None
+        return self.build(recorded.settings, recorded.holdout_version)
+
+    def build(self, recorded: Mapping[str, Any] | None = None, holdout_version: int = VERSION) -> Run:
+        """Reads the data, loads the models and chooses the unset options. All processes call this together."""
+        args, specs = self.args, self._teachers.specs
         choices = self._start_choosing(recorded)
         data = self._read_data(choices, holdout_version)
         sees = any(scan.pictured for scan in data.scans)
@@ -183,95 +201,71 @@ class Preparation:
             self._adopted_template = True
 
         model, teachers = self._load_models(choices, sees)
-        share = args.teachers_share if self._rewards else 1
-        pairings = [
-            make_pairing(
-                member,
-                teacher,
-                (processors[0] or self._tokenizer, processor or member.found.tokenizer),
-                Profile.of(model),
-                conversational,
-                share,
-            )
-            for member, teacher, processor in zip(roster.members, teachers, processors[1:], strict=True)
-        ]
+        pairings = []
+        for spec, teacher, processor in zip(specs, teachers, processors[1:], strict=True):
+            tokenizers = processors[0] or self._tokenizer, processor or spec.tokenizer
+            pairings.append(self._pair(spec, teacher, tokenizers, Profile.of(model), conversational))
         longest = self._choose_lengths(choices, data, model, pairings)
-        collator = self._make_collator(data, model, pairings)
-        self._split_rows(choices, data, collator, pairings)
+        collators = self._make_collators(data, model, pairings)
+        tokenizer = self._tokenizer_of(collators)
+        self._split_rows(choices, data, tokenizer)
         # The saved student must stop at the token that it is trained to end with.
-        stop_ids = collator.aligner.student.stop_ids
+        stop_ids = collators[0].aligner.student.stop_ids
         if not set(stop_ids[:1]) <= set(Profile.of(model).stop_ids):
             model.generation_config.eos_token_id = list(stop_ids)
         teacher_writes = bool(args.seq_kd or (args.teacher_fills_in and data.lacks_answers))
         footprint = Footprint(
-            model, pairings, args, self._row_length(data, longest, collator), teacher_writes
+            model, pairings, args, self._row_length(data, longest, collators[0]), teacher_writes
         )
         self._choose_schedule(choices, data, footprint)
         args.check()
         if recorded is None:
             deepspeed.fill_in_choices(args)
 
-        sampling = sampling_configs(pairings, model, args, sees)
-        parts = Parts(
+        nothing_to_learn = self._why_nothing_is_learnt(choices, data, pairings)
+        advice = advise_on_run(specs, pairings, model, data.training)
+        for message in advice + advise_on_tools(pairings, self._toolbox):
+            warnings.warn(message, stacklevel=3)
+        return Run(
             student=model,
+            teachers=self._teachers,
             pairings=pairings,
-            roster=roster,
-            collator=collator,
-            sampling=sampling,
+            collators=collators,
+            tokenizer=tokenizer,
+            sampling=_sampling_configs(pairings, model, args, sees),
             datasets=data.datasets,
             training=data.training,
-            trials={},
+            dry_runs=on_main_process(lambda: self._dry_runs(data.training, tokenizer, pairings)),
             rewards=self._rewards,
             toolbox=self._toolbox,
             eval_dataset=data.eval_dataset,
             choices=choices,
             footprint=footprint,
-            nothing_to_learn=self._why_nothing_is_learnt(choices, data, pairings),
+            nothing_to_learn=nothing_to_learn,
         )
-        advice = advise_on_run(roster.members, pairings, model, data.training)
-        for message in advice + advise_on_tools(pairings, self._toolbox):
-            warnings.warn(message, stacklevel=3)
-        if data.training is not None and self._own_collator is None:
-            parts.trials.update(on_main_process(lambda: _try_each(parts, self._train_dataset, args)))
-        return parts
 
     def suited_rate(self, model: Any) -> float:
         """The learning rate that gold would choose for `model`, the loaded student."""
         return rate.suited_rate(self._as_student(model))[0]
 
     def _why_nothing_is_learnt(self, choices: Choices, data: _Data, pairings: list[Pairing]) -> str | None:
-        args, members = self.args, self._roster.members
-        if self._has_collator_subclass or (self._rewards and args.teachers_share < 1):
+        if self._has_collator_subclass or (self._rewards and self.args.teachers_share < 1):
             return None
-        if idle := self._roster.why_a_teacher_is_idle(pairings, data.training):
-            return idle
-        for member, pairing in zip(members, pairings, strict=True):
-            has_rows = member.id is None or data.training is None or member.id in data.training.by_teacher
-            may_get_rows = has_rows or isinstance(self._train_dataset, IterableDataset)
-            if may_get_rows and not self._roster.mirrors_student(member, pairing, data.training):
-                return None
-        remedy = "teacher_system_prompt, use_privileged_context or uld_crossentropy_weight"
-        first = members[0]
-        is_forgotten = first.found.source is None and not (first.found.store or first.args.teacher_model_kind)
-        # gold's own choice of cross-entropy would turn a forgotten teacher into fine-tuning, without a word.
-        if args.uld_crossentropy_weight and not (
-            is_forgotten and "uld_crossentropy_weight" in choices.replaced
-        ):
-            return None
-        if is_forgotten:
-            return (
-                "no teacher is given, so the student would be compared with a copy of itself. Name one with "
-                f"teacher_model_name_or_path. For the student to teach itself, set {remedy}"
-            )
-        if first.is_only_a_store:
-            return (
-                "the store holds the student's own scores, so there is nothing to learn. Write it with "
-                "another teacher or with a teacher_system_prompt, or set uld_crossentropy_weight"
-            )
-        return (
-            "the teacher is the student itself and both read the same, so there is nothing to learn. "
-            f"Name another teacher, or set {remedy}"
-        )
+        is_stream = isinstance(self._train_dataset, IterableDataset)
+        return why_nothing_is_learnt(self._teachers, pairings, choices, data.training, is_stream)
+
+    def _dry_runs(
+        self, scan: Scan | None, tokenizer: ExampleTokenizer, pairings: list[Pairing]
+    ) -> dict[int, DryRun]:
+        found: dict[int, DryRun] = {}
+        if scan is None or self._own_collator is not None:
+            return found
+        for index, (criterion, _, id) in enumerate(pairings):
+            if id in scan.by_teacher:
+                rows = UsableRows(_indexable(self._train_dataset), scan.by_teacher[id], scan.excerpts)
+                with about_teacher(id):
+                    found[index] = dry_run(rows, tokenizer.pairs[index], criterion, self.args.teaches_data)
+        return found
 
     def _start_choosing(self, recorded: Mapping[str, Any] | None) -> Choices:
         if self._choices is not None:
@@ -279,27 +273,27 @@ class Preparation:
         if self._adopted_template:
             self._tokenizer.chat_template, self._adopted_template = None, False
         self._choices = choices = Choices(self.args, recorded)
-        choices.share_with([member.args for member in self._roster.members])
+        choices.share_with([spec.args for spec in self._teachers.specs])
         if recorded is None:
             deepspeed.adopt_numbers(choices)
-        if not self._roster.has_live_teacher:
+        if not self._teachers.has_live_teacher:
             choices.insist(lmbda=0.0, lmbda_warmup_steps=0, seq_kd=False)
         return choices
 
     def _read_data(self, choices: Choices, holdout_version: int) -> _Data:
         """Scans the rows, holds some out, and chooses the recipe."""
-        args, roster, rows = self.args, self._roster, self._train_dataset
-        tokenizers = [self._tokenizer, *(member.found.tokenizer for member in roster.members)]
+        args, teachers, rows = self.args, self._teachers, self._train_dataset
+        tokenizers = [self._tokenizer, *(spec.tokenizer for spec in teachers.specs)]
         rules = PromptRules() if args.defaults == "trl" else prompt_rules(tokenizers)
         args.prompt_rules = rules._replace(judged_column=args.prompt_rules.judged_column)
         has_eval_rows = self._eval_dataset is not None
         held_out = choose_held_out(choices, rows, has_eval_rows, holdout_version, self._held_before)
         may_sample = args.lmbda != 0 or args.seq_kd is not False
         validator = RowValidator(
-            args, may_sample, tokenizers, roster.check_episode, roster.router, self._schemas
+            args, may_sample, tokenizers, teachers.check_example, teachers.router, self._schemas
         )
         datasets = Datasets(args, validator, self._own_collator is not None)
-        datasets.held_out = held_out
+        datasets.held_out, self._holdout_version = held_out, holdout_version if held_out else None
         skipped = held_out.numbers if held_out else ()
         training = None if rows is None else datasets.scan(rows, "train_dataset", skipped)
         eval_dataset = self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
@@ -308,30 +302,32 @@ class Preparation:
             datasets.warn_of_overlap(each, name, rows)
         scans = [*filter(None, [training]), *scans]
 
-        has_context = any(member.args.has_teacher_context for member in roster.members)
-        can_write = roster.has_live_teacher and args.distillation_weight != 0
-        means = Means(can_write, roster.is_own_teacher, has_context, bool(self._rewards), bool(self._toolbox))
+        has_context = any(spec.args.has_teacher_context for spec in teachers.specs)
+        can_write = teachers.has_live_teacher and args.distillation_weight != 0
+        means = Means(
+            can_write, teachers.is_self_teaching, has_context, bool(self._rewards), bool(self._toolbox)
+        )
         choose_recipe(choices, scans[0] if scans else Scan("no rows"), means)
         validator.can_sample = args.can_sample or args.teacher_fills_in
-        _check_tools(self._toolbox, args)
+        check_tools(self._toolbox, args)
         check_rewards(self._rewards, args)
         if training is not None:
-            _check_training(training, rows, args)
-            roster.check_rows(training, not isinstance(rows, IterableDataset))
+            check_rows(training, rows, args)
+            check_teachers_rows(teachers.specs, training, isinstance(rows, IterableDataset))
             describe_reading(choices, training)
         return _Data(datasets, training, eval_dataset, scans)
 
     def _find_processors(self, data: _Data, sees: bool) -> list[Any]:
         """The student's and each teacher's, or None for a model that is shown no images."""
-        members = self._roster.members
+        specs = self._teachers.specs
         if sees:
             return find_processors(
-                self._student, self._given_tokenizer, self._tokenizer, members, self.args, data.training
+                self._student, self._given_tokenizer, self._tokenizer, specs, self.args, data.training
             )
         refuse_unread_images(self._student, self.args, data.scans)
         refuse_image_options(self.args)
         data.datasets.refuse_images("it has an image, but none of the rows that the run began by reading had")
-        return [None] * (1 + len(members))
+        return [None] * (1 + len(specs))
 
     def _load_models(self, choices: Choices, sees: bool) -> tuple[Any, list[Teacher]]:
         """The student, ready to train, and the teachers. It also chooses the rate."""
@@ -351,24 +347,24 @@ class Preparation:
         rate.choose_rate(choices, self._as_student(model), self._optimizer)
         peft_config = adapter.choose_targets(choices, self._peft_config, model)
         self._adapts_all_layers = peft_config is not self._peft_config
-        self._loaded = self._roster.load(model, peft_config, self._weights, sees)
+        self._loaded = self._teachers.load(model, peft_config, self._weights, sees)
         return self._loaded
 
     def _as_student(self, model: Any) -> rate.Student:
         config = self._peft_config or getattr(model, "active_peft_config", None)
         return rate.Student(
-            self._student, model, self.args.student_options, config, self._roster.is_own_teacher
+            self._student, model, self.args.student_options, config, self._teachers.is_self_teaching
         )
 
     def _choose_lengths(self, choices: Choices, data: _Data, model: Any, pairings: list[Pairing]) -> Longest:
         args, teachers = self.args, [pairing.teacher for pairing in pairings]
         uncut = {"max_length": MOST_TOKENS, "max_completion_length": 1}
-        collator = make_collator(self._roster, pairings, Profile.of(model), args, uncut, self._schemas)
+        tokenizer = self._tokenizer_of(self._collators_with(uncut, model, pairings))
         rows: list[Any] = []
         for dataset, _, scan in data.datasets.scans:
             indices = {index for _, index in scan.longest_prompts + scan.longest_answers}
             rows += map(_indexable(dataset).__getitem__, indices)
-        longest = on_main_process(lambda: Longest.of(rows, collator))
+        longest = on_main_process(lambda: Longest.of(rows, tokenizer))
         limits = [
             profile.context_length for profile in (Profile.of(model), *(each.profile for each in teachers))
         ]
@@ -380,38 +376,84 @@ class Preparation:
         choose_lengths(choices, longest, readable, is_open, reasons)
         return longest
 
-    def _make_collator(self, data: _Data, model: Any, pairings: list[Pairing]) -> GOLDCollator:
-        args, profile = self.args, Profile.of(model)
-        profiles = [pairing.teacher.profile for pairing in pairings]
-        max_length = usable_length(
-            args.max_length, args.max_completion_length * args.can_sample, profile, *profiles
+    def _pair(
+        self,
+        spec: TeacherSpec,
+        teacher: Teacher,
+        tokenizers: tuple[Any, Any],
+        student: Profile,
+        conversational: bool,
+    ) -> Pairing:
+        """Returns the teacher with the criterion that compares it with the student."""
+        aligner = Aligner(
+            *tokenizers,
+            student_stop_ids=student.stop_ids,
+            teacher_stop_ids=teacher.profile.stop_ids,
+            student_head_width=student.head_width,
+            teacher_head_width=teacher.profile.head_width,
+            conversational=conversational,
         )
-        changes: dict[str, Any] = {"max_length": max_length}
-        training = data.training
+        check_fit(aligner.student, student.head_width)
+        with about_teacher(spec.id):
+            check_fit(aligner.teacher, teacher.profile.head_width)
+            options = LossOptions.of(spec.args)
+            if self._rewards:
+                options.uld_distillation_weight *= self.args.teachers_share
+            return Pairing(Criterion(aligner, options), teacher, spec.id)
+
+    def _make_collators(self, data: _Data, model: Any, pairings: list[Pairing]) -> list[GOLDCollator]:
+        args, training = self.args, data.training
+        profiles = [Profile.of(model), *(pairing.teacher.profile for pairing in pairings)]
+        reserved = args.max_completion_length if args.can_sample else 0
+        changes: dict[str, Any] = {"max_length": usable_length(args.max_length, reserved, *profiles)}
         teacher_writes = args.seq_kd or (args.teacher_fills_in and training and training.unanswered)
         if args.reasoning is None and (teacher_writes or (training and training.reasoned)):
             # Or else the student's own samples would teach it not to reason, while other steps teach it to.
             changes["reasoning"] = "keep"
-        collator = make_collator(self._roster, pairings, profile, args, changes, self._schemas)
-        if (own := self._own_collator) is not None:
-            check_tokenizers(own.aligner, collator.aligner, args)
-            own.max_length, own.prompt_rules = max_length, args.prompt_rules
-            own._run = Run((profile.context_length, profiles[0].context_length), self._schemas)
-        return collator
+        collators = self._collators_with(changes, model, pairings)
+        if self._own_collator is not None:
+            _join_run(self._own_collator, collators[0], args)
+        return collators
 
-    def _split_rows(
-        self, choices: Choices, data: _Data, collator: GOLDCollator, pairings: list[Pairing]
-    ) -> None:
+    def _collators_with(
+        self, changes: dict[str, Any], model: Any, pairings: list[Pairing]
+    ) -> list[GOLDCollator]:
+        """Returns a collator for each teacher, with that teacher's options and the `changes`."""
+        specs, collators = self._teachers.specs, []
+        needs_examples = bool(self._rewards or self._toolbox) or any(spec.store for spec in specs)
+        for spec, (criterion, teacher, _) in zip(specs, pairings, strict=True):
+            options = {name: getattr(spec.args, name) for name in COLLATOR_OPTIONS}
+            # Documents are split before a collator sees them, and it keeps the start of any other long row.
+            options["truncation_mode"] = (
+                "keep_end" if spec.args.truncation_mode == "keep_end" else "keep_start"
+            )
+            collator = GOLDCollator(criterion.aligner, **options | changes)
+            collator.prompt_rules = self.args.prompt_rules
+            collator.pair_tokenizer.run = RunFacts(
+                (Profile.of(model).context_length, teacher.profile.context_length),
+                self._schemas,
+                has_checked_images=True,
+                needs_examples=needs_examples,
+            )
+            collators.append(collator)
+        return collators
+
+    def _tokenizer_of(self, collators: list[GOLDCollator]) -> ExampleTokenizer:
+        return ExampleTokenizer([collator.pair_tokenizer for collator in collators], self._teachers.router)
+
+    def _split_rows(self, choices: Choices, data: _Data, tokenizer: ExampleTokenizer) -> None:
         """Has long documents taught in windows, and conversations turn by turn where that teaches more."""
-        args, datasets = self.args, data.datasets
-        if args.truncation_mode == "split" and collator.max_length is not None:
-            vocabularies = [collator.aligner.student, *(each.criterion.aligner.teacher for each in pairings)]
-            datasets.splitter = Splitter(ColumnOptions.columns_of(args), vocabularies, collator.max_length)
+        args, datasets, max_length = self.args, data.datasets, tokenizer.options.max_length
+        if args.truncation_mode == "split" and max_length is not None:
+            vocabularies = [
+                tokenizer.pairs[0].aligner.student,
+                *(pair.aligner.teacher for pair in tokenizer.pairs),
+            ]
+            datasets.splitter = Splitter(ColumnOptions.columns_of(args), vocabularies, max_length)
         # Rewards and tools are about a row's last turn, and so is a run that only samples.
         teaches_earlier_turns = args.teaches_data and not (self._rewards or self._toolbox)
         if teaches_earlier_turns and not self._has_collator_subclass and args.defaults != "trl":
-            pairs = collator.pairs.values() if isinstance(collator, MultiTeacherCollator) else [collator]
-            datasets.turn_splitter = TurnSplitter(list(pairs))
+            datasets.turn_splitter = TurnSplitter(tokenizer.pairs)
         if data.training is None:
             return
         excerpts = datasets.find_excerpts(_indexable(self._train_dataset), data.training, is_training=True)
@@ -451,7 +493,7 @@ class Preparation:
             return None
         if self._rewards:
             return "reward"
-        kinds = {member.args.teacher_model_kind for member in self._roster.members}
+        kinds = {spec.args.teacher_model_kind for spec in self._teachers.specs}
         teacher_writes = self.args.seq_kd is not False and self.args.has_off_policy_steps
         is_on_own_samples = not teacher_writes and any(scan.unanswered for scan in data.scans[-1:])
         return None if is_on_own_samples or kinds & {"live", "ema"} else "loss"
@@ -473,15 +515,46 @@ def _indexable(dataset: Any) -> Any:
     return list(islice(rows, STREAM_PREVIEW)) if isinstance(rows, IterableDataset) else rows
 
 
-def _try_each(parts: Parts, dataset: Any, args: GOLDConfig) -> dict[str | None, Trial]:
-    trials, scan = {}, parts.training
-    assert scan is not None
-    for criterion, _, id in parts.pairings:
-        if numbers := scan.usable if id is None else scan.by_teacher.get(id):
-            rows = UsableRows(_indexable(dataset), numbers, scan.excerpts)
-            with about_teacher(id):
-                trials[id] = try_rows(rows, parts.collator_of(id), criterion, args.teaches_data)
-    return trials
+def _join_run(given: GOLDCollator, own: GOLDCollator, args: GOLDConfig) -> None:
+    """Gives the user's collator what the run has worked out for its `own`. Raises if their tokenizers differ."""
+    theirs, ours = given.aligner, own.aligner
+    for vocabulary, expected in ((theirs.student, ours.student), (theirs.teacher, ours.teacher)):
+        if not vocabulary.core.spells_like(expected.core):
+            raise ValueError(f"data_collator's aligner has another tokenizer than the {expected.role}'s")
+        if expected.processor is not None:
+            vocabulary.processor = expected.processor = vocabulary.processor or expected.processor
+    for name, attribute in (("chat_template_path", "chat_template"), ("eos_token", "eos_token")):
+        values = [getattr(aligner.student.tokenizer, attribute) for aligner in (theirs, ours)]
+        if getattr(args, name) and values[0] != values[1]:
+            raise ValueError(f"{name} is set in args, but data_collator's tokenizer has another {attribute}")
+    given.max_length, given.prompt_rules = own.max_length, own.prompt_rules
+    given.pair_tokenizer.run = own.pair_tokenizer.run._replace(has_checked_images=False)
+
+
+def _sampling_configs(
+    pairings: list[Pairing], student: Any, args: GOLDConfig, use_vision: bool
+) -> dict[int | None, GenerationConfig]:
+    """Returns each model's settings for sampling. None of them may draw an id that its reader lacks."""
+    options = {"temperature": float(args.temperature), "top_p": args.top_p, "top_k": args.top_k}
+
+    def unreadable(writer: Profile, reader: Profile, model: Any) -> set[int]:
+        for_images = image_token_ids(model) if use_vision and model is not None else ()
+        return {*range(reader.head_width, writer.head_width), *for_images}
+
+    def config(vocabulary: Vocabulary, suppressed: set[int]) -> GenerationConfig:
+        return sampling_config(vocabulary, args.max_completion_length, sorted(suppressed), **options)
+
+    own = Profile.of(student)
+    configs: dict[int | None, GenerationConfig] = {}
+    not_for_student = unreadable(own, own, student)
+    for index, (criterion, teacher, _) in enumerate(pairings):
+        not_for_teacher = unreadable(teacher.profile, teacher.profile, teacher.model)
+        # With one tokenizer the other model reads the sampled ids, so it must have them.
+        if criterion.aligner.shares_vocabulary:
+            not_for_teacher |= unreadable(teacher.profile, own, student)
+            not_for_student |= unreadable(own, teacher.profile, teacher.model)
+        configs[index] = config(criterion.aligner.teacher, not_for_teacher)
+    return configs | {None: config(pairings[0].criterion.aligner.student, not_for_student)}
 
 
 def find_store(rows: Any, name: str) -> TeacherInfo | None:
@@ -501,38 +574,3 @@ def find_store(rows: Any, name: str) -> TeacherInfo | None:
                 f"{name} has a store's scores but not its {TEACHER_COLUMN!r}, without which they mean nothing"
             )
     return found
-
-
-def _check_training(found: Scan, rows: Any, args: GOLDConfig) -> None:
-    is_stream = isinstance(rows, IterableDataset)
-    has_more = is_stream and len(found.usable) + found.unusable + found.held_out == STREAM_PREVIEW
-    if not (found.instructive or (found.weighted and args.can_sample) or has_more):
-        raise ValueError(
-            "train_dataset has nothing to learn from: every completion is empty or has a weight of 0"
-        )
-    # Naming `completion` is also the way to have no other column read as the answer.
-    if (
-        args.dataset_completion_field not in (None, "completion")
-        and found.unanswered
-        and not found.completions
-    ):
-        raise ValueError(
-            f"no row of train_dataset has a completion in {args.dataset_completion_field!r}. Check "
-            f"dataset_completion_field against the data's other columns: {sorted(found.other_columns)}"
-        )
-    if found.unanswered and not (args.can_sample or args.teacher_fills_in):
-        raise ValueError(f"a row of train_dataset {NOTHING_TO_SAMPLE}")
-    if is_stream and args.max_steps <= 0:
-        raise ValueError("a stream has no length, so set max_steps")
-    check_contexts(found, args)
-
-
-def _check_tools(toolbox: Toolbox, args: GOLDConfig) -> None:
-    if not toolbox:
-        refuse_without(
-            args, "tools or an environment_factory", ["max_tool_calling_iterations", "tool_timeout"]
-        )
-    elif not args.can_sample:
-        raise ValueError("with lmbda=0 and no seq_kd, no model would call the tools")
-    elif args.max_staleness:
-        raise ValueError("max_staleness cannot be used with tools: a server cannot run their loop ahead")

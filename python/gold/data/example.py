@@ -1,14 +1,48 @@
-"""A row as text, which any model can read."""
+"""A row as text, which any model can read, and one model's ids for its turns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from gold.data.turns import Encoded
 from gold.tokens.chat import IMAGE, Message
 
 if TYPE_CHECKING:
     from gold.data.stored import Stored
+
+
+class EncodedTurn(NamedTuple):
+    context: list[int]
+    completion: list[int]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    prompt: list[int]
+    """The ids from which the model would generate. Never empty."""
+    turns: dict[int, EncodedTurn]
+    """The supervised turns, by their place in the conversation."""
+    unread: int = 0
+    """How many tokens of the assistant's turns the template has left out."""
+
+
+Turns = Sequence[Sequence[EncodedTurn]]
+"""A row: for each supervised turn, the student's ids and the teacher's."""
+
+
+def shared_turns(sides: Sequence[Encoded]) -> Turns:
+    """A turn that only one template writes becomes context."""
+    rows: list[list[EncodedTurn]] = []
+    for side in sides:
+        rows.append([])
+        before: list[int] = []
+        for place, (context, completion) in side.turns.items():
+            if all(place in other.turns for other in sides):
+                rows[-1].append(EncodedTurn(before + context, completion))
+                before = []
+            else:
+                before += context + completion
+    return list(zip(*rows, strict=True)) or [[EncodedTurn(side.prompt, []) for side in sides]]
+
 
 # Few tokens are longer than the first, and no long text's are on average longer than the second.
 _CHARACTERS_A_TOKEN, _MEAN_CHARACTERS_A_TOKEN = 128, 16
@@ -30,6 +64,8 @@ class Sample(NamedTuple):
     environment: Any = None
     is_truncated: bool = False
     """Whether the loop ran out of room, in a turn or for a result."""
+    teacher: int | None = None
+    """The index of the teacher that wrote it, or None if the student did."""
 
     @property
     def last_turn(self) -> list[int]:
@@ -37,7 +73,9 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Episode:
+class Example:
+    """A row of the data, read. It stays this until the loss, and a step adds its sample and advantage."""
+
     prompt: str | list[Message]
     completion: str | None
     last_turn: Message | None = None
@@ -61,7 +99,21 @@ class Episode:
     """One for each mark in the prompt: as the data gives it, or once a collator has read the row, opened."""
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """All of its columns, for the user's functions."""
+    number: int | None = field(default=None, compare=False, repr=False)
+    """Its row's index in the training data."""
+
+    # What a step adds.
     sample: Sample | None = field(default=None, compare=False, repr=False)
+    advantage: float | None = field(default=None, compare=False, repr=False)
+    """With rewards, how much better the sample is than its prompt's others, times the policy term's weight."""
+    notes: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """Its rewards, and whatever else the log of completions shows beside it."""
+    is_filler: bool = field(default=False, compare=False, repr=False)
+    """Whether it is only there to give its process as full a batch as the others, and is not taught."""
+
+    @property
+    def is_on_policy(self) -> bool:
+        return self.sampled_by == "student"
 
     @property
     def conversational(self) -> bool:
@@ -88,7 +140,7 @@ class Episode:
             return False
         return any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in self.prompt[1:])
 
-    def with_question(self, change: Callable[[str], str]) -> "Episode":
+    def with_question(self, change: Callable[[str], str]) -> "Example":
         """With that change to the last user's turn, or to a prompt that is plain text."""
         if isinstance(self.prompt, str):
             return replace(self, prompt=change(self.prompt))
@@ -97,7 +149,7 @@ class Episode:
             turns[index] = {**turns[index], "content": change(turns[index]["content"])}
         return replace(self, prompt=turns)
 
-    def shortened(self, max_length: int | None) -> "Episode":
+    def shortened(self, max_length: int | None) -> "Example":
         """Without the middle of any text that is far too long, since truncation keeps only one end."""
         if max_length is None:
             return self
@@ -120,4 +172,4 @@ class Episode:
 class Excerpt(Protocol):
     """A part of a row that is taught as a row of its own: a document's window, or a conversation's turn."""
 
-    def of(self, whole: Episode, /) -> Episode: ...
+    def of(self, whole: Example, /) -> Example: ...

@@ -1,0 +1,1 @@
+"""Everything that writes completions. Each back end is a `Generator`."""

@@ -1,0 +1,239 @@
+"""The checks before step 1: a run that could learn nothing, or whose options contradict it, does not start."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+from torch.utils.data import IterableDataset
+
+from gold.config import GOLDConfig
+from gold.data.collator import Padding, example_fields
+from gold.data.images import without_images
+from gold.data.order import UsableRows
+from gold.data.scan import NOTHING_TO_SAMPLE, STREAM_PREVIEW, Scan, check_contexts
+from gold.data.tokenize import PairTokenizer, TokenizedPair
+from gold.loss.criterion import Criterion
+from gold.options.fields import refuse_without
+from gold.rollout.rewards import Rewards
+from gold.rollout.tools import Toolbox
+from gold.teachers.protocol import Teacher
+from gold.teachers.resolve import Teachers, TeacherSpec
+from gold.tokens.chat import plain_template
+from gold.training.defaults.choices import Choices
+from gold.training.distiller import Pairing
+
+_TRIED_ROWS, _BATCH = 1000, 32
+
+
+def check_rows(found: Scan, rows: Any, args: GOLDConfig) -> None:
+    """Refuses training `rows` that, by what the scan has `found`, this run cannot learn from."""
+    is_stream = isinstance(rows, IterableDataset)
+    has_more = is_stream and len(found.usable) + found.unusable + found.held_out == STREAM_PREVIEW
+    if not (found.instructive or (found.weighted and args.can_sample) or has_more):
+        raise ValueError(
+            "train_dataset has nothing to learn from: every completion is empty or has a weight of 0"
+        )
+    # Naming `completion` is also the way to have no other column read as the answer.
+    if (
+        args.dataset_completion_field not in (None, "completion")
+        and found.unanswered
+        and not found.completions
+    ):
+        raise ValueError(
+            f"no row of train_dataset has a completion in {args.dataset_completion_field!r}. Check "
+            f"dataset_completion_field against the data's other columns: {sorted(found.other_columns)}"
+        )
+    if found.unanswered and not (args.can_sample or args.teacher_fills_in):
+        raise ValueError(f"a row of train_dataset {NOTHING_TO_SAMPLE}")
+    if is_stream and args.max_steps <= 0:
+        raise ValueError("a stream has no length, so set max_steps")
+    check_contexts(found, args)
+
+
+def check_teachers_rows(specs: Sequence[TeacherSpec], found: Scan, is_stream: bool) -> None:
+    """Checks that each teacher has rows that it can teach. Of a stream, only the first are known."""
+    for spec in specs:
+        if spec.store and spec.store.top_k and found.reasoned and spec.args.reasoning == "drop":
+            raise ValueError(
+                "the store's scores were made with the reasoning in view, so reasoning='drop' cannot use "
+                "them. Give the store to `gold generate --reasoning drop`"
+            )
+        if spec.id not in found.by_teacher and not is_stream:
+            remedy = ": add its store's rows to them" if spec.store else ""
+            warnings.warn(f"none of the training rows learns from teacher {spec.id!r}{remedy}", stacklevel=4)
+
+
+def check_tools(toolbox: Toolbox, args: GOLDConfig) -> None:
+    if not toolbox:
+        refuse_without(
+            args, "tools or an environment_factory", ["max_tool_calling_iterations", "tool_timeout"]
+        )
+    elif not args.can_sample:
+        raise ValueError("with lmbda=0 and no seq_kd, no model would call the tools")
+    elif args.max_staleness:
+        raise ValueError("max_staleness cannot be used with tools: a server cannot run their loop ahead")
+
+
+def check_rewards(rewards: Rewards, args: GOLDConfig) -> None:
+    if not rewards:
+        refuse_without(args, "reward_funcs", ["reward_weights", "distillation_weight"])
+        return
+    if args.lmbda == 0:
+        raise ValueError("rewards are for the student's own samples, so lmbda must be above 0")
+    if args.teachers_share < 1 and args.num_generations < 2:
+        raise ValueError(
+            "rewards are compared between samples of one prompt, so num_generations must be at least 2"
+        )
+    if args.teachers_share < 1 and not rewards.can_count:
+        raise ValueError("every one of the reward_weights is 0, so the rewards would teach nothing")
+    if args.teachers_share == 0 and args.has_off_policy_steps and not args.uld_crossentropy_weight:
+        raise ValueError("with distillation_weight=0, off-policy steps would teach nothing: set lmbda=1")
+
+
+def why_nothing_is_learnt(
+    teachers: Teachers, pairings: Sequence[Pairing], choices: Choices, found: Scan | None, is_stream: bool
+) -> str | None:
+    """Returns an error's text if the student would only be compared with itself, or a teacher has no row."""
+    args = choices.args
+    for spec, pairing in zip(teachers.specs, pairings, strict=True):
+        if idle := _why_a_teacher_is_idle(spec, pairing.teacher, found):
+            return idle
+    for spec, pairing in zip(teachers.specs, pairings, strict=True):
+        may_get_rows = found is None or is_stream or spec.id in found.by_teacher
+        if may_get_rows and not _mirrors_student(teachers, spec, pairing, found):
+            return None
+    remedy = "teacher_system_prompt, use_privileged_context or uld_crossentropy_weight"
+    first = teachers.specs[0]
+    is_forgotten = first.source is None and not (first.store or first.args.teacher_model_kind)
+    # gold's own choice of cross-entropy would turn a forgotten teacher into fine-tuning, without a word.
+    if args.uld_crossentropy_weight and not (is_forgotten and "uld_crossentropy_weight" in choices.replaced):
+        return None
+    if is_forgotten:
+        return (
+            "no teacher is given, so the student would be compared with a copy of itself. Name one with "
+            f"teacher_model_name_or_path. For the student to teach itself, set {remedy}"
+        )
+    if first.is_bare_store:
+        return (
+            "the store holds the student's own scores, so there is nothing to learn. Write it with "
+            "another teacher or with a teacher_system_prompt, or set uld_crossentropy_weight"
+        )
+    return (
+        "the teacher is the student itself and both read the same, so there is nothing to learn. "
+        f"Name another teacher, or set {remedy}"
+    )
+
+
+def _why_a_teacher_is_idle(spec: TeacherSpec, teacher: Teacher, found: Scan | None) -> str | None:
+    """Returns an error's text if a teacher is named beside another's store, and would get no row."""
+    store = spec.store
+    if store is None or spec.is_bare_store or spec.args.can_sample or not _is_all_scored(found):
+        return None
+    live = teacher.describe()
+    if live["fingerprint"] == store.fingerprint or Path(live["name"]).name == Path(store.name).name:
+        return None
+    return (
+        f"every row has the scores of {store.name!r}, so {live['name']!r} would teach nothing. "
+        "Leave it out, set lmbda for it to judge the student's samples, or have it score the "
+        "rows with `gold generate`"
+    )
+
+
+def _mirrors_student(teachers: Teachers, spec: TeacherSpec, pairing: Pairing, found: Scan | None) -> bool:
+    """Whether a loaded teacher has the student's weights and reads its text, and so agrees with it."""
+    args, store, aligner = spec.args, spec.store, pairing.criterion.aligner
+    if args.has_teacher_context or args.uld_distillation_weight == 0:
+        return False
+    if args.uld_student_temperature != args.uld_teacher_temperature:
+        return False
+    if store is not None:
+        is_students_own = store.fingerprint == teachers.student_fingerprint and store.context == {}
+        return is_students_own and spec.is_bare_store and _is_all_scored(found)
+    if spec.source is None:
+        return True
+    reads_alike = (
+        aligner.shares_vocabulary
+        and _template(aligner.student.tokenizer) == _template(aligner.teacher.tokenizer)
+        and args.processor_kwargs == args.teacher_processor_kwargs
+    )
+    if teachers.student_fingerprint is None:
+        # `gold check` loads no weights, and has only names to go by.
+        return (
+            reads_alike and spec.source == teachers.student and args.teacher_options == args.student_options
+        )
+    has_same_weights = pairing.teacher.describe()["fingerprint"] == teachers.student_fingerprint
+    return reads_alike and gather_object([has_same_weights])[0]
+
+
+def _is_all_scored(found: Scan | None) -> bool:
+    return found is not None and found.scored == len(found.usable)
+
+
+def _template(tokenizer: Any) -> Any:
+    return tokenizer.chat_template or plain_template(tokenizer)
+
+
+@dataclass
+class DryRun:
+    """What came of tokenizing and aligning rows from all over the training data, for one teacher."""
+
+    first_pair: TokenizedPair
+    student_lengths: list[int] = field(default_factory=list)
+    teacher_lengths: list[int] = field(default_factory=list)
+    truncated_rows: int = 0
+    groups: int = 0
+    completion_tokens: int = 0
+    """The student's, of which the `supervised_tokens` are taught."""
+    supervised_tokens: int = 0
+    unread_tokens: int = 0
+    """Those of the assistant's turns that the student's template leaves out."""
+
+
+def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, teaches_data: bool) -> DryRun:
+    """Without `teaches_data` every step samples, so it does not matter what the data's answers lose."""
+    positions = range(0, len(usable), math.ceil(len(usable) / _TRIED_ROWS))
+    found, late_tokens = None, 0
+    for first in range(0, len(positions), _BATCH):
+        examples = [tokenizer.read(usable[position]) for position in positions[first : first + _BATCH]]
+        pairs = list(map(tokenizer.tokenize, examples))
+        plan = criterion.plan(Padding(tokenizer).pad(pairs) | example_fields(examples))
+        found = found or DryRun(pairs[0])
+        found.student_lengths += [len(pair.student.ids) for pair in pairs]
+        found.teacher_lengths += [len(pair.teacher.ids) for pair in pairs]
+        found.truncated_rows += sum(pair.truncated for pair in pairs)
+        found.groups += len(plan.groups)
+        found.completion_tokens += len(plan.student.ids)
+        found.supervised_tokens += int(plan.taught_tokens.sum())
+        found.unread_tokens += sum(pair.unread_tokens for pair in pairs)
+        if teaches_data and tokenizer.options.has_teacher_context:
+            late_tokens += sum(tokenizer.lost_tokens(without_images(example))[1] for example in examples)
+    assert found is not None
+    if found.completion_tokens and not (found.groups or criterion.options.uld_crossentropy_weight):
+        raise ValueError("the two models read no text in common, so there is nothing to learn from")
+    if teaches_data:
+        _warn_of_lost_tokens(found, late_tokens, tokenizer.options.max_length)
+    return found
+
+
+def _warn_of_lost_tokens(found: DryRun, late_tokens: int, max_length: int | None) -> None:
+    if found.unread_tokens:
+        share = found.unread_tokens / (found.completion_tokens + found.unread_tokens)
+        warnings.warn(
+            f"the student's chat template has no place for {share:.0%} of the "
+            "assistant's tokens, such as the text beside a call or the reasoning of a stored row's earlier "
+            "turns, so they are not taught. Set chat_template_path to a template that keeps them",
+            stacklevel=3,
+        )
+    if late_tokens:
+        # These conversations had to stay whole, as in a run with rewards.
+        warnings.warn(
+            f"{late_tokens:,} supervised tokens are in earlier turns, which the teacher scores before it has "
+            "read its own context. Give each turn a row of its own, or set completion_only_loss",
+            stacklevel=3,
+        )
+    if found.truncated_rows > len(found.student_lengths) / 2:
+        warnings.warn(f"most rows are cut at max_length={max_length}, and so never stop", stacklevel=3)

@@ -1,0 +1,290 @@
+"""A run's output folder and hub branch. Its checkpoints are whole, finite, and say what they were trained on."""
+
+import os
+import shutil
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import broadcast_object_list
+from transformers import Trainer
+
+from gold.config import GOLDConfig
+from gold.models.collectives import on_any_process
+from gold.models.precision.attention import (
+    has_float32_attention,
+    has_float32_layers,
+    set_float32_attention,
+    set_float32_layers,
+)
+from gold.models.saving import complete_adapter, ready_to_serve, save_processor
+from gold.models.sharding.gathering import state_on_disk
+from gold.models.sharding.weights import is_sharded, local_parts
+from gold.rollout.teacher_answers import TeacherAnswers
+from gold.teachers.averaged import AveragedTeacher
+from gold.training.build import Run
+from gold.training.run import checkpoints, hub, record, resuming
+from gold.training.run import folder as run_folder
+from gold.training.run.averaging import Averaging
+from gold.training.run.record import Record
+from gold.training.run.trial_save import TrialSave
+
+
+class RunFiles:
+    """Claims the folder of `trainer`, and stages all that Trainer writes there, so that a kill loses nothing."""
+
+    def __init__(self, trainer: Trainer, parts: Run, first_record: Record) -> None:
+        self._trainer, self._parts, self._first_record = trainer, parts, first_record
+        self._args: GOLDConfig = trainer.args
+        self.record = {**first_record, "run_id": uuid.uuid4().hex}
+        self.teacher_answers = TeacherAnswers()
+        self.staging: Path | None = None
+        """Where a checkpoint is being written, before it takes its name."""
+        self._held: set[Path] = set()
+        self._owns_branch = False
+        averaged = {id: teacher for _, teacher, id in parts.pairings if isinstance(teacher, AveragedTeacher)}
+        self._averaging = Averaging(averaged)
+        trainer.add_callback(TrialSave(lambda: self._parts.student_vocabulary))
+        if averaged:
+            trainer.add_callback(self._averaging)
+
+    def use(self, parts: Run) -> None:
+        """Records the choices of `parts`, which were built anew for a resumed run."""
+        self._parts, self._first_record = parts, record.with_choices(self._first_record, parts, self._args)
+
+    @contextmanager
+    def holding(self, folder: Path | None = None) -> Iterator[None]:
+        """Keeps other runs out of `folder`, which is by default the output folder."""
+        folder = folder or self._folder
+        place = folder.resolve()
+        if place in self._held or not self._trainer.is_world_process_zero():
+            yield
+            return
+        with run_folder.locked(folder):
+            self._held.add(place)
+            try:
+                yield
+            finally:
+                self._held.remove(place)
+
+    def choose_checkpoint(self, wanted: Any) -> Path | None:
+        """Returns the checkpoint that a value of `resume_from_checkpoint` means, if any."""
+        if not wanted:
+            return None
+        run = record.refreshed(self._first_record, self._args)
+        return resuming.choose(wanted, self._folder, run, self._args.save_only_model)
+
+    @contextmanager
+    def training_from(self, checkpoint: Path | None) -> Iterator[None]:
+        """Begins a run, or goes on with that of `checkpoint`. Trainer's loop runs inside."""
+        args, trainer, resumption = self._args, self._trainer, None
+        (run_id,) = broadcast_object_list([uuid.uuid4().hex])
+        run = {**record.refreshed(self._first_record, args), "run_id": run_id}
+        if checkpoint is not None:
+            self.teacher_answers.restore(checkpoint)
+            resumption = resuming.Resumption(
+                checkpoint, run, args, trainer.model, trainer.lr_scheduler, self._claim
+            )
+            self._restore_precision(record.read(checkpoint) or {})
+            self._owns_branch = True
+        if args.push_to_hub:
+            self.open_branch()
+        self.record, self._averaging.resumed_from = run, checkpoint
+        if resumption is None:
+            self._claim(None)
+            yield
+            return
+        trainer.add_callback(resumption)
+        try:
+            with resumption.finding_best_checkpoint():
+                yield
+        finally:
+            trainer.remove_callback(resuming.Resumption)
+
+    def check_finite(self) -> None:
+        """Raises in place of saving a student whose weights are spoiled."""
+        model = self._trainer.model
+        is_spoiled = not all(part.isfinite().all() for part in local_parts(model))
+        # A whole model may be saved by one process alone.
+        if on_any_process(is_spoiled) if is_sharded(model) else is_spoiled:
+            raise FloatingPointError(
+                f"the student's weights are not finite after step {self._trainer.state.global_step}, "
+                "so they are not saved"
+            )
+
+    def save_sharded(self, folder: Path, save: Callable[[str, Any], None]) -> None:
+        """Gives `save` the weights through the disk. Trainer would gather all in one process's memory."""
+        trainer, args = self._trainer, self._args
+        plugin = trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
+        saves_shards = plugin is not None and "FULL" not in str(plugin.state_dict_type)
+        # A checkpoint with sharded state needs no whole model, unless it goes to the hub.
+        if saves_shards and self.staging is not None and not args.push_to_hub:
+            return
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        state = state_on_disk(
+            model, folder if self.staging is None else self.staging.parent, args.should_save
+        )
+        if args.should_save:
+            save(str(folder), state)
+
+    def save_student(self, folder: Path, write: Callable[[str], None]) -> None:
+        """Has `write`, Trainer's own way to save, put a student in `folder` that is ready to serve."""
+        args, model, vocabulary = self._args, self._trainer.model, self._parts.student_vocabulary
+        if self.staging is not None or not args.should_save:
+            with args._being_saved(), ready_to_serve(model, vocabulary):
+                write(str(folder))
+                if args.should_save:
+                    save_processor(model, vocabulary, folder)
+            return
+        staged = folder / f"{checkpoints.STAGING}-{args.process_index}"
+        try:
+            with self.holding(folder), args._being_saved():
+                if record.run_id(record.read_if_whole(folder)) != self.record["run_id"]:
+                    # An untrained student's run may yet resume from the checkpoints.
+                    earlier = (
+                        run_folder.outputs if self._trainer.state.global_step else run_folder.student_files
+                    )
+                    self._set_aside(folder, earlier(folder))
+                shutil.rmtree(staged, ignore_errors=True)
+                with ready_to_serve(model, vocabulary):
+                    write(str(staged))
+                    save_processor(model, vocabulary, staged)
+                    complete_adapter(model, vocabulary.tokenizer, staged)
+                hub.write_card(staged / "README.md", self.record, hasattr(model, "peft_config"))
+                self._set_aside(folder, run_folder.clashing(staged, folder))
+                record.write(staged, self._current_record())
+                run_folder.install_student(staged, folder)
+        # Each library that writes a part has its own error for a full disk.
+        except Exception as error:
+            raise OSError(f"cannot save the student to {folder}: {error}") from error
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def save_checkpoint(self, folder: Path, write: Callable[[], None]) -> Path:
+        """Has `write`, Trainer's own way to save, stage a checkpoint, and completes it. Returns its path."""
+        state, accelerator, should_save = (
+            self._trainer.state,
+            self._trainer.accelerator,
+            self._args.should_save,
+        )
+        checkpoint, staging = folder / f"checkpoint-{state.global_step}", folder / checkpoints.STAGING
+        staged, best = staging / checkpoint.name, state.best_model_checkpoint
+        if should_save:
+            shutil.rmtree(staging, ignore_errors=True)
+        accelerator.wait_for_everyone()
+        self.staging = staging
+        try:
+            write()
+            self._averaging.save(staged, should_save)
+            if state.best_model_checkpoint != best:
+                state.best_model_checkpoint = str(checkpoint)
+            accelerator.wait_for_everyone()
+            if should_save:
+                self.teacher_answers.save(staged)
+                state.save_to_json(staged / checkpoints.STATE)
+                checkpoints.publish(staged, checkpoint, self._current_record())
+        except FloatingPointError:
+            raise
+        except Exception as error:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise OSError(f"cannot save {checkpoint}: {error}. Earlier checkpoints are intact") from error
+        finally:
+            self.staging = None
+        accelerator.wait_for_everyone()
+        return checkpoint
+
+    def delete_old_checkpoints(self, newest: Path) -> None:
+        args = self._args
+        if args.should_save:
+            best = self._trainer.state.best_model_checkpoint
+            checkpoints.rotate(newest, args.save_total_limit, best, args.save_only_model)
+
+    def open_branch(self, token: str | None = None) -> None:
+        """Makes the hub's branch that the run pushes to. Raises if it holds another run's model."""
+        args = self._args
+        is_guarded = (
+            args.push_to_hub_revision or args.hub_model_revision != "main"
+        ) and not self._owns_branch
+        if self._trainer.is_world_process_zero() and (is_guarded or args.hub_revision is not None):
+            hub.open_branch(
+                self._trainer.hub_model_id,
+                args.hub_revision or "main",
+                token or args.hub_token,
+                may_replace=args.overwrite_hub_revision or not is_guarded,
+            )
+        self._owns_branch = True
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self._args.output_dir)
+
+    @property
+    def _models(self) -> dict[str, Any]:
+        """The models that this process holds, under the names that records use."""
+        models = {"student": self._trainer.model}
+        for _, teacher, id in self._parts.pairings:
+            if teacher.model is not None:
+                models["teacher" if id is None else f"teachers/{id}/teacher"] = teacher.model
+        return models
+
+    def _current_record(self) -> Record:
+        """Returns the record with the models that have turned out to need float32."""
+        attention = [name for name, model in self._models.items() if has_float32_attention(model)]
+        layers = [name for name in attention if has_float32_layers(self._models[name])]
+        return {**self.record, "float32_attention": attention, "float32_layers": layers}
+
+    def _restore_precision(self, saved: Record) -> None:
+        for name, model in self._models.items():
+            if name in saved.get("float32_attention", ()):
+                set_float32_attention(model, True)
+            if name in saved.get("float32_layers", ()):
+                set_float32_layers(model, self._args.is_bf16_chosen)
+
+    def _claim(self, resumption: resuming.Resumption | None) -> None:
+        """Makes the output folder this run's. A resumed run waits until it has loaded, in case that fails."""
+        args, trainer, folder = self._args, self._trainer, self._folder
+        # Every process sees the folder as it was. Then the first clears it, and each machine its own disk.
+        for takes_turn in (trainer.is_world_process_zero(), args.should_save and args.process_index > 0):
+            trainer.accelerator.wait_for_everyone()
+            if not takes_turn:
+                continue
+            if resumption is None:
+                run_folder.begin_start(folder, record.typed_settings(self.record))
+                self._set_aside(folder, run_folder.outputs(folder))
+            else:
+                self._set_aside(folder, resumption.overtaken())
+            record.write(folder, self.record)
+            run_folder.end_start(folder)
+        trainer.accelerator.wait_for_everyone()
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+            self._check_shared(folder)
+
+    def _check_shared(self, folder: Path) -> None:
+        """Each process saves its own shards, so a checkpoint is whole only if all of them see `folder`."""
+        # A network disk may remember that a file was missing, but it lists a folder afresh.
+        is_seen = folder.is_dir() and record.FILE_NAME in os.listdir(folder)
+        if not on_any_process(not is_seen):
+            return
+        problem = (
+            f"some machines do not see {folder}, so a checkpoint would lack their shards. "
+            "Use a shared disk, or set save_on_each_node=True"
+        )
+        if self._args.save_strategy != "no":
+            raise ValueError(problem)
+        warnings.warn(problem, stacklevel=2)
+
+    def _set_aside(self, folder: Path, paths: Sequence[Path]) -> None:
+        """Moves an earlier run's `paths` out of the way. An adapter whose base is among them follows it."""
+        place = run_folder.set_aside(folder, paths)
+        if place is None:
+            return
+        moved = {folder.resolve() / path.name: place / path.name for path in paths}
+        if (place / "config.json").exists():
+            moved[folder.resolve()] = place
+        for config in getattr(self._trainer.model, "peft_config", {}).values():
+            base = config.base_model_name_or_path
+            if base and Path(base).resolve() in moved:
+                config.base_model_name_or_path = str(moved[Path(base).resolve()])

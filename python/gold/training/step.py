@@ -1,0 +1,197 @@
+"""An optimizer step, from a loader's batches to their loss. `Step.prepare` and `Distiller.loss` tell it all."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+from transformers import Trainer
+
+from gold.config import GOLDConfig
+from gold.data.example import Example
+from gold.data.tensors import Tensors
+from gold.generation.base import Generator, StudentCopy, seeded
+from gold.models.backbone import Backbones
+from gold.models.collectives import on_any_process, sum_over_processes
+from gold.rollout.rollout import Rollout, Source, draw_source
+from gold.rollout.teacher_answers import TeacherAnswers
+from gold.rollout.writer import Pending, Writer
+from gold.training import metrics
+from gold.training.advantages import add_advantages, reward_entries
+from gold.training.batch import StepBatch
+from gold.training.build import Run
+from gold.training.completion_log import log_completions
+from gold.training.distiller import Distiller
+from gold.training.hooks import Hooks
+from gold.training.loaders import Feed, describe_example
+from gold.training.sampling import Writers
+from gold.training.splitting import BatchSplitter, may_split_batches
+
+
+class Step:
+    """Does the work of a trainer's steps. `transformers.Trainer` keeps the loop around them."""
+
+    def __init__(
+        self, trainer: Trainer, parts: Run, hooks: Hooks, answers: TeacherAnswers, vllm: StudentCopy | None
+    ) -> None:
+        """With `vllm`, that samples in the student's place."""
+        args: GOLDConfig = trainer.args
+        self._trainer, self._args, self._parts, self._hooks = trainer, args, parts, hooks
+        has_tools = bool(parts.toolbox) and args.distillation_weight != 0
+        self.distiller = Distiller(
+            parts.pairings, Backbones(args.pad_to_multiple_of), args.max_staleness > 0, has_tools
+        )
+        self.splitter = BatchSplitter() if may_split_batches(args, parts.choices) else None
+        self.writers = Writers(parts, args, trainer.accelerator, self.splitter, answers)
+        self._vllm = vllm
+        self.meter = self.new_meter()
+        """What training has measured since the last log."""
+        self._feed = Feed(args, trainer.accelerator, hooks.from_loader)
+        self._rollout_ahead: tuple[list[StepBatch], Pending] | None = None
+
+    def prepare(self, loader: Iterator[Tensors], count: int) -> tuple[list[StepBatch], Tensor | None]:
+        """Returns the next `count` batches, ready for the loss, and their counts over all processes."""
+        step = self._trainer.state.global_step
+        batches, ends_epoch = self._feed.take(loader, count, step)
+        if not batches:
+            return [], None
+
+        examples = self._roll_out(batches, step)
+        if ends_epoch:
+            examples = self._mark_filler(examples, len(batches[-1].examples))
+        examples = self._add_advantages(examples)
+        batches = self._tokenize(batches, examples)
+        for batch in batches:
+            self.distiller.align(batch)
+            if not self._is_splitting:
+                self.distiller.ask_teachers(batch)
+
+        self._record_samples(batches, step)
+        if step + 1 < self._trainer.state.max_steps and not ends_epoch:
+            self._work_ahead(loader, step + 1)
+        counts = np.sum([plan.counts for batch in batches for plan in batch.plans or ()], axis=0)
+        return batches, sum_over_processes(torch.from_numpy(counts))
+
+    def prepare_evaluation(self, batch: StepBatch, meter: metrics.Meter) -> StepBatch:
+        """Returns a held-out batch with a completion in every row. Its rewards and calls go to `meter`."""
+        # The prompts are the seed, so that a row's sample does not depend on the rows before it.
+        seed = zlib.crc32(batch["prompts"].numpy().tobytes())
+        rollout = self._rollout(vllm=None, keeps_answers=True)
+        with seeded(self._args.device, self._args.seed, seed):
+            examples = rollout.submit(batch.rows, "data")()
+            if self._parts.rewards or self._parts.toolbox:
+                # These are of the student's samples, even where the loss is for the data's completions.
+                is_sampled = all(example.is_on_policy for example in examples)
+                samples = (
+                    rollout.submit(batch.rows, "student")() if on_any_process(not is_sampled) else examples
+                )
+                self._measure_held_out_samples(samples, meter)
+        return self._hooks.with_examples(batch, examples)
+
+    def new_meter(self) -> metrics.Meter:
+        return metrics.Meter(self._args.device, self._parts.pairings)
+
+    def _roll_out(self, batches: list[StepBatch], step: int) -> list[Example]:
+        """Returns the examples of all `batches`, with completions from wherever this step takes them."""
+        ahead, self._rollout_ahead = self._rollout_ahead, None
+        try:
+            wait = ahead[1] if ahead and ahead[0] is batches else self._start_rollout(batches, step)
+            return wait()
+        except FloatingPointError as error:
+            rows = [example.number for batch in batches for example in batch.examples]
+            raise FloatingPointError(
+                f"at step {step + 1}, on rows {rows} of train_dataset, {error}"
+            ) from None
+
+    def _start_rollout(self, batches: list[StepBatch], step: int) -> Pending:
+        args, trainer = self._args, self._trainer
+        # A run that reads each row once has no use for old answers, and may have millions.
+        rows_return = trainer.state.num_train_epochs > 1 and not isinstance(
+            trainer.train_dataset, IterableDataset
+        )
+        if self._vllm is not None:
+            self._vllm.follow(trainer.model, trainer.state.global_step)
+        rollout = self._rollout(self._vllm, rows_return)
+        with seeded(args.device, args.seed, step, args.process_index):
+            return rollout.submit([row for batch in batches for row in batch.rows], self._source(step))
+
+    def _rollout(self, vllm: Generator | None, keeps_answers: bool) -> Rollout:
+        """Without `vllm`, the student samples by itself."""
+
+        def writer(teacher: int | None) -> Writer:
+            if teacher is not None:
+                return self.writers.of_teacher(teacher, keeps_answers)
+            generator = vllm or self.writers.within_memory(self._hooks.student_generator())
+            return self.writers.writer(None, generator, self._trainer.generation_config)
+
+        return Rollout(self._args, self._parts.tokenizer.router, writer)
+
+    def _source(self, step: int) -> Source:
+        return draw_source(self._args, self._args.seed, step, self._trainer.state.max_steps)
+
+    def _mark_filler(self, examples: list[Example], last_batch: int) -> list[Example]:
+        """Marks the rows that accelerate repeats to give every process a full last batch in an epoch."""
+        trainer = self._trainer
+        count = self._parts.datasets.count_filler(trainer.train_dataset, last_batch, trainer.accelerator)
+        real = len(examples) - count
+        return examples[:real] + [replace(example, is_filler=True) for example in examples[real:]]
+
+    def _add_advantages(self, examples: list[Example]) -> list[Example]:
+        if not self._parts.rewards:
+            return examples
+        describe = partial(describe_example, self._trainer.train_dataset)
+        return add_advantages(
+            self._parts.rewards,
+            examples,
+            1 - self._args.teachers_share,
+            describe,
+            self._trainer.state,
+            self.meter,
+        )
+
+    def _tokenize(self, batches: list[StepBatch], examples: list[Example]) -> list[StepBatch]:
+        """Gives each batch its own of `examples`. A loader has tokenized them already, but for new samples."""
+        remaining = iter(examples)
+        return [
+            self._hooks.with_examples(batch, list(islice(remaining, len(batch.examples))))
+            for batch in batches
+        ]
+
+    def _record_samples(self, batches: list[StepBatch], step: int) -> None:
+        args = self._args
+        for batch in batches:
+            for example in batch.examples:
+                self.meter.entries += metrics.tool_entries(example)
+        if args.log_completions and (step + 1) % args.log_completions_steps == 0:
+            student = self._parts.student_vocabulary
+            log_completions(batches, step + 1, student, args, self._trainer.callback_handler.callbacks)
+
+    def _measure_held_out_samples(self, samples: list[Example], meter: metrics.Meter) -> None:
+        describe = partial(describe_example, None)
+        by_row = reward_entries(self._parts.rewards, samples, describe, self._trainer.state)
+        for entries, example in zip(by_row, samples, strict=True):
+            entries += metrics.tool_entries(example)
+        for entries in self._trainer.accelerator.gather_for_metrics(by_row, use_gather_object=True):
+            meter.entries += entries
+
+    def _work_ahead(self, loader: Iterator[Tensors], step: int) -> None:
+        """Gives a server its part of `step`, to do while the step before it trains."""
+        source = self._source(step)
+        has_server = any(pairing.teacher.is_remote for pairing in self._parts.pairings)
+        if source == "data" and has_server and not self._is_splitting:
+            for batch in self._feed.peek(loader, step):
+                self.distiller.align(batch)
+                self.distiller.ask_teachers(batch)
+        elif source == "student" and self._args.max_staleness:
+            batches = self._feed.peek(loader, step)
+            self._rollout_ahead = batches, self._start_rollout(batches, step)
+
+    @property
+    def _is_splitting(self) -> bool:
+        """Whether batches go through the student in pieces, about each of which the teachers are asked then."""
+        return self.splitter is not None and self.splitter.most_rows is not None
