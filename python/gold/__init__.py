@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gold.config import GOLDConfig
     from gold.data.collator import GOLDCollator
-    from gold.models.saving import save_student
     from gold.tokens.aligner import Aligner, Alignment
-    from gold.training.distillation_loss import DistillationLoss
+    from gold.training.custom_loops import DistillationLoss, save_student
     from gold.training.trainer import GOLDTrainer
 
 __all__ = [
@@ -27,11 +26,11 @@ __version__ = version("gold-distill")
 _MODULES = {
     "Aligner": "gold.tokens.aligner",
     "Alignment": "gold.tokens.aligner",
-    "DistillationLoss": "gold.training.distillation_loss",
+    "DistillationLoss": "gold.training.custom_loops",
     "GOLDCollator": "gold.data.collator",
     "GOLDConfig": "gold.config",
     "GOLDTrainer": "gold.training.trainer",
-    "save_student": "gold.models.saving",
+    "save_student": "gold.training.custom_loops",
 }
 
 

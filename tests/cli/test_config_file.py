@@ -56,8 +56,10 @@ def test_other_values_keep_their_types(tmp_path):
         ("run_name: &a [*a]", "nested more than 32 deep"),
         ("run_name: " + "[" * 3000 + "]" * 3000, "nested more than 32 deep"),
         ("", "it must hold"),
+        ("model_init_kwargs: {a: 1, a: 2}", "a is given twice"),
+        ("teacher_model_name_or_path: {a: {beta: }}", "beta in a has no value"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_wrong_value_is_named(tmp_path, text, message):
     with pytest.raises(ValueError, match=f"a.yaml: .*{message}"):
@@ -88,3 +90,20 @@ def test_a_repeated_flag_adds_to_its_list_which_replaces_the_files(tmp_path):
     flags = ["--lora_target_modules", "c", "d", f"--config={tmp_path}/a.yaml", "--lora-target-modules=e"]
     (model,) = parse(flags, "gold", "", ModelArguments)
     assert (model.lora_target_modules, model.lora_modules_to_save) == (["c", "d", "e"], ["b"])
+
+
+def test_a_nested_number_needs_no_dot_and_a_nested_switch_is_no_text(tmp_path):
+    _, args = read(tmp_path, "lr_scheduler_kwargs: {min_lr: 1e-6}\nmodel_init_kwargs: {a: '1e-6'}")
+    assert (args.lr_scheduler_kwargs, args.model_init_kwargs) == ({"min_lr": 1e-6}, {"a": "1e-6"})
+    with pytest.raises(ValueError, match="its use_uld_loss must be true or false"):
+        read(
+            tmp_path,
+            "teacher_model_name_or_path: {a: {teacher_model_name_or_path: T, use_uld_loss: 'false'}}",
+        )
+
+
+def test_a_later_file_adds_to_an_earlier_one_and_wins(tmp_path):
+    (tmp_path / "a.yaml").write_text("learning_rate: 0.5\nlmbda: 1\nmax_length: 64")
+    (tmp_path / "b.yaml").write_text("lmbda: 0\nmax_length: null")
+    (args,) = parse([f"--config={tmp_path}/{name}.yaml" for name in "ab"], "gold", "", GOLDConfig)
+    assert (args.learning_rate, args.lmbda, args.max_length) == (0.5, 0, None)

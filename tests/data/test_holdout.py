@@ -6,6 +6,7 @@ import pytest
 
 from gold.cli import main
 from gold.data.holdout import Prompts, trained_on
+from gold.judging.comparison import TRAINED_ON
 from gold.options.data import ColumnOptions
 from gold.training.build import Builder
 from support import chat, demo_rows
@@ -164,6 +165,8 @@ def write(path, numbers):
         "--defaults=trl --lmbda=0",
         "--use_privileged_context --privileged_context_column=context",
         "--dataloader_drop_last",
+        "--dataset_prompt_field=context",
+        "--dataset_completion_field=context",
     ],
 )
 def test_gold_eval_on_the_training_file_gives_the_runs_own_score(gold, flags):
@@ -199,3 +202,42 @@ def test_a_store_that_is_joined_to_the_data_does_not_teach_its_test_prompts(gold
     with pytest.warns(UserWarning, match="4 training rows have test prompts") as seen:
         gold(f"train --dataset_name=data --output_dir=run --teacher_model_name_or_path={teachers}")
     assert not [warning for warning in seen if "are trained on" in str(warning.message)]
+
+
+def test_a_teachers_column_is_hidden_whichever_student_comes_last(gold):
+    flags = "--use_privileged_context --privileged_context_column=context"
+    gold(f"train --dataset_name=a.jsonl --output_dir=told {flags}")
+    gold("train --dataset_name=a.jsonl --output_dir=plain --dataset_test_size=0")
+    with pytest.warns(UserWarning, match="plain learnt from this data, and none of it was held out"):
+        scores = json.loads(gold("eval --model told plain --dataset_name=a.jsonl --output_dir=scores --json"))
+    assert scores["rows"] == 2
+    assert "Note" not in Path("scores/gold_eval.html").read_text()
+
+
+def test_a_student_is_not_judged_unawares_on_what_any_of_its_runs_trained_on(gold):
+    write("b.jsonl", range(100, 124))
+    gold("train --dataset_name=a.jsonl --output_dir=first --dataset_test_size=3")
+    gold("train --dataset_name=b.jsonl --output_dir=second --model_name_or_path=first --dataset_test_size=0")
+    assert json.loads(gold("eval --model=second --dataset_name=a.jsonl"))["rows"] == 3
+    with pytest.warns(UserWarning, match="trained on this data and held none of it out"):
+        table = gold("train --dataset_name=b.jsonl --output_dir=third --model_name_or_path=second")
+    assert TRAINED_ON in " ".join(table.split())
+
+
+def test_a_student_that_goes_on_in_memory_keeps_its_held_out_rows(make_trainer):
+    rows = [{"question": f"Add {number}.", "answer": "So."} for number in range(200)]
+    first = make_trainer(train_dataset=rows[:24], dataset_test_size=None)
+    first.train()
+    second = make_trainer(model=first.model, train_dataset=rows, dataset_test_size=None)
+    assert list(second.eval_dataset) == list(first.eval_dataset)
+
+
+def test_held_out_rows_stay_out_of_a_train_dataset_that_is_assigned(make_trainer):
+    trainer = make_trainer(train_dataset=ROWS, dataset_test_size=4)
+    before = trainer._files.record["fingerprints"]["training_data"]
+    trainer.train_dataset = ROWS[::-1]
+    trainer.train()
+    assert questions(trainer.get_train_dataloader().dataset) == questions(ROWS) - questions(
+        trainer.eval_dataset
+    )
+    assert trainer._files.record["fingerprints"]["training_data"] != before

@@ -6,11 +6,11 @@ import shutil
 import pytest
 from datasets import Dataset, concatenate_datasets
 
-from gold import GOLDCollator
 from gold.cli import main
 from gold.data.sources import open_splits
 from gold.data.store import find_tokenizer
-from support import Recording, aligner, chat, demo_rows, losses, save_model
+from hooks import HOOKS
+from support import Recording, chat, demo_rows, losses, save_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*answers are cut off")]
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"a": None}}]}
@@ -158,9 +158,6 @@ def test_a_damaged_or_missing_shard_is_named(generate, tmp_path, monkeypatch):
 
 
 def test_what_a_store_cannot_do_is_refused(generate, make_trainer, student):
-    class Own(GOLDCollator):
-        pass
-
     rows, other = generate(ROWS), generate(ROWS, name="other", teacher=student)
     thought = generate([chat("Q", "<think>Hm.</think>A")], name="thought")
     newer = [
@@ -176,10 +173,6 @@ def test_what_a_store_cannot_do_is_refused(generate, make_trainer, student):
         ({"train_dataset": rows.remove_columns("teacher_info")}, "scores but not its 'teacher_info'"),
         ({"train_dataset": thought, "reasoning": "drop"}, "made with the reasoning in view"),
         ({"train_dataset": newer}, "format 2, which needs a newer gold"),
-        (
-            {"data_collator": Own(aligner("bytes", "pieces"), max_completion_length=8)},
-            "GOLDCollator subclass",
-        ),
     ):
         with pytest.raises(ValueError, match=message):
             make_trainer(**{"train_dataset": rows, "teacher_model": None} | arguments).train()
@@ -201,3 +194,44 @@ def test_another_teacher_beside_a_store_must_get_some_rows(generate, make_traine
     with pytest.raises(ValueError, match="other' would teach nothing"):
         make_trainer(**run).train()
     assert make_trainer(**run, lmbda=1.0).train().training_loss > 1e-3
+
+
+def test_a_higher_limit_keeps_the_answer_of_a_row_that_has_no_room_for_it(generate):
+    prompts = [chat("Why?"), chat("Why so? " * 8)]
+    short = generate(prompts, "--max_length", 80, "--temperature", 0)
+    longer = generate(prompts, "--max_length", 80, "--temperature", 0, "--max_completion_length", 50)
+    assert list(short["is_cut_off"]) == [True, True]
+    assert len(longer[0]["teacher_input_ids"]) > len(short[0]["teacher_input_ids"])
+    assert longer[1] == short[1]
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_stores_scores_follow_their_rows_through_a_users_code(generate, make_trainer, hook):
+    run = {"train_dataset": generate(ROWS), "teacher_model": None, "train_sampling_strategy": "sequential"}
+    usual, hooked = make_trainer(**run), make_trainer(**run, **HOOKS[hook]())
+    for trainer in (usual, hooked):
+        trainer.train()
+    assert losses(hooked) == pytest.approx(losses(usual), rel=1e-4)
+
+
+def test_a_store_among_several_teachers_takes_no_context(generate, make_trainer, teacher, tmp_path):
+    rows = generate(ROWS)
+    entry = {"teacher_model_name_or_path": str(tmp_path / "store"), "teacher_system_prompt": "Hm."}
+    with pytest.raises(ValueError, match="teacher 'a': teacher_system_prompt does nothing"):
+        make_trainer(teacher_model={"a": entry, "b": teacher}, train_dataset=rows)
+
+
+def test_a_stores_context_is_not_given_to_several_other_teachers(
+    generate, student, teacher, tmp_path, capsys
+):
+    generate(ROWS, "--teacher_system_prompt", "PIRATE")
+    flags = [
+        f"--model_name_or_path={student}",
+        f"--dataset_name={tmp_path}/store",
+        f"--output_dir={tmp_path}/run",
+    ]
+    capsys.readouterr()
+    assert (
+        main(["check", *flags, "--teacher_model_name_or_path", json.dumps({"a": teacher, "b": student})]) == 0
+    )
+    assert "PIRATE" not in capsys.readouterr().out

@@ -185,14 +185,22 @@ def parse(
     )
     finder = argparse.ArgumentParser(prog=program, add_help=False, allow_abbrev=False)
     for each in (parser, finder):
-        each.add_argument("--config", metavar="FILE", help="A YAML file of these flags. Flags win over it.")
+        each.add_argument(
+            "--config",
+            metavar="FILE",
+            action="append",
+            help="A YAML file of these flags. Later files and flags win.",
+        )
     found, flags = finder.parse_known_args(argv)
-    given: list[str] = []
-    if found.config is not None:
+    given: list[list[str]] = []
+    for path in found.config or ():
         # Values go through the parser as flags, so both are converted and checked alike.
-        given, unset = read_config(found.config, classes)
+        settings, unset = read_config(path, classes)
+        given = [
+            flag for flag in given if flag[0].removeprefix("--").partition("=")[0] not in unset
+        ] + settings
         parser.set_defaults(**unset)
-    values = vars(parser.parse_in_turn(given, flags))
+    values = vars(parser.parse_in_turn(*given, flags))
     return tuple(
         cls(**{entry.name: values[entry.name] for entry in fields(cls) if entry.init}) for cls in classes
     )

@@ -4,9 +4,11 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 import psutil
+import torch
 from torch.utils.data import IterableDataset
+from transformers import get_scheduler
 
-from gold.cli.train import check_held_out, read_job
+from gold.cli.train import check_held_out, read_job, wanted_checkpoint
 from gold.config import GOLDConfig
 from gold.data.example import EncodedTurn
 from gold.data.scan import Scan
@@ -18,13 +20,16 @@ from gold.tokens.vocabulary import Vocabulary
 from gold.training.build import Builder, Run
 from gold.training.defaults.choices import HEADING
 from gold.training.preflight import DryRun
+from gold.training.run.resuming import check_named_checkpoint
 
 _SHOWN_CHARACTERS = 400
 
 
 def main(argv: Sequence[str]) -> None:
     job = read_job(argv, "gold check", "Show what gold train would do with these flags, and what is wrong.")
-    rows = job.train_dataset
+    rows, checkpoint = job.train_dataset, wanted_checkpoint(job.args.resume_from_checkpoint)
+    if isinstance(checkpoint, str):
+        check_named_checkpoint(checkpoint)
     builder = Builder(
         job.args,
         job.student,
@@ -38,6 +43,7 @@ def main(argv: Sequence[str]) -> None:
     args, parts = builder.args, builder.build()
     if parts.nothing_to_learn:
         raise ValueError(parts.nothing_to_learn)
+    _try_schedule(args)
     check_held_out(parts.eval_dataset, args, job.judging)
     if parts.eval_dataset is not None:
         held_out_comparison(parts.datasets.evaluation_rows(parts.eval_dataset), args, job.judging)
@@ -55,6 +61,17 @@ def main(argv: Sequence[str]) -> None:
         sections[HEADING] = choices.split("\n")
     for title, lines in sections.items():
         print(f"{title}\n" + "".join(f"  {line}\n" for line in lines))
+
+
+def _try_schedule(args: GOLDConfig) -> None:
+    """transformers checks a schedule's options only as it makes one."""
+    optimizer = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
+    try:
+        get_scheduler(
+            args.lr_scheduler_type, optimizer, 0, max(args.max_steps, 10**9), args.lr_scheduler_kwargs
+        )
+    except TypeError as error:
+        raise ValueError(f"lr_scheduler_kwargs do not fit {args.lr_scheduler_type.value}: {error}") from error
 
 
 def _about_teacher(parts: Run, index: int) -> dict[str, list[str]]:

@@ -12,12 +12,17 @@ from typing import Any, get_type_hints
 import yaml
 
 _MOST_VALUES, _MOST_DEPTH = 100_000, 32
-_BY_TEACHER = ("teacher_model_name_or_path", "teacher_weights")
+# YAML 1.1 takes 1e-6 for text, since it has no dot.
+_EXPONENT = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")
+_TEXTS = ("revision", "_prompt", "_template", "name_or_path")
 _TAG = "tag:yaml.org,2002:"
 
 
-def read_config(path: str, classes: Sequence[type]) -> tuple[list[str], dict[str, Any]]:
-    """The file as flags, and the settings that it unsets. Its `env` goes into the environment."""
+def read_config(path: str, classes: Sequence[type]) -> tuple[list[list[str]], dict[str, Any]]:
+    """Returns the words of each flag that the file sets, and the settings that it unsets.
+
+    Its `env` goes into the environment.
+    """
     known = {entry.name: entry for cls in classes for entry in fields(cls)}
     # The parser has narrowed the fields' own types.
     hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
@@ -41,12 +46,12 @@ def read_config(path: str, classes: Sequence[type]) -> tuple[list[str], dict[str
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     unset = {name: value for name, value in values.items() if value in (None, [])}
-    words = (
+    flags = [
         [f"--{name}", *value] if isinstance(value, list) else [f"--{name}={value}"]
         for name, value in values.items()
         if name not in unset
-    )
-    return [word for flag in words for word in flag], unset
+    ]
+    return flags, unset
 
 
 def _check_size(root: yaml.Node | None) -> None:
@@ -81,21 +86,25 @@ def _text(node: yaml.Node, name: str) -> str:
     return node.value
 
 
-def _keep_text(loader: yaml.SafeLoader, node: yaml.MappingNode, has_ids: bool) -> None:
-    """Keeps YAML from reading a revision or a teacher's id as a number."""
-    if has_ids:
-        _entries(loader, node, "it")
+def _check_nested(loader: yaml.SafeLoader, node: yaml.MappingNode, name: str) -> None:
+    """Refuses a mapping's repeated keys and blank values, and has numbers and texts read as they look."""
+    _entries(loader, node, name)
     for key, item in node.value:
-        if has_ids:
-            key.tag = f"{_TAG}str"
-            if isinstance(item, yaml.MappingNode):
-                _keep_text(loader, item, True)
-        if (
-            str(key.value).endswith(("revision", "_prompt"))
-            and item.tag != f"{_TAG}null"
-            and isinstance(item, yaml.ScalarNode)
+        key.tag = f"{_TAG}str"
+        if isinstance(item, yaml.MappingNode):
+            _check_nested(loader, item, key.value)
+        elif not isinstance(item, yaml.ScalarNode) or item.style is not None:
+            continue
+        elif not item.value:
+            raise ValueError(
+                f"{key.value} in {name} has no value. Give it one, write null, or remove the line"
+            )
+        elif item.tag != f"{_TAG}null" and (
+            key.value.endswith(_TEXTS) or name == "teacher_model_name_or_path"
         ):
             item.tag = f"{_TAG}str"
+        elif _EXPONENT.fullmatch(item.value):
+            item.tag = f"{_TAG}float"
 
 
 def _value(loader: yaml.SafeLoader, node: yaml.Node, entry: Field[Any], hint: Any) -> str | list[str] | None:
@@ -110,7 +119,7 @@ def _value(loader: yaml.SafeLoader, node: yaml.Node, entry: Field[Any], hint: An
     if isinstance(node, yaml.SequenceNode) and ("list" in kinds or not (node.value or entry.default)):
         return [_text(item, f"an item of {name}") for item in node.value]
     if isinstance(node, yaml.MappingNode) and "dict" in kinds:
-        _keep_text(loader, node, name in _BY_TEACHER)
+        _check_nested(loader, node, name)
         return json.dumps(loader.construct_document(node), default=str)
     if name.endswith("_kwargs") and not _text(node, name).startswith("{"):
         raise ValueError(f"{name} must hold `name: value` lines")

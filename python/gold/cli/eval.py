@@ -14,12 +14,11 @@ from accelerate import PartialState
 
 from gold.cli.arguments import parse
 from gold.data.example import Example
-from gold.data.holdout import Subset
 from gold.data.images import DeadLinkError, open_image
 from gold.data.rows import downloading_ahead, prompt_rules, read_row
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.judging.comparison import TRAINED_ON, Comparison, Entrant, prepare_comparison
-from gold.judging.held_out import adopt_reading, held_out_numbers, untrained_rows
+from gold.judging.held_out import adopt_reading, unseen_rows, untrained_rows
 from gold.judging.models import Loaded, text_metrics
 from gold.judging.options import JudgingOptions
 from gold.judging.report import SHOWN_ROWS, examples_text, table_text, write_report
@@ -62,6 +61,7 @@ class EvalArguments(JudgingOptions, ColumnOptions):
         "The most tokens of prompt and completion that a model reads. Unset: from the data."
     )
     max_completion_length: int = chosen("The most tokens to generate. Unset: from the data.")
+    reasoning: str | None = option(None, "keep or drop the reasoning in the rows. Unset: as in training.")
     batch_size: int = option(8, "Rows at a time.")
     dtype: str = option("float32", "auto, float32, bfloat16 or float16.")
     trust_remote_code: bool = option(False, "Let the models and their tokenizers run their own code.")
@@ -71,6 +71,7 @@ class EvalArguments(JudgingOptions, ColumnOptions):
             if not getattr(self, name):
                 raise ValueError(f"--{name} is required")
         require_at_least(self, 1, "batch_size")
+        require_one_of(self, "reasoning", None, "keep", "drop")
         require_at_least(self, 0, "dataset_test_size")
         require_one_of(self, "dtype", "auto", "float32", "bfloat16", "float16")
         if str(self.teacher).lstrip().startswith("{"):
@@ -86,7 +87,6 @@ def main(argv: Sequence[str]) -> None:
     args.prompt_rules = args.prompt_rules._replace(judged_column=args.answer_column)
     records = {name: found for name in args.model if (found := record_of(name, {}))}
     last_run = next(reversed(records.values()), {})
-    adopt_reading(args, last_run, args.teacher is not None)
     args.image_folder = args.image_folder or folder_of(args.dataset_name)
     names = [*args.model, *filter(None, [args.teacher])]
     rows, are_unseen = _open_rows(args, records)
@@ -131,7 +131,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _open_rows(args: EvalArguments, records: dict[str, Record]) -> tuple[list[Any], bool]:
-    """Returns the rows to score, and False if they are all in the training split too."""
+    """Returns the rows to score, and False if a student was trained on all of them."""
     split = args.dataset_test_split
     if args.dataset_test_size and split == EvalArguments.dataset_test_split:
         split = "train"
@@ -140,11 +140,11 @@ def _open_rows(args: EvalArguments, records: dict[str, Record]) -> tuple[list[An
         # As in `gold train`.
         split = "validation"
     rows, are_unseen = pick_split(splits, split, "dataset_test_split"), True
+    adopt_reading(args, records, rows)
     if split != "train" and "train" in splits and records and args.dataset_test_size is None:
         rows, are_unseen = untrained_rows(rows, splits["train"], args)
     elif args.dataset_test_size != 0:
-        numbers = held_out_numbers(rows, args, args.dataset_test_size, records)
-        rows = rows if numbers is None else Subset(rows, sorted(numbers))
+        rows, are_unseen = unseen_rows(rows, args, args.dataset_test_size, records)
     return list(map(without_scores, rows)), are_unseen
 
 

@@ -87,6 +87,7 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
     ):
         if value is None:
             raise ValueError(f"--{name} is required")
+    _check_output_dir(Path(args.output_dir))
     if changed(model, ["lora_dropout"]) and model.lora_dropout and args.disable_dropout:
         warnings.warn("lora_dropout does nothing unless disable_dropout is false", stacklevel=1)
     args.prompt_rules = args.prompt_rules._replace(judged_column=judging.answer_column)
@@ -105,7 +106,10 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
     ) and find_store(train_dataset, "train_dataset"):
         args.teacher_tokenizer_name_or_path = find_tokenizer(str(data.dataset_name))
     manifest = read_manifest(Path(data.dataset_name or "").expanduser())
-    if manifest and (args.teacher_model_name_or_path or args.teacher_model_server_url):
+    has_one_teacher = args.teacher_entries is None and (
+        args.teacher_model_name_or_path or args.teacher_model_server_url
+    )
+    if manifest and has_one_teacher:
         # The rows of older stores do not say this themselves.
         args.adopt_teacher_context(manifest["settings"])
     args.image_folder = args.image_folder or folder_of(data.dataset_name)
@@ -121,6 +125,13 @@ def read_job(argv: Sequence[str], program: str, description: str) -> Job:
         judging,
         vars(functions),
     )
+
+
+def _check_output_dir(folder: Path) -> None:
+    if any(path.is_file() for path in (folder, *folder.parents)):
+        raise ValueError(f"output_dir is a file, or lies under one: {folder}")
+    if read_manifest(folder):
+        raise ValueError(f"output_dir is a store, {folder}. Give the student a folder of its own")
 
 
 def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -> Any:
@@ -180,7 +191,7 @@ def main(argv: Sequence[str]) -> None:
     args, student, train_dataset, eval_dataset, peft_config, judging, functions = read_job(
         argv, "gold train", "Distil a teacher into a student."
     )
-    folder, checkpoint = Path(args.output_dir), _checkpoint(args.resume_from_checkpoint)
+    folder, checkpoint = Path(args.output_dir), wanted_checkpoint(args.resume_from_checkpoint)
     if checkpoint:
         student = follow(student, folder)
         if isinstance(teacher := args.teacher_model_name_or_path, str):
@@ -188,8 +199,6 @@ def main(argv: Sequence[str]) -> None:
     elif args.process_index == 0:
         check_free(folder)
         begin_start(folder, record.settings(args))
-    if read_manifest(folder):
-        raise ValueError(f"output_dir is a store, {folder}. Give the student a folder of its own")
     trainer = GOLDTrainer(
         student,
         args=args,
@@ -226,6 +235,6 @@ def main(argv: Sequence[str]) -> None:
                 )
 
 
-def _checkpoint(flag: str | None) -> str | bool | None:
+def wanted_checkpoint(flag: str | None) -> str | bool | None:
     """`true` means the last checkpoint in the output folder."""
     return None if flag is None else {"true": True, "false": None}.get(flag.lower(), flag)

@@ -104,7 +104,7 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
     def __copy__(self) -> "GOLDCollator":
         """The copy's tokenizer must read the copy's options."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), pair_tokenizer=copy.copy(self.pair_tokenizer))
+        twin.__dict__ = vars(self) | {"pair_tokenizer": copy.copy(self.pair_tokenizer)}
         twin.pair_tokenizer.options = twin
         return twin
 
@@ -210,7 +210,7 @@ def example_fields(examples: Sequence[Example]) -> dict[str, Any]:
 
 
 def pack_examples(examples: Sequence[Example]) -> Tensor:
-    """Returns a row of bytes for each example, which stays with its ids however a user's code treats a batch."""
+    """Returns a row of bytes for each example, which stays with its ids whatever a user's code does."""
     rows = [torch.frombuffer(bytearray(pickle.dumps(example)), dtype=torch.uint8) for example in examples]
     return pad_sequence(rows, batch_first=True)
 

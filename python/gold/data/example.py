@@ -105,7 +105,7 @@ class Example:
     # What a step adds.
     sample: Sample | None = field(default=None, compare=False, repr=False)
     advantage: float | None = field(default=None, compare=False, repr=False)
-    """With rewards, how much better the sample is than its prompt's others, times the policy term's weight."""
+    """How much better its reward is than its prompt's other samples', times the policy term's weight."""
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """Its rewards, and whatever else the log of completions shows beside it."""
     is_filler: bool = field(default=False, compare=False, repr=False)

@@ -134,6 +134,10 @@ class Prompts:
         found = self.families.keys() & keys
         return found if 2 * len(found) >= len(keys) else set()
 
+    def has_most_of(self, keys: Collection[str]) -> bool:
+        """Whether at least half of the prompts with those `keys` are here."""
+        return 0 < len(keys) <= 2 * len(self._ranks.keys() & keys)
+
     def hold_out(self, size: float, unseen: Collection[str] = ()) -> "HeldOut":
         """Returns at least `size` distinct prompts with all their rows, or that share of the prompts.
 
@@ -174,9 +178,15 @@ class HeldOut(NamedTuple):
     keys: set[str]
     """Of the families."""
     keys_of: PromptKeys
+    may_be_trained_on: bool = False
+    """Whether an earlier run of the student may have trained on some of them."""
 
     def has_prompt_of(self, row: Any) -> bool:
         return not self.keys.isdisjoint(self.keys_of(row))
+
+    def numbers_in(self, rows: Iterable[Any]) -> set[int]:
+        """Returns where the held-out prompts are among other `rows` than those that they were picked from."""
+        return {number for number, row in enumerate(rows) if self.has_prompt_of(row)}
 
     def as_json(self) -> dict[str, Any]:
         """For the run's record, from which `gold eval` learns what the student has never seen."""

@@ -54,7 +54,10 @@ class Tokenized(NamedTuple):
 
 
 class TokenizedPair(NamedTuple):
-    """An example as the student and one teacher read it. The flags have the names of `GOLDCollator`'s keys."""
+    """An example as the student and one teacher read it.
+
+    The flags have the names of `GOLDCollator`'s keys.
+    """
 
     student: Tokenized
     teacher: Tokenized
@@ -78,7 +81,10 @@ class TokenizedExample(NamedTuple):
 
     @property
     def student(self) -> Tokenized:
-        """The student's ids. Two teachers may have a long row cut at different places: this is the longest."""
+        """The student's ids.
+
+        Two teachers may have a long row cut at different places: this is the longest.
+        """
         versions = [pair.student for pair in self.pairs if pair is not None]
         if len(versions) == 1:
             return versions[0]
@@ -121,7 +127,10 @@ class RunFacts(NamedTuple):
 
 
 class PairTokenizer:
-    """Tokenizes for the student and one teacher. Each model's ids are its own, and only their cuts are shared."""
+    """Tokenizes for the student and one teacher.
+
+    Each model's ids are its own, and only their cuts are shared.
+    """
 
     def __init__(self, aligner: Aligner, options: TokenizeOptions) -> None:
         self.aligner, self.options = aligner, options
@@ -297,7 +306,7 @@ class ExampleTokenizer:
         return TokenizedExample(example, shares, pairs)
 
     def with_sample(self, row: TokenizedExample, finished: Example) -> TokenizedExample:
-        """Returns the ids of `finished`, which is the row's example with a completion that a model sampled."""
+        """Returns the ids of `finished`, which is the row's example with a sampled completion."""
         sample = finished.sample
         assert sample is not None
         if finished.is_tool_loop:

@@ -157,6 +157,13 @@ class _Job:
         new = [each.task for each in batch if each.task.key not in results]
         if new:
             results.update(zip((task.key for task in new), self.author.write(new), strict=True))
+        # A row that cannot get a longer answer keeps the one that it had. A server's failure is tried again.
+        failed = [
+            key
+            for key, result in results.items()
+            if isinstance(result, LeftOut) and not result.is_server_error
+        ]
+        results |= self.spare.rows(failed, cut_off=True)
         rows, answered, left_out = [], [], {}
         for number, task, others in batch:
             result = results[task.key]

@@ -4,6 +4,7 @@ A store's folder `.spare` holds:
 
 - `replies/KEY.json`: a server's reply, from the moment that it arrives until its row is written.
 - `rows/*.parquet`: rows whose reward was too low, and rows that were written before the data was edited.
+- `rows/*.cut.parquet`: cut-off answers, kept until a higher limit has given their rows new ones.
 - `left_out/KEY.json`: why a row has no answer.
 """
 
@@ -25,7 +26,7 @@ from gold.generate.tasks import LeftOut, Row
 from gold.options.context import ContextOptions
 from gold.training.run import disk
 
-SPARE = ".spare"
+SPARE, CUT_OFF = ".spare", ".cut.parquet"
 
 
 class Spare:
@@ -33,8 +34,8 @@ class Spare:
         self._folder, self._options = store / SPARE, options
         self.rows_folder, self.notes_folder = self._folder / "rows", self._folder / "left_out"
         self.replies_folder = self._folder / "replies"
-        self._places: dict[str, tuple[Path, int]] = {}
-        """By key, the file of a spare row and its number there."""
+        self._places: dict[tuple[str, bool], tuple[Path, int]] = {}
+        """By a spare row's key and whether it is to be replaced, its file and its number there."""
         self._last_read: dict[Path, pyarrow.Table] = {}
 
     def save_reply(self, key: str, request: str, reply: Any) -> None:
@@ -74,7 +75,10 @@ class Spare:
             (self.notes_folder / f"{key}.json").unlink()
 
     def row_files(self) -> list[Path]:
-        return sorted(self.rows_folder.glob("*.parquet"))
+        """Returns the files of spare rows. Those that are to be replaced come last."""
+        return sorted(
+            self.rows_folder.glob("*.parquet"), key=lambda path: (path.name.endswith(CUT_OFF), path)
+        )
 
     def keys_in(self, paths: Sequence[Path]) -> dict[Path, list[str | None]]:
         """The key of each row of each file. None stands for a row that is not worth keeping."""
@@ -101,13 +105,15 @@ class Spare:
     def index_rows(self) -> None:
         """Notes where the spare rows are, for `rows`."""
         for path, keys in self.keys_in(self.row_files()).items():
-            self._places.update((key, (path, number)) for number, key in enumerate(keys) if key)
+            is_cut_off = path.name.endswith(CUT_OFF)
+            self._places.update(((key, is_cut_off), (path, number)) for number, key in enumerate(keys) if key)
 
-    def rows(self, keys: Sequence[str]) -> dict[str, Row]:
-        """By key, the text and scores of those of `keys` that have a spare row."""
+    def rows(self, keys: Sequence[str], cut_off: bool = False) -> dict[str, Row]:
+        """By key, the text and scores of those of `keys` that have a spare row, or else a `cut_off` one."""
         rows = {}
-        for key in sorted((key for key in keys if key in self._places), key=self._places.__getitem__):
-            path, number = self._places[key]
+        for (path, number), key in sorted(
+            (self._places[key, cut_off], key) for key in keys if (key, cut_off) in self._places
+        ):
             if path not in self._last_read:
                 self._last_read = {path: read_table(path)}
             rows[key] = teachers_part(self._last_read[path].slice(number, 1).to_pylist()[0])

@@ -28,7 +28,7 @@ from gold.generate.card import card
 from gold.generate.engines import SIGNATURE
 from gold.generate.filtering import split_by_reward
 from gold.generate.options import GenerateOptions
-from gold.generate.spare import Spare, read_table, writing
+from gold.generate.spare import CUT_OFF, Spare, read_table, writing
 from gold.generate.tasks import LeftOut, Row
 from gold.training.run import disk
 from gold.vllm.scoring import are_alike
@@ -113,18 +113,26 @@ class StoreWriter:
                 path.rename(self._spare.rows_folder / f"{prefix}-{number:06}.parquet")
             disk.sync(self._spare.rows_folder)
         if has_more_room:
-            self._forget_cut_off_answers(keys)
+            self._reopen_cut_off_answers(keys)
         return True
 
-    def _forget_cut_off_answers(self, keys: set[str]) -> None:
-        """Has the teacher asked again for each row whose answer reached the limit."""
+    def _reopen_cut_off_answers(self, keys: set[str]) -> None:
+        """Has the teacher asked again for each row whose answer reached the limit.
+
+        The old one stays spare.
+        """
         notes = self._spare.notes(list(keys))
         self._spare.forget_notes([key for key, note in notes.items() if note.is_at_limit])
         for path, row_keys in self._spare.keys_in(self._spare.row_files()).items():
+            if path.name.endswith(CUT_OFF):
+                continue
             rows = read_table(path)
             if KEY_COLUMN not in rows.column_names:
                 rows = rows.append_column(KEY_COLUMN, pyarrow.array(row_keys, pyarrow.string()))
             is_cut_off = pyarrow.compute.and_(rows["is_cut_off"], rows["is_by_teacher"])
+            self._publish(
+                path.with_name(uuid.uuid4().hex + CUT_OFF), partial(_write, rows.filter(is_cut_off))
+            )
             self._publish(path, partial(_write, rows.filter(pyarrow.compute.invert(is_cut_off))))
 
     def missing(self, shard: Shard) -> list[int]:

@@ -51,7 +51,10 @@ def sample(
 
 
 def generate(model: Any, inputs: Tensors, config: GenerationConfig) -> tuple[Tensor, Tensor, Tensor]:
-    """`sample` for padded prompts. Returns the `input_ids`, `attention_mask` and `labels` with the samples."""
+    """`sample` for padded prompts.
+
+    Returns the `input_ids`, `attention_mask` and `labels` with the samples.
+    """
     prompts = inputs["prompts"]
     mask = inputs.get("prompt_attention_mask", torch.ones_like(prompts))
     samples = sample(model, unpad(prompts, mask), config, inputs.get(PIXELS)).ids

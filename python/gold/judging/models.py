@@ -96,6 +96,7 @@ class Loaded:
             aligner,
             max_length=max_length,
             max_completion_length=answer_tokens,
+            reasoning=self._args.reasoning,
             **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
         )
         collator.prompt_rules = self._args.prompt_rules

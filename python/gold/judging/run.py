@@ -73,7 +73,7 @@ class Judge(TrainerCallback):
         self._writers = trainer._step.writers
         rows = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
         self._comparison = held_out_comparison(rows, trainer.args, options)
-        if self._parts.datasets.leaked_rows:
+        if self._parts.datasets.is_judged_on_trained_rows:
             self._comparison.caveats.append(TRAINED_ON)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
         self._is_live = all(_is_live(pairing.teacher) for pairing in self._parts.pairings)
@@ -170,7 +170,7 @@ class Judge(TrainerCallback):
 
     def _load_saved_student(self) -> Any:
         """In float32. None if it was sharded or quantised to fit, or if there is no room for it."""
-        trainer, args, student = self._trainer, self._trainer.args, self._trainer.model
+        args, student = self._trainer.args, self._trainer.model
         needed = _FLOAT32_BYTES * sum(weight.numel() for weight in student.parameters())
         is_too_large = bool(
             asked_sharding(args)

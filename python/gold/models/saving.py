@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import extract_model_from_parallel
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
@@ -27,7 +26,6 @@ from gold.models.profile import generation_defaults
 from gold.models.sharding.weights import is_sharded
 from gold.models.vision import PROCESSOR_FILES
 from gold.tokens.adapters import BASE, find_file
-from gold.tokens.aligner import Aligner
 from gold.tokens.chat import PLAIN_TEMPLATE, RAW_TEMPLATE, plain_template
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 
@@ -44,24 +42,15 @@ class _AsPublished(GenerationConfig):
         super().validate(False, *args, **kwargs)
 
 
-def save_student(model: Any, aligner: Aligner, folder: str | os.PathLike[str]) -> None:
-    """Saves a model or its adapter, with the template and the stop tokens that `aligner`'s batches had.
-
-    >>> from transformers import AutoModelForCausalLM, pipeline
-    >>> aligner = Aligner("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    >>> save_student(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), aligner, "student")
-    >>> chat = pipeline("text-generation", "student")
-    >>> chat([{"role": "user", "content": "Hi"}], max_new_tokens=1)[0]["generated_text"][1]["role"]
-    'assistant'
-    """
-    model, path = extract_model_from_parallel(model, keep_torch_compile=False), Path(folder).expanduser()
+def write_student(model: Any, vocabulary: Vocabulary, folder: Path) -> None:
+    """Writes a model or its adapter into `folder`, with the template and the stop tokens of `vocabulary`."""
     if (adapter := getattr(model, "active_peft_config", None)) is not None:
         adapter.revision = adapter.revision or identify_base(model).revision
-    with ready_to_serve(model, aligner.student):
-        model.save_pretrained(path)
-        aligner.student.tokenizer.save_pretrained(path)
-        save_processor(model, aligner.student, path)
-        complete_adapter(model, aligner.student.tokenizer, path)
+    with ready_to_serve(model, vocabulary):
+        model.save_pretrained(folder)
+        vocabulary.tokenizer.save_pretrained(folder)
+        save_processor(model, vocabulary, folder)
+        complete_adapter(model, vocabulary.tokenizer, folder)
 
 
 def save_without_weights(model: Any, vocabulary: Vocabulary, folder: Path) -> None:

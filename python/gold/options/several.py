@@ -23,6 +23,10 @@ OWN_OPTIONS = (
     *("teacher_system_prompt", "teacher_prompt_template"),
     *(entry.name for entry in fields(LossOptions) if entry.name not in _OF_THE_RUN),
 )
+_SWITCHES = (
+    "shard_teacher",
+    *(entry.name for entry in fields(LossOptions) if isinstance(entry.default, bool)),
+)
 
 
 def by_id(value: Any, name: str) -> dict[str, Any] | None:
@@ -66,6 +70,9 @@ def own_options(entry: Any) -> dict[str, Any]:
         raise ValueError(f"{name!r} is no option that one teacher can set. {hint}")
     if not isinstance(entry.get(NAME), str | os.PathLike | None):
         raise ValueError(f"its {NAME} must be one name, got {entry[NAME]!r:.80}")
+    for name in _SWITCHES:
+        if not isinstance(entry.get(name), bool | None):
+            raise ValueError(f"its {name} must be true or false, got {entry[name]!r:.80}")
     return dict(entry)
 
 

@@ -121,7 +121,9 @@ def own_copy(value: Any) -> Any:
 
 def call(function: Function, /, **arguments: Any) -> Any:
     result = function(**arguments)
-    return EVENT_LOOP.run(result) if inspect.iscoroutine(result) else result
+    while inspect.iscoroutine(result):
+        result = EVENT_LOOP.run(result)
+    return result
 
 
 def fail_together(action: Callable[[], T]) -> T:

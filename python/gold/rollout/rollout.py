@@ -83,6 +83,9 @@ class Rollout:
 
 
 def _draw_teacher(row: TokenizedExample) -> int:
-    """Picks one of the row's teachers by their shares. The prompt is the seed, so it is always the same one."""
+    """Picks one of the row's teachers by their shares.
+
+    The prompt is the seed, so it is always the same one.
+    """
     seed = zlib.crc32(np.array(row.student.prompt).tobytes())
     return int(np.random.default_rng(seed).choice(len(row.shares), p=row.shares))

@@ -6,7 +6,7 @@ import re
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -134,6 +134,8 @@ def _as_text(function: Function, arguments: dict[str, Any]) -> tuple[bool, str]:
 
 
 def _written(result: Any) -> str:
+    if isinstance(result, Iterator):
+        result = list(result)
     if isinstance(result, dict | list):
         # JSON has no keys such as tuples.
         with suppress(TypeError):
@@ -199,6 +201,11 @@ class Toolbox:
             environment = self._idle[name].pop() if self._idle[name] else _make(self._factories[name])
         session = Session(self._functions(environment), environment, self.timeout)
         if environment is not None:
+            if any(environment is other.environment for _, other in self._sessions):
+                raise ValueError(
+                    "environment_factory returns the same object each time, so samples would share its "
+                    "state. Have it make a new one"
+                )
             self._sessions.append((name, session))
             # The column that picks an environment is not meant for it.
             row = {key: value for key, value in example.row.items() if name is None or key != ENVIRONMENT}
@@ -295,6 +302,10 @@ def _close(environment: Any) -> None:
 
 
 def _schema(function: Function) -> dict[str, Any]:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ValueError(
+            f"the tool {name_of(function)} yields, but a call has one result. Have it return that"
+        )
     try:
         return get_json_schema(function)
     # transformers has its own kinds for docstrings and for type hints.

@@ -33,7 +33,7 @@ class Writer:
 
     def submit(self, rows: Sequence[TokenizedExample]) -> Pending:
         """Has the generator start on the prompts of `rows`. All processes call this together."""
-        prompts = list(map(self._prompt, rows))
+        prompts: list[list[int]] = list(map(self._prompt, rows))
         wait = self.generator.submit(prompts, self.config)
 
         def finish() -> list[Example]:

@@ -53,8 +53,9 @@ class UnavailableError(ConnectionError):
 class Teacher(Protocol):
     """All processes make each call together."""
 
-    model: Any
-    """The weights that this process holds, or None."""
+    @property
+    def model(self) -> Any:
+        """The weights that this process holds, or None."""
 
     @property
     def is_remote(self) -> bool:

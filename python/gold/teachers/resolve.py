@@ -6,6 +6,7 @@ loaded only after the rows have been checked.
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -24,7 +25,7 @@ from gold.models.backbone import Backbones
 from gold.models.collectives import on_all_processes
 from gold.models.identity import describe, weights_fingerprint
 from gold.models.loading import hub_options, is_name
-from gold.models.profile import Profile
+from gold.models.profile import Profile, check_fit
 from gold.models.sharing import share_frozen_weights
 from gold.options.context import CONTEXT_OPTIONS
 from gold.options.fields import changed, refuse_without
@@ -37,7 +38,7 @@ from gold.teachers.own import SelfTeacher, leaves_base_alone
 from gold.teachers.protocol import Teacher
 from gold.teachers.served import ServedTeacher
 from gold.teachers.stored import StoredTeacher, check_example
-from gold.tokens.vocabulary import load_tokenizer
+from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.vllm.client import TeacherClient
 
 _OF_A_MODEL = (*CONTEXT_OPTIONS, "teacher_model_init_kwargs", "teacher_processor_kwargs", "shard_teacher")
@@ -216,6 +217,26 @@ def load_teacher(
     return StoredTeacher(store, profile, live)
 
 
+def replace_model(teacher: Teacher, model: Any, vocabulary: Vocabulary) -> None:
+    """Has `model` score and write in the place of the teacher's own. It must read the same `vocabulary`."""
+    local = teacher.live if isinstance(teacher, StoredTeacher) else teacher
+    if not isinstance(local, LocalTeacher):
+        raise ValueError("this trainer runs no teacher of its own, so it has none to replace")
+    check_fit(vocabulary, Profile.of(model).head_width)
+    tokenizer = vocabulary.tokenizer
+    # A model that was made in memory has no tokenizer to compare.
+    with suppress(OSError, ValueError):
+        tokenizer = (
+            load_tokenizer(model.name_or_path, trust_remote_code=False) if model.name_or_path else tokenizer
+        )
+    if vocabulary_fingerprint(tokenizer) != vocabulary_fingerprint(vocabulary.tokenizer):
+        raise ValueError(
+            f"{model.name_or_path} has another tokenizer than this run's teacher: make a new trainer"
+        )
+    local.model = model
+    local.identity = {**describe(model, {}), "fingerprint": weights_fingerprint(model.parameters())}
+
+
 def begin_self_teacher(
     student: Any, student_name: Any, peft_config: Any, args: ModelOptions, weights: bool, sees: bool
 ) -> Callable[[Any], Teacher]:
@@ -269,7 +290,7 @@ class Teachers:
     def load(
         self, student: Any, peft_config: Any, weights: bool, use_vision: bool
     ) -> tuple[Any, list[Teacher]]:
-        """Returns the student, ready to train, and the teachers, which may copy it before or need it after."""
+        """Returns the student, ready to train, and the teachers, which may be made from it."""
         name = self.student if is_name(self.student) else None
         # Under FSDP, only the first process may have the weights yet.
         fingerprint = weights_fingerprint(student.parameters()) if weights else None
@@ -305,7 +326,8 @@ def _check_stores_alone(args: GOLDConfig) -> None:
     for name in changed(args, ["lmbda", "lmbda_warmup_steps", "seq_kd", "use_vllm", "shard_teacher"]):
         if getattr(args, name):
             raise ValueError(
-                f"{name}={getattr(args, name)!r} needs a teacher beside the store: name it, or give its server"
+                f"{name}={getattr(args, name)!r} needs a teacher beside the store: name it, "
+                "or give its server"
             )
     unused = changed(args, CONTEXT_OPTIONS)
     if unused:

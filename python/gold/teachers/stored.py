@@ -51,12 +51,6 @@ class StoredTeacher:
     def model(self) -> Any:
         return self.live and self.live.model
 
-    @model.setter
-    def model(self, model: Any) -> None:
-        if self.live is None:
-            raise ValueError("this trainer learns from a store alone, so it has no teacher to replace")
-        self.live.model = model
-
     @property
     def is_remote(self) -> bool:
         return self.live is not None and self.live.is_remote

@@ -28,7 +28,10 @@ def add_advantages(
     state: TrainerState,
     meter: Meter,
 ) -> list[Example]:
-    """Returns `examples` with an advantage on each of the student's samples. All processes call this together."""
+    """Returns `examples` with an advantage on each of the student's samples.
+
+    All processes call this together.
+    """
     places, rewarded = _reward(rewards, examples, describe, state)
     own = [(_group(examples[place]), total) for place, total in zip(places, rewarded.totals, strict=True)]
     by_process, process = gather_object([own]), PartialState().process_index
@@ -82,5 +85,8 @@ def _entries(rewards: Rewards, rewarded: Rewarded, index: int) -> list[Entry]:
 
 
 def _group(example: Example) -> tuple[int, str]:
-    """Tells the copies of one row from others. A number is not enough: each process numbers its own stream."""
+    """Tells the copies of one row from others.
+
+    A number is not enough: each process numbers its own stream.
+    """
     return example.number or 0, digest([stable_text(example.row).encode(errors="replace")])

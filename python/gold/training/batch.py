@@ -98,7 +98,7 @@ class StepBatch(Mapping[str, Any]):
 
 
 def _with_student(pair: TokenizedPair | None, student: Tokenized) -> TokenizedPair:
-    """Returns `pair` with the ids that the student really reads, of which only the pair's own are labelled."""
+    """Returns `pair` with the ids that the student really reads. Only the pair's own are labelled."""
     if pair is None:
         return TokenizedPair(student.unsupervised(), _NO_IDS)
     if pair.student is student:

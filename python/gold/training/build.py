@@ -13,6 +13,7 @@ from gold.config import GOLDConfig
 from gold.data.cells import typed_rows
 from gold.data.collator import COLLATOR_OPTIONS, GOLDCollator
 from gold.data.holdout import VERSION
+from gold.data.lineage import lineage_of, record_in_memory
 from gold.data.order import UsableRows
 from gold.data.rows import prompt_rules
 from gold.data.scan import (
@@ -55,6 +56,7 @@ from gold.training.footprint import Footprint, largest_batch
 from gold.training.loaders import Datasets
 from gold.training.preflight import (
     DryRun,
+    check_can_be_read_again,
     check_rewards,
     check_rows,
     check_teachers_rows,
@@ -156,6 +158,7 @@ class Builder:
         self._rewards = Rewards(reward_funcs, args.reward_weights, self._toolbox.rewarding)
         self._has_collator_subclass = type(own_collator) not in (GOLDCollator, type(None))
         named = _by_name(train_dataset, eval_dataset)
+        check_can_be_read_again(named)
         store = next((find_store(rows, name) for name, rows in named.items()), None)
         specs = choose_teachers(student, teacher, args, store)
         self._tokenizer = setup.student_tokenizer(student, tokenizer, args)
@@ -166,8 +169,8 @@ class Builder:
             )
         self._schemas = self._toolbox.schemas if self._toolbox else None
         name = student if is_name(student) else getattr(student, "name_or_path", None)
-        earlier_run = record_of(name, hub_options(args.student_options))
-        self._held_before = (earlier_run.get("held_out") or {}).get("keys", ())
+        earlier_run = None if is_name(student) else record_in_memory(student)
+        self._lineage = lineage_of(earlier_run or record_of(name, hub_options(args.student_options)))
         self._choices: Choices | None = None
         self._holdout_version: int | None = None
         self._loaded: tuple[Any, list[Teacher]] | None = None
@@ -187,7 +190,10 @@ class Builder:
         return self.build(recorded.settings, recorded.holdout_version)
 
     def build(self, recorded: Mapping[str, Any] | None = None, holdout_version: int = VERSION) -> Run:
-        """Reads the data, loads the models and chooses the unset options. All processes call this together."""
+        """Reads the data, loads the models and chooses the unset options.
+
+        All processes call this together.
+        """
         args, specs = self.args, self._teachers.specs
         choices = self._start_choosing(recorded)
         data = self._read_data(choices, holdout_version)
@@ -287,12 +293,12 @@ class Builder:
         rules = PromptRules() if args.defaults == "trl" else prompt_rules(tokenizers)
         args.prompt_rules = rules._replace(judged_column=args.prompt_rules.judged_column)
         has_eval_rows = self._eval_dataset is not None
-        held_out = choose_held_out(choices, rows, has_eval_rows, holdout_version, self._held_before)
+        held_out = choose_held_out(choices, rows, has_eval_rows, holdout_version, self._lineage)
         may_sample = args.lmbda != 0 or args.seq_kd is not False
         validator = RowValidator(
             args, may_sample, tokenizers, teachers.check_example, teachers.router, self._schemas
         )
-        datasets = Datasets(args, validator, self._own_collator is not None)
+        datasets = Datasets(args, validator, self._own_collator is not None, self._lineage)
         datasets.held_out, self._holdout_version = held_out, holdout_version if held_out else None
         skipped = held_out.numbers if held_out else ()
         training = None if rows is None else datasets.scan(rows, "train_dataset", skipped)
@@ -516,7 +522,10 @@ def _indexable(dataset: Any) -> Any:
 
 
 def _join_run(given: GOLDCollator, own: GOLDCollator, args: GOLDConfig) -> None:
-    """Gives the user's collator what the run has worked out for its `own`. Raises if their tokenizers differ."""
+    """Gives the user's collator what the run has worked out for its `own`.
+
+    Raises if their tokenizers differ.
+    """
     theirs, ours = given.aligner, own.aligner
     for vocabulary, expected in ((theirs.student, ours.student), (theirs.teacher, ours.teacher)):
         if not vocabulary.core.spells_like(expected.core):

@@ -1,4 +1,4 @@
-"""A batch's loss: aligns its tokens, has the teachers score them, and runs the student against their scores."""
+"""A batch's loss: aligns its tokens, has the teachers score them, and compares the student with that."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack

@@ -58,7 +58,7 @@ def _cause(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_r
 
 
 def prefers_last_student(state: TrainerState, args: GOLDConfig, choices: Choices) -> bool:
-    """Whether a run that was not asked for its best checkpoint has none that is clearly better than the last."""
+    """Whether a run that was not asked for its best checkpoint has none clearly better than the last."""
     if "load_best_model_at_end" not in choices.replaced or args.defaults == "trl":
         return False
     name = "eval_" + args.metric_for_best_model.removeprefix("eval_")

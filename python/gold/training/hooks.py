@@ -146,7 +146,7 @@ class Collation:
         return self.tokenizer.pairs[0].run.needs_examples
 
     def _add_users_fields(self, collator: Collate, batch: StepBatch, rows: Rows) -> Tensors:
-        """Gives `collator` the student's ids and the columns that gold did not read, and keeps what it adds."""
+        """Gives `collator` the student's ids and the unread columns, and keeps what it adds."""
         name, ids = type(collator).__name__, [row.student.ids for row in batch.rows]
         unread = [
             self._unread_columns(row, example) for row, example in zip(rows, batch.examples, strict=True)
@@ -161,7 +161,8 @@ class Collation:
             added = collator(features)
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             raise ValueError(
-                f"data_collator {name} failed on input_ids, attention_mask and the columns {columns}: {error!r}"
+                f"data_collator {name} failed on input_ids, attention_mask and the columns {columns}: "
+                f"{error!r}"
             ) from error
         if not isinstance(added, Mapping):
             raise TypeError(f"data_collator {name} must return a mapping of fields, got {added!r:.80}")
@@ -265,7 +266,7 @@ class Hooks:
         return {key: value.clone() if isinstance(value, Tensor) else value for key, value in batch.items()}
 
     def remember_copies(self, on_host: Tensors, on_device: Tensors) -> None:
-        """Notes where a batch's tensors came from, so that only what is changed on the device is read back."""
+        """Notes each tensor's original, so that only what is changed on the device is read back."""
         self._mirror.remember(on_host, on_device)
 
     def take_back(self, inputs: Tensors) -> StepBatch:

@@ -15,6 +15,7 @@ from gold.config import GOLDConfig
 from gold.data.cells import typed_rows
 from gold.data.example import Example, Excerpt
 from gold.data.holdout import HeldOut, trained_on
+from gold.data.lineage import Seen, seen_in_training
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows
 from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset
 from gold.data.tensors import Tensors, unpad_prompts
@@ -28,7 +29,11 @@ from gold.training.run.workers import shield_workers
 
 
 class Datasets:
-    def __init__(self, args: GOLDConfig, validate: RowValidator, own_collator: bool) -> None:
+    def __init__(
+        self, args: GOLDConfig, validate: RowValidator, own_collator: bool, lineage: Sequence[Seen]
+    ) -> None:
+        """`lineage` is the data of the runs that made the student."""
+        self._lineage = lineage
         self._args, self._own_collator = args, own_collator
         self._validate = validate
         self.scans: list[tuple[Any, int | None, Scan]] = []
@@ -44,14 +49,41 @@ class Datasets:
     def refuse_images(self, reason: str) -> None:
         self._validate.refusal_of_images = reason
 
+    @property
+    def is_judged_on_trained_rows(self) -> bool:
+        return bool(self.leaked_rows or (self.held_out and self.held_out.may_be_trained_on))
+
     def scan(self, dataset: Any, name: str, skipped: Collection[int] = ()) -> Scan:
         """The rows with the numbers in `skipped` are passed over, now and whenever `dataset` is read."""
-        size = len(dataset) if hasattr(dataset, "__len__") else None
-        for known, known_size, found in self.scans:
-            if known is dataset and known_size == size:
-                return found
-        self.scans.append((dataset, size, self._scan(dataset, name, size, skipped)))
-        return self.scans[-1][2]
+        found = self._known_scan(dataset)
+        if found is None:
+            found = self._scan(dataset, name, _size(dataset), skipped)
+            self.scans.append((dataset, _size(dataset), found))
+        return found
+
+    def training_scan(self, dataset: Any) -> Scan:
+        """Returns the scan of the training rows.
+
+        If a user has changed them, the held-out prompts stay out.
+        """
+        skipped: Collection[int] = ()
+        if self._known_scan(dataset) is None and self.held_out is not None:
+            skipped = on_main_process(partial(self.held_out.numbers_in, preview(dataset, "train_dataset")))
+        return self.scan(dataset, "train_dataset", skipped)
+
+    def lineage_with(self, scan: Scan | None) -> list[Seen]:
+        """Returns the data of the student's earlier runs, and this one's, which has that `scan`."""
+        lineage = list(self._lineage)
+        for dataset, _, found in self.scans:
+            if found is scan and not self._own_collator:
+                rows = preview(dataset, scan.name)
+                lineage.append(on_main_process(partial(seen_in_training, rows, self._args, self.held_out)))
+        return lineage
+
+    def _known_scan(self, dataset: Any) -> Scan | None:
+        return next(
+            (found for known, size, found in self.scans if known is dataset and size == _size(dataset)), None
+        )
 
     def warn_of_overlap(self, dataset: Any, name: str, training_rows: Any) -> None:
         """Says how many rows of a user's evaluation set are trained on. They stay, as the user chose them."""
@@ -100,7 +132,7 @@ class Datasets:
 
     def training_rows(self, dataset: Any, may_share_files: bool = False) -> Any:
         if not isinstance(dataset, IterableDataset):
-            scan = self.scan(dataset, "train_dataset")
+            scan = self.training_scan(dataset)
             return UsableRows(dataset, scan.usable, self.find_excerpts(dataset, scan, is_training=True))
         args, validate = self._args, None if self._own_collator else self._validate
         has_whole_groups = args.generation_batch_size is not None
@@ -134,7 +166,7 @@ class Datasets:
         return UsableRows(dataset, scan.usable, {n: each for n, each in excerpts.items() if n not in whole})
 
     def count_filler(self, dataset: Any, batch_size: int, accelerator: Accelerator) -> int:
-        """Returns how many rows of this process's last batch in an epoch are repeats, which accelerate added."""
+        """Returns how many repeated rows accelerate has added to this process's last batch of an epoch."""
         args = self._args
         evens_out = accelerator.even_batches and not (accelerator.split_batches or args.dataloader_drop_last)
         if args.world_size == 1 or not evens_out or isinstance(dataset, IterableDataset):
@@ -149,6 +181,10 @@ class Datasets:
         return self._args.seed if self._args.data_seed is None else self._args.data_seed
 
 
+def _size(dataset: Any) -> int | None:
+    return len(dataset) if hasattr(dataset, "__len__") else None
+
+
 def wrap_dataloader(
     loader: Any, collate: Callable[[Any], StepBatch] | None, align: Callable[[StepBatch], None]
 ) -> None:
@@ -160,6 +196,11 @@ def wrap_dataloader(
     if isinstance(stream, RepeatingStream) and stream.share[1] > 1:
         # Or else accelerate would deal this process's rows out once more.
         loader.dataset.num_processes, loader.dataset.process_index = 1, 0
+    if isinstance(loader.dataset, IterableDataset) and loader.num_workers > 1:
+        warnings.warn(
+            "one worker reads the stream, since several would repeat some of its rows", stacklevel=2
+        )
+        loader.num_workers = 1
     shield_workers(loader)
     if collate is not None:
         # Without workers, aligning had better wait until it is known which rows are sampled for.
@@ -213,7 +254,10 @@ def describe_example(train_dataset: Any, example: Example) -> str:
 def describe_row(
     batch: Tensors, student: Vocabulary, train_dataset: Any, teacher_id: str | None, row: int
 ) -> str:
-    """Names a batch's row in an error. It goes by the ids, since a user's collator may have chosen the text."""
+    """Names a batch's row in an error.
+
+    It goes by the ids, since a user's collator may have chosen the text.
+    """
     number = int(batch["row_number"][row]) if "row_number" in batch else None
     described = _describe(train_dataset, number, student.core.decode(unpad_prompts(batch, "")[row]))
     return described if teacher_id is None else f"{described}, with teacher {teacher_id!r}"

@@ -38,7 +38,7 @@ Entry = tuple[str, float]
 
 
 def measure(scored: Scored, views: Sequence[Tensors], pairings: Sequence[Pairing]) -> Tensor:
-    """Returns [rows, (1 + teachers) × len(SUMS)]: the run's sums, by the teachers' shares, then each one's."""
+    """Returns each row's sums for the whole run, weighted by the teachers' shares, and then for each one."""
     blocks, weighted = {}, []
     for index, result in enumerate(scored.results):
         if result is not None:

@@ -1,9 +1,9 @@
-"""The checks before step 1: a run that could learn nothing, or whose options contradict it, does not start."""
+"""The checks before step 1: a run that could learn nothing, or would ignore an option, does not start."""
 
 import math
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
 
 from gold.config import GOLDConfig
-from gold.data.collator import Padding, example_fields
+from gold.data.collator import COLLATOR_OPTIONS, Padding, example_fields
 from gold.data.images import without_images
 from gold.data.order import UsableRows
 from gold.data.scan import NOTHING_TO_SAMPLE, STREAM_PREVIEW, Scan, check_contexts
 from gold.data.tokenize import PairTokenizer, TokenizedPair
 from gold.loss.criterion import Criterion
 from gold.options.fields import refuse_without
+from gold.options.loss import LossOptions
 from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
 from gold.teachers.protocol import Teacher
@@ -27,6 +28,38 @@ from gold.training.defaults.choices import Choices
 from gold.training.distiller import Pairing
 
 _TRIED_ROWS, _BATCH = 1000, 32
+
+
+def fixed_options(args: GOLDConfig) -> dict[str, Any]:
+    """Returns the options that a run's losses, tokenizers and generators have been built with."""
+    names = (
+        *(entry.name for entry in fields(LossOptions)),
+        *COLLATOR_OPTIONS,
+        "top_p",
+        "top_k",
+        "num_generations",
+    )
+    return {name: getattr(args, name) for name in names}
+
+
+def check_unchanged(args: GOLDConfig, fixed: Mapping[str, Any]) -> None:
+    """Refuses an assignment to one of the `fixed_options`, which would do nothing."""
+    for name, value in fixed.items():
+        if getattr(args, name) != value:
+            raise ValueError(
+                f"{name} was {value!r} when the trainer was made, and cannot become {getattr(args, name)!r}. "
+                "Make a new trainer, which can resume this run"
+            )
+
+
+def check_can_be_read_again(datasets: Mapping[str, Any]) -> None:
+    """Refuses a stream that would lose the rows which are looked at before training."""
+    for name, rows in datasets.items():
+        if isinstance(rows, IterableDataset) and iter(rows) is iter(rows):
+            raise ValueError(
+                f"{name} can be read only once, but gold checks its first rows before it trains on them. "
+                "Have its __iter__ start anew at each call"
+            )
 
 
 def check_rows(found: Scan, rows: Any, args: GOLDConfig) -> None:

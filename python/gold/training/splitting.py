@@ -19,7 +19,7 @@ from gold.training.metrics import Meter
 
 
 def may_split_batches(args: GOLDConfig, choices: Choices) -> bool:
-    """Only a size that gold chose is changed, and only in one process: others would wait for failed passes."""
+    """Whether gold chose the batch's size, and no other process would wait for a pass that failed."""
     is_chosen = "per_device_train_batch_size" in choices.replaced
     # These optimizers change the weights during the backward pass, which therefore cannot be repeated.
     steps_early = "lomo" in args.optim or "layerwise" in args.optim

@@ -1,4 +1,7 @@
-"""An optimizer step, from a loader's batches to their loss. `Step.prepare` and `Distiller.loss` tell it all."""
+"""An optimizer step, from a loader's batches to their loss.
+
+`Step.prepare` and `Distiller.loss` tell it all.
+"""
 
 import zlib
 from collections.abc import Iterator
@@ -155,7 +158,10 @@ class Step:
         )
 
     def _tokenize(self, batches: list[StepBatch], examples: list[Example]) -> list[StepBatch]:
-        """Gives each batch its own of `examples`. A loader has tokenized them already, but for new samples."""
+        """Gives each batch its own of `examples`.
+
+        A loader has tokenized them already, but for new samples.
+        """
         remaining = iter(examples)
         return [
             self._hooks.with_examples(batch, list(islice(remaining, len(batch.examples))))
@@ -193,5 +199,5 @@ class Step:
 
     @property
     def _is_splitting(self) -> bool:
-        """Whether batches go through the student in pieces, about each of which the teachers are asked then."""
+        """Whether batches go through the student in pieces. The teachers are then asked about those."""
         return self.splitter is not None and self.splitter.most_rows is not None

@@ -14,6 +14,7 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, Trainer
 
 from gold.config import GOLDConfig
@@ -34,6 +35,7 @@ from gold.options.fields import changed
 from gold.rollout.answers import AnswerScorer, Scorer
 from gold.rollout.functions import FunctionError, unused_name
 from gold.teachers.protocol import UnavailableError
+from gold.teachers.resolve import replace_model
 from gold.training import metrics
 from gold.training.batch import StepBatch
 from gold.training.build import Builder, Run
@@ -41,6 +43,7 @@ from gold.training.defaults import deepspeed
 from gold.training.evaluation import as_when_saved, explain, has_moved, prefers_last_student
 from gold.training.hooks import Hooks, adopt_collator
 from gold.training.loaders import describe_row, wrap_dataloader
+from gold.training.preflight import check_unchanged, fixed_options
 from gold.training.progress import ShowChoices, replace_printers
 from gold.training.run import record, resuming
 from gold.training.run.checkpoints import damage
@@ -81,6 +84,8 @@ class GOLDTrainer(Trainer):
     args: GOLDConfig
     model_wrapped: nn.Module
     eval_dataset: Any
+    optimizer: Any
+    lr_scheduler: Any
 
     def __init__(
         self,
@@ -161,6 +166,8 @@ class GOLDTrainer(Trainer):
         self._answer_scorer = None if score_completions is None else AnswerScorer(score_completions)
         self._kept_step: int | None = None
         """The step of the student that `train` ended with, if it compared checkpoints."""
+        self._optimizers_options: list[Any] | None = None
+        """Those that Trainer last made its own optimizer with."""
         self._has_new_teacher = False
         self._has_judge = False
         """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
@@ -172,6 +179,7 @@ class GOLDTrainer(Trainer):
         self._step = Step(self, parts, self._hooks, self._files.teacher_answers, self._vllm)
         self.data_collator = self._hooks.data_collator
         self.generation_config = parts.sampling[None]
+        self._fixed_options = fixed_options(self.args)
 
     @property
     def teacher_model(self) -> Any:
@@ -181,13 +189,15 @@ class GOLDTrainer(Trainer):
 
     @teacher_model.setter
     def teacher_model(self, model: Any) -> None:
-        _, teacher, id = self._parts.pairings[0]
+        criterion, teacher, id = self._parts.pairings[0]
         if id is not None or self.args.teacher_model_kind:
             raise ValueError(
                 "only a run's sole teacher can be replaced, and not one that follows the student"
             )
-        teacher.model, self._has_new_teacher = model, True
+        replace_model(teacher, model, criterion.aligner.teacher)
+        self._has_new_teacher = True
         self._files.teacher_answers.forget()
+        self._files.use(self._parts)
 
     # Starting, resuming and ending a run.
 
@@ -223,6 +233,7 @@ class GOLDTrainer(Trainer):
         if self._parts.nothing_to_learn and not self._has_new_teacher:
             raise ValueError(self._parts.nothing_to_learn)
         self._step.meter, self._kept_step = self._step.new_meter(), None
+        self._follow_assignments()
         if self._vllm is not None:
             self._vllm.forget_weights()
         is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
@@ -230,6 +241,21 @@ class GOLDTrainer(Trainer):
             # Evaluating first marks the model as prepared, and accelerate would then leave out DDP.
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             self.model._is_accelerate_prepared = False
+
+    def _follow_assignments(self) -> None:
+        """Takes up the training rows and the optimizer's options, which a user may have changed since."""
+        check_unchanged(self.args, self._fixed_options)
+        if self.train_dataset is not None and not isinstance(self.train_dataset, IterableDataset):
+            scan = self._parts.datasets.training_scan(self.train_dataset)
+            if scan is not self._parts.training:
+                self._parts = self._parts._replace(training=scan)
+                self._files.use(self._parts)
+        options = [getattr(self.args, name) for name in ("learning_rate", *resuming.OPTIMIZER_SETTINGS)]
+        if self._optimizers_options not in (None, options):
+            # Trainer would go on with the optimizer that it made for the old ones.
+            self.optimizer = self.lr_scheduler = None
+        if self.optimizer is None:
+            self._optimizers_options = options
 
     def _find_checkpoint(self, wanted: Any) -> Path | None:
         """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
@@ -309,6 +335,7 @@ class GOLDTrainer(Trainer):
             # Resumed from its last checkpoint, Trainer would take one more step before it noticed.
             self.control.should_training_stop = True
             return [], None
+        check_unchanged(self.args, self._fixed_options)
         self._step.meter.start()
         batches, counts = self._step.prepare(epoch_iterator, num_batches)
         self._hooks.begin_step()
@@ -324,7 +351,10 @@ class GOLDTrainer(Trainer):
         return splitter.train_on(inputs, forward_and_backward, self._hooks.split, model, self._step.meter)
 
     def _prepare_inputs(self, inputs: Tensors) -> Tensors:
-        """Puts the tensors that a user's code is to get on the device. The loss moves what it needs itself."""
+        """Puts the tensors that a user's code is to get on the device.
+
+        The loss moves what it needs itself.
+        """
         if isinstance(inputs, StepBatch):
             return inputs
         device = self.args.device
@@ -386,7 +416,7 @@ class GOLDTrainer(Trainer):
         return ids, mask, labels, prompts, completions
 
     def _measure(self, scored: Scored, batch: StepBatch, dataset: Any) -> Tensor:
-        """Returns the sums behind the metrics, by row, and has the guard watch for a loss that is not finite."""
+        """Returns each row's sums for the metrics, and has the guard watch for a loss that is not finite."""
         for pairing, result in zip(self._parts.pairings, scored.results, strict=True):
             if result is not None:
                 describe = partial(describe_row, batch, self._parts.student_vocabulary, dataset, pairing.id)
@@ -447,7 +477,7 @@ class GOLDTrainer(Trainer):
         return output
 
     def _score_answers(self, rows: Any) -> dict[str, float]:
-        """Returns what `score_completions` makes of the student's greedy answers to `rows`, if there is one."""
+        """Returns what any `score_completions` makes of the student's greedy answers to `rows`."""
         if self._answer_scorer is None:
             return {}
         generator = ModelGenerator(self.model, partial(as_when_saved, self))

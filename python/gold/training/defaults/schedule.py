@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -10,6 +10,7 @@ from transformers import IntervalStrategy
 from transformers.trainer_utils import SaveStrategy
 
 from gold.data.holdout import HeldOut, Prompts
+from gold.data.lineage import Seen, unseen_keys
 from gold.data.scan import preview
 from gold.models.collectives import on_main_process
 from gold.models.sharding.setups import asked_sharding
@@ -33,11 +34,11 @@ _CLEAR_SHARE, _CLEAR_LOSS = 0.05, 0.05
 
 
 def choose_held_out(
-    choices: Choices, rows: Any, has_eval_rows: bool, version: int, held_before: Collection[str]
+    choices: Choices, rows: Any, has_eval_rows: bool, version: int, lineage: Sequence[Seen]
 ) -> HeldOut | None:
     """The training rows to set aside for judging the student, if any. All processes call this together.
 
-    `held_before` are the keys that the run which made the student held out.
+    `lineage` is the data of the runs that made the student.
     """
     args, is_stream = choices.args, isinstance(rows, IterableDataset)
     if args.dataset_test_size and has_eval_rows:
@@ -55,8 +56,8 @@ def choose_held_out(
 
     prompts = on_main_process(lambda: Prompts(preview(rows, "train_dataset"), args, version))
     size = min(max(round(_HELD_SHARE * prompts.count), _LEAST_HELD), _MOST_HELD)
-    # If any of those are here, the student was trained on this data before, and has not seen only those.
-    unseen = prompts.found_among(held_before)
+    # A student that was trained on this data before has not seen only what was held out then.
+    unseen = unseen_keys(lineage, prompts)
     size = min(size, len(unseen)) if unseen else size
     if len(prompts.families) < _LEAST_PROMPTS_TO_HOLD_OUT:
         reason = (
@@ -74,14 +75,22 @@ def choose_held_out(
         choices.choose("held out", reason, dataset_test_size=size)
     if not (args.dataset_test_size and prompts.rows):
         return None
-    held_out = prompts.hold_out(args.dataset_test_size, unseen)
-    if unseen and held_out.keys - unseen:
+    held_out = prompts.hold_out(args.dataset_test_size, unseen or ())
+    if unseen is None or held_out.keys <= unseen:
+        return held_out
+    if unseen:
         warnings.warn(
             f"the student's earlier run held out only {len(unseen):,} of these prompts, and may have trained "
             "on the others that are held out now. Leave dataset_test_size unset to judge it on those alone",
             stacklevel=2,
         )
-    return held_out
+    else:
+        warnings.warn(
+            "the student's earlier run trained on this data and held none of it out, so the rows that are "
+            "held out now may flatter it. To judge it, give rows that it has not seen",
+            stacklevel=2,
+        )
+    return held_out._replace(may_be_trained_on=True)
 
 
 def choose_steps(choices: Choices, rows: int | None) -> int:

@@ -1,4 +1,7 @@
-"""A run's output folder and hub branch. Its checkpoints are whole, finite, and say what they were trained on."""
+"""A run's output folder and hub branch.
+
+Its checkpoints are whole, finite, and say what they were trained on.
+"""
 
 import os
 import shutil
@@ -13,6 +16,7 @@ from accelerate.utils import broadcast_object_list
 from transformers import Trainer
 
 from gold.config import GOLDConfig
+from gold.data.lineage import note_trained_model
 from gold.models.collectives import on_any_process
 from gold.models.precision.attention import (
     has_float32_attention,
@@ -34,7 +38,7 @@ from gold.training.run.trial_save import TrialSave
 
 
 class RunFiles:
-    """Claims the folder of `trainer`, and stages all that Trainer writes there, so that a kill loses nothing."""
+    """Claims the folder of `trainer`, and stages all that is written there, so that a kill loses nothing."""
 
     def __init__(self, trainer: Trainer, parts: Run, first_record: Record) -> None:
         self._trainer, self._parts, self._first_record = trainer, parts, first_record
@@ -52,7 +56,7 @@ class RunFiles:
             trainer.add_callback(self._averaging)
 
     def use(self, parts: Run) -> None:
-        """Records the choices of `parts`, which were built anew for a resumed run."""
+        """Records `parts` anew, after resuming or a user has changed their choices, rows or teacher."""
         self._parts, self._first_record = parts, record.with_choices(self._first_record, parts, self._args)
 
     @contextmanager
@@ -93,6 +97,7 @@ class RunFiles:
         if args.push_to_hub:
             self.open_branch()
         self.record, self._averaging.resumed_from = run, checkpoint
+        note_trained_model(trainer.model, run)
         if resumption is None:
             self._claim(None)
             yield

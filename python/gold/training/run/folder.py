@@ -99,15 +99,20 @@ def clashing(staged: Path, folder: Path) -> list[Path]:
 
 
 def follow(name: str, folder: Path) -> str:
-    """Where the model `name` went, if it lay in `folder` and was set aside."""
+    """Returns where the model `name` went, if it lay in `folder` and the run there has set it aside."""
     place, root = Path(name).expanduser().resolve(), folder.resolve()
-    if not place.is_relative_to(root) or _matching(place, _WEIGHTS):
+    if not place.is_relative_to(root):
         return name
-    moved = (earlier / place.relative_to(root) for earlier in folder.glob(f"{_EARLIER}/[0-9]*"))
-    found = sorted(
-        (path for path in moved if _matching(path, _WEIGHTS)), key=lambda path: (len(str(path)), path)
-    )
-    return str(found[-1]) if found else name
+    run = record.read_if_whole(folder)
+    # A run that began from its own output folder has since saved its student over that name.
+    is_overwritten = run is not None and place == root == Path(run["student"]["name"]).expanduser().resolve()
+    if _matching(place, _WEIGHTS) and not is_overwritten:
+        return name
+    moved = [earlier / place.relative_to(root) for earlier in folder.glob(f"{_EARLIER}/[0-9]*")]
+    moved = [path for path in moved if _matching(path, _WEIGHTS)]
+    if is_overwritten:
+        moved = [path for path in moved if record.run_id(record.read_if_whole(path)) != record.run_id(run)]
+    return str(max(moved, key=lambda path: (len(str(path)), path), default=name))
 
 
 def _is_run(folder: Path) -> bool:

@@ -91,6 +91,9 @@ def with_choices(record: Record, parts: Run, args: GOLDConfig) -> Record:
         "student_tokenizer": _tokenizer_fingerprint(parts.student_vocabulary),
         "training_data": parts.training and parts.training.fingerprint,
     }
+    if parts.training:
+        excerpts = repr(sorted((parts.training.excerpts or {}).items()))
+        fingerprints["split_of_long_rows"] = digest([excerpts.encode()])
     if parts.training and parts.training.pictured:
         fingerprints["training_images"] = parts.training.images_fingerprint
     teachers = _teachers(parts)
@@ -100,6 +103,7 @@ def with_choices(record: Record, parts: Run, args: GOLDConfig) -> Record:
         "fingerprints": {**record["fingerprints"], **teachers["fingerprints"], **fingerprints},
         "settings": settings(args),
         "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),
+        "lineage": as_json([run._asdict() for run in parts.datasets.lineage_with(parts.training)]),
         "chosen": sorted(parts.choices.replaced),
         "choices": as_json([choice._asdict() for choice in parts.choices.made]),
     }

@@ -22,7 +22,7 @@ from gold.training.run import checkpoints, record
 from gold.training.run import folder as run_folder
 
 # The optimizer's state holds these.
-_OPTIMIZER_SETTINGS = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+OPTIMIZER_SETTINGS = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _SCHEDULE_SETTINGS = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
 _ADAPTIVE_SCHEDULES = {"reduce_lr_on_plateau", "greedy"}
 _UNCOMPARED_IN_CONFIG = (
@@ -45,6 +45,7 @@ _UNCOMPARED_IN_ADAPTER = {
 _DATA_SETTINGS = (
     *("defaults", "dataset_test_size", "chat_prompts", "dataset_prompt_field", "dataset_completion_field"),
     *("dataset_text_field", "dataset_messages_field", "use_privileged_context", "privileged_context_column"),
+    *("max_length", "truncation_mode"),
 )
 # A finished run may be opened on another machine, only to save and judge its student.
 _OF_THE_MACHINE = {"processes", "use_cpu", "bf16"}
@@ -57,9 +58,7 @@ def choose(
 ) -> Path | None:
     """The checkpoint to resume from. True is the run's last whole one, or None if it made none."""
     if not isinstance(wanted, bool):
-        if problem := checkpoints.damage(path := Path(wanted).expanduser()):
-            raise ValueError(f"cannot resume from {os.fspath(wanted)!r}: {problem}")
-        return path
+        return check_named_checkpoint(wanted)
     found = checkpoints.listed(folder)
     own = [path for path in found if not _is_of_another_run(path, folder, current)]
     for path in reversed(own):
@@ -70,6 +69,14 @@ def choose(
         raise ValueError(f"there is no whole checkpoint to resume from in {str(folder)!r}")
     warnings.warn(f"the run in {folder} made no checkpoint, so it starts over", stacklevel=2)
     return None
+
+
+def check_named_checkpoint(name: str | os.PathLike[str]) -> Path:
+    """Returns the path of a checkpoint that the user has named. Raises unless it is whole."""
+    path = Path(name).expanduser()
+    if problem := checkpoints.damage(path):
+        raise ValueError(f"cannot resume from {os.fspath(name)!r}: {problem}")
+    return path
 
 
 def _is_of_another_run(checkpoint: Path, folder: Path, current: record.Record) -> bool:
@@ -115,7 +122,7 @@ class Resumption(TrainerCallback):
         current["shares_files"] = saved.get("shares_files", False) and saved["processes"] > 1
         if differences := record.differences(saved, current):
             message = f"{checkpoint} is from a run that differs in {' and '.join(differences)}"
-            if {"the training data", "the student tokenizer"} & set(differences):
+            if {"the training data", "the student tokenizer", "the split of long rows"} & set(differences):
                 message += _changed_data_settings(saved, current)
             self._refuse(message)
         if checkpoints.has_optimizer(checkpoint):
@@ -175,7 +182,7 @@ class Resumption(TrainerCallback):
             or "layerwise" in saved["settings"]["optim"]
             or (plugin is not None and "scheduler" in plugin.deepspeed_config)
         )
-        kept = _OPTIMIZER_SETTINGS + (_SCHEDULE_SETTINGS if is_fixed else ())
+        kept = OPTIMIZER_SETTINGS + (_SCHEDULE_SETTINGS if is_fixed else ())
         for name, (old, new) in record.changes(saved, self.record).items():
             if name in kept:
                 self._refuse(

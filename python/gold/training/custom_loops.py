@@ -1,8 +1,11 @@
-"""The loss for custom loops."""
+"""The loss and the saving that people use in their own training loops."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
 from gold.data.tensors import Tensors
@@ -11,13 +14,16 @@ from gold.loss.distributions import HeadDistributions
 from gold.loss.plan import check_shape
 from gold.loss.projections import LogitBuffer, project
 from gold.models.backbone import Backbones
+from gold.models.saving import write_student
 from gold.models.transfer import to_device, to_host
 from gold.options.fields import require_at_least
 from gold.options.loss import LossOptions
 from gold.teachers.local import LocalTeacher
+from gold.tokens.adapters import RECORD
 from gold.tokens.aligner import Aligner
 from gold.training.distiller import Distiller, Pairing
 from gold.training.hooks import TensorBatch
+from gold.training.run.folder import set_aside, student_files
 
 
 class DistillationLoss(Criterion):
@@ -91,3 +97,27 @@ class DistillationLoss(Criterion):
         local = LocalTeacher(teacher, self._backbones, self._teacher_buffer)
         distiller = Distiller([Pairing(self, local)], self._backbones)
         return distiller.loss(student, TensorBatch(to_host(batch)), counts).loss
+
+
+def save_student(model: Any, aligner: Aligner, folder: str | os.PathLike[str]) -> None:
+    """Saves a model or its adapter, with the template and the stop tokens that `aligner`'s batches had.
+
+    >>> from transformers import AutoModelForCausalLM, pipeline
+    >>> aligner = Aligner("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> save_student(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), aligner, "student")
+    >>> chat = pipeline("text-generation", "student")
+    >>> chat([{"role": "user", "content": "Hi"}], max_new_tokens=1)[0]["generated_text"][1]["role"]
+    'assistant'
+    """
+    model, path = extract_model_from_parallel(model, keep_torch_compile=False), Path(folder).expanduser()
+    adapter = getattr(model, "active_peft_config", None)
+    is_base_here = (
+        adapter is not None and Path(adapter.base_model_name_or_path or "/").resolve() == path.resolve()
+    )
+    is_other_kind = (path / "adapter_config.json").exists() != (adapter is not None)
+    # Files that this student does not overwrite would be taken for its own.
+    if (is_other_kind or (path / RECORD).exists()) and not is_base_here:
+        earlier = student_files(path)
+        if earlier:
+            set_aside(path, [*earlier, *path.glob(RECORD)])
+    write_student(model, aligner.student, path)

@@ -1,0 +1,178 @@
+"""A user's collators, loaders and assignments to a trainer either take effect or are refused."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from torch.utils.data import IterableDataset
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+from gold import GOLDCollator, save_student
+from gold.cli import main
+from hooks import HOOKS
+from support import Recording, aligner, chat, demo_rows, losses, save_model, weights
+
+pytestmark = pytest.mark.slow
+
+NUMBERED = [chat(f"Question {number}") | {"number": number} for number in range(4)]
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_rewards_and_environments_get_each_samples_own_row(make_trainer, hook):
+    seen = []
+
+    class Noting:
+        def reset(self, number, **_):
+            self.number = number
+
+    def reward(prompts, number, environments, **_):
+        seen.extend(zip(prompts, number, environments, strict=True))
+        assert [each.number for each in environments] == number
+        return list(range(len(prompts)))
+
+    run = {"train_dataset": NUMBERED, "lmbda": 1.0, "num_generations": 2, "per_device_train_batch_size": 4}
+    make_trainer(**run, reward_funcs=reward, environment_factory=Noting, **HOOKS[hook]()).train()
+    assert sorted(number for _, number, _ in seen) == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert all(prompt[0]["content"] == f"Question {number}" for prompt, number, _ in seen)
+
+
+def test_a_batch_of_bare_ids_cannot_be_rewarded(make_trainer):
+    trainer = make_trainer(
+        train_dataset=NUMBERED, lmbda=1.0, num_generations=2, reward_funcs=lambda **_: [0, 1]
+    )
+    batch = GOLDCollator(aligner("bytes", "pieces"))(NUMBERED[:2])
+    with pytest.raises(ValueError, match="this batch holds only ids"):
+        trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
+
+
+def test_a_collators_own_with_completions_is_used(make_trainer):
+    class Shortening(GOLDCollator):
+        def with_completions(self, batch, completions, **options):
+            return super().with_completions(batch, [ids[:2] for ids in completions], **options)
+
+    collator = Shortening(aligner("bytes", "pieces"), max_completion_length=8)
+    trainer = make_trainer(Recording, data_collator=collator, lmbda=1.0)
+    trainer.train()
+    assert [len(sample.completion) for sample in trainer.samples()] == [2] * 4
+
+
+def test_a_new_rate_holds_for_the_next_call_of_train(make_trainer):
+    trainer = make_trainer(lr_scheduler_type="constant")
+    trainer.train()
+    trainer.args.learning_rate = 1e-6
+    trainer.train()
+    assert trainer.state.log_history[0]["learning_rate"] == 1e-6
+
+
+@pytest.mark.parametrize("name", ["beta", "temperature", "max_completion_length"])
+def test_an_assignment_that_would_do_nothing_is_refused(make_trainer, name):
+    class Annealing(TrainerCallback):
+        def on_step_end(self, args, *_, **__):
+            setattr(args, name, 0.75)
+
+    with pytest.raises(ValueError, match=f"{name} was .* cannot become 0.75"):
+        make_trainer(callbacks=[Annealing()]).train()
+
+
+def test_a_new_teacher_is_recorded_and_must_have_the_same_tokenizer(make_trainer, tmp_path):
+    trainer = make_trainer()
+    with pytest.raises(ValueError, match="has another tokenizer"):
+        trainer.teacher_model = AutoModelForCausalLM.from_pretrained(
+            save_model(tmp_path / "a", "bytes", padding=200)
+        )
+    trainer.teacher_model = AutoModelForCausalLM.from_pretrained(save_model(tmp_path / "b", "pieces", seed=3))
+    trainer.train()
+    assert json.loads((tmp_path / "run/gold_run.json").read_text())["teacher"]["name"] == str(tmp_path / "b")
+
+
+def test_a_stream_has_the_same_rows_with_any_number_of_workers(make_trainer):
+    stream = Dataset.from_list(demo_rows()[:7]).to_iterable_dataset(num_shards=2)
+    usual, spread = (
+        make_trainer(train_dataset=stream, max_steps=4, dataloader_num_workers=n) for n in (0, 2)
+    )
+    usual.train()
+    with pytest.warns(UserWarning, match="one worker reads the stream"):
+        spread.train()
+    assert losses(spread) == losses(usual)
+
+
+def test_a_stream_that_can_be_read_only_once_is_refused(make_trainer):
+    rows = iter(demo_rows())
+
+    class Once(IterableDataset):
+        def __iter__(self):
+            return rows
+
+    with pytest.raises(ValueError, match="train_dataset can be read only once"):
+        make_trainer(train_dataset=Once())
+    assert len(list(rows)) == len(demo_rows())
+
+
+def test_resuming_with_other_windows_is_refused(make_trainer):
+    run = {
+        "train_dataset": [{"text": "Rosa plays football. " * 40}],
+        "save_strategy": "steps",
+        "save_steps": 1,
+    }
+    make_trainer(**run, max_length=40).train()
+    with pytest.raises(ValueError, match=r"differs in the split of long rows.*max_length"):
+        make_trainer(**run, max_length=120, max_steps=3).train(resume_from_checkpoint=True)
+
+
+def test_a_tool_that_yields_and_a_shared_environment_are_refused(make_trainer):
+    async def count() -> int:
+        """Counts."""
+        yield 1
+
+    class Shared:
+        def reset(self, **_):
+            pass
+
+    with pytest.raises(ValueError, match="the tool count yields"):
+        make_trainer(tools=[count], lmbda=1.0)
+    shared = Shared()
+    with pytest.raises(ValueError, match="returns the same object each time"):
+        make_trainer(environment_factory=lambda: shared, lmbda=1.0).train()
+
+
+def test_save_student_leaves_no_earlier_student_in_charge(student, tmp_path):
+    adapted = get_peft_model(
+        AutoModelForCausalLM.from_pretrained(student), LoraConfig(init_lora_weights=False)
+    )
+    whole = AutoModelForCausalLM.from_pretrained(save_model(tmp_path / "whole", "bytes", seed=4))
+    save_student(adapted, aligner("bytes", "pieces"), tmp_path / "out")
+    with pytest.warns(UserWarning, match="are now in"):
+        save_student(whole, aligner("bytes", "pieces"), tmp_path / "out")
+    assert torch.equal(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "out")), weights(whole))
+    assert (tmp_path / "out/_earlier/1/adapter_config.json").exists()
+
+
+@pytest.fixture
+def flags(student, teacher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, demo_rows()[:4])))
+    shutil.copytree(student, "own")
+    return ["--model_name_or_path=own", "--dataset_name=rows.jsonl", "--max_steps=1", "--output_dir=own"]
+
+
+def test_a_student_that_taught_itself_in_place_resumes_from_its_original(flags, capsys):
+    flags += ["--teacher_model_kind=base", "--teacher_system_prompt=Hm.", "--max_completion_length=2"]
+    assert main(["train", *flags]) == 0
+    assert main(["train", *flags, "--max_steps=2", "--resume_from_checkpoint"]) == 0, capsys.readouterr().err
+    assert main(["train", *flags, "--max_steps=3", "--resume_from_checkpoint"]) == 0, capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--output_dir=rows.jsonl", "output_dir is a file"),
+        ("--resume_from_checkpoint=gone", "cannot resume from 'gone'"),
+        ("--lr_scheduler_type=cosine_with_min_lr", "min_lr"),
+    ],
+)
+def test_gold_check_refuses_what_gold_train_would(flags, teacher, capsys, flag, message):
+    assert main(["check", *flags, f"--teacher_model_name_or_path={teacher}", flag]) == 1
+    assert message in capsys.readouterr().err
