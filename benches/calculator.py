@@ -18,7 +18,7 @@ from sweep import Scores, remembered
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
 
 from gold import Aligner, GOLDCollator, GOLDConfig, GOLDTrainer
-from gold.models.products import onednn_products
+from gold.models.cpu_matmul import onednn_products
 from gold.tokens.calls import tool_call
 
 HELD_OUT = 48

@@ -19,7 +19,7 @@ from sweep import SEEDS, Scores, remembered
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 from gold import GOLDConfig, GOLDTrainer
-from gold.models.products import onednn_products, prefers_onednn
+from gold.models.cpu_matmul import onednn_products, prefers_onednn
 
 INSTRUCTION = "You are a gruff pirate captain. Speak only in heavy pirate slang, with arr, ye and matey."
 PIRATE_WORDS = re.compile(

@@ -9,10 +9,10 @@ from common import make_rows, print_table
 from step_time import OBJECTIVES
 
 from gold import Aligner, GOLDCollator
+from gold.loss.backends import RustBackend
 from gold.loss.chunks import split
 from gold.loss.objective import resolve
 from gold.loss.plan import Tokens, make_plan
-from gold.loss.rust_backend import RustBackend
 from gold.options.loss import LossOptions
 
 ROWS = 200

@@ -19,8 +19,8 @@ from common import make_rows, median_seconds, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList, PrinterCallback
 
 from gold import GOLDConfig, GOLDTrainer
-from gold.models import decoding
-from gold.models.speed import tuned
+from gold.generation import local
+from gold.models.cpu_matmul import torch_optimizations
 
 OBJECTIVES = ("uld", "hybrid", "prefix")
 Step = Callable[[], object]
@@ -60,7 +60,7 @@ def products_step(models: Sequence[Any], batch: dict[str, torch.Tensor]) -> Step
 def gold_step(trainer: GOLDTrainer, rows: list[dict[str, str]]) -> None:
     loaded = trainer._hooks.collation.collate(rows)
     (batch,), counts = trainer.get_batch_samples(iter([loaded]), 1, trainer.args.device)
-    with tuned(trainer.args):
+    with torch_optimizations(trainer.args):
         trainer.compute_loss(
             trainer.model, trainer._prepare_inputs(batch), num_items_in_batch=counts
         ).backward()
@@ -82,7 +82,7 @@ def stopping_after(student: Any, tokenizer: Any, prompts: list[str], lengths: li
         texts = (tuple(id for id in row if id not in padding) for row in rows)
         return torch.tensor([by_prompt[text] for text in texts])
 
-    class Stopping(decoding.Decoder):
+    class Stopping(local.Decoder):
         def __init__(self, model: Any, prompts: Sequence[list[int]], limit: int) -> None:
             super().__init__(model, prompts, limit)
             self.left = lengths_of(prompts)
@@ -102,7 +102,7 @@ def stopping_after(student: Any, tokenizer: Any, prompts: list[str], lengths: li
         )
         return generate(input_ids=input_ids, **{**options, "logits_processor": stops})
 
-    with patch.object(student, "generate", generate_in_full), patch.object(decoding, "Decoder", Stopping):
+    with patch.object(student, "generate", generate_in_full), patch.object(local, "Decoder", Stopping):
         yield
 
 
@@ -188,7 +188,7 @@ class Contest:
         trainer = GOLDTrainer(self.models[0].train(), models, args, train_dataset=rows)
 
         def plain(batch: dict[str, torch.Tensor], own: dict[str, dict[str, torch.Tensor]]) -> None:
-            with tuned(args):
+            with torch_optimizations(args):
                 with torch.no_grad():
                     completion_logits(models["b"], own["b"], "teacher_")
                 plain_step(

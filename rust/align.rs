@@ -73,7 +73,9 @@ pub fn align_row(
         teacher.count_outside(groups.iter().map(|group| (group[2], group[3]))),
     ];
     let stops = student.stop.zip(teacher.stop);
-    groups.extend(stops.map(|(ours, theirs)| [ours, ours + 1, theirs, theirs + 1]));
+    groups.extend(stops.map(|(student_stop, teacher_stop)| {
+        [student_stop, student_stop + 1, teacher_stop, teacher_stop + 1]
+    }));
     RowAlignment { groups, stopped: stops.is_some(), left_out }
 }
 
@@ -109,10 +111,10 @@ impl<'a> Spelled<'a> {
 
     fn has_extra_space(&self, other: &Self) -> bool {
         let indent = |bytes: &[u8]| bytes.iter().take_while(|&&byte| byte == b' ').count();
-        let (ours, theirs) = (indent(&self.bytes), indent(&other.bytes));
-        ours == theirs + 1
+        let (own_indent, other_indent) = (indent(&self.bytes), indent(&other.bytes));
+        own_indent == other_indent + 1
             && !other.bytes.is_empty()
-            && self.bytes.get(ours) == other.bytes.get(theirs)
+            && self.bytes.get(own_indent) == other.bytes.get(other_indent)
     }
 
     fn absorb_leading_space(&mut self) {
@@ -149,11 +151,17 @@ fn runs_by_part(student: &Spelled, teacher: &Spelled) -> ((usize, usize), Vec<Ru
     let ends = (student.vocabulary.reasoning_end(left), teacher.vocabulary.reasoning_end(right));
     // A side that has stopped without closing any reasoning has none. One that has not may be cut short.
     let (start, answers, mut runs) = match ends {
-        (Some(ours), Some(theirs)) => {
-            ((0, 0), (ours, theirs), common_runs(&left[..ours], &right[..theirs]))
+        (Some(student_end), Some(teacher_end)) => (
+            (0, 0),
+            (student_end, teacher_end),
+            common_runs(&left[..student_end], &right[..teacher_end]),
+        ),
+        (Some(student_end), None) if teacher.stop.is_some() => {
+            ((student_end, 0), (student_end, 0), Vec::new())
         }
-        (Some(ours), None) if teacher.stop.is_some() => ((ours, 0), (ours, 0), Vec::new()),
-        (None, Some(theirs)) if student.stop.is_some() => ((0, theirs), (0, theirs), Vec::new()),
+        (None, Some(teacher_end)) if student.stop.is_some() => {
+            ((0, teacher_end), (0, teacher_end), Vec::new())
+        }
         _ => return ((0, 0), common_runs(left, right)),
     };
     for run in common_runs(&left[answers.0..], &right[answers.1..]) {
@@ -169,7 +177,7 @@ fn runs_by_part(student: &Spelled, teacher: &Spelled) -> ((usize, usize), Vec<Ru
 /// Within each run of equal bytes, a group lies between two token bounds that the sides share.
 fn text_groups(student: &Spelled, teacher: &Spelled) -> Vec<Group> {
     let mut groups = Vec::with_capacity(student.pieces.len().min(teacher.pieces.len()) + 1);
-    let (mut ours, mut theirs) = (0, 0);
+    let (mut student_piece, mut teacher_piece) = (0, 0);
     // The byte offsets before which nothing can be regrouped.
     let (mut settled, runs) = runs_by_part(student, teacher);
     for Run { left, right, len } in runs {
@@ -178,26 +186,28 @@ fn text_groups(student: &Spelled, teacher: &Spelled) -> Vec<Group> {
             common_suffix(&student.bytes[settled.0..left], &teacher.bytes[settled.1..right]);
         let (start, len) = ((left - earlier, right - earlier), len + earlier);
         settled = (left, right);
-        (ours, theirs) = (student.seek(ours, start.0), teacher.seek(theirs, start.1));
+        (student_piece, teacher_piece) =
+            (student.seek(student_piece, start.0), teacher.seek(teacher_piece, start.1));
         let mut open: Option<(usize, usize)> = None;
-        while ours < student.bounds.len() && theirs < teacher.bounds.len() {
-            let offsets = (student.bounds[ours] - start.0, teacher.bounds[theirs] - start.1);
+        while student_piece < student.bounds.len() && teacher_piece < teacher.bounds.len() {
+            let offsets =
+                (student.bounds[student_piece] - start.0, teacher.bounds[teacher_piece] - start.1);
             if offsets.0.max(offsets.1) > len {
                 break;
             }
             if offsets.0 == offsets.1
-                && let Some(first) = open.replace((ours, theirs))
+                && let Some(first) = open.replace((student_piece, teacher_piece))
             {
                 groups.push([
                     student.pieces[first.0].0,
-                    student.pieces[ours - 1].1,
+                    student.pieces[student_piece - 1].1,
                     teacher.pieces[first.1].0,
-                    teacher.pieces[theirs - 1].1,
+                    teacher.pieces[teacher_piece - 1].1,
                 ]);
-                settled = (student.bounds[ours], teacher.bounds[theirs]);
+                settled = (student.bounds[student_piece], teacher.bounds[teacher_piece]);
             }
-            ours += usize::from(offsets.0 <= offsets.1);
-            theirs += usize::from(offsets.1 <= offsets.0);
+            student_piece += usize::from(offsets.0 <= offsets.1);
+            teacher_piece += usize::from(offsets.1 <= offsets.0);
         }
     }
     groups
@@ -281,10 +291,14 @@ mod tests {
                 align_row(&vocabulary, &vocabulary, &student, &teacher).groups
             {
                 assert!(end.0 <= s_start && s_start < s_end && end.1 <= t_start && t_start < t_end);
-                let ours = vocabulary.decode(&student[s_start..s_end]);
-                let theirs = vocabulary.decode(&teacher[t_start..t_end]);
-                let spaced = ours == format!(" {theirs}") || theirs == format!(" {ours}");
-                assert!(ours == theirs || (end == (0, 0) && spaced), "{ours:?} {theirs:?}");
+                let student_text = vocabulary.decode(&student[s_start..s_end]);
+                let teacher_text = vocabulary.decode(&teacher[t_start..t_end]);
+                let spaced = student_text == format!(" {teacher_text}")
+                    || teacher_text == format!(" {student_text}");
+                assert!(
+                    student_text == teacher_text || (end == (0, 0) && spaced),
+                    "{student_text:?} {teacher_text:?}"
+                );
                 end = (s_end, t_end);
             }
         }

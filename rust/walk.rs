@@ -92,12 +92,12 @@ pub fn visit(
         let [student, teacher] = &mut sides;
         // The teacher's special tokens are no text, but the student must learn not to write its own.
         while student.reach_token(false) && teacher.reach_token(!is_stop) {
-            let [ours, theirs] = &mut term.sides;
-            student.describe(ours);
-            teacher.describe(theirs);
-            let is_stray = student.is_at_stray() && student.can_begin_with(theirs.atom);
+            let [student_side, teacher_side] = &mut term.sides;
+            student.describe(student_side);
+            teacher.describe(teacher_side);
+            let is_stray = student.is_at_stray() && student.can_begin_with(teacher_side.atom);
             (term.group, term.depth) = (index, student.steps);
-            let realised = [ours.atom, theirs.atom];
+            let realised = [student_side.atom, teacher_side.atom];
             let lengths = realised.map(|atom| atoms.lengths[atom as usize]);
             let step =
                 lengths[0].min(lengths[1]).min(student.rest().len()).min(teacher.rest().len());
@@ -106,9 +106,12 @@ pub fn visit(
                 teacher.advance(step, &realised);
             }
             if is_stray {
-                ours.atom = theirs.atom;
+                student_side.atom = teacher_side.atom;
             }
-            if ours.following.is_some() || ours.shifted.is_some() || ours.branches.len() > 1 {
+            if student_side.following.is_some()
+                || student_side.shifted.is_some()
+                || student_side.branches.len() > 1
+            {
                 term.goes_on = !student.rest().is_empty();
                 see(&term);
             }

@@ -14,8 +14,8 @@ from transformers import TrainingArguments
 from gold import GOLDConfig
 from gold.cli import main
 from gold.cli.arguments import DataArguments, ModelArguments
+from gold.evaluation.options import JudgingOptions
 from gold.generate.options import GenerateOptions
-from gold.judging.options import JudgingOptions
 from support import HUB, ROOT
 
 pytestmark = pytest.mark.slow

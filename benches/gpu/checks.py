@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, TrainerCallback
 
 from gold import Aligner, DistillationLoss, GOLDCollator, GOLDConfig, GOLDTrainer
+from gold.generation import local
 from gold.generation.local import sample
 from gold.loss import backends, criterion
-from gold.models import top_p
 from gpu.standins import Standins
 
 Figures = dict[str, Any]
@@ -80,7 +80,7 @@ def sampling(standins: Standins) -> Figures:
     masses = (logits[0] * 3 / logits[0].std()).div(0.9).softmax(dim=0).double()
     ordered, order = masses.sort(descending=True)
     nucleus = ordered.where(ordered.cumsum(dim=0) - ordered < 0.95, 0)
-    draws = [top_p.draw_without_waiting(masses.log().expand(200, -1) * 0.9, 0.9, 0, 0.95) for _ in range(100)]
+    draws = [local.draw_without_waiting(masses.log().expand(200, -1) * 0.9, 0.9, 0, 0.95) for _ in range(100)]
     shares = torch.cat(draws)[:, 0].bincount(minlength=len(masses))[order] / 20_000
     # The Kolmogorov-Smirnov distance, which chance takes past 0.014 once in a thousand times.
     distance = float((shares - nucleus / nucleus.sum()).cumsum(dim=0).abs().max())

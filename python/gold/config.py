@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,11 +14,11 @@ import torch
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
 
-from gold.options.context import ContextOptions
 from gold.options.credentials import without_credentials
-from gold.options.data import ColumnOptions, DataOptions
-from gold.options.defaults import TRL_DEFAULTS, UNSET_LENGTH
+from gold.options.data import DataOptions
 from gold.options.fields import (
+    TRL_DEFAULTS,
+    UNSET_LENGTH,
     changed,
     chosen,
     option,
@@ -29,11 +29,9 @@ from gold.options.fields import (
 )
 from gold.options.loss import LossOptions
 from gold.options.models import ModelOptions
-from gold.options.refusals import RefusedLossOptions, RefusedOptions, check_refusals
-from gold.options.rewards import RewardOptions
-from gold.options.sampling import SamplingOptions
-from gold.options.several import OF_ONE_TEACHER, about_teacher, own_options
-from gold.options.tools import ToolOptions
+from gold.options.refusals import RefusedOptions, check_refusals
+from gold.options.sampling import RewardOptions, SamplingOptions, ToolOptions
+from gold.options.teachers import OF_ONE_TEACHER, about_teacher, own_options
 from gold.options.vllm import VLLMOptions
 
 # transformers 5.23 renamed the option, and reads the new name.
@@ -51,7 +49,6 @@ def _has_native_bf16() -> bool:
     return is_torch_bf16_gpu_available()
 
 
-# The order of the bases is that of the released positional arguments.
 @dataclass
 class GOLDConfig(
     ToolOptions,
@@ -60,10 +57,7 @@ class GOLDConfig(
     ModelOptions,
     SamplingOptions,
     LossOptions,
-    ColumnOptions,
     VLLMOptions,
-    RefusedLossOptions,
-    ContextOptions,
     RefusedOptions,
     TrainingArguments,
 ):
@@ -108,6 +102,7 @@ class GOLDConfig(
         False, "Columns are always kept for the collator, and out of the model."
     )
 
+    _: KW_ONLY
     wandb_entity: str | None = option(None, "The Weights & Biases entity.")
     wandb_project: str | None = option(None, "The Weights & Biases project.")
     wandb_run_group: str | None = option(None, "The Weights & Biases group.")
@@ -119,9 +114,7 @@ class GOLDConfig(
     hub_model_revision: str = option("main", "The branch of the hub repository to push to.")
     push_to_hub_revision: bool = option(False, "Push to the hub, but not over another run's model.")
     overwrite_hub_revision: bool = option(False, "Push even if that branch holds another run's model.")
-    push_completions: bool = option(
-        False, "Push completions.jsonl and the report too, which quote the data.", kw_only=True
-    )
+    push_completions: bool = option(False, "Push completions.jsonl and the report too, which quote the data.")
     resume_from_checkpoint: str | None = field(
         default=None,
         metadata={

@@ -179,13 +179,17 @@ impl MergedLoss {
     /// Returns both terms, and leaves the gradient of their weighted sum in the student's logarithms in `scratch`.
     fn compare<T: Real>(
         &self,
-        ours: &Merged<T>,
-        theirs: &Merged<T>,
+        student_vector: &Merged<T>,
+        teacher_vector: &Merged<T>,
         scratch: &mut Scratch<T>,
     ) -> [f64; 2] {
         let Pairing { matched, weights, used, .. } = self.pairing;
-        let student = scratch.student.masses(ours.normalizers[ours.base], ours.log_factor);
-        let teacher = scratch.teacher.masses(theirs.normalizers[theirs.base], theirs.log_factor);
+        let student = scratch
+            .student
+            .masses(student_vector.normalizers[student_vector.base], student_vector.log_factor);
+        let teacher = scratch
+            .teacher
+            .masses(teacher_vector.normalizers[teacher_vector.base], teacher_vector.log_factor);
         let (student, teacher) = (student.split_at(matched), teacher.split_at(matched));
         let gradient = resized(&mut scratch.gradient, used[0]).split_at_mut(matched);
         let mut terms = [divergence(self.beta, student.0, teacher.0, gradient.0), 0.0];

@@ -200,9 +200,10 @@ impl PrefixLoss {
         let totals = [0, 1].map(|at| self.load(at, rows[at], &logs[at], classes, &mut sides[at]));
 
         let masses = [0, 1].map(|at| sides[at].classes.masses(totals[at].classes, 0.0));
-        let [ours, theirs] = masses.map(|side| side.split_at(BULK as usize + 1));
+        let [student_masses, teacher_masses] = masses.map(|side| side.split_at(BULK as usize + 1));
         let of_classes = resized(of_classes, classes.count);
-        let mut value = divergence(self.beta, ours.1, theirs.1, &mut of_classes[1..]);
+        let mut value =
+            divergence(self.beta, student_masses.1, teacher_masses.1, &mut of_classes[1..]);
         let of_bulk = resized(of_bulk, self.atoms.classes);
         let mut bulk_slope = 0.0;
         if let [Some(our_total), Some(their_total)] = totals.map(|side| side.bulk) {

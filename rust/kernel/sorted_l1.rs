@@ -91,16 +91,19 @@ impl<T: Real> SortedL1<T> {
         self.student.apply_signs(student, &self.signs, gradient, |index| index);
         self.teacher.apply_signs(teacher, &self.signs, signed_teacher, |_| ());
 
-        let (mut ours, mut theirs) = (&self.student.contested[..], &self.teacher.contested[..]);
+        let (mut student_rest, mut teacher_rest) =
+            (&self.student.contested[..], &self.teacher.contested[..]);
         let mut distance = -sum(signed_teacher);
         for (bucket, lead) in contested {
-            let (our_entries, their_entries);
-            (our_entries, ours) = ours.split_at(self.student.counts[bucket] as usize);
-            (their_entries, theirs) = theirs.split_at(self.teacher.counts[bucket] as usize);
-            for (index, signed) in compare(our_entries, their_entries, lead) {
+            let (student_entries, teacher_entries);
+            (student_entries, student_rest) =
+                student_rest.split_at(self.student.counts[bucket] as usize);
+            (teacher_entries, teacher_rest) =
+                teacher_rest.split_at(self.teacher.counts[bucket] as usize);
+            for (index, signed) in compare(student_entries, teacher_entries, lead) {
                 gradient[index as usize] = signed;
             }
-            distance += compare(their_entries, our_entries, -lead)
+            distance += compare(teacher_entries, student_entries, -lead)
                 .map(|(_, signed)| signed.wide())
                 .sum::<f64>();
         }
@@ -114,17 +117,17 @@ impl<T: Real> SortedL1<T> {
         let mut lead = 0;
         // Bucket 0 holds zeros, whose sign does not matter.
         for bucket in (1..BUCKETS).rev() {
-            let ours = i64::from(self.student.counts[bucket]);
-            let theirs = i64::from(self.teacher.counts[bucket]);
-            self.signs[bucket] = if lead >= theirs {
+            let student_count = i64::from(self.student.counts[bucket]);
+            let teacher_count = i64::from(self.teacher.counts[bucket]);
+            self.signs[bucket] = if lead >= teacher_count {
                 1
-            } else if lead + ours <= 0 {
+            } else if lead + student_count <= 0 {
                 -1
             } else {
                 contested.push((bucket, lead));
                 CONTESTED
             };
-            lead += ours - theirs;
+            lead += student_count - teacher_count;
         }
         contested
     }

@@ -152,11 +152,11 @@ impl Kernel {
         threads: usize,
     ) -> PyResult<Bound<'py, PyArray2<f64>>> {
         let terms = match logits {
-            Logits::Single(ours, theirs) => {
-                self.score(ours, theirs, chunk, needs_gradient, threads)
+            Logits::Single(student_logits, teacher_logits) => {
+                self.score(student_logits, teacher_logits, chunk, needs_gradient, threads)
             }
-            Logits::Double(ours, theirs) => {
-                self.score(ours, theirs, chunk, needs_gradient, threads)
+            Logits::Double(student_logits, teacher_logits) => {
+                self.score(student_logits, teacher_logits, chunk, needs_gradient, threads)
             }
         }?;
         Ok(table(py, terms))

@@ -106,14 +106,19 @@ pub fn align<'py>(
     threads: usize,
 ) -> PyResult<AlignmentArrays<'py>> {
     let held = [id_rows(student_ids, "student_ids")?, id_rows(teacher_ids, "teacher_ids")?];
-    let ours = held[0].iter().map(Row::ids).collect::<PyResult<Vec<_>>>()?;
-    let theirs = held[1].iter().map(Row::ids).collect::<PyResult<Vec<_>>>()?;
+    let student_rows = held[0].iter().map(Row::ids).collect::<PyResult<Vec<_>>>()?;
+    let teacher_rows = held[1].iter().map(Row::ids).collect::<PyResult<Vec<_>>>()?;
     let (spans, offsets, stopped, left_out) = py.detach(|| {
-        let rows =
-            crate::align::align_batch(&student.inner, &teacher.inner, &ours, &theirs, threads)?;
+        let rows = crate::align::align_batch(
+            &student.inner,
+            &teacher.inner,
+            &student_rows,
+            &teacher_rows,
+            threads,
+        )?;
         let mut offsets = vec![[0; 3]];
         for (index, row) in rows.iter().enumerate() {
-            let lengths = [row.groups.len(), ours[index].len(), theirs[index].len()];
+            let lengths = [row.groups.len(), student_rows[index].len(), teacher_rows[index].len()];
             offsets.push(std::array::from_fn(|i| offsets[index][i] + lengths[i] as i64));
         }
         let spans = flatten(&rows, &offsets, threads);

@@ -148,12 +148,12 @@ def test_bad_input_is_explained(capsys, student, arguments, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("command", "unwanted"), [("--help", "transformers"), ("align", "torch._C")])
+@pytest.mark.parametrize(("command", "unwanted"), [("train --help", "transformers"), ("align", "torch._C")])
 def test_a_command_loads_only_what_it_needs(student, tmp_path, command, unwanted):
     (tmp_path / "rows.jsonl").write_text(json.dumps(chat("Q", "A")))
     flags = ["--student", student, "--teacher", student, "--dataset_name", tmp_path / "rows.jsonl"]
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "gold", command, *flags],
+        [sys.executable, "-X", "importtime", "-m", "gold", *command.split(), *flags],
         capture_output=True,
         text=True,
         check=True,

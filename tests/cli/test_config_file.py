@@ -14,7 +14,7 @@ ALIASES = "model_init_kwargs:\n  a0: &a0 [x, x, x, x]\n" + "".join(
 
 def read(tmp_path, text):
     (tmp_path / "a.yaml").write_text(text)
-    return parse(["--config", str(tmp_path / "a.yaml")], "gold", "", ModelArguments, GOLDConfig)
+    return parse(["--config", str(tmp_path / "a.yaml")], "train", ModelArguments, GOLDConfig)
 
 
 @pytest.mark.parametrize("typed", ["1.10", "0123456", "12:30", "1e5", "no", "2024-03-04", "1_0"])
@@ -88,7 +88,7 @@ def test_every_path_may_start_at_home(student, teacher, tmp_path, monkeypatch):
 def test_a_repeated_flag_adds_to_its_list_which_replaces_the_files(tmp_path):
     (tmp_path / "a.yaml").write_text("use_peft: true\nlora_target_modules: [a]\nlora_modules_to_save: [b]")
     flags = ["--lora_target_modules", "c", "d", f"--config={tmp_path}/a.yaml", "--lora-target-modules=e"]
-    (model,) = parse(flags, "gold", "", ModelArguments)
+    (model,) = parse(flags, "train", ModelArguments)
     assert (model.lora_target_modules, model.lora_modules_to_save) == (["c", "d", "e"], ["b"])
 
 
@@ -105,5 +105,5 @@ def test_a_nested_number_needs_no_dot_and_a_nested_switch_is_no_text(tmp_path):
 def test_a_later_file_adds_to_an_earlier_one_and_wins(tmp_path):
     (tmp_path / "a.yaml").write_text("learning_rate: 0.5\nlmbda: 1\nmax_length: 64")
     (tmp_path / "b.yaml").write_text("lmbda: 0\nmax_length: null")
-    (args,) = parse([f"--config={tmp_path}/{name}.yaml" for name in "ab"], "gold", "", GOLDConfig)
+    (args,) = parse([f"--config={tmp_path}/{name}.yaml" for name in "ab"], "train", GOLDConfig)
     assert (args.learning_rate, args.lmbda, args.max_length) == (0.5, 0, None)

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from gold.cli import main
 from gold.data.sources import open_splits
 from gold.data.stored import TeacherInfo
-from gold.judging.scorers import exact_match
+from gold.evaluation.scorers import exact_match
 from support import chat, demo_rows, save_model
 
 

@@ -118,17 +118,18 @@ def test_mistakes_are_explained(train, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
-def test_help_is_short_and_names_only_real_flags(capsys):
+@pytest.mark.parametrize("command", ["align", "check", "eval", "export", "generate", "train"])
+def test_help_is_short_and_names_only_real_flags(capsys, command):
     shown = []
     for flag in ("--help", "--help_all"):
         with pytest.raises(SystemExit):
-            main(["train", flag])
+            main([command, flag])
         shown.append(capsys.readouterr().out)
     assert len(shown[0].splitlines()) <= 48
     assert max(map(len, shown[0].splitlines())) <= 80
     brief, whole = (set(re.findall(r"--\w+", text)) for text in shown)
     assert brief - whole == {"--help_all"}
-    assert "--uld_token_merge_strategy" in whole - brief
+    assert whole - brief
 
 
 def saved_answers(tmp_path):

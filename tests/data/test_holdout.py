@@ -6,7 +6,7 @@ import pytest
 
 from gold.cli import main
 from gold.data.holdout import Prompts, trained_on
-from gold.judging.comparison import TRAINED_ON
+from gold.evaluation.comparison import TRAINED_ON
 from gold.options.data import ColumnOptions
 from gold.training.build import Builder
 from support import chat, demo_rows

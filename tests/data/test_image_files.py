@@ -98,7 +98,7 @@ def test_a_copy_from_an_earlier_program_is_not_used(server, monkeypatch):
     server.replies["/a"] = [1, 2, 3]
     assert greys(f"{server.url}/a") == [1]
     assert open_image(f"{server.url}/a", FETCHING, refresh=True).getpixel((0, 0)) == (2, 2, 2)
-    monkeypatch.setattr("gold.data.downloads._program_start", lambda: float("inf"))
+    monkeypatch.setattr("gold.data.images._program_start", lambda: float("inf"))
     assert greys(f"{server.url}/a") == [3]
 
 
@@ -112,7 +112,7 @@ def test_a_server_that_limits_its_clients_gets_the_pauses_that_it_asks_for(serve
 def test_an_earlier_copy_stands_in_for_a_link_that_has_died(server, monkeypatch):
     server.replies["/a"] = [1]
     assert greys(f"{server.url}/a") == [1]
-    monkeypatch.setattr("gold.data.downloads._program_start", lambda: float("inf"))
+    monkeypatch.setattr("gold.data.images._program_start", lambda: float("inf"))
     assert (greys(f"{server.url}/a"), server.requests) == ([1], {"/a": 2})
 
 

@@ -12,10 +12,9 @@ import pyarrow.parquet
 import pytest
 from PIL import Image, ImageFile
 
-from gold.data import tables
-from gold.data.cells import typed_rows
+from gold.data import readers
 from gold.data.images import fingerprint, open_image
-from gold.data.messages import RefusedRowError
+from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import read_row
 from gold.data.sources import open_splits
 from gold.options.data import ColumnOptions
@@ -36,7 +35,7 @@ def test_formats_in_a_sheets_far_corners_cost_nothing(tmp_path):
 
 
 def test_a_header_has_a_limit(tmp_path):
-    (tmp_path / "a.csv").write_text(",".join(map(str, range(tables.MAX_COLUMNS + 1))))
+    (tmp_path / "a.csv").write_text(",".join(map(str, range(readers.MAX_COLUMNS + 1))))
     with pytest.raises(ValueError, match=r"line 1: .* limit of 16,384 columns"):
         opened(tmp_path / "a.csv")
 
@@ -45,7 +44,7 @@ def test_a_header_has_a_limit(tmp_path):
     "name", ["a.csv.gz", "a.jsonl.bz2", "a.zip", "a.xlsx", "a.tar.gz", "a.tgz", "a.parquet"]
 )
 def test_a_file_that_unpacks_to_far_more_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("gold.data.unpacking.ALWAYS_ALLOWED_BYTES", 2_000_000)
+    monkeypatch.setattr("gold.data.readers.ALWAYS_ALLOWED_BYTES", 2_000_000)
     path, content = tmp_path / name, b"\n" * 8_000_000
     if name.endswith((".zip", ".xlsx")):
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -13,8 +13,8 @@ import pytest
 from datasets import ClassLabel, Dataset
 from PIL import Image
 
-from gold.data.cells import typed_rows
 from gold.data.images import open_image
+from gold.data.messages import typed_rows
 from gold.data.rows import read_row
 from gold.data.sources import open_splits
 from gold.options.data import ColumnOptions

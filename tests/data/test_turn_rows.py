@@ -8,8 +8,8 @@ from datasets import Dataset
 from families import marked, pair
 
 from gold import GOLDCollator
+from gold.data.excerpts import TurnSplitter
 from gold.data.tensors import numbered
-from gold.data.turn_rows import TurnSplitter
 from support import Recording, chat
 
 PLAIN = [turn for number in "123" for turn in chat(f"ask{number}", f"say{number}")["messages"]]

@@ -8,8 +8,8 @@ from datasets import Dataset, load_dataset
 
 from gold import GOLDCollator
 from gold.cli import main
+from gold.data.excerpts import Splitter
 from gold.data.tensors import numbered
-from gold.data.windows import Splitter
 from gold.options.data import ColumnOptions
 from support import TEXTS, Recording, aligner, demo_rows, losses
 

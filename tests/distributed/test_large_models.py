@@ -7,8 +7,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from gold import GOLDConfig
-from gold.models.sharding import gathering
-from gold.models.sharding.teacher import _fully_shard
+from gold.models import sharding
+from gold.models.sharding import _fully_shard
 from gold.teachers.local import LocalTeacher
 from support import tiny_model
 
@@ -56,9 +56,9 @@ def test_a_process_holds_a_sixteenth_of_a_teacher_and_its_head():
 @pytest.mark.usefixtures("_sixteen_processes")
 def test_saving_gathers_one_weight_at_a_time(monkeypatch, tmp_path):
     student, events = sharded_llama("8B"), []
-    monkeypatch.setattr(gathering, "whole", lambda weight: events.append("gather") or weight)
-    monkeypatch.setattr(gathering, "_in_file", lambda weight, _: events.append("write") or weight)
-    state = gathering.state_on_disk(student, tmp_path, writes=True)
+    monkeypatch.setattr(sharding, "whole", lambda weight: events.append("gather") or weight)
+    monkeypatch.setattr(sharding, "_in_file", lambda weight, _: events.append("write") or weight)
+    state = sharding.state_on_disk(student, tmp_path, writes=True)
     sizes = [2 * weight.numel() for weight in state.values()]
     assert events == ["gather", "write"] * len(state)
     assert (round(sum(sizes) / 1e9), round(max(sizes) / 1e9)) == (16, 1)
@@ -68,7 +68,9 @@ def test_saving_gathers_one_weight_at_a_time(monkeypatch, tmp_path):
 def test_a_teacher_waits_in_its_files_until_it_is_placed(tmp_path):
     tiny_model("bytes").bfloat16().save_pretrained(tmp_path)
     args = GOLDConfig(str(tmp_path / "run"), bf16=True, use_cpu=True)
-    teacher = LocalTeacher.load(str(tmp_path), tiny_model("bytes"), None, args, weights=True, sees=False)
+    teacher = LocalTeacher.load(
+        str(tmp_path), tiny_model("bytes"), None, args, weights=True, use_vision=False
+    )
     assert all(map(is_mapped_from_a_file, teacher.model.parameters()))
     assert not is_mapped_from_a_file(torch.ones(1000))
 
@@ -76,9 +78,9 @@ def test_a_teacher_waits_in_its_files_until_it_is_placed(tmp_path):
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the process's memory map")
 def test_gathered_weights_lie_in_files_that_leave_no_trace(tmp_path):
     model = tiny_model("bytes", tie_word_embeddings=True).bfloat16()
-    state = gathering.state_on_disk(model, tmp_path, writes=True)
+    state = sharding.state_on_disk(model, tmp_path, writes=True)
     torch.testing.assert_close(state, dict(model.state_dict()), atol=0, rtol=0)
     assert all(map(is_mapped_from_a_file, state.values()))
     assert state["lm_head.weight"] is state["model.embed_tokens.weight"]
     assert list(tmp_path.iterdir()) == []
-    assert gathering.state_on_disk(model, tmp_path, writes=False) == {}
+    assert sharding.state_on_disk(model, tmp_path, writes=False) == {}

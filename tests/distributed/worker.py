@@ -19,7 +19,7 @@ from gold import GOLDConfig, GOLDTrainer
 from gold.data.scan import scan_dataset
 from gold.data.sources import open_splits
 from gold.data.tensors import pad, unpad
-from gold.models.sharding.weights import local_parts
+from gold.models.sharding import local_parts
 
 
 def score_completions(completions, rows):

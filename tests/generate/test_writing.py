@@ -18,7 +18,7 @@ from gold.cli import main
 from gold.data.encoder import Encoder
 from gold.data.rows import read_row
 from gold.generate import authors, job
-from gold.generate.scores import compact, prompt_length, whole_text, windows
+from gold.generate.authors import compact, prompt_length, whole_text, windows
 from gold.generation.base import Generations
 from gold.loss.top_k import TopK
 from gold.options.data import ColumnOptions

@@ -7,9 +7,8 @@ import torch
 
 from gold.data.tensors import ADVANTAGE, IGNORE_INDEX
 from gold.loss.criterion import Criterion
-from gold.loss.distributions import HeadDistributions
-from gold.loss.importance import with_importance
-from gold.loss.projections import LogitBuffer, project
+from gold.loss.policy import with_importance
+from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.options.loss import LossOptions
 from support import aligner
 

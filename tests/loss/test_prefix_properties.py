@@ -122,13 +122,13 @@ def test_on_policy_a_wrong_token_is_pushed_down_and_the_right_one_up(names):
                 continue
             # The student finds its own sample likely.
             logits = noise(pair.student, ours) + certain_of(pair.student, ours) / 6
-            (slopes,) = torch.autograd.grad(score(loss, logits, teacher, ids), logits)
-            assert slopes[at, wrong] > 0
-            raised = (slopes[: at + 1] < 0).nonzero().tolist()
+            (grads,) = torch.autograd.grad(score(loss, logits, teacher, ids), logits)
+            assert grads[at, wrong] > 0
+            raised = (grads[: at + 1] < 0).nonzero().tolist()
             assert any(
                 spell(id) and id != ours[row] and rests[row].startswith(spell(id)) for row, id in raised
             )
-            raised_own.append(bool(slopes[at, right[at]] < 0))
+            raised_own.append(bool(grads[at, right[at]] < 0))
     # Otherwise it is another spelling of the right text: the teacher has not said what follows its token.
     assert sum(raised_own) >= 0.7 * len(raised_own) > 10
 

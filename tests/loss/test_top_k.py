@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from gold import DistillationLoss, GOLDCollator
-from gold.loss import reference, tail
+from gold.loss import reference, top_k
+from gold.loss.backends import RustBackend
 from gold.loss.chunks import split
 from gold.loss.objective import resolve
-from gold.loss.rust_backend import RustBackend
 from gold.loss.top_k import TopK
 from support import TEXTS, aligner, chat, random_logits, random_pair
 
@@ -95,9 +95,9 @@ def test_the_kernel_fills_rows_as_the_definition_does(name, dtype):
     student[3] = torch.nan
     top = TopK.of_logits(teacher.flatten(0, 1)[plan.teacher.positions], plan.teacher.ids, 5)
     objective = resolve(name, criterion.options, pair, (student.shape[1], top.width))
-    rows = torch.as_tensor(tail.student_rows(chunk))
-    tables = list(map(torch.as_tensor, tail.classes(objective)))
-    defined = tail.fill(top, student, rows, tables, objective.temperatures)
+    rows = torch.as_tensor(top_k.student_rows(chunk))
+    tables = list(map(torch.as_tensor, top_k.classes(objective)))
+    defined = top_k.fill(top, student, rows, tables, objective.temperatures)
     filled = RustBackend(objective).fill(top, student, chunk)
     torch.testing.assert_close(filled, defined, atol=1e-4, rtol=1e-5)
     torch.testing.assert_close(filled.exp().sum(dim=1), torch.ones_like(top.tails))

@@ -17,10 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gold.loss import backends, criterion, cuda, reference
 from gold.loss.chunks import split
-from gold.loss.distributions import HeadDistributions
 from gold.loss.objective import resolve
 from gold.loss.plan import make_plan
-from gold.loss.projections import LogitBuffer, project
+from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from oracle import dense_loss
 from support import chat, random_logits
 

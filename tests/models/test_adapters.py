@@ -176,8 +176,8 @@ def test_a_multimodal_adapter_loads_with_and_without_images(tmp_path, auto, targ
     base = auto.from_pretrained(save_qwen3_5(tmp_path / "base"))
     trained = get_peft_model(base, lora(target_modules=targets, init_lora_weights=False))
     trained.save_pretrained(tmp_path / "adapter")
-    for sees in (False, True):
-        assert_same(load_model(tmp_path / "adapter", "model", {}, sees=sees), trained)
+    for use_vision in (False, True):
+        assert_same(load_model(tmp_path / "adapter", "model", {}, use_vision=use_vision), trained)
     assert export(tmp_path / "adapter", tmp_path / "plain") == 0
     assert_same(AutoModelForImageTextToText.from_pretrained(tmp_path / "plain"), trained)
     assert (tmp_path / "plain/preprocessor_config.json").exists()

@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from gold.data.tensors import pad_prompts
+from gold.generation import decoder
 from gold.generation.local import generate, sample
-from gold.models import decoder
 from support import HUB, encode, tiny_model
 from waiting import DEVICE, counting_waits
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gold.models.precision.emulation import WideProducts
+from gold.models.cpu_matmul import WideProducts
 
 
 class Products(TorchDispatchMode):

@@ -3,7 +3,7 @@ import torch
 from transformers import GenerationConfig
 
 from gold.generation.local import generate
-from gold.models.onednn_linear import fast_linear_layers
+from gold.models.cpu_matmul import fast_linear_layers
 from support import tiny_model
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from gold.config import GOLDConfig, _has_native_bf16
 from gold.models.backbone import Backbone
-from gold.models.precision.attention import has_float32_attention, has_float32_layers
+from gold.models.precision.check import has_float32_attention, has_float32_layers
 from gold.models.setup import frozen_dtype
 from gold.training.run import record
 from support import HUB, ONE_SGD_STEP, UNEQUAL, demo_rows, tiny_model, tokenizer, weights

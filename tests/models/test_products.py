@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from gold.models import products, speed
-from gold.models.precision.emulation import lacks_bfloat16
+from gold.models import cpu_matmul
+from gold.models.cpu_matmul import lacks_bfloat16
 from support import ONE_SGD_STEP, weights
 
 pytestmark = pytest.mark.skipif(
@@ -15,10 +15,10 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture
 def calls(monkeypatch):
     """Has even small products go through oneDNN, and in blocks."""
-    seen, linear = [], products._linear
-    monkeypatch.setattr(products, "_linear", lambda *given: seen.append(1) or linear(*given))
+    seen, linear = [], cpu_matmul._linear
+    monkeypatch.setattr(cpu_matmul, "_linear", lambda *given: seen.append(1) or linear(*given))
     for name, value in (("_FEWEST_OPERATIONS", 1), ("_SHORTEST_SIDE", 2), ("_BLOCK", 4096)):
-        monkeypatch.setattr(products, name, value)
+        monkeypatch.setattr(cpu_matmul, name, value)
     return seen
 
 
@@ -47,7 +47,7 @@ def test_every_form_of_product_keeps_its_result(calls, seed):
     ]
     for number, form in enumerate(forms):
         calls.clear()
-        with products.onednn_products():
+        with cpu_matmul.onednn_products():
             result = form()
         made = len(calls)
         torch.testing.assert_close(result, form(), atol=1e-3, rtol=1e-4)
@@ -57,7 +57,7 @@ def test_every_form_of_product_keeps_its_result(calls, seed):
 def test_a_step_is_the_same_through_onednn(make_trainer, calls, monkeypatch):
     trained = []
     for prefers in (False, True):
-        monkeypatch.setattr(speed, "prefers_onednn", lambda prefers=prefers: prefers)
+        monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda prefers=prefers: prefers)
         trainer = make_trainer(**ONE_SGD_STEP)
         trainer.train()
         trained.append(weights(trainer.model))
@@ -78,7 +78,7 @@ def test_onednn_is_chosen_where_only_it_uses_avx512(monkeypatch, name, capabilit
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setenv("MKL_ENABLE_INSTRUCTIONS", limit)
-    assert products.prefers_onednn() == expected
+    assert cpu_matmul.prefers_onednn() == expected
 
 
 @pytest.mark.parametrize(
@@ -91,9 +91,9 @@ def test_bfloat16_is_emulated_without_its_instructions(monkeypatch, features, ex
 
 def test_an_evaluation_inside_a_run_leaves_the_products_in_place(monkeypatch):
     calls = []
-    monkeypatch.setattr("gold.models.products._multiply", lambda left, *_: calls.append(1) or left)
-    with products.onednn_products():
-        with products.onednn_products():
+    monkeypatch.setattr("gold.models.cpu_matmul._multiply", lambda left, *_: calls.append(1) or left)
+    with cpu_matmul.onednn_products():
+        with cpu_matmul.onednn_products():
             torch.ones(256, 256) @ torch.ones(256, 256)
         torch.ones(256, 256) @ torch.ones(256, 256)
     torch.ones(256, 256) @ torch.ones(256, 256)

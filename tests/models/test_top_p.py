@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import GenerationConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from gold.models.top_p import draw, draw_without_waiting, generate_arguments
+from gold.generation.local import draw, draw_without_waiting, generate_arguments
 
 
 @pytest.mark.parametrize(

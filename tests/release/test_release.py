@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import TrainingArguments
 
 from gold import GOLDConfig
 from release.program import PARTS, STORED_RUN
@@ -51,10 +50,3 @@ def test_the_released_arguments_unpickle_whole():
     args.check()
     assert {name: getattr(args, name) for name in STORED_RUN} == STORED_RUN
     assert args.to_dict().keys() >= {entry.name for entry in dataclasses.fields(GOLDConfig) if entry.init}
-
-
-def test_the_released_arguments_keep_their_places():
-    released = json.loads(Path("run/gold_run.json").read_text())["settings"]
-    places = [entry.name for entry in dataclasses.fields(GOLDConfig) if not entry.kw_only]
-    own = [name for name in places if name not in TrainingArguments.__dataclass_fields__]
-    assert own == [name for name in released if name in own]

@@ -12,7 +12,7 @@ def test_a_teacher_is_split_when_asked(teacher, tmp_path):
     args = GOLDConfig(str(tmp_path), use_cpu=True, shard_teacher=True)
     with (
         patch.object(GOLDConfig, "world_size", 2),
-        patch("gold.models.sharding.teacher._fully_shard") as shard,
+        patch("gold.models.sharding._fully_shard") as shard,
     ):
         loaded = load_teacher(TeacherSpec(None, args, teacher), tiny_model("bytes"), None, True, False)
     shard.assert_called_once_with(loaded.model, args.device)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gold.cli import main
-from gold.teachers.protocol import UnavailableError
+from gold.teachers.base import UnavailableError
 from proving import proves
 from support import Recording, demo_rows, losses, tiny_model, weights
 

@@ -365,7 +365,7 @@ def test_functions_of_one_file_share_its_state(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("said", "would_call", "dictated", "is_compared"),
+    ("said", "would_call", "forced", "is_compared"),
     [
         ('{"name": "add", "parameters": {"a": 1, "b": 2}}', True, "p", True),
         ('{"name": "add", "parameters": {"a": 1, "b": 2}}', False, None, False),
@@ -378,17 +378,17 @@ def test_functions_of_one_file_share_its_state(tmp_path):
     ],
 )
 def test_across_formats_the_teacher_says_whether_to_call_and_the_template_how(
-    said, would_call, dictated, is_compared
+    said, would_call, forced, is_compared
 ):
     plan, taught, text = corrected("llama3_1", "qwen2_5", said, "<tool_call>" if would_call else "It")
-    assert text == "" if dictated is None else dictated in text
+    assert text == "" if forced is None else forced in text
     # None stands for up to the mistake.
     assert {0: False, len(plan.groups): True}.get(len(taught.groups)) is is_compared
     assert len(plan.groups)
 
 
 def corrected(student, teacher, said, wish, after=""):
-    """The plan before and after, and what is dictated. The teacher would write `wish` after `after`."""
+    """The plan before and after, and what is forced. The teacher would write `wish` after `after`."""
     finished, collator, _ = loop(student, [said], most_turns=0, teacher=teacher)
     plan = DistillationLoss(aligner := collator.aligner).plan(padded(collator, [finished]))
     read, tokenizer = plan.teacher.ids.tolist(), aligner.teacher.tokenizer
@@ -398,28 +398,28 @@ def corrected(student, teacher, said, wish, after=""):
     wished = torch.tensor(read[:at] + tokenizer.encode(wish, add_special_tokens=False) + read)
     logits = torch.nn.functional.one_hot(wished, len(tokenizer))
     taught = with_calls(plan, SimpleNamespace(logits=logits.__getitem__), aligner, [True])
-    return plan, taught, aligner.student.tokenizer.decode(taught.student.ids[taught.dictated].tolist())
+    return plan, taught, aligner.student.tokenizer.decode(taught.student.ids[taught.forced].tolist())
 
 
 XML_CALL = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
 
 
 @pytest.mark.parametrize(
-    ("student", "said", "dictated"),
+    ("student", "said", "forced"),
     [
         ("llama3_1", "<think>\nAdd.\n</think>\n\nIt is 3.", "{"),
         ("qwen3_5_think", "Add.\n</think>\n\nIt is 3.", "<tool_call>"),
         ("qwen3_5_think", f"Add.\n</think>\n\n{XML_CALL}", "<function="),
     ],
 )
-def test_a_call_is_taught_after_reasoning_too_which_the_teacher_still_scores(student, said, dictated):
+def test_a_call_is_taught_after_reasoning_too_which_the_teacher_still_scores(student, said, forced):
     def reasoned(plan):
         return pair(student, "qwen3").student.tokenizer.decode(
             plan.student.ids[plan.groups[:, 1] - 1].tolist()
         )
 
     plan, taught, text = corrected(student, "qwen3", said, "<tool_call>", after="</think>")
-    assert dictated in text
+    assert forced in text
     assert "Add." in reasoned(taught)
     assert "3." not in reasoned(taught)
     assert taught.student.ids[:4].tolist() == plan.student.ids[:4].tolist()
@@ -439,7 +439,7 @@ def test_an_answer_in_json_is_no_call_though_the_teachers_calls_begin_alike():
 def test_in_a_loop_too_a_student_is_taught_to_open_its_reasoning():
     finished, collator, _ = loop("qwen3", ["It is 3."], teacher="deepseek_r1_distill")
     plan = DistillationLoss(collator.aligner).plan(padded(collator, [finished]))
-    assert family("qwen3").decode(plan.student.ids[plan.dictated].tolist()) == "<think>"
+    assert family("qwen3").decode(plan.student.ids[plan.forced].tolist()) == "<think>"
 
 
 class Counter:

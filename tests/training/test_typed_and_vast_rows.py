@@ -11,8 +11,8 @@ from datasets import ClassLabel, Dataset
 from vision_models import picture, save_vision_model
 
 from gold.cli import main
+from gold.data.excerpts import Splitter
 from gold.data.sources import open_splits
-from gold.data.windows import Splitter
 from gold.options.data import ColumnOptions
 from gold.tokens.markup import Markup
 from support import Recording, aligner, chat
@@ -107,7 +107,7 @@ def test_a_book_is_tokenized_in_pieces_and_has_the_same_windows(monkeypatch):
     monkeypatch.setattr(Markup, "offsets", lambda self, text: sizes.append(len(text)) or offsets(self, text))
     windows = split(book)
     assert max(sizes) <= 200_000
-    monkeypatch.setattr("gold.data.windows._PIECE", re.compile("(?s).+"))
+    monkeypatch.setattr("gold.data.excerpts._PIECE", re.compile("(?s).+"))
     assert split(book) == windows
 
 

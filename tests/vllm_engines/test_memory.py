@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from gold import GOLDConfig
-from gold.vllm.memory import spare_share
+from gold.vllm.colocate import spare_share
 
 GB = 10**9
 

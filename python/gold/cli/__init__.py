@@ -8,15 +8,9 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import gold
+from gold.cli.help import COMMANDS, short_help
+from gold.quiet import without_unasked_messages
 
-_COMMANDS = {
-    "align": "show which tokens of two tokenizers spell the same text",
-    "check": "show what a training run would do, and what is wrong with it",
-    "eval": "score models side by side on held-out rows",
-    "export": "save a student as plain weights, with any adapter merged in",
-    "generate": "run a teacher once, and store its answers and scores",
-    "train": "distil a teacher into a student",
-}
 # Any other command may have been stopped before it saved its work.
 _ONLY_PRINTING = ("align", "check", "eval")
 
@@ -26,14 +20,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="gold", description=gold.__doc__)
     parser.add_argument("--version", action="version", version=f"gold {gold.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
+    for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     # Each command parses its own flags, so that only the one in use is imported.
     command = parser.parse_args(argv[:1]).command
+    if {"-h", "--help"} & set(argv):
+        print(short_help(command), end="")
+        raise SystemExit(0)
+    flags = ["--help" if word in ("--help_all", "--help-all") else word for word in argv[1:]]
     usual_format = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"gold {command}: warning: {message}\n"
     try:
-        import_module(f"gold.cli.{command}").main(argv[1:])
+        with without_unasked_messages():
+            import_module(f"gold.cli.{command}").main(flags)
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would try to flush to it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,6 +14,7 @@ import transformers
 from transformers import BitsAndBytesConfig, HfArgumentParser
 
 from gold.cli.config_file import read_config
+from gold.cli.help import summary
 from gold.models.loading import import_peft
 from gold.options.fields import changed, option, require_one_of, require_positive
 
@@ -159,22 +160,9 @@ class _Parser(HfArgumentParser):
         return super().add_argument(*names, **options)
 
 
-def parse(
-    argv: Sequence[str],
-    program: str,
-    description: str,
-    *classes: type,
-    usual: Mapping[str, str] | None = None,
-) -> tuple[Any, ...]:
-    """One instance of each dataclass, from `--config FILE` and then from the flags, which win.
-
-    With `usual`, `--help` shows only those flags, with those words.
-    """
-    if usual and {"-h", "--help"} & set(argv):
-        print(f"usage: {program} [--config FILE] [flags]\n\n{description}\n")
-        print(*(f"  {flag:<37}{words}" if words else f"{flag}:" for flag, words in usual.items()), sep="\n")
-        raise SystemExit(0)
-    argv = ["--help" if word in ("--help_all", "--help-all") else word for word in argv]
+def parse(argv: Sequence[str], command: str, *classes: type) -> tuple[Any, ...]:
+    """Returns one instance of each dataclass, from any `--config FILE` and then from the flags, which win."""
+    program, description = f"gold {command}", summary(command)
     _quieten()
     parser = _Parser(
         classes,

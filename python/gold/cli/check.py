@@ -13,8 +13,8 @@ from gold.config import GOLDConfig
 from gold.data.example import EncodedTurn
 from gold.data.scan import Scan
 from gold.data.tokenize import TokenizedPair
-from gold.judging.run import held_out_comparison
-from gold.models.precision.frozen import round_adapter_base
+from gold.evaluation.run import held_out_comparison
+from gold.models.precision.weights import round_adapter_base
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.build import Builder, Run
@@ -26,7 +26,7 @@ _SHOWN_CHARACTERS = 400
 
 
 def main(argv: Sequence[str]) -> None:
-    job = read_job(argv, "gold check", "Show what gold train would do with these flags, and what is wrong.")
+    job = read_job(argv, "check")
     rows, checkpoint = job.train_dataset, wanted_checkpoint(job.args.resume_from_checkpoint)
     if isinstance(checkpoint, str):
         check_named_checkpoint(checkpoint)

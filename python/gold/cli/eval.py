@@ -17,11 +17,11 @@ from gold.data.example import Example
 from gold.data.images import DeadLinkError, open_image
 from gold.data.rows import downloading_ahead, prompt_rules, read_row
 from gold.data.sources import folder_of, open_splits, pick_split
-from gold.judging.comparison import TRAINED_ON, Comparison, Entrant, prepare_comparison
-from gold.judging.held_out import adopt_reading, unseen_rows, untrained_rows
-from gold.judging.models import Loaded, text_metrics
-from gold.judging.options import JudgingOptions
-from gold.judging.report import SHOWN_ROWS, examples_text, table_text, write_report
+from gold.evaluation.comparison import TRAINED_ON, Comparison, ModelResult, prepare_comparison
+from gold.evaluation.held_out import adopt_reading, unseen_rows, untrained_rows
+from gold.evaluation.models import Loaded, text_metrics
+from gold.evaluation.options import JudgingOptions
+from gold.evaluation.report import SHOWN_ROWS, examples_text, table_text, write_report
 from gold.models.vision import find_processor
 from gold.options.data import ColumnOptions
 from gold.options.fields import (
@@ -83,7 +83,7 @@ class EvalArguments(JudgingOptions, ColumnOptions):
 
 
 def main(argv: Sequence[str]) -> None:
-    (args,) = parse(argv, "gold eval", "Score models side by side on held-out rows.", EvalArguments)
+    (args,) = parse(argv, "eval", EvalArguments)
     args.prompt_rules = args.prompt_rules._replace(judged_column=args.answer_column)
     records = {name: found for name in args.model if (found := record_of(name, {}))}
     last_run = next(reversed(records.values()), {})
@@ -125,7 +125,7 @@ def main(argv: Sequence[str]) -> None:
         said = f"Wrote the report and the answers to {folder}\n{shown}\n\n{table_text(comparison)}"
         print(said, file=sys.stderr if prints_json else sys.stdout)
     if prints_json:
-        metrics = comparison.entrants[0].metrics
+        metrics = comparison.results[0].metrics
         own = {name: value for name, value in metrics.items() if is_full or name in _RELEASED_KEYS}
         print(json.dumps({"rows": len(rows), **(own if len(names) == 1 else comparison.as_json())}))
 
@@ -209,12 +209,12 @@ def _run_models(
             if completed
             else {}
         )
-        comparison.entrants.append(Entrant(label, loaded.answer(label, comparison.rows, role), metrics))
+        comparison.results.append(ModelResult(label, loaded.answer(label, comparison.rows, role), metrics))
         # At once, so that a scorer fails before the other models have run. The teacher's answers come last.
         if has_references or args.teacher is None or comparison.has_teacher:
             comparison.score(args)
         if student is not None:
-            comparison.marked, answers = comparison.entrants[-2].name, comparison.entrants[-2].answers
+            comparison.marked, answers = comparison.results[-2].name, comparison.results[-2].answers
             comparison.places = student.disagreements(loaded, comparison.rows[:SHOWN_ROWS], answers)
         student = loaded if number == -1 and args.teacher is not None else None
         del loaded

@@ -36,13 +36,13 @@ class ExportArguments:
 
 
 def main(argv: Sequence[str]) -> None:
-    (args,) = parse(argv, "gold export", "Save a student as plain weights, for any runtime.", ExportArguments)
+    (args,) = parse(argv, "export", ExportArguments)
     target = Path(args.output_dir).expanduser()
     if target.is_file() or any(target.glob("*")):
         raise ValueError(f"{target} is not empty. Choose another output_dir")
     options = {"trust_remote_code": args.trust_remote_code}
     tokenizer = load_tokenizer(args.model, **options)
-    model = load_model(args.model, "model", {"dtype": torch.float32, **options}, sees=True).eval()
+    model = load_model(args.model, "model", {"dtype": torch.float32, **options}, use_vision=True).eval()
     if hasattr(model, "peft_config"):
         model = _merged(model, tokenizer("One, two, three, four", return_tensors="pt")["input_ids"])
     if find_file(args.model, "generation_config.json", {}):

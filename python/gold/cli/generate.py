@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow.parquet
 
 from gold.cli.arguments import parse
-from gold.data.manifest import MANIFEST
+from gold.data.stored import MANIFEST
 from gold.generate.job import Outcome, write_store
 from gold.generate.options import GenerateOptions
 
@@ -17,9 +17,7 @@ _MOST_NAMED = 50
 
 
 def main(argv: Sequence[str]) -> None:
-    (options,) = parse(
-        argv, "gold generate", "Run a teacher once, and store what it teaches.", GenerateOptions
-    )
+    (options,) = parse(argv, "generate", GenerateOptions)
     try:
         outcome = write_store(options)
     except OSError as error:

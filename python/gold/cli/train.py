@@ -13,14 +13,14 @@ from torch.utils.data import IterableDataset
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.config import GOLDConfig
 from gold.data.holdout import Subset, trained_on
-from gold.data.manifest import read_manifest
 from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
 from gold.data.store import find_tokenizer
-from gold.judging.held_out import untrained_rows
-from gold.judging.options import JudgingOptions
-from gold.judging.report import examples_text, table_text, write_report
-from gold.judging.run import Judge
+from gold.data.stored import read_manifest
+from gold.evaluation.held_out import untrained_rows
+from gold.evaluation.options import JudgingOptions
+from gold.evaluation.report import examples_text, table_text, write_report
+from gold.evaluation.run import Judge
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed
 from gold.teachers.resolve import named_stores
@@ -28,44 +28,6 @@ from gold.training.build import find_store
 from gold.training.run import record
 from gold.training.run.folder import ANSWERS, REPORT, begin_start, check_free, follow
 from gold.training.trainer import GOLDTrainer
-
-_USUAL_FLAGS = {
-    "models": "",
-    "--model_name_or_path NAME": "the student: a hub name or a folder",
-    "--teacher_model_name_or_path NAME": "the teacher",
-    "--teacher_model_server_url URL": "a `vllm serve` that runs the teacher",
-    "--teacher_system_prompt TEXT": "an instruction for the teacher alone",
-    "--teacher_model_kind KIND": "self-teaching: base, live or ema",
-    "--use_peft": "train a LoRA adapter",
-    "--load_in_4bit": "quantise the student under its adapter",
-    "\ndata": "",
-    "--dataset_name NAME": "a file, a folder, a store or a hub name",
-    "--dataset_prompt_field COLUMN": "the prompts, if gold does not find them",
-    "--dataset_completion_field COLUMN": "their answers",
-    "--chat_prompts false": "read prompts as raw text",
-    "\ntraining": "",
-    "--output_dir FOLDER": "for the student and its report",
-    "--reward_funcs FILE.py:NAME ...": "add rewards; needs --num_generations",
-    "--tools FILE.py:NAME ...": "functions that the student can call",
-    "--use_vllm": "sample with vLLM",
-    "--resume_from_checkpoint": "go on from the last checkpoint",
-    "\nchosen by gold, unless you set them": "",
-    "--learning_rate RATE": "the peak rate",
-    "--num_train_epochs N, --max_steps N": "how long to train",
-    "--lmbda SHARE": "of steps on the student's own samples",
-    "--max_length N": "tokens that a model reads",
-    "--max_completion_length N": "tokens to sample",
-    "--per_device_train_batch_size N": "rows at a time",
-    "--dataset_test_size SHARE": "rows to hold out, or 0",
-    "--defaults trl": "use TRL's defaults for all of these",
-    "\njudging": "",
-    "--scorers NAME ...": "exact, contains, last_number, token_f1,",
-    "": "json_fields or file.py:function",
-    "--answer_column COLUMN": "the right answers",
-    "\nmore": "",
-    "--config FILE": "a YAML file of flags; flags win over it",
-    "--help_all": "list every flag",
-}
 
 
 class Job(NamedTuple):
@@ -78,9 +40,9 @@ class Job(NamedTuple):
     functions: dict[str, Any]
 
 
-def read_job(argv: Sequence[str], program: str, description: str) -> Job:
+def read_job(argv: Sequence[str], command: str) -> Job:
     classes = ModelArguments, DataArguments, JudgingOptions, FunctionArguments, GOLDConfig
-    model, data, judging, functions, args = parse(argv, program, description, *classes, usual=_USUAL_FLAGS)
+    model, data, judging, functions, args = parse(argv, command, *classes)
     for name, value in (
         ("model_name_or_path", model.model_name_or_path),
         ("dataset_name", data.dataset_name or named_stores(args) or None),
@@ -188,9 +150,7 @@ def _open_splits(data: DataArguments, stores: dict[str, Path]) -> dict[str, Any]
 
 
 def main(argv: Sequence[str]) -> None:
-    args, student, train_dataset, eval_dataset, peft_config, judging, functions = read_job(
-        argv, "gold train", "Distil a teacher into a student."
-    )
+    args, student, train_dataset, eval_dataset, peft_config, judging, functions = read_job(argv, "train")
     folder, checkpoint = Path(args.output_dir), wanted_checkpoint(args.resume_from_checkpoint)
     if checkpoint:
         student = follow(student, folder)

@@ -10,8 +10,8 @@ from typing import Any
 
 import datasets
 
-from gold.data.cells import Label, Struct
 from gold.data.images import is_safe_to_decode
+from gold.data.messages import Label, Struct
 
 _LISTS = (datasets.List, datasets.LargeList)
 

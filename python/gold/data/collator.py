@@ -12,10 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.data.data_collator import DataCollatorMixin
 
 from gold.data.example import Example
-from gold.data.pixels import IMAGES, RowImages
 from gold.data.tensors import (
     IGNORE_INDEX,
+    IMAGES,
     PREFIXES,
+    RowImages,
     Tensors,
     pad,
     pad_prompts,

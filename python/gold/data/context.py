@@ -10,7 +10,7 @@ from typing import Any
 from gold.data.encoder import Encoder
 from gold.data.example import Encoded, EncodedTurn, Example
 from gold.data.messages import RefusedRowError
-from gold.options.context import CONTEXT, DEFAULT_TEMPLATE, PROMPT, ContextOptions
+from gold.options.data import CONTEXT, DEFAULT_TEMPLATE, PROMPT, ContextOptions
 from gold.tokens.chat import shared_length
 
 _KEPT_ENDING = 4

@@ -5,12 +5,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from gold.data.example import Encoded, EncodedTurn, Example
+from gold.data.example import Encoded, EncodedTurn, Example, Parts, read_parts
 from gold.data.images import without_images
-from gold.data.parts import Parts, read_parts
 from gold.data.template import IMAGE_TEXTS, Span, Template
 from gold.tokens.chat import ANSWER, QUESTION, Message, leading_bos_id
-from gold.tokens.reasoning import FIELDS
+from gold.tokens.turn import FIELDS
 from gold.tokens.vocabulary import Vocabulary
 
 # More than any template puts between the assistant's header and the end of a prompt.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from gold.data.cells import typed_rows
 from gold.data.example import Excerpt
+from gold.data.messages import typed_rows
 from gold.data.scan import RowValidator, usable_in_stream
 from gold.data.tensors import numbered
 

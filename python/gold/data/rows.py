@@ -9,14 +9,14 @@ from itertools import islice
 from typing import Any
 
 from gold.data import stored
-from gold.data.cells import Label, as_written
-from gold.data.downloads import downloading
 from gold.data.example import Example
-from gold.data.images import MAX_IMAGE_BYTES, addresses_among, place_images, refuse_missing
+from gold.data.images import MAX_IMAGE_BYTES, addresses_among, downloading, place_images, refuse_missing
 from gold.data.messages import (
     IMAGE_COLUMNS,
     MEDIA,
+    Label,
     RefusedRowError,
+    as_written,
     by_plain_name,
     from_json,
     is_conversation,
@@ -29,7 +29,7 @@ from gold.data.messages import (
 )
 from gold.options.data import ColumnOptions, PromptRules
 from gold.tokens.chat import IMAGE, Message, after_question
-from gold.tokens.reasoning import FIELDS
+from gold.tokens.turn import FIELDS
 
 MAX_ROW_CHARACTERS, MAX_DEPTH = 10_000_000, 64
 # The middle of a vast turn is cut before it is tokenized, but nothing cuts many turns of middling size.

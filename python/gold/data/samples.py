@@ -6,11 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gold.data.encoder import Encoder
-from gold.data.example import EncodedTurn, Example, Sample
-from gold.data.parts import GAP, Parts, read_parts
+from gold.data.example import GAP, EncodedTurn, Example, Parts, Sample, read_parts
 from gold.tokens.calls import Tools, checked_call
 from gold.tokens.chat import Message
-from gold.tokens.reasoning import FIELDS, ReasoningForm
+from gold.tokens.turn import FIELDS, ReasoningForm
 
 
 def transcribe(

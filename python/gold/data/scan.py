@@ -13,8 +13,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from gold.data.cells import typed_rows
-from gold.data.example import Example, Excerpt
+from gold.data.example import Example, Excerpt, read_parts
 from gold.data.images import (
     DeadLinkError,
     content_fingerprint,
@@ -23,14 +22,12 @@ from gold.data.images import (
     unread_image_columns,
     without_images,
 )
-from gold.data.messages import RefusedRowError, by_plain_name
-from gold.data.parts import read_parts
+from gold.data.messages import RefusedRowError, by_plain_name, typed_rows
 from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, downloading_ahead, read_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
 from gold.data.template import Template
-from gold.options.context import ContextOptions
-from gold.options.data import ColumnOptions, DataOptions
+from gold.options.data import ColumnOptions, ContextOptions, DataOptions
 
 NOTHING_TO_SAMPLE = (
     "has no completion, and with lmbda=0 and seq_kd=False no model may write one. "
@@ -154,7 +151,7 @@ class Scan:
     """Those of the first usable row that gave it no text."""
     turned_prompts: int = 0
     """Rows whose `prompt` column became a conversation."""
-    pictured: int = 0
+    num_image_rows: int = 0
     """Rows with images."""
     uncaptioned: Counter[str | None] = field(default_factory=Counter)
     """Those of them with no privileged context, by the id of each teacher that they learn from."""
@@ -235,7 +232,7 @@ def scan_dataset(
             found.contexts += 1
         if example.images:
             read["images"] = list(map(fingerprint, example.images))
-            found.pictured += 1
+            found.num_image_rows += 1
         for image in example.images:
             images_digest.update(content_fingerprint(image, validate.columns).encode(errors="replace"))
         found.unread_images.update(unread_image_columns(example))

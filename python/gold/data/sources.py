@@ -19,11 +19,11 @@ import pyarrow
 from datasets.exceptions import DatasetGenerationError
 
 from gold.data.arrow import typed_row, with_encoded_images
-from gold.data.cells import date_text, typed_rows
 from gold.data.files import KINDS, DataFile, find_outputs, find_splits, kind_of
 from gold.data.images import IMAGE_NAME
-from gold.data.manifest import read_manifest
+from gold.data.messages import date_text, typed_rows
 from gold.data.store import find_shards
+from gold.data.stored import read_manifest
 
 _READER_VERSION = 4
 _TEXT = datasets.Value("large_string")

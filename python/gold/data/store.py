@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gold.data.files import DataFile
-from gold.data.manifest import MANIFEST, TOKENIZER
+from gold.data.stored import MANIFEST, TOKENIZER
 
 
 def shard_paths(folder: Path, manifest: dict[str, Any], split: str) -> list[Path]:

@@ -1,15 +1,22 @@
-"""The rows of a store, which `gold generate` writes: an example, its teacher, and that teacher's scores."""
+"""What a store from `gold generate` holds: its manifest, and rows with a teacher's scores.
+
+Needs no pyarrow.
+"""
 
 import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.tokens.chat import Message
+
+# The rows of a store, which `gold generate` writes: an example, its teacher, and that teacher's scores.
+
 
 FORMAT_VERSION = 1
 TEACHER_COLUMN, REWARD_COLUMN = "teacher_info", "teacher_reward"
@@ -150,3 +157,20 @@ def read_message(message: Any) -> Message:
     fields = {key: value for key, value in message.items() if value is not None}
     extra = json.loads(fields.pop("extra", "{}"))
     return {"content": "", **fields, **extra}
+
+
+# What a store's folder says of itself. Reading it needs no pyarrow, so the trainer does not either.
+
+
+MANIFEST, TOKENIZER = "gold_store.json", "tokenizer"
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    if not (path := folder / MANIFEST).is_file():
+        return None
+    try:
+        manifest = json.loads(path.read_bytes())
+        check_version(manifest["format_version"], path)
+        return {**manifest, "splits": dict(manifest["splits"])}
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None

@@ -14,8 +14,7 @@ from gold.data.routing import Router
 from gold.data.rows import read_row
 from gold.data.samples import must_open, transcribe
 from gold.data.tensors import IGNORE_INDEX, NumberedRow
-from gold.options.context import ContextOptions
-from gold.options.data import ColumnOptions
+from gold.options.data import ColumnOptions, ContextOptions
 from gold.tokens.aligner import Aligner
 
 STUDENT, TEACHER = 0, 1

@@ -1,31 +1,120 @@
-"""Who writes and scores a store's rows."""
+"""Who writes and scores a store's rows, and how a top k becomes their score columns."""
 
 import json
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gold.data.context import for_teacher
 from gold.data.encoder import Encoder
-from gold.data.example import Example
-from gold.data.parts import read_parts
-from gold.data.pixels import Prompt
+from gold.data.example import Example, read_parts
 from gold.data.rows import read_row
 from gold.data.samples import with_sample, with_turn
-from gold.data.stored import TEACHER_COLUMN, TeacherInfo, text_checksum, vocabulary_fingerprint, write_text
+from gold.data.stored import (
+    SCORE_COLUMNS,
+    TEACHER_COLUMN,
+    TeacherInfo,
+    text_checksum,
+    vocabulary_fingerprint,
+    write_text,
+)
+from gold.data.tensors import Prompt
 from gold.generate.engines import Engine
-from gold.generate.keys import checksum
 from gold.generate.options import GenerateOptions
-from gold.generate.scores import compact, prompt_length, score_columns, whole_text, windows
-from gold.generate.tasks import LeftOut, Row, Task
+from gold.generate.tasks import LeftOut, Row, Task, checksum
 from gold.generation.base import sampling_config, seeded
+from gold.loss.top_k import LEAST_TAIL, TopK
 from gold.models.profile import check_fit, usable_length
 from gold.options.data import ColumnOptions
-from gold.tokens.reasoning import FIELDS
+from gold.tokens.turn import FIELDS
 from gold.tokens.vocabulary import Vocabulary
 from gold.vllm.scoring import Text
+
+# From an example's ids and a teacher's top k to the score columns of a row.
+
+
+# Parquet keeps a dictionary of so few values. The error is relative, so it is least for likely tokens.
+_SIGNIFICANT_BITS = 7
+
+
+class TokenScores(NamedTuple):
+    ids: list[int]
+    log_probabilities: list[float]
+    log_tail: float
+
+
+CERTAIN = TokenScores([], [], 0.0)
+"""For a token that the teacher wrote but did not score."""
+
+
+def whole_text(encoder: Encoder, example: Example) -> Text:
+    """With every token that any run may supervise."""
+    text = Text([], [])
+    for context, completion in encoder.encode(example).turns.values():
+        text.ids.extend(context + completion)
+        text.scored.extend(range(len(text.ids) - len(completion), len(text.ids)))
+    return text
+
+
+def prompt_length(encoder: Encoder, example: Example) -> int:
+    """How many ids of `whole_text` come before the last answer."""
+    *earlier, last = encoder.encode(example).turns.values()
+    return sum(len(context) + len(completion) for context, completion in earlier) + len(last.context)
+
+
+def windows(text: Text, length: int, prompt: int) -> Iterator[Text]:
+    """Pieces of at most `length` ids that score each token once.
+
+    Each opens with the text's first `prompt` ids. In later pieces, at least half of the rest is context too.
+    """
+    waiting, room = text.scored, length - prompt
+    while waiting:
+        limit = length if waiting[0] < length else waiting[0] + max(room // 2, 1)
+        scored = waiting[: bisect_left(waiting, limit)]
+        end = scored[-1] + 1
+        skipped = max(end - length, 0)
+        ids = text.ids[: min(prompt, end)] + text.ids[prompt + skipped : end]
+        yield Text(ids, [at - skipped for at in scored])
+        waiting = waiting[len(scored) :]
+
+
+def compact(top: TopK, mass: float) -> Iterator[TokenScores]:
+    """Each token's likeliest entries until they hold `mass`, and its own."""
+    ids, logs = top.ids.cpu().numpy(), top.log_probabilities.cpu().double().numpy().clip(min=-9999)
+    if np.isnan(logs).any():
+        raise FloatingPointError("the teacher's output is not finite. Try bfloat16 or float32 for its dtype")
+    is_own = ids == ids[:, :1]
+    is_first = ~is_own | (is_own.cumsum(axis=1) == 2)
+    masses = np.exp(logs) * is_first
+    is_kept = is_first & (is_own | (masses.cumsum(axis=1) - masses < mass) | (mass == 1))
+    is_kept[:, 0] = ~(is_kept & is_own).any(axis=1)
+    tails = top.tails.cpu().numpy() + (masses * ~is_kept).sum(axis=1)
+    # A realised token that is not among the likeliest goes last.
+    ids, logs, is_kept = (np.roll(values, -1, axis=1) for values in (ids, _rounded(logs), is_kept))
+    for row, log_tail in enumerate(_rounded(np.log(tails.clip(min=LEAST_TAIL))).tolist()):
+        yield TokenScores(ids[row, is_kept[row]].tolist(), logs[row, is_kept[row]].tolist(), log_tail)
+
+
+def _rounded(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    fractions, exponents = np.frexp(values)
+    return np.ldexp(np.round(fractions * 2**_SIGNIFICANT_BITS), exponents - _SIGNIFICANT_BITS)
+
+
+def score_columns(text: Text, scores: Iterator[TokenScores]) -> dict[str, Any]:
+    """Takes as many of `scores` as `text` has scored tokens."""
+    by_place: list[Any] = [(None, None, None)] * len(text.ids)
+    for at in text.scored:
+        by_place[at] = next(scores)
+    return dict(zip(SCORE_COLUMNS, [text.ids, *map(list, zip(*by_place, strict=True))], strict=True))
+
+
+# Who writes and scores a store's rows.
+
 
 ROOM = "room for an answer"
 """The trait that holds how many tokens the teacher may write."""

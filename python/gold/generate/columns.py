@@ -9,9 +9,8 @@ from typing import Any
 
 import pyarrow
 
-from gold.data.cells import as_written
 from gold.data.example import Example
-from gold.data.messages import is_missing
+from gold.data.messages import as_written, is_missing
 from gold.data.rows import TEACHER_ID
 from gold.data.stored import (
     CONVERTED_COLUMN,

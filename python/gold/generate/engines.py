@@ -11,22 +11,20 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from gold.data.pixels import Prompt
-from gold.data.tensors import pad
-from gold.generate.keys import checksum
+from gold.data.tensors import Prompt, pad
 from gold.generate.options import LOCAL_TOP_K, GenerateOptions
 from gold.generate.spare import Spare
-from gold.generate.tasks import run_all
+from gold.generate.tasks import checksum, run_all
 from gold.generation.base import Generations, Generator
 from gold.loss.projections import LogitBuffer
 from gold.loss.top_k import TopK
 from gold.models.backbone import Backbones
-from gold.models.identity import describe, describe_name, digest, weights_fingerprint
 from gold.models.loading import hub_options, load_model
+from gold.models.origin import describe, describe_name, digest, weights_fingerprint
 from gold.models.profile import Profile, generation_defaults
 from gold.models.setup import frozen_dtype
+from gold.teachers.base import Request
 from gold.teachers.local import LocalTeacher
-from gold.teachers.protocol import Request
 from gold.teachers.served import ServedTeacher, top_k_of
 from gold.tokens.vocabulary import load_tokenizer
 from gold.vllm import scoring

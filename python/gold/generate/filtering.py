@@ -13,16 +13,15 @@ import pyarrow
 import pyarrow.compute
 
 from gold.data.encoder import Encoder
-from gold.data.example import Example, Sample
-from gold.data.parts import read_parts
+from gold.data.example import Example, Sample, read_parts
 from gold.data.rows import read_row
 from gold.data.samples import gives_reasoning_apart
 from gold.data.stored import REWARD_COLUMN
 from gold.generate.tasks import Row
-from gold.models.identity import digest
+from gold.models.origin import digest
 from gold.options.data import ColumnOptions
 from gold.rollout.rewards import Rewards
-from gold.tokens.reasoning import ReasoningForm
+from gold.tokens.turn import ReasoningForm
 from gold.tokens.vocabulary import Vocabulary
 
 

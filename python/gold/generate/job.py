@@ -22,13 +22,11 @@ from gold.generate.authors import Author, TokenAuthor
 from gold.generate.chat import ChatAuthor
 from gold.generate.columns import Columns, other_columns
 from gold.generate.filtering import source_checksum, with_rewards
-from gold.generate.keys import RowKeys, checksum
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare
-from gold.generate.tasks import LeftOut, Row, Task
+from gold.generate.tasks import LeftOut, Row, RowKeys, Task, checksum
 from gold.generate.writer import ROWS_A_SHARD, Shard, StoreWriter, check_store_is_free
-from gold.options.context import CONTEXT_OPTIONS
-from gold.options.data import ColumnOptions, DataOptions
+from gold.options.data import CONTEXT_OPTIONS, ColumnOptions, DataOptions
 from gold.rollout.rewards import Rewards
 from gold.vllm.client import AccountError, RefusedError, TeacherClient
 from gold.vllm.scoring import pick_model

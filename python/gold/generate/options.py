@@ -16,8 +16,8 @@ from gold.options.fields import (
     require_positive,
     require_share,
 )
-from gold.options.rewards import check_weights
-from gold.options.teacher import ServerOptions
+from gold.options.sampling import check_weights
+from gold.options.teachers import ServerOptions
 
 LOCAL_TOP_K = 32
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}

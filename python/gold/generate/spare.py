@@ -21,9 +21,8 @@ import pyarrow.parquet
 from gold.data.store import check_shard
 from gold.data.stored import KEY_COLUMN, SCORE_COLUMNS
 from gold.generate.columns import teachers_part
-from gold.generate.keys import RowKeys
-from gold.generate.tasks import LeftOut, Row
-from gold.options.context import ContextOptions
+from gold.generate.tasks import LeftOut, Row, RowKeys
+from gold.options.data import ContextOptions
 from gold.training.run import disk
 
 SPARE, CUT_OFF = ".spare", ".cut.parquet"

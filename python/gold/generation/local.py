@@ -1,26 +1,169 @@
 """Samples from a model in this process: by gold's own loop where it can, or else by transformers'."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from gold.data.pixels import PIXELS, Pixels, joined_pixels
-from gold.data.tensors import IGNORE_INDEX, Tensors, pad, pad_prompts, unpad
+from gold.data.tensors import IGNORE_INDEX, PIXELS, Pixels, Tensors, joined_pixels, pad, pad_prompts, unpad
 from gold.generation.base import Generations, Generator
-from gold.models.causal_rows import without_cudnn_attention
-from gold.models.decoder import can_decode
-from gold.models.decoding import decode, stop_ids_of
+from gold.generation.decoder import Decoder, can_decode
+from gold.models.cpu_matmul import fast_linear_layers
 from gold.models.loading import base_of
-from gold.models.onednn_linear import fast_linear_layers
+from gold.models.packing import without_cudnn_attention
 from gold.models.precision.centring import PreciseHead
-from gold.models.sharding.weights import is_sharded
-from gold.models.top_p import generate_arguments, is_plain
-from gold.models.transfer import for_model
+from gold.models.sharding import is_sharded
+from gold.models.transfer import for_model, to_device
+
+# Draws tokens with a temperature, top-k and top-p. Equally likely ids are kept or cut together.
+
+
+NOT_FINITE = "its logits are not finite"
+_DRAWING = {"do_sample": False, "temperature": None, "top_k": None, "top_p": None}
+_UNRELATED = {"max_new_tokens", "eos_token_id", "pad_token_id", "suppress_tokens", "use_cache"}
+
+
+def draw(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    """[rows, 1] ids. A draw from outside the nucleus rules out all ids no likelier, and is repeated."""
+    masses = _masses(logits, temperature, top_k)
+    limits = top_p * masses.sum(dim=1, keepdim=True)
+    if not limits.isfinite().all():
+        raise FloatingPointError(NOT_FINITE)
+    ids = torch.empty_like(limits, dtype=torch.long)
+    rows = torch.arange(len(masses), device=masses.device)
+    while len(rows):
+        totals = _running_totals(masses)
+        drawn = torch.searchsorted(totals, (1 - torch.rand_like(totals[:, -1:])) * totals[:, -1:])
+        ids[rows] = drawn
+        if top_p == 1:
+            break
+        likelier = masses.where(masses > masses.gather(1, drawn), 0)
+        (again,) = (likelier.sum(dim=1) >= limits[:, 0]).nonzero(as_tuple=True)
+        rows, masses, limits = rows[again], likelier[again], limits[again]
+    return ids
+
+
+def draw_without_waiting(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    """The same distribution in a fixed number of calls, for a GPU. A row that is not finite gets -1."""
+    masses, order = _masses(logits, temperature, top_k), None
+    if top_p < 1:
+        masses, order = masses.sort(dim=1, descending=True)
+    totals = _running_totals(masses)
+    nucleus, last_id = totals[:, -1:], masses.shape[1] - 1
+    if top_p < 1:
+        least = masses.gather(1, torch.searchsorted(totals, top_p * nucleus).clamp(max=last_id))
+        nucleus = totals.gather(1, (masses >= least).sum(dim=1, keepdim=True).clamp(min=1) - 1)
+    drawn = torch.searchsorted(totals, (1 - torch.rand_like(nucleus)) * nucleus).clamp(max=last_id)
+    return (drawn if order is None else order.gather(1, drawn)).where(totals[:, -1:].isfinite(), -1)
+
+
+def _masses(logits: Tensor, temperature: float, top_k: int) -> Tensor:
+    if 0 < top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    return ((logits - logits.amax(dim=1, keepdim=True)).float() / temperature).exp()
+
+
+def _running_totals(masses: Tensor) -> Tensor:
+    # Single precision would lose the small masses. Apple's GPUs have no other.
+    return masses.cumsum(dim=1, dtype=None if masses.is_mps else torch.float64)
+
+
+class TopPSampler(LogitsProcessor):
+    """Leaves greedy search only the token that was drawn."""
+
+    def __init__(self, config: GenerationConfig) -> None:
+        self._settings = config.temperature, config.top_k, config.top_p
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return torch.full_like(scores, -torch.inf).scatter_(1, draw(scores, *self._settings), 0.0)
+
+
+def is_plain(config: GenerationConfig) -> bool:
+    """Whether each token is chosen from its own logits alone, by settings that are all given."""
+    if config.do_sample and any(getattr(config, name) is None for name in _DRAWING):
+        return False
+    return config.to_diff_dict().keys() <= {*_DRAWING, *_UNRELATED, "transformers_version"}
+
+
+def generate_arguments(config: GenerationConfig) -> dict[str, Any]:
+    """What makes `generate` sample as `config` says, with `draw` unless it asks for more."""
+    if not (is_plain(config) and config.do_sample):
+        return {"generation_config": config}
+    greedy = copy.deepcopy(config)
+    vars(greedy).update(_DRAWING)
+    return {"generation_config": greedy, "logits_processor": LogitsProcessorList([TopPSampler(config)])}
+
+
+# gold's own sampling loop, which spends no work on finished rows and seldom waits for a GPU.
+
+
+# A GPU is left to write this many tokens before the host looks which rows have stopped.
+_TOKENS_BETWEEN_WAITS = 8
+# Dropping finished rows copies the cache, so it waits until there is this share of them.
+_FINISHED_SHARE = 0.2
+# On a GPU it also costs a new graph, and a few rows more or less take the same time.
+_FINISHED_SHARE_ON_GPU, _FEWEST_FINISHED_ON_GPU = 0.5, 32
+
+
+def decode(model: Any, prompts: Sequence[list[int]], config: GenerationConfig) -> list[list[int]]:
+    """What follows each prompt, with its stop token if it has one. `config` is plain."""
+    limit, on_cpu = config.max_new_tokens, model.device == torch.device("cpu")
+    stop_ids = stop_ids_of(config)
+    suppressed = to_device(config.suppress_tokens, model.device) if config.suppress_tokens else None
+    samples: list[list[int]] = [[] for _ in prompts]
+    # The samples whose rows are in the decoder, and what it has drawn for them since the host last looked.
+    open_samples, drawn = samples, []
+    decoder = Decoder(model, prompts, limit)
+    for length in range(1, limit + 1):
+        drawn.append(_choose(decoder.logits(), config, suppressed))
+        decoder.append(drawn[-1].clamp(min=0))
+        if not (on_cpu or len(drawn) == _TOKENS_BETWEEN_WAITS or length == limit):
+            continue
+        unfinished = _extend(open_samples, torch.cat(drawn, dim=1).tolist(), stop_ids)
+        drawn = []
+        if not unfinished or length == limit:
+            break
+        if _is_worth_dropping(len(open_samples) - len(unfinished), len(open_samples), on_cpu):
+            decoder.keep(unfinished)
+            open_samples = [open_samples[row] for row in unfinished]
+    return samples
+
+
+def stop_ids_of(config: GenerationConfig) -> set[int]:
+    """transformers takes one id, several, or None."""
+    return set(torch.tensor([] if config.eos_token_id is None else config.eos_token_id).reshape(-1).tolist())
+
+
+def _choose(logits: Tensor, config: GenerationConfig, suppressed: Tensor | None) -> Tensor:
+    """[rows, 1] ids, with -1 for a row that cannot be drawn from."""
+    logits = logits.float() if suppressed is None else logits.float().index_fill(1, suppressed, -torch.inf)
+    if not config.do_sample:
+        return logits.argmax(dim=1, keepdim=True)
+    method = draw if logits.is_cpu else draw_without_waiting
+    return method(logits, config.temperature, config.top_k, config.top_p)
+
+
+def _extend(samples: Sequence[list[int]], drawn: Sequence[list[int]], stop_ids: set[int]) -> list[int]:
+    """Adds to each sample until it has stopped. Returns the rows of those that have not."""
+    for sample, ids in zip(samples, drawn, strict=True):
+        for id in ids:
+            if sample and sample[-1] in stop_ids:
+                break
+            if id < 0:
+                raise FloatingPointError(NOT_FINITE)
+            sample.append(id)
+    return [row for row, sample in enumerate(samples) if sample[-1] not in stop_ids]
+
+
+def _is_worth_dropping(finished: int, rows: int, on_cpu: bool) -> bool:
+    if on_cpu:
+        return finished >= _FINISHED_SHARE * rows
+    return finished >= max(_FINISHED_SHARE_ON_GPU * rows, _FEWEST_FINISHED_ON_GPU)
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,78 @@
-"""Scores one chunk of logits and gives the gradient of its weighted sum."""
+"""Scores one chunk of logits and gives the gradient of its weighted sum: in Rust, Triton or torch."""
 
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from gold.loss import reference, tail
+from gold import _core
+from gold.loss import reference, top_k
 from gold.loss.chunks import Chunk, Scores
 from gold.loss.cuda.launch import KernelError
 from gold.loss.objective import Objective
-from gold.loss.rust_backend import RustBackend, widened
+from gold.loss.projections import LogitBuffer
 from gold.loss.top_k import TopK
 from gold.models.transfer import to_device
+
+# The CPU back end: the kernels of the Rust core, which read float32 or float64.
+
+
+def widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+class RustBackend:
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self._filled = objective, LogitBuffer()
+        settings, matches = (objective.temperatures, objective.beta), objective.matches
+        if objective.atoms is not None:
+            self._kernel = _core.Kernel.prefix(objective.atoms, *settings)
+        elif objective.name == "jsd":
+            swapped = next((tuple(pair) for pair in matches.tolist() if pair[0] != pair[1]), None)
+            self._kernel = _core.Kernel.jsd(objective.widths, *settings, swapped)
+        else:
+            matches = matches if objective.name == "hybrid" else matches[:0]
+            self._kernel = _core.Kernel.hybrid(
+                objective.widths, *settings, matches, objective.part_weights, objective.bayesian
+            )
+
+    def prepare(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        """The kernels read each chunk's arrays where they are."""
+
+    def __call__(
+        self, student_logits: Tensor, teacher: Tensor | TopK, chunk: Chunk, needs_gradient: bool
+    ) -> tuple[Scores, Tensor | None]:
+        student_logits = widened(student_logits)
+        if isinstance(teacher, TopK):
+            teacher = self.fill(teacher, student_logits, chunk)
+        logits = student_logits.numpy(), teacher.to(student_logits.dtype).numpy()
+        threads = torch.get_num_threads()
+        sides = zip(logits, (chunk.student_ids, chunk.teacher_ids), self.objective.matched, strict=True)
+        statistics = [_core.row_statistics(*side, threads) for side in sides]
+        terms = self._kernel.run(logits, chunk, needs_gradient, threads)
+        return Scores(
+            *map(torch.from_numpy, (terms, *statistics))
+        ), student_logits if needs_gradient else None
+
+    def fill(self, top: TopK, student_logits: Tensor, chunk: Chunk) -> Tensor:
+        """The teacher's whole rows, in one kernel. The next call reuses their memory."""
+        filled = self._filled.take(*top.shape, student_logits)
+        floats = student_logits, top.log_probabilities, top.log_tails, filled
+        arrays = tuple(values.to(student_logits.dtype).numpy() for values in floats)
+        self._tail.fill(arrays, top.ids.numpy(), top_k.student_rows(chunk).tolist(), torch.get_num_threads())
+        return filled
+
+    @cached_property
+    def _tail(self) -> _core.Tail:
+        carriers, owners = top_k.classes(self.objective)
+        return _core.Tail(carriers.tolist(), owners.tolist(), self.objective.temperatures)
+
+
+# Scores one chunk of logits and gives the gradient of its weighted sum.
+
 
 # Every chunk costs a pass over both heads and over a gradient, so chunks are as large as memory allows.
 _SMALL_CHUNK, _LARGE_CHUNK = 256, 1024
@@ -72,10 +131,10 @@ class TorchBackend:
     def _fill(self, top: TopK, student_logits: Tensor, chunk: Chunk) -> Tensor:
         device = student_logits.device
         if device not in self._classes:
-            self._classes[device] = [to_device(ids, device) for ids in tail.classes(self.objective)]
-        rows = to_device(tail.student_rows(chunk), device)
+            self._classes[device] = [to_device(ids, device) for ids in top_k.classes(self.objective)]
+        rows = to_device(top_k.student_rows(chunk), device)
         with torch.autocast(device.type, enabled=False):
-            return tail.fill(top, student_logits, rows, self._classes[device], self.objective.temperatures)
+            return top_k.fill(top, student_logits, rows, self._classes[device], self.objective.temperatures)
 
 
 class CudaBackend:

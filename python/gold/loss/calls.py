@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 from gold.data.encoder import Encoder
-from gold.data.parts import Parts
-from gold.loss import formats
-from gold.loss.distributions import Distributions
+from gold.data.example import Parts
+from gold.loss import forced_tokens
 from gold.loss.plan import Plan, Tokens, is_paired
+from gold.loss.projections import Distributions
 from gold.loss.top_k import TopK
 from gold.tokens.aligner import Aligner
 from gold.tokens.calls import checked_call
@@ -48,7 +48,7 @@ def with_calls(plan: Plan, teacher: Distributions, aligner: Aligner, on_policy: 
         for (_, read), count in zip(choices, agreed, strict=True)
     ]
     likeliest = iter(torch.cat([_likeliest(teacher, tokens) for tokens in asked]).tolist())
-    ids, dictated = plan.student.ids.copy(), plan.dictated.copy()
+    ids, forced = plan.student.ids.copy(), plan.forced.copy()
     paired, is_dropped = is_paired(plan.groups, len(ids)), np.zeros(len(ids), bool)
     for (turn, _), tokens, count in zip(choices, asked, agreed, strict=True):
         wish = list(islice(likeliest, tokens.stop - tokens.start))
@@ -62,14 +62,14 @@ def with_calls(plan: Plan, teacher: Distributions, aligner: Aligner, on_policy: 
         wanted, is_call = _as_it_should_be(encoder, sampled)
         place = shared_length(sampled, wanted)
         if is_call:
-            frame = formats.dictated(own, sampled, paired[turn], on_policy=False)
-            dictated[turn.start : turn.start + place] |= frame[:place]
+            frame = forced_tokens.find_forced(own, sampled, paired[turn], on_policy=False)
+            forced[turn.start : turn.start + place] |= frame[:place]
         # The teacher has read what does not parse as mere text.
         is_dropped[turn.start + place * is_call : turn.stop] = True
         if place < min(len(sampled), len(wanted)):
-            ids[turn.start + place], dictated[turn.start + place] = wanted[place], True
+            ids[turn.start + place], forced[turn.start + place] = wanted[place], True
     groups = plan.groups[~is_dropped[plan.groups[:, 1] - 1]]
-    return replace(plan, student=replace(plan.student, ids=ids), groups=groups, dictated=dictated)
+    return replace(plan, student=replace(plan.student, ids=ids), groups=groups, forced=forced)
 
 
 def _sign(vocabulary: Vocabulary) -> list[int]:
@@ -89,11 +89,14 @@ def _choices(plan: Plan, aligner: Aligner, on_policy: list[bool]) -> Iterator[_C
         turns, others = _turns(plan.student, row), _turns(plan.teacher, row)
         for turn, read in zip(turns, others, strict=True) if len(turns) == len(others) else ():
             sampled, heard = plan.student.ids[turn].tolist(), plan.teacher.ids[read].tolist()
-            start, their_start = formats.answer_start(own, sampled), formats.answer_start(theirs, heard)
-            reasons = start > 0 or formats.opens_reasoning(theirs, heard)
-            is_opened_by_prompt = reasons and not formats.opens_reasoning(own, sampled)
-            # What is dictated here is the opening of the reasoning.
-            if not (is_opened_by_prompt or plan.dictated[turn.start]):
+            start, their_start = (
+                forced_tokens.answer_start(own, sampled),
+                forced_tokens.answer_start(theirs, heard),
+            )
+            reasons = start > 0 or forced_tokens.opens_reasoning(theirs, heard)
+            is_opened_by_prompt = reasons and not forced_tokens.opens_reasoning(own, sampled)
+            # What is forced here is the opening of the reasoning.
+            if not (is_opened_by_prompt or plan.forced[turn.start]):
                 yield _Choice(turn, read)
             if is_open_ended and 0 < start < len(sampled) and their_start < len(heard):
                 yield _Choice(

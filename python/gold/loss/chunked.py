@@ -12,10 +12,9 @@ from torch import Tensor
 
 from gold.loss.backends import TopKBackend
 from gold.loss.chunks import Chunk, Scores
-from gold.loss.distributions import Distributions, HeadDistributions
 from gold.loss.objective import Objective
 from gold.loss.policy import PolicyTerm
-from gold.loss.projections import LogitBuffer
+from gold.loss.projections import Distributions, HeadDistributions, LogitBuffer
 from gold.models.transfer import to_device
 
 # How much larger than the largest chunk a shared pass may be.

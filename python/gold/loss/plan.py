@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from gold.data.tensors import ADVANTAGE, IGNORE_INDEX, SHARE, Tensors
-from gold.loss import formats
+from gold.loss import forced_tokens
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
@@ -65,7 +65,7 @@ class Plan:
     groups: NDArray[np.int64]
     """[groups, 4]: half-open ranges of student and of teacher tokens."""
     row_weights: NDArray[np.float64]
-    dictated: NDArray[np.bool_]
+    forced: NDArray[np.bool_]
     """Whether each student token is taught by its own template. It then counts as a group."""
     sampled_ids: NDArray[np.int64]
     """The student's tokens as the batch has them. Those in `student` may have been corrected."""
@@ -80,7 +80,7 @@ class Plan:
     def counts(self) -> list[float]:
         """The supervised groups and the completion tokens, which the loss's two terms are means over."""
         tokens = self.shares[self.student.rows]
-        return [float(tokens[self.groups[:, 0]].sum() + tokens[self.dictated].sum()), float(tokens.sum())]
+        return [float(tokens[self.groups[:, 0]].sum() + tokens[self.forced].sum()), float(tokens.sum())]
 
     @cached_property
     def group_rows(self) -> NDArray[np.int64]:
@@ -89,7 +89,7 @@ class Plan:
     @property
     def taught_tokens(self) -> NDArray[np.int64]:
         """How many student tokens each row teaches: none if it has no weight."""
-        taught = self.dictated | is_paired(self.groups, len(self.dictated))
+        taught = self.forced | is_paired(self.groups, len(self.forced))
         return np.bincount(self.student.rows[taught], minlength=len(self.row_weights)) * (
             self.row_weights != 0
         )
@@ -106,7 +106,7 @@ class Plan:
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """What each group's term and each student token's cross-entropy count for."""
         own = self._weight_by_token * (1 if self.importance is None else self.importance)
-        return group_weight * own[self.groups[:, 0]], (token_weight + group_weight * self.dictated) * own
+        return group_weight * own[self.groups[:, 0]], (token_weight + group_weight * self.forced) * own
 
     def policy_weights(self) -> NDArray[np.float64]:
         """What each sampled token counts for in the policy gradient. The plan must have advantages."""
@@ -148,12 +148,12 @@ def make_plan(batch: Tensors, aligner: Aligner, objective: str, options: LossOpt
         groups = _by_text(*turns, aligner, skip_stop)
     else:
         groups = _by_position(*turns, aligner, skip_stop)
-        dictated = np.zeros(len(student.ids), bool)
-        return Plan(student, teacher, groups, weights, dictated, sampled_ids, shares, advantages)
-    groups, dictated = _with_formats(student, turns[0].bounds, groups, batch, aligner.student)
+        forced = np.zeros(len(student.ids), bool)
+        return Plan(student, teacher, groups, weights, forced, sampled_ids, shares, advantages)
+    groups, forced = _with_formats(student, turns[0].bounds, groups, batch, aligner.student)
     if skip_stop:
-        dictated &= ~np.isin(student.ids, aligner.student.stop_ids)
-    return Plan(student, teacher, groups, weights, dictated, sampled_ids, shares, advantages)
+        forced &= ~np.isin(student.ids, aligner.student.stop_ids)
+    return Plan(student, teacher, groups, weights, forced, sampled_ids, shares, advantages)
 
 
 def is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:
@@ -168,25 +168,25 @@ def _with_formats(
     batch: Tensors,
     vocabulary: Vocabulary,
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """The groups that stand, and the dictated tokens. A sample's wrong opening is corrected in `student`."""
+    """The groups that stand, and the forced tokens. A sample's wrong opening is corrected in `student`."""
     conversational, on_policy, must_reason = (
         batch[key].tolist() if key in batch else [False] * len(batch["labels"])
         for key in ("conversational", "on_policy", "must_reason")
     )
-    paired, dictated = is_paired(groups, len(student.ids)), np.zeros(len(student.ids), bool)
+    paired, forced = is_paired(groups, len(student.ids)), np.zeros(len(student.ids), bool)
     for start, end in pairwise(np.unique(turns)):
         row, ids = student.rows[start], student.ids[start:end]
-        if must_reason[row] and (mistake := formats.first_mistake(vocabulary, ids.tolist())):
+        if must_reason[row] and (mistake := forced_tokens.first_mistake(vocabulary, ids.tolist())):
             place = start + mistake[0]
-            student.ids[place], dictated[start : place + 1] = mistake[1], True
+            student.ids[place], forced[start : place + 1] = mistake[1], True
             groups = groups[(groups[:, 1] <= start) | (groups[:, 0] > place)]
         elif (must_reason[row] or (conversational[row] and not on_policy[row])) and not paired[
             start:end
         ].all():
-            dictated[start:end] = formats.dictated(
+            forced[start:end] = forced_tokens.find_forced(
                 vocabulary, ids.tolist(), paired[start:end], on_policy[row]
             )
-    return groups, dictated
+    return groups, forced
 
 
 def check_shape(batch: Tensors, key: str, shape: tuple[int, ...]) -> None:

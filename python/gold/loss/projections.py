@@ -4,10 +4,13 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from gold.loss.top_k import TopK
 from gold.models.precision.centring import PreciseHead, centred, typical_row
 from gold.models.precision.dtypes import HALF, product_dtype
+from gold.models.transfer import to_device
 
 _CACHE_LINE = 64
 
@@ -154,3 +157,23 @@ class ModuleProjection:
             state_gradient, *shares = torch.autograd.grad(self._logits, inputs, gradient, allow_unused=True)
         self.gradients = list(map(_add, self.gradients, shares))
         return state_gradient
+
+
+# A model's predictions for a batch's completion tokens, to be read a chunk at a time.
+
+
+class Distributions(Protocol):
+    def logits(self, tokens: slice) -> Tensor | TopK:
+        """[tokens, ids], contiguous. Row i predicts token i, and the next call may reuse the memory."""
+
+
+class HeadDistributions:
+    """From [rows, length, features] and a head. `positions` index the flattened rows."""
+
+    def __init__(self, hidden_states: Tensor, positions: NDArray[np.int64], projection: Projection) -> None:
+        index = to_device(positions, hidden_states.device)
+        self.hidden_states, self.projection = hidden_states.flatten(0, 1).index_select(0, index), projection
+        self.positions, self._detached = positions, self.hidden_states.detach()
+
+    def logits(self, tokens: slice | Tensor) -> Tensor:
+        return self.projection.forward(self._detached[tokens])

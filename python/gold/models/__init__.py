@@ -1,5 +1,1 @@
-"""Loading, running and sampling from one model."""
-
-from gold.models.quiet import drop_unasked_messages
-
-drop_unasked_messages()
+"""Loading, running and saving one model."""

@@ -11,13 +11,20 @@ import torch
 from accelerate.utils import extract_model_from_parallel, has_compiled_regions
 from torch import Tensor, nn
 
-from gold.data.pixels import Pixels
+from gold.data.tensors import Pixels
 from gold.models.packing import Arranged, find_packer
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.check import check_rounding
-from gold.models.precision.quantisation import keep_unpacked
-from gold.models.sharding.head import WithLoss, score_inside, without_hooks
-from gold.models.sharding.weights import gathered, is_deepspeed_engine, is_partitioned, is_sharded
+from gold.models.precision.dtypes import keep_unpacked
+from gold.models.sharding import (
+    WithLoss,
+    gathered,
+    is_deepspeed_engine,
+    is_partitioned,
+    is_sharded,
+    score_inside,
+    without_hooks,
+)
 from gold.models.transfer import for_model, to_host
 
 

@@ -23,10 +23,9 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from gold.models.identity import base_fingerprint
-from gold.models.origin import Origin, files_fingerprint, origin_of, set_origin
-from gold.models.precision.quantisation import check_experts, keep_unpacked
-from gold.models.sharding.weights import is_sharded
+from gold.models.origin import Origin, base_fingerprint, files_fingerprint, origin_of, set_origin
+from gold.models.precision.dtypes import check_experts, keep_unpacked
+from gold.models.sharding import is_sharded
 from gold.tokens.adapters import Adapter, find_adapter, find_file
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
@@ -66,23 +65,23 @@ def load_model(
     role: str,
     options: dict[str, Any],
     weights: bool = True,
-    sees: bool = False,
+    use_vision: bool = False,
     saves_whole: bool = False,
 ) -> Any:
     """A causal language model from an object, a hub name, or a folder with a model or an adapter.
 
     Some multimodal models, such as Qwen3.5, have a class for text alone, which is the one that is loaded.
-    With `sees` they get their vision tower. With `saves_whole` they get it too, frozen, so that what is saved
-    is the kind of model that went in. Without `weights`, a named model is built empty.
+    With `use_vision` they get their vision tower. With `saves_whole` they get it too, frozen, so that what
+    is saved is the kind of model that went in. Without `weights`, a named model is built empty.
     """
     if is_name(model):
         name = os.path.expanduser(model)
         options = {"dtype" if key == "torch_dtype" else key: value for key, value in options.items()}
         if (adapter := find_adapter(name, options)) is not None:
-            model = _with_adapter(name, options, adapter, role == "student", weights, sees)
+            model = _with_adapter(name, options, adapter, role == "student", weights, use_vision)
         else:
-            model = _plain_model(name, options, weights, sees or saves_whole)
-            if saves_whole and not sees:
+            model = _plain_model(name, options, weights, use_vision or saves_whole)
+            if saves_whole and not use_vision:
                 _freeze_all_but_text(model)
     elif hasattr(model, "config"):
         set_origin(base_of(model), origin_of(model)._replace(is_users=True))
@@ -206,7 +205,7 @@ def _freeze_all_but_text(model: Any) -> None:
 
 
 def _with_adapter(
-    name: str, options: dict[str, Any], adapter: Adapter, is_trainable: bool, weights: bool, sees: bool
+    name: str, options: dict[str, Any], adapter: Adapter, is_trainable: bool, weights: bool, use_vision: bool
 ) -> Any:
     peft = import_peft(f"the adapter in {name!r}")
     if not any(find_file(name, f"adapter_model.{kind}", options) for kind in ("safetensors", "bin")):
@@ -214,7 +213,7 @@ def _with_adapter(
     folder = str(adapter.folder)
     config, saved = peft.PeftConfig.from_pretrained(folder), peft.load_peft_weights(folder, device="cpu")
     is_of_whole = any(map(_PART_OF_MULTIMODAL.search, saved))
-    base = _load_base(name, adapter, weights, sees or is_of_whole)
+    base = _load_base(name, adapter, weights, use_vision or is_of_whole)
     _fit_embeddings(base, saved)
     if _has_text_class(base.config.model_type) and not (is_of_whole or config.is_prompt_learning):
         saved = _move_into_whole(base, config, saved)

@@ -23,7 +23,7 @@ from transformers.utils import (
 from gold.models.loading import base_of
 from gold.models.origin import Origin, files_fingerprint, identify_base, origin_of
 from gold.models.profile import generation_defaults
-from gold.models.sharding.weights import is_sharded
+from gold.models.sharding import is_sharded
 from gold.models.vision import PROCESSOR_FILES
 from gold.tokens.adapters import BASE, find_file
 from gold.tokens.chat import PLAIN_TEMPLATE, RAW_TEMPLATE, plain_template

@@ -1,12 +1,76 @@
-"""The options that say how rows are read and cut."""
+"""The options that say how rows are read and cut, and what only the teacher reads."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from gold.options.context import ContextOptions
-from gold.options.defaults import UNSET_LENGTH
-from gold.options.fields import chosen, option, require_at_least, require_one_of, switch
+from gold.options.fields import (
+    UNSET_LENGTH,
+    chosen,
+    option,
+    refuse_without,
+    require_at_least,
+    require_one_of,
+    switch,
+)
+
+# The options that say what only the teacher reads.
+
+
+PROMPT, CONTEXT = "{prompt}", "{privileged_context}"
+DEFAULT_TEMPLATE = f"{PROMPT}\n\n{CONTEXT}"
+_RECORDED = ("teacher_system_prompt", "teacher_prompt_template", "use_privileged_context")
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class ContextOptions:
+    use_privileged_context: bool = option(False, "Show the teacher a column that the student never reads.")
+    teacher_prompt_template: str | None = option(
+        None, "The teacher's last user turn, made of {prompt} and {privileged_context}."
+    )
+    privileged_context_column: str = option("privileged_context", "The column that only the teacher reads.")
+    teacher_system_prompt: str | None = option(
+        None, "A system prompt for every row, which only the teacher reads."
+    )
+
+    @property
+    def has_teacher_context(self) -> bool:
+        return bool(self.use_privileged_context or self.teacher_system_prompt)
+
+    @property
+    def teacher_context(self) -> dict[str, Any]:
+        """Those options that are set and decide what the teacher reads, as a store records them."""
+        return {name: getattr(self, name) for name in _RECORDED if getattr(self, name)}
+
+    def adopt_teacher_context(self, recorded: Mapping[str, Any]) -> None:
+        """Has a live teacher read what it read for a store, except where it is given something else."""
+        for name in _RECORDED:
+            if recorded.get(name) and not getattr(self, name):
+                setattr(self, name, recorded[name])
+
+    def check_context_options(self) -> None:
+        for name in CONTEXT_OPTIONS[1:]:
+            if (text := getattr(self, name)) is not None and not (isinstance(text, str) and text.strip()):
+                raise ValueError(f"{name} must be text that is not blank, got {text!r:.80}")
+        if not self.use_privileged_context:
+            refuse_without(self, "use_privileged_context=True", CONTEXT_OPTIONS[1:3])
+        template = self.teacher_prompt_template or DEFAULT_TEMPLATE
+        if PROMPT not in template:
+            raise ValueError(f"teacher_prompt_template must contain {PROMPT}, got {template!r:.80}")
+        if CONTEXT not in template:
+            raise ValueError(
+                f"teacher_prompt_template has no {CONTEXT}, so no model would read the column "
+                f"{self.privileged_context_column!r}. Add it, or give an instruction that is the same for "
+                "all rows as teacher_system_prompt"
+            )
+
+
+CONTEXT_OPTIONS = tuple(entry.name for entry in fields(ContextOptions))
+
+
+# The options that say how rows are read and cut.
+
 
 # How the chat templates of the common families open, as in <|im_start|>, [INST] and <start_of_turn>.
 _TEMPLATE_OPENING = re.compile(r"\s*(<s>|<bos>)?\s*(<[|｜][^<>\s]+[|｜]>|\[INST\]|<start_of_turn>)")
@@ -32,7 +96,7 @@ class PromptRules(NamedTuple):
         return prompt.rstrip().endswith(self.template_endings) or bool(_TEMPLATE_OPENING.match(prompt))
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class ColumnOptions(ContextOptions):
     """The names that the user gave. They win over the shapes that gold knows."""
 
@@ -41,13 +105,10 @@ class ColumnOptions(ContextOptions):
     dataset_prompt_field: str | None = option(None, "The column of user's questions, if it has another name.")
     dataset_completion_field: str | None = option(None, "The column of answers, if it has another name.")
     chat_prompts: bool | None = switch(
-        "Read prompts as a user's turn, or if false as raw text. Unset: a turn, if a model has a template.",
-        kw_only=True,
+        "Read prompts as a user's turn, or if false as raw text. Unset: a turn, if a model has a template."
     )
-    image_folder: str | None = option(
-        None, "Where images with relative paths are. Unset: beside the data.", kw_only=True
-    )
-    fetch_images: bool = option(False, "Download the images that the data gives as addresses.", kw_only=True)
+    image_folder: str | None = option(None, "Where images with relative paths are. Unset: beside the data.")
+    fetch_images: bool = option(False, "Download the images that the data gives as addresses.")
 
     # Not an option: whoever has loaded the tokenizers sets it.
     prompt_rules = PromptRules()
@@ -62,7 +123,7 @@ class ColumnOptions(ContextOptions):
         return columns
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DataOptions(ColumnOptions):
     max_length: int | None = option(
         UNSET_LENGTH, "The most tokens of prompt and completion that a model reads. Unset: from the data."
@@ -85,12 +146,8 @@ class DataOptions(ColumnOptions):
         None, "Supervise no assistant turn of the prompt. False is an error."
     )
     assistant_only_loss: bool = option(False, "Require conversations. Other roles are never supervised.")
-    reasoning: str | None = option(
-        None, "keep or drop. Unset: kept wherever the data or a model writes it.", kw_only=True
-    )
-    dataset_test_size: float = chosen(
-        "Hold out this share of the prompts, or this many. Unset: a tenth.", kw_only=True
-    )
+    reasoning: str | None = option(None, "keep or drop. Unset: kept wherever the data or a model writes it.")
+    dataset_test_size: float = chosen("Hold out this share of the prompts, or this many. Unset: a tenth.")
 
     def check_data_options(self) -> None:
         self.check_context_options()

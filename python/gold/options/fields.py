@@ -1,4 +1,4 @@
-"""Declaring and checking options."""
+"""Declares and checks options, and lists those that gold chooses, with TRL's values for them."""
 
 import math
 from collections.abc import Iterable
@@ -6,20 +6,62 @@ from dataclasses import MISSING, field, fields
 from numbers import Real
 from typing import Any
 
-
-def option(default: Any, help: str, kw_only: bool = False) -> Any:
-    """A dataclass field that is also a command-line flag. `kw_only` keeps released arguments in place."""
-    return field(default=default, metadata={"help": help}, kw_only=kw_only)
+# The options that gold chooses when they are left unset, and what TRL has for them.
 
 
-def switch(help: str, kw_only: bool = False) -> Any:
+UNSET_LENGTH = -1
+"""An unset `max_length`. None is taken: it means no limit."""
+
+TRL_DEFAULTS: dict[str, Any] = {
+    "learning_rate": 1e-7,
+    "warmup_steps": 0,
+    "num_train_epochs": 3.0,
+    "per_device_train_batch_size": 8,
+    "per_device_eval_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+    "gradient_checkpointing": True,
+    "lmbda": 0.5,
+    "lmbda_warmup_steps": 0,
+    "seq_kd": False,
+    "uld_crossentropy_weight": 0.0,
+    "max_length": 1024,
+    "max_completion_length": 128,
+    "truncation_mode": "keep_start",
+    "dataset_test_size": 0,
+    "eval_strategy": "no",
+    "eval_steps": None,
+    "eval_on_start": False,
+    "save_strategy": "steps",
+    "save_steps": 500,
+    "save_total_limit": None,
+    "load_best_model_at_end": False,
+    "metric_for_best_model": None,
+    "greater_is_better": None,
+}
+
+
+def is_unset(options: Any, name: str) -> bool:
+    """Whether the user has left the option `name` for gold to choose."""
+    value = getattr(options, name)
+    return value == UNSET_LENGTH if name == "max_length" else value is None
+
+
+# Declaring and checking options.
+
+
+def option(default: Any, help: str) -> Any:
+    """A dataclass field that is also a command-line flag."""
+    return field(default=default, metadata={"help": help})
+
+
+def switch(help: str) -> Any:
     """A flag that is unset by default, and on when given without a value."""
-    return field(default=None, metadata={"help": help, "nargs": "?", "const": True}, kw_only=kw_only)
+    return field(default=None, metadata={"help": help, "nargs": "?", "const": True})
 
 
-def chosen(help: str, kw_only: bool = False) -> Any:
+def chosen(help: str) -> Any:
     """An option that is None until the trainer chooses it. Its annotation is the type that it then has."""
-    return option(None, help, kw_only)
+    return option(None, help)
 
 
 def refused_option(default: Any) -> Any:

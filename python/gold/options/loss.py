@@ -25,7 +25,7 @@ _UNUSED = {
 }
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LossOptions:
     """The fields that `GOLDConfig` and `DistillationLoss` share."""
 
@@ -55,12 +55,10 @@ class LossOptions:
     uld_skip_student_eos: bool = option(True, "uld and hybrid supervise stopping only if both skips are off.")
     uld_skip_teacher_eos: bool = option(True, "uld and hybrid supervise stopping only if both skips are off.")
     teacher_top_k: int | None = option(
-        None,
-        "Read only the teacher's likeliest tokens. Unset: all it has, or 20 from a server.",
-        kw_only=True,
+        None, "Read only the teacher's likeliest tokens. Unset: all it has, or 20 from a server."
     )
     defaults: str | None = option(
-        None, "For the options that are unset: gold, which chooses them, or trl for TRL's.", kw_only=True
+        None, "For the options that are unset: gold, which chooses them, or trl for TRL's."
     )
 
     @staticmethod

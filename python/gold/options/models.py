@@ -16,11 +16,10 @@ from gold.options.fields import (
     require_share,
     switch,
 )
-from gold.options.several import by_id
-from gold.options.teacher import ServerOptions
+from gold.options.teachers import ServerOptions, by_id
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ModelOptions(ServerOptions, TrainingArguments):
     """With transformers' own, which give the device, the precision and the sharding."""
 
@@ -39,26 +38,20 @@ class ModelOptions(ServerOptions, TrainingArguments):
     trust_remote_code: bool = option(False, "Let named models and tokenizers run their own code.")
     disable_dropout: bool = option(True, "Turn off the student's dropout.")
     processor_kwargs: dict[str, Any] | str | None = option(
-        None, "Arguments for the student's image processor.", kw_only=True
+        None, "Arguments for the student's image processor."
     )
     teacher_processor_kwargs: dict[str, Any] | str | None = option(
-        None, "Arguments for the teacher's image processor.", kw_only=True
+        None, "Arguments for the teacher's image processor."
     )
-    freeze_vision_tower: bool = option(
-        True, "With images, leave the student's image encoder as it is.", kw_only=True
-    )
+    freeze_vision_tower: bool = option(True, "With images, leave the student's image encoder as it is.")
     teacher_weights: dict[str, float] | str | None = option(
-        None, "By id, each teacher's weight in a row with no teacher_id. Unset: 1.", kw_only=True
+        None, "By id, each teacher's weight in a row with no teacher_id. Unset: 1."
     )
     teacher_model_kind: str | None = option(
-        None,
-        "The student teaches itself: as it began (base), as it is (live) or averaged (ema).",
-        kw_only=True,
+        None, "The student teaches itself: as it began (base), as it is (live) or averaged (ema)."
     )
-    teacher_update_rate: float = option(
-        0.05, "How far an update moves an ema teacher to the student.", kw_only=True
-    )
-    teacher_sync_steps: int = option(1, "Update an ema teacher once in so many steps.", kw_only=True)
+    teacher_update_rate: float = option(0.05, "How far an update moves an ema teacher to the student.")
+    teacher_sync_steps: int = option(1, "Update an ema teacher once in so many steps.")
 
     is_bf16_chosen = False
     """Whether `bf16` is on because gold turned it on, and not the user."""

@@ -6,7 +6,7 @@ from typing import Any
 from gold.options.fields import changed, refused_option
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RefusedOptions:
     """Fields of TRL's configuration, with its defaults."""
 
@@ -18,10 +18,6 @@ class RefusedOptions:
     loss_type: str = refused_option("nll")
     activation_offloading: bool = refused_option(False)
     callbacks: list[str] | None = refused_option(None)
-
-
-@dataclass
-class RefusedLossOptions:
     router_aux_loss_coef: float | None = refused_option(None)
     xtoken_loss_type: str = refused_option("none")
     xtoken_projection_matrix_path: str | None = refused_option(None)
@@ -40,7 +36,7 @@ _X_TOKEN = (
 )
 
 REFUSED = {
-    **{entry.name: _X_TOKEN for entry in fields(RefusedLossOptions) if entry.name.startswith("xtoken_")},
+    **{entry.name: _X_TOKEN for entry in fields(RefusedOptions) if entry.name.startswith("xtoken_")},
     "router_aux_loss_coef": "gold adds no router loss, and nor does TRL's GOLD",
     **dict.fromkeys(["packing", "packing_strategy", "eval_packing", "padding_free"], _NO_PACKING),
     "dataset_kwargs": "rows are tokenized by the collator, so there is no preparation step to configure",

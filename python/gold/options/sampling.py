@@ -1,16 +1,20 @@
-"""The options that say who writes completions, and how."""
+"""The options that say who writes completions and how, and those of their rewards and tools."""
 
+import math
 import warnings
 from dataclasses import dataclass
+from numbers import Real
 
 from gold.options.fields import chosen, option, require_at_least, require_positive, require_share, switch
 
+# The options that say who writes completions, and how.
 
-@dataclass
+
+@dataclass(kw_only=True)
 class SamplingOptions:
     lmbda: float = chosen("The chance that a step trains on the student's own samples. Unset: by the recipe.")
     lmbda_warmup_steps: float = chosen(
-        "Steps at the start that are never on-policy, or their share of all steps if below 1.", kw_only=True
+        "Steps at the start that are never on-policy, or their share of all steps if below 1."
     )
     seq_kd: bool | None = switch(
         "On the other steps, train on fresh samples of the teacher's instead of the data's answers. "
@@ -19,7 +23,7 @@ class SamplingOptions:
     top_p: float = option(0.95, "Sample from the likeliest tokens that hold this much probability.")
     top_k: int = option(0, "Sample from this many of the likeliest tokens. 0: no limit.")
     max_completion_length: int = chosen("The most tokens to sample for a prompt. Unset: from the data.")
-    max_new_tokens: int | None = option(None, "GKD's name for max_completion_length.", kw_only=True)
+    max_new_tokens: int | None = option(None, "GKD's name for max_completion_length.")
     num_generations: int = option(1, "How many copies of each prompt a step holds, each sampled separately.")
     generation_batch_size: int | None = option(
         None, "Distinct prompts per process per step. Always batch size x accumulation / num_generations."
@@ -58,3 +62,50 @@ class SamplingOptions:
         repeats_rows = self.lmbda is not None and self.teaches_data
         if self.num_generations > 1 and repeats_rows:
             warnings.warn("off-policy steps repeat each row num_generations times", stacklevel=2)
+
+
+# The options that weigh rewards against each other and against the teacher.
+
+
+_USUAL_DISTILLATION_WEIGHT = 0.5
+
+
+@dataclass(kw_only=True)
+class RewardOptions:
+    reward_weights: list[float] | None = option(None, "One for each of reward_funcs. Unset: 1 each.")
+    distillation_weight: float | None = option(
+        None, "With rewards, the teacher's share of the loss. The rest is the policy's. Unset: 0.5."
+    )
+
+    def check_reward_options(self) -> None:
+        require_share(self, "distillation_weight")
+        check_weights(self.reward_weights)
+
+    @property
+    def teachers_share(self) -> float:
+        """In a run with rewards."""
+        return _USUAL_DISTILLATION_WEIGHT if self.distillation_weight is None else self.distillation_weight
+
+
+def check_weights(weights: object) -> None:
+    is_list = isinstance(weights, list | tuple) and all(
+        isinstance(w, Real) and math.isfinite(w) for w in weights
+    )
+    if not (weights is None or is_list):
+        raise ValueError(f"reward_weights must be a list of finite numbers, got {weights!r:.80}")
+
+
+# The options that limit a tool loop.
+
+
+@dataclass(kw_only=True)
+class ToolOptions:
+    max_tool_calling_iterations: int | None = option(
+        None, "The most turns of a sample whose calls are run. Unset: as many as fit."
+    )
+    tool_timeout: float = option(
+        30.0, "Seconds after which a call's result is an error. 0: no limit, and no threads."
+    )
+
+    def check_tool_options(self) -> None:
+        require_at_least(self, 0, "max_tool_calling_iterations", "tool_timeout")

@@ -46,7 +46,7 @@ _RESERVED_ARGUMENTS = {
 }
 
 
-@dataclass
+@dataclass(kw_only=True)
 class VLLMOptions:
     use_vllm: bool = option(False, "Sample the student's training completions with vLLM.")
     vllm_mode: str = option("colocate", "colocate: in the training processes. server: from `vllm serve`.")
@@ -66,9 +66,7 @@ class VLLMOptions:
     vllm_enable_sleep_mode: bool = option(False, "Free a colocated engine's memory while training.")
     vllm_engine_kwargs: dict[str, Any] | str | None = option(None, "More arguments for a colocated vllm.LLM.")
     max_staleness: int = option(
-        0,
-        "How many steps old a sample's weights may be. Above 0, a server samples a step ahead.",
-        kw_only=True,
+        0, "How many steps old a sample's weights may be. Above 0, a server samples a step ahead."
     )
 
     def check_vllm_options(self) -> None:

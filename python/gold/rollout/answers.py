@@ -9,13 +9,12 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from gold.data.encoder import Encoder
-from gold.data.example import Example
-from gold.data.parts import read_parts
+from gold.data.example import Example, read_parts
 from gold.data.samples import gives_reasoning_apart
 from gold.data.stored import SCORE_COLUMNS, is_stored
 from gold.data.tokenize import TokenizedExample
 from gold.rollout.functions import USER_ERRORS, FunctionError, fail_together, own_copy
-from gold.rollout.writer import Writer
+from gold.rollout.rollout import Writer
 
 T = TypeVar("T")
 Row = Mapping[str, Any]

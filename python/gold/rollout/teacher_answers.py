@@ -8,9 +8,9 @@ from accelerate.utils import gather_object
 from transformers import GenerationConfig
 
 from gold.data.images import fingerprint
-from gold.data.pixels import joined_pixels
+from gold.data.tensors import joined_pixels
 from gold.generation.base import Generations, Generator
-from gold.models.identity import digest
+from gold.models.origin import digest
 
 FILE_NAME = "teacher_answers.json"
 FORMAT_VERSION = 1

@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any
 
 from gold.data.encoder import Encoder
-from gold.data.example import Encoded, EncodedTurn, Example, Sample
-from gold.data.parts import Parts
+from gold.data.example import Encoded, EncodedTurn, Example, Parts, Sample
 from gold.data.samples import parse_sample, with_turn
 from gold.data.tokenize import TokenizedExample
 from gold.models.collectives import in_background, on_any_process
 from gold.rollout.functions import fail_together
+from gold.rollout.rollout import Pending, Writer
 from gold.rollout.tools import Session, Toolbox
-from gold.rollout.writer import Pending, Writer
 from gold.tokens.calls import Tools
 from gold.tokens.chat import TAG
 

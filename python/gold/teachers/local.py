@@ -10,19 +10,17 @@ import torch
 
 from gold.generation.base import Generator
 from gold.generation.local import ModelGenerator
-from gold.loss.distributions import HeadDistributions
-from gold.loss.projections import LogitBuffer, project
+from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbones
-from gold.models.identity import describe, weights_fingerprint
 from gold.models.loading import is_name, load_model, sharing_copy
+from gold.models.origin import describe, weights_fingerprint
 from gold.models.precision.dtypes import compute_dtype
-from gold.models.precision.frozen import freeze_teacher
+from gold.models.precision.weights import freeze_teacher
 from gold.models.profile import Profile
 from gold.models.setup import frozen_dtype, student_options
-from gold.models.sharding.teacher import loading, only_first_process_loads, place_teacher
-from gold.models.sharding.weights import is_sharded
+from gold.models.sharding import is_sharded, loading, only_first_process_loads, place_teacher
 from gold.options.models import ModelOptions
-from gold.teachers.protocol import Request
+from gold.teachers.base import Request
 
 
 @dataclass
@@ -35,10 +33,10 @@ class LocalTeacher:
 
     @classmethod
     def load(
-        cls, source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool, sees: bool
+        cls, source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool, use_vision: bool
     ) -> "LocalTeacher":
         """`source` is a model, a name, or None for a copy of `student`, which may have a name."""
-        model, identity = load_unplaced(source, student, student_name, args, weights, sees)
+        model, identity = load_unplaced(source, student, student_name, args, weights, use_vision)
         freeze_teacher(model, student, args)
         if weights:
             place_teacher(model, args)
@@ -67,7 +65,7 @@ class LocalTeacher:
 
 
 def load_unplaced(
-    source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool, sees: bool
+    source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool, use_vision: bool
 ) -> tuple[Any, dict[str, Any]]:
     """The model as it was saved, and its identity. An object is copied, so the user's stays as it is."""
     options = {
@@ -87,7 +85,7 @@ def load_unplaced(
     elif not is_name(source):
         source = sharing_copy(source, set(student.parameters()))
     with loading(args):
-        model = load_model(source, "teacher", options, weights, sees, saves_whole=is_whole)
+        model = load_model(source, "teacher", options, weights, use_vision, saves_whole=is_whole)
     identity = {
         **describe(model, args.teacher_options),
         "fingerprint": weights_fingerprint(model.parameters()),

@@ -16,26 +16,23 @@ from accelerate.utils import gather_object
 
 from gold.config import GOLDConfig
 from gold.data.example import Example
-from gold.data.manifest import TOKENIZER, read_manifest
 from gold.data.routing import Router
-from gold.data.stored import TeacherInfo, vocabulary_fingerprint
+from gold.data.stored import TOKENIZER, TeacherInfo, read_manifest, vocabulary_fingerprint
 from gold.loss.projections import LogitBuffer
 from gold.models import setup
 from gold.models.backbone import Backbones
 from gold.models.collectives import on_all_processes
-from gold.models.identity import describe, weights_fingerprint
 from gold.models.loading import hub_options, is_name
+from gold.models.origin import describe, weights_fingerprint
+from gold.models.precision.weights import share_frozen_weights
 from gold.models.profile import Profile, check_fit
-from gold.models.sharing import share_frozen_weights
-from gold.options.context import CONTEXT_OPTIONS
+from gold.options.data import CONTEXT_OPTIONS
 from gold.options.fields import changed, refuse_without
 from gold.options.models import ModelOptions
-from gold.options.several import NAME, about_teacher, by_id, own_options
-from gold.teachers.absent import NullTeacher
-from gold.teachers.averaged import AveragedTeacher
+from gold.options.teachers import NAME, about_teacher, by_id, own_options
+from gold.teachers.base import NullTeacher, Teacher
 from gold.teachers.local import LocalTeacher
-from gold.teachers.own import SelfTeacher, leaves_base_alone
-from gold.teachers.protocol import Teacher
+from gold.teachers.self_teaching import AveragedTeacher, SelfTeacher, leaves_base_alone
 from gold.teachers.served import ServedTeacher
 from gold.teachers.stored import StoredTeacher, check_example
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
@@ -238,14 +235,14 @@ def replace_model(teacher: Teacher, model: Any, vocabulary: Vocabulary) -> None:
 
 
 def begin_self_teacher(
-    student: Any, student_name: Any, peft_config: Any, args: ModelOptions, weights: bool, sees: bool
+    student: Any, student_name: Any, peft_config: Any, args: ModelOptions, weights: bool, use_vision: bool
 ) -> Callable[[Any], Teacher]:
     """Begins a teacher from `student` as it is loaded. The result finishes it, from the trainable student."""
     kind = args.teacher_model_kind
     if kind == "ema":
-        return AveragedTeacher.begin(student, student_name, peft_config, args, weights, sees)
+        return AveragedTeacher.begin(student, student_name, peft_config, args, weights, use_vision)
     if kind == "base" and (args.shard_teacher or not leaves_base_alone(peft_config)):
-        teacher = LocalTeacher.load(None, student, student_name, args, weights, sees)
+        teacher = LocalTeacher.load(None, student, student_name, args, weights, use_vision)
         return lambda _: teacher
     if args.shard_teacher is not None and kind == "live":
         raise ValueError("shard_teacher does nothing: a live teacher is the student itself")

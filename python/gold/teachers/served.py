@@ -12,13 +12,13 @@ import numpy as np
 from transformers import GenerationConfig
 
 from gold.generation.base import Generations, Generator
-from gold.loss.distributions import Distributions
+from gold.loss.projections import Distributions
 from gold.loss.top_k import TopK
 from gold.models.collectives import in_background, on_all_processes
-from gold.models.identity import digest
+from gold.models.origin import digest
 from gold.models.profile import Profile
-from gold.options.teacher import SERVED_TOP_K
-from gold.teachers.protocol import Request, UnavailableError
+from gold.options.teachers import SERVED_TOP_K
+from gold.teachers.base import Request, UnavailableError
 from gold.tokens.vocabulary import load_tokenizer
 from gold.vllm.client import TeacherClient
 from gold.vllm.scoring import COMPLETIONS, Entries, ScoringServer, Text

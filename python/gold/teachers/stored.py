@@ -12,10 +12,10 @@ from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.data.stored import SCORE_COLUMNS, TeacherInfo
 from gold.generation.base import Generator
-from gold.loss.distributions import Distributions
+from gold.loss.projections import Distributions
 from gold.loss.top_k import TopK
 from gold.models.profile import Profile
-from gold.teachers.protocol import Request, Teacher
+from gold.teachers.base import Request, Teacher
 from gold.tokens.chat import shared_length
 from gold.vllm.scoring import Text
 

@@ -11,7 +11,7 @@ from transformers import TrainerState
 
 from gold.data.example import Example
 from gold.data.scan import stable_text
-from gold.models.identity import digest
+from gold.models.origin import digest
 from gold.rollout.functions import fail_together
 from gold.rollout.rewards import Rewarded, Rewards, advantages
 from gold.training.metrics import Entry, Meter

@@ -10,11 +10,10 @@ from gold.data.scan import Scan
 from gold.data.stored import TeacherInfo
 from gold.data.template import Template
 from gold.loss.criterion import Criterion
-from gold.options.context import CONTEXT_OPTIONS
-from gold.options.data import ColumnOptions
+from gold.options.data import CONTEXT_OPTIONS, ColumnOptions
 from gold.options.fields import changed
 from gold.rollout.tools import Toolbox
-from gold.teachers.protocol import Teacher
+from gold.teachers.base import Teacher
 from gold.teachers.resolve import TeacherSpec
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import QUESTION, plain_template

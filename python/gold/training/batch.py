@@ -10,11 +10,18 @@ from torch import Tensor
 
 from gold.data.collator import FLAGS, Padding, example_fields
 from gold.data.example import EncodedTurn, Example
-from gold.data.pixels import RowImages
-from gold.data.tensors import ADVANTAGE, IGNORE_INDEX, SAMPLER_SCORES, SHARE, Tensors, teacher_prefix
+from gold.data.tensors import (
+    ADVANTAGE,
+    IGNORE_INDEX,
+    SAMPLER_SCORES,
+    SHARE,
+    RowImages,
+    Tensors,
+    teacher_prefix,
+)
 from gold.data.tokenize import ExampleTokenizer, Tokenized, TokenizedExample, TokenizedPair
-from gold.loss.distributions import Distributions
 from gold.loss.plan import Plan
+from gold.loss.projections import Distributions
 
 _NO_IDS = Tokenized([], [])
 

@@ -10,10 +10,10 @@ from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, set_seed
 
 from gold.config import GOLDConfig
-from gold.data.cells import typed_rows
 from gold.data.collator import COLLATOR_OPTIONS, GOLDCollator
-from gold.data.holdout import VERSION
-from gold.data.lineage import lineage_of, record_in_memory
+from gold.data.excerpts import Splitter, TurnSplitter
+from gold.data.holdout import VERSION, lineage_of, record_in_memory
+from gold.data.messages import typed_rows
 from gold.data.order import UsableRows
 from gold.data.rows import prompt_rules
 from gold.data.scan import (
@@ -24,8 +24,6 @@ from gold.data.scan import (
 )
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
 from gold.data.tokenize import ExampleTokenizer, RunFacts
-from gold.data.turn_rows import TurnSplitter
-from gold.data.windows import Splitter
 from gold.generation.base import sampling_config
 from gold.loss.criterion import Criterion
 from gold.models import setup
@@ -35,10 +33,10 @@ from gold.models.profile import Profile, check_fit, usable_length
 from gold.models.vision import image_token_ids
 from gold.options.data import ColumnOptions, PromptRules
 from gold.options.loss import LossOptions
-from gold.options.several import about_teacher
+from gold.options.teachers import about_teacher
 from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
-from gold.teachers.protocol import Teacher
+from gold.teachers.base import Teacher
 from gold.teachers.resolve import Teachers, TeacherSpec, choose_teachers
 from gold.tokens.adapters import record_of
 from gold.tokens.aligner import Aligner
@@ -64,7 +62,7 @@ from gold.training.preflight import (
     dry_run,
     why_nothing_is_learnt,
 )
-from gold.training.seeing import find_processors, refuse_image_options, refuse_unread_images
+from gold.training.processors import find_processors, refuse_image_options, refuse_unread_images
 
 
 class Recorded(NamedTuple):
@@ -197,8 +195,8 @@ class Builder:
         args, specs = self.args, self._teachers.specs
         choices = self._start_choosing(recorded)
         data = self._read_data(choices, holdout_version)
-        sees = any(scan.pictured for scan in data.scans)
-        processors = self._find_processors(data, sees)
+        use_vision = any(scan.num_image_rows for scan in data.scans)
+        processors = self._find_processors(data, use_vision)
         main_scans = [data.training] if data.training else data.scans
         conversational = sum(scan.conversations - scan.texts for scan in main_scans) >= 0
         if conversational and not self._tokenizer.chat_template:
@@ -206,7 +204,7 @@ class Builder:
             self._tokenizer.chat_template = plain_template(self._tokenizer)
             self._adopted_template = True
 
-        model, teachers = self._load_models(choices, sees)
+        model, teachers = self._load_models(choices, use_vision)
         pairings = []
         for spec, teacher, processor in zip(specs, teachers, processors[1:], strict=True):
             tokenizers = processors[0] or self._tokenizer, processor or spec.tokenizer
@@ -238,7 +236,7 @@ class Builder:
             pairings=pairings,
             collators=collators,
             tokenizer=tokenizer,
-            sampling=_sampling_configs(pairings, model, args, sees),
+            sampling=_sampling_configs(pairings, model, args, use_vision),
             datasets=data.datasets,
             training=data.training,
             dry_runs=on_main_process(lambda: self._dry_runs(data.training, tokenizer, pairings)),
@@ -323,10 +321,10 @@ class Builder:
             describe_reading(choices, training)
         return _Data(datasets, training, eval_dataset, scans)
 
-    def _find_processors(self, data: _Data, sees: bool) -> list[Any]:
+    def _find_processors(self, data: _Data, use_vision: bool) -> list[Any]:
         """The student's and each teacher's, or None for a model that is shown no images."""
         specs = self._teachers.specs
-        if sees:
+        if use_vision:
             return find_processors(
                 self._student, self._given_tokenizer, self._tokenizer, specs, self.args, data.training
             )
@@ -335,7 +333,7 @@ class Builder:
         data.datasets.refuse_images("it has an image, but none of the rows that the run began by reading had")
         return [None] * (1 + len(specs))
 
-    def _load_models(self, choices: Choices, sees: bool) -> tuple[Any, list[Teacher]]:
+    def _load_models(self, choices: Choices, use_vision: bool) -> tuple[Any, list[Teacher]]:
         """The student, ready to train, and the teachers. It also chooses the rate."""
         if self._loaded is not None:
             model, teachers = self._loaded
@@ -348,12 +346,12 @@ class Builder:
         # Adapters and new heads are initialised before Trainer seeds anything.
         set_seed(self.args.seed)
         options, saves_whole = setup.student_options(self.args), self._peft_config is None
-        model = load_model(self._student, "student", options, self._weights, sees, saves_whole)
+        model = load_model(self._student, "student", options, self._weights, use_vision, saves_whole)
         self._own_stop_ids = model.generation_config.eos_token_id
         rate.choose_rate(choices, self._as_student(model), self._optimizer)
         peft_config = adapter.choose_targets(choices, self._peft_config, model)
         self._adapts_all_layers = peft_config is not self._peft_config
-        self._loaded = self._teachers.load(model, peft_config, self._weights, sees)
+        self._loaded = self._teachers.load(model, peft_config, self._weights, use_vision)
         return self._loaded
 
     def _as_student(self, model: Any) -> rate.Student:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from gold.data.tensors import Tensors
 from gold.loss.criterion import Criterion
-from gold.loss.distributions import HeadDistributions
 from gold.loss.plan import check_shape
-from gold.loss.projections import LogitBuffer, project
+from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbones
 from gold.models.saving import write_student
 from gold.models.transfer import to_device, to_host

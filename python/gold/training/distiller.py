@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from gold.data.example import Example
-from gold.data.pixels import pixels_of
-from gold.data.tensors import Tensors
+from gold.data.tensors import Tensors, pixels_of
 from gold.loss.calls import with_calls
 from gold.loss.criterion import Criterion, Scored, Target, score_targets
-from gold.loss.distributions import Distributions
-from gold.loss.importance import with_importance
 from gold.loss.plan import Plan, check_shape
+from gold.loss.policy import with_importance
+from gold.loss.projections import Distributions
 from gold.models.backbone import Backbones
-from gold.models.sharding.weights import is_sharded
-from gold.teachers.protocol import Request, Teacher
+from gold.models.sharding import is_sharded
+from gold.teachers.base import Request, Teacher
 from gold.training.batch import StepBatch
 
 

@@ -12,9 +12,9 @@ from transformers.pytorch_utils import Conv1D
 from gold.config import GOLDConfig
 from gold.loss.backends import chunk_size_for
 from gold.models.precision.dtypes import compute_dtype
+from gold.models.precision.weights import frozen_weights
 from gold.models.profile import Profile
-from gold.models.sharding.setups import asked_sharding
-from gold.models.sharing import frozen_weights
+from gold.models.sharding import asked_sharding
 from gold.training.distiller import Pairing
 
 _FLOAT32 = 4

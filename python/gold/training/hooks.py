@@ -26,15 +26,13 @@ from gold.data.collator import (
     unpad_pairs,
 )
 from gold.data.example import Example
-from gold.data.pixels import IMAGES, PIXELS, joined_pixels
 from gold.data.rows import TEACHER_ID
-from gold.data.tensors import IGNORE_INDEX, SHARE, Tensors, pad_prompts, unpad
+from gold.data.tensors import IGNORE_INDEX, IMAGES, PIXELS, SHARE, Tensors, joined_pixels, pad_prompts, unpad
 from gold.data.tokenize import ExampleTokenizer, TokenizedExample
 from gold.generation.base import Generations, Generator
 from gold.generation.local import ModelGenerator
 from gold.models.transfer import Mirror, to_host
-from gold.options.defaults import is_unset
-from gold.options.fields import changed
+from gold.options.fields import changed, is_unset
 from gold.training.batch import StepBatch, join_views, slice_rows, split_views, with_step_fields
 from gold.training.build import Run
 

@@ -12,20 +12,18 @@ from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
 from gold.config import GOLDConfig
-from gold.data.cells import typed_rows
 from gold.data.example import Example, Excerpt
-from gold.data.holdout import HeldOut, trained_on
-from gold.data.lineage import Seen, seen_in_training
+from gold.data.excerpts import Splitter, TurnSplitter
+from gold.data.holdout import HeldOut, Seen, seen_in_training, trained_on
+from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows
 from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset
 from gold.data.tensors import Tensors, unpad_prompts
-from gold.data.turn_rows import TurnSplitter
-from gold.data.windows import Splitter
 from gold.generation.base import seeded
 from gold.models.collectives import on_main_process
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.batch import StepBatch
-from gold.training.run.workers import shield_workers
+from gold.training.run.signals import shield_workers
 
 
 class Datasets:

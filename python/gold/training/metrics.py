@@ -22,10 +22,10 @@ from gold.tokens.vocabulary import Vocabulary
 from gold.training.distiller import Pairing
 
 _SIDE_SUMS = ("tokens", "matched_mass", "text_bits", "text_bytes")
-_POLICY_SUMS = ("terms", "groups", "surprisal", "student_tokens")
+_POLICY_SUMS = ("terms", "groups", "nll", "student_tokens")
 SUMS = (
     *("rows", "stopped", "truncated", "taught_tokens", "agreements", "sampler_gap", "sampler_tokens"),
-    *("terms", "divergence", "sorted_distance", "groups", "pairs", "surprisal", "turn_tokens"),
+    *("terms", "divergence", "sorted_distance", "groups", "pairs", "nll", "turn_tokens"),
     *("top_k_mass", "top_k_tokens", "importance", "weighted_tokens"),
     *(f"{role}_{name}" for role in ("student", "teacher") for name in _SIDE_SUMS),
     *(f"on_policy_{name}" for name in _POLICY_SUMS),
@@ -70,8 +70,8 @@ def row_sums(result: Result, batch: Tensors, aligner: Aligner) -> Tensor:
     on_policy = tensor(batch["on_policy"])
     filled = tensor(np.diff(plan.student.bounds) > 0)
     divergence, distance = (weights * by_row(plan.group_rows, part) for part in scores.terms.T)
-    is_dictated = tensor(plan.dictated) > 0
-    dictation = weights * by_row(plan.student.rows, scores.student[:, 0].where(is_dictated, 0))
+    is_forced = tensor(plan.forced) > 0
+    forced_nll = weights * by_row(plan.student.rows, scores.student[:, 0].where(is_forced, 0))
     likeliest = scores.student[index(groups[:, 0]), 2].long(), scores.teacher[index(groups[:, 2]), 2]
     sums = {
         "rows": filled,
@@ -84,17 +84,17 @@ def row_sums(result: Result, batch: Tensors, aligner: Aligner) -> Tensor:
         ),
         "terms": result.objective.part_weights[0] * divergence
         + result.objective.part_weights[1] * distance
-        + dictation,
+        + forced_nll,
         "divergence": divergence,
         "sorted_distance": distance,
         "pairs": by_row(plan.group_rows, 1),
-        "groups": by_row(plan.group_rows, 1) + by_row(plan.student.rows, plan.dictated),
-        "surprisal": weights * by_row(plan.student.rows, scores.student[:, 0]),
+        "groups": by_row(plan.group_rows, 1) + by_row(plan.student.rows, plan.forced),
+        "nll": weights * by_row(plan.student.rows, scores.student[:, 0]),
     }
     gaps = tensor(np.full(len(plan.student.ids), np.nan))
     if SAMPLER_SCORES in batch:
         sampled = batch[SAMPLER_SCORES].flatten()[plan.student.positions + 1]
-        gaps = (tensor(sampled) + scores.student[:, 0]).abs().masked_fill(is_dictated, torch.nan)
+        gaps = (tensor(sampled) + scores.student[:, 0]).abs().masked_fill(is_forced, torch.nan)
     sums["sampler_gap"] = by_row(plan.student.rows, gaps.nan_to_num(0))
     sums["sampler_tokens"] = by_row(plan.student.rows, ~gaps.isnan())
     is_weighted = on_policy * (plan.importance is not None)
@@ -160,9 +160,9 @@ def _means(entries: Iterable[Entry]) -> dict[str, float]:
 
 
 def _ratios(sums: dict[str, float], criterion: Criterion, is_hybrid: bool) -> dict[str, float]:
-    def total_loss(terms: float, groups: float, surprisal: float, tokens: float) -> float:
+    def total_loss(terms: float, groups: float, nll: float, tokens: float) -> float:
         group_weight, token_weight = criterion.weights(groups, tokens)
-        return group_weight * terms + token_weight * surprisal
+        return group_weight * terms + token_weight * nll
 
     metrics = {"loss": total_loss(*(sums[name] for name in _POLICY_SUMS))}
     on_policy = [sums[f"on_policy_{name}"] for name in _POLICY_SUMS]
@@ -174,7 +174,7 @@ def _ratios(sums: dict[str, float], criterion: Criterion, is_hybrid: bool) -> di
     ratios = {
         "distillation_loss": ("terms", "groups"),
         **(hybrid if is_hybrid else {}),
-        "cross_entropy": ("surprisal", "student_tokens"),
+        "cross_entropy": ("nll", "student_tokens"),
         "bits_per_byte": ("student_text_bits", "student_text_bytes"),
         "teacher_bits_per_byte": ("teacher_text_bits", "teacher_text_bytes"),
         "supervised_share": ("taught_tokens", "turn_tokens"),

@@ -21,7 +21,7 @@ from gold.options.fields import refuse_without
 from gold.options.loss import LossOptions
 from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
-from gold.teachers.protocol import Teacher
+from gold.teachers.base import Teacher
 from gold.teachers.resolve import Teachers, TeacherSpec
 from gold.tokens.chat import plain_template
 from gold.training.defaults.choices import Choices

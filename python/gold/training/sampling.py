@@ -8,9 +8,9 @@ from transformers import GenerationConfig
 
 from gold.config import GOLDConfig
 from gold.generation.base import Generations, Generator, StudentCopy, as_greedy
+from gold.rollout.rollout import Writer
 from gold.rollout.teacher_answers import AnsweringOnce, TeacherAnswers, WithoutLoops
 from gold.rollout.tool_loop import ToolLoop
-from gold.rollout.writer import Writer
 from gold.training.build import Run
 from gold.training.splitting import BatchSplitter, SplittingGenerator
 from gold.vllm.colocate import ColocatedEngine

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from gold.config import GOLDConfig
 from gold.data.tensors import Tensors
 from gold.generation.base import Generations, Generator
-from gold.models.sharding.setups import asked_sharding
+from gold.models.sharding import asked_sharding
 from gold.training.defaults.choices import Choices
 from gold.training.metrics import Meter
 

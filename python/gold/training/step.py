@@ -21,17 +21,16 @@ from gold.data.tensors import Tensors
 from gold.generation.base import Generator, StudentCopy, seeded
 from gold.models.backbone import Backbones
 from gold.models.collectives import on_any_process, sum_over_processes
-from gold.rollout.rollout import Rollout, Source, draw_source
+from gold.rollout.rollout import Pending, Rollout, Source, Writer, draw_source
 from gold.rollout.teacher_answers import TeacherAnswers
-from gold.rollout.writer import Pending, Writer
 from gold.training import metrics
 from gold.training.advantages import add_advantages, reward_entries
 from gold.training.batch import StepBatch
 from gold.training.build import Run
-from gold.training.completion_log import log_completions
 from gold.training.distiller import Distiller
 from gold.training.hooks import Hooks
 from gold.training.loaders import Feed, describe_example
+from gold.training.reporting import log_completions
 from gold.training.sampling import Writers
 from gold.training.splitting import BatchSplitter, may_split_batches
 

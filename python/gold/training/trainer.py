@@ -19,39 +19,36 @@ from transformers import GenerationConfig, Trainer
 
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
-from gold.data.pixels import PIXELS, pixels_of
-from gold.data.tensors import IGNORE_INDEX, Tensors, unpad
+from gold.data.tensors import IGNORE_INDEX, PIXELS, Tensors, pixels_of, unpad
 from gold.generation.base import as_greedy, seeded
 from gold.generation.local import ModelGenerator, generate
-from gold.loss.criterion import Scored
-from gold.loss.faults import row_faults
+from gold.loss.criterion import Scored, row_faults
+from gold.models.cpu_matmul import torch_optimizations
 from gold.models.precision.centring import PreciseHead
-from gold.models.precision.frozen import round_adapter_base
-from gold.models.sharding.setups import asked_sharding, check_setup
-from gold.models.sharding.weights import is_sharded
-from gold.models.speed import tuned
+from gold.models.precision.weights import round_adapter_base
+from gold.models.sharding import asked_sharding, check_setup, is_sharded
 from gold.models.transfer import for_model, to_device
 from gold.options.fields import changed
+from gold.quiet import without_unasked_messages
 from gold.rollout.answers import AnswerScorer, Scorer
 from gold.rollout.functions import FunctionError, unused_name
-from gold.teachers.protocol import UnavailableError
+from gold.teachers.base import UnavailableError
 from gold.teachers.resolve import replace_model
 from gold.training import metrics
 from gold.training.batch import StepBatch
 from gold.training.build import Builder, Run
 from gold.training.defaults import deepspeed
-from gold.training.evaluation import as_when_saved, explain, has_moved, prefers_last_student
+from gold.training.held_out import as_when_saved, explain, has_moved, prefers_last_student
 from gold.training.hooks import Hooks, adopt_collator
 from gold.training.loaders import describe_row, wrap_dataloader
 from gold.training.preflight import check_unchanged, fixed_options
-from gold.training.progress import ShowChoices, replace_printers
+from gold.training.reporting import ShowChoices, replace_printers
 from gold.training.run import record, resuming
-from gold.training.run.checkpoints import damage
+from gold.training.run.checkpoints import damage, restore
 from gold.training.run.files import RunFiles
 from gold.training.run.folder import check_free
-from gold.training.run.guards import Guard
 from gold.training.run.hub import add_to_card, without_private_files
-from gold.training.run.restoring import restore
+from gold.training.run.signals import Guard
 from gold.training.sampling import start_vllm
 from gold.training.step import Step
 
@@ -87,6 +84,7 @@ class GOLDTrainer(Trainer):
     optimizer: Any
     lr_scheduler: Any
 
+    @without_unasked_messages()
     def __init__(
         self,
         model: Any = None,
@@ -201,9 +199,10 @@ class GOLDTrainer(Trainer):
 
     # Starting, resuming and ending a run.
 
+    @without_unasked_messages()
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._begin_training()
-        with tuned(self.args), closing(self._parts.toolbox), self._files.holding():
+        with torch_optimizations(self.args), closing(self._parts.toolbox), self._files.holding():
             checkpoint = self._find_checkpoint(resume_from_checkpoint)
             try:
                 with self._files.training_from(checkpoint), self._guard.catching_signals():
@@ -454,7 +453,7 @@ class GOLDTrainer(Trainer):
         self._evaluation_meter = meter = self._step.new_meter()
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
-        with seeded(self.args.device, self.args.seed), tuned(self.args):
+        with seeded(self.args.device, self.args.seed), torch_optimizations(self.args):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )

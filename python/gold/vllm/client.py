@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from gold.data.downloads import seconds_until
+from gold.data.images import seconds_until
 from gold.models.collectives import in_threads
 from gold.options.credentials import key_variable_for
 

@@ -1,4 +1,4 @@
-"""A vLLM engine inside the training processes."""
+"""A vLLM engine inside the training processes, and how much of the device it takes."""
 
 import gc
 import os
@@ -16,9 +16,8 @@ from transformers import GenerationConfig
 
 from gold.generation.base import Generations, StudentCopy
 from gold.models.collectives import on_all_processes
-from gold.models.sharding.weights import outside_zero
+from gold.models.sharding import asked_sharding, outside_zero
 from gold.options.vllm import ENGINE_ARGUMENTS
-from gold.vllm.memory import LARGEST_SHARE, spare_share
 from gold.vllm.sampling import (
     SamplingRequest,
     completion_scores,
@@ -27,6 +26,37 @@ from gold.vllm.sampling import (
     scoring_request,
 )
 from gold.vllm.weights import WeightExporter
+
+# How much of the device a colocated engine takes, unless the user has said.
+
+
+# A gradient and Adam's two moments, in float32.
+_TRAINING_BYTES_A_WEIGHT = 12
+LARGEST_SHARE = 0.9
+
+
+def spare_share(student: Any, dtype: torch.dtype, args: Any) -> float:
+    """Of what training will leave free, activations need about half, unless the engine sleeps meanwhile."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(args.device)
+    sizes = {weight: getattr(weight, "ds_numel", weight.numel()) for weight in student.parameters()}
+    to_come = sum(
+        size * (_TRAINING_BYTES_A_WEIGHT * weight.requires_grad + weight.element_size() * weight.is_cpu)
+        for weight, size in sizes.items()
+    )
+    spare = free - to_come / (args.world_size if asked_sharding(args) else 1)
+    given = spare * (0.8 if args.vllm_enable_sleep_mode else 0.5)
+    if given <= (needed := sum(sizes.values()) * dtype.itemsize / args.vllm_tensor_parallel_size):
+        raise ValueError(
+            f"vLLM's copy of the student needs {needed / 1e9:.1f} GB, but the device can spare only "
+            f"{max(given, 0) / 1e9:.1f} GB beside training. Use vllm_mode='server', a served teacher or "
+            "an adapter, or set vllm_gpu_memory_utilization yourself"
+        )
+    return min(given / total, LARGEST_SHARE)
+
+
+# A vLLM engine inside the training processes.
+
 
 _DISCARD_WEIGHTS = 2
 

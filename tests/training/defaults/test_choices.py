@@ -11,7 +11,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, HfArgumentParser, LlamaConfig
 
 from gold import DistillationLoss, GOLDCollator, GOLDConfig, GOLDTrainer
-from gold.options.defaults import TRL_DEFAULTS
+from gold.options.fields import TRL_DEFAULTS
 from gold.training.build import Builder
 from gold.training.defaults import memory, rate
 from support import aligner, chat, save_model, tiny_model, tokenizer

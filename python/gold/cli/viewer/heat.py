@@ -12,8 +12,7 @@ from gold.data.example import Turns
 from gold.data.tensors import IGNORE_INDEX, PREFIXES, pad
 from gold.data.tokenize import Tokenized
 from gold.loss.criterion import Criterion
-from gold.loss.distributions import HeadDistributions
-from gold.loss.projections import LogitBuffer, project
+from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbone
 from gold.models.loading import load_model
 from gold.models.profile import Profile, check_fit

@@ -55,8 +55,8 @@ def _compare_atoms(
         comparison.teacher, field(comparison.terms, term, table.FOLLOWING + 1), places, wanted
     )
     log_s, log_t = (student - shifts[0][0]) + shifts[0][1], (teacher - shifts[1][0]) + shifts[1][1]
-    shares, slopes = divergence(log_s, log_t, comparison.beta)
-    return tl.where(wanted, shares, 0.0), tl.where(wanted, slopes, 0.0)
+    shares, grads = divergence(log_s, log_t, comparison.beta)
+    return tl.where(wanted, shares, 0.0), tl.where(wanted, grads, 0.0)
 
 
 @triton.jit
@@ -70,9 +70,9 @@ def _compare_bulks(comparison: Comparison, term: tl.tensor) -> tuple[tl.tensor, 
         places = start + tl.arange(0, BLOCK)
         wanted = in_bulk(terms, term, places, places < terms.atoms)
         student = load_atoms(comparison.student, row, places, wanted)
-        shares, slopes = _compare_atoms(comparison, term, shifts, places, wanted, student)
+        shares, grads = _compare_atoms(comparison, term, shifts, places, wanted, student)
         total += shares
-        total_slope += slopes
+        total_slope += grads
     return tl.sum(total).to(tl.float64), tl.sum(total_slope).to(tl.float64)
 
 
@@ -83,8 +83,8 @@ def _compare_classes(
     """The student's logarithms, and the divergence's shares and slopes."""
     log_s = tl.load(class_logs(comparison.terms, term, 0) + classes, wanted, 0.0)
     log_t = tl.load(class_logs(comparison.terms, term, 1) + classes, wanted, 0.0)
-    shares, slopes = divergence(log_s, log_t, comparison.beta)
-    return log_s, tl.where(wanted, shares, 0.0), tl.where(wanted, slopes, 0.0)
+    shares, grads = divergence(log_s, log_t, comparison.beta)
+    return log_s, tl.where(wanted, shares, 0.0), tl.where(wanted, grads, 0.0)
 
 
 @triton.jit
@@ -97,9 +97,9 @@ def compare_terms(comparison: Comparison, group_weights: tl.tensor) -> None:
     total_slope = bulk_slope
     for start in range(compares_bulk, count, ENTRY_BLOCK):
         classes = start + tl.arange(0, ENTRY_BLOCK)
-        _, shares, slopes = _compare_classes(comparison, term, classes, classes < count)
+        _, shares, grads = _compare_classes(comparison, term, classes, classes < count)
         value += tl.sum(shares)
-        total_slope += tl.sum(slopes)
+        total_slope += tl.sum(grads)
 
     # The chain rule: inside a token, a term counts by the teacher's chance of getting there.
     log_reach = tl.full((), 0, tl.float64)
@@ -122,16 +122,16 @@ def _find_entry_slopes(
     for start in range(0, field(terms, term, table.ENTRY_COUNT), ENTRY_BLOCK):
         numbers = start + tl.arange(0, ENTRY_BLOCK)
         exists, rows, sources, classes = load_entries(terms, term, 0, numbers)
-        log_s, _, slopes = _compare_classes(comparison, term, classes, exists)
-        slopes = tl.where(classes < field(terms, term, table.COMPARES_BULK), bulk_slope, slopes)
+        log_s, _, grads = _compare_classes(comparison, term, classes, exists)
+        grads = tl.where(classes < field(terms, term, table.COMPARES_BULK), bulk_slope, grads)
         logs = tl.load(entry_logs(terms, term, 0) + numbers, exists, 0.0) - tl.load(own + table.PEAK_ENTRY)
         in_class = tl.exp((logs - tl.load(own + table.ENTRY_TOTAL)) - log_s)
-        slopes = tl.where(exists, weight * (slopes - tl.exp(log_s) * total_slope) * in_class, 0.0)
-        tl.store(entry_slopes(terms, term) + numbers, slopes, exists)
+        grads = tl.where(exists, weight * (grads - tl.exp(log_s) * total_slope) * in_class, 0.0)
+        tl.store(entry_slopes(terms, term) + numbers, grads, exists)
         places = place_of(sources)
         is_pooled = (places >= 0) & (places < pooled_atoms)
-        tl.store(comparison.pooled_slopes + rows * pooled_atoms + places, slopes.to(tl.float32), is_pooled)
-        of_bulk += tl.sum(tl.where(sources == BULK_SOURCE, slopes, 0.0))
+        tl.store(comparison.pooled_slopes + rows * pooled_atoms + places, grads.to(tl.float32), is_pooled)
+        of_bulk += tl.sum(tl.where(sources == BULK_SOURCE, grads, 0.0))
     tl.store(own + table.BULK_SLOPE, of_bulk)
 
 
@@ -153,8 +153,8 @@ def _load_slopes(
     exists, rows, sources, _ = load_entries(comparison.terms, term, 0, numbers)
     is_sole = place_of(sources) >= student.pooled_atoms
     sole_ids = tl.load(student.members + student.sole_offset + place_of(sources), is_sole, -1)
-    slopes = tl.load(entry_slopes(comparison.terms, term) + numbers, exists, 0.0)
-    return rows, tl.where(sources >= 0, sources, sole_ids), slopes
+    grads = tl.load(entry_slopes(comparison.terms, term) + numbers, exists, 0.0)
+    return rows, tl.where(sources >= 0, sources, sole_ids), grads
 
 
 @triton.jit
@@ -173,11 +173,11 @@ def prefix_gradient(
     for term in range(first, end):
         first_row = field(terms, term, table.FIRST_ROW)
         for start in range(0, field(terms, term, table.ENTRY_COUNT), ENTRY_BLOCK):
-            rows, ids, slopes = _load_slopes(comparison, term, start)
+            rows, ids, grads = _load_slopes(comparison, term, start)
             # All of a term's entries share its first row's total.
-            row_slope -= tl.sum(tl.where((rows >= row) & (row > first_row), slopes, 0.0))
+            row_slope -= tl.sum(tl.where((rows >= row) & (row > first_row), grads, 0.0))
             passes = (rows > row) & (row >= first_row)
-            token_slope += tl.sum(tl.where(passes | ((rows == row) & (ids == token)), slopes, 0.0))
+            token_slope += tl.sum(tl.where(passes | ((rows == row) & (ids == token)), grads, 0.0))
     own_term = tl.load(row_terms + 3 * row).to(tl.int64)
     _write_row(
         comparison,
@@ -193,10 +193,10 @@ def prefix_gradient(
         # A term names an id once, but may name one that another thread has just written.
         tl.debug_barrier()
         for start in range(0, field(terms, term, table.ENTRY_COUNT), ENTRY_BLOCK):
-            rows, ids, slopes = _load_slopes(comparison, term, start)
+            rows, ids, grads = _load_slopes(comparison, term, start)
             wanted = (rows == row) & (ids >= 0) & (ids != token)
             written = tl.load(gradient + ids, wanted, 0.0)
-            summed = written.to(tl.float32) + slopes.to(tl.float32) * logits.inverse_temperature
+            summed = written.to(tl.float32) + grads.to(tl.float32) * logits.inverse_temperature
             tl.store(gradient + ids, summed.to(written.dtype), wanted)
 
 
@@ -217,18 +217,18 @@ def _write_row(
         inside = ids < rows.width
         logits = tl.load(rows.logits + row * rows.width + ids, inside, 0.0)
         logs = log_probabilities(rows, row, logits)
-        slopes = tl.full((BLOCK,), 0, tl.float32)
+        grads = tl.full((BLOCK,), 0, tl.float32)
         if term >= 0:
             own, shifts = scalars(terms, term), (_bulk_shifts(terms, term, 0), _bulk_shifts(terms, term, 1))
             places = tl.load(token_places + ids, inside, 0)
             wanted = in_bulk(terms, term, places, inside)
             is_pooled, pooled_at = places < side.pooled_atoms, row * side.pooled_atoms + places
             atom_logs = tl.where(is_pooled, tl.load(side.pooled + pooled_at, inside & is_pooled, 0.0), logs)
-            slopes = tl.load(own + table.BULK_SLOPE).to(tl.float32) * tl.exp(atom_logs - shifts[0][0])
+            grads = tl.load(own + table.BULK_SLOPE).to(tl.float32) * tl.exp(atom_logs - shifts[0][0])
             if field(terms, term, table.COMPARES_BULK) != 0:
                 compared = _compare_atoms(comparison, term, shifts, places, wanted, atom_logs)
-                slopes += tl.load(own + table.WEIGHT).to(tl.float32) * compared[1]
+                grads += tl.load(own + table.WEIGHT).to(tl.float32) * compared[1]
             singled = tl.load(comparison.pooled_slopes + pooled_at, inside & is_pooled & ~wanted, 0.0)
-            slopes = tl.where(wanted, slopes, singled) * tl.exp(logs - atom_logs)
-        slopes += row_slope * tl.exp(logs) + tl.where(ids == tl.load(rows.ids + row), token_slope, 0.0)
-        write_gradient(rows, row, ids, logits, slopes, token_weights)
+            grads = tl.where(wanted, grads, singled) * tl.exp(logs - atom_logs)
+        grads += row_slope * tl.exp(logs) + tl.where(ids == tl.load(rows.ids + row), token_slope, 0.0)
+        write_gradient(rows, row, ids, logits, grads, token_weights)

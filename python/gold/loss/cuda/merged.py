@@ -94,8 +94,8 @@ def _compare(
     partners = tl.load(pairing.partners + ids, inside, DROPPED)
     matched = partners >= 0
     log_s = load_logs(pairing.student, group, ids, inside)
-    shares, slopes = divergence(log_s, load_logs(pairing.teacher, group, partners, matched), pairing.beta)
-    return partners, log_s, tl.where(matched, shares, 0.0), tl.where(matched, slopes, 0.0)
+    shares, grads = divergence(log_s, load_logs(pairing.teacher, group, partners, matched), pairing.beta)
+    return partners, log_s, tl.where(matched, shares, 0.0), tl.where(matched, grads, 0.0)
 
 
 @triton.jit
@@ -104,9 +104,9 @@ def compare_matched(pairing: MatchedRows, divergences: tl.tensor) -> None:
     total = tl.full((BLOCK,), 0, tl.float32)
     total_slope = total
     for start in range(0, pairing.student.rows.width, BLOCK):
-        _, _, shares, slopes = _compare(pairing, group, start + tl.arange(0, BLOCK))
+        _, _, shares, grads = _compare(pairing, group, start + tl.arange(0, BLOCK))
         total += shares
-        total_slope += slopes
+        total_slope += grads
     tl.store(divergences + 2 * group, tl.sum(total))
     tl.store(divergences + 2 * group + 1, tl.sum(total_slope))
 
@@ -135,13 +135,13 @@ def merged_gradient(
         ids = start + tl.arange(0, BLOCK)
         logits = tl.load(rows.logits + row * rows.width + ids, ids < rows.width, 0.0)
         if is_base:
-            partners, log_s, _, slopes = _compare(pairing, group, ids)
+            partners, log_s, _, grads = _compare(pairing, group, ids)
             sign = tl.load(signs + group * rows.width + ids, partners == RANKED, 0).to(tl.float32)
-            slopes = divergence_weight * slopes + distance_weight * sign * tl.exp(log_s)
+            grads = divergence_weight * grads + distance_weight * sign * tl.exp(log_s)
         else:
             # This row's token scales the whole vector.
-            slopes = tl.where(ids == tl.load(rows.ids + row), total_slope, 0.0)
-        slopes -= total_slope * tl.exp(log_probabilities(rows, row, logits))
+            grads = tl.where(ids == tl.load(rows.ids + row), total_slope, 0.0)
+        grads -= total_slope * tl.exp(log_probabilities(rows, row, logits))
         write_gradient(
-            rows, row, ids, logits, tl.where(ids < rows.compared, weight * slopes, 0.0), token_weights
+            rows, row, ids, logits, tl.where(ids < rows.compared, weight * grads, 0.0), token_weights
         )

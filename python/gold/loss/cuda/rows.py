@@ -94,10 +94,10 @@ def log_probabilities(rows: Rows, row: tl.tensor, logits: tl.tensor) -> tl.tenso
 
 @triton.jit
 def write_gradient(
-    rows: Rows, row: tl.tensor, ids: tl.tensor, logits: tl.tensor, slopes: tl.tensor, weights: tl.tensor
+    rows: Rows, row: tl.tensor, ids: tl.tensor, logits: tl.tensor, grads: tl.tensor, weights: tl.tensor
 ) -> None:
-    """Replaces `logits` by the gradient of the cross-entropy plus `slopes`, those in the tempered logits."""
-    gradient = slopes * rows.inverse_temperature
+    """Replaces `logits` by the gradient of the cross-entropy plus `grads`, those in the tempered logits."""
+    gradient = grads * rows.inverse_temperature
     weight = tl.load(weights + row)
     if weight != 0:
         norms = rows.norms + row * NORMS

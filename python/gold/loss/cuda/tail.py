@@ -1,4 +1,4 @@
-"""Fills in a teacher's rows of which only a top k is known. `gold.loss.tail` has the definition."""
+"""Fills in a teacher's rows of which only a top k is known. `gold.loss.top_k` has the top_k."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gold import _core
-from gold.loss import tail as definition
+from gold.loss import top_k
 from gold.loss.chunks import Chunk
 from gold.loss.cuda.elements import BLOCK, program
 from gold.loss.cuda.first_atoms import MANY_TOKENS, AtomRows, load_atoms, pool_first_atoms
@@ -20,7 +20,7 @@ from gold.loss.objective import Objective
 from gold.loss.top_k import TopK
 from gold.models.transfer import to_device
 
-FLOOR, LEAST_WEIGHT = tl.constexpr(_core.Tail.FLOOR), tl.constexpr(definition.LEAST_WEIGHT)
+FLOOR, LEAST_WEIGHT = tl.constexpr(_core.Tail.FLOOR), tl.constexpr(top_k.LEAST_WEIGHT)
 # A row holds logarithms of weights until it is finished. These two fit float16, and no weight has them.
 NO_WEIGHT, LISTED = tl.constexpr(-1e4), tl.constexpr(1e4)
 ENTRY_BLOCK = tl.constexpr(128)
@@ -49,7 +49,7 @@ class Tail:
     """The tables of one objective, on one device."""
 
     def __init__(self, objective: Objective, device: torch.device) -> None:
-        (carriers, owners), width = definition.classes(objective), objective.widths[1]
+        (carriers, owners), width = top_k.classes(objective), objective.widths[1]
         sizes = np.bincount(carriers, minlength=width + 1)[:width]
         # The largest classes first, as `pool_first_atoms` wants them. Ids with no class come last.
         order = np.argsort(-sizes, kind="stable")
@@ -75,7 +75,7 @@ class Tail:
             launch(
                 pool_first_atoms, len(logits), by_class, tables["bounds"], tables["by_size"], self._crowded
             )
-        student_rows = to_device(definition.student_rows(chunk), logits.device)
+        student_rows = to_device(top_k.student_rows(chunk), logits.device)
         listed = top.log_probabilities.float().contiguous()
         entries = Entries(top.ids.contiguous(), listed, listed.shape[1], top.log_tails.float(), student_rows)
         filled = logits.new_empty(top.shape, dtype=torch.float16 if logits.itemsize == 2 else torch.float32)

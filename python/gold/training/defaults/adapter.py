@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from gold.models.loading import import_peft
-from gold.teachers.averaged import AveragedTeacher
-from gold.teachers.protocol import Teacher
+from gold.teachers.base import Teacher
+from gold.teachers.self_teaching import AveragedTeacher
 from gold.training.defaults.choices import Choices
 
 _ALL = "all-linear"

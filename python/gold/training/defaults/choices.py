@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
-from gold.options.defaults import TRL_DEFAULTS, is_unset
+from gold.options.fields import TRL_DEFAULTS, is_unset
 
 HEADING = "Chosen for this run. Set a flag to choose otherwise"
 _TOPICS = ("rate", "adapter", "recipe", "prompts", "steps", "lengths", "batch", "held out", "student")

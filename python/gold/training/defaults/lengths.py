@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gold.data.tokenize import ExampleTokenizer
-from gold.options.defaults import is_unset
+from gold.options.fields import is_unset
 from gold.training.defaults.choices import Choices
 
 MOST_TOKENS = 32_768

@@ -9,11 +9,10 @@ from torch.utils.data import IterableDataset
 from transformers import IntervalStrategy
 from transformers.trainer_utils import SaveStrategy
 
-from gold.data.holdout import HeldOut, Prompts
-from gold.data.lineage import Seen, unseen_keys
+from gold.data.holdout import HeldOut, Prompts, Seen, unseen_keys
 from gold.data.scan import preview
 from gold.models.collectives import on_main_process
-from gold.models.sharding.setups import asked_sharding
+from gold.models.sharding import asked_sharding
 from gold.training.defaults.choices import Choices
 
 _HELD_SHARE, _LEAST_HELD, _MOST_HELD = 0.1, 2, 256

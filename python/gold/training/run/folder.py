@@ -12,14 +12,14 @@ from filelock import FileLock, Timeout
 
 from gold.rollout import teacher_answers
 from gold.tokens.adapters import BASE
-from gold.training import completion_log
+from gold.training import reporting
 from gold.training.run import checkpoints, disk, record
 
 # A push to the hub leaves out names that begin with an underscore.
 _LOCK, _STARTING, _EARLIER, _MOVING = "_lock", "_starting", "_earlier", "moving"
 REPORT, ANSWERS, FIRST_ANSWERS = "gold_report.html", "gold_answers.jsonl", "_first_answers.json"
 EVAL_REPORT, EVAL_ANSWERS = "gold_eval.html", "gold_eval.jsonl"
-QUOTING = (completion_log.FILE_NAME, REPORT, ANSWERS, EVAL_REPORT, EVAL_ANSWERS, teacher_answers.FILE_NAME)
+QUOTING = (reporting.FILE_NAME, REPORT, ANSWERS, EVAL_REPORT, EVAL_ANSWERS, teacher_answers.FILE_NAME)
 """The files that quote the data."""
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
 _COMPANIONS = (
@@ -120,7 +120,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def outputs(folder: Path) -> list[Path]:
-    return [*checkpoints.listed(folder), *student_files(folder), *folder.glob(completion_log.FILE_NAME)]
+    return [*checkpoints.listed(folder), *student_files(folder), *folder.glob(reporting.FILE_NAME)]
 
 
 def set_aside(folder: Path, paths: Sequence[Path]) -> Path | None:
@@ -130,7 +130,7 @@ def set_aside(folder: Path, paths: Sequence[Path]) -> Path | None:
         return None
     # After a kill, the rest of a run joins what was moved before.
     moving.mkdir(parents=True, exist_ok=True)
-    for path in _matching(folder, [record.FILE_NAME, completion_log.FILE_NAME]):
+    for path in _matching(folder, [record.FILE_NAME, reporting.FILE_NAME]):
         if path not in paths:
             shutil.copyfile(path, moving / path.name)
     for path in paths:

@@ -13,12 +13,11 @@ from transformers import TrainingArguments
 
 import gold
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
-from gold.models.identity import base_fingerprint, describe, digest, weights_fingerprint
-from gold.models.origin import origin_of
-from gold.models.sharding.setups import asked_sharding
+from gold.models.origin import base_fingerprint, describe, digest, origin_of, weights_fingerprint
+from gold.models.sharding import asked_sharding
 from gold.options.credentials import without_credentials
-from gold.options.defaults import TRL_DEFAULTS
-from gold.options.several import OWN_OPTIONS
+from gold.options.fields import TRL_DEFAULTS
+from gold.options.teachers import OWN_OPTIONS
 from gold.tokens.adapters import RECORD
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.build import Recorded, Run
@@ -94,7 +93,7 @@ def with_choices(record: Record, parts: Run, args: GOLDConfig) -> Record:
     if parts.training:
         excerpts = repr(sorted((parts.training.excerpts or {}).items()))
         fingerprints["split_of_long_rows"] = digest([excerpts.encode()])
-    if parts.training and parts.training.pictured:
+    if parts.training and parts.training.num_image_rows:
         fingerprints["training_images"] = parts.training.images_fingerprint
     teachers = _teachers(parts)
     return {

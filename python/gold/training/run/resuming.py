@@ -1,11 +1,10 @@
 """Which checkpoint a run goes on from, and what becomes of settings that have changed since."""
 
 import json
-import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,8 @@ from transformers.trainer_utils import has_length
 
 from gold.config import GOLDConfig
 from gold.data.order import set_epoch
-from gold.training import completion_log
+from gold.quiet import without_message
+from gold.training import reporting
 from gold.training.defaults.memory import rows_of_a_step
 from gold.training.run import checkpoints, record
 from gold.training.run import folder as run_folder
@@ -50,7 +50,6 @@ _DATA_SETTINGS = (
 # A finished run may be opened on another machine, only to save and judge its student.
 _OF_THE_MACHINE = {"processes", "use_cpu", "bf16"}
 _OF_THE_BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
-_TRAINERS_LOGGER = logging.getLogger("transformers.trainer")
 
 
 def choose(
@@ -210,19 +209,11 @@ class Resumption(TrainerCallback):
             run_folder.student_files(folder) if others or self._changes or is_other_folder else []
         )
 
-    @contextmanager
-    def finding_best_checkpoint(self) -> Iterator[None]:
+    def finding_best_checkpoint(self) -> AbstractContextManager[None]:
         """Drops Trainer's message that the best checkpoint is gone, if it has only moved with its folder."""
-        has_moved = bool(self._best) and (self.checkpoint.parent / self._best).is_dir()
-
-        def is_true(entry: logging.LogRecord) -> bool:
-            return not (has_moved and str(entry.msg).startswith(f"The best checkpoint {self._old_best} "))
-
-        _TRAINERS_LOGGER.addFilter(is_true)
-        try:
-            yield
-        finally:
-            _TRAINERS_LOGGER.removeFilter(is_true)
+        if self._best and (self.checkpoint.parent / self._best).is_dir():
+            return without_message("transformers.trainer", f"The best checkpoint {self._old_best} ")
+        return nullcontext()
 
     def _check_place_in_data(self, saved: record.Record, is_stream: bool) -> None:
         """A checkpoint knows its place in the data only as a number of steps."""
@@ -272,7 +263,7 @@ class Resumption(TrainerCallback):
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         self._claim_folder(self)
         if state.is_world_process_zero:
-            completion_log.rewind(self._folder, self.step)
+            reporting.rewind(self._folder, self.step)
 
 
 def _changed_data_settings(saved: record.Record, current: record.Record) -> str:

@@ -1,0 +1,145 @@
+"""Which rows are scored, and how `gold eval` reads them, so that no student is judged on what it learnt."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from gold.data.holdout import VERSION, Prompts, Subset, lineage_of, trained_on, unseen_keys
+from gold.data.messages import by_plain_name
+from gold.data.scan import STREAM_PREVIEW, preview
+from gold.options.data import ColumnOptions
+from gold.options.fields import changed
+from gold.training.run.record import Record
+
+_COLUMNS = (
+    "dataset_prompt_field",
+    "dataset_completion_field",
+    "dataset_messages_field",
+    "dataset_text_field",
+)
+
+
+def unseen_rows(
+    rows: Any, columns: ColumnOptions, size: float | None, records: Mapping[str, Record]
+) -> tuple[Any, bool]:
+    """Returns the rows that no student was trained on, and True. If it learnt them all, `rows` and False.
+
+    `size` is `dataset_test_size`. Without it, rows are left out only if they are a student's training data.
+    """
+    held_by_student, are_unseen = {}, True
+    for name, record in records.items():
+        numbers = _held_by_run(rows, _columns_of_run(record, columns, rows), size, name, record)
+        if numbers:
+            held_by_student[name] = numbers
+        elif numbers is not None:
+            warnings.warn(f"{name} learnt from this data, and none of it was held out", stacklevel=1)
+            are_unseen = False
+    if not held_by_student:
+        return rows if size is None else Prompts(rows, columns).hold_out(size).of(rows), are_unseen
+    shared = set.intersection(*held_by_student.values())
+    if not shared:
+        raise ValueError(f"no row was held out from all of {list(held_by_student)}: score them on other data")
+    if size is None and len(shared) < len(rows):
+        warnings.warn(
+            f"{' and '.join(held_by_student)} learnt from this data, so only the {len(shared):,} rows that "
+            f"were held out are scored. For all {len(rows):,}, set --dataset_test_size 0",
+            stacklevel=1,
+        )
+    return Subset(rows, sorted(shared)), are_unseen
+
+
+def _held_by_run(
+    rows: Any, columns: ColumnOptions, size: float | None, name: str, record: Record
+) -> set[int] | None:
+    """Returns the rows that a student's runs held out.
+
+    None if its record does not tell, as for other data.
+    """
+    if "held_out" not in record:
+        return None if size is None else Prompts(rows, columns, version=1).hold_out(size).numbers
+    held_out = record["held_out"]
+    prompts = Prompts(rows, columns, held_out["version"] if held_out else VERSION)
+    unseen = unseen_keys(lineage_of(record), prompts)
+    if unseen is not None:
+        return prompts.pick(len(rows) if size is None else size, unseen).numbers
+    if size is None:
+        return None
+    if held_out is None:
+        warnings.warn(f"the run of {name} held no rows out, so it may have seen these", stacklevel=1)
+        return None
+    return prompts.pick(size, held_out["keys"]).numbers or None
+
+
+def untrained_rows(test: Any, training: Any, columns: ColumnOptions) -> tuple[Any, bool]:
+    """Returns the rows of the `test` split whose prompts are not in `training`, and whether there are any.
+
+    If there are none, all rows come back.
+    """
+    leaked = trained_on(preview(test, "the test split"), preview(training, "the training split"), columns)
+    if len(leaked) == len(test):
+        warnings.warn("every prompt of the test split is in the training split too", stacklevel=1)
+    elif leaked:
+        warnings.warn(
+            f"{len(leaked):,} of the {len(test):,} test rows have prompts of the training split, and are "
+            "not scored",
+            stacklevel=1,
+        )
+        return Subset(test, sorted(set(range(len(test))) - leaked)), True
+    return test, len(leaked) < len(test)
+
+
+def adopt_reading(args: Any, records: Mapping[str, Record], rows: Any) -> None:
+    """Has `gold eval` read `rows` as the students' runs read theirs, unless its `args` say otherwise."""
+    settings = {name: record.get("settings", {}) for name, record in records.items()}
+    has_context = {name: own for name, own in settings.items() if own.get("use_privileged_context")}
+    # Or else a student would be shown the column that was only for its teacher.
+    if has_context and not args.use_privileged_context:
+        args.use_privileged_context = True
+        args.privileged_context_column = _agreed("privileged_context_column", has_context)
+        if args.teacher is not None:
+            args.teacher_prompt_template = _agreed("teacher_prompt_template", has_context)
+    for name in ("chat_prompts", "reasoning"):
+        if getattr(args, name) is None:
+            setattr(args, name, _agreed(name, settings))
+    for name in _COLUMNS:
+        in_use = {run: own for run, own in settings.items() if _names_a_column(own, name, rows)}
+        if in_use and not changed(args, [name]):
+            setattr(args, name, _agreed(name, in_use))
+    if args.teacher is not None and args.teacher_system_prompt is None:
+        teacher = Path(args.teacher).name
+        its_runs = {
+            run: settings[run]
+            for run, record in records.items()
+            if Path(record["teacher"]["name"]).name == teacher
+        }
+        args.teacher_system_prompt = _agreed("teacher_system_prompt", its_runs)
+
+
+def _agreed(name: str, settings: Mapping[str, Record]) -> Any:
+    """Returns the value of the option `name` in those runs that set it. Raises if they differ."""
+    values = {run: own[name] for run, own in settings.items() if own.get(name) is not None}
+    if len(set(values.values())) > 1:
+        raise ValueError(f"the students were trained with different values of {name}, {values}. Set --{name}")
+    return next(iter(values.values()), None)
+
+
+def _columns_of_run(record: Record, given: ColumnOptions, rows: Any) -> ColumnOptions:
+    """Returns a run's own column options if they find its prompts in `rows`, and otherwise `given`."""
+    own, settings = copy.copy(given), record.get("settings", {})
+    for name in (*_COLUMNS, "use_privileged_context", "privileged_context_column"):
+        setattr(own, name, settings.get(name, getattr(ColumnOptions, name)))
+    if vars(own) == vars(given) or unseen_keys(lineage_of(record), Prompts(rows, own)) is None:
+        return given
+    return own
+
+
+def _names_a_column(settings: Record, name: str, rows: Any) -> bool:
+    """Whether a run set the option `name` to a column that `rows` have too."""
+    column = settings.get(name)
+    if column is None or column == getattr(ColumnOptions, name):
+        return False
+    first_rows = islice(preview(rows, "the data"), STREAM_PREVIEW)
+    return any(column.strip().lower() in by_plain_name(row) for row in first_rows if isinstance(row, Mapping))

@@ -1,0 +1,335 @@
+"""Ways to score an answer against its reference."""
+
+import ast
+import json
+import math
+import re
+import statistics
+import threading
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
+from numbers import Real
+from typing import Any
+from unicodedata import normalize
+
+import numpy as np
+from math_verify import LatexExtractionConfig, parse, verify
+
+from gold.rollout.answers import Row
+from gold.rollout.functions import USER_ERRORS, FunctionError, call, load_function, own_copy
+
+# Finds the last number or formula of a text, and has math-verify compare two of them.
+
+
+UNSIGNED = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+"
+SIGN = r"(?<![\w)])[-−–]"
+_BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
+# What is read by LaTeX's rules wherever it stands: \frac{3}{4}, \frac34, \sqrt{2}, \pi and powers.
+_COMMAND = (
+    rf"(?:\\[dt]?frac *(?:{_BRACES}|\d) *(?:{_BRACES}|\d)|\\sqrt(?:\[\d+\])? *(?:{_BRACES}|\d+)|\\pi\b"
+    rf"|(?:\\times|\\cdot|×) *10(?=\^)|(?<=\d)\^(?:{_BRACES}|-?\d+))"
+)
+_TERM = rf"(?:(?:{UNSIGNED}) ?)?{_COMMAND}(?: ?{_COMMAND})*(?:/\d+)?"
+_PLUS = r" ?[-+−] ?"
+# The 2 of cm^2 or of a_{2} is no number of its own.
+_NO_INDEX = r"(?<![\d^_])(?<![\^_]\{)"
+_CANDIDATE = re.compile(
+    # As in Markdown, "$5 or $6" is money: a formula has no space inside its dollars, and no digit after them.
+    r"(?P<formula>\$\$[^$]+\$\$|(?<!\\)\$(?!\s)(?:[^$\n\\]|\\.)+(?<!\s)\$(?!\d)"
+    r"|\\\((?:(?!\\[()]).)+\\\)|\\\[(?:(?!\\[][])[\s\S])+\\\])"
+    # LaTeX with nothing around it, such as 1 + 2\sqrt{3}.
+    rf"|(?P<bare>(?:{SIGN})?(?:\d+{_PLUS})?{_TERM}(?:{_PLUS}(?:{_TERM}|{UNSIGNED}))*)"
+    rf"|(?P<sign>{SIGN})?(?:(?P<whole>\d+) (?=\d+/\d))?[$€£]?{_NO_INDEX}(?P<digits>{UNSIGNED})"
+    rf"(?:(?P<exponent>[eE][-+]?\d{{1,3}}\b)|(?: ?/ ?|:)(?P<denominator>{UNSIGNED}))?"
+)
+_HAS_NUMBER = re.compile(rf"{_NO_INDEX}\d|\^|\\pi|\\infty")
+_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_BOXED = re.compile(rf"\\boxed *{_BRACES}")
+_TEXT = re.compile(rf"\\(?:text|mathrm|mbox) *{_BRACES}|\\[a-zA-Z]+")
+_PROSE = re.compile(r"[^\W\d]{2}|[^\x20-\x7e]|[#$:]")
+_NOTATION = re.compile(r"[\\^+]|^[(\[].*,|[a-z] *-|^[-\d. ]+,[-\d., ]+$")
+_SECONDS = 5
+_LONGEST_FORMULA = 2000
+
+
+def have_same_last_number(answer: str, reference: str) -> bool:
+    """False too if either has none."""
+    found, wanted = _last_value(answer), _last_value(reference)
+    if found is None or wanted is None:
+        return False
+    # math-verify would round both to six decimals.
+    if isinstance(found, Decimal) and isinstance(wanted, Decimal):
+        return found == wanted
+    found, wanted = (_parse(f"{each:f}") if isinstance(each, Decimal) else each for each in (found, wanted))
+    return verify(wanted, found, timeout_seconds=_time_limit())
+
+
+def _last_value(text: str) -> Any:
+    """A plain number as a Decimal, anything else as math-verify has parsed it, or None.
+
+    The last box counts, if there is one. Then a text that is all one formula, as a data set's answers are.
+    """
+    text = text.replace("{,}", ",").replace("\\%", "%").strip()
+    text = re.sub(r"√ ?(\d+)", r"\\sqrt{\1}", text).replace("π", "\\pi ").strip()
+    text = _VULGAR_FRACTION.sub(lambda found: " " + normalize("NFKC", found[0]).replace("⁄", "/"), text)
+    # Several answers, as in $1$, $2$, are one list.
+    text = re.sub(r"(?<=\S)\$, ?\$", ", ", text)
+    boxes = _BOXED.findall(text)
+    if boxes:
+        text = boxes[-1].partition("{")[2][:-1]
+        # A box may hold words, as in \boxed{\text{5 apples}}.
+        is_formula = not text.startswith("\\text")
+    else:
+        is_formula = bool(_NOTATION.search(text)) and not _PROSE.search(_TEXT.sub(" ", text))
+    whole = _formula_value(text.removesuffix(".")) if is_formula else None
+    return _last_candidate(text) if whole is None else whole
+
+
+def _last_candidate(text: str) -> Any:
+    for found in reversed(list(_CANDIDATE.finditer(text))):
+        value = _candidate_value(found)
+        if value is not None:
+            return value
+    return None
+
+
+def _candidate_value(found: re.Match[str]) -> Any:
+    if found["bare"]:
+        return _parse(found["bare"])
+    if found["formula"]:
+        formula = re.sub(r"^(\$+|\\[(\[])|(\$+|\\[)\]])$", "", found["formula"])
+        # "So there are 12 values of $n$" ends with 12.
+        if not _HAS_NUMBER.search(formula):
+            return None
+        value = _formula_value(formula)
+        return _last_candidate(formula) if value is None else value
+    sign, digits = "-" if found["sign"] else "", found["digits"].replace(",", "")
+    if found["denominator"]:
+        denominator = found["denominator"].replace(",", "")
+        return _parse(rf"{sign}({found['whole'] or 0} + \frac{{{digits}}}{{{denominator}}})")
+    return Decimal(sign + digits + (found["exponent"] or ""))
+
+
+def _formula_value(formula: str) -> Any:
+    """A percent sign is dropped, as it is in prose."""
+    formula = formula.strip().removesuffix("%")
+    found = _CANDIDATE.fullmatch(formula)
+    return _candidate_value(found) if found and found["digits"] else _parse(formula)
+
+
+def _parse(formula: str) -> Any:
+    """Only as LaTeX, since math-verify's other reader passes what a model wrote to `eval`."""
+    if len(formula) > _LONGEST_FORMULA:
+        return None
+    formula = re.sub("[−–]", "-", formula).replace("×", "\\times ").replace("%", "\\%")
+    formula = re.sub(r"\^(-?\d+)", r"^{\1}", formula)
+    config = [LatexExtractionConfig()]
+    return parse(f"$${formula}$$", config, "no_fallback", parsing_timeout=_time_limit()) or None
+
+
+def _time_limit() -> Any:
+    """math-verify limits the time by a signal, which only the main thread can receive."""
+    return _SECONDS if threading.current_thread() is threading.main_thread() else None
+
+
+Scores = dict[str, float | list[float]]
+"""By name: one number for all rows, or one for each, with NaN for a row that is not scored."""
+Scorer = Callable[[list[str], list[Row]], Scores]
+"""Each row has its `reference`, or None."""
+
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_SIGNED = re.compile(rf"({SIGN})?[$€£]?({UNSIGNED})")
+_WORD = re.compile(rf"{_SIGNED.pattern}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+# As C++ and C#, which are not C.
+_NAME_WITH_SIGNS = re.compile(r"\b[a-z](\+\+|#)(?!\w)")
+_REPEATED_WORDS = 4
+
+
+def words(text: str) -> list[str]:
+    """In lower case, with no punctuation. A number is one, as is a character of an unspaced script."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    in_names = {at for found in _NAME_WITH_SIGNS.finditer(text) for at in range(*found.span())}
+    spaced = "".join(
+        " " if unicodedata.category(c)[0] in "PS" and not (_is_in_number(text, at) or at in in_names) else c
+        for at, c in enumerate(text)
+    )
+    return [str(_value(found)) if found[2] else found[0] for found in _WORD.finditer(spaced)]
+
+
+def _is_in_number(text: str, at: int) -> bool:
+    before, after = text[at - 1 : at], text[at + 1 : at + 2]
+    return after.isdigit() and (
+        text[at] in ".,"
+        if before.isdigit()
+        else text[at] in ".-−–" and not (before.isalnum() or before == ".")
+    )
+
+
+def _value(number: re.Match[str]) -> str:
+    text = format(Decimal(number[2].replace(",", "")), "f")
+    return "-" * bool(number[1]) + (text.rstrip("0").rstrip(".") if "." in text else text)
+
+
+def exact(answer: str, reference: str) -> float:
+    return float(answer.strip() == reference.strip())
+
+
+def contains(answer: str, reference: str) -> float:
+    """As whole words, so that 12 is not in 120."""
+    if not (wanted := words(reference)):
+        return float(reference.strip() in answer if reference.strip() else not answer.strip())
+    return float(f" {' '.join(wanted)} " in f" {' '.join(words(answer))} ")
+
+
+def last_number(answer: str, reference: str) -> float:
+    return float(have_same_last_number(answer, reference))
+
+
+def token_f1(answer: str, reference: str) -> float:
+    return _f1(words(answer), words(reference)) if words(reference) else exact(answer, reference)
+
+
+def json_fields(answer: str, reference: str) -> float:
+    found, wanted = _first_object(answer), _first_object(reference)
+    return 0.0 if found is None or wanted is None else _f1(_fields(found), _fields(wanted))
+
+
+def _f1(found: Sequence[Any], wanted: Sequence[Any]) -> float:
+    shared = (Counter(found) & Counter(wanted)).total()
+    return 2 * shared / (len(found) + len(wanted)) if found or wanted else 1.0
+
+
+def _first_object(text: str) -> Any:
+    """Or the list of objects that it opens, or a text that is one list. It may stand in prose or a fence."""
+    if start := re.search(r'(\[\s*)?\{\s*["}]|\A\s*\[(?=[^{]*\]\s*\Z)', text):
+        with suppress(ValueError, RecursionError):
+            return json.JSONDecoder().raw_decode(text[start.start() :].lstrip())[0]
+    return None
+
+
+def _fields(value: Any, path: tuple[str, ...] = ()) -> list[tuple[Any, ...]]:
+    if isinstance(value, list) and not path:
+        return [field for item in value for field in _fields(item)]
+    if isinstance(value, dict) and (value or not path):
+        return [field for key, item in value.items() for field in _fields(item, (*path, key))]
+    return [(*path, value if type(value) in (int, float) else json.dumps(value, sort_keys=True))]
+
+
+def exact_match(pattern: str | None, answer: str, reference: str) -> float:
+    """With `pattern`, only its last match counts."""
+    reference = reference.strip()
+    # One decimal in a column makes floats of its whole numbers.
+    if re.fullmatch(r"-?\d+\.0", reference) and reference not in answer:
+        reference = reference.removesuffix(".0")
+    if pattern is None:
+        return exact(answer, reference)
+    found, wanted = ([match[0] for match in re.finditer(pattern, text)] for text in (answer, reference))
+    return float(found[-1:] == (wanted[-1:] or [reference]))
+
+
+def repetition(answer: str) -> float:
+    """The share of its runs of four words that came before."""
+    parts = words(answer)
+    runs = [tuple(parts[at : at + _REPEATED_WORDS]) for at in range(len(parts) - _REPEATED_WORDS + 1)]
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+BUILT_IN = {score.__name__: score for score in (exact, contains, last_number, token_f1, json_fields)}
+USUAL = ("exact", "contains", "token_f1")
+
+
+def against_references(name: str, score: Callable[[str, str], float], has_choices: bool = False) -> Scorer:
+    """A scorer that gives `score` of each answer and its reference. A row with none is not scored.
+
+    With `has_choices`, a reference that is a list of texts holds several right answers, and any will do.
+    """
+
+    def best(answer: str, reference: str | None) -> float:
+        if reference is None:
+            return math.nan
+        choices = _right_answers(reference, has_choices)
+        # A model may have learned to write the list itself.
+        if not choices or isinstance(_as_data(answer), list):
+            choices.append(reference)
+        return max(score(answer, choice) for choice in choices)
+
+    return lambda answers, rows: {
+        name: [best(answer, row["reference"]) for answer, row in zip(answers, rows, strict=True)]
+    }
+
+
+def _right_answers(reference: str, has_choices: bool) -> list[str]:
+    """The answers in a reference that only wraps them, as ["14"] does. Of any other, none."""
+    items = _as_data(reference)
+    # SQuAD and the data sets that copy its columns.
+    if isinstance(items, dict) and items.keys() == {"text", "answer_start"}:
+        items = items["text"]
+    if not isinstance(items, list):
+        return []
+    if len(items) == 1 and isinstance(items[0], int | float):
+        return [json.dumps(items[0])]
+    are_texts = all(isinstance(item, str) for item in items)
+    return items if are_texts and (has_choices or len(items) == 1) else []
+
+
+def _as_data(text: str) -> Any:
+    """The list or the object that `text` spells, in JSON or as pandas writes one to a CSV file, or None."""
+    if text.lstrip().startswith(("[", "{")):
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return read(text.strip())
+    return None
+
+
+def load_scorer(name: str, has_choices: bool = False) -> Scorer:
+    """A built-in one, or `file.py:function`. `has_choices` is as for `against_references`."""
+    if name in BUILT_IN:
+        return against_references(name, BUILT_IN[name], has_choices)
+    if ":" not in name:
+        raise ValueError(f"a scorer is one of {', '.join(BUILT_IN)}, or file.py:function, got {name!r}")
+    return partial(_call, name, load_function(name, "scorer"))
+
+
+def _call(name: str, function: Callable[..., Any], answers: list[str], rows: list[Row]) -> Scores:
+    try:
+        result = call(partial(function, list(answers), own_copy(rows)))
+    except USER_ERRORS as error:
+        raise FunctionError(
+            f"the scorer {name}, called with (completions, rows), raised {error!r}"
+        ) from error
+    by_name = result if isinstance(result, Mapping) else {name.rpartition(":")[2]: result}
+    return {str(key): _checked(name, value, len(rows)) for key, value in by_name.items()}
+
+
+def _checked(name: str, result: Any, rows: int) -> float | list[float]:
+    """What the scorer `name` gave, as floats. A row for which it gave None gets NaN."""
+    result = result.tolist() if hasattr(result, "tolist") else result
+    is_by_row = isinstance(result, list | tuple) and len(result) == rows
+    values = result if is_by_row else [result]
+    for row, value in enumerate(values):
+        if value is None and is_by_row:
+            continue
+        if not isinstance(value, Real | np.bool_):
+            raise FunctionError(
+                f"the scorer {name} must return a number, one for each row, or a dict of those, "
+                f"got {result!r:.80}"
+            )
+        if not math.isfinite(value):
+            place = f" for answer {row}" if is_by_row else ""
+            raise FunctionError(
+                f"the scorer {name} gave {value}{place}, which no mean can hold. "
+                "Give a finite number, or None to leave a row out"
+            )
+    numbers = [math.nan if value is None else float(value) for value in values]
+    return numbers if is_by_row else numbers[0]
+
+
+def means(scores: Scores) -> dict[str, float]:
+    """Each scorer's mean over the rows that it scored. One that scored none is left out."""
+    lists = {name: values if isinstance(values, list) else [values] for name, values in scores.items()}
+    kept = {name: [value for value in values if not math.isnan(value)] for name, values in lists.items()}
+    return {name: statistics.fmean(values) for name, values in kept.items() if values}

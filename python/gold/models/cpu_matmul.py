@@ -1,0 +1,206 @@
+"""Sends matrix products on the CPU to the routine that is fastest there, and holds torch's other settings."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gold.models.packing import without_cudnn_attention
+
+# Sends a run's matrix products on the CPU to whichever routine is fastest on this processor.
+
+
+# Below these, the call costs more than oneDNN saves.
+_FEWEST_OPERATIONS, _SHORTEST_SIDE = 1 << 24, 32
+# A result is made in blocks of about this many numbers, since fresh memory for a large one is slow.
+_BLOCK = 1 << 21
+_OPERATORS = ("mm", "mm.out", "addmm", "addmm.out", "addmm_")
+_IN_PLACE = threading.Lock()
+
+
+def prefers_onednn() -> bool:
+    """MKL, torch's default, uses AVX-512 only on Intel's processors. oneDNN uses it wherever it is."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if not has_both or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    limit = os.environ.get("MKL_ENABLE_INSTRUCTIONS", "AVX512")
+    return "intel" not in torch.cpu.get_capabilities()["cpu_name"].lower() or not limit.startswith("AVX512")
+
+
+@contextmanager
+def onednn_products() -> Iterator[None]:
+    """Replaces torch's kernels meanwhile, which reaches the backward pass and slows no other operation."""
+    # An evaluation enters this again, and some versions of torch refuse a second replacement.
+    if not _IN_PLACE.acquire(blocking=False):
+        yield
+        return
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name in _OPERATORS:
+                usual = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+                library.impl(name, partial(_kernel, usual, name == "addmm_"), "CPU", with_keyset=True)
+        yield
+    finally:
+        library._destroy()
+        _IN_PLACE.release()
+
+
+def _kernel(
+    usual: Callable[..., Tensor], in_place: bool, keys: Any, *tensors: Tensor, **options: Any
+) -> Tensor:
+    *added, left, right = tensors
+    out = tensors[0] if in_place else options.get("out")
+    shape = (*left.shape[:1], *right.shape[1:])
+    suits = (
+        left.ndim == right.ndim == 2
+        and left.shape[1] == len(right)
+        and min(*shape, len(right)) >= _SHORTEST_SIDE
+        and left.numel() * shape[1] >= _FEWEST_OPERATIONS
+        and options.keys() <= {"out"}
+        and all(
+            part.dtype == torch.float32 and part.is_cpu for part in (*tensors, left if out is None else out)
+        )
+        and (out is None or out.shape == shape)
+        and all(part.shape in (shape, shape[1:]) for part in added)
+    )
+    return (
+        _multiply(left, right, added[0] if added else None, out)
+        if suits
+        else usual(keys, *tensors, **options)
+    )
+
+
+def _multiply(left: Tensor, right: Tensor, added: Tensor | None, out: Tensor | None) -> Tensor:
+    rows, columns = len(left), right.shape[1]
+    # oneDNN copies a transposed factor, which had better stay in the cache too.
+    if out is None and (added is None or added.ndim == 1) and max(rows * columns, left.numel()) <= 2 * _BLOCK:
+        return _linear(left, right.T, added)
+    out = left.new_empty(rows, columns) if out is None else out
+    height = max(_BLOCK // max(left.shape[1], columns), 512) if rows > columns else rows
+    width = columns if rows > columns else max(_BLOCK // max(left.shape[1], rows), 512)
+    for top in range(0, rows, height):
+        part = left[top : top + height].contiguous()
+        for start in range(0, columns, width):
+            place = slice(top, top + height), slice(start, start + width)
+            block = _linear(part, right[:, place[1]].T, None)
+            if added is None:
+                out[place].copy_(block)
+            else:
+                torch.add(added.expand_as(out)[place], block, out=out[place])
+    return out
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # oneDNN is very slow with a factor that has gaps.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    # It reads a bias as if that had none.
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+# Makes bfloat16 usable on a processor that lacks it, where torch's own products are very slow.
+
+
+_PRODUCTS = {getattr(torch.ops.aten, name) for name in ("mm", "addmm", "bmm", "baddbmm")}
+
+
+class WideProducts(TorchDispatchMode):
+    """Multiplies in float32 and rounds the result, as bfloat16 hardware does. The backward pass too."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.overloadpacket not in _PRODUCTS or types or not all(map(_is_narrow, args)):
+            return func(*args, **kwargs)
+        product: Callable[..., Tensor] = func.overloadpacket.default
+        out = kwargs.pop("out", None)
+        result = product(*(tensor.float() for tensor in args), **kwargs)
+        return result.bfloat16() if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.bfloat16 and value.is_cpu
+
+
+def lacks_bfloat16() -> bool:
+    """With AVX-512 alone oneDNN takes bfloat16, but at a quarter of float32's speed."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx")) and not any(
+        map(features.get, ("avx512_bf16", "amx_bf16", "avx_ne_convert"))
+    )
+
+
+# Speeds up a model's linear layers while it samples on the CPU.
+#
+# torch's usual product copies a weight into a layout of its own on every call, which for the few rows of a
+# sampling step is most of the time. oneDNN, which torch ships, need not.
+
+
+# Beyond this many rows, or below this many weights, the usual product is as fast.
+_MOST_ROWS = 64
+_FEWEST_WEIGHTS = 1 << 16
+# A copy in oneDNN's layout is faster still, and pays for itself over this many steps.
+_FEWEST_STEPS_TO_COPY = 32
+_MOST_BYTES_TO_COPY = 1 << 31
+
+
+def _forward(layer: nn.Linear, weight: Tensor, inputs: Tensor) -> Tensor:
+    if not 0 < inputs.numel() <= _MOST_ROWS * layer.in_features or inputs.dtype != torch.float32:
+        return nn.Linear.forward(layer, inputs)
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, layer.bias, "none", [], "")
+
+
+def _suits(layer: nn.Linear) -> bool:
+    weight = layer.weight
+    is_plain = type(layer) is nn.Linear and "forward" not in vars(layer) and type(weight) is nn.Parameter
+    return is_plain and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _FEWEST_WEIGHTS
+
+
+@contextmanager
+def fast_linear_layers(model: nn.Module, rows: int, steps: int) -> Iterator[None]:
+    """For `steps` steps of `rows` rows, with no gradient and no change to the weights."""
+    is_usable = torch.backends.cpu.get_cpu_capability().startswith("AVX") and all(
+        hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
+    )
+    layers = []
+    if is_usable and rows <= _MOST_ROWS and not torch.is_autocast_enabled("cpu"):
+        layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and _suits(layer)]
+    copies = (
+        steps >= _FEWEST_STEPS_TO_COPY and sum(layer.weight.nbytes for layer in layers) <= _MOST_BYTES_TO_COPY
+    )
+    try:
+        for layer in layers:
+            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows) if copies else layer.weight
+            vars(layer)["forward"] = partial(_forward, layer, weight)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+# The settings of torch under which a run's models are fastest.
+
+
+@contextmanager
+def torch_optimizations(args: Any) -> Iterator[None]:
+    """For forward and backward passes both, since gradient checkpointing must repeat the same kernels."""
+    with ExitStack() as stack:
+        stack.enter_context(without_cudnn_attention())
+        if args.device.type == "cpu" and prefers_onednn():
+            stack.enter_context(onednn_products())
+        if args.torch_compile:
+            # The `kernels` package sets a variable in each layer, which would keep checkpointed ones eager.
+            stack.enter_context(
+                torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+            )
+        elif args.device.type == "cpu" and args.bf16 and lacks_bfloat16():
+            stack.enter_context(WideProducts())
+        yield

@@ -1,0 +1,100 @@
+"""A teacher is anything that can say how likely each next token of a text is."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gold.data.example import Example
+from gold.data.tensors import Pixels
+from gold.generation.base import Generator
+from gold.loss.projections import Distributions
+from gold.loss.top_k import TopK
+from gold.models.profile import Profile
+from gold.vllm.scoring import Text
+
+
+class Request(NamedTuple):
+    """One batch in the teacher's own ids, padded on the right. It holds nothing of the student's."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    positions: NDArray[np.int64]
+    """In the flattened rows, the positions whose next token is to be predicted."""
+    examples: Sequence[Example]
+    pixels: Pixels | None = None
+
+    def only(self, rows: NDArray[np.int64]) -> "Request":
+        """Returns the request for just those `rows`, which are in order and hold all of the positions."""
+        if len(rows) == len(self.input_ids):
+            return self
+        width = self.input_ids.shape[1]
+        positions = np.searchsorted(rows, self.positions // width) * width + self.positions % width
+        examples = [self.examples[row] for row in rows] if self.examples else ()
+        return Request(self.input_ids[rows], self.attention_mask[rows], positions, examples, self.pixels)
+
+    def texts(self) -> list[Text]:
+        """Every row without its padding. One may have nothing to score."""
+        rows, columns = np.divmod(self.positions + 1, self.input_ids.shape[1])
+        is_real = self.attention_mask.cpu().numpy() != 0
+        places = is_real.cumsum(axis=1) - 1
+        return [
+            Text(ids[is_real[row]].tolist(), places[row, columns[rows == row]].tolist())
+            for row, ids in enumerate(self.input_ids.cpu().numpy())
+        ]
+
+
+class UnavailableError(ConnectionError):
+    """All processes have given up on the teacher, before the step changed any weight."""
+
+
+class Teacher(Protocol):
+    """All processes make each call together."""
+
+    @property
+    def model(self) -> Any:
+        """The weights that this process holds, or None."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it works while this process does. It is then asked a step ahead, and waited for late."""
+
+    @property
+    def profile(self) -> Profile:
+        """The size of its vocabulary, its stop tokens and how much it can read."""
+
+    def submit(self, request: Request) -> AbstractContextManager[Distributions]:
+        """May start the work, ahead of the step. Entering the result waits for it."""
+
+    @property
+    def generator(self) -> Generator | None:
+        """What writes its own completions, if it can."""
+
+    def describe(self) -> dict[str, Any]:
+        """For the record: a `name`, `revision`, `commit` and `fingerprint`."""
+
+
+# Stands in for the teacher of a run that learns from rewards alone.
+
+
+@dataclass
+class NullTeacher:
+    """It has no scores for any token, as a store of text has none."""
+
+    profile: Profile
+    model: Any = None
+    is_remote, generator = False, None
+
+    def submit(self, request: Request) -> AbstractContextManager[Distributions]:
+        realised = request.input_ids.flatten()[request.positions + 1].tolist()
+        none: list[Any] = [()] * len(realised)
+        return nullcontext(
+            TopK.of_lists(realised, none, none, self.profile.head_width, [0.0] * len(realised))
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "rewards alone", "revision": None, "commit": None, "fingerprint": "none"}

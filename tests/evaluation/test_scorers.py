@@ -1,0 +1,144 @@
+import pytest
+
+from gold.evaluation.options import JudgingOptions
+from gold.evaluation.scorers import BUILT_IN, load_scorer, means, repetition
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "reference", "score"),
+    [
+        ("exact", " Paris\n", "Paris", 1),
+        ("exact", "paris", "Paris", 0),
+        ("contains", "The capital is **Paris**.", "paris", 1),
+        ("contains", "It is 120, or 0.12, or -12.", "12", 0),
+        ("contains", "It costs $1,200.00.", "1200", 1),
+        ("contains", "I do not know", "no", 0),
+        ("contains", "首都是北京。", "北京", 1),
+        ("contains", "यह दिल्ली है।", "दिल्ली", 1),
+        ("contains", "anything", "", 0),
+        ("contains", "It is 5", ".5", 0),
+        ("contains", "It is 0.5", ".5", 1),
+        ("last_number", "It is –5", "5", 0),
+        ("json_fields", 'For {x}: {"a": 1}', '{"a": 1}', 1),
+        ("json_fields", '[{"a": 1}, {"a": 2}]', 'So: [{"a": 1}, {"a": 3}]', 0.5),
+        ("json_fields", "[1, 2]", "[1, 2]", 1),
+        ("json_fields", '[1] says {"a": 1}', '{"a": 1}', 1),
+        ("contains", "I use C#", "C++", 0),
+        ("contains", "I use C++.", "c++", 1),
+        ("last_number", "√2", "2", 0),
+        ("last_number", "so 3π", "3", 0),
+        ("last_number", "It is 2√2 long", r"\sqrt{8}", 1),
+        ("contains", "Use +", "+", 1),
+        ("last_number", "3 + 4 = 7.", "so\n#### 7.0", 1),
+        ("last_number", "It is 1,234.50 now", "1234.5", 1),
+        ("last_number", "10-3", "3", 1),
+        ("last_number", "It fell by -$3", "3", 0),
+        ("last_number", "100", "1", 0),
+        ("last_number", "none", "none", 0),
+        ("last_number", "1/2", "3/2", 0),
+        ("last_number", "So it is 1 / 2.", "0.5", 1),
+        ("last_number", "It is 1/2", "2", 0),
+        ("last_number", r"-\frac{3}{4}", r"\frac{3}{4}", 0),
+        ("last_number", r"That gives -\frac{3}{4} in all", r"$-0.75$", 1),
+        ("last_number", r"That gives \frac{3}{4} in all", "4", 0),
+        ("last_number", r"It is $\sqrt{2}$.", "2", 0),
+        ("last_number", r"It is \(2\sqrt{2}\).", r"\sqrt{8}", 1),
+        ("last_number", "That makes 2^10 ways", "1,024", 1),
+        ("last_number", "About 3 × 10^5 km", "300000", 1),
+        ("last_number", "It is 1e-7", "2e-7", 0),
+        ("last_number", "It is 1e3", "1000", 1),
+        ("last_number", "0.0000001", "0.0000002", 0),
+        ("last_number", r"Not \boxed{3} but \boxed{\frac{1}{2}}, by step 4", "1/2", 1),
+        ("last_number", r"\boxed{12.5\%}", "12.5", 1),
+        ("last_number", r"\boxed{\$1{,}200}", "1200", 1),
+        ("last_number", r"\boxed{(3, 2)}", "(1, 2)", 0),
+        ("last_number", r"So $\boxed{2n-2}$", "2 n-2", 1),
+        ("last_number", "Pens cost $5 and ink $6.", "6", 1),
+        ("last_number", "There are 12 values of $n$", "12", 1),
+        ("last_number", "So $x = 3 + 4 = 7$.", "7", 1),
+        ("last_number", "3 + 4 = 7", "4", 0),
+        ("last_number", "Yes (5 of them)", "5", 1),
+        ("last_number", "It takes 2 1/2 cups", "2.5", 1),
+        ("last_number", "It takes 2½ cups", "5/2", 1),
+        ("last_number", "The area is 25 cm^2", "25", 1),
+        ("last_number", "The ratio is 3:4", "5:4", 0),
+        ("last_number", r"So it is 1 + \sqrt{2}", r"$\sqrt{2}$", 0),
+        ("last_number", r"So it is 1 + \sqrt{2}", r"1+\sqrt{2}", 1),
+        ("last_number", "$12$, $84$", "$69$,$84$", 0),
+        ("last_number", r"\boxed{84, 69}", "$69$,$84$", 1),
+        ("last_number", r"\boxed{\text{5 apples}}", "5", 1),
+        ("token_f1", "Tom lives in Oslo.", "oslo", 0.4),
+        ("token_f1", "a a a a", "a", 0.4),
+        ("json_fields", 'Here:\n```json\n{"a": 1.0, "b": {"c": "x"}}\n```', '{"b": {"c": "y"}, "a": 1}', 0.5),
+        ("json_fields", '{"a": true}', '{"a": 1}', 0),
+        ("json_fields", '{"a": {"b": 1}', '{"b": 1}', 0),
+    ],
+)
+def test_a_score(name, answer, reference, score):
+    assert BUILT_IN[name](answer, reference) == pytest.approx(score)
+
+
+def test_repetition_counts_runs_of_words_that_came_before():
+    assert [repetition(text) for text in ("", "one two three four five", "a b " * 3 + "a")] == [0, 0, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("0.5", {"f": 0.5}),
+        ("[c == r['reference'] for c, r in zip(completions, rows)]", {"f": [1, 0]}),
+        ("{'a': 1, 'b': [2, 3]}", {"a": 1, "b": [2, 3]}),
+        ("[1]", "one for each row"),
+        ("'1'", "must return a number"),
+        ("[1, -float('inf')]", "own.py:f gave -inf for answer 1"),
+        ("{'a': float('nan')}", "own.py:f gave nan"),
+        ("__import__('sys').exit()", "raised SystemExit"),
+        ("1 / 0", "own.py:f, called with .* raised ZeroDivisionError"),
+    ],
+)
+def test_a_users_function(tmp_path, body, expected):
+    (tmp_path / "own.py").write_text(f"def f(completions, rows):\n    return {body}")
+    score, arguments = load_scorer(f"{tmp_path}/own.py:f"), (["a", "b"], [{"reference": "a"}] * 2)
+    if isinstance(expected, dict):
+        assert score(*arguments) == expected
+    else:
+        with pytest.raises(ValueError, match=expected):
+            score(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "column", "score"),
+    [
+        ("14", '["14"]', None, 1),
+        ("14", "[14]", "right", 1),
+        ("14", "['14']", "right", 1),
+        ('["14"]', '["14"]', "right", 1),
+        ("4", '["14"]', "right", 0),
+        ("4", r'["\\frac{3}{4}"]', "right", 0),
+        ("14", '["fourteen", "14"]', "right", 1),
+        ("14", '{"text": ["14"], "answer_start": [3]}', "right", 1),
+        ("14", '["13", "14"]', None, 0),
+        ("14", "[13, 14]", "right", 0),
+    ],
+)
+def test_a_cell_may_hold_its_right_answers_in_a_list(answer, reference, column, score):
+    options = JudgingOptions(["exact", "last_number"], column)
+    assert set(means(options.score([answer], [{}], [reference])).values()) == {score}
+
+
+def test_every_scorer_counts_whatever_its_name_and_has_rows_of_its_own(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.py").write_text(
+            "def score(completions, rows):\n"
+            f"    return [row['items'].pop() + {name == 'b'} for row in rows]\n"
+            "async def loss(completions, rows):\n"
+            "    return [None, 3]\n"
+        )
+    names = [f"{tmp_path}/{name}" for name in ("a.py:score", "b.py:score", "a.py:loss")]
+    rows = [{"items": [1, 5]}] * 2
+    assert means(JudgingOptions(names).score(["x", "y"], rows, [None] * 2)) == {
+        "score": 5,
+        "score_2": 6,
+        "loss_2": 3,
+    }
+    assert rows[0] == {"items": [1, 5]}
