@@ -39,6 +39,7 @@ CHECKPOINTING_NAMES = ("gradient_checkpointing", "activation_checkpointing")
 _NEEDED_BY_TRANSFORMERS = (
     *("learning_rate", "warmup_steps", "num_train_epochs", "gradient_accumulation_steps", "save_steps"),
     *("per_device_train_batch_size", "per_device_eval_batch_size", "eval_strategy", "save_strategy"),
+    "max_grad_norm",
 )
 
 
@@ -83,6 +84,7 @@ class GOLDConfig(
 
     learning_rate: float = chosen("The peak learning rate. Unset: from the student's weights.")
     warmup_steps: float = chosen("Steps until that peak, or their share if below 1. Unset: a tenth.")
+    max_grad_norm: float = chosen("The longest gradient of a step, or 0. Unset: what suits the chosen rate.")
     num_train_epochs: float = chosen("Passes over the training rows. Unset: from their number.")
     per_device_train_batch_size: int = chosen("Rows at a time in a process. Unset: what fits, up to 8.")
     per_device_eval_batch_size: int = chosen("Rows at a time when evaluating. Unset: what fits, up to 8.")

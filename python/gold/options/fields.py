@@ -15,6 +15,7 @@ UNSET_LENGTH = -1
 TRL_DEFAULTS: dict[str, Any] = {
     "learning_rate": 1e-7,
     "warmup_steps": 0,
+    "max_grad_norm": 1.0,
     "num_train_epochs": 3.0,
     "per_device_train_batch_size": 8,
     "per_device_eval_batch_size": 8,

@@ -66,6 +66,15 @@ def test_an_adapter_covers_all_linear_layers_unless_told_otherwise(plain_trainer
     assert adapted(LoraConfig(target_modules=["k_proj"])) == {"k"}
 
 
+def test_a_plain_run_at_golds_rate_is_clipped_alike_with_and_without_cross_entropy(plain_trainer, rows):
+    def clip(answers=False, **settings):
+        return plain_trainer(train_dataset=rows(12, answers), **settings).args.max_grad_norm
+
+    assert (clip(), clip(answers=True), clip(uld_crossentropy_weight=1.0)) == (0.25, 1.0, 0.5)
+    assert clip(learning_rate=1e-4) == clip(lmbda=1.0) == clip(defaults="trl") == 1.0
+    assert clip(max_grad_norm=0.0) == 0.0
+
+
 def test_the_rate_of_the_users_own_optimizer_is_the_runs(plain_trainer, student):
     model = AutoModelForCausalLM.from_pretrained(student)
     trainer = plain_trainer(model=model, optimizers=(torch.optim.SGD(model.parameters(), lr=0.25), None))

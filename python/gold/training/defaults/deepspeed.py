@@ -11,6 +11,7 @@ _KEYS = {
     "per_device_train_batch_size": "train_micro_batch_size_per_gpu",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
     "learning_rate": "optimizer.params.lr",
+    "max_grad_norm": "gradient_clipping",
     "warmup_steps": "scheduler.params.warmup_num_steps",
 }
 

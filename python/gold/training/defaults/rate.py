@@ -1,4 +1,4 @@
-"""The learning rate, from the student's own weights.
+"""The learning rate, from the student's own weights, and the clipping that goes with it.
 
 Adam moves every weight by about the rate at each step. So the rate has to follow the size of the weights,
 and to fall with the width, since a wider layer adds up more of those moves.
@@ -19,6 +19,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from gold.models.collectives import on_main_process
 from gold.models.loading import is_name
+from gold.options.fields import TRL_DEFAULTS
 from gold.tokens.adapters import without_adapter
 from gold.training.defaults.choices import Choices
 
@@ -26,6 +27,8 @@ from gold.training.defaults.choices import Choices
 _STEP = 2.0
 _ADAPTER_FACTOR = 10.0
 _OWN_TEACHER_FACTOR = 0.25
+# The longest gradient, for each unit of the loss's weights.
+_CLIP = 0.25
 _USUAL_LORA_ALPHA = 32
 _USUAL_WEIGHT_SIZE = 0.02
 _HIGHEST_RATE = 1e-2
@@ -51,6 +54,20 @@ def choose_rate(choices: Choices, student: Student, optimizer: Any) -> None:
         choices.insist(learning_rate=float(optimizer.param_groups[0]["lr"]))
     rate, reason = suited_rate(student) if choices.is_open("learning_rate") else (None, "")
     choices.choose("rate", reason, learning_rate=rate)
+    _choose_clipping(choices, is_rate_chosen=rate is not None)
+
+
+def _choose_clipping(choices: Choices, is_rate_chosen: bool) -> None:
+    """Clips a plain run's gradients well below their first lengths.
+
+    Adam divides a step by the gradients that it remembers, and a short run never forgets its first. They are
+    far longer than those of the last, rare mistakes, which would otherwise hardly move the student.
+    """
+    args = choices.args
+    clip = _CLIP * (args.uld_distillation_weight + args.uld_crossentropy_weight)
+    if is_rate_chosen and not args.can_sample and clip < TRL_DEFAULTS["max_grad_norm"]:
+        choices.choose("rate", "clipping keeps rare mistakes from being drowned out", max_grad_norm=clip)
+    choices.fill(max_grad_norm=TRL_DEFAULTS["max_grad_norm"])
 
 
 def suited_rate(student: Student) -> tuple[float, str]:
