@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest.mock import patch
 
@@ -11,6 +12,16 @@ if not torch.cuda.is_available():
 from gold import GOLDConfig, GOLDTrainer
 from serving import serving
 from support import demo_rows, save_model
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Trainer collects garbage as it starts.
+
+    Going through all that is imported takes longer than a tiny run.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
