@@ -103,14 +103,15 @@ def run(lengths: list[int], repeats: int) -> None:
                 completion_logits(student, batch, ""), labels[labels != -100]
             ).backward()
 
-        def gold_step(trainer: GOLDTrainer, loader: Any) -> None:
-            (inputs,), counts = trainer.get_batch_samples(iter(loader), 1, trainer.args.device)
+        def gold_step(trainer: GOLDTrainer) -> None:
+            loaded = trainer._hooks.collation.collate(list(trainer.train_dataset))
+            (inputs,), counts = trainer.get_batch_samples(iter([loaded]), 1, trainer.args.device)
             trainer.compute_loss(trainer.model, inputs, num_items_in_batch=counts).backward()
 
         steps = {
             "fine-tuning": fine_tuning_step,
-            "from a store": partial(gold_step, stored, stored.get_train_dataloader()),
-            "served, not asked ahead": partial(gold_step, served, served.get_train_dataloader()),
+            "from a store": partial(gold_step, stored),
+            "served, not asked ahead": partial(gold_step, served),
         }
         medians = median_seconds(steps, repeats, before=student.zero_grad)
         server.shutdown()

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.data import IterableDataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from gold import GOLDCollator, save_student
+from gold import GOLDCollator, GOLDTrainer, save_student
 from gold.cli import main
 from hooks import HOOKS
 from support import Recording, aligner, chat, demo_rows, losses, save_model, weights
@@ -176,3 +176,36 @@ def test_a_student_that_taught_itself_in_place_resumes_from_its_original(flags, 
 def test_gold_check_refuses_what_gold_train_would(flags, teacher, capsys, flag, message):
     assert main(["check", *flags, f"--teacher_model_name_or_path={teacher}", flag]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_method_that_is_assigned_to_the_class_is_called(make_trainer, monkeypatch):
+    calls, usual = [], GOLDTrainer.generate_on_policy_outputs
+    monkeypatch.setattr(
+        GOLDTrainer, "generate_on_policy_outputs", lambda *given: calls.append(1) or usual(*given)
+    )
+    make_trainer(lmbda=1.0).train()
+    assert len(calls) == 2
+
+
+def test_a_loader_that_a_user_asks_for_gives_plain_tensors(make_trainer):
+    batch = next(iter(make_trainer().get_train_dataloader()))
+    assert type(batch) is dict
+    assert all(map(torch.is_tensor, batch.values()))
+
+
+def test_the_record_knows_all_the_data_that_one_trainer_has_trained_on(make_trainer, tmp_path):
+    collator = GOLDCollator(aligner("bytes", "pieces"), max_completion_length=8)
+    trainer = make_trainer(data_collator=collator, train_dataset=demo_rows()[:12], dataset_test_size=2)
+    trainer.train()
+    trainer.train_dataset = demo_rows()[12:20]
+    trainer.train()
+    lineage = json.loads((tmp_path / "run/gold_run.json").read_text())["lineage"]
+    assert [(len(run["trained"]), len(run["held_out"])) for run in lineage] == [(10, 2), (8, 2)]
+
+
+def test_save_student_leaves_the_adapters_of_earlier_epochs(student, tmp_path):
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(student), LoraConfig())
+    for folder in (tmp_path / "epoch-1", tmp_path, tmp_path):
+        save_student(adapted, aligner("bytes", "pieces"), folder)
+    assert (tmp_path / "epoch-1/adapter_config.json").exists()
+    assert not (tmp_path / "_earlier").exists()

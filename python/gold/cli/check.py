@@ -17,7 +17,7 @@ from gold.evaluation.run import held_out_comparison
 from gold.models.precision.weights import round_adapter_base
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.build import Builder, Run
+from gold.training.build import Builder, RunParts
 from gold.training.defaults.choices import HEADING
 from gold.training.preflight import DryRun
 from gold.training.run.resuming import check_named_checkpoint
@@ -74,7 +74,7 @@ def _try_schedule(args: GOLDConfig) -> None:
         raise ValueError(f"lr_scheduler_kwargs do not fit {args.lr_scheduler_type.value}: {error}") from error
 
 
-def _about_teacher(parts: Run, index: int) -> dict[str, list[str]]:
+def _about_teacher(parts: RunParts, index: int) -> dict[str, list[str]]:
     criterion, teacher, id = parts.pairings[index]
     trial = parts.dry_runs.get(index)
     sections = {
@@ -140,7 +140,7 @@ def _rows(scans: list[Scan], is_stream: bool) -> Iterator[str]:
         yield from (f"  {fault}" for fault in found.faults)
 
 
-def _lengths(parts: Run, trial: DryRun) -> Iterator[str]:
+def _lengths(parts: RunParts, trial: DryRun) -> Iterator[str]:
     yield f"in {len(trial.student_lengths):,} training rows:"
     for role, lengths in (("student", trial.student_lengths), ("teacher", trial.teacher_lengths)):
         yield f"  {role} tokens: median {statistics.median(lengths):,.0f}, longest {max(lengths):,}"
@@ -150,7 +150,7 @@ def _lengths(parts: Run, trial: DryRun) -> Iterator[str]:
         yield f"  supervised: {trial.supervised_tokens / tokens:.1%} of the student's completion tokens"
 
 
-def _memory(parts: Run, args: GOLDConfig) -> list[str]:
+def _memory(parts: RunParts, args: GOLDConfig) -> list[str]:
     sizes = parts.peak_memory()
     if args.device.type == "cpu":
         # This process holds what the run's will, except for weights and steps.

@@ -217,7 +217,7 @@ def trained_on(rows: Iterable[Any], training_rows: Iterable[Any], columns: Colum
 # What a student has been trained on, in its own run and in those before, as far as their records tell.
 
 
-_SAMPLE = 64
+_SAMPLE, _MOST_SAMPLED_ROWS = 64, 1024
 _RECORDS_OF_MODELS: WeakKeyDictionary[Any, Mapping[str, Any]] = WeakKeyDictionary()
 
 
@@ -235,7 +235,11 @@ class Seen(NamedTuple):
 def seen_in_training(rows: Iterable[Any], columns: ColumnOptions, held_out: HeldOut | None) -> Seen:
     """Returns what a run on `rows` is to record of them."""
     held = held_out.keys if held_out else set()
-    keys = (own[-1] for own in map(PromptKeys(columns), rows) if own and held.isdisjoint(own))
+    keys = (
+        own[-1]
+        for own in map(PromptKeys(columns), islice(rows, _MOST_SAMPLED_ROWS))
+        if own and held.isdisjoint(own)
+    )
     return Seen(sorted(set(islice(keys, _SAMPLE))), sorted(held))
 
 

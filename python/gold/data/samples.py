@@ -20,7 +20,7 @@ def transcribe(
     conversational: bool,
     shares_vocabulary: bool,
 ) -> list[EncodedTurn]:
-    """Each side's turn for the `ids` that side `writer` sampled."""
+    """Returns the student's and the teacher's turn for a sample. The reader's is encoded anew if need be."""
     author, reader, prompt = encoders[writer], encoders[1 - writer], prompts[1 - writer]
     body, stop = author.vocabulary.split_at_stop(ids)
     parts = parse_sample(author, prompts[writer], body, stop) if conversational else None

@@ -201,7 +201,7 @@ def generate(model: Any, inputs: Tensors, config: GenerationConfig) -> tuple[Ten
     prompts = inputs["prompts"]
     mask = inputs.get("prompt_attention_mask", torch.ones_like(prompts))
     samples = sample(model, unpad(prompts, mask), config, inputs.get(PIXELS)).ids
-    labels = pad(samples, IGNORE_INDEX).to(prompts.device)
+    prompts, mask, labels = (each.to(model.device) for each in (prompts, mask, pad(samples, IGNORE_INDEX)))
     is_sampled = labels != IGNORE_INDEX
     return (
         torch.cat([prompts, labels.where(is_sampled, config.pad_token_id or 0)], dim=1),

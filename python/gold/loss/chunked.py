@@ -40,7 +40,7 @@ class Track:
         return slice(chunk.student.start + self._offset, chunk.student.stop + self._offset)
 
     def score(self, student_logits: Tensor, chunk: Chunk, needs_gradient: bool) -> Tensor | None:
-        """The gradient, which may be written over `student_logits`."""
+        """Keeps the chunk's scores, and returns its gradient, which may overwrite `student_logits`."""
         teacher_logits, device = self._teacher.logits(chunk.teacher), student_logits.device
         if not self._scores:
             # Only now are the heads' widths and device known.

@@ -95,7 +95,7 @@ class Criterion:
 def score_targets(
     hidden_states: Tensor, head: nn.Module | None, targets: Sequence[Target], counts: Tensor | None
 ) -> Scored:
-    """One mean over the groups of all `targets`, whose criteria weigh the two terms alike."""
+    """Returns the loss over all teachers, with the gradients of the head and the states already computed."""
     first, plans = targets[0].criterion, [target.plan for target in targets]
     totals = np.sum([plan.counts for plan in plans], axis=0) if counts is None else counts
     groups, tokens = totals.tolist()

@@ -66,7 +66,7 @@ class Plan:
     """[groups, 4]: half-open ranges of student and of teacher tokens."""
     row_weights: NDArray[np.float64]
     forced: NDArray[np.bool_]
-    """Whether each student token is taught by its own template. It then counts as a group."""
+    """Whether each student token is its template's markup. Cross-entropy teaches that, as one group."""
     sampled_ids: NDArray[np.int64]
     """The student's tokens as the batch has them. Those in `student` may have been corrected."""
     shares: NDArray[np.float64]
@@ -168,7 +168,7 @@ def _with_formats(
     batch: Tensors,
     vocabulary: Vocabulary,
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """The groups that stand, and the forced tokens. A sample's wrong opening is corrected in `student`."""
+    """Returns the groups that stand and the forced tokens. Corrects a sample's wrong opening in `student`."""
     conversational, on_policy, must_reason = (
         batch[key].tolist() if key in batch else [False] * len(batch["labels"])
         for key in ("conversational", "on_policy", "must_reason")

@@ -1,4 +1,4 @@
-"""A batch on its way through a step: examples with their ids, which become tensors only for the loss."""
+"""A batch on its way through a step: examples with their ids, which are padded only to be aligned."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -120,7 +120,7 @@ def _with_student(pair: TokenizedPair | None, student: Tokenized) -> TokenizedPa
 def with_step_fields(views: Sequence[Tensors], examples: Sequence[Example]) -> list[Tensors]:
     """Adds what a step has put on the examples: advantages, and the generator's own log-probabilities.
 
-    It also takes the labels of filler away.
+    It also takes the labels from rows that are repeated only to fill an epoch's last batch.
     """
     added = {}
     if any(example.advantage is not None for example in examples):

@@ -73,7 +73,7 @@ class Recorded(NamedTuple):
     """The way in which it picked its held-out rows."""
 
 
-class Run(NamedTuple):
+class RunParts(NamedTuple):
     """All that a trainer needs for its steps."""
 
     student: Any
@@ -176,7 +176,7 @@ class Builder:
         self._adopted_template = self._adapts_all_layers = False
         self._own_stop_ids: Any = None
 
-    def rebuild_for(self, recorded: Recorded) -> Run | None:
+    def rebuild_for(self, recorded: Recorded) -> RunParts | None:
         """Returns new parts with the `recorded` choices, or None if those are the ones that were made.
 
         A trainer learns only in `train` that its run is a resumed one. The models are not loaded again.
@@ -187,7 +187,7 @@ class Builder:
             return None
         return self.build(recorded.settings, recorded.holdout_version)
 
-    def build(self, recorded: Mapping[str, Any] | None = None, holdout_version: int = VERSION) -> Run:
+    def build(self, recorded: Mapping[str, Any] | None = None, holdout_version: int = VERSION) -> RunParts:
         """Reads the data, loads the models and chooses the unset options.
 
         All processes call this together.
@@ -230,7 +230,7 @@ class Builder:
         advice = advise_on_run(specs, pairings, model, data.training)
         for message in advice + advise_on_tools(pairings, self._toolbox):
             warnings.warn(message, stacklevel=3)
-        return Run(
+        return RunParts(
             student=model,
             teachers=self._teachers,
             pairings=pairings,

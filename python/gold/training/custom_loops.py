@@ -116,7 +116,8 @@ def save_student(model: Any, aligner: Aligner, folder: str | os.PathLike[str]) -
     is_other_kind = (path / "adapter_config.json").exists() != (adapter is not None)
     # Files that this student does not overwrite would be taken for its own.
     if (is_other_kind or (path / RECORD).exists()) and not is_base_here:
-        earlier = student_files(path)
-        if earlier:
+        # Adapters in folders of their own, such as each epoch's, are not in its way.
+        earlier = [file for file in student_files(path) if not (file / "adapter_config.json").exists()]
+        if any(file.suffix in (".safetensors", ".bin") for file in earlier):
             set_aside(path, [*earlier, *path.glob(RECORD)])
     write_student(model, aligner.student, path)

@@ -32,7 +32,7 @@ class Pairing(NamedTuple):
 
 
 def align(criteria: Sequence[Criterion], batch: StepBatch) -> None:
-    """Finds, for each teacher, the groups of tokens that spell the same text. A loader's worker may have."""
+    """Sets `batch.plans`: for each teacher, the groups of tokens that spell the same text."""
     if batch.plans is None:
         batch.plans = [criterion.plan(view) for criterion, view in zip(criteria, batch.views, strict=True)]
 

@@ -1,7 +1,7 @@
 """The adapter for users' own code: their collators and loaders, and the trainer's methods that they override.
 
 That code reads and writes padded tensors, as it does in TRL. This file hands it tensors, and makes a
-`StepBatch` of what comes back. A run without such code pays for none of this.
+`StepBatch` of what comes back. Without such code, batches pass through it untouched.
 """
 
 import copy
@@ -34,7 +34,7 @@ from gold.generation.local import ModelGenerator
 from gold.models.transfer import Mirror, to_host
 from gold.options.fields import changed, is_unset
 from gold.training.batch import StepBatch, join_views, slice_rows, split_views, with_step_fields
-from gold.training.build import Run
+from gold.training.build import RunParts
 
 Rows = Sequence[Mapping[str, Any]]
 Collate = Callable[[Any], Tensors]
@@ -189,9 +189,11 @@ class Collation:
 class Hooks:
     """Stands between a trainer's step and whatever its user has put in place of gold's own code."""
 
-    def __init__(self, trainer: Trainer, gold_class: type, parts: Run, given: Collate | None) -> None:
-        """`gold_class` is `GOLDTrainer`, and `given` the trainer's `data_collator` argument."""
-        self._trainer, self._gold_class, self._parts = trainer, gold_class, parts
+    def __init__(
+        self, trainer: Trainer, own_methods: Mapping[str, Any], parts: RunParts, given: Collate | None
+    ) -> None:
+        """`own_methods` are the trainer's as gold wrote them, and `given` is its `data_collator`."""
+        self._trainer, self._own_methods, self._parts = trainer, own_methods, parts
         self._given, self._mirror = given, Mirror()
         self._handed_over: list[StepBatch] = []
         self.data_collator: Collate
@@ -206,9 +208,9 @@ class Hooks:
             self.data_collator = parts.collators[0] if is_plain else self.collation
 
     def overrides(self, *methods: str) -> bool:
-        """Whether a subclass, or an assignment to the trainer, has replaced any of those methods."""
+        """Whether a subclass or an assignment has replaced any of those methods."""
         return any(
-            getattr(getattr(self._trainer, name), "__func__", None) is not getattr(self._gold_class, name)
+            getattr(getattr(self._trainer, name), "__func__", None) is not self._own_methods[name]
             for name in methods
         )
 
@@ -220,7 +222,14 @@ class Hooks:
         trainer = self._trainer
         if trainer.data_collator is not self.data_collator or trainer.accelerator.dispatch_batches:
             return None
-        return None if self.overrides("get_batch_samples", "prediction_step") else self.collation.collate
+        readers = (
+            "get_train_dataloader",
+            "get_eval_dataloader",
+            "get_batch_samples",
+            "evaluation_loop",
+            "prediction_step",
+        )
+        return None if self.overrides(*readers) else self.collation.collate
 
     def from_loader(self, loaded: Tensors) -> StepBatch:
         """Returns a batch from any loader as a `StepBatch`."""

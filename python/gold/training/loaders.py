@@ -73,10 +73,14 @@ class Datasets:
         """Returns the data of the student's earlier runs, and this one's, which has that `scan`."""
         lineage = list(self._lineage)
         for dataset, _, found in self.scans:
-            if found is scan and not self._own_collator:
+            if found is scan:
                 rows = preview(dataset, scan.name)
                 lineage.append(on_main_process(partial(seen_in_training, rows, self._args, self.held_out)))
         return lineage
+
+    def note_trained(self, scan: Scan | None) -> None:
+        """Counts the rows with that `scan` among the student's earlier data."""
+        self._lineage = self.lineage_with(scan)
 
     def _known_scan(self, dataset: Any) -> Scan | None:
         return next(
@@ -243,10 +247,11 @@ class Feed:
 
 def describe_example(train_dataset: Any, example: Example) -> str:
     """Names an example's row in an error."""
-    prompt = example.prompt
-    return _describe(
-        train_dataset, example.number, prompt if isinstance(prompt, str) else prompt[-1]["content"]
-    )
+    if isinstance(example.prompt, str):
+        return _describe(train_dataset, example.number, example.prompt)
+    # A tool loop has added its calls and their results to the prompt.
+    questions = [turn["content"] for turn in example.prompt if turn["role"] == "user"]
+    return _describe(train_dataset, example.number, "".join(questions[-1:]))
 
 
 def describe_row(

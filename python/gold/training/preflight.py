@@ -55,7 +55,8 @@ def check_unchanged(args: GOLDConfig, fixed: Mapping[str, Any]) -> None:
 def check_can_be_read_again(datasets: Mapping[str, Any]) -> None:
     """Refuses a stream that would lose the rows which are looked at before training."""
     for name, rows in datasets.items():
-        if isinstance(rows, IterableDataset) and iter(rows) is iter(rows):
+        # A data set that is its own iterator may well start anew in `__iter__`.
+        if isinstance(rows, IterableDataset) and iter(rows) is iter(rows) is not rows:
             raise ValueError(
                 f"{name} can be read only once, but gold checks its first rows before it trains on them. "
                 "Have its __iter__ start anew at each call"
@@ -95,7 +96,7 @@ def check_teachers_rows(specs: Sequence[TeacherSpec], found: Scan, is_stream: bo
                 "the store's scores were made with the reasoning in view, so reasoning='drop' cannot use "
                 "them. Give the store to `gold generate --reasoning drop`"
             )
-        if spec.id not in found.by_teacher and not is_stream:
+        if spec.id is not None and spec.id not in found.by_teacher and not is_stream:
             remedy = ": add its store's rows to them" if spec.store else ""
             warnings.warn(f"none of the training rows learns from teacher {spec.id!r}{remedy}", stacklevel=4)
 

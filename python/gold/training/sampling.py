@@ -11,7 +11,7 @@ from gold.generation.base import Generations, Generator, StudentCopy, as_greedy
 from gold.rollout.rollout import Writer
 from gold.rollout.teacher_answers import AnsweringOnce, TeacherAnswers, WithoutLoops
 from gold.rollout.tool_loop import ToolLoop
-from gold.training.build import Run
+from gold.training.build import RunParts
 from gold.training.splitting import BatchSplitter, SplittingGenerator
 from gold.vllm.colocate import ColocatedEngine
 from gold.vllm.server import ServerEngine
@@ -22,7 +22,7 @@ class Writers:
 
     def __init__(
         self,
-        parts: Run,
+        parts: RunParts,
         args: GOLDConfig,
         accelerator: Accelerator,
         splitter: BatchSplitter | None,

@@ -1,6 +1,6 @@
 """An optimizer step, from a loader's batches to their loss.
 
-`Step.prepare` and `Distiller.loss` tell it all.
+`Step.prepare` samples for a step's batches and aligns them. `Distiller.loss` then gives each one's loss.
 """
 
 import zlib
@@ -23,10 +23,11 @@ from gold.models.backbone import Backbones
 from gold.models.collectives import on_any_process, sum_over_processes
 from gold.rollout.rollout import Pending, Rollout, Source, Writer, draw_source
 from gold.rollout.teacher_answers import TeacherAnswers
+from gold.teachers.stored import StoredTeacher
 from gold.training import metrics
 from gold.training.advantages import add_advantages, reward_entries
 from gold.training.batch import StepBatch
-from gold.training.build import Run
+from gold.training.build import RunParts
 from gold.training.distiller import Distiller
 from gold.training.hooks import Hooks
 from gold.training.loaders import Feed, describe_example
@@ -39,9 +40,14 @@ class Step:
     """Does the work of a trainer's steps. `transformers.Trainer` keeps the loop around them."""
 
     def __init__(
-        self, trainer: Trainer, parts: Run, hooks: Hooks, answers: TeacherAnswers, vllm: StudentCopy | None
+        self,
+        trainer: Trainer,
+        parts: RunParts,
+        hooks: Hooks,
+        answers: TeacherAnswers,
+        vllm: StudentCopy | None,
     ) -> None:
-        """With `vllm`, that samples in the student's place."""
+        """`vllm`, if there is one, writes the student's samples in training."""
         args: GOLDConfig = trainer.args
         self._trainer, self._args, self._parts, self._hooks = trainer, args, parts, hooks
         has_tools = bool(parts.toolbox) and args.distillation_weight != 0
@@ -57,7 +63,7 @@ class Step:
         self._rollout_ahead: tuple[list[StepBatch], Pending] | None = None
 
     def prepare(self, loader: Iterator[Tensors], count: int) -> tuple[list[StepBatch], Tensor | None]:
-        """Returns the next `count` batches, ready for the loss, and their counts over all processes."""
+        """Returns the next `count` batches, and the step's groups and tokens, summed over all processes."""
         step = self._trainer.state.global_step
         batches, ends_epoch = self._feed.take(loader, count, step)
         if not batches:
@@ -157,10 +163,7 @@ class Step:
         )
 
     def _tokenize(self, batches: list[StepBatch], examples: list[Example]) -> list[StepBatch]:
-        """Gives each batch its own of `examples`.
-
-        A loader has tokenized them already, but for new samples.
-        """
+        """Puts `examples` back into their batches, and tokenizes the new samples."""
         remaining = iter(examples)
         return [
             self._hooks.with_examples(batch, list(islice(remaining, len(batch.examples))))
@@ -187,8 +190,17 @@ class Step:
     def _work_ahead(self, loader: Iterator[Tensors], step: int) -> None:
         """Gives a server its part of `step`, to do while the step before it trains."""
         source = self._source(step)
-        has_server = any(pairing.teacher.is_remote for pairing in self._parts.pairings)
-        if source == "data" and has_server and not self._is_splitting:
+        teachers = [pairing.teacher for pairing in self._parts.pairings]
+        # Processes agree whether a store or its teacher scores a batch. One whose batch changed would have to
+        # ask again, alone.
+        must_agree = self._args.world_size > 1 and any(
+            isinstance(each, StoredTeacher) and each.live for each in teachers
+        )
+        if (
+            source == "data"
+            and any(each.is_remote for each in teachers)
+            and not (must_agree or self._is_splitting)
+        ):
             for batch in self._feed.peek(loader, step):
                 self.distiller.align(batch)
                 self.distiller.ask_teachers(batch)

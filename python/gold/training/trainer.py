@@ -36,7 +36,7 @@ from gold.teachers.base import UnavailableError
 from gold.teachers.resolve import replace_model
 from gold.training import metrics
 from gold.training.batch import StepBatch
-from gold.training.build import Builder, Run
+from gold.training.build import Builder, RunParts
 from gold.training.defaults import deepspeed
 from gold.training.held_out import as_when_saved, explain, has_moved, prefers_last_student
 from gold.training.hooks import Hooks, adopt_collator
@@ -166,14 +166,14 @@ class GOLDTrainer(Trainer):
         """The step of the student that `train` ended with, if it compared checkpoints."""
         self._optimizers_options: list[Any] | None = None
         """Those that Trainer last made its own optimizer with."""
-        self._has_new_teacher = False
+        self._has_new_teacher = self._is_evaluating = False
         self._has_judge = False
         """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
 
-    def _use(self, parts: Run) -> None:
+    def _use(self, parts: RunParts) -> None:
         """Sets all that depends on gold's choices, which change if the run turns out to be a resumed one."""
         self._parts, self._train_batch_size = parts, self.args.train_batch_size
-        self._hooks = Hooks(self, GOLDTrainer, parts, self._given_collator)
+        self._hooks = Hooks(self, _OWN_METHODS, parts, self._given_collator)
         self._step = Step(self, parts, self._hooks, self._files.teacher_answers, self._vllm)
         self.data_collator = self._hooks.data_collator
         self.generation_config = parts.sampling[None]
@@ -244,17 +244,27 @@ class GOLDTrainer(Trainer):
     def _follow_assignments(self) -> None:
         """Takes up the training rows and the optimizer's options, which a user may have changed since."""
         check_unchanged(self.args, self._fixed_options)
-        if self.train_dataset is not None and not isinstance(self.train_dataset, IterableDataset):
-            scan = self._parts.datasets.training_scan(self.train_dataset)
-            if scan is not self._parts.training:
-                self._parts = self._parts._replace(training=scan)
-                self._files.use(self._parts)
+        self._follow_train_dataset()
         options = [getattr(self.args, name) for name in ("learning_rate", *resuming.OPTIMIZER_SETTINGS)]
         if self._optimizers_options not in (None, options):
             # Trainer would go on with the optimizer that it made for the old ones.
             self.optimizer = self.lr_scheduler = None
         if self.optimizer is None:
             self._optimizers_options = options
+
+    def _follow_train_dataset(self) -> None:
+        """Has the record describe `train_dataset`, if that is not what the run was built with."""
+        rows, parts = self.train_dataset, self._parts
+        if rows is None or isinstance(rows, IterableDataset):
+            return
+        scan = parts.datasets.training_scan(rows)
+        if scan is parts.training:
+            return
+        if self.state.global_step:
+            parts.datasets.note_trained(parts.training)
+        parts.datasets.find_excerpts(rows, scan, is_training=True)
+        self._parts = parts._replace(training=scan)
+        self._files.use(self._parts)
 
     def _find_checkpoint(self, wanted: Any) -> Path | None:
         """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
@@ -268,6 +278,7 @@ class GOLDTrainer(Trainer):
                 self.eval_dataset = parts.eval_dataset
             self._use(parts)
             self._files.use(parts)
+            self._follow_train_dataset()
             if self.is_deepspeed_enabled:
                 deepspeed.update_plugin(self.accelerator.state.deepspeed_plugin, self.args)
         return checkpoint
@@ -321,7 +332,9 @@ class GOLDTrainer(Trainer):
             loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
         finally:
             self.args.dataloader_drop_last = drops_last
-        wrap_dataloader(loader, self._hooks.loaders_collate(), self._step.distiller.align)
+        # A loader that a user asks for gives plain tensors.
+        collate = self._hooks.loaders_collate() if self.is_in_train or self._is_evaluating else None
+        wrap_dataloader(loader, collate, self._step.distiller.align)
         return loader
 
     # A step.
@@ -440,6 +453,13 @@ class GOLDTrainer(Trainer):
         super().log(logs, start_time)
 
     # Evaluating.
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        was_evaluating, self._is_evaluating = self._is_evaluating, True
+        try:
+            return super().evaluate(*args, **kwargs)
+        finally:
+            self._is_evaluating = was_evaluating
 
     def evaluation_loop(
         self,
@@ -568,3 +588,7 @@ class GOLDTrainer(Trainer):
         super().create_model_card(*args, **kwargs)
         if self.is_world_process_zero():
             add_to_card(Path(self.args.output_dir) / "README.md", self._files.record)
+
+
+# Taken now, since a user may assign to the class later.
+_OWN_METHODS = {name: getattr(GOLDTrainer, name) for name in dir(GOLDTrainer)}

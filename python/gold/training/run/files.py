@@ -34,7 +34,7 @@ from gold.models.sharding import is_sharded, local_parts, state_on_disk
 from gold.rollout.teacher_answers import TeacherAnswers
 from gold.teachers.self_teaching import AveragedTeacher
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.build import Run
+from gold.training.build import RunParts
 from gold.training.run import checkpoints, hub, record, resuming
 from gold.training.run import folder as run_folder
 from gold.training.run.record import Record
@@ -144,7 +144,7 @@ def _new_checkpoints(args: GOLDConfig, state: Any) -> int:
 class RunFiles:
     """Claims the folder of `trainer`, and stages all that is written there, so that a kill loses nothing."""
 
-    def __init__(self, trainer: Trainer, parts: Run, first_record: Record) -> None:
+    def __init__(self, trainer: Trainer, parts: RunParts, first_record: Record) -> None:
         self._trainer, self._parts, self._first_record = trainer, parts, first_record
         self._args: GOLDConfig = trainer.args
         self.record = {**first_record, "run_id": uuid.uuid4().hex}
@@ -159,7 +159,7 @@ class RunFiles:
         if averaged:
             trainer.add_callback(self._averaging)
 
-    def use(self, parts: Run) -> None:
+    def use(self, parts: RunParts) -> None:
         """Records `parts` anew, after resuming or a user has changed their choices, rows or teacher."""
         self._parts, self._first_record = parts, record.with_choices(self._first_record, parts, self._args)
 

@@ -20,7 +20,7 @@ from gold.options.fields import TRL_DEFAULTS
 from gold.options.teachers import OWN_OPTIONS
 from gold.tokens.adapters import RECORD
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.build import Recorded, Run
+from gold.training.build import Recorded, RunParts
 from gold.training.defaults.memory import batch_for_same_step
 from gold.training.run import disk
 
@@ -50,7 +50,7 @@ def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
     return digest([*map(core.token_bytes, range(len(core))), shape.encode()])
 
 
-def make_record(parts: Run, args: GOLDConfig) -> Record:
+def make_record(parts: RunParts, args: GOLDConfig) -> Record:
     """Call it before an adapter's base is rounded."""
     is_adapter = hasattr(parts.student, "active_peft_config")
     record = as_json(
@@ -84,31 +84,29 @@ def _describe_student(student: Any, args: GOLDConfig) -> Record:
     return described
 
 
-def with_choices(record: Record, parts: Run, args: GOLDConfig) -> Record:
+def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
     """`record` with the settings, and with all else that depends on what gold chose."""
     fingerprints = {
         "student_tokenizer": _tokenizer_fingerprint(parts.student_vocabulary),
         "training_data": parts.training and parts.training.fingerprint,
     }
-    if parts.training:
-        excerpts = repr(sorted((parts.training.excerpts or {}).items()))
-        fingerprints["split_of_long_rows"] = digest([excerpts.encode()])
     if parts.training and parts.training.num_image_rows:
         fingerprints["training_images"] = parts.training.images_fingerprint
-    teachers = _teachers(parts)
+    teachers, excerpts = _teachers(parts), parts.training and parts.training.excerpts
     return {
         **record,
         **without_credentials(as_json(teachers)),
         "fingerprints": {**record["fingerprints"], **teachers["fingerprints"], **fingerprints},
         "settings": settings(args),
         "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),
+        "excerpts": digest([repr(sorted((excerpts or {}).items())).encode()]),
         "lineage": as_json([run._asdict() for run in parts.datasets.lineage_with(parts.training)]),
         "chosen": sorted(parts.choices.replaced),
         "choices": as_json([choice._asdict() for choice in parts.choices.made]),
     }
 
 
-def _teachers(parts: Run) -> Record:
+def _teachers(parts: RunParts) -> Record:
     """With several, `teacher` and its fingerprints stand for all."""
     described, weights, tokenizers = {}, {}, {}
     for (criterion, teacher, id), spec in zip(parts.pairings, parts.teachers.specs, strict=True):
@@ -159,7 +157,7 @@ def recorded_settings(record: Record) -> Record:
     return gained | TRL_DEFAULTS | {"defaults": "trl"} | recorded
 
 
-def resumed_choices(saved: Record, parts: Run) -> Recorded:
+def resumed_choices(saved: Record, parts: RunParts) -> Recorded:
     """Returns what the run with the record `saved` chose, for the run of `parts` that resumes it."""
     settings, args = recorded_settings(saved), parts.choices.args
     settings = settings | batch_for_same_step(settings, saved["processes"], parts.choices)
@@ -267,6 +265,8 @@ def differences(saved: Record, current: Record) -> list[str]:
                 else ""
             )
             found.append(name if name.endswith("'") else f"the {name.replace('_', ' ')}{was}")
+    if saved.get("excerpts", current["excerpts"]) != current["excerpts"] and "the training data" not in found:
+        found.append("the split of long rows")
     # Unlike the fingerprint of the base in memory, that of its files covers the embeddings.
     of_files = {saved.get("base_files"), current.get("base_files")} - {None}
     if len(of_files) > 1 and "the base model" not in found:
