@@ -24,6 +24,10 @@ def _short_collections():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _restore_environment():
     """TrainingArguments passes some options to accelerate through the environment."""

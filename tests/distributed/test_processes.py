@@ -349,4 +349,4 @@ def test_one_process_goes_on_where_two_stopped(together, make_job, folder):
     assert [log["loss"] for log in worker.run(job)["logs"]] == pytest.approx(expected, rel=1e-2)
     job = make_job("by file, in one", "full", per_device_train_batch_size=2, max_steps=3, use_cpu=True)
     with pytest.raises(ValueError, match="the stream was shared between 2 processes"):
-        worker.run(job | {"stream": str(folder / "files"), "resume": str(folder / "by file/checkpoint-1")})
+        worker.run(job | {"stream": str(folder / "files"), "resume": str(folder / "by file/checkpoint-2")})

@@ -233,6 +233,9 @@ def test_resuming_is_bit_exact(make_trainer, tmp_path, checkpoint, kind):
             peft_config=LoraConfig(lora_dropout=0.3, task_type="CAUSAL_LM") if lora else None,
         )
         trainer.train(**resume)
+        for loader in trainer.accelerator._dataloaders:
+            # Left to the garbage collector, each persistent worker takes five seconds to end.
+            loader.base_dataloader._iterator = None
         return weights(trainer.model)
 
     assert torch.equal(run(), run(resume_from_checkpoint=str(tmp_path / f"run/checkpoint-{checkpoint}")))
