@@ -107,3 +107,14 @@ def test_a_later_file_adds_to_an_earlier_one_and_wins(tmp_path):
     (tmp_path / "b.yaml").write_text("lmbda: 0\nmax_length: null")
     (args,) = parse([f"--config={tmp_path}/{name}.yaml" for name in "ab"], "train", GOLDConfig)
     assert (args.learning_rate, args.lmbda, args.max_length) == (0.5, 0, None)
+
+
+def test_numbers_and_anchors_mean_what_they_look_like(tmp_path):
+    _, args = read(
+        tmp_path,
+        "reward_weights: [1, -1e-1]\n"
+        "model_init_kwargs: &first {<<: {a: 1}, a: 010}\n"
+        "teacher_model_init_kwargs: *first",
+    )
+    assert args.reward_weights == [1, -0.1]
+    assert args.model_init_kwargs == args.teacher_model_init_kwargs == {"a": 10}

@@ -21,7 +21,7 @@ REASONED = [
 
 def taught(collator, row, side=0):
     """For each row that `row` becomes, the numbered words that are supervised."""
-    turns = TurnSplitter([collator])(row) or [None]
+    turns = TurnSplitter([collator.pair_tokenizer])(row) or [None]
     batch = collator([numbered(row, 0, turn) for turn in turns])
     texts = (marked(collator.aligner, batch, side, number) for number in range(len(turns)))
     return [re.findall(r"[a-z]+\d", "".join(re.findall("⟦(.*?)⟧", text, re.DOTALL))) for text in texts]

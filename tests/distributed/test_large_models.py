@@ -56,7 +56,7 @@ def test_a_process_holds_a_sixteenth_of_a_teacher_and_its_head():
 @pytest.mark.usefixtures("_sixteen_processes")
 def test_saving_gathers_one_weight_at_a_time(monkeypatch, tmp_path):
     student, events = sharded_llama("8B"), []
-    monkeypatch.setattr(sharding, "whole", lambda weight: events.append("gather") or weight)
+    monkeypatch.setattr(sharding, "gather_param", lambda weight: events.append("gather") or weight)
     monkeypatch.setattr(sharding, "_in_file", lambda weight, _: events.append("write") or weight)
     state = sharding.state_on_disk(student, tmp_path, writes=True)
     sizes = [2 * weight.numel() for weight in state.values()]

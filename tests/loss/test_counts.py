@@ -78,7 +78,7 @@ def test_a_step_waits_once_however_many_batches_it_has(make_trainer, objective, 
     # The first step examines the models. The one wait keeps a loss that is not finite from the optimizer.
     step = waits[marks[0] : marks[1]]
     assert len(step) == 1, "\n".join(step)
-    assert "guards.py" in step[0]
+    assert "signals.py" in step[0]
 
 
 def test_a_custom_loop_waits_twice_for_a_batch_on_the_device():

@@ -20,7 +20,7 @@ def test_other_trainers_spellings(tmp_path):
     flags = ["--model_name_or_path=a", f"--dataset_name={ROOT}/examples/demo/notes.csv"]
     flags += [f"--output_dir={tmp_path}", "--max_new_tokens=7"]
     for typed, multiple in (("auto", None), ("8", 8)):
-        args = read_job([*flags, f"--pad_to_multiple_of={typed}"], "gold train", "").args
+        args = read_job([*flags, f"--pad_to_multiple_of={typed}"], "train").args
         assert (args.max_completion_length, args.pad_to_multiple_of) == (7, multiple)
     with pytest.raises(ValueError, match="another name for max_completion_length"):
         GOLDConfig(tmp_path, max_new_tokens=7, max_completion_length=8)

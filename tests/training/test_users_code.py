@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from datasets import Dataset
+from datasets import Dataset, load_dataset
 from peft import LoraConfig, get_peft_model
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from gold import GOLDCollator, GOLDTrainer, save_student
@@ -67,7 +68,7 @@ def test_a_new_rate_holds_for_the_next_call_of_train(make_trainer):
     assert trainer.state.log_history[0]["learning_rate"] == 1e-6
 
 
-@pytest.mark.parametrize("name", ["beta", "temperature", "max_completion_length"])
+@pytest.mark.parametrize("name", ["beta", "temperature", "max_completion_length", "distillation_weight"])
 def test_an_assignment_that_would_do_nothing_is_refused(make_trainer, name):
     class Annealing(TrainerCallback):
         def on_step_end(self, args, *_, **__):
@@ -209,3 +210,102 @@ def test_save_student_leaves_the_adapters_of_earlier_epochs(student, tmp_path):
         save_student(adapted, aligner("bytes", "pieces"), folder)
     assert (tmp_path / "epoch-1/adapter_config.json").exists()
     assert not (tmp_path / "_earlier").exists()
+
+
+class PlainLoader(GOLDTrainer):
+    def get_train_dataloader(self):
+        return DataLoader(self.train_dataset, 2, collate_fn=self.data_collator)
+
+
+def test_a_users_loader_never_trains_on_held_out_rows(make_trainer):
+    run = {"train_dataset": [chat(f"Question {number}") for number in range(120)]}
+    assert len(make_trainer(**run, dataset_test_size=None).eval_dataset) == 12
+    assert make_trainer(PlainLoader, **run, dataset_test_size=None).eval_dataset is None
+    with pytest.raises(ValueError, match=r"would train on the rows .* that are held out"):
+        make_trainer(PlainLoader, **run, dataset_test_size=4).train()
+
+
+def test_a_users_loader_must_repeat_the_rows_that_are_rewarded(make_trainer):
+    run = {"train_dataset": NUMBERED, "lmbda": 1.0, "num_generations": 2}
+    with pytest.raises(ValueError, match="no row came twice"):
+        make_trainer(PlainLoader, **run, reward_funcs=lambda **_: [0, 1]).train()
+
+
+def test_rows_keep_their_numbers_when_a_collator_reorders_them(make_trainer):
+    run = {"train_dataset": NUMBERED, "train_sampling_strategy": "sequential", "shuffle_dataset": False}
+    trainer = make_trainer(**run, **HOOKS["a collator subclass"]())
+    assert next(iter(trainer.get_train_dataloader()))["row_number"].tolist() == [1, 0]
+
+
+def test_held_out_rows_stay_out_of_a_list_that_is_reordered(make_trainer):
+    rows = demo_rows()[:12]
+    trainer = make_trainer(train_dataset=rows, dataset_test_size=3)
+    held_out = list(trainer.eval_dataset)
+    rows.reverse()
+    trainer.train()
+    trained = [dict(row) for row in trainer.get_train_dataloader().dataset]
+    assert list(trainer.eval_dataset) == held_out
+    assert trained == [row for row in rows if row not in held_out]
+
+
+def test_a_new_model_is_refused(make_trainer, student):
+    trainer = make_trainer()
+    trainer.model = AutoModelForCausalLM.from_pretrained(student)
+    with pytest.raises(ValueError, match="model and args cannot be replaced"):
+        trainer.train()
+
+
+def test_a_store_teaches_a_batch_that_compute_loss_reorders(make_trainer, teacher, tmp_path):
+    class Flipping(GOLDTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return super().compute_loss(model, {k: v.flip(0) for k, v in inputs.items()}, *args, **kwargs)
+
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, demo_rows()[:4])))
+    flags = [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store"]
+    assert main(["generate", f"--teacher_model_name_or_path={teacher}", *flags]) == 0
+    run = {"train_dataset": load_dataset(str(tmp_path / "store"), split="train"), "teacher_model": None}
+    plain, flipping = make_trainer(**run), make_trainer(Flipping, **run, output_dir=str(tmp_path / "other"))
+    plain.train()
+    flipping.train()
+    assert losses(flipping) == pytest.approx(losses(plain), rel=1e-4)
+
+
+def test_an_adapter_is_not_put_on_the_base_that_an_earlier_one_linked(student, tmp_path):
+    pair, out = aligner("bytes", "pieces"), tmp_path / "out"
+    save_student(
+        AutoModelForCausalLM.from_pretrained(save_model(tmp_path / "b", "bytes", seed=4)),
+        pair,
+        tmp_path / "served",
+    )
+    earlier = AutoModelForCausalLM.from_pretrained(student)
+    earlier.generation_config.eos_token_id = [1, 2, 3]
+    save_student(get_peft_model(earlier, LoraConfig()), pair, out)
+    assert (out / "_base").exists()
+    later = get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "served"), LoraConfig())
+    save_student(later, pair, out)
+    loaded = AutoModelForCausalLM.from_pretrained(out)
+    assert torch.equal(loaded.get_input_embeddings().weight, later.get_input_embeddings().weight)
+
+
+def test_gold_eval_scores_what_no_run_trained_on_in_joined_data_or_a_test_split(flags, teacher, capsys):
+    def write(name, rows):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("\n".join(map(json.dumps, rows)))
+
+    def scored(data):
+        capsys.readouterr()
+        assert main(["eval", "--model=second", f"--dataset_name={data}"]) == 0
+        return json.loads(capsys.readouterr().out)["rows"]
+
+    rows = [{"question": f"Question {number}", "answer": "Yes."} for number in range(24)]
+    for name, part in {"a": rows[:10], "b": rows[10:20], "both": rows[:20]}.items():
+        write(f"{name}.jsonl", part)
+    write("splits/train.jsonl", rows[20:])
+    write("splits/test.jsonl", rows[:10])
+    flags += [f"--teacher_model_name_or_path={teacher}", "--dataset_test_size=2", "--max_answers=0"]
+    assert main(["train", *flags, "--dataset_name=a.jsonl", "--output_dir=first"]) == 0
+    assert (
+        main(["train", *flags, "--model_name_or_path=first", "--dataset_name=b.jsonl", "--output_dir=second"])
+        == 0
+    )
+    assert (scored("both.jsonl"), scored("splits")) == (4, 2)

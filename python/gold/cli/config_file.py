@@ -77,7 +77,9 @@ def _entries(loader: yaml.SafeLoader, node: yaml.Node | None, name: str) -> dict
     for key in (key for key, count in Counter(keys).items() if count > 1 and key != "<<"):
         raise ValueError(f"{key} is given twice")
     loader.flatten_mapping(node)
-    return {_text(key, "a key"): value for key, value in node.value}
+    # An anchor is read again wherever it is used, and must not then seem to repeat the keys that it overrode.
+    node.value = list({_text(key, "a key"): (key, value) for key, value in node.value}.values())
+    return {key.value: value for key, value in node.value}
 
 
 def _text(node: yaml.Node, name: str) -> str:
@@ -99,12 +101,17 @@ def _check_nested(loader: yaml.SafeLoader, node: yaml.MappingNode, name: str) ->
             raise ValueError(
                 f"{key.value} in {name} has no value. Give it one, write null, or remove the line"
             )
-        elif item.tag != f"{_TAG}null" and (
-            key.value.endswith(_TEXTS) or name == "teacher_model_name_or_path"
-        ):
+        elif item.tag != f"{_TAG}null" and _holds_text(name, key.value):
             item.tag = f"{_TAG}str"
+        elif item.value.isdecimal():
+            # YAML 1.1 would read 010 as 8.
+            item.tag, item.value = f"{_TAG}int", str(int(item.value))
         elif _EXPONENT.fullmatch(item.value):
             item.tag = f"{_TAG}float"
+
+
+def _holds_text(mapping: str, key: str) -> bool:
+    return mapping == "teacher_model_name_or_path" or (mapping != "teacher_weights" and key.endswith(_TEXTS))
 
 
 def _value(loader: yaml.SafeLoader, node: yaml.Node, entry: Field[Any], hint: Any) -> str | list[str] | None:
@@ -117,7 +124,12 @@ def _value(loader: yaml.SafeLoader, node: yaml.Node, entry: Field[Any], hint: An
             )
         return None
     if isinstance(node, yaml.SequenceNode) and ("list" in kinds or not (node.value or entry.default)):
-        return [_text(item, f"an item of {name}") for item in node.value]
+        items = [_text(item, f"an item of {name}") for item in node.value]
+        # argparse would take -1e-1 for a flag.
+        return [
+            f"{float(item):.20f}" if item.startswith("-") and _EXPONENT.fullmatch(item) else item
+            for item in items
+        ]
     if isinstance(node, yaml.MappingNode) and "dict" in kinds:
         _check_nested(loader, node, name)
         return json.dumps(loader.construct_document(node), default=str)

@@ -86,11 +86,10 @@ def main(argv: Sequence[str]) -> None:
     (args,) = parse(argv, "eval", EvalArguments)
     args.prompt_rules = args.prompt_rules._replace(judged_column=args.answer_column)
     records = {name: found for name in args.model if (found := record_of(name, {}))}
-    last_run = next(reversed(records.values()), {})
     args.image_folder = args.image_folder or folder_of(args.dataset_name)
     names = [*args.model, *filter(None, [args.teacher])]
     rows, are_unseen = _open_rows(args, records)
-    if not (last_run and recorded_settings(last_run)["defaults"] == "trl"):
+    if {recorded_settings(record)["defaults"] for record in records.values()} != {"trl"}:
         args.prompt_rules = prompt_rules(
             load_tokenizer(name, trust_remote_code=args.trust_remote_code) for name in names
         )._replace(judged_column=args.answer_column)
@@ -139,13 +138,14 @@ def _open_rows(args: EvalArguments, records: dict[str, Record]) -> tuple[list[An
     if split == EvalArguments.dataset_test_split and split not in splits and "validation" in splits:
         # As in `gold train`.
         split = "validation"
-    rows, are_unseen = pick_split(splits, split, "dataset_test_split"), True
+    rows = pick_split(splits, split, "dataset_test_split")
+    are_unseen = are_apart = True
     adopt_reading(args, records, rows)
     if split != "train" and "train" in splits and records and args.dataset_test_size is None:
-        rows, are_unseen = untrained_rows(rows, splits["train"], args)
-    elif args.dataset_test_size != 0:
+        rows, are_apart = untrained_rows(rows, splits["train"], args)
+    if args.dataset_test_size != 0:
         rows, are_unseen = unseen_rows(rows, args, args.dataset_test_size, records)
-    return list(map(without_scores, rows)), are_unseen
+    return list(map(without_scores, rows)), are_unseen and are_apart
 
 
 def _check_without_references(args: EvalArguments, has_images: bool) -> None:

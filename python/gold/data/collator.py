@@ -120,7 +120,7 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
             raise ValueError("a batch needs at least one row")
         batch = self.torch_call(features)
         # A subclass may have made new rows, which do not know their numbers.
-        if len(features) == len(batch["input_ids"]):
+        if "row_number" not in batch and len(features) == len(batch["input_ids"]):
             batch.update(row_numbers(features))
         return batch
 
@@ -128,7 +128,7 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
         tokenizer = self.pair_tokenizer
         examples = [tokenizer.read(row) for row in features]
         pairs = [tokenizer.tokenize(example) for example in examples]
-        batch = Padding(tokenizer).pad(pairs) | example_fields(examples)
+        batch = Padding(tokenizer).pad(pairs) | example_fields(examples) | row_numbers(features)
         if tokenizer.run.needs_examples:
             batch[EXAMPLES] = pack_examples(examples)
         return batch

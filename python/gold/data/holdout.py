@@ -1,5 +1,6 @@
 """Sets rows aside for evaluation, and knows what a student's earlier runs were trained on."""
 
+import copy
 import hashlib
 import json
 from collections import defaultdict
@@ -138,9 +139,9 @@ class Prompts:
         found = self.families.keys() & keys
         return found if 2 * len(found) >= len(keys) else set()
 
-    def has_most_of(self, keys: Collection[str]) -> bool:
-        """Whether at least half of the prompts with those `keys` are here."""
-        return 0 < len(keys) <= 2 * len(self._ranks.keys() & keys)
+    def mostly_overlap(self, keys: Collection[str]) -> bool:
+        """Whether half of the prompts with those `keys` are here, or half of the prompts here have them."""
+        return 0 < min(len(keys), self.count) <= 2 * len(self._ranks.keys() & keys)
 
     def hold_out(self, size: float, unseen: Collection[str] = ()) -> "HeldOut":
         """Returns at least `size` distinct prompts with all their rows, or that share of the prompts.
@@ -197,7 +198,8 @@ class HeldOut(NamedTuple):
         return {"version": self.keys_of.version, "keys": sorted(self.keys)}
 
     def of(self, rows: Any) -> Subset:
-        return Subset(rows, sorted(self.numbers))
+        # The list is the user's, who may reorder it later.
+        return Subset(copy.copy(rows) if isinstance(rows, list) else rows, sorted(self.numbers))
 
 
 def trained_on(rows: Iterable[Any], training_rows: Iterable[Any], columns: ColumnOptions) -> set[int]:
@@ -217,7 +219,7 @@ def trained_on(rows: Iterable[Any], training_rows: Iterable[Any], columns: Colum
 # What a student has been trained on, in its own run and in those before, as far as their records tell.
 
 
-_SAMPLE, _MOST_SAMPLED_ROWS = 64, 1024
+_MOST_RECORDED_ROWS = 1024
 _RECORDS_OF_MODELS: WeakKeyDictionary[Any, Mapping[str, Any]] = WeakKeyDictionary()
 
 
@@ -227,20 +229,24 @@ class Seen(NamedTuple):
     trained: Sequence[str]
     """Of the first training rows, which are enough to know the data again."""
     held_out: Sequence[str]
+    is_complete: bool = False
+    """Whether `trained` has all of the training rows."""
 
     def was_on(self, prompts: Prompts) -> bool:
-        return bool(prompts.found_among(self.held_out)) or prompts.has_most_of(self.trained)
+        return bool(prompts.found_among(self.held_out)) or prompts.mostly_overlap(self.trained)
+
+    def untrained_among(self, keys: set[str]) -> set[str]:
+        return keys.difference(self.trained) if self.is_complete else keys.intersection(self.held_out)
 
 
-def seen_in_training(rows: Iterable[Any], columns: ColumnOptions, held_out: HeldOut | None) -> Seen:
+def seen_in_training(
+    rows: Iterable[Any], columns: ColumnOptions, held_out: HeldOut | None, is_stream: bool
+) -> Seen:
     """Returns what a run on `rows` is to record of them."""
     held = held_out.keys if held_out else set()
-    keys = (
-        own[-1]
-        for own in map(PromptKeys(columns), islice(rows, _MOST_SAMPLED_ROWS))
-        if own and held.isdisjoint(own)
-    )
-    return Seen(sorted(set(islice(keys, _SAMPLE))), sorted(held))
+    first = list(map(PromptKeys(columns), islice(rows, _MOST_RECORDED_ROWS + 1)))
+    trained = {own[-1] for own in first[:_MOST_RECORDED_ROWS] if own and held.isdisjoint(own)}
+    return Seen(sorted(trained), sorted(held), len(first) <= _MOST_RECORDED_ROWS and not is_stream)
 
 
 def lineage_of(record: Mapping[str, Any]) -> list[Seen]:
@@ -251,9 +257,22 @@ def lineage_of(record: Mapping[str, Any]) -> list[Seen]:
 
 
 def unseen_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str] | None:
-    """Returns the keys of `prompts` that every run on that data held out. None if no run was on it."""
-    held = [prompts.found_among(run.held_out) for run in lineage if run.was_on(prompts)]
-    return set.intersection(*held) if held else None
+    """Returns the keys of `prompts` that a run held out and none trained on. None if no run was on them."""
+    runs = [run for run in lineage if run.was_on(prompts)]
+    if not runs:
+        return None
+    unseen = {key for run in runs for key in run.held_out if key in prompts.families}
+    for run in runs:
+        unseen = run.untrained_among(unseen)
+    return unseen
+
+
+def trained_on_before(rows: Iterable[Any], lineage: Sequence[Seen], columns: ColumnOptions) -> set[int]:
+    """Returns the numbers of those `rows` whose prompts the `lineage` records as trained on."""
+    trained = {key for run in lineage for key in run.trained}
+    if not trained:
+        return set()
+    return {number for number, keys in enumerate(map(PromptKeys(columns), rows)) if trained & set(keys[-1:])}
 
 
 def note_trained_model(model: Any, record: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from gold.data.messages import by_plain_name
 from gold.data.scan import STREAM_PREVIEW, preview
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
-from gold.training.run.record import Record
+from gold.training.run.record import Record, recorded_settings
 
 _COLUMNS = (
     "dataset_prompt_field",
@@ -101,6 +101,8 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: Any) -> None:
         args.privileged_context_column = _agreed("privileged_context_column", has_context)
         if args.teacher is not None:
             args.teacher_prompt_template = _agreed("teacher_prompt_template", has_context)
+    if args.chat_prompts is None and _has_column(rows, "prompt", str):
+        _check_prompts_read_alike(records)
     for name in ("chat_prompts", "reasoning"):
         if getattr(args, name) is None:
             setattr(args, name, _agreed(name, settings))
@@ -116,6 +118,20 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: Any) -> None:
             if Path(record["teacher"]["name"]).name == teacher
         }
         args.teacher_system_prompt = _agreed("teacher_system_prompt", its_runs)
+
+
+def _check_prompts_read_alike(records: Mapping[str, Record]) -> None:
+    """Raises if some students read a `prompt` column as raw text, and others may have read it as a chat."""
+    raw = []
+    for name, record in records.items():
+        own = recorded_settings(record)
+        if own["chat_prompts"] is False or (own["chat_prompts"] is None and own["defaults"] == "trl"):
+            raw.append(name)
+    if 0 < len(raw) < len(records):
+        raise ValueError(
+            f"of these students, only {' and '.join(raw)} read prompts as raw text. Set --chat_prompts, "
+            "or score them apart"
+        )
 
 
 def _agreed(name: str, settings: Mapping[str, Record]) -> Any:
@@ -141,5 +157,11 @@ def _names_a_column(settings: Record, name: str, rows: Any) -> bool:
     column = settings.get(name)
     if column is None or column == getattr(ColumnOptions, name):
         return False
+    return _has_column(rows, column.strip().lower())
+
+
+def _has_column(rows: Any, column: str, kind: type = object) -> bool:
+    """Whether one of the first `rows` has a value of that `kind` in the `column`."""
     first_rows = islice(preview(rows, "the data"), STREAM_PREVIEW)
-    return any(column.strip().lower() in by_plain_name(row) for row in first_rows if isinstance(row, Mapping))
+    named = (by_plain_name(row) for row in first_rows if isinstance(row, Mapping))
+    return any(column in row and isinstance(row[column], kind) for row in named)

@@ -27,6 +27,7 @@ def add_advantages(
     describe: Describe,
     state: TrainerState,
     meter: Meter,
+    has_own_loader: bool,
 ) -> list[Example]:
     """Returns `examples` with an advantage on each of the student's samples.
 
@@ -36,6 +37,11 @@ def add_advantages(
     own = [(_group(examples[place]), total) for place, total in zip(places, rewarded.totals, strict=True)]
     by_process, process = gather_object([own]), PartialState().process_index
     samples = [sample for share in by_process for sample in share]
+    if len(samples) > 1 and len({group for group, _ in samples}) == len(samples) and has_own_loader:
+        raise ValueError(
+            "rewards compare the samples for one prompt, but no row came twice in this step. "
+            "Have your get_train_dataloader give each row num_generations times in a row"
+        )
     found, spreads = advantages([group for group, _ in samples], np.array([total for _, total in samples]))
     first = sum(map(len, by_process[:process]))
 

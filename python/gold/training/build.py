@@ -155,7 +155,7 @@ class Builder:
         self._toolbox = Toolbox(tools, environment_factory, args.tool_timeout)
         self._rewards = Rewards(reward_funcs, args.reward_weights, self._toolbox.rewarding)
         self._has_collator_subclass = type(own_collator) not in (GOLDCollator, type(None))
-        named = _by_name(train_dataset, eval_dataset)
+        named = by_name(train_dataset, eval_dataset)
         check_can_be_read_again(named)
         store = next((find_store(rows, name) for name, rows in named.items()), None)
         specs = choose_teachers(student, teacher, args, store)
@@ -301,8 +301,8 @@ class Builder:
         skipped = held_out.numbers if held_out else ()
         training = None if rows is None else datasets.scan(rows, "train_dataset", skipped)
         eval_dataset = self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
-        scans = [datasets.scan(each, name) for name, each in _by_name(None, eval_dataset).items()]
-        for name, each in _by_name(None, self._eval_dataset).items():
+        scans = [datasets.scan(each, name) for name, each in by_name(None, eval_dataset).items()]
+        for name, each in by_name(None, self._eval_dataset).items():
             datasets.warn_of_overlap(each, name, rows)
         scans = [*filter(None, [training]), *scans]
 
@@ -503,7 +503,7 @@ class Builder:
         return None if is_on_own_samples or kinds & {"live", "ema"} else "loss"
 
 
-def _by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
+def by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
     """The data sets that there are, under the names that messages use."""
     named = {"train_dataset": train_dataset}
     if isinstance(eval_dataset, Mapping):
@@ -535,7 +535,10 @@ def _join_run(given: GOLDCollator, own: GOLDCollator, args: GOLDConfig) -> None:
         if getattr(args, name) and values[0] != values[1]:
             raise ValueError(f"{name} is set in args, but data_collator's tokenizer has another {attribute}")
     given.max_length, given.prompt_rules = own.max_length, own.prompt_rules
-    given.pair_tokenizer.run = own.pair_tokenizer.run._replace(has_checked_images=False)
+    run = own.pair_tokenizer.run
+    # Another trainer may have the same collator.
+    needs_examples = run.needs_examples or given.pair_tokenizer.run.needs_examples
+    given.pair_tokenizer.run = run._replace(has_checked_images=False, needs_examples=needs_examples)
 
 
 def _sampling_configs(

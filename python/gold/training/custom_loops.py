@@ -1,5 +1,6 @@
 """The loss and the saving that people use in their own training loops."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -113,7 +114,12 @@ def save_student(model: Any, aligner: Aligner, folder: str | os.PathLike[str]) -
     is_base_here = (
         adapter is not None and Path(adapter.base_model_name_or_path or "/").resolve() == path.resolve()
     )
-    is_other_kind = (path / "adapter_config.json").exists() != (adapter is not None)
+    saved = path / "adapter_config.json"
+    is_other_kind = saved.exists() != (adapter is not None)
+    if adapter is not None and saved.exists():
+        # The earlier adapter may have linked its base into the folder.
+        earlier_base = json.loads(saved.read_bytes())["base_model_name_or_path"]
+        is_other_kind = earlier_base != adapter.base_model_name_or_path
     # Files that this student does not overwrite would be taken for its own.
     if (is_other_kind or (path / RECORD).exists()) and not is_base_here:
         # Adapters in folders of their own, such as each epoch's, are not in its way.

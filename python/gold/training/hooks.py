@@ -270,7 +270,11 @@ class Hooks:
         if not self.overrides("get_batch_samples", "training_step", "_prepare_inputs", "compute_loss"):
             return batch
         self._handed_over.append(batch)
-        return {key: value.clone() if isinstance(value, Tensor) else value for key, value in batch.items()}
+        copies = {key: value.clone() if isinstance(value, Tensor) else value for key, value in batch.items()}
+        if any(example.stored for example in batch.examples):
+            # A store's scores must stay with their rows, however the user's code splits or reorders them.
+            copies[EXAMPLES] = pack_examples(list(map(_without_environment, batch.examples)))
+        return copies
 
     def remember_copies(self, on_host: Tensors, on_device: Tensors) -> None:
         """Notes each tensor's original, so that only what is changed on the device is read back."""
@@ -301,6 +305,13 @@ class Hooks:
             batch = self.collation.with_tensors(to_host(inputs), batch.examples)
         starts = range(0, len(batch.examples), size)
         return [self.hand_over(batch.part(slice(start, start + size))) for start in starts]
+
+
+def _without_environment(example: Example) -> Example:
+    """The loss has no use for it, and it may not be picklable."""
+    if example.sample is None:
+        return example
+    return replace(example, sample=example.sample._replace(environment=None), notes={})
 
 
 def _require_examples(batch: StepBatch) -> None:

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from gold.config import GOLDConfig
 from gold.data.example import Example, Excerpt
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import HeldOut, Seen, seen_in_training, trained_on
+from gold.data.holdout import HeldOut, Seen, seen_in_training, trained_on, trained_on_before
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows
 from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset
@@ -56,7 +56,7 @@ class Datasets:
         found = self._known_scan(dataset)
         if found is None:
             found = self._scan(dataset, name, _size(dataset), skipped)
-            self.scans.append((dataset, _size(dataset), found))
+            self.scans.append((dataset, _version(dataset), found))
         return found
 
     def training_scan(self, dataset: Any) -> Scan:
@@ -74,8 +74,9 @@ class Datasets:
         lineage = list(self._lineage)
         for dataset, _, found in self.scans:
             if found is scan:
-                rows = preview(dataset, scan.name)
-                lineage.append(on_main_process(partial(seen_in_training, rows, self._args, self.held_out)))
+                rows, is_stream = preview(dataset, scan.name), isinstance(dataset, IterableDataset)
+                seen = partial(seen_in_training, rows, self._args, self.held_out, is_stream)
+                lineage.append(on_main_process(seen))
         return lineage
 
     def note_trained(self, scan: Scan | None) -> None:
@@ -83,17 +84,21 @@ class Datasets:
         self._lineage = self.lineage_with(scan)
 
     def _known_scan(self, dataset: Any) -> Scan | None:
+        wanted = _version(dataset)
         return next(
-            (found for known, size, found in self.scans if known is dataset and size == _size(dataset)), None
+            (found for known, version, found in self.scans if known is dataset and version == wanted), None
         )
 
     def warn_of_overlap(self, dataset: Any, name: str, training_rows: Any) -> None:
         """Says how many rows of a user's evaluation set are trained on. They stay, as the user chose them."""
         if training_rows is None or isinstance(dataset, IterableDataset):
             return
-        leaked = on_main_process(
-            lambda: trained_on(preview(dataset, name), preview(training_rows, "train_dataset"), self._args)
-        )
+
+        def find() -> set[int]:
+            now = trained_on(preview(dataset, name), preview(training_rows, "train_dataset"), self._args)
+            return now | trained_on_before(preview(dataset, name), self._lineage, self._args)
+
+        leaked = on_main_process(find)
         self.leaked_rows += len(leaked)
         if leaked:
             warnings.warn(
@@ -185,6 +190,11 @@ class Datasets:
 
 def _size(dataset: Any) -> int | None:
     return len(dataset) if hasattr(dataset, "__len__") else None
+
+
+def _version(dataset: Any) -> int | None:
+    """Changes when a data set grows or shrinks, and when a list's rows are replaced or reordered."""
+    return hash(tuple(map(id, dataset))) if isinstance(dataset, list) else _size(dataset)
 
 
 def wrap_dataloader(

@@ -1,5 +1,6 @@
 """The checks before step 1: a run that could learn nothing, or would ignore an option, does not start."""
 
+import copy
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -28,18 +29,24 @@ from gold.training.defaults.choices import Choices
 from gold.training.distiller import Pairing
 
 _TRIED_ROWS, _BATCH = 1000, 32
+_ALSO_FIXED = (
+    "top_p",
+    "top_k",
+    "num_generations",
+    "distillation_weight",
+    "reward_weights",
+    "dataset_test_size",
+)
 
 
-def fixed_options(args: GOLDConfig) -> dict[str, Any]:
+def fixed_options(args: GOLDConfig, teachers: Teachers, choices: Choices) -> dict[str, Any]:
     """Returns the options that a run's losses, tokenizers and generators have been built with."""
-    names = (
-        *(entry.name for entry in fields(LossOptions)),
-        *COLLATOR_OPTIONS,
-        "top_p",
-        "top_k",
-        "num_generations",
-    )
-    return {name: getattr(args, name) for name in names}
+    names = [entry.name for entry in fields(LossOptions)] + [*COLLATOR_OPTIONS, *_ALSO_FIXED]
+    # A store cannot score samples, and cross-entropy that was chosen for answers would reinforce them.
+    has_chosen_cross_entropy = args.uld_crossentropy_weight and "uld_crossentropy_weight" in choices.replaced
+    if has_chosen_cross_entropy or not teachers.has_live_teacher:
+        names.append("lmbda")
+    return {name: copy.copy(getattr(args, name)) for name in names}
 
 
 def check_unchanged(args: GOLDConfig, fixed: Mapping[str, Any]) -> None:

@@ -160,6 +160,7 @@ class Step:
             describe,
             self._trainer.state,
             self.meter,
+            self._hooks.overrides("get_train_dataloader"),
         )
 
     def _tokenize(self, batches: list[StepBatch], examples: list[Example]) -> list[StepBatch]:

@@ -28,7 +28,7 @@ from gold.models.precision.centring import PreciseHead
 from gold.models.precision.weights import round_adapter_base
 from gold.models.sharding import asked_sharding, check_setup, is_sharded
 from gold.models.transfer import for_model, to_device
-from gold.options.fields import changed
+from gold.options.fields import changed, is_unset
 from gold.quiet import without_unasked_messages
 from gold.rollout.answers import AnswerScorer, Scorer
 from gold.rollout.functions import FunctionError, unused_name
@@ -36,7 +36,7 @@ from gold.teachers.base import UnavailableError
 from gold.teachers.resolve import replace_model
 from gold.training import metrics
 from gold.training.batch import StepBatch
-from gold.training.build import Builder, RunParts
+from gold.training.build import Builder, RunParts, by_name
 from gold.training.defaults import deepspeed
 from gold.training.held_out import as_when_saved, explain, has_moved, prefers_last_student
 from gold.training.hooks import Hooks, adopt_collator
@@ -113,6 +113,10 @@ class GOLDTrainer(Trainer):
         if train_dataset is not None and args.process_index == 0:
             check_free(Path(args.output_dir))
         self._given_collator, args = adopt_collator(data_collator, args)
+        has_own_loader = type(self).get_train_dataloader is not _OWN_METHODS["get_train_dataloader"]
+        if has_own_loader and is_unset(args, "dataset_test_size"):
+            # Only gold's loader knows which rows to pass over.
+            args.dataset_test_size = 0
         self._builder = Builder(
             args,
             model,
@@ -166,7 +170,7 @@ class GOLDTrainer(Trainer):
         """The step of the student that `train` ended with, if it compared checkpoints."""
         self._optimizers_options: list[Any] | None = None
         """Those that Trainer last made its own optimizer with."""
-        self._has_new_teacher = self._is_evaluating = False
+        self._has_new_teacher = self._is_evaluating = self._has_made_loader = False
         self._has_judge = False
         """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
 
@@ -177,7 +181,7 @@ class GOLDTrainer(Trainer):
         self._step = Step(self, parts, self._hooks, self._files.teacher_answers, self._vllm)
         self.data_collator = self._hooks.data_collator
         self.generation_config = parts.sampling[None]
-        self._fixed_options = fixed_options(self.args)
+        self._fixed_options = fixed_options(self.args, parts.teachers, parts.choices)
 
     @property
     def teacher_model(self) -> Any:
@@ -188,9 +192,9 @@ class GOLDTrainer(Trainer):
     @teacher_model.setter
     def teacher_model(self, model: Any) -> None:
         criterion, teacher, id = self._parts.pairings[0]
-        if id is not None or self.args.teacher_model_kind:
+        if id is not None or self.args.teacher_model_kind or self._parts.teachers.specs[0].store:
             raise ValueError(
-                "only a run's sole teacher can be replaced, and not one that follows the student"
+                "only a run's sole teacher can be replaced, and not a store's or one that follows the student"
             )
         replace_model(teacher, model, criterion.aligner.teacher)
         self._has_new_teacher = True
@@ -243,6 +247,9 @@ class GOLDTrainer(Trainer):
 
     def _follow_assignments(self) -> None:
         """Takes up the training rows and the optimizer's options, which a user may have changed since."""
+        has_student = any(module is self._parts.student for module in self.model.modules())
+        if self.args is not self._builder.args or not has_student:
+            raise ValueError("a trainer's model and args cannot be replaced. Make a new trainer")
         check_unchanged(self.args, self._fixed_options)
         self._follow_train_dataset()
         options = [getattr(self.args, name) for name in ("learning_rate", *resuming.OPTIMIZER_SETTINGS)]
@@ -255,14 +262,18 @@ class GOLDTrainer(Trainer):
     def _follow_train_dataset(self) -> None:
         """Has the record describe `train_dataset`, if that is not what the run was built with."""
         rows, parts = self.train_dataset, self._parts
-        if rows is None or isinstance(rows, IterableDataset):
+        if rows is None:
             return
         scan = parts.datasets.training_scan(rows)
         if scan is parts.training:
             return
         if self.state.global_step:
             parts.datasets.note_trained(parts.training)
-        parts.datasets.find_excerpts(rows, scan, is_training=True)
+        if not isinstance(rows, IterableDataset):
+            parts.datasets.find_excerpts(rows, scan, is_training=True)
+        if parts.datasets.held_out is None:
+            for name, each in by_name(None, self.eval_dataset).items():
+                parts.datasets.warn_of_overlap(each, name, rows)
         self._parts = parts._replace(training=scan)
         self._files.use(self._parts)
 
@@ -318,7 +329,7 @@ class GOLDTrainer(Trainer):
         may_share = self._files.record["shares_files"] and not (
             config.split_batches or config.dispatch_batches
         )
-        rows = datasets.training_rows(self.train_dataset, may_share)
+        rows, self._has_made_loader = datasets.training_rows(self.train_dataset, may_share), True
         return self._get_dataloader(
             rows, "Training", self._train_batch_size, datasets.training_order, is_training=True
         )
@@ -348,6 +359,11 @@ class GOLDTrainer(Trainer):
             self.control.should_training_stop = True
             return [], None
         check_unchanged(self.args, self._fixed_options)
+        if self.is_in_train and self._parts.datasets.held_out and not self._has_made_loader:
+            raise ValueError(
+                "your get_train_dataloader would train on the rows of train_dataset that are held out. "
+                "Set dataset_test_size=0, and give an eval_dataset if you want one"
+            )
         self._step.meter.start()
         batches, counts = self._step.prepare(epoch_iterator, num_batches)
         self._hooks.begin_step()
