@@ -99,6 +99,12 @@ for module in (
     import_module(module)
 INHERITED = {entry.name for entry in dataclasses.fields(TrainingArguments)}
 OWN = [entry for entry in dataclasses.fields(GOLDConfig) if entry.name not in INHERITED | PROVEN]
+UNSUPPORTED = {entry.name for entry in OWN if entry.metadata["help"].startswith("Not supported")}
+# These do nothing by themselves. The tests of vLLM, of Weights & Biases and of the batch show what they do.
+DEPENDENT = {entry.name for entry in OWN if entry.name.startswith(("vllm_", "wandb_"))} | {
+    "generation_batch_size",
+    "assistant_only_loss",
+}
 
 
 def observe(make_trainer, settings):
@@ -142,7 +148,7 @@ def test_a_field_takes_effect_or_is_refused(entry, make_trainer, student, teache
         assert changed != run()
         return
     assert entry.name in refusal
-    assert entry.name not in TRIALS
+    assert entry.name in UNSUPPORTED | DEPENDENT
 
 
 def test_the_same_settings_give_the_same_observation(make_trainer):

@@ -122,23 +122,29 @@ def test_completions_go_to_the_terminal_a_file_and_the_tracker(make_trainer, tmp
     ]
 
 
-def test_completions_reach_weights_and_biases_once_a_prompt(make_trainer, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("unique", "rows"), [(True, 1), (False, 2)])
+def test_completions_reach_weights_and_biases(make_trainer, tmp_path, monkeypatch, unique, rows):
     import wandb
 
     for name, value in {
         "MODE": "offline",
         "ERROR_REPORTING": "false",
         "PROJECT": "",
+        "ENTITY": "",
+        "RUN_GROUP": "",
         "DIR": tmp_path,
     }.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     for name in ("DATA", "CACHE", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
     options = {"lmbda": 1.0, "num_generations": 2, "max_steps": 1, "report_to": "wandb"}
-    make_trainer(log_completions=True, log_completions_steps=1, wandb_project="zebras", **options).train()
-    assert wandb.run.project == "zebras"
+    options |= {"wandb_project": "zebras", "wandb_entity": "zoo", "wandb_run_group": "herd"}
+    make_trainer(
+        log_completions=True, log_completions_steps=1, wandb_log_unique_prompts=unique, **options
+    ).train()
+    assert (wandb.run.project, wandb.run.entity, wandb.run.group) == ("zebras", "zoo", "herd")
     wandb.finish()
     wandb.teardown()
     (path,) = tmp_path.glob("wandb/offline-*/files/media/table/completions*.json")
     table = json.loads(path.read_text())
-    assert (table["columns"], len(table["data"])) == (["step", "on_policy", "prompt", "completion"], 1)
+    assert (table["columns"], len(table["data"])) == (["step", "on_policy", "prompt", "completion"], rows)
