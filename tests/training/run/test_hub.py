@@ -104,7 +104,7 @@ def test_a_revision_is_made_and_not_overwritten_by_another_run(make_trainer, bra
     options = {**HUB, "push_to_hub_revision": True, "hub_model_revision": "v1", "save_strategy": "steps"}
     trainer = make_trainer(**options)
     trainer.train()
-    assert (branches["main"], "model.safetensors" in branches["v1"]) == ({}, True)
+    assert (branches["main"], "model.safetensors" in branches.get("v1", ())) == ({}, True)
     trainer.save_model()
     make_trainer(**options).train(resume_from_checkpoint=True)
     first = branches["v1"]["model.safetensors"]
