@@ -229,7 +229,7 @@ class Builder:
         nothing_to_learn = self._why_nothing_is_learnt(choices, data, pairings)
         advice = advise_on_run(specs, pairings, model, data.training)
         for message in advice + advise_on_tools(pairings, self._toolbox):
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
         return RunParts(
             student=model,
             teachers=self._teachers,

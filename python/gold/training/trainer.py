@@ -157,7 +157,7 @@ class GOLDTrainer(Trainer):
             parts.teachers.share_weights_with(self.model)
         if args.n_gpu > 1:
             warnings.warn(
-                "using one GPU: start with `accelerate launch` or `torchrun` to use all", stacklevel=2
+                "using one GPU: start with `accelerate launch` or `torchrun` to use all", stacklevel=3
             )
             args._n_gpu = 1
         # The loss is already a share of the whole step, so Trainer must not divide it again.
@@ -224,7 +224,7 @@ class GOLDTrainer(Trainer):
                 raise type(error)(f"{error}\nSaved {saved}. Go on with resume_from_checkpoint") from error
         verdict = None if self._has_judge else self._verdict()
         if verdict:
-            warnings.warn(verdict, stacklevel=2)
+            warnings.warn(verdict, stacklevel=3)
         return output
 
     def _begin_training(self) -> None:
