@@ -46,6 +46,7 @@ TRIALS = {
     "defaults": ("trl", {"train_dataset": [{"prompt": "Q", "completion": "A"}]}),
     "dataset_test_size": (1, {}),
     "seq_kd": (True, {}),
+    "reasoning": ("drop", {"train_dataset": [chat("Q", "<think>\nHm.\n</think>\n\nA")]}),
     "lmbda": (1.0, {}),
     "lmbda_warmup_steps": (1, SAMPLING),
     "top_p": (0.01, SAMPLING),
