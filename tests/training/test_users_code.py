@@ -309,3 +309,11 @@ def test_gold_eval_scores_what_no_run_trained_on_in_joined_data_or_a_test_split(
         == 0
     )
     assert (scored("both.jsonl"), scored("splits")) == (4, 2)
+
+
+def test_evaluating_on_what_an_earlier_run_trained_on_is_said(make_trainer):
+    rows = demo_rows()
+    first = make_trainer(train_dataset=rows[:4])
+    first.train()
+    with pytest.warns(UserWarning, match="2 of the 3 rows of eval_dataset have prompts that are trained on"):
+        make_trainer(model=first.model, train_dataset=rows[8:12], eval_dataset=rows[2:5])

@@ -6,7 +6,7 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,9 +15,6 @@ from gold.data.images import content_fingerprint, fingerprint
 from gold.data.rows import ANSWER_COLUMNS, read_row
 from gold.options.data import ColumnOptions, PromptRules
 from gold.tokens.chat import IMAGE, Message
-
-# Sets some of a data set's rows aside for evaluation, so that nothing in them is trained on.
-
 
 VERSION = 2
 """Of the way that rows are picked. Version 1 counted rows, and knew a prompt only in its exact form."""
@@ -202,16 +199,21 @@ class HeldOut(NamedTuple):
         return Subset(copy.copy(rows) if isinstance(rows, list) else rows, sorted(self.numbers))
 
 
-def trained_on(rows: Iterable[Any], training_rows: Iterable[Any], columns: ColumnOptions) -> set[int]:
-    """Returns the numbers of those `rows` whose prompt is asked in a training row, as any of its turns."""
+def trained_on(
+    rows: Iterable[Any], training_rows: Iterable[Any], columns: ColumnOptions, lineage: Sequence["Seen"] = ()
+) -> set[int]:
+    """Returns the numbers of those `rows` whose prompt is asked in a training row, as any of its turns.
+
+    It also counts the prompts that the earlier runs in `lineage` record as trained on.
+    """
     keys_of = PromptKeys(columns)
     numbers_by_key = defaultdict(list)
     for number, keys in enumerate(map(keys_of, rows)):
         if keys:
             numbers_by_key[keys[-1]].append(number)
     found: set[int] = set()
-    for keys in map(keys_of, training_rows):
-        for key in keys:
+    for trained in chain(map(keys_of, training_rows), (run.trained for run in lineage)):
+        for key in trained:
             found.update(numbers_by_key.pop(key, ()))
     return found
 
@@ -265,14 +267,6 @@ def unseen_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str] | None:
     for run in runs:
         unseen = run.untrained_among(unseen)
     return unseen
-
-
-def trained_on_before(rows: Iterable[Any], lineage: Sequence[Seen], columns: ColumnOptions) -> set[int]:
-    """Returns the numbers of those `rows` whose prompts the `lineage` records as trained on."""
-    trained = {key for run in lineage for key in run.trained}
-    if not trained:
-        return set()
-    return {number for number, keys in enumerate(map(PromptKeys(columns), rows)) if trained & set(keys[-1:])}
 
 
 def note_trained_model(model: Any, record: Mapping[str, Any]) -> None:

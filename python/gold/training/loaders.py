@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from gold.config import GOLDConfig
 from gold.data.example import Example, Excerpt
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import HeldOut, Seen, seen_in_training, trained_on, trained_on_before
+from gold.data.holdout import HeldOut, Seen, seen_in_training, trained_on
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows
 from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset
@@ -93,12 +93,11 @@ class Datasets:
         """Says how many rows of a user's evaluation set are trained on. They stay, as the user chose them."""
         if training_rows is None or isinstance(dataset, IterableDataset):
             return
-
-        def find() -> set[int]:
-            now = trained_on(preview(dataset, name), preview(training_rows, "train_dataset"), self._args)
-            return now | trained_on_before(preview(dataset, name), self._lineage, self._args)
-
-        leaked = on_main_process(find)
+        leaked = on_main_process(
+            lambda: trained_on(
+                preview(dataset, name), preview(training_rows, "train_dataset"), self._args, self._lineage
+            )
+        )
         self.leaked_rows += len(leaked)
         if leaked:
             warnings.warn(

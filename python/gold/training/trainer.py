@@ -329,7 +329,8 @@ class GOLDTrainer(Trainer):
         may_share = self._files.record["shares_files"] and not (
             config.split_batches or config.dispatch_batches
         )
-        rows, self._has_made_loader = datasets.training_rows(self.train_dataset, may_share), True
+        rows = datasets.training_rows(self.train_dataset, may_share)
+        self._has_made_loader = True
         return self._get_dataloader(
             rows, "Training", self._train_batch_size, datasets.training_order, is_training=True
         )
