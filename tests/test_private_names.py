@@ -13,6 +13,7 @@ from transformers import Trainer, TrainingArguments
 import gold
 from support import tiny_model
 
+SOURCES = list(Path(gold.__file__).parent.rglob("*.py"))
 # For each method that gold overrides or calls, its first parameters.
 TRAINER_METHODS = {
     "_get_dataloader": "dataset description batch_size sampler_fn is_training",
@@ -53,6 +54,7 @@ OWNERS = {
     **dict.fromkeys(["_can_compile_fullgraph", "_supports_attention_backend"], model),
     **dict.fromkeys(["_linear_pointwise", "_reorder_linear_weight"], lambda: torch.ops.mkldnn),
     **dict.fromkeys(["_C", "_dynamo", "_grouped_mm"], lambda: torch),
+    "_python_dispatch": lambda: torch.utils,
     "_destroy": lambda: torch.library.Library,
     "_autograd": lambda: torch._C,
     "_get_current_graph_task_keep_graph": lambda: torch._C._autograd,
@@ -88,9 +90,10 @@ def test_a_library_still_has(name, tmp_path, monkeypatch):
     assert hasattr(OWNERS[name](), name)
 
 
-def test_the_source_uses_no_other():
+def private_names(paths):
+    """Those that the files use, and that gold does not define."""
     own, used = set(), set()
-    for path in Path(gold.__file__).parent.rglob("*.py"):
+    for path in SOURCES:
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             match node:
                 case ast.Attribute(ast.Call(ast.Name("super")), name) if name[0] == "_" and name[1] != "_":
@@ -102,6 +105,14 @@ def test_the_source_uses_no_other():
                 case ast.Attribute(_, name) | ast.Call(
                     ast.Name("getattr" | "hasattr"), [_, ast.Constant(name), *_]
                 ):
-                    used.add(name)
-    private = {name for name in used - own if name[0] == "_" and name[1] != "_"}
-    assert private <= OWNERS.keys() | ELSEWHERE
+                    used.update([name] if path in paths else [])
+    return {name for name in used - own if name[0] == "_" and name[1] != "_"}
+
+
+def test_the_source_uses_no_other():
+    assert private_names(SOURCES) <= OWNERS.keys() | ELSEWHERE
+
+
+def test_only_the_file_of_patches_uses_them():
+    others = [path for path in SOURCES if path.name != "patches.py"]
+    assert private_names(others) <= {"_replace", "_asdict", "_exit", "_VALID_DICT_FIELDS"}

@@ -36,6 +36,14 @@ def test_bits_per_byte_are_the_trainers(capsys, tmp_path, make_trainer, student,
         }
 
 
+def test_a_row_that_training_passes_over_is_not_scored(capsys, tmp_path, student):
+    rows = [{"question": "Why?", "answer": "So."}, {"question": "How?", "answer": "Thus."}]
+    expected = evaluate(capsys, tmp_path, student, rows)
+    with pytest.warns(UserWarning, match="1 of 3 rows cannot be scored, such as row 1"):
+        found = evaluate(capsys, tmp_path, student, [rows[0], {"question": None, "answer": "No."}, rows[1]])
+    assert found == expected
+
+
 def test_exact_match_on_a_student_that_has_learned_its_answers(capsys, tmp_path, make_trainer):
     taught = [{"prompt": "A=", "completion": "It is 12"}, {"prompt": "B=", "completion": "It is 345"}]
     trainer = make_trainer(

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from gold.models import cpu_matmul
 from gold.models.cpu_matmul import lacks_bfloat16
@@ -63,6 +64,29 @@ def test_a_step_is_the_same_through_onednn(make_trainer, calls, monkeypatch):
         trained.append(weights(trainer.model))
         assert bool(calls) == prefers
     torch.testing.assert_close(*trained, atol=1e-4, rtol=1e-4)
+
+
+def test_callbacks_and_rewards_multiply_with_torchs_own_kernels(make_trainer, calls, monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: True)
+    replaced = []
+
+    def multiply():
+        before = len(calls)
+        torch.ones(256, 256) @ torch.ones(256, 256)
+        replaced.append(len(calls) > before)
+
+    class Multiplying(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            multiply()
+
+    def reward(completions, **_):
+        multiply()
+        return list(map(float, range(len(completions))))
+
+    make_trainer(callbacks=[Multiplying()], reward_funcs=reward, lmbda=1.0, num_generations=2).train()
+    assert calls
+    assert len(replaced) >= 4
+    assert not any(replaced)
 
 
 @pytest.mark.parametrize(

@@ -255,15 +255,12 @@ def test_a_new_model_is_refused(make_trainer, student):
         trainer.train()
 
 
-def test_a_store_teaches_a_batch_that_compute_loss_reorders(make_trainer, teacher, tmp_path):
+def test_a_store_teaches_a_batch_that_compute_loss_reorders(make_trainer, store, tmp_path):
     class Flipping(GOLDTrainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
             return super().compute_loss(model, {k: v.flip(0) for k, v in inputs.items()}, *args, **kwargs)
 
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, demo_rows()[:4])))
-    flags = [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store"]
-    assert main(["generate", f"--teacher_model_name_or_path={teacher}", *flags]) == 0
-    run = {"train_dataset": load_dataset(str(tmp_path / "store"), split="train"), "teacher_model": None}
+    run = {"train_dataset": store, "teacher_model": None}
     plain, flipping = make_trainer(**run), make_trainer(Flipping, **run, output_dir=str(tmp_path / "other"))
     plain.train()
     flipping.train()
@@ -317,3 +314,80 @@ def test_evaluating_on_what_an_earlier_run_trained_on_is_said(make_trainer):
     first.train()
     with pytest.warns(UserWarning, match="2 of the 3 rows of eval_dataset have prompts that are trained on"):
         make_trainer(model=first.model, train_dataset=rows[8:12], eval_dataset=rows[2:5])
+
+
+@pytest.mark.parametrize("assigned", ["train_dataset", "eval_dataset"])
+def test_assigned_rows_that_are_both_trained_and_judged_on_are_counted(make_trainer, assigned):
+    rows = demo_rows()
+    trainer = make_trainer(train_dataset=rows[:4], eval_dataset=rows[4:7])
+    setattr(trainer, assigned, rows[2:6])
+    with pytest.warns(
+        UserWarning, match="2 of the [34] rows of eval_dataset have prompts that are trained on"
+    ):
+        trainer.train()
+
+
+def test_held_out_rows_that_are_assigned_again_are_not_counted_as_trained_on(make_trainer, recwarn):
+    trainer = make_trainer(train_dataset=demo_rows()[:12], dataset_test_size=3)
+    trainer.eval_dataset = list(trainer.eval_dataset)
+    trainer.train()
+    assert not [warning for warning in recwarn if "trained on" in str(warning.message)]
+
+
+def test_the_record_knows_a_stream_that_was_assigned(make_trainer, tmp_path):
+    trainer = make_trainer()
+    trainer.train_dataset = Dataset.from_list(demo_rows()[12:18]).to_iterable_dataset()
+    trainer.train()
+    (run,) = json.loads((tmp_path / "run/gold_run.json").read_text())["lineage"]
+    assert (len(run["trained"]), run["is_complete"]) == (6, False)
+
+
+@pytest.fixture
+def store(teacher, tmp_path):
+    (tmp_path / "stored.jsonl").write_text("\n".join(map(json.dumps, demo_rows()[:4])))
+    flags = [f"--dataset_name={tmp_path}/stored.jsonl", f"--output_dir={tmp_path}/store"]
+    assert main(["generate", f"--teacher_model_name_or_path={teacher}", *flags]) == 0
+    return load_dataset(str(tmp_path / "store"), split="train")
+
+
+def test_lmbda_cannot_be_raised_where_samples_would_be_taught_wrongly(make_trainer, store):
+    of_a_store = make_trainer(train_dataset=store, teacher_model=None)
+    with_chosen_cross_entropy = make_trainer(uld_crossentropy_weight=None)
+    for trainer in (of_a_store, with_chosen_cross_entropy):
+        trainer.args.lmbda = 0.5
+        with pytest.raises(ValueError, match=r"lmbda was 0\.0 when the trainer was made"):
+            trainer.train()
+
+
+def test_a_teacher_beside_a_store_cannot_be_replaced(make_trainer, store, teacher):
+    trainer = make_trainer(train_dataset=store)
+    with pytest.raises(ValueError, match="not a store's"):
+        trainer.teacher_model = AutoModelForCausalLM.from_pretrained(teacher)
+
+
+def test_a_collator_serves_a_rewarded_run_after_a_plain_trainer_got_it_too(make_trainer):
+    class Own(GOLDCollator):
+        pass
+
+    def reward(number, **_):
+        seen.extend(number)
+        return [0, 1]
+
+    seen, collator = [], Own(aligner("bytes", "pieces"), max_completion_length=8)
+    run = {"data_collator": collator, "train_dataset": NUMBERED, "lmbda": 1.0}
+    rewarded = make_trainer(**run, num_generations=2, reward_funcs=reward)
+    make_trainer(**run)
+    rewarded.train()
+    assert len(seen) == 4
+    assert seen[::2] == seen[1::2]
+
+
+def test_gold_eval_asks_how_to_read_prompts_that_its_students_read_differently(flags, teacher, capsys):
+    Path("rows.jsonl").write_text(json.dumps({"prompt": "Why?", "completion": "So."}))
+    flags += [f"--teacher_model_name_or_path={teacher}"]
+    assert main(["train", *flags, "--output_dir=chat"]) == 0
+    assert main(["train", *flags, "--output_dir=raw", "--chat_prompts=false"]) == 0
+    command = ["eval", "--model", "chat", "raw", "--dataset_name=rows.jsonl", "--max_completion_length=2"]
+    assert main(command) == 1
+    assert "only raw read prompts as raw text" in capsys.readouterr().err
+    assert main([*command, "--chat_prompts=false"]) == 0

@@ -14,7 +14,8 @@ from accelerate import PartialState
 
 from gold.cli.arguments import parse
 from gold.data.example import Example
-from gold.data.images import DeadLinkError, open_image
+from gold.data.images import open_image
+from gold.data.messages import RefusedRowError
 from gold.data.rows import downloading_ahead, prompt_rules, read_row
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.evaluation.comparison import TRAINED_ON, Comparison, ModelResult, prepare_comparison
@@ -37,7 +38,8 @@ from gold.rollout.functions import FunctionError
 from gold.tokens.adapters import record_of
 from gold.tokens.vocabulary import load_tokenizer
 from gold.training.run.folder import EVAL_ANSWERS, EVAL_REPORT
-from gold.training.run.record import Record, recorded_settings
+from gold.training.run.record import Record
+from gold.training.run.upgrade import upgrade_record
 
 _RELEASED_KEYS = ("bits_per_byte", "truncation_rate", "exact_match")
 _FOLDERS = "runs/eval"
@@ -89,7 +91,7 @@ def main(argv: Sequence[str]) -> None:
     args.image_folder = args.image_folder or folder_of(args.dataset_name)
     names = [*args.model, *filter(None, [args.teacher])]
     rows, are_unseen = _open_rows(args, records)
-    if {recorded_settings(record)["defaults"] for record in records.values()} != {"trl"}:
+    if {upgrade_record(record)["settings"]["defaults"] for record in records.values()} != {"trl"}:
         args.prompt_rules = prompt_rules(
             load_tokenizer(name, trust_remote_code=args.trust_remote_code) for name in names
         )._replace(judged_column=args.answer_column)
@@ -166,23 +168,23 @@ def _check_without_references(args: EvalArguments, has_images: bool) -> None:
 
 
 def _read(rows: list[Any], args: EvalArguments) -> tuple[list[Any], list[Example]]:
-    """Returns the rows, but for those whose image does not download, and their examples."""
-    kept, examples, dead_links = [], [], []
+    """Returns the usable rows and their examples. As in training, a warning counts the others."""
+    kept, examples, faults = [], [], []
     for index, row in enumerate(downloading_ahead(rows, args)):
         try:
             example = read_row(row, args)
             for image in example.images:
                 open_image(image, args)
-        except DeadLinkError as error:
-            dead_links.append(f"row {index}: {error}")
-        except ValueError as error:
+        except RefusedRowError as error:
             raise ValueError(f"row {index}: {error}") from None
+        except ValueError as error:
+            faults.append(f"row {index}: {error}")
         else:
             kept.append(row)
             examples.append(example)
-    if dead_links:
-        message = f"{len(dead_links):,} of {len(rows):,} rows cannot be scored, such as {dead_links[0]}"
-        if len(dead_links) > len(kept):
+    if faults:
+        message = f"{len(faults):,} of {len(rows):,} rows cannot be scored, such as {faults[0]}"
+        if len(faults) > len(kept):
             raise ValueError(message)
         warnings.warn(message, stacklevel=1)
     return kept, examples

@@ -12,7 +12,8 @@ from gold.data.messages import by_plain_name
 from gold.data.scan import STREAM_PREVIEW, preview
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
-from gold.training.run.record import Record, recorded_settings
+from gold.training.run.record import Record
+from gold.training.run.upgrade import upgrade_record
 
 _COLUMNS = (
     "dataset_prompt_field",
@@ -124,7 +125,7 @@ def _check_prompts_read_alike(records: Mapping[str, Record]) -> None:
     """Raises if some students read a `prompt` column as raw text, and others may have read it as a chat."""
     raw = []
     for name, record in records.items():
-        own = recorded_settings(record)
+        own = upgrade_record(record)["settings"]
         if own["chat_prompts"] is False or (own["chat_prompts"] is None and own["defaults"] == "trl"):
             raw.append(name)
     if 0 < len(raw) < len(records):

@@ -143,15 +143,13 @@ class Judge(TrainerCallback):
         return max(2 * longest, _LEAST_ROOM)
 
     def _write(self, name: str, writer: Writer, rows: Sequence[Row]) -> list[Answer]:
-        with torch_optimizations(self._trainer.args):
-            return write_answers(name, writer, rows, self._trainer.args.eval_batch_size)
+        return write_answers(name, writer, rows, self._trainer.args.eval_batch_size)
 
     def _answers(self, name: str, model: Any) -> list[Answer]:
         greedy = self._writers.greedy(None)
         greedy.max_new_tokens = min(greedy.max_new_tokens, self._room or greedy.max_new_tokens)
-        return self._write(
-            name, self._writers.writer(None, ModelGenerator(model), greedy), self._comparison.rows
-        )
+        writer = self._writers.writer(None, self._writers.optimized(ModelGenerator(model)), greedy)
+        return self._write(name, writer, self._comparison.rows)
 
     def _judge_student(self, metrics: dict[str, float]) -> ModelResult:
         """The saved student in float32, as `gold eval` runs it. `metrics` are of its last evaluation."""

@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad as pad_tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, DynamicCache
+from transformers import AttentionInterface, DynamicCache, PretrainedConfig
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from gold.data.tensors import pad
@@ -22,6 +22,7 @@ from gold.models.packing import Packer, find_packer
 from gold.models.precision.check import has_float32_attention
 from gold.models.precision.dtypes import runs_in_half
 from gold.models.transfer import to_device
+from gold.patches import attention_of, promises_static_decoding, using_attention
 
 # Replays a model's pass as a CUDA graph: one launch in place of the many hundreds that Python would make.
 
@@ -163,7 +164,7 @@ def can_decode(model: Any) -> bool:
 
 def _findings(model: Any) -> _Findings:
     # A resumed run begins with its attention in float32, and must find what the unbroken run did.
-    setup = model.device, model.config.get_text_config()._attn_implementation, has_float32_attention(model)
+    setup = model.device, attention_of(model.config.get_text_config()), has_float32_attention(model)
     return _FINDINGS.setdefault(model, {}).setdefault(setup, _Findings())
 
 
@@ -191,7 +192,7 @@ def _keeps_plain_keys_and_values(model: Any) -> bool:
     base, config = base_of(model), model.config.get_text_config()
     # Code from the hub inherits these promises, whether it keeps them or not.
     is_known = type(base).__module__.startswith("transformers.")
-    if not (is_known and base._supports_attention_backend and base._can_compile_fullgraph):
+    if not (is_known and promises_static_decoding(base)):
         return False
     adapter = getattr(model, "active_peft_config", None)
     if any(getattr(adapter, name, None) for name in ("is_prompt_learning", "alora_invocation_tokens")):
@@ -211,8 +212,7 @@ def _keeps_plain_keys_and_values(model: Any) -> bool:
     # Gemma 4's last layers read the keys of earlier ones.
     while layers and type(layers[-1]).__name__ == "DummyLayer":
         layers.pop()
-    is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-    return is_plain and not getattr(model, "_is_stateful", False)
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
 
 
 class Decoder:
@@ -375,15 +375,9 @@ def _packer_of(model: Any) -> Packer:
     return findings.packer
 
 
-@contextmanager
-def _attending_with_one_query(config: Any) -> Iterator[None]:
+def _attending_with_one_query(config: PretrainedConfig) -> AbstractContextManager[None]:
     """Flash and flex attention take no dense mask. The model's own eager attention does all that they do."""
-    usual = config._attn_implementation
-    config._attn_implementation = _ONE_QUERY_ATTENTION if usual == "sdpa" else "eager"
-    try:
-        yield
-    finally:
-        config._attn_implementation = usual
+    return using_attention(config, _ONE_QUERY_ATTENTION if attention_of(config) == "sdpa" else "eager")
 
 
 def _attend(

@@ -16,6 +16,7 @@ from gold.loss.objective import Objective
 from gold.loss.policy import PolicyTerm
 from gold.loss.projections import Distributions, HeadDistributions, LogitBuffer
 from gold.models.transfer import to_device
+from gold.patches import is_graph_retained
 
 # How much larger than the largest chunk a shared pass may be.
 _MOST_GROWTH = 1.5
@@ -164,7 +165,7 @@ class WithGradients(torch.autograd.Function):
         if gradients is None:
             raise RuntimeError("this loss was already backpropagated; pass retain_graph=True the first time")
         # A head's gradient is too large to copy when it can be handed over.
-        is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
+        is_last_use = not is_graph_retained()
         if is_last_use:
             ctx.gradients = None
         multiply = Tensor.mul_ if is_last_use else Tensor.mul

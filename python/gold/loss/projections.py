@@ -11,6 +11,7 @@ from gold.loss.top_k import TopK
 from gold.models.precision.centring import PreciseHead, centred, typical_row
 from gold.models.precision.dtypes import HALF, product_dtype
 from gold.models.transfer import to_device
+from gold.patches import forward_hooks
 
 _CACHE_LINE = 64
 
@@ -57,9 +58,7 @@ class LogitBuffer:
 
 def project(head: nn.Module | None, buffer: LogitBuffer, needs_gradient: bool) -> Projection:
     # Hooks, or a forward replaced on the instance, can make a Linear compute anything.
-    if type(head) is nn.Linear and not (
-        head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head)
-    ):
+    if type(head) is nn.Linear and not (forward_hooks(head) or "forward" in vars(head)):
         return LinearProjection(head, buffer, needs_gradient)
     return ModuleProjection(nn.Identity() if head is None else head, needs_gradient)
 

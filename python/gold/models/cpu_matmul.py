@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,9 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gold.models.packing import without_cudnn_attention
+from gold.patches import (
+    TorchDispatchMode,
+    compiling_checkpointed_layers,
+    has_onednn_linear,
+    in_onednn_layout,
+    onednn_linear,
+    replaced_cpu_kernels,
+)
 
 # Sends a run's matrix products on the CPU to whichever routine is fastest on this processor.
 
@@ -37,25 +43,19 @@ def prefers_onednn() -> bool:
 @contextmanager
 def onednn_products() -> Iterator[None]:
     """Replaces torch's kernels meanwhile, which reaches the backward pass and slows no other operation."""
-    # An evaluation enters this again, and some versions of torch refuse a second replacement.
+    # Passes may nest, and some versions of torch refuse a second replacement.
     if not _IN_PLACE.acquire(blocking=False):
         yield
         return
-    library = torch.library.Library("aten", "IMPL")
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name in _OPERATORS:
-                usual = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
-                library.impl(name, partial(_kernel, usual, name == "addmm_"), "CPU", with_keyset=True)
-        yield
+        with replaced_cpu_kernels({name: partial(_kernel, name == "addmm_") for name in _OPERATORS}):
+            yield
     finally:
-        library._destroy()
         _IN_PLACE.release()
 
 
 def _kernel(
-    usual: Callable[..., Tensor], in_place: bool, keys: Any, *tensors: Tensor, **options: Any
+    in_place: bool, usual: Callable[..., Tensor], keys: Any, *tensors: Tensor, **options: Any
 ) -> Tensor:
     *added, left, right = tensors
     out = tensors[0] if in_place else options.get("out")
@@ -104,7 +104,7 @@ def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
     # It reads a bias as if that had none.
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return onednn_linear(inputs, weight, bias)
 
 
 # Makes bfloat16 usable on a processor that lacks it, where torch's own products are very slow.
@@ -155,7 +155,7 @@ _MOST_BYTES_TO_COPY = 1 << 31
 def _forward(layer: nn.Linear, weight: Tensor, inputs: Tensor) -> Tensor:
     if not 0 < inputs.numel() <= _MOST_ROWS * layer.in_features or inputs.dtype != torch.float32:
         return nn.Linear.forward(layer, inputs)
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, layer.bias, "none", [], "")
+    return onednn_linear(inputs, weight, layer.bias)
 
 
 def _suits(layer: nn.Linear) -> bool:
@@ -167,9 +167,7 @@ def _suits(layer: nn.Linear) -> bool:
 @contextmanager
 def fast_linear_layers(model: nn.Module, rows: int, steps: int) -> Iterator[None]:
     """For `steps` steps of `rows` rows, with no gradient and no change to the weights."""
-    is_usable = torch.backends.cpu.get_cpu_capability().startswith("AVX") and all(
-        hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
-    )
+    is_usable = torch.backends.cpu.get_cpu_capability().startswith("AVX") and has_onednn_linear()
     layers = []
     if is_usable and rows <= _MOST_ROWS and not torch.is_autocast_enabled("cpu"):
         layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and _suits(layer)]
@@ -178,7 +176,7 @@ def fast_linear_layers(model: nn.Module, rows: int, steps: int) -> Iterator[None
     )
     try:
         for layer in layers:
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows) if copies else layer.weight
+            weight = in_onednn_layout(layer.weight, rows) if copies else layer.weight
             vars(layer)["forward"] = partial(_forward, layer, weight)
         yield
     finally:
@@ -191,16 +189,16 @@ def fast_linear_layers(model: nn.Module, rows: int, steps: int) -> Iterator[None
 
 @contextmanager
 def torch_optimizations(args: Any) -> Iterator[None]:
-    """For forward and backward passes both, since gradient checkpointing must repeat the same kernels."""
+    """Holds only around a model's passes, so that callbacks, rewards and tools find torch as it was.
+
+    It must cover a backward pass too, since gradient checkpointing has to repeat the same kernels.
+    """
     with ExitStack() as stack:
         stack.enter_context(without_cudnn_attention())
         if args.device.type == "cpu" and prefers_onednn():
             stack.enter_context(onednn_products())
         if args.torch_compile:
-            # The `kernels` package sets a variable in each layer, which would keep checkpointed ones eager.
-            stack.enter_context(
-                torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-            )
+            stack.enter_context(compiling_checkpointed_layers())
         elif args.device.type == "cpu" and args.bf16 and lacks_bfloat16():
             stack.enter_context(WideProducts())
         yield

@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import sys
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -26,6 +27,7 @@ from transformers.models.auto.modeling_auto import (
 from gold.models.origin import Origin, base_fingerprint, files_fingerprint, origin_of, set_origin
 from gold.models.precision.dtypes import check_experts, keep_unpacked
 from gold.models.sharding import is_sharded
+from gold.patches import forward_hooks, uncompiled, write_count
 from gold.tokens.adapters import Adapter, find_adapter, find_file
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
@@ -42,9 +44,19 @@ def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
+def is_adapter_layer(module: nn.Module) -> bool:
+    """Whether `module` is one of peft's wrappers around a layer."""
+    if "peft" not in sys.modules:
+        return False
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+
+
 def base_of(model: Any) -> Any:
     """Without the wrappers of torch.compile and peft."""
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
@@ -112,7 +124,7 @@ def sharing_copy(model: Any, shared: Collection[Tensor]) -> Any:
             vars(copies[id(weight)]).update(vars(weight))
     for module in model.modules():
         # A hook may be a method of any object, which must not be copied with it.
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        for hook in forward_hooks(module):
             copies[id(hook)] = hook
     with suppress(TypeError, RuntimeError, copy.Error):
         return copy.deepcopy(model, copies)
@@ -271,7 +283,7 @@ def load_adapter_weights(
     from peft import set_peft_model_state_dict
 
     # peft cannot tell a missing weight from a frozen one, but torch counts the writes to each.
-    writes = {name: weight._version for name, weight in model.named_parameters() if weight.requires_grad}
+    writes = {name: write_count(weight) for name, weight in model.named_parameters() if weight.requires_grad}
     # peft saves resized or tied embeddings a second time, under these names.
     copies = ".modules_to_save.", ".original_module.", ".token_adapter."
     unexpected = []
@@ -279,7 +291,7 @@ def load_adapter_weights(
         result = set_peft_model_state_dict(model, dict(weights), adapter)
         if not model.peft_config[adapter].is_prompt_learning:
             unexpected += [name for name in result.unexpected_keys if not any(map(name.__contains__, copies))]
-    missing = [name for name, weight in model.named_parameters() if writes.get(name) == weight._version]
+    missing = [name for name, weight in model.named_parameters() if writes.get(name) == write_count(weight)]
     return missing, unexpected
 
 

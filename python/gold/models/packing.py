@@ -19,6 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from gold.models.precision.dtypes import InFloat32, runs_in_half
 from gold.models.transfer import to_device
+from gold.patches import attention_of
 
 # Causal attention within each row of a batch, packed or not, with no dense mask.
 #
@@ -152,7 +153,7 @@ class Packer:
         self._break_even = 6 * getattr(config, "hidden_size", 1)
         windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
         self._window = min((size for size in windows if isinstance(size, int) and size > 0), default=np.inf)
-        attention = str(config._attn_implementation)
+        attention = attention_of(config)
         self._is_flash, self._is_sdpa = "flash" in attention, attention == "sdpa"
         self._takes_causal_rows = bool(run and self._is_sdpa and self._keeps_apart(run, as_causal_rows=True))
         self._takes_positions = bool(run and self._keeps_apart(run, as_causal_rows=False))

@@ -25,6 +25,7 @@ from gold.models.origin import Origin, files_fingerprint, identify_base, origin_
 from gold.models.profile import generation_defaults
 from gold.models.sharding import is_sharded
 from gold.models.vision import PROCESSOR_FILES
+from gold.patches import mark_as_edited
 from gold.tokens.adapters import BASE, find_file
 from gold.tokens.chat import PLAIN_TEMPLATE, RAW_TEMPLATE, plain_template
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
@@ -84,8 +85,7 @@ def ready_to_serve(model: Any, vocabulary: Vocabulary) -> Iterator[None]:
         generation.__class__ = _AsPublished
     if generation.pad_token_id is None and pad_token is not None:
         generation.pad_token_id = tokenizer.convert_tokens_to_ids(pad_token)
-    # Its mark would have transformers make it anew from the model's configuration.
-    generation._from_model_config = False
+    mark_as_edited(generation)
     changes = [
         (tokenizer, "chat_template", tokenizer.chat_template or template),
         (tokenizer, "pad_token", pad_token),

@@ -12,11 +12,11 @@ from typing import Any, Protocol, TypeVar
 import torch
 from accelerate.utils import patch_environment
 from torch import Tensor, nn
-from transformers.integrations import deepspeed as hf_deepspeed
 
 from gold.models.collectives import on_all_processes
 from gold.options.models import ModelOptions
 from gold.options.refusals import REFUSED
+from gold.patches import block_classes, linear_on, outside_zero
 
 # Which of accelerate's distributed set-ups gold trains under.
 
@@ -60,10 +60,6 @@ def check_setup(accelerator: Any, args: ModelOptions) -> None:
 # Tells whether weights are split over the processes, and reaches them when they are.
 
 
-# Activation checkpointing and torch.compile put a module under one of these names.
-WRAPPED_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")
-
-
 def is_partitioned(weight: Tensor) -> bool:
     """By DeepSpeed's ZeRO-3."""
     return hasattr(weight, "ds_id")
@@ -105,17 +101,6 @@ def gather_param(tensor: Any) -> Tensor:
         # Offloaded shards lie on the CPU, where NCCL cannot gather them.
         return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return tensor.data
-
-
-@contextmanager
-def outside_zero() -> Iterator[None]:
-    """Keeps transformers from partitioning the models that are built meanwhile."""
-    config = hf_deepspeed._hf_deepspeed_config_weak_ref
-    hf_deepspeed.unset_hf_deepspeed_config()
-    try:
-        yield
-    finally:
-        hf_deepspeed._hf_deepspeed_config_weak_ref = config
 
 
 # Gathers a sharded model for saving, with one weight in memory at a time.
@@ -171,9 +156,7 @@ def without_hooks(layer: nn.Module) -> nn.Module:
     """`layer` on the weights that it has now, without the hooks that gather and release them."""
     if type(layer).forward is not nn.Linear.forward:
         return _WithoutHooks(layer)
-    linear = nn.Linear(1, 1, device="meta")
-    linear._parameters.update(weight=layer.weight, bias=layer.bias)  # type: ignore[call-overload]
-    return linear
+    return linear_on(layer.weight, layer.bias)  # type: ignore[arg-type]
 
 
 class _Relay(torch.autograd.Function):
@@ -270,7 +253,7 @@ def _fully_shard(teacher: Any, device: torch.device) -> None:
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    blocks = getattr(teacher.requires_grad_(False), "_no_split_modules", None) or ()
+    blocks = block_classes(teacher.requires_grad_(False))
     for module in reversed([part for part in teacher.modules() if type(part).__name__ in blocks]):
         fully_shard(module, mesh=mesh)
     head = teacher.get_output_embeddings().to(device)

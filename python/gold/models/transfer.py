@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gold.patches import write_count
+
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """A plain `.to(device)` would wait until the device has done all that it was given."""
@@ -46,7 +48,7 @@ class Mirror:
 
     def remember(self, batch: Mapping[str, Any], placed: Mapping[str, Any]) -> None:
         self._copies = {
-            key: _Copy(batch[key], tensor, tensor._version)
+            key: _Copy(batch[key], tensor, write_count(tensor))
             for key, tensor in placed.items()
             if isinstance(tensor, Tensor) and not tensor.is_inference()
         }
@@ -55,6 +57,6 @@ class Mirror:
         unchanged = {
             key: copy.original
             for key, copy in self._copies.items()
-            if batch.get(key) is copy.placed and copy.placed._version == copy.version
+            if batch.get(key) is copy.placed and write_count(copy.placed) == copy.version
         }
         return to_host({**batch, **unchanged})

@@ -20,16 +20,11 @@ from gold.generation.base import Generator
 from gold.generation.local import ModelGenerator
 from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbones
-from gold.models.loading import import_peft
+from gold.models.loading import import_peft, is_adapter_layer
 from gold.models.precision.weights import round_adapter_base
-from gold.models.sharding import (
-    WRAPPED_NAMES,
-    gather_param,
-    is_partitioned,
-    only_first_process_loads,
-    place_teacher,
-)
+from gold.models.sharding import gather_param, is_partitioned, only_first_process_loads, place_teacher
 from gold.options.models import ModelOptions
+from gold.patches import WRAPPED_NAMES, switched_off
 from gold.teachers.base import Request
 from gold.teachers.local import LocalTeacher, load_unplaced
 
@@ -95,28 +90,16 @@ class SelfTeacher(LocalTeacher):
 
     @contextmanager
     def _teaching(self, module: nn.Module) -> Iterator[None]:
-        # peft's own switch also changes `requires_grad`, which FSDP would take for good.
-        adapters = [part for part in module.modules() if self.without_adapter and _has_switch(part)]
+        adapters = [part for part in module.modules() if self.without_adapter and is_adapter_layer(part)]
         was_training = module.training
         try:
-            for adapter in adapters:
-                vars(adapter)["_disable_adapters"] = True
-            with torch.no_grad():
+            with switched_off(adapters), torch.no_grad():
                 module.eval()
                 yield
         finally:
             module.train(was_training)
-            for adapter in adapters:
-                vars(adapter)["_disable_adapters"] = False
             # Some versions of torch would reuse the weights cast here, which pass no gradient.
             torch.clear_autocast_cache()
-
-
-def _has_switch(module: nn.Module) -> bool:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils.other import AuxiliaryTrainingWrapper
-
-    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
 
 
 # A teacher whose weights are an exponential moving average of the student's.

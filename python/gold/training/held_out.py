@@ -8,6 +8,7 @@ import torch
 from transformers import Trainer, TrainerState
 
 from gold.config import GOLDConfig
+from gold.patches import attention_of
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.schedule import is_clearly_better
 
@@ -69,7 +70,7 @@ def prefers_last_student(state: TrainerState, args: GOLDConfig, choices: Choices
 def can_run_in_float32(trainer: Trainer) -> bool:
     """Whether the student, without autocast, computes as it does once it is saved and loaded again."""
     model = trainer.model
-    takes_only_half = "flash" in str(model.config._attn_implementation)
+    takes_only_half = "flash" in attention_of(model.config)
     is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
     return is_float32 and not (takes_only_half or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from accelerate import Accelerator
@@ -93,11 +93,14 @@ class Datasets:
         """Says how many rows of a user's evaluation set are trained on. They stay, as the user chose them."""
         if training_rows is None or isinstance(dataset, IterableDataset):
             return
-        leaked = on_main_process(
-            lambda: trained_on(
-                preview(dataset, name), preview(training_rows, "train_dataset"), self._args, self._lineage
-            )
-        )
+
+        def find_leaks() -> set[int]:
+            rows = preview(training_rows, "train_dataset")
+            if self.held_out is not None:
+                rows = filterfalse(self.held_out.has_prompt_of, rows)
+            return trained_on(preview(dataset, name), rows, self._args, self._lineage)
+
+        leaked = on_main_process(find_leaks)
         self.leaked_rows += len(leaked)
         if leaked:
             warnings.warn(

@@ -1,6 +1,9 @@
 """Sets a run's models up to write: under its precision, within its memory, with its tools."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from accelerate import Accelerator
@@ -8,6 +11,7 @@ from transformers import GenerationConfig
 
 from gold.config import GOLDConfig
 from gold.generation.base import Generations, Generator, StudentCopy, as_greedy
+from gold.models.cpu_matmul import torch_optimizations
 from gold.rollout.rollout import Writer
 from gold.rollout.teacher_answers import AnsweringOnce, TeacherAnswers, WithoutLoops
 from gold.rollout.tool_loop import ToolLoop
@@ -52,7 +56,7 @@ class Writers:
         teacher = self._parts.pairings[index].teacher
         if teacher.generator is None:
             raise ValueError("seq_kd needs a teacher that can write, and neither a store nor rewards can")
-        generator = _Autocast(teacher.generator, self._accelerator)
+        generator = _InContext(teacher.generator, self._accelerator.autocast)
         return generator if teacher.is_remote else self.within_memory(generator)
 
     def answering_once(self, index: int, keeps_answers: bool) -> Generator:
@@ -61,7 +65,13 @@ class Writers:
         name = f"{id} {teacher.describe()['fingerprint']}"
         return AnsweringOnce(self.teachers_generator(index), self._answers, name, keeps_answers)
 
+    def optimized(self, generator: Generator) -> Generator:
+        """Returns a generator of this process that runs under the fastest settings of torch."""
+        return _InContext(generator, partial(torch_optimizations, self._args))
+
     def within_memory(self, generator: Generator) -> Generator:
+        """As `optimized`, and it takes fewer prompts at a time if the memory runs out."""
+        generator = self.optimized(generator)
         return generator if self._splitter is None else SplittingGenerator(generator, self._splitter)
 
     def greedy(self, teacher: int | None) -> GenerationConfig:
@@ -71,12 +81,12 @@ class Writers:
 
 
 @dataclass(frozen=True)
-class _Autocast(Generator):
+class _InContext(Generator):
     generator: Generator
-    accelerator: Accelerator
+    context: Callable[[], AbstractContextManager[object]]
 
     def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        with self.accelerator.autocast():
+        with self.context():
             return self.generator.generate(prompts, config)
 
 

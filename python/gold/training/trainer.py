@@ -29,6 +29,7 @@ from gold.models.precision.weights import round_adapter_base
 from gold.models.sharding import asked_sharding, check_setup, is_sharded
 from gold.models.transfer import for_model, to_device
 from gold.options.fields import changed, is_unset
+from gold.patches import mark_as_unprepared, use_one_gpu
 from gold.quiet import without_unasked_messages
 from gold.rollout.answers import AnswerScorer, Scorer
 from gold.rollout.functions import FunctionError, unused_name
@@ -159,7 +160,7 @@ class GOLDTrainer(Trainer):
             warnings.warn(
                 "using one GPU: start with `accelerate launch` or `torchrun` to use all", stacklevel=3
             )
-            args._n_gpu = 1
+            use_one_gpu(args)
         # The loss is already a share of the whole step, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
         self._vllm = start_vllm(self.model, self.processing_class, args, self.accelerator)
@@ -206,7 +207,7 @@ class GOLDTrainer(Trainer):
     @without_unasked_messages()
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._begin_training()
-        with torch_optimizations(self.args), closing(self._parts.toolbox), self._files.holding():
+        with closing(self._parts.toolbox), self._files.holding():
             checkpoint = self._find_checkpoint(resume_from_checkpoint)
             try:
                 with self._files.training_from(checkpoint), self._guard.catching_signals():
@@ -241,9 +242,9 @@ class GOLDTrainer(Trainer):
             self._vllm.forget_weights()
         is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
         if self.args.world_size > 1 and not (is_wrapped or self.is_fsdp_enabled or self.is_deepspeed_enabled):
-            # Evaluating first marks the model as prepared, and accelerate would then leave out DDP.
+            # The trainer has evaluated first.
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
-            self.model._is_accelerate_prepared = False
+            mark_as_unprepared(self.model)
 
     def _follow_assignments(self) -> None:
         """Takes up the training rows and the optimizer's options, which a user may have changed since."""
@@ -252,6 +253,8 @@ class GOLDTrainer(Trainer):
             raise ValueError("a trainer's model and args cannot be replaced. Make a new trainer")
         check_unchanged(self.args, self._fixed_options)
         self._follow_train_dataset()
+        if self.eval_dataset is not self._parts.eval_dataset:
+            self._warn_of_overlap()
         options = [getattr(self.args, name) for name in ("learning_rate", *resuming.OPTIMIZER_SETTINGS)]
         if self._optimizers_options not in (None, options):
             # Trainer would go on with the optimizer that it made for the old ones.
@@ -271,11 +274,14 @@ class GOLDTrainer(Trainer):
             parts.datasets.note_trained(parts.training)
         if not isinstance(rows, IterableDataset):
             parts.datasets.find_excerpts(rows, scan, is_training=True)
-        if parts.datasets.held_out is None:
-            for name, each in by_name(None, self.eval_dataset).items():
-                parts.datasets.warn_of_overlap(each, name, rows)
+        if parts.datasets.held_out is None and self.eval_dataset is parts.eval_dataset:
+            self._warn_of_overlap()
         self._parts = parts._replace(training=scan)
         self._files.use(self._parts)
+
+    def _warn_of_overlap(self) -> None:
+        for name, rows in by_name(None, self.eval_dataset).items():
+            self._parts.datasets.warn_of_overlap(rows, name, self.train_dataset)
 
     def _find_checkpoint(self, wanted: Any) -> Path | None:
         """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
@@ -375,9 +381,10 @@ class GOLDTrainer(Trainer):
     def training_step(self, model: nn.Module, inputs: Tensors, num_items_in_batch: Any = None) -> Tensor:
         forward_and_backward = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
         splitter = self._step.splitter
-        if splitter is None or num_items_in_batch is None:
-            return forward_and_backward(inputs)
-        return splitter.train_on(inputs, forward_and_backward, self._hooks.split, model, self._step.meter)
+        with torch_optimizations(self.args):
+            if splitter is None or num_items_in_batch is None:
+                return forward_and_backward(inputs)
+            return splitter.train_on(inputs, forward_and_backward, self._hooks.split, model, self._step.meter)
 
     def _prepare_inputs(self, inputs: Tensors) -> Tensors:
         """Puts the tensors that a user's code is to get on the device.
@@ -490,7 +497,7 @@ class GOLDTrainer(Trainer):
         self._evaluation_meter = meter = self._step.new_meter()
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
-        with seeded(self.args.device, self.args.seed), torch_optimizations(self.args):
+        with seeded(self.args.device, self.args.seed):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
@@ -516,7 +523,7 @@ class GOLDTrainer(Trainer):
         """Returns what any `score_completions` makes of the student's greedy answers to `rows`."""
         if self._answer_scorer is None:
             return {}
-        generator = ModelGenerator(self.model, partial(as_when_saved, self))
+        generator = self._step.writers.optimized(ModelGenerator(self.model, partial(as_when_saved, self)))
         writer = self._step.writers.writer(None, generator, as_greedy(self.generation_config))
         return self._answer_scorer.score(
             writer, lambda batch: self._hooks.collation.collate(batch).rows, rows, self.args.eval_batch_size
@@ -531,7 +538,7 @@ class GOLDTrainer(Trainer):
         ignore_keys: list[str] | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         batch = self._step.prepare_evaluation(self._hooks.from_loader(inputs), self._evaluation_meter)
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), torch_optimizations(self.args):
             scored = self._step.distiller.loss(model, batch, None)
         self._evaluation_meter.add(self.accelerator.gather_for_metrics(self._measure(scored, batch, None)))
         if prediction_loss_only:
@@ -542,7 +549,8 @@ class GOLDTrainer(Trainer):
         )
         pixels = pixels_of(batch, self._parts.student_vocabulary, "input_ids", "attention_mask")
         images = for_model(pixels.inputs(batch["input_ids"]), ids.device, self.model.dtype) if pixels else {}
-        with self.accelerator.autocast(), PreciseHead(self.model.get_output_embeddings()).applied():
+        head = PreciseHead(self.model.get_output_embeddings())
+        with self.accelerator.autocast(), torch_optimizations(self.args), head.applied():
             logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **images).logits
         return scored.loss, logits, labels
 

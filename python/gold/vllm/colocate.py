@@ -16,8 +16,9 @@ from transformers import GenerationConfig
 
 from gold.generation.base import Generations, StudentCopy
 from gold.models.collectives import on_all_processes
-from gold.models.sharding import asked_sharding, outside_zero
+from gold.models.sharding import asked_sharding
 from gold.options.vllm import ENGINE_ARGUMENTS
+from gold.patches import cancel_vllm_clean_up, outside_zero
 from gold.vllm.sampling import (
     SamplingRequest,
     completion_scores,
@@ -207,9 +208,7 @@ def _import_vllm() -> Any:
 
 
 def _leave_to_garbage_collection(llm: Any) -> None:
-    """vLLM's own clean-up would destroy the process group, under the script or under a later trainer."""
-    if finalizer := getattr(llm.llm_engine.engine_core, "_finalizer", None):
-        finalizer.detach()
+    cancel_vllm_clean_up(llm)
     # That clean-up is also what undoes the engine's gc.freeze().
     gc.unfreeze()
 

@@ -13,8 +13,9 @@ from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from gold.models.loading import base_of
-from gold.models.sharding import WRAPPED_NAMES, gather_param
+from gold.models.loading import base_of, is_adapter_layer
+from gold.models.sharding import gather_param
+from gold.patches import WRAPPED_NAMES, copy_module, float32_modules, own_children, own_state
 
 # A student's tensors as a plain model would hold them: whole, dequantised and with adapters merged.
 
@@ -24,25 +25,14 @@ def plain_tensors(module: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]
 
     `module` is never written to. The tensors may be its own, so copy them before changing them.
     """
-    if _is_adapter(module):
+    if is_adapter_layer(module):
         module = _merged(_private_copy(module))
     elif _is_quantised(module):
         module = _dequantised(module)
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if tensor is not None and name not in module._non_persistent_buffers_set:
-            yield prefix + name, gather_param(tensor)
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from plain_tensors(child, prefix if name in WRAPPED_NAMES else f"{prefix}{name}.")
-
-
-def _is_adapter(module: nn.Module) -> bool:
-    if "peft" not in sys.modules:
-        return False
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils.other import AuxiliaryTrainingWrapper
-
-    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+    for name, tensor in own_state(module).items():
+        yield prefix + name, gather_param(tensor)
+    for name, child in own_children(module).items():
+        yield from plain_tensors(child, prefix if name in WRAPPED_NAMES else f"{prefix}{name}.")
 
 
 def _is_quantised(module: nn.Module) -> bool:
@@ -51,7 +41,7 @@ def _is_quantised(module: nn.Module) -> bool:
 
 
 def _private_copy(module: Any) -> Any:
-    """A copy with whole tensors of its own and no hooks. `deepcopy` cannot copy a sharded module."""
+    """A copy with whole tensors of its own and no hooks."""
     if _is_quantised(module):
         return _dequantised(module)
     kind = type(module)
@@ -60,18 +50,7 @@ def _private_copy(module: Any) -> Any:
         from peft.tuners.lora import Linear
 
         kind = Linear
-    twin = object.__new__(kind)
-    for name, value in vars(module).items():
-        vars(twin)[name] = copy.copy(value) if type(value) in (dict, list, set) else value
-    nn.Module.__init__(twin)
-    twin._non_persistent_buffers_set.update(module._non_persistent_buffers_set)
-    for name, tensor in module._parameters.items():
-        twin._parameters[name] = None if tensor is None else _frozen(gather_param(tensor).clone())
-    for name, tensor in module._buffers.items():
-        twin._buffers[name] = None if tensor is None else gather_param(tensor).clone()
-    for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else _private_copy(child)
-    return twin
+    return copy_module(module, kind, lambda tensor: gather_param(tensor).clone(), _private_copy)
 
 
 @torch.no_grad()
@@ -163,7 +142,7 @@ class WeightExporter:
             raise ValueError(f"vLLM cannot run this student: it lacks {next(iter(missing))}")
 
     def _converted(self, tensors: Weights, dtype: torch.dtype) -> Weights:
-        precise = getattr(self._skeleton, "_keep_in_fp32_modules_strict", None) or ()
+        precise = float32_modules(self._skeleton)
 
         def copied(name: str, tensor: Tensor) -> Tensor:
             keeps_dtype = not tensor.is_floating_point() or any(part in name for part in precise)

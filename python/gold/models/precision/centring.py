@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gold.models.precision.dtypes import HALF, InFloat32, product_dtype, runs_in_half
+from gold.patches import forward_name
 
 _SAMPLED_ROWS = 63
 
@@ -64,8 +65,7 @@ class PreciseHead:
     def applied(self) -> Iterator[None]:
         replaced = []
         for layer in self._layers:
-            # accelerate's hook, which brings the weights and states together, calls this in its place.
-            name = "_old_forward" if "_old_forward" in vars(layer) else "forward"
+            name = forward_name(layer)
             forward = getattr(layer, name)
             replaced.append((vars(layer), name, vars(layer).get(name)))
             is_linear = getattr(forward, "__func__", None) is nn.Linear.forward

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gold.patches import GROUPED_PRODUCT
+
 # Which dtype a run's products have, and a way to have them in float32 whatever it is.
 
 
 HALF = (torch.bfloat16, torch.float16)
 # Other operations promote their arguments themselves.
 _STRICT = {
-    *("linear", "addmm", "mm", "bmm", "baddbmm", "matmul", "__matmul__", "_grouped_mm", "conv1d"),
+    *("linear", "addmm", "mm", "bmm", "baddbmm", "matmul", "__matmul__", GROUPED_PRODUCT, "conv1d"),
     *("layer_norm", "rms_norm", "group_norm", "scaled_dot_product_attention"),
 }
 

@@ -14,6 +14,7 @@ from gold.models.precision.check import HARMLESS, allow_float32, divergence_betw
 from gold.models.precision.dtypes import HALF, InFloat32, compute_dtype
 from gold.models.sharding import asked_sharding, is_sharded
 from gold.options.models import ModelOptions
+from gold.patches import float32_modules
 
 # Holds the weights that are trained in float32, since half precision would lose most of their updates.
 
@@ -134,9 +135,7 @@ def _weights_to_round(model: Any, dtype: torch.dtype, spared: Collection[Tensor]
     is_offloaded = hasattr(model, "hf_device_map") and any(weight.is_meta for weight in model.parameters())
     if is_offloaded or is_sharded(model):
         return []
-    delicate = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
-    if dtype == torch.float16:
-        delicate += getattr(model, "_keep_in_fp32_modules", None) or ()
+    delicate = float32_modules(model, dtype)
     found: dict[Tensor, None] = {}
     for prefix, module in model.named_modules():
         weights = dict(module.named_parameters(prefix, recurse=False))

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from gold.models.loading import load_adapter_weights
+from gold.patches import unsaved_weights
 from gold.training.run import disk, record
 
 # Checkpoint folders that are either whole or not there.
@@ -142,7 +143,7 @@ def _restore_model(model: Any, checkpoint: Path) -> None:
     saved = _converted(model, checkpoint)
     # Tied weights are saved once.
     found = {id(own[name]) for name in saved if name in own}
-    unsaved = model._keys_to_ignore_on_save or ()
+    unsaved = unsaved_weights(model)
     missing = [name for name, weight in own.items() if id(weight) not in found and name not in unsaved]
     if hasattr(model.config, "vision_config") and not _has_vision_tower(checkpoint):
         # It holds only the text class of this model, and the rest does not train.

@@ -1,16 +1,13 @@
 """The student's model card, and the branch of the hub that it goes to."""
 
-import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
-import transformers.trainer
 from huggingface_hub import HfApi, ModelCard, ModelCardData
 
 from gold.config import GOLDConfig
+from gold.patches import pushing_without
 from gold.tokens.adapters import BASE
 from gold.training.run.folder import QUOTING
 from gold.training.run.record import FILE_NAME, Record
@@ -111,24 +108,14 @@ def open_branch(repository: str, branch: str, token: str | None, may_replace: bo
         )
 
 
-@contextmanager
-def without_private_files(args: GOLDConfig) -> Iterator[None]:
-    """Keeps the files that quote the data out of a push. Trainer has no option for what it leaves out."""
-    usual = vars(transformers.trainer)["hf_api"]
+def without_private_files(args: GOLDConfig) -> AbstractContextManager[None]:
+    """Keeps the files that quote the data out of a push."""
 
-    def api() -> Any:
-        client = copy.copy(usual())
-        client.upload_folder = upload_folder
-        return client
-
-    def upload_folder(ignore_patterns: Any = (), **options: Any) -> Any:
+    def private_files() -> list[str]:
         private = [] if args.push_completions else list(QUOTING)
-        # It belongs to the link to the base's weights, which stays here.
-        private += ["config.json"] * (Path(args.output_dir) / BASE).exists()
-        return usual().upload_folder(ignore_patterns=[*ignore_patterns, *private], **options)
+        if (Path(args.output_dir) / BASE).exists():
+            # It belongs to the link to the base's weights, which stays here.
+            private.append("config.json")
+        return private
 
-    vars(transformers.trainer)["hf_api"] = api
-    try:
-        yield
-    finally:
-        vars(transformers.trainer)["hf_api"] = usual
+    return pushing_without(private_files)

@@ -16,13 +16,13 @@ from gold.config import CHECKPOINTING_NAMES, GOLDConfig
 from gold.models.origin import base_fingerprint, describe, digest, origin_of, weights_fingerprint
 from gold.models.sharding import asked_sharding
 from gold.options.credentials import without_credentials
-from gold.options.fields import TRL_DEFAULTS
 from gold.options.teachers import OWN_OPTIONS
 from gold.tokens.adapters import RECORD
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.build import Recorded, RunParts
 from gold.training.defaults.memory import batch_for_same_step
 from gold.training.run import disk
+from gold.training.run.upgrade import upgrade_record
 
 FILE_NAME = RECORD
 FORMAT_VERSION = 1
@@ -145,23 +145,12 @@ def refreshed(record: Record, args: GOLDConfig) -> Record:
     return {**record, "settings": record["settings"] | now}
 
 
-def recorded_settings(record: Record) -> Record:
-    """A run's settings, with those that its release lacked. Those releases had TRL's defaults."""
-    recorded = record["settings"]
-    if "held_out" not in record and recorded.get("vllm_gpu_memory_utilization") == 0.9:
-        # It was the default then, and meant what None does now.
-        recorded = recorded | {"vllm_gpu_memory_utilization": None}
-    if "chosen" in record:
-        return recorded
-    gained = {entry.name: entry.default for entry in fields(GOLDConfig) if entry.kw_only}
-    return gained | TRL_DEFAULTS | {"defaults": "trl"} | recorded
-
-
 def resumed_choices(saved: Record, parts: RunParts) -> Recorded:
     """Returns what the run with the record `saved` chose, for the run of `parts` that resumes it."""
-    settings, args = recorded_settings(saved), parts.choices.args
+    saved, args = upgrade_record(saved), parts.choices.args
+    settings = saved["settings"]
     settings = settings | batch_for_same_step(settings, saved["processes"], parts.choices)
-    if args.can_sample and "uld_crossentropy_weight" in saved.get("chosen", ()):
+    if args.can_sample and "uld_crossentropy_weight" in saved["chosen"]:
         # gold chose that weight for the data's answers. On samples it would only harden them.
         settings = settings | {"uld_crossentropy_weight": args.uld_crossentropy_weight}
     return Recorded(settings, (saved.get("held_out") or {}).get("version", 1))
@@ -239,15 +228,15 @@ def run_id(record: Record | None) -> str | None:
 def changes(saved: Record, current: Record) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each setting that shapes the student."""
     old, new = (
-        _shaping(recorded_settings(run))
+        _shaping(run["settings"])
         | {name: run[name] for name in ("objective", "processes")}
-        | run.get("functions", {})
+        | run["functions"]
         | {
             f"{name} of teacher {id!r}": value
             for id, teacher in run.get("teachers", {}).items()
             for name, value in teacher["settings"].items()
         }
-        for run in (saved, current)
+        for run in (upgrade_record(saved), current)
     )
     # It shapes no student. It cannot join the incidental settings, since older runs' ids were made with it.
     new.pop("vllm_gpu_memory_utilization", None)

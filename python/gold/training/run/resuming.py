@@ -15,11 +15,13 @@ from transformers.trainer_utils import has_length
 
 from gold.config import GOLDConfig
 from gold.data.order import set_epoch
+from gold.patches import report_rates
 from gold.quiet import without_message
 from gold.training import reporting
 from gold.training.defaults.memory import rows_of_a_step
 from gold.training.run import checkpoints, record
 from gold.training.run import folder as run_folder
+from gold.training.run.upgrade import upgrade_record
 
 # The optimizer's state holds these.
 OPTIMIZER_SETTINGS = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
@@ -118,7 +120,7 @@ class Resumption(TrainerCallback):
         if saved is None:
             return
         # A run that dealt out a stream's rows, and not its files, keeps that order. So does one process.
-        current["shares_files"] = saved.get("shares_files", False) and saved["processes"] > 1
+        current["shares_files"] = upgrade_record(saved)["shares_files"] and saved["processes"] > 1
         if differences := record.differences(saved, current):
             message = f"{checkpoint} is from a run that differs in {' and '.join(differences)}"
             if {"the training data", "the student tokenizer", "the split of long rows"} & set(differences):
@@ -146,7 +148,7 @@ class Resumption(TrainerCallback):
             current["student"] = saved["student"]
         before = {name: old for name, (old, _) in self._changes.items()}
         earlier = [{"until_step": self.step, "settings": before}] if before else []
-        current["earlier_settings"] = [*saved.get("earlier_settings", ()), *earlier]
+        current["earlier_settings"] = [*upgrade_record(saved)["earlier_settings"], *earlier]
         if self._is_in_place:
             current["run_id"] = record.run_id(saved)
 
@@ -268,7 +270,7 @@ class Resumption(TrainerCallback):
 
 def _changed_data_settings(saved: record.Record, current: record.Record) -> str:
     """Sentences that name the flags which may be why the same files now give other rows."""
-    old, new = record.recorded_settings(saved), current["settings"]
+    old, new = upgrade_record(saved)["settings"], current["settings"]
     sentences = ""
     for name in _DATA_SETTINGS:
         if old.get(name) != new.get(name):
@@ -313,4 +315,4 @@ def reschedule(scheduler: LambdaLR, rates: list[float]) -> None:
     scheduler.base_lrs = list(rates)
     for group, rate, curve in zip(scheduler.optimizer.param_groups, rates, scheduler.lr_lambdas, strict=True):
         group["initial_lr"], group["lr"] = rate, rate * curve(scheduler.last_epoch)
-    scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
+    report_rates(scheduler)
