@@ -135,7 +135,8 @@ class GOLDConfig(
         self._read_trls_spellings()
         self.check()
         for name in ("deepspeed", "fsdp_config", "accelerator_config"):
-            if isinstance(path := getattr(self, name), str):
+            path = getattr(self, name)
+            if isinstance(path, str):
                 setattr(self, name, os.path.expanduser(path))
         if self.dataset_num_proc is not None and self.dataset_num_proc > 1:
             self.dataloader_num_workers: int = self.dataloader_num_workers or self.dataset_num_proc
@@ -245,7 +246,8 @@ class GOLDConfig(
             )
 
     def _check_teachers(self) -> None:
-        if (entries := self.teacher_entries) is None:
+        entries = self.teacher_entries
+        if entries is None:
             self.check_server_options()
             self.check_self_teaching_options()
             return

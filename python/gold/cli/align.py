@@ -184,7 +184,8 @@ def _encode(encoders: Sequence[Encoder], example: Example, args: argparse.Namesp
 
 def _read_ids(listed: str) -> list[int]:
     words = re.findall(r"[^\s,\[\]]+", listed)
-    if wrong := [word for word in words if not word.isdecimal() or len(word) > 9]:
+    wrong = [word for word in words if not word.isdecimal() or len(word) > 9]
+    if wrong:
         raise ValueError(f"--student_ids takes token ids, as in 1,2,3, but got {wrong[0]!r}")
     return list(map(int, words))
 

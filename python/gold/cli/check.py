@@ -57,7 +57,8 @@ def main(argv: Sequence[str]) -> None:
     own = _lengths(parts, parts.dry_runs[0]) if parts.dry_runs and parts.pairings[0].id is None else ()
     sections["Rows"] = [*_rows(scans, is_stream), *own]
     sections["Memory for each process, at its peak"] = _memory(parts, args)
-    if choices := parts.choices.text():
+    choices = parts.choices.text()
+    if choices:
         sections[HEADING] = choices.split("\n")
     for title, lines in sections.items():
         print(f"{title}\n" + "".join(f"  {line}\n" for line in lines))

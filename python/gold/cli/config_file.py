@@ -32,11 +32,13 @@ def read_config(path: str, classes: Sequence[type]) -> tuple[list[list[str]], di
         root = loader.get_single_node()
         _check_size(root)
         nodes = {name.replace("-", "_"): node for name, node in _entries(loader, root, "it").items()}
-        if (env := nodes.pop("env", None)) is not None and env.tag != f"{_TAG}null":
+        env = nodes.pop("env", None)
+        if env is not None and env.tag != f"{_TAG}null":
             os.environ.update(
                 {name: _text(node, name) for name, node in _entries(loader, env, "env").items()}
             )
-        if unknown := [name for name in nodes if name not in known]:
+        unknown = [name for name in nodes if name not in known]
+        if unknown:
             raise ValueError(f"it has unknown settings: {', '.join(unknown)}")
         values = {name: _value(loader, node, known[name], hints[name]) for name, node in nodes.items()}
     except yaml.YAMLError as error:

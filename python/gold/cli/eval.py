@@ -225,7 +225,8 @@ def _run_models(
 def _labels(names: list[str]) -> list[str]:
     """The shortest ends of the names that tell them apart."""
     for parts in range(1, 5):
-        if len(set(labels := ["/".join(Path(name).parts[-parts:]) or name for name in names])) == len(names):
+        labels = ["/".join(Path(name).parts[-parts:]) or name for name in names]
+        if len(set(labels)) == len(names):
             return labels
     return [f"{number}: {Path(name).name}" for number, name in enumerate(names, 1)]
 

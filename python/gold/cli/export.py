@@ -92,6 +92,7 @@ def _merged(model: Any, ids: torch.Tensor) -> Any:
     if merged.get_output_embeddings().weight is merged.get_input_embeddings().weight:
         # `ensure_weight_tying` keeps them one weight. It is saved once, so loading must tie them again.
         merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = True
-    if (change := (merged(input_ids=ids).logits.softmax(-1) - before).abs().sum(-1).max()) > 0.02:
+    change = (merged(input_ids=ids).logits.softmax(-1) - before).abs().sum(-1).max()
+    if change > 0.02:
         raise ValueError(f"merging this {kind} adapter would move {change / 2:.1%} of a token's probability")
     return merged

@@ -154,7 +154,8 @@ def main(argv: Sequence[str]) -> None:
     folder, checkpoint = Path(args.output_dir), wanted_checkpoint(args.resume_from_checkpoint)
     if checkpoint:
         student = follow(student, folder)
-        if isinstance(teacher := args.teacher_model_name_or_path, str):
+        teacher = args.teacher_model_name_or_path
+        if isinstance(teacher, str):
             args.teacher_model_name_or_path = follow(teacher, folder)
     elif args.process_index == 0:
         check_free(folder)

@@ -25,7 +25,8 @@ def stages(example: Example, options: ContextOptions) -> list[Example]:
         around += [[pieces[0], ""], pieces]
     found = [example]
     for pieces in around:
-        if (stage := _with_system(_wrapped(example, pieces), options.teacher_system_prompt)) != found[-1]:
+        stage = _with_system(_wrapped(example, pieces), options.teacher_system_prompt)
+        if stage != found[-1]:
             found.append(stage)
     return found
 
@@ -163,7 +164,8 @@ class SetAside:
         return sum(map(len, self._hidden.values()))
 
     def _shorten(self, room: int, positions: int) -> None:
-        if (count := self._count) > room:
+        count = self._count
+        if count > room:
             warnings.warn(
                 f"the teacher reads only {positions} tokens, so the end of its own context is cut",
                 stacklevel=1,

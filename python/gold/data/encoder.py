@@ -148,7 +148,8 @@ class Encoder:
     ) -> tuple[str, str, list[int]]:
         """The preamble, the text and the stop token of `message` as the last turn."""
         text, spans = self._template.find_turns([*messages, message], options, self._stops, is_prompt=False)
-        if (span := spans.get(len(messages))) is None:
+        span = spans.get(len(messages))
+        if span is None:
             name = self._tokenizer.name_or_path
             raise ValueError(f"gold cannot find the last turn in what the chat template of {name!r} writes")
         stop = self._stop_of(text, span)
@@ -157,7 +158,8 @@ class Encoder:
         return text[span.preamble : span.start], text[span.start : span.end], stop or self.stop(True)
 
     def _stop_of(self, text: str, span: Span) -> list[int]:
-        return [self._stops[spelling]] if (spelling := text[span.end : span.stop_end]) else []
+        spelling = text[span.end : span.stop_end]
+        return [self._stops[spelling]] if spelling else []
 
     def _earlier_turns(
         self, example: Example, prompt: list[int], messages: list[Message], first: int
@@ -174,7 +176,8 @@ class Encoder:
         text, spans = self._history(example, messages, self.prefill(prompt))
         turns, last, unread = {}, Span(0, 0, 0, 0), 0
         for index in wanted:
-            written = text[span.start : span.end] if (span := spans.get(index)) else ""
+            span = spans.get(index)
+            written = text[span.start : span.end] if span else ""
             unread += self._unread(read_parts(example.prompt[index]), written)
             if span:
                 ids = self.markup.piecewise(written) + self._stop_of(text, span)
@@ -190,7 +193,8 @@ class Encoder:
             text, spans = self._template.find_turns(
                 [*messages, ANSWER], options, self._stops, is_prompt=False
             )
-            if last := spans.get(len(messages)):
+            last = spans.get(len(messages))
+            if last:
                 return text[: last.preamble] + prefill, spans
         return self._template.find_turns(messages, options, self._stops)
 

@@ -360,7 +360,8 @@ def _have_same_rows(first: DataFile, second: DataFile) -> bool:
 
 
 def _split_of(name: str) -> str | None:
-    if shard := re.search(r"/data/(?!(?:part|data|shard|chunk)-)([\w.]+)-\d{5}-of-\d{5}", name):
+    shard = re.search(r"/data/(?!(?:part|data|shard|chunk)-)([\w.]+)-\d{5}-of-\d{5}", name)
+    if shard:
         return shard[1]
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
     found = {_SPLITS.get(word.lower().removesuffix("set").removesuffix("data")) for word in words} - {None}

@@ -120,7 +120,8 @@ def seconds_until(retry_after: str) -> float:
     with suppress(ValueError):
         return max(0.0, float(retry_after))
     with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(retry_after):
+        date = parsedate_tz(retry_after)
+        if date:
             return mktime_tz(date) - time.time()
     return 0.0
 
@@ -156,12 +157,14 @@ def place_images(turns: list[Message], given: Sequence[Any]) -> tuple[list[Messa
         turns = [{**turn, "content": texts.get(index, turn["content"])} for index, turn in enumerate(turns)]
     own = [source for turn in turns for source in turn.get("images") or [None] * turn["content"].count(IMAGE)]
     # A part may give its image's place in the column.
-    if indices := [source for source in own if type(source) is int]:
+    indices = [source for source in own if type(source) is int]
+    if indices:
         if max(indices) >= len(given) or min(indices) < 0:
             raise RefusedRowError(f"a part has the index {max(indices)}, but the row has {len(given)} images")
         own = [given[source] if type(source) is int else source for source in own]
         given = [image for index, image in enumerate(given) if index not in indices]
-    if (empty := sum(source is None for source in own)) != len(given):
+    empty = sum(source is None for source in own)
+    if empty != len(given):
         raise RefusedRowError(
             f"its turns leave room for {empty} of the row's images, but it has {len(given)}"
         )
@@ -198,9 +201,8 @@ def _plain(source: Any) -> Any:
 
 
 def is_address(source: Any) -> bool:
-    return isinstance(source := _plain(source), str) and source.strip().lower().startswith(
-        ("http://", "https://")
-    )
+    source = _plain(source)
+    return isinstance(source, str) and source.strip().lower().startswith(("http://", "https://"))
 
 
 def addresses_among(sources: Sequence[Any]) -> set[str]:

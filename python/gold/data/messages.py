@@ -190,7 +190,8 @@ def _is_content(value: Any) -> bool:
 def _read_part(part: Any, name: str) -> str:
     if not isinstance(part, Mapping):
         raise ValueError(f"{name} must be a part with a 'type' and a 'text', got {part!r:.80}")
-    if (kind := _part_kind(part)) in _IMAGE_PARTS:
+    kind = _part_kind(part)
+    if kind in _IMAGE_PARTS:
         return IMAGE
     if kind not in _TEXT_PARTS:
         if kind.startswith("tool"):
@@ -284,7 +285,8 @@ def _read_message(message: Any, name: str, is_filled: bool) -> Message:
     if role == "function_call":
         fields[key], calls = _written_calls(fields.get(key), name)
     elif _ROLES.get(role) == "assistant" and isinstance(parts := fields.get(key), list):
-        if thoughts := [_part_value(part) for part in parts if _part_kind(part) in _REASONING_PARTS]:
+        thoughts = [_part_value(part) for part in parts if _part_kind(part) in _REASONING_PARTS]
+        if thoughts:
             fields["reasoning_content"] = "".join(read_text(thought, name) for thought in thoughts)
         calls = calls or [
             from_json(_part_value(part), name) for part in parts if _part_kind(part) == "tool_call"
@@ -339,7 +341,8 @@ def _written_calls(value: Any, name: str) -> tuple[str, Any]:
     """LLaMA-Factory's turn: JSON with one call or several, perhaps in tags and after a think block."""
     if not isinstance(value, str):
         return "", value
-    if tagged := _TAGGED_CALL.findall(value):
+    tagged = _TAGGED_CALL.findall(value)
+    if tagged:
         return _TAGGED_CALL.sub("", value).rstrip(), [from_json(call.strip(), name) for call in tagged]
     thought, closing, calls = value.rpartition("</think>")
     return thought + closing, from_json(calls.strip(), name)
@@ -353,7 +356,8 @@ def _read_calls(calls: Any, name: str, is_filled: bool) -> list[dict[str, Any]]:
         if not isinstance(function, Mapping) or "name" not in function:
             raise ValueError(f"each of {name} needs a function with a 'name', got {call!r:.80}")
         key = next((key for key in _ARGUMENTS if function.get(key) is not None), "arguments")
-        if not isinstance(arguments := function.get(key), Mapping) or is_filled:
+        arguments = function.get(key)
+        if not isinstance(arguments, Mapping) or is_filled:
             arguments = from_json(arguments, f"the arguments in {name}") or {}
         function = {
             **{other: item for other, item in function.items() if other != key},

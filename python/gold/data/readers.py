@@ -36,7 +36,8 @@ class LineError(Exception):
 
 
 def check_decoded(text: str, first_line: int) -> None:
-    if found := _UNDECODED.search(text):
+    found = _UNDECODED.search(text)
+    if found:
         line = first_line + text.count("\n", 0, found.start())
         raise LineError(line, f"byte {ord(found[0]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8")
 
@@ -107,7 +108,8 @@ class JSONReader:
             self._skip_to(self._at + 1)
             while self._peek() != "]":
                 yield self._row()
-                if (mark := self._peek()) not in (",", "]"):
+                mark = self._peek()
+                if mark not in (",", "]"):
                     raise LineError(
                         self._line, f"expected ',' or ']' after a row, found {mark or 'the end'!r}"
                     )
@@ -119,7 +121,8 @@ class JSONReader:
             yield self._row()
 
     def _row(self) -> Located:
-        if (mark := self._peek()) != "{":
+        mark = self._peek()
+        if mark != "{":
             found = self._text[self._at :][:30].partition("\n")[0] if mark else "the end"
             raise LineError(self._line, f"a row must be a JSON object, found {found!r}")
         while True:
@@ -163,7 +166,8 @@ class JSONReader:
         rest = self._text[self._at :]
         if len(rest) > MAX_WRITTEN:
             raise LineError(self._line, f"this row {TOO_LARGE}")
-        if more := self._file.read(max(len(rest), 1 << 16)):
+        more = self._file.read(max(len(rest), 1 << 16))
+        if more:
             self._text, self._at = rest + more, 0
             check_decoded(self._text, self._line)
         return bool(more)
@@ -201,7 +205,8 @@ def csv_rows(file: TextIO) -> Iterator[Located]:
     lines, skipped = _lines(file), 0
     while (first := next(lines, "")) and not first.strip(f'{_DELIMITERS}" \n'):
         skipped += 1
-    if declared := re.fullmatch(r"sep=(.)\s*", first):
+    declared = re.fullmatch(r"sep=(.)\s*", first)
+    if declared:
         first, skipped = next(lines, ""), skipped + 1
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     delimiter = declared[1] if declared else _delimiter(first, skipped + 1)
@@ -247,7 +252,8 @@ def _header(cells: list[str], line: int) -> list[str]:
         raise LineError(line, f"the header has more than the limit of {MAX_COLUMNS:,} columns")
     names = [cell.strip() for cell in cells]
     counts = Counter(name.lower() for name in names if name)
-    if repeated := [name for name, count in counts.items() if count > 1]:
+    repeated = [name for name, count in counts.items() if count > 1]
+    if repeated:
         raise LineError(line, f"the header has {repeated[0]!r} twice")
     return names
 

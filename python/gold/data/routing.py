@@ -29,7 +29,8 @@ class Router:
         """Returns each teacher's share of the row. They add up to 1."""
         if not self.reads_teacher_id:
             return [1.0]
-        if (wanted := example.teacher_id) is None:
+        wanted = example.teacher_id
+        if wanted is None:
             weights = [self.weights[id] * self._can_score(id, example) for id in self.ids]
             if not sum(weights):
                 raise RefusedRowError(
@@ -59,7 +60,8 @@ class Router:
         return any(share and id in self.stores for id, share in zip(self.ids, shares, strict=True))
 
     def _can_score(self, id: str | None, example: Example) -> bool:
-        if (store := self.stores.get(id)) is None:
+        store = self.stores.get(id)
+        if store is None:
             return True
         own = example.stored and example.stored.teacher
         return own is not None and (own.fingerprint, own.vocabulary) == (store.fingerprint, store.vocabulary)

@@ -110,7 +110,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
     options = from_json(cells.take("chat_template_kwargs"), "'chat_template_kwargs'") or {}
     if not isinstance(options, Mapping):
         raise ValueError(f"'chat_template_kwargs' must be a mapping, got {options!r:.80}")
-    if tools := from_json(cells.take("tools"), "'tools'"):
+    tools = from_json(cells.take("tools"), "'tools'")
+    if tools:
         options = {"tools": tools, **options}
 
     context, name = None, columns.privileged_context_column
@@ -130,7 +131,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
             columns = ColumnOptions.columns_of(columns)
             columns.chat_prompts = True
     prompt, answer = _stored_text(cells) if is_stored else _prompt_and_answer(cells, columns)
-    if (named := columns.dataset_completion_field) and named in cells and named.lower() not in cells.read:
+    named = columns.dataset_completion_field
+    if named and named in cells and named.lower() not in cells.read:
         raise ValueError(
             f"dataset_completion_field={named!r} has no prompt to answer: set dataset_prompt_field"
         )
@@ -260,9 +262,11 @@ def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | lis
     """A text and its continuation, or messages and those that answer them. Either answer may be None."""
     text, completion = columns.dataset_text_field, columns.dataset_completion_field
     answer = completion or cells.first(*ANSWER_COLUMNS)
-    if (name := columns.dataset_messages_field) is not None:
+    name = columns.dataset_messages_field
+    if name is not None:
         return read_messages(cells.need(name), name), None
-    if (name := columns.dataset_prompt_field) is not None:
+    name = columns.dataset_prompt_field
+    if name is not None:
         return _pair(cells, name, answer, columns)
     if "messages" in cells:
         return read_messages(cells.take("messages"), "messages"), None
@@ -271,11 +275,11 @@ def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | lis
         return _pair(cells, "prompt", answer, columns)
     # Alpaca and its like hold each row a second time, as `text` in one model's format.
     if text == "text" or text not in cells:
-        if (name := cells.first("conversations", "conversation")) in cells:
+        name = cells.first("conversations", "conversation")
+        if name in cells:
             return read_messages(cells.take(name), name), None
-        if (name := cells.first("instruction", "question")) in cells and (
-            answer in cells or text not in cells
-        ):
+        name = cells.first("instruction", "question")
+        if name in cells and (answer in cells or text not in cells):
             return _pair(cells, name, answer, columns)
     if text in cells:
         return "", cells.text(text)
@@ -354,7 +358,8 @@ def _apply_turn_weights(
         for index, turn in enumerate(turns)
         if turn["role"] == "assistant"
     }
-    if len(taught := set(weights.values()) - {0}) > 1:
+    taught = set(weights.values()) - {0}
+    if len(taught) > 1:
         raise ValueError(
             f"its turns have the weights {sorted(taught)}, but a row can have only one besides 0"
         )

@@ -122,7 +122,8 @@ def parse_sample(
         # What follows the tag is the closing's, as far as a sample that is cut off has got.
         after_tag = form.closing.partition(form.end_tag)[2].rstrip()
         rest = "" if after_tag.startswith(rest) else rest.removeprefix(after_tag)
-        answer = rest[gap.end() :] if (gap := GAP.match(rest)) else rest
+        gap = GAP.match(rest)
+        answer = rest[gap.end() :] if gap else rest
         # A model that knows no other way is read as it wrote.
         tags = None if form.is_own else read_parts({"content": text}).tags
         reasoning = markup.content(thought).strip() if closes else markup.content(thought).lstrip()
@@ -152,7 +153,8 @@ def _with_calls(encoder: Encoder, prompt: list[int], ids: list[int], parts: Part
         with suppress(ValueError, TypeError, KeyError, AttributeError):
             typing = {"tools": list(tools)} if tools else {}
             message = vocabulary.tokenizer.parse_response(ids, prefix=prompt, **typing)
-            if functions := [call.get("function", call) for call in message.get("tool_calls") or ()]:
+            functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
+            if functions:
                 calls = [
                     checked_call(f["name"], f["arguments"], number) for number, f in enumerate(functions)
                 ]
@@ -180,7 +182,8 @@ def must_open(encoders: Sequence[Encoder], prompts: Sequence[list[int]], keeps_r
         return False
     if not (student.reasoning.is_own or keeps_reasoning) or encoders[0].prefill(prompts[0]):
         return False
-    if prefill := encoders[1].prefill(prompts[1]):
+    prefill = encoders[1].prefill(prompts[1])
+    if prefill:
         return teacher.reasoning.is_open(prefill)
     # With the same template, the teacher's own chance of opening is there to be read.
     return bool(teacher.preamble) and teacher != student

@@ -322,7 +322,8 @@ def _rows(dataset: Any, name: str) -> Iterable[Any]:
     if isinstance(dataset, Mapping | str) or not hasattr(dataset, "__len__"):
         hint = f"; pick one of its splits {list(dataset)}" if isinstance(dataset, Mapping) else ""
         raise TypeError(f"{name} must be a data set or a list of rows, got {type(dataset).__name__}{hint}")
-    if TEACHER_COLUMN in (names := getattr(dataset, "column_names", ())):
+    names = getattr(dataset, "column_names", ())
+    if TEACHER_COLUMN in names:
         # A store's scores are most of it, and checking needs none of them.
         dataset = dataset.remove_columns([name for name in SCORE_COLUMNS if name in names])
     return (

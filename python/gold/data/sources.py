@@ -117,7 +117,8 @@ def _open_splits(name: str, config: str | None, streaming: bool, sole_split: str
 def _open_saved(path: Path, streaming: bool, sole_split: str) -> dict[str, Any]:
     """Opens what `save_to_disk` wrote, split by split, since `datasets` cannot open one with no rows."""
     folders = {sole_split: path}
-    if (index := path / "dataset_dict.json").exists():
+    index = path / "dataset_dict.json"
+    if index.exists():
         folders = {split: path / split for split in json.loads(index.read_bytes())["splits"]}
     splits: dict[str, Any] = dict.fromkeys(folders)
     for split, folder in folders.items():

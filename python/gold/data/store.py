@@ -17,7 +17,8 @@ def shard_paths(folder: Path, manifest: dict[str, Any], split: str) -> list[Path
 
 def check_shard(path: Path) -> DataFile:
     try:
-        (file := DataFile(str(path))).schema()
+        file = DataFile(str(path))
+        file.schema()
     except ValueError as error:
         raise ValueError(
             f"{error} The shard is cut short or damaged. "

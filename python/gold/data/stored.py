@@ -166,7 +166,8 @@ MANIFEST, TOKENIZER = "gold_store.json", "tokenizer"
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    if not (path := folder / MANIFEST).is_file():
+    path = folder / MANIFEST
+    if not path.is_file():
         return None
     try:
         manifest = json.loads(path.read_bytes())

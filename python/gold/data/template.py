@@ -39,7 +39,8 @@ class Template:
     def write(self, messages: Sequence[Message], options: dict[str, Any], is_prompt: bool = True) -> str:
         """Roles that the template lacks are written into the turns that it has."""
         if IMAGE_TEXTS in options:
-            placeholder, *texts = (options := dict(options)).pop(IMAGE_TEXTS)
+            options = dict(options)
+            placeholder, *texts = options.pop(IMAGE_TEXTS)
             first, *rest = self.write(messages, options, is_prompt).split(placeholder, len(texts))
             return first + "".join(chain.from_iterable(zip(texts, rest, strict=False)))
         messages = self._as_taken(messages)
@@ -52,14 +53,16 @@ class Template:
                 )
             self._known_roles.add(role)
         options = {**options, "add_generation_prompt": is_prompt}
-        if isinstance(tools := options.get("tools"), list) and not self._reads_bare_tools:
+        tools = options.get("tools")
+        if isinstance(tools, list) and not self._reads_bare_tools:
             # LLaMA-Factory lists bare functions.
             options["tools"] = [
                 {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
                 for tool in tools
             ]
         has_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-        if (kind := self._turn.call_arguments) or not has_tools:
+        kind = self._turn.call_arguments
+        if kind or not has_tools:
             try:
                 return render(
                     self._tokenizer, [with_arguments_as(kind, turn) for turn in messages], **options
@@ -82,7 +85,8 @@ class Template:
         spans = {}
         for index, (begin, limit) in bounds.items():
             is_last = not is_prompt and index == len(messages) - 1
-            if span := self._span(text[:limit], begin, messages[index], stops, is_last):
+            span = self._span(text[:limit], begin, messages[index], stops, is_last)
+            if span:
                 spans[index] = span
         return text, spans
 
@@ -146,13 +150,15 @@ class Template:
             not message["content"].lstrip().startswith(form.opening.strip())
             or form.end_tag not in text[begin:]
         ):
-            start = block.end() if (block := form.empty_block.match(text, begin)) else begin
+            block = form.empty_block.match(text, begin)
+            start = block.end() if block else begin
         if start == begin and text.startswith(turn.preamble, begin):
             start += len(turn.preamble)
         # gpt-oss ends its reasoning with the token that also ends an earlier answer.
         is_thinking = form.end_tag in stops and text.startswith(form.opening, start)
         after = text.find(form.end_tag, start) + 1 if is_thinking else start
-        if found := re.compile("|".join(map(re.escape, stops)) or "(?!)").search(text, after):
+        found = re.compile("|".join(map(re.escape, stops)) or "(?!)").search(text, after)
+        if found:
             return Span(begin, start, *found.span())
         if text.startswith(written := turn.lead + message["content"], start) and "tool_calls" not in message:
             return Span(begin, start, start + len(written), start + len(written))

@@ -75,7 +75,8 @@ class JudgingOptions:
         """The right answer, if the data has one."""
         if self.answer_column is None:
             return None if example.completion is None else final_answer(example)
-        if (value := by_plain_name(row).get(self.answer_column.strip().lower())) is None:
+        value = by_plain_name(row).get(self.answer_column.strip().lower())
+        if value is None:
             raise ValueError(
                 f"there is no {self.answer_column!r}, or it is blank. The columns are {list(row)}"
             )

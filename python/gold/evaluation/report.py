@@ -102,7 +102,8 @@ def _worst(places: Sequence[Sequence[Place]]) -> list[tuple[int, str, Place]]:
     """Each row's worst place with the text before it, for the rows where that is worst."""
     found = []
     for row, own in enumerate(places):
-        if known := [at for at, place in enumerate(own) if math.isfinite(place.loss or math.nan)]:
+        known = [at for at, place in enumerate(own) if math.isfinite(place.loss or math.nan)]
+        if known:
             at = max(known, key=lambda at: own[at].loss or 0)
             found.append((row, "".join(place.text for place in own[:at])[-60:], own[at]))
     return sorted(found, key=lambda entry: -(entry[2].loss or 0))[:_WORST_PLACES]

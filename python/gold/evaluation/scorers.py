@@ -180,7 +180,8 @@ def exact(answer: str, reference: str) -> float:
 
 def contains(answer: str, reference: str) -> float:
     """As whole words, so that 12 is not in 120."""
-    if not (wanted := words(reference)):
+    wanted = words(reference)
+    if not wanted:
         return float(reference.strip() in answer if reference.strip() else not answer.strip())
     return float(f" {' '.join(wanted)} " in f" {' '.join(words(answer))} ")
 
@@ -205,7 +206,8 @@ def _f1(found: Sequence[Any], wanted: Sequence[Any]) -> float:
 
 def _first_object(text: str) -> Any:
     """Or the list of objects that it opens, or a text that is one list. It may stand in prose or a fence."""
-    if start := re.search(r'(\[\s*)?\{\s*["}]|\A\s*\[(?=[^{]*\]\s*\Z)', text):
+    start = re.search(r'(\[\s*)?\{\s*["}]|\A\s*\[(?=[^{]*\]\s*\Z)', text)
+    if start:
         with suppress(ValueError, RecursionError):
             return json.JSONDecoder().raw_decode(text[start.start() :].lstrip())[0]
     return None

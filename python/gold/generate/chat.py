@@ -173,7 +173,8 @@ class ChatAuthor:
         # llama.cpp answers with the model that it has loaded, whatever name is asked for.
         self.traits = {"name on the server": model["only_model"]} if "only_model" in model else {}
         self.info, self.tokenizer, k = TeacherInfo(**identity), None, options.teacher_top_k or SERVED_TOP_K
-        if (name := options.teacher_tokenizer_name_or_path) is None:
+        name = options.teacher_tokenizer_name_or_path
+        if name is None:
             refuse_without(options, "teacher_tokenizer_name_or_path", ["teacher_top_k", "teacher_top_mass"])
             warnings.warn(
                 "the store will hold only text. For scores too, set teacher_tokenizer_name_or_path",
@@ -182,7 +183,8 @@ class ChatAuthor:
             self._probe({}, _PROBE_LENGTHS[0])
             return
         tokenizer = load_tokenizer(name, **options.teacher_options)
-        if tokens := self._probe_scores(k):
+        tokens = self._probe_scores(k)
+        if tokens:
             width, stops, _ = Profile.without_weights(name, tokenizer, options.teacher_options)
             self.info, self.tokenizer = teacher_info(identity, tokenizer, width, stops, k), tokenizer
             self.traits |= tokenizer_traits(tokenizer)
@@ -226,7 +228,8 @@ class ChatAuthor:
         """A few scored tokens. If the server gives none, the user is told."""
         cause = f"{self._client.name} returns no scores"
         try:
-            if tokens := self._probe_tokens({"logprobs": True, "top_logprobs": k}):
+            tokens = self._probe_tokens({"logprobs": True, "top_logprobs": k})
+            if tokens:
                 return tokens
         except AccountError:
             raise
@@ -281,7 +284,8 @@ class ChatAuthor:
         """The reply to one task: the one that an earlier run saved, or else a new one, saved at once."""
         body = self._request(task)
         request = checksum(body)
-        if saved := self._spare.reply(task.key, request):
+        saved = self._spare.reply(task.key, request)
+        if saved:
             # One that fails its checks stopped that run. The server may have been mended since.
             with suppress(ValueError):
                 return self._read(saved)

@@ -100,7 +100,8 @@ class _SavingGenerator(Generator):
 
 
 def own_tokenizer(options: GenerateOptions) -> Any:
-    if name := options.teacher_tokenizer_name_or_path:
+    name = options.teacher_tokenizer_name_or_path
+    if name:
         return load_tokenizer(name, trust_remote_code=options.trust_remote_code)
     return load_tokenizer(str(options.teacher_model_name_or_path), **hub_options(options.teacher_options))
 

@@ -189,7 +189,8 @@ def _open_sources(options: GenerateOptions) -> dict[str, Any]:
     """The rows of each split that is to be stored."""
     splits = open_splits(str(options.dataset_name), options.dataset_config, False, "train")
     splits = {name: pick_split(splits, name, "dataset_splits") for name in options.dataset_splits or splits}
-    if odd := [name for name in splits if not re.fullmatch(r"\w+(\.\w+)*", name)]:
+    odd = [name for name in splits if not re.fullmatch(r"\w+(\.\w+)*", name)]
+    if odd:
         raise ValueError(f"a split's name must be letters, digits and underscores, got {odd[0]!r}")
     return splits
 

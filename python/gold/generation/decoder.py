@@ -157,7 +157,8 @@ def can_decode(model: Any) -> bool:
     """Whether `Decoder` gives the model's own logits. The model is in eval mode."""
     if not _keeps_plain_keys_and_values(model):
         return False
-    if (findings := _findings(model)).decodes is None:
+    findings = _findings(model)
+    if findings.decodes is None:
         findings.decodes = _passes_trial(model)
     return findings.decodes
 
@@ -279,7 +280,8 @@ class _FixedLayer(CacheLayerMixin):
         self.keys, self.values, self.window, self.is_initialized = keys, values, window, True
 
     def grow(self, capacity: int) -> None:
-        if added := min(capacity, self.window) - self.keys.shape[2]:
+        added = min(capacity, self.window) - self.keys.shape[2]
+        if added:
             self.keys, self.values = (pad_tensor(part, (0, 0, 0, added)) for part in (self.keys, self.values))
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -370,7 +372,8 @@ def _packer_of(model: Any) -> Packer:
     def last_keys(**inputs: Any) -> Tensor:
         return _prefill(model, **inputs).layers[-1].keys.transpose(1, 2).flatten(2)
 
-    if (findings := _findings(model)).packer is None:
+    findings = _findings(model)
+    if findings.packer is None:
         findings.packer = find_packer(model, last_keys)
     return findings.packer
 

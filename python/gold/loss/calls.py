@@ -125,7 +125,8 @@ def _as_it_should_be(encoder: Encoder, ids: list[int]) -> tuple[list[int], bool]
         return encoder.reply([0], Parts("", calls=markup.unescape(calls)), False).completion
 
     with suppress(ValueError, RecursionError):
-        if (found := form.parse(text)) and ids[-1] in vocabulary.stop_ids:
+        found = form.parse(text)
+        if found and ids[-1] in vocabulary.stop_ids:
             wanted = written(found[1])
             return (ids if markup.decode(wanted) == markup.decode(ids) else wanted), True
     name = re.match(rf"{re.escape(form.opening)}([\w.\-]+)", text)

@@ -125,7 +125,8 @@ def _score_together(
     by_chunk = to_device(places, logits.device).split(list(map(len, tokens)))
     for (track, chunk), rows in zip(together, by_chunk, strict=True):
         own = torch.index_select(logits, 0, rows, out=spares[0].take(len(rows), logits.shape[1], logits))
-        if (gradient := track.score(own, chunk, needs_gradient)) is not None:
+        gradient = track.score(own, chunk, needs_gradient)
+        if gradient is not None:
             total = spares[1].take(len(logits), logits.shape[1], gradient).zero_() if total is None else total
             total.index_add_(0, rows, gradient.to(total.dtype))
     return distinct, total

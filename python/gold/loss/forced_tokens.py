@@ -82,7 +82,8 @@ def _frames(
 ) -> Iterator[tuple[int, int]]:
     """Each takes in the byte before it, which one side's token may have joined to a line break."""
     turn = vocabulary.turn
-    if (call := turn.calls.opening.strip().encode()) and (called := text.find(call, reasoned)) >= 0:
+    call = turn.calls.opening.strip().encode()
+    if call and (called := text.find(call, reasoned)) >= 0:
         yield len(text[:called].rstrip()) - 1, len(text)
     if turn.trail and stop is not None:
         yield stop - len(turn.trail) - 1, stop

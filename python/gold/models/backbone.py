@@ -122,7 +122,8 @@ class Backbone:
     def _unpacked_noise(self, inputs: dict[str, Tensor], batch_ids: Tensor) -> Iterator[None]:
         """NEFTune's noise shrinks with the length of its input, which packing changes."""
         embeddings = self._embeddings
-        if (alpha := getattr(embeddings, "neftune_noise_alpha", None)) is None:
+        alpha = getattr(embeddings, "neftune_noise_alpha", None)
+        if alpha is None:
             yield
             return
         embeddings.neftune_noise_alpha = alpha * (inputs["input_ids"].shape[1] / batch_ids.shape[1]) ** 0.5

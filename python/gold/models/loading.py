@@ -89,7 +89,8 @@ def load_model(
     if is_name(model):
         name = os.path.expanduser(model)
         options = {"dtype" if key == "torch_dtype" else key: value for key, value in options.items()}
-        if (adapter := find_adapter(name, options)) is not None:
+        adapter = find_adapter(name, options)
+        if adapter is not None:
             model = _with_adapter(name, options, adapter, role == "student", weights, use_vision)
         else:
             model = _plain_model(name, options, weights, use_vision or saves_whole)
@@ -149,7 +150,8 @@ def _auto_class(config: Mapping[str, Any], is_whole: bool) -> Any:
 
 
 def _plain_model(name: str, options: dict[str, Any], weights: bool, is_whole: bool) -> Any:
-    if quantisation := options.get("quantization_config"):
+    quantisation = options.get("quantization_config")
+    if quantisation:
         check_experts(quantisation, lambda: _empty_model(name, options, is_whole))
     model = (_pretrained if weights else _empty_model)(name, options, is_whole)
     set_origin(model, Origin.of_name(name, hub_options(options)))
@@ -159,7 +161,8 @@ def _plain_model(name: str, options: dict[str, Any], weights: bool, is_whole: bo
 def _pretrained(name: str, options: dict[str, Any], is_whole: bool) -> Any:
     config = PreTrainedConfig.get_config_dict(name, **hub_options(options))[0]
     model, report = _auto_class(config, is_whole).from_pretrained(name, **options, output_loading_info=True)
-    if missing := report["missing_keys"]:
+    missing = report["missing_keys"]
+    if missing:
         raise ValueError(
             f"{name!r} lacks {len(missing)} of the weights of a {type(model).__name__}, such as "
             f"{min(missing)}, so they would be random. If you mean that, load it yourself and pass the object"
@@ -168,7 +171,8 @@ def _pretrained(name: str, options: dict[str, Any], is_whole: bool) -> Any:
     is_cut = "config" in options or any(key in config for key in options.keys() - {"dtype"})
     if is_cut or config.get("text_config", config).get("num_nextn_predict_layers"):
         return model
-    if unused := _within_layers(model, report["unexpected_keys"]):
+    unused = _within_layers(model, report["unexpected_keys"])
+    if unused:
         raise ValueError(
             f"{name!r} has {len(unused)} weights that its config.json has no place for, such as "
             f"{min(unused)}. If you mean to leave them out, load it yourself and pass the object"

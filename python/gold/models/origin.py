@@ -125,7 +125,8 @@ class Origin(NamedTuple):
 
 def origin_of(model: Any) -> Origin:
     """`model` may have an adapter. One that gold did not load is known only by its name."""
-    if (known := getattr(model, _ATTRIBUTE, None)) is not None:
+    known = getattr(model, _ATTRIBUTE, None)
+    if known is not None:
         return known
     revision = getattr(getattr(model, "active_peft_config", None), "revision", None)
     return Origin.of_name(model.config.name_or_path, {"revision": revision}, is_users=True)

@@ -136,7 +136,8 @@ def find_packer(model: Any, run: Callable[..., Tensor] | None, multiple: int | N
     if runs_in_half(model):
         # Rounding looks like a leak. But some kernels take nothing but half precision, and raise anything.
         with suppress(Exception), InFloat32():
-            if (packer := find()).packs:
+            packer = find()
+            if packer.packs:
                 return packer
     return find()
 

@@ -53,7 +53,8 @@ def check_fit(vocabulary: Vocabulary, width: int) -> None:
     """Refuses a tokenizer that can emit ids which the model does not have."""
     beyond = (id for id in range(width, len(vocabulary.core)) if vocabulary.core.token_bytes(id))
     needed = (id for id in (*vocabulary.stop_ids, vocabulary.tokenizer.pad_token_id or 0) if id >= width)
-    if (id := next(beyond, None) or next(needed, None)) is not None:
+    id = next(beyond, None) or next(needed, None)
+    if id is not None:
         raise ValueError(
             f"the {vocabulary.role}'s tokenizer {vocabulary.tokenizer.name_or_path!r} uses id {id}, "
             f"but the model has only {width} ids. It is another model's, or the embeddings need resizing"

@@ -45,7 +45,8 @@ class _AsPublished(GenerationConfig):
 
 def write_student(model: Any, vocabulary: Vocabulary, folder: Path) -> None:
     """Writes a model or its adapter into `folder`, with the template and the stop tokens of `vocabulary`."""
-    if (adapter := getattr(model, "active_peft_config", None)) is not None:
+    adapter = getattr(model, "active_peft_config", None)
+    if adapter is not None:
         adapter.revision = adapter.revision or identify_base(model).revision
     with ready_to_serve(model, vocabulary):
         model.save_pretrained(folder)
@@ -124,7 +125,8 @@ def copy_processor(name: str, options: dict[str, Any], folder: Path) -> None:
 
 def complete_adapter(model: Any, tokenizer: Any, folder: Path) -> None:
     """`pipeline` takes an adapter's tokenizer from its base, unless the adapter's folder has that too."""
-    if (config := getattr(model, "active_peft_config", None)) is None:
+    config = getattr(model, "active_peft_config", None)
+    if config is None:
         return
     model.generation_config.save_pretrained(folder)
     if getattr(config, "use_dora", False) and (path := folder / ADAPTER_SAFE_WEIGHTS_NAME).exists():
@@ -134,7 +136,8 @@ def complete_adapter(model: Any, tokenizer: Any, folder: Path) -> None:
             re.sub(r"(?<=lora_magnitude_vector)$", ".weight", key): weights[key].clone() for key in weights
         }
         save_file(renamed, path, {"format": "pt"})
-    if not (name := config.base_model_name_or_path):
+    name = config.base_model_name_or_path
+    if not name:
         return
     try:
         base = _find_base(name, origin_of(model))

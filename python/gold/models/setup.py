@@ -154,7 +154,8 @@ def student_tokenizer(student: Any, given: Any, args: ModelOptions) -> Any:
     if given is not None and own and not has_new_embeddings:
         check_against_own(tokenizer, own, hub, "student", "processing_class")
     for name in ("eos_token", "pad_token"):
-        if (token := getattr(args, name)) is not None:
+        token = getattr(args, name)
+        if token is not None:
             if token not in tokenizer.get_vocab():
                 raise ValueError(f"{name}={token!r} is not a token of the student's tokenizer")
             setattr(tokenizer, name, token)
@@ -167,7 +168,8 @@ def _read_template(source: str) -> str:
     source = os.path.expanduser(source)
     if Path(source).is_file() or source.endswith((".jinja", ".j2")):
         return Path(source).read_text(encoding="utf-8-sig")
-    if not (template := load_tokenizer(source).chat_template):
+    template = load_tokenizer(source).chat_template
+    if not template:
         raise ValueError(f"chat_template_path={source!r} has no chat template")
     return template
 
@@ -177,7 +179,8 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
         return student_tokenizer
     own = str(args.teacher_model_name_or_path or _name_of(teacher))
     hub = hub_options(args.teacher_options)
-    if source := args.teacher_tokenizer_name_or_path or own:
+    source = args.teacher_tokenizer_name_or_path or own
+    if source:
         options = hub if source == own else {"trust_remote_code": args.trust_remote_code}
         tokenizer = load_tokenizer(source, **options)
         if _name_of(teacher) not in ("", source):

@@ -85,7 +85,8 @@ def local_parts(model: nn.Module) -> Iterator[Tensor]:
 
 def gathered(weights: Iterable[Tensor]) -> AbstractContextManager[object]:
     """Makes those of `weights` that ZeRO-3 has partitioned whole, to be read."""
-    if not (partitioned := list(filter(is_partitioned, weights))):
+    partitioned = list(filter(is_partitioned, weights))
+    if not partitioned:
         return nullcontext()
     import deepspeed
 

@@ -42,7 +42,8 @@ def find_processor(model: Any, given: Any, tokenizer: Any, options: dict[str, An
     source = os.fspath(given) if is_name(given) else name
     if not any(find_file(source, file, hub) for file in PROCESSOR_FILES):
         source, hub = without_adapter(source, hub)
-    if (processor := load_processor(source, tokenizer, **hub, **keywords or {})) is None:
+    processor = load_processor(source, tokenizer, **hub, **keywords or {})
+    if processor is None:
         raise ValueError(f"{source!r} has no processor for images")
     _refuse_unknown(processor, keywords or {})
     return processor
@@ -69,6 +70,7 @@ def image_token_ids(model: Any) -> list[int]:
 def freeze_vision_tower(model: Any) -> None:
     """With any adapter in it."""
     base = base_of(model)
-    if (tower := base.get_encoder(modality="image")) is base:
+    tower = base.get_encoder(modality="image")
+    if tower is base:
         raise ValueError("gold cannot find the student's vision tower: set freeze_vision_tower=False")
     tower.requires_grad_(False)

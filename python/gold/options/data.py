@@ -51,7 +51,8 @@ class ContextOptions:
 
     def check_context_options(self) -> None:
         for name in CONTEXT_OPTIONS[1:]:
-            if (text := getattr(self, name)) is not None and not (isinstance(text, str) and text.strip()):
+            text = getattr(self, name)
+            if text is not None and not (isinstance(text, str) and text.strip()):
                 raise ValueError(f"{name} must be text that is not blank, got {text!r:.80}")
         if not self.use_privileged_context:
             refuse_without(self, "use_privileged_context=True", CONTEXT_OPTIONS[1:3])

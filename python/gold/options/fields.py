@@ -76,7 +76,8 @@ def changed(options: Any, names: Iterable[str]) -> list[str]:
 
 
 def refuse_without(options: Any, needed: str, names: Iterable[str]) -> None:
-    if dependent := changed(options, names):
+    dependent = changed(options, names)
+    if dependent:
         raise ValueError(f"{dependent[0]} needs {needed}")
 
 

@@ -65,7 +65,8 @@ class LossOptions:
     def of(config: Any, **changes: Any) -> "LossOptions":
         """A checked copy of `config`'s, or of the defaults."""
         names = [entry.name for entry in fields(LossOptions)]
-        if unknown := [name for name in changes if name not in names]:
+        unknown = [name for name in changes if name not in names]
+        if unknown:
             raise TypeError(f"unknown loss options {unknown}; the options are {names}")
         options = LossOptions(**{name: getattr(config or LossOptions, name) for name in names} | changes)
         options.uld_crossentropy_weight = options.uld_crossentropy_weight or 0.0
@@ -108,7 +109,8 @@ class LossOptions:
             raise ValueError(
                 "prefix needs groups, so use_extended_uld=False needs the uld or hybrid objective"
             )
-        if unused := changed(self, _UNUSED[objective]):
+        unused = changed(self, _UNUSED[objective])
+        if unused:
             warnings.warn(f"the {objective} objective does not use {', '.join(unused)}", stacklevel=2)
         return objective
 

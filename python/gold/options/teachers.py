@@ -28,7 +28,8 @@ class ServerOptions:
     )
 
     def check_server_options(self) -> None:
-        if (url := self.teacher_model_server_url) is None:
+        url = self.teacher_model_server_url
+        if url is None:
             refuse_without(self, "teacher_model_server_url", ["teacher_server_timeout"])
             return
         require_positive(self, "teacher_server_timeout")

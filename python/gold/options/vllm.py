@@ -73,7 +73,8 @@ class VLLMOptions:
         if not self.use_vllm:
             refuse_without(self, "use_vllm=True", ["max_staleness"])
             # Scripts for TRL give these always, and turn only use_vllm on and off.
-            if unused := changed(self, [entry.name for entry in fields(VLLMOptions)]):
+            unused = changed(self, [entry.name for entry in fields(VLLMOptions)])
+            if unused:
                 warnings.warn(f"use_vllm is off, so nothing reads {', '.join(unused)}", stacklevel=1)
             return
         require_one_of(self, "vllm_mode", "colocate", "server")

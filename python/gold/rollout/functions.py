@@ -43,7 +43,8 @@ def load_function(name: str, kind: str) -> Function:
             module = importlib.import_module(source)
     except USER_ERRORS as error:
         raise ValueError(f"cannot load the {kind} {name}: {error!r}") from error
-    if not callable(found := getattr(module, function, None)):
+    found = getattr(module, function, None)
+    if not callable(found):
         raise ValueError(f"{source} has no function {function!r}")
     return found
 

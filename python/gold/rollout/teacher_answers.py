@@ -34,7 +34,8 @@ class TeacherAnswers:
             )
 
     def restore(self, checkpoint: Path) -> None:
-        if not (path := checkpoint / FILE_NAME).exists():
+        path = checkpoint / FILE_NAME
+        if not path.exists():
             return
         saved = json.loads(path.read_bytes())
         if saved["format_version"] > FORMAT_VERSION:

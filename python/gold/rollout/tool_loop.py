@@ -62,7 +62,8 @@ class _Running:
         turns: list[Any] = [*example.prompt, example.last_turn, *self._results]
         example = replace(example, prompt=turns, completion=None, last_turn=None)
         # A vast result would take long to tokenize, and could never fit.
-        if len(between := self._encoder.after_last_turn(example.shortened(self.room + 1))) < self.room:
+        between = self._encoder.after_last_turn(example.shortened(self.room + 1))
+        if len(between) < self.room:
             self.example, self._turn, self.is_done = example, EncodedTurn(between, []), False
             self.ids += between
             self.room -= len(between)

@@ -61,7 +61,8 @@ class Schemas:
     def environment(self, example: Example) -> str | None:
         if None in self.by_environment:
             return None
-        if not isinstance(name := example.row.get(ENVIRONMENT), str) or name not in self.by_environment:
+        name = example.row.get(ENVIRONMENT)
+        if not isinstance(name, str) or name not in self.by_environment:
             known = list(self.by_environment)
             raise RefusedRowError(f"its {ENVIRONMENT} is {name!r:.80}, but environment_factory has {known}")
         return name
@@ -93,7 +94,8 @@ class Session:
         return [{"role": "tool", "tool_call_id": RESULT["tool_call_id"], "content": content}]
 
     def _run(self, name: str, arguments: dict[str, Any]) -> str:
-        if (function := self.functions.get(name)) is None:
+        function = self.functions.get(name)
+        if function is None:
             return self._fail(
                 "unknown", f"There is no tool {name}. The tools are: {', '.join(self.functions)}."
             )

@@ -183,7 +183,8 @@ class AveragedTeacher(LocalTeacher):
 
     def restore(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
-            if int(version := file.metadata()["format_version"]) > FORMAT_VERSION:
+            version = file.metadata()["format_version"]
+            if int(version) > FORMAT_VERSION:
                 raise ValueError(f"{path} has format {version}, which needs a newer gold")
             own = _by_name(self.model)
             shapes = {name: list(own[name].shape) for name in self.names}

@@ -36,7 +36,8 @@ def find_file(name: str, file: str, options: Mapping[str, Any]) -> Path | None:
     where = {key: options[key] for key in _FILE_OPTIONS if key in options}
     # Whoever loads the model next reports a wrong name or a hub that is down.
     with suppress(OSError, ValueError):
-        if path := cached_file(os.path.expanduser(name), file, **where):
+        path = cached_file(os.path.expanduser(name), file, **where)
+        if path:
             return Path(path)
     return None
 
@@ -70,7 +71,8 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
     revision = asked or config.get("revision") or recorded.get("commit") or recorded.get("revision")
     if revision:
         base_options["revision"] = revision
-    if subfolder := recorded.get("subfolder"):
+    subfolder = recorded.get("subfolder")
+    if subfolder:
         base_options["subfolder"] = subfolder
     return Adapter(path.parent, base_name, base_name, base_options, *fingerprints)
 

@@ -133,7 +133,8 @@ class Aligner:
 
 
 def _with_stops(rows: list[Sequence[int]], vocabulary: Vocabulary) -> list[Sequence[int]]:
-    if (renamed := vocabulary.renamed_stop) is None:
+    renamed = vocabulary.renamed_stop
+    if renamed is None:
         return rows
     return [[*row[:-1], vocabulary.stop_ids[0]] if len(row) and row[-1] == renamed else row for row in rows]
 
@@ -143,7 +144,8 @@ def _id_list(ids: Any) -> list[int]:
 
 
 def _id_rows(batch: Any, name: str) -> list[Sequence[int]]:
-    if (rows := _sequence(batch, most_dimensions=2)) is None:
+    rows = _sequence(batch, most_dimensions=2)
+    if rows is None:
         raise TypeError(f"{name} must be a batch of rows of token ids, got {batch!r:.80}")
     read = [_sequence(row, most_dimensions=1) for row in rows]
     for index in (index for index, row in enumerate(read) if row is None):

@@ -90,7 +90,8 @@ def _literal(text: str, at: int, quote: str = "") -> tuple[Any, int]:
     pieces: list[str] = []
     depth = 0
     while depth or not pieces:
-        if (found := token.match(text, at)) is None:
+        found = token.match(text, at)
+        if found is None:
             raise ValueError(f"no value at {at}")
         kind, at = str(found.lastgroup), found.end()
         if kind in ("raw", "key"):
@@ -136,7 +137,8 @@ def _kinds(schema: Any) -> set[str]:
 
 def expect(markup: str, text: str, at: int) -> int:
     """Where `markup` ends, if it is next."""
-    if (found := re.compile(rf"\s*{loosely(markup)}" if markup else "").match(text, at)) is None:
+    found = re.compile(rf"\s*{loosely(markup)}" if markup else "").match(text, at)
+    if found is None:
         raise ValueError(f"expected {markup!r} at {at}")
     return found.end()
 
@@ -148,7 +150,8 @@ def loosely(markup: str) -> str:
 
 def through_tag(markup: str) -> str:
     """Beyond their first tag, two probes may agree by chance."""
-    return markup[: tag.end()] if (tag := TAG.search(markup)) else markup
+    tag = TAG.search(markup)
+    return markup[: tag.end()] if tag else markup
 
 
 # How a chat template writes tool calls, and how to read them back from a sample.
@@ -223,7 +226,8 @@ class CallForm:
 
     def parse(self, text: str, tools: Tools = ()) -> tuple[str, list[dict[str, Any]]] | None:
         """The text before the first call, and the calls. None if it has none. ValueError if one is broken."""
-        if (first := self._start(self.opening).search(text)) is None:
+        first = self._start(self.opening).search(text)
+        if first is None:
             return None
         found: re.Match[str] | None = first
         calls: list[dict[str, Any]] = []
@@ -233,7 +237,8 @@ class CallForm:
             calls.append(checked_call(name, arguments, len(calls)))
             found = self._next(text, end)
             around += text[end : found.start() if found else None]
-        if (tag := TAG.search(self.next_opening)) and tag[0] in around:
+        tag = TAG.search(self.next_opening)
+        if tag and tag[0] in around:
             raise ValueError(f"a {tag[0]} opens no call")
         return text[: first.start()], calls
 

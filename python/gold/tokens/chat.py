@@ -65,7 +65,8 @@ def _needs_parts(tokenizer: Any) -> bool:
             return False
         return ANSWER["content"] in text
 
-    if (template := str(tokenizer.chat_template or "")) and template not in _NEEDS_PARTS:
+    template = str(tokenizer.chat_template or "")
+    if template and template not in _NEEDS_PARTS:
         _NEEDS_PARTS[template] = not shows(QUESTION, ANSWER) and shows(
             with_parts(QUESTION), with_parts(ANSWER)
         )

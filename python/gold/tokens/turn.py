@@ -31,7 +31,8 @@ class ReasoningForm:
     @property
     def end_tag(self) -> str:
         """The part of `closing` that says that the reasoning is over."""
-        return found[0] if (found := TAG.search(self.closing)) else self.closing.strip()
+        found = TAG.search(self.closing)
+        return found[0] if found else self.closing.strip()
 
     @cached_property
     def empty_block(self) -> re.Pattern[str]:
@@ -144,7 +145,8 @@ def probe_turn(tokenizer: Any) -> Turn:
     def written(message: Any, *later: Any) -> str:
         text = after_question(tokenizer, with_arguments_as(turn.call_arguments, message), *later)
         text = text.removeprefix(header)
-        return text[block.end() :] if (block := form.empty_block.match(text)) else text
+        block = form.empty_block.match(text)
+        return text[block.end() :] if block else text
 
     call, *others = map(written, PROBES)
     ending = markers.all(call.rpartition(NAME)[2])

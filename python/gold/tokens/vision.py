@@ -31,7 +31,8 @@ class Vision:
         self.processor, self._markup = processor, markup
         written = render(processor.tokenizer, [{"role": "user", "content": IMAGE}])
         known = (str(getattr(processor, name, None)) for name in ("image_token", "boi_token"))
-        if (placeholder := next((token for token in known if token in written), None)) is None:
+        placeholder = next((token for token in known if token in written), None)
+        if placeholder is None:
             raise ValueError(f"the chat template of {processor.tokenizer.name_or_path!r} writes no image")
         self.placeholder: str = placeholder
         self._ids: dict[tuple[int, int], list[int]] = {}
@@ -62,6 +63,7 @@ class Vision:
                 for at in range(start, len(ids))
                 if ids[at] == block[0] and ids[at : at + len(block)] == block
             )
-            if (found := next(starts, None)) is None:
+            found = next(starts, None)
+            if found is None:
                 return
             yield range(found, start := found + len(block))

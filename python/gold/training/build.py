@@ -462,7 +462,8 @@ class Builder:
             return
         excerpts = datasets.find_excerpts(_indexable(self._train_dataset), data.training, is_training=True)
         conversations = excerpts.keys() & set(data.training.several_answers)
-        if documents := excerpts.keys() - conversations:
+        documents = excerpts.keys() - conversations
+        if documents:
             count = sum(len(excerpts[number]) for number in documents)
             reason = f"{len(documents):,} long documents are taught to their ends, in {count:,} windows"
             choices.note("lengths", reason, truncation_mode="split")

@@ -344,7 +344,8 @@ class _OverriddenGenerator(Generator):
     def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
         # A process with no prompt must still take part in gathering sharded weights.
         inputs: dict[str, Any] = pad_prompts(prompts or [[0]], pad_id=0)
-        if pixels := joined_pixels(prompts):
+        pixels = joined_pixels(prompts)
+        if pixels:
             inputs[PIXELS] = pixels
         _, _, labels, _, _ = self.trainer.generate_on_policy_outputs(self.trainer.model, inputs, config)
         return Generations(unpad(labels, labels != IGNORE_INDEX)[: len(prompts)])

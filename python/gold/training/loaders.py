@@ -110,7 +110,8 @@ class Datasets:
             )
 
     def _scan(self, dataset: Any, name: str, size: int | None, skipped: Collection[int] = ()) -> Scan:
-        if len(sizes := set(gather_object([size]))) > 1:
+        sizes = set(gather_object([size]))
+        if len(sizes) > 1:
             raise ValueError(f"{name} must be the same in every process, but it has {sizes} rows")
         quiet = self._args.disable_tqdm
         return on_main_process(

@@ -141,7 +141,8 @@ def why_nothing_is_learnt(
     """Returns an error's text if the student would only be compared with itself, or a teacher has no row."""
     args = choices.args
     for spec, pairing in zip(teachers.specs, pairings, strict=True):
-        if idle := _why_a_teacher_is_idle(spec, pairing.teacher, found):
+        idle = _why_a_teacher_is_idle(spec, pairing.teacher, found)
+        if idle:
             return idle
     for spec, pairing in zip(teachers.specs, pairings, strict=True):
         may_get_rows = found is None or is_stream or spec.id in found.by_teacher

@@ -58,7 +58,8 @@ class LogLines(PrinterCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if not state.is_world_process_zero or (prefix := _prefix(logs or {})) is None:
             return
-        if len(shown := _shown(logs, prefix)) > self._columns:
+        shown = _shown(logs, prefix)
+        if len(shown) > self._columns:
             self._write(["step", *shown])
             self._columns = len(shown)
         step = f"{state.global_step}/{state.max_steps}" if state.max_steps else ""
@@ -138,7 +139,8 @@ def replace_printers(trainer: Any) -> None:
     """transformers' own, but neither a notebook's nor one that the user gave."""
     usual = trainer.callback_handler.callbacks[-1:]
     for callback in usual:
-        if own := {ProgressCallback: Progress, PrinterCallback: LogLines}.get(type(callback)):
+        own = {ProgressCallback: Progress, PrinterCallback: LogLines}.get(type(callback))
+        if own:
             trainer.remove_callback(callback)
             trainer.add_callback(own())
 

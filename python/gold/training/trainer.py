@@ -307,7 +307,8 @@ class GOLDTrainer(Trainer):
             return
         self.accelerator.wait_for_everyone()
         best = Path(state.best_model_checkpoint or "")
-        if problem := damage(best):
+        problem = damage(best)
+        if problem:
             raise ValueError(f"cannot load the best checkpoint, {best}: {problem}")
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             super()._load_best_model()
@@ -438,7 +439,8 @@ class GOLDTrainer(Trainer):
         Returns `input_ids`, `attention_mask` and `labels` for the prompts with their completions, then the
         prompts and the completions as text. If you override it, each on-policy step calls yours.
         """
-        if pixels := pixels_of(inputs, self._parts.student_vocabulary, "prompts", "prompt_attention_mask"):
+        pixels = pixels_of(inputs, self._parts.student_vocabulary, "prompts", "prompt_attention_mask")
+        if pixels:
             inputs = {**inputs, PIXELS: pixels}
         with self.accelerator.autocast():
             ids, mask, labels = generate(self.accelerator.unwrap_model(model), inputs, generation_config)

@@ -47,7 +47,8 @@ def spare_share(student: Any, dtype: torch.dtype, args: Any) -> float:
     )
     spare = free - to_come / (args.world_size if asked_sharding(args) else 1)
     given = spare * (0.8 if args.vllm_enable_sleep_mode else 0.5)
-    if given <= (needed := sum(sizes.values()) * dtype.itemsize / args.vllm_tensor_parallel_size):
+    needed = sum(sizes.values()) * dtype.itemsize / args.vllm_tensor_parallel_size
+    if given <= needed:
         raise ValueError(
             f"vLLM's copy of the student needs {needed / 1e9:.1f} GB, but the device can spare only "
             f"{max(given, 0) / 1e9:.1f} GB beside training. Use vllm_mode='server', a served teacher or "
@@ -185,7 +186,8 @@ class ColocatedEngine(StudentCopy):
 
     def _parameters(self, request: SamplingRequest) -> Any:
         settings = {**request.settings, "detokenize": False}
-        if structure := settings.get("structured_outputs"):
+        structure = settings.get("structured_outputs")
+        if structure:
             settings["structured_outputs"] = self._vllm.sampling_params.StructuredOutputsParams(**structure)
         return self._vllm.SamplingParams(**settings)
 

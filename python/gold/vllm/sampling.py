@@ -28,7 +28,8 @@ def sampling_requests(
             f"the student's head has {len(suppressed)} ids that the teacher lacks, but vLLM can suppress "
             f"only {_MOST_BIASED_IDS}: resize the student's embeddings"
         )
-    if (longest := max(map(len, prompts), default=0)) + config.max_new_tokens > context:
+    longest = max(map(len, prompts), default=0)
+    if longest + config.max_new_tokens > context:
         advice = "raise vllm_max_model_length or the server's --max-model-len, or lower max_length"
         if longest >= context:
             raise ValueError(f"a prompt of {longest} tokens fills vLLM's context of {context}: {advice}")

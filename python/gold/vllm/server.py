@@ -85,7 +85,8 @@ def inspect_server(client: Client, checkpoint: WeightExporter) -> Served:
     widths = set(map(int, re.findall(r"\bembedding_dim=(\d+)", layout)))
     if widths and checkpoint.embedding_width not in widths:
         differences.append(f"its embeddings are {max(widths)} wide, not {checkpoint.embedding_width}")
-    if differences := differences or _config_differences(model, student):
+    differences = differences or _config_differences(model, student)
+    if differences:
         raise ValueError(
             f"{client.name} serves another model, {model['model']!r}: {differences[0]}. Serve the student"
         )
@@ -118,7 +119,8 @@ def _depths(names: list[str]) -> set[int]:
     """The length of each stack of layers."""
     stacks = defaultdict(set)
     for name in names:
-        if match := re.match(r"(\D*)\.(\d+)\.", name.rpartition(":")[2]):
+        match = re.match(r"(\D*)\.(\d+)\.", name.rpartition(":")[2])
+        if match:
             stacks[match[1]].add(match[2])
     return set(map(len, stacks.values()))
 
@@ -179,7 +181,8 @@ class ServerEngine(StudentCopy):
         def finish() -> Generations:
             for attempt in range(_ATTEMPTS):
                 sampling = self._start(requests, student, step) if attempt else started
-                if (result := on_main_process(sampling.result)) is not None:
+                result = on_main_process(sampling.result)
+                if result is not None:
                     return Generations(result[0][own], result[1][own])
                 self.forget_weights()
             raise ConnectionError(
@@ -269,13 +272,15 @@ class ServerEngine(StudentCopy):
 
     def _complete(self, requests: list[SamplingRequest]) -> tuple[list[list[int]], list[list[float]]] | None:
         """The ids and their log-probabilities, or None if any were not made by the weights last sent."""
-        if (choices := self._choices(requests)) is None:
+        choices = self._choices(requests)
+        if choices is None:
             return None
         ids = [choice["token_ids"] for choice in choices]
         if self._served.logprobs_mode == "raw_logprobs" and not self._args.vllm_structured_outputs_regex:
             return ids, [choice["logprobs"]["token_logprobs"] for choice in choices]
         rows = [(request.prompt, completion) for request, completion in zip(requests, ids, strict=True)]
-        if (choices := self._choices([scoring_request(*row, self._served.context) for row in rows])) is None:
+        choices = self._choices([scoring_request(*row, self._served.context) for row in rows])
+        if choices is None:
             return None
         return ids, [
             completion_scores(_scores(choice["prompt_logprobs"][len(prompt) :], completion), completion)

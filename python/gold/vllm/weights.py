@@ -186,7 +186,8 @@ def _check_exportable(student: Any) -> None:
         or getattr(adapter, "alora_invocation_tokens", None)
     ):
         raise ValueError("use_vllm needs an adapter that merges into the weights, such as plain LoRA or DoRA")
-    if quantiser := getattr(_without_wrappers(student), "hf_quantizer", None):
+    quantiser = getattr(_without_wrappers(student), "hf_quantizer", None)
+    if quantiser:
         is_lora = adapter is None or adapter.peft_type == "LORA"
         if quantiser.quantization_config.quant_method != "bitsandbytes" or not is_lora:
             raise ValueError("use_vllm supports a quantised student only with bitsandbytes and LoRA or DoRA")

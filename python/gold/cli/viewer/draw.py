@@ -115,7 +115,8 @@ def _heat_table(spans: Sequence[Span], colour: bool) -> Iterator[str]:
         ["1"],
     )
     for span in spans:
-        if heat := span.heat:
+        heat = span.heat
+        if heat:
             opinions = heat.student, heat.teacher
             text = next(_wrap(_cells(span)[0], 24))
             expected = ("  ".join(map(in_order, show_alternatives(side))) for side in opinions)
@@ -143,7 +144,8 @@ def write_page(spans: Sequence[Span], names: Sequence[str]) -> str:
     for span in spans:
         if span.kind == "context":
             span = replace(span, student=span.student[-_MOST_CONTEXT:], teacher=span.teacher[-_MOST_CONTEXT:])
-        if (room := room - len(span.student) - len(span.teacher)) < 0:
+        room = room - len(span.student) - len(span.teacher)
+        if room < 0:
             break
         shown.append(span)
     return template.render(

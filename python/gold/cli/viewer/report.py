@@ -38,7 +38,8 @@ def make_report(aligner: Aligner, rows: Iterable[Turns]) -> Report:
             text = aligner.student.core.decode(flat[0][slice(*alignment.spans[index, :2])])
             longest.append((int(sizes[index].sum()), int(sizes[index, 0]), int(sizes[index, 1]), text))
         longest = heapq.nlargest(_LISTED, set(longest))
-    if unanswered := totals["unanswered"]:
+    unanswered = totals["unanswered"]
+    if unanswered:
         said = (
             f"{unanswered:,} of {totals['rows']:,} rows have no completion, and only completions are aligned"
         )
@@ -86,7 +87,8 @@ def _kind(spelling: bytes) -> str:
         return "partial characters"
     if not text:
         return "whitespace" if spelling else "special"
-    if letter := next((character for character in text if unicodedata.category(character)[0] in "LM"), None):
+    letter = next((character for character in text if unicodedata.category(character)[0] in "LM"), None)
+    if letter:
         script = unicodedata.name(letter, "other").replace("-", " ").split()[0]
         return script if script == "CJK" else script.capitalize()
     return "digits" if any(map(str.isdigit, text)) else "punctuation and symbols"

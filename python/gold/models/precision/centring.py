@@ -29,7 +29,8 @@ def typical_row(weight: Tensor) -> Tensor:
 def centred(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """`weight` less its typical row, in `dtype`, and that row in float32."""
     centre = typical_row(weight)
-    if (error := getattr(weight, "rounding_error", None)) is not None:
+    error = getattr(weight, "rounding_error", None)
+    if error is not None:
         vars(weight)["rounding_error"] = error = error.to(weight.device)
         return (weight - centre).add_(error).to(dtype), centre.float()
     if weight.requires_grad and torch.is_grad_enabled():
@@ -80,7 +81,8 @@ class PreciseHead:
                     attributes[name] = own
 
     def _linear(self, layer: Any, states: Tensor) -> Tensor:
-        if (dtype := product_dtype(layer.weight)) not in HALF:
+        dtype = product_dtype(layer.weight)
+        if dtype not in HALF:
             return nn.Linear.forward(layer, states)
         if layer not in self._centred:
             self._centred[layer] = centred(layer.weight, dtype)

@@ -29,7 +29,8 @@ class _InFloat32:
         hidden_states = args[0] if args else kwargs.get("hidden_states")
         with InFloat32():
             output = self.forward(*args, **kwargs)
-        if (dtype := getattr(hidden_states, "dtype", None)) not in HALF:
+        dtype = getattr(hidden_states, "dtype", None)
+        if dtype not in HALF:
             return output
         return (output[0].to(dtype), *output[1:]) if isinstance(output, tuple) else output.to(dtype)
 

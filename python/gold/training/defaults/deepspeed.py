@@ -24,7 +24,8 @@ def adopt_numbers(choices: Choices) -> None:
     config = HfDeepSpeedConfig(args.deepspeed) if args.deepspeed else args.deepspeed_plugin.hf_ds_config
     values = {name: config.get_value(key) for name, key in _KEYS.items()}
     choices.insist(**{name: value for name, value in values.items() if isinstance(value, int | float)})
-    if isinstance(rows_a_step := config.get_value("train_batch_size"), int):
+    rows_a_step = config.get_value("train_batch_size")
+    if isinstance(rows_a_step, int):
         batches_a_step = args.world_size * (args.gradient_accumulation_steps or 1)
         choices.insist(per_device_train_batch_size=max(rows_a_step // batches_a_step, 1))
 

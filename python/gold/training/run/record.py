@@ -77,7 +77,8 @@ def _describe_student(student: Any, args: GOLDConfig) -> Record:
     described, origin = describe(student, args.student_options), origin_of(student)
     if origin.folder is not None and origin.revision:
         described["commit"] = origin.revision
-    if subfolder := origin.options.get("subfolder"):
+    subfolder = origin.options.get("subfolder")
+    if subfolder:
         described["subfolder"] = subfolder
     if not (hasattr(student, "active_peft_config") or asked_sharding(args)):
         described["fingerprint"] = weights_fingerprint(student.parameters())

@@ -63,7 +63,8 @@ def choose(
     found = checkpoints.listed(folder)
     own = [path for path in found if not _is_of_another_run(path, folder, current)]
     for path in reversed(own):
-        if not (problem := checkpoints.damage(path, only_model)):
+        problem = checkpoints.damage(path, only_model)
+        if not problem:
             return path
         warnings.warn(f"passing over {path}: {problem}", stacklevel=2)
     if own:
@@ -75,7 +76,8 @@ def choose(
 def check_named_checkpoint(name: str | os.PathLike[str]) -> Path:
     """Returns the path of a checkpoint that the user has named. Raises unless it is whole."""
     path = Path(name).expanduser()
-    if problem := checkpoints.damage(path):
+    problem = checkpoints.damage(path)
+    if problem:
         raise ValueError(f"cannot resume from {os.fspath(name)!r}: {problem}")
     return path
 
@@ -121,7 +123,8 @@ class Resumption(TrainerCallback):
             return
         # A run that dealt out a stream's rows, and not its files, keeps that order. So does one process.
         current["shares_files"] = upgrade_record(saved)["shares_files"] and saved["processes"] > 1
-        if differences := record.differences(saved, current):
+        differences = record.differences(saved, current)
+        if differences:
             message = f"{checkpoint} is from a run that differs in {' and '.join(differences)}"
             if {"the training data", "the student tokenizer", "the split of long rows"} & set(differences):
                 message += _changed_data_settings(saved, current)
