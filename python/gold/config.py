@@ -165,7 +165,8 @@ class GOLDConfig(
             super().__post_init__()
         for name, text in typed.items():
             # transformers makes a number of the revision "1.10".
-            if isinstance(text, str) and isinstance(keywords := getattr(self, name), dict):
+            keywords = getattr(self, name)
+            if isinstance(text, str) and isinstance(keywords, dict):
                 keywords |= {
                     key: value for key, value in json.loads(text).items() if key.endswith("revision")
                 }
@@ -251,8 +252,9 @@ class GOLDConfig(
             self.check_server_options()
             self.check_self_teaching_options()
             return
-        for name in changed(self, OF_ONE_TEACHER):
-            raise ValueError(f"there are several teachers, so {name} belongs in the entry of one of them")
+        given = changed(self, OF_ONE_TEACHER)
+        if given:
+            raise ValueError(f"there are several teachers, so {given[0]} belongs in the entry of one of them")
         configs = [self._for_teacher(id, entry) for id, entry in entries.items()]
         if not any(config.teacher_model_server_url for config in configs):
             refuse_without(self, "a teacher on a server", ["teacher_server_timeout"])

@@ -76,8 +76,9 @@ def _entries(loader: yaml.SafeLoader, node: yaml.Node | None, name: str) -> dict
     if not isinstance(node, yaml.MappingNode):
         raise ValueError(f"{name} must hold `name: value` lines")
     keys = [_text(key, "a key").replace("-", "_") for key, _ in node.value]
-    for key in (key for key, count in Counter(keys).items() if count > 1 and key != "<<"):
-        raise ValueError(f"{key} is given twice")
+    for key, count in Counter(keys).items():
+        if count > 1 and key != "<<":
+            raise ValueError(f"{key} is given twice")
     loader.flatten_mapping(node)
     # An anchor is read again wherever it is used, and must not then seem to repeat the keys that it overrode.
     node.value = list({_text(key, "a key"): (key, value) for key, value in node.value}.values())

@@ -52,7 +52,8 @@ def main(argv: Sequence[str]) -> None:
     vocabulary = Vocabulary("model", tokenizer, Profile.of(model).stop_ids, None, not is_raw)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch, ready_to_serve(model, vocabulary):
-        model.to(getattr(torch, args.dtype)).save_pretrained(staged := Path(scratch, "model"))
+        staged = Path(scratch, "model")
+        model.to(getattr(torch, args.dtype)).save_pretrained(staged)
         tokenizer.save_pretrained(staged)
         # The base's files first, for an adapter that was trained on text and has none of its own.
         save_processor(model, vocabulary, staged)

@@ -172,7 +172,8 @@ class SetAside:
             )
             for at, ids in self._hidden.items():
                 # Its last ids may hold what parts it from the next turn.
-                ending = min(_KEPT_ENDING, (share := len(ids) * room // count) // 2)
+                share = len(ids) * room // count
+                ending = min(_KEPT_ENDING, share // 2)
                 self._hidden[at] = ids[: share - ending] + ids[len(ids) - ending :]
 
     def restore(self, turns: Sequence[EncodedTurn], dropped: int) -> list[EncodedTurn]:

@@ -55,7 +55,8 @@ class Encoder:
         return Encoded(prompt, {**encoded.turns, last: turn}, encoded.unread + unread)
 
     def _as_seen(self, example: Example) -> Example:
-        if not example.images or (vision := self.vocabulary.vision) is None:
+        vision = self.vocabulary.vision
+        if not example.images or vision is None:
             return without_images(example)
         texts = vision.placeholder, *map(vision.text, example.images)
         return replace(example, template_options={**example.template_options, IMAGE_TEXTS: texts})

@@ -68,7 +68,8 @@ def _split(content: str) -> Parts:
     # Anywhere else, a block is something that the answer speaks of.
     if not opening and (not closes or "<think>" in thought):
         return Parts(content)
-    gap, reasoning = match[0] if (match := GAP.match(rest)) else "", thought.rstrip() if closes else thought
+    match = GAP.match(rest)
+    gap, reasoning = match[0] if match else "", thought.rstrip() if closes else thought
     tags = opening[0] if opening else _PLAIN.opening, thought[len(reasoning) :] + closes + gap
     return Parts(rest[len(gap) :], reasoning.lstrip(), (), tags, bool(closes))
 

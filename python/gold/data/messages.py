@@ -107,7 +107,8 @@ def by_plain_name(values: Mapping[Any, Any]) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for key, value in values.items():
         # Where two keys differ only in case, the one that is written as gold names it wins.
-        if not is_missing(value) and ((name := str(key).strip().lower()) not in plain or key == name):
+        name = str(key).strip().lower()
+        if not is_missing(value) and (name not in plain or key == name):
             plain[name] = value
     return plain
 
@@ -276,8 +277,9 @@ def _read_message(message: Any, name: str, is_filled: bool) -> Message:
         raise ValueError(f"{name} is from {role!r}, whose turns are not taught. Did you mean 'assistant'?")
     if role not in _ROLES and role.rstrip(".:") in _ROLES:
         raise ValueError(f"{name} is from {role!r}. Did you mean {role.rstrip('.:')!r}?")
-    for kind in (kind for kind in MEDIA if fields.get(kind)):
-        raise refuse_media(name, repr(kind))
+    for kind in MEDIA:
+        if fields.get(kind):
+            raise refuse_media(name, repr(kind))
     key = "value" if is_sharegpt and "content" not in fields else "content"
     if _ROLES.get(role) != "tool" and isinstance(fields.get(key), Mapping) and _is_content([fields[key]]):
         fields[key] = [fields[key]]

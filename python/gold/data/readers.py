@@ -376,7 +376,7 @@ def _shown(cell: Any, is_exact: bool) -> str:
         return str(value)
     form = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format or "")
     if type(value) in (int, float) and form and not is_exact:
-        commas, decimals = "," * bool(form[1]), len(form[3] or "")
+        commas, decimals = "," if form[1] else "", len(form[3] or "")
         width = len(form[2]) + decimals + bool(decimals) + len(form[4])
         with localcontext() as context:
             context.rounding = ROUND_HALF_UP

@@ -117,7 +117,8 @@ def parse_sample(
     form, text = turn.reasoning, markup.decode(body).removeprefix(turn.lead)
     text = (prefill if form.is_open(prefill) else "") + text.removesuffix(turn.trail if stop else "")
     parts = Parts(text.removeprefix(turn.preamble.removeprefix(prefill)))
-    if text.lstrip().startswith(opening := form.opening.strip()):
+    opening = form.opening.strip()
+    if text.lstrip().startswith(opening):
         thought, closes, rest = text.lstrip().removeprefix(opening).partition(form.end_tag)
         # What follows the tag is the closing's, as far as a sample that is cut off has got.
         after_tag = form.closing.partition(form.end_tag)[2].rstrip()

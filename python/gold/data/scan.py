@@ -282,7 +282,8 @@ def scan_dataset(
 
 
 def check_contexts(scan: Scan, options: ContextOptions) -> None:
-    if not options.use_privileged_context or not (rows := scan.conversations + scan.texts):
+    rows = scan.conversations + scan.texts
+    if not options.use_privileged_context or not rows:
         return
     column = options.privileged_context_column
     if not scan.contexts:

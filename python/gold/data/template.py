@@ -160,7 +160,8 @@ class Template:
         found = re.compile("|".join(map(re.escape, stops)) or "(?!)").search(text, after)
         if found:
             return Span(begin, start, *found.span())
-        if text.startswith(written := turn.lead + message["content"], start) and "tool_calls" not in message:
+        written = turn.lead + message["content"]
+        if text.startswith(written, start) and "tool_calls" not in message:
             return Span(begin, start, start + len(written), start + len(written))
         return Span(begin, start, len(text), len(text)) if is_last else None
 

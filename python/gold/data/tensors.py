@@ -138,7 +138,8 @@ class Pixels:
 
 def pixels_of(batch: Tensors, vocabulary: Vocabulary, ids: str, mask: str) -> Pixels | None:
     """For that model, and the rows under those keys."""
-    if IMAGES not in batch or (vision := vocabulary.vision) is None:
+    vision = vocabulary.vision
+    if IMAGES not in batch or vision is None:
         return None
     rows = zip(unpad(batch[ids], batch[mask]), batch[IMAGES].rows, strict=True)
     # Truncation drops later turns whole, with their images.

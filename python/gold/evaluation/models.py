@@ -152,7 +152,8 @@ def text_metrics(
     backbone, buffer, totals = Backbone(model, "model"), LogitBuffer(), np.zeros(4)
     for start in range(0, len(rows), batch_size):
         batch = collator(rows[start : start + batch_size])
-        tokens = Tokens.from_labels(batch[f"{(prefix := PREFIXES[role])}labels"])
+        prefix = PREFIXES[role]
+        tokens = Tokens.from_labels(batch[f"{prefix}labels"])
         hidden_states = backbone.hidden_states(
             model,
             batch[f"{prefix}input_ids"],
@@ -165,7 +166,8 @@ def text_metrics(
         is_text, sizes = text_sizes(vocabulary, tokens, batch["conversational"].numpy())
         labels = torch.as_tensor(np.where(is_text, tokens.ids, IGNORE_INDEX))
         for first in range(0, len(labels), _TOKENS_AT_A_TIME):
-            logits = predictions.logits(chunk := slice(first, first + _TOKENS_AT_A_TIME)).float()
+            chunk = slice(first, first + _TOKENS_AT_A_TIME)
+            logits = predictions.logits(chunk).float()
             totals[0] += cross_entropy(logits, labels[chunk].to(logits.device), reduction="sum").item()
         filled = np.diff(tokens.bounds) > 0
         totals[1:] += sizes.sum(), batch["truncated"].numpy()[filled].sum(), filled.sum()

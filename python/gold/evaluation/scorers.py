@@ -171,7 +171,8 @@ def _is_in_number(text: str, at: int) -> bool:
 
 def _value(number: re.Match[str]) -> str:
     text = format(Decimal(number[2].replace(",", "")), "f")
-    return "-" * bool(number[1]) + (text.rstrip("0").rstrip(".") if "." in text else text)
+    sign = "-" if number[1] else ""
+    return sign + (text.rstrip("0").rstrip(".") if "." in text else text)
 
 
 def exact(answer: str, reference: str) -> float:

@@ -63,7 +63,8 @@ class Columns:
             ["messages", "prompt_turns"] if example.conversational else ["prompt", "completion"]
         )
         self._used.update(
-            ["weight"] * (example.weight != 1), ["chat_template_kwargs"] * bool(example.template_options)
+            ["weight"] if example.weight != 1 else [],
+            ["chat_template_kwargs"] if example.template_options else [],
         )
         for name, value in others.items():
             old, new = self._types.get(name, _NULL), _type_of(value)

@@ -282,7 +282,7 @@ def _scan(rows: Any, name: str, tokenizer: Any, options: GenerateOptions, quiet:
 
     reading = DataOptions(**{entry.name: getattr(options, entry.name) for entry in fields(ColumnOptions)})
     reading.prompt_rules = options.prompt_rules
-    validator = RowValidator(reading, True, [tokenizer] * (tokenizer is not None), check)
+    validator = RowValidator(reading, True, [] if tokenizer is None else [tokenizer], check)
     validator.refusal_of_images = "it has an image, which a store cannot hold. Train from the teacher itself"
     scan = scan_dataset(rows, name, validator, False, quiet)
     check_contexts(scan, options)

@@ -80,7 +80,7 @@ def card(manifest: dict[str, Any]) -> str:
         converted=_CONVERTED * (CONVERTED_COLUMN in manifest["columns"]),
         filtered="\nOnly answers with a high enough `teacher_reward` were kept.\n"
         * bool(manifest["settings"]["reward_funcs"]),
-        editing="One whose text is edited must be scored again. " * bool(k),
+        editing="One whose text is edited must be scored again. " if k else "",
     )
     return f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n{text}"
 

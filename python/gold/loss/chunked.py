@@ -77,7 +77,8 @@ def run_chunks(
         tokens: Any
         if len(together) == 1:
             ((track, chunk),) = together
-            gradient = track.score(student.logits(tokens := track.tokens(chunk)), chunk, needs_gradient)
+            tokens = track.tokens(chunk)
+            gradient = track.score(student.logits(tokens), chunk, needs_gradient)
         else:
             tokens, gradient = _score_together(student, together, needs_gradient, spares)
         if state_gradient is not None and gradient is not None:
@@ -119,8 +120,10 @@ def _score_together(
 ) -> tuple[Tensor, Tensor | None]:
     """One token for each position that the chunks cover, and the sum of their gradients there."""
     tokens = [np.r_[track.tokens(chunk)] for track, chunk in together]
-    _, firsts, places = np.unique(student.positions[joined := np.concatenate(tokens)], True, True)
-    logits = student.logits(distinct := to_device(joined[firsts], student.hidden_states.device))
+    joined = np.concatenate(tokens)
+    _, firsts, places = np.unique(student.positions[joined], True, True)
+    distinct = to_device(joined[firsts], student.hidden_states.device)
+    logits = student.logits(distinct)
     total = None
     by_chunk = to_device(places, logits.device).split(list(map(len, tokens)))
     for (track, chunk), rows in zip(together, by_chunk, strict=True):

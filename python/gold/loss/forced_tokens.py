@@ -72,7 +72,7 @@ def _reasoning(vocabulary: Vocabulary, text: bytes) -> tuple[int, int, int]:
     begun = len(text) - len(text.lstrip().removeprefix(opening).lstrip()) if has_opened else 0
     thought, closes, rest = text.partition(tag)
     if not closes:
-        return begun, len(text) * has_opened, 0
+        return begun, len(text) if has_opened else 0, 0
     rest = rest[shared_length(rest, after_tag.rstrip()) :].lstrip()
     return min(begun, len(thought)), len(thought.rstrip()), len(text) - len(rest)
 

@@ -238,9 +238,11 @@ class Packer:
         own = lengths.copy()
         for row, _, length in shared:
             own[row] -= length
-        layout = self._layout(own, count := int(own.sum() // self._longest_line) + 1)
+        count = int(own.sum() // self._longest_line) + 1
+        layout = self._layout(own, count)
         while layout.shape[1] > self._longest_line and count < len(own):
-            layout = self._layout(own, count := count + 1)
+            count = count + 1
+            layout = self._layout(own, count)
         return layout._replace(shared=shared)
 
     def _cheaper_layout(self, lengths: np.ndarray, padded: tuple[int, ...]) -> Layout | None:

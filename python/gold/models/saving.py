@@ -129,7 +129,8 @@ def complete_adapter(model: Any, tokenizer: Any, folder: Path) -> None:
     if config is None:
         return
     model.generation_config.save_pretrained(folder)
-    if getattr(config, "use_dora", False) and (path := folder / ADAPTER_SAFE_WEIGHTS_NAME).exists():
+    path = folder / ADAPTER_SAFE_WEIGHTS_NAME
+    if getattr(config, "use_dora", False) and path.exists():
         # peft reads both names, but under its own transformers leaves the magnitudes untrained.
         weights = load_file(path)
         renamed = {
@@ -207,6 +208,7 @@ def _link_base(source: Path, folder: Path) -> None:
     if weights:
         (folder / BASE / index.name).write_text(json.dumps(weights))
         weights["weight_map"] = {key: f"{BASE}/{name}" for key, name in weights["weight_map"].items()}
-        (folder / BASE / (entry := f"from_above.{index.name}")).write_text(json.dumps(weights))
+        entry = f"from_above.{index.name}"
+        (folder / BASE / entry).write_text(json.dumps(weights))
     config |= {"transformers_weights": f"{BASE}/{entry}", "use_cache": True}
     (folder / "config.json").write_text(json.dumps(config, indent=2))

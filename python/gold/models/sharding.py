@@ -31,11 +31,12 @@ def asked_sharding(args: ModelOptions) -> list[str]:
 
 def check_setup(accelerator: Any, args: ModelOptions) -> None:
     kind, state = accelerator.distributed_type.value, accelerator.state
-    for name in (name for name in asked_sharding(args) if name != kind):
-        raise ValueError(
-            f"{name} was asked for, but accelerate runs as {kind}. It shards only over accelerators, "
-            "in processes started by `accelerate launch` or `torchrun`"
-        )
+    for name in asked_sharding(args):
+        if name != kind:
+            raise ValueError(
+                f"{name} was asked for, but accelerate runs as {kind}. It shards only over accelerators, "
+                "in processes started by `accelerate launch` or `torchrun`"
+            )
     if kind == "FSDP" and state.fsdp_plugin.fsdp_version != 2:
         raise ValueError("FSDP version 1 is not supported: set fsdp_version to 2")
     if kind == "FSDP" and args.torch_compile:

@@ -53,7 +53,8 @@ def _refuse_unknown(processor: Any, keywords: Mapping[str, Any]) -> None:
     """transformers passes over them in silence."""
     images = processor.image_processor
     known = {*vars(processor), *vars(images), *images.valid_kwargs.__annotations__, "use_fast", "backend"}
-    for name in sorted(keywords.keys() - known):
+    given = sorted(keywords.keys() - known)
+    if given:
         hint = "".join(f". Did you mean {close}?" for close in get_close_matches(name, known, 1))
         raise ValueError(f"{type(processor).__name__} has no argument {name!r} for images{hint}")
 

@@ -85,8 +85,11 @@ class ModelOptions(ServerOptions, TrainingArguments):
             )
         if self.teacher_model_kind is not None:
             others = ["teacher_model_name_or_path", "teacher_model_server_url", "teacher_model_init_kwargs"]
-            for name in changed(self, others):
-                raise ValueError(f"teacher_model_kind makes the student its own teacher, so leave out {name}")
+            given = changed(self, others)
+            if given:
+                raise ValueError(
+                    f"teacher_model_kind makes the student its own teacher, so leave out {given[0]}"
+                )
 
     @property
     def student_options(self) -> dict[str, Any]:

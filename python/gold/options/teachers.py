@@ -89,8 +89,9 @@ def by_id(value: Any, name: str) -> dict[str, Any] | None:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     keys = [key for key, _ in pairs]
-    for key in (key for key in keys if keys.count(key) > 1):
-        raise ValueError(f"{key!r} is given twice")
+    for key in keys:
+        if keys.count(key) > 1:
+            raise ValueError(f"{key!r} is given twice")
     return dict(pairs)
 
 
@@ -100,13 +101,14 @@ def own_options(entry: Any) -> dict[str, Any]:
         return {"teacher_model_server_url" if "://" in entry else NAME: entry}
     if not isinstance(entry, Mapping):
         raise ValueError(f"it must be a name, a URL or a mapping of options, got {entry!r:.80}")
-    for name in (name for name in entry if name not in OWN_OPTIONS):
-        hint = (
-            "Give weights in teacher_weights"
-            if name == "weight"
-            else f"Those that it can are {', '.join(OWN_OPTIONS)}"
-        )
-        raise ValueError(f"{name!r} is no option that one teacher can set. {hint}")
+    for name in entry:
+        if name not in OWN_OPTIONS:
+            hint = (
+                "Give weights in teacher_weights"
+                if name == "weight"
+                else f"Those that it can are {', '.join(OWN_OPTIONS)}"
+            )
+            raise ValueError(f"{name!r} is no option that one teacher can set. {hint}")
     if not isinstance(entry.get(NAME), str | os.PathLike | None):
         raise ValueError(f"its {NAME} must be one name, got {entry[NAME]!r:.80}")
     for name in _SWITCHES:

@@ -114,7 +114,8 @@ class VLLMOptions:
     def _check_server_options(self) -> None:
         needed = "vllm_mode='colocate': a server takes its settings from `vllm serve`"
         refuse_without(self, needed, [*ENGINE_ARGUMENTS, "vllm_engine_kwargs"])
-        if self.vllm_server_base_url and (names := changed(self, ["vllm_server_host", "vllm_server_port"])):
+        names = changed(self, ["vllm_server_host", "vllm_server_port"])
+        if self.vllm_server_base_url and names:
             raise ValueError(f"set either vllm_server_base_url or {names[0]}, not both")
         require_positive(self, "vllm_server_timeout")
         for name in ("vllm_server_port", "vllm_group_port"):

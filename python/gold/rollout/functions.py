@@ -88,8 +88,9 @@ def as_functions(given: Any, kind: str) -> list[Function]:
     found = [
         load_function(each, kind) if isinstance(each, str) else each for each in listed if each is not None
     ]
-    for each in (each for each in found if not callable(each) or hasattr(each, "forward")):
-        raise TypeError(f"each {kind} must be a function, or the name of one, got {type(each).__name__}")
+    for each in found:
+        if not callable(each) or hasattr(each, "forward"):
+            raise TypeError(f"each {kind} must be a function, or the name of one, got {type(each).__name__}")
     return found
 
 

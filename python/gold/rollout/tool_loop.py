@@ -103,7 +103,8 @@ def _read_turn(encoder: Encoder, prompt: list[int], ids: list[int], tools: Tools
             answer=encoder.markup.content(found[0]).rstrip(), calls=encoder.markup.unescape(found[1])
         ), False
     # An opening that begins as other turns do, like a channel of gpt-oss, is no sign by itself.
-    tag = TAG.match(opening := turn.calls.opening.strip())
+    opening = turn.calls.opening.strip()
+    tag = TAG.match(opening)
     sign = (
         tag[0]
         if tag and tag[0] not in turn.preamble + turn.reasoning.opening + turn.reasoning.closing

@@ -171,8 +171,9 @@ class Toolbox:
         """By name, the environments that no sample is using."""
         self._sessions: list[tuple[str | None, Session]] = []
         environments = {name: _make(factory) for name, factory in self._factories.items()}
-        for each in (each for each in environments.values() if not callable(getattr(each, "reset", None))):
-            raise ValueError(f"the environment {type(each).__name__} needs a method reset(**row)")
+        for each in environments.values():
+            if not callable(getattr(each, "reset", None)):
+                raise ValueError(f"the environment {type(each).__name__} needs a method reset(**row)")
         self.rewarding = list(
             dict.fromkeys(
                 type(each).__name__ for each in environments.values() if hasattr(each, "get_reward")

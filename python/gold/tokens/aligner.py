@@ -148,11 +148,12 @@ def _id_rows(batch: Any, name: str) -> list[Sequence[int]]:
     if rows is None:
         raise TypeError(f"{name} must be a batch of rows of token ids, got {batch!r:.80}")
     read = [_sequence(row, most_dimensions=1) for row in rows]
-    for index in (index for index, row in enumerate(read) if row is None):
-        raise TypeError(
-            f"{name}[{index}] must be a row of token ids (pass a single row as [ids]), "
-            f"got {rows[index]!r:.80}"
-        )
+    for index, row in enumerate(read):
+        if row is None:
+            raise TypeError(
+                f"{name}[{index}] must be a row of token ids (pass a single row as [ids]), "
+                f"got {rows[index]!r:.80}"
+            )
     return read
 
 

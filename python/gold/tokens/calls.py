@@ -287,7 +287,8 @@ class CallForm:
         name = start[1]
         if self.delimiters is None:
             # Models differ from their templates in the rest of this markup, as gpt-oss does.
-            between = text[at : (start_of_json := text.index("{", at))]
+            start_of_json = text.index("{", at)
+            between = text[at:start_of_json]
             first = re.match(r"\s*(\w+|.?)", between)
             if not first or first[1] not in ("", *re.findall(r"\w+|.", self.before_arguments)):
                 raise ValueError(f"{between!r} follows the name")

@@ -56,7 +56,8 @@ class LogLines(PrinterCallback):
     _columns = 0
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if not state.is_world_process_zero or (prefix := _prefix(logs or {})) is None:
+        prefix = _prefix(logs or {})
+        if not state.is_world_process_zero or prefix is None:
             return
         shown = _shown(logs, prefix)
         if len(shown) > self._columns:

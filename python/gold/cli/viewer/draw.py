@@ -94,7 +94,8 @@ def _cells(span: Span) -> list[str]:
 def _wrap(cell: str, width: int) -> Iterator[str]:
     piece, used = "", 0
     for grapheme in iter_graphemes(cell):
-        if used + (size := wcswidth(grapheme)) > width:
+        size = wcswidth(grapheme)
+        if used + size > width:
             yield in_order(piece)
             piece, used = "", 0
         piece, used = piece + grapheme, used + size

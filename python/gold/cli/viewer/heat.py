@@ -41,7 +41,8 @@ def add_heat(
         model = load_model(name, vocabulary.role, {"dtype": frozen_dtype(device, name, {})}).to(device).eval()
         profile = Profile.of(model)
         check_fit(vocabulary, profile.head_width)
-        if ids.shape[1] > (limit := profile.context_length or math.inf):
+        limit = profile.context_length or math.inf
+        if ids.shape[1] > limit:
             raise ValueError(
                 f"the text has {ids.shape[1]:,} tokens, but the {vocabulary.role} reads only {limit:,}"
             )

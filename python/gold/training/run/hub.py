@@ -46,17 +46,18 @@ def public_name(name: str) -> str:
 
 def write_card(path: Path, run: Record, is_adapter: bool) -> None:
     name = run["student"]["name"]
+    task = "image-text-to-text" if run.get("reads_images") else "text-generation"
     data = ModelCardData(
         base_model=name if name and public_name(name) == name and not Path(name).exists() else None,
         library_name="peft" if is_adapter else "transformers",
-        pipeline_tag=(task := "image-text-to-text" if run.get("reads_images") else "text-generation"),
+        pipeline_tag=task,
     )
     usage = _USAGE.format(
         task=task,
         base=f"`{public_name(name) or 'a model with no name'}`",
-        more=", tokenizer=name" * is_adapter,
+        more=", tokenizer=name" if is_adapter else "",
     )
-    ModelCard(f"---\n{data.to_yaml()}\n---\n{usage}{_ADAPTER * is_adapter}").save(path)
+    ModelCard(f"---\n{data.to_yaml()}\n---\n{usage}{_ADAPTER if is_adapter else ''}").save(path)
     add_to_card(path, run)
 
 

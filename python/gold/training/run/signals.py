@@ -106,14 +106,15 @@ class Guard(TrainerCallback):
         for faults, _ in watched:
             flags[: len(CAUSES)] += faults.sum(dim=0).to(flags.device)
         counts = self._accelerator.reduce(flags, reduction="sum").tolist()
-        for column in (column for column in range(len(CAUSES)) if counts[column]):
-            rows = [
-                describe(row)
-                for faults, describe in watched
-                for row in faults[:, column].nonzero()[:, 0].tolist()
-            ]
-            listed = "\n  ".join(gather_object(rows)[:8])
-            raise FloatingPointError(f"the loss is not finite {when}, in:\n  {listed}\n{CAUSES[column]}")
+        for column in range(len(CAUSES)):
+            if counts[column]:
+                rows = [
+                    describe(row)
+                    for faults, describe in watched
+                    for row in faults[:, column].nonzero()[:, 0].tolist()
+                ]
+                listed = "\n  ".join(gather_object(rows)[:8])
+                raise FloatingPointError(f"the loss is not finite {when}, in:\n  {listed}\n{CAUSES[column]}")
         signals = zip(_DEFAULT_HANDLERS, counts[len(CAUSES) :], strict=True)
         return max(number * bool(count) for number, count in signals)
 
