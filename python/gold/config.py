@@ -259,7 +259,7 @@ class GOLDConfig(
         if not any(config.teacher_model_server_url for config in configs):
             refuse_without(self, "a teacher on a server", ["teacher_server_timeout"])
 
-    def _for_teacher(self, id: str, entry: Any) -> "GOLDConfig":
+    def _for_teacher(self, id: str, entry: object) -> "GOLDConfig":
         """The options of one of several teachers, as if it were the only one."""
         config = copy.copy(self)
         with about_teacher(id):

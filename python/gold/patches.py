@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import _python_dispatch
-from transformers import GenerationConfig, PretrainedConfig, TrainingArguments
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, TrainingArguments
 
 # torch
 
@@ -150,18 +150,18 @@ def using_attention(config: PretrainedConfig, name: str) -> Iterator[None]:
         config._attn_implementation = usual
 
 
-def promises_static_decoding(model: Any) -> bool:
+def promises_static_decoding(model: PreTrainedModel) -> bool:
     """Whether the model's class says that it takes any attention function and a cache of fixed size."""
     is_stateful = getattr(model, "_is_stateful", False)
     return model._supports_attention_backend and model._can_compile_fullgraph and not is_stateful
 
 
-def unsaved_weights(model: Any) -> Sequence[str]:
+def unsaved_weights(model: PreTrainedModel) -> Sequence[str]:
     """Returns the names that `save_pretrained` leaves out on purpose."""
     return model._keys_to_ignore_on_save or ()
 
 
-def float32_modules(model: Any, dtype: torch.dtype | None = None) -> list[str]:
+def float32_modules(model: PreTrainedModel, dtype: torch.dtype | None = None) -> list[str]:
     """Returns parts of the names of weights that must stay in float32 in a model of that `dtype`."""
     names = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
     if dtype == torch.float16:
@@ -169,7 +169,7 @@ def float32_modules(model: Any, dtype: torch.dtype | None = None) -> list[str]:
     return names
 
 
-def block_classes(model: Any) -> Sequence[str]:
+def block_classes(model: PreTrainedModel) -> Sequence[str]:
     """Returns the class names of the model's layers, which are the units to shard."""
     return getattr(model, "_no_split_modules", None) or ()
 
@@ -227,7 +227,7 @@ def forward_name(layer: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(layer) else "forward"
 
 
-def mark_as_unprepared(model: Any) -> None:
+def mark_as_unprepared(model: PreTrainedModel) -> None:
     """Has accelerate wrap `model` in DDP, which it leaves out for one that it has prepared to evaluate."""
     model._is_accelerate_prepared = False
 

@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from importlib import import_module
@@ -198,7 +198,7 @@ def _open_rows(args: argparse.Namespace) -> Any:
     return pick_split(splits, args.dataset_split, "dataset_split")
 
 
-def _encode_row(encoders: Sequence[Encoder], row: Any, args: argparse.Namespace) -> Turns:
+def _encode_row(encoders: Sequence[Encoder], row: Mapping[str, Any], args: argparse.Namespace) -> Turns:
     example = read_row(row, ColumnOptions.columns_of(args, args.prompt_rules))
     if len(str(example.prompt)) + len(example.completion or "") > _MOST_CHARACTERS:
         raise ValueError(f"it is longer than the limit of {_MOST_CHARACTERS:,} characters for aligning a row")

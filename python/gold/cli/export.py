@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from gold.cli.arguments import parse
 from gold.models.loading import load_model
@@ -78,7 +79,7 @@ def _add_older_names(path: Path) -> None:
 
 
 @torch.no_grad()
-def _merged(model: Any, ids: torch.Tensor) -> Any:
+def _merged(model: PreTrainedModel, ids: torch.Tensor) -> Any:
     kind, base = model.active_peft_config.peft_type.value, model.get_base_model()
     if model.active_peft_config.is_prompt_learning or not hasattr(model, "merge_and_unload"):
         raise ValueError(f"a {kind} adapter changes no weights, so it cannot be merged")

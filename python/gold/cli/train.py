@@ -28,6 +28,7 @@ from gold.training.build import find_store
 from gold.training.run import record
 from gold.training.run.folder import ANSWERS, REPORT, begin_start, check_free, follow
 from gold.training.trainer import GOLDTrainer
+from gold.types import RowSource
 
 
 class Job(NamedTuple):
@@ -108,7 +109,7 @@ def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -
     return None
 
 
-def _without_shared_prompts(training: Any, test: Any, args: GOLDConfig) -> tuple[Any, Any]:
+def _without_shared_prompts(training: RowSource, test: RowSource, args: GOLDConfig) -> tuple[Any, Any]:
     """Returns the two splits with no prompt in both, unless that would leave one of them empty."""
     if isinstance(test, IterableDataset):
         return training, test

@@ -12,11 +12,12 @@ import datasets
 
 from gold.data.images import is_safe_to_decode
 from gold.data.messages import Label, Struct
+from gold.types import RowSource
 
 _LISTS = (datasets.List, datasets.LargeList)
 
 
-def typed_view(rows: Any) -> Any:
+def typed_view(rows: RowSource) -> Any:
     """Returns a view of a data set of `datasets` whose values are those of `typed_row`.
 
     Anything else comes back as it is, and so does a data set with a transform of its own.

@@ -219,7 +219,7 @@ class Example:
             return self
         end = min(_CHARACTERS_A_TOKEN * max_length, max(_MEAN_CHARACTERS_A_TOKEN * max_length, _LONG_TEXT))
 
-        def cut(value: Any) -> Any:
+        def cut(value: object) -> Any:
             if isinstance(value, dict):
                 return {key: cut(item) for key, item in value.items()}
             if isinstance(value, list):

@@ -1,7 +1,7 @@
 """Rows that are taught in parts: a long document in windows, and a conversation a turn at a time."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -59,7 +59,7 @@ class Splitter:
         """Whether a document of `size` bytes can have too many tokens."""
         return size + _SPECIAL_TOKENS > self.max_length
 
-    def __call__(self, row: Any) -> list[Window]:
+    def __call__(self, row: Mapping[str, Any]) -> list[Window]:
         """The windows of `row`. There are none unless it is a document that does not fit."""
         example = read_row(row, self.columns)
         text = example.completion or ""
@@ -154,7 +154,7 @@ class TurnSplitter:
         # Encoding is slow, and what a template keeps depends only on a conversation's shape.
         self._helps_by_shape: dict[object, bool] = {}
 
-    def __call__(self, row: Any) -> list[SingleTurn]:
+    def __call__(self, row: Mapping[str, Any]) -> list[SingleTurn]:
         """Returns the turns of `row` that each need a row. There are none if it is taught well whole."""
         options = self._tokenizers[0].options
         example = read_row(row, options)

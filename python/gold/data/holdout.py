@@ -1,5 +1,7 @@
 """Sets rows aside for evaluation, and knows what a student's earlier runs were trained on."""
 
+from __future__ import annotations
+
 import copy
 import hashlib
 import json
@@ -7,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from gold.data.example import Example
@@ -15,6 +17,10 @@ from gold.data.images import content_fingerprint, fingerprint
 from gold.data.rows import ANSWER_COLUMNS, read_row
 from gold.options.data import ColumnOptions, PromptRules
 from gold.tokens.chat import IMAGE, Message
+from gold.types import RowSource
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 VERSION = 2
 """Of the way that rows are picked. Version 1 counted rows, and knew a prompt only in its exact form."""
@@ -24,7 +30,7 @@ _CONVERSATIONS_OF_AN_OPENING = 8
 
 
 class Subset:
-    def __init__(self, rows: Any, numbers: Sequence[int]) -> None:
+    def __init__(self, rows: RowSource, numbers: Sequence[int]) -> None:
         self._rows, self._numbers = rows, numbers
 
     def __len__(self) -> int:
@@ -50,14 +56,14 @@ class PromptKeys:
         self._chat = ColumnOptions.columns_of(columns, PromptRules(True, answer_columns=ANSWER_COLUMNS))
         self._has_raw_prompts = getattr(columns, "defaults", None) == "trl"
 
-    def __call__(self, row: Any) -> list[str]:
+    def __call__(self, row: Mapping[str, Any]) -> list[str]:
         """Returns a key for each question of the row, with all that came before it. The last is its prompt's.
 
         A row that cannot be read has none.
         """
         return self.with_rank(row)[0]
 
-    def with_rank(self, row: Any) -> tuple[list[str], str]:
+    def with_rank(self, row: Mapping[str, Any]) -> tuple[list[str], str]:
         """Returns the keys, and a hash that orders the rows: those with the lowest are held out."""
         try:
             raw = read_row(row, self._raw) if self.version == 1 or self._has_raw_prompts else None
@@ -140,7 +146,7 @@ class Prompts:
         """Whether half of the prompts with those `keys` are here, or half of the prompts here have them."""
         return 0 < min(len(keys), self.count) <= 2 * len(self._ranks.keys() & keys)
 
-    def hold_out(self, size: float, unseen: Collection[str] = ()) -> "HeldOut":
+    def hold_out(self, size: float, unseen: Collection[str] = ()) -> HeldOut:
         """Returns at least `size` distinct prompts with all their rows, or that share of the prompts.
 
         The families with the keys in `unseen` are taken first.
@@ -151,11 +157,11 @@ class Prompts:
             raise ValueError(f"dataset_test_size={size:g} leaves none of the {self.rows:,} rows to train on")
         return held
 
-    def pick(self, size: float, among: Collection[str]) -> "HeldOut":
+    def pick(self, size: float, among: Collection[str]) -> HeldOut:
         """As `hold_out`, from only the families with those keys. It may find fewer than `size`."""
         return self._take(size, sorted(self.families.keys() & among, key=self._turn_to_be_held))
 
-    def _take(self, size: float, order: list[str]) -> "HeldOut":
+    def _take(self, size: float, order: list[str]) -> HeldOut:
         counts_rows = self._keys_of.version == 1
         total = self.rows if counts_rows else self.count
         wanted = max(round(size if size >= 1 else size * total), 1)
@@ -183,7 +189,7 @@ class HeldOut(NamedTuple):
     may_be_trained_on: bool = False
     """Whether an earlier run of the student may have trained on some of them."""
 
-    def has_prompt_of(self, row: Any) -> bool:
+    def has_prompt_of(self, row: Mapping[str, Any]) -> bool:
         return not self.keys.isdisjoint(self.keys_of(row))
 
     def numbers_in(self, rows: Iterable[Any]) -> set[int]:
@@ -194,13 +200,13 @@ class HeldOut(NamedTuple):
         """For the run's record, from which `gold eval` learns what the student has never seen."""
         return {"version": self.keys_of.version, "keys": sorted(self.keys)}
 
-    def of(self, rows: Any) -> Subset:
+    def of(self, rows: RowSource) -> Subset:
         # The list is the user's, who may reorder it later.
         return Subset(copy.copy(rows) if isinstance(rows, list) else rows, sorted(self.numbers))
 
 
 def trained_on(
-    rows: Iterable[Any], training_rows: Iterable[Any], columns: ColumnOptions, lineage: Sequence["Seen"] = ()
+    rows: Iterable[Any], training_rows: Iterable[Any], columns: ColumnOptions, lineage: Sequence[Seen] = ()
 ) -> set[int]:
     """Returns the numbers of those `rows` whose prompt is asked in a training row, as any of its turns.
 
@@ -269,10 +275,10 @@ def unseen_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str] | None:
     return unseen
 
 
-def note_trained_model(model: Any, record: Mapping[str, Any]) -> None:
+def note_trained_model(model: PreTrainedModel, record: Mapping[str, Any]) -> None:
     """Remembers a run for a student that may go on to another trainer without being saved."""
     _RECORDS_OF_MODELS[model] = record
 
 
-def record_in_memory(model: Any) -> Mapping[str, Any] | None:
+def record_in_memory(model: PreTrainedModel) -> Mapping[str, Any] | None:
     return _RECORDS_OF_MODELS.get(model)

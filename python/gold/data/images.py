@@ -368,7 +368,7 @@ def _check_file_size(size: int) -> None:
 def unread_image_columns(example: Example) -> list[str]:
     """Of a row without images, those that look as if they held some."""
 
-    def is_image(value: Any) -> bool:
+    def is_image(value: object) -> bool:
         value = _plain(value[0] if isinstance(value, list) and value else value)
         return hasattr(value, "getpixel") or (isinstance(value, str) and bool(IMAGE_NAME.search(value[-8:])))
 

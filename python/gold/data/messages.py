@@ -17,6 +17,7 @@ import numpy as np
 
 from gold.tokens.chat import IMAGE, Message
 from gold.tokens.turn import FIELDS
+from gold.types import RowSource
 
 # Values of an Arrow table that say more than a plain int or dict does.
 #
@@ -35,7 +36,7 @@ class Struct(dict[str, Any]):
     """An object from a column in which every object has the keys of all, with None for those it lacked."""
 
 
-def as_written(value: Any) -> Any:
+def as_written(value: object) -> Any:
     """Returns `value` as JSON would have held it: labels by name, dates as text, and no filler in structs."""
     if isinstance(value, Label):
         return value.name
@@ -55,7 +56,7 @@ def date_text(value: date | time) -> str:
     return str(value)
 
 
-def typed_rows(rows: Any) -> Any:
+def typed_rows(rows: RowSource) -> Any:
     """Returns `rows`, or for a data set of `datasets`, a view of it with its `Label`s and `Struct`s."""
     if not hasattr(rows, "features"):
         return rows
@@ -95,7 +96,7 @@ def refuse_media(name: str, kind: str) -> RefusedRowError:
     return RefusedRowError(f"{name} holds {kind}, but gold reads only text and images, not audio or video")
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: object) -> bool:
     """pandas writes a missing value as NaN, and `datasets` a missing label as -1."""
     if isinstance(value, Label):
         return value.name is None
@@ -113,7 +114,7 @@ def by_plain_name(values: Mapping[Any, Any]) -> dict[str, Any]:
     return plain
 
 
-def from_json(value: Any, name: str) -> Any:
+def from_json(value: object, name: str) -> Any:
     """A table's cell holds a list or a mapping as JSON, or as Python prints it."""
     if isinstance(value, str) and value:
         try:
@@ -129,7 +130,7 @@ def from_json(value: Any, name: str) -> Any:
     return _without_nulls(value)
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: object) -> Any:
     """Arrow fills in None for keys that other rows have. A null argument or default is meant."""
     if isinstance(value, Mapping):
         kept = {key: item for key, item in value.items() if item is not None or key == "default"}
@@ -145,7 +146,7 @@ def _is_arguments(key: str, parent: Mapping[str, Any]) -> bool:
     return key == "arguments" or (key in _ARGUMENTS and "name" in parent and not is_schema)
 
 
-def read_text(value: Any, name: str) -> str:
+def read_text(value: object, name: str) -> str:
     """Returns the text of a string, a number, a boolean, a date, or a list of a message's parts."""
     value = as_written(value)
     if isinstance(value, list):
@@ -164,7 +165,7 @@ def read_text(value: Any, name: str) -> str:
     return value.replace(IMAGE, "\ufffd")
 
 
-def read_answer(value: Any, name: str) -> str:
+def read_answer(value: object, name: str) -> str:
     """An answer as the text to teach. An object, a list or a boolean is written as JSON."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -174,10 +175,10 @@ def read_answer(value: Any, name: str) -> str:
     return read_text(value, name)
 
 
-def _is_content(value: Any) -> bool:
+def _is_content(value: object) -> bool:
     """Whether `value` is the parts of a message, and not data such as [{"type": "CITY", "text": "Oslo"}]."""
 
-    def is_part(part: Any) -> bool:
+    def is_part(part: object) -> bool:
         if not isinstance(part, Mapping):
             return False
         fields = by_plain_name(part)
@@ -188,7 +189,7 @@ def _is_content(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_part, value))
 
 
-def _read_part(part: Any, name: str) -> str:
+def _read_part(part: object, name: str) -> str:
     if not isinstance(part, Mapping):
         raise ValueError(f"{name} must be a part with a 'type' and a 'text', got {part!r:.80}")
     kind = _part_kind(part)
@@ -201,7 +202,7 @@ def _read_part(part: Any, name: str) -> str:
     return read_text(_part_value(part), f"{name}['text']")
 
 
-def _part_kind(part: Any) -> str:
+def _part_kind(part: object) -> str:
     fields = by_plain_name(part) if isinstance(part, Mapping) else {}
     return str(
         fields.get("type") or next((key for key in (*MEDIA, *_IMAGE_PARTS) if key in fields), "text")
@@ -215,7 +216,7 @@ def _part_value(part: Any) -> Any:
     )
 
 
-def is_conversation(value: Any) -> bool:
+def is_conversation(value: object) -> bool:
     """As opposed to text, or to a list of its parts."""
     if isinstance(value, str) and _WRITTEN_CONVERSATION.match(value) and re.search("role|from", value, re.I):
         return True
@@ -244,7 +245,7 @@ def is_dialogue(answer: Any) -> bool:
     return "from" in first and (has_words or isinstance(first.get("value"), str | list))
 
 
-def read_messages(value: Any, column: str) -> list[Message]:
+def read_messages(value: object, column: str) -> list[Message]:
     value = from_json(value, repr(column)) if isinstance(value, str) else value
     if not isinstance(value, list) or not value:
         raise ValueError(f"{column!r} must be a non-empty list of messages, got {value!r:.80}")
@@ -263,7 +264,7 @@ def _has_been_in_arrow(messages: list[Any]) -> bool:
     return any(turn.get("tool_calls", ()) is None and turn.get("role") != "assistant" for turn in messages)
 
 
-def _read_message(message: Any, name: str, is_filled: bool) -> Message:
+def _read_message(message: object, name: str, is_filled: bool) -> Message:
     fields = by_plain_name(message) if isinstance(message, Mapping) else {}
     is_sharegpt = "role" not in fields
     role = fields.pop("from" if is_sharegpt else "role", None)
@@ -320,7 +321,7 @@ def _image_of(part: Any) -> Any:
     return next((fields[key] for key in _IMAGE_KEYS if key in fields), None)
 
 
-def listed_images(value: Any) -> list[Any]:
+def listed_images(value: object) -> list[Any]:
     """From one, from a list, or from a table's cell with a list."""
     if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[]")):
         value = from_json(value.strip(), "the list of images")
@@ -330,7 +331,7 @@ def listed_images(value: Any) -> list[Any]:
     ]
 
 
-def _reasoning(value: Any) -> Any:
+def _reasoning(value: object) -> Any:
     """Hosted APIs give it as parts, some of them encrypted."""
     if isinstance(value, list):
         return "\n\n".join(text for text in map(_reasoning, value) if text and isinstance(text, str))
@@ -339,7 +340,7 @@ def _reasoning(value: Any) -> Any:
     return value
 
 
-def _written_calls(value: Any, name: str) -> tuple[str, Any]:
+def _written_calls(value: object, name: str) -> tuple[str, Any]:
     """LLaMA-Factory's turn: JSON with one call or several, perhaps in tags and after a think block."""
     if not isinstance(value, str):
         return "", value

@@ -11,6 +11,7 @@ from gold.data.example import Excerpt
 from gold.data.messages import typed_rows
 from gold.data.scan import RowValidator, usable_in_stream
 from gold.data.tensors import numbered
+from gold.types import RowSource
 
 _WHOLE_ROW: Sequence[Excerpt | None] = (None,)
 
@@ -48,7 +49,7 @@ class UsableRows(Dataset[Any]):
     """The rows of `rows` at `indices`, each knowing its index. A row with excerpts comes once for each."""
 
     def __init__(
-        self, rows: Any, indices: Sequence[int], excerpts: Mapping[int, Sequence[Excerpt]] | None = None
+        self, rows: RowSource, indices: Sequence[int], excerpts: Mapping[int, Sequence[Excerpt]] | None = None
     ) -> None:
         self.rows, self.indices = typed_rows(rows), indices
         self._excerpts: list[Excerpt | None] = []
@@ -72,7 +73,7 @@ class RepeatingStream(IterableDataset[Any]):
 
     def __init__(
         self,
-        rows: Any,
+        rows: RowSource,
         repeats: int,
         seed: int | None,
         validate: RowValidator | None,

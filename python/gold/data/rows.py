@@ -81,7 +81,7 @@ class _Cells:
         return next((name for name in names if name in self), names[0])
 
 
-def _size(value: Any, name: str, depth: int = 0) -> int:
+def _size(value: object, name: str, depth: int = 0) -> int:
     if depth > MAX_DEPTH:
         raise RefusedRowError(f"{name!r} is nested more than {MAX_DEPTH} deep")
     if not isinstance(value, Mapping | list):
@@ -227,7 +227,7 @@ def _privileged_context(cells: _Cells, name: str) -> str | None:
     return text if text.strip() else None
 
 
-def _teacher_id(value: Any) -> str | None:
+def _teacher_id(value: object) -> str | None:
     return (read_text(value, TEACHER_ID) if isinstance(value, float) else str(value)).strip() or None
 
 
@@ -328,7 +328,7 @@ def _pair(
     return messages, [{"role": "assistant", "content": read_answer(answer, answered), **reasoning}]
 
 
-def _read_history(pairs: Any) -> list[Message]:
+def _read_history(pairs: object) -> list[Message]:
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError(f"'history' must be a list of [question, answer] pairs, got {pairs!r:.80}")
     turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))

@@ -28,6 +28,7 @@ from gold.data.rows import TEACHER_ID, downloading_ahead, read_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
 from gold.data.template import Template
 from gold.options.data import ColumnOptions, ContextOptions, DataOptions
+from gold.types import RowSource
 
 NOTHING_TO_SAMPLE = (
     "has no completion, and with lmbda=0 and seq_kd=False no model may write one. "
@@ -73,7 +74,7 @@ class RowValidator:
         self.refusal_of_images = ""
         self._accepted: set[object] = set()
 
-    def __call__(self, row: Any) -> Example:
+    def __call__(self, row: Mapping[str, Any]) -> Example:
         example = read_row(row, self.columns)
         if example.images and self.refusal_of_images:
             raise RefusedRowError(self.refusal_of_images)
@@ -188,12 +189,12 @@ class Scan:
         return f"{count} cannot be used:\n  " + "\n  ".join(self.faults) + more
 
 
-def place(dataset: Any, name: str, index: int) -> str:
+def place(dataset: RowSource, name: str, index: int) -> str:
     return f"{name}[{index}]" + (f" ({dataset.place(index)})" if hasattr(dataset, "place") else "")
 
 
 def scan_dataset(
-    dataset: Any,
+    dataset: RowSource,
     name: str,
     validate: RowValidator,
     own_collator: bool,
@@ -306,7 +307,7 @@ def has_reasoning(example: Example) -> bool:
     return any(turn["role"] == "assistant" and read_parts(turn).reasoning for turn in [*example.prompt, last])
 
 
-def preview(dataset: Any, name: str) -> Iterator[Any]:
+def preview(dataset: RowSource, name: str) -> Iterator[Any]:
     """Every row, without a store's scores. Of a stream, only the first."""
     index = -1
     # `datasets` opens a row's images as it hands the row over.
@@ -317,14 +318,14 @@ def preview(dataset: Any, name: str) -> Iterator[Any]:
         raise ValueError(f"{name}[{index + 1}] cannot be read: {error}") from error
 
 
-def _rows(dataset: Any, name: str) -> Iterable[Any]:
+def _rows(dataset: RowSource, name: str) -> Iterable[Any]:
     if isinstance(dataset, IterableDataset):
         return islice(typed_rows(dataset), STREAM_PREVIEW)
     if isinstance(dataset, Mapping | str) or not hasattr(dataset, "__len__"):
         hint = f"; pick one of its splits {list(dataset)}" if isinstance(dataset, Mapping) else ""
         raise TypeError(f"{name} must be a data set or a list of rows, got {type(dataset).__name__}{hint}")
     names = getattr(dataset, "column_names", ())
-    if TEACHER_COLUMN in names:
+    if TEACHER_COLUMN in names and hasattr(dataset, "remove_columns"):
         # A store's scores are most of it, and checking needs none of them.
         dataset = dataset.remove_columns([name for name in SCORE_COLUMNS if name in names])
     return (
@@ -334,7 +335,7 @@ def _rows(dataset: Any, name: str) -> Iterable[Any]:
     )
 
 
-def stable_text(value: Any) -> str:
+def stable_text(value: object) -> str:
     """The same in every process and on every day, unlike the `repr` of an object."""
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{stable_text(value[key])}" for key in sorted(value, key=str)) + "}"

@@ -282,7 +282,7 @@ def _warn_of_total(entry: Mapping[str, Any]) -> None:
     warnings.warn(f"{entry['file']}, line {entry['line']} is a line of totals, and is left out", stacklevel=2)
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> Any:
     if isinstance(value, bytes):
         return {_BYTES: base64.b64encode(value).decode()}
     return date_text(value) if isinstance(value, date | time) else str(value)

@@ -3,17 +3,22 @@
 Needs no pyarrow.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.tokens.chat import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # The rows of a store, which `gold generate` writes: an example, its teacher, and that teacher's scores.
 
@@ -68,7 +73,7 @@ class Stored(NamedTuple):
     """The values of `SCORE_COLUMNS`. The last three have None for each token that is only context."""
 
 
-def check_version(version: Any, name: object) -> None:
+def check_version(version: Any, name: Any) -> None:
     if version > FORMAT_VERSION:
         raise RefusedRowError(f"{name} has format {version}, which needs a newer gold")
 
@@ -84,7 +89,7 @@ def read_teacher(text: str) -> TeacherInfo:
         raise RefusedRowError(f"the store's {TEACHER_COLUMN!r} is damaged: {error!r}") from None
 
 
-def is_stored(row: Any) -> bool:
+def is_stored(row: object) -> bool:
     return isinstance(row, Mapping) and "format_version" in str(row.get(TEACHER_COLUMN))[:64]
 
 
@@ -108,7 +113,7 @@ def with_source_values(row: Mapping[str, Any]) -> Mapping[str, Any]:
     return restored
 
 
-def vocabulary_fingerprint(tokenizer: Any) -> str:
+def vocabulary_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     return _digest(sorted(tokenizer.get_vocab().items()))
 
 
@@ -118,7 +123,7 @@ def text_checksum(example: Example) -> str:
     return _digest([*text, example.is_cut_off])
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
@@ -151,7 +156,7 @@ def _as_json(mapping: Mapping[str, Any]) -> str | None:
     return json.dumps(mapping, ensure_ascii=False, default=str) if mapping else None
 
 
-def read_message(message: Any) -> Message:
+def read_message(message: object) -> Message:
     if not isinstance(message, Mapping) or "role" not in message:
         raise RefusedRowError("a store's 'messages' must stay a list of messages. Save it as Parquet or JSON")
     fields = {key: value for key, value in message.items() if value is not None}

@@ -1,15 +1,20 @@
 """Writes a conversation in one model's chat template, and finds the assistant's turns in the text."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import chain, pairwise, takewhile
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gold.tokens.calls import RESULT, probe_call, with_arguments_as
 from gold.tokens.chat import ANSWER, QUESTION, Message, after_question, render
 from gold.tokens.turn import Turn, probe_turn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Unicode noncharacters, around the index of the turn that comes next.
 _MARK = "\ufdd1{}\ufdd1"
@@ -31,7 +36,7 @@ class Span(NamedTuple):
 
 
 class Template:
-    def __init__(self, tokenizer: Any, turn: Turn | None = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, turn: Turn | None = None) -> None:
         self._tokenizer = tokenizer
         self._turn = turn or probe_turn(tokenizer)
         self._known_roles = {"system", "user", "assistant", "tool"}

@@ -42,7 +42,7 @@ class NumberedRow(dict[str, Any]):
     """The part that this copy of the row stands for, if the row is taught in parts."""
 
 
-def numbered(row: Any, number: int, excerpt: Excerpt | None = None) -> Any:
+def numbered(row: Mapping[str, Any], number: int, excerpt: Excerpt | None = None) -> Any:
     if isinstance(row, dict) or excerpt is not None:
         row = NumberedRow(row)
         row.number, row.excerpt = number, excerpt

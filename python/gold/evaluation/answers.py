@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from accelerate import PartialState
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from gold.data.example import Example, Sample, read_parts
 from gold.data.tokenize import ExampleTokenizer
@@ -72,7 +73,7 @@ def _as_answer(example: Example) -> Answer:
 @torch.no_grad()
 def find_disagreements(
     distiller: Distiller,
-    student: Any,
+    student: PreTrainedModel,
     tokenizer: ExampleTokenizer,
     rows: Sequence[Row],
     answers: Sequence[Answer] | None,

@@ -14,6 +14,7 @@ from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.training.run.record import Record
 from gold.training.run.upgrade import upgrade_record
+from gold.types import RowSource
 
 _COLUMNS = (
     "dataset_prompt_field",
@@ -24,7 +25,7 @@ _COLUMNS = (
 
 
 def unseen_rows(
-    rows: Any, columns: ColumnOptions, size: float | None, records: Mapping[str, Record]
+    rows: RowSource, columns: ColumnOptions, size: float | None, records: Mapping[str, Record]
 ) -> tuple[Any, bool]:
     """Returns the rows that no student was trained on, and True. If it learnt them all, `rows` and False.
 
@@ -53,7 +54,7 @@ def unseen_rows(
 
 
 def _held_by_run(
-    rows: Any, columns: ColumnOptions, size: float | None, name: str, record: Record
+    rows: RowSource, columns: ColumnOptions, size: float | None, name: str, record: Record
 ) -> set[int] | None:
     """Returns the rows that a student's runs held out.
 
@@ -74,7 +75,7 @@ def _held_by_run(
     return prompts.pick(size, held_out["keys"]).numbers or None
 
 
-def untrained_rows(test: Any, training: Any, columns: ColumnOptions) -> tuple[Any, bool]:
+def untrained_rows(test: RowSource, training: RowSource, columns: ColumnOptions) -> tuple[Any, bool]:
     """Returns the rows of the `test` split whose prompts are not in `training`, and whether there are any.
 
     If there are none, all rows come back.
@@ -92,7 +93,7 @@ def untrained_rows(test: Any, training: Any, columns: ColumnOptions) -> tuple[An
     return test, len(leaked) < len(test)
 
 
-def adopt_reading(args: Any, records: Mapping[str, Record], rows: Any) -> None:
+def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> None:
     """Has `gold eval` read `rows` as the students' runs read theirs, unless its `args` say otherwise."""
     settings = {name: record.get("settings", {}) for name, record in records.items()}
     has_context = {name: own for name, own in settings.items() if own.get("use_privileged_context")}
@@ -143,7 +144,7 @@ def _agreed(name: str, settings: Mapping[str, Record]) -> Any:
     return next(iter(values.values()), None)
 
 
-def _columns_of_run(record: Record, given: ColumnOptions, rows: Any) -> ColumnOptions:
+def _columns_of_run(record: Record, given: ColumnOptions, rows: RowSource) -> ColumnOptions:
     """Returns a run's own column options if they find its prompts in `rows`, and otherwise `given`."""
     own, settings = copy.copy(given), record.get("settings", {})
     for name in (*_COLUMNS, "use_privileged_context", "privileged_context_column"):
@@ -153,7 +154,7 @@ def _columns_of_run(record: Record, given: ColumnOptions, rows: Any) -> ColumnOp
     return own
 
 
-def _names_a_column(settings: Record, name: str, rows: Any) -> bool:
+def _names_a_column(settings: Record, name: str, rows: RowSource) -> bool:
     """Whether a run set the option `name` to a column that `rows` have too."""
     column = settings.get(name)
     if column is None or column == getattr(ColumnOptions, name):
@@ -161,7 +162,7 @@ def _names_a_column(settings: Record, name: str, rows: Any) -> bool:
     return _has_column(rows, column.strip().lower())
 
 
-def _has_column(rows: Any, column: str, kind: type = object) -> bool:
+def _has_column(rows: RowSource, column: str, kind: type = object) -> bool:
     """Whether one of the first `rows` has a value of that `kind` in the `column`."""
     first_rows = islice(preview(rows, "the data"), STREAM_PREVIEW)
     named = (by_plain_name(row) for row in first_rows if isinstance(row, Mapping))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from accelerate import PartialState
 from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel
 
 from gold.data.collator import GOLDCollator
 from gold.data.excerpts import Splitter
@@ -141,7 +142,7 @@ class Loaded:
 
 @torch.no_grad()
 def text_metrics(
-    model: Any,
+    model: PreTrainedModel,
     collator: Callable[[list[Any]], Tensors],
     vocabulary: Vocabulary,
     rows: list[Any],

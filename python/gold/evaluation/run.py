@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gold.data.example import Example
 from gold.data.rows import read_row
@@ -37,6 +37,7 @@ from gold.training.held_out import as_when_saved, can_run_in_float32
 from gold.training.run import disk
 from gold.training.run.folder import FIRST_ANSWERS
 from gold.training.trainer import GOLDTrainer
+from gold.types import RowSource
 
 _MOST_ANSWERS = 128
 _LEAST_ROOM = 64
@@ -44,7 +45,7 @@ _FLOAT32_BYTES = 4
 _FROM_EVALUATION = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
 
 
-def held_out_comparison(rows: Any, columns: ColumnOptions, options: JudgingOptions) -> Comparison:
+def held_out_comparison(rows: RowSource, columns: ColumnOptions, options: JudgingOptions) -> Comparison:
     """The comparison of a run's held-out `rows`, with no results yet."""
     limit = _MOST_ANSWERS if options.max_answers is None else options.max_answers
     light = list(map(without_scores, rows))
@@ -92,7 +93,14 @@ class Judge(TrainerCallback):
             self._references = [answer.text for answer in self._teachers_answers(rows)] or self._references
         return means(self._options.score(completions, rows, self._references))
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+    def on_evaluate(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        metrics: Any = None,
+        **_: object,
+    ) -> None:
         if args.load_best_model_at_end and f"eval_{self._best_metric}" not in metrics:
             names = ", ".join(name.removeprefix("eval_") for name in metrics)
             raise ValueError(f"metric_for_best_model is {self._best_metric!r}, but the run has only {names}")
@@ -145,7 +153,7 @@ class Judge(TrainerCallback):
     def _write(self, name: str, writer: Writer, rows: Sequence[Row]) -> list[Answer]:
         return write_answers(name, writer, rows, self._trainer.args.eval_batch_size)
 
-    def _answers(self, name: str, model: Any) -> list[Answer]:
+    def _answers(self, name: str, model: PreTrainedModel) -> list[Answer]:
         greedy = self._writers.greedy(None)
         greedy.max_new_tokens = min(greedy.max_new_tokens, self._room or greedy.max_new_tokens)
         writer = self._writers.writer(None, self._writers.optimized(ModelGenerator(model)), greedy)
@@ -189,7 +197,7 @@ class Judge(TrainerCallback):
             saved = load_model(str(folder), "model", options, use_vision=use_vision).to(args.device).eval()
         return None if on_any_process(saved is None) else saved
 
-    def _bits_per_byte(self, model: Any) -> dict[str, float]:
+    def _bits_per_byte(self, model: PreTrainedModel) -> dict[str, float]:
         """Of the held-out rows. Empty if some have no completion, which the evaluation then had written."""
         trainer = self._trainer
         held_out: Any = self._parts.datasets.evaluation_rows(trainer.eval_dataset)

@@ -214,7 +214,7 @@ def _first_object(text: str) -> Any:
     return None
 
 
-def _fields(value: Any, path: tuple[str, ...] = ()) -> list[tuple[Any, ...]]:
+def _fields(value: object, path: tuple[str, ...] = ()) -> list[tuple[Any, ...]]:
     if isinstance(value, list) and not path:
         return [field for item in value for field in _fields(item)]
     if isinstance(value, dict) and (value or not path):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
 
 from gold.data.context import for_teacher
 from gold.data.encoder import Encoder
@@ -224,7 +225,7 @@ def _device() -> torch.device:
     )
 
 
-def tokenizer_traits(tokenizer: Any) -> dict[str, str]:
+def tokenizer_traits(tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
     """Checksums of what turns text into ids, beside the vocabulary."""
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     # These two change with the last call to the tokenizer.
@@ -233,7 +234,7 @@ def tokenizer_traits(tokenizer: Any) -> dict[str, str]:
 
 
 def teacher_info(
-    identity: dict[str, Any], tokenizer: Any, width: int, stops: Sequence[int], k: int
+    identity: dict[str, Any], tokenizer: PreTrainedTokenizerBase, width: int, stops: Sequence[int], k: int
 ) -> TeacherInfo:
     return TeacherInfo(
         **identity,

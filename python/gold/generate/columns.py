@@ -110,7 +110,7 @@ def teachers_part(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: row[name] for name in names if row.get(name) is not None}
 
 
-def _type_of(value: Any, depth: int = 0) -> pyarrow.DataType | None:
+def _type_of(value: object, depth: int = 0) -> pyarrow.DataType | None:
     """The Arrow type that gives `value` back as it is, or None if there is none."""
     if depth > _MOST_DEPTH:
         return None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from gold.data.tensors import Prompt, pad
 from gold.generate.options import LOCAL_TOP_K, GenerateOptions
@@ -106,7 +106,7 @@ def own_tokenizer(options: GenerateOptions) -> Any:
     return load_tokenizer(str(options.teacher_model_name_or_path), **hub_options(options.teacher_options))
 
 
-def in_transformers(options: GenerateOptions, tokenizer: Any) -> Engine:
+def in_transformers(options: GenerateOptions, tokenizer: PreTrainedTokenizerBase) -> Engine:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     device = torch.device(accelerator.type, _local_rank()) if accelerator else torch.device("cpu")
     if accelerator:
@@ -147,7 +147,7 @@ def in_transformers(options: GenerateOptions, tokenizer: Any) -> Engine:
     )
 
 
-def in_vllm(options: GenerateOptions, tokenizer: Any) -> Engine:
+def in_vllm(options: GenerateOptions, tokenizer: PreTrainedTokenizerBase) -> Engine:
     name, hub = os.path.expanduser(str(options.teacher_model_name_or_path)), options.teacher_options
     extra, k = options.keywords("vllm_engine_kwargs"), options.teacher_top_k or LOCAL_TOP_K
     _take_own_devices(extra.get("tensor_parallel_size", 1))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import pyarrow
 import pyarrow.compute
+from transformers import PreTrainedTokenizerBase
 
 from gold.data.encoder import Encoder
 from gold.data.example import Example, Sample, read_parts
@@ -29,7 +29,7 @@ def with_rewards(
     rewards: Rewards,
     asked: Sequence[Example],
     rows: Sequence[Row],
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
     place: Callable[[int], str],
 ) -> list[Row]:
     """The data's own completions get no reward, and stay."""
@@ -42,7 +42,7 @@ def with_rewards(
     return [row | {REWARD_COLUMN: found.get(index)} for index, row in enumerate(rows)]
 
 
-def _answered(asked: Example, row: Row, tokenizer: Any) -> Example:
+def _answered(asked: Example, row: Row, tokenizer: PreTrainedTokenizerBase | None) -> Example:
     """`asked` with the answer in `row` as its sample, which a reward reads as it would in training."""
     stored = read_row(row, ColumnOptions())
     text = read_parts(stored.last_turn).text(ReasoningForm()) if stored.last_turn else stored.completion or ""
@@ -56,7 +56,7 @@ def _answered(asked: Example, row: Row, tokenizer: Any) -> Example:
 
 
 @lru_cache(maxsize=1)
-def _gives_reasoning_apart(tokenizer: Any) -> bool:
+def _gives_reasoning_apart(tokenizer: PreTrainedTokenizerBase | None) -> bool:
     return gives_reasoning_apart(Encoder(Vocabulary("teacher", tokenizer, (), None, True)))
 
 

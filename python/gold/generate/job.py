@@ -3,13 +3,14 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from gold.data.example import Example
 from gold.data.messages import RefusedRowError
@@ -28,6 +29,7 @@ from gold.generate.tasks import LeftOut, Row, RowKeys, Task, checksum
 from gold.generate.writer import ROWS_A_SHARD, Shard, StoreWriter, check_store_is_free
 from gold.options.data import CONTEXT_OPTIONS, ColumnOptions, DataOptions
 from gold.rollout.rewards import Rewards
+from gold.types import RowSource
 from gold.vllm.client import AccountError, RefusedError, TeacherClient
 from gold.vllm.scoring import pick_model
 
@@ -133,7 +135,9 @@ class _Job:
     spare: Spare
     writer: StoreWriter
 
-    def batches(self, rows: Any, shard: Shard, numbers: list[int], size: int) -> Iterator[list[_SourceRow]]:
+    def batches(
+        self, rows: RowSource, shard: Shard, numbers: list[int], size: int
+    ) -> Iterator[list[_SourceRow]]:
         """The `rows` with these `numbers`, read. A batch has `size` rows by default, or fewer long ones."""
         batch: list[_SourceRow] = []
         characters = 0
@@ -195,7 +199,9 @@ def _open_sources(options: GenerateOptions) -> dict[str, Any]:
     return splits
 
 
-def _index(rows: Any, scan: Scan, columns: Columns, row_keys: RowKeys, options: GenerateOptions) -> _Split:
+def _index(
+    rows: RowSource, scan: Scan, columns: Columns, row_keys: RowKeys, options: GenerateOptions
+) -> _Split:
     """Gives each usable row its key, and shows it to `columns`."""
     keys, fingerprint = {}, ""
     for number in scan.usable:
@@ -251,7 +257,7 @@ def _left_out(splits: dict[str, _Split], spare: Spare) -> dict[str, LeftOut]:
     return found
 
 
-def _read(row: Any, options: GenerateOptions) -> tuple[Example, dict[str, Any]]:
+def _read(row: Mapping[str, Any], options: GenerateOptions) -> tuple[Example, dict[str, Any]]:
     example = read_row(row, options)
     others = other_columns(example.row, example)
     if example.privileged_context:
@@ -268,7 +274,13 @@ def _read(row: Any, options: GenerateOptions) -> tuple[Example, dict[str, Any]]:
     return example, others
 
 
-def _scan(rows: Any, name: str, tokenizer: Any, options: GenerateOptions, quiet: bool) -> Scan:
+def _scan(
+    rows: RowSource,
+    name: str,
+    tokenizer: PreTrainedTokenizerBase | None,
+    options: GenerateOptions,
+    quiet: bool,
+) -> Scan:
     def check(example: Example) -> None:
         texts = [example.prompt, example.last_turn or example.completion, example.template_options]
         if _characters([*texts, example.privileged_context]) > MOST_ROW_CHARACTERS:
@@ -300,7 +312,7 @@ def _scan(rows: Any, name: str, tokenizer: Any, options: GenerateOptions, quiet:
     return scan
 
 
-def _characters(value: Any) -> int:
+def _characters(value: object) -> int:
     """How much text there is in nested lists and mappings."""
     if isinstance(value, dict | list):
         return sum(map(_characters, value.values() if isinstance(value, dict) else value))

@@ -37,7 +37,7 @@ class Spare:
         """By a spare row's key and whether it is to be replaced, its file and its number there."""
         self._last_read: dict[Path, pyarrow.Table] = {}
 
-    def save_reply(self, key: str, request: str, reply: Any) -> None:
+    def save_reply(self, key: str, request: str, reply: object) -> None:
         """`request` is a checksum of what was asked."""
         _write_json(self._reply_path(key), {"request": request, "reply": reply})
 
@@ -154,6 +154,6 @@ def writing(path: Path) -> Iterator[None]:
         raise OSError(f"cannot write {path}: {error}") from error
 
 
-def _write_json(path: Path, value: Any) -> None:
+def _write_json(path: Path, value: object) -> None:
     with writing(path):
         disk.replace(path, json.dumps(value).encode())

@@ -16,12 +16,12 @@ from gold.models.origin import digest
 # Knows a row by its content, so that its answer is found again after the data has been edited.
 
 
-def checksum(value: Any) -> str:
+def checksum(value: object) -> str:
     """Of nested lists and mappings. It is the same in every process."""
     return digest([json.dumps(value, sort_keys=True, default=_as_text).encode()])
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     # Many objects print their address in memory.
     return re.sub(r" at 0x\w+", "", str(value))
 

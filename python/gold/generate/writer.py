@@ -20,6 +20,7 @@ import pyarrow.compute
 import pyarrow.parquet
 import yaml
 from filelock import FileLock
+from transformers import PreTrainedTokenizerBase
 
 from gold.data.store import check_shard, shard_paths
 from gold.data.stored import CONVERTED_COLUMN, KEY_COLUMN, MANIFEST, SCORE_COLUMNS, TOKENIZER, read_manifest
@@ -113,7 +114,7 @@ class StoreWriter:
         self._manifest = json.loads(json.dumps(manifest))
         self._lock = FileLock(folder / _LOCK)
 
-    def open(self, tokenizer: Any, keys: set[str]) -> None:
+    def open(self, tokenizer: PreTrainedTokenizerBase | None, keys: set[str]) -> None:
         """Starts the store, or takes over the one in the folder. `keys` are those of all rows to store."""
         folder = self._folder
         with writing(folder):

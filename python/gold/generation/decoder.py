@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad as pad_tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, DynamicCache, PretrainedConfig
+from transformers import AttentionInterface, DynamicCache, PretrainedConfig, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from gold.data.tensors import pad
@@ -153,7 +153,7 @@ class _Findings:
 _FINDINGS: WeakKeyDictionary[Any, dict[tuple[torch.device, str, bool], _Findings]] = WeakKeyDictionary()
 
 
-def can_decode(model: Any) -> bool:
+def can_decode(model: PreTrainedModel) -> bool:
     """Whether `Decoder` gives the model's own logits. The model is in eval mode."""
     if not _keeps_plain_keys_and_values(model):
         return False
@@ -163,13 +163,13 @@ def can_decode(model: Any) -> bool:
     return findings.decodes
 
 
-def _findings(model: Any) -> _Findings:
+def _findings(model: PreTrainedModel) -> _Findings:
     # A resumed run begins with its attention in float32, and must find what the unbroken run did.
     setup = model.device, attention_of(model.config.get_text_config()), has_float32_attention(model)
     return _FINDINGS.setdefault(model, {}).setdefault(setup, _Findings())
 
 
-def _passes_trial(model: Any) -> bool:
+def _passes_trial(model: PreTrainedModel) -> bool:
     """Compares two short rows with a plain pass, since a layer may read its cache in any way."""
     rows, steps = [[5, 9, 6, 8, 7, 4], [5, 9, 4, 7, 6, 8]], 3
     ids = to_device(rows, model.device)
@@ -189,7 +189,7 @@ def _passes_trial(model: Any) -> bool:
     return bool(variation <= (_TOLERANCE_IN_HALF if runs_in_half(model) else _TOLERANCE))
 
 
-def _keeps_plain_keys_and_values(model: Any) -> bool:
+def _keeps_plain_keys_and_values(model: PreTrainedModel) -> bool:
     base, config = base_of(model), model.config.get_text_config()
     # Code from the hub inherits these promises, whether it keeps them or not.
     is_known = type(base).__module__.startswith("transformers.")
@@ -219,7 +219,7 @@ def _keeps_plain_keys_and_values(model: Any) -> bool:
 class Decoder:
     """Reads `prompts`, and then takes up to `limit` more tokens for each. The model is in eval mode."""
 
-    def __init__(self, model: Any, prompts: Sequence[list[int]], limit: int) -> None:
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[list[int]], limit: int) -> None:
         self._model, self._device = model, model.device
         self._tokens = to_device([prompt[-1:] for prompt in prompts], self._device)
         self._positions = to_device([[len(prompt) - 1] for prompt in prompts], self._device)
@@ -284,13 +284,13 @@ class _FixedLayer(CacheLayerMixin):
         if added:
             self.keys, self.values = (pad_tensor(part, (0, 0, 0, added)) for part in (self.keys, self.values))
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         columns = self.positions if self.window == _NO_WINDOW else self.positions % self.window
         for held, new in ((self.keys, keys), (self.values, values)):
             held.scatter_(2, columns[:, None, :, None].expand_as(new), new.to(held.dtype))
         return self.keys, self.values
 
-    def lazy_initialization(self, *_: Any) -> None:
+    def lazy_initialization(self, *_: object) -> None:
         """It is made from the prompts' keys and values."""
 
     def get_seq_length(self) -> Tensor:
@@ -300,7 +300,7 @@ class _FixedLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return self.keys.shape[2]
 
-    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+    def get_mask_sizes(self, *_: object) -> tuple[int, int]:
         return self.keys.shape[2], 0
 
     def mask(self) -> Tensor:
@@ -311,7 +311,7 @@ class _FixedLayer(CacheLayerMixin):
         ]
 
 
-def _next_logits(model: Any, tokens: Tensor, positions: Tensor, cache: DynamicCache) -> Tensor:
+def _next_logits(model: PreTrainedModel, tokens: Tensor, positions: Tensor, cache: DynamicCache) -> Tensor:
     kinds = {
         "full_attention" if layer.window == _NO_WINDOW else "sliding_attention": layer
         for layer in cache.layers
@@ -327,7 +327,7 @@ def _next_logits(model: Any, tokens: Tensor, positions: Tensor, cache: DynamicCa
     return output.logits[:, 0]
 
 
-def _read_prompts(model: Any, prompts: Sequence[list[int]]) -> DynamicCache:
+def _read_prompts(model: PreTrainedModel, prompts: Sequence[list[int]]) -> DynamicCache:
     """Their keys and values. What several prompts begin with is read once, if the model can be packed."""
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
     ids, mask = pad(list(map(list, distinct)), 0), pad([[1] * len(prompt) for prompt in distinct], 0)
@@ -351,14 +351,14 @@ def _read_prompts(model: Any, prompts: Sequence[list[int]]) -> DynamicCache:
     return cache
 
 
-def _prefill(model: Any, **inputs: Any) -> DynamicCache:
+def _prefill(model: PreTrainedModel, **inputs: Any) -> DynamicCache:
     # Without a config, no layer drops what has left its window, which in a shorter row it has not.
     cache = DynamicCache()
     model(**inputs, **_with_cache(model, cache), logits_to_keep=1)
     return cache
 
 
-def _with_cache(model: Any, cache: DynamicCache) -> dict[str, Any]:
+def _with_cache(model: PreTrainedModel, cache: DynamicCache) -> dict[str, Any]:
     return {_cache_argument(type(base_of(model)).forward): cache, "use_cache": True}
 
 
@@ -368,7 +368,7 @@ def _cache_argument(forward: Callable[..., Any]) -> str:
     return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
 
 
-def _packer_of(model: Any) -> Packer:
+def _packer_of(model: PreTrainedModel) -> Packer:
     def last_keys(**inputs: Any) -> Tensor:
         return _prefill(model, **inputs).layers[-1].keys.transpose(1, 2).flatten(2)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from gold.data.tensors import IGNORE_INDEX, PIXELS, Pixels, Tensors, joined_pixels, pad, pad_prompts, unpad
 from gold.generation.base import Generations, Generator
@@ -110,7 +110,7 @@ _FINISHED_SHARE = 0.2
 _FINISHED_SHARE_ON_GPU, _FEWEST_FINISHED_ON_GPU = 0.5, 32
 
 
-def decode(model: Any, prompts: Sequence[list[int]], config: GenerationConfig) -> list[list[int]]:
+def decode(model: PreTrainedModel, prompts: Sequence[list[int]], config: GenerationConfig) -> list[list[int]]:
     """What follows each prompt, with its stop token if it has one. `config` is plain."""
     limit, on_cpu = config.max_new_tokens, model.device == torch.device("cpu")
     stop_ids = stop_ids_of(config)
@@ -179,7 +179,7 @@ class ModelGenerator(Generator):
 
 @torch.no_grad()
 def sample(
-    model: Any, prompts: list[list[int]], config: GenerationConfig, pixels: Pixels | None = None
+    model: PreTrainedModel, prompts: list[list[int]], config: GenerationConfig, pixels: Pixels | None = None
 ) -> Generations:
     """Returns what follows each prompt. `pixels` are their images, unless the prompts bring their own."""
     # A process with no prompt must still take part in gathering sharded weights.
@@ -193,7 +193,9 @@ def sample(
     return Generations(samples[: len(prompts)])
 
 
-def generate(model: Any, inputs: Tensors, config: GenerationConfig) -> tuple[Tensor, Tensor, Tensor]:
+def generate(
+    model: PreTrainedModel, inputs: Tensors, config: GenerationConfig
+) -> tuple[Tensor, Tensor, Tensor]:
     """`sample` for padded prompts.
 
     Returns the `input_ids`, `attention_mask` and `labels` with the samples.
@@ -211,7 +213,7 @@ def generate(model: Any, inputs: Tensors, config: GenerationConfig) -> tuple[Ten
 
 
 @contextmanager
-def _ready_to_sample(model: Any, rows: int, config: GenerationConfig) -> Iterator[None]:
+def _ready_to_sample(model: PreTrainedModel, rows: int, config: GenerationConfig) -> Iterator[None]:
     base = base_of(model)
     own_config, was_training = base.generation_config, model.training
     # The model's own settings, such as a repetition penalty, would fill every gap in `config`.
@@ -234,7 +236,7 @@ def _ready_to_sample(model: Any, rows: int, config: GenerationConfig) -> Iterato
 
 
 def _by_transformers(
-    model: Any, prompts: list[list[int]], config: GenerationConfig, pixels: Pixels | None
+    model: PreTrainedModel, prompts: list[list[int]], config: GenerationConfig, pixels: Pixels | None
 ) -> list[list[int]]:
     ids, mask = (values.to(model.device) for values in pad_prompts(prompts, pad_id=0).values())
     images = {} if pixels is None else for_model(pixels.inputs(ids), model.device, model.dtype)

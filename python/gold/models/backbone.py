@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from accelerate.utils import extract_model_from_parallel, has_compiled_regions
 from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from gold.data.tensors import Pixels
 from gold.models.packing import Arranged, find_packer
@@ -46,7 +47,7 @@ class Backbone:
     If no head reproduces the model's logits, `head` is None and the states are the logits themselves.
     """
 
-    def __init__(self, model: Any, role: str, pad_to_multiple_of: int | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, role: str, pad_to_multiple_of: int | None = None) -> None:
         self._output_layer = layer = model.get_output_embeddings()
         self._device, self._dtype = model.device, model.dtype
         self._captured: list[Tensor] = []
@@ -160,7 +161,7 @@ class Backbone:
         self._captured = [inputs[0]]
         return inputs[0][:, :0], *inputs[1:]
 
-    def _probe(self, model: Any) -> nn.Module | None:
+    def _probe(self, model: PreTrainedModel) -> nn.Module | None:
         """Config names mislead, so this feeds known values through whatever follows the output layer."""
         ramps = []
 
@@ -202,7 +203,7 @@ class Backbones:
         return self._found[model]
 
 
-def _candidates(config: Any) -> list[LogitTransform]:
+def _candidates(config: PretrainedConfig) -> list[LogitTransform]:
     factors = [
         getattr(config, name, None) for name in ("logit_scale", "logits_scaling", "lm_head_multiplier")
     ]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import TrainingArguments
 
 from gold.models.packing import without_cudnn_attention
 from gold.patches import (
@@ -55,7 +56,7 @@ def onednn_products() -> Iterator[None]:
 
 
 def _kernel(
-    in_place: bool, usual: Callable[..., Tensor], keys: Any, *tensors: Tensor, **options: Any
+    in_place: bool, usual: Callable[..., Tensor], keys: object, *tensors: Tensor, **options: Any
 ) -> Tensor:
     *added, left, right = tensors
     out = tensors[0] if in_place else options.get("out")
@@ -116,7 +117,7 @@ _PRODUCTS = {getattr(torch.ops.aten, name) for name in ("mm", "addmm", "bmm", "b
 class WideProducts(TorchDispatchMode):
     """Multiplies in float32 and rounds the result, as bfloat16 hardware does. The backward pass too."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.overloadpacket not in _PRODUCTS or types or not all(map(_is_narrow, args)):
             return func(*args, **kwargs)
@@ -126,7 +127,7 @@ class WideProducts(TorchDispatchMode):
         return result.bfloat16() if out is None else out.resize_(result.shape).copy_(result)
 
 
-def _is_narrow(value: Any) -> bool:
+def _is_narrow(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.bfloat16 and value.is_cpu
 
 
@@ -188,7 +189,7 @@ def fast_linear_layers(model: nn.Module, rows: int, steps: int) -> Iterator[None
 
 
 @contextmanager
-def torch_optimizations(args: Any) -> Iterator[None]:
+def torch_optimizations(args: TrainingArguments) -> Iterator[None]:
     """Holds only around a model's passes, so that callbacks, rewards and tools find torch as it was.
 
     It must cover a backward pass too, since gradient checkpointing has to repeat the same kernels.

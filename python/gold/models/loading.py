@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from transformers import (
     AutoModelForImageTextToText,
     GenerationConfig,
     PreTrainedConfig,
+    PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -29,6 +30,10 @@ from gold.models.precision.dtypes import check_experts, keep_unpacked
 from gold.models.sharding import is_sharded
 from gold.patches import forward_hooks, uncompiled, write_count
 from gold.tokens.adapters import Adapter, find_adapter, find_file
+from gold.types import ModelSource
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 _PEFT_PREFIX = "base_model.model."
@@ -36,7 +41,7 @@ _PEFT_PREFIX = "base_model.model."
 _PART_OF_MULTIMODAL = re.compile(r"\.(language_model|text_model|visual|vision_\w+|multi_modal_projector)\.")
 
 
-def is_name(model: Any) -> bool:
+def is_name(model: object) -> "TypeIs[str | os.PathLike[str]]":
     return isinstance(model, str | os.PathLike)
 
 
@@ -54,13 +59,13 @@ def is_adapter_layer(module: nn.Module) -> bool:
     return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
 
 
-def base_of(model: Any) -> Any:
+def base_of(model: PreTrainedModel) -> Any:
     """Without the wrappers of torch.compile and peft."""
     model = uncompiled(model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def embedding_rows(model: Any) -> int:
+def embedding_rows(model: PreTrainedModel) -> int:
     return model.get_input_embeddings().num_embeddings
 
 
@@ -73,7 +78,7 @@ def import_peft(user: str) -> Any:
 
 
 def load_model(
-    model: Any,
+    model: ModelSource,
     role: str,
     options: dict[str, Any],
     weights: bool = True,
@@ -109,7 +114,7 @@ def load_model(
     return model
 
 
-def sharing_copy(model: Any, shared: Collection[Tensor]) -> Any:
+def sharing_copy(model: PreTrainedModel, shared: Collection[Tensor]) -> Any:
     """A copy of `model` that gold can freeze, round and move, while the user's stays as it is.
 
     Its weights are views of the same memory. Those in `shared` stay the very same parameters.
@@ -180,7 +185,7 @@ def _pretrained(name: str, options: dict[str, Any], is_whole: bool) -> Any:
     return model
 
 
-def _within_layers(model: Any, names: Collection[str]) -> list[str]:
+def _within_layers(model: PreTrainedModel, names: Collection[str]) -> list[str]:
     """Those of `names` that are weights of the model's layers, unlike a value head or an old buffer."""
     modules = dict(model.named_modules())
     stacks = tuple(f"{name}." for name, module in modules.items() if isinstance(module, nn.ModuleList))
@@ -212,7 +217,7 @@ def _empty_model(name: str, options: dict[str, Any], is_whole: bool) -> Any:
     return model
 
 
-def _freeze_all_but_text(model: Any) -> None:
+def _freeze_all_but_text(model: PreTrainedModel) -> None:
     """Leaves trainable the weights that the model's text class would have."""
     if _has_text_class(model.config.model_type):
         model.requires_grad_(False)
@@ -272,7 +277,7 @@ def _other_base(name: str, adapter: Adapter) -> ValueError:
     )
 
 
-def _is_as_saved(model: Any) -> bool:
+def _is_as_saved(model: PreTrainedModel) -> bool:
     """Whether the base under a loaded adapter has the very weights of its files, and only a text model's."""
     is_untouched = getattr(model.active_peft_config, "init_lora_weights", None) in (True, False, "gaussian")
     is_whole = not (is_sharded(model) or any(weight.is_meta for weight in model.parameters()))
@@ -281,7 +286,7 @@ def _is_as_saved(model: Any) -> bool:
 
 
 def load_adapter_weights(
-    model: Any, saved: Mapping[str, Mapping[str, Tensor]]
+    model: PreTrainedModel, saved: Mapping[str, Mapping[str, Tensor]]
 ) -> tuple[list[str], list[str]]:
     """Loads each adapter's weights. Returns the trainable ones that got no value, and those left over."""
     from peft import set_peft_model_state_dict
@@ -299,7 +304,7 @@ def load_adapter_weights(
     return missing, unexpected
 
 
-def _move_into_whole(whole: Any, config: Any, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _move_into_whole(whole: PreTrainedModel, config: Any, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights of an adapter for a model's text class, under their names in the `whole` model.
 
     The adapter's `config` is changed to match.
@@ -316,7 +321,7 @@ def _move_into_whole(whole: Any, config: Any, saved: Mapping[str, Tensor]) -> di
     return {_PEFT_PREFIX + moved(name.removeprefix(_PEFT_PREFIX)): value for name, value in saved.items()}
 
 
-def _fit_embeddings(base: Any, adapter: Mapping[str, Tensor]) -> None:
+def _fit_embeddings(base: PreTrainedModel, adapter: Mapping[str, Tensor]) -> None:
     """An adapter that was trained with added tokens brings embeddings of its own size."""
     ends = base.get_input_embeddings(), base.get_output_embeddings()
     names = [re.escape(name.rpartition(".")[2]) for name, module in base.named_modules() if module in ends]

@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import constants, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from gold.models.sharding import gathered
 
@@ -42,7 +43,7 @@ def weights_fingerprint(weights: Iterable[torch.Tensor]) -> str:
     return digest(map(sample, weights))
 
 
-def base_fingerprint(student: Any) -> dict[str, Any]:
+def base_fingerprint(student: PreTrainedModel) -> dict[str, Any]:
     """Of what an adapter's checkpoint leaves out. It holds the embeddings if they have grown."""
     if not hasattr(student, "active_peft_config"):
         return {}
@@ -52,7 +53,7 @@ def base_fingerprint(student: Any) -> dict[str, Any]:
     return {"base_model": weights_fingerprint(frozen)}
 
 
-def describe(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+def describe(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, Any]:
     return describe_name(model.config.name_or_path, options)
 
 
@@ -123,7 +124,7 @@ class Origin(NamedTuple):
         return cache / f"models--{self.name.replace('/', '--')}" / "snapshots"
 
 
-def origin_of(model: Any) -> Origin:
+def origin_of(model: PreTrainedModel) -> Origin:
     """`model` may have an adapter. One that gold did not load is known only by its name."""
     known = getattr(model, _ATTRIBUTE, None)
     if known is not None:
@@ -132,12 +133,12 @@ def origin_of(model: Any) -> Origin:
     return Origin.of_name(model.config.name_or_path, {"revision": revision}, is_users=True)
 
 
-def set_origin(model: Any, origin: Origin) -> None:
+def set_origin(model: PreTrainedModel, origin: Origin) -> None:
     """`model` has no adapter around it."""
     vars(model)[_ATTRIBUTE] = origin
 
 
-def identify_base(model: Any) -> Origin:
+def identify_base(model: PreTrainedModel) -> Origin:
     """The origin of an adapter's base, with its fingerprint. `model` is that base, or has the adapter.
 
     transformers does not keep the revision of a model that the user loaded, so its weights have to tell.
@@ -205,7 +206,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def _frozen_weights(model: Any) -> dict[str, Tensor]:
+def _frozen_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     """The model's plain weights that an adapter leaves alone, under the names that its files may have."""
     has_adapter = hasattr(model, "get_base_model")
     base = model.get_base_model() if has_adapter else model

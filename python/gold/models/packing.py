@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import PretrainedConfig, PreTrainedModel
 
 from gold.models.precision.dtypes import InFloat32, runs_in_half
 from gold.models.transfer import to_device
@@ -58,7 +59,7 @@ class CausalRows(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is scaled_dot_product_attention:
             return _attend(*args, **kwargs or {})
@@ -130,7 +131,9 @@ class Arranged(NamedTuple):
     """Puts its states back into the batch's shape."""
 
 
-def find_packer(model: Any, run: Callable[..., Tensor] | None, multiple: int | None = None) -> "Packer":
+def find_packer(
+    model: PreTrainedModel, run: Callable[..., Tensor] | None, multiple: int | None = None
+) -> "Packer":
     """`run` gives the model's states for keyword inputs, and is None if it must not pack."""
     find = partial(Packer, model.config.get_text_config(), model.device, multiple, run)
     if runs_in_half(model):
@@ -146,7 +149,11 @@ class Packer:
     """Finds out by trial what a model allows, and arranges its batches so."""
 
     def __init__(
-        self, config: Any, device: torch.device, multiple: int | None, run: Callable[..., Tensor] | None
+        self,
+        config: PretrainedConfig,
+        device: torch.device,
+        multiple: int | None,
+        run: Callable[..., Tensor] | None,
     ) -> None:
         self._device, self._multiple = device, multiple or 1
         self._longest_line = getattr(config, "max_position_embeddings", None) or np.inf

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.tokens.vocabulary import Vocabulary
 
@@ -17,7 +17,7 @@ class Profile(NamedTuple):
     """The most positions that it can read. Rotary embeddings have no hard limit."""
 
     @classmethod
-    def of(cls, model: Any) -> "Profile":
+    def of(cls, model: PreTrainedModel) -> "Profile":
         config, ids = model.config.get_text_config(), model.generation_config.eos_token_id
         head = model.get_output_embeddings()
         # With `ensure_weight_tying`, peft's copy of the head has its two sizes the wrong way round.
@@ -29,7 +29,9 @@ class Profile(NamedTuple):
         )
 
     @classmethod
-    def without_weights(cls, name: str, tokenizer: Any, options: dict[str, Any]) -> "Profile":
+    def without_weights(
+        cls, name: str, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any]
+    ) -> "Profile":
         """From the configuration files beside a tokenizer, as far as it has them."""
         width, positions = len(tokenizer), None
         with suppress(OSError, ValueError, AttributeError):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import (
     ADAPTER_SAFE_WEIGHTS_NAME,
@@ -43,7 +43,7 @@ class _AsPublished(GenerationConfig):
         super().validate(False, *args, **kwargs)
 
 
-def write_student(model: Any, vocabulary: Vocabulary, folder: Path) -> None:
+def write_student(model: PreTrainedModel, vocabulary: Vocabulary, folder: Path) -> None:
     """Writes a model or its adapter into `folder`, with the template and the stop tokens of `vocabulary`."""
     adapter = getattr(model, "active_peft_config", None)
     if adapter is not None:
@@ -55,7 +55,7 @@ def write_student(model: Any, vocabulary: Vocabulary, folder: Path) -> None:
         complete_adapter(model, vocabulary.tokenizer, folder)
 
 
-def save_without_weights(model: Any, vocabulary: Vocabulary, folder: Path) -> None:
+def save_without_weights(model: PreTrainedModel, vocabulary: Vocabulary, folder: Path) -> None:
     """Writes the small files of a student, and raises where its weights could not be written either."""
     base = base_of(model)
     with ready_to_serve(model, vocabulary):
@@ -73,7 +73,7 @@ def save_without_weights(model: Any, vocabulary: Vocabulary, folder: Path) -> No
 
 
 @contextmanager
-def ready_to_serve(model: Any, vocabulary: Vocabulary) -> Iterator[None]:
+def ready_to_serve(model: PreTrainedModel, vocabulary: Vocabulary) -> Iterator[None]:
     """Gives the model and its tokenizer the settings to be saved with, and afterwards their own again."""
     tokenizer, base = vocabulary.tokenizer, model.get_base_model() if hasattr(model, "peft_config") else model
     template = plain_template(tokenizer, PLAIN_TEMPLATE if vocabulary.conversational else RAW_TEMPLATE)
@@ -107,7 +107,7 @@ def ready_to_serve(model: Any, vocabulary: Vocabulary) -> Iterator[None]:
             setattr(*change)
 
 
-def save_processor(model: Any, vocabulary: Vocabulary, folder: str | os.PathLike[str]) -> None:
+def save_processor(model: PreTrainedModel, vocabulary: Vocabulary, folder: str | os.PathLike[str]) -> None:
     """A model with a vision tower is not served without one, even if it was trained on text alone."""
     if vocabulary.processor is not None:
         vocabulary.processor.save_pretrained(folder)
@@ -123,7 +123,7 @@ def copy_processor(name: str, options: dict[str, Any], folder: Path) -> None:
             shutil.copyfile(path, folder / file)
 
 
-def complete_adapter(model: Any, tokenizer: Any, folder: Path) -> None:
+def complete_adapter(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """`pipeline` takes an adapter's tokenizer from its base, unless the adapter's folder has that too."""
     config = getattr(model, "active_peft_config", None)
     if config is None:
@@ -154,7 +154,7 @@ def complete_adapter(model: Any, tokenizer: Any, folder: Path) -> None:
         )
 
 
-def _serves_alike(base: Path, model: Any, tokenizer: Any) -> bool:
+def _serves_alike(base: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether the folder `base` has a pad token, and the template and the stop tokens of the student."""
     try:
         theirs = load_tokenizer(base, trust_remote_code=False)

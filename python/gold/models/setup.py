@@ -6,11 +6,11 @@ import os
 import random
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.models.loading import base_of, embedding_rows, hub_options, import_peft, is_name, sharing_copy
 from gold.models.origin import identify_base, origin_of, set_origin
@@ -21,6 +21,10 @@ from gold.models.vision import freeze_vision_tower
 from gold.options.models import ModelOptions
 from gold.tokens.adapters import without_adapter
 from gold.tokens.vocabulary import load_tokenizer
+from gold.types import ModelSource
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 # Whether a tokenizer is the one that a model's embeddings were trained with.
 
@@ -36,7 +40,9 @@ _ENTROPY_OF_A_TRAINED_MODEL = 0.4
 _LOSS_OF_A_READER = 0.9
 
 
-def check_against_own(tokenizer: Any, name: str, options: dict[str, Any], role: str, option: str) -> None:
+def check_against_own(
+    tokenizer: PreTrainedTokenizerBase, name: str, options: dict[str, Any], role: str, option: str
+) -> None:
     """Refuses a `tokenizer` whose ids mean something else in the one that is saved with the model `name`.
 
     It may have more tokens, and other special ones, as a chat model's has beside its base's.
@@ -64,7 +70,7 @@ def check_against_own(tokenizer: Any, name: str, options: dict[str, Any], role: 
         )
 
 
-def check_nameless_teacher(teacher: Any, tokenizer: Any) -> None:
+def check_nameless_teacher(teacher: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Refuses the student's `tokenizer` for a teacher that has learnt some language but cannot read it."""
     can_run = not is_sharded(teacher) and hasattr(tokenizer, "backend_tokenizer")
     can_read = _can_read(teacher, tokenizer) if can_run else None
@@ -82,7 +88,7 @@ def check_nameless_teacher(teacher: Any, tokenizer: Any) -> None:
 
 
 @torch.no_grad()
-def _can_read(model: Any, tokenizer: Any) -> bool | None:
+def _can_read(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> bool | None:
     """Whether the order of a text's tokens helps the model. None if it is too little trained to tell."""
     ids = tokenizer(_PLAIN_TEXT)["input_ids"]
     ids = ids[: getattr(model.config.get_text_config(), "max_position_embeddings", len(ids))]
@@ -112,11 +118,13 @@ def _can_read(model: Any, tokenizer: Any) -> bool | None:
 # Finds the tokenizers that the options ask for, and makes the student trainable.
 
 
-def _name_of(model: Any) -> str:
+def _name_of(model: ModelSource) -> str:
     return os.fspath(model) if is_name(model) else model.config.name_or_path
 
 
-def choose_teacher(student: Any, teacher: Any, args: ModelOptions, has_store: bool) -> Any:
+def choose_teacher(
+    student: ModelSource, teacher: ModelSource | None, args: ModelOptions, has_store: bool
+) -> Any:
     """The teacher as an object or a name, or None for a server's, a store's or a copy of the student."""
     if student is None:
         raise ValueError("GOLDTrainer needs a student: pass a model or its name as `model`")
@@ -141,7 +149,7 @@ def choose_teacher(student: Any, teacher: Any, args: ModelOptions, has_store: bo
     return None if teacher is student and not is_name(student) else teacher
 
 
-def student_tokenizer(student: Any, given: Any, args: ModelOptions) -> Any:
+def student_tokenizer(student: ModelSource, given: object, args: ModelOptions) -> PreTrainedTokenizerBase:
     """The tokenizer with the options' changes. It is a copy of one that the user has `given`."""
     own, hub = _name_of(student), hub_options(args.student_options)
     if given is None and not own:
@@ -174,7 +182,12 @@ def _read_template(source: str) -> str:
     return template
 
 
-def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: ModelOptions) -> Any:
+def teacher_tokenizer(
+    student: ModelSource,
+    teacher: ModelSource | None,
+    student_tokenizer: PreTrainedTokenizerBase,
+    args: ModelOptions,
+) -> Any:
     if teacher is None:
         return student_tokenizer
     own = str(args.teacher_model_name_or_path or _name_of(teacher))
@@ -195,7 +208,7 @@ def teacher_tokenizer(student: Any, teacher: Any, student_tokenizer: Any, args: 
     return student_tokenizer
 
 
-def frozen_dtype(device: torch.device, model: Any, options: dict[str, Any]) -> torch.dtype | str:
+def frozen_dtype(device: torch.device, model: ModelSource, options: dict[str, Any]) -> torch.dtype | str:
     """The dtype to load the named `model` in, if it is only read and there is no mixed precision."""
     # Most CPUs have no fast half-precision products.
     if device.type == "cpu":
@@ -217,7 +230,9 @@ def student_options(args: ModelOptions) -> dict[str, Any]:
     return {"dtype": torch.float32, **args.student_options}
 
 
-def make_trainable(student: Any, peft_config: Any, args: ModelOptions, use_vision: bool) -> Any:
+def make_trainable(
+    student: PreTrainedModel, peft_config: "PeftConfig | None", args: ModelOptions, use_vision: bool
+) -> Any:
     """The student as it is trained: with its adapter, and with what learns in float32."""
     if peft_config is not None or hasattr(student, "active_peft_config"):
         # Before a new adapter, since some kinds rewrite their base as they start.

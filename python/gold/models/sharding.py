@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import torch
+from accelerate import Accelerator
 from accelerate.utils import patch_environment
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from gold.models.collectives import on_all_processes
 from gold.options.models import ModelOptions
@@ -29,7 +31,7 @@ def asked_sharding(args: ModelOptions) -> list[str]:
     return [name for name, is_asked in asked.items() if is_asked]
 
 
-def check_setup(accelerator: Any, args: ModelOptions) -> None:
+def check_setup(accelerator: Accelerator, args: ModelOptions) -> None:
     kind, state = accelerator.distributed_type.value, accelerator.state
     for name in asked_sharding(args):
         if name != kind:
@@ -220,7 +222,7 @@ def loading(args: ModelOptions) -> Iterator[None]:
         yield
 
 
-def place_teacher(teacher: Any, args: ModelOptions) -> None:
+def place_teacher(teacher: PreTrainedModel, args: ModelOptions) -> None:
     is_placed = getattr(teacher, "hf_device_map", None) or getattr(teacher, "is_quantized", False)
     if any(map(is_partitioned, teacher.parameters())):
         if args.shard_teacher is False:
@@ -234,7 +236,7 @@ def place_teacher(teacher: Any, args: ModelOptions) -> None:
         teacher.to(args.device)
 
 
-def _start_zero(teacher: Any) -> None:
+def _start_zero(teacher: PreTrainedModel) -> None:
     """The engine hooks into the teacher's modules, which then gather their own weights."""
     import deepspeed
 
@@ -249,7 +251,7 @@ def _start_zero(teacher: Any) -> None:
     ]
 
 
-def _fully_shard(teacher: Any, device: torch.device) -> None:
+def _fully_shard(teacher: PreTrainedModel, device: torch.device) -> None:
     """The head stays whole, since the loss reads it chunk by chunk."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method

@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from gold.models.loading import base_of, hub_options, is_name
 from gold.tokens.adapters import find_file, without_adapter
 from gold.tokens.vision import is_processor, load_processor
+from gold.types import ModelSource
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def can_read_images(model: Any, options: dict[str, Any]) -> bool:
+def can_read_images(model: ModelSource, options: dict[str, Any]) -> bool:
     """Whether a model, or the one of that name, is of a kind that has a vision tower."""
     if is_name(model):
         base, base_options = without_adapter(os.fspath(model), hub_options(options))
@@ -26,7 +27,13 @@ def can_read_images(model: Any, options: dict[str, Any]) -> bool:
     return kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
-def find_processor(model: Any, given: Any, tokenizer: Any, options: dict[str, Any], keywords: Any) -> Any:
+def find_processor(
+    model: ModelSource,
+    given: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    options: dict[str, Any],
+    keywords: Any,
+) -> Any:
     """For a model or its name, unless it reads only text. `given` may be a processor or its name."""
     hub, name = hub_options(options), os.fspath(model) if is_name(model) else model.config.name_or_path
     if not can_read_images(model, options):
@@ -49,17 +56,18 @@ def find_processor(model: Any, given: Any, tokenizer: Any, options: dict[str, An
     return processor
 
 
-def _refuse_unknown(processor: Any, keywords: Mapping[str, Any]) -> None:
+def _refuse_unknown(processor: ProcessorMixin, keywords: Mapping[str, Any]) -> None:
     """transformers passes over them in silence."""
     images = processor.image_processor
     known = {*vars(processor), *vars(images), *images.valid_kwargs.__annotations__, "use_fast", "backend"}
-    given = sorted(keywords.keys() - known)
-    if given:
+    unknown = sorted(keywords.keys() - known)
+    if unknown:
+        name = unknown[0]
         hint = "".join(f". Did you mean {close}?" for close in get_close_matches(name, known, 1))
         raise ValueError(f"{type(processor).__name__} has no argument {name!r} for images{hint}")
 
 
-def image_token_ids(model: Any) -> list[int]:
+def image_token_ids(model: PreTrainedModel) -> list[int]:
     """A sample that held one would be taken to have an image there."""
     ids = (
         getattr(model.config, name, None)
@@ -68,7 +76,7 @@ def image_token_ids(model: Any) -> list[int]:
     return [id for id in ids if isinstance(id, int)]
 
 
-def freeze_vision_tower(model: Any) -> None:
+def freeze_vision_tower(model: PreTrainedModel) -> None:
     """With any adapter in it."""
     base = base_of(model)
     tower = base.get_encoder(modality="image")

@@ -31,7 +31,7 @@ def _origin(url: str) -> tuple[str, str]:
     return parts.scheme, parts.netloc.removesuffix(":443" if parts.scheme == "https" else ":80")
 
 
-def without_credentials(value: Any) -> Any:
+def without_credentials(value: object) -> Any:
     """A copy of nested settings, with None for each secret."""
     if isinstance(value, Mapping):
         return {

@@ -90,7 +90,7 @@ class PromptRules(NamedTuple):
     judged_column: str | None = None
     """The column of right answers, if the user names one. A false there does not mark a row as bad."""
 
-    def is_in_template(self, prompt: Any) -> bool:
+    def is_in_template(self, prompt: object) -> bool:
         """Whether `prompt` is text that is already written in a chat template."""
         if not (self.is_chat and isinstance(prompt, str)):
             return False

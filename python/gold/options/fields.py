@@ -6,9 +6,6 @@ from dataclasses import MISSING, field, fields
 from numbers import Real
 from typing import Any
 
-# The options that gold chooses when they are left unset, and what TRL has for them.
-
-
 UNSET_LENGTH = -1
 """An unset `max_length`. None is taken: it means no limit."""
 
@@ -41,7 +38,7 @@ TRL_DEFAULTS: dict[str, Any] = {
 }
 
 
-def is_unset(options: Any, name: str) -> bool:
+def is_unset(options: object, name: str) -> bool:
     """Whether the user has left the option `name` for gold to choose."""
     value = getattr(options, name)
     return value == UNSET_LENGTH if name == "max_length" else value is None
@@ -50,7 +47,7 @@ def is_unset(options: Any, name: str) -> bool:
 # Declaring and checking options.
 
 
-def option(default: Any, help: str) -> Any:
+def option(default: object, help: str) -> Any:
     """A dataclass field that is also a command-line flag."""
     return field(default=default, metadata={"help": help})
 
@@ -65,7 +62,7 @@ def chosen(help: str) -> Any:
     return option(None, help)
 
 
-def refused_option(default: Any) -> Any:
+def refused_option(default: object) -> Any:
     return option(default, "Not supported: setting it is an error that says why.")
 
 
@@ -75,36 +72,36 @@ def changed(options: Any, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(options, name) != defaults[name]]
 
 
-def refuse_without(options: Any, needed: str, names: Iterable[str]) -> None:
+def refuse_without(options: object, needed: str, names: Iterable[str]) -> None:
     dependent = changed(options, names)
     if dependent:
         raise ValueError(f"{dependent[0]} needs {needed}")
 
 
-def require_one_of(options: Any, name: str, *choices: Any) -> None:
+def require_one_of(options: object, name: str, *choices: Any) -> None:
     if getattr(options, name) not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, got {getattr(options, name)!r}")
 
 
-def require_at_least(options: Any, least: int, *names: str) -> None:
+def require_at_least(options: object, least: int, *names: str) -> None:
     for name, value in _numbers(options, names):
         if value < least:
             raise ValueError(f"{name} must be at least {least}, got {value!r}")
 
 
-def require_positive(options: Any, *names: str) -> None:
+def require_positive(options: object, *names: str) -> None:
     for name, value in _numbers(options, names):
         if value <= 0:
             raise ValueError(f"{name} must be above 0, got {value!r}")
 
 
-def require_share(options: Any, *names: str) -> None:
+def require_share(options: object, *names: str) -> None:
     for name, value in _numbers(options, names):
         if not 0 <= value <= 1:
             raise ValueError(f"{name} must be between 0 and 1, got {value!r}")
 
 
-def _numbers(options: Any, names: Iterable[str]) -> Iterable[tuple[str, Any]]:
+def _numbers(options: object, names: Iterable[str]) -> Iterable[tuple[str, Any]]:
     """The values that are set, each checked to be a finite number."""
     for name in names:
         value = getattr(options, name)

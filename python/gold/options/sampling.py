@@ -7,8 +7,6 @@ from numbers import Real
 
 from gold.options.fields import chosen, option, require_at_least, require_positive, require_share, switch
 
-# The options that say who writes completions, and how.
-
 
 @dataclass(kw_only=True)
 class SamplingOptions:

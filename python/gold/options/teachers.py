@@ -68,7 +68,7 @@ _SWITCHES = (
 )
 
 
-def by_id(value: Any, name: str) -> dict[str, Any] | None:
+def by_id(value: object, name: str) -> dict[str, Any] | None:
     """A mapping, which a command line gives as JSON. None for any other value."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         try:
@@ -95,7 +95,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def own_options(entry: Any) -> dict[str, Any]:
+def own_options(entry: object) -> dict[str, Any]:
     """What one teacher's entry sets: it is a name, a server's URL, or options."""
     if isinstance(entry, str) and entry.strip():
         return {"teacher_model_server_url" if "://" in entry else NAME: entry}

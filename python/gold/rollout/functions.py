@@ -94,7 +94,7 @@ def as_functions(given: Any, kind: str) -> list[Function]:
     return found
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     if isinstance(function, partial):
         return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__)
@@ -106,7 +106,7 @@ def unused_name(name: str, taken: Collection[str]) -> str:
     return name if name not in taken else next(each for each in numbered if each not in taken)
 
 
-def own_copy(value: Any) -> Any:
+def own_copy(value: object) -> Any:
     """A copy of a row or a cell for a function to change as it likes. What cannot be copied is shared."""
     if isinstance(value, str | int | float):
         return value

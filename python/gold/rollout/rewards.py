@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import TrainerState
 
 from gold.data.example import Example
 from gold.data.samples import sampled_messages
@@ -66,7 +67,7 @@ class Rewards:
         return any(self._weights)
 
     def __call__(
-        self, examples: Sequence[Example], place: Callable[[int], str], state: Any = None
+        self, examples: Sequence[Example], place: Callable[[int], str], state: TrainerState | None = None
     ) -> Rewarded:
         """`place` names the row of an example."""
         metrics: list[tuple[str, float]] = []
@@ -87,7 +88,7 @@ class Rewards:
 
 
 def _of_environment(name: str) -> Function:
-    def reward(environments: list[Any], **_: Any) -> list[Any]:
+    def reward(environments: list[Any], **_: object) -> list[Any]:
         return [call(each.get_reward) if type(each).__name__ == name else None for each in environments]
 
     reward.__name__ = name
@@ -149,7 +150,7 @@ def _results(
     return results
 
 
-def _number(result: Any, name: str, place: Callable[[int], str], row: int) -> float:
+def _number(result: object, name: str, place: Callable[[int], str], row: int) -> float:
     if result is None:
         return math.nan
     if not (hasattr(result, "__float__") and getattr(result, "ndim", 0) == 0 and math.isfinite(result)):

@@ -20,9 +20,6 @@ from gold.models.collectives import on_any_process
 from gold.options.sampling import SamplingOptions
 from gold.options.teachers import teacher_name
 
-# The one way from examples to finished examples, for training, evaluation and reports alike.
-
-
 Pending = Callable[[], list[Example]]
 """Waits for a generator, and returns the examples with what it wrote."""
 

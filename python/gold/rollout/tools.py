@@ -135,7 +135,7 @@ def _as_text(function: Function, arguments: dict[str, Any]) -> tuple[bool, str]:
     return has_raised, text.replace(IMAGE, "\ufffd").encode(errors="replace").decode()
 
 
-def _written(result: Any) -> str:
+def _written(result: object) -> str:
     if isinstance(result, Iterator):
         result = list(result)
     if isinstance(result, dict | list):
@@ -145,7 +145,7 @@ def _written(result: Any) -> str:
     return _as_json(result) if is_pil_image(result) else str(result)
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> Any:
     if is_pil_image(value):
         warnings.warn(
             "a tool returned an image, but results are text, so the call counts as raised", stacklevel=1
@@ -237,11 +237,11 @@ class Toolbox:
             for environment in filter(_can_close, environments):
                 _close(environment)
 
-    def _close_in_time(self, environment: Any) -> None:
+    def _close_in_time(self, environment: object) -> None:
         """Closing may wait for the call that hangs, so it is left behind after the same time."""
         futures.wait([in_background(partial(_close, environment))], self.timeout)
 
-    def _functions(self, environment: Any) -> dict[str, Function]:
+    def _functions(self, environment: object) -> dict[str, Function]:
         # Found on the class, so that no property is run. An attribute may be another object's method.
         members = inspect.getmembers(
             type(environment), lambda each: callable(each) and not inspect.isclass(each)
@@ -286,11 +286,11 @@ def _reset(environment: Any, row: Mapping[str, Any]) -> str:
     return observation or ""
 
 
-def _is_text_part(part: Any) -> bool:
+def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def _can_close(environment: Any) -> bool:
+def _can_close(environment: object) -> bool:
     """Whether it has a `close()`. One that takes arguments, as `close(door)` does, is a tool."""
     close = getattr(environment, "close", None)
     return callable(close) and not inspect.signature(close).parameters

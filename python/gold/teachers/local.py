@@ -1,12 +1,14 @@
 """A teacher that is a model in this process."""
 
 import copy
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from gold.generation.base import Generator
 from gold.generation.local import ModelGenerator
@@ -21,6 +23,7 @@ from gold.models.setup import frozen_dtype, student_options
 from gold.models.sharding import is_sharded, loading, only_first_process_loads, place_teacher
 from gold.options.models import ModelOptions
 from gold.teachers.base import Request
+from gold.types import ModelSource
 
 
 @dataclass
@@ -33,7 +36,13 @@ class LocalTeacher:
 
     @classmethod
     def load(
-        cls, source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool, use_vision: bool
+        cls,
+        source: ModelSource | None,
+        student: PreTrainedModel,
+        student_name: str | os.PathLike[str] | None,
+        args: ModelOptions,
+        weights: bool,
+        use_vision: bool,
     ) -> "LocalTeacher":
         """`source` is a model, a name, or None for a copy of `student`, which may have a name."""
         model, identity = load_unplaced(source, student, student_name, args, weights, use_vision)
@@ -65,7 +74,12 @@ class LocalTeacher:
 
 
 def load_unplaced(
-    source: Any, student: Any, student_name: Any, args: ModelOptions, weights: bool, use_vision: bool
+    source: ModelSource | None,
+    student: PreTrainedModel,
+    student_name: str | os.PathLike[str] | None,
+    args: ModelOptions,
+    weights: bool,
+    use_vision: bool,
 ) -> tuple[Any, dict[str, Any]]:
     """The model as it was saved, and its identity. An object is copied, so the user's stays as it is."""
     options = {

@@ -4,15 +4,17 @@ A teacher is first chosen from the options, then found, which loads its tokenize
 loaded only after the rows have been checked.
 """
 
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accelerate.utils import gather_object
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.config import GOLDConfig
 from gold.data.example import Example
@@ -36,7 +38,11 @@ from gold.teachers.self_teaching import AveragedTeacher, SelfTeacher, leaves_bas
 from gold.teachers.served import ServedTeacher
 from gold.teachers.stored import StoredTeacher, check_example
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
+from gold.types import ModelSource
 from gold.vllm.client import TeacherClient
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 _OF_A_MODEL = (*CONTEXT_OPTIONS, "teacher_model_init_kwargs", "teacher_processor_kwargs", "shard_teacher")
 """The options that only a teacher which runs can use."""
@@ -64,7 +70,7 @@ class TeacherSpec:
 
 
 def choose_teachers(
-    student: Any, given: Any, args: GOLDConfig, store: TeacherInfo | None
+    student: ModelSource, given: object, args: GOLDConfig, store: TeacherInfo | None
 ) -> list[TeacherSpec]:
     """`given` is the trainer's `teacher_model`, and `store` the teacher that wrote the data, if one did."""
     if isinstance(given, list | tuple):
@@ -86,7 +92,9 @@ def named_stores(args: GOLDConfig) -> dict[str, Path]:
     return {id: folder for id, folder in folders.items() if read_manifest(folder)}
 
 
-def _choose_unnamed(student: Any, given: Any, args: GOLDConfig, store: TeacherInfo | None) -> TeacherSpec:
+def _choose_unnamed(
+    student: ModelSource, given: object, args: GOLDConfig, store: TeacherInfo | None
+) -> TeacherSpec:
     refuse_without(args, "several teachers", ["teacher_weights"])
     name = given if given is not None else args.teacher_model_name_or_path
     if is_name(name) and read_manifest(Path(str(name)).expanduser()):
@@ -98,7 +106,7 @@ def _choose_unnamed(student: Any, given: Any, args: GOLDConfig, store: TeacherIn
     return _spec(student, None, args, given, None if args.teacher_model_kind else store)
 
 
-def _choose_named(student: Any, models: dict[str, Any], args: GOLDConfig) -> list[TeacherSpec]:
+def _choose_named(student: ModelSource, models: dict[str, Any], args: GOLDConfig) -> list[TeacherSpec]:
     entries = dict(args.teacher_entries or {})
     for id, model in models.items():
         entries.setdefault(id, model if isinstance(model, str | Mapping) else {})
@@ -121,7 +129,7 @@ def _choose_named(student: Any, models: dict[str, Any], args: GOLDConfig) -> lis
 
 
 def _spec(
-    student: Any, id: str | None, args: GOLDConfig, model: Any, store: TeacherInfo | None
+    student: ModelSource, id: str | None, args: GOLDConfig, model: Any, store: TeacherInfo | None
 ) -> TeacherSpec:
     source = setup.choose_teacher(student, model, args, store is not None)
     if args.teacher_model_kind and source is not None:
@@ -142,7 +150,9 @@ def _open_store(folder: Path, args: GOLDConfig, entry: Mapping[str, Any]) -> Tea
     return TeacherInfo(**(read_manifest(folder) or {})["teacher"])
 
 
-def find_teacher(spec: TeacherSpec, student: Any, student_tokenizer: Any) -> TeacherSpec:
+def find_teacher(
+    spec: TeacherSpec, student: ModelSource, student_tokenizer: PreTrainedTokenizerBase
+) -> TeacherSpec:
     """Returns `spec` with its tokenizer, and with a connection in place of a server's name."""
     args, source, store = spec.args, spec.source, spec.store
     if args.teacher_model_server_url:
@@ -182,7 +192,11 @@ def _connect(name: Any, args: GOLDConfig) -> ServedTeacher:
         )
     client = TeacherClient(args.teacher_server_root, args.teacher_server_timeout)
     return ServedTeacher(
-        client, name and str(name), args.teacher_tokenizer_name_or_path, options, args.teacher_top_k
+        client,
+        None if name is None else str(name),
+        args.teacher_tokenizer_name_or_path,
+        options,
+        args.teacher_top_k,
     )
 
 
@@ -200,7 +214,11 @@ def _stored_tokenizer(store: TeacherInfo, args: GOLDConfig) -> Any:
 
 
 def load_teacher(
-    spec: TeacherSpec, student: Any, student_name: Any, weights: bool, use_vision: bool
+    spec: TeacherSpec,
+    student: PreTrainedModel,
+    student_name: str | os.PathLike[str] | None,
+    weights: bool,
+    use_vision: bool,
 ) -> Teacher:
     """Loads a teacher that does not follow the student. Without `weights`, it will not be asked to score."""
     live, store = spec.source, spec.store
@@ -214,7 +232,7 @@ def load_teacher(
     return StoredTeacher(store, profile, live)
 
 
-def replace_model(teacher: Teacher, model: Any, vocabulary: Vocabulary) -> None:
+def replace_model(teacher: Teacher, model: PreTrainedModel, vocabulary: Vocabulary) -> None:
     """Has `model` score and write in the place of the teacher's own. It must read the same `vocabulary`."""
     local = teacher.live if isinstance(teacher, StoredTeacher) else teacher
     if not isinstance(local, LocalTeacher):
@@ -235,7 +253,12 @@ def replace_model(teacher: Teacher, model: Any, vocabulary: Vocabulary) -> None:
 
 
 def begin_self_teacher(
-    student: Any, student_name: Any, peft_config: Any, args: ModelOptions, weights: bool, use_vision: bool
+    student: PreTrainedModel,
+    student_name: str | os.PathLike[str] | None,
+    peft_config: "PeftConfig | None",
+    args: ModelOptions,
+    weights: bool,
+    use_vision: bool,
 ) -> Callable[[Any], Teacher]:
     """Begins a teacher from `student` as it is loaded. The result finishes it, from the trainable student."""
     kind = args.teacher_model_kind
@@ -256,7 +279,13 @@ def begin_self_teacher(
 class Teachers:
     """A run's teachers, one or several, from when they are found until they are loaded."""
 
-    def __init__(self, specs: Sequence[TeacherSpec], student: Any, tokenizer: Any, args: GOLDConfig) -> None:
+    def __init__(
+        self,
+        specs: Sequence[TeacherSpec],
+        student: ModelSource,
+        tokenizer: PreTrainedTokenizerBase,
+        args: GOLDConfig,
+    ) -> None:
         """Finds each of `specs`. `student` is a name or a model, and `tokenizer` is its own."""
         self.student, self._args = student, args
         self.specs = []
@@ -285,7 +314,7 @@ class Teachers:
                 check_example(spec.store, not spec.is_bare_store, example)
 
     def load(
-        self, student: Any, peft_config: Any, weights: bool, use_vision: bool
+        self, student: PreTrainedModel, peft_config: "PeftConfig | None", weights: bool, use_vision: bool
     ) -> tuple[Any, list[Teacher]]:
         """Returns the student, ready to train, and the teachers, which may be made from it."""
         name = self.student if is_name(self.student) else None
@@ -312,7 +341,7 @@ class Teachers:
                 self._own_models.append(teacher.model)
         return student, [loaded[index] for index in range(len(self.specs))]
 
-    def share_weights_with(self, student: Any) -> None:
+    def share_weights_with(self, student: PreTrainedModel) -> None:
         """An adapter's base, once it is rounded and placed, may be a teacher's too."""
         if self.router.reads_teacher_id or self._args.teacher_model_kind:
             for model in self._own_models:

@@ -1,6 +1,7 @@
 """The student as its own teacher: as it is now, without its adapter, or as a moving average."""
 
 import copy
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,13 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from gold.generation.base import Generator
 from gold.generation.local import ModelGenerator
@@ -27,6 +29,9 @@ from gold.options.models import ModelOptions
 from gold.patches import WRAPPED_NAMES, switched_off
 from gold.teachers.base import Request
 from gold.teachers.local import LocalTeacher, load_unplaced
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 # The student as its own teacher, with no second model: as it is now, or without its adapter.
 
@@ -120,9 +125,9 @@ class AveragedTeacher(LocalTeacher):
     @classmethod
     def begin(
         cls,
-        student: Any,
-        student_name: Any,
-        peft_config: Any,
+        student: PreTrainedModel,
+        student_name: str | os.PathLike[str] | None,
+        peft_config: "PeftConfig | None",
         args: ModelOptions,
         weights: bool,
         use_vision: bool,
@@ -141,7 +146,7 @@ class AveragedTeacher(LocalTeacher):
                 warnings.simplefilter("ignore")
                 model = import_peft("peft_config").get_peft_model(model, copy.deepcopy(peft_config))
 
-        def finish(student: Any) -> "AveragedTeacher":
+        def finish(student: PreTrainedModel) -> "AveragedTeacher":
             names = tuple(name for name, weight in student.named_parameters() if weight.requires_grad)
             own = _by_name(model)
             if any(own[name].dtype != torch.float32 for name in names):
@@ -208,7 +213,7 @@ class AveragedTeacher(LocalTeacher):
             target.lerp_(value, rate)
 
 
-def _by_name(model: Any) -> dict[str, Any]:
+def _by_name(model: PreTrainedModel) -> dict[str, Any]:
     """Sharding replaces a model's parameters, and wraps its modules."""
     return {
         ".".join(part for part in name.split(".") if part not in WRAPPED_NAMES): weight

@@ -1,14 +1,19 @@
 """How a chat template writes tool calls and their arguments, and how to read them back from a sample."""
 
+from __future__ import annotations
+
 import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gold.tokens.chat import TAG, Message, after_question, common_prefix
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Reads a call's arguments where a template writes them one by one, and not as a JSON object.
 
@@ -42,7 +47,7 @@ class Delimiters(NamedTuple):
     """Whether text is written as a string literal."""
 
     @classmethod
-    def of(cls, one: str, with_number: str, two: str, with_newline: str) -> "Delimiters":
+    def of(cls, one: str, with_number: str, two: str, with_newline: str) -> Delimiters:
         """From what each probe has after its first key."""
         before_text, _, rest = one.partition(VALUES[0])
         ending = rest.partition(VALUES[1])[2]
@@ -64,7 +69,7 @@ class Delimiters(NamedTuple):
         expect(self.closing, text, at)
         return arguments, at
 
-    def _value(self, text: str, at: int, schema: Any) -> tuple[Any, int]:
+    def _value(self, text: str, at: int, schema: object) -> tuple[Any, int]:
         found = None if self.escapes else self._text().match(text, at)
         # A model may escape its quotes, though its template does not.
         if found and not (len(self.after_text) == 1 and "\\" + self.after_text in found[0]):
@@ -111,7 +116,7 @@ def _python_string(literal: str) -> str:
         raise ValueError(error) from None
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _typed(text: str, schema: object) -> Any:
     """Where text has no quotes, the schema tells. Without one, data is what is written back alike."""
     kinds = _kinds(schema)
     with suppress(ValueError):
@@ -127,7 +132,7 @@ def _typed(text: str, schema: Any) -> Any:
     return text
 
 
-def _kinds(schema: Any) -> set[str]:
+def _kinds(schema: object) -> set[str]:
     if not isinstance(schema, Mapping):
         return set()
     named = schema.get("type", [])
@@ -165,7 +170,7 @@ Tools = Sequence[Mapping[str, Any]]
 """Their schemas, as chat templates take them."""
 
 
-def tool_call(name: str, arguments: Any, number: int = 0) -> dict[str, Any]:
+def tool_call(name: str, arguments: object, number: int = 0) -> dict[str, Any]:
     # Mistral's template insists on an id of nine characters.
     return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
 
@@ -188,7 +193,7 @@ def with_arguments_as(kind: type | None, message: Message) -> Message:
     return {**message, "tool_calls": list(map(written, message["tool_calls"]))}
 
 
-def probe_arguments(tokenizer: Any) -> type | None:
+def probe_arguments(tokenizer: PreTrainedTokenizerBase) -> type | None:
     """The type in which the template takes arguments, if it writes calls."""
     kinds = dict, str
     return next(
@@ -209,7 +214,7 @@ class CallForm:
     """With `delimiters`, all that follows the name of a call that has none."""
 
     @classmethod
-    def of(cls, one: str, with_number: str, two: str, with_newline: str, bare: str) -> "CallForm":
+    def of(cls, one: str, with_number: str, two: str, with_newline: str, bare: str) -> CallForm:
         """From the texts of `PROBES`."""
         opening, _, rest = one.partition(NAME)
         between, has_second, _ = two.partition(VALUES[1])[2].partition(NAME)
@@ -312,7 +317,7 @@ PROBES = (
 )
 
 
-def checked_call(name: Any, arguments: Any, number: int) -> dict[str, Any]:
+def checked_call(name: Any, arguments: object, number: int) -> dict[str, Any]:
     """Of what a model wrote."""
     if not (isinstance(name, str) and re.fullmatch(WORD, name) and isinstance(arguments, dict)):
         raise ValueError("a call has a name, and arguments by name")

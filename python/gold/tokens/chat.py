@@ -1,12 +1,17 @@
 """Runs a model's chat template, or a plain one if it has none."""
 
+from __future__ import annotations
+
 import operator
 import re
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Message = dict[str, Any]
 
@@ -38,12 +43,12 @@ def common_prefix(left: str, right: str) -> str:
     return left[: shared_length(left, right)]
 
 
-def leading_bos_id(tokenizer: Any) -> int | None:
+def leading_bos_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     """The BOS that `tokenizer(text)` adds, if it adds one."""
     return tokenizer.bos_token_id if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else None
 
 
-def plain_template(tokenizer: Any, template: str = PLAIN_TEMPLATE) -> str:
+def plain_template(tokenizer: PreTrainedTokenizerBase, template: str = PLAIN_TEMPLATE) -> str:
     """The template for a model that has none."""
     return template.replace("{{ bos }}", "" if leading_bos_id(tokenizer) is None else "{{ bos_token }}")
 
@@ -55,7 +60,7 @@ def with_parts(message: Message) -> Message:
     return {**message, "content": parts}
 
 
-def _needs_parts(tokenizer: Any) -> bool:
+def _needs_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Some vision models' templates take no plain text as content."""
 
     def shows(*messages: Message) -> bool:
@@ -73,7 +78,7 @@ def _needs_parts(tokenizer: Any) -> bool:
     return _NEEDS_PARTS.get(template, False)
 
 
-def render(tokenizer: Any, messages: list[Message], **options: Any) -> str:
+def render(tokenizer: PreTrainedTokenizerBase, messages: list[Message], **options: Any) -> str:
     template = None if tokenizer.chat_template else plain_template(tokenizer)
     needs_parts = _needs_parts(tokenizer)
     messages = [with_parts(each) if needs_parts or IMAGE in each["content"] else each for each in messages]
@@ -86,7 +91,7 @@ def render(tokenizer: Any, messages: list[Message], **options: Any) -> str:
         ) from error
 
 
-def after_question(tokenizer: Any, *messages: Message, **options: Any) -> str:
+def after_question(tokenizer: PreTrainedTokenizerBase, *messages: Message, **options: Any) -> str:
     """What the template writes from the end of a question's text on. Nothing if it rejects `messages`."""
     try:
         return render(tokenizer, [QUESTION, *messages], **options).partition(QUESTION["content"])[2]

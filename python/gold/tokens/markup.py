@@ -1,23 +1,28 @@
 """Tokenizes a template's text, in which a special token is one unless it came from the data."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
 from gold._core import Vocabulary
 from gold.tokens.chat import IMAGE
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 # A Unicode noncharacter. Placed inside a special token's spelling, it marks that spelling as content.
 _ESCAPE = "\ufdd0"
 
 
 class Markup:
-    def __init__(self, tokenizer: Any, core: Vocabulary) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, core: Vocabulary) -> None:
         self._tokenizer, self._core = tokenizer, core
         self._special_ids = {
             token.content: id for id, token in self._tokenizer.added_tokens_decoder.items() if token.special
@@ -51,13 +56,13 @@ class Markup:
         """Without special tokens, and with what only looks like one as it was typed."""
         return _unmarked(self._special_pattern.sub("", text))
 
-    def escape(self, value: Any) -> Any:
+    def escape(self, value: object) -> Any:
         """Marks every special token's spelling in messages as text."""
         return _each_text(
             value, partial(self._special_pattern.sub, lambda tag: tag[0][0] + _ESCAPE + tag[0][1:])
         )
 
-    def unescape(self, value: Any) -> Any:
+    def unescape(self, value: object) -> Any:
         return _each_text(value, _unmarked)
 
     def encode(self, text: str) -> list[int]:
@@ -105,7 +110,7 @@ def _unmarked(text: str) -> str:
     return text.replace(_ESCAPE, "").replace(IMAGE, "\ufffd")
 
 
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+def _each_text(value: object, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {_each_text(key, change): _each_text(item, change) for key, item in value.items()}
     if isinstance(value, list):

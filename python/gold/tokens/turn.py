@@ -1,12 +1,17 @@
 """What a chat template writes around an assistant's answer and its reasoning, found by rendering one."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gold.tokens.calls import NAME, PROBES, RESULT, CallForm, probe_arguments, probe_call, with_arguments_as
 from gold.tokens.chat import ANSWER, QUESTION, TAG, after_question, render, shared_length
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # How a chat template writes the reasoning before an answer.
 
@@ -61,7 +66,7 @@ class ReasoningForm:
         return bool(prefill) and self.end_tag not in prefill
 
 
-def probe_reasoning(tokenizer: Any) -> ReasoningForm:
+def probe_reasoning(tokenizer: PreTrainedTokenizerBase) -> ReasoningForm:
     fields = dict.fromkeys(FIELDS, _THOUGHT)
     for options in ({}, {"enable_thinking": True}):
         before, _, rest = after_question(tokenizer, ANSWER | fields, **options).partition(_THOUGHT)
@@ -109,7 +114,7 @@ class Turn:
     calls: CallForm = field(default_factory=CallForm)
 
 
-def probe_turn(tokenizer: Any) -> Turn:
+def probe_turn(tokenizer: PreTrainedTokenizerBase) -> Turn:
     if not tokenizer.chat_template:
         return Turn()
     prompt = render(tokenizer, [QUESTION], add_generation_prompt=True).partition(QUESTION["content"])[2]
@@ -160,7 +165,7 @@ def probe_turn(tokenizer: Any) -> Turn:
 class _Markers:
     """The added tokens in a text."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self.ids = {
             token.content: id

@@ -1,18 +1,23 @@
 """How a model's processor writes an image among its tokens."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gold.tokens.chat import IMAGE, render
 from gold.tokens.markup import Markup
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 
 def is_processor(source: Any) -> bool:
     return hasattr(source, "image_processor") and hasattr(source, "tokenizer")
 
 
-def load_processor(name: str, tokenizer: Any, **options: Any) -> Any:
+def load_processor(name: str, tokenizer: PreTrainedTokenizerBase, **options: Any) -> Any:
     """With `tokenizer` in place of its own. None for a model that reads no images."""
     from transformers import AutoProcessor
 
@@ -27,7 +32,7 @@ def load_processor(name: str, tokenizer: Any, **options: Any) -> Any:
 
 
 class Vision:
-    def __init__(self, processor: Any, markup: Markup) -> None:
+    def __init__(self, processor: ProcessorMixin, markup: Markup) -> None:
         self.processor, self._markup = processor, markup
         written = render(processor.tokenizer, [{"role": "user", "content": IMAGE}])
         known = (str(getattr(processor, name, None)) for name in ("image_token", "boi_token"))

@@ -1,10 +1,12 @@
 """One model's tokenizer, with the bytes of its tokens and the ids that stop it."""
 
+from __future__ import annotations
+
 import copy
 import os
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gold import _core
 from gold.tokens.adapters import tokenizer_home
@@ -12,6 +14,9 @@ from gold.tokens.chat import RAW_MARK
 from gold.tokens.markup import Markup
 from gold.tokens.turn import probe_turn
 from gold.tokens.vision import Vision, is_processor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def load_tokenizer(source: Any, **options: Any) -> Any:
@@ -44,7 +49,12 @@ class Vocabulary:
     """What gold knows about one side's tokens. `role` is "student" or "teacher"."""
 
     def __init__(
-        self, role: str, tokenizer: Any, stop_ids: Iterable[int], head_width: int | None, conversational: bool
+        self,
+        role: str,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_ids: Iterable[int],
+        head_width: int | None,
+        conversational: bool,
     ) -> None:
         self.role, self.conversational = role, conversational
         self.processor = tokenizer if is_processor(tokenizer) else None

@@ -5,6 +5,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from gold.config import GOLDConfig
 from gold.data.scan import Scan
 from gold.data.stored import TeacherInfo
@@ -24,7 +26,7 @@ _LEAST_RATE, _LEAST_ADAPTER_RATE = 1e-6, 1e-5
 
 
 def advise_on_run(
-    specs: Sequence[TeacherSpec], pairings: Sequence[Pairing], student: Any, data: Scan | None
+    specs: Sequence[TeacherSpec], pairings: Sequence[Pairing], student: PreTrainedModel, data: Scan | None
 ) -> list[str]:
     """What holds for only some of several teachers names them."""
     about: dict[str, list[str | None]] = {}
@@ -63,7 +65,7 @@ def advise_on_tools(pairings: Sequence[Pairing], toolbox: Toolbox) -> list[str]:
     ]
 
 
-def _advise(args: GOLDConfig, criterion: Criterion, student: Any, data: Scan) -> list[str]:
+def _advise(args: GOLDConfig, criterion: Criterion, student: PreTrainedModel, data: Scan) -> list[str]:
     advice = []
     has_adapter = hasattr(student, "peft_config")
     if args.learning_rate < (_LEAST_ADAPTER_RATE if has_adapter else _LEAST_RATE):

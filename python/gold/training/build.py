@@ -4,10 +4,10 @@ import copy
 import warnings
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import IterableDataset
-from transformers import GenerationConfig, set_seed
+from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, GOLDCollator
@@ -63,6 +63,10 @@ from gold.training.preflight import (
     why_nothing_is_learnt,
 )
 from gold.training.processors import find_processors, refuse_image_options, refuse_unread_images
+from gold.types import ModelSource, RowSource
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 
 class Recorded(NamedTuple):
@@ -132,13 +136,13 @@ class Builder:
     def __init__(
         self,
         args: GOLDConfig,
-        student: Any,
+        student: ModelSource,
         teacher: Any,
-        train_dataset: Any,
+        train_dataset: RowSource | None,
         eval_dataset: Any,
         *,
         tokenizer: Any = None,
-        peft_config: Any = None,
+        peft_config: "PeftConfig | None" = None,
         own_collator: GOLDCollator | None = None,
         optimizer: Any = None,
         weights: bool = True,
@@ -248,7 +252,7 @@ class Builder:
             nothing_to_learn=nothing_to_learn,
         )
 
-    def suited_rate(self, model: Any) -> float:
+    def suited_rate(self, model: PreTrainedModel) -> float:
         """The learning rate that gold would choose for `model`, the loaded student."""
         return rate.suited_rate(self._as_student(model))[0]
 
@@ -354,13 +358,15 @@ class Builder:
         self._loaded = self._teachers.load(model, peft_config, self._weights, use_vision)
         return self._loaded
 
-    def _as_student(self, model: Any) -> rate.Student:
+    def _as_student(self, model: PreTrainedModel) -> rate.Student:
         config = self._peft_config or getattr(model, "active_peft_config", None)
         return rate.Student(
             self._student, model, self.args.student_options, config, self._teachers.is_self_teaching
         )
 
-    def _choose_lengths(self, choices: Choices, data: _Data, model: Any, pairings: list[Pairing]) -> Longest:
+    def _choose_lengths(
+        self, choices: Choices, data: _Data, model: PreTrainedModel, pairings: list[Pairing]
+    ) -> Longest:
         args, teachers = self.args, [pairing.teacher for pairing in pairings]
         uncut = {"max_length": MOST_TOKENS, "max_completion_length": 1}
         tokenizer = self._tokenizer_of(self._collators_with(uncut, model, pairings))
@@ -405,7 +411,9 @@ class Builder:
                 options.uld_distillation_weight *= self.args.teachers_share
             return Pairing(Criterion(aligner, options), teacher, spec.id)
 
-    def _make_collators(self, data: _Data, model: Any, pairings: list[Pairing]) -> list[GOLDCollator]:
+    def _make_collators(
+        self, data: _Data, model: PreTrainedModel, pairings: list[Pairing]
+    ) -> list[GOLDCollator]:
         args, training = self.args, data.training
         profiles = [Profile.of(model), *(pairing.teacher.profile for pairing in pairings)]
         reserved = args.max_completion_length if args.can_sample else 0
@@ -420,7 +428,7 @@ class Builder:
         return collators
 
     def _collators_with(
-        self, changes: dict[str, Any], model: Any, pairings: list[Pairing]
+        self, changes: dict[str, Any], model: PreTrainedModel, pairings: list[Pairing]
     ) -> list[GOLDCollator]:
         """Returns a collator for each teacher, with that teacher's options and the `changes`."""
         specs, collators = self._teachers.specs, []
@@ -514,7 +522,7 @@ def by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
     return {name: rows for name, rows in named.items() if rows is not None}
 
 
-def _indexable(dataset: Any) -> Any:
+def _indexable(dataset: RowSource) -> Any:
     """Of a stream, the rows that are scanned."""
     rows = typed_rows(dataset)
     return list(islice(rows, STREAM_PREVIEW)) if isinstance(rows, IterableDataset) else rows
@@ -543,12 +551,12 @@ def _join_run(given: GOLDCollator, own: GOLDCollator, args: GOLDConfig) -> None:
 
 
 def _sampling_configs(
-    pairings: list[Pairing], student: Any, args: GOLDConfig, use_vision: bool
+    pairings: list[Pairing], student: PreTrainedModel, args: GOLDConfig, use_vision: bool
 ) -> dict[int | None, GenerationConfig]:
     """Returns each model's settings for sampling. None of them may draw an id that its reader lacks."""
     options = {"temperature": float(args.temperature), "top_p": args.top_p, "top_k": args.top_k}
 
-    def unreadable(writer: Profile, reader: Profile, model: Any) -> set[int]:
+    def unreadable(writer: Profile, reader: Profile, model: PreTrainedModel) -> set[int]:
         for_images = image_token_ids(model) if use_vision and model is not None else ()
         return {*range(reader.head_width, writer.head_width), *for_images}
 
@@ -568,7 +576,7 @@ def _sampling_configs(
     return configs | {None: config(pairings[0].criterion.aligner.student, not_for_student)}
 
 
-def find_store(rows: Any, name: str) -> TeacherInfo | None:
+def find_store(rows: RowSource, name: str) -> TeacherInfo | None:
     """Returns the teacher of the first row with scores, or else of the first that a store holds as text."""
     columns = getattr(rows, "column_names", None)
     if isinstance(columns, list) and not {TEACHER_COLUMN, *SCORE_COLUMNS} & set(columns):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from gold.data.tensors import Tensors
 from gold.loss.criterion import Criterion
@@ -99,7 +100,7 @@ class DistillationLoss(Criterion):
         return distiller.loss(student, TensorBatch(to_host(batch)), counts).loss
 
 
-def save_student(model: Any, aligner: Aligner, folder: str | os.PathLike[str]) -> None:
+def save_student(model: PreTrainedModel, aligner: Aligner, folder: str | os.PathLike[str]) -> None:
     """Saves a model or its adapter, with the template and the stop tokens that `aligner`'s batches had.
 
     >>> from transformers import AutoModelForCausalLM, pipeline

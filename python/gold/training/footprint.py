@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from gold.config import GOLDConfig
@@ -43,7 +44,7 @@ class _Layers:
     """Like Llama's, with RMS norms and three projections for attention. Otherwise like GPT-2's."""
 
     @classmethod
-    def of(cls, model: Any) -> "_Layers":
+    def of(cls, model: PreTrainedModel) -> "_Layers":
         config = model.config.get_text_config()
 
         def first(*names: str, default: int) -> int:
@@ -178,7 +179,7 @@ class Footprint:
     def _teachers_passes(self, tokens: int) -> list[int]:
         return [tokens * _Layers.of(model).passing(self._element) for model in self._local_teachers]
 
-    def _sampling(self, model: Any, rows: int) -> int:
+    def _sampling(self, model: PreTrainedModel, rows: int) -> int:
         layers, element = _Layers.of(model), self._element
         cache = 2 * layers.count * layers.keys * element
         prompt = max(self.length - self.args.max_completion_length, 1)
@@ -219,7 +220,7 @@ def largest_batch(lengths: Sequence[int], rows: int) -> int:
     return int(np.random.default_rng(0).choice(lengths, (_SIMULATED_BATCHES, rows)).sum(axis=1).max())
 
 
-def _weight_bytes(model: Any, options: Any, held: set[Any]) -> float:
+def _weight_bytes(model: PreTrainedModel, options: Any, held: set[Any]) -> float:
     """Without the frozen weights of a base that is `held` already, and which this one then joins."""
     frozen = {
         weight: (model.config.name_or_path, name, weight.dtype) for name, weight in frozen_weights(model)

@@ -322,7 +322,7 @@ def _require_examples(batch: StepBatch) -> None:
 def _has_same_tensors(batch: StepBatch, tensors: Tensors, ending: str) -> bool:
     """Whether `tensors` have the batch's values under every key that ends so."""
 
-    def is_same(own: Tensor, other: Any) -> bool:
+    def is_same(own: Tensor, other: object) -> bool:
         if not isinstance(other, Tensor):
             return False
         return own.shape == other.shape and bool(((own == other) | (own.isnan() & other.isnan())).all())

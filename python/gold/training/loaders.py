@@ -24,6 +24,7 @@ from gold.models.collectives import on_main_process
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.batch import StepBatch
 from gold.training.run.signals import shield_workers
+from gold.types import RowSource
 
 
 class Datasets:
@@ -51,7 +52,7 @@ class Datasets:
     def is_judged_on_trained_rows(self) -> bool:
         return bool(self.leaked_rows or (self.held_out and self.held_out.may_be_trained_on))
 
-    def scan(self, dataset: Any, name: str, skipped: Collection[int] = ()) -> Scan:
+    def scan(self, dataset: RowSource, name: str, skipped: Collection[int] = ()) -> Scan:
         """The rows with the numbers in `skipped` are passed over, now and whenever `dataset` is read."""
         found = self._known_scan(dataset)
         if found is None:
@@ -59,7 +60,7 @@ class Datasets:
             self.scans.append((dataset, _version(dataset), found))
         return found
 
-    def training_scan(self, dataset: Any) -> Scan:
+    def training_scan(self, dataset: RowSource) -> Scan:
         """Returns the scan of the training rows.
 
         If a user has changed them, the held-out prompts stay out.
@@ -83,13 +84,13 @@ class Datasets:
         """Counts the rows with that `scan` among the student's earlier data."""
         self._lineage = self.lineage_with(scan)
 
-    def _known_scan(self, dataset: Any) -> Scan | None:
+    def _known_scan(self, dataset: RowSource) -> Scan | None:
         wanted = _version(dataset)
         return next(
             (found for known, version, found in self.scans if known is dataset and version == wanted), None
         )
 
-    def warn_of_overlap(self, dataset: Any, name: str, training_rows: Any) -> None:
+    def warn_of_overlap(self, dataset: RowSource, name: str, training_rows: RowSource | None) -> None:
         """Says how many rows of a user's evaluation set are trained on. They stay, as the user chose them."""
         if training_rows is None or isinstance(dataset, IterableDataset):
             return
@@ -109,7 +110,7 @@ class Datasets:
                 stacklevel=2,
             )
 
-    def _scan(self, dataset: Any, name: str, size: int | None, skipped: Collection[int] = ()) -> Scan:
+    def _scan(self, dataset: RowSource, name: str, size: int | None, skipped: Collection[int] = ()) -> Scan:
         sizes = set(gather_object([size]))
         if len(sizes) > 1:
             raise ValueError(f"{name} must be the same in every process, but it has {sizes} rows")
@@ -118,7 +119,9 @@ class Datasets:
             lambda: scan_dataset(dataset, name, self._validate, self._own_collator, quiet, skipped)
         )
 
-    def find_excerpts(self, dataset: Any, scan: Scan, is_training: bool) -> dict[int, Sequence[Excerpt]]:
+    def find_excerpts(
+        self, dataset: RowSource, scan: Scan, is_training: bool
+    ) -> dict[int, Sequence[Excerpt]]:
         """Returns the parts of each row that is taught in parts. All processes call this together."""
 
         def split(splitter: Callable[[Any], Sequence[Excerpt]], numbers: Sequence[int]) -> dict[int, Any]:
@@ -140,7 +143,7 @@ class Datasets:
             scan.excerpts = on_main_process(find)
         return scan.excerpts
 
-    def training_rows(self, dataset: Any, may_share_files: bool = False) -> Any:
+    def training_rows(self, dataset: RowSource, may_share_files: bool = False) -> Any:
         if not isinstance(dataset, IterableDataset):
             scan = self.training_scan(dataset)
             return UsableRows(dataset, scan.usable, self.find_excerpts(dataset, scan, is_training=True))
@@ -163,7 +166,7 @@ class Datasets:
         shuffled = self._args.shuffle_dataset or self._args.train_sampling_strategy == "random"
         return RepeatingSampler(len(rows), self._args.num_generations, self._seed if shuffled else None)
 
-    def evaluation_rows(self, dataset: Any) -> UsableRows:
+    def evaluation_rows(self, dataset: RowSource) -> UsableRows:
         if isinstance(dataset, IterableDataset):
             # Only rows of a known number can be shared between processes so that each counts once.
             dataset = list(typed_rows(dataset))
@@ -175,7 +178,7 @@ class Datasets:
         whole = set(scan.several_answers)
         return UsableRows(dataset, scan.usable, {n: each for n, each in excerpts.items() if n not in whole})
 
-    def count_filler(self, dataset: Any, batch_size: int, accelerator: Accelerator) -> int:
+    def count_filler(self, dataset: RowSource, batch_size: int, accelerator: Accelerator) -> int:
         """Returns how many repeated rows accelerate has added to this process's last batch of an epoch."""
         args = self._args
         evens_out = accelerator.even_batches and not (accelerator.split_batches or args.dataloader_drop_last)
@@ -191,11 +194,11 @@ class Datasets:
         return self._args.seed if self._args.data_seed is None else self._args.data_seed
 
 
-def _size(dataset: Any) -> int | None:
+def _size(dataset: RowSource) -> int | None:
     return len(dataset) if hasattr(dataset, "__len__") else None
 
 
-def _version(dataset: Any) -> int | None:
+def _version(dataset: RowSource) -> int | None:
     """Changes when a data set grows or shrinks, and when a list's rows are replaced or reordered."""
     return hash(tuple(map(id, dataset))) if isinstance(dataset, list) else _size(dataset)
 
@@ -258,7 +261,7 @@ class Feed:
         return batches
 
 
-def describe_example(train_dataset: Any, example: Example) -> str:
+def describe_example(train_dataset: RowSource | None, example: Example) -> str:
     """Names an example's row in an error."""
     if isinstance(example.prompt, str):
         return _describe(train_dataset, example.number, example.prompt)
@@ -268,7 +271,7 @@ def describe_example(train_dataset: Any, example: Example) -> str:
 
 
 def describe_row(
-    batch: Tensors, student: Vocabulary, train_dataset: Any, teacher_id: str | None, row: int
+    batch: Tensors, student: Vocabulary, train_dataset: RowSource | None, teacher_id: str | None, row: int
 ) -> str:
     """Names a batch's row in an error.
 
@@ -279,7 +282,7 @@ def describe_row(
     return described if teacher_id is None else f"{described}, with teacher {teacher_id!r}"
 
 
-def _describe(train_dataset: Any, number: int | None, prompt: str) -> str:
+def _describe(train_dataset: RowSource | None, number: int | None, prompt: str) -> str:
     where = (
         "a row" if train_dataset is None or number is None else place(train_dataset, "train_dataset", number)
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
+from transformers import PreTrainedTokenizerBase
 
 from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, Padding, example_fields
@@ -27,6 +28,7 @@ from gold.teachers.resolve import Teachers, TeacherSpec
 from gold.tokens.chat import plain_template
 from gold.training.defaults.choices import Choices
 from gold.training.distiller import Pairing
+from gold.types import RowSource
 
 _TRIED_ROWS, _BATCH = 1000, 32
 _ALSO_FIXED = (
@@ -70,7 +72,7 @@ def check_can_be_read_again(datasets: Mapping[str, Any]) -> None:
             )
 
 
-def check_rows(found: Scan, rows: Any, args: GOLDConfig) -> None:
+def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
     """Refuses training `rows` that, by what the scan has `found`, this run cannot learn from."""
     is_stream = isinstance(rows, IterableDataset)
     has_more = is_stream and len(found.usable) + found.unusable + found.held_out == STREAM_PREVIEW
@@ -215,7 +217,7 @@ def _is_all_scored(found: Scan | None) -> bool:
     return found is not None and found.scored == len(found.usable)
 
 
-def _template(tokenizer: Any) -> Any:
+def _template(tokenizer: PreTrainedTokenizerBase) -> Any:
     return tokenizer.chat_template or plain_template(tokenizer)
 
 

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
 from gold.config import GOLDConfig
 from gold.data.scan import Scan
 from gold.models.loading import is_name
@@ -13,14 +15,15 @@ from gold.options.fields import refuse_without
 from gold.options.teachers import about_teacher
 from gold.teachers.resolve import TeacherSpec
 from gold.teachers.served import ServedTeacher
+from gold.types import ModelSource
 
 _OPTIONS = ("processor_kwargs", "teacher_processor_kwargs", "freeze_vision_tower", "fetch_images")
 
 
 def find_processors(
-    student: Any,
-    given: Any,
-    tokenizer: Any,
+    student: ModelSource,
+    given: object,
+    tokenizer: PreTrainedTokenizerBase,
     specs: Sequence[TeacherSpec],
     args: GOLDConfig,
     training: Scan | None,
@@ -51,7 +54,7 @@ def find_processors(
     return processors
 
 
-def refuse_unread_images(student: Any, args: GOLDConfig, scans: Sequence[Scan]) -> None:
+def refuse_unread_images(student: ModelSource, args: GOLDConfig, scans: Sequence[Scan]) -> None:
     """Stops a run with no images whose student reads them, if they seem to be in a column of another name."""
     columns = sorted({column for scan in scans for column in scan.unread_images})
     if columns and can_read_images(student, args.student_options):
@@ -73,7 +76,9 @@ def _refuse_blind_teaching(rows: int) -> None:
         )
 
 
-def _of_teacher(args: GOLDConfig, source: Any, tokenizer: Any, students: Any) -> Any:
+def _of_teacher(
+    args: GOLDConfig, source: ModelSource | None, tokenizer: PreTrainedTokenizerBase, students: Any
+) -> Any:
     if source is None or isinstance(source, ServedTeacher):
         refuse_without(args, "a local teacher other than the student", ["teacher_processor_kwargs"])
         processor = students if source is None else None
@@ -92,7 +97,7 @@ def _of_teacher(args: GOLDConfig, source: Any, tokenizer: Any, students: Any) ->
     return processor
 
 
-def _adopt_template(processor: Any, chosen: str | None) -> None:
+def _adopt_template(processor: ProcessorMixin, chosen: str | None) -> None:
     """The tokenizer's own template may know no images. The processor is saved with the one that was used."""
     if processor is not None:
         template = processor.tokenizer.chat_template if chosen else processor.chat_template

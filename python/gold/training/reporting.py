@@ -11,7 +11,14 @@ from typing import Any
 
 from accelerate.utils import gather_object
 from tqdm.auto import tqdm
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers import (
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from gold.config import GOLDConfig
 from gold.data.tokenize import TokenizedExample
@@ -55,7 +62,14 @@ def _prefix(logs: dict[str, Any]) -> str | None:
 class LogLines(PrinterCallback):
     _columns = 0
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Any = None,
+        **_: object,
+    ) -> None:
         prefix = _prefix(logs or {})
         if not state.is_world_process_zero or prefix is None:
             return
@@ -78,7 +92,9 @@ class Progress(ProgressCallback):
         self._bar: Any = None
         self._lines, self._evaluated = LogLines(), 0
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if state.is_world_process_zero and sys.stderr.isatty():
             form = "{desc} {bar} {n}/{total} [{elapsed}<{remaining}{postfix}]"
             self._bar = tqdm(
@@ -89,23 +105,39 @@ class Progress(ProgressCallback):
                 dynamic_ncols=True,
             )
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if self._bar is not None:
             self._bar.update(state.global_step - self._bar.n)
 
     def on_prediction_step(
-        self, args: Any, state: Any, control: Any, eval_dataloader: Any = None, **_: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        eval_dataloader: Any = None,
+        **_: object,
     ) -> None:
         self._evaluated += 1
         if self._bar is not None:
             self._bar.set_description_str(f"Evaluating, batch {self._evaluated}")
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self._evaluated = 0
         if self._bar is not None:
             self._bar.set_description_str("Training")
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Any = None,
+        **_: object,
+    ) -> None:
         if self._bar is not None and "loss" in logs:
             shown = _shown(logs, "")
             self._bar.set_postfix_str(
@@ -116,7 +148,9 @@ class Progress(ProgressCallback):
         if self._bar is None or "loss" not in logs or not sys.stdout.isatty():
             self._lines.on_log(args, state, control, logs)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if self._bar is not None:
             self._bar.close()
         self._bar = None
@@ -131,7 +165,9 @@ class ShowChoices(TrainerCallback):
     def __init__(self, choices: Callable[[], Choices]) -> None:
         self._choices = choices
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if state.is_world_process_zero and (text := self._choices().text()):
             tqdm.write(f"{HEADING}\n{textwrap.indent(text, '  ')}\n", sys.stdout)
 

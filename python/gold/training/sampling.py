@@ -4,10 +4,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from accelerate import Accelerator
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.config import GOLDConfig
 from gold.generation.base import Generations, Generator, StudentCopy, as_greedy
@@ -91,7 +90,7 @@ class _InContext(Generator):
 
 
 def start_vllm(
-    student: Any, tokenizer: Any, args: GOLDConfig, accelerator: Accelerator
+    student: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: GOLDConfig, accelerator: Accelerator
 ) -> StudentCopy | None:
     """Returns the generator that samples in the student's place, if the run has one."""
     if not args.use_vllm:

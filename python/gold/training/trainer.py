@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import gather_object
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import IterableDataset
-from transformers import GenerationConfig, Trainer
+from transformers import GenerationConfig, PreTrainedModel, Trainer
 
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
@@ -52,6 +52,10 @@ from gold.training.run.hub import add_to_card, without_private_files
 from gold.training.run.signals import Guard
 from gold.training.sampling import start_vllm
 from gold.training.step import Step
+from gold.types import RowSource
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 
 class GOLDTrainer(Trainer):
@@ -99,7 +103,7 @@ class GOLDTrainer(Trainer):
         callbacks: list[Any] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
         preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
-        peft_config: Any = None,
+        peft_config: "PeftConfig | None" = None,
         *,
         score_completions: Scorer | None = None,
         reward_funcs: Any = None,
@@ -191,7 +195,7 @@ class GOLDTrainer(Trainer):
         return models.get(None, models)
 
     @teacher_model.setter
-    def teacher_model(self, model: Any) -> None:
+    def teacher_model(self, model: PreTrainedModel) -> None:
         criterion, teacher, id = self._parts.pairings[0]
         if id is not None or self.args.teacher_model_kind or self._parts.teachers.specs[0].store:
             raise ValueError(
@@ -342,7 +346,9 @@ class GOLDTrainer(Trainer):
             rows, "Training", self._train_batch_size, datasets.training_order, is_training=True
         )
 
-    def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+    def _get_dataloader(
+        self, dataset: RowSource, *args: Any, is_training: bool = False, **kwargs: Any
+    ) -> Any:
         drops_last = self.args.dataloader_drop_last
         if not is_training:
             # A score is of all the rows, however they fall into batches.
@@ -429,7 +435,7 @@ class GOLDTrainer(Trainer):
 
     def generate_on_policy_outputs(
         self,
-        model: Any,
+        model: PreTrainedModel,
         inputs: Tensors,
         generation_config: GenerationConfig,
         pad_token_id: int | None = None,
@@ -453,7 +459,7 @@ class GOLDTrainer(Trainer):
         )
         return ids, mask, labels, prompts, completions
 
-    def _measure(self, scored: Scored, batch: StepBatch, dataset: Any) -> Tensor:
+    def _measure(self, scored: Scored, batch: StepBatch, dataset: RowSource | None) -> Tensor:
         """Returns each row's sums for the metrics, and has the guard watch for a loss that is not finite."""
         for pairing, result in zip(self._parts.pairings, scored.results, strict=True):
             if result is not None:
@@ -521,7 +527,7 @@ class GOLDTrainer(Trainer):
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in results.items()})
         return output
 
-    def _score_answers(self, rows: Any) -> dict[str, float]:
+    def _score_answers(self, rows: RowSource) -> dict[str, float]:
         """Returns what any `score_completions` makes of the student's greedy answers to `rows`."""
         if self._answer_scorer is None:
             return {}
@@ -577,14 +583,16 @@ class GOLDTrainer(Trainer):
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._files.staging or super()._get_output_dir(trial))
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: PreTrainedModel, trial: Any) -> None:
         write = partial(super()._save_checkpoint, model, trial)
         checkpoint = self._files.save_checkpoint(Path(self._get_output_dir(trial)), write)
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint))
         self._files.delete_old_checkpoints(checkpoint)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(
+        self, resume_from_checkpoint: str, model: PreTrainedModel | None = None
+    ) -> None:
         # Sharded state is saved under the model's own names.
         if self.is_fsdp_enabled or any(Path(resume_from_checkpoint).glob("pytorch_model_fsdp*")):
             super()._load_from_checkpoint(resume_from_checkpoint, model)

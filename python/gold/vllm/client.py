@@ -85,7 +85,7 @@ class Client:
     def get(self, path: str) -> Any:
         return self.wait_for([partial(self.request, "GET", path, None)], path)[0]
 
-    def post(self, path: str, body: Any = None) -> Any:
+    def post(self, path: str, body: object = None) -> Any:
         return self.post_all(path, [body or {}])[0]
 
     def post_all(
@@ -95,7 +95,7 @@ class Client:
         requests = [partial(self.request, "POST", path, body, read, parse) for body in bodies]
         return self.wait_for(requests, path)
 
-    def post_once(self, path: str, body: Any, meanwhile: Callable[[], Any] = lambda: None) -> Any:
+    def post_once(self, path: str, body: object, meanwhile: Callable[[], Any] = lambda: None) -> Any:
         """For a request that must not be repeated. Returns the result of `meanwhile`."""
         return self.wait_for([partial(self._send, "POST", path, body), meanwhile], path)[1]
 
@@ -104,7 +104,7 @@ class Client:
         return in_threads(jobs, self._timeout + 2 * _PAUSE_SECONDS, self._too_slow(path))
 
     def request(
-        self, method: str, path: str, body: Any, read: Read | None = None, parse: Parse = json.loads
+        self, method: str, path: str, body: object, read: Read | None = None, parse: Parse = json.loads
     ) -> Any:
         """Returns `read` of the answer. A ConnectionError, also from `read`, repeats the request.
 
@@ -142,7 +142,7 @@ class Client:
     def _count_retry(self, _: "RetryCallState") -> None:
         self.retries += 1
 
-    def _send(self, method: str, path: str, body: Any, parse: Parse = json.loads) -> Any:
+    def _send(self, method: str, path: str, body: object, parse: Parse = json.loads) -> Any:
         try:
             with self._session.stream(method, path, json=body) as response:
                 self.local_address = response.extensions["network_stream"].get_extra_info("client_addr")[0]

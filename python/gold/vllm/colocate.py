@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.generation.base import Generations, StudentCopy
 from gold.models.collectives import on_all_processes
@@ -36,7 +37,7 @@ _TRAINING_BYTES_A_WEIGHT = 12
 LARGEST_SHARE = 0.9
 
 
-def spare_share(student: Any, dtype: torch.dtype, args: Any) -> float:
+def spare_share(student: PreTrainedModel, dtype: torch.dtype, args: Any) -> float:
     """Of what training will leave free, activations need about half, unless the engine sleeps meanwhile."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(args.device)
@@ -66,7 +67,13 @@ _DISCARD_WEIGHTS = 2
 class ColocatedEngine(StudentCopy):
     """Each run of `vllm_tensor_parallel_size` consecutive processes shares one engine."""
 
-    def __init__(self, student: Any, tokenizer: Any, args: Any, accelerator: Any) -> None:
+    def __init__(
+        self,
+        student: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        args: Any,
+        accelerator: Accelerator,
+    ) -> None:
         if accelerator.num_processes % args.vllm_tensor_parallel_size:
             raise ValueError(
                 f"vllm_tensor_parallel_size={args.vllm_tensor_parallel_size} must divide the number of "
@@ -104,7 +111,7 @@ class ColocatedEngine(StudentCopy):
         own = slice(len(before), len(before) + len(requests))
         return Generations(ids[own], scores[own])
 
-    def _start(self, student: Any, dtype: torch.dtype) -> Any:
+    def _start(self, student: PreTrainedModel, dtype: torch.dtype) -> Any:
         args, config = self._args, self._checkpoint.config
         is_launched = torch.distributed.is_initialized() and "RANK" in os.environ
         arguments = {
@@ -215,7 +222,7 @@ def _leave_to_garbage_collection(llm: Any) -> None:
     gc.unfreeze()
 
 
-def _engine_dtype(student: Any, accelerator: Any) -> torch.dtype:
+def _engine_dtype(student: PreTrainedModel, accelerator: Accelerator) -> torch.dtype:
     """The one that the student computes in."""
     mixed = {"bf16": torch.bfloat16, "fp16": torch.float16}
     return mixed.get(accelerator.mixed_precision) or next(student.get_input_embeddings().parameters()).dtype

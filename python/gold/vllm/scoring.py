@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from gold._core import parse_scores
 from gold.vllm.client import AccountError, RefusedError, TeacherClient
@@ -100,7 +100,7 @@ class ScoringServer:
             lengths = (each.get("max_model_len") for each in [model, *client.get("/v1/models")["data"]])
             self.context = int(next(filter(None, lengths), None))  # type: ignore[arg-type]
 
-    def check_tokenizer(self, tokenizer: Any) -> None:
+    def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """By a text with tokens from all over the vocabulary, and every added one."""
         ids = [
             *range(0, len(tokenizer), max(len(tokenizer) // _PROBED_IDS, 1)),
@@ -136,7 +136,7 @@ class ScoringServer:
         if len(logs) < k:
             raise ValueError(f"{self.client.name} gives only {len(logs)} entries for a token. {advice}")
 
-    def take_signature(self, tokenizer: Any) -> None:
+    def take_signature(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """Notes the served model's `signature`, by which another model in its place is found out."""
         self._signed_ids = tokenizer(_PROBE)["input_ids"][: min(_SIGNED_TOKENS, self.context - 1)]
         self._retries_checked = self.client.retries

@@ -10,9 +10,10 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import nn
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.generation.base import Generations, StudentCopy
 from gold.models.collectives import in_background, on_all_processes, on_main_process
@@ -106,7 +107,7 @@ def inspect_server(client: Client, checkpoint: WeightExporter) -> Served:
     return served
 
 
-def check_tokenizer(client: Client, tokenizer: Any) -> None:
+def check_tokenizer(client: Client, tokenizer: PreTrainedTokenizerBase) -> None:
     """The server spells tokens with its own tokenizer when it follows a pattern."""
     served = client.post("/tokenize", {"prompt": _PROBE, "add_special_tokens": False})["tokens"]
     if served != tokenizer(_PROBE, add_special_tokens=False)["input_ids"]:
@@ -125,7 +126,7 @@ def _depths(names: list[str]) -> set[int]:
     return set(map(len, stacks.values()))
 
 
-def _config_differences(model: dict[str, Any], student: Any) -> list[str]:
+def _config_differences(model: dict[str, Any], student: PreTrainedModel) -> list[str]:
     """A server does not publish its model's config, but this machine usually has a copy."""
     try:
         config = AutoConfig.from_pretrained(
@@ -157,7 +158,13 @@ _ATTEMPTS = 3
 class ServerEngine(StudentCopy):
     """Labels the weights that it sends, and accepts only samples that carry that label."""
 
-    def __init__(self, student: Any, tokenizer: Any, args: Any, accelerator: Any) -> None:
+    def __init__(
+        self,
+        student: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        args: Any,
+        accelerator: Accelerator,
+    ) -> None:
         self._args, self._accelerator, self._tokenizer = args, accelerator, tokenizer
         self._checkpoint = WeightExporter(student)
         self._client = Client(args.vllm_server_url, args.vllm_server_timeout)

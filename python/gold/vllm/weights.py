@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from gold.models.loading import base_of, is_adapter_layer
@@ -96,7 +97,7 @@ _BUCKET_BYTES = 2**29
 class WeightExporter:
     """Describes the plain model that computes what `student` does."""
 
-    def __init__(self, student: Any) -> None:
+    def __init__(self, student: PreTrainedModel) -> None:
         _check_exportable(student)
         model = _without_wrappers(student)
         # FSDP swaps in a subclass, and both transformers and vLLM go by the class's name.
@@ -119,7 +120,7 @@ class WeightExporter:
         self._head = next(f"{name}.weight" for name, part in self._skeleton.named_modules() if part is head)
 
     @contextmanager
-    def weights(self, student: Any, dtype: torch.dtype, with_head: bool) -> Iterator[Weights]:
+    def weights(self, student: PreTrainedModel, dtype: torch.dtype, with_head: bool) -> Iterator[Weights]:
         """Copies of the weights. All processes enter together, whether or not they read them."""
         tensors = self._checked(plain_tensors(_without_wrappers(student)))
         try:
@@ -174,11 +175,11 @@ def _finish_gathers(tensors: Weights) -> None:
         pass
 
 
-def _without_wrappers(student: Any) -> Any:
+def _without_wrappers(student: PreTrainedModel) -> Any:
     return base_of(extract_model_from_parallel(student, keep_torch_compile=False))
 
 
-def _check_exportable(student: Any) -> None:
+def _check_exportable(student: PreTrainedModel) -> None:
     adapter = getattr(student, "active_peft_config", None)
     if adapter is not None and (
         adapter.is_prompt_learning

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from gold.models.loading import base_of
 from gold.models.precision.centring import PreciseHead
@@ -59,7 +60,7 @@ def set_float32_attention(model: nn.Module, is_on: bool) -> None:
             set_float32_attention(module, is_on)
 
 
-def set_float32_layers(model: Any, is_on: bool) -> None:
+def set_float32_layers(model: PreTrainedModel, is_on: bool) -> None:
     """For all that comes before the head."""
     if not (is_on or has_float32_layers(model)):
         return
@@ -91,12 +92,12 @@ _WORTH_MENDING = 0.005
 _MAY_USE_FLOAT32 = "gold_may_use_float32"
 
 
-def allow_float32(model: Any, args: ModelOptions) -> None:
+def allow_float32(model: PreTrainedModel, args: ModelOptions) -> None:
     """Lets `check_rounding` take the whole model out of half precision, unless the user asked for that."""
     vars(base_of(model))[_MAY_USE_FLOAT32] = args.is_bf16_chosen
 
 
-def predict(model: Any, ids: Tensor, precision: AbstractContextManager[object]) -> Tensor:
+def predict(model: PreTrainedModel, ids: Tensor, precision: AbstractContextManager[object]) -> Tensor:
     """The model's log-probabilities after each of `ids`, a batch of one row."""
     with precision:
         logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
@@ -109,7 +110,7 @@ def divergence_between(exact: Tensor, rounded: Tensor) -> float:
 
 
 @torch.no_grad()
-def check_rounding(model: Any, role: str, input_ids: Tensor, attention_mask: Tensor) -> None:
+def check_rounding(model: PreTrainedModel, role: str, input_ids: Tensor, attention_mask: Tensor) -> None:
     """Compares the model with itself in float32, on the start of a batch's longest row.
 
     If they differ, the model's attention stays in float32 from then on, or else all of its layers do.

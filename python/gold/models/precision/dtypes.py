@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import TrainingArguments
 
 from gold.patches import GROUPED_PRODUCT
 
@@ -21,7 +22,7 @@ _STRICT = {
 }
 
 
-def compute_dtype(args: Any) -> torch.dtype | None:
+def compute_dtype(args: TrainingArguments) -> torch.dtype | None:
     """The dtype of mixed precision, if it is on."""
     if args.mixed_precision == "fp16" and args.device.type != "cpu":
         return torch.float16
@@ -40,7 +41,7 @@ def runs_in_half(model: nn.Module) -> bool:
     return any(product_dtype(weight) in HALF for weight in model.parameters())
 
 
-def _widened(value: Any) -> Any:
+def _widened(value: object) -> Any:
     if not isinstance(value, Tensor) or value.dtype not in HALF:
         return value
     error = getattr(value, "rounding_error", None)
@@ -51,7 +52,7 @@ class InFloat32(TorchFunctionMode):
     """Runs a model in float32 under any autocast. Weights are widened one at a time, to save memory."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", None), kwargs or {}
         if name == "embedding":

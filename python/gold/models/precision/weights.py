@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from gold.models.origin import origin_of
 from gold.models.precision.check import HARMLESS, allow_float32, divergence_between, predict
@@ -19,7 +20,7 @@ from gold.patches import float32_modules
 # Holds the weights that are trained in float32, since half precision would lose most of their updates.
 
 
-def widen_trained_weights(student: Any, args: ModelOptions) -> None:
+def widen_trained_weights(student: PreTrainedModel, args: ModelOptions) -> None:
     """Turns the student's half-precision weights into float32, in place. No value changes.
 
     A step of 1e-5 is less than bfloat16 can add to a weight of 0.02, and float16's gradients overflow.
@@ -50,7 +51,7 @@ def widen_trained_weights(student: Any, args: ModelOptions) -> None:
 _TRIED_TOKENS = 32
 
 
-def freeze_teacher(teacher: Any, student: Any, args: ModelOptions) -> None:
+def freeze_teacher(teacher: PreTrainedModel, student: Any, args: ModelOptions) -> None:
     """Under mixed precision it is rounded too, unless it was given a dtype."""
     shared = set(student.parameters())
     for weight in set(teacher.parameters()) - shared:
@@ -62,7 +63,7 @@ def freeze_teacher(teacher: Any, student: Any, args: ModelOptions) -> None:
         _round_if_harmless(teacher, args, shared)
 
 
-def round_adapter_base(student: Any, args: ModelOptions) -> None:
+def round_adapter_base(student: PreTrainedModel, args: ModelOptions) -> None:
     """Under mixed precision, unless it was given a dtype, or is the user's own object."""
     # FSDP and DeepSpeed choose their shards' dtype.
     is_chosen = _names_dtype(args.model_init_kwargs) or asked_sharding(args) or origin_of(student).is_users
@@ -74,7 +75,7 @@ def _names_dtype(options: Any) -> bool:
     return any(name in (options or {}) for name in ("dtype", "torch_dtype"))
 
 
-def _trains_only_an_adapter(student: Any) -> bool:
+def _trains_only_an_adapter(student: PreTrainedModel) -> bool:
     """Other students would be saved rounded, or could no longer run outside autocast."""
     if not hasattr(student, "active_peft_config"):
         return False
@@ -87,7 +88,7 @@ def _is_plain(weight: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _round_if_harmless(model: Any, args: ModelOptions, spared: Collection[Tensor]) -> None:
+def _round_if_harmless(model: PreTrainedModel, args: ModelOptions, spared: Collection[Tensor]) -> None:
     """Rounds the frozen weights. Where gold chose the precision, only if the predictions stay as they are."""
     dtype = compute_dtype(args)
     if dtype is None:
@@ -115,7 +116,7 @@ def _round_if_harmless(model: Any, args: ModelOptions, spared: Collection[Tensor
             vars(weight).pop("rounding_error", None)
 
 
-def _predictions(model: Any) -> Tensor | None:
+def _predictions(model: PreTrainedModel) -> Tensor | None:
     """In float32, on a few ids. None if the model cannot run before it is placed on its device."""
     width = model.get_input_embeddings().num_embeddings
     # Most tokenizers have their commonest words just after the single bytes.
@@ -130,7 +131,7 @@ def _predictions(model: Any) -> Tensor | None:
         model.train(was_training)
 
 
-def _weights_to_round(model: Any, dtype: torch.dtype, spared: Collection[Tensor]) -> list[Tensor]:
+def _weights_to_round(model: PreTrainedModel, dtype: torch.dtype, spared: Collection[Tensor]) -> list[Tensor]:
     """Unlike `model.to`, this leaves out buffers, such as rotary frequencies, which need their precision."""
     is_offloaded = hasattr(model, "hf_device_map") and any(weight.is_meta for weight in model.parameters())
     if is_offloaded or is_sharded(model):
@@ -154,14 +155,14 @@ def _weights_to_round(model: Any, dtype: torch.dtype, spared: Collection[Tensor]
 # Holds a frozen weight once, however many models have it.
 
 
-def frozen_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+def frozen_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     """Those that never change, under the names that they have without an adapter."""
     for name, weight in model.named_parameters():
         if not (weight.requires_grad or getattr(weight, "is_averaged", False)):
             yield name.removeprefix("base_model.model.").replace(".base_layer", ""), weight
 
 
-def share_frozen_weights(model: Any, donors: Iterable[Any]) -> None:
+def share_frozen_weights(model: PreTrainedModel, donors: Iterable[Any]) -> None:
     """Gives up each of the model's weights that a donor has too, bit for bit."""
     for donor in () if is_sharded(model) else (donor for donor in donors if not is_sharded(donor)):
         theirs = dict(frozen_weights(donor))

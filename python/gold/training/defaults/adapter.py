@@ -2,19 +2,23 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from gold.models.loading import import_peft
 from gold.teachers.base import Teacher
 from gold.teachers.self_teaching import AveragedTeacher
 from gold.training.defaults.choices import Choices
 
+if TYPE_CHECKING:
+    pass
+
 _ALL = "all-linear"
 
 
-def choose_targets(choices: Choices, peft_config: Any, student: Any) -> Any:
+def choose_targets(choices: Choices, peft_config: Any, student: PreTrainedModel) -> Any:
     """`peft_config`, or a copy for all linear layers. PEFT's own choice, of attention alone, learns less."""
     is_lora = getattr(peft_config, "peft_type", None) == "LORA"
     if not is_lora or peft_config.target_parameters or peft_config.target_modules is not None:
@@ -29,12 +33,12 @@ def choose_targets(choices: Choices, peft_config: Any, student: Any) -> Any:
     return peft_config
 
 
-def _pefts_targets(student: Any) -> list[str]:
+def _pefts_targets(student: PreTrainedModel) -> list[str]:
     """The layers that PEFT adapts by default. It knows only some architectures."""
     return import_peft("peft_config").LoraModel.target_module_mapping.get(student.config.model_type, [])
 
 
-def narrow_to_pefts_targets(student: Any, teachers: Sequence[Teacher]) -> None:
+def narrow_to_pefts_targets(student: PreTrainedModel, teachers: Sequence[Teacher]) -> None:
     """Takes the adapter off all other layers, to resume a run that had PEFT's choice."""
     targets = _pefts_targets(student)
     _keep_adapters(student, targets)
@@ -44,7 +48,7 @@ def narrow_to_pefts_targets(student: Any, teachers: Sequence[Teacher]) -> None:
             teacher.names = tuple(name for name, weight in student.named_parameters() if weight.requires_grad)
 
 
-def _keep_adapters(model: Any, targets: list[str]) -> None:
+def _keep_adapters(model: PreTrainedModel, targets: list[str]) -> None:
     adapted = import_peft("peft_config").tuners.lora.LoraLayer
     model.active_peft_config.target_modules = set(targets)
     for name, module in list(model.named_modules()):

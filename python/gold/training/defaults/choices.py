@@ -92,19 +92,19 @@ class Choices:
                 )
         return "\n".join(lines)
 
-    def _assign(self, name: str, value: Any) -> None:
+    def _assign(self, name: str, value: object) -> None:
         before = self.replaced[name][0] if name in self.replaced else getattr(self.args, name)
         self.replaced[name] = before, value
         self._set(name, value)
 
-    def _set(self, name: str, value: Any) -> None:
+    def _set(self, name: str, value: object) -> None:
         names = CHECKPOINTING_NAMES if name in CHECKPOINTING_NAMES else [name]
         for config in (self.args, *self._copies):
             for each in names:
                 setattr(config, each, value)
 
 
-def _flag(name: str, value: Any) -> str:
+def _flag(name: str, value: object) -> str:
     if isinstance(value, bool):
         return f"--{name} {str(value).lower()}"
     return f"--{name} {value:g}" if isinstance(value, float) else f"--{name} {value}"

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from torch.utils.data import IterableDataset
 from transformers import IntervalStrategy
@@ -14,6 +13,7 @@ from gold.data.scan import preview
 from gold.models.collectives import on_main_process
 from gold.models.sharding import asked_sharding
 from gold.training.defaults.choices import Choices
+from gold.types import RowSource
 
 _HELD_SHARE, _LEAST_HELD, _MOST_HELD = 0.1, 2, 256
 _LEAST_PROMPTS_TO_HOLD_OUT = 10
@@ -33,7 +33,7 @@ _CLEAR_SHARE, _CLEAR_LOSS = 0.05, 0.05
 
 
 def choose_held_out(
-    choices: Choices, rows: Any, has_eval_rows: bool, version: int, lineage: Sequence[Seen]
+    choices: Choices, rows: RowSource | None, has_eval_rows: bool, version: int, lineage: Sequence[Seen]
 ) -> HeldOut | None:
     """The training rows to set aside for judging the student, if any. All processes call this together.
 

@@ -7,11 +7,11 @@ import shutil
 import zlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from gold.models.loading import load_adapter_weights
 from gold.patches import unsaved_weights
@@ -115,7 +115,7 @@ def rotate(newest: Path, limit: int | None, best: str | None, only_model: bool) 
 
 
 @torch.no_grad()
-def restore(model: Any, checkpoint: Path) -> None:
+def restore(model: PreTrainedModel, checkpoint: Path) -> None:
     is_adapter = hasattr(model, "active_peft_config")
     if (checkpoint / "config.json").exists() == is_adapter:
         kinds = ("a whole model", "an adapter")
@@ -138,7 +138,7 @@ def _check(checkpoint: Path, missing: Collection[str], unexpected: Collection[st
             raise ValueError(f"{checkpoint} {problem.format(len(names))}, such as {min(names)}")
 
 
-def _restore_model(model: Any, checkpoint: Path) -> None:
+def _restore_model(model: PreTrainedModel, checkpoint: Path) -> None:
     own = model.state_dict(keep_vars=True)
     saved = _converted(model, checkpoint)
     # Tied weights are saved once.
@@ -156,7 +156,7 @@ def _has_vision_tower(checkpoint: Path) -> bool:
     return "vision_config" in json.loads((checkpoint / "config.json").read_bytes())
 
 
-def _converted(model: Any, checkpoint: Path) -> dict[str, Tensor]:
+def _converted(model: PreTrainedModel, checkpoint: Path) -> dict[str, Tensor]:
     """The checkpoint's tensors, named and shaped as in the model."""
     stored: dict[str, Tensor] = {}
     for path in checkpoint.glob("model*.safetensors"):
@@ -180,7 +180,7 @@ def _converted(model: Any, checkpoint: Path) -> dict[str, Tensor]:
     return tensors | {name: stored[name] for name in report["unexpected_keys"]}
 
 
-def _restore_adapters(model: Any, checkpoint: Path) -> None:
+def _restore_adapters(model: PreTrainedModel, checkpoint: Path) -> None:
     from peft import load_peft_weights
 
     saved = {}

@@ -18,7 +18,14 @@ from urllib.parse import quote
 
 import torch
 from accelerate.utils import broadcast_object_list
-from transformers import Trainer, TrainerCallback
+from transformers import (
+    PreTrainedModel,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from gold.config import GOLDConfig
 from gold.data.holdout import note_trained_model
@@ -52,14 +59,18 @@ class Averaging(TrainerCallback):
         self._teachers = teachers
         self.resumed_from: Path | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         for id, teacher in self._teachers.items():
             if self.resumed_from and (path := _path(self.resumed_from, id)).exists():
                 teacher.restore(path)
             elif self.resumed_from:
                 teacher.update(1.0)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         for teacher in self._teachers.values():
             if state.global_step % teacher.period == 0:
                 teacher.update(teacher.rate)
@@ -81,7 +92,9 @@ class TrialSave(TrainerCallback):
         """`vocabulary` gives the student's, which a resumed run may replace."""
         self._vocabulary = vocabulary
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
         def try_saving() -> None:
             if args.should_save:
                 _try_files(parts["model"], self._vocabulary(), args)
@@ -90,7 +103,7 @@ class TrialSave(TrainerCallback):
         on_all_processes(try_saving)
 
 
-def _try_files(model: Any, vocabulary: Vocabulary, args: GOLDConfig) -> None:
+def _try_files(model: PreTrainedModel, vocabulary: Vocabulary, args: GOLDConfig) -> None:
     folder = Path(args.output_dir)
     try:
         with tempfile.TemporaryDirectory(prefix=checkpoints.STAGING, dir=folder) as scratch:
@@ -103,7 +116,7 @@ def _try_files(model: Any, vocabulary: Vocabulary, args: GOLDConfig) -> None:
         raise kind(f"the student could not be saved to {folder}, so it is not trained: {error}") from error
 
 
-def _check_room(model: Any, args: GOLDConfig, state: Any) -> None:
+def _check_room(model: PreTrainedModel, args: GOLDConfig, state: TrainerState) -> None:
     """Counts only what is sure to be written, so a run that fits is never refused."""
     trained = sum(_bytes(weight) for weight in model.parameters() if weight.requires_grad)
     student = trained if hasattr(model, "peft_config") else sum(map(_bytes, model.parameters()))
@@ -125,7 +138,7 @@ def _bytes(weight: torch.Tensor) -> int:
     return getattr(weight, "ds_numel", weight.numel()) * weight.itemsize
 
 
-def _new_checkpoints(args: GOLDConfig, state: Any) -> int:
+def _new_checkpoints(args: GOLDConfig, state: TrainerState) -> int:
     """How many more checkpoints the folder will hold at the end than it does now."""
     if args.save_strategy == "no" or state.global_step >= state.max_steps:
         return 0
@@ -178,7 +191,7 @@ class RunFiles:
             finally:
                 self._held.remove(place)
 
-    def choose_checkpoint(self, wanted: Any) -> Path | None:
+    def choose_checkpoint(self, wanted: str | os.PathLike[str] | bool | None) -> Path | None:
         """Returns the checkpoint that a value of `resume_from_checkpoint` means, if any."""
         if not wanted:
             return None

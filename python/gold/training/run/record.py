@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 import gold
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
@@ -72,7 +72,7 @@ def make_record(parts: RunParts, args: GOLDConfig) -> Record:
     return with_choices(without_credentials(record), parts, args)
 
 
-def _describe_student(student: Any, args: GOLDConfig) -> Record:
+def _describe_student(student: PreTrainedModel, args: GOLDConfig) -> Record:
     """For an adapter, this describes its base."""
     described, origin = describe(student, args.student_options), origin_of(student)
     if origin.folder is not None and origin.revision:
@@ -174,7 +174,7 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def as_json(value: Any) -> Any:
+def as_json(value: object) -> Any:
     if hasattr(value, "to_dict"):
         value = value.to_dict()
     if isinstance(value, Mapping):

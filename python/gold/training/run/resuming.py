@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
 from gold.config import GOLDConfig
@@ -102,7 +102,7 @@ class Resumption(TrainerCallback):
         checkpoint: Path,
         current: record.Record,
         args: GOLDConfig,
-        model: Any,
+        model: PreTrainedModel,
         scheduler: Any,
         claim_folder: Callable[["Resumption"], None],
     ) -> None:
@@ -234,7 +234,9 @@ class Resumption(TrainerCallback):
                 "rows would be skipped or repeated"
             )
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
         if self._saved is not None and not (self._was_finished and state.global_step >= state.max_steps):
             self._check_place_in_data(self._saved, not has_length(parts["train_dataloader"]))
         # With several processes, Trainer's own call does not reach the sampler once batches are skipped.
@@ -283,7 +285,7 @@ def _changed_data_settings(saved: record.Record, current: record.Record) -> str:
     return sentences
 
 
-def _adapter_changes(checkpoint: Path, model: Any) -> dict[str, tuple[Any, Any]]:
+def _adapter_changes(checkpoint: Path, model: PreTrainedModel) -> dict[str, tuple[Any, Any]]:
     path, config = checkpoint / "adapter_config.json", getattr(model, "active_peft_config", None)
     if config is None or not path.exists():
         return {}
@@ -298,7 +300,7 @@ def _adapter_changes(checkpoint: Path, model: Any) -> dict[str, tuple[Any, Any]]
     return changes
 
 
-def _config_changes(checkpoint: Path, model: Any) -> dict[str, tuple[Any, Any]]:
+def _config_changes(checkpoint: Path, model: PreTrainedModel) -> dict[str, tuple[Any, Any]]:
     if not (checkpoint / "config.json").exists():
         return {}
     saved = json.loads((checkpoint / "config.json").read_bytes())

@@ -13,8 +13,9 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from accelerate.utils import gather_object
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gold.loss.criterion import CAUSES
 from gold.models.transfer import to_device
@@ -65,7 +66,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Guard(TrainerCallback):
-    def __init__(self, accelerator: Any) -> None:
+    def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._watched: list[tuple[torch.Tensor, Callable[[int], str]]] = []
         self._received = self._agreed = 0
@@ -122,14 +123,20 @@ class Guard(TrainerCallback):
         self._agreed = self.check_losses(when)
         return bool(self._agreed)
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self.agree_to_stop(f"at step {state.global_step + 1}")
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if self._agreed:
             control.should_save, control.should_evaluate = True, False
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if self._agreed and state.is_world_process_zero:
             print(
                 f"Stopped after step {state.global_step}. Go on with resume_from_checkpoint.", file=sys.stderr
