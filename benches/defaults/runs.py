@@ -21,8 +21,8 @@ from gold.cli import main
 
 SHEETS = ("bare", "answers")
 """The prompts alone, or with their right answers."""
-# What gold chooses for this many prompts. Each of its runs is checked against it.
-STEPS = 132
+# What gold chooses for so many prompts, on each sheet. Each of its runs is checked against it.
+STEPS = {PROMPTS: {"bare": 198, "answers": 132}, 32: {"bare": 224, "answers": 80}}
 USUAL_SEED = 42
 
 
@@ -36,11 +36,13 @@ class Case(NamedTuple):
 
 
 class Runs:
-    def __init__(self, folder: Path, name: str, case: Case, task: Task, seed: int) -> None:
+    def __init__(self, folder: Path, name: str, case: Case, task: Task, seed: int, prompts: int) -> None:
+        name += "" if prompts == PROMPTS else f"-{prompts}-prompts"
         self._folder = folder / "runs" / (name if seed == USUAL_SEED else f"{name}-seed-{seed}")
+        self._steps = STEPS[prompts]
         self._case, self._task, self._seed = case, task, seed
         self._teachers = folder / case.task
-        self._rows = [as_chat(row) for row in task.splits["train"][:PROMPTS]]
+        self._rows = [as_chat(row) for row in task.splits["train"][:prompts]]
 
     def path(self, sheet: str, rate: float | None) -> Path:
         """Of gold's result on that sheet, or with a `rate`, of fine-tuning's."""
@@ -80,15 +82,17 @@ class Runs:
         with Path(f"{student}.log").open("w") as log, contextlib.redirect_stdout(log):
             if main(command):
                 raise RuntimeError(f"gold {' '.join(command)} failed")
-        if not (student / f"checkpoint-{STEPS}").exists():
-            raise RuntimeError(f"gold no longer takes {STEPS} steps, so fine-tuning has another budget")
+        if not (student / f"checkpoint-{self._steps[sheet]}").exists():
+            raise RuntimeError(
+                f"gold no longer takes {self._steps[sheet]} steps, so fine-tuning has another budget"
+            )
 
     def _fine_tune(self, sheet: str, rate: float, student: Path) -> None:
         """Cross-entropy on all the prompts, with gold's steps. Bare prompts get the teacher's answers."""
         rows = self._rows
         if sheet == "bare":
             written = json.loads((self._teacher() / "answers.json").read_text())["train"]
-            rows = [{**row, "answer": text} for row, text in zip(rows, written, strict=True)]
+            rows = [{**row, "answer": text} for row, text in zip(rows, written[: len(rows)], strict=True)]
         model, tokenizer = load(self._case.student)
         if self._case.lora:
             set_seed(self._seed)
@@ -96,8 +100,8 @@ class Runs:
         aligner = Aligner(tokenizer, tokenizer)
         schedule = {
             "learning_rate": rate,
-            "max_steps": STEPS,
-            "warmup_steps": STEPS // 10,
+            "max_steps": self._steps[sheet],
+            "warmup_steps": self._steps[sheet] // 10,
             "per_device_train_batch_size": 8,
             "seed": self._seed,
         }

@@ -46,6 +46,10 @@ TRIALS = {
     "defaults": ("trl", {"train_dataset": [{"prompt": "Q", "completion": "A"}]}),
     "dataset_test_size": (1, {}),
     "seq_kd": (True, {}),
+    "vary_prompts": (
+        1.0,
+        {"train_dataset": [chat(f"Add {n} and {n * n}") for n in range(4)], "max_steps": 3},
+    ),
     "reasoning": ("drop", {"train_dataset": [chat("Q", "<think>\nHm.\n</think>\n\nA")]}),
     "lmbda": (1.0, {}),
     "lmbda_warmup_steps": (1, SAMPLING),

@@ -13,6 +13,7 @@ from gold.config import GOLDConfig
 from gold.data.example import EncodedTurn
 from gold.data.scan import Scan
 from gold.data.tokenize import TokenizedPair
+from gold.evaluation.report import shortened, visible
 from gold.evaluation.run import held_out_comparison
 from gold.models.precision.weights import round_adapter_base
 from gold.tokens.aligner import Aligner
@@ -21,8 +22,9 @@ from gold.training.build import Builder, RunParts
 from gold.training.defaults.choices import HEADING
 from gold.training.preflight import DryRun
 from gold.training.run.resuming import check_named_checkpoint
+from gold.training.variation import variation_of
 
-_SHOWN_CHARACTERS = 400
+_SHOWN_CHARACTERS, _SHOWN_VARIATIONS = 400, 3
 
 
 def main(argv: Sequence[str]) -> None:
@@ -56,6 +58,13 @@ def main(argv: Sequence[str]) -> None:
     # Each of several teachers has its lengths in its own section.
     own = _lengths(parts, parts.dry_runs[0]) if parts.dry_runs and parts.pairings[0].id is None else ()
     sections["Rows"] = [*_rows(scans, is_stream), *own]
+    variation = variation_of(parts, rows, parts.eval_dataset)
+    if variation is not None:
+        sections["Prompts and their variations"] = [
+            f"{label} {shortened(visible(text), _SHOWN_CHARACTERS)}"
+            for pair in variation.samples(_SHOWN_VARIATIONS)
+            for label, text in zip(("real:  ", "varied:"), pair, strict=True)
+        ]
     sections["Memory for each process, at its peak"] = _memory(parts, args)
     choices = parts.choices.text()
     if choices:
@@ -115,11 +124,7 @@ def _marked(vocabulary: Vocabulary, turn: EncodedTurn) -> str:
     def shown(ids: list[int]) -> str:
         spell = vocabulary.tokenizer.convert_ids_to_tokens
         data = b"".join(vocabulary.core.token_bytes(id) or spell(id).encode() for id in ids)
-        text = "".join(
-            c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in data.decode(errors="replace")
-        )
-        half = _SHOWN_CHARACTERS // 2
-        return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+        return shortened(visible(data.decode(errors="replace"), kept="\n"), _SHOWN_CHARACTERS)
 
     return shown(turn.context) + (f"⟦{shown(turn.completion)}⟧" if turn.completion else "")
 

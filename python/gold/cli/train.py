@@ -30,6 +30,8 @@ from gold.training.run.folder import ANSWERS, REPORT, begin_start, check_free, f
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
 
+_SHOWN_VARIATIONS = 8
+
 
 class Job(NamedTuple):
     args: GOLDConfig
@@ -187,7 +189,11 @@ def main(argv: Sequence[str]) -> None:
         comparison = judge.compare() if judge else None
         if trainer.is_world_process_zero():
             title = f"{Path(student).name}, taught by {Path(trainer._files.record['teacher']['name']).name}"
-            write_report(folder / REPORT, folder / ANSWERS, title, comparison, trainer.state.log_history)
+            variation = trainer._step.variation
+            shown = variation.samples(_SHOWN_VARIATIONS) if variation else ()
+            write_report(
+                folder / REPORT, folder / ANSWERS, title, comparison, trainer.state.log_history, shown
+            )
             print(f"Wrote the report {folder / REPORT}")
             if comparison:
                 print(

@@ -132,6 +132,8 @@ class Scan:
     """Rows that come with a store's scores."""
     own_answers: int = 0
     """Rows with a prompt and an answer that no teacher is known to have written."""
+    variable: int = 0
+    """Rows whose prompt could be varied."""
     weighted: int = 0
     """Rows with a weight above 0."""
     instructive: int = 0
@@ -260,6 +262,7 @@ def scan_dataset(
         is_teachers = example.stored is not None and example.stored.is_by_teacher
         found.own_answers += is_answered and not (example.is_document or is_teachers)
         found.scored += bool(example.stored and example.stored.teacher.top_k)
+        found.variable += example.can_vary and not validate.router.has_store(validate.router.shares(example))
         found.weighted += example.weight > 0
         is_empty = example.completion == "" and not example.last_turn
         found.instructive += own_collator or (example.weight > 0 and not is_empty)

@@ -122,7 +122,7 @@ class RunFacts(NamedTuple):
     has_checked_images: bool = False
     """Whether the run knows that some model reads them. It may be another of several teachers."""
     needs_examples: bool = False
-    """Whether rewards, tools or a store need each row's example, and not only its ids."""
+    """Whether rewards, tools, a store or varied prompts need each row's example, and not only its ids."""
 
 
 class PairTokenizer:

@@ -41,14 +41,14 @@ def table_text(comparison: Comparison) -> str:
 def examples_text(comparison: Comparison, count: int, width: int) -> str:
     lines, label = [], max(wcswidth(visible(result.name)) for result in comparison.results)
     for row, example in enumerate(comparison.examples[:count]):
-        lines.append("\n> " + visible(_cut(_prompt(example, 1), 2 * width)))
+        lines.append("\n> " + visible(shortened(_prompt(example, 1), 2 * width)))
         for result in (result for result in comparison.results if result.answers):
             text, room = visible(result.answers[row].text), max(width - label - 5, 20)
             lines.append(f"  {visible(result.name):<{label}}  {text[:room]}" + "…" * (len(text) > room))
     return "\n".join(lines)
 
 
-def _cut(text: str, size: int = _SHOWN_CHARACTERS) -> str:
+def shortened(text: str, size: int = _SHOWN_CHARACTERS) -> str:
     return text if len(text) <= size else f"{text[: size // 2]} … {text[-size // 2 :]}"
 
 
@@ -115,12 +115,14 @@ def write_report(
     title: str,
     comparison: Comparison | None,
     history: Sequence[dict[str, Any]] = (),
+    variations: Sequence[tuple[str, str]] = (),
 ) -> None:
+    """`history` is a run's log, and `variations` are some of its prompts, each with a varied one."""
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {
-        "shown": lambda text: visible(_cut(text), "\n\t"),
+        "shown": lambda text: visible(shortened(text), "\n\t"),
         "prompt": _prompt,
         "level": lambda loss: sum((loss or 0) >= level for level in LEVELS),
     }
@@ -129,6 +131,7 @@ def write_report(
         comparison=comparison,
         charts=list(filter(None, (_chart(history, name) for name in _CURVES))),
         worst=_worst(comparison.places) if comparison else (),
+        variations=variations,
         answers_file=answers.name,
         limits={
             "rows": SHOWN_ROWS,

@@ -18,6 +18,10 @@ class SamplingOptions:
         "On the other steps, train on fresh samples of the teacher's instead of the data's answers. "
         "Unset: the teacher answers, once, only the rows that have no answer."
     )
+    vary_prompts: float = chosen(
+        "The share of rows whose prompt is varied, and answered anew, in each epoch after the first. "
+        "0 turns it off. Unset: most of them, where there are few prompts and no answers."
+    )
     top_p: float = option(0.95, "Sample from the likeliest tokens that hold this much probability.")
     top_k: int = option(0, "Sample from this many of the likeliest tokens. 0: no limit.")
     max_completion_length: int = chosen("The most tokens to sample for a prompt. Unset: from the data.")
@@ -47,7 +51,7 @@ class SamplingOptions:
         return self.has_off_policy_steps and not self.seq_kd
 
     def check_sampling_options(self) -> None:
-        require_share(self, "lmbda", "top_p")
+        require_share(self, "lmbda", "top_p", "vary_prompts")
         require_positive(self, "top_p")
         require_at_least(self, 0, "top_k", "lmbda_warmup_steps")
         if self.lmbda == 0 and self.lmbda_warmup_steps:

@@ -68,6 +68,16 @@ class StepBatch(Mapping[str, Any]):
         ]
         return StepBatch(rows, self._paddings, self._extra)
 
+    def with_prompts(self, examples: Sequence[Example], tokenizer: ExampleTokenizer) -> "StepBatch":
+        """Returns the batch of `examples`, which are its own but for those that got another prompt."""
+        if all(new is old for new, old in zip(examples, self.examples, strict=True)):
+            return self
+        rows = [
+            row if example is row.example else tokenizer.tokenize(example)
+            for row, example in zip(self.rows, examples, strict=True)
+        ]
+        return StepBatch(rows, self._paddings, self._extra)
+
     def part(self, rows: slice) -> "StepBatch":
         return StepBatch(self.rows[rows], self._paddings, slice_rows(self._extra, rows, len(self.rows)))
 

@@ -59,6 +59,7 @@ from gold.training.preflight import (
     check_rows,
     check_teachers_rows,
     check_tools,
+    check_variation,
     dry_run,
     why_nothing_is_learnt,
 )
@@ -110,7 +111,9 @@ class RunParts(NamedTuple):
         args, tokens = self.footprint.args, None
         rows = args.per_device_train_batch_size
         lengths = [length for tried in self.dry_runs.values() for length in tried.student_lengths]
-        if lengths and not (args.can_sample or (self.training and self.training.unanswered)):
+        if lengths and not (
+            args.can_sample or args.vary_prompts or (self.training and self.training.unanswered)
+        ):
             tokens = largest_batch(lengths, rows)
         return self.footprint.by_purpose(rows, bool(args.gradient_checkpointing), tokens)
 
@@ -121,10 +124,11 @@ class _Data(NamedTuple):
     eval_dataset: Any
     scans: list[Scan]
     """Of the training rows, and of each evaluation set."""
+    varies_prompts: bool
 
     @property
     def lacks_answers(self) -> bool:
-        return any(scan.unanswered for scan in self.scans)
+        return self.varies_prompts or any(scan.unanswered for scan in self.scans)
 
 
 class Builder:
@@ -313,7 +317,13 @@ class Builder:
         has_context = any(spec.args.has_teacher_context for spec in teachers.specs)
         can_write = teachers.has_live_teacher and args.distillation_weight != 0
         means = Means(
-            can_write, teachers.is_self_teaching, has_context, bool(self._rewards), bool(self._toolbox)
+            teacher_can_write=can_write,
+            is_own_teacher=teachers.is_self_teaching,
+            has_teacher_context=has_context,
+            has_rewards=bool(self._rewards),
+            has_tools=bool(self._toolbox),
+            is_stream=isinstance(rows, IterableDataset),
+            has_own_collator=self._own_collator is not None,
         )
         choose_recipe(choices, scans[0] if scans else Scan("no rows"), means)
         validator.can_sample = args.can_sample or args.teacher_fills_in
@@ -321,9 +331,10 @@ class Builder:
         check_rewards(self._rewards, args)
         if training is not None:
             check_rows(training, rows, args)
-            check_teachers_rows(teachers.specs, training, isinstance(rows, IterableDataset))
+            check_teachers_rows(teachers.specs, training, means.is_stream)
+            check_variation(args, training, means)
             describe_reading(choices, training)
-        return _Data(datasets, training, eval_dataset, scans)
+        return _Data(datasets, training, eval_dataset, scans, bool(args.vary_prompts))
 
     def _find_processors(self, data: _Data, use_vision: bool) -> list[Any]:
         """The student's and each teacher's, or None for a model that is shown no images."""
@@ -418,7 +429,8 @@ class Builder:
         profiles = [Profile.of(model), *(pairing.teacher.profile for pairing in pairings)]
         reserved = args.max_completion_length if args.can_sample else 0
         changes: dict[str, Any] = {"max_length": usable_length(args.max_length, reserved, *profiles)}
-        teacher_writes = args.seq_kd or (args.teacher_fills_in and training and training.unanswered)
+        lacks_answers = args.vary_prompts or (training and training.unanswered)
+        teacher_writes = args.seq_kd or (args.teacher_fills_in and lacks_answers)
         if args.reasoning is None and (teacher_writes or (training and training.reasoned)):
             # Or else the student's own samples would teach it not to reason, while other steps teach it to.
             changes["reasoning"] = "keep"
@@ -432,7 +444,9 @@ class Builder:
     ) -> list[GOLDCollator]:
         """Returns a collator for each teacher, with that teacher's options and the `changes`."""
         specs, collators = self._teachers.specs, []
-        needs_examples = bool(self._rewards or self._toolbox) or any(spec.store for spec in specs)
+        needs_examples = bool(self._rewards or self._toolbox or self.args.vary_prompts) or any(
+            spec.store for spec in specs
+        )
         for spec, (criterion, teacher, _) in zip(specs, pairings, strict=True):
             options = {name: getattr(spec.args, name) for name in COLLATOR_OPTIONS}
             # Documents are split before a collator sees them, and it keeps the start of any other long row.

@@ -40,7 +40,8 @@ Rows = Sequence[Mapping[str, Any]]
 Collate = Callable[[Any], Tensors]
 
 _NO_EXAMPLES = (
-    "rewards, tools and stores read the rows themselves, but this batch holds only ids. Make it with "
+    "rewards, tools, stores and vary_prompts read the rows themselves, but this batch holds only ids. "
+    "Make it with "
     f"trainer.data_collator, and keep its {EXAMPLES!r}"
 )
 
@@ -234,7 +235,8 @@ class Hooks:
     def from_loader(self, loaded: Tensors) -> StepBatch:
         """Returns a batch from any loader as a `StepBatch`."""
         batch, parts = self.collation.from_tensors(loaded), self._parts
-        if parts.rewards or parts.toolbox or parts.teachers.has_bare_store:
+        was_asked_to_vary = "vary_prompts" not in parts.choices.replaced and parts.choices.args.vary_prompts
+        if parts.rewards or parts.toolbox or parts.teachers.has_bare_store or was_asked_to_vary:
             _require_examples(batch)
         return batch
 

@@ -27,6 +27,7 @@ from gold.teachers.base import Teacher
 from gold.teachers.resolve import Teachers, TeacherSpec
 from gold.tokens.chat import plain_template
 from gold.training.defaults.choices import Choices
+from gold.training.defaults.recipe import Means
 from gold.training.distiller import Pairing
 from gold.types import RowSource
 
@@ -35,6 +36,7 @@ _ALSO_FIXED = (
     "top_p",
     "top_k",
     "num_generations",
+    "vary_prompts",
     "distillation_weight",
     "reward_weights",
     "dataset_test_size",
@@ -108,6 +110,32 @@ def check_teachers_rows(specs: Sequence[TeacherSpec], found: Scan, is_stream: bo
         if spec.id is not None and spec.id not in found.by_teacher and not is_stream:
             remedy = ": add its store's rows to them" if spec.store else ""
             warnings.warn(f"none of the training rows learns from teacher {spec.id!r}{remedy}", stacklevel=4)
+
+
+STREAMS_ARE_NOT_VARIED = "vary_prompts needs all the prompts at hand, and a stream has only some. Set it to 0"
+
+
+def check_variation(args: GOLDConfig, found: Scan, means: Means) -> None:
+    """Refuses `vary_prompts` where nobody could answer a varied prompt, or no prompt would be varied."""
+    if not args.vary_prompts:
+        return
+    if means.is_stream:
+        raise ValueError(STREAMS_ARE_NOT_VARIED)
+    if means.has_rewards or means.has_tools:
+        raise ValueError(
+            "vary_prompts cannot be used with rewards or tools: the columns that they read belong to a "
+            "row's own prompt. Set it to 0"
+        )
+    if not (means.teacher_can_write and (args.can_sample or args.teacher_fills_in)):
+        raise ValueError(
+            "vary_prompts needs a teacher that answers the varied prompts, which a store alone cannot, nor "
+            "any teacher with seq_kd=False and lmbda=0"
+        )
+    if not found.variable:
+        raise ValueError(
+            "vary_prompts finds no prompt to vary. It leaves out documents, rows with a privileged context, "
+            "conversations whose earlier answers are taught, and prompts of over 8,000 characters"
+        )
 
 
 def check_tools(toolbox: Toolbox, args: GOLDConfig) -> None:

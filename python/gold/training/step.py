@@ -34,6 +34,7 @@ from gold.training.loaders import Feed, describe_example
 from gold.training.reporting import log_completions
 from gold.training.sampling import Writers
 from gold.training.splitting import BatchSplitter, may_split_batches
+from gold.training.variation import Variation
 
 
 class Step:
@@ -59,7 +60,9 @@ class Step:
         self._vllm = vllm
         self.meter = self.new_meter()
         """What training has measured since the last log."""
-        self._feed = Feed(args, trainer.accelerator, hooks.from_loader)
+        self._feed = Feed(args, trainer.accelerator, self._read)
+        self.variation: Variation | None = None
+        """Set when training begins, if the run varies its prompts."""
         self._rollout_ahead: tuple[list[StepBatch], Pending] | None = None
 
     def prepare(self, loader: Iterator[Tensors], count: int) -> tuple[list[StepBatch], Tensor | None]:
@@ -104,6 +107,16 @@ class Step:
     def new_meter(self) -> metrics.Meter:
         return metrics.Meter(self._args.device, self._parts.pairings)
 
+    def _read(self, loaded: Tensors, step: int) -> StepBatch:
+        """Returns a loader's batch for `step`, with its prompts varied if the run does that by now."""
+        batch = self._hooks.from_loader(loaded)
+        return self.variation.vary(batch, step) if self.variation and self._is_varying else batch
+
+    @property
+    def _is_varying(self) -> bool:
+        """The first epoch teaches every row as it is written."""
+        return self.variation is not None and (self._trainer.state.epoch or 0) >= 1
+
     def _roll_out(self, batches: list[StepBatch], step: int) -> list[Example]:
         """Returns the examples of all `batches`, with completions from wherever this step takes them."""
         ahead, self._rollout_ahead = self._rollout_ahead, None
@@ -124,7 +137,8 @@ class Step:
         )
         if self._vllm is not None:
             self._vllm.follow(trainer.model, trainer.state.global_step)
-        rollout = self._rollout(self._vllm, rows_return)
+        # Nor does a varied prompt come back, and the real ones were answered in the first epoch.
+        rollout = self._rollout(self._vllm, rows_return and not self._is_varying)
         with seeded(args.device, args.seed, step, args.process_index):
             return rollout.submit([row for batch in batches for row in batch.rows], self._source(step))
 

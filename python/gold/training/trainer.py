@@ -52,6 +52,7 @@ from gold.training.run.hub import add_to_card, without_private_files
 from gold.training.run.signals import Guard
 from gold.training.sampling import start_vllm
 from gold.training.step import Step
+from gold.training.variation import variation_of
 from gold.types import RowSource
 
 if TYPE_CHECKING:
@@ -213,6 +214,7 @@ class GOLDTrainer(Trainer):
         self._begin_training()
         with closing(self._parts.toolbox), self._files.holding():
             checkpoint = self._find_checkpoint(resume_from_checkpoint)
+            self._step.variation = variation_of(self._parts, self.train_dataset, self.eval_dataset)
             try:
                 with self._files.training_from(checkpoint), self._guard.catching_signals():
                     output = super().train(checkpoint and str(checkpoint), *args, **kwargs)

@@ -19,7 +19,7 @@ from gold.training.footprint import Footprint
 _SHARE_TO_FILL = 0.7
 # A process that runs out of the host's memory is killed, so there gold saves memory sooner.
 _SHARE_WITHOUT_CHECKPOINTING_ON_CPU = 0.4
-_ROWS_A_STEP = 8
+ROWS_A_STEP = 8
 _STEPS_BEFORE_A_LARGER_BATCH = 128
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -53,8 +53,8 @@ def choose_batch(choices: Choices, footprint: Footprint, rows: int | None) -> No
     )
     if accumulation > 1:
         choices.choose("batch", f"a step adds up {wanted} rows", gradient_accumulation_steps=accumulation)
-    is_tight = footprint.total(_ROWS_A_STEP, True) > _SHARE_TO_FILL * memory
-    choices.fill(gradient_accumulation_steps=1, per_device_eval_batch_size=size if is_tight else _ROWS_A_STEP)
+    is_tight = footprint.total(ROWS_A_STEP, True) > _SHARE_TO_FILL * memory
+    choices.fill(gradient_accumulation_steps=1, per_device_eval_batch_size=size if is_tight else ROWS_A_STEP)
     choices.insist(generation_batch_size=args._prompts_in_a_step())
 
 
@@ -63,8 +63,8 @@ def _rows_of_a_process(args: GOLDConfig, rows: int | None) -> int:
     if args.generation_batch_size is not None:
         return args.generation_batch_size * args.num_generations
     is_full = rows is None or args.accelerator_config.split_batches
-    affordable = _ROWS_A_STEP if is_full else (rows or 0) // (_STEPS_BEFORE_A_LARGER_BATCH * args.world_size)
-    wanted = min(max(affordable, math.ceil(_ROWS_A_STEP / args.world_size)), _ROWS_A_STEP)
+    affordable = ROWS_A_STEP if is_full else (rows or 0) // (_STEPS_BEFORE_A_LARGER_BATCH * args.world_size)
+    wanted = min(max(affordable, math.ceil(ROWS_A_STEP / args.world_size)), ROWS_A_STEP)
     return args.num_generations * math.ceil(wanted / args.num_generations)
 
 

@@ -1,14 +1,21 @@
 """The recipe: who writes the answers that the student is taught on, and how much their own words count."""
 
+import math
 from typing import NamedTuple
 
+from gold.config import GOLDConfig
 from gold.data.scan import Scan
 from gold.training.defaults.choices import Choices
+from gold.training.defaults.memory import ROWS_A_STEP
 
 # Against the teacher's 1. Where the two disagree, the answer that the user gave has to win clearly.
 _WEIGHT_OF_ANSWERS = 3.0
 # A student that samples before it can write anything like an answer learns very slowly.
 _WARM_START = 0.5
+# Varied prompts take the largest share between the first two numbers of rows, and none from the third on.
+_MOST_VARIED_SHARE = 0.75
+_FEWEST_TO_VARY, _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 8, 64, 384
+_FEWEST_EPOCHS_TO_VARY = 4
 
 
 class Means(NamedTuple):
@@ -20,6 +27,8 @@ class Means(NamedTuple):
     has_teacher_context: bool
     has_rewards: bool
     has_tools: bool
+    is_stream: bool
+    has_own_collator: bool
 
 
 def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
@@ -45,6 +54,35 @@ def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
         reason = "the data's answers are taught as written, beside the teacher's view of them"
         choices.choose("recipe", reason, uld_crossentropy_weight=_WEIGHT_OF_ANSWERS)
     choices.fill(uld_crossentropy_weight=0.0)
+    _choose_variation(choices, data, means)
+
+
+def _choose_variation(choices: Choices, data: Scan, means: Means) -> None:
+    """Varies few bare prompts. Beside the user's own answers, the teacher's would drown those out."""
+    args, rows = choices.args, len(data.usable)
+    teacher_answers_all = means.teacher_can_write and args.teacher_fills_in and not data.completions
+    is_plain = not (args.can_sample or means.is_own_teacher or means.is_stream or means.has_own_collator)
+    are_all_variable = data.variable == rows and not data.num_image_rows
+    if teacher_answers_all and is_plain and are_all_variable and _has_many_epochs(args, rows):
+        lack = (_PLENTY_OF_PROMPTS - rows) / (_PLENTY_OF_PROMPTS - _FEW_PROMPTS)
+        share = round(_MOST_VARIED_SHARE * min(lack, 1), 2)
+        if rows >= _FEWEST_TO_VARY and share > 0:
+            reason = (
+                f"{rows:,} prompts are few, so it also answers variations of them, made anew for each step"
+            )
+            choices.choose("recipe", reason, vary_prompts=share)
+    choices.fill(vary_prompts=0.0)
+
+
+def _has_many_epochs(args: GOLDConfig, rows: int) -> bool:
+    """Whether the run reads its rows often enough to gain from variety.
+
+    It does if gold chooses its length.
+    """
+    if args.max_steps <= 0:
+        return args.num_train_epochs is None or args.num_train_epochs >= _FEWEST_EPOCHS_TO_VARY
+    rows_a_step = (args.per_device_train_batch_size or ROWS_A_STEP) * (args.gradient_accumulation_steps or 1)
+    return args.max_steps >= _FEWEST_EPOCHS_TO_VARY * math.ceil(rows / rows_a_step)
 
 
 def _sampling(choices: Choices, data: Scan, means: Means) -> tuple[float, float, str]:

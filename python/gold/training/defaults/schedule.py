@@ -102,9 +102,12 @@ def choose_steps(choices: Choices, rows: int | None) -> int:
         raise ValueError(
             f"dataloader_drop_last leaves nothing of {rows:,} rows, in batches of {rows_a_batch}"
         )
+    steps_an_epoch = math.ceil(batches / args.gradient_accumulation_steps)
     if steps <= 0 and rows:
-        steps_an_epoch = math.ceil(batches / args.gradient_accumulation_steps)
         for_few_rows = min(math.ceil(_LEAST_STEPS / steps_an_epoch), _MOST_EPOCHS)
+        if args.vary_prompts:
+            # Varied rows are new in every epoch, so a longer run keeps teaching.
+            for_few_rows = math.ceil(_LEAST_STEPS * (1 + args.vary_prompts) / steps_an_epoch)
         epochs = max(for_few_rows, min(_MOST_ROWS_READ // rows, _USUAL_EPOCHS), 1)
         reason = f"{rows:,} rows then give {epochs * steps_an_epoch:,} steps"
         choices.choose("steps", reason, num_train_epochs=float(epochs))
@@ -112,6 +115,11 @@ def choose_steps(choices: Choices, rows: int | None) -> int:
         if steps <= 0:
             raise ValueError(f"num_train_epochs={args.num_train_epochs:g} leaves no step to take")
     choices.fill(num_train_epochs=float(_USUAL_EPOCHS))
+    if args.vary_prompts and "vary_prompts" not in choices.replaced and steps <= steps_an_epoch:
+        raise ValueError(
+            f"vary_prompts would do nothing: the first epoch is never varied, and the run's {steps:,} steps "
+            f"do not outlast its {steps_an_epoch:,}"
+        )
 
     if args.lr_scheduler_type.value in _SCHEDULES_WITHOUT_WARMUP:
         choices.fill(warmup_steps=0)

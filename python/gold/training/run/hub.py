@@ -82,11 +82,13 @@ def add_to_card(path: Path, run: Record) -> None:
     warmup, steps = settings["lmbda_warmup_steps"], "the steps"
     if warmup:
         steps += f" after the first {warmup:{'.0%' if warmup < 1 else 'g'}}"
+    share = settings.get("vary_prompts")
+    varied = f"After the first epoch, {share:.0%} of the prompts were varied. " if share else ""
     section = (
         f"{_HEADING}\n\n"
         f"Distilled from {teachers} with gold {run['versions']['gold']}. The objective was {objectives}. "
         f"{settings['lmbda']:.0%} of {steps} trained on the student's own "
-        f"samples, and any others on {others}. `{FILE_NAME}` holds every setting.\n\n"
+        f"samples, and any others on {others}. {varied}`{FILE_NAME}` holds every setting.\n\n"
     )
     opening, marker, rest = card.text.partition("## ")
     card.text = opening + section + marker + rest

@@ -1,0 +1,237 @@
+"""Makes new prompts out of a few real ones, with no knowledge of their task or their language.
+
+A varied prompt may be clumsy, or ask for something else than its original. That does no harm, since the
+teacher answers it anew. It must only keep what makes the prompts one task, such as their instruction.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import combinations, groupby
+from random import Random
+
+import regex
+
+# docs/few-prompts.md has the measurements behind these chances.
+_SPLICE_CHANCE = 0.5
+_SWAPS_A_PIECE = 0.15
+_NUMBER_CHANCE = 0.5
+_SIMILAR_WORD_CHANCE = 0.1
+
+_LONGEST_SPAN, _TRIES = 5, 20
+# A splice joins two prompts at nearly the same share of their lengths, so that it is about as long as they.
+_SPLICE_TOLERANCE = 0.15
+# What this share of the prompts have is part of the task. So many pieces in a row are a phrase.
+_NEARLY_ALL, _PHRASE = 0.9, 3
+# Two words exclude each other if no prompt has both, though chance would have brought them together so often.
+_EXPECTED_MEETINGS = 1.5
+_MOST_COMPARED_WORDS = 512
+
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+_WORD = rf"(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}])+"
+_NUMBER = "[0-9]{1,18}"
+_EDGE = ""
+"""The piece before a prompt's first, and after its last."""
+
+Pieces = list[str]
+"""A prompt as words, numbers and other characters, each with the white space before it."""
+
+
+def is_word(piece: str) -> bool:
+    """In a script without spaces, each character counts as a word."""
+    return bool(regex.fullmatch(r"\p{L}[\p{L}\p{M}]*", piece.strip()))
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether `text` begins in a script that puts no spaces between its words."""
+    return bool(regex.match(_UNSPACED, text))
+
+
+def _is_number(piece: str) -> bool:
+    return bool(re.fullmatch(_NUMBER, piece.strip()))
+
+
+class PromptMixer:
+    """Varies a prompt with the help of the others of its task."""
+
+    def __init__(self, prompts: Iterable[str], marks: Collection[str] = ()) -> None:
+        """`marks` are texts that are never split, added or removed, such as special tokens."""
+        whole = "".join(f"{regex.escape(mark)}|" for mark in sorted(marks, key=len, reverse=True))
+        self._piece = regex.compile(rf"\s*(?:{whole}{_NUMBER}|{_WORD}|\X|$)")
+        self._marks = set(marks)
+        split = [self._split(prompt) for prompt in dict.fromkeys(prompts)]
+        least = _NEARLY_ALL * len(split)
+        phrases = Counter(phrase for pieces in split for phrase in set(_phrases(pieces)))
+        self._shared_phrases = {phrase for phrase, count in phrases.items() if count >= least}
+
+        self._fixed: set[str] = set()
+        """The pieces of which a varied prompt has as many as its original."""
+        self._prompts: list[Pieces] = []
+        for pieces in split:
+            joined, shared = self._join_shared_phrases(pieces)
+            self._prompts.append(joined)
+            self._fixed |= shared
+        counts = Counter(item for pieces in self._prompts for item in Counter(pieces).items())
+        self._fixed |= {piece for (piece, _), prompts_with in counts.items() if prompts_with >= least}
+
+        self._places: dict[str, list[tuple[Pieces, int]]] = defaultdict(list)
+        """For each piece, the prompts that have it, and where."""
+        self._numbers: dict[tuple[str, str, bool], list[str]] = defaultdict(list)
+        """The numbers of all the prompts, by `_setting`."""
+        for pieces in self._prompts:
+            for at, piece in enumerate(pieces[:-1]):
+                self._places[piece].append((pieces, at))
+                if _is_number(piece):
+                    self._numbers[_setting(pieces, at)].append(piece.strip())
+        self._excluded = _exclusions(self._prompts)
+        self.similar_words: Mapping[str, Sequence[str]] = {}
+        """For some of the `rare_words`, others that may take their place."""
+
+    def rare_words(self) -> list[str]:
+        """Returns the words that at most half of the prompts have. The others hold a prompt together."""
+        counts = Counter(word for pieces in self._prompts for word in {piece.strip() for piece in pieces})
+        return sorted(
+            word for word, count in counts.items() if is_word(word) and 2 * count <= len(self._prompts)
+        )
+
+    def vary(self, prompt: str, random: Random) -> str:
+        """Returns a variation of `prompt`, which depends only on the state of `random`."""
+        pieces, shared = self._join_shared_phrases(self._split(prompt))
+        fixed = self._fixed | shared
+        if random.random() < _SPLICE_CHANCE:
+            pieces = self._splice(pieces, fixed, random)
+        for _ in range(sum(random.random() < _SWAPS_A_PIECE for _ in pieces)):
+            pieces = self._swap_span(pieces, fixed, random)
+        return "".join(
+            piece if piece in fixed else self._substitute(pieces, at, random)
+            for at, piece in enumerate(pieces)
+        )
+
+    def _split(self, prompt: str) -> Pieces:
+        return [_EDGE, *filter(None, self._piece.findall(prompt)), _EDGE]
+
+    def _join_shared_phrases(self, pieces: Pieces) -> tuple[Pieces, set[str]]:
+        """Makes one piece of each stretch that nearly all prompts have. Also returns those, and the marks."""
+        is_shared = [False] * len(pieces)
+        for at, phrase in enumerate(_phrases(pieces)):
+            if phrase in self._shared_phrases:
+                is_shared[at : at + _PHRASE] = [True] * _PHRASE
+        joined, shared = [_EDGE], {piece for piece in pieces if piece.strip() in self._marks}
+        for is_one, places in groupby(range(1, len(pieces) - 1), is_shared.__getitem__):
+            stretch = [pieces[at] for at in places]
+            if is_one:
+                stretch = ["".join(stretch)]
+                shared.update(stretch)
+            joined += stretch
+        return [*joined, _EDGE], shared
+
+    def _splice(self, pieces: Pieces, fixed: set[str], random: Random) -> Pieces:
+        """Returns the start of `pieces` with the end of another prompt, joined at a piece that both have."""
+        for _ in range(_TRIES):
+            at = random.randrange(len(pieces) - 1)
+            other, other_at = self._same_piece_elsewhere(pieces, at, random)
+            is_level = abs(at / len(pieces) - other_at / len(other)) < _SPLICE_TOLERANCE
+            if (
+                at
+                and is_level
+                and self._may_trade(pieces, slice(at, None), other, slice(other_at, None), fixed)
+            ):
+                return pieces[:at] + other[other_at:]
+        return pieces
+
+    def _swap_span(self, pieces: Pieces, fixed: set[str], random: Random) -> Pieces:
+        """Replaces a few pieces by those that another prompt has between the same two neighbours.
+
+        So "from Oslo to" may become "from New York to".
+        """
+        for _ in range(_TRIES):
+            at = random.randrange(len(pieces) - 1)
+            other, other_at = self._same_piece_elsewhere(pieces, at, random)
+            old, new = _until_they_meet(
+                pieces[at + 1 : at + 2 + _LONGEST_SPAN], other[other_at + 1 : other_at + 2 + _LONGEST_SPAN]
+            )
+            span, other_span = slice(at + 1, at + 1 + len(old)), slice(other_at + 1, other_at + 1 + len(new))
+            if old and new and self._may_trade(pieces, span, other, other_span, fixed):
+                return pieces[: span.start] + new + pieces[span.stop :]
+        return pieces
+
+    def _may_trade(
+        self, first: Pieces, span: slice, second: Pieces, other_span: slice, fixed: set[str]
+    ) -> bool:
+        """Whether two prompts could trade those spans, and both still be like the real ones.
+
+        Only the first is kept. But if it would lose something that it needs, such as its only date, the
+        second would have two of them, which is easier to notice.
+        """
+        old, new = first[span], second[other_span]
+        if old == new or sorted(filter(fixed.__contains__, old)) != sorted(filter(fixed.__contains__, new)):
+            return False
+        return self._fits(new, first, span) and self._fits(old, second, other_span)
+
+    def _fits(self, new: Pieces, pieces: Pieces, span: slice) -> bool:
+        """Whether `new`, in the place of that `span`, meets no word that excludes one of its own."""
+        rest = pieces.copy()
+        del rest[span]
+        present = set(rest)
+        return all(present.isdisjoint(self._excluded.get(piece, ())) for piece in new)
+
+    def _same_piece_elsewhere(self, pieces: Pieces, at: int, random: Random) -> tuple[Pieces, int]:
+        return random.choice(self._places.get(pieces[at]) or [(pieces, at)])
+
+    def _substitute(self, pieces: Pieces, at: int, random: Random) -> str:
+        """Returns the piece at `at`, or now and then another number or a similar word."""
+        piece = pieces[at]
+        text = piece.strip()
+        if _is_number(text) and random.random() < _NUMBER_CHANCE:
+            peers = self._numbers.get(_setting(pieces, at)) or [text]
+            values = list(map(int, peers))
+            # A minute keeps its leading zero, since no minute of the prompts is shorter.
+            number = str(random.randint(min(values), max(values))).zfill(min(map(len, peers)))
+            return piece.replace(text, number)
+        if text in self.similar_words and random.random() < _SIMILAR_WORD_CHANCE:
+            return piece.replace(text, random.choice(self.similar_words[text]))
+        return piece
+
+
+def _phrases(pieces: Pieces) -> list[tuple[str, ...]]:
+    return [tuple(pieces[at : at + _PHRASE]) for at in range(len(pieces) - _PHRASE + 1)]
+
+
+def _exclusions(prompts: Sequence[Pieces]) -> dict[str, set[str]]:
+    """Returns, for each word, those that never stand beside it, as "pub" and "café" for one place.
+
+    A word that no prompt has twice excludes itself.
+    """
+    having: dict[str, set[int]] = defaultdict(set)
+    repeated = set()
+    for number, pieces in enumerate(prompts):
+        for piece, count in Counter(filter(is_word, pieces)).items():
+            having[piece].add(number)
+            if count > 1:
+                repeated.add(piece)
+    excluded = {word: set() if word in repeated else {word} for word in having}
+    commonest = sorted(having, key=lambda word: -len(having[word]))[:_MOST_COMPARED_WORDS]
+    for first, second in combinations(commonest, 2):
+        expected = len(having[first]) * len(having[second]) / len(prompts)
+        if expected >= _EXPECTED_MEETINGS and having[first].isdisjoint(having[second]):
+            excluded[first].add(second)
+            excluded[second].add(first)
+    return excluded
+
+
+def _until_they_meet(first: Pieces, second: Pieces) -> tuple[Pieces, Pieces]:
+    """Returns what each has before the nearest piece that both have, or nothing if there is none."""
+    meetings = [(at, second.index(piece)) for at, piece in enumerate(first) if piece in second]
+    first_end, second_end = min(meetings, key=sum, default=(0, 0))
+    return first[:first_end], second[:second_end]
+
+
+def _setting(pieces: Pieces, at: int) -> tuple[str, str, bool]:
+    """Tells a kind of number, such as a minute or a year, by the signs around it and by its size."""
+
+    def kind(piece: str) -> str:
+        if _is_number(piece):
+            return "0"
+        return "a" if piece == _EDGE or is_word(piece) else piece
+
+    return kind(pieces[at - 1]), kind(pieces[at + 1]), len(pieces[at].strip()) > 2

@@ -1,0 +1,121 @@
+"""Varied prompts are new, and keep what makes the real ones a task. The prompts here are model-written."""
+
+import re
+from random import Random
+
+import pytest
+import regex
+import torch
+from transformers import AutoModelForCausalLM
+
+from gold.data.variation import PromptMixer
+from gold.tokens.chat import IMAGE
+from gold.training.variation import similar_words
+from support import HUB, TEXTS, aligner
+
+CITIES = ["Oslo", "Lima", "New York", "Rome", "Cairo", "Delhi", "Seoul", "Boston"]
+PARTIES = ["alone", "with friends", "as a couple"]
+
+
+def trips(seed, count=24):
+    random, prompts = Random(seed), []
+    for _ in range(count):
+        start, end = random.sample(CITIES, 2)
+        time = f"at {random.randint(6, 11)}:{random.randrange(0, 60, 5):02}"
+        parts = [f"from {start}", f"to {end}", time, random.choice(PARTIES)]
+        prompts.append("Fly " + " ".join(random.sample(parts, 4)))
+    return prompts
+
+
+def variations(prompts, marks=(), similar=None, times=10):
+    mixer, random = PromptMixer(prompts, marks), Random(0)
+    mixer.similar_words = similar or {}
+    return [mixer.vary(prompt, random) for prompt in prompts * times]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_most_variations_are_new_and_have_each_part_once(seed):
+    real = trips(seed)
+    varied = variations(real)
+    assert len(set(varied) - set(real)) > 0.7 * len(varied)
+    for prompt in varied:
+        assert prompt.startswith("Fly ")
+        assert [prompt.count(word) for word in (" from ", " to ", " at ", ":")] == [1] * 4
+    with_one_party = [prompt for prompt in varied if sum(map(prompt.count, PARTIES)) == 1]
+    assert len(with_one_party) > 0.85 * len(varied)
+
+
+def test_a_number_stays_in_the_range_and_form_of_its_kind():
+    real = [f"Pay {n} at {n % 5 + 7}:{5 * n % 60:02}, in {1990 + n}." for n in range(12)]
+    found = [re.fullmatch(r"Pay (\d+) at (\d+):(\d\d), in (\d+)\.", each) for each in variations(real)]
+    amounts, hours, minutes, years = ({int(match[part]) for match in found} for part in range(1, 5))
+    assert amounts <= set(range(12))
+    assert hours <= set(range(7, 12))
+    assert years <= set(range(1990, 2002))
+    assert minutes - set(range(0, 60, 5))
+    assert max(minutes) <= 55
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_instruction_stays_whole_though_the_texts_have_its_words(seed):
+    before, after = "Book it, from 1 to 3 seats, as a list.\n\nText: ", "\nAnswer  alone:\n"
+    similar = {word: ["CHANGED"] for word in ("Book", "list", "alone", "Answer", "Oslo")}
+    varied = variations([before + prompt + after for prompt in trips(seed)], similar=similar)
+    assert all(
+        each.startswith(before) and each.endswith(after) and each.count(before) == 1 for each in varied
+    )
+    assert any("CHANGED" in each for each in varied)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_special_tokens_and_images_are_neither_split_nor_added_nor_lost(seed):
+    random, marks = Random(seed), ["<|tool_2|>", IMAGE]
+    real = [re.sub(" ", lambda _: random.choice([" "] * 9 + marks), prompt) for prompt in trips(seed)]
+    varied = variations(real, marks, {"tool": ["CHANGED"]})
+    for prompt, original in zip(varied, real * 10, strict=True):
+        assert [prompt.count(part) for part in (*marks, "<|")] == [
+            original.count(part) for part in (*marks, "<|")
+        ]
+
+
+@pytest.mark.parametrize(
+    ("frame", "people", "places"),
+    [
+        ("请翻译：{}想去{}看看。", ["小王", "老李", "妈妈", "医生"], ["北京", "市场", "山顶", "学校"]),
+        ("แปล:{}อยากไป{}วันนี้", ["แม่", "หมอ", "ครู", "เด็ก"], ["ตลาด", "ทะเล", "ภูเก็ต", "โรงเรียน"]),
+        ("अनुवाद करें: {} को {} जाना है", ["माँ", "राम", "सीता", "पिता"], ["दिल्ली", "बाज़ार", "स्कूल", "गाँव"]),
+    ],
+)
+def test_parts_are_combined_anew_in_any_script(frame, people, places):
+    real = [frame.format(*pair) for pair in zip(people, places, strict=True)]
+    possible = {frame.format(person, place) for person in people for place in places}
+    varied = variations(real, times=40)
+    assert len(set(varied) & possible) > 2 * len(real)
+    start, middle, end = map(re.escape, frame.split("{}"))
+    assert all(re.fullmatch(f"{start}.+{middle}.+{end}", prompt) for prompt in varied)
+    # A vowel sign stays with its letter.
+    letters = set(regex.findall(r"\X", "".join(real)))
+    assert all(letters.issuperset(regex.findall(r"\X", prompt)) for prompt in varied)
+
+
+@pytest.mark.parametrize("text", [*TEXTS, "", " ", "a \n", "9" * 5000, "\x00\ud800"], ids=ascii)
+def test_a_prompt_with_no_other_to_draw_on_stays_as_it_is(text):
+    assert set(variations([text], times=3)) == {text}
+
+
+def test_any_texts_can_be_mixed_and_a_prompt_need_not_be_one_of_them():
+    mixer = PromptMixer(TEXTS)
+    for text in [*TEXTS, "Never seen 007 times."]:
+        assert mixer.vary(text, Random(1)) == mixer.vary(text, Random(1))
+    assert set("".join(variations(TEXTS[:10]))) <= set("".join(TEXTS) + "0123456789")
+
+
+@pytest.mark.slow
+def test_a_real_models_similar_words_are_of_one_kind():
+    model = AutoModelForCausalLM.from_pretrained(HUB["smollm2"], dtype=torch.bfloat16)
+    words = ["Monday", "twenty", "car", "Zzyzxq"]
+    found = similar_words(words, aligner("pythia", "smollm2").teacher, model.get_input_embeddings().weight)
+    assert found.keys() == set(words[:3])
+    assert {"Tuesday", "Friday"} <= set(found["Monday"])
+    assert {"thirty", "forty"} <= set(found["twenty"])
+    assert all(word.islower() and word not in ("car", "the", "a") for word in found["car"])

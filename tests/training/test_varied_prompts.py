@@ -1,0 +1,298 @@
+"""A run with few bare prompts trains on variations of them, which the teacher answers."""
+
+import json
+import os
+import subprocess
+import sys
+from html import unescape
+
+import pytest
+import torch
+from datasets import Dataset, load_dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+from gold import GOLDCollator, GOLDConfig, GOLDTrainer
+from gold.cli import main
+from hooks import HOOKS
+from support import Recording, aligner, chat, save_model, weights
+
+pytestmark = pytest.mark.slow
+
+ANIMALS = ["cats", "dogs", "owls", "bees"]
+QUESTIONS = [f"Count the {ANIMALS[n % 4]} among {11 * n} {ANIMALS[n // 4 % 4]}?" for n in range(12)]
+BARE = [chat(question) for question in QUESTIONS]
+# Three steps an epoch.
+RUN = {"train_dataset": BARE, "per_device_train_batch_size": 4, "max_steps": 6, "vary_prompts": 1.0}
+
+
+def watch(trainer):
+    """Returns a list that gets the examples of each batch that reaches the loss in training."""
+    seen, loss = [], trainer._step.distiller.loss
+
+    def noting(student, batch, counts):
+        if counts is not None:
+            seen.extend(batch.examples)
+        return loss(student, batch, counts)
+
+    trainer._step.distiller.loss = noting
+    return seen
+
+
+def taught(trainer):
+    seen = watch(trainer)
+    trainer.train()
+    return seen
+
+
+def chosen(student, teacher, rows, **settings):
+    args = GOLDConfig("unused", use_cpu=True, max_completion_length=4, **settings)
+    return GOLDTrainer(student, teacher, args, train_dataset=rows).args
+
+
+def test_few_bare_prompts_are_varied_and_fewer_as_they_grow(student, teacher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sizes = 4, 32, 192, 440
+    runs = [chosen(student, teacher, [chat(f"Add {n} to {n * n}") for n in range(size)]) for size in sizes]
+    assert [args.vary_prompts for args in runs] == [0, 0.75, 0.49, 0]
+    assert runs[1].num_train_epochs == 56
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "share"),
+    [
+        (BARE, {"max_steps": 100}, 0.75),
+        (BARE, {"max_steps": 3}, 0),
+        (BARE, {"num_train_epochs": 2}, 0),
+        (BARE, {"vary_prompts": 0}, 0),
+        (BARE, {"defaults": "trl"}, 0),
+        (BARE, {"lmbda": 0.5}, 0),
+        ([*BARE, chat("Why?", "So.")], {"dataset_test_size": 0}, 0),
+    ],
+)
+def test_what_else_decides_whether_they_are(student, teacher, tmp_path, monkeypatch, rows, settings, share):
+    monkeypatch.chdir(tmp_path)
+    assert chosen(student, teacher, rows, **settings).vary_prompts == share
+
+
+def test_the_first_epoch_is_as_written_and_later_rows_get_the_teachers_own_answer(make_trainer, teacher):
+    system = {"role": "system", "content": "Count 7 cats."}
+    rows = [{"messages": [system, *chat(question, "MINE")["messages"]]} for question in QUESTIONS]
+    seen = taught(make_trainer(**RUN | {"train_dataset": rows}))
+    assert sorted((each.question, each.completion) for each in seen[:12]) == sorted(
+        (q, "MINE") for q in QUESTIONS
+    )
+    varied = [each for each in seen[12:] if each.question not in QUESTIONS]
+    assert len(varied) > 6
+    assert all(each.prompt[0] == system for each in varied)
+
+    asked = make_trainer(train_dataset=[{"messages": each.prompt} for each in varied], max_steps=6)
+    own = {each.question: each.completion for each in taught(asked)}
+    assert all(each.completion == own[each.question] for each in varied)
+
+
+def test_checkpoints_keep_only_the_answers_to_real_prompts(make_trainer, tmp_path):
+    make_trainer(**RUN, save_strategy="steps", save_steps=6).train()
+    assert len(json.loads((tmp_path / "run/checkpoint-6/teacher_answers.json").read_text())["ids"]) == 12
+
+
+@pytest.mark.parametrize("how", ["held out", "given", "assigned"])
+def test_a_prompt_that_judges_the_student_is_never_made(make_trainer, how):
+    rows = [chat(f"Count to {n}") for n in range(10)]
+    run = RUN | {"max_steps": 20, "eval_strategy": "no", "max_completion_length": 1}
+    if how == "held out":
+        trainer = make_trainer(**run | {"train_dataset": rows, "dataset_test_size": 4})
+    else:
+        judged = [chat(f"count  to {n}") for n in (3, 4, 5)]
+        run |= {"train_dataset": rows[:3] + rows[6:], "eval_dataset": judged if how == "given" else None}
+        trainer = make_trainer(**run)
+        trainer.eval_dataset = judged
+    held = {row["messages"][0]["content"][-1] for row in trainer.eval_dataset}
+    seen = taught(trainer)
+    assert held.isdisjoint(each.question[-1] for each in seen)
+    assert any(each.question != each.row["messages"][0]["content"] for each in seen)
+
+
+def test_no_word_of_a_held_out_prompt_is_trained_on(make_trainer):
+    rows = [chat(f"Count the zq{letter} now") for letter in "abcdefghijkl"]
+    trainer = make_trainer(**RUN | {"train_dataset": rows, "dataset_test_size": 4, "max_steps": 12})
+    held = {row["messages"][0]["content"].split()[2] for row in trainer.eval_dataset}
+    assert held.isdisjoint(word for each in taught(trainer) for word in each.question.split())
+
+
+class Stop(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            control.should_save = control.should_training_stop = True
+
+
+@pytest.mark.parametrize("stop", [2, 3, 4])
+@pytest.mark.parametrize(
+    "more", [{}, {"peft_config": LoraConfig()}, {"lmbda": 0.5}], ids=["plain", "adapter", "samples"]
+)
+def test_resuming_is_exact(make_trainer, tmp_path, stop, more):
+    whole = make_trainer(**RUN, **more, output_dir=str(tmp_path / "whole"))
+    whole.train()
+    make_trainer(**RUN, **more, callbacks=[Stop(stop)]).train()
+    resumed = make_trainer(**RUN | {"vary_prompts": None}, **more)
+    resumed.train(resume_from_checkpoint=True)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+SCRIPT = """
+import json, os, sys, torch
+from gold import GOLDConfig, GOLDTrainer
+from transformers import TrainerCallback
+
+student, teacher, folder, rows = *sys.argv[1:4], json.loads(sys.argv[4])
+rank = int(os.environ["RANK"])
+torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+
+class Stop(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = control.should_training_stop = state.global_step == 4
+
+for name, resume, callbacks in [("whole", None, []), ("parts", None, [Stop()]), ("parts", True, [])]:
+    args = GOLDConfig(
+        f"{folder}/{name}", vary_prompts=0.5, max_steps=7, per_device_train_batch_size=2, dataset_test_size=0,
+        max_completion_length=4, use_cpu=True, disable_tqdm=True,
+    )
+    trainer = GOLDTrainer(student, teacher, args, train_dataset=rows, callbacks=callbacks)
+    trainer.train(resume)
+    trainer.save_model()
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_resuming_is_exact_in_two_processes(student, teacher, tmp_path):
+    shared = {**os.environ, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    command = [sys.executable, "-c", SCRIPT, student, teacher, tmp_path, json.dumps(BARE[:11])]
+    processes = [subprocess.Popen(command, env=shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
+    try:
+        assert [process.wait(timeout=600) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    whole, parts = (
+        weights(AutoModelForCausalLM.from_pretrained(tmp_path / name)) for name in ("whole", "parts")
+    )
+    assert torch.equal(whole, parts)
+
+
+def test_each_specialists_prompts_are_varied_among_themselves_and_a_stores_are_not(
+    make_trainer, teacher, tmp_path
+):
+    stored = [chat(f"Stored {n} {animal}") for n, animal in enumerate(ANIMALS)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, stored)))
+    paths = [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store"]
+    assert (
+        main(["generate", f"--teacher_model_name_or_path={teacher}", "--max_completion_length=4", *paths])
+        == 0
+    )
+    store = load_dataset(str(tmp_path / "store"), split="train")
+    rows = [
+        *(row | {"teacher_id": "store"} for row in store),
+        *(chat(f"The sum of {n} is") | {"teacher_id": "maths"} for n in (10, 30, 60, 90)),
+        *(chat(f"The sound of {animal} is") | {"teacher_id": "zoo"} for animal in ANIMALS),
+    ]
+    teachers = {
+        "store": str(tmp_path / "store"),
+        "maths": teacher,
+        "zoo": save_model(tmp_path / "zoo", "bytes"),
+    }
+    seen = taught(make_trainer(**RUN | {"train_dataset": rows, "max_steps": 12}, teacher_model=teachers))
+    asked = {id: {each.question for each in seen if each.teacher_id == id} for id in teachers}
+    assert asked["store"] == {row["messages"][0]["content"] for row in stored}
+    assert len(asked["maths"]) > 4
+    assert all(question.split()[3].isdigit() for question in asked["maths"])
+    assert all(
+        question.startswith("The sound of ") and question.split()[3].isalpha() for question in asked["zoo"]
+    )
+
+    with pytest.raises(ValueError, match="vary_prompts needs a teacher that answers"):
+        make_trainer(**RUN | {"train_dataset": store}, teacher_model=None)
+    beside = taught(make_trainer(**RUN | {"train_dataset": store}))
+    assert all(each.stored is None for each in beside if each.question not in asked["store"])
+    assert {each.question for each in beside} > asked["store"]
+
+
+def test_a_served_teacher_answers_and_scores_them(make_trainer, served):
+    seen = taught(make_trainer(**RUN, teacher_model=None, teacher_model_server_url=served.url))
+    assert any(each.question not in QUESTIONS and each.sampled_by == "teacher" for each in seen)
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_users_code_gets_the_varied_rows(make_trainer, hook):
+    trainer = make_trainer(**RUN, **HOOKS[hook]())
+    texts, loss = [], trainer._step.distiller.loss
+
+    def noting(student, batch, counts):
+        texts.extend(trainer.processing_class.batch_decode(batch["input_ids"]))
+        return loss(student, batch, counts)
+
+    trainer._step.distiller.loss = noting
+    trainer.train()
+    is_real = [any(question in text for question in QUESTIONS) for text in texts]
+    assert all(is_real[:12])
+    assert not all(is_real[12:])
+
+
+def test_rows_that_cannot_be_varied_stay_beside_those_that_can(make_trainer):
+    talk = {
+        "messages": [*chat("Count 1 cat?", "One.")["messages"], *chat("Count 2 owls?", "Two.")["messages"]]
+    }
+    noted = chat("Count 3 bees?") | {"privileged_context": "Three."}
+    rows = [*BARE[:9], talk, noted, {"text": "Count 4 dogs."}]
+    seen = taught(make_trainer(**RUN | {"train_dataset": rows}, use_privileged_context=True))
+    kept = [(each.question, each.completion) for each in seen if each.number >= 9]
+    assert {question for question, _ in kept} <= {"Count 1 cat?", "Count 2 owls?", "Count 3 bees?", ""}
+    assert ("Count 2 owls?", "Two.") in kept
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"vary_prompts": 1.5}, "vary_prompts must be between 0 and 1"),
+        ({"max_steps": 3}, "the first epoch is never varied"),
+        ({"train_dataset": [{"text": "Once upon a time"}]}, "finds no prompt to vary"),
+        ({"train_dataset": [chat("Why?", "So.")], "seq_kd": False}, "needs a teacher that answers"),
+        ({"train_dataset": Dataset.from_list(BARE).to_iterable_dataset()}, "a stream has only some"),
+        ({"reward_funcs": lambda **_: [0, 1], "lmbda": 1.0, "num_generations": 2}, "rewards or tools"),
+    ],
+)
+def test_what_cannot_be_varied_is_refused(make_trainer, settings, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer(**RUN | settings)
+
+
+def test_a_batch_of_bare_ids_is_refused(make_trainer):
+    trainer = make_trainer(Recording, **RUN)
+    trainer.data_collator = GOLDCollator(aligner("bytes", "pieces"))
+    with pytest.raises(ValueError, match="this batch holds only ids"):
+        trainer.train()
+
+
+def test_check_and_the_report_show_variations_as_text(student, teacher, tmp_path, capsys):
+    rows = [chat(f"<b>\x1b[2J {question}") for question in QUESTIONS]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}", "--max_steps=8"]
+    flags += [
+        f"--dataset_name={tmp_path}/rows.jsonl",
+        f"--output_dir={tmp_path}/run",
+        "--max_completion_length=2",
+    ]
+    assert main(["check", *flags]) == 0
+    printed = capsys.readouterr().out
+    assert "--vary_prompts 0.75" in printed
+    assert printed.count("varied: <b>\\x1b[2J Count the ") == 3
+
+    assert main(["train", *flags]) == 0
+    page = (tmp_path / "run/gold_report.html").read_text()
+    table = page.partition('id="variations"')[2].partition("</table>")[0]
+    assert "<b>" not in table
+    assert unescape(table).count("<b>\\x1b[2J Count the ") >= 10
+    assert "75% of the prompts were varied" in (tmp_path / "run/README.md").read_text()
