@@ -21,6 +21,7 @@ CASES = {
     },
     "lora": Case("numbers", STUDENT, "smollm2", (5e-4, 1e-3, 2e-3), lora=True),
     "other-pair": Case("trips", SMALL_PYTHIA, "distilgpt2", SMALL_PYTHIA_RATES),
+    "unseen": Case("stock", STUDENT, "distilgpt2", PYTHIA_RATES),
     "one-tokenizer": Case("trips", SMALL_PYTHIA, "pythia-70m", SMALL_PYTHIA_RATES),
 }
 METHODS = ("gold", "fine-tuning")

@@ -1,4 +1,4 @@
-"""The scored tasks, and one more that was kept aside while the defaults were being worked out."""
+"""The scored tasks and two more. The defaults were worked out without `stock`."""
 
 import random
 from pathlib import Path
@@ -19,12 +19,20 @@ _PARTIES = {
     3: ["with two friends"],
     4: ["as a family of four"],
 }
+_GOODS = "chair lamp table rug mug kettle towel pillow clock mirror basket candle bowl jacket hat".split()  # noqa: SIM905
+_COLOURS = ["red", "blue", "green", "white", "black", "grey", "yellow", "brown"]
+_MOVES = {
+    "+": ["we bought {}", "{} arrived", "a customer returned {}"],
+    "-": ["we sold {}", "{} were stolen", "a courier took {} away"],
+}
 
 
 def load(name: str, e2e_folder: Path) -> Task:
-    return (
-        generated_task(name, _trip, share_of_fields, 24) if name == "trips" else load_task(name, e2e_folder)
-    )
+    if name == "trips":
+        return generated_task(name, _trip, share_of_fields, 24)
+    if name == "stock":
+        return generated_task(name, _stock_note, share_of_fields, 32)
+    return load_task(name, e2e_folder)
 
 
 def _trip(generator: random.Random) -> Row:
@@ -42,6 +50,17 @@ def _trip(generator: random.Random) -> Row:
         "prompt": f"{pick(_WAYS[way])} {' '.join(parts)}\n",
         "completion": f"{way} | {start} | {end} | {day} | {party}",
     }
+
+
+def _stock_note(generator: random.Random) -> Row:
+    """A note from model-written templates, and the one to three changes of stock that it reports."""
+    clauses, changes = [], []
+    for thing in generator.sample(_GOODS, generator.randint(1, 3)):
+        sign, colour, count = generator.choice("+-"), generator.choice(_COLOURS), generator.randint(2, 60)
+        clauses.append(generator.choice(_MOVES[sign]).format(f"{count} {colour} {thing}s"))
+        changes.append(f"{thing}/{colour} {sign}{count}")
+    opening = generator.choice(["Today", "This morning", "Last week", "As usual,"])
+    return {"prompt": f"{opening} {' and '.join(clauses)}.\n", "completion": " | ".join(changes)}
 
 
 def share_of_fields(answer: str, right: str) -> float:

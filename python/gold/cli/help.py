@@ -48,6 +48,7 @@ chosen by gold, unless you set them:
   --learning_rate RATE                 the peak rate
   --num_train_epochs N, --max_steps N  how long to train
   --lmbda SHARE                        of steps on the student's own samples
+  --vary_prompts SHARE                 of rows whose prompt is varied, or 0
   --max_length N                       tokens that a model reads
   --max_completion_length N            tokens to sample
   --per_device_train_batch_size N      rows at a time
