@@ -16,8 +16,8 @@ from release.program import PARTS, STORED_RUN
 
 STORED = Path(__file__).with_name("7dc3c8b")
 NUMBERS = json.loads((STORED / "numbers.json").read_text())
-# The release's `prefix` left tokens untaught, so its values were corrected. These do not depend on them.
-UNCHANGED_UNDER_PREFIX = {"DistillationLoss prefix": ["counts"], "GOLDTrainer prefix": ["sample", "rows"]}
+# The release's `prefix` left tokens untaught. These are its values since that was corrected.
+CORRECTED = json.loads(Path(__file__).with_name("7dc3c8b_corrected.json").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +40,8 @@ def assert_holds(actual, released, where):
 
 @pytest.mark.parametrize("part", NUMBERS)
 def test_the_released_program_gets_its_numbers(part):
-    keys = UNCHANGED_UNDER_PREFIX.get(part)
-    assert_holds(PARTS[part](), {key: NUMBERS[part][key] for key in keys} if keys else NUMBERS[part], part)
+    released = NUMBERS[part] | CORRECTED[part] if part in CORRECTED else NUMBERS[part]
+    assert_holds(PARTS[part](), released, part)
 
 
 def test_the_released_arguments_unpickle_whole():

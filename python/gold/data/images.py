@@ -5,7 +5,6 @@ import hashlib
 import io
 import multiprocessing
 import re
-import tempfile
 import time
 import warnings
 import zlib
@@ -24,6 +23,7 @@ import numpy as np
 import psutil
 from huggingface_hub import cached_assets_path
 
+from gold import disk
 from gold.data.example import Example
 from gold.data.messages import IMAGE_COLUMNS, RefusedRowError, by_plain_name
 from gold.options.data import ColumnOptions
@@ -68,9 +68,7 @@ def download(address: str, max_bytes: int, refresh: bool) -> bytes:
         content = copy.read_bytes()
     if len(content) <= max_bytes:
         # Another process may be reading the copy.
-        with tempfile.NamedTemporaryFile(dir=copy.parent, delete=False) as file:
-            file.write(content)
-        Path(file.name).replace(copy)
+        disk.replace(copy, content)
     return content
 
 

@@ -12,7 +12,7 @@ from random import Random
 
 import regex
 
-# With twice these chances, so many prompts made no sense that students got worse.
+# With twice these chances, so many prompts made no sense that most students got worse.
 _SPLICE_CHANCE = 0.5
 _SWAPS_A_PIECE = 0.15
 _NUMBER_CHANCE = 0.5

@@ -9,11 +9,11 @@ import numpy as np
 from jinja2 import Environment, PackageLoader
 from wcwidth import wcswidth
 
+from gold import disk
 from gold.data.example import Example
 from gold.evaluation.answers import Place
 from gold.evaluation.comparison import Comparison
 from gold.tokens.chat import IMAGE
-from gold.training.run import disk
 
 SHOWN_ROWS = 100
 _SHOWN_CHARACTERS, _SHOWN_PLACES, _WORST_PLACES, _MOST_POINTS = 2000, 400, 10, 300

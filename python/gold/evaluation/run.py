@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from gold import disk
 from gold.data.example import Example
 from gold.data.rows import read_row
 from gold.evaluation.answers import Answer, find_disagreements, write_answers
@@ -34,7 +35,6 @@ from gold.teachers.self_teaching import AveragedTeacher, SelfTeacher
 from gold.training.batch import StepBatch
 from gold.training.defaults.memory import device_memory
 from gold.training.held_out import as_when_saved, can_run_in_float32
-from gold.training.run import disk
 from gold.training.run.folder import FIRST_ANSWERS
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource

@@ -18,12 +18,12 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from gold import disk
 from gold.data.store import check_shard
 from gold.data.stored import KEY_COLUMN, SCORE_COLUMNS
 from gold.generate.columns import teachers_part
 from gold.generate.tasks import LeftOut, Row, RowKeys
 from gold.options.data import ContextOptions
-from gold.training.run import disk
 
 SPARE, CUT_OFF = ".spare", ".cut.parquet"
 

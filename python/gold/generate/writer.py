@@ -22,6 +22,7 @@ import yaml
 from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
+from gold import disk
 from gold.data.store import check_shard, shard_paths
 from gold.data.stored import CONVERTED_COLUMN, KEY_COLUMN, MANIFEST, SCORE_COLUMNS, TOKENIZER, read_manifest
 from gold.generate.authors import ROOM
@@ -30,7 +31,6 @@ from gold.generate.filtering import split_by_reward
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import CUT_OFF, Spare, read_table, writing
 from gold.generate.tasks import LeftOut, Row
-from gold.training.run import disk
 from gold.training.run.hub import public_name
 from gold.vllm.scoring import are_alike
 
@@ -280,19 +280,8 @@ class StoreWriter:
 
     def _publish(self, path: Path, write: Callable[[Path], object]) -> None:
         """Has `write` make a file or a folder, which then appears at `path` whole or not at all."""
-        staged = self._folder / _PARTS / uuid.uuid4().hex
-        try:
-            with writing(path):
-                for folder in (staged.parent, path.parent):
-                    folder.mkdir(parents=True, exist_ok=True)
-                write(staged)
-                disk.sync(*staged.glob("*"), staged)
-                staged.replace(path)
-                disk.sync(path.parent)
-        finally:
-            # What a full disk cut short would only keep it full.
-            shutil.rmtree(staged, ignore_errors=True)
-            staged.unlink(missing_ok=True)
+        with writing(path), disk.staged(path, self._folder / _PARTS) as place:
+            write(place)
 
 
 def _all_shards(folder: Path, manifest: dict[str, Any]) -> list[Path]:

@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from gold import disk
 from gold.models.loading import load_adapter_weights
 from gold.patches import unsaved_weights
-from gold.training.run import disk, record
+from gold.training.run import record
 
 # Checkpoint folders that are either whole or not there.
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from gold import disk
 from gold.rollout import teacher_answers
 from gold.tokens.adapters import BASE
 from gold.training import reporting
-from gold.training.run import checkpoints, disk, record
+from gold.training.run import checkpoints, record
 
 # A push to the hub leaves out names that begin with an underscore.
 _LOCK, _STARTING, _EARLIER, _MOVING = "_lock", "_starting", "_earlier", "moving"

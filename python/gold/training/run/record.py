@@ -12,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedModel, TrainingArguments
 
 import gold
+from gold import disk
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
 from gold.models.origin import base_fingerprint, describe, digest, origin_of, weights_fingerprint
 from gold.models.sharding import asked_sharding
@@ -21,7 +22,6 @@ from gold.tokens.adapters import RECORD
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.build import Recorded, RunParts
 from gold.training.defaults.memory import batch_for_same_step
-from gold.training.run import disk
 from gold.training.run.upgrade import upgrade_record
 
 FILE_NAME = RECORD
