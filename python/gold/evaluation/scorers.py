@@ -46,6 +46,7 @@ _CANDIDATE = re.compile(
     rf"|(?P<sign>{SIGN})?(?:(?P<whole>\d+) (?=\d+/\d))?[$€£]?{_NO_INDEX}(?P<digits>{UNSIGNED})"
     rf"(?:(?P<exponent>[eE][-+]?\d{{1,3}}\b)|(?: ?/ ?|:)(?P<denominator>{UNSIGNED}))?"
 )
+_TIME = re.compile(r"\d\d?:[0-5]\d")
 _HAS_NUMBER = re.compile(rf"{_NO_INDEX}\d|\^|\\pi|\\infty")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _BOXED = re.compile(rf"\\boxed *{_BRACES}")
@@ -61,6 +62,8 @@ def have_same_last_number(answer: str, reference: str) -> bool:
     found, wanted = _last_value(answer), _last_value(reference)
     if found is None or wanted is None:
         return False
+    if isinstance(found, str) or isinstance(wanted, str):
+        return found == wanted
     # math-verify would round both to six decimals.
     if isinstance(found, Decimal) and isinstance(wanted, Decimal):
         return found == wanted
@@ -69,7 +72,7 @@ def have_same_last_number(answer: str, reference: str) -> bool:
 
 
 def _last_value(text: str) -> Any:
-    """A plain number as a Decimal, anything else as math-verify has parsed it, or None.
+    """A plain number as a Decimal, a time as text, anything else as math-verify has parsed it, or None.
 
     The last box counts, if there is one. Then a text that is all one formula, as a data set's answers are.
     """
@@ -110,6 +113,9 @@ def _candidate_value(found: re.Match[str]) -> Any:
     sign, digits = "-" if found["sign"] else "", found["digits"].replace(",", "")
     if found["denominator"]:
         denominator = found["denominator"].replace(",", "")
+        # As ratios, 2:30 and 1:15 would be equal, and so would all that are divided by zero.
+        if _TIME.fullmatch(found[0]) or not Decimal(denominator):
+            return f"{sign}{Decimal(digits)}:{denominator}"
         return _parse(rf"{sign}({found['whole'] or 0} + \frac{{{digits}}}{{{denominator}}})")
     return Decimal(sign + digits + (found["exponent"] or ""))
 
@@ -197,7 +203,26 @@ def token_f1(answer: str, reference: str) -> float:
 
 def json_fields(answer: str, reference: str) -> float:
     found, wanted = _first_object(answer), _first_object(reference)
-    return 0.0 if found is None or wanted is None else _f1(_fields(found), _fields(wanted))
+    if found is None or wanted is None:
+        return 0.0
+    found_items, wanted_items = (
+        [Counter(_fields(item)) for item in (each if isinstance(each, list) else [each])]
+        for each in (found, wanted)
+    )
+    total = sum(item.total() for item in found_items + wanted_items)
+    return 2 * _shared_fields(found_items, wanted_items) / total if total else 1.0
+
+
+def _shared_fields(found: list[Counter[Any]], wanted: list[Counter[Any]]) -> int:
+    """Pairs the items of two lists, the most alike first, and counts the fields that the pairs share."""
+    pairs = [((a & b).total(), i, j) for i, a in enumerate(found) for j, b in enumerate(wanted)]
+    shared, unpaired_found, unpaired_wanted = 0, set(range(len(found))), set(range(len(wanted)))
+    for count, i, j in sorted(pairs, reverse=True):
+        if i in unpaired_found and j in unpaired_wanted:
+            shared += count
+            unpaired_found.remove(i)
+            unpaired_wanted.remove(j)
+    return shared
 
 
 def _f1(found: Sequence[Any], wanted: Sequence[Any]) -> float:
@@ -210,8 +235,14 @@ def _first_object(text: str) -> Any:
     start = re.search(r'(\[\s*)?\{\s*["}]|\A\s*\[(?=[^{]*\]\s*\Z)', text)
     if start:
         with suppress(ValueError, RecursionError):
-            return json.JSONDecoder().raw_decode(text[start.start() :].lstrip())[0]
+            return json.JSONDecoder(parse_float=_whole_or_float).raw_decode(text[start.start() :].lstrip())[0]
     return None
+
+
+def _whole_or_float(text: str) -> int | float:
+    """So that 1.0 is 1, also inside a list."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _fields(value: object, path: tuple[str, ...] = ()) -> list[tuple[Any, ...]]:
