@@ -190,3 +190,22 @@ def test_oumis_parts_give_their_images():
 def test_a_role_with_punctuation_is_named():
     with pytest.raises(ValueError, match=r"is from 'user:'\. Did you mean 'user'"):
         read({"messages": [{"role": "User:", "content": "Q"}]})
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "Be brief.", "question": "Why?"}, "Be brief.\n\nWhy?"),
+        ({"prompt": "Be brief.", "Question": "Why?"}, "Be brief.\n\nWhy?"),
+        ({"prompt": "Be brief. Why?", "question": "Why?"}, "Be brief. Why?"),
+        ({"instruction": "Read.", "input": "Why?", "context": "So."}, "Read.\n\nWhy?\n\nSo."),
+        ({"instruction": "Read.", "context": "So.", "question": "Why?"}, "Read.\n\nSo.\n\nWhy?"),
+    ],
+)
+def test_no_part_of_a_question_is_dropped(row, expected):
+    assert read_row(row | {"answer": "A"}, ColumnOptions(chat_prompts=True)).question == expected
+
+
+def test_a_system_prompt_opens_the_conversation():
+    row = {"system_prompt": "Be brief.", "question": "Why?", "response": "So."}
+    assert read(row).prompt[0] == {"role": "system", "content": "Be brief."}

@@ -145,7 +145,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         )
     if isinstance(prompt, list):
         has_own_system = prompt[0]["role"] == "system" or "messages" in cells.read
-        if not has_own_system and (system := cells.text("system")):
+        system = "" if has_own_system else cells.text(cells.first("system", "system_prompt"))
+        if system:
             prompt = [{"role": "system", "content": system}, *prompt]
         prompt_turns = len(prompt)
         _check_length(prompt + (answer or []))
@@ -311,11 +312,7 @@ def _pair(
     if is_conversation(prompt):
         messages = read_messages(prompt, asked)
     else:
-        extra = cells.first("input", "context")
-        given = cells.text(extra) if as_chat and extra not in cells.read else ""
-        messages = [
-            {"role": "user", "content": read_text(prompt, asked) + (f"\n\n{given}" if given.strip() else "")}
-        ]
+        messages = [{"role": "user", "content": _users_turn(cells, asked, as_chat, columns)}]
         if as_chat and "history" in cells:
             messages = _read_history(from_json(cells.take("history"), "'history'") or []) + messages
     # Beside a conversation, an empty list is no turns. Beside a question, it is an answer.
@@ -326,6 +323,24 @@ def _pair(
     unread = (name for name in FIELDS if name not in cells.read)
     reasoning = {name: cells.text(name) for name in unread if isinstance(cells.values.get(name), str)}
     return messages, [{"role": "assistant", "content": read_answer(answer, answered), **reasoning}]
+
+
+def _users_turn(cells: _Cells, asked: str, as_chat: bool, columns: ColumnOptions) -> str:
+    """Returns the column `asked`, with the input, context and question that belong to it."""
+    text = read_text(cells.need(asked), asked)
+    if not as_chat:
+        return text
+    first = cells.first("input", "context")
+    # A column that the user has named is the whole question.
+    others = ["context"] if columns.dataset_prompt_field else ["context", "question"]
+    for name in [first, *others]:
+        if name in cells.read or not (name == first or isinstance(cells.values.get(name), str)):
+            continue
+        extra = cells.text(name)
+        # Data sets often have the whole prompt in one column, and its parts in others.
+        if extra.strip() and (name == first or extra.strip() not in text):
+            text += f"\n\n{extra}"
+    return text
 
 
 def _read_history(pairs: object) -> list[Message]:
