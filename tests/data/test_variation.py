@@ -119,3 +119,14 @@ def test_a_real_models_similar_words_are_of_one_kind():
     assert {"Tuesday", "Friday"} <= set(found["Monday"])
     assert {"thirty", "forty"} <= set(found["twenty"])
     assert all(word.islower() and word not in ("car", "the", "a") for word in found["car"])
+
+
+@pytest.mark.parametrize("first_kind", [3, 12, 21])
+def test_each_of_several_instructions_stays_whole(first_kind):
+    instructions = "Rate it from 1 to 5, as one of: good, fair, bad.\n", "Translate into French: "
+    real = [instructions[number >= first_kind] + prompt for number, prompt in enumerate(trips(0))]
+    similar = {word: ["CHANGED"] for word in ("Rate", "good", "fair", "French", "from", "Oslo")}
+    varied = variations(real, similar=similar)
+    for prompt, original in zip(varied, real * 10, strict=True):
+        assert prompt.partition("Fly")[0] == original.partition("Fly")[0]
+    assert len(set(varied) - set(real)) > len(varied) / 2

@@ -10,10 +10,12 @@ import pytest
 import torch
 from datasets import Dataset, load_dataset
 from peft import LoraConfig
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from gold import GOLDCollator, GOLDConfig, GOLDTrainer
 from gold.cli import main
+from gold.training.batch import StepBatch
 from hooks import HOOKS
 from support import Recording, aligner, chat, save_model, weights
 
@@ -63,6 +65,10 @@ def test_few_bare_prompts_are_varied_and_fewer_as_they_grow(student, teacher, tm
     [
         (BARE, {"max_steps": 100}, 0.75),
         (BARE, {"max_steps": 3}, 0),
+        (BARE * 40, {}, 0.75),
+        (BARE[:1] * 12, {}, 0),
+        ([*BARE, chat("word " * 2000), chat("Why?") | {"weight": 0}], {}, 0.75),
+        ([{"prompt": f"<s>[INST] {question}[/INST]"} for question in QUESTIONS], {}, 0),
         (BARE, {"num_train_epochs": 2}, 0),
         (BARE, {"vary_prompts": 0}, 0),
         (BARE, {"defaults": "trl"}, 0),
@@ -118,6 +124,42 @@ def test_no_word_of_a_held_out_prompt_is_trained_on(make_trainer):
     trainer = make_trainer(**RUN | {"train_dataset": rows, "dataset_test_size": 4, "max_steps": 12})
     held = {row["messages"][0]["content"].split()[2] for row in trainer.eval_dataset}
     assert held.isdisjoint(word for each in taught(trainer) for word in each.question.split())
+
+
+def test_no_prompt_of_any_other_split_is_made(student, teacher, tmp_path, monkeypatch):
+    for name, numbers in {"train": (0, 1, 2, 3, 8, 9), "validation": (4, 5), "test": (6,)}.items():
+        (tmp_path / "data").mkdir(exist_ok=True)
+        (tmp_path / f"data/{name}.jsonl").write_text(
+            "\n".join(json.dumps(chat(f"Count to {n}")) for n in numbers)
+        )
+    seen, usual = [], StepBatch.with_prompts
+
+    def noting(batch, examples, tokenizer):
+        seen.extend(each.question[-1] for each in examples)
+        return usual(batch, examples, tokenizer)
+
+    monkeypatch.setattr(StepBatch, "with_prompts", noting)
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}", "--max_steps=30"]
+    flags += [f"--dataset_name={tmp_path}/data", f"--output_dir={tmp_path}/run", "--max_completion_length=1"]
+    assert main(["train", *flags, "--vary_prompts=1"]) == 0
+    assert set(seen) == set("0123789")
+
+
+def test_answers_that_are_assigned_later_are_all_taught(make_trainer):
+    trainer = make_trainer(**RUN | {"vary_prompts": None, "max_steps": 12})
+    assert trainer.args.vary_prompts == 0.75
+    trainer.train_dataset = [chat(question, "MINE") for question in QUESTIONS]
+    assert {each.completion for each in taught(trainer)} == {"MINE"}
+
+
+def test_the_rows_of_a_users_loader_are_varied_each_in_its_own_way(make_trainer):
+    class PlainLoader(GOLDTrainer):
+        def get_train_dataloader(self):
+            return DataLoader(self.train_dataset, 8, collate_fn=self.data_collator)
+
+    rows = [chat(f"Add {11 * n + 10} and {97 - 9 * n}") for n in range(8)]
+    seen = taught(make_trainer(PlainLoader, **RUN | {"train_dataset": rows}))
+    assert all(len({each.question for each in seen[at : at + 8]}) >= 6 for at in range(8, 48, 8))
 
 
 class Stop(TrainerCallback):

@@ -58,7 +58,7 @@ def main(argv: Sequence[str]) -> None:
     # Each of several teachers has its lengths in its own section.
     own = _lengths(parts, parts.dry_runs[0]) if parts.dry_runs and parts.pairings[0].id is None else ()
     sections["Rows"] = [*_rows(scans, is_stream), *own]
-    variation = variation_of(parts, rows, parts.eval_dataset)
+    variation = variation_of(parts, rows, job.other_splits)
     if variation is not None:
         sections["Prompts and their variations"] = [
             f"{label} {shortened(visible(text), _SHOWN_CHARACTERS)}"

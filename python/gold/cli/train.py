@@ -41,6 +41,8 @@ class Job(NamedTuple):
     peft_config: Any
     judging: JudgingOptions
     functions: dict[str, Any]
+    other_splits: list[RowSource]
+    """All but the training split."""
 
 
 def read_job(argv: Sequence[str], command: str) -> Job:
@@ -89,6 +91,7 @@ def read_job(argv: Sequence[str], command: str) -> Job:
         model.peft_config(),
         judging,
         vars(functions),
+        [rows for name, rows in splits.items() if name != data.dataset_train_split],
     )
 
 
@@ -153,7 +156,8 @@ def _open_splits(data: DataArguments, stores: dict[str, Path]) -> dict[str, Any]
 
 
 def main(argv: Sequence[str]) -> None:
-    args, student, train_dataset, eval_dataset, peft_config, judging, functions = read_job(argv, "train")
+    job = read_job(argv, "train")
+    args, student, judging = job.args, job.student, job.judging
     folder, checkpoint = Path(args.output_dir), wanted_checkpoint(args.resume_from_checkpoint)
     if checkpoint:
         student = follow(student, folder)
@@ -166,11 +170,12 @@ def main(argv: Sequence[str]) -> None:
     trainer = GOLDTrainer(
         student,
         args=args,
-        train_dataset=train_dataset,
-        eval_dataset=eval_dataset,
-        peft_config=peft_config,
-        **functions,
+        train_dataset=job.train_dataset,
+        eval_dataset=job.eval_dataset,
+        peft_config=job.peft_config,
+        **job.functions,
     )
+    trainer._other_splits = job.other_splits
     with trainer._files.holding():
         # Resuming may change which rows are held out, so it comes before the judge.
         resumed_from = trainer._find_checkpoint(checkpoint)

@@ -111,7 +111,6 @@ def shared_turns(sides: Sequence[Encoded]) -> Turns:
 # Few tokens are longer than the first, and no long text's are on average longer than the second.
 _CHARACTERS_A_TOKEN, _MEAN_CHARACTERS_A_TOKEN = 128, 16
 _LONG_TEXT = 1 << 17
-_LONGEST_VARIED_QUESTION = 8000
 
 
 class Sample(NamedTuple):
@@ -211,15 +210,6 @@ class Example:
         if isinstance(self.prompt, str):
             return self.prompt
         return "".join(turn["content"] for turn in self.prompt[-1:] if turn["role"] == "user")
-
-    @property
-    def can_vary(self) -> bool:
-        """Whether the row could be taught with another question, and a new answer to it.
-
-        Its earlier answers would then go untaught, and a teacher's context is about the question that it has.
-        """
-        has_question = 0 < len(self.question) <= _LONGEST_VARIED_QUESTION and self.weight > 0
-        return has_question and not (self.privileged_context or self.unanswered().has_earlier_answers)
 
     def unanswered(self) -> "Example":
         return replace(self, completion=None, last_turn=None, is_cut_off=False, stored=None)

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import warnings
+import zlib
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, downloading_ahead, read_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
 from gold.data.template import Template
+from gold.data.variation import can_vary
 from gold.options.data import ColumnOptions, ContextOptions, DataOptions
 from gold.types import RowSource
 
@@ -48,6 +50,7 @@ _FINGERPRINTED = (
 _CONTEXT_COLUMN = ContextOptions.privileged_context_column
 _SHOWN = 10
 _LONGEST = 8
+_COUNTED_PROMPTS = 1024
 _REMEMBERED_SHAPES = 4096
 
 
@@ -134,6 +137,8 @@ class Scan:
     """Rows with a prompt and an answer that no teacher is known to have written."""
     variable: int = 0
     """Rows whose prompt could be varied."""
+    variable_prompts: set[int] = field(default_factory=set)
+    """The checksums of the first distinct prompts of those."""
     weighted: int = 0
     """Rows with a weight above 0."""
     instructive: int = 0
@@ -262,7 +267,10 @@ def scan_dataset(
         is_teachers = example.stored is not None and example.stored.is_by_teacher
         found.own_answers += is_answered and not (example.is_document or is_teachers)
         found.scored += bool(example.stored and example.stored.teacher.top_k)
-        found.variable += example.can_vary and not validate.router.has_store(validate.router.shares(example))
+        if can_vary(example, validate.columns.prompt_rules, validate.router):
+            found.variable += 1
+            if len(found.variable_prompts) < _COUNTED_PROMPTS:
+                found.variable_prompts.add(zlib.crc32(example.question.encode(errors="replace")))
         found.weighted += example.weight > 0
         is_empty = example.completion == "" and not example.last_turn
         found.instructive += own_collator or (example.weight > 0 and not is_empty)

@@ -12,6 +12,10 @@ from random import Random
 
 import regex
 
+from gold.data.example import Example
+from gold.data.routing import Router
+from gold.options.data import PromptRules
+
 # With twice these chances, so many prompts made no sense that most students got worse.
 _SPLICE_CHANCE = 0.5
 _SWAPS_A_PIECE = 0.15
@@ -26,6 +30,8 @@ _NEARLY_ALL, _PHRASE = 0.9, 3
 # Two words exclude each other if no prompt has both, though chance would have brought them together so often.
 _EXPECTED_MEETINGS = 1.5
 _MOST_COMPARED_WORDS = 512
+_PROMPTS_OF_AN_INSTRUCTION, _MOST_INSTRUCTIONS = 3, 256
+_LONGEST_QUESTION = 8000
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 _WORD = rf"(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}])+"
@@ -35,6 +41,17 @@ _EDGE = ""
 
 Pieces = list[str]
 """A prompt as words, numbers and other characters, each with the white space before it."""
+
+
+def can_vary(example: Example, rules: PromptRules, router: Router) -> bool:
+    """Whether a row could be taught with another question, and a new answer to it."""
+    if not (0 < len(example.question) <= _LONGEST_QUESTION and example.weight > 0):
+        return False
+    # A teacher's context is about the row's own question, and a store has scores only for that.
+    if example.privileged_context or router.has_store(router.shares(example)):
+        return False
+    # Earlier answers would go untaught. Of a prompt that is written in a template, no turn is known.
+    return not (example.unanswered().has_earlier_answers or rules.is_in_template(example.prompt))
 
 
 def is_word(piece: str) -> bool:
@@ -55,11 +72,16 @@ class PromptMixer:
     """Varies a prompt with the help of the others of its task."""
 
     def __init__(self, prompts: Iterable[str], marks: Collection[str] = ()) -> None:
-        """`marks` are texts that are never split, added or removed, such as special tokens."""
+        """`marks` are texts that are never split, added or removed, such as special tokens.
+
+        A sentence that several prompts have is one too, since a sheet may hold several instructions.
+        """
+        prompts = list(dict.fromkeys(prompts))
+        marks = {*marks, *_repeated_sentences(prompts)}
         whole = "".join(f"{regex.escape(mark)}|" for mark in sorted(marks, key=len, reverse=True))
         self._piece = regex.compile(rf"\s*(?:{whole}{_NUMBER}|{_WORD}|\X|$)")
-        self._marks = set(marks)
-        split = [self._split(prompt) for prompt in dict.fromkeys(prompts)]
+        self._marks = marks
+        split = [self._split(prompt) for prompt in prompts]
         least = _NEARLY_ALL * len(split)
         phrases = Counter(phrase for pieces in split for phrase in set(_phrases(pieces)))
         self._shared_phrases = {phrase for phrase, count in phrases.items() if count >= least}
@@ -191,6 +213,19 @@ class PromptMixer:
         if text in self.similar_words and random.random() < _SIMILAR_WORD_CHANCE:
             return piece.replace(text, random.choice(self.similar_words[text]))
         return piece
+
+
+def _repeated_sentences(prompts: Sequence[str]) -> list[str]:
+    """Returns the sentences, lines and texts before a colon that several of the `prompts` have."""
+    counts: Counter[str] = Counter()
+    for prompt in prompts:
+        sentences = regex.split(r"(?<=[\p{Sentence_Terminal}:])\s|(?<=[。！？：])|\n", prompt)
+        # A bare word would also be found at the start of longer ones.
+        texts = {each.strip() for each in sentences if regex.search(r"\p{L}", each) and not is_word(each)}
+        counts.update(sorted(texts))
+    return [
+        text for text, count in counts.most_common(_MOST_INSTRUCTIONS) if count >= _PROMPTS_OF_AN_INSTRUCTION
+    ]
 
 
 def _phrases(pieces: Pieces) -> list[tuple[str, ...]]:

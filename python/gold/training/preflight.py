@@ -134,7 +134,8 @@ def check_variation(args: GOLDConfig, found: Scan, means: Means) -> None:
     if not found.variable:
         raise ValueError(
             "vary_prompts finds no prompt to vary. It leaves out documents, rows with a privileged context, "
-            "conversations whose earlier answers are taught, and prompts of over 8,000 characters"
+            "conversations whose earlier answers are taught, prompts that are written in a template, and "
+            "those of over 8,000 characters"
         )
 
 

@@ -177,6 +177,8 @@ class GOLDTrainer(Trainer):
         self._optimizers_options: list[Any] | None = None
         """Those that Trainer last made its own optimizer with."""
         self._has_new_teacher = self._is_evaluating = self._has_made_loader = False
+        self._other_splits: list[RowSource] = []
+        """Those that `gold train` does not train on. Their prompts must not be made by chance."""
         self._has_judge = False
         """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
 
@@ -214,7 +216,9 @@ class GOLDTrainer(Trainer):
         self._begin_training()
         with closing(self._parts.toolbox), self._files.holding():
             checkpoint = self._find_checkpoint(resume_from_checkpoint)
-            self._step.variation = variation_of(self._parts, self.train_dataset, self.eval_dataset)
+            self._step.variation = variation_of(
+                self._parts, self.train_dataset, [self.eval_dataset, *self._other_splits]
+            )
             try:
                 with self._files.training_from(checkpoint), self._guard.catching_signals():
                     output = super().train(checkpoint and str(checkpoint), *args, **kwargs)

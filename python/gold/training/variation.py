@@ -22,7 +22,7 @@ from gold.data.messages import typed_rows
 from gold.data.rows import read_row
 from gold.data.scan import Scan, preview
 from gold.data.tokenize import ExampleTokenizer
-from gold.data.variation import PromptMixer, is_unspaced, is_word
+from gold.data.variation import PromptMixer, can_vary, is_unspaced, is_word
 from gold.models.sharding import gather_param
 from gold.tokens.chat import IMAGE
 from gold.tokens.vocabulary import Vocabulary
@@ -70,7 +70,9 @@ class Variation:
         """Returns `batch` with a share of its rows varied. Which process has a row makes no difference."""
         examples = []
         for example in batch.examples:
-            random = Random(f"{self._seed} {step} {example.number}")
+            # Rows from a user's own loader have no numbers.
+            row = ascii(example.question) if example.number is None else example.number
+            random = Random(f"{self._seed} {step} {row}")
             examples.append(self._varied(example, random) if random.random() < self._share else example)
         return batch.with_prompts(examples, self._tokenizer)
 
@@ -91,23 +93,27 @@ class Variation:
         return example.unanswered().with_question(lambda _: question)
 
 
-def variation_of(parts: RunParts, train_dataset: RowSource | None, eval_dataset: Any) -> Variation | None:
-    """Returns what varies the run's prompts, if it does that. All processes call this together."""
+def variation_of(parts: RunParts, train_dataset: RowSource | None, judged: Iterable[Any]) -> Variation | None:
+    """Returns what varies the run's prompts, if it does that. All processes call this together.
+
+    `judged` are evaluation sets, beside the run's own, whose prompts must not be made.
+    """
     if not parts.choices.args.vary_prompts or train_dataset is None or parts.training is None:
         return None
-    if isinstance(train_dataset, IterableDataset):
+    is_stream = isinstance(train_dataset, IterableDataset)
+    # gold chose for the rows that the trainer was made with, and a user may have assigned others.
+    if "vary_prompts" in parts.choices.replaced and (is_stream or parts.training.completions):
+        return None
+    if is_stream:
         raise ValueError(STREAMS_ARE_NOT_VARIED)
-    judged = (
-        [parts.eval_dataset] if eval_dataset is parts.eval_dataset else [parts.eval_dataset, eval_dataset]
-    )
-    named = chain.from_iterable(by_name(None, each).items() for each in judged)
+    distinct = {id(each): each for each in (parts.eval_dataset, *judged)}.values()
+    named = chain.from_iterable(by_name(None, each).items() for each in distinct)
     rows = chain.from_iterable(preview(each, name) for name, each in named)
     return Variation(parts, train_dataset, parts.training, rows)
 
 
 def _can_vary(example: Example, tokenizer: ExampleTokenizer) -> bool:
-    """A store has scores only for the text that it holds."""
-    return example.can_vary and not tokenizer.router.has_store(tokenizer.router.shares(example))
+    return can_vary(example, tokenizer.options.prompt_rules, tokenizer.router)
 
 
 def _variable_examples(rows: Any, usable: Sequence[int], tokenizer: ExampleTokenizer) -> Iterator[Example]:

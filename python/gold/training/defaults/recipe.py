@@ -12,10 +12,12 @@ from gold.training.defaults.memory import ROWS_A_STEP
 _WEIGHT_OF_ANSWERS = 3.0
 # A student that samples before it can write anything like an answer learns very slowly.
 _WARM_START = 0.5
-# Varied prompts take the largest share between the first two numbers of rows, and none from the third on.
+# Varied prompts take the largest share between the first two numbers of prompts, and none from the third on.
 _MOST_VARIED_SHARE = 0.75
 _FEWEST_TO_VARY, _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 8, 64, 384
 _FEWEST_EPOCHS_TO_VARY = 4
+# With duplicates, few prompts can fill so many rows that the run has only its first epoch.
+_MOST_ROWS_TO_VARY = 20_000
 
 
 class Means(NamedTuple):
@@ -58,20 +60,30 @@ def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
 
 
 def _choose_variation(choices: Choices, data: Scan, means: Means) -> None:
-    """Varies few bare prompts. Beside the user's own answers, the teacher's would drown those out."""
-    args, rows = choices.args, len(data.usable)
-    teacher_answers_all = means.teacher_can_write and args.teacher_fills_in and not data.completions
-    is_plain = not (args.can_sample or means.is_own_teacher or means.is_stream or means.has_own_collator)
-    are_all_variable = data.variable == rows and not data.num_image_rows
-    if teacher_answers_all and is_plain and are_all_variable and _has_many_epochs(args, rows):
-        lack = (_PLENTY_OF_PROMPTS - rows) / (_PLENTY_OF_PROMPTS - _FEW_PROMPTS)
+    args, prompts = choices.args, len(data.variable_prompts)
+    teacher_answers = means.teacher_can_write and args.teacher_fills_in and not means.is_own_teacher
+    is_plain = not (args.can_sample or means.is_stream or means.has_own_collator)
+    if teacher_answers and is_plain and suits_variation(data) and _has_many_epochs(args, len(data.usable)):
+        lack = (_PLENTY_OF_PROMPTS - prompts) / (_PLENTY_OF_PROMPTS - _FEW_PROMPTS)
         share = round(_MOST_VARIED_SHARE * min(lack, 1), 2)
-        if rows >= _FEWEST_TO_VARY and share > 0:
+        if share > 0:
             reason = (
-                f"{rows:,} prompts are few, so it also answers variations of them, made anew for each step"
+                f"{prompts:,} prompts are few, so it also answers variations of them, made anew for each step"
             )
             choices.choose("recipe", reason, vary_prompts=share)
     choices.fill(vary_prompts=0.0)
+
+
+def suits_variation(data: Scan) -> bool:
+    """Whether the rows are few bare prompts.
+
+    Beside the user's own answers, the teacher's would drown those.
+    """
+    rows = len(data.usable)
+    are_few = (
+        _FEWEST_TO_VARY <= len(data.variable_prompts) < _PLENTY_OF_PROMPTS and rows <= _MOST_ROWS_TO_VARY
+    )
+    return are_few and 2 * data.variable > rows and not (data.completions or data.num_image_rows)
 
 
 def _has_many_epochs(args: GOLDConfig, rows: int) -> bool:
@@ -119,6 +131,10 @@ def describe_reading(choices: Choices, data: Scan) -> None:
         cause = "they are written in a template" if args.prompt_rules.is_chat else "no model has a template"
         reason = f"{data.raw_prompts:,} are raw text, since {cause}"
         choices.note("prompts", f"{reason}. For a user's turn, set --chat_prompts")
+    if data.other_columns and data.completions and not data.longest_document:
+        choices.note(
+            "prompts", f"no model reads the columns {', '.join(map(repr, sorted(data.other_columns))):.200}"
+        )
     if data.longest_document and "label" in data.other_columns:
         flags = f"--dataset_prompt_field {args.dataset_text_field} --dataset_completion_field label"
         choices.note("prompts", f"none, so the texts are documents. To teach their labels, set {flags}")
