@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import _python_dispatch
-from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, TrainingArguments
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 # torch
 
@@ -134,13 +134,13 @@ def replaced_cpu_kernels(kernels: Mapping[str, Callable[..., Tensor]]) -> Iterat
 # transformers
 
 
-def attention_of(config: PretrainedConfig) -> str:
+def attention_of(config: PreTrainedConfig) -> str:
     """Returns the name of a model's attention, such as "sdpa". It can be set in public, but not read."""
     return str(config._attn_implementation)
 
 
 @contextmanager
-def using_attention(config: PretrainedConfig, name: str) -> Iterator[None]:
+def using_attention(config: PreTrainedConfig, name: str) -> Iterator[None]:
     """The public setter checks the whole model each time, which is too slow to do for every token."""
     usual = config._attn_implementation
     config._attn_implementation = name

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad as pad_tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, DynamicCache, PretrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from gold.data.tensors import pad
@@ -378,7 +378,7 @@ def _packer_of(model: PreTrainedModel) -> Packer:
     return findings.packer
 
 
-def _attending_with_one_query(config: PretrainedConfig) -> AbstractContextManager[None]:
+def _attending_with_one_query(config: PreTrainedConfig) -> AbstractContextManager[None]:
     """Flash and flex attention take no dense mask. The model's own eager attention does all that they do."""
     return using_attention(config, _ONE_QUERY_ATTENTION if attention_of(config) == "sdpa" else "eager")
 

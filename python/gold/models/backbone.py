@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from accelerate.utils import extract_model_from_parallel, has_compiled_regions
 from torch import Tensor, nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from gold.data.tensors import Pixels
 from gold.models.packing import Arranged, find_packer
@@ -203,7 +203,7 @@ class Backbones:
         return self._found[model]
 
 
-def _candidates(config: PretrainedConfig) -> list[LogitTransform]:
+def _candidates(config: PreTrainedConfig) -> list[LogitTransform]:
     factors = [
         getattr(config, name, None) for name in ("logit_scale", "logits_scaling", "lm_head_multiplier")
     ]

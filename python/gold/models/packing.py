@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from gold.models.precision.dtypes import InFloat32, runs_in_half
 from gold.models.transfer import to_device
@@ -150,7 +150,7 @@ class Packer:
 
     def __init__(
         self,
-        config: PretrainedConfig,
+        config: PreTrainedConfig,
         device: torch.device,
         multiple: int | None,
         run: Callable[..., Tensor] | None,
