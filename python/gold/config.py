@@ -14,6 +14,12 @@ import torch
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
 
+from gold.options.bounds import (
+    NonNegativeInt,
+    OneOf,
+    PositiveInt,
+    check_bounds,
+)
 from gold.options.credentials import without_credentials
 from gold.options.data import DataOptions
 from gold.options.fields import (
@@ -23,14 +29,12 @@ from gold.options.fields import (
     chosen,
     option,
     refuse_without,
-    require_at_least,
-    require_one_of,
     switch,
 )
 from gold.options.loss import LossOptions
 from gold.options.models import ModelOptions
 from gold.options.refusals import RefusedOptions, check_refusals
-from gold.options.sampling import RewardOptions, SamplingOptions, ToolOptions
+from gold.options.sampling import RewardOptions, SamplingOptions, ToolOptions, check_weights
 from gold.options.teachers import OF_ONE_TEACHER, about_teacher, own_options
 from gold.options.vllm import VLLMOptions
 
@@ -86,9 +90,13 @@ class GOLDConfig(
     warmup_steps: float = chosen("Steps until that peak, or their share if below 1. Unset: a tenth.")
     max_grad_norm: float = chosen("The longest gradient of a step, or 0. Unset: what suits the chosen rate.")
     num_train_epochs: float = chosen("Passes over the training rows. Unset: from their number.")
-    per_device_train_batch_size: int = chosen("Rows at a time in a process. Unset: what fits, up to 8.")
+    per_device_train_batch_size: PositiveInt = chosen(
+        "Rows at a time in a process. Unset: what fits, up to 8."
+    )
     per_device_eval_batch_size: int = chosen("Rows at a time when evaluating. Unset: what fits, up to 8.")
-    gradient_accumulation_steps: int = chosen("Batches in a step. Unset: what makes up for a small batch.")
+    gradient_accumulation_steps: PositiveInt = chosen(
+        "Batches in a step. Unset: what makes up for a small batch."
+    )
     eval_strategy: str = chosen("When to evaluate: no, steps or epoch. Unset: at each checkpoint.")
     eval_on_start: bool | None = switch("Evaluate before the first step. Unset: if it evaluates later.")
     save_strategy: str = chosen(
@@ -110,8 +118,8 @@ class GOLDConfig(
     wandb_run_group: str | None = option(None, "The Weights & Biases group.")
     wandb_log_unique_prompts: bool = option(True, "Send Weights & Biases one completion for each prompt.")
     log_completions: bool = option(False, "Print completions, and write them to a file and to the trackers.")
-    log_completions_steps: int = option(100, "Log the completions of every so many steps.")
-    num_completions_to_print: int | None = option(None, "How many of them to print. Unset: all.")
+    log_completions_steps: PositiveInt = option(100, "Log the completions of every so many steps.")
+    num_completions_to_print: NonNegativeInt | None = option(None, "How many of them to print. Unset: all.")
 
     hub_model_revision: str = option("main", "The branch of the hub repository to push to.")
     push_to_hub_revision: bool = option(False, "Push to the hub, but not over another run's model.")
@@ -219,14 +227,14 @@ class GOLDConfig(
     def check(self) -> None:
         """Raises on a bad value. The trainer checks again, since fields can be assigned to."""
         check_refusals(self)
+        check_bounds(self)
         self.check_loss_options()
         self.check_vllm_options()
         self._check_teachers()
         self.check_sampling_options()
-        self.check_reward_options()
-        self.check_tool_options()
+        check_weights(self.reward_weights)
         self.check_data_options()
-        require_one_of(self, "train_sampling_strategy", "random", "sequential")
+        OneOf("random", "sequential").check("train_sampling_strategy", self.train_sampling_strategy)
         has_both_lengths = self.max_completion_length and self.max_length not in (None, UNSET_LENGTH)
         if self.can_sample and has_both_lengths and self.max_completion_length >= (self.max_length or 0):
             raise ValueError(
@@ -235,10 +243,6 @@ class GOLDConfig(
             )
         if self.use_vllm and self.lmbda == 0:
             raise ValueError("use_vllm does nothing with lmbda=0: vLLM samples only from the student")
-        require_at_least(
-            self, 1, "log_completions_steps", "per_device_train_batch_size", "gradient_accumulation_steps"
-        )
-        require_at_least(self, 0, "num_completions_to_print")
         if not self.log_completions:
             refuse_without(
                 self,

@@ -1,11 +1,30 @@
-"""Writes that survive a kill or a power cut."""
+"""Reads users' text files, and makes writes that survive a kill or a power cut."""
 
+import io
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TextIO
+
+
+@contextmanager
+def as_text(file: Any, name: object, newline: str | None = None) -> Iterator[TextIO]:
+    """Reads a binary `file` as UTF-8, or as its byte order mark says. `newline` is as for `open`."""
+    buffered = io.BufferedReader(file)
+    try:
+        yield io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)), newline=newline)
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(errors="ignore")[-30:]
+        raise ValueError(f"{name} is not UTF-8 after {before!r}. Save it as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    with path.open("rb") as file, as_text(file, path) as text:
+        return text.read()
 
 
 def sync(*paths: Path) -> None:

@@ -76,7 +76,7 @@ def test_a_file_that_changes_is_read_again(tmp_path):
         ("a.csv", CSV + '"open,1\n', "line 5: a cell's quotes"),
         ("a.csv", "question;answer,weight\n", "line 1: the header has both"),
         ("a.csv", "text,Text\n", "line 1: the header has 'text' twice"),
-        ("a.csv", CSV.encode("cp1252"), "line 2: byte 0xfc is not UTF-8"),
+        ("a.csv", CSV.encode("cp1252"), "is not UTF-8 after .*Gr"),
         ("a.parquet", "words", "cannot read"),
         ("a.xlsx", "words", "cannot read"),
         ("a.zip", "words", "cannot read"),

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from gold import GOLDConfig
 from gold.options.vllm import VLLMOptions
 
 SERVER = {"vllm_mode": "server"}
@@ -34,7 +35,7 @@ SERVER = {"vllm_mode": "server"}
 )
 def test_bad_options_are_explained(settings, message):
     with pytest.raises(ValueError, match=message):
-        VLLMOptions(**{"use_vllm": True, **settings}).check_vllm_options()
+        GOLDConfig(**{"use_vllm": True, **settings})
 
 
 @pytest.mark.parametrize(

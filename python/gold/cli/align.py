@@ -1,6 +1,7 @@
 """`gold align`: how two tokenizers split one text, one row or a whole data set."""
 
 import argparse
+import io
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from gold import disk
 from gold.cli.viewer.draw import draw, write_page
 from gold.cli.viewer.report import make_report, report_lines
 from gold.cli.viewer.spans import add_captions, find_spans, records
@@ -156,10 +158,8 @@ def _read_text(args: argparse.Namespace) -> str:
         except UnicodeEncodeError as error:
             raise ValueError(f"the text is not valid UTF-8 at character {error.start}") from None
     data = sys.stdin.buffer.read() if args.file is None else args.file.read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{args.file or 'standard input'} is not UTF-8 at byte {error.start}") from None
+    with disk.as_text(io.BytesIO(data), args.file or "standard input", newline="") as text:
+        return text.read()
 
 
 def _answer(encoders: Sequence[Encoder], args: argparse.Namespace, text: str | None) -> Turns:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 
 import datasets
 import huggingface_hub
@@ -16,7 +16,13 @@ from transformers import BitsAndBytesConfig, HfArgumentParser
 from gold.cli.config_file import read_config
 from gold.cli.help import summary
 from gold.models.loading import import_peft
-from gold.options.fields import changed, option, require_one_of, require_positive
+from gold.options.bounds import (
+    OneOf,
+    OptionalDtype,
+    PositiveInt,
+    check_bounds,
+)
+from gold.options.fields import changed, option
 
 
 @dataclass
@@ -45,29 +51,28 @@ class FunctionArguments:
 class ModelArguments:
     model_name_or_path: str | None = option(None, "The student: a hub name or a folder.")
     model_revision: str | None = option(None, "The student's branch, tag or commit.")
-    dtype: str | None = option(None, "Both models' dtype: auto, float32, bfloat16 or float16.")
+    dtype: OptionalDtype = option(None, "Both models' dtype: auto, float32, bfloat16 or float16.")
     attn_implementation: str | None = option(None, "Both models' attention, such as sdpa or eager.")
     use_peft: bool = option(False, "Train a LoRA adapter.")
-    lora_r: int = option(16, "LoRA's rank.")
-    lora_alpha: int = option(32, "LoRA's scale.")
+    lora_r: PositiveInt = option(16, "LoRA's rank.")
+    lora_alpha: PositiveInt = option(32, "LoRA's scale.")
     lora_dropout: float = option(0.05, "LoRA's dropout. Needs disable_dropout false.")
     lora_target_modules: list[str] | None = option(None, "The modules to adapt. Unset: all-linear.")
     lora_target_parameters: list[str] | None = option(None, "The parameters to adapt.")
     lora_modules_to_save: list[str] | None = option(None, "Modules to train in full.")
-    lora_task_type: str = option("CAUSAL_LM", "The adapter's task, which must be CAUSAL_LM.")
+    lora_task_type: Annotated[str, OneOf("CAUSAL_LM")] = option(
+        "CAUSAL_LM", "The adapter's task, which must be CAUSAL_LM."
+    )
     use_rslora: bool = option(False, "Scale LoRA by the square root of its rank.")
     use_dora: bool = option(False, "Use weight-decomposed LoRA.")
     load_in_4bit: bool = option(False, "Quantise the student to 4 bits. Needs use_peft and bitsandbytes.")
     load_in_8bit: bool = option(False, "Quantise the student to 8 bits. Needs use_peft and bitsandbytes.")
-    bnb_4bit_quant_type: str = option("nf4", "nf4 or fp4.")
+    bnb_4bit_quant_type: Annotated[str, OneOf("nf4", "fp4")] = option("nf4", "nf4 or fp4.")
     bnb_4bit_quant_storage: str | None = option(None, "The dtype that holds the packed 4-bit weights.")
     use_bnb_nested_quant: bool = option(False, "Quantise the quantisation constants too.")
 
     def __post_init__(self) -> None:
-        require_one_of(self, "dtype", None, "auto", "float32", "bfloat16", "float16")
-        require_positive(self, "lora_r", "lora_alpha")
-        require_one_of(self, "lora_task_type", "CAUSAL_LM")
-        require_one_of(self, "bnb_4bit_quant_type", "nf4", "fp4")
+        check_bounds(self)
         if self.load_in_4bit and self.load_in_8bit:
             raise ValueError("choose one of load_in_4bit and load_in_8bit")
         needs = {

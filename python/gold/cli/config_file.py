@@ -11,6 +11,8 @@ from typing import Any, get_type_hints
 
 import yaml
 
+from gold import disk
+
 _MOST_VALUES, _MOST_DEPTH = 100_000, 32
 # YAML 1.1 takes 1e-6 for text, since it has no dot.
 _EXPONENT = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")
@@ -26,9 +28,9 @@ def read_config(path: str, classes: Sequence[type]) -> tuple[list[list[str]], di
     known = {entry.name: entry for cls in classes for entry in fields(cls)}
     # The parser has narrowed the fields' own types.
     hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
+    text = disk.read_text(Path(path).expanduser())
     try:
-        # From bytes, YAML finds the encoding itself.
-        loader = yaml.SafeLoader(Path(path).expanduser().read_bytes())
+        loader = yaml.SafeLoader(text)
         root = loader.get_single_node()
         _check_size(root)
         nodes = {name.replace("-", "_"): node for name, node in _entries(loader, root, "it").items()}

@@ -24,14 +24,13 @@ from gold.evaluation.models import Loaded, text_metrics
 from gold.evaluation.options import JudgingOptions
 from gold.evaluation.report import SHOWN_ROWS, examples_text, table_text, write_report
 from gold.models.vision import find_processor
+from gold.options.bounds import Dtype, NonNegative, PositiveInt, Reasoning
 from gold.options.data import ColumnOptions
 from gold.options.fields import (
     changed,
     chosen,
     option,
     refuse_without,
-    require_at_least,
-    require_one_of,
 )
 from gold.rollout.answers import without_scores
 from gold.rollout.functions import FunctionError
@@ -54,7 +53,7 @@ class EvalArguments(JudgingOptions, ColumnOptions):
     dataset_name: str | None = option(None, "A hub name, a folder or a file.")
     dataset_config: str | None = option(None, "The configuration of a hub data set.")
     dataset_test_split: str = option("test", "The split to score. A single file is this split.")
-    dataset_test_size: float | None = option(
+    dataset_test_size: NonNegative | None = option(
         None, "Score the rows that this holds out in gold train. 0: all."
     )
     output_dir: str | None = option(None, "For the answers and the page. Unset: a new folder in runs/eval.")
@@ -63,19 +62,15 @@ class EvalArguments(JudgingOptions, ColumnOptions):
         "The most tokens of prompt and completion that a model reads. Unset: from the data."
     )
     max_completion_length: int = chosen("The most tokens to generate. Unset: from the data.")
-    reasoning: str | None = option(None, "keep or drop the reasoning in the rows. Unset: as in training.")
-    batch_size: int = option(8, "Rows at a time.")
-    dtype: str = option("float32", "auto, float32, bfloat16 or float16.")
+    reasoning: Reasoning = option(None, "keep or drop the reasoning in the rows. Unset: as in training.")
+    batch_size: PositiveInt = option(8, "Rows at a time.")
+    dtype: Dtype = option("float32", "auto, float32, bfloat16 or float16.")
     trust_remote_code: bool = option(False, "Let the models and their tokenizers run their own code.")
 
     def __post_init__(self) -> None:
         for name in ("model", "dataset_name"):
             if not getattr(self, name):
                 raise ValueError(f"--{name} is required")
-        require_at_least(self, 1, "batch_size")
-        require_one_of(self, "reasoning", None, "keep", "drop")
-        require_at_least(self, 0, "dataset_test_size")
-        require_one_of(self, "dtype", "auto", "float32", "bfloat16", "float16")
         if str(self.teacher).lstrip().startswith("{"):
             raise ValueError("--teacher takes one teacher. Score the rows of each by themselves")
         self.check_context_options()

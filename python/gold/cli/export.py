@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from transformers import PreTrainedModel
@@ -15,7 +15,11 @@ from gold.cli.arguments import parse
 from gold.models.loading import load_model
 from gold.models.profile import Profile, generation_defaults
 from gold.models.saving import copy_processor, ready_to_serve, save_processor
-from gold.options.fields import option, require_one_of
+from gold.options.bounds import (
+    OneOf,
+    check_bounds,
+)
+from gold.options.fields import option
 from gold.tokens.adapters import find_file
 from gold.tokens.chat import RAW_MARK
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
@@ -26,11 +30,13 @@ from gold.training.run import hub, record
 class ExportArguments:
     model: str | None = option(None, "A student, an adapter or a checkpoint: a folder or a hub name.")
     output_dir: str | None = option(None, "A new or empty folder.")
-    dtype: str = option("float32", "Of the saved weights: float32, bfloat16 or float16.")
+    dtype: Annotated[str, OneOf("float32", "bfloat16", "float16")] = option(
+        "float32", "Of the saved weights: float32, bfloat16 or float16."
+    )
     trust_remote_code: bool = option(False, "Let the model and its tokenizer run their own code.")
 
     def __post_init__(self) -> None:
-        require_one_of(self, "dtype", "float32", "bfloat16", "float16")
+        check_bounds(self)
         for name in ("model", "output_dir"):
             if getattr(self, name) is None:
                 raise ValueError(f"--{name} is required")

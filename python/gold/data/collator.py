@@ -4,7 +4,7 @@ import copy
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -25,8 +25,14 @@ from gold.data.tensors import (
     unpad_turns,
 )
 from gold.data.tokenize import PairTokenizer, Tokenized, TokenizedPair, TokenizeOptions
+from gold.options.bounds import (
+    Length,
+    OneOf,
+    PositiveInt,
+    Reasoning,
+    check_bounds,
+)
 from gold.options.data import ColumnOptions
-from gold.options.fields import require_at_least, require_one_of
 from gold.tokens.aligner import Aligner
 
 COLLATOR_OPTIONS = (*TokenizeOptions.__annotations__, *(entry.name for entry in fields(ColumnOptions)))
@@ -51,6 +57,11 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
     ([[-100, -100, 23133, 0]], [[-100, -100, 216, 34, 32, 36, 2]])
     """
 
+    max_length: Length | None
+    max_completion_length: PositiveInt
+    truncation_mode: Annotated[str, OneOf("keep_start", "keep_end")]
+    pad_to_multiple_of: PositiveInt | None
+    reasoning: Reasoning
     return_tensors = "pt"
 
     def __init__(
@@ -96,10 +107,7 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
             fetch_images=fetch_images,
         )
         self.check_context_options()
-        require_at_least(self, 2, "max_length")
-        require_at_least(self, 1, "max_completion_length", "pad_to_multiple_of")
-        require_one_of(self, "truncation_mode", "keep_start", "keep_end")
-        require_one_of(self, "reasoning", None, "keep", "drop")
+        check_bounds(self)
         self.pair_tokenizer = PairTokenizer(aligner, self)
 
     def __copy__(self) -> "GOLDCollator":

@@ -1,7 +1,5 @@
 """Finds the files of rows in a file, a folder or an archive, and tells them from what gold wrote there."""
 
-import io
-import json
 import lzma
 import os
 import re
@@ -19,6 +17,7 @@ import datasets
 import fsspec
 import pyarrow.parquet
 
+from gold import disk
 from gold.data.images import IMAGE_NAME
 from gold.data.messages import by_plain_name
 from gold.data.readers import (
@@ -191,8 +190,6 @@ class DataFile(NamedTuple):
 
     def rows(self) -> Iterator[Located]:
         with self.opened() as file:
-            start = file.read(4)
-        with self.opened() as file:
             if self.sheet is not None:
                 yield from sheet_rows(file, self.sheet)
             elif self.is_arrow:
@@ -203,8 +200,8 @@ class DataFile(NamedTuple):
                 )
                 yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
             else:
-                text = io.TextIOWrapper(file, json.detect_encoding(start), errors="surrogateescape")
-                yield from JSONReader(text).rows() if self.kind == "json" else csv_rows(text)
+                with disk.as_text(file, self) as text:
+                    yield from JSONReader(text).rows() if self.kind == "json" else csv_rows(text)
 
 
 def _open_arrow(file: IO[bytes]) -> tuple[Any, Iterator[Any]]:

@@ -27,19 +27,10 @@ Located = tuple[int, Any]
 
 # JSON may spend six characters on one.
 MAX_WRITTEN = 6 * MAX_ROW_CHARACTERS
-# What `surrogateescape` makes of bytes that are not text.
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class LineError(Exception):
     """The line and the cause."""
-
-
-def check_decoded(text: str, first_line: int) -> None:
-    found = _UNDECODED.search(text)
-    if found:
-        line = first_line + text.count("\n", 0, found.start())
-        raise LineError(line, f"byte {ord(found[0]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8")
 
 
 # Refuses a small file that unpacks to a vast one, before any of it is read as rows.
@@ -169,7 +160,6 @@ class JSONReader:
         more = self._file.read(max(len(rest), 1 << 16))
         if more:
             self._text, self._at = rest + more, 0
-            check_decoded(self._text, self._line)
         return bool(more)
 
 
@@ -196,7 +186,6 @@ def _lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_WRITTEN), ""), 1):
         if len(line) == MAX_WRITTEN:
             raise LineError(number, f"this line {TOO_LARGE}")
-        check_decoded(line, number)
         yield line
 
 

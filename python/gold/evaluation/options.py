@@ -9,7 +9,8 @@ from gold.data.example import Example, read_parts
 from gold.data.messages import by_plain_name, read_answer
 from gold.evaluation import scorers
 from gold.evaluation.scorers import Scorer, Scores
-from gold.options.fields import option, require_at_least
+from gold.options.bounds import NonNegativeInt, check_bounds
+from gold.options.fields import option
 from gold.rollout.answers import Row
 from gold.rollout.functions import unused_name
 
@@ -30,12 +31,12 @@ class JudgingOptions:
     answer_pattern: str | None = option(
         None, "exact_match compares the last match of this regular expression."
     )
-    max_answers: int | None = option(
+    max_answers: NonNegativeInt | None = option(
         None, "How many held-out rows to answer. Unset: all, but 128 in training."
     )
 
     def __post_init__(self) -> None:
-        require_at_least(self, 0, "max_answers")
+        check_bounds(self)
         if self.answer_pattern is not None and self.answer_column is None:
             raise ValueError("--answer_pattern needs --answer_column")
         if self.max_answers == 0 and (self.scorers or self.answer_column):

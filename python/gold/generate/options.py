@@ -1,20 +1,29 @@
 """The flags of `gold generate`."""
 
 import json
-import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from transformers import GenerationConfig
 
+from gold.options.bounds import (
+    Finite,
+    Length,
+    NonNegative,
+    NonNegativeInt,
+    OneOf,
+    OptionalDtype,
+    Positive,
+    PositiveInt,
+    PositiveShare,
+    Reasoning,
+    Share,
+    check_bounds,
+)
 from gold.options.data import ColumnOptions
 from gold.options.fields import (
     option,
     refuse_without,
-    require_at_least,
-    require_one_of,
-    require_positive,
-    require_share,
 )
 from gold.options.sampling import check_weights
 from gold.options.teachers import ServerOptions
@@ -30,8 +39,12 @@ class GenerateOptions(ServerOptions, ColumnOptions):
     teacher_model_revision: str | None = option(None, "The teacher's branch, tag or commit.")
     teacher_tokenizer_name_or_path: str | None = option(None, "The teacher's tokenizer. Unset: its own.")
     teacher_model_init_kwargs: dict[str, Any] | str | None = option(None, "from_pretrained arguments.")
-    teacher_server_api: str = option("auto", "vllm, chat for any OpenAI-compatible server, or auto.")
-    dtype: str | None = option(None, "auto, float32, bfloat16 or float16. Unset: auto, but float32 on a CPU.")
+    teacher_server_api: Annotated[str, OneOf("auto", "vllm", "chat")] = option(
+        "auto", "vllm, chat for any OpenAI-compatible server, or auto."
+    )
+    dtype: OptionalDtype = option(
+        None, "auto, float32, bfloat16 or float16. Unset: auto, but float32 on a CPU."
+    )
     trust_remote_code: bool = option(False, "Let the teacher and its tokenizer run their own code.")
     use_vllm: bool = option(False, "Run the teacher in vLLM, in this process.")
     vllm_engine_kwargs: dict[str, Any] | str | None = option(None, "More arguments for vllm.LLM.")
@@ -42,27 +55,31 @@ class GenerateOptions(ServerOptions, ColumnOptions):
     output_dir: str | None = option(None, "The store. The same command goes on where an earlier one stopped.")
 
     seq_kd: bool = option(False, "Have the teacher answer even the rows that have a completion.")
-    reasoning: str | None = option(None, "drop stores the answers without the reasoning.")
-    temperature: float | None = option(None, "For sampling. 0 is greedy. Unset: the teacher's own.")
-    top_p: float | None = option(None, "For sampling. Unset: the teacher's own.")
-    top_k: int | None = option(None, "For sampling. 0 is no limit. Unset: the teacher's own.")
-    min_p: float | None = option(None, "For sampling. Unset: the teacher's own.")
-    repetition_penalty: float | None = option(None, "Unset: the teacher's own.")
-    max_completion_length: int = option(512, "The most tokens to sample for a prompt.")
-    max_length: int = option(4096, "The most tokens that the teacher reads at a time.")
-    seed: int = option(42, "For sampling.")
-    batch_size: int | None = option(None, "Rows at a time. Unset: 16, or 256 with vLLM.")
+    reasoning: Reasoning = option(None, "drop stores the answers without the reasoning.")
+    temperature: NonNegative | None = option(None, "For sampling. 0 is greedy. Unset: the teacher's own.")
+    top_p: PositiveShare | None = option(None, "For sampling. Unset: the teacher's own.")
+    top_k: NonNegativeInt | None = option(None, "For sampling. 0 is no limit. Unset: the teacher's own.")
+    min_p: Share | None = option(None, "For sampling. Unset: the teacher's own.")
+    repetition_penalty: Positive | None = option(None, "Unset: the teacher's own.")
+    max_completion_length: PositiveInt = option(512, "The most tokens to sample for a prompt.")
+    max_length: Length = option(4096, "The most tokens that the teacher reads at a time.")
+    seed: NonNegativeInt = option(42, "For sampling.")
+    batch_size: PositiveInt | None = option(None, "Rows at a time. Unset: 16, or 256 with vLLM.")
 
-    teacher_top_k: int | None = option(
+    teacher_top_k: PositiveInt | None = option(
         None, "The most entries to store for a token. Unset: 32, or 20 if served."
     )
-    teacher_top_mass: float = option(1.0, "Store fewer entries where they hold this much probability.")
+    teacher_top_mass: PositiveShare = option(
+        1.0, "Store fewer entries where they hold this much probability."
+    )
 
     reward_funcs: list[str] | None = option(
         None, "Functions that filter the teacher's answers, as file.py:function."
     )
     reward_weights: list[float] | None = option(None, "One for each of those. Unset: 1 each.")
-    min_reward: float | None = option(None, "Keep the answers with at least this reward. Unset: any above 0.")
+    min_reward: Finite | None = option(
+        None, "Keep the answers with at least this reward. Unset: any above 0."
+    )
 
     def __post_init__(self) -> None:
         for name in ("dataset_name", "output_dir"):
@@ -70,22 +87,13 @@ class GenerateOptions(ServerOptions, ColumnOptions):
                 raise ValueError(f"--{name} is required")
         if str(self.teacher_model_name_or_path).lstrip().startswith("{"):
             raise ValueError("a store has one teacher. Write one for each, and name them all in `gold train`")
+        check_bounds(self)
         self.check_server_options()
         self.check_context_options()
         refuse_without(self, "images, which a store cannot hold", ["image_folder", "fetch_images"])
         check_weights(self.reward_weights)
         if not self.reward_funcs:
             refuse_without(self, "reward_funcs", ["reward_weights", "min_reward"])
-        if self.min_reward is not None and not math.isfinite(self.min_reward):
-            raise ValueError(f"min_reward must be a finite number, got {self.min_reward}")
-        require_one_of(self, "teacher_server_api", "auto", "vllm", "chat")
-        require_one_of(self, "dtype", None, "auto", "float32", "bfloat16", "float16")
-        require_one_of(self, "reasoning", None, "keep", "drop")
-        require_at_least(self, 0, "temperature", "top_k", "seed")
-        require_at_least(self, 1, "max_completion_length", "batch_size", "teacher_top_k")
-        require_at_least(self, 2, "max_length")
-        require_share(self, "top_p", "min_p", "teacher_top_mass")
-        require_positive(self, "top_p", "repetition_penalty", "teacher_top_mass")
         if self.temperature == 0:
             refuse_without(self, "a temperature above 0", ["top_p", "top_k", "min_p"])
         if self.teacher_model_server_url:

@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from gold import disk
 from gold.models.loading import base_of, embedding_rows, hub_options, import_peft, is_name, sharing_copy
 from gold.models.origin import identify_base, origin_of, set_origin
 from gold.models.precision.check import allow_float32
@@ -175,7 +176,7 @@ def student_tokenizer(student: ModelSource, given: object, args: ModelOptions) -
 def _read_template(source: str) -> str:
     source = os.path.expanduser(source)
     if Path(source).is_file() or source.endswith((".jinja", ".j2")):
-        return Path(source).read_text(encoding="utf-8-sig")
+        return disk.read_text(Path(source))
     template = load_tokenizer(source).chat_template
     if not template:
         raise ValueError(f"chat_template_path={source!r} has no chat template")

@@ -3,15 +3,20 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+from gold.options.bounds import (
+    LENGTHS,
+    NonNegative,
+    OneOf,
+    PositiveInt,
+    Reasoning,
+)
 from gold.options.fields import (
     UNSET_LENGTH,
     chosen,
     option,
     refuse_without,
-    require_at_least,
-    require_one_of,
     switch,
 )
 
@@ -129,36 +134,34 @@ class DataOptions(ColumnOptions):
     max_length: int | None = option(
         UNSET_LENGTH, "The most tokens of prompt and completion that a model reads. Unset: from the data."
     )
-    truncation_mode: str = chosen(
+    truncation_mode: Annotated[str, OneOf(None, "split", "keep_start", "keep_end")] = chosen(
         "Which end of a long row to keep: keep_start or keep_end. Unset: split, which is keep_start "
         "except that a long document is taught in windows."
     )
     chat_template_path: str | None = option(
         None, "A Jinja file, or a tokenizer, with the student's template."
     )
-    dataset_num_proc: int | None = option(
+    dataset_num_proc: PositiveInt | None = option(
         None, "Processes that tokenize rows: the same as dataloader_num_workers."
     )
     eos_token: str | None = option(None, "A token to make the student's EOS.")
     pad_token: str | None = option(None, "A token to pad the student's rows with.")
     shuffle_dataset: bool = option(False, "Shuffle streams and sequential runs too. Others always are.")
-    pad_to_multiple_of: int | None = option(None, "Pad each batch's length up to a multiple of this.")
+    pad_to_multiple_of: PositiveInt | None = option(None, "Pad each batch's length up to a multiple of this.")
     completion_only_loss: bool | None = option(
         None, "Supervise no assistant turn of the prompt. False is an error."
     )
     assistant_only_loss: bool = option(False, "Require conversations. Other roles are never supervised.")
-    reasoning: str | None = option(None, "keep or drop. Unset: kept wherever the data or a model writes it.")
-    dataset_test_size: float = chosen("Hold out this share of the prompts, or this many. Unset: a tenth.")
+    reasoning: Reasoning = option(None, "keep or drop. Unset: kept wherever the data or a model writes it.")
+    dataset_test_size: NonNegative = chosen(
+        "Hold out this share of the prompts, or this many. Unset: a tenth."
+    )
 
     def check_data_options(self) -> None:
         self.check_context_options()
         if self.max_length != UNSET_LENGTH:
-            require_at_least(self, 2, "max_length")
-        require_at_least(self, 0, "dataset_test_size")
-        require_at_least(self, 1, "pad_to_multiple_of", "dataset_num_proc")
+            LENGTHS.check("max_length", self.max_length)
         if self.dataset_messages_field and (self.dataset_prompt_field or self.dataset_completion_field):
             raise ValueError(
                 "dataset_messages_field holds whole conversations, so name no prompt or completion"
             )
-        require_one_of(self, "truncation_mode", None, "split", "keep_start", "keep_end")
-        require_one_of(self, "reasoning", None, "keep", "drop")

@@ -1,9 +1,7 @@
 """Declares and checks options, and lists those that gold chooses, with TRL's values for them."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import MISSING, field, fields
-from numbers import Real
 from typing import Any
 
 UNSET_LENGTH = -1
@@ -77,37 +75,3 @@ def refuse_without(options: object, needed: str, names: Iterable[str]) -> None:
     dependent = changed(options, names)
     if dependent:
         raise ValueError(f"{dependent[0]} needs {needed}")
-
-
-def require_one_of(options: object, name: str, *choices: Any) -> None:
-    if getattr(options, name) not in choices:
-        raise ValueError(f"{name} must be one of {list(choices)}, got {getattr(options, name)!r}")
-
-
-def require_at_least(options: object, least: int, *names: str) -> None:
-    for name, value in _numbers(options, names):
-        if value < least:
-            raise ValueError(f"{name} must be at least {least}, got {value!r}")
-
-
-def require_positive(options: object, *names: str) -> None:
-    for name, value in _numbers(options, names):
-        if value <= 0:
-            raise ValueError(f"{name} must be above 0, got {value!r}")
-
-
-def require_share(options: object, *names: str) -> None:
-    for name, value in _numbers(options, names):
-        if not 0 <= value <= 1:
-            raise ValueError(f"{name} must be between 0 and 1, got {value!r}")
-
-
-def _numbers(options: object, names: Iterable[str]) -> Iterable[tuple[str, Any]]:
-    """The values that are set, each checked to be a finite number."""
-    for name in names:
-        value = getattr(options, name)
-        if value is None:
-            continue
-        if not isinstance(value, Real) or not math.isfinite(value):
-            raise ValueError(f"{name} must be a finite number, got {value!r}")
-        yield name, value

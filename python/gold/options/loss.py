@@ -2,16 +2,20 @@
 
 import warnings
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 
+from gold.options.bounds import (
+    NonNegative,
+    OneOf,
+    Positive,
+    PositiveInt,
+    Share,
+    check_bounds,
+)
 from gold.options.fields import (
     changed,
     chosen,
     option,
-    require_at_least,
-    require_one_of,
-    require_positive,
-    require_share,
 )
 
 _TEMPERATURES = ["uld_student_temperature", "uld_teacher_temperature"]
@@ -29,35 +33,37 @@ _UNUSED = {
 class LossOptions:
     """The fields that `GOLDConfig` and `DistillationLoss` share."""
 
-    objective: str = option("auto", "jsd, uld, hybrid, prefix, or auto: jsd for one tokenizer, else prefix.")
-    beta: float | None = option(
+    objective: Annotated[str, OneOf("auto", *_UNUSED)] = option(
+        "auto", "jsd, uld, hybrid, prefix, or auto: jsd for one tokenizer, else prefix."
+    )
+    beta: Share | None = option(
         None, "0 is forward KL, 1 is reverse KL, and between is JSD. Unset: 0, or 0.5 for hybrid."
     )
-    temperature: float = option(0.9, "Temperature for sampling, and for both models under jsd.")
+    temperature: Positive = option(0.9, "Temperature for sampling, and for both models under jsd.")
     use_uld_loss: bool = option(False, "Selects uld, or hybrid together with uld_use_hybrid_loss.")
     uld_use_hybrid_loss: bool = option(False, "Selects hybrid, together with use_uld_loss.")
     use_extended_uld: bool = option(True, "Pair tokens by the text they spell. False pairs them by position.")
-    uld_token_merge_strategy: str = option(
+    uld_token_merge_strategy: Annotated[str, OneOf("observed", "bayesian")] = option(
         "observed", "Which token of a group gives the full distribution: observed (first) or bayesian (last)."
     )
-    uld_hybrid_matched_weight: float | None = option(
+    uld_hybrid_matched_weight: NonNegative | None = option(
         None, "Weight of hybrid's matched ids. Unset: their share of the teacher's head."
     )
-    uld_hybrid_unmatched_weight: float | None = option(
+    uld_hybrid_unmatched_weight: NonNegative | None = option(
         None, "Weight of hybrid's unmatched ids. Unset: their share of the teacher's head."
     )
-    uld_crossentropy_weight: float = chosen(
+    uld_crossentropy_weight: NonNegative = chosen(
         "Weight of the student's cross-entropy, under any objective. Unset: by the recipe."
     )
-    uld_distillation_weight: float = option(1.0, "Weight of the objective.")
-    uld_student_temperature: float = option(1.0, "The student's temperature in objectives other than jsd.")
-    uld_teacher_temperature: float = option(1.0, "The teacher's temperature in objectives other than jsd.")
+    uld_distillation_weight: NonNegative = option(1.0, "Weight of the objective.")
+    uld_student_temperature: Positive = option(1.0, "The student's temperature in objectives other than jsd.")
+    uld_teacher_temperature: Positive = option(1.0, "The teacher's temperature in objectives other than jsd.")
     uld_skip_student_eos: bool = option(True, "uld and hybrid supervise stopping only if both skips are off.")
     uld_skip_teacher_eos: bool = option(True, "uld and hybrid supervise stopping only if both skips are off.")
-    teacher_top_k: int | None = option(
+    teacher_top_k: PositiveInt | None = option(
         None, "Read only the teacher's likeliest tokens. Unset: all it has, or 20 from a server."
     )
-    defaults: str | None = option(
+    defaults: Annotated[str | None, OneOf(None, "gold", "trl")] = option(
         None, "For the options that are unset: gold, which chooses them, or trl for TRL's."
     )
 
@@ -70,17 +76,11 @@ class LossOptions:
             raise TypeError(f"unknown loss options {unknown}; the options are {names}")
         options = LossOptions(**{name: getattr(config or LossOptions, name) for name in names} | changes)
         options.uld_crossentropy_weight = options.uld_crossentropy_weight or 0.0
+        check_bounds(options)
         options.check_loss_options()
         return options
 
     def check_loss_options(self) -> None:
-        require_one_of(self, "objective", "auto", *_UNUSED)
-        require_one_of(self, "defaults", None, "gold", "trl")
-        require_one_of(self, "uld_token_merge_strategy", "observed", "bayesian")
-        require_share(self, "beta")
-        require_at_least(self, 1, "teacher_top_k")
-        require_positive(self, "temperature", *_TEMPERATURES)
-        require_at_least(self, 0, "uld_crossentropy_weight", "uld_distillation_weight", *_HYBRID_WEIGHTS)
         if len(changed(self, _HYBRID_WEIGHTS)) == 1:
             raise ValueError(f"set both {' and '.join(_HYBRID_WEIGHTS)}, or neither")
         if self.uld_crossentropy_weight == self.uld_distillation_weight == 0:

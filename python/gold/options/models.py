@@ -3,17 +3,18 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Annotated, Any
 
 from transformers import TrainingArguments
 
+from gold.options.bounds import (
+    OneOf,
+    PositiveShare,
+)
 from gold.options.fields import (
     changed,
     option,
     refuse_without,
-    require_one_of,
-    require_positive,
-    require_share,
     switch,
 )
 from gold.options.teachers import ServerOptions, by_id
@@ -47,10 +48,12 @@ class ModelOptions(ServerOptions, TrainingArguments):
     teacher_weights: dict[str, float] | str | None = option(
         None, "By id, each teacher's weight in a row with no teacher_id. Unset: 1."
     )
-    teacher_model_kind: str | None = option(
+    teacher_model_kind: Annotated[str | None, OneOf(None, "base", "live", "ema")] = option(
         None, "The student teaches itself: as it began (base), as it is (live) or averaged (ema)."
     )
-    teacher_update_rate: float = option(0.05, "How far an update moves an ema teacher to the student.")
+    teacher_update_rate: PositiveShare = option(
+        0.05, "How far an update moves an ema teacher to the student."
+    )
     teacher_sync_steps: int = option(1, "Update an ema teacher once in so many steps.")
 
     is_bf16_chosen = False
@@ -74,11 +77,8 @@ class ModelOptions(ServerOptions, TrainingArguments):
         return weights or {}
 
     def check_self_teaching_options(self) -> None:
-        require_one_of(self, "teacher_model_kind", None, "base", "live", "ema")
         if self.teacher_model_kind != "ema":
             refuse_without(self, "teacher_model_kind='ema'", ["teacher_update_rate", "teacher_sync_steps"])
-        require_positive(self, "teacher_update_rate")
-        require_share(self, "teacher_update_rate")
         if not isinstance(self.teacher_sync_steps, int) or self.teacher_sync_steps < 1:
             raise ValueError(
                 f"teacher_sync_steps must be a whole number above 0, got {self.teacher_sync_steps!r}"

@@ -5,29 +5,34 @@ import warnings
 from dataclasses import dataclass
 from numbers import Real
 
-from gold.options.fields import chosen, option, require_at_least, require_positive, require_share, switch
+from gold.options.bounds import NonNegative, NonNegativeInt, PositiveInt, PositiveShare, Share
+from gold.options.fields import chosen, option, switch
 
 
 @dataclass(kw_only=True)
 class SamplingOptions:
-    lmbda: float = chosen("The chance that a step trains on the student's own samples. Unset: by the recipe.")
-    lmbda_warmup_steps: float = chosen(
+    lmbda: Share = chosen("The chance that a step trains on the student's own samples. Unset: by the recipe.")
+    lmbda_warmup_steps: NonNegative = chosen(
         "Steps at the start that are never on-policy, or their share of all steps if below 1."
     )
     seq_kd: bool | None = switch(
         "On the other steps, train on fresh samples of the teacher's instead of the data's answers. "
         "Unset: the teacher answers, once, only the rows that have no answer."
     )
-    vary_prompts: float = chosen(
+    vary_prompts: Share = chosen(
         "The share of rows whose prompt is varied, and answered anew, in each epoch after the first. "
         "0 turns it off. Unset: most of them, where there are few prompts and no answers."
     )
-    top_p: float = option(0.95, "Sample from the likeliest tokens that hold this much probability.")
-    top_k: int = option(0, "Sample from this many of the likeliest tokens. 0: no limit.")
-    max_completion_length: int = chosen("The most tokens to sample for a prompt. Unset: from the data.")
+    top_p: PositiveShare = option(0.95, "Sample from the likeliest tokens that hold this much probability.")
+    top_k: NonNegativeInt = option(0, "Sample from this many of the likeliest tokens. 0: no limit.")
+    max_completion_length: PositiveInt = chosen(
+        "The most tokens to sample for a prompt. Unset: from the data."
+    )
     max_new_tokens: int | None = option(None, "GKD's name for max_completion_length.")
-    num_generations: int = option(1, "How many copies of each prompt a step holds, each sampled separately.")
-    generation_batch_size: int | None = option(
+    num_generations: PositiveInt = option(
+        1, "How many copies of each prompt a step holds, each sampled separately."
+    )
+    generation_batch_size: PositiveInt | None = option(
         None, "Distinct prompts per process per step. Always batch size x accumulation / num_generations."
     )
 
@@ -51,12 +56,8 @@ class SamplingOptions:
         return self.has_off_policy_steps and not self.seq_kd
 
     def check_sampling_options(self) -> None:
-        require_share(self, "lmbda", "top_p", "vary_prompts")
-        require_positive(self, "top_p")
-        require_at_least(self, 0, "top_k", "lmbda_warmup_steps")
         if self.lmbda == 0 and self.lmbda_warmup_steps:
             raise ValueError("lmbda_warmup_steps needs lmbda above 0")
-        require_at_least(self, 1, "max_completion_length", "num_generations", "generation_batch_size")
         if self.seq_kd and not self.has_off_policy_steps:
             warnings.warn(
                 "seq_kd never applies with lmbda=1: the student writes every completion", stacklevel=2
@@ -75,13 +76,9 @@ _USUAL_DISTILLATION_WEIGHT = 0.5
 @dataclass(kw_only=True)
 class RewardOptions:
     reward_weights: list[float] | None = option(None, "One for each of reward_funcs. Unset: 1 each.")
-    distillation_weight: float | None = option(
+    distillation_weight: Share | None = option(
         None, "With rewards, the teacher's share of the loss. The rest is the policy's. Unset: 0.5."
     )
-
-    def check_reward_options(self) -> None:
-        require_share(self, "distillation_weight")
-        check_weights(self.reward_weights)
 
     @property
     def teachers_share(self) -> float:
@@ -102,12 +99,9 @@ def check_weights(weights: object) -> None:
 
 @dataclass(kw_only=True)
 class ToolOptions:
-    max_tool_calling_iterations: int | None = option(
+    max_tool_calling_iterations: NonNegativeInt | None = option(
         None, "The most turns of a sample whose calls are run. Unset: as many as fit."
     )
-    tool_timeout: float = option(
+    tool_timeout: NonNegative = option(
         30.0, "Seconds after which a call's result is an error. 0: no limit, and no threads."
     )
-
-    def check_tool_options(self) -> None:
-        require_at_least(self, 0, "max_tool_calling_iterations", "tool_timeout")

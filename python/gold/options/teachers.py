@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
-from gold.options.fields import option, refuse_without, require_positive
+from gold.options.bounds import Positive
+from gold.options.fields import option, refuse_without
 from gold.options.loss import LossOptions
 from gold.options.vllm import is_http_url
 
@@ -23,7 +24,7 @@ class ServerOptions:
     teacher_model_server_url: str | None = option(
         None, "A `vllm serve` that runs the teacher, such as http://host:8000."
     )
-    teacher_server_timeout: float = option(
+    teacher_server_timeout: Positive = option(
         240.0, "Seconds to wait for that server's answer, retries included."
     )
 
@@ -32,7 +33,6 @@ class ServerOptions:
         if url is None:
             refuse_without(self, "teacher_model_server_url", ["teacher_server_timeout"])
             return
-        require_positive(self, "teacher_server_timeout")
         if "@" in url or "?" in url:
             raise ValueError(
                 "teacher_model_server_url must hold no login or query: put its key in VLLM_API_KEY"

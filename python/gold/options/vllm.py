@@ -3,17 +3,22 @@
 import json
 import warnings
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
+from gold.options.bounds import (
+    Length,
+    NonNegativeInt,
+    OneOf,
+    Port,
+    Positive,
+    PositiveInt,
+    PositiveShare,
+)
 from gold.options.fields import (
     changed,
     option,
     refuse_without,
-    require_at_least,
-    require_one_of,
-    require_positive,
-    require_share,
 )
 
 ENGINE_ARGUMENTS = {
@@ -49,23 +54,33 @@ _RESERVED_ARGUMENTS = {
 @dataclass(kw_only=True)
 class VLLMOptions:
     use_vllm: bool = option(False, "Sample the student's training completions with vLLM.")
-    vllm_mode: str = option("colocate", "colocate: in the training processes. server: from `vllm serve`.")
+    vllm_mode: Annotated[str, OneOf("colocate", "server")] = option(
+        "colocate", "colocate: in the training processes. server: from `vllm serve`."
+    )
     vllm_server_base_url: str | None = option(None, "The server's URL, instead of its host and port.")
     vllm_server_host: str = option("127.0.0.1", "The server's host.")
-    vllm_server_port: int = option(8001, "The server's port.")
-    vllm_server_timeout: float = option(240.0, "Seconds to wait for the server to start, and for an answer.")
-    vllm_group_port: int = option(51216, "The trainer's port, where the server joins it for NCCL transfers.")
-    vllm_gpu_memory_utilization: float | None = option(
+    vllm_server_port: Port = option(8001, "The server's port.")
+    vllm_server_timeout: Positive = option(
+        240.0, "Seconds to wait for the server to start, and for an answer."
+    )
+    vllm_group_port: Port = option(51216, "The trainer's port, where the server joins it for NCCL transfers.")
+    vllm_gpu_memory_utilization: PositiveShare | None = option(
         None, "A colocated engine's share of the device's memory. Unset: what training can spare."
     )
-    vllm_tensor_parallel_size: int = option(1, "How many training processes share one colocated engine.")
-    vllm_max_model_length: int | None = option(None, "A colocated engine's context. Unset: fits max_length.")
-    vllm_model_impl: str = option("vllm", "A colocated engine's model code: vllm, transformers or auto.")
+    vllm_tensor_parallel_size: PositiveInt = option(
+        1, "How many training processes share one colocated engine."
+    )
+    vllm_max_model_length: Length | None = option(
+        None, "A colocated engine's context. Unset: fits max_length."
+    )
+    vllm_model_impl: Annotated[str, OneOf("vllm", "transformers", "auto")] = option(
+        "vllm", "A colocated engine's model code: vllm, transformers or auto."
+    )
     vllm_structured_outputs_regex: str | None = option(None, "A pattern that vLLM's completions follow.")
-    vllm_sync_frequency: int = option(1, "Send vLLM the student's weights once in so many steps.")
+    vllm_sync_frequency: PositiveInt = option(1, "Send vLLM the student's weights once in so many steps.")
     vllm_enable_sleep_mode: bool = option(False, "Free a colocated engine's memory while training.")
     vllm_engine_kwargs: dict[str, Any] | str | None = option(None, "More arguments for a colocated vllm.LLM.")
-    max_staleness: int = option(
+    max_staleness: NonNegativeInt = option(
         0, "How many steps old a sample's weights may be. Above 0, a server samples a step ahead."
     )
 
@@ -77,9 +92,6 @@ class VLLMOptions:
             if unused:
                 warnings.warn(f"use_vllm is off, so nothing reads {', '.join(unused)}", stacklevel=1)
             return
-        require_one_of(self, "vllm_mode", "colocate", "server")
-        require_at_least(self, 1, "vllm_sync_frequency")
-        require_at_least(self, 0, "max_staleness")
         if 0 < self.max_staleness < self.vllm_sync_frequency:
             raise ValueError(
                 f"with vllm_sync_frequency={self.vllm_sync_frequency} samples get that many steps old, "
@@ -117,10 +129,6 @@ class VLLMOptions:
         names = changed(self, ["vllm_server_host", "vllm_server_port"])
         if self.vllm_server_base_url and names:
             raise ValueError(f"set either vllm_server_base_url or {names[0]}, not both")
-        require_positive(self, "vllm_server_timeout")
-        for name in ("vllm_server_port", "vllm_group_port"):
-            if getattr(self, name) not in range(1, 65536):
-                raise ValueError(f"{name} must be between 1 and 65535, got {getattr(self, name)!r}")
         if "@" in self.vllm_server_url:
             raise ValueError("the vLLM server's address must hold no login: put its key in VLLM_API_KEY")
         if not is_http_url(self.vllm_server_url):
@@ -134,11 +142,6 @@ class VLLMOptions:
         refuse_without(
             self, "vllm_mode='server': a colocated engine takes turns with training", ["max_staleness"]
         )
-        require_positive(self, "vllm_gpu_memory_utilization")
-        require_share(self, "vllm_gpu_memory_utilization")
-        require_at_least(self, 1, "vllm_tensor_parallel_size")
-        require_at_least(self, 2, "vllm_max_model_length")
-        require_one_of(self, "vllm_model_impl", "vllm", "transformers", "auto")
         if self.vllm_enable_sleep_mode and self.vllm_sync_frequency > 1:
             raise ValueError(
                 "vllm_sync_frequency must be 1 with vllm_enable_sleep_mode: "

@@ -17,7 +17,7 @@ from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbones
 from gold.models.saving import write_student
 from gold.models.transfer import to_device, to_host
-from gold.options.fields import require_at_least
+from gold.options.bounds import Range
 from gold.options.loss import LossOptions
 from gold.teachers.local import LocalTeacher
 from gold.tokens.adapters import RECORD
@@ -51,7 +51,7 @@ class DistillationLoss(Criterion):
         **options: Any,
     ) -> None:
         super().__init__(aligner, LossOptions.of(config, **options), chunk_size)
-        require_at_least(self, 1, "chunk_size")
+        Range(1).check("chunk_size", chunk_size)
         self._backbones, self._teacher_buffer = (
             Backbones(getattr(config, "pad_to_multiple_of", None)),
             LogitBuffer(),
