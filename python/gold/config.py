@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import os
 import warnings
 from collections.abc import Iterator
@@ -37,6 +38,8 @@ from gold.options.refusals import RefusedOptions, check_refusals
 from gold.options.sampling import RewardOptions, SamplingOptions, ToolOptions, check_weights
 from gold.options.teachers import OF_ONE_TEACHER, about_teacher, own_options
 from gold.options.vllm import VLLMOptions
+
+logger = logging.getLogger(__name__)
 
 # transformers 5.23 renamed the option, and reads the new name.
 CHECKPOINTING_NAMES = ("gradient_checkpointing", "activation_checkpointing")
@@ -164,7 +167,7 @@ class GOLDConfig(
         elif not self.push_to_hub_revision:
             refuse_without(self, "hub_model_revision or push_to_hub_revision", ["overwrite_hub_revision"])
         if self.remove_unused_columns:
-            warnings.warn("remove_unused_columns is turned off: the collator reads whole rows", stacklevel=2)
+            logger.warning("remove_unused_columns is turned off: the collator reads whole rows")
             self.remove_unused_columns = False
         typed = {name: getattr(self, name) for name in ("model_init_kwargs", "teacher_model_init_kwargs")}
         with warnings.catch_warnings(), self._with_stand_ins():

@@ -19,7 +19,11 @@ from support import chat, demo_rows, save_model
 def evaluate(capsys, tmp_path, model, rows, *flags):
     Dataset.from_list(rows).to_json(tmp_path / "rows.jsonl")
     capsys.readouterr()
-    status = main(["eval", "--model", model, "--dataset_name", str(tmp_path / "rows.jsonl"), *flags])
+    paths = [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/alone"]
+    answers = (
+        [] if any(re.match("--(answer|scorers|teacher)", flag) for flag in flags) else ["--max_answers=0"]
+    )
+    status = main(["eval", "--model", model, *paths, *answers, *flags])
     output = capsys.readouterr()
     return json.loads(output.out) if status == 0 else output.err
 
@@ -64,8 +68,8 @@ def test_exact_match_on_a_student_that_has_learned_its_answers(capsys, tmp_path,
         "--answer_column=right",
         "--chat_prompts=false",
     )
-    assert evaluate(*arguments) == {"rows": 2, "exact_match": 0.5}
-    assert evaluate(*arguments, r"--answer_pattern=\d+") == {"rows": 2, "exact_match": 1.0}
+    assert evaluate(*arguments)["exact_match"] == 0.5
+    assert evaluate(*arguments, r"--answer_pattern=\d+")["exact_match"] == 1.0
 
 
 @pytest.mark.parametrize(
@@ -110,6 +114,16 @@ def test_models_stand_side_by_side_with_the_gap_that_was_closed(capsys, tmp_path
     expected = pytest.approx((after - before) / (teacher - before)) if teacher < before else None
     assert results[1]["gap_closed"].get("bits_per_byte") == expected
     assert saved[0]["reference"] == demo_rows()[0]["messages"][-1]["content"]
+
+
+def test_one_model_is_judged_as_it_is_beside_another(capsys, tmp_path, monkeypatch, models):
+    printed, saved = compare(capsys, tmp_path, models[:2], demo_rows()[:3], "--json")
+    flags = [f"--dataset_name={tmp_path}/rows.jsonl", "--max_completion_length=6"]
+    monkeypatch.chdir(tmp_path)
+    assert main(["eval", "--model", models[0], *flags]) == 0
+    beside = json.loads(printed)["models"][0]
+    assert {"name": beside["name"], **json.loads(capsys.readouterr().out)} == {"rows": 3, **beside}
+    assert len((tmp_path / "runs/eval/1/gold_eval.jsonl").read_bytes().splitlines()) == len(saved)
 
 
 def test_with_no_answers_the_teachers_are_the_reference(capsys, tmp_path, student, teacher):
@@ -167,7 +181,19 @@ def test_data_with_no_test_split_is_scored_on_its_validation_split(capsys, tmp_p
         (folder / f"{split}.jsonl").write_text(
             "\n".join(json.dumps(chat(f"Q{n}", "A")) for n in range(count))
         )
-    assert main(["eval", "--model", student, "--dataset_name", str(folder)]) == 0
+    assert (
+        main(
+            [
+                "eval",
+                "--model",
+                student,
+                f"--dataset_name={folder}",
+                f"--output_dir={tmp_path}",
+                "--max_answers=0",
+            ]
+        )
+        == 0
+    )
     assert json.loads(capsys.readouterr().out)["rows"] == 2
 
 
@@ -206,7 +232,19 @@ def test_a_stores_scores_are_not_held_in_memory(capsys, tmp_path, student):
     for count in (10, 10, 110):
         Dataset.from_list([row] * count).to_parquet(path := tmp_path / f"{count}.parquet")
         tracemalloc.start()
-        assert main(["eval", "--model", student, f"--dataset_name={path}"]) == 0
+        assert (
+            main(
+                [
+                    "eval",
+                    "--model",
+                    student,
+                    f"--dataset_name={path}",
+                    f"--output_dir={tmp_path}",
+                    "--max_answers=0",
+                ]
+            )
+            == 0
+        )
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     # As Python's floats, a row's scores take 140 KB.

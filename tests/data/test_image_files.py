@@ -130,7 +130,14 @@ def test_gold_eval_leaves_out_a_dead_link(server, student, tmp_path, capsys):
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     with pytest.warns(UserWarning, match="1 of 2 rows cannot be scored, such as row 1"):
         assert not main(
-            ["eval", f"--model={student}", f"--dataset_name={tmp_path}/rows.json", "--fetch_images"]
+            [
+                "eval",
+                f"--model={student}",
+                f"--dataset_name={tmp_path}/rows.json",
+                "--fetch_images",
+                f"--output_dir={tmp_path}",
+                "--max_completion_length=2",
+            ]
         )
     assert json.loads(capsys.readouterr().out)["rows"] == 1
 

@@ -9,7 +9,7 @@ from datasets import Dataset
 from gold import GOLDCollator
 from gold.data.example import Example
 from gold.data.messages import RefusedRowError
-from gold.data.rows import read_row
+from gold.data.rows import prompt_rules, read_row
 from gold.data.sources import open_splits
 from gold.data.tensors import unpad_turns
 from gold.options.data import ColumnOptions
@@ -209,3 +209,28 @@ def test_no_part_of_a_question_is_dropped(row, expected):
 def test_a_system_prompt_opens_the_conversation():
     row = {"system_prompt": "Be brief.", "question": "Why?", "response": "So."}
     assert read(row).prompt[0] == {"role": "system", "content": "Be brief."}
+
+
+def read_as_a_run_does(row, **columns):
+    options = ColumnOptions(**columns)
+    options.prompt_rules = prompt_rules([None])
+    return read_row(row, options)
+
+
+@pytest.mark.parametrize("row", [{"question": " ", "answer": "So."}, {"prompt": ""}, chat("\n", "So.")])
+def test_a_blank_question_is_not_taught(row):
+    with pytest.raises(ValueError, match="its prompt is blank"):
+        read_as_a_run_does(row)
+
+
+@pytest.mark.parametrize("choices", [["red", "blue"], "['red', 'blue']", {"text": ["red"], "label": ["A"]}])
+def test_a_question_is_not_asked_without_its_choices(choices):
+    row = {"question": "Which?", "Choices": choices, "answer": "A"}
+    with pytest.raises(RefusedRowError, match="no model would read its 'choices'"):
+        read_as_a_run_does(row)
+    assert read_as_a_run_does(row, dataset_prompt_field="question").question == "Which?"
+
+
+def test_choices_may_repeat_what_the_question_holds():
+    row = {"question": "red or blue?", "options": ["red", "blue"], "answer": "red"}
+    assert read_as_a_run_does(row).question == "red or blue?"

@@ -72,11 +72,11 @@ def test_adapters_on_the_head_are_part_of_it(settings):
     assert_reproduces_logits(model, backbone)
 
 
-def test_an_unknown_head_falls_back_to_the_models_own():
+def test_an_unknown_head_falls_back_to_the_models_own(caplog):
     model = tiny_model("bytes")
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits.sin()))
-    with pytest.warns(UserWarning, match="computed at once"):
-        backbone = Backbone(model, "student")
+    backbone = Backbone(model, "student")
+    assert "computed at once" in caplog.text
     assert_reproduces_logits(model, backbone)
 
 

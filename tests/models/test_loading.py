@@ -41,7 +41,12 @@ def test_a_multimodal_folder_is_the_model_that_it_holds(make_trainer, tmp_path, 
     assert losses(trainers[0]) == pytest.approx(losses(trainers[1]))
     assert checks(folder, folder, tmp_path)
     trainers[0].save_model()
-    assert main(["eval", f"--model={tmp_path / 'run'}", f"--dataset_name={tmp_path / 'rows.jsonl'}"]) == 0
+    flags = [
+        f"--dataset_name={tmp_path}/rows.jsonl",
+        f"--output_dir={tmp_path}/eval",
+        "--max_completion_length=2",
+    ]
+    assert main(["eval", f"--model={tmp_path}/run", *flags]) == 0
 
 
 @pytest.mark.parametrize(

@@ -117,3 +117,14 @@ def test_an_export_has_the_name_that_llama_cpp_reads(tmp_path):
         ]
         == 0.5
     )
+
+
+@pytest.mark.parametrize("adapter", [None, LoraConfig(task_type="CAUSAL_LM")])
+def test_whoever_may_read_the_tokenizer_may_read_the_weights(make_trainer, tmp_path, teacher, adapter):
+    trainer = make_trainer(peft_config=adapter)
+    trainer.save_model(tmp_path / "trained")
+    save_student(trainer.model, Aligner(trainer.processing_class, teacher), tmp_path / "saved")
+    assert main(["export", f"--model={tmp_path}/trained", f"--output_dir={tmp_path}/exported"]) == 0
+    for folder in ("trained", "saved", "exported"):
+        (weights,) = (tmp_path / folder).glob("*.safetensors")
+        assert weights.stat().st_mode == (tmp_path / folder / "tokenizer_config.json").stat().st_mode

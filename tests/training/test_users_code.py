@@ -89,14 +89,14 @@ def test_a_new_teacher_is_recorded_and_must_have_the_same_tokenizer(make_trainer
     assert json.loads((tmp_path / "run/gold_run.json").read_text())["teacher"]["name"] == str(tmp_path / "b")
 
 
-def test_a_stream_has_the_same_rows_with_any_number_of_workers(make_trainer):
+def test_a_stream_has_the_same_rows_with_any_number_of_workers(make_trainer, caplog):
     stream = Dataset.from_list(demo_rows()[:7]).to_iterable_dataset(num_shards=2)
     usual, spread = (
         make_trainer(train_dataset=stream, max_steps=4, dataloader_num_workers=n) for n in (0, 2)
     )
     usual.train()
-    with pytest.warns(UserWarning, match="one worker reads the stream"):
-        spread.train()
+    spread.train()
+    assert "one worker reads the stream" in caplog.text
     assert losses(spread) == losses(usual)
 
 
@@ -291,7 +291,7 @@ def test_gold_eval_scores_what_no_run_trained_on_in_joined_data_or_a_test_split(
 
     def scored(data):
         capsys.readouterr()
-        assert main(["eval", "--model=second", f"--dataset_name={data}"]) == 0
+        assert main(["eval", "--model=second", f"--dataset_name={data}", "--max_answers=0"]) == 0
         return json.loads(capsys.readouterr().out)["rows"]
 
     rows = [{"question": f"Question {number}", "answer": "Yes."} for number in range(24)]

@@ -1,10 +1,12 @@
 """The `gold` command."""
 
 import argparse
+import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 import gold
@@ -28,10 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(short_help(command), end="")
         raise SystemExit(0)
     flags = ["--help" if word in ("--help_all", "--help-all") else word for word in argv[1:]]
-    usual_format = warnings.formatwarning
-    warnings.formatwarning = lambda message, *_, **__: f"gold {command}: warning: {message}\n"
     try:
-        with without_unasked_messages():
+        with _messages_of(command), without_unasked_messages():
             import_module(f"gold.cli.{command}").main(flags)
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would try to flush to it again at exit.
@@ -46,6 +46,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    return 0
+
+
+@contextmanager
+def _messages_of(command: str) -> Iterator[None]:
+    """Begins warnings and gold's logged news with the command's name, in place of a line of source."""
+    usual_format, news = warnings.formatwarning, logging.StreamHandler()
+    warnings.formatwarning = lambda message, *_, **__: f"gold {command}: warning: {message}\n"
+    news.setFormatter(logging.Formatter(f"gold {command}: %(message)s"))
+    logging.getLogger("gold").addHandler(news)
+    try:
+        yield
     finally:
         warnings.formatwarning = usual_format
-    return 0
+        logging.getLogger("gold").removeHandler(news)

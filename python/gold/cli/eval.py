@@ -27,7 +27,6 @@ from gold.models.vision import find_processor
 from gold.options.bounds import Dtype, NonNegative, PositiveInt, Reasoning
 from gold.options.data import ColumnOptions
 from gold.options.fields import (
-    changed,
     chosen,
     option,
     refuse_without,
@@ -40,7 +39,6 @@ from gold.training.run.folder import EVAL_ANSWERS, EVAL_REPORT
 from gold.training.run.record import Record
 from gold.training.run.upgrade import upgrade_record
 
-_RELEASED_KEYS = ("bits_per_byte", "truncation_rate", "exact_match")
 _FOLDERS = "runs/eval"
 # A push to the hub leaves out names that begin with an underscore.
 _EARLIER = "_earlier_evals"
@@ -90,12 +88,8 @@ def main(argv: Sequence[str]) -> None:
         args.prompt_rules = prompt_rules(
             load_tokenizer(name, trust_remote_code=args.trust_remote_code) for name in names
         )._replace(judged_column=args.answer_column)
-    # With one model and none of these, it does and prints no more than the first release did.
-    is_full = len(names) > 1 or bool(changed(args, ["scorers", "output_dir", "max_answers"]))
     rows, examples = _read(rows, args)
-    comparison = prepare_comparison(
-        rows, examples, args, args.max_answers if is_full or args.answer_column else 0
-    )
+    comparison = prepare_comparison(rows, examples, args, args.max_answers)
     if not are_unseen:
         comparison.caveats.append(TRAINED_ON)
     completed = [row for row, example in zip(rows, examples, strict=True) if example.completion]
@@ -104,8 +98,7 @@ def main(argv: Sequence[str]) -> None:
     has_images = any(example.images for example in examples)
     if comparison.rows and all(each is None for each in comparison.references):
         _check_without_references(args, has_images)
-    if is_full:
-        _check_writable(Path(args.output_dir or _FOLDERS).expanduser())
+    _check_writable(Path(args.output_dir or _FOLDERS).expanduser())
     try:
         _run_models(names, comparison, completed, args, has_images)
     except FunctionError as error:
@@ -114,16 +107,15 @@ def main(argv: Sequence[str]) -> None:
         raise FunctionError(f"{error}\nThe answers so far are in {_save(comparison, args)}") from error
     if not PartialState().is_main_process:
         return
+    folder = _save(comparison, args)
+    # Scripts read a single model's scores from standard output.
     prints_json = args.json or len(names) == 1
-    if is_full:
-        folder = _save(comparison, args)
-        shown = examples_text(comparison, 2, shutil.get_terminal_size().columns)
-        said = f"Wrote the report and the answers to {folder}\n{shown}\n\n{table_text(comparison)}"
-        print(said, file=sys.stderr if prints_json else sys.stdout)
+    shown = examples_text(comparison, 2, shutil.get_terminal_size().columns)
+    said = f"Wrote the report and the answers to {folder}\n{shown}\n\n{table_text(comparison)}"
+    print(said, file=sys.stderr if prints_json else sys.stdout)
     if prints_json:
-        metrics = comparison.results[0].metrics
-        own = {name: value for name, value in metrics.items() if is_full or name in _RELEASED_KEYS}
-        print(json.dumps({"rows": len(rows), **(own if len(names) == 1 else comparison.as_json())}))
+        scores = comparison.results[0].metrics if len(names) == 1 else comparison.as_json()
+        print(json.dumps({"rows": len(rows), **scores}))
 
 
 def _open_rows(args: EvalArguments, records: dict[str, Record]) -> tuple[list[Any], bool]:

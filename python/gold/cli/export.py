@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from gold.cli.arguments import parse
 from gold.models.loading import load_model
 from gold.models.profile import Profile, generation_defaults
-from gold.models.saving import copy_processor, ready_to_serve, save_processor
+from gold.models.saving import copy_processor, make_weights_readable, ready_to_serve, save_processor
 from gold.options.bounds import (
     OneOf,
     check_bounds,
@@ -66,6 +66,7 @@ def main(argv: Sequence[str]) -> None:
         save_processor(model, vocabulary, staged)
         copy_processor(args.model, {}, staged)
         _add_older_names(staged / "config.json")
+        make_weights_readable(staged)
         record_file = find_file(args.model, record.FILE_NAME, {})
         if record_file is not None and (run := record.read_if_whole(record_file.parent)):
             record.write(

@@ -154,6 +154,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         (*prompt, last), images = place_images([*prompt, last_turn or _NO_TURN], given)
         if not images:
             refuse_missing(prompt, row)
+            if columns.prompt_rules.is_blank_missing and not any(turn["content"].strip() for turn in prompt):
+                raise ValueError("its prompt is blank")
         prompt, last_turn, weight = _apply_turn_weights(prompt, last_turn and last)
         # Turns after the last that is taught are dropped.
         images = images[: sum(turn["content"].count(IMAGE) for turn in prompt)]
@@ -340,7 +342,21 @@ def _users_turn(cells: _Cells, asked: str, as_chat: bool, columns: ColumnOptions
         # Data sets often have the whole prompt in one column, and its parts in others.
         if extra.strip() and (name == first or extra.strip() not in text):
             text += f"\n\n{extra}"
+    if columns.prompt_rules.is_chat and not columns.dataset_prompt_field:
+        _refuse_unread_choices(cells, asked, text)
     return text
+
+
+def _refuse_unread_choices(cells: _Cells, asked: str, question: str) -> None:
+    """Raises if a question lacks its row's choices. gold cannot tell how its answer labels them."""
+    for name in ("choices", "options"):
+        choices = cells.values.get(name, "")
+        is_listed = isinstance(choices, list | Mapping) or str(choices).startswith("[")
+        if is_listed and name not in cells.read and not all(str(each) in question for each in choices):
+            raise RefusedRowError(
+                f"no model would read its {name!r}. Write them into {asked!r} and remove their column, or "
+                f"to ask without them, set dataset_prompt_field={asked!r}"
+            )
 
 
 def _read_history(pairs: object) -> list[Message]:

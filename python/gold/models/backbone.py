@@ -1,6 +1,6 @@
 """Finds a model's head, and runs the model up to it."""
 
-import warnings
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -27,6 +27,8 @@ from gold.models.sharding import (
     without_hooks,
 )
 from gold.models.transfer import for_model, to_host
+
+logger = logging.getLogger(__name__)
 
 
 class LogitTransform(nn.Module):
@@ -77,10 +79,9 @@ class Backbone:
             # Some versions of torch would reuse the weights cast here, which pass no gradient.
             torch.clear_autocast_cache()
         if self.head is None:
-            warnings.warn(
+            logger.warning(
                 f"the {role}'s logits do not come from its output layer in a way that gold can apply in "
-                "chunks, so all of them are computed at once. The loss is the same, but needs more memory",
-                stacklevel=2,
+                "chunks, so all of them are computed at once. The loss is the same, but needs more memory"
             )
 
     def hidden_states(

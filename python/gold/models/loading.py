@@ -1,6 +1,7 @@
 """Loads one model: an object, a hub name, or a folder with a model or an adapter."""
 
 import copy
+import logging
 import os
 import re
 import sys
@@ -31,6 +32,8 @@ from gold.models.sharding import is_sharded
 from gold.patches import forward_hooks, uncompiled, write_count
 from gold.tokens.adapters import Adapter, find_adapter, find_file
 from gold.types import ModelSource
+
+logger = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -106,9 +109,7 @@ def load_model(
     if not hasattr(model, "generate") or getattr(model.config, "is_encoder_decoder", False):
         raise ValueError(f"the {role} must be a causal language model, got {type(model).__name__}")
     if getattr(model.config, "output_router_logits", False):
-        warnings.warn(
-            f"gold adds no router loss, so it turns off the {role}'s output_router_logits", stacklevel=2
-        )
+        logger.warning(f"gold adds no router loss, so it turns off the {role}'s output_router_logits")
         model.config.output_router_logits = False
     keep_unpacked(model)
     return model

@@ -14,6 +14,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 from transformers.utils import (
     ADAPTER_SAFE_WEIGHTS_NAME,
     SAFE_WEIGHTS_INDEX_NAME,
@@ -53,6 +54,14 @@ def write_student(model: PreTrainedModel, vocabulary: Vocabulary, folder: Path) 
         vocabulary.tokenizer.save_pretrained(folder)
         save_processor(model, vocabulary, folder)
         complete_adapter(model, vocabulary.tokenizer, folder)
+    make_weights_readable(folder)
+
+
+def make_weights_readable(folder: Path) -> None:
+    """Gives the weights the mode of the other files. safetensors lets only their owner read them."""
+    # An adapter may be saved beside its base, which is the user's.
+    for weights in list(folder.glob(ADAPTER_SAFE_WEIGHTS_NAME)) or folder.glob("model*.safetensors"):
+        shutil.copymode(folder / TOKENIZER_CONFIG_FILE, weights)
 
 
 def save_without_weights(model: PreTrainedModel, vocabulary: Vocabulary, folder: Path) -> None:

@@ -91,7 +91,7 @@ class PromptRules(NamedTuple):
     """What those templates write after a user's turn, up to where the answer begins."""
     answer_columns: tuple[str, ...] = ("completion",)
     is_blank_missing: bool = False
-    """Whether a question whose answer is only white space counts as unanswered."""
+    """Whether a question or an answer that is only white space counts as missing."""
     judged_column: str | None = None
     """The column of right answers, if the user names one. A false there does not mark a row as bad."""
 

@@ -1,5 +1,6 @@
 """A run's data sets: each is scanned once, by one process for all, and then fed to a loader."""
 
+import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -25,6 +26,8 @@ from gold.tokens.vocabulary import Vocabulary
 from gold.training.batch import StepBatch
 from gold.training.run.signals import shield_workers
 from gold.types import RowSource
+
+logger = logging.getLogger(__name__)
 
 
 class Datasets:
@@ -215,9 +218,7 @@ def wrap_dataloader(
         # Or else accelerate would deal this process's rows out once more.
         loader.dataset.num_processes, loader.dataset.process_index = 1, 0
     if isinstance(loader.dataset, IterableDataset) and loader.num_workers > 1:
-        warnings.warn(
-            "one worker reads the stream, since several would repeat some of its rows", stacklevel=2
-        )
+        logger.warning("one worker reads the stream, since several would repeat some of its rows")
         loader.num_workers = 1
     shield_workers(loader)
     if collate is not None:

@@ -1,6 +1,6 @@
 """Which of a run's models read its images, and what cannot be combined with them."""
 
-import warnings
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +16,8 @@ from gold.options.teachers import about_teacher
 from gold.teachers.resolve import TeacherSpec
 from gold.teachers.served import ServedTeacher
 from gold.types import ModelSource
+
+logger = logging.getLogger(__name__)
 
 _OPTIONS = ("processor_kwargs", "teacher_processor_kwargs", "freeze_vision_tower", "fetch_images")
 
@@ -50,7 +52,7 @@ def find_processors(
             with about_teacher(spec.id):
                 _refuse_blind_teaching(training.uncaptioned[spec.id])
     if own is None:
-        warnings.warn("the student reads only text, so only a teacher sees the images", stacklevel=4)
+        logger.warning("the student reads only text, so only a teacher sees the images")
     return processors
 
 

@@ -1,10 +1,10 @@
 """What a run prints and logs: a bar on a terminal or lines elsewhere, and its completions."""
 
 import json
+import logging
 import re
 import sys
 import textwrap
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ from gold.data.tokenize import TokenizedExample
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.batch import StepBatch
 from gold.training.defaults.choices import HEADING, Choices
+
+logger = logging.getLogger(__name__)
 
 # What a run prints: one bar on a terminal, and aligned lines elsewhere. Trackers get every metric.
 
@@ -223,7 +225,7 @@ def log_completions(
         elif tracker == "tensorboard":
             _to_tensorboard(records, step, callbacks)
         else:
-            warnings.warn(f"completions are not sent to {tracker}; they are in {FILE_NAME}", stacklevel=2)
+            logger.warning(f"completions are not sent to {tracker}; they are in {FILE_NAME}")
 
 
 def rewind(folder: Path, step: int) -> None:

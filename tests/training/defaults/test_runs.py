@@ -237,7 +237,7 @@ def test_documents_get_their_table_too(student, teacher, tmp_path, capsys):
     for expected in ("10 long documents are taught to their ends", "To teach their labels", "bits_per_byte"):
         assert expected in printed
     held = ["--dataset_test_size", "2", "--max_length", "128"]
-    assert main(["eval", "--model", student, *places[:2], *held]) == 0
+    assert main(["eval", "--model", student, *places, *held]) == 0
     assert json.loads(capsys.readouterr().out)["truncation_rate"] == 0
 
 

@@ -69,10 +69,11 @@ def test_the_optimizers_settings_stay_and_are_named(make_trainer, tmp_path, unbr
 
 
 @pytest.mark.usefixtures("_stopped")
-def test_new_intervals_take_effect_without_a_warning(make_trainer, tmp_path, unbroken):
+def test_new_intervals_take_effect_without_a_warning(make_trainer, tmp_path, unbroken, caplog):
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(resumed run|stays|earlier run)")
+        warnings.filterwarnings("error", ".*(resumed run|stays)")
         assert torch.equal(resumed(make_trainer, save_steps=5), unbroken)
+    assert "earlier run" not in caplog.text
     assert checkpoints(tmp_path / "run") == ["checkpoint-2", "checkpoint-5", "checkpoint-6"]
 
 

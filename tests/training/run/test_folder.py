@@ -44,13 +44,13 @@ def saved(folder):
 
 
 @pytest.mark.parametrize("adapter", [None, LoraConfig(task_type="CAUSAL_LM")])
-def test_an_earlier_run_is_set_aside_whole(make_trainer, tmp_path, adapter):
+def test_an_earlier_run_is_set_aside_whole(make_trainer, tmp_path, adapter, caplog):
     run = tmp_path / "run"
     finish(make_trainer(**SAVING, peft_config=adapter, log_completions=True, log_completions_steps=1))
     first = contents(run)
     (run / "notes.txt").write_text("mine")
-    with pytest.warns(UserWarning, match="earlier run, which are now in .*_earlier.1"):
-        second = finish(make_trainer(save_strategy="steps", save_total_limit=1))
+    second = finish(make_trainer(save_strategy="steps", save_total_limit=1))
+    assert f"earlier run, which are now in {run / '_earlier/1'}" in caplog.text
     assert contents(run / "_earlier/1") == first
     assert (checkpoints(run), (run / "notes.txt").read_text()) == (["_earlier", "checkpoint-2"], "mine")
     assert torch.equal(saved(run), second)

@@ -1,7 +1,7 @@
 """How weights are held: trained ones in float32, and frozen ones once, in the dtype that they compute in."""
 
+import logging
 import re
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -17,6 +17,8 @@ from gold.models.sharding import asked_sharding, is_sharded
 from gold.options.models import ModelOptions
 from gold.patches import float32_modules
 
+logger = logging.getLogger(__name__)
+
 # Holds the weights that are trained in float32, since half precision would lose most of their updates.
 
 
@@ -31,7 +33,7 @@ def widen_trained_weights(student: PreTrainedModel, args: ModelOptions) -> None:
     if has_master_copy or not trained & set(HALF):
         return
     if torch.float16 in trained:
-        warnings.warn("the student's float16 weights would overflow in training; using float32", stacklevel=3)
+        logger.warning("the student's float16 weights would overflow in training; using float32")
     # One dtype is needed by a model that is saved whole, by a product without autocast, and by FSDP.
     keeps_frozen = (
         hasattr(student, "peft_config") and compute_dtype(args) is not None and not asked_sharding(args)

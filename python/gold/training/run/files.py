@@ -36,7 +36,13 @@ from gold.models.precision.check import (
     set_float32_attention,
     set_float32_layers,
 )
-from gold.models.saving import complete_adapter, ready_to_serve, save_processor, save_without_weights
+from gold.models.saving import (
+    complete_adapter,
+    make_weights_readable,
+    ready_to_serve,
+    save_processor,
+    save_without_weights,
+)
 from gold.models.sharding import is_sharded, local_parts, state_on_disk
 from gold.rollout.teacher_answers import TeacherAnswers
 from gold.teachers.self_teaching import AveragedTeacher
@@ -275,6 +281,7 @@ class RunFiles:
                     write(str(staged))
                     save_processor(model, vocabulary, staged)
                     complete_adapter(model, vocabulary.tokenizer, staged)
+                make_weights_readable(staged)
                 hub.write_card(staged / "README.md", self.record, hasattr(model, "peft_config"))
                 self._set_aside(folder, run_folder.clashing(staged, folder))
                 record.write(staged, self._current_record())

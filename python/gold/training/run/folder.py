@@ -1,8 +1,8 @@
 """An output folder holds one run. It is locked while that runs, and an earlier run is set aside."""
 
 import filecmp
+import logging
 import shutil
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -15,6 +15,8 @@ from gold.rollout import teacher_answers
 from gold.tokens.adapters import BASE
 from gold.training import reporting
 from gold.training.run import checkpoints, record
+
+logger = logging.getLogger(__name__)
 
 # A push to the hub leaves out names that begin with an underscore.
 _LOCK, _STARTING, _EARLIER, _MOVING = "_lock", "_starting", "_earlier", "moving"
@@ -139,7 +141,7 @@ def set_aside(folder: Path, paths: Sequence[Path]) -> Path | None:
     place = next(path for number in count(1) if not (path := moving.with_name(str(number))).exists())
     moving.rename(place)
     disk.sync(place, place.parent, folder)
-    warnings.warn(f"{folder} held the results of an earlier run, which are now in {place}", stacklevel=2)
+    logger.warning(f"{folder} held the results of an earlier run, which are now in {place}")
     return place
 
 
