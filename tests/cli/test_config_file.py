@@ -78,7 +78,7 @@ def test_every_path_may_start_at_home(student, teacher, tmp_path, monkeypatch):
     for command in (
         "train --config ~/a.yaml",
         "train --config ~/a.yaml --resume_from_checkpoint ~/run/checkpoint-1",
-        "eval --model ~/run --dataset_name ~/rows.csv",
+        "eval --model ~/run --dataset_name ~/rows.csv --output_dir ~/eval --max_completion_length 2",
         "align --student ~/run --teacher ~/teacher --file ~/rows.csv --html ~/page.html",
     ):
         assert main(command.split()) == 0

@@ -1,6 +1,8 @@
 import json
 import re
+import shutil
 import tracemalloc
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -282,3 +284,19 @@ def test_a_teacher_that_cannot_see_gives_no_references_about_images(capsys, tmp_
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     rows = [{"question": "What is this?", "image": "a.png"}]
     assert "cannot be the references" in evaluate(capsys, tmp_path, student, rows, "--teacher", teacher)
+
+
+def test_a_teacher_keeps_its_instruction_by_its_weights_and_not_its_name(
+    capsys, tmp_path, make_trainer, teacher
+):
+    def references(name, *flags):
+        _, saved = compare(
+            capsys, tmp_path, [str(tmp_path / "run")], [chat("Why?")], f"--teacher={name}", *flags
+        )
+        return saved[0]["reference"]
+
+    make_trainer(teacher_system_prompt="Be brief.").save_model()
+    renamed = shutil.copytree(teacher, tmp_path / "renamed")
+    namesake = save_model(tmp_path / Path(teacher).name, "pieces", seed=5)
+    assert references(renamed) == references(renamed, "--teacher_system_prompt=Be brief.")
+    assert references(namesake) != references(namesake, "--teacher_system_prompt=Be brief.")

@@ -5,8 +5,10 @@ import gzip
 import io
 import tarfile
 import zipfile
+from unittest.mock import Mock
 
 import datasets
+import fsspec
 import openpyxl
 import pyarrow.parquet
 import pytest
@@ -99,3 +101,14 @@ def test_a_conversation_has_limits(turns, size, limit):
     messages = [{"role": role, "content": "a" * size} for role in ("user", "assistant")] * (turns // 2)
     with pytest.raises(ValueError, match=limit):
         read_row({"messages": messages}, ColumnOptions())
+
+
+def test_an_archive_is_indexed_once_for_all_its_members(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "rows.zip", "w") as archive:
+        for number in range(20):
+            archive.writestr(f"row{number}.json", f'{{"text": "{number}"}}')
+    opening = Mock(wraps=fsspec.filesystem)
+    monkeypatch.setattr(fsspec, "filesystem", opening)
+    with pytest.warns(UserWarning, match="joins"):
+        assert len(open_splits(str(tmp_path / "rows.zip"), None, False, "train")["train"]) == 20
+    assert [call.args[0] for call in opening.call_args_list].count("zip") == 1

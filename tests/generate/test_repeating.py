@@ -16,6 +16,7 @@ import pyarrow.parquet
 import pytest
 from transformers import AutoTokenizer
 
+from gold.data.sources import open_splits
 from gold.tokens.chat import QUESTION
 
 pytestmark = [
@@ -215,3 +216,58 @@ def test_a_released_store_goes_on_with_the_answers_that_it_has(generate, tmp_pat
     # The release knew its teacher by a relative path.
     is_released = [json.loads(text)["name"] == "teacher" for text in written["teacher_info"]]
     assert is_released == [True] * 4 + [False] * 7
+
+
+def test_a_command_that_is_running_already_is_refused(buy, seller, served, capsys):
+    statuses = []
+
+    def start_another(path, body):
+        if seller.sold and not statuses:
+            statuses.append("started")
+            statuses.append(buy("ABC"))
+        return seller(path, body)
+
+    served.fault = start_another
+    assert buy("ABC", "--batch_size", 1) == "ABC"
+    assert statuses == ["started", 1]
+    assert "another `gold generate` is writing" in capsys.readouterr().err
+    assert seller.sold == list("ABC")
+
+
+def test_a_helper_that_a_reward_imports_late_counts_as_its_code(buy, seller, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "late").mkdir()
+    (tmp_path / "judge.py").write_text(
+        "def good(label, **_):\n    from late import key\n    return [text in key.LETTERS for text in label]"
+    )
+    for letters in ("A", "BC"):
+        (tmp_path / "late/key.py").write_text(f"LETTERS = {letters!r}")
+        assert buy("ABC", "--reward_funcs", f"{tmp_path}/judge.py:good") == letters
+        del sys.modules["late"], sys.modules["late.key"]
+
+
+def test_a_store_does_not_go_on_with_other_stop_tokens(generate, teacher, tmp_path, capsys):
+    own, rows = shutil.copytree(teacher, tmp_path / "own"), [{"question": "Why?"}]
+    generate(rows, teacher=own)
+    config = json.loads((own / "generation_config.json").read_text())
+    (own / "generation_config.json").write_text(
+        json.dumps(config | {"eos_token_id": [config["eos_token_id"], 99]})
+    )
+    assert generate(rows, teacher=own) == 1
+    assert "a teacher that stopped at the ids" in capsys.readouterr().err
+
+
+def test_another_model_under_llama_cpps_alias_is_another_teacher(buy, served, capsys):
+    served.card |= {"meta": {"size": 100}}
+    assert buy("A") == "A"
+    served.card |= {"meta": {"size": 200}}
+    assert buy("AB") == 1
+    assert "size on the server was 100, not 200" in capsys.readouterr().err
+
+
+def test_a_store_that_is_copied_over_its_earlier_self_has_each_row_once(buy, tmp_path):
+    buy("ABC")
+    copy = shutil.copytree(tmp_path / "store", tmp_path / "copy")
+    buy("ABCDE")
+    shutil.copytree(tmp_path / "store", copy, dirs_exist_ok=True)
+    assert [row["label"] for row in open_splits(str(copy), None, False, "train")["train"]] == list("ABCDE")

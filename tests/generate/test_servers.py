@@ -5,11 +5,17 @@ import time
 from email.utils import formatdate
 
 import pytest
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from gold.data.encoder import Encoder
 from gold.data.rows import read_row
+from gold.generate.chat import _ids_by_spelling
 from gold.options.credentials import key_variable_for
 from gold.options.data import ColumnOptions
 from gold.tokens.chat import QUESTION
+from gold.tokens.vocabulary import Vocabulary
 from serving import serving
 from support import chat, tiny_model
 
@@ -441,3 +447,92 @@ def test_a_key_follows_no_redirect_and_is_not_stored(ask, served, teacher, tmp_p
     with pytest.warns(UserWarning, match=r"for \*\*\*"):
         ask()
     assert not any(b"made-up-key" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def texts(rows):
+    return [row["messages"][-1]["content"] for row in rows]
+
+
+def test_a_limit_that_the_server_rejects_costs_the_store_no_row(ask, served, capsys):
+    def capped(path, body):
+        if path != CHAT:
+            return None
+        room = 50 if "zebras" in body["messages"][0]["content"] else 100
+        if body["max_tokens"] > room:
+            return 400, "too many tokens"
+        return says(f"up to {body['max_tokens']}", "length")
+
+    served.fault = capped
+    assert texts(ask()) == ["up to 6", "up to 6"]
+    assert ask("--max_completion_length", 200) == 1
+    assert "too many tokens" in capsys.readouterr().err
+    assert texts(ask("--max_completion_length", 80)) == ["up to 80", "up to 6"]
+
+
+def test_a_call_or_dropped_reasoning_that_was_cut_off_is_asked_for_again(ask, served):
+    call = {"type": "function", "function": {"name": "f", "arguments": '{"a": "hal'}}
+    by_prompt(
+        served, {"A": [says("", "length", tool_calls=[call])], "B": [says("", "length", reasoning="Hm")]}
+    )
+    with pytest.warns(UserWarning, match="used up max_completion_length"):
+        assert len(ask("--reasoning", "drop", rows=questions("A", "B", "C", "D", "E"))) == 3
+    prompts(served)
+    assert (
+        len(ask("--reasoning", "drop", "--max_completion_length", 9, rows=questions("A", "B", "C", "D", "E")))
+        == 5
+    )
+    assert prompts(served) == ["A", "B"]
+
+
+def test_a_prompt_about_money_is_no_empty_account(ask, served):
+    by_prompt(served, {"insufficient funds": [(403, {"error": {"flagged_input": "insufficient funds"}})]})
+    with pytest.warns(UserWarning, match="status 403"):
+        assert len(ask(rows=questions("A", "insufficient funds", "B"))) == 2
+
+
+def test_a_row_that_the_teachers_template_rejects_is_not_paid_for(ask, served, teacher, tmp_path):
+    strict = AutoTokenizer.from_pretrained(teacher)
+    check = "{% if messages[0].content == 'Odd' %}{{ raise_exception('not that') }}{% endif %}"
+    strict.chat_template = check + strict.chat_template
+    strict.save_pretrained(own := shutil.copytree(teacher, tmp_path / "strict"))
+    with pytest.warns(UserWarning, match="line 2.*not that"):
+        assert len(ask("--teacher_tokenizer_name_or_path", own, rows=questions("A", "Odd", "B"))) == 2
+    assert prompts(served) == ["A", "B"]
+
+
+def test_tokens_that_are_listed_without_their_spaces_give_no_scores(ask, served, teacher):
+    def stripped(path, body):
+        if path != CHAT or body["messages"] == [QUESTION]:
+            return None
+        status, answer = served.answer(path, body)
+        for token in answer["choices"][0]["logprobs"]["content"]:
+            token["bytes"] = list(bytes(token["bytes"]).strip()) or [0]
+            token["top_logprobs"] = []
+        return status, answer
+
+    served.fault = stripped
+    with pytest.warns(UserWarning, match="without their spaces"):
+        assert not any(ask("--teacher_tokenizer_name_or_path", teacher)[0]["top_ids"])
+
+
+def test_an_earlier_turn_gets_no_scores_of_words_that_only_quote_it(ask, served, teacher):
+    def quoting(path, body):
+        if path != CHAT or body["messages"] == [QUESTION]:
+            return None
+        status, answer = served.answer(path, body)
+        answer["choices"][0]["message"]["content"] = "far."
+        return status, answer
+
+    served.fault = quoting
+    turns = chat("Why?", "204 zebras ran")["messages"] + chat("How?")["messages"]
+    (row,) = ask("--teacher_tokenizer_name_or_path", teacher, rows=[{"messages": turns}])
+    scored = [id for id, top in zip(row["teacher_input_ids"], row["top_ids"], strict=True) if top]
+    assert served.tokenizer.decode(scored).strip() == "far."
+
+
+def test_an_ordinary_token_wins_over_the_fallback_for_its_byte():
+    tokens = Tokenizer(BPE({"</s>": 0, "\n": 1, "<0x0A>": 2, "<0x0B>": 3}, [], byte_fallback=True))
+    tokens.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokens, eos_token="</s>")
+    ids = _ids_by_spelling(Encoder(Vocabulary("teacher", wrapped, (), None, False)), 4)
+    assert (ids[b"\n"], ids[b"\x0b"]) == (1, 3)

@@ -217,3 +217,13 @@ def test_a_checkpoint_finds_a_relative_base_from_another_folder(make_trainer, st
         )
     whole, checkpoint = ((tmp_path / "out" / name / "model.safetensors").read_bytes() for name in "n2")
     assert whole == checkpoint
+
+
+def test_a_base_with_a_relative_path_is_found_from_elsewhere(make_trainer, student, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(student, "models/own")
+    make_trainer(
+        model="models/own", peft_config=LoraConfig(task_type="CAUSAL_LM"), save_strategy="steps"
+    ).train()
+    monkeypatch.chdir(tmp_path / "run")
+    assert main(["export", "--model=checkpoint-2", "--output_dir=merged"]) == 0

@@ -8,6 +8,7 @@ import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple
@@ -227,8 +228,16 @@ def _explained(file: object) -> Iterator[None]:
 
 def _archive(path: str) -> Any:
     with _explained(path):
-        options = {"compression": "gzip"} if path.lower().endswith(".tgz") else {}
-        return fsspec.filesystem(_by_suffix(path, _ARCHIVES), fo=path, skip_instance_cache=True, **options)
+        state = os.stat(path)
+        # A forked worker must not share its parent's place in the file.
+        return _indexed_archive(path, (state.st_ino, state.st_size, state.st_mtime_ns, os.getpid()))
+
+
+@lru_cache(maxsize=1)
+def _indexed_archive(path: str, version: object) -> Any:
+    """Indexing takes a pass over all members, and so is not repeated for each of them."""
+    options = {"compression": "gzip"} if path.lower().endswith(".tgz") else {}
+    return fsspec.filesystem(_by_suffix(path, _ARCHIVES), fo=path, skip_instance_cache=True, **options)
 
 
 def _members(path: str) -> list[str]:

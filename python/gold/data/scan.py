@@ -157,6 +157,8 @@ class Scan:
     unread_images: set[str] = field(default_factory=set)
     other_columns: set[str] = field(default_factory=set)
     """Those of the first usable row that gave it no text."""
+    other_columns_fingerprint: str = ""
+    """Of the values in all rows' columns that gave no text, which rewards and environments may read."""
     turned_prompts: int = 0
     """Rows whose `prompt` column became a conversation."""
     num_image_rows: int = 0
@@ -209,7 +211,8 @@ def scan_dataset(
     held_out: Collection[int] = (),
 ) -> Scan:
     """With `own_collator` every row is kept, since that collator may read columns that gold does not know."""
-    usable, digest, images_digest = array("q"), hashlib.sha256(), hashlib.sha256()
+    usable = array("q")
+    digest, images_digest, others_digest = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
     found, size = (
         Scan(name, usable, held_out=len(held_out)),
         len(dataset) if hasattr(dataset, "__len__") else None,
@@ -276,8 +279,13 @@ def scan_dataset(
         found.instructive += own_collator or (example.weight > 0 and not is_empty)
         found.turned_prompts += example.conversational and "prompt" in example.columns
         found.measure(example, index)
+        others = {
+            key: value for key, value in by_plain_name(example.row).items() if key not in example.columns
+        }
+        others_digest.update(stable_text(others).encode(errors="replace"))
         if len(usable) == 1:
-            found.other_columns = by_plain_name(example.row).keys() - example.columns
+            found.other_columns = set(others)
+    found.other_columns_fingerprint = others_digest.hexdigest()[:16]
     found.fingerprint, found.images_fingerprint = digest.hexdigest()[:16], images_digest.hexdigest()[:16]
     if not usable:
         raise ValueError(found.report() if found.unusable else f"{name} has no rows")

@@ -1,6 +1,7 @@
 """The folder that `gold generate` writes: a manifest, a card, the teacher's tokenizer and Parquet shards."""
 
 import os
+import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 from gold.data.files import DataFile
 from gold.data.stored import MANIFEST, TOKENIZER
+
+_SHARD_NAME = re.compile(r"-\d{5}-of-\d{5}\.parquet$")
 
 
 def shard_paths(folder: Path, manifest: dict[str, Any], split: str) -> list[Path]:
@@ -41,6 +44,9 @@ def find_shards(folder: Path, manifest: dict[str, Any]) -> dict[str, list[DataFi
                 f"{folder} has only {present} of the {len(expected)} shards of its {split} split. To finish "
                 f"it, repeat `gold generate`. To use the shards that it has, name {folder / 'data'} instead"
             )
+        if present == len(expected):
+            # Copying a store over its earlier self leaves shards with another count in their names.
+            found = [path for path in found if path in expected or not _SHARD_NAME.search(path.name)]
         if set(found) > set(expected):
             others = ", ".join(path.name for path in found if path not in expected)
             warnings.warn(f"reading {folder} adds {others} to the store's own rows", stacklevel=2)

@@ -1,6 +1,7 @@
 """Which rows are scored, and how `gold eval` reads them, so that no student is judged on what it learnt."""
 
 import copy
+import os
 import warnings
 from collections.abc import Mapping
 from itertools import islice
@@ -10,6 +11,7 @@ from typing import Any
 from gold.data.holdout import VERSION, Prompts, Subset, lineage_of, trained_on, unseen_keys
 from gold.data.messages import by_plain_name
 from gold.data.scan import STREAM_PREVIEW, preview
+from gold.models.origin import Origin, files_fingerprint
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.training.run.record import Record
@@ -113,13 +115,21 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
         if in_use and not changed(args, [name]):
             setattr(args, name, _agreed(name, in_use))
     if args.teacher is not None and args.teacher_system_prompt is None:
-        teacher = Path(args.teacher).name
         its_runs = {
-            run: settings[run]
-            for run, record in records.items()
-            if Path(record["teacher"]["name"]).name == teacher
+            run: settings[run] for run, record in records.items() if _was_teacher(args.teacher, record)
         }
         args.teacher_system_prompt = _agreed("teacher_system_prompt", its_runs)
+
+
+def _was_teacher(name: str, record: Record) -> bool:
+    """Whether the model `name` taught that run: by its weights, or by its name where those are not known."""
+    files = (
+        record["teacher"].get("files"),
+        files_fingerprint(Origin.of_name(os.path.expanduser(name), {}).folder),
+    )
+    if None in files:
+        return Path(record["teacher"]["name"]).name == Path(name).name
+    return files[0] == files[1]
 
 
 def _check_prompts_read_alike(records: Mapping[str, Record]) -> None:

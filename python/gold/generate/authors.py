@@ -27,7 +27,7 @@ from gold.data.stored import (
 from gold.data.tensors import Prompt
 from gold.generate.engines import Engine
 from gold.generate.options import GenerateOptions
-from gold.generate.tasks import LeftOut, Row, Task, checksum
+from gold.generate.tasks import LeftOut, Row, Task, checksum, used_up_its_tokens
 from gold.generation.base import sampling_config, seeded
 from gold.loss.top_k import LEAST_TAIL, TopK
 from gold.models.profile import check_fit, usable_length
@@ -185,6 +185,9 @@ class TokenAuthor:
             if index in samples:
                 example = with_sample(self._encoder, example, prompts[index], samples[index])
             row, read = as_row(example, index in samples, self.info, self._options)
+            if index in samples and is_only_cut_off_reasoning(read):
+                results[index] = used_up_its_tokens("reasoning")
+                continue
             text, prompt_size = whole_text(self._encoder, read), 0
             if len(text.ids) > self._length:
                 prompt_size = prompt_length(self._encoder, read)
@@ -266,3 +269,8 @@ def as_row(
     row = write_text(example) | {TEACHER_COLUMN: info.to_json(), "is_by_teacher": is_new or is_own}
     read = replace(read_row(row, ColumnOptions()), privileged_context=example.privileged_context)
     return row | {"text_checksum": text_checksum(read)}, for_teacher(read, options)
+
+
+def is_only_cut_off_reasoning(example: Example) -> bool:
+    """Whether nothing is left of an answer, since it never got past the reasoning that was dropped."""
+    return example.is_cut_off and not (example.completion or example.last_turn)

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import partial
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from gold.data.context import for_teacher
@@ -21,6 +23,8 @@ from gold.generate.authors import (
     TokenScores,
     as_row,
     compact,
+    is_only_cut_off_reasoning,
+    prompt_length,
     score_columns,
     teacher_info,
     tokenizer_traits,
@@ -28,7 +32,7 @@ from gold.generate.authors import (
 )
 from gold.generate.options import SAMPLING, GenerateOptions
 from gold.generate.spare import Spare
-from gold.generate.tasks import LeftOut, Row, Task, checksum, run_all
+from gold.generate.tasks import LeftOut, Row, Task, checksum, run_all, used_up_its_tokens
 from gold.loss.top_k import TopK
 from gold.models.origin import digest
 from gold.models.profile import Profile
@@ -83,19 +87,16 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
     try:
         parts = read_parts(read_messages([turn], "it")[0])
     except ValueError as error:
+        if reason in _AT_LIMIT:
+            return used_up_its_tokens("a tool call")
         return LeftOut(f"the answer cannot be read: {error}", is_final=True)
     if parts.answer.strip() or parts.calls:
         return Answer(parts, reason not in _WHOLE)
     if parts.reasoning:
         return Answer(parts._replace(is_closed=False), True)
     if reason in _AT_LIMIT:
-        return used_up_its_tokens()
+        return used_up_its_tokens("hidden reasoning")
     return LeftOut("the answer is empty", is_server_error=True)
-
-
-def used_up_its_tokens() -> LeftOut:
-    cause = "the teacher's hidden reasoning used up max_completion_length"
-    return LeftOut(cause, is_final=True, is_at_limit=True)
 
 
 def read_tokens(choice: dict[str, Any], server: str) -> list[WrittenToken]:
@@ -122,8 +123,11 @@ def cover(tokens: list[WrittenToken], text: str) -> bool:
     listed = b"".join(token.spelling for token in tokens)
     # vLLM lists a byte that is no whole character as nothing, though the text has U+FFFD for it.
     text = text.replace("\ufffd", "")
-    # Servers differ in whether a token's spelling has the space before it.
-    return len(b"".join(listed.split())) >= _LEAST_COVERAGE * len(b"".join(text.encode().split()))
+    # A server that lists tokens without the space before them leaves open which ids it means.
+    has_spaces = listed.count(b" ") >= _LEAST_COVERAGE * (len(text.strip().split(" ")) - 1)
+    return has_spaces and len(b"".join(listed.split())) >= _LEAST_COVERAGE * len(
+        b"".join(text.encode().split())
+    )
 
 
 def _spelling(token: dict[str, Any]) -> bytes:
@@ -153,7 +157,7 @@ class ChatAuthor:
     def __init__(
         self, client: TeacherClient, model: dict[str, Any], options: GenerateOptions, spare: Spare
     ) -> None:
-        """`model` has the `id` to ask for, and the `only_model` of a server that lists just one."""
+        """`model` has the `id` to ask for, and the `only_model` and its `size` if the server has one."""
         refuse_without(options, "a teacher that reads ids: a chat server has its own", ["max_length"])
         self._client, self._options, self._spare = client, options, spare
         client.most_bytes = MOST_REPLY_BYTES
@@ -172,15 +176,19 @@ class ChatAuthor:
         }
         # llama.cpp answers with the model that it has loaded, whatever name is asked for.
         self.traits = {"name on the server": model["only_model"]} if "only_model" in model else {}
+        if "size" in model:
+            self.traits["size on the server"] = model["size"]
         self.info, self.tokenizer, k = TeacherInfo(**identity), None, options.teacher_top_k or SERVED_TOP_K
         name = options.teacher_tokenizer_name_or_path
         if name is None:
             refuse_without(options, "teacher_tokenizer_name_or_path", ["teacher_top_k", "teacher_top_mass"])
+        # A limit that the server does not take must be refused before a store has adopted it.
+        self._probe({}, options.max_completion_length)
+        if name is None:
             warnings.warn(
                 "the store will hold only text. For scores too, set teacher_tokenizer_name_or_path",
                 stacklevel=2,
             )
-            self._probe({}, _PROBE_LENGTHS[0])
             return
         tokenizer = load_tokenizer(name, **options.teacher_options)
         tokens = self._probe_scores(k)
@@ -189,9 +197,7 @@ class ChatAuthor:
             self.info, self.tokenizer = teacher_info(identity, tokenizer, width, stops, k), tokenizer
             self.traits |= tokenizer_traits(tokenizer)
             self._encoder = Encoder(Vocabulary("teacher", tokenizer, stops, width, True))
-            self._ids = {
-                text: id for id, text in enumerate(self._encoder.markup.spellings(range(width))) if text
-            }
+            self._ids = _ids_by_spelling(self._encoder, width)
             self._check_tokenizer(tokens)
             self._settings |= {"logprobs": True, "top_logprobs": k}
             self._settle_temperature()
@@ -234,7 +240,6 @@ class ChatAuthor:
         except AccountError:
             raise
         except RefusedError as error:
-            self._probe({}, _PROBE_LENGTHS[0])
             cause = str(error)
         if self._options.teacher_top_k:
             raise ValueError(f"{cause}. Lower teacher_top_k={k}, or leave it unset")
@@ -272,13 +277,23 @@ class ChatAuthor:
             return self._client.request("POST", _PATH, body, self._client.first_choice)
 
     def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
-        asked = [task for task in tasks if task.example.completion is None]
+        unwritable = {task.key: fault for task in tasks if (fault := self._template_fault(task))}
+        asked = [task for task in tasks if task.example.completion is None and task.key not in unwritable]
         replies = run_all([partial(self._reply, task) for task in asked])
         if any(isinstance(reply, LeftOut) and reply.is_server_error for reply in replies):
             # If a harmless question fails too, the fault is not with those prompts, and this raises.
             self._probe({}, _PROBE_LENGTHS[0])
         by_key = {task.key: reply for task, reply in zip(asked, replies, strict=True)}
-        return [self._row(task, by_key.get(task.key)) for task in tasks]
+        return [unwritable.get(task.key) or self._row(task, by_key.get(task.key)) for task in tasks]
+
+    def _template_fault(self, task: Task) -> LeftOut | None:
+        """Why the teacher's template cannot write a row, if so. The server might still sell an answer."""
+        if self.info.top_k:
+            try:
+                self._encoder.encode(for_teacher(task.example, self._options))
+            except ValueError as error:
+                return LeftOut(str(error))
+        return None
 
     def _reply(self, task: Task) -> _Reply | LeftOut:
         """The reply to one task: the one that an earlier run saved, or else a new one, saved at once."""
@@ -295,8 +310,8 @@ class ChatAuthor:
             if isinstance(error, AccountError) or error.status not in _OF_ONE_PROMPT:
                 raise RefusedError(f"{task.place}: {error}") from error
             if _OUT_OF_TOKENS.search(str(error)):
-                return used_up_its_tokens()
-            return LeftOut(str(error), is_server_error=True)
+                return used_up_its_tokens("hidden reasoning")
+            return LeftOut(str(error), is_server_error=True, is_rejected=True)
         except TimeoutError as error:
             raise ConnectionError(f"{task.place}: {error}") from error
         except (ConnectionError, ValueError) as error:
@@ -340,13 +355,16 @@ class ChatAuthor:
             return reply
         example = with_turn(task.example, *reply.answer) if reply else task.example
         row, example = as_row(example, reply is not None, self.info, self._options)
+        if reply and is_only_cut_off_reasoning(example):
+            return used_up_its_tokens("reasoning")
         if not self.info.top_k:
             return row
         tokens = reply.tokens if reply else []
         if reply and not (tokens and cover(tokens, reply.answer.parts.answer)):
             tokens = []
             warnings.warn(
-                f"{self._client.name} scored none or only some of an answer's tokens, so that answer is "
+                f"{self._client.name} scored none or only some of an answer's tokens, or listed them "
+                "without their spaces, so that answer is "
                 "stored with no scores, and is taught as text",
                 stacklevel=1,
             )
@@ -356,8 +374,11 @@ class ChatAuthor:
                 "no scores, and are taught as text",
                 stacklevel=1,
             )
-        text = whole_text(self._encoder, example)
-        return row | score_columns(text, self._scores(text, tokens))
+        try:
+            text = whole_text(self._encoder, example)
+        except ValueError as error:
+            return LeftOut(f"the teacher's template cannot write the answer: {error}", is_final=True)
+        return row | score_columns(text, self._scores(text, prompt_length(self._encoder, example), tokens))
 
     def _check_tokenizer(self, tokens: list[WrittenToken]) -> None:
         spellings = [text for token in tokens for text in token.scores if "\ufffd".encode() not in text]
@@ -368,19 +389,16 @@ class ChatAuthor:
                 "that is not its tokenizer. Name the right one, or none for a store of text"
             )
 
-    def _scores(self, text: Text, tokens: list[WrittenToken]) -> Iterator[TokenScores]:
+    def _scores(self, text: Text, prompt_size: int, tokens: list[WrittenToken]) -> Iterator[TokenScores]:
         """The scores of `text`'s tokens. One that is not among the server's `tokens` counts as certain."""
         ids = [text.ids[at] for at in text.scored]
         spelled = self._encoder.markup.spellings(ids)
-        written = [token.spelling for token in tokens]
-        # From the end, so that the last turn wins over an earlier one with the same words.
-        matcher = SequenceMatcher(None, spelled[::-1], written[::-1], autojunk=False)
+        # The server's reasoning may quote an earlier turn, which it has not scored.
+        first = sum(at < prompt_size for at in text.scored)
         entries: dict[int, dict[int, float]] = {}
-        for own, theirs, size in matcher.get_matching_blocks():
-            for step in range(size):
-                at, found = len(ids) - 1 - own - step, tokens[-1 - theirs - step].scores
-                if not found:
-                    continue
+        for own, theirs in _equal_places(spelled[first:], [token.spelling for token in tokens]):
+            at, found = first + own, tokens[theirs].scores
+            if found:
                 others = {
                     self._ids[each]: log
                     for each, log in found.items()
@@ -391,6 +409,26 @@ class ChatAuthor:
         top = TopK.of_lists([ids[at] for at in entries], *lists, self.info.head_width)
         scores = dict(zip(entries, compact(top, self._options.teacher_top_mass), strict=True))
         return (scores.get(at, CERTAIN) for at in range(len(ids)))
+
+
+def _ids_by_spelling(encoder: Encoder, width: int) -> dict[bytes, int]:
+    """Of an ordinary token and a fallback such as <0x0A> for the same byte, a model writes the first."""
+    spellings, names = encoder.markup.spellings(range(width)), encoder.vocabulary.tokenizer.get_vocab()
+    fallbacks = {id for name, id in names.items() if re.fullmatch("<0x[0-9A-F]{2}>", name)}
+    ordinary_last = sorted(range(width), key=lambda id: id not in fallbacks)
+    return {spellings[id]: id for id in ordinary_last if spellings[id]}
+
+
+def _equal_places(own: list[bytes], theirs: list[bytes]) -> Iterator[tuple[int, int]]:
+    """Pairs the places where two lists of tokens agree. An answer wins over reasoning with the same words."""
+    backwards = own[::-1], theirs[::-1]
+    # Matching takes quadratic time on an answer that is stuck in a loop, and that one ends alike in both.
+    ending = len(list(takewhile(bool, map(eq, *backwards))))
+    matcher = SequenceMatcher(None, backwards[0][ending:], backwards[1][ending:], autojunk=False)
+    blocks = [(ending + a, ending + b, size) for a, b, size in matcher.get_matching_blocks()]
+    for from_own_end, from_their_end, size in [(0, 0, ending), *blocks]:
+        for step in range(1, size + 1):
+            yield len(own) - from_own_end - step, len(theirs) - from_their_end - step
 
 
 def _have_equal_gaps(at_one: dict[bytes, float], colder: dict[bytes, float]) -> bool:

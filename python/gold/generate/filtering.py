@@ -1,12 +1,9 @@
 """Rewards the answers that a teacher writes, so that a store keeps only the good ones."""
 
 import math
-import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 
 import pyarrow
 import pyarrow.compute
@@ -18,7 +15,6 @@ from gold.data.rows import read_row
 from gold.data.samples import gives_reasoning_apart
 from gold.data.stored import REWARD_COLUMN
 from gold.generate.tasks import Row
-from gold.models.origin import digest
 from gold.options.data import ColumnOptions
 from gold.rollout.rewards import Rewards
 from gold.tokens.turn import ReasoningForm
@@ -70,24 +66,3 @@ def split_by_reward(rows: pyarrow.Table, least: float | None) -> tuple[pyarrow.T
     )
     passes = passes.fill_null(True)
     return rows.filter(passes), rows.filter(pyarrow.compute.invert(passes))
-
-
-def source_checksum(names: Sequence[str]) -> str:
-    """A checksum of loaded reward functions' files, and of the modules imported from beside them."""
-    paths = []
-    for name in names:
-        source = name.rpartition(":")[0]
-        file = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", None)
-        if file:
-            paths.append(Path(file).expanduser().resolve())
-    folders = {path.parent for path in paths}
-    beside = set()
-    for module_name, module in list(sys.modules.items()):
-        # Asking a lazy module for an attribute would import it.
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or not file.endswith(".py") or module_name.partition(".")[0] == "gold":
-            continue
-        path = Path(os.path.realpath(file))
-        if not folders.isdisjoint(path.parents) and "site-packages" not in path.parts and path.is_file():
-            beside.add(path)
-    return digest(path.read_bytes() for path in [*paths, *sorted(beside - set(paths))])

@@ -22,7 +22,7 @@ from gold.generate import engines
 from gold.generate.authors import Author, TokenAuthor
 from gold.generate.chat import ChatAuthor
 from gold.generate.columns import Columns, other_columns
-from gold.generate.filtering import source_checksum, with_rewards
+from gold.generate.filtering import with_rewards
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare
 from gold.generate.tasks import LeftOut, Row, RowKeys, Task, checksum
@@ -75,12 +75,12 @@ class _Split(NamedTuple):
 
 def write_store(options: GenerateOptions) -> Outcome:
     """Writes the rows of this process that the store in `output_dir` lacks."""
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank, _ = _rank_and_processes()
     folder = Path(str(options.output_dir)).expanduser()
     check_store_is_free(folder)
     sources = _open_sources(options)
     rewards = Rewards(options.reward_funcs, options.reward_weights)
-    reward_code = source_checksum(options.reward_funcs) if options.reward_funcs else None
+    reward_code = rewards.code_fingerprint if rewards else None
     spare, columns, row_keys = Spare(folder, options), Columns(), RowKeys()
     teacher = _find_teacher(options, spare)
     options.prompt_rules = prompt_rules([teacher.tokenizer])
@@ -100,21 +100,15 @@ def write_store(options: GenerateOptions) -> Outcome:
     writer = StoreWriter(
         folder, _manifest(author, splits, shards, schema, reward_code, options), schema, spare
     )
-    writer.open(author.tokenizer, {key for split in splits.values() for key in split.keys.values()})
+    with writer.as_only_process_of(rank):
+        writer.open(author.tokenizer, {key for split in splits.values() for key in split.keys.values()})
+        _Job(options, author, rewards, columns, spare, writer).run(splits, shards, teacher.batch_size)
+        finished = writer.finish()
+    return Outcome(finished, sum(len(scan.usable) for scan in scans), _left_out(splits, spare))
 
-    job = _Job(options, author, rewards, columns, spare, writer)
-    work = [(shard, [n for n in writer.missing(shard) if n % processes == rank]) for shard in shards]
-    total = sum(number % processes == rank for shard in shards for number in shard.keys)
-    done, left_out = total - sum(len(numbers) for _, numbers in work), 0
-    with tqdm(desc="Writing", total=total, initial=done, unit="row", disable=rank > 0) as progress:
-        for shard, numbers in work:
-            for batch in job.batches(splits[shard.split].rows, shard, numbers, teacher.batch_size):
-                left_out += job.write(shard, batch)
-                if left_out:
-                    progress.set_postfix_str(f"{left_out:,} left out", refresh=False)
-                progress.update(len(batch))
-            writer.join(shard)
-    return Outcome(writer.finish(), sum(len(scan.usable) for scan in scans), _left_out(splits, spare))
+
+def _rank_and_processes() -> tuple[int, int]:
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 class _SourceRow(NamedTuple):
@@ -134,6 +128,22 @@ class _Job:
     columns: Columns
     spare: Spare
     writer: StoreWriter
+
+    def run(self, splits: dict[str, _Split], shards: list[Shard], batch_size: int) -> None:
+        """Writes this process's rows that are missing."""
+        rank, processes = _rank_and_processes()
+        work = [(shard, [n for n in self.writer.missing(shard) if n % processes == rank]) for shard in shards]
+        total = sum(number % processes == rank for shard in shards for number in shard.keys)
+        done, left_out = total - sum(len(numbers) for _, numbers in work), 0
+        with tqdm(desc="Writing", total=total, initial=done, unit="row", disable=rank > 0) as progress:
+            for shard, numbers in work:
+                self.spare.load_rows([shard.keys[number] for number in numbers])
+                for batch in self.batches(splits[shard.split].rows, shard, numbers, batch_size):
+                    left_out += self.write(shard, batch)
+                    if left_out:
+                        progress.set_postfix_str(f"{left_out:,} left out", refresh=False)
+                    progress.update(len(batch))
+                self.writer.join(shard)
 
     def batches(
         self, rows: RowSource, shard: Shard, numbers: list[int], size: int
@@ -163,7 +173,7 @@ class _Job:
         failed = [
             key
             for key, result in results.items()
-            if isinstance(result, LeftOut) and not result.is_server_error
+            if isinstance(result, LeftOut) and (result.is_rejected or not result.is_server_error)
         ]
         results |= self.spare.rows(failed, cut_off=True)
         rows, answered, left_out = [], [], {}
@@ -355,4 +365,7 @@ def _connect(options: GenerateOptions) -> tuple[TeacherClient, dict[str, Any]]:
         return client, {"id": name}
     if len(listed) == 1:
         found["only_model"] = str(model.get("root") or model["id"])
+        # llama.cpp tells the size of its file, by which another model under the same alias shows.
+        if isinstance(model.get("meta"), dict):
+            found["size"] = model["meta"].get("size")
     return client, found

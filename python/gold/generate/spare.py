@@ -10,8 +10,10 @@ A store's folder `.spare` holds:
 
 import json
 import shutil
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,7 @@ class Spare:
         self.replies_folder = self._folder / "replies"
         self._places: dict[tuple[str, bool], tuple[Path, int]] = {}
         """By a spare row's key and whether it is to be replaced, its file and its number there."""
-        self._last_read: dict[Path, pyarrow.Table] = {}
+        self._loaded: dict[tuple[str, bool], pyarrow.Table] = {}
 
     def save_reply(self, key: str, request: str, reply: object) -> None:
         """`request` is a checksum of what was asked."""
@@ -102,21 +104,27 @@ class Spare:
         return keys.of_text(row, row["is_by_teacher"], context)
 
     def index_rows(self) -> None:
-        """Notes where the spare rows are, for `rows`."""
+        """Notes where the spare rows are, for `load_rows`."""
         for path, keys in self.keys_in(self.row_files()).items():
             is_cut_off = path.name.endswith(CUT_OFF)
             self._places.update(((key, is_cut_off), (path, number)) for number, key in enumerate(keys) if key)
 
+    def load_rows(self, keys: Sequence[str]) -> None:
+        """Reads the spare rows of a shard's `keys`, for `rows`, with one pass over each file that has any."""
+        wanted: dict[Path, dict[tuple[str, bool], int]] = defaultdict(dict)
+        for entry in product(keys, (False, True)):
+            if entry in self._places:
+                path, number = self._places[entry]
+                wanted[path][entry] = number
+        self._loaded = {}
+        for path, numbers in wanted.items():
+            rows = read_table(path).take(list(numbers.values()))
+            self._loaded.update((entry, rows.slice(at, 1)) for at, entry in enumerate(numbers))
+
     def rows(self, keys: Sequence[str], cut_off: bool = False) -> dict[str, Row]:
         """By key, the text and scores of those of `keys` that have a spare row, or else a `cut_off` one."""
-        rows = {}
-        for (path, number), key in sorted(
-            (self._places[key, cut_off], key) for key in keys if (key, cut_off) in self._places
-        ):
-            if path not in self._last_read:
-                self._last_read = {path: read_table(path)}
-            rows[key] = teachers_part(self._last_read[path].slice(number, 1).to_pylist()[0])
-        return rows
+        found = [key for key in keys if (key, cut_off) in self._loaded]
+        return {key: teachers_part(self._loaded[key, cut_off].to_pylist()[0]) for key in found}
 
     def unused_rows(self, shards: Sequence[Path]) -> Iterator[tuple[Path, pyarrow.Table]]:
         """Each file that has rows which are in `shards` or in an earlier file, with its other rows."""

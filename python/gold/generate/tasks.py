@@ -73,6 +73,13 @@ class LeftOut(NamedTuple):
     is_server_error: bool = False
     is_at_limit: bool = False
     """Whether a higher `max_completion_length` might give it one."""
+    is_rejected: bool = False
+    """Whether the server objected to the request itself, and so would again."""
+
+
+def used_up_its_tokens(part: str) -> LeftOut:
+    """For an answer that has nothing to teach, since the limit fell within that `part` of it."""
+    return LeftOut(f"{part} used up max_completion_length", is_final=True, is_at_limit=True)
 
 
 def run_all(requests: Sequence[Callable[[], T]]) -> list[T]:

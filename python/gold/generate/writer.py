@@ -19,7 +19,7 @@ import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
 import yaml
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from transformers import PreTrainedTokenizerBase
 
 from gold import disk
@@ -114,11 +114,26 @@ class StoreWriter:
         self._manifest = json.loads(json.dumps(manifest))
         self._lock = FileLock(folder / _LOCK)
 
+    @contextmanager
+    def as_only_process_of(self, rank: int) -> Iterator[None]:
+        """Refuses a command that is running already, since both would pay for the same rows."""
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self._folder / f"{_LOCK}-{rank}", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise ValueError(
+                f"another `gold generate` is writing {self._folder}. Wait for it to end"
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
     def open(self, tokenizer: PreTrainedTokenizerBase | None, keys: set[str]) -> None:
         """Starts the store, or takes over the one in the folder. `keys` are those of all rows to store."""
         folder = self._folder
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
         with self._lock:
             saved = read_manifest(folder)
             if saved is None or self._take_over(saved, keys):
@@ -301,6 +316,8 @@ def _difference(saved: dict[str, Any], current: dict[str, Any], files: list[Path
     for name in ("fingerprint", "vocabulary", "top_k"):
         if was[name] != current["teacher"][name]:
             return f"teacher_top_k={was[name]}" if name == "top_k" else f"another teacher, {was['name']!r}"
+    if set(was["stop_ids"]) != set(current["teacher"]["stop_ids"]):
+        return f"a teacher that stopped at the ids {was['stop_ids']}, not {current['teacher']['stop_ids']}"
     for name, value in current["settings"].items():
         # A store that does not mention an option is older than it, and had its default.
         old = saved["settings"].get(name, getattr(GenerateOptions, name, value))

@@ -1,5 +1,6 @@
 """The user's own functions: loading them by name, and calling them whether or not they are async."""
 
+import ast
 import asyncio
 import copy
 import hashlib
@@ -9,14 +10,16 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 from gold.models.collectives import on_all_processes
+from gold.models.origin import digest
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -98,6 +101,53 @@ def name_of(function: object) -> str:
     if isinstance(function, partial):
         return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__)
+
+
+def code_fingerprint(functions: Iterable[Function]) -> str:
+    """A checksum that changes when one of the `functions` is edited.
+
+    It covers the whole of a function's file and what that imports from its folder. A program's own file also
+    holds its settings, so of a function in it only the text counts.
+    """
+    parts: list[bytes] = []
+    for function in functions:
+        while isinstance(function, partial):
+            function = function.func
+        module = sys.modules.get(function.__module__)
+        file = getattr(module, "__file__", None) or ""
+        if function.__module__ != "__main__" and file.endswith(".py") and os.path.isfile(file):
+            parts += (path.read_bytes() for path in _with_local_imports(Path(file)))
+        else:
+            with suppress(OSError, TypeError):
+                parts.append(inspect.getsource(function).encode())
+    return digest(parts)
+
+
+def _with_local_imports(file: Path) -> list[Path]:
+    """Returns `file`, and the files of its folder or package that it imports, also inside a function."""
+    files = [file]
+    for path in files:
+        roots = [path.parent, file.parent]
+        while (roots[-1] / "__init__.py").exists():
+            roots.append(roots[-1].parent)
+        for root, name in product(roots, _imported_names(path)):
+            place = root.joinpath(*name.split("."))
+            for found in (place.with_name(f"{place.name}.py"), place / "__init__.py"):
+                if found.is_file() and found not in files and "site-packages" not in found.parts:
+                    files.append(found)
+    return files
+
+
+def _imported_names(path: Path) -> list[str]:
+    """The dotted names that may be modules which the file imports."""
+    names = []
+    # A file that does not parse fails when it is imported, with a better message.
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                package = getattr(node, "module", None) or ""
+                names += [package, *(f"{package}.{alias.name}" for alias in node.names)]
+    return [name for name in names if name]
 
 
 def unused_name(name: str, taken: Collection[str]) -> str:

@@ -17,6 +17,7 @@ from gold.rollout.functions import (
     FunctionError,
     as_functions,
     call,
+    code_fingerprint,
     name_of,
     own_copy,
     unused_name,
@@ -48,6 +49,7 @@ class Rewards:
                 f"reward_weights has {len(weights)} weights for {len(self._functions)} reward_funcs"
             )
         self._weights = [1.0] * len(self._functions) if weights is None else list(weights)
+        self.code_fingerprint = code_fingerprint(self._functions)
         self._functions += map(_of_environment, environments)
         self._weights += [1.0] * len(environments)
 

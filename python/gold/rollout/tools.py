@@ -26,6 +26,7 @@ from gold.rollout.functions import (
     FunctionError,
     as_functions,
     call,
+    code_fingerprint,
     name_of,
     own_copy,
 )
@@ -167,6 +168,7 @@ class Toolbox:
             for name, given in named.items()
             for factory in as_functions(given, "environment factory")
         }
+        self.code_fingerprint = code_fingerprint([*self._tools, *self._factories.values()])
         self._idle: dict[str | None, list[Any]] = defaultdict(list)
         """By name, the environments that no sample is using."""
         self._sessions: list[tuple[str | None, Session]] = []

@@ -66,6 +66,12 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
         raise ValueError(f"the adapter in {name!r} names no base: set base_model_name_or_path in {path}")
     student = run.get("student", {})
     recorded = student if student.get("name") == base_name else {}
+    if of_files and recorded and not (recorded.get("commit") or os.path.isdir(base_name)):
+        # The path is relative to where the run was started, which mostly lies above its folder.
+        for start in path.parent.resolve().parents:
+            if (start / base_name).is_dir():
+                base_options |= {"subfolder": recorded.get("subfolder", "")}
+                return Adapter(path.parent, base_name, str(start / base_name), base_options, *fingerprints)
     # A folder has no revisions, so one that is given with it can only mean its base's.
     asked = options.get("revision") if is_folder else None
     revision = asked or config.get("revision") or recorded.get("commit") or recorded.get("revision")

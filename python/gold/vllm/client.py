@@ -155,7 +155,7 @@ class Client:
         if status == HTTPStatus.OK:
             with suppress(ValueError, RecursionError):
                 return parse(content or b"null")
-        raise self._error(path.partition("?")[0], status, response.headers, content)
+        raise self._error(path.partition("?")[0], status, response.headers, content, body)
 
     def _read(self, path: str, response: httpx.Response) -> bytes:
         # httpx times each read alone, and a busy server may send blank lines for as long as it likes.
@@ -173,13 +173,16 @@ class Client:
         """The status that an answer is treated by."""
         return status
 
-    def _error(self, path: str, status: int, headers: httpx.Headers, content: bytes) -> OSError:
+    def _error(self, path: str, status: int, headers: httpx.Headers, content: bytes, body: object) -> OSError:
         text = content[:_LONGEST_ERROR_BYTES].decode(errors="replace")
         answer = f"{self.name} answered {path} with status {status}: {self.shown(text)}"
         if status == HTTPStatus.UNAUTHORIZED:
             wish = "refuses the key in" if self._key else "wants its API key: set"
             return AccountError(f"{self.name} {wish} {self._key_variable}")
-        if status == HTTPStatus.PAYMENT_REQUIRED or _NO_CREDIT.search(text):
+        # An error may quote a prompt that is about money.
+        if status == HTTPStatus.PAYMENT_REQUIRED or (
+            _NO_CREDIT.search(text) and not _NO_CREDIT.search(str(body))
+        ):
             # OpenRouter says how long to wait where only the requests in flight hold the credit.
             may_pass = "Retry-After" in headers
             if not may_pass:

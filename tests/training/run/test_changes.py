@@ -166,3 +166,32 @@ def test_a_step_keeps_its_rows_when_the_batch_changes(make_trainer):
         [n for each in t.batches for n in each["row_number"].tolist()] for t in (trainer, whole)
     )
     assert (trainer.args.gradient_accumulation_steps, taught) == (2, expected[4:])
+
+
+def test_an_edited_reward_or_answer_key_is_noticed(make_trainer, tmp_path):
+    def run(sign, key, **settings):
+        (tmp_path / "reward.py").write_text(
+            f"def size(completions, **_):\n    return [{sign}len(str(each)) for each in completions]"
+        )
+        rows = [{"question": "Why?", "key": key}, {"question": "How?", "key": "b"}]
+        given = {"train_dataset": rows, "reward_funcs": f"{tmp_path}/reward.py:size", "num_generations": 2}
+        make_trainer(**SAVING | given | {"lmbda": 1.0, "max_steps": 2} | settings).train(
+            resume_from_checkpoint=(tmp_path / "run/checkpoint-2").exists()
+        )
+
+    run("+", "a")
+    run("+", "a")
+    with pytest.raises(ValueError, match="do nothing: the code of reward_funcs"):
+        run("-", "a")
+    with pytest.raises(ValueError, match="differs in the columns that functions read"):
+        run("+", "z", max_steps=3)
+    with pytest.warns(UserWarning, match="the resumed run changes .*the code of reward_funcs"):
+        run("-", "a", max_steps=3)
+
+
+def test_other_weights_in_the_students_folder_are_noticed(make_trainer, tmp_path):
+    folder = save_model(tmp_path / "own", "bytes")
+    make_trainer(**SAVING, model=folder).train()
+    save_model(tmp_path / "own", "bytes", seed=7)
+    with pytest.raises(ValueError, match="has other weights than when the run began"):
+        make_trainer(**SAVING, model=folder).train(resume_from_checkpoint=True)

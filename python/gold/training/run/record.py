@@ -14,7 +14,14 @@ from transformers import PreTrainedModel, TrainingArguments
 import gold
 from gold import disk
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
-from gold.models.origin import base_fingerprint, describe, digest, origin_of, weights_fingerprint
+from gold.models.origin import (
+    base_fingerprint,
+    describe,
+    digest,
+    files_fingerprint,
+    origin_of,
+    weights_fingerprint,
+)
 from gold.models.sharding import asked_sharding
 from gold.options.credentials import without_credentials
 from gold.options.teachers import OWN_OPTIONS
@@ -62,7 +69,12 @@ def make_record(parts: RunParts, args: GOLDConfig) -> Record:
             "student": _describe_student(parts.student, args),
             "fingerprints": base_fingerprint(parts.student),
             "base_files": origin_of(parts.student).fingerprint if is_adapter else None,
-            "functions": {"reward_funcs": parts.rewards.names, "tools": parts.toolbox.names},
+            "functions": {
+                "reward_funcs": parts.rewards.names,
+                "tools": parts.toolbox.names,
+                "the code of reward_funcs": parts.rewards.code_fingerprint,
+                "the code of tools": parts.toolbox.code_fingerprint,
+            },
             "reads_images": parts.student_vocabulary.processor is not None,
             "processes": args.world_size,
             "shares_files": True,
@@ -77,6 +89,8 @@ def _describe_student(student: PreTrainedModel, args: GOLDConfig) -> Record:
     described, origin = describe(student, args.student_options), origin_of(student)
     if origin.folder is not None and origin.revision:
         described["commit"] = origin.revision
+    if not origin.is_users:
+        described["files"] = files_fingerprint(origin.folder)
     subfolder = origin.options.get("subfolder")
     if subfolder:
         described["subfolder"] = subfolder
@@ -93,6 +107,8 @@ def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
     }
     if parts.training and parts.training.num_image_rows:
         fingerprints["training_images"] = parts.training.images_fingerprint
+    if parts.training and (parts.rewards or parts.toolbox):
+        fingerprints["columns_that_functions_read"] = parts.training.other_columns_fingerprint
     teachers, excerpts = _teachers(parts), parts.training and parts.training.excerpts
     return {
         **record,
@@ -115,6 +131,8 @@ def _teachers(parts: RunParts) -> Record:
         described[id] = dict(teacher.describe()) | (
             {"kind": args.teacher_model_kind} if args.teacher_model_kind else {}
         )
+        if teacher.model is not None and not args.teacher_model_kind:
+            described[id]["files"] = files_fingerprint(origin_of(teacher.model).folder)
         weights[id] = described[id].pop("fingerprint")
         tokenizers[id] = _tokenizer_fingerprint(criterion.aligner.teacher)
         if id is None:

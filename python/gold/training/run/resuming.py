@@ -168,9 +168,16 @@ class Resumption(TrainerCallback):
             place == self.checkpoint.resolve()
             or record.run_id(record.read_if_whole(place)) == record.run_id(self._saved)
         )
-        if saved["name"] == current["name"] or is_of_this_run:
+        if is_of_this_run:
             return
         old, new = saved["name"], current["name"]
+        if old == new:
+            if len({saved.get("files"), current.get("files")} - {None}) > 1:
+                self._refuse(
+                    f"{new!r} has other weights than when the run began, and {self.checkpoint} replaces "
+                    "them. To train that student, leave out resume_from_checkpoint"
+                )
+            return
         message = f"the student stays {old!r}: {self.checkpoint} replaces the weights of {new!r}"
         if None in (saved.get("fingerprint"), current.get("fingerprint")):
             warnings.warn(message, stacklevel=3)
