@@ -15,7 +15,7 @@ from scored.teachers import load
 from sweep import Scores, remembered
 from transformers import set_seed
 
-from defaults.teachers import PROMPTS, as_chat, chat_answers, chat_teacher
+from defaults.teachers import PROMPTS, as_chat, chat_answers, chat_teacher, fast_products
 from gold import Aligner, GOLDCollator, save_student
 from gold.cli import main
 
@@ -105,5 +105,6 @@ class Runs:
             "per_device_train_batch_size": 8,
             "seed": self._seed,
         }
-        methods.train("fine-tuning", model, None, GOLDCollator(aligner), rows, schedule, {})
+        with fast_products():
+            methods.train("fine-tuning", model, None, GOLDCollator(aligner), rows, schedule, {})
         save_student(model.merge_and_unload() if self._case.lora else model, aligner, student)

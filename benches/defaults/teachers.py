@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,6 +15,7 @@ from scored.teachers import TUNINGS, load
 
 from gold import Aligner, GOLDCollator
 from gold.models.backbone import Backbone
+from gold.models.cpu_matmul import onednn_products, prefers_onednn
 from gold.tokens.chat import plain_template
 
 # SmolLM2's own template without its default system turn, which would be a third of every row.
@@ -27,10 +28,18 @@ PROMPTS = 192
 """How many the students are given."""
 
 
+@contextmanager
+def fast_products() -> Iterator[None]:
+    """Gives plain torch gold's matrix products, which on AMD halve the time of all that is not gold."""
+    with onednn_products() if prefers_onednn() else nullcontext():
+        yield
+
+
 def as_chat(row: Row) -> Row:
     return {"question": row["prompt"].strip(), "answer": row["completion"]}
 
 
+@fast_products()
 def chat_answers(folder: Path, rows: list[Row], max_tokens: int) -> list[str]:
     """The greedy answers of the model in `folder`, asked through the template that it was saved with."""
     model, tokenizer = load(folder)
@@ -53,7 +62,9 @@ def chat_teacher(folder: Path, task: Task, name: str) -> Path:
         "num_train_epochs": 1,
     }
     rows = list(map(as_chat, task.splits["teacher"][: tuning.rows.get(task.name, _ROWS_OF_OTHER_TASKS)]))
-    methods.train("fine-tuning", model, None, GOLDCollator(Aligner(tokenizer, tokenizer)), rows, schedule, {})
+    collator = GOLDCollator(Aligner(tokenizer, tokenizer))
+    with fast_products():
+        methods.train("fine-tuning", model, None, collator, rows, schedule, {})
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     train = chat_answers(folder, task.splits["train"][:PROMPTS], task.max_tokens)
