@@ -1,25 +1,39 @@
-"""A new kind of teacher, which is no model to gold and reads only text, needs no other change."""
+"""A new kind of teacher or of generator takes one class, and one line that names it."""
 
+import copy
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gold.data.encoder import Encoder
+from gold.generation.base import StudentCopy
+from gold.generation.local import ModelGenerator
 from gold.models.profile import Profile
+from gold.options.vllm import ENGINES
+from gold.teachers.base import ExternalTeacher
 from support import aligner, demo_rows, losses, weights
 
 
-class Elsewhere:
+class Elsewhere(ExternalTeacher):
+    """It is no model to gold, and reads only text."""
+
     model, generator, is_remote = None, None, False
 
-    def __init__(self, spec, *_):
-        self._reader, self._encoder = (
-            AutoModelForCausalLM.from_pretrained(spec.source),
-            Encoder(aligner("bytes", "pieces").teacher),
-        )
+    @staticmethod
+    def is_chosen(name, args):
+        return str(name).startswith("elsewhere:")
+
+    @staticmethod
+    def open(name, args):
+        return Elsewhere(name.removeprefix("elsewhere:"))
+
+    def __init__(self, folder):
+        self._reader = AutoModelForCausalLM.from_pretrained(folder)
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self._encoder = Encoder(aligner("bytes", "pieces").teacher)
         self.profile, self.events = Profile.of(self._reader), []
 
     @torch.no_grad()
@@ -40,7 +54,7 @@ class Elsewhere:
 
 
 @pytest.mark.parametrize("lmbda", [0.0, 1.0])
-def test_it_teaches_what_the_local_teacher_does(make_trainer, monkeypatch, lmbda):
+def test_it_teaches_what_the_local_teacher_does(make_trainer, teacher, monkeypatch, lmbda):
     options = {
         "lmbda": lmbda,
         "gradient_accumulation_steps": 2,
@@ -51,10 +65,29 @@ def test_it_teaches_what_the_local_teacher_does(make_trainer, monkeypatch, lmbda
     }
     local = make_trainer(**options)
     local.train()
-    monkeypatch.setattr("gold.teachers.resolve.load_teacher", Elsewhere)
-    other = make_trainer(**options)
+    monkeypatch.setattr("gold.teachers.resolve.EXTERNAL_TEACHERS", [Elsewhere])
+    other = make_trainer(**options, teacher_model=f"elsewhere:{teacher}")
     other.train()
     assert other._parts.pairings[0].teacher.events == ["submitted", "submitted", "read", "read"] * 2
     assert losses(other) == pytest.approx(losses(local), rel=1e-4)
     torch.testing.assert_close(weights(other.model), weights(local.model))
     assert other.evaluate()["eval_loss"] == pytest.approx(local.evaluate()["eval_loss"], rel=1e-4)
+
+
+class OtherEngine(StudentCopy):
+    def __init__(self, *_):
+        self.steps = []
+
+    def generate(self, prompts, config):
+        self.steps.append(self._step)
+        return ModelGenerator(copy.deepcopy(self._student)).generate(prompts, config)
+
+
+def test_another_engine_samples_what_the_student_does(make_trainer, monkeypatch):
+    own = make_trainer(lmbda=1.0, top_k=1)
+    own.train()
+    monkeypatch.setitem(ENGINES, "colocate", f"{__name__}:OtherEngine")
+    other = make_trainer(lmbda=1.0, top_k=1, use_vllm=True)
+    other.train()
+    assert other._vllm.steps == [0, 1]
+    assert losses(other) == pytest.approx(losses(own), rel=1e-4)

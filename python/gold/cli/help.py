@@ -10,7 +10,7 @@ COMMANDS = {
 }
 
 _SCORING = """\
-  --scorers NAME ...                   exact, contains, last_number, token_f1,
+  --scorers NAME ...                   such as exact, last_number, token_f1,
                                        json_fields or file.py:function
   --answer_column COLUMN               the right answers
 """

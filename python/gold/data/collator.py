@@ -166,7 +166,9 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
         for row, ids in enumerate(completions):
             if ids is not None:
                 sampled = torch.as_tensor(ids).tolist()
-                pairs[row] = self.pair_tokenizer.with_sample(pairs[row], sampled, writer, reader_max_length)
+                pairs[row] = self.pair_tokenizer.append_sampled_ids(
+                    pairs[row], sampled, writer, reader_max_length
+                )
         padded, device = Padding(self.pair_tokenizer).pad(pairs), batch["input_ids"].device
         return {**batch, **{key: values.to(device) for key, values in padded.items() if "prompt" not in key}}
 

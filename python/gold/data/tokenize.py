@@ -176,7 +176,7 @@ class PairTokenizer:
             unread_tokens=encoded[STUDENT].unread,
         )
 
-    def with_sample(
+    def append_sampled_ids(
         self, pair: TokenizedPair, ids: list[int], writer: int, reader_max_length: int | None = None
     ) -> TokenizedPair:
         """Returns `pair` with the `ids` that `writer`, STUDENT or TEACHER, sampled after its prompt.
@@ -304,7 +304,7 @@ class ExampleTokenizer:
         ]
         return TokenizedExample(example, shares, pairs)
 
-    def with_sample(self, row: TokenizedExample, finished: Example) -> TokenizedExample:
+    def tokenize_sample(self, row: TokenizedExample, finished: Example) -> TokenizedExample:
         """Returns the ids of `finished`, which is the row's example with a sampled completion."""
         sample = finished.sample
         assert sample is not None
@@ -313,7 +313,7 @@ class ExampleTokenizer:
             return self.tokenize(finished)
         if sample.teacher is None:
             pairs = [
-                pair and tokenizer.with_sample(pair, sample.ids, STUDENT)
+                pair and tokenizer.append_sampled_ids(pair, sample.ids, STUDENT)
                 for tokenizer, pair in zip(self.pairs, row.pairs, strict=True)
             ]
         else:
@@ -326,7 +326,7 @@ class ExampleTokenizer:
         """The student reads the writer's text, and the row's other teachers read the student's ids for it."""
         unwritten = row.pairs[writer]
         assert unwritten is not None
-        written = self.pairs[writer].with_sample(unwritten, ids, TEACHER)
+        written = self.pairs[writer].append_sampled_ids(unwritten, ids, TEACHER)
         context, completion = written.student.last_turn
         pairs = list(row.pairs)
         for index, pair in enumerate(row.pairs):
@@ -334,7 +334,7 @@ class ExampleTokenizer:
                 pairs[index] = written
             elif pair is not None:
                 asked = pair._replace(student=Tokenized(context, []))
-                told = self.pairs[index].with_sample(asked, completion, STUDENT)
+                told = self.pairs[index].append_sampled_ids(asked, completion, STUDENT)
                 student = Tokenized(pair.student.prompt, told.student.turns)
                 pairs[index] = told._replace(student=student, on_policy=False, must_reason=False)
         return pairs

@@ -8,7 +8,7 @@ from functools import partial
 from gold.data.example import Example, read_parts
 from gold.data.messages import by_plain_name, read_answer
 from gold.evaluation import scorers
-from gold.evaluation.scorers import Scorer, Scores
+from gold.evaluation.scorers import BUILT_IN, Scorer, Scores
 from gold.options.bounds import NonNegativeInt, check_bounds
 from gold.options.fields import option
 from gold.rollout.answers import Row
@@ -24,9 +24,7 @@ _OWN_NAMES = (*DESCRIPTIVE, "bits_per_byte", "name", "rows", "gap_closed")
 
 @dataclass
 class JudgingOptions:
-    scorers: list[str] | None = option(
-        None, "Any of exact, contains, last_number, token_f1, json_fields and file.py:function."
-    )
+    scorers: list[str] | None = option(None, f"Any of {', '.join(BUILT_IN)} and file.py:function.")
     answer_column: str | None = option(None, "The right answers. Unset: the completions, or the teacher's.")
     answer_pattern: str | None = option(
         None, "exact_match compares the last match of this regular expression."

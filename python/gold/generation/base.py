@@ -36,11 +36,16 @@ class Generator(ABC):
 
 
 class StudentCopy(Generator):
-    """A generator with its own copy of the student's weights, which it has to bring up to date."""
+    """A generator with its own copy of the student's weights, which `generate` has to bring up to date.
+
+    It is made from the student, its tokenizer, the run's options and the accelerator.
+    """
 
     _student: torch.nn.Module
     _step = 0
+    """The student to copy, and how many steps it has taken."""
     _synced_step: int | None = None
+    """`_step` as it was when a subclass last copied the weights. None if it has to copy them again."""
 
     def follow(self, student: torch.nn.Module, step: int) -> None:
         """Has the next completions written by `student`, as it is after `step` steps."""

@@ -1,5 +1,6 @@
 """Cuts a batch's plan into chunks whose logits are small enough to hold, and walks them for `prefix`."""
 
+import math
 import operator
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -72,7 +73,8 @@ def split(plan: Plan, size: int, group_weight: float, token_weight: float, look_
     while True:
         # Even shares, since a sliver of a chunk costs a whole pass over each head.
         remaining = max(*map(operator.sub, totals, starts), 1)
-        share = -(-remaining // -(-remaining // size))
+        chunks_left = math.ceil(remaining / size)
+        share = math.ceil(remaining / chunks_left)
         ends = list(map(min, (start + min(share + share // 8, size) for start in starts), totals))
         last = min(map(bisect_right, group_ends, ends))
         if last < len(groups):
@@ -96,7 +98,11 @@ def split(plan: Plan, size: int, group_weight: float, token_weight: float, look_
             token_weights=token_weights[student].copy(),
             context=context,
         )
-        chunk.continues[: bool(back)] = chunk.group_weights[:back] = chunk.token_weights[: context[1]] = 0
+        if back:
+            # The groups before the chunk's own are only read, and the first of them continues nothing.
+            chunk.continues[0] = False
+            chunk.group_weights[:back] = 0
+            chunk.token_weights[: context[1]] = 0
         yield chunk
         if ends == totals:
             return

@@ -103,7 +103,8 @@ def score_targets(
     # The policy's term is a mean over the step's tokens, with logits that the temperature divides.
     tokens, temperature, advantages = tokens or 1, first.options.temperature, plans[0].advantages
     policy_weight = 0 if advantages is None else float(abs(advantages).max()) / (tokens * temperature)
-    # The backward pass applies this factor. Tiny weights would underflow in a half-precision head.
+    # Tiny weights would underflow in a half-precision head. So they are divided by `scale` here, and the
+    # backward pass multiplies the gradient by it again.
     largest = max(group_weight, token_weight, policy_weight)
     scale = largest * float(abs(plans[0].row_weights).max(initial=0)) or 1.0
 

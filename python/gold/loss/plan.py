@@ -66,7 +66,10 @@ class Plan:
     """[groups, 4]: half-open ranges of student and of teacher tokens."""
     row_weights: NDArray[np.float64]
     forced: NDArray[np.bool_]
-    """Whether each student token is its template's markup. Cross-entropy teaches that, as one group."""
+    """Whether each student token is its template's markup.
+
+    Such a token is taught by cross-entropy, and counts as one group in the loss's mean.
+    """
     sampled_ids: NDArray[np.int64]
     """The student's tokens as the batch has them. Those in `student` may have been corrected."""
     shares: NDArray[np.float64]
@@ -168,7 +171,11 @@ def _with_formats(
     batch: Tensors,
     vocabulary: Vocabulary,
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Returns the groups that stand and the forced tokens. Corrects a sample's wrong opening in `student`."""
+    """Returns the groups that are left, and whether each student token is forced.
+
+    Where a sample fails to open the reasoning that its template requires, this replaces the first wrong id in
+    `student`, and drops that turn's groups up to it.
+    """
     conversational, on_policy, must_reason = (
         batch[key].tolist() if key in batch else [False] * len(batch["labels"])
         for key in ("conversational", "on_policy", "must_reason")

@@ -158,7 +158,7 @@ class Backbone:
         return self._captured.pop()
 
     def _capture(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Keeps the output layer's input, and leaves the layer no position to work on."""
+        """Keeps the hidden states, and gives the output layer an empty sequence, so it makes no logits."""
         self._captured = [inputs[0]]
         return inputs[0][:, :0], *inputs[1:]
 

@@ -21,6 +21,12 @@ from gold.options.fields import (
     refuse_without,
 )
 
+ENGINES = {
+    "colocate": "gold.vllm.colocate:ColocatedEngine",
+    "server": "gold.vllm.server:ServerEngine",
+}
+"""For each `vllm_mode`, the `StudentCopy` that samples."""
+
 ENGINE_ARGUMENTS = {
     "vllm_gpu_memory_utilization": "gpu_memory_utilization",
     "vllm_tensor_parallel_size": "tensor_parallel_size",
@@ -54,7 +60,7 @@ _RESERVED_ARGUMENTS = {
 @dataclass(kw_only=True)
 class VLLMOptions:
     use_vllm: bool = option(False, "Sample the student's training completions with vLLM.")
-    vllm_mode: Annotated[str, OneOf("colocate", "server")] = option(
+    vllm_mode: Annotated[str, OneOf(*ENGINES)] = option(
         "colocate", "colocate: in the training processes. server: from `vllm serve`."
     )
     vllm_server_base_url: str | None = option(None, "The server's URL, instead of its host and port.")
@@ -101,7 +107,7 @@ class VLLMOptions:
             raise ValueError("vllm_structured_outputs_regex is empty: give a pattern, or leave it unset")
         if self.vllm_mode == "server":
             self._check_server_options()
-        else:
+        elif self.vllm_mode == "colocate":
             self._check_colocate_options()
 
     @property

@@ -128,8 +128,8 @@ class Rollout:
         if source == "data" and not on_any_process(bool(wanted)):
             return {}
         wanted = [place for place in wanted if not self.router.has_store(rows[place].shares)]
-        teacher_fills_in = options.seq_kd is not False and options.has_off_policy_steps
-        if source == "student" or (source == "data" and not teacher_fills_in):
+        teacher_may_write = options.seq_kd is not False and options.has_off_policy_steps
+        if source == "student" or (source == "data" and not teacher_may_write):
             return {None: wanted}
         by_teacher: dict[int | None, list[int]] = {index: [] for index in range(len(self.router.ids))}
         for place in wanted:

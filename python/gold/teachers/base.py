@@ -1,5 +1,6 @@
 """A teacher is anything that can say how likely each next token of a text is."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from gold.config import GOLDConfig
 from gold.data.example import Example
 from gold.data.tensors import Pixels
 from gold.generation.base import Generator
@@ -78,12 +81,24 @@ class Teacher(Protocol):
         """For the record: a `name`, `revision`, `commit` and `fingerprint`."""
 
 
-# Stands in for the teacher of a run that learns from rewards alone.
+class ExternalTeacher(ABC):
+    """A `Teacher` that is no transformers model, such as a server. It is opened before any model loads."""
+
+    tokenizer: PreTrainedTokenizerBase
+
+    @staticmethod
+    @abstractmethod
+    def is_chosen(name: object, args: GOLDConfig) -> bool:
+        """Whether the teacher's `name`, which may be None, or its options ask for this kind."""
+
+    @staticmethod
+    @abstractmethod
+    def open(name: Any, args: GOLDConfig) -> "ExternalTeacher": ...
 
 
 @dataclass
 class NullTeacher:
-    """It has no scores for any token, as a store of text has none."""
+    """Stands in for the teacher of a run that learns from rewards alone. It has no scores for any token."""
 
     profile: Profile
     model: Any = None

@@ -24,7 +24,7 @@ from gold.loss.projections import LogitBuffer
 from gold.models import setup
 from gold.models.backbone import Backbones
 from gold.models.collectives import on_all_processes
-from gold.models.loading import hub_options, is_name
+from gold.models.loading import is_name
 from gold.models.origin import describe, weights_fingerprint
 from gold.models.precision.weights import share_frozen_weights
 from gold.models.profile import Profile, check_fit
@@ -32,17 +32,18 @@ from gold.options.data import CONTEXT_OPTIONS
 from gold.options.fields import changed, refuse_without
 from gold.options.models import ModelOptions
 from gold.options.teachers import NAME, about_teacher, by_id, own_options
-from gold.teachers.base import NullTeacher, Teacher
+from gold.teachers.base import ExternalTeacher, NullTeacher, Teacher
 from gold.teachers.local import LocalTeacher
 from gold.teachers.self_teaching import AveragedTeacher, SelfTeacher, leaves_base_alone
 from gold.teachers.served import ServedTeacher
 from gold.teachers.stored import StoredTeacher, check_example
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.types import ModelSource
-from gold.vllm.client import TeacherClient
 
 if TYPE_CHECKING:
     from peft import PeftConfig
+
+EXTERNAL_TEACHERS: list[type[ExternalTeacher]] = [ServedTeacher]
 
 _OF_A_MODEL = (*CONTEXT_OPTIONS, "teacher_model_init_kwargs", "teacher_processor_kwargs", "shard_teacher")
 """The options that only a teacher which runs can use."""
@@ -57,7 +58,7 @@ class TeacherSpec:
     args: GOLDConfig
     """The run's options, with this teacher's own."""
     source: Any
-    """A model, a name or a `ServedTeacher`. None for a store alone, or for a copy of the student."""
+    """A model, a name or an `ExternalTeacher`. None for a store alone, or for a copy of the student."""
     store: TeacherInfo | None = None
     """Who scored the rows that a store holds."""
     tokenizer: Any = None
@@ -153,10 +154,11 @@ def _open_store(folder: Path, args: GOLDConfig, entry: Mapping[str, Any]) -> Tea
 def find_teacher(
     spec: TeacherSpec, student: ModelSource, student_tokenizer: PreTrainedTokenizerBase
 ) -> TeacherSpec:
-    """Returns `spec` with its tokenizer, and with a connection in place of a server's name."""
+    """Returns `spec` with its tokenizer, and with an external teacher opened in place of its name."""
     args, source, store = spec.args, spec.source, spec.store
-    if args.teacher_model_server_url:
-        source = on_all_processes(lambda: _connect(spec.source, args))
+    kind = next((kind for kind in EXTERNAL_TEACHERS if kind.is_chosen(source, args)), None)
+    if kind is not None:
+        source = on_all_processes(lambda: kind.open(spec.source, args))
         tokenizer = source.tokenizer
     elif store is not None and source is None:
         tokenizer = _stored_tokenizer(store, args) if store.top_k else student_tokenizer
@@ -179,25 +181,6 @@ def find_teacher(
             f"{tokenizer.name_or_path!r}. For another teacher, score the rows again with `gold generate`"
         )
     return replace(spec, source=source, store=store, tokenizer=tokenizer)
-
-
-def _connect(name: Any, args: GOLDConfig) -> ServedTeacher:
-    options = hub_options(args.teacher_options)
-    if not (name is None or is_name(name)):
-        raise ValueError("teacher_model_server_url is set, so give the teacher's name and not its weights")
-    unused = [*args.teacher_options.keys() - options.keys(), *changed(args, ["shard_teacher"])]
-    if unused:
-        raise ValueError(
-            f"the teacher's {unused[0]} does nothing: a server takes its settings from `vllm serve`"
-        )
-    client = TeacherClient(args.teacher_server_root, args.teacher_server_timeout)
-    return ServedTeacher(
-        client,
-        None if name is None else str(name),
-        args.teacher_tokenizer_name_or_path,
-        options,
-        args.teacher_top_k,
-    )
 
 
 def _stored_tokenizer(store: TeacherInfo, args: GOLDConfig) -> Any:
@@ -224,7 +207,7 @@ def load_teacher(
     live, store = spec.source, spec.store
     if live is None and store is None and spec.args.distillation_weight == 0:
         return NullTeacher(Profile.of(student))
-    if not (isinstance(live, ServedTeacher) or spec.is_bare_store):
+    if not (isinstance(live, ExternalTeacher) or spec.is_bare_store):
         live = LocalTeacher.load(live, student, student_name, spec.args, weights, use_vision)
     if store is None:
         return live

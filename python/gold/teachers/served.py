@@ -11,14 +11,17 @@ from typing import Any, TypeVar
 import numpy as np
 from transformers import GenerationConfig
 
+from gold.config import GOLDConfig
 from gold.generation.base import Generations, Generator
 from gold.loss.projections import Distributions
 from gold.loss.top_k import TopK
 from gold.models.collectives import in_background, on_all_processes
+from gold.models.loading import hub_options, is_name
 from gold.models.origin import digest
 from gold.models.profile import Profile
+from gold.options.fields import changed
 from gold.options.teachers import SERVED_TOP_K
-from gold.teachers.base import Request, UnavailableError
+from gold.teachers.base import ExternalTeacher, Request, UnavailableError
 from gold.tokens.vocabulary import load_tokenizer
 from gold.vllm.client import TeacherClient
 from gold.vllm.scoring import COMPLETIONS, Entries, ScoringServer, Text
@@ -45,8 +48,33 @@ class ServedGenerator(Generator):
         return self.server.sampling_jobs(prompts, config, self.head_width + _MOST_PADDING)
 
 
-class ServedTeacher:
+class ServedTeacher(ExternalTeacher):
     model, is_remote = None, True
+
+    @staticmethod
+    def is_chosen(name: object, args: GOLDConfig) -> bool:
+        return args.teacher_model_server_url is not None
+
+    @staticmethod
+    def open(name: Any, args: GOLDConfig) -> "ServedTeacher":
+        options = hub_options(args.teacher_options)
+        if not (name is None or is_name(name)):
+            raise ValueError(
+                "teacher_model_server_url is set, so give the teacher's name and not its weights"
+            )
+        unused = [*args.teacher_options.keys() - options.keys(), *changed(args, ["shard_teacher"])]
+        if unused:
+            raise ValueError(
+                f"the teacher's {unused[0]} does nothing: a server takes its settings from `vllm serve`"
+            )
+        client = TeacherClient(args.teacher_server_root, args.teacher_server_timeout)
+        return ServedTeacher(
+            client,
+            None if name is None else str(name),
+            args.teacher_tokenizer_name_or_path,
+            options,
+            args.teacher_top_k,
+        )
 
     def __init__(
         self,

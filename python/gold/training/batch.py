@@ -63,7 +63,7 @@ class StepBatch(Mapping[str, Any]):
         rows = [
             row._replace(example=example)
             if example.sample is row.example.sample
-            else tokenizer.with_sample(row, example)
+            else tokenizer.tokenize_sample(row, example)
             for row, example in zip(self.rows, examples, strict=True)
         ]
         return StepBatch(rows, self._paddings, self._extra)
@@ -115,7 +115,11 @@ class StepBatch(Mapping[str, Any]):
 
 
 def _with_student(pair: TokenizedPair | None, student: Tokenized) -> TokenizedPair:
-    """Returns `pair` with the ids that the student really reads. Only the pair's own are labelled."""
+    """Returns `pair` with the `student` ids that all of the row's teachers share.
+
+    Each teacher may cut a row elsewhere, but the student runs only once. The pair keeps its labels if its own
+    ids are the start of those.
+    """
     if pair is None:
         return TokenizedPair(student.unsupervised(), _NO_IDS)
     if pair.student is student:

@@ -73,6 +73,7 @@ class Distiller:
 
             @cache
             def wait_for(index: int) -> Distributions | None:
+                """Returns a teacher's scores. A local teacher runs its forward pass now."""
                 scores = pending[index]
                 return None if scores is None else stack.enter_context(scores)
 

@@ -13,8 +13,8 @@ from gold.models.sharding import asked_sharding
 from gold.models.vision import can_read_images, find_processor
 from gold.options.fields import refuse_without
 from gold.options.teachers import about_teacher
+from gold.teachers.base import ExternalTeacher
 from gold.teachers.resolve import TeacherSpec
-from gold.teachers.served import ServedTeacher
 from gold.types import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def _refuse_blind_teaching(rows: int) -> None:
 def _of_teacher(
     args: GOLDConfig, source: ModelSource | None, tokenizer: PreTrainedTokenizerBase, students: Any
 ) -> Any:
-    if source is None or isinstance(source, ServedTeacher):
+    if source is None or isinstance(source, ExternalTeacher):
         refuse_without(args, "a local teacher other than the student", ["teacher_processor_kwargs"])
         processor = students if source is None else None
     else:

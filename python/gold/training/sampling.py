@@ -1,5 +1,6 @@
 """Sets a run's models up to write: under its precision, within its memory, with its tools."""
 
+import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,13 +12,12 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from gold.config import GOLDConfig
 from gold.generation.base import Generations, Generator, StudentCopy, as_greedy
 from gold.models.cpu_matmul import torch_optimizations
+from gold.options.vllm import ENGINES
 from gold.rollout.rollout import Writer
 from gold.rollout.teacher_answers import AnsweringOnce, TeacherAnswers, WithoutLoops
 from gold.rollout.tool_loop import ToolLoop
 from gold.training.build import RunParts
 from gold.training.splitting import BatchSplitter, SplittingGenerator
-from gold.vllm.colocate import ColocatedEngine
-from gold.vllm.server import ServerEngine
 
 
 class Writers:
@@ -95,5 +95,4 @@ def start_vllm(
     """Returns the generator that samples in the student's place, if the run has one."""
     if not args.use_vllm:
         return None
-    engine = ServerEngine if args.vllm_mode == "server" else ColocatedEngine
-    return engine(student, tokenizer, args, accelerator)
+    return pkgutil.resolve_name(ENGINES[args.vllm_mode])(student, tokenizer, args, accelerator)
