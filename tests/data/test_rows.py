@@ -223,7 +223,17 @@ def test_a_blank_question_is_not_taught(row):
         read_as_a_run_does(row)
 
 
-@pytest.mark.parametrize("choices", [["red", "blue"], "['red', 'blue']", {"text": ["red"], "label": ["A"]}])
+CHOICES = [
+    ["red", "blue"],
+    "['red', 'blue']",
+    {"text": ["red", "blue"], "label": ["A", "B"]},
+    [{"label": "A", "text": "red"}],
+    {"a": "red", "b": "blue"},
+    [3, 4],
+]
+
+
+@pytest.mark.parametrize("choices", CHOICES)
 def test_a_question_is_not_asked_without_its_choices(choices):
     row = {"question": "Which?", "Choices": choices, "answer": "A"}
     with pytest.raises(RefusedRowError, match="no model would read its 'choices'"):
@@ -231,6 +241,7 @@ def test_a_question_is_not_asked_without_its_choices(choices):
     assert read_as_a_run_does(row, dataset_prompt_field="question").question == "Which?"
 
 
-def test_choices_may_repeat_what_the_question_holds():
-    row = {"question": "red or blue?", "options": ["red", "blue"], "answer": "red"}
-    assert read_as_a_run_does(row).question == "red or blue?"
+@pytest.mark.parametrize("choices", CHOICES)
+def test_choices_may_repeat_what_the_question_holds(choices):
+    row = {"question": "3 red or 4 blue?", "options": choices, "answer": "red"}
+    assert read_as_a_run_does(row).question == "3 red or 4 blue?"

@@ -270,4 +270,21 @@ def test_a_store_that_is_copied_over_its_earlier_self_has_each_row_once(buy, tmp
     copy = shutil.copytree(tmp_path / "store", tmp_path / "copy")
     buy("ABCDE")
     shutil.copytree(tmp_path / "store", copy, dirs_exist_ok=True)
-    assert [row["label"] for row in open_splits(str(copy), None, False, "train")["train"]] == list("ABCDE")
+    with pytest.warns(UserWarning, match="leaves out train-00000-of-00001.parquet"):
+        rows = open_splits(str(copy), None, False, "train")["train"]
+    assert [row["label"] for row in rows] == list("ABCDE")
+
+
+@pytest.mark.parametrize("made", ["partial(maker.among, letters={!r})", "maker.make({!r})"])
+def test_a_reward_that_is_made_elsewhere_is_known_by_its_own_file(buy, tmp_path, monkeypatch, made):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "maker.py").write_text(
+        "def among(label, letters, **_):\n    return [text in letters for text in label]\n"
+        "def make(letters):\n    return lambda label, **_: among(label, letters)"
+    )
+    for letters in ("A", "BC"):
+        (tmp_path / "judge.py").write_text(
+            f"import maker\nfrom functools import partial\ngood = {made.format(letters)}"
+        )
+        assert buy("ABC", "--reward_funcs", f"{tmp_path}/judge.py:good") == letters
+    del sys.modules["maker"]

@@ -466,7 +466,10 @@ def test_a_limit_that_the_server_rejects_costs_the_store_no_row(ask, served, cap
     assert texts(ask()) == ["up to 6", "up to 6"]
     assert ask("--max_completion_length", 200) == 1
     assert "too many tokens" in capsys.readouterr().err
-    assert texts(ask("--max_completion_length", 80)) == ["up to 80", "up to 6"]
+    with pytest.warns(UserWarning, match="line 2.* keeps its cut-off answer"):
+        assert texts(ask("--max_completion_length", 80)) == ["up to 80", "up to 6"]
+    assert texts(ask("--max_completion_length", 40)) == ["up to 80", "up to 40"]
+    assert ask("--max_completion_length", 20) == 1
 
 
 def test_a_call_or_dropped_reasoning_that_was_cut_off_is_asked_for_again(ask, served):
@@ -530,9 +533,20 @@ def test_an_earlier_turn_gets_no_scores_of_words_that_only_quote_it(ask, served,
     assert served.tokenizer.decode(scored).strip() == "far."
 
 
-def test_an_ordinary_token_wins_over_the_fallback_for_its_byte():
-    tokens = Tokenizer(BPE({"</s>": 0, "\n": 1, "<0x0A>": 2, "<0x0B>": 3}, [], byte_fallback=True))
+def test_a_spelling_means_the_token_that_a_model_would_write():
+    tokens = Tokenizer(
+        BPE({"</s>": 0, "\n": 1, "<0x0A>": 2, "<0x0B>": 3, "\ufffd": 4}, [], byte_fallback=True)
+    )
     tokens.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokens, eos_token="</s>")
-    ids = _ids_by_spelling(Encoder(Vocabulary("teacher", wrapped, (), None, False)), 4)
+    ids = _ids_by_spelling(Encoder(Vocabulary("teacher", wrapped, (), None, False)), 5)
     assert (ids[b"\n"], ids[b"\x0b"]) == (1, 3)
+    assert "\ufffd".encode() not in ids, "servers list a part of any character so"
+
+
+def test_parts_of_characters_that_are_listed_as_nothing_do_not_condemn_the_tokenizer(ask, served, teacher):
+    part = {"token": "", "bytes": [], "logprob": -0.1}
+    status, answer = says("\ufffd" * 30)
+    answer["choices"][0]["logprobs"] = {"content": [part] * 30}
+    by_prompt(served, {"A": [(status, answer)]})
+    assert len(ask("--teacher_tokenizer_name_or_path", teacher, rows=questions("A"))) == 1

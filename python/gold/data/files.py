@@ -3,7 +3,9 @@
 import lzma
 import os
 import re
+import shutil
 import tarfile
+import tempfile
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -236,8 +238,20 @@ def _archive(path: str) -> Any:
 @lru_cache(maxsize=1)
 def _indexed_archive(path: str, version: object) -> Any:
     """Indexing takes a pass over all members, and so is not repeated for each of them."""
-    options = {"compression": "gzip"} if path.lower().endswith(".tgz") else {}
-    return fsspec.filesystem(_by_suffix(path, _ARCHIVES), fo=path, skip_instance_cache=True, **options)
+    kind, compression = _by_suffix(path, _ARCHIVES), _compression_of_tar(path)
+    if compression is None:
+        return fsspec.filesystem(kind, fo=path, skip_instance_cache=True)
+    # In a compressed stream, each step back to an earlier member would unpack it from the start.
+    unpacked = tempfile.NamedTemporaryFile(suffix=".tar")  # noqa: SIM115
+    with fsspec.core.OpenFile(fsspec.filesystem("file"), path, compression=compression) as packed:
+        shutil.copyfileobj(packed, unpacked)
+    unpacked.seek(0)
+    return fsspec.filesystem(kind, fo=unpacked, skip_instance_cache=True)
+
+
+def _compression_of_tar(path: str) -> str | None:
+    is_zip = _by_suffix(path, _ARCHIVES) == "zip"
+    return None if is_zip else fsspec.utils.infer_compression(path.lower().replace(".tgz", ".gz"))
 
 
 def _members(path: str) -> list[str]:
@@ -245,7 +259,7 @@ def _members(path: str) -> list[str]:
     with _explained(path), open(path, "rb") as file:
         if _by_suffix(path, _ARCHIVES) == "zip":
             check_zip(file)
-        elif compression := fsspec.utils.infer_compression(path.lower().replace(".tgz", ".gz")):
+        elif compression := _compression_of_tar(path):
             check_stream(file, compression)
     return _archive(path).find("")
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -38,6 +39,7 @@ TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for 
 TEACHER_ID = "teacher_id"
 ANSWER_COLUMNS = ("completion", "output", "answer", "response")
 _ROWS_AHEAD = 64
+_KEYS_OF_CHOICES = {"text", "label"}
 _NO_TURN = {"role": "assistant", "content": ""}
 _WRITTEN_BY_TEMPLATE = ("tool_calls", *FIELDS)
 
@@ -351,8 +353,9 @@ def _refuse_unread_choices(cells: _Cells, asked: str, question: str) -> None:
     """Raises if a question lacks its row's choices. gold cannot tell how its answer labels them."""
     for name in ("choices", "options"):
         choices = cells.values.get(name, "")
-        is_listed = isinstance(choices, list | Mapping) or str(choices).startswith("[")
-        if is_listed and name not in cells.read and not all(str(each) in question for each in choices):
+        is_listed = isinstance(choices, list | Mapping) or str(choices).startswith(("[", "{"))
+        words = set(re.findall(r"\w\w+|[^\Wa-zA-Z]", str(choices))) - _KEYS_OF_CHOICES
+        if is_listed and name not in cells.read and not all(word in question for word in words):
             raise RefusedRowError(
                 f"no model would read its {name!r}. Write them into {asked!r} and remove their column, or "
                 f"to ask without them, set dataset_prompt_field={asked!r}"

@@ -75,6 +75,8 @@ class RowValidator:
         self.columns = ColumnOptions.columns_of(options)
         self._templates = list(map(Template, tokenizers))
         self.refusal_of_images = ""
+        self.reads_other_columns = False
+        """Whether rewards or environments get the columns that give no text."""
         self._accepted: set[object] = set()
 
     def __call__(self, row: Mapping[str, Any]) -> Example:
@@ -282,7 +284,8 @@ def scan_dataset(
         others = {
             key: value for key, value in by_plain_name(example.row).items() if key not in example.columns
         }
-        others_digest.update(stable_text(others).encode(errors="replace"))
+        if validate.reads_other_columns:
+            others_digest.update(stable_text(others).encode(errors="replace"))
         if len(usable) == 1:
             found.other_columns = set(others)
     found.other_columns_fingerprint = others_digest.hexdigest()[:16]

@@ -44,9 +44,16 @@ def find_shards(folder: Path, manifest: dict[str, Any]) -> dict[str, list[DataFi
                 f"{folder} has only {present} of the {len(expected)} shards of its {split} split. To finish "
                 f"it, repeat `gold generate`. To use the shards that it has, name {folder / 'data'} instead"
             )
-        if present == len(expected):
-            # Copying a store over its earlier self leaves shards with another count in their names.
-            found = [path for path in found if path in expected or not _SHARD_NAME.search(path.name)]
+        # Copying a store over its earlier self leaves shards with another count in their names.
+        stale = [path for path in found if path not in expected and _SHARD_NAME.search(path.name)]
+        if stale and present == len(expected):
+            names = ", ".join(path.name for path in stale)
+            warnings.warn(
+                f"reading {folder} leaves out {names}, which seem to be of an earlier copy. To read all "
+                f"shards, name {folder / 'data'} instead",
+                stacklevel=2,
+            )
+            found = [path for path in found if path not in stale]
         if set(found) > set(expected):
             others = ", ".join(path.name for path in found if path not in expected)
             warnings.warn(f"reading {folder} adds {others} to the store's own rows", stacklevel=2)

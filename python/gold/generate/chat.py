@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import partial
-from itertools import takewhile
-from operator import eq
 from typing import Any, NamedTuple
 
 from gold.data.context import for_teacher
@@ -130,6 +128,11 @@ def cover(tokens: list[WrittenToken], text: str) -> bool:
     )
 
 
+def _is_whole(spelling: bytes) -> bool:
+    """Some servers list a token that is part of a character as nothing, or with U+FFFD, which names no id."""
+    return bool(spelling) and "\ufffd".encode() not in spelling
+
+
 def _spelling(token: dict[str, Any]) -> bytes:
     # `bytes` of a number would allocate that many.
     return bytes(list(token["bytes"])) if token.get("bytes") else token["token"].encode(errors="replace")
@@ -138,12 +141,14 @@ def _spelling(token: dict[str, Any]) -> bytes:
 _API, _PATH = "a chat server", "/v1/chat/completions"
 MOST_REPLY_BYTES = 2**29
 _MOST_UNKNOWN_SHARE = 0.05
+_MOST_TOKENS_MATCHED_IN_FULL = 1000
 # The second is for a model that reasons before it writes anything.
 _PROBE_LENGTHS = (16, 2048)
 _OUT_OF_TOKENS = re.compile("could not finish the message|output limit was reached", re.IGNORECASE)
 # With these a server objects to one request: its form, its content, or its size. A gateway sends 404 if none
 # of its providers takes that request.
 _OF_ONE_PROMPT = (400, 403, 404, 413, 422, 451, 500)
+_OF_ITS_SIZE = (400, 413, 422, 500)
 # A server that scores after the temperature doubles the gaps between log-probabilities at this one.
 _PROBE_TEMPERATURE, _MOST_GAP_RATIO = 0.5, 1.5
 
@@ -311,7 +316,7 @@ class ChatAuthor:
                 raise RefusedError(f"{task.place}: {error}") from error
             if _OUT_OF_TOKENS.search(str(error)):
                 return used_up_its_tokens("hidden reasoning")
-            return LeftOut(str(error), is_server_error=True, is_rejected=True)
+            return LeftOut(str(error), is_server_error=True, is_rejected=error.status in _OF_ITS_SIZE)
         except TimeoutError as error:
             raise ConnectionError(f"{task.place}: {error}") from error
         except (ConnectionError, ValueError) as error:
@@ -381,7 +386,7 @@ class ChatAuthor:
         return row | score_columns(text, self._scores(text, prompt_length(self._encoder, example), tokens))
 
     def _check_tokenizer(self, tokens: list[WrittenToken]) -> None:
-        spellings = [text for token in tokens for text in token.scores if "\ufffd".encode() not in text]
+        spellings = [text for token in tokens for text in token.scores if _is_whole(text)]
         unknown = sum(text not in self._ids for text in spellings)
         if unknown > _MOST_UNKNOWN_SHARE * len(spellings) + SERVED_TOP_K:
             raise ValueError(
@@ -416,17 +421,14 @@ def _ids_by_spelling(encoder: Encoder, width: int) -> dict[bytes, int]:
     spellings, names = encoder.markup.spellings(range(width)), encoder.vocabulary.tokenizer.get_vocab()
     fallbacks = {id for name, id in names.items() if re.fullmatch("<0x[0-9A-F]{2}>", name)}
     ordinary_last = sorted(range(width), key=lambda id: id not in fallbacks)
-    return {spellings[id]: id for id in ordinary_last if spellings[id]}
+    return {spellings[id]: id for id in ordinary_last if _is_whole(spellings[id])}
 
 
 def _equal_places(own: list[bytes], theirs: list[bytes]) -> Iterator[tuple[int, int]]:
     """Pairs the places where two lists of tokens agree. An answer wins over reasoning with the same words."""
-    backwards = own[::-1], theirs[::-1]
-    # Matching takes quadratic time on an answer that is stuck in a loop, and that one ends alike in both.
-    ending = len(list(takewhile(bool, map(eq, *backwards))))
-    matcher = SequenceMatcher(None, backwards[0][ending:], backwards[1][ending:], autojunk=False)
-    blocks = [(ending + a, ending + b, size) for a, b, size in matcher.get_matching_blocks()]
-    for from_own_end, from_their_end, size in [(0, 0, ending), *blocks]:
+    # Without passing over the commonest tokens, a long answer that is stuck in a loop would take minutes.
+    matcher = SequenceMatcher(None, own[::-1], theirs[::-1], autojunk=len(own) > _MOST_TOKENS_MATCHED_IN_FULL)
+    for from_own_end, from_their_end, size in matcher.get_matching_blocks():
         for step in range(1, size + 1):
             yield len(own) - from_own_end - step, len(theirs) - from_their_end - step
 

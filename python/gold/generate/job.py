@@ -169,13 +169,7 @@ class _Job:
         new = [each.task for each in batch if each.task.key not in results]
         if new:
             results.update(zip((task.key for task in new), self.author.write(new), strict=True))
-        # A row that cannot get a longer answer keeps the one that it had. A server's failure is tried again.
-        failed = [
-            key
-            for key, result in results.items()
-            if isinstance(result, LeftOut) and (result.is_rejected or not result.is_server_error)
-        ]
-        results |= self.spare.rows(failed, cut_off=True)
+        results |= self._shorter_answers(batch, results)
         rows, answered, left_out = [], [], {}
         for number, task, others in batch:
             result = results[task.key]
@@ -197,6 +191,22 @@ class _Job:
                 raise
         self.writer.add(shard, rows, left_out)
         return len(left_out)
+
+    def _shorter_answers(self, batch: list[_SourceRow], results: dict[str, Row | LeftOut]) -> dict[str, Row]:
+        """The cut-off answers of the rows that cannot get longer ones. A server's failure is tried again."""
+        kept: dict[str, Row] = {}
+        for _, task, _ in batch:
+            failure = results[task.key]
+            if isinstance(failure, LeftOut) and (failure.is_rejected or not failure.is_server_error):
+                kept |= self.spare.rows([task.key], cut_off=True)
+                if failure.is_rejected and task.key in kept:
+                    self.spare.note_rejected_limit(task.key)
+                    warnings.warn(
+                        f"{task.place} keeps its cut-off answer. Try a lower max_completion_length, since "
+                        f"{failure.cause}",
+                        stacklevel=1,
+                    )
+        return kept
 
 
 def _open_sources(options: GenerateOptions) -> dict[str, Any]:

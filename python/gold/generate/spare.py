@@ -6,6 +6,7 @@ A store's folder `.spare` holds:
 - `rows/*.parquet`: rows whose reward was too low, and rows that were written before the data was edited.
 - `rows/*.cut.parquet`: cut-off answers, kept until a higher limit has given their rows new ones.
 - `left_out/KEY.json`: why a row has no answer.
+- `rejected/KEY`: an empty file for each row that kept its cut-off answer, as a server refused a higher limit.
 """
 
 import json
@@ -34,7 +35,7 @@ class Spare:
     def __init__(self, store: Path, options: ContextOptions) -> None:
         self._folder, self._options = store / SPARE, options
         self.rows_folder, self.notes_folder = self._folder / "rows", self._folder / "left_out"
-        self.replies_folder = self._folder / "replies"
+        self.replies_folder, self.rejected_folder = self._folder / "replies", self._folder / "rejected"
         self._places: dict[tuple[str, bool], tuple[Path, int]] = {}
         """By a spare row's key and whether it is to be replaced, its file and its number there."""
         self._loaded: dict[tuple[str, bool], pyarrow.Table] = {}
@@ -74,6 +75,10 @@ class Spare:
             shutil.rmtree(self.notes_folder, ignore_errors=True)
         for key in self.notes(list(keys or ())):
             (self.notes_folder / f"{key}.json").unlink()
+
+    def note_rejected_limit(self, key: str) -> None:
+        with writing(self.rejected_folder):
+            disk.replace(self.rejected_folder / key, b"")
 
     def row_files(self) -> list[Path]:
         """Returns the files of spare rows. Those that are to be replaced come last."""

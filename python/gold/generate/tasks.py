@@ -74,7 +74,7 @@ class LeftOut(NamedTuple):
     is_at_limit: bool = False
     """Whether a higher `max_completion_length` might give it one."""
     is_rejected: bool = False
-    """Whether the server objected to the request itself, and so would again."""
+    """Whether the server objected to the request's form or size, and so would again."""
 
 
 def used_up_its_tokens(part: str) -> LeftOut:

@@ -155,8 +155,11 @@ class StoreWriter:
         shards = _all_shards(self._folder, saved)
         files = [*filter(Path.exists, shards), *sorted((self._folder / _PARTS).glob("*/*.parquet"))]
         all_files = [*files, *self._spare.row_files()]
-        difference = _difference(saved, self._manifest, all_files)
-        has_more_room = _room(saved) < _room(self._manifest)
+        # After a server has refused a higher limit, one in between may be tried for those rows.
+        rejected = {path.name for path in self._spare.rejected_folder.glob("*")}
+        reopened = keys if _room(saved) < _room(self._manifest) else rejected & keys
+        has_more_room = bool(reopened) and _room(saved) != _room(self._manifest)
+        difference = _difference(saved, self._manifest, all_files, has_more_room)
         if not (difference or has_more_room) and saved.get("layout") == self._manifest["layout"]:
             return saved["settings"] != self._manifest["settings"]
         if not difference and saved["splits"] != self._manifest["splits"]:
@@ -181,14 +184,12 @@ class StoreWriter:
                 path.rename(self._spare.rows_folder / f"{prefix}-{number:06}.parquet")
             disk.sync(self._spare.rows_folder)
         if has_more_room:
-            self._reopen_cut_off_answers(keys)
+            self._reopen_cut_off_answers(reopened)
+            shutil.rmtree(self._spare.rejected_folder, ignore_errors=True)
         return True
 
     def _reopen_cut_off_answers(self, keys: set[str]) -> None:
-        """Has the teacher asked again for each row whose answer reached the limit.
-
-        The old one stays spare.
-        """
+        """Has the teacher asked again for those of `keys` whose answers reached the limit, and are kept."""
         notes = self._spare.notes(list(keys))
         self._spare.forget_notes([key for key, note in notes.items() if note.is_at_limit])
         for path, row_keys in self._spare.keys_in(self._spare.row_files()).items():
@@ -198,6 +199,8 @@ class StoreWriter:
             if KEY_COLUMN not in rows.column_names:
                 rows = rows.append_column(KEY_COLUMN, pyarrow.array(row_keys, pyarrow.string()))
             is_cut_off = pyarrow.compute.and_(rows["is_cut_off"], rows["is_by_teacher"])
+            is_wanted = pyarrow.array([key in keys for key in row_keys], pyarrow.bool_())
+            is_cut_off = pyarrow.compute.and_(is_cut_off, is_wanted)
             self._publish(
                 path.with_name(uuid.uuid4().hex + CUT_OFF), partial(_write, rows.filter(is_cut_off))
             )
@@ -310,7 +313,9 @@ def _write(rows: pyarrow.Table, path: Path) -> None:
             writer.write_table(rows, row_group_size=256)
 
 
-def _difference(saved: dict[str, Any], current: dict[str, Any], files: list[Path]) -> str | None:
+def _difference(
+    saved: dict[str, Any], current: dict[str, Any], files: list[Path], has_more_room: bool
+) -> str | None:
     """What makes the saved store's answers, which are in `files`, other than this command's would be."""
     was = saved["teacher"]
     for name in ("fingerprint", "vocabulary", "top_k"):
@@ -324,7 +329,7 @@ def _difference(saved: dict[str, Any], current: dict[str, Any], files: list[Path
         if old == value or name in _FILTERS:
             continue
         # The answers that ended by themselves stay, and the others are written again.
-        if name == "max_completion_length" and _room(saved) <= _room(current):
+        if name == "max_completion_length" and (has_more_room or _room(saved) == _room(current)):
             continue
         # A higher limit would change only the rows that were scored in windows.
         if name == "max_length" and old < value and all(_longest_row(path) <= old for path in files):

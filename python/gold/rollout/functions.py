@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
+from gold.data.scan import stable_text
 from gold.models.collectives import on_all_processes
 from gold.models.origin import digest
 
@@ -28,6 +29,8 @@ USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 _BLOCKED_SECONDS = 1
 _FILES: dict[Path, tuple[bytes, ModuleType]] = {}
 """The files that have been run, each with the content that it had then."""
+_NAMED: list[tuple[Function, ModuleType]] = []
+"""The functions that were loaded by name, each with its module, which may have had it made elsewhere."""
 
 
 class FunctionError(ValueError):
@@ -49,6 +52,7 @@ def load_function(name: str, kind: str) -> Function:
     found = getattr(module, function, None)
     if not callable(found):
         raise ValueError(f"{source} has no function {function!r}")
+    _NAMED.append((found, module))
     return found
 
 
@@ -106,16 +110,19 @@ def name_of(function: object) -> str:
 def code_fingerprint(functions: Iterable[Function]) -> str:
     """A checksum that changes when one of the `functions` is edited.
 
-    It covers the whole of a function's file and what that imports from its folder. A program's own file also
-    holds its settings, so of a function in it only the text counts.
+    It covers the file that a function is named from or defined in, and what that imports from its folder. A
+    program's own file also holds its settings, so of a function in that only the text counts.
     """
     parts: list[bytes] = []
-    for function in functions:
+    for given in functions:
+        function = given
         while isinstance(function, partial):
+            parts.append(stable_text([function.args, function.keywords]).encode(errors="replace"))
             function = function.func
-        module = sys.modules.get(function.__module__)
+        named_from = (module for loaded, module in _NAMED if loaded is given)
+        module = next(named_from, sys.modules.get(function.__module__))
         file = getattr(module, "__file__", None) or ""
-        if function.__module__ != "__main__" and file.endswith(".py") and os.path.isfile(file):
+        if module is not sys.modules["__main__"] and file.endswith(".py") and os.path.isfile(file):
             parts += (path.read_bytes() for path in _with_local_imports(Path(file)))
         else:
             with suppress(OSError, TypeError):
@@ -125,12 +132,13 @@ def code_fingerprint(functions: Iterable[Function]) -> str:
 
 def _with_local_imports(file: Path) -> list[Path]:
     """Returns `file`, and the files of its folder or package that it imports, also inside a function."""
-    files = [file]
+    files, roots = [file], [file.parent]
+    while (roots[-1] / "__init__.py").exists():
+        roots.append(roots[-1].parent)
+    # The file may have put one of its subfolders on the path.
+    roots += (folder for folder in map(Path, map(os.path.abspath, sys.path)) if file.parent in folder.parents)
     for path in files:
-        roots = [path.parent, file.parent]
-        while (roots[-1] / "__init__.py").exists():
-            roots.append(roots[-1].parent)
-        for root, name in product(roots, _imported_names(path)):
+        for root, name in product([path.parent, *roots], _imported_names(path)):
             place = root.joinpath(*name.split("."))
             for found in (place.with_name(f"{place.name}.py"), place / "__init__.py"):
                 if found.is_file() and found not in files and "site-packages" not in found.parts:

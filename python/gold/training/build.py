@@ -304,6 +304,7 @@ class Builder:
         validator = RowValidator(
             args, may_sample, tokenizers, teachers.check_example, teachers.router, self._schemas
         )
+        validator.reads_other_columns = bool(self._rewards or self._toolbox)
         datasets = Datasets(args, validator, self._own_collator is not None, self._lineage)
         datasets.held_out, self._holdout_version = held_out, holdout_version if held_out else None
         skipped = held_out.numbers if held_out else ()

@@ -183,7 +183,7 @@ def test_an_edited_reward_or_answer_key_is_noticed(make_trainer, tmp_path):
     run("+", "a")
     with pytest.raises(ValueError, match="do nothing: the code of reward_funcs"):
         run("-", "a")
-    with pytest.raises(ValueError, match="differs in the columns that functions read"):
+    with pytest.raises(ValueError, match="differs in the columns that functions may read"):
         run("+", "z", max_steps=3)
     with pytest.warns(UserWarning, match="the resumed run changes .*the code of reward_funcs"):
         run("-", "a", max_steps=3)

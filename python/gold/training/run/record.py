@@ -108,7 +108,7 @@ def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
     if parts.training and parts.training.num_image_rows:
         fingerprints["training_images"] = parts.training.images_fingerprint
     if parts.training and (parts.rewards or parts.toolbox):
-        fingerprints["columns_that_functions_read"] = parts.training.other_columns_fingerprint
+        fingerprints["columns_that_functions_may_read"] = parts.training.other_columns_fingerprint
     teachers, excerpts = _teachers(parts), parts.training and parts.training.excerpts
     return {
         **record,
