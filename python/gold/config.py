@@ -28,6 +28,7 @@ from gold.options.fields import (
     UNSET_LENGTH,
     changed,
     chosen,
+    is_greater_better,
     option,
     refuse_without,
     switch,
@@ -169,6 +170,8 @@ class GOLDConfig(
         if self.remove_unused_columns:
             logger.warning("remove_unused_columns is turned off: the collator reads whole rows")
             self.remove_unused_columns = False
+        if self.metric_for_best_model and self.greater_is_better is None:
+            self.greater_is_better: bool | None = is_greater_better(self.metric_for_best_model)
         typed = {name: getattr(self, name) for name in ("model_init_kwargs", "teacher_model_init_kwargs")}
         with warnings.catch_warnings(), self._with_stand_ins():
             # The old name is gold's own too, and works with every version of transformers.

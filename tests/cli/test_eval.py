@@ -9,7 +9,7 @@ import pytest
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from PIL import Image
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gold.cli import main
 from gold.data.sources import open_splits
@@ -300,3 +300,33 @@ def test_a_teacher_keeps_its_instruction_by_its_weights_and_not_its_name(
     namesake = save_model(tmp_path / Path(teacher).name, "pieces", seed=5)
     assert references(renamed) == references(renamed, "--teacher_system_prompt=Be brief.")
     assert references(namesake) != references(namesake, "--teacher_system_prompt=Be brief.")
+
+
+def test_a_teacher_that_never_ends_its_reasoning_gives_no_references(capsys, tmp_path, student, teacher):
+    thinking = AutoTokenizer.from_pretrained(teacher)
+    thinking.chat_template += "{% if add_generation_prompt %}<think>\n{% endif %}"
+    thinking.save_pretrained(folder := str(shutil.copytree(teacher, tmp_path / "thinking")))
+    printed, saved = compare(capsys, tmp_path, [folder], [chat("Why?")], "--teacher", folder)
+    assert saved[0]["reference"] is None
+    assert "exact" not in printed
+
+
+def test_trained_prompts_in_a_test_file_of_its_own_are_not_scored(capsys, tmp_path, make_trainer):
+    rows = [chat(f"Question {number}", "Yes.") for number in range(20)]
+    make_trainer(train_dataset=rows[:10]).save_model()
+    with pytest.warns(UserWarning, match="3 of the 13 rows have prompts that were trained on"):
+        assert evaluate(capsys, tmp_path, str(tmp_path / "run"), rows[7:])["rows"] == 10
+
+
+def test_a_student_of_raw_text_reads_that_beside_a_chat_model_too(capsys, tmp_path, make_trainer, models):
+    plain = []
+    for number, folder in enumerate(models[:2]):
+        plain.append(str(shutil.copytree(folder, tmp_path / f"plain{number}")))
+        Path(plain[-1], "chat_template.jinja").unlink()
+    rows = [{"prompt": f"{letter}=", "completion": "12"} for letter in "ABCD"]
+    make_trainer(model=plain[0], teacher_model=plain[1], train_dataset=rows[:2]).save_model()
+    alone = evaluate(capsys, tmp_path, str(tmp_path / "run"), rows[2:])
+    printed, _ = compare(
+        capsys, tmp_path, [str(tmp_path / "run")], rows[2:], "--json", "--teacher", models[2]
+    )
+    assert json.loads(printed)["models"][0]["bits_per_byte"] == alone["bits_per_byte"]

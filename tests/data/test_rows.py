@@ -97,7 +97,7 @@ def test_a_bad_example_is_left_out_aloud(make_trainer, mark):
 def test_a_conversation_that_ends_on_the_user_teaches_its_earlier_turns(make_trainer, lmbda, sampled):
     row = {"messages": chat("Q", "A")["messages"] + chat("Thanks")["messages"]}
     assert supervised(row) == ["A"]
-    trainer = make_trainer(Recording, train_dataset=[row], lmbda=lmbda, max_steps=1)
+    trainer = make_trainer(Recording, train_dataset=[row], lmbda=lmbda, seq_kd=False, max_steps=1)
     trainer.train()
     assert ("Thanks" in trainer.processing_class.decode(trainer.samples()[0].context)) == sampled
 
@@ -236,7 +236,7 @@ CHOICES = [
 @pytest.mark.parametrize("choices", CHOICES)
 def test_a_question_is_not_asked_without_its_choices(choices):
     row = {"question": "Which?", "Choices": choices, "answer": "A"}
-    with pytest.raises(RefusedRowError, match="no model would read its 'choices'"):
+    with pytest.raises(RefusedRowError, match="no model would read its choices"):
         read_as_a_run_does(row)
     assert read_as_a_run_does(row, dataset_prompt_field="question").question == "Which?"
 
@@ -245,3 +245,34 @@ def test_a_question_is_not_asked_without_its_choices(choices):
 def test_choices_may_repeat_what_the_question_holds(choices):
     row = {"question": "3 red or 4 blue?", "options": choices, "answer": "red"}
     assert read_as_a_run_does(row).question == "3 red or 4 blue?"
+
+
+def test_an_answer_beside_a_text_is_not_dropped():
+    row = {"text": "Lovely.", "answer": "positive"}
+    with pytest.raises(RefusedRowError, match="set dataset_prompt_field='text'"):
+        read_as_a_run_does(row)
+    assert read_as_a_run_does(row, dataset_prompt_field="text").completion == "positive"
+    assert read_as_a_run_does({"text": "Q: Why? A: So.", "answer": "So."}).is_document
+
+
+def test_choices_in_columns_of_their_own_are_not_dropped():
+    with pytest.raises(RefusedRowError, match="columns A, B and C"):
+        read_as_a_run_does({"question": "Which?", "A": "red", "B": "blue", "C": "teal", "answer": "A"})
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "expected"),
+    [
+        ({"instruction": "Shout:", "input": "hi"}, {"chat_prompts": False}, "Shout:\n\nhi"),
+        ({"prompt": "Given this, why?", "context": "this"}, {}, "Given this, why?"),
+        ({"question": "Why?", "context": ["One.", "Two."]}, {}, "Why?\n\nOne.\n\nTwo."),
+    ],
+)
+def test_a_question_has_its_input_once(row, columns, expected):
+    assert read_as_a_run_does(row, **columns).question == expected
+
+
+@pytest.mark.parametrize(("asking", "answering"), [("User", "Chatbot"), ("customer", "agent")])
+def test_other_names_for_the_two_roles(asking, answering):
+    turns = [{"role": asking, "content": "Why?"}, {"role": answering, "content": "So."}]
+    assert read({"messages": turns}) == read(chat("Why?", "So."))

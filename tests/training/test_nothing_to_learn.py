@@ -3,9 +3,11 @@
 import shutil
 
 import pytest
+from transformers import AutoTokenizer
 
 from gold.cli import main
-from support import ROOT, losses, tiny_model
+from gold.training.defaults.lengths import Longest, completion_room
+from support import ROOT, chat, losses, tiny_model
 
 UNSET = {"uld_crossentropy_weight": None}
 
@@ -81,3 +83,67 @@ def test_settings_that_leave_nothing_to_train_on(make_trainer, settings, message
 def test_a_teacher_with_no_rows_does_not_count(make_trainer, student, teacher):
     with pytest.raises(ValueError, match="the teacher is the student itself"):
         make_trainer(teacher_model={"a": student, "b": teacher}, teacher_weights={"b": 0}).train()
+
+
+def few_shot(question):
+    return {"messages": chat("Sky?", "Blue.")["messages"] + chat(question)["messages"]}
+
+
+def test_a_few_shot_prompt_teaches_what_it_does_under_prompt(make_trainer):
+    rows = [few_shot("Grass?"), few_shot("Snow?")]
+    as_messages = make_trainer(train_dataset=rows)
+    as_prompts = make_trainer(train_dataset=[{"prompt": row["messages"]} for row in rows])
+    as_written = make_trainer(train_dataset=rows, seq_kd=False)
+    for trainer in (as_messages, as_prompts, as_written):
+        trainer.train()
+    assert losses(as_messages) == pytest.approx(losses(as_prompts))
+    assert losses(as_messages) != pytest.approx(losses(as_written))
+
+
+def test_a_conversation_that_breaks_off_among_whole_ones_keeps_its_answers(make_trainer):
+    rows = [few_shot("Grass?"), chat("Why?", "So."), chat("How?", "Thus.")]
+    unset, as_written = make_trainer(train_dataset=rows), make_trainer(train_dataset=rows, seq_kd=False)
+    unset.train()
+    as_written.train()
+    assert losses(unset) == losses(as_written)
+
+
+def test_steps_with_no_token_to_teach_stop_the_run(make_trainer, teacher, tmp_path):
+    thinking = AutoTokenizer.from_pretrained(teacher)
+    thinking.chat_template += "{% if add_generation_prompt %}<think>\n{% endif %}"
+    thinking.save_pretrained(folder := shutil.copytree(teacher, tmp_path / "thinking"))
+    rows = [chat("Why?"), chat("How?")]
+    trainer = make_trainer(teacher_model=str(folder), train_dataset=rows, reasoning="drop", max_steps=9)
+    with pytest.raises(ValueError, match="had no token to teach"):
+        trainer.train()
+
+
+def test_options_of_sampling_are_not_ignored_in_silence(make_trainer):
+    with pytest.warns(UserWarning, match="nothing reads temperature, top_k"):
+        make_trainer(temperature=0.2, top_k=3)
+
+
+@pytest.mark.parametrize("metric", ["bits_per_byte", "eval_cross_entropy"])
+def test_the_best_student_has_the_fewest_bits(make_trainer, metric):
+    rows, every_step = [chat("Why?", "So.")] * 2, {"eval_strategy": "steps", "save_strategy": "steps"}
+    trainer = make_trainer(
+        train_dataset=rows,
+        eval_dataset=[chat("How?", "So.")],
+        uld_crossentropy_weight=3.0,
+        metric_for_best_model=metric,
+        eval_steps=1,
+        save_steps=1,
+        **every_step,
+    )
+    trainer.train()
+    assert trainer.state.best_global_step == 2
+
+
+@pytest.mark.parametrize(("prompt", "room"), [(100, 899), (870, 154), (2000, 256)])
+def test_room_for_an_answer_cuts_no_prompt_that_could_fit(prompt, room):
+    assert completion_room(Longest(prompt=prompt), 1024, is_open=True, reasons=False) == room
+
+
+def test_prompts_that_lose_their_start_are_counted(make_trainer):
+    with pytest.warns(UserWarning, match="1 of 2 prompts .* lose their start"):
+        make_trainer(train_dataset=[chat("Why? " * 100), chat("How?")], max_length=64)

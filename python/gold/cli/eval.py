@@ -19,7 +19,13 @@ from gold.data.messages import RefusedRowError
 from gold.data.rows import downloading_ahead, prompt_rules, read_row
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.evaluation.comparison import TRAINED_ON, Comparison, ModelResult, prepare_comparison
-from gold.evaluation.held_out import adopt_reading, unseen_rows, untrained_rows
+from gold.evaluation.held_out import (
+    adopt_reading,
+    reads_raw_prompts,
+    unseen_rows,
+    untrained_rows,
+    without_trained_prompts,
+)
 from gold.evaluation.models import Loaded, text_metrics
 from gold.evaluation.options import JudgingOptions
 from gold.evaluation.report import SHOWN_ROWS, examples_text, table_text, write_report
@@ -88,6 +94,8 @@ def main(argv: Sequence[str]) -> None:
         args.prompt_rules = prompt_rules(
             load_tokenizer(name, trust_remote_code=args.trust_remote_code) for name in names
         )._replace(judged_column=args.answer_column)
+    if records and all(map(reads_raw_prompts, records.values())):
+        args.prompt_rules = args.prompt_rules._replace(is_chat=False)
     rows, examples = _read(rows, args)
     comparison = prepare_comparison(rows, examples, args, args.max_answers)
     if not are_unseen:
@@ -134,6 +142,8 @@ def _open_rows(args: EvalArguments, records: dict[str, Record]) -> tuple[list[An
         rows, are_apart = untrained_rows(rows, splits["train"], args)
     if args.dataset_test_size != 0:
         rows, are_unseen = unseen_rows(rows, args, args.dataset_test_size, records)
+        if are_unseen and are_apart and args.dataset_test_size is None:
+            rows = without_trained_prompts(rows, args, records)
     return list(map(without_scores, rows)), are_unseen and are_apart
 
 

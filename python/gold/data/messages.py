@@ -67,9 +67,9 @@ def typed_rows(rows: RowSource) -> Any:
 
 
 _ROLES = {
-    **dict.fromkeys(["human", "user"], "user"),
+    **dict.fromkeys(["human", "customer", "user"], "user"),
     **dict.fromkeys(["ai", "gpt", "chatgpt", "bard", "bing", "bot", "model", "assistant"], "assistant"),
-    "function_call": "assistant",
+    **dict.fromkeys(["chatbot", "agent", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function_response", "tool"], "tool"),
     **dict.fromkeys(["developer", "system"], "system"),
 }

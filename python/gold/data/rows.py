@@ -99,7 +99,7 @@ def prompt_rules(tokenizers: Iterable[Any]) -> PromptRules:
     endings = (
         after_question(each, add_generation_prompt=True).strip() for each in chatting if each is not None
     )
-    return PromptRules(bool(chatting), tuple(filter(None, endings)), ANSWER_COLUMNS, is_blank_missing=True)
+    return PromptRules(bool(chatting), tuple(filter(None, endings)), ANSWER_COLUMNS, is_strict=True)
 
 
 def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
@@ -156,9 +156,11 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         (*prompt, last), images = place_images([*prompt, last_turn or _NO_TURN], given)
         if not images:
             refuse_missing(prompt, row)
-            if columns.prompt_rules.is_blank_missing and not any(turn["content"].strip() for turn in prompt):
+            if columns.prompt_rules.is_strict and not any(turn["content"].strip() for turn in prompt):
                 raise ValueError("its prompt is blank")
         prompt, last_turn, weight = _apply_turn_weights(prompt, last_turn and last)
+        if last_turn is None and columns.prompt_rules.are_open_chats_prompts:
+            prompt = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
         # Turns after the last that is taught are dropped.
         images = images[: sum(turn["content"].count(IMAGE) for turn in prompt)]
         answer = last_turn and last_turn["content"]
@@ -179,6 +181,19 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         ),
     )
     return _with_stored(example, cells.values) if is_stored else example
+
+
+def are_mostly_open_chats(rows: Iterable[Any], columns: ColumnOptions) -> bool:
+    """Whether some `rows` have earlier answers but no last one, and most have no last one.
+
+    Where only a few end so, as in ShareGPT, they are conversations that were broken off.
+    """
+    examples = []
+    for row in rows:
+        with suppress(ValueError):
+            examples.append(read_row(row, columns))
+    unanswered = [example for example in examples if example.completion is None]
+    return 2 * len(unanswered) > len(examples) and any(each.has_earlier_answers for each in unanswered)
 
 
 def _check_length(turns: list[Message]) -> None:
@@ -287,6 +302,13 @@ def _prompt_and_answer(cells: _Cells, columns: ColumnOptions) -> tuple[str | lis
         if name in cells and (answer in cells or text not in cells):
             return _pair(cells, name, answer, columns)
     if text in cells:
+        is_named = text != ColumnOptions.dataset_text_field or completion is not None
+        is_answered = answer in cells and str(cells.values[answer]).strip() not in cells.text(text)
+        if is_answered and columns.prompt_rules.is_strict and not is_named:
+            raise RefusedRowError(
+                f"no model would read its {answer!r}, since {text!r} is a document. To teach that answer, "
+                f"set dataset_prompt_field={text!r}. Otherwise remove its column"
+            )
         return "", cells.text(text)
     raise ValueError(
         f"a row needs 'messages', 'conversations', 'prompt', 'instruction', 'question' or {text!r}, but "
@@ -309,10 +331,12 @@ def _pair(
 ) -> tuple[str | list[Message], Any]:
     prompt, answer = cells.need(asked), cells.take(answered) if answered in cells else None
     as_chat = _is_users_turn(cells, asked, columns)
-    if as_chat and columns.prompt_rules.is_blank_missing and isinstance(answer, str) and not answer.strip():
+    if as_chat and columns.prompt_rules.is_strict and isinstance(answer, str) and not answer.strip():
         answer = None
     if not (as_chat or is_conversation(prompt) or is_dialogue(answer)):
-        return read_text(prompt, asked), None if answer is None else read_answer(answer, answered)
+        is_whole = asked == "prompt" or not columns.prompt_rules.is_strict
+        text = read_text(prompt, asked) if is_whole else _users_turn(cells, asked, True, columns)
+        return text, None if answer is None else read_answer(answer, answered)
     if is_conversation(prompt):
         messages = read_messages(prompt, asked)
     else:
@@ -340,24 +364,35 @@ def _users_turn(cells: _Cells, asked: str, as_chat: bool, columns: ColumnOptions
     for name in [first, *others]:
         if name in cells.read or not (name == first or isinstance(cells.values.get(name), str)):
             continue
-        extra = cells.text(name)
+        extra = _passages(cells, name)
         # Data sets often have the whole prompt in one column, and its parts in others.
-        if extra.strip() and (name == first or extra.strip() not in text):
+        may_be_whole = name != first or (asked == "prompt" and columns.prompt_rules.is_strict)
+        if extra.strip() and not (may_be_whole and extra.strip() in text):
             text += f"\n\n{extra}"
     if columns.prompt_rules.is_chat and not columns.dataset_prompt_field:
         _refuse_unread_choices(cells, asked, text)
     return text
 
 
+def _passages(cells: _Cells, name: str) -> str:
+    """The text of a column, which may be a list of passages."""
+    value = cells.values.get(name)
+    if isinstance(value, list) and all(isinstance(passage, str) for passage in value):
+        return "\n\n".join(cells.take(name))
+    return cells.text(name)
+
+
 def _refuse_unread_choices(cells: _Cells, asked: str, question: str) -> None:
     """Raises if a question lacks its row's choices. gold cannot tell how its answer labels them."""
-    for name in ("choices", "options"):
-        choices = cells.values.get(name, "")
+    columns = {name: cells.values.get(name, "") for name in ("choices", "options")}
+    if all(letter in cells for letter in "abc"):
+        columns["columns A, B and C"] = [cells.values[letter] for letter in "abc"]
+    for name, choices in columns.items():
         is_listed = isinstance(choices, list | Mapping) or str(choices).startswith(("[", "{"))
         words = set(re.findall(r"\w\w+|[^\Wa-zA-Z]", str(choices))) - _KEYS_OF_CHOICES
         if is_listed and name not in cells.read and not all(word in question for word in words):
             raise RefusedRowError(
-                f"no model would read its {name!r}. Write them into {asked!r} and remove their column, or "
+                f"no model would read its {name}. Write them into {asked!r}, or "
                 f"to ask without them, set dataset_prompt_field={asked!r}"
             )
 

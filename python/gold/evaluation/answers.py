@@ -31,6 +31,11 @@ class Answer(NamedTuple):
     has_stopped: bool
     ids: list[int]
 
+    @property
+    def as_reference(self) -> str | None:
+        """None for an answer that was cut off before it began, which any other such answer would equal."""
+        return self.text if self.has_stopped or self.text.strip() else None
+
 
 class Place(NamedTuple):
     """A stretch of an answer. `loss` is None where the objective skips it."""

@@ -54,7 +54,7 @@ class Comparison:
         """Scores the answers of each entrant that has no scores yet."""
         teacher = self.results[-1].answers if self.has_teacher else ()
         if teacher and all(reference is None for reference in self.references):
-            self.references, self.is_agreement = [answer.text for answer in teacher], True
+            self.references, self.is_agreement = [answer.as_reference for answer in teacher], True
         for result in (result for result in self.results if result.answers and not result.scores):
             texts = [answer.text for answer in result.answers]
             whole = [f"{answer.reasoning} {answer.text}".strip() for answer in result.answers]

@@ -77,6 +77,19 @@ def _held_by_run(
     return prompts.pick(size, held_out["keys"]).numbers or None
 
 
+def without_trained_prompts(rows: RowSource, columns: ColumnOptions, records: Mapping[str, Record]) -> Any:
+    """Returns a test set's `rows`, but for the few whose prompts the students' records list as trained on."""
+    lineage = [run for record in records.values() for run in lineage_of(record)]
+    leaked = trained_on(preview(rows, "the data"), (), columns, lineage) if lineage else set()
+    if not 0 < len(leaked) < len(rows):
+        return rows
+    warnings.warn(
+        f"{len(leaked):,} of the {len(rows):,} rows have prompts that were trained on, and are not scored",
+        stacklevel=1,
+    )
+    return Subset(rows, sorted(set(range(len(rows))) - leaked))
+
+
 def untrained_rows(test: RowSource, training: RowSource, columns: ColumnOptions) -> tuple[Any, bool]:
     """Returns the rows of the `test` split whose prompts are not in `training`, and whether there are any.
 
@@ -132,13 +145,17 @@ def _was_teacher(name: str, record: Record) -> bool:
     return files[0] == files[1]
 
 
+def reads_raw_prompts(record: Record) -> bool:
+    """Whether a run read the column `prompt` as raw text."""
+    settings = upgrade_record(record)["settings"]
+    if settings["chat_prompts"] is not None:
+        return not settings["chat_prompts"]
+    return settings["defaults"] == "trl" or record.get("has_chat_template") is False
+
+
 def _check_prompts_read_alike(records: Mapping[str, Record]) -> None:
     """Raises if some students read a `prompt` column as raw text, and others may have read it as a chat."""
-    raw = []
-    for name, record in records.items():
-        own = upgrade_record(record)["settings"]
-        if own["chat_prompts"] is False or (own["chat_prompts"] is None and own["defaults"] == "trl"):
-            raw.append(name)
+    raw = [name for name, record in records.items() if reads_raw_prompts(record)]
     if 0 < len(raw) < len(records):
         raise ValueError(
             f"of these students, only {' and '.join(raw)} read prompts as raw text. Set --chat_prompts, "

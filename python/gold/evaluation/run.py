@@ -90,7 +90,8 @@ class Judge(TrainerCallback):
         examples = [read_row(row, self._trainer.args) for row in rows]
         self._references = self._references or list(map(self._options.reference, rows, examples))
         if all(reference is None for reference in self._references):
-            self._references = [answer.text for answer in self._teachers_answers(rows)] or self._references
+            written = [answer.as_reference for answer in self._teachers_answers(rows)]
+            self._references = written or self._references
         return means(self._options.score(completions, rows, self._references))
 
     def on_evaluate(

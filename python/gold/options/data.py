@@ -90,8 +90,10 @@ class PromptRules(NamedTuple):
     template_endings: tuple[str, ...] = ()
     """What those templates write after a user's turn, up to where the answer begins."""
     answer_columns: tuple[str, ...] = ("completion",)
-    is_blank_missing: bool = False
-    """Whether a question or an answer that is only white space counts as missing."""
+    is_strict: bool = False
+    """Whether blank text counts as missing, and a column that a row plainly needs may not go unread."""
+    are_open_chats_prompts: bool = False
+    """Whether a conversation that ends on the user's turn is only a prompt, such as a few-shot one."""
     judged_column: str | None = None
     """The column of right answers, if the user names one. A false there does not mark a row as bad."""
 

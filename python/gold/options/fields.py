@@ -37,6 +37,11 @@ TRL_DEFAULTS: dict[str, Any] = {
 }
 
 
+def is_greater_better(metric: str) -> bool:
+    """transformers takes every metric but a loss to be better when it is higher."""
+    return not metric.endswith(("loss", "bits_per_byte", "cross_entropy", "truncation_rate", "repetition"))
+
+
 def is_unset(options: object, name: str) -> bool:
     """Whether the user has left the option `name` for gold to choose."""
     value = getattr(options, name)

@@ -101,6 +101,20 @@ def _advise(args: GOLDConfig, criterion: Criterion, student: PreTrainedModel, da
     return advice + _about_reasoning(args, criterion.aligner, data)
 
 
+def advise_on_sampling(args: GOLDConfig, pairings: Sequence[Pairing], lacks_answers: bool) -> list[str]:
+    """Names the options of sampling that are set in a run which never samples."""
+    if args.can_sample or (lacks_answers and not args.teacher_fills_in):
+        return []
+    is_in_loss = any(pairing.criterion.objective == "jsd" for pairing in pairings)
+    unused = changed(args, ["top_p", "top_k"] if is_in_loss else ["temperature", "top_p", "top_k"])
+    if not unused:
+        return []
+    return [
+        f"no model samples in this run, so nothing reads {', '.join(unused)}. For the teacher's samples "
+        "set seq_kd, and for the student's lmbda"
+    ]
+
+
 def _advise_on_teacher(
     args: GOLDConfig, criterion: Criterion, teacher: Teacher, store: TeacherInfo | None
 ) -> list[str]:

@@ -15,7 +15,7 @@ from gold.data.excerpts import Splitter, TurnSplitter
 from gold.data.holdout import VERSION, lineage_of, record_in_memory
 from gold.data.messages import typed_rows
 from gold.data.order import UsableRows
-from gold.data.rows import prompt_rules
+from gold.data.rows import are_mostly_open_chats, prompt_rules
 from gold.data.scan import (
     STREAM_PREVIEW,
     RowValidator,
@@ -42,7 +42,7 @@ from gold.tokens.adapters import record_of
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.advice import advise_on_run, advise_on_tools
+from gold.training.advice import advise_on_run, advise_on_sampling, advise_on_tools
 from gold.training.defaults import adapter, deepspeed, rate
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.lengths import MOST_TOKENS, Longest, choose_lengths, readable_length
@@ -236,7 +236,10 @@ class Builder:
 
         nothing_to_learn = self._why_nothing_is_learnt(choices, data, pairings)
         advice = advise_on_run(specs, pairings, model, data.training)
-        for message in advice + advise_on_tools(pairings, self._toolbox):
+        advice += advise_on_tools(pairings, self._toolbox) + advise_on_sampling(
+            args, pairings, data.lacks_answers
+        )
+        for message in advice:
             warnings.warn(message, stacklevel=4)
         return RunParts(
             student=model,
@@ -298,6 +301,8 @@ class Builder:
         tokenizers = [self._tokenizer, *(spec.tokenizer for spec in teachers.specs)]
         rules = PromptRules() if args.defaults == "trl" else prompt_rules(tokenizers)
         args.prompt_rules = rules._replace(judged_column=args.prompt_rules.judged_column)
+        if teachers.has_live_teacher and args.seq_kd is None and args.defaults != "trl":
+            self._read_open_chats_as_prompts(choices)
         has_eval_rows = self._eval_dataset is not None
         held_out = choose_held_out(choices, rows, has_eval_rows, holdout_version, self._lineage)
         may_sample = args.lmbda != 0 or args.seq_kd is not False
@@ -336,6 +341,15 @@ class Builder:
             check_variation(args, training, means)
             describe_reading(choices, training)
         return _Data(datasets, training, eval_dataset, scans, bool(args.vary_prompts))
+
+    def _read_open_chats_as_prompts(self, choices: Choices) -> None:
+        """Has the teacher answer conversations that end on a question, if most of the rows are such."""
+        args, rows = self.args, self._train_dataset
+        first_rows = () if rows is None else islice(preview(rows, "train_dataset"), STREAM_PREVIEW)
+        if are_mostly_open_chats(first_rows, args):
+            args.prompt_rules = args.prompt_rules._replace(are_open_chats_prompts=True)
+            reason = "most conversations end on the user's turn, so their earlier answers are only read"
+            choices.note("prompts", f"{reason}. To teach those instead, set --seq_kd false")
 
     def _find_processors(self, data: _Data, use_vision: bool) -> list[Any]:
         """The student's and each teacher's, or None for a model that is shown no images."""

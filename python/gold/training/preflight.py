@@ -269,7 +269,7 @@ class DryRun:
 def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, teaches_data: bool) -> DryRun:
     """Without `teaches_data` every step samples, so it does not matter what the data's answers lose."""
     positions = range(0, len(usable), math.ceil(len(usable) / _TRIED_ROWS))
-    found, late_tokens = None, 0
+    found, late_tokens, cut_prompts = None, 0, 0
     for first in range(0, len(positions), _BATCH):
         examples = [tokenizer.read(usable[position]) for position in positions[first : first + _BATCH]]
         pairs = list(map(tokenizer.tokenize, examples))
@@ -278,6 +278,9 @@ def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, 
         found.student_lengths += [len(pair.student.ids) for pair in pairs]
         found.teacher_lengths += [len(pair.teacher.ids) for pair in pairs]
         found.truncated_rows += sum(pair.truncated for pair in pairs)
+        cut_prompts += sum(
+            pair.prompt_truncated and not (teaches_data and pair.has_completion) for pair in pairs
+        )
         found.groups += len(plan.groups)
         found.completion_tokens += len(plan.student.ids)
         found.supervised_tokens += int(plan.taught_tokens.sum())
@@ -287,6 +290,12 @@ def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, 
     assert found is not None
     if found.completion_tokens and not (found.groups or criterion.options.uld_crossentropy_weight):
         raise ValueError("the two models read no text in common, so there is nothing to learn from")
+    if cut_prompts:
+        warnings.warn(
+            f"{cut_prompts:,} of {len(positions):,} prompts that were tried leave no room for an answer, "
+            "and so lose their start. Lower max_completion_length, raise max_length, or shorten them",
+            stacklevel=2,
+        )
     if teaches_data:
         _warn_of_lost_tokens(found, late_tokens, tokenizer.options.max_length)
     return found

@@ -36,6 +36,8 @@ from gold.training.sampling import Writers
 from gold.training.splitting import BatchSplitter, may_split_batches
 from gold.training.variation import Variation
 
+_MOST_EMPTY_STEPS = 8
+
 
 class Step:
     """Does the work of a trainer's steps. `transformers.Trainer` keeps the loop around them."""
@@ -63,6 +65,8 @@ class Step:
         self._feed = Feed(args, trainer.accelerator, self._read)
         self.variation: Variation | None = None
         """Set when training begins, if the run varies its prompts."""
+        self._empty_steps: int | None = 0
+        """How many steps have taught nothing. None once one has, since looking waits for the device."""
         self._rollout_ahead: tuple[list[StepBatch], Pending] | None = None
 
     def prepare(self, loader: Iterator[Tensors], count: int) -> tuple[list[StepBatch], Tensor | None]:
@@ -86,7 +90,20 @@ class Step:
         if step + 1 < self._trainer.state.max_steps and not ends_epoch:
             self._work_ahead(loader, step + 1)
         counts = np.sum([plan.counts for batch in batches for plan in batch.plans or ()], axis=0)
-        return batches, sum_over_processes(torch.from_numpy(counts))
+        totals = sum_over_processes(torch.from_numpy(counts))
+        self._check_something_is_taught(totals)
+        return batches, totals
+
+    def _check_something_is_taught(self, totals: Tensor) -> None:
+        """Stops a run whose first steps have no token to teach."""
+        if self._empty_steps is None:
+            return
+        self._empty_steps = None if totals.any() else self._empty_steps + 1
+        if self._empty_steps == _MOST_EMPTY_STEPS:
+            raise ValueError(
+                f"the first {_MOST_EMPTY_STEPS} steps had no token to teach. If the answers are cut off in "
+                "reasoning that is dropped, raise max_completion_length"
+            )
 
     def prepare_evaluation(self, batch: StepBatch, meter: metrics.Meter) -> StepBatch:
         """Returns a held-out batch with a completion in every row. Its rewards and calls go to `meter`."""

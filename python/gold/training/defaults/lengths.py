@@ -53,8 +53,10 @@ def completion_room(longest: Longest, ceiling: int, is_open: bool, reasons: bool
     wanted = max(2 * longest.answer, _LEAST_ANSWER)
     if is_open:
         wanted = max(wanted, _OPEN_REASONING if reasons else _OPEN_ANSWER)
-    # Prompts come first, but a very long one must not leave all rows without room.
-    return min(wanted, max(ceiling - math.ceil(longest.prompt * _MARGIN), ceiling // 4, 1))
+    # Prompts come first, but one that cannot fit anyway must not leave all rows without room.
+    left = ceiling - longest.prompt
+    least = min(left, ceiling // 4) if left >= _LEAST_ANSWER else ceiling // 4
+    return min(wanted, max(ceiling - math.ceil(longest.prompt * _MARGIN), least, 1))
 
 
 def row_room(longest: Longest, completion: int, ceiling: int) -> int:

@@ -120,18 +120,18 @@ def _about_unanswered(data: Scan) -> str:
 
 
 def describe_reading(choices: Choices, data: Scan) -> None:
-    """Notes how the prompts are read, where the user has not said and the columns leave it open."""
+    """Notes how the prompts are read where the user has not said, and which columns are not."""
     args = choices.args
-    if args.chat_prompts is not None or args.defaults == "trl":
+    if args.defaults == "trl":
         return
-    if data.turned_prompts and args.prompt_rules.is_chat:
+    if data.turned_prompts and args.prompt_rules.is_chat and args.chat_prompts is None:
         reason = "each is a user's turn, since a model has a template"
         choices.note("prompts", f"{reason}. For raw text, set --chat_prompts false")
-    if data.raw_prompts:
+    if data.raw_prompts and args.chat_prompts is None:
         cause = "they are written in a template" if args.prompt_rules.is_chat else "no model has a template"
         reason = f"{data.raw_prompts:,} are raw text, since {cause}"
         choices.note("prompts", f"{reason}. For a user's turn, set --chat_prompts")
-    if data.other_columns and data.completions and not data.longest_document:
+    if data.other_columns and data.completions:
         choices.note(
             "prompts", f"no model reads the columns {', '.join(map(repr, sorted(data.other_columns))):.200}"
         )

@@ -12,6 +12,7 @@ from gold.data.holdout import HeldOut, Prompts, Seen, unseen_keys
 from gold.data.scan import preview
 from gold.models.collectives import on_main_process
 from gold.models.sharding import asked_sharding
+from gold.options.fields import is_greater_better
 from gold.training.defaults.choices import Choices
 from gold.types import RowSource
 
@@ -192,7 +193,7 @@ def _choose_student(choices: Choices, metric: str | None) -> None:
         # A resumed run has the metric that it had. Where that was none, it gets one now.
         choices.fill(metric_for_best_model=None, greater_is_better=None)
         choices.insist(metric_for_best_model=metric or "loss")
-        choices.insist(greater_is_better=not args.metric_for_best_model.endswith("loss"))
+        choices.insist(greater_is_better=is_greater_better(args.metric_for_best_model))
 
 
 def is_clearly_better(best: float, last: float, is_loss: bool) -> bool:

@@ -115,6 +115,7 @@ def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
         **without_credentials(as_json(teachers)),
         "fingerprints": {**record["fingerprints"], **teachers["fingerprints"], **fingerprints},
         "settings": settings(args),
+        "has_chat_template": args.prompt_rules.is_chat,
         "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),
         "excerpts": digest([repr(sorted((excerpts or {}).items())).encode()]),
         "lineage": as_json([run._asdict() for run in parts.datasets.lineage_with(parts.training)]),
