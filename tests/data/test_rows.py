@@ -256,7 +256,7 @@ def test_an_answer_beside_a_text_is_not_dropped():
 
 
 def test_choices_in_columns_of_their_own_are_not_dropped():
-    with pytest.raises(RefusedRowError, match="columns A, B and C"):
+    with pytest.raises(RefusedRowError, match="columns a, b, c"):
         read_as_a_run_does({"question": "Which?", "A": "red", "B": "blue", "C": "teal", "answer": "A"})
 
 
@@ -264,7 +264,15 @@ def test_choices_in_columns_of_their_own_are_not_dropped():
     ("row", "columns", "expected"),
     [
         ({"instruction": "Shout:", "input": "hi"}, {"chat_prompts": False}, "Shout:\n\nhi"),
-        ({"prompt": "Given this, why?", "context": "this"}, {}, "Given this, why?"),
+        ({"prompt": "Explain this: snow", "context": "snow"}, {}, "Explain this: snow"),
+        ({"prompt": "Spam or not?", "input": "no"}, {}, "Spam or not?\n\nno"),
+        ({"prompt": "Why?", "instruction": "In French."}, {}, "In French.\n\nWhy?"),
+        ({"instruction": "Add.", "output": "5", "prompt": "### Add.\n### 5"}, {}, "Add."),
+        ({"instruction": "Add.", "output": "5", "text": "### Add.\n### 5"}, {}, "Add."),
+        ({"instruction": "Sum up.", "text": "Long.", "output": "Short."}, {}, "Sum up.\n\nLong."),
+        ({"prompt": "Write.", "text": "The answer itself."}, {}, "Write."),
+        ({"question": "Is it?", "passage": "It is."}, {}, "Is it?\n\nIt is."),
+        ({"question": "Who?", "context": {"title": ["A"], "sentences": [["B."]]}}, {}, "Who?\n\nA\n\nB."),
         ({"question": "Why?", "context": ["One.", "Two."]}, {}, "Why?\n\nOne.\n\nTwo."),
     ],
 )
@@ -276,3 +284,43 @@ def test_a_question_has_its_input_once(row, columns, expected):
 def test_other_names_for_the_two_roles(asking, answering):
     turns = [{"role": asking, "content": "Why?"}, {"role": answering, "content": "So."}]
     assert read({"messages": turns}) == read(chat("Why?", "So."))
+
+
+ASKED, ANSWERED = chat("Why?", "So.")["messages"]
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Why?", "answer": {"text": ["So.", "Thus."], "answer_start": [0, 4]}},
+        {
+            "question": "Why?",
+            "answer": {"value": "So.", "aliases": ["Thus."], "normalized_aliases": ["thus"]},
+        },
+        {"question": "Why?", "answer": {"from": "gpt", "value": "So."}},
+        {"prompt": "Why?", "completion": [ASKED, ANSWERED]},
+        {"messages": [ASKED], "response": "So."},
+        {"question": "Why?", "answer": "So.", "reasoning": "on", "Tools": "Spanner", "History": "Asthma"},
+    ],
+)
+def test_a_common_layout_gives_its_question_and_its_answer(row):
+    example = read_as_a_run_does(row)
+    assert (example.prompt, example.completion, example.last_turn) == ([ASKED], "So.", None)
+
+
+@pytest.mark.parametrize("system", [{"system": [{"text": "Be brief."}]}, {"System Prompt": "Be brief."}])
+def test_a_system_column_opens_messages_too(system):
+    assert read_as_a_run_does(system | chat("Why?", "So.")).prompt == [SYSTEM, ASKED]
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"role": "assistant", "content": None, "function_call": CALL},
+        {"role": "tool_call", "content": json.dumps(CALL)},
+    ],
+)
+def test_other_ways_to_write_a_call(turn):
+    usual = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+    assert read({"messages": [ASKED, turn]}) == read({"messages": [ASKED, usual]})

@@ -14,7 +14,8 @@ from weakref import WeakKeyDictionary
 
 from gold.data.example import Example
 from gold.data.images import content_fingerprint, fingerprint
-from gold.data.rows import ANSWER_COLUMNS, read_row
+from gold.data.rows import read_row
+from gold.data.shapes import ANSWER_COLUMNS
 from gold.options.data import ColumnOptions, PromptRules
 from gold.tokens.chat import IMAGE, Message
 from gold.types import RowSource

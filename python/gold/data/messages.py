@@ -69,8 +69,8 @@ def typed_rows(rows: RowSource) -> Any:
 _ROLES = {
     **dict.fromkeys(["human", "customer", "user"], "user"),
     **dict.fromkeys(["ai", "gpt", "chatgpt", "bard", "bing", "bot", "model", "assistant"], "assistant"),
-    **dict.fromkeys(["chatbot", "agent", "function_call"], "assistant"),
-    **dict.fromkeys(["observation", "function_response", "tool"], "tool"),
+    **dict.fromkeys(["chatbot", "agent", "function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response", "tool_response", "tool"], "tool"),
     **dict.fromkeys(["developer", "system"], "system"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -285,7 +285,9 @@ def _read_message(message: object, name: str, is_filled: bool) -> Message:
     if _ROLES.get(role) != "tool" and isinstance(fields.get(key), Mapping) and _is_content([fields[key]]):
         fields[key] = [fields[key]]
     calls = from_json(fields.pop("tool_calls", None), f"{name}['tool_calls']")
-    if role == "function_call":
+    # OpenAI's older form.
+    calls = calls or fields.pop("function_call", None)
+    if role in ("function_call", "tool_call"):
         fields[key], calls = _written_calls(fields.get(key), name)
     elif _ROLES.get(role) == "assistant" and isinstance(parts := fields.get(key), list):
         thoughts = [_part_value(part) for part in parts if _part_kind(part) in _REASONING_PARTS]

@@ -17,7 +17,7 @@ from typing import IO, Any, TextIO
 import fsspec.compression
 
 from gold.data.messages import read_text
-from gold.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE
+from gold.data.shapes import MAX_ROW_CHARACTERS, TOO_LARGE
 
 # What the readers of text files share.
 

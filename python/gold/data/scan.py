@@ -50,6 +50,7 @@ _FINGERPRINTED = (
 _CONTEXT_COLUMN = ContextOptions.privileged_context_column
 _SHOWN = 10
 _LONGEST = 8
+_MOST_OTHER_COLUMNS = 64
 _COUNTED_PROMPTS = 1024
 _REMEMBERED_SHAPES = 4096
 
@@ -158,7 +159,7 @@ class Scan:
     """Columns that gold knows, but that this run does not read."""
     unread_images: set[str] = field(default_factory=set)
     other_columns: set[str] = field(default_factory=set)
-    """Those of the first usable row that gave it no text."""
+    """Those that gave a row no text."""
     other_columns_fingerprint: str = ""
     """Of the values in all rows' columns that gave no text, which rewards and environments may read."""
     turned_prompts: int = 0
@@ -286,8 +287,8 @@ def scan_dataset(
         }
         if validate.reads_other_columns:
             others_digest.update(stable_text(others).encode(errors="replace"))
-        if len(usable) == 1:
-            found.other_columns = set(others)
+        if len(found.other_columns) < _MOST_OTHER_COLUMNS:
+            found.other_columns.update(others)
     found.other_columns_fingerprint = others_digest.hexdigest()[:16]
     found.fingerprint, found.images_fingerprint = digest.hexdigest()[:16], images_digest.hexdigest()[:16]
     if not usable:

@@ -14,8 +14,9 @@ from transformers import PreTrainedTokenizerBase
 
 from gold.data.example import Example
 from gold.data.messages import RefusedRowError
-from gold.data.rows import ANSWER_COLUMNS, prompt_rules, read_row
+from gold.data.rows import prompt_rules, read_row
 from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
+from gold.data.shapes import ANSWER_COLUMNS
 from gold.data.sources import open_splits, pick_split
 from gold.data.stored import FORMAT_VERSION, KEY_COLUMN, REWARD_COLUMN
 from gold.generate import engines

@@ -135,6 +135,9 @@ def describe_reading(choices: Choices, data: Scan) -> None:
         choices.note(
             "prompts", f"no model reads the columns {', '.join(map(repr, sorted(data.other_columns))):.200}"
         )
-    if data.longest_document and "label" in data.other_columns:
-        flags = f"--dataset_prompt_field {args.dataset_text_field} --dataset_completion_field label"
-        choices.note("prompts", f"none, so the texts are documents. To teach their labels, set {flags}")
+    if data.longest_document and data.other_columns:
+        column = "label" if "label" in data.other_columns else "COLUMN"
+        flags = f"--dataset_prompt_field {args.dataset_text_field} --dataset_completion_field {column}"
+        choices.note(
+            "prompts", f"none, so the texts are documents. To teach their labels or answers, set {flags}"
+        )

@@ -1,0 +1,278 @@
+"""Finds a row's prompt and answer among its columns, in each of the shapes that data sets have."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gold.data.messages import (
+    Label,
+    RefusedRowError,
+    as_written,
+    by_plain_name,
+    from_json,
+    is_conversation,
+    is_dialogue,
+    read_answer,
+    read_messages,
+    read_text,
+)
+from gold.options.data import ColumnOptions
+from gold.tokens.chat import Message
+from gold.tokens.turn import FIELDS
+
+MAX_ROW_CHARACTERS, MAX_DEPTH = 10_000_000, 64
+TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
+ANSWER_COLUMNS = ("completion", "output", "answer", "response")
+
+_PASSAGE_COLUMNS = ("passage", "contexts", "documents", "schema")
+# In a row with no answer, these may be the answer.
+_PASSAGE_COLUMNS_BESIDE_AN_ANSWER = ("text", "body", "article", "document")
+# A shorter input may stand in a prompt by chance, as "no" does in "spam or not".
+_LEAST_CHARACTERS_OF_A_COPY = 20
+_CHOICE_COLUMN = re.compile(r"[a-e]|(option|choice)[ _]?[a-e1-5]")
+_KEYS_OF_CHOICES = {"text", "label"}
+_SWITCHES = ("on", "off", "true", "false", "low", "medium", "high")
+
+PromptAndAnswer = tuple[str | list[Message], Any]
+"""A text and its continuation, or messages and those that answer them. Either answer may be None."""
+
+
+class Cells:
+    """A row's values by name, whatever its case, and which of them have been read."""
+
+    def __init__(self, row: Mapping[str, Any]) -> None:
+        self.row = {name: value.name if isinstance(value, Label) else value for name, value in row.items()}
+        self.values = by_plain_name(self.row)
+        self.read: set[str] = set()
+        self._sizes: dict[str, int] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name.lower() in self.values
+
+    def take(self, name: str) -> Any:
+        self.read.add(name.lower())
+        value = self.row.get(name) if name in self and name in self.row else self.values.get(name.lower())
+        self._sizes[name.lower()] = _size(value, name) if value is not None else 0
+        if sum(self._sizes.values()) > MAX_ROW_CHARACTERS:
+            names = " with ".join(repr(column) for column, size in self._sizes.items() if size)
+            raise RefusedRowError(f"{names} {TOO_LARGE}")
+        return as_written(value)
+
+    def need(self, name: str) -> Any:
+        if name not in self:
+            raise ValueError(f"the row has no {name!r}, but only {list(self.values)}")
+        return self.take(name)
+
+    def hide(self, name: str) -> Any:
+        """Takes a column, so that nothing else can read it."""
+        value = self.take(name)
+        self.values.pop(name.lower(), None)
+        return value
+
+    def text(self, name: str) -> str:
+        return read_text(self.take(name), name) if name in self else ""
+
+    def passages(self, name: str) -> str:
+        """The text of a column, which may hold passages in lists and objects, as a retriever gives them."""
+        value = self.values.get(name)
+        is_nested = isinstance(value, list | Mapping) and not _has_typed_parts(value)
+        return "\n\n".join(_texts_in(self.take(name))) if is_nested else self.text(name)
+
+    def structured(self, name: str) -> Any:
+        """A column's list or object, which may be written as JSON. Other text is left unread."""
+        value = self.values.get(name)
+        if isinstance(value, str) and value.strip() and not value.lstrip().startswith(("[", "{")):
+            return None
+        return from_json(self.take(name), repr(name))
+
+    def first(self, *names: str) -> str:
+        return next((name for name in names if name in self), names[0])
+
+
+def _size(value: object, name: str, depth: int = 0) -> int:
+    if depth > MAX_DEPTH:
+        raise RefusedRowError(f"{name!r} is nested more than {MAX_DEPTH} deep")
+    if not isinstance(value, Mapping | list):
+        return len(value) if isinstance(value, str) else 1
+    return sum(
+        _size(item, name, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value)
+    )
+
+
+def _has_typed_parts(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(part, Mapping) and "type" in part for part in value)
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield read_text(value, "a passage")
+    elif isinstance(value, list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(item)
+
+
+def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
+    text, completion = columns.dataset_text_field, columns.dataset_completion_field
+    answer, is_strict = completion or cells.first(*ANSWER_COLUMNS), columns.prompt_rules.is_strict
+    name = columns.dataset_messages_field
+    if name is not None:
+        return read_messages(cells.need(name), name), None
+    name = columns.dataset_prompt_field
+    if name is not None:
+        return _pair(cells, name, answer, columns)
+    if "messages" in cells:
+        messages = read_messages(cells.take("messages"), "messages")
+        if is_strict and messages[-1]["role"] == "user" and answer in cells:
+            return _pair(cells, "messages", answer, columns)
+        return messages, None
+    if "prompt" in cells:
+        answer = completion or cells.first(*columns.prompt_rules.answer_columns)
+        is_whole_row = is_strict and _prompt_is_whole_row(cells, answer)
+        return _pair(cells, "instruction" if is_whole_row else "prompt", answer, columns)
+    # Alpaca and its like hold each row a second time, as `text` in one model's format.
+    if text == "text" or text not in cells:
+        name = cells.first("conversations", "conversation")
+        if name in cells:
+            return read_messages(cells.take(name), name), None
+        name = cells.first("instruction", "question")
+        if name in cells and (answer in cells or text not in cells):
+            return _pair(cells, name, answer, columns)
+    if text in cells:
+        is_named = text != ColumnOptions.dataset_text_field or completion is not None
+        is_answered = answer in cells and str(cells.values[answer]).strip() not in cells.text(text)
+        if is_answered and is_strict and not is_named:
+            raise RefusedRowError(
+                f"no model would read its {answer!r}, since {text!r} is a document. To teach that answer, "
+                f"set dataset_prompt_field={text!r}. Otherwise remove its column"
+            )
+        return "", cells.text(text)
+    raise ValueError(
+        f"a row needs 'messages', 'conversations', 'prompt', 'instruction', 'question' or {text!r}, but "
+        f"has only {list(cells.values)}. Name others with dataset_prompt_field and dataset_completion_field. "
+        "In a table, the header must come first"
+    )
+
+
+def _prompt_is_whole_row(cells: Cells, answered: str) -> bool:
+    """Whether `prompt` is the instruction and its answer, written out as one text for training."""
+    prompt, instruction, answer = (cells.values.get(name) for name in ("prompt", "instruction", answered))
+    if not (isinstance(prompt, str) and isinstance(instruction, str) and isinstance(answer, str)):
+        return False
+    _, found, rest = prompt.partition(instruction.strip() or prompt)
+    return bool(found and answer.strip()) and rest.rstrip().endswith(answer.strip())
+
+
+def _is_users_turn(cells: Cells, name: str, columns: ColumnOptions) -> bool:
+    """Whether the text in the column `name` goes through the chat templates."""
+    if columns.chat_prompts is not None:
+        return columns.chat_prompts
+    if columns.prompt_rules.is_in_template(cells.need(name)):
+        return False
+    return columns.prompt_rules.is_chat or name != "prompt"
+
+
+def _pair(cells: Cells, asked: str, answered: str, columns: ColumnOptions) -> PromptAndAnswer:
+    prompt, answer = cells.need(asked), cells.take(answered) if answered in cells else None
+    as_chat, is_strict = _is_users_turn(cells, asked, columns), columns.prompt_rules.is_strict
+    if is_strict:
+        answer = _unwrapped(answer)
+        if as_chat and isinstance(answer, str) and not answer.strip():
+            answer = None
+    if not (as_chat or is_conversation(prompt) or is_dialogue(answer)):
+        is_whole = asked == "prompt" or not is_strict
+        text = read_text(prompt, asked) if is_whole else _question(cells, asked, answer is not None, columns)
+        return text, None if answer is None else read_answer(answer, answered)
+    if is_conversation(prompt):
+        messages = read_messages(prompt, asked)
+    elif as_chat:
+        question = _question(cells, asked, answer is not None, columns)
+        history = (cells.structured("history") if "history" in cells else None) or []
+        messages = [*_read_history(history), {"role": "user", "content": question}]
+    else:
+        messages = [{"role": "user", "content": read_text(prompt, asked)}]
+    # Beside a conversation, an empty list is no turns. Beside a question, it is an answer.
+    if answer is None or (isinstance(answer, list) and not answer and is_conversation(prompt)):
+        return messages, None
+    if is_dialogue(answer):
+        turns = read_messages(answer, answered)
+        # Preference data repeats the prompt in each of its answers.
+        if is_strict and messages[-1] in turns[:-1]:
+            return turns[:-1], turns[-1:]
+        return messages, turns
+    return messages, [{"role": "assistant", "content": read_answer(answer, answered), **_reasoning(cells)}]
+
+
+def _unwrapped(answer: Any) -> Any:
+    """The text or the turn in an answer that has the form of SQuAD's, of TriviaQA's or of one message."""
+    if not isinstance(answer, Mapping):
+        return answer
+    if answer.keys() == {"text", "answer_start"} and isinstance(answer["text"], list):
+        return next(iter(answer["text"]), None)
+    if {"value", "aliases", "normalized_aliases"} <= answer.keys():
+        return answer["value"]
+    return [answer] if answer.get("role") == "assistant" or answer.get("from") == "gpt" else answer
+
+
+def _reasoning(cells: Cells) -> dict[str, str]:
+    """The columns that hold an answer's reasoning. One that only says whether there is any stays unread."""
+    unread = {name: cells.values.get(name) for name in FIELDS if name not in cells.read}
+    texts = {name: text for name, text in unread.items() if isinstance(text, str)}
+    return {name: cells.text(name) for name, text in texts.items() if text.lower() not in _SWITCHES}
+
+
+def _question(cells: Cells, asked: str, is_answered: bool, columns: ColumnOptions) -> str:
+    """Returns the column `asked`, with the instruction, input and passages that belong to it."""
+    text, is_strict = read_text(cells.need(asked), asked), columns.prompt_rules.is_strict
+    # A column that the user has named is the whole question, but for its input and context.
+    is_named = columns.dataset_prompt_field is not None
+    own, first = text.strip(), cells.first("input", "context")
+    if is_strict and asked == "prompt" and not is_named and isinstance(cells.values.get("instruction"), str):
+        instruction = cells.text("instruction").strip()
+        text = text if instruction in text else f"{instruction}\n\n{text}"
+
+    if first not in cells.read:
+        given = cells.passages(first)
+        # Data sets often have the whole prompt in one column, and its parts in others.
+        is_telling = len(given.strip()) >= _LEAST_CHARACTERS_OF_A_COPY or own.endswith(given.strip())
+        is_copy = is_strict and asked == "prompt" and is_telling and given.strip() in text
+        if given.strip() and not is_copy:
+            text += f"\n\n{given}"
+
+    others = ["context"] if is_named else ["context", "question"]
+    if is_strict and not is_named:
+        others += [*_PASSAGE_COLUMNS, *(_PASSAGE_COLUMNS_BESIDE_AN_ANSWER if is_answered else ())]
+    for name in others:
+        value = cells.values.get(name)
+        # One that holds the question is the whole row in some model's format, answer and all.
+        is_whole_row = name not in ("context", "question") and own[:_LEAST_CHARACTERS_OF_A_COPY] in str(value)
+        is_text = isinstance(value, str) or (name in _PASSAGE_COLUMNS and isinstance(value, list))
+        if is_text and not (name in cells.read or is_whole_row):
+            passage = cells.passages(name)
+            if passage.strip() not in text:
+                text += f"\n\n{passage}"
+    if columns.prompt_rules.is_chat and not is_named:
+        _refuse_unread_choices(cells, asked, text)
+    return text
+
+
+def _refuse_unread_choices(cells: Cells, asked: str, question: str) -> None:
+    """Raises if a question lacks its row's choices. gold cannot tell how its answer labels them."""
+    found = {name: cells.values[name] for name in ("choices", "options") if name in cells}
+    one_each = [name for name in cells.values if _CHOICE_COLUMN.fullmatch(name)]
+    # Two columns `a` and `b` are more often the operands of a sum.
+    if len(one_each) > 1 and one_each != ["a", "b"]:
+        found[f"columns {', '.join(one_each)}"] = [cells.values[name] for name in one_each]
+    for name, choices in found.items():
+        words = set(re.findall(r"\w\w+|[^\Wa-zA-Z]", str(choices))) - _KEYS_OF_CHOICES
+        if name not in cells.read and not all(word in question for word in words):
+            raise RefusedRowError(
+                f"no model would read its {name}. Write them into {asked!r}, or "
+                f"to ask without them, set dataset_prompt_field={asked!r}"
+            )
+
+
+def _read_history(pairs: object) -> list[Message]:
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError(f"'history' must be a list of [question, answer] pairs, got {pairs!r:.80}")
+    turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": read_text(text, "'history'")} for role, text in turns]
