@@ -330,3 +330,13 @@ def test_a_student_of_raw_text_reads_that_beside_a_chat_model_too(capsys, tmp_pa
         capsys, tmp_path, [str(tmp_path / "run")], rows[2:], "--json", "--teacher", models[2]
     )
     assert json.loads(printed)["models"][0]["bits_per_byte"] == alone["bits_per_byte"]
+
+
+def test_one_of_several_teachers_keeps_its_instruction(capsys, tmp_path, make_trainer, teacher, models):
+    entries = {
+        "a": {"teacher_model_name_or_path": teacher, "teacher_system_prompt": "Be brief."},
+        "b": models[1],
+    }
+    make_trainer(teacher_model=None, teacher_model_name_or_path=entries).save_model()
+    arguments = capsys, tmp_path, [str(tmp_path / "run")], [chat("Why?")], f"--teacher={teacher}"
+    assert compare(*arguments)[1] == compare(*arguments, "--teacher_system_prompt=Be brief.")[1]

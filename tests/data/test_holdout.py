@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gold.cli import main
-from gold.data.holdout import Prompts, trained_on
+from gold.data.holdout import Prompts, seen_in_training, trained_on, unseen_keys
 from gold.evaluation.comparison import TRAINED_ON
 from gold.options.data import ColumnOptions
 from gold.training.build import Builder
@@ -241,3 +241,16 @@ def test_held_out_rows_stay_out_of_a_train_dataset_that_is_assigned(make_trainer
         trainer.eval_dataset
     )
     assert trainer._files.record["fingerprints"]["training_data"] != before
+
+
+def test_the_last_part_of_a_large_data_set_is_known_by_its_held_out_prompts():
+    rows, columns = [{"question": f"Question {number}"} for number in range(1500)], ColumnOptions()
+    held_out = Prompts(rows, columns).hold_out(150)
+    lineage = [seen_in_training(rows, columns, held_out, is_stream=False)]
+    unseen = unseen_keys(lineage, Prompts(rows[1200:], columns))
+    assert len(unseen) == sum(number >= 1200 for number in held_out.numbers)
+
+
+def test_rows_that_differ_only_in_their_input_are_distinct_as_raw_text_too():
+    rows = [{"instruction": "Shout:", "input": word} for word in ("one", "two", "three")]
+    assert Prompts(rows, ColumnOptions(chat_prompts=False)).count == 3

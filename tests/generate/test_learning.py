@@ -235,3 +235,46 @@ def test_a_stores_context_is_not_given_to_several_other_teachers(
         main(["check", *flags, "--teacher_model_name_or_path", json.dumps({"a": teacher, "b": student})]) == 0
     )
     assert "PIRATE" not in capsys.readouterr().out
+
+
+def test_a_store_of_few_shot_prompts_teaches_what_its_teacher_does(generate, make_trainer):
+    rows = [
+        {"messages": chat("Sky?", "Blue.")["messages"] + chat(text)["messages"]} for text in ("Why?", "How?")
+    ]
+    stored = make_trainer(Recording, teacher_model=None, train_dataset=generate(rows), max_steps=1)
+    stored.train()
+    assert all("Blue." in stored.processing_class.decode(turn.context) for turn in stored.samples())
+
+
+def test_gold_eval_reads_a_stores_source_as_the_store_did(generate, student, teacher, tmp_path):
+    rows = [{"question": f"Where is {number}?", "context": "SECRET"} for number in range(12)]
+    generate(rows, "--use_privileged_context", "--privileged_context_column", "context")
+    run = [f"--output_dir={tmp_path}/run", "--max_completion_length=2"]
+    assert not main(
+        [
+            "train",
+            f"--model_name_or_path={student}",
+            f"--dataset_name={tmp_path}/store",
+            "--max_steps=1",
+            *run,
+        ]
+    )
+    with pytest.warns(UserWarning, match="only the 2 rows that were held out"):
+        assert not main(
+            [
+                "eval",
+                f"--model={tmp_path}/run",
+                f"--teacher={teacher}",
+                f"--dataset_name={tmp_path}/rows.jsonl",
+                *run,
+            ]
+        )
+    assert "SECRET" not in (tmp_path / "run/gold_eval.jsonl").read_text()
+
+
+def test_scores_on_rows_that_a_reward_has_picked_say_so(generate, student, tmp_path, capsys):
+    (tmp_path / "pick.py").write_text("def every(completions, **_):\n    return [1] * len(completions)")
+    generate([{"question": "Why?"}], "--reward_funcs", f"{tmp_path}/pick.py:every")
+    flags = [f"--dataset_name={tmp_path}/store", "--dataset_test_split=train", f"--output_dir={tmp_path}/out"]
+    assert not main(["eval", f"--model={student}", *flags, "--max_completion_length=2"])
+    assert "easier than most" in capsys.readouterr().err

@@ -147,3 +147,16 @@ def test_room_for_an_answer_cuts_no_prompt_that_could_fit(prompt, room):
 def test_prompts_that_lose_their_start_are_counted(make_trainer):
     with pytest.warns(UserWarning, match="1 of 2 prompts .* lose their start"):
         make_trainer(train_dataset=[chat("Why? " * 100), chat("How?")], max_length=64)
+
+
+def test_traces_that_end_on_a_result_keep_their_calls(make_trainer):
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"name": "tide", "arguments": {"port": "Oban"}}],
+    }
+    rows = [{"messages": [*chat("When?")["messages"], call, {"role": "tool", "content": "Now."}]}] * 2
+    unset, as_written = make_trainer(train_dataset=rows), make_trainer(train_dataset=rows, seq_kd=False)
+    unset.train()
+    as_written.train()
+    assert losses(unset) == losses(as_written)

@@ -54,7 +54,9 @@ class PromptKeys:
     def __init__(self, columns: ColumnOptions, version: int = VERSION) -> None:
         self.version = version
         self._raw = ColumnOptions.columns_of(columns, PromptRules())
-        self._chat = ColumnOptions.columns_of(columns, PromptRules(True, answer_columns=ANSWER_COLUMNS))
+        rules = PromptRules(True, answer_columns=ANSWER_COLUMNS)
+        self._chat = ColumnOptions.columns_of(columns, rules._replace(is_strict=True))
+        self._lenient = ColumnOptions.columns_of(columns, rules)
         self._has_raw_prompts = getattr(columns, "defaults", None) == "trl"
 
     def __call__(self, row: Mapping[str, Any]) -> list[str]:
@@ -71,7 +73,7 @@ class PromptKeys:
             if raw and self.version == 1:
                 key = _exact_hash(raw, map(fingerprint, raw.images))
                 return [key], key
-            example = read_row(row, self._chat)
+            example = self._as_chat(row)
         except ValueError:
             return [], ""
         if example.prompt and isinstance(example.prompt, str):
@@ -79,6 +81,13 @@ class PromptKeys:
             example = replace(example, prompt=[{"role": "user", "content": example.prompt}])
         images = [content_fingerprint(image, self._chat) for image in example.images]
         return _keys(example, iter(images)), _exact_hash(raw or example, images)
+
+    def _as_chat(self, row: Mapping[str, Any]) -> Example:
+        try:
+            return read_row(row, self._chat)
+        except ValueError:
+            # A run with TRL's defaults trains on rows that gold's refuse.
+            return read_row(row, self._lenient)
 
 
 def _keys(example: Example, images: Iterator[str]) -> list[str]:
@@ -228,7 +237,7 @@ def trained_on(
 # What a student has been trained on, in its own run and in those before, as far as their records tell.
 
 
-_MOST_RECORDED_ROWS = 1024
+_MOST_RECORDED_ROWS, _LEAST_KEYS_OF_A_PART = 1024, 8
 _RECORDS_OF_MODELS: WeakKeyDictionary[Any, Mapping[str, Any]] = WeakKeyDictionary()
 
 
@@ -242,6 +251,9 @@ class Seen(NamedTuple):
     """Whether `trained` has all of the training rows."""
 
     def was_on(self, prompts: Prompts) -> bool:
+        # One part of a large data set has few of its held-out prompts, and perhaps none of its first rows.
+        if not self.is_complete and len(prompts.families.keys() & self.held_out) >= _LEAST_KEYS_OF_A_PART:
+            return True
         return bool(prompts.found_among(self.held_out)) or prompts.mostly_overlap(self.trained)
 
     def untrained_among(self, keys: set[str]) -> set[str]:

@@ -101,8 +101,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
             if columns.prompt_rules.is_strict and not any(turn["content"].strip() for turn in prompt):
                 raise ValueError("its prompt is blank")
         prompt, last_turn, weight = _apply_turn_weights(prompt, last_turn and last)
-        if last_turn is None and columns.prompt_rules.are_open_chats_prompts:
-            prompt = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
+        if last_turn is None and prompt[-1]["role"] == "user" and columns.prompt_rules.are_open_chats_prompts:
+            prompt = _as_context(prompt)
         # Turns after the last that is taught are dropped.
         images = images[: sum(turn["content"].count(IMAGE) for turn in prompt)]
         answer = last_turn and last_turn["content"]
@@ -122,11 +122,22 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
             cells.values.get(cells.first(TEACHER_ID, "teacher id", "teacher-id", "teacherid"), "")
         ),
     )
-    return _with_stored(example, cells.values) if is_stored else example
+    if not is_stored:
+        return example
+    example = _with_stored(example, cells.values)
+    if is_strict and row.get("is_by_teacher") and isinstance(prompt, list) and prompt[-1]["role"] == "user":
+        # As when the teacher answers during a run, only its answer is taught.
+        return replace(example, prompt=_as_context(prompt))
+    return example
+
+
+def _as_context(turns: list[Message]) -> list[Message]:
+    """Returns `turns` with none that is to be taught."""
+    return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
 
 
 def are_mostly_open_chats(rows: Iterable[Any], columns: ColumnOptions) -> bool:
-    """Whether some `rows` have earlier answers but no last one, and most have no last one.
+    """Whether most `rows` end on an unanswered question, and some of those have earlier answers.
 
     Where only a few end so, as in ShareGPT, they are conversations that were broken off.
     """
@@ -134,7 +145,7 @@ def are_mostly_open_chats(rows: Iterable[Any], columns: ColumnOptions) -> bool:
     for row in rows:
         with suppress(ValueError):
             examples.append(read_row(row, columns))
-    unanswered = [example for example in examples if example.completion is None]
+    unanswered = [example for example in examples if example.completion is None and example.question]
     return 2 * len(unanswered) > len(examples) and any(each.has_earlier_answers for each in unanswered)
 
 

@@ -250,7 +250,7 @@ def _question(cells: Cells, asked: str, is_answered: bool, columns: ColumnOption
             passage = cells.passages(name)
             if passage.strip() not in text:
                 text += f"\n\n{passage}"
-    if columns.prompt_rules.is_chat and not is_named:
+    if is_strict and not is_named:
         _refuse_unread_choices(cells, asked, text)
     return text
 
@@ -258,9 +258,10 @@ def _question(cells: Cells, asked: str, is_answered: bool, columns: ColumnOption
 def _refuse_unread_choices(cells: Cells, asked: str, question: str) -> None:
     """Raises if a question lacks its row's choices. gold cannot tell how its answer labels them."""
     found = {name: cells.values[name] for name in ("choices", "options") if name in cells}
-    one_each = [name for name in cells.values if _CHOICE_COLUMN.fullmatch(name)]
-    # Two columns `a` and `b` are more often the operands of a sum.
-    if len(one_each) > 1 and one_each != ["a", "b"]:
+    # Numbers in columns such as `a` and `b` are more often those of a sum.
+    named = filter(_CHOICE_COLUMN.fullmatch, cells.values)
+    one_each = [name for name in named if len(name) > 1 or re.search(r"[^\W\d]", str(cells.values[name]))]
+    if len(one_each) > 1:
         found[f"columns {', '.join(one_each)}"] = [cells.values[name] for name in one_each]
     for name, choices in found.items():
         words = set(re.findall(r"\w\w+|[^\Wa-zA-Z]", str(choices))) - _KEYS_OF_CHOICES

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gold.data.example import Example
+from gold.data.stored import REWARD_COLUMN
 from gold.evaluation.answers import Answer, Place
 from gold.evaluation.options import DESCRIPTIVE, JudgingOptions
 from gold.evaluation.scorers import Scores, means, repetition
@@ -16,6 +17,7 @@ from gold.tokens.chat import IMAGE, with_parts
 _LONGEST_ADDRESS = 500
 FORMAT_VERSION = 1
 TRAINED_ON = "These rows were trained on too, so their scores say nothing about new prompts."
+_FILTERED = "The store kept only rows whose answers were rewarded, so these are easier than most."
 _LEAST_GAIN = 0.02
 _LOWER_IS_BETTER = ("bits_per_byte",)
 
@@ -161,6 +163,8 @@ def prepare_comparison(
     comparison = Comparison([rows[n] for n in asked], [examples[n] for n in asked], references, asked)
     is_by_teacher = all(each.stored and each.stored.is_by_teacher for each in comparison.examples)
     comparison.is_agreement = is_by_teacher and options.answer_column is None
+    if any(row.get(REWARD_COLUMN) is not None for row in comparison.rows):
+        comparison.caveats.append(_FILTERED)
     return comparison
 
 

@@ -110,7 +110,7 @@ def untrained_rows(test: RowSource, training: RowSource, columns: ColumnOptions)
 
 def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> None:
     """Has `gold eval` read `rows` as the students' runs read theirs, unless its `args` say otherwise."""
-    settings = {name: record.get("settings", {}) for name, record in records.items()}
+    settings = {name: _settings_for(record["teacher"], record) for name, record in records.items()}
     has_context = {name: own for name, own in settings.items() if own.get("use_privileged_context")}
     # Or else a student would be shown the column that was only for its teacher.
     if has_context and not args.use_privileged_context:
@@ -129,19 +129,25 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
             setattr(args, name, _agreed(name, in_use))
     if args.teacher is not None and args.teacher_system_prompt is None:
         its_runs = {
-            run: settings[run] for run, record in records.items() if _was_teacher(args.teacher, record)
+            run: _settings_for(teacher, record)
+            for run, record in records.items()
+            for teacher in record.get("teachers", {None: record["teacher"]}).values()
+            if _is_same_teacher(args.teacher, teacher)
         }
         args.teacher_system_prompt = _agreed("teacher_system_prompt", its_runs)
 
 
-def _was_teacher(name: str, record: Record) -> bool:
-    """Whether the model `name` taught that run: by its weights, or by its name where those are not known."""
-    files = (
-        record["teacher"].get("files"),
-        files_fingerprint(Origin.of_name(os.path.expanduser(name), {}).folder),
-    )
+def _settings_for(teacher: Record, record: Record) -> Record:
+    """A run's settings, with those of one `teacher` in its record, and of the store that this one wrote."""
+    of_store = teacher.get("store", {}).get("context") or {}
+    return record.get("settings", {}) | teacher.get("settings", {}) | of_store
+
+
+def _is_same_teacher(name: str, teacher: Record) -> bool:
+    """Whether the model `name` is a run's `teacher`: by its weights, or by name where those are not known."""
+    files = teacher.get("files"), files_fingerprint(Origin.of_name(os.path.expanduser(name), {}).folder)
     if None in files:
-        return Path(record["teacher"]["name"]).name == Path(name).name
+        return Path(teacher["name"]).name == Path(name).name
     return files[0] == files[1]
 
 
@@ -150,7 +156,7 @@ def reads_raw_prompts(record: Record) -> bool:
     settings = upgrade_record(record)["settings"]
     if settings["chat_prompts"] is not None:
         return not settings["chat_prompts"]
-    return settings["defaults"] == "trl" or record.get("has_chat_template") is False
+    return settings["defaults"] == "trl" or record.get("reads_raw_prompts", False)
 
 
 def _check_prompts_read_alike(records: Mapping[str, Record]) -> None:

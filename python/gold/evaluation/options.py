@@ -73,7 +73,9 @@ class JudgingOptions:
     def reference(self, row: Row, example: Example) -> str | None:
         """The right answer, if the data has one."""
         if self.answer_column is None:
-            return None if example.completion is None else final_answer(example)
+            answer = None if example.completion is None else final_answer(example)
+            # A store's answer may have been cut off before it began.
+            return None if example.is_cut_off and not (answer or "").strip() else answer
         value = by_plain_name(row).get(self.answer_column.strip().lower())
         if value is None:
             raise ValueError(

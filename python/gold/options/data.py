@@ -14,6 +14,7 @@ from gold.options.bounds import (
 )
 from gold.options.fields import (
     UNSET_LENGTH,
+    changed,
     chosen,
     option,
     refuse_without,
@@ -46,7 +47,12 @@ class ContextOptions:
     @property
     def teacher_context(self) -> dict[str, Any]:
         """Those options that are set and decide what the teacher reads, as a store records them."""
-        return {name: getattr(self, name) for name in _RECORDED if getattr(self, name)}
+        names = [*_RECORDED, *changed(self, ["privileged_context_column"])]
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
+
+    def has_context_of(self, recorded: Mapping[str, Any] | None) -> bool:
+        """Whether the teacher reads what it read for a store."""
+        return all((getattr(self, name) or None) == (recorded or {}).get(name) for name in _RECORDED)
 
     def adopt_teacher_context(self, recorded: Mapping[str, Any]) -> None:
         """Has a live teacher read what it read for a store, except where it is given something else."""

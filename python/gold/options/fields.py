@@ -39,7 +39,7 @@ TRL_DEFAULTS: dict[str, Any] = {
 
 def is_greater_better(metric: str) -> bool:
     """transformers takes every metric but a loss to be better when it is higher."""
-    return not metric.endswith(("loss", "bits_per_byte", "cross_entropy", "truncation_rate", "repetition"))
+    return not metric.endswith(("loss", "bits_per_byte", "cross_entropy", "truncation_rate"))
 
 
 def is_unset(options: object, name: str) -> bool:

@@ -83,7 +83,7 @@ class StoredTeacher:
         stored = {name: getattr(self.info, name) for name in ("name", "revision", "commit", "fingerprint")}
         return {
             **(self.live.describe() if self.live else stored),
-            "store": {**stored, "top_k": self.info.top_k},
+            "store": {**stored, "top_k": self.info.top_k, "context": self.info.context},
         }
 
 

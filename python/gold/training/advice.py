@@ -133,7 +133,7 @@ def _advise_on_teacher(
         advice.append(f"the store's rows teach as {store.name!r} did, and only samples go to {live!r}")
     if store and store.top_k and (args.teacher_top_k or 0) > store.top_k:
         advice.append(f"the store has only the top {store.top_k}, though teacher_top_k={args.teacher_top_k}")
-    if store and args.has_teacher_context and args.teacher_context != store.context:
+    if store and args.has_teacher_context and not args.has_context_of(store.context):
         advice.append(
             "a store's scores stay as they were made, so only a live teacher reads this run's context"
         )

@@ -301,7 +301,8 @@ class Builder:
         tokenizers = [self._tokenizer, *(spec.tokenizer for spec in teachers.specs)]
         rules = PromptRules() if args.defaults == "trl" else prompt_rules(tokenizers)
         args.prompt_rules = rules._replace(judged_column=args.prompt_rules.judged_column)
-        if teachers.has_live_teacher and args.seq_kd is None and args.defaults != "trl":
+        has_teacher = any(spec.source is not None or spec.args.teacher_model_kind for spec in teachers.specs)
+        if has_teacher and args.seq_kd is None and args.defaults != "trl":
             self._read_open_chats_as_prompts(choices)
         has_eval_rows = self._eval_dataset is not None
         held_out = choose_held_out(choices, rows, has_eval_rows, holdout_version, self._lineage)

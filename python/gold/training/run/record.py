@@ -115,13 +115,20 @@ def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
         **without_credentials(as_json(teachers)),
         "fingerprints": {**record["fingerprints"], **teachers["fingerprints"], **fingerprints},
         "settings": settings(args),
-        "has_chat_template": args.prompt_rules.is_chat,
+        "reads_raw_prompts": _reads_raw_prompts(parts, args),
         "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),
         "excerpts": digest([repr(sorted((excerpts or {}).items())).encode()]),
         "lineage": as_json([run._asdict() for run in parts.datasets.lineage_with(parts.training)]),
         "chosen": sorted(parts.choices.replaced),
         "choices": as_json([choice._asdict() for choice in parts.choices.made]),
     }
+
+
+def _reads_raw_prompts(parts: RunParts, args: GOLDConfig) -> bool:
+    """Whether the run learnt from raw text, because no model has a template or a store was written so."""
+    if parts.training is None or parts.student_vocabulary.conversational:
+        return False
+    return not args.prompt_rules.is_chat or bool(parts.training.scored)
 
 
 def _teachers(parts: RunParts) -> Record:
