@@ -474,7 +474,7 @@ class TestTRLPrograms:
             GOLDTrainer(model=names[0], teacher_model=names[1], args=args, train_dataset=rows), tmp_path
         )
 
-    def test_models_as_objects(self, names, tmp_path):
+    def test_models_as_objects(self, names, tmp_path, caplog):
         args = GOLDConfig(
             output_dir=str(tmp_path),
             per_device_train_batch_size=1,
@@ -483,13 +483,13 @@ class TestTRLPrograms:
             uld_use_hybrid_loss=True,
             max_completion_length=8,
         )
-        with pytest.warns(UserWarning, match="float16"):
-            trainer = GOLDTrainer(
-                model=AutoModelForCausalLM.from_pretrained(names[0], dtype="float16"),
-                teacher_model=tiny_model("smollm2").bfloat16(),
-                args=args,
-                processing_class=AutoTokenizer.from_pretrained(names[0]),
-                train_dataset=Dataset.from_list(UNEQUAL[:2]),
-                callbacks=[TrainerCallback()],
-            )
+        trainer = GOLDTrainer(
+            model=AutoModelForCausalLM.from_pretrained(names[0], dtype="float16"),
+            teacher_model=tiny_model("smollm2").bfloat16(),
+            args=args,
+            processing_class=AutoTokenizer.from_pretrained(names[0]),
+            train_dataset=Dataset.from_list(UNEQUAL[:2]),
+            callbacks=[TrainerCallback()],
+        )
+        assert "float16 weights would overflow" in caplog.text
         self.check(trainer, tmp_path)

@@ -139,14 +139,14 @@ def test_a_tool_that_yields_and_a_shared_environment_are_refused(make_trainer):
         make_trainer(environment_factory=lambda: shared, lmbda=1.0).train()
 
 
-def test_save_student_leaves_no_earlier_student_in_charge(student, tmp_path):
+def test_save_student_leaves_no_earlier_student_in_charge(student, tmp_path, caplog):
     adapted = get_peft_model(
         AutoModelForCausalLM.from_pretrained(student), LoraConfig(init_lora_weights=False)
     )
     whole = AutoModelForCausalLM.from_pretrained(save_model(tmp_path / "whole", "bytes", seed=4))
     save_student(adapted, aligner("bytes", "pieces"), tmp_path / "out")
-    with pytest.warns(UserWarning, match="are now in"):
-        save_student(whole, aligner("bytes", "pieces"), tmp_path / "out")
+    save_student(whole, aligner("bytes", "pieces"), tmp_path / "out")
+    assert "are now in" in caplog.text
     assert torch.equal(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "out")), weights(whole))
     assert (tmp_path / "out/_earlier/1/adapter_config.json").exists()
 

@@ -160,7 +160,11 @@ def test_resuming_never_chooses_anew(
         }
         data = rows(30, answers=False)
         return plain_trainer(
-            train_dataset=data, max_completion_length=6, save_total_limit=9, **more.get(kind, {})
+            train_dataset=data,
+            max_completion_length=6,
+            vary_prompts=0,
+            save_total_limit=9,
+            **more.get(kind, {}),
         )
 
     other = save_model(tmp_path / "other", "bytes", seed=2)
