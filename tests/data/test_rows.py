@@ -269,6 +269,7 @@ def test_choices_in_columns_of_their_own_are_not_dropped():
         ({"prompt": "Why?", "instruction": "In French."}, {}, "In French.\n\nWhy?"),
         ({"instruction": "Add.", "output": "5", "prompt": "### Add.\n### 5"}, {}, "Add."),
         ({"instruction": "Add.", "output": "5", "text": "### Add.\n### 5"}, {}, "Add."),
+        ({"prompt": "Q: Why?", "output": "So. " * 6, "text": "Why? " + "So. " * 6}, {}, "Q: Why?"),
         ({"instruction": "Sum up.", "text": "Long.", "output": "Short."}, {}, "Sum up.\n\nLong."),
         ({"prompt": "Write.", "text": "The answer itself."}, {}, "Write."),
         ({"question": "Is it?", "passage": "It is."}, {}, "Is it?\n\nIt is."),

@@ -3,7 +3,6 @@
 import lzma
 import os
 import re
-import shutil
 import tarfile
 import tempfile
 import warnings
@@ -244,7 +243,8 @@ def _indexed_archive(path: str, version: object) -> Any:
     # In a compressed stream, each step back to an earlier member would unpack it from the start.
     unpacked = tempfile.NamedTemporaryFile(suffix=".tar")  # noqa: SIM115
     with fsspec.core.OpenFile(fsspec.filesystem("file"), path, compression=compression) as packed:
-        shutil.copyfileobj(packed, unpacked)
+        while unpacked.write(packed.read(1 << 20)):
+            check_unpacked_size(os.path.getsize(path), unpacked.tell())
     unpacked.seek(0)
     return fsspec.filesystem(kind, fo=unpacked, skip_instance_cache=True)
 

@@ -180,12 +180,12 @@ def _pair(cells: Cells, asked: str, answered: str, columns: ColumnOptions) -> Pr
             answer = None
     if not (as_chat or is_conversation(prompt) or is_dialogue(answer)):
         is_whole = asked == "prompt" or not is_strict
-        text = read_text(prompt, asked) if is_whole else _question(cells, asked, answer is not None, columns)
+        text = read_text(prompt, asked) if is_whole else _question(cells, asked, answer, columns)
         return text, None if answer is None else read_answer(answer, answered)
     if is_conversation(prompt):
         messages = read_messages(prompt, asked)
     elif as_chat:
-        question = _question(cells, asked, answer is not None, columns)
+        question = _question(cells, asked, answer, columns)
         history = (cells.structured("history") if "history" in cells else None) or []
         messages = [*_read_history(history), {"role": "user", "content": question}]
     else:
@@ -220,7 +220,7 @@ def _reasoning(cells: Cells) -> dict[str, str]:
     return {name: cells.text(name) for name, text in texts.items() if text.lower() not in _SWITCHES}
 
 
-def _question(cells: Cells, asked: str, is_answered: bool, columns: ColumnOptions) -> str:
+def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) -> str:
     """Returns the column `asked`, with the instruction, input and passages that belong to it."""
     text, is_strict = read_text(cells.need(asked), asked), columns.prompt_rules.is_strict
     # A column that the user has named is the whole question, but for its input and context.
@@ -240,11 +240,10 @@ def _question(cells: Cells, asked: str, is_answered: bool, columns: ColumnOption
 
     others = ["context"] if is_named else ["context", "question"]
     if is_strict and not is_named:
-        others += [*_PASSAGE_COLUMNS, *(_PASSAGE_COLUMNS_BESIDE_AN_ANSWER if is_answered else ())]
+        others += [*_PASSAGE_COLUMNS, *(_PASSAGE_COLUMNS_BESIDE_AN_ANSWER if answer is not None else ())]
     for name in others:
         value = cells.values.get(name)
-        # One that holds the question is the whole row in some model's format, answer and all.
-        is_whole_row = name not in ("context", "question") and own[:_LEAST_CHARACTERS_OF_A_COPY] in str(value)
+        is_whole_row = name not in ("context", "question") and _is_whole_row(str(value), own, str(answer))
         is_text = isinstance(value, str) or (name in _PASSAGE_COLUMNS and isinstance(value, list))
         if is_text and not (name in cells.read or is_whole_row):
             passage = cells.passages(name)
@@ -253,6 +252,13 @@ def _question(cells: Cells, asked: str, is_answered: bool, columns: ColumnOption
     if is_strict and not is_named:
         _refuse_unread_choices(cells, asked, text)
     return text
+
+
+def _is_whole_row(text: str, question: str, answer: str) -> bool:
+    """Whether `text` is a row written out in some model's format, which would give its answer away."""
+    size, answer = _LEAST_CHARACTERS_OF_A_COPY, answer.strip()
+    ends_with_answer = len(answer) >= size and answer in text[-len(answer) - size :]
+    return question[:size] in text or ends_with_answer
 
 
 def _refuse_unread_choices(cells: Cells, asked: str, question: str) -> None:

@@ -123,9 +123,8 @@ def cover(tokens: list[WrittenToken], text: str) -> bool:
     text = text.replace("\ufffd", "")
     # A server that lists tokens without the space before them leaves open which ids it means.
     has_spaces = listed.count(b" ") >= _LEAST_COVERAGE * (len(text.strip().split(" ")) - 1)
-    return has_spaces and len(b"".join(listed.split())) >= _LEAST_COVERAGE * len(
-        b"".join(text.encode().split())
-    )
+    listed_bytes, text_bytes = (len(b"".join(each.split())) for each in (listed, text.encode()))
+    return has_spaces and listed_bytes >= _LEAST_COVERAGE * text_bytes
 
 
 def _is_whole(spelling: bytes) -> bool:
@@ -369,8 +368,7 @@ class ChatAuthor:
             tokens = []
             warnings.warn(
                 f"{self._client.name} scored none or only some of an answer's tokens, or listed them "
-                "without their spaces, so that answer is "
-                "stored with no scores, and is taught as text",
+                "without their spaces, so that answer is stored with no scores, and is taught as text",
                 stacklevel=1,
             )
         if not all(token.scores for token in tokens):
