@@ -62,7 +62,7 @@ def main() -> None:
         with remember_states():
             for sheet, rate in itertools.product(args.sheets, rates):
                 runs.run(sheet, rate)
-        table += [[name, seed, sheet, *cells(runs, case, sheet)] for sheet in SHEETS]
+        table += [[name, str(seed), sheet, *cells(runs, case, sheet)] for sheet in SHEETS]
     print_table("Test score in %", ["case", "seed", "sheet", "fine-tuning (rate)", "gold"], table)
 
 
