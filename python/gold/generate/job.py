@@ -195,18 +195,20 @@ class _Job:
 
     def _shorter_answers(self, batch: list[_SourceRow], results: dict[str, Row | LeftOut]) -> dict[str, Row]:
         """The cut-off answers of the rows that cannot get longer ones. A server's failure is tried again."""
-        kept: dict[str, Row] = {}
+        failures = {
+            key: result
+            for key, result in results.items()
+            if isinstance(result, LeftOut) and (result.is_rejected or not result.is_server_error)
+        }
+        kept = self.spare.rows(list(failures), cut_off=True)
         for _, task, _ in batch:
-            failure = results[task.key]
-            if isinstance(failure, LeftOut) and (failure.is_rejected or not failure.is_server_error):
-                kept |= self.spare.rows([task.key], cut_off=True)
-                if failure.is_rejected and task.key in kept:
-                    self.spare.note_rejected_limit(task.key)
-                    warnings.warn(
-                        f"{task.place} keeps its cut-off answer. Try a lower max_completion_length, since "
-                        f"{failure.cause}",
-                        stacklevel=1,
-                    )
+            if task.key in kept and failures[task.key].is_rejected:
+                self.spare.note_rejected_limit(task.key)
+                warnings.warn(
+                    f"{task.place} keeps its cut-off answer. Try a lower max_completion_length, since "
+                    f"{failures[task.key].cause}",
+                    stacklevel=1,
+                )
         return kept
 
 
