@@ -26,7 +26,16 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from gold.models.origin import Origin, base_fingerprint, files_fingerprint, origin_of, set_origin
+from gold.models.origin import (
+    Origin,
+    base_fingerprint,
+    changed_settings,
+    computing_settings,
+    files_fingerprint,
+    origin_of,
+    set_origin,
+    weights_fingerprint,
+)
 from gold.models.precision.dtypes import check_experts, keep_unpacked
 from gold.models.sharding import is_sharded
 from gold.patches import forward_hooks, uncompiled, write_count
@@ -236,6 +245,8 @@ def _with_adapter(
     config, saved = peft.PeftConfig.from_pretrained(folder), peft.load_peft_weights(folder, device="cpu")
     is_of_whole = any(map(_PART_OF_MULTIMODAL.search, saved))
     base = _load_base(name, adapter, weights, use_vision or is_of_whole)
+    fingerprint = weights_fingerprint(saved[key] for key in sorted(saved))
+    set_origin(base, origin_of(base)._replace(adapter_folder=adapter.folder, adapter_fingerprint=fingerprint))
     _fit_embeddings(base, saved)
     if _has_text_class(base.config.model_type) and not (is_of_whole or config.is_prompt_learning):
         saved = _move_into_whole(base, config, saved)
@@ -261,7 +272,8 @@ def _with_adapter(
 def _load_base(name: str, adapter: Adapter, weights: bool, is_whole: bool) -> Any:
     """The base of the adapter `name`. It is an error if it is not the one that the adapter was trained on."""
     try:
-        base = _plain_model(adapter.base_source, adapter.base_options, weights, is_whole)
+        options = _config_of_training(adapter) | adapter.base_options
+        base = _plain_model(adapter.base_source, options, weights, is_whole)
     except OSError as error:
         raise OSError(f"cannot load {adapter.base_source!r}, the base of {name!r}: {error}") from error
     found = adapter.base_fingerprint and files_fingerprint(origin_of(base).folder)
@@ -269,6 +281,19 @@ def _load_base(name: str, adapter: Adapter, weights: bool, is_whole: bool) -> An
         raise _other_base(name, adapter)
     base.name_or_path = base.config.name_or_path = adapter.base_name
     return base
+
+
+def _config_of_training(adapter: Adapter) -> dict[str, Any]:
+    """The options of `from_pretrained` that give a base the config that its `adapter` was trained with.
+
+    An adapter's files have no config, and its run may have set another than the base's own.
+    """
+    if not adapter.base_config:
+        return {}
+    config = AutoConfig.from_pretrained(adapter.base_source, **hub_options(adapter.base_options))
+    changes = changed_settings(adapter.base_config, computing_settings(config))
+    options = {name: trained_with for name, (trained_with, _) in changes.items()}
+    return {"text_config": options} if options and config.get_text_config() is not config else options
 
 
 def _other_base(name: str, adapter: Adapter) -> ValueError:

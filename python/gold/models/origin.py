@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +13,20 @@ import torch
 from huggingface_hub import constants, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from gold.models.sharding import gathered
+from gold.options.credentials import without_credentials
 
 # What tells one model from another, for a run's record.
 
 
 _SAMPLES_A_PARAMETER = 256
+# The ends of the names in a config that do not decide what its model computes, or that gold sets itself.
+_INCIDENTAL = (
+    *("_token_id", "use_cache", "dtype", "architectures", "_version", "name_or_path", "_config"),
+    *("model_type", "auto_map", "vocab_size", "id2label", "label2id"),
+)
 
 
 def digest(parts: Iterable[bytes]) -> str:
@@ -51,6 +58,23 @@ def base_fingerprint(student: PreTrainedModel) -> dict[str, Any]:
     skipped = {weight for layer in ends for weight in layer.parameters()}
     frozen = (weight for weight in student.parameters() if not (weight.requires_grad or weight in skipped))
     return {"base_model": weights_fingerprint(frozen)}
+
+
+def computing_settings(config: PreTrainedConfig) -> dict[str, Any]:
+    """What decides a language model's output beside its weights, such as the scale of its positions."""
+    settings = json.loads(config.get_text_config().to_json_string(use_diff=False))
+    # A record blanks whatever looks like a secret, as `experts_per_token` does.
+    recorded = without_credentials(settings)
+    return {
+        name: value
+        for name, value in settings.items()
+        if recorded[name] == value and not name.endswith(_INCIDENTAL)
+    }
+
+
+def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Both values of each setting that differs. One that only one version of transformers knows does not."""
+    return {name: (old[name], value) for name, value in new.items() if old.get(name, value) != value}
 
 
 def describe(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, Any]:
@@ -88,6 +112,9 @@ class Origin(NamedTuple):
     """Whether the model was passed in as an object, and may therefore differ from its files."""
     fingerprint: str | None = None
     """Of the weights, if the model is an adapter's base."""
+    adapter_folder: Path | None = None
+    """Of the saved adapter that gold loaded onto it, if any."""
+    adapter_fingerprint: str | None = None
 
     @classmethod
     def of_name(cls, name: str, options: Mapping[str, Any], is_users: bool = False) -> "Origin":
@@ -162,7 +189,7 @@ def files_fingerprint(folder: Path | None, held: Mapping[str, Tensor] | None = N
     """
     samples = {}
     try:
-        for name, saved in _saved_weights(folder):
+        for name, saved in chain.from_iterable(map(weights_in, _weight_files(folder) if folder else ())):
             sample, own = _sample(saved), (held or {}).get(name)
             if own is not None and own.shape == saved.shape:
                 own_sample = _sample(own)
@@ -182,17 +209,16 @@ def _sample(weight: Tensor) -> Tensor:
     return values[::stride].cpu().clone(memory_format=torch.contiguous_format)
 
 
-def _saved_weights(folder: Path | None) -> Iterator[tuple[str, Tensor]]:
-    """They are mapped into memory, so only the parts that are used are read."""
-    for path in _weight_files(folder) if folder else ():
-        if path.suffix == ".bin":
-            from transformers.modeling_utils import load_state_dict
+def weights_in(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """The weights in one file. They are mapped into memory, so only the parts that are used are read."""
+    if path.suffix == ".bin":
+        from transformers.modeling_utils import load_state_dict
 
-            yield from load_state_dict(str(path)).items()
-            continue
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                yield name, file.get_tensor(name)
+        yield from load_state_dict(str(path)).items()
+        return
+    with safe_open(path, "pt") as file:
+        for name in file.keys():  # noqa: SIM118
+            yield name, file.get_tensor(name)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -27,6 +27,8 @@ class Adapter(NamedTuple):
     """Of the files of the base that the adapter was trained on, if gold recorded it."""
     loaded_fingerprint: str | None
     """Of that base in memory, for a record that lacks the other. It holds only for unquantised weights."""
+    base_config: Mapping[str, Any]
+    """The settings in the base's config that the adapter was trained with, if gold recorded them."""
 
 
 def find_file(name: str, file: str, options: Mapping[str, Any]) -> Path | None:
@@ -52,16 +54,16 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
     base_name = config.get("base_model_name_or_path") or ""
     run = record_of(name, options)
     of_files = run.get("base_files")
-    fingerprints = of_files, None if of_files else _loaded_fingerprint(run)
+    known = of_files, None if of_files else _loaded_fingerprint(run), run.get("student", {}).get("config", {})
     is_folder = os.path.isdir(name)
 
     base_options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
     if (path.parent / BASE).is_dir():
-        return Adapter(path.parent, base_name, str(path.parent / BASE), base_options, *fingerprints)
+        return Adapter(path.parent, base_name, str(path.parent / BASE), base_options, *known)
     # A checkpoint may name its base by a relative path. The run's own folder holds that base.
     above = path.parent.resolve().parent
     if of_files and (above / BASE).is_dir() and record_of(above, {}).get("base_files") == of_files:
-        return Adapter(path.parent, base_name, str(above / BASE), base_options, *fingerprints)
+        return Adapter(path.parent, base_name, str(above / BASE), base_options, *known)
     if not base_name:
         raise ValueError(f"the adapter in {name!r} names no base: set base_model_name_or_path in {path}")
     student = run.get("student", {})
@@ -71,7 +73,7 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
         for start in path.parent.resolve().parents:
             if (start / base_name).is_dir():
                 base_options |= {"subfolder": recorded.get("subfolder", "")}
-                return Adapter(path.parent, base_name, str(start / base_name), base_options, *fingerprints)
+                return Adapter(path.parent, base_name, str(start / base_name), base_options, *known)
     # A folder has no revisions, so one that is given with it can only mean its base's.
     asked = options.get("revision") if is_folder else None
     revision = asked or config.get("revision") or recorded.get("commit") or recorded.get("revision")
@@ -80,7 +82,7 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
     subfolder = recorded.get("subfolder")
     if subfolder:
         base_options["subfolder"] = subfolder
-    return Adapter(path.parent, base_name, base_name, base_options, *fingerprints)
+    return Adapter(path.parent, base_name, base_name, base_options, *known)
 
 
 def without_adapter(name: Any, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -7,7 +7,10 @@ import warnings
 import pytest
 import torch
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 
+from gold.cli import main
+from gold.models.loading import load_model
 from gold.training.run import record
 from support import Recording, save_model, weights
 from training.run.stopping import SAVING, After, CrashError, checkpoints, crash, resumed
@@ -195,3 +198,54 @@ def test_other_weights_in_the_students_folder_are_noticed(make_trainer, tmp_path
     save_model(tmp_path / "own", "bytes", seed=7)
     with pytest.raises(ValueError, match="has other weights than when the run began"):
         make_trainer(**SAVING, model=folder).train(resume_from_checkpoint=True)
+
+
+def test_a_changed_config_of_an_adapters_base_is_named(make_trainer, tmp_path):
+    settings = {**SAVING, "model": save_model(tmp_path / "base", "bytes"), "peft_config": LoraConfig()}
+    with pytest.raises(CrashError):
+        make_trainer(**settings, callbacks=[After(3, crash)]).train()
+    save_model(tmp_path / "base", "bytes", hidden_act="relu")
+    with pytest.warns(UserWarning, match="changes config.hidden_act from 'silu' to 'relu'"):
+        make_trainer(**settings).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.usefixtures("_stopped")
+def test_a_teacher_with_its_weights_but_another_config_is_another_teacher(make_trainer, tmp_path):
+    other = save_model(tmp_path / "other", "pieces", seed=1, rms_norm_eps=0.5)
+    with pytest.raises(ValueError, match=r"differs in the config of the teacher \(rms_norm_eps\)"):
+        resumed(make_trainer, teacher_model=other)
+
+
+def test_another_adapter_in_the_students_folder_is_noticed(make_trainer, tmp_path):
+    def save_adapter(seed):
+        first = make_trainer(peft_config=LoraConfig(), seed=seed, output_dir=str(tmp_path / f"first-{seed}"))
+        first.save_model(tmp_path / "adapter")
+        return str(tmp_path / "adapter")
+
+    whole = make_trainer(**SAVING | {"output_dir": str(tmp_path / "whole")}, model=save_adapter(1))
+    whole.train()
+    with pytest.raises(CrashError):
+        make_trainer(**SAVING, model=save_adapter(1), callbacks=[After(3, crash)]).train()
+    with pytest.raises(ValueError, match="is not the one that the run began with"):
+        resumed(make_trainer, model=save_adapter(2))
+    for own in (str(tmp_path / "run/checkpoint-2"), save_adapter(1)):
+        assert torch.equal(resumed(make_trainer, model=own), weights(whole.model))
+
+
+@pytest.mark.parametrize("where", ["model_init_kwargs", "the object", "a file that is edited later"])
+def test_an_adapter_is_loaded_with_the_config_that_it_was_trained_with(make_trainer, tmp_path, where):
+    options = {"hidden_act": "relu", "rope_parameters": {"rope_type": "default", "rope_theta": 7.0}}
+    base = save_model(tmp_path / "base", "bytes", experts_per_token=2, **(options if "file" in where else {}))
+    given = {
+        "model_init_kwargs": {"model": base, "model_init_kwargs": options},
+        "the object": {"model": load_model(base, "student", options)},
+    }.get(where, {"model": base})
+    trainer = make_trainer(**given, peft_config=LoraConfig())
+    trainer.train()
+    trainer.save_model()
+    save_model(tmp_path / "base", "bytes", experts_per_token=2)
+    assert main(["export", "--model", str(tmp_path / "run"), "--output_dir", str(tmp_path / "merged")]) == 0
+    ids = torch.arange(20)[None]
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert merged.config.experts_per_token == 2
+    torch.testing.assert_close(merged(ids).logits, trainer.model(ids).logits, atol=1e-4, rtol=1e-4)

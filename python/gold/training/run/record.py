@@ -16,6 +16,8 @@ from gold import disk
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
 from gold.models.origin import (
     base_fingerprint,
+    changed_settings,
+    computing_settings,
     describe,
     digest,
     files_fingerprint,
@@ -24,7 +26,7 @@ from gold.models.origin import (
 )
 from gold.models.sharding import asked_sharding
 from gold.options.credentials import without_credentials
-from gold.options.teachers import OWN_OPTIONS
+from gold.options.teachers import OWN_OPTIONS, teacher_name
 from gold.tokens.adapters import RECORD
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.build import Recorded, RunParts
@@ -94,7 +96,10 @@ def _describe_student(student: PreTrainedModel, args: GOLDConfig) -> Record:
     subfolder = origin.options.get("subfolder")
     if subfolder:
         described["subfolder"] = subfolder
-    if not (hasattr(student, "active_peft_config") or asked_sharding(args)):
+    if hasattr(student, "active_peft_config"):
+        described["config"] = computing_settings(student.config)
+        described["adapter"] = origin.adapter_fingerprint
+    elif not asked_sharding(args):
         described["fingerprint"] = weights_fingerprint(student.parameters())
     return described
 
@@ -141,6 +146,7 @@ def _teachers(parts: RunParts) -> Record:
         )
         if teacher.model is not None and not args.teacher_model_kind:
             described[id]["files"] = files_fingerprint(origin_of(teacher.model).folder)
+            described[id]["config"] = computing_settings(teacher.model.config)
         weights[id] = described[id].pop("fingerprint")
         tokenizers[id] = _tokenizer_fingerprint(criterion.aligner.teacher)
         if id is None:
@@ -267,7 +273,7 @@ def changes(saved: Record, current: Record) -> dict[str, tuple[Any, Any]]:
     )
     # It shapes no student. It cannot join the incidental settings, since older runs' ids were made with it.
     new.pop("vllm_gpu_memory_utilization", None)
-    return {name: (old[name], value) for name, value in new.items() if old.get(name, value) != value}
+    return changed_settings(old, new)
 
 
 def differences(saved: Record, current: Record) -> list[str]:
@@ -281,6 +287,11 @@ def differences(saved: Record, current: Record) -> list[str]:
                 else ""
             )
             found.append(name if name.endswith("'") else f"the {name.replace('_', ' ')}{was}")
+    old_teachers, new_teachers = (run.get("teachers", {None: run["teacher"]}) for run in (saved, current))
+    for id in old_teachers.keys() & new_teachers.keys():
+        names = changed_settings(old_teachers[id].get("config", {}), new_teachers[id].get("config", {}))
+        if names and not found:
+            found.append(f"the config of {teacher_name(id)} ({', '.join(names)})")
     if saved.get("excerpts", current["excerpts"]) != current["excerpts"] and "the training data" not in found:
         found.append("the split of long rows")
     # Unlike the fingerprint of the base in memory, that of its files covers the embeddings.

@@ -15,6 +15,7 @@ from transformers.trainer_utils import has_length
 
 from gold.config import GOLDConfig
 from gold.data.order import set_epoch
+from gold.models.origin import Origin, changed_settings, computing_settings, origin_of
 from gold.patches import report_rates
 from gold.quiet import without_message
 from gold.training import reporting
@@ -27,15 +28,6 @@ from gold.training.run.upgrade import upgrade_record
 OPTIMIZER_SETTINGS = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _SCHEDULE_SETTINGS = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
 _ADAPTIVE_SCHEDULES = {"reduce_lr_on_plateau", "greedy"}
-_UNCOMPARED_IN_CONFIG = (
-    "_token_id",
-    "use_cache",
-    "dtype",
-    "architectures",
-    "_version",
-    "name_or_path",
-    "_config",
-)
 _UNCOMPARED_IN_ADAPTER = {
     "base_model_name_or_path",
     "inference_mode",
@@ -139,14 +131,17 @@ class Resumption(TrainerCallback):
         self._changes = {
             **record.changes(saved, current),
             **_adapter_changes(checkpoint, model),
-            **_config_changes(checkpoint, model),
+            **_config_changes(checkpoint, saved, model),
             **{
                 f"fingerprints.{name}": (value, current["fingerprints"].get(name))
                 for name, value in saved["fingerprints"].items()
                 if value != current["fingerprints"].get(name)
             },
         }
-        if not hasattr(model, "active_peft_config"):
+        if hasattr(model, "active_peft_config"):
+            self._check_adapter(saved["student"], origin_of(model))
+            current["student"]["adapter"] = saved["student"].get("adapter", current["student"]["adapter"])
+        else:
             self._check_student(saved["student"], current["student"])
             current["student"] = saved["student"]
         before = {name: old for name, (old, _) in self._changes.items()}
@@ -163,12 +158,7 @@ class Resumption(TrainerCallback):
 
     def _check_student(self, saved: record.Record, current: record.Record) -> None:
         """The checkpoint's weights replace the student's, so naming another student would do nothing."""
-        place = Path(current["name"]).resolve()
-        is_of_this_run = bool(current["name"]) and (
-            place == self.checkpoint.resolve()
-            or record.run_id(record.read_if_whole(place)) == record.run_id(self._saved)
-        )
-        if is_of_this_run:
+        if current["name"] and self._is_of_this_run(Path(current["name"])):
             return
         old, new = saved["name"], current["name"]
         if old == new:
@@ -183,6 +173,20 @@ class Resumption(TrainerCallback):
             warnings.warn(message, stacklevel=3)
         elif saved["fingerprint"] != current["fingerprint"]:
             self._refuse(f"{message}. To train that student, leave out resume_from_checkpoint")
+
+    def _check_adapter(self, saved: record.Record, origin: Origin) -> None:
+        """As `_check_student`, for a student that is a saved adapter."""
+        folder, fingerprint = origin.adapter_folder, origin.adapter_fingerprint
+        if folder and saved.get("adapter", fingerprint) != fingerprint and not self._is_of_this_run(folder):
+            self._refuse(
+                f"the adapter in {folder} is not the one that the run began with, and {self.checkpoint} "
+                "replaces its weights. To train that adapter, leave out resume_from_checkpoint"
+            )
+
+    def _is_of_this_run(self, folder: Path) -> bool:
+        if folder.resolve() == self.checkpoint.resolve():
+            return True
+        return record.run_id(record.read_if_whole(folder)) == record.run_id(self._saved)
 
     def _keep_settings(self, saved: record.Record, args: GOLDConfig, scheduler: Any) -> None:
         """Puts back the settings that the checkpoint's state would override."""
@@ -307,19 +311,16 @@ def _adapter_changes(checkpoint: Path, model: PreTrainedModel) -> dict[str, tupl
     return changes
 
 
-def _config_changes(checkpoint: Path, model: PreTrainedModel) -> dict[str, tuple[Any, Any]]:
-    if not (checkpoint / "config.json").exists():
-        return {}
-    saved = json.loads((checkpoint / "config.json").read_bytes())
-    saved, current = (
-        saved.get("text_config", saved),
-        json.loads(model.config.get_text_config().to_json_string()),
-    )
-    return {
-        f"config.{name}": (value, current[name])
-        for name, value in saved.items()
-        if current.get(name, value) != value and not name.endswith(_UNCOMPARED_IN_CONFIG)
-    }
+def _config_changes(
+    checkpoint: Path, saved: record.Record, model: PreTrainedModel
+) -> dict[str, tuple[Any, Any]]:
+    """An adapter's checkpoint has no config, so the record has that of its base."""
+    path, old = checkpoint / "config.json", saved["student"].get("config", {})
+    if path.exists() and not old:
+        whole = json.loads(path.read_bytes())
+        old = whole.get("text_config", whole)
+    changes = changed_settings(old, computing_settings(model.config))
+    return {f"config.{name}": values for name, values in changes.items()}
 
 
 def reschedule(scheduler: LambdaLR, rates: list[float]) -> None:
