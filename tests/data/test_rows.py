@@ -325,3 +325,20 @@ def test_a_system_column_opens_messages_too(system):
 def test_other_ways_to_write_a_call(turn):
     usual = {"role": "assistant", "content": "", "tool_calls": [CALL]}
     assert read({"messages": [ASKED, turn]}) == read({"messages": [ASKED, usual]})
+
+
+def test_tools_that_the_system_turn_lists_are_not_written_again():
+    tools = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in ("tide", "moon")]
+    columns = ColumnOptions()
+    columns.prompt_rules = prompt_rules([None])
+
+    def tools_written(system):
+        turns = [{"from": "system", "value": system}, {"from": "human", "value": "When?"}]
+        return read_row({"conversations": turns, "tools": json.dumps(tools)}, columns).template_options.get(
+            "tools"
+        )
+
+    assert tools_written(f"You may call <tools>{json.dumps(tools)}</tools>") is None
+    assert tools_written(f"You may call <tools>{tools}</tools>") is None
+    assert tools_written(f"You may call <tools>{tools[:1]}</tools>") == tools
+    assert tools_written("Use tide and moon, with the right parameters.") == tools

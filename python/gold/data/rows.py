@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -92,6 +93,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         system = "" if has_own_system else cells.passages(cells.first(*_SYSTEM_COLUMNS))
         if system:
             prompt = [{"role": "system", "content": system}, *prompt]
+        if is_strict and not is_stored and _lists_tools(prompt[0], tools):
+            options = {name: value for name, value in options.items() if name != "tools"}
         prompt_turns = len(prompt)
         _check_length(prompt + (answer or []))
         prompt, last_turn = _split_last_turn(prompt, answer)
@@ -129,6 +132,19 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         # As when the teacher answers during a run, only its answer is taught.
         return replace(example, prompt=_as_context(prompt))
     return example
+
+
+def _lists_tools(turn: Message, tools: object) -> bool:
+    """Whether `turn` is a system turn with the schemas of all `tools`, as in Hermes's data.
+
+    A template would otherwise write them a second time.
+    """
+    if turn["role"] != "system" or not tools or not isinstance(tools, list):
+        return False
+    functions = [tool.get("function", tool) if isinstance(tool, Mapping) else tool for tool in tools]
+    listed = re.findall(r"""["']name["']:\s*["']([^"']+)""", turn["content"])
+    is_schema = "parameters" in turn["content"]
+    return is_schema and all(isinstance(each, Mapping) and each.get("name") in listed for each in functions)
 
 
 def _as_context(turns: list[Message]) -> list[Message]:
