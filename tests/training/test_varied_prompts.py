@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from gold import GOLDCollator, GOLDConfig, GOLDTrainer
 from gold.cli import main
+from gold.generation.base import Generations
+from gold.generation.local import ModelGenerator
 from gold.training.batch import StepBatch
 from hooks import HOOKS
 from support import Recording, aligner, chat, save_model, weights
@@ -338,3 +340,18 @@ def test_check_and_the_report_show_variations_as_text(student, teacher, tmp_path
     assert "<b>" not in table
     assert unescape(table).count("<b>\\x1b[2J Count the ") >= 10
     assert "75% of the prompts were varied" in (tmp_path / "run/README.md").read_text()
+
+
+@pytest.mark.parametrize(("limit", "longest"), [(None, 80), (200, 200)])
+def test_a_teacher_cannot_ramble_on_about_a_varied_prompt(make_trainer, monkeypatch, limit, longest):
+    def generate(_, prompts, config):
+        # The real prompts get 40 tokens, and any other as many as it may.
+        is_real = trainer.state.epoch < 1
+        answer = (
+            [*range(300, 339), config.eos_token_id[0]] if is_real else range(300, 300 + config.max_new_tokens)
+        )
+        return Generations([list(answer) for _ in prompts])
+
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    trainer = make_trainer(**RUN, max_completion_length=limit)
+    assert {len(example.sample.ids) for example in taught(trainer)} == {40, longest}

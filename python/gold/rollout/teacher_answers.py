@@ -1,5 +1,6 @@
 """The answers that a teacher writes for rows that have none. Each is written once, and kept with the run."""
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ FILE_NAME = "teacher_answers.json"
 FORMAT_VERSION = 1
 # An answer that never ends, and repeats this many tokens, is taken to be stuck in a loop.
 _LOOP_TOKENS = 16
+_LEAST_ROOM = 64
 
 
 class TeacherAnswers:
@@ -65,6 +67,24 @@ class AnsweringOnce(Generator):
                 for share in gather_object([written]):
                     known.update(share)
         return Generations([known[key] if key in known else written[key] for key in keys])
+
+
+@dataclass(frozen=True)
+class WithinUsualLength(Generator):
+    """Gives `generator` twice the room that the longest of the known `answers` took.
+
+    A teacher may ramble on about a varied prompt that makes no sense, and the whole step would wait for it.
+    """
+
+    generator: Generator
+    answers: TeacherAnswers
+
+    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        lengths = [len(without_loop(ids, config.eos_token_id or [])) for ids in self.answers.ids.values()]
+        if lengths:
+            config = copy.copy(config)
+            config.max_new_tokens = min(config.max_new_tokens, max(2 * max(lengths), _LEAST_ROOM))
+        return self.generator.generate(prompts, config)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from accelerate import Accelerator
@@ -14,7 +14,7 @@ from gold.generation.base import Generations, Generator, StudentCopy, as_greedy
 from gold.models.cpu_matmul import torch_optimizations
 from gold.options.vllm import ENGINES
 from gold.rollout.rollout import Writer
-from gold.rollout.teacher_answers import AnsweringOnce, TeacherAnswers, WithoutLoops
+from gold.rollout.teacher_answers import AnsweringOnce, TeacherAnswers, WithinUsualLength, WithoutLoops
 from gold.rollout.tool_loop import ToolLoop
 from gold.training.build import RunParts
 from gold.training.splitting import BatchSplitter, SplittingGenerator
@@ -43,13 +43,14 @@ class Writers:
             tokenizer, teacher, generator, config, toolbox, self._args.max_tool_calling_iterations
         )
 
-    def of_teacher(self, teacher: int, keeps_answers: bool) -> Writer:
+    def of_teacher(self, teacher: int, keeps_answers: bool, is_varying: bool) -> Writer:
         """Returns a teacher's writer for training: it samples under `seq_kd`, and otherwise answers once."""
         if not self._args.teacher_fills_in:
             return self.writer(teacher, self.teachers_generator(teacher), self._parts.sampling[teacher])
-        return self.writer(
-            teacher, WithoutLoops(self.answering_once(teacher, keeps_answers)), self.greedy(teacher)
-        )
+        generator = self.answering_once(teacher, keeps_answers)
+        if is_varying and "max_completion_length" in self._parts.choices.replaced:
+            generator = replace(generator, generator=WithinUsualLength(generator.generator, self._answers))
+        return self.writer(teacher, WithoutLoops(generator), self.greedy(teacher))
 
     def teachers_generator(self, index: int) -> Generator:
         teacher = self._parts.pairings[index].teacher
@@ -58,7 +59,7 @@ class Writers:
         generator = _InContext(teacher.generator, self._accelerator.autocast)
         return generator if teacher.is_remote else self.within_memory(generator)
 
-    def answering_once(self, index: int, keeps_answers: bool) -> Generator:
+    def answering_once(self, index: int, keeps_answers: bool) -> AnsweringOnce:
         """Returns a teacher's generator, which writes only the answers that the run does not have yet."""
         _, teacher, id = self._parts.pairings[index]
         name = f"{id} {teacher.describe()['fingerprint']}"

@@ -155,16 +155,16 @@ class Step:
         if self._vllm is not None:
             self._vllm.follow(trainer.model, trainer.state.global_step)
         # Nor does a varied prompt come back, and the real ones were answered in the first epoch.
-        rollout = self._rollout(self._vllm, rows_return and not self._is_varying)
+        rollout = self._rollout(self._vllm, rows_return and not self._is_varying, self._is_varying)
         with seeded(args.device, args.seed, step, args.process_index):
             return rollout.submit([row for batch in batches for row in batch.rows], self._source(step))
 
-    def _rollout(self, vllm: Generator | None, keeps_answers: bool) -> Rollout:
+    def _rollout(self, vllm: Generator | None, keeps_answers: bool, is_varying: bool = False) -> Rollout:
         """Without `vllm`, the student samples by itself."""
 
         def writer(teacher: int | None) -> Writer:
             if teacher is not None:
-                return self.writers.of_teacher(teacher, keeps_answers)
+                return self.writers.of_teacher(teacher, keeps_answers, is_varying)
             generator = vllm or self.writers.within_memory(self._hooks.student_generator())
             return self.writers.writer(None, generator, self._trainer.generation_config)
 
