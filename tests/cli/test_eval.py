@@ -340,3 +340,14 @@ def test_one_of_several_teachers_keeps_its_instruction(capsys, tmp_path, make_tr
     make_trainer(teacher_model=None, teacher_model_name_or_path=entries).save_model()
     arguments = capsys, tmp_path, [str(tmp_path / "run")], [chat("Why?")], f"--teacher={teacher}"
     assert compare(*arguments)[1] == compare(*arguments, "--teacher_system_prompt=Be brief.")[1]
+
+
+def test_a_run_that_taught_only_completions_is_scored_on_them(capsys, tmp_path, make_trainer):
+    turns = chat("Why?", "Because of 204 zebras.")["messages"] + chat("So?", "Yes.")["messages"]
+    rows = [{"prompt": turns[:-1], "completion": turns[-1:]}]
+    trainer = make_trainer(completion_only_loss=True)
+    trainer.save_model()
+    reported = pytest.approx(trainer.evaluate(rows)["eval_bits_per_byte"], rel=1e-5)
+    arguments = capsys, tmp_path, str(tmp_path / "run"), rows
+    assert evaluate(*arguments)["bits_per_byte"] == reported
+    assert evaluate(*arguments, "--completion_only_loss=false")["bits_per_byte"] != reported

@@ -327,6 +327,23 @@ def test_assigned_rows_that_are_both_trained_and_judged_on_are_counted(make_trai
         trainer.train()
 
 
+@pytest.mark.filterwarnings("ignore:.*have prompts that are trained on")
+def test_rows_of_an_eval_dataset_that_are_trained_on_are_not_scored(make_trainer):
+    rows = demo_rows()
+
+    def trainer_with(evaluated, **settings):
+        return make_trainer(train_dataset=rows[:4], eval_dataset=evaluated, **settings)
+
+    def loss(*arguments, **settings):
+        return trainer_with(*arguments, **settings).evaluate()["eval_loss"]
+
+    assert loss(rows[2:7]) == loss(rows[4:7])
+    assert loss(rows[2:7], defaults="trl") != loss(rows[4:7], defaults="trl")
+    assert loss(rows[:2]) == make_trainer(train_dataset=rows[4:8]).evaluate(rows[:2])["eval_loss"]
+    trainer = trainer_with(rows[2:7], compute_metrics=lambda _: {})
+    assert len(trainer.predict(trainer.eval_dataset).predictions) == 5
+
+
 def test_held_out_rows_that_are_assigned_again_are_not_counted_as_trained_on(make_trainer, recwarn):
     trainer = make_trainer(train_dataset=demo_rows()[:12], dataset_test_size=3)
     trainer.eval_dataset = list(trainer.eval_dataset)

@@ -67,6 +67,9 @@ class EvalArguments(JudgingOptions, ColumnOptions):
     )
     max_completion_length: int = chosen("The most tokens to generate. Unset: from the data.")
     reasoning: Reasoning = option(None, "keep or drop the reasoning in the rows. Unset: as in training.")
+    completion_only_loss: bool | None = option(
+        None, "bits_per_byte leaves out the answers inside a row's prompt. Unset: as in training."
+    )
     batch_size: PositiveInt = option(8, "Rows at a time.")
     dtype: Dtype = option("float32", "auto, float32, bfloat16 or float16.")
     trust_remote_code: bool = option(False, "Let the models and their tokenizers run their own code.")

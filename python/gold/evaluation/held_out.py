@@ -120,7 +120,7 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
             args.teacher_prompt_template = _agreed("teacher_prompt_template", has_context)
     if args.chat_prompts is None and _has_column(rows, "prompt", str):
         _check_prompts_read_alike(records)
-    for name in ("chat_prompts", "reasoning"):
+    for name in ("chat_prompts", "reasoning", "completion_only_loss"):
         if getattr(args, name) is None:
             setattr(args, name, _agreed(name, settings))
     for name in _COLUMNS:

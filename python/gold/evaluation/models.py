@@ -96,6 +96,7 @@ class Loaded:
             max_length=max_length,
             max_completion_length=answer_tokens,
             reasoning=self._args.reasoning,
+            completion_only_loss=self._args.completion_only_loss,
             **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
         )
         collator.prompt_rules = self._args.prompt_rules

@@ -33,6 +33,7 @@ from gold.rollout.rollout import Writer
 from gold.teachers.base import Teacher
 from gold.teachers.self_teaching import AveragedTeacher, SelfTeacher
 from gold.training.batch import StepBatch
+from gold.training.defaults.lengths import Longest, completion_room, readable_length
 from gold.training.defaults.memory import device_memory
 from gold.training.held_out import as_when_saved, can_run_in_float32
 from gold.training.run.folder import FIRST_ANSWERS
@@ -137,19 +138,41 @@ class Judge(TrainerCallback):
                 return [Answer(*answer) for answer in saved["answers"]]
         return []
 
+    @property
+    def _has_chosen_room(self) -> bool:
+        return (
+            "max_completion_length" in self._parts.choices.replaced and self._trainer.args.defaults != "trl"
+        )
+
     @cached_property
     def _room(self) -> int | None:
         """The tokens that the student may write, where gold chose a limit with no answers to go by.
 
         An untrained student seldom stops, and would take long to reach that limit on every row.
         """
-        trainer = self._trainer
-        if "max_completion_length" not in self._parts.choices.replaced or trainer.args.defaults == "trl":
+        if not self._has_chosen_room:
             return None
         if not (self._is_live and all(example.completion is None for example in self._comparison.examples)):
             return None
         longest = max((len(each.ids) for each in self._teachers_answers(self._comparison.rows)), default=0)
         return max(2 * longest, _LEAST_ROOM)
+
+    def _room_to_work(self, index: int) -> int:
+        """The tokens that `gold eval` would give a teacher that may work an answer out first, or else 0.
+
+        A limit that gold chose from the data's short answers would cut it off before it had given one.
+        """
+        (criterion, teacher, _), args = self._parts.pairings[index], self._trainer.args
+        reasons = criterion.aligner.teacher.turn.reasoning.is_own
+        is_from_answers = self._has_chosen_room and all(each.completion for each in self._comparison.examples)
+        if not (is_from_answers and (reasons or self._options.answer_column)):
+            return 0
+        ceiling = readable_length([teacher.model], [teacher.profile.context_length])
+        if "max_length" not in self._parts.choices.replaced:
+            ceiling = min(ceiling, args.max_length or ceiling)
+        return completion_room(
+            Longest.of(self._comparison.rows, self._parts.tokenizer), ceiling, True, reasons
+        )
 
     def _write(self, name: str, writer: Writer, rows: Sequence[Row]) -> list[Answer]:
         return write_answers(name, writer, rows, self._trainer.args.eval_batch_size)
@@ -233,7 +256,9 @@ class Judge(TrainerCallback):
                 generator = writers.teachers_generator(index)
             else:
                 generator = writers.answering_once(index, keeps_answers=True)
-            writer = writers.writer(index, generator, writers.greedy(index))
+            greedy = writers.greedy(index)
+            greedy.max_new_tokens = max(greedy.max_new_tokens, self._room_to_work(index))
+            writer = writers.writer(index, generator, greedy)
             answers |= dict(
                 zip(own, self._write(teacher_name(id), writer, [rows[n] for n in own]), strict=True)
             )

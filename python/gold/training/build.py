@@ -153,12 +153,17 @@ class Builder:
         reward_funcs: Any = None,
         tools: Any = None,
         environment_factory: Any = None,
+        has_own_loss: bool = False,
     ) -> None:
-        """Without `weights`, named models are built empty from their configurations."""
+        """Without `weights`, named models are built empty from their configurations.
+
+        `has_own_loss` says that a user has overridden `compute_loss`.
+        """
         self.args = args = copy.copy(args)
         self._student, self._peft_config, self._optimizer = student, peft_config, optimizer
         self._train_dataset, self._eval_dataset = train_dataset, eval_dataset
         self._own_collator, self._given_tokenizer, self._weights = own_collator, tokenizer, weights
+        self._has_own_loss = has_own_loss
         args.check()
         self._toolbox = Toolbox(tools, environment_factory, args.tool_timeout)
         self._rewards = Rewards(reward_funcs, args.reward_weights, self._toolbox.rewarding)
@@ -318,7 +323,7 @@ class Builder:
         eval_dataset = self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
         scans = [datasets.scan(each, name) for name, each in by_name(None, eval_dataset).items()]
         for name, each in by_name(None, self._eval_dataset).items():
-            datasets.warn_of_overlap(each, name, rows)
+            datasets.find_overlap(each, name, rows)
         scans = [*filter(None, [training]), *scans]
 
         has_context = any(spec.args.has_teacher_context for spec in teachers.specs)
@@ -536,6 +541,9 @@ class Builder:
             return None
         if self._rewards:
             return "reward"
+        if self._has_own_loss:
+            # The held-out loss is gold's, which may well rise as the user's falls.
+            return None
         kinds = {spec.args.teacher_model_kind for spec in self._teachers.specs}
         teacher_writes = self.args.seq_kd is not False and self.args.has_off_policy_steps
         is_on_own_samples = not teacher_writes and any(scan.unanswered for scan in data.scans[-1:])

@@ -45,15 +45,16 @@ class Datasets:
         """Set if the turns of a training row may each become a row."""
         self.held_out: HeldOut | None = None
         """The training rows that are set aside."""
-        self.leaked_rows = 0
-        """How many rows of the user's evaluation sets have prompts that are trained on."""
+        self._unscored: list[tuple[RowSource, set[int]]] = []
+        """The user's evaluation sets, newest first, each with its rows that are left out of the scores."""
+        self._scores_trained_rows = False
 
     def refuse_images(self, reason: str) -> None:
         self._validate.refusal_of_images = reason
 
     @property
     def is_judged_on_trained_rows(self) -> bool:
-        return bool(self.leaked_rows or (self.held_out and self.held_out.may_be_trained_on))
+        return self._scores_trained_rows or bool(self.held_out and self.held_out.may_be_trained_on)
 
     def scan(self, dataset: RowSource, name: str, skipped: Collection[int] = ()) -> Scan:
         """The rows with the numbers in `skipped` are passed over, now and whenever `dataset` is read."""
@@ -93,8 +94,11 @@ class Datasets:
             (found for known, version, found in self.scans if known is dataset and version == wanted), None
         )
 
-    def warn_of_overlap(self, dataset: RowSource, name: str, training_rows: RowSource | None) -> None:
-        """Says how many rows of a user's evaluation set are trained on. They stay, as the user chose them."""
+    def find_overlap(self, dataset: RowSource, name: str, training_rows: RowSource | None) -> None:
+        """Leaves the rows of a user's evaluation set that are trained on out of its scores.
+
+        If all of them are, the user is taken to watch the fit on purpose.
+        """
         if training_rows is None or isinstance(dataset, IterableDataset):
             return
 
@@ -105,11 +109,14 @@ class Datasets:
             return trained_on(preview(dataset, name), rows, self._args, self._lineage)
 
         leaked = on_main_process(find_leaks)
-        self.leaked_rows += len(leaked)
+        are_left_out = len(leaked) < len(dataset) and self._args.defaults != "trl"
+        self._unscored.insert(0, (dataset, leaked if are_left_out else set()))
         if leaked:
+            self._scores_trained_rows |= not are_left_out
+            outcome = "they are not scored" if are_left_out else "its scores flatter the student"
             warnings.warn(
                 f"{len(leaked):,} of the {len(dataset):,} rows of {name} have prompts that are trained on, "
-                f"such as {place(dataset, name, min(leaked))}, so its scores flatter the student",
+                f"such as {place(dataset, name, min(leaked))}, so {outcome}",
                 stacklevel=2,
             )
 
@@ -169,7 +176,7 @@ class Datasets:
         shuffled = self._args.shuffle_dataset or self._args.train_sampling_strategy == "random"
         return RepeatingSampler(len(rows), self._args.num_generations, self._seed if shuffled else None)
 
-    def evaluation_rows(self, dataset: RowSource) -> UsableRows:
+    def evaluation_rows(self, dataset: RowSource, keeps_trained_rows: bool = False) -> UsableRows:
         if isinstance(dataset, IterableDataset):
             # Only rows of a known number can be shared between processes so that each counts once.
             dataset = list(typed_rows(dataset))
@@ -179,7 +186,9 @@ class Datasets:
         excerpts = self.find_excerpts(dataset, scan, is_training=False)
         # The scan may be that of the training rows, if these are the same.
         whole = set(scan.several_answers)
-        return UsableRows(dataset, scan.usable, {n: each for n, each in excerpts.items() if n not in whole})
+        unscored = next((numbers for known, numbers in self._unscored if known is dataset), set())
+        scored = [number for number in scan.usable if keeps_trained_rows or number not in unscored]
+        return UsableRows(dataset, scored, {n: each for n, each in excerpts.items() if n not in whole})
 
     def count_filler(self, dataset: RowSource, batch_size: int, accelerator: Accelerator) -> int:
         """Returns how many repeated rows accelerate has added to this process's last batch of an epoch."""

@@ -136,6 +136,7 @@ class GOLDTrainer(Trainer):
             reward_funcs=reward_funcs,
             tools=tools,
             environment_factory=environment_factory,
+            has_own_loss=type(self).compute_loss is not _OWN_METHODS["compute_loss"],
         )
         args, parts = self._builder.args, self._builder.build()
         first_record = record.make_record(parts, args)
@@ -264,7 +265,7 @@ class GOLDTrainer(Trainer):
         check_unchanged(self.args, self._fixed_options)
         self._follow_train_dataset()
         if self.eval_dataset is not self._parts.eval_dataset:
-            self._warn_of_overlap()
+            self._find_overlap()
         options = [getattr(self.args, name) for name in ("learning_rate", *resuming.OPTIMIZER_SETTINGS)]
         if self._optimizers_options not in (None, options):
             # Trainer would go on with the optimizer that it made for the old ones.
@@ -285,13 +286,13 @@ class GOLDTrainer(Trainer):
         if not isinstance(rows, IterableDataset):
             parts.datasets.find_excerpts(rows, scan, is_training=True)
         if parts.datasets.held_out is None and self.eval_dataset is parts.eval_dataset:
-            self._warn_of_overlap()
+            self._find_overlap()
         self._parts = parts._replace(training=scan)
         self._files.use(self._parts)
 
-    def _warn_of_overlap(self) -> None:
+    def _find_overlap(self) -> None:
         for name, rows in by_name(None, self.eval_dataset).items():
-            self._parts.datasets.warn_of_overlap(rows, name, self.train_dataset)
+            self._parts.datasets.find_overlap(rows, name, self.train_dataset)
 
     def _find_checkpoint(self, wanted: Any) -> Path | None:
         """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
@@ -357,8 +358,10 @@ class GOLDTrainer(Trainer):
     ) -> Any:
         drops_last = self.args.dataloader_drop_last
         if not is_training:
+            # `predict` has a result for each row, trained on or not.
+            dataset = self._parts.datasets.evaluation_rows(dataset, not self._is_evaluating)
             # A score is of all the rows, however they fall into batches.
-            dataset, self.args.dataloader_drop_last = self._parts.datasets.evaluation_rows(dataset), False
+            self.args.dataloader_drop_last = False
         try:
             loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
         finally:

@@ -3,18 +3,20 @@
 import copy
 import dataclasses
 import json
+import os
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, HfArgumentParser, LlamaConfig
 
 from gold import DistillationLoss, GOLDCollator, GOLDConfig, GOLDTrainer
 from gold.options.fields import TRL_DEFAULTS
 from gold.training.build import Builder
 from gold.training.defaults import memory, rate
-from support import aligner, chat, save_model, tiny_model, tokenizer
+from support import Recording, aligner, chat, save_model, tiny_model, tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -258,3 +260,23 @@ def test_nothing_is_held_out_of_a_few_rows_or_beside_an_evaluation_set(plain_tra
     assert len(trainer.get_train_dataloader().dataset) == 30
     with pytest.raises(ValueError, match="the evaluation set already does"):
         plain_trainer(eval_dataset=own, dataset_test_size=3)
+
+
+def test_weights_in_torchs_own_format_give_the_same_rate_without_being_loaded(student, teacher, tmp_path):
+    old = save_model(tmp_path / "old", "bytes")
+    torch.save(load_file(f"{old}/model.safetensors"), f"{old}/pytorch_model.bin")
+    os.remove(f"{old}/model.safetensors")
+    rates = []
+    for name in (student, old):
+        builder = Builder(
+            GOLDConfig(tmp_path, use_cpu=True), name, teacher, [chat("A", "B")], None, weights=False
+        )
+        builder.build()
+        rates.append(builder.args.learning_rate)
+    assert rates[0] == rates[1]
+
+
+def test_golds_loss_does_not_pick_the_student_of_a_run_with_its_own(plain_trainer):
+    assert plain_trainer().args.load_best_model_at_end
+    assert not plain_trainer(Recording).args.load_best_model_at_end
+    assert plain_trainer(Recording, metric_for_best_model="bits_per_byte").args.load_best_model_at_end

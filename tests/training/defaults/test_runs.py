@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from gold import GOLDTrainer
 from gold.cli import main
+from gold.generation.base import Generations
 from gold.generation.local import ModelGenerator
 from gold.rollout.teacher_answers import without_loop
 from gold.teachers.local import LocalTeacher
@@ -269,3 +270,29 @@ def test_a_store_of_bare_prompts_teaches_with_no_flags(command, student, teacher
     assert (settings["lmbda"], settings["uld_crossentropy_weight"]) == (0, 0)
     before, after = (load_file(f"{folder}/model.safetensors") for folder in (student, tmp_path / "out"))
     assert (after["lm_head.weight"] - before["lm_head.weight"]).abs().max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("reasons", "flags", "is_long"),
+    [
+        (True, [], True),
+        (False, ["--answer_column=Answer"], True),
+        (False, [], False),
+        (True, ["--max_completion_length=64"], False),
+    ],
+)
+def test_a_teacher_has_room_to_work_out_the_datas_short_answers(
+    command, tmp_path, monkeypatch, reasons, flags, is_long
+):
+    limits = []
+
+    def generate(_, prompts, config):
+        limits.append(config.max_new_tokens)
+        return Generations([[5] for _ in prompts])
+
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    thinker = ["--teacher_model_name_or_path", save_model(tmp_path / "thinker", "bytes", seed=3)]
+    command("train", "--max_steps=1", *flags, *(thinker if reasons else []))
+    *students, teachers = limits
+    assert set(students) == {64}
+    assert teachers >= 1024 if is_long else teachers == 64

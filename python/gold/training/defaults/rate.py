@@ -9,18 +9,18 @@ import math
 import os
 import statistics
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from gold.models.collectives import on_main_process
 from gold.models.loading import is_name
+from gold.models.origin import weights_in
 from gold.options.fields import TRL_DEFAULTS
-from gold.tokens.adapters import without_adapter
+from gold.tokens.adapters import find_file, without_adapter
 from gold.training.defaults.choices import Choices
 
 # rate = _STEP × the weights' size ÷ the width. docs/defaults.md has the measurements behind these three.
@@ -33,7 +33,6 @@ _USUAL_LORA_ALPHA = 32
 _USUAL_WEIGHT_SIZE = 0.02
 _HIGHEST_RATE = 1e-2
 _ROWS_OF_A_MATRIX = 64
-_FILE_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
 class Student(NamedTuple):
@@ -114,23 +113,19 @@ def _weight_size(student: Student) -> float:
 
 
 def _sizes_in_files(name: str, options: dict[str, Any]) -> list[float]:
-    """Of a model that is saved in shards, only the middle one is read. Empty without safetensors."""
-    name, hub = without_adapter(name, {key: options[key] for key in _FILE_OPTIONS if key in options})
-    file_name = SAFE_WEIGHTS_NAME
-    with suppress(OSError):
-        index = json.loads(Path(cached_file(name, SAFE_WEIGHTS_INDEX_NAME, **hub)).read_bytes())
-        shards = sorted(set(index["weight_map"].values()))
-        file_name = shards[len(shards) // 2]
-    try:
-        path = cached_file(name, file_name, **hub)
-    except OSError:
-        return []
-    try:
-        with safe_open(path, "pt") as file:
-            weights = [file.get_slice(key) for key in file.keys() if key.endswith("weight")]  # noqa: SIM118
-            return _sizes(weight[:_ROWS_OF_A_MATRIX] for weight in weights if len(weight.get_shape()) == 2)
-    except SafetensorError as error:
-        raise ValueError(f"the student's weights in {path} cannot be read: {error}") from error
+    """Of a model that is saved in shards, only the middle one is read."""
+    name, options = without_adapter(name, options)
+    for whole in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME):
+        index = find_file(name, f"{whole}.index.json", options)
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [whole]
+        path = find_file(name, shards[len(shards) // 2], options)
+        if path is not None:
+            try:
+                weights = (weight for key, weight in weights_in(path) if key.endswith("weight"))
+                return _sizes(weight[:_ROWS_OF_A_MATRIX] for weight in weights if weight.ndim == 2)
+            except (SafetensorError, RuntimeError, UnpicklingError) as error:
+                raise ValueError(f"the student's weights in {path} cannot be read: {error}") from error
+    return []
 
 
 def _sizes(matrices: Iterable[Tensor]) -> list[float]:
