@@ -41,6 +41,13 @@ def prefers_onednn() -> bool:
     return "intel" not in torch.cpu.get_capabilities()["cpu_name"].lower() or not limit.startswith("AVX512")
 
 
+# oneDNN, and torch's wrapper of it, each keep the kernels of the last 1,024 shapes. Nearly every batch has
+# new shapes, so that would hold gigabytes for nothing. Both read these once, at their first use.
+if prefers_onednn():
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+
+
 @contextmanager
 def onednn_products() -> Iterator[None]:
     """Replaces torch's kernels meanwhile, which reaches the backward pass and slows no other operation."""
