@@ -342,3 +342,11 @@ def test_tools_that_the_system_turn_lists_are_not_written_again():
     assert tools_written(f"You may call <tools>{tools}</tools>") is None
     assert tools_written(f"You may call <tools>{tools[:1]}</tools>") == tools
     assert tools_written("Use tide and moon, with the right parameters.") == tools
+
+
+@pytest.mark.parametrize("column", ["Input", "query"])
+def test_an_input_or_a_query_is_a_question(column):
+    example = read({column: "Why?", "Output": "So."})
+    assert (example.prompt, example.completion) == (chat("Why?")["messages"], "So.")
+    assert read({column: "Why?"}).completion is None
+    assert read({column: "Why?", "text": "A document."}).is_document

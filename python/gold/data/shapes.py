@@ -146,6 +146,9 @@ def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
                 f"set dataset_prompt_field={text!r}. Otherwise remove its column"
             )
         return "", cells.text(text)
+    name = cells.first("query", "input")
+    if name in cells:
+        return _pair(cells, name, answer, columns)
     raise ValueError(
         f"a row needs 'messages', 'conversations', 'prompt', 'instruction', 'question' or {text!r}, but "
         f"has only {list(cells.values)}. Name others with dataset_prompt_field and dataset_completion_field. "
