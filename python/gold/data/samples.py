@@ -61,7 +61,9 @@ def with_sample(
 ) -> Example:
     """`example`, finished by the `ids` that the encoder's model sampled after `prompt`."""
     body, stop = encoder.vocabulary.split_at_stop(ids)
-    text = encoder.vocabulary.tokenizer.decode(body, skip_special_tokens=True)
+    text = encoder.vocabulary.tokenizer.decode(
+        body, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     sample = Sample(body + stop, text, log_probabilities, teacher=teacher)
     example = replace(example, stored=None, sample=sample, sampled_by=encoder.vocabulary.role)
     if not example.conversational:

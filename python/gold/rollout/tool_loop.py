@@ -72,7 +72,9 @@ class _Running:
 
     def finished(self, teacher: int | None) -> Example:
         ids, session = self.ids[len(self._prompt) :], self.session
-        text = self._encoder.vocabulary.tokenizer.decode(ids, skip_special_tokens=True)
+        text = self._encoder.vocabulary.tokenizer.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         turns = Encoded(self._prompt, self._turns)
         is_short = self._is_out_of_room or self.example.is_cut_off
         sample = Sample(

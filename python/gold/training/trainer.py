@@ -463,7 +463,10 @@ class GOLDTrainer(Trainer):
             ids = ids.masked_fill(mask == 0, pad_token_id)
         sampled = labels != IGNORE_INDEX
         prompts, completions = (
-            [self.processing_class.decode(row) for row in unpad(ids, part)]
+            [
+                self.processing_class.decode(row, clean_up_tokenization_spaces=False)
+                for row in unpad(ids, part)
+            ]
             for part in (mask.bool() & ~sampled, sampled)
         )
         return ids, mask, labels, prompts, completions

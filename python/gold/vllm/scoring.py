@@ -106,7 +106,7 @@ class ScoringServer:
             *range(0, len(tokenizer), max(len(tokenizer) // _PROBED_IDS, 1)),
             *tokenizer.added_tokens_decoder,
         ]
-        text = _PROBE + " ".join(tokenizer.decode([id]) for id in ids)
+        text = _PROBE + " ".join(tokenizer.decode([id], clean_up_tokenization_spaces=False) for id in ids)
         try:
             with self.client.expecting("vLLM"):
                 body = {"model": self.model_id, "prompt": text, "add_special_tokens": False}
