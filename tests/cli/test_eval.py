@@ -12,9 +12,15 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gold.cli import main
+from gold.data.rows import read_row
 from gold.data.sources import open_splits
 from gold.data.stored import TeacherInfo
+from gold.evaluation.answers import Answer
+from gold.evaluation.comparison import ModelResult, prepare_comparison
+from gold.evaluation.options import JudgingOptions
+from gold.evaluation.report import examples_text, table_text
 from gold.evaluation.scorers import exact_match
+from gold.options.data import ColumnOptions
 from support import chat, demo_rows, save_model
 
 
@@ -351,3 +357,20 @@ def test_a_run_that_taught_only_completions_is_scored_on_them(capsys, tmp_path, 
     arguments = capsys, tmp_path, str(tmp_path / "run"), rows
     assert evaluate(*arguments)["bits_per_byte"] == reported
     assert evaluate(*arguments, "--completion_only_loss=false")["bits_per_byte"] != reported
+
+
+def test_the_terminal_shows_a_students_worst_row_and_counts_its_endless_answers():
+    rows = [chat(f"Question {number}", "Yes.") for number in range(4)]
+    examples = [read_row(row, ColumnOptions()) for row in rows]
+    comparison = prepare_comparison(rows, examples, JudgingOptions(), None)
+    right, wrong, near = (Answer(text, "", text == "Yes.", []) for text in ("Yes.", "No no no", "Yes no"))
+    comparison.results = [
+        ModelResult("before", [wrong] * 4),
+        ModelResult("after", [right, near, right, wrong]),
+        ModelResult("teacher", [near, wrong, wrong, wrong]),
+    ]
+    comparison.has_teacher = True
+    comparison.score(JudgingOptions())
+    assert re.findall(r"Question (\d)", examples_text(comparison, 80)) == ["0", "3"]
+    assert 'The answers of "after" did not end in 2 of them.' in table_text(comparison)
+    assert re.search(r"token_f1 .* >100%", table_text(comparison))

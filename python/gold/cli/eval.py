@@ -121,7 +121,7 @@ def main(argv: Sequence[str]) -> None:
     folder = _save(comparison, args)
     # Scripts read a single model's scores from standard output.
     prints_json = args.json or len(names) == 1
-    shown = examples_text(comparison, 2, shutil.get_terminal_size().columns)
+    shown = examples_text(comparison, shutil.get_terminal_size().columns)
     said = f"Wrote the report and the answers to {folder}\n{shown}\n\n{table_text(comparison)}"
     print(said, file=sys.stderr if prints_json else sys.stdout)
     if prints_json:

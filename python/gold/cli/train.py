@@ -202,7 +202,7 @@ def main(argv: Sequence[str]) -> None:
             print(f"Wrote the report {folder / REPORT}")
             if comparison:
                 print(
-                    examples_text(comparison, 2, shutil.get_terminal_size().columns),
+                    examples_text(comparison, shutil.get_terminal_size().columns),
                     table_text(comparison),
                     sep="\n\n",
                 )

@@ -88,6 +88,10 @@ class Comparison:
         """Those between the baseline and the teacher."""
         return self.results[1:-1] if self.has_teacher else []
 
+    @property
+    def last_student(self) -> ModelResult:
+        return self.results[-2 if self.has_teacher else -1]
+
     def table(self) -> list[list[str]]:
         names = list(dict.fromkeys(name for result in self.results[::-1] for name in result.metrics))
         names.sort(key=lambda name: DESCRIPTIVE.index(name) if name in DESCRIPTIVE else -1)
@@ -101,7 +105,7 @@ class Comparison:
             )
             if name != "truncation_rate" or any(values):
                 cells = ["" if value is None else f"{value:,.{digits}f}" for value in values]
-                lines.append([name, *cells, *(f"{gap[name]:.0%}" if name in gap else "" for gap in gaps)])
+                lines.append([name, *cells, *(_as_share(gap.get(name)) for gap in gaps)])
         return lines
 
     def note(self) -> str:
@@ -114,7 +118,18 @@ class Comparison:
         against = f"scored against the {source}'s{part}"
         if not scored:
             against = "which have no right answers to score them against"
-        return " ".join([f"Greedy answers to {count:,} rows, {against}.", *self.caveats])
+        endless = sum(not answer.has_stopped for answer in self.last_student.answers)
+        sentences = [f"Greedy answers to {count:,} rows, {against}.", *self.caveats]
+        if endless:
+            sentences.append(f'The answers of "{self.last_student.name}" did not end in {endless:,} of them.')
+        return " ".join(sentences)
+
+    def worst_row(self) -> int:
+        """The row on which the last student scored lowest, over all scorers."""
+        by_row = [each for each in self.last_student.scores.values() if isinstance(each, list)]
+        totals = [sum(filter(math.isfinite, scores)) for scores in zip(*by_row, strict=True)]
+        known = [row for row in range(len(totals)) if any(math.isfinite(each[row]) for each in by_row)]
+        return min(known, key=totals.__getitem__, default=0)
 
     def as_json(self) -> dict[str, Any]:
         models = [{"name": result.name, **result.metrics} for result in self.results]
@@ -166,6 +181,13 @@ def prepare_comparison(
     if any(row.get(REWARD_COLUMN) is not None for row in comparison.rows):
         comparison.caveats.append(_FILTERED)
     return comparison
+
+
+def _as_share(gap: float | None) -> str:
+    """Beyond the teacher, the figure would mostly tell how small the teacher's own lead was."""
+    if gap is None:
+        return ""
+    return ">100%" if round(gap, 2) > 1 else f"{gap:.0%}"
 
 
 def _shown_prompt(example: Example) -> Any:

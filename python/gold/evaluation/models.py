@@ -32,11 +32,13 @@ from gold.options.loss import LossOptions
 from gold.rollout.answers import Row
 from gold.rollout.rollout import Writer
 from gold.teachers.local import LocalTeacher
+from gold.tokens.adapters import record_of
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.training.defaults.lengths import MOST_TOKENS, Longest, completion_room, readable_length, row_room
 from gold.training.distiller import Distiller, Pairing
 from gold.training.metrics import text_sizes
+from gold.training.run.record import Record
 
 _TOKENS_AT_A_TIME = 256
 
@@ -59,11 +61,11 @@ class Loaded:
             .eval()
         )
         self.profile = Profile.of(self.model)
-        self._max_length, self._answer_tokens = self._choose_lengths(rows)
+        self._max_length, self._answer_tokens = self._choose_lengths(rows, record_of(name, {}))
         self._reserved = self._answer_tokens * will_answer
         self.collator = self._collator(self)
 
-    def _choose_lengths(self, rows: Sequence[Row]) -> tuple[int, int]:
+    def _choose_lengths(self, rows: Sequence[Row], record: Record) -> tuple[int, int]:
         """`max_length` and `max_completion_length`."""
         args = self._args
         if args.max_length and args.max_completion_length:
@@ -76,6 +78,10 @@ class Loaded:
         # A right answer may be just a number, where the model first writes out its working.
         reasons = collator.aligner.student.turn.reasoning.is_own
         answer_tokens = args.max_completion_length or completion_room(longest, ceiling, True, reasons)
+        in_run = _room_in_run(record)
+        if in_run and not args.max_completion_length and all(read_row(row, args).completion for row in asked):
+            # An answer that never ends is then cut, and so scored, as in the run's own table.
+            answer_tokens = min(answer_tokens, max(in_run, completion_room(longest, ceiling, False, reasons)))
         return args.max_length or row_room(longest, answer_tokens, ceiling), answer_tokens
 
     def _collator(self, teacher: "Loaded") -> GOLDCollator:
@@ -139,6 +145,14 @@ class Loaded:
             answers,
             self._args.batch_size,
         )
+
+
+def _room_in_run(record: Record) -> int | None:
+    """The `max_completion_length` of the run with that `record`, if gold chose it from the data."""
+    is_chosen = (
+        "max_completion_length" in record.get("chosen", ()) and record["settings"]["defaults"] != "trl"
+    )
+    return record["settings"]["max_completion_length"] if is_chosen else None
 
 
 @torch.no_grad()

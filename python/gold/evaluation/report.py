@@ -35,13 +35,16 @@ def table_text(comparison: Comparison) -> str:
         gaps = [" " * (width - wcswidth(cell)) for cell, width in zip(line, widths, strict=True)]
         return "   ".join([line[0] + gaps[0], *map(str.__add__, gaps[1:], line[1:])]).rstrip()
 
-    return "\n".join([*map(aligned, lines), *filter(None, [comparison.note(), comparison.verdict])])
+    return "\n".join([*map(aligned, lines), *filter(None, [visible(comparison.note()), comparison.verdict])])
 
 
-def examples_text(comparison: Comparison, count: int, width: int) -> str:
+def examples_text(comparison: Comparison, width: int) -> str:
+    """The answers to two rows. One is the student's worst, so that good luck cannot hide its faults."""
+    worst = comparison.worst_row()
+    rows = [0, worst or 1][: len(comparison.examples)]
     lines, label = [], max(wcswidth(visible(result.name)) for result in comparison.results)
-    for row, example in enumerate(comparison.examples[:count]):
-        lines.append("\n> " + visible(shortened(_prompt(example, 1), 2 * width)))
+    for row in rows:
+        lines.append("\n> " + visible(shortened(_prompt(comparison.examples[row], 1), 2 * width)))
         for result in (result for result in comparison.results if result.answers):
             text, room = visible(result.answers[row].text), max(width - label - 5, 20)
             lines.append(f"  {visible(result.name):<{label}}  {text[:room]}" + "…" * (len(text) > room))

@@ -76,6 +76,8 @@ class LogLines(PrinterCallback):
         if not state.is_world_process_zero or prefix is None:
             return
         shown = _shown(logs, prefix)
+        if not getattr(args, "can_sample", True):
+            del shown["stops"]
         if len(shown) > self._columns:
             self._write(["step", *shown])
             self._columns = len(shown)
@@ -247,7 +249,7 @@ def _record(row: TokenizedExample, step: int, vocabulary: Vocabulary) -> Record:
     record = {
         "step": step,
         "on_policy": example.is_on_policy,
-        "prompt": vocabulary.tokenizer.decode(turn.context),
+        "prompt": vocabulary.tokenizer.decode(turn.context, clean_up_tokenization_spaces=False),
         "completion": vocabulary.text(turn.completion, example.conversational),
     }
     return record | {name: value for name, value in example.notes.items() if name not in record}

@@ -239,7 +239,7 @@ def test_documents_get_their_table_too(student, teacher, tmp_path, capsys):
     places = ["--dataset_name", str(tmp_path / "texts.jsonl"), "--output_dir", str(tmp_path / "out")]
     assert main(["train", *models, *places, "--max_length", "128", "--num_train_epochs", "1"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
-    for expected in ("10 long documents are taught to their ends", "To teach their labels", "bits_per_byte"):
+    for expected in ("10 long documents are taught to their ends", "To teach labels", "bits_per_byte"):
         assert expected in printed
     held = ["--dataset_test_size", "2", "--max_length", "128"]
     assert main(["eval", "--model", student, *places, *held]) == 0
@@ -296,3 +296,15 @@ def test_a_teacher_has_room_to_work_out_the_datas_short_answers(
     *students, teachers = limits
     assert set(students) == {64}
     assert teachers >= 1024 if is_long else teachers == 64
+
+
+def test_answers_that_never_end_get_one_score_in_the_table_and_in_gold_eval(command, tmp_path, capsys):
+    command("train", "--max_steps=1", "--learning_rate=1e-6")
+    places = ["--model", str(tmp_path / "out"), "--dataset_name", str(tmp_path / "sheet.csv")]
+    assert main(["eval", *places, "--output_dir", str(tmp_path / "out")]) == 0
+    in_run, again = (
+        [json.loads(line)["answers"][model] for line in (tmp_path / "out" / name).read_text().splitlines()]
+        for model, name in (("after", "gold_answers.jsonl"), ("out", "gold_eval.jsonl"))
+    )
+    assert not all(answer["stopped"] for answer in in_run)
+    assert in_run == again

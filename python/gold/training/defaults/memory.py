@@ -44,10 +44,10 @@ def choose_batch(choices: Choices, footprint: Footprint, rows: int | None) -> No
     if getattr(adapter, "peft_type", None) == "PREFIX_TUNING":
         # It works through the cache, which checkpointing turns off.
         choices.insist(gradient_checkpointing=False)
-    needed = footprint.total(size, is_checkpointed)
+    needed = f"{footprint.total(size, is_checkpointed) / 1e9:.1f} GB of {memory / 1e9:.0f}"
     choices.choose(
         "batch",
-        f"rows of {footprint.length:,} tokens need about {needed / 1e9:.1f} GB of {memory / 1e9:.0f}",
+        f"the models and rows of {footprint.length:,} tokens need about {needed}",
         per_device_train_batch_size=size,
         gradient_checkpointing=is_checkpointed,
     )

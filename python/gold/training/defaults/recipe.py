@@ -57,6 +57,8 @@ def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
         choices.choose("recipe", reason, uld_crossentropy_weight=_WEIGHT_OF_ANSWERS)
     choices.fill(uld_crossentropy_weight=0.0)
     _choose_variation(choices, data, means)
+    if args.beta is None and is_usual_loss and args.defaults != "trl" and args.distillation_weight != 0:
+        choices.note("recipe", "the teacher's loss is forward KL (--beta 0)")
 
 
 def _choose_variation(choices: Choices, data: Scan, means: Means) -> None:
@@ -132,12 +134,11 @@ def describe_reading(choices: Choices, data: Scan) -> None:
         reason = f"{data.raw_prompts:,} are raw text, since {cause}"
         choices.note("prompts", f"{reason}. For a user's turn, set --chat_prompts")
     if data.other_columns and data.completions:
-        choices.note(
-            "prompts", f"no model reads the columns {', '.join(map(repr, sorted(data.other_columns))):.200}"
-        )
-    if data.longest_document and data.other_columns:
-        column = "label" if "label" in data.other_columns else "COLUMN"
-        flags = f"--dataset_prompt_field {args.dataset_text_field} --dataset_completion_field {column}"
-        choices.note(
-            "prompts", f"none, so the texts are documents. To teach their labels or answers, set {flags}"
-        )
+        reason = f"no model reads the columns {', '.join(map(repr, sorted(data.other_columns))):.200}"
+        if data.longest_document:
+            column = "label" if "label" in data.other_columns else "COLUMN"
+            flags = f"--dataset_prompt_field {args.dataset_text_field} --dataset_completion_field {column}"
+            reason = (
+                f"the texts are taught as documents, and {reason}. To teach labels or answers, set {flags}"
+            )
+        choices.note("prompts", reason)

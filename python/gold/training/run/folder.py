@@ -141,7 +141,7 @@ def set_aside(folder: Path, paths: Sequence[Path]) -> Path | None:
     place = next(path for number in count(1) if not (path := moving.with_name(str(number))).exists())
     moving.rename(place)
     disk.sync(place, place.parent, folder)
-    logger.warning(f"{folder} held the results of an earlier run, which are now in {place}")
+    logger.warning(f"{folder} held earlier results, which are now in {place}")
     return place
 
 
