@@ -52,7 +52,12 @@ _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _BOXED = re.compile(rf"\\boxed *{_BRACES}")
 _TEXT = re.compile(rf"\\(?:text|mathrm|mbox) *{_BRACES}|\\[a-zA-Z]+")
 _PROSE = re.compile(r"[^\W\d]{2}|[^\x20-\x7e]|[#$:]")
-_NOTATION = re.compile(r"[\\^+]|^[(\[].*,|[a-z] *-|^[-\d. ]+,[-\d., ]+$")
+# A letter after a number is a variable, as in 2x, unless it is usual as a unit.
+_NOTATION = re.compile(r"[\\^+]|^[(\[].*,|[a-z] *-|^[-\d. ]+,[-\d., ]+$|\d ?[a-cinp-rx-z]\b")
+_COUNTED_THING = re.compile(r"\d +[^\W\d]{3}")
+_THIN_SPACE = re.compile(r"(?<=\d)(?:\\,|,\\!|\\ |[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
+# With plain spaces, "12 100" may be two numbers.
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?: \d{3}){2,}| 0\d\d)(?!\d)")
 _SECONDS = 5
 _LONGEST_FORMULA = 2000
 
@@ -77,6 +82,7 @@ def _last_value(text: str) -> Any:
     The last box counts, if there is one. Then a text that is all one formula, as a data set's answers are.
     """
     text = text.replace("{,}", ",").replace("\\%", "%").strip()
+    text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), _THIN_SPACE.sub("", text))
     text = re.sub(r"√ ?(\d+)", r"\\sqrt{\1}", text).replace("π", "\\pi ").strip()
     text = _VULGAR_FRACTION.sub(lambda found: " " + normalize("NFKC", found[0]).replace("⁄", "/"), text)
     # Several answers, as in $1$, $2$, are one list.
@@ -85,7 +91,7 @@ def _last_value(text: str) -> Any:
     if boxes:
         text = boxes[-1].partition("{")[2][:-1]
         # A box may hold words, as in \boxed{\text{5 apples}}.
-        is_formula = not text.startswith("\\text")
+        is_formula = not (text.startswith("\\text") or _COUNTED_THING.search(text))
     else:
         is_formula = bool(_NOTATION.search(text)) and not _PROSE.search(_TEXT.sub(" ", text))
     whole = _formula_value(text.removesuffix(".")) if is_formula else None
@@ -203,6 +209,9 @@ def token_f1(answer: str, reference: str) -> float:
 
 def json_fields(answer: str, reference: str) -> float:
     found, wanted = _first_object(answer), _first_object(reference)
+    if wanted is None:
+        # A sheet from pandas has Python's quotes.
+        wanted = _first_object(json.dumps(_as_data(reference), default=str))
     if found is None or wanted is None:
         return 0.0
     found_items, wanted_items = (
@@ -232,6 +241,7 @@ def _f1(found: Sequence[Any], wanted: Sequence[Any]) -> float:
 
 def _first_object(text: str) -> Any:
     """Or the list of objects that it opens, or a text that is one list. It may stand in prose or a fence."""
+    text = re.sub(r"\A\s*```\w*|```\s*\Z", "", text)
     start = re.search(r'(\[\s*)?\{\s*["}]|\A\s*\[(?=[^{]*\]\s*\Z)', text)
     if start:
         with suppress(ValueError, RecursionError):
