@@ -288,3 +288,41 @@ def test_a_reward_that_is_made_elsewhere_is_known_by_its_own_file(buy, tmp_path,
         )
         assert buy("ABC", "--reward_funcs", f"{tmp_path}/judge.py:good") == letters
     del sys.modules["maker"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda rows: rows.slice(1), "1 rows removed"),
+        (lambda rows: rows.append_column("grade", pyarrow.array([5, 4, 3])), "the added columns ['grade']"),
+    ],
+)
+def test_a_store_that_was_curated_is_not_written_anew(buy, seller, tmp_path, capsys, edit, message):
+    buy("abc")
+    (shard,) = (tmp_path / "store/data").iterdir()
+    pyarrow.parquet.write_table(edit(pyarrow.parquet.read_table(shard)), shard)
+    curated = shard.read_bytes()
+    assert buy("abcd") == 1
+    assert message in capsys.readouterr().err
+    assert (shard.read_bytes(), sorted(seller.sold)) == (curated, list("abc"))
+
+
+def test_an_edited_card_stays(buy, tmp_path):
+    buy("ab")
+    with (tmp_path / "store/README.md").open("a") as card:
+        card.write("Licence: CC0")
+    buy("abc")
+    assert (tmp_path / "store/README.md").read_text().endswith("Licence: CC0")
+
+
+def test_a_server_gets_only_the_keys_of_its_api(served, seller, generate):
+    sent = []
+    served.fault = lambda path, body: sent.append(body) or seller(path, body)
+    turn = {"role": "user", "content": "a", "name": "Ann"}
+    generate(
+        [{"messages": [turn | {"email": "ann@example.com"}]}],
+        "--teacher_model_server_url",
+        served.url,
+        teacher=None,
+    )
+    assert sent[-1]["messages"] == [turn]

@@ -123,6 +123,7 @@ PAID_FOR = {
     "refusal": says(None, refusal="I cannot help with that."),
     "refusal as a part": says([{"type": "refusal", "refusal": "No."}]),
     "filtered": says("Well, first", "content_filter"),
+    "a guardrail": says("I cannot.", "guardrail_intervened"),
     "no message": (200, {"choices": [{"finish_reason": "content_filter: OTHER"}]}),
     "broken call": says(None, "tool_calls", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
     "hidden reasoning": says("", "length"),
@@ -142,13 +143,13 @@ FAILED = {
 def test_a_row_with_no_answer_is_named_and_asked_again_only_if_that_was_free(ask, served):
     by_prompt(served, {text: [answer] for text, answer in (PAID_FOR | FAILED).items()})
     rows = questions(*PAID_FOR, *FAILED, "fine", "good")
-    with pytest.warns(UserWarning, match="14 of 16 rows have no answer") as warned:
+    with pytest.warns(UserWarning, match="15 of 17 rows have no answer") as warned:
         assert stored(ask(rows=rows)) == ["fine", "good"]
     report = "".join(str(warning.message) for warning in warned)
-    assert all(f"line {line}): " in report for line in range(1, 15))
+    assert all(f"line {line}): " in report for line in range(1, 16))
     assert "line 1): the teacher refused: 'I cannot help with that.'" in report
-    assert len(prompts(served)) == 16
-    with pytest.warns(UserWarning, match="7 of 16 rows have no answer"):
+    assert len(prompts(served)) == 17
+    with pytest.warns(UserWarning, match="8 of 17 rows have no answer"):
         assert stored(ask(rows=rows)) == [*FAILED, "fine", "good"]
     assert prompts(served) == sorted(FAILED)
 

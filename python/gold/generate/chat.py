@@ -38,6 +38,7 @@ from gold.options.fields import refuse_without
 from gold.options.teachers import SERVED_TOP_K
 from gold.tokens.calls import with_arguments_as
 from gold.tokens.chat import QUESTION
+from gold.tokens.turn import FIELDS
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.vllm.client import AccountError, RefusedError, TeacherClient
 from gold.vllm.scoring import MOST_MASS, Text
@@ -45,9 +46,14 @@ from gold.vllm.scoring import MOST_MASS, Text
 # Reads and checks a chat server's reply. Each server departs from OpenAI's API in its own way.
 
 
-_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "function_call")
-_AT_LIMIT = ("length", "max_tokens")
-_FILTERED = ("content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive")
+_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete", "tool_calls", "function_call")
+_AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
+_FILTERED = (
+    *("content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive", "guardrail"),
+    *("blocklist", "spii", "error_toxic", "malformed", "unexpected_tool_call"),
+)
+# A row's other keys, such as who wrote a message, are not the server's business.
+_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_details", *FIELDS}
 # OpenAI and DeepSeek write -9999 for "not known". llama.cpp writes null, or the lowest float.
 _NO_SCORE = -9999
 _MOST_LOG_PROBABILITY = 0.01
@@ -339,7 +345,7 @@ class ChatAuthor:
         example = for_teacher(task.example, self._options)
         assert not isinstance(example.prompt, str)
         messages = [
-            {key: value for key, value in with_arguments_as(str, turn).items() if not key.endswith("weight")}
+            {key: value for key, value in with_arguments_as(str, turn).items() if key in _MESSAGE_KEYS}
             for turn in example.prompt
         ]
         keywords = dict(example.template_options)

@@ -29,7 +29,7 @@ from gold.generate.authors import ROOM
 from gold.generate.engines import SIGNATURE
 from gold.generate.filtering import split_by_reward
 from gold.generate.options import GenerateOptions
-from gold.generate.spare import CUT_OFF, Spare, read_table, writing
+from gold.generate.spare import CUT_OFF, SPARE, Spare, read_table, writing
 from gold.generate.tasks import LeftOut, Row
 from gold.training.run.hub import public_name
 from gold.vllm.scoring import are_alike
@@ -137,7 +137,7 @@ class StoreWriter:
         with self._lock:
             saved = read_manifest(folder)
             if saved is None or self._take_over(saved, keys):
-                (folder / _CARD).unlink(missing_ok=True)
+                self._retire_card(saved)
                 shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
                 text = json.dumps(self._manifest, indent=2)
                 self._publish(folder / MANIFEST, lambda path: path.write_text(text))
@@ -146,6 +146,36 @@ class StoreWriter:
             if tokenizer is not None and not (folder / TOKENIZER).exists():
                 self._publish(folder / TOKENIZER, tokenizer.save_pretrained)
             self._spare.index_rows()
+
+    def _retire_card(self, saved: dict[str, Any] | None) -> None:
+        """Makes way for a new card, unless the user has edited that of the `saved` store."""
+        path = self._folder / _CARD
+        if saved is None or not path.exists():
+            return
+        if "layout" not in saved:
+            # The first stores' cards have a header with which `datasets` takes one store for another.
+            self._publish(self._folder / SPARE / _CARD, partial(shutil.copyfile, path))
+            path.unlink()
+        elif path.read_bytes() == card(saved).encode():
+            path.unlink()
+
+    def _edit_by_hand(self, saved: dict[str, Any], shards: list[Path]) -> str | None:
+        """What a user has done to a finished store's `shards` that writing them anew would undo."""
+        if not all(map(Path.exists, shards)):
+            return None
+        names = {
+            name for path in shards for name in pyarrow.parquet.read_schema(check_shard(path).path).names
+        }
+        added = sorted(names - saved["columns"].keys())
+        if added:
+            return f"the added columns {added}"
+        # A copy of a store may lack the spare rows that a reward dropped.
+        if saved["settings"]["reward_funcs"] and not self._spare.row_files():
+            return None
+        kept = self._spare.keys_in([*shards, *self._spare.row_files()]).values()
+        known = sum(map(len, kept)) + len(list(self._spare.notes_folder.glob("*.json")))
+        removed = sum(split["rows"] for split in saved["splits"].values()) - known
+        return f"{removed:,} rows removed" if removed > 0 else None
 
     def _take_over(self, saved: dict[str, Any], keys: set[str]) -> bool:
         """Makes the `saved` store's rows spare if they must be laid out anew, or refuses that store.
@@ -171,6 +201,12 @@ class StoreWriter:
             raise ValueError(
                 f"{self._folder} is a store with {difference}. "
                 "Repeat its command, or choose another output_dir"
+            )
+        edit = None if difference or "layout" not in saved else self._edit_by_hand(saved, shards)
+        if edit:
+            raise ValueError(
+                f"{self._folder} is a store with {edit}, and writing it anew would undo that. "
+                "Write any new rows to another output_dir"
             )
         if difference:
             self._spare.forget_notes()
