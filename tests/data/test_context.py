@@ -224,3 +224,10 @@ def test_a_document_does_not_run_on_from_it():
         [{"text": "Once", "privileged_context": "Note"}]
     )
     assert teacher_texts(pair, batch) == [f"{RULE}\n\nNote\n\nOnce<|eos|>"]
+
+
+def test_a_context_stays_within_the_positions_that_a_rotary_teacher_was_trained_on(make_trainer):
+    rows = [chat("Why?", "So.") | {"privileged_context": "zebra 204 " * 300_000}]
+    with pytest.warns(UserWarning, match="reads only 2048 tokens"):
+        batch = make_trainer(train_dataset=rows, use_privileged_context=True).data_collator(rows)
+    assert 1024 < batch["teacher_input_ids"].shape[1] <= 2048

@@ -223,11 +223,17 @@ class Example:
             turns[index] = {**turns[index], "content": change(turns[index]["content"])}
         return replace(self, prompt=turns)
 
+    def with_context_for(self, positions: int | None) -> "Example":
+        """Without the end of a privileged context that is far longer than a teacher's `positions`."""
+        if positions is None or not self.privileged_context:
+            return self
+        return replace(self, privileged_context=self.privileged_context[: _most_characters(positions)])
+
     def shortened(self, max_length: int | None) -> "Example":
         """Without the middle of any text that is far too long, since truncation keeps only one end."""
         if max_length is None:
             return self
-        end = min(_CHARACTERS_A_TOKEN * max_length, max(_MEAN_CHARACTERS_A_TOKEN * max_length, _LONG_TEXT))
+        end = _most_characters(max_length)
 
         def cut(value: object) -> Any:
             if isinstance(value, dict):
@@ -241,6 +247,11 @@ class Example:
         return replace(
             self, prompt=cut(self.prompt), completion=cut(self.completion), last_turn=cut(self.last_turn)
         )
+
+
+def _most_characters(tokens: int) -> int:
+    """More than any ordinary text of so many `tokens` has."""
+    return min(_CHARACTERS_A_TOKEN * tokens, max(_MEAN_CHARACTERS_A_TOKEN * tokens, _LONG_TEXT))
 
 
 class Excerpt(Protocol):

@@ -234,6 +234,7 @@ class PairTokenizer:
     def _readings(self, example: Example) -> list[Reading]:
         """Returns the student's reading, and the teacher's, which has its own context."""
         example, options = example.shortened(self.options.max_length), self.options
+        example = example.with_context_for(self.run.context_lengths[TEACHER])
         sides = zip(self.encoders, (ContextOptions(), options), self.run.context_lengths, strict=True)
         return [
             Reading(encoder, example, context, most, bool(options.completion_only_loss))

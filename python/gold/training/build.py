@@ -477,7 +477,7 @@ class Builder:
             collator = GOLDCollator(criterion.aligner, **options | changes)
             collator.prompt_rules = self.args.prompt_rules
             collator.pair_tokenizer.run = RunFacts(
-                (Profile.of(model).context_length, teacher.profile.context_length),
+                (Profile.of(model).context_length, _teachers_positions(teacher, collator)),
                 self._schemas,
                 has_checked_images=True,
                 needs_examples=needs_examples,
@@ -564,6 +564,18 @@ def _indexable(dataset: RowSource) -> Any:
     """Of a stream, the rows that are scanned."""
     rows = typed_rows(dataset)
     return list(islice(rows, STREAM_PREVIEW)) if isinstance(rows, IterableDataset) else rows
+
+
+def _teachers_positions(teacher: Teacher, collator: GOLDCollator) -> int | None:
+    """The most tokens that a teacher may read, with its own context, which `max_length` does not bound.
+
+    Rotary positions have no hard limit, but a model reads badly beyond those that it was trained on.
+    """
+    if teacher.profile.context_length or teacher.model is None or not collator.has_teacher_context:
+        return teacher.profile.context_length
+    trained = getattr(teacher.model.config.get_text_config(), "max_position_embeddings", None)
+    # A user who sets a higher `max_length` means to go beyond them.
+    return trained if trained and trained >= (collator.max_length or trained + 1) else None
 
 
 def _join_run(given: GOLDCollator, own: GOLDCollator, args: GOLDConfig) -> None:
