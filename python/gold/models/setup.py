@@ -244,6 +244,7 @@ def make_trainable(
             raise ValueError(
                 "the student already has an adapter: drop peft_config, or merge the adapter first"
             )
+        _warn_of_unknown_layers(student, peft_config)
         with warnings.catch_warnings():
             # peft mends this itself, for GPT-2's transposed layers.
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
@@ -264,6 +265,17 @@ def make_trainable(
     if args.disable_dropout:
         _disable_dropout(student)
     return student
+
+
+def _warn_of_unknown_layers(student: PreTrainedModel, peft_config: "PeftConfig") -> None:
+    """peft passes over a name that no layer has, so that one list can serve several families of models."""
+    layers = [name for name, _ in student.named_modules()]
+    for option in ("target_modules", "modules_to_save"):
+        names = getattr(peft_config, option, None)
+        if names and not isinstance(names, str):
+            unknown = sorted(name for name in names if not any(layer.endswith(name) for layer in layers))
+            if unknown:
+                warnings.warn(f"the student has no layers {unknown}, which {option} names", stacklevel=2)
 
 
 def _is_trainable(model: torch.nn.Module) -> bool:
