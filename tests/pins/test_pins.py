@@ -3,6 +3,7 @@
 After a change that is meant to move them, `GOLD_WRITE_PINS=1 pytest tests/pins` writes `pins.json` anew.
 """
 
+import copy
 import json
 import os
 from pathlib import Path
@@ -168,7 +169,8 @@ def measure(trainer):
     """The logs' numbers, and the student's whole update as its length and three random projections."""
     before = weights(trainer.model).double()
     trainer.train()
-    trainer.evaluate()
+    # A copy is scored whole, with the rows that are trained on.
+    trainer.evaluate(copy.copy(trainer.eval_dataset))
     numbers = {
         f"{number} {name}": value
         for number, log in enumerate(trainer.state.log_history)

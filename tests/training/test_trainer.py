@@ -88,7 +88,10 @@ def test_training_lowers_the_held_out_loss(make_trainer, objective):
 def test_eval_loss_is_one_ratio_over_the_whole_set(make_trainer):
     rows = [{**row, "weight": weight} for row, weight in zip(UNEQUAL, [1, 2, 0, 0.5], strict=True)]
     trainer = make_trainer(
-        uld_crossentropy_weight=0.5, per_device_eval_batch_size=3, eval_dataset={"a": rows}
+        uld_crossentropy_weight=0.5,
+        per_device_eval_batch_size=3,
+        train_dataset=None,
+        eval_dataset={"a": rows},
     )
     whole = trainer.compute_loss(trainer.model, trainer.data_collator(rows))
     assert trainer.evaluate()["eval_a_loss"] == pytest.approx(whole.item(), rel=1e-5)
@@ -406,7 +409,7 @@ def test_tokenizer_options_reach_the_saved_student(make_trainer, tmp_path):
             ValueError,
             r"train_dataset\[4\]: the row has no completion",
         ),
-        ({"eval_dataset": [{"query": "Q"}]}, ValueError, r"eval_dataset\[0\]: a row needs"),
+        ({"eval_dataset": [{"ask": "Q"}]}, ValueError, r"eval_dataset\[0\]: a row needs"),
         ({"train_dataset": [chat("Q", ""), {**chat("Q", "A"), "weight": 0}]}, ValueError, "nothing to learn"),
         (
             {"train_dataset": [*UNEQUAL, {**chat("Q", "A"), "images": ["a.png"]}]},

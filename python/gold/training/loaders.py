@@ -109,7 +109,8 @@ class Datasets:
             return trained_on(preview(dataset, name), rows, self._args, self._lineage)
 
         leaked = on_main_process(find_leaks)
-        are_left_out = len(leaked) < len(dataset) and self._args.defaults != "trl"
+        has_unseen = not leaked.issuperset(self.scan(dataset, name).usable)
+        are_left_out = has_unseen and self._args.defaults != "trl"
         self._unscored.insert(0, (dataset, leaked if are_left_out else set()))
         if leaked:
             self._scores_trained_rows |= not are_left_out

@@ -50,7 +50,7 @@ def test_an_earlier_run_is_set_aside_whole(make_trainer, tmp_path, adapter, capl
     first = contents(run)
     (run / "notes.txt").write_text("mine")
     second = finish(make_trainer(save_strategy="steps", save_total_limit=1))
-    assert f"earlier run, which are now in {run / '_earlier/1'}" in caplog.text
+    assert f"earlier results, which are now in {run / '_earlier/1'}" in caplog.text
     assert contents(run / "_earlier/1") == first
     assert (checkpoints(run), (run / "notes.txt").read_text()) == (["_earlier", "checkpoint-2"], "mine")
     assert torch.equal(saved(run), second)
