@@ -215,7 +215,7 @@ def test_the_reader_never_passes_its_context_length():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"query": "Why?"}, r"has only \['query'\]"),
+        ({"ask": "Why?"}, r"has only \['ask'\]"),
         ({"messages": []}, "non-empty list"),
         ({"messages": [{"speaker": "human"}]}, r"messages\[0\] must have a 'role'"),
         ({"messages": [{"role": "user"}]}, r"\['content'\] must be text, got None"),

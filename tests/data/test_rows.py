@@ -3,6 +3,7 @@
 import json
 from functools import reduce
 
+import pandas
 import pytest
 from datasets import Dataset
 
@@ -350,3 +351,76 @@ def test_an_input_or_a_query_is_a_question(column):
     assert (example.prompt, example.completion) == (chat("Why?")["messages"], "So.")
     assert read({column: "Why?"}).completion is None
     assert read({column: "Why?", "text": "A document."}).is_document
+
+
+def read_as_a_run(row, judged_column=None):
+    columns = ColumnOptions()
+    columns.prompt_rules = prompt_rules([None])._replace(judged_column=judged_column)
+    return read_row(row, columns)
+
+
+@pytest.mark.parametrize("column", ["input", "context", "schema"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        [3, 1, 2],
+        {"name": "Aromi", "food": "Thai"},
+        [{"text": "Good", "stars": 5}],
+        [{"type": "CITY", "id": "A"}],
+    ],
+)
+def test_data_beside_a_question_reaches_the_models_whole(column, data):
+    example = read_as_a_run({"instruction": "Look.", column: data, "output": "So."})
+    assert example.question == f"Look.\n\n{json.dumps(data)}"
+
+
+@pytest.mark.parametrize(
+    "result",
+    [[{"city": "Oslo", "value": 3}], [{"title": "A", "content": "B"}], [{"type": "inn"}], [1, 2], []],
+)
+def test_a_tools_list_is_written_as_json(result):
+    assert read({"messages": [{"role": "tool", "content": result}]}).prompt[0]["content"] == json.dumps(
+        result
+    )
+
+
+def test_a_record_is_no_part_of_a_users_turn():
+    with pytest.raises(ValueError, match="must be a part"):
+        read({"messages": [{"role": "user", "content": [{"city": "Oslo", "value": 3}]}]})
+
+
+@pytest.mark.parametrize(
+    ("mark", "weight"),
+    [
+        *(({key: False}, 0) for key in ("loss", "train", "training")),
+        *(
+            ({"masked": True}, 0),
+            ({"step_loss_mask": 0}, 0),
+            ({"masked": False}, None),
+            ({"loss": True}, None),
+        ),
+    ],
+)
+def test_a_masked_turn_is_only_read(mark, weight):
+    question, answer = chat("Q", "Bad")["messages"]
+    example = read_as_a_run({"messages": [question, answer | mark, *chat("Again", "Good")["messages"]]})
+    assert (example.prompt[1].get("weight"), example.completion) == (weight, "Good")
+
+
+@pytest.mark.parametrize("column", ["schema", "Context", "input", "body"])
+def test_the_right_answer_never_joins_the_prompt(column):
+    row = {"prompt": "Write a table.", column: "CREATE TABLE t", "answer": "So."}
+    assert "CREATE" in read_as_a_run(row).question
+    assert read_as_a_run(row, column).question == "Write a table."
+
+
+def test_rows_that_pandas_read_from_parquet(tmp_path):
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"name": "tide", "arguments": {"days": [1, 2]}}],
+    }
+    row = {"messages": [chat("When?")["messages"][0], call]}
+    Dataset.from_list([row]).to_parquet(tmp_path / "rows.parquet")
+    (record,) = pandas.read_parquet(tmp_path / "rows.parquet").to_dict("records")
+    assert read(record).last_turn == read(row).last_turn

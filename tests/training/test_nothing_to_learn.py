@@ -160,3 +160,22 @@ def test_traces_that_end_on_a_result_keep_their_calls(make_trainer):
     unset.train()
     as_written.train()
     assert losses(unset) == losses(as_written)
+
+
+def test_a_run_that_would_lose_most_of_its_rows_does_not_start(make_trainer):
+    good = [{"prompt": f"Q{n}", "completion": "A", "label": True} for n in range(2)]
+    with pytest.raises(ValueError, match=r"(?s)3 of 5 rows.*That is most of them"):
+        make_trainer(train_dataset=[*good, *[{"ask": "Q"}] * 3])
+    with pytest.warns(UserWarning, match="3 of 5 rows"):
+        make_trainer(train_dataset=[*good, *[good[0] | {"label": False}] * 3])
+
+
+@pytest.mark.filterwarnings("ignore:every prompt's samples")
+def test_rewards_that_never_differ_stop_a_run_that_has_no_other_teacher(make_trainer):
+    def constant(completions, **_):
+        return [0.0] * len(completions)
+
+    settings = {"lmbda": 1.0, "num_generations": 2, "max_steps": 8, "max_completion_length": 2}
+    trainer = make_trainer(teacher_model=None, reward_funcs=constant, distillation_weight=0, **settings)
+    with pytest.raises(ValueError, match="in 8 steps, every prompt's samples got equal rewards"):
+        trainer.train()

@@ -42,6 +42,11 @@ def as_written(value: object) -> Any:
         return value.name
     if isinstance(value, Struct):
         return {key: as_written(item) for key, item in value.items() if item is not None}
+    if type(value) is dict:
+        return {key: as_written(item) for key, item in value.items()}
+    # pandas gives Parquet's lists as arrays. One with more dimensions may be an image.
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        value = value.tolist()
     if isinstance(value, list):
         return [as_written(item) for item in value]
     if isinstance(value, date | time):
@@ -90,6 +95,10 @@ MEDIA = ("audio", "audios", "video", "videos")
 
 class RefusedRowError(ValueError):
     """A row that stops the run, where any other faulty row is left out."""
+
+
+class RejectedAnswerError(ValueError):
+    """A sound row whose answer the data marks as bad."""
 
 
 def refuse_media(name: str, kind: str) -> RefusedRowError:
@@ -170,12 +179,12 @@ def read_answer(value: object, name: str) -> str:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     value = as_written(value)
-    if isinstance(value, Mapping | list | tuple) and not _is_content(value):
+    if isinstance(value, Mapping | list | tuple) and not is_content(value):
         value = json.dumps(value, ensure_ascii=False, default=str)
     return read_text(value, name)
 
 
-def _is_content(value: object) -> bool:
+def is_content(value: object) -> bool:
     """Whether `value` is the parts of a message, and not data such as [{"type": "CITY", "text": "Oslo"}]."""
 
     def is_part(part: object) -> bool:
@@ -190,9 +199,10 @@ def _is_content(value: object) -> bool:
 
 
 def _read_part(part: object, name: str) -> str:
-    if not isinstance(part, Mapping):
+    fields, kind = by_plain_name(part) if isinstance(part, Mapping) else {}, _part_kind(part)
+    is_record = kind == "text" and len(fields) != 1 and fields.keys().isdisjoint(["type", "text"])
+    if is_record:
         raise ValueError(f"{name} must be a part with a 'type' and a 'text', got {part!r:.80}")
-    kind = _part_kind(part)
     if kind in _IMAGE_PARTS:
         return IMAGE
     if kind not in _TEXT_PARTS:
@@ -282,7 +292,7 @@ def _read_message(message: object, name: str, is_filled: bool) -> Message:
         if fields.get(kind):
             raise refuse_media(name, repr(kind))
     key = "value" if is_sharegpt and "content" not in fields else "content"
-    if _ROLES.get(role) != "tool" and isinstance(fields.get(key), Mapping) and _is_content([fields[key]]):
+    if _ROLES.get(role) != "tool" and isinstance(fields.get(key), Mapping) and is_content([fields[key]]):
         fields[key] = [fields[key]]
     calls = from_json(fields.pop("tool_calls", None), f"{name}['tool_calls']")
     # OpenAI's older form.
@@ -302,7 +312,7 @@ def _read_message(message: object, name: str, is_filled: bool) -> Message:
     fields |= {field: _reasoning(fields[field]) for field in FIELDS if field in fields}
     if calls:
         fields["tool_calls"] = _read_calls(calls, f"{name}['tool_calls']", is_filled)
-    if _ROLES.get(role) == "tool" and isinstance(fields.get(key), Mapping):
+    if _ROLES.get(role) == "tool" and _is_data(fields.get(key)):
         fields[key] = json.dumps(fields[key], ensure_ascii=False, default=str)
     has_more = calls or any(map(fields.get, FIELDS))
     parts = fields.pop(key, "" if has_more else None)
@@ -313,6 +323,14 @@ def _read_message(message: object, name: str, is_filled: bool) -> Message:
         inside = parts if isinstance(parts, list) else []
         fields["images"] = beside + [_image_of(part) for part in inside if _part_kind(part) in _IMAGE_PARTS]
     return {**fields, "role": _ROLES.get(role, role), "content": content}
+
+
+def _is_data(result: object) -> bool:
+    """Whether a tool's `result` is an object or a list of records, and not text or the parts of a message."""
+    if not isinstance(result, list):
+        return isinstance(result, Mapping)
+    has_unread_parts = any(_part_kind(part).startswith(("tool", "input_", *MEDIA)) for part in result)
+    return not (is_content(result) or has_unread_parts)
 
 
 def _image_of(part: Any) -> Any:

@@ -16,6 +16,7 @@ from gold.data.messages import (
     IMAGE_COLUMNS,
     MEDIA,
     RefusedRowError,
+    RejectedAnswerError,
     from_json,
     listed_images,
     read_text,
@@ -30,6 +31,10 @@ from gold.tokens.turn import FIELDS
 MAX_TURNS, MAX_CONVERSATION_CHARACTERS = 10_000, 2_000_000
 TEACHER_ID = "teacher_id"
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system prompt", "system_message", "system message")
+_MASKS = {
+    **dict.fromkeys(["loss", "train", "training", "loss_mask", "step_loss_mask"], ("false", "0")),
+    "masked": ("true", "1"),
+}
 _ROWS_AHEAD = 64
 _NO_TURN = {"role": "assistant", "content": ""}
 _WRITTEN_BY_TEMPLATE = ("tool_calls", *FIELDS)
@@ -97,6 +102,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
             options = {name: value for name, value in options.items() if name != "tools"}
         prompt_turns = len(prompt)
         _check_length(prompt + (answer or []))
+        if is_strict and not is_stored:
+            prompt, answer = _with_masks_as_weights(prompt), answer and _with_masks_as_weights(answer)
         prompt, last_turn = _split_last_turn(prompt, answer)
         (*prompt, last), images = place_images([*prompt, last_turn or _NO_TURN], given)
         if not images:
@@ -204,7 +211,9 @@ def _refuse_rejected(cells: Cells, judged_column: str | None) -> None:
     marks.pop((judged_column or "").strip().lower(), None)
     for name, rejections in marks.items():
         if name not in cells.read and str(cells.values.get(name)).strip().lower() in rejections:
-            raise ValueError(f"its {name!r} is false, which marks an answer that is not to be imitated")
+            raise RejectedAnswerError(
+                f"its {name!r} is false, which marks an answer that is not to be imitated"
+            )
 
 
 def _privileged_context(cells: Cells, name: str) -> str | None:
@@ -258,6 +267,17 @@ def _split_last_turn(
     if not earlier:
         raise ValueError("a conversation needs a turn before the assistant's")
     return earlier, last
+
+
+def _with_masks_as_weights(turns: list[Message]) -> list[Message]:
+    """Returns `turns` with a weight of 0 for each answer that is marked, in any tool's way, as not taught."""
+
+    def is_masked(turn: Message) -> bool:
+        return any(str(turn.get(key)).lower() in values for key, values in _MASKS.items())
+
+    return [
+        {**turn, "weight": 0} if turn["role"] == "assistant" and is_masked(turn) else turn for turn in turns
+    ]
 
 
 def _apply_turn_weights(

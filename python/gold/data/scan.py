@@ -23,7 +23,7 @@ from gold.data.images import (
     unread_image_columns,
     without_images,
 )
-from gold.data.messages import RefusedRowError, by_plain_name, typed_rows
+from gold.data.messages import RefusedRowError, RejectedAnswerError, by_plain_name, typed_rows
 from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, downloading_ahead, read_row
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
@@ -149,6 +149,8 @@ class Scan:
     longest_prompts: list[tuple[int, int]] = field(default_factory=list)
     longest_answers: list[tuple[int, int]] = field(default_factory=list)
     """The bytes and the index of a few rows each. Documents are not among them."""
+    rejected: int = 0
+    """The unusable rows that the data itself marks as bad."""
     longest_document: int = 0
     """In bytes."""
     several_answers: "array[int]" = field(default_factory=lambda: array("q"))
@@ -235,6 +237,7 @@ def scan_dataset(
             if isinstance(error, RefusedRowError):
                 raise ValueError(f"{place(dataset, name, index)}: {error}") from None
             found.unusable += 1
+            found.rejected += isinstance(error, RejectedAnswerError)
             dead_links += isinstance(error, DeadLinkError)
             if len(found.faults) < _SHOWN:
                 found.faults.append(f"{place(dataset, name, index)}: {error}")

@@ -1,5 +1,6 @@
 """Finds a row's prompt and answer among its columns, in each of the shapes that data sets have."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from gold.data.messages import (
     as_written,
     by_plain_name,
     from_json,
+    is_content,
     is_conversation,
     is_dialogue,
     read_answer,
@@ -30,6 +32,7 @@ _PASSAGE_COLUMNS_BESIDE_AN_ANSWER = ("text", "body", "article", "document")
 # A shorter input may stand in a prompt by chance, as "no" does in "spam or not".
 _LEAST_CHARACTERS_OF_A_COPY = 20
 _CHOICE_COLUMN = re.compile(r"[a-e]|(option|choice)[ _]?[a-e1-5]")
+_KEYS_OF_PASSAGES = {"text", "content", "contents", "page_content", "passage_text", "sentences", "contexts"}
 _KEYS_OF_CHOICES = {"text", "label"}
 _SWITCHES = ("on", "off", "true", "false", "low", "medium", "high")
 
@@ -73,10 +76,14 @@ class Cells:
         return read_text(self.take(name), name) if name in self else ""
 
     def passages(self, name: str) -> str:
-        """The text of a column, which may hold passages in lists and objects, as a retriever gives them."""
-        value = self.values.get(name)
-        is_nested = isinstance(value, list | Mapping) and not _has_typed_parts(value)
-        return "\n\n".join(_texts_in(self.take(name))) if is_nested else self.text(name)
+        """The text of a column. A retriever's passages become paragraphs, and any other data JSON."""
+        value = self.take(name) if name in self else None
+        if not isinstance(value, list | Mapping) or _has_typed_parts(value):
+            return self.text(name)
+        # The keys of an input's objects say what each value is.
+        if not value or _are_passages(value, may_have_objects=name != "input"):
+            return "\n\n".join(_texts_in(value))
+        return read_text(json.dumps(value, ensure_ascii=False, default=str), name)
 
     def structured(self, name: str) -> Any:
         """A column's list or object, which may be written as JSON. Other text is left unread."""
@@ -100,7 +107,17 @@ def _size(value: object, name: str, depth: int = 0) -> int:
 
 
 def _has_typed_parts(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(part, Mapping) and "type" in part for part in value)
+    return is_content(value) and any("type" in part for part in value)
+
+
+def _are_passages(value: object, may_have_objects: bool) -> bool:
+    """Whether nothing that matters is lost if `value` is written as its texts alone."""
+    if isinstance(value, Mapping):
+        has_text = may_have_objects and not _KEYS_OF_PASSAGES.isdisjoint(by_plain_name(value))
+        return has_text and all(_are_passages(item, True) for item in value.values() if item is not None)
+    if isinstance(value, list):
+        return all(_are_passages(item, may_have_objects) for item in value)
+    return isinstance(value, str)
 
 
 def _texts_in(value: object) -> Iterator[str]:
@@ -233,7 +250,9 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
         instruction = cells.text("instruction").strip()
         text = text if instruction in text else f"{instruction}\n\n{text}"
 
-    if first not in cells.read:
+    # The right answer must not be given away.
+    judged = (columns.prompt_rules.judged_column or "").strip().lower()
+    if first not in cells.read and first != judged:
         given = cells.passages(first)
         # Data sets often have the whole prompt in one column, and its parts in others.
         is_telling = len(given.strip()) >= _LEAST_CHARACTERS_OF_A_COPY or own.endswith(given.strip())
@@ -247,8 +266,9 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
     for name in others:
         value = cells.values.get(name)
         is_whole_row = name not in ("context", "question") and _is_whole_row(str(value), own, str(answer))
-        is_text = isinstance(value, str) or (name in _PASSAGE_COLUMNS and isinstance(value, list))
-        if is_text and not (name in cells.read or is_whole_row):
+        is_data = name in ("context", *_PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
+        is_text = isinstance(value, str) or (is_data and is_strict)
+        if is_text and not (name in cells.read or name == judged or is_whole_row):
             passage = cells.passages(name)
             if passage.strip() not in text:
                 text += f"\n\n{passage}"

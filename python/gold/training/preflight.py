@@ -82,6 +82,8 @@ def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
         raise ValueError(
             "train_dataset has nothing to learn from: every completion is empty or has a weight of 0"
         )
+    if found.unusable - found.rejected > len(found.usable) + found.held_out and args.defaults != "trl":
+        raise ValueError(f"{found.report()}\nThat is most of them. Mend these rows, or remove them")
     # Naming `completion` is also the way to have no other column read as the answer.
     if (
         args.dataset_completion_field not in (None, "completion")

@@ -37,6 +37,8 @@ from gold.training.splitting import BatchSplitter, may_split_batches
 from gold.training.variation import Variation
 
 _MOST_EMPTY_STEPS = 8
+# Rewards may be rare, so a run waits longer for its first.
+_MOST_STEPS_WITHOUT_ADVANTAGE = 64
 
 
 class Step:
@@ -67,6 +69,8 @@ class Step:
         """Set when training begins, if the run varies its prompts."""
         self._empty_steps: int | None = 0
         """How many steps have taught nothing. None once one has, since looking waits for the device."""
+        self._steps_without_advantage: int | None = 0
+        """The same, for a run in which only rewards teach."""
         self._rollout_ahead: tuple[list[StepBatch], Pending] | None = None
 
     def prepare(self, loader: Iterator[Tensors], count: int) -> tuple[list[StepBatch], Tensor | None]:
@@ -80,6 +84,7 @@ class Step:
         if ends_epoch:
             examples = self._mark_filler(examples, len(batches[-1].examples))
         examples = self._add_advantages(examples)
+        self._check_rewards_teach(examples)
         batches = self._tokenize(batches, examples)
         for batch in batches:
             self.distiller.align(batch)
@@ -103,6 +108,19 @@ class Step:
             raise ValueError(
                 f"the first {_MOST_EMPTY_STEPS} steps had no token to teach. If the answers are cut off in "
                 "reasoning that is dropped, raise max_completion_length"
+            )
+
+    def _check_rewards_teach(self, examples: list[Example]) -> None:
+        """Stops a run that only rewards could teach, if they have never told a prompt's samples apart."""
+        args, count = self._args, self._steps_without_advantage
+        if count is None or args.distillation_weight != 0 or args.uld_crossentropy_weight:
+            return
+        has_advantage = on_any_process(any(example.advantage for example in examples))
+        self._steps_without_advantage = count = None if has_advantage else count + 1
+        if count == max(min(self._trainer.state.max_steps, _MOST_STEPS_WITHOUT_ADVANTAGE), _MOST_EMPTY_STEPS):
+            raise ValueError(
+                f"in {count} steps, every prompt's samples got equal rewards, so nothing was learnt. Check "
+                "the reward functions on some samples, or let a teacher help with distillation_weight"
             )
 
     def prepare_evaluation(self, batch: StepBatch, meter: metrics.Meter) -> StepBatch:
