@@ -351,6 +351,8 @@ def test_an_input_or_a_query_is_a_question(column):
     assert (example.prompt, example.completion) == (chat("Why?")["messages"], "So.")
     assert read({column: "Why?"}).completion is None
     assert read({column: "Why?", "text": "A document."}).is_document
+    with pytest.raises(ValueError, match="dataset_completion_field"):
+        read({column: "Why?", "target": "So."})
 
 
 def read_as_a_run(row, judged_column=None):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -236,3 +237,17 @@ def test_names_of_layers_that_the_student_lacks_are_named(make_trainer):
     said = " ".join(str(each.message) for each in caught)
     assert "['dense'], which target_modules" in said
     assert "['embed_in'], which modules_to_save" in said
+
+
+@pytest.mark.parametrize("use_vision", [False, True])
+def test_a_multimodal_base_gets_the_text_config_that_its_adapter_was_trained_with(
+    make_trainer, tmp_path, use_vision
+):
+    base = save_qwen3_5(tmp_path / "base")
+    make_trainer(model=base, peft_config=LoraConfig()).save_model()
+    path = Path(base, "config.json")
+    config = json.loads(path.read_text())
+    trained_with, config["text_config"]["rms_norm_eps"] = config["text_config"]["rms_norm_eps"], 0.5
+    path.write_text(json.dumps(config))
+    loaded = load_model(str(tmp_path / "run"), "model", {}, use_vision=use_vision)
+    assert loaded.config.get_text_config().rms_norm_eps == trained_with

@@ -179,12 +179,12 @@ def read_answer(value: object, name: str) -> str:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     value = as_written(value)
-    if isinstance(value, Mapping | list | tuple) and not is_content(value):
+    if isinstance(value, Mapping | list | tuple) and not _is_content(value):
         value = json.dumps(value, ensure_ascii=False, default=str)
     return read_text(value, name)
 
 
-def is_content(value: object) -> bool:
+def _is_content(value: object) -> bool:
     """Whether `value` is the parts of a message, and not data such as [{"type": "CITY", "text": "Oslo"}]."""
 
     def is_part(part: object) -> bool:
@@ -292,7 +292,7 @@ def _read_message(message: object, name: str, is_filled: bool) -> Message:
         if fields.get(kind):
             raise refuse_media(name, repr(kind))
     key = "value" if is_sharegpt and "content" not in fields else "content"
-    if _ROLES.get(role) != "tool" and isinstance(fields.get(key), Mapping) and is_content([fields[key]]):
+    if _ROLES.get(role) != "tool" and isinstance(fields.get(key), Mapping) and _is_content([fields[key]]):
         fields[key] = [fields[key]]
     calls = from_json(fields.pop("tool_calls", None), f"{name}['tool_calls']")
     # OpenAI's older form.
@@ -312,7 +312,7 @@ def _read_message(message: object, name: str, is_filled: bool) -> Message:
     fields |= {field: _reasoning(fields[field]) for field in FIELDS if field in fields}
     if calls:
         fields["tool_calls"] = _read_calls(calls, f"{name}['tool_calls']", is_filled)
-    if _ROLES.get(role) == "tool" and _is_data(fields.get(key)):
+    if _ROLES.get(role) == "tool" and is_data(fields.get(key)):
         fields[key] = json.dumps(fields[key], ensure_ascii=False, default=str)
     has_more = calls or any(map(fields.get, FIELDS))
     parts = fields.pop(key, "" if has_more else None)
@@ -325,12 +325,12 @@ def _read_message(message: object, name: str, is_filled: bool) -> Message:
     return {**fields, "role": _ROLES.get(role, role), "content": content}
 
 
-def _is_data(result: object) -> bool:
-    """Whether a tool's `result` is an object or a list of records, and not text or the parts of a message."""
-    if not isinstance(result, list):
-        return isinstance(result, Mapping)
-    has_unread_parts = any(_part_kind(part).startswith(("tool", "input_", *MEDIA)) for part in result)
-    return not (is_content(result) or has_unread_parts)
+def is_data(value: object) -> bool:
+    """Whether `value` is an object or a list of records, and not text or the parts of a message."""
+    if not isinstance(value, list):
+        return isinstance(value, Mapping)
+    has_unread_parts = any(_part_kind(part).startswith(("tool", "input_", *MEDIA)) for part in value)
+    return not (_is_content(value) or has_unread_parts)
 
 
 def _image_of(part: Any) -> Any:

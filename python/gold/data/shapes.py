@@ -11,8 +11,8 @@ from gold.data.messages import (
     as_written,
     by_plain_name,
     from_json,
-    is_content,
     is_conversation,
+    is_data,
     is_dialogue,
     read_answer,
     read_messages,
@@ -107,7 +107,10 @@ def _size(value: object, name: str, depth: int = 0) -> int:
 
 
 def _has_typed_parts(value: Any) -> bool:
-    return is_content(value) and any("type" in part for part in value)
+    has_types = isinstance(value, list) and any(
+        isinstance(part, Mapping) and "type" in part for part in value
+    )
+    return has_types and not is_data(value)
 
 
 def _are_passages(value: object, may_have_objects: bool) -> bool:
@@ -164,7 +167,8 @@ def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
             )
         return "", cells.text(text)
     name = cells.first("query", "input")
-    if name in cells:
+    # Beside other columns and no answer, these are too vague: one of the others may be the answer.
+    if name in cells and (answer in cells or len(cells.values) == 1):
         return _pair(cells, name, answer, columns)
     raise ValueError(
         f"a row needs 'messages', 'conversations', 'prompt', 'instruction', 'question' or {text!r}, but "
@@ -266,8 +270,8 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
     for name in others:
         value = cells.values.get(name)
         is_whole_row = name not in ("context", "question") and _is_whole_row(str(value), own, str(answer))
-        is_data = name in ("context", *_PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
-        is_text = isinstance(value, str) or (is_data and is_strict)
+        is_nested = name in ("context", *_PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
+        is_text = isinstance(value, str) or (is_nested and is_strict)
         if is_text and not (name in cells.read or name == judged or is_whole_row):
             passage = cells.passages(name)
             if passage.strip() not in text:
