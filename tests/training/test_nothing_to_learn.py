@@ -179,3 +179,15 @@ def test_rewards_that_never_differ_stop_a_run_that_has_no_other_teacher(make_tra
     trainer = make_trainer(teacher_model=None, reward_funcs=constant, distillation_weight=0, **settings)
     with pytest.raises(ValueError, match="in 8 steps, every prompt's samples got equal rewards"):
         trainer.train()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_equal_rewards_do_not_stop_a_resumed_run_that_has_learnt(make_trainer, monkeypatch):
+    def at_first(completions, trainer_state, **_):
+        return [float(number) * (trainer_state.global_step == 0) for number in range(len(completions))]
+
+    monkeypatch.setattr("gold.training.step._MOST_STEPS_WITHOUT_ADVANTAGE", 8)
+    settings = {"lmbda": 1.0, "num_generations": 2, "max_completion_length": 2, "save_strategy": "steps"}
+    settings |= {"teacher_model": None, "reward_funcs": at_first, "distillation_weight": 0}
+    make_trainer(**settings, max_steps=1).train()
+    assert make_trainer(**settings, max_steps=10).train(resume_from_checkpoint=True).global_step == 10

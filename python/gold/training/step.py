@@ -115,6 +115,9 @@ class Step:
         args, count = self._args, self._steps_without_advantage
         if count is None or args.distillation_weight != 0 or args.uld_crossentropy_weight:
             return
+        if count != self._trainer.state.global_step:
+            # A resumed run may have learnt so well that all its samples are right.
+            return
         has_advantage = on_any_process(any(example.advantage for example in examples))
         self._steps_without_advantage = count = None if has_advantage else count + 1
         if count == max(min(self._trainer.state.max_steps, _MOST_STEPS_WITHOUT_ADVANTAGE), _MOST_EMPTY_STEPS):
