@@ -30,6 +30,7 @@ from gold.options.data import ColumnOptions
 from gold.options.teachers import teacher_name
 from gold.rollout.answers import AnswerScorer, Row, without_scores
 from gold.rollout.rollout import Writer
+from gold.rollout.teacher_answers import answer_room
 from gold.teachers.base import Teacher
 from gold.teachers.self_teaching import AveragedTeacher, SelfTeacher
 from gold.training.batch import StepBatch
@@ -41,7 +42,6 @@ from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
 
 _MOST_ANSWERS = 128
-_LEAST_ROOM = 64
 _FLOAT32_BYTES = 4
 _FROM_EVALUATION = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
 
@@ -155,7 +155,7 @@ class Judge(TrainerCallback):
         if not (self._is_live and all(example.completion is None for example in self._comparison.examples)):
             return None
         longest = max((len(each.ids) for each in self._teachers_answers(self._comparison.rows)), default=0)
-        return max(2 * longest, _LEAST_ROOM)
+        return answer_room(longest)
 
     def _room_to_work(self, index: int) -> int:
         """The tokens that `gold eval` would give a teacher that may work an answer out first, or else 0.

@@ -17,7 +17,12 @@ FILE_NAME = "teacher_answers.json"
 FORMAT_VERSION = 1
 # An answer that never ends, and repeats this many tokens, is taken to be stuck in a loop.
 _LOOP_TOKENS = 16
-_LEAST_ROOM = 64
+LEAST_ANSWER_ROOM = 64
+
+
+def answer_room(longest: int) -> int:
+    """The tokens to allow an answer that should be like others, of which the `longest` has so many."""
+    return max(2 * longest, LEAST_ANSWER_ROOM)
 
 
 class TeacherAnswers:
@@ -83,7 +88,7 @@ class WithinUsualLength(Generator):
         lengths = [len(without_loop(ids, config.eos_token_id or [])) for ids in self.answers.ids.values()]
         if lengths:
             config = copy.copy(config)
-            config.max_new_tokens = min(config.max_new_tokens, max(2 * max(lengths), _LEAST_ROOM))
+            config.max_new_tokens = min(config.max_new_tokens, answer_room(max(lengths)))
         return self.generator.generate(prompts, config)
 
 

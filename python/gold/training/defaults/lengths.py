@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gold.data.tokenize import ExampleTokenizer
 from gold.options.fields import is_unset
+from gold.rollout.teacher_answers import LEAST_ANSWER_ROOM, answer_room
 from gold.training.defaults.choices import Choices
 
 MOST_TOKENS = 32_768
@@ -14,7 +15,6 @@ MOST_TOKENS = 32_768
 _LEAST_TOKENS = 1024
 # Room for an answer whose length nobody knows yet.
 _OPEN_ANSWER, _OPEN_REASONING = 1024, 4096
-_LEAST_ANSWER = 64
 # Rows are picked for measuring by their bytes, and one with fewer may have more tokens.
 _MARGIN = 1.25
 
@@ -50,12 +50,12 @@ def readable_length(models: Sequence[Any], hard_limits: Sequence[int | None]) ->
 
 def completion_room(longest: Longest, ceiling: int, is_open: bool, reasons: bool) -> int:
     """The tokens to allow a sampled answer. If it `is_open`, the data's are no guide to its length."""
-    wanted = max(2 * longest.answer, _LEAST_ANSWER)
+    wanted = answer_room(longest.answer)
     if is_open:
         wanted = max(wanted, _OPEN_REASONING if reasons else _OPEN_ANSWER)
     # Prompts come first, but one that cannot fit anyway must not leave all rows without room.
     left = ceiling - longest.prompt
-    least = min(left, ceiling // 4) if left >= _LEAST_ANSWER else ceiling // 4
+    least = min(left, ceiling // 4) if left >= LEAST_ANSWER_ROOM else ceiling // 4
     return min(wanted, max(ceiling - math.ceil(longest.prompt * _MARGIN), least, 1))
 
 
