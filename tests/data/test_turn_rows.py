@@ -65,3 +65,13 @@ def test_the_teacher_reads_its_context_before_every_answer_that_it_scores(make_t
     endings = {re.search(r"ask(\d)\s+okapi\[/INST\] ?⟦ ?say(\d)</s>⟧$", text).groups() for text in read}
     assert endings == {(number, number) for number in "123"}
     assert all(text.count("⟦") == 1 for text in read)
+
+
+def test_a_long_conversation_is_split_after_trying_only_a_few_turns(monkeypatch):
+    pair_tokenizer, tried = GOLDCollator(pair("qwen3", "llama3")).pair_tokenizer, []
+    count = pair_tokenizer.lost_tokens
+    monkeypatch.setattr(
+        type(pair_tokenizer), "lost_tokens", lambda _, each: tried.append(each) or count(each)
+    )
+    assert len(TurnSplitter([pair_tokenizer])({"messages": REASONED * 20})) == 60
+    assert len(tried) < 10

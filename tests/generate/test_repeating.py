@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
+from datasets import load_dataset
 from transformers import AutoTokenizer
 
 from gold.data.sources import open_splits
@@ -326,3 +327,13 @@ def test_a_server_gets_only_the_keys_of_its_api(served, seller, generate):
         teacher=None,
     )
     assert sent[-1]["messages"] == [turn]
+
+
+def test_datasets_does_not_take_an_unfinished_store_for_a_whole_one(buy, seller, tmp_path):
+    seller.unpaid = {"f"}
+    assert buy("abcdef") == 1
+    assert list(tmp_path.glob("store/data/*.parquet"))
+    with pytest.raises(FileNotFoundError, match="unfinished store, repeat gold generate"):
+        load_dataset(str(tmp_path / "store"), cache_dir=tmp_path / "cache")
+    seller.unpaid = set()
+    assert buy("abcdef") == "abcdef"

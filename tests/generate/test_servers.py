@@ -551,3 +551,11 @@ def test_parts_of_characters_that_are_listed_as_nothing_do_not_condemn_the_token
     answer["choices"][0]["logprobs"] = {"content": [part] * 30}
     by_prompt(served, {"A": [(status, answer)]})
     assert len(ask("--teacher_tokenizer_name_or_path", teacher, rows=questions("A"))) == 1
+
+
+def test_with_no_finish_reason_the_tokens_used_tell_a_cut_off_answer(ask, served):
+    def used(tokens):
+        return [(200, says("So", None)[1] | {"usage": {"completion_tokens": tokens}})]
+
+    by_prompt(served, {"Why?": used(6), "How many zebras?": used(2)})
+    assert ask()[:]["is_cut_off"] == [True, False]

@@ -57,3 +57,35 @@ def test_the_rows_themselves_tell_a_live_teacher_their_context(generate, make_tr
     read = [tokenizer("pieces").decode(turn.context) for turn in trainer.samples("teacher_")]
     assert any("giraffe\n\nWhy?\n\nokapi" in text for text in read)
     assert make_trainer(train_dataset=store, teacher_system_prompt="own").args.teacher_system_prompt == "own"
+
+
+TURNS = [turn for number in "123" for turn in chat(f"ask{number}", f"say{number}")["messages"]]
+
+
+def test_the_teacher_reads_its_context_before_each_stored_answer(generate, make_trainer):
+    rows = [{"messages": TURNS, "context": "okapi"}, {"messages": TURNS[2:]}]
+    with pytest.warns(UserWarning, match="1 of 2 rows"):
+        store = generate(rows, *FLAGS)
+    assert store[:]["source_row"] == [0, 0, 0, 1]
+    for number, row in enumerate(store.select(range(3)), 1):
+        ids = row["teacher_input_ids"]
+        scored = [id for id, top in zip(ids, row["top_ids"], strict=True) if top is not None]
+        assert tokenizer("pieces").decode(scored, skip_special_tokens=True).strip() == f"say{number}"
+        assert f"ask{number}\n\nokapi" in tokenizer("pieces").decode(ids)
+
+    settings = {"eval_dataset": None, **ONE_SGD_STEP, "per_device_train_batch_size": 3}
+    stored = make_trainer(teacher_model=None, train_dataset=store.select(range(3)), **settings)
+    live = make_trainer(train_dataset=rows[:1], teacher_top_k=32, **OPTIONS, **settings)
+    for trainer in (stored, live):
+        trainer.train()
+    torch.testing.assert_close(weights(stored.model), weights(live.model), atol=5e-3, rtol=0)
+
+
+def test_earlier_reasoning_is_stored_a_turn_at_a_time_up_to_a_limit(generate):
+    reasoned = [
+        turn | {"reasoning_content": "Hm."} if turn["role"] == "assistant" else turn for turn in TURNS
+    ]
+    with pytest.warns(UserWarning, match=r"train\[1\].*more than the limit of 256"):
+        store = generate([{"messages": reasoned}, {"messages": reasoned * 100}])
+    assert [len(messages) for messages in store[:]["messages"]] == [2, 4, 6]
+    assert len(generate([{"messages": reasoned}], "--reasoning", "drop", name="dropped")) == 1

@@ -1,9 +1,11 @@
 """Rows that are taught in parts: a long document in windows, and a conversation a turn at a time."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,7 +123,7 @@ def _last_cut(text: str, cuts: NDArray[Any], start: int, limit: int) -> int:
 # last question, so that it would score the earlier answers without having read it.
 
 
-_REMEMBERED_SHAPES = 4096
+_REMEMBERED_SHAPES, _TRIED_TURNS = 4096, 8
 
 
 class SingleTurn(NamedTuple):
@@ -161,12 +163,7 @@ class TurnSplitter:
         # A store has scores only for the conversation as a whole.
         if example.stored or not example.has_earlier_turns_to_teach:
             return []
-        first = example.prompt_turns if options.completion_only_loss else 1
-        turns = [
-            SingleTurn(position)
-            for position, turn in enumerate(_messages(example))
-            if position >= first and turn["role"] == "assistant" and turn.get("weight") != 0
-        ]
+        turns = _taught_turns(example, example.prompt_turns if options.completion_only_loss else 1)
         shape = _shape(example)
         helps = self._helps_by_shape.get(shape)
         if helps is None:
@@ -180,7 +177,29 @@ class TurnSplitter:
             return sum(sum(tokenizer.lost_tokens(each)) for tokenizer in self._tokenizers)
 
         lost_whole = lost(example)
-        return lost_whole > 0 and sum(lost(turn.of(example)) for turn in turns) < lost_whole
+        # Each turn is encoded with all before it, so trying every one would take quadratic time.
+        tried = turns[:: math.ceil(len(turns) / _TRIED_TURNS)]
+        return lost_whole > 0 and fmean(lost(turn.of(example)) for turn in tried) * len(turns) < lost_whole
+
+
+def turns_for_a_store(conversation: Example, keeps_reasoning: bool) -> list[SingleTurn]:
+    """Returns the turns that each need a row in a store. There are none if it can hold the whole.
+
+    A store is for any student, so it goes by what some template would lose.
+    """
+    if conversation.completion is None or not conversation.has_earlier_turns_to_teach:
+        return []
+    turns, messages = _taught_turns(conversation, 1), _messages(conversation)
+    reasons_earlier = any(read_parts(messages[turn.position]).reasoning for turn in turns[:-1])
+    return turns if conversation.privileged_context or (keeps_reasoning and reasons_earlier) else []
+
+
+def _taught_turns(conversation: Example, first: int) -> list[SingleTurn]:
+    return [
+        SingleTurn(position)
+        for position, turn in enumerate(_messages(conversation))
+        if position >= first and turn["role"] == "assistant" and turn.get("weight") != 0
+    ]
 
 
 def _messages(conversation: Example) -> list[Message]:

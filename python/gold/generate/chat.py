@@ -283,8 +283,17 @@ class ChatAuthor:
         self._settings["temperature"] = 1.0
 
     def _ask(self, body: dict[str, Any]) -> dict[str, Any]:
+        def read(reply: dict[str, Any]) -> dict[str, Any]:
+            choice = self._client.first_choice(reply)
+            used = (reply.get("usage") or {}).get("completion_tokens") or 0
+            limit = body.get("max_tokens") or body["max_completion_tokens"]
+            # Some servers give no finish reason, also where the limit has cut the answer off.
+            if not choice.get("finish_reason") and used >= limit:
+                return choice | {"finish_reason": "length"}
+            return choice
+
         with self._client.expecting(_API):
-            return self._client.request("POST", _PATH, body, self._client.first_choice)
+            return self._client.request("POST", _PATH, body, read)
 
     def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
         unwritable = {task.key: fault for task in tasks if (fault := self._template_fault(task))}

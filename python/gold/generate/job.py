@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from gold.data.example import Example
+from gold.data.excerpts import SingleTurn, turns_for_a_store
 from gold.data.messages import RefusedRowError
 from gold.data.rows import prompt_rules, read_row
 from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
@@ -35,6 +36,10 @@ from gold.vllm.client import AccountError, RefusedError, TeacherClient
 from gold.vllm.scoring import pick_model
 
 MOST_ROW_CHARACTERS = 1_000_000
+# Each of them is stored with all the turns before it.
+MOST_SPLIT_TURNS = 256
+# A student is judged on a conversation's last answer, so those of these splits stay whole.
+_JUDGED_SPLITS = ("test", "validation")
 _SHAPING = (
     "max_completion_length",
     "max_length",
@@ -60,18 +65,31 @@ class Outcome(NamedTuple):
     shards: list[Path]
     """Empty if another process has yet to finish."""
     asked: int
-    """How many usable rows the data has."""
+    """How many rows the store would have, with none left out."""
     left_out: dict[str, LeftOut]
     """By the place of each row that has no answer, the reason."""
+
+
+class _Entry(NamedTuple):
+    """Where a row of the store comes from."""
+
+    number: int
+    """Of a usable row of the data."""
+    turn: SingleTurn | None
+    """None unless that row is stored a turn at a time."""
 
 
 class _Split(NamedTuple):
     rows: Any
     scan: Scan
-    keys: dict[int, str]
-    """Of each usable row, by its number."""
+    entries: dict[str, _Entry]
+    """By key, in the store's order."""
     fingerprint: str
     """Of those rows' numbers, keys, weights and other columns."""
+
+    def place(self, key: str) -> str:
+        number, turn = self.entries[key]
+        return place(self.rows, self.scan.name, number) + (f", turn {turn.position + 1}" if turn else "")
 
 
 def write_store(options: GenerateOptions) -> Outcome:
@@ -102,10 +120,10 @@ def write_store(options: GenerateOptions) -> Outcome:
         folder, _manifest(author, splits, shards, schema, reward_code, options), schema, spare
     )
     with writer.as_only_process_of(rank):
-        writer.open(author.tokenizer, {key for split in splits.values() for key in split.keys.values()})
+        writer.open(author.tokenizer, {key for split in splits.values() for key in split.entries})
         _Job(options, author, rewards, columns, spare, writer).run(splits, shards, teacher.batch_size)
         finished = writer.finish()
-    return Outcome(finished, sum(len(scan.usable) for scan in scans), _left_out(splits, spare))
+    return Outcome(finished, sum(len(shard.keys) for shard in shards), _left_out(splits, spare))
 
 
 def _rank_and_processes() -> tuple[int, int]:
@@ -133,29 +151,29 @@ class _Job:
     def run(self, splits: dict[str, _Split], shards: list[Shard], batch_size: int) -> None:
         """Writes this process's rows that are missing."""
         rank, processes = _rank_and_processes()
-        work = [(shard, [n for n in self.writer.missing(shard) if n % processes == rank]) for shard in shards]
-        total = sum(number % processes == rank for shard in shards for number in shard.keys)
-        done, left_out = total - sum(len(numbers) for _, numbers in work), 0
+        own = {key for split in splits.values() for key in list(split.entries)[rank::processes]}
+        work = [(shard, [key for key in self.writer.missing(shard) if key in own]) for shard in shards]
+        total = len(own)
+        done, left_out = total - sum(len(keys) for _, keys in work), 0
         with tqdm(desc="Writing", total=total, initial=done, unit="row", disable=rank > 0) as progress:
-            for shard, numbers in work:
-                self.spare.load_rows([shard.keys[number] for number in numbers])
-                for batch in self.batches(splits[shard.split].rows, shard, numbers, batch_size):
+            for shard, keys in work:
+                self.spare.load_rows(keys)
+                for batch in self.batches(splits[shard.split], keys, batch_size):
                     left_out += self.write(shard, batch)
                     if left_out:
                         progress.set_postfix_str(f"{left_out:,} left out", refresh=False)
                     progress.update(len(batch))
                 self.writer.join(shard)
 
-    def batches(
-        self, rows: RowSource, shard: Shard, numbers: list[int], size: int
-    ) -> Iterator[list[_SourceRow]]:
-        """The `rows` with these `numbers`, read. A batch has `size` rows by default, or fewer long ones."""
+    def batches(self, split: _Split, keys: list[str], size: int) -> Iterator[list[_SourceRow]]:
+        """The rows with these `keys`, read. A batch has `size` rows by default, or fewer long ones."""
         batch: list[_SourceRow] = []
         characters = 0
-        for number in numbers:
-            example, others = _read(rows[number], self.options)
-            task = Task(example, shard.keys[number], place(rows, shard.split, number))
-            batch.append(_SourceRow(number, task, others))
+        for key in keys:
+            number, turn = split.entries[key]
+            example, others = _read(split.rows[number], self.options)
+            example = turn.of(example) if turn else example
+            batch.append(_SourceRow(number, Task(example, key, split.place(key)), others))
             # The scores of a completion take a few hundred times the memory of its text.
             characters += len(example.completion or "")
             if len(batch) == (self.options.batch_size or size) or characters >= MOST_ROW_CHARACTERS:
@@ -225,20 +243,29 @@ def _open_sources(options: GenerateOptions) -> dict[str, Any]:
 def _index(
     rows: RowSource, scan: Scan, columns: Columns, row_keys: RowKeys, options: GenerateOptions
 ) -> _Split:
-    """Gives each usable row its key, and shows it to `columns`."""
-    keys, fingerprint = {}, ""
+    """Gives each row of the store its key, and shows it to `columns`."""
+    entries, fingerprint = {}, ""
     for number in scan.usable:
         example, others = _read(rows[number], options)
         columns.see(example, others)
-        keys[number] = row_keys.of_example(example)
-        fingerprint = checksum([fingerprint, number, keys[number], example.weight, others])
-    return _Split(rows, scan, keys, fingerprint)
+        for turn in _turns(example, scan.name, options) or [None]:
+            key = row_keys.of_example(turn.of(example) if turn else example)
+            entries[key] = _Entry(number, turn)
+            fingerprint = checksum([fingerprint, number, key, example.weight, others])
+    return _Split(rows, scan, entries, fingerprint)
+
+
+def _turns(example: Example, split: str, options: GenerateOptions) -> Sequence[SingleTurn | None]:
+    """The turns of a row that each get a row of the store, if any."""
+    if split in _JUDGED_SPLITS or options.seq_kd:
+        return []
+    return turns_for_a_store(example, keeps_reasoning=options.reasoning != "drop")
 
 
 def _shards(name: str, split: _Split) -> Iterator[Shard]:
-    numbers = list(split.keys)
-    for position, first in enumerate(range(0, len(numbers), ROWS_A_SHARD)):
-        yield Shard(name, position, {n: split.keys[n] for n in numbers[first : first + ROWS_A_SHARD]})
+    keys = list(split.entries)
+    for position, first in enumerate(range(0, len(keys), ROWS_A_SHARD)):
+        yield Shard(name, position, keys[first : first + ROWS_A_SHARD])
 
 
 def _manifest(
@@ -252,7 +279,7 @@ def _manifest(
     """The content of `gold_store.json`. Its `layout` covers all that a shard depends on but the answers."""
     sizes = {
         name: {
-            "rows": len(split.keys),
+            "rows": len(split.entries),
             "shards": sum(shard.split == name for shard in shards),
             "fingerprint": split.scan.fingerprint,
         }
@@ -274,9 +301,8 @@ def _manifest(
 
 def _left_out(splits: dict[str, _Split], spare: Spare) -> dict[str, LeftOut]:
     found: dict[str, LeftOut] = {}
-    for name, split in splits.items():
-        notes = spare.notes(list(split.keys.values()))
-        found |= {place(split.rows, name, n): notes[key] for n, key in split.keys.items() if key in notes}
+    for split in splits.values():
+        found |= {split.place(key): note for key, note in spare.notes(list(split.entries)).items()}
     return found
 
 
@@ -308,6 +334,10 @@ def _scan(
         texts = [example.prompt, example.last_turn or example.completion, example.template_options]
         if _characters([*texts, example.privileged_context]) > MOST_ROW_CHARACTERS:
             raise ValueError(f"it is longer than a store's limit of {MOST_ROW_CHARACTERS:,} characters a row")
+        if len(_turns(example, name, options)) > MOST_SPLIT_TURNS:
+            raise ValueError(
+                f"its answers each need a row, but are more than the limit of {MOST_SPLIT_TURNS}"
+            )
         if (
             tokenizer is None
             and not example.conversational

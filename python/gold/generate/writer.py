@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
@@ -87,7 +86,10 @@ def card(manifest: dict[str, Any]) -> str:
 
 
 ROWS_A_SHARD = 1024
-_PARTS, _LOCK, _CARD, _NUMBER = ".parts", ".lock", "README.md", "source_row"
+_PARTS, _LOCK, _CARD = ".parts", ".lock", "README.md"
+# `load_dataset` would take the shards so far for all. It reads this file, and fails with the name in it.
+_UNFINISHED = ".huggingface.yaml"
+_NO_FILES = {"configs": [{"config_name": "default", "data_files": "unfinished store, repeat gold generate"}]}
 # These change which answers are kept, and not the answers.
 _FILTERS = ("reward_funcs", "reward_weights", "min_reward")
 
@@ -95,8 +97,8 @@ _FILTERS = ("reward_funcs", "reward_weights", "min_reward")
 class Shard(NamedTuple):
     split: str
     position: int
-    keys: dict[int, str]
-    """The key of each of its rows, by the row's number in the split."""
+    keys: list[str]
+    """Of its rows, in their order."""
 
 
 def check_store_is_free(folder: Path) -> None:
@@ -145,6 +147,8 @@ class StoreWriter:
                 self._publish(folder / _CARD, lambda path: path.write_text(card(self._manifest), "utf-8"))
             if tokenizer is not None and not (folder / TOKENIZER).exists():
                 self._publish(folder / TOKENIZER, tokenizer.save_pretrained)
+            if not all(map(Path.exists, _all_shards(folder, self._manifest))):
+                self._publish(folder / _UNFINISHED, lambda path: path.write_text(yaml.safe_dump(_NO_FILES)))
             self._spare.index_rows()
 
     def _retire_card(self, saved: dict[str, Any] | None) -> None:
@@ -242,18 +246,18 @@ class StoreWriter:
             )
             self._publish(path, partial(_write, rows.filter(pyarrow.compute.invert(is_cut_off))))
 
-    def missing(self, shard: Shard) -> list[int]:
-        """The numbers of the rows to ask the teacher for: the new ones, and those that failed at no cost."""
+    def missing(self, shard: Shard) -> list[str]:
+        """The keys of the rows to ask the teacher for: the new ones, and those that failed at no cost."""
         path = self._path(shard)
         with self._holding():
-            notes, written = self._spare.notes(list(shard.keys.values())), self._in_parts(path)
+            notes, written = self._spare.notes(shard.keys), self._in_parts(path)
             is_joined = path.exists()
             if is_joined:
                 check_shard(path)
         return [
-            number
-            for number, key in shard.keys.items()
-            if number not in written and (not notes[key].is_final if key in notes else not is_joined)
+            key
+            for key in shard.keys
+            if key not in written and (not notes[key].is_final if key in notes else not is_joined)
         ]
 
     def add(self, shard: Shard, rows: list[Row], left_out: dict[str, LeftOut]) -> None:
@@ -281,22 +285,22 @@ class StoreWriter:
         with self._holding():
             written = self._in_parts(path)
             if not path.exists():
-                others = [key for number, key in shard.keys.items() if number not in written]
+                others = [key for key in shard.keys if key not in written]
                 if len(self._spare.notes(others)) < len(others):
                     return
             elif not written:
                 return
             files = [*filter(Path.exists, [path]), *sorted(self._parts_folder(path).glob("*.parquet"))]
             rows = pyarrow.concat_tables(map(read_table, files)) if files else self._schema.empty_table()
-            if len(rows):
-                # Two runs of one command may both have written a row.
-                rows = rows.take(np.unique(rows[_NUMBER].to_numpy(), return_index=True)[1])
+            # Two runs of one command may both have written a row.
+            places = pyarrow.compute.index_in(pyarrow.array(shard.keys), rows[KEY_COLUMN])
+            rows = rows.take(places.drop_null())
             settings = self._manifest["settings"]
             if settings["reward_funcs"]:
                 rows, rejected = split_by_reward(rows, settings["min_reward"])
                 self.set_aside(rejected)
             self._publish(path, partial(_write, rows))
-            self._spare.forget_notes([shard.keys[number] for number in written])
+            self._spare.forget_notes(written)
             shutil.rmtree(self._parts_folder(path), ignore_errors=True)
 
     def finish(self) -> list[Path]:
@@ -311,6 +315,7 @@ class StoreWriter:
                 else:
                     path.unlink()
             self._spare.remove_empty_folders()
+            (self._folder / _UNFINISHED).unlink(missing_ok=True)
             shutil.rmtree(self._folder / _PARTS, ignore_errors=True)
         return paths
 
@@ -328,9 +333,9 @@ class StoreWriter:
     def _parts_folder(self, shard_path: Path) -> Path:
         return self._folder / _PARTS / shard_path.stem
 
-    def _in_parts(self, shard_path: Path) -> set[int]:
+    def _in_parts(self, shard_path: Path) -> set[str]:
         parts = self._parts_folder(shard_path).glob("*.parquet")
-        return {number for part in parts for number in read_table(part, [_NUMBER])[0].to_pylist()}
+        return {key for part in parts for key in read_table(part, [KEY_COLUMN])[0].to_pylist()}
 
     def _publish(self, path: Path, write: Callable[[Path], object]) -> None:
         """Has `write` make a file or a folder, which then appears at `path` whole or not at all."""
