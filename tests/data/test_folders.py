@@ -233,3 +233,19 @@ def test_a_sheet_of_notes_is_left_out_but_a_table_under_a_title_is_not(tmp_path)
 def test_a_users_files_may_have_the_names_of_golds(tmp_path):
     names = ["completions.jsonl", "gold_answers.jsonl", "run/gold_labels.csv", "run/vocab.csv"]
     assert read(fill(tmp_path, *names, "run/gold_run.json", "run/gold_answers.jsonl"))[0] == {"train": names}
+
+
+@pytest.mark.parametrize("copy", ["train (1).jsonl", "train - Copy.jsonl", "old_train.jsonl"])
+def test_a_copy_under_another_name_is_left_out_of_its_split(tmp_path, copy):
+    for name in ("train.jsonl", copy, "test.jsonl"):
+        write(tmp_path / name, ["a", "b"])
+    write(tmp_path / "train2.jsonl", ["a", "c"])
+    found, said = read(tmp_path)
+    assert found == {"train": ["a", "b", "a", "c"], "test": ["a", "b"]}
+    assert f"leaves out {copy}, whose rows" in said
+
+
+def test_a_compression_that_cannot_be_read_is_named(tmp_path):
+    (tmp_path / "train.jsonl.7z").write_bytes(b"7z\xbc\xaf\x27\x1c")
+    with pytest.raises(ValueError, match=r"train\.jsonl\.7z is compressed"):
+        read(tmp_path)

@@ -254,3 +254,20 @@ def test_the_last_part_of_a_large_data_set_is_known_by_its_held_out_prompts():
 def test_rows_that_differ_only_in_their_input_are_distinct_as_raw_text_too():
     rows = [{"instruction": "Shout:", "input": word} for word in ("one", "two", "three")]
     assert Prompts(rows, ColumnOptions(chat_prompts=False)).count == 3
+
+
+def with_system(system, question):
+    return {"messages": [{"role": "system", "content": system}, {"role": "user", "content": question}]}
+
+
+def test_a_question_is_held_out_under_all_its_system_prompts():
+    rows = [with_system(system, f"Q{number}") for number in range(20) for system in ("Be brief.", "Be kind.")]
+    kept, held = split(rows + [chat(f"Q{number}") for number in range(20)], 0.2)
+    assert len(held) == 12
+    assert {row["messages"][-1]["content"] for row in kept}.isdisjoint(
+        row["messages"][-1]["content"] for row in held
+    )
+
+
+def test_rows_that_differ_only_in_their_system_turn_are_not_all_held_out():
+    assert len(split([with_system(f"Page {number}", "Summarise this.") for number in range(20)], 4)[1]) == 4

@@ -1,10 +1,13 @@
-"""A column of true and false as the right answers, which in preference data would mark bad rows."""
+"""A column of right answers, also of true and false, which in preference data would mark bad rows."""
 
 import json
 
 import pytest
 
 from gold.cli import main
+from gold.data.rows import read_row
+from gold.evaluation.options import JudgingOptions
+from gold.options.data import ColumnOptions
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -24,3 +27,10 @@ def test_rows_are_scored_whether_their_label_is_true_or_false(student, teacher, 
     assert main(["eval", "--model", student, *flags, "--dataset_test_size=8"]) == 0
     assert references("gold_answers.jsonl") == references("gold_eval.jsonl")
     assert len(references("gold_answers.jsonl")) == 8
+
+
+@pytest.mark.parametrize("blank", [None, "", " "])
+def test_a_blank_right_answer_is_no_reference(blank):
+    row = {"question": "Why?", "gold": blank}
+    with pytest.raises(ValueError, match="there is no 'gold', or it is blank"):
+        JudgingOptions(answer_column="gold").reference(row, read_row(row, ColumnOptions()))

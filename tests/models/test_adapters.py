@@ -230,10 +230,12 @@ def test_a_base_with_a_relative_path_is_found_from_elsewhere(make_trainer, stude
     assert main(["export", "--model=checkpoint-2", "--output_dir=merged"]) == 0
 
 
-def test_names_of_layers_that_the_student_lacks_are_named(make_trainer):
+def test_names_of_layers_that_the_student_lacks_stop_the_run(make_trainer):
     config = LoraConfig(target_modules=["q_proj", "dense"], modules_to_save=["embed_in"])
-    with pytest.warns(UserWarning, match="the student has no layers") as caught:
+    with pytest.raises(ValueError, match=r"no layers \['dense'\].*It has .*'o_proj'"):
         make_trainer(peft_config=config)
+    with pytest.warns(UserWarning, match="the student has no layers") as caught:
+        make_trainer(peft_config=config, defaults="trl")
     said = " ".join(str(each.message) for each in caught)
     assert "['dense'], which target_modules" in said
     assert "['embed_in'], which modules_to_save" in said

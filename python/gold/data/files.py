@@ -7,6 +7,7 @@ import tarfile
 import tempfile
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -100,6 +101,7 @@ KINDS = {
     ".arrow": "arrow",
 }
 _ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
+_UNOPENED = (".zst", ".zstd", ".lz4", ".br", ".7z", ".rar")
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
@@ -159,9 +161,15 @@ class DataFile(NamedTuple):
         ):
             yield file
 
+    def size(self) -> int:
+        with self.opened(compression=None) as file:
+            return file.seek(0, os.SEEK_END)
+
     def check_size(self) -> None:
         """Raises if the file is compressed, and unpacks to more than the limit."""
         compression = fsspec.utils.infer_compression(self.member or self.path)
+        if not compression and (self.member or self.path).lower().endswith(_UNOPENED):
+            raise ValueError(f"{self} is compressed in a way that gold cannot read. Unpack it first")
         with self.opened(compression=None) as file:
             if compression == "zip":
                 check_zip(file)
@@ -170,7 +178,7 @@ class DataFile(NamedTuple):
             elif self.kind == "parquet":
                 metadata = pyarrow.parquet.read_metadata(file)
                 groups = map(metadata.row_group, range(metadata.num_row_groups))
-                check_unpacked_size(file.seek(0, os.SEEK_END), sum(group.total_byte_size for group in groups))
+                check_unpacked_size(self.size(), sum(group.total_byte_size for group in groups))
 
     def schema(self) -> Any:
         """Returns the Arrow schema of a Parquet or Arrow file."""
@@ -351,17 +359,21 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
 
 
 def _without_copies(top: Path, files: Sequence[DataFile]) -> list[DataFile]:
-    """Returns `files` with only one of those that hold the same rows under one name, as a.csv and a.xlsx."""
-    by_stem: dict[tuple[PurePath, str], list[DataFile]] = {}
+    """Returns `files` with only one of those that hold the same rows, as a.csv, a.xlsx and "a (1).csv"."""
+    originals: dict[object, list[DataFile]] = defaultdict(list)
     copies = []
-    for file in (file for file in files if file.kind):
+    # A copy has the longer name.
+    for file in sorted((file for file in files if file.kind), key=lambda file: len(str(file))):
         path = PurePath(file.path, file.member or "")
-        namesakes = by_stem.setdefault((path.parent, path.name.partition(".")[0]), [])
-        others = (other for other in namesakes if PurePath(other.member or other.path).suffix != path.suffix)
+        # Reading is slow, so only files of one name, or of one size and split, are compared.
+        by_name = originals[path.parent, path.name.partition(".")[0]]
+        by_size = originals[path.parent, file.size(), _split_of(path.name)]
+        others = dict.fromkeys(other for other in by_name + by_size if other[:2] != file[:2])
         if any(_have_same_rows(file, other) for other in others):
             copies.append(file)
         else:
-            namesakes.append(file)
+            by_name.append(file)
+            by_size.append(file)
     _warn(top, "leaves out {}, whose rows another file has too", copies)
     return [file for file in files if file not in copies]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice, pairwise
@@ -48,6 +48,14 @@ class Subset:
         return self._rows.place(number) if hasattr(self._rows, "place") else f"row {number} of the data"
 
 
+class RowHashes(NamedTuple):
+    keys: list[str]
+    rank: str
+    """Orders the rows: those with the lowest are held out."""
+    question: str
+    """The key that its prompt would have with no system turn."""
+
+
 class PromptKeys:
     """Hashes the prompts of rows, in the same way whichever models read them."""
 
@@ -64,23 +72,25 @@ class PromptKeys:
 
         A row that cannot be read has none.
         """
-        return self.with_rank(row)[0]
+        return self.hashes(row).keys
 
-    def with_rank(self, row: Mapping[str, Any]) -> tuple[list[str], str]:
-        """Returns the keys, and a hash that orders the rows: those with the lowest are held out."""
+    def hashes(self, row: Mapping[str, Any]) -> RowHashes:
         try:
             raw = read_row(row, self._raw) if self.version == 1 or self._has_raw_prompts else None
             if raw and self.version == 1:
                 key = _exact_hash(raw, map(fingerprint, raw.images))
-                return [key], key
+                return RowHashes([key], key, key)
             example = self._as_chat(row)
         except ValueError:
-            return [], ""
+            return RowHashes([], "", "")
         if example.prompt and isinstance(example.prompt, str):
             # A store may hold the same words as a user's turn.
             example = replace(example, prompt=[{"role": "user", "content": example.prompt}])
         images = [content_fingerprint(image, self._chat) for image in example.images]
-        return _keys(example, iter(images)), _exact_hash(raw or example, images)
+        keys = questions = _keys(example, iter(images))
+        if isinstance(example.prompt, list) and example.prompt[0]["role"] == "system" and not images:
+            questions = _keys(replace(example, prompt=example.prompt[1:]), iter(()))
+        return RowHashes(keys, _exact_hash(raw or example, images), questions[-1])
 
     def _as_chat(self, row: Mapping[str, Any]) -> Example:
         try:
@@ -124,9 +134,12 @@ class Prompts:
         keys_by_row: list[list[str]] = []
         self._ranks: dict[str, str] = {}
         """By the key of each distinct prompt."""
-        for keys, rank in map(self._keys_of.with_rank, rows):
+        self._questions: dict[str, str] = {}
+        """Likewise."""
+        for keys, rank, question in map(self._keys_of.hashes, rows):
             keys_by_row.append(keys)
             if keys:
+                self._questions[keys[-1]] = question
                 self._ranks[keys[-1]] = min(rank, self._ranks.get(keys[-1], rank))
         sequels: dict[str, set[str]] = defaultdict(set)
         for keys in keys_by_row:
@@ -176,14 +189,27 @@ class Prompts:
         total = self.rows if counts_rows else self.count
         wanted = max(round(size if size >= 1 else size * total), 1)
         held, found = HeldOut(set(), set(), self._keys_of), 0
-        for key in order:
+        for keys in self._by_question(order):
             if found >= wanted:
                 break
-            numbers = self.families[key]
-            held.keys.add(key)
+            numbers = [number for key in keys for number in self.families[key]]
+            held.keys.update(keys)
             held.numbers.update(numbers)
             found += len(numbers) if counts_rows else len({self._last_keys[number] for number in numbers})
         return held
+
+    def _by_question(self, order: list[str]) -> Iterable[list[str]]:
+        """Joins the families that ask one question under several system prompts, at the first one's place."""
+        rows_asking: Counter[str] = Counter()
+        for key, numbers in self.families.items():
+            rows_asking[self._questions[key]] += len(numbers)
+        groups: dict[object, list[str]] = defaultdict(list)
+        for key in order:
+            question = self._questions[key]
+            # Where so many rows ask it, as with "Summarise this", the system turn is what tells them apart.
+            is_instruction = rows_asking[question] > self.rows / 4
+            groups[(question, key) if is_instruction else question].append(key)
+        return groups.values()
 
     def _turn_to_be_held(self, key: str) -> tuple[bool, str]:
         """Sorts by rank. A family with a quarter of the rows is too large to spare, and comes last."""

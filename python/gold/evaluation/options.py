@@ -77,7 +77,7 @@ class JudgingOptions:
             # A store's answer may have been cut off before it began.
             return None if example.is_cut_off and not (answer or "").strip() else answer
         value = by_plain_name(row).get(self.answer_column.strip().lower())
-        if value is None:
+        if value is None or (isinstance(value, str) and not value.strip()):
             raise ValueError(
                 f"there is no {self.answer_column!r}, or it is blank. The columns are {list(row)}"
             )

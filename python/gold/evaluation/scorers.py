@@ -156,17 +156,22 @@ Scorer = Callable[[list[str], list[Row]], Scores]
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _SIGNED = re.compile(rf"({SIGN})?[$€£]?({UNSIGNED})")
 _WORD = re.compile(rf"{_SIGNED.pattern}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\s{_UNSPACED}]+")
-# As C++ and C#, which are not C.
-_NAME_WITH_SIGNS = re.compile(r"\b[a-z](\+\+|#)(?!\w)")
+# C++ and C# are not C, and x < 5 is not x > 5.
+_MEANINGFUL_SIGNS = re.compile(r"\b[a-z](\+\+|#)(?!\w)|[<>≤≥≠]")
+_TAG_OR_ARROW = re.compile(r"</?[a-z_|][^<>\s]*>|[-=]>|<-(?!\d)")
+_COMPARISON = re.compile("[<>!]=|[<>≤≥≠]")
+_SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠"}
 _REPEATED_WORDS = 4
 
 
 def words(text: str) -> list[str]:
-    """In lower case, with no punctuation. A number is one, as is a character of an unspaced script."""
+    """In lower case, with no punctuation. A number is one, as are < and a character of an unspaced script."""
     text = unicodedata.normalize("NFKC", text).casefold()
-    in_names = {at for found in _NAME_WITH_SIGNS.finditer(text) for at in range(*found.span())}
+    text = _TAG_OR_ARROW.sub(lambda found: re.sub("[<>]", " ", found[0]), text)
+    text = _COMPARISON.sub(lambda found: f" {_SIGNS.get(found[0], found[0])} ", text)
+    kept = {at for found in _MEANINGFUL_SIGNS.finditer(text) for at in range(*found.span())}
     spaced = "".join(
-        " " if unicodedata.category(c)[0] in "PS" and not (_is_in_number(text, at) or at in in_names) else c
+        " " if unicodedata.category(c)[0] in "PS" and not (_is_in_number(text, at) or at in kept) else c
         for at, c in enumerate(text)
     )
     return [str(_value(found)) if found[2] else found[0] for found in _WORD.finditer(spaced)]

@@ -244,7 +244,6 @@ def make_trainable(
             raise ValueError(
                 "the student already has an adapter: drop peft_config, or merge the adapter first"
             )
-        _warn_of_unknown_layers(student, peft_config)
         with warnings.catch_warnings():
             # peft mends this itself, for GPT-2's transposed layers.
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
@@ -267,15 +266,19 @@ def make_trainable(
     return student
 
 
-def _warn_of_unknown_layers(student: PreTrainedModel, peft_config: "PeftConfig") -> None:
-    """peft passes over a name that no layer has, so that one list can serve several families of models."""
+def check_layer_names(student: PreTrainedModel, peft_config: "PeftConfig", is_strict: bool) -> None:
+    """peft passes over a name that no layer has, so Llama's names would adapt only half of Phi's layers."""
     layers = [name for name, _ in student.named_modules()]
     for option in ("target_modules", "modules_to_save"):
         names = getattr(peft_config, option, None)
         if names and not isinstance(names, str):
             unknown = sorted(name for name in names if not any(layer.endswith(name) for layer in layers))
+            fault = f"the student has no layers {unknown}, which {option} names"
+            if unknown and is_strict:
+                weighted = (name for name, layer in student.named_modules() if hasattr(layer, "weight"))
+                raise ValueError(f"{fault}. It has {sorted({name.rpartition('.')[2] for name in weighted})}")
             if unknown:
-                warnings.warn(f"the student has no layers {unknown}, which {option} names", stacklevel=2)
+                warnings.warn(fault, stacklevel=2)
 
 
 def _is_trainable(model: torch.nn.Module) -> bool:

@@ -317,6 +317,8 @@ class Teachers:
                 if is_name(spec.source) and teacher.model is not None:
                     share_frozen_weights(teacher.model, self._own_models)
                     self._own_models.append(teacher.model)
+        if peft_config is not None:
+            setup.check_layer_names(student, peft_config, is_strict=self._args.defaults != "trl")
         student = setup.make_trainable(student, peft_config, self._args, use_vision)
         for index, finish in begun.items():
             loaded[index] = teacher = finish(student)
