@@ -246,7 +246,7 @@ def test_a_fragment_is_stored_as_cut_off(ask, served):
         ((400, "a cause that gold has never heard of"), "19 of 20 rows have no answer"),
         ((503, "down"), "still after teacher_server_timeout"),
         ((404, "the model is gone"), "the model is gone"),
-        ((200, {"choices": []}), "does not answer as a chat server does"),
+        ((200, {"choices": []}), "answered with no choices"),
         ((200, {"choices": [{"message": "Hi"}]}), "does not answer as a chat server does"),
         ((200, b"<html>Sign in</html>"), "not JSON"),
     ],
@@ -559,3 +559,40 @@ def test_with_no_finish_reason_the_tokens_used_tell_a_cut_off_answer(ask, served
 
     by_prompt(served, {"Why?": used(6), "How many zebras?": used(2)})
     assert ask()[:]["is_cut_off"] == [True, False]
+
+
+def test_a_prompt_that_the_server_cut_is_left_out(ask, served):
+    long = "word " * 3000
+    by_prompt(served, {long: [(200, says("So.")[1] | {"usage": {"prompt_tokens": 2048}})]})
+    with pytest.warns(UserWarning, match=r"train\[2\].*read only 2,048 tokens of its 3,000 words"):
+        assert len(ask(rows=[*ROWS, {"question": long}])) == 2
+
+
+def test_cut_off_reasoning_is_no_answer_where_the_template_opens_it(ask, served):
+    by_prompt(
+        served, {"Why?": [says("Okay, so", "length")], "How many zebras?": [says("Hm\n</think>\n\n12")]}
+    )
+    with pytest.warns(UserWarning, match="reasoning used up max_completion_length"):
+        (row,) = ask("--reasoning", "drop")
+    assert row["messages"][-1]["content"] == "12"
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (says(None, reasoning_content="It is 12."), "reasoning and no answer"),
+        ((424, "generation failed"), "status 424"),
+        ((200, {"choices": None, "base_resp": {"status_msg": "quota used"}}), "quota used"),
+    ],
+)
+def test_a_row_that_the_server_fails_is_named_with_the_cause_and_asked_again(ask, served, reply, cause):
+    by_prompt(served, {"Why?": [reply]})
+    with pytest.warns(UserWarning, match=rf"train\[0\].*{cause}"):
+        assert len(ask()) == 1
+    assert len(ask()) == 2
+
+
+def test_an_api_whose_base_does_not_end_in_v1_is_found(served, generate):
+    served.fault = lambda path, _: says("So.") if path == "/v1beta/openai/chat/completions" else (404, "")
+    flags = "--teacher_model_server_url", served.url + "/v1beta/openai", "--teacher_model_name_or_path", "big"
+    assert [row["messages"][-1]["content"] for row in generate(ROWS, *flags, teacher=None)] == ["So."] * 2

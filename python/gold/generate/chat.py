@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import partial
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from gold.data.context import for_teacher
@@ -46,7 +47,8 @@ from gold.vllm.scoring import MOST_MASS, Text
 # Reads and checks a chat server's reply. Each server departs from OpenAI's API in its own way.
 
 
-_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete", "tool_calls", "function_call")
+_CALLS = ("tool_calls", "tool_use", "function_call")
+_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete", *_CALLS)
 _AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
 _FILTERED = (
     *("content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive", "guardrail"),
@@ -59,11 +61,19 @@ _NO_SCORE = -9999
 _MOST_LOG_PROBABILITY = 0.01
 # A server may leave out a few tokens that are only part of a character.
 _LEAST_COVERAGE = 0.9
+# A lower count of a prompt's tokens only leaves out those that the server had cached.
+_SHORTEST_CONTEXT = 1024
 
 
 class Answer(NamedTuple):
     parts: Parts
     is_cut_off: bool
+
+    def as_reasoning(self) -> "Answer":
+        """For a model whose template opens its reasoning, so that a cut-off text has no tag to show it."""
+        if not self.is_cut_off or self.parts.reasoning is not None or self.parts.calls:
+            return self
+        return Answer(Parts("", self.parts.answer, is_closed=False), True)
 
 
 class WrittenToken(NamedTuple):
@@ -96,11 +106,36 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
         return LeftOut(f"the answer cannot be read: {error}", is_final=True)
     if parts.answer.strip() or parts.calls:
         return Answer(parts, reason not in _WHOLE)
+    if parts.reasoning and choice.get("finish_reason") and reason in _WHOLE:
+        cause = "the server ended with reasoning and no answer. Check its reasoning parser"
+        return LeftOut(cause, is_server_error=True)
     if parts.reasoning:
         return Answer(parts._replace(is_closed=False), True)
     if reason in _AT_LIMIT:
         return used_up_its_tokens("hidden reasoning")
     return LeftOut("the answer is empty", is_server_error=True)
+
+
+def closes_unopened_reasoning(choice: dict[str, Any]) -> bool:
+    content = (choice.get("message") or {}).get("content")
+    return isinstance(content, str) and "</think>" in content and "<think>" not in content
+
+
+def checked_by_usage(
+    choice: dict[str, Any], usage: dict[str, Any], request: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns `choice` with what only the counts of tokens tell. Raises if the server has cut the prompt."""
+    read = usage.get("prompt_tokens") or 0
+    # A word takes at least one token. An earlier answer may lose its reasoning.
+    words = sum(len(turn["content"].split()) for turn in request["messages"] if turn["role"] != "assistant")
+    if _SHORTEST_CONTEXT <= read < words:
+        raise ValueError(
+            f"the server read only {read:,} tokens of its {words:,} words. Raise its context length"
+        )
+    limit = request.get("max_tokens") or request["max_completion_tokens"]
+    if not choice.get("finish_reason") and (usage.get("completion_tokens") or 0) >= limit:
+        return choice | {"finish_reason": "length"}
+    return choice
 
 
 def read_tokens(choice: dict[str, Any], server: str) -> list[WrittenToken]:
@@ -143,16 +178,14 @@ def _spelling(token: dict[str, Any]) -> bytes:
     return bytes(list(token["bytes"])) if token.get("bytes") else token["token"].encode(errors="replace")
 
 
-_API, _PATH = "a chat server", "/v1/chat/completions"
+_API, _PATH = "a chat server", "/chat/completions"
 MOST_REPLY_BYTES = 2**29
 _MOST_UNKNOWN_SHARE = 0.05
 _MOST_TOKENS_MATCHED_IN_FULL = 1000
 # The second is for a model that reasons before it writes anything.
 _PROBE_LENGTHS = (16, 2048)
 _OUT_OF_TOKENS = re.compile("could not finish the message|output limit was reached", re.IGNORECASE)
-# With these a server objects to one request: its form, its content, or its size. A gateway sends 404 if none
-# of its providers takes that request.
-_OF_ONE_PROMPT = (400, 403, 404, 413, 422, 451, 500)
+# With these a server objects to a request's form or size.
 _OF_ITS_SIZE = (400, 413, 422, 500)
 # A server that scores after the temperature doubles the gaps between log-probabilities at this one.
 _PROBE_TEMPERATURE, _MOST_GAP_RATIO = 0.5, 1.5
@@ -192,8 +225,8 @@ class ChatAuthor:
         name = options.teacher_tokenizer_name_or_path
         if name is None:
             refuse_without(options, "teacher_tokenizer_name_or_path", ["teacher_top_k", "teacher_top_mass"])
-        # A limit that the server does not take must be refused before a store has adopted it.
-        self._probe({}, options.max_completion_length)
+        self._path = f"/v1{_PATH}"
+        self._template_opens_reasoning = closes_unopened_reasoning(self._first_probe())
         if name is None:
             warnings.warn(
                 "the store will hold only text. For scores too, set teacher_tokenizer_name_or_path",
@@ -211,6 +244,21 @@ class ChatAuthor:
             self._check_tokenizer(tokens)
             self._settings |= {"logprobs": True, "top_logprobs": k}
             self._settle_temperature()
+
+    def _first_probe(self) -> dict[str, Any]:
+        """Finds the endpoint. A limit that the server does not take is refused before a store adopts it."""
+        try:
+            return self._probe({}, self._options.max_completion_length)
+        except RefusedError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            first_error = error
+        # The address may be an API's whole base, as Gemini's /v1beta/openai is.
+        self._path = _PATH
+        try:
+            return self._probe({}, self._options.max_completion_length)
+        except RefusedError as error:
+            raise RefusedError(f"{first_error}\n{error}") from None
 
     def _probe(self, more: dict[str, Any], length: int) -> dict[str, Any]:
         """The choice for a short question, with `more` settings. It is empty if `length` was too short."""
@@ -284,16 +332,10 @@ class ChatAuthor:
 
     def _ask(self, body: dict[str, Any]) -> dict[str, Any]:
         def read(reply: dict[str, Any]) -> dict[str, Any]:
-            choice = self._client.first_choice(reply)
-            used = (reply.get("usage") or {}).get("completion_tokens") or 0
-            limit = body.get("max_tokens") or body["max_completion_tokens"]
-            # Some servers give no finish reason, also where the limit has cut the answer off.
-            if not choice.get("finish_reason") and used >= limit:
-                return choice | {"finish_reason": "length"}
-            return choice
+            return checked_by_usage(self._client.first_choice(reply), reply.get("usage") or {}, body)
 
         with self._client.expecting(_API):
-            return self._client.request("POST", _PATH, body, read)
+            return self._client.request("POST", self._path, body, read)
 
     def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
         unwritable = {task.key: fault for task in tasks if (fault := self._template_fault(task))}
@@ -326,7 +368,7 @@ class ChatAuthor:
         try:
             choice = self._ask(body)
         except RefusedError as error:
-            if isinstance(error, AccountError) or error.status not in _OF_ONE_PROMPT:
+            if isinstance(error, AccountError) or (error.status or 0) < HTTPStatus.BAD_REQUEST:
                 raise RefusedError(f"{task.place}: {error}") from error
             if _OUT_OF_TOKENS.search(str(error)):
                 return used_up_its_tokens("hidden reasoning")
@@ -344,6 +386,8 @@ class ChatAuthor:
             answer = read_answer(choice)
             if isinstance(answer, LeftOut):
                 return answer._replace(cause=self._client.shown(answer.cause))
+            if closes_unopened_reasoning(choice):
+                self._template_opens_reasoning = True
             if not self.info.top_k:
                 return _Reply(answer, [])
             tokens = read_tokens(choice, self._client.name)
@@ -372,6 +416,8 @@ class ChatAuthor:
         """`reply` is None for a row that came with its completion."""
         if isinstance(reply, LeftOut):
             return reply
+        if reply and self._template_opens_reasoning:
+            reply = reply._replace(answer=reply.answer.as_reasoning())
         example = with_turn(task.example, *reply.answer) if reply else task.example
         row, example = as_row(example, reply is not None, self.info, self._options)
         if reply and is_only_cut_off_reasoning(example):

@@ -359,6 +359,12 @@ def _difference(
 ) -> str | None:
     """What makes the saved store's answers, which are in `files`, other than this command's would be."""
     was = saved["teacher"]
+    if (
+        was["fingerprint"] == current["teacher"]["fingerprint"]
+        and was["top_k"]
+        and not current["teacher"]["top_k"]
+    ):
+        return "scores, which this command does not get from the server"
     for name in ("fingerprint", "vocabulary", "top_k"):
         if was[name] != current["teacher"][name]:
             return f"teacher_top_k={was[name]}" if name == "top_k" else f"another teacher, {was['name']!r}"

@@ -238,6 +238,8 @@ class TeacherClient(Client):
 
     def first_choice(self, answer: dict[str, Any]) -> dict[str, Any]:
         """The choice of an answer to one prompt. One that the server broke off raises ConnectionError."""
+        if not answer.get("choices"):
+            raise ValueError(f"{self.name} answered with no choices: {self.shown(json.dumps(answer))}")
         choice = answer["choices"][0]
         self.check_finish("error" if choice.get("error") else choice.get("finish_reason"))
         return choice
