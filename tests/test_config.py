@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 from gold import GOLDConfig
@@ -54,3 +55,10 @@ def test_checkpointing_can_be_turned_off(tmp_path):
 def test_bad_values_are_explained(settings, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         GOLDConfig(tmp_path, **settings)
+
+
+def test_numpys_numbers_train_and_save_as_pythons(make_trainer):
+    trainer = make_trainer(beta=np.float64(0.5), lmbda=np.float32(0), per_device_train_batch_size=np.int64(2))
+    trainer.train()
+    trainer.save_model()
+    assert (type(trainer.args.beta), type(trainer.args.per_device_train_batch_size)) == (float, int)

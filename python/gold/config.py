@@ -32,6 +32,7 @@ from gold.options.fields import (
     option,
     refuse_without,
     switch,
+    unwrap_numpy,
 )
 from gold.options.loss import LossOptions
 from gold.options.models import ModelOptions
@@ -232,6 +233,7 @@ class GOLDConfig(
 
     def check(self) -> None:
         """Raises on a bad value. The trainer checks again, since fields can be assigned to."""
+        unwrap_numpy(self)
         check_refusals(self)
         check_bounds(self)
         self.check_loss_options()

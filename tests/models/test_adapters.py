@@ -141,7 +141,10 @@ def test_a_base_that_was_changed_in_memory_is_not_its_folder(make_trainer, stude
     model = AutoModelForCausalLM.from_pretrained(student)
     model.model.layers[0].mlp.up_proj.weight.data *= 2
     model.save_pretrained(tmp_path / "changed")
-    trainer = make_trainer(model=model, peft_config=lora(), **SAVING)
+    with pytest.raises(ValueError, match="weights were changed after they were loaded"):
+        make_trainer(model=model, peft_config=lora())
+    with pytest.warns(UserWarning, match="weights were changed after they were loaded"):
+        trainer = make_trainer(model=model, peft_config=lora(), defaults="trl", **SAVING)
     trainer.train()
     path = tmp_path / "run/checkpoint-2/adapter_config.json"
     with pytest.raises(ValueError, match="was trained on other weights"):
@@ -253,3 +256,19 @@ def test_a_multimodal_base_gets_the_text_config_that_its_adapter_was_trained_wit
     path.write_text(json.dumps(config))
     loaded = load_model(str(tmp_path / "run"), "model", {}, use_vision=use_vision)
     assert loaded.config.get_text_config().rms_norm_eps == trained_with
+
+
+def test_a_student_object_does_not_get_a_second_trainers_adapter(make_trainer, student):
+    model = AutoModelForCausalLM.from_pretrained(student)
+    first = make_trainer(model=model, peft_config=LoraConfig(r=8))
+    for config in (LoraConfig(r=4), None):
+        with pytest.raises(ValueError, match="has an adapter's layers in it"):
+            make_trainer(model=model, peft_config=config)
+    assert first.model.active_peft_config.r == 8
+
+
+def test_a_student_that_would_train_the_teachers_weights_is_refused(make_trainer, student):
+    model, teacher = (AutoModelForCausalLM.from_pretrained(student) for _ in range(2))
+    model.model.norm = teacher.model.norm
+    with pytest.raises(ValueError, match=r"would change the teacher.*model\.norm\.weight"):
+        make_trainer(model=model, teacher_model=teacher)

@@ -84,7 +84,7 @@ def save_without_weights(model: PreTrainedModel, vocabulary: Vocabulary, folder:
 @contextmanager
 def ready_to_serve(model: PreTrainedModel, vocabulary: Vocabulary) -> Iterator[None]:
     """Gives the model and its tokenizer the settings to be saved with, and afterwards their own again."""
-    tokenizer, base = vocabulary.tokenizer, model.get_base_model() if hasattr(model, "peft_config") else model
+    tokenizer, base = vocabulary.tokenizer, base_of(model)
     template = plain_template(tokenizer, PLAIN_TEMPLATE if vocabulary.conversational else RAW_TEMPLATE)
     pad_token = tokenizer.pad_token or tokenizer.eos_token
     generation = copy.deepcopy(base.generation_config)

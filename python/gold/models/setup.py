@@ -5,6 +5,7 @@ import math
 import os
 import random
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,16 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gold import disk
-from gold.models.loading import base_of, embedding_rows, hub_options, import_peft, is_name, sharing_copy
-from gold.models.origin import identify_base, origin_of, set_origin
+from gold.models.loading import (
+    base_of,
+    embedding_rows,
+    hub_options,
+    import_peft,
+    is_adapter_layer,
+    is_name,
+    sharing_copy,
+)
+from gold.models.origin import files_fingerprint, identify_base, origin_of, set_origin
 from gold.models.precision.check import allow_float32
 from gold.models.precision.weights import widen_trained_weights
 from gold.models.sharding import is_sharded
@@ -235,15 +244,12 @@ def make_trainable(
     student: PreTrainedModel, peft_config: "PeftConfig | None", args: ModelOptions, use_vision: bool
 ) -> Any:
     """The student as it is trained: with its adapter, and with what learns in float32."""
+    _check_own_adapter(student, peft_config)
     if peft_config is not None or hasattr(student, "active_peft_config"):
         # Before a new adapter, since some kinds rewrite their base as they start.
         set_origin(base_of(student), identify_base(student))
     if peft_config is not None:
         peft = import_peft("peft_config")
-        if isinstance(student, peft.PeftModel):
-            raise ValueError(
-                "the student already has an adapter: drop peft_config, or merge the adapter first"
-            )
         with warnings.catch_warnings():
             # peft mends this itself, for GPT-2's transposed layers.
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
@@ -266,19 +272,51 @@ def make_trainable(
     return student
 
 
-def check_layer_names(student: PreTrainedModel, peft_config: "PeftConfig", is_strict: bool) -> None:
+def _check_own_adapter(student: PreTrainedModel, peft_config: "PeftConfig | None") -> None:
+    """Refuses an adapter that the student has already, unless it is a `PeftModel` that is to go on."""
+    if hasattr(student, "active_peft_config"):
+        if peft_config is not None:
+            raise ValueError(
+                "the student already has an adapter: drop peft_config, or merge the adapter first"
+            )
+    elif any(map(is_adapter_layer, student.modules())):
+        raise ValueError(
+            "the student has an adapter's layers in it, from add_adapter, from_pretrained or an earlier "
+            "trainer's peft_config. For a new adapter, load the base again. To train that one further, pass "
+            "its folder or its PeftModel, such as trainer.model"
+        )
+
+
+def check_new_adapter(student: PreTrainedModel, peft_config: "PeftConfig", is_strict: bool) -> None:
+    """Refuses an adapter that would miss its layers, or be loaded onto other weights. Or else it warns."""
+    for fault in filter(None, [*_unknown_layers(student, peft_config), _unsaved_base(student)]):
+        if is_strict:
+            raise ValueError(fault)
+        warnings.warn(fault, stacklevel=2)
+
+
+def _unknown_layers(student: PreTrainedModel, peft_config: "PeftConfig") -> Iterator[str]:
     """peft passes over a name that no layer has, so Llama's names would adapt only half of Phi's layers."""
-    layers = [name for name, _ in student.named_modules()]
+    layers = dict(student.named_modules())
+    known = sorted({name.rpartition(".")[2] for name, layer in layers.items() if hasattr(layer, "weight")})
     for option in ("target_modules", "modules_to_save"):
         names = getattr(peft_config, option, None)
         if names and not isinstance(names, str):
             unknown = sorted(name for name in names if not any(layer.endswith(name) for layer in layers))
-            fault = f"the student has no layers {unknown}, which {option} names"
-            if unknown and is_strict:
-                weighted = (name for name, layer in student.named_modules() if hasattr(layer, "weight"))
-                raise ValueError(f"{fault}. It has {sorted({name.rpartition('.')[2] for name in weighted})}")
             if unknown:
-                warnings.warn(fault, stacklevel=2)
+                yield f"the student has no layers {unknown}, which {option} names. It has {known}"
+
+
+def _unsaved_base(student: PreTrainedModel) -> str | None:
+    if not origin_of(student).is_users:
+        return None
+    origin = identify_base(student)
+    if origin.fingerprint == files_fingerprint(origin.folder):
+        return None
+    return (
+        f"the student's weights were changed after they were loaded from {origin.name!r}, so its adapter "
+        "would be loaded onto other ones. Save it with save_pretrained, and pass that folder"
+    )
 
 
 def _is_trainable(model: torch.nn.Module) -> bool:

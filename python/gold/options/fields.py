@@ -80,3 +80,10 @@ def refuse_without(options: object, needed: str, names: Iterable[str]) -> None:
     dependent = changed(options, names)
     if dependent:
         raise ValueError(f"{dependent[0]} needs {needed}")
+
+
+def unwrap_numpy(options: object) -> None:
+    """Makes Python's numbers of NumPy's, as a sweep gives them. torch and JSON take only the first."""
+    for name, value in vars(options).items():
+        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+            setattr(options, name, value.tolist())

@@ -16,6 +16,7 @@ from gold.options.fields import (
     changed,
     chosen,
     option,
+    unwrap_numpy,
 )
 
 _TEMPERATURES = ["uld_student_temperature", "uld_teacher_temperature"]
@@ -76,6 +77,7 @@ class LossOptions:
             raise TypeError(f"unknown loss options {unknown}; the options are {names}")
         options = LossOptions(**{name: getattr(config or LossOptions, name) for name in names} | changes)
         options.uld_crossentropy_weight = options.uld_crossentropy_weight or 0.0
+        unwrap_numpy(options)
         check_bounds(options)
         options.check_loss_options()
         return options

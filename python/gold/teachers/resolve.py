@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accelerate.utils import gather_object
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.config import GOLDConfig
@@ -24,11 +25,11 @@ from gold.loss.projections import LogitBuffer
 from gold.models import setup
 from gold.models.backbone import Backbones
 from gold.models.collectives import on_all_processes
-from gold.models.loading import is_name
+from gold.models.loading import base_of, is_name
 from gold.models.origin import describe, weights_fingerprint
 from gold.models.precision.weights import share_frozen_weights
 from gold.models.profile import Profile, check_fit
-from gold.options.data import CONTEXT_OPTIONS
+from gold.options.data import CONTEXT_OPTIONS, ContextOptions
 from gold.options.fields import changed, refuse_without
 from gold.options.models import ModelOptions
 from gold.options.teachers import NAME, about_teacher, by_id, own_options
@@ -148,7 +149,11 @@ def _open_store(folder: Path, args: GOLDConfig, entry: Mapping[str, Any]) -> Tea
     args.teacher_model_name_or_path = args.teacher_model_init_kwargs = None
     if (folder / TOKENIZER).is_dir() and not args.teacher_tokenizer_name_or_path:
         args.teacher_tokenizer_name_or_path = str(folder / TOKENIZER)
-    return TeacherInfo(**(read_manifest(folder) or {})["teacher"])
+    manifest = read_manifest(folder) or {}
+    read = ContextOptions(
+        **{name: value for name, value in manifest["settings"].items() if name in CONTEXT_OPTIONS}
+    )
+    return TeacherInfo(**manifest["teacher"] | {"context": read.teacher_context})
 
 
 def find_teacher(
@@ -318,8 +323,11 @@ class Teachers:
                     share_frozen_weights(teacher.model, self._own_models)
                     self._own_models.append(teacher.model)
         if peft_config is not None:
-            setup.check_layer_names(student, peft_config, is_strict=self._args.defaults != "trl")
+            setup.check_new_adapter(student, peft_config, is_strict=self._args.defaults != "trl")
         student = setup.make_trainable(student, peft_config, self._args, use_vision)
+        for spec in self.specs:
+            with about_teacher(spec.id):
+                _check_shares_nothing_trained(spec.source, student)
         for index, finish in begun.items():
             loaded[index] = teacher = finish(student)
             if teacher.model is not student:
@@ -331,6 +339,24 @@ class Teachers:
         if self.router.reads_teacher_id or self._args.teacher_model_kind:
             for model in self._own_models:
                 share_frozen_weights(model, [student])
+
+
+def _check_shares_nothing_trained(teacher: object, student: PreTrainedModel) -> None:
+    """Refuses a teacher that would drift, as when the student was put together from its layers."""
+    # An adapter's base, as the teacher, holds the adapter's layers too.
+    if not isinstance(teacher, nn.Module) or base_of(teacher) is base_of(student):
+        return
+    teachers_weights = set(teacher.parameters())
+    shared = [
+        name
+        for name, weight in student.named_parameters()
+        if weight.requires_grad and weight in teachers_weights
+    ]
+    if shared:
+        raise ValueError(
+            f"training the student would change the teacher, since they share {len(shared)} weights, such as "
+            f"{shared[0]}. Give the student its own with copy.deepcopy, or freeze them"
+        )
 
 
 def _check_stores_alone(args: GOLDConfig) -> None:
