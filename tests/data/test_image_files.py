@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from gold.cli import main
-from gold.data.images import open_image
+from gold.data.images import content_fingerprint, open_image
 from gold.data.messages import RefusedRowError
 from gold.data.rows import downloading_ahead
 from gold.options.data import ColumnOptions
@@ -164,3 +164,12 @@ def test_rows_that_share_an_address_download_it_once(server):
     found = [open_image(row["image"], FETCHING, refresh=True) for row in downloading_ahead(rows, FETCHING)]
     assert [image.getpixel((0, 0))[0] for image in found] == [1, 2, 1]
     assert server.requests == {"/a": 1, "/b": 1}
+
+
+def test_a_picture_is_the_same_in_any_form_and_another_in_other_colours(tmp_path):
+    red, blue = (Image.new("RGB", (4, 4), colour).quantize() for colour in ("red", "blue"))
+    red.save(tmp_path / "red.png")
+    forms = red, red.convert("RGB"), str(tmp_path / "red.png"), {"bytes": saved(red, "bmp")}
+    found = {content_fingerprint(form, FETCHING) for form in forms}
+    assert len(found) == 1
+    assert content_fingerprint(blue, FETCHING) not in found

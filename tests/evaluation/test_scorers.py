@@ -1,7 +1,7 @@
 import pytest
 
 from gold.evaluation.options import JudgingOptions
-from gold.evaluation.scorers import BUILT_IN, load_scorer, means, repetition
+from gold.evaluation.scorers import BUILT_IN, exact_match, load_scorer, means, repetition
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,12 @@ from gold.evaluation.scorers import BUILT_IN, load_scorer, means, repetition
         ("contains", "so x<=5", "x ≤ 5", 1),
         ("contains", "so a = b", "a != b", 0),
         ("token_f1", "<b>Oslo</b> -> Lima", "b Oslo b Lima", 1),
+        ("contains", "答案是-5。", "-5", 1),
+        ("contains", "答えは-5です", "5", 0),
+        ("last_number", "答案是-5。", "-5", 1),
+        ("last_number", "温度为-3度", "温度为3度", 0),
+        ("last_number", "Es sind 3,5 Liter", "Es sind 7,5 Liter", 0),
+        ("last_number", "Es sind 3,5 Liter", "3.5", 1),
         ("contains", "I use C#", "C++", 0),
         ("contains", "I use C++.", "c++", 1),
         ("last_number", "√2", "2", 0),
@@ -167,3 +173,8 @@ def test_every_scorer_counts_whatever_its_name_and_has_rows_of_its_own(tmp_path)
         "loss_2": 3,
     }
     assert rows[0] == {"items": [1, 5]}
+
+
+@pytest.mark.parametrize(("answer", "score"), [("So. Answer: B", 1), ("Answer: C", 0), ("B", 0)])
+def test_a_patterns_group_is_compared_with_a_bare_reference(answer, score):
+    assert exact_match("Answer: ([A-D])", answer, "B") == score

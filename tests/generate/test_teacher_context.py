@@ -89,3 +89,30 @@ def test_earlier_reasoning_is_stored_a_turn_at_a_time_up_to_a_limit(generate):
         store = generate([{"messages": reasoned}, {"messages": reasoned * 100}])
     assert [len(messages) for messages in store[:]["messages"]] == [2, 4, 6]
     assert len(generate([{"messages": reasoned}], "--reasoning", "drop", name="dropped")) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_eval_hides_the_column_that_one_of_several_stores_read(generate, student, tmp_path):
+    generate([{"question": f"Q{number}"} for number in range(4)], name="plain")
+    generate([{"question": f"Where is {number}?", "context": "okapi"} for number in range(12)], *FLAGS)
+    teachers = json.dumps({"a": str(tmp_path / "store"), "b": str(tmp_path / "plain")})
+    command = f"train --model_name_or_path={student} --output_dir={tmp_path}/run"
+    assert (
+        main(
+            [
+                *command.split(),
+                "--max_steps=1",
+                "--dataset_test_size=6",
+                "--teacher_model_name_or_path",
+                teachers,
+            ]
+        )
+        == 0
+    )
+    command = (
+        f"eval --model={tmp_path}/run --dataset_name={tmp_path}/rows.jsonl --output_dir={tmp_path}/scores"
+    )
+    assert main([*command.split(), "--max_completion_length=4"]) == 0
+    answers = (tmp_path / "scores/gold_eval.jsonl").read_text()
+    assert "okapi" not in answers
+    assert 0 < len(answers.splitlines()) <= 6

@@ -301,3 +301,14 @@ def test_fewer_entries_hold_the_mass_and_the_tail_the_rest(mass):
 def test_a_column_of_answers_keeps_its_name_when_the_teacher_answers_anew(generate):
     (row,) = generate([{"question": "Two and two?", "answer": "four"}], "--seq_kd")
     assert (row["answer"], row["source_completion"], row["is_by_teacher"]) == ("four", "four", True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_teacher_is_not_scored_against_its_own_answers_beside_the_datas(
+    generate, student, teacher, tmp_path, capsys
+):
+    generate([{"question": "Why?"}, {"question": "How?", "answer": "So."}])
+    command = f"eval --model={student} --teacher={teacher} --dataset_name={tmp_path}/store"
+    command += f" --output_dir={tmp_path}/out --dataset_test_split=train --max_completion_length=6"
+    assert main(command.split()) == 0
+    assert "against the data's, which 1 of them have" in " ".join(capsys.readouterr().out.split())

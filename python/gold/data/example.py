@@ -193,6 +193,11 @@ class Example:
         return self.sample is not None and self.sample.turns is not None
 
     @property
+    def is_by_teacher(self) -> bool:
+        """Whether it is a store's row whose answer the teacher wrote."""
+        return self.stored is not None and self.stored.is_by_teacher
+
+    @property
     def has_earlier_answers(self) -> bool:
         """Whether a whole conversation, though it has no completion, has turns to learn from."""
         return self.completion is None and self.has_earlier_turns_to_teach

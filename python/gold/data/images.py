@@ -208,12 +208,10 @@ def addresses_among(sources: Sequence[Any]) -> set[str]:
 
 
 def content_fingerprint(source: Any, options: ColumnOptions) -> str:
-    """As `fingerprint`, but of a file's bytes, wherever it lies. An address is not downloaded for this."""
-    source = _plain(source)
-    if isinstance(source, str | Path) and not is_address(source):
-        # Whoever opens the image says why it cannot be read.
-        with suppress(OSError, ValueError):
-            source = _read(source, options, refresh=False)
+    """As `fingerprint`, but always of the pixels that a model sees. An address is not downloaded for this."""
+    # Whoever opens the image next says why it cannot be read.
+    with suppress(ValueError):
+        source = source if is_address(source) else open_image(source, options)
     return fingerprint(source)
 
 

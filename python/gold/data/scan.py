@@ -273,8 +273,7 @@ def scan_dataset(
         found.raw_prompts += not (example.conversational or example.stored) and bool(example.prompt)
         found.reasoned += has_reasoning(example)
         is_answered = example.completion is not None or example.has_earlier_answers
-        is_teachers = example.stored is not None and example.stored.is_by_teacher
-        found.own_answers += is_answered and not (example.is_document or is_teachers)
+        found.own_answers += is_answered and not (example.is_document or example.is_by_teacher)
         found.scored += bool(example.stored and example.stored.teacher.top_k)
         if can_vary(example, validate.columns.prompt_rules, validate.router):
             found.variable += 1

@@ -169,15 +169,15 @@ def prepare_comparison(
     asked = [number for number, example in enumerate(examples) if example.prompt]
     if limit is not None and limit < len(asked):
         asked = [asked[index * len(asked) // limit] for index in range(limit)]
-    references = []
     for number in asked:
         try:
-            references.append(options.reference(rows[number], examples[number]))
+            options.reference(rows[number], examples[number])
         except ValueError as error:
             raise ValueError(f"row {number}: {error}") from None
-    comparison = Comparison([rows[n] for n in asked], [examples[n] for n in asked], references, asked)
-    is_by_teacher = all(each.stored and each.stored.is_by_teacher for each in comparison.examples)
-    comparison.is_agreement = is_by_teacher and options.answer_column is None
+    rows, examples = [rows[n] for n in asked], [examples[n] for n in asked]
+    comparison = Comparison(rows, examples, options.references(rows, examples), asked)
+    scored = (each for each, text in zip(examples, comparison.references, strict=True) if text is not None)
+    comparison.is_agreement = options.answer_column is None and any(each.is_by_teacher for each in scored)
     if any(row.get(REWARD_COLUMN) is not None for row in comparison.rows):
         comparison.caveats.append(_FILTERED)
     return comparison

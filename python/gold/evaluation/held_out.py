@@ -14,6 +14,7 @@ from gold.data.scan import STREAM_PREVIEW, preview
 from gold.models.origin import Origin, files_fingerprint
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
+from gold.options.teachers import teacher_name
 from gold.training.run.record import Record
 from gold.training.run.upgrade import upgrade_record
 from gold.types import RowSource
@@ -111,7 +112,12 @@ def untrained_rows(test: RowSource, training: RowSource, columns: ColumnOptions)
 def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> None:
     """Has `gold eval` read `rows` as the students' runs read theirs, unless its `args` say otherwise."""
     settings = {name: _settings_for(record["teacher"], record) for name, record in records.items()}
-    has_context = {name: own for name, own in settings.items() if own.get("use_privileged_context")}
+    by_teacher = {
+        name if id is None else f"{name}, {teacher_name(id)}": _settings_for(teacher, record)
+        for name, record in records.items()
+        for id, teacher in _teachers_of(record).items()
+    }
+    has_context = {name: own for name, own in by_teacher.items() if own.get("use_privileged_context")}
     # Or else a student would be shown the column that was only for its teacher.
     if has_context and not args.use_privileged_context:
         args.use_privileged_context = True
@@ -131,10 +137,14 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
         its_runs = {
             run: _settings_for(teacher, record)
             for run, record in records.items()
-            for teacher in record.get("teachers", {None: record["teacher"]}).values()
+            for teacher in _teachers_of(record).values()
             if _is_same_teacher(args.teacher, teacher)
         }
         args.teacher_system_prompt = _agreed("teacher_system_prompt", its_runs)
+
+
+def _teachers_of(record: Record) -> Mapping[str | None, Record]:
+    return record.get("teachers", {None: record["teacher"]})
 
 
 def _settings_for(teacher: Record, record: Record) -> Record:

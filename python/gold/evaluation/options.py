@@ -70,6 +70,14 @@ class JudgingOptions:
                 scores[unused_name(name, [*_OWN_NAMES, *scores])] = values
         return scores
 
+    def references(self, rows: Sequence[Row], examples: Sequence[Example]) -> list[str | None]:
+        """Each row's right answer. A teacher's stored answers count only if the data has none."""
+        found = list(map(self.reference, rows, examples))
+        if self.answer_column is not None:
+            return found
+        own = [None if example.is_by_teacher else text for text, example in zip(found, examples, strict=True)]
+        return own if any(text is not None for text in own) else found
+
     def reference(self, row: Row, example: Example) -> str | None:
         """The right answer, if the data has one."""
         if self.answer_column is None:

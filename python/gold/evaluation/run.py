@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 
 from gold import disk
 from gold.data.example import Example
+from gold.data.images import content_fingerprint
 from gold.data.rows import read_row
 from gold.evaluation.answers import Answer, find_disagreements, write_answers
 from gold.evaluation.comparison import FORMAT_VERSION, TRAINED_ON, Comparison, ModelResult, prepare_comparison
@@ -89,7 +90,7 @@ class Judge(TrainerCallback):
 
     def _score_completions(self, completions: list[str], rows: list[Row]) -> Mapping[str, float]:
         examples = [read_row(row, self._trainer.args) for row in rows]
-        self._references = self._references or list(map(self._options.reference, rows, examples))
+        self._references = self._references or self._options.references(rows, examples)
         if all(reference is None for reference in self._references):
             written = [answer.as_reference for answer in self._teachers_answers(rows)]
             self._references = written or self._references
@@ -122,9 +123,12 @@ class Judge(TrainerCallback):
 
     @property
     def _key(self) -> dict[str, Any]:
-        prompts = digest(
-            repr(example.prompt).encode(errors="replace") for example in self._comparison.examples
+        texts = (
+            repr(example.prompt)
+            + "".join(content_fingerprint(image, self._trainer.args) for image in example.images)
+            for example in self._comparison.examples
         )
+        prompts = digest(text.encode(errors="replace") for text in texts)
         return {
             "format_version": FORMAT_VERSION,
             "run_id": self._trainer._files.record["run_id"],
@@ -247,7 +251,7 @@ class Judge(TrainerCallback):
         for index, (_, teacher, id) in enumerate(self._parts.pairings):
             own = [n for n, example in enumerate(examples) if router.main_teacher(example) == index]
             if not _is_live(teacher):
-                if not all((stored := examples[n].stored) and stored.is_by_teacher for n in own):
+                if not all(examples[n].is_by_teacher for n in own):
                     return []
                 answers |= {n: _stored_answer(examples[n]) for n in own}
                 continue
@@ -274,7 +278,7 @@ class Judge(TrainerCallback):
             return {name: log[prefix + name] for name in _FROM_EVALUATION if prefix + name in log}
 
         after, stored = self._judge_student(metrics(last)), []
-        if not is_live and all(each.stored and each.stored.is_by_teacher for each in comparison.examples):
+        if not is_live and all(each.is_by_teacher for each in comparison.examples):
             stored = list(map(_stored_answer, comparison.examples))
         comparison.results = [
             ModelResult("before", self._first_answers(), metrics(first) if first["step"] == 0 else {}),
@@ -291,8 +295,10 @@ class Judge(TrainerCallback):
             True,
             "after" if is_live else "teacher" if stored else "the data",
         )
-        if stored and self._options.answer_column is None:
-            comparison.references = [None] * len(stored)
+        # With several teachers, a store has answered only some of the rows.
+        has_all_answers = stored or (comparison.results[-1].answers and None in comparison.references)
+        if comparison.is_agreement and has_all_answers:
+            comparison.references = [None] * len(comparison.rows)
         with trainer.accelerator.autocast(), torch_optimizations(trainer.args):
             comparison.places = find_disagreements(
                 trainer._step.distiller,

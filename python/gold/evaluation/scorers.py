@@ -26,7 +26,9 @@ from gold.rollout.functions import USER_ERRORS, FunctionError, call, load_functi
 
 
 UNSIGNED = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+"
-SIGN = r"(?<![\w)])[-−–]"
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+# After a word, a dash is a hyphen, unless the script has no spaces.
+SIGN = rf"(?<![^\W{_UNSPACED}])(?<!\))[-−–]"
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
 # What is read by LaTeX's rules wherever it stands: \frac{3}{4}, \frac34, \sqrt{2}, \pi and powers.
 _COMMAND = (
@@ -58,6 +60,7 @@ _COUNTED_THING = re.compile(r"\d +[^\W\d]{3}")
 _THIN_SPACE = re.compile(r"(?<=\d)(?:\\,|,\\!|\\ |[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 # With plain spaces, "12 100" may be two numbers.
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?: \d{3}){2,}| 0\d\d)(?!\d)")
+_DECIMAL_COMMA = re.compile(r"(?<![\d,.(\[{$])(\d+),(\d\d?)(?![\d)\]}$]|[,.]\d)")
 _SECONDS = 5
 _LONGEST_FORMULA = 2000
 
@@ -95,7 +98,7 @@ def _last_value(text: str) -> Any:
     else:
         is_formula = bool(_NOTATION.search(text)) and not _PROSE.search(_TEXT.sub(" ", text))
     whole = _formula_value(text.removesuffix(".")) if is_formula else None
-    return _last_candidate(text) if whole is None else whole
+    return _last_candidate(_DECIMAL_COMMA.sub(r"\1.\2", text)) if whole is None else whole
 
 
 def _last_candidate(text: str) -> Any:
@@ -153,7 +156,6 @@ Scores = dict[str, float | list[float]]
 Scorer = Callable[[list[str], list[Row]], Scores]
 """Each row has its `reference`, or None."""
 
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _SIGNED = re.compile(rf"({SIGN})?[$€£]?({UNSIGNED})")
 _WORD = re.compile(rf"{_SIGNED.pattern}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 # C++ and C# are not C, and x < 5 is not x > 5.
@@ -179,11 +181,11 @@ def words(text: str) -> list[str]:
 
 def _is_in_number(text: str, at: int) -> bool:
     before, after = text[at - 1 : at], text[at + 1 : at + 2]
-    return after.isdigit() and (
-        text[at] in ".,"
-        if before.isdigit()
-        else text[at] in ".-−–" and not (before.isalnum() or before == ".")
-    )
+    if not after.isdigit():
+        return False
+    if before.isdigit():
+        return text[at] in ".,"
+    return text[at] in ".-−–" and not re.match(rf"[^\W_{_UNSPACED}]|\.", before)
 
 
 def _value(number: re.Match[str]) -> str:
@@ -276,8 +278,13 @@ def exact_match(pattern: str | None, answer: str, reference: str) -> float:
         reference = reference.removesuffix(".0")
     if pattern is None:
         return exact(answer, reference)
-    found, wanted = ([match[0] for match in re.finditer(pattern, text)] for text in (answer, reference))
-    return float(found[-1:] == (wanted[-1:] or [reference]))
+    found, wanted = (list(re.finditer(pattern, text)) for text in (answer, reference))
+    if not found:
+        return 0.0
+    if wanted:
+        return float(found[-1][0] == wanted[-1][0])
+    # A bare reference may be what a group holds, as B is in "Answer: ([A-D])".
+    return float(reference in (found[-1][0], *found[-1].groups()))
 
 
 def repetition(answer: str) -> float:

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from gold.cli import main
@@ -249,3 +249,30 @@ def test_an_adapter_is_loaded_with_the_config_that_it_was_trained_with(make_trai
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert merged.config.experts_per_token == 2
     torch.testing.assert_close(merged(ids).logits, trainer.model(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("change", [{"uld_crossentropy_weight": 50.0}, {"eval_dataset": [{"text": "ǂǂ ǁǁ"}]}])
+def test_scores_of_another_loss_or_of_other_rows_are_not_compared(make_trainer, change):
+    best = {**SAVING, "eval_strategy": "steps", "eval_steps": 2, "eval_dataset": [{"text": "204 zebras"}]}
+    best |= {"load_best_model_at_end": True, "lmbda": 0.0}
+    make_trainer(**best | {"max_steps": 2}).train()
+    trainer = make_trainer(**best | change)
+    with pytest.warns(UserWarning, match="the resumed run changes"):
+        trainer.train(resume_from_checkpoint=True)
+    assert trainer.state.best_global_step > 2
+    assert [log["step"] for log in trainer.state.log_history if "earlier_eval_loss" in log] == [2]
+    assert min(log["step"] for log in trainer.state.log_history if "eval_loss" in log) > 2
+
+
+def test_a_teachers_adapter_with_another_scale_is_another_teacher(make_trainer, teacher, tmp_path):
+    def with_teacher(alpha):
+        torch.manual_seed(0)
+        config = LoraConfig(lora_alpha=alpha, init_lora_weights=False)
+        get_peft_model(AutoModelForCausalLM.from_pretrained(teacher), config).save_pretrained(
+            tmp_path / "own"
+        )
+        return make_trainer(**SAVING, teacher_model=str(tmp_path / "own"))
+
+    with_teacher(8).train()
+    with pytest.raises(ValueError, match=r"differs in the config of the teacher \(lora_alpha\)"):
+        with_teacher(64).train(resume_from_checkpoint=True)

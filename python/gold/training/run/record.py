@@ -29,7 +29,7 @@ from gold.options.credentials import without_credentials
 from gold.options.teachers import OWN_OPTIONS, teacher_name
 from gold.tokens.adapters import RECORD
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.build import Recorded, RunParts
+from gold.training.build import Recorded, RunParts, by_name
 from gold.training.defaults.memory import batch_for_same_step
 from gold.training.run.upgrade import upgrade_record
 
@@ -46,6 +46,7 @@ _INCIDENTAL = (
     *("dataloader_num", "dataloader_p", "teacher_model_name", "teacher_tokenizer_name", "vllm_group_port"),
     *("teacher_model_server", "teacher_server_", "image_folder", "fetch_images", "dataset_test_size"),
 )
+_SCALES_OF_AN_ADAPTER = ("lora_alpha", "alpha_pattern", "use_rslora", "alpha")
 
 
 class DamagedError(ValueError):
@@ -121,12 +122,18 @@ def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
         "fingerprints": {**record["fingerprints"], **teachers["fingerprints"], **fingerprints},
         "settings": settings(args),
         "reads_raw_prompts": _reads_raw_prompts(parts, args),
+        "evaluation_rows": _evaluation_fingerprint(parts),
         "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),
         "excerpts": digest([repr(sorted((excerpts or {}).items())).encode()]),
         "lineage": as_json([run._asdict() for run in parts.datasets.lineage_with(parts.training)]),
         "chosen": sorted(parts.choices.replaced),
         "choices": as_json([choice._asdict() for choice in parts.choices.made]),
     }
+
+
+def _evaluation_fingerprint(parts: RunParts) -> str:
+    scans = [parts.datasets.scan(rows, name) for name, rows in by_name(None, parts.eval_dataset).items()]
+    return digest(f"{scan.fingerprint} {scan.images_fingerprint}".encode() for scan in scans)
 
 
 def _reads_raw_prompts(parts: RunParts, args: GOLDConfig) -> bool:
@@ -146,7 +153,11 @@ def _teachers(parts: RunParts) -> Record:
         )
         if teacher.model is not None and not args.teacher_model_kind:
             described[id]["files"] = files_fingerprint(origin_of(teacher.model).folder)
-            described[id]["config"] = computing_settings(teacher.model.config)
+            adapter = (
+                vars(teacher.model.active_peft_config) if hasattr(teacher.model, "active_peft_config") else {}
+            )
+            scales = {name: as_json(adapter[name]) for name in _SCALES_OF_AN_ADAPTER if name in adapter}
+            described[id]["config"] = computing_settings(teacher.model.config) | scales
         weights[id] = described[id].pop("fingerprint")
         tokenizers[id] = _tokenizer_fingerprint(criterion.aligner.teacher)
         if id is None:
@@ -262,7 +273,7 @@ def changes(saved: Record, current: Record) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each setting that shapes the student."""
     old, new = (
         _shaping(run["settings"])
-        | {name: run[name] for name in ("objective", "processes")}
+        | {name: run[name] for name in ("objective", "processes", "evaluation_rows") if name in run}
         | run["functions"]
         | {
             f"{name} of teacher {id!r}": value

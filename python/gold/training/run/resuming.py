@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -43,6 +45,11 @@ _DATA_SETTINGS = (
 )
 # A finished run may be opened on another machine, only to save and judge its student.
 _OF_THE_MACHINE = {"processes", "use_cpu", "bf16"}
+# With other values of these, an evaluation still measures what it did.
+_OF_TRAINING_ALONE = {
+    *(entry.name for entry in fields(TrainingArguments)),
+    *("processes", "lmbda", "lmbda_warmup_steps", "vary_prompts", "fingerprints.training_data"),
+}
 _OF_THE_BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
 
@@ -256,6 +263,9 @@ class Resumption(TrainerCallback):
         state.compute_steps(args, state.max_steps)
         if self._best and (best := self.checkpoint.parent / self._best).is_dir():
             state.best_model_checkpoint = str(best)
+        is_measured_anew = not self._changes.keys() <= _OF_TRAINING_ALONE
+        if is_measured_anew:
+            _set_evaluations_aside(state)
         named = ", ".join(f"{name} from {old!r} to {new!r}" for name, (old, new) in self._changes.items())
         if named and self._saved is not None and state.global_step >= state.max_steps:
             if any(name.startswith(("adapter.", "config.")) for name in self._changes):
@@ -277,11 +287,21 @@ class Resumption(TrainerCallback):
             self.record |= {"earlier_settings": [], **kept, "run_id": self.record["run_id"]}
         elif named:
             warnings.warn(f"after step {self.step}, the resumed run changes {named}", stacklevel=2)
-        if self._changes.keys() & {"metric_for_best_model", "greater_is_better"}:
+        if self._changes and (
+            is_measured_anew or self._changes.keys() & {"metric_for_best_model", "greater_is_better"}
+        ):
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         self._claim_folder(self)
         if state.is_world_process_zero:
             reporting.rewind(self._folder, self.step)
+
+
+def _set_evaluations_aside(state: TrainerState) -> None:
+    """Renames the scores so far, so that none is compared with one of another loss or of other rows."""
+    state.log_history = [
+        {re.sub("^eval_", "earlier_eval_", name): value for name, value in log.items()}
+        for log in state.log_history
+    ]
 
 
 def _changed_data_settings(saved: record.Record, current: record.Record) -> str:
