@@ -76,6 +76,7 @@ def test_a_qlora_student_gets_the_gradient_of_its_dequantised_twin(make_trainer,
     for name, weight in student.named_parameters():
         if hasattr(weight, "quant_state"):
             twin.get_parameter(name).data = dequantize_4bit(weight.data, weight.quant_state)
+    twin.save_pretrained(save_model(tmp_path / "twin", "bytes"))
     if has_run:
         with torch.no_grad():
             student(torch.tensor([[5, 6]]))
@@ -87,6 +88,6 @@ def test_a_qlora_student_gets_the_gradient_of_its_dequantised_twin(make_trainer,
         trainer.train()
         return torch.cat([w.flatten() for name, w in trainer.model.named_parameters() if "lora_B" in name])
 
-    exact = step(twin)
+    exact = step(AutoModelForCausalLM.from_pretrained(tmp_path / "twin"))
     # Repacking rounds the scales to bfloat16.
     assert (step(student) - exact).norm() < (0.05 if has_run else 1e-3) * exact.norm()

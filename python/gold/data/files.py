@@ -388,6 +388,9 @@ def _have_same_rows(first: DataFile, second: DataFile) -> bool:
                     name: str(value).lower() if type(value) is bool else str(value) for name, value in cells
                 }
 
+    # Equal numbers may stand for other classes.
+    if first.is_arrow and second.is_arrow and first.features() != second.features():
+        return False
     return all(one == other for one, other in zip_longest(texts(first), texts(second)))
 
 
