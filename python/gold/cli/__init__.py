@@ -1,6 +1,7 @@
 """The `gold` command."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -8,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
 
 import gold
 from gold.cli.help import COMMANDS, short_help
@@ -32,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = ["--help" if word in ("--help_all", "--help-all") else word for word in argv[1:]]
     try:
         with _messages_of(command), without_unasked_messages():
-            import_module(f"gold.cli.{command}").main(flags)
+            _import_command(command).main(flags)
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would try to flush to it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -47,6 +49,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _import_command(command: str) -> ModuleType:
+    """Collecting garbage while torch and transformers load would take a quarter of that time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(f"gold.cli.{command}")
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

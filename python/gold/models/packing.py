@@ -164,7 +164,9 @@ class Packer:
         attention = attention_of(config)
         self._is_flash, self._is_sdpa = "flash" in attention, attention == "sdpa"
         self._takes_causal_rows = bool(run and self._is_sdpa and self._keeps_apart(run, as_causal_rows=True))
-        self._takes_positions = bool(run and self._keeps_apart(run, as_causal_rows=False))
+        # Positions alone are the second choice, for a model or a row that `CausalRows` cannot serve.
+        needs_positions = not self._takes_causal_rows or self._window < np.inf
+        self._takes_positions = bool(run and needs_positions and self._keeps_apart(run, as_causal_rows=False))
         self._shares_starts = bool(run and self._takes_causal_rows and self._reads_shared_starts(run))
         self.packs = self._takes_causal_rows or self._takes_positions
 

@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from gold._core import Vocabulary
 from gold.tokens.chat import IMAGE
@@ -95,13 +96,18 @@ class Markup:
     @cached_property
     def _continuation(self) -> Tokenizer:
         """The tokenizer as it behaves in mid-text: no prefix space, padding or special tokens."""
-        pipeline = json.loads(self._tokenizer.backend_tokenizer.to_str())
-        pipeline.update(padding=None, truncation=None)
+        whole = self._tokenizer.backend_tokenizer
+        # The vocabulary is shared, since copying it through JSON would take seconds.
+        stages = Tokenizer(BPE())
+        stages.normalizer, stages.pre_tokenizer = whole.normalizer, whole.pre_tokenizer
+        pipeline = json.loads(stages.to_str())
         # Where whitespace is split off first (T5), the prefix is the only space that a word gets.
         if "WhitespaceSplit" not in json.dumps(pipeline["pre_tokenizer"]):
             for stage in ("normalizer", "pre_tokenizer"):
                 pipeline[stage] = _without_prefix(pipeline[stage])
         tokenizer = Tokenizer.from_str(json.dumps(pipeline))
+        tokenizer.model, tokenizer.post_processor = whole.model, whole.post_processor
+        tokenizer.add_tokens([token for _, token in sorted(whole.get_added_tokens_decoder().items())])
         tokenizer.encode_special_tokens = True
         return tokenizer
 
