@@ -1,4 +1,4 @@
-"""Trains one combination of features and notes what happened. As a script, it is one of two processes."""
+"""Trains one combination of features and notes what happened."""
 
 import copy
 import json
@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from gold import GOLDConfig, GOLDTrainer
 
-EPOCHS, HELD_OUT = 2, 4
+EPOCHS, HELD_OUT = 3, 4
 
 
 def length(completions, **_):
@@ -116,7 +116,8 @@ def run(job):
     }
 
 
-if __name__ == "__main__":
+def main():
+    """One of two processes."""
     path, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", f"file://{path}.rendezvous", rank=rank, world_size=2)
     path.with_suffix(f".{rank}").write_text(json.dumps(run(json.loads(path.read_text()))))

@@ -3,8 +3,6 @@
 import json
 import os
 import random
-import subprocess
-import sys
 from collections import Counter
 from itertools import combinations
 
@@ -13,6 +11,7 @@ from vision_models import picture, save_vision_model
 
 from combinations import run
 from gold.cli import main
+from processes import run_in_two
 from support import demo_rows, save_model
 
 pytestmark = pytest.mark.slow
@@ -65,19 +64,7 @@ def prepare(features, student, teacher, folder):
 
 def in_two_processes(job, path):
     path.write_text(json.dumps(job))
-    shared = {**os.environ, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, run.__file__, path], env=shared | {"RANK": rank, "LOCAL_RANK": rank}
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_in_two("from combinations import run; run.main()", path)
     return [json.loads(path.with_suffix(f".{rank}").read_text()) for rank in "01"]
 
 

@@ -119,10 +119,11 @@ def main(jobs_file):
     ddp.__init__ = lambda self, model, device_ids=None, output_device=None, **rest: start(self, model, **rest)
     # gloo does the job of this extension, which would be compiled on first use.
     import_module("deepspeed.comm.torch").build_shm_op = lambda: None
-    # Each job collects garbage several times, and need not go through all that is imported.
-    gc.freeze()
     environment = dict(os.environ)
     for job in json.loads(Path(jobs_file).read_text()):
+        # Each job collects garbage several times, and need not go through all that is imported.
+        gc.collect()
+        gc.freeze()
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
         unset_hf_deepspeed_config()

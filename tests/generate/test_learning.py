@@ -70,7 +70,9 @@ def test_an_answer_that_was_cut_off_teaches_no_stop(generate, make_trainer):
 
 
 @pytest.mark.parametrize("flags", ["", "--dataset_streaming --shuffle_dataset"])
-def test_the_command_needs_only_the_store(generate, student, tmp_path, flags, capsys):
+def test_the_command_needs_only_the_store(generate, student, tmp_path, flags, capsys, monkeypatch):
+    # `datasets` waits five seconds after each shuffled pass, and these few rows take many.
+    monkeypatch.setattr("datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
     generate(ROWS, teacher=save_model(tmp_path / "gone", "pieces"))
     shutil.rmtree(tmp_path / "gone")
     for name, model in (("other", student), ("same", save_model(tmp_path / "twin", "pieces", seed=3))):

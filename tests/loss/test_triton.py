@@ -51,6 +51,27 @@ def _cuda_backend(monkeypatch):
         monkeypatch.setattr(criterion, "backend_for", lambda _, goal: backends.backend_for("cuda", goal))
 
 
+@pytest.fixture(autouse=True)
+def _quicker_interpreter(monkeypatch):
+    """The interpreter patches all of `triton.language` anew at each inner call. Once a launch will do."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        # gold's kernels see `triton.language`, and Triton's own see its `core`.
+        package = function.__module__.partition(".")[0]
+        if package not in patched:
+            patched[package] = patch_language(function)
+        return patched[package]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """Every launch so far. The kernel named in `launches.broken` fails instead."""

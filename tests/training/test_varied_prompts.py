@@ -1,9 +1,6 @@
 """A run with few bare prompts trains on variations of them, which the teacher answers."""
 
 import json
-import os
-import subprocess
-import sys
 from html import unescape
 
 import pytest
@@ -19,6 +16,7 @@ from gold.generation.base import Generations
 from gold.generation.local import ModelGenerator
 from gold.training.batch import StepBatch
 from hooks import HOOKS
+from processes import run_in_two
 from support import Recording, aligner, chat, save_model, weights
 
 pytestmark = pytest.mark.slow
@@ -212,15 +210,7 @@ torch.distributed.destroy_process_group()
 
 
 def test_resuming_is_exact_in_two_processes(student, teacher, tmp_path):
-    shared = {**os.environ, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    command = [sys.executable, "-c", SCRIPT, student, teacher, tmp_path, json.dumps(BARE[:11])]
-    processes = [subprocess.Popen(command, env=shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_in_two(SCRIPT, student, teacher, tmp_path, json.dumps(BARE[:11]))
     whole, parts = (
         weights(AutoModelForCausalLM.from_pretrained(tmp_path / name)) for name in ("whole", "parts")
     )

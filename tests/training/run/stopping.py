@@ -1,11 +1,10 @@
 """Runs that stop on the way, and what they leave."""
 
 import json
-import subprocess
-import sys
 
 from transformers import TrainerCallback
 
+from processes import exit_codes
 from support import demo_rows, weights
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6, "lmbda": 0.5}
@@ -59,4 +58,4 @@ def train_flags(student, teacher, folder, **options):
 def exit_code(prelude, flags):
     """Of `gold` in a process of its own, after `prelude` has laid its trap."""
     program = f"import os, sys\n{prelude}\nfrom gold.cli import main\nsys.exit(main(sys.argv[1:]))"
-    return subprocess.run([sys.executable, "-c", program, *flags], timeout=300, check=False).returncode
+    return exit_codes(program, flags)[0]

@@ -109,7 +109,7 @@ def test_saving_over_another_runs_student_keeps_it(make_trainer, tmp_path):
     assert torch.equal(saved(tmp_path / "run"), weights(second.model))
 
 
-def test_a_second_live_run_is_refused(make_trainer, teacher, tmp_path, unbroken, capfd):
+def test_a_second_live_run_is_refused(make_trainer, teacher, tmp_path, unbroken):
     second = make_trainer()
 
     def intrude(_):
@@ -117,8 +117,9 @@ def test_a_second_live_run_is_refused(make_trainer, teacher, tmp_path, unbroken,
         with pytest.raises(BlockingIOError, match="another run is using"):
             second.train()
         # Before it would find that its student is not there.
-        assert exit_code("", train_flags(tmp_path / "absent", teacher, tmp_path)) == 1
-        assert "another run is using" in capfd.readouterr().err
+        noting = f"sys.stderr = open({str(tmp_path / 'errors')!r}, 'w')"
+        assert exit_code(noting, train_flags(tmp_path / "absent", teacher, tmp_path)) == 1
+        assert "another run is using" in (tmp_path / "errors").read_text()
         assert contents(tmp_path / "run") == before
 
     assert torch.equal(finish(make_trainer(**SAVING, callbacks=[After(3, intrude)])), unbroken)
