@@ -58,7 +58,7 @@ def main() -> None:
         "kernels": lambda: kernel_time.run([llama, qwen], args.repeats),
         "alignment": lambda: alignment_time.run([llama, gemma], args.repeats),
         "planning": lambda: planning_time.run([llama, qwen], 8192, args.repeats),
-        "length": lambda: scaling.run([llama, qwen], [[280], [2800]], step_time.OBJECTIVES, repeats=2),
+        "length": lambda: scaling.run([llama, qwen], [[280], [2800]], step_time.OBJECTIVES, args.repeats),
         "longest": lambda: scaling.run([gemma, llama], [[4096] * 8], ["prefix"], repeats=1),
     }
     for part in parts:

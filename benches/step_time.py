@@ -197,7 +197,7 @@ class Contest:
                 )
 
         for title, chosen in {"every row from both": rows, "each row from one": routed}.items():
-            pairs = trainer.data_collator.pairs
+            pairs = dict(zip(models, trainer._parts.collators, strict=True))
             own = {id: pairs[id]([row for row in chosen if row.get("teacher_id", id) == id]) for id in models}
             steps: dict[str, Step] = {
                 "plain step": partial(plain, trainer.data_collator(chosen), own),

@@ -23,6 +23,8 @@ SHEETS = ("bare", "answers")
 """The prompts alone, or with their right answers."""
 # What gold chooses for so many prompts, on each sheet. Each of its runs is checked against it.
 STEPS = {PROMPTS: {"bare": 198, "answers": 132}, 32: {"bare": 224, "answers": 80}}
+# Fine-tuning on ten times the prompts gets the steps that gold takes on a tenth.
+STEPS[320] = STEPS[32]
 USUAL_SEED = 42
 
 

@@ -67,7 +67,7 @@ def chat_teacher(folder: Path, task: Task, name: str) -> Path:
         methods.train("fine-tuning", model, None, collator, rows, schedule, {})
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    train = chat_answers(folder, task.splits["train"][:PROMPTS], task.max_tokens)
+    train = chat_answers(folder, task.splits["train"], task.max_tokens)
     test = chat_answers(folder, task.splits["test"], task.max_tokens)
     (folder / "answers.json").write_text(
         json.dumps({"train": train, "score": mean_score(task, "test", test)})
