@@ -272,3 +272,41 @@ def test_a_student_that_would_train_the_teachers_weights_is_refused(make_trainer
     model.model.norm = teacher.model.norm
     with pytest.raises(ValueError, match=r"would change the teacher.*model\.norm\.weight"):
         make_trainer(model=model, teacher_model=teacher)
+
+
+def _unfrozen(model):
+    model.base_model.model.model.norm.requires_grad_(True)
+
+
+def _changed(model):
+    model.base_model.model.model.layers[0].self_attn.q_proj.base_layer.weight.data *= 2
+
+
+def _renamed(model):
+    model.add_adapter("new", LoraConfig())
+    model.set_adapter("new")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (_unfrozen, "trained but not saved, such as .*norm"),
+        (_changed, "weights were changed after they were loaded"),
+        (_renamed, r"active adapter is \['new'\]"),
+        (lambda model: model.merge_adapter(), "Call unmerge_adapter"),
+    ],
+)
+def test_an_adapter_that_would_not_come_back_as_trained_is_refused(make_trainer, student, spoil, message):
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(student), LoraConfig())
+    spoil(model)
+    with pytest.raises(ValueError, match=message):
+        make_trainer(model=model)
+
+
+@pytest.mark.parametrize("options", [{"init_lora_weights": "pissa"}, {"bias": "all"}])
+def test_an_adapter_that_saves_or_repeats_its_change_to_the_base_is_taken(make_trainer, tmp_path, options):
+    base = AutoModelForCausalLM.from_pretrained(save_model(tmp_path / "base", "bytes", attention_bias=True))
+    trainer = make_trainer(model=get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **options)))
+    trainer.train()
+    trainer.save_model()
+    assert_same(load_model(tmp_path / "run", "model", {}), trainer.model)

@@ -5,7 +5,6 @@ import math
 import os
 import random
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +18,10 @@ from gold.models.loading import (
     embedding_rows,
     hub_options,
     import_peft,
-    is_adapter_layer,
     is_name,
     sharing_copy,
 )
-from gold.models.origin import files_fingerprint, identify_base, origin_of, set_origin
+from gold.models.origin import identify_base, origin_of, set_origin
 from gold.models.precision.check import allow_float32
 from gold.models.precision.weights import widen_trained_weights
 from gold.models.sharding import is_sharded
@@ -244,7 +242,6 @@ def make_trainable(
     student: PreTrainedModel, peft_config: "PeftConfig | None", args: ModelOptions, use_vision: bool
 ) -> Any:
     """The student as it is trained: with its adapter, and with what learns in float32."""
-    _check_own_adapter(student, peft_config)
     if peft_config is not None or hasattr(student, "active_peft_config"):
         # Before a new adapter, since some kinds rewrite their base as they start.
         set_origin(base_of(student), identify_base(student))
@@ -270,53 +267,6 @@ def make_trainable(
     if args.disable_dropout:
         _disable_dropout(student)
     return student
-
-
-def _check_own_adapter(student: PreTrainedModel, peft_config: "PeftConfig | None") -> None:
-    """Refuses an adapter that the student has already, unless it is a `PeftModel` that is to go on."""
-    if hasattr(student, "active_peft_config"):
-        if peft_config is not None:
-            raise ValueError(
-                "the student already has an adapter: drop peft_config, or merge the adapter first"
-            )
-    elif any(map(is_adapter_layer, student.modules())):
-        raise ValueError(
-            "the student has an adapter's layers in it, from add_adapter, from_pretrained or an earlier "
-            "trainer's peft_config. For a new adapter, load the base again. To train that one further, pass "
-            "its folder or its PeftModel, such as trainer.model"
-        )
-
-
-def check_new_adapter(student: PreTrainedModel, peft_config: "PeftConfig", is_strict: bool) -> None:
-    """Refuses an adapter that would miss its layers, or be loaded onto other weights. Or else it warns."""
-    for fault in filter(None, [*_unknown_layers(student, peft_config), _unsaved_base(student)]):
-        if is_strict:
-            raise ValueError(fault)
-        warnings.warn(fault, stacklevel=2)
-
-
-def _unknown_layers(student: PreTrainedModel, peft_config: "PeftConfig") -> Iterator[str]:
-    """peft passes over a name that no layer has, so Llama's names would adapt only half of Phi's layers."""
-    layers = dict(student.named_modules())
-    known = sorted({name.rpartition(".")[2] for name, layer in layers.items() if hasattr(layer, "weight")})
-    for option in ("target_modules", "modules_to_save"):
-        names = getattr(peft_config, option, None)
-        if names and not isinstance(names, str):
-            unknown = sorted(name for name in names if not any(layer.endswith(name) for layer in layers))
-            if unknown:
-                yield f"the student has no layers {unknown}, which {option} names. It has {known}"
-
-
-def _unsaved_base(student: PreTrainedModel) -> str | None:
-    if not origin_of(student).is_users:
-        return None
-    origin = identify_base(student)
-    if origin.fingerprint == files_fingerprint(origin.folder):
-        return None
-    return (
-        f"the student's weights were changed after they were loaded from {origin.name!r}, so its adapter "
-        "would be loaded onto other ones. Save it with save_pretrained, and pass that folder"
-    )
 
 
 def _is_trainable(model: torch.nn.Module) -> bool:

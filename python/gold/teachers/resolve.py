@@ -23,6 +23,7 @@ from gold.data.routing import Router
 from gold.data.stored import TOKENIZER, TeacherInfo, read_manifest, vocabulary_fingerprint
 from gold.loss.projections import LogitBuffer
 from gold.models import setup
+from gold.models.adapter_checks import check_adapter
 from gold.models.backbone import Backbones
 from gold.models.collectives import on_all_processes
 from gold.models.loading import base_of, is_name
@@ -322,8 +323,7 @@ class Teachers:
                 if is_name(spec.source) and teacher.model is not None:
                     share_frozen_weights(teacher.model, self._own_models)
                     self._own_models.append(teacher.model)
-        if peft_config is not None:
-            setup.check_new_adapter(student, peft_config, is_strict=self._args.defaults != "trl")
+        check_adapter(student, peft_config, is_strict=self._args.defaults != "trl")
         student = setup.make_trainable(student, peft_config, self._args, use_vision)
         for spec in self.specs:
             with about_teacher(spec.id):

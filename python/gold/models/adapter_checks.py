@@ -1,0 +1,91 @@
+"""Refuses an adapter that would not be saved as it was trained, or not be loaded onto the same base."""
+
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from transformers import PreTrainedModel
+
+from gold.models.loading import import_peft, is_adapter_layer
+from gold.models.origin import files_fingerprint, identify_base, origin_of
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+# peft saves an adapter of any other name into a subfolder, where no loader looks.
+_NAME = "default"
+
+
+def check_adapter(student: PreTrainedModel, peft_config: "PeftConfig | None", is_strict: bool) -> None:
+    """Checks the student's own adapter, or the one that `peft_config` will add.
+
+    Without `is_strict`, what TRL's trainers allow only draws a warning.
+    """
+    layers = list(filter(is_adapter_layer, student.modules()))
+    if hasattr(student, "active_peft_config"):
+        if peft_config is not None:
+            raise ValueError(
+                "the student already has an adapter: drop peft_config, or merge the adapter first"
+            )
+        if any(getattr(layer, "merged", False) for layer in layers):
+            raise ValueError("the student's adapter is merged, and so cannot learn. Call unmerge_adapter()")
+        faults = [*_other_names(student), *_unsaved_weights(student), *_unsaved_base(student)]
+    elif layers:
+        raise ValueError(
+            "the student has an adapter's layers in it, from add_adapter, from_pretrained or an earlier "
+            "trainer's peft_config. For a new adapter, load the base again. To train that one further, pass "
+            "its folder or its PeftModel, such as trainer.model"
+        )
+    else:
+        faults = [*_unknown_layers(student, peft_config), *_unsaved_base(student)] if peft_config else []
+    for fault in faults:
+        if is_strict:
+            raise ValueError(fault)
+        warnings.warn(fault, stacklevel=2)
+
+
+def _other_names(student: PreTrainedModel) -> Iterator[str]:
+    if student.active_adapters != [_NAME]:
+        yield (
+            f"the student's active adapter is {student.active_adapters}, but a saved student is the one "
+            f"named {_NAME!r}. Load it with no adapter_name"
+        )
+
+
+def _unsaved_weights(student: PreTrainedModel) -> Iterator[str]:
+    trained = {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
+    outside = {name: weight for name, weight in trained.items() if _NAME not in name.split(".")}
+    if not outside or student.active_adapters != [_NAME]:
+        return
+    # peft also saves some of the base's own weights, such as biases and embeddings that have grown.
+    saved = import_peft("an adapter").get_peft_model_state_dict(student, student.state_dict(keep_vars=True))
+    kept = {id(weight) for weight in saved.values()}
+    lost = [name for name, weight in outside.items() if id(weight) not in kept]
+    if lost:
+        yield (
+            f"{len(lost)} weights outside the adapter would be trained but not saved, such as {lost[0]}. "
+            "Freeze them, or name their layers in modules_to_save"
+        )
+
+
+def _unknown_layers(student: PreTrainedModel, peft_config: "PeftConfig") -> Iterator[str]:
+    """peft passes over a name that no layer has, so Llama's names would adapt only half of Phi's layers."""
+    layers = dict(student.named_modules())
+    known = sorted({name.rpartition(".")[2] for name, layer in layers.items() if hasattr(layer, "weight")})
+    for option in ("target_modules", "modules_to_save"):
+        names = getattr(peft_config, option, None)
+        if names and not isinstance(names, str):
+            unknown = sorted(name for name in names if not any(layer.endswith(name) for layer in layers))
+            if unknown:
+                yield f"the student has no layers {unknown}, which {option} names. It has {known}"
+
+
+def _unsaved_base(student: PreTrainedModel) -> Iterator[str]:
+    if not origin_of(student).is_users:
+        return
+    origin = identify_base(student)
+    if origin.fingerprint != files_fingerprint(origin.folder):
+        yield (
+            f"the student's weights were changed after they were loaded from {origin.name!r}, so its adapter "
+            "would be loaded onto other ones. Save it with save_pretrained, and start from that folder"
+        )
