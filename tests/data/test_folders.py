@@ -235,8 +235,11 @@ def test_a_users_files_may_have_the_names_of_golds(tmp_path):
     assert read(fill(tmp_path, *names, "run/gold_run.json", "run/gold_answers.jsonl"))[0] == {"train": names}
 
 
-@pytest.mark.parametrize("copy", ["train (1).jsonl", "train - Copy.jsonl", "old_train.jsonl"])
+@pytest.mark.parametrize(
+    "copy", ["train (1).jsonl", "train - Copy.jsonl", "backup/train.jsonl", "train (1).parquet"]
+)
 def test_a_copy_under_another_name_is_left_out_of_its_split(tmp_path, copy):
+    (tmp_path / "backup").mkdir()
     for name in ("train.jsonl", copy, "test.jsonl"):
         write(tmp_path / name, ["a", "b"])
     write(tmp_path / "train2.jsonl", ["a", "c"])
@@ -249,3 +252,9 @@ def test_a_compression_that_cannot_be_read_is_named(tmp_path):
     (tmp_path / "train.jsonl.7z").write_bytes(b"7z\xbc\xaf\x27\x1c")
     with pytest.raises(ValueError, match=r"train\.jsonl\.7z is compressed"):
         read(tmp_path)
+
+
+def test_an_exported_sheet_does_not_take_its_split_away(tmp_path):
+    workbook(tmp_path / "qa.xlsx", train=[["text"], ["a"]], test=[["text"], ["b"]])
+    (tmp_path / "qa.csv").write_text("text\nb\n")
+    assert read(tmp_path)[0] == {"train": ["a"], "test": ["b"]}

@@ -271,3 +271,20 @@ def test_a_question_is_held_out_under_all_its_system_prompts():
 
 def test_rows_that_differ_only_in_their_system_turn_are_not_all_held_out():
     assert len(split([with_system(f"Page {number}", "Summarise this.") for number in range(20)], 4)[1]) == 4
+
+
+def test_a_test_row_that_only_has_another_system_prompt_counts_as_trained_on():
+    def rows(system, numbers):
+        return [with_system(system, f"Q{number}") | {"answer": f"A{number}"} for number in numbers]
+
+    test = [*rows("Be kind.", range(8)), with_system("Be odd.", "Q9") | {"answer": "Another."}]
+    assert trained_on(test, rows("Be brief.", range(6, 12)), ColumnOptions()) == {6, 7}
+
+
+def test_conversations_are_known_as_held_out_after_a_run_on_their_turns():
+    whole = [conversation(f"Q{number}", "A", "And?", "B", "Then?", "C") for number in range(20)]
+    turns = [{"messages": row["messages"][:end]} for row in whole for end in (2, 4, 6)]
+    held = Prompts(turns, ColumnOptions()).hold_out(6)
+    source = Prompts(whole, ColumnOptions())
+    unseen = unseen_keys([seen_in_training(turns, ColumnOptions(), held, False)], source)
+    assert source.pick(6, unseen).numbers == {number // 3 for number in held.numbers}

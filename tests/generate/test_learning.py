@@ -280,3 +280,11 @@ def test_scores_on_rows_that_a_reward_has_picked_say_so(generate, student, tmp_p
     flags = [f"--dataset_name={tmp_path}/store", "--dataset_test_split=train", f"--output_dir={tmp_path}/out"]
     assert not main(["eval", f"--model={student}", *flags, "--max_completion_length=2"])
     assert "easier than most" in capsys.readouterr().err
+
+
+def test_rewards_need_a_row_that_is_not_a_stores(generate, make_trainer, teacher, tmp_path):
+    rows = [row | {"teacher_id": "a"} for row in generate(ROWS)]
+    teachers = {"a": str(tmp_path / "store"), "b": teacher}
+    rewarded = {"reward_funcs": [lambda completions, **_: [1.0] * len(completions)], "num_generations": 2}
+    with pytest.raises(ValueError, match="every training row is a store's"):
+        make_trainer(teacher_model=teachers, train_dataset=rows, lmbda=1.0, **rewarded)

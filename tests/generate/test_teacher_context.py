@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gold.cli import main
-from support import ONE_SGD_STEP, Recording, chat, tokenizer, weights
+from support import ONE_SGD_STEP, Recording, chat, save_model, tokenizer, weights
 
 ROWS = [{"question": "Why?", "context": "okapi"}, {"question": "How?", "output": "So.", "context": "So."}]
 OPTIONS = {
@@ -73,6 +73,13 @@ def test_the_teacher_reads_its_context_before_each_stored_answer(generate, make_
         assert tokenizer("pieces").decode(scored, skip_special_tokens=True).strip() == f"say{number}"
         assert f"ask{number}\n\nokapi" in tokenizer("pieces").decode(ids)
 
+    with pytest.warns(UserWarning, match="(?s)2 of 4 rows.*an earlier turn"):
+        only_last = make_trainer(
+            Recording, teacher_model=None, train_dataset=store, completion_only_loss=True
+        )
+    only_last.train()
+    assert {number for batch in only_last.batches for number in batch["row_number"].tolist()} == {2, 3}
+
     settings = {"eval_dataset": None, **ONE_SGD_STEP, "per_device_train_batch_size": 3}
     stored = make_trainer(teacher_model=None, train_dataset=store.select(range(3)), **settings)
     live = make_trainer(train_dataset=rows[:1], teacher_top_k=32, **OPTIONS, **settings)
@@ -116,3 +123,19 @@ def test_eval_hides_the_column_that_one_of_several_stores_read(generate, student
     answers = (tmp_path / "scores/gold_eval.jsonl").read_text()
     assert "okapi" not in answers
     assert 0 < len(answers.splitlines()) <= 6
+
+
+@pytest.mark.parametrize(
+    ("place", "rows"), [("loop.first", 1), ("m.role == 'user' and loop.revindex < 3", 3)]
+)
+def test_turns_are_stored_apart_if_the_instruction_goes_into_the_last_question(
+    generate, tmp_path, place, rows
+):
+    folder = save_model(tmp_path / "own", "pieces")
+    (tmp_path / "own/chat_template.jinja").write_text(
+        "<s>{% for m in messages if m.role != 'system' %}"
+        f"{{% if {place} and messages[0].role == 'system' %}}{{{{ messages[0].content }}}} {{% endif %}}"
+        "{% if m.role == 'user' %}[INST] {{ m.content }}[/INST]{% else %} {{ m.content }}</s>{% endif %}"
+        "{% endfor %}"
+    )
+    assert len(generate([{"messages": TURNS}], "--teacher_system_prompt=giraffe", teacher=folder)) == rows

@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _messages_of(command), without_unasked_messages():
             _import_command(command).main(flags)
+        _leave_process_group()
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would try to flush to it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -49,6 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _leave_process_group() -> None:
+    """A process whose group is still open as Python exits may abort, and so fail a finished run."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 def _import_command(command: str) -> ModuleType:

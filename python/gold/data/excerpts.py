@@ -182,7 +182,9 @@ class TurnSplitter:
         return lost_whole > 0 and fmean(lost(turn.of(example)) for turn in tried) * len(turns) < lost_whole
 
 
-def turns_for_a_store(conversation: Example, keeps_reasoning: bool) -> list[SingleTurn]:
+def turns_for_a_store(
+    conversation: Example, keeps_reasoning: bool, has_late_instruction: bool
+) -> list[SingleTurn]:
     """Returns the turns that each need a row in a store. There are none if it can hold the whole.
 
     A store is for any student, so it goes by what some template would lose.
@@ -191,7 +193,8 @@ def turns_for_a_store(conversation: Example, keeps_reasoning: bool) -> list[Sing
         return []
     turns, messages = _taught_turns(conversation, 1), _messages(conversation)
     reasons_earlier = any(read_parts(messages[turn.position]).reasoning for turn in turns[:-1])
-    return turns if conversation.privileged_context or (keeps_reasoning and reasons_earlier) else []
+    has_late_context = has_late_instruction or conversation.privileged_context
+    return turns if has_late_context or (keeps_reasoning and reasons_earlier) else []
 
 
 def _taught_turns(conversation: Example, first: int) -> list[SingleTurn]:

@@ -8,7 +8,7 @@ import tempfile
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import zip_longest
@@ -161,10 +161,6 @@ class DataFile(NamedTuple):
         ):
             yield file
 
-    def size(self) -> int:
-        with self.opened(compression=None) as file:
-            return file.seek(0, os.SEEK_END)
-
     def check_size(self) -> None:
         """Raises if the file is compressed, and unpacks to more than the limit."""
         compression = fsspec.utils.infer_compression(self.member or self.path)
@@ -178,7 +174,7 @@ class DataFile(NamedTuple):
             elif self.kind == "parquet":
                 metadata = pyarrow.parquet.read_metadata(file)
                 groups = map(metadata.row_group, range(metadata.num_row_groups))
-                check_unpacked_size(self.size(), sum(group.total_byte_size for group in groups))
+                check_unpacked_size(file.seek(0, os.SEEK_END), sum(group.total_byte_size for group in groups))
 
     def schema(self) -> Any:
         """Returns the Arrow schema of a Parquet or Arrow file."""
@@ -326,7 +322,6 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
     """Empty if `path` holds nothing of a known kind. Files that name no split are `sole_split`."""
     paths = [path] if path.is_file() else [path / name for name in _data_names(path, _walk(path))]
     files = [file for found in paths for file in _inside(str(found))]
-    files = _without_copies(path, files)
     splits: dict[str | None, list[DataFile]] = {}
     # An archive's one top folder stands for the archive.
     top = (
@@ -344,6 +339,7 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
             "leaves out {}: gold reads only " + ", ".join(KINDS),
             [file for file in files if not (file.kind or IMAGE_NAME.search(str(file)))],
         )
+    splits = {split: _without_copies(path, found) for split, found in splits.items()}
     unnamed = splits.pop(None, [])
     for split, found in splits.items():
         forms = {(file.kind, PurePath(file.member or file.path).suffix) for file in found}
@@ -358,40 +354,52 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
     return {str(split): found for split, found in splits.items()}
 
 
-def _without_copies(top: Path, files: Sequence[DataFile]) -> list[DataFile]:
-    """Returns `files` with only one of those that hold the same rows, as a.csv, a.xlsx and "a (1).csv"."""
+def _without_copies(top: Path, files: list[DataFile]) -> list[DataFile]:
+    """Returns the `files` of a split with only one of those that hold the same rows, in whatever format."""
+    if len(files) == 1:
+        return files
     originals: dict[object, list[DataFile]] = defaultdict(list)
     copies = []
     # A copy has the longer name.
-    for file in sorted((file for file in files if file.kind), key=lambda file: len(str(file))):
-        path = PurePath(file.path, file.member or "")
-        # Reading is slow, so only files of one name, or of one size and split, are compared.
-        by_name = originals[path.parent, path.name.partition(".")[0]]
-        by_size = originals[path.parent, file.size(), _split_of(path.name)]
-        others = dict.fromkeys(other for other in by_name + by_size if other[:2] != file[:2])
-        if any(_have_same_rows(file, other) for other in others):
+    for file in sorted(files, key=lambda file: len(str(file))):
+        candidates = originals[_likeness(file)]
+        if any(_have_same_rows(file, other) for other in candidates):
             copies.append(file)
         else:
-            by_name.append(file)
-            by_size.append(file)
+            candidates.append(file)
     _warn(top, "leaves out {}, whose rows another file has too", copies)
     return [file for file in files if file not in copies]
 
 
-def _have_same_rows(first: DataFile, second: DataFile) -> bool:
-    def texts(file: DataFile) -> Iterator[dict[str, str]]:
-        file.check_size()
-        for _, row in file.rows():
-            if row is not None:
-                cells = by_plain_name(row).items()
-                yield {
-                    name: str(value).lower() if type(value) is bool else str(value) for name, value in cells
-                }
+def _likeness(file: DataFile) -> object:
+    """What a file has in common with its copies, and is quick to find."""
+    path = PurePath(file.path, file.member or "")
+    if path.name.startswith("metadata."):
+        # Its rows name the images in its own folder.
+        return path.parent
+    # There may be thousands of shards, and they are not opened for this.
+    return path.name if re.search(r"-\d{5}-of-\d{5}", path.name) else next(_rows_as_text(file), None)
 
+
+def _have_same_rows(first: DataFile, second: DataFile) -> bool:
     # Equal numbers may stand for other classes.
     if first.is_arrow and second.is_arrow and first.features() != second.features():
         return False
-    return all(one == other for one, other in zip_longest(texts(first), texts(second)))
+    return all(one == other for one, other in zip_longest(_rows_as_text(first), _rows_as_text(second)))
+
+
+def _rows_as_text(file: DataFile) -> Iterator[str]:
+    """Yields each row without what formats differ in: the types, the order of keys, and missing values."""
+
+    def as_text(value: object) -> str:
+        if isinstance(value, Mapping):
+            return repr(sorted((name, as_text(item)) for name, item in by_plain_name(value).items()))
+        if isinstance(value, list):
+            return repr(list(map(as_text, value)))
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    file.check_size()
+    return (as_text(row) for _, row in file.rows() if row is not None)
 
 
 def _split_of(name: str) -> str | None:

@@ -54,6 +54,7 @@ class RowHashes(NamedTuple):
     """Orders the rows: those with the lowest are held out."""
     question: str
     """The key that its prompt would have with no system turn."""
+    answer: str | None = None
 
 
 class PromptKeys:
@@ -90,7 +91,7 @@ class PromptKeys:
         keys = questions = _keys(example, iter(images))
         if isinstance(example.prompt, list) and example.prompt[0]["role"] == "system" and not images:
             questions = _keys(replace(example, prompt=example.prompt[1:]), iter(()))
-        return RowHashes(keys, _exact_hash(raw or example, images), questions[-1])
+        return RowHashes(keys, _exact_hash(raw or example, images), questions[-1], example.completion)
 
     def _as_chat(self, row: Mapping[str, Any]) -> Example:
         try:
@@ -136,7 +137,7 @@ class Prompts:
         """By the key of each distinct prompt."""
         self._questions: dict[str, str] = {}
         """Likewise."""
-        for keys, rank, question in map(self._keys_of.hashes, rows):
+        for keys, rank, question, _ in map(self._keys_of.hashes, rows):
             keys_by_row.append(keys)
             if keys:
                 self._questions[keys[-1]] = question
@@ -162,8 +163,7 @@ class Prompts:
 
         Then this is other data than that run's, which only happens to share a prompt or two.
         """
-        found = self.families.keys() & keys
-        return found if 2 * len(found) >= len(keys) else set()
+        return self.families.keys() & keys if 2 * len(self._ranks.keys() & keys) >= len(keys) else set()
 
     def mostly_overlap(self, keys: Collection[str]) -> bool:
         """Whether half of the prompts with those `keys` are here, or half of the prompts here have them."""
@@ -193,7 +193,8 @@ class Prompts:
             if found >= wanted:
                 break
             numbers = [number for key in keys for number in self.families[key]]
-            held.keys.update(keys)
+            # In other data, such as a store's source, a later prompt may be the one that stands for a family.
+            held.keys.update(keys, filter(None, map(self._last_keys.__getitem__, numbers)))
             held.numbers.update(numbers)
             found += len(numbers) if counts_rows else len({self._last_keys[number] for number in numbers})
         return held
@@ -206,8 +207,7 @@ class Prompts:
         groups: dict[object, list[str]] = defaultdict(list)
         for key in order:
             question = self._questions[key]
-            # Where so many rows ask it, as with "Summarise this", the system turn is what tells them apart.
-            is_instruction = rows_asking[question] > self.rows / 4
+            is_instruction = _is_instruction(rows_asking[question], self.rows)
             groups[(question, key) if is_instruction else question].append(key)
         return groups.values()
 
@@ -220,7 +220,7 @@ class Prompts:
 class HeldOut(NamedTuple):
     numbers: set[int]
     keys: set[str]
-    """Of the families."""
+    """Of those rows' prompts."""
     keys_of: PromptKeys
     may_be_trained_on: bool = False
     """Whether an earlier run of the student may have trained on some of them."""
@@ -246,18 +246,34 @@ def trained_on(
 ) -> set[int]:
     """Returns the numbers of those `rows` whose prompt is asked in a training row, as any of its turns.
 
-    It also counts the prompts that the earlier runs in `lineage` record as trained on.
+    It also counts the prompts that the earlier runs in `lineage` record as trained on, and a question with
+    the same answer under another system prompt.
     """
     keys_of = PromptKeys(columns)
-    numbers_by_key = defaultdict(list)
-    for number, keys in enumerate(map(keys_of, rows)):
+    numbers_by_key: dict[str, list[int]] = defaultdict(list)
+    by_exchange: dict[tuple[str, int], list[int]] = defaultdict(list)
+    asked: Counter[str] = Counter()
+    for number, (keys, _, question, answer) in enumerate(map(keys_of.hashes, rows)):
         if keys:
             numbers_by_key[keys[-1]].append(number)
+            asked[question] += 1
+        if answer:
+            by_exchange[question, hash(answer)].append(number)
+    total = asked.total()
     found: set[int] = set()
-    for trained in chain(map(keys_of, training_rows), (run.trained for run in lineage)):
-        for key in trained:
+    for key in chain.from_iterable(run.trained for run in lineage):
+        found.update(numbers_by_key.pop(key, ()))
+    for keys, _, question, answer in map(keys_of.hashes, training_rows):
+        for key in keys:
             found.update(numbers_by_key.pop(key, ()))
+        if not _is_instruction(asked[question], total):
+            found.update(by_exchange.pop((question, hash(answer)), ()))
     return found
+
+
+def _is_instruction(rows_asking: int, rows: int) -> bool:
+    """Where many rows ask one question, as "Summarise this", their system turns are what tells them apart."""
+    return rows_asking > rows / 4
 
 
 # What a student has been trained on, in its own run and in those before, as far as their records tell.

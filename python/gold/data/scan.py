@@ -26,7 +26,7 @@ from gold.data.images import (
 from gold.data.messages import RefusedRowError, RejectedAnswerError, by_plain_name, typed_rows
 from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, downloading_ahead, read_row
-from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN
+from gold.data.stored import EARLIER_TURN_COLUMN, SCORE_COLUMNS, TEACHER_COLUMN
 from gold.data.template import Template
 from gold.data.variation import can_vary
 from gold.options.data import ColumnOptions, ContextOptions, DataOptions
@@ -73,6 +73,7 @@ class RowValidator:
         """
         self._check, self.router, self._with_tools = check, router or Router(), with_tools
         self.can_sample, self._needs_conversations = can_sample, options.assistant_only_loss
+        self._skips_earlier_turns = options.completion_only_loss
         self.columns = ColumnOptions.columns_of(options)
         self._templates = list(map(Template, tokenizers))
         self.refusal_of_images = ""
@@ -82,6 +83,10 @@ class RowValidator:
 
     def __call__(self, row: Mapping[str, Any]) -> Example:
         example = read_row(row, self.columns)
+        if self._skips_earlier_turns and example.stored and example.row.get(EARLIER_TURN_COLUMN):
+            raise RejectedAnswerError(
+                "it is an earlier turn of a conversation, and completion_only_loss is set"
+            )
         if example.images and self.refusal_of_images:
             raise RefusedRowError(self.refusal_of_images)
         for image in example.images:

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 TEACHER_COLUMN, REWARD_COLUMN = "teacher_info", "teacher_reward"
 KEY_COLUMN, CONVERTED_COLUMN = "row_key", "converted_columns"
+EARLIER_TURN_COLUMN = "is_earlier_turn"
+"""Of a conversation that is stored a turn at a time: whether the row's answer was part of its prompt."""
 SCORE_COLUMNS = ("teacher_input_ids", "top_ids", "top_logprobs", "tail_logprobs")
 OWN_COLUMNS = (
     TEACHER_COLUMN,

@@ -12,7 +12,7 @@ from gold.evaluation.scorers import BUILT_IN, Scorer, Scores
 from gold.options.bounds import NonNegativeInt, check_bounds
 from gold.options.fields import option
 from gold.rollout.answers import Row
-from gold.rollout.functions import unused_name
+from gold.rollout.functions import code_fingerprint, unused_name
 
 DESCRIPTIVE = (
     *("stop_rate", "answer_length", "repetition", "truncation_rate"),
@@ -60,6 +60,13 @@ class JudgingOptions:
                 if self.scorers or name != "exact"
             ),
         ]
+
+    def describe(self) -> dict[str, object]:
+        """All that decides the scores, for a run's record."""
+        # A user's function is the last argument of the scorer that calls it.
+        own = [scorer.args[-1] for scorer in self._chosen if isinstance(scorer, partial)]
+        named = {name: getattr(self, name) for name in ("scorers", "answer_column", "answer_pattern")}
+        return named | {"the code of scorers": code_fingerprint(own)}
 
     def score(self, answers: list[str], rows: Sequence[Row], references: Sequence[str | None]) -> Scores:
         """Every scorer's scores. A name that an earlier scorer or gold itself uses gets a number."""

@@ -82,6 +82,8 @@ class Judge(TrainerCallback):
         trainer._has_judge = True
         self._references: list[str | None] = []
         self._best_metric = (trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
+        if self._best_metric not in _FROM_EVALUATION:
+            trainer._files.note_functions(options.describe())
         wants_scores = options.scorers or options.answer_column or self._best_metric in USUAL
         if trainer.args.eval_strategy != "no" and wants_scores:
             trainer._answer_scorer = AnswerScorer(

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from gold.data.rows import prompt_rules, read_row
 from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
 from gold.data.shapes import ANSWER_COLUMNS
 from gold.data.sources import open_splits, pick_split
-from gold.data.stored import FORMAT_VERSION, KEY_COLUMN, REWARD_COLUMN
+from gold.data.stored import EARLIER_TURN_COLUMN, FORMAT_VERSION, KEY_COLUMN, REWARD_COLUMN
 from gold.generate import engines
 from gold.generate.authors import Author, TokenAuthor
 from gold.generate.chat import ChatAuthor
@@ -31,6 +32,7 @@ from gold.generate.tasks import LeftOut, Row, RowKeys, Task, checksum
 from gold.generate.writer import ROWS_A_SHARD, Shard, StoreWriter, check_store_is_free
 from gold.options.data import CONTEXT_OPTIONS, ColumnOptions, DataOptions
 from gold.rollout.rewards import Rewards
+from gold.tokens.chat import writes_system_turn_last
 from gold.types import RowSource
 from gold.vllm.client import AccountError, RefusedError, TeacherClient
 from gold.vllm.scoring import pick_model
@@ -51,6 +53,9 @@ _SHAPING = (
     "reward_weights",
     "min_reward",
 )
+
+_TurnSplitter = Callable[[Example], Sequence[SingleTurn | None]]
+"""Gives the turns of a row that each get a row of the store, if any."""
 
 
 class _Teacher(NamedTuple):
@@ -105,8 +110,9 @@ def write_store(options: GenerateOptions) -> Outcome:
     options.prompt_rules = prompt_rules([teacher.tokenizer])
     splits = {}
     for name, rows in sources.items():
-        scan = _scan(rows, name, teacher.tokenizer, options, quiet=rank > 0)
-        splits[name] = _index(rows, scan, columns, row_keys, options)
+        turns_of = _turn_splitter(name, teacher.tokenizer, options)
+        scan = _scan(rows, name, teacher.tokenizer, turns_of, options, quiet=rank > 0)
+        splits[name] = _index(rows, scan, turns_of, columns, row_keys, options)
     scans = [split.scan for split in splits.values()]
     if rewards and not options.seq_kd and all(scan.completions == len(scan.usable) for scan in scans):
         raise ValueError("every row has a completion, so reward_funcs have nothing to filter. Set seq_kd")
@@ -171,8 +177,7 @@ class _Job:
         characters = 0
         for key in keys:
             number, turn = split.entries[key]
-            example, others = _read(split.rows[number], self.options)
-            example = turn.of(example) if turn else example
+            example, others = _one_turn(*_read(split.rows[number], self.options), turn)
             batch.append(_SourceRow(number, Task(example, key, split.place(key)), others))
             # The scores of a completion take a few hundred times the memory of its text.
             characters += len(example.completion or "")
@@ -241,25 +246,45 @@ def _open_sources(options: GenerateOptions) -> dict[str, Any]:
 
 
 def _index(
-    rows: RowSource, scan: Scan, columns: Columns, row_keys: RowKeys, options: GenerateOptions
+    rows: RowSource,
+    scan: Scan,
+    turns_of: _TurnSplitter,
+    columns: Columns,
+    row_keys: RowKeys,
+    options: GenerateOptions,
 ) -> _Split:
     """Gives each row of the store its key, and shows it to `columns`."""
     entries, fingerprint = {}, ""
     for number in scan.usable:
         example, others = _read(rows[number], options)
-        columns.see(example, others)
-        for turn in _turns(example, scan.name, options) or [None]:
-            key = row_keys.of_example(turn.of(example) if turn else example)
+        for turn in turns_of(example) or [None]:
+            part, its_others = _one_turn(example, others, turn)
+            columns.see(part, its_others)
+            key = row_keys.of_example(part)
             entries[key] = _Entry(number, turn)
             fingerprint = checksum([fingerprint, number, key, example.weight, others])
     return _Split(rows, scan, entries, fingerprint)
 
 
-def _turns(example: Example, split: str, options: GenerateOptions) -> Sequence[SingleTurn | None]:
-    """The turns of a row that each get a row of the store, if any."""
+def _turn_splitter(
+    split: str, tokenizer: PreTrainedTokenizerBase | None, options: GenerateOptions
+) -> _TurnSplitter:
     if split in _JUDGED_SPLITS or options.seq_kd:
-        return []
-    return turns_for_a_store(example, keeps_reasoning=options.reasoning != "drop")
+        return lambda _: []
+    is_late = tokenizer is not None and options.teacher_system_prompt and writes_system_turn_last(tokenizer)
+    return partial(
+        turns_for_a_store, keeps_reasoning=options.reasoning != "drop", has_late_instruction=bool(is_late)
+    )
+
+
+def _one_turn(
+    example: Example, others: dict[str, Any], turn: SingleTurn | None
+) -> tuple[Example, dict[str, Any]]:
+    """The example and the other columns that are stored for one `turn` of a row, or with None for all."""
+    if turn is None:
+        return example, others
+    is_earlier = turn.position < min(example.prompt_turns, len(example.prompt))
+    return turn.of(example), others | {EARLIER_TURN_COLUMN: is_earlier}
 
 
 def _shards(name: str, split: _Split) -> Iterator[Shard]:
@@ -327,6 +352,7 @@ def _scan(
     rows: RowSource,
     name: str,
     tokenizer: PreTrainedTokenizerBase | None,
+    turns_of: _TurnSplitter,
     options: GenerateOptions,
     quiet: bool,
 ) -> Scan:
@@ -334,7 +360,7 @@ def _scan(
         texts = [example.prompt, example.last_turn or example.completion, example.template_options]
         if _characters([*texts, example.privileged_context]) > MOST_ROW_CHARACTERS:
             raise ValueError(f"it is longer than a store's limit of {MOST_ROW_CHARACTERS:,} characters a row")
-        if len(_turns(example, name, options)) > MOST_SPLIT_TURNS:
+        if len(turns_of(example)) > MOST_SPLIT_TURNS:
             raise ValueError(
                 f"its answers each need a row, but are more than the limit of {MOST_SPLIT_TURNS}"
             )

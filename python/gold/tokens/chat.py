@@ -91,6 +91,16 @@ def render(tokenizer: PreTrainedTokenizerBase, messages: list[Message], **option
         ) from error
 
 
+def writes_system_turn_last(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether the template moves a system turn into the last question, as Mistral's does."""
+    system: Message = {"role": "system", "content": "ProbeSystem"}
+    try:
+        text = render(tokenizer, [system, QUESTION, ANSWER, QUESTION])
+    except ValueError:
+        return False
+    return system["content"] in text.partition(ANSWER["content"])[2]
+
+
 def after_question(tokenizer: PreTrainedTokenizerBase, *messages: Message, **options: Any) -> str:
     """What the template writes from the end of a question's text on. Nothing if it rejects `messages`."""
     try:

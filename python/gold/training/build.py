@@ -343,7 +343,7 @@ class Builder:
         check_rewards(self._rewards, args)
         if training is not None:
             check_rows(training, rows, args)
-            check_teachers_rows(teachers.specs, training, means.is_stream)
+            check_teachers_rows(teachers.specs, training, means)
             check_variation(args, training, means)
             describe_reading(choices, training)
         return _Data(datasets, training, eval_dataset, scans, bool(args.vary_prompts))

@@ -101,8 +101,12 @@ def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
     check_contexts(found, args)
 
 
-def check_teachers_rows(specs: Sequence[TeacherSpec], found: Scan, is_stream: bool) -> None:
+def check_teachers_rows(specs: Sequence[TeacherSpec], found: Scan, means: Means) -> None:
     """Checks that each teacher has rows that it can teach. Of a stream, only the first are known."""
+    is_stream = means.is_stream
+    are_all_stored = all(spec.is_bare_store for spec in specs if spec.id in found.by_teacher)
+    if (means.has_rewards or means.has_tools) and found.by_teacher and are_all_stored and not is_stream:
+        raise ValueError("every training row is a store's, so none would be sampled for the rewards or tools")
     for spec in specs:
         if spec.store and spec.store.top_k and found.reasoned and spec.args.reasoning == "drop":
             raise ValueError(

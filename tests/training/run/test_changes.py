@@ -1,5 +1,6 @@
 """A setting that is changed on resuming takes effect or is named, and the record says what ran."""
 
+import json
 import logging
 import shutil
 import warnings
@@ -13,7 +14,7 @@ from gold.cli import main
 from gold.models.loading import load_model
 from gold.training.run import record
 from support import Recording, save_model, weights
-from training.run.stopping import SAVING, After, CrashError, checkpoints, crash, resumed
+from training.run.stopping import SAVING, After, CrashError, checkpoints, crash, resumed, train_flags
 
 pytestmark = pytest.mark.slow
 
@@ -276,3 +277,17 @@ def test_a_teachers_adapter_with_another_scale_is_another_teacher(make_trainer, 
     with_teacher(8).train()
     with pytest.raises(ValueError, match=r"differs in the config of the teacher \(lora_alpha\)"):
         with_teacher(64).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_best_student_is_sought_anew_once_its_scorer_is_edited(student, teacher, tmp_path):
+    options = {
+        "scorers": f"{tmp_path}/own.py:score",
+        "metric_for_best_model": "score",
+        "dataset_test_size": 2,
+    }
+    for steps, score, resume in ((2, "100", []), (4, "1", ["--resume_from_checkpoint"])):
+        (tmp_path / "own.py").write_text(f"def score(completions, rows):\n    return {score}\n")
+        assert main([*train_flags(student, teacher, tmp_path, **options, max_steps=steps), *resume]) == 0
+    state = json.loads((tmp_path / "run/checkpoint-4/trainer_state.json").read_text())
+    assert state["best_metric"] == 1

@@ -76,7 +76,7 @@ def choose_held_out(
     if not (args.dataset_test_size and prompts.rows):
         return None
     held_out = prompts.hold_out(args.dataset_test_size, unseen or ())
-    if unseen is None or held_out.keys <= unseen:
+    if unseen is None or held_out.keys & prompts.families.keys() <= unseen:
         return held_out
     if unseen:
         warnings.warn(

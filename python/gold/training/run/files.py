@@ -182,6 +182,10 @@ class RunFiles:
         """Records `parts` anew, after resuming or a user has changed their choices, rows or teacher."""
         self._parts, self._first_record = parts, record.with_choices(self._first_record, parts, self._args)
 
+    def note_functions(self, described: Mapping[str, object]) -> None:
+        """Records more of what shapes the student, so that a resumed run notices a change."""
+        self._first_record["functions"] |= record.as_json(described)
+
     @contextmanager
     def holding(self, folder: Path | None = None) -> Iterator[None]:
         """Keeps other runs out of `folder`, which is by default the output folder."""
