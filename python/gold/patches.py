@@ -1,7 +1,7 @@
 """Every private name of another library that gold uses, and every patch of one, each with its reason.
 
-A patch holds only inside its `with` block. The only private names elsewhere are those that a subclass
-overrides: Trainer's in `GOLDTrainer`, and one of TrainingArguments' in `GOLDConfig`.
+A patch holds only inside its `with` block, or on one model. The only private names elsewhere are those that
+a subclass overrides: Trainer's in `GOLDTrainer`, and one of TrainingArguments' in `GOLDConfig`.
 """
 
 import copy
@@ -249,3 +249,18 @@ def cancel_vllm_clean_up(llm: Any) -> None:
     finalizer = getattr(llm.llm_engine.engine_core, "_finalizer", None)
     if finalizer is not None:
         finalizer.detach()
+
+
+# bitsandbytes
+
+
+def keep_unpacked(model: nn.Module) -> None:
+    """Stops bitsandbytes from repacking 4-bit weights in eval mode, as it does on CPUs with AVX-512 bf16.
+
+    A repacked layer passes no gradient back, and must be a multiple of 64 wide.
+    """
+    for layer in model.modules():
+        if vars(layer).get("support_avx512bf16_for_cpu"):
+            vars(layer)["support_avx512bf16_for_cpu"] = False
+            # This unpacks a layer that has run already.
+            layer.state_dict()

@@ -1,4 +1,4 @@
-//! Fills in a teacher's rows of which only some entries are known. `gold.loss.tail` has the definition.
+//! Fills in a teacher's rows of which only some entries are known. `gold.loss.top_k` has the definition.
 
 use multiversion::multiversion;
 

@@ -18,6 +18,14 @@ from gold.models.transfer import to_device
 # Cuts a batch's plan into chunks whose logits are small enough to hold.
 
 
+class LookBack(NamedTuple):
+    """How much of a chunk's start belongs to the chunk before, and is only there to be read."""
+
+    groups: int
+    student_tokens: int
+    teacher_tokens: int
+
+
 @dataclass(frozen=True, eq=False)
 class Chunk:
     """Consecutive tokens of each side that hold whole groups. Row i of the logits predicts token i."""
@@ -33,8 +41,7 @@ class Chunk:
     group_weights: NDArray[np.float64]
     token_weights: NDArray[np.float64]
     """The weight of each student token's cross-entropy."""
-    context: tuple[int, int, int]
-    """How many groups, student tokens and teacher tokens at the start are only there to be read."""
+    context: LookBack
 
 
 class Scores(NamedTuple):
@@ -85,7 +92,7 @@ def split(plan: Plan, size: int, group_weight: float, token_weight: float, look_
         while back < look_back and first < last and continues[first - back]:
             back += 1
         opening = groups[first - back, 0::2].tolist() if back else starts
-        context = (back, starts[0] - opening[0], starts[1] - opening[1])
+        context = LookBack(back, starts[0] - opening[0], starts[1] - opening[1])
         student, teacher = map(slice, opening, ends)
         chunk = Chunk(
             student=student,
@@ -102,7 +109,7 @@ def split(plan: Plan, size: int, group_weight: float, token_weight: float, look_
             # The groups before the chunk's own are only read, and the first of them continues nothing.
             chunk.continues[0] = False
             chunk.group_weights[:back] = 0
-            chunk.token_weights[: context[1]] = 0
+            chunk.token_weights[: context.student_tokens] = 0
         yield chunk
         if ends == totals:
             return

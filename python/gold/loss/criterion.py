@@ -102,10 +102,10 @@ def score_targets(
     group_weight, token_weight = first.weights(groups, tokens)
     # The policy's term is a mean over the step's tokens, with logits that the temperature divides.
     tokens, temperature, advantages = tokens or 1, first.options.temperature, plans[0].advantages
-    policy_weight = 0 if advantages is None else float(abs(advantages).max()) / (tokens * temperature)
+    largest_advantage = 0 if advantages is None else float(abs(advantages).max())
     # Tiny weights would underflow in a half-precision head. So they are divided by `scale` here, and the
     # backward pass multiplies the gradient by it again.
-    largest = max(group_weight, token_weight, policy_weight)
+    largest = max(group_weight, token_weight, largest_advantage / (tokens * temperature))
     scale = largest * float(abs(plans[0].row_weights).max(initial=0)) or 1.0
 
     trainable = [hidden_states, *(head.parameters() if head else ())]
@@ -125,7 +125,7 @@ def score_targets(
     gradients = run_chunks(student, tracks, needs_gradient, first._buffers[1:])
 
     results = [Result(plan, *track.results()) for plan, track in zip(plans, tracks, strict=True)]
-    # The policy's term has a gradient, but no value that would mean anything.
+    # Rewards change the gradient, but are not in the loss that is reported.
     loss, *others = (
         scores.weighted_sum(objective.part_weights, *plan.weights(group_weight, token_weight))
         for plan, objective, scores in results

@@ -31,7 +31,7 @@ class PolicyTerm(NamedTuple):
         """Its gradient for the `logits` of `chunk`, in new memory. None if no token there has a weight."""
         weights = self.weights[chunk.student] / self.temperature
         # The tokens that a chunk only looks back at were counted in the chunk before.
-        weights[: chunk.context[1]] = 0
+        weights[: chunk.context.student_tokens] = 0
         if not weights.any():
             return None
         # A softmax in place, so that only one more copy of the logits is held.

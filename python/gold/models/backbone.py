@@ -16,7 +16,6 @@ from gold.data.tensors import Pixels
 from gold.models.packing import Arranged, find_packer
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.check import check_rounding
-from gold.models.precision.dtypes import keep_unpacked
 from gold.models.sharding import (
     WithLoss,
     gathered,
@@ -27,6 +26,7 @@ from gold.models.sharding import (
     without_hooks,
 )
 from gold.models.transfer import for_model, to_host
+from gold.patches import keep_unpacked
 
 logger = logging.getLogger(__name__)
 

@@ -36,9 +36,9 @@ from gold.models.origin import (
     set_origin,
     weights_fingerprint,
 )
-from gold.models.precision.dtypes import check_experts, keep_unpacked
+from gold.models.precision.dtypes import check_experts
 from gold.models.sharding import is_sharded
-from gold.patches import forward_hooks, uncompiled, write_count
+from gold.patches import forward_hooks, keep_unpacked, uncompiled, write_count
 from gold.tokens.adapters import Adapter, find_adapter, find_file
 from gold.types import ModelSource
 

@@ -1,1 +1,1 @@
-"""Sampling: who writes a step's completions, and the engines that write them."""
+"""Who writes a step's completions, with tool loops and reward functions."""

@@ -34,7 +34,9 @@ def add_advantages(
     All processes call this together.
     """
     places, rewarded = _reward(rewards, examples, describe, state)
-    own = [(_group(examples[place]), total) for place, total in zip(places, rewarded.totals, strict=True)]
+    own = [
+        (_prompt_key(examples[place]), total) for place, total in zip(places, rewarded.totals, strict=True)
+    ]
     by_process, process = gather_object([own]), PartialState().process_index
     samples = [sample for share in by_process for sample in share]
     if len(samples) > 1 and len({group for group, _ in samples}) == len(samples) and has_own_loader:
@@ -90,7 +92,7 @@ def _entries(rewards: Rewards, rewarded: Rewarded, index: int) -> list[Entry]:
     return [(name, float(value)) for name, value in zip(names, values, strict=True) if not math.isnan(value)]
 
 
-def _group(example: Example) -> tuple[int, str]:
+def _prompt_key(example: Example) -> tuple[int, str]:
     """Tells the copies of one row from others.
 
     A number is not enough: each process numbers its own stream.

@@ -440,6 +440,7 @@ class Builder:
             check_fit(aligner.teacher, teacher.profile.head_width)
             options = LossOptions.of(spec.args)
             if self._rewards:
+                # The rest of the loss goes to the rewards: `Step` scales their advantages by it.
                 options.uld_distillation_weight *= self.args.teachers_share
             return Pairing(Criterion(aligner, options), teacher, spec.id)
 

@@ -60,10 +60,13 @@ class Distiller:
             batch.scores = [_ask(pairing, view, plan, batch.examples) for pairing, view, plan in parts]
 
     def loss(self, student: nn.Module, batch: StepBatch, counts: Tensor | None) -> Scored:
-        """Returns the batch's share of a step with those `counts`. `student` may be wrapped or sharded."""
+        """Returns the batch's share of a step with those `counts`. `student` may be wrapped or sharded.
+
+        The local teachers run first, then the student up to its head. Only then are servers waited for.
+        """
         self.align(batch)
         self.ask_teachers(batch)
-        # Scores can be read only once.
+        # Each is a context manager that can be entered once, so a second pass has to ask again.
         pending, batch.scores = list(batch.scores or ()), None
         view = batch.views[0]
         inputs = view["input_ids"], view["attention_mask"]

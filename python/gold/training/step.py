@@ -116,7 +116,7 @@ class Step:
         if count is None or args.distillation_weight != 0 or args.uld_crossentropy_weight:
             return
         if count != self._trainer.state.global_step:
-            # A resumed run may have learnt so well that all its samples are right.
+            # This run was resumed, and may have learnt so well that all its samples are right.
             return
         has_advantage = on_any_process(any(example.advantage for example in examples))
         self._steps_without_advantage = count = None if has_advantage else count + 1
@@ -169,14 +169,12 @@ class Step:
 
     def _start_rollout(self, batches: list[StepBatch], step: int) -> Pending:
         args, trainer = self._args, self._trainer
-        # A run that reads each row once has no use for old answers, and may have millions.
-        rows_return = trainer.state.num_train_epochs > 1 and not isinstance(
-            trainer.train_dataset, IterableDataset
-        )
         if self._vllm is not None:
             self._vllm.follow(trainer.model, trainer.state.global_step)
-        # Nor does a varied prompt come back, and the real ones were answered in the first epoch.
-        rollout = self._rollout(self._vllm, rows_return and not self._is_varying, self._is_varying)
+        # A teacher's answer is kept only if its prompt will come again, as a varied one will not.
+        is_stream = isinstance(trainer.train_dataset, IterableDataset)
+        prompts_return = trainer.state.num_train_epochs > 1 and not (is_stream or self._is_varying)
+        rollout = self._rollout(self._vllm, keeps_answers=prompts_return, is_varying=self._is_varying)
         with seeded(args.device, args.seed, step, args.process_index):
             return rollout.submit([row for batch in batches for row in batch.rows], self._source(step))
 
@@ -205,6 +203,7 @@ class Step:
         if not self._parts.rewards:
             return examples
         describe = partial(describe_example, self._trainer.train_dataset)
+        # The teachers' criteria were built with `teachers_share` of the loss, and rewards get the rest.
         return add_advantages(
             self._parts.rewards,
             examples,

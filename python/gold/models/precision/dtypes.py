@@ -83,15 +83,3 @@ def check_experts(quantisation: Any, build_empty: Callable[[], nn.Module]) -> No
         )
     if share:
         warnings.warn(message, stacklevel=2)
-
-
-def keep_unpacked(model: nn.Module) -> None:
-    """Stops bitsandbytes from repacking 4-bit weights in eval mode, as it does on CPUs with AVX-512 bf16.
-
-    A repacked layer passes no gradient back, and must be a multiple of 64 wide.
-    """
-    for layer in model.modules():
-        if vars(layer).get("support_avx512bf16_for_cpu"):
-            vars(layer)["support_avx512bf16_for_cpu"] = False
-            # This unpacks a layer that has run already.
-            layer.state_dict()
