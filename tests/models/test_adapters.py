@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import constants
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptEncoderConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from vision_models import save_qwen3_5
@@ -310,3 +310,37 @@ def test_an_adapter_that_saves_or_repeats_its_change_to_the_base_is_taken(make_t
     trainer.train()
     trainer.save_model()
     assert_same(load_model(tmp_path / "run", "model", {}), trainer.model)
+
+
+VIRTUAL = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}
+
+
+def test_a_prompt_encoder_resumes_exactly_and_says_why_its_prompt_cannot_go_on(make_trainer, tmp_path):
+    settings = {
+        **SAVING,
+        "peft_config": PromptEncoderConfig(**VIRTUAL, encoder_hidden_size=8),
+        "max_steps": 4,
+    }
+    whole, resumed = make_trainer(**settings), make_trainer(**settings, output_dir=str(tmp_path / "again"))
+    whole.train()
+    resumed.train(str(tmp_path / "run/checkpoint-2"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+    whole.save_model()
+    with pytest.raises(ValueError, match="has only the prompt that its encoder computed"):
+        make_trainer(model=str(tmp_path / "run"))
+    assert_same(load_model(tmp_path / "run", "model", {}), whole.model)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [PromptTuningConfig(**VIRTUAL), LoraConfig(task_type="CAUSAL_LM", layer_replication=[[0, 1], [0, 1]])],
+    ids=["virtual tokens", "copied layers"],
+)
+def test_an_unusual_adapter_goes_on_from_its_folder(make_trainer, tmp_path, config):
+    first = make_trainer(peft_config=config)
+    first.train()
+    first.save_model()
+    second = make_trainer(model=str(tmp_path / "run"), output_dir=str(tmp_path / "again"))
+    assert_same(second.model, first.model)
+    second.train()
+    assert not torch.equal(weights(second.model), weights(first.model))

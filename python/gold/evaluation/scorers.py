@@ -60,7 +60,9 @@ _COUNTED_THING = re.compile(r"\d +[^\W\d]{3}")
 _THIN_SPACE = re.compile(r"(?<=\d)(?:\\,|,\\!|\\ |[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 # With plain spaces, "12 100" may be two numbers.
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?: \d{3}){2,}| 0\d\d)(?!\d)")
-_DECIMAL_COMMA = re.compile(r"(?<![\d,.(\[{$])(\d+),(\d\d?)(?![\d)\]}$]|[,.]\d)")
+_DECIMAL_COMMA = re.compile(r"(?<![\d,.(\[{$])(0(?=,)|\d+(?=,\d\d?\b)),(\d+)(?![\d)\]}$]|[,.]\d)")
+_LAKHS = re.compile(r"(?<![\d,])\d\d?(?:,\d\d)+,\d{3}(?!\d)")
+_ITALICS = re.compile(r"(?<![\w})])_([^\s_]+)_(?!\w)")
 _SECONDS = 5
 _LONGEST_FORMULA = 2000
 
@@ -86,6 +88,7 @@ def _last_value(text: str) -> Any:
     """
     text = text.replace("{,}", ",").replace("\\%", "%").strip()
     text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), _THIN_SPACE.sub("", text))
+    text = _LAKHS.sub(lambda found: found[0].replace(",", ""), _ITALICS.sub(r"\1", text))
     text = re.sub(r"√ ?(\d+)", r"\\sqrt{\1}", text).replace("π", "\\pi ").strip()
     text = _VULGAR_FRACTION.sub(lambda found: " " + normalize("NFKC", found[0]).replace("⁄", "/"), text)
     # Several answers, as in $1$, $2$, are one list.

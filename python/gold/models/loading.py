@@ -47,6 +47,7 @@ logger = logging.getLogger(__name__)
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
+_LAYER_SETTINGS = ("num_hidden_layers", "layer_types")
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 _PEFT_PREFIX = "base_model.model."
 # A multimodal model's weights have one of these in their names, and those of its text class have none.
@@ -244,6 +245,10 @@ def _with_adapter(
     folder = str(adapter.folder)
     config, saved = peft.PeftConfig.from_pretrained(folder), peft.load_peft_weights(folder, device="cpu")
     is_of_whole = any(map(_PART_OF_MULTIMODAL.search, saved))
+    if getattr(config, "layer_replication", None) and adapter.base_config:
+        # Its run recorded the layers with their copies, which peft will make again.
+        own = {key: value for key, value in adapter.base_config.items() if key not in _LAYER_SETTINGS}
+        adapter = adapter._replace(base_config=own)
     base = _load_base(name, adapter, weights, use_vision or is_of_whole)
     fingerprint = weights_fingerprint(saved[key] for key in sorted(saved))
     set_origin(base, origin_of(base)._replace(adapter_folder=adapter.folder, adapter_fingerprint=fingerprint))
@@ -254,7 +259,7 @@ def _with_adapter(
         config.inference_mode = not is_trainable
         return peft.get_peft_model(base, config)
     if config.is_prompt_learning:
-        return peft.PeftModel.from_pretrained(base, folder, config=config, is_trainable=is_trainable)
+        return _with_prompt(name, base, config, saved, is_trainable)
     with warnings.catch_warnings():
         # peft only warns of weights that it finds no place for. The check below raises.
         warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
@@ -266,6 +271,19 @@ def _with_adapter(
     can_compare = adapter.loaded_fingerprint is not None and _is_as_saved(model)
     if can_compare and base_fingerprint(model)["base_model"] != adapter.loaded_fingerprint:
         raise _other_base(name, adapter)
+    return model if is_trainable else model.eval().requires_grad_(False)
+
+
+def _with_prompt(name: str, base: Any, config: Any, saved: Mapping[str, Tensor], is_trainable: bool) -> Any:
+    """`base` with an adapter of virtual tokens. peft's own loader gives none that can be trained further."""
+    config.inference_mode = not is_trainable
+    model = import_peft(name).get_peft_model(base, config)
+    missing, _ = load_adapter_weights(model, {"default": saved})
+    if is_trainable and missing:
+        raise ValueError(
+            f"the adapter in {name!r} has only the prompt that its encoder computed, and so cannot be "
+            "trained further. Resume its run from a checkpoint"
+        )
     return model if is_trainable else model.eval().requires_grad_(False)
 
 

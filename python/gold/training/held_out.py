@@ -38,7 +38,7 @@ def explain(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_
 
 def _cause(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_rate: float) -> str:
     rate, remedy = args.learning_rate, f"Try --learning_rate {suited_rate:g}, which gold would choose."
-    if args.distillation_weight == 0:
+    if args.distillation_weight == 0 or ("eval_reward" in first and first["eval_loss"] < _NOTHING_TO_LEARN):
         return "Only rewards teach in this run, and only where the samples of one prompt get different ones."
     if first["eval_loss"] < _NOTHING_TO_LEARN:
         return "The student agreed with the teacher from the start, so this teacher has nothing to teach it."

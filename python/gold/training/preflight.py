@@ -161,7 +161,10 @@ def check_rewards(rewards: Rewards, args: GOLDConfig) -> None:
         refuse_without(args, "reward_funcs", ["reward_weights", "distillation_weight"])
         return
     if args.lmbda == 0:
-        raise ValueError("rewards are for the student's own samples, so lmbda must be above 0")
+        raise ValueError(
+            "rewards are for the student's own samples, so lmbda must be above 0. A store then needs a "
+            "teacher beside it"
+        )
     if args.teachers_share < 1 and args.num_generations < 2:
         raise ValueError(
             "rewards are compared between samples of one prompt, so num_generations must be at least 2"

@@ -9,12 +9,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from gold import disk
 from gold.models.loading import load_adapter_weights
+from gold.models.sharding import is_sharded
 from gold.patches import unsaved_weights
 from gold.training.run import record
 
@@ -26,6 +27,7 @@ STAGING = "_saving"
 STATE = "trainer_state.json"
 _WEIGHTS = ("*.safetensors", "*/*.safetensors", "*model*.bin", "pytorch_model*", "global_step*")
 _BLOCKS, _BLOCK = 64, 4096
+_PROMPT_ENCODER = "prompt_encoder/weights.safetensors"
 _OPTIMIZER = ("optimizer*", "global_step*")
 
 
@@ -116,6 +118,13 @@ def rotate(newest: Path, limit: int | None, best: str | None, only_model: bool) 
 
 
 @torch.no_grad()
+def save_prompt_encoder(model: PreTrainedModel, checkpoint: Path) -> None:
+    """peft saves only the prompt that such an encoder computes, from which it cannot be trained further."""
+    if hasattr(model, "prompt_encoder") and not is_sharded(model):
+        (checkpoint / _PROMPT_ENCODER).parent.mkdir()
+        save_file(model.prompt_encoder.state_dict(), checkpoint / _PROMPT_ENCODER, {"format_version": "1"})
+
+
 def restore(model: PreTrainedModel, checkpoint: Path) -> None:
     is_adapter = hasattr(model, "active_peft_config")
     if (checkpoint / "config.json").exists() == is_adapter:
@@ -184,6 +193,9 @@ def _converted(model: PreTrainedModel, checkpoint: Path) -> dict[str, Tensor]:
 def _restore_adapters(model: PreTrainedModel, checkpoint: Path) -> None:
     from peft import load_peft_weights
 
+    if hasattr(model, "prompt_encoder") and (checkpoint / _PROMPT_ENCODER).exists():
+        model.prompt_encoder.load_state_dict(load_file(checkpoint / _PROMPT_ENCODER))
+        return
     saved = {}
     for adapter in model.peft_config:
         folder = checkpoint if adapter == "default" else checkpoint / adapter

@@ -317,6 +317,7 @@ class RunFiles:
             accelerator.wait_for_everyone()
             if should_save:
                 self.teacher_answers.save(staged)
+                checkpoints.save_prompt_encoder(self._trainer.model, staged)
                 state.save_to_json(staged / checkpoints.STATE)
                 checkpoints.publish(staged, checkpoint, self._current_record())
         except FloatingPointError:
