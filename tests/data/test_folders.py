@@ -206,7 +206,9 @@ def test_what_the_commands_write_into_the_folder_is_no_data(student, teacher, tm
 def test_stores_with_no_other_data_beside_them_are_read(tmp_path):
     shards = [f"{name}/data/train-00000-of-00001.parquet" for name in "ab"]
     fill(tmp_path, *shards, "a/gold_store.json", "b/gold_store.json", "a/tokenizer/tokenizer_config.json")
-    assert read(tmp_path) == ({"train": shards}, "")
+    found, said = read(tmp_path)
+    assert found == {"train": shards}
+    assert "leaves out" not in said
 
 
 def test_no_row_is_read_twice(tmp_path):
@@ -258,3 +260,33 @@ def test_an_exported_sheet_does_not_take_its_split_away(tmp_path):
     workbook(tmp_path / "qa.xlsx", train=[["text"], ["a"]], test=[["text"], ["b"]])
     (tmp_path / "qa.csv").write_text("text\nb\n")
     assert read(tmp_path)[0] == {"train": ["a"], "test": ["b"]}
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for line in [["text", "number"], ["a", 1], [None, 2], ["b", 3]]:
+        book.active.append(line)
+    book.active.merge_cells("A2:A3")
+    book.save(tmp_path / "rows.xlsx")
+    assert read(tmp_path / "rows.xlsx")[0] == {"train": ["a", "a", "b"]}
+
+
+def test_sidecars_are_no_data_and_versions_of_a_file_are_named(tmp_path):
+    fill(
+        tmp_path,
+        "train.jsonl",
+        "train_v2.jsonl",
+        "train.jsonl.dvc",
+        "train.jsonl.sha256",
+        "train.jsonl.backup",
+    )
+    found, said = read(tmp_path)
+    assert found == {"train": ["train.jsonl", "train_v2.jsonl"]}
+    assert "joins train.jsonl, train_v2.jsonl into the train split" in said
+
+
+def test_an_evaluation_shard_judges_the_student(tmp_path, student, teacher, capsys):
+    fill(tmp_path / "rows", "data/train-00000-of-00001.parquet", "data/eval-00000-of-00001.parquet")
+    command = f"check --model_name_or_path={student} --teacher_model_name_or_path={teacher}"
+    assert main([*command.split(), f"--dataset_name={tmp_path}/rows"]) == 0
+    assert "the data has rows of its own to judge" in " ".join(capsys.readouterr().out.split())

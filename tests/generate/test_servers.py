@@ -561,10 +561,10 @@ def test_with_no_finish_reason_the_tokens_used_tell_a_cut_off_answer(ask, served
     assert ask()[:]["is_cut_off"] == [True, False]
 
 
-def test_a_prompt_that_the_server_cut_is_left_out(ask, served):
-    long = "word " * 3000
+@pytest.mark.parametrize("long", ["word " * 3000, "天气" * 9000], ids=["words", "no spaces"])
+def test_a_prompt_that_the_server_cut_is_left_out(ask, served, long):
     by_prompt(served, {long: [(200, says("So.")[1] | {"usage": {"prompt_tokens": 2048}})]})
-    with pytest.warns(UserWarning, match=r"train\[2\].*read only 2,048 tokens of its 3,000 words"):
+    with pytest.warns(UserWarning, match=r"train\[2\].*read only 2,048 of at least"):
         assert len(ask(rows=[*ROWS, {"question": long}])) == 2
 
 
@@ -596,3 +596,30 @@ def test_an_api_whose_base_does_not_end_in_v1_is_found(served, generate):
     served.fault = lambda path, _: says("So.") if path == "/v1beta/openai/chat/completions" else (404, "")
     flags = "--teacher_model_server_url", served.url + "/v1beta/openai", "--teacher_model_name_or_path", "big"
     assert [row["messages"][-1]["content"] for row in generate(ROWS, *flags, teacher=None)] == ["So."] * 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[THINK]Hm.[/THINK]Four.",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Four.",
+    ],
+)
+def test_reasoning_that_the_server_did_not_parse_is_no_answer(ask, served, text):
+    by_prompt(served, {"Why?": [says(text)]})
+    assert ask("--reasoning", "drop")[0]["messages"][-1]["content"] == "Four."
+
+
+def test_calls_and_tools_reach_the_server_in_openais_form(ask, served):
+    turns = [
+        {"role": "user", "content": "When?"},
+        {"role": "assistant", "tool_calls": [{"name": "today", "arguments": {}}]},
+        {"role": "tool", "content": "7"},
+    ]
+    served.fault = lambda path, _: says("So.") if path == CHAT else None
+    ask(rows=[{"prompt": turns, "tools": [{"name": "today", "input_schema": {"type": "object"}}]}])
+    body = served.requests[-1][1]
+    (call,), result = body["messages"][1]["tool_calls"], body["messages"][2]
+    function = {"name": "today", "arguments": "{}"}
+    assert call == {"id": result["tool_call_id"], "type": "function", "function": function}
+    assert body["tools"][0]["function"] == {"name": "today", "parameters": {"type": "object"}}

@@ -14,6 +14,7 @@ from accelerate import PartialState
 
 from gold.cli.arguments import parse
 from gold.data.example import Example
+from gold.data.files import judging_split
 from gold.data.images import open_image
 from gold.data.messages import RefusedRowError
 from gold.data.rows import downloading_ahead, prompt_rules, read_row
@@ -135,9 +136,9 @@ def _open_rows(args: EvalArguments, records: dict[str, Record]) -> tuple[list[An
     if args.dataset_test_size and split == EvalArguments.dataset_test_split:
         split = "train"
     splits = open_splits(str(args.dataset_name), args.dataset_config, False, split)
-    if split == EvalArguments.dataset_test_split and split not in splits and "validation" in splits:
+    if split == EvalArguments.dataset_test_split and split not in splits:
         # As in `gold train`.
-        split = "validation"
+        split = judging_split(splits) or split
     rows = pick_split(splits, split, "dataset_test_split")
     are_unseen = are_apart = True
     adopt_reading(args, records, rows)

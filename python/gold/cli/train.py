@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.config import GOLDConfig
+from gold.data.files import judging_split
 from gold.data.holdout import Subset, trained_on
 from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
@@ -109,8 +110,9 @@ def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -
         if args.dataset_test_size:
             raise ValueError(f"--dataset_test_size holds rows out, but the split {name!r} already does")
         return pick_split(splits, name, "dataset_test_split")
-    if args.dataset_test_size is None and args.defaults != "trl" and data.dataset_train_split != "validation":
-        return splits.get("validation")
+    other = judging_split(each for each in splits if each != data.dataset_train_split)
+    if other and args.dataset_test_size is None and args.defaults != "trl":
+        return splits[other]
     return None
 
 

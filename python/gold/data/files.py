@@ -102,14 +102,14 @@ KINDS = {
 }
 _ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
 _UNOPENED = (".zst", ".zstd", ".lz4", ".br", ".7z", ".rar")
-_SPLITS = {
+SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "tests", "testing", "eval", "evaluation", "holdout", "heldout"], "test"),
 }
 _NOT_DATA = re.compile(
     r"(^|/)(\.|__|~\$)|(^|/)(readme|licen[cs]e|dataset_infos?|config|state|dataset_dict)(\.(md|txt|json))?$"
-    r"|(^|/)metadata\.json$|\.(bak|old|orig|tmp|part|lock)$",
+    r"|(^|/)metadata\.json$|\.(bak|backup|old|orig|tmp|part|lock|dvc|md5|sha\d+)$",
     re.IGNORECASE,
 )
 _UNREADABLE = (
@@ -342,8 +342,9 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
     splits = {split: _without_copies(path, found) for split, found in splits.items()}
     unnamed = splits.pop(None, [])
     for split, found in splits.items():
-        forms = {(file.kind, PurePath(file.member or file.path).suffix) for file in found}
-        _warn(path, f"joins {{}} into the {split} split", found * (len(forms) > 1))
+        # Shards have one name but for their numbers. Other files may be versions of one another.
+        if len({re.sub(r"[-_]\d+(-of-[\w-]+)?(?=\.)", "", str(file)) for file in found}) > 1:
+            _warn(path, f"joins {{}} into the {split} split", found)
     if "train" in splits:
         _warn(path, "leaves out {}, whose names have no split. Put 'train' or 'test' in them", unnamed)
     elif splits and unnamed:
@@ -402,12 +403,18 @@ def _rows_as_text(file: DataFile) -> Iterator[str]:
     return (as_text(row) for _, row in file.rows() if row is not None)
 
 
+def judging_split(names: Iterable[str]) -> str | None:
+    """Returns the first of the splits `names` that is for testing, or else for validation."""
+    meant = {name: SPLITS.get(name.lower()) for name in names}
+    return next((name for kind in ("test", "validation") for name in meant if meant[name] == kind), None)
+
+
 def _split_of(name: str) -> str | None:
     shard = re.search(r"/data/(?!(?:part|data|shard|chunk)-)([\w.]+)-\d{5}-of-\d{5}", name)
     if shard:
         return shard[1]
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
-    found = {_SPLITS.get(word.lower().removesuffix("set").removesuffix("data")) for word in words} - {None}
+    found = {SPLITS.get(word.lower().removesuffix("set").removesuffix("data")) for word in words} - {None}
     if len(found) > 1:
         raise ValueError(f"{name.lstrip('/')} is named for more than one split. Rename it")
     return found.pop() if found else None

@@ -311,7 +311,40 @@ def sheets_of_notes(workbook: Any) -> list[str]:
 
 def sheet_rows(file: IO[bytes], name: str) -> Iterator[Located]:
     with open_workbook(file) as values, open_workbook(file, values=False) as formulas:
-        yield from _rows(_sheet_records(values[name], formulas[name]), has_decimal_comma=True)
+        records = _sheet_records(values[name], formulas[name])
+        yield from _rows(_with_merged_cells(records, _merged_cells(file, name)), has_decimal_comma=True)
+
+
+def _merged_cells(file: IO[bytes], name: str) -> dict[tuple[int, int], int]:
+    """Returns the last line of each merged cell, by its first line and column.
+
+    openpyxl tells these only of a sheet that it has loaded whole.
+    """
+    from openpyxl.reader.excel import ExcelReader
+    from openpyxl.utils import range_boundaries
+
+    reader = ExcelReader(file, read_only=True)
+    reader.read_manifest()
+    reader.read_workbook()
+    path = next(link.target for sheet, link in reader.parser.find_sheets() if sheet.name == name)
+    ranges = re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', reader.archive.read(path))
+    corners = (range_boundaries(each.decode()) for each in ranges)
+    return {(top, left): bottom for left, top, _, bottom in corners}
+
+
+def _with_merged_cells(
+    records: Iterable[tuple[int, list[str]]], last_lines: dict[tuple[int, int], int]
+) -> Iterator[tuple[int, list[str]]]:
+    """Gives the text of a merged cell to each row that it spans."""
+    above: dict[int, tuple[str, int]] = {}
+    for line, texts in records:
+        for index, (text, last_line) in above.items():
+            if line <= last_line:
+                texts[index] = text
+        for index, text in enumerate(texts):
+            if (line, index + 1) in last_lines:
+                above[index] = text, last_lines[line, index + 1]
+        yield line, texts
 
 
 def _sheet_records(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]]:

@@ -25,7 +25,7 @@ from gold.data.messages import date_text, typed_rows
 from gold.data.store import find_shards
 from gold.data.stored import read_manifest
 
-_READER_VERSION = 4
+_READER_VERSION = 5
 _TEXT = datasets.Value("large_string")
 _ENCODED = datasets.Features({"row": _TEXT, "file": _TEXT, "line": datasets.Value("int64")})
 _HASHED_BYTES = 1 << 30

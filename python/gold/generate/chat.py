@@ -1,7 +1,5 @@
 """A teacher behind an OpenAI-compatible chat server, which scores only the tokens that it writes."""
 
-import json
-import math
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,8 +11,6 @@ from typing import Any, NamedTuple
 
 from gold.data.context import for_teacher
 from gold.data.encoder import Encoder
-from gold.data.example import Parts, read_parts
-from gold.data.messages import read_messages
 from gold.data.samples import with_turn
 from gold.data.stored import TeacherInfo
 from gold.generate.authors import (
@@ -29,6 +25,18 @@ from gold.generate.authors import (
     tokenizer_traits,
     whole_text,
 )
+from gold.generate.chat_api import (
+    Answer,
+    WrittenToken,
+    as_openai_messages,
+    as_openai_tool,
+    checked_by_usage,
+    closes_unopened_reasoning,
+    cover,
+    is_whole,
+    read_answer,
+    read_tokens,
+)
 from gold.generate.options import SAMPLING, GenerateOptions
 from gold.generate.spare import Spare
 from gold.generate.tasks import LeftOut, Row, Task, checksum, run_all, used_up_its_tokens
@@ -37,146 +45,10 @@ from gold.models.origin import digest
 from gold.models.profile import Profile
 from gold.options.fields import refuse_without
 from gold.options.teachers import SERVED_TOP_K
-from gold.tokens.calls import with_arguments_as
 from gold.tokens.chat import QUESTION
-from gold.tokens.turn import FIELDS
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.vllm.client import AccountError, RefusedError, TeacherClient
-from gold.vllm.scoring import MOST_MASS, Text
-
-# Reads and checks a chat server's reply. Each server departs from OpenAI's API in its own way.
-
-
-_CALLS = ("tool_calls", "tool_use", "function_call")
-_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete", *_CALLS)
-_AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
-_FILTERED = (
-    *("content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive", "guardrail"),
-    *("blocklist", "spii", "error_toxic", "malformed", "unexpected_tool_call"),
-)
-# A row's other keys, such as who wrote a message, are not the server's business.
-_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_details", *FIELDS}
-# OpenAI and DeepSeek write -9999 for "not known". llama.cpp writes null, or the lowest float.
-_NO_SCORE = -9999
-_MOST_LOG_PROBABILITY = 0.01
-# A server may leave out a few tokens that are only part of a character.
-_LEAST_COVERAGE = 0.9
-# A lower count of a prompt's tokens only leaves out those that the server had cached.
-_SHORTEST_CONTEXT = 1024
-
-
-class Answer(NamedTuple):
-    parts: Parts
-    is_cut_off: bool
-
-    def as_reasoning(self) -> "Answer":
-        """For a model whose template opens its reasoning, so that a cut-off text has no tag to show it."""
-        if not self.is_cut_off or self.parts.reasoning is not None or self.parts.calls:
-            return self
-        return Answer(Parts("", self.parts.answer, is_closed=False), True)
-
-
-class WrittenToken(NamedTuple):
-    spelling: bytes
-    scores: dict[bytes, float]
-    """The log-probabilities of this token and of the likeliest ones. Empty if its own is not known."""
-
-
-def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
-    """The teacher's answer in one of a reply's `choices`, or why it has nothing to teach."""
-    # Some servers send no message where a filter or the limit left nothing of it.
-    message = (choice.get("message") or {}) if choice.get("finish_reason") else choice["message"]
-    # JSON can hold half of a surrogate pair.
-    message = json.loads(json.dumps(message, ensure_ascii=False).encode(errors="replace"))
-    reason = str(choice.get("finish_reason") or "stop").lower()
-    content = message.get("content") or ""
-    pieces = content if isinstance(content, list) else []
-    refusals = [piece.get("refusal") for piece in [message, *pieces] if isinstance(piece, dict)]
-    if any(refusals):
-        return LeftOut(f"the teacher refused: {next(filter(None, refusals))!r:.200}", is_final=True)
-    if reason.startswith(_FILTERED):
-        return LeftOut(f"the server withheld the answer, with the finish reason {reason!r}", is_final=True)
-    calls = message.get("tool_calls") or message.get("function_call")
-    turn = message | {"role": "assistant", "content": content, "tool_calls": calls}
-    try:
-        parts = read_parts(read_messages([turn], "it")[0])
-    except ValueError as error:
-        if reason in _AT_LIMIT:
-            return used_up_its_tokens("a tool call")
-        return LeftOut(f"the answer cannot be read: {error}", is_final=True)
-    if parts.answer.strip() or parts.calls:
-        return Answer(parts, reason not in _WHOLE)
-    if parts.reasoning and choice.get("finish_reason") and reason in _WHOLE:
-        cause = "the server ended with reasoning and no answer. Check its reasoning parser"
-        return LeftOut(cause, is_server_error=True)
-    if parts.reasoning:
-        return Answer(parts._replace(is_closed=False), True)
-    if reason in _AT_LIMIT:
-        return used_up_its_tokens("hidden reasoning")
-    return LeftOut("the answer is empty", is_server_error=True)
-
-
-def closes_unopened_reasoning(choice: dict[str, Any]) -> bool:
-    content = (choice.get("message") or {}).get("content")
-    return isinstance(content, str) and "</think>" in content and "<think>" not in content
-
-
-def checked_by_usage(
-    choice: dict[str, Any], usage: dict[str, Any], request: dict[str, Any]
-) -> dict[str, Any]:
-    """Returns `choice` with what only the counts of tokens tell. Raises if the server has cut the prompt."""
-    read = usage.get("prompt_tokens") or 0
-    # A word takes at least one token. An earlier answer may lose its reasoning.
-    words = sum(len(turn["content"].split()) for turn in request["messages"] if turn["role"] != "assistant")
-    if _SHORTEST_CONTEXT <= read < words:
-        raise ValueError(
-            f"the server read only {read:,} tokens of its {words:,} words. Raise its context length"
-        )
-    limit = request.get("max_tokens") or request["max_completion_tokens"]
-    if not choice.get("finish_reason") and (usage.get("completion_tokens") or 0) >= limit:
-        return choice | {"finish_reason": "length"}
-    return choice
-
-
-def read_tokens(choice: dict[str, Any], server: str) -> list[WrittenToken]:
-    """The tokens that a choice lists. Raises ValueError for scores that no distribution has."""
-    tokens = []
-    for token in (choice.get("logprobs") or {}).get("content") or []:
-        listed = {_spelling(each): each["logprob"] for each in [*(token.get("top_logprobs") or []), token]}
-        # NaN passes this test, and fails the next.
-        scores = {text: log for text, log in listed.items() if not (log is None or log <= _NO_SCORE)}
-        are_in_range = all(log <= _MOST_LOG_PROBABILITY for log in scores.values())
-        if not are_in_range or sum(map(math.exp, scores.values())) > MOST_MASS:
-            raise ValueError(
-                f"{server} gives scores that are not log-probabilities: {list(scores.values())!r:.80}. "
-                "Mend the server, or leave out teacher_tokenizer_name_or_path for a store of text"
-            )
-        spelling = _spelling(token)
-        scores = {text: min(log, 0.0) for text, log in scores.items()}
-        tokens.append(WrittenToken(spelling, scores if spelling in scores else {}))
-    return tokens
-
-
-def cover(tokens: list[WrittenToken], text: str) -> bool:
-    """Whether `tokens` can be all of `text`. They may have more, such as the reasoning."""
-    listed = b"".join(token.spelling for token in tokens)
-    # vLLM lists a byte that is no whole character as nothing, though the text has U+FFFD for it.
-    text = text.replace("\ufffd", "")
-    # A server that lists tokens without the space before them leaves open which ids it means.
-    has_spaces = listed.count(b" ") >= _LEAST_COVERAGE * (len(text.strip().split(" ")) - 1)
-    listed_bytes, text_bytes = (len(b"".join(each.split())) for each in (listed, text.encode()))
-    return has_spaces and listed_bytes >= _LEAST_COVERAGE * text_bytes
-
-
-def _is_whole(spelling: bytes) -> bool:
-    """Some servers list a token that is part of a character as nothing, or with U+FFFD, which names no id."""
-    return bool(spelling) and "\ufffd".encode() not in spelling
-
-
-def _spelling(token: dict[str, Any]) -> bytes:
-    # `bytes` of a number would allocate that many.
-    return bytes(list(token["bytes"])) if token.get("bytes") else token["token"].encode(errors="replace")
-
+from gold.vllm.scoring import Text
 
 _API, _PATH = "a chat server", "/chat/completions"
 MOST_REPLY_BYTES = 2**29
@@ -397,12 +269,11 @@ class ChatAuthor:
     def _request(self, task: Task) -> dict[str, Any]:
         example = for_teacher(task.example, self._options)
         assert not isinstance(example.prompt, str)
-        messages = [
-            {key: value for key, value in with_arguments_as(str, turn).items() if key in _MESSAGE_KEYS}
-            for turn in example.prompt
-        ]
         keywords = dict(example.template_options)
-        tools = [{"type": "function", "function": t} if "name" in t else t for t in keywords.pop("tools", ())]
+        messages, tools = (
+            as_openai_messages(example.prompt),
+            list(map(as_openai_tool, keywords.pop("tools", ()))),
+        )
         more = {
             name: value for name, value in (("tools", tools), ("chat_template_kwargs", keywords)) if value
         }
@@ -445,7 +316,7 @@ class ChatAuthor:
         return row | score_columns(text, self._scores(text, prompt_length(self._encoder, example), tokens))
 
     def _check_tokenizer(self, tokens: list[WrittenToken]) -> None:
-        spellings = [text for token in tokens for text in token.scores if _is_whole(text)]
+        spellings = [text for token in tokens for text in token.scores if is_whole(text)]
         unknown = sum(text not in self._ids for text in spellings)
         if unknown > _MOST_UNKNOWN_SHARE * len(spellings) + SERVED_TOP_K:
             raise ValueError(
@@ -480,7 +351,7 @@ def _ids_by_spelling(encoder: Encoder, width: int) -> dict[bytes, int]:
     spellings, names = encoder.markup.spellings(range(width)), encoder.vocabulary.tokenizer.get_vocab()
     fallbacks = {id for name, id in names.items() if re.fullmatch("<0x[0-9A-F]{2}>", name)}
     ordinary_last = sorted(range(width), key=lambda id: id not in fallbacks)
-    return {spellings[id]: id for id in ordinary_last if _is_whole(spellings[id])}
+    return {spellings[id]: id for id in ordinary_last if is_whole(spellings[id])}
 
 
 def _equal_places(own: list[bytes], theirs: list[bytes]) -> Iterator[tuple[int, int]]:

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from gold.data.example import Example
 from gold.data.excerpts import SingleTurn, turns_for_a_store
+from gold.data.files import judging_split
 from gold.data.messages import RefusedRowError
 from gold.data.rows import prompt_rules, read_row
 from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
@@ -40,8 +41,6 @@ from gold.vllm.scoring import pick_model
 MOST_ROW_CHARACTERS = 1_000_000
 # Each of them is stored with all the turns before it.
 MOST_SPLIT_TURNS = 256
-# A student is judged on a conversation's last answer, so those of these splits stay whole.
-_JUDGED_SPLITS = ("test", "validation")
 _SHAPING = (
     "max_completion_length",
     "max_length",
@@ -269,7 +268,8 @@ def _index(
 def _turn_splitter(
     split: str, tokenizer: PreTrainedTokenizerBase | None, options: GenerateOptions
 ) -> _TurnSplitter:
-    if split in _JUDGED_SPLITS or options.seq_kd:
+    # A student is judged on a conversation's last answer, so those that it is judged on stay whole.
+    if judging_split([split]) or options.seq_kd:
         return lambda _: []
     is_late = tokenizer is not None and options.teacher_system_prompt and writes_system_turn_last(tokenizer)
     return partial(

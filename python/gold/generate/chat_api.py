@@ -1,0 +1,190 @@
+"""Writes a chat request, and reads and checks its reply. Each server has its own ways."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gold.data.example import Parts, read_parts
+from gold.data.messages import read_messages
+from gold.generate.tasks import LeftOut, used_up_its_tokens
+from gold.tokens.calls import with_arguments_as
+from gold.tokens.chat import Message
+from gold.tokens.turn import FIELDS
+from gold.vllm.scoring import MOST_MASS
+
+_CALLS = ("tool_calls", "tool_use", "function_call")
+_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete", *_CALLS)
+_AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
+_FILTERED = (
+    *("content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive", "guardrail"),
+    *("blocklist", "spii", "error_toxic", "malformed", "unexpected_tool_call"),
+)
+# A row's other keys, such as who wrote a message, are not the server's business.
+_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_details", *FIELDS}
+# Mistral's and gpt-oss's, from a server that has no parser for them.
+_OTHER_REASONING = (
+    re.compile(r"(?s)\s*\[THINK\](?P<thought>.*?)(?:\[/THINK\](?P<answer>.*))?\Z"),
+    re.compile(
+        r"(?s)\s*<\|channel\|>analysis<\|message\|>(?P<thought>.*?)"
+        r"(?:<\|end\|><\|start\|>assistant<\|channel\|>final<\|message\|>(?P<answer>.*))?\Z"
+    ),
+)
+# OpenAI and DeepSeek write -9999 for "not known". llama.cpp writes null, or the lowest float.
+_NO_SCORE = -9999
+_MOST_LOG_PROBABILITY = 0.01
+# A server may leave out a few tokens that are only part of a character.
+_LEAST_COVERAGE = 0.9
+# A lower count of a prompt's tokens only leaves out those that the server had cached.
+_SHORTEST_CONTEXT = 1024
+_MOST_BYTES_A_TOKEN = 12
+
+
+class Answer(NamedTuple):
+    parts: Parts
+    is_cut_off: bool
+
+    def as_reasoning(self) -> "Answer":
+        """For a model whose template opens its reasoning, so that a cut-off text has no tag to show it."""
+        if not self.is_cut_off or self.parts.reasoning is not None or self.parts.calls:
+            return self
+        return Answer(Parts("", self.parts.answer, is_closed=False), True)
+
+
+class WrittenToken(NamedTuple):
+    spelling: bytes
+    scores: dict[bytes, float]
+    """The log-probabilities of this token and of the likeliest ones. Empty if its own is not known."""
+
+
+def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
+    """The teacher's answer in one of a reply's `choices`, or why it has nothing to teach."""
+    # Some servers send no message where a filter or the limit left nothing of it.
+    message = (choice.get("message") or {}) if choice.get("finish_reason") else choice["message"]
+    # JSON can hold half of a surrogate pair.
+    message = json.loads(json.dumps(message, ensure_ascii=False).encode(errors="replace"))
+    reason = str(choice.get("finish_reason") or "stop").lower()
+    content = message.get("content") or ""
+    pieces = content if isinstance(content, list) else []
+    refusals = [piece.get("refusal") for piece in [message, *pieces] if isinstance(piece, dict)]
+    if any(refusals):
+        return LeftOut(f"the teacher refused: {next(filter(None, refusals))!r:.200}", is_final=True)
+    if reason.startswith(_FILTERED):
+        return LeftOut(f"the server withheld the answer, with the finish reason {reason!r}", is_final=True)
+    for form in _OTHER_REASONING:
+        found = form.match(content) if isinstance(content, str) else None
+        if found:
+            content = (
+                "<think>"
+                + found["thought"]
+                + ("" if found["answer"] is None else "</think>" + found["answer"])
+            )
+    calls = message.get("tool_calls") or message.get("function_call")
+    turn = message | {"role": "assistant", "content": content, "tool_calls": calls}
+    try:
+        parts = read_parts(read_messages([turn], "it")[0])
+    except ValueError as error:
+        if reason in _AT_LIMIT:
+            return used_up_its_tokens("a tool call")
+        return LeftOut(f"the answer cannot be read: {error}", is_final=True)
+    if parts.answer.strip() or parts.calls:
+        return Answer(parts, reason not in _WHOLE)
+    if parts.reasoning and choice.get("finish_reason") and reason in _WHOLE:
+        cause = "the server ended with reasoning and no answer. Check its reasoning parser"
+        return LeftOut(cause, is_server_error=True)
+    if parts.reasoning:
+        return Answer(parts._replace(is_closed=False), True)
+    if reason in _AT_LIMIT:
+        return used_up_its_tokens("hidden reasoning")
+    return LeftOut("the answer is empty", is_server_error=True)
+
+
+def as_openai_messages(turns: Sequence[Message]) -> list[Message]:
+    """Returns `turns` as the API takes them. Calls get ids if they have none, and so do their results."""
+    messages, unanswered = [], []
+    for number, turn in enumerate(turns):
+        message = {key: value for key, value in with_arguments_as(str, turn).items() if key in _MESSAGE_KEYS}
+        if "tool_calls" in message:
+            message["tool_calls"] = [
+                # Mistral takes only ids of nine letters and digits.
+                {"id": call.get("id") or f"c{number:05}{index:03}", "type": "function"}
+                | {key: call[key] for key in ("function", "extra_content") if key in call}
+                for index, call in enumerate(message["tool_calls"])
+            ]
+            unanswered = [call["id"] for call in message["tool_calls"]]
+        elif message["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered.pop(0))
+        messages.append(message)
+    return messages
+
+
+def as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Data often has only the function, and Anthropic's has another name for its parameters."""
+    if "name" not in tool:
+        return tool
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+    return {"type": "function", "function": function}
+
+
+def closes_unopened_reasoning(choice: dict[str, Any]) -> bool:
+    content = (choice.get("message") or {}).get("content")
+    return isinstance(content, str) and "</think>" in content and "<think>" not in content
+
+
+def checked_by_usage(
+    choice: dict[str, Any], usage: dict[str, Any], request: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns `choice` with what only the counts of tokens tell. Raises if the server has cut the prompt."""
+    read = usage.get("prompt_tokens") or 0
+    # An earlier answer may lose its reasoning, so it does not count.
+    text = " ".join(turn["content"] for turn in request["messages"] if turn["role"] != "assistant")
+    fewest = max(len(text.split()), len("".join(filter(str.isalnum, text)).encode()) // _MOST_BYTES_A_TOKEN)
+    if _SHORTEST_CONTEXT <= read < fewest:
+        raise ValueError(
+            f"the server read only {read:,} of at least {fewest:,} tokens. Raise its context length"
+        )
+    limit = request.get("max_tokens") or request["max_completion_tokens"]
+    if not choice.get("finish_reason") and (usage.get("completion_tokens") or 0) >= limit:
+        return choice | {"finish_reason": "length"}
+    return choice
+
+
+def read_tokens(choice: dict[str, Any], server: str) -> list[WrittenToken]:
+    """The tokens that a choice lists. Raises ValueError for scores that no distribution has."""
+    tokens = []
+    for token in (choice.get("logprobs") or {}).get("content") or []:
+        listed = {_spelling(each): each["logprob"] for each in [*(token.get("top_logprobs") or []), token]}
+        # NaN passes this test, and fails the next.
+        scores = {text: log for text, log in listed.items() if not (log is None or log <= _NO_SCORE)}
+        are_in_range = all(log <= _MOST_LOG_PROBABILITY for log in scores.values())
+        if not are_in_range or sum(map(math.exp, scores.values())) > MOST_MASS:
+            raise ValueError(
+                f"{server} gives scores that are not log-probabilities: {list(scores.values())!r:.80}. "
+                "Mend the server, or leave out teacher_tokenizer_name_or_path for a store of text"
+            )
+        spelling = _spelling(token)
+        scores = {text: min(log, 0.0) for text, log in scores.items()}
+        tokens.append(WrittenToken(spelling, scores if spelling in scores else {}))
+    return tokens
+
+
+def cover(tokens: list[WrittenToken], text: str) -> bool:
+    """Whether `tokens` can be all of `text`. They may have more, such as the reasoning."""
+    listed = b"".join(token.spelling for token in tokens)
+    # vLLM lists a byte that is no whole character as nothing, though the text has U+FFFD for it.
+    text = text.replace("\ufffd", "")
+    # A server that lists tokens without the space before them leaves open which ids it means.
+    has_spaces = listed.count(b" ") >= _LEAST_COVERAGE * (len(text.strip().split(" ")) - 1)
+    listed_bytes, text_bytes = (len(b"".join(each.split())) for each in (listed, text.encode()))
+    return has_spaces and listed_bytes >= _LEAST_COVERAGE * text_bytes
+
+
+def is_whole(spelling: bytes) -> bool:
+    """Some servers list a token that is part of a character as nothing, or with U+FFFD, which names no id."""
+    return bool(spelling) and "\ufffd".encode() not in spelling
+
+
+def _spelling(token: dict[str, Any]) -> bytes:
+    # `bytes` of a number would allocate that many.
+    return bytes(list(token["bytes"])) if token.get("bytes") else token["token"].encode(errors="replace")
