@@ -12,9 +12,9 @@ import pytest
 from PIL import Image
 
 from gold.cli import main
-from gold.data.images import content_fingerprint, open_image
+from gold.data.images import content_fingerprint, open_image, unread_image_columns
 from gold.data.messages import RefusedRowError
-from gold.data.rows import downloading_ahead
+from gold.data.rows import downloading_ahead, read_row
 from gold.options.data import ColumnOptions
 
 GREYS = np.array([[0, 78, 255]])
@@ -173,3 +173,10 @@ def test_a_picture_is_the_same_in_any_form_and_another_in_other_colours(tmp_path
     found = {content_fingerprint(form, FETCHING) for form in forms}
     assert len(found) == 1
     assert content_fingerprint(blue, FETCHING) not in found
+
+
+@pytest.mark.parametrize(
+    "value", [saved(Image.new("RGB", (1, 1))), "iVBORw0KGgoAAAA", "https://example.com/1.png?w=640", "1.avif"]
+)
+def test_a_picture_in_a_column_of_another_name_is_noticed(value):
+    assert unread_image_columns(read_row({"question": "What?", "shot": value}, FETCHING)) == ["shot"]

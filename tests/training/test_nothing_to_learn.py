@@ -191,3 +191,9 @@ def test_equal_rewards_do_not_stop_a_resumed_run_that_has_learnt(make_trainer, m
     settings |= {"teacher_model": None, "reward_funcs": at_first, "distillation_weight": 0}
     make_trainer(**settings, max_steps=1).train()
     assert make_trainer(**settings, max_steps=10).train(resume_from_checkpoint=True).global_step == 10
+
+
+def test_rows_that_a_column_marks_for_testing_are_not_trained_on(make_trainer):
+    rows = [{"question": "Why?", "answer": "So.", "Split": name} for name in ("train", "Test")]
+    with pytest.raises(ValueError, match=r"marks rows of train_dataset as \['test', 'train'\]"):
+        make_trainer(train_dataset=rows)

@@ -687,3 +687,13 @@ def test_an_environment_may_be_tied_to_its_thread_and_add_a_long_text(make):
     log = trainer.state.log_history[0]
     assert (log["tools/call_frequency"], log["tools/failure_frequency"], log["truncation_rate"]) == (2, 0, 0)
     assert trainer.batches[0]["prompts"].shape[1] > 1024
+
+
+def test_answers_are_not_taught_without_the_task_that_their_environment_gives(make_trainer):
+    class Task:
+        def reset(self, task, **_):
+            return task
+
+    rows = [{"prompt": "Solve this:", "task": "16 + 16", "answer": "32"}]
+    args = make_trainer(train_dataset=rows, environment_factory=Task, lmbda=None).args
+    assert (args.lmbda, args.lmbda_warmup_steps) == (1, 0)

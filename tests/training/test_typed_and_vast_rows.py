@@ -116,3 +116,18 @@ def test_gold_align_names_a_row_that_is_too_long(student, teacher, tmp_path, cap
     flags = [f"--student={student}", f"--teacher={teacher}", f"--dataset_name={tmp_path}/a.jsonl"]
     assert main(["align", *flags, "--row=0"])
     assert "limit of 1,000,000 characters" in capsys.readouterr().err
+
+
+def test_an_answer_is_not_taught_without_its_question(make_trainer):
+    long = {"question": "Where?", "context": "okapi " * 2000, "answer": "Lost."}
+    rows = [
+        long,
+        chat("Why?", "So."),
+        {"messages": chat("How?", "Thus.")["messages"] + chat(long["context"], "Far.")["messages"]},
+    ]
+    with pytest.warns(UserWarning, match=r"1 of 3 rows have a prompt that .*train_dataset\[0\]"):
+        trainer = make_trainer(Recording, train_dataset=rows)
+    assert taught(trainer) == {"So.", "Thus."}
+    with pytest.raises(ValueError, match="1 of 1 rows have a prompt that is more than a model can read"):
+        make_trainer(train_dataset=[long])
+    assert taught(make_trainer(Recording, train_dataset=[long], truncation_mode="keep_start")) == {"Lost."}

@@ -127,8 +127,10 @@ def seconds_until(retry_after: str) -> float:
 # Finds a row's images and opens them.
 
 
-IMAGE_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)$", re.IGNORECASE)
+IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|gif|webp|avif|heic|bmp|tiff?)$", re.IGNORECASE)
 _TAG = "<image>"
+# Of PNG and JPEG files.
+_STARTS, _STARTS_IN_BASE64 = (b"\x89PNG", b"\xff\xd8\xff"), ("iVBORw0KGgo", "/9j/", "data:image/")
 MAX_PIXELS, MAX_IMAGE_BYTES = 80_000_000, 256_000_000
 # A processor that scales the shorter side up to its own size makes a vast image of a thin one.
 MAX_ASPECT_RATIO = 1000
@@ -366,7 +368,10 @@ def unread_image_columns(example: Example) -> list[str]:
 
     def is_image(value: object) -> bool:
         value = _plain(value[0] if isinstance(value, list) and value else value)
-        return hasattr(value, "getpixel") or (isinstance(value, str) and bool(IMAGE_NAME.search(value[-8:])))
+        if isinstance(value, str):
+            name = value.partition("?")[0] if is_address(value) else value
+            return bool(IMAGE_NAME.search(name[-8:])) or value.startswith(_STARTS_IN_BASE64)
+        return hasattr(value, "getpixel") or (isinstance(value, bytes) and value.startswith(_STARTS))
 
     unread = (name for name in example.row if str(name).strip().lower() not in example.columns)
     return [] if example.images else [str(name) for name in unread if is_image(example.row[name])]

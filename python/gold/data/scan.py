@@ -48,6 +48,7 @@ _FINGERPRINTED = (
     "columns",
 )
 _CONTEXT_COLUMN = ContextOptions.privileged_context_column
+_SPLIT_MARKS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 _SHOWN = 10
 _LONGEST = 8
 _MOST_OTHER_COLUMNS = 64
@@ -162,6 +163,8 @@ class Scan:
     """The conversations with turns to teach before their last."""
     excerpts: dict[int, Sequence[Excerpt]] | None = None
     """By index, for each row that is taught in parts. None until they have been looked for."""
+    fitting: Sequence[int] | None = None
+    """The usable rows, without those whose prompt the models cannot read. None until they are sought."""
     unread: set[str] = field(default_factory=set)
     """Columns that gold knows, but that this run does not read."""
     unread_images: set[str] = field(default_factory=set)
@@ -169,6 +172,8 @@ class Scan:
     """Those that gave a row no text."""
     other_columns_fingerprint: str = ""
     """Of the values in all rows' columns that gave no text, which rewards and environments may read."""
+    split_marks: set[str] = field(default_factory=set)
+    """Which of the usual names for splits a column `split` holds."""
     turned_prompts: int = 0
     """Rows whose `prompt` column became a conversation."""
     num_image_rows: int = 0
@@ -292,6 +297,7 @@ def scan_dataset(
         others = {
             key: value for key, value in by_plain_name(example.row).items() if key not in example.columns
         }
+        found.split_marks |= {str(others.get("split")).strip().lower()} & _SPLIT_MARKS
         if validate.reads_other_columns:
             others_digest.update(stable_text(others).encode(errors="replace"))
         if len(found.other_columns) < _MOST_OTHER_COLUMNS:

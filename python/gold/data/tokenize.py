@@ -9,7 +9,7 @@ from gold.data import truncation
 from gold.data.context import Reading
 from gold.data.encoder import Encoder
 from gold.data.example import Encoded, EncodedTurn, Example, Turns, shared_turns
-from gold.data.images import open_image
+from gold.data.images import open_image, without_images
 from gold.data.routing import Router
 from gold.data.rows import read_row
 from gold.data.samples import must_open, transcribe
@@ -208,6 +208,12 @@ class PairTokenizer:
             must_reason=writer == STUDENT and pair.conversational and self._must_reason(prompts),
             unread_tokens=0,
         )
+
+    def first_prompt_length(self, example: Example) -> int:
+        """The most tokens that either model reads before the first that is taught, if nothing is cut."""
+        plain = without_images(example.shortened(self.options.max_length))
+        encoded = [encoder.encode(plain) for encoder in self.encoders]
+        return max(len(next((turn.context for turn in each.turns.values()), each.prompt)) for each in encoded)
 
     def lost_tokens(self, example: Example) -> tuple[int, int]:
         """Counts the assistant's tokens that a template leaves out, and those scored before the context."""

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,7 +46,13 @@ from gold.tokens.vocabulary import Vocabulary
 from gold.training.advice import advise_on_run, advise_on_sampling, advise_on_tools
 from gold.training.defaults import adapter, deepspeed, rate
 from gold.training.defaults.choices import Choices
-from gold.training.defaults.lengths import MOST_TOKENS, Longest, choose_lengths, readable_length
+from gold.training.defaults.lengths import (
+    MOST_TOKENS,
+    Longest,
+    choose_lengths,
+    has_longer_prompt,
+    readable_length,
+)
 from gold.training.defaults.memory import choose_batch
 from gold.training.defaults.recipe import Means, choose_recipe, describe_reading
 from gold.training.defaults.schedule import choose_evaluations, choose_held_out, choose_steps
@@ -334,6 +341,7 @@ class Builder:
             has_teacher_context=has_context,
             has_rewards=bool(self._rewards),
             has_tools=bool(self._toolbox),
+            has_environments=self._toolbox.has_environments,
             is_stream=isinstance(rows, IterableDataset),
             has_own_collator=self._own_collator is not None,
         )
@@ -416,6 +424,10 @@ class Builder:
         if self._toolbox.has_environments:
             choices.choose("lengths", "an environment may add any text to a prompt", max_length=readable)
         choose_lengths(choices, longest, readable, is_open, reasons)
+        # A user who sets a lower `max_length`, or a way to truncate, has asked for rows to be cut.
+        may_cut = args.truncation_mode != "split" or self._own_collator is not None
+        if not may_cut and args.max_length and readable <= args.max_length <= longest.prompt + 1:
+            data.datasets.is_too_long = partial(has_longer_prompt, tokenizer, args.max_length)
         return longest
 
     def _pair(

@@ -43,6 +43,8 @@ class Datasets:
         """Set once `max_length` is known, if long documents are taught in windows."""
         self.turn_splitter: TurnSplitter | None = None
         """Set if the turns of a training row may each become a row."""
+        self.is_too_long: Callable[[Any], bool] | None = None
+        """Set if some training row has a prompt that is more than a model can read."""
         self.held_out: HeldOut | None = None
         """The training rows that are set aside."""
         self._unscored: list[tuple[RowSource, set[int]]] = []
@@ -154,10 +156,30 @@ class Datasets:
             scan.excerpts = on_main_process(find)
         return scan.excerpts
 
+    def _fitting(self, dataset: RowSource, scan: Scan) -> Sequence[int]:
+        """Leaves out the rows that would lose their prompt's start, which may well be the question."""
+        is_too_long, rows = self.is_too_long, typed_rows(dataset)
+        if is_too_long is None:
+            return scan.usable
+        if scan.fitting is None:
+            long = on_main_process(lambda: {number for number in scan.usable if is_too_long(rows[number])})
+            scan.fitting = [number for number in scan.usable if number not in long]
+            fault = (
+                f"{len(long):,} of {len(scan.usable):,} rows have a prompt that is more than a model can read"
+            )
+            remedy = "Shorten them, or have their starts cut with truncation_mode='keep_start'"
+            if len(long) > len(scan.fitting):
+                raise ValueError(f"{fault}. {remedy}")
+            if long:
+                first = place(dataset, scan.name, min(long))
+                warnings.warn(f"{fault}, such as {first}, and are left out. {remedy}", stacklevel=2)
+        return scan.fitting
+
     def training_rows(self, dataset: RowSource, may_share_files: bool = False) -> Any:
         if not isinstance(dataset, IterableDataset):
             scan = self.training_scan(dataset)
-            return UsableRows(dataset, scan.usable, self.find_excerpts(dataset, scan, is_training=True))
+            excerpts = self.find_excerpts(dataset, scan, is_training=True)
+            return UsableRows(dataset, self._fitting(dataset, scan), excerpts)
         args, validate = self._args, None if self._own_collator else self._validate
         has_whole_groups = args.generation_batch_size is not None
         shares_files = (

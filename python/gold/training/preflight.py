@@ -84,6 +84,11 @@ def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
         )
     if found.unusable - found.rejected > len(found.usable) + found.held_out and args.defaults != "trl":
         raise ValueError(f"{found.report()}\nThat is most of them. Mend these rows, or remove them")
+    if found.split_marks > {"train"} and args.defaults != "trl":
+        raise ValueError(
+            f"the column 'split' marks rows of train_dataset as {sorted(found.split_marks)}, but all would "
+            "be trained on. Give each split a file, such as train.csv and test.csv, or remove the column"
+        )
     # Naming `completion` is also the way to have no other column read as the answer.
     if (
         args.dataset_completion_field not in (None, "completion")

@@ -1,9 +1,12 @@
 """`max_length` and `max_completion_length`, from the longest rows and from what the models can read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
+from gold.data.rows import read_row
+from gold.data.scan import stable_text
 from gold.data.tokenize import ExampleTokenizer
 from gold.options.fields import is_unset
 from gold.rollout.teacher_answers import LEAST_ANSWER_ROOM, answer_room
@@ -79,6 +82,16 @@ def choose_lengths(choices: Choices, longest: Longest, readable: int, is_open: b
         f"the longest row has {longest.row:,} tokens" if longest.row else "the size of a document's windows"
     )
     if longest.row > length:
-        reason += ", which is more than every model can read, so it is cut"
+        reason += ", which is more than every model can read, so it is not taught whole"
     choices.choose("lengths", reason, max_length=length)
     choices.fill(truncation_mode="split")
+
+
+def has_longer_prompt(tokenizer: ExampleTokenizer, limit: int, row: Mapping[str, Any]) -> bool:
+    """Whether `row` fills `limit` tokens before its first answer."""
+    example = read_row(row, tokenizer.options)
+    # Tokenizing is slow, and a token is at least a byte. The other half is for the template's own text.
+    if len(stable_text([example.prompt, example.template_options]).encode(errors="replace")) < limit // 2:
+        return False
+    readers = compress(tokenizer.pairs, tokenizer.router.shares(example))
+    return any(pair.first_prompt_length(example) >= limit for pair in readers)

@@ -29,6 +29,7 @@ class Means(NamedTuple):
     has_teacher_context: bool
     has_rewards: bool
     has_tools: bool
+    has_environments: bool
     is_stream: bool
     has_own_collator: bool
 
@@ -108,6 +109,8 @@ def _sampling(choices: Choices, data: Scan, means: Means) -> tuple[float, float,
         return 1.0, 0, "the student can write already, so it is corrected on its own samples"
     if data.unanswered and args.seq_kd is False:
         return 1.0, 0, "some rows have no answer and seq_kd is off, so the student samples"
+    if means.has_environments and data.completions and not (data.several_answers or args.seq_kd):
+        return 1.0, 0, "the data's answers lack what the environment adds to a prompt, so the student samples"
     if means.has_tools or args.use_vllm or args.num_generations > 1 or args.lmbda_warmup_steps:
         return 1.0, _WARM_START, "the run is set up for sampling, which the student starts once it is warm"
     return 0.0, 0, "the student does not sample, since fixed answers teach it more in as many steps"
