@@ -12,13 +12,19 @@ export PYO3_PYTHON := $(BIN)/python
 # Without cached bytecode, every process that a test starts compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick test-vllm test-package check-gpu lint bench build constraints
+.PHONY: demo test test-rust test-python quick test-vllm test-package check-gpu lint bench build constraints
 
 demo: build
 	$(BIN)/gold train --config examples/demo/config.yaml
 
-test: lint
+# Side by side, since the linters and pytest each leave a core idle at times.
+test: build
+	$(MAKE) --no-print-directory --jobs 2 test-python test-rust
+
+test-rust: lint
 	cargo test --locked --quiet
+
+test-python: build
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: build

@@ -163,7 +163,7 @@ def test_functions_are_called_as_trl_calls_them(make):
         (lambda level: 1 / (level - 3), r"faulty raised ZeroDivisionError.* on train_dataset\[2\]"),
         (lambda level: float("nan") if level == 3 else 0, r"faulty gave nan for train_dataset\[2\]"),
         (lambda level: torch.tensor(-torch.inf), r"faulty gave tensor\(-inf\) for train_dataset\[0\]"),
-        (lambda level: sys.exit(), r"faulty raised SystemExit\(\) on train_dataset\[0\]"),
+        (lambda level: sys.exit(0), r"faulty raised SystemExit\(0\) on train_dataset\[0\]"),
         (lambda level: "1", "faulty gave '1'"),
     ],
 )
@@ -179,7 +179,7 @@ def test_a_faulty_reward_names_its_function_and_row_and_loses_no_step(make, rewa
 
 def test_a_scorer_that_exits_is_an_error_and_loses_no_step(make):
     trainer = make(
-        score_completions=lambda *_: sys.exit(), eval_dataset=ROWS, eval_strategy="steps", eval_steps=1
+        score_completions=lambda *_: sys.exit(0), eval_dataset=ROWS, eval_strategy="steps", eval_steps=1
     )
     with pytest.raises(ValueError, match="score_completions raised SystemExit"):
         trainer.train()
