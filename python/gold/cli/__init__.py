@@ -53,9 +53,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _leave_process_group() -> None:
-    """A process whose group is still open as Python exits may abort, and so fail a finished run."""
+    """A process aborts, and so fails a finished run, if gloo's threads are still busy as Python exits."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        distributed.barrier()
+        # The trainer is garbage by now, but would keep the group and its threads alive.
+        gc.collect()
         distributed.destroy_process_group()
 
 
