@@ -117,7 +117,6 @@ def rotate(newest: Path, limit: int | None, best: str | None, only_model: bool) 
 # transformers renames, splits and transposes weights as it saves them. Only `from_pretrained` undoes that.
 
 
-@torch.no_grad()
 def save_prompt_encoder(model: PreTrainedModel, checkpoint: Path) -> None:
     """peft saves only the prompt that such an encoder computes, from which it cannot be trained further."""
     if hasattr(model, "prompt_encoder") and not is_sharded(model):
@@ -125,6 +124,7 @@ def save_prompt_encoder(model: PreTrainedModel, checkpoint: Path) -> None:
         save_file(model.prompt_encoder.state_dict(), checkpoint / _PROMPT_ENCODER, {"format_version": "1"})
 
 
+@torch.no_grad()
 def restore(model: PreTrainedModel, checkpoint: Path) -> None:
     is_adapter = hasattr(model, "active_peft_config")
     if (checkpoint / "config.json").exists() == is_adapter:
