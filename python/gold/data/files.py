@@ -102,7 +102,7 @@ KINDS = {
 }
 _ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
 _UNOPENED = (".zst", ".zstd", ".lz4", ".br", ".7z", ".rar")
-SPLITS = {
+_SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "tests", "testing", "eval", "evaluation", "holdout", "heldout"], "test"),
@@ -405,7 +405,7 @@ def _rows_as_text(file: DataFile) -> Iterator[str]:
 
 def judging_split(names: Iterable[str]) -> str | None:
     """Returns the first of the splits `names` that is for testing, or else for validation."""
-    meant = {name: SPLITS.get(name.lower()) for name in names}
+    meant = {name: _SPLITS.get(name.lower()) for name in names}
     return next((name for kind in ("test", "validation") for name in meant if meant[name] == kind), None)
 
 
@@ -414,7 +414,7 @@ def _split_of(name: str) -> str | None:
     if shard:
         return shard[1]
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
-    found = {SPLITS.get(word.lower().removesuffix("set").removesuffix("data")) for word in words} - {None}
+    found = {_SPLITS.get(word.lower().removesuffix("set").removesuffix("data")) for word in words} - {None}
     if len(found) > 1:
         raise ValueError(f"{name.lstrip('/')} is named for more than one split. Rename it")
     return found.pop() if found else None

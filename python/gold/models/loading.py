@@ -32,6 +32,7 @@ from gold.models.origin import (
     changed_settings,
     computing_settings,
     files_fingerprint,
+    keeps_wrapped_weights,
     origin_of,
     set_origin,
     weights_fingerprint,
@@ -323,7 +324,7 @@ def _other_base(name: str, adapter: Adapter) -> ValueError:
 
 def _is_as_saved(model: PreTrainedModel) -> bool:
     """Whether the base under a loaded adapter has the very weights of its files, and only a text model's."""
-    is_untouched = getattr(model.active_peft_config, "init_lora_weights", None) in (True, False, "gaussian")
+    is_untouched = keeps_wrapped_weights(model)
     is_whole = not (is_sharded(model) or any(weight.is_meta for weight in model.parameters()))
     is_rounded = getattr(model, "is_quantized", False) or model.dtype == torch.float16
     return is_untouched and is_whole and not (is_rounded or hasattr(model.config, "vision_config"))

@@ -232,15 +232,19 @@ def _weight_files(folder: Path) -> list[Path]:
     return []
 
 
+def keeps_wrapped_weights(model: PreTrainedModel) -> bool:
+    """Whether the model's adapter leaves the layers that it wraps as they are. PiSSA rewrites them."""
+    return getattr(model.active_peft_config, "init_lora_weights", None) in (True, False, "gaussian")
+
+
 def _frozen_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     """The model's plain weights that an adapter leaves alone, under the names that its files may have."""
     has_adapter = hasattr(model, "get_base_model")
     base = model.get_base_model() if has_adapter else model
-    # Some kinds of adapter, such as PiSSA, rewrite the layers that they wrap, and again when they are loaded.
-    start = getattr(model.active_peft_config, "init_lora_weights", None) if has_adapter else None
+    is_untouched = has_adapter and keeps_wrapped_weights(model)
     held = {}
     for own_name, weight in base.named_parameters():
-        name = own_name.replace(".base_layer.", ".") if start in (True, False, "gaussian") else own_name
+        name = own_name.replace(".base_layer.", ".") if is_untouched else own_name
         is_plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
         # Other weights, such as fused experts, may be transposed as they are loaded.
         is_as_saved = name.endswith(".weight") and not weight.is_meta
