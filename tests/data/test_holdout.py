@@ -288,3 +288,20 @@ def test_conversations_are_known_as_held_out_after_a_run_on_their_turns():
     source = Prompts(whole, ColumnOptions())
     unseen = unseen_keys([seen_in_training(turns, ColumnOptions(), held, False)], source)
     assert source.pick(6, unseen).numbers == {number // 3 for number in held.numbers}
+
+
+@pytest.mark.slow
+def test_a_second_run_holds_out_none_of_the_few_prompts_that_it_shares_with_the_first(make_trainer, tmp_path):
+    rows = [{"question": f"Q{number}", "answer": "A"} for number in range(85)]
+    first = make_trainer(train_dataset=rows[:40], max_steps=1)
+    first.train()
+    second = make_trainer(model=first.model, train_dataset=rows[25:], dataset_test_size=16)
+    assert len(second.eval_dataset) == 16
+    assert questions(second.eval_dataset).isdisjoint(questions(rows[:40]))
+
+
+def test_new_prompts_are_known_as_unseen_among_many_that_were_trained_on():
+    rows, columns = [{"question": f"Q{number}"} for number in range(10)], ColumnOptions()
+    lineage = [seen_in_training(rows[:6], columns, None, is_stream=False)]
+    prompts = Prompts(rows, columns)
+    assert prompts.pick(10, unseen_keys(lineage, prompts)).numbers == {6, 7, 8, 9}

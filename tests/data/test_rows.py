@@ -261,6 +261,9 @@ def test_choices_in_columns_of_their_own_are_not_dropped():
         read_as_a_run_does({"question": "Which?", "A": "red", "B": "blue", "C": "teal", "answer": "A"})
 
 
+ORDER = "The order was placed on Monday. Please send it to 2 Baker Street, London NW1."
+
+
 @pytest.mark.parametrize(
     ("row", "columns", "expected"),
     [
@@ -274,6 +277,11 @@ def test_choices_in_columns_of_their_own_are_not_dropped():
         ({"instruction": "Sum up.", "text": "Long.", "output": "Short."}, {}, "Sum up.\n\nLong."),
         ({"prompt": "Write.", "text": "The answer itself."}, {}, "Write."),
         ({"question": "Is it?", "passage": "It is."}, {}, "Is it?\n\nIt is."),
+        ({"question": "Is it?", "documents": ["Is it? Yes"], "answer": "Yes"}, {}, "Is it?\n\nIs it? Yes"),
+        *(
+            ({"question": "To?", name: ORDER, "answer": ORDER[-27:-1]}, {}, f"To?\n\n{ORDER}")
+            for name in ("passage", "article")
+        ),
         ({"question": "Who?", "context": {"title": ["A"], "sentences": [["B."]]}}, {}, "Who?\n\nA\n\nB."),
         ({"question": "Why?", "context": ["One.", "Two."]}, {}, "Why?\n\nOne.\n\nTwo."),
     ],

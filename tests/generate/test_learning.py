@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from datasets import Dataset, concatenate_datasets
@@ -196,6 +197,21 @@ def test_another_teacher_beside_a_store_must_get_some_rows(generate, make_traine
     with pytest.raises(ValueError, match="other' would teach nothing"):
         make_trainer(**run).train()
     assert make_trainer(**run, lmbda=1.0).train().training_loss > 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:the store's rows teach as")
+def test_a_teacher_beside_a_store_is_known_by_its_weights(generate, make_trainer, teacher, tmp_path):
+    run = {"train_dataset": generate([{"question": "Why?"}]), "max_steps": 1}
+    renamed = shutil.copytree(teacher, tmp_path / "renamed")
+    assert make_trainer(**run, teacher_model=str(renamed)).train().training_loss > 1e-3
+    namesake = save_model(tmp_path / "new" / Path(teacher).name, "pieces", seed=5)
+    with pytest.raises(ValueError, match="would teach nothing"):
+        make_trainer(**run, teacher_model=namesake).train()
+
+
+def test_a_store_keeps_an_answer_under_its_own_name(generate):
+    (row,) = generate([{"question": "Two and two?", "answer": "four"}])
+    assert (row["answer"], row["messages"][-1]["content"]) == ("four", "four")
 
 
 def test_a_higher_limit_keeps_the_answer_of_a_row_that_has_no_room_for_it(generate):

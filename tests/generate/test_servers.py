@@ -623,3 +623,17 @@ def test_calls_and_tools_reach_the_server_in_openais_form(ask, served):
     function = {"name": "today", "arguments": "{}"}
     assert call == {"id": result["tool_call_id"], "type": "function", "function": function}
     assert body["tools"][0]["function"] == {"name": "today", "parameters": {"type": "object"}}
+
+
+@pytest.mark.parametrize("mention", ["The tag `</think>` closes it.", "Write </think> to close it."])
+def test_an_answer_that_speaks_of_a_tag_leaves_the_other_answers_alone(ask, served, mention):
+    by_prompt(served, {"Why?": [says("Okay, so", "length")], "How many zebras?": [says(mention)]})
+    assert ask()[0]["messages"][-1]["content"] == "Okay, so"
+
+
+@pytest.mark.parametrize(
+    ("sent", "kept"), [("7.</s>", "7."), ("7.<|im_end|>\n", "7."), ("Not <s>8</s>", "Not <s>8</s>")]
+)
+def test_a_stop_token_that_the_server_left_in_an_answer_is_not_stored(ask, served, sent, kept):
+    by_prompt(served, {"Why?": [says(sent)]})
+    assert ask()[0]["messages"][-1]["content"] == kept

@@ -325,9 +325,16 @@ def unseen_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str] | None:
     if not runs:
         return None
     unseen = {key for run in runs for key in run.held_out if key in prompts.families}
+    # Where none of the held-out prompts is here, a complete record still tells which of the others are new.
+    unseen = unseen or set(prompts.families)
     for run in runs:
         unseen = run.untrained_among(unseen)
-    return unseen
+    return unseen & untrained_keys(lineage, prompts)
+
+
+def untrained_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str]:
+    """Returns the keys of `prompts` that no run has recorded as trained on."""
+    return prompts.families.keys() - {key for run in lineage for key in run.trained}
 
 
 def note_trained_model(model: PreTrainedModel, record: Mapping[str, Any]) -> None:

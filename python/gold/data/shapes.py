@@ -269,7 +269,9 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
         others += [*_PASSAGE_COLUMNS, *(_PASSAGE_COLUMNS_BESIDE_AN_ANSWER if answer is not None else ())]
     for name in others:
         value = cells.values.get(name)
-        is_whole_row = name not in ("context", "question") and _is_whole_row(str(value), own, str(answer))
+        is_whole_row = name in _PASSAGE_COLUMNS_BESIDE_AN_ANSWER and _is_whole_row(
+            str(value), own, str(answer)
+        )
         is_nested = name in ("context", *_PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
         is_text = isinstance(value, str) or (is_nested and is_strict)
         if is_text and not (name in cells.read or name == judged or is_whole_row):
@@ -284,8 +286,12 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
 def _is_whole_row(text: str, question: str, answer: str) -> bool:
     """Whether `text` is a row written out in some model's format, which would give its answer away."""
     size, answer = _LEAST_CHARACTERS_OF_A_COPY, answer.strip()
-    ends_with_answer = len(answer) >= size and answer in text[-len(answer) - size :]
-    return question[:size] in text or ends_with_answer
+    # A passage may well end with the few words that are asked for, or quote the question.
+    is_much_of_it = len(answer) >= max(size, len(text) / 2)
+    ends_with_answer = answer in text[-len(answer) - size :]
+    if ends_with_answer and (is_much_of_it or question[:size] in text):
+        return True
+    return question in text and (answer in text or len(question) >= len(text) / 2)
 
 
 def _refuse_unread_choices(cells: Cells, asked: str, question: str) -> None:

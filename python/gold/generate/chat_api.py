@@ -31,6 +31,9 @@ _OTHER_REASONING = (
         r"(?:<\|end\|><\|start\|>assistant<\|channel\|>final<\|message\|>(?P<answer>.*))?\Z"
     ),
 )
+_END_OF_REASONING = re.compile(r"^</think>|</think>$", re.MULTILINE)
+# A server with the wrong stop token for its model leaves it in the text. After <s>, the last is HTML.
+_STOP_TOKEN = re.compile(r"(<\|(im_end|eot_id|endoftext|end_of_text|end)\|>|<end_of_turn>|</s>)\s*\Z")
 # OpenAI and DeepSeek write -9999 for "not known". llama.cpp writes null, or the lowest float.
 _NO_SCORE = -9999
 _MOST_LOG_PROBABILITY = 0.01
@@ -72,6 +75,8 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
         return LeftOut(f"the teacher refused: {next(filter(None, refusals))!r:.200}", is_final=True)
     if reason.startswith(_FILTERED):
         return LeftOut(f"the server withheld the answer, with the finish reason {reason!r}", is_final=True)
+    if isinstance(content, str) and "<s>" not in content:
+        content = _STOP_TOKEN.sub("", content)
     for form in _OTHER_REASONING:
         found = form.match(content) if isinstance(content, str) else None
         if found:
@@ -128,8 +133,9 @@ def as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def closes_unopened_reasoning(choice: dict[str, Any]) -> bool:
+    """Whether a reply ends reasoning that its prompt began. In mid-line, the tag may only be spoken of."""
     content = (choice.get("message") or {}).get("content")
-    return isinstance(content, str) and "</think>" in content and "<think>" not in content
+    return isinstance(content, str) and bool(_END_OF_REASONING.search(content)) and "<think>" not in content
 
 
 def checked_by_usage(

@@ -337,13 +337,15 @@ def _read(row: Mapping[str, Any], options: GenerateOptions) -> tuple[Example, di
     if example.privileged_context:
         # Under this name no student reads it, and a teacher beside the store can.
         others[GenerateOptions.privileged_context_column] = example.privileged_context
-    if options.seq_kd and example.completion is not None and example.prompt:
+    if example.completion is None or not example.prompt:
+        return example, others
+    # An answer keeps its own name too, so that one reward function serves both the source and the store.
+    for name, value in example.row.items():
+        if name in example.columns and name in ANSWER_COLUMNS and name != "completion":
+            others.setdefault(name, value)
+    if options.seq_kd:
         has_parts = example.last_turn is not None
         others.setdefault("source_completion", example.last_turn if has_parts else example.completion)
-        # Under its own name too, so that one reward function serves both the store and training.
-        for name, value in example.row.items():
-            if name in example.columns and name in ANSWER_COLUMNS and name != "completion":
-                others.setdefault(name, value)
         example = replace(example, completion=None, last_turn=None, is_cut_off=False)
     return example, others
 

@@ -1,8 +1,9 @@
 """A teacher that was run once, and whose scores ride in the rows of a store."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gold.data.stored import SCORE_COLUMNS, TeacherInfo
 from gold.generation.base import Generator
 from gold.loss.projections import Distributions
 from gold.loss.top_k import TopK
+from gold.models.origin import digest
 from gold.models.profile import Profile
 from gold.teachers.base import Request, Teacher
 from gold.tokens.chat import shared_length
@@ -38,6 +40,23 @@ def check_example(store: TeacherInfo, has_teacher: bool, example: Example) -> No
             "its text was edited after the teacher scored it. Remove the row, or score the rows again with "
             "`gold generate --dataset_name` on them"
         )
+
+
+def wrote_store(teacher: Teacher, store: TeacherInfo) -> bool:
+    """Whether `teacher` is the one whose scores `store` holds.
+
+    Their weights decide. vLLM, servers and `gold check` show no weights, so there the names do.
+    """
+    live = teacher.describe()
+    is_empty = teacher.model is not None and teacher.model.device.type == "meta"
+    if is_empty or _is_known_by_name(live) or _is_known_by_name(store._asdict()):
+        return PurePath(live["name"]).name == PurePath(store.name).name
+    return bool(live["fingerprint"] == store.fingerprint)
+
+
+def _is_known_by_name(described: Mapping[str, Any]) -> bool:
+    names = described.get("commit") or "", described["name"], PurePath(described["name"]).name
+    return described["fingerprint"] in (digest([name.encode()]) for name in names)
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -17,6 +16,7 @@ from gold.options.fields import changed
 from gold.rollout.tools import Toolbox
 from gold.teachers.base import Teacher
 from gold.teachers.resolve import TeacherSpec
+from gold.teachers.stored import wrote_store
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import QUESTION, plain_template
 from gold.training.distiller import Pairing
@@ -129,8 +129,9 @@ def _advise_on_teacher(
         advice.append(
             f"{name} above 1 gives weight to the teacher's tail, of which a top k knows only the total"
         )
-    if store and store.top_k and Path(live := teacher.describe()["name"]).name != Path(store.name).name:
-        advice.append(f"the store's rows teach as {store.name!r} did, and only samples go to {live!r}")
+    if store and store.top_k and not wrote_store(teacher, store):
+        live = teacher.describe()["name"]
+        advice.append(f"the store's rows teach as {store.name!r} did then, and only samples go to {live!r}")
     if store and store.top_k and (args.teacher_top_k or 0) > store.top_k:
         advice.append(f"the store has only the top {store.top_k}, though teacher_top_k={args.teacher_top_k}")
     if store and args.has_teacher_context and not args.has_context_of(store.context):

@@ -5,7 +5,6 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -25,6 +24,7 @@ from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
 from gold.teachers.base import Teacher
 from gold.teachers.resolve import Teachers, TeacherSpec
+from gold.teachers.stored import wrote_store
 from gold.tokens.chat import plain_template
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.recipe import Means
@@ -220,11 +220,12 @@ def _why_a_teacher_is_idle(spec: TeacherSpec, teacher: Teacher, found: Scan | No
     store = spec.store
     if store is None or spec.is_bare_store or spec.args.can_sample or not _is_all_scored(found):
         return None
-    live = teacher.describe()
-    if live["fingerprint"] == store.fingerprint or Path(live["name"]).name == Path(store.name).name:
+    if wrote_store(teacher, store):
         return None
+    live = teacher.describe()
+    weights = " with other weights" * (live["name"] == store.name)
     return (
-        f"every row has the scores of {store.name!r}, so {live['name']!r} would teach nothing. "
+        f"every row has the scores of {store.name!r}, so {live['name']!r}{weights} would teach nothing. "
         "Leave it out, set lmbda for it to judge the student's samples, or have it score the "
         "rows with `gold generate`"
     )

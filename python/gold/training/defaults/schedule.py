@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset
 from transformers import IntervalStrategy
 from transformers.trainer_utils import SaveStrategy
 
-from gold.data.holdout import HeldOut, Prompts, Seen, unseen_keys
+from gold.data.holdout import HeldOut, Prompts, Seen, unseen_keys, untrained_keys
 from gold.data.scan import preview
 from gold.models.collectives import on_main_process
 from gold.models.sharding import asked_sharding
@@ -58,6 +58,9 @@ def choose_held_out(
     size = min(max(round(_HELD_SHARE * prompts.count), _LEAST_HELD), _MOST_HELD)
     # A student that was trained on this data before has not seen only what was held out then.
     unseen = unseen_keys(lineage, prompts)
+    if unseen is None and lineage:
+        # This is other data, which may yet share a few prompts with the earlier.
+        unseen = untrained_keys(lineage, prompts)
     size = min(size, len(unseen)) if unseen else size
     if len(prompts.families) < _LEAST_PROMPTS_TO_HOLD_OUT:
         reason = (
