@@ -36,6 +36,7 @@ from gold.options.fields import (
 )
 from gold.options.loss import LossOptions
 from gold.options.models import ModelOptions
+from gold.options.prompts import NewPromptOptions
 from gold.options.refusals import RefusedOptions, check_refusals
 from gold.options.sampling import RewardOptions, SamplingOptions, ToolOptions, check_weights
 from gold.options.teachers import OF_ONE_TEACHER, about_teacher, own_options
@@ -63,6 +64,7 @@ def _has_native_bf16() -> bool:
 class GOLDConfig(
     ToolOptions,
     RewardOptions,
+    NewPromptOptions,
     DataOptions,
     ModelOptions,
     SamplingOptions,
@@ -240,6 +242,7 @@ class GOLDConfig(
         self.check_vllm_options()
         self._check_teachers()
         self.check_sampling_options()
+        self.check_new_prompt_options()
         check_weights(self.reward_weights)
         self.check_data_options()
         OneOf("random", "sequential").check("train_sampling_strategy", self.train_sampling_strategy)

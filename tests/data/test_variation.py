@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from gold.data.variation import PromptMixer
+from gold.models.similar_words import similar_words
 from gold.tokens.chat import IMAGE
-from gold.training.variation import similar_words
 from support import HUB, TEXTS, aligner
 
 CITIES = ["Oslo", "Lima", "New York", "Rome", "Cairo", "Delhi", "Seoul", "Boston"]

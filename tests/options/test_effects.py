@@ -97,6 +97,7 @@ for module in (
     "teachers.test_served",
     "teachers.test_several",
     "training.test_images",
+    "training.test_new_prompts",
     "training.test_rewards",
     "training.test_tools",
     "vllm_engines.test_server",

@@ -17,7 +17,7 @@ from gold.generation.local import ModelGenerator
 from gold.training.batch import StepBatch
 from hooks import HOOKS
 from processes import run_in_two
-from support import Recording, aligner, chat, save_model, weights
+from support import Recording, aligner, chat, save_model, tokenizer, weights
 
 pytestmark = pytest.mark.slow
 
@@ -345,3 +345,27 @@ def test_a_teacher_cannot_ramble_on_about_a_varied_prompt(make_trainer, monkeypa
     monkeypatch.setattr(ModelGenerator, "generate", generate)
     trainer = make_trainer(**RUN, max_completion_length=limit)
     assert {len(example.sample.ids) for example in taught(trainer)} == {40, longest}
+
+
+@pytest.mark.parametrize(("corrected", "share"), [(0, 0.75), (3, 0.75), (7, 0)])
+def test_answered_prompts_are_varied_where_the_teacher_gives_those_answers(
+    make_trainer, monkeypatch, tmp_path, corrected, share
+):
+    def generate(_, prompts, config):
+        answer = tokenizer("pieces")("Seven.", add_special_tokens=False)["input_ids"]
+        return Generations([[*answer, config.eos_token_id[0]] for _ in prompts])
+
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    rows = [chat(question, "MINE" if n < corrected else "Seven.") for n, question in enumerate(QUESTIONS)]
+    run = RUN | {"train_dataset": rows, "vary_prompts": None, "max_steps": 12}
+    whole = make_trainer(**run, output_dir=str(tmp_path / "whole"))
+    assert whole.args.vary_prompts == share
+    seen = taught(whole)
+    assert any(each.question not in QUESTIONS for each in seen) == bool(share)
+    own = [each.completion for each in seen if each.question in QUESTIONS[:corrected]]
+    assert own == ["MINE"] * 4 * corrected
+
+    make_trainer(**run, callbacks=[Stop(5)]).train()
+    resumed = make_trainer(**run)
+    resumed.train(resume_from_checkpoint=True)
+    assert torch.equal(weights(resumed.model), weights(whole.model))

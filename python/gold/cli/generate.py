@@ -1,5 +1,6 @@
 """`gold generate`: a teacher's answers and scores, as a data set."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from itertools import islice
@@ -9,11 +10,14 @@ import pyarrow.parquet
 
 from gold.cli.arguments import parse
 from gold.data.stored import MANIFEST
+from gold.evaluation.report import shortened, visible
 from gold.generate.job import Outcome, write_store
 from gold.generate.options import GenerateOptions
+from gold.rollout.new_prompts import FILE_NAME
 
 _MANY_CUT_OFF = 0.2
 _MOST_NAMED = 50
+_SHOWN_PROMPTS, _SHOWN_CHARACTERS = 5, 200
 
 
 def main(argv: Sequence[str]) -> None:
@@ -24,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
         if not Path(options.output_dir, MANIFEST).expanduser().is_file():
             raise
         raise OSError(f"{error}\nAny answers so far are kept. To go on, repeat the command") from error
-    shards, asked, left_out = outcome
+    shards, asked, left_out, added = outcome
     if not shards:
         return
     if left_out:
@@ -46,6 +50,10 @@ def main(argv: Sequence[str]) -> None:
     if left_out:
         details += f", without {len(left_out):,} that have no answer"
     print(f"Stored {len(is_cut_off):,} rows ({details}) in {options.output_dir}")
+    if added:
+        print(f"{len(added):,} prompts are new. {Path(options.output_dir, FILE_NAME)} lists them, such as:")
+        for prompt in added[:: math.ceil(len(added) / _SHOWN_PROMPTS)]:
+            print(f"  {shortened(visible(prompt), _SHOWN_CHARACTERS)}")
 
 
 def _report_left_out(outcome: Outcome) -> None:

@@ -41,6 +41,7 @@ training:
   --output_dir FOLDER                  for the student and its report
   --reward_funcs FILE.py:NAME ...      add rewards; needs --num_generations
   --tools FILE.py:NAME ...             functions that the student can call
+  --new_prompts N                      have the teacher write N more prompts
   --use_vllm                           sample with vLLM
   --resume_from_checkpoint             go on from the last checkpoint
 
@@ -88,6 +89,11 @@ the teacher:
   --use_vllm                           run the teacher with vLLM
 
 {_DATA}
+more prompts:
+  --varied_prompts N                   add N variations of the data's
+  --new_prompts N                      have the teacher write N like the data's
+  --task_description TEXT              tells it what they ask for
+
 the store:
   --output_dir FOLDER                  repeat the command to go on with it
   --max_completion_length N            tokens that the teacher may write

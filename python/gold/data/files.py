@@ -47,7 +47,7 @@ _OF_A_MODEL = (
     r"|(merges|vocab)\.txt|.*\.(safetensors|bin|pt|pth|model|jinja|py)"
 )
 _OF_A_RUN = (
-    r"gold_(run\.json|answers\.jsonl|report\.html)|completions\.jsonl|checkpoint-\d+|_.*"
+    r"gold_(run\.json|(answers|prompts)\.jsonl|report\.html)|completions\.jsonl|checkpoint-\d+|_.*"
     r"|(teacher_answers|trainer_state|(all|train|eval)_results)\.json"
 )
 # For each file that marks a folder, the names there that are output. Elsewhere they may well be data.

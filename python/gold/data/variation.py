@@ -7,14 +7,20 @@ teacher answers it anew. It must only keep what makes the prompts one task, such
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import combinations, groupby
 from random import Random
+from typing import TYPE_CHECKING, Any
 
 import regex
 
 from gold.data.example import Example
 from gold.data.routing import Router
-from gold.options.data import PromptRules
+from gold.data.rows import read_row
+from gold.options.data import ColumnOptions, PromptRules
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # With twice these chances, so many prompts made no sense that most students got worse.
 _SPLICE_CHANCE = 0.5
@@ -52,6 +58,30 @@ def can_vary(example: Example, rules: PromptRules, router: Router) -> bool:
         return False
     # Earlier answers would go untaught. Of a prompt that is written in a template, no turn is known.
     return not (example.unanswered().has_earlier_answers or rules.is_in_template(example.prompt))
+
+
+def plain(question: str) -> str:
+    """Without the case and spacing, which make no other prompt of one that is held out."""
+    return " ".join(question.casefold().split())
+
+
+def questions_in(rows: Iterable[Mapping[str, Any]], columns: ColumnOptions) -> set[str]:
+    """Returns what the user says in each of the turns of `rows`, in its `plain` form."""
+    questions = []
+    for row in rows:
+        with suppress(ValueError):
+            prompt = read_row(row, columns).prompt
+            if isinstance(prompt, str):
+                questions.append(prompt)
+            else:
+                questions += [turn["content"] for turn in prompt if turn["role"] == "user"]
+    return set(map(plain, questions))
+
+
+def reserved_texts(tokenizer: "PreTrainedTokenizerBase | None") -> list[str]:
+    """The special tokens, which a new prompt must not gain. Some tokenizers also add runs of spaces."""
+    added = [token.content.strip() for token in tokenizer.added_tokens_decoder.values()] if tokenizer else []
+    return [token for token in added if token and not token.isalnum()]
 
 
 def is_word(piece: str) -> bool:
@@ -93,6 +123,9 @@ class PromptMixer:
             joined, shared = self._join_shared_phrases(pieces)
             self._prompts.append(joined)
             self._fixed |= shared
+        texts = {piece.strip() for piece in self._fixed}
+        self.instructions = sorted(text for text in texts if all(text in prompt for prompt in prompts))
+        """The sentences and phrases that every prompt has."""
         counts = Counter(item for pieces in self._prompts for item in Counter(pieces).items())
         self._fixed |= {piece for (piece, _), prompts_with in counts.items() if prompts_with >= least}
 

@@ -4,6 +4,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -31,7 +32,9 @@ from gold.generate.tasks import LeftOut, Row, Task, checksum, used_up_its_tokens
 from gold.generation.base import sampling_config, seeded
 from gold.loss.top_k import LEAST_TAIL, TopK
 from gold.models.profile import check_fit, usable_length
+from gold.models.similar_words import similar_words
 from gold.options.data import ColumnOptions
+from gold.rollout.new_prompts import PromptSampler, Request
 from gold.tokens.turn import FIELDS
 from gold.tokens.vocabulary import Vocabulary
 from gold.vllm.scoring import Text
@@ -131,6 +134,12 @@ class Author(Protocol):
     def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
         """Answers the tasks that have no completion, and returns each one's text, teacher and scores."""
 
+    def write_prompts(self, requests: list[Request]) -> list[str | None]:
+        """Returns the teacher's reply to each request for a new prompt, or None where that did not end."""
+
+    def similar_words(self, words: Sequence[str]) -> dict[str, list[str]]:
+        """Returns words that may take the place of `words`, if the teacher's embeddings are at hand."""
+
 
 class TokenAuthor:
     """Scores the text as training will encode it, which is not always as it was sampled."""
@@ -209,12 +218,27 @@ class TokenAuthor:
             results[index] = row | score_columns(text, scores)
         return [results[index] for index in range(len(tasks))]
 
+    def write_prompts(self, requests: list[Request]) -> list[str | None]:
+        return self._sampler(requests)
+
+    @cached_property
+    def _sampler(self) -> PromptSampler:
+        return prompt_sampler(self._engine)
+
+    def similar_words(self, words: Sequence[str]) -> dict[str, list[str]]:
+        embeddings = self._engine.embeddings
+        return {} if embeddings is None else similar_words(words, self._encoder.vocabulary, embeddings)
+
     def _too_long(self, prompt_size: int, needed: int) -> LeftOut:
         if self._length < self._options.max_length:
             limit = f"the teacher reads only {self._length:,}"
         else:
             limit = f"max_length is {self._length:,}. Raise that"
         return LeftOut(f"its prompt of {prompt_size:,} tokens needs {needed:,} with the answer, but {limit}")
+
+
+def prompt_sampler(engine: Engine) -> PromptSampler:
+    return PromptSampler(engine.generator, engine.tokenizer, engine.profile, _device())
 
 
 def _device() -> torch.device:

@@ -45,6 +45,7 @@ from gold.models.origin import digest
 from gold.models.profile import Profile
 from gold.options.fields import refuse_without
 from gold.options.teachers import SERVED_TOP_K
+from gold.rollout.new_prompts import Request
 from gold.tokens.chat import QUESTION
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.vllm.client import AccountError, RefusedError, TeacherClient
@@ -52,6 +53,7 @@ from gold.vllm.scoring import Text
 
 _API, _PATH = "a chat server", "/chat/completions"
 MOST_REPLY_BYTES = 2**29
+_FOR_PROMPTS = ("model", "seed", "max_tokens", "max_completion_tokens")
 _MOST_UNKNOWN_SHARE = 0.05
 _MOST_TOKENS_MATCHED_IN_FULL = 1000
 # The second is for a model that reasons before it writes anything.
@@ -218,6 +220,27 @@ class ChatAuthor:
             self._probe({}, _PROBE_LENGTHS[0])
         by_key = {task.key: reply for task, reply in zip(asked, replies, strict=True)}
         return [unwritable.get(task.key) or self._row(task, by_key.get(task.key)) for task in tasks]
+
+    def write_prompts(self, requests: list[Request]) -> list[str | None]:
+        return run_all([partial(self._new_prompt, request) for request in requests])
+
+    def _new_prompt(self, request: Request) -> str | None:
+        """The server samples in its own way, since some take no temperature. Its reply is saved at once."""
+        body = {name: value for name, value in self._settings.items() if name in _FOR_PROMPTS}
+        limit = "max_tokens" if "max_tokens" in body else "max_completion_tokens"
+        body |= {"messages": request.turns, limit: max(body[limit], request.room)}
+        if "seed" in body:
+            body["seed"] = int(request.key, 16) % 2**31
+        choice = self._spare.reply(request.key, checksum(body))
+        if choice is None:
+            choice = self._ask(body)
+            self._spare.save_reply(request.key, checksum(body), choice)
+        with self._client.expecting(_API):
+            answer = read_answer(choice)
+        return None if isinstance(answer, LeftOut) or answer.is_cut_off else answer.parts.answer
+
+    def similar_words(self, words: Sequence[str]) -> dict[str, list[str]]:
+        return {}
 
     def _template_fault(self, task: Task) -> LeftOut | None:
         """Why the teacher's template cannot write a row, if so. The server might still sell an answer."""

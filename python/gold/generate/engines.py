@@ -53,6 +53,8 @@ class Engine(NamedTuple):
     """The scored tokens of all texts, in any number of pieces."""
     traits: dict[str, Any]
     """What shapes the scores beside `identity`. A store goes on only while they stay the same."""
+    embeddings: torch.Tensor | None = None
+    """Of the teacher's input, if it runs in transformers."""
 
 
 class _VLLMGenerator(Generator):
@@ -144,6 +146,7 @@ def in_transformers(options: GenerateOptions, tokenizer: PreTrainedTokenizerBase
         score,
         _local_traits(str(name), hub)
         | {"dtype": _dtype_name(model.dtype), "teacher_model_init_kwargs": checksum(given)},
+        model.get_input_embeddings().weight,
     )
 
 

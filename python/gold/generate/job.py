@@ -27,6 +27,7 @@ from gold.generate.authors import Author, TokenAuthor
 from gold.generate.chat import ChatAuthor
 from gold.generate.columns import Columns, other_columns
 from gold.generate.filtering import with_rewards
+from gold.generate.more_prompts import ORIGIN_OF_PROMPTS, Added, MorePrompts, Source
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare
 from gold.generate.tasks import LeftOut, Row, RowKeys, Task, checksum
@@ -72,27 +73,34 @@ class Outcome(NamedTuple):
     """How many rows the store would have, with none left out."""
     left_out: dict[str, LeftOut]
     """By the place of each row that has no answer, the reason."""
+    added: list[str]
+    """The prompts that were written or varied."""
 
 
 class _Entry(NamedTuple):
     """Where a row of the store comes from."""
 
-    number: int
-    """Of a usable row of the data."""
-    turn: SingleTurn | None
+    number: int | None
+    """Of a usable row of the data. None for an added prompt."""
+    turn: SingleTurn | None = None
     """None unless that row is stored a turn at a time."""
+    added: Added | None = None
 
 
 class _Split(NamedTuple):
     rows: Any
     scan: Scan
+    """Of the split of the data that the rows come from."""
     entries: dict[str, _Entry]
     """By key, in the store's order."""
     fingerprint: str
     """Of those rows' numbers, keys, weights and other columns."""
 
     def place(self, key: str) -> str:
-        number, turn = self.entries[key]
+        number, turn, added = self.entries[key]
+        if number is None:
+            assert added is not None
+            return f"the {added.source} prompt {added.example.question!r:.60}"
         return place(self.rows, self.scan.name, number) + (f", turn {turn.position + 1}" if turn else "")
 
 
@@ -101,34 +109,45 @@ def write_store(options: GenerateOptions) -> Outcome:
     rank, _ = _rank_and_processes()
     folder = Path(str(options.output_dir)).expanduser()
     check_store_is_free(folder)
-    sources = _open_sources(options)
+    splits_of_data = _open_sources(options)
     rewards = Rewards(options.reward_funcs, options.reward_weights)
     reward_code = rewards.code_fingerprint if rewards else None
     spare, columns, row_keys = Spare(folder, options), Columns(), RowKeys()
     teacher = _find_teacher(options, spare)
     options.prompt_rules = prompt_rules([teacher.tokenizer])
-    splits = {}
-    for name, rows in sources.items():
-        turns_of = _turn_splitter(name, teacher.tokenizer, options)
+    sources = {}
+    for name in options.dataset_splits or splits_of_data:
+        rows, turns_of = splits_of_data[name], _turn_splitter(name, teacher.tokenizer, options)
         scan = _scan(rows, name, teacher.tokenizer, turns_of, options, quiet=rank > 0)
-        splits[name] = _index(rows, scan, turns_of, columns, row_keys, options)
-    scans = [split.scan for split in splits.values()]
+        sources[name] = Source(rows, scan, scan.usable)
+    scans = [source.scan for source in sources.values()]
     if rewards and not options.seq_kd and all(scan.completions == len(scan.usable) for scan in scans):
         raise ValueError("every row has a completion, so reward_funcs have nothing to filter. Set seq_kd")
+    more = MorePrompts(sources, splits_of_data, options) if options.adds_prompts else None
 
     author = teacher.load(sum(scan.conversations - scan.texts for scan in scans) >= 0)
+    if more is not None:
+        sources = more.add(author, folder, spare)
+    splits = {
+        name: _index(source, _turn_splitter(name, teacher.tokenizer, options), columns, row_keys, options)
+        for name, source in sources.items()
+    }
     schema = columns.schema(author.info.top_k is not None)
     if rewards:
         schema = schema.append(pyarrow.field(REWARD_COLUMN, pyarrow.float64()))
     shards = [shard for name, split in splits.items() for shard in _shards(name, split)]
-    writer = StoreWriter(
-        folder, _manifest(author, splits, shards, schema, reward_code, options), schema, spare
-    )
+    manifest = _manifest(author, splits, shards, schema, reward_code, options)
+    if more is not None:
+        manifest[ORIGIN_OF_PROMPTS] = more.origin(author)
+    writer = StoreWriter(folder, manifest, schema, spare)
+    added = [each.example.question for source in sources.values() for each in source.added]
     with writer.as_only_process_of(rank):
         writer.open(author.tokenizer, {key for split in splits.values() for key in split.entries})
+        if added:
+            writer.save_prompts(added)
         _Job(options, author, rewards, columns, spare, writer).run(splits, shards, teacher.batch_size)
         finished = writer.finish()
-    return Outcome(finished, sum(len(shard.keys) for shard in shards), _left_out(splits, spare))
+    return Outcome(finished, sum(len(shard.keys) for shard in shards), _left_out(splits, spare), added)
 
 
 def _rank_and_processes() -> tuple[int, int]:
@@ -136,7 +155,7 @@ def _rank_and_processes() -> tuple[int, int]:
 
 
 class _SourceRow(NamedTuple):
-    number: int
+    number: int | None
     task: Task
     others: dict[str, Any]
     """The columns that gold does not read."""
@@ -175,8 +194,11 @@ class _Job:
         batch: list[_SourceRow] = []
         characters = 0
         for key in keys:
-            number, turn = split.entries[key]
-            example, others = _one_turn(*_read(split.rows[number], self.options), turn)
+            number, turn, added = split.entries[key]
+            if added is None:
+                example, others = _one_turn(*_read(split.rows[number], self.options), turn)
+            else:
+                example, others = added.example, added.columns
             batch.append(_SourceRow(number, Task(example, key, split.place(key)), others))
             # The scores of a completion take a few hundred times the memory of its text.
             characters += len(example.completion or "")
@@ -235,18 +257,19 @@ class _Job:
 
 
 def _open_sources(options: GenerateOptions) -> dict[str, Any]:
-    """The rows of each split that is to be stored."""
-    splits = open_splits(str(options.dataset_name), options.dataset_config, False, "train")
-    splits = {name: pick_split(splits, name, "dataset_splits") for name in options.dataset_splits or splits}
-    odd = [name for name in splits if not re.fullmatch(r"\w+(\.\w+)*", name)]
+    """The rows of each split of the data, once it is clear that those which are asked for can be stored."""
+    if options.dataset_name is None:
+        return {}
+    splits = open_splits(options.dataset_name, options.dataset_config, False, "train")
+    stored = {name: pick_split(splits, name, "dataset_splits") for name in options.dataset_splits or splits}
+    odd = [name for name in stored if not re.fullmatch(r"\w+(\.\w+)*", name)]
     if odd:
         raise ValueError(f"a split's name must be letters, digits and underscores, got {odd[0]!r}")
-    return splits
+    return splits | stored
 
 
 def _index(
-    rows: RowSource,
-    scan: Scan,
+    source: Source,
     turns_of: _TurnSplitter,
     columns: Columns,
     row_keys: RowKeys,
@@ -254,15 +277,20 @@ def _index(
 ) -> _Split:
     """Gives each row of the store its key, and shows it to `columns`."""
     entries, fingerprint = {}, ""
-    for number in scan.usable:
-        example, others = _read(rows[number], options)
+    for number in source.numbers:
+        example, others = _read(source.rows[number], options)
         for turn in turns_of(example) or [None]:
             part, its_others = _one_turn(example, others, turn)
             columns.see(part, its_others)
             key = row_keys.of_example(part)
             entries[key] = _Entry(number, turn)
             fingerprint = checksum([fingerprint, number, key, example.weight, others])
-    return _Split(rows, scan, entries, fingerprint)
+    for added in source.added:
+        columns.see(added.example, added.columns)
+        key = row_keys.of_example(added.example)
+        entries[key] = _Entry(None, added=added)
+        fingerprint = checksum([fingerprint, key, added.example.weight, added.columns])
+    return _Split(source.rows, source.scan, entries, fingerprint)
 
 
 def _turn_splitter(

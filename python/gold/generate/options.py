@@ -25,6 +25,7 @@ from gold.options.fields import (
     option,
     refuse_without,
 )
+from gold.options.prompts import MOST_NEW_PROMPTS, NewPromptOptions
 from gold.options.sampling import check_weights
 from gold.options.teachers import ServerOptions
 
@@ -34,7 +35,7 @@ SAMPLING = tuple(_NEUTRAL)
 
 
 @dataclass
-class GenerateOptions(ServerOptions, ColumnOptions):
+class GenerateOptions(ServerOptions, NewPromptOptions, ColumnOptions):
     teacher_model_name_or_path: str | None = option(None, "The teacher, or its name on the server.")
     teacher_model_revision: str | None = option(None, "The teacher's branch, tag or commit.")
     teacher_tokenizer_name_or_path: str | None = option(None, "The teacher's tokenizer. Unset: its own.")
@@ -54,6 +55,7 @@ class GenerateOptions(ServerOptions, ColumnOptions):
     dataset_splits: list[str] | None = option(None, "The splits to store. Unset: all.")
     output_dir: str | None = option(None, "The store. The same command goes on where an earlier one stopped.")
 
+    varied_prompts: NonNegativeInt = option(0, "How many variations of the data's prompts to add.")
     seq_kd: bool = option(False, "Have the teacher answer even the rows that have a completion.")
     reasoning: Reasoning = option(None, "drop stores the answers without the reasoning.")
     temperature: NonNegative | None = option(None, "For sampling. 0 is greedy. Unset: the teacher's own.")
@@ -82,14 +84,16 @@ class GenerateOptions(ServerOptions, ColumnOptions):
     )
 
     def __post_init__(self) -> None:
-        for name in ("dataset_name", "output_dir"):
-            if getattr(self, name) is None:
-                raise ValueError(f"--{name} is required")
+        if self.output_dir is None:
+            raise ValueError("--output_dir is required")
+        if self.dataset_name is None and not self.task_description:
+            raise ValueError("--dataset_name is required, or else --task_description with --new_prompts")
         if str(self.teacher_model_name_or_path).lstrip().startswith("{"):
             raise ValueError("a store has one teacher. Write one for each, and name them all in `gold train`")
         check_bounds(self)
         self.check_server_options()
         self.check_context_options()
+        self._check_more_prompts()
         refuse_without(self, "images, which a store cannot hold", ["image_folder", "fetch_images"])
         check_weights(self.reward_weights)
         if not self.reward_funcs:
@@ -109,6 +113,22 @@ class GenerateOptions(ServerOptions, ColumnOptions):
             )
         else:
             refuse_without(self, "use_vllm", ["vllm_engine_kwargs"])
+
+    def _check_more_prompts(self) -> None:
+        self.check_new_prompt_options()
+        if self.varied_prompts > MOST_NEW_PROMPTS:
+            raise ValueError(f"varied_prompts is over the limit of {MOST_NEW_PROMPTS:,}")
+        if self.dataset_name is None:
+            refuse_without(self, "dataset_name", ["varied_prompts", "dataset_config", "dataset_splits"])
+        if self.adds_prompts and self.reward_funcs:
+            raise ValueError(
+                "new_prompts and varied_prompts cannot be used with reward_funcs: the columns that those "
+                "read belong to a row's own prompt"
+            )
+
+    @property
+    def adds_prompts(self) -> bool:
+        return bool(self.new_prompts or self.varied_prompts)
 
     def keywords(self, name: str) -> dict[str, Any]:
         value = getattr(self, name) or {}

@@ -27,9 +27,11 @@ from gold.data.stored import CONVERTED_COLUMN, KEY_COLUMN, MANIFEST, SCORE_COLUM
 from gold.generate.authors import ROOM
 from gold.generate.engines import SIGNATURE
 from gold.generate.filtering import split_by_reward
+from gold.generate.more_prompts import SOURCE_COLUMN
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import CUT_OFF, SPARE, Spare, read_table, writing
 from gold.generate.tasks import LeftOut, Row
+from gold.rollout import new_prompts
 from gold.training.run.hub import public_name
 from gold.vllm.scoring import are_alike
 
@@ -52,13 +54,16 @@ Written with `gold generate` by the model {name}. Completions that the source da
 | `source_row` | The row's place in the source data. |
 | `row_key` | A checksum of what the teacher was asked, by which `gold generate` knows the row again. |
 | `teacher_info` | The teacher, and the format's version, as JSON. |
-{score_columns}{converted}{filtered}
+{score_columns}{added}{converted}{filtered}
 Rows may be filtered and reordered. {editing}`gold_store.json` has the settings.
 """
 _SCORE_COLUMNS = """\
 | `teacher_input_ids` | The text as the tokenizer in `tokenizer/` reads it. |
 | `top_ids`, `top_logprobs` | For each token of an answer, the likeliest ids and its own, at temperature 1. |
 | `tail_logprobs` | The logarithm of the probability of all other ids. |
+"""
+_ADDED = """\
+| `prompt_source` | `written` for a prompt by a model, and `varied` for one that was mixed from others. |
 """
 _CONVERTED = """\
 | `converted_columns` | The row's cells that hold JSON, or a whole number as a float, to fit their column. |
@@ -77,6 +82,7 @@ def card(manifest: dict[str, Any]) -> str:
         if k
         else "It holds no scores, so training on it is fine-tuning:",
         score_columns=_SCORE_COLUMNS * bool(k),
+        added=_ADDED * (SOURCE_COLUMN in manifest["columns"]),
         converted=_CONVERTED * (CONVERTED_COLUMN in manifest["columns"]),
         filtered="\nOnly answers with a high enough `teacher_reward` were kept.\n"
         * bool(manifest["settings"]["reward_funcs"]),
@@ -150,6 +156,12 @@ class StoreWriter:
             if not all(map(Path.exists, _all_shards(folder, self._manifest))):
                 self._publish(folder / _UNFINISHED, lambda path: path.write_text(yaml.safe_dump(_NO_FILES)))
             self._spare.index_rows()
+
+    def save_prompts(self, prompts: list[str]) -> None:
+        """Puts the prompts that were added to the data's where people can read them."""
+        with self._lock:
+            text = new_prompts.as_jsonl(prompts)
+            self._publish(self._folder / new_prompts.FILE_NAME, lambda path: path.write_bytes(text))
 
     def _retire_card(self, saved: dict[str, Any] | None) -> None:
         """Makes way for a new card, unless the user has edited that of the `saved` store."""

@@ -21,7 +21,7 @@ class SamplingOptions:
     )
     vary_prompts: Share = chosen(
         "The share of rows whose prompt is varied, and answered anew, in each epoch after the first. "
-        "0 turns it off. Unset: most of them, where there are few prompts and no answers."
+        "0 turns it off. Unset: most of them, where prompts are few and the teacher gives any answers too."
     )
     top_p: PositiveShare = option(0.95, "Sample from the likeliest tokens that hold this much probability.")
     top_k: NonNegativeInt = option(0, "Sample from this many of the likeliest tokens. 0: no limit.")

@@ -137,13 +137,13 @@ class Rollout:
             return {_STUDENT: wanted}
         by_teacher: dict[int | None, list[int]] = {index: [] for index in range(len(self.router.ids))}
         for place in wanted:
-            by_teacher[_draw_teacher(rows[place])].append(place)
+            by_teacher[draw_teacher(rows[place])].append(place)
         if len(by_teacher) == 1:
             return by_teacher
         return {index: places for index, places in by_teacher.items() if on_any_process(bool(places))}
 
 
-def _draw_teacher(row: TokenizedExample) -> int:
+def draw_teacher(row: TokenizedExample) -> int:
     """Picks one of the row's teachers by their shares.
 
     The prompt is the seed, so it is always the same one.

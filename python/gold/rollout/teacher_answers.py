@@ -30,15 +30,16 @@ class TeacherAnswers:
 
     def __init__(self) -> None:
         self.ids: dict[str, list[int]] = {}
+        self.prompts: dict[str, list[str]] = {}
+        """The new prompts that were written, by a checksum of what they were made from."""
 
     def forget(self) -> None:
         self.ids = {}
 
     def save(self, checkpoint: Path) -> None:
-        if self.ids:
-            (checkpoint / FILE_NAME).write_text(
-                json.dumps({"format_version": FORMAT_VERSION, "ids": self.ids})
-            )
+        if self.ids or self.prompts:
+            saved = {"format_version": FORMAT_VERSION, "ids": self.ids, "prompts": self.prompts}
+            (checkpoint / FILE_NAME).write_text(json.dumps(saved))
 
     def restore(self, checkpoint: Path) -> None:
         path = checkpoint / FILE_NAME
@@ -47,7 +48,7 @@ class TeacherAnswers:
         saved = json.loads(path.read_bytes())
         if saved["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{path} has format {saved['format_version']}, which needs a newer gold")
-        self.ids = saved["ids"]
+        self.ids, self.prompts = saved["ids"], saved.get("prompts", {})
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ from gold.tokens.chat import plain_template
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.advice import advise_on_run, advise_on_sampling, advise_on_tools
 from gold.training.defaults import adapter, deepspeed, rate
+from gold.training.defaults.agreement import Agreement, find_agreement, variable_examples
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.lengths import (
     MOST_TOKENS,
@@ -54,7 +55,13 @@ from gold.training.defaults.lengths import (
     readable_length,
 )
 from gold.training.defaults.memory import choose_batch
-from gold.training.defaults.recipe import Means, choose_recipe, describe_reading
+from gold.training.defaults.recipe import (
+    Means,
+    choose_recipe,
+    choose_variation_beside_answers,
+    describe_reading,
+    needs_agreement,
+)
 from gold.training.defaults.schedule import choose_evaluations, choose_held_out, choose_steps
 from gold.training.distiller import Pairing
 from gold.training.footprint import Footprint, largest_batch
@@ -75,6 +82,9 @@ from gold.types import ModelSource, RowSource
 
 if TYPE_CHECKING:
     from peft import PeftConfig
+
+
+_UNCUT = {"max_length": MOST_TOKENS, "max_completion_length": 1}
 
 
 class Recorded(NamedTuple):
@@ -98,6 +108,8 @@ class RunParts(NamedTuple):
     """By each teacher's index, and under None the student's."""
     datasets: Datasets
     training: Scan | None
+    agreement: Agreement | None
+    """If the run varies prompts that have answers, and the teacher gives most of those itself."""
     dry_runs: dict[int, DryRun]
     """By each teacher's index. There are none without training rows, or if a user's collator reads them."""
     rewards: Rewards
@@ -229,7 +241,10 @@ class Builder:
         for spec, teacher, processor in zip(specs, teachers, processors[1:], strict=True):
             tokenizers = processors[0] or self._tokenizer, processor or spec.tokenizer
             pairings.append(self._pair(spec, teacher, tokenizers, Profile.of(model), conversational))
-        longest = self._choose_lengths(choices, data, model, pairings)
+        uncut = self._tokenizer_of(self._collators_with(_UNCUT, model, pairings))
+        agreement = self._choose_by_agreement(choices, data.training, uncut, pairings)
+        data = data._replace(varies_prompts=bool(args.vary_prompts))
+        longest = self._choose_lengths(choices, data, model, pairings, uncut)
         collators = self._make_collators(data, model, pairings)
         tokenizer = self._tokenizer_of(collators)
         self._split_rows(choices, data, tokenizer)
@@ -262,6 +277,7 @@ class Builder:
             sampling=_sampling_configs(pairings, model, args, use_vision),
             datasets=data.datasets,
             training=data.training,
+            agreement=agreement,
             dry_runs=on_main_process(lambda: self._dry_runs(data.training, tokenizer, pairings)),
             rewards=self._rewards,
             toolbox=self._toolbox,
@@ -404,12 +420,28 @@ class Builder:
             self._student, model, self.args.student_options, config, self._teachers.is_self_teaching
         )
 
+    def _choose_by_agreement(
+        self, choices: Choices, scan: Scan | None, tokenizer: ExampleTokenizer, pairings: list[Pairing]
+    ) -> Agreement | None:
+        """Decides whether prompts that have answers are varied. Returns what the teacher made of those."""
+        if scan is None or not needs_agreement(self.args, scan):
+            return None
+        examples = variable_examples(typed_rows(self._train_dataset), scan.usable, tokenizer)
+        answered = [example for example in examples if example.completion is not None]
+        agreement = find_agreement(answered, tokenizer, pairings, self.args) if self._weights else None
+        choose_variation_beside_answers(choices, scan, agreement.rows if agreement else 0)
+        return agreement
+
     def _choose_lengths(
-        self, choices: Choices, data: _Data, model: PreTrainedModel, pairings: list[Pairing]
+        self,
+        choices: Choices,
+        data: _Data,
+        model: PreTrainedModel,
+        pairings: list[Pairing],
+        tokenizer: ExampleTokenizer,
     ) -> Longest:
+        """`tokenizer` cuts no row."""
         args, teachers = self.args, [pairing.teacher for pairing in pairings]
-        uncut = {"max_length": MOST_TOKENS, "max_completion_length": 1}
-        tokenizer = self._tokenizer_of(self._collators_with(uncut, model, pairings))
         rows: list[Any] = []
         for dataset, _, scan in data.datasets.scans:
             indices = {index for _, index in scan.longest_prompts + scan.longest_answers}

@@ -37,6 +37,9 @@ _ALSO_FIXED = (
     "top_k",
     "num_generations",
     "vary_prompts",
+    "new_prompts",
+    "prompt_writer",
+    "task_description",
     "distillation_weight",
     "reward_weights",
     "dataset_test_size",
@@ -128,6 +131,8 @@ STREAMS_ARE_NOT_VARIED = "vary_prompts needs all the prompts at hand, and a stre
 
 def check_variation(args: GOLDConfig, found: Scan, means: Means) -> None:
     """Refuses `vary_prompts` where nobody could answer a varied prompt, or no prompt would be varied."""
+    if args.new_prompts and not args.vary_prompts:
+        raise ValueError("new_prompts take the place of a share of the rows, so vary_prompts must be above 0")
     if not args.vary_prompts:
         return
     if means.is_stream:

@@ -217,11 +217,12 @@ class GOLDTrainer(Trainer):
         self._begin_training()
         with closing(self._parts.toolbox), self._files.holding():
             checkpoint = self._find_checkpoint(resume_from_checkpoint)
-            self._step.variation = variation_of(
-                self._parts, self.train_dataset, [self.eval_dataset, *self._other_splits]
-            )
+            if checkpoint is not None:
+                self._files.teacher_answers.restore(checkpoint)
+            written = self._prepare_variation()
             try:
                 with self._files.training_from(checkpoint), self._guard.catching_signals():
+                    self._files.save_prompts(written)
                     output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
                     # A signal during the last step's evaluation would cost the caller's save.
                     is_stopping = self._guard.agree_to_stop("after the last step")
@@ -257,6 +258,15 @@ class GOLDTrainer(Trainer):
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             mark_as_unprepared(self.model)
 
+    def _prepare_variation(self) -> list[str]:
+        """Sets up any varying of prompts. Returns the new ones that were written for it."""
+        judged = [self.eval_dataset, *self._other_splits]
+        self._step.variation = variation = variation_of(self._parts, self.train_dataset, judged)
+        if variation is None or not self.args.new_prompts:
+            return []
+        with self.accelerator.autocast(), torch_optimizations(self.args):
+            return variation.add_new_prompts(self._files.teacher_answers.prompts)
+
     def _follow_assignments(self) -> None:
         """Takes up the training rows and the optimizer's options, which a user may have changed since."""
         has_student = any(module is self._parts.student for module in self.model.modules())
@@ -287,7 +297,7 @@ class GOLDTrainer(Trainer):
             parts.datasets.find_excerpts(rows, scan, is_training=True)
         if parts.datasets.held_out is None and self.eval_dataset is parts.eval_dataset:
             self._find_overlap()
-        self._parts = parts._replace(training=scan)
+        self._parts = parts._replace(training=scan, agreement=None)
         self._files.use(self._parts)
 
     def _find_overlap(self) -> None:

@@ -3,43 +3,40 @@
 A varied row has no answer, and so it gets one in the step, as any bare prompt does.
 """
 
-import math
-import unicodedata
+import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
 from itertools import chain, islice
 from random import Random
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.functional import normalize
+from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
 
 from gold.data.example import Example
 from gold.data.messages import typed_rows
-from gold.data.rows import read_row
 from gold.data.scan import Scan, preview
-from gold.data.tokenize import ExampleTokenizer
-from gold.data.variation import PromptMixer, can_vary, is_unspaced, is_word
+from gold.data.variation import PromptMixer, can_vary, plain, questions_in, reserved_texts
+from gold.models.origin import digest
 from gold.models.sharding import gather_param
+from gold.models.similar_words import similar_words
+from gold.rollout.new_prompts import PromptSampler, Request, write_prompts
+from gold.teachers.local import LocalTeacher
 from gold.tokens.chat import IMAGE
-from gold.tokens.vocabulary import Vocabulary
+from gold.tokens.vocabulary import load_tokenizer
 from gold.training.batch import StepBatch
 from gold.training.build import RunParts, by_name
+from gold.training.defaults.agreement import variable_examples
 from gold.training.preflight import STREAMS_ARE_NOT_VARIED
 from gold.types import RowSource
 
-_MOST_PROMPTS = 1024
-"""Of more, only so many lend their words to the others."""
-_SIMILAR_WORDS, _COMMON_WORDS = 12, 256
-# These bound the memory for comparing words.
-_MOST_WORDS = _IDS_AT_A_TIME = 4096
+# A written prompt comes up several times in a run. The other times it is mixed, as a real one is.
+_AS_WRITTEN_CHANCE = 0.5
 
 
 class Variation:
-    """Varies the rows of one data set. It keeps no state, so a resumed run varies them alike."""
+    """Varies the rows of one data set. A step leaves no state behind, so a resumed run varies them alike."""
 
     def __init__(
         self, parts: RunParts, rows: RowSource, scan: Scan, judged: Iterable[Mapping[str, Any]]
@@ -48,23 +45,36 @@ class Variation:
 
         All processes call this together.
         """
-        args = parts.choices.args
-        self._share, self._seed, self._tokenizer = args.vary_prompts, args.seed, parts.tokenizer
-        self._examples = list(_variable_examples(typed_rows(rows), scan.usable, parts.tokenizer))
-        self._judged = {_plain(question) for question in _questions(judged, parts.tokenizer)}
+        self._parts, self._args, self._tokenizer = parts, parts.choices.args, parts.tokenizer
+        self._examples = list(variable_examples(typed_rows(rows), scan.usable, parts.tokenizer))
+        self._disputed = parts.agreement.disputed if parts.agreement else frozenset()
+        """These keep their own answers, which then weigh more than those that the teacher gives anyway."""
+        self._forbidden = questions_in(judged, parts.tokenizer.options) | self._disputed
 
-        vocabularies = [parts.student_vocabulary, *(pair.aligner.teacher for pair in parts.tokenizer.pairs)]
-        marks = {IMAGE, *(mark for each in vocabularies for mark in _added_tokens(each))}
-        by_teacher = defaultdict(list)
-        for example in self._examples:
-            by_teacher[example.teacher_id].append(example.question)
         # The rows of two specialists are two tasks, each with its own instruction and words.
-        self._mixers = {id: PromptMixer(questions, marks) for id, questions in by_teacher.items()}
+        self._real: dict[str | None, list[str]] = defaultdict(list)
+        for example in self._examples:
+            self._real[example.teacher_id].append(example.question)
+        self._written: dict[str | None, list[str]] = {id: [] for id in self._real}
+        self._mixers = self._make_mixers()
 
-        words = sorted({word for mixer in self._mixers.values() for word in mixer.rare_words()})
-        similar = _similar_words_of_a_teacher(words, parts)
-        for mixer in self._mixers.values():
-            mixer.similar_words = {word: similar[word] for word in mixer.rare_words() if word in similar}
+    def add_new_prompts(self, saved: dict[str, list[str]]) -> list[str]:
+        """Has a model write the run's new prompts, unless they are `saved`, and returns them.
+
+        All processes call this together.
+        """
+        args = self._args
+        own_writer = cache(self._load_writer)
+        for id, real in self._real.items():
+            count = max(round(args.new_prompts * len(real) / len(self._examples)), 1)
+            order = count, sorted(real), args.task_description, args.seed
+            key = digest([ascii([*order, args.prompt_writer]).encode()])
+            if key not in saved:
+                sampler = own_writer() if args.prompt_writer else self._teacher_as_writer(id)
+                saved[key] = write_prompts(partial(self._ask, sampler), *order, self._forbidden).prompts
+            self._written[id] = [prompt for prompt in saved[key] if plain(prompt) not in self._forbidden]
+        self._mixers = self._make_mixers()
+        return list(chain.from_iterable(self._written.values()))
 
     def vary(self, batch: StepBatch, step: int) -> StepBatch:
         """Returns `batch` with a share of its rows varied. Which process has a row makes no difference."""
@@ -72,25 +82,68 @@ class Variation:
         for example in batch.examples:
             # Rows from a user's own loader have no numbers.
             row = ascii(example.question) if example.number is None else example.number
-            random = Random(f"{self._seed} {step} {row}")
-            examples.append(self._varied(example, random) if random.random() < self._share else example)
+            random = Random(f"{self._args.seed} {step} {row}")
+            is_drawn = random.random() < self._args.vary_prompts
+            examples.append(self._varied(example, random) if is_drawn else example)
         return batch.with_prompts(examples, self._tokenizer)
 
     def samples(self, count: int) -> list[tuple[str, str]]:
         """Returns a few real prompts, each with a variation, for people to read."""
-        random = Random(self._seed)
+        random = Random(self._args.seed)
         pairs = ((each.question, self._varied(each, random).question) for each in self._examples)
         return list(islice(((real, varied) for real, varied in pairs if real != varied), count))
 
     def _varied(self, example: Example, random: Random) -> Example:
-        mixer = self._mixers.get(example.teacher_id)
-        if mixer is None or not _can_vary(example, self._tokenizer):
+        id, question, tokenizer = example.teacher_id, example.question, self._tokenizer
+        is_variable = id in self._mixers and can_vary(
+            example, tokenizer.options.prompt_rules, tokenizer.router
+        )
+        if not is_variable or plain(question) in self._disputed:
             return example
-        question = mixer.vary(example.question, random)
+        written = [] if example.images else self._written[id]
+        if written and random.random() < len(written) / (len(written) + len(self._real[id])):
+            question = random.choice(written)
+        if question == example.question or random.random() >= _AS_WRITTEN_CHANCE:
+            question = self._mixers[id].vary(question, random)
         # Where prompts come from a template, a variation may well be one that is held out.
-        if question == example.question or _plain(question) in self._judged:
+        if question == example.question or plain(question) in self._forbidden:
             return example
         return example.unanswered().with_question(lambda _: question)
+
+    def _make_mixers(self) -> dict[str | None, PromptMixer]:
+        parts = self._parts
+        vocabularies = [parts.student_vocabulary, *(pair.aligner.teacher for pair in parts.tokenizer.pairs)]
+        marks = {IMAGE, *(mark for each in vocabularies for mark in reserved_texts(each.tokenizer))}
+        mixers = {id: PromptMixer(real + self._written[id], marks) for id, real in self._real.items()}
+        words = sorted({word for mixer in mixers.values() for word in mixer.rare_words()})
+        similar = _similar_words_of_a_teacher(words, parts)
+        for mixer in mixers.values():
+            mixer.similar_words = {word: similar[word] for word in mixer.rare_words() if word in similar}
+        return mixers
+
+    def _teacher_as_writer(self, id: str | None) -> PromptSampler:
+        """Returns the teacher with that id. For rows that name none, it is the first that can write."""
+        able = [pairing for pairing in self._parts.pairings if pairing.teacher.generator is not None]
+        criterion, teacher, _ = next((pairing for pairing in able if pairing.id == id), able[0])
+        assert teacher.generator is not None
+        tokenizer = criterion.aligner.teacher.tokenizer
+        return PromptSampler(teacher.generator, tokenizer, teacher.profile, self._args.device)
+
+    def _load_writer(self) -> PromptSampler:
+        # It is placed as a teacher is, but has neither the teacher's revision nor its other arguments.
+        args, name = copy.copy(self._args), self._args.prompt_writer
+        args.teacher_model_init_kwargs = args.teacher_model_revision = args.teacher_model_kind = None
+        tokenizer = load_tokenizer(name, **args.teacher_options)
+        writer = LocalTeacher.load(name, self._parts.student, None, args, weights=True, use_vision=False)
+        return PromptSampler(writer.generator, tokenizer, writer.profile, args.device)
+
+    def _ask(self, sampler: PromptSampler, requests: list[Request]) -> list[str | None]:
+        """Shares `requests` out among the processes."""
+        rank, processes = self._args.process_index, self._args.world_size
+        # A sharded model needs every process, even one that has no request left.
+        own = requests[rank::processes] or requests[:1]
+        shares = gather_object([sampler(own)])
+        return [shares[at % processes][at // processes] for at in range(len(requests))]
 
 
 def variation_of(parts: RunParts, train_dataset: RowSource | None, judged: Iterable[Any]) -> Variation | None:
@@ -98,11 +151,13 @@ def variation_of(parts: RunParts, train_dataset: RowSource | None, judged: Itera
 
     `judged` are evaluation sets, beside the run's own, whose prompts must not be made.
     """
-    if not parts.choices.args.vary_prompts or train_dataset is None or parts.training is None:
+    args = parts.choices.args
+    if not args.vary_prompts or train_dataset is None or parts.training is None:
         return None
     is_stream = isinstance(train_dataset, IterableDataset)
     # gold chose for the rows that the trainer was made with, and a user may have assigned others.
-    if "vary_prompts" in parts.choices.replaced and (is_stream or parts.training.completions):
+    is_golds_idea = "vary_prompts" in parts.choices.replaced and not args.new_prompts
+    if is_golds_idea and (is_stream or (parts.training.completions and not parts.agreement)):
         return None
     if is_stream:
         raise ValueError(STREAMS_ARE_NOT_VARIED)
@@ -110,41 +165,6 @@ def variation_of(parts: RunParts, train_dataset: RowSource | None, judged: Itera
     named = chain.from_iterable(by_name(None, each).items() for each in distinct)
     rows = chain.from_iterable(preview(each, name) for name, each in named)
     return Variation(parts, train_dataset, parts.training, rows)
-
-
-def _can_vary(example: Example, tokenizer: ExampleTokenizer) -> bool:
-    return can_vary(example, tokenizer.options.prompt_rules, tokenizer.router)
-
-
-def _variable_examples(rows: Any, usable: Sequence[int], tokenizer: ExampleTokenizer) -> Iterator[Example]:
-    for number in usable[:: math.ceil(len(usable) / _MOST_PROMPTS)]:
-        # A user's collator may read rows that gold cannot.
-        with suppress(ValueError):
-            example = read_row(rows[number], tokenizer.options)
-            if _can_vary(example, tokenizer):
-                yield example
-
-
-def _questions(rows: Iterable[Mapping[str, Any]], tokenizer: ExampleTokenizer) -> Iterator[str]:
-    """Yields what the user says in each of the turns of `rows`."""
-    for row in rows:
-        with suppress(ValueError):
-            prompt = read_row(row, tokenizer.options).prompt
-            if isinstance(prompt, str):
-                yield prompt
-            else:
-                yield from (turn["content"] for turn in prompt if turn["role"] == "user")
-
-
-def _plain(question: str) -> str:
-    """Without the case and spacing, which make no other prompt of one that is held out."""
-    return " ".join(question.casefold().split())
-
-
-def _added_tokens(vocabulary: Vocabulary) -> list[str]:
-    """Some tokenizers also add runs of spaces, which are only text."""
-    added = (token.content.strip() for token in vocabulary.tokenizer.added_tokens_decoder.values())
-    return [token for token in added if token and not token.isalnum()]
 
 
 def _similar_words_of_a_teacher(words: list[str], parts: RunParts) -> dict[str, list[str]]:
@@ -156,50 +176,3 @@ def _similar_words_of_a_teacher(words: list[str], parts: RunParts) -> dict[str, 
             if not embeddings.is_meta:
                 return similar_words(words, pairing.criterion.aligner.teacher, embeddings)
     return {}
-
-
-@torch.no_grad()
-def similar_words(words: Sequence[str], vocabulary: Vocabulary, embeddings: Tensor) -> dict[str, list[str]]:
-    """Returns, for each of `words` that is one token, the words with the nearest embeddings.
-
-    They have its script and its capitals, so "Monday" gets other days, and "twenty" other numbers.
-    """
-    ids_by_form: dict[tuple[object, ...], dict[str, int]] = defaultdict(dict)
-    for id in range(min(len(vocabulary.core), len(embeddings))):
-        text = vocabulary.core.token_bytes(id).decode(errors="replace")
-        word = text.removeprefix(" ")
-        # Where words have spaces, a token without one is only the end of a word.
-        if is_word(word) and word == word.strip() and (text != word) != is_unspaced(word):
-            ids_by_form[_form(word)][word] = id
-
-    found = {}
-    for known in ids_by_form.values():
-        asked = [word for word in words if word in known][:_MOST_WORDS]
-        if asked and len(known) > 1:
-            others = list(known)
-            nearness = _nearness([known[word] for word in asked], list(known.values()), embeddings)
-            nearest = nearness.topk(min(_SIMILAR_WORDS + 1, len(known))).indices.tolist()
-            for word, places in zip(asked, nearest, strict=True):
-                found[word] = [others[place] for place in places if others[place] != word]
-    return found
-
-
-def _nearness(asked: list[int], ids: list[int], embeddings: Tensor) -> Tensor:
-    """Returns the cosine between the embedding of each of the `asked` ids, and that of each of `ids`."""
-    # All embeddings share one large part, and those of common words, which have low ids, another. Neither
-    # says what a word means: with them, "the" would be similar to everything.
-    centre = embeddings.mean(dim=0, dtype=torch.float32)
-    commonness = normalize(embeddings[ids[:_COMMON_WORDS]].float().mean(dim=0) - centre, dim=0)
-
-    def meanings(some: list[int]) -> Tensor:
-        centred = embeddings[some].float() - centre
-        return normalize(centred - torch.outer(centred @ commonness, commonness))
-
-    own = meanings(asked)
-    chunks = (ids[start : start + _IDS_AT_A_TIME] for start in range(0, len(ids), _IDS_AT_A_TIME))
-    return torch.cat([own @ meanings(chunk).T for chunk in chunks], dim=1)
-
-
-def _form(word: str) -> tuple[object, ...]:
-    script = unicodedata.name(word[0], "").partition(" ")[0]
-    return script, word.islower(), word.istitle(), word.isupper()

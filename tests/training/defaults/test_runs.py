@@ -109,7 +109,8 @@ def test_answers_are_used_where_there_are_any(plain_trainer, rows, written):
     trainer.train()
     taught = Counter(trainer.processing_class.decode(turn.completion[:-1]) for turn in trainer.samples())
     assert all(taught[row["Answer"]] == 4 for row in data[:6])
-    assert (len(written), set(written.values())) == (3, {1})
+    # The answered prompts are asked too, to see whether the teacher agrees.
+    assert (len(written), set(written.values())) == (9, {1})
     assert not any(batch["on_policy"].any() for batch in trainer.batches)
 
 

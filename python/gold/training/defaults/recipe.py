@@ -63,30 +63,61 @@ def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
 
 
 def _choose_variation(choices: Choices, data: Scan, means: Means) -> None:
-    args, prompts = choices.args, len(data.variable_prompts)
+    """Beside answers of the data's own, it leaves the choice to `choose_variation_beside_answers`."""
+    args = choices.args
+    if args.new_prompts:
+        choices.insist(vary_prompts=_MOST_VARIED_SHARE)
+        reason = f"after the first epoch it also answers {args.new_prompts:,} new prompts, and variations"
+        choices.note("recipe", reason)
     teacher_answers = means.teacher_can_write and args.teacher_fills_in and not means.is_own_teacher
     is_plain = not (args.can_sample or means.is_stream or means.has_own_collator)
-    if teacher_answers and is_plain and suits_variation(data) and _has_many_epochs(args, len(data.usable)):
-        lack = (_PLENTY_OF_PROMPTS - prompts) / (_PLENTY_OF_PROMPTS - _FEW_PROMPTS)
-        share = round(_MOST_VARIED_SHARE * min(lack, 1), 2)
-        if share > 0:
-            reason = (
-                f"{prompts:,} prompts are few, so it also answers variations of them, made anew for each step"
-            )
-            choices.choose("recipe", reason, vary_prompts=share)
-    choices.fill(vary_prompts=0.0)
+    if not (
+        teacher_answers and is_plain and _suited_share(data) and _has_many_epochs(args, len(data.usable))
+    ):
+        choices.fill(vary_prompts=0.0)
+    elif not data.completions:
+        choices.choose("recipe", _about_variation(data), vary_prompts=_suited_share(data))
+    elif data.scored or not choices.is_open("vary_prompts"):
+        choices.fill(vary_prompts=0.0)
 
 
-def suits_variation(data: Scan) -> bool:
-    """Whether the rows are few bare prompts.
+def needs_agreement(args: GOLDConfig, data: Scan) -> bool:
+    """Whether it matters which of the data's answers the teacher gives itself."""
+    return args.vary_prompts != 0 and bool(data.completions and _suited_share(data))
 
-    Beside the user's own answers, the teacher's would drown those.
+
+def choose_variation_beside_answers(choices: Choices, data: Scan, agreed: int) -> None:
+    """`agreed` is how many answers the teacher gives too, or 0 if that is too few or not known.
+
+    A teacher with other answers would drown the data's in its own.
     """
-    rows = len(data.usable)
-    are_few = (
-        _FEWEST_TO_VARY <= len(data.variable_prompts) < _PLENTY_OF_PROMPTS and rows <= _MOST_ROWS_TO_VARY
-    )
-    return are_few and 2 * data.variable > rows and not (data.completions or data.num_image_rows)
+    if not choices.is_open("vary_prompts"):
+        return
+    if agreed:
+        reason = f"the teacher gives {agreed:,} of the answers itself, and {_about_variation(data)}"
+        choices.choose("recipe", reason, vary_prompts=_suited_share(data))
+    else:
+        reason = "prompts are varied only if the loaded teacher gives most of their answers itself"
+        choices.choose("recipe", reason, vary_prompts=0.0)
+
+
+def _about_variation(data: Scan) -> str:
+    prompts = len(data.variable_prompts)
+    return f"{prompts:,} prompts are few, so it also answers variations of them, made anew for each step"
+
+
+def _suited_share(data: Scan) -> float:
+    """The share of the rows to vary, which falls as their prompts become plentiful."""
+    rows, prompts = len(data.usable), len(data.variable_prompts)
+    if (
+        prompts < _FEWEST_TO_VARY
+        or rows > _MOST_ROWS_TO_VARY
+        or 2 * data.variable <= rows
+        or data.num_image_rows
+    ):
+        return 0.0
+    lack = (_PLENTY_OF_PROMPTS - prompts) / (_PLENTY_OF_PROMPTS - _FEW_PROMPTS)
+    return round(_MOST_VARIED_SHARE * min(max(lack, 0), 1), 2)
 
 
 def _has_many_epochs(args: GOLDConfig, rows: int) -> bool:

@@ -55,14 +55,14 @@ def choose_held_out(
         return None
 
     prompts = on_main_process(lambda: Prompts(preview(rows, "train_dataset"), args, version))
-    size = min(max(round(_HELD_SHARE * prompts.count), _LEAST_HELD), _MOST_HELD)
+    size = usual_held_out_size(prompts)
     # A student that was trained on this data before has not seen only what was held out then.
     unseen = unseen_keys(lineage, prompts)
     if unseen is None and lineage:
         # This is other data, which may yet share a few prompts with the earlier.
         unseen = untrained_keys(lineage, prompts)
     size = min(size, len(unseen)) if unseen else size
-    if len(prompts.families) < _LEAST_PROMPTS_TO_HOLD_OUT:
+    if not size:
         reason = (
             f"with fewer than {_LEAST_PROMPTS_TO_HOLD_OUT} prompts none can be spared, so there is no table"
         )
@@ -94,6 +94,13 @@ def choose_held_out(
             stacklevel=2,
         )
     return held_out._replace(may_be_trained_on=True)
+
+
+def usual_held_out_size(prompts: Prompts) -> int:
+    """How many of the `prompts` to hold out, or 0 if they are too few."""
+    if len(prompts.families) < _LEAST_PROMPTS_TO_HOLD_OUT:
+        return 0
+    return min(max(round(_HELD_SHARE * prompts.count), _LEAST_HELD), _MOST_HELD)
 
 
 def choose_steps(choices: Choices, rows: int | None) -> int:

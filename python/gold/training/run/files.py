@@ -1,7 +1,4 @@
-"""A run's output folder and hub branch. Its checkpoints are whole, finite, and record what they learnt.
-
-Its checkpoints are whole, finite, and say what they were trained on.
-"""
+"""A run's output folder and hub branch. Its checkpoints are whole, finite, and record what they learnt."""
 
 import io
 import math
@@ -27,6 +24,7 @@ from transformers import (
     TrainingArguments,
 )
 
+from gold import disk
 from gold.config import GOLDConfig
 from gold.data.holdout import note_trained_model
 from gold.models.collectives import on_all_processes, on_any_process
@@ -44,6 +42,7 @@ from gold.models.saving import (
     save_without_weights,
 )
 from gold.models.sharding import is_sharded, local_parts, state_on_disk
+from gold.rollout import new_prompts
 from gold.rollout.teacher_answers import TeacherAnswers
 from gold.teachers.self_teaching import AveragedTeacher
 from gold.tokens.vocabulary import Vocabulary
@@ -215,7 +214,6 @@ class RunFiles:
         (run_id,) = broadcast_object_list([uuid.uuid4().hex])
         run = {**record.refreshed(self._first_record, args), "run_id": run_id}
         if checkpoint is not None:
-            self.teacher_answers.restore(checkpoint)
             resumption = resuming.Resumption(
                 checkpoint, run, args, trainer.model, trainer.lr_scheduler, self._claim
             )
@@ -235,6 +233,11 @@ class RunFiles:
                 yield
         finally:
             trainer.remove_callback(resuming.Resumption)
+
+    def save_prompts(self, prompts: Sequence[str]) -> None:
+        """Puts the new prompts that a model has written where people can read them."""
+        if prompts and self._args.should_save:
+            disk.replace(self._folder / new_prompts.FILE_NAME, new_prompts.as_jsonl(prompts))
 
     def check_finite(self) -> None:
         """Raises in place of saving a student whose weights are spoiled."""

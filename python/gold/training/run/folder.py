@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from gold import disk
-from gold.rollout import teacher_answers
+from gold.rollout import new_prompts, teacher_answers
 from gold.tokens.adapters import BASE
 from gold.training import reporting
 from gold.training.run import checkpoints, record
@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 _LOCK, _STARTING, _EARLIER, _MOVING = "_lock", "_starting", "_earlier", "moving"
 REPORT, ANSWERS, FIRST_ANSWERS = "gold_report.html", "gold_answers.jsonl", "_first_answers.json"
 EVAL_REPORT, EVAL_ANSWERS = "gold_eval.html", "gold_eval.jsonl"
-QUOTING = (reporting.FILE_NAME, REPORT, ANSWERS, EVAL_REPORT, EVAL_ANSWERS, teacher_answers.FILE_NAME)
+_REPORTS = (REPORT, ANSWERS, EVAL_REPORT, EVAL_ANSWERS, new_prompts.FILE_NAME)
+QUOTING = (reporting.FILE_NAME, teacher_answers.FILE_NAME, *_REPORTS)
 """The files that quote the data."""
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
 _COMPANIONS = (
@@ -30,7 +31,7 @@ _COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "*processor_config.json"),
-    *("train_results.json", "eval_results.json", REPORT, ANSWERS, EVAL_REPORT, EVAL_ANSWERS, BASE),
+    *("train_results.json", "eval_results.json", *_REPORTS, BASE),
 )
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
 _CARD = "README.md"

@@ -84,6 +84,8 @@ def add_to_card(path: Path, run: Record) -> None:
         steps += f" after the first {warmup:{'.0%' if warmup < 1 else 'g'}}"
     share = settings.get("vary_prompts")
     varied = f"After the first epoch, {share:.0%} of the prompts were varied. " if share else ""
+    if settings.get("new_prompts"):
+        varied += f"A model wrote up to {settings['new_prompts']:,} more prompts for that. "
     section = (
         f"{_HEADING}\n\n"
         f"Distilled from {teachers} with gold {run['versions']['gold']}. The objective was {objectives}. "

@@ -49,6 +49,7 @@ _OF_THE_MACHINE = {"processes", "use_cpu", "bf16"}
 _OF_TRAINING_ALONE = {
     *(entry.name for entry in fields(TrainingArguments)),
     *("processes", "lmbda", "lmbda_warmup_steps", "vary_prompts", "fingerprints.training_data"),
+    *("new_prompts", "prompt_writer", "task_description"),
 }
 _OF_THE_BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 

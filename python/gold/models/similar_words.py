@@ -1,0 +1,63 @@
+"""Finds words that may take one another's place in a prompt, by a model's embeddings."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from gold.data.variation import is_unspaced, is_word
+from gold.tokens.vocabulary import Vocabulary
+
+_SIMILAR_WORDS, _COMMON_WORDS = 12, 256
+# These bound the memory for comparing words.
+_MOST_WORDS = _IDS_AT_A_TIME = 4096
+
+
+@torch.no_grad()
+def similar_words(words: Sequence[str], vocabulary: Vocabulary, embeddings: Tensor) -> dict[str, list[str]]:
+    """Returns, for each of `words` that is one token, the words with the nearest embeddings.
+
+    They have its script and its capitals, so "Monday" gets other days, and "twenty" other numbers.
+    """
+    ids_by_form: dict[tuple[object, ...], dict[str, int]] = defaultdict(dict)
+    for id in range(min(len(vocabulary.core), len(embeddings))):
+        text = vocabulary.core.token_bytes(id).decode(errors="replace")
+        word = text.removeprefix(" ")
+        # Where words have spaces, a token without one is only the end of a word.
+        if is_word(word) and word == word.strip() and (text != word) != is_unspaced(word):
+            ids_by_form[_form(word)][word] = id
+
+    found = {}
+    for known in ids_by_form.values():
+        asked = [word for word in words if word in known][:_MOST_WORDS]
+        if asked and len(known) > 1:
+            others = list(known)
+            nearness = _nearness([known[word] for word in asked], list(known.values()), embeddings)
+            nearest = nearness.topk(min(_SIMILAR_WORDS + 1, len(known))).indices.tolist()
+            for word, places in zip(asked, nearest, strict=True):
+                found[word] = [others[place] for place in places if others[place] != word]
+    return found
+
+
+def _nearness(asked: list[int], ids: list[int], embeddings: Tensor) -> Tensor:
+    """Returns the cosine between the embedding of each of the `asked` ids, and that of each of `ids`."""
+    # All embeddings share one large part, and those of common words, which have low ids, another. Neither
+    # says what a word means: with them, "the" would be similar to everything.
+    centre = embeddings.mean(dim=0, dtype=torch.float32)
+    commonness = normalize(embeddings[ids[:_COMMON_WORDS]].float().mean(dim=0) - centre, dim=0)
+
+    def meanings(some: list[int]) -> Tensor:
+        centred = embeddings[some].float() - centre
+        return normalize(centred - torch.outer(centred @ commonness, commonness))
+
+    own = meanings(asked)
+    chunks = (ids[start : start + _IDS_AT_A_TIME] for start in range(0, len(ids), _IDS_AT_A_TIME))
+    return torch.cat([own @ meanings(chunk).T for chunk in chunks], dim=1)
+
+
+def _form(word: str) -> tuple[object, ...]:
+    script = unicodedata.name(word[0], "").partition(" ")[0]
+    return script, word.islower(), word.istitle(), word.isupper()

@@ -1,0 +1,220 @@
+"""Has a model write new prompts, like some real ones or for a task that is described to it.
+
+Each request is a conversation in which the model seems to have written a few of the real prompts already, and
+is asked for one more. Even a small model can go on with that, and its reply needs no parsing.
+"""
+
+import json
+import math
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from gold.data.encoder import Encoder
+from gold.data.example import Example
+from gold.data.samples import parse_sample
+from gold.data.tensors import Prompt
+from gold.data.variation import PromptMixer, plain, reserved_texts
+from gold.generation.base import Generator, sampling_config, seeded
+from gold.models.origin import digest
+from gold.models.profile import Profile
+from gold.tokens.chat import Message
+from gold.tokens.vocabulary import Vocabulary
+
+FILE_NAME, FORMAT_VERSION = "gold_prompts.jsonl", 1
+_FIRST_REQUEST = (
+    "I am collecting messages that users send to an assistant for one task.{description} "
+    "Write one such message. Reply with the message alone, and do not answer it."
+)
+_NEXT_REQUEST = "Write another in the same form, with other details."
+_TOP_P = 0.95
+
+_REQUESTS_A_ROUND, _TRIES_A_PROMPT = 32, 4
+# Requests that show the same examples are read only once, by gold's decoder and by a server's cache.
+_REQUESTS_ALIKE = 4
+_MOST_EXAMPLES, _MOST_EXAMPLE_CHARACTERS = 6, 4000
+# With fewer real prompts, the first written ones serve as examples too. Requests would otherwise be alike.
+_FEWEST_TO_SHOW = 8
+_ROOM_WITHOUT_EXAMPLES, _LEAST_ROOM, _ROOM_TO_REASON = 256, 64, 2048
+_MOST_FOREIGN_SHARE = 0.05
+
+
+class Request(NamedTuple):
+    turns: list[Message]
+    room: int
+    """The most tokens that the prompt may take."""
+    key: str
+    """Differs between requests with equal turns, and seeds the reply."""
+
+
+Ask = Callable[[list[Request]], list[str | None]]
+"""Gives a model's reply to each request, or None where that did not end."""
+
+
+class NewPrompts(NamedTuple):
+    prompts: list[str]
+    examples: int
+    """So many of the first may have been shown as examples in later requests."""
+
+
+def write_prompts(
+    ask: Ask, count: int, real: Sequence[str], description: str | None, seed: int, judged: Collection[str]
+) -> NewPrompts:
+    """Returns `count` distinct prompts, or with a warning at least half as many.
+
+    None is one of the `real` prompts, or one of those that are `judged`, which are in their `plain` form. A
+    higher `count` repeats the requests of a lower one first, so saved replies stay of use.
+    """
+    real = list(dict.fromkeys(real))
+    inspector = _Inspector(real, judged)
+    written: list[str] = []
+    faults: Counter[str] = Counter()
+    most_examples = max(_FEWEST_TO_SHOW - len(real), 0)
+    for first in range(0, _TRIES_A_PROMPT * count, _REQUESTS_A_ROUND):
+        shown = real + written[:most_examples]
+        numbers = range(first, first + _REQUESTS_A_ROUND)
+        for reply in ask([_request(shown, description, seed, number) for number in numbers]):
+            prompt = inspector.with_usual_ending(reply or "")
+            if fault := inspector.fault(prompt):
+                faults[fault] += 1
+            else:
+                written.append(prompt)
+        # A model that wrote nothing of use in a whole round will not start to.
+        if len(written) >= count or not written:
+            break
+
+    if len(written) < count:
+        causes = ", ".join(f"{times:,} {fault}" for fault, times in faults.most_common())
+        problem = (
+            f"only {len(written):,} of {count:,} new prompts were usable. Of the other replies, {causes}"
+        )
+        if 2 * len(written) < count:
+            raise ValueError(
+                f"{problem}. A model that is tuned for one task often cannot write prompts: name a general "
+                "chat model as prompt_writer"
+            )
+        warnings.warn(problem, stacklevel=2)
+    return NewPrompts(written[:count], most_examples)
+
+
+def as_jsonl(prompts: Sequence[str]) -> bytes:
+    lines = (
+        json.dumps({"format_version": FORMAT_VERSION, "prompt": each}, ensure_ascii=False) for each in prompts
+    )
+    return "".join(f"{line}\n" for line in lines).encode(errors="replace")
+
+
+def _request(prompts: list[str], description: str | None, seed: int, number: int) -> Request:
+    random = Random(f"{seed} {number // _REQUESTS_ALIKE}")
+    examples = random.sample(prompts, min(len(prompts), _MOST_EXAMPLES))
+    while len(examples) > 1 and sum(map(len, examples)) > _MOST_EXAMPLE_CHARACTERS:
+        examples.pop()
+    opening = _FIRST_REQUEST.format(description=f" The task: {description.strip()}\n" if description else "")
+    turns: list[Message] = [{"role": "user", "content": opening}]
+    for example in examples:
+        turns += [
+            {"role": "assistant", "content": example.strip()},
+            {"role": "user", "content": _NEXT_REQUEST},
+        ]
+    # Most tokens have two bytes or more, so this holds a prompt that is well longer than any of those.
+    longest = max((len(each.encode(errors="replace")) for each in prompts), default=0)
+    room = max(math.ceil(0.7 * longest), _LEAST_ROOM) if prompts else _ROOM_WITHOUT_EXAMPLES
+    return Request(turns, room, digest([ascii([seed, number, turns, room]).encode()]))
+
+
+class _Inspector:
+    """Tells a usable prompt from a duplicate, an answer, or a text that has lost the task."""
+
+    def __init__(self, real: list[str], judged: Collection[str]) -> None:
+        self._known, self._judged = set(map(plain, real)), judged
+        # A few prompts do not show what all the prompts of their task have in common.
+        self._real = real if len(real) >= _FEWEST_TO_SHOW else []
+        self._instructions = PromptMixer(self._real).instructions
+        self._kinds = {_kind(character) for prompt in self._real for character in prompt}
+        self._lengths = range(
+            min(map(len, self._real), default=0) // 2, 2 * max(map(len, self._real), default=10**6)
+        )
+        endings = {prompt[len(prompt.rstrip()) :] for prompt in real}
+        self._ending = endings.pop() if len(endings) == 1 else ""
+
+    def with_usual_ending(self, reply: str) -> str:
+        """A reply has lost any white space that ends the real prompts, as a line break does in raw text."""
+        return reply.strip() and reply.strip() + self._ending
+
+    def fault(self, prompt: str) -> str | None:
+        """Returns what is wrong with `prompt`, as it is said of several, or else remembers it."""
+        if not prompt:
+            return "were empty, refused or endless"
+        if plain(prompt) in self._known or plain(prompt) in self._judged:
+            return "were duplicates"
+        if plain(_NEXT_REQUEST) in plain(prompt) or plain(_FIRST_REQUEST[:40]) in plain(prompt):
+            return "repeated the request"
+        if not all(instruction in prompt for instruction in self._instructions):
+            return "lacked words that all the real prompts have"
+        if len(prompt) not in self._lengths:
+            return "were far shorter or longer than the real prompts"
+        foreign = sum(_kind(character) not in self._kinds for character in prompt)
+        if self._real and foreign > max(_MOST_FOREIGN_SHARE * len(prompt), 2):
+            return "had signs or a script that the real prompts lack"
+        self._known.add(plain(prompt))
+        return None
+
+
+def _kind(character: str) -> str:
+    """A letter's script, or any other character itself. Digits are of one kind, and so is white space."""
+    if character.isalpha():
+        return unicodedata.name(character, "").partition(" ")[0]
+    return "0" if character.isdigit() else " " if character.isspace() else character
+
+
+@dataclass
+class PromptSampler:
+    """Has a model that reads ids reply to requests."""
+
+    generator: Generator
+    tokenizer: PreTrainedTokenizerBase
+    profile: Profile
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        # The run's own vocabulary may be for raw text, which ends at another token than a turn does.
+        stop_ids, width = self.profile.stop_ids, self.profile.head_width
+        self._encoder = Encoder(Vocabulary("teacher", self.tokenizer, stop_ids, width, conversational=True))
+        self._reserved = reserved_texts(self.tokenizer)
+
+    def __call__(self, requests: list[Request]) -> list[str | None]:
+        vocabulary, context = self._encoder.vocabulary, self.profile.context_length or math.inf
+        room = requests[0].room + (_ROOM_TO_REASON if vocabulary.turn.reasoning.is_own else 0)
+        room = int(min(room, context / 2))
+        prompts = [self._ids(request, context - room) for request in requests]
+        config = sampling_config(vocabulary, room, temperature=1.0, top_k=0, top_p=_TOP_P)
+        with seeded(self.device, int(requests[0].key, 16)):
+            replies = self.generator.generate(list(prompts), config).ids
+        return list(map(self._text, prompts, replies))
+
+    def _ids(self, request: Request, limit: float) -> Prompt:
+        """Leaves out examples until the request fits the model's context."""
+        turns = list(request.turns)
+        while len(ids := self._encoder.encode(Example(turns, None)).prompt) > limit:
+            if len(turns) <= 3:
+                raise ValueError(
+                    f"a request for a new prompt has {len(ids):,} tokens, but its writer has room for only "
+                    f"{limit:,}. Name a model with a longer context as prompt_writer"
+                )
+            del turns[1:3]
+        prompt = Prompt(ids)
+        prompt.key = request.key
+        return prompt
+
+    def _text(self, prompt: list[int], reply: list[int]) -> str | None:
+        body, stop = self._encoder.vocabulary.split_at_stop(reply)
+        parts = parse_sample(self._encoder, prompt, body, stop)
+        is_broken = parts.calls or any(mark in parts.answer for mark in (*self._reserved, "\ufffd"))
+        return parts.answer if stop and not is_broken else None
