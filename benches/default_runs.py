@@ -9,7 +9,7 @@ import torch
 from common import STUDENT, hardware, print_table
 from defaults.runs import SHEETS, STEPS, USUAL_SEED, Case, Runs
 from defaults.tasks import load
-from defaults.teachers import PROMPTS, remember_states
+from defaults.teachers import remember_states
 
 GPT2 = "distilbert/distilgpt2"
 GPT2_RATES, PYTHIA_RATES = (2.5e-4, 5e-4, 1e-3), (5e-5, 1e-4, 2e-4)
@@ -32,7 +32,10 @@ def cells(runs: Runs, case: Case, sheet: str) -> list[str]:
 
     def score(rate: float | None) -> str:
         path = runs.path(sheet, rate)
-        return f"{json.loads(path.read_text())['test']:.1f}" if path.exists() else ""
+        if not path.exists():
+            return ""
+        result = json.loads(path.read_text())
+        return f"{result['test']:.1f}" + f" in {result['steps']} steps" * (result["steps"] != STEPS[sheet])
 
     return [", ".join(f"{score(rate)} ({rate:g})" for rate in case.rates if score(rate)), score(None)]
 
@@ -42,7 +45,6 @@ def main() -> None:
     parser.add_argument("--e2e", type=Path, required=True, help="holds e2e-train.jsonl and e2e-test.jsonl")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--sheets", nargs="+", choices=SHEETS, default=SHEETS)
-    parser.add_argument("--prompts", type=int, choices=STEPS, default=PROMPTS, help="how many the sheet has")
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS, help="none: only print")
     parser.add_argument("--rates", nargs="+", type=float, help="only these of fine-tuning's rates")
     parser.add_argument(
@@ -56,7 +58,7 @@ def main() -> None:
     table = []
     for name, seed in itertools.product(args.cases, args.seeds):
         case = CASES[name]
-        runs = Runs(args.folder, name, case, load(case.task, args.e2e), seed, args.prompts)
+        runs = Runs(args.folder, name, case, load(case.task, args.e2e), seed)
         rates = [None] if "gold" in args.methods else []
         rates += (args.rates or case.rates) if "fine-tuning" in args.methods else ()
         with remember_states():

@@ -1,6 +1,8 @@
 """The scored tasks and two more. The defaults were worked out without `stock`."""
 
+import json
 import random
+import re
 from pathlib import Path
 
 from scored.tasks import Row, Task, generated_task, load_task
@@ -26,6 +28,13 @@ _MOVES = {
     "-": ["we sold {}", "{} were stolen", "a courier took {} away"],
 }
 
+_RESTAURANTS = [
+    *("Marigold", "The Copper Kettle", "Osteria Nove", "The Heron", "Saffron House", "Bramleys"),
+    *("The Old Forge", "Juniper", "Harbour Lights", "The Lantern", "Kintaro", "Fig and Thistle"),
+]
+_OTHER_THINGS = ["turbines", "parrots", "contracts", "lenses", "glaciers", "players", "pumps", "paintings"]
+_OTHER_FIELDS = ["torque", "wingspan", "margin", "aperture", "thickness", "stamina", "pressure", "value"]
+
 
 def load(name: str, e2e_folder: Path) -> Task:
     if name == "trips":
@@ -33,6 +42,35 @@ def load(name: str, e2e_folder: Path) -> Task:
     if name == "stock":
         return generated_task(name, _stock_note, share_of_fields, 32)
     return load_task(name, e2e_folder)
+
+
+def shifted(task: Task) -> list[Row]:
+    """A scored task's test rows, with names, years or things that neither model was trained on."""
+    generator, rows = random.Random(0), []
+    for row in task.splits["test"]:
+        if task.name == "json":
+            old = [json.loads(row["completion"]).get("name", "")]
+            new = [generator.choice(_RESTAURANTS)]
+        elif task.name == "numbers":
+            old = ["Pay", row["completion"][:4]]
+            new = [generator.choice(["Send", "Transfer"]), str(generator.randint(2030, 2060))]
+        else:
+            old = [
+                *re.findall(r"def f\((\w+)", row["completion"]),
+                *re.findall(r"x\.(\w+)", row["completion"]),
+            ]
+            new = [generator.choice(_OTHER_THINGS), *generator.sample(_OTHER_FIELDS, len(old) - 1)]
+        # A description need not spell its restaurant's name as the answer does.
+        if all(old) and all(word in row["prompt"] for word in old):
+            changes = dict(zip(old, new, strict=True))
+            pattern = re.compile(rf"\b({'|'.join(map(re.escape, changes))})\b")
+            rows.append(
+                {
+                    name: pattern.sub(lambda found, new=changes: new[found[0]], text)
+                    for name, text in row.items()
+                }
+            )
+    return rows
 
 
 def _trip(generator: random.Random) -> Row:

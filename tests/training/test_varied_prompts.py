@@ -1,6 +1,7 @@
 """A run with few bare prompts trains on variations of them, which the teacher answers."""
 
 import json
+import re
 from html import unescape
 
 import pytest
@@ -369,3 +370,21 @@ def test_answered_prompts_are_varied_where_the_teacher_gives_those_answers(
     resumed = make_trainer(**run)
     resumed.train(resume_from_checkpoint=True)
     assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+@pytest.mark.parametrize("cross_entropy", [0.0, 1.0])
+def test_a_copied_word_is_renamed_in_both_texts_unless_that_would_be_taught_as_right(
+    make_trainer, monkeypatch, cross_entropy
+):
+    pieces, asked = tokenizer("pieces"), set()
+
+    def generate(_, prompts, config):
+        words = [re.search(r"Count the (\w+)", pieces.decode(list(prompt)))[1] for prompt in prompts]
+        asked.update(words)
+        answers = pieces([f"Count: {word}" for word in words], add_special_tokens=False)["input_ids"]
+        return Generations([[*answer, config.eos_token_id[0]] for answer in answers])
+
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    seen = taught(make_trainer(**RUN | {"max_steps": 15}, uld_crossentropy_weight=cross_entropy))
+    assert all(each.completion.strip() == f"Count: {each.question.split()[2]}" for each in seen)
+    assert any(each.question.split()[2] not in asked for each in seen) == (not cross_entropy)

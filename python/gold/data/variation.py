@@ -5,6 +5,7 @@ teacher answers it anew. It must only keep what makes the prompts one task, such
 """
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from gold.data.example import Example
 from gold.data.routing import Router
 from gold.data.rows import read_row
 from gold.options.data import ColumnOptions, PromptRules
+from gold.tokens.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,6 +29,10 @@ _SPLICE_CHANCE = 0.5
 _SWAPS_A_PIECE = 0.15
 _NUMBER_CHANCE = 0.5
 _SIMILAR_WORD_CHANCE = 0.1
+
+_RENAMING_CHANCE, _LONGER_NAME_CHANCE = 0.3, 0.2
+# A longer answer is about its prompt's words, and would make no sense with others.
+_MOST_ANSWER_TO_RENAME = 4
 
 _LONGEST_SPAN, _TRIES = 5, 20
 # A splice joins two prompts at nearly the same share of their lengths, so that it is about as long as they.
@@ -41,10 +47,12 @@ _LONGEST_QUESTION = 8000
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 _WORD = rf"(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}])+"
+_ANY_WORD = regex.compile(rf"{_WORD}|{_UNSPACED}\p{{M}}*")
 _NUMBER = "[0-9]{1,18}"
 _EDGE = ""
 """The piece before a prompt's first, and after its last."""
 
+Form = tuple[str, bool, bool, bool]
 Pieces = list[str]
 """A prompt as words, numbers and other characters, each with the white space before it."""
 
@@ -94,6 +102,28 @@ def is_unspaced(text: str) -> bool:
     return bool(regex.match(_UNSPACED, text))
 
 
+def words_in(text: str) -> set[str]:
+    return set(_ANY_WORD.findall(text))
+
+
+def form_of(word: str) -> Form:
+    """Returns a word's script, and whether it is in lower case, a title or in upper case."""
+    script = unicodedata.name(word[0], "").partition(" ")[0]
+    return script, word.islower(), word.istitle(), word.isupper()
+
+
+def words_by_form(vocabulary: Vocabulary) -> dict[Form, dict[str, int]]:
+    """Returns the words that are one token, with their ids."""
+    found: dict[Form, dict[str, int]] = defaultdict(dict)
+    for id in range(len(vocabulary.core)):
+        text = vocabulary.core.token_bytes(id).decode(errors="replace")
+        word = text.removeprefix(" ")
+        # Where words have spaces, a token without one is only the end of a word.
+        if is_word(word) and word == word.strip() and (text != word) != is_unspaced(word):
+            found[form_of(word)][word] = id
+    return found
+
+
 def _is_number(piece: str) -> bool:
     return bool(re.fullmatch(_NUMBER, piece.strip()))
 
@@ -141,13 +171,14 @@ class PromptMixer:
         self._excluded = _exclusions(self._prompts)
         self.similar_words: Mapping[str, Sequence[str]] = {}
         """For some of the `rare_words`, others that may take their place."""
+        self._prompts_with = Counter(word for pieces in self._prompts for word in set(map(str.strip, pieces)))
 
     def rare_words(self) -> list[str]:
         """Returns the words that at most half of the prompts have. The others hold a prompt together."""
-        counts = Counter(word for pieces in self._prompts for word in {piece.strip() for piece in pieces})
-        return sorted(
-            word for word, count in counts.items() if is_word(word) and 2 * count <= len(self._prompts)
-        )
+        return sorted(filter(self._is_rare_word, self._prompts_with))
+
+    def _is_rare_word(self, text: str) -> bool:
+        return is_word(text) and 2 * self._prompts_with[text] <= len(self._prompts)
 
     def vary(self, prompt: str, random: Random) -> str:
         """Returns a variation of `prompt`, which depends only on the state of `random`."""
@@ -161,6 +192,25 @@ class PromptMixer:
             piece if piece in fixed else self._substitute(pieces, at, random)
             for at, piece in enumerate(pieces)
         )
+
+    def new_names(
+        self, prompt: str, answer: str, pool: Mapping[Form, Sequence[str]], random: Random
+    ) -> dict[str, str]:
+        """Picks any words of the `pool` for some of those that `answer` copies from `prompt`.
+
+        From a few prompts, a student learns their names by heart. It learns to copy only from many names.
+        """
+        if len(answer) > _MOST_ANSWER_TO_RENAME * len(prompt):
+            return {}
+        pieces, shared = self._join_shared_phrases(self._split(prompt))
+        fixed = words_in(" ".join((self._fixed | shared).intersection(pieces)))
+        names = {}
+        for word in filter(self._is_rare_word, sorted(words_in(prompt) & words_in(answer) - fixed)):
+            others = pool.get(form_of(word))
+            if others and (len(word) > 2 or is_unspaced(word)) and random.random() < _RENAMING_CHANCE:
+                is_longer = word.istitle() and random.random() < _LONGER_NAME_CHANCE
+                names[word] = " ".join(random.choices(others, k=1 + is_longer))
+        return names
 
     def _split(self, prompt: str) -> Pieces:
         return [_EDGE, *filter(None, self._piece.findall(prompt)), _EDGE]
@@ -246,6 +296,10 @@ class PromptMixer:
         if text in self.similar_words and random.random() < _SIMILAR_WORD_CHANCE:
             return piece.replace(text, random.choice(self.similar_words[text]))
         return piece
+
+
+def renamed(text: str, names: Mapping[str, str]) -> str:
+    return _ANY_WORD.sub(lambda word: names.get(word[0], word[0]), text)
 
 
 def _repeated_sentences(prompts: Sequence[str]) -> list[str]:

@@ -1,14 +1,12 @@
 """Finds words that may take one another's place in a prompt, by a model's embeddings."""
 
-import unicodedata
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from gold.data.variation import is_unspaced, is_word
+from gold.data.variation import words_by_form
 from gold.tokens.vocabulary import Vocabulary
 
 _SIMILAR_WORDS, _COMMON_WORDS = 12, 256
@@ -22,16 +20,9 @@ def similar_words(words: Sequence[str], vocabulary: Vocabulary, embeddings: Tens
 
     They have its script and its capitals, so "Monday" gets other days, and "twenty" other numbers.
     """
-    ids_by_form: dict[tuple[object, ...], dict[str, int]] = defaultdict(dict)
-    for id in range(min(len(vocabulary.core), len(embeddings))):
-        text = vocabulary.core.token_bytes(id).decode(errors="replace")
-        word = text.removeprefix(" ")
-        # Where words have spaces, a token without one is only the end of a word.
-        if is_word(word) and word == word.strip() and (text != word) != is_unspaced(word):
-            ids_by_form[_form(word)][word] = id
-
     found = {}
-    for known in ids_by_form.values():
+    for of_one_form in words_by_form(vocabulary).values():
+        known = {word: id for word, id in of_one_form.items() if id < len(embeddings)}
         asked = [word for word in words if word in known][:_MOST_WORDS]
         if asked and len(known) > 1:
             others = list(known)
@@ -56,8 +47,3 @@ def _nearness(asked: list[int], ids: list[int], embeddings: Tensor) -> Tensor:
     own = meanings(asked)
     chunks = (ids[start : start + _IDS_AT_A_TIME] for start in range(0, len(ids), _IDS_AT_A_TIME))
     return torch.cat([own @ meanings(chunk).T for chunk in chunks], dim=1)
-
-
-def _form(word: str) -> tuple[object, ...]:
-    script = unicodedata.name(word[0], "").partition(" ")[0]
-    return script, word.islower(), word.istitle(), word.isupper()

@@ -86,6 +86,8 @@ class Step:
         examples = self._add_advantages(examples)
         self._check_rewards_teach(examples)
         batches = self._tokenize(batches, examples)
+        if self.variation and self._is_varying:
+            batches = [self.variation.rename(batch, step) for batch in batches]
         for batch in batches:
             self.distiller.align(batch)
             if not self._is_splitting:

@@ -6,6 +6,7 @@ A varied row has no answer, and so it gets one in the step, as any bare prompt d
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, islice
 from random import Random
@@ -17,7 +18,17 @@ from torch.utils.data import IterableDataset
 from gold.data.example import Example
 from gold.data.messages import typed_rows
 from gold.data.scan import Scan, preview
-from gold.data.variation import PromptMixer, can_vary, plain, questions_in, reserved_texts
+from gold.data.variation import (
+    PromptMixer,
+    can_vary,
+    is_unspaced,
+    plain,
+    questions_in,
+    renamed,
+    reserved_texts,
+    words_by_form,
+    words_in,
+)
 from gold.models.origin import digest
 from gold.models.sharding import gather_param
 from gold.models.similar_words import similar_words
@@ -57,6 +68,10 @@ class Variation:
             self._real[example.teacher_id].append(example.question)
         self._written: dict[str | None, list[str]] = {id: [] for id in self._real}
         self._mixers = self._make_mixers()
+        self._names = {
+            form: [word for word in words if len(word) > 2 or is_unspaced(word)]
+            for form, words in words_by_form(parts.tokenizer.pairs[0].aligner.teacher).items()
+        }
 
     def add_new_prompts(self, saved: dict[str, list[str]]) -> list[str]:
         """Has a model write the run's new prompts, unless they are `saved`, and returns them.
@@ -80,11 +95,25 @@ class Variation:
         """Returns `batch` with a share of its rows varied. Which process has a row makes no difference."""
         examples = []
         for example in batch.examples:
-            # Rows from a user's own loader have no numbers.
-            row = ascii(example.question) if example.number is None else example.number
-            random = Random(f"{self._args.seed} {step} {row}")
+            random = self._random(example, f"{step}")
             is_drawn = random.random() < self._args.vary_prompts
             examples.append(self._varied(example, random) if is_drawn else example)
+        return batch.with_prompts(examples, self._tokenizer)
+
+    def rename(self, batch: StepBatch, step: int) -> StepBatch:
+        """Returns `batch` with other words for some that the teacher's answers copy from their prompts.
+
+        The teacher then scores the new text. Cross-entropy would teach it as right, so it rules this out.
+        """
+        if self._args.uld_crossentropy_weight or type(batch) is not StepBatch:
+            return batch
+        # What an answer has though its prompt lacks it, such as the name of a field, is no copy.
+        unasked = set[str]().union(
+            *(words_in(each.completion or "") - words_in(each.question) for each in batch.examples)
+        )
+        examples = [
+            self._renamed(each, unasked, self._random(each, f"{step} names")) for each in batch.examples
+        ]
         return batch.with_prompts(examples, self._tokenizer)
 
     def samples(self, count: int) -> list[tuple[str, str]]:
@@ -93,13 +122,23 @@ class Variation:
         pairs = ((each.question, self._varied(each, random).question) for each in self._examples)
         return list(islice(((real, varied) for real, varied in pairs if real != varied), count))
 
-    def _varied(self, example: Example, random: Random) -> Example:
-        id, question, tokenizer = example.teacher_id, example.question, self._tokenizer
-        is_variable = id in self._mixers and can_vary(
-            example, tokenizer.options.prompt_rules, tokenizer.router
+    def _random(self, example: Example, occasion: str) -> Random:
+        # Rows from a user's own loader have no numbers.
+        row = ascii(example.question) if example.number is None else example.number
+        return Random(f"{self._args.seed} {occasion} {row}")
+
+    def _may_change(self, example: Example) -> bool:
+        is_variable = can_vary(example, self._tokenizer.options.prompt_rules, self._tokenizer.router)
+        return (
+            is_variable
+            and example.teacher_id in self._mixers
+            and plain(example.question) not in self._disputed
         )
-        if not is_variable or plain(question) in self._disputed:
+
+    def _varied(self, example: Example, random: Random) -> Example:
+        if not self._may_change(example):
             return example
+        id, question = example.teacher_id, example.question
         written = [] if example.images else self._written[id]
         if written and random.random() < len(written) / (len(written) + len(self._real[id])):
             question = random.choice(written)
@@ -109,6 +148,25 @@ class Variation:
         if question == example.question or plain(question) in self._forbidden:
             return example
         return example.unanswered().with_question(lambda _: question)
+
+    def _renamed(self, example: Example, unasked: set[str], random: Random) -> Example:
+        answer, turn = example.completion or "", example.last_turn
+        is_plain_answer = not (
+            example.is_cut_off or example.images or (turn and turn.keys() - {"role", "content"})
+        )
+        if not (example.sampled_by == "teacher" and is_plain_answer and self._may_change(example)):
+            return example
+        if random.random() >= self._args.vary_prompts:
+            return example
+        names = self._mixers[example.teacher_id].new_names(example.question, answer, self._names, random)
+        names = {word: name for word, name in names.items() if word not in unasked}
+        question, answer = renamed(example.question, names), renamed(answer, names)
+        if not names or plain(question) in self._forbidden:
+            return example
+        example = replace(
+            example, completion=answer, last_turn=turn and turn | {"content": answer}, sample=None
+        )
+        return example.with_question(lambda _: question)
 
     def _make_mixers(self) -> dict[str | None, PromptMixer]:
         parts = self._parts
