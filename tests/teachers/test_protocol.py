@@ -1,6 +1,7 @@
 """A new kind of teacher or of generator takes one class, and one line that names it."""
 
 import copy
+import json
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -8,13 +9,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from gold.cli import main
 from gold.data.encoder import Encoder
 from gold.generation.base import StudentCopy
 from gold.generation.local import ModelGenerator
 from gold.models.profile import Profile
 from gold.options.vllm import ENGINES
 from gold.teachers.base import ExternalTeacher
-from support import aligner, demo_rows, losses, weights
+from support import aligner, chat, demo_rows, losses, weights
 
 
 class Elsewhere(ExternalTeacher):
@@ -72,6 +74,25 @@ def test_it_teaches_what_the_local_teacher_does(make_trainer, teacher, monkeypat
     assert losses(other) == pytest.approx(losses(local), rel=1e-4)
     torch.testing.assert_close(weights(other.model), weights(local.model))
     assert other.evaluate()["eval_loss"] == pytest.approx(local.evaluate()["eval_loss"], rel=1e-4)
+
+
+def test_a_teacher_that_cannot_write_leaves_bare_prompts_to_the_student(make_trainer, teacher, monkeypatch):
+    monkeypatch.setattr("gold.teachers.resolve.EXTERNAL_TEACHERS", [Elsewhere])
+    rows = [chat("Why?"), chat("How?")]
+    trainer = make_trainer(teacher_model=f"elsewhere:{teacher}", train_dataset=rows, lmbda=None, top_k=1)
+    assert (trainer.args.lmbda, trainer.args.seq_kd) == (1, False)
+    assert trainer.train().training_loss > 0
+
+
+def test_the_report_has_the_answers_of_one_that_can(student, teacher, monkeypatch, tmp_path):
+    monkeypatch.setattr("gold.teachers.resolve.EXTERNAL_TEACHERS", [Elsewhere])
+    monkeypatch.setattr(Elsewhere, "generator", property(lambda self: ModelGenerator(self._reader)))
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, demo_rows()[:10])))
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path=elsewhere:{teacher}"]
+    flags += [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/run", "--max_steps=1"]
+    assert main(["train", *flags, "--max_completion_length=4"]) == 0
+    first = json.loads((tmp_path / "run/gold_answers.jsonl").read_text().splitlines()[0])
+    assert "teacher" in first["answers"]
 
 
 class OtherEngine(StudentCopy):

@@ -84,8 +84,10 @@ def writing(monkeypatch):
         if not (texts and "Write one such message" in texts[0]):
             return usual(generator, prompts, config)
         asked.extend((generator.model.name_or_path, text) for text in texts)
+        numbers = torch.randint(10**6, [len(texts)]).tolist()
         replies = [
-            f"Count the bats among {number} bats?" for number in torch.randint(10**6, [len(texts)]).tolist()
+            f"Fly to gate {number}." if "Fly to" in text else f"Count the bats among {number} bats?"
+            for number, text in zip(numbers, texts, strict=True)
         ]
         ids = pieces(replies, add_special_tokens=False)["input_ids"]
         return Generations([[*each, config.eos_token_id[0]] for each in ids])
@@ -152,6 +154,8 @@ def test_each_specialist_writes_its_own_unless_another_model_is_named(
         ({"new_prompts": 4, "vary_prompts": 0}, "vary_prompts must be above 0"),
         ({"new_prompts": 10**6}, "over the limit"),
         ({"task_description": "Sums."}, "task_description needs new_prompts"),
+        ({"new_prompts": 4, "vary_prompts": None, "max_steps": 3}, "new_prompts would do nothing"),
+        ({"new_prompts": 4, "prompt_writer": "http://127.0.0.1:1"}, "make it the teacher"),
         ({"new_prompts": 4}, "only 0 of 4 new prompts were usable"),
     ],
 )
@@ -257,3 +261,124 @@ def test_a_real_chat_model_writes_prompts_of_the_task(generate):
     written = questions(store["train"])[8:]
     assert len(set(written)) >= 2
     assert all(prompt.startswith("What is the weather in ") for prompt in written)
+
+
+def under(system, question):
+    return {"messages": [{"role": "system", "content": system}, *chat(question)["messages"]]}
+
+
+TWO_TASKS = [under("Count.", each) for each in QUESTIONS] + [
+    under("Book.", f"Fly to gate {97 * number}.") for number in range(12)
+]
+
+
+def keeps_to_its_task(turns):
+    return (turns[0]["content"] == "Book.") == turns[1]["content"].startswith("Fly")
+
+
+@pytest.mark.slow
+def test_a_run_keeps_new_and_varied_prompts_under_their_own_system_turn(make_trainer, writing):
+    seen = taught(make_trainer(**RUN | {"train_dataset": TWO_TASKS, "max_steps": 18}, new_prompts=12))
+    assert len({each.question for each in seen}) > 50
+    assert all(keeps_to_its_task(each.prompt) for each in seen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "rows", [TWO_TASKS, [under(f"Be {n}.", each) for n, each in enumerate(QUESTIONS)]], ids=["tasks", "own"]
+)
+def test_so_does_a_store_which_keeps_its_rows_when_they_move_or_grow(generate, writing, rows):
+    first = generate(rows, "--new_prompts=5", "--varied_prompts=20")["train"]
+    second = generate(rows[::-1], "--new_prompts=30", "--varied_prompts=25")["train"]
+    assert set(first["row_key"]) <= set(second["row_key"])
+    assert list(second["prompt_source"]).count("written") == 30
+    assert rows is not TWO_TASKS or all(map(keeps_to_its_task, second["messages"]))
+
+
+@pytest.mark.slow
+def test_a_stores_writer_is_known_by_its_weights(generate, writing, tmp_path, capsys):
+    rows, writer = list(map(chat, QUESTIONS)), save_model(tmp_path / "writer", "pieces", seed=3)
+    first = questions(generate(rows, "--new_prompts=4", f"--prompt_writer={writer}")["train"])
+    assert questions(generate(rows, "--new_prompts=4", f"--prompt_writer={writer}/")["train"]) == first
+    save_model(tmp_path / "writer", "pieces", seed=4)
+    assert generate(rows, "--new_prompts=4", f"--prompt_writer={writer}") == 1
+    assert "another writer" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failure", ["rejected", "cut off"])
+def test_a_request_that_fails_does_not_block_the_store(generate, served, capsys, failure):
+    served.card |= {"owned_by": "someone"}
+    served.reply, numbers = "Seven.", count()
+
+    def fault(path, body):
+        if "Write one such message" not in str(body):
+            return None
+        number = next(numbers)
+        if failure == "rejected" and number == 3:
+            return 400, "the content filter objects"
+        reason = "length" if failure == "cut off" and 0 < number < 64 else "stop"
+        return 200, {"choices": [{"message": {"content": f"Sum {number}?"}, "finish_reason": reason}]}
+
+    served.fault = fault
+    flags = f"--teacher_model_server_url={served.url}", "--task_description=Sums.", "--new_prompts=16"
+    if failure == "cut off":
+        assert generate([], *flags, teacher=None) == 1
+        assert "raise max_completion_length" in capsys.readouterr().err
+    store = generate([], *flags, teacher=None)
+    assert len(store["train"]) + len(store["test"]) == 16
+    assert next(numbers) == (96 if failure == "cut off" else 32)
+
+
+@pytest.mark.slow
+def test_a_run_records_its_new_prompts_as_trained_on_and_keeps_their_list(
+    writing, student, teacher, tmp_path
+):
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps(chat(each)) for each in QUESTIONS))
+    run, short = tmp_path / "run", "--max_completion_length=4"
+    flags = ["train", f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}", short]
+    flags += [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={run}", "--new_prompts=6"]
+    assert main([*flags, "--max_steps=4", "--save_steps=4"]) == 0
+    written = listed(run)
+    assert main([*flags, "--max_steps=6", "--resume_from_checkpoint=true"]) == 0
+    assert listed(run) == written
+    with pytest.warns(UserWarning, match="learnt from this data, and none of it was held out"):
+        main(
+            [
+                "eval",
+                f"--model={run}",
+                f"--teacher={teacher}",
+                f"--dataset_name={run}/gold_prompts.jsonl",
+                short,
+            ]
+        )
+    assert main(["check", *flags[1:], "--max_steps=4", f"--prompt_writer={tmp_path}/none"]) == 1
+
+
+@pytest.mark.slow
+def test_the_training_rows_of_such_a_store_neither_judge_nor_get_rewards(generate, make_trainer):
+    rows = generate(list(map(chat, QUESTIONS)), "--varied_prompts=20")["train"]
+    assert make_trainer(train_dataset=rows, dataset_test_size=None).eval_dataset is None
+    with pytest.raises(ValueError, match="Judge the student on its test split"):
+        make_trainer(train_dataset=rows, dataset_test_size=2)
+    plain = [chat(f"Spell {number}.") for number in range(20)]
+    held = make_trainer(train_dataset=[*rows, *plain], dataset_test_size=None).eval_dataset
+    assert [row in plain for row in held] == [True, True]
+    with pytest.raises(ValueError, match="20 rows of the store have written or varied prompts"):
+        make_trainer(train_dataset=rows, lmbda=1.0, num_generations=2, reward_funcs=lambda prompts, **_: [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "held"), [([], 2), (["--dataset_test_size=5"], 5)])
+def test_its_test_split_does_not_stand_in_for_that_of_other_data(
+    generate, student, teacher, tmp_path, flags, held
+):
+    generate(list(map(chat, QUESTIONS)), "--varied_prompts=4")
+    rows = [chat(f"Spell {number}.") | {"teacher_id": "live"} for number in range(20)]
+    (tmp_path / "live.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    teachers = json.dumps({"stored": str(tmp_path / "store"), "live": teacher})
+    flags = [*flags, f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teachers}"]
+    flags += [f"--dataset_name={tmp_path}/live.jsonl", f"--output_dir={tmp_path}/run"]
+    assert main(["train", *flags, "--max_steps=1", "--max_completion_length=4"]) == 0
+    answers = (tmp_path / "run/gold_answers.jsonl").read_text().splitlines()
+    assert sorted("Spell" in line for line in answers) == [False] * 2 + [True] * held

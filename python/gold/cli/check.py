@@ -17,7 +17,7 @@ from gold.evaluation.report import shortened, visible
 from gold.evaluation.run import held_out_comparison
 from gold.models.precision.weights import round_adapter_base
 from gold.tokens.aligner import Aligner
-from gold.tokens.vocabulary import Vocabulary
+from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.training.build import Builder, RunParts
 from gold.training.defaults.choices import HEADING
 from gold.training.preflight import DryRun
@@ -46,6 +46,8 @@ def main(argv: Sequence[str]) -> None:
     if parts.nothing_to_learn:
         raise ValueError(parts.nothing_to_learn)
     _try_schedule(args)
+    if args.prompt_writer:
+        load_tokenizer(args.prompt_writer, trust_remote_code=args.trust_remote_code)
     check_held_out(parts.eval_dataset, args, job.judging)
     if parts.eval_dataset is not None:
         held_out_comparison(parts.datasets.evaluation_rows(parts.eval_dataset), args, job.judging)

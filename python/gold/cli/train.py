@@ -13,11 +13,11 @@ from torch.utils.data import IterableDataset
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.config import GOLDConfig
 from gold.data.files import judging_split
-from gold.data.holdout import Subset, trained_on
+from gold.data.holdout import Prompts, Subset, trained_on
 from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
 from gold.data.store import find_tokenizer
-from gold.data.stored import read_manifest
+from gold.data.stored import ORIGIN_OF_PROMPTS, read_manifest
 from gold.evaluation.held_out import untrained_rows
 from gold.evaluation.options import JudgingOptions
 from gold.evaluation.report import examples_text, table_text, write_report
@@ -26,6 +26,7 @@ from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed
 from gold.teachers.resolve import named_stores
 from gold.training.build import find_store
+from gold.training.defaults.schedule import usual_held_out_size
 from gold.training.run import record
 from gold.training.run.folder import ANSWERS, REPORT, begin_start, check_free, follow
 from gold.training.trainer import GOLDTrainer
@@ -67,7 +68,7 @@ def read_job(argv: Sequence[str], command: str) -> Job:
             **args._mapping("teacher_model_init_kwargs"),
         }
 
-    splits = _open_splits(data, named_stores(args))
+    splits = _open_splits(data, args)
     train_dataset = pick_split(splits, data.dataset_train_split, "dataset_train_split")
     if not (
         args.teacher_model_name_or_path or args.teacher_tokenizer_name_or_path or args.teacher_model_kind
@@ -138,9 +139,9 @@ def check_held_out(eval_dataset: Any, args: GOLDConfig, judging: JudgingOptions)
         raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
 
 
-def _open_splits(data: DataArguments, stores: dict[str, Path]) -> dict[str, Any]:
+def _open_splits(data: DataArguments, args: GOLDConfig) -> dict[str, Any]:
     """The rows of each teacher that is a store join those of the data set."""
-    name, split = data.dataset_name, data.dataset_train_split
+    name, split, stores = data.dataset_name, data.dataset_train_split, named_stores(args)
     if not stores:
         return open_splits(str(name), data.dataset_config, data.dataset_streaming, split)
     if data.dataset_streaming:
@@ -151,10 +152,29 @@ def _open_splits(data: DataArguments, stores: dict[str, Path]) -> dict[str, Any]
     ]
     if name is not None and Path(name).expanduser().resolve() not in map(Path.resolve, stores.values()):
         sources = [(name, data.dataset_config, {}), *sources]
+    # Such a store has a test split that nobody asked for. It must not be all that judges the student.
+    has_added_prompts = any(
+        ORIGIN_OF_PROMPTS in (read_manifest(Path(source).expanduser()) or {}) for source, *_ in sources
+    )
     for source, config, columns in sources:
-        for key, rows in open_splits(source, config, False, split).items():
+        splits = open_splits(source, config, False, split)
+        if has_added_prompts and split in splits and not judging_split(splits):
+            splits |= _held_apart(splits[split], split, args)
+        for key, rows in splits.items():
             parts.setdefault(key, []).append((source, rows, columns))
+    if has_added_prompts and args.dataset_test_size and len(sources) > 1:
+        args.dataset_test_size = 0
     return {key: Joined(own) for key, own in parts.items()}
+
+
+def _held_apart(rows: RowSource, split: str, args: GOLDConfig) -> dict[str, Subset]:
+    """Divides `rows` into the training `split` and a test split, if any can be spared."""
+    prompts = Prompts(rows, args)
+    size = usual_held_out_size(prompts) if args.dataset_test_size is None else args.dataset_test_size
+    if not size:
+        return {}
+    held = prompts.hold_out(size)
+    return {split: Subset(rows, sorted(set(range(len(rows))) - held.numbers)), "test": held.of(rows)}
 
 
 def main(argv: Sequence[str]) -> None:

@@ -16,6 +16,7 @@ from gold.data.example import Example
 from gold.data.images import content_fingerprint, fingerprint
 from gold.data.rows import read_row
 from gold.data.shapes import ANSWER_COLUMNS
+from gold.data.stored import is_among_added_prompts
 from gold.options.data import ColumnOptions, PromptRules
 from gold.tokens.chat import IMAGE, Message
 from gold.types import RowSource
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 VERSION = 2
 """Of the way that rows are picked. Version 1 counted rows, and knew a prompt only in its exact form."""
+
+ENTANGLED = "some of the store's prompts were made from its others. Judge the student on its test split"
 
 # A prompt that this many conversations go on from, each in its own way, is only a greeting or an example.
 _CONVERSATIONS_OF_AN_OPENING = 8
@@ -137,8 +140,13 @@ class Prompts:
         """By the key of each distinct prompt."""
         self._questions: dict[str, str] = {}
         """Likewise."""
-        for keys, rank, question, _ in map(self._keys_of.hashes, rows):
+        self.entangled: set[str] = set()
+        """The keys of prompts that others were made from, or that were made so. They would judge unfairly."""
+        for row in rows:
+            keys, rank, question, _ = self._keys_of.hashes(row)
             keys_by_row.append(keys)
+            if keys and is_among_added_prompts(row):
+                self.entangled.add(keys[-1])
             if keys:
                 self._questions[keys[-1]] = question
                 self._ranks[keys[-1]] = min(rank, self._ranks.get(keys[-1], rank))
@@ -174,7 +182,10 @@ class Prompts:
 
         The families with the keys in `unseen` are taken first.
         """
-        order = sorted(self.families, key=lambda key: (key not in unseen, self._turn_to_be_held(key)))
+        free = [key for key in self.families if key not in self.entangled]
+        if self.entangled and not free:
+            raise ValueError(f"dataset_test_size cannot hold rows out, since {ENTANGLED}")
+        order = sorted(free, key=lambda key: (key not in unseen, self._turn_to_be_held(key)))
         held = self._take(size, order)
         if self.rows and len(held.numbers) == self.rows:
             raise ValueError(f"dataset_test_size={size:g} leaves none of the {self.rows:,} rows to train on")
@@ -310,6 +321,11 @@ def seen_in_training(
     first = list(map(PromptKeys(columns), islice(rows, _MOST_RECORDED_ROWS + 1)))
     trained = {own[-1] for own in first[:_MOST_RECORDED_ROWS] if own and held.isdisjoint(own)}
     return Seen(sorted(trained), sorted(held), len(first) <= _MOST_RECORDED_ROWS and not is_stream)
+
+
+def seen_as_written(prompts: Sequence[str]) -> Seen:
+    """Returns what a run is to record of the new `prompts` that a model wrote for it."""
+    return seen_in_training(({"prompt": each} for each in prompts), ColumnOptions(), None, is_stream=False)
 
 
 def lineage_of(record: Mapping[str, Any]) -> list[Seen]:

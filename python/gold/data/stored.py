@@ -28,6 +28,10 @@ TEACHER_COLUMN, REWARD_COLUMN = "teacher_info", "teacher_reward"
 KEY_COLUMN, CONVERTED_COLUMN = "row_key", "converted_columns"
 EARLIER_TURN_COLUMN = "is_earlier_turn"
 """Of a conversation that is stored a turn at a time: whether the row's answer was part of its prompt."""
+SOURCE_COLUMN = "prompt_source"
+"""Only in a store with added prompts: `written`, `varied`, or None for one of the data's."""
+ORIGIN_OF_PROMPTS = "origin_of_prompts"
+"""In the manifest of such a store: a checksum of what the added prompts were made from."""
 SCORE_COLUMNS = ("teacher_input_ids", "top_ids", "top_logprobs", "tail_logprobs")
 OWN_COLUMNS = (
     TEACHER_COLUMN,
@@ -93,6 +97,11 @@ def read_teacher(text: str) -> TeacherInfo:
 
 def is_stored(row: object) -> bool:
     return isinstance(row, Mapping) and "format_version" in str(row.get(TEACHER_COLUMN))[:64]
+
+
+def is_among_added_prompts(row: Mapping[str, Any]) -> bool:
+    """Whether the row is of a store in which some prompts were made from the others."""
+    return is_stored(row) and SOURCE_COLUMN in row
 
 
 def with_source_values(row: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -4,6 +4,8 @@ A varied prompt may be clumsy, or ask for something else than its original. That
 teacher answers it anew. It must only keep what makes the prompts one task, such as their instruction.
 """
 
+import heapq
+import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -68,6 +70,42 @@ def can_vary(example: Example, rules: PromptRules, router: Router) -> bool:
     return not (example.unanswered().has_earlier_answers or rules.is_in_template(example.prompt))
 
 
+class Tasks:
+    """Sorts examples by task, so that none gets a prompt that was made from those of another.
+
+    A task is a teacher's rows that share a system turn and tools. Those that few rows share count as one.
+    """
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        prompts = Counter(frame for frame, _ in {(_frame(each), each.question) for each in examples})
+        self._common = {frame for frame, count in prompts.items() if count >= _PROMPTS_OF_AN_INSTRUCTION}
+        by_task = defaultdict(list)
+        for example in examples:
+            by_task[self.of(example)].append(example)
+        self.examples: dict[str, list[Example]] = dict(sorted(by_task.items()))
+
+    def of(self, example: Example) -> str:
+        return _frame(example) if _frame(example) in self._common else ascii(example.teacher_id)
+
+    def shares(self, count: int) -> Counter[str]:
+        """Divides `count` among the tasks by their sizes. No task gets less of a higher count."""
+        shares: Counter[str] = Counter()
+        claims = [(0.5 / len(examples), task) for task, examples in self.examples.items()]
+        heapq.heapify(claims)
+        for _ in range(count):
+            task = claims[0][1]
+            shares[task] += 1
+            heapq.heapreplace(claims, ((shares[task] + 0.5) / len(self.examples[task]), task))
+        return shares
+
+
+def _frame(example: Example) -> str:
+    """Returns what sets a row's task, beside its question."""
+    turns = [] if isinstance(example.prompt, str) else example.prompt
+    system = [turn["content"] for turn in turns if turn["role"] == "system"]
+    return json.dumps([example.teacher_id, system, example.template_options], sort_keys=True, default=str)
+
+
 def plain(question: str) -> str:
     """Without the case and spacing, which make no other prompt of one that is held out."""
     return " ".join(question.casefold().split())
@@ -100,6 +138,11 @@ def is_word(piece: str) -> bool:
 def is_unspaced(text: str) -> bool:
     """Whether `text` begins in a script that puts no spaces between its words."""
     return bool(regex.match(_UNSPACED, text))
+
+
+def may_be_a_name(word: str) -> bool:
+    """Shorter words, such as "of" and "am", are too often in an answer by chance."""
+    return len(word) > 2 or is_unspaced(word)
 
 
 def words_in(text: str) -> set[str]:
@@ -207,7 +250,7 @@ class PromptMixer:
         names = {}
         for word in filter(self._is_rare_word, sorted(words_in(prompt) & words_in(answer) - fixed)):
             others = pool.get(form_of(word))
-            if others and (len(word) > 2 or is_unspaced(word)) and random.random() < _RENAMING_CHANCE:
+            if others and may_be_a_name(word) and random.random() < _RENAMING_CHANCE:
                 is_longer = word.istitle() and random.random() < _LONGER_NAME_CHANCE
                 names[word] = " ".join(random.choices(others, k=1 + is_longer))
         return names

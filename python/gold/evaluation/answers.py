@@ -3,7 +3,6 @@
 import codecs
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,7 +11,8 @@ from accelerate import PartialState
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from gold.data.example import Example, Sample, read_parts
+from gold.data.example import Example, read_parts
+from gold.data.samples import with_sample
 from gold.data.tokenize import ExampleTokenizer
 from gold.evaluation.options import final_answer
 from gold.loss.criterion import Result
@@ -89,11 +89,11 @@ def find_disagreements(
     def work(numbers: list[int]) -> list[list[Place]]:
         batch = StepBatch.of_rows(tokenizer, [rows[number] for number in numbers])
         if answers is not None:
-            samples = [Sample(answers[number].ids, answers[number].text) for number in numbers]
-            answered = zip(batch.examples, samples, strict=True)
-            batch = batch.with_examples(
-                [replace(each, sample=own, stored=None) for each, own in answered], tokenizer
-            )
+            answered = [
+                with_sample(tokenizer.encoder(None), row.example, row.prompt(None), answers[number].ids)
+                for row, number in zip(batch.rows, numbers, strict=True)
+            ]
+            batch = batch.with_examples(answered, tokenizer)
         places: dict[int, tuple[float, list[Place]]] = {}
         for result, pairing in zip(
             distiller.loss(student, batch, None).results, distiller.pairings, strict=True

@@ -60,7 +60,7 @@ def held_out_comparison(rows: RowSource, columns: ColumnOptions, options: Judgin
 
 
 def _is_live(teacher: Teacher) -> bool:
-    return teacher.model is not None or teacher.is_remote
+    return teacher.generator is not None
 
 
 def _stored_answer(example: Example) -> Answer:

@@ -13,6 +13,7 @@ from gold.data.context import for_teacher
 from gold.data.encoder import Encoder
 from gold.data.samples import with_turn
 from gold.data.stored import TeacherInfo
+from gold.data.variation import reserved_texts
 from gold.generate.authors import (
     CERTAIN,
     TokenScores,
@@ -215,16 +216,21 @@ class ChatAuthor:
         unwritable = {task.key: fault for task in tasks if (fault := self._template_fault(task))}
         asked = [task for task in tasks if task.example.completion is None and task.key not in unwritable]
         replies = run_all([partial(self._reply, task) for task in asked])
-        if any(isinstance(reply, LeftOut) and reply.is_server_error for reply in replies):
-            # If a harmless question fails too, the fault is not with those prompts, and this raises.
-            self._probe({}, _PROBE_LENGTHS[0])
+        self._check_server_works(replies)
         by_key = {task.key: reply for task, reply in zip(asked, replies, strict=True)}
         return [unwritable.get(task.key) or self._row(task, by_key.get(task.key)) for task in tasks]
 
     def write_prompts(self, requests: list[Request]) -> list[str | None]:
-        return run_all([partial(self._new_prompt, request) for request in requests])
+        replies = run_all([partial(self._new_prompt, request) for request in requests])
+        self._check_server_works(replies)
+        return [reply if isinstance(reply, str) else None for reply in replies]
 
-    def _new_prompt(self, request: Request) -> str | None:
+    def _check_server_works(self, replies: Sequence[object]) -> None:
+        if any(isinstance(reply, LeftOut) and reply.is_server_error for reply in replies):
+            # If a harmless question fails too, the fault is not with those prompts, and this raises.
+            self._probe({}, _PROBE_LENGTHS[0])
+
+    def _new_prompt(self, request: Request) -> str | LeftOut | None:
         """The server samples in its own way, since some take no temperature. Its reply is saved at once."""
         body = {name: value for name, value in self._settings.items() if name in _FOR_PROMPTS}
         limit = "max_tokens" if "max_tokens" in body else "max_completion_tokens"
@@ -233,11 +239,15 @@ class ChatAuthor:
             body["seed"] = int(request.key, 16) % 2**31
         choice = self._spare.reply(request.key, checksum(body))
         if choice is None:
-            choice = self._ask(body)
-            self._spare.save_reply(request.key, checksum(body), choice)
+            choice = self._buy(body, request.key, "a request for a new prompt")
+        if isinstance(choice, LeftOut):
+            return choice
         with self._client.expecting(_API):
             answer = read_answer(choice)
-        return None if isinstance(answer, LeftOut) or answer.is_cut_off else answer.parts.answer
+        if isinstance(answer, LeftOut) or answer.is_cut_off:
+            return None
+        text = answer.parts.answer
+        return None if any(mark in text for mark in reserved_texts(self.tokenizer)) else text
 
     def similar_words(self, words: Sequence[str]) -> dict[str, list[str]]:
         return {}
@@ -254,27 +264,31 @@ class ChatAuthor:
     def _reply(self, task: Task) -> _Reply | LeftOut:
         """The reply to one task: the one that an earlier run saved, or else a new one, saved at once."""
         body = self._request(task)
-        request = checksum(body)
-        saved = self._spare.reply(task.key, request)
+        saved = self._spare.reply(task.key, checksum(body))
         if saved:
             # One that fails its checks stopped that run. The server may have been mended since.
             with suppress(ValueError):
                 return self._read(saved)
+        choice = self._buy(body, task.key, task.place)
+        return choice if isinstance(choice, LeftOut) else self._read(choice)
+
+    def _buy(self, body: dict[str, Any], key: str, place: str) -> dict[str, Any] | LeftOut:
+        """Asks the server, and saves its reply under `key`. Raises only for what would fail every request."""
         try:
             choice = self._ask(body)
         except RefusedError as error:
             if isinstance(error, AccountError) or (error.status or 0) < HTTPStatus.BAD_REQUEST:
-                raise RefusedError(f"{task.place}: {error}") from error
+                raise RefusedError(f"{place}: {error}") from error
             if _OUT_OF_TOKENS.search(str(error)):
                 return used_up_its_tokens("hidden reasoning")
             return LeftOut(str(error), is_server_error=True, is_rejected=error.status in _OF_ITS_SIZE)
         except TimeoutError as error:
-            raise ConnectionError(f"{task.place}: {error}") from error
+            raise ConnectionError(f"{place}: {error}") from error
         except (ConnectionError, ValueError) as error:
-            # Some prompts fail every time. `write` finds out whether the server fails for all.
+            # Some prompts fail every time. `_check_server_works` finds out whether all do.
             return LeftOut(str(error), is_server_error=True)
-        self._spare.save_reply(task.key, request, choice)
-        return self._read(choice)
+        self._spare.save_reply(key, checksum(body), choice)
+        return choice
 
     def _read(self, choice: dict[str, Any]) -> _Reply | LeftOut:
         with self._client.expecting(_API):

@@ -21,13 +21,13 @@ from gold.data.rows import prompt_rules, read_row
 from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
 from gold.data.shapes import ANSWER_COLUMNS
 from gold.data.sources import open_splits, pick_split
-from gold.data.stored import EARLIER_TURN_COLUMN, FORMAT_VERSION, KEY_COLUMN, REWARD_COLUMN
+from gold.data.stored import EARLIER_TURN_COLUMN, FORMAT_VERSION, KEY_COLUMN, ORIGIN_OF_PROMPTS, REWARD_COLUMN
 from gold.generate import engines
 from gold.generate.authors import Author, TokenAuthor
 from gold.generate.chat import ChatAuthor
 from gold.generate.columns import Columns, other_columns
 from gold.generate.filtering import with_rewards
-from gold.generate.more_prompts import ORIGIN_OF_PROMPTS, Added, MorePrompts, Source
+from gold.generate.more_prompts import Added, MorePrompts, Source
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare
 from gold.generate.tasks import LeftOut, Row, RowKeys, Task, checksum
@@ -138,7 +138,7 @@ def write_store(options: GenerateOptions) -> Outcome:
     shards = [shard for name, split in splits.items() for shard in _shards(name, split)]
     manifest = _manifest(author, splits, shards, schema, reward_code, options)
     if more is not None:
-        manifest[ORIGIN_OF_PROMPTS] = more.origin(author)
+        manifest[ORIGIN_OF_PROMPTS] = more.origin
     writer = StoreWriter(folder, manifest, schema, spare)
     added = [each.example.question for source in sources.values() for each in source.added]
     with writer.as_only_process_of(rank):

@@ -1,8 +1,8 @@
 """Adds written and varied prompts to a store, and holds rows out before new prompts are made from them."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from random import Random
@@ -17,19 +17,16 @@ from gold.data.holdout import Prompts
 from gold.data.routing import Router
 from gold.data.rows import read_row
 from gold.data.scan import Scan, preview
-from gold.data.stored import read_manifest
-from gold.data.variation import PromptMixer, can_vary, plain, questions_in, reserved_texts
+from gold.data.stored import ORIGIN_OF_PROMPTS, SOURCE_COLUMN, read_manifest
+from gold.data.variation import PromptMixer, Tasks, can_vary, plain, questions_in, reserved_texts
 from gold.generate import engines
 from gold.generate.authors import Author, prompt_sampler
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare, writing
 from gold.generate.tasks import checksum
-from gold.rollout.new_prompts import Ask, NewPrompts, Request, write_prompts
+from gold.rollout.new_prompts import Ask, NewPrompts, Request, TooFewPromptsError, write_prompts
 from gold.training.defaults.schedule import usual_held_out_size
 
-SOURCE_COLUMN = "prompt_source"
-ORIGIN_OF_PROMPTS = "origin_of_prompts"
-"""In the manifest: a checksum of what the added prompts were made from."""
 _MOST_LENDERS = 1024
 _TRIES_A_VARIATION = 20
 # Of the written prompts, where the data has too few to spare any.
@@ -73,13 +70,18 @@ class MorePrompts:
             self._hold_out()
         rows, _, numbers, _ = self._sources["train"]
         examples = (read_row(rows[number], options) for number in numbers[:_MOST_LENDERS])
-        self._lenders = [
-            example
+        lenders = [
+            example.unanswered()
             for example in examples
             if can_vary(example, options.prompt_rules, Router())
             and plain(example.question) not in self._judged
         ]
-        if numbers and not self._lenders:
+        # Sorted, so that moving the data's rows changes nothing.
+        self._tasks = Tasks(sorted(lenders, key=lambda each: (each.question, _as_asked(each), each.weight)))
+        self._real = sorted({example.question for example in lenders})
+        self.origin = ""
+        """A checksum of what the prompts are made from. `add` sets it."""
+        if numbers and not lenders:
             raise ValueError(
                 "no row has a prompt that new ones could be modelled on. Documents, rows with a privileged "
                 "context, conversations whose earlier answers are taught, and very long prompts do not count"
@@ -87,16 +89,14 @@ class MorePrompts:
         if options.varied_prompts and not judging_split(self._sources):
             raise ValueError("varied_prompts needs a test split, or at least 10 prompts to hold some out")
 
-    def origin(self, author: Author) -> str:
-        options = self._options
-        writer = options.prompt_writer or author.info.fingerprint
-        prompts = sorted({example.question for example in self._lenders})
-        return checksum([prompts, sorted(self._judged), options.task_description, writer, options.seed])
-
     def add(self, author: Author, folder: Path, spare: Spare) -> dict[str, Source]:
         """Returns the sources with the new prompts. Every process, and every repeat, gets the same ones."""
-        origin = self.origin(author)
-        if (read_manifest(folder) or {}).get(ORIGIN_OF_PROMPTS, origin) != origin:
+        options = self._options
+        ask, writer = self._writer(author)
+        self.origin = checksum(
+            [self._real, sorted(self._judged), options.task_description, writer, options.seed]
+        )
+        if (read_manifest(folder) or {}).get(ORIGIN_OF_PROMPTS, self.origin) != self.origin:
             raise ValueError(
                 f"{folder} is a store whose new prompts were made from other prompts, or with another "
                 "writer, task_description or seed. Repeat its command, or choose another output_dir"
@@ -105,18 +105,11 @@ class MorePrompts:
             folder.mkdir(parents=True, exist_ok=True)
         # The first process writes the prompts, and the others then find its replies.
         with FileLock(folder / ".lock-prompts"):
-            written = self._write(author, spare)
-        random = Random(self._options.seed)
-        added = [Added(self._asking(prompt, random), "written") for prompt in written.prompts]
-        sources = self._sources.copy()
-        if not judging_split(sources):
-            # Nothing was made from those after the first few.
-            places = range(written.examples, len(added), _HELD_OUT_ONE_IN)
-            held = [added[at] for at in places]
-            added = [each for at, each in enumerate(added) if at not in places]
-            sources |= {"test": sources["train"]._replace(numbers=[], added=held)} if held else {}
-        added += self._vary(author, {plain(prompt) for prompt in written.prompts})
-        return sources | {"train": sources["train"]._replace(added=added)}
+            added, held = self._written_rows(ask, spare)
+        for task, count in sorted(self._tasks.shares(options.varied_prompts).items()):
+            added += self._varied_rows(self._tasks.examples[task], count, author, added)
+        sources = self._sources | {"train": self._sources["train"]._replace(added=added)}
+        return sources | ({"test": sources["train"]._replace(numbers=[], added=held)} if held else {})
 
     def _hold_out(self) -> None:
         """Makes a test split of the rows that a run on the data would hold out.
@@ -132,68 +125,97 @@ class MorePrompts:
             self._sources["test"] = Source(rows, scan, [each for each in numbers if each in held])
             self._judged |= questions_in((rows[number] for number in held), self._options)
 
-    def _write(self, author: Author, spare: Spare) -> NewPrompts:
-        options, origin = self._options, self.origin(author)
-        if not options.new_prompts:
-            return NewPrompts([], 0)
-        writer: Callable[[], Ask] = (
-            cache(self._load_writer) if options.prompt_writer else lambda: author.write_prompts
-        )
-
-        def ask(requests: list[Request]) -> list[str | None]:
-            key = checksum([origin, [request.key for request in requests]])
-            replies = spare.reply(key, key)
-            if replies is None:
-                replies = writer()(requests)
-                # A round with no reply at all may have met an outage, and is tried again.
-                if any(replies):
-                    spare.save_reply(key, key, replies)
-                for request in requests:
-                    spare.forget_reply(request.key)
-            progress.update(len(requests))
-            return replies
-
-        real = sorted(example.question for example in self._lenders)
-        with tqdm(desc="Asking for prompts", unit=" replies") as progress:
-            return write_prompts(
-                ask, options.new_prompts, real, options.task_description, options.seed, self._judged
-            )
-
-    def _load_writer(self) -> Ask:
+    def _writer(self, author: Author) -> tuple[Ask, str]:
+        """Returns the model that writes prompts, and its fingerprint."""
         own = self._options
+        if not own.prompt_writer:
+            return author.write_prompts, author.info.fingerprint
         options = GenerateOptions(
             teacher_model_name_or_path=own.prompt_writer,
             trust_remote_code=own.trust_remote_code,
             dataset_name=str(own.dataset_name),
             output_dir=own.output_dir,
         )
-        return prompt_sampler(engines.in_transformers(options, engines.own_tokenizer(options)))
+        engine = engines.in_transformers(options, engines.own_tokenizer(options))
+        return prompt_sampler(engine), engine.identity["fingerprint"]
 
-    def _asking(self, prompt: str, random: Random) -> Example:
-        """Returns a row that asks `prompt`, with the system turn and the tools of one of the data's."""
-        if not self._lenders:
+    def _written_rows(self, ask: Ask, spare: Spare) -> tuple[list[Added], list[Added]]:
+        """Returns those to train on, and any that are held out because the data has no rows to spare."""
+        count = self._options.new_prompts
+        shares = self._tasks.shares(count) if self._real else Counter({"": count})
+        trained: list[Added] = []
+        held: list[Added] = []
+        for task, share in sorted(shares.items()):
+            lenders = self._tasks.examples.get(task, [])
+            written = self._write(ask, share, [example.question for example in lenders], spare)
+            # Nothing was made from those after the first few.
+            spared = () if judging_split(self._sources) else range(written.examples, share, _HELD_OUT_ONE_IN)
+            for at, prompt in enumerate(written.prompts):
+                row = Added(self._asking(prompt, lenders), "written")
+                (held if at in spared else trained).append(row)
+        return trained, held
+
+    def _write(self, ask: Ask, count: int, real: list[str], spare: Spare) -> NewPrompts:
+        """Has `count` prompts written like the `real` ones. Each round of replies is saved."""
+        options, attempts = self._options, checksum([self.origin, real])
+
+        def ask_once(requests: list[Request]) -> list[str | None]:
+            key = checksum([self.origin, [request.key for request in requests]])
+            replies = spare.reply(key, key)
+            if replies is None:
+                replies = ask(requests)
+                spare.save_reply(key, key, replies)
+                for request in requests:
+                    spare.forget_reply(request.key)
+            asked.extend(requests)
+            progress.update(len(requests))
+            return replies
+
+        asked: list[Request] = []
+        spent = spare.reply(attempts, attempts) or 0
+        with tqdm(desc="Asking for prompts", unit=" replies") as progress:
+            try:
+                return write_prompts(
+                    ask_once, count, real, options.task_description, options.seed, self._judged, spent
+                )
+            except TooFewPromptsError as error:
+                spare.save_reply(attempts, attempts, len(asked))
+                raise ValueError(
+                    f"{error}. If a chat server's replies were cut off, raise max_completion_length. A "
+                    "repeat keeps the usable prompts, and asks for more"
+                ) from None
+
+    def _asking(self, prompt: str, lenders: list[Example]) -> Example:
+        """Returns a row that asks `prompt`, with the system turn and the tools of one of the `lenders`."""
+        if not lenders:
             return read_row({"prompt": [{"role": "user", "content": prompt}]}, self._options)
-        return random.choice(self._lenders).unanswered().with_question(lambda _: prompt)
+        return Random(ascii(prompt)).choice(lenders).with_question(lambda _: prompt)
 
-    def _vary(self, author: Author, taken: set[str]) -> list[Added]:
-        """Returns distinct variations, none of which is a real prompt or one of those that are `taken`."""
-        count, random = self._options.varied_prompts, Random(self._options.seed)
-        if not count:
-            return []
-        lenders = sorted(self._lenders, key=lambda example: example.question)
+    def _varied_rows(
+        self, lenders: list[Example], count: int, author: Author, added: list[Added]
+    ) -> list[Added]:
+        """Returns distinct variations, none of which is a real prompt or repeats one of the `added` rows."""
+        random = Random(self._options.seed)
         mixer = PromptMixer((example.question for example in lenders), reserved_texts(author.tokenizer))
         mixer.similar_words = author.similar_words(mixer.rare_words())
-        taken = taken | self._judged | {plain(example.question) for example in lenders}
-        added = []
+        taken = self._judged | set(map(plain, self._real))
+        # Only an equal row displaces a variation. Or else more written prompts would drop a stored answer.
+        rows = {_as_asked(each.example) for each in added}
+        varied = []
         for number in range(_TRIES_A_VARIATION * count):
-            example = lenders[number % len(lenders)].unanswered()
+            example = lenders[number % len(lenders)]
             example = example.with_question(lambda question: mixer.vary(question, random))
-            if plain(example.question) not in taken:
-                taken.add(plain(example.question))
-                added.append(Added(example, "varied"))
-            if len(added) == count:
-                return added
+            if plain(example.question) not in taken and _as_asked(example) not in rows:
+                varied.append(Added(example, "varied"))
+            taken.add(plain(example.question))
+            if len(varied) == count:
+                return varied
         warnings.warn(
-            f"these prompts gave only {len(added):,} distinct variations, not {count:,}", stacklevel=1
+            f"{len(lenders):,} prompts gave only {len(varied):,} distinct variations, not {count:,}",
+            stacklevel=1,
         )
-        return added
+        return varied
+
+
+def _as_asked(example: Example) -> str:
+    return checksum([example.prompt, example.template_options])

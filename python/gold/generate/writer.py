@@ -23,11 +23,18 @@ from transformers import PreTrainedTokenizerBase
 
 from gold import disk
 from gold.data.store import check_shard, shard_paths
-from gold.data.stored import CONVERTED_COLUMN, KEY_COLUMN, MANIFEST, SCORE_COLUMNS, TOKENIZER, read_manifest
+from gold.data.stored import (
+    CONVERTED_COLUMN,
+    KEY_COLUMN,
+    MANIFEST,
+    SCORE_COLUMNS,
+    SOURCE_COLUMN,
+    TOKENIZER,
+    read_manifest,
+)
 from gold.generate.authors import ROOM
 from gold.generate.engines import SIGNATURE
 from gold.generate.filtering import split_by_reward
-from gold.generate.more_prompts import SOURCE_COLUMN
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import CUT_OFF, SPARE, Spare, read_table, writing
 from gold.generate.tasks import LeftOut, Row

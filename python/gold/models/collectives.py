@@ -1,8 +1,11 @@
 """Work on several processes or threads that ends in a result or one error, and never in a hang."""
 
+import atexit
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -16,6 +19,7 @@ T = TypeVar("T")
 
 _PLAIN_ERRORS = (TimeoutError, ConnectionError, OSError, ImportError, ValueError, TypeError)
 _MOST_THREADS = 256
+_SECONDS_FOR_GLOO = 0.5
 
 
 def on_all_processes(action: Callable[[], T]) -> T:
@@ -50,6 +54,16 @@ def sum_over_processes(values: Tensor) -> Tensor:
     if state.num_processes == 1:
         return values
     return reduce(to_device(values, state.device), reduction="sum").cpu()
+
+
+@cache
+def let_gloo_finish_at_exit() -> None:
+    """gloo's threads free their last tensors late, and abort the process if Python has shut down by then.
+
+    They could be joined only by destroying the process group, which belongs to the user's script.
+    """
+    if torch.distributed.is_initialized() and "gloo" in torch.distributed.get_backend():
+        atexit.register(time.sleep, _SECONDS_FOR_GLOO)
 
 
 def in_background(job: Callable[[], T]) -> Future[T]:

@@ -17,5 +17,9 @@ class NewPromptOptions:
     def check_new_prompt_options(self) -> None:
         if not self.new_prompts:
             refuse_without(self, "new_prompts", ["prompt_writer", "task_description"])
+        if "://" in (self.prompt_writer or ""):
+            raise ValueError(
+                "prompt_writer is a hub name or a folder. For a server to write prompts, make it the teacher"
+            )
         if self.new_prompts > MOST_NEW_PROMPTS:
             raise ValueError(f"new_prompts is over the limit of {MOST_NEW_PROMPTS:,}")

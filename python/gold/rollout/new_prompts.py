@@ -64,20 +64,31 @@ class NewPrompts(NamedTuple):
     """So many of the first may have been shown as examples in later requests."""
 
 
+class TooFewPromptsError(ValueError):
+    pass
+
+
 def write_prompts(
-    ask: Ask, count: int, real: Sequence[str], description: str | None, seed: int, judged: Collection[str]
+    ask: Ask,
+    count: int,
+    real: Sequence[str],
+    description: str | None,
+    seed: int,
+    judged: Collection[str],
+    spent: int = 0,
 ) -> NewPrompts:
     """Returns `count` distinct prompts, or with a warning at least half as many.
 
     None is one of the `real` prompts, or one of those that are `judged`, which are in their `plain` form. A
-    higher `count` repeats the requests of a lower one first, so saved replies stay of use.
+    higher `count` repeats the requests of a lower one first, so saved replies stay of use. The first `spent`
+    requests gave too few in an earlier attempt, and do not count as tries.
     """
     real = list(dict.fromkeys(real))
     inspector = _Inspector(real, judged)
     written: list[str] = []
     faults: Counter[str] = Counter()
     most_examples = max(_FEWEST_TO_SHOW - len(real), 0)
-    for first in range(0, _TRIES_A_PROMPT * count, _REQUESTS_A_ROUND):
+    for first in range(0, spent + _TRIES_A_PROMPT * count, _REQUESTS_A_ROUND):
         shown = real + written[:most_examples]
         numbers = range(first, first + _REQUESTS_A_ROUND)
         for reply in ask([_request(shown, description, seed, number) for number in numbers]):
@@ -87,7 +98,7 @@ def write_prompts(
             else:
                 written.append(prompt)
         # A model that wrote nothing of use in a whole round will not start to.
-        if len(written) >= count or not written:
+        if len(written) >= count or (not written and first >= spent):
             break
 
     if len(written) < count:
@@ -96,7 +107,7 @@ def write_prompts(
             f"only {len(written):,} of {count:,} new prompts were usable. Of the other replies, {causes}"
         )
         if 2 * len(written) < count:
-            raise ValueError(
+            raise TooFewPromptsError(
                 f"{problem}. A model that is tuned for one task often cannot write prompts: name a general "
                 "chat model as prompt_writer"
             )

@@ -31,7 +31,7 @@ class TeacherAnswers:
     def __init__(self) -> None:
         self.ids: dict[str, list[int]] = {}
         self.prompts: dict[str, list[str]] = {}
-        """The new prompts that were written, by a checksum of what they were made from."""
+        """The written prompts and the contrasts, by a checksum of what they were made from."""
 
     def forget(self) -> None:
         self.ids = {}

@@ -85,6 +85,7 @@ class ExternalTeacher(ABC):
     """A `Teacher` that is no transformers model, such as a server. It is opened before any model loads."""
 
     tokenizer: PreTrainedTokenizerBase
+    generator: Generator | None
 
     @staticmethod
     @abstractmethod

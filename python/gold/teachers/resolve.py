@@ -284,6 +284,9 @@ class Teachers:
         self.has_bare_store = any(spec.is_bare_store for spec in self.specs)
         self.has_live_teacher = not all(spec.is_bare_store for spec in self.specs)
         """Whether some teacher can score a text that no store holds."""
+        self.can_write = self.has_live_teacher and not any(
+            isinstance(spec.source, ExternalTeacher) and spec.source.generator is None for spec in self.specs
+        )
         self.is_self_teaching = all(spec.args.teacher_model_kind for spec in self.specs)
         if not self.has_live_teacher:
             _check_stores_alone(args)

@@ -105,7 +105,7 @@ class ServedTeacher(ExternalTeacher):
         self.k = min(k or SERVED_TOP_K, profile.head_width)
         server.check_top_k(self.tokenizer("One, two")["input_ids"], self.k)
         server.take_signature(self.tokenizer)
-        self.generator = ServedGenerator(server, self.profile.head_width)
+        self.generator: ServedGenerator = ServedGenerator(server, self.profile.head_width)
 
     def score(self, texts: Sequence[Text]) -> TopK:
         texts = [text for text in texts if text.scored]

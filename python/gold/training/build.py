@@ -350,7 +350,7 @@ class Builder:
         scans = [*filter(None, [training]), *scans]
 
         has_context = any(spec.args.has_teacher_context for spec in teachers.specs)
-        can_write = teachers.has_live_teacher and args.distillation_weight != 0
+        can_write = teachers.can_write and args.distillation_weight != 0
         means = Means(
             teacher_can_write=can_write,
             is_own_teacher=teachers.is_self_teaching,

@@ -47,6 +47,8 @@ class Datasets:
         """Set if some training row has a prompt that is more than a model can read."""
         self.held_out: HeldOut | None = None
         """The training rows that are set aside."""
+        self.written: list[Seen] = []
+        """The run's new prompts, if a model has written any."""
         self._unscored: list[tuple[RowSource, set[int]]] = []
         """The user's evaluation sets, newest first, each with its rows that are left out of the scores."""
         self._scores_trained_rows = False
@@ -78,7 +80,7 @@ class Datasets:
 
     def lineage_with(self, scan: Scan | None) -> list[Seen]:
         """Returns the data of the student's earlier runs, and this one's, which has that `scan`."""
-        lineage = list(self._lineage)
+        lineage = [*self._lineage, *self.written]
         for dataset, _, found in self.scans:
             if found is scan:
                 rows, is_stream = preview(dataset, scan.name), isinstance(dataset, IterableDataset)

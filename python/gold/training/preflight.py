@@ -131,6 +131,12 @@ STREAMS_ARE_NOT_VARIED = "vary_prompts needs all the prompts at hand, and a stre
 
 def check_variation(args: GOLDConfig, found: Scan, means: Means) -> None:
     """Refuses `vary_prompts` where nobody could answer a varied prompt, or no prompt would be varied."""
+    if found.added and (means.has_rewards or means.has_environments):
+        raise ValueError(
+            f"{found.added:,} rows of the store have written or varied prompts, and lack the columns that "
+            "rewards and environments read. Train on the store's source, or leave out the rows that have a "
+            "prompt_source"
+        )
     if args.new_prompts and not args.vary_prompts:
         raise ValueError("new_prompts take the place of a share of the rows, so vary_prompts must be above 0")
     if not args.vary_prompts:

@@ -132,7 +132,7 @@ class Step:
         """Returns a held-out batch with a completion in every row. Its rewards and calls go to `meter`."""
         # The prompts are the seed, so that a row's sample does not depend on the rows before it.
         seed = zlib.crc32(batch["prompts"].numpy().tobytes())
-        rollout = self._rollout(vllm=None, keeps_answers=True)
+        rollout = self._make_rollout(vllm=None, keeps_answers=True)
         with seeded(self._args.device, self._args.seed, seed):
             examples = rollout.submit(batch.rows, "data")()
             if self._parts.rewards or self._parts.toolbox:
@@ -176,11 +176,11 @@ class Step:
         # A teacher's answer is kept only if its prompt will come again, as a varied one will not.
         is_stream = isinstance(trainer.train_dataset, IterableDataset)
         prompts_return = trainer.state.num_train_epochs > 1 and not (is_stream or self._is_varying)
-        rollout = self._rollout(self._vllm, keeps_answers=prompts_return, is_varying=self._is_varying)
+        rollout = self._make_rollout(self._vllm, keeps_answers=prompts_return, is_varying=self._is_varying)
         with seeded(args.device, args.seed, step, args.process_index):
             return rollout.submit([row for batch in batches for row in batch.rows], self._source(step))
 
-    def _rollout(self, vllm: Generator | None, keeps_answers: bool, is_varying: bool = False) -> Rollout:
+    def _make_rollout(self, vllm: Generator | None, keeps_answers: bool, is_varying: bool = False) -> Rollout:
         """Without `vllm`, the student samples by itself."""
 
         def writer(teacher: int | None) -> Writer:

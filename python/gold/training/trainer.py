@@ -23,6 +23,7 @@ from gold.data.tensors import IGNORE_INDEX, PIXELS, Tensors, pixels_of, unpad
 from gold.generation.base import as_greedy, seeded
 from gold.generation.local import ModelGenerator, generate
 from gold.loss.criterion import Scored, row_faults
+from gold.models.collectives import let_gloo_finish_at_exit
 from gold.models.cpu_matmul import torch_optimizations
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.weights import round_adapter_base
@@ -160,6 +161,8 @@ class GOLDTrainer(Trainer):
         self.add_callback(self._guard)
         self._files = RunFiles(self, parts, first_record)
         check_setup(self.accelerator, args)
+        if args.world_size > 1:
+            let_gloo_finish_at_exit()
         if not asked_sharding(args):
             parts.teachers.share_weights_with(self.model)
         if args.n_gpu > 1:
@@ -219,10 +222,9 @@ class GOLDTrainer(Trainer):
             checkpoint = self._find_checkpoint(resume_from_checkpoint)
             if checkpoint is not None:
                 self._files.teacher_answers.restore(checkpoint)
-            written = self._prepare_variation()
+            self._prepare_variation()
             try:
                 with self._files.training_from(checkpoint), self._guard.catching_signals():
-                    self._files.save_prompts(written)
                     output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
                     # A signal during the last step's evaluation would cost the caller's save.
                     is_stopping = self._guard.agree_to_stop("after the last step")
@@ -258,14 +260,18 @@ class GOLDTrainer(Trainer):
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             mark_as_unprepared(self.model)
 
-    def _prepare_variation(self) -> list[str]:
-        """Sets up any varying of prompts. Returns the new ones that were written for it."""
-        judged = [self.eval_dataset, *self._other_splits]
-        self._step.variation = variation = variation_of(self._parts, self.train_dataset, judged)
-        if variation is None or not self.args.new_prompts:
-            return []
-        with self.accelerator.autocast(), torch_optimizations(self.args):
-            return variation.add_new_prompts(self._files.teacher_answers.prompts)
+    def _prepare_variation(self) -> None:
+        """Sets up any varying of prompts, for which models may first have to write and try some."""
+        judged, saved = [self.eval_dataset, *self._other_splits], self._files.teacher_answers.prompts
+        with (
+            self.accelerator.autocast(),
+            torch_optimizations(self.args),
+            seeded(self.args.device, self.args.seed),
+        ):
+            variation = variation_of(self._parts, self.train_dataset, judged, self._step.writers, saved)
+        self._step.variation = variation
+        if variation is not None and variation.written:
+            self._files.note_prompts(variation.written)
 
     def _follow_assignments(self) -> None:
         """Takes up the training rows and the optimizer's options, which a user may have changed since."""

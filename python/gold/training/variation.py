@@ -4,10 +4,9 @@ A varied row has no answer, and so it gets one in the step, as any bare prompt d
 """
 
 import copy
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from itertools import chain, islice
 from random import Random
 from typing import Any
@@ -17,11 +16,13 @@ from torch.utils.data import IterableDataset
 
 from gold.data.example import Example
 from gold.data.messages import typed_rows
-from gold.data.scan import Scan, preview
+from gold.data.scan import preview
 from gold.data.variation import (
+    Form,
     PromptMixer,
+    Tasks,
     can_vary,
-    is_unspaced,
+    may_be_a_name,
     plain,
     questions_in,
     renamed,
@@ -38,58 +39,79 @@ from gold.tokens.chat import IMAGE
 from gold.tokens.vocabulary import load_tokenizer
 from gold.training.batch import StepBatch
 from gold.training.build import RunParts, by_name
+from gold.training.contrasts import ContrastFinder
 from gold.training.defaults.agreement import variable_examples
 from gold.training.preflight import STREAMS_ARE_NOT_VARIED
+from gold.training.sampling import Writers
 from gold.types import RowSource
 
 # A written prompt comes up several times in a run. The other times it is mixed, as a real one is.
 _AS_WRITTEN_CHANCE = 0.5
+_MOST_CONTRAST_SHARE = 0.5
+# The search for contrasts asks the teacher less than half as often as the run's steps do.
+_MOST_TRIES, _VARIED_ROWS_A_TRY = 512, 2.5
+
+
+@dataclass
+class _Task:
+    """What a task's varied prompts are made from."""
+
+    examples: list[Example]
+    written: list[str] = field(default_factory=list)
+    contrasts: list[str] = field(default_factory=list)
+    mixer: PromptMixer = field(init=False)
+
+    @property
+    def real(self) -> list[str]:
+        return [example.question for example in self.examples]
+
+    def vary(self, example: Example, random: Random) -> str:
+        real, written, contrasts = len(self.examples), self.written, self.contrasts
+        if example.images:
+            return self.mixer.vary(example.question, random)
+        if written and random.random() < len(written) / (len(written) + real):
+            prompt = random.choice(written)
+            return prompt if random.random() < _AS_WRITTEN_CHANCE else self.mixer.vary(prompt, random)
+        if contrasts and random.random() < min(
+            len(contrasts) / (len(contrasts) + real), _MOST_CONTRAST_SHARE
+        ):
+            return self.mixer.vary(random.choice(contrasts), random)
+        return self.mixer.vary(example.question, random)
 
 
 class Variation:
     """Varies the rows of one data set. A step leaves no state behind, so a resumed run varies them alike."""
 
     def __init__(
-        self, parts: RunParts, rows: RowSource, scan: Scan, judged: Iterable[Mapping[str, Any]]
+        self,
+        parts: RunParts,
+        examples: list[Example],
+        judged: Iterable[Mapping[str, Any]],
+        writers: Writers | None,
+        saved: dict[str, list[str]],
     ) -> None:
-        """`scan` is of the training `rows`, and `judged` are the rows that judge the student.
+        """`judged` are the rows that judge the student. Without `writers`, no model is asked for anything.
 
-        All processes call this together.
+        `saved` has the prompts that the run has found before, and gains those that are found now. All
+        processes call this together.
         """
         self._parts, self._args, self._tokenizer = parts, parts.choices.args, parts.tokenizer
-        self._examples = list(variable_examples(typed_rows(rows), scan.usable, parts.tokenizer))
+        self._examples, self._saved = examples, saved
         self._disputed = parts.agreement.disputed if parts.agreement else frozenset()
         """These keep their own answers, which then weigh more than those that the teacher gives anyway."""
         self._forbidden = questions_in(judged, parts.tokenizer.options) | self._disputed
+        self._sorting = Tasks(examples)
+        self._tasks = {name: _Task(own) for name, own in self._sorting.examples.items()}
+        if writers and self._args.new_prompts:
+            self._write_prompts()
+        self._make_mixers()
+        if writers and self._args.teacher_fills_in:
+            self._find_contrasts(writers)
 
-        # The rows of two specialists are two tasks, each with its own instruction and words.
-        self._real: dict[str | None, list[str]] = defaultdict(list)
-        for example in self._examples:
-            self._real[example.teacher_id].append(example.question)
-        self._written: dict[str | None, list[str]] = {id: [] for id in self._real}
-        self._mixers = self._make_mixers()
-        self._names = {
-            form: [word for word in words if len(word) > 2 or is_unspaced(word)]
-            for form, words in words_by_form(parts.tokenizer.pairs[0].aligner.teacher).items()
-        }
-
-    def add_new_prompts(self, saved: dict[str, list[str]]) -> list[str]:
-        """Has a model write the run's new prompts, unless they are `saved`, and returns them.
-
-        All processes call this together.
-        """
-        args = self._args
-        own_writer = cache(self._load_writer)
-        for id, real in self._real.items():
-            count = max(round(args.new_prompts * len(real) / len(self._examples)), 1)
-            order = count, sorted(real), args.task_description, args.seed
-            key = digest([ascii([*order, args.prompt_writer]).encode()])
-            if key not in saved:
-                sampler = own_writer() if args.prompt_writer else self._teacher_as_writer(id)
-                saved[key] = write_prompts(partial(self._ask, sampler), *order, self._forbidden).prompts
-            self._written[id] = [prompt for prompt in saved[key] if plain(prompt) not in self._forbidden]
-        self._mixers = self._make_mixers()
-        return list(chain.from_iterable(self._written.values()))
+    @property
+    def written(self) -> list[str]:
+        """The new prompts that a model has written."""
+        return [prompt for task in self._tasks.values() for prompt in task.written]
 
     def vary(self, batch: StepBatch, step: int) -> StepBatch:
         """Returns `batch` with a share of its rows varied. Which process has a row makes no difference."""
@@ -127,23 +149,21 @@ class Variation:
         row = ascii(example.question) if example.number is None else example.number
         return Random(f"{self._args.seed} {occasion} {row}")
 
-    def _may_change(self, example: Example) -> bool:
+    @cached_property
+    def _names(self) -> dict[Form, list[str]]:
+        words = words_by_form(self._tokenizer.pairs[0].aligner.teacher)
+        return {form: list(filter(may_be_a_name, own)) for form, own in words.items()}
+
+    def _task_of(self, example: Example) -> _Task | None:
+        """Returns None for a row that has to stay as it is."""
         is_variable = can_vary(example, self._tokenizer.options.prompt_rules, self._tokenizer.router)
-        return (
-            is_variable
-            and example.teacher_id in self._mixers
-            and plain(example.question) not in self._disputed
-        )
+        if not is_variable or plain(example.question) in self._disputed:
+            return None
+        return self._tasks.get(self._sorting.of(example))
 
     def _varied(self, example: Example, random: Random) -> Example:
-        if not self._may_change(example):
-            return example
-        id, question = example.teacher_id, example.question
-        written = [] if example.images else self._written[id]
-        if written and random.random() < len(written) / (len(written) + len(self._real[id])):
-            question = random.choice(written)
-        if question == example.question or random.random() >= _AS_WRITTEN_CHANCE:
-            question = self._mixers[id].vary(question, random)
+        task = self._task_of(example)
+        question = task.vary(example, random) if task else example.question
         # Where prompts come from a template, a variation may well be one that is held out.
         if question == example.question or plain(question) in self._forbidden:
             return example
@@ -154,11 +174,10 @@ class Variation:
         is_plain_answer = not (
             example.is_cut_off or example.images or (turn and turn.keys() - {"role", "content"})
         )
-        if not (example.sampled_by == "teacher" and is_plain_answer and self._may_change(example)):
+        task = self._task_of(example) if example.sampled_by == "teacher" and is_plain_answer else None
+        if task is None or random.random() >= self._args.vary_prompts:
             return example
-        if random.random() >= self._args.vary_prompts:
-            return example
-        names = self._mixers[example.teacher_id].new_names(example.question, answer, self._names, random)
+        names = task.mixer.new_names(example.question, answer, self._names, random)
         names = {word: name for word, name in names.items() if word not in unasked}
         question, answer = renamed(example.question, names), renamed(answer, names)
         if not names or plain(question) in self._forbidden:
@@ -168,16 +187,60 @@ class Variation:
         )
         return example.with_question(lambda _: question)
 
-    def _make_mixers(self) -> dict[str | None, PromptMixer]:
-        parts = self._parts
+    def _make_mixers(self) -> None:
+        parts, tasks = self._parts, self._tasks.values()
         vocabularies = [parts.student_vocabulary, *(pair.aligner.teacher for pair in parts.tokenizer.pairs)]
         marks = {IMAGE, *(mark for each in vocabularies for mark in reserved_texts(each.tokenizer))}
-        mixers = {id: PromptMixer(real + self._written[id], marks) for id, real in self._real.items()}
-        words = sorted({word for mixer in mixers.values() for word in mixer.rare_words()})
+        for task in tasks:
+            task.mixer = PromptMixer(task.real + task.written, marks)
+        words = sorted({word for task in tasks for word in task.mixer.rare_words()})
         similar = _similar_words_of_a_teacher(words, parts)
-        for mixer in mixers.values():
-            mixer.similar_words = {word: similar[word] for word in mixer.rare_words() if word in similar}
-        return mixers
+        for task in tasks:
+            task.mixer.similar_words = {
+                word: similar[word] for word in task.mixer.rare_words() if word in similar
+            }
+
+    def _once(self, order: list[object], find: Callable[[], list[str]]) -> list[str]:
+        """Returns the prompts that are saved for that `order`, or else finds them. None is held out."""
+        key = digest([ascii(order).encode()])
+        if key not in self._saved:
+            self._saved[key] = find()
+        return [prompt for prompt in self._saved[key] if plain(prompt) not in self._forbidden]
+
+    def _find_contrasts(self, writers: Writers) -> None:
+        args, teachers = self._args, _frozen_teachers(self._parts)
+        rows = args.num_train_epochs * len(self._examples)
+        if args.max_steps > 0:
+            rows = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        all_tries = min(int(args.vary_prompts * rows / _VARIED_ROWS_A_TRY), _MOST_TRIES)
+        for name, tries in sorted(self._sorting.shares(all_tries).items()):
+            task = self._tasks[name]
+            shares = self._tokenizer.router.shares(task.examples[0])
+            index = next((index for index in teachers if shares[index]), None)
+            if index is None:
+                continue
+            finder = ContrastFinder(
+                teachers[index],
+                writers.of_teacher(index, keeps_answers=True, is_varying=False),
+                writers.of_teacher(index, keeps_answers=False, is_varying=True),
+            )
+            examples = [each for each in task.examples if self._task_of(each) and not each.images]
+            find = partial(finder.find, examples, task.mixer.similar_words, tries, Random(args.seed))
+            task.contrasts = self._once(["contrasts", name, sorted(task.real), args.seed], find)
+
+    def _write_prompts(self) -> None:
+        args, own_writer = self._args, cache(self._load_writer)
+
+        def write(task: _Task, count: int) -> list[str]:
+            id = task.examples[0].teacher_id
+            ask = partial(self._ask, own_writer() if args.prompt_writer else self._teacher_as_writer(id))
+            real = sorted(task.real)
+            return write_prompts(ask, count, real, args.task_description, args.seed, self._forbidden).prompts
+
+        for name, count in sorted(self._sorting.shares(args.new_prompts).items()):
+            task = self._tasks[name]
+            order = [count, name, sorted(task.real), args.task_description, args.seed, args.prompt_writer]
+            task.written = self._once(order, partial(write, task, count))
 
     def _teacher_as_writer(self, id: str | None) -> PromptSampler:
         """Returns the teacher with that id. For rows that name none, it is the first that can write."""
@@ -204,10 +267,17 @@ class Variation:
         return [shares[at % processes][at // processes] for at in range(len(requests))]
 
 
-def variation_of(parts: RunParts, train_dataset: RowSource | None, judged: Iterable[Any]) -> Variation | None:
+def variation_of(
+    parts: RunParts,
+    train_dataset: RowSource | None,
+    judged: Iterable[Any],
+    writers: Writers | None = None,
+    saved: dict[str, list[str]] | None = None,
+) -> Variation | None:
     """Returns what varies the run's prompts, if it does that. All processes call this together.
 
-    `judged` are evaluation sets, beside the run's own, whose prompts must not be made.
+    `judged` are evaluation sets, beside the run's own, whose prompts must not be made. `writers` and `saved`
+    are as for `Variation`.
     """
     args = parts.choices.args
     if not args.vary_prompts or train_dataset is None or parts.training is None:
@@ -222,15 +292,23 @@ def variation_of(parts: RunParts, train_dataset: RowSource | None, judged: Itera
     distinct = {id(each): each for each in (parts.eval_dataset, *judged)}.values()
     named = chain.from_iterable(by_name(None, each).items() for each in distinct)
     rows = chain.from_iterable(preview(each, name) for name, each in named)
-    return Variation(parts, train_dataset, parts.training, rows)
+    examples = list(variable_examples(typed_rows(train_dataset), parts.training.usable, parts.tokenizer))
+    return Variation(parts, examples, rows, writers, {} if saved is None else saved)
+
+
+def _frozen_teachers(parts: RunParts) -> dict[int, LocalTeacher]:
+    """Returns, by their indices, the teachers whose weights are in this process and never change."""
+    return {
+        index: pairing.teacher
+        for index, (spec, pairing) in enumerate(zip(parts.teachers.specs, parts.pairings, strict=True))
+        if isinstance(pairing.teacher, LocalTeacher) and spec.args.teacher_model_kind is None
+    }
 
 
 def _similar_words_of_a_teacher(words: list[str], parts: RunParts) -> dict[str, list[str]]:
-    """Asks the first teacher that has embeddings here which never change. Empty if none has."""
-    for spec, pairing in zip(parts.teachers.specs, parts.pairings, strict=True):
-        model = pairing.teacher.model
-        if model is not None and spec.args.teacher_model_kind is None:
-            embeddings = gather_param(model.get_input_embeddings().weight)
-            if not embeddings.is_meta:
-                return similar_words(words, pairing.criterion.aligner.teacher, embeddings)
+    """Asks the first of the `_frozen_teachers`. Empty if there is none, or its weights are not loaded."""
+    for index, teacher in _frozen_teachers(parts).items():
+        embeddings = gather_param(teacher.model.get_input_embeddings().weight)
+        if not embeddings.is_meta:
+            return similar_words(words, parts.pairings[index].criterion.aligner.teacher, embeddings)
     return {}

@@ -138,7 +138,7 @@ def _sampling(choices: Choices, data: Scan, means: Means) -> tuple[float, float,
         return 1.0, 0, "rewards are for the student's own samples"
     if means.is_own_teacher and means.has_teacher_context:
         return 1.0, 0, "the student can write already, so it is corrected on its own samples"
-    if data.unanswered and args.seq_kd is False:
+    if data.unanswered and (args.seq_kd is False or not means.teacher_can_write):
         return 1.0, 0, "some rows have no answer and seq_kd is off, so the student samples"
     if means.has_environments and data.completions and not (data.several_answers or args.seq_kd):
         return 1.0, 0, "the data's answers lack what the environment adds to a prompt, so the student samples"

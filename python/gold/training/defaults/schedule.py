@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset
 from transformers import IntervalStrategy
 from transformers.trainer_utils import SaveStrategy
 
-from gold.data.holdout import HeldOut, Prompts, Seen, unseen_keys, untrained_keys
+from gold.data.holdout import ENTANGLED, HeldOut, Prompts, Seen, unseen_keys, untrained_keys
 from gold.data.scan import preview
 from gold.models.collectives import on_main_process
 from gold.models.sharding import asked_sharding
@@ -62,7 +62,9 @@ def choose_held_out(
         # This is other data, which may yet share a few prompts with the earlier.
         unseen = untrained_keys(lineage, prompts)
     size = min(size, len(unseen)) if unseen else size
-    if not size:
+    if not size and prompts.entangled:
+        choices.choose("held out", f"none, since {ENTANGLED}", dataset_test_size=0)
+    elif not size:
         reason = (
             f"with fewer than {_LEAST_PROMPTS_TO_HOLD_OUT} prompts none can be spared, so there is no table"
         )
@@ -98,9 +100,10 @@ def choose_held_out(
 
 def usual_held_out_size(prompts: Prompts) -> int:
     """How many of the `prompts` to hold out, or 0 if they are too few."""
-    if len(prompts.families) < _LEAST_PROMPTS_TO_HOLD_OUT:
+    if len(prompts.families.keys() - prompts.entangled) < _LEAST_PROMPTS_TO_HOLD_OUT:
         return 0
-    return min(max(round(_HELD_SHARE * prompts.count), _LEAST_HELD), _MOST_HELD)
+    free = prompts.count - len(prompts.entangled)
+    return min(max(round(_HELD_SHARE * free), _LEAST_HELD), _MOST_HELD)
 
 
 def choose_steps(choices: Choices, rows: int | None) -> int:
@@ -126,10 +129,11 @@ def choose_steps(choices: Choices, rows: int | None) -> int:
         if steps <= 0:
             raise ValueError(f"num_train_epochs={args.num_train_epochs:g} leaves no step to take")
     choices.fill(num_train_epochs=float(_USUAL_EPOCHS))
-    if args.vary_prompts and "vary_prompts" not in choices.replaced and steps <= steps_an_epoch:
+    is_asked_to_vary = args.new_prompts or (args.vary_prompts and "vary_prompts" not in choices.replaced)
+    if is_asked_to_vary and steps <= steps_an_epoch:
         raise ValueError(
-            f"vary_prompts would do nothing: the first epoch is never varied, and the run's {steps:,} steps "
-            f"do not outlast its {steps_an_epoch:,}"
+            f"{'new_prompts' if args.new_prompts else 'vary_prompts'} would do nothing: the first epoch is "
+            f"never varied, and the run's {steps:,} steps do not outlast its {steps_an_epoch:,}"
         )
 
     if args.lr_scheduler_type.value in _SCHEDULES_WITHOUT_WARMUP:

@@ -26,7 +26,7 @@ from transformers import (
 
 from gold import disk
 from gold.config import GOLDConfig
-from gold.data.holdout import note_trained_model
+from gold.data.holdout import note_trained_model, seen_as_written
 from gold.models.collectives import on_all_processes, on_any_process
 from gold.models.precision.check import (
     has_float32_attention,
@@ -169,6 +169,7 @@ class RunFiles:
         self.teacher_answers = TeacherAnswers()
         self.staging: Path | None = None
         """Where a checkpoint is being written, before it takes its name."""
+        self._prompts: Sequence[str] = ()
         self._held: set[Path] = set()
         self._owns_branch = False
         averaged = {id: teacher for _, teacher, id in parts.pairings if isinstance(teacher, AveragedTeacher)}
@@ -234,10 +235,15 @@ class RunFiles:
         finally:
             trainer.remove_callback(resuming.Resumption)
 
-    def save_prompts(self, prompts: Sequence[str]) -> None:
-        """Puts the new prompts that a model has written where people can read them."""
-        if prompts and self._args.should_save:
-            disk.replace(self._folder / new_prompts.FILE_NAME, new_prompts.as_jsonl(prompts))
+    def note_prompts(self, prompts: Sequence[str]) -> None:
+        """Records the new prompts that a model has written for the run, before it begins."""
+        self._prompts = prompts
+        self._parts.datasets.written = [seen_as_written(prompts)]
+        self.use(self._parts)
+
+    def _save_prompts(self) -> None:
+        if self._prompts:
+            disk.replace(self._folder / new_prompts.FILE_NAME, new_prompts.as_jsonl(self._prompts))
 
     def check_finite(self) -> None:
         """Raises in place of saving a student whose weights are spoiled."""
@@ -293,6 +299,7 @@ class RunFiles:
                 self._set_aside(folder, run_folder.clashing(staged, folder))
                 record.write(staged, self._current_record())
                 run_folder.install_student(staged, folder)
+                self._save_prompts()
         # Each library that writes a part has its own error for a full disk.
         except Exception as error:
             raise OSError(f"cannot save the student to {folder}: {error}") from error
@@ -394,6 +401,7 @@ class RunFiles:
             else:
                 self._set_aside(folder, resumption.overtaken())
             record.write(folder, self.record)
+            self._save_prompts()
             run_folder.end_start(folder)
         trainer.accelerator.wait_for_everyone()
         if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:

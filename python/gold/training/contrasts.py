@@ -1,0 +1,137 @@
+"""Finds contrasts: prompts that differ from a real one in a single word, and get another answer.
+
+A few prompts leave out much of their task: they have "or less" but never "or more", or five of the twelve
+months. Mixing seldom comes upon such a word. So the teacher is asked about many, once, before the first step.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from random import Random
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+
+from gold.data.example import Example
+from gold.data.tensors import pad
+from gold.data.variation import renamed, words_in
+from gold.rollout.rollout import Writer
+from gold.teachers.base import Request
+from gold.teachers.local import LocalTeacher
+
+T = TypeVar("T")
+
+_MOST_REAL_PROMPTS, _PROMPTS_AT_A_TIME, _SCORED_AT_A_TIME = 64, 32, 8
+# A teacher with more doubt about its usual answer changes it for any reason, which tells nothing of a word.
+_MOST_USUAL_DOUBT = math.log(2)
+_LEAST_DOUBT_ALLOWED = 0.005
+# With more tokens, an answer's logits would take too much memory.
+_LONGEST_ANSWER = 256
+
+
+class _Answer(NamedTuple):
+    example: Example
+    """As it was asked."""
+    text: str
+    prompt: list[int]
+    ids: list[int]
+    """Empty if the answer was cut off."""
+
+
+@dataclass(frozen=True)
+class ContrastFinder:
+    teacher: LocalTeacher
+    for_real_prompts: Writer
+    for_new_prompts: Writer
+    """Both write the teacher's greedy answers. Only the first keeps them for the run."""
+
+    def find(
+        self, examples: Sequence[Example], similar: Mapping[str, Sequence[str]], tries: int, random: Random
+    ) -> list[str]:
+        """Returns the contrasts among so many `tries`, which each put a `similar` word into a real prompt.
+
+        All processes call this together, with the same arguments.
+        """
+        chosen = random.sample(examples, min(len(examples), _MOST_REAL_PROMPTS))
+        # A row's other columns may hold anything, and could not be sent to other processes.
+        real = _answers(self.for_real_prompts, [replace(example.unanswered(), row={}) for example in chosen])
+        doubts = self._doubts(real)
+        if len(doubts) < 2 or statistics.median(doubts) > _MOST_USUAL_DOUBT:
+            return []
+        # A contrast may leave the teacher in about as much doubt as the real prompts do.
+        usual = sorted(filter(math.isfinite, doubts))
+        allowed = max(usual[int(0.9 * len(usual))], 2 * statistics.median(usual), _LEAST_DOUBT_ALLOWED)
+
+        tried = list(islice(_with_one_other_word(real, similar, random), tries))
+        answers = _answers(self.for_new_prompts, [example for _, example in tried])
+        changed = [new for (old, _), new in zip(tried, answers, strict=True) if new.ids != old.ids]
+        # An answer that the teacher is unsure of mostly shows that the new word made no sense.
+        return [
+            answer.example.question
+            for answer, doubt in zip(changed, self._doubts(changed), strict=True)
+            if doubt <= allowed
+        ]
+
+    @torch.no_grad()
+    def _doubts(self, answers: list[_Answer]) -> list[float]:
+        """Returns each answer's negative log-probability, or infinity for one that is cut off or long."""
+        doubts = [math.inf] * len(answers)
+        whole = [at for at, answer in enumerate(answers) if 0 < len(answer.ids) <= _LONGEST_ANSWER]
+        for first in range(0, len(whole), _SCORED_AT_A_TIME):
+            places = whole[first : first + _SCORED_AT_A_TIME]
+            batch = [answers[at] for at in places]
+            with self.teacher.submit(_request(batch)) as predictions:
+                start = 0
+                for at, answer in zip(places, batch, strict=True):
+                    logits = predictions.logits(slice(start, start + len(answer.ids))).float()
+                    targets = torch.tensor(answer.ids, device=logits.device)
+                    doubts[at] = torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+                    start += len(answer.ids)
+        return _as_on_first_process(doubts)
+
+
+def _with_one_other_word(
+    real: list[_Answer], similar: Mapping[str, Sequence[str]], random: Random
+) -> Iterator[tuple[_Answer, Example]]:
+    """Yields a real prompt's answer with a changed prompt, first for each word's most similar one."""
+    having: dict[str, list[_Answer]] = {}
+    for answer in real:
+        # Another word for one that the answer copies would change it, and show nothing new.
+        for word in sorted(words_in(answer.example.question) - words_in(answer.text)):
+            if word in similar:
+                having.setdefault(word, []).append(answer)
+    changes = [(rank, word, other) for word in having for rank, other in enumerate(similar[word])]
+    for _, word, other in sorted(changes):
+        answer = random.choice(having[word])
+        yield answer, answer.example.with_question(partial(renamed, names={word: other}))
+
+
+def _answers(writer: Writer, examples: list[Example]) -> list[_Answer]:
+    answers = []
+    for first in range(0, len(examples), _PROMPTS_AT_A_TIME):
+        rows = list(map(writer.tokenizer.tokenize, examples[first : first + _PROMPTS_AT_A_TIME]))
+        for row, written in zip(rows, writer.submit(rows)(), strict=True):
+            assert written.sample is not None
+            ids = [] if written.is_cut_off else written.sample.ids
+            answers.append(_Answer(row.example, written.sample.text, row.prompt(writer.teacher), ids))
+    return _as_on_first_process(answers)
+
+
+def _as_on_first_process(values: list[T]) -> list[T]:
+    """Rounding may differ between devices, and all processes must go the same way."""
+    return gather_object([values])[0]
+
+
+def _request(answers: list[_Answer]) -> Request:
+    texts = [answer.prompt + answer.ids for answer in answers]
+    ids, mask = pad(texts, 0), pad([[1] * len(text) for text in texts], 0)
+    positions = [
+        row * ids.shape[1] + np.arange(len(answer.prompt), len(text)) - 1
+        for row, (answer, text) in enumerate(zip(answers, texts, strict=True))
+    ]
+    return Request(ids, mask, np.concatenate(positions), ())

@@ -1,0 +1,84 @@
+"""Before step 1, the teacher is asked which single words change its answer."""
+
+import json
+from random import Random
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from gold.training.contrasts import ContrastFinder
+from support import chat, tiny_model, tokenizer, weights
+from training.test_varied_prompts import Stop, taught
+
+pytestmark = pytest.mark.slow
+
+# The teacher is unsure about owls, and takes mice for cats.
+SOUNDS = {"cats": ["1"], "mice": ["1"], "bees": ["2"], "dogs": ["3"], "owls": ["4", "5"]}
+ROWS = [chat(f"Hear {number} {['cats', 'bees'][number % 2]}") for number in range(10)]
+
+
+@pytest.fixture(scope="module")
+def sure_teacher(tmp_path_factory):
+    model, pieces, random = tiny_model("pieces", seed=1), tokenizer("pieces"), Random(0)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(300):
+        number = random.randrange(10)
+        texts = [
+            pieces.apply_chat_template(chat(f"Hear {number} {animal}", sound)["messages"], tokenize=False)
+            for animal, sounds in SOUNDS.items()
+            for sound in sounds
+        ]
+        rows = pieces(texts, add_special_tokens=False)["input_ids"]
+        labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, -100)
+        model(labels.clamp(min=0), labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    folder = tmp_path_factory.mktemp("sure")
+    model.save_pretrained(folder)
+    pieces.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def run(sure_teacher, monkeypatch):
+    monkeypatch.setattr(
+        "gold.training.variation.similar_words", lambda *_: {"cats": ["mice", "owls", "dogs"]}
+    )
+    # So that only a contrast can bring in a new word.
+    monkeypatch.setattr("gold.data.variation._SIMILAR_WORD_CHANCE", 0)
+    return {"teacher_model": sure_teacher, "train_dataset": ROWS, "vary_prompts": 1.0, "max_steps": 30}
+
+
+def test_a_word_is_taught_if_it_changes_the_answer_and_leaves_the_teacher_sure(make_trainer, run):
+    seen = {(each.question.split()[-1], each.completion) for each in taught(make_trainer(**run))}
+    assert seen == {("cats", "1"), ("bees", "2"), ("dogs", "3")}
+
+
+def test_a_contrast_that_is_held_out_is_not(make_trainer, run):
+    judged = [chat(f"Hear {number} dogs") for number in range(10)]
+    assert not any("dogs" in each.question for each in taught(make_trainer(**run, eval_dataset=judged)))
+
+
+def test_an_unsure_teacher_is_asked_for_none(make_trainer, run, teacher, tmp_path):
+    make_trainer(**run | {"teacher_model": teacher, "max_steps": 6}, save_strategy="steps").train()
+    saved = json.loads((tmp_path / "run/checkpoint-6/teacher_answers.json").read_text())
+    assert (list(saved["prompts"].values()), len(saved["ids"])) == ([[]], 10)
+
+
+@pytest.mark.parametrize("more", [{}, {"peft_config": LoraConfig()}], ids=["plain", "adapter"])
+def test_a_resumed_run_has_them_without_asking_again(make_trainer, run, tmp_path, monkeypatch, more):
+    whole = make_trainer(**run | more, output_dir=str(tmp_path / "whole"))
+    whole.train()
+    make_trainer(**run | more, callbacks=[Stop(7)]).train()
+    monkeypatch.setattr(ContrastFinder, "find", lambda *_: pytest.fail("asked again"))
+    resumed = make_trainer(**run | more)
+    resumed.train(resume_from_checkpoint=True)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+def test_each_of_several_teachers_finds_its_own(make_trainer, run, teacher):
+    rows = [row | {"teacher_id": id} for id in ("sure", "unsure") for row in ROWS]
+    teachers = {"unsure": teacher, "sure": run["teacher_model"]}
+    seen = taught(make_trainer(**run | {"train_dataset": rows, "teacher_model": teachers, "max_steps": 60}))
+    assert {each.teacher_id for each in seen if "dogs" in each.question} == {"sure"}
