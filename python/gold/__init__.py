@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gold.config import GOLDConfig
     from gold.data.collator import GOLDCollator
+    from gold.evaluation.evaluate import evaluate
     from gold.tokens.aligner import Aligner, Alignment
     from gold.training.custom_loops import DistillationLoss, save_student
     from gold.training.trainer import GOLDTrainer
@@ -18,6 +19,7 @@ __all__ = [
     "GOLDCollator",
     "GOLDConfig",
     "GOLDTrainer",
+    "evaluate",
     "save_student",
 ]
 __version__ = version("gold-distill")
@@ -30,6 +32,7 @@ _MODULES = {
     "GOLDCollator": "gold.data.collator",
     "GOLDConfig": "gold.config",
     "GOLDTrainer": "gold.training.trainer",
+    "evaluate": "gold.evaluation.evaluate",
     "save_student": "gold.training.custom_loops",
 }
 

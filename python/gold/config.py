@@ -243,6 +243,8 @@ class GOLDConfig(
         self._check_teachers()
         self.check_sampling_options()
         self.check_new_prompt_options()
+        if self.is_fine_tuning:
+            self._check_fine_tuning()
         check_weights(self.reward_weights)
         self.check_data_options()
         OneOf("random", "sequential").check("train_sampling_strategy", self.train_sampling_strategy)
@@ -260,6 +262,14 @@ class GOLDConfig(
                 "log_completions=True",
                 ["log_completions_steps", "num_completions_to_print", "wandb_log_unique_prompts"],
             )
+
+    def _check_fine_tuning(self) -> None:
+        if self.lmbda or self.lmbda_warmup_steps or self.use_vllm:
+            raise ValueError(
+                "objective='sft' would only harden the student's own samples: leave out lmbda and use_vllm"
+            )
+        if self.teacher_model_kind in ("live", "ema"):
+            raise ValueError("under objective='sft' a teacher only writes answers, so its kind must be base")
 
     def _check_teachers(self) -> None:
         entries = self.teacher_entries
@@ -279,6 +289,8 @@ class GOLDConfig(
         config = copy.copy(self)
         with about_teacher(id):
             own = own_options(entry)
+            if (own.get("objective", self.objective) == "sft") != self.is_fine_tuning:
+                raise ValueError("objective='sft' holds for all teachers, or for none")
             unread = ["teacher_model_name_or_path", "teacher_weights"]
             if "teacher_model_server_url" in own or "teacher_model_kind" in own:
                 unread += ["teacher_model_init_kwargs", "shard_teacher"]

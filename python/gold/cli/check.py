@@ -2,23 +2,25 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import psutil
 import torch
 from torch.utils.data import IterableDataset
 from transformers import get_scheduler
 
-from gold.cli.train import check_held_out, read_job, wanted_checkpoint
+from gold.cli.train import check_baseline, check_held_out, read_job, wanted_checkpoint
 from gold.config import GOLDConfig
 from gold.data.example import EncodedTurn
 from gold.data.scan import Scan
 from gold.data.tokenize import TokenizedPair
+from gold.evaluation.pairwise import PairwiseJudge
 from gold.evaluation.report import shortened, visible
 from gold.evaluation.run import held_out_comparison
 from gold.models.precision.weights import round_adapter_base
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
-from gold.training.build import Builder, RunParts
+from gold.training.build import RunParts
 from gold.training.defaults.choices import HEADING
 from gold.training.preflight import DryRun
 from gold.training.run.resuming import check_named_checkpoint
@@ -32,23 +34,18 @@ def main(argv: Sequence[str]) -> None:
     rows, checkpoint = job.train_dataset, wanted_checkpoint(job.args.resume_from_checkpoint)
     if isinstance(checkpoint, str):
         check_named_checkpoint(checkpoint)
-    builder = Builder(
-        job.args,
-        job.student,
-        None,
-        rows,
-        job.eval_dataset,
-        peft_config=job.peft_config,
-        weights=False,
-        **job.functions,
-    )
+    builder = job.builder(job.args, job.functions)
     args, parts = builder.args, builder.build()
     if parts.nothing_to_learn:
         raise ValueError(parts.nothing_to_learn)
     _try_schedule(args)
     if args.prompt_writer:
         load_tokenizer(args.prompt_writer, trust_remote_code=args.trust_remote_code)
-    check_held_out(parts.eval_dataset, args, job.judging)
+    check_held_out(parts.eval_dataset, args, job)
+    if job.has_baseline:
+        check_baseline(job, args)
+    if job.judging.judge:
+        PairwiseJudge(job.judging.judge, args.trust_remote_code, Path(args.output_dir))
     if parts.eval_dataset is not None:
         held_out_comparison(parts.datasets.evaluation_rows(parts.eval_dataset), args, job.judging)
     round_adapter_base(parts.student, args)
@@ -90,7 +87,7 @@ def _about_teacher(parts: RunParts, index: int) -> dict[str, list[str]]:
     criterion, teacher, id = parts.pairings[index]
     trial = parts.dry_runs.get(index)
     sections = {
-        "Objective": [criterion.objective],
+        "Objective": [criterion.name],
         **(_example(criterion.aligner, trial.first_pair) if trial else {}),
         "Vocabularies": _vocabularies(criterion.aligner),
     }

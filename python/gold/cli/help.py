@@ -13,6 +13,8 @@ _SCORING = """\
   --scorers NAME ...                   such as exact, last_number, token_f1,
                                        json_fields or file.py:function
   --answer_column COLUMN               the right answers
+  --judge NAME                         a model that says which answer is better
+  --group_by COLUMN                    break the scores down
 """
 _DATA = """\
 data:
@@ -39,6 +41,7 @@ models:
 {_DATA}
 training:
   --output_dir FOLDER                  for the student and its report
+  --objective sft                      plain fine-tuning, for comparison
   --reward_funcs FILE.py:NAME ...      add rewards; needs --num_generations
   --tools FILE.py:NAME ...             functions that the student can call
   --new_prompts N                      have the teacher write N more prompts
@@ -57,6 +60,7 @@ chosen by gold, unless you set them:
   --defaults trl                       use TRL's defaults for all of these
 
 judging:
+  --baseline                           also fine-tune, and compare the two
 {_SCORING}
 {_MORE}"""
 _USUAL_FLAGS = {
@@ -64,7 +68,7 @@ _USUAL_FLAGS = {
     "check": _TRAINING,
     "eval": f"""\
 models:
-  --model NAME ...                     the students; the first is the baseline
+  --model NAME ...                     hub names, folders or servers
   --teacher NAME                       the model to measure the gap to
 
 {_DATA}  --dataset_test_size SHARE            score held-out rows only, or with 0 all

@@ -1,9 +1,10 @@
 """`gold train`: GOLDTrainer from flags."""
 
+import copy
 import shutil
 import warnings
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,21 +19,27 @@ from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
 from gold.data.store import find_tokenizer
 from gold.data.stored import ORIGIN_OF_PROMPTS, read_manifest
+from gold.evaluation.baseline import BASELINE_NAME, baseline_options, free_memory
+from gold.evaluation.comparison import Comparison
 from gold.evaluation.held_out import untrained_rows
 from gold.evaluation.options import JudgingOptions
-from gold.evaluation.report import examples_text, table_text, write_report
-from gold.evaluation.run import Judge
+from gold.evaluation.report import examples_text
+from gold.evaluation.run import Judge, publish, report_of
 from gold.models.precision.dtypes import compute_dtype
-from gold.options.fields import changed
+from gold.options.fields import changed, option
 from gold.teachers.resolve import named_stores
-from gold.training.build import find_store
+from gold.training.build import Builder, find_store
 from gold.training.defaults.schedule import usual_held_out_size
 from gold.training.run import record
-from gold.training.run.folder import ANSWERS, REPORT, begin_start, check_free, follow
+from gold.training.run.folder import CARD, REPORT, begin_start, check_free, follow
+from gold.training.run.hub import push_card
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
 
-_SHOWN_VARIATIONS = 8
+
+@dataclass
+class BaselineArguments:
+    baseline: bool = option(False, "Also fine-tune the student on the same rows, and compare the two.")
 
 
 class Job(NamedTuple):
@@ -45,11 +52,31 @@ class Job(NamedTuple):
     functions: dict[str, Any]
     other_splits: list[RowSource]
     """All but the training split."""
+    has_baseline: bool
+
+    def builder(self, args: GOLDConfig, functions: dict[str, Any]) -> Builder:
+        """Returns what builds a run on the job's models and rows, without loading any weights."""
+        rows = self.train_dataset, self.eval_dataset
+        return Builder(
+            args, self.student, None, *rows, peft_config=self.peft_config, weights=False, **functions
+        )
+
+    def trainer(self, args: GOLDConfig, student: str, functions: dict[str, Any]) -> GOLDTrainer:
+        trainer = GOLDTrainer(
+            student,
+            args=args,
+            train_dataset=self.train_dataset,
+            eval_dataset=self.eval_dataset,
+            peft_config=copy.deepcopy(self.peft_config),
+            **functions,
+        )
+        trainer._other_splits = self.other_splits
+        return trainer
 
 
 def read_job(argv: Sequence[str], command: str) -> Job:
-    classes = ModelArguments, DataArguments, JudgingOptions, FunctionArguments, GOLDConfig
-    model, data, judging, functions, args = parse(argv, command, *classes)
+    classes = ModelArguments, DataArguments, JudgingOptions, BaselineArguments, FunctionArguments, GOLDConfig
+    model, data, judging, baseline, functions, args = parse(argv, command, *classes)
     for name, value in (
         ("model_name_or_path", model.model_name_or_path),
         ("dataset_name", data.dataset_name or named_stores(args) or None),
@@ -94,6 +121,7 @@ def read_job(argv: Sequence[str], command: str) -> Job:
         judging,
         vars(functions),
         [rows for name, rows in splits.items() if name != data.dataset_train_split],
+        baseline.baseline,
     )
 
 
@@ -130,11 +158,13 @@ def _without_shared_prompts(training: RowSource, test: RowSource, args: GOLDConf
     return training, untrained_rows(test, training, args)[0]
 
 
-def check_held_out(eval_dataset: Any, args: GOLDConfig, judging: JudgingOptions) -> None:
+def check_held_out(eval_dataset: Any, args: GOLDConfig, job: Job) -> None:
     """Refuses the flags that need held-out rows, in a run that has none."""
+    judging = job.judging
     given = changed(judging, [entry.name for entry in fields(judging)])
     given = [name for name in given if getattr(judging, name) != 0]
     given += [name for name in ("do_eval", "eval_on_start") if getattr(args, name)]
+    given += ["baseline"] * job.has_baseline
     if given and eval_dataset is None:
         raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
 
@@ -177,57 +207,94 @@ def _held_apart(rows: RowSource, split: str, args: GOLDConfig) -> dict[str, Subs
     return {split: Subset(rows, sorted(set(range(len(rows))) - held.numbers)), "test": held.of(rows)}
 
 
+def check_baseline(job: Job, chosen: GOLDConfig) -> None:
+    """Raises now if the baseline could not be trained after the run, which has the `chosen` options."""
+    if job.functions["tools"] or job.functions["environment_factory"]:
+        raise ValueError("--baseline cannot be used with tools: fine-tuning has no answers that call them")
+    with warnings.catch_warnings():
+        # The run itself has given them.
+        warnings.simplefilter("ignore")
+        try:
+            job.builder(baseline_options(job.args, chosen), {}).build()
+        except ValueError as error:
+            raise ValueError(f"--baseline: {error}") from error
+
+
 def main(argv: Sequence[str]) -> None:
     job = read_job(argv, "train")
-    args, student, judging = job.args, job.student, job.judging
-    folder, checkpoint = Path(args.output_dir), wanted_checkpoint(args.resume_from_checkpoint)
+    args, folder = job.args, Path(job.args.output_dir)
+    checkpoint = wanted_checkpoint(args.resume_from_checkpoint)
     if checkpoint:
-        student = follow(student, folder)
+        job = job._replace(student=follow(job.student, folder))
         teacher = args.teacher_model_name_or_path
         if isinstance(teacher, str):
             args.teacher_model_name_or_path = follow(teacher, folder)
     elif args.process_index == 0:
         check_free(folder)
         begin_start(folder, record.settings(args))
-    trainer = GOLDTrainer(
-        student,
-        args=args,
-        train_dataset=job.train_dataset,
-        eval_dataset=job.eval_dataset,
-        peft_config=job.peft_config,
-        **job.functions,
-    )
-    trainer._other_splits = job.other_splits
+    trainer = job.trainer(args, job.student, job.functions)
     with trainer._files.holding():
-        # Resuming may change which rows are held out, so it comes before the judge.
-        resumed_from = trainer._find_checkpoint(checkpoint)
-        check_held_out(trainer.eval_dataset, trainer.args, judging)
-        judge = None if trainer.eval_dataset is None else Judge(trainer, judging)
-        if judge is not None:
-            trainer.add_callback(judge)
-            # Inside `train`, since DeepSpeed cannot evaluate before it. A resumed run has it in its history.
-            trainer.args.eval_on_start = args.eval_on_start is not False
-        trainer.train(resume_from_checkpoint=resumed_from)
-        trainer.save_model()
+        judge = _train(trainer, job, checkpoint)
+        report = report_of(trainer, judge.compare() if judge else None)
+        # At once, so that a failure of the baseline or of a judge's server loses nothing.
+        publish(report, args)
+        if judge and report.comparison and (job.has_baseline or job.judging.judge):
+            if job.has_baseline:
+                _add_baseline(report.comparison, trainer, judge.answer_limit, job)
+            judge.ask_pairwise_judge(report.comparison)
+            publish(report, args)
         if trainer.is_world_process_zero():
-            is_earlier = trainer._kept_step not in (None, trainer.state.global_step)
-            which = f" of step {trainer._kept_step}, which was the best," if is_earlier else ""
-            print(f"Saved the student{which} to {args.output_dir}")
-        comparison = judge.compare() if judge else None
-        if trainer.is_world_process_zero():
-            title = f"{Path(student).name}, taught by {Path(trainer._files.record['teacher']['name']).name}"
-            variation = trainer._step.variation
-            shown = variation.samples(_SHOWN_VARIATIONS) if variation else ()
-            write_report(
-                folder / REPORT, folder / ANSWERS, title, comparison, trainer.state.log_history, shown
-            )
+            if args.push_to_hub and report.comparison:
+                push_card(folder / CARD, trainer.hub_model_id, args)
             print(f"Wrote the report {folder / REPORT}")
-            if comparison:
+            if report.comparison:
                 print(
-                    examples_text(comparison, shutil.get_terminal_size().columns),
-                    table_text(comparison),
-                    sep="\n\n",
+                    examples_text(report.comparison, shutil.get_terminal_size().columns), report, sep="\n\n"
                 )
+
+
+def _train(trainer: GOLDTrainer, job: Job, checkpoint: str | bool | None) -> Judge | None:
+    """Trains and saves the student. Returns its judge, if any rows are held out."""
+    # Resuming may change which rows are held out, so it comes before the judge.
+    resumed_from = trainer._find_checkpoint(checkpoint)
+    check_held_out(trainer.eval_dataset, trainer.args, job)
+    if job.has_baseline:
+        check_baseline(job, trainer.args)
+    judge = None if trainer.eval_dataset is None else Judge(trainer, job.judging)
+    if judge is not None:
+        judge.follow_training()
+        # Inside `train`, since DeepSpeed cannot evaluate before it. A resumed run has it in its history.
+        trainer.args.eval_on_start = job.args.eval_on_start is not False
+    trainer.train(resume_from_checkpoint=resumed_from)
+    trainer.save_model()
+    if trainer.is_world_process_zero():
+        is_earlier = trainer._kept_step not in (None, trainer.state.global_step)
+        which = f" of step {trainer._kept_step}, which was the best," if is_earlier else ""
+        print(f"Saved the student{which} to {trainer.args.output_dir}")
+    return judge
+
+
+def _add_baseline(comparison: Comparison, trained: GOLDTrainer, answer_limit: int, job: Job) -> None:
+    """Fine-tunes the student as it was before the run, and puts its scores beside the run's."""
+    if trained.is_world_process_zero():
+        print("\nFine-tuning the baseline")
+    args = baseline_options(job.args, trained.args, trained.state.max_steps)
+    free_memory(trained)
+    with warnings.catch_warnings():
+        # The run has already said what there is to say about the rows and the models.
+        warnings.simplefilter("ignore")
+        trainer = job.trainer(args, follow(job.student, Path(job.args.output_dir)), {})
+    judge = Judge(trainer, replace(job.judging, judge=None))
+    judge.answer_limit = answer_limit
+    judge.follow_training(answers_first=False)
+    trainer.train()
+    trainer.save_model()
+    result = judge.trained_student(BASELINE_NAME)
+    # It has another loss than the run.
+    del result.metrics["loss"]
+    result.is_baseline = True
+    comparison.results.insert(1, result)
+    comparison.score()
 
 
 def wanted_checkpoint(flag: str | None) -> str | bool | None:

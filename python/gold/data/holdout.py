@@ -302,6 +302,8 @@ class Seen(NamedTuple):
     held_out: Sequence[str]
     is_complete: bool = False
     """Whether `trained` has all of the training rows."""
+    columns: Mapping[str, Any] | None = None
+    """Those of its options for reading rows that were set."""
 
     def was_on(self, prompts: Prompts) -> bool:
         # One part of a large data set has few of its held-out prompts, and perhaps none of its first rows.

@@ -321,6 +321,16 @@ def scan_dataset(
     return found
 
 
+def check_completion_field(options: ColumnOptions, has_completions: bool, columns: Iterable[str]) -> None:
+    """Refuses a named column of answers that no row has. `columns` are those that the rows do have."""
+    # Naming `completion` is also the way to have no other column read as the answer.
+    if options.dataset_completion_field not in (None, "completion") and not has_completions:
+        raise ValueError(
+            f"no row has a completion in {options.dataset_completion_field!r}. Check "
+            f"dataset_completion_field against the data's other columns: {sorted(columns)}"
+        )
+
+
 def check_contexts(scan: Scan, options: ContextOptions) -> None:
     rows = scan.conversations + scan.texts
     if not options.use_privileged_context or not rows:

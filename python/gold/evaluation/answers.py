@@ -46,9 +46,11 @@ class Place(NamedTuple):
     """The teacher's likeliest token there, if it is another than the text's."""
 
 
-def _in_batches(
+def in_batches(
     title: str, work: Callable[[list[Any]], list[Any]], items: Sequence[Any], size: int
 ) -> list[Any]:
+    """Shares `items` out among the processes, shows the progress, and gives all processes all results."""
+
     def run(share: list[Any]) -> list[Any]:
         results, is_silent = [], None if PartialState().is_main_process else True
         with tqdm(desc=title, total=len(share), unit="row", leave=False, disable=is_silent) as progress:
@@ -64,15 +66,16 @@ def _in_batches(
 
 def write_answers(name: str, writer: Writer, rows: Sequence[Row], batch_size: int) -> list[Answer]:
     def work(batch: list[Row]) -> list[Answer]:
-        return list(map(_as_answer, writer.answer(batch)))
+        return list(map(as_answer, writer.answer(batch)))
 
-    return _in_batches(f"Answering with {name}", work, rows, batch_size)
+    return in_batches(f"Answering with {name}", work, rows, batch_size)
 
 
-def _as_answer(example: Example) -> Answer:
-    assert example.sample is not None
+def as_answer(example: Example) -> Answer:
+    """Of an example that a model has finished, or that a store holds."""
     reasoning = read_parts(example.last_turn).reasoning if example.last_turn else None
-    return Answer(final_answer(example), reasoning or "", not example.is_cut_off, example.sample.ids)
+    ids = example.sample.ids if example.sample else []
+    return Answer(final_answer(example), reasoning or "", not example.is_cut_off, ids)
 
 
 @torch.no_grad()
@@ -106,7 +109,7 @@ def find_disagreements(
                     places[row] = result.plan.shares[row], found
         return [places[row][1] for row in range(len(numbers))]
 
-    return _in_batches("Comparing with the teacher", work, range(len(rows)), batch_size)
+    return in_batches("Comparing with the teacher", work, range(len(rows)), batch_size)
 
 
 def _spelled(vocabulary: Vocabulary, ids: list[int]) -> list[bytes]:

@@ -1,15 +1,19 @@
-"""Several models' scores on the same rows."""
+"""Several models' answers and scores on the same rows, and the differences between them."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gold.data.example import Example
 from gold.data.stored import REWARD_COLUMN
 from gold.evaluation.answers import Answer, Place
-from gold.evaluation.options import DESCRIPTIVE, JudgingOptions
+from gold.evaluation.intervals import Estimate, Tally, estimate
+from gold.evaluation.options import BITS, DESCRIPTIVE, JUDGE, JudgingOptions
 from gold.evaluation.scorers import Scores, means, repetition
 from gold.rollout.answers import Row
 from gold.tokens.chat import IMAGE, with_parts
@@ -19,7 +23,7 @@ FORMAT_VERSION = 1
 TRAINED_ON = "These rows were trained on too, so their scores say nothing about new prompts."
 _FILTERED = "The store kept only rows whose answers were rewarded, so these are easier than most."
 _LEAST_GAIN = 0.02
-_LOWER_IS_BETTER = ("bits_per_byte",)
+_MOST_GROUPS = 20
 
 
 @dataclass
@@ -27,40 +31,68 @@ class ModelResult:
     name: str
     answers: Sequence[Answer] = ()
     metrics: dict[str, float] = field(default_factory=dict)
+    bits: Sequence[Sequence[float]] = ()
+    """The bits and the bytes of each row that has a completion."""
+    costs: dict[str, float] = field(default_factory=dict)
     scores: Scores = field(default_factory=dict)
+    is_baseline: bool = False
+    """Whether it is only there for the student to be compared with."""
+
+
+class Pair(NamedTuple):
+    model: ModelResult
+    other: ModelResult
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return self.model.name, self.other.name
 
 
 @dataclass
 class Comparison:
-    """The first entrant is the baseline, and the last the teacher if there is one."""
+    """The first model is the one to measure from, and the last is the teacher if there is one."""
 
     rows: Sequence[Row]
     examples: Sequence[Example]
     references: list[str | None]
+    options: JudgingOptions
     numbers: Sequence[int] = ()
     """Where each row stands among all the held-out rows."""
+    size: int = 0
+    """How many those are."""
     results: list[ModelResult] = field(default_factory=list)
     has_teacher: bool = False
     is_agreement: bool = False
     """Whether the references are the teacher's own answers."""
+    preferences: dict[tuple[str, str], list[float]] = field(default_factory=dict)
+    """By the names of a pair: how often the judge preferred the first's answer to each row, or NaN."""
     places: Sequence[Sequence[Place]] = ()
     """For the first rows: where the last student and the teacher disagree."""
     marked: str = ""
-    """The entrant in whose answers they lie."""
-    verdict: str = ""
+    """The model in whose answers they lie."""
+    advice: str = ""
     """For a run that did not improve, a sentence that says so and gives the likely cause."""
     caveats: list[str] = field(default_factory=list)
     """Sentences for the note under the table."""
 
-    def score(self, options: JudgingOptions) -> None:
-        """Scores the answers of each entrant that has no scores yet."""
+    def __post_init__(self) -> None:
+        numbers: dict[str, int] = {}
+        self._prompts = [
+            numbers.setdefault(ascii([each.prompt, each.images and row]), len(numbers))
+            for row, each in enumerate(self.examples)
+        ]
+        """A number for each row's prompt. Rows with one prompt get one answer, so they count as one."""
+        self._estimates: dict[tuple[str, ...], Estimate | None] = {}
+
+    def score(self) -> None:
+        """Scores the answers of each model that has no scores yet."""
         teacher = self.results[-1].answers if self.has_teacher else ()
         if teacher and all(reference is None for reference in self.references):
             self.references, self.is_agreement = [answer.as_reference for answer in teacher], True
         for result in (result for result in self.results if result.answers and not result.scores):
             texts = [answer.text for answer in result.answers]
             whole = [f"{answer.reasoning} {answer.text}".strip() for answer in result.answers]
-            result.scores = options.score(texts, self.rows, self.references)
+            result.scores = self.options.score(texts, self.rows, self.references)
             habits: Scores = {
                 "stop_rate": [float(answer.has_stopped) for answer in result.answers],
                 "answer_length": [float(len(text)) for text in whole],
@@ -69,60 +101,128 @@ class Comparison:
             result.metrics = means(result.scores) | means(habits) | result.metrics
 
     def did_answers_improve(self) -> bool | None:
-        """Whether some scorer puts the second entrant above the first. None if no scorer tells."""
-        before, after = (means(result.scores) for result in self.results[:2])
+        """Whether some scorer puts the last student above the first model. None if no scorer tells."""
+        before, after = (means(result.scores) for result in (self.results[0], self.last_student))
         names = before.keys() & after.keys()
         return any(after[name] > before[name] + _LEAST_GAIN for name in names) if names else None
 
-    def gaps_closed(self, student: ModelResult) -> dict[str, float]:
-        """How far it has come from the first entrant to the teacher, where the teacher is ahead."""
-        first, teacher, gaps = self.results[0].metrics, self.results[-1].metrics, {}
-        for name in student.metrics.keys() & first.keys() & teacher.keys() - set(DESCRIPTIVE):
-            gap = teacher[name] - first[name]
-            if math.isfinite(gap) and (gap < 0 if name in _LOWER_IS_BETTER else gap > 0):
-                gaps[name] = (student.metrics[name] - first[name]) / gap
-        return gaps
+    @property
+    def contenders(self) -> list[ModelResult]:
+        """All but the teacher."""
+        return self.results[:-1] if self.has_teacher else self.results
 
     @property
     def students(self) -> list[ModelResult]:
-        """Those between the baseline and the teacher."""
-        return self.results[1:-1] if self.has_teacher else []
+        """Those that have a gap to close: between the first model and the teacher."""
+        return [each for each in self.results[1:-1] if self.has_teacher and not each.is_baseline]
 
     @property
     def last_student(self) -> ModelResult:
-        return self.results[-2 if self.has_teacher else -1]
+        return self.contenders[-1]
 
-    def table(self) -> list[list[str]]:
-        names = list(dict.fromkeys(name for result in self.results[::-1] for name in result.metrics))
-        names.sort(key=lambda name: DESCRIPTIVE.index(name) if name in DESCRIPTIVE else -1)
-        gaps = list(map(self.gaps_closed, self.students))
-        titles = ["gap closed" + f": {student.name}" * (len(gaps) > 1) for student in self.students]
-        lines = [["held-out", *(result.name for result in self.results), *titles]]
-        for name in names:
-            values, digits = (
-                [each.metrics.get(name) for each in self.results],
-                0 if name == "answer_length" else 3,
-            )
-            if name != "truncation_rate" or any(values):
-                cells = ["" if value is None else f"{value:,.{digits}f}" for value in values]
-                lines.append([name, *cells, *(_as_share(gap.get(name)) for gap in gaps)])
-        return lines
+    @property
+    def pairs(self) -> list[Pair]:
+        """The last student against every other model, and then the other students against the first."""
+        last, first = self.last_student, self.results[0]
+        pairs = [Pair(last, other) for other in self.results if other is not last]
+        return pairs + [Pair(each, first) for each in self.contenders[1:-1] if not each.is_baseline]
 
-    def note(self) -> str:
-        """The text under the table: what was scored, and any caveats."""
-        if not any(result.answers for result in self.results):
-            return " ".join(self.caveats)
-        count, scored = len(self.rows), sum(reference is not None for reference in self.references)
-        part = "" if scored == count else f", which {scored:,} of them have"
-        source = "teacher" if self.is_agreement else "data"
-        against = f"scored against the {source}'s{part}"
-        if not scored:
-            against = "which have no right answers to score them against"
-        endless = sum(not answer.has_stopped for answer in self.last_student.answers)
-        sentences = [f"Greedy answers to {count:,} rows, {against}.", *self.caveats]
-        if endless:
-            sentences.append(f'The answers of "{self.last_student.name}" did not end in {endless:,} of them.')
-        return " ".join(sentences)
+    @property
+    def score_names(self) -> list[str]:
+        """Those of the metrics that say how good a model is."""
+        names = dict.fromkeys(name for result in self.results[::-1] for name in result.metrics)
+        return [name for name in names if name not in DESCRIPTIVE]
+
+    @property
+    def main_score(self) -> str | None:
+        """The score that the verdict is about."""
+        student = self.last_student
+        by_row = [name for name in self.score_names if self.tally(student, name) is not None]
+        return JUDGE if self.preferences else self.options.main_score(by_row)
+
+    def tally(self, result: ModelResult, name: str, rows: Sequence[int] | None = None) -> Tally | None:
+        """Returns a score by prompt, for all rows or for those. None if it is not known for each row."""
+        if name == BITS:
+            return Tally.of_ratio(result.bits) if result.bits and rows is None else None
+        scores = result.scores.get(name)
+        if scores is None or isinstance(scores, float):
+            return None
+        return self._by_prompt(scores if isinstance(scores, Tally) else Tally.of_rows(scores), rows)
+
+    def _by_prompt(self, tally: Tally, rows: Sequence[int] | None) -> Tally:
+        rows = range(len(self.rows)) if rows is None else rows
+        _, prompts = np.unique([self._prompts[row] for row in rows], return_inverse=True)
+        return tally.only(rows).merged(prompts.tolist())
+
+    def is_reference(self, result: ModelResult, name: str) -> bool:
+        """Whether that score holds the model's answers against themselves, and so tells nothing."""
+        is_of_answers = name not in (BITS, JUDGE) and not self.options.has_own_scorers
+        return self.is_agreement and self.has_teacher and result is self.results[-1] and is_of_answers
+
+    def interval(self, result: ModelResult, name: str) -> Estimate | None:
+        if (name, result.name) not in self._estimates:
+            tally = None if self.is_reference(result, name) else self.tally(result, name)
+            self._estimates[name, result.name] = None if tally is None else estimate(tally)
+        return self._estimates[name, result.name]
+
+    def tallies(self, pair: Pair, name: str) -> tuple[Tally, Tally] | None:
+        """Returns both models' scores by prompt. Of the judge, they are how often each was preferred."""
+        if name == JUDGE and pair.names in self.preferences:
+            wins = np.array(self.preferences[pair.names])
+            own, others = (self._by_prompt(Tally.of_rows(each.tolist()), None) for each in (wins, 1 - wins))
+            return own, others
+        first, second = (self.tally(result, name) for result in pair)
+        return None if first is None or second is None else (first, second)
+
+    def difference(self, pair: Pair, name: str) -> Estimate | None:
+        if (name, *pair.names) not in self._estimates:
+            tallies = self.tallies(pair, name)
+            self._estimates[(name, *pair.names)] = None if tallies is None else estimate(*tallies)
+        return self._estimates[(name, *pair.names)]
+
+    def gaps_closed(self, student: ModelResult) -> dict[str, float]:
+        """How far it has come from the first model to the teacher, where the teacher is clearly ahead."""
+        first, teacher, gaps = self.results[0], self.results[-1], {}
+        for name in filter(student.metrics.__contains__, self.score_names):
+            gap = self.difference(Pair(teacher, first), name)
+            if gap is not None and gap.is_clear and is_gain(name, gap.value):
+                whole = teacher.metrics[name] - first.metrics[name]
+                gaps[name] = (student.metrics[name] - first.metrics[name]) / whole
+        return gaps
+
+    def groups(self) -> dict[str, list[int]]:
+        """Returns the rows that have each value in the column `group_by`. The rarest values are joined."""
+        if self.options.group_by is None:
+            return {}
+        rows = defaultdict(list)
+        for number, row in enumerate(self.rows):
+            rows[self.options.group_of(row)].append(number)
+        largest = sorted(rows, key=lambda value: -len(rows[value]))
+        groups = {value: rows[value] for value in sorted(largest[:_MOST_GROUPS])}
+        others = [number for value in largest[_MOST_GROUPS:] for number in rows[value]]
+        return groups | ({f"({len(largest) - _MOST_GROUPS:,} others)": others} if others else {})
+
+    def losses(self) -> list[tuple[int, str]]:
+        """Returns the rows on which the last student is below another, with that one's name. Worst first."""
+        name, student = self.main_score, self.last_student
+        found: dict[int, tuple[float, str]] = {}
+        for other in self.contenders[:-1]:
+            if name == JUDGE:
+                wins = self.preferences.get((student.name, other.name), [])
+                leads = [2 * share - 1 for share in wins]
+            else:
+                own, theirs = (self._row_scores(each, name) for each in (student, other))
+                leads = [first - second for first, second in zip(own, theirs, strict=False)]
+            for row, lead in enumerate(leads):
+                if lead < found.get(row, (0, ""))[0]:
+                    found[row] = lead, other.name
+        return [(row, found[row][1]) for row in sorted(found, key=found.__getitem__)]
+
+    @staticmethod
+    def _row_scores(result: ModelResult, name: str | None) -> list[float]:
+        """Of that score, or of the first that has a value for each row."""
+        by_row = {own: values for own, values in result.scores.items() if isinstance(values, list)}
+        return by_row.get(name or "") or next(iter(by_row.values()), [])
 
     def worst_row(self) -> int:
         """The row on which the last student scored lowest, over all scorers."""
@@ -132,15 +232,43 @@ class Comparison:
         return min(known, key=totals.__getitem__, default=0)
 
     def as_json(self) -> dict[str, Any]:
-        models = [{"name": result.name, **result.metrics} for result in self.results]
-        for model, student in zip(models[1:], self.students, strict=False):
-            model["gap_closed"] = self.gaps_closed(student)
-        return {"format_version": FORMAT_VERSION, "models": models}
+        models = []
+        for result in self.results:
+            by_name = {name: self.interval(result, name) for name in self.score_names}
+            intervals = {name: [each.low, each.high] for name, each in by_name.items() if each}
+            models.append(
+                {"name": result.name, **result.metrics, "intervals": intervals, "costs": result.costs}
+            )
+            if any(result is student for student in self.students):
+                models[-1]["gap_closed"] = self.gaps_closed(result)
+        differences = [
+            {"model": pair.model.name, "against": pair.other.name, "score": name, "is_clear": found.is_clear}
+            | found._asdict()
+            for pair in self.pairs
+            for name in [*self.score_names, JUDGE]
+            if not self.is_reference(pair.other, name) and (found := self.difference(pair, name))
+        ]
+        groups = [
+            {"group": group, "rows": len(rows), "model": result.name, "score": name} | found._asdict()
+            for group, rows in self.groups().items()
+            for result in self.results
+            for name in self.score_names
+            if (tally := self.tally(result, name, rows)) and (found := estimate(tally))
+        ]
+        whole = {"rows": self.size, "format_version": FORMAT_VERSION, "models": models}
+        return whole | {"differences": differences, "groups": groups}
 
-    def answers_as_jsonl(self) -> bytes:
+    def answer_lines(self) -> Iterator[str]:
+        """Yields each row with all its answers, as a line of JSON."""
+
         def described(result: ModelResult, row: int) -> dict[str, Any]:
             answer = result.answers[row]
             scores = {name: each[row] for name, each in result.scores.items() if isinstance(each, list)}
+            scores |= {
+                f"{JUDGE} against {other}": wins[row]
+                for (name, other), wins in self.preferences.items()
+                if name == result.name
+            }
             return {
                 "answer": answer.text,
                 "reasoning": answer.reasoning or None,
@@ -148,18 +276,18 @@ class Comparison:
                 "scores": {name: value for name, value in scores.items() if math.isfinite(value)},
             }
 
-        lines = (
-            {
+        for row, (example, reference) in enumerate(zip(self.examples, self.references, strict=True)):
+            line = {
                 "format_version": FORMAT_VERSION,
                 "prompt": _shown_prompt(example),
                 "reference": reference,
                 "answers": {each.name: described(each, row) for each in self.results if each.answers},
             }
-            for row, (example, reference) in enumerate(zip(self.examples, self.references, strict=True))
-        )
-        return "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines).encode(
-            errors="replace"
-        )
+            yield json.dumps(line, ensure_ascii=False, default=str) + "\n"
+
+
+def is_gain(name: str, difference: float) -> bool:
+    return difference < 0 if name == BITS else difference > 0
 
 
 def prepare_comparison(
@@ -174,20 +302,14 @@ def prepare_comparison(
             options.reference(rows[number], examples[number])
         except ValueError as error:
             raise ValueError(f"row {number}: {error}") from None
-    rows, examples = [rows[n] for n in asked], [examples[n] for n in asked]
-    comparison = Comparison(rows, examples, options.references(rows, examples), asked)
+    size, rows, examples = len(rows), [rows[n] for n in asked], [examples[n] for n in asked]
+    options.check_rows(rows, examples)
+    comparison = Comparison(rows, examples, options.references(rows, examples), options, asked, size)
     scored = (each for each, text in zip(examples, comparison.references, strict=True) if text is not None)
     comparison.is_agreement = options.answer_column is None and any(each.is_by_teacher for each in scored)
     if any(row.get(REWARD_COLUMN) is not None for row in comparison.rows):
         comparison.caveats.append(_FILTERED)
     return comparison
-
-
-def _as_share(gap: float | None) -> str:
-    """Beyond the teacher, the figure would mostly tell how small the teacher's own lead was."""
-    if gap is None:
-        return ""
-    return ">100%" if round(gap, 2) > 1 else f"{gap:.0%}"
 
 
 def _shown_prompt(example: Example) -> Any:

@@ -1,7 +1,6 @@
 """Which rows are scored, and how `gold eval` reads them, so that no student is judged on what it learnt."""
 
 import copy
-import os
 import warnings
 from collections.abc import Mapping
 from itertools import islice
@@ -11,10 +10,11 @@ from typing import Any
 from gold.data.holdout import VERSION, Prompts, Subset, lineage_of, trained_on, unseen_keys
 from gold.data.messages import by_plain_name
 from gold.data.scan import STREAM_PREVIEW, preview
-from gold.models.origin import Origin, files_fingerprint
+from gold.models.origin import Origin, adapter_fingerprint, files_fingerprint
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.options.teachers import teacher_name
+from gold.tokens.adapters import find_adapter, without_adapter
 from gold.training.run.record import Record
 from gold.training.run.upgrade import upgrade_record
 from gold.types import RowSource
@@ -117,13 +117,7 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
         for name, record in records.items()
         for id, teacher in _teachers_of(record).items()
     }
-    has_context = {name: own for name, own in by_teacher.items() if own.get("use_privileged_context")}
-    # Or else a student would be shown the column that was only for its teacher.
-    if has_context and not args.use_privileged_context:
-        args.use_privileged_context = True
-        args.privileged_context_column = _agreed("privileged_context_column", has_context)
-        if args.teacher is not None:
-            args.teacher_prompt_template = _agreed("teacher_prompt_template", has_context)
+    _adopt_privileged_context(args, by_teacher, rows)
     if args.chat_prompts is None and _has_column(rows, "prompt", str):
         _check_prompts_read_alike(records)
     for name in ("chat_prompts", "reasoning", "completion_only_loss"):
@@ -143,6 +137,41 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
         args.teacher_system_prompt = _agreed("teacher_system_prompt", its_runs)
 
 
+def _adopt_privileged_context(args: Any, settings: Mapping[str, Record], rows: RowSource) -> None:
+    """Keeps the column that was only for a run's teacher from its student."""
+    has_context = {name: own for name, own in settings.items() if own.get("use_privileged_context")}
+    is_asked_for, is_open = args.use_privileged_context is True, args.use_privileged_context is None
+    args.use_privileged_context = is_asked_for or (is_open and bool(has_context))
+    if not args.use_privileged_context:
+        return
+    if has_context and not changed(args, ["privileged_context_column"]):
+        args.privileged_context_column = _agreed("privileged_context_column", has_context)
+    if args.teacher is not None and args.teacher_prompt_template is None:
+        args.teacher_prompt_template = _agreed("teacher_prompt_template", has_context)
+    column = args.privileged_context_column
+    has_column = _has_column(rows, column.strip().lower())
+    if is_asked_for and not has_column:
+        raise ValueError(
+            f"use_privileged_context is set, but the rows have no column {column!r}. Name it with "
+            "privileged_context_column"
+        )
+    # No student reads a column with the usual name.
+    readers = settings.keys() - has_context.keys() if changed(args, ["privileged_context_column"]) else ()
+    if is_open and has_column and readers:
+        raise ValueError(
+            f"only some of the students were trained without the column {column!r}. Set "
+            "--use_privileged_context to true or false, or score them apart"
+        )
+
+
+def as_on_these_rows(record: Record, rows: RowSource) -> Record:
+    """Returns `record` with the columns that an earlier run of its student read, if that was on `rows`."""
+    for run in reversed(lineage_of(record)[:-1]):
+        if run.columns and run.was_on(Prompts(preview(rows, "the data"), ColumnOptions(**run.columns))):
+            return record | {"settings": record["settings"] | run.columns}
+    return record
+
+
 def _teachers_of(record: Record) -> Mapping[str | None, Record]:
     return record.get("teachers", {None: record["teacher"]})
 
@@ -155,9 +184,13 @@ def _settings_for(teacher: Record, record: Record) -> Record:
 
 def _is_same_teacher(name: str, teacher: Record) -> bool:
     """Whether the model `name` is a run's `teacher`: by its weights, or by name where those are not known."""
-    files = teacher.get("files"), files_fingerprint(Origin.of_name(os.path.expanduser(name), {}).folder)
+    adapter = find_adapter(name, {})
+    if "adapter" in teacher and teacher["adapter"] != adapter_fingerprint(adapter and adapter.folder):
+        return False
+    base, options = without_adapter(name, {})
+    files = teacher.get("files"), files_fingerprint(Origin.of_name(base, options).folder)
     if None in files:
-        return Path(teacher["name"]).name == Path(name).name
+        return Path(teacher["name"]).name == Path(base).name
     return files[0] == files[1]
 
 

@@ -2,14 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import fields
-from typing import Any
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from accelerate import PartialState
 from torch.nn.functional import cross_entropy
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from gold.data.collator import GOLDCollator
 from gold.data.excerpts import Splitter
@@ -17,20 +18,27 @@ from gold.data.order import UsableRows
 from gold.data.rows import read_row
 from gold.data.tensors import IGNORE_INDEX, PREFIXES, Tensors, pixels_of
 from gold.data.tokenize import ExampleTokenizer, RunFacts
-from gold.evaluation.answers import Answer, Place, find_disagreements, write_answers
-from gold.generation.base import as_greedy, sampling_config
+from gold.evaluation.answers import Answer, Place, find_disagreements, in_batches, write_answers
+from gold.evaluation.costs import size_of, speed_of
+from gold.generate.spare import Spare
+from gold.generate.tasks import checksum
+from gold.generation.base import Generations, Generator, as_greedy, sampling_config
 from gold.generation.local import ModelGenerator
 from gold.loss.criterion import Criterion
 from gold.loss.plan import Tokens
 from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbone, Backbones
 from gold.models.loading import load_model
+from gold.models.origin import weights_fingerprint
 from gold.models.profile import Profile, usable_length
 from gold.models.vision import find_processor
+from gold.options.bounds import Dtype, PositiveInt, Reasoning
 from gold.options.data import ColumnOptions
+from gold.options.fields import chosen, option
 from gold.options.loss import LossOptions
 from gold.rollout.answers import Row
 from gold.rollout.rollout import Writer
+from gold.rollout.teacher_answers import answer_key
 from gold.teachers.local import LocalTeacher
 from gold.tokens.adapters import record_of
 from gold.tokens.aligner import Aligner
@@ -39,17 +47,59 @@ from gold.training.defaults.lengths import MOST_TOKENS, Longest, completion_room
 from gold.training.distiller import Distiller, Pairing
 from gold.training.metrics import text_sizes
 from gold.training.run.record import Record
+from gold.types import RowSource
 
 _TOKENS_AT_A_TIME = 256
 
 
+class TextScores(NamedTuple):
+    metrics: dict[str, float]
+    bits: list[list[float]]
+    """Each row's bits and bytes."""
+
+
+@dataclass(kw_only=True)
+class ReadingOptions(ColumnOptions):
+    """How a model is loaded, and how it reads the rows."""
+
+    max_length: int = chosen(
+        "The most tokens of prompt and completion that a model reads. Unset: from the data."
+    )
+    max_completion_length: int = chosen("The most tokens to generate. Unset: from the data.")
+    reasoning: Reasoning = option(None, "keep or drop the reasoning in the rows. Unset: as in training.")
+    completion_only_loss: bool | None = option(
+        None, "bits_per_byte leaves out the answers inside a row's prompt. Unset: as in training."
+    )
+    batch_size: PositiveInt = option(8, "Rows at a time.")
+    dtype: Dtype = option("float32", "auto, float32, bfloat16 or float16.")
+    trust_remote_code: bool = option(False, "Let the models and their tokenizers run their own code.")
+
+
+@dataclass(frozen=True)
+class _Resumable(Generator):
+    """Saves each batch of answers, so that an evaluation that was stopped does not write them again."""
+
+    generator: Generator
+    model: str
+    """A checksum of all that decides the model's answers."""
+    spare: Spare
+
+    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
+        key = checksum([answer_key(self.model, prompt, config) for prompt in prompts])
+        ids = self.spare.reply(key, key)
+        if ids is None:
+            ids = self.generator.generate(prompts, config).ids
+            self.spare.save_reply(key, key, ids)
+        return Generations(ids)
+
+
 class Loaded:
     def __init__(
-        self, name: str, args: Any, rows: Sequence[Row], will_answer: bool, has_images: bool
+        self, name: str, args: ReadingOptions, rows: Sequence[Row], will_answer: bool, has_images: bool
     ) -> None:
         """Lengths that `args` leaves unset are chosen for `rows`, as in training."""
         options, self._args = {"trust_remote_code": args.trust_remote_code}, args
-        self.tokenizer = load_tokenizer(name, **options)
+        self._name, self.tokenizer = name, load_tokenizer(name, **options)
         self.processor = find_processor(name, None, self.tokenizer, options, None) if has_images else None
         if self.processor is not None:
             self.tokenizer.chat_template = self.processor.chat_template or self.tokenizer.chat_template
@@ -111,23 +161,31 @@ class Loaded:
         )
         return collator
 
-    def in_windows(self, rows: Sequence[Row]) -> list[Row]:
-        """`rows`, with each long document split as in training."""
-        split = Splitter(
-            self.collator, [self.collator.aligner.student], self.collator.max_length or MOST_TOKENS
-        )
-        usable = UsableRows(rows, range(len(rows)), dict(enumerate(map(split, rows))))
-        return [usable[position] for position in range(len(usable))]
+    def read(self, rows: Sequence[Row], role: str) -> TextScores:
+        """Returns how well the model predicts the completions of `rows`, and long documents in windows."""
+        vocabulary = self.collator.aligner.student
+        split = Splitter(self.collator, [vocabulary], self.collator.max_length or MOST_TOKENS)
+        excerpts = dict(enumerate(map(split, rows)))
+        windows = UsableRows(rows, range(len(rows)), excerpts)
+        found = text_scores(self.model, self.collator, vocabulary, windows, self._args.batch_size, role)
+        # Each model has its own windows, and models are compared row by row.
+        starts = np.cumsum([0, *(len(each) or 1 for each in excerpts.values())])[:-1]
+        return found._replace(bits=np.add.reduceat(found.bits, starts).tolist()) if rows else found
 
-    def answer(self, name: str, rows: Sequence[Row], role: str) -> list[Answer]:
+    def _writer(self, generator: Generator, role: str) -> Writer:
         greedy = as_greedy(sampling_config(self.collator.aligner.student, self._answer_tokens))
-        writer = Writer(
-            ExampleTokenizer([self.collator.pair_tokenizer]),
-            0 if role == "teacher" else None,
-            ModelGenerator(self.model),
-            greedy,
-        )
-        return write_answers(name, writer, rows, self._args.batch_size)
+        tokenizer = ExampleTokenizer([self.collator.pair_tokenizer])
+        return Writer(tokenizer, 0 if role == "teacher" else None, generator, greedy)
+
+    def answer(self, name: str, rows: Sequence[Row], folder: Path, role: str = "student") -> list[Answer]:
+        """The answers are kept in `folder` as they come."""
+        model = self.model
+        identity = [self._name, weights_fingerprint(model.parameters()), model.config.to_dict(), model.dtype]
+        generator = _Resumable(ModelGenerator(model), checksum(ascii(identity)), Spare(folder, self._args))
+        return write_answers(name, self._writer(generator, role), rows, self._args.batch_size)
+
+    def costs(self, rows: Sequence[Row], role: str) -> dict[str, float]:
+        return size_of(self.model) | speed_of(self._writer(ModelGenerator(self.model), role), rows)
 
     def disagreements(
         self, teacher: "Loaded", rows: Sequence[Row], answers: Sequence[Answer]
@@ -156,19 +214,19 @@ def _room_in_run(record: Record) -> int | None:
 
 
 @torch.no_grad()
-def text_metrics(
+def text_scores(
     model: PreTrainedModel,
     collator: Callable[[list[Any]], Tensors],
     vocabulary: Vocabulary,
-    rows: list[Any],
+    rows: RowSource,
     batch_size: int,
     role: str = "student",
-) -> dict[str, float]:
-    """As training reports them. The teacher reads its own context too."""
-    backbone, buffer, totals = Backbone(model, "model"), LogitBuffer(), np.zeros(4)
-    for start in range(0, len(rows), batch_size):
-        batch = collator(rows[start : start + batch_size])
-        prefix = PREFIXES[role]
+) -> TextScores:
+    """As training reports them. The teacher reads its own context too. All processes call this together."""
+    backbone, buffer, prefix = Backbone(model, "model"), LogitBuffer(), PREFIXES[role]
+
+    def read(numbers: list[int]) -> list[tuple[float, float, bool, bool]]:
+        batch = collator([rows[number] for number in numbers])
         tokens = Tokens.from_labels(batch[f"{prefix}labels"])
         hidden_states = backbone.hidden_states(
             model,
@@ -180,12 +238,17 @@ def text_metrics(
             hidden_states, tokens.positions, project(backbone.head, buffer, False)
         )
         is_text, sizes = text_sizes(vocabulary, tokens, batch["conversational"].numpy())
-        labels = torch.as_tensor(np.where(is_text, tokens.ids, IGNORE_INDEX))
+        labels, nats = torch.as_tensor(np.where(is_text, tokens.ids, IGNORE_INDEX)), np.zeros(len(sizes))
         for first in range(0, len(labels), _TOKENS_AT_A_TIME):
             chunk = slice(first, first + _TOKENS_AT_A_TIME)
             logits = predictions.logits(chunk).float()
-            totals[0] += cross_entropy(logits, labels[chunk].to(logits.device), reduction="sum").item()
+            nats[chunk] = cross_entropy(logits, labels[chunk].to(logits.device), reduction="none").tolist()
+        bits, size = (np.bincount(tokens.rows, each, len(numbers)) for each in (nats / np.log(2), sizes))
         filled = np.diff(tokens.bounds) > 0
-        totals[1:] += sizes.sum(), batch["truncated"].numpy()[filled].sum(), filled.sum()
-    ratios = {"bits_per_byte": (totals[0] / np.log(2), totals[1]), "truncation_rate": (totals[2], totals[3])}
-    return {name: float(above / below) for name, (above, below) in ratios.items() if below}
+        return list(zip(bits, size, batch["truncated"].numpy() * filled, filled, strict=True))
+
+    table = np.array(in_batches("Reading the completions", read, range(len(rows)), batch_size), float)
+    bits, size, truncated, filled = table.reshape(-1, 4).sum(axis=0)
+    ratios = {"bits_per_byte": (bits, size), "truncation_rate": (truncated, filled)}
+    metrics = {name: float(above / below) for name, (above, below) in ratios.items() if below}
+    return TextScores(metrics, table.reshape(-1, 4)[:, :2].tolist())

@@ -8,7 +8,7 @@ from functools import partial
 from gold.data.example import Example, read_parts
 from gold.data.messages import by_plain_name, read_answer
 from gold.evaluation import scorers
-from gold.evaluation.scorers import BUILT_IN, Scorer, Scores
+from gold.evaluation.scorers import BUILT_IN, OF_ALL_ROWS, Scorer, Scores
 from gold.options.bounds import NonNegativeInt, check_bounds
 from gold.options.fields import option
 from gold.rollout.answers import Row
@@ -19,12 +19,18 @@ DESCRIPTIVE = (
     *("loss", "cross_entropy", "top1_agreement"),
 )
 """The table's rows that say what a model is like, and not how good it is."""
-_OWN_NAMES = (*DESCRIPTIVE, "bits_per_byte", "name", "rows", "gap_closed")
+BITS, JUDGE = "bits_per_byte", "judge"
+_OWN_NAMES = (*DESCRIPTIVE, BITS, JUDGE, "name", "rows", "gap_closed", "intervals", "costs")
+# The first of these that a run has says most about it.
+_MOST_TELLING = ("accuracy", "json_fields", "token_f1", BITS)
 
 
 @dataclass
 class JudgingOptions:
-    scorers: list[str] | None = option(None, f"Any of {', '.join(BUILT_IN)} and file.py:function.")
+    scorers: list[str] | None = option(
+        None,
+        f"Any of {', '.join([*BUILT_IN, *OF_ALL_ROWS])} and file.py:function. The verdict is on the first.",
+    )
     answer_column: str | None = option(None, "The right answers. Unset: the completions, or the teacher's.")
     answer_pattern: str | None = option(
         None, "exact_match compares the last match of this regular expression."
@@ -32,12 +38,18 @@ class JudgingOptions:
     max_answers: NonNegativeInt | None = option(
         None, "How many held-out rows to answer. Unset: all, but 128 in training."
     )
+    judge: str | None = option(
+        None, "A chat model, or its server's address, that says which answer is better."
+    )
+    group_by: str | None = option(None, "A column by whose values the scores are broken down.")
 
     def __post_init__(self) -> None:
+        if isinstance(self.scorers, str):
+            self.scorers = [self.scorers]
         check_bounds(self)
         if self.answer_pattern is not None and self.answer_column is None:
             raise ValueError("--answer_pattern needs --answer_column")
-        if self.max_answers == 0 and (self.scorers or self.answer_column):
+        if self.max_answers == 0 and (self.scorers or self.answer_column or self.judge or self.group_by):
             raise ValueError("--max_answers 0 leaves no answer to score")
         try:
             re.compile(self.answer_pattern or "")
@@ -72,10 +84,40 @@ class JudgingOptions:
         """Every scorer's scores. A name that an earlier scorer or gold itself uses gets a number."""
         known: list[Row] = [{**row, "reference": text} for row, text in zip(rows, references, strict=True)]
         scores: Scores = {}
-        for scorer in self._chosen:
+        # A pattern says that the answers hold more than what is compared.
+        suited = () if self.scorers or self.answer_pattern else scorers.suited_to(references)
+        for scorer in [*self._chosen, *map(scorers.load_scorer, suited)]:
             for name, values in scorer(answers, known).items():
                 scores[unused_name(name, [*_OWN_NAMES, *scores])] = values
         return scores
+
+    @property
+    def has_own_scorers(self) -> bool:
+        return any(":" in name for name in self.scorers or ())
+
+    def main_score(self, names: list[str]) -> str | None:
+        """Returns which of the scores with those `names`, in their scorers' order, a verdict is to be on."""
+        if not (self.scorers or self.answer_pattern):
+            return next((name for name in _MOST_TELLING if name in names), None)
+        # `answer_column` adds exact_match, which the user has not asked for.
+        asked = names if self.answer_pattern else [name for name in names if name != "exact_match"]
+        return next(iter(asked), None)
+
+    def check_rows(self, rows: Sequence[Row], examples: Sequence[Example]) -> None:
+        """Raises if `group_by` or `judge` could not be used on the rows that are answered."""
+        if self.group_by is not None and not any(self._group_column in by_plain_name(row) for row in rows):
+            columns = list(rows[0]) if rows else []
+            raise ValueError(f"group_by: the held-out rows have no column {self.group_by!r}, only {columns}")
+        if self.judge is not None and (not rows or any(example.images for example in examples)):
+            raise ValueError("a judge needs rows with prompts, and reads no images")
+
+    @property
+    def _group_column(self) -> str:
+        return str(self.group_by).strip().lower()
+
+    def group_of(self, row: Row) -> str:
+        value = by_plain_name(row).get(self._group_column)
+        return ("" if value is None else str(value).strip()) or "(none)"
 
     def references(self, rows: Sequence[Row], examples: Sequence[Example]) -> list[str | None]:
         """Each row's right answer. A teacher's stored answers count only if the data has none."""

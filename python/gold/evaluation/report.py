@@ -1,7 +1,12 @@
-"""A comparison as lines for a terminal, and as one self-contained page."""
+"""A comparison as lines for a terminal, as Markdown, and as one self-contained page."""
 
 import math
-from collections.abc import Sequence
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +16,19 @@ from wcwidth import wcswidth
 
 from gold import disk
 from gold.data.example import Example
+from gold.evaluation import tables
 from gold.evaluation.answers import Place
 from gold.evaluation.comparison import Comparison
+from gold.evaluation.tables import Table
 from gold.tokens.chat import IMAGE
+from gold.training.run.folder import EVAL_ANSWERS, EVAL_REPORT
 
 SHOWN_ROWS = 100
+"""So many of the first rows are shaded by their loss, and so many make one part of the page."""
+_SHOWN_LOSSES, _WIDEST_CELL = 10, 60
+_PUBLIC_TABLES = ("scores", "costs", "differences")
+# A push to the hub leaves out names that begin with an underscore.
+_EARLIER = "_earlier_evals"
 _SHOWN_CHARACTERS, _SHOWN_PLACES, _WORST_PLACES, _MOST_POINTS = 2000, 400, 10, 300
 _WIDTH, _HEIGHT = 300, 120
 _CURVES = ("loss", "bits_per_byte", "top1_agreement", "on_policy_loss")
@@ -27,15 +40,37 @@ def visible(text: str, kept: str = "") -> str:
     return "".join(c if c.isprintable() or c in kept or c in "\u200c\u200d" else ascii(c)[1:-1] for c in text)
 
 
-def table_text(comparison: Comparison) -> str:
-    lines = [list(map(visible, line)) for line in comparison.table()]
+def table_text(table: Table) -> str:
+    """A line's intervals stand under it, which keeps the table narrow."""
+    lines = [table.header]
+    for cells in table.lines:
+        texts, intervals = zip(*cells, strict=True)
+        lines += [list(texts), list(intervals)] if any(intervals) else [list(texts)]
+    lines = [[visible(shortened(cell, _WIDEST_CELL)) for cell in line] for line in lines]
     widths = [max(map(wcswidth, column)) for column in zip(*lines, strict=True)]
 
     def aligned(line: list[str]) -> str:
         gaps = [" " * (width - wcswidth(cell)) for cell, width in zip(line, widths, strict=True)]
         return "   ".join([line[0] + gaps[0], *map(str.__add__, gaps[1:], line[1:])]).rstrip()
 
-    return "\n".join([*map(aligned, lines), *filter(None, [visible(comparison.note()), comparison.verdict])])
+    return "\n".join(map(aligned, lines))
+
+
+def _as_markdown(table: Table) -> str:
+    lines = [
+        table.header,
+        *(
+            [f"{text} ({interval})" if interval else text for text, interval in cells]
+            for cells in table.lines
+        ),
+    ]
+    header, *rest = ("| " + " | ".join(map(_escaped, line)) + " |" for line in lines)
+    return "\n".join([header, "|---" * len(table.header) + "|", *rest])
+
+
+def _escaped(text: str) -> str:
+    """Keeps a name from being read as Markdown or as HTML."""
+    return re.sub(r"([\\`*\[\]<>|&]|(?<!\w)_|_(?!\w))", r"\\\1", visible(text, "\n"))
 
 
 def examples_text(comparison: Comparison, width: int) -> str:
@@ -44,7 +79,7 @@ def examples_text(comparison: Comparison, width: int) -> str:
     rows = [0, worst or 1][: len(comparison.examples)]
     lines, label = [], max(wcswidth(visible(result.name)) for result in comparison.results)
     for row in rows:
-        lines.append("\n> " + visible(shortened(_prompt(comparison.examples[row], 1), 2 * width)))
+        lines.append("\n> " + visible(shortened(prompt_text(comparison.examples[row], 1), 2 * width)))
         for result in (result for result in comparison.results if result.answers):
             text, room = visible(result.answers[row].text), max(width - label - 5, 20)
             lines.append(f"  {visible(result.name):<{label}}  {text[:room]}" + "…" * (len(text) > room))
@@ -55,7 +90,7 @@ def shortened(text: str, size: int = _SHOWN_CHARACTERS) -> str:
     return text if len(text) <= size else f"{text[: size // 2]} … {text[-size // 2 :]}"
 
 
-def _prompt(example: Example, turns: int = 20) -> str:
+def prompt_text(example: Example, turns: int = 20) -> str:
     if isinstance(example.prompt, str):
         return example.prompt
     shown = example.prompt[-turns:]
@@ -112,38 +147,101 @@ def _worst(places: Sequence[Sequence[Place]]) -> list[tuple[int, str, Place]]:
     return sorted(found, key=lambda entry: -(entry[2].loss or 0))[:_WORST_PLACES]
 
 
-def write_report(
-    page: Path,
-    answers: Path,
-    title: str,
-    comparison: Comparison | None,
-    history: Sequence[dict[str, Any]] = (),
-    variations: Sequence[tuple[str, str]] = (),
-) -> None:
-    """`history` is a run's log, and `variations` are some of its prompts, each with a varied one."""
-    environment = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {
-        "shown": lambda text: visible(shortened(text), "\n\t"),
-        "prompt": _prompt,
-        "level": lambda loss: sum((loss or 0) >= level for level in LEVELS),
-    }
-    text = environment.get_template("report.html").render(
-        title=title,
-        comparison=comparison,
-        charts=list(filter(None, (_chart(history, name) for name in _CURVES))),
-        worst=_worst(comparison.places) if comparison else (),
-        variations=variations,
-        answers_file=answers.name,
-        limits={
-            "rows": SHOWN_ROWS,
-            "places": _SHOWN_PLACES,
-            "levels": LEVELS,
-            "width": _WIDTH,
-            "height": _HEIGHT,
-        },
-    )
-    if comparison and comparison.rows:
-        disk.replace(answers, comparison.answers_as_jsonl())
-    disk.replace(page, text.encode(errors="replace"))
+@dataclass(repr=False)
+class Report:
+    """The result of an evaluation. It prints as its tables, and a notebook shows its page."""
+
+    title: str
+    comparison: Comparison | None
+    """None for a run that held no rows out."""
+    history: Sequence[dict[str, Any]] = ()
+    """A run's log."""
+    variations: Sequence[tuple[str, str]] = ()
+    """Some of a run's prompts, each with a varied one."""
+
+    def __repr__(self) -> str:
+        if self.comparison is None:
+            return "No rows were held out, so there are no scores."
+        sentences = [visible(text(self.comparison), "\n") for text in (tables.note, tables.verdict)]
+        return "\n\n".join([*map(table_text, tables.all_tables(self.comparison)), *filter(None, sentences)])
+
+    def _repr_html_(self) -> str:
+        # In a frame, the page's styles stay out of the notebook.
+        page = escape("".join(self._page(None, most_rows=SHOWN_ROWS)))
+        return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 40rem; border: 0"></iframe>'
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns what `gold eval --json` prints."""
+        return {} if self.comparison is None else self.comparison.as_json()
+
+    def as_markdown(self) -> str:
+        """Returns the verdict and those of the tables that quote no data."""
+        assert self.comparison is not None
+        shown = [each for each in tables.all_tables(self.comparison) if each.kind in _PUBLIC_TABLES]
+        opening = _escaped(tables.verdict(self.comparison))
+        return "\n\n".join(
+            filter(None, [opening, *map(_as_markdown, shown), _escaped(tables.note(self.comparison))])
+        )
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes the page and the answers as `gold eval` does, and returns the page's path."""
+        folder = Path(folder).expanduser()
+        page, answers = folder / EVAL_REPORT, folder / EVAL_ANSWERS
+        earlier = [path for path in (page, answers) if path.exists()]
+        if earlier:
+            place = new_folder(folder / _EARLIER)
+            for path in earlier:
+                path.rename(place / path.name)
+            print(f"Moved the earlier results in {folder} to {place}", file=sys.stderr)
+        self.write(page, answers)
+        return page
+
+    def write(self, page: Path, answers: Path) -> None:
+        if self.comparison and self.comparison.rows:
+            _write_pieces(answers, self.comparison.answer_lines())
+        _write_pieces(page, self._page(answers.name, most_rows=None))
+
+    def _page(self, answers_file: str | None, most_rows: int | None) -> Iterator[str]:
+        comparison = self.comparison
+        environment = Environment(
+            loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        )
+        environment.filters |= {
+            "shown": lambda text: visible(shortened(text), "\n\t"),
+            "prompt": prompt_text,
+            "level": lambda loss: sum((loss or 0) >= level for level in LEVELS),
+        }
+        return environment.get_template("report.html").generate(
+            title=self.title,
+            comparison=comparison,
+            tables=tables,
+            charts=list(filter(None, (_chart(self.history, name) for name in _CURVES))),
+            worst=_worst(comparison.places) if comparison else (),
+            variations=self.variations,
+            answers_file=answers_file,
+            rows=range(len(comparison.rows) if comparison else 0)[:most_rows],
+            limits={
+                "rows": SHOWN_ROWS,
+                "losses": _SHOWN_LOSSES,
+                "places": _SHOWN_PLACES,
+                "levels": LEVELS,
+                "width": _WIDTH,
+                "height": _HEIGHT,
+            },
+        )
+
+
+def _write_pieces(path: Path, pieces: Iterable[str]) -> None:
+    with disk.staged(path) as place, place.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        file.writelines(pieces)
+
+
+def new_folder(parent: Path) -> Path:
+    """Makes the first of `parent`/1, `parent`/2 and so on that no other command has made."""
+    number = 1
+    while True:
+        try:
+            (parent / str(number)).mkdir(parents=True)
+            return parent / str(number)
+        except FileExistsError:
+            number += 1

@@ -11,20 +11,22 @@ import torch
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gold import disk
-from gold.data.example import Example
+from gold.config import GOLDConfig
 from gold.data.images import content_fingerprint
 from gold.data.rows import read_row
-from gold.evaluation.answers import Answer, find_disagreements, write_answers
+from gold.evaluation.answers import Answer, as_answer, find_disagreements, write_answers
 from gold.evaluation.comparison import FORMAT_VERSION, TRAINED_ON, Comparison, ModelResult, prepare_comparison
-from gold.evaluation.models import text_metrics
-from gold.evaluation.options import JudgingOptions, final_answer
-from gold.evaluation.report import SHOWN_ROWS
+from gold.evaluation.costs import size_of, speed_of
+from gold.evaluation.models import TextScores, text_scores
+from gold.evaluation.options import BITS, JudgingOptions, final_answer
+from gold.evaluation.pairwise import PairwiseJudge
+from gold.evaluation.report import SHOWN_ROWS, Report
 from gold.evaluation.scorers import USUAL, means
 from gold.generation.local import ModelGenerator
 from gold.models.collectives import on_any_process
 from gold.models.cpu_matmul import torch_optimizations
-from gold.models.loading import load_model
-from gold.models.origin import digest
+from gold.models.loading import hub_options, is_name, load_model
+from gold.models.origin import Origin, digest, files_fingerprint
 from gold.models.precision.dtypes import compute_dtype
 from gold.models.sharding import asked_sharding
 from gold.options.data import ColumnOptions
@@ -38,11 +40,12 @@ from gold.training.batch import StepBatch
 from gold.training.defaults.lengths import Longest, completion_room, readable_length
 from gold.training.defaults.memory import device_memory
 from gold.training.held_out import as_when_saved, can_run_in_float32
-from gold.training.run.folder import FIRST_ANSWERS
+from gold.training.run import hub
+from gold.training.run.folder import ANSWERS, CARD, FIRST_ANSWERS, JUDGES_REPLIES, REPORT
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
 
-_MOST_ANSWERS = 128
+_MOST_ANSWERS, _SHOWN_VARIATIONS = 128, 8
 _FLOAT32_BYTES = 4
 _FROM_EVALUATION = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
 
@@ -63,10 +66,6 @@ def _is_live(teacher: Teacher) -> bool:
     return teacher.generator is not None
 
 
-def _stored_answer(example: Example) -> Answer:
-    return Answer(final_answer(example), "", not example.is_cut_off, [])
-
-
 class Judge(TrainerCallback):
     """Keeps the student's first answers in the output folder, for a run that is resumed."""
 
@@ -79,9 +78,20 @@ class Judge(TrainerCallback):
             self._comparison.caveats.append(TRAINED_ON)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
         self._is_live = all(_is_live(pairing.teacher) for pairing in self._parts.pairings)
-        trainer._has_judge = True
         self._references: list[str | None] = []
         self._best_metric = (trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
+        self._last_metrics: Mapping[str, float] = {}
+        self._pairwise = None
+        if options.judge is not None:
+            kept = Path(trainer.args.output_dir) / JUDGES_REPLIES
+            self._pairwise = PairwiseJudge(options.judge, trainer.args.trust_remote_code, kept)
+
+    def follow_training(self, answers_first: bool = True) -> None:
+        """Has the scorers run at each evaluation, and with `answers_first` the student answer at step 0."""
+        trainer, options = self._trainer, self._options
+        if answers_first:
+            trainer.add_callback(self)
+        trainer._has_judge = True
         if self._best_metric not in _FROM_EVALUATION:
             trainer._files.note_functions(options.describe())
         wants_scores = options.scorers or options.answer_column or self._best_metric in USUAL
@@ -109,15 +119,17 @@ class Judge(TrainerCallback):
         if args.load_best_model_at_end and f"eval_{self._best_metric}" not in metrics:
             names = ", ".join(name.removeprefix("eval_") for name in metrics)
             raise ValueError(f"metric_for_best_model is {self._best_metric!r}, but the run has only {names}")
-        if state.global_step == 0 and self._comparison.rows:
+        if state.global_step == 0:
             with as_when_saved(self._trainer):
                 answers = self._answers("the untrained student", self._trainer.model)
             # A scorer that fails should do so before the run, and not after it.
-            self._options.score(
-                [each.text for each in answers], self._comparison.rows, self._stand_ins(answers)
-            )
+            if answers:
+                self._options.score(
+                    [each.text for each in answers], self._comparison.rows, self._stand_ins(answers)
+                )
             if args.should_save:
-                disk.replace(self._path, json.dumps({**self._key, "answers": answers}).encode())
+                bits = self._trainer._evaluation_meter.bits_and_bytes("student")
+                disk.replace(self._path, json.dumps({**self._key, "answers": answers, "bits": bits}).encode())
 
     def _stand_ins(self, answers: list[Answer]) -> list[str | None]:
         references = self._comparison.references
@@ -137,12 +149,29 @@ class Judge(TrainerCallback):
             "prompts": prompts,
         }
 
-    def _first_answers(self) -> list[Answer]:
+    def _untrained_student(self) -> ModelResult:
+        """As it was before step 1. If no judge was there then, it is loaded again, where that is possible."""
+        first = next((log for log in self._trainer.state.log_history if "eval_loss" in log), {"step": None})
+        metrics = _metrics(first) if first["step"] == 0 else {}
         with suppress(OSError, ValueError):
             saved = json.loads(self._path.read_bytes())
             if self._key.items() <= saved.items():
-                return [Answer(*answer) for answer in saved["answers"]]
-        return []
+                answers = [Answer(*answer) for answer in saved["answers"]]
+                return ModelResult("before", answers, metrics, saved.get("bits", ()))
+        model = None if self._trainer._has_judge else self._load_first_student()
+        if model is None:
+            return ModelResult("before", metrics=metrics)
+        found, bits = self._bits_per_byte(model)
+        return ModelResult("before", self._answers("the untrained student", model), metrics | found, bits)
+
+    def _load_first_student(self) -> Any:
+        """None for a student that came as an object, or whose files or vocabulary have changed since."""
+        args, described = self._trainer.args, self._trainer._files.record["student"]
+        name, options = self._parts.teachers.student, hub_options(args.student_options)
+        if not is_name(name) or args.chat_template_path or described.get("adapter"):
+            return None
+        is_unchanged = described.get("files") == files_fingerprint(Origin.of_name(str(name), options).folder)
+        return self._load_in_float32(str(name), options) if not on_any_process(not is_unchanged) else None
 
     @property
     def _has_chosen_room(self) -> bool:
@@ -183,15 +212,25 @@ class Judge(TrainerCallback):
     def _write(self, name: str, writer: Writer, rows: Sequence[Row]) -> list[Answer]:
         return write_answers(name, writer, rows, self._trainer.args.eval_batch_size)
 
-    def _answers(self, name: str, model: PreTrainedModel) -> list[Answer]:
-        greedy = self._writers.greedy(None)
-        greedy.max_new_tokens = min(greedy.max_new_tokens, self._room or greedy.max_new_tokens)
-        writer = self._writers.writer(None, self._writers.optimized(ModelGenerator(model)), greedy)
-        return self._write(name, writer, self._comparison.rows)
+    @cached_property
+    def answer_limit(self) -> int:
+        """The most tokens of a student's answer."""
+        limit = self._writers.greedy(None).max_new_tokens
+        return min(limit, self._room or limit)
 
-    def _judge_student(self, metrics: dict[str, float]) -> ModelResult:
-        """The saved student in float32, as `gold eval` runs it. `metrics` are of its last evaluation."""
-        trainer, args = self._trainer, self._trainer.args
+    def _students_writer(self, model: PreTrainedModel) -> Writer:
+        greedy = self._writers.greedy(None)
+        greedy.max_new_tokens = self.answer_limit
+        return self._writers.writer(None, self._writers.optimized(ModelGenerator(model)), greedy)
+
+    def _answers(self, name: str, model: PreTrainedModel) -> list[Answer]:
+        return self._write(name, self._students_writer(model), self._comparison.rows)
+
+    def trained_student(self, name: str) -> ModelResult:
+        """Evaluates the saved student, in float32 as `gold eval` runs it. All processes call this."""
+        trainer, args, rows = self._trainer, self._trainer.args, self._comparison.rows
+        self._last_metrics = trainer.evaluate()
+        metrics, bits = _metrics(self._last_metrics), trainer._evaluation_meter.bits_and_bytes("student")
         saved = None if can_run_in_float32(trainer) else self._load_saved_student()
         model, is_exact = saved or trainer.model, saved is not None or can_run_in_float32(trainer)
         if not is_exact:
@@ -200,11 +239,26 @@ class Judge(TrainerCallback):
             )
         with as_when_saved(trainer) if saved is None else nullcontext():
             if is_exact and (compute_dtype(args) or saved is not None):
-                metrics = metrics | self._bits_per_byte(model)
-            return ModelResult("after", self._answers("the student", model), metrics)
+                exact = self._bits_per_byte(model)
+                metrics, bits = metrics | exact.metrics, exact.bits or bits
+            answers = self._answers("the student", model)
+            costs = size_of(model) | speed_of(self._students_writer(model), rows)
+        if trainer._training_seconds is not None:
+            costs["training_seconds"] = trainer._training_seconds
+        return ModelResult(
+            name, answers, metrics, bits, costs | {"training_steps": trainer.state.global_step}
+        )
 
     def _load_saved_student(self) -> Any:
-        """In float32. None if it was sharded or quantised to fit, or if there is no room for it."""
+        args = self._trainer.args
+        # Another machine may not see the folder, and a script may not have saved this run's student yet.
+        if on_any_process(not self._trainer._files.has_saved_student()):
+            return None
+        trusts = args.student_options.get("trust_remote_code", False)
+        return self._load_in_float32(args.output_dir, {"trust_remote_code": trusts})
+
+    def _load_in_float32(self, name: str, options: dict[str, Any]) -> Any:
+        """None if the student is sharded or quantised to fit, or if there is no room for another."""
         args, student = self._trainer.args, self._trainer.model
         needed = _FLOAT32_BYTES * sum(weight.numel() for weight in student.parameters())
         is_too_large = bool(
@@ -212,30 +266,24 @@ class Judge(TrainerCallback):
             or getattr(student, "is_quantized", False)
             or needed > device_memory(args) / 2
         )
-        folder = Path(args.output_dir)
-        # Another machine may not see the folder.
-        is_there = any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
-        if on_any_process(is_too_large or not is_there):
+        if on_any_process(is_too_large):
             return None
-        options = {
-            "dtype": "float32",
-            "trust_remote_code": args.student_options.get("trust_remote_code", False),
-        }
         use_vision = self._parts.student_vocabulary.vision is not None
-        saved = None
+        model = None
         with suppress(torch.OutOfMemoryError):
-            saved = load_model(str(folder), "model", options, use_vision=use_vision).to(args.device).eval()
-        return None if on_any_process(saved is None) else saved
+            model = load_model(name, "model", options | {"dtype": "float32"}, use_vision=use_vision)
+            model = model.to(args.device).eval()
+        return None if on_any_process(model is None or model.device.type != args.device.type) else model
 
-    def _bits_per_byte(self, model: PreTrainedModel) -> dict[str, float]:
+    def _bits_per_byte(self, model: PreTrainedModel) -> TextScores:
         """Of the held-out rows. Empty if some have no completion, which the evaluation then had written."""
         trainer = self._trainer
         held_out: Any = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
         rows = list(map(without_scores, held_out))
         if any(read_row(row, trainer.args).completion is None for row in rows):
-            return {}
+            return TextScores({}, [])
         was_training = model.training
-        found = text_metrics(
+        metrics, bits = text_scores(
             model.eval(),
             partial(StepBatch.of_rows, self._parts.tokenizer),
             self._parts.student_vocabulary,
@@ -243,7 +291,7 @@ class Judge(TrainerCallback):
             trainer.args.eval_batch_size,
         )
         model.train(was_training)
-        return {name: value for name, value in found.items() if name == "bits_per_byte"}
+        return TextScores({name: value for name, value in metrics.items() if name == BITS}, bits)
 
     def _teachers_answers(self, rows: Sequence[Row]) -> list[Answer]:
         """Each row is answered by its main teacher, or by its store. None is, if a store only scored one."""
@@ -255,7 +303,7 @@ class Judge(TrainerCallback):
             if not _is_live(teacher):
                 if not all(examples[n].is_by_teacher for n in own):
                     return []
-                answers |= {n: _stored_answer(examples[n]) for n in own}
+                answers |= {n: as_answer(examples[n]) for n in own}
                 continue
             # A teacher that follows the student answers differently at the end than at the start.
             if isinstance(teacher, AveragedTeacher | SelfTeacher):
@@ -270,35 +318,35 @@ class Judge(TrainerCallback):
             )
         return [answers[n] for n in range(len(rows))]
 
+    def _teachers_costs(self) -> dict[str, float]:
+        """Empty for a store, and for several teachers."""
+        (_, teacher, _), *others = self._parts.pairings
+        if others or not _is_live(teacher):
+            return {}
+        writer = self._writers.writer(0, self._writers.teachers_generator(0), self._writers.greedy(0))
+        return ({} if teacher.model is None else size_of(teacher.model)) | speed_of(
+            writer, self._comparison.rows
+        )
+
     def compare(self) -> Comparison:
         """After training. Every process calls it."""
         trainer, comparison, is_live = self._trainer, self._comparison, self._is_live
-        last = trainer.evaluate()
-        first = next(log for log in trainer.state.log_history if "eval_loss" in log)
-
-        def metrics(log: Mapping[str, float], prefix: str = "eval_") -> dict[str, float]:
-            return {name: log[prefix + name] for name in _FROM_EVALUATION if prefix + name in log}
-
-        after, stored = self._judge_student(metrics(last)), []
+        after, stored = self.trained_student("after"), []
         if not is_live and all(each.is_by_teacher for each in comparison.examples):
-            stored = list(map(_stored_answer, comparison.examples))
-        comparison.results = [
-            ModelResult("before", self._first_answers(), metrics(first) if first["step"] == 0 else {}),
-            after,
-            ModelResult(
-                "teacher",
-                self._teachers_answers(comparison.rows)
-                if is_live or self._parts.tokenizer.router.reads_teacher_id
-                else stored,
-                metrics(last, "eval_teacher_"),
-            ),
-        ]
-        comparison.has_teacher, comparison.marked = (
-            True,
-            "after" if is_live else "teacher" if stored else "the data",
+            stored = list(map(as_answer, comparison.examples))
+        can_answer = is_live or self._parts.tokenizer.router.reads_teacher_id
+        teacher = ModelResult(
+            "teacher",
+            self._teachers_answers(comparison.rows) if can_answer else stored,
+            _metrics(self._last_metrics, "eval_teacher_"),
+            trainer._evaluation_meter.bits_and_bytes("teacher"),
+            self._teachers_costs(),
         )
+        comparison.has_teacher = bool(teacher.answers or teacher.metrics)
+        comparison.results = [self._untrained_student(), after, *[teacher] * comparison.has_teacher]
+        comparison.marked = "after" if is_live else "teacher" if stored else "the data"
         # With several teachers, a store has answered only some of the rows.
-        has_all_answers = stored or (comparison.results[-1].answers and None in comparison.references)
+        has_all_answers = stored or (teacher.answers and None in comparison.references)
         if comparison.is_agreement and has_all_answers:
             comparison.references = [None] * len(comparison.rows)
         with trainer.accelerator.autocast(), torch_optimizations(trainer.args):
@@ -307,11 +355,54 @@ class Judge(TrainerCallback):
                 trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model,
                 self._parts.tokenizer,
                 # The page shows only the last turn of a tool loop, which cannot be scored by itself.
-                [] if self._parts.toolbox else comparison.rows[:SHOWN_ROWS],
+                [] if self._parts.toolbox or trainer.args.is_fine_tuning else comparison.rows[:SHOWN_ROWS],
                 after.answers if is_live else None,
                 trainer.args.eval_batch_size,
             )
         self._parts.toolbox.close()
-        comparison.score(self._options)
-        comparison.verdict = trainer._verdict(comparison.did_answers_improve()) or ""
+        comparison.score()
+        comparison.advice = trainer._verdict(comparison.did_answers_improve()) or ""
         return comparison
+
+    def ask_pairwise_judge(self, comparison: Comparison) -> None:
+        if self._pairwise is not None:
+            self._pairwise.judge(comparison)
+
+
+def _metrics(log: Mapping[str, Any], prefix: str = "eval_") -> dict[str, float]:
+    return {name: log[prefix + name] for name in _FROM_EVALUATION if prefix + name in log}
+
+
+def report_of(trainer: GOLDTrainer, comparison: Comparison | None) -> Report:
+    student, teacher = (Path(trainer._files.record[role]["name"]).name for role in ("student", "teacher"))
+    variation = trainer._step.variation
+    shown = variation.samples(_SHOWN_VARIATIONS) if variation else ()
+    return Report(f"{student}, taught by {teacher}", comparison, trainer.state.log_history, shown)
+
+
+def publish(report: Report, args: GOLDConfig) -> None:
+    """Writes a run's page and answers to its folder, and its scores on the card of the student there."""
+    if args.process_index > 0:
+        return
+    folder = Path(args.output_dir)
+    report.write(folder / REPORT, folder / ANSWERS)
+    if report.comparison is not None and (folder / CARD).exists():
+        hub.put_scores_on_card(folder / CARD, report.as_markdown())
+
+
+def write_report(trainer: GOLDTrainer, **options: Any) -> Report:
+    """Does the work of `GOLDTrainer.write_report`."""
+    judging, comparison = JudgingOptions(**options), None
+    if isinstance(trainer.eval_dataset, Mapping):
+        raise ValueError("a report is of one evaluation set. Assign one of them to trainer.eval_dataset")
+    if trainer.eval_dataset is not None:
+        judge = Judge(trainer, judging)
+        comparison = judge.compare()
+        judge.ask_pairwise_judge(comparison)
+    elif options:
+        raise ValueError(
+            f"{next(iter(options))} needs held-out rows: give an eval_dataset or a dataset_test_size"
+        )
+    report = report_of(trainer, comparison)
+    publish(report, trainer.args)
+    return report

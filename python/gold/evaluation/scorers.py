@@ -7,7 +7,7 @@ import re
 import statistics
 import threading
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -19,6 +19,7 @@ from unicodedata import normalize
 import numpy as np
 from math_verify import LatexExtractionConfig, parse, verify
 
+from gold.evaluation.intervals import Tally
 from gold.rollout.answers import Row
 from gold.rollout.functions import USER_ERRORS, FunctionError, call, load_function, own_copy
 
@@ -45,12 +46,14 @@ _CANDIDATE = re.compile(
     r"|\\\((?:(?!\\[()]).)+\\\)|\\\[(?:(?!\\[][])[\s\S])+\\\])"
     # LaTeX with nothing around it, such as 1 + 2\sqrt{3}.
     rf"|(?P<bare>(?:{SIGN})?(?:\d+{_PLUS})?{_TERM}(?:{_PLUS}(?:{_TERM}|{UNSIGNED}))*)"
+    r"|(?P<clock>(?<![\d:])\d\d?:[0-5]\d:[0-5]\d(?![\d:]))"
     rf"|(?P<sign>{SIGN})?(?:(?P<whole>\d+) (?=\d+/\d))?[$€£]?{_NO_INDEX}(?P<digits>{UNSIGNED})"
     rf"(?:(?P<exponent>[eE][-+]?\d{{1,3}}\b)|(?: ?/ ?|:)(?P<denominator>{UNSIGNED}))?"
 )
 _TIME = re.compile(r"\d\d?:[0-5]\d")
 _HAS_NUMBER = re.compile(rf"{_NO_INDEX}\d|\^|\\pi|\\infty")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_SUPERSCRIPT = re.compile(r"(?<=\d)⁻?[⁰¹²³⁴-⁹]+")
 _BOXED = re.compile(rf"\\boxed *{_BRACES}")
 _TEXT = re.compile(rf"\\(?:text|mathrm|mbox) *{_BRACES}|\\[a-zA-Z]+")
 _PROSE = re.compile(r"[^\W\d]{2}|[^\x20-\x7e]|[#$:]")
@@ -90,6 +93,7 @@ def _last_value(text: str) -> Any:
     text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), _THIN_SPACE.sub("", text))
     text = _LAKHS.sub(lambda found: found[0].replace(",", ""), _ITALICS.sub(r"\1", text))
     text = re.sub(r"√ ?(\d+)", r"\\sqrt{\1}", text).replace("π", "\\pi ").strip()
+    text = _SUPERSCRIPT.sub(lambda found: f"^{{{normalize('NFKC', found[0])}}}", text)
     text = _VULGAR_FRACTION.sub(lambda found: " " + normalize("NFKC", found[0]).replace("⁄", "/"), text)
     # Several answers, as in $1$, $2$, are one list.
     text = re.sub(r"(?<=\S)\$, ?\$", ", ", text)
@@ -113,6 +117,8 @@ def _last_candidate(text: str) -> Any:
 
 
 def _candidate_value(found: re.Match[str]) -> Any:
+    if found["clock"]:
+        return found["clock"].lstrip("0")
     if found["bare"]:
         return _parse(found["bare"])
     if found["formula"]:
@@ -154,8 +160,8 @@ def _time_limit() -> Any:
     return _SECONDS if threading.current_thread() is threading.main_thread() else None
 
 
-Scores = dict[str, float | list[float]]
-"""By name: one number for all rows, or one for each, with NaN for a row that is not scored."""
+Scores = dict[str, float | list[float] | Tally]
+"""By name: one number for all rows, or one for each with NaN for a row that is not scored, or a tally."""
 Scorer = Callable[[list[str], list[Row]], Scores]
 """Each row has its `reference`, or None."""
 
@@ -167,6 +173,10 @@ _TAG_OR_ARROW = re.compile(r"</?[a-z_|][^<>\s]*>|[-=]>|<-(?!\d)")
 _COMPARISON = re.compile("[<>!]=|[<>≤≥≠]")
 _SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠"}
 _REPEATED_WORDS = 4
+FIELD = "field: "
+"""Begins the name of a score that is for one field of JSON."""
+_MOST_FIELDS, _MOST_CLASSES = 32, 256
+_MOST_USUAL_CLASSES, _MOST_WORDS_OF_A_CLASS = 32, 4
 
 
 def words(text: str) -> list[str]:
@@ -218,10 +228,7 @@ def token_f1(answer: str, reference: str) -> float:
 
 
 def json_fields(answer: str, reference: str) -> float:
-    found, wanted = _first_object(answer), _first_object(reference)
-    if wanted is None:
-        # A sheet from pandas has Python's quotes.
-        wanted = _first_object(json.dumps(_as_data(reference), default=str))
+    found, wanted = _first_object(answer), _reference_object(reference)
     if found is None or wanted is None:
         return 0.0
     found_items, wanted_items = (
@@ -230,6 +237,69 @@ def json_fields(answer: str, reference: str) -> float:
     )
     total = sum(item.total() for item in found_items + wanted_items)
     return 2 * _shared_fields(found_items, wanted_items) / total if total else 1.0
+
+
+def _reference_object(reference: str) -> Any:
+    wanted = _first_object(reference)
+    # A sheet from pandas has Python's quotes.
+    return _first_object(json.dumps(_as_data(reference), default=str)) if wanted is None else wanted
+
+
+def json_valid(answer: str, reference: str) -> float:
+    """Whether a program could load the answer as it stands."""
+    with suppress(ValueError, RecursionError):
+        return float(isinstance(json.loads(answer), dict | list))
+    return 0.0
+
+
+def json_by_field(answers: list[str], rows: list[Row]) -> Scores:
+    """For each of the references' commonest fields, whether it is right, on the rows where either has it."""
+
+    def values_by_field(value: object) -> dict[str, Counter[Any]]:
+        values: dict[str, Counter[Any]] = defaultdict(Counter)
+        for *path, leaf in _fields(value) if value is not None else ():
+            values[".".join(path)][leaf] += 1
+        return values
+
+    wanted = [values_by_field(_reference_object(row["reference"] or "")) for row in rows]
+    # A row with no reference is not scored.
+    found = [
+        values_by_field(_first_object(text)) if own else {} for text, own in zip(answers, wanted, strict=True)
+    ]
+    names = Counter(name for fields in wanted for name in fields if name)
+    return {
+        FIELD + name: [
+            float(given.get(name) == right.get(name)) if name in given or name in right else math.nan
+            for given, right in zip(found, wanted, strict=True)
+        ]
+        for name, _ in names.most_common(_MOST_FIELDS)
+    }
+
+
+def class_of(text: str) -> str:
+    """Without case, quotes and a full stop. Other signs stay, since A+ is not A-."""
+    return " ".join(text.casefold().split()).strip("\"'*`. ") or text.strip()
+
+
+def accuracy(answer: str, reference: str) -> float:
+    return float(class_of(answer) == class_of(reference))
+
+
+def macro_f1(answers: list[str], rows: list[Row]) -> Scores:
+    """The mean of the F1 of each class that a reference has."""
+    right = {at: class_of(row["reference"]) for at, row in enumerate(rows) if row["reference"] is not None}
+    columns = {name: column for column, name in enumerate(sorted(set(right.values())))}
+    if len(columns) > _MOST_CLASSES:
+        raise ValueError(f"macro_f1 is for up to {_MOST_CLASSES} classes, but there are {len(columns):,}")
+    # F1 is the hits, over the mean of how often a class is right and how often it is given.
+    hits, occasions = np.zeros((2, len(rows), len(columns)))
+    for at, name in right.items():
+        given = class_of(answers[at])
+        hits[at, columns[name]] = given == name
+        occasions[at, columns[name]] += 0.5
+        if given in columns:
+            occasions[at, columns[given]] += 0.5
+    return {"macro_f1": Tally(hits, occasions, is_share=True)}
 
 
 def _shared_fields(found: list[Counter[Any]], wanted: list[Counter[Any]]) -> int:
@@ -297,8 +367,34 @@ def repetition(answer: str) -> float:
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
 
 
-BUILT_IN = {score.__name__: score for score in (exact, contains, last_number, token_f1, json_fields)}
+BUILT_IN = {
+    score.__name__: score
+    for score in (exact, contains, last_number, token_f1, json_fields, json_valid, accuracy)
+}
+OF_ALL_ROWS: dict[str, Scorer] = {"macro_f1": macro_f1, "json_by_field": json_by_field}
+"""The built-in scorers that need all answers at once."""
 USUAL = ("exact", "contains", "token_f1")
+
+
+def suited_to(references: Sequence[str | None]) -> tuple[str, ...]:
+    """Returns the scorers that join the usual ones if the references are mostly JSON, or a few labels."""
+    given = [text for text in references if text is not None]
+    objects = sum(text.lstrip()[:1] in "{[`" and bool(_fields_with_names(text)) for text in given)
+    if 2 * objects > len(given):
+        return "json_fields", "json_valid", "json_by_field"
+    classes = set(map(class_of, given))
+    are_short = all(len(name.split()) <= _MOST_WORDS_OF_A_CLASS and name[:1] not in "{[" for name in classes)
+    return (
+        ("accuracy", "macro_f1")
+        if are_short and 2 <= len(classes) <= min(len(given) / 2, _MOST_USUAL_CLASSES)
+        else ()
+    )
+
+
+def _fields_with_names(reference: str) -> list[tuple[Any, ...]]:
+    """Empty for a list of plain values, and for a reference that only wraps its right answers."""
+    wanted = None if _right_answers(reference, has_choices=True) else _reference_object(reference)
+    return [] if wanted is None else [field for field in _fields(wanted) if len(field) > 1]
 
 
 def against_references(name: str, score: Callable[[str, str], float], has_choices: bool = False) -> Scorer:
@@ -348,8 +444,11 @@ def load_scorer(name: str, has_choices: bool = False) -> Scorer:
     """A built-in one, or `file.py:function`. `has_choices` is as for `against_references`."""
     if name in BUILT_IN:
         return against_references(name, BUILT_IN[name], has_choices)
+    if name in OF_ALL_ROWS:
+        return OF_ALL_ROWS[name]
     if ":" not in name:
-        raise ValueError(f"a scorer is one of {', '.join(BUILT_IN)}, or file.py:function, got {name!r}")
+        known = ", ".join([*BUILT_IN, *OF_ALL_ROWS])
+        raise ValueError(f"a scorer is one of {known}, or file.py:function, got {name!r}")
     return partial(_call, name, load_function(name, "scorer"))
 
 
@@ -389,6 +488,12 @@ def _checked(name: str, result: Any, rows: int) -> float | list[float]:
 
 def means(scores: Scores) -> dict[str, float]:
     """Each scorer's mean over the rows that it scored. One that scored none is left out."""
-    lists = {name: values if isinstance(values, list) else [values] for name, values in scores.items()}
-    kept = {name: [value for value in values if not math.isnan(value)] for name, values in lists.items()}
-    return {name: statistics.fmean(values) for name, values in kept.items() if values}
+    found = {name: _mean(values) for name, values in scores.items()}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _mean(values: float | list[float] | Tally) -> float | None:
+    if isinstance(values, list):
+        kept = [value for value in values if not math.isnan(value)]
+        return statistics.fmean(kept) if kept else None
+    return values.value if isinstance(values, Tally) else values

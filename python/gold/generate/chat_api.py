@@ -33,7 +33,10 @@ _OTHER_REASONING = (
 )
 _END_OF_REASONING = re.compile(r"^</think>|</think>$", re.MULTILINE)
 # A server with the wrong stop token for its model leaves it in the text. After <s>, the last is HTML.
-_STOP_TOKEN = re.compile(r"(<\|(im_end|eot_id|endoftext|end_of_text|end)\|>|<end_of_turn>|</s>)\s*\Z")
+_STOP_TOKEN = re.compile(
+    r"(<[|｜](im_end|eot_id|eom_id|endoftext|end_of_text|end|return|end▁of▁sentence)[|｜]>|<end_of_turn>|</s>)\s*\Z"
+)
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
 # OpenAI and DeepSeek write -9999 for "not known". llama.cpp writes null, or the lowest float.
 _NO_SCORE = -9999
 _MOST_LOG_PROBABILITY = 0.01
@@ -76,7 +79,7 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
     if reason.startswith(_FILTERED):
         return LeftOut(f"the server withheld the answer, with the finish reason {reason!r}", is_final=True)
     if isinstance(content, str) and "<s>" not in content:
-        content = _STOP_TOKEN.sub("", content)
+        content = _STOP_TOKEN.sub("", content).removeprefix(_FINAL_CHANNEL)
     for form in _OTHER_REASONING:
         found = form.match(content) if isinstance(content, str) else None
         if found:
@@ -93,6 +96,10 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
         if reason in _AT_LIMIT:
             return used_up_its_tokens("a tool call")
         return LeftOut(f"the answer cannot be read: {error}", is_final=True)
+    if reason in _CALLS and not parts.calls:
+        return LeftOut(
+            "the server announced a tool call, but sent none. Check its parser", is_server_error=True
+        )
     if parts.answer.strip() or parts.calls:
         return Answer(parts, reason not in _WHOLE)
     if parts.reasoning and choice.get("finish_reason") and reason in _WHOLE:

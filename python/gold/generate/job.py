@@ -18,7 +18,7 @@ from gold.data.excerpts import SingleTurn, turns_for_a_store
 from gold.data.files import judging_split
 from gold.data.messages import RefusedRowError
 from gold.data.rows import prompt_rules, read_row
-from gold.data.scan import RowValidator, Scan, check_contexts, place, scan_dataset
+from gold.data.scan import RowValidator, Scan, check_completion_field, check_contexts, place, scan_dataset
 from gold.data.shapes import ANSWER_COLUMNS
 from gold.data.sources import open_splits, pick_split
 from gold.data.stored import EARLIER_TURN_COLUMN, FORMAT_VERSION, KEY_COLUMN, ORIGIN_OF_PROMPTS, REWARD_COLUMN
@@ -121,6 +121,8 @@ def write_store(options: GenerateOptions) -> Outcome:
         scan = _scan(rows, name, teacher.tokenizer, turns_of, options, quiet=rank > 0)
         sources[name] = Source(rows, scan, scan.usable)
     scans = [source.scan for source in sources.values()]
+    unread = set[str]().union(*(scan.other_columns for scan in scans))
+    check_completion_field(options, any(scan.completions for scan in scans), unread)
     if rewards and not options.seq_kd and all(scan.completions == len(scan.usable) for scan in scans):
         raise ValueError("every row has a completion, so reward_funcs have nothing to filter. Set seq_kd")
     more = MorePrompts(sources, splits_of_data, options) if options.adds_prompts else None
@@ -436,7 +438,7 @@ def _find_teacher(options: GenerateOptions, spare: Spare) -> _Teacher:
         return _Teacher(
             tokenizer, lambda is_chat: TokenAuthor(start(options, tokenizer), options, is_chat), size
         )
-    client, model = _connect(options)
+    client, model = connect(options)
     if options.teacher_server_api == "chat" or (
         options.teacher_server_api == "auto" and model.get("owned_by") != "vllm"
     ):
@@ -445,7 +447,7 @@ def _find_teacher(options: GenerateOptions, spare: Spare) -> _Teacher:
     return _Teacher(engine.tokenizer, lambda is_chat: TokenAuthor(engine, options, is_chat), 256)
 
 
-def _connect(options: GenerateOptions) -> tuple[TeacherClient, dict[str, Any]]:
+def connect(options: GenerateOptions) -> tuple[TeacherClient, dict[str, Any]]:
     """A client for the server, and the teacher's `id` there, with what else the server says of it."""
     name, api = options.teacher_model_name_or_path, options.teacher_server_api
     client = TeacherClient(options.teacher_server_root, options.teacher_server_timeout)

@@ -21,8 +21,6 @@ from gold.models.transfer import to_device, to_host
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
 
-# The loss of a planned batch, from the student's hidden states and a teacher's distributions.
-
 
 class Result(NamedTuple):
     """What the metrics read of one teacher's part of the loss."""
@@ -57,6 +55,11 @@ class Criterion:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_backends": {}}
 
+    @property
+    def name(self) -> str:
+        """What the user knows the objective as."""
+        return "sft" if self.options.is_fine_tuning else self.objective
+
     def plan(self, batch: Tensors) -> Plan:
         return make_plan(to_host(batch), self.aligner, self.objective, self.options)
 
@@ -74,7 +77,9 @@ class Criterion:
     def weights(self, groups: float, tokens: float) -> tuple[float, float]:
         """What one group's term and one token's cross-entropy count for."""
         return (
-            self.options.uld_distillation_weight / groups if groups else 0.0,
+            self.options.uld_distillation_weight / groups
+            if groups and not self.options.is_fine_tuning
+            else 0.0,
             self.options.uld_crossentropy_weight / tokens if tokens else 0.0,
         )
 
@@ -95,7 +100,11 @@ class Criterion:
 def score_targets(
     hidden_states: Tensor, head: nn.Module | None, targets: Sequence[Target], counts: Tensor | None
 ) -> Scored:
-    """Returns the loss over all teachers, with the gradients of the head and the states already computed."""
+    """Returns the loss over all teachers, with the gradients of the head and the states already computed.
+
+    The loss is `group_weight` times the objective's terms, plus `token_weight` times the cross-entropies.
+    With rewards, the gradient also gets each sampled token's log-probability times its advantage.
+    """
     first, plans = targets[0].criterion, [target.plan for target in targets]
     totals = np.sum([plan.counts for plan in plans], axis=0) if counts is None else counts
     groups, tokens = totals.tolist()

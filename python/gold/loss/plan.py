@@ -136,6 +136,7 @@ def make_plan(batch: Tensors, aligner: Aligner, objective: str, options: LossOpt
     shares = batch[SHARE].double().numpy().copy() if SHARE in batch else np.ones(rows)
     advantages = batch[ADVANTAGE].double().numpy().copy() if ADVANTAGE in batch else None
     student, teacher = Tokens.from_labels(batch["labels"]), Tokens.from_labels(batch["teacher_labels"])
+    # The ids that are taught may be changed below, but the policy's term is for those that were sampled.
     sampled_ids = student.ids.copy()
     for tokens, vocabulary in ((student, aligner.student), (teacher, aligner.teacher)):
         if vocabulary.renamed_stop is not None:
@@ -153,7 +154,7 @@ def make_plan(batch: Tensors, aligner: Aligner, objective: str, options: LossOpt
         groups = _by_position(*turns, aligner, skip_stop)
         forced = np.zeros(len(student.ids), bool)
         return Plan(student, teacher, groups, weights, forced, sampled_ids, shares, advantages)
-    groups, forced = _with_formats(student, turns[0].bounds, groups, batch, aligner.student)
+    groups, forced = _force_template_tokens(student, turns[0].bounds, groups, batch, aligner.student)
     if skip_stop:
         forced &= ~np.isin(student.ids, aligner.student.stop_ids)
     return Plan(student, teacher, groups, weights, forced, sampled_ids, shares, advantages)
@@ -164,7 +165,7 @@ def is_paired(groups: NDArray[np.int64], tokens: int) -> NDArray[np.bool_]:
     return steps.cumsum()[:-1] > 0
 
 
-def _with_formats(
+def _force_template_tokens(
     student: Tokens,
     turns: NDArray[np.int64],
     groups: NDArray[np.int64],

@@ -202,6 +202,12 @@ def files_fingerprint(folder: Path | None, held: Mapping[str, Tensor] | None = N
     return digest(samples[name] for name in sorted(samples)) if samples else None
 
 
+def adapter_fingerprint(folder: Path | None) -> str | None:
+    """Of the adapter that is saved in `folder`. None if there is none."""
+    files = sorted(folder.glob("adapter_model.*")) if folder else []
+    return weights_fingerprint(weight for _, weight in weights_in(files[0])) if files else None
+
+
 def _sample(weight: Tensor) -> Tensor:
     values = weight.detach().flatten()
     # An even stride could meet the same column in every row.

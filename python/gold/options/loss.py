@@ -16,17 +16,24 @@ from gold.options.fields import (
     changed,
     chosen,
     option,
+    refuse_without,
     unwrap_numpy,
 )
 
 _TEMPERATURES = ["uld_student_temperature", "uld_teacher_temperature"]
 _MERGE = ["use_extended_uld", "uld_token_merge_strategy", "uld_skip_student_eos", "uld_skip_teacher_eos"]
 _HYBRID_WEIGHTS = ["uld_hybrid_matched_weight", "uld_hybrid_unmatched_weight"]
+OF_DISTILLATION = [
+    *("beta", "use_uld_loss", "uld_use_hybrid_loss", "uld_distillation_weight", "teacher_top_k"),
+    *(*_TEMPERATURES, *_MERGE, *_HYBRID_WEIGHTS),
+]
+"""The options that mean nothing to fine-tuning."""
 _UNUSED = {
     "jsd": [*_TEMPERATURES, *_MERGE, *_HYBRID_WEIGHTS],
     "uld": ["beta", *_HYBRID_WEIGHTS],
     "hybrid": [],
     "prefix": [*_MERGE, *_HYBRID_WEIGHTS],
+    "sft": [],
 }
 
 
@@ -35,7 +42,8 @@ class LossOptions:
     """The fields that `GOLDConfig` and `DistillationLoss` share."""
 
     objective: Annotated[str, OneOf("auto", *_UNUSED)] = option(
-        "auto", "jsd, uld, hybrid, prefix, or auto: jsd for one tokenizer, else prefix."
+        "auto",
+        "jsd, uld, hybrid, prefix, sft for plain fine-tuning, or auto: jsd for one tokenizer, else prefix.",
     )
     beta: Share | None = option(
         None, "0 is forward KL, 1 is reverse KL, and between is JSD. Unset: 0, or 0.5 for hybrid."
@@ -76,13 +84,24 @@ class LossOptions:
         if unknown:
             raise TypeError(f"unknown loss options {unknown}; the options are {names}")
         options = LossOptions(**{name: getattr(config or LossOptions, name) for name in names} | changes)
-        options.uld_crossentropy_weight = options.uld_crossentropy_weight or 0.0
+        if options.uld_crossentropy_weight is None:
+            options.uld_crossentropy_weight = float(options.is_fine_tuning)
         unwrap_numpy(options)
         check_bounds(options)
         options.check_loss_options()
         return options
 
+    @property
+    def is_fine_tuning(self) -> bool:
+        return self.objective == "sft"
+
     def check_loss_options(self) -> None:
+        if self.is_fine_tuning:
+            refuse_without(
+                self, "another objective than sft, which reads no teacher's scores", OF_DISTILLATION
+            )
+            if self.uld_crossentropy_weight == 0:
+                raise ValueError("objective='sft' is cross-entropy, so uld_crossentropy_weight cannot be 0")
         if len(changed(self, _HYBRID_WEIGHTS)) == 1:
             raise ValueError(f"set both {' and '.join(_HYBRID_WEIGHTS)}, or neither")
         if self.uld_crossentropy_weight == self.uld_distillation_weight == 0:
@@ -100,7 +119,8 @@ class LossOptions:
     def choose_objective(self, shares_vocabulary: bool) -> str:
         """The objective for a pair of tokenizers. Warns of options that it does not read."""
         objective = self._requested_objective()
-        if objective == "auto":
+        # Fine-tuning takes its cross-entropy from the kernel that fits the pair.
+        if objective in ("auto", "sft"):
             objective = "jsd" if shares_vocabulary else "prefix"
         if objective == "jsd" and not shares_vocabulary:
             raise ValueError(

@@ -63,7 +63,7 @@ class AnsweringOnce(Generator):
     """Whether new ones are remembered."""
 
     def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        known, keys = self.answers.ids, [_key(self.teacher, prompt, config) for prompt in prompts]
+        known, keys = self.answers.ids, [answer_key(self.teacher, prompt, config) for prompt in prompts]
         new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in known}
         written: dict[str, list[int]] = {}
         # A sharded teacher needs every process, even one that has nothing new.
@@ -104,10 +104,10 @@ class WithoutLoops(Generator):
         return Generations([without_loop(ids, config.eos_token_id or []) for ids in answers])
 
 
-def _key(teacher: str, prompt: list[int], config: GenerationConfig) -> str:
+def answer_key(model: str, prompt: list[int], config: GenerationConfig) -> str:
     pixels = joined_pixels([prompt])
     images = list(map(fingerprint, pixels.images)) if pixels else []
-    return digest([json.dumps([teacher, config.max_new_tokens, prompt, images]).encode()])
+    return digest([json.dumps([model, config.max_new_tokens, prompt, images]).encode()])
 
 
 def without_loop(ids: list[int], stop_ids: list[int]) -> list[int]:

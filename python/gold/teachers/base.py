@@ -99,11 +99,22 @@ class ExternalTeacher(ABC):
 
 @dataclass
 class NullTeacher:
-    """Stands in for the teacher of a run that learns from rewards alone. It has no scores for any token."""
+    """Has no scores for any token. It is the teacher in fine-tuning, and where only rewards teach."""
 
     profile: Profile
+    identity: dict[str, Any]
     model: Any = None
-    is_remote, generator = False, None
+    generator: Generator | None = None
+    is_remote = False
+
+    @classmethod
+    def named(cls, name: str, profile: Profile) -> "NullTeacher":
+        return cls(profile, {"name": name, "revision": None, "commit": None, "fingerprint": "none"})
+
+    @classmethod
+    def only_writing(cls, teacher: Teacher) -> "NullTeacher":
+        """Returns a teacher that writes answers as `teacher` does, and is never run to score them."""
+        return cls(teacher.profile, teacher.describe(), teacher.model, teacher.generator)
 
     def submit(self, request: Request) -> AbstractContextManager[Distributions]:
         realised = request.input_ids.flatten()[request.positions + 1].tolist()
@@ -113,4 +124,4 @@ class NullTeacher:
         )
 
     def describe(self) -> dict[str, Any]:
-        return {"name": "rewards alone", "revision": None, "commit": None, "fingerprint": "none"}
+        return self.identity

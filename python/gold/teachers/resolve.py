@@ -71,6 +71,12 @@ class TeacherSpec:
         """Whether it is a store with no model beside it, and so can score no other text."""
         return self.store is not None and self.source is None
 
+    @property
+    def is_absent(self) -> bool:
+        """Whether the run names no teacher, and needs none."""
+        is_named = self.source is not None or self.store or self.args.teacher_model_kind
+        return not is_named and (self.args.is_fine_tuning or self.args.distillation_weight == 0)
+
 
 def choose_teachers(
     student: ModelSource, given: object, args: GOLDConfig, store: TeacherInfo | None
@@ -175,7 +181,7 @@ def find_teacher(
         if source is not None:
             # Beside a teacher, a store of text is data like any other.
             store = None
-        else:
+        elif not args.is_fine_tuning:
             warnings.warn(
                 "the store has text but no scores, so on its rows this run is fine-tuning", stacklevel=4
             )
@@ -211,8 +217,9 @@ def load_teacher(
 ) -> Teacher:
     """Loads a teacher that does not follow the student. Without `weights`, it will not be asked to score."""
     live, store = spec.source, spec.store
-    if live is None and store is None and spec.args.distillation_weight == 0:
-        return NullTeacher(Profile.of(student))
+    if spec.is_absent:
+        name = "the data alone" if spec.args.is_fine_tuning else "rewards alone"
+        return NullTeacher.named(name, Profile.of(student))
     if not (isinstance(live, ExternalTeacher) or spec.is_bare_store):
         live = LocalTeacher.load(live, student, student_name, spec.args, weights, use_vision)
     if store is None:
@@ -285,7 +292,8 @@ class Teachers:
         self.has_live_teacher = not all(spec.is_bare_store for spec in self.specs)
         """Whether some teacher can score a text that no store holds."""
         self.can_write = self.has_live_teacher and not any(
-            isinstance(spec.source, ExternalTeacher) and spec.source.generator is None for spec in self.specs
+            spec.is_absent or (isinstance(spec.source, ExternalTeacher) and spec.source.generator is None)
+            for spec in self.specs
         )
         self.is_self_teaching = all(spec.args.teacher_model_kind for spec in self.specs)
         if not self.has_live_teacher:
@@ -335,7 +343,10 @@ class Teachers:
             loaded[index] = teacher = finish(student)
             if teacher.model is not student:
                 self._own_models.append(teacher.model)
-        return student, [loaded[index] for index in range(len(self.specs))]
+        teachers = [loaded[index] for index in range(len(self.specs))]
+        return student, list(
+            map(NullTeacher.only_writing, teachers)
+        ) if self._args.is_fine_tuning else teachers
 
     def share_weights_with(self, student: PreTrainedModel) -> None:
         """An adapter's base, once it is rounded and placed, may be a teacher's too."""

@@ -31,7 +31,7 @@ class StepBatch(Mapping[str, Any]):
 
     plans: Sequence[Plan] | None = None
     """For each teacher, the groups of tokens that the loss compares. None until the batch is aligned."""
-    scores: Sequence[AbstractContextManager[Distributions] | None] | None = None
+    pending_scores: Sequence[AbstractContextManager[Distributions] | None] | None = None
     """For each teacher, its scores, which may be on their way still. None until the teachers are asked."""
 
     def __init__(

@@ -55,9 +55,11 @@ class Distiller:
     def ask_teachers(self, batch: StepBatch) -> None:
         """Submits an aligned batch to each teacher, unless that was done ahead. A server starts at once."""
         assert batch.plans is not None
-        if batch.scores is None:
+        if batch.pending_scores is None:
             parts = zip(self.pairings, batch.views, batch.plans, strict=True)
-            batch.scores = [_ask(pairing, view, plan, batch.examples) for pairing, view, plan in parts]
+            batch.pending_scores = [
+                _ask(pairing, view, plan, batch.examples) for pairing, view, plan in parts
+            ]
 
     def loss(self, student: nn.Module, batch: StepBatch, counts: Tensor | None) -> Scored:
         """Returns the batch's share of a step with those `counts`. `student` may be wrapped or sharded.
@@ -67,7 +69,7 @@ class Distiller:
         self.align(batch)
         self.ask_teachers(batch)
         # Each is a context manager that can be entered once, so a second pass has to ask again.
-        pending, batch.scores = list(batch.scores or ()), None
+        pending, batch.pending_scores = list(batch.pending_scores or ()), None
         view = batch.views[0]
         inputs = view["input_ids"], view["attention_mask"]
         check_shape(view, "labels", inputs[0].shape)

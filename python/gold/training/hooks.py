@@ -288,7 +288,7 @@ class Hooks:
             return inputs
         tensors = self._mirror.on_host(inputs)
         # Copies of a prompt can make two batches alike. The one whose scores are unused comes first.
-        candidates = sorted(self._handed_over, key=lambda batch: batch.scores is None)
+        candidates = sorted(self._handed_over, key=lambda batch: batch.pending_scores is None)
         for batch in candidates:
             if _has_same_tensors(batch, tensors, ""):
                 return batch

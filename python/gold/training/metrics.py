@@ -31,6 +31,13 @@ SUMS = (
     *(f"on_policy_{name}" for name in _POLICY_SUMS),
 )
 """The columns of `row_sums`."""
+_OF_DISTILLATION = (
+    *("distillation_loss", "supervised_share", "top1_agreement"),
+    *("matched_mass", "teacher_matched_mass", "teacher_top_k_mass", "teacher_bits_per_byte"),
+)
+_TEXT_COLUMNS = [
+    SUMS.index(f"{role}_text_{unit}") for role in ("student", "teacher") for unit in ("bits", "bytes")
+]
 
 
 Entry = tuple[str, float]
@@ -189,6 +196,8 @@ def _ratios(sums: dict[str, float], criterion: Criterion, is_hybrid: bool) -> di
         "truncation_rate": ("truncated", "rows"),
         "tokens_per_second": ("student_tokens", "seconds"),
     }
+    if criterion.options.is_fine_tuning:
+        ratios = {name: parts for name, parts in ratios.items() if name not in _OF_DISTILLATION}
     return metrics | {
         name: sums[above] / sums[below] for name, (above, below) in ratios.items() if sums[below]
     }
@@ -198,6 +207,7 @@ class Meter:
     """Adds up what `measure` returns, other entries, and the time spent on them."""
 
     def __init__(self, device: torch.device, pairings: Sequence[Pairing]) -> None:
+        self._texts: list[Tensor] = []
         self._pairings, width = pairings, len(SUMS) * (1 + len(pairings))
         self.entries: list[Entry] = []
         # Apple's GPUs have no float64.
@@ -209,6 +219,16 @@ class Meter:
 
     def add(self, sums: Tensor) -> None:
         self.totals += sums.to(self.totals).sum(dim=0)
+
+    def add_held_out(self, sums: Tensor) -> None:
+        """As `add`, and keeps each row's part in the bits per byte, which their interval needs."""
+        self.add(sums)
+        self._texts.append(sums[:, _TEXT_COLUMNS])
+
+    def bits_and_bytes(self, role: str) -> list[list[float]]:
+        """Returns both for each held-out row, as the student or the teacher has read it."""
+        columns = slice(0, 2) if role == "student" else slice(2, 4)
+        return [row for batch in self._texts for row in batch[:, columns].tolist()]
 
     def start(self) -> None:
         self.stop()

@@ -15,7 +15,7 @@ from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, Padding, example_fields
 from gold.data.images import without_images
 from gold.data.order import UsableRows
-from gold.data.scan import NOTHING_TO_SAMPLE, STREAM_PREVIEW, Scan, check_contexts
+from gold.data.scan import NOTHING_TO_SAMPLE, STREAM_PREVIEW, Scan, check_completion_field, check_contexts
 from gold.data.tokenize import PairTokenizer, TokenizedPair
 from gold.loss.criterion import Criterion
 from gold.options.fields import refuse_without
@@ -92,16 +92,7 @@ def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
             f"the column 'split' marks rows of train_dataset as {sorted(found.split_marks)}, but all would "
             "be trained on. Give each split a file, such as train.csv and test.csv, or remove the column"
         )
-    # Naming `completion` is also the way to have no other column read as the answer.
-    if (
-        args.dataset_completion_field not in (None, "completion")
-        and found.unanswered
-        and not found.completions
-    ):
-        raise ValueError(
-            f"no row of train_dataset has a completion in {args.dataset_completion_field!r}. Check "
-            f"dataset_completion_field against the data's other columns: {sorted(found.other_columns)}"
-        )
+    check_completion_field(args, bool(found.completions or not found.unanswered), found.other_columns)
     if found.unanswered and not (args.can_sample or args.teacher_fills_in):
         raise ValueError(f"a row of train_dataset {NOTHING_TO_SAMPLE}")
     if is_stream and args.max_steps <= 0:
@@ -176,6 +167,8 @@ def check_rewards(rewards: Rewards, args: GOLDConfig) -> None:
     if not rewards:
         refuse_without(args, "reward_funcs", ["reward_weights", "distillation_weight"])
         return
+    if args.is_fine_tuning:
+        raise ValueError("objective='sft' learns from answers, and cannot use rewards")
     if args.lmbda == 0:
         raise ValueError(
             "rewards are for the student's own samples, so lmbda must be above 0. A store then needs a "
@@ -196,6 +189,8 @@ def why_nothing_is_learnt(
 ) -> str | None:
     """Returns an error's text if the student would only be compared with itself, or a teacher has no row."""
     args = choices.args
+    if args.is_fine_tuning:
+        return None
     for spec, pairing in zip(teachers.specs, pairings, strict=True):
         idle = _why_a_teacher_is_idle(spec, pairing.teacher, found)
         if idle:
@@ -213,7 +208,8 @@ def why_nothing_is_learnt(
     if is_forgotten:
         return (
             "no teacher is given, so the student would be compared with a copy of itself. Name one with "
-            f"teacher_model_name_or_path. For the student to teach itself, set {remedy}"
+            "teacher_model_name_or_path. For plain fine-tuning, set objective='sft'. For the student to "
+            f"teach itself, set {remedy}"
         )
     if first.is_bare_store:
         return (

@@ -48,7 +48,8 @@ def find_processors(
     if not any(processors):
         raise ValueError("the rows have images, but no model reads them. If they do not matter, remove them")
     for spec, processor in zip(specs, processors[1:], strict=True):
-        if processor is None and training is not None and spec.args.distillation_weight != 0:
+        is_teaching = not (spec.is_absent or spec.args.distillation_weight == 0)
+        if processor is None and training is not None and is_teaching:
             with about_teacher(spec.id):
                 _refuse_blind_teaching(training.uncaptioned[spec.id])
     if own is None:

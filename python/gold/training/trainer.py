@@ -2,6 +2,8 @@
 
 import math
 import os
+import pkgutil
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -58,6 +60,8 @@ from gold.types import RowSource
 
 if TYPE_CHECKING:
     from peft import PeftConfig
+
+    from gold.evaluation.report import Report
 
 
 class GOLDTrainer(Trainer):
@@ -178,6 +182,8 @@ class GOLDTrainer(Trainer):
         self._answer_scorer = None if score_completions is None else AnswerScorer(score_completions)
         self._kept_step: int | None = None
         """The step of the student that `train` ended with, if it compared checkpoints."""
+        self._training_seconds: float | None = None
+        """What the last `train` took. None for a resumed run, whose earlier parts are not known."""
         self._optimizers_options: list[Any] | None = None
         """Those that Trainer last made its own optimizer with."""
         self._has_new_teacher = self._is_evaluating = self._has_made_loader = False
@@ -218,6 +224,7 @@ class GOLDTrainer(Trainer):
     @without_unasked_messages()
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._begin_training()
+        start = time.perf_counter()
         with closing(self._parts.toolbox), self._files.holding():
             checkpoint = self._find_checkpoint(resume_from_checkpoint)
             if checkpoint is not None:
@@ -237,6 +244,7 @@ class GOLDTrainer(Trainer):
                 self._save_checkpoint(self.model_wrapped, None)
                 saved = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
                 raise type(error)(f"{error}\nSaved {saved}. Go on with resume_from_checkpoint") from error
+        self._training_seconds = None if checkpoint else time.perf_counter() - start
         verdict = None if self._has_judge else self._verdict()
         if verdict:
             warnings.warn(verdict, stacklevel=3)
@@ -576,7 +584,8 @@ class GOLDTrainer(Trainer):
         batch = self._step.prepare_evaluation(self._hooks.from_loader(inputs), self._evaluation_meter)
         with self.accelerator.autocast(), torch_optimizations(self.args):
             scored = self._step.distiller.loss(model, batch, None)
-        self._evaluation_meter.add(self.accelerator.gather_for_metrics(self._measure(scored, batch, None)))
+        sums = self._measure(scored, batch, None)
+        self._evaluation_meter.add_held_out(self.accelerator.gather_for_metrics(sums))
         if prediction_loss_only:
             return scored.loss, None, None
         # Only `compute_metrics` needs whole logits, which the loss never makes.
@@ -590,11 +599,23 @@ class GOLDTrainer(Trainer):
             logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **images).logits
         return scored.loss, logits, labels
 
+    @without_unasked_messages()
+    def write_report(self, **options: Any) -> "Report":
+        """Judges the student on the held-out rows, and writes the report of `gold train` to `output_dir`.
+
+        `options` are that command's flags for judging, such as `scorers`. The result prints as the table.
+        All processes call this together. After `save_model`, the student's card gets the table too.
+        """
+        # Judging builds on the trainer, so it cannot be imported here.
+        return pkgutil.resolve_name("gold.evaluation.run:write_report")(self, **options)
+
     # Saving, loading and pushing. `RunFiles` does the work around each of Trainer's own methods.
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir).expanduser()
         self._files.check_finite()
+        if folder == Path(self.args.output_dir):
+            self._files.saved_at = self._files.record["run_id"], self.state.global_step
         # An adapter is small, and under ZeRO-3 Trainer gathers nothing else.
         is_small = self.is_deepspeed_enabled and hasattr(self.model, "peft_config")
         if is_small or not is_sharded(self.model):

@@ -36,6 +36,9 @@ class Means(NamedTuple):
 
 def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
     args = choices.args
+    if args.is_fine_tuning:
+        _choose_for_fine_tuning(choices, data, means)
+        return
     lmbda, warm_start, reason = _sampling(choices, data, means)
     choices.choose("recipe", reason, lmbda=lmbda)
     if args.lmbda and warm_start and "lmbda" in choices.replaced:
@@ -60,6 +63,21 @@ def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
     _choose_variation(choices, data, means)
     if args.beta is None and is_usual_loss and args.defaults != "trl" and args.distillation_weight != 0:
         choices.note("recipe", "the teacher's loss is forward KL (--beta 0)")
+
+
+def _choose_for_fine_tuning(choices: Choices, data: Scan, means: Means) -> None:
+    args = choices.args
+    choices.insist(lmbda=0.0, lmbda_warmup_steps=0, uld_crossentropy_weight=1.0)
+    choices.insist(vary_prompts=_MOST_VARIED_SHARE if args.new_prompts else 0.0)
+    choices.fill(seq_kd=None if means.teacher_can_write else False)
+    choices.note("recipe", "this is plain fine-tuning: cross-entropy on the answers, and no teacher's scores")
+    if data.unanswered and not means.teacher_can_write:
+        raise ValueError(
+            f"objective='sft' needs answers, and {data.unanswered:,} rows have none. Name a teacher to write "
+            "them, or their column with dataset_completion_field"
+        )
+    if data.unanswered and args.teacher_fills_in:
+        choices.note("recipe", _about_unanswered(data))
 
 
 def _choose_variation(choices: Choices, data: Scan, means: Means) -> None:

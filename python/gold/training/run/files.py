@@ -169,6 +169,8 @@ class RunFiles:
         self.teacher_answers = TeacherAnswers()
         self.staging: Path | None = None
         """Where a checkpoint is being written, before it takes its name."""
+        self.saved_at: tuple[str, int] | None = None
+        """The run and the step of the student that was last saved to the output folder."""
         self._prompts: Sequence[str] = ()
         self._held: set[Path] = set()
         self._owns_branch = False
@@ -244,6 +246,11 @@ class RunFiles:
     def _save_prompts(self) -> None:
         if self._prompts:
             disk.replace(self._folder / new_prompts.FILE_NAME, new_prompts.as_jsonl(self._prompts))
+
+    def has_saved_student(self) -> bool:
+        """Whether the output folder, as this process sees it, holds the student as it is now."""
+        is_there = any((self._folder / name).exists() for name in ("config.json", "adapter_config.json"))
+        return is_there and self.saved_at == (self.record["run_id"], self._trainer.state.global_step)
 
     def check_finite(self) -> None:
         """Raises in place of saving a student whose weights are spoiled."""

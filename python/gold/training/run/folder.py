@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 # A push to the hub leaves out names that begin with an underscore.
 _LOCK, _STARTING, _EARLIER, _MOVING = "_lock", "_starting", "_earlier", "moving"
 REPORT, ANSWERS, FIRST_ANSWERS = "gold_report.html", "gold_answers.jsonl", "_first_answers.json"
+BASELINE, JUDGES_REPLIES = "_baseline", "_judge"
 EVAL_REPORT, EVAL_ANSWERS = "gold_eval.html", "gold_eval.jsonl"
 _REPORTS = (REPORT, ANSWERS, EVAL_REPORT, EVAL_ANSWERS, new_prompts.FILE_NAME)
 QUOTING = (reporting.FILE_NAME, teacher_answers.FILE_NAME, *_REPORTS)
@@ -34,7 +35,7 @@ _COMPANIONS = (
     *("train_results.json", "eval_results.json", *_REPORTS, BASE),
 )
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
-_CARD = "README.md"
+CARD = "README.md"
 
 
 @contextmanager
@@ -87,7 +88,7 @@ def student_files(folder: Path) -> list[Path]:
     ]
     if not (weights or (folder / _EARLIER / _MOVING).exists()):
         return []
-    cards = [path for path in folder.glob(_CARD) if path.read_bytes().startswith(b"---")]
+    cards = [path for path in folder.glob(CARD) if path.read_bytes().startswith(b"---")]
     has_code = any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json"))
     return weights + _matching(folder, _COMPANIONS + _CODE * has_code) + cards
 
@@ -124,7 +125,8 @@ def _is_run(folder: Path) -> bool:
 
 
 def outputs(folder: Path) -> list[Path]:
-    return [*checkpoints.listed(folder), *student_files(folder), *folder.glob(reporting.FILE_NAME)]
+    others = _matching(folder, [reporting.FILE_NAME, BASELINE, JUDGES_REPLIES])
+    return [*checkpoints.listed(folder), *student_files(folder), *others]
 
 
 def set_aside(folder: Path, paths: Sequence[Path]) -> Path | None:
@@ -153,7 +155,7 @@ def install_student(staged: Path, folder: Path) -> None:
     for path in list(filter(Path.is_file, staged.rglob("*"))):
         target = folder / path.relative_to(staged)
         # The user may have written or edited the card.
-        if not (target == folder / _CARD and target.exists()):
+        if not (target == folder / CARD and target.exists()):
             target.parent.mkdir(parents=True, exist_ok=True)
             path.replace(target)
     for path in stale:

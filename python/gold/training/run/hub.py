@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, ModelCard, ModelCardData
 
+from gold import disk
 from gold.config import GOLDConfig
 from gold.patches import pushing_without
 from gold.tokens.adapters import BASE
@@ -17,8 +18,10 @@ _METHODS = {
     "uld": "universal logit distillation",
     "hybrid": "GOLD's hybrid loss",
     "prefix": "a comparison of the next piece of text, across tokenizers",
+    "sft": "plain fine-tuning, in which a teacher only writes missing answers",
 }
 _HEADING = "## Distillation"
+_SCORES_BEGIN, _SCORES_END = "<!-- gold's scores -->", "<!-- end of gold's scores -->"
 
 
 _USAGE = """
@@ -86,15 +89,35 @@ def add_to_card(path: Path, run: Record) -> None:
     varied = f"After the first epoch, {share:.0%} of the prompts were varied. " if share else ""
     if settings.get("new_prompts"):
         varied += f"A model wrote up to {settings['new_prompts']:,} more prompts for that. "
+    verb = "Fine-tuned on" if run["objective"] == "sft" else "Distilled from"
     section = (
         f"{_HEADING}\n\n"
-        f"Distilled from {teachers} with gold {run['versions']['gold']}. The objective was {objectives}. "
+        f"{verb} {teachers} with gold {run['versions']['gold']}. The objective was {objectives}. "
         f"{settings['lmbda']:.0%} of {steps} trained on the student's own "
         f"samples, and any others on {others}. {varied}`{FILE_NAME}` holds every setting.\n\n"
     )
     opening, marker, rest = card.text.partition("## ")
     card.text = opening + section + marker + rest
     card.save(path)
+
+
+def put_scores_on_card(path: Path, table: str) -> None:
+    """`table` is Markdown. It takes the place of an earlier one, and the rest of the card stays."""
+    before, _, rest = path.read_text("utf-8").partition(_SCORES_BEGIN)
+    after = rest.partition(_SCORES_END)[2] or "\n"
+    section = f"{_SCORES_BEGIN}\n## Held-out scores\n\n{table}\n{_SCORES_END}"
+    disk.replace(path, f"{before.rstrip()}\n\n{section}{after}".encode(errors="replace"))
+
+
+def push_card(path: Path, repository: str, args: GOLDConfig) -> None:
+    """The student was pushed before its scores were known."""
+    HfApi(token=args.hub_token).upload_file(
+        path_or_fileobj=path,
+        path_in_repo=path.name,
+        repo_id=repository,
+        revision=args.hub_revision,
+        commit_message="Add the held-out scores",
+    )
 
 
 def open_branch(repository: str, branch: str, token: str | None, may_replace: bool) -> None:

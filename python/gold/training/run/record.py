@@ -15,7 +15,9 @@ from transformers import PreTrainedModel, TrainingArguments
 import gold
 from gold import disk
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
+from gold.data.holdout import Seen
 from gold.models.origin import (
+    adapter_fingerprint,
     base_fingerprint,
     changed_settings,
     computing_settings,
@@ -27,6 +29,7 @@ from gold.models.origin import (
 )
 from gold.models.sharding import asked_sharding
 from gold.options.credentials import without_credentials
+from gold.options.fields import changed
 from gold.options.teachers import OWN_OPTIONS, teacher_name
 from gold.tokens.adapters import RECORD
 from gold.tokens.vocabulary import Vocabulary
@@ -46,6 +49,10 @@ _INCIDENTAL = (
     *("per_device_eval", "local_rank", "ddp_", "dataset_num_proc", "generation_batch_size", "vllm_server_"),
     *("dataloader_num", "dataloader_p", "teacher_model_name", "teacher_tokenizer_name", "vllm_group_port"),
     *("teacher_model_server", "teacher_server_", "image_folder", "fetch_images", "dataset_test_size"),
+)
+_OF_READING = (
+    *("dataset_prompt_field", "dataset_completion_field", "dataset_messages_field", "dataset_text_field"),
+    *("use_privileged_context", "privileged_context_column", "teacher_prompt_template"),
 )
 _SCALES_OF_AN_ADAPTER = ("lora_alpha", "alpha_pattern", "use_rslora", "alpha")
 
@@ -67,9 +74,7 @@ def make_record(parts: RunParts, args: GOLDConfig) -> Record:
     record = as_json(
         {
             "format_version": FORMAT_VERSION,
-            "objective": " and ".join(
-                dict.fromkeys(pairing.criterion.objective for pairing in parts.pairings)
-            ),
+            "objective": " and ".join(dict.fromkeys(pairing.criterion.name for pairing in parts.pairings)),
             "student": _describe_student(parts.student, args),
             "fingerprints": base_fingerprint(parts.student),
             "base_files": origin_of(parts.student).fingerprint if is_adapter else None,
@@ -126,10 +131,20 @@ def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
         "evaluation_rows": _evaluation_fingerprint(parts),
         "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),
         "excerpts": digest([repr(sorted((excerpts or {}).items())).encode()]),
-        "lineage": as_json([run._asdict() for run in parts.datasets.lineage_with(parts.training)]),
+        "lineage": as_json([run._asdict() for run in _lineage(parts, args)]),
         "chosen": sorted(parts.choices.replaced),
         "choices": as_json([choice._asdict() for choice in parts.choices.made]),
     }
+
+
+def _lineage(parts: RunParts, args: GOLDConfig) -> list[Seen]:
+    """The run's own part says how to read its data, or the source of its store."""
+    lineage = parts.datasets.lineage_with(parts.training)
+    columns = {name: getattr(args, name) for name in changed(args, _OF_READING)}
+    for spec in parts.teachers.specs:
+        context = (spec.store and spec.store.context) or {}
+        columns |= {name: value for name, value in context.items() if name in _OF_READING}
+    return [*lineage[:-1], lineage[-1]._replace(columns=columns)] if parts.training else lineage
 
 
 def _evaluation_fingerprint(parts: RunParts) -> str:
@@ -154,6 +169,7 @@ def _teachers(parts: RunParts) -> Record:
         )
         if teacher.model is not None and not args.teacher_model_kind:
             described[id]["files"] = files_fingerprint(origin_of(teacher.model).folder)
+            described[id]["adapter"] = adapter_fingerprint(origin_of(teacher.model).adapter_folder)
             adapter = (
                 vars(teacher.model.active_peft_config) if hasattr(teacher.model, "active_peft_config") else {}
             )
@@ -165,7 +181,7 @@ def _teachers(parts: RunParts) -> Record:
             fingerprints = {"teacher": weights[id], "teacher_tokenizer": tokenizers[id]}
             return {"teacher": described[id], "fingerprints": fingerprints}
         own = {name: getattr(args, name) for name in OWN_OPTIONS}
-        described[id] |= {"objective": criterion.objective, "settings": _shaping(own)}
+        described[id] |= {"objective": criterion.name, "settings": _shaping(own)}
     return {
         "teacher": {"name": " and ".join(map(str, described)), "revision": None, "commit": None},
         "teachers": described,
@@ -305,6 +321,13 @@ def differences(saved: Record, current: Record) -> list[str]:
         names = changed_settings(old_teachers[id].get("config", {}), new_teachers[id].get("config", {}))
         if names and not found:
             found.append(f"the config of {teacher_name(id)} ({', '.join(names)})")
+        old, new = (teachers[id].get("store") or {} for teachers in (old_teachers, new_teachers))
+        # The first stores did not say what their teacher had read.
+        names = {
+            name: old[name] for name in ("top_k", "context") if old.get(name) not in (None, new.get(name))
+        }
+        if names and new and not found:
+            found.append(f"the store of {teacher_name(id)} (its {' and '.join(names)})")
     if saved.get("excerpts", current["excerpts"]) != current["excerpts"] and "the training data" not in found:
         found.append("the split of long rows")
     # Unlike the fingerprint of the base in memory, that of its files covers the embeddings.

@@ -1,0 +1,319 @@
+"""`gold.evaluate`, which `gold eval` calls: models side by side on held-out rows."""
+
+import os
+import shutil
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from accelerate import PartialState
+
+from gold.data.context import for_teacher
+from gold.data.example import Example
+from gold.data.files import judging_split
+from gold.data.images import open_image
+from gold.data.messages import RefusedRowError
+from gold.data.rows import downloading_ahead, prompt_rules, read_row
+from gold.data.scan import check_completion_field
+from gold.data.sources import folder_of, open_splits, pick_split
+from gold.data.stored import read_manifest
+from gold.evaluation.comparison import TRAINED_ON, ModelResult, prepare_comparison
+from gold.evaluation.held_out import (
+    adopt_reading,
+    as_on_these_rows,
+    reads_raw_prompts,
+    unseen_rows,
+    untrained_rows,
+    without_trained_prompts,
+)
+from gold.evaluation.models import Loaded, ReadingOptions
+from gold.evaluation.options import JudgingOptions
+from gold.evaluation.pairwise import PairwiseJudge
+from gold.evaluation.report import SHOWN_ROWS, Report
+from gold.evaluation.served import ServedModel, is_served
+from gold.generate.tasks import checksum
+from gold.models.vision import find_processor
+from gold.options.bounds import NonNegative
+from gold.options.fields import (
+    option,
+    refuse_without,
+    switch,
+)
+from gold.quiet import without_unasked_messages
+from gold.rollout.answers import without_scores
+from gold.tokens.adapters import record_of
+from gold.tokens.vocabulary import load_tokenizer
+from gold.training.run.record import Record
+from gold.training.run.upgrade import upgrade_record
+from gold.types import RowSource
+
+Name = str | os.PathLike[str]
+# A push to the hub leaves out names that begin with an underscore.
+_UNFINISHED = "_unfinished"
+
+
+@dataclass
+class EvalOptions(JudgingOptions, ReadingOptions):
+    model: list[str] | None = option(
+        None, "Hub names, folders or chat servers' addresses. The others are compared with the first."
+    )
+    teacher: str | None = option(None, "The model to measure the gap to.")
+    use_privileged_context: bool = switch("Show only the teacher a column. Unset: as in training.")
+    dataset_name: str | None = option(None, "A hub name, a folder or a file.")
+    dataset_config: str | None = option(None, "The configuration of a hub data set.")
+    dataset_test_split: str = option("test", "The split to score. A single file is this split.")
+    dataset_test_size: NonNegative | None = option(
+        None, "Score the rows that this holds out in gold train. 0: all."
+    )
+
+    def __post_init__(self) -> None:
+        if not self.model:
+            raise ValueError("--model is required")
+        if str(self.teacher).lstrip().startswith("{"):
+            raise ValueError("--teacher takes one teacher. Score the rows of each by themselves")
+        stores = [name for name in self.names if read_manifest(Path(name).expanduser())]
+        if stores:
+            raise ValueError(
+                f"{stores[0]} is a store and no model. Give it as the data, for its answers to count"
+            )
+        self.check_context_options()
+        if self.teacher is None:
+            refuse_without(self, "a --teacher", ["teacher_system_prompt", "teacher_prompt_template"])
+        if len(self.names) == 1:
+            refuse_without(self, "a second model, whose answers it compares with the first's", ["judge"])
+        super().__post_init__()
+
+    @property
+    def names(self) -> list[str]:
+        return [*(self.model or ()), *filter(None, [self.teacher])]
+
+
+def evaluate(
+    models: Name | Sequence[Name],
+    dataset: Name | RowSource,
+    teacher: Name | None = None,
+    *,
+    output_dir: Name | None = None,
+    **options: Any,
+) -> Report:
+    """Scores `models`, and any `teacher`, on the rows of `dataset` that they were not trained on.
+
+    A model is a hub name, a folder or a chat server's address. `dataset` is a name or a path, or the rows
+    themselves. `options` are the other flags of `gold eval`. With `output_dir`, the report is saved there,
+    and an evaluation that is stopped keeps its answers.
+
+    >>> rows = [{"question": "What is the capital of France?", "answer": "Paris"}]
+    >>> report = evaluate("HuggingFaceTB/SmolLM2-135M-Instruct", rows, scorers=["contains"])
+    >>> report.as_json()["models"][0]["contains"]
+    1.0
+    """
+    names = list(models) if isinstance(models, list | tuple) else [models]
+    if not all(isinstance(name, str | os.PathLike) for name in [*names, teacher or ""]):
+        raise TypeError("a model must be a name, a folder or an address. Save one that is in memory first")
+    is_named = isinstance(dataset, str | os.PathLike)
+    args = EvalOptions(
+        model=list(map(str, names)),
+        teacher=None if teacher is None else str(teacher),
+        dataset_name=str(dataset) if is_named else None,
+        **options,
+    )
+    with TemporaryDirectory() as scratch, without_unasked_messages():
+        folder = Path(output_dir or scratch).expanduser()
+        evaluation = Evaluation(args, folder, None if is_named else dataset)
+        evaluation.run()
+        if output_dir is not None and PartialState().is_main_process:
+            evaluation.report.save(folder)
+        evaluation.forget_answers()
+    return evaluation.report
+
+
+class Evaluation:
+    """Reads the rows and checks the options when it is made. `run` then loads the models."""
+
+    def __init__(self, args: EvalOptions, folder: Path, rows: RowSource | None = None) -> None:
+        """`rows` stand in for a `dataset_name`. Answers are kept under `folder` until `forget_answers`."""
+        self._args, local = args, [name for name in args.names if not is_served(name)]
+        args.prompt_rules = args.prompt_rules._replace(judged_column=args.answer_column)
+        records = {
+            name: found for name in args.model or () if name in local and (found := record_of(name, {}))
+        }
+        args.image_folder = args.image_folder or folder_of(args.dataset_name)
+        rows, are_unseen = _open_rows(args, records, rows)
+        _choose_prompt_rules(args, records, local)
+        rows, examples = _read(rows, args)
+        check_completion_field(
+            args, any(each.completion is not None for each in examples), rows[0] if rows else ()
+        )
+        comparison = prepare_comparison(rows, examples, args, args.max_answers)
+        if not are_unseen:
+            comparison.caveats.append(TRAINED_ON)
+        self._completed = [row for row, example in zip(rows, examples, strict=True) if example.completion]
+        if not (self._completed or comparison.rows):
+            raise ValueError(
+                "nothing to score: give rows with completions, an --answer_column or a --teacher"
+            )
+        self._has_images = any(example.images for example in examples)
+        if comparison.rows and all(each is None for each in comparison.references):
+            _check_without_references(args, self._has_images)
+        _check_writable(folder)
+
+        self._kept = folder / _UNFINISHED / checksum([args.names, args.dataset_name])
+        self._served = {
+            name: ServedModel(name, args.max_completion_length, self._kept)
+            for name in args.names
+            if is_served(name)
+        }
+        for model in self._served.values():
+            model.check(comparison.examples)
+        self._judge = (
+            None if args.judge is None else PairwiseJudge(args.judge, args.trust_remote_code, self._kept)
+        )
+        self.comparison = comparison
+        self.report = Report(f"Scores on {Path(args.dataset_name or 'the given rows').name}", comparison)
+
+    def run(self) -> None:
+        """Runs one model at a time, except that the last student stays beside its teacher."""
+        args, comparison, student = self._args, self.comparison, None
+        has_references = any(each is not None for each in comparison.references)
+        labels = _labels([self._served[name].name if is_served(name) else name for name in args.names])
+        for number, (name, label) in enumerate(zip(args.names, labels, strict=True), 1 - len(labels)):
+            comparison.has_teacher = number == 0 and args.teacher is not None
+            loaded = None if is_served(name) else self._load(name)
+            comparison.results.append(
+                self._of_loaded(loaded, label) if loaded else self._of_served(name, label)
+            )
+            # At once, so that a scorer fails early, unless the teacher's answers are the references.
+            if has_references or args.teacher is None or comparison.has_teacher:
+                comparison.score()
+            if student and loaded:
+                comparison.marked, answers = comparison.results[-2].name, comparison.results[-2].answers
+                comparison.places = student.disagreements(loaded, comparison.rows[:SHOWN_ROWS], answers)
+            student = loaded if number == -1 and args.teacher is not None else None
+            del loaded
+        if self._judge is not None:
+            self._judge.judge(comparison)
+
+    def forget_answers(self) -> None:
+        """Removes the answers that were kept in case of a stop."""
+        if PartialState().is_main_process:
+            shutil.rmtree(self._kept, ignore_errors=True)
+            with suppress(OSError):
+                self._kept.parent.rmdir()
+
+    def _load(self, name: str) -> Loaded:
+        rows = self.comparison.rows
+        return Loaded(name, self._args, [*rows, *self._completed], bool(rows), self._has_images)
+
+    def _of_loaded(self, loaded: Loaded, label: str) -> ModelResult:
+        rows, role = self.comparison.rows, "teacher" if self.comparison.has_teacher else "student"
+        metrics, bits = loaded.read(self._completed, role)
+        answers = loaded.answer(label, rows, self._kept, role)
+        # Ids take many times the memory of their text, and only those of the shaded rows are needed.
+        answers[SHOWN_ROWS:] = [answer._replace(ids=[]) for answer in answers[SHOWN_ROWS:]]
+        return ModelResult(label, answers, metrics, bits, loaded.costs(rows, role))
+
+    def _of_served(self, name: str, label: str) -> ModelResult:
+        examples = self.comparison.examples
+        if self.comparison.has_teacher:
+            examples = [for_teacher(example, self._args) for example in examples]
+        return ModelResult(label, self._served[name].answer(examples, f"Answering with {label}"))
+
+
+def _choose_prompt_rules(args: EvalOptions, records: dict[str, Record], local: list[str]) -> None:
+    """Has a bare prompt read as the students' runs read it."""
+    if {upgrade_record(record)["settings"]["defaults"] for record in records.values()} != {"trl"}:
+        rules = prompt_rules(load_tokenizer(name, trust_remote_code=args.trust_remote_code) for name in local)
+        # A server has a chat template of its own.
+        is_chat = rules.is_chat or local != args.names
+        args.prompt_rules = rules._replace(is_chat=is_chat, judged_column=args.answer_column)
+    if records and all(map(reads_raw_prompts, records.values())):
+        args.prompt_rules = args.prompt_rules._replace(is_chat=False)
+
+
+def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tuple[list[Any], bool]:
+    """Returns the rows to score, and False if a student was trained on all of them."""
+    split = args.dataset_test_split
+    if args.dataset_test_size and split == EvalOptions.dataset_test_split:
+        split = "train"
+    if given is None:
+        splits = open_splits(str(args.dataset_name), args.dataset_config, False, split)
+    else:
+        refuse_without(args, "a data set's name", ["dataset_config"])
+        splits = dict(given) if isinstance(given, Mapping) else {split: given}
+        splits = {name: rows if hasattr(rows, "__len__") else list(rows) for name, rows in splits.items()}
+    if split == EvalOptions.dataset_test_split and split not in splits:
+        # As in `gold train`.
+        split = judging_split(splits) or split
+    rows = pick_split(splits, split, "dataset_test_split")
+    are_unseen = are_apart = True
+    records = {name: as_on_these_rows(record, rows) for name, record in records.items()}
+    adopt_reading(args, records, rows)
+    if split != "train" and "train" in splits and records and args.dataset_test_size is None:
+        rows, are_apart = untrained_rows(rows, splits["train"], args)
+    if args.dataset_test_size != 0:
+        rows, are_unseen = unseen_rows(rows, args, args.dataset_test_size, records)
+        if are_unseen and are_apart and args.dataset_test_size is None:
+            rows = without_trained_prompts(rows, args, records)
+    return list(map(without_scores, rows)), are_unseen and are_apart
+
+
+def _check_without_references(args: EvalOptions, has_images: bool) -> None:
+    """For rows with no right answers, whose references are then the teacher's."""
+    if args.teacher is None:
+        if any(":" not in name for names in args.scorers or () for name in names.split(",")):
+            raise ValueError(
+                "the rows have no answers to score against: give an --answer_column or a --teacher"
+            )
+    elif has_images and not is_served(args.teacher) and not args.use_privileged_context:
+        options = {"trust_remote_code": args.trust_remote_code}
+        tokenizer = load_tokenizer(args.teacher, **options)
+        if find_processor(args.teacher, None, tokenizer, options, None) is None:
+            raise ValueError(
+                f"{args.teacher} reads only text, so its answers about images cannot be the references. "
+                "Give an --answer_column, or give it captions with --use_privileged_context"
+            )
+
+
+def _read(rows: list[Any], args: EvalOptions) -> tuple[list[Any], list[Example]]:
+    """Returns the usable rows and their examples. As in training, a warning counts the others."""
+    kept, examples, faults = [], [], []
+    for index, row in enumerate(downloading_ahead(rows, args)):
+        try:
+            example = read_row(row, args)
+            for image in example.images:
+                open_image(image, args)
+        except RefusedRowError as error:
+            raise ValueError(f"row {index}: {error}") from None
+        except ValueError as error:
+            faults.append(f"row {index}: {error}")
+        else:
+            kept.append(row)
+            examples.append(example)
+    if faults:
+        message = f"{len(faults):,} of {len(rows):,} rows cannot be scored, such as {faults[0]}"
+        if len(faults) > len(kept):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)
+    return kept, examples
+
+
+def _labels(names: list[str]) -> list[str]:
+    """The shortest ends of the names that tell them apart."""
+    for parts in range(1, 5):
+        labels = ["/".join(Path(name).parts[-parts:]) or name for name in names]
+        if len(set(labels)) == len(names):
+            return labels
+    return [f"{number}: {Path(name).name}" for number, name in enumerate(names, 1)]
+
+
+def _check_writable(folder: Path) -> None:
+    """Raises now for a folder that could not take the results after all the models have run."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise ValueError(f"output_dir is a file, or lies under one: {existing}")
+    if not os.access(existing, os.W_OK):
+        raise PermissionError(f"cannot write the results to {existing}: choose another --output_dir")

@@ -1,0 +1,108 @@
+"""Has a judge model say which of two answers is better. It gets both orders, as most favour one."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gold.data.rows import read_row
+from gold.evaluation.comparison import Comparison, Pair
+from gold.evaluation.models import Loaded, ReadingOptions
+from gold.evaluation.report import prompt_text, shortened
+from gold.evaluation.served import ServedModel, is_served
+from gold.tokens.vocabulary import Vocabulary, load_tokenizer
+
+_QUESTION = """\
+Two assistants have answered the same request.
+
+[Request]
+{request}
+{reference}
+[Answer 1]
+{first}
+
+[Answer 2]
+{second}
+
+Which answer is better: more correct, more helpful and closer to what was asked? Length is no merit. \
+Reply with only 1 or 2."""
+_LONGEST_TEXT = 6000
+_ROOM, _ROOM_TO_REASON = 16, 2048
+
+
+class PairwiseJudge:
+    """Is reached when it is made, so that a wrong name stops a run before it starts. Weights load later."""
+
+    def __init__(self, name: str, trust_remote_code: bool, folder: Path) -> None:
+        """Its replies are kept in `folder`."""
+        self._name, self._options = name, ReadingOptions(trust_remote_code=trust_remote_code)
+        self._served = ServedModel(name, None, folder) if is_served(name) else None
+        self._folder = folder
+        if not (self._served or load_tokenizer(name, trust_remote_code=trust_remote_code).chat_template):
+            raise ValueError(f"the judge {name} has no chat template, so it could not follow its instruction")
+
+    def judge(self, comparison: Comparison) -> None:
+        """Adds its preferences for each pair of models. All processes call this together."""
+        pairs = [pair for pair in comparison.pairs if pair.model.answers and pair.other.answers]
+        asked = {pair.names: _questions(comparison, pair) for pair in pairs}
+        distinct = list(dict.fromkeys(text for rows in asked.values() for both in rows for text in both))
+        choices = dict(zip(distinct, map(_choice, self._replies(distinct)), strict=True))
+        unread = sum(map(math.isnan, choices.values()))
+        if unread:
+            outcome = "the judge is" if 2 * unread > len(choices) else "their rows are"
+            comparison.caveats.append(
+                f"{unread:,} of the judge's {len(choices):,} replies named neither answer, so {outcome} "
+                "left out."
+            )
+        if 2 * unread > len(choices):
+            return
+        for names, rows in asked.items():
+            # Equal answers are a tie, and need no judge.
+            comparison.preferences[names] = [
+                (choices[both[0]] + 1 - choices[both[1]]) / 2 if both else 0.5 for both in rows
+            ]
+        decided = [(choices[both[0]], choices[both[1]]) for rows in asked.values() for both in rows if both]
+        by_place = sum(first == second for first, second in decided)
+        if 2 * by_place > len(decided):
+            comparison.caveats.append(
+                f"In {by_place:,} of {len(decided):,} pairs the judge chose by place, which counts as a "
+                "tie. A stronger judge would tell more."
+            )
+
+    def _replies(self, questions: Sequence[str]) -> list[str]:
+        rows = [{"messages": [{"role": "user", "content": text}]} for text in questions]
+        if not rows:
+            return []
+        if self._served:
+            answers = self._served.answer([read_row(row, self._options) for row in rows], "Asking the judge")
+        else:
+            tokenizer = load_tokenizer(self._name, trust_remote_code=self._options.trust_remote_code)
+            reasons = Vocabulary("teacher", tokenizer, [], len(tokenizer), True).turn.reasoning.is_own
+            room = _ROOM_TO_REASON if reasons else _ROOM
+            options = replace(self._options, max_completion_length=room, dtype="auto")
+            answers = Loaded(self._name, options, rows, True, False).answer("the judge", rows, self._folder)
+        return [answer.text for answer in answers]
+
+
+def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...]]:
+    """Returns for each row the question with the pair's first answer first, and then with it second."""
+    found: list[tuple[str, ...]] = []
+    for row, example in enumerate(comparison.examples):
+        own, other = (shortened(result.answers[row].text.strip(), _LONGEST_TEXT) for result in pair)
+        # The teacher's answer is no proof of what is right, least of all against the teacher.
+        right = None if comparison.is_agreement else comparison.references[row]
+        parts = {
+            "request": shortened(prompt_text(example), _LONGEST_TEXT),
+            "reference": "" if right is None else f"\n[A right answer]\n{shortened(right, _LONGEST_TEXT)}\n",
+        }
+        orders = [] if own == other else [(own, other), (other, own)]
+        found.append(tuple(_QUESTION.format(first=first, second=second, **parts) for first, second in orders))
+    return found
+
+
+def _choice(reply: str) -> float:
+    """Returns 1 if the judge chose the first answer, 0 for the second, and NaN if that is not clear."""
+    named = re.findall(r"(?<![\w.])[12](?!\w|\.\d)", reply)
+    begins_with_it = re.match(r"\W*[12]\b|\W*answer\W*[12]\W*(is better|$)", reply, re.IGNORECASE)
+    return float(named[0] == "1") if len(set(named)) == 1 or (named and begins_with_it) else math.nan

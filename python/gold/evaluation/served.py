@@ -1,0 +1,67 @@
+"""A model behind an OpenAI-compatible chat server, which answers held-out rows or judges answers."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from gold.data.example import Example
+from gold.data.rows import read_row
+from gold.evaluation.answers import Answer, as_answer, in_batches
+from gold.generate.chat import ChatAuthor
+from gold.generate.job import connect
+from gold.generate.options import GenerateOptions
+from gold.generate.spare import Spare
+from gold.generate.tasks import LeftOut, Row, Task, checksum
+from gold.options.data import ColumnOptions
+
+# A server stops by itself, and a model that reasons needs the room.
+_USUAL_ROOM, _ROWS_AT_A_TIME = 2048, 16
+
+
+def is_served(name: str) -> bool:
+    return "://" in name
+
+
+class ServedModel:
+    def __init__(self, name: str, room: int | None, folder: Path) -> None:
+        """`name` is the server's address, and after a # any of its models. Replies are kept in `folder`."""
+        url, _, model = name.partition("#")
+        options = GenerateOptions(
+            teacher_model_server_url=url,
+            teacher_model_name_or_path=model or None,
+            max_completion_length=room or _USUAL_ROOM,
+            temperature=0.0,
+            dataset_name=name,
+            output_dir=str(folder),
+        )
+        client, found = connect(options)
+        self.name, self._address = found["id"], name
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the store will hold only text")
+            self._author = ChatAuthor(client, found, options, Spare(folder, options))
+
+    def check(self, examples: Sequence[Example]) -> None:
+        if not (examples and all(example.conversational and not example.images for example in examples)):
+            raise ValueError(f"{self._address} can only answer conversations: no raw text, and no images")
+
+    def answer(self, examples: Sequence[Example], title: str) -> list[Answer]:
+        def work(batch: list[Example]) -> list[Answer]:
+            keys = [checksum([self._address, each.prompt, each.template_options]) for each in batch]
+            # Equal prompts are asked once.
+            tasks = {
+                key: Task(each.unanswered(), key, f"the prompt {each.question!r:.60}")
+                for key, each in zip(keys, batch, strict=True)
+            }
+            replies = dict(zip(tasks, self._author.write(list(tasks.values())), strict=True))
+            return [self._as_answer(replies[key], tasks[key]) for key in keys]
+
+        return in_batches(title, work, examples, _ROWS_AT_A_TIME)
+
+    def _as_answer(self, reply: Row | LeftOut, task: Task) -> Answer:
+        if not isinstance(reply, LeftOut):
+            example = read_row(reply, ColumnOptions())
+            return as_answer(example)
+        # A failure of the server says nothing about its model, so it must not count as a wrong answer.
+        if reply.is_server_error:
+            raise ConnectionError(f"{self._address} gave no answer to {task.place}: {reply.cause}")
+        return Answer("", "", not reply.is_at_limit, [])

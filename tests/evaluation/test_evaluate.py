@@ -1,0 +1,194 @@
+"""`gold.evaluate`, with models in this process and behind servers, and a trainer's own report."""
+
+import json
+import re
+
+import pytest
+from datasets import Dataset
+from peft import LoraConfig
+
+import gold
+from gold.cli import main
+from gold.evaluation.pairwise import _choice
+from gold.generation.local import ModelGenerator
+from support import HUB, chat, save_model, tiny_model, tokenizer
+
+pytestmark = pytest.mark.slow
+ROWS = [chat(f"What is {number} and 1?", str(number + 1)) for number in range(12)]
+SHORT = {"max_completion_length": 4}
+
+
+def replying(served, answer):
+    """Has the server give `answer(the last turn's text)`. Returns the texts that it was asked."""
+    served.card |= {"owned_by": "someone"}
+    asked = []
+
+    def fault(path, body):
+        if "messages" not in (body or {}):
+            return None
+        asked.append(body["messages"])
+        reply = answer(body["messages"][-1]["content"])
+        is_error = isinstance(reply, tuple)
+        return (
+            reply
+            if is_error
+            else (200, {"choices": [{"message": {"content": reply}, "finish_reason": "stop"}]})
+        )
+
+    served.fault = fault
+    return asked
+
+
+def adding(question):
+    return str(sum(map(int, re.findall(r"\d+", question))))
+
+
+def test_python_gets_what_the_command_prints(student, teacher, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = gold.evaluate(student, Dataset.from_list(ROWS), teacher, **SHORT)
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    flags = (
+        f"--model={student}",
+        f"--teacher={teacher}",
+        "--dataset_name=rows.jsonl",
+        "--max_completion_length=4",
+    )
+    capsys.readouterr()
+    assert main(["eval", *flags, "--json"]) == 0
+    printed, own = json.loads(capsys.readouterr().out), report.as_json()
+    for model, weights in zip(own["models"], (tiny_model("bytes"), tiny_model("pieces")), strict=True):
+        assert model["costs"].pop("tokens_per_second") > 0
+        size = sum(weight.numel() for weight in weights.parameters()) / 1e6
+        assert model["costs"] == {"million_parameters": size, "megabytes": 4 * size}
+        low, high = model["intervals"]["bits_per_byte"]
+        assert (low + high) / 2 == pytest.approx(model["bits_per_byte"])
+    for model in printed["models"]:
+        del model["costs"]["tokens_per_second"]
+    assert printed == own
+    assert str(report).startswith("held-out ")
+    assert "seed" in str(report)
+
+
+def test_a_model_in_memory_is_refused():
+    with pytest.raises(TypeError, match="Save one that is in memory"):
+        gold.evaluate(tiny_model("bytes"), ROWS)
+
+
+def test_a_stopped_evaluation_goes_on_from_its_answers(student, teacher, tmp_path, monkeypatch):
+    usual, batches = ModelGenerator.generate, []
+
+    def generate(generator, prompts, config):
+        if config.eos_token_id:
+            batches.append(len(prompts))
+        if len(batches) == 5:
+            raise KeyboardInterrupt
+        return usual(generator, prompts, config)
+
+    whole = gold.evaluate([student, teacher], ROWS, batch_size=4, **SHORT)
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    with pytest.raises(KeyboardInterrupt):
+        gold.evaluate([student, teacher], ROWS, output_dir=tmp_path, batch_size=4, **SHORT)
+    batches.clear()
+    resumed = gold.evaluate([student, teacher], ROWS, output_dir=tmp_path, batch_size=4, **SHORT)
+    assert batches == [4, 4]
+    assert list(resumed.comparison.answer_lines()) == list(whole.comparison.answer_lines())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["gold_eval.html", "gold_eval.jsonl"]
+
+
+def test_a_served_model_is_judged_and_is_paid_once(student, served, tmp_path):
+    outage = {"What is 9 and 1?": (400, "try later")}
+    asked = replying(served, lambda text: outage.get(text) or adding(text))
+    with pytest.raises(ConnectionError, match="gave no answer to the prompt 'What is 9"):
+        gold.evaluate([student, served.url], ROWS, output_dir=tmp_path, **SHORT)
+    outage.clear()
+    asked.clear()
+    _, model = gold.evaluate([student, served.url], ROWS, output_dir=tmp_path, **SHORT).as_json()["models"]
+    assert model["exact"] == 1
+    assert [turns for turns in asked if "and 1?" in str(turns)] == [ROWS[9]["messages"][:1]]
+
+
+def test_a_served_teacher_reads_its_context_and_gives_the_references(student, served):
+    asked = replying(served, adding)
+    bare = [{"prompt": row["messages"][0]["content"]} for row in ROWS]
+    report = gold.evaluate(student, bare, served.url, teacher_system_prompt="Be exact.", **SHORT)
+    assert report.comparison.references == [row["messages"][1]["content"] for row in ROWS]
+    assert asked[-1][0] == {"role": "system", "content": "Be exact."}
+    assert report.as_json()["differences"] == []
+
+
+def longer_wins(question):
+    answers = re.search(r"(?s)\[Answer 1]\n(.*)\n\n\[Answer 2]\n(.*)\n\nWhich", question)
+    return "1" if answers and len(answers[1]) > len(answers[2]) else "2"
+
+
+@pytest.mark.parametrize(
+    ("judge", "words"), [(lambda _: "1", "chose by place"), (lambda _: "Hmm.", "the judge is left out")]
+)
+def test_a_judge_that_tells_nothing_decides_nothing(student, teacher, served, judge, words):
+    replying(served, judge)
+    report = gold.evaluate([student, teacher], ROWS, judge=served.url, **SHORT)
+    assert words in str(report)
+    assert all(each["value"] == 0 for each in report.as_json()["differences"] if each["score"] == "judge")
+
+
+def test_a_judge_is_asked_in_both_orders(student, teacher, served):
+    asked = replying(served, longer_wins)
+    report = gold.evaluate([student, teacher], ROWS, judge=served.url, **SHORT)
+    first, second = (
+        [len(each.text.strip()) for each in model.answers] for model in report.comparison.results
+    )
+    lead = sum((own > other) - (own < other) for other, own in zip(first, second, strict=True)) / len(ROWS)
+    assert lead != 0
+    assert report.as_json()["differences"][-1]["value"] == pytest.approx(lead)
+    assert sum("[Answer 1]" in str(turns) for turns in asked) == 2 * len(ROWS)
+    assert "By the judge" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("reply", "choice"),
+    [
+        ("1", 1),
+        ("**2**.", 0),
+        ("Answer 2 is better than answer 1", 0),
+        ("I prefer 1", 1),
+        ("Of 1 and 2, none", None),
+    ],
+)
+def test_a_judges_reply_is_read(reply, choice):
+    assert _choice(reply) == pytest.approx(float("nan") if choice is None else choice, nan_ok=True)
+
+
+def test_a_real_chat_model_can_be_the_judge(student, teacher):
+    report = gold.evaluate([student, teacher], ROWS[:2], judge=HUB["smollm2"], **SHORT)
+    assert "judge" in str(report)
+
+
+@pytest.mark.parametrize("more", [{}, {"peft_config": LoraConfig()}], ids=["plain", "adapter"])
+def test_a_trainer_writes_the_report_and_puts_the_table_on_the_card(make_trainer, student, tmp_path, more):
+    trainer = make_trainer(train_dataset=ROWS[:8], eval_dataset=ROWS[8:], **SHORT, **more)
+    trainer.train()
+    trainer.save_model()
+    card = tmp_path / "run/README.md"
+    trainer.write_report()
+    card.write_text(card.read_text() + "\nMine.\n")
+    before, after, _ = trainer.write_report(scorers=["exact"]).as_json()["models"]
+    alone = gold.evaluate([student, tmp_path / "run"], ROWS[8:], scorers=["exact"], **SHORT).as_json()[
+        "models"
+    ]
+    for own, other in zip((before, after), alone, strict=True):
+        assert own["intervals"]["bits_per_byte"] == pytest.approx(
+            other["intervals"]["bits_per_byte"], rel=1e-3
+        )
+    assert (card.read_text().count("| held-out |"), "token_f1" in card.read_text()) == (1, False)
+    assert card.read_text().endswith("\nMine.\n")
+    assert 'id="verdict"' in (tmp_path / "run/gold_report.html").read_text()
+
+
+def test_it_judges_the_student_in_memory_and_not_an_earlier_one_in_its_folder(make_trainer, tmp_path):
+    save_model(tmp_path / "run", "bytes", seed=5)
+    model = {"model": tiny_model("bytes"), "processing_class": tokenizer("bytes")}
+    trainer = make_trainer(train_dataset=ROWS[:8], eval_dataset=ROWS[8:], **model, **SHORT)
+    trainer.train()
+    after = trainer.write_report().as_json()["models"][1]
+    assert after["bits_per_byte"] == pytest.approx(trainer.evaluate()["eval_bits_per_byte"])

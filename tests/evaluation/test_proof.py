@@ -1,0 +1,140 @@
+"""What a comparison says about answers that are known: its tables, its verdict and its page."""
+
+import html
+import json
+import re
+
+import pytest
+
+from gold.data.rows import read_row
+from gold.evaluation.answers import Answer
+from gold.evaluation.comparison import ModelResult, prepare_comparison
+from gold.evaluation.options import JudgingOptions
+from gold.evaluation.report import Report
+from gold.evaluation.tables import all_tables, verdict
+from gold.options.data import ColumnOptions
+
+
+def compared(references, answers, columns=None, prompts=None, **options):
+    """`answers` are by model. One that is named "teacher" is that."""
+    prompts = prompts or [f"Row {number}?" for number in range(len(references))]
+    rows = [
+        {"question": prompt, "answer": text} | (columns[number] if columns else {})
+        for number, (prompt, text) in enumerate(zip(prompts, references, strict=True))
+    ]
+    examples = [read_row(row, ColumnOptions()) for row in rows]
+    comparison = prepare_comparison(rows, examples, JudgingOptions(**options), None)
+    comparison.has_teacher = "teacher" in answers
+    comparison.results = [
+        ModelResult(name, [Answer(text, "", True, []) for text in texts]) for name, texts in answers.items()
+    ]
+    comparison.score()
+    return comparison
+
+
+def counting(rows, **right):
+    """Each model has so many of the first rows right."""
+    references = [f"item {number}" for number in range(rows)]
+    answers = {name: references[:count] + ["no"] * (rows - count) for name, count in right.items()}
+    return compared(references, answers, scorers=["exact"])
+
+
+def cells(comparison, kind):
+    table = next(each for each in all_tables(comparison) if each.kind == kind)
+    return {line[0].text: [cell.text for cell in line[1:]] for line in table.lines}
+
+
+def test_two_rows_in_24_could_be_chance_and_the_verdict_says_how_many_would_tell():
+    lines = verdict(counting(24, before=0, tuned=21, after=23, teacher=23)).splitlines()
+    assert lines == [
+        'By exact, "after":',
+        '- is clearly better than "before", by 0.958.',
+        '- is 0.083 ahead of "tuned", which could be chance. About 72 rows would tell.',
+        '- is level with "teacher", but the rows leave room for -0.14 to +0.14.',
+    ]
+    assert 'clearly better than "tuned"' in verdict(counting(72, tuned=63, after=69))
+
+
+def test_the_gap_closed_is_blank_where_the_gap_could_be_chance():
+    assert cells(counting(24, before=0, after=12, teacher=24), "scores")["exact"][-1] == "50%"
+    assert cells(counting(24, before=20, after=21, teacher=22), "scores")["exact"][-1] == ""
+
+
+def test_rows_with_one_prompt_count_as_one():
+    answers = {"a": ["no"] * 30, "b": ["yes"] * 30}
+    assert "clearly" in verdict(compared(["yes"] * 30, answers))
+    assert "could be chance" in verdict(compared(["yes"] * 30, answers, prompts=["Why?", "How?"] * 15))
+
+
+def test_a_classifier_gets_accuracy_macro_f1_and_a_confusion_matrix():
+    references = ["cat"] * 4 + ["dog"] * 2 + ["A+", "A+"]
+    comparison = compared(references, {"model": ["Cat.", "cat", "cat", "dog", "dog", "fish", "A-", "a+"]})
+    metrics = comparison.results[0].metrics
+    assert (comparison.main_score, metrics["accuracy"]) == ("accuracy", 5 / 8)
+    assert metrics["macro_f1"] == pytest.approx((6 / 7 + 2 / 4 + 2 / 3) / 3)
+    assert cells(comparison, "confusion") == {"a+": list("1001"), "cat": list("0310"), "dog": list("0011")}
+
+
+def test_json_gets_its_validity_and_a_score_for_each_field():
+    references = [
+        '{"name": "Ann", "home": {"city": "Oslo"}}',
+        '{"name": "Bo"}',
+        '{"name": "Cy"}',
+        '{"name": "Di"}',
+    ]
+    answers = [
+        references[0],
+        '{"name": "Bo", "home": {"city": "Rome"}}',
+        'So: {"name": "Cy"}',
+        '{"name": "Di"',
+    ]
+    comparison = compared(references, {"model": answers})
+    assert (comparison.main_score, comparison.results[0].metrics["json_valid"]) == ("json_fields", 0.5)
+    assert cells(comparison, "fields") == {"name": ["0.750"], "home.city": ["0.500"]}
+
+
+def test_other_answers_get_neither():
+    comparison = counting(8, model=4)
+    assert compared(comparison.references, {"model": ["x"] * 8}).score_names == [
+        "exact",
+        "contains",
+        "token_f1",
+    ]
+
+
+def test_any_score_is_broken_down_by_a_column():
+    columns = [{"Topic": topic} for topic in ("b", "a", "a", None)]
+    answers = {"model": ["1", "2", "no", "4"]}
+    comparison = compared(list("1234"), answers, columns, scorers=["exact"], group_by="topic")
+    assert cells(comparison, "groups") == {"(none)": ["1", "1.000"], "a": ["2", "0.500"], "b": ["1", "1.000"]}
+    assert [each["value"] for each in comparison.as_json()["groups"]] == [1, 0.5, 1]
+    with pytest.raises(ValueError, match="no column 'theme'"):
+        compared(list("1234"), answers, columns, group_by="theme")
+
+
+def test_the_page_opens_with_the_verdict_and_the_losses_and_reaches_every_row(tmp_path):
+    page = Report("Title", counting(250, before=240, after=228)).save(tmp_path).read_text()
+    order = [
+        page.index(text) for text in ('id="verdict"', 'id="scores"', "is worse: 12 of 250", 'id="row-0"')
+    ]
+    assert order == sorted(order)
+    assert re.findall(r"Row (\d+), worse than", page) == [str(number) for number in range(229, 239)]
+    assert re.findall(r'href="#row-(\d+)"', page) == ["238", "239"]
+    assert re.findall(r'id="row-(\d+)"', page) == [str(number) for number in range(250)]
+    assert len((tmp_path / "gold_eval.jsonl").read_text().splitlines()) == 250
+
+
+def test_names_and_answers_stay_text_everywhere(tmp_path):
+    evil = "<img src=x>\x1b[2J|*"
+    references = [json.dumps({evil: number}) for number in range(4)]
+    columns = [{"group": evil}] * 4
+    report = Report(
+        evil, compared(references, {evil: [evil] * 4, "b": references}, columns, group_by="group")
+    )
+    frame = html.unescape(report._repr_html_().partition('srcdoc="')[2].partition('"')[0])
+    for text in (report.save(tmp_path).read_text(), frame):
+        assert "<img" not in text
+        assert "&lt;img" in text
+    assert "\x1b" not in str(report) + report.as_markdown()
+    assert r"\<img src=x\>\\x1b\[2J\|\*" in report.as_markdown()
+    assert "by group" not in report.as_markdown()
