@@ -18,7 +18,7 @@ from gold.data.stored import TeacherInfo
 from gold.evaluation.answers import Answer
 from gold.evaluation.comparison import ModelResult, prepare_comparison
 from gold.evaluation.options import JudgingOptions
-from gold.evaluation.report import examples_text, table_text
+from gold.evaluation.report import Report, examples_text
 from gold.evaluation.scorers import exact_match
 from gold.options.data import ColumnOptions
 from support import chat, demo_rows, save_model
@@ -31,9 +31,17 @@ def evaluate(capsys, tmp_path, model, rows, *flags):
     answers = (
         [] if any(re.match("--(answer|scorers|teacher)", flag) for flag in flags) else ["--max_answers=0"]
     )
-    status = main(["eval", "--model", model, *paths, *answers, *flags])
+    status = main(["eval", "--model", model, *paths, *answers, *flags, "--json"])
     output = capsys.readouterr()
-    return json.loads(output.out) if status == 0 else output.err
+    return scores_in(output.out) if status == 0 else output.err
+
+
+def scores_in(printed):
+    """The rows and the last student's scores."""
+    found = json.loads(printed)
+    return {
+        name: found[name] for name in found.keys() - {"format_version", "models", "differences", "groups"}
+    }
 
 
 def test_bits_per_byte_are_the_trainers(capsys, tmp_path, make_trainer, student, teacher):
@@ -130,13 +138,16 @@ def test_one_model_is_judged_as_it_is_beside_another(capsys, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     assert main(["eval", "--model", models[0], *flags]) == 0
     beside = json.loads(printed)["models"][0]
-    assert {"name": beside["name"], **json.loads(capsys.readouterr().out)} == {"rows": 3, **beside}
+    assert re.search(rf"\nbits_per_byte +{beside['bits_per_byte']:.3f}\n", capsys.readouterr().out)
+    assert main(["eval", "--model", models[0], *flags, "--json"]) == 0
+    (alone,) = json.loads(capsys.readouterr().out)["models"]
+    assert alone | {"costs": None} == beside | {"costs": None}
     assert len((tmp_path / "runs/eval/1/gold_eval.jsonl").read_bytes().splitlines()) == len(saved)
 
 
 def test_with_no_answers_the_teachers_are_the_reference(capsys, tmp_path, student, teacher):
     printed, saved = compare(
-        capsys, tmp_path, [student, teacher], [chat("Why?"), chat("How?")], "--teacher", teacher
+        capsys, tmp_path, [student, teacher], [chat(f"Why {n}?") for n in range(8)], "--teacher", teacher
     )
     assert re.search(r"gap closed\nexact +0.000 +1.000 +1.000 +100%\n", printed)
     assert "scored against the teacher's" in printed
@@ -198,6 +209,7 @@ def test_data_with_no_test_split_is_scored_on_its_validation_split(capsys, tmp_p
                 f"--dataset_name={folder}",
                 f"--output_dir={tmp_path}",
                 "--max_answers=0",
+                "--json",
             ]
         )
         == 0
@@ -208,7 +220,7 @@ def test_data_with_no_test_split_is_scored_on_its_validation_split(capsys, tmp_p
 def test_three_models_are_three_students(capsys, tmp_path, models):
     printed, saved = compare(capsys, tmp_path, models, [chat("Why?")], "--json")
     assert [sorted(model) for model in json.loads(printed)["models"]] == [
-        ["answer_length", "name", "repetition", "stop_rate"]
+        ["answer_length", "costs", "intervals", "name", "repetition", "stop_rate"]
     ] * 3
     assert saved[0]["reference"] is None
 
@@ -269,7 +281,7 @@ def test_a_run_in_bfloat16_reports_the_scores_of_the_saved_student(capsys, tmp_p
     models = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}"]
     assert main(["train", *models, *shared, "--bf16", "--use_cpu", "--max_steps=1", "--lmbda=0", *flags]) == 0
     bits = re.search(r"\nbits_per_byte +\S+ +(\S+)", capsys.readouterr().out)[1]
-    assert main(["eval", f"--model={tmp_path}/run", *shared]) == 0
+    assert main(["eval", f"--model={tmp_path}/run", *shared, "--json"]) == 0
     assert f"{json.loads(capsys.readouterr().out)['bits_per_byte']:.3f}" == bits
     reported, evaluated = (
         [json.loads(line)["answers"][name] for line in (tmp_path / "run" / file).read_bytes().splitlines()]
@@ -370,7 +382,7 @@ def test_the_terminal_shows_a_students_worst_row_and_counts_its_endless_answers(
         ModelResult("teacher", [near, wrong, wrong, wrong]),
     ]
     comparison.has_teacher = True
-    comparison.score(JudgingOptions())
+    comparison.score()
     assert re.findall(r"Question (\d)", examples_text(comparison, 80)) == ["0", "3"]
-    assert 'The answers of "after" did not end in 2 of them.' in table_text(comparison)
-    assert re.search(r"token_f1 .* >100%", table_text(comparison))
+    assert 'The answers of "after" did not end in 2 of them.' in str(Report("", comparison))
+    assert comparison.gaps_closed(comparison.results[1])["token_f1"] > 1

@@ -172,16 +172,18 @@ def write(path, numbers):
 def test_gold_eval_on_the_training_file_gives_the_runs_own_score(gold, flags):
     table = gold(f"train --dataset_name=a.jsonl --output_dir=run --dataset_test_size=3 {flags}")
     with pytest.warns(UserWarning, match="only the 3 rows that were held out are scored"):
-        scores = json.loads(gold("eval --model=run --dataset_name=a.jsonl"))
+        scores = json.loads(gold("eval --json --model=run --dataset_name=a.jsonl"))
     assert re.search(rf"bits_per_byte +\S+ +{scores['bits_per_byte']:.3f}", table)
-    assert json.loads(gold("eval --model=run --dataset_name=a.jsonl --dataset_test_size=0"))["rows"] == 24
+    assert (
+        json.loads(gold("eval --json --model=run --dataset_name=a.jsonl --dataset_test_size=0"))["rows"] == 24
+    )
 
 
 def test_gold_eval_leaves_out_the_test_rows_that_the_run_did(gold):
     write("data/train.jsonl", range(20))
     write("data/test.jsonl", range(16, 24))
     table = gold("train --dataset_name=data --output_dir=run")
-    scores = json.loads(gold("eval --model=run --dataset_name=data"))
+    scores = json.loads(gold("eval --json --model=run --dataset_name=data"))
     assert scores["rows"] == 4
     assert re.search(rf"bits_per_byte +\S+ +{scores['bits_per_byte']:.3f}", table)
 
@@ -218,7 +220,7 @@ def test_a_student_is_not_judged_unawares_on_what_any_of_its_runs_trained_on(gol
     write("b.jsonl", range(100, 124))
     gold("train --dataset_name=a.jsonl --output_dir=first --dataset_test_size=3")
     gold("train --dataset_name=b.jsonl --output_dir=second --model_name_or_path=first --dataset_test_size=0")
-    assert json.loads(gold("eval --model=second --dataset_name=a.jsonl"))["rows"] == 3
+    assert json.loads(gold("eval --json --model=second --dataset_name=a.jsonl"))["rows"] == 3
     with pytest.warns(UserWarning, match="trained on this data and held none of it out"):
         table = gold("train --dataset_name=b.jsonl --output_dir=third --model_name_or_path=second")
     assert TRAINED_ON in " ".join(table.split())

@@ -62,7 +62,7 @@ def test_python_gets_what_the_command_prints(student, teacher, tmp_path, capsys,
         size = sum(weight.numel() for weight in weights.parameters()) / 1e6
         assert model["costs"] == {"million_parameters": size, "megabytes": 4 * size}
         low, high = model["intervals"]["bits_per_byte"]
-        assert (low + high) / 2 == pytest.approx(model["bits_per_byte"])
+        assert low < model["bits_per_byte"] < high
     for model in printed["models"]:
         del model["costs"]["tokens_per_second"]
     assert printed == own

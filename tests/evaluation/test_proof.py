@@ -57,6 +57,7 @@ def test_two_rows_in_24_could_be_chance_and_the_verdict_says_how_many_would_tell
 
 def test_the_gap_closed_is_blank_where_the_gap_could_be_chance():
     assert cells(counting(24, before=0, after=12, teacher=24), "scores")["exact"][-1] == "50%"
+    assert cells(counting(24, before=0, after=24, teacher=12), "scores")["exact"][-1] == ">100%"
     assert cells(counting(24, before=20, after=21, teacher=22), "scores")["exact"][-1] == ""
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from gold import GOLDConfig
+from release import program
 from release.program import PARTS, STORED_RUN
 
 STORED = Path(__file__).with_name("7dc3c8b")
@@ -23,6 +24,8 @@ CORRECTED = json.loads(Path(__file__).with_name("7dc3c8b_corrected.json").read_t
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+    # The changelog's step for a script that reads the scores.
+    monkeypatch.setattr(program, "EVALUATION", f"{program.EVALUATION} --json")
 
 
 def assert_holds(actual, released, where):

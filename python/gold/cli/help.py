@@ -13,8 +13,6 @@ _SCORING = """\
   --scorers NAME ...                   such as exact, last_number, token_f1,
                                        json_fields or file.py:function
   --answer_column COLUMN               the right answers
-  --judge NAME                         a model that says which answer is better
-  --group_by COLUMN                    break the scores down
 """
 _DATA = """\
 data:
@@ -74,7 +72,9 @@ models:
 {_DATA}  --dataset_test_size SHARE            score held-out rows only, or with 0 all
 
 judging:
-{_SCORING}  --output_dir FOLDER                  for the answers and the page
+{_SCORING}  --judge NAME                         a model that says which answer is better
+  --group_by COLUMN                    break the scores down
+  --output_dir FOLDER                  for the answers and the page
   --json                               print JSON in place of the table
 
 {_MORE}""",

@@ -294,6 +294,7 @@ def _add_baseline(comparison: Comparison, trained: GOLDTrainer, answer_limit: in
     del result.metrics["loss"]
     result.is_baseline = True
     comparison.results.insert(1, result)
+    comparison.caveats += [each for each in judge.caveats if each not in comparison.caveats]
     comparison.score()
 
 

@@ -181,14 +181,22 @@ class Comparison:
         return self._estimates[(name, *pair.names)]
 
     def gaps_closed(self, student: ModelResult) -> dict[str, float]:
-        """How far it has come from the first model to the teacher, where the teacher is clearly ahead."""
-        first, teacher, gaps = self.results[0], self.results[-1], {}
-        for name in filter(student.metrics.__contains__, self.score_names):
-            gap = self.difference(Pair(teacher, first), name)
-            if gap is not None and gap.is_clear and is_gain(name, gap.value):
-                whole = teacher.metrics[name] - first.metrics[name]
-                gaps[name] = (student.metrics[name] - first.metrics[name]) / whole
+        """How far it has come from the first model to the teacher, where the teacher is ahead."""
+        first, teacher, gaps = self.results[0].metrics, self.results[-1].metrics, {}
+        for name in self.score_names:
+            gap = teacher.get(name, math.nan) - first.get(name, math.nan)
+            if name in student.metrics and math.isfinite(gap) and is_gain(name, gap):
+                gaps[name] = (student.metrics[name] - first[name]) / gap
         return gaps
+
+    def clear_gaps_closed(self, student: ModelResult) -> dict[str, float]:
+        """Those of `gaps_closed` in which the teacher's lead is more than chance."""
+        ends = Pair(self.results[-1], self.results[0])
+        return {
+            name: share
+            for name, share in self.gaps_closed(student).items()
+            if (gap := self.difference(ends, name)) and gap.is_clear
+        }
 
     def groups(self) -> dict[str, list[int]]:
         """Returns the rows that have each value in the column `group_by`. The rarest values are joined."""
@@ -241,6 +249,7 @@ class Comparison:
             )
             if any(result is student for student in self.students):
                 models[-1]["gap_closed"] = self.gaps_closed(result)
+                models[-1]["clear_gaps"] = list(self.clear_gaps_closed(result))
         differences = [
             {"model": pair.model.name, "against": pair.other.name, "score": name, "is_clear": found.is_clear}
             | found._asdict()
@@ -255,8 +264,8 @@ class Comparison:
             for name in self.score_names
             if (tally := self.tally(result, name, rows)) and (found := estimate(tally))
         ]
-        whole = {"rows": self.size, "format_version": FORMAT_VERSION, "models": models}
-        return whole | {"differences": differences, "groups": groups}
+        whole = {"rows": self.size, "format_version": FORMAT_VERSION, **self.last_student.metrics}
+        return whole | {"models": models, "differences": differences, "groups": groups}
 
     def answer_lines(self) -> Iterator[str]:
         """Yields each row with all its answers, as a line of JSON."""

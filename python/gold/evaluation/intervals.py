@@ -14,7 +14,7 @@ from scipy import stats
 
 Floats = NDArray[np.float64]
 
-_TAIL, _DRAWS = 0.025, 10_000
+_TAIL, _DRAWS, _MOST_LOG = 0.025, 10_000, 20
 # With more distinct rows than this, Student's t is as good, and takes no memory.
 _MOST_DISTINCT_ROWS = 500
 _MULTIPLES_OF_ROWS = (1.25, 1.5, 2, 3, 4, 6, 8, 12, 20, 30, 50, 100)
@@ -95,6 +95,9 @@ def estimate(tally: Tally, minus: Tally | None = None, times_the_rows: float = 1
     if min(each.possible.any(axis=1).sum() for each in parts) < 2 or not np.isfinite(table).all():
         return None
     margin = _t_margin(parts, times_the_rows * len(table))
+    if minus is None and not are_shares and value > 0 and (table >= 0).all():
+        # Such scores have a long tail upwards, which the scale of logarithms allows for.
+        return Estimate(value, max(value - margin, 0), value * float(np.exp(min(margin / value, _MOST_LOG))))
     least, most = (1 - len(parts), 1) if are_shares else (-np.inf, np.inf)
     return Estimate(value, max(value - margin, least), min(value + margin, most))
 

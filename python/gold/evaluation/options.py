@@ -20,7 +20,21 @@ DESCRIPTIVE = (
 )
 """The table's rows that say what a model is like, and not how good it is."""
 BITS, JUDGE = "bits_per_byte", "judge"
-_OWN_NAMES = (*DESCRIPTIVE, BITS, JUDGE, "name", "rows", "gap_closed", "intervals", "costs")
+_OWN_NAMES = (
+    *DESCRIPTIVE,
+    BITS,
+    JUDGE,
+    "name",
+    "rows",
+    "gap_closed",
+    "clear_gaps",
+    "intervals",
+    "costs",
+    "format_version",
+    "models",
+    "differences",
+    "groups",
+)
 # The first of these that a run has says most about it.
 _MOST_TELLING = ("accuracy", "json_fields", "token_f1", BITS)
 

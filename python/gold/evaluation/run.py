@@ -74,8 +74,9 @@ class Judge(TrainerCallback):
         self._writers = trainer._step.writers
         rows = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
         self._comparison = held_out_comparison(rows, trainer.args, options)
+        self.caveats = self._comparison.caveats
         if self._parts.datasets.is_judged_on_trained_rows:
-            self._comparison.caveats.append(TRAINED_ON)
+            self.caveats.append(TRAINED_ON)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
         self._is_live = all(_is_live(pairing.teacher) for pairing in self._parts.pairings)
         self._references: list[str | None] = []
@@ -243,6 +244,10 @@ class Judge(TrainerCallback):
                 metrics, bits = metrics | exact.metrics, exact.bits or bits
             answers = self._answers("the student", model)
             costs = size_of(model) | speed_of(self._students_writer(model), rows)
+        if trainer._kept_step not in (None, trainer.state.global_step):
+            self.caveats.append(
+                f'These rows also picked the checkpoint of "{name}", which flatters it a little.'
+            )
         if trainer._training_seconds is not None:
             costs["training_seconds"] = trainer._training_seconds
         return ModelResult(

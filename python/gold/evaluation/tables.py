@@ -46,7 +46,7 @@ def _headline_scores(comparison: Comparison) -> list[str]:
 
 def score_table(comparison: Comparison) -> Table:
     results, students = comparison.results, comparison.students
-    gaps = list(map(comparison.gaps_closed, students))
+    gaps = list(map(comparison.clear_gaps_closed, students))
     lines = [
         [Cell(name), *_score_cells(comparison, name), *(Cell(_as_share(gap.get(name))) for gap in gaps)]
         for name in _headline_scores(comparison)

@@ -1,0 +1,111 @@
+"""`gold eval` reads rows as its students' runs did, and a store keeps what its teacher read and wrote."""
+
+import json
+import shutil
+
+import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+import gold
+from gold.cli import main
+from gold.generate.chat_api import read_answer
+from gold.generate.tasks import LeftOut
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(answers are cut off|learnt from this)")]
+HIDDEN = "--use_privileged_context --privileged_context_column=context"
+
+
+@pytest.fixture
+def run(student, teacher, tmp_path, monkeypatch):
+    """Runs a command in a folder with the models S and T, and two files of rows. Returns its status."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(student, "S")
+    shutil.copytree(teacher, "T")
+    for name, word in (("a.jsonl", "Fly"), ("b.jsonl", "Sail")):
+        rows = [
+            {"question": f"{word} {n}", "solution": f"Go {n}", "context": f"SECRET {n}"} for n in range(20)
+        ]
+        (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
+    return lambda words: main([*words.split(), "--max_completion_length=2"])
+
+
+def train(run, folder, flags="", student="S", teacher="T", data="a.jsonl"):
+    models = f"--model_name_or_path={student} --teacher_model_name_or_path={teacher}"
+    files = f"--dataset_name={data} --output_dir={folder} --dataset_completion_field=solution"
+    assert run(f"train {models} {files} --max_steps=1 {flags}") == 0
+
+
+def prompts(*models, **options):
+    report = gold.evaluate(list(models), "a.jsonl", max_completion_length=2, **options)
+    return [json.loads(line)["prompt"][0]["content"] for line in report.comparison.answer_lines()]
+
+
+def test_the_teachers_column_stays_hidden_unless_the_user_says_otherwise(run):
+    train(run, "first", HIDDEN)
+    train(run, "second", student="first", data="b.jsonl")
+    train(run, "open")
+    for shown in (prompts("first", use_privileged_context=True), prompts("second")):
+        assert (len(shown), "SECRET" in str(shown)) == (2, False)
+    assert "SECRET" in str(prompts("first", use_privileged_context=False, dataset_test_size=0))
+    with pytest.raises(ValueError, match="no column 'contxt'"):
+        prompts("first", use_privileged_context=True, privileged_context_column="contxt")
+    with pytest.raises(ValueError, match="only some of the students"):
+        prompts("open", "first")
+
+
+def test_an_adapter_that_was_the_teacher_keeps_its_context_and_its_base_gets_none(run):
+    config = LoraConfig(init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained("T"), config).save_pretrained("tuned")
+    train(run, "run", "--teacher_system_prompt=Rude", teacher="tuned")
+
+    def bits(teacher, **options):
+        report = gold.evaluate("run", "a.jsonl", teacher, max_answers=0, **options)
+        return report.as_json()["models"][-1]["bits_per_byte"]
+
+    assert bits("tuned") == bits("tuned", teacher_system_prompt="Rude")
+    assert bits("T") != bits("T", teacher_system_prompt="Rude")
+
+
+@pytest.mark.parametrize("command", ["generate --teacher_model_name_or_path=T", "eval --model=S --teacher=T"])
+def test_a_mistyped_column_of_answers_is_refused(run, capsys, command):
+    assert run(f"{command} --dataset_name=a.jsonl --output_dir=out --dataset_completion_field=soluton") == 1
+    assert "no row has a completion in 'soluton'" in capsys.readouterr().err
+
+
+def test_a_store_is_no_model_and_one_that_was_scored_anew_does_not_resume(run, capsys):
+    generate = "generate --teacher_model_name_or_path=T --dataset_name=a.jsonl --output_dir=store"
+    generate += " --dataset_completion_field=solution"
+    resume = (
+        "train --model_name_or_path=S --dataset_name=store --output_dir=run --resume_from_checkpoint=true"
+    )
+    assert (run(generate), run(f"{resume} --max_steps=1 --save_steps=1")) == (0, 0)
+    assert run("eval --model=S --teacher=store --dataset_name=a.jsonl") == 1
+    shutil.rmtree("store")
+    assert (run(f"{generate} --teacher_system_prompt=Rude"), run(f"{resume} --max_steps=2")) == (0, 1)
+    errors = capsys.readouterr().err
+    assert "store is a store and no model" in errors
+    assert "the store of the teacher (its context)" in errors
+
+
+@pytest.mark.filterwarnings("ignore:the store (will hold|has text)", "ignore:the chat template")
+def test_a_stored_answer_is_shown_with_its_reasoning(run, served, tmp_path):
+    served.card |= {"owned_by": "someone"}
+    choice = {"message": {"content": "12", "reasoning_content": "Six and six."}, "finish_reason": "stop"}
+    served.fault = lambda _, body: (200, {"choices": [choice]}) if "messages" in (body or {}) else None
+    flags = f"--teacher_model_server_url={served.url} --dataset_completion_field=completion"
+    assert run(f"generate {flags} --dataset_name=a.jsonl --output_dir=store") == 0
+    assert run("train --model_name_or_path=S --dataset_name=store --output_dir=run --max_steps=1") == 0
+    first = json.loads((tmp_path / "run/gold_answers.jsonl").read_text().splitlines()[0])
+    assert first["answers"]["teacher"]["reasoning"] == "Six and six."
+
+
+@pytest.mark.parametrize("text", ["12<|return|>", "12<｜end▁of▁sentence｜>", "<|channel|>final<|message|>12"])
+def test_a_servers_markup_is_no_part_of_an_answer(text):
+    assert read_answer({"message": {"content": text}, "finish_reason": "stop"}).parts.answer == "12"
+
+
+def test_a_call_that_is_announced_and_missing_is_no_answer():
+    assert isinstance(
+        read_answer({"message": {"content": "Let me look."}, "finish_reason": "tool_calls"}), LeftOut
+    )
