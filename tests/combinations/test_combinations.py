@@ -87,7 +87,7 @@ def test_what_holds_for_any_run(features, student, teacher, tmp_path, capsys):
 
     capsys.readouterr()
     flags = [f"--model={tmp_path}/run", f"--dataset_name={tmp_path}/rows.jsonl"]
-    flags += [f"--output_dir={tmp_path}/eval", "--max_answers=0"]
+    flags += [f"--output_dir={tmp_path}/eval", "--max_answers=0", "--json"]
     assert main(["eval", *flags, f"--dataset_test_size={run.HELD_OUT}"]) == 0
     scored = json.loads(capsys.readouterr().out)
     assert scored["bits_per_byte"] == pytest.approx(last["eval_bits_per_byte"], rel=1e-4)

@@ -211,7 +211,9 @@ def test_a_teachers_column_is_hidden_whichever_student_comes_last(gold):
     gold(f"train --dataset_name=a.jsonl --output_dir=told {flags}")
     gold("train --dataset_name=a.jsonl --output_dir=plain --dataset_test_size=0")
     with pytest.warns(UserWarning, match="plain learnt from this data, and none of it was held out"):
-        scores = json.loads(gold("eval --model told plain --dataset_name=a.jsonl --output_dir=scores --json"))
+        scores = json.loads(
+            gold(f"eval --model told plain --dataset_name=a.jsonl --output_dir=scores --json {flags}")
+        )
     assert scores["rows"] == 2
     assert "Note" not in Path("scores/gold_eval.html").read_text()
 

@@ -137,6 +137,7 @@ def test_gold_eval_leaves_out_a_dead_link(server, student, tmp_path, capsys):
                 "--fetch_images",
                 f"--output_dir={tmp_path}",
                 "--max_completion_length=2",
+                "--json",
             ]
         )
     assert json.loads(capsys.readouterr().out)["rows"] == 1

@@ -192,3 +192,30 @@ def test_it_judges_the_student_in_memory_and_not_an_earlier_one_in_its_folder(ma
     trainer.train()
     after = trainer.write_report().as_json()["models"][1]
     assert after["bits_per_byte"] == pytest.approx(trainer.evaluate()["eval_bits_per_byte"])
+
+
+def test_a_served_models_refusal_is_no_reference_and_its_empty_answer_is_wrong(student, served):
+    replying(served, lambda text: "" if "is 1" in text else adding(text))
+    bare = [{"messages": row["messages"][:1]} for row in ROWS]
+    report = gold.evaluate(student, bare, served.url, **SHORT)
+    assert report.comparison.references.count(None) == 3
+    assert "refused 3 of them, or gave an empty answer" in str(report)
+    assert gold.evaluate(served.url, ROWS).as_json()["exact"] == 9 / 12
+
+
+def test_bits_per_byte_and_the_judge_are_broken_down_too(student, teacher, served):
+    texts = [{"text": f"Story {number}. It went on.", "kind": number % 2} for number in range(6)]
+    groups = gold.evaluate(student, texts, group_by="kind").as_json()["groups"]
+    assert groups[1]["value"] == pytest.approx(gold.evaluate(student, texts[1::2]).as_json()["bits_per_byte"])
+    with pytest.raises(ValueError, match="no prompt to answer"):
+        gold.evaluate(student, texts, scorers=["accuracy"])
+    replying(served, longer_wins)
+    rows = [row | {"kind": number % 2} for number, row in enumerate(ROWS)]
+    assert "judge by kind" in str(
+        gold.evaluate([student, teacher], rows, judge=served.url, group_by="kind", **SHORT)
+    )
+
+
+def test_copies_of_one_row_make_nothing_clear(student, teacher):
+    differences = gold.evaluate([student, teacher], ROWS[:1] * 20, **SHORT).as_json()["differences"]
+    assert [each["is_clear"] for each in differences] == [False] * 3

@@ -7,11 +7,13 @@ import re
 import pytest
 
 from gold.data.rows import read_row
+from gold.evaluation import tables
 from gold.evaluation.answers import Answer
 from gold.evaluation.comparison import ModelResult, prepare_comparison
+from gold.evaluation.estimates import Estimates
 from gold.evaluation.options import JudgingOptions
 from gold.evaluation.report import Report
-from gold.evaluation.tables import all_tables, verdict
+from gold.evaluation.tables import all_tables
 from gold.options.data import ColumnOptions
 
 
@@ -39,8 +41,12 @@ def counting(rows, **right):
     return compared(references, answers, scorers=["exact"])
 
 
+def verdict(comparison):
+    return str(tables.verdict(Estimates(comparison)))
+
+
 def cells(comparison, kind):
-    table = next(each for each in all_tables(comparison) if each.kind == kind)
+    table = next(each for each in all_tables(Estimates(comparison)) if each.kind == kind)
     return {line[0].text: [cell.text for cell in line[1:]] for line in table.lines}
 
 
@@ -49,7 +55,7 @@ def test_two_rows_in_24_could_be_chance_and_the_verdict_says_how_many_would_tell
     assert lines == [
         'By exact, "after":',
         '- is clearly better than "before", by 0.958.',
-        '- is 0.083 ahead of "tuned", which could be chance. About 72 rows would tell.',
+        '- is 0.083 ahead of "tuned", which could be chance. About 72 rows in all would tell.',
         '- is level with "teacher", but the rows leave room for -0.14 to +0.14.',
     ]
     assert 'clearly better than "tuned"' in verdict(counting(72, tuned=63, after=69))
@@ -108,7 +114,7 @@ def test_any_score_is_broken_down_by_a_column():
     answers = {"model": ["1", "2", "no", "4"]}
     comparison = compared(list("1234"), answers, columns, scorers=["exact"], group_by="topic")
     assert cells(comparison, "groups") == {"(none)": ["1", "1.000"], "a": ["2", "0.500"], "b": ["1", "1.000"]}
-    assert [each["value"] for each in comparison.as_json()["groups"]] == [1, 0.5, 1]
+    assert [each["value"] for each in Estimates(comparison).as_json()["groups"]] == [1, 0.5, 1]
     with pytest.raises(ValueError, match="no column 'theme'"):
         compared(list("1234"), answers, columns, group_by="theme")
 
@@ -139,3 +145,49 @@ def test_names_and_answers_stay_text_everywhere(tmp_path):
     assert "\x1b" not in str(report) + report.as_markdown()
     assert r"\<img src=x\>\\x1b\[2J\|\*" in report.as_markdown()
     assert "by group" not in report.as_markdown()
+
+
+def scored_by(tmp_path, expression, answers, *more):
+    """Compares `answers` by a scorer that is `expression` of the `completions`."""
+    (tmp_path / "own.py").write_text(f"def own(completions, rows):\n    return {expression}")
+    references = ["yes"] * len(answers["a"])
+    return compared(references, answers, scorers=[f"{tmp_path}/own.py:own", *more])
+
+
+def test_a_difference_is_over_the_rows_that_both_models_have(tmp_path):
+    answers = {"a": ["yes"] * 20 + ["no"] * 40, "b": ["yes"] * 20 + [""] * 40}
+    comparison = scored_by(
+        tmp_path, "[float(each == 'yes') if each else None for each in completions]", answers
+    )
+    assert 'is level with "a"' in verdict(comparison)
+    assert "own leaves other rows out for each model, up to 40" in str(Report("", comparison))
+
+
+@pytest.mark.parametrize(("rows", "words"), [(2, "could be chance"), (12, "clearly better")])
+def test_the_scale_of_a_score_does_not_change_the_verdict(tmp_path, rows, words):
+    answers = {"a": ["no"] * rows, "b": ["yes"] * rows}
+    assert words in verdict(scored_by(tmp_path, "[100 * (each == 'yes') for each in completions]", answers))
+
+
+def test_the_verdict_is_on_the_first_scorer_even_if_that_has_no_interval(tmp_path):
+    answers = {"a": ["yes"] * 12, "b": ["no"] * 12}
+    said = verdict(scored_by(tmp_path, "float('no' in completions)", answers, "exact"))
+    assert said == 'By own, "b":\n- has 1.000, and "a" 0.000. With no interval, that could be chance.'
+
+
+def test_labels_may_be_wrapped_or_end_in_another_full_stop_and_a_group_has_its_own_classes():
+    references, columns = ['["正面"]'] * 4 + ['["负面"]'] * 2, [{"kind": kind} for kind in "aaaabb"]
+    answers = {"model": ["正面。"] * 3 + ["负面"] * 3}
+    comparison = compared(references, answers, columns, scorers=["macro_f1"], group_by="kind")
+    assert cells(comparison, "confusion") == {"正面": list("310"), "负面": list("020")}
+    assert cells(comparison, "groups") == {"a": ["4", f"{6 / 7:.3f}"], "b": ["2", "1.000"]}
+
+
+def test_an_invented_field_and_nan_are_mistakes():
+    comparison = compared(
+        ['{"a": 1}', "{}"], {"model": ['{"a": 1}', '{"a": NaN}']}, scorers=["json_by_field,json_valid"]
+    )
+    assert (comparison.results[0].metrics["field: a"], comparison.results[0].metrics["json_valid"]) == (
+        0.5,
+        0.5,
+    )

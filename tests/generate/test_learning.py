@@ -295,7 +295,7 @@ def test_scores_on_rows_that_a_reward_has_picked_say_so(generate, student, tmp_p
     generate([{"question": "Why?"}], "--reward_funcs", f"{tmp_path}/pick.py:every")
     flags = [f"--dataset_name={tmp_path}/store", "--dataset_test_split=train", f"--output_dir={tmp_path}/out"]
     assert not main(["eval", f"--model={student}", *flags, "--max_completion_length=2"])
-    assert "easier than most" in capsys.readouterr().err
+    assert "easier than most" in capsys.readouterr().out
 
 
 def test_rewards_need_a_row_that_is_not_a_stores(generate, make_trainer, teacher, tmp_path):

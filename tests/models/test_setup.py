@@ -30,7 +30,7 @@ def test_the_teachers_revision_is_the_one_that_loads(make_trainer, teacher, tmp_
     recorded = json.loads((tmp_path / "run/gold_run.json").read_text())["teacher"]
     assert recorded.pop("files")
     assert recorded.pop("config")["hidden_size"] == 32
-    assert recorded == {"name": "tester/teacher", "commit": commit, "revision": "v2"}
+    assert recorded == {"name": "tester/teacher", "commit": commit, "revision": "v2", "adapter": None}
     with pytest.raises((OSError, ValueError), match="tester/teacher"):
         make_trainer(**named)
 

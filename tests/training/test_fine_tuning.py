@@ -113,12 +113,20 @@ def test_the_baseline_is_the_run_that_a_user_would_make(command, tmp_path, capsy
 REWARD = "def short(completions, **_):\n    return [-len(str(each)) for each in completions]\n"
 
 
-@pytest.mark.parametrize("kind", ["adapter", "store", "teachers", "rewards", "itself", "resumed"])
+@pytest.mark.parametrize("kind", ["adapter", "store", "teachers", "rewards", "itself", "resumed", "stream"])
 def test_any_run_has_a_baseline(command, teacher, tmp_path, kind):
     flags = command("run", list(map(chat, QUESTIONS)), "--baseline")
     if kind == "store":
         assert (
-            main(["generate", *flags[2:4], "--max_completion_length=4", f"--output_dir={tmp_path}/store"])
+            main(
+                [
+                    "generate",
+                    *flags[2:4],
+                    "--max_completion_length=4",
+                    "--varied_prompts=9",
+                    f"--output_dir={tmp_path}/store",
+                ]
+            )
             == 0
         )
         flags = [*flags[:2], f"--dataset_name={tmp_path}/store", *flags[4:]]
@@ -130,6 +138,8 @@ def test_any_run_has_a_baseline(command, teacher, tmp_path, kind):
     elif kind == "rewards":
         (tmp_path / "reward.py").write_text(REWARD)
         flags += [f"--reward_funcs={tmp_path}/reward.py:short", "--num_generations=2"]
+    elif kind == "stream":
+        flags += ["--dataset_streaming"]
     elif kind == "resumed":
         assert main([*flags[:-1], "--save_steps=8"]) == 0
         flags += ["--resume_from_checkpoint=true", "--save_steps=8"]
@@ -138,6 +148,18 @@ def test_any_run_has_a_baseline(command, teacher, tmp_path, kind):
     assert (record(baseline)["objective"], record(baseline)["settings"]["max_steps"]) == ("sft", 8)
     assert (baseline / "adapter_config.json").exists() == (kind == "adapter")
     assert "fine-tuning" in first_answers(tmp_path / "run")
+    assert len(record(baseline)["lineage"][-1]["trained"]) == 10
+    if kind == "rewards":
+        assert "| bits_per_byte" not in (tmp_path / "run/README.md").read_text()
+
+
+def test_a_resumed_run_keeps_its_baseline_and_does_not_train_it_again(command, tmp_path, monkeypatch):
+    flags = command("run", ANSWERED, "--save_steps=8")
+    assert main([*flags, "--baseline"]) == 0
+    answers = first_answers(tmp_path / "run")
+    monkeypatch.setattr("gold.GOLDTrainer.training_step", lambda *_: pytest.fail("trained again"))
+    assert main([*flags, "--resume_from_checkpoint=true"]) == 0
+    assert first_answers(tmp_path / "run") == answers
 
 
 @pytest.mark.parametrize(

@@ -291,7 +291,7 @@ def test_gold_eval_scores_what_no_run_trained_on_in_joined_data_or_a_test_split(
 
     def scored(data):
         capsys.readouterr()
-        assert main(["eval", "--model=second", f"--dataset_name={data}", "--max_answers=0"]) == 0
+        assert main(["eval", "--model=second", f"--dataset_name={data}", "--max_answers=0", "--json"]) == 0
         return json.loads(capsys.readouterr().out)["rows"]
 
     rows = [{"question": f"Question {number}", "answer": "Yes."} for number in range(24)]

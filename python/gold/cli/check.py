@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> None:
     rows, checkpoint = job.train_dataset, wanted_checkpoint(job.args.resume_from_checkpoint)
     if isinstance(checkpoint, str):
         check_named_checkpoint(checkpoint)
-    builder = job.builder(job.args, job.functions)
+    builder = job.builder()
     args, parts = builder.args, builder.build()
     if parts.nothing_to_learn:
         raise ValueError(parts.nothing_to_learn)

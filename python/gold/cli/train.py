@@ -4,6 +4,7 @@ import copy
 import shutil
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
 from gold.data.store import find_tokenizer
 from gold.data.stored import ORIGIN_OF_PROMPTS, read_manifest
-from gold.evaluation.baseline import BASELINE_NAME, baseline_options, free_memory
+from gold.evaluation.baseline import BASELINE_NAME, add_to, baseline_options, free_memory, own_prompts
 from gold.evaluation.comparison import Comparison
 from gold.evaluation.held_out import untrained_rows
 from gold.evaluation.options import JudgingOptions
@@ -30,8 +31,8 @@ from gold.options.fields import changed, option
 from gold.teachers.resolve import named_stores
 from gold.training.build import Builder, find_store
 from gold.training.defaults.schedule import usual_held_out_size
-from gold.training.run import record
-from gold.training.run.folder import CARD, REPORT, begin_start, check_free, follow
+from gold.training.run import checkpoints, record
+from gold.training.run.folder import BASELINE, CARD, REPORT, begin_start, check_free, follow
 from gold.training.run.hub import push_card
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
@@ -54,21 +55,32 @@ class Job(NamedTuple):
     """All but the training split."""
     has_baseline: bool
 
-    def builder(self, args: GOLDConfig, functions: dict[str, Any]) -> Builder:
-        """Returns what builds a run on the job's models and rows, without loading any weights."""
-        rows = self.train_dataset, self.eval_dataset
-        return Builder(
-            args, self.student, None, *rows, peft_config=self.peft_config, weights=False, **functions
+    def as_baseline(self, chosen: GOLDConfig, steps: int | None = None) -> "Job":
+        """`chosen` are the run's options, and `steps` its length, once that is known."""
+        args = baseline_options(self.args, chosen, isinstance(self.train_dataset, IterableDataset), steps)
+        return self._replace(
+            args=args,
+            student=follow(self.student, Path(self.args.output_dir)) if steps else self.student,
+            train_dataset=own_prompts(self.train_dataset),
+            judging=replace(self.judging, judge=None),
+            functions={},
         )
 
-    def trainer(self, args: GOLDConfig, student: str, functions: dict[str, Any]) -> GOLDTrainer:
+    def builder(self) -> Builder:
+        """Returns what builds a run on the job's models and rows, without loading any weights."""
+        rows, config = (self.train_dataset, self.eval_dataset), self.peft_config
+        return Builder(
+            self.args, self.student, None, *rows, peft_config=config, weights=False, **self.functions
+        )
+
+    def trainer(self) -> GOLDTrainer:
         trainer = GOLDTrainer(
-            student,
-            args=args,
+            self.student,
+            args=self.args,
             train_dataset=self.train_dataset,
             eval_dataset=self.eval_dataset,
             peft_config=copy.deepcopy(self.peft_config),
-            **functions,
+            **self.functions,
         )
         trainer._other_splits = self.other_splits
         return trainer
@@ -215,9 +227,11 @@ def check_baseline(job: Job, chosen: GOLDConfig) -> None:
         # The run itself has given them.
         warnings.simplefilter("ignore")
         try:
-            job.builder(baseline_options(job.args, chosen), {}).build()
+            scan = job.as_baseline(chosen).builder().build().training
         except ValueError as error:
             raise ValueError(f"--baseline: {error}") from error
+    if scan and 0 < scan.added < len(scan.usable):
+        raise ValueError("--baseline cannot leave a store's added prompts out of a stream: do not stream it")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -225,22 +239,24 @@ def main(argv: Sequence[str]) -> None:
     args, folder = job.args, Path(job.args.output_dir)
     checkpoint = wanted_checkpoint(args.resume_from_checkpoint)
     if checkpoint:
-        job = job._replace(student=follow(job.student, folder))
+        has_baseline = job.has_baseline or (folder / BASELINE).exists()
+        job = job._replace(student=follow(job.student, folder), has_baseline=has_baseline)
         teacher = args.teacher_model_name_or_path
         if isinstance(teacher, str):
             args.teacher_model_name_or_path = follow(teacher, folder)
     elif args.process_index == 0:
         check_free(folder)
         begin_start(folder, record.settings(args))
-    trainer = job.trainer(args, job.student, job.functions)
+    trainer = job.trainer()
     with trainer._files.holding():
         judge = _train(trainer, job, checkpoint)
         report = report_of(trainer, judge.compare() if judge else None)
         # At once, so that a failure of the baseline or of a judge's server loses nothing.
         publish(report, args)
-        if judge and report.comparison and (job.has_baseline or job.judging.judge):
-            if job.has_baseline:
-                _add_baseline(report.comparison, trainer, judge.answer_limit, job)
+        if judge and report.comparison and job.has_baseline:
+            _add_baseline(report.comparison, trainer, judge.answer_limit, job)
+            publish(report, args)
+        if judge and report.comparison and job.judging.judge:
             judge.ask_pairwise_judge(report.comparison)
             publish(report, args)
         if trainer.is_world_process_zero():
@@ -278,24 +294,22 @@ def _add_baseline(comparison: Comparison, trained: GOLDTrainer, answer_limit: in
     """Fine-tunes the student as it was before the run, and puts its scores beside the run's."""
     if trained.is_world_process_zero():
         print("\nFine-tuning the baseline")
-    args = baseline_options(job.args, trained.args, trained.state.max_steps)
+    job, checkpoint = job.as_baseline(trained.args, trained.state.max_steps), None
     free_memory(trained)
     with warnings.catch_warnings():
         # The run has already said what there is to say about the rows and the models.
         warnings.simplefilter("ignore")
-        trainer = job.trainer(args, follow(job.student, Path(job.args.output_dir)), {})
-    judge = Judge(trainer, replace(job.judging, judge=None))
+        trainer = job.trainer()
+        # A new run has set any earlier baseline aside. One that no longer fits its run starts again.
+        with suppress(ValueError):
+            checkpoint = trainer._find_checkpoint(bool(checkpoints.listed(Path(job.args.output_dir))))
+    judge = Judge(trainer, job.judging)
     judge.answer_limit = answer_limit
     judge.follow_training(answers_first=False)
-    trainer.train()
+    trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
-    result = judge.trained_student(BASELINE_NAME)
-    # It has another loss than the run.
-    del result.metrics["loss"]
-    result.is_baseline = True
-    comparison.results.insert(1, result)
+    add_to(comparison, judge.trained_student(BASELINE_NAME))
     comparison.caveats += [each for each in judge.caveats if each not in comparison.caveats]
-    comparison.score()
 
 
 def wanted_checkpoint(flag: str | None) -> str | bool | None:

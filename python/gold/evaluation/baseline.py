@@ -1,11 +1,17 @@
-"""The options of a run's baseline: plain fine-tuning of the same student, on the same rows, for as long."""
+"""A run's baseline: plain fine-tuning of the same student, on the same rows, for as long."""
 
 import copy
 import gc
 from dataclasses import fields
 from pathlib import Path
 
+from torch.utils.data import IterableDataset
+
 from gold.config import GOLDConfig
+from gold.data.holdout import Subset
+from gold.data.stored import SOURCE_COLUMN, is_stored
+from gold.evaluation.comparison import Comparison, ModelResult
+from gold.evaluation.options import BITS
 from gold.models.sharding import asked_sharding
 from gold.options.loss import OF_DISTILLATION
 from gold.options.prompts import NewPromptOptions
@@ -13,6 +19,7 @@ from gold.options.sampling import RewardOptions
 from gold.options.vllm import VLLMOptions
 from gold.training.run.folder import BASELINE
 from gold.training.trainer import GOLDTrainer
+from gold.types import RowSource
 
 BASELINE_NAME = "fine-tuning"
 _UNSET = (
@@ -20,20 +27,21 @@ _UNSET = (
     *(entry.name for group in (RewardOptions, NewPromptOptions, VLLMOptions) for entry in fields(group)),
     *("uld_crossentropy_weight", "lmbda", "lmbda_warmup_steps", "vary_prompts"),
     *("num_generations", "generation_batch_size", "teacher_update_rate", "teacher_sync_steps"),
-    # The baseline is neither resumed nor published.
+    # The baseline has its own checkpoints, and is not published.
     *("resume_from_checkpoint", "push_to_hub", "push_to_hub_revision", "overwrite_hub_revision"),
     *("wandb_entity", "wandb_project", "wandb_run_group", "wandb_log_unique_prompts"),
 )
 # The rate and its warm-up follow from the student and the steps, and so come out the same.
 _AS_IN_THE_RUN = (
-    "dataset_test_size",
     "defaults",
     "per_device_train_batch_size",
     "gradient_accumulation_steps",
 )
 
 
-def baseline_options(given: GOLDConfig, chosen: GOLDConfig, steps: int | None = None) -> GOLDConfig:
+def baseline_options(
+    given: GOLDConfig, chosen: GOLDConfig, is_stream: bool, steps: int | None = None
+) -> GOLDConfig:
     """`given` are the user's options, and `chosen` the run's. `steps` is None until the run has begun."""
     if given.is_fine_tuning and not (given.vary_prompts or given.new_prompts):
         raise ValueError("this run is plain fine-tuning already")
@@ -45,6 +53,9 @@ def baseline_options(given: GOLDConfig, chosen: GOLDConfig, steps: int | None = 
         setattr(args, name, defaults[name])
     for name in _AS_IN_THE_RUN:
         setattr(args, name, getattr(chosen, name))
+    if not is_stream:
+        # A resumed run may have it from its record.
+        args.dataset_test_size = chosen.dataset_test_size
     args.objective, args.output_dir, args.report_to = "sft", str(Path(given.output_dir) / BASELINE), []
     args.max_steps = steps or args.max_steps
     # Where the student would have sampled, fine-tuning needs the teacher's answers.
@@ -64,6 +75,29 @@ def _only_writing(entry: object) -> object:
         return entry
     kept = {name: value for name, value in entry.items() if name not in (*_UNSET, "objective")}
     return kept | ({"teacher_model_kind": "base"} if kept.get("teacher_model_kind") else {})
+
+
+def own_prompts(rows: RowSource) -> RowSource:
+    """Returns `rows` without the prompts that `gold generate` has added, unless there are no others."""
+    if isinstance(rows, IterableDataset):
+        return rows
+    own = [number for number, row in enumerate(rows) if not (is_stored(row) and row.get(SOURCE_COLUMN))]
+    return Subset(rows, own) if 0 < len(own) < len(rows) else rows
+
+
+def add_to(comparison: Comparison, baseline: ModelResult) -> None:
+    """Puts the baseline beside the student, without any metrics that are of other texts."""
+    student, baseline.is_baseline = comparison.last_student, True
+    del baseline.metrics["loss"]
+    # A student that samples is evaluated on its own answers to bare prompts, which have no bits per byte.
+    if any(
+        size and not own_size for (_, size), (_, own_size) in zip(baseline.bits, student.bits, strict=False)
+    ):
+        baseline.bits = []
+        for name in ("cross_entropy", BITS):
+            baseline.metrics.pop(name, None)
+    comparison.results.insert(1, baseline)
+    comparison.score()
 
 
 def free_memory(trainer: GOLDTrainer) -> None:

@@ -1,20 +1,17 @@
-"""Several models' answers and scores on the same rows, and the differences between them."""
+"""Several models' answers and scores on the same rows."""
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gold.data.example import Example
 from gold.data.stored import REWARD_COLUMN
 from gold.evaluation.answers import Answer, Place
-from gold.evaluation.intervals import Estimate, Tally, estimate
 from gold.evaluation.options import BITS, DESCRIPTIVE, JUDGE, JudgingOptions
 from gold.evaluation.scorers import Scores, means, repetition
+from gold.generate.tasks import checksum
 from gold.rollout.answers import Row
 from gold.tokens.chat import IMAGE, with_parts
 
@@ -23,7 +20,6 @@ FORMAT_VERSION = 1
 TRAINED_ON = "These rows were trained on too, so their scores say nothing about new prompts."
 _FILTERED = "The store kept only rows whose answers were rewarded, so these are easier than most."
 _LEAST_GAIN = 0.02
-_MOST_GROUPS = 20
 
 
 @dataclass
@@ -32,7 +28,7 @@ class ModelResult:
     answers: Sequence[Answer] = ()
     metrics: dict[str, float] = field(default_factory=dict)
     bits: Sequence[Sequence[float]] = ()
-    """The bits and the bytes of each row that has a completion."""
+    """The bits and the bytes of the completion of each of all the held-out rows."""
     costs: dict[str, float] = field(default_factory=dict)
     scores: Scores = field(default_factory=dict)
     is_baseline: bool = False
@@ -58,8 +54,10 @@ class Comparison:
     options: JudgingOptions
     numbers: Sequence[int] = ()
     """Where each row stands among all the held-out rows."""
-    size: int = 0
-    """How many those are."""
+    prompts: Sequence[int] = ()
+    """For each of those, a number that it shares with the rows that have its prompt."""
+    group_values: Sequence[str] = ()
+    """For each of those, its value in the column `group_by`, if that is named."""
     results: list[ModelResult] = field(default_factory=list)
     has_teacher: bool = False
     is_agreement: bool = False
@@ -74,15 +72,6 @@ class Comparison:
     """For a run that did not improve, a sentence that says so and gives the likely cause."""
     caveats: list[str] = field(default_factory=list)
     """Sentences for the note under the table."""
-
-    def __post_init__(self) -> None:
-        numbers: dict[str, int] = {}
-        self._prompts = [
-            numbers.setdefault(ascii([each.prompt, each.images and row]), len(numbers))
-            for row, each in enumerate(self.examples)
-        ]
-        """A number for each row's prompt. Rows with one prompt get one answer, so they count as one."""
-        self._estimates: dict[tuple[str, ...], Estimate | None] = {}
 
     def score(self) -> None:
         """Scores the answers of each model that has no scores yet."""
@@ -136,49 +125,8 @@ class Comparison:
     @property
     def main_score(self) -> str | None:
         """The score that the verdict is about."""
-        student = self.last_student
-        by_row = [name for name in self.score_names if self.tally(student, name) is not None]
-        return JUDGE if self.preferences else self.options.main_score(by_row)
-
-    def tally(self, result: ModelResult, name: str, rows: Sequence[int] | None = None) -> Tally | None:
-        """Returns a score by prompt, for all rows or for those. None if it is not known for each row."""
-        if name == BITS:
-            return Tally.of_ratio(result.bits) if result.bits and rows is None else None
-        scores = result.scores.get(name)
-        if scores is None or isinstance(scores, float):
-            return None
-        return self._by_prompt(scores if isinstance(scores, Tally) else Tally.of_rows(scores), rows)
-
-    def _by_prompt(self, tally: Tally, rows: Sequence[int] | None) -> Tally:
-        rows = range(len(self.rows)) if rows is None else rows
-        _, prompts = np.unique([self._prompts[row] for row in rows], return_inverse=True)
-        return tally.only(rows).merged(prompts.tolist())
-
-    def is_reference(self, result: ModelResult, name: str) -> bool:
-        """Whether that score holds the model's answers against themselves, and so tells nothing."""
-        is_of_answers = name not in (BITS, JUDGE) and not self.options.has_own_scorers
-        return self.is_agreement and self.has_teacher and result is self.results[-1] and is_of_answers
-
-    def interval(self, result: ModelResult, name: str) -> Estimate | None:
-        if (name, result.name) not in self._estimates:
-            tally = None if self.is_reference(result, name) else self.tally(result, name)
-            self._estimates[name, result.name] = None if tally is None else estimate(tally)
-        return self._estimates[name, result.name]
-
-    def tallies(self, pair: Pair, name: str) -> tuple[Tally, Tally] | None:
-        """Returns both models' scores by prompt. Of the judge, they are how often each was preferred."""
-        if name == JUDGE and pair.names in self.preferences:
-            wins = np.array(self.preferences[pair.names])
-            own, others = (self._by_prompt(Tally.of_rows(each.tolist()), None) for each in (wins, 1 - wins))
-            return own, others
-        first, second = (self.tally(result, name) for result in pair)
-        return None if first is None or second is None else (first, second)
-
-    def difference(self, pair: Pair, name: str) -> Estimate | None:
-        if (name, *pair.names) not in self._estimates:
-            tallies = self.tallies(pair, name)
-            self._estimates[(name, *pair.names)] = None if tallies is None else estimate(*tallies)
-        return self._estimates[(name, *pair.names)]
+        known = [name for name in self.last_student.metrics if name not in DESCRIPTIVE]
+        return JUDGE if self.preferences else self.options.main_score(known)
 
     def gaps_closed(self, student: ModelResult) -> dict[str, float]:
         """How far it has come from the first model to the teacher, where the teacher is ahead."""
@@ -188,27 +136,6 @@ class Comparison:
             if name in student.metrics and math.isfinite(gap) and is_gain(name, gap):
                 gaps[name] = (student.metrics[name] - first[name]) / gap
         return gaps
-
-    def clear_gaps_closed(self, student: ModelResult) -> dict[str, float]:
-        """Those of `gaps_closed` in which the teacher's lead is more than chance."""
-        ends = Pair(self.results[-1], self.results[0])
-        return {
-            name: share
-            for name, share in self.gaps_closed(student).items()
-            if (gap := self.difference(ends, name)) and gap.is_clear
-        }
-
-    def groups(self) -> dict[str, list[int]]:
-        """Returns the rows that have each value in the column `group_by`. The rarest values are joined."""
-        if self.options.group_by is None:
-            return {}
-        rows = defaultdict(list)
-        for number, row in enumerate(self.rows):
-            rows[self.options.group_of(row)].append(number)
-        largest = sorted(rows, key=lambda value: -len(rows[value]))
-        groups = {value: rows[value] for value in sorted(largest[:_MOST_GROUPS])}
-        others = [number for value in largest[_MOST_GROUPS:] for number in rows[value]]
-        return groups | ({f"({len(largest) - _MOST_GROUPS:,} others)": others} if others else {})
 
     def losses(self) -> list[tuple[int, str]]:
         """Returns the rows on which the last student is below another, with that one's name. Worst first."""
@@ -238,34 +165,6 @@ class Comparison:
         totals = [sum(filter(math.isfinite, scores)) for scores in zip(*by_row, strict=True)]
         known = [row for row in range(len(totals)) if any(math.isfinite(each[row]) for each in by_row)]
         return min(known, key=totals.__getitem__, default=0)
-
-    def as_json(self) -> dict[str, Any]:
-        models = []
-        for result in self.results:
-            by_name = {name: self.interval(result, name) for name in self.score_names}
-            intervals = {name: [each.low, each.high] for name, each in by_name.items() if each}
-            models.append(
-                {"name": result.name, **result.metrics, "intervals": intervals, "costs": result.costs}
-            )
-            if any(result is student for student in self.students):
-                models[-1]["gap_closed"] = self.gaps_closed(result)
-                models[-1]["clear_gaps"] = list(self.clear_gaps_closed(result))
-        differences = [
-            {"model": pair.model.name, "against": pair.other.name, "score": name, "is_clear": found.is_clear}
-            | found._asdict()
-            for pair in self.pairs
-            for name in [*self.score_names, JUDGE]
-            if not self.is_reference(pair.other, name) and (found := self.difference(pair, name))
-        ]
-        groups = [
-            {"group": group, "rows": len(rows), "model": result.name, "score": name} | found._asdict()
-            for group, rows in self.groups().items()
-            for result in self.results
-            for name in self.score_names
-            if (tally := self.tally(result, name, rows)) and (found := estimate(tally))
-        ]
-        whole = {"rows": self.size, "format_version": FORMAT_VERSION, **self.last_student.metrics}
-        return whole | {"models": models, "differences": differences, "groups": groups}
 
     def answer_lines(self) -> Iterator[str]:
         """Yields each row with all its answers, as a line of JSON."""
@@ -311,9 +210,20 @@ def prepare_comparison(
             options.reference(rows[number], examples[number])
         except ValueError as error:
             raise ValueError(f"row {number}: {error}") from None
-    size, rows, examples = len(rows), [rows[n] for n in asked], [examples[n] for n in asked]
-    options.check_rows(rows, examples)
-    comparison = Comparison(rows, examples, options.references(rows, examples), options, asked, size)
+    options.check_rows(rows, [examples[number] for number in asked])
+    numbers: dict[str, int] = {}
+    prompts = [
+        numbers.setdefault(checksum([each.prompt or each.completion, each.images and row]), len(numbers))
+        for row, each in enumerate(examples)
+    ]
+    values = [] if options.group_by is None else list(map(options.group_of, rows))
+    has_more = len(asked) < sum(bool(example.prompt) for example in examples)
+    rows, examples = [rows[n] for n in asked], [examples[n] for n in asked]
+    comparison = Comparison(
+        rows, examples, options.references(rows, examples), options, asked, prompts, values
+    )
+    if asked and has_more:
+        comparison.caveats.append(f"To answer more of the {len(prompts):,} rows, raise --max_answers.")
     scored = (each for each, text in zip(examples, comparison.references, strict=True) if text is not None)
     comparison.is_agreement = options.answer_column is None and any(each.is_by_teacher for each in scored)
     if any(row.get(REWARD_COLUMN) is not None for row in comparison.rows):

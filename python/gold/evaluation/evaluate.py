@@ -151,7 +151,7 @@ class Evaluation:
         comparison = prepare_comparison(rows, examples, args, args.max_answers)
         if not are_unseen:
             comparison.caveats.append(TRAINED_ON)
-        self._completed = [row for row, example in zip(rows, examples, strict=True) if example.completion]
+        self._completed = {number: rows[number] for number, each in enumerate(examples) if each.completion}
         if not (self._completed or comparison.rows):
             raise ValueError(
                 "nothing to score: give rows with completions, an --answer_column or a --teacher"
@@ -206,11 +206,13 @@ class Evaluation:
 
     def _load(self, name: str) -> Loaded:
         rows = self.comparison.rows
-        return Loaded(name, self._args, [*rows, *self._completed], bool(rows), self._has_images)
+        return Loaded(name, self._args, [*rows, *self._completed.values()], bool(rows), self._has_images)
 
     def _of_loaded(self, loaded: Loaded, label: str) -> ModelResult:
         rows, role = self.comparison.rows, "teacher" if self.comparison.has_teacher else "student"
-        metrics, bits = loaded.read(self._completed, role)
+        metrics, found = loaded.read(list(self._completed.values()), role)
+        by_row = dict(zip(self._completed, found, strict=True))
+        bits = [by_row.get(number, (0, 0)) for number in range(len(self.comparison.prompts))]
         answers = loaded.answer(label, rows, self._kept, role)
         # Ids take many times the memory of their text, and only those of the shaded rows are needed.
         answers[SHOWN_ROWS:] = [answer._replace(ids=[]) for answer in answers[SHOWN_ROWS:]]
@@ -220,7 +222,16 @@ class Evaluation:
         examples = self.comparison.examples
         if self.comparison.has_teacher:
             examples = [for_teacher(example, self._args) for example in examples]
-        return ModelResult(label, self._served[name].answer(examples, f"Answering with {label}"))
+        answers = self._served[name].answer(examples, f"Answering with {label}")
+        empty = sum(not answer.text for answer in answers)
+        if empty:
+            self.comparison.caveats.append(f'"{label}" refused {empty:,} of them, or gave an empty answer.')
+        if self.comparison.has_teacher:
+            # Such an answer must not be a reference.
+            answers = [
+                answer._replace(has_stopped=answer.has_stopped and bool(answer.text)) for answer in answers
+            ]
+        return ModelResult(label, answers)
 
 
 def _choose_prompt_rules(args: EvalOptions, records: dict[str, Record], local: list[str]) -> None:

@@ -117,7 +117,7 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
         for name, record in records.items()
         for id, teacher in _teachers_of(record).items()
     }
-    _adopt_privileged_context(args, by_teacher, rows)
+    _adopt_privileged_context(args, by_teacher, records, rows)
     if args.chat_prompts is None and _has_column(rows, "prompt", str):
         _check_prompts_read_alike(records)
     for name in ("chat_prompts", "reasoning", "completion_only_loss"):
@@ -137,8 +137,10 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
         args.teacher_system_prompt = _agreed("teacher_system_prompt", its_runs)
 
 
-def _adopt_privileged_context(args: Any, settings: Mapping[str, Record], rows: RowSource) -> None:
-    """Keeps the column that was only for a run's teacher from its student."""
+def _adopt_privileged_context(
+    args: Any, settings: Mapping[str, Record], records: Mapping[str, Record], rows: RowSource
+) -> None:
+    """Keeps the column that was only for a run's teacher from its student. `settings` are by teacher."""
     has_context = {name: own for name, own in settings.items() if own.get("use_privileged_context")}
     is_asked_for, is_open = args.use_privileged_context is True, args.use_privileged_context is None
     args.use_privileged_context = is_asked_for or (is_open and bool(has_context))
@@ -156,12 +158,21 @@ def _adopt_privileged_context(args: Any, settings: Mapping[str, Record], rows: R
             "privileged_context_column"
         )
     # No student reads a column with the usual name.
-    readers = settings.keys() - has_context.keys() if changed(args, ["privileged_context_column"]) else ()
-    if is_open and has_column and readers:
+    is_readable = has_column and changed(args, ["privileged_context_column"])
+    if is_open and is_readable and any(_was_shown_all_of(record, rows) for record in records.values()):
         raise ValueError(
             f"only some of the students were trained without the column {column!r}. Set "
             "--use_privileged_context to true or false, or score them apart"
         )
+
+
+def _was_shown_all_of(record: Record, rows: RowSource) -> bool:
+    """Whether a student was trained on `rows`, with no column that was only for a teacher."""
+    teachers = _teachers_of(record).values()
+    if any(_settings_for(teacher, record).get("use_privileged_context") for teacher in teachers):
+        return False
+    columns = _columns_of_run(record, ColumnOptions(), rows)
+    return unseen_keys(lineage_of(record), Prompts(preview(rows, "the data"), columns)) is not None
 
 
 def as_on_these_rows(record: Record, rows: RowSource) -> Record:

@@ -2,9 +2,10 @@
 
 Scores between 0 and 1 get Gaffke's bound: a Bayesian bootstrap of the rows, with one more row that is as bad
 or as good as can be. For scores of 0 and 1 that is the interval of Clopper and Pearson. Unlike a plain
-bootstrap, it holds on eight rows, and on rows that are all right. Other scores get Student's t.
+bootstrap, it holds on eight rows, and on rows that are all right. Other scores also get Student's t.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ Floats = NDArray[np.float64]
 _TAIL, _DRAWS, _MOST_LOG = 0.025, 10_000, 20
 # With more distinct rows than this, Student's t is as good, and takes no memory.
 _MOST_DISTINCT_ROWS = 500
+_SHARE = (0.0, 1.0)
 _MULTIPLES_OF_ROWS = (1.25, 1.5, 2, 3, 4, 6, 8, 12, 20, 30, 50, 100)
 
 
@@ -29,21 +31,22 @@ class Tally(NamedTuple):
     gained: Floats
     possible: Floats
     """Both are [rows, parts]."""
-    is_share: bool
-    """Whether a row gains between nothing and what is possible."""
+    bounds: tuple[float, float] | None = _SHARE
+    """The least and the most that a row scores: 0 and 1, or else the extremes seen. None for a ratio."""
 
     @staticmethod
-    def of_rows(values: Sequence[float]) -> "Tally":
-        """`values` are NaN for the rows that are not scored."""
-        column = np.array(values, float)[:, None]
-        gained = np.nan_to_num(column)
-        return Tally(gained, 1.0 * ~np.isnan(column), bool(((gained >= 0) & (gained <= 1)).all()))
+    def of_rows(values: Sequence[float], others: Sequence[float] = ()) -> "Tally":
+        """`values` are NaN for the rows that are not scored. `others` are what other models got."""
+        column, seen = np.array(values, float)[:, None], np.array([*values, *others], float)
+        seen = seen[~np.isnan(seen)]
+        bounds = _SHARE if ((seen >= 0) & (seen <= 1)).all() else (seen.min(), seen.max())
+        return Tally(np.nan_to_num(column), 1.0 * ~np.isnan(column), bounds)
 
     @staticmethod
     def of_ratio(pairs: Sequence[Sequence[float]]) -> "Tally":
         """From each row's numerator and denominator, such as its bits and its bytes."""
         gained, possible = np.hsplit(np.array(pairs, float).reshape(-1, 2), 2)
-        return Tally(gained, possible, is_share=False)
+        return Tally(gained, possible, bounds=None)
 
     @property
     def value(self) -> float | None:
@@ -52,21 +55,32 @@ class Tally(NamedTuple):
         is_met = possible > 0
         return float((self.gained.sum(axis=0)[is_met] / possible[is_met]).mean()) if is_met.any() else None
 
-    def only(self, rows: Sequence[int]) -> "Tally":
-        return self._replace(gained=self.gained[list(rows)], possible=self.possible[list(rows)])
+    @property
+    def is_scored(self) -> NDArray[np.bool_]:
+        return np.asarray(self.possible.any(axis=1))
 
-    def merged(self, groups: Sequence[int]) -> "Tally":
-        """Returns it with one row for each of the `groups`, which are numbered from 0."""
-        gained, possible = np.zeros((2, max(groups) + 1, self.gained.shape[1]))
-        np.add.at(gained, list(groups), self.gained)
-        np.add.at(possible, list(groups), self.possible)
-        return Tally(gained, possible, self.is_share)
+    def within(self, is_kept: NDArray[np.bool_]) -> "Tally":
+        """Returns it with the other rows not scored."""
+        kept = is_kept[:, None]
+        return self._replace(gained=np.where(kept, self.gained, 0), possible=np.where(kept, self.possible, 0))
+
+    def merged(self, places: Sequence[int], rows: int) -> "Tally":
+        """Returns a tally of so many `rows`, to which each of its own is added at its place."""
+        gained, possible = np.zeros((2, rows, self.gained.shape[1]))
+        np.add.at(gained, np.array(places, int), self.gained)
+        np.add.at(possible, np.array(places, int), self.possible)
+        return Tally(gained, possible, self.bounds)
 
 
 class Estimate(NamedTuple):
     value: float
     low: float
     high: float
+    """Both are NaN if there is no interval."""
+
+    @property
+    def has_interval(self) -> bool:
+        return not math.isnan(self.low)
 
     @property
     def is_clear(self) -> bool:
@@ -81,30 +95,30 @@ def estimate(tally: Tally, minus: Tally | None = None, times_the_rows: float = 1
     """
     tallies = [tally] if minus is None else [tally, minus]
     values = [each.value for each in tallies]
-    if None in values or len({len(each.gained) for each in tallies}) > 1:
+    if None in values:
         return None
     value = sum(sign * (each or 0) for sign, each in zip((1, -1), values, strict=False))
-    is_scored = np.any([each.possible.any(axis=1) for each in tallies], axis=0)
-    parts = [_met_parts(each.only(np.flatnonzero(is_scored).tolist())) for each in tallies]
-    are_shares = all(each.is_share for each in parts)
-
+    is_scored = np.any([each.is_scored for each in tallies], axis=0)
+    parts = [_without_blanks(each, is_scored) for each in tallies]
     table = np.hstack([columns for each in parts for columns in (each.gained, each.possible)])
-    _, distinct, counts = np.unique(table, axis=0, return_index=True, return_counts=True)
-    if are_shares and len(distinct) <= _MOST_DISTINCT_ROWS:
-        return Estimate(value, *_gaffke(parts, distinct, times_the_rows * counts.astype(float)))
-    if min(each.possible.any(axis=1).sum() for each in parts) < 2 or not np.isfinite(table).all():
+    if not np.isfinite(table).all():
         return None
-    margin = _t_margin(parts, times_the_rows * len(table))
-    if minus is None and not are_shares and value > 0 and (table >= 0).all():
-        # Such scores have a long tail upwards, which the scale of logarithms allows for.
-        return Estimate(value, max(value - margin, 0), value * float(np.exp(min(margin / value, _MOST_LOG))))
-    least, most = (1 - len(parts), 1) if are_shares else (-np.inf, np.inf)
-    return Estimate(value, max(value - margin, least), min(value + margin, most))
+    _, distinct, counts = np.unique(table, axis=0, return_index=True, return_counts=True)
+
+    found = []
+    if tally.bounds and len(distinct) <= _MOST_DISTINCT_ROWS:
+        found.append(_gaffke(parts, distinct, times_the_rows * counts.astype(float), *tally.bounds))
+    # Other scores may reach beyond those that were seen, which Student's t allows for.
+    if (tally.bounds != _SHARE or not found) and min(each.is_scored.sum() for each in parts) > 1:
+        found.append(_students_t(parts, value, times_the_rows * len(table)))
+    low, high = min((low for low, _ in found), default=0), max((high for _, high in found), default=0)
+    # Rows that are all alike show nothing of a spread that has no known limits.
+    return None if math.isclose(low, high) else Estimate(value, low, high)
 
 
 def rows_to_tell(tally: Tally, minus: Tally) -> int | None:
     """Returns about how many rows would make a difference of this size clear. None if it is far more."""
-    rows = int((tally.possible.any(axis=1) | minus.possible.any(axis=1)).sum())
+    rows = int((tally.is_scored | minus.is_scored).sum())
     for multiple in _MULTIPLES_OF_ROWS:
         found = estimate(tally, minus, multiple)
         if found is not None and found.is_clear:
@@ -112,28 +126,31 @@ def rows_to_tell(tally: Tally, minus: Tally) -> int | None:
     return None
 
 
-def _met_parts(tally: Tally) -> Tally:
-    is_met = tally.possible.any(axis=0)
-    return tally._replace(gained=tally.gained[:, is_met], possible=tally.possible[:, is_met])
+def _without_blanks(tally: Tally, rows: NDArray[np.bool_]) -> Tally:
+    """Returns only those `rows`, and only the parts that some row has."""
+    kept = np.ix_(rows, tally.possible.any(axis=0))
+    return tally._replace(gained=tally.gained[kept], possible=tally.possible[kept])
 
 
-def _gaffke(tallies: list[Tally], distinct: NDArray[np.intp], counts: Floats) -> tuple[float, float]:
+def _gaffke(
+    tallies: list[Tally], distinct: NDArray[np.intp], counts: Floats, worst: float, best: float
+) -> tuple[float, float]:
     """The rows with the `distinct` indices stand for all, each so often as `counts` says."""
     weights = stats.dirichlet.rvs([*counts, 1], _DRAWS, random_state=0)
 
-    def draws(tally: Tally, added_share: float) -> Floats:
+    def draws(tally: Tally, added_score: float) -> Floats:
         # The added row is of the usual size, and spread over all parts.
-        added = weights[:, -1:] * tally.possible[tally.possible.any(axis=1)].mean()
-        gained = weights[:, :-1] @ tally.gained[distinct] + added_share * added
+        added = weights[:, -1:] * tally.possible[tally.is_scored].mean()
+        gained = weights[:, :-1] @ tally.gained[distinct] + added_score * added
         return (gained / (weights[:, :-1] @ tally.possible[distinct] + added)).mean(axis=1)
 
-    lows, highs = draws(tallies[0], 0), draws(tallies[0], 1)
+    lows, highs = draws(tallies[0], worst), draws(tallies[0], best)
     for other in tallies[1:]:
-        lows, highs = lows - draws(other, 1), highs - draws(other, 0)
+        lows, highs = lows - draws(other, best), highs - draws(other, worst)
     return float(np.quantile(lows, _TAIL)), float(np.quantile(highs, 1 - _TAIL))
 
 
-def _t_margin(tallies: list[Tally], rows: float) -> float:
+def _students_t(tallies: list[Tally], value: float, rows: float) -> tuple[float, float]:
     """By the jackknife, which sees how far a ratio of sums moves without each row."""
 
     def without_each_row(tally: Tally) -> Floats:
@@ -142,4 +159,10 @@ def _t_margin(tallies: list[Tally], rows: float) -> float:
 
     values = without_each_row(tallies[0]) - sum(map(without_each_row, tallies[1:]))
     spread = np.nanstd(values, ddof=1) * (len(values) - 1)
-    return float(stats.t.ppf(1 - _TAIL, rows - 1) * spread / np.sqrt(rows))
+    margin = float(stats.t.ppf(1 - _TAIL, rows - 1) * spread / np.sqrt(rows))
+    if tallies[0].bounds == _SHARE:
+        return max(value - margin, 1 - len(tallies)), min(value + margin, 1)
+    if len(tallies) == 1 and value > 0 and (tallies[0].gained >= 0).all():
+        # Such scores have a long tail upwards, which the scale of logarithms allows for.
+        return max(value - margin, 0), value * math.exp(min(margin / value, _MOST_LOG))
+    return value - margin, value + margin

@@ -105,10 +105,6 @@ class JudgingOptions:
                 scores[unused_name(name, [*_OWN_NAMES, *scores])] = values
         return scores
 
-    @property
-    def has_own_scorers(self) -> bool:
-        return any(":" in name for name in self.scorers or ())
-
     def main_score(self, names: list[str]) -> str | None:
         """Returns which of the scores with those `names`, in their scorers' order, a verdict is to be on."""
         if not (self.scorers or self.answer_pattern):
@@ -118,11 +114,13 @@ class JudgingOptions:
         return next(iter(asked), None)
 
     def check_rows(self, rows: Sequence[Row], examples: Sequence[Example]) -> None:
-        """Raises if `group_by` or `judge` could not be used on the rows that are answered."""
+        """Raises for an option that could not be used on `rows`, of which the `examples` are answered."""
+        if self.scorers and not examples:
+            raise ValueError("scorers need answers, but the rows are documents, with no prompt to answer")
         if self.group_by is not None and not any(self._group_column in by_plain_name(row) for row in rows):
             columns = list(rows[0]) if rows else []
             raise ValueError(f"group_by: the held-out rows have no column {self.group_by!r}, only {columns}")
-        if self.judge is not None and (not rows or any(example.images for example in examples)):
+        if self.judge is not None and (not examples or any(example.images for example in examples)):
             raise ValueError("a judge needs rows with prompts, and reads no images")
 
     @property

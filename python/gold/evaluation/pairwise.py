@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from gold.data.rows import read_row
 from gold.evaluation.comparison import Comparison, Pair
@@ -28,7 +29,7 @@ Two assistants have answered the same request.
 Which answer is better: more correct, more helpful and closer to what was asked? Length is no merit. \
 Reply with only 1 or 2."""
 _LONGEST_TEXT = 6000
-_ROOM, _ROOM_TO_REASON = 16, 2048
+_ROOM = 16
 
 
 class PairwiseJudge:
@@ -48,6 +49,8 @@ class PairwiseJudge:
         asked = {pair.names: _questions(comparison, pair) for pair in pairs}
         distinct = list(dict.fromkeys(text for rows in asked.values() for both in rows for text in both))
         choices = dict(zip(distinct, map(_choice, self._replies(distinct)), strict=True))
+        name = self._served.name if self._served else Path(self._name).name
+        comparison.caveats.append(f"The judge is {name}.")
         unread = sum(map(math.isnan, choices.values()))
         if unread:
             outcome = "the judge is" if 2 * unread > len(choices) else "their rows are"
@@ -79,7 +82,8 @@ class PairwiseJudge:
         else:
             tokenizer = load_tokenizer(self._name, trust_remote_code=self._options.trust_remote_code)
             reasons = Vocabulary("teacher", tokenizer, [], len(tokenizer), True).turn.reasoning.is_own
-            room = _ROOM_TO_REASON if reasons else _ROOM
+            # One that reasons gets the room that its context leaves.
+            room: Any = None if reasons else _ROOM
             options = replace(self._options, max_completion_length=room, dtype="auto")
             answers = Loaded(self._name, options, rows, True, False).answer("the judge", rows, self._folder)
         return [answer.text for answer in answers]

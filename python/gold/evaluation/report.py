@@ -19,6 +19,7 @@ from gold.data.example import Example
 from gold.evaluation import tables
 from gold.evaluation.answers import Place
 from gold.evaluation.comparison import Comparison
+from gold.evaluation.estimates import Estimates
 from gold.evaluation.tables import Table
 from gold.tokens.chat import IMAGE
 from gold.training.run.folder import EVAL_ANSWERS, EVAL_REPORT
@@ -162,8 +163,9 @@ class Report:
     def __repr__(self) -> str:
         if self.comparison is None:
             return "No rows were held out, so there are no scores."
-        sentences = [visible(text(self.comparison), "\n") for text in (tables.note, tables.verdict)]
-        return "\n\n".join([*map(table_text, tables.all_tables(self.comparison)), *filter(None, sentences)])
+        estimates = Estimates(self.comparison)
+        sentences = [visible(str(each(estimates)), "\n") for each in (tables.note, tables.verdict)]
+        return "\n\n".join([*map(table_text, tables.all_tables(estimates)), *filter(None, sentences)])
 
     def _repr_html_(self) -> str:
         # In a frame, the page's styles stay out of the notebook.
@@ -172,16 +174,15 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         """Returns what `gold eval --json` prints."""
-        return {} if self.comparison is None else self.comparison.as_json()
+        return {} if self.comparison is None else Estimates(self.comparison).as_json()
 
     def as_markdown(self) -> str:
         """Returns the verdict and those of the tables that quote no data."""
         assert self.comparison is not None
-        shown = [each for each in tables.all_tables(self.comparison) if each.kind in _PUBLIC_TABLES]
-        opening = _escaped(tables.verdict(self.comparison))
-        return "\n\n".join(
-            filter(None, [opening, *map(_as_markdown, shown), _escaped(tables.note(self.comparison))])
-        )
+        estimates = Estimates(self.comparison)
+        shown = [_as_markdown(each) for each in tables.all_tables(estimates) if each.kind in _PUBLIC_TABLES]
+        opening, closing = (_escaped(str(each(estimates))) for each in (tables.verdict, tables.note))
+        return "\n\n".join(filter(None, [opening, *shown, closing]))
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the page and the answers as `gold eval` does, and returns the page's path."""
@@ -214,6 +215,7 @@ class Report:
         return environment.get_template("report.html").generate(
             title=self.title,
             comparison=comparison,
+            estimates=comparison and Estimates(comparison),
             tables=tables,
             charts=list(filter(None, (_chart(self.history, name) for name in _CURVES))),
             worst=_worst(comparison.places) if comparison else (),

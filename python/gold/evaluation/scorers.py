@@ -175,6 +175,7 @@ _SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠"}
 _REPEATED_WORDS = 4
 FIELD = "field: "
 """Begins the name of a score that is for one field of JSON."""
+_AROUND_A_CLASS = "\"'*`. 。।۔“”„‘’«»「」『』"
 _MOST_FIELDS, _MOST_CLASSES = 32, 256
 _MOST_USUAL_CLASSES, _MOST_WORDS_OF_A_CLASS = 32, 4
 
@@ -248,7 +249,8 @@ def _reference_object(reference: str) -> Any:
 def json_valid(answer: str, reference: str) -> float:
     """Whether a program could load the answer as it stands."""
     with suppress(ValueError, RecursionError):
-        return float(isinstance(json.loads(answer), dict | list))
+        # NaN and Infinity are no JSON, and `int` raises for both.
+        return float(isinstance(json.loads(answer, parse_constant=int), dict | list))
     return 0.0
 
 
@@ -261,10 +263,12 @@ def json_by_field(answers: list[str], rows: list[Row]) -> Scores:
             values[".".join(path)][leaf] += 1
         return values
 
-    wanted = [values_by_field(_reference_object(row["reference"] or "")) for row in rows]
-    # A row with no reference is not scored.
+    objects = [_reference_object(row["reference"] or "") for row in rows]
+    wanted = list(map(values_by_field, objects))
+    # A row whose reference is no JSON is not scored.
     found = [
-        values_by_field(_first_object(text)) if own else {} for text, own in zip(answers, wanted, strict=True)
+        {} if right is None else values_by_field(_first_object(text))
+        for text, right in zip(answers, objects, strict=True)
     ]
     names = Counter(name for fields in wanted for name in fields if name)
     return {
@@ -278,7 +282,13 @@ def json_by_field(answers: list[str], rows: list[Row]) -> Scores:
 
 def class_of(text: str) -> str:
     """Without case, quotes and a full stop. Other signs stay, since A+ is not A-."""
-    return " ".join(text.casefold().split()).strip("\"'*`. ") or text.strip()
+    return " ".join(normalize("NFKC", text).casefold().split()).strip(_AROUND_A_CLASS) or text.strip()
+
+
+def right_class(reference: str) -> str:
+    """A list of one label stands for that label."""
+    choices = _right_answers(reference, has_choices=False)
+    return class_of(choices[0] if choices else reference)
 
 
 def accuracy(answer: str, reference: str) -> float:
@@ -287,7 +297,7 @@ def accuracy(answer: str, reference: str) -> float:
 
 def macro_f1(answers: list[str], rows: list[Row]) -> Scores:
     """The mean of the F1 of each class that a reference has."""
-    right = {at: class_of(row["reference"]) for at, row in enumerate(rows) if row["reference"] is not None}
+    right = {at: right_class(row["reference"]) for at, row in enumerate(rows) if row["reference"] is not None}
     columns = {name: column for column, name in enumerate(sorted(set(right.values())))}
     if len(columns) > _MOST_CLASSES:
         raise ValueError(f"macro_f1 is for up to {_MOST_CLASSES} classes, but there are {len(columns):,}")
@@ -299,7 +309,7 @@ def macro_f1(answers: list[str], rows: list[Row]) -> Scores:
         occasions[at, columns[name]] += 0.5
         if given in columns:
             occasions[at, columns[given]] += 0.5
-    return {"macro_f1": Tally(hits, occasions, is_share=True)}
+    return {"macro_f1": Tally(hits, occasions)}
 
 
 def _shared_fields(found: list[Counter[Any]], wanted: list[Counter[Any]]) -> int:
@@ -376,13 +386,18 @@ OF_ALL_ROWS: dict[str, Scorer] = {"macro_f1": macro_f1, "json_by_field": json_by
 USUAL = ("exact", "contains", "token_f1")
 
 
+def is_built_in(name: str) -> bool:
+    """Whether the score with that name is one of gold's, which all compare an answer with its reference."""
+    return name in (*BUILT_IN, *OF_ALL_ROWS, "exact_match") or name.startswith(FIELD)
+
+
 def suited_to(references: Sequence[str | None]) -> tuple[str, ...]:
     """Returns the scorers that join the usual ones if the references are mostly JSON, or a few labels."""
     given = [text for text in references if text is not None]
     objects = sum(text.lstrip()[:1] in "{[`" and bool(_fields_with_names(text)) for text in given)
     if 2 * objects > len(given):
         return "json_fields", "json_valid", "json_by_field"
-    classes = set(map(class_of, given))
+    classes = set(map(right_class, given))
     are_short = all(len(name.split()) <= _MOST_WORDS_OF_A_CLASS and name[:1] not in "{[" for name in classes)
     return (
         ("accuracy", "macro_f1")

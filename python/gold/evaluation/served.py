@@ -8,11 +8,13 @@ from gold.data.example import Example
 from gold.data.rows import read_row
 from gold.evaluation.answers import Answer, as_answer, in_batches
 from gold.generate.chat import ChatAuthor
+from gold.generate.chat_api import EMPTY
 from gold.generate.job import connect
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare
 from gold.generate.tasks import LeftOut, Row, Task, checksum
 from gold.options.data import ColumnOptions
+from gold.vllm.client import TeacherClient
 
 # A server stops by itself, and a model that reasons needs the room.
 _USUAL_ROOM, _ROWS_AT_A_TIME = 2048, 16
@@ -20,6 +22,10 @@ _USUAL_ROOM, _ROWS_AT_A_TIME = 2048, 16
 
 def is_served(name: str) -> bool:
     return "://" in name
+
+
+class _Client(TeacherClient):
+    title = "the server"
 
 
 class ServedModel:
@@ -34,7 +40,7 @@ class ServedModel:
             dataset_name=name,
             output_dir=str(folder),
         )
-        client, found = connect(options)
+        client, found = connect(options, _Client)
         self.name, self._address = found["id"], name
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the store will hold only text")
@@ -62,6 +68,6 @@ class ServedModel:
             example = read_row(reply, ColumnOptions())
             return as_answer(example)
         # A failure of the server says nothing about its model, so it must not count as a wrong answer.
-        if reply.is_server_error:
+        if reply.is_server_error and reply != EMPTY:
             raise ConnectionError(f"{self._address} gave no answer to {task.place}: {reply.cause}")
         return Answer("", "", not reply.is_at_limit, [])

@@ -1,13 +1,16 @@
 """A comparison as tables and sentences, which the terminal, the page and the model card all show."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gold.evaluation.comparison import Comparison, Pair, is_gain
 from gold.evaluation.costs import COSTS
-from gold.evaluation.intervals import Estimate, estimate, rows_to_tell
+from gold.evaluation.estimates import Estimates
+from gold.evaluation.intervals import Estimate, rows_to_tell
 from gold.evaluation.options import DESCRIPTIVE, JUDGE
-from gold.evaluation.scorers import FIELD, class_of
+from gold.evaluation.scorers import FIELD, class_of, right_class
 
 _MOST_CLASSES_SHOWN = 16
 _ABOUT_INTERVALS = (
@@ -27,15 +30,15 @@ class Table(NamedTuple):
     lines: list[list[Cell]]
 
 
-def all_tables(comparison: Comparison) -> list[Table]:
+def all_tables(estimates: Estimates) -> list[Table]:
     """Those that have something to show."""
     tables = [
-        score_table(comparison),
-        _field_table(comparison),
-        _confusion_table(comparison),
-        *_group_tables(comparison),
-        cost_table(comparison),
-        difference_table(comparison),
+        _score_table(estimates),
+        _field_table(estimates),
+        _confusion_table(estimates.comparison),
+        *_group_tables(estimates),
+        _cost_table(estimates.comparison),
+        _difference_table(estimates),
     ]
     return [table for table in tables if table.lines]
 
@@ -44,11 +47,12 @@ def _headline_scores(comparison: Comparison) -> list[str]:
     return [name for name in comparison.score_names if not name.startswith(FIELD)]
 
 
-def score_table(comparison: Comparison) -> Table:
+def _score_table(estimates: Estimates) -> Table:
+    comparison = estimates.comparison
     results, students = comparison.results, comparison.students
-    gaps = list(map(comparison.clear_gaps_closed, students))
+    gaps = list(map(estimates.clear_gaps_closed, students))
     lines = [
-        [Cell(name), *_score_cells(comparison, name), *(Cell(_as_share(gap.get(name))) for gap in gaps)]
+        [Cell(name), *_score_cells(estimates, name), *(Cell(_as_share(gap.get(name))) for gap in gaps)]
         for name in _headline_scores(comparison)
     ]
     for name in DESCRIPTIVE:
@@ -60,27 +64,27 @@ def score_table(comparison: Comparison) -> Table:
     return Table("scores", ["held-out", *(result.name for result in results), *titles], lines)
 
 
-def _score_cells(comparison: Comparison, name: str) -> list[Cell]:
+def _score_cells(estimates: Estimates, name: str) -> list[Cell]:
     return [
-        Cell(_number(result.metrics.get(name)), _range(comparison.interval(result, name)))
-        for result in comparison.results
+        Cell(_number(result.metrics.get(name)), _range(estimates.score(result, name)))
+        for result in estimates.comparison.results
     ]
 
 
-def _field_table(comparison: Comparison) -> Table:
+def _field_table(estimates: Estimates) -> Table:
     lines = [
-        [Cell(name.removeprefix(FIELD)), *_score_cells(comparison, name)]
-        for name in comparison.score_names
+        [Cell(name.removeprefix(FIELD)), *_score_cells(estimates, name)]
+        for name in estimates.comparison.score_names
         if name.startswith(FIELD)
     ]
-    return Table("fields", ["field", *(result.name for result in comparison.results)], lines)
+    return Table("fields", ["field", *(result.name for result in estimates.comparison.results)], lines)
 
 
 def _confusion_table(comparison: Comparison) -> Table:
     student = comparison.last_student
     answers = student.answers if "macro_f1" in student.scores else ()
     counts = Counter(
-        (class_of(reference), class_of(answer.text))
+        (right_class(reference), class_of(answer.text))
         for reference, answer in zip(comparison.references, answers, strict=False)
         if reference is not None
     )
@@ -93,24 +97,36 @@ def _confusion_table(comparison: Comparison) -> Table:
     return Table("confusion", [f'right ↓, "{student.name}" →', *classes, "(other)"], lines)
 
 
-def _group_tables(comparison: Comparison) -> list[Table]:
-    groups, tables = comparison.groups(), []
-    for name in _headline_scores(comparison) if groups else ():
-        lines = []
-        for group, rows in groups.items():
-            cells = []
-            for result in comparison.results:
-                tally = comparison.tally(result, name, rows)
-                found = None if tally is None or comparison.is_reference(result, name) else estimate(tally)
-                cells.append(Cell(_number(tally and tally.value), _range(found)))
-            if any(cell.text for cell in cells):
-                lines.append([Cell(group), Cell(f"{len(rows):,}"), *cells])
-        title = f"{name} by {comparison.options.group_by}"
-        tables.append(Table("groups", [title, "rows", *(each.name for each in comparison.results)], lines))
-    return tables
+def _group_tables(estimates: Estimates) -> list[Table]:
+    comparison, tables = estimates.comparison, []
+
+    def table(name: str, titles: list[str], cells_by_group: dict[str, list[Cell]]) -> Table:
+        lines = [
+            [Cell(group), Cell(f"{estimates.groups[group].sum():,}"), *cells]
+            for group, cells in cells_by_group.items()
+            if any(cell.text for cell in cells)
+        ]
+        return Table("groups", [f"{name} by {comparison.options.group_by}", "rows", *titles], lines)
+
+    for name in _headline_scores(comparison):
+        scores = {
+            group: [estimates.score(result, name, group) for result in comparison.results]
+            for group in estimates.groups
+        }
+        cells = {
+            group: [Cell(_number(each and each.value), _range(each)) for each in found]
+            for group, found in scores.items()
+        }
+        tables.append(table(name, [result.name for result in comparison.results], cells))
+    pairs = [pair for pair in comparison.pairs if pair.names in comparison.preferences]
+    cells = {
+        group: [_difference_cell(JUDGE, estimates.difference(pair, JUDGE, group)) for pair in pairs]
+        for group in estimates.groups
+    }
+    return [*tables, table(JUDGE, [" − ".join(pair.names) for pair in pairs], cells)]
 
 
-def cost_table(comparison: Comparison) -> Table:
+def _cost_table(comparison: Comparison) -> Table:
     results = [result for result in comparison.results if result.costs]
     lines = [
         [Cell(title), *(Cell(_number(result.costs.get(name), digits)) for result in results)]
@@ -120,17 +136,13 @@ def cost_table(comparison: Comparison) -> Table:
     return Table("costs", ["cost", *(result.name for result in results)], lines)
 
 
-def _shown_difference(comparison: Comparison, pair: Pair, name: str) -> Estimate | None:
-    return None if comparison.is_reference(pair.other, name) else comparison.difference(pair, name)
-
-
-def difference_table(comparison: Comparison) -> Table:
-    names = [*_headline_scores(comparison), JUDGE]
+def _difference_table(estimates: Estimates) -> Table:
+    names = [*_headline_scores(estimates.comparison), JUDGE]
     columns = {
         " − ".join(pair.names): [
-            _difference_cell(name, _shown_difference(comparison, pair, name)) for name in names
+            _difference_cell(name, estimates.shown_difference(pair, name)) for name in names
         ]
-        for pair in comparison.pairs
+        for pair in estimates.comparison.pairs
     }
     columns = {title: cells for title, cells in columns.items() if any(cell.text for cell in cells)}
     lines = [[Cell(name), *cells] for name, *cells in zip(names, *columns.values(), strict=True)]
@@ -148,50 +160,80 @@ def _better_or_worse(name: str, found: Estimate) -> str:
     return "better" if is_gain(name, found.value) else "worse"
 
 
-def verdict(comparison: Comparison) -> str:
+class Verdict(NamedTuple):
+    opening: str
+    findings: list[str]
+    """Each goes on from the opening, and is about one other model."""
+    advice: str
+
+    def __str__(self) -> str:
+        lines = [self.opening, *(f"- {each}" for each in self.findings)] if self.findings else []
+        return "\n".join([*lines, *filter(None, [self.advice])])
+
+
+def verdict(estimates: Estimates) -> Verdict:
     """Says in words how the last student compares with each other model, by the main score."""
+    comparison = estimates.comparison
     name, student = comparison.main_score, comparison.last_student
     pairs = [pair for pair in comparison.pairs if pair.model is student]
-    sentences = [text for pair in pairs if name and (text := _about(comparison, pair, name))]
-    opening = [f'By {"the judge" if name == JUDGE else name}, "{student.name}":'] * bool(sentences)
-    return "\n".join([*opening, *(f"- {each}" for each in sentences), *filter(None, [comparison.advice])])
+    findings = [text for pair in pairs if name and (text := _about(estimates, pair, name))]
+    opening = f'By {"the judge" if name == JUDGE else name}, "{student.name}":'
+    return Verdict(opening, findings, comparison.advice)
 
 
-def _about(comparison: Comparison, pair: Pair, name: str) -> str | None:
-    found, tallies = _shown_difference(comparison, pair, name), comparison.tallies(pair, name)
+def _about(estimates: Estimates, pair: Pair, name: str) -> str | None:
+    found, tallies = estimates.shown_difference(pair, name), estimates.paired(pair, name)
+    other, values = f'"{pair.other.name}"', [result.metrics.get(name) for result in pair]
     if found is None or tallies is None:
-        return None
-    other = f'"{pair.other.name}"'
+        if None in values or estimates.is_reference(pair.other, name):
+            return None
+        return f"has {values[0]:.3f}, and {other} {values[1]:.3f}. With no interval, that could be chance."
     if found.is_clear:
         return f"is clearly {_better_or_worse(name, found)} than {other}, by {abs(found.value):.3f}."
     if round(found.value, 3) == 0:
         return f"is level with {other}, but the rows leave room for {found.low:+.2f} to {found.high:+.2f}."
     rows = rows_to_tell(*tallies)
-    enough = f"About {rows:,} rows would tell" if rows else "Even a hundred times the rows might not tell"
+    enough = f"About {rows:,} rows in all would tell" if rows else "Even 100 times the rows might not tell"
     side = "ahead of" if is_gain(name, found.value) else "behind"
     return f"is {abs(found.value):.3f} {side} {other}, which could be chance. {enough}."
 
 
-def note(comparison: Comparison) -> str:
+def note(estimates: Estimates) -> str:
     """The text under the tables: what was scored, and any caveats."""
-    sentences, student = [], comparison.last_student
+    comparison, sentences = estimates.comparison, []
+    student = comparison.last_student
     if any(result.answers for result in comparison.results):
         count, scored = len(comparison.rows), sum(each is not None for each in comparison.references)
         part = "" if scored == count else f", which {scored:,} of them have"
         against = f"scored against the {'teacher' if comparison.is_agreement else 'data'}'s{part}"
         if not scored:
             against = "which have no right answers to score them against"
-        sentences.append(f"Greedy answers to {count:,} rows, {against}.")
+        sentences.append(f"Greedy answers to {count:,} row{'s' * (count > 1)}, {against}.")
     sentences += comparison.caveats
     endless = sum(not answer.has_stopped for answer in student.answers)
     if endless:
         sentences.append(f'The answers of "{student.name}" did not end in {endless:,} of them.')
-    if any(comparison.interval(student, name) for name in comparison.score_names):
+    scores = [estimates.score(student, name) for name in comparison.score_names]
+    if any(each and each.has_interval for each in scores):
         sentences.append(_ABOUT_INTERVALS)
-    whole = [name for name, scores in student.scores.items() if isinstance(scores, float)]
-    if whole:
-        sentences.append(f"{', '.join(whole)}: a scorer that gives one number for all rows has no interval.")
-    return " ".join(sentences)
+    return " ".join([*sentences, *_about_scorers(comparison)])
+
+
+def _about_scorers(comparison: Comparison) -> Iterator[str]:
+    student = comparison.last_student
+    for name, scores in student.scores.items():
+        if isinstance(scores, float):
+            yield f"{name} is one number for all rows, and so has no interval."
+        by_model = [each.scores.get(name) for each in comparison.results]
+        skipped = [tuple(map(math.isnan, each)) for each in by_model if isinstance(each, list)]
+        if len(set(skipped)) > 1 and not name.startswith(FIELD):
+            yield (
+                f"{name} leaves other rows out for each model, up to {max(map(sum, skipped)):,}. "
+                "A difference is over the rows that both have."
+            )
+    has_fields = any(name.startswith(FIELD) for name in student.scores)
+    if "json_by_field" in ",".join(comparison.options.scorers or ()).split(",") and not has_fields:
+        yield "json_by_field finds no field in the references."
 
 
 def _number(value: float | None, digits: int = 3) -> str:
@@ -199,7 +241,7 @@ def _number(value: float | None, digits: int = 3) -> str:
 
 
 def _range(found: Estimate | None) -> str:
-    if found is None:
+    if found is None or not found.has_interval:
         return ""
     return f"{found.low:,.2f}{' to ' if found.low < 0 else '–'}{found.high:,.2f}"
 

@@ -45,6 +45,7 @@ _LEAST_COVERAGE = 0.9
 # A lower count of a prompt's tokens only leaves out those that the server had cached.
 _SHORTEST_CONTEXT = 1024
 _MOST_BYTES_A_TOKEN = 12
+EMPTY = LeftOut("the answer is empty", is_server_error=True)
 
 
 class Answer(NamedTuple):
@@ -109,7 +110,7 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
         return Answer(parts._replace(is_closed=False), True)
     if reason in _AT_LIMIT:
         return used_up_its_tokens("hidden reasoning")
-    return LeftOut("the answer is empty", is_server_error=True)
+    return EMPTY
 
 
 def as_openai_messages(turns: Sequence[Message]) -> list[Message]:

@@ -447,10 +447,12 @@ def _find_teacher(options: GenerateOptions, spare: Spare) -> _Teacher:
     return _Teacher(engine.tokenizer, lambda is_chat: TokenAuthor(engine, options, is_chat), 256)
 
 
-def connect(options: GenerateOptions) -> tuple[TeacherClient, dict[str, Any]]:
+def connect(
+    options: GenerateOptions, kind: type[TeacherClient] = TeacherClient
+) -> tuple[TeacherClient, dict[str, Any]]:
     """A client for the server, and the teacher's `id` there, with what else the server says of it."""
     name, api = options.teacher_model_name_or_path, options.teacher_server_api
-    client = TeacherClient(options.teacher_server_root, options.teacher_server_timeout)
+    client = kind(options.teacher_server_root, options.teacher_server_timeout)
     try:
         with client.expecting("an OpenAI-compatible server"):
             model = pick_model(client, name)

@@ -49,7 +49,8 @@ def written(monkeypatch):
 
     class Counting(ModelGenerator):
         def generate(self, prompts, config):
-            counts.update(map(tuple, prompts))
+            # Its speed is measured with no stop token.
+            counts.update(map(tuple, prompts if config.eos_token_id else ()))
             return super().generate(prompts, config)
 
     monkeypatch.setattr(LocalTeacher, "generator", property(lambda teacher: Counting(teacher.model)))
@@ -70,7 +71,10 @@ def test_a_command_with_no_flags_teaches_and_ends_with_its_table(
     # This way round, the student's template has no think block that only a pretrained model would write.
     models = "--model_name_or_path", teacher, "--teacher_model_name_or_path", student
     printed = command("train", *models)
-    table = {line.split()[0]: line.split()[1:] for line in printed.partition("held-out  ")[2].splitlines()}
+    table = {
+        line.split()[0]: line.split()[1:]
+        for line in printed.partition("held-out  ")[2].partition("\n\n")[0].splitlines()
+    }
     before, after = map(float, table["token_f1"][:2])
     assert before < 0.1 < 0.5 < after
     assert "did not improve" not in printed
@@ -243,7 +247,7 @@ def test_documents_get_their_table_too(student, teacher, tmp_path, capsys):
     for expected in ("10 long documents are taught to their ends", "To teach labels", "bits_per_byte"):
         assert expected in printed
     held = ["--dataset_test_size", "2", "--max_length", "128"]
-    assert main(["eval", "--model", student, *places, *held]) == 0
+    assert main(["eval", "--model", student, *places, *held, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["truncation_rate"] == 0
 
 
@@ -288,7 +292,9 @@ def test_a_teacher_has_room_to_work_out_the_datas_short_answers(
     limits = []
 
     def generate(_, prompts, config):
-        limits.append(config.max_new_tokens)
+        # The speed of a model is measured with no stop token.
+        if config.eos_token_id:
+            limits.append(config.max_new_tokens)
         return Generations([[5] for _ in prompts])
 
     monkeypatch.setattr(ModelGenerator, "generate", generate)

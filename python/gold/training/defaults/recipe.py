@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from gold.config import GOLDConfig
+from gold.data.rows import TEACHER_ID
 from gold.data.scan import Scan
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.memory import ROWS_A_STEP
@@ -167,8 +168,8 @@ def _sampling(choices: Choices, data: Scan, means: Means) -> tuple[float, float,
 
 def _about_unanswered(data: Scan) -> str:
     words = f"the teacher answers the {data.unanswered:,} rows that have no answer, once (--seq_kd)"
-    if data.other_columns and not data.completions:
-        names = ", ".join(map(repr, sorted(data.other_columns)))
+    if (others := data.other_columns - {TEACHER_ID}) and not data.completions:
+        names = ", ".join(map(repr, sorted(others)))
         words += f". If answers are in {names}, name that with --dataset_completion_field"
     return words
 

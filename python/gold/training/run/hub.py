@@ -25,7 +25,7 @@ _SCORES_BEGIN, _SCORES_END = "<!-- gold's scores -->", "<!-- end of gold's score
 
 
 _USAGE = """
-# {base}, distilled
+# {base}, {made}
 
 ## Use
 
@@ -57,6 +57,7 @@ def write_card(path: Path, run: Record, is_adapter: bool) -> None:
     )
     usage = _USAGE.format(
         task=task,
+        made="fine-tuned" if run["objective"] == "sft" else "distilled",
         base=f"`{public_name(name) or 'a model with no name'}`",
         more=", tokenizer=name" if is_adapter else "",
     )
@@ -89,10 +90,13 @@ def add_to_card(path: Path, run: Record) -> None:
     varied = f"After the first epoch, {share:.0%} of the prompts were varied. " if share else ""
     if settings.get("new_prompts"):
         varied += f"A model wrote up to {settings['new_prompts']:,} more prompts for that. "
-    verb = "Fine-tuned on" if run["objective"] == "sft" else "Distilled from"
+    made = f"Distilled from {teachers}"
+    if run["objective"] == "sft":
+        has_teacher = run["fingerprints"]["teacher"] != "none"
+        made = f"Fine-tuned, beside the teacher {teachers}," if has_teacher else "Fine-tuned"
     section = (
         f"{_HEADING}\n\n"
-        f"{verb} {teachers} with gold {run['versions']['gold']}. The objective was {objectives}. "
+        f"{made} with gold {run['versions']['gold']}. The objective was {objectives}. "
         f"{settings['lmbda']:.0%} of {steps} trained on the student's own "
         f"samples, and any others on {others}. {varied}`{FILE_NAME}` holds every setting.\n\n"
     )
