@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from datasets import Dataset
+from datasets import ClassLabel, Dataset, Features, Value
 from peft import LoraConfig
 
 import gold
@@ -219,3 +219,46 @@ def test_bits_per_byte_and_the_judge_are_broken_down_too(student, teacher, serve
 def test_copies_of_one_row_make_nothing_clear(student, teacher):
     differences = gold.evaluate([student, teacher], ROWS[:1] * 20, **SHORT).as_json()["differences"]
     assert [each["is_clear"] for each in differences] == [False] * 3
+
+
+def test_class_labels_go_by_their_names_and_a_scorer_may_be_a_function(student):
+    features = Features({"question": Value("string"), "answer": ClassLabel(names=["no", "yes"])})
+    rows = Dataset.from_list([{"question": f"Is {n} odd?", "answer": n % 2} for n in range(4)], features)
+
+    def is_yes(completions, rows):
+        return [row["reference"] == "yes" for row in rows]
+
+    found = gold.evaluate(student, rows, scorers=[is_yes, "exact"], group_by="answer", **SHORT).as_json()
+    assert {each["group"]: each["value"] for each in found["groups"] if each["score"] == "is_yes"} == {
+        "no": 0,
+        "yes": 1,
+    }
+
+
+def test_a_server_that_takes_no_temperature_is_sampled_from(served):
+    replying(served, adding)
+    usual = served.fault
+    served.fault = lambda path, body: (
+        (400, "no temperature") if "temperature" in (body or {}) else usual(path, body)
+    )
+    report = gold.evaluate(served.url, ROWS)
+    assert (report.as_json()["exact"], "replies are samples" in str(report)) == (1, True)
+
+
+def test_the_untrained_student_is_loaded_as_the_run_loaded_it(make_trainer):
+    run = {"learning_rate": 1e-12, "model_init_kwargs": {"rms_norm_eps": 0.5}}
+    trainer = make_trainer(train_dataset=ROWS[:8], eval_dataset=ROWS[8:], **run, **SHORT)
+    trainer.train()
+    before, after, _ = trainer.write_report().as_json()["models"]
+    assert before["bits_per_byte"] == pytest.approx(after["bits_per_byte"])
+
+
+def test_a_test_split_is_known_again_beside_more_training_rows_than_are_recorded(
+    make_trainer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("gold.data.holdout._MOST_RECORDED_ROWS", 6)
+    trainer = make_trainer(train_dataset=ROWS[:9], eval_dataset=ROWS[9:])
+    trainer.train()
+    trainer.save_model()
+    with pytest.warns(UserWarning, match="only the 3 rows that were held out"):
+        assert gold.evaluate(tmp_path / "run", ROWS, **SHORT).comparison.references == ["10", "11", "12"]

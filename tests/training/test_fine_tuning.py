@@ -1,6 +1,7 @@
 """`objective="sft"`, and the baseline that `gold train` makes with it."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -170,6 +171,22 @@ def test_a_baseline_that_cannot_be_had_is_refused_before_the_run(command, tmp_pa
     assert (main(flags), main(["check", *flags[1:]])) == (1, 1)
     assert capsys.readouterr().err.count(message) == 2
     assert not list(tmp_path.glob("run/*.safetensors"))
+
+
+def test_a_stopped_run_gives_its_baseline_the_settings_that_it_began_with(command, tmp_path, monkeypatch):
+    flags = command("run", ANSWERED, "--save_steps=4", "--metric_for_best_model=distillation_loss")
+    with monkeypatch.context() as patch:
+        patch.setattr("gold.evaluation.run.Judge.compare", Mock(side_effect=KeyboardInterrupt))
+        assert main([*flags, "--baseline", "--learning_rate=1e-4", "--max_length=64"]) == 130
+    assert main([*flags, "--resume_from_checkpoint=true"]) == 0
+    settings = record(tmp_path / "run/_baseline")["settings"]
+    assert (settings["learning_rate"], settings["max_length"]) == (1e-4, 64)
+
+
+def test_a_teacher_that_the_run_would_replace_is_refused(command, tmp_path, capsys):
+    teacher = save_model(tmp_path / "run/checkpoint-8", "pieces", seed=1)
+    assert main(command("run", ANSWERED, "--baseline", f"--teacher_model_name_or_path={teacher}")) == 1
+    assert "the run would replace" in capsys.readouterr().err
 
 
 SCRIPT = """

@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
         load_tokenizer(args.prompt_writer, trust_remote_code=args.trust_remote_code)
     check_held_out(parts.eval_dataset, args, job)
     if job.has_baseline:
-        check_baseline(job, args)
+        check_baseline(job, builder)
     if job.judging.judge:
         PairwiseJudge(job.judging.judge, args.trust_remote_code, Path(args.output_dir))
     if parts.eval_dataset is not None:

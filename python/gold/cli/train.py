@@ -20,7 +20,14 @@ from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
 from gold.data.store import find_tokenizer
 from gold.data.stored import ORIGIN_OF_PROMPTS, read_manifest
-from gold.evaluation.baseline import BASELINE_NAME, add_to, baseline_options, free_memory, own_prompts
+from gold.evaluation.baseline import (
+    BASELINE_NAME,
+    add_to,
+    baseline_options,
+    check_models_stay,
+    free_memory,
+    own_prompts,
+)
 from gold.evaluation.comparison import Comparison
 from gold.evaluation.held_out import untrained_rows
 from gold.evaluation.options import JudgingOptions
@@ -32,7 +39,7 @@ from gold.teachers.resolve import named_stores
 from gold.training.build import Builder, find_store
 from gold.training.defaults.schedule import usual_held_out_size
 from gold.training.run import checkpoints, record
-from gold.training.run.folder import BASELINE, CARD, REPORT, begin_start, check_free, follow
+from gold.training.run.folder import CARD, REPORT, begin_start, check_free, follow
 from gold.training.run.hub import push_card
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
@@ -55,9 +62,9 @@ class Job(NamedTuple):
     """All but the training split."""
     has_baseline: bool
 
-    def as_baseline(self, chosen: GOLDConfig, steps: int | None = None) -> "Job":
-        """`chosen` are the run's options, and `steps` its length, once that is known."""
-        args = baseline_options(self.args, chosen, isinstance(self.train_dataset, IterableDataset), steps)
+    def as_baseline(self, run: Builder, steps: int | None = None) -> "Job":
+        """`run` has built this job, and `steps` is its length, once that is known."""
+        args = baseline_options(self.args, run, isinstance(self.train_dataset, IterableDataset), steps)
         return self._replace(
             args=args,
             student=follow(self.student, Path(self.args.output_dir)) if steps else self.student,
@@ -219,15 +226,16 @@ def _held_apart(rows: RowSource, split: str, args: GOLDConfig) -> dict[str, Subs
     return {split: Subset(rows, sorted(set(range(len(rows))) - held.numbers)), "test": held.of(rows)}
 
 
-def check_baseline(job: Job, chosen: GOLDConfig) -> None:
-    """Raises now if the baseline could not be trained after the run, which has the `chosen` options."""
+def check_baseline(job: Job, run: Builder) -> None:
+    """Raises now if the baseline could not be trained after the `run`."""
     if job.functions["tools"] or job.functions["environment_factory"]:
         raise ValueError("--baseline cannot be used with tools: fine-tuning has no answers that call them")
     with warnings.catch_warnings():
         # The run itself has given them.
         warnings.simplefilter("ignore")
         try:
-            scan = job.as_baseline(chosen).builder().build().training
+            check_models_stay(job.student, job.args)
+            scan = job.as_baseline(run).builder().build().training
         except ValueError as error:
             raise ValueError(f"--baseline: {error}") from error
     if scan and 0 < scan.added < len(scan.usable):
@@ -239,7 +247,8 @@ def main(argv: Sequence[str]) -> None:
     args, folder = job.args, Path(job.args.output_dir)
     checkpoint = wanted_checkpoint(args.resume_from_checkpoint)
     if checkpoint:
-        has_baseline = job.has_baseline or (folder / BASELINE).exists()
+        earlier = record.read_if_whole(folder) or {}
+        has_baseline = job.has_baseline or "baseline" in earlier.get("functions", ())
         job = job._replace(student=follow(job.student, folder), has_baseline=has_baseline)
         teacher = args.teacher_model_name_or_path
         if isinstance(teacher, str):
@@ -275,7 +284,8 @@ def _train(trainer: GOLDTrainer, job: Job, checkpoint: str | bool | None) -> Jud
     resumed_from = trainer._find_checkpoint(checkpoint)
     check_held_out(trainer.eval_dataset, trainer.args, job)
     if job.has_baseline:
-        check_baseline(job, trainer.args)
+        check_baseline(job, trainer._builder)
+        trainer._files.note_functions({"baseline": True})
     judge = None if trainer.eval_dataset is None else Judge(trainer, job.judging)
     if judge is not None:
         judge.follow_training()
@@ -294,7 +304,7 @@ def _add_baseline(comparison: Comparison, trained: GOLDTrainer, answer_limit: in
     """Fine-tunes the student as it was before the run, and puts its scores beside the run's."""
     if trained.is_world_process_zero():
         print("\nFine-tuning the baseline")
-    job, checkpoint = job.as_baseline(trained.args, trained.state.max_steps), None
+    job, checkpoint = job.as_baseline(trained._builder, trained.state.max_steps), None
     free_memory(trained)
     with warnings.catch_warnings():
         # The run has already said what there is to say about the rows and the models.

@@ -304,6 +304,8 @@ class Seen(NamedTuple):
     """Whether `trained` has all of the training rows."""
     columns: Mapping[str, Any] | None = None
     """Those of its options for reading rows that were set."""
+    judged: Sequence[str] = ()
+    """Of the first rows of an evaluation set of the user's, but for any that were trained on."""
 
     def was_on(self, prompts: Prompts) -> bool:
         # One part of a large data set has few of its held-out prompts, and perhaps none of its first rows.
@@ -312,7 +314,7 @@ class Seen(NamedTuple):
         return bool(prompts.found_among(self.held_out)) or prompts.mostly_overlap(self.trained)
 
     def untrained_among(self, keys: set[str]) -> set[str]:
-        return keys.difference(self.trained) if self.is_complete else keys.intersection(self.held_out)
+        return keys.difference(self.trained) if self.is_complete else keys & {*self.held_out, *self.judged}
 
 
 def seen_in_training(
@@ -323,6 +325,11 @@ def seen_in_training(
     first = list(map(PromptKeys(columns), islice(rows, _MOST_RECORDED_ROWS + 1)))
     trained = {own[-1] for own in first[:_MOST_RECORDED_ROWS] if own and held.isdisjoint(own)}
     return Seen(sorted(trained), sorted(held), len(first) <= _MOST_RECORDED_ROWS and not is_stream)
+
+
+def first_keys(rows: Iterable[Any], columns: ColumnOptions) -> list[str]:
+    """Returns the keys of as many prompts of `rows` as a run records."""
+    return sorted({keys[-1] for keys in map(PromptKeys(columns), islice(rows, _MOST_RECORDED_ROWS)) if keys})
 
 
 def seen_as_written(prompts: Sequence[str]) -> Seen:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 from dataclasses import fields
 from pathlib import Path
 
@@ -16,7 +17,9 @@ from gold.models.sharding import asked_sharding
 from gold.options.loss import OF_DISTILLATION
 from gold.options.prompts import NewPromptOptions
 from gold.options.sampling import RewardOptions
+from gold.options.teachers import NAME, own_options
 from gold.options.vllm import VLLMOptions
+from gold.training.build import Builder
 from gold.training.run.folder import BASELINE
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
@@ -31,18 +34,17 @@ _UNSET = (
     *("resume_from_checkpoint", "push_to_hub", "push_to_hub_revision", "overwrite_hub_revision"),
     *("wandb_entity", "wandb_project", "wandb_run_group", "wandb_log_unique_prompts"),
 )
-# The rate and its warm-up follow from the student and the steps, and so come out the same.
+# A resumed run may have these from its record, and not from its flags.
 _AS_IN_THE_RUN = (
-    "defaults",
-    "per_device_train_batch_size",
-    "gradient_accumulation_steps",
+    *("defaults", "warmup_steps", "per_device_train_batch_size", "gradient_accumulation_steps"),
+    *("max_length", "max_completion_length", "truncation_mode"),
 )
+_NOT_OF_FINE_TUNING = re.compile("distillation|matched|policy|teacher|agreement|supervised|reward|sampler|/")
 
 
-def baseline_options(
-    given: GOLDConfig, chosen: GOLDConfig, is_stream: bool, steps: int | None = None
-) -> GOLDConfig:
-    """`given` are the user's options, and `chosen` the run's. `steps` is None until the run has begun."""
+def baseline_options(given: GOLDConfig, run: Builder, is_stream: bool, steps: int | None) -> GOLDConfig:
+    """`given` are the user's options, of which the `run` was built. `steps` is None until it has begun."""
+    chosen = run.args
     if given.is_fine_tuning and not (given.vary_prompts or given.new_prompts):
         raise ValueError("this run is plain fine-tuning already")
     if asked_sharding(given):
@@ -53,8 +55,10 @@ def baseline_options(
         setattr(args, name, defaults[name])
     for name in _AS_IN_THE_RUN:
         setattr(args, name, getattr(chosen, name))
+    # Left to gold, the rate comes out the same, with the clipping that suits cross-entropy.
+    if not run.has_suited_rate():
+        args.learning_rate, args.max_grad_norm = chosen.learning_rate, chosen.max_grad_norm
     if not is_stream:
-        # A resumed run may have it from its record.
         args.dataset_test_size = chosen.dataset_test_size
     args.objective, args.output_dir, args.report_to = "sft", str(Path(given.output_dir) / BASELINE), []
     args.max_steps = steps or args.max_steps
@@ -64,7 +68,7 @@ def baseline_options(
         args.teacher_model_name_or_path = {
             id: _only_writing(own) for id, own in given.teacher_entries.items()
         }
-    if "reward" in (given.metric_for_best_model or "") or "agreement" in (given.metric_for_best_model or ""):
+    if _NOT_OF_FINE_TUNING.search(given.metric_for_best_model or ""):
         args.metric_for_best_model = args.greater_is_better = None
     return args
 
@@ -75,6 +79,17 @@ def _only_writing(entry: object) -> object:
         return entry
     kept = {name: value for name, value in entry.items() if name not in (*_UNSET, "objective")}
     return kept | ({"teacher_model_kind": "base"} if kept.get("teacher_model_kind") else {})
+
+
+def check_models_stay(student: str, args: GOLDConfig) -> None:
+    """Refuses a model that the run would write over before the baseline has loaded it."""
+    entries = (args.teacher_entries or {}).values()
+    names = [own_options(entry).get(NAME) for entry in entries] or [args.teacher_model_name_or_path]
+    folder = Path(args.output_dir).resolve()
+    for name in filter(None, [student, *names]):
+        path = Path(name).expanduser().resolve()
+        if path.parent == folder and path.name.startswith(("checkpoint-", BASELINE)):
+            raise ValueError(f"the run would replace {name}. Choose another output_dir")
 
 
 def own_prompts(rows: RowSource) -> RowSource:

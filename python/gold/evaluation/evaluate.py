@@ -16,7 +16,7 @@ from gold.data.context import for_teacher
 from gold.data.example import Example
 from gold.data.files import judging_split
 from gold.data.images import open_image
-from gold.data.messages import RefusedRowError
+from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import downloading_ahead, prompt_rules, read_row
 from gold.data.scan import check_completion_field
 from gold.data.sources import folder_of, open_splits, pick_split
@@ -223,6 +223,7 @@ class Evaluation:
         if self.comparison.has_teacher:
             examples = [for_teacher(example, self._args) for example in examples]
         answers = self._served[name].answer(examples, f"Answering with {label}")
+        self.comparison.caveats += self._served[name].caveats
         empty = sum(not answer.text for answer in answers)
         if empty:
             self.comparison.caveats.append(f'"{label}" refused {empty:,} of them, or gave an empty answer.')
@@ -255,10 +256,13 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
     else:
         refuse_without(args, "a data set's name", ["dataset_config"])
         splits = dict(given) if isinstance(given, Mapping) else {split: given}
-        splits = {name: rows if hasattr(rows, "__len__") else list(rows) for name, rows in splits.items()}
+        splits = {name: list(typed_rows(rows)) for name, rows in splits.items()}
     if split == EvalOptions.dataset_test_split and split not in splits:
         # As in `gold train`.
         split = judging_split(splits) or split
+    if split == EvalOptions.dataset_test_split and list(splits) == ["train"] and records:
+        # As with a single file, a student's record tells which of these rows it was not trained on.
+        split = "train"
     rows = pick_split(splits, split, "dataset_test_split")
     are_unseen = are_apart = True
     records = {name: as_on_these_rows(record, rows) for name, record in records.items()}

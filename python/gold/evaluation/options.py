@@ -4,15 +4,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from gold.data.example import Example, read_parts
-from gold.data.messages import by_plain_name, read_answer
+from gold.data.messages import Label, by_plain_name, read_answer
 from gold.evaluation import scorers
 from gold.evaluation.scorers import BUILT_IN, OF_ALL_ROWS, Scorer, Scores
 from gold.options.bounds import NonNegativeInt, check_bounds
 from gold.options.fields import option
 from gold.rollout.answers import Row
-from gold.rollout.functions import code_fingerprint, unused_name
+from gold.rollout.functions import code_fingerprint, name_of, unused_name
 
 DESCRIPTIVE = (
     *("stop_rate", "answer_length", "repetition", "truncation_rate"),
@@ -58,8 +59,13 @@ class JudgingOptions:
     group_by: str | None = option(None, "A column by whose values the scores are broken down.")
 
     def __post_init__(self) -> None:
-        if isinstance(self.scorers, str):
-            self.scorers = [self.scorers]
+        # Python's callers may give one scorer, functions, and a path.
+        given: Any = (
+            [self.scorers] if isinstance(self.scorers, str) or callable(self.scorers) else self.scorers
+        )
+        self._functions = [each for each in given or () if callable(each)]
+        self.scorers = given and [self._name_of(each) if callable(each) else each for each in given]
+        self.judge = self.judge and str(self.judge)
         check_bounds(self)
         if self.answer_pattern is not None and self.answer_column is None:
             raise ValueError("--answer_pattern needs --answer_column")
@@ -72,19 +78,26 @@ class JudgingOptions:
 
         self._chosen = self._load_scorers()
 
+    def _name_of(self, function: Any) -> str:
+        return f"{self._functions.index(function)}:{name_of(function)}"
+
+    def _load(self, name: str, has_choices: bool = False) -> Scorer:
+        function = next((each for each in self._functions if self._name_of(each) == name), None)
+        return (
+            scorers.load_scorer(name, has_choices)
+            if function is None
+            else scorers.of_function(name, function)
+        )
+
     def _load_scorers(self) -> list[Scorer]:
         listed = [name for names in self.scorers or scorers.USUAL for name in names.split(",")]
         names = list(dict.fromkeys(listed))
         if self.answer_column is None:
-            return list(map(scorers.load_scorer, names))
+            return list(map(self._load, names))
         exact_match = partial(scorers.exact_match, self.answer_pattern)
         return [
             scorers.against_references("exact_match", exact_match, has_choices=True),
-            *(
-                scorers.load_scorer(name, has_choices=True)
-                for name in names
-                if self.scorers or name != "exact"
-            ),
+            *(self._load(name, has_choices=True) for name in names if self.scorers or name != "exact"),
         ]
 
     def describe(self) -> dict[str, object]:
@@ -129,6 +142,7 @@ class JudgingOptions:
 
     def group_of(self, row: Row) -> str:
         value = by_plain_name(row).get(self._group_column)
+        value = value.name if isinstance(value, Label) else value
         return ("" if value is None else str(value).strip()) or "(none)"
 
     def references(self, rows: Sequence[Row], examples: Sequence[Example]) -> list[str | None]:

@@ -50,7 +50,7 @@ class PairwiseJudge:
         distinct = list(dict.fromkeys(text for rows in asked.values() for both in rows for text in both))
         choices = dict(zip(distinct, map(_choice, self._replies(distinct)), strict=True))
         name = self._served.name if self._served else Path(self._name).name
-        comparison.caveats.append(f"The judge is {name}.")
+        comparison.caveats += [f"The judge is {name}.", *(self._served.caveats if self._served else ())]
         unread = sum(map(math.isnan, choices.values()))
         if unread:
             outcome = "the judge is" if 2 * unread > len(choices) else "their rows are"

@@ -168,10 +168,12 @@ class Judge(TrainerCallback):
     def _load_first_student(self) -> Any:
         """None for a student that came as an object, or whose files or vocabulary have changed since."""
         args, described = self._trainer.args, self._trainer._files.record["student"]
-        name, options = self._parts.teachers.student, hub_options(args.student_options)
+        name, options = self._parts.teachers.student, args.student_options
         if not is_name(name) or args.chat_template_path or described.get("adapter"):
             return None
-        is_unchanged = described.get("files") == files_fingerprint(Origin.of_name(str(name), options).folder)
+        is_unchanged = described.get("files") == files_fingerprint(
+            Origin.of_name(str(name), hub_options(options)).folder
+        )
         return self._load_in_float32(str(name), options) if not on_any_process(not is_unchanged) else None
 
     @property
@@ -349,6 +351,9 @@ class Judge(TrainerCallback):
         )
         comparison.has_teacher = bool(teacher.answers or teacher.metrics)
         comparison.results = [self._untrained_student(), after, *[teacher] * comparison.has_teacher]
+        if all(spec.is_absent for spec in self._parts.teachers.specs):
+            for result in comparison.results:
+                result.metrics.pop("top1_agreement", None)
         comparison.marked = "after" if is_live else "teacher" if stored else "the data"
         # With several teachers, a store has answered only some of the rows.
         has_all_answers = stored or (teacher.answers and None in comparison.references)

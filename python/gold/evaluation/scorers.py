@@ -464,7 +464,12 @@ def load_scorer(name: str, has_choices: bool = False) -> Scorer:
     if ":" not in name:
         known = ", ".join([*BUILT_IN, *OF_ALL_ROWS])
         raise ValueError(f"a scorer is one of {known}, or file.py:function, got {name!r}")
-    return partial(_call, name, load_function(name, "scorer"))
+    return of_function(name, load_function(name, "scorer"))
+
+
+def of_function(name: str, function: Callable[..., Any]) -> Scorer:
+    """Returns the scorer that calls a user's `function`. Its score goes by the end of `name`."""
+    return partial(_call, name, function)
 
 
 def _call(name: str, function: Callable[..., Any], answers: list[str], rows: list[Row]) -> Scores:

@@ -14,7 +14,7 @@ from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare
 from gold.generate.tasks import LeftOut, Row, Task, checksum
 from gold.options.data import ColumnOptions
-from gold.vllm.client import TeacherClient
+from gold.vllm.client import RefusedError, TeacherClient
 
 # A server stops by itself, and a model that reasons needs the room.
 _USUAL_ROOM, _ROWS_AT_A_TIME = 2048, 16
@@ -42,9 +42,18 @@ class ServedModel:
         )
         client, found = connect(options, _Client)
         self.name, self._address = found["id"], name
+        self.caveats: list[str] = []
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the store will hold only text")
-            self._author = ChatAuthor(client, found, options, Spare(folder, options))
+            try:
+                self._author = ChatAuthor(client, found, options, Spare(folder, options))
+            except RefusedError as error:
+                # OpenAI's reasoning models take only their own.
+                if "temperature" not in str(error):
+                    raise
+                options.temperature = None
+                self._author = ChatAuthor(client, found, options, Spare(folder, options))
+                self.caveats.append(f"{self.name} takes no temperature, so its replies are samples.")
 
     def check(self, examples: Sequence[Example]) -> None:
         if not (examples and all(example.conversational and not example.images for example in examples)):

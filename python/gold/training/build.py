@@ -291,6 +291,11 @@ class Builder:
         """The learning rate that gold would choose for `model`, the loaded student."""
         return rate.suited_rate(self._as_student(model))[0]
 
+    def has_suited_rate(self) -> bool:
+        """Whether the built run has the learning rate that gold would choose."""
+        assert self._loaded is not None
+        return self.args.learning_rate == self.suited_rate(self._loaded[0])
+
     def _why_nothing_is_learnt(self, choices: Choices, data: _Data, pairings: list[Pairing]) -> str | None:
         if self._has_collator_subclass or (self._rewards and self.args.teachers_share < 1):
             return None

@@ -27,8 +27,8 @@ from gold.teachers.local import LocalTeacher
 T = TypeVar("T")
 
 _MOST_REAL_PROMPTS, _PROMPTS_AT_A_TIME, _SCORED_AT_A_TIME = 64, 32, 8
-# A teacher with more doubt about its usual answer changes it for any reason, which tells nothing of a word.
-_MOST_USUAL_DOUBT = math.log(2)
+# The teacher must be this sure of a quarter of its answers. Any other changes them for no reason.
+_DOUBT_WHEN_SURE = -math.log(0.95)
 _LEAST_DOUBT_ALLOWED = 0.005
 # With more tokens, an answer's logits would take too much memory.
 _LONGEST_ANSWER = 256
@@ -61,7 +61,7 @@ class ContrastFinder:
         # A row's other columns may hold anything, and could not be sent to other processes.
         real = _answers(self.for_real_prompts, [replace(example.unanswered(), row={}) for example in chosen])
         doubts = self._doubts(real)
-        if len(doubts) < 2 or statistics.median(doubts) > _MOST_USUAL_DOUBT:
+        if 4 * sum(doubt <= _DOUBT_WHEN_SURE for doubt in doubts) < max(len(doubts), 2):
             return []
         # A contrast may leave the teacher in about as much doubt as the real prompts do.
         usual = sorted(filter(math.isfinite, doubts))

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from gold.config import GOLDConfig
 from gold.data.example import Example, Excerpt
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import HeldOut, Seen, seen_in_training, trained_on
+from gold.data.holdout import HeldOut, Seen, first_keys, seen_in_training, trained_on
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows
 from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset
@@ -85,8 +85,20 @@ class Datasets:
             if found is scan:
                 rows, is_stream = preview(dataset, scan.name), isinstance(dataset, IterableDataset)
                 seen = partial(seen_in_training, rows, self._args, self.held_out, is_stream)
-                lineage.append(on_main_process(seen))
+                lineage.append(on_main_process(seen)._replace(judged=on_main_process(self._judged_keys)))
         return lineage
+
+    def _judged_keys(self) -> list[str]:
+        if self._scores_trained_rows:
+            return []
+        # Only the newest evaluation set was compared with the training rows as they are now.
+        rows = (
+            row
+            for dataset, leaked in self._unscored[:1]
+            for number, row in enumerate(preview(dataset, "eval_dataset"))
+            if number not in leaked
+        )
+        return first_keys(rows, self._args)
 
     def note_trained(self, scan: Scan | None) -> None:
         """Counts the rows with that `scan` among the student's earlier data."""
