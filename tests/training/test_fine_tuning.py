@@ -93,12 +93,13 @@ def record(folder):
 def test_the_baseline_is_the_run_that_a_user_would_make(command, tmp_path, capsys, rows):
     assert main(command("run", rows, "--baseline")) == 0
     printed = capsys.readouterr().out
-    assert main(command("own", rows, "--objective=sft")) == 0
+    assert main(command("own", rows, "--objective=sft", "--metric_for_best_model=token_f1")) == 0
     baseline, own = (
         AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("run/_baseline", "own")
     )
     assert torch.equal(weights(baseline), weights(own))
     assert record(tmp_path / "run/_baseline")["held_out"] == record(tmp_path / "run")["held_out"]
+    assert record(tmp_path / "run/_baseline")["settings"]["metric_for_best_model"] == "token_f1"
     answers = first_answers(tmp_path / "run")
     assert list(answers) == ["before", "fine-tuning", "after", "teacher"]
     assert answers["fine-tuning"] == first_answers(tmp_path / "own")["after"]

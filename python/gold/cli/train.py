@@ -27,6 +27,7 @@ from gold.evaluation.baseline import (
     check_models_stay,
     free_memory,
     own_prompts,
+    pick_by_main_score,
 )
 from gold.evaluation.comparison import Comparison
 from gold.evaluation.held_out import untrained_rows
@@ -305,6 +306,7 @@ def _add_baseline(comparison: Comparison, trained: GOLDTrainer, answer_limit: in
     if trained.is_world_process_zero():
         print("\nFine-tuning the baseline")
     job, checkpoint = job.as_baseline(trained._builder, trained.state.max_steps), None
+    pick_by_main_score(job.args, comparison)
     free_memory(trained)
     with warnings.catch_warnings():
         # The run has already said what there is to say about the rows and the models.

@@ -61,7 +61,7 @@ def baseline_options(given: GOLDConfig, run: Builder, is_stream: bool, steps: in
     if not is_stream:
         args.dataset_test_size = chosen.dataset_test_size
     args.objective, args.output_dir, args.report_to = "sft", str(Path(given.output_dir) / BASELINE), []
-    args.max_steps = steps or args.max_steps
+    args.max_steps, args.eval_on_start = steps or args.max_steps, False
     # Where the student would have sampled, fine-tuning needs the teacher's answers.
     args.seq_kd, args.teacher_model_kind = given.seq_kd or None, given.teacher_model_kind and "base"
     if given.teacher_entries:
@@ -90,6 +90,16 @@ def check_models_stay(student: str, args: GOLDConfig) -> None:
         path = Path(name).expanduser().resolve()
         if path.parent == folder and path.name.startswith(("checkpoint-", BASELINE)):
             raise ValueError(f"the run would replace {name}. Choose another output_dir")
+
+
+def pick_by_main_score(args: GOLDConfig, comparison: Comparison) -> None:
+    """Has the baseline keep the checkpoint with the best answers, if the held-out rows are few enough.
+
+    On few rows, fine-tuning's held-out loss starts to rise long before its answers are at their best.
+    """
+    name, answers_all = comparison.main_score, len(comparison.rows) == len(comparison.prompts)
+    if name in comparison.last_student.scores and answers_all and args.metric_for_best_model is None:
+        args.metric_for_best_model, args.greater_is_better = name, True
 
 
 def own_prompts(rows: RowSource) -> RowSource:

@@ -21,7 +21,7 @@ from gold.evaluation.models import TextScores, text_scores
 from gold.evaluation.options import BITS, JudgingOptions, final_answer
 from gold.evaluation.pairwise import PairwiseJudge
 from gold.evaluation.report import SHOWN_ROWS, Report
-from gold.evaluation.scorers import USUAL, means
+from gold.evaluation.scorers import is_built_in, means
 from gold.generation.local import ModelGenerator
 from gold.models.collectives import on_any_process
 from gold.models.cpu_matmul import torch_optimizations
@@ -95,7 +95,7 @@ class Judge(TrainerCallback):
         trainer._has_judge = True
         if self._best_metric not in _FROM_EVALUATION:
             trainer._files.note_functions(options.describe())
-        wants_scores = options.scorers or options.answer_column or self._best_metric in USUAL
+        wants_scores = options.scorers or options.answer_column or is_built_in(self._best_metric)
         if trainer.args.eval_strategy != "no" and wants_scores:
             trainer._answer_scorer = AnswerScorer(
                 self._score_completions, lambda _, example: final_answer(example)
