@@ -152,6 +152,8 @@ def test_a_judge_is_asked_in_both_orders(student, teacher, served):
         ("**2**.", 0),
         ("Answer 2 is better than answer 1", 0),
         ("I prefer 1", 1),
+        ("Answer 1 is incorrect, so the other one is better.", None),
+        ("2. It is right", 0),
         ("Of 1 and 2, none", None),
     ],
 )
@@ -262,3 +264,56 @@ def test_a_test_split_is_known_again_beside_more_training_rows_than_are_recorded
     trainer.save_model()
     with pytest.warns(UserWarning, match="only the 3 rows that were held out"):
         assert gold.evaluate(tmp_path / "run", ROWS, **SHORT).comparison.references == ["10", "11", "12"]
+
+
+def test_other_rows_get_no_numbers_of_the_runs_own(make_trainer):
+    run = {"learning_rate": 1e-12, "eval_on_start": True, "eval_strategy": "steps"}
+    trainer = make_trainer(train_dataset=ROWS[:8], eval_dataset=ROWS[8:], **run, **SHORT)
+    trainer.train()
+    trainer.eval_dataset = [chat("Name a lake.", "Ohrid, of course."), chat("Why?", "Because.")]
+    before, after, _ = trainer.write_report().as_json()["models"]
+    assert before["bits_per_byte"] == pytest.approx(after["bits_per_byte"])
+    assert "loss" not in before
+
+
+def test_a_runs_rewards_are_its_main_score(make_trainer):
+    def length(completions, **_):
+        return [len(each[0]["content"].strip()) for each in completions]
+
+    run = {"reward_funcs": length, "lmbda": 1.0, "num_generations": 2}
+    trainer = make_trainer(train_dataset=ROWS[:8], eval_dataset=ROWS[8:], **run, **SHORT)
+    trainer.train()
+    report = trainer.write_report()
+    for model in report.comparison.results:
+        assert model.scores["reward"] == [len(answer.text.strip()) for answer in model.answers]
+    assert 'By reward, "after"' in str(report)
+
+
+def test_an_environments_rows_differ_though_they_have_one_prompt(make_trainer, recwarn):
+    class Game:
+        def reset(self, seed, **_):
+            return f" Seed {seed}."
+
+        def get_reward(self):
+            return 1.0
+
+    rows = [chat("Play.") | {"seed": seed} for seed in range(12)]
+    run = {"environment_factory": Game, "lmbda": 1.0, "num_generations": 2}
+    trainer = make_trainer(train_dataset=rows[:4], eval_dataset=rows[3:], **run, **SHORT)
+    trainer.train()
+    found = trainer.write_report().as_json()
+    assert "1 of the 9 rows of eval_dataset" in str([str(each.message) for each in recwarn])
+    assert (found["rows"], found["models"][1]["intervals"]["reward"][0] > 0.6) == (8, True)
+
+
+def test_a_scorer_never_gets_another_reference_than_the_datas_column(student, teacher):
+    def is_long(completions, rows):
+        return [len(row["reference"]) > 3 for row in rows]
+
+    rows = [{"prompt": "Why?", "reference": "Because."}]
+    with pytest.raises(ValueError, match="--answer_column reference"):
+        gold.evaluate(student, rows, teacher, scorers=is_long, **SHORT)
+    assert (
+        gold.evaluate(student, rows, scorers=is_long, answer_column="reference", **SHORT).as_json()["is_long"]
+        == 1
+    )

@@ -109,3 +109,45 @@ def test_a_call_that_is_announced_and_missing_is_no_answer():
     assert isinstance(
         read_answer({"message": {"content": "Let me look."}, "finish_reason": "tool_calls"}), LeftOut
     )
+
+
+def test_a_server_that_runs_on_or_breaks_off_is_not_believed():
+    content = "12<|im_end|>\n<|im_start|>user\nMore"
+    assert read_answer({"message": {"content": content}, "finish_reason": "stop"}).parts.answer == "12"
+    assert read_answer({"message": {"content": "1"}, "finish_reason": "timeout"}).is_server_error
+
+
+def test_a_resumed_run_with_a_new_limit_has_the_untrained_student_answer_again(run, tmp_path):
+    train(run, "run", "--learning_rate=1e-12 --save_steps=1")
+    flags = (
+        "train --model_name_or_path=S --teacher_model_name_or_path=T --dataset_name=a.jsonl --output_dir=run"
+    )
+    flags += " --dataset_completion_field=solution --resume_from_checkpoint=true --max_steps=2"
+    assert main([*flags.split(), "--max_completion_length=9", "--resume_despite_changes"]) == 0
+    for line in (tmp_path / "run/gold_answers.jsonl").read_text().splitlines():
+        answers = json.loads(line)["answers"]
+        assert answers["before"] == answers["after"]
+
+
+def test_the_datas_own_prompt_source_is_a_column_like_any_other(run, tmp_path):
+    rows = [{"question": f"Why {n}?", "prompt_source": "written"} for n in range(20)]
+    (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert run("generate --teacher_model_name_or_path=T --dataset_name=own.jsonl --output_dir=store") == 0
+    assert run("train --model_name_or_path=S --dataset_name=store --output_dir=run --max_steps=1") == 0
+    assert len((tmp_path / "run/gold_answers.jsonl").read_text().splitlines()) == 2
+
+
+def test_a_test_split_that_is_trained_on_has_rows_held_out(run, tmp_path):
+    (tmp_path / "data").mkdir()
+    shutil.copy("a.jsonl", "data/test.jsonl")
+    train(run, "run", "--dataset_train_split=test", data="data")
+    assert len((tmp_path / "run/gold_answers.jsonl").read_text().splitlines()) == 2
+
+
+def test_two_scorers_cannot_share_the_name_of_a_helper(run, tmp_path, capsys):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "helper_of_two.py").write_text(f"VALUE = {ord(name)}")
+        (tmp_path / name / "score.py").write_text("import helper_of_two\ns = lambda *_: helper_of_two.VALUE")
+    assert run("eval --model=S --dataset_name=a.jsonl --scorers a/score.py:s b/score.py:s") == 1
+    assert "has that name already" in capsys.readouterr().err

@@ -60,7 +60,9 @@ def main(argv: Sequence[str]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch, ready_to_serve(model, vocabulary):
         staged = Path(scratch, "model")
-        model.to(getattr(torch, args.dtype)).save_pretrained(staged)
+        if not all(weight.isfinite().all() for weight in model.to(getattr(torch, args.dtype)).parameters()):
+            raise ValueError(f"some weights are not finite in {args.dtype}. Try --dtype float32")
+        model.save_pretrained(staged)
         tokenizer.save_pretrained(staged)
         # The base's files first, for an adapter that was trained on text and has none of its own.
         save_processor(model, vocabulary, staged)

@@ -130,7 +130,8 @@ def read_job(argv: Sequence[str], command: str) -> Job:
         args.adopt_teacher_context(manifest["settings"])
     args.image_folder = args.image_folder or folder_of(data.dataset_name)
     eval_dataset = _test_split(splits, data, args)
-    if eval_dataset is not None:
+    # With an environment, rows that have one prompt are still different tasks. The trainer compares those.
+    if eval_dataset is not None and not functions.environment_factory:
         train_dataset, eval_dataset = _without_shared_prompts(train_dataset, eval_dataset, args)
     return Job(
         args,
@@ -155,7 +156,8 @@ def _check_output_dir(folder: Path) -> None:
 def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -> Any:
     """The rows that the data itself sets aside, if any. Otherwise the trainer holds some out."""
     name = data.dataset_test_split
-    if name in splits or name != DataArguments.dataset_test_split:
+    is_trained_on = name == data.dataset_train_split and args.defaults != "trl"
+    if (name in splits and not is_trained_on) or name != DataArguments.dataset_test_split:
         if args.dataset_test_size:
             raise ValueError(f"--dataset_test_size holds rows out, but the split {name!r} already does")
         return pick_split(splits, name, "dataset_test_split")
@@ -264,7 +266,7 @@ def main(argv: Sequence[str]) -> None:
         # At once, so that a failure of the baseline or of a judge's server loses nothing.
         publish(report, args)
         if judge and report.comparison and job.has_baseline:
-            _add_baseline(report.comparison, trainer, judge.answer_limit, job)
+            _add_baseline(report.comparison, trainer, judge, job)
             publish(report, args)
         if judge and report.comparison and job.judging.judge:
             judge.ask_pairwise_judge(report.comparison)
@@ -301,7 +303,7 @@ def _train(trainer: GOLDTrainer, job: Job, checkpoint: str | bool | None) -> Jud
     return judge
 
 
-def _add_baseline(comparison: Comparison, trained: GOLDTrainer, answer_limit: int, job: Job) -> None:
+def _add_baseline(comparison: Comparison, trained: GOLDTrainer, runs_judge: Judge, job: Job) -> None:
     """Fine-tunes the student as it was before the run, and puts its scores beside the run's."""
     if trained.is_world_process_zero():
         print("\nFine-tuning the baseline")
@@ -316,7 +318,7 @@ def _add_baseline(comparison: Comparison, trained: GOLDTrainer, answer_limit: in
         with suppress(ValueError):
             checkpoint = trainer._find_checkpoint(bool(checkpoints.listed(Path(job.args.output_dir))))
     judge = Judge(trainer, job.judging)
-    judge.answer_limit = answer_limit
+    judge.answer_limit, judge.rewards = runs_judge.answer_limit, runs_judge.rewards
     judge.follow_training(answers_first=False)
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()

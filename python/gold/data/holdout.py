@@ -16,7 +16,7 @@ from gold.data.example import Example
 from gold.data.images import content_fingerprint, fingerprint
 from gold.data.rows import read_row
 from gold.data.shapes import ANSWER_COLUMNS
-from gold.data.stored import is_among_added_prompts
+from gold.data.stored import SOURCE_COLUMN, has_added_prompt, is_stored
 from gold.options.data import ColumnOptions, PromptRules
 from gold.tokens.chat import IMAGE, Message
 from gold.types import RowSource
@@ -142,14 +142,19 @@ class Prompts:
         """Likewise."""
         self.entangled: set[str] = set()
         """The keys of prompts that others were made from, or that were made so. They would judge unfairly."""
+        has_added = False
         for row in rows:
             keys, rank, question, _ = self._keys_of.hashes(row)
             keys_by_row.append(keys)
-            if keys and is_among_added_prompts(row):
+            if keys and is_stored(row) and SOURCE_COLUMN in row:
                 self.entangled.add(keys[-1])
+                has_added |= has_added_prompt(row)
             if keys:
                 self._questions[keys[-1]] = question
                 self._ranks[keys[-1]] = min(rank, self._ranks.get(keys[-1], rank))
+        # The column may have been the data's own.
+        if not has_added:
+            self.entangled.clear()
         sequels: dict[str, set[str]] = defaultdict(set)
         for keys in keys_by_row:
             for key, sequel in pairwise(keys):

@@ -26,7 +26,7 @@ from gold.data.images import (
 from gold.data.messages import RefusedRowError, RejectedAnswerError, by_plain_name, typed_rows
 from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, downloading_ahead, read_row
-from gold.data.stored import EARLIER_TURN_COLUMN, SCORE_COLUMNS, SOURCE_COLUMN, TEACHER_COLUMN
+from gold.data.stored import EARLIER_TURN_COLUMN, SCORE_COLUMNS, TEACHER_COLUMN, has_added_prompt
 from gold.data.template import Template
 from gold.data.variation import can_vary
 from gold.options.data import ColumnOptions, ContextOptions, DataOptions
@@ -287,7 +287,7 @@ def scan_dataset(
         is_answered = example.completion is not None or example.has_earlier_answers
         found.own_answers += is_answered and not (example.is_document or example.is_by_teacher)
         found.scored += bool(example.stored and example.stored.teacher.top_k)
-        found.added += bool(example.stored and example.row.get(SOURCE_COLUMN))
+        found.added += has_added_prompt(example.row)
         if can_vary(example, validate.columns.prompt_rules, validate.router):
             found.variable += 1
             if len(found.variable_prompts) < _COUNTED_PROMPTS:

@@ -99,9 +99,11 @@ def is_stored(row: object) -> bool:
     return isinstance(row, Mapping) and "format_version" in str(row.get(TEACHER_COLUMN))[:64]
 
 
-def is_among_added_prompts(row: Mapping[str, Any]) -> bool:
-    """Whether the row is of a store in which some prompts were made from the others."""
-    return is_stored(row) and SOURCE_COLUMN in row
+def has_added_prompt(row: Mapping[str, Any]) -> bool:
+    """Whether it is a store's row whose prompt was written or varied, and so is of no row of the data."""
+    return (
+        is_stored(row) and row.get(SOURCE_COLUMN) in ("written", "varied") and row.get("source_row") is None
+    )
 
 
 def with_source_values(row: Mapping[str, Any]) -> Mapping[str, Any]:

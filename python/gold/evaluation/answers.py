@@ -30,6 +30,8 @@ class Answer(NamedTuple):
     reasoning: str
     has_stopped: bool
     ids: list[int]
+    reward: float | None = None
+    """In a run with rewards. NaN if they all left the row out."""
 
     @property
     def as_reference(self) -> str | None:
@@ -64,9 +66,18 @@ def in_batches(
     return in_shares(run, items) if items else []
 
 
-def write_answers(name: str, writer: Writer, rows: Sequence[Row], batch_size: int) -> list[Answer]:
+def write_answers(
+    name: str,
+    writer: Writer,
+    rows: Sequence[Row],
+    batch_size: int,
+    reward: Callable[[list[Example]], list[float]] | None = None,
+) -> list[Answer]:
     def work(batch: list[Row]) -> list[Answer]:
-        return list(map(as_answer, writer.answer(batch)))
+        examples = writer.answer(batch)
+        # At once, since an environment is used again for the next batch.
+        rewards = reward(examples) if reward else [None] * len(examples)
+        return [as_answer(each)._replace(reward=own) for each, own in zip(examples, rewards, strict=True)]
 
     return in_batches(f"Answering with {name}", work, rows, batch_size)
 

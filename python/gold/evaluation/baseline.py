@@ -10,9 +10,9 @@ from torch.utils.data import IterableDataset
 
 from gold.config import GOLDConfig
 from gold.data.holdout import Subset
-from gold.data.stored import SOURCE_COLUMN, is_stored
+from gold.data.stored import has_added_prompt
 from gold.evaluation.comparison import Comparison, ModelResult
-from gold.evaluation.options import BITS
+from gold.evaluation.options import BITS, REWARD
 from gold.models.sharding import asked_sharding
 from gold.options.loss import OF_DISTILLATION
 from gold.options.prompts import NewPromptOptions
@@ -62,8 +62,9 @@ def baseline_options(given: GOLDConfig, run: Builder, is_stream: bool, steps: in
         args.dataset_test_size = chosen.dataset_test_size
     args.objective, args.output_dir, args.report_to = "sft", str(Path(given.output_dir) / BASELINE), []
     args.max_steps, args.eval_on_start = steps or args.max_steps, False
-    # Where the student would have sampled, fine-tuning needs the teacher's answers.
-    args.seq_kd, args.teacher_model_kind = given.seq_kd or None, given.teacher_model_kind and "base"
+    # The teacher answers the rows that have no answer. With TRL's defaults, it would only under `seq_kd`.
+    args.seq_kd = given.seq_kd if chosen.defaults == "trl" else None
+    args.teacher_model_kind = given.teacher_model_kind and "base"
     if given.teacher_entries:
         args.teacher_model_name_or_path = {
             id: _only_writing(own) for id, own in given.teacher_entries.items()
@@ -98,7 +99,12 @@ def pick_by_main_score(args: GOLDConfig, comparison: Comparison) -> None:
     On few rows, fine-tuning's held-out loss starts to rise long before its answers are at their best.
     """
     name, answers_all = comparison.main_score, len(comparison.rows) == len(comparison.prompts)
-    if name in comparison.last_student.scores and answers_all and args.metric_for_best_model is None:
+    if (
+        name in comparison.last_student.scores
+        and name != REWARD
+        and answers_all
+        and args.metric_for_best_model is None
+    ):
         args.metric_for_best_model, args.greater_is_better = name, True
 
 
@@ -106,7 +112,7 @@ def own_prompts(rows: RowSource) -> RowSource:
     """Returns `rows` without the prompts that `gold generate` has added, unless there are no others."""
     if isinstance(rows, IterableDataset):
         return rows
-    own = [number for number, row in enumerate(rows) if not (is_stored(row) and row.get(SOURCE_COLUMN))]
+    own = [number for number, row in enumerate(rows) if not has_added_prompt(row)]
     return Subset(rows, own) if 0 < len(own) < len(rows) else rows
 
 

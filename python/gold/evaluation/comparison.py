@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from gold.data.example import Example
 from gold.data.stored import REWARD_COLUMN
 from gold.evaluation.answers import Answer, Place
-from gold.evaluation.options import BITS, DESCRIPTIVE, JUDGE, JudgingOptions
+from gold.evaluation.options import BITS, DESCRIPTIVE, JUDGE, REWARD, JudgingOptions
 from gold.evaluation.scorers import Scores, means, repetition
 from gold.generate.tasks import checksum
 from gold.rollout.answers import Row
+from gold.rollout.functions import unused_name
 from gold.tokens.chat import IMAGE, with_parts
 
 _LONGEST_ADDRESS = 500
@@ -82,6 +83,9 @@ class Comparison:
             texts = [answer.text for answer in result.answers]
             whole = [f"{answer.reasoning} {answer.text}".strip() for answer in result.answers]
             result.scores = self.options.score(texts, self.rows, self.references)
+            rewards = [math.nan if answer.reward is None else answer.reward for answer in result.answers]
+            if not all(map(math.isnan, rewards)):
+                result.scores[unused_name(REWARD, result.scores)] = rewards
             habits: Scores = {
                 "stop_rate": [float(answer.has_stopped) for answer in result.answers],
                 "answer_length": [float(len(text)) for text in whole],
@@ -224,6 +228,7 @@ def prepare_comparison(
     )
     if asked and has_more:
         comparison.caveats.append(f"To answer more of the {len(prompts):,} rows, raise --max_answers.")
+    options.check_references(rows, comparison.references)
     scored = (each for each, text in zip(examples, comparison.references, strict=True) if text is not None)
     comparison.is_agreement = options.answer_column is None and any(each.is_by_teacher for each in scored)
     if any(row.get(REWARD_COLUMN) is not None for row in comparison.rows):

@@ -20,7 +20,6 @@ from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import downloading_ahead, prompt_rules, read_row
 from gold.data.scan import check_completion_field
 from gold.data.sources import folder_of, open_splits, pick_split
-from gold.data.stored import read_manifest
 from gold.evaluation.comparison import TRAINED_ON, ModelResult, prepare_comparison
 from gold.evaluation.held_out import (
     adopt_reading,
@@ -75,11 +74,6 @@ class EvalOptions(JudgingOptions, ReadingOptions):
             raise ValueError("--model is required")
         if str(self.teacher).lstrip().startswith("{"):
             raise ValueError("--teacher takes one teacher. Score the rows of each by themselves")
-        stores = [name for name in self.names if read_manifest(Path(name).expanduser())]
-        if stores:
-            raise ValueError(
-                f"{stores[0]} is a store and no model. Give it as the data, for its answers to count"
-            )
         self.check_context_options()
         if self.teacher is None:
             refuse_without(self, "a --teacher", ["teacher_system_prompt", "teacher_prompt_template"])

@@ -20,7 +20,7 @@ DESCRIPTIVE = (
     *("loss", "cross_entropy", "top1_agreement"),
 )
 """The table's rows that say what a model is like, and not how good it is."""
-BITS, JUDGE = "bits_per_byte", "judge"
+BITS, JUDGE, REWARD = "bits_per_byte", "judge", "reward"
 _OWN_NAMES = (
     *DESCRIPTIVE,
     BITS,
@@ -37,7 +37,7 @@ _OWN_NAMES = (
     "groups",
 )
 # The first of these that a run has says most about it.
-_MOST_TELLING = ("accuracy", "json_fields", "token_f1", BITS)
+_MOST_TELLING = (REWARD, "accuracy", "json_fields", "token_f1", BITS)
 
 
 @dataclass
@@ -135,6 +135,18 @@ class JudgingOptions:
             raise ValueError(f"group_by: the held-out rows have no column {self.group_by!r}, only {columns}")
         if self.judge is not None and (not examples or any(example.images for example in examples)):
             raise ValueError("a judge needs rows with prompts, and reads no images")
+
+    def check_references(self, rows: Sequence[Row], references: Sequence[str | None]) -> None:
+        """Raises if a user's scorer would find another `reference` in a row than the data has there."""
+        has_own_scorer = any(":" in name for name in self.scorers or ())
+        is_replaced = any(
+            row.get("reference") not in (None, text) for row, text in zip(rows, references, strict=True)
+        )
+        if has_own_scorer and is_replaced and str(self.answer_column).lower() != "reference":
+            raise ValueError(
+                "the data has a column 'reference', which is also where a scorer gets the right answer. Set "
+                "--answer_column reference if it holds that, or else rename it"
+            )
 
     @property
     def _group_column(self) -> str:

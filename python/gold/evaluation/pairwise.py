@@ -28,6 +28,13 @@ Two assistants have answered the same request.
 
 Which answer is better: more correct, more helpful and closer to what was asked? Length is no merit. \
 Reply with only 1 or 2."""
+# To name an answer is not to choose it, as in "Answer 1 is wrong".
+_BARE_CHOICE = re.compile(r"\W*(?:answer\W*)?([12])[*\]'\"]*(?:[.)] |[.!)]? *(?:\n|$))", re.IGNORECASE)
+_WORDED_CHOICE = re.compile(
+    r"\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b"
+    r"|(?:I prefer|I choose|better (?:answer|one) is)\W*(?:answer\W*)?([12])\b",
+    re.IGNORECASE,
+)
 _LONGEST_TEXT = 6000
 _ROOM = 16
 
@@ -55,7 +62,7 @@ class PairwiseJudge:
         if unread:
             outcome = "the judge is" if 2 * unread > len(choices) else "their rows are"
             comparison.caveats.append(
-                f"{unread:,} of the judge's {len(choices):,} replies named neither answer, so {outcome} "
+                f"{unread:,} of the judge's {len(choices):,} replies chose neither answer, so {outcome} "
                 "left out."
             )
         if 2 * unread > len(choices):
@@ -107,6 +114,5 @@ def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...]]:
 
 def _choice(reply: str) -> float:
     """Returns 1 if the judge chose the first answer, 0 for the second, and NaN if that is not clear."""
-    named = re.findall(r"(?<![\w.])[12](?!\w|\.\d)", reply)
-    begins_with_it = re.match(r"\W*[12]\b|\W*answer\W*[12]\W*(is better|$)", reply, re.IGNORECASE)
-    return float(named[0] == "1") if len(set(named)) == 1 or (named and begins_with_it) else math.nan
+    found = _BARE_CHOICE.match(reply) or _WORDED_CHOICE.search(reply)
+    return float("1" in found.groups()) if found else math.nan

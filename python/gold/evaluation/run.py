@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gold import disk
 from gold.config import GOLDConfig
+from gold.data.example import Example
 from gold.data.images import content_fingerprint
 from gold.data.rows import read_row
 from gold.evaluation.answers import Answer, as_answer, find_disagreements, write_answers
@@ -32,6 +34,7 @@ from gold.models.sharding import asked_sharding
 from gold.options.data import ColumnOptions
 from gold.options.teachers import teacher_name
 from gold.rollout.answers import AnswerScorer, Row, without_scores
+from gold.rollout.functions import fail_together
 from gold.rollout.rollout import Writer
 from gold.rollout.teacher_answers import answer_room
 from gold.teachers.base import Teacher
@@ -40,6 +43,7 @@ from gold.training.batch import StepBatch
 from gold.training.defaults.lengths import Longest, completion_room, readable_length
 from gold.training.defaults.memory import device_memory
 from gold.training.held_out import as_when_saved, can_run_in_float32
+from gold.training.loaders import describe_example
 from gold.training.run import hub
 from gold.training.run.folder import ANSWERS, CARD, FIRST_ANSWERS, JUDGES_REPLIES, REPORT
 from gold.training.trainer import GOLDTrainer
@@ -71,9 +75,12 @@ class Judge(TrainerCallback):
 
     def __init__(self, trainer: GOLDTrainer, options: JudgingOptions) -> None:
         self._trainer, self._options, self._parts = trainer, options, trainer._parts
-        self._writers = trainer._step.writers
+        self._writers, self.rewards = trainer._step.writers, self._parts.rewards
         rows = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
         self._comparison = held_out_comparison(rows, trainer.args, options)
+        if self._parts.toolbox.has_environments:
+            # An environment makes another task of each row, even of those with one prompt.
+            self._comparison.prompts = range(len(self._comparison.prompts))
         self.caveats = self._comparison.caveats
         if self._parts.datasets.is_judged_on_trained_rows:
             self.caveats.append(TRAINED_ON)
@@ -128,9 +135,12 @@ class Judge(TrainerCallback):
                 self._options.score(
                     [each.text for each in answers], self._comparison.rows, self._stand_ins(answers)
                 )
+            saved = self._key | {
+                "answers": answers,
+                "bits": self._trainer._evaluation_meter.bits_and_bytes("student"),
+            }
             if args.should_save:
-                bits = self._trainer._evaluation_meter.bits_and_bytes("student")
-                disk.replace(self._path, json.dumps({**self._key, "answers": answers, "bits": bits}).encode())
+                disk.replace(self._path, json.dumps(saved).encode())
 
     def _stand_ins(self, answers: list[Answer]) -> list[str | None]:
         references = self._comparison.references
@@ -148,18 +158,27 @@ class Judge(TrainerCallback):
             "format_version": FORMAT_VERSION,
             "run_id": self._trainer._files.record["run_id"],
             "prompts": prompts,
+            "rows": self._parts.datasets.scan(self._trainer.eval_dataset, "eval_dataset").fingerprint,
+            "answer_limit": self.answer_limit,
         }
 
     def _untrained_student(self) -> ModelResult:
         """As it was before step 1. If no judge was there then, it is loaded again, where that is possible."""
-        first = next((log for log in self._trainer.state.log_history if "eval_loss" in log), {"step": None})
-        metrics = _metrics(first) if first["step"] == 0 else {}
+        trainer, key, saved = self._trainer, self._key, {}
+        first = next((log for log in trainer.state.log_history if "eval_loss" in log), {"step": None})
+        is_of_these_rows = trainer.eval_dataset is self._parts.eval_dataset
+        metrics = _metrics(first) if first["step"] == 0 and is_of_these_rows else {}
         with suppress(OSError, ValueError):
             saved = json.loads(self._path.read_bytes())
-            if self._key.items() <= saved.items():
-                answers = [Answer(*answer) for answer in saved["answers"]]
-                return ModelResult("before", answers, metrics, saved.get("bits", ()))
-        model = None if self._trainer._has_judge else self._load_first_student()
+        # The first release saved neither the rows' fingerprint nor the limit.
+        is_current = bool(saved) and all(saved.get(name, value) == value for name, value in key.items())
+        # Another machine may not see the file.
+        saved, is_current = gather_object([(saved, is_current)])[0]
+        if is_current:
+            answers = [Answer(*answer) for answer in saved["answers"]]
+            return ModelResult("before", answers, metrics, saved.get("bits", ()))
+        is_wanted = (saved or not trainer._has_judge) and not trainer._began_trained
+        model = self._load_first_student() if is_wanted else None
         if model is None:
             return ModelResult("before", metrics=metrics)
         found, bits = self._bits_per_byte(model)
@@ -213,7 +232,14 @@ class Judge(TrainerCallback):
         )
 
     def _write(self, name: str, writer: Writer, rows: Sequence[Row]) -> list[Answer]:
-        return write_answers(name, writer, rows, self._trainer.args.eval_batch_size)
+        reward = self._reward if self.rewards else None
+        return write_answers(name, writer, rows, self._trainer.args.eval_batch_size, reward)
+
+    def _reward(self, examples: list[Example]) -> list[float]:
+        def describe(index: int) -> str:
+            return describe_example(None, examples[index])
+
+        return fail_together(lambda: self.rewards(examples, describe, self._trainer.state)).totals.tolist()
 
     @cached_property
     def answer_limit(self) -> int:

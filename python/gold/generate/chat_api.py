@@ -36,6 +36,8 @@ _END_OF_REASONING = re.compile(r"^</think>|</think>$", re.MULTILINE)
 _STOP_TOKEN = re.compile(
     r"(<[|｜](im_end|eot_id|eom_id|endoftext|end_of_text|end|return|end▁of▁sentence)[|｜]>|<end_of_turn>|</s>)\s*\Z"
 )
+_NEXT_TURN = "<|im_end|>\n<|im_start|>"
+_BROKEN_OFF = ("cancelled", "canceled", "timeout")
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
 # OpenAI and DeepSeek write -9999 for "not known". llama.cpp writes null, or the lowest float.
 _NO_SCORE = -9999
@@ -79,7 +81,10 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
         return LeftOut(f"the teacher refused: {next(filter(None, refusals))!r:.200}", is_final=True)
     if reason.startswith(_FILTERED):
         return LeftOut(f"the server withheld the answer, with the finish reason {reason!r}", is_final=True)
+    if reason in _BROKEN_OFF:
+        return LeftOut(f"the server broke off, with the finish reason {reason!r}", is_server_error=True)
     if isinstance(content, str) and "<s>" not in content:
+        content = content.partition(_NEXT_TURN)[0]
         content = _STOP_TOKEN.sub("", content).removeprefix(_FINAL_CHANNEL)
     for form in _OTHER_REASONING:
         found = form.match(content) if isinstance(content, str) else None

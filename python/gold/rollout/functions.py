@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
@@ -62,6 +63,7 @@ def _import_file(path: Path) -> ModuleType:
     earlier_content, earlier = _FILES.get(path, (None, None))
     if earlier is not None and content == earlier_content:
         return earlier
+    _check_neighbours(path, content)
     # As when Python runs it, it can import the files beside it.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
@@ -77,6 +79,15 @@ def _import_file(path: Path) -> ModuleType:
         raise
     _FILES[path] = content, module
     return module
+
+
+def _check_neighbours(path: Path, content: bytes) -> None:
+    """Refuses a file that imports one beside it, if Python would give it that of an earlier file's folder."""
+    folders = {each.parent for each in _FILES} - {path.parent}
+    for name in re.findall(r"^\s*(?:from|import) (\w+)", content.decode(errors="replace"), re.MULTILINE):
+        other = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+        if other.parent in folders and other.exists() and (path.parent / other.name).exists():
+            raise ImportError(f"it imports {name}, but {other} has that name already. Rename one of the two")
 
 
 def _module_name(path: Path) -> str:

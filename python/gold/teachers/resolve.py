@@ -75,7 +75,9 @@ class TeacherSpec:
     def is_absent(self) -> bool:
         """Whether the run names no teacher, and needs none."""
         is_named = self.source is not None or self.store or self.args.teacher_model_kind
-        return not is_named and (self.args.is_fine_tuning or self.args.distillation_weight == 0)
+        # With a context, a copy of the student is the teacher.
+        needs_none = self.args.is_fine_tuning and not self.args.has_teacher_context
+        return not is_named and (needs_none or self.args.distillation_weight == 0)
 
 
 def choose_teachers(

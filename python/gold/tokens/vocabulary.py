@@ -38,6 +38,8 @@ def load_tokenizer(source: Any, **options: Any) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(name, **options, mistral_format=False)
     # `tokenizers` reports a malformed file as a bare Exception.
     except Exception as error:
+        if os.path.exists(os.path.join(name, "gold_store.json")):
+            raise ValueError(f"{name} is a store and no model. Give it as the data") from None
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"cannot load a tokenizer from {name!r}: {error}") from error
     if str(tokenizer.chat_template).startswith(RAW_MARK):

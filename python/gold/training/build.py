@@ -346,6 +346,7 @@ class Builder:
         validator.reads_other_columns = bool(self._rewards or self._toolbox)
         datasets = Datasets(args, validator, self._own_collator is not None, self._lineage)
         datasets.held_out, self._holdout_version = held_out, holdout_version if held_out else None
+        datasets.has_episodes = self._toolbox.has_environments
         skipped = held_out.numbers if held_out else ()
         training = None if rows is None else datasets.scan(rows, "train_dataset", skipped)
         eval_dataset = self._eval_dataset if held_out is None else held_out.of(_indexable(rows))

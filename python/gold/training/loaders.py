@@ -18,7 +18,7 @@ from gold.data.excerpts import Splitter, TurnSplitter
 from gold.data.holdout import HeldOut, Seen, first_keys, seen_in_training, trained_on
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows
-from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset
+from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset, stable_text
 from gold.data.tensors import Tensors, unpad_prompts
 from gold.generation.base import seeded
 from gold.models.collectives import on_main_process
@@ -45,6 +45,8 @@ class Datasets:
         """Set if the turns of a training row may each become a row."""
         self.is_too_long: Callable[[Any], bool] | None = None
         """Set if some training row has a prompt that is more than a model can read."""
+        self.has_episodes = False
+        """Whether the rows are for an environment."""
         self.held_out: HeldOut | None = None
         """The training rows that are set aside."""
         self.written: list[Seen] = []
@@ -122,6 +124,11 @@ class Datasets:
             rows = preview(training_rows, "train_dataset")
             if self.held_out is not None:
                 rows = filterfalse(self.held_out.has_prompt_of, rows)
+            if self.has_episodes:
+                # An environment makes the task from a row's other columns, whatever its prompt.
+                trained = {hash(stable_text(dict(row))) for row in rows}
+                own = enumerate(preview(dataset, name))
+                return {number for number, row in own if hash(stable_text(dict(row))) in trained}
             return trained_on(preview(dataset, name), rows, self._args, self._lineage)
 
         leaked = on_main_process(find_leaks)

@@ -184,6 +184,8 @@ class GOLDTrainer(Trainer):
         """The step of the student that `train` ended with, if it compared checkpoints."""
         self._training_seconds: float | None = None
         """What the last `train` took. None for a resumed run, whose earlier parts are not known."""
+        self._began_trained = False
+        """Whether the last `train` went on from what an earlier one of this trainer had taught."""
         self._optimizers_options: list[Any] | None = None
         """Those that Trainer last made its own optimizer with."""
         self._has_new_teacher = self._is_evaluating = self._has_made_loader = False
@@ -259,6 +261,7 @@ class GOLDTrainer(Trainer):
         if self._parts.nothing_to_learn and not self._has_new_teacher:
             raise ValueError(self._parts.nothing_to_learn)
         self._step.meter, self._kept_step = self._step.new_meter(), None
+        self._began_trained = self.state.global_step > 0
         self._follow_assignments()
         if self._vllm is not None:
             self._vllm.forget_weights()
