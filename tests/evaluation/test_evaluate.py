@@ -277,15 +277,15 @@ def test_other_rows_get_no_numbers_of_the_runs_own(make_trainer):
 
 
 def test_a_runs_rewards_are_its_main_score(make_trainer):
-    def length(completions, **_):
-        return [len(each[0]["content"].strip()) for each in completions]
+    def total(completion_ids, **_):
+        return list(map(sum, completion_ids))
 
-    run = {"reward_funcs": length, "lmbda": 1.0, "num_generations": 2}
+    run = {"reward_funcs": total, "lmbda": 1.0, "num_generations": 2}
     trainer = make_trainer(train_dataset=ROWS[:8], eval_dataset=ROWS[8:], **run, **SHORT)
     trainer.train()
     report = trainer.write_report()
     for model in report.comparison.results:
-        assert model.scores["reward"] == [len(answer.text.strip()) for answer in model.answers]
+        assert model.scores["reward"] == [sum(answer.ids) for answer in model.answers]
     assert 'By reward, "after"' in str(report)
 
 
