@@ -37,9 +37,18 @@ def saved_arguments(tmp_path):
 
 def test_the_demo_config_trains_saves_at_the_top_and_compares(train, tmp_path, capsys):
     demo = ROOT / "examples/demo"
-    assert train(f"--config={demo}/config.yaml", f"--dataset_name={demo}/notes.csv", "--max_answers=2") == 0
+    assert (
+        train(
+            f"--config={demo}/config.yaml",
+            f"--dataset_name={demo}/prompts.csv",
+            "--max_answers=2",
+            "--max_completion_length=4",
+        )
+        == 0
+    )
     assert re.search(
-        r"(?s)before +after +teacher +gap closed\n.*bits_per_byte( +\d+\.\d{3}){3}", capsys.readouterr().out
+        r"(?s)before +fine-tuning +after +teacher +gap closed\n.*bits_per_byte( +\d+\.\d{3}){4}",
+        capsys.readouterr().out,
     )
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "run").config.hidden_size == 32
     assert AutoTokenizer.from_pretrained(tmp_path / "run").eos_token == "<|eos|>"

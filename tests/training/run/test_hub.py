@@ -12,7 +12,9 @@ from huggingface_hub import ModelCard, constants
 from peft import LoraConfig
 from safetensors.torch import load
 
+from gold.cli import main
 from proving import proves
+from support import demo_rows
 
 pytestmark = pytest.mark.slow
 
@@ -137,3 +139,19 @@ def test_a_new_branch_does_not_pass_for_the_run_on_main(make_trainer, branches):
     trainer.train()
     trainer.save_model()
     assert (branches["main"], "model.safetensors" in branches["v1"]) == ({"gold_run.json": b"{}"}, True)
+
+
+def test_the_command_pushes_its_scores_but_not_its_baseline_or_its_report(
+    student, teacher, branches, tmp_path
+):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, demo_rows()[:12])))
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}", "--max_steps=1"]
+    flags += [
+        f"--dataset_name={tmp_path}/rows.jsonl",
+        f"--output_dir={tmp_path}/run",
+        "--max_completion_length=4",
+    ]
+    flags += [f"--{name}={value}" for name, value in HUB.items()]
+    assert main(["train", *flags, "--push_to_hub", "--baseline"]) == 0
+    assert "| held-out | before | fine-tuning | after | teacher |" in branches["main"]["README.md"].decode()
+    assert not [name for name in branches["main"] if name.startswith(("_", "gold_report", "gold_answers"))]
