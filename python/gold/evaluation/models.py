@@ -86,10 +86,7 @@ class _Resumable(Generator):
 
     def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
         key = checksum([answer_key(self.model, prompt, config) for prompt in prompts])
-        ids = self.spare.reply(key, key)
-        if ids is None:
-            ids = self.generator.generate(prompts, config).ids
-            self.spare.save_reply(key, key, ids)
+        ids = self.spare.reply_or_fetch(key, key, lambda: self.generator.generate(prompts, config).ids)
         return Generations(ids)
 
 

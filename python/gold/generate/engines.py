@@ -93,12 +93,7 @@ class _SavingGenerator(Generator):
 
     def _fetch(self, job: Callable[[], list[int]], prompt: list[int], settings: str) -> list[int]:
         assert isinstance(prompt, Prompt), "a reply is saved under its row's key"
-        request = checksum([settings, prompt])
-        ids = self.spare.reply(prompt.key, request)
-        if ids is None:
-            ids = job()
-            self.spare.save_reply(prompt.key, request, ids)
-        return ids
+        return self.spare.reply_or_fetch(prompt.key, checksum([settings, prompt]), job)
 
 
 def own_tokenizer(options: GenerateOptions) -> Any:

@@ -12,11 +12,11 @@ A store's folder `.spare` holds:
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow
 import pyarrow.parquet
@@ -28,6 +28,7 @@ from gold.generate.columns import teachers_part
 from gold.generate.tasks import LeftOut, Row, RowKeys
 from gold.options.data import ContextOptions
 
+T = TypeVar("T")
 SPARE, CUT_OFF = ".spare", ".cut.parquet"
 
 
@@ -51,6 +52,14 @@ class Spare:
             if saved["request"] == request:
                 return saved["reply"]
         return None
+
+    def reply_or_fetch(self, key: str, request: str, fetch: Callable[[], T]) -> T:
+        """Returns the saved reply to `request`, or else fetches one and saves it."""
+        reply = self.reply(key, request)
+        if reply is None:
+            reply = fetch()
+            self.save_reply(key, request, reply)
+        return reply
 
     def forget_reply(self, key: str) -> None:
         self._reply_path(key).unlink(missing_ok=True)
