@@ -82,3 +82,9 @@ def test_each_of_several_teachers_finds_its_own(make_trainer, run, teacher):
     teachers = {"unsure": teacher, "sure": run["teacher_model"]}
     seen = taught(make_trainer(**run | {"train_dataset": rows, "teacher_model": teachers, "max_steps": 60}))
     assert {each.teacher_id for each in seen if "dogs" in each.question} == {"sure"}
+
+
+def test_rows_that_are_assigned_later_need_have_nothing_to_vary(make_trainer, run):
+    trainer = make_trainer(**run | {"max_steps": 6})
+    trainer.train_dataset = [{"text": f"Story {number}."} for number in range(4)]
+    assert {each.question for each in taught(trainer)} == {""}

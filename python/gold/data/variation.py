@@ -85,14 +85,15 @@ class Tasks:
         self.examples: dict[str, list[Example]] = dict(sorted(by_task.items()))
 
     def of(self, example: Example) -> str:
-        return _frame(example) if _frame(example) in self._common else ascii(example.teacher_id)
+        frame = _frame(example)
+        return frame if frame in self._common else ascii(example.teacher_id)
 
     def shares(self, count: int) -> Counter[str]:
         """Divides `count` among the tasks by their sizes. No task gets less of a higher count."""
         shares: Counter[str] = Counter()
         claims = [(0.5 / len(examples), task) for task, examples in self.examples.items()]
         heapq.heapify(claims)
-        for _ in range(count):
+        for _ in range(count if claims else 0):
             task = claims[0][1]
             shares[task] += 1
             heapq.heapreplace(claims, ((shares[task] + 0.5) / len(self.examples[task]), task))
