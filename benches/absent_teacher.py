@@ -104,7 +104,7 @@ def run(lengths: list[int], repeats: int) -> None:
             ).backward()
 
         def gold_step(trainer: GOLDTrainer) -> None:
-            loaded = trainer._hooks.collation.collate(list(trainer.train_dataset))
+            loaded = trainer._run.hooks.collation.collate(list(trainer.train_dataset))
             (inputs,), counts = trainer.get_batch_samples(iter([loaded]), 1, trainer.args.device)
             trainer.compute_loss(trainer.model, inputs, num_items_in_batch=counts).backward()
 

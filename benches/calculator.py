@@ -130,7 +130,7 @@ def teach(folder: Path, steps: int, warm: int, seed: int, by_token: bool) -> Sco
     options |= {"seq_kd": True, "lmbda_warmup_steps": warm, "per_device_train_batch_size": 8, "seed": seed}
     trainer, scores = make_trainer(model, tokenizer, folder, multiply, max_steps=steps, **options), {}
     # Without this, on-policy steps compare two call formats as they would any text.
-    trainer._step.distiller._has_tools = not by_token
+    trainer._run.step.distiller._has_tools = not by_token
 
     class AfterWarming(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -58,7 +58,7 @@ def products_step(models: Sequence[Any], batch: dict[str, torch.Tensor]) -> Step
 
 
 def gold_step(trainer: GOLDTrainer, rows: list[dict[str, str]]) -> None:
-    loaded = trainer._hooks.collation.collate(rows)
+    loaded = trainer._run.hooks.collation.collate(rows)
     (batch,), counts = trainer.get_batch_samples(iter([loaded]), 1, trainer.args.device)
     with torch_optimizations(trainer.args):
         trainer.compute_loss(
@@ -197,7 +197,7 @@ class Contest:
                 )
 
         for title, chosen in {"every row from both": rows, "each row from one": routed}.items():
-            pairs = dict(zip(models, trainer._parts.collators, strict=True))
+            pairs = dict(zip(models, trainer._run.parts.collators, strict=True))
             own = {id: pairs[id]([row for row in chosen if row.get("teacher_id", id) == id]) for id in models}
             steps: dict[str, Step] = {
                 "plain step": partial(plain, trainer.data_collator(chosen), own),

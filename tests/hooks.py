@@ -14,7 +14,7 @@ class Reversing(GOLDCollator):
 class OwnLoader(GOLDTrainer):
     def get_train_dataloader(self):
         usual = super().get_train_dataloader()
-        rows = [usual.dataset[index] for index in self._parts.datasets.training_order(usual.dataset)]
+        rows = [usual.dataset[index] for index in self._run.parts.datasets.training_order(usual.dataset)]
         return self.accelerator.prepare(
             DataLoader(rows, self.args.train_batch_size, collate_fn=self.data_collator)
         )

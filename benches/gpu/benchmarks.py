@@ -149,7 +149,7 @@ def memory(standins: Standins) -> Figures:
         rows = standins.rows([8] * 64 if "lmbda" in options else [length] * 32)
         options = standins.options("memory") | {"max_steps": 2, "per_device_train_batch_size": 8} | options
         trainer = make_trainer("prefix", [student, teacher], standins.folders, rows, **options)
-        parts = trainer._parts.peak_memory()
+        parts = trainer._run.parts.peak_memory()
         figures[name] = {"parts_gb": {purpose: round(size / 1e9, 2) for purpose, size in parts.items()}}
         if not standins.reduced:
             torch.cuda.reset_peak_memory_stats()

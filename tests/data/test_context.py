@@ -122,7 +122,9 @@ def test_a_teacher_with_few_positions_keeps_within_them(make_trainer, tmp_path, 
     with pytest.warns(UserWarning, match="reads only 64 tokens, so the end of its own context is cut"):
         trainer = make_trainer(Recording, teacher_model=short, train_dataset=rows, lmbda=lmbda, **CONTEXT)
     trainer.train()
-    plain = GOLDCollator(trainer._parts.collators[0].aligner, max_length=64, max_completion_length=8)(rows)
+    plain = GOLDCollator(trainer._run.parts.collators[0].aligner, max_length=64, max_completion_length=8)(
+        rows
+    )
     assert sorted(unpad_prompts(trainer.batches[0], "")) == sorted(unpad_prompts(plain, ""))
     assert trainer.batches[0]["teacher_input_ids"].shape[1] <= 64
     assert all(turn.completion for turn in trainer.samples("teacher_"))

@@ -238,13 +238,13 @@ def test_a_student_that_goes_on_in_memory_keeps_its_held_out_rows(make_trainer):
 
 def test_held_out_rows_stay_out_of_a_train_dataset_that_is_assigned(make_trainer):
     trainer = make_trainer(train_dataset=ROWS, dataset_test_size=4)
-    before = trainer._files.record["fingerprints"]["training_data"]
+    before = trainer._run.files.record["fingerprints"]["training_data"]
     trainer.train_dataset = ROWS[::-1]
     trainer.train()
     assert questions(trainer.get_train_dataloader().dataset) == questions(ROWS) - questions(
         trainer.eval_dataset
     )
-    assert trainer._files.record["fingerprints"]["training_data"] != before
+    assert trainer._run.files.record["fingerprints"]["training_data"] != before
 
 
 def test_the_last_part_of_a_large_data_set_is_known_by_its_held_out_prompts():

@@ -43,7 +43,7 @@ class Recording(GOLDTrainer):
 
     def generate_on_policy_outputs(self, model, inputs, generation_config, pad_token_id=None):
         """With tools, only the row that asks why makes a call, so the processes' loops differ in length."""
-        if not self._parts.toolbox:
+        if not self._run.parts.toolbox:
             return super().generate_on_policy_outputs(model, inputs, generation_config, pad_token_id)
         (short := copy.copy(generation_config)).max_new_tokens = 2
         *_, labels, prompts, _ = super().generate_on_policy_outputs(model, inputs, short, pad_token_id)
@@ -96,7 +96,7 @@ def run(job):
     # Scripts often save a whole model from one process alone.
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_world_process_zero():
         trainer.save_model()
-    model = torch.nn.ModuleList(filter(None, (each.teacher.model for each in trainer._parts.pairings)))
+    model = torch.nn.ModuleList(filter(None, (each.teacher.model for each in trainer._run.parts.pairings)))
     teacher = sum(part.numel() for part in local_parts(model.requires_grad_()))
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     return {

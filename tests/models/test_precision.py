@@ -118,8 +118,8 @@ def test_pretrained_models_score_nearly_as_in_float32(make_trainer, student, tea
     spared = list(map(has_float32_attention, (trainer.model, trainer.teacher_model)))
     assert spared == [student == "pythia", teacher == "pythia"]
     found = {
-        **trainer._step.distiller._backbones._found,
-        **trainer._parts.pairings[0].teacher.backbones._found,
+        **trainer._run.step.distiller._backbones._found,
+        **trainer._run.parts.pairings[0].teacher.backbones._found,
     }
     assert [backbone._packer.packs for backbone in found.values()] == [True, True]
 

@@ -45,7 +45,7 @@ def test_a_tied_student_is_followed_and_sampled_as_asked(colocated):
     assert torch.get_num_threads() == 2
     set_threads(1)
     assert_follows_training(trainer)
-    config = trainer._vllm._llm.llm_engine.vllm_config
+    config = trainer._run.vllm._llm.llm_engine.vllm_config
     assert (config.model_config.max_model_len, config.cache_config.gpu_memory_utilization) == (96, 0.1)
 
     copies = [PROMPTS[1]] * 3
@@ -65,7 +65,7 @@ def test_lora_on_the_head_of_a_tied_student_survives_sleep(colocated):
     adapter = LoraConfig(target_modules=["q_proj", "down_proj", "lm_head"], lora_alpha=64, use_dora=True)
     trainer = colocated(peft_config=adapter, vllm_enable_sleep_mode=True)
     assert_follows_training(trainer)
-    llm = trainer._vllm._llm
+    llm = trainer._run.vllm._llm
     assert llm.llm_engine.is_sleeping()
     assert not any(llm.apply_model(lambda model: any(weight.any() for weight in model.parameters())))
     assert engine_greedy(trainer) == student_greedy(trainer)
@@ -75,7 +75,7 @@ def test_weights_are_sent_only_as_often_as_asked(colocated):
     trainer = colocated(vllm_sync_frequency=2, max_steps=4, vllm_model_impl="transformers")
     trainer.train()
     assert [gap < 1e-3 for gap in gaps(trainer)] == [True, False, True, False]
-    assert trainer._vllm._llm.llm_engine.model_config.using_transformers_backend()
+    assert trainer._run.vllm._llm.llm_engine.model_config.using_transformers_backend()
 
 
 def test_a_resumed_run_samples_from_the_checkpoint(colocated, tmp_path):
@@ -83,7 +83,7 @@ def test_a_resumed_run_samples_from_the_checkpoint(colocated, tmp_path):
     trainer.train()
     unbroken = copy.deepcopy(trainer.model.state_dict())
     # The engine now holds other weights for the very step that the run resumes at.
-    trainer._vllm.forget_weights()
+    trainer._run.vllm.forget_weights()
     engine_greedy(trainer, step=2)
     trainer.train(resume_from_checkpoint=str(tmp_path / "run/checkpoint-2"))
     assert max(gaps(trainer)) < 1e-3
@@ -111,7 +111,7 @@ def test_a_model_that_transformers_renames_is_followed(colocated):
 def test_under_mixed_precision_the_engine_computes_as_the_student_does(colocated):
     trainer = colocated(bf16=True)
     trainer.train()
-    assert trainer._vllm._llm.llm_engine.model_config.dtype == torch.bfloat16
+    assert trainer._run.vllm._llm.llm_engine.model_config.dtype == torch.bfloat16
     assert max(gaps(trainer)) < 0.1
 
 
@@ -125,7 +125,7 @@ def test_logits_far_from_zero_are_not_rounded(colocated):
 
 
 def test_a_dropped_trainer_frees_its_engine_but_not_the_process_group(colocated):
-    engine = colocated()._vllm
+    engine = colocated()._run.vllm
     (model,) = engine._llm.apply_model(weakref.ref)
     del engine
     for _ in range(2):

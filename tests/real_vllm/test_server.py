@@ -135,11 +135,11 @@ def test_a_server_restarted_as_for_trl_takes_weights_either_way(server, served, 
     with pytest.raises(ConnectionError, match=r"vllm_group_port=.*must be free"):
         served(vllm_group_port=server.port)
     native = served(student_model(tie_word_embeddings=True, seed=4), vllm_group_port=free_port())
-    assert isinstance(native._vllm._transfer, transfer.NCCLTransfer)
+    assert isinstance(native._run.vllm._transfer, transfer.NCCLTransfer)
     assert_follows_training(native)
 
     # The group is formed anew, on the same port, after another run has used the server.
-    trainer._vllm._relabel()
+    trainer._run.vllm._relabel()
     assert engine_greedy(trainer, step=9) == before
     with pytest.warns(UserWarning, match="was restarted"):
         assert engine_greedy(native) == student_greedy(native)

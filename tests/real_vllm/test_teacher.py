@@ -70,7 +70,7 @@ def test_a_stock_server_gives_the_local_loss(connect, make_trainer, settings):
     for trainer in (served, local):
         trainer.train()
     assert losses(served) == pytest.approx(losses(local), rel=1e-4)
-    assert not served._parts.pairings[0].teacher.server._has_token_endpoint
+    assert not served._run.parts.pairings[0].teacher.server._has_token_endpoint
 
 
 def test_its_cap_on_k_and_another_tokenizer_are_found_at_the_start(connect, student):
@@ -99,7 +99,7 @@ def test_a_restart_is_waited_out_and_the_token_endpoint_gives_the_same_loss(serv
     for trainer in (local, restarted):
         trainer.train()
     (fast := connect()).train()
-    assert fast._parts.pairings[0].teacher.server._has_token_endpoint
+    assert fast._run.parts.pairings[0].teacher.server._has_token_endpoint
     assert losses(restarted) == pytest.approx(losses(local), rel=1e-4)
     assert losses(fast) == pytest.approx(losses(local), rel=1e-4)
 

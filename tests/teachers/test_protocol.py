@@ -70,7 +70,7 @@ def test_it_teaches_what_the_local_teacher_does(make_trainer, teacher, monkeypat
     monkeypatch.setattr("gold.teachers.resolve.EXTERNAL_TEACHERS", [Elsewhere])
     other = make_trainer(**options, teacher_model=f"elsewhere:{teacher}")
     other.train()
-    assert other._parts.pairings[0].teacher.events == ["submitted", "submitted", "read", "read"] * 2
+    assert other._run.parts.pairings[0].teacher.events == ["submitted", "submitted", "read", "read"] * 2
     assert losses(other) == pytest.approx(losses(local), rel=1e-4)
     torch.testing.assert_close(weights(other.model), weights(local.model))
     assert other.evaluate()["eval_loss"] == pytest.approx(local.evaluate()["eval_loss"], rel=1e-4)
@@ -100,7 +100,7 @@ class OtherEngine(StudentCopy):
         self.steps = []
 
     def generate(self, prompts, config):
-        self.steps.append(self._step)
+        self.steps.append(self._run.step)
         return ModelGenerator(copy.deepcopy(self._student)).generate(prompts, config)
 
 
@@ -110,5 +110,5 @@ def test_another_engine_samples_what_the_student_does(make_trainer, monkeypatch)
     monkeypatch.setitem(ENGINES, "colocate", f"{__name__}:OtherEngine")
     other = make_trainer(lmbda=1.0, top_k=1, use_vllm=True)
     other.train()
-    assert other._vllm.steps == [0, 1]
+    assert other._run.vllm.steps == [0, 1]
     assert losses(other) == pytest.approx(losses(own), rel=1e-4)

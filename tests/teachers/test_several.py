@@ -128,7 +128,7 @@ def test_the_student_samples_and_runs_once_and_each_teacher_reads_only_its_rows(
     calls, sample = [], trainer.generate_on_policy_outputs
     trainer.generate_on_policy_outputs = lambda *given: calls.append("sampled") or sample(*given)
     trainer.model.model.register_forward_hook(lambda *_: calls.extend(["ran"] * torch.is_grad_enabled()))
-    for _, teacher, id in trainer._parts.pairings:
+    for _, teacher, id in trainer._run.parts.pairings:
         teacher.submit = lambda request, id=id, submit=teacher.submit: (
             calls.append((id, len(request.input_ids))) or submit(request)
         )

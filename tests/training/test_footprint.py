@@ -49,7 +49,7 @@ def test_the_activations_are_those_that_autograd_keeps(make_trainer, kind, bf16,
         bf16=bf16,
     )
     ids = torch.randint(3, 700, (7, 50))
-    estimate = trainer._parts.footprint.by_purpose(7, False, ids.numel())["activations"]
+    estimate = trainer._run.parts.footprint.by_purpose(7, False, ids.numel())["activations"]
     assert estimate == pytest.approx(saved_bytes(trainer.model, ids, bf16), rel=0.25)
 
 
@@ -75,7 +75,7 @@ def test_a_teacher_that_writes_needs_its_own_cache(make_trainer, tmp_path):
     trainer = make_trainer(teacher_model=deep, train_dataset=[chat("Q")] * 2, max_completion_length=1000)
     # For 2 rows, keys and values of 32 float32 numbers in each layer.
     cache = 2 * 1000 * 64 * 2 * 32 * 4
-    assert trainer._parts.peak_memory()["teacher's sampling"] == pytest.approx(cache, rel=0.05)
+    assert trainer._run.parts.peak_memory()["teacher's sampling"] == pytest.approx(cache, rel=0.05)
 
 
 def test_a_rare_long_row_does_not_make_a_whole_batch_long():

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from gold import GOLDCollator, GOLDConfig
-from gold.cli.train import read_job
+from gold.cli.job import read_job
 from support import ROOT, Recording, aligner, demo_rows, losses
 
 

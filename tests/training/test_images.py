@@ -134,7 +134,7 @@ def test_a_sample_is_what_the_model_writes_on_seeing_its_image(make, models, kin
     )
     samples, config = (
         trainer.samples("teacher_" * (writer == "teacher")),
-        trainer._parts.sampling[0 if writer == "teacher" else None],
+        trainer._run.parts.sampling[0 if writer == "teacher" else None],
     )
     for messages, sample in zip(asked, samples, strict=True):
         inputs = processor.apply_chat_template(
@@ -195,7 +195,7 @@ def test_a_teacher_of_text_reads_a_caption_in_place_of_the_image(make, teacher, 
     trainer = make(teacher_model=teacher, train_dataset=rows, use_privileged_context=True, lmbda=1.0)
     trainer.train()
     assert (
-        trainer._parts.collators[0]
+        trainer._run.parts.collators[0]
         .aligner.teacher.tokenizer.decode(trainer.samples("teacher_")[0].context)
         .endswith("What colour?\n\nA red disc.[/INST]")
     )
@@ -270,8 +270,8 @@ def test_truncation_never_cuts_through_an_image(make, mode, max_length, lmbda):
     trainer.train()
     (batch,) = trainer.batches
     for side, prefix in (
-        (trainer._parts.collators[0].aligner.student, ""),
-        (trainer._parts.collators[0].aligner.teacher, "teacher_"),
+        (trainer._run.parts.collators[0].aligner.student, ""),
+        (trainer._run.parts.collators[0].aligner.teacher, "teacher_"),
     ):
         rows, token = (
             unpad(batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"]),
@@ -335,9 +335,9 @@ def test_addresses_folders_and_processor_arguments(make, tmp_path):
     assert {image.tobytes() for (image,) in trainer.batches[0]["row_images"].rows} == {RED.tobytes()}
     assert (
         trainer.batches[0]["input_ids"]
-        == trainer._parts.collators[0].aligner.student.processor.image_token_id
+        == trainer._run.parts.collators[0].aligner.student.processor.image_token_id
     ).sum() == 3 * 4
-    assert not trainer._parts.collators[0].aligner.teacher.processor.image_processor.do_normalize
+    assert not trainer._run.parts.collators[0].aligner.teacher.processor.image_processor.do_normalize
 
 
 def test_the_commands_go_from_a_sheet_of_pictures_to_a_pipeline(models, tmp_path, capsys):

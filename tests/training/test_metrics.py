@@ -21,7 +21,7 @@ def test_evaluation_reports_what_plain_torch_computes(make_trainer, batch_size):
     reported, batch, pair = (
         trainer.evaluate(),
         trainer.data_collator(ROWS),
-        trainer._parts.collators[0].aligner,
+        trainer._run.parts.collators[0].aligner,
     )
     ids, likeliest = [], []
     for side, (prefix, model) in enumerate([("", trainer.model), ("teacher_", trainer.teacher_model)]):
@@ -54,7 +54,7 @@ def test_the_supervised_share_is_that_of_the_tokens_with_a_gradient(make_trainer
     trainer = make_trainer(objective=objective)
     batch, loss = (
         trainer.data_collator(rows),
-        DistillationLoss(trainer._parts.collators[0].aligner, trainer.args),
+        DistillationLoss(trainer._run.parts.collators[0].aligner, trainer.args),
     )
     student, teacher = random_logits(loss.aligner, batch)
     taught = torch.autograd.grad(loss(student, teacher, batch), student)[0].abs().amax(-1) > 1e-12

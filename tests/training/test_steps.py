@@ -46,7 +46,7 @@ def test_the_evaluation_set_does_not_change_what_is_trained(make_trainer):
     for trainer in trainers:
         trainer.train()
     assert torch.equal(*(weights(trainer.model) for trainer in trainers))
-    assert [trainer._parts.collators[0].aligner.student.stop_ids[0] for trainer in trainers] == [
+    assert [trainer._run.parts.collators[0].aligner.student.stop_ids[0] for trainer in trainers] == [
         tokenizer("bytes").eos_token_id
     ] * 2
 

@@ -479,7 +479,7 @@ def make(make_trainer, tmp_path):
             "max_length": 2000,
         }
         trainer = make_trainer(Recording, **{**models, **defaults, **ONE_SGD_STEP, **options})
-        writers = trainer._step.writers
+        writers = trainer._run.step.writers
         usual = writers.writer
 
         def scripted(*arguments):
@@ -501,7 +501,7 @@ def test_training_scores_each_turn_by_the_definition(make, source, tmp_path):
     assert [len(turns) for prefix in ("", "teacher_") for turns in unpad_turns(batch, prefix)] == [3] * 4
     logits = before.model(batch["input_ids"]).logits, before.teacher_model(batch["teacher_input_ids"]).logits
     assert losses(trainer) == pytest.approx(
-        [dense_loss(trainer._parts.pairings[0].criterion, *logits, batch).item()], rel=1e-4
+        [dense_loss(trainer._run.parts.pairings[0].criterion, *logits, batch).item()], rel=1e-4
     )
     assert trainer.state.log_history[0]["tools/call_frequency"] == 2
 

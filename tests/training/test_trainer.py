@@ -70,7 +70,7 @@ def test_any_batch_layout_gives_the_gradient_of_the_definition(
         model(batch["input_ids"]).logits,
         trainer.teacher_model(batch["teacher_input_ids"]).logits.detach(),
     )
-    expected = dense_loss(trainer._parts.pairings[0].criterion, *logits, batch)
+    expected = dense_loss(trainer._run.parts.pairings[0].criterion, *logits, batch)
     gradient = torch.cat([part.flatten() for part in torch.autograd.grad(expected, list(model.parameters()))])
     trainer.train()
     assert losses(trainer) == [pytest.approx(expected.item(), rel=1e-4)]
@@ -134,7 +134,11 @@ def test_on_policy_steps_generate_once_and_train_on_those_ids(make_trainer, stre
     outputs = spy_on_sampling(monkeypatch)[trainer.model]
     trainer.train()
     assert [len(output) for output in outputs] == [6, 6]
-    ours, theirs, pair = trainer.samples(), trainer.samples("teacher_"), trainer._parts.collators[0].aligner
+    ours, theirs, pair = (
+        trainer.samples(),
+        trainer.samples("teacher_"),
+        trainer._run.parts.collators[0].aligner,
+    )
     for sample, read, generated in zip(
         ours, theirs, [row for output in outputs for row in output], strict=True
     ):

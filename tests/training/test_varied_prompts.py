@@ -31,14 +31,14 @@ RUN = {"train_dataset": BARE, "per_device_train_batch_size": 4, "max_steps": 6, 
 
 def watch(trainer):
     """Returns a list that gets the examples of each batch that reaches the loss in training."""
-    seen, loss = [], trainer._step.distiller.loss
+    seen, loss = [], trainer._run.step.distiller.loss
 
     def noting(student, batch, counts):
         if counts is not None:
             seen.extend(batch.examples)
         return loss(student, batch, counts)
 
-    trainer._step.distiller.loss = noting
+    trainer._run.step.distiller.loss = noting
     return seen
 
 
@@ -263,13 +263,13 @@ def test_a_served_teacher_answers_and_scores_them(make_trainer, served):
 @pytest.mark.parametrize("hook", HOOKS)
 def test_a_users_code_gets_the_varied_rows(make_trainer, hook):
     trainer = make_trainer(**RUN, **HOOKS[hook]())
-    texts, loss = [], trainer._step.distiller.loss
+    texts, loss = [], trainer._run.step.distiller.loss
 
     def noting(student, batch, counts):
         texts.extend(trainer.processing_class.batch_decode(batch["input_ids"]))
         return loss(student, batch, counts)
 
-    trainer._step.distiller.loss = noting
+    trainer._run.step.distiller.loss = noting
     trainer.train()
     is_real = [any(question in text for question in QUESTIONS) for text in texts]
     assert all(is_real[:12])

@@ -101,8 +101,8 @@ def connect(server, make_trainer):
 
 
 def sample(trainer, prompts=([3, 4],), step=0):
-    trainer._vllm.follow(trainer.model, step)
-    return trainer._vllm.generate(list(prompts), trainer.generation_config)
+    trainer._run.vllm.follow(trainer.model, step)
+    return trainer._run.vllm.generate(list(prompts), trainer.generation_config)
 
 
 def once(fault):
@@ -119,7 +119,7 @@ def test_training_sends_weights_when_due_and_leaves_no_folder(server, connect, m
     assert len({request["seed"] for request in server.requests}) == 6
     assert "sampler_gap" in trainer.state.log_history[0]
     assert server.key == "Bearer made-up"
-    trainer._vllm.forget_weights()
+    trainer._run.vllm.forget_weights()
     assert sample(trainer, step=3) == ([[6, 7]], [[-1.0, -2.0]])
     assert torch.equal(server.weights[EMBEDDING], trainer.model.state_dict()[EMBEDDING])
     assert not list(Path(trainer.args.output_dir).rglob("*.safetensors"))
@@ -130,7 +130,7 @@ def test_the_transfer_is_given_a_device_with_an_index(connect, monkeypatch):
     trainer, devices = connect(), []
     monkeypatch.setattr("gold.GOLDConfig.device", torch.device("cpu:0"))
     monkeypatch.setattr("gold.vllm.transfer.can_use_nccl", lambda _, device: devices.append(device))
-    trainer._vllm._connect()
+    trainer._run.vllm._connect()
     assert trainer.accelerator.device.index is None
     assert [device.index for device in devices] == [0]
 
@@ -149,7 +149,7 @@ def test_a_server_that_is_starting_is_waited_for(server, connect):
 
 def test_a_slow_server_is_given_up_on(server, connect):
     trainer = connect()
-    trainer._vllm._client._timeout = 0.2
+    trainer._run.vllm._client._timeout = 0.2
     server.faults["/v1/completions"] = lambda: time.sleep(30)
     with pytest.raises(TimeoutError, match="did not answer /v1/completions within"):
         sample(trainer)

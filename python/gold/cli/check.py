@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers import get_scheduler
 
-from gold.cli.train import check_baseline, check_held_out, read_job, wanted_checkpoint
+from gold.cli.job import check_baseline, check_held_out, read_job, wanted_checkpoint
 from gold.config import GOLDConfig
 from gold.data.example import EncodedTurn
 from gold.data.scan import Scan

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gold import disk
@@ -25,7 +24,7 @@ from gold.evaluation.pairwise import PairwiseJudge
 from gold.evaluation.report import SHOWN_ROWS, Report
 from gold.evaluation.scorers import is_built_in, means
 from gold.generation.local import ModelGenerator
-from gold.models.collectives import on_any_process
+from gold.models.collectives import as_on_main_process, on_any_process
 from gold.models.cpu_matmul import torch_optimizations
 from gold.models.loading import hub_options, is_name, load_model
 from gold.models.origin import Origin, digest, files_fingerprint
@@ -74,8 +73,9 @@ class Judge(TrainerCallback):
     """Keeps the student's first answers in the output folder, for a run that is resumed."""
 
     def __init__(self, trainer: GOLDTrainer, options: JudgingOptions) -> None:
-        self._trainer, self._options, self._parts = trainer, options, trainer._parts
-        self._writers, self.rewards = trainer._step.writers, self._parts.rewards
+        self._trainer, self._options, self._run = trainer, options, trainer._run
+        self._parts = self._run.parts
+        self._writers, self.rewards = self._run.step.writers, self._parts.rewards
         rows = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
         self._comparison = held_out_comparison(rows, trainer.args, options)
         if self._parts.toolbox.has_environments:
@@ -99,12 +99,12 @@ class Judge(TrainerCallback):
         trainer, options = self._trainer, self._options
         if answers_first:
             trainer.add_callback(self)
-        trainer._has_judge = True
+        self._run.has_judge = True
         if self._best_metric not in _FROM_EVALUATION:
-            trainer._files.note_functions(options.describe())
+            self._run.files.note_functions(options.describe())
         wants_scores = options.scorers or options.answer_column or is_built_in(self._best_metric)
         if trainer.args.eval_strategy != "no" and wants_scores:
-            trainer._answer_scorer = AnswerScorer(
+            self._run.answer_scorer = AnswerScorer(
                 self._score_completions, lambda _, example: final_answer(example)
             )
 
@@ -137,7 +137,7 @@ class Judge(TrainerCallback):
                 )
             saved = self._key | {
                 "answers": answers,
-                "bits": self._trainer._evaluation_meter.bits_and_bytes("student"),
+                "bits": self._run.evaluation_meter.bits_and_bytes("student"),
             }
             if args.should_save:
                 disk.replace(self._path, json.dumps(saved).encode())
@@ -156,7 +156,7 @@ class Judge(TrainerCallback):
         prompts = digest(text.encode(errors="replace") for text in texts)
         return {
             "format_version": FORMAT_VERSION,
-            "run_id": self._trainer._files.record["run_id"],
+            "run_id": self._run.files.record["run_id"],
             "prompts": prompts,
             "rows": self._parts.datasets.scan(self._trainer.eval_dataset, "eval_dataset").fingerprint,
             "answer_limit": self.answer_limit,
@@ -173,11 +173,11 @@ class Judge(TrainerCallback):
         # The first release saved neither the rows' fingerprint nor the limit.
         is_current = bool(saved) and all(saved.get(name, value) == value for name, value in key.items())
         # Another machine may not see the file.
-        saved, is_current = gather_object([(saved, is_current)])[0]
+        saved, is_current = as_on_main_process((saved, is_current))
         if is_current:
             answers = [Answer(*answer) for answer in saved["answers"]]
             return ModelResult("before", answers, metrics, saved.get("bits", ()))
-        is_wanted = (saved or not trainer._has_judge) and not trainer._began_trained
+        is_wanted = (saved or not self._run.has_judge) and not self._run.began_trained
         model = self._load_first_student() if is_wanted else None
         if model is None:
             return ModelResult("before", metrics=metrics)
@@ -186,7 +186,7 @@ class Judge(TrainerCallback):
 
     def _load_first_student(self) -> Any:
         """None for a student that came as an object, or whose files or vocabulary have changed since."""
-        args, described = self._trainer.args, self._trainer._files.record["student"]
+        args, described = self._trainer.args, self._run.files.record["student"]
         name, options = self._parts.teachers.student, args.student_options
         if not is_name(name) or args.chat_template_path or described.get("adapter"):
             return None
@@ -259,7 +259,7 @@ class Judge(TrainerCallback):
         """Evaluates the saved student, in float32 as `gold eval` runs it. All processes call this."""
         trainer, args, rows = self._trainer, self._trainer.args, self._comparison.rows
         self._last_metrics = trainer.evaluate()
-        metrics, bits = _metrics(self._last_metrics), trainer._evaluation_meter.bits_and_bytes("student")
+        metrics, bits = _metrics(self._last_metrics), self._run.evaluation_meter.bits_and_bytes("student")
         saved = None if can_run_in_float32(trainer) else self._load_saved_student()
         model, is_exact = saved or trainer.model, saved is not None or can_run_in_float32(trainer)
         if not is_exact:
@@ -272,12 +272,12 @@ class Judge(TrainerCallback):
                 metrics, bits = metrics | exact.metrics, exact.bits or bits
             answers = self._answers("the student", model)
             costs = size_of(model) | speed_of(self._students_writer(model), rows)
-        if trainer._kept_step not in (None, trainer.state.global_step):
+        if self._run.has_kept_an_earlier_student:
             self.caveats.append(
                 f'These rows also picked the checkpoint of "{name}", which flatters it a little.'
             )
-        if trainer._training_seconds is not None:
-            costs["training_seconds"] = trainer._training_seconds
+        if self._run.training_seconds is not None:
+            costs["training_seconds"] = self._run.training_seconds
         return ModelResult(
             name, answers, metrics, bits, costs | {"training_steps": trainer.state.global_step}
         )
@@ -285,7 +285,7 @@ class Judge(TrainerCallback):
     def _load_saved_student(self) -> Any:
         args = self._trainer.args
         # Another machine may not see the folder, and a script may not have saved this run's student yet.
-        if on_any_process(not self._trainer._files.has_saved_student()):
+        if on_any_process(not self._run.files.has_saved_student()):
             return None
         trusts = args.student_options.get("trust_remote_code", False)
         return self._load_in_float32(args.output_dir, {"trust_remote_code": trusts})
@@ -372,7 +372,7 @@ class Judge(TrainerCallback):
             "teacher",
             self._teachers_answers(comparison.rows) if can_answer else stored,
             _metrics(self._last_metrics, "eval_teacher_"),
-            trainer._evaluation_meter.bits_and_bytes("teacher"),
+            self._run.evaluation_meter.bits_and_bytes("teacher"),
             self._teachers_costs(),
         )
         comparison.has_teacher = bool(teacher.answers or teacher.metrics)
@@ -387,7 +387,7 @@ class Judge(TrainerCallback):
             comparison.references = [None] * len(comparison.rows)
         with trainer.accelerator.autocast(), torch_optimizations(trainer.args):
             comparison.places = find_disagreements(
-                trainer._step.distiller,
+                self._run.step.distiller,
                 trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model,
                 self._parts.tokenizer,
                 # The page shows only the last turn of a tool loop, which cannot be scored by itself.
@@ -397,7 +397,7 @@ class Judge(TrainerCallback):
             )
         self._parts.toolbox.close()
         comparison.score()
-        comparison.advice = trainer._verdict(comparison.did_answers_improve()) or ""
+        comparison.advice = self._run.verdict(comparison.did_answers_improve()) or ""
         return comparison
 
     def ask_pairwise_judge(self, comparison: Comparison) -> None:
@@ -410,8 +410,8 @@ def _metrics(log: Mapping[str, Any], prefix: str = "eval_") -> dict[str, float]:
 
 
 def report_of(trainer: GOLDTrainer, comparison: Comparison | None) -> Report:
-    student, teacher = (Path(trainer._files.record[role]["name"]).name for role in ("student", "teacher"))
-    variation = trainer._step.variation
+    student, teacher = (Path(trainer._run.files.record[role]["name"]).name for role in ("student", "teacher"))
+    variation = trainer._run.step.variation
     shown = variation.samples(_SHOWN_VARIATIONS) if variation else ()
     return Report(f"{student}, taught by {teacher}", comparison, trainer.state.log_history, shown)
 

@@ -40,7 +40,12 @@ def on_all_processes(action: Callable[[], T]) -> T:
 def on_main_process(action: Callable[[], T]) -> T:
     """Runs `action` on the main process, and gives every process its result or its error."""
     result = on_all_processes(action if PartialState().is_main_process else lambda: None)
-    return gather_object([result])[0]
+    return as_on_main_process(result)
+
+
+def as_on_main_process(value: T) -> T:
+    """Gives every process the main one's `value`, so that all go the same way."""
+    return gather_object([value])[0]
 
 
 def on_any_process(flag: bool) -> bool:

@@ -13,7 +13,6 @@ from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from accelerate.utils import gather_object
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -25,7 +24,7 @@ from gold.loss.projections import LogitBuffer
 from gold.models import setup
 from gold.models.adapter_checks import check_adapter
 from gold.models.backbone import Backbones
-from gold.models.collectives import on_all_processes
+from gold.models.collectives import as_on_main_process, on_all_processes
 from gold.models.loading import base_of, is_name
 from gold.models.origin import describe, weights_fingerprint
 from gold.models.precision.weights import share_frozen_weights
@@ -268,7 +267,7 @@ def begin_self_teacher(
     if args.shard_teacher is not None and kind == "live":
         raise ValueError("shard_teacher does nothing: a live teacher is the student itself")
     # Under FSDP, only the first process may have the weights yet.
-    fingerprint = gather_object([weights_fingerprint(student.parameters()) if kind == "base" else kind])[0]
+    fingerprint = as_on_main_process(weights_fingerprint(student.parameters()) if kind == "base" else kind)
     parts = Backbones(args.pad_to_multiple_of), LogitBuffer()
     identity = {**describe(student, args.student_options), "fingerprint": fingerprint}
     return lambda trainable: SelfTeacher(trainable, *parts, identity, without_adapter=kind == "base")
@@ -322,7 +321,7 @@ class Teachers:
         name = self.student if is_name(self.student) else None
         # Under FSDP, only the first process may have the weights yet.
         fingerprint = weights_fingerprint(student.parameters()) if weights else None
-        self.student_fingerprint = gather_object([fingerprint])[0]
+        self.student_fingerprint = as_on_main_process(fingerprint)
         loaded: dict[int, Teacher] = {}
         begun: dict[int, Callable[[Any], Teacher]] = {}
         for index, spec in enumerate(self.specs):

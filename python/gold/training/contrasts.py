@@ -11,20 +11,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from random import Random
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object
 
 from gold.data.example import Example
 from gold.data.tensors import pad
 from gold.data.variation import renamed, words_in
+from gold.models.collectives import as_on_main_process
 from gold.rollout.rollout import Writer
 from gold.teachers.base import Request
 from gold.teachers.local import LocalTeacher
-
-T = TypeVar("T")
 
 _MOST_REAL_PROMPTS, _PROMPTS_AT_A_TIME, _SCORED_AT_A_TIME = 64, 32, 8
 # The teacher must be this sure of a quarter of its answers. Any other changes them for no reason.
@@ -92,7 +90,8 @@ class ContrastFinder:
                     targets = torch.tensor(answer.ids, device=logits.device)
                     doubts[at] = torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
                     start += len(answer.ids)
-        return _as_on_first_process(doubts)
+        # Rounding may differ between devices.
+        return as_on_main_process(doubts)
 
 
 def _with_one_other_word(
@@ -119,12 +118,7 @@ def _answers(writer: Writer, examples: list[Example]) -> list[_Answer]:
             assert written.sample is not None
             ids = [] if written.is_cut_off else written.sample.ids
             answers.append(_Answer(row.example, written.sample.text, row.prompt(writer.teacher), ids))
-    return _as_on_first_process(answers)
-
-
-def _as_on_first_process(values: list[T]) -> list[T]:
-    """Rounding may differ between devices, and all processes must go the same way."""
-    return gather_object([values])[0]
+    return as_on_main_process(answers)
 
 
 def _request(answers: list[_Answer]) -> Request:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
@@ -18,6 +17,7 @@ from gold.data.order import UsableRows
 from gold.data.scan import NOTHING_TO_SAMPLE, STREAM_PREVIEW, Scan, check_completion_field, check_contexts
 from gold.data.tokenize import PairTokenizer, TokenizedPair
 from gold.loss.criterion import Criterion
+from gold.models.collectives import as_on_main_process
 from gold.options.fields import refuse_without
 from gold.options.loss import LossOptions
 from gold.rollout.rewards import Rewards
@@ -261,7 +261,7 @@ def _mirrors_student(teachers: Teachers, spec: TeacherSpec, pairing: Pairing, fo
             reads_alike and spec.source == teachers.student and args.teacher_options == args.student_options
         )
     has_same_weights = pairing.teacher.describe()["fingerprint"] == teachers.student_fingerprint
-    return reads_alike and gather_object([has_same_weights])[0]
+    return reads_alike and as_on_main_process(has_same_weights)
 
 
 def _is_all_scored(found: Scan | None) -> bool:

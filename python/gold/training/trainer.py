@@ -14,9 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, PreTrainedModel, Trainer
 
 from gold.config import GOLDConfig
@@ -32,20 +30,17 @@ from gold.models.precision.weights import round_adapter_base
 from gold.models.sharding import asked_sharding, check_setup, is_sharded
 from gold.models.transfer import for_model, to_device
 from gold.options.fields import changed, is_unset
-from gold.patches import mark_as_unprepared, use_one_gpu
+from gold.patches import use_one_gpu
 from gold.quiet import without_unasked_messages
 from gold.rollout.answers import AnswerScorer, Scorer
 from gold.rollout.functions import FunctionError, unused_name
 from gold.teachers.base import UnavailableError
-from gold.teachers.resolve import replace_model
 from gold.training import metrics
 from gold.training.batch import StepBatch
-from gold.training.build import Builder, RunParts, by_name
-from gold.training.defaults import deepspeed
-from gold.training.held_out import as_when_saved, explain, has_moved, prefers_last_student
+from gold.training.build import Builder
+from gold.training.held_out import as_when_saved, prefers_last_student
 from gold.training.hooks import Hooks, adopt_collator
 from gold.training.loaders import describe_row, wrap_dataloader
-from gold.training.preflight import check_unchanged, fixed_options
 from gold.training.reporting import ShowChoices, replace_printers
 from gold.training.run import record, resuming
 from gold.training.run.checkpoints import damage, restore
@@ -53,9 +48,7 @@ from gold.training.run.files import RunFiles
 from gold.training.run.folder import check_free
 from gold.training.run.hub import add_to_card, without_private_files
 from gold.training.run.signals import Guard
-from gold.training.sampling import start_vllm
-from gold.training.step import Step
-from gold.training.variation import variation_of
+from gold.training.run.state import Run
 from gold.types import RowSource
 
 if TYPE_CHECKING:
@@ -123,12 +116,12 @@ class GOLDTrainer(Trainer):
             )
         if train_dataset is not None and args.process_index == 0:
             check_free(Path(args.output_dir))
-        self._given_collator, args = adopt_collator(data_collator, args)
+        collator, args = adopt_collator(data_collator, args)
         has_own_loader = type(self).get_train_dataloader is not _OWN_METHODS["get_train_dataloader"]
         if has_own_loader and is_unset(args, "dataset_test_size"):
             # Only gold's loader knows which rows to pass over.
             args.dataset_test_size = 0
-        self._builder = Builder(
+        builder = Builder(
             args,
             model,
             teacher_model,
@@ -136,19 +129,18 @@ class GOLDTrainer(Trainer):
             eval_dataset,
             tokenizer=processing_class,
             peft_config=peft_config,
-            own_collator=self._given_collator if isinstance(self._given_collator, GOLDCollator) else None,
+            own_collator=collator if isinstance(collator, GOLDCollator) else None,
             optimizer=optimizers[0],
             reward_funcs=reward_funcs,
             tools=tools,
             environment_factory=environment_factory,
             has_own_loss=type(self).compute_loss is not _OWN_METHODS["compute_loss"],
         )
-        args, parts = self._builder.args, self._builder.build()
+        args, parts = builder.args, builder.build()
         first_record = record.make_record(parts, args)
         round_adapter_base(parts.student, args)
         for name in changed(args, ["wandb_entity", "wandb_project", "wandb_run_group"]):
             os.environ[name.upper()] = getattr(args, name)
-        self._parts = parts
         super().__init__(
             model=parts.student,
             args=args,
@@ -156,14 +148,14 @@ class GOLDTrainer(Trainer):
             eval_dataset=parts.eval_dataset,
             processing_class=parts.student_vocabulary.tokenizer,
             compute_metrics=compute_metrics,
-            callbacks=[ShowChoices(lambda: self._parts.choices), *(callbacks or ())],
+            callbacks=[ShowChoices(lambda: self._run.parts.choices), *(callbacks or ())],
             optimizers=optimizers,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
         replace_printers(self)
         self._guard = Guard(self.accelerator)
         self.add_callback(self._guard)
-        self._files = RunFiles(self, parts, first_record)
+        files = RunFiles(self, parts, first_record)
         check_setup(self.accelerator, args)
         if args.world_size > 1:
             let_gloo_finish_at_exit()
@@ -176,64 +168,39 @@ class GOLDTrainer(Trainer):
             use_one_gpu(args)
         # The loss is already a share of the whole step, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
-        self._vllm = start_vllm(self.model, self.processing_class, args, self.accelerator)
-        self._use(parts)
-        self._evaluation_meter = self._step.new_meter()
-        self._answer_scorer = None if score_completions is None else AnswerScorer(score_completions)
-        self._kept_step: int | None = None
-        """The step of the student that `train` ended with, if it compared checkpoints."""
-        self._training_seconds: float | None = None
-        """What the last `train` took. None for a resumed run, whose earlier parts are not known."""
-        self._began_trained = False
-        """Whether the last `train` went on from what an earlier one of this trainer had taught."""
-        self._optimizers_options: list[Any] | None = None
-        """Those that Trainer last made its own optimizer with."""
-        self._has_new_teacher = self._is_evaluating = self._has_made_loader = False
-        self._other_splits: list[RowSource] = []
-        """Those that `gold train` does not train on. Their prompts must not be made by chance."""
-        self._has_judge = False
-        """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
-
-    def _use(self, parts: RunParts) -> None:
-        """Sets all that depends on gold's choices, which change if the run turns out to be a resumed one."""
-        self._parts, self._train_batch_size = parts, self.args.train_batch_size
-        self._hooks = Hooks(self, _OWN_METHODS, parts, self._given_collator)
-        self._step = Step(self, parts, self._hooks, self._files.teacher_answers, self._vllm)
-        self.data_collator = self._hooks.data_collator
-        self.generation_config = parts.sampling[None]
-        self._fixed_options = fixed_options(self.args, parts.teachers, parts.choices)
+        make_hooks = partial(Hooks, self, _OWN_METHODS, given=collator)
+        self._run = Run(self, builder, parts, files, make_hooks)
+        if score_completions is not None:
+            self._run.answer_scorer = AnswerScorer(score_completions)
+        self._train_batch_size = args.train_batch_size
+        self._is_evaluating = self._has_made_loader = False
 
     @property
     def teacher_model(self) -> Any:
         """The teacher's model. With several teachers, their models by id."""
-        models = {id: teacher.model for _, teacher, id in self._parts.pairings}
+        models = {id: teacher.model for _, teacher, id in self._run.parts.pairings}
         return models.get(None, models)
 
     @teacher_model.setter
     def teacher_model(self, model: PreTrainedModel) -> None:
-        criterion, teacher, id = self._parts.pairings[0]
-        if id is not None or self.args.teacher_model_kind or self._parts.teachers.specs[0].store:
-            raise ValueError(
-                "only a run's sole teacher can be replaced, and not a store's or one that follows the student"
-            )
-        replace_model(teacher, model, criterion.aligner.teacher)
-        self._has_new_teacher = True
-        self._files.teacher_answers.forget()
-        self._files.use(self._parts)
+        self._run.replace_teacher(model)
 
     # Starting, resuming and ending a run.
 
     @without_unasked_messages()
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._begin_training()
+        run = self._run
+        run.begin_training()
         start = time.perf_counter()
-        with closing(self._parts.toolbox), self._files.holding():
-            checkpoint = self._find_checkpoint(resume_from_checkpoint)
+        with closing(run.parts.toolbox), run.files.holding():
+            checkpoint = run.find_checkpoint(resume_from_checkpoint)
             if checkpoint is not None:
-                self._files.teacher_answers.restore(checkpoint)
-            self._prepare_variation()
+                run.files.teacher_answers.restore(checkpoint)
+            # A resumed run takes the batch size that it had.
+            self._train_batch_size = self.args.train_batch_size
+            run.prepare_variation()
             try:
-                with self._files.training_from(checkpoint), self._guard.catching_signals():
+                with run.files.training_from(checkpoint), self._guard.catching_signals():
                     output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
                     # A signal during the last step's evaluation would cost the caller's save.
                     is_stopping = self._guard.agree_to_stop("after the last step")
@@ -246,102 +213,16 @@ class GOLDTrainer(Trainer):
                 self._save_checkpoint(self.model_wrapped, None)
                 saved = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
                 raise type(error)(f"{error}\nSaved {saved}. Go on with resume_from_checkpoint") from error
-        self._training_seconds = None if checkpoint else time.perf_counter() - start
-        verdict = None if self._has_judge else self._verdict()
+        run.training_seconds = None if checkpoint else time.perf_counter() - start
+        verdict = None if run.has_judge else run.verdict()
         if verdict:
             warnings.warn(verdict, stacklevel=3)
         return output
 
-    def _begin_training(self) -> None:
-        """Refuses a run that cannot work, and clears what an earlier `train` or `evaluate` has left."""
-        if self.is_deepspeed_enabled and self.deepspeed is not None and self.optimizer is None:
-            raise ValueError(
-                "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
-            )
-        if self._parts.nothing_to_learn and not self._has_new_teacher:
-            raise ValueError(self._parts.nothing_to_learn)
-        self._step.meter, self._kept_step = self._step.new_meter(), None
-        self._began_trained = self.state.global_step > 0
-        self._follow_assignments()
-        if self._vllm is not None:
-            self._vllm.forget_weights()
-        is_wrapped = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
-        if self.args.world_size > 1 and not (is_wrapped or self.is_fsdp_enabled or self.is_deepspeed_enabled):
-            # The trainer has evaluated first.
-            self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
-            mark_as_unprepared(self.model)
-
-    def _prepare_variation(self) -> None:
-        """Sets up any varying of prompts, for which models may first have to write and try some."""
-        judged, saved = [self.eval_dataset, *self._other_splits], self._files.teacher_answers.prompts
-        with (
-            self.accelerator.autocast(),
-            torch_optimizations(self.args),
-            seeded(self.args.device, self.args.seed),
-        ):
-            variation = variation_of(self._parts, self.train_dataset, judged, self._step.writers, saved)
-        self._step.variation = variation
-        if variation is not None and variation.written:
-            self._files.note_prompts(variation.written)
-
-    def _follow_assignments(self) -> None:
-        """Takes up the training rows and the optimizer's options, which a user may have changed since."""
-        has_student = any(module is self._parts.student for module in self.model.modules())
-        if self.args is not self._builder.args or not has_student:
-            raise ValueError("a trainer's model and args cannot be replaced. Make a new trainer")
-        check_unchanged(self.args, self._fixed_options)
-        self._follow_train_dataset()
-        if self.eval_dataset is not self._parts.eval_dataset:
-            self._find_overlap()
-        options = [getattr(self.args, name) for name in ("learning_rate", *resuming.OPTIMIZER_SETTINGS)]
-        if self._optimizers_options not in (None, options):
-            # Trainer would go on with the optimizer that it made for the old ones.
-            self.optimizer = self.lr_scheduler = None
-        if self.optimizer is None:
-            self._optimizers_options = options
-
-    def _follow_train_dataset(self) -> None:
-        """Has the record describe `train_dataset`, if that is not what the run was built with."""
-        rows, parts = self.train_dataset, self._parts
-        if rows is None:
-            return
-        scan = parts.datasets.training_scan(rows)
-        if scan is parts.training:
-            return
-        if self.state.global_step:
-            parts.datasets.note_trained(parts.training)
-        if not isinstance(rows, IterableDataset):
-            parts.datasets.find_excerpts(rows, scan, is_training=True)
-        if parts.datasets.held_out is None and self.eval_dataset is parts.eval_dataset:
-            self._find_overlap()
-        self._parts = parts._replace(training=scan, agreement=None)
-        self._files.use(self._parts)
-
-    def _find_overlap(self) -> None:
-        for name, rows in by_name(None, self.eval_dataset).items():
-            self._parts.datasets.find_overlap(rows, name, self.train_dataset)
-
-    def _find_checkpoint(self, wanted: Any) -> Path | None:
-        """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
-        checkpoint = self._files.choose_checkpoint(wanted)
-        saved = None if checkpoint is None else record.read(checkpoint)
-        parts = (
-            None if saved is None else self._builder.rebuild_for(record.resumed_choices(saved, self._parts))
-        )
-        if parts is not None:
-            if self.eval_dataset is self._parts.eval_dataset:
-                self.eval_dataset = parts.eval_dataset
-            self._use(parts)
-            self._files.use(parts)
-            self._follow_train_dataset()
-            if self.is_deepspeed_enabled:
-                deepspeed.update_plugin(self.accelerator.state.deepspeed_plugin, self.args)
-        return checkpoint
-
     def _load_best_model(self) -> None:
         state = self.state
-        if prefers_last_student(state, self.args, self._parts.choices):
-            self._kept_step = state.global_step
+        if prefers_last_student(state, self.args, self._run.parts.choices):
+            self._run.kept_step = state.global_step
             return
         self.accelerator.wait_for_everyone()
         best = Path(state.best_model_checkpoint or "")
@@ -352,26 +233,15 @@ class GOLDTrainer(Trainer):
             super()._load_best_model()
         else:
             restore(self.model, best)
-        self._kept_step = state.best_global_step
-
-    def _verdict(self, did_answers_improve: bool | None = None) -> str | None:
-        """Returns what to tell the user if the held-out scores did not improve. All processes call this."""
-        logs = [log for log in self.state.log_history if "eval_loss" in log]
-        if len(logs) < 2 or logs[0]["step"]:
-            return None
-        first, last = logs[0], next((log for log in logs if log["step"] == self._kept_step), logs[-1])
-        if has_moved(first, last) if did_answers_improve is None else did_answers_improve:
-            return None
-        suited_rate = self._builder.suited_rate(self.model)
-        return explain(first, last, self.args, self.state.global_step, suited_rate)
+        self._run.kept_step = state.best_global_step
 
     # Loading rows.
 
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
             raise ValueError("training needs a train_dataset")
-        datasets, config = self._parts.datasets, self.args.accelerator_config
-        may_share = self._files.record["shares_files"] and not (
+        datasets, config = self._run.parts.datasets, self.args.accelerator_config
+        may_share = self._run.files.record["shares_files"] and not (
             config.split_batches or config.dispatch_batches
         )
         rows = datasets.training_rows(self.train_dataset, may_share)
@@ -386,7 +256,7 @@ class GOLDTrainer(Trainer):
         drops_last = self.args.dataloader_drop_last
         if not is_training:
             # `predict` has a result for each row, trained on or not.
-            dataset = self._parts.datasets.evaluation_rows(dataset, not self._is_evaluating)
+            dataset = self._run.parts.datasets.evaluation_rows(dataset, not self._is_evaluating)
             # A score is of all the rows, however they fall into batches.
             self.args.dataloader_drop_last = False
         try:
@@ -394,8 +264,8 @@ class GOLDTrainer(Trainer):
         finally:
             self.args.dataloader_drop_last = drops_last
         # A loader that a user asks for gives plain tensors.
-        collate = self._hooks.loaders_collate() if self.is_in_train or self._is_evaluating else None
-        wrap_dataloader(loader, collate, self._step.distiller.align)
+        collate = self._run.hooks.loaders_collate() if self.is_in_train or self._is_evaluating else None
+        wrap_dataloader(loader, collate, self._run.step.distiller.align)
         return loader
 
     # A step.
@@ -408,26 +278,28 @@ class GOLDTrainer(Trainer):
             # Resumed from its last checkpoint, Trainer would take one more step before it noticed.
             self.control.should_training_stop = True
             return [], None
-        check_unchanged(self.args, self._fixed_options)
-        if self.is_in_train and self._parts.datasets.held_out and not self._has_made_loader:
+        self._run.check_options()
+        if self.is_in_train and self._run.parts.datasets.held_out and not self._has_made_loader:
             raise ValueError(
                 "your get_train_dataloader would train on the rows of train_dataset that are held out. "
                 "Set dataset_test_size=0, and give an eval_dataset if you want one"
             )
-        self._step.meter.start()
-        batches, counts = self._step.prepare(epoch_iterator, num_batches)
-        self._hooks.begin_step()
-        if self._step.splitter is not None:
-            self._step.splitter.begin_step([len(batch.examples) for batch in batches])
-        return list(map(self._hooks.hand_over, batches)), counts
+        self._run.step.meter.start()
+        batches, counts = self._run.step.prepare(epoch_iterator, num_batches)
+        self._run.hooks.begin_step()
+        if self._run.step.splitter is not None:
+            self._run.step.splitter.begin_step([len(batch.examples) for batch in batches])
+        return list(map(self._run.hooks.hand_over, batches)), counts
 
     def training_step(self, model: nn.Module, inputs: Tensors, num_items_in_batch: Any = None) -> Tensor:
         forward_and_backward = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
-        splitter = self._step.splitter
+        splitter = self._run.step.splitter
         with torch_optimizations(self.args):
             if splitter is None or num_items_in_batch is None:
                 return forward_and_backward(inputs)
-            return splitter.train_on(inputs, forward_and_backward, self._hooks.split, model, self._step.meter)
+            return splitter.train_on(
+                inputs, forward_and_backward, self._run.hooks.split, model, self._run.step.meter
+            )
 
     def _prepare_inputs(self, inputs: Tensors) -> Tensors:
         """Puts the tensors that a user's code is to get on the device.
@@ -443,7 +315,7 @@ class GOLDTrainer(Trainer):
                 for key, value in inputs.items()
             }
         )
-        self._hooks.remember_copies(inputs, placed)
+        self._run.hooks.remember_copies(inputs, placed)
         return placed
 
     def compute_loss(
@@ -458,13 +330,13 @@ class GOLDTrainer(Trainer):
         `num_items_in_batch` holds the step's supervised groups and its completion tokens. A single number,
         as in transformers, stands for both.
         """
-        batch = self._hooks.take_back(inputs)
+        batch = self._run.hooks.take_back(inputs)
         counts = None if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).expand(2)
         with self.accelerator.autocast():
-            scored = self._step.distiller.loss(model, batch, counts)
+            scored = self._run.step.distiller.loss(model, batch, counts)
         loss = scored.loss
         if counts is not None:
-            self._step.meter.add(self._measure(scored, batch, self.train_dataset))
+            self._run.step.meter.add(self._measure(scored, batch, self.train_dataset))
             # DDP averages the processes' gradients, and these shares must add up.
             loss = loss * self.accelerator.num_processes
         return (loss, {"loss": loss}) if return_outputs else loss
@@ -481,7 +353,7 @@ class GOLDTrainer(Trainer):
         Returns `input_ids`, `attention_mask` and `labels` for the prompts with their completions, then the
         prompts and the completions as text. If you override it, each on-policy step calls yours.
         """
-        pixels = pixels_of(inputs, self._parts.student_vocabulary, "prompts", "prompt_attention_mask")
+        pixels = pixels_of(inputs, self._run.parts.student_vocabulary, "prompts", "prompt_attention_mask")
         if pixels:
             inputs = {**inputs, PIXELS: pixels}
         with self.accelerator.autocast():
@@ -500,18 +372,20 @@ class GOLDTrainer(Trainer):
 
     def _measure(self, scored: Scored, batch: StepBatch, dataset: RowSource | None) -> Tensor:
         """Returns each row's sums for the metrics, and has the guard watch for a loss that is not finite."""
-        for pairing, result in zip(self._parts.pairings, scored.results, strict=True):
+        for pairing, result in zip(self._run.parts.pairings, scored.results, strict=True):
             if result is not None:
-                describe = partial(describe_row, batch, self._parts.student_vocabulary, dataset, pairing.id)
+                describe = partial(
+                    describe_row, batch, self._run.parts.student_vocabulary, dataset, pairing.id
+                )
                 self._guard.watch(row_faults(result, bool(self.args.uld_crossentropy_weight)), describe)
-        return metrics.measure(scored, batch.views, self._parts.pairings)
+        return metrics.measure(scored, batch.views, self._run.parts.pairings)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            meter, self._step.meter = self._step.meter, self._step.new_meter()
+            meter, self._run.step.meter = self._run.step.meter, self._run.step.new_meter()
             meter.stop()
             meter.totals = self.accelerator.reduce(meter.totals, reduction="sum")
-            if self._parts.rewards or self._parts.toolbox:
+            if self._run.parts.rewards or self._run.parts.toolbox:
                 meter.entries = gather_object(meter.entries)
             logs = {**logs, **meter.summary(), "loss": logs["loss"]}
         if logs.get("frac_reward_zero_std") == 1 and self.args.teachers_share < 1:
@@ -540,8 +414,8 @@ class GOLDTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        self._step.meter.stop()
-        self._evaluation_meter = meter = self._step.new_meter()
+        self._run.step.meter.stop()
+        self._run.evaluation_meter = meter = self._run.step.new_meter()
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
         with seeded(self.args.device, self.args.seed):
@@ -552,7 +426,7 @@ class GOLDTrainer(Trainer):
         self._guard.check_losses("during evaluation")
         if not output.num_samples:
             raise ValueError("the evaluation set has no rows")
-        results, rewards = meter.summary(), self._parts.rewards
+        results, rewards = meter.summary(), self._run.parts.rewards
         if rewards and "reward" not in results and self.args.metric_for_best_model == "reward":
             raise ValueError(
                 f"the reward functions ({', '.join(rewards.names)}) gave None for every held-out "
@@ -562,18 +436,21 @@ class GOLDTrainer(Trainer):
             # A score that is called `loss` must not take the place of gold's own.
             results[unused_name(name, ["loss", *results])] = value
         if not self.is_in_train:
-            self._parts.toolbox.close()
+            self._run.parts.toolbox.close()
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in results.items()})
         return output
 
     def _score_answers(self, rows: RowSource) -> dict[str, float]:
         """Returns what any `score_completions` makes of the student's greedy answers to `rows`."""
-        if self._answer_scorer is None:
+        if self._run.answer_scorer is None:
             return {}
-        generator = self._step.writers.optimized(ModelGenerator(self.model, partial(as_when_saved, self)))
-        writer = self._step.writers.writer(None, generator, as_greedy(self.generation_config))
-        return self._answer_scorer.score(
-            writer, lambda batch: self._hooks.collation.collate(batch).rows, rows, self.args.eval_batch_size
+        generator = self._run.step.writers.optimized(ModelGenerator(self.model, partial(as_when_saved, self)))
+        writer = self._run.step.writers.writer(None, generator, as_greedy(self.generation_config))
+        return self._run.answer_scorer.score(
+            writer,
+            lambda batch: self._run.hooks.collation.collate(batch).rows,
+            rows,
+            self.args.eval_batch_size,
         )
 
     @torch.no_grad()
@@ -584,18 +461,20 @@ class GOLDTrainer(Trainer):
         prediction_loss_only: bool,
         ignore_keys: list[str] | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        batch = self._step.prepare_evaluation(self._hooks.from_loader(inputs), self._evaluation_meter)
+        batch = self._run.step.prepare_evaluation(
+            self._run.hooks.from_loader(inputs), self._run.evaluation_meter
+        )
         with self.accelerator.autocast(), torch_optimizations(self.args):
-            scored = self._step.distiller.loss(model, batch, None)
+            scored = self._run.step.distiller.loss(model, batch, None)
         sums = self._measure(scored, batch, None)
-        self._evaluation_meter.add_held_out(self.accelerator.gather_for_metrics(sums))
+        self._run.evaluation_meter.add_held_out(self.accelerator.gather_for_metrics(sums))
         if prediction_loss_only:
             return scored.loss, None, None
         # Only `compute_metrics` needs whole logits, which the loss never makes.
         ids, mask, labels = (
             to_device(batch[key], self.args.device) for key in ("input_ids", "attention_mask", "labels")
         )
-        pixels = pixels_of(batch, self._parts.student_vocabulary, "input_ids", "attention_mask")
+        pixels = pixels_of(batch, self._run.parts.student_vocabulary, "input_ids", "attention_mask")
         images = for_model(pixels.inputs(batch["input_ids"]), ids.device, self.model.dtype) if pixels else {}
         head = PreciseHead(self.model.get_output_embeddings())
         with self.accelerator.autocast(), torch_optimizations(self.args), head.applied():
@@ -616,31 +495,31 @@ class GOLDTrainer(Trainer):
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir).expanduser()
-        self._files.check_finite()
+        self._run.files.check_finite()
         if folder == Path(self.args.output_dir):
-            self._files.saved_at = self._files.record["run_id"], self.state.global_step
+            self._run.files.saved_at = self._run.files.record["run_id"], self.state.global_step
         # An adapter is small, and under ZeRO-3 Trainer gathers nothing else.
         is_small = self.is_deepspeed_enabled and hasattr(self.model, "peft_config")
         if is_small or not is_sharded(self.model):
             super().save_model(str(folder), _internal_call)
             return
-        self._files.save_sharded(folder, self._save)
+        self._run.files.save_sharded(folder, self._save)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         write = partial(super()._save, state_dict=state_dict)
-        self._files.save_student(Path(output_dir or self.args.output_dir), write)
+        self._run.files.save_student(Path(output_dir or self.args.output_dir), write)
 
     def _get_output_dir(self, trial: Any) -> str:
-        return str(self._files.staging or super()._get_output_dir(trial))
+        return str(self._run.files.staging or super()._get_output_dir(trial))
 
     def _save_checkpoint(self, model: PreTrainedModel, trial: Any) -> None:
         write = partial(super()._save_checkpoint, model, trial)
-        checkpoint = self._files.save_checkpoint(Path(self._get_output_dir(trial)), write)
+        checkpoint = self._run.files.save_checkpoint(Path(self._get_output_dir(trial)), write)
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint))
-        self._files.delete_old_checkpoints(checkpoint)
+        self._run.files.delete_old_checkpoints(checkpoint)
 
     def _load_from_checkpoint(
         self, resume_from_checkpoint: str, model: PreTrainedModel | None = None
@@ -659,7 +538,7 @@ class GOLDTrainer(Trainer):
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         # Trainer also asks while the checkpoint is still being written.
-        if self._files.staging is None:
+        if self._run.files.staging is None:
             with self.args._being_saved(), without_private_files(self.args):
                 super()._push_from_checkpoint(checkpoint_folder)
 
@@ -667,14 +546,14 @@ class GOLDTrainer(Trainer):
         if self.args.hub_revision is not None or self.args.push_to_hub_revision:
             if self.hub_model_id is None:
                 self.init_hf_repo(**{name: kwargs[name] for name in ("token", "private") if name in kwargs})
-            self._files.open_branch(kwargs.get("token"))
+            self._run.files.open_branch(kwargs.get("token"))
         with without_private_files(self.args):
             return super().push_to_hub(*args, **kwargs)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         super().create_model_card(*args, **kwargs)
         if self.is_world_process_zero():
-            add_to_card(Path(self.args.output_dir) / "README.md", self._files.record)
+            add_to_card(Path(self.args.output_dir) / "README.md", self._run.files.record)
 
 
 # Taken now, since a user may assign to the class later.

@@ -61,8 +61,8 @@ def sample(trainer, prompts=PROMPTS, step=None, seed=0, **settings):
     vars(config).update(settings)
     with seeded(trainer.args.device, seed):
         step = trainer.state.global_step if step is None else step
-        trainer._vllm.follow(trainer.model, step)
-        return trainer._vllm.generate(prompts, config)
+        trainer._run.vllm.follow(trainer.model, step)
+        return trainer._run.vllm.generate(prompts, config)
 
 
 def engine_greedy(trainer, prompts=PROMPTS, step=None):

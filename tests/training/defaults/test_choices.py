@@ -195,7 +195,7 @@ def test_the_batch_shrinks_to_fit_and_the_step_stays(plain_trainer, monkeypatch)
     names = "per_device_train_batch_size", "gradient_accumulation_steps", "gradient_checkpointing"
     roomy = plain_trainer()
     assert chosen(roomy, *names) == (8, 1, False)
-    monkeypatch.setattr(memory, "device_memory", lambda args: roomy._parts.footprint.total(3, True) / 0.7)
+    monkeypatch.setattr(memory, "device_memory", lambda args: roomy._run.parts.footprint.total(3, True) / 0.7)
     assert chosen(plain_trainer(), *names, "per_device_eval_batch_size") == (2, 4, True, 2)
     assert chosen(plain_trainer(per_device_train_batch_size=4), *names) == (4, 1, True)
 

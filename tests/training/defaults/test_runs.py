@@ -83,7 +83,7 @@ def test_a_command_with_no_flags_teaches_and_ends_with_its_table(
     assert choices_in(printed) == choices_in(command("check", *models))
     record, trainer = record_of(tmp_path / "out"), plain_trainer(model=teacher, teacher_model=student)
     assert f"--learning_rate {record['settings']['learning_rate']:g}" in choices_in(printed)
-    assert record["choices"] == trainer._files.record["choices"]
+    assert record["choices"] == trainer._run.files.record["choices"]
 
 
 def test_a_run_that_did_not_move_says_why(command, plain_trainer, tmp_path):

@@ -314,6 +314,6 @@ def test_resuming_with_something_else_says_so(make_trainer, teacher, tmp_path):
 
 def test_shards_that_no_checkpoint_would_hold_stop_the_run_before_it_starts(make_trainer, tmp_path):
     with pytest.raises(ValueError, match="some machines do not see"):
-        make_trainer(save_strategy="steps")._files._check_shared(tmp_path / "unseen")
+        make_trainer(save_strategy="steps")._run.files._check_shared(tmp_path / "unseen")
     with pytest.warns(UserWarning, match="some machines do not see"):
-        make_trainer(save_strategy="no")._files._check_shared(tmp_path / "unseen")
+        make_trainer(save_strategy="no")._run.files._check_shared(tmp_path / "unseen")

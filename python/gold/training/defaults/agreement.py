@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.utils import gather_object
 from transformers import TrainingArguments
 
 from gold.data.example import Example, read_parts
@@ -14,6 +13,7 @@ from gold.data.rows import read_row
 from gold.data.tokenize import ExampleTokenizer, TokenizedExample
 from gold.data.variation import can_vary, plain
 from gold.generation.base import as_greedy, sampling_config
+from gold.models.collectives import as_on_main_process
 from gold.models.cpu_matmul import torch_optimizations
 from gold.models.precision.dtypes import compute_dtype
 from gold.rollout.rollout import Writer, draw_teacher
@@ -64,7 +64,7 @@ def find_agreement(
             if own:
                 same += _answered_alike(own, tokenizer, teacher, pairing, args)
         # Rounding may differ between devices, and all processes must go the same way.
-        same = gather_object([same])[0]
+        same = as_on_main_process(same)
         agreed += len(same)
         disputed |= {plain(each.question) for each in batch if (each.question, each.completion) not in same}
         # Most teachers never agree, which the first rows already show.

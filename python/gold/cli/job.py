@@ -1,0 +1,239 @@
+"""What `gold train` and `gold check` make of their flags: the options, the splits and the baseline."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+
+from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
+from gold.config import GOLDConfig
+from gold.data.files import judging_split
+from gold.data.holdout import Prompts, Subset, trained_on
+from gold.data.rows import TEACHER_ID
+from gold.data.sources import Joined, folder_of, open_splits, pick_split
+from gold.data.store import find_tokenizer
+from gold.data.stored import ORIGIN_OF_PROMPTS, read_manifest
+from gold.evaluation.baseline import (
+    baseline_options,
+    check_models_stay,
+    own_prompts,
+)
+from gold.evaluation.held_out import untrained_rows
+from gold.evaluation.options import JudgingOptions
+from gold.models.precision.dtypes import compute_dtype
+from gold.options.fields import changed, option
+from gold.teachers.resolve import named_stores
+from gold.training.build import Builder, find_store
+from gold.training.defaults.schedule import usual_held_out_size
+from gold.training.run.folder import follow
+from gold.training.trainer import GOLDTrainer
+from gold.types import RowSource
+
+
+@dataclass
+class BaselineArguments:
+    baseline: bool = option(False, "Also fine-tune the student on the same rows, and compare the two.")
+
+
+class Job(NamedTuple):
+    args: GOLDConfig
+    student: str
+    train_dataset: Any
+    eval_dataset: Any
+    peft_config: Any
+    judging: JudgingOptions
+    functions: dict[str, Any]
+    other_splits: list[RowSource]
+    """All but the training split."""
+    has_baseline: bool
+
+    def as_baseline(self, run: Builder, steps: int | None = None) -> "Job":
+        """`run` has built this job, and `steps` is its length, once that is known."""
+        args = baseline_options(self.args, run, isinstance(self.train_dataset, IterableDataset), steps)
+        return self._replace(
+            args=args,
+            student=follow(self.student, Path(self.args.output_dir)) if steps else self.student,
+            train_dataset=own_prompts(self.train_dataset),
+            judging=replace(self.judging, judge=None),
+            functions={},
+        )
+
+    def builder(self) -> Builder:
+        """Returns what builds a run on the job's models and rows, without loading any weights."""
+        rows, config = (self.train_dataset, self.eval_dataset), self.peft_config
+        return Builder(
+            self.args, self.student, None, *rows, peft_config=config, weights=False, **self.functions
+        )
+
+    def trainer(self) -> GOLDTrainer:
+        trainer = GOLDTrainer(
+            self.student,
+            args=self.args,
+            train_dataset=self.train_dataset,
+            eval_dataset=self.eval_dataset,
+            peft_config=copy.deepcopy(self.peft_config),
+            **self.functions,
+        )
+        trainer._run.other_splits = self.other_splits
+        return trainer
+
+
+def read_job(argv: Sequence[str], command: str) -> Job:
+    classes = ModelArguments, DataArguments, JudgingOptions, BaselineArguments, FunctionArguments, GOLDConfig
+    model, data, judging, baseline, functions, args = parse(argv, command, *classes)
+    for name, value in (
+        ("model_name_or_path", model.model_name_or_path),
+        ("dataset_name", data.dataset_name or named_stores(args) or None),
+    ):
+        if value is None:
+            raise ValueError(f"--{name} is required")
+    _check_output_dir(Path(args.output_dir))
+    if changed(model, ["lora_dropout"]) and model.lora_dropout and args.disable_dropout:
+        warnings.warn("lora_dropout does nothing unless disable_dropout is false", stacklevel=1)
+    args.prompt_rules = args.prompt_rules._replace(judged_column=judging.answer_column)
+    student_options = model.student_options(compute_dtype(args) or torch.float32)
+    args.model_init_kwargs = {**student_options, **args._mapping("model_init_kwargs")}
+    if args.teacher_model_name_or_path is not None and args.teacher_model_server_url is None:
+        args.teacher_model_init_kwargs = {
+            **model.shared_options(),
+            **args._mapping("teacher_model_init_kwargs"),
+        }
+
+    splits = _open_splits(data, args)
+    train_dataset = pick_split(splits, data.dataset_train_split, "dataset_train_split")
+    if not (
+        args.teacher_model_name_or_path or args.teacher_tokenizer_name_or_path or args.teacher_model_kind
+    ) and find_store(train_dataset, "train_dataset"):
+        args.teacher_tokenizer_name_or_path = find_tokenizer(str(data.dataset_name))
+    manifest = read_manifest(Path(data.dataset_name or "").expanduser())
+    has_one_teacher = args.teacher_entries is None and (
+        args.teacher_model_name_or_path or args.teacher_model_server_url
+    )
+    if manifest and has_one_teacher:
+        # The rows of older stores do not say this themselves.
+        args.adopt_teacher_context(manifest["settings"])
+    args.image_folder = args.image_folder or folder_of(data.dataset_name)
+    eval_dataset = _test_split(splits, data, args)
+    # With an environment, rows that have one prompt are still different tasks. The trainer compares those.
+    if eval_dataset is not None and not functions.environment_factory:
+        train_dataset, eval_dataset = _without_shared_prompts(train_dataset, eval_dataset, args)
+    return Job(
+        args,
+        model.model_name_or_path,
+        train_dataset,
+        eval_dataset,
+        model.peft_config(),
+        judging,
+        vars(functions),
+        [rows for name, rows in splits.items() if name != data.dataset_train_split],
+        baseline.baseline,
+    )
+
+
+def _check_output_dir(folder: Path) -> None:
+    if any(path.is_file() for path in (folder, *folder.parents)):
+        raise ValueError(f"output_dir is a file, or lies under one: {folder}")
+    if read_manifest(folder):
+        raise ValueError(f"output_dir is a store, {folder}. Give the student a folder of its own")
+
+
+def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -> Any:
+    """The rows that the data itself sets aside, if any. Otherwise the trainer holds some out."""
+    name = data.dataset_test_split
+    is_trained_on = name == data.dataset_train_split and args.defaults != "trl"
+    if (name in splits and not is_trained_on) or name != DataArguments.dataset_test_split:
+        if args.dataset_test_size:
+            raise ValueError(f"--dataset_test_size holds rows out, but the split {name!r} already does")
+        return pick_split(splits, name, "dataset_test_split")
+    other = judging_split(each for each in splits if each != data.dataset_train_split)
+    if other and args.dataset_test_size is None and args.defaults != "trl":
+        return splits[other]
+    return None
+
+
+def _without_shared_prompts(training: RowSource, test: RowSource, args: GOLDConfig) -> tuple[Any, Any]:
+    """Returns the two splits with no prompt in both, unless that would leave one of them empty."""
+    if isinstance(test, IterableDataset):
+        return training, test
+    if named_stores(args):
+        # One of the sources that were joined may have another's test prompts among its training rows.
+        leaked = trained_on(training, test, args)
+        if 0 < len(leaked) < len(training):
+            warnings.warn(f"{len(leaked):,} training rows have test prompts, and are left out", stacklevel=1)
+            return Subset(training, sorted(set(range(len(training))) - leaked)), test
+    return training, untrained_rows(test, training, args)[0]
+
+
+def check_held_out(eval_dataset: Any, args: GOLDConfig, job: Job) -> None:
+    """Refuses the flags that need held-out rows, in a run that has none."""
+    judging = job.judging
+    given = changed(judging, [entry.name for entry in fields(judging)])
+    given = [name for name in given if getattr(judging, name) != 0]
+    given += [name for name in ("do_eval", "eval_on_start") if getattr(args, name)]
+    given += ["baseline"] * job.has_baseline
+    if given and eval_dataset is None:
+        raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
+
+
+def _open_splits(data: DataArguments, args: GOLDConfig) -> dict[str, Any]:
+    """The rows of each teacher that is a store join those of the data set."""
+    name, split, stores = data.dataset_name, data.dataset_train_split, named_stores(args)
+    if not stores:
+        return open_splits(str(name), data.dataset_config, data.dataset_streaming, split)
+    if data.dataset_streaming:
+        raise ValueError("a stream cannot be joined with a teacher's store: leave out --dataset_streaming")
+    parts: dict[str, list[Any]] = {}
+    sources: list[tuple[str, str | None, dict[str, str]]] = [
+        (str(folder), None, {TEACHER_ID: id}) for id, folder in stores.items()
+    ]
+    if name is not None and Path(name).expanduser().resolve() not in map(Path.resolve, stores.values()):
+        sources = [(name, data.dataset_config, {}), *sources]
+    # Such a store has a test split that nobody asked for. It must not be all that judges the student.
+    has_added_prompts = any(
+        ORIGIN_OF_PROMPTS in (read_manifest(Path(source).expanduser()) or {}) for source, *_ in sources
+    )
+    for source, config, columns in sources:
+        splits = open_splits(source, config, False, split)
+        if has_added_prompts and split in splits and not judging_split(splits):
+            splits |= _held_apart(splits[split], split, args)
+        for key, rows in splits.items():
+            parts.setdefault(key, []).append((source, rows, columns))
+    if has_added_prompts and args.dataset_test_size and len(sources) > 1:
+        args.dataset_test_size = 0
+    return {key: Joined(own) for key, own in parts.items()}
+
+
+def _held_apart(rows: RowSource, split: str, args: GOLDConfig) -> dict[str, Subset]:
+    """Divides `rows` into the training `split` and a test split, if any can be spared."""
+    prompts = Prompts(rows, args)
+    size = usual_held_out_size(prompts) if args.dataset_test_size is None else args.dataset_test_size
+    if not size:
+        return {}
+    held = prompts.hold_out(size)
+    return {split: Subset(rows, sorted(set(range(len(rows))) - held.numbers)), "test": held.of(rows)}
+
+
+def check_baseline(job: Job, run: Builder) -> None:
+    """Raises now if the baseline could not be trained after the `run`."""
+    if job.functions["tools"] or job.functions["environment_factory"]:
+        raise ValueError("--baseline cannot be used with tools: fine-tuning has no answers that call them")
+    with warnings.catch_warnings():
+        # The run itself has given them.
+        warnings.simplefilter("ignore")
+        try:
+            check_models_stay(job.student, job.args)
+            scan = job.as_baseline(run).builder().build().training
+        except ValueError as error:
+            raise ValueError(f"--baseline: {error}") from error
+    if scan and 0 < scan.added < len(scan.usable):
+        raise ValueError("--baseline cannot leave a store's added prompts out of a stream: do not stream it")
+
+
+def wanted_checkpoint(flag: str | None) -> str | bool | None:
+    """`true` means the last checkpoint in the output folder."""
+    return None if flag is None else {"true": True, "false": None}.get(flag.lower(), flag)

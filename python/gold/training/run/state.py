@@ -1,0 +1,188 @@
+"""A trainer's run: what gold has built for it, what a user may change before `train`, and how that went."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset
+from transformers import PreTrainedModel, Trainer
+
+from gold.config import GOLDConfig
+from gold.generation.base import seeded
+from gold.models.cpu_matmul import torch_optimizations
+from gold.patches import mark_as_unprepared
+from gold.rollout.answers import AnswerScorer
+from gold.teachers.resolve import replace_model
+from gold.training.build import Builder, RunParts, by_name
+from gold.training.defaults import deepspeed
+from gold.training.held_out import explain, has_moved
+from gold.training.hooks import Hooks
+from gold.training.preflight import check_unchanged, fixed_options
+from gold.training.run import record, resuming
+from gold.training.run.files import RunFiles
+from gold.training.sampling import start_vllm
+from gold.training.step import Step
+from gold.training.variation import variation_of
+from gold.types import RowSource
+
+
+class Run:
+    """gold's side of a `GOLDTrainer`. The commands and the judge work through it."""
+
+    kept_step: int | None = None
+    """The step of the student that `train` ended with, if it compared checkpoints."""
+    training_seconds: float | None = None
+    """What the last `train` took. None for a resumed run, whose earlier parts are not known."""
+    began_trained = False
+    """Whether the last `train` went on from what an earlier one of this trainer had taught."""
+    has_judge = False
+    """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
+    answer_scorer: AnswerScorer | None = None
+    """Scores the student's greedy answers at each evaluation."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        builder: Builder,
+        parts: RunParts,
+        files: RunFiles,
+        make_hooks: Callable[[RunParts], Hooks],
+    ) -> None:
+        self.trainer, self.builder, self.files = trainer, builder, files
+        self._args: GOLDConfig = trainer.args
+        self._make_hooks = make_hooks
+        self.vllm = start_vllm(trainer.model, trainer.processing_class, self._args, trainer.accelerator)
+        self._use(parts)
+        self.evaluation_meter = self.step.new_meter()
+        """What the last evaluation measured."""
+        self.other_splits: list[RowSource] = []
+        """Those that `gold train` does not train on. Their prompts must not be made by chance."""
+        self._has_new_teacher = False
+        self._optimizers_options: list[Any] | None = None
+        """Those that Trainer last made its own optimizer with."""
+
+    def _use(self, parts: RunParts) -> None:
+        """Sets all that depends on gold's choices, which change if the run turns out to be a resumed one."""
+        self.parts, self.hooks = parts, self._make_hooks(parts)
+        self.step = Step(self.trainer, parts, self.hooks, self.files.teacher_answers, self.vllm)
+        self.trainer.data_collator = self.hooks.data_collator
+        self.trainer.generation_config = parts.sampling[None]
+        self._fixed_options = fixed_options(self._args, parts.teachers, parts.choices)
+
+    @property
+    def has_kept_an_earlier_student(self) -> bool:
+        return self.kept_step not in (None, self.trainer.state.global_step)
+
+    def check_options(self) -> None:
+        """Raises if a user has changed an option that the run was built on."""
+        check_unchanged(self.trainer.args, self._fixed_options)
+
+    def replace_teacher(self, model: PreTrainedModel) -> None:
+        criterion, teacher, id = self.parts.pairings[0]
+        if id is not None or self._args.teacher_model_kind or self.parts.teachers.specs[0].store:
+            raise ValueError(
+                "only a run's sole teacher can be replaced, and not a store's or one that follows the student"
+            )
+        replace_model(teacher, model, criterion.aligner.teacher)
+        self._has_new_teacher = True
+        self.files.teacher_answers.forget()
+        self.files.use(self.parts)
+
+    def begin_training(self) -> None:
+        """Refuses a run that cannot work, and clears what an earlier `train` or `evaluate` has left."""
+        trainer = self.trainer
+        if trainer.is_deepspeed_enabled and trainer.deepspeed is not None and trainer.optimizer is None:
+            raise ValueError(
+                "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
+            )
+        if self.parts.nothing_to_learn and not self._has_new_teacher:
+            raise ValueError(self.parts.nothing_to_learn)
+        self.step.meter, self.kept_step = self.step.new_meter(), None
+        self.began_trained = trainer.state.global_step > 0
+        self._follow_assignments()
+        if self.vllm is not None:
+            self.vllm.forget_weights()
+        is_wrapped = any(
+            isinstance(part, DistributedDataParallel) for part in trainer.model_wrapped.modules()
+        )
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        if self._args.world_size > 1 and not (is_wrapped or is_sharded):
+            # The trainer has evaluated first.
+            trainer.model_wrapped = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+            mark_as_unprepared(trainer.model)
+
+    def _follow_assignments(self) -> None:
+        """Takes up the training rows and the optimizer's options, which a user may have changed since."""
+        trainer = self.trainer
+        has_student = any(module is self.parts.student for module in trainer.model.modules())
+        if trainer.args is not self._args or not has_student:
+            raise ValueError("a trainer's model and args cannot be replaced. Make a new trainer")
+        self.check_options()
+        self._follow_train_dataset()
+        if trainer.eval_dataset is not self.parts.eval_dataset:
+            self._find_overlap()
+        options = [getattr(self._args, name) for name in ("learning_rate", *resuming.OPTIMIZER_SETTINGS)]
+        if self._optimizers_options not in (None, options):
+            # Trainer would go on with the optimizer that it made for the old ones.
+            trainer.optimizer = trainer.lr_scheduler = None
+        if trainer.optimizer is None:
+            self._optimizers_options = options
+
+    def _follow_train_dataset(self) -> None:
+        """Has the record describe `train_dataset`, if that is not what the run was built with."""
+        rows, parts = self.trainer.train_dataset, self.parts
+        if rows is None:
+            return
+        scan = parts.datasets.training_scan(rows)
+        if scan is parts.training:
+            return
+        if self.trainer.state.global_step:
+            parts.datasets.note_trained(parts.training)
+        if not isinstance(rows, IterableDataset):
+            parts.datasets.find_excerpts(rows, scan, is_training=True)
+        if parts.datasets.held_out is None and self.trainer.eval_dataset is parts.eval_dataset:
+            self._find_overlap()
+        self.parts = parts._replace(training=scan, agreement=None)
+        self.files.use(self.parts)
+
+    def _find_overlap(self) -> None:
+        for name, rows in by_name(None, self.trainer.eval_dataset).items():
+            self.parts.datasets.find_overlap(rows, name, self.trainer.train_dataset)
+
+    def find_checkpoint(self, wanted: Any) -> Path | None:
+        """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
+        trainer, checkpoint = self.trainer, self.files.choose_checkpoint(wanted)
+        saved = None if checkpoint is None else record.read(checkpoint)
+        parts = None if saved is None else self.builder.rebuild_for(record.resumed_choices(saved, self.parts))
+        if parts is not None:
+            if trainer.eval_dataset is self.parts.eval_dataset:
+                trainer.eval_dataset = parts.eval_dataset
+            self._use(parts)
+            self.files.use(parts)
+            self._follow_train_dataset()
+            if trainer.is_deepspeed_enabled:
+                deepspeed.update_plugin(trainer.accelerator.state.deepspeed_plugin, self._args)
+        return checkpoint
+
+    def prepare_variation(self) -> None:
+        """Sets up any varying of prompts, for which models may first have to write and try some."""
+        trainer, args = self.trainer, self._args
+        judged, saved = [trainer.eval_dataset, *self.other_splits], self.files.teacher_answers.prompts
+        with trainer.accelerator.autocast(), torch_optimizations(args), seeded(args.device, args.seed):
+            variation = variation_of(self.parts, trainer.train_dataset, judged, self.step.writers, saved)
+        self.step.variation = variation
+        if variation is not None and variation.written:
+            self.files.note_prompts(variation.written)
+
+    def verdict(self, did_answers_improve: bool | None = None) -> str | None:
+        """Returns what to tell the user if the held-out scores did not improve. All processes call this."""
+        state = self.trainer.state
+        logs = [log for log in state.log_history if "eval_loss" in log]
+        if len(logs) < 2 or logs[0]["step"]:
+            return None
+        first, last = logs[0], next((log for log in logs if log["step"] == self.kept_step), logs[-1])
+        if has_moved(first, last) if did_answers_improve is None else did_answers_improve:
+            return None
+        suited_rate = self.builder.suited_rate(self.trainer.model)
+        return explain(first, last, self._args, state.global_step, suited_rate)
