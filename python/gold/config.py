@@ -15,18 +15,16 @@ import torch
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
 
-from gold.options.bounds import (
-    NonNegativeInt,
-    OneOf,
-    PositiveInt,
-    check_bounds,
-)
 from gold.options.credentials import without_credentials
 from gold.options.data import DataOptions
 from gold.options.fields import (
     TRL_DEFAULTS,
     UNSET_LENGTH,
+    NonNegativeInt,
+    OneOf,
+    PositiveInt,
     changed,
+    check_bounds,
     chosen,
     is_greater_better,
     option,
@@ -36,9 +34,8 @@ from gold.options.fields import (
 )
 from gold.options.loss import LossOptions
 from gold.options.models import ModelOptions
-from gold.options.prompts import NewPromptOptions
 from gold.options.refusals import RefusedOptions, check_refusals
-from gold.options.sampling import RewardOptions, SamplingOptions, ToolOptions, check_weights
+from gold.options.sampling import NewPromptOptions, RewardOptions, SamplingOptions, ToolOptions, check_weights
 from gold.options.teachers import OF_ONE_TEACHER, about_teacher, own_options
 from gold.options.vllm import VLLMOptions
 

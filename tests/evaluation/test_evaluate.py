@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from datasets import ClassLabel, Dataset, Features, Value
@@ -304,6 +305,11 @@ def test_an_environments_rows_differ_though_they_have_one_prompt(make_trainer, r
     found = trainer.write_report().as_json()
     assert "1 of the 9 rows of eval_dataset" in str([str(each.message) for each in recwarn])
     assert (found["rows"], found["models"][1]["intervals"]["reward"][0] > 0.6) == (8, True)
+    folder = Path(trainer.args.output_dir)
+    lines = map(json.loads, (folder / "gold_answers.jsonl").read_text().splitlines())
+    asked = [line["answers"]["after"]["question"] for line in lines]
+    assert asked == [f"Play. Seed {seed}." for seed in range(4, 12)]
+    assert asked[-1] in (folder / "gold_report.html").read_text()
 
 
 def test_a_scorer_never_gets_another_reference_than_the_datas_column(student, teacher):

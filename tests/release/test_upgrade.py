@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gold import GOLDConfig
-from gold.training.run.upgrade import upgrade_record
+from gold.training.run.record import upgrade_record
 
 RECORDS = sorted(Path(__file__).parent.rglob("gold_run.json"))
 

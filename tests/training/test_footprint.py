@@ -8,7 +8,7 @@ from transformers import BitsAndBytesConfig
 from gold import GOLDConfig
 from gold.models.backbone import Backbone
 from gold.training.build import Builder
-from gold.training.footprint import largest_batch
+from gold.training.defaults.memory import largest_batch
 from support import chat, save_model, tiny_model, tokenizer
 
 pytestmark = pytest.mark.slow

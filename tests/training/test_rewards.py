@@ -285,6 +285,13 @@ def test_a_file_that_exits_is_an_error_and_an_edit_is_seen(tmp_path):
         assert load_function(f"{path}:f", "tool")() == value
 
 
+def test_an_edit_of_a_helper_beside_the_file_is_seen(tmp_path):
+    (tmp_path / "helped.py").write_text("from edited_helper import VALUE\nf = lambda: VALUE")
+    for value in (1, 2):
+        (tmp_path / "edited_helper.py").write_text(f"VALUE = {value}")
+        assert load_function(f"{tmp_path}/helped.py:f", "tool")() == value
+
+
 def test_a_reward_that_needs_its_whole_batch_shows_its_own_error(make):
     def pairwise(completions, **_):
         return {}[completions[1] and "missing"]

@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from gold import disk
-from gold.cli.viewer.draw import draw, write_page
 from gold.cli.viewer.report import make_report, report_lines
-from gold.cli.viewer.spans import add_captions, find_spans, records
+from gold.cli.viewer.spans import add_captions, draw, find_spans, records, write_page
 from gold.data.context import Reading
 from gold.data.encoder import Encoder
 from gold.data.example import Encoded, Example, Turns, shared_turns

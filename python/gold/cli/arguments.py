@@ -16,13 +16,14 @@ from transformers import BitsAndBytesConfig, HfArgumentParser
 from gold.cli.config_file import read_config
 from gold.cli.help import summary
 from gold.models.loading import import_peft
-from gold.options.bounds import (
+from gold.options.fields import (
     OneOf,
     OptionalDtype,
     PositiveInt,
+    changed,
     check_bounds,
+    option,
 )
-from gold.options.fields import changed, option
 
 
 @dataclass

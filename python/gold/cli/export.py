@@ -15,11 +15,11 @@ from gold.cli.arguments import parse
 from gold.models.loading import load_model
 from gold.models.profile import Profile, generation_defaults
 from gold.models.saving import copy_processor, make_weights_readable, ready_to_serve, save_processor
-from gold.options.bounds import (
+from gold.options.fields import (
     OneOf,
     check_bounds,
+    option,
 )
-from gold.options.fields import option
 from gold.tokens.adapters import find_file
 from gold.tokens.chat import RAW_MARK
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer

@@ -25,14 +25,14 @@ from gold.data.tensors import (
     unpad_turns,
 )
 from gold.data.tokenize import PairTokenizer, Tokenized, TokenizedPair, TokenizeOptions
-from gold.options.bounds import (
+from gold.options.data import ColumnOptions
+from gold.options.fields import (
     Length,
     OneOf,
     PositiveInt,
     Reasoning,
     check_bounds,
 )
-from gold.options.data import ColumnOptions
 from gold.tokens.aligner import Aligner
 
 COLLATOR_OPTIONS = (*TokenizeOptions.__annotations__, *(entry.name for entry in fields(ColumnOptions)))

@@ -11,6 +11,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import combinations, groupby
 from random import Random
 from typing import TYPE_CHECKING, Any
@@ -156,6 +157,7 @@ def form_of(word: str) -> Form:
     return script, word.islower(), word.istitle(), word.isupper()
 
 
+@lru_cache(maxsize=1)
 def words_by_form(vocabulary: Vocabulary) -> dict[Form, dict[str, int]]:
     """Returns the words that are one token, with their ids."""
     found: dict[Form, dict[str, int]] = defaultdict(dict)

@@ -3,6 +3,7 @@
 import codecs
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -32,6 +33,8 @@ class Answer(NamedTuple):
     ids: list[int]
     reward: float | None = None
     """In a run with rewards. NaN if they all left the row out."""
+    question: str | None = None
+    """In a run with environments, the user's turn with the text that `reset` added for this answer."""
 
     @property
     def as_reference(self) -> str | None:
@@ -86,7 +89,10 @@ def as_answer(example: Example) -> Answer:
     """Of an example that a model has finished, or that a store holds."""
     reasoning = read_parts(example.last_turn).reasoning if example.last_turn else None
     ids = example.sample.ids if example.sample else []
-    return Answer(final_answer(example), reasoning or "", not example.is_cut_off, ids)
+    answer = Answer(final_answer(example), reasoning or "", not example.is_cut_off, ids)
+    if example.sample is None or example.sample.environment is None:
+        return answer
+    return answer._replace(question=replace(example, prompt=example.prompt[: example.prompt_turns]).question)
 
 
 @torch.no_grad()

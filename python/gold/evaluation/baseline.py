@@ -15,8 +15,7 @@ from gold.evaluation.comparison import Comparison, ModelResult
 from gold.evaluation.options import BITS, REWARD
 from gold.models.sharding import asked_sharding
 from gold.options.loss import OF_DISTILLATION
-from gold.options.prompts import NewPromptOptions
-from gold.options.sampling import RewardOptions
+from gold.options.sampling import NewPromptOptions, RewardOptions
 from gold.options.teachers import NAME, own_options
 from gold.options.vllm import VLLMOptions
 from gold.training.build import Builder

@@ -182,6 +182,7 @@ class Comparison:
                 if name == result.name
             }
             return {
+                **({"question": answer.question} if answer.question else {}),
                 "answer": answer.text,
                 "reasoning": answer.reasoning or None,
                 "stopped": answer.has_stopped,

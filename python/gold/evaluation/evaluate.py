@@ -36,8 +36,8 @@ from gold.evaluation.report import SHOWN_ROWS, Report
 from gold.evaluation.served import ServedModel, is_served
 from gold.generate.tasks import checksum
 from gold.models.vision import find_processor
-from gold.options.bounds import NonNegative
 from gold.options.fields import (
+    NonNegative,
     option,
     refuse_without,
     switch,
@@ -46,8 +46,7 @@ from gold.quiet import without_unasked_messages
 from gold.rollout.answers import without_scores
 from gold.tokens.adapters import record_of
 from gold.tokens.vocabulary import load_tokenizer
-from gold.training.run.record import Record
-from gold.training.run.upgrade import upgrade_record
+from gold.training.run.record import Record, upgrade_record
 from gold.types import RowSource
 
 Name = str | os.PathLike[str]
@@ -273,7 +272,7 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
 def _check_without_references(args: EvalOptions, has_images: bool) -> None:
     """For rows with no right answers, whose references are then the teacher's."""
     if args.teacher is None:
-        if any(":" not in name for names in args.scorers or () for name in names.split(",")):
+        if args.asks_for_references:
             raise ValueError(
                 "the rows have no answers to score against: give an --answer_column or a --teacher"
             )

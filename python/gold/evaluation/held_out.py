@@ -15,8 +15,7 @@ from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.options.teachers import teacher_name
 from gold.tokens.adapters import find_adapter, without_adapter
-from gold.training.run.record import Record
-from gold.training.run.upgrade import upgrade_record
+from gold.training.run.record import Record, upgrade_record
 from gold.types import RowSource
 
 _COLUMNS = (

@@ -32,9 +32,8 @@ from gold.models.loading import load_model
 from gold.models.origin import weights_fingerprint
 from gold.models.profile import Profile, usable_length
 from gold.models.vision import find_processor
-from gold.options.bounds import Dtype, PositiveInt, Reasoning
 from gold.options.data import ColumnOptions
-from gold.options.fields import chosen, option
+from gold.options.fields import Dtype, PositiveInt, Reasoning, chosen, option
 from gold.options.loss import LossOptions
 from gold.rollout.answers import Row
 from gold.rollout.rollout import Writer

@@ -10,10 +10,9 @@ from gold.data.example import Example, read_parts
 from gold.data.messages import Label, by_plain_name, read_answer
 from gold.evaluation import scorers
 from gold.evaluation.scorers import BUILT_IN, OF_ALL_ROWS, Scorer, Scores
-from gold.options.bounds import NonNegativeInt, check_bounds
-from gold.options.fields import option
+from gold.options.fields import NonNegativeInt, check_bounds, option
 from gold.rollout.answers import Row
-from gold.rollout.functions import code_fingerprint, name_of, unused_name
+from gold.rollout.functions import Function, code_fingerprint, name_of, unused_name
 
 DESCRIPTIVE = (
     *("stop_rate", "answer_length", "repetition", "truncation_rate"),
@@ -63,8 +62,10 @@ class JudgingOptions:
         given: Any = (
             [self.scorers] if isinstance(self.scorers, str) or callable(self.scorers) else self.scorers
         )
-        self._functions = [each for each in given or () if callable(each)]
-        self.scorers = given and [self._name_of(each) if callable(each) else each for each in given]
+        self._asked: list[str | Function] = []
+        for each in given or ():
+            self._asked += [each] if callable(each) else each.split(",")
+        self.scorers = given and [name_of(each) if callable(each) else each for each in given]
         self.judge = self.judge and str(self.judge)
         check_bounds(self)
         if self.answer_pattern is not None and self.answer_column is None:
@@ -78,27 +79,25 @@ class JudgingOptions:
 
         self._chosen = self._load_scorers()
 
-    def _name_of(self, function: Any) -> str:
-        return f"{self._functions.index(function)}:{name_of(function)}"
-
-    def _load(self, name: str, has_choices: bool = False) -> Scorer:
-        function = next((each for each in self._functions if self._name_of(each) == name), None)
-        return (
-            scorers.load_scorer(name, has_choices)
-            if function is None
-            else scorers.of_function(name, function)
-        )
-
     def _load_scorers(self) -> list[Scorer]:
-        listed = [name for names in self.scorers or scorers.USUAL for name in names.split(",")]
-        names = list(dict.fromkeys(listed))
+        asked = self._asked or scorers.USUAL
+        chosen = [each for at, each in enumerate(asked) if each not in asked[:at]]
         if self.answer_column is None:
-            return list(map(self._load, names))
+            return list(map(scorers.load_scorer, chosen))
         exact_match = partial(scorers.exact_match, self.answer_pattern)
         return [
             scorers.against_references("exact_match", exact_match, has_choices=True),
-            *(self._load(name, has_choices=True) for name in names if self.scorers or name != "exact"),
+            *(
+                scorers.load_scorer(each, has_choices=True)
+                for each in chosen
+                if self._asked or each != "exact"
+            ),
         ]
+
+    @property
+    def asks_for_references(self) -> bool:
+        """Whether a built-in scorer is named. A user's own may need no right answer."""
+        return any(not callable(each) and ":" not in each for each in self._asked)
 
     def describe(self) -> dict[str, object]:
         """All that decides the scores, for a run's record."""
@@ -138,7 +137,7 @@ class JudgingOptions:
 
     def check_references(self, rows: Sequence[Row], references: Sequence[str | None]) -> None:
         """Raises if a user's scorer would find another `reference` in a row than the data has there."""
-        has_own_scorer = any(":" in name for name in self.scorers or ())
+        has_own_scorer = any(callable(each) or ":" in each for each in self._asked)
         is_replaced = any(
             row.get("reference") not in (None, text) for row, text in zip(rows, references, strict=True)
         )

@@ -21,7 +21,7 @@ from math_verify import LatexExtractionConfig, parse, verify
 
 from gold.evaluation.intervals import Tally
 from gold.rollout.answers import Row
-from gold.rollout.functions import USER_ERRORS, FunctionError, call, load_function, own_copy
+from gold.rollout.functions import USER_ERRORS, FunctionError, call, load_function, name_of, own_copy
 
 # Finds the last number or formula of a text, and has math-verify compare two of them.
 
@@ -455,8 +455,10 @@ def _as_data(text: str) -> Any:
     return None
 
 
-def load_scorer(name: str, has_choices: bool = False) -> Scorer:
-    """A built-in one, or `file.py:function`. `has_choices` is as for `against_references`."""
+def load_scorer(name: str | Callable[..., Any], has_choices: bool = False) -> Scorer:
+    """A built-in one, `file.py:function` or a function. `has_choices` is as for `against_references`."""
+    if callable(name):
+        return partial(_call, name_of(name), name)
     if name in BUILT_IN:
         return against_references(name, BUILT_IN[name], has_choices)
     if name in OF_ALL_ROWS:
@@ -464,12 +466,7 @@ def load_scorer(name: str, has_choices: bool = False) -> Scorer:
     if ":" not in name:
         known = ", ".join([*BUILT_IN, *OF_ALL_ROWS])
         raise ValueError(f"a scorer is one of {known}, or file.py:function, got {name!r}")
-    return of_function(name, load_function(name, "scorer"))
-
-
-def of_function(name: str, function: Callable[..., Any]) -> Scorer:
-    """Returns the scorer that calls a user's `function`. Its score goes by the end of `name`."""
-    return partial(_call, name, function)
+    return partial(_call, name, load_function(name, "scorer"))
 
 
 def _call(name: str, function: Callable[..., Any], answers: list[str], rows: list[Row]) -> Scores:

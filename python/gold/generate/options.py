@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from transformers import GenerationConfig
 
-from gold.options.bounds import (
+from gold.options.data import ColumnOptions
+from gold.options.fields import (
     Finite,
     Length,
     NonNegative,
@@ -19,14 +20,10 @@ from gold.options.bounds import (
     Reasoning,
     Share,
     check_bounds,
-)
-from gold.options.data import ColumnOptions
-from gold.options.fields import (
     option,
     refuse_without,
 )
-from gold.options.prompts import MOST_NEW_PROMPTS, NewPromptOptions
-from gold.options.sampling import check_weights
+from gold.options.sampling import MOST_NEW_PROMPTS, NewPromptOptions, check_weights
 from gold.options.teachers import ServerOptions
 
 LOCAL_TOP_K = 32

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
@@ -39,7 +39,7 @@ def on_all_processes(action: Callable[[], T]) -> T:
 
 def on_main_process(action: Callable[[], T]) -> T:
     """Runs `action` on the main process, and gives every process its result or its error."""
-    result = on_all_processes(action if PartialState().is_main_process else lambda: None)
+    result: Any = on_all_processes(action if PartialState().is_main_process else lambda: None)
     return as_on_main_process(result)
 
 

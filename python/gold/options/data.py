@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, NamedTuple
 
-from gold.options.bounds import (
+from gold.options.fields import (
     LENGTHS,
+    UNSET_LENGTH,
     NonNegative,
     OneOf,
     PositiveInt,
     Reasoning,
-)
-from gold.options.fields import (
-    UNSET_LENGTH,
     changed,
     chosen,
     option,

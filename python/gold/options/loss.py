@@ -4,16 +4,14 @@ import warnings
 from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
-from gold.options.bounds import (
+from gold.options.fields import (
     NonNegative,
     OneOf,
     Positive,
     PositiveInt,
     Share,
-    check_bounds,
-)
-from gold.options.fields import (
     changed,
+    check_bounds,
     chosen,
     option,
     refuse_without,

@@ -7,11 +7,9 @@ from typing import Annotated, Any
 
 from transformers import TrainingArguments
 
-from gold.options.bounds import (
+from gold.options.fields import (
     OneOf,
     PositiveShare,
-)
-from gold.options.fields import (
     changed,
     option,
     refuse_without,

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
-from gold.options.bounds import Positive
-from gold.options.fields import option, refuse_without
+from gold.options.fields import Positive, option, refuse_without
 from gold.options.loss import LossOptions
 from gold.options.vllm import is_http_url
 

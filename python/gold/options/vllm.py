@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from gold.options.bounds import (
+from gold.options.fields import (
     Length,
     NonNegativeInt,
     OneOf,
@@ -14,8 +14,6 @@ from gold.options.bounds import (
     Positive,
     PositiveInt,
     PositiveShare,
-)
-from gold.options.fields import (
     changed,
     option,
     refuse_without,

@@ -28,8 +28,8 @@ Function = Callable[..., Any]
 USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 """What a user's function can fail with. Uncaught, its `sys.exit()` would end the run as if all went well."""
 _BLOCKED_SECONDS = 1
-_FILES: dict[Path, tuple[bytes, ModuleType]] = {}
-"""The files that have been run, each with the content that it had then."""
+_FILES: dict[Path, tuple[dict[Path, bytes], ModuleType]] = {}
+"""The files that have been run, each with what it and the files that it imports held then."""
 _NAMED: list[tuple[Function, ModuleType]] = []
 """The functions that were loaded by name, each with its module, which may have had it made elsewhere."""
 
@@ -58,11 +58,13 @@ def load_function(name: str, kind: str) -> Function:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """The file as a module. It is run once until its content changes, so its functions share their state."""
-    content = path.read_bytes()
-    earlier_content, earlier = _FILES.get(path, (None, None))
-    if earlier is not None and content == earlier_content:
+    """The file as a module. It is run once until it is edited, so its functions share their state."""
+    contents = {each: each.read_bytes() for each in _with_local_imports(path)}
+    content, (earlier_contents, earlier) = contents[path], _FILES.get(path, ({}, None))
+    if earlier is not None and contents == earlier_contents:
         return earlier
+    if any(contents.get(each, old) != old for each, old in earlier_contents.items() if each != path):
+        _forget_modules(contents.keys() - {path})
     _check_neighbours(path, content)
     # As when Python runs it, it can import the files beside it.
     if str(path.parent) not in sys.path:
@@ -77,8 +79,17 @@ def _import_file(path: Path) -> ModuleType:
     except BaseException:
         del sys.modules[module.__name__]
         raise
-    _FILES[path] = content, module
+    _FILES[path] = contents, module
     return module
+
+
+def _forget_modules(files: Collection[Path]) -> None:
+    """Has the next import of these `files` run them again, as a new process would."""
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if name != "__main__" and file and Path(file) in files:
+            del sys.modules[name]
+            Path(importlib.util.cache_from_source(file)).unlink(missing_ok=True)
 
 
 def _check_neighbours(path: Path, content: bytes) -> None:

@@ -54,7 +54,7 @@ from gold.training.defaults.lengths import (
     has_longer_prompt,
     readable_length,
 )
-from gold.training.defaults.memory import choose_batch
+from gold.training.defaults.memory import Footprint, choose_batch, largest_batch
 from gold.training.defaults.recipe import (
     Means,
     choose_recipe,
@@ -64,7 +64,6 @@ from gold.training.defaults.recipe import (
 )
 from gold.training.defaults.schedule import choose_evaluations, choose_held_out, choose_steps
 from gold.training.distiller import Pairing
-from gold.training.footprint import Footprint, largest_batch
 from gold.training.loaders import Datasets
 from gold.training.preflight import (
     DryRun,

@@ -17,7 +17,7 @@ from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbones
 from gold.models.saving import write_student
 from gold.models.transfer import to_device, to_host
-from gold.options.bounds import Range
+from gold.options.fields import Range
 from gold.options.loss import LossOptions
 from gold.teachers.local import LocalTeacher
 from gold.tokens.adapters import RECORD

@@ -7,8 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gold.cli.viewer.draw import in_order, show, show_text
-from gold.cli.viewer.spans import Token
+from gold.cli.viewer.spans import Token, in_order, show, show_text
 from gold.data.example import Turns
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from gold.loss.chunks import Chunk, Scores
-from gold.loss.cuda.launch import KernelError
+from gold.loss.cuda.launch import ROLES, Arrays, DeviceArrays, KernelError, upload
 from gold.loss.cuda.merged import MergedLoss
 from gold.loss.cuda.prefix import PrefixLoss
-from gold.loss.cuda.radix_sort import LONGEST
 from gold.loss.cuda.rows import Rows, describe
+from gold.loss.cuda.sorted_l1 import LONGEST
 from gold.loss.cuda.tail import Tail
-from gold.loss.cuda.transfer import ROLES, Arrays, DeviceArrays, upload
 from gold.loss.objective import Objective
 from gold.loss.top_k import TopK
 

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from gold._core import Atoms
 from gold.loss.cuda.elements import LOG_ZERO, program
-from gold.loss.cuda.launch import launch
+from gold.loss.cuda.launch import Arrays, DeviceArrays, launch
 from gold.loss.cuda.rows import Rows, log_probabilities
-from gold.loss.cuda.transfer import Arrays, DeviceArrays
 
 # Atoms are pooled in tiles of [atoms, tokens]: wide ones for those that begin many tokens.
 TILE, WIDE = tl.constexpr(1024), tl.constexpr(64)

@@ -10,11 +10,9 @@ from torch import Tensor
 
 from gold.loss.chunks import Chunk
 from gold.loss.cuda.elements import BLOCK, divergence, program
-from gold.loss.cuda.launch import launch
-from gold.loss.cuda.rows import Rows, log_probabilities, write_gradient
+from gold.loss.cuda.launch import ROLES, Arrays, DeviceArrays, launch
+from gold.loss.cuda.rows import Rows, Vectors, load_logs, log_probabilities, merge, write_gradient
 from gold.loss.cuda.sorted_l1 import Entries, sorted_l1
-from gold.loss.cuda.transfer import ROLES, Arrays, DeviceArrays
-from gold.loss.cuda.vectors import Vectors, load_logs, merge
 from gold.loss.objective import Objective
 
 # In the table of partners: an id that is compared by rank, and one that is not compared.

@@ -1,4 +1,7 @@
-"""One pass over each row of logits, for its statistics and its two softmaxes."""
+"""Rows of logits: one pass over each for its statistics and softmaxes, and their merge for each group.
+
+A group's tokens become one vector: a row of logits with a shift in log space.
+"""
 
 from typing import NamedTuple
 
@@ -104,3 +107,48 @@ def write_gradient(
         masses = tl.exp((logits.to(tl.float32) - tl.load(norms + PLAIN_PEAK)) + tl.load(norms + PLAIN_TOP))
         gradient += weight * tl.where(ids == tl.load(rows.ids + row), masses - 1, masses)
     tl.store(rows.logits + row * rows.width + ids, gradient.to(logits.dtype), ids < rows.width)
+
+
+SPAN_BLOCK = tl.constexpr(32)
+
+
+class Vectors(NamedTuple):
+    """One side's merged vectors."""
+
+    rows: Rows
+    bases: Tensor
+    """For each group, the row that gives the full distribution."""
+    tops: Tensor
+    """For each group, the logarithm of its greatest entry."""
+
+
+def merge(rows: Rows, spans: Tensor, bases: Tensor) -> Vectors:
+    tops = rows.norms.new_empty(len(bases))
+    launch(merge_groups, len(bases), rows.norms, spans, bases, tops, warps=1)
+    return Vectors(rows, bases, tops)
+
+
+@triton.jit
+def merge_groups(norms: tl.tensor, spans: tl.tensor, bases: tl.tensor, tops: tl.tensor) -> None:
+    group = program()
+    base, end = tl.load(bases + group), tl.load(spans + 2 * group + 1)
+    logs = tl.full((SPAN_BLOCK,), 0, tl.float32)
+    for start in range(tl.load(spans + 2 * group), end, SPAN_BLOCK):
+        rows = start + tl.arange(0, SPAN_BLOCK).to(tl.int64)
+        logs += tl.load(norms + rows * NORMS + tl.where(rows == base, TOP, TOKEN_LOG), rows < end, 0.0)
+    tl.store(tops + group, tl.sum(logs))
+
+
+@triton.jit
+def base_logits(vectors: Vectors, group: tl.tensor) -> tl.tensor:
+    """A pointer to the logits of a group's base row."""
+    return vectors.rows.logits + tl.load(vectors.bases + group) * vectors.rows.width
+
+
+@triton.jit
+def load_logs(vectors: Vectors, group: tl.tensor, ids: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The logarithms of a group's entries at `ids`, and LOG_ZERO where they are not wanted."""
+    rows, base = vectors.rows, tl.load(vectors.bases + group)
+    logits = tl.load(rows.logits + base * rows.width + ids, wanted, float("-inf"))
+    peak = tl.load(rows.norms + base * NORMS + PEAK)
+    return log_mass(logits, peak, rows.inverse_temperature, tl.load(vectors.tops + group))

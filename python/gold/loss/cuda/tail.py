@@ -1,4 +1,4 @@
-"""Fills in a teacher's rows of which only a top k is known. `gold.loss.top_k` has the top_k."""
+"""Fills in a teacher's rows of which only a top k is known. `gold.loss.top_k` defines how."""
 
 from typing import NamedTuple
 
@@ -13,9 +13,8 @@ from gold.loss import top_k
 from gold.loss.chunks import Chunk
 from gold.loss.cuda.elements import BLOCK, program
 from gold.loss.cuda.first_atoms import MANY_TOKENS, AtomRows, load_atoms, pool_first_atoms
-from gold.loss.cuda.launch import launch
+from gold.loss.cuda.launch import launch, upload
 from gold.loss.cuda.rows import Rows
-from gold.loss.cuda.transfer import upload
 from gold.loss.objective import Objective
 from gold.loss.top_k import TopK
 from gold.models.transfer import to_device

@@ -1,4 +1,7 @@
-"""The record of a run: a JSON file in the output folder and in each checkpoint."""
+"""The record of a run: a JSON file in the output folder and in each checkpoint.
+
+`upgrade_record` brings that of an earlier release up to date, so that other code reads only today's form.
+"""
 
 import json
 from collections.abc import Mapping
@@ -29,13 +32,12 @@ from gold.models.origin import (
 )
 from gold.models.sharding import asked_sharding
 from gold.options.credentials import without_credentials
-from gold.options.fields import changed
+from gold.options.fields import TRL_DEFAULTS, changed
 from gold.options.teachers import OWN_OPTIONS, teacher_name
 from gold.tokens.adapters import RECORD
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.build import Recorded, RunParts, by_name
 from gold.training.defaults.memory import batch_for_same_step
-from gold.training.run.upgrade import upgrade_record
 
 FILE_NAME = RECORD
 FORMAT_VERSION = 1
@@ -335,3 +337,23 @@ def differences(saved: Record, current: Record) -> list[str]:
     if len(of_files) > 1 and "the base model" not in found:
         found.append("the base model")
     return found
+
+
+_ONCE_THE_DEFAULT_MEMORY_SHARE = 0.9
+
+
+def upgrade_record(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `saved` with the settings and facts that its release did not write, as they then were.
+
+    `held_out` and `run_id` stay out where they are missing, since the record cannot tell them.
+    """
+    settings = dict(saved["settings"])
+    if "chosen" not in saved:
+        # That release chose nothing, and had TRL's defaults.
+        settings = {"defaults": "trl"} | settings
+        if settings.get("vllm_gpu_memory_utilization") == _ONCE_THE_DEFAULT_MEMORY_SHARE:
+            settings["vllm_gpu_memory_utilization"] = None
+    # An option that came later is at TRL's value, or else at its default: both leave a run as it was.
+    gained = {entry.name: entry.default for entry in fields(GOLDConfig) if entry.kw_only}
+    lacking = {"chosen": [], "shares_files": False, "functions": {}, "earlier_settings": []}
+    return lacking | dict(saved) | {"settings": gained | TRL_DEFAULTS | settings}

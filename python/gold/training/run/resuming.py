@@ -24,7 +24,7 @@ from gold.training import reporting
 from gold.training.defaults.memory import rows_of_a_step
 from gold.training.run import checkpoints, record
 from gold.training.run import folder as run_folder
-from gold.training.run.upgrade import upgrade_record
+from gold.training.run.record import upgrade_record
 
 # The optimizer's state holds these.
 OPTIMIZER_SETTINGS = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
