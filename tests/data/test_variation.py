@@ -8,7 +8,7 @@ import regex
 import torch
 from transformers import AutoModelForCausalLM
 
-from gold.data.variation import PromptMixer
+from gold.data.variation import PromptMixer, form_of
 from gold.models.similar_words import similar_words
 from gold.tokens.chat import IMAGE
 from support import HUB, TEXTS, aligner
@@ -130,3 +130,23 @@ def test_each_of_several_instructions_stays_whole(first_kind):
     for prompt, original in zip(varied, real * 10, strict=True):
         assert prompt.partition("Fly")[0] == original.partition("Fly")[0]
     assert len(set(varied) - set(real)) > len(varied) / 2
+
+
+def test_a_kept_word_outlasts_every_variation():
+    real = trips(0)
+    mixer, random = PromptMixer(real), Random(0)
+    mixer.similar_words = {"Paris": ["Rome"]}
+    contrast = "Fly from Paris to Lima at 7:15 alone"
+    varied = [mixer.vary(contrast, random, "Paris") for _ in range(100)]
+    assert all(prompt.count("Paris") == 1 for prompt in varied)
+    assert len(set(varied)) > 30
+
+
+def test_names_are_renamed_and_set_values_are_not():
+    prompts = [
+        f"Book Zq{letter} as {['cheap', 'dear', 'free'][n % 3]}" for n, letter in enumerate("abcdefghijkl")
+    ]
+    mixer, random = PromptMixer(prompts), Random(0)
+    pool = {form_of(word): [word] for word in ("Other", "other")}
+    renamed = {word for _ in range(50) for word in mixer.new_names(prompts[0], "Zqa, cheap", pool, random)}
+    assert renamed == {"Zqa"}

@@ -58,7 +58,7 @@ def test_few_bare_prompts_are_varied_and_fewer_as_they_grow(student, teacher, tm
     sizes = 4, 32, 192, 440
     runs = [chosen(student, teacher, [chat(f"Add {n} to {n * n}") for n in range(size)]) for size in sizes]
     assert [args.vary_prompts for args in runs] == [0, 0.75, 0.49, 0]
-    assert runs[1].num_train_epochs == 56
+    assert runs[1].num_train_epochs == 128
 
 
 @pytest.mark.parametrize(
@@ -101,6 +101,21 @@ def test_the_first_epoch_is_as_written_and_later_rows_get_the_teachers_own_answe
 def test_checkpoints_keep_only_the_answers_to_real_prompts(make_trainer, tmp_path):
     make_trainer(**RUN, save_strategy="steps", save_steps=6).train()
     assert len(json.loads((tmp_path / "run/checkpoint-6/teacher_answers.json").read_text())["ids"]) == 12
+
+
+def test_varied_prompts_are_answered_ahead_in_large_batches_and_each_only_once(make_trainer, monkeypatch):
+    batches, usual = [], ModelGenerator.generate
+
+    def noting(generator, prompts, config):
+        batches.append([tuple(prompt) for prompt in prompts])
+        return usual(generator, prompts, config)
+
+    trainer = make_trainer(**RUN | {"max_steps": 12})
+    monkeypatch.setattr(ModelGenerator, "generate", noting)
+    seen = taught(trainer)
+    asked = [prompt for batch in batches for prompt in batch]
+    assert len(asked) == len(set(asked)) == len({each.question for each in seen})
+    assert max(map(len, batches[1:])) > 12
 
 
 @pytest.mark.parametrize("how", ["held out", "given", "assigned"])
@@ -385,6 +400,8 @@ def test_a_copied_word_is_renamed_in_both_texts_unless_that_would_be_taught_as_r
         return Generations([[*answer, config.eos_token_id[0]] for answer in answers])
 
     monkeypatch.setattr(ModelGenerator, "generate", generate)
-    seen = taught(make_trainer(**RUN | {"max_steps": 15}, uld_crossentropy_weight=cross_entropy))
+    rows = [chat(f"Count the zq{letter} among {n} cats?") for n, letter in enumerate("abcdefghijkl")]
+    run = RUN | {"train_dataset": rows, "max_steps": 15}
+    seen = taught(make_trainer(**run, uld_crossentropy_weight=cross_entropy))
     assert all(each.completion.strip() == f"Count: {each.question.split()[2]}" for each in seen)
     assert any(each.question.split()[2] not in asked for each in seen) == (not cross_entropy)

@@ -34,6 +34,9 @@ _NUMBER_CHANCE = 0.5
 _SIMILAR_WORD_CHANCE = 0.1
 
 _RENAMING_CHANCE, _LONGER_NAME_CHANCE = 0.3, 0.2
+# A word that a larger share of the prompts have is one of a few set values. In its place, a teacher would not
+# copy another word, and would teach its confusion.
+_MOST_PROMPTS_WITH_A_NAME = 0.2
 # A longer answer is about its prompt's words, and would make no sense with others.
 _MOST_ANSWER_TO_RENAME = 4
 
@@ -221,15 +224,13 @@ class PromptMixer:
 
     def rare_words(self) -> list[str]:
         """Returns the words that at most half of the prompts have. The others hold a prompt together."""
-        return sorted(filter(self._is_rare_word, self._prompts_with))
+        rare = (text for text, count in self._prompts_with.items() if 2 * count <= len(self._prompts))
+        return sorted(filter(is_word, rare))
 
-    def _is_rare_word(self, text: str) -> bool:
-        return is_word(text) and 2 * self._prompts_with[text] <= len(self._prompts)
-
-    def vary(self, prompt: str, random: Random) -> str:
+    def vary(self, prompt: str, random: Random, kept_word: str | None = None) -> str:
         """Returns a variation of `prompt`, which depends only on the state of `random`."""
         pieces, shared = self._join_shared_phrases(self._split(prompt))
-        fixed = self._fixed | shared
+        fixed = self._fixed | shared | {piece for piece in pieces if piece.strip() == kept_word}
         if random.random() < _SPLICE_CHANCE:
             pieces = self._splice(pieces, fixed, random)
         for _ in range(sum(random.random() < _SWAPS_A_PIECE for _ in pieces)):
@@ -251,9 +252,11 @@ class PromptMixer:
         pieces, shared = self._join_shared_phrases(self._split(prompt))
         fixed = words_in(" ".join((self._fixed | shared).intersection(pieces)))
         names = {}
-        for word in filter(self._is_rare_word, sorted(words_in(prompt) & words_in(answer) - fixed)):
+        most_prompts = max(_MOST_PROMPTS_WITH_A_NAME * len(self._prompts), 1)
+        for word in sorted(words_in(prompt) & words_in(answer) - fixed):
             others = pool.get(form_of(word))
-            if others and may_be_a_name(word) and random.random() < _RENAMING_CHANCE:
+            is_name = may_be_a_name(word) and self._prompts_with[word] <= most_prompts
+            if others and is_name and random.random() < _RENAMING_CHANCE:
                 is_longer = word.istitle() and random.random() < _LONGER_NAME_CHANCE
                 names[word] = " ".join(random.choices(others, k=1 + is_longer))
         return names

@@ -342,7 +342,7 @@ class Judge(TrainerCallback):
             if isinstance(teacher, AveragedTeacher | SelfTeacher):
                 generator = writers.teachers_generator(index)
             else:
-                generator = writers.answering_once(index, keeps_answers=True)
+                generator = writers.answering_once(index, keep_in=writers.answers.ids)
             greedy = writers.greedy(index)
             greedy.max_new_tokens = max(greedy.max_new_tokens, self._room_to_work(index))
             writer = writers.writer(index, generator, greedy)

@@ -2,8 +2,10 @@
 
 import copy
 import json
+from collections import ChainMap
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from accelerate.utils import gather_object
 from transformers import GenerationConfig
@@ -18,6 +20,8 @@ FORMAT_VERSION = 1
 # An answer that never ends, and repeats this many tokens, is taken to be stuck in a loop.
 _LOOP_TOKENS = 16
 LEAST_ANSWER_ROOM = 64
+Answers = dict[str, list[int]]
+"""Each one's ids, by its `answer_key`."""
 
 
 def answer_room(longest: int) -> int:
@@ -29,16 +33,24 @@ class TeacherAnswers:
     """Every process holds all of them, since a row may go to another process in each epoch."""
 
     def __init__(self) -> None:
-        self.ids: dict[str, list[int]] = {}
-        self.prompts: dict[str, list[str]] = {}
+        self.ids: Answers = {}
+        self.ahead: Answers = {}
+        self.ahead_from: int | None = None
+        """The first of the few epochs whose varied prompts `ahead` has the answers to."""
+        self.prompts: dict[str, list[Any]] = {}
         """The written prompts and the contrasts, by a checksum of what they were made from."""
 
     def forget(self) -> None:
-        self.ids = {}
+        self.ids, self.ahead, self.ahead_from = {}, {}, None
+
+    def usual_room(self, config: GenerationConfig) -> int:
+        """The tokens that `config` allows, or fewer if the known answers are all much shorter."""
+        lengths = [len(without_loop(ids, config.eos_token_id or [])) for ids in self.ids.values()]
+        return min(config.max_new_tokens, answer_room(max(lengths, default=config.max_new_tokens)))
 
     def save(self, checkpoint: Path) -> None:
-        if self.ids or self.prompts:
-            saved = {"format_version": FORMAT_VERSION, "ids": self.ids, "prompts": self.prompts}
+        if self.ids or self.prompts or self.ahead:
+            saved = {"format_version": FORMAT_VERSION, **vars(self)}
             (checkpoint / FILE_NAME).write_text(json.dumps(saved))
 
     def restore(self, checkpoint: Path) -> None:
@@ -49,6 +61,7 @@ class TeacherAnswers:
         if saved["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{path} has format {saved['format_version']}, which needs a newer gold")
         self.ids, self.prompts = saved["ids"], saved.get("prompts", {})
+        self.ahead, self.ahead_from = saved.get("ahead", {}), saved.get("ahead_from")
 
 
 @dataclass(frozen=True)
@@ -59,19 +72,20 @@ class AnsweringOnce(Generator):
     answers: TeacherAnswers
     teacher: str
     """Tells one teacher's answers from another's."""
-    keeps_answers: bool
-    """Whether new ones are remembered."""
+    keep_in: Answers | None
+    """The part of `answers` that new ones are added to, if any."""
 
     def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        known, keys = self.answers.ids, [answer_key(self.teacher, prompt, config) for prompt in prompts]
+        known = ChainMap(self.answers.ids, self.answers.ahead)
+        keys = [answer_key(self.teacher, prompt, config) for prompt in prompts]
         new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in known}
-        written: dict[str, list[int]] = {}
+        written: Answers = {}
         # A sharded teacher needs every process, even one that has nothing new.
         if any(gather_object([bool(new)])):
             written = dict(zip(new, self.generator.generate(list(new.values()), config).ids, strict=True))
-            if self.keeps_answers:
+            if self.keep_in is not None:
                 for share in gather_object([written]):
-                    known.update(share)
+                    self.keep_in.update(share)
         return Generations([known[key] if key in known else written[key] for key in keys])
 
 
@@ -86,10 +100,8 @@ class WithinUsualLength(Generator):
     answers: TeacherAnswers
 
     def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        lengths = [len(without_loop(ids, config.eos_token_id or [])) for ids in self.answers.ids.values()]
-        if lengths:
-            config = copy.copy(config)
-            config.max_new_tokens = min(config.max_new_tokens, answer_room(max(lengths)))
+        config = copy.copy(config)
+        config.max_new_tokens = self.answers.usual_room(config)
         return self.generator.generate(prompts, config)
 
 

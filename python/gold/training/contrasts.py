@@ -32,6 +32,12 @@ _LEAST_DOUBT_ALLOWED = 0.005
 _LONGEST_ANSWER = 256
 
 
+class Contrast(NamedTuple):
+    prompt: str
+    word: str
+    """The one that the real prompt lacks."""
+
+
 class _Answer(NamedTuple):
     example: Example
     """As it was asked."""
@@ -50,7 +56,7 @@ class ContrastFinder:
 
     def find(
         self, examples: Sequence[Example], similar: Mapping[str, Sequence[str]], tries: int, random: Random
-    ) -> list[str]:
+    ) -> list[Contrast]:
         """Returns the contrasts among so many `tries`, which each put a `similar` word into a real prompt.
 
         All processes call this together, with the same arguments.
@@ -65,13 +71,16 @@ class ContrastFinder:
         usual = sorted(filter(math.isfinite, doubts))
         allowed = max(usual[int(0.9 * len(usual))], 2 * statistics.median(usual), _LEAST_DOUBT_ALLOWED)
 
-        tried = list(islice(_with_one_other_word(real, similar, random), tries))
-        answers = _answers(self.for_new_prompts, [example for _, example in tried])
-        changed = [new for (old, _), new in zip(tried, answers, strict=True) if new.ids != old.ids]
+        tries_made = list(islice(_with_one_other_word(real, similar, random), tries))
+        answers = _answers(self.for_new_prompts, [example for _, _, example in tries_made])
+        changed = [
+            (new, word) for (old, word, _), new in zip(tries_made, answers, strict=True) if new.ids != old.ids
+        ]
+        doubts = self._doubts([answer for answer, _ in changed])
         # An answer that the teacher is unsure of mostly shows that the new word made no sense.
         return [
-            answer.example.question
-            for answer, doubt in zip(changed, self._doubts(changed), strict=True)
+            Contrast(answer.example.question, word)
+            for (answer, word), doubt in zip(changed, doubts, strict=True)
             if doubt <= allowed
         ]
 
@@ -96,8 +105,8 @@ class ContrastFinder:
 
 def _with_one_other_word(
     real: list[_Answer], similar: Mapping[str, Sequence[str]], random: Random
-) -> Iterator[tuple[_Answer, Example]]:
-    """Yields a real prompt's answer with a changed prompt, first for each word's most similar one."""
+) -> Iterator[tuple[_Answer, str, Example]]:
+    """Yields a real prompt's answer, a new word and the prompt with it. The most similar come first."""
     having: dict[str, list[_Answer]] = {}
     for answer in real:
         # Another word for one that the answer copies would change it, and show nothing new.
@@ -107,7 +116,7 @@ def _with_one_other_word(
     changes = [(rank, word, other) for word in having for rank, other in enumerate(similar[word])]
     for _, word, other in sorted(changes):
         answer = random.choice(having[word])
-        yield answer, answer.example.with_question(partial(renamed, names={word: other}))
+        yield answer, other, answer.example.with_question(partial(renamed, names={word: other}))
 
 
 def _answers(writer: Writer, examples: list[Example]) -> list[_Answer]:

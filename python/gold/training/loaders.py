@@ -292,9 +292,9 @@ class Feed:
     """Takes each step's batches from a loader, and can look at the next step's first."""
 
     def __init__(
-        self, args: GOLDConfig, accelerator: Accelerator, read: Callable[[Tensors, int], StepBatch]
+        self, args: GOLDConfig, accelerator: Accelerator, read: Callable[[Tensors], StepBatch]
     ) -> None:
-        """`read` makes a `StepBatch`, for a step, of whatever the loader gives."""
+        """`read` makes a `StepBatch` of whatever the loader gives."""
         self._args, self._accelerator, self._read = args, accelerator, read
         self._ahead: tuple[Iterator[Tensors], list[StepBatch], bool] | None = None
 
@@ -305,7 +305,7 @@ class Feed:
             return ahead[1:]
         # A loader draws from the global generator, at moments that a resumed run cannot repeat.
         with seeded(self._args.device, self._args.seed, step):
-            batches = [self._read(loaded, step) for loaded in islice(loader, count)]
+            batches = list(map(self._read, islice(loader, count)))
         return batches, self._accelerator.gradient_state.end_of_dataloader
 
     def peek(self, loader: Iterator[Tensors], step: int) -> list[StepBatch]:

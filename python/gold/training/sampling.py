@@ -14,7 +14,13 @@ from gold.generation.base import Generations, Generator, StudentCopy, as_greedy
 from gold.models.cpu_matmul import torch_optimizations
 from gold.options.vllm import ENGINES
 from gold.rollout.rollout import Writer
-from gold.rollout.teacher_answers import AnsweringOnce, TeacherAnswers, WithinUsualLength, WithoutLoops
+from gold.rollout.teacher_answers import (
+    AnsweringOnce,
+    Answers,
+    TeacherAnswers,
+    WithinUsualLength,
+    WithoutLoops,
+)
 from gold.rollout.tool_loop import ToolLoop
 from gold.training.build import RunParts
 from gold.training.splitting import BatchSplitter, SplittingGenerator
@@ -32,7 +38,7 @@ class Writers:
         answers: TeacherAnswers,
     ) -> None:
         self._parts, self._args, self._accelerator = parts, args, accelerator
-        self._splitter, self._answers = splitter, answers
+        self._splitter, self.answers = splitter, answers
 
     def writer(self, teacher: int | None, generator: Generator, config: GenerationConfig) -> Writer:
         """Returns a writer that takes one turn, or with tools as many as its calls need."""
@@ -43,14 +49,26 @@ class Writers:
             tokenizer, teacher, generator, config, toolbox, self._args.max_tool_calling_iterations
         )
 
-    def of_teacher(self, teacher: int, keeps_answers: bool, is_varying: bool) -> Writer:
+    def of_teacher(self, teacher: int, keep_in: Answers | None, is_varying: bool) -> Writer:
         """Returns a teacher's writer for training: it samples under `seq_kd`, and otherwise answers once."""
         if not self._args.teacher_fills_in:
             return self.writer(teacher, self.teachers_generator(teacher), self._parts.sampling[teacher])
-        generator = self.answering_once(teacher, keeps_answers)
-        if is_varying and "max_completion_length" in self._parts.choices.replaced:
-            generator = replace(generator, generator=WithinUsualLength(generator.generator, self._answers))
+        generator = self.answering_once(teacher, keep_in)
+        if is_varying and self._has_chosen_room:
+            generator = replace(generator, generator=WithinUsualLength(generator.generator, self.answers))
         return self.writer(teacher, WithoutLoops(generator), self.greedy(teacher))
+
+    @property
+    def _has_chosen_room(self) -> bool:
+        return "max_completion_length" in self._parts.choices.replaced
+
+    def room_for_varied_answers(self) -> int:
+        """The most tokens that a teacher writes for a varied prompt."""
+        configs = map(self.greedy, range(len(self._parts.pairings)))
+        return max(
+            self.answers.usual_room(each) if self._has_chosen_room else each.max_new_tokens
+            for each in configs
+        )
 
     def teachers_generator(self, index: int) -> Generator:
         teacher = self._parts.pairings[index].teacher
@@ -59,11 +77,11 @@ class Writers:
         generator = _InContext(teacher.generator, self._accelerator.autocast)
         return generator if teacher.is_remote else self.within_memory(generator)
 
-    def answering_once(self, index: int, keeps_answers: bool) -> AnsweringOnce:
+    def answering_once(self, index: int, keep_in: Answers | None) -> AnsweringOnce:
         """Returns a teacher's generator, which writes only the answers that the run does not have yet."""
         _, teacher, id = self._parts.pairings[index]
         name = f"{id} {teacher.describe()['fingerprint']}"
-        return AnsweringOnce(self.teachers_generator(index), self._answers, name, keeps_answers)
+        return AnsweringOnce(self.teachers_generator(index), self.answers, name, keep_in)
 
     def optimized(self, generator: Generator) -> Generator:
         """Returns a generator of this process that runs under the fastest settings of torch."""

@@ -22,7 +22,7 @@ from gold.generation.base import Generator, StudentCopy, seeded
 from gold.models.backbone import Backbones
 from gold.models.collectives import on_any_process, sum_over_processes
 from gold.rollout.rollout import Pending, Rollout, Source, Writer, draw_source
-from gold.rollout.teacher_answers import TeacherAnswers
+from gold.rollout.teacher_answers import Answers, TeacherAnswers
 from gold.teachers.stored import StoredTeacher
 from gold.training import metrics
 from gold.training.advantages import add_advantages, reward_entries
@@ -34,7 +34,7 @@ from gold.training.loaders import Feed, describe_example
 from gold.training.reporting import log_completions
 from gold.training.sampling import Writers
 from gold.training.splitting import BatchSplitter, may_split_batches
-from gold.training.variation import Variation
+from gold.training.variation import ANSWERS_AT_ONCE, Variation
 
 _MOST_EMPTY_STEPS = 8
 # Rewards may be rare, so a run waits longer for its first.
@@ -132,7 +132,7 @@ class Step:
         """Returns a held-out batch with a completion in every row. Its rewards and calls go to `meter`."""
         # The prompts are the seed, so that a row's sample does not depend on the rows before it.
         seed = zlib.crc32(batch["prompts"].numpy().tobytes())
-        rollout = self._make_rollout(vllm=None, keeps_answers=True)
+        rollout = self._make_rollout(vllm=None, keep_in=self.writers.answers.ids)
         with seeded(self._args.device, self._args.seed, seed):
             examples = rollout.submit(batch.rows, "data")()
             if self._parts.rewards or self._parts.toolbox:
@@ -147,15 +147,19 @@ class Step:
     def new_meter(self) -> metrics.Meter:
         return metrics.Meter(self._args.device, self._parts.pairings)
 
-    def _read(self, loaded: Tensors, step: int) -> StepBatch:
-        """Returns a loader's batch for `step`, with its prompts varied if the run does that by now."""
+    def _read(self, loaded: Tensors) -> StepBatch:
+        """Returns a loader's batch, with its prompts varied if the run does that by now."""
         batch = self._hooks.from_loader(loaded)
-        return self.variation.vary(batch, step) if self.variation and self._is_varying else batch
+        return self.variation.vary(batch, self._epoch) if self.variation and self._is_varying else batch
 
     @property
     def _is_varying(self) -> bool:
         """The first epoch teaches every row as it is written."""
-        return self.variation is not None and (self._trainer.state.epoch or 0) >= 1
+        return self.variation is not None and self._epoch >= 1
+
+    @property
+    def _epoch(self) -> int:
+        return int(self._trainer.state.epoch or 0)
 
     def _roll_out(self, batches: list[StepBatch], step: int) -> list[Example]:
         """Returns the examples of all `batches`, with completions from wherever this step takes them."""
@@ -176,16 +180,44 @@ class Step:
         # A teacher's answer is kept only if its prompt will come again, as a varied one will not.
         is_stream = isinstance(trainer.train_dataset, IterableDataset)
         prompts_return = trainer.state.num_train_epochs > 1 and not (is_stream or self._is_varying)
-        rollout = self._make_rollout(self._vllm, keeps_answers=prompts_return, is_varying=self._is_varying)
+        keep_in = self.writers.answers.ids if prompts_return else None
+        rollout = self._make_rollout(self._vllm, keep_in, self._is_varying)
         with seeded(args.device, args.seed, step, args.process_index):
+            if self.variation and self._is_varying and self._may_answer_ahead:
+                self._answer_ahead(self.variation)
             return rollout.submit([row for batch in batches for row in batch.rows], self._source(step))
 
-    def _make_rollout(self, vllm: Generator | None, keeps_answers: bool, is_varying: bool = False) -> Rollout:
-        """Without `vllm`, the student samples by itself."""
+    @property
+    def _may_answer_ahead(self) -> bool:
+        """Whether the rows of later steps are known, and so are the teachers that will answer them."""
+        teachers_change = any(spec.args.teacher_model_kind for spec in self._parts.teachers.specs)
+        has_own_rows = self._hooks.overrides("get_train_dataloader")
+        return self._args.teacher_fills_in and not (self._args.can_sample or teachers_change or has_own_rows)
+
+    def _answer_ahead(self, variation: Variation) -> None:
+        """Has the teachers answer the varied prompts of a few epochs in large batches, which is faster."""
+        args, answers, epochs = self._args, self.writers.answers, variation.epochs_around(self._epoch)
+        if answers.ahead_from == epochs.start:
+            return
+        answers.ahead, answers.ahead_from = {}, None
+        left = (epoch for epoch in epochs if epoch < self._trainer.state.num_train_epochs)
+        rows = list(map(self._parts.tokenizer.tokenize, variation.varied_in(left)))
+        longest = max((len(pair.teacher.prompt) for row in rows for pair in row.pairs if pair), default=1)
+        fitting = self._parts.footprint.answers_at_once(longest, self.writers.room_for_varied_answers())
+        size = min(fitting, 2 * ANSWERS_AT_ONCE) * args.world_size
+        rollout = self._make_rollout(None, answers.ahead, is_varying=True)
+        for first in range(0, len(rows), size):
+            rollout.submit(rows[first : first + size][args.process_index :: args.world_size], "data")()
+        answers.ahead_from = epochs.start
+
+    def _make_rollout(
+        self, vllm: Generator | None, keep_in: Answers | None, is_varying: bool = False
+    ) -> Rollout:
+        """Without `vllm`, the student samples by itself. The teachers' new answers go to any `keep_in`."""
 
         def writer(teacher: int | None) -> Writer:
             if teacher is not None:
-                return self.writers.of_teacher(teacher, keeps_answers, is_varying)
+                return self.writers.of_teacher(teacher, keep_in, is_varying)
             generator = vllm or self.writers.within_memory(self._hooks.student_generator())
             return self.writers.writer(None, generator, self._trainer.generation_config)
 

@@ -4,12 +4,13 @@ A varied row has no answer, and so it gets one in the step, as any bare prompt d
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import chain, islice
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
@@ -39,12 +40,16 @@ from gold.tokens.chat import IMAGE
 from gold.tokens.vocabulary import load_tokenizer
 from gold.training.batch import StepBatch
 from gold.training.build import RunParts, by_name
-from gold.training.contrasts import ContrastFinder
+from gold.training.contrasts import Contrast, ContrastFinder
 from gold.training.defaults.agreement import variable_examples
 from gold.training.preflight import STREAMS_ARE_NOT_VARIED
 from gold.training.sampling import Writers
 from gold.types import RowSource
 
+T = TypeVar("T")
+
+ANSWERS_AT_ONCE = 64
+"""A model writes so many answers in little more time than one step's few."""
 # A written prompt comes up several times in a run. The other times it is mixed, as a real one is.
 _AS_WRITTEN_CHANCE = 0.5
 _MOST_CONTRAST_SHARE = 0.5
@@ -58,7 +63,7 @@ class _Task:
 
     examples: list[Example]
     written: list[str] = field(default_factory=list)
-    contrasts: list[str] = field(default_factory=list)
+    contrasts: list[Contrast] = field(default_factory=list)
     mixer: PromptMixer = field(init=False)
 
     @property
@@ -75,7 +80,8 @@ class _Task:
         if contrasts and random.random() < min(
             len(contrasts) / (len(contrasts) + real), _MOST_CONTRAST_SHARE
         ):
-            return self.mixer.vary(random.choice(contrasts), random)
+            contrast = random.choice(contrasts)
+            return self.mixer.vary(contrast.prompt, random, contrast.word)
         return self.mixer.vary(example.question, random)
 
 
@@ -88,7 +94,7 @@ class Variation:
         examples: list[Example],
         judged: Iterable[Mapping[str, Any]],
         writers: Writers | None,
-        saved: dict[str, list[str]],
+        saved: dict[str, list[Any]],
     ) -> None:
         """`judged` are the rows that judge the student. Without `writers`, no model is asked for anything.
 
@@ -113,14 +119,24 @@ class Variation:
         """The new prompts that a model has written."""
         return [prompt for task in self._tasks.values() for prompt in task.written]
 
-    def vary(self, batch: StepBatch, step: int) -> StepBatch:
+    def vary(self, batch: StepBatch, epoch: int) -> StepBatch:
         """Returns `batch` with a share of its rows varied. Which process has a row makes no difference."""
-        examples = []
-        for example in batch.examples:
-            random = self._random(example, f"{step}")
-            is_drawn = random.random() < self._args.vary_prompts
-            examples.append(self._varied(example, random) if is_drawn else example)
-        return batch.with_prompts(examples, self._tokenizer)
+        return batch.with_prompts([self._in_epoch(each, epoch) for each in batch.examples], self._tokenizer)
+
+    def epochs_around(self, epoch: int) -> range:
+        """Returns the epochs whose varied prompts the teachers answer together with those of `epoch`."""
+        count = math.ceil(ANSWERS_AT_ONCE / max(self._args.vary_prompts * len(self._examples), 1))
+        first = epoch - (epoch - 1) % count
+        return range(first, first + count)
+
+    def varied_in(self, epochs: Iterable[int]) -> list[Example]:
+        """Returns the varied rows that `vary` gives in those `epochs`."""
+        pairs = ((each, self._in_epoch(each, epoch)) for epoch in epochs for each in self._examples)
+        return [varied for real, varied in pairs if varied is not real]
+
+    def _in_epoch(self, example: Example, epoch: int) -> Example:
+        random = self._random(example, f"{epoch}")
+        return self._varied(example, random) if random.random() < self._args.vary_prompts else example
 
     def rename(self, batch: StepBatch, step: int) -> StepBatch:
         """Returns `batch` with other words for some that the teacher's answers copy from their prompts.
@@ -200,12 +216,12 @@ class Variation:
                 word: similar[word] for word in task.mixer.rare_words() if word in similar
             }
 
-    def _once(self, order: list[object], find: Callable[[], list[str]]) -> list[str]:
-        """Returns the prompts that are saved for that `order`, or else finds them. None is held out."""
+    def _once(self, order: list[object], find: Callable[[], list[T]]) -> list[T]:
+        """Returns what is saved for that `order`, or else finds it."""
         key = digest([ascii(order).encode()])
         if key not in self._saved:
             self._saved[key] = find()
-        return [prompt for prompt in self._saved[key] if plain(prompt) not in self._forbidden]
+        return self._saved[key]
 
     def _find_contrasts(self, writers: Writers) -> None:
         args, teachers = self._args, _frozen_teachers(self._parts)
@@ -221,12 +237,15 @@ class Variation:
                 continue
             finder = ContrastFinder(
                 teachers[index],
-                writers.of_teacher(index, keeps_answers=True, is_varying=False),
-                writers.of_teacher(index, keeps_answers=False, is_varying=True),
+                writers.of_teacher(index, keep_in=writers.answers.ids, is_varying=False),
+                writers.of_teacher(index, keep_in=None, is_varying=True),
             )
             examples = [each for each in task.examples if self._task_of(each) and not each.images]
             find = partial(finder.find, examples, task.mixer.similar_words, tries, Random(args.seed))
-            task.contrasts = self._once(["contrasts", name, sorted(task.real), args.seed], find)
+            found = self._once(["contrasts with words", name, sorted(task.real), args.seed], find)
+            task.contrasts = [
+                Contrast(prompt, word) for prompt, word in found if plain(prompt) not in self._forbidden
+            ]
 
     def _write_prompts(self) -> None:
         args, own_writer = self._args, cache(self._load_writer)
@@ -240,7 +259,8 @@ class Variation:
         for name, count in sorted(self._sorting.shares(args.new_prompts).items()):
             task = self._tasks[name]
             order = [count, name, sorted(task.real), args.task_description, args.seed, args.prompt_writer]
-            task.written = self._once(order, partial(write, task, count))
+            written = self._once(order, partial(write, task, count))
+            task.written = [prompt for prompt in written if plain(prompt) not in self._forbidden]
 
     def _teacher_as_writer(self, id: str | None) -> PromptSampler:
         """Returns the teacher with that id. For rows that name none, it is the first that can write."""
@@ -272,7 +292,7 @@ def variation_of(
     train_dataset: RowSource | None,
     judged: Iterable[Any],
     writers: Writers | None = None,
-    saved: dict[str, list[str]] | None = None,
+    saved: dict[str, list[Any]] | None = None,
 ) -> Variation | None:
     """Returns what varies the run's prompts, if it does that. All processes call this together.
 

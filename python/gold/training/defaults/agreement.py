@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ def variable_examples(rows: Any, usable: Sequence[int], tokenizer: ExampleTokeni
     for number in usable[:: math.ceil(len(usable) / _MOST_PROMPTS)]:
         # A user's collator may read rows that gold cannot.
         with suppress(ValueError):
-            example = read_row(rows[number], tokenizer.options)
+            example = replace(read_row(rows[number], tokenizer.options), number=number)
             if can_vary(example, tokenizer.options.prompt_rules, tokenizer.router):
                 yield example
 

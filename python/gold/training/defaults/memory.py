@@ -130,6 +130,16 @@ class Footprint:
             self._weights() | {"optimizer": 2 * trained} | {name: size for name, size in peak.items() if size}
         )
 
+    def answers_at_once(self, prompt: int, answer: int) -> int:
+        """How many answers of those lengths a teacher can write together, in the memory of a step."""
+        batch_size = self.args.per_device_train_batch_size
+        sizes = self.by_purpose(batch_size, bool(self.args.gradient_checkpointing))
+        free = sum(sizes.values()) - sum(self._weights().values()) - sizes["optimizer"]
+        each = max(
+            (self._sampling_one(model, prompt, prompt + answer) for model in self._local_teachers), default=1
+        )
+        return max(int(free // each), batch_size)
+
     def total(self, batch_size: int, is_checkpointed: bool) -> float:
         """Bytes in one process. Sharding splits at least the gradients and the optimizer."""
         sizes = self.by_purpose(batch_size, is_checkpointed)
@@ -187,13 +197,16 @@ class Footprint:
         return [tokens * _Layers.of(model).passing(self._element) for model in self._local_teachers]
 
     def _sampling(self, model: PreTrainedModel, rows: int) -> int:
+        prompt = max(self.length - self.args.max_completion_length, 1)
+        return rows * self._sampling_one(model, prompt, self.length)
+
+    def _sampling_one(self, model: PreTrainedModel, prompt: int, length: int) -> int:
         layers, element = _Layers.of(model), self._element
         cache = 2 * layers.count * layers.keys * element
-        prompt = max(self.length - self.args.max_completion_length, 1)
         # The prompts' keys are float32 at first.
         reading = prompt * (2 * layers.count * layers.keys * _FLOAT32 + layers.passing(element))
-        writing = self.length * cache + Profile.of(model).head_width * _BYTES_TO_DRAW
-        return rows * max(reading, writing)
+        writing = length * cache + Profile.of(model).head_width * _BYTES_TO_DRAW
+        return max(reading, writing)
 
     def _rounded_weights(self) -> int:
         """Autocast keeps a half-precision copy of each trained matrix, and the loss one of the head."""

@@ -20,6 +20,7 @@ _HELD_SHARE, _LEAST_HELD, _MOST_HELD = 0.1, 2, 256
 _LEAST_PROMPTS_TO_HOLD_OUT = 10
 
 _LEAST_STEPS, _MOST_EPOCHS, _USUAL_EPOCHS = 128, 20, 3
+_STEPS_IF_ALL_VARY = 512
 # Rows are read again only while the run stays below this many.
 _MOST_ROWS_READ = 60_000
 _WARMUP_SHARE, _MOST_WARMUP_STEPS = 0.1, 200
@@ -121,7 +122,7 @@ def choose_steps(choices: Choices, rows: int | None) -> int:
         for_few_rows = min(math.ceil(_LEAST_STEPS / steps_an_epoch), _MOST_EPOCHS)
         if args.vary_prompts:
             # Varied rows are new in every epoch, so a longer run keeps teaching.
-            for_few_rows = math.ceil(_LEAST_STEPS * (1 + args.vary_prompts) / steps_an_epoch)
+            for_few_rows = math.ceil((_LEAST_STEPS + _STEPS_IF_ALL_VARY * args.vary_prompts) / steps_an_epoch)
         epochs = max(for_few_rows, min(_MOST_ROWS_READ // rows, _USUAL_EPOCHS), 1)
         reason = f"{rows:,} rows then give {epochs * steps_an_epoch:,} steps"
         choices.choose("steps", reason, num_train_epochs=float(epochs))
