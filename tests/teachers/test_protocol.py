@@ -22,8 +22,6 @@ from support import aligner, chat, demo_rows, losses, weights
 class Elsewhere(ExternalTeacher):
     """It is no model to gold, and reads only text."""
 
-    model, generator, is_remote = None, None, False
-
     @staticmethod
     def is_chosen(name, args):
         return str(name).startswith("elsewhere:")
@@ -100,7 +98,7 @@ class OtherEngine(StudentCopy):
         self.steps = []
 
     def generate(self, prompts, config):
-        self.steps.append(self._run.step)
+        self.steps.append(self._step)
         return ModelGenerator(copy.deepcopy(self._student)).generate(prompts, config)
 
 

@@ -20,7 +20,10 @@ def transcribe(
     conversational: bool,
     shares_vocabulary: bool,
 ) -> list[EncodedTurn]:
-    """Returns the student's and the teacher's turn for a sample. The reader's is encoded anew if need be."""
+    """Returns the student's and the teacher's turn for a sample. The reader's is encoded anew if need be.
+
+    `encoders` and `prompts` have the student's first, and `writer` is the place in them of who sampled.
+    """
     author, reader, prompt = encoders[writer], encoders[1 - writer], prompts[1 - writer]
     body, stop = author.vocabulary.split_at_stop(ids)
     parts = parse_sample(author, prompts[writer], body, stop) if conversational else None
@@ -32,9 +35,8 @@ def transcribe(
         turn = EncodedTurn(prompt, reader.markup.literal(text) + (reader.stop(False) if stop else []))
     else:
         turn = reader.reply(prompt, parts, is_cut_off=not stop)
-    turns = [turn]
-    turns.insert(writer, EncodedTurn(prompts[writer], body + stop))
-    return turns
+    written = EncodedTurn(prompts[writer], body + stop)
+    return [turn, written] if writer else [written, turn]
 
 
 def _write_alike(encoders: Sequence[Encoder], prompts: Sequence[list[int]], parts: Parts) -> bool:

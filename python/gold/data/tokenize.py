@@ -328,16 +328,16 @@ class ExampleTokenizer:
         return TokenizedExample(finished, row.shares, pairs)
 
     def _with_teachers_sample(
-        self, row: TokenizedExample, ids: list[int], writer: int
+        self, row: TokenizedExample, ids: list[int], teacher_index: int
     ) -> list[TokenizedPair | None]:
         """The student reads the writer's text, and the row's other teachers read the student's ids for it."""
-        unwritten = row.pairs[writer]
+        unwritten = row.pairs[teacher_index]
         assert unwritten is not None
-        written = self.pairs[writer].append_sampled_ids(unwritten, ids, TEACHER)
+        written = self.pairs[teacher_index].append_sampled_ids(unwritten, ids, TEACHER)
         context, completion = written.student.last_turn
         pairs = list(row.pairs)
         for index, pair in enumerate(row.pairs):
-            if index == writer:
+            if index == teacher_index:
                 pairs[index] = written
             elif pair is not None:
                 asked = pair._replace(student=Tokenized(context, []))

@@ -250,7 +250,7 @@ class Judge(TrainerCallback):
     def _students_writer(self, model: PreTrainedModel) -> Writer:
         greedy = self._writers.greedy(None)
         greedy.max_new_tokens = self.answer_limit
-        return self._writers.writer(None, self._writers.optimized(ModelGenerator(model)), greedy)
+        return self._writers.of_student(self._writers.optimized(ModelGenerator(model)), greedy)
 
     def _answers(self, name: str, model: PreTrainedModel) -> list[Answer]:
         return self._write(name, self._students_writer(model), self._comparison.rows)

@@ -110,16 +110,13 @@ def score_targets(
     groups, tokens = totals.tolist()
     group_weight, token_weight = first.weights(groups, tokens)
     # The policy's term is a mean over the step's tokens, with logits that the temperature divides.
-    tokens, temperature, advantages = tokens or 1, first.options.temperature, plans[0].advantages
-    largest_advantage = 0 if advantages is None else float(abs(advantages).max())
-    # Tiny weights would underflow in a half-precision head. So they are divided by `scale` here, and the
-    # backward pass multiplies the gradient by it again.
-    largest = max(group_weight, token_weight, largest_advantage / (tokens * temperature))
-    scale = largest * float(abs(plans[0].row_weights).max(initial=0)) or 1.0
+    policy_tokens, temperature = tokens or 1, first.options.temperature
+    scale = _gradient_scale(plans[0], max(group_weight, token_weight), policy_tokens * temperature)
+    logit_buffer, *spare_buffers = first._buffers
 
     trainable = [hidden_states, *(head.parameters() if head else ())]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in trainable)
-    projection = project(head, first._buffers[0], needs_gradient)
+    projection = project(head, logit_buffer, needs_gradient)
     student = HeadDistributions(
         hidden_states, np.concatenate([plan.student.positions for plan in plans]), projection
     )
@@ -127,11 +124,13 @@ def score_targets(
     for criterion, teacher, plan in targets:
         policy = None
         if plan.advantages is not None:
-            policy = PolicyTerm(plan.sampled_ids, plan.policy_weights() / (tokens * scale), temperature)
+            policy = PolicyTerm(
+                plan.sampled_ids, plan.policy_weights() / (policy_tokens * scale), temperature
+            )
         chunks = criterion._chunks(plan, hidden_states, group_weight / scale, token_weight / scale)
         tracks.append(Track(teacher, chunks, criterion._backend, offset, policy))
         offset += len(plan.student.ids)
-    gradients = run_chunks(student, tracks, needs_gradient, first._buffers[1:])
+    gradients = run_chunks(student, tracks, needs_gradient, spare_buffers)
 
     results = [Result(plan, *track.results()) for plan, track in zip(plans, tracks, strict=True)]
     # Rewards change the gradient, but are not in the loss that is reported.
@@ -143,6 +142,17 @@ def score_targets(
     if needs_gradient:
         loss = WithGradients.apply(loss, scale, gradients, student.hidden_states, *projection.parameters)
     return Scored(loss, results)
+
+
+def _gradient_scale(plan: Plan, largest_weight: float, policy_divisor: float) -> float:
+    """Returns the largest weight that any term has in the loss.
+
+    Tiny weights would underflow in a half-precision head. So the chunks get theirs divided by this, and the
+    backward pass multiplies the gradient by it again.
+    """
+    largest_advantage = 0 if plan.advantages is None else float(abs(plan.advantages).max())
+    largest = max(largest_weight, largest_advantage / policy_divisor)
+    return largest * float(abs(plan.row_weights).max(initial=0)) or 1.0
 
 
 # Tells which model is the cause of a loss that is not finite.

@@ -63,7 +63,7 @@ class Plan:
     student: Tokens
     teacher: Tokens
     groups: NDArray[np.int64]
-    """[groups, 4]: half-open ranges of student and of teacher tokens."""
+    """[groups, 4]: the student's first token and the one after its last, then the same for the teacher."""
     row_weights: NDArray[np.float64]
     forced: NDArray[np.bool_]
     """Whether each student token is its template's markup.
@@ -152,9 +152,10 @@ def make_plan(batch: Tensors, aligner: Aligner, objective: str, options: LossOpt
         groups = _by_text(*turns, aligner, skip_stop)
     else:
         groups = _by_position(*turns, aligner, skip_stop)
-        forced = np.zeros(len(student.ids), bool)
-        return Plan(student, teacher, groups, weights, forced, sampled_ids, shares, advantages)
-    groups, forced = _force_template_tokens(student, turns[0].bounds, groups, batch, aligner.student)
+    forced = np.zeros(len(student.ids), bool)
+    # Pairing by position says nothing about which tokens only the student's template has.
+    if objective == "jsd" or options.use_extended_uld:
+        groups, forced = _force_template_tokens(student, turns[0].bounds, groups, batch, aligner.student)
     if skip_stop:
         forced &= ~np.isin(student.ids, aligner.student.stop_ids)
     return Plan(student, teacher, groups, weights, forced, sampled_ids, shares, advantages)

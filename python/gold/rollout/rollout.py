@@ -85,7 +85,7 @@ def draw_source(options: SamplingOptions, seed: int, step: int, steps: int) -> S
     return "teacher" if options.seq_kd else "data"
 
 
-_STUDENT: Final = None
+BY_STUDENT: Final = None
 """In the place of a teacher's index, as who writes."""
 
 
@@ -108,7 +108,7 @@ class Rollout:
             try:
                 started.append((places, self.writer(teacher).submit([rows[place] for place in places])))
             except FloatingPointError as error:
-                name = "the student" if teacher is _STUDENT else teacher_name(self.router.ids[teacher])
+                name = "the student" if teacher is BY_STUDENT else teacher_name(self.router.ids[teacher])
                 raise FloatingPointError(f"{name} cannot sample: {error}") from None
 
         def finish() -> list[Example]:
@@ -134,7 +134,7 @@ class Rollout:
         wanted = [place for place in wanted if not self.router.has_store(rows[place].shares)]
         teacher_may_write = options.seq_kd is not False and options.has_off_policy_steps
         if source == "student" or (source == "data" and not teacher_may_write):
-            return {_STUDENT: wanted}
+            return {BY_STUDENT: wanted}
         by_teacher: dict[int | None, list[int]] = {index: [] for index in range(len(self.router.ids))}
         for place in wanted:
             by_teacher[draw_teacher(rows[place])].append(place)

@@ -22,7 +22,7 @@ from gold.vllm.scoring import Text
 
 
 class Request(NamedTuple):
-    """One batch in the teacher's own ids, padded on the right. It holds nothing of the student's."""
+    """One batch in the teacher's own ids, padded on the right, with the examples that it was made from."""
 
     input_ids: Tensor
     attention_mask: Tensor
@@ -85,7 +85,10 @@ class ExternalTeacher(ABC):
     """A `Teacher` that is no transformers model, such as a server. It is opened before any model loads."""
 
     tokenizer: PreTrainedTokenizerBase
-    generator: Generator | None
+    profile: Profile
+    generator: Generator | None = None
+    model: Any = None
+    is_remote = False
 
     @staticmethod
     @abstractmethod
@@ -95,6 +98,13 @@ class ExternalTeacher(ABC):
     @staticmethod
     @abstractmethod
     def open(name: Any, args: GOLDConfig) -> "ExternalTeacher": ...
+
+    @abstractmethod
+    def submit(self, request: Request) -> AbstractContextManager[Distributions]:
+        """Entering the result gives a `TopK`, or an object whose `logits` takes a slice of the positions."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]: ...
 
 
 @dataclass

@@ -77,19 +77,19 @@ class Distiller:
         with ExitStack() as stack:
 
             @cache
-            def wait_for(index: int) -> Distributions | None:
+            def scores_of(index: int) -> Distributions | None:
                 """Returns a teacher's scores. A local teacher runs its forward pass now."""
                 scores = pending[index]
                 return None if scores is None else stack.enter_context(scores)
 
             for index, pairing in enumerate(self.pairings):
-                # A server goes on while the student runs. But a sharded student could not be saved if a
-                # teacher failed during its forward pass.
+                # Local teachers run here, before the student. A server goes on while the student runs, unless
+                # that is sharded: it could not be saved if a teacher failed during its forward pass.
                 if not pairing.teacher.is_remote or backbone.is_sharded:
-                    wait_for(index)
+                    scores_of(index)
 
             def compare(states: Tensor, head: nn.Module | None) -> Scored:
-                distributions = [wait_for(index) for index in range(len(pending))]
+                distributions = [scores_of(index) for index in range(len(pending))]
                 return self._compare(states, head, batch, distributions, counts)
 
             pixels = pixels_of(

@@ -13,7 +13,7 @@ from gold.config import GOLDConfig
 from gold.generation.base import Generations, Generator, StudentCopy, as_greedy
 from gold.models.cpu_matmul import torch_optimizations
 from gold.options.vllm import ENGINES
-from gold.rollout.rollout import Writer
+from gold.rollout.rollout import BY_STUDENT, Writer
 from gold.rollout.teacher_answers import (
     AnsweringOnce,
     Answers,
@@ -49,6 +49,9 @@ class Writers:
             tokenizer, teacher, generator, config, toolbox, self._args.max_tool_calling_iterations
         )
 
+    def of_student(self, generator: Generator, config: GenerationConfig) -> Writer:
+        return self.writer(BY_STUDENT, generator, config)
+
     def of_teacher(self, teacher: int, keep_in: Answers | None, is_varying: bool) -> Writer:
         """Returns a teacher's writer for training: it samples under `seq_kd`, and otherwise answers once."""
         if not self._args.teacher_fills_in:
@@ -73,7 +76,9 @@ class Writers:
     def teachers_generator(self, index: int) -> Generator:
         teacher = self._parts.pairings[index].teacher
         if teacher.generator is None:
-            raise ValueError("seq_kd needs a teacher that can write, and neither a store nor rewards can")
+            raise ValueError(
+                f"seq_kd needs a teacher that can write, and {teacher.describe()['name']!r} cannot"
+            )
         generator = _InContext(teacher.generator, self._accelerator.autocast)
         return generator if teacher.is_remote else self.within_memory(generator)
 

@@ -21,7 +21,7 @@ from gold.data.tensors import Tensors
 from gold.generation.base import Generator, StudentCopy, seeded
 from gold.models.backbone import Backbones
 from gold.models.collectives import on_any_process, sum_over_processes
-from gold.rollout.rollout import Pending, Rollout, Source, Writer, draw_source
+from gold.rollout.rollout import BY_STUDENT, Pending, Rollout, Source, Writer, draw_source
 from gold.rollout.teacher_answers import Answers, TeacherAnswers
 from gold.teachers.stored import StoredTeacher
 from gold.training import metrics
@@ -216,10 +216,10 @@ class Step:
         """Without `vllm`, the student samples by itself. The teachers' new answers go to any `keep_in`."""
 
         def writer(teacher: int | None) -> Writer:
-            if teacher is not None:
+            if teacher is not BY_STUDENT:
                 return self.writers.of_teacher(teacher, keep_in, is_varying)
             generator = vllm or self.writers.within_memory(self._hooks.student_generator())
-            return self.writers.writer(None, generator, self._trainer.generation_config)
+            return self.writers.of_student(generator, self._trainer.generation_config)
 
         return Rollout(self._args, self._parts.tokenizer.router, writer)
 

@@ -445,7 +445,7 @@ class GOLDTrainer(Trainer):
         if self._run.answer_scorer is None:
             return {}
         generator = self._run.step.writers.optimized(ModelGenerator(self.model, partial(as_when_saved, self)))
-        writer = self._run.step.writers.writer(None, generator, as_greedy(self.generation_config))
+        writer = self._run.step.writers.of_student(generator, as_greedy(self.generation_config))
         return self._run.answer_scorer.score(
             writer,
             lambda batch: self._run.hooks.collation.collate(batch).rows,
