@@ -323,3 +323,14 @@ def test_a_scorer_never_gets_another_reference_than_the_datas_column(student, te
         gold.evaluate(student, rows, scorers=is_long, answer_column="reference", **SHORT).as_json()["is_long"]
         == 1
     )
+
+
+def test_a_users_scorer_may_be_called_exact_match(student, teacher):
+    def exact_match(completions, rows):
+        return [0.5] * len(rows)
+
+    rows = [{"question": "Why?", "answer": "Because."}]
+    report = gold.evaluate([student, teacher], rows, scorers=[exact_match], **SHORT)
+    assert report.comparison.main_score == "exact_match"
+    with pytest.raises(TypeError, match="scorers is a list"):
+        gold.evaluate(student, rows, scorers={"exact": exact_match})

@@ -85,6 +85,7 @@ def test_each_of_several_teachers_finds_its_own(make_trainer, run, teacher):
 
 
 def test_rows_that_are_assigned_later_need_have_nothing_to_vary(make_trainer, run):
-    trainer = make_trainer(**run | {"max_steps": 6})
+    trainer = make_trainer(**run | {"max_steps": 24, "vary_prompts": None})
+    assert trainer.args.vary_prompts
     trainer.train_dataset = [{"text": f"Story {number}."} for number in range(4)]
     assert {each.question for each in taught(trainer)} == {""}

@@ -31,14 +31,14 @@ RUN = {"train_dataset": BARE, "per_device_train_batch_size": 4, "max_steps": 6, 
 
 def watch(trainer):
     """Returns a list that gets the examples of each batch that reaches the loss in training."""
-    seen, loss = [], trainer._run.step.distiller.loss
+    seen, measure = [], trainer._measure
 
-    def noting(student, batch, counts):
-        if counts is not None:
+    def noting(scored, batch, dataset):
+        if dataset is not None:
             seen.extend(batch.examples)
-        return loss(student, batch, counts)
+        return measure(scored, batch, dataset)
 
-    trainer._run.step.distiller.loss = noting
+    trainer._measure = noting
     return seen
 
 
@@ -110,7 +110,7 @@ def test_varied_prompts_are_answered_ahead_in_large_batches_and_each_only_once(m
         batches.append([tuple(prompt) for prompt in prompts])
         return usual(generator, prompts, config)
 
-    trainer = make_trainer(**RUN | {"max_steps": 12})
+    trainer = make_trainer(**RUN | {"max_steps": 13})
     monkeypatch.setattr(ModelGenerator, "generate", noting)
     seen = taught(trainer)
     asked = [prompt for batch in batches for prompt in batch]

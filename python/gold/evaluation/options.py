@@ -1,7 +1,7 @@
 """The flags that `gold eval` and `gold train` share for judging."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,6 +62,8 @@ class JudgingOptions:
         given: Any = (
             [self.scorers] if isinstance(self.scorers, str) or callable(self.scorers) else self.scorers
         )
+        if isinstance(given, Mapping):
+            raise TypeError("scorers is a list of names and functions. A function's score goes by its name")
         self._asked: list[str | Function] = []
         for each in given or ():
             self._asked += [each] if callable(each) else each.split(",")
@@ -122,7 +124,8 @@ class JudgingOptions:
         if not (self.scorers or self.answer_pattern):
             return next((name for name in _MOST_TELLING if name in names), None)
         # `answer_column` adds exact_match, which the user has not asked for.
-        asked = names if self.answer_pattern else [name for name in names if name != "exact_match"]
+        is_added = self.answer_column is not None and not self.answer_pattern
+        asked = [name for name in names if not (is_added and name == "exact_match")]
         return next(iter(asked), None)
 
     def check_rows(self, rows: Sequence[Row], examples: Sequence[Example]) -> None:

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel, set_seed
 from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, GOLDCollator
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import VERSION, lineage_of, record_in_memory
+from gold.data.holdout import VERSION, HeldOut, lineage_of, record_in_memory, trained_on
 from gold.data.messages import typed_rows
 from gold.data.order import UsableRows
 from gold.data.rows import are_mostly_open_chats, prompt_rules
@@ -149,6 +149,15 @@ class _Data(NamedTuple):
         return self.varies_prompts or any(scan.unanswered for scan in self.scans)
 
 
+class _FirstRows(NamedTuple):
+    """What the rows that a trainer was made with have settled for any that are assigned later."""
+
+    held_out: HeldOut | None
+    held_out_rows: Any
+    dataset_test_size: float
+    has_images: bool
+
+
 class Builder:
     """Finds a run's teachers when it is made. `build` then reads the data, loads the models and chooses.
 
@@ -188,8 +197,8 @@ class Builder:
         self._has_collator_subclass = type(own_collator) not in (GOLDCollator, type(None))
         named = by_name(train_dataset, eval_dataset)
         check_can_be_read_again(named)
-        store = next((find_store(rows, name) for name, rows in named.items()), None)
-        specs = choose_teachers(student, teacher, args, store)
+        self._store = next((find_store(rows, name) for name, rows in named.items()), None)
+        specs = choose_teachers(student, teacher, args, self._store)
         self._tokenizer = setup.student_tokenizer(student, tokenizer, args)
         self._teachers = Teachers(specs, student, self._tokenizer, args)
         if self._teachers.router.reads_teacher_id and own_collator is not None:
@@ -202,6 +211,8 @@ class Builder:
         self._lineage = lineage_of(earlier_run or record_of(name, hub_options(args.student_options)))
         self._choices: Choices | None = None
         self._holdout_version: int | None = None
+        self._first: _FirstRows | None = None
+        """Set once a user has assigned other rows."""
         self._loaded: tuple[Any, list[Teacher]] | None = None
         # What the first call of `build` changes in the student, for a second one to take back.
         self._adopted_template = self._adapts_all_layers = False
@@ -213,10 +224,33 @@ class Builder:
         A trainer learns only in `train` that its run is a resumed one. The models are not loaded again.
         """
         assert self._choices is not None
-        is_held_out_alike = self._holdout_version in (None, recorded.holdout_version)
+        is_held_out_alike = self._first or self._holdout_version in (None, recorded.holdout_version)
         if is_held_out_alike and not self._choices.differ_from(recorded.settings):
             return None
         return self.build(recorded.settings, recorded.holdout_version)
+
+    def rebuild_with(
+        self, train_dataset: RowSource | None, eval_dataset: Any, parts: RunParts, has_trained: bool
+    ) -> RunParts:
+        """Returns new parts in the place of `parts`, chosen and checked for rows that a user has assigned.
+
+        The prompts that were held out stay so. `has_trained` says that the student has seen the old rows.
+        """
+        datasets = parts.datasets
+        self._first = self._first or _FirstRows(
+            datasets.held_out,
+            parts.eval_dataset if datasets.held_out else None,
+            self.args.dataset_test_size,
+            any(scan.num_image_rows for *_, scan in datasets.scans),
+        )
+        check_can_be_read_again(by_name(train_dataset, eval_dataset))
+        store = None if train_dataset is None else find_store(train_dataset, "train_dataset")
+        if store and self._store and not self._teachers.router.reads_teacher_id:
+            _check_same_teacher(store, self._store)
+        if has_trained:
+            self._lineage = datasets.lineage_with(parts.training)
+        self._train_dataset, self._eval_dataset = train_dataset, eval_dataset
+        return self.build()
 
     def build(self, recorded: Mapping[str, Any] | None = None, holdout_version: int = VERSION) -> RunParts:
         """Reads the data, loads the models and chooses the unset options.
@@ -226,7 +260,10 @@ class Builder:
         args, specs = self.args, self._teachers.specs
         choices = self._start_choosing(recorded)
         data = self._read_data(choices, holdout_version)
-        use_vision = any(scan.num_image_rows for scan in data.scans)
+        has_images = any(scan.num_image_rows for scan in data.scans)
+        use_vision = self._first.has_images if self._first else has_images
+        if has_images and not use_vision:
+            raise ValueError("these rows have images, and the trainer's first had none. Make a new trainer")
         processors = self._find_processors(data, use_vision)
         main_scans = [data.training] if data.training else data.scans
         conversational = sum(scan.conversations - scan.texts for scan in main_scans) >= 0
@@ -336,8 +373,7 @@ class Builder:
         has_teacher = any(spec.source is not None or spec.args.teacher_model_kind for spec in teachers.specs)
         if has_teacher and args.seq_kd is None and args.defaults != "trl":
             self._read_open_chats_as_prompts(choices)
-        has_eval_rows = self._eval_dataset is not None
-        held_out = choose_held_out(choices, rows, has_eval_rows, holdout_version, self._lineage)
+        held_out, eval_dataset = self._hold_out(choices, holdout_version)
         may_sample = args.lmbda != 0 or args.seq_kd is not False
         validator = RowValidator(
             args, may_sample, tokenizers, teachers.check_example, teachers.router, self._schemas
@@ -348,10 +384,11 @@ class Builder:
         datasets.has_episodes = self._toolbox.has_environments
         skipped = held_out.numbers if held_out else ()
         training = None if rows is None else datasets.scan(rows, "train_dataset", skipped)
-        eval_dataset = self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
         scans = [datasets.scan(each, name) for name, each in by_name(None, eval_dataset).items()]
+        datasets.training_source = rows
         for name, each in by_name(None, self._eval_dataset).items():
-            datasets.find_overlap(each, name, rows)
+            if not (self._first and each is self._first.held_out_rows):
+                datasets.find_overlap(each, name, is_the_runs=True)
         scans = [*filter(None, [training]), *scans]
 
         has_context = any(spec.args.has_teacher_context for spec in teachers.specs)
@@ -376,6 +413,23 @@ class Builder:
             check_variation(args, training, means)
             describe_reading(choices, training)
         return _Data(datasets, training, eval_dataset, scans, bool(args.vary_prompts))
+
+    def _hold_out(self, choices: Choices, version: int) -> tuple[HeldOut | None, Any]:
+        """Returns the training rows that are set aside, and the rows that judge the student."""
+        rows, first = self._train_dataset, self._first
+        if first is None:
+            held_out = choose_held_out(choices, rows, self._eval_dataset is not None, version, self._lineage)
+            return held_out, self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
+        choices.insist(dataset_test_size=first.dataset_test_size)
+        held_out = first.held_out
+        if held_out is None or rows is None:
+            return held_out, self._eval_dataset
+
+        def find_numbers() -> set[int]:
+            with_their_answers = trained_on(preview(rows, "train_dataset"), first.held_out_rows, self.args)
+            return held_out.numbers_in(preview(rows, "train_dataset")) | with_their_answers
+
+        return held_out._replace(numbers=on_main_process(find_numbers)), self._eval_dataset
 
     def _read_open_chats_as_prompts(self, choices: Choices) -> None:
         """Has the teacher answer conversations that end on a question, if most of the rows are such."""
@@ -608,6 +662,14 @@ def by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
     else:
         named["eval_dataset"] = eval_dataset
     return {name: rows for name, rows in named.items() if rows is not None}
+
+
+def _check_same_teacher(store: TeacherInfo, first: TeacherInfo) -> None:
+    if store.fingerprint != first.fingerprint:
+        raise ValueError(
+            f"these rows are from the teacher {store.name!r}, and the trainer's first were from "
+            f"{first.name!r}. Make a new trainer"
+        )
 
 
 def _indexable(dataset: RowSource) -> Any:

@@ -52,7 +52,11 @@ class Datasets:
         self.written: list[Seen] = []
         """The run's new prompts, if a model has written any."""
         self._unscored: list[tuple[RowSource, set[int]]] = []
-        """The user's evaluation sets, newest first, each with its rows that are left out of the scores."""
+        """The user's evaluation sets, each with its rows that are left out of the scores."""
+        self._judged: list[tuple[RowSource, set[int]]] = []
+        """The newest of those that is the run's own, if there is one."""
+        self.training_source: RowSource | None = None
+        """The rows that evaluation sets are compared with."""
         self._scores_trained_rows = False
 
     def refuse_images(self, reason: str) -> None:
@@ -64,19 +68,16 @@ class Datasets:
 
     def scan(self, dataset: RowSource, name: str, skipped: Collection[int] = ()) -> Scan:
         """The rows with the numbers in `skipped` are passed over, now and whenever `dataset` is read."""
-        found = self._known_scan(dataset)
+        found = self.known_scan(dataset)
         if found is None:
             found = self._scan(dataset, name, _size(dataset), skipped)
             self.scans.append((dataset, _version(dataset), found))
         return found
 
     def training_scan(self, dataset: RowSource) -> Scan:
-        """Returns the scan of the training rows.
-
-        If a user has changed them, the held-out prompts stay out.
-        """
+        """Returns the scan of the training rows. If they change in a run, held-out prompts stay out."""
         skipped: Collection[int] = ()
-        if self._known_scan(dataset) is None and self.held_out is not None:
+        if self.known_scan(dataset) is None and self.held_out is not None:
             skipped = on_main_process(partial(self.held_out.numbers_in, preview(dataset, "train_dataset")))
         return self.scan(dataset, "train_dataset", skipped)
 
@@ -93,31 +94,29 @@ class Datasets:
     def _judged_keys(self) -> list[str]:
         if self._scores_trained_rows:
             return []
-        # Only the newest evaluation set was compared with the training rows as they are now.
         rows = (
             row
-            for dataset, leaked in self._unscored[:1]
+            for dataset, leaked in self._judged
             for number, row in enumerate(preview(dataset, "eval_dataset"))
             if number not in leaked
         )
         return first_keys(rows, self._args)
 
-    def note_trained(self, scan: Scan | None) -> None:
-        """Counts the rows with that `scan` among the student's earlier data."""
-        self._lineage = self.lineage_with(scan)
-
-    def _known_scan(self, dataset: RowSource) -> Scan | None:
+    def known_scan(self, dataset: RowSource) -> Scan | None:
+        """None for rows that have not been scanned, or have changed since."""
         wanted = _version(dataset)
         return next(
             (found for known, version, found in self.scans if known is dataset and version == wanted), None
         )
 
-    def find_overlap(self, dataset: RowSource, name: str, training_rows: RowSource | None) -> None:
+    def find_overlap(self, dataset: RowSource, name: str, is_the_runs: bool) -> None:
         """Leaves the rows of a user's evaluation set that are trained on out of its scores.
 
-        If all of them are, the user is taken to watch the fit on purpose.
+        If all of them are, the user is taken to watch the fit on purpose. `is_the_runs` is False for rows
+        that are only given to one call of `evaluate`.
         """
-        if training_rows is None or isinstance(dataset, IterableDataset):
+        training_rows, is_known = self.training_source, any(known is dataset for known, _ in self._unscored)
+        if training_rows is None or isinstance(dataset, IterableDataset) or is_known:
             return
 
         def find_leaks() -> set[int]:
@@ -134,9 +133,11 @@ class Datasets:
         leaked = on_main_process(find_leaks)
         has_unseen = not leaked.issuperset(self.scan(dataset, name).usable)
         are_left_out = has_unseen and self._args.defaults != "trl"
-        self._unscored.insert(0, (dataset, leaked if are_left_out else set()))
+        self._unscored.append((dataset, leaked if are_left_out else set()))
+        if is_the_runs:
+            self._judged = self._unscored[-1:]
+            self._scores_trained_rows |= bool(leaked) and not are_left_out
         if leaked:
-            self._scores_trained_rows |= not are_left_out
             outcome = "they are not scored" if are_left_out else "its scores flatter the student"
             warnings.warn(
                 f"{len(leaked):,} of the {len(dataset):,} rows of {name} have prompts that are trained on, "

@@ -20,6 +20,7 @@ from gold.loss.criterion import Criterion
 from gold.models.collectives import as_on_main_process
 from gold.options.fields import refuse_without
 from gold.options.loss import LossOptions
+from gold.options.models import ModelOptions
 from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
 from gold.teachers.base import Teacher
@@ -43,12 +44,16 @@ _ALSO_FIXED = (
     "distillation_weight",
     "reward_weights",
     "dataset_test_size",
+    "use_vllm",
+    "vllm_mode",
+    "max_staleness",
 )
 
 
 def fixed_options(args: GOLDConfig, teachers: Teachers, choices: Choices) -> dict[str, Any]:
     """Returns the options that a run's losses, tokenizers and generators have been built with."""
     names = [entry.name for entry in fields(LossOptions)] + [*COLLATOR_OPTIONS, *_ALSO_FIXED]
+    names += [entry.name for entry in fields(ModelOptions) if entry.name.startswith("teacher_")]
     # A store cannot score samples, and cross-entropy that was chosen for answers would reinforce them.
     has_chosen_cross_entropy = args.uld_crossentropy_weight and "uld_crossentropy_weight" in choices.replaced
     if has_chosen_cross_entropy or not teachers.has_live_teacher:
@@ -117,9 +122,6 @@ def check_teachers_rows(specs: Sequence[TeacherSpec], found: Scan, means: Means)
             warnings.warn(f"none of the training rows learns from teacher {spec.id!r}{remedy}", stacklevel=4)
 
 
-STREAMS_ARE_NOT_VARIED = "vary_prompts needs all the prompts at hand, and a stream has only some. Set it to 0"
-
-
 def check_variation(args: GOLDConfig, found: Scan, means: Means) -> None:
     """Refuses `vary_prompts` where nobody could answer a varied prompt, or no prompt would be varied."""
     if found.added and (means.has_rewards or means.has_environments):
@@ -133,7 +135,9 @@ def check_variation(args: GOLDConfig, found: Scan, means: Means) -> None:
     if not args.vary_prompts:
         return
     if means.is_stream:
-        raise ValueError(STREAMS_ARE_NOT_VARIED)
+        raise ValueError(
+            "vary_prompts needs all the prompts at hand, and a stream has only some. Set it to 0"
+        )
     if means.has_rewards or means.has_tools:
         raise ValueError(
             "vary_prompts cannot be used with rewards or tools: the columns that they read belong to a "

@@ -200,7 +200,10 @@ class Step:
         if answers.ahead_from == epochs.start:
             return
         answers.ahead, answers.ahead_from = {}, None
-        left = (epoch for epoch in epochs if epoch < self._trainer.state.num_train_epochs)
+        # Of a last epoch that is cut short, it is not known which rows will come.
+        state = self._trainer.state
+        whole_epochs = round(state.max_steps * state.epoch / state.global_step, 6)
+        left = (epoch for epoch in epochs if epoch + 1 <= whole_epochs)
         rows = list(map(self._parts.tokenizer.tokenize, variation.varied_in(left)))
         longest = max((len(pair.teacher.prompt) for row in rows for pair in row.pairs if pair), default=1)
         fitting = self._parts.footprint.answers_at_once(longest, self.writers.room_for_varied_answers())

@@ -13,7 +13,6 @@ from random import Random
 from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
-from torch.utils.data import IterableDataset
 
 from gold.data.example import Example
 from gold.data.messages import typed_rows
@@ -42,7 +41,6 @@ from gold.training.batch import StepBatch
 from gold.training.build import RunParts, by_name
 from gold.training.contrasts import Contrast, ContrastFinder
 from gold.training.defaults.agreement import variable_examples
-from gold.training.preflight import STREAMS_ARE_NOT_VARIED
 from gold.training.sampling import Writers
 from gold.types import RowSource
 
@@ -302,13 +300,6 @@ def variation_of(
     args = parts.choices.args
     if not args.vary_prompts or train_dataset is None or parts.training is None:
         return None
-    is_stream = isinstance(train_dataset, IterableDataset)
-    # gold chose for the rows that the trainer was made with, and a user may have assigned others.
-    is_golds_idea = "vary_prompts" in parts.choices.replaced and not args.new_prompts
-    if is_golds_idea and (is_stream or (parts.training.completions and not parts.agreement)):
-        return None
-    if is_stream:
-        raise ValueError(STREAMS_ARE_NOT_VARIED)
     distinct = {id(each): each for each in (parts.eval_dataset, *judged)}.values()
     named = chain.from_iterable(by_name(None, each).items() for each in distinct)
     rows = chain.from_iterable(preview(each, name) for name, each in named)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import IterableDataset
 from transformers import PreTrainedModel, Trainer
 
 from gold.config import GOLDConfig
@@ -18,7 +18,7 @@ from gold.training.build import Builder, RunParts, by_name
 from gold.training.defaults import deepspeed
 from gold.training.held_out import explain, has_moved
 from gold.training.hooks import Hooks
-from gold.training.preflight import check_unchanged, fixed_options
+from gold.training.preflight import check_rewards, check_tools, check_unchanged, fixed_options
 from gold.training.run import record, resuming
 from gold.training.run.files import RunFiles
 from gold.training.sampling import start_vllm
@@ -58,7 +58,9 @@ class Run:
         """What the last evaluation measured."""
         self.other_splits: list[RowSource] = []
         """Those that `gold train` does not train on. Their prompts must not be made by chance."""
-        self._has_new_teacher = False
+        self._has_new_teacher = self._is_teacher_unchecked = False
+        self._is_half_built = False
+        """Whether building the run anew has failed, and left its options half chosen."""
         self._optimizers_options: list[Any] | None = None
         """Those that Trainer last made its own optimizer with."""
 
@@ -84,8 +86,12 @@ class Run:
             raise ValueError(
                 "only a run's sole teacher can be replaced, and not a store's or one that follows the student"
             )
+        if not isinstance(model, Module):
+            raise TypeError(
+                "only a loaded model can be assigned to teacher_model. For a name, make a new trainer"
+            )
         replace_model(teacher, model, criterion.aligner.teacher)
-        self._has_new_teacher = True
+        self._has_new_teacher = self._is_teacher_unchecked = True
         self.files.teacher_answers.forget()
         self.files.use(self.parts)
 
@@ -96,11 +102,11 @@ class Run:
             raise ValueError(
                 "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
             )
+        self.began_trained = trainer.state.global_step > 0
+        self._follow_assignments()
         if self.parts.nothing_to_learn and not self._has_new_teacher:
             raise ValueError(self.parts.nothing_to_learn)
         self.step.meter, self.kept_step = self.step.new_meter(), None
-        self.began_trained = trainer.state.global_step > 0
-        self._follow_assignments()
         if self.vllm is not None:
             self.vllm.forget_weights()
         is_wrapped = any(
@@ -113,15 +119,18 @@ class Run:
             mark_as_unprepared(trainer.model)
 
     def _follow_assignments(self) -> None:
-        """Takes up the training rows and the optimizer's options, which a user may have changed since."""
+        """Takes up what a user has assigned. Other rows or another teacher get new choices and checks."""
         trainer = self.trainer
         has_student = any(module is self.parts.student for module in trainer.model.modules())
         if trainer.args is not self._args or not has_student:
             raise ValueError("a trainer's model and args cannot be replaced. Make a new trainer")
-        self.check_options()
-        self._follow_train_dataset()
-        if trainer.eval_dataset is not self.parts.eval_dataset:
-            self._find_overlap()
+        if not self._is_half_built:
+            self.check_options()
+        if self._has_new_rows() or self._is_half_built or self._is_teacher_unchecked:
+            self._build_anew()
+        # `lmbda` may have been assigned.
+        check_rewards(self.parts.rewards, self._args)
+        check_tools(self.parts.toolbox, self._args)
         options = [getattr(self._args, name) for name in ("learning_rate", *resuming.OPTIMIZER_SETTINGS)]
         if self._optimizers_options not in (None, options):
             # Trainer would go on with the optimizer that it made for the old ones.
@@ -129,40 +138,50 @@ class Run:
         if trainer.optimizer is None:
             self._optimizers_options = options
 
-    def _follow_train_dataset(self) -> None:
-        """Has the record describe `train_dataset`, if that is not what the run was built with."""
+    def _has_new_rows(self) -> bool:
         rows, parts = self.trainer.train_dataset, self.parts
-        if rows is None:
-            return
-        scan = parts.datasets.training_scan(rows)
-        if scan is parts.training:
-            return
-        if self.trainer.state.global_step:
-            parts.datasets.note_trained(parts.training)
-        if not isinstance(rows, IterableDataset):
-            parts.datasets.find_excerpts(rows, scan, is_training=True)
-        if parts.datasets.held_out is None and self.trainer.eval_dataset is parts.eval_dataset:
-            self._find_overlap()
-        self.parts = parts._replace(training=scan, agreement=None)
-        self.files.use(self.parts)
+        if rows is not parts.datasets.training_source or self.trainer.eval_dataset is not parts.eval_dataset:
+            return True
+        # A list may have been changed in place.
+        return rows is not None and parts.datasets.known_scan(rows) is not parts.training
 
-    def _find_overlap(self) -> None:
-        for name, rows in by_name(None, self.trainer.eval_dataset).items():
-            self.parts.datasets.find_overlap(rows, name, self.trainer.train_dataset)
+    def _build_anew(self) -> None:
+        """Chooses and checks again for the trainer's rows. A user's collator and sampling settings stay."""
+        trainer, room = self.trainer, self._args.max_completion_length
+        collator, sampling = trainer.data_collator, trainer.generation_config
+        has_own_collator = collator is not self.hooks.data_collator
+        self._is_half_built = True
+        rows = trainer.train_dataset, trainer.eval_dataset
+        self._adopt(self.builder.rebuild_with(*rows, self.parts, self.began_trained))
+        self._is_half_built = self._is_teacher_unchecked = False
+        if has_own_collator:
+            trainer.data_collator = collator
+        if sampling.max_new_tokens == room:
+            sampling.max_new_tokens = self._args.max_completion_length
+        trainer.generation_config = self.parts.sampling[None] = sampling
+
+    def _adopt(self, parts: RunParts) -> None:
+        """Goes on with `parts` that were built anew, for assigned rows or for a run that is resumed."""
+        trainer = self.trainer
+        trainer.eval_dataset = parts.eval_dataset
+        self._use(parts)
+        self.files.use(parts)
+        if trainer.is_deepspeed_enabled:
+            deepspeed.update_plugin(trainer.accelerator.state.deepspeed_plugin, self._args)
+
+    def leave_out_trained_rows(self, rows: RowSource) -> None:
+        """Keeps the prompts that are trained on out of the scores of `rows`, which may be new to the run."""
+        is_the_runs = any(rows is each for each in by_name(None, self.trainer.eval_dataset).values())
+        if rows is not self.parts.eval_dataset:
+            self.parts.datasets.find_overlap(rows, "eval_dataset", is_the_runs)
 
     def find_checkpoint(self, wanted: Any) -> Path | None:
         """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
-        trainer, checkpoint = self.trainer, self.files.choose_checkpoint(wanted)
+        checkpoint = self.files.choose_checkpoint(wanted)
         saved = None if checkpoint is None else record.read(checkpoint)
         parts = None if saved is None else self.builder.rebuild_for(record.resumed_choices(saved, self.parts))
         if parts is not None:
-            if trainer.eval_dataset is self.parts.eval_dataset:
-                trainer.eval_dataset = parts.eval_dataset
-            self._use(parts)
-            self.files.use(parts)
-            self._follow_train_dataset()
-            if trainer.is_deepspeed_enabled:
-                deepspeed.update_plugin(trainer.accelerator.state.deepspeed_plugin, self._args)
+            self._adopt(parts)
         return checkpoint
 
     def prepare_variation(self) -> None:
