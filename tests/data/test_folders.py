@@ -39,6 +39,7 @@ def read(path):
     [
         ({"train": ["a.jsonl"]}, ["LICENSE.txt", "notes.txt", ".hidden.json"], "leaves out notes.txt:"),
         ({"test": ["Test.jsonl"], "train": ["Train.jsonl"]}, ["README.md", "__MACOSX/Train.jsonl"], ""),
+        ({"train": ["city.json", "license.json", "state.json"]}, ["config.json"], "city.json"),
         ({"train": ["train.jsonl"]}, ["train.jsonl.bak", "state.json", "metadata.json"], ""),
         ({"train": [f"data/part-0000{n}-of-00002.jsonl" for n in "01"]}, [], "joins data/part"),
         ({"train": ["a.jsonl", "b.parquet", "c.csv"]}, [], "joins a.jsonl, b.parquet, c.csv into the train"),

@@ -173,7 +173,8 @@ def test_under_seq_kd_one_teacher_writes_a_row_and_all_of_its_teachers_read_it(m
 def test_metrics_and_the_record_cover_each_teacher(make, make_trainer, teacher):
     trainer = make(eval_dataset=ROWS, save_strategy="steps", save_steps=1)
     scores = trainer.evaluate()
-    alone = make_trainer().evaluate([row for row in ROWS if row["teacher_id"] != "b"])
+    own_rows = [row for row in ROWS if row["teacher_id"] != "b"]
+    alone = make_trainer(train_dataset=own_rows).evaluate(own_rows)
     for name in ("loss", "teacher_bits_per_byte", "top1_agreement", "supervised_share"):
         assert scores[f"eval_{name}/a"] == pytest.approx(alone[f"eval_{name}"], rel=1e-4)
     assert (scores["eval_row_share/a"], scores["eval_row_share/b"]) == (0.8, 0.6)

@@ -151,3 +151,70 @@ def test_a_users_sampling_settings_outlast_new_rows(make_trainer):
     trainer.generation_config.top_k, trainer.train_dataset = 1, sheet(4)
     trainer.train()
     assert trainer.generation_config.top_k == 1
+
+
+def test_held_out_prompts_are_not_made_once_other_rows_judge(plain):
+    trainer = plain(
+        [chat(f"Count to {n}") for n in range(10)], max_steps=20, dataset_test_size=2, max_completion_length=1
+    )
+    held = {row["messages"][0]["content"] for row in trainer.eval_dataset}
+    trainer.eval_dataset = sheet(2)
+    seen = taught(trainer)
+    assert any(each.question != each.row["messages"][0]["content"] for each in seen)
+    assert held.isdisjoint(each.question for each in seen)
+
+
+def test_the_student_keeps_its_stop_tokens_and_its_template(plain):
+    trainer = plain(sheet(8))
+    trainer.train()
+    trainer.model.generation_config.eos_token_id = stops = [*trainer.generation_config.eos_token_id, 7]
+    template, trainer.train_dataset = trainer.processing_class.chat_template, [{"text": "Once upon a time"}]
+    trainer.train()
+    assert set(stops) <= set(trainer.model.generation_config.eos_token_id)
+    assert trainer.processing_class.chat_template == template
+
+
+def test_a_teacher_is_set_up_and_checked_as_the_first_was(make_trainer, student, tmp_path):
+    trainer = make_trainer(teacher_model=save_model(tmp_path / "b", "bytes", seed=3))
+    trainer.teacher_model = given = AutoModelForCausalLM.from_pretrained(student).train()
+    assert (given.training, trainer.teacher_model.training) == (True, False)
+    with pytest.raises(ValueError, match="the teacher is the student itself"):
+        trainer.train()
+
+
+def test_a_shorter_run_gets_a_shorter_warm_up(plain):
+    trainer = plain(sheet(40), max_steps=-1)
+    assert trainer.args.warmup_steps > 4
+    trainer.args.max_steps = 4
+    trainer.train()
+    assert trainer.args.warmup_steps == 0
+
+
+def test_rows_that_a_list_once_held_still_count_as_trained_on(make_trainer):
+    trainer = make_trainer(train_dataset=(rows := sheet(4)))
+    trainer.train()
+    rows[:], trainer.eval_dataset = sheet(4, "Walk"), sheet(4) + sheet(2, "Sail")
+    with pytest.warns(UserWarning, match="4 of the 6 rows"):
+        trainer.train()
+
+
+def test_a_stores_context_is_never_dropped(make_trainer, teacher, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, sheet(4))))
+    flags = [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store"]
+    assert (
+        main(["generate", f"--teacher_model_name_or_path={teacher}", "--teacher_system_prompt=Arr", *flags])
+        == 0
+    )
+    store, trainer = load_dataset(f"{tmp_path}/store", split="train"), make_trainer()
+    trainer.train_dataset = store
+    with pytest.raises(ValueError, match="another context of its own"):
+        trainer.train()
+    with pytest.raises(
+        ValueError, match=r"written with teacher_system_prompt.* which none of the teachers has"
+    ):
+        make_trainer(train_dataset=store, teacher_model={"only": teacher})
+
+
+def test_rows_cannot_be_held_out_of_none(plain):
+    with pytest.raises(ValueError, match="dataset_test_size holds rows out of a train_dataset"):
+        plain(None, dataset_test_size=4)

@@ -112,6 +112,7 @@ _NOT_DATA = re.compile(
     r"|(^|/)metadata\.json$|\.(bak|backup|old|orig|tmp|part|lock|dvc|md5|sha\d+)$",
     re.IGNORECASE,
 )
+_TABLES_OR_METADATA = ("state.json", "license.json", "licence.json")
 _UNREADABLE = (
     OSError,
     EOFError,
@@ -303,6 +304,11 @@ def _data_names(top: Path, names: Iterable[str]) -> list[str]:
     by_path = {PurePath(name): name for name in names}
     stores = stores_among(by_path)
     kept = [path for path in without_outputs(by_path) if not _NOT_DATA.search(path.as_posix())]
+    if kept and all(path.suffix == ".json" for path in kept):
+        # Among files such as city.json, these are tables too.
+        kept += [
+            path for path in by_path if path.name in _TABLES_OR_METADATA and path.parent == kept[0].parent
+        ]
     own = [path for path in kept if stores.isdisjoint(path.parents)]
     if stores and any(kind_of(path.name) or _by_suffix(path.name, _ARCHIVES) for path in own):
         _warn(top, "leaves out the store {}. To train on a store, name its own folder", sorted(stores))

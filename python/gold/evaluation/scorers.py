@@ -170,6 +170,7 @@ _WORD = re.compile(rf"{_SIGNED.pattern}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\s{_
 # C++ and C# are not C, and x < 5 is not x > 5.
 _MEANINGFUL_SIGNS = re.compile(r"\b[a-z](\+\+|#)(?!\w)|[<>≤≥≠]")
 _TAG_OR_ARROW = re.compile(r"</?[a-z_|][^<>\s]*>|[-=]>|<-(?!\d)")
+_CURRENCY_AFTER_A_SIGN = re.compile(r"(?<=[-−–])[$€£¥₹₽₩](?=\d)")
 _COMPARISON = re.compile("[<>!]=|[<>≤≥≠]")
 _SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠"}
 _REPEATED_WORDS = 4
@@ -183,6 +184,7 @@ _MOST_USUAL_CLASSES, _MOST_WORDS_OF_A_CLASS = 32, 4
 def words(text: str) -> list[str]:
     """In lower case, with no punctuation. A number is one, as are < and a character of an unspaced script."""
     text = unicodedata.normalize("NFKC", text).casefold()
+    text = _CURRENCY_AFTER_A_SIGN.sub("", text)
     text = _TAG_OR_ARROW.sub(lambda found: re.sub("[<>]", " ", found[0]), text)
     text = _COMPARISON.sub(lambda found: f" {_SIGNS.get(found[0], found[0])} ", text)
     kept = {at for found in _MEANINGFUL_SIGNS.finditer(text) for at in range(*found.span())}

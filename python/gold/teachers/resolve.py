@@ -4,6 +4,7 @@ A teacher is first chosen from the options, then found, which loads its tokenize
 loaded only after the rows have been checked.
 """
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -92,7 +93,13 @@ def choose_teachers(
     has_one_name = not args.teacher_entries and args.teacher_model_name_or_path is not None
     if has_one_model or has_one_name:
         raise ValueError(f"one of teacher_model and {NAME} is a mapping of teachers, but the other is not")
-    return _choose_named(student, models or {}, args)
+    specs = _choose_named(student, models or {}, args)
+    if store and store.context and not any(spec.store or spec.args.has_teacher_context for spec in specs):
+        raise ValueError(
+            f"the store's answers were written with {' and '.join(store.context)}, which none of the "
+            "teachers has. Give them that too, or name the store as one of the teachers"
+        )
+    return specs
 
 
 def named_stores(args: GOLDConfig) -> dict[str, Path]:
@@ -229,24 +236,34 @@ def load_teacher(
     return StoredTeacher(store, profile, live)
 
 
-def replace_model(teacher: Teacher, model: PreTrainedModel, vocabulary: Vocabulary) -> None:
+def replace_model(
+    teacher: Teacher,
+    model: PreTrainedModel,
+    vocabulary: Vocabulary,
+    student: PreTrainedModel,
+    args: GOLDConfig,
+) -> None:
     """Has `model` score and write in the place of the teacher's own. It must read the same `vocabulary`."""
-    local = teacher.live if isinstance(teacher, StoredTeacher) else teacher
-    if not isinstance(local, LocalTeacher):
+    if not isinstance(teacher, LocalTeacher):
         raise ValueError("this trainer runs no teacher of its own, so it has none to replace")
     check_fit(vocabulary, Profile.of(model).head_width)
-    tokenizer = vocabulary.tokenizer
+    own = other = vocabulary.tokenizer
     # A model that was made in memory has no tokenizer to compare.
     with suppress(OSError, ValueError):
-        tokenizer = (
-            load_tokenizer(model.name_or_path, trust_remote_code=False) if model.name_or_path else tokenizer
-        )
-    if vocabulary_fingerprint(tokenizer) != vocabulary_fingerprint(vocabulary.tokenizer):
+        other = load_tokenizer(model.name_or_path, trust_remote_code=False) if model.name_or_path else own
+    has_other_template = bool(other.chat_template) and other.chat_template != own.chat_template
+    if has_other_template or vocabulary_fingerprint(other) != vocabulary_fingerprint(own):
         raise ValueError(
-            f"{model.name_or_path} has another tokenizer than this run's teacher: make a new trainer"
+            f"{model.name_or_path} has another tokenizer or chat template than this run's teacher: make a "
+            "new trainer"
         )
-    local.model = model
-    local.identity = {**describe(model, {}), "fingerprint": weights_fingerprint(model.parameters())}
+    # What says how to load the first teacher is not about this one.
+    args = copy.copy(args)
+    args.teacher_model_init_kwargs = args.teacher_model_revision = None
+    loaded = LocalTeacher.load(
+        model, student, None, args, weights=True, use_vision=vocabulary.vision is not None
+    )
+    teacher.model, teacher.identity = loaded.model, loaded.identity
 
 
 def begin_self_teacher(

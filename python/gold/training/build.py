@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel, set_seed
 from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, GOLDCollator
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import VERSION, HeldOut, lineage_of, record_in_memory, trained_on
+from gold.data.holdout import VERSION, HeldOut, Seen, lineage_of, record_in_memory, trained_on
 from gold.data.messages import typed_rows
 from gold.data.order import UsableRows
 from gold.data.rows import are_mostly_open_chats, prompt_rules
@@ -218,6 +218,11 @@ class Builder:
         self._adopted_template = self._adapts_all_layers = False
         self._own_stop_ids: Any = None
 
+    @property
+    def first_held_out_rows(self) -> Any:
+        """Once other rows have been assigned, those that were held out of the first. Otherwise None."""
+        return self._first.held_out_rows if self._first else None
+
     def rebuild_for(self, recorded: Recorded) -> RunParts | None:
         """Returns new parts with the `recorded` choices, or None if those are the ones that were made.
 
@@ -230,11 +235,11 @@ class Builder:
         return self.build(recorded.settings, recorded.holdout_version)
 
     def rebuild_with(
-        self, train_dataset: RowSource | None, eval_dataset: Any, parts: RunParts, has_trained: bool
+        self, train_dataset: RowSource | None, eval_dataset: Any, parts: RunParts, lineage: list[Seen] | None
     ) -> RunParts:
         """Returns new parts in the place of `parts`, chosen and checked for rows that a user has assigned.
 
-        The prompts that were held out stay so. `has_trained` says that the student has seen the old rows.
+        The prompts that were held out stay so. `lineage` is the student's, if this trainer has added to it.
         """
         datasets = parts.datasets
         self._first = self._first or _FirstRows(
@@ -245,10 +250,11 @@ class Builder:
         )
         check_can_be_read_again(by_name(train_dataset, eval_dataset))
         store = None if train_dataset is None else find_store(train_dataset, "train_dataset")
-        if store and self._store and not self._teachers.router.reads_teacher_id:
+        if store and not self._teachers.router.reads_teacher_id:
             _check_same_teacher(store, self._store)
-        if has_trained:
-            self._lineage = datasets.lineage_with(parts.training)
+        self._lineage = self._lineage if lineage is None else lineage
+        # The student keeps its template and its stop tokens, which it may have learnt or been given since.
+        self._adopted_template, self._own_stop_ids = False, parts.student.generation_config.eos_token_id
         self._train_dataset, self._eval_dataset = train_dataset, eval_dataset
         return self.build()
 
@@ -387,7 +393,7 @@ class Builder:
         scans = [datasets.scan(each, name) for name, each in by_name(None, eval_dataset).items()]
         datasets.training_source = rows
         for name, each in by_name(None, self._eval_dataset).items():
-            if not (self._first and each is self._first.held_out_rows):
+            if each is not self.first_held_out_rows:
                 datasets.find_overlap(each, name, is_the_runs=True)
         scans = [*filter(None, [training]), *scans]
 
@@ -664,11 +670,17 @@ def by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
     return {name: rows for name, rows in named.items() if rows is not None}
 
 
-def _check_same_teacher(store: TeacherInfo, first: TeacherInfo) -> None:
-    if store.fingerprint != first.fingerprint:
+def _check_same_teacher(store: TeacherInfo, first: TeacherInfo | None) -> None:
+    """Refuses an assigned `store` that does not suit a teacher which was set up for the `first`."""
+    if first and store.fingerprint != first.fingerprint:
         raise ValueError(
             f"these rows are from the teacher {store.name!r}, and the trainer's first were from "
             f"{first.name!r}. Make a new trainer"
+        )
+    if (store.context or {}) != ((first and first.context) or {}):
+        raise ValueError(
+            "these rows' teacher had another context of its own, such as a teacher_system_prompt, than the "
+            "trainer's first. Make a new trainer"
         )
 
 

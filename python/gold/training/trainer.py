@@ -190,7 +190,7 @@ class GOLDTrainer(Trainer):
     @without_unasked_messages()
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         run = self._run
-        run.begin_training()
+        run.begin_training(is_resuming=bool(resume_from_checkpoint))
         start = time.perf_counter()
         with closing(run.parts.toolbox), run.files.holding():
             checkpoint = run.find_checkpoint(resume_from_checkpoint)

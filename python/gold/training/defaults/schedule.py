@@ -44,6 +44,8 @@ def choose_held_out(
     args, is_stream = choices.args, isinstance(rows, IterableDataset)
     if args.dataset_test_size and has_eval_rows:
         raise ValueError("dataset_test_size holds rows out, but the evaluation set already does")
+    if args.dataset_test_size and rows is None:
+        raise ValueError("dataset_test_size holds rows out of a train_dataset, but there is none")
     if args.dataset_test_size and is_stream:
         raise ValueError("dataset_test_size cannot split a stream")
     if has_eval_rows and choices.is_open("dataset_test_size"):

@@ -1,6 +1,7 @@
 """A trainer's run: what gold has built for it, what a user may change before `train`, and how that went."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel, Trainer
 
 from gold.config import GOLDConfig
+from gold.data.holdout import lineage_of
 from gold.generation.base import seeded
 from gold.models.cpu_matmul import torch_optimizations
 from gold.patches import mark_as_unprepared
@@ -25,6 +27,13 @@ from gold.training.sampling import start_vllm
 from gold.training.step import Step
 from gold.training.variation import variation_of
 from gold.types import RowSource
+
+_OF_THE_LENGTH = (
+    "max_steps",
+    "num_train_epochs",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+)
 
 
 class Run:
@@ -58,7 +67,7 @@ class Run:
         """What the last evaluation measured."""
         self.other_splits: list[RowSource] = []
         """Those that `gold train` does not train on. Their prompts must not be made by chance."""
-        self._has_new_teacher = self._is_teacher_unchecked = False
+        self._has_new_teacher = False
         self._is_half_built = False
         """Whether building the run anew has failed, and left its options half chosen."""
         self._optimizers_options: list[Any] | None = None
@@ -71,6 +80,10 @@ class Run:
         self.trainer.data_collator = self.hooks.data_collator
         self.trainer.generation_config = parts.sampling[None]
         self._fixed_options = fixed_options(self._args, parts.teachers, parts.choices)
+        self._built_length = self._length()
+
+    def _length(self) -> list[float]:
+        return [getattr(self._args, name) for name in _OF_THE_LENGTH]
 
     @property
     def has_kept_an_earlier_student(self) -> bool:
@@ -90,12 +103,13 @@ class Run:
             raise TypeError(
                 "only a loaded model can be assigned to teacher_model. For a name, make a new trainer"
             )
-        replace_model(teacher, model, criterion.aligner.teacher)
-        self._has_new_teacher = self._is_teacher_unchecked = True
+        specs = self.parts.teachers.specs
+        replace_model(teacher, model, criterion.aligner.teacher, self.parts.student, self._args)
+        specs[0], self._has_new_teacher = replace(specs[0], source=model), True
         self.files.teacher_answers.forget()
         self.files.use(self.parts)
 
-    def begin_training(self) -> None:
+    def begin_training(self, is_resuming: bool) -> None:
         """Refuses a run that cannot work, and clears what an earlier `train` or `evaluate` has left."""
         trainer = self.trainer
         if trainer.is_deepspeed_enabled and trainer.deepspeed is not None and trainer.optimizer is None:
@@ -103,8 +117,8 @@ class Run:
                 "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
             )
         self.began_trained = trainer.state.global_step > 0
-        self._follow_assignments()
-        if self.parts.nothing_to_learn and not self._has_new_teacher:
+        self._follow_assignments(is_resuming)
+        if self.parts.nothing_to_learn:
             raise ValueError(self.parts.nothing_to_learn)
         self.step.meter, self.kept_step = self.step.new_meter(), None
         if self.vllm is not None:
@@ -118,7 +132,7 @@ class Run:
             trainer.model_wrapped = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
             mark_as_unprepared(trainer.model)
 
-    def _follow_assignments(self) -> None:
+    def _follow_assignments(self, is_resuming: bool) -> None:
         """Takes up what a user has assigned. Other rows or another teacher get new choices and checks."""
         trainer = self.trainer
         has_student = any(module is self.parts.student for module in trainer.model.modules())
@@ -126,7 +140,9 @@ class Run:
             raise ValueError("a trainer's model and args cannot be replaced. Make a new trainer")
         if not self._is_half_built:
             self.check_options()
-        if self._has_new_rows() or self._is_half_built or self._is_teacher_unchecked:
+        # A resumed run keeps the choices that it began with, however long it becomes.
+        has_new_length = self._length() != self._built_length and not is_resuming
+        if self._has_new_rows() or has_new_length or self._has_new_teacher or self._is_half_built:
             self._build_anew()
         # `lmbda` may have been assigned.
         check_rewards(self.parts.rewards, self._args)
@@ -152,8 +168,9 @@ class Run:
         has_own_collator = collator is not self.hooks.data_collator
         self._is_half_built = True
         rows = trainer.train_dataset, trainer.eval_dataset
-        self._adopt(self.builder.rebuild_with(*rows, self.parts, self.began_trained))
-        self._is_half_built = self._is_teacher_unchecked = False
+        lineage = lineage_of(self.files.record) if self.began_trained else None
+        self._adopt(self.builder.rebuild_with(*rows, self.parts, lineage))
+        self._is_half_built = self._has_new_teacher = False
         if has_own_collator:
             trainer.data_collator = collator
         if sampling.max_new_tokens == room:
@@ -187,7 +204,8 @@ class Run:
     def prepare_variation(self) -> None:
         """Sets up any varying of prompts, for which models may first have to write and try some."""
         trainer, args = self.trainer, self._args
-        judged, saved = [trainer.eval_dataset, *self.other_splits], self.files.teacher_answers.prompts
+        judged = [trainer.eval_dataset, self.builder.first_held_out_rows, *self.other_splits]
+        saved = self.files.teacher_answers.prompts
         with trainer.accelerator.autocast(), torch_optimizations(args), seeded(args.device, args.seed):
             variation = variation_of(self.parts, trainer.train_dataset, judged, self.step.writers, saved)
         self.step.variation = variation
