@@ -309,3 +309,23 @@ def test_new_prompts_are_known_as_unseen_among_many_that_were_trained_on():
     lineage = [seen_in_training(rows[:6], columns, None, is_stream=False)]
     prompts = Prompts(rows, columns)
     assert prompts.pick(10, unseen_keys(lineage, prompts)).numbers == {6, 7, 8, 9}
+
+
+def talk(*texts):
+    return {
+        "messages": [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(texts)]
+    }
+
+
+def test_conversations_that_branch_from_one_answer_are_held_out_together():
+    rows = [
+        talk(f"Q{tree}", f"A{tree}", f"More {branch}", "So.") for tree in range(10) for branch in range(3)
+    ]
+    held = Prompts(rows, ColumnOptions()).hold_out(4).numbers
+    assert held == {3 * tree + branch for tree in {number // 3 for number in held} for branch in range(3)}
+    assert len(held) == 6
+
+
+def test_a_conversation_is_known_without_the_reasoning_of_its_earlier_answers():
+    source, stored = (talk("Q", f"{thought}A", "More", "So.") for thought in ("<think>hm</think>\n", ""))
+    assert trained_on([source], [stored], ColumnOptions()) == {0}

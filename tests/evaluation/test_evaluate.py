@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import httpx
 import pytest
 from datasets import ClassLabel, Dataset, Features, Value
 from peft import LoraConfig
@@ -334,3 +335,31 @@ def test_a_users_scorer_may_be_called_exact_match(student, teacher):
     assert report.comparison.main_score == "exact_match"
     with pytest.raises(TypeError, match="scorers is a list"):
         gold.evaluate(student, rows, scorers={"exact": exact_match})
+
+
+def test_kept_answers_are_not_those_of_another_model_at_the_address(served, tmp_path):
+    def failing(completions, rows):
+        raise KeyError
+
+    replying(served, lambda _: "Wrong.")
+    with pytest.raises(ValueError, match="the scorer failing"):
+        gold.evaluate(served.url, ROWS, scorers=[failing], output_dir=tmp_path)
+    replying(served, adding)
+    (model,) = httpx.get(f"{served.url}/v1/models").json()["data"]
+    answering, other = served.fault, {"data": [model | {"root": "another"}]}
+    served.fault = lambda path, body: (200, other) if path == "/v1/models" else answering(path, body)
+    assert gold.evaluate(served.url, ROWS, output_dir=tmp_path).as_json()["exact"] == 1
+
+
+def test_the_baseline_is_picked_by_a_scorer_whose_name_begins_with_eval(student, teacher, tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    (tmp_path / "own.py").write_text("def eval_sql(completions, rows):\n    return [0.5] * len(rows)")
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}", "--max_steps=2"]
+    flags += [
+        f"--dataset_name={tmp_path}/rows.jsonl",
+        f"--output_dir={tmp_path}/run",
+        "--dataset_test_size=2",
+    ]
+    flags += [f"--scorers={tmp_path}/own.py:eval_sql", "--max_completion_length=4", "--baseline"]
+    assert main(["train", *flags]) == 0
+    assert re.search(r"eval_sql( +0\.500){3}", capsys.readouterr().out)

@@ -151,3 +151,15 @@ def test_two_scorers_cannot_share_the_name_of_a_helper(run, tmp_path, capsys):
         (tmp_path / name / "score.py").write_text("import helper_of_two\ns = lambda *_: helper_of_two.VALUE")
     assert run("eval --model=S --dataset_name=a.jsonl --scorers a/score.py:s b/score.py:s") == 1
     assert "has that name already" in capsys.readouterr().err
+
+
+def test_odd_replies_are_left_out_or_read_whole():
+    def read(reason="stop", **message):
+        return read_answer({"message": {"content": "Yes."} | message, "finish_reason": reason})
+
+    assert "image" in read(images=[{"type": "image_url", "image_url": {"url": "data:,"}}]).cause
+    unfinished = [{"type": "function", "function": {"name": "f", "arguments": ""}}]
+    assert read("length", tool_calls=unfinished).is_at_limit
+    assert read("tool_calls", tool_calls=unfinished).parts.calls
+    details = [{"type": "reasoning.text", "text": "Hm."}]
+    assert read(reasoning="", reasoning_details=details).parts.reasoning == "Hm."

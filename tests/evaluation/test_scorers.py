@@ -3,6 +3,8 @@ import pytest
 from gold.evaluation.options import JudgingOptions
 from gold.evaluation.scorers import BUILT_IN, exact_match, load_scorer, means, repetition
 
+OSLO, ROME = (f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for city in ("Oslo", "Rome"))
+
 
 @pytest.mark.parametrize(
     ("name", "answer", "reference", "score"),
@@ -29,6 +31,14 @@ from gold.evaluation.scorers import BUILT_IN, exact_match, load_scorer, means, r
         ("token_f1", "<b>Oslo</b> -> Lima", "b Oslo b Lima", 1),
         ("contains", "答案是-5。", "-5", 1),
         ("contains", "-$5", "-5", 1),
+        ("contains", r"It is -\$500.", "500", 0),
+        ("last_number", r"It is -\$500.", "-500", 1),
+        ("last_number", "It is -₹500.", "-500", 1),
+        ("accuracy", "1", "1.0", 1),
+        ("json_fields", "{}", "{(1, 2): 3}", 0),
+        ("json_fields", f"{OSLO}\n{ROME}", f"{ROME}\n{OSLO}", 1),
+        ("json_fields", OSLO, f"{OSLO}\n{ROME}", 2 / 3),
+        ("json_valid", f"{OSLO}\n{ROME}", "", 1),
         ("token_f1", "-€120.50", "€120.50", 0),
         ("token_f1", "$5-$10", "5 10", 1),
         ("contains", "答えは-5です", "5", 0),
@@ -191,3 +201,8 @@ def test_every_scorer_counts_whatever_its_name_and_has_rows_of_its_own(tmp_path)
 @pytest.mark.parametrize(("answer", "score"), [("So. Answer: B", 1), ("Answer: C", 0), ("B", 0)])
 def test_a_patterns_group_is_compared_with_a_bare_reference(answer, score):
     assert exact_match("Answer: ([A-D])", answer, "B") == score
+
+
+def test_macro_f1_takes_any_of_a_references_right_answers():
+    rows = [{"reference": '["yes", "y"]'}, {"reference": '["no", "n"]'}]
+    assert means(load_scorer("macro_f1")(["y", "no"], rows)) == {"macro_f1": 1}

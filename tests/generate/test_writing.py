@@ -298,9 +298,10 @@ def test_fewer_entries_hold_the_mass_and_the_tail_the_rest(mass):
         assert total == pytest.approx(1, abs=0.01)
 
 
-def test_a_column_of_answers_keeps_its_name_when_the_teacher_answers_anew(generate):
-    (row,) = generate([{"question": "Two and two?", "answer": "four"}], "--seq_kd")
-    assert (row["answer"], row["source_completion"], row["is_by_teacher"]) == ("four", "four", True)
+@pytest.mark.parametrize("name", ["answer", "Answer"])
+def test_a_column_of_answers_keeps_its_name_when_the_teacher_answers_anew(generate, name):
+    (row,) = generate([{"question": "Two and two?", name: "four"}], "--seq_kd")
+    assert (row[name], row["source_completion"], row["is_by_teacher"]) == ("four", "four", True)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -197,3 +197,8 @@ def test_rows_that_a_column_marks_for_testing_are_not_trained_on(make_trainer):
     rows = [{"question": "Why?", "answer": "So.", "Split": name} for name in ("train", "Test")]
     with pytest.raises(ValueError, match=r"marks rows of train_dataset as \['test', 'train'\]"):
         make_trainer(train_dataset=rows)
+
+
+def test_a_single_step_cannot_warm_up(make_trainer):
+    with pytest.raises(ValueError, match="a run of one step would learn nothing"):
+        make_trainer(max_steps=1, warmup_steps=0.1, lr_scheduler_type="linear")

@@ -12,7 +12,7 @@ from itertools import chain, islice, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from gold.data.example import Example
+from gold.data.example import Example, read_parts
 from gold.data.images import content_fingerprint, fingerprint
 from gold.data.rows import read_row
 from gold.data.shapes import ANSWER_COLUMNS
@@ -112,7 +112,9 @@ def _keys(example: Example, images: Iterator[str]) -> list[str]:
     for message in messages:
         if message["role"] == "assistant":
             keys.append(digest.hexdigest()[:16])
-        words = message["content"].casefold().split()
+        # A store may have dropped the reasoning of earlier answers.
+        text = read_parts(message).answer if message["role"] == "assistant" else message["content"]
+        words = text.casefold().split()
         calls = [call["function"] for call in message.get("tool_calls", ())]
         shown = [next(images) for _ in range(message["content"].count(IMAGE))]
         digest.update(
@@ -130,7 +132,7 @@ def _exact_hash(example: Example, images: Iterable[str]) -> str:
 class Prompts:
     """A data set's rows in families, which are trained on or held out together.
 
-    A family is the rows with one prompt, and those whose conversations go on from that prompt.
+    A family is the rows with one prompt, and those whose conversations go on from it, or branch from one.
     """
 
     def __init__(self, rows: Iterable[Any], columns: ColumnOptions, version: int = VERSION) -> None:
@@ -162,10 +164,16 @@ class Prompts:
         openings = {key for key, found in sequels.items() if len(found) >= _CONVERSATIONS_OF_AN_OPENING}
         self.families: dict[str, list[int]] = defaultdict(list)
         """The numbers of a family's rows, by the key of its shortest prompt. An opening has no family."""
+        by_root: dict[str, list[int]] = defaultdict(list)
         for number, keys in enumerate(keys_by_row):
-            roots = [key for key in keys if key in self._ranks and key not in openings]
-            if roots:
-                self.families[roots[0]].append(number)
+            shared = (key for key in keys if key in self._ranks or len(sequels[key]) > 1)
+            root = next((key for key in shared if key not in openings), None)
+            if root:
+                by_root[root].append(number)
+        for root, numbers in by_root.items():
+            # Where conversations branch, no row need end at what they share.
+            key = root if root in self._ranks else min(keys_by_row[number][-1] for number in numbers)
+            self.families[key] += numbers
         self.rows = sum(map(bool, keys_by_row))
         self.count = len(self._ranks)
         """Of distinct prompts."""

@@ -307,7 +307,7 @@ def _read_message(message: object, name: str, is_filled: bool) -> Message:
             from_json(_part_value(part), name) for part in parts if _part_kind(part) == "tool_call"
         ]
         fields[key] = [part for part in parts if _part_kind(part) not in (*_REASONING_PARTS, "tool_call")]
-    if "reasoning_details" in fields and fields.keys().isdisjoint(FIELDS):
+    if "reasoning_details" in fields and not any(map(fields.get, FIELDS)):
         fields["reasoning_content"] = fields.pop("reasoning_details")
     fields |= {field: _reasoning(fields[field]) for field in FIELDS if field in fields}
     if calls:

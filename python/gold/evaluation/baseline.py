@@ -104,7 +104,9 @@ def pick_by_main_score(args: GOLDConfig, comparison: Comparison) -> None:
         and answers_all
         and args.metric_for_best_model is None
     ):
-        args.metric_for_best_model, args.greater_is_better = name, True
+        # Trainer adds its prefix only to a name that lacks it.
+        args.metric_for_best_model = f"eval_{name}" if name.startswith("eval_") else name
+        args.greater_is_better = True
 
 
 def own_prompts(rows: RowSource) -> RowSource:

@@ -66,6 +66,8 @@ _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?: \d{3}){2,}| 0\d\d
 _DECIMAL_COMMA = re.compile(r"(?<![\d,.(\[{$])(0(?=,)|\d+(?=,\d\d?\b)),(\d+)(?![\d)\]}$]|[,.]\d)")
 _LAKHS = re.compile(r"(?<![\d,])\d\d?(?:,\d\d)+,\d{3}(?!\d)")
 _ITALICS = re.compile(r"(?<![\w})])_([^\s_]+)_(?!\w)")
+# It would part the sign from its number. A dollar may be escaped, or else open a formula after a dash.
+_CURRENCY_AFTER_A_SIGN = re.compile(r"(?<=[-−–])(?:\\\$|[€£¥₹₽₩]|\$(?![^$]*\S\$(?!\d)))(?=\d)")
 _SECONDS = 5
 _LONGEST_FORMULA = 2000
 
@@ -89,7 +91,7 @@ def _last_value(text: str) -> Any:
 
     The last box counts, if there is one. Then a text that is all one formula, as a data set's answers are.
     """
-    text = text.replace("{,}", ",").replace("\\%", "%").strip()
+    text = _CURRENCY_AFTER_A_SIGN.sub("", text).replace("{,}", ",").replace("\\%", "%").strip()
     text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), _THIN_SPACE.sub("", text))
     text = _LAKHS.sub(lambda found: found[0].replace(",", ""), _ITALICS.sub(r"\1", text))
     text = re.sub(r"√ ?(\d+)", r"\\sqrt{\1}", text).replace("π", "\\pi ").strip()
@@ -170,7 +172,6 @@ _WORD = re.compile(rf"{_SIGNED.pattern}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\s{_
 # C++ and C# are not C, and x < 5 is not x > 5.
 _MEANINGFUL_SIGNS = re.compile(r"\b[a-z](\+\+|#)(?!\w)|[<>≤≥≠]")
 _TAG_OR_ARROW = re.compile(r"</?[a-z_|][^<>\s]*>|[-=]>|<-(?!\d)")
-_CURRENCY_AFTER_A_SIGN = re.compile(r"(?<=[-−–])[$€£¥₹₽₩](?=\d)")
 _COMPARISON = re.compile("[<>!]=|[<>≤≥≠]")
 _SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠"}
 _REPEATED_WORDS = 4
@@ -244,12 +245,17 @@ def json_fields(answer: str, reference: str) -> float:
 
 def _reference_object(reference: str) -> Any:
     wanted = _first_object(reference)
-    # A sheet from pandas has Python's quotes.
-    return _first_object(json.dumps(_as_data(reference), default=str)) if wanted is None else wanted
+    if wanted is None:
+        # A sheet from pandas has Python's quotes. With keys such as tuples, it is no JSON at all.
+        with suppress(TypeError):
+            return _first_object(json.dumps(_as_data(reference), default=str))
+    return wanted
 
 
 def json_valid(answer: str, reference: str) -> float:
-    """Whether a program could load the answer as it stands."""
+    """Whether a program could load the answer as it stands. Parallel tool calls are a line each."""
+    if len(_parallel_calls(answer)) == answer.strip().count("\n") + 1:
+        return 1.0
     with suppress(ValueError, RecursionError):
         # NaN and Infinity are no JSON, and `int` raises for both.
         return float(isinstance(json.loads(answer, parse_constant=int), dict | list))
@@ -284,7 +290,9 @@ def json_by_field(answers: list[str], rows: list[Row]) -> Scores:
 
 def class_of(text: str) -> str:
     """Without case, quotes and a full stop. Other signs stay, since A+ is not A-."""
-    return " ".join(normalize("NFKC", text).casefold().split()).strip(_AROUND_A_CLASS) or text.strip()
+    name = " ".join(normalize("NFKC", text).casefold().split()).strip(_AROUND_A_CLASS) or text.strip()
+    # One blank in a column makes floats of its whole numbers.
+    return name.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", name) else name
 
 
 def right_class(reference: str) -> str:
@@ -299,7 +307,13 @@ def accuracy(answer: str, reference: str) -> float:
 
 def macro_f1(answers: list[str], rows: list[Row]) -> Scores:
     """The mean of the F1 of each class that a reference has."""
-    right = {at: right_class(row["reference"]) for at, row in enumerate(rows) if row["reference"] is not None}
+    # A reference with several right answers is of the class that it names first.
+    spellings = {
+        at: list(map(class_of, _right_answers(row["reference"], has_choices=True) or [row["reference"]]))
+        for at, row in enumerate(rows)
+        if row["reference"] is not None
+    }
+    right = {at: names[0] for at, names in spellings.items()}
     columns = {name: column for column, name in enumerate(sorted(set(right.values())))}
     if len(columns) > _MOST_CLASSES:
         raise ValueError(f"macro_f1 is for up to {_MOST_CLASSES} classes, but there are {len(columns):,}")
@@ -307,6 +321,7 @@ def macro_f1(answers: list[str], rows: list[Row]) -> Scores:
     hits, occasions = np.zeros((2, len(rows), len(columns)))
     for at, name in right.items():
         given = class_of(answers[at])
+        given = name if given in spellings[at] else given
         hits[at, columns[name]] = given == name
         occasions[at, columns[name]] += 0.5
         if given in columns:
@@ -334,11 +349,24 @@ def _f1(found: Sequence[Any], wanted: Sequence[Any]) -> float:
 def _first_object(text: str) -> Any:
     """Or the list of objects that it opens, or a text that is one list. It may stand in prose or a fence."""
     text = re.sub(r"\A\s*```\w*|```\s*\Z", "", text)
+    if calls := _parallel_calls(text):
+        return calls
     start = re.search(r'(\[\s*)?\{\s*["}]|\A\s*\[(?=[^{]*\]\s*\Z)', text)
     if start:
         with suppress(ValueError, RecursionError):
             return json.JSONDecoder(parse_float=_whole_or_float).raw_decode(text[start.start() :].lstrip())[0]
     return None
+
+
+def _parallel_calls(text: str) -> list[Any]:
+    """The calls that `text` ends with, a line each, if there are several."""
+    calls = []
+    for line in reversed(text.strip().splitlines()):
+        call = _as_data(line)
+        if not (isinstance(call, dict) and call.keys() == {"name", "arguments"}):
+            break
+        calls.append(call)
+    return calls[::-1] if len(calls) > 1 else []
 
 
 def _whole_or_float(text: str) -> int | float:

@@ -41,7 +41,7 @@ class ServedModel:
             output_dir=str(folder),
         )
         client, found = connect(options, _Client)
-        self.name, self._address = found["id"], name
+        self.name, self._address, self._model = found["id"], name, found
         self.caveats: list[str] = []
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the store will hold only text")
@@ -61,7 +61,9 @@ class ServedModel:
 
     def answer(self, examples: Sequence[Example], title: str) -> list[Answer]:
         def work(batch: list[Example]) -> list[Answer]:
-            keys = [checksum([self._address, each.prompt, each.template_options]) for each in batch]
+            keys = [
+                checksum([self._address, self._model, each.prompt, each.template_options]) for each in batch
+            ]
             # Equal prompts are asked once.
             tasks = {
                 key: Task(each.unanswered(), key, f"the prompt {each.question!r:.60}")

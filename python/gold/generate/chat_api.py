@@ -95,6 +95,15 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
                 + ("" if found["answer"] is None else "</think>" + found["answer"])
             )
     calls = message.get("tool_calls") or message.get("function_call")
+    if message.get("images"):
+        return LeftOut("the answer holds an image, which no student can write", is_final=True)
+    if (
+        reason in _AT_LIMIT
+        and isinstance(calls, list)
+        and calls
+        and calls[-1].get("function", {}).get("arguments") == ""
+    ):
+        return used_up_its_tokens("a tool call")
     turn = message | {"role": "assistant", "content": content, "tool_calls": calls}
     try:
         parts = read_parts(read_messages([turn], "it")[0])

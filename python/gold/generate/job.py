@@ -371,7 +371,8 @@ def _read(row: Mapping[str, Any], options: GenerateOptions) -> tuple[Example, di
         return example, others
     # An answer keeps its own name too, so that one reward function serves both the source and the store.
     for name, value in example.row.items():
-        if name in example.columns and name in ANSWER_COLUMNS and name != "completion":
+        plain = str(name).strip().lower()
+        if plain in example.columns and plain in ANSWER_COLUMNS and plain != "completion":
             others.setdefault(name, value)
     if options.seq_kd:
         has_parts = example.last_turn is not None

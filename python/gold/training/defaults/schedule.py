@@ -141,6 +141,8 @@ def choose_steps(choices: Choices, rows: int | None) -> int:
 
     if args.lr_scheduler_type.value in _SCHEDULES_WITHOUT_WARMUP:
         choices.fill(warmup_steps=0)
+    elif steps == 1 and args.warmup_steps and args.defaults != "trl":
+        raise ValueError("a warm-up begins at a rate of 0, so a run of one step would learn nothing")
     warmup = min(int(_WARMUP_SHARE * max(steps, 0)), _MOST_WARMUP_STEPS)
     schedule = f"--lr_scheduler_type {args.lr_scheduler_type.value}"
     reason = (
