@@ -29,12 +29,19 @@ SCORED_CASES = [f"{task}-{student}" for task in TASKS for student in STUDENTS]
 METHODS = {
     "gold": "gold",
     "unvaried": "gold, `--vary_prompts 0`",
+    "sharpened": "gold, teacher at temperature 0.5",
+    "own-samples": "gold, `--lmbda 0.5`",
     "fine-tuning": "fine-tuning",
     "rival": "fine-tuning on variations",
 }
+FLAGS = {
+    "unvaried": ["--vary_prompts=0"],
+    "sharpened": ["--uld_teacher_temperature=0.5"],
+    "own-samples": ["--vary_prompts=0.75", "--lmbda=0.5", "--max_completion_length=96"],
+}
 SWEPT = ("fine-tuning", "rival")
 # About as many as the teacher answers in gold's run on 32 prompts.
-RIVALS_VARIATIONS = 1300
+RIVALS_VARIATIONS = 2700
 
 
 class Run(NamedTuple):
@@ -63,9 +70,7 @@ def train_and_score(run: Run, e2e: Path, folder: Path) -> dict[str, Any]:
 
     start, steps = time.process_time(), run.steps
     if run.method not in SWEPT:
-        steps = distil(
-            case, teacher, sheet, run.seed, student, *["--vary_prompts=0"] * (run.method != "gold")
-        )
+        steps = distil(case, teacher, sheet, run.seed, student, *FLAGS.get(run.method, ()))
     else:
         if run.method == "rival":
             taught = answered_variations(teacher, sheet, store, run.seed)
