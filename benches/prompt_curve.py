@@ -29,14 +29,14 @@ SCORED_CASES = [f"{task}-{student}" for task in TASKS for student in STUDENTS]
 METHODS = {
     "gold": "gold",
     "unvaried": "gold, `--vary_prompts 0`",
-    "sharpened": "gold, teacher at temperature 0.5",
+    "unsharpened": "gold, `--sharpen_teacher false`",
     "own-samples": "gold, `--lmbda 0.5`",
     "fine-tuning": "fine-tuning",
     "rival": "fine-tuning on variations",
 }
 FLAGS = {
     "unvaried": ["--vary_prompts=0"],
-    "sharpened": ["--uld_teacher_temperature=0.5"],
+    "unsharpened": ["--sharpen_teacher=false"],
     "own-samples": ["--vary_prompts=0.75", "--lmbda=0.5", "--max_completion_length=96"],
 }
 SWEPT = ("fine-tuning", "rival")

@@ -46,6 +46,7 @@ TRIALS = {
     "defaults": ("trl", {"train_dataset": [{"prompt": "Q", "completion": "A"}]}),
     "dataset_test_size": (1, {}),
     "seq_kd": (True, {}),
+    "sharpen_teacher": (True, {}),
     "vary_prompts": (
         1.0,
         {"train_dataset": [chat(f"Add {n} and {n * n}") for n in range(4)], "max_steps": 3},

@@ -89,3 +89,30 @@ def test_rows_that_are_assigned_later_need_have_nothing_to_vary(make_trainer, ru
     assert trainer.args.vary_prompts
     trainer.train_dataset = [{"text": f"Story {number}."} for number in range(4)]
     assert {each.question for each in taught(trainer)} == {""}
+
+
+@pytest.mark.parametrize(("doubt", "is_sharpened"), [(0.001, False), (0.08, True), (3.0, False)])
+def test_only_a_nearly_sure_teacher_is_sharpened(make_trainer, run, monkeypatch, doubt, is_sharpened):
+    monkeypatch.setattr(
+        "gold.training.defaults.sharpening.doubts_about", lambda _, answers: [doubt] * len(answers)
+    )
+    run |= {"max_steps": 6}
+    chosen = make_trainer(**run)
+    by_hand = make_trainer(**run, sharpen_teacher=False, uld_teacher_temperature=0.5 if is_sharpened else 1.0)
+    assert chosen.args.sharpen_teacher == is_sharpened
+    assert chosen.train().training_loss == by_hand.train().training_loss
+
+
+def test_a_resumed_run_stays_sharpened(make_trainer, run, tmp_path):
+    run |= {"max_steps": 8}
+    whole = make_trainer(**run, sharpen_teacher=True, output_dir=str(tmp_path / "whole"))
+    whole.train()
+    make_trainer(**run, sharpen_teacher=True, callbacks=[Stop(6)]).train()
+    resumed = make_trainer(**run)
+    resumed.train(resume_from_checkpoint=True)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+def test_an_objective_with_one_temperature_cannot_be_sharpened(make_trainer):
+    with pytest.raises(ValueError, match="the sft objective has no teacher's temperature"):
+        make_trainer(objective="sft", sharpen_teacher=True, uld_crossentropy_weight=1.0)

@@ -23,6 +23,7 @@ TRL_DEFAULTS: dict[str, Any] = {
     "lmbda_warmup_steps": 0,
     "seq_kd": False,
     "vary_prompts": 0.0,
+    "sharpen_teacher": False,
     "uld_crossentropy_weight": 0.0,
     "max_length": 1024,
     "max_completion_length": 128,

@@ -28,6 +28,9 @@ class SamplingOptions:
         "On the other steps, train on fresh samples of the teacher's instead of the data's answers. "
         "Unset: the teacher answers, once, only the rows that have no answer."
     )
+    sharpen_teacher: bool | None = switch(
+        "Halve the teacher's temperature. Unset: where that suits varied prompts."
+    )
     vary_prompts: Share = chosen(
         "The share of rows whose prompt is varied, and answered anew, in each epoch after the first. "
         "0 turns it off. Unset: most of them, where prompts are few and the teacher gives any answers too."

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, GOLDCollator
+from gold.data.example import Example
 from gold.data.excerpts import Splitter, TurnSplitter
 from gold.data.holdout import VERSION, HeldOut, Seen, lineage_of, record_in_memory, trained_on
 from gold.data.messages import typed_rows
@@ -63,6 +64,7 @@ from gold.training.defaults.recipe import (
     needs_agreement,
 )
 from gold.training.defaults.schedule import choose_evaluations, choose_held_out, choose_steps
+from gold.training.defaults.sharpening import choose_sharpening, sharpened
 from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
 from gold.training.preflight import (
@@ -286,6 +288,7 @@ class Builder:
         uncut = self._tokenizer_of(self._collators_with(_UNCUT, model, pairings))
         agreement = self._choose_by_agreement(choices, data.training, uncut, pairings)
         data = data._replace(varies_prompts=bool(args.vary_prompts))
+        pairings = self._choose_sharpening(choices, data.training, uncut, pairings)
         longest = self._choose_lengths(choices, data, model, pairings, uncut)
         collators = self._make_collators(data, model, pairings)
         tokenizer = self._tokenizer_of(collators)
@@ -496,6 +499,16 @@ class Builder:
         agreement = find_agreement(answered, tokenizer, pairings, self.args) if self._weights else None
         choose_variation_beside_answers(choices, scan, agreement.rows if agreement else 0)
         return agreement
+
+    def _choose_sharpening(
+        self, choices: Choices, scan: Scan | None, tokenizer: ExampleTokenizer, pairings: list[Pairing]
+    ) -> list[Pairing]:
+        """Returns the `pairings`, with their teachers sharpened if the run does that."""
+        examples: Iterable[Example] = ()
+        if scan is not None and self._weights:
+            examples = variable_examples(typed_rows(self._train_dataset), scan.usable, tokenizer)
+        choose_sharpening(choices, examples, tokenizer, pairings)
+        return list(map(sharpened, pairings)) if self.args.sharpen_teacher else pairings
 
     def _choose_lengths(
         self,

@@ -25,11 +25,11 @@ from gold.teachers.base import Request
 from gold.teachers.local import LocalTeacher
 
 _MOST_REAL_PROMPTS, _PROMPTS_AT_A_TIME, _SCORED_AT_A_TIME = 64, 32, 8
-# The teacher must be this sure of a quarter of its answers. Any other changes them for no reason.
+# A teacher that is less sure than this changes its answers for no reason.
 _DOUBT_WHEN_SURE = -math.log(0.95)
 _LEAST_DOUBT_ALLOWED = 0.005
 # With more tokens, an answer's logits would take too much memory.
-_LONGEST_ANSWER = 256
+LONGEST_ANSWER = 256
 
 
 class Contrast(NamedTuple):
@@ -38,7 +38,7 @@ class Contrast(NamedTuple):
     """The one that the real prompt lacks."""
 
 
-class _Answer(NamedTuple):
+class Answer(NamedTuple):
     example: Example
     """As it was asked."""
     text: str
@@ -62,21 +62,20 @@ class ContrastFinder:
         All processes call this together, with the same arguments.
         """
         chosen = random.sample(examples, min(len(examples), _MOST_REAL_PROMPTS))
-        # A row's other columns may hold anything, and could not be sent to other processes.
-        real = _answers(self.for_real_prompts, [replace(example.unanswered(), row={}) for example in chosen])
-        doubts = self._doubts(real)
-        if 4 * sum(doubt <= _DOUBT_WHEN_SURE for doubt in doubts) < max(len(doubts), 2):
+        real = answers_of(self.for_real_prompts, chosen)
+        doubts = doubts_about(self.teacher, real)
+        if not is_sure(doubts):
             return []
         # A contrast may leave the teacher in about as much doubt as the real prompts do.
         usual = sorted(filter(math.isfinite, doubts))
         allowed = max(usual[int(0.9 * len(usual))], 2 * statistics.median(usual), _LEAST_DOUBT_ALLOWED)
 
         tries_made = list(islice(_with_one_other_word(real, similar, random), tries))
-        answers = _answers(self.for_new_prompts, [example for _, _, example in tries_made])
+        answers = answers_of(self.for_new_prompts, [example for _, _, example in tries_made])
         changed = [
             (new, word) for (old, word, _), new in zip(tries_made, answers, strict=True) if new.ids != old.ids
         ]
-        doubts = self._doubts([answer for answer, _ in changed])
+        doubts = doubts_about(self.teacher, [answer for answer, _ in changed])
         # An answer that the teacher is unsure of mostly shows that the new word made no sense.
         return [
             Contrast(answer.example.question, word)
@@ -84,30 +83,12 @@ class ContrastFinder:
             if doubt <= allowed
         ]
 
-    @torch.no_grad()
-    def _doubts(self, answers: list[_Answer]) -> list[float]:
-        """Returns each answer's negative log-probability, or infinity for one that is cut off or long."""
-        doubts = [math.inf] * len(answers)
-        whole = [at for at, answer in enumerate(answers) if 0 < len(answer.ids) <= _LONGEST_ANSWER]
-        for first in range(0, len(whole), _SCORED_AT_A_TIME):
-            places = whole[first : first + _SCORED_AT_A_TIME]
-            batch = [answers[at] for at in places]
-            with self.teacher.submit(_request(batch)) as predictions:
-                start = 0
-                for at, answer in zip(places, batch, strict=True):
-                    logits = predictions.logits(slice(start, start + len(answer.ids))).float()
-                    targets = torch.tensor(answer.ids, device=logits.device)
-                    doubts[at] = torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
-                    start += len(answer.ids)
-        # Rounding may differ between devices.
-        return as_on_main_process(doubts)
-
 
 def _with_one_other_word(
-    real: list[_Answer], similar: Mapping[str, Sequence[str]], random: Random
-) -> Iterator[tuple[_Answer, str, Example]]:
+    real: list[Answer], similar: Mapping[str, Sequence[str]], random: Random
+) -> Iterator[tuple[Answer, str, Example]]:
     """Yields a real prompt's answer, a new word and the prompt with it. The most similar come first."""
-    having: dict[str, list[_Answer]] = {}
+    having: dict[str, list[Answer]] = {}
     for answer in real:
         # Another word for one that the answer copies would change it, and show nothing new.
         for word in sorted(words_in(answer.example.question) - words_in(answer.text)):
@@ -119,18 +100,43 @@ def _with_one_other_word(
         yield answer, other, answer.example.with_question(partial(renamed, names={word: other}))
 
 
-def _answers(writer: Writer, examples: list[Example]) -> list[_Answer]:
-    answers = []
+def answers_of(writer: Writer, examples: list[Example]) -> list[Answer]:
+    # A row's other columns may hold anything, and could not be sent to other processes.
+    examples, answers = [replace(example.unanswered(), row={}) for example in examples], []
     for first in range(0, len(examples), _PROMPTS_AT_A_TIME):
         rows = list(map(writer.tokenizer.tokenize, examples[first : first + _PROMPTS_AT_A_TIME]))
         for row, written in zip(rows, writer.submit(rows)(), strict=True):
             assert written.sample is not None
             ids = [] if written.is_cut_off else written.sample.ids
-            answers.append(_Answer(row.example, written.sample.text, row.prompt(writer.teacher), ids))
+            answers.append(Answer(row.example, written.sample.text, row.prompt(writer.teacher), ids))
     return as_on_main_process(answers)
 
 
-def _request(answers: list[_Answer]) -> Request:
+@torch.no_grad()
+def doubts_about(teacher: LocalTeacher, answers: list[Answer]) -> list[float]:
+    """Returns each answer's negative log-probability, or infinity for one that is cut off or long."""
+    doubts = [math.inf] * len(answers)
+    whole = [at for at, answer in enumerate(answers) if 0 < len(answer.ids) <= LONGEST_ANSWER]
+    for first in range(0, len(whole), _SCORED_AT_A_TIME):
+        places = whole[first : first + _SCORED_AT_A_TIME]
+        batch = [answers[at] for at in places]
+        with teacher.submit(_request(batch)) as predictions:
+            start = 0
+            for at, answer in zip(places, batch, strict=True):
+                logits = predictions.logits(slice(start, start + len(answer.ids))).float()
+                targets = torch.tensor(answer.ids, device=logits.device)
+                doubts[at] = torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+                start += len(answer.ids)
+    # Rounding may differ between devices.
+    return as_on_main_process(doubts)
+
+
+def is_sure(doubts: Sequence[float]) -> bool:
+    """Whether a teacher with those doubts about its answers is sure of a quarter of them."""
+    return 4 * sum(doubt <= _DOUBT_WHEN_SURE for doubt in doubts) >= max(len(doubts), 2)
+
+
+def _request(answers: list[Answer]) -> Request:
     texts = [answer.prompt + answer.ids for answer in answers]
     ids, mask = pad(texts, 0), pad([[1] * len(text) for text in texts], 0)
     positions = [

@@ -38,6 +38,7 @@ _ALSO_FIXED = (
     "top_k",
     "num_generations",
     "vary_prompts",
+    "sharpen_teacher",
     "new_prompts",
     "prompt_writer",
     "task_description",
@@ -247,7 +248,7 @@ def _mirrors_student(teachers: Teachers, spec: TeacherSpec, pairing: Pairing, fo
     args, store, aligner = spec.args, spec.store, pairing.criterion.aligner
     if args.has_teacher_context or args.uld_distillation_weight == 0:
         return False
-    if args.uld_student_temperature != args.uld_teacher_temperature:
+    if args.uld_student_temperature != pairing.criterion.options.uld_teacher_temperature:
         return False
     if store is not None:
         is_students_own = store.fingerprint == teachers.student_fingerprint and store.context == {}
