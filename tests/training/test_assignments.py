@@ -80,10 +80,10 @@ def test_the_held_out_rows_themselves_are_not_trained_on(plain):
 def test_rows_that_are_scored_after_training_lose_those_that_were_trained_on(make_trainer):
     trainer, unseen = make_trainer(train_dataset=sheet(8)), sheet(2, "Sail")
     trainer.train()
-    with pytest.warns(UserWarning, match="6 of the 8 rows"):
-        loss = trainer.evaluate(sheet(6) + unseen)["eval_loss"]
-    assert loss == trainer.evaluate(unseen)["eval_loss"]
     trainer.eval_dataset = sheet(6) + unseen
+    with pytest.warns(UserWarning, match="6 of the 8 rows"):
+        loss = trainer.evaluate()["eval_loss"]
+    assert loss == trainer.evaluate(unseen)["eval_loss"]
     assert trainer.write_report().as_json()["rows"] == 2
 
 
@@ -198,7 +198,7 @@ def test_rows_that_a_list_once_held_still_count_as_trained_on(make_trainer):
         trainer.train()
 
 
-def test_a_stores_context_is_never_dropped(make_trainer, teacher, tmp_path):
+def test_a_store_with_a_context_is_refused(make_trainer, teacher, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, sheet(4))))
     flags = [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store"]
     assert (
@@ -209,10 +209,6 @@ def test_a_stores_context_is_never_dropped(make_trainer, teacher, tmp_path):
     trainer.train_dataset = store
     with pytest.raises(ValueError, match="another context of its own"):
         trainer.train()
-    with pytest.raises(
-        ValueError, match=r"written with teacher_system_prompt.* which none of the teachers has"
-    ):
-        make_trainer(train_dataset=store, teacher_model={"only": teacher})
 
 
 def test_rows_cannot_be_held_out_of_none(plain):

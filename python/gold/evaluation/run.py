@@ -76,7 +76,7 @@ class Judge(TrainerCallback):
         self._trainer, self._options, self._run = trainer, options, trainer._run
         self._parts = self._run.parts
         self._writers, self.rewards = self._run.step.writers, self._parts.rewards
-        self._run.leave_out_trained_rows(trainer.eval_dataset)
+        self._run.follow_eval_dataset()
         rows = self._parts.datasets.evaluation_rows(trainer.eval_dataset)
         self._comparison = held_out_comparison(rows, trainer.args, options)
         if self._parts.toolbox.has_environments:

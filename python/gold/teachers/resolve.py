@@ -93,13 +93,7 @@ def choose_teachers(
     has_one_name = not args.teacher_entries and args.teacher_model_name_or_path is not None
     if has_one_model or has_one_name:
         raise ValueError(f"one of teacher_model and {NAME} is a mapping of teachers, but the other is not")
-    specs = _choose_named(student, models or {}, args)
-    if store and store.context and not any(spec.store or spec.args.has_teacher_context for spec in specs):
-        raise ValueError(
-            f"the store's answers were written with {' and '.join(store.context)}, which none of the "
-            "teachers has. Give them that too, or name the store as one of the teachers"
-        )
-    return specs
+    return _choose_named(student, models or {}, args)
 
 
 def named_stores(args: GOLDConfig) -> dict[str, Path]:

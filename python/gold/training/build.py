@@ -397,7 +397,7 @@ class Builder:
         datasets.training_source = rows
         for name, each in by_name(None, self._eval_dataset).items():
             if each is not self.first_held_out_rows:
-                datasets.find_overlap(each, name, is_the_runs=True)
+                datasets.find_overlap(each, name)
         scans = [*filter(None, [training]), *scans]
 
         has_context = any(spec.args.has_teacher_context for spec in teachers.specs)

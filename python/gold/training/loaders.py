@@ -52,9 +52,7 @@ class Datasets:
         self.written: list[Seen] = []
         """The run's new prompts, if a model has written any."""
         self._unscored: list[tuple[RowSource, set[int]]] = []
-        """The user's evaluation sets, each with its rows that are left out of the scores."""
-        self._judged: list[tuple[RowSource, set[int]]] = []
-        """The newest of those that is the run's own, if there is one."""
+        """The user's evaluation sets, newest last, each with its rows that are left out of the scores."""
         self.training_source: RowSource | None = None
         """The rows that evaluation sets are compared with."""
         self._scores_trained_rows = False
@@ -96,7 +94,7 @@ class Datasets:
             return []
         rows = (
             row
-            for dataset, leaked in self._judged
+            for dataset, leaked in self._unscored[-1:]
             for number, row in enumerate(preview(dataset, "eval_dataset"))
             if number not in leaked
         )
@@ -109,11 +107,10 @@ class Datasets:
             (found for known, version, found in self.scans if known is dataset and version == wanted), None
         )
 
-    def find_overlap(self, dataset: RowSource, name: str, is_the_runs: bool) -> None:
+    def find_overlap(self, dataset: RowSource, name: str) -> None:
         """Leaves the rows of a user's evaluation set that are trained on out of its scores.
 
-        If all of them are, the user is taken to watch the fit on purpose. `is_the_runs` is False for rows
-        that are only given to one call of `evaluate`.
+        If all of them are, the user is taken to watch the fit on purpose.
         """
         training_rows, is_known = self.training_source, any(known is dataset for known, _ in self._unscored)
         if training_rows is None or isinstance(dataset, IterableDataset) or is_known:
@@ -134,10 +131,8 @@ class Datasets:
         has_unseen = not leaked.issuperset(self.scan(dataset, name).usable)
         are_left_out = has_unseen and self._args.defaults != "trl"
         self._unscored.append((dataset, leaked if are_left_out else set()))
-        if is_the_runs:
-            self._judged = self._unscored[-1:]
-            self._scores_trained_rows |= bool(leaked) and not are_left_out
         if leaked:
+            self._scores_trained_rows |= not are_left_out
             outcome = "they are not scored" if are_left_out else "its scores flatter the student"
             warnings.warn(
                 f"{len(leaked):,} of the {len(dataset):,} rows of {name} have prompts that are trained on, "

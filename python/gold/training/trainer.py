@@ -256,8 +256,6 @@ class GOLDTrainer(Trainer):
         drops_last = self.args.dataloader_drop_last
         if not is_training:
             # `predict` has a result for each row, trained on or not.
-            if self._is_evaluating:
-                self._run.leave_out_trained_rows(dataset)
             dataset = self._run.parts.datasets.evaluation_rows(dataset, not self._is_evaluating)
             # A score is of all the rows, however they fall into batches.
             self.args.dataloader_drop_last = False
@@ -402,6 +400,7 @@ class GOLDTrainer(Trainer):
     # Evaluating.
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        self._run.follow_eval_dataset()
         was_evaluating, self._is_evaluating = self._is_evaluating, True
         try:
             return super().evaluate(*args, **kwargs)

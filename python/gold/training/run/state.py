@@ -186,11 +186,11 @@ class Run:
         if trainer.is_deepspeed_enabled:
             deepspeed.update_plugin(trainer.accelerator.state.deepspeed_plugin, self._args)
 
-    def leave_out_trained_rows(self, rows: RowSource) -> None:
-        """Keeps the prompts that are trained on out of the scores of `rows`, which may be new to the run."""
-        is_the_runs = any(rows is each for each in by_name(None, self.trainer.eval_dataset).values())
-        if rows is not self.parts.eval_dataset:
-            self.parts.datasets.find_overlap(rows, "eval_dataset", is_the_runs)
+    def follow_eval_dataset(self) -> None:
+        """Keeps the prompts that are trained on out of the scores of an `eval_dataset` that was assigned."""
+        if self.trainer.eval_dataset is not self.parts.eval_dataset:
+            for name, rows in by_name(None, self.trainer.eval_dataset).items():
+                self.parts.datasets.find_overlap(rows, name)
 
     def find_checkpoint(self, wanted: Any) -> Path | None:
         """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
