@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gold.loss.top_k import TopK
-from gold.models.precision.centring import PreciseHead, centred, typical_row
+from gold.models.precision.centring import PreciseHead, centred
 from gold.models.precision.dtypes import HALF, product_dtype
 from gold.models.transfer import to_device
 from gold.patches import forward_hooks
@@ -96,18 +96,11 @@ class LinearProjection:
 
         @torch.no_grad()
         def cast(weight: Tensor) -> Tensor:
-            # The softmax does not see what centring takes out.
+            # The softmax does not see what centring takes out. It needs this copy: given the centre's part
+            # to subtract, cuBLAS may round the product first.
             return centred(weight, dtype)[0] if dtype in HALF else weight.detach().to(dtype)
 
-        self._bias = None if head.bias is None else cast(head.bias)
-        self._weight: Tensor
-        self._minus_centre: Tensor | None = None
-        is_exact = head.weight.dtype == dtype and not hasattr(head.weight, "rounding_error")
-        if head.weight.is_cuda and dtype in HALF and is_exact and head.bias is None and not needs_gradient:
-            # cuBLAS subtracts the centre's part before it rounds, which saves a copy of a teacher's head.
-            self._weight, self._minus_centre = head.weight.detach(), -typical_row(head.weight)[:, None]
-        else:
-            self._weight = cast(head.weight)
+        self._weight, self._bias = cast(head.weight), None if head.bias is None else cast(head.bias)
         self._transposed, self.parameters = self._weight.T, _trainable(head, needs_gradient)
         # On a GPU even the first chunk adds to float32, so that no half-precision gradient stands beside it.
         self.gradients: list[Tensor | None] = [
@@ -118,10 +111,9 @@ class LinearProjection:
     def forward(self, hidden_states: Tensor) -> Tensor:
         self._hidden_states = hidden_states.to(self._weight)
         logits = self._buffer.take(len(hidden_states), len(self._weight), self._weight)
-        added = self._bias if self._minus_centre is None else self._hidden_states.mm(self._minus_centre)
-        if added is None:
+        if self._bias is None:
             return torch.mm(self._hidden_states, self._transposed, out=logits)
-        return torch.addmm(added, self._hidden_states, self._transposed, out=logits)
+        return torch.addmm(self._bias, self._hidden_states, self._transposed, out=logits)
 
     def backward(self, logit_gradient: Tensor) -> Tensor:
         gradient = logit_gradient.to(self._weight)

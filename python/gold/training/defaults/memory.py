@@ -170,7 +170,7 @@ class Footprint:
         ends = 6 * layers.hidden * _FLOAT32
         return {
             "activations": tokens * (layers.count * kept + ends),
-            "rounded weights": self._rounded_weights(),
+            "rounded weights": self._rounded_weights() + self._teachers_heads(),
             "logits": self._logits(tokens),
         }
 
@@ -219,6 +219,13 @@ class Footprint:
             if weight.requires_grad and weight.dtype == torch.float32 and weight is not embeddings.weight
         }
         return self._element * sum(weight.numel() for weight in {*rounded, *head.parameters()})
+
+    def _teachers_heads(self) -> int:
+        """In half precision, the loss keeps a centred copy of each teacher's head too."""
+        if self._element == _FLOAT32:
+            return 0
+        heads = (model.get_output_embeddings() for model in self._local_teachers)
+        return self._element * sum(weight.numel() for head in heads for weight in head.parameters())
 
     def _head_gradient(self) -> int:
         head: nn.Module = self.student.get_output_embeddings()
