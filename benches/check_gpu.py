@@ -47,6 +47,7 @@ AIMS = {
     "extra GB for prefix": (("loss", "two tokenizers", "prefix", "extra_gb"), 2.0),
     "a top k, against whole logits": (("loss", "top_k_ratio"), 1.0),
     "an off-policy step, against a plain step": (("step", "ratio"), 1.05),
+    "the same in training, with the optimizer": (("step", "training_ratio"), 1.05),
     "an on-policy step, against TRL's": (("on_policy", "ratio"), 0.2),
     "the largest error of the memory's estimate": (("memory", "largest_error"), 0.2),
     "ms to plan prefix": (("planning", "prose"), 4.5),

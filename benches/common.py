@@ -67,11 +67,14 @@ def wait_for_device() -> None:
 class Stopwatch(TrainerCallback):
     """Times the steps of `train`, all but the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, waits: bool = True) -> None:
+        """Unless it `waits`, the host may run ahead of the device, as far as its queue of kernels allows."""
+        self._waits = waits
         self._ends: list[float] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        wait_for_device()
+        if self._waits:
+            wait_for_device()
         self._ends.append(time.perf_counter())
 
     @property

@@ -89,8 +89,13 @@ def counting_waits(*models):
         ):
             yield mode.waits
         return
-    waits = []
-    with warnings.catch_warnings():
+    waits, synchronize = [], torch.cuda.Event.synchronize
+
+    def wait_for_event(event):
+        waits.append(f"an event at {traceback.extract_stack()[-3].filename}")
+        synchronize(event)
+
+    with warnings.catch_warnings(), patch.object(torch.cuda.Event, "synchronize", wait_for_event):
         warnings.filterwarnings("always", ".*called a synchronizing CUDA operation")
         warnings.showwarning = lambda message, _, file, line, *__: waits.extend(
             [f"{file}:{line}"] * ("called a synchronizing" in str(message))

@@ -41,9 +41,14 @@ def loss(standins: Standins) -> Figures:
 
 
 def step(standins: Standins) -> Figures:
-    """An off-policy step with no optimizer, against the student's cross-entropy and the teacher's pass."""
+    """An off-policy step, against the student's cross-entropy and the teacher's pass.
+
+    It is timed alone with no optimizer, and then in a row through `train`, against a bare loop.
+    """
     rows, (student, teacher) = standins.rows([standins.tokens // 8] * 8), map(standins.model, (0, 1))
-    trainer = make_trainer("prefix", [student, teacher], standins.folders, rows, **standins.options("step"))
+    steps_in_a_row = _repeats(standins) + 3
+    options = standins.options("step") | {"max_steps": steps_in_a_row, "per_device_train_batch_size": 8}
+    trainer = make_trainer("prefix", [student, teacher], standins.folders, rows * steps_in_a_row, **options)
     batch = {key: values.to(standins.device) for key, values in trainer.data_collator(rows).items()}
     places = {
         prefix: (batch[f"{prefix}labels"].flatten() != -100).nonzero()[:, 0] for prefix in ("", "teacher_")
@@ -65,7 +70,22 @@ def step(standins: Standins) -> Figures:
 
     steps = {"plain": plain, "gold": partial(gold_step, trainer, rows)}
     seconds = median_seconds(steps, _repeats(standins), student.zero_grad)
-    return _milliseconds(seconds) | {"ratio": seconds["gold"] / seconds["plain"]}
+
+    # In training, the host tokenizes a batch while the device is still busy with the one before.
+    stopwatches = {"plain_training": Stopwatch(waits=False), "gold_training": Stopwatch(waits=False)}
+    trainer.add_callback(stopwatches["gold_training"])
+    trainer.train()
+    for _ in range(steps_in_a_row):
+        plain()
+        torch.nn.utils.clip_grad_norm_(student.parameters(), trainer.args.max_grad_norm)
+        trainer.optimizer.step()
+        student.zero_grad()
+        stopwatches["plain_training"].on_step_end()
+    seconds |= {name: stopwatch.median for name, stopwatch in stopwatches.items()}
+    return _milliseconds(seconds) | {
+        "ratio": seconds["gold"] / seconds["plain"],
+        "training_ratio": seconds["gold_training"] / seconds["plain_training"],
+    }
 
 
 def sampling_time(standins: Standins) -> Figures:
@@ -117,6 +137,9 @@ def on_policy(standins: Standins) -> Figures:
     for method in ("prefix", "hybrid", *(["trl"] if find_spec("trl") else [])):
         settings = standins.options("on_policy") | options | {"max_steps": 3 if method == "trl" else 4}
         trainer = make_trainer(method, [standins.model(0), teacher], standins.folders, rows, **settings)
+        if method == "trl":
+            # It stops at text that NFC changes, and a random student writes some.
+            trainer.teacher_tokenizer.backend_tokenizer.normalizer = None
         trainer.add_callback(stopwatch := Stopwatch())
         trainer.train()
         seconds[method] = stopwatch.median

@@ -1,6 +1,7 @@
 """Tokenizers and random models in the shapes of Llama 3.2 1B and Qwen3 4B, made with no network."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,7 @@ class Standins:
         return {"ids": len(tokenizer)}
 
     def tokenizer(self, side: int = 0) -> Any:
-        return AutoTokenizer.from_pretrained(self.folders[side])
+        return _load_tokenizer(self.folders[side])
 
     def model(self, side: int) -> Any:
         """With all its layers, as a bfloat16 run holds it: the student in float32."""
@@ -114,6 +115,11 @@ class Standins:
             "save_strategy": "no",
             "disable_tqdm": True,
         }
+
+
+@cache
+def _load_tokenizer(folder: str) -> Any:
+    return AutoTokenizer.from_pretrained(folder)
 
 
 def _build(shape: Shape, tokenizer: Any, device: str, dtype: torch.dtype) -> Any:

@@ -227,6 +227,21 @@ def forward_name(layer: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(layer) else "forward"
 
 
+@contextmanager
+def replaced_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Has `forward` compute `layer` meanwhile, inside any hooks."""
+    name, attributes = forward_name(layer), vars(layer)
+    own = attributes.get(name)
+    attributes[name] = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del attributes[name]
+        else:
+            attributes[name] = own
+
+
 def mark_as_unprepared(model: PreTrainedModel) -> None:
     """Has accelerate wrap `model` in DDP, which it leaves out for one that it has prepared to evaluate."""
     model._is_accelerate_prepared = False

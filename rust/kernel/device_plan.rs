@@ -17,8 +17,8 @@ use crate::walk::{Position, Term, visit};
 
 /// The source of an entry is a token's id, this, or this less one and less an atom's place.
 const BULK_SOURCE: i32 = -1;
-/// The numbers that begin a term's share of the scratch memory.
-const SCALARS: usize = 9;
+/// The numbers that begin a term's share of the scratch memory: nine, and two for each slice.
+const SCALARS: usize = 9 + 2 * 16;
 
 pub struct Planner {
     atoms: Arc<Atoms>,

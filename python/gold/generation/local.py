@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad as pad_tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from gold.data.tensors import IGNORE_INDEX, PIXELS, Pixels, Tensors, joined_pixels, pad, pad_prompts, unpad
@@ -15,6 +16,7 @@ from gold.generation.base import Generations, Generator
 from gold.generation.decoder import Decoder, can_decode
 from gold.models.cpu_matmul import fast_linear_layers
 from gold.models.loading import base_of
+from gold.models.norms import fused_norms
 from gold.models.packing import without_cudnn_attention
 from gold.models.precision.centring import PreciseHead
 from gold.models.sharding import is_sharded
@@ -24,6 +26,7 @@ from gold.models.transfer import for_model, to_device
 
 
 NOT_FINITE = "its logits are not finite"
+_BLOCK = 256
 _DRAWING = {"do_sample": False, "temperature": None, "top_k": None, "top_p": None}
 _UNRELATED = {"max_new_tokens", "eos_token_id", "pad_token_id", "suppress_tokens", "use_cache"}
 
@@ -53,13 +56,15 @@ def draw_without_waiting(logits: Tensor, temperature: float, top_k: int, top_p: 
     masses, order = _masses(logits, temperature, top_k), None
     if top_p < 1:
         masses, order = masses.sort(dim=1, descending=True)
-    totals = _running_totals(masses)
+    totals = _running_totals_by_block(masses)
     nucleus, last_id = totals[:, -1:], masses.shape[1] - 1
+    # No mass is over one, so only NaN fails this.
+    is_finite = nucleus > 0
     if top_p < 1:
         least = masses.gather(1, torch.searchsorted(totals, top_p * nucleus).clamp(max=last_id))
         nucleus = totals.gather(1, (masses >= least).sum(dim=1, keepdim=True).clamp(min=1) - 1)
     drawn = torch.searchsorted(totals, (1 - torch.rand_like(nucleus)) * nucleus).clamp(max=last_id)
-    return (drawn if order is None else order.gather(1, drawn)).where(totals[:, -1:].isfinite(), -1)
+    return (drawn if order is None else order.gather(1, drawn)).where(is_finite, -1)
 
 
 def _masses(logits: Tensor, temperature: float, top_k: int) -> Tensor:
@@ -70,7 +75,15 @@ def _masses(logits: Tensor, temperature: float, top_k: int) -> Tensor:
 
 def _running_totals(masses: Tensor) -> Tensor:
     # Single precision would lose the small masses. Apple's GPUs have no other.
-    return masses.cumsum(dim=1, dtype=None if masses.is_mps else torch.float64)
+    return masses.cumsum(dim=-1, dtype=None if masses.is_mps else torch.float64)
+
+
+def _running_totals_by_block(masses: Tensor) -> Tensor:
+    """The same, with the last repeated to fill a block. A GPU would sum a whole row on one processor."""
+    blocks = pad_tensor(masses, (0, -masses.shape[1] % _BLOCK)).view(len(masses), -1, _BLOCK)
+    within = _running_totals(blocks)
+    sums = within[..., -1:]
+    return (within + (sums.cumsum(dim=1) - sums)).flatten(1)
 
 
 class TopPSampler(LogitsProcessor):
@@ -224,6 +237,7 @@ def _ready_to_sample(model: PreTrainedModel, rows: int, config: GenerationConfig
             if is_sharded(model)
             else fast_linear_layers(model, rows, config.max_new_tokens or 0),
             PreciseHead(model.get_output_embeddings()).applied(),
+            fused_norms(model),
             without_cudnn_attention(),
             # A compiled model would be compiled again for each shape.
             torch.compiler.set_stance("force_eager"),

@@ -1,6 +1,6 @@
 """Moves tensors between the host and a device, with as little waiting for the device as can be."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,20 @@ def to_host(batch: Mapping[str, Any]) -> dict[str, Any]:
         **batch,
         **{key: tensor.to("cpu", non_blocking=key not in last) for key, tensor in tensors.items()},
     }
+
+
+def fetch_early(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the host. Its reader waits for that, and not for what the device is given later."""
+    if not tensor.is_cuda:
+        return tensor.cpu
+    copy, arrival = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    arrival.record(torch.cuda.current_stream(tensor.device))
+
+    def read() -> Tensor:
+        arrival.synchronize()
+        return copy
+
+    return read
 
 
 def for_model(inputs: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:

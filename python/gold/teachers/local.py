@@ -15,6 +15,7 @@ from gold.generation.local import ModelGenerator
 from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbones
 from gold.models.loading import is_name, load_model, sharing_copy
+from gold.models.norms import fused_norms
 from gold.models.origin import describe, weights_fingerprint
 from gold.models.precision.dtypes import compute_dtype
 from gold.models.precision.weights import freeze_teacher
@@ -60,7 +61,7 @@ class LocalTeacher:
         """Runs only when it is entered, so that one batch's hidden states exist at a time."""
         inputs = request.input_ids, request.attention_mask
         backbone = self.backbones.of(self.model, "teacher", *inputs)
-        with torch.no_grad():
+        with torch.no_grad(), fused_norms(self.model):
             hidden_states = backbone.hidden_states(self.model, *inputs, request.pixels)
         with backbone.frozen_head() as head:
             yield HeadDistributions(hidden_states, request.positions, project(head, self.buffer, False))

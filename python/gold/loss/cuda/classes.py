@@ -17,32 +17,46 @@ from gold.loss.cuda.terms import (
     class_logs,
     entry_logs,
     field,
+    flags_of,
     in_bulk,
     load_entries,
+    load_singled_out,
+    mark_singled_out,
     place_of,
     scalars,
 )
 
 LOG_FLOOR, FLOOR = tl.constexpr(Atoms.LOG_FLOOR), tl.constexpr(math.exp(Atoms.LOG_FLOOR))
+# Subtracting this much from one costs two bits at most.
+MOST_TO_SUBTRACT = tl.constexpr(0.75)
 # Classes are pooled in tiles of [classes, entries].
 HEIGHT, WIDTH = tl.constexpr(32), tl.constexpr(16)
 
 
 @triton.jit
-def weigh_entries(student: AtomRows, teacher: AtomRows, terms: Terms) -> None:
-    _weigh(student, terms, program(), 0)
-    _weigh(teacher, terms, program(), 1)
+def weigh_classes(student: AtomRows, teacher: AtomRows, terms: Terms) -> None:
+    """Each stage reads what other threads wrote in the one before, so barriers stand between them."""
+    term = program()
+    mark_singled_out(student, terms, term)
+    tl.debug_barrier()
+    _weigh_entries(student, student, terms, term, 0)
+    _weigh_entries(teacher, student, terms, term, 1)
+    tl.debug_barrier()
+    _pool_entries(terms, term, 0)
+    _pool_entries(terms, term, 1)
 
 
 @triton.jit
-def _weigh(atoms: AtomRows, terms: Terms, term: tl.tensor, side: tl.constexpr) -> None:
+def _weigh_entries(
+    atoms: AtomRows, student: AtomRows, terms: Terms, term: tl.tensor, side: tl.constexpr
+) -> None:
     following, count = (
         field(terms, term, table.FOLLOWING + side),
         field(terms, term, table.ENTRY_COUNT + side),
     )
     bulk = tl.full((), LOG_ZERO, tl.float32)
     if following >= 0:
-        bulk = _sum_bulk(atoms, terms, term, following)
+        bulk = _weigh_bulk(atoms, student, terms, term, following)
     # With the likeliest path at zero, adding a row to it loses no digits.
     top = tl.full((), LOWEST, tl.float64)
     for start in range(0, count, ENTRY_BLOCK):
@@ -67,13 +81,29 @@ def _weigh(atoms: AtomRows, terms: Terms, term: tl.tensor, side: tl.constexpr) -
 
 
 @triton.jit
-def _sum_bulk(atoms: AtomRows, terms: Terms, term: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """Sums the bulk itself, since one minus the other atoms would cancel."""
+def _weigh_bulk(
+    atoms: AtomRows, student: AtomRows, terms: Terms, term: tl.tensor, row: tl.tensor
+) -> tl.tensor:
+    """The bulk's log-probability: what the other atoms leave, unless that is so little that it cancels."""
+    others = tl.full((), 0, tl.float32)
+    for start in range(0, field(terms, term, table.PLACE_COUNT), ENTRY_BLOCK):
+        exists, places = load_singled_out(terms, term, start)
+        others += tl.sum(tl.exp(load_atoms(atoms, row, places, exists)))
+    bulk = tl.log(1 - others)
+    if others > MOST_TO_SUBTRACT:
+        bulk = _sum_bulk(atoms, student, terms, term, row)
+    return bulk
+
+
+@triton.jit
+def _sum_bulk(atoms: AtomRows, student: AtomRows, terms: Terms, term: tl.tensor, row: tl.tensor) -> tl.tensor:
     peak = tl.full((), LOG_ZERO, tl.float32)
     total = tl.full((BLOCK,), 0, tl.float32)
     for start in range(0, terms.atoms, BLOCK):
         places = start + tl.arange(0, BLOCK)
-        logs = load_atoms(atoms, row, places, in_bulk(terms, term, places, places < terms.atoms))
+        exists = places < terms.atoms
+        wanted = in_bulk(terms, term, flags_of(student, places, exists), exists)
+        logs = load_atoms(atoms, row, places, wanted)
         raised = tl.maximum(peak, tl.max(logs))
         total = total * tl.exp(peak - raised) + tl.exp(logs - raised)
         peak = raised
@@ -100,13 +130,7 @@ def _token_logs(logits: Rows, rows: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pool_classes(terms: Terms) -> None:
-    _pool(terms, program(), 0)
-    _pool(terms, program(), 1)
-
-
-@triton.jit
-def _pool(terms: Terms, term: tl.tensor, side: tl.constexpr) -> None:
+def _pool_entries(terms: Terms, term: tl.tensor, side: tl.constexpr) -> None:
     count, bounds = field(terms, term, table.CLASSES), terms.bounds + field(terms, term, table.BOUNDS + side)
     entries, peak = entry_logs(terms, term, side), tl.load(scalars(terms, term) + table.PEAK_ENTRY + side)
     total = tl.load(scalars(terms, term) + table.ENTRY_TOTAL + side)

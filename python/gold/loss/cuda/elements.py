@@ -6,6 +6,7 @@ import triton.language as tl
 from gold.loss import reference
 
 BLOCK = tl.constexpr(2048)
+MOST_SLICES = tl.constexpr(16)
 LOG_ZERO = tl.constexpr(reference.LOG_ZERO)
 # Where a running maximum starts. From −∞, a block of masked logits would make NaN.
 LOWEST = tl.constexpr(-3.4028234e38)
@@ -16,6 +17,21 @@ TINY = tl.constexpr(1.1754944e-38)
 def program() -> tl.tensor:
     """This program's number, wide enough to multiply by a vocabulary."""
     return tl.program_id(0).to(tl.int64)
+
+
+def slices_of(width: int) -> int:
+    """How many programs share a row of logits that is gathered from.
+
+    With one, a thousand rows would be read at once. Those do not fit the GPU's cache, so each logit would
+    bring its neighbours from memory again.
+    """
+    return min(triton.cdiv(width, 4 * BLOCK.value), MOST_SLICES.value)
+
+
+@triton.jit
+def program_and_slice(slices: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row or term, and which of its `slices` it has: every so many-th block."""
+    return (tl.program_id(0) // slices).to(tl.int64), tl.program_id(0) % slices
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gold._core import Atoms
-from gold.loss.cuda.elements import LOG_ZERO, program
+from gold.loss.cuda.elements import LOG_ZERO, program_and_slice, slices_of
 from gold.loss.cuda.launch import Arrays, DeviceArrays, launch
 from gold.loss.cuda.rows import Rows, log_probabilities
 
@@ -37,13 +37,19 @@ class Layout:
     def tables(self, side: int) -> Arrays:
         sizes = np.diff(self._bounds[side])[: self.pooled_atoms]
         tables = {
-            "places": self._token_places[side],
             "members": self._members[side],
             "bounds": self._bounds[side],
             # Atoms of like size share a tile.
             "by_size": np.argsort(-sizes, kind="stable"),
         }
         return {name: table.astype(np.int32) for name, table in tables.items()}
+
+    def partners(self) -> NDArray[np.int32]:
+        """For each of the student's ids: the teacher's id of its atom, or -1 less a pooled atom's place."""
+        places = self._token_places[0]
+        is_pooled = places < self.pooled_atoms
+        teacher_ids = self._members[1][self._bounds[1][np.where(is_pooled, 0, places)]]
+        return np.where(is_pooled, -1 - places, teacher_ids).astype(np.int32)
 
 
 class AtomRows(NamedTuple):
@@ -63,15 +69,23 @@ def pool_rows(rows: Rows, layout: Layout, side: int, tables: DeviceArrays) -> At
     atom_rows = AtomRows(
         rows, pooled, layout.pooled_atoms, tables["members"], rows.width - len(layout.places)
     )
-    arguments = tables["bounds"], tables["by_size"], layout.crowded_atoms[side]
-    launch(pool_first_atoms, len(pooled), atom_rows, *arguments)
+    pool(atom_rows, tables, layout.crowded_atoms[side])
     return atom_rows
 
 
+def pool(side: AtomRows, tables: DeviceArrays, crowded: int) -> None:
+    """Fills `side.pooled`. The first `crowded` atoms by size begin many tokens."""
+    slices = slices_of(side.rows.width)
+    arguments = side, tables["bounds"], tables["by_size"], crowded, slices
+    launch(pool_first_atoms, len(side.pooled) * slices, *arguments)
+
+
 @triton.jit
-def pool_first_atoms(side: AtomRows, bounds: tl.tensor, by_size: tl.tensor, crowded: tl.tensor) -> None:
-    _pool_tiles(side, bounds, by_size, 0, crowded, WIDE)
-    _pool_tiles(side, bounds, by_size, crowded, side.pooled_atoms, 1)
+def pool_first_atoms(
+    side: AtomRows, bounds: tl.tensor, by_size: tl.tensor, crowded: tl.tensor, slices: tl.tensor
+) -> None:
+    _pool_tiles(side, bounds, by_size, 0, crowded, slices, WIDE)
+    _pool_tiles(side, bounds, by_size, crowded, side.pooled_atoms, slices, 1)
 
 
 @triton.jit
@@ -81,11 +95,13 @@ def _pool_tiles(
     by_size: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
+    slices: tl.tensor,
     width: tl.constexpr,
 ) -> None:
-    row, rows = program(), side.rows
+    row, own = program_and_slice(slices)
+    rows = side.rows
     height: tl.constexpr = TILE // width
-    for start in range(first, end, height):
+    for start in range(first + own * height, end, slices * height):
         ranks = start + tl.arange(0, height)
         places = tl.load(by_size + ranks, ranks < end, 0)
         starts = tl.load(bounds + places)

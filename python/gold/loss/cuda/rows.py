@@ -10,12 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gold.loss.cuda.elements import BLOCK, LOWEST, log_mass, program
+from gold.loss.cuda.elements import LOWEST, log_mass, program
 from gold.loss.cuda.launch import launch
 
 # The columns of `Rows.norms`. A top is the log-probability of the peak, the greatest logit.
 PEAK, TOP, TOKEN_LOG = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 PLAIN_PEAK, PLAIN_TOP, NORMS = tl.constexpr(3), tl.constexpr(4), tl.constexpr(5)
+SUM_BLOCK = tl.constexpr(2048)
+STAGES = tl.constexpr(1)
 
 
 class Rows(NamedTuple):
@@ -43,41 +45,43 @@ def describe(
 
 
 @triton.jit
+def _sum_masses(
+    logits: tl.tensor, count: tl.tensor, inverse_temperature: tl.tensor, matched: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Of the first `count` logits: the peak, where its block starts, the total and the matched ids' part."""
+    peak, peak_start = tl.full((), LOWEST, tl.float32), tl.full((), 0, tl.int32)
+    total = tl.full((SUM_BLOCK,), 0, tl.float32)
+    matched_total = total
+    for start in tl.range(0, count, SUM_BLOCK, num_stages=STAGES):
+        ids = start + tl.arange(0, SUM_BLOCK)
+        block = tl.load(logits + ids, ids < count, float("-inf")).to(tl.float32)
+        is_matched = tl.load(matched + ids, ids < count, 0) != 0
+        greatest = tl.max(block)
+        peak_start = tl.where(greatest > peak, start, peak_start)
+        raised = tl.maximum(peak, greatest)
+        masses = tl.exp((block - raised) * inverse_temperature)
+        decay = tl.exp((peak - raised) * inverse_temperature)
+        total = total * decay + masses
+        matched_total = matched_total * decay + tl.where(is_matched, masses, 0.0)
+        peak = raised
+    return peak, peak_start, tl.sum(total), tl.sum(matched_total)
+
+
+@triton.jit
 def describe_rows(rows: Rows, matched: tl.tensor, statistics: tl.tensor) -> None:
     row = program()
     logits = rows.logits + row * rows.width
-    lanes = tl.arange(0, BLOCK)
-    peak = tl.full((), LOWEST, tl.float32)
-    plain_peak = peak
-    peak_start = tl.full((), 0, tl.int32)
-    total = tl.full((BLOCK,), 0, tl.float32)
-    plain_total, matched_total = total, total
-    for start in range(0, rows.width, BLOCK):
-        ids = start + lanes
-        block = tl.load(logits + ids, ids < rows.width, float("-inf")).to(tl.float32)
-        greatest = tl.max(block)
-        peak_start = tl.where(greatest > plain_peak, start, peak_start)
-        raised = tl.maximum(plain_peak, greatest)
-        masses, decay = tl.exp(block - raised), tl.exp(plain_peak - raised)
-        is_matched = tl.load(matched + ids, ids < rows.width, 0) != 0
-        plain_total = plain_total * decay + masses
-        matched_total = matched_total * decay + tl.where(is_matched, masses, 0.0)
-        plain_peak = raised
+    plain_peak, peak_start, plain_sum, matched_sum = _sum_masses(logits, rows.width, 1.0, matched)
+    peak, total = plain_peak, plain_sum
+    if (rows.inverse_temperature != 1) | (rows.compared != rows.width):
+        tempered = _sum_masses(logits, rows.compared, rows.inverse_temperature, matched)
+        peak, total = tempered[0], tempered[2]
 
-        if start + BLOCK > rows.compared:
-            block = tl.where(ids < rows.compared, block, float("-inf"))
-            greatest = tl.max(block)
-        raised = tl.maximum(peak, greatest)
-        decay = tl.exp((peak - raised) * rows.inverse_temperature)
-        total = total * decay + tl.exp((block - raised) * rows.inverse_temperature)
-        peak = raised
-
-    ids = peak_start + lanes
+    ids = peak_start + tl.arange(0, SUM_BLOCK)
     block = tl.load(logits + ids, ids < rows.width, float("-inf")).to(tl.float32)
     likeliest = tl.min(tl.where(block == plain_peak, ids, rows.width - 1))
     token_logit = tl.load(logits + tl.load(rows.ids + row)).to(tl.float32)
-    plain_sum = tl.sum(plain_total)
-    top, plain_top = -tl.log(tl.sum(total)), -tl.log(plain_sum)
+    top, plain_top = -tl.log(total), -tl.log(plain_sum)
     norms = rows.norms + row * NORMS
     tl.store(norms + PEAK, peak)
     tl.store(norms + TOP, top)
@@ -85,7 +89,7 @@ def describe_rows(rows: Rows, matched: tl.tensor, statistics: tl.tensor) -> None
     tl.store(norms + PLAIN_PEAK, plain_peak)
     tl.store(norms + PLAIN_TOP, plain_top)
     tl.store(statistics + row * 3, (plain_peak - token_logit) - plain_top)
-    tl.store(statistics + row * 3 + 1, tl.sum(matched_total) / plain_sum)
+    tl.store(statistics + row * 3 + 1, matched_sum / plain_sum)
     tl.store(statistics + row * 3 + 2, likeliest.to(tl.float32))
 
 

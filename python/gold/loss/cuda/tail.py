@@ -12,7 +12,7 @@ from gold import _core
 from gold.loss import top_k
 from gold.loss.chunks import Chunk
 from gold.loss.cuda.elements import BLOCK, program
-from gold.loss.cuda.first_atoms import MANY_TOKENS, AtomRows, load_atoms, pool_first_atoms
+from gold.loss.cuda.first_atoms import MANY_TOKENS, AtomRows, load_atoms, pool
 from gold.loss.cuda.launch import launch, upload
 from gold.loss.cuda.rows import Rows
 from gold.loss.objective import Objective
@@ -71,9 +71,7 @@ class Tail:
         pooled = student.norms.new_empty((len(logits), self._pooled))
         by_class = AtomRows(student, pooled, self._pooled, tables["members"], self._sole_offset)
         if self._pooled:
-            launch(
-                pool_first_atoms, len(logits), by_class, tables["bounds"], tables["by_size"], self._crowded
-            )
+            pool(by_class, tables, self._crowded)
         student_rows = to_device(top_k.student_rows(chunk), logits.device)
         listed = top.log_probabilities.float().contiguous()
         entries = Entries(top.ids.contiguous(), listed, listed.shape[1], top.log_tails.float(), student_rows)

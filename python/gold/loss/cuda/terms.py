@@ -10,16 +10,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gold.loss.cuda.elements import program
+from gold.loss.cuda.elements import MOST_SLICES
+from gold.loss.cuda.first_atoms import AtomRows
 
 # The columns of `Terms.records`. From FOLLOWING on, the teacher's follows the student's.
 GROUP, DEPTH, SCRATCH, REALISED, CLASSES, FLOORED, COMPARES_BULK, PLACES, PLACE_COUNT = map(
     tl.constexpr, range(9)
 )
 FOLLOWING, FIRST_ROW, LAST_ROW, BOUNDS, ENTRIES, ENTRY_COUNT, COLUMNS = map(tl.constexpr, range(9, 23, 2))
-# The numbers that begin a term's scratch memory: three pairs of logarithms, and then single ones.
+# The numbers that begin a term's scratch memory: three pairs of logarithms, three single numbers, and for
+# each slice of the bulk its divergence and the sum of its slopes.
 BULK_TOTAL, PEAK_ENTRY, ENTRY_TOTAL = map(tl.constexpr, range(0, 6, 2))
-VALUE, WEIGHT, BULK_SLOPE, SCALARS = map(tl.constexpr, range(6, 10))
+VALUE, WEIGHT, BULK_SLOPE, SLICE_SUMS = map(tl.constexpr, range(6, 10))
+SCALARS = tl.constexpr(SLICE_SUMS.value + 2 * MOST_SLICES.value)
 BULK_SOURCE = tl.constexpr(-1)
 """An entry's source is this, a token's id, or this less one and less an atom's place."""
 ENTRY_BLOCK = tl.constexpr(256)
@@ -36,7 +39,8 @@ class Terms(NamedTuple):
     scratch: Tensor
     """In float64, which costs nothing for so few."""
     singled_out: Tensor
-    """[terms, atoms], by place."""
+    """[terms, flags]. An atom's flag stands at the student's id, and those of pooled atoms after all ids."""
+    flags: int
     atoms: int
 
 
@@ -86,15 +90,28 @@ def place_of(sources: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def mark_singled_out(terms: Terms) -> None:
-    term = program()
-    count = field(terms, term, PLACE_COUNT)
-    for start in range(0, count, ENTRY_BLOCK):
-        numbers = start + tl.arange(0, ENTRY_BLOCK)
-        places = tl.load(terms.places + field(terms, term, PLACES) + numbers, numbers < count, 0)
-        tl.store(terms.singled_out + term * terms.atoms + places, 1, numbers < count)
+def load_singled_out(terms: Terms, term: tl.tensor, start: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """For a block of the term's singled-out atoms: whether each exists, and its place."""
+    numbers = start + tl.arange(0, ENTRY_BLOCK)
+    exists = numbers < field(terms, term, PLACE_COUNT)
+    return exists, tl.load(terms.places + field(terms, term, PLACES) + numbers, exists, 0)
 
 
 @triton.jit
-def in_bulk(terms: Terms, term: tl.tensor, places: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    return tl.load(terms.singled_out + term * terms.atoms + places, wanted, 1) == 0
+def flags_of(student: AtomRows, places: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The columns of `Terms.singled_out` for the atoms at `places`."""
+    is_sole = wanted & (places >= student.pooled_atoms)
+    ids = tl.load(student.members + student.sole_offset + places, is_sole, 0)
+    return tl.where(is_sole, ids, student.rows.width + places)
+
+
+@triton.jit
+def mark_singled_out(student: AtomRows, terms: Terms, term: tl.tensor) -> None:
+    for start in range(0, field(terms, term, PLACE_COUNT), ENTRY_BLOCK):
+        exists, places = load_singled_out(terms, term, start)
+        tl.store(terms.singled_out + term * terms.flags + flags_of(student, places, exists), 1, exists)
+
+
+@triton.jit
+def in_bulk(terms: Terms, term: tl.tensor, flags: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    return tl.load(terms.singled_out + term * terms.flags + flags, wanted, 1) == 0

@@ -5,7 +5,7 @@ That part adds the same to each logit of a token, so it is taken out before anyt
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gold.models.precision.dtypes import HALF, InFloat32, product_dtype, runs_in_half
-from gold.patches import forward_name
+from gold.patches import forward_name, replaced_forward
 
 _SAMPLED_ROWS = 63
 
@@ -64,21 +64,13 @@ class PreciseHead:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        replaced = []
-        for layer in self._layers:
-            name = forward_name(layer)
-            forward = getattr(layer, name)
-            replaced.append((vars(layer), name, vars(layer).get(name)))
-            is_linear = getattr(forward, "__func__", None) is nn.Linear.forward
-            vars(layer)[name] = partial(self._linear, layer) if is_linear else partial(_in_float32, forward)
-        try:
+        with ExitStack() as stack:
+            for layer in self._layers:
+                forward = getattr(layer, forward_name(layer))
+                is_linear = getattr(forward, "__func__", None) is nn.Linear.forward
+                precise = partial(self._linear, layer) if is_linear else partial(_in_float32, forward)
+                stack.enter_context(replaced_forward(layer, precise))
             yield
-        finally:
-            for attributes, name, own in replaced:
-                if own is None:
-                    del attributes[name]
-                else:
-                    attributes[name] = own
 
     def _linear(self, layer: Any, states: Tensor) -> Tensor:
         dtype = product_dtype(layer.weight)

@@ -18,7 +18,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gold.loss.criterion import CAUSES
-from gold.models.transfer import to_device
+from gold.models.transfer import fetch_early, to_device
 
 # Lets a loader's workers finish the step when every process of a job is signalled.
 
@@ -70,9 +70,16 @@ class Guard(TrainerCallback):
         self._accelerator = accelerator
         self._watched: list[tuple[torch.Tensor, Callable[[int], str]]] = []
         self._received = self._agreed = 0
+        self._counts: torch.Tensor
+        """Of the watched rows, how many have each fault."""
+        self._read_counts: Callable[[], torch.Tensor]
 
     def watch(self, faults: torch.Tensor, describe_row: Callable[[int], str]) -> None:
         """Keeps a batch's `row_faults` until the step ends, so that the device is not read before."""
+        counts = faults.sum(dim=0).to(self._accelerator.device)
+        self._counts = self._counts + counts if self._watched else counts
+        # Fetched ahead of the backward pass, during which the host can then prepare the next batch.
+        self._read_counts = fetch_early(self._counts)
         self._watched.append((faults, describe_row))
 
     @contextmanager
@@ -102,11 +109,11 @@ class Guard(TrainerCallback):
     def check_losses(self, when: str) -> int:
         """Raises if any process has seen a fault. Returns the signal that any has received, or 0."""
         watched, self._watched = self._watched, []
-        received = [self._received == number for number in _DEFAULT_HANDLERS]
-        flags = to_device([0] * len(CAUSES) + received, self._accelerator.device)
-        for faults, _ in watched:
-            flags[: len(CAUSES)] += faults.sum(dim=0).to(flags.device)
-        counts = self._accelerator.reduce(flags, reduction="sum").tolist()
+        counts = self._read_counts().tolist() if watched else [0] * len(CAUSES)
+        counts += [int(self._received == number) for number in _DEFAULT_HANDLERS]
+        if self._accelerator.num_processes > 1:
+            own = to_device(counts, self._accelerator.device)
+            counts = self._accelerator.reduce(own, reduction="sum").tolist()
         for column in range(len(CAUSES)):
             if counts[column]:
                 rows = [
