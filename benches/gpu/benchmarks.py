@@ -48,7 +48,9 @@ def step(standins: Standins) -> Figures:
     rows, (student, teacher) = standins.rows([standins.tokens // 8] * 8), map(standins.model, (0, 1))
     steps_in_a_row = _repeats(standins) + 3
     options = standins.options("step") | {"max_steps": steps_in_a_row, "per_device_train_batch_size": 8}
-    trainer = make_trainer("prefix", [student, teacher], standins.folders, rows * steps_in_a_row, **options)
+    # No two are alike, or else the teacher would read them once.
+    all_rows = standins.rows([standins.tokens // 8] * 8 * steps_in_a_row)
+    trainer = make_trainer("prefix", [student, teacher], standins.folders, all_rows, **options)
     batch = {key: values.to(standins.device) for key, values in trainer.data_collator(rows).items()}
     places = {
         prefix: (batch[f"{prefix}labels"].flatten() != -100).nonzero()[:, 0] for prefix in ("", "teacher_")

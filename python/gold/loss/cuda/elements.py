@@ -5,7 +5,7 @@ import triton.language as tl
 
 from gold.loss import reference
 
-BLOCK = tl.constexpr(2048)
+BLOCK = tl.constexpr(1024)
 MOST_SLICES = tl.constexpr(16)
 LOG_ZERO = tl.constexpr(reference.LOG_ZERO)
 # Where a running maximum starts. From −∞, a block of masked logits would make NaN.

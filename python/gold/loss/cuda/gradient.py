@@ -15,6 +15,19 @@ from gold.loss.cuda.terms import ENTRY_BLOCK, entry_slopes, field, in_bulk, load
 
 
 @triton.jit
+def _load_term(comparison: Comparison, term: tl.tensor) -> tl.tuple:
+    """A term's number, both bulks, the slope in the student's, its weight, and whether it compares them."""
+    own = scalars(comparison.terms, term)
+    return (
+        term,
+        (load_bulk(comparison, term, 0), load_bulk(comparison, term, 1)),
+        tl.load(own + table.BULK_SLOPE).to(tl.float32),
+        tl.load(own + table.WEIGHT).to(tl.float32),
+        field(comparison.terms, term, table.COMPARES_BULK) != 0,
+    )
+
+
+@triton.jit
 def _load_slopes(
     comparison: Comparison, term: tl.tensor, start: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -46,23 +59,21 @@ def find_row_slopes(comparison: Comparison, row_terms: tl.tensor, row_slopes: tl
     tl.store(row_slopes + 2 * row + 1, token_slope.to(tl.float32))
     own_term = tl.load(row_terms + 3 * row).to(tl.int64)
     if own_term >= 0:
-        _find_pooled_slopes(comparison, own_term, row)
+        _find_pooled_slopes(comparison, _load_term(comparison, own_term), row)
 
 
 @triton.jit
-def _find_pooled_slopes(comparison: Comparison, term: tl.tensor, row: tl.tensor) -> None:
+def _find_pooled_slopes(comparison: Comparison, term: tl.tuple, row: tl.tensor) -> None:
     """Those of the bulk. `compare_terms` has written the others."""
-    terms, student, own = comparison.terms, comparison.student, scalars(comparison.terms, term)
-    bulks = load_bulk(comparison, term, 0), load_bulk(comparison, term, 1)
+    number, bulks, bulk_slope, weight, compares_bulk = term
+    student = comparison.student
     for start in range(0, student.pooled_atoms, BLOCK):
         places = start + tl.arange(0, BLOCK)
         inside, in_row = places < student.pooled_atoms, row * student.pooled_atoms + places
-        wanted = in_bulk(terms, term, student.rows.width + places, inside)
-        in_the_bulk = tl.exp(tl.load(student.pooled + in_row, inside, 0.0) - bulks[0][1])
-        grads = tl.load(own + table.BULK_SLOPE).to(tl.float32) * in_the_bulk
-        if field(terms, term, table.COMPARES_BULK) != 0:
-            compared = compare_pooled(comparison, bulks, places, wanted)
-            grads += tl.load(own + table.WEIGHT).to(tl.float32) * compared[1]
+        wanted = in_bulk(comparison.terms, number, student.rows.width + places, inside)
+        grads = bulk_slope * tl.exp(tl.load(student.pooled + in_row, inside, 0.0) - bulks[0][1])
+        if compares_bulk:
+            grads += weight * compare_pooled(comparison, bulks, places, wanted)[1]
         tl.store(comparison.pooled_slopes + in_row, grads, wanted)
 
 
@@ -73,18 +84,12 @@ def prefix_gradient(
     """A program reads only those of the student's logits that it writes."""
     row, own = program_and_slice(comparison.slices)
     rows, own_term = comparison.student.rows, tl.load(row_terms + 3 * row).to(tl.int64)
-    gradient, token = rows.logits + row * rows.width, tl.load(rows.ids + row).to(tl.int32)
-    row_slope, token_slope = tl.load(row_slopes + 2 * row), tl.load(row_slopes + 2 * row + 1)
-    for start in range(own * BLOCK, rows.width, comparison.slices * BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        logits = tl.load(gradient + ids, ids < rows.width, 0.0)
-        logs = log_probabilities(rows, row, logits)
-        grads = tl.full((BLOCK,), 0, tl.float32)
-        if own_term >= 0:
-            grads = _slopes_through_atoms(comparison, own_term, row, ids, logs)
-        grads += row_slope * tl.exp(logs) + tl.where(ids == token, token_slope, 0.0)
-        write_gradient(rows, row, ids, logits, grads, token_weights)
+    if own_term >= 0:
+        _write_slice(comparison, _load_term(comparison, own_term), row_slopes, token_weights)
+    else:
+        _write_slice(comparison, None, row_slopes, token_weights)
 
+    gradient, token = rows.logits + row * rows.width, tl.load(rows.ids + row)
     for term in range(tl.load(row_terms + 3 * row + 1), tl.load(row_terms + 3 * row + 2)):
         # A term names an id once, but may name one that another thread has just written.
         tl.debug_barrier()
@@ -98,22 +103,38 @@ def prefix_gradient(
 
 
 @triton.jit
+def _write_slice(
+    comparison: Comparison, term: tl.tuple | None, row_slopes: tl.tensor, token_weights: tl.tensor
+) -> None:
+    """`term` is the one in which the row follows, as `_load_term` gives it."""
+    row, own = program_and_slice(comparison.slices)
+    rows = comparison.student.rows
+    token = tl.load(rows.ids + row).to(tl.int32)
+    row_slope, token_slope = tl.load(row_slopes + 2 * row), tl.load(row_slopes + 2 * row + 1)
+    for start in range(own * BLOCK, rows.width, comparison.slices * BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        logits = tl.load(rows.logits + row * rows.width + ids, ids < rows.width, 0.0)
+        logs = log_probabilities(rows, row, logits)
+        grads = row_slope * tl.exp(logs) + tl.where(ids == token, token_slope, 0.0)
+        if term is not None:
+            grads += _slopes_through_atoms(comparison, term, row, ids, logs)
+        write_gradient(rows, row, ids, logits, grads, token_weights)
+
+
+@triton.jit
 def _slopes_through_atoms(
-    comparison: Comparison, term: tl.tensor, row: tl.tensor, ids: tl.tensor, logs: tl.tensor
+    comparison: Comparison, term: tl.tuple, row: tl.tensor, ids: tl.tensor, logs: tl.tensor
 ) -> tl.tensor:
-    """What the student's `ids` get from their first atoms, in the `term` in which their row follows."""
-    terms, student, own = comparison.terms, comparison.student, scalars(comparison.terms, term)
-    bulks = load_bulk(comparison, term, 0), load_bulk(comparison, term, 1)
-    inside = ids < student.rows.width
+    """What the student's `ids` get from their first atoms."""
+    number, bulks, bulk_slope, weight, compares_bulk = term
+    student, inside = comparison.student, ids < comparison.student.rows.width
     partners = tl.load(comparison.partners + ids, inside, 0)
     is_pooled, places = partners < 0, -1 - partners
-    wanted = in_bulk(terms, term, ids, inside) & ~is_pooled
+    wanted = in_bulk(comparison.terms, number, ids, inside) & ~is_pooled
     # A token takes its share of the slope in its pooled atom, or else of that in the bulk's total.
     slopes = tl.load(comparison.pooled_slopes + row * student.pooled_atoms + places, is_pooled, 0.0)
     totals = tl.load(student.pooled + row * student.pooled_atoms + places, is_pooled, 0.0)
-    slopes = tl.where(is_pooled, slopes, tl.load(own + table.BULK_SLOPE).to(tl.float32))
-    grads = slopes * tl.exp(logs - tl.where(is_pooled, totals, bulks[0][1]))
-    if field(terms, term, table.COMPARES_BULK) != 0:
-        compared = compare_sole(comparison, bulks, logs, partners, wanted)
-        grads += tl.load(own + table.WEIGHT).to(tl.float32) * compared[1]
+    grads = tl.where(is_pooled, slopes, bulk_slope) * tl.exp(logs - tl.where(is_pooled, totals, bulks[0][1]))
+    if compares_bulk:
+        grads += weight * compare_sole(comparison, bulks, logs, partners, wanted)[1]
     return tl.where(is_pooled | wanted, grads, 0.0)
