@@ -6,6 +6,8 @@ VLLM_VENV ?= .venv-vllm
 VLLM_PYTHON := $(abspath $(VLLM_VENV))/bin/python
 VLLM_REQUIREMENTS := pyproject.toml tests/real_vllm/requirements.txt
 SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+# The tests compare exact results on the CPU. `check-gpu` runs those that are for a GPU.
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs')
 SOURCES ?= wheel
 export PYO3_PYTHON := $(BIN)/python
@@ -25,10 +27,10 @@ test-rust: lint
 	cargo test --locked --quiet
 
 test-python: build
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
 
 quick: build
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-vllm: $(VLLM_VENV)/linked
 	OMP_NUM_THREADS=1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \

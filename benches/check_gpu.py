@@ -23,7 +23,7 @@ MODELS = ("student", "teacher")
 CHECKS = ("kernels", "sampling", "bf16", "fp16", "top_k", "lora", "four_bits", "out_of_memory")
 TESTS = (
     *("tests/loss/test_triton.py", "tests/loss/test_counts.py"),
-    *("tests/models/test_packing.py", "tests/models/test_decoding.py"),
+    *("tests/models/test_packing.py", "tests/models/test_decoding.py", "tests/models/test_norms.py"),
 )
 BENCHMARKS = ("loss", "step", "sampling_time", "shared_prompt", "on_policy", "memory", "planning")
 # A part is skipped where Python lacks one of these.

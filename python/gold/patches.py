@@ -7,7 +7,7 @@ a subclass overrides: Trainer's in `GOLDTrainer`, and one of TrainingArguments' 
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -45,6 +45,22 @@ def write_count(tensor: Tensor) -> int:
 def is_graph_retained() -> bool:
     """Whether the backward pass that is running has `retain_graph`, which a Function is not told."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def stop_allocating_to_pool(pool: Any) -> None:
+    """Ends what a CUDA graph's failed capture has left open. Later versions of torch do so themselves."""
+    with suppress(RuntimeError):
+        torch.cuda.memory._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+
+
+@contextmanager
+def torchs_own_linear() -> Iterator[None]:
+    """ZeRO-3 replaces torch's function by one with a backward pass of its own, which no mode can change."""
+    replacement, nn.functional.linear = nn.functional.linear, torch._C._nn.linear
+    try:
+        yield
+    finally:
+        nn.functional.linear = replacement
 
 
 def linear_on(weight: Tensor, bias: Tensor | None) -> nn.Linear:

@@ -8,6 +8,8 @@ _UNASKED = {
     # Each is said on import, which accelerate and peft do wherever the library is installed.
     "DeepSpeed": "Setting ",
     "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm_4bit_forward",
+    # Said by each 8-bit layer at each pass.
+    "bitsandbytes.autograd._functions": "MatMul8bitLt: inputs will be cast",
     # gold itself chooses the stop tokens.
     "transformers.trainer_utils": "The tokenizer has new PAD/BOS/EOS tokens",
 }

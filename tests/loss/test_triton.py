@@ -185,6 +185,26 @@ def test_prefix_pools_differing_atoms_and_walks_inside_both_tokens():
     check(loss, *random_logits(pair, batch, dtype=torch.float32), batch)
 
 
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+def test_prefix_shares_a_row_among_programs(beta, launches, monkeypatch):
+    from gold.loss.cuda import first_atoms, prefix
+
+    for module in (first_atoms, prefix):
+        monkeypatch.setattr(module, "slices_of", lambda _: 3)
+    pair, batch, loss = setup({"objective": "prefix", "beta": beta}, [chat("Q", "204 colorful")])
+    check(loss, *random_logits(pair, batch, dtype=torch.float32, padding=(2500, 1500)), batch)
+    assert launches[-1][1][0].slices == 3
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_prefix_compares_the_little_that_a_singled_out_atom_leaves(side):
+    """The ids that pad a head are singled out, and here one minus their mass would cancel."""
+    pair, batch, loss = setup({"objective": "prefix", "beta": float(side)}, [chat("Q", "204 colorful")])
+    logits = [each.detach() for each in random_logits(pair, batch, dtype=torch.float32, padding=(3, 3))]
+    logits[side][..., -1] = 40
+    check(loss, logits[0].requires_grad_(), logits[1], batch)
+
+
 @pytest.mark.parametrize(("seed", "beta"), [(0, 0.0), (4, 1.0)])
 def test_prefix_follows_tokens_through_several_rows(seed, beta):
     pair, batch, loss = crossing(seed, 2, beta=beta)

@@ -1,5 +1,8 @@
 """gold's sampling loop against transformers': on a GPU if there is one."""
 
+import functools
+from unittest.mock import patch
+
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
@@ -183,11 +186,22 @@ def costs(model, tokens):
     """The host's waits, its calls beside the model's own, and the weights that it rounds."""
     config, passes = GenerationConfig(max_new_tokens=tokens, eos_token_id=[709], **DRAWING), []
     config.suppress_tokens = [709]
-    with counting_waits(model) as waits, torch.autocast(DEVICE.type, torch.bfloat16), Calls() as calls:
-        before = model.register_forward_pre_hook(lambda *_: passes.append(-len(calls.names)))
-        after = model.register_forward_hook(lambda *_: passes.append(len(calls.names)))
-        with before, after:
-            sample(model, [[5, 6, 7], [8]], config)
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def counted(*arguments, **options):
+        passes.append(-len(calls.names))
+        output = forward(*arguments, **options)
+        passes.append(len(calls.names))
+        return output
+
+    with (
+        counting_waits(model) as waits,
+        torch.autocast(DEVICE.type, torch.bfloat16),
+        Calls() as calls,
+        patch.object(model, "forward", counted),
+    ):
+        sample(model, [[5, 6, 7], [8]], config)
     return torch.tensor([len(waits), len(calls.names) - sum(passes), calls.float32_weights, len(passes) / 2])
 
 
@@ -198,3 +212,32 @@ def test_a_token_takes_few_calls_and_the_host_waits_once_in_eight():
     # On a GPU the model's pass is a graph, and Python does not run it.
     assert (waits, roundings, passes) == (1 / 8, 0, DEVICE.type != "cuda")
     assert calls <= 45
+
+
+def test_a_hook_on_the_whole_model_is_not_run_for_each_token():
+    """DeepSpeed has one that waits for the device."""
+    model, calls = MODELS["llama"]().to(DEVICE), []
+    expected = sample(model, [[5, 6]], GenerationConfig(max_new_tokens=20))
+    model.register_forward_pre_hook(lambda *_: calls.append("pass"))
+    assert sample(model, [[5, 6]], GenerationConfig(max_new_tokens=20)) == expected
+    assert len(calls) == 1
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="only a GPU captures")
+@pytest.mark.parametrize("wait", [lambda _: torch.cuda.synchronize(), lambda ids: ids.tolist()])
+def test_a_capture_that_fails_leaves_draws_memory_and_later_graphs_sound(wait):
+    model, config = MODELS["llama"]().to(DEVICE), GenerationConfig(max_new_tokens=30, **DRAWING)
+
+    def draw():
+        torch.manual_seed(0)
+        return sample(model, [[5, 6, 7], [8]], config)
+
+    expected = draw()
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: wait(ids[0]) and None):
+        for _ in range(3):
+            with pytest.warns(UserWarning, match="samples without CUDA graphs"):
+                assert draw() == expected
+    assert draw() == expected
+    torch.empty(2**30, dtype=torch.int8, device=DEVICE)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < 2**30

@@ -8,11 +8,17 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
 
 from gold.config import GOLDConfig, _has_native_bf16
 from gold.models.backbone import Backbone
-from gold.models.precision.check import has_float32_attention, has_float32_layers
+from gold.models.precision import check
+from gold.models.precision.check import (
+    check_rounding,
+    has_float32_attention,
+    has_float32_layers,
+    set_float32_attention,
+)
 from gold.models.setup import frozen_dtype
 from gold.training.run import record
 from support import HUB, ONE_SGD_STEP, UNEQUAL, demo_rows, tiny_model, tokenizer, weights
@@ -181,6 +187,28 @@ def test_what_cannot_be_mended_draws_a_warning(make_trainer):
         make_trainer(**delicate("mlp")).train()
 
 
+@pytest.mark.filterwarnings("error:half precision changes")
+def test_attention_that_overflows_float16_is_mended():
+    model, ids = tiny_model("bytes", "gpt_neox", attn_implementation="eager"), torch.arange(5, 25)[None]
+    model.gpt_neox.layers[0].attention.query_key_value.bias.data.view(2, 3, -1)[:, :2, -1] = 300
+    with torch.autocast("cpu", torch.float16):
+        assert model(ids).logits.isnan().any()
+        check_rounding(model, "student", ids, torch.ones_like(ids))
+        assert model(ids).logits.isfinite().all()
+
+
+def test_float32_attention_has_a_gradient_with_the_linear_function_of_zero_3(monkeypatch):
+    replacement = pytest.importorskip("deepspeed.runtime.zero.linear").zero3_linear_wrap
+    model, ids = delicate("attention")["model"].bfloat16(), torch.arange(5, 25)[None]
+    set_float32_attention(model, True)
+    weight = model.gpt_neox.layers[0].attention.query_key_value.weight
+    expected = torch.autograd.grad(model(ids, labels=ids).loss, weight)[0]
+    monkeypatch.setattr(torch.nn.functional, "linear", replacement)
+    gradient = torch.autograd.grad(model(ids, labels=ids).loss, weight)[0]
+    assert (gradient - expected).norm() < 0.05 * expected.norm()
+    assert torch.nn.functional.linear is replacement
+
+
 @pytest.fixture
 def _gold_chooses_bf16(monkeypatch):
     """As on a GPU that has it."""
@@ -208,6 +236,24 @@ def test_a_precision_that_gold_chose_does_not_change_the_student(make_trainer):
 
     exact = step(False)
     assert (step(None) - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.usefixtures("_gold_chooses_bf16")
+def test_a_quantised_student_is_not_refused_for_its_rounding(make_trainer, monkeypatch, caplog):
+    monkeypatch.setattr(check, "HARMLESS", -1)
+    with pytest.raises(ValueError, match="half precision changes"):
+        make_trainer().train()
+    trainer = make_trainer(
+        model_init_kwargs={"quantization_config": BitsAndBytesConfig(load_in_8bit=True)},
+        teacher_model=None,
+        teacher_model_kind="base",
+        teacher_system_prompt="Hm.",
+        peft_config=LoraConfig(target_modules=["q_proj"]),
+    )
+    with pytest.warns(UserWarning, match="half precision changes the student's"):
+        trainer.train()
+    assert trainer.state.global_step == 2
+    assert "MatMul8bitLt" not in caplog.text
 
 
 @pytest.mark.usefixtures("_gold_chooses_bf16")

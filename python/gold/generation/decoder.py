@@ -1,10 +1,14 @@
-"""Runs a model one token at a time, over a cache of fixed shape, which a GPU replays as a CUDA graph."""
+"""Runs a model one token at a time, over a key-value cache of fixed shape.
+
+Only the contents of tensors change from one token to the next, so a GPU can replay the pass as a graph. Each
+row has its own position, and its keys stand at that position modulo the layer's window, with no padding
+before them.
+"""
 
 import functools
 import inspect
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,118 +21,13 @@ from transformers import AttentionInterface, DynamicCache, PreTrainedConfig, Pre
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from gold.data.tensors import pad
+from gold.generation.graph import as_graph
 from gold.models.loading import base_of
 from gold.models.packing import Packer, find_packer
 from gold.models.precision.check import has_float32_attention
 from gold.models.precision.dtypes import runs_in_half
 from gold.models.transfer import to_device
 from gold.patches import attention_of, promises_static_decoding, using_attention
-
-# Replays a model's pass as a CUDA graph: one launch in place of the many hundreds that Python would make.
-
-
-# Kernels that sum in no fixed order may differ this much between two passes.
-_GRAPH_TOLERANCE = 0.02
-
-
-@dataclass
-class _Recorder:
-    """What one device's captures share."""
-
-    streams: list[torch.cuda.Stream]
-    """Two take turns, since a graph that is dropped may free the workspace that cuBLAS has on its stream."""
-    last_graph: torch.cuda.CUDAGraph | None = None
-    """Kept only so that the next reuses its memory."""
-
-
-_RECORDERS: dict[torch.device, _Recorder] = {}
-_Captured = tuple[torch.cuda.CUDAGraph, Tensor, Tensor]
-
-
-def as_graph(forward: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """A faster `forward`, or `forward` itself if it cannot be captured.
-
-    `forward` must take all that changes between calls from tensors that are changed in place, and must give
-    the same result when it is called twice. Each call writes over the result of the one before, and a new
-    graph ends the use of the device's last.
-    """
-    with torch.cuda.device(device):
-        try:
-            graph, output, expected = _capture_within_memory(forward, device)
-        except RuntimeError as error:
-            return _without_graph(forward, str(error).partition("\n")[0])
-        graph.replay()
-        # A library that launches on a stream of its own is left out of the graph, with no error.
-        if (output - expected).norm() > _GRAPH_TOLERANCE * expected.norm():
-            return _without_graph(forward, "its replay gives another result")
-
-    def replay() -> Tensor:
-        with torch.cuda.device(device):
-            graph.replay()
-        return output
-
-    return replay
-
-
-def _capture_within_memory(forward: Callable[[], Tensor], device: torch.device) -> _Captured:
-    with suppress(torch.OutOfMemoryError):
-        return _capture(forward, device)
-    # A graph cannot use the blocks that training has left in the allocator's cache.
-    torch.cuda.empty_cache()
-    return _capture(forward, device)
-
-
-def _capture(forward: Callable[[], Tensor], device: torch.device) -> _Captured:
-    """The graph, the tensor that it writes, and the result of an ordinary pass.
-
-    `torch.cuda.graph` is not used, since it empties the allocator's cache, which every step would refill.
-    """
-    if device not in _RECORDERS:
-        _RECORDERS[device] = _Recorder([torch.cuda.Stream(), torch.cuda.Stream()])
-    recorder, graph, usual_stream = _RECORDERS[device], torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-    stream = recorder.streams[0]
-    stream.wait_stream(usual_stream)
-    try:
-        with torch.cuda.stream(stream):
-            # A capture that fails midway leaves torch in a bad state, so a wait is looked for beforehand.
-            with _refusing_waits():
-                expected = forward()
-            pool = recorder.last_graph.pool() if recorder.last_graph else None
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            try:
-                output = forward()
-            finally:
-                graph.capture_end()
-    finally:
-        usual_stream.wait_stream(stream)
-    recorder.last_graph = graph
-    recorder.streams.reverse()
-    return graph, output, expected
-
-
-@contextmanager
-def _refusing_waits() -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
-
-
-def _without_graph(forward: Callable[[], Tensor], cause: str) -> Callable[[], Tensor]:
-    warnings.warn(f"this model samples without CUDA graphs, and so more slowly: {cause}", stacklevel=2)
-    return forward
-
-
-# Runs a model one token at a time, over a key-value cache of fixed shape.
-#
-# Only the contents of tensors change from one token to the next, so a GPU can replay the pass as a graph.
-# Each row has its own position, and its keys stand at that position modulo the layer's window, with no
-# padding before them.
-
 
 # The cache grows by at least so many tokens. Spare room slows attention, but on a GPU growing costs a graph.
 _ROOM_ON_CPU, _ROOM_ON_GPU = 32, 256
@@ -318,7 +217,8 @@ def _next_logits(model: PreTrainedModel, tokens: Tensor, positions: Tensor, cach
     }
     masks = {kind: layer.mask() for kind, layer in kinds.items()}
     with _attending_with_one_query(model.config.get_text_config()):
-        output = model(
+        # Without the hooks on the whole model. DeepSpeed's waits for the GPU, which no graph can.
+        output = model.forward(
             input_ids=tokens,
             position_ids=positions,
             attention_mask=masks if len(masks) > 1 else next(iter(masks.values())),

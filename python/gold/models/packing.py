@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from gold.models.precision.dtypes import InFloat32, runs_in_half
+from gold.models.precision.dtypes import in_float32, runs_in_half
 from gold.models.transfer import to_device
 from gold.patches import attention_of
 
@@ -138,7 +138,7 @@ def find_packer(
     find = partial(Packer, model.config.get_text_config(), model.device, multiple, run)
     if runs_in_half(model):
         # Rounding looks like a leak. But some kernels take nothing but half precision, and raise anything.
-        with suppress(Exception), InFloat32():
+        with suppress(Exception), in_float32():
             packer = find()
             if packer.packs:
                 return packer

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from gold.loss import reference
 
+# Four entries a thread. With more, their registers leave an H100 too few threads to hide its loads.
 BLOCK = tl.constexpr(1024)
 MOST_SLICES = tl.constexpr(16)
 LOG_ZERO = tl.constexpr(reference.LOG_ZERO)
@@ -25,7 +26,7 @@ def slices_of(width: int) -> int:
     With one, a thousand rows would be read at once. Those do not fit the GPU's cache, so each logit would
     bring its neighbours from memory again.
     """
-    return min(triton.cdiv(width, 4 * BLOCK.value), MOST_SLICES.value)
+    return min(triton.cdiv(width, 8 * BLOCK.value), MOST_SLICES.value)
 
 
 @triton.jit

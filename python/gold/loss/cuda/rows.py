@@ -16,8 +16,8 @@ from gold.loss.cuda.launch import launch
 # The columns of `Rows.norms`. A top is the log-probability of the peak, the greatest logit.
 PEAK, TOP, TOKEN_LOG = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 PLAIN_PEAK, PLAIN_TOP, NORMS = tl.constexpr(3), tl.constexpr(4), tl.constexpr(5)
+# Each block costs a maximum over all of a program's threads, so these are larger than others.
 SUM_BLOCK = tl.constexpr(2048)
-STAGES = tl.constexpr(1)
 
 
 class Rows(NamedTuple):
@@ -40,7 +40,7 @@ def describe(
     norms = logits.new_empty((len(logits), NORMS.value), dtype=torch.float32)
     statistics = norms.new_empty((len(logits), 3))
     rows = Rows(logits, ids, norms, logits.shape[1], compared, 1 / temperature)
-    launch(describe_rows, len(logits), rows, matched, statistics)
+    launch(describe_rows, len(logits), rows, matched, statistics, warps=4)
     return rows, statistics
 
 
@@ -52,7 +52,7 @@ def _sum_masses(
     peak, peak_start = tl.full((), LOWEST, tl.float32), tl.full((), 0, tl.int32)
     total = tl.full((SUM_BLOCK,), 0, tl.float32)
     matched_total = total
-    for start in tl.range(0, count, SUM_BLOCK, num_stages=STAGES):
+    for start in tl.range(0, count, SUM_BLOCK, num_stages=3):
         ids = start + tl.arange(0, SUM_BLOCK)
         block = tl.load(logits + ids, ids < count, float("-inf")).to(tl.float32)
         is_matched = tl.load(matched + ids, ids < count, 0) != 0

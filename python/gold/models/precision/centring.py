@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gold.models.precision.dtypes import HALF, InFloat32, product_dtype, runs_in_half
+from gold.models.precision.dtypes import HALF, in_float32, product_dtype, runs_in_half
 from gold.patches import forward_name, replaced_forward
 
 _SAMPLED_ROWS = 63
@@ -45,8 +45,8 @@ def _size(layer: nn.Module) -> int:
     return sum(weight.numel() for weight in layer.parameters(recurse=False))
 
 
-def _in_float32(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with InFloat32():
+def _forward_in_float32(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with in_float32():
         return forward(*args, **kwargs)
 
 
@@ -68,7 +68,7 @@ class PreciseHead:
             for layer in self._layers:
                 forward = getattr(layer, forward_name(layer))
                 is_linear = getattr(forward, "__func__", None) is nn.Linear.forward
-                precise = partial(self._linear, layer) if is_linear else partial(_in_float32, forward)
+                precise = partial(self._linear, layer) if is_linear else partial(_forward_in_float32, forward)
                 stack.enter_context(replaced_forward(layer, precise))
             yield
 

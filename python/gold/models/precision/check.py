@@ -1,5 +1,6 @@
 """Measures what half precision does to a model's predictions, and runs the parts that suffer in float32."""
 
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 
 from gold.models.loading import base_of
 from gold.models.precision.centring import PreciseHead
-from gold.models.precision.dtypes import HALF, InFloat32, runs_in_half
+from gold.models.precision.dtypes import HALF, in_float32, runs_in_half
 from gold.models.sharding import is_sharded
 from gold.options.models import ModelOptions
 
@@ -28,7 +29,7 @@ class _InFloat32:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden_states = args[0] if args else kwargs.get("hidden_states")
-        with InFloat32():
+        with in_float32():
             output = self.forward(*args, **kwargs)
         dtype = getattr(hidden_states, "dtype", None)
         if dtype not in HALF:
@@ -40,7 +41,7 @@ class _LayerInFloat32(_InFloat32):
     """Passes float32 states on, since rounding them between the layers would undo its work."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with InFloat32():
+        with in_float32():
             return self.forward(*args, **kwargs)
 
 
@@ -105,8 +106,9 @@ def predict(model: PreTrainedModel, ids: Tensor, precision: AbstractContextManag
 
 
 def divergence_between(exact: Tensor, rounded: Tensor) -> float:
-    """The KL divergence of two results of `predict`, in nats a token."""
-    return float((exact.exp() * (exact - rounded)).where(exact.exp() > 0, 0).sum(dim=-1).mean())
+    """The KL divergence of two results of `predict`, in nats a token. An overflow makes it infinite."""
+    divergence = float((exact.exp() * (exact - rounded)).where(exact.exp() > 0, 0).sum(dim=-1).mean())
+    return math.inf if math.isnan(divergence) else divergence
 
 
 @torch.no_grad()
@@ -132,7 +134,7 @@ def check_rounding(model: PreTrainedModel, role: str, input_ids: Tensor, attenti
         set_float32_layers(model, False)
     spares_attention = has_float32_attention(model.eval())
     try:
-        exact = predict(model, ids, InFloat32())
+        exact = predict(model, ids, in_float32())
         divergence = divergence_from(exact)
         # Each is tried whatever the figure, since every process must join each pass of a sharded model.
         set_float32_attention(model, True)
@@ -162,6 +164,7 @@ def check_rounding(model: PreTrainedModel, role: str, input_ids: Tensor, attenti
         f"half precision changes the {role}'s predictions: their KL divergence from float32 is "
         f"{divergence:.3f} nats a token, on {ids.shape[1]} tokens. For float32's results, set {remedy}"
     )
-    if may_use_float32:
+    # A quantised model rounds its products whatever the precision, and the user has asked for that.
+    if may_use_float32 and not getattr(model, "is_quantized", False):
         raise ValueError(f"{message}. To go on in half precision, set bf16=True")
     warnings.warn(message, stacklevel=2)

@@ -1,7 +1,8 @@
 """Which dtype a run's products have, and what a quantised model needs before gold runs it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import TrainingArguments
 
-from gold.patches import GROUPED_PRODUCT
+from gold.patches import GROUPED_PRODUCT, torchs_own_linear
 
 # Which dtype a run's products have, and a way to have them in float32 whatever it is.
 
@@ -48,9 +49,14 @@ def _widened(value: object) -> Any:
     return value.float() if error is None else value.float() + error.to(value.device)
 
 
-class InFloat32(TorchFunctionMode):
+@contextmanager
+def in_float32() -> Iterator[None]:
     """Runs a model in float32 under any autocast. Weights are widened one at a time, to save memory."""
+    with torchs_own_linear(), _Widening():
+        yield
 
+
+class _Widening(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from gold.models.origin import origin_of
 from gold.models.precision.check import HARMLESS, allow_float32, divergence_between, predict
-from gold.models.precision.dtypes import HALF, InFloat32, compute_dtype
+from gold.models.precision.dtypes import HALF, compute_dtype, in_float32
 from gold.models.sharding import asked_sharding, is_sharded
 from gold.options.models import ModelOptions
 from gold.patches import float32_modules
@@ -127,7 +127,7 @@ def _predictions(model: PreTrainedModel) -> Tensor | None:
     try:
         # Kernels that need a GPU raise whatever they like.
         with suppress(Exception):
-            return predict(model.eval(), ids, InFloat32())
+            return predict(model.eval(), ids, in_float32())
         return None
     finally:
         model.train(was_training)
