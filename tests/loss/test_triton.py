@@ -262,7 +262,7 @@ def test_tiny_weights_do_not_underflow_in_float16():
 def test_a_top_k_is_filled_in_as_the_definition_does(options, dtype, k):
     warm = {} if options["objective"] == "jsd" else WARM
     pair, batch, loss = setup(options | warm, [chat("Q", "204 é")], teacher_top_k=k)
-    student, teacher = random_logits(pair, batch, dtype=dtype, padding=(11, 2051))
+    student, teacher = random_logits(pair, batch, dtype=dtype, padding=(11, 4099))
     # float64 stays with the definition.
     expected = on_device(loss, student.double(), teacher.double(), batch)
     tolerance = 1e-4 if dtype == torch.float32 else 1e-2

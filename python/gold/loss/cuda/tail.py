@@ -11,7 +11,7 @@ from torch import Tensor
 from gold import _core
 from gold.loss import top_k
 from gold.loss.chunks import Chunk
-from gold.loss.cuda.elements import BLOCK, program
+from gold.loss.cuda.elements import program
 from gold.loss.cuda.first_atoms import MANY_TOKENS, AtomRows, load_atoms, pool
 from gold.loss.cuda.launch import launch, upload
 from gold.loss.cuda.rows import Rows
@@ -22,6 +22,8 @@ from gold.models.transfer import to_device
 FLOOR, LEAST_WEIGHT = tl.constexpr(_core.Tail.FLOOR), tl.constexpr(top_k.LEAST_WEIGHT)
 # A row holds logarithms of weights until it is finished. These two fit float16, and no weight has them.
 NO_WEIGHT, LISTED = tl.constexpr(-1e4), tl.constexpr(1e4)
+# A row is read again after it is written. With large programs, few run at once, and it stays in the cache.
+BLOCK, WARPS = tl.constexpr(4096), 16
 ENTRY_BLOCK = tl.constexpr(128)
 
 
@@ -77,7 +79,7 @@ class Tail:
         entries = Entries(top.ids.contiguous(), listed, listed.shape[1], top.log_tails.float(), student_rows)
         filled = logits.new_empty(top.shape, dtype=torch.float16 if logits.itemsize == 2 else torch.float32)
         classes = Classes(tables["places"], tables["owners"], top.width)
-        launch(fill_tails, len(filled), filled, entries, classes, by_class, float(self._power))
+        launch(fill_tails, len(filled), filled, entries, classes, by_class, float(self._power), warps=WARPS)
         return filled
 
 
