@@ -110,9 +110,8 @@ def test_varied_prompts_are_answered_ahead_in_large_batches_and_each_only_once(m
         batches.append([tuple(prompt) for prompt in prompts])
         return usual(generator, prompts, config)
 
-    trainer = make_trainer(**RUN | {"max_steps": 13})
     monkeypatch.setattr(ModelGenerator, "generate", noting)
-    seen = taught(trainer)
+    seen = taught(make_trainer(**RUN | {"max_steps": 13}))
     asked = [prompt for batch in batches for prompt in batch]
     assert len(asked) == len(set(asked)) == len({each.question for each in seen})
     assert max(map(len, batches[1:])) > 12

@@ -15,7 +15,7 @@ from gold.data.samples import with_sample
 from gold.data.scan import NOTHING_TO_SAMPLE
 from gold.data.tensors import Pixels, Prompt
 from gold.data.tokenize import ExampleTokenizer, TokenizedExample
-from gold.generation.base import Generator
+from gold.generation.base import Generator, as_greedy
 from gold.models.collectives import on_any_process
 from gold.options.sampling import SamplingOptions
 from gold.options.teachers import teacher_name
@@ -74,6 +74,13 @@ class Writer:
 
 
 Source = Literal["student", "teacher", "data"]
+
+
+def greedy_in_room(sampling: GenerationConfig, tokenizer: ExampleTokenizer) -> GenerationConfig:
+    """Returns greedy settings, with all the room that the run's rows leave for an answer."""
+    config = as_greedy(sampling)
+    config.max_new_tokens = tokenizer.pairs[0].completion_room
+    return config
 
 
 def draw_source(options: SamplingOptions, seed: int, step: int, steps: int) -> Source:

@@ -14,7 +14,7 @@ from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, GOLDCollator
 from gold.data.example import Example
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import VERSION, HeldOut, Seen, lineage_of, record_in_memory, trained_on
+from gold.data.holdout import VERSION, HeldOut, Seen, lineage_of, record_in_memory
 from gold.data.messages import typed_rows
 from gold.data.order import UsableRows
 from gold.data.rows import are_mostly_open_chats, prompt_rules
@@ -37,6 +37,7 @@ from gold.options.data import ColumnOptions, PromptRules
 from gold.options.loss import LossOptions
 from gold.options.teachers import about_teacher
 from gold.rollout.rewards import Rewards
+from gold.rollout.teacher_answers import Answers
 from gold.rollout.tools import Toolbox
 from gold.teachers.base import Teacher
 from gold.teachers.resolve import Teachers, TeacherSpec, choose_teachers
@@ -45,6 +46,7 @@ from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.advice import advise_on_run, advise_on_sampling, advise_on_tools
+from gold.training.assigned import FirstRows, check_same_teacher
 from gold.training.defaults import adapter, deepspeed, rate
 from gold.training.defaults.agreement import Agreement, find_agreement, variable_examples
 from gold.training.defaults.choices import Choices
@@ -107,6 +109,8 @@ class RunParts(NamedTuple):
     tokenizer: ExampleTokenizer
     sampling: dict[int | None, GenerationConfig]
     """By each teacher's index, and under None the student's."""
+    first_answers: Answers
+    """Those that the teacher wrote while gold chose, and need not write again."""
     datasets: Datasets
     training: Scan | None
     agreement: Agreement | None
@@ -149,15 +153,6 @@ class _Data(NamedTuple):
     @property
     def lacks_answers(self) -> bool:
         return self.varies_prompts or any(scan.unanswered for scan in self.scans)
-
-
-class _FirstRows(NamedTuple):
-    """What the rows that a trainer was made with have settled for any that are assigned later."""
-
-    held_out: HeldOut | None
-    held_out_rows: Any
-    dataset_test_size: float
-    has_images: bool
 
 
 class Builder:
@@ -213,7 +208,7 @@ class Builder:
         self._lineage = lineage_of(earlier_run or record_of(name, hub_options(args.student_options)))
         self._choices: Choices | None = None
         self._holdout_version: int | None = None
-        self._first: _FirstRows | None = None
+        self._first: FirstRows | None = None
         """Set once a user has assigned other rows."""
         self._loaded: tuple[Any, list[Teacher]] | None = None
         # What the first call of `build` changes in the student, for a second one to take back.
@@ -243,17 +238,11 @@ class Builder:
 
         The prompts that were held out stay so. `lineage` is the student's, if this trainer has added to it.
         """
-        datasets = parts.datasets
-        self._first = self._first or _FirstRows(
-            datasets.held_out,
-            parts.eval_dataset if datasets.held_out else None,
-            self.args.dataset_test_size,
-            any(scan.num_image_rows for *_, scan in datasets.scans),
-        )
+        self._first = self._first or FirstRows.of(parts.datasets, self.args.dataset_test_size)
         check_can_be_read_again(by_name(train_dataset, eval_dataset))
         store = None if train_dataset is None else find_store(train_dataset, "train_dataset")
         if store and not self._teachers.router.reads_teacher_id:
-            _check_same_teacher(store, self._store)
+            check_same_teacher(store, self._store)
         self._lineage = self._lineage if lineage is None else lineage
         # The student keeps its template and its stop tokens, which it may have learnt or been given since.
         self._adopted_template, self._own_stop_ids = False, parts.student.generation_config.eos_token_id
@@ -268,10 +257,10 @@ class Builder:
         args, specs = self.args, self._teachers.specs
         choices = self._start_choosing(recorded)
         data = self._read_data(choices, holdout_version)
-        has_images = any(scan.num_image_rows for scan in data.scans)
-        use_vision = self._first.has_images if self._first else has_images
-        if has_images and not use_vision:
-            raise ValueError("these rows have images, and the trainer's first had none. Make a new trainer")
+        use_vision = any(scan.num_image_rows for scan in data.scans)
+        if self._first:
+            self._first.check_images(use_vision)
+            use_vision = self._first.has_images
         processors = self._find_processors(data, use_vision)
         main_scans = [data.training] if data.training else data.scans
         conversational = sum(scan.conversations - scan.texts for scan in main_scans) >= 0
@@ -288,10 +277,12 @@ class Builder:
         uncut = self._tokenizer_of(self._collators_with(_UNCUT, model, pairings))
         agreement = self._choose_by_agreement(choices, data.training, uncut, pairings)
         data = data._replace(varies_prompts=bool(args.vary_prompts))
-        pairings = self._choose_sharpening(choices, data.training, uncut, pairings)
         longest = self._choose_lengths(choices, data, model, pairings, uncut)
         collators = self._make_collators(data, model, pairings)
         tokenizer = self._tokenizer_of(collators)
+        sampling = _sampling_configs(pairings, model, args, use_vision)
+        first_answers = self._choose_sharpening(choices, data.training, tokenizer, pairings, sampling[0])
+        pairings = list(map(sharpened, pairings)) if args.sharpen_teacher else pairings
         self._split_rows(choices, data, tokenizer)
         # The saved student must stop at the token that it is trained to end with.
         stop_ids = collators[0].aligner.student.stop_ids
@@ -319,7 +310,8 @@ class Builder:
             pairings=pairings,
             collators=collators,
             tokenizer=tokenizer,
-            sampling=_sampling_configs(pairings, model, args, use_vision),
+            sampling=sampling,
+            first_answers=first_answers,
             datasets=data.datasets,
             training=data.training,
             agreement=agreement,
@@ -390,6 +382,8 @@ class Builder:
         validator.reads_other_columns = bool(self._rewards or self._toolbox)
         datasets = Datasets(args, validator, self._own_collator is not None, self._lineage)
         datasets.held_out, self._holdout_version = held_out, holdout_version if held_out else None
+        if held_out:
+            datasets.held_out_rows = self._first.held_out_rows if self._first else eval_dataset
         datasets.has_episodes = self._toolbox.has_environments
         skipped = held_out.numbers if held_out else ()
         training = None if rows is None else datasets.scan(rows, "train_dataset", skipped)
@@ -430,15 +424,7 @@ class Builder:
             held_out = choose_held_out(choices, rows, self._eval_dataset is not None, version, self._lineage)
             return held_out, self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
         choices.insist(dataset_test_size=first.dataset_test_size)
-        held_out = first.held_out
-        if held_out is None or rows is None:
-            return held_out, self._eval_dataset
-
-        def find_numbers() -> set[int]:
-            with_their_answers = trained_on(preview(rows, "train_dataset"), first.held_out_rows, self.args)
-            return held_out.numbers_in(preview(rows, "train_dataset")) | with_their_answers
-
-        return held_out._replace(numbers=on_main_process(find_numbers)), self._eval_dataset
+        return first.held_out_of(rows, self.args), self._eval_dataset
 
     def _read_open_chats_as_prompts(self, choices: Choices) -> None:
         """Has the teacher answer conversations that end on a question, if most of the rows are such."""
@@ -501,14 +487,17 @@ class Builder:
         return agreement
 
     def _choose_sharpening(
-        self, choices: Choices, scan: Scan | None, tokenizer: ExampleTokenizer, pairings: list[Pairing]
-    ) -> list[Pairing]:
-        """Returns the `pairings`, with their teachers sharpened if the run does that."""
+        self,
+        choices: Choices,
+        scan: Scan | None,
+        tokenizer: ExampleTokenizer,
+        pairings: list[Pairing],
+        sampling: GenerationConfig,
+    ) -> Answers:
         examples: Iterable[Example] = ()
         if scan is not None and self._weights:
             examples = variable_examples(typed_rows(self._train_dataset), scan.usable, tokenizer)
-        choose_sharpening(choices, examples, tokenizer, pairings)
-        return list(map(sharpened, pairings)) if self.args.sharpen_teacher else pairings
+        return choose_sharpening(choices, examples, tokenizer, pairings[0], sampling)
 
     def _choose_lengths(
         self,
@@ -681,20 +670,6 @@ def by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
     else:
         named["eval_dataset"] = eval_dataset
     return {name: rows for name, rows in named.items() if rows is not None}
-
-
-def _check_same_teacher(store: TeacherInfo, first: TeacherInfo | None) -> None:
-    """Refuses an assigned `store` that does not suit a teacher which was set up for the `first`."""
-    if first and store.fingerprint != first.fingerprint:
-        raise ValueError(
-            f"these rows are from the teacher {store.name!r}, and the trainer's first were from "
-            f"{first.name!r}. Make a new trainer"
-        )
-    if (store.context or {}) != ((first and first.context) or {}):
-        raise ValueError(
-            "these rows' teacher had another context of its own, such as a teacher_system_prompt, than the "
-            "trainer's first. Make a new trainer"
-        )
 
 
 def _indexable(dataset: RowSource) -> Any:

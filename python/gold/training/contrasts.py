@@ -29,7 +29,7 @@ _MOST_REAL_PROMPTS, _PROMPTS_AT_A_TIME, _SCORED_AT_A_TIME = 64, 32, 8
 _DOUBT_WHEN_SURE = -math.log(0.95)
 _LEAST_DOUBT_ALLOWED = 0.005
 # With more tokens, an answer's logits would take too much memory.
-LONGEST_ANSWER = 256
+_LONGEST_ANSWER = 256
 
 
 class Contrast(NamedTuple):
@@ -38,7 +38,7 @@ class Contrast(NamedTuple):
     """The one that the real prompt lacks."""
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     example: Example
     """As it was asked."""
     text: str
@@ -85,10 +85,10 @@ class ContrastFinder:
 
 
 def _with_one_other_word(
-    real: list[Answer], similar: Mapping[str, Sequence[str]], random: Random
-) -> Iterator[tuple[Answer, str, Example]]:
+    real: list[Reply], similar: Mapping[str, Sequence[str]], random: Random
+) -> Iterator[tuple[Reply, str, Example]]:
     """Yields a real prompt's answer, a new word and the prompt with it. The most similar come first."""
-    having: dict[str, list[Answer]] = {}
+    having: dict[str, list[Reply]] = {}
     for answer in real:
         # Another word for one that the answer copies would change it, and show nothing new.
         for word in sorted(words_in(answer.example.question) - words_in(answer.text)):
@@ -100,7 +100,7 @@ def _with_one_other_word(
         yield answer, other, answer.example.with_question(partial(renamed, names={word: other}))
 
 
-def answers_of(writer: Writer, examples: list[Example]) -> list[Answer]:
+def answers_of(writer: Writer, examples: list[Example]) -> list[Reply]:
     # A row's other columns may hold anything, and could not be sent to other processes.
     examples, answers = [replace(example.unanswered(), row={}) for example in examples], []
     for first in range(0, len(examples), _PROMPTS_AT_A_TIME):
@@ -108,15 +108,15 @@ def answers_of(writer: Writer, examples: list[Example]) -> list[Answer]:
         for row, written in zip(rows, writer.submit(rows)(), strict=True):
             assert written.sample is not None
             ids = [] if written.is_cut_off else written.sample.ids
-            answers.append(Answer(row.example, written.sample.text, row.prompt(writer.teacher), ids))
+            answers.append(Reply(row.example, written.sample.text, row.prompt(writer.teacher), ids))
     return as_on_main_process(answers)
 
 
 @torch.no_grad()
-def doubts_about(teacher: LocalTeacher, answers: list[Answer]) -> list[float]:
+def doubts_about(teacher: LocalTeacher, answers: list[Reply]) -> list[float]:
     """Returns each answer's negative log-probability, or infinity for one that is cut off or long."""
     doubts = [math.inf] * len(answers)
-    whole = [at for at, answer in enumerate(answers) if 0 < len(answer.ids) <= LONGEST_ANSWER]
+    whole = [at for at, answer in enumerate(answers) if 0 < len(answer.ids) <= _LONGEST_ANSWER]
     for first in range(0, len(whole), _SCORED_AT_A_TIME):
         places = whole[first : first + _SCORED_AT_A_TIME]
         batch = [answers[at] for at in places]
@@ -136,7 +136,7 @@ def is_sure(doubts: Sequence[float]) -> bool:
     return 4 * sum(doubt <= _DOUBT_WHEN_SURE for doubt in doubts) >= max(len(doubts), 2)
 
 
-def _request(answers: list[Answer]) -> Request:
+def _request(answers: list[Reply]) -> Request:
     texts = [answer.prompt + answer.ids for answer in answers]
     ids, mask = pad(texts, 0), pad([[1] * len(text) for text in texts], 0)
     positions = [

@@ -30,6 +30,11 @@ class Pairing(NamedTuple):
     id: str | None = None
     """None if the run has one teacher, which then needs no name."""
 
+    @property
+    def signature(self) -> str:
+        """Tells this teacher's kept answers from another's."""
+        return f"{self.id} {self.teacher.describe()['fingerprint']}"
+
 
 def align(criteria: Sequence[Criterion], batch: StepBatch) -> None:
     """Sets `batch.plans`: for each teacher, the groups of tokens that spell the same text."""

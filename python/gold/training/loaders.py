@@ -22,12 +22,23 @@ from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset, sta
 from gold.data.tensors import Tensors, unpad_prompts
 from gold.generation.base import seeded
 from gold.models.collectives import on_main_process
+from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.batch import StepBatch
 from gold.training.run.signals import shield_workers
 from gold.types import RowSource
 
 logger = logging.getLogger(__name__)
+
+
+def find_held_out(rows: RowSource, held_out: HeldOut, held_out_rows: Any, columns: ColumnOptions) -> set[int]:
+    """Returns the numbers of those new training `rows` that would give away one of the `held_out_rows`."""
+
+    def find() -> set[int]:
+        with_their_answers = trained_on(preview(rows, "train_dataset"), held_out_rows, columns)
+        return held_out.numbers_in(preview(rows, "train_dataset")) | with_their_answers
+
+    return on_main_process(find)
 
 
 class Datasets:
@@ -49,6 +60,7 @@ class Datasets:
         """Whether the rows are for an environment."""
         self.held_out: HeldOut | None = None
         """The training rows that are set aside."""
+        self.held_out_rows: Any = None
         self.written: list[Seen] = []
         """The run's new prompts, if a model has written any."""
         self._unscored: list[tuple[RowSource, set[int]]] = []
@@ -76,7 +88,7 @@ class Datasets:
         """Returns the scan of the training rows. If they change in a run, held-out prompts stay out."""
         skipped: Collection[int] = ()
         if self.known_scan(dataset) is None and self.held_out is not None:
-            skipped = on_main_process(partial(self.held_out.numbers_in, preview(dataset, "train_dataset")))
+            skipped = find_held_out(dataset, self.held_out, self.held_out_rows, self._args)
         return self.scan(dataset, "train_dataset", skipped)
 
     def lineage_with(self, scan: Scan | None) -> list[Seen]:

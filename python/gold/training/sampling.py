@@ -10,10 +10,10 @@ from accelerate import Accelerator
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.config import GOLDConfig
-from gold.generation.base import Generations, Generator, StudentCopy, as_greedy
+from gold.generation.base import Generations, Generator, StudentCopy
 from gold.models.cpu_matmul import torch_optimizations
 from gold.options.vllm import ENGINES
-from gold.rollout.rollout import BY_STUDENT, Writer
+from gold.rollout.rollout import BY_STUDENT, Writer, greedy_in_room
 from gold.rollout.teacher_answers import (
     AnsweringOnce,
     Answers,
@@ -84,9 +84,8 @@ class Writers:
 
     def answering_once(self, index: int, keep_in: Answers | None) -> AnsweringOnce:
         """Returns a teacher's generator, which writes only the answers that the run does not have yet."""
-        _, teacher, id = self._parts.pairings[index]
-        name = f"{id} {teacher.describe()['fingerprint']}"
-        return AnsweringOnce(self.teachers_generator(index), self.answers, name, keep_in)
+        signature = self._parts.pairings[index].signature
+        return AnsweringOnce(self.teachers_generator(index), self.answers, signature, keep_in)
 
     def optimized(self, generator: Generator) -> Generator:
         """Returns a generator of this process that runs under the fastest settings of torch."""
@@ -98,9 +97,7 @@ class Writers:
         return generator if self._splitter is None else SplittingGenerator(generator, self._splitter)
 
     def greedy(self, teacher: int | None) -> GenerationConfig:
-        config = as_greedy(self._parts.sampling[teacher])
-        config.max_new_tokens = self._parts.tokenizer.pairs[0].completion_room
-        return config
+        return greedy_in_room(self._parts.sampling[teacher], self._parts.tokenizer)
 
 
 @dataclass(frozen=True)

@@ -399,11 +399,13 @@ class GOLDTrainer(Trainer):
 
     # Evaluating.
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        self._run.follow_eval_dataset()
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        # A string names one of the trainer's own sets.
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            self._run.follow_eval_dataset()
         was_evaluating, self._is_evaluating = self._is_evaluating, True
         try:
-            return super().evaluate(*args, **kwargs)
+            return super().evaluate(eval_dataset, *args, **kwargs)
         finally:
             self._is_evaluating = was_evaluating
 

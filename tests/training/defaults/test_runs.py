@@ -104,8 +104,7 @@ def test_a_teacher_with_nothing_to_teach_is_named_as_the_cause(plain_trainer, ro
 
 def test_the_teacher_answers_each_bare_prompt_once(command, written):
     command("train", "--max_completion_length", "6", "--num_train_epochs", "4", answers=False)
-    # Sixteen are also asked before the run, to see how sure the teacher is.
-    assert Counter(written.values()) == {1: 14, 2: 16}
+    assert Counter(written.values()) == {1: 30}
 
 
 def test_answers_are_used_where_there_are_any(plain_trainer, rows, written):

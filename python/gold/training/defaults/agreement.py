@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -74,6 +74,14 @@ def find_agreement(
     return Agreement(agreed, frozenset(disputed)) if agreed >= _LEAST_SHARE * len(examples) > 0 else None
 
 
+@contextmanager
+def as_in_training(args: TrainingArguments) -> Iterator[None]:
+    """The precision and the kernels of a run whose trainer does not exist yet."""
+    dtype = compute_dtype(args)
+    with torch.autocast(args.device.type, dtype, enabled=dtype is not None), torch_optimizations(args):
+        yield
+
+
 def _answered_alike(
     rows: list[TokenizedExample],
     tokenizer: ExampleTokenizer,
@@ -87,8 +95,7 @@ def _answered_alike(
     config = as_greedy(sampling_config(pairing.criterion.aligner.teacher, room))
     assert pairing.teacher.generator is not None
     writer = Writer(tokenizer, teacher, pairing.teacher.generator, config)
-    dtype = compute_dtype(args)
-    with torch.autocast(args.device.type, dtype, enabled=dtype is not None), torch_optimizations(args):
+    with as_in_training(args):
         written = writer.submit(rows)()
     return [
         (row.example.question, row.example.completion)

@@ -5,22 +5,21 @@ teacher's second choices, it is somewhere that it has never been, and may well b
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import islice
 
-import torch
+from transformers import GenerationConfig
 
 from gold.data.example import Example
 from gold.data.tokenize import ExampleTokenizer
-from gold.generation.base import as_greedy, sampling_config
 from gold.loss.criterion import Criterion
-from gold.models.cpu_matmul import torch_optimizations
-from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed
 from gold.options.loss import LossOptions
-from gold.rollout.rollout import Writer
+from gold.rollout.rollout import Writer, greedy_in_room
+from gold.rollout.teacher_answers import AnsweringOnce, Answers, TeacherAnswers
 from gold.teachers.local import LocalTeacher
-from gold.training.contrasts import LONGEST_ANSWER, answers_of, doubts_about, is_sure
+from gold.training.contrasts import answers_of, doubts_about, is_sure
+from gold.training.defaults.agreement import as_in_training
 from gold.training.defaults.choices import Choices
 from gold.training.distiller import Pairing
 
@@ -31,10 +30,17 @@ _OF_ANOTHER_LOSS = ("beta", "uld_student_temperature", "uld_teacher_temperature"
 
 
 def choose_sharpening(
-    choices: Choices, examples: Iterable[Example], tokenizer: ExampleTokenizer, pairings: Sequence[Pairing]
-) -> None:
-    """`examples` are the rows to vary, or none if no teacher is loaded. All processes call this."""
-    args, (criterion, teacher, id) = choices.args, pairings[0]
+    choices: Choices,
+    examples: Iterable[Example],
+    tokenizer: ExampleTokenizer,
+    pairing: Pairing,
+    sampling: GenerationConfig,
+) -> Answers:
+    """Returns the answers that the teacher of `pairing` wrote for this. All processes call this together.
+
+    `examples` are the rows to vary, or none if no teacher is loaded. `sampling` is the teacher's.
+    """
+    args, (criterion, teacher, id), answers = choices.args, pairing, TeacherAnswers()
     is_plain = (
         args.vary_prompts and args.teacher_fills_in and not (args.can_sample or args.teacher_model_kind)
     )
@@ -43,14 +49,14 @@ def choose_sharpening(
     )
     is_open = choices.is_open("sharpen_teacher") and is_plain and is_usual_loss
     if is_open and id is None and isinstance(teacher, LocalTeacher):
-        room = min(args.max_completion_length or LONGEST_ANSWER, LONGEST_ANSWER)
-        config = as_greedy(sampling_config(criterion.aligner.teacher, room))
-        writer, dtype = Writer(tokenizer, 0, teacher.generator, config), compute_dtype(args)
-        with torch.autocast(args.device.type, dtype, enabled=dtype is not None), torch_optimizations(args):
+        generator = AnsweringOnce(teacher.generator, answers, pairing.signature, keep_in=answers.ids)
+        writer = Writer(tokenizer, 0, generator, greedy_in_room(sampling, tokenizer))
+        with as_in_training(args):
             if _is_nearly_sure(teacher, writer, list(islice(examples, _PROMPTS))):
                 reason = "the teacher is nearly sure of its answers, so its second choices get less weight"
                 choices.choose("recipe", reason, sharpen_teacher=True)
     choices.fill(sharpen_teacher=False)
+    return answers.ids
 
 
 def _is_nearly_sure(teacher: LocalTeacher, writer: Writer, examples: list[Example]) -> bool:
