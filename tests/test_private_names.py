@@ -16,6 +16,7 @@ from support import tiny_model
 SOURCES = list(Path(gold.__file__).parent.rglob("*.py"))
 # For each method that gold overrides or calls, its first parameters.
 TRAINER_METHODS = {
+    "_finalize_training": "",
     "_get_dataloader": "dataset description batch_size sampler_fn is_training",
     "_get_output_dir": "trial",
     "_load_best_model": "",

@@ -12,6 +12,7 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gold.cli import main
+from gold.data.holdout import lineage_of, trained_on
 from gold.data.rows import read_row
 from gold.data.sources import open_splits
 from gold.data.stored import TeacherInfo
@@ -21,6 +22,7 @@ from gold.evaluation.options import JudgingOptions
 from gold.evaluation.report import Report, examples_text
 from gold.evaluation.scorers import exact_match
 from gold.options.data import ColumnOptions
+from gold.training.run import record
 from support import chat, demo_rows, save_model
 
 
@@ -386,3 +388,24 @@ def test_the_terminal_shows_a_students_worst_row_and_counts_its_endless_answers(
     assert re.findall(r"Question (\d)", examples_text(comparison, 80)) == ["0", "3"]
     assert 'The answers of "after" did not end in 2 of them.' in str(Report("", comparison))
     assert comparison.gaps_closed(comparison.results[1])["token_f1"] > 1
+
+
+@pytest.mark.parametrize(("size", "count"), [(12, 12), (0.5, 13)])
+def test_a_share_of_other_data_is_picked_from_the_prompts_that_are_new(
+    capsys, tmp_path, make_trainer, size, count
+):
+    rows = [chat(f"Question {number}", "Yes.") for number in range(50)]
+    make_trainer(train_dataset=rows[:30], dataset_test_size=6).save_model()
+    flags = f"--dataset_test_size={size}", "--scorers=exact", "--max_completion_length=2"
+    assert evaluate(capsys, tmp_path, str(tmp_path / "run"), rows[24:], *flags)["rows"] == count
+    lines = (tmp_path / "alone/gold_eval.jsonl").read_text().splitlines()
+    scored = [json.loads(line)["prompt"][0]["content"] for line in lines]
+    (run,) = lineage_of(record.read(tmp_path / "run"))
+    assert not trained_on(map(chat, scored), (), ColumnOptions(), [run])
+
+
+def test_the_rows_that_are_answered_do_not_follow_a_pattern_in_the_data():
+    rows = [{"question": f"Review {number}", "answer": "ab"[number % 2]} for number in range(256)]
+    examples = [read_row(row, ColumnOptions()) for row in rows]
+    references = prepare_comparison(rows, examples, JudgingOptions(), 128).references
+    assert (len(references), references.count("a")) == (128, pytest.approx(64, abs=12))

@@ -175,3 +175,30 @@ def test_a_last_line_of_totals_is_left_out_aloud(tmp_path, last, suffix):
 def test_a_last_row_about_the_word_total_is_a_row(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nTotal,Gesamt\n")
     assert opened(tmp_path / "a.csv") == [{"question": "Total", "answer": "Gesamt"}]
+
+
+@pytest.mark.parametrize("column", ["weight", "Loss_Weight"])
+def test_a_weight_is_not_rounded_to_its_cells_format(tmp_path, column):
+    book = openpyxl.Workbook()
+    for row in (["question", "answer", column], ["Q", "A", 0.4]):
+        book.active.append(row)
+    book.active["C2"].number_format = "0"
+    book.save(tmp_path / "a.xlsx")
+    assert [example.weight for example in examples(opened(tmp_path / "a.xlsx"))] == [0.4]
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        *((name, "test") for name in ("held_out", "faq-hold-out", "HeldOut", "evals")),
+        ("validate", "validation"),
+    ],
+)
+def test_a_file_that_is_named_for_judging_is_not_trained_on(tmp_path, name, split):
+    for stem in ("train", name):
+        (tmp_path / f"{stem}.csv").write_text(f"question,answer\n{stem}?,Yes\n")
+    splits = open_splits(str(tmp_path), None, False, "train")
+    assert {key: [row["question"] for row in rows] for key, rows in splits.items()} == {
+        "train": ["train?"],
+        split: [f"{name}?"],
+    }

@@ -111,8 +111,17 @@ def test_a_call_that_is_announced_and_missing_is_no_answer():
     )
 
 
-def test_a_server_that_runs_on_or_breaks_off_is_not_believed():
-    content = "12<|im_end|>\n<|im_start|>user\nMore"
+@pytest.mark.parametrize(
+    "content",
+    [
+        "12<|im_end|>\n<|im_start|>user\nMore",
+        "12<|eot_id|><|start_header_id|>user<|end_header_id|>\n\nMore<|eot_id|>",
+        "12<end_of_turn>\n<start_of_turn>user\nMore",
+        "12<|end|>\n<|user|>\nMore",
+        "12<|im_end|>\n<|endoftext|>",
+    ],
+)
+def test_a_server_that_runs_on_or_breaks_off_is_not_believed(content):
     assert read_answer({"message": {"content": content}, "finish_reason": "stop"}).parts.answer == "12"
     assert read_answer({"message": {"content": "1"}, "finish_reason": "timeout"}).is_server_error
 
@@ -163,3 +172,18 @@ def test_odd_replies_are_left_out_or_read_whole():
     assert read("tool_calls", tool_calls=unfinished).parts.calls
     details = [{"type": "reasoning.text", "text": "Hm."}]
     assert read(reasoning="", reasoning_details=details).parts.reasoning == "Hm."
+
+
+def test_a_run_that_resumes_with_other_held_out_rows_remembers_what_it_trained_on(run, tmp_path, capsys):
+    train(run, "run", "--save_steps=1 --dataset_test_size=3")
+    never_trained = set(prompts("run"))
+    flags = (
+        "train --model_name_or_path=S --teacher_model_name_or_path=T --dataset_name=a.jsonl --output_dir=run"
+    )
+    flags += " --dataset_completion_field=solution --resume_from_checkpoint=true --save_steps=1"
+    for steps, more in ((2, "--resume_despite_changes"), (3, "")):
+        capsys.readouterr()
+        assert run(f"{flags} --dataset_test_size=8 --max_steps={steps} {more}") == 0
+        assert "These rows were trained on too" in capsys.readouterr().out
+        assert set(prompts("run")) == never_trained
+    assert len(json.loads((tmp_path / "run/gold_run.json").read_text())["lineage"]) == 2

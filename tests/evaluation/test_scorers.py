@@ -203,6 +203,11 @@ def test_a_patterns_group_is_compared_with_a_bare_reference(answer, score):
     assert exact_match("Answer: ([A-D])", answer, "B") == score
 
 
+def test_macro_f1_takes_a_list_of_one_label_for_that_label():
+    rows = [{"reference": '["bug"]'}, {"reference": '["billing"]'}]
+    assert means(load_scorer("macro_f1")(['["bug"]', "billing"], rows)) == {"macro_f1": 1}
+
+
 def test_macro_f1_takes_any_of_a_references_right_answers():
     rows = [{"reference": '["yes", "y"]'}, {"reference": '["no", "n"]'}]
     assert means(load_scorer("macro_f1")(["y", "no"], rows)) == {"macro_f1": 1}

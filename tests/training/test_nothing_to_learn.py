@@ -69,6 +69,7 @@ REWARDED = {"reward_funcs": [one], "lmbda": 1.0, "num_generations": 2}
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"max_steps": 0}, "max_steps=0 leaves no step"),
         ({"max_steps": -1, "num_train_epochs": 0}, "leaves no step"),
         ({"dataloader_drop_last": True, "per_device_train_batch_size": 32}, "leaves nothing of 8 rows"),
         ({**REWARDED, "reward_weights": [0.0]}, "every one of the reward_weights is 0"),

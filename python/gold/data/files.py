@@ -104,8 +104,10 @@ _ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
 _UNOPENED = (".zst", ".zstd", ".lz4", ".br", ".7z", ".rar")
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "tests", "testing", "eval", "evaluation", "holdout", "heldout"], "test"),
+    **dict.fromkeys(["validation", "validate", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(
+        ["test", "tests", "testing", "eval", "evals", "evaluation", "holdout", "heldout"], "test"
+    ),
 }
 _NOT_DATA = re.compile(
     r"(^|/)(\.|__|~\$)|(^|/)(readme|licen[cs]e|dataset_infos?|config|state|dataset_dict)(\.(md|txt|json))?$"
@@ -419,7 +421,8 @@ def _split_of(name: str) -> str | None:
     shard = re.search(r"/data/(?!(?:part|data|shard|chunk)-)([\w.]+)-\d{5}-of-\d{5}", name)
     if shard:
         return shard[1]
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    words = re.findall(r"(?i:h[eo]ld[-_ ]?out)(?![a-z])|[A-Z]?[a-z]+|[A-Z]+", name)
+    words = [re.sub("[-_ ]", "", word) for word in words]
     found = {_SPLITS.get(word.lower().removesuffix("set").removesuffix("data")) for word in words} - {None}
     if len(found) > 1:
         raise ValueError(f"{name.lstrip('/')} is named for more than one split. Rename it")

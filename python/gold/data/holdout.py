@@ -320,6 +320,11 @@ class Seen(NamedTuple):
     judged: Sequence[str] = ()
     """Of the first rows of an evaluation set of the user's, but for any that were trained on."""
 
+    @property
+    def keys(self) -> tuple[tuple[str, ...], ...]:
+        """Equal for two runs on the same rows."""
+        return tuple(self.trained), tuple(self.held_out), tuple(self.judged)
+
     def was_on(self, prompts: Prompts) -> bool:
         # One part of a large data set has few of its held-out prompts, and perhaps none of its first rows.
         if not self.is_complete and len(prompts.families.keys() & self.held_out) >= _LEAST_KEYS_OF_A_PART:

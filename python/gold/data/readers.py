@@ -132,7 +132,7 @@ class JSONReader:
                 ) from None
             line = self._line
             self._skip_to(end)
-            return line, _as_typed(row, "weight".__ne__)
+            return line, _as_typed(row, lambda name: name not in _WEIGHTS)
 
     def _mapping(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping = dict(pairs)
@@ -180,6 +180,7 @@ _TEXT_COLUMNS = {"messages", "conversations", "conversation", "prompt", "instruc
 _TOP_LINES, _TOP_COLUMNS = 100, 256
 # Excel's own limits.
 MAX_COLUMNS, MAX_SHEET_ROWS = 16_384, 1_048_576
+_WEIGHTS = ("weight", "loss_weight")
 
 
 def _lines(file: TextIO) -> Iterator[str]:
@@ -280,7 +281,7 @@ def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> 
         if not header[-1] and any(stripped[max(map(header.index, filter(None, header))) + 1 :]):
             raise LineError(line, "this row has a cell past the header's last name. Name it, or use quotes")
         row: dict[str, Any] = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
-        for name in (name for name in row if name.lower() == "weight" and row[name]):
+        for name in (name for name in row if name.lower() in _WEIGHTS and row[name]):
             with suppress(ValueError):
                 has_comma = has_decimal_comma and _DECIMAL_COMMA.fullmatch(row[name])
                 row[name] = float(row[name].replace(",", ".") if has_comma else row[name])
@@ -349,7 +350,7 @@ def _with_merged_cells(
 
 def _sheet_records(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]]:
     """Yields the number and the texts of each row that has any. A cell with only a format costs nothing."""
-    width, weight_column = 0, None
+    width, weight_columns = 0, set[int]()
     for sheet in (values, formulas):
         # Some programs write a wrong size, which would cut rows off.
         sheet.reset_dimensions()
@@ -359,14 +360,13 @@ def _sheet_records(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]
         if not cells:
             continue
         texts = {
-            cell.column: _shown(cell, is_exact=cell.column == weight_column)
+            cell.column: _shown(cell, is_exact=cell.column in weight_columns)
             for cell in _filled_cells(cells, sources, line)
         }
         if not any(map(str.strip, texts.values())):
             continue
         if not width:
-            columns = {text.strip().lower(): column for column, text in texts.items()}
-            weight_column = columns.get("weight")
+            weight_columns = {column for column, text in texts.items() if text.strip().lower() in _WEIGHTS}
         width = max(width, *texts)
         yield line, [texts.get(column, "") for column in range(1, width + 1)]
 

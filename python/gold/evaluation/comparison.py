@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from random import Random
 from typing import Any, NamedTuple
 
 from gold.data.example import Example
@@ -209,7 +210,8 @@ def prepare_comparison(
     """Of rows from all over the data. A document has no prompt to answer."""
     asked = [number for number, example in enumerate(examples) if example.prompt]
     if limit is not None and limit < len(asked):
-        asked = [asked[index * len(asked) // limit] for index in range(limit)]
+        # At random, since rows at even distances may all be of one class.
+        asked = sorted(Random(0).sample(asked, limit))
     for number in asked:
         try:
             options.reference(rows[number], examples[number])

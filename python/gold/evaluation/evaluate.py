@@ -264,7 +264,7 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
         rows, are_apart = untrained_rows(rows, splits["train"], args)
     if args.dataset_test_size != 0:
         rows, are_unseen = unseen_rows(rows, args, args.dataset_test_size, records)
-        if are_unseen and are_apart and args.dataset_test_size is None:
+        if are_unseen and are_apart:
             rows = without_trained_prompts(rows, args, records)
     return list(map(without_scores, rows)), are_unseen and are_apart
 

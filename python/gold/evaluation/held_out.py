@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from gold.data.holdout import VERSION, Prompts, Subset, lineage_of, trained_on, unseen_keys
+from gold.data.holdout import VERSION, Prompts, Subset, lineage_of, trained_on, unseen_keys, untrained_keys
 from gold.data.messages import by_plain_name
 from gold.data.scan import STREAM_PREVIEW, preview
 from gold.models.origin import Origin, adapter_fingerprint, files_fingerprint
@@ -66,11 +66,15 @@ def _held_by_run(
         return None if size is None else Prompts(rows, columns, version=1).hold_out(size).numbers
     held_out = record["held_out"]
     prompts = Prompts(rows, columns, held_out["version"] if held_out else VERSION)
-    unseen = unseen_keys(lineage_of(record), prompts)
+    lineage = lineage_of(record)
+    unseen = unseen_keys(lineage, prompts)
     if unseen is not None:
         return prompts.pick(len(rows) if size is None else size, unseen).numbers
     if size is None:
         return None
+    # This is other data, and the record may well tell which of its prompts are new.
+    if lineage and all(run.is_complete for run in lineage):
+        return prompts.pick(size, untrained_keys(lineage, prompts)).numbers
     if held_out is None:
         warnings.warn(f"the run of {name} held no rows out, so it may have seen these", stacklevel=1)
         return None

@@ -320,7 +320,7 @@ def macro_f1(answers: list[str], rows: list[Row]) -> Scores:
     # F1 is the hits, over the mean of how often a class is right and how often it is given.
     hits, occasions = np.zeros((2, len(rows), len(columns)))
     for at, name in right.items():
-        given = class_of(answers[at])
+        given = right_class(answers[at])
         given = name if given in spellings[at] else given
         hits[at, columns[name]] = given == name
         occasions[at, columns[name]] += 0.5

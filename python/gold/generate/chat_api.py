@@ -32,11 +32,12 @@ _OTHER_REASONING = (
     ),
 )
 _END_OF_REASONING = re.compile(r"^</think>|</think>$", re.MULTILINE)
-# A server with the wrong stop token for its model leaves it in the text. After <s>, the last is HTML.
-_STOP_TOKEN = re.compile(
-    r"(<[|｜](im_end|eot_id|eom_id|endoftext|end_of_text|end|return|end▁of▁sentence)[|｜]>|<end_of_turn>|</s>)\s*\Z"
-)
-_NEXT_TURN = "<|im_end|>\n<|im_start|>"
+# A server with the wrong stop token for its model leaves it in the text, and may run on into further turns.
+# After <s>, the last is HTML.
+_STOP_NAMES = "im_end|eot_id|eom_id|endoftext|end_of_text|end|return|end▁of▁sentence"
+_STOP_TOKEN = rf"(<[|｜]({_STOP_NAMES})[|｜]>|<end_of_turn>|</s>)\s*"
+_NEXT_TURN = r"<[|｜](im_start|start_header_id|user|User)[|｜]>|<start_of_turn>|\[INST\]"
+_END_OF_TURN = re.compile(rf"({_STOP_TOKEN}){{1,4}}({_NEXT_TURN}|\Z)")
 _BROKEN_OFF = ("cancelled", "canceled", "timeout")
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
 # OpenAI and DeepSeek write -9999 for "not known". llama.cpp writes null, or the lowest float.
@@ -84,8 +85,7 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
     if reason in _BROKEN_OFF:
         return LeftOut(f"the server broke off, with the finish reason {reason!r}", is_server_error=True)
     if isinstance(content, str) and "<s>" not in content:
-        content = content.partition(_NEXT_TURN)[0]
-        content = _STOP_TOKEN.sub("", content).removeprefix(_FINAL_CHANNEL)
+        content = _END_OF_TURN.split(content, maxsplit=1)[0].removeprefix(_FINAL_CHANNEL)
     for form in _OTHER_REASONING:
         found = form.match(content) if isinstance(content, str) else None
         if found:

@@ -96,6 +96,8 @@ class Recorded(NamedTuple):
     settings: Mapping[str, Any]
     holdout_version: int
     """The way in which it picked its held-out rows."""
+    lineage: list[Seen] | None
+    """The data that it has trained on, if that is more than the resuming run knows of."""
 
 
 class RunParts(NamedTuple):
@@ -227,8 +229,9 @@ class Builder:
         """
         assert self._choices is not None
         is_held_out_alike = self._first or self._holdout_version in (None, recorded.holdout_version)
-        if is_held_out_alike and not self._choices.differ_from(recorded.settings):
+        if is_held_out_alike and not (recorded.lineage or self._choices.differ_from(recorded.settings)):
             return None
+        self._lineage = recorded.lineage or self._lineage
         return self.build(recorded.settings, recorded.holdout_version)
 
     def rebuild_with(

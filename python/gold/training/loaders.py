@@ -99,7 +99,12 @@ class Datasets:
                 rows, is_stream = preview(dataset, scan.name), isinstance(dataset, IterableDataset)
                 seen = partial(seen_in_training, rows, self._args, self.held_out, is_stream)
                 lineage.append(on_main_process(seen)._replace(judged=on_main_process(self._judged_keys)))
-        return lineage
+        # A resumed run is among its own ancestors.
+        return [
+            run
+            for at, run in enumerate(lineage)
+            if all(run.keys != later.keys for later in lineage[at + 1 :])
+        ]
 
     def _judged_keys(self) -> list[str]:
         if self._scores_trained_rows:

@@ -219,6 +219,16 @@ class GOLDTrainer(Trainer):
             warnings.warn(verdict, stacklevel=3)
         return output
 
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        # At a limit of one, Trainer would delete every other folder whose name begins as a checkpoint's does.
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            output = super()._finalize_training(*args, **kwargs)
+        finally:
+            self.args.save_total_limit = limit
+        self._run.files.keep_only_the_best()
+        return output
+
     def _load_best_model(self) -> None:
         state = self.state
         if prefers_last_student(state, self.args, self._run.parts.choices):

@@ -7,13 +7,13 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from gold import GOLDConfig, GOLDTrainer
 from gold.cli import main
 from gold.training.run import record
-from support import weights
+from support import chat, weights
 from training.run.stopping import (
     SAVING,
     After,
@@ -170,3 +170,31 @@ def test_saving_before_resuming_keeps_the_checkpoints(make_trainer, tmp_path):
     make_trainer(**SAVING).train()
     make_trainer(**SAVING).save_model()
     assert checkpoints(tmp_path / "run") == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
+
+
+def test_a_limit_of_one_checkpoint_deletes_no_folder_of_the_users(make_trainer, tmp_path):
+    (mine := tmp_path / "run/checkpoint-1-good").mkdir(parents=True)
+    (mine / "notes.txt").write_text("mine")
+    evaluating = {"eval_dataset": [chat("Q", "A")], "eval_strategy": "steps", "eval_steps": 1}
+    best = {"metric_for_best_model": "loss", "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    trainer = make_trainer(**evaluating, **best)
+    trainer.train()
+    assert set((tmp_path / "run").glob("checkpoint-*")) == {mine, Path(trainer.state.best_model_checkpoint)}
+    assert trainer.args.save_total_limit == 1
+
+
+def test_an_adapter_that_was_saved_on_its_own_stays_in_the_folder(make_trainer, teacher, tmp_path):
+    mine = tmp_path / "run/teacher"
+    get_peft_model(AutoModelForCausalLM.from_pretrained(teacher), LoraConfig()).save_pretrained(mine)
+    before = contents(mine)
+    for _ in range(2):
+        finish(make_trainer(teacher_model=str(mine)))
+    assert contents(mine) == before
+
+
+def test_a_students_further_adapters_are_set_aside_with_it(make_trainer, student, tmp_path):
+    earlier = get_peft_model(AutoModelForCausalLM.from_pretrained(student), LoraConfig())
+    earlier.add_adapter("second", LoraConfig())
+    earlier.save_pretrained(tmp_path / "run")
+    make_trainer().train()
+    assert [path.parent for path in tmp_path.rglob("second")] == [tmp_path / "run/_earlier/1"]

@@ -112,6 +112,8 @@ def usual_held_out_size(prompts: Prompts) -> int:
 def choose_steps(choices: Choices, rows: int | None) -> int:
     """Chooses the epochs and the warm-up. Returns the run's steps. `rows` is None for a stream."""
     args, steps = choices.args, choices.args.max_steps
+    if steps == 0:
+        raise ValueError("max_steps=0 leaves no step to take. Leave it out, and gold chooses the steps")
     rows_a_batch = args.per_device_train_batch_size * args.world_size
     rounded = math.floor if args.dataloader_drop_last else math.ceil
     batches = rounded((rows or 0) * args.num_generations / rows_a_batch)

@@ -353,6 +353,12 @@ class RunFiles:
             best = self._trainer.state.best_model_checkpoint
             checkpoints.rotate(newest, args.save_total_limit, best, args.save_only_model)
 
+    def keep_only_the_best(self) -> None:
+        """As in transformers, a finished run that may keep one checkpoint keeps its best."""
+        best = self._trainer.state.best_model_checkpoint
+        if self._args.save_total_limit == 1 and best:
+            self.delete_old_checkpoints(Path(best))
+
     def open_branch(self, token: str | None = None) -> None:
         """Makes the hub's branch that the run pushes to. Raises if it holds another run's model."""
         args = self._args

@@ -83,9 +83,7 @@ def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
 def student_files(folder: Path) -> list[Path]:
     """What a saved student consists of. The folder may hold anything else beside it."""
     adapters = [path.parent for path in folder.glob("*/adapter_config.json")]
-    weights = _matching(folder, _WEIGHTS) + [
-        path for path in adapters if not path.name.startswith(("checkpoint-", "_")) and not _is_run(path)
-    ]
+    weights = _matching(folder, _WEIGHTS) + list(filter(_is_named_adapter, adapters))
     if not (weights or (folder / _EARLIER / _MOVING).exists()):
         return []
     cards = [path for path in folder.glob(CARD) if path.read_bytes().startswith(b"---")]
@@ -120,8 +118,12 @@ def follow(name: str, folder: Path) -> str:
     return str(max(moved, key=lambda path: (len(str(path)), path), default=name))
 
 
-def _is_run(folder: Path) -> bool:
-    return (folder / record.FILE_NAME).exists()
+def _is_named_adapter(folder: Path) -> bool:
+    """peft saves a student's further adapters in subfolders, and one card for all of them above."""
+    stands_alone = (folder / CARD).exists() or (folder / record.FILE_NAME).exists()
+    return (folder.parent / CARD).exists() and not (
+        stands_alone or folder.name.startswith(("checkpoint-", "_"))
+    )
 
 
 def outputs(folder: Path) -> list[Path]:

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel, TrainingArguments
 import gold
 from gold import disk
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
-from gold.data.holdout import Seen
+from gold.data.holdout import Seen, lineage_of
 from gold.models.origin import (
     adapter_fingerprint,
     base_fingerprint,
@@ -210,13 +210,18 @@ def refreshed(record: Record, args: GOLDConfig) -> Record:
 
 def resumed_choices(saved: Record, parts: RunParts) -> Recorded:
     """Returns what the run with the record `saved` chose, for the run of `parts` that resumes it."""
+    known = [run.keys for run in parts.datasets.lineage_with(parts.training)]
+    lineage = lineage_of(saved) if "lineage" in saved else []
+    has_other_data = any(run.keys not in known for run in lineage)
     saved, args = upgrade_record(saved), parts.choices.args
     settings = saved["settings"]
     settings = settings | batch_for_same_step(settings, saved["processes"], parts.choices)
     if args.can_sample and "uld_crossentropy_weight" in saved["chosen"]:
         # gold chose that weight for the data's answers. On samples it would only harden them.
         settings = settings | {"uld_crossentropy_weight": args.uld_crossentropy_weight}
-    return Recorded(settings, (saved.get("held_out") or {}).get("version", 1))
+    return Recorded(
+        settings, (saved.get("held_out") or {}).get("version", 1), lineage if has_other_data else None
+    )
 
 
 def typed_settings(record: Record) -> Record:
