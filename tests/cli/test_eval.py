@@ -404,8 +404,31 @@ def test_a_share_of_other_data_is_picked_from_the_prompts_that_are_new(
     assert not trained_on(map(chat, scored), (), ColumnOptions(), [run])
 
 
-def test_the_rows_that_are_answered_do_not_follow_a_pattern_in_the_data():
-    rows = [{"question": f"Review {number}", "answer": "ab"[number % 2]} for number in range(256)]
+@pytest.mark.parametrize(("count", "classes"), [(256, "ab"), (192, "abc"), (160, "abcde"), (1024, "abcd")])
+def test_the_rows_that_are_answered_do_not_follow_a_pattern_in_the_data(count, classes):
+    rows = [{"question": f"Review {n}", "answer": classes[n % len(classes)]} for n in range(count)]
     examples = [read_row(row, ColumnOptions()) for row in rows]
     references = prepare_comparison(rows, examples, JudgingOptions(), 128).references
-    assert (len(references), references.count("a")) == (128, pytest.approx(64, abs=12))
+    assert len(references) == 128
+    assert min(map(references.count, classes)) > 0.6 * 128 / len(classes)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "<think>\nFrance.\n</think>\n\nParis",
+        [{"role": "assistant", "content": "Paris"}],
+        {"value": "Paris", "aliases": ["Paris"], "normalized_aliases": ["paris"]},
+    ],
+)
+def test_a_named_column_of_answers_is_read_as_any_answer_is(cell):
+    row = {"question": "Capital?", "answer": cell}
+    assert JudgingOptions(answer_column="answer").reference(row, read_row(row, ColumnOptions())) == "Paris"
+
+
+def test_the_first_questions_of_trained_conversations_are_not_scored(capsys, tmp_path, make_trainer):
+    rows = [chat(f"Question {number}", "Yes.") for number in range(20)]
+    longer = [{"messages": row["messages"] + chat("Sure?", "Yes.")["messages"]} for row in rows]
+    make_trainer(train_dataset=longer, dataset_test_size=4).save_model()
+    with pytest.warns(UserWarning, match="16 of the 20 rows have prompts that were trained on"):
+        assert evaluate(capsys, tmp_path, str(tmp_path / "run"), rows)["rows"] == 4

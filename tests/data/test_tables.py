@@ -17,7 +17,7 @@ from gold.data.images import open_image
 from gold.data.messages import typed_rows
 from gold.data.rows import read_row
 from gold.data.sources import open_splits
-from gold.options.data import ColumnOptions
+from gold.options.data import ColumnOptions, PromptRules
 
 ROUTES = ["file", "stream", "archive", "two schemas", "two schemas, streamed", "saved", "object", "iterable"]
 
@@ -202,3 +202,29 @@ def test_a_file_that_is_named_for_judging_is_not_trained_on(tmp_path, name, spli
         "train": ["train?"],
         split: [f"{name}?"],
     }
+
+
+def strictly(row):
+    """As a run reads it, unless that has TRL's defaults."""
+    columns = ColumnOptions()
+    columns.prompt_rules = PromptRules(is_chat=True, is_strict=True)
+    return read_row(row, columns)
+
+
+def test_a_text_to_edit_is_read_though_it_is_its_own_answer():
+    text = "The last train leaves at noon."
+    example = strictly({"instruction": "Correct the grammar.", "text": text, "output": text})
+    assert example.question == f"Correct the grammar.\n\n{text}"
+
+
+def test_numbers_are_choices_if_the_answer_names_their_column():
+    row = {"Question": "What is 3 x 8?", "A": "22", "B": "24"}
+    assert strictly(row | {"Answer": "24"}).completion == "24"
+    with pytest.raises(ValueError, match="no model would read its columns a, b"):
+        strictly(row | {"Answer": "B"})
+
+
+def test_a_conversation_that_ends_in_a_blank_answer_is_unanswered():
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": " "}]
+    example = strictly({"messages": turns})
+    assert (example.prompt, example.completion) == (turns[:1], None)

@@ -187,3 +187,28 @@ def test_a_run_that_resumes_with_other_held_out_rows_remembers_what_it_trained_o
         assert "These rows were trained on too" in capsys.readouterr().out
         assert set(prompts("run")) == never_trained
     assert len(json.loads((tmp_path / "run/gold_run.json").read_text())["lineage"]) == 2
+
+
+@pytest.mark.parametrize("marks", [("training", "testing"), ("Train", "Holdout"), ("", "test")])
+def test_rows_that_a_column_marks_for_testing_are_not_trained_on(make_trainer, marks):
+    rows = [{"question": f"Why {n}?", "answer": "So.", "split": marks[n > 5]} for n in range(8)]
+    with pytest.raises(ValueError, match="the column 'split' marks rows"):
+        make_trainer(train_dataset=rows)
+
+
+def test_data_that_lies_where_a_run_logs_its_samples_is_not_moved(run, tmp_path, capsys):
+    (tmp_path / "run").mkdir()
+    data = shutil.copy("a.jsonl", "run/completions.jsonl")
+    models = "--model_name_or_path=S --teacher_model_name_or_path=T"
+    assert run(f"train {models} --dataset_name={data} --output_dir=run") == 1
+    assert "is where a run logs its samples" in capsys.readouterr().err
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["completions.jsonl"]
+
+
+def test_a_servers_answers_from_before_a_stop_are_not_used_in_silence(run, served, tmp_path):
+    served.reply = "Go"
+    (tmp_path / "failing.py").write_text("def score(completions, rows):\n    raise KeyError\n")
+    command = f"eval --model={served.url} --dataset_name=a.jsonl --dataset_completion_field=solution"
+    assert run(f"{command} --scorers failing.py:score") == 1
+    with pytest.warns(UserWarning, match="before an earlier stop"):
+        assert run(command) == 0

@@ -59,6 +59,12 @@ def test_the_rows_themselves_tell_a_live_teacher_their_context(generate, make_tr
     assert make_trainer(train_dataset=store, teacher_system_prompt="own").args.teacher_system_prompt == "own"
 
 
+def test_a_context_that_no_teacher_would_read_is_refused(generate, make_trainer):
+    store = generate(ROWS, *FLAGS)
+    with pytest.raises(ValueError, match="no teacher would read this run's own context"):
+        make_trainer(train_dataset=store, teacher_system_prompt="own").train()
+
+
 TURNS = [turn for number in "123" for turn in chat(f"ask{number}", f"say{number}")["messages"]]
 
 

@@ -414,7 +414,11 @@ def test_tokenizer_options_reach_the_saved_student(make_trainer, tmp_path):
             r"train_dataset\[4\]: the row has no completion",
         ),
         ({"eval_dataset": [{"ask": "Q"}]}, ValueError, r"eval_dataset\[0\]: a row needs"),
-        ({"train_dataset": [chat("Q", ""), {**chat("Q", "A"), "weight": 0}]}, ValueError, "nothing to learn"),
+        (
+            {"train_dataset": [chat("Q", ""), {**chat("Q", "A"), "weight": 0}], "defaults": "trl"},
+            ValueError,
+            "nothing to learn",
+        ),
         (
             {"train_dataset": [*UNEQUAL, {**chat("Q", "A"), "images": ["a.png"]}]},
             ValueError,

@@ -12,10 +12,10 @@ from torch.utils.data import IterableDataset
 
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.config import GOLDConfig
-from gold.data.files import judging_split
 from gold.data.holdout import Prompts, Subset, trained_on
 from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, folder_of, open_splits, pick_split
+from gold.data.split_names import judging_split
 from gold.data.store import find_tokenizer
 from gold.data.stored import ORIGIN_OF_PROMPTS, read_manifest
 from gold.evaluation.baseline import (
@@ -28,6 +28,7 @@ from gold.evaluation.options import JudgingOptions
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed, option
 from gold.teachers.resolve import named_stores
+from gold.training import reporting
 from gold.training.build import Builder, find_store
 from gold.training.defaults.schedule import usual_held_out_size
 from gold.training.run.folder import follow
@@ -104,6 +105,11 @@ def read_job(argv: Sequence[str], command: str) -> Job:
             **args._mapping("teacher_model_init_kwargs"),
         }
 
+    own_log = Path(args.output_dir, reporting.FILE_NAME)
+    if data.dataset_name and Path(data.dataset_name).expanduser().resolve() == own_log.resolve():
+        raise ValueError(
+            f"{own_log} is where a run logs its samples. Rename it, or choose another output_dir"
+        )
     splits = _open_splits(data, args)
     train_dataset = pick_split(splits, data.dataset_train_split, "dataset_train_split")
     if not (

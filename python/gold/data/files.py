@@ -35,6 +35,7 @@ from gold.data.readers import (
     sheet_rows,
     sheets_of_notes,
 )
+from gold.data.split_names import splits_in
 from gold.data.stored import MANIFEST
 
 # Tells what gold and its libraries wrote into a data set's folder from the data.
@@ -102,13 +103,6 @@ KINDS = {
 }
 _ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
 _UNOPENED = (".zst", ".zstd", ".lz4", ".br", ".7z", ".rar")
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "validate", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(
-        ["test", "tests", "testing", "eval", "evals", "evaluation", "holdout", "heldout"], "test"
-    ),
-}
 _NOT_DATA = re.compile(
     r"(^|/)(\.|__|~\$)|(^|/)(readme|licen[cs]e|dataset_infos?|config|state|dataset_dict)(\.(md|txt|json))?$"
     r"|(^|/)metadata\.json$|\.(bak|backup|old|orig|tmp|part|lock|dvc|md5|sha\d+)$",
@@ -411,19 +405,11 @@ def _rows_as_text(file: DataFile) -> Iterator[str]:
     return (as_text(row) for _, row in file.rows() if row is not None)
 
 
-def judging_split(names: Iterable[str]) -> str | None:
-    """Returns the first of the splits `names` that is for testing, or else for validation."""
-    meant = {name: _SPLITS.get(name.lower()) for name in names}
-    return next((name for kind in ("test", "validation") for name in meant if meant[name] == kind), None)
-
-
 def _split_of(name: str) -> str | None:
     shard = re.search(r"/data/(?!(?:part|data|shard|chunk)-)([\w.]+)-\d{5}-of-\d{5}", name)
     if shard:
         return shard[1]
-    words = re.findall(r"(?i:h[eo]ld[-_ ]?out)(?![a-z])|[A-Z]?[a-z]+|[A-Z]+", name)
-    words = [re.sub("[-_ ]", "", word) for word in words]
-    found = {_SPLITS.get(word.lower().removesuffix("set").removesuffix("data")) for word in words} - {None}
+    found = splits_in(name)
     if len(found) > 1:
         raise ValueError(f"{name.lstrip('/')} is named for more than one split. Rename it")
     return found.pop() if found else None

@@ -285,7 +285,7 @@ def trained_on(
             by_exchange[question, hash(answer)].append(number)
     total = asked.total()
     found: set[int] = set()
-    for key in chain.from_iterable(run.trained for run in lineage):
+    for key in chain.from_iterable(run.asked for run in lineage):
         found.update(numbers_by_key.pop(key, ()))
     for keys, _, question, answer in map(keys_of.hashes, training_rows):
         for key in keys:
@@ -319,6 +319,13 @@ class Seen(NamedTuple):
     """Those of its options for reading rows that were set."""
     judged: Sequence[str] = ()
     """Of the first rows of an evaluation set of the user's, but for any that were trained on."""
+    earlier_turns: Sequence[str] = ()
+    """Of the prompts that the conversations of `trained` went through."""
+
+    @property
+    def asked(self) -> set[str]:
+        """All the keys that are recorded as trained on."""
+        return {*self.trained, *self.earlier_turns}
 
     @property
     def keys(self) -> tuple[tuple[str, ...], ...]:
@@ -332,7 +339,7 @@ class Seen(NamedTuple):
         return bool(prompts.found_among(self.held_out)) or prompts.mostly_overlap(self.trained)
 
     def untrained_among(self, keys: set[str]) -> set[str]:
-        return keys.difference(self.trained) if self.is_complete else keys & {*self.held_out, *self.judged}
+        return keys - self.asked if self.is_complete else keys & {*self.held_out, *self.judged}
 
 
 def seen_in_training(
@@ -341,8 +348,13 @@ def seen_in_training(
     """Returns what a run on `rows` is to record of them."""
     held = held_out.keys if held_out else set()
     first = list(map(PromptKeys(columns), islice(rows, _MOST_RECORDED_ROWS + 1)))
-    trained = {own[-1] for own in first[:_MOST_RECORDED_ROWS] if own and held.isdisjoint(own)}
-    return Seen(sorted(trained), sorted(held), len(first) <= _MOST_RECORDED_ROWS and not is_stream)
+    trained = [own for own in first[:_MOST_RECORDED_ROWS] if own and held.isdisjoint(own)]
+    return Seen(
+        sorted({own[-1] for own in trained}),
+        sorted(held),
+        is_complete=len(first) <= _MOST_RECORDED_ROWS and not is_stream,
+        earlier_turns=sorted({key for own in trained for key in own[:-1]}),
+    )
 
 
 def first_keys(rows: Iterable[Any], columns: ColumnOptions) -> list[str]:
@@ -377,7 +389,7 @@ def unseen_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str] | None:
 
 def untrained_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str]:
     """Returns the keys of `prompts` that no run has recorded as trained on."""
-    return prompts.families.keys() - {key for run in lineage for key in run.trained}
+    return prompts.families.keys() - {key for run in lineage for key in run.asked}
 
 
 def note_trained_model(model: PreTrainedModel, record: Mapping[str, Any]) -> None:

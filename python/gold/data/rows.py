@@ -105,6 +105,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         if is_strict and not is_stored:
             prompt, answer = _with_masks_as_weights(prompt), answer and _with_masks_as_weights(answer)
         prompt, last_turn = _split_last_turn(prompt, answer)
+        if is_strict and not is_stored and last_turn and _is_blank(last_turn):
+            last_turn = None
         (*prompt, last), images = place_images([*prompt, last_turn or _NO_TURN], given)
         if not images:
             refuse_missing(prompt, row)
@@ -267,6 +269,11 @@ def _split_last_turn(
     if not earlier:
         raise ValueError("a conversation needs a turn before the assistant's")
     return earlier, last
+
+
+def _is_blank(turn: Message) -> bool:
+    """Such an answer is a placeholder, or what a failed request has left."""
+    return not (turn["content"].strip() or any(map(turn.get, _WRITTEN_BY_TEMPLATE)))
 
 
 def _with_masks_as_weights(turns: list[Message]) -> list[Message]:

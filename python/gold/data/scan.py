@@ -26,6 +26,7 @@ from gold.data.images import (
 from gold.data.messages import RefusedRowError, RejectedAnswerError, by_plain_name, typed_rows
 from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, downloading_ahead, read_row
+from gold.data.split_names import splits_in
 from gold.data.stored import EARLIER_TURN_COLUMN, SCORE_COLUMNS, TEACHER_COLUMN, has_added_prompt
 from gold.data.template import Template
 from gold.data.variation import can_vary
@@ -48,7 +49,6 @@ _FINGERPRINTED = (
     "columns",
 )
 _CONTEXT_COLUMN = ContextOptions.privileged_context_column
-_SPLIT_MARKS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 _SHOWN = 10
 _LONGEST = 8
 _MOST_OTHER_COLUMNS = 64
@@ -175,7 +175,7 @@ class Scan:
     other_columns_fingerprint: str = ""
     """Of the values in all rows' columns that gave no text, which rewards and environments may read."""
     split_marks: set[str] = field(default_factory=set)
-    """Which of the usual names for splits a column `split` holds."""
+    """The splits that a column `split` names. A row that names none counts as a training row."""
     turned_prompts: int = 0
     """Rows whose `prompt` column became a conversation."""
     num_image_rows: int = 0
@@ -300,7 +300,7 @@ def scan_dataset(
         others = {
             key: value for key, value in by_plain_name(example.row).items() if key not in example.columns
         }
-        found.split_marks |= {str(others.get("split")).strip().lower()} & _SPLIT_MARKS
+        found.split_marks |= splits_in(str(others.get("split", ""))) or {"train"}
         if validate.reads_other_columns:
             others_digest.update(stable_text(others).encode(errors="replace"))
         if len(found.other_columns) < _MOST_OTHER_COLUMNS:

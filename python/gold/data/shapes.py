@@ -199,7 +199,7 @@ def _pair(cells: Cells, asked: str, answered: str, columns: ColumnOptions) -> Pr
     prompt, answer = cells.need(asked), cells.take(answered) if answered in cells else None
     as_chat, is_strict = _is_users_turn(cells, asked, columns), columns.prompt_rules.is_strict
     if is_strict:
-        answer = _unwrapped(answer)
+        answer = unwrapped(answer)
         if as_chat and isinstance(answer, str) and not answer.strip():
             answer = None
     if not (as_chat or is_conversation(prompt) or is_dialogue(answer)):
@@ -226,7 +226,7 @@ def _pair(cells: Cells, asked: str, answered: str, columns: ColumnOptions) -> Pr
     return messages, [{"role": "assistant", "content": read_answer(answer, answered), **_reasoning(cells)}]
 
 
-def _unwrapped(answer: Any) -> Any:
+def unwrapped(answer: Any) -> Any:
     """The text or the turn in an answer that has the form of SQuAD's, of TriviaQA's or of one message."""
     if not isinstance(answer, Mapping):
         return answer
@@ -270,7 +270,7 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
     for name in others:
         value = cells.values.get(name)
         is_whole_row = name in _PASSAGE_COLUMNS_BESIDE_AN_ANSWER and _is_whole_row(
-            str(value), own, str(answer)
+            str(value), own, str(answer), may_be_edited=asked == "instruction"
         )
         is_nested = name in ("context", *_PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
         is_text = isinstance(value, str) or (is_nested and is_strict)
@@ -279,27 +279,33 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
             if passage.strip() not in text:
                 text += f"\n\n{passage}"
     if is_strict and not is_named:
-        _refuse_unread_choices(cells, asked, text)
+        _refuse_unread_choices(cells, asked, text, answer)
     return text
 
 
-def _is_whole_row(text: str, question: str, answer: str) -> bool:
-    """Whether `text` is a row written out in some model's format, which would give its answer away."""
+def _is_whole_row(text: str, question: str, answer: str, may_be_edited: bool) -> bool:
+    """Whether `text` is a row written out in some model's format, which would give its answer away.
+
+    A text that `may_be_edited`, as by "Correct the grammar", may be nearly its own answer.
+    """
     size, answer = _LEAST_CHARACTERS_OF_A_COPY, answer.strip()
     # A passage may well end with the few words that are asked for, or quote the question.
-    is_much_of_it = len(answer) >= max(size, len(text) / 2)
+    is_much_of_it = not may_be_edited and len(answer) >= max(size, len(text) / 2)
     ends_with_answer = answer in text[-len(answer) - size :]
     if ends_with_answer and (is_much_of_it or question[:size] in text):
         return True
     return question in text and (answer in text or len(question) >= len(text) / 2)
 
 
-def _refuse_unread_choices(cells: Cells, asked: str, question: str) -> None:
+def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: object) -> None:
     """Raises if a question lacks its row's choices. gold cannot tell how its answer labels them."""
     found = {name: cells.values[name] for name in ("choices", "options") if name in cells}
-    # Numbers in columns such as `a` and `b` are more often those of a sum.
-    named = filter(_CHOICE_COLUMN.fullmatch, cells.values)
-    one_each = [name for name in named if len(name) > 1 or re.search(r"[^\W\d]", str(cells.values[name]))]
+    # Numbers in columns such as `a` and `b` are more often those of a sum, unless the answer names one.
+    named = list(filter(_CHOICE_COLUMN.fullmatch, cells.values))
+    is_quiz = str(answer).strip().lower() in named
+    one_each = [
+        name for name in named if is_quiz or len(name) > 1 or re.search(r"[^\W\d]", str(cells.values[name]))
+    ]
     if len(one_each) > 1:
         found[f"columns {', '.join(one_each)}"] = [cells.values[name] for name in one_each]
     for name, choices in found.items():

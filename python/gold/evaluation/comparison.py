@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from random import Random
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gold.data.example import Example
@@ -204,14 +204,25 @@ def is_gain(name: str, difference: float) -> bool:
     return difference < 0 if name == BITS else difference > 0
 
 
+def _spread_over(numbers: list[int], count: int) -> list[int]:
+    """Returns one of `numbers` from each of `count` equal stretches.
+
+    Rows at even distances may all be of one class. Steps of the golden section fall in with no such pattern.
+    """
+    starts, section = [index * len(numbers) // count for index in range(count)], (3 - 5**0.5) / 2
+    return [
+        numbers[start + int(index * section % 1 * (end - start))]
+        for index, (start, end) in enumerate(pairwise([*starts, len(numbers)]))
+    ]
+
+
 def prepare_comparison(
     rows: Sequence[Row], examples: Sequence[Example], options: JudgingOptions, limit: int | None
 ) -> Comparison:
     """Of rows from all over the data. A document has no prompt to answer."""
     asked = [number for number, example in enumerate(examples) if example.prompt]
     if limit is not None and limit < len(asked):
-        # At random, since rows at even distances may all be of one class.
-        asked = sorted(Random(0).sample(asked, limit))
+        asked = _spread_over(asked, limit)
     for number in asked:
         try:
             options.reference(rows[number], examples[number])

@@ -14,12 +14,12 @@ from accelerate import PartialState
 
 from gold.data.context import for_teacher
 from gold.data.example import Example
-from gold.data.files import judging_split
 from gold.data.images import open_image
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import downloading_ahead, prompt_rules, read_row
 from gold.data.scan import check_completion_field
 from gold.data.sources import folder_of, open_splits, pick_split
+from gold.data.split_names import judging_split
 from gold.evaluation.comparison import TRAINED_ON, ModelResult, prepare_comparison
 from gold.evaluation.held_out import (
     adopt_reading,
@@ -155,6 +155,12 @@ class Evaluation:
         _check_writable(folder)
 
         self._kept = folder / _UNFINISHED / checksum([args.names, args.dataset_name])
+        if self._kept.exists() and any(map(is_served, args.names)):
+            warnings.warn(
+                "the answers that a server gave before an earlier stop are used again. If it has other "
+                "weights by now, repeat the command once it has ended",
+                stacklevel=1,
+            )
         self._served = {
             name: ServedModel(name, args.max_completion_length, self._kept)
             for name in args.names

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from gold.data.example import Example, read_parts
-from gold.data.messages import Label, by_plain_name, read_answer
+from gold.data.messages import Label, by_plain_name, is_dialogue, read_answer, read_messages
+from gold.data.shapes import unwrapped
 from gold.evaluation import scorers
 from gold.evaluation.scorers import BUILT_IN, OF_ALL_ROWS, Scorer, Scores
 from gold.options.fields import NonNegativeInt, check_bounds, option
@@ -178,7 +179,17 @@ class JudgingOptions:
             raise ValueError(
                 f"there is no {self.answer_column!r}, or it is blank. The columns are {list(row)}"
             )
-        return read_answer(row.get(self.answer_column, value), self.answer_column)
+        return _as_reference(row.get(self.answer_column, value), self.answer_column)
+
+
+def _as_reference(value: Any, column: str) -> str:
+    """The answer in a cell, as it would be read for training, and without its reasoning."""
+    # All of SQuAD's answers are right, and the scorers know its form.
+    if not (isinstance(value, Mapping) and "answer_start" in value):
+        value = unwrapped(value)
+    text = read_messages(value, column)[-1]["content"] if is_dialogue(value) else read_answer(value, column)
+    parts = read_parts({"content": text})
+    return parts.answer if parts.reasoning else text
 
 
 def final_answer(example: Example) -> str:

@@ -15,12 +15,12 @@ from transformers import PreTrainedTokenizerBase
 
 from gold.data.example import Example
 from gold.data.excerpts import SingleTurn, turns_for_a_store
-from gold.data.files import judging_split
 from gold.data.messages import RefusedRowError
 from gold.data.rows import prompt_rules, read_row
 from gold.data.scan import RowValidator, Scan, check_completion_field, check_contexts, place, scan_dataset
 from gold.data.shapes import ANSWER_COLUMNS
 from gold.data.sources import open_splits, pick_split
+from gold.data.split_names import judging_split
 from gold.data.stored import EARLIER_TURN_COLUMN, FORMAT_VERSION, KEY_COLUMN, ORIGIN_OF_PROMPTS, REWARD_COLUMN
 from gold.generate import engines
 from gold.generate.authors import Author, TokenAuthor

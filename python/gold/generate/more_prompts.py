@@ -12,11 +12,11 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 from gold.data.example import Example
-from gold.data.files import judging_split
 from gold.data.holdout import Prompts
 from gold.data.routing import Router
 from gold.data.rows import read_row
 from gold.data.scan import Scan, preview
+from gold.data.split_names import judging_split
 from gold.data.stored import ORIGIN_OF_PROMPTS, SOURCE_COLUMN, read_manifest
 from gold.data.variation import PromptMixer, Tasks, can_vary, plain, questions_in, reserved_texts
 from gold.generate import engines

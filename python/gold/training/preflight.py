@@ -198,6 +198,7 @@ def why_nothing_is_learnt(
         return None
     for spec, pairing in zip(teachers.specs, pairings, strict=True):
         idle = _why_a_teacher_is_idle(spec, pairing.teacher, found)
+        idle = idle or (None if is_stream else _why_its_context_is_unread(spec, found))
         if idle:
             return idle
     for spec, pairing in zip(teachers.specs, pairings, strict=True):
@@ -224,6 +225,19 @@ def why_nothing_is_learnt(
     return (
         "the teacher is the student itself and both read the same, so there is nothing to learn. "
         f"Name another teacher, or set {remedy}"
+    )
+
+
+def _why_its_context_is_unread(spec: TeacherSpec, found: Scan | None) -> str | None:
+    """Returns an error's text if a teacher has another context than its store, and would get no row."""
+    args, store = spec.args, spec.store
+    if not (store and args.has_teacher_context) or args.has_context_of(store.context):
+        return None
+    if not _is_all_scored(found) or args.can_sample or args.seq_kd or args.vary_prompts:
+        return None
+    return (
+        "every row has a store's scores, so no teacher would read this run's own context, such as its "
+        "teacher_system_prompt. Give that to `gold generate`, or let the student sample with lmbda"
     )
 
 
