@@ -1,7 +1,4 @@
-"""Runs a model's RMS norms as one kernel each, where transformers spells them out in eight.
-
-On a GPU those take an eighth of a sampled token's time, and a fifth of a teacher's pass.
-"""
+"""Runs a model's RMS norms on a GPU as one kernel each, where transformers spells them out in up to eight."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
