@@ -1,5 +1,6 @@
 import gc
 import os
+from functools import cache
 from unittest.mock import patch
 
 import pytest
@@ -32,6 +33,14 @@ def pytest_sessionfinish():
 def _restore_environment():
     """TrainingArguments passes some options to accelerate through the environment."""
     with patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_image_cache(tmp_path_factory):
+    """Otherwise a server that gets an earlier one's port would have that one's images for its dead links."""
+    folder = cache(lambda *_: tmp_path_factory.mktemp("images"))
+    with patch("gold.data.images.cached_assets_path", folder):
         yield
 
 

@@ -64,7 +64,7 @@ def test_a_transparent_grey_is_white(values):
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(monkeypatch):
     """Answers a path with the next of its `replies`, a status or a grey, and then with 404."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -78,7 +78,6 @@ def server(tmp_path, monkeypatch):
             if reply < 256:
                 self.wfile.write(saved(Image.new("L", (1, 1), reply)))
 
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
     monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=lambda _: None))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.replies, server.requests = {}, Counter()

@@ -72,7 +72,6 @@ def test_a_store_keeps_a_teachers_name(teacher, tmp_path):
 
 
 def test_a_dead_link_costs_its_row_and_no_step_needs_the_server(make_trainer, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
     picture("red").save(tmp_path / "red.png")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     model = save_vision_model(tmp_path, "llava")
