@@ -19,6 +19,7 @@ from gold.patches import (
     in_onednn_layout,
     onednn_linear,
     replaced_cpu_kernels,
+    replaced_forward,
 )
 
 # Sends a run's matrix products on the CPU to whichever routine is fastest on this processor.
@@ -182,14 +183,11 @@ def fast_linear_layers(model: nn.Module, rows: int, steps: int) -> Iterator[None
     copies = (
         steps >= _FEWEST_STEPS_TO_COPY and sum(layer.weight.nbytes for layer in layers) <= _MOST_BYTES_TO_COPY
     )
-    try:
+    with ExitStack() as stack:
         for layer in layers:
             weight = in_onednn_layout(layer.weight, rows) if copies else layer.weight
-            vars(layer)["forward"] = partial(_forward, layer, weight)
+            stack.enter_context(replaced_forward(layer, partial(_forward, layer, weight)))
         yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
 
 
 # The settings of torch under which a run's models are fastest.
