@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gold.config import GOLDConfig
     from gold.data.collator import GOLDCollator
+    from gold.derivation.derive import derive
     from gold.evaluation.evaluate import evaluate
     from gold.tokens.aligner import Aligner, Alignment
     from gold.training.custom_loops import DistillationLoss, save_student
@@ -19,6 +20,7 @@ __all__ = [
     "GOLDCollator",
     "GOLDConfig",
     "GOLDTrainer",
+    "derive",
     "evaluate",
     "save_student",
 ]
@@ -32,6 +34,7 @@ _MODULES = {
     "GOLDCollator": "gold.data.collator",
     "GOLDConfig": "gold.config",
     "GOLDTrainer": "gold.training.trainer",
+    "derive": "gold.derivation.derive",
     "evaluate": "gold.evaluation.evaluate",
     "save_student": "gold.training.custom_loops",
 }

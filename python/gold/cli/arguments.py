@@ -125,7 +125,7 @@ class ModelArguments:
 
 def _quieten() -> None:
     """Bars for loading what is already on the disk. Those for downloads stay."""
-    if sys.argv[1:2] and sys.argv[1] in ("train", "check", "eval", "export", "generate"):
+    if sys.argv[1:2] and sys.argv[1] in ("train", "check", "derive", "eval", "export", "generate"):
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()
         if sys.stderr.isatty() and not os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS"):

@@ -69,11 +69,8 @@ def main(argv: Sequence[str]) -> None:
         copy_processor(args.model, {}, staged)
         _add_older_names(staged / "config.json")
         make_weights_readable(staged)
-        record_file = find_file(args.model, record.FILE_NAME, {})
-        if record_file is not None and (run := record.read_if_whole(record_file.parent)):
-            record.write(
-                staged, {key: value for key, value in run.items() if key not in ("files", "checksums")}
-            )
+        run = record.copy_record(args.model, staged)
+        if run:
             hub.write_card(staged / "README.md", run, is_adapter=False)
         shutil.copytree(staged, target, copy_function=shutil.move, dirs_exist_ok=True)
     print(f"Saved plain weights to {args.output_dir}")

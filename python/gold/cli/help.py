@@ -3,6 +3,7 @@
 COMMANDS = {
     "align": "show which tokens of two tokenizers spell the same text",
     "check": "show what a training run would do, and what is wrong with it",
+    "derive": "make a student from a model, with other tokens or fewer layers",
     "eval": "score models side by side on held-out rows",
     "export": "save a student as plain weights, with any adapter merged in",
     "generate": "run a teacher once, and store its answers and scores",
@@ -64,6 +65,21 @@ judging:
 _USUAL_FLAGS = {
     "train": _TRAINING,
     "check": _TRAINING,
+    "derive": f"""\
+the source:
+  --model NAME                         a hub name or a folder
+  --output_dir FOLDER                  a new or empty folder, for the student
+
+what to change, in any combination:
+  --tokenizer NAME                     use another model's tokenizer
+  --add_tokens N                       add those that shorten the data most
+  --drop_unused_tokens                 drop those that the data never needs
+  --num_layers N                       keep the N layers that matter most
+  --intermediate_size N                keep N neurons in each MLP
+
+{_DATA}  --num_texts N                        without data, the model writes N texts
+
+{_MORE}""",
     "eval": f"""\
 models:
   --model NAME ...                     hub names, folders or servers

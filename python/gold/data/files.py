@@ -55,6 +55,7 @@ _OF_A_RUN = (
 _OUTPUTS = {
     "gold_run.json": re.compile(f"{_OF_A_RUN}|{_OF_A_MODEL}"),
     "gold_eval.html": re.compile(r"gold_eval\.(html|jsonl)"),
+    "gold_derived.json": re.compile(rf"gold_(derived\.json|texts\.jsonl)|{_OF_A_MODEL}"),
     MANIFEST: re.compile(re.escape(MANIFEST)),
     **dict.fromkeys(
         ["adapter_config.json", "tokenizer_config.json", "generation_config.json"], re.compile(_OF_A_MODEL)

@@ -186,7 +186,11 @@ class _FixedLayer(CacheLayerMixin):
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         columns = self.positions if self.window == _NO_WINDOW else self.positions % self.window
         for held, new in ((self.keys, keys), (self.values, values)):
-            held.scatter_(2, columns[:, None, :, None].expand_as(new), new.to(held.dtype))
+            if held.is_cpu:
+                # There, scattering into half precision would convert the whole cache and back.
+                held[torch.arange(len(held)), :, columns[:, 0]] = new[:, :, 0].to(held.dtype)
+            else:
+                held.scatter_(2, columns[:, None, :, None].expand_as(new), new.to(held.dtype))
         return self.keys, self.values
 
     def lazy_initialization(self, *_: object) -> None:

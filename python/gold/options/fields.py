@@ -12,6 +12,7 @@ UNSET_LENGTH = -1
 
 TRL_DEFAULTS: dict[str, Any] = {
     "learning_rate": 1e-7,
+    "new_token_rate_factor": 1.0,
     "warmup_steps": 0,
     "max_grad_norm": 1.0,
     "num_train_epochs": 3.0,

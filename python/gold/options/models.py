@@ -9,8 +9,10 @@ from transformers import TrainingArguments
 
 from gold.options.fields import (
     OneOf,
+    Positive,
     PositiveShare,
     changed,
+    chosen,
     option,
     refuse_without,
     switch,
@@ -35,6 +37,9 @@ class ModelOptions(ServerOptions, TrainingArguments):
     teacher_tokenizer_name_or_path: str | None = option(None, "The teacher's tokenizer. Unset: its own.")
     shard_teacher: bool | None = switch("Split the teacher between the processes. Unset: only under ZeRO-3.")
     trust_remote_code: bool = option(False, "Let named models and tokenizers run their own code.")
+    new_token_rate_factor: Positive = chosen(
+        "Times the rate, for the rows of the tokens that gold derive added. Unset: 10, if there are any."
+    )
     disable_dropout: bool = option(True, "Turn off the student's dropout.")
     processor_kwargs: dict[str, Any] | str | None = option(
         None, "Arguments for the student's image processor."

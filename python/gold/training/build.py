@@ -30,6 +30,7 @@ from gold.generation.base import sampling_config
 from gold.loss.criterion import Criterion
 from gold.models import setup
 from gold.models.collectives import on_main_process
+from gold.models.derived import Derived
 from gold.models.loading import hub_options, is_name, load_model
 from gold.models.profile import Profile, check_fit, usable_length
 from gold.models.vision import image_token_ids
@@ -47,7 +48,7 @@ from gold.tokens.chat import plain_template
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.advice import advise_on_run, advise_on_sampling, advise_on_tools
 from gold.training.assigned import FirstRows, check_same_teacher
-from gold.training.defaults import adapter, deepspeed, rate
+from gold.training.defaults import adapter, deepspeed, healing, rate
 from gold.training.defaults.agreement import Agreement, find_agreement, variable_examples
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.lengths import (
@@ -69,6 +70,7 @@ from gold.training.defaults.schedule import choose_evaluations, choose_held_out,
 from gold.training.defaults.sharpening import choose_sharpening, sharpened
 from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
+from gold.training.new_tokens import with_trainable_tokens
 from gold.training.preflight import (
     DryRun,
     check_can_be_read_again,
@@ -207,7 +209,11 @@ class Builder:
         self._schemas = self._toolbox.schemas if self._toolbox else None
         name = student if is_name(student) else getattr(student, "name_or_path", None)
         earlier_run = None if is_name(student) else record_in_memory(student)
-        self._lineage = lineage_of(earlier_run or record_of(name, hub_options(args.student_options)))
+        hub = hub_options(args.student_options)
+        self.derived = None if earlier_run else Derived.find(name, hub)
+        """How `gold derive` made the student, if it did."""
+        self._is_healing = healing.is_healing(self.derived, self._teachers.specs, args.defaults)
+        self._lineage = lineage_of(earlier_run or record_of(name, hub))
         self._choices: Choices | None = None
         self._holdout_version: int | None = None
         self._first: FirstRows | None = None
@@ -408,6 +414,7 @@ class Builder:
             has_environments=self._toolbox.has_environments,
             is_stream=isinstance(rows, IterableDataset),
             has_own_collator=self._own_collator is not None,
+            is_healing=self._is_healing,
         )
         choose_recipe(choices, scans[0] if scans else Scan("no rows"), means)
         validator.can_sample = args.can_sample or args.teacher_fills_in
@@ -452,6 +459,7 @@ class Builder:
 
     def _load_models(self, choices: Choices, use_vision: bool) -> tuple[Any, list[Teacher]]:
         """The student, ready to train, and the teachers. It also chooses the rate."""
+        healing.choose_new_token_rate(choices, self.derived)
         if self._loaded is not None:
             model, teachers = self._loaded
             model.generation_config.eos_token_id = self._own_stop_ids
@@ -468,13 +476,20 @@ class Builder:
         rate.choose_rate(choices, self._as_student(model), self._optimizer)
         peft_config = adapter.choose_targets(choices, self._peft_config, model)
         self._adapts_all_layers = peft_config is not self._peft_config
+        if self.derived:
+            peft_config = with_trainable_tokens(peft_config, model, self.derived.new_ids)
         self._loaded = self._teachers.load(model, peft_config, self._weights, use_vision)
         return self._loaded
 
     def _as_student(self, model: PreTrainedModel) -> rate.Student:
         config = self._peft_config or getattr(model, "active_peft_config", None)
         return rate.Student(
-            self._student, model, self.args.student_options, config, self._teachers.is_self_teaching
+            source=self._student,
+            model=model,
+            options=self.args.student_options,
+            adapter=config,
+            is_own_teacher=self._teachers.is_self_teaching,
+            healed=self.derived if self._is_healing else None,
         )
 
     def _choose_by_agreement(
@@ -645,7 +660,7 @@ class Builder:
         if data.training is not None and not isinstance(self._train_dataset, IterableDataset):
             rows = len(data.datasets.training_rows(self._train_dataset))
         choose_batch(choices, footprint, rows)
-        steps = choose_steps(choices, rows)
+        steps = choose_steps(choices, rows, self._is_healing)
         if self._rewards and self.args.lmbda_warmup_steps >= max(steps, 1) and data.training is not None:
             raise ValueError(f"lmbda_warmup_steps leaves none of the {steps} steps to be rewarded")
         choose_evaluations(choices, steps, data.eval_dataset is not None, self._best_metric(data))

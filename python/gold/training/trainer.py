@@ -41,6 +41,7 @@ from gold.training.build import Builder
 from gold.training.held_out import as_when_saved, prefers_last_student
 from gold.training.hooks import Hooks, adopt_collator
 from gold.training.loaders import describe_row, wrap_dataloader
+from gold.training.new_tokens import FasterNewRows
 from gold.training.reporting import ShowChoices, replace_printers
 from gold.training.run import record, resuming
 from gold.training.run.checkpoints import damage, restore
@@ -153,6 +154,8 @@ class GOLDTrainer(Trainer):
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
         replace_printers(self)
+        if builder.derived:
+            self.add_callback(FasterNewRows(builder.derived.new_ids))
         self._guard = Guard(self.accelerator)
         self.add_callback(self._guard)
         files = RunFiles(self, parts, first_record)

@@ -17,10 +17,12 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from gold.models.collectives import on_main_process
+from gold.models.derived import Derived
 from gold.models.loading import is_name
 from gold.models.origin import weights_in
 from gold.options.fields import TRL_DEFAULTS
 from gold.tokens.adapters import find_file, without_adapter
+from gold.training.defaults import healing
 from gold.training.defaults.choices import Choices
 
 # rate = _STEP × the weights' size ÷ the width. docs/defaults.md has the measurements behind these three.
@@ -46,6 +48,8 @@ class Student(NamedTuple):
     adapter: Any
     """The configuration of the adapter that is trained, if any."""
     is_own_teacher: bool
+    healed: Derived | None
+    """How it was derived from its teacher, if it was."""
 
 
 def choose_rate(choices: Choices, student: Student, optimizer: Any) -> None:
@@ -82,6 +86,9 @@ def suited_rate(student: Student) -> tuple[float, str]:
     if student.is_own_teacher:
         rate *= _OWN_TEACHER_FACTOR
         reason += ", and as its own teacher it starts near its target"
+    elif student.healed:
+        rate *= healing.rate_factor(student.healed)
+        reason += ", and it was derived from its teacher, so it starts near its target"
     if rate > _HIGHEST_RATE:
         return _HIGHEST_RATE, f"{reason}, which calls for the highest rate that gold chooses"
     return float(f"{rate:.2g}"), reason

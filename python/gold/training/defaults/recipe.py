@@ -33,6 +33,8 @@ class Means(NamedTuple):
     has_environments: bool
     is_stream: bool
     has_own_collator: bool
+    is_healing: bool
+    """Whether the student was derived from its teacher."""
 
 
 def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
@@ -57,6 +59,11 @@ def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
     is_usual_loss = args.objective == "auto" and not args.use_uld_loss
     if args.uld_distillation_weight == 0:
         choices.choose("recipe", "distillation is turned off", uld_crossentropy_weight=1.0)
+    elif data.own_answers and means.is_healing and means.teacher_can_write:
+        reason = (
+            "a derived student is to become its source again, so only the teacher's view of the text counts"
+        )
+        choices.choose("recipe", reason, uld_crossentropy_weight=0.0)
     elif data.own_answers and is_plain_run and is_usual_loss:
         reason = "the data's answers are taught as written, beside the teacher's view of them"
         choices.choose("recipe", reason, uld_crossentropy_weight=_WEIGHT_OF_ANSWERS)

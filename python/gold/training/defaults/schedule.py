@@ -109,7 +109,7 @@ def usual_held_out_size(prompts: Prompts) -> int:
     return min(max(round(_HELD_SHARE * free), _LEAST_HELD), _MOST_HELD)
 
 
-def choose_steps(choices: Choices, rows: int | None) -> int:
+def choose_steps(choices: Choices, rows: int | None, is_healing: bool) -> int:
     """Chooses the epochs and the warm-up. Returns the run's steps. `rows` is None for a stream."""
     args, steps = choices.args, choices.args.max_steps
     if steps == 0:
@@ -127,7 +127,7 @@ def choose_steps(choices: Choices, rows: int | None) -> int:
         if args.vary_prompts:
             # Varied rows are new in every epoch, so a longer run keeps teaching.
             for_few_rows = math.ceil((_LEAST_STEPS + _STEPS_IF_ALL_VARY * args.vary_prompts) / steps_an_epoch)
-        epochs = max(for_few_rows, min(_MOST_ROWS_READ // rows, _USUAL_EPOCHS), 1)
+        epochs = max(for_few_rows, 1 if is_healing else min(_MOST_ROWS_READ // rows, _USUAL_EPOCHS), 1)
         reason = f"{rows:,} rows then give {epochs * steps_an_epoch:,} steps"
         choices.choose("steps", reason, num_train_epochs=float(epochs))
         steps = math.ceil(args.num_train_epochs * steps_an_epoch)

@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from gold import disk
+from gold.models import derived
 from gold.rollout import new_prompts, teacher_answers
 from gold.tokens.adapters import BASE
 from gold.training import reporting
@@ -32,7 +33,7 @@ _COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "*processor_config.json"),
-    *("train_results.json", "eval_results.json", *_REPORTS, BASE),
+    *("train_results.json", "eval_results.json", *_REPORTS, BASE, derived.FILE_NAME),
 )
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
 CARD = "README.md"

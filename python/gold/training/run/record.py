@@ -34,7 +34,7 @@ from gold.models.sharding import asked_sharding
 from gold.options.credentials import without_credentials
 from gold.options.fields import TRL_DEFAULTS, changed
 from gold.options.teachers import OWN_OPTIONS, teacher_name
-from gold.tokens.adapters import RECORD
+from gold.tokens.adapters import RECORD, find_file
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.build import Recorded, RunParts, by_name
 from gold.training.defaults.memory import batch_for_same_step
@@ -277,6 +277,15 @@ def read_if_whole(folder: Path) -> Record | None:
     with suppress(DamagedError):
         return read(folder)
     return None
+
+
+def copy_record(name: str, folder: Path) -> Record | None:
+    """Copies any record of the model `name` to one in `folder` that was made from it. Returns the record."""
+    path = find_file(name, FILE_NAME, {})
+    record = None if path is None else read_if_whole(path.parent)
+    if record:
+        write(folder, {key: value for key, value in record.items() if key not in ("files", "checksums")})
+    return record
 
 
 def _shaping(settings: Record) -> Record:

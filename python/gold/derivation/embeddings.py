@@ -1,0 +1,230 @@
+"""Gives a model the embeddings and the head for another vocabulary.
+
+A new token is a few pieces to the source. The source's own tokens can be cut into pieces too, and they have
+rows. So they are examples from which a regression learns what row a token with given pieces should have.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+from transformers import PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from gold.derivation.stack import Stack, refusal
+from gold.models.origin import weights_in
+from gold.tokens.adapters import find_file
+from gold.tokens.chat import leading_bos_id
+from gold.tokens.vocabulary import Vocabulary
+
+MEAN, REGRESSION = "the mean of their pieces", "a regression on the source's own tokens"
+# The last tokens of a vocabulary are its rarest, and so are most like those that it lacks.
+_MOST_EXAMPLES = 24_000
+# The hidden states of a token's last piece are read at these shares of the model's depth.
+_DEPTHS = (0.07, 0.17, 0.3)
+_MOST_FEATURES_A_KIND, _TOKENS_AT_A_TIME = 768, 1024
+_RIDGE = 0.05
+# A regression's results lie nearer to their mean than real rows do, which makes all new tokens too unlikely.
+_SPREAD = 1.2
+_EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings)\.weight$")
+
+
+class Donor(NamedTuple):
+    """The embeddings of the model that a tokenizer comes from. They tell what its tokens mean."""
+
+    embeddings: Tensor
+    by_bytes: dict[bytes, int]
+
+    @classmethod
+    def find(cls, name: str, vocabulary: Vocabulary) -> "Donor | None":
+        """None for a tokenizer that comes without a model. Of one in shards, only one shard is fetched."""
+        file, index = SAFE_WEIGHTS_NAME, find_file(name, SAFE_WEIGHTS_INDEX_NAME, {})
+        if index is not None:
+            shards = json.loads(index.read_bytes())["weight_map"]
+            file = next((shard for key, shard in shards.items() if _EMBEDDINGS.search(key)), file)
+        path = find_file(name, file, {})
+        for key, weight in weights_in(path) if path else ():
+            if _EMBEDDINGS.search(key) and weight.is_floating_point():
+                ids = {text: id for text, id in ids_by_bytes(vocabulary).items() if id < len(weight)}
+                return cls(weight, ids)
+        return None
+
+
+def ids_by_bytes(vocabulary: Vocabulary) -> dict[bytes, int]:
+    """Of two tokens with the same bytes it has the later, since fallback bytes come first."""
+    spellings = map(vocabulary.core.token_bytes, range(len(vocabulary.core)))
+    return {text: id for id, text in enumerate(spellings) if text}
+
+
+def weights_by_token(model: PreTrainedModel) -> list[Tensor]:
+    """Returns the embeddings, and any head and bias of its own, each with one row for a token."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    weights = [embeddings.weight, getattr(head, "weight", None), getattr(head, "bias", None)]
+    distinct = dict.fromkeys(weight for weight in weights if weight is not None)
+    return [weight.data.view(len(weight), -1) for weight in distinct]
+
+
+def check_can_take_other_tokens(model: PreTrainedModel) -> None:
+    if model.get_output_embeddings() is None:
+        raise refusal(model, "change the tokens of", "it has no output layer of its own")
+    own = {weight.data_ptr() for weight in weights_by_token(model)}
+    rows = len(weights_by_token(model)[0])
+    for name, module in model.named_modules():
+        is_table = isinstance(module, torch.nn.Embedding) and module.weight.data_ptr() not in own
+        if is_table and (module.num_embeddings == rows or "token" in name):
+            raise refusal(model, "change the tokens of", f"{name} goes by the token too")
+
+
+class Transplant(NamedTuple):
+    new_ids: list[int]
+    start: str | None
+    """How the rows of those began."""
+
+
+def transplant(
+    model: PreTrainedModel,
+    old: Vocabulary,
+    new: Vocabulary,
+    size: int,
+    copied: Mapping[int, int],
+    donor: Donor | None,
+    loss: Callable[[], float],
+) -> Transplant:
+    """Gives the model `size` rows, for `new`. Those in `copied` are the ones of the source's ids there.
+
+    Each start for the other tokens is tried, and the one that gives the model the lowest `loss` stays.
+    """
+    speller, weights = Speller(old), weights_by_token(model)
+    table = torch.cat(weights, dim=1)
+    spellings = {id: new.core.token_bytes(id) for id in range(len(new.core)) if id not in copied}
+    # A second token with bytes that a shared one has is never written. Its row must not draw their chance.
+    spellings = {id: text for id, text in spellings.items() if text and text not in speller.ids}
+    new_ids, texts = list(spellings), list(spellings.values())
+    starts = _starts(model, table, speller, texts, donor) if texts else {}
+
+    rows = table[: len(old.core)].mean(dim=0, dtype=torch.float32).to(table).repeat(size, 1)
+    rows[list(copied)] = table[list(copied.values())]
+    widths = [weight.shape[1] for weight in weights]
+    del table, weights
+    model.resize_token_embeddings(size, mean_resizing=False)
+
+    def use(start: Tensor | None) -> None:
+        if start is not None:
+            rows[new_ids] = start
+        for weight, part in zip(weights_by_token(model), rows.split(widths, dim=1), strict=True):
+            weight.copy_(part)
+
+    losses = {}
+    for name, start in starts.items():
+        use(start)
+        losses[name] = loss()
+    best = min(losses, key=losses.__getitem__, default=None)
+    use(None if best is None else starts[best])
+    return Transplant(new_ids, best)
+
+
+class Speller:
+    """Writes bytes in the source's tokens."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary, self.ids = vocabulary, ids_by_bytes(vocabulary)
+
+    def pieces(self, text: bytes) -> list[int]:
+        """Returns `text` as the source reads it. Part of a character is cut into the longest tokens."""
+        try:
+            ids = self.vocabulary.markup.literal(text.decode())
+        except UnicodeDecodeError:
+            ids = []
+            while text:
+                end = next((end for end in range(len(text), 0, -1) if text[:end] in self.ids), 0)
+                ids += [self.ids[text[:end]]] if end else []
+                text = text[max(end, 1) :]
+        return ids or [self.vocabulary.tokenizer.unk_token_id or 0]
+
+    def halves(self, text: bytes) -> list[int] | None:
+        """Returns the two commonest tokens that spell `text`, from which BPE has most likely merged it."""
+        cuts = ([self.ids.get(text[:at], -1), self.ids.get(text[at:], -1)] for at in range(1, len(text)))
+        return min((pair for pair in cuts if min(pair) >= 0), key=max, default=None)
+
+
+def _starts(
+    model: PreTrainedModel, table: Tensor, speller: Speller, texts: list[bytes], donor: Donor | None
+) -> dict[str, Tensor]:
+    """Returns, by the name of each way to start, the rows for the tokens that spell `texts`."""
+    pieces = list(map(speller.pieces, texts))
+    means = _means(table, pieces)
+    cut = {text: halves for text in speller.ids if (halves := speller.halves(text))}
+    known = list(cut)[-_MOST_EXAMPLES:]
+    if not known:
+        return {MEAN: means}
+    examples, real = [cut[text] for text in known], table[[speller.ids[text] for text in known]].float()
+    features = _features(model, table, speller.vocabulary, examples + pieces)
+    # Learning what the mean lacks leaves it to carry the directions that `_reduced` drops.
+    lacking = real - _means(table, examples)
+    predicted = means + _regress(features[: len(known)], lacking, features[len(known) :])
+    if donor is not None:
+        ids = torch.tensor([donor.by_bytes.get(text, -1) for text in known + texts])
+        has_row = (ids >= 0).to(table.device)
+        in_known, in_new = has_row[: len(known)], has_row[len(known) :]
+        if in_known.any() and in_new.any():
+            meanings = _reduced(donor.embeddings[ids[ids >= 0]].to(table.device))
+            both, count = torch.cat([features[has_row], meanings], dim=1), int(in_known.sum())
+            predicted[in_new] = means[in_new] + _regress(both[:count], lacking[in_known], both[count:])
+    centre = real.mean(dim=0)
+    return {MEAN: means, REGRESSION: (centre + _SPREAD * (predicted - centre)).to(table)}
+
+
+def _means(table: Tensor, pieces: Sequence[list[int]]) -> Tensor:
+    return torch.stack([table[ids].mean(dim=0) for ids in pieces])
+
+
+def _features(model: PreTrainedModel, table: Tensor, old: Vocabulary, pieces: list[list[int]]) -> Tensor:
+    """Returns what is known of each token: the rows of its outer pieces, and what the model makes of all."""
+    kinds = [_reduced(table[[ids[end] for ids in pieces]]) for end in (0, -1)]
+    return torch.cat([*kinds, *map(_reduced, _hidden_states(model, old, pieces))], dim=1)
+
+
+def _hidden_states(model: PreTrainedModel, old: Vocabulary, pieces: list[list[int]]) -> list[Tensor]:
+    """Returns the states at each token's last piece, for each depth. Early layers join pieces into words."""
+    try:
+        stack = Stack(model)
+    except (ValueError, TypeError):
+        return []
+    depths = sorted({max(round(share * len(stack)), 1) for share in _DEPTHS})
+    # A model treats a text's first token in its own way.
+    start = [id for id in [leading_bos_id(old.tokenizer)] if id is not None] or old.markup.literal("\n")[:1]
+    by_length = defaultdict(list)
+    for number, ids in enumerate(pieces):
+        by_length[len(ids)].append(number)
+    found: Any = None
+    for length, numbers in by_length.items():
+        step = max(_TOKENS_AT_A_TIME // length, 1)
+        for batch in (numbers[first : first + step] for first in range(0, len(numbers), step)):
+            result = stack.run(torch.tensor([start + pieces[each] for each in batch]), range(depths[-1]))
+            layers = [*result.inputs, result.output]
+            states = normalize(torch.stack([layers[depth][:, -1] for depth in depths]), dim=-1)
+            found = states.new_empty(len(depths), len(pieces), states.shape[-1]) if found is None else found
+            found[:, batch] = states
+    return list(found)
+
+
+def _reduced(features: Tensor) -> Tensor:
+    """Returns `features` centred, at a usual size of 1, and with only their main directions if many."""
+    centred = features.float() - features.mean(dim=0, dtype=torch.float32)
+    if centred.shape[1] > _MOST_FEATURES_A_KIND:
+        centred = centred @ torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -_MOST_FEATURES_A_KIND:]
+    return centred / centred.std().clamp(min=1e-12)
+
+
+def _regress(examples: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+    """Returns what a ridge regression from `examples` to `targets` predicts for `queries`."""
+    mean, target_mean = examples.mean(dim=0), targets.mean(dim=0)
+    centred = examples - mean
+    gram = centred.T @ centred
+    gram.diagonal().add_(_RIDGE * len(gram))
+    return target_mean + (queries - mean) @ torch.linalg.solve(gram, centred.T @ (targets - target_mean))

@@ -1,0 +1,141 @@
+"""The text that a student is fitted to and measured on, and those measurements."""
+
+import math
+import random
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel
+
+from gold.data.encoder import Encoder
+from gold.data.example import Example
+from gold.data.holdout import Prompts
+from gold.data.messages import RefusedRowError, typed_rows
+from gold.data.rows import read_row
+from gold.data.scan import check_completion_field
+from gold.data.sources import open_splits, pick_split
+from gold.data.split_names import judging_split
+from gold.derivation.options import DeriveOptions
+from gold.derivation.tokenizer import texts_of
+from gold.derivation.writing import MOST_TOKENS, Author
+from gold.models.precision.centring import PreciseHead
+from gold.models.profile import Profile
+from gold.tokens.vocabulary import Vocabulary
+from gold.training.defaults.schedule import usual_held_out_size
+
+_MOST_ROWS, _MOST_SAMPLED, _MOST_HELD_OUT = 100_000, 256, 48
+_WINDOW, _WINDOWS_A_BATCH, _MOST_WINDOWS = 256, 6, 96
+# Answers are cut by their bytes, so that each tokenizer is measured on the same text.
+_MEASURED_BYTES = 768
+
+
+class Texts(NamedTuple):
+    training: list[Example]
+    """In a random order. Once they are `answered`, the first have answers."""
+    held_out: list[Example]
+    """Of the rows that `gold train` holds out too. Empty if the rows are too few."""
+
+    @classmethod
+    def of(cls, dataset: Any, options: DeriveOptions) -> "Texts":
+        """`dataset` is a name, or the rows, or a mapping of splits."""
+        split = options.dataset_train_split
+        if isinstance(dataset, str):
+            splits = open_splits(dataset, options.dataset_config, False, split)
+        else:
+            given = dataset if isinstance(dataset, Mapping) else {split: dataset}
+            splits = {name: typed_rows(rows) for name, rows in given.items()}
+        rows = pick_split(splits, split, "dataset_train_split")
+        rows = rows if hasattr(rows, "__len__") else list(rows)
+        numbers, test = list(range(len(rows))), judging_split(name for name in splits if name != split)
+        held_out = splits[test] if test else []
+        if not test and (size := usual_held_out_size(prompts := Prompts(rows, options))):
+            held = prompts.hold_out(size)
+            numbers, held_out = [number for number in numbers if number not in held.numbers], held.of(rows)
+        random.Random(options.seed).shuffle(numbers)
+        training = _read(rows, numbers[:_MOST_ROWS], options)
+        if not training:
+            raise ValueError("the data has no rows")
+        check_completion_field(options, any(each.completion is not None for each in training), rows[0])
+        judged = random.Random(options.seed).sample(range(len(held_out)), min(len(held_out), _MOST_HELD_OUT))
+        return cls(training, _read(held_out, judged, options))
+
+    def answered(self, author: Author) -> "Texts":
+        """Returns them with the model's answers to any bare prompts that are measured on."""
+        first = author.answer(self.training[:_MOST_SAMPLED] + self.held_out)
+        count = len(first) - len(self.held_out)
+        return Texts(first[:count] + self.training[_MOST_SAMPLED:], first[count:])
+
+    def batches(self, vocabulary: Vocabulary, context: int | None) -> list[Tensor]:
+        """Returns ids with no padding. Each window begins with a row, and is filled up with the next ones."""
+        encoder, length = Encoder(vocabulary), min(_WINDOW, context or _WINDOW)
+        windows: list[list[int]] = [[]]
+        for example in self.training[:_MOST_SAMPLED]:
+            ids = [id for turn in _turns(encoder, example.shortened(MOST_TOKENS)) for id in turn]
+            # The answer is what a student has to predict, so it must not all be cut off a long row.
+            ids = encoder.keep_end(ids, MOST_TOKENS)
+            while ids:
+                room = length - len(windows[-1])
+                windows[-1] += ids[:room]
+                ids = ids[room:] if len(ids) > length else []
+                windows += [[]] if len(windows[-1]) == length else []
+        full = windows[:-1] or windows
+        random.Random(0).shuffle(full)
+        return list(torch.tensor(full[:_MOST_WINDOWS]).split(_WINDOWS_A_BATCH))
+
+
+def _read(rows: Any, numbers: Sequence[int], options: DeriveOptions) -> list[Example]:
+    """As in training, a warning counts the rows that cannot be read."""
+    examples, faults = [], []
+    for number in numbers:
+        try:
+            examples.append(read_row(rows[number], options))
+        except ValueError as error:
+            fault = f"{rows.place(number) if hasattr(rows, 'place') else f'row {number}'}: {error}"
+            if isinstance(error, RefusedRowError):
+                raise ValueError(fault) from None
+            faults.append(fault)
+    if faults:
+        message = f"{len(faults):,} of {len(numbers):,} rows cannot be read, such as {faults[0]}"
+        if len(faults) > len(examples):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)
+    return examples
+
+
+def _turns(encoder: Encoder, example: Example) -> list[list[int]]:
+    """Returns the example's ids, as contexts and answers in turn. The last are its last answer's."""
+    return [ids for turn in encoder.encode(example).turns.values() for ids in turn]
+
+
+def tokens_per_byte(vocabulary: Vocabulary, examples: Sequence[Example]) -> float:
+    texts = [text for example in examples for text in texts_of(example)]
+    tokens = sum(len(vocabulary.markup.literal(text)) for text in texts)
+    return tokens / max(sum(len(text.encode()) for text in texts), 1)
+
+
+def bits_per_byte(model: PreTrainedModel, vocabulary: Vocabulary, examples: Sequence[Example]) -> float:
+    """Returns how well the model predicts the start of each example's last answer."""
+    encoder, head = Encoder(vocabulary), PreciseHead(model.get_output_embeddings())
+    length = min(Profile.of(model).context_length or MOST_TOKENS, MOST_TOKENS)
+    nats = size = 0.0
+    for example in examples:
+        start = (example.completion or "").encode(errors="replace")[:_MEASURED_BYTES].decode(errors="ignore")
+        cut = replace(example.shortened(length), completion=start, is_cut_off=True, sample=None)
+        *earlier, answer = _turns(encoder, cut)
+        answer = answer[: length * 3 // 4]
+        if not answer:
+            continue
+        context = encoder.keep_end([id for ids in earlier for id in ids], length - len(answer))
+        ids = torch.tensor([context + answer], device=model.device)
+        with head.applied():
+            logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=len(answer)).logits
+        nats += float(
+            cross_entropy(logits[0, -len(answer) :].float(), ids[0, len(context) :], reduction="sum")
+        )
+        size += int(vocabulary.core.byte_lengths(answer).sum())
+    return nats / math.log(2) / size if size else math.nan

@@ -1,0 +1,184 @@
+"""Makes a student's tokenizer, and finds which of the source's tokens each of its own takes the place of."""
+
+import copy
+import json
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from gold import _core
+from gold.data.encoder import Encoder
+from gold.data.example import Example
+from gold.derivation import merges
+from gold.derivation.options import DeriveOptions
+from gold.models.profile import Profile
+from gold.tokens.chat import ANSWER, QUESTION, render
+from gold.tokens.vocabulary import Vocabulary, load_tokenizer
+
+_ROLES = ("unk_token", "pad_token", "bos_token", "eos_token")
+# Every role that a template may write the name of.
+_CONVERSATIONS = (
+    [QUESTION, ANSWER, QUESTION],
+    [{"role": "system", "content": "ProbeSystem"}, QUESTION],
+)
+
+
+def other_vocabulary(source: Vocabulary, name: str, options: dict[str, Any]) -> tuple[Vocabulary, int]:
+    """Returns the tokenizer `name` as a student of `source` gets it, and how many rows that has to have.
+
+    One with a chat template is taken as it is, with its model's number of rows, as a draft model needs.
+    One without gets the source's template, and the special tokens that go with that.
+    """
+    tokenizer = load_tokenizer(name, **options)
+    profile = Profile.without_weights(name, tokenizer, options)
+    if source.tokenizer.chat_template and not tokenizer.chat_template:
+        _lend_template(source, tokenizer)
+    elif tokenizer.eos_token is None and source.tokenizer.eos_token:
+        tokenizer.add_special_tokens({"eos_token": source.tokenizer.eos_token})
+    vocabulary = Vocabulary("student", tokenizer, profile.stop_ids, None, bool(tokenizer.chat_template))
+    return vocabulary, max(profile.head_width, len(vocabulary.core))
+
+
+def _lend_template(source: Vocabulary, tokenizer: PreTrainedTokenizerBase) -> None:
+    own = source.tokenizer
+    # A template may put a token together from parts, or only name it in a branch that the probe misses.
+    text = f"{own.chat_template} {render(own, _CONVERSATIONS[0])}"
+    needed = [
+        token
+        for id, token in own.added_tokens_decoder.items()
+        if id in source.stop_ids or (token.content.strip() and token.content in text)
+    ]
+    tokenizer.add_tokens(needed)
+    tokenizer.chat_template = own.chat_template
+    for role in ("bos_token", "eos_token"):
+        token = getattr(own, role)
+        if token and (role == "eos_token" or (role in text and getattr(tokenizer, role) is None)):
+            tokenizer.add_special_tokens({role: token})
+
+
+def check_can_be_fitted(vocabulary: Vocabulary) -> None:
+    tokenizer = vocabulary.tokenizer
+    merges.check_is_plain_bpe(json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer.name_or_path)
+
+
+def fitted_vocabulary(base: Vocabulary, examples: Sequence[Example], options: DeriveOptions) -> Vocabulary:
+    """Returns `base` with the tokens that shorten the `examples` most, and without those that they lack."""
+    vocabulary = base
+    if options.add_tokens:
+        backend = vocabulary.tokenizer.backend_tokenizer
+        pipeline = json.loads(backend.to_str())
+        words = merges.count_words(backend, (text for example in examples for text in texts_of(example)))
+        added = merges.add_tokens(pipeline, words, options.add_tokens)
+        if not added:
+            raise ValueError(
+                "no new token would shorten the data twice. Give more text, or leave add_tokens out"
+            )
+        if added < options.add_tokens:
+            warnings.warn(f"only {added:,} new tokens would shorten the data twice or more", stacklevel=1)
+        vocabulary = _with_pipeline(vocabulary, pipeline)
+    if options.drop_unused_tokens:
+        pipeline = json.loads(vocabulary.tokenizer.backend_tokenizer.to_str())
+        merges.drop_tokens(pipeline, _used_ids(vocabulary, examples))
+        vocabulary = _with_pipeline(vocabulary, pipeline)
+    return vocabulary
+
+
+def texts_of(example: Example) -> Iterator[str]:
+    """Yields the example's own words, without any template's."""
+    if isinstance(example.prompt, str):
+        texts = [example.prompt, example.completion]
+    else:
+        turns = [*example.prompt, example.last_turn or {"content": example.completion}]
+        texts = [turn.get(field) for turn in turns for field in ("reasoning_content", "content")]
+    # JSON can hold half of a surrogate pair, and `tokenizers` cannot.
+    yield from (text.encode(errors="replace").decode() for text in texts if text)
+
+
+def _used_ids(vocabulary: Vocabulary, examples: Iterable[Example]) -> set[int]:
+    encoder, used = Encoder(vocabulary), set(vocabulary.stop_ids)
+    for example in examples:
+        for context, completion in encoder.encode(example).turns.values():
+            used.update(context, completion)
+    for turns in _CONVERSATIONS if vocabulary.tokenizer.chat_template else ():
+        try:
+            used.update(encoder.encode(Example(turns, ANSWER["content"])).prompt)
+        except ValueError:
+            # Some templates take no system turn.
+            continue
+    return used
+
+
+def _with_pipeline(base: Vocabulary, pipeline: merges.Pipeline) -> Vocabulary:
+    """Returns `base` with another vocabulary. A family's own class would build its pipeline anew."""
+    old = base.tokenizer
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(pipeline)),
+        chat_template=old.chat_template,
+        model_max_length=old.model_max_length,
+        padding_side=old.padding_side,
+        clean_up_tokenization_spaces=old.clean_up_tokenization_spaces,
+        **old.special_tokens_map,
+    )
+    stop_ids = tokenizer.convert_tokens_to_ids(old.convert_ids_to_tokens(list(base.stop_ids)))
+    return Vocabulary("student", tokenizer, stop_ids, None, base.conversational)
+
+
+def shared_ids(new: Vocabulary, old: Vocabulary) -> dict[int, int]:
+    """Returns, for each id of `new` that means what one of `old` does, that one."""
+    shared: dict[int, int] = dict(_core.match_ids(new.core, old.core).tolist())
+    old_ids = old.tokenizer.get_vocab()
+    for token, id in new.tokenizer.get_vocab().items():
+        # Special tokens spell nothing, and a fallback byte may have a twin that the encoder prefers.
+        if token in old_ids and new.core.token_bytes(id) == old.core.token_bytes(old_ids[token]):
+            shared[id] = old_ids[token]
+    return shared
+
+
+def ids_by_role(new: Vocabulary, old: Vocabulary, shared: dict[int, int]) -> dict[int, int]:
+    """Returns, for the special tokens of `new` that are not `shared`, the one of `old` with the same job."""
+    opener = next(iter(_template_markers(old)), old.tokenizer.bos_token_id)
+    found = dict.fromkeys(_template_markers(new), opener)
+    for role in _ROLES:
+        found[getattr(new.tokenizer, f"{role}_id")] = getattr(old.tokenizer, f"{role}_id")
+    # A token with a stop token's row is written as often as that, so it has to stop too.
+    found = {
+        own: theirs
+        for own, theirs in found.items()
+        if own not in shared and (theirs not in old.stop_ids or own in new.stop_ids)
+    }
+    found[next(iter(new.stop_ids), -1)] = next(iter(old.stop_ids), None)
+    return {own: theirs for own, theirs in found.items() if own not in (None, -1) and theirs is not None}
+
+
+def _template_markers(vocabulary: Vocabulary) -> list[int]:
+    """Returns the special tokens that a conversation has, but for those that begin it or end a turn."""
+    tokenizer = vocabulary.tokenizer
+    ids = vocabulary.markup.encode(render(tokenizer, _CONVERSATIONS[0])) if tokenizer.chat_template else []
+    others = {*vocabulary.stop_ids, tokenizer.bos_token_id}
+    return [id for id in ids if not vocabulary.core.token_bytes(id) and id not in others]
+
+
+def adopt_ids(model: PreTrainedModel, new: Vocabulary, shared: dict[int, int]) -> None:
+    """Puts the ids of `new` into the model's config and its generation config. Other settings stay."""
+    new_ids, tokenizer = {old: id for id, old in shared.items()}, new.tokenizer
+    generation = model.generation_config = copy.deepcopy(model.generation_config)
+
+    def translated(value: Any) -> Any:
+        if not isinstance(value, list):
+            return new_ids.get(value)
+        # A word of several tokens may be spelled otherwise now, so only those that are whole remain.
+        items = [item for item in value if not isinstance(item, list) or all(id in new_ids for id in item)]
+        return [item for item in map(translated, items) if item is not None] or None
+
+    others = translated(generation.eos_token_id) or []
+    stop_ids = list(dict.fromkeys([*new.stop_ids, *(others if isinstance(others, list) else [others])]))
+    for config in (model.config, generation):
+        for name, value in config.to_dict().items():
+            if name.endswith(("_token_id", "suppress_tokens", "bad_words_ids")) and value is not None:
+                setattr(config, name, translated(value))
+        config.bos_token_id, config.pad_token_id = tokenizer.bos_token_id, tokenizer.pad_token_id
+        config.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids or None
+    generation.sequence_bias = None

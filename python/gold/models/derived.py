@@ -1,0 +1,47 @@
+"""The file in which `gold derive` tells `gold train` what it has changed in a student."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gold.tokens.adapters import find_file
+
+FILE_NAME, FORMAT_VERSION = "gold_derived.json", 1
+TEXTS = "gold_texts.jsonl"
+"""Holds what the source wrote for its student, as the rows of a store that has only text."""
+_SHAPE = ("model_type", "vocab_size", "hidden_size", "n_embd", "num_hidden_layers", "n_layer")
+
+
+class Derived(NamedTuple):
+    source: dict[str, Any]
+    """Its `name`, and its `shape`."""
+    is_cut: bool
+    """Whether it has lost layers or neurons."""
+    kept_layers: list[int]
+    new_ids: list[int]
+    """Of the tokens that the source has no row for."""
+
+    def write(self, folder: Path) -> None:
+        (folder / FILE_NAME).write_text(
+            json.dumps({"format_version": FORMAT_VERSION, **self._asdict()}) + "\n"
+        )
+
+    @classmethod
+    def find(cls, name: Any, options: Mapping[str, Any]) -> "Derived | None":
+        """Returns how the model `name` was derived. None for any other model, and for one that is healed."""
+        path = find_file(name, FILE_NAME, options) if name else None
+        if path is None:
+            return None
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["format_version"] <= FORMAT_VERSION:
+                return cls(*(fields[field] for field in cls._fields))
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged: {error!r}. Derive the student again") from None
+        raise ValueError(f"{path} has format {fields['format_version']}, which needs a newer gold")
+
+
+def shape_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what tells a model, and its tuned copies, from models of another kind or size."""
+    return {name: config[name] for name in _SHAPE if name in config}
