@@ -27,7 +27,7 @@ CASES = {
     "tokenizer": {"tokenizer": "openai-community/gpt2"},
     "layers": {"num_layers": 24},
     "mlps": {"intermediate_size": 1120},
-    "hindi": {"add_tokens": 128},
+    "hindi": {"add_tokens": 64},
     "draft": {"tokenizer": TEACHER},
 }
 METHODS = ("derived", "gold", "one-rate", "fine-tuning")

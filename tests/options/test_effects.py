@@ -91,6 +91,7 @@ TRIALS = {
 }
 # These files prove the options that need a server, a checkpoint, several processes or remote code.
 for module in (
+    "derivation.test_command",
     "training.run.test_hub",
     "training.run.test_survival",
     "models.test_setup",

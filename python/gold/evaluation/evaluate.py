@@ -12,6 +12,7 @@ from typing import Any
 
 from accelerate import PartialState
 
+from gold import _core
 from gold.data.context import for_teacher
 from gold.data.example import Example
 from gold.data.images import open_image
@@ -21,6 +22,7 @@ from gold.data.scan import check_completion_field
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.data.split_names import judging_split
 from gold.evaluation.comparison import TRAINED_ON, ModelResult, prepare_comparison
+from gold.evaluation.drafts import acceptance
 from gold.evaluation.held_out import (
     adopt_reading,
     as_on_these_rows,
@@ -30,9 +32,10 @@ from gold.evaluation.held_out import (
     without_trained_prompts,
 )
 from gold.evaluation.models import Loaded, ReadingOptions
-from gold.evaluation.options import JudgingOptions
+from gold.evaluation.options import ACCEPTANCE, JudgingOptions
 from gold.evaluation.pairwise import PairwiseJudge
 from gold.evaluation.report import SHOWN_ROWS, Report
+from gold.evaluation.scorers import means
 from gold.evaluation.served import ServedModel, is_served
 from gold.generate.tasks import checksum
 from gold.models.vision import find_processor
@@ -171,6 +174,8 @@ class Evaluation:
         self._judge = (
             None if args.judge is None else PairwiseJudge(args.judge, args.trust_remote_code, self._kept)
         )
+        self._vocabularies: dict[str, _core.Vocabulary] = {}
+        """Of the models that have been loaded."""
         self.comparison = comparison
         self.report = Report(f"Scores on {Path(args.dataset_name or 'the given rows').name}", comparison)
 
@@ -191,10 +196,25 @@ class Evaluation:
             if student and loaded:
                 comparison.marked, answers = comparison.results[-2].name, comparison.results[-2].answers
                 comparison.places = student.disagreements(loaded, comparison.rows[:SHOWN_ROWS], answers)
+            if loaded and comparison.has_teacher:
+                self._add_acceptance(loaded, student)
             student = loaded if number == -1 and args.teacher is not None else None
             del loaded
         if self._judge is not None:
             self._judge.judge(comparison)
+
+    def _add_acceptance(self, teacher: Loaded, last_student: Loaded | None) -> None:
+        """Scores as drafts the models that have the teacher's vocabulary. Earlier ones are loaded again."""
+        comparison, answers = self.comparison, self.comparison.results[-1].answers
+        if self._has_images or not answers:
+            return
+        for name, result in zip(self._args.model or (), comparison.contenders, strict=True):
+            if name in self._vocabularies and self._vocabularies[name].spells_like(teacher.vocabulary.core):
+                draft = (
+                    last_student if last_student and result is comparison.last_student else self._load(name)
+                )
+                result.scores[ACCEPTANCE] = acceptance(draft, teacher, comparison.rows, answers)
+                result.metrics |= means({ACCEPTANCE: result.scores[ACCEPTANCE]})
 
     def forget_answers(self) -> None:
         """Removes the answers that were kept in case of a stop."""
@@ -205,7 +225,9 @@ class Evaluation:
 
     def _load(self, name: str) -> Loaded:
         rows = self.comparison.rows
-        return Loaded(name, self._args, [*rows, *self._completed.values()], bool(rows), self._has_images)
+        loaded = Loaded(name, self._args, [*rows, *self._completed.values()], bool(rows), self._has_images)
+        self._vocabularies[name] = loaded.vocabulary.core
+        return loaded
 
     def _of_loaded(self, loaded: Loaded, label: str) -> ModelResult:
         rows, role = self.comparison.rows, "teacher" if self.comparison.has_teacher else "student"
@@ -213,8 +235,9 @@ class Evaluation:
         by_row = dict(zip(self._completed, found, strict=True))
         bits = [by_row.get(number, (0, 0)) for number in range(len(self.comparison.prompts))]
         answers = loaded.answer(label, rows, self._kept, role)
-        # Ids take many times the memory of their text, and only those of the shaded rows are needed.
-        answers[SHOWN_ROWS:] = [answer._replace(ids=[]) for answer in answers[SHOWN_ROWS:]]
+        if role == "student":
+            # Ids take many times the memory of their text, and only those of the shaded rows are needed.
+            answers[SHOWN_ROWS:] = [answer._replace(ids=[]) for answer in answers[SHOWN_ROWS:]]
         return ModelResult(label, answers, metrics, bits, loaded.costs(rows, role))
 
     def _of_served(self, name: str, label: str) -> ModelResult:

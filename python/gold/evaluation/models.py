@@ -110,6 +110,7 @@ class Loaded:
         self._max_length, self._answer_tokens = self._choose_lengths(rows, record_of(name, {}))
         self._reserved = self._answer_tokens * will_answer
         self.collator = self._collator(self)
+        self.vocabulary = self.collator.aligner.student
 
     def _choose_lengths(self, rows: Sequence[Row], record: Record) -> tuple[int, int]:
         """`max_length` and `max_completion_length`."""
@@ -159,7 +160,7 @@ class Loaded:
 
     def read(self, rows: Sequence[Row], role: str) -> TextScores:
         """Returns how well the model predicts the completions of `rows`, and long documents in windows."""
-        vocabulary = self.collator.aligner.student
+        vocabulary = self.vocabulary
         split = Splitter(self.collator, [vocabulary], self.collator.max_length or MOST_TOKENS)
         excerpts = dict(enumerate(map(split, rows)))
         windows = UsableRows(rows, range(len(rows)), excerpts)
@@ -169,7 +170,7 @@ class Loaded:
         return found._replace(bits=np.add.reduceat(found.bits, starts).tolist()) if rows else found
 
     def _writer(self, generator: Generator, role: str) -> Writer:
-        greedy = as_greedy(sampling_config(self.collator.aligner.student, self._answer_tokens))
+        greedy = as_greedy(sampling_config(self.vocabulary, self._answer_tokens))
         tokenizer = ExampleTokenizer([self.collator.pair_tokenizer])
         return Writer(tokenizer, 0 if role == "teacher" else None, generator, greedy)
 
@@ -179,6 +180,10 @@ class Loaded:
         identity = [self._name, weights_fingerprint(model.parameters()), model.config.to_dict(), model.dtype]
         generator = _Resumable(ModelGenerator(model), checksum(ascii(identity)), Spare(folder, self._args))
         return write_answers(name, self._writer(generator, role), rows, self._args.batch_size)
+
+    def teachers_prompt(self, row: Row) -> list[int]:
+        """Returns the ids that the model has before it when it answers `row` as the teacher."""
+        return ExampleTokenizer([self.collator.pair_tokenizer]).tokenize_rows([row])[0].prompt(0)
 
     def costs(self, rows: Sequence[Row], role: str) -> dict[str, float]:
         return size_of(self.model) | speed_of(self._writer(ModelGenerator(self.model), role), rows)

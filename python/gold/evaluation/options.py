@@ -20,11 +20,12 @@ DESCRIPTIVE = (
     *("loss", "cross_entropy", "top1_agreement"),
 )
 """The table's rows that say what a model is like, and not how good it is."""
-BITS, JUDGE, REWARD = "bits_per_byte", "judge", "reward"
+BITS, JUDGE, REWARD, ACCEPTANCE = "bits_per_byte", "judge", "reward", "acceptance_rate"
 _OWN_NAMES = (
     *DESCRIPTIVE,
     BITS,
     JUDGE,
+    ACCEPTANCE,
     "name",
     "rows",
     "gap_closed",
