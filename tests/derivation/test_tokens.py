@@ -159,8 +159,8 @@ def test_dropped_tokens_change_nothing_for_the_data_and_any_text_round_trips(nam
     assert len(tokens) == new.config.vocab_size < 0.95 * len(old_tokens)
     assert summary.transplant.new_ids == []
     assert summary.after.bits_per_byte <= summary.before.bits_per_byte
-    for text in (turn["content"] for row in rows for turn in row["messages"][-1:]):
-        ids, old_ids = (ids_of(each, "\n" + text)[2:] for each in (tokens, old_tokens))
+    for row in rows if old_tokens.chat_template else ():
+        ids, old_ids = (each.apply_chat_template(row["messages"]).input_ids for each in (tokens, old_tokens))
         assert torch.equal(rows_of(new)[ids], rows_of(old)[old_ids])
     for text in TEXTS:
         assert tokens.decode(tokens(text).input_ids) == old_tokens.decode(old_tokens(text).input_ids)
@@ -202,3 +202,10 @@ def test_only_bpe_can_be_fitted(student, tmp_path):
     tokenizer(LOSSY[0]).save_pretrained(tmp_path / "unigram")
     with pytest.raises(ValueError, match="only in plain BPE"):
         gold.derive(student, tmp_path / "new", HINDI, tokenizer=tmp_path / "unigram", add_tokens=5)
+
+
+def test_a_family_that_transformers_gives_its_own_rules_is_refused_another_tokenizer(teacher, tmp_path):
+    source = save_model(tmp_path / "source", "bytes", kind="qwen2")
+    with pytest.raises(ValueError, match="cannot safely give this tokenizer to a Qwen2ForCausalLM"):
+        gold.derive(source, tmp_path / "new", tokenizer=teacher)
+    assert gold.derive(source, tmp_path / "new", HINDI, add_tokens=5).transplant.new_ids

@@ -118,7 +118,7 @@ class Derivation:
                 # What is measured is what was saved, and one model at a time is in memory.
                 del model
                 gc.collect()
-                after = self._measure_saved(folder, measured)
+                after = _figures(self._load(str(folder))[0], self._vocabulary, measured, dtype)
         return Summary(options, before, after, kept, transplant, len(texts.held_out), len(self._written))
 
     def _load(self, name: str) -> tuple[PreTrainedModel, torch.dtype]:
@@ -137,6 +137,7 @@ class Derivation:
         check_fit(self._source, Profile.of(model).head_width)
         if options.tokenizer or self._is_fitted:
             embeddings.check_can_take_other_tokens(model)
+            tokenizer.check_loads_back(model, self._vocabulary, options.hub_options)
         if options.intermediate_size:
             mlps.narrower_settings(Stack(model), options.intermediate_size)
         if options.num_layers:
@@ -177,6 +178,7 @@ class Derivation:
         if self._is_fitted:
             self._vocabulary = tokenizer.fitted_vocabulary(self._vocabulary, texts.training, options)
             self._rows = len(self._vocabulary.core)
+            tokenizer.check_loads_back(model, self._vocabulary, options.hub_options)
         new, tried = self._vocabulary, texts.training[:_ROWS_TO_COMPARE_STARTS]
         shared = tokenizer.shared_ids(new, old)
         copied = shared | tokenizer.ids_by_role(new, old, shared)
@@ -195,16 +197,6 @@ class Derivation:
         if self._written:
             lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in self._written)
             (folder / TEXTS).write_bytes("".join(lines).encode(errors="replace"))
-
-    def _measure_saved(self, folder: Path, examples: Sequence[Example]) -> Figures:
-        model, dtype = self._load(str(folder))
-        saved, own = load_tokenizer(folder, **self._options.hub_options), self._vocabulary
-        texts = [text for example in examples for text in tokenizer.texts_of(example)]
-        if texts and saved(texts, verbose=False).input_ids != own.tokenizer(texts, verbose=False).input_ids:
-            raise ValueError(
-                f"transformers does not load this tokenizer as it was saved beside a {type(model).__name__}"
-            )
-        return _figures(model, own, examples, dtype)
 
 
 def _check_folder(folder: Path, source: str) -> None:

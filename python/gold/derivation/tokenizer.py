@@ -4,6 +4,7 @@ import copy
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -14,11 +15,13 @@ from gold.data.encoder import Encoder
 from gold.data.example import Example
 from gold.derivation import merges
 from gold.derivation.options import DeriveOptions
+from gold.derivation.stack import refusal
 from gold.models.profile import Profile
 from gold.tokens.chat import ANSWER, QUESTION, render
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 
 _ROLES = ("unk_token", "pad_token", "bos_token", "eos_token")
+_VARIED_TEXT = "It's 2048, and WE'LL see:\n\n    x = f(10.5)  # cafe\u0301\t中文 नमस्ते 🎉\n"
 # Every role that a template may write the name of.
 _CONVERSATIONS = (
     [QUESTION, ANSWER, QUESTION],
@@ -34,7 +37,12 @@ def other_vocabulary(source: Vocabulary, name: str, options: dict[str, Any]) -> 
     """
     tokenizer = load_tokenizer(name, **options)
     profile = Profile.without_weights(name, tokenizer, options)
-    if source.tokenizer.chat_template and not tokenizer.chat_template:
+    if (
+        source.tokenizer.chat_template
+        and not tokenizer.chat_template
+        and hasattr(tokenizer, "backend_tokenizer")
+    ):
+        tokenizer = _with_backend(tokenizer, tokenizer.backend_tokenizer)
         _lend_template(source, tokenizer)
     elif tokenizer.eos_token is None and source.tokenizer.eos_token:
         tokenizer.add_special_tokens({"eos_token": source.tokenizer.eos_token})
@@ -52,11 +60,28 @@ def _lend_template(source: Vocabulary, tokenizer: PreTrainedTokenizerBase) -> No
         if id in source.stop_ids or (token.content.strip() and token.content in text)
     ]
     tokenizer.add_tokens(needed)
-    tokenizer.chat_template = own.chat_template
+    tokenizer.chat_template, tokenizer.model_max_length = own.chat_template, own.model_max_length
     for role in ("bos_token", "eos_token"):
         token = getattr(own, role)
         if token and (role == "eos_token" or (role in text and getattr(tokenizer, role) is None)):
             tokenizer.add_special_tokens({role: token})
+
+
+def check_loads_back(model: PreTrainedModel, vocabulary: Vocabulary, options: dict[str, Any]) -> None:
+    """Raises if the tokenizer would split text otherwise once it is loaded from the model's folder.
+
+    Beside some kinds of model, such as Qwen2, transformers uses that family's rules whatever the files say.
+    """
+    with TemporaryDirectory() as folder:
+        model.config.save_pretrained(folder)
+        vocabulary.tokenizer.save_pretrained(folder)
+        try:
+            loaded = load_tokenizer(folder, **options)(_VARIED_TEXT).input_ids
+        except ValueError:
+            loaded = None
+    if loaded != vocabulary.tokenizer(_VARIED_TEXT).input_ids:
+        cause = "transformers would load it with the rules of the model's own family"
+        raise refusal(model, "give this tokenizer to", cause)
 
 
 def check_can_be_fitted(vocabulary: Vocabulary) -> None:
@@ -112,18 +137,25 @@ def _used_ids(vocabulary: Vocabulary, examples: Iterable[Example]) -> set[int]:
 
 
 def _with_pipeline(base: Vocabulary, pipeline: merges.Pipeline) -> Vocabulary:
-    """Returns `base` with another vocabulary. A family's own class would build its pipeline anew."""
     old = base.tokenizer
+    tokenizer = _with_backend(old, Tokenizer.from_str(json.dumps(pipeline)))
+    stop_ids = tokenizer.convert_tokens_to_ids(old.convert_ids_to_tokens(list(base.stop_ids)))
+    return Vocabulary("student", tokenizer, stop_ids, None, base.conversational)
+
+
+def _with_backend(old: PreTrainedTokenizerBase, backend: Tokenizer) -> PreTrainedTokenizerFast:
+    """Returns `old` with that `backend`, in a class that loads it as it is. A family's would not."""
     tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(json.dumps(pipeline)),
+        tokenizer_object=backend,
         chat_template=old.chat_template,
         model_max_length=old.model_max_length,
+        model_input_names=old.model_input_names,
         padding_side=old.padding_side,
         clean_up_tokenization_spaces=old.clean_up_tokenization_spaces,
         **old.special_tokens_map,
     )
-    stop_ids = tokenizer.convert_tokens_to_ids(old.convert_ids_to_tokens(list(base.stop_ids)))
-    return Vocabulary("student", tokenizer, stop_ids, None, base.conversational)
+    tokenizer.name_or_path = old.name_or_path
+    return tokenizer
 
 
 def shared_ids(new: Vocabulary, old: Vocabulary) -> dict[int, int]:

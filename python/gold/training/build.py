@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from gold.config import GOLDConfig
-from gold.data.collator import COLLATOR_OPTIONS, GOLDCollator
+from gold.data.collator import GOLDCollator
 from gold.data.example import Example
 from gold.data.excerpts import Splitter, TurnSplitter
 from gold.data.holdout import VERSION, HeldOut, Seen, lineage_of, record_in_memory
@@ -25,15 +25,13 @@ from gold.data.scan import (
     preview,
 )
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
-from gold.data.tokenize import ExampleTokenizer, RunFacts
-from gold.generation.base import sampling_config
+from gold.data.tokenize import ExampleTokenizer
 from gold.loss.criterion import Criterion
 from gold.models import setup
 from gold.models.collectives import on_main_process
 from gold.models.derived import Derived
 from gold.models.loading import hub_options, is_name, load_model
-from gold.models.profile import Profile, check_fit, usable_length
-from gold.models.vision import image_token_ids
+from gold.models.profile import Profile, check_fit
 from gold.options.data import ColumnOptions, PromptRules
 from gold.options.loss import LossOptions
 from gold.options.teachers import about_teacher
@@ -83,13 +81,11 @@ from gold.training.preflight import (
     why_nothing_is_learnt,
 )
 from gold.training.processors import find_processors, refuse_image_options, refuse_unread_images
+from gold.training.readers import Readers
 from gold.types import ModelSource, RowSource
 
 if TYPE_CHECKING:
     from peft import PeftConfig
-
-
-_UNCUT = {"max_length": MOST_TOKENS, "max_completion_length": 1}
 
 
 class Recorded(NamedTuple):
@@ -283,13 +279,15 @@ class Builder:
         for spec, teacher, processor in zip(specs, teachers, processors[1:], strict=True):
             tokenizers = processors[0] or self._tokenizer, processor or spec.tokenizer
             pairings.append(self._pair(spec, teacher, tokenizers, Profile.of(model), conversational))
-        uncut = self._tokenizer_of(self._collators_with(_UNCUT, model, pairings))
+        readers = Readers(
+            args, model, self._teachers, pairings, self._schemas, bool(self._rewards or self._toolbox)
+        )
+        uncut = readers.tokenizer(readers.uncut_collators())
         agreement = self._choose_by_agreement(choices, data.training, uncut, pairings)
         data = data._replace(varies_prompts=bool(args.vary_prompts))
         longest = self._choose_lengths(choices, data, model, pairings, uncut)
-        collators = self._make_collators(data, model, pairings)
-        tokenizer = self._tokenizer_of(collators)
-        sampling = _sampling_configs(pairings, model, args, use_vision)
+        collators = readers.collators(data.training, self._own_collator)
+        tokenizer, sampling = readers.tokenizer(collators), readers.sampling_configs(use_vision)
         first_answers = self._choose_sharpening(choices, data.training, tokenizer, pairings, sampling[0])
         pairings = list(map(sharpened, pairings)) if args.sharpen_teacher else pairings
         self._split_rows(choices, data, tokenizer)
@@ -573,51 +571,6 @@ class Builder:
                 options.uld_distillation_weight *= self.args.teachers_share
             return Pairing(Criterion(aligner, options), teacher, spec.id)
 
-    def _make_collators(
-        self, data: _Data, model: PreTrainedModel, pairings: list[Pairing]
-    ) -> list[GOLDCollator]:
-        args, training = self.args, data.training
-        profiles = [Profile.of(model), *(pairing.teacher.profile for pairing in pairings)]
-        reserved = args.max_completion_length if args.can_sample else 0
-        changes: dict[str, Any] = {"max_length": usable_length(args.max_length, reserved, *profiles)}
-        lacks_answers = args.vary_prompts or (training and training.unanswered)
-        teacher_writes = args.seq_kd or (args.teacher_fills_in and lacks_answers)
-        if args.reasoning is None and (teacher_writes or (training and training.reasoned)):
-            # Or else the student's own samples would teach it not to reason, while other steps teach it to.
-            changes["reasoning"] = "keep"
-        collators = self._collators_with(changes, model, pairings)
-        if self._own_collator is not None:
-            _join_run(self._own_collator, collators[0], args)
-        return collators
-
-    def _collators_with(
-        self, changes: dict[str, Any], model: PreTrainedModel, pairings: list[Pairing]
-    ) -> list[GOLDCollator]:
-        """Returns a collator for each teacher, with that teacher's options and the `changes`."""
-        specs, collators = self._teachers.specs, []
-        needs_examples = bool(self._rewards or self._toolbox or self.args.vary_prompts) or any(
-            spec.store for spec in specs
-        )
-        for spec, (criterion, teacher, _) in zip(specs, pairings, strict=True):
-            options = {name: getattr(spec.args, name) for name in COLLATOR_OPTIONS}
-            # Documents are split before a collator sees them, and it keeps the start of any other long row.
-            options["truncation_mode"] = (
-                "keep_end" if spec.args.truncation_mode == "keep_end" else "keep_start"
-            )
-            collator = GOLDCollator(criterion.aligner, **options | changes)
-            collator.prompt_rules = self.args.prompt_rules
-            collator.pair_tokenizer.run = RunFacts(
-                (Profile.of(model).context_length, _teachers_positions(teacher, collator)),
-                self._schemas,
-                has_checked_images=True,
-                needs_examples=needs_examples,
-            )
-            collators.append(collator)
-        return collators
-
-    def _tokenizer_of(self, collators: list[GOLDCollator]) -> ExampleTokenizer:
-        return ExampleTokenizer([collator.pair_tokenizer for collator in collators], self._teachers.router)
-
     def _split_rows(self, choices: Choices, data: _Data, tokenizer: ExampleTokenizer) -> None:
         """Has long documents taught in windows, and conversations turn by turn where that teaches more."""
         args, datasets, max_length = self.args, data.datasets, tokenizer.options.max_length
@@ -694,66 +647,6 @@ def _indexable(dataset: RowSource) -> Any:
     """Of a stream, the rows that are scanned."""
     rows = typed_rows(dataset)
     return list(islice(rows, STREAM_PREVIEW)) if isinstance(rows, IterableDataset) else rows
-
-
-def _teachers_positions(teacher: Teacher, collator: GOLDCollator) -> int | None:
-    """The most tokens that a teacher may read, with its own context, which `max_length` does not bound.
-
-    Rotary positions have no hard limit, but a model reads badly beyond those that it was trained on.
-    """
-    if teacher.profile.context_length or teacher.model is None or not collator.has_teacher_context:
-        return teacher.profile.context_length
-    trained = getattr(teacher.model.config.get_text_config(), "max_position_embeddings", None)
-    # A user who sets a higher `max_length` means to go beyond them.
-    return trained if trained and trained >= (collator.max_length or trained + 1) else None
-
-
-def _join_run(given: GOLDCollator, own: GOLDCollator, args: GOLDConfig) -> None:
-    """Gives the user's collator what the run has worked out for its `own`.
-
-    Raises if their tokenizers differ.
-    """
-    theirs, ours = given.aligner, own.aligner
-    for vocabulary, expected in ((theirs.student, ours.student), (theirs.teacher, ours.teacher)):
-        if not vocabulary.core.spells_like(expected.core):
-            raise ValueError(f"data_collator's aligner has another tokenizer than the {expected.role}'s")
-        if expected.processor is not None:
-            vocabulary.processor = expected.processor = vocabulary.processor or expected.processor
-    for name, attribute in (("chat_template_path", "chat_template"), ("eos_token", "eos_token")):
-        values = [getattr(aligner.student.tokenizer, attribute) for aligner in (theirs, ours)]
-        if getattr(args, name) and values[0] != values[1]:
-            raise ValueError(f"{name} is set in args, but data_collator's tokenizer has another {attribute}")
-    given.max_length, given.prompt_rules = own.max_length, own.prompt_rules
-    run = own.pair_tokenizer.run
-    # Another trainer may have the same collator.
-    needs_examples = run.needs_examples or given.pair_tokenizer.run.needs_examples
-    given.pair_tokenizer.run = run._replace(has_checked_images=False, needs_examples=needs_examples)
-
-
-def _sampling_configs(
-    pairings: list[Pairing], student: PreTrainedModel, args: GOLDConfig, use_vision: bool
-) -> dict[int | None, GenerationConfig]:
-    """Returns each model's settings for sampling. None of them may draw an id that its reader lacks."""
-    options = {"temperature": float(args.temperature), "top_p": args.top_p, "top_k": args.top_k}
-
-    def unreadable(writer: Profile, reader: Profile, model: PreTrainedModel) -> set[int]:
-        for_images = image_token_ids(model) if use_vision and model is not None else ()
-        return {*range(reader.head_width, writer.head_width), *for_images}
-
-    def config(vocabulary: Vocabulary, suppressed: set[int]) -> GenerationConfig:
-        return sampling_config(vocabulary, args.max_completion_length, sorted(suppressed), **options)
-
-    own = Profile.of(student)
-    configs: dict[int | None, GenerationConfig] = {}
-    not_for_student = unreadable(own, own, student)
-    for index, (criterion, teacher, _) in enumerate(pairings):
-        not_for_teacher = unreadable(teacher.profile, teacher.profile, teacher.model)
-        # With one tokenizer the other model reads the sampled ids, so it must have them.
-        if criterion.aligner.shares_vocabulary:
-            not_for_teacher |= unreadable(teacher.profile, own, student)
-            not_for_student |= unreadable(own, teacher.profile, teacher.model)
-        configs[index] = config(criterion.aligner.teacher, not_for_teacher)
-    return configs | {None: config(pairings[0].criterion.aligner.student, not_for_student)}
 
 
 def find_store(rows: RowSource, name: str) -> TeacherInfo | None:

@@ -30,7 +30,7 @@ class FasterNewRows(TrainerCallback):
     def on_pre_optimizer_step(
         self, args: GOLDConfig, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        if args.new_token_rate_factor == 1:
+        if args.new_token_rate_factor in (None, 1):
             return
         for weight, rows in _new_rows(parts["model"], self._new_ids):
             if weight.grad is not None:
