@@ -53,8 +53,9 @@ def test_arguments_may_have_another_name(key):
     assert supervised({"messages": [*chat("Q")["messages"], turn]}) == [json.dumps(CALL)]
 
 
-def test_a_row_may_have_a_loss_weight():
-    assert read({"text": "a", "loss_weight": 0}).weight == 0
+@pytest.mark.parametrize("name", ["loss_weight", "Loss Weight", "loss-weight", "lossWeight"])
+def test_a_row_may_have_a_loss_weight(name):
+    assert read({"text": "a", name: 0}).weight == 0
 
 
 def test_null_arguments_survive_but_arrows_filler_does_not():

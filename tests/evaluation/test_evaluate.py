@@ -198,8 +198,9 @@ def test_it_judges_the_student_in_memory_and_not_an_earlier_one_in_its_folder(ma
     assert after["bits_per_byte"] == pytest.approx(trainer.evaluate()["eval_bits_per_byte"])
 
 
-def test_a_served_models_refusal_is_no_reference_and_its_empty_answer_is_wrong(student, served):
-    replying(served, lambda text: "" if "is 1" in text else adding(text))
+@pytest.mark.parametrize("refusal", ["", (400, {"error": {"code": "content_filter", "param": "prompt"}})])
+def test_a_served_models_refusal_is_no_reference_and_its_empty_answer_is_wrong(student, served, refusal):
+    replying(served, lambda text: refusal if "is 1" in text else adding(text))
     bare = [{"messages": row["messages"][:1]} for row in ROWS]
     report = gold.evaluate(student, bare, served.url, **SHORT)
     assert report.comparison.references.count(None) == 3

@@ -209,6 +209,19 @@ def test_a_teacher_beside_a_store_is_known_by_its_weights(generate, make_trainer
         make_trainer(**run, teacher_model=namesake).train()
 
 
+def test_a_run_does_not_resume_on_a_store_with_other_scores(generate, make_trainer, teacher, tmp_path):
+    """The teacher has the same weights, and the rows the same text."""
+    rows, run = demo_rows()[:4], {"teacher_model": None, "save_strategy": "steps", "save_steps": 1}
+    make_trainer(**run, train_dataset=generate(rows)).train()
+    checkpoint, rescaled = (
+        str(tmp_path / "run/checkpoint-1"),
+        '--teacher_model_init_kwargs={"rms_norm_eps": 1.0}',
+    )
+    with pytest.raises(ValueError, match="differs in the store's scores"):
+        make_trainer(**run, train_dataset=generate(rows, rescaled, name="other")).train(checkpoint)
+    assert make_trainer(**run, train_dataset=generate(rows, name="same")).train(checkpoint).global_step == 2
+
+
 def test_a_store_keeps_an_answer_under_its_own_name(generate):
     (row,) = generate([{"question": "Two and two?", "answer": "four"}])
     assert (row["answer"], row["messages"][-1]["content"]) == ("four", "four")

@@ -90,6 +90,7 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _IMAGE_PARTS = ("image", "image_url", "input_image", "image_path", "image_binary")
 _IMAGE_KEYS = ("image", "image_url", "image_path", "url", "path", "source", "binary", "content", "index")
 IMAGE_COLUMNS = ("image", "images")
+WEIGHT_COLUMNS = ("weight", "loss_weight", "loss weight", "loss-weight", "lossweight")
 MEDIA = ("audio", "audios", "video", "videos")
 
 

@@ -16,7 +16,7 @@ from typing import IO, Any, TextIO
 
 import fsspec.compression
 
-from gold.data.messages import read_text
+from gold.data.messages import WEIGHT_COLUMNS, read_text
 from gold.data.shapes import MAX_ROW_CHARACTERS, TOO_LARGE
 
 # What the readers of text files share.
@@ -132,7 +132,7 @@ class JSONReader:
                 ) from None
             line = self._line
             self._skip_to(end)
-            return line, _as_typed(row, lambda name: name not in _WEIGHTS)
+            return line, _as_typed(row, lambda name: name not in WEIGHT_COLUMNS)
 
     def _mapping(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping = dict(pairs)
@@ -180,7 +180,6 @@ _TEXT_COLUMNS = {"messages", "conversations", "conversation", "prompt", "instruc
 _TOP_LINES, _TOP_COLUMNS = 100, 256
 # Excel's own limits.
 MAX_COLUMNS, MAX_SHEET_ROWS = 16_384, 1_048_576
-_WEIGHTS = ("weight", "loss_weight")
 
 
 def _lines(file: TextIO) -> Iterator[str]:
@@ -281,7 +280,7 @@ def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> 
         if not header[-1] and any(stripped[max(map(header.index, filter(None, header))) + 1 :]):
             raise LineError(line, "this row has a cell past the header's last name. Name it, or use quotes")
         row: dict[str, Any] = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
-        for name in (name for name in row if name.lower() in _WEIGHTS and row[name]):
+        for name in (name for name in row if name.lower() in WEIGHT_COLUMNS and row[name]):
             with suppress(ValueError):
                 has_comma = has_decimal_comma and _DECIMAL_COMMA.fullmatch(row[name])
                 row[name] = float(row[name].replace(",", ".") if has_comma else row[name])
@@ -366,7 +365,9 @@ def _sheet_records(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]
         if not any(map(str.strip, texts.values())):
             continue
         if not width:
-            weight_columns = {column for column, text in texts.items() if text.strip().lower() in _WEIGHTS}
+            weight_columns = {
+                column for column, text in texts.items() if text.strip().lower() in WEIGHT_COLUMNS
+            }
         width = max(width, *texts)
         yield line, [texts.get(column, "") for column in range(1, width + 1)]
 

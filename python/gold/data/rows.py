@@ -15,6 +15,7 @@ from gold.data.images import MAX_IMAGE_BYTES, addresses_among, downloading, plac
 from gold.data.messages import (
     IMAGE_COLUMNS,
     MEDIA,
+    WEIGHT_COLUMNS,
     RefusedRowError,
     RejectedAnswerError,
     from_json,
@@ -122,7 +123,7 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
             last_turn = None
     if answer is not None and not is_stored:
         _refuse_rejected(cells, columns.prompt_rules.judged_column)
-    weight *= math.prod(_weight(cells.values.get(name, 1.0), name) for name in ("weight", "loss_weight"))
+    weight *= math.prod(_weight(cells.values.get(name, 1.0), name) for name in WEIGHT_COLUMNS)
     if context and isinstance(prompt, list) and not any(turn["role"] == "user" for turn in prompt):
         raise ValueError("it has no user's turn to add the privileged context to")
     example = Example(

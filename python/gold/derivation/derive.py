@@ -52,12 +52,14 @@ def derive(model: Name, output_dir: Name, dataset: Name | RowSource | None = Non
     """
     if not all(isinstance(name, str | os.PathLike) for name in (model, options.get("tokenizer") or "")):
         raise TypeError("a model or a tokenizer must be a name or a folder. Save one that is in memory first")
+    if options.get("tokenizer"):
+        options["tokenizer"] = str(options["tokenizer"])
     is_named = isinstance(dataset, str | os.PathLike)
     args = DeriveOptions(
         model=str(model),
         output_dir=str(output_dir),
         dataset_name=str(dataset) if is_named else None,
-        **options | {"tokenizer": options.get("tokenizer") and str(options["tokenizer"])},
+        **options,
     )
     with without_unasked_messages(), torch.random.fork_rng(devices=[]):
         return Derivation(args, None if is_named else dataset).run()

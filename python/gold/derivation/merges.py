@@ -116,7 +116,7 @@ class _Savings:
         return self._uses[parts] * (1 if len(parts) == 2 else len(parts[0].encode()) - 1)
 
     def _recount(self, places: Iterable[int]) -> None:
-        changed = set()
+        changed: set[Word] = set()
         for place in places:
             word, old = self._words[place], self._known[place]
             new: list[Word] = [(token,) for token in word if token not in self._vocabulary]

@@ -60,6 +60,10 @@ _MOST_TOKENS_MATCHED_IN_FULL = 1000
 # The second is for a model that reasons before it writes anything.
 _PROBE_LENGTHS = (16, 2048)
 _OUT_OF_TOKENS = re.compile("could not finish the message|output limit was reached", re.IGNORECASE)
+# Azure and OpenAI refuse such a prompt with an error, where others send a reply with no answer.
+_FILTERED_PROMPT = re.compile(
+    "content_filter|content_policy_violation|invalid_prompt|content management policy"
+)
 # With these a server objects to a request's form or size.
 _OF_ITS_SIZE = (400, 413, 422, 500)
 # A server that scores after the temperature doubles the gaps between log-probabilities at this one.
@@ -281,6 +285,8 @@ class ChatAuthor:
                 raise RefusedError(f"{place}: {error}") from error
             if _OUT_OF_TOKENS.search(str(error)):
                 return used_up_its_tokens("hidden reasoning")
+            if error.status == HTTPStatus.BAD_REQUEST and _FILTERED_PROMPT.search(str(error)):
+                return LeftOut(str(error), is_final=True)
             return LeftOut(str(error), is_server_error=True, is_rejected=error.status in _OF_ITS_SIZE)
         except TimeoutError as error:
             raise ConnectionError(f"{place}: {error}") from error

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow
 
 from gold.data.example import Example
-from gold.data.messages import as_written, is_missing
+from gold.data.messages import WEIGHT_COLUMNS, as_written, is_missing
 from gold.data.rows import TEACHER_ID
 from gold.data.stored import (
     CONVERTED_COLUMN,
@@ -44,7 +44,6 @@ _MOST_EXACT = 2**53
 _MOST_DEPTH = 8
 # JSON can hold half of a surrogate pair, and Arrow cannot.
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_FOLDED = ("weight", "loss_weight")
 _TAKEN = (*_FOR_TEXT, "tools", "system", *OWN_COLUMNS)
 
 
@@ -156,5 +155,5 @@ def other_columns(row: Mapping[str, Any], example: Example) -> dict[str, Any]:
             as_written(row[name]) if lower == TEACHER_ID else row[name]
         )
         for name, lower in plain.items()
-        if lower not in example.columns and lower not in _FOLDED
+        if lower not in example.columns and lower not in WEIGHT_COLUMNS
     }

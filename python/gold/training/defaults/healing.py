@@ -29,6 +29,8 @@ def is_healing(derived: Derived | None, specs: Sequence[TeacherSpec], defaults: 
 
 def _shape(spec: TeacherSpec) -> Mapping[str, Any] | None:
     teacher = spec.source or (spec.store and spec.store.name)
+    if teacher is None:
+        return None
     if not is_name(teacher):
         return shape_of(teacher.config.to_dict()) if hasattr(teacher, "config") else None
     name, options = without_adapter(os.fspath(teacher), hub_options(spec.args.teacher_options))

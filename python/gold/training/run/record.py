@@ -10,15 +10,18 @@ from dataclasses import fields
 from enum import Enum
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import IterableDataset
 from transformers import PreTrainedModel, TrainingArguments
 
 import gold
 from gold import disk
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
 from gold.data.holdout import Seen, lineage_of
+from gold.data.stored import is_stored
 from gold.models.origin import (
     adapter_fingerprint,
     base_fingerprint,
@@ -56,6 +59,7 @@ _OF_READING = (
     *("dataset_prompt_field", "dataset_completion_field", "dataset_messages_field", "dataset_text_field"),
     *("use_privileged_context", "privileged_context_column", "teacher_prompt_template"),
 )
+_SAMPLED_ROWS = 32
 _SCALES_OF_AN_ADAPTER = ("lora_alpha", "alpha_pattern", "use_rslora", "alpha")
 
 
@@ -131,12 +135,25 @@ def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
         "settings": settings(args),
         "reads_raw_prompts": _reads_raw_prompts(parts, args),
         "evaluation_rows": _evaluation_fingerprint(parts),
+        "stored_scores": _scores_fingerprint(parts),
         "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),
         "excerpts": digest([repr(sorted((excerpts or {}).items())).encode()]),
         "lineage": as_json([run._asdict() for run in _lineage(parts, args)]),
         "chosen": sorted(parts.choices.replaced),
         "choices": as_json([choice._asdict() for choice in parts.choices.made]),
     }
+
+
+def _scores_fingerprint(parts: RunParts) -> str | None:
+    """Of a few rows' scores. A teacher's weights do not tell all that shaped them, such as `lora_alpha`."""
+    rows: Any = parts.datasets.training_source
+    if not (parts.training and parts.training.scored):
+        return None
+    if isinstance(rows, IterableDataset):
+        sample = list(islice(rows, _SAMPLED_ROWS))
+    else:
+        sample = [rows[number] for number in range(0, len(rows), len(rows) // _SAMPLED_ROWS + 1)]
+    return digest(repr(row.get("top_logprobs")).encode() for row in sample if is_stored(row))
 
 
 def _lineage(parts: RunParts, args: GOLDConfig) -> list[Seen]:
@@ -344,6 +361,9 @@ def differences(saved: Record, current: Record) -> list[str]:
         }
         if names and new and not found:
             found.append(f"the store of {teacher_name(id)} (its {' and '.join(names)})")
+    # Any of the differences above would also have changed these.
+    if not found and len({run.get("stored_scores") for run in (saved, current)} - {None}) > 1:
+        found.append("the store's scores")
     if saved.get("excerpts", current["excerpts"]) != current["excerpts"] and "the training data" not in found:
         found.append("the split of long rows")
     # Unlike the fingerprint of the base in memory, that of its files covers the embeddings.
