@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from common import STUDENT, TEACHER, hardware, median_seconds, print_table
 from defaults.teachers import fast_products
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, normalize
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gold
@@ -30,7 +30,9 @@ CASES = {
     "hindi": {"add_tokens": 64},
     "draft": {"tokenizer": TEACHER},
 }
-METHODS = ("derived", "gold", "one-rate", "fine-tuning")
+STARTS = ("mean", "matching-pursuit", "no-donor")
+"""Other ways to start the new rows of the case `tokenizer`."""
+METHODS = ("derived", "gold", "one-rate", "fine-tuning", *STARTS)
 RATES, SWEEP_STEPS = (3e-5, 1e-4, 3e-4), 24
 Rows = list[dict[str, str]]
 
@@ -138,6 +140,23 @@ def measure_draft(name: Path, sets: dict[str, Rows]) -> dict[str, float]:
     return found
 
 
+def matching_pursuit(
+    queries: torch.Tensor, anchors: torch.Tensor, rows: torch.Tensor, k: int = 16
+) -> torch.Tensor:
+    """Writes each of a donor's `queries` as a mix of k `anchors`, and returns that mix of their `rows`."""
+    directions, mixes = normalize(anchors, dim=1).bfloat16(), []
+    for part in queries.split(1024):
+        rest, chosen = part, torch.empty(len(part), 0, dtype=torch.long)
+        for _ in range(k):
+            nearness = (rest.bfloat16() @ directions.T).abs().scatter(1, chosen, 0)
+            chosen = torch.cat([chosen, nearness.argmax(dim=1, keepdim=True)], dim=1)
+            basis = anchors[chosen]
+            shares = torch.linalg.solve(basis @ basis.mT, basis @ part[..., None]).mT
+            rest = part - (shares @ basis)[:, 0]
+        mixes.append((shares @ rows[chosen])[:, 0])
+    return torch.cat(mixes)
+
+
 def remembered(key: dict[str, Any], compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     for result in read(RESULTS) if RESULTS.exists() else ():
         if key.items() <= result.items():
@@ -164,6 +183,29 @@ class Bench:
             start, rows = time.process_time(), None if case == "tokenizer" else self.rows(case)
             print(gold.derive(STUDENT if case == "draft" else TEACHER, folder, rows, **CASES[case]))
             folder.with_suffix(".seconds").write_text(f"{time.process_time() - start:.0f}")
+        return folder
+
+    @torch.no_grad()
+    def started_by(self, start: str) -> Path:
+        """Returns the folder of the student with GPT-2's tokenizer, with another start for its new rows."""
+        folder, donor_name = self._folder / start, CASES["tokenizer"]["tokenizer"]
+        if start == "no-donor":
+            AutoTokenizer.from_pretrained(donor_name).save_pretrained(self._folder / "gpt2")
+            gold.derive(TEACHER, folder, self.rows("tokenizer"), tokenizer=self._folder / "gpt2")
+            return folder
+        (model, tokenizer), (source, own) = load(self.derived("tokenizer")), load(TEACHER)
+        new = json.loads((self.derived("tokenizer") / "gold_derived.json").read_text())["new_ids"]
+        rows = model.get_input_embeddings().weight
+        if start == "mean":
+            for id, token in zip(new, tokenizer.convert_ids_to_tokens(new), strict=True):
+                pieces = [piece.id for piece in own.backend_tokenizer.model.tokenize(token)] or [0]
+                rows[id] = source.get_input_embeddings().weight[pieces].mean(dim=0)
+        else:
+            donor = load(donor_name)[0].get_input_embeddings().weight
+            shared = sorted(set(range(len(donor))) - set(new))
+            rows[new] = matching_pursuit(donor[new], donor[shared], rows[shared])
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
         return folder
 
     def heal(self, case: str, name: str, **options: Any) -> tuple[Path, dict[str, Any]]:
@@ -203,6 +245,8 @@ class Bench:
         if method == "derived":
             folder = self.derived(case)
             cost = {"seconds": int(folder.with_suffix(".seconds").read_text())}
+        elif method in STARTS:
+            folder, cost = self.started_by(method), {}
         elif method == "fine-tuning":
             folder, cost = self.heal(case, method, objective="sft", learning_rate=self.best_rate(case))
         else:

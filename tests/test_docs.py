@@ -37,6 +37,9 @@ def shrink(student, teacher, tmp_path, monkeypatch):
 
     def replace(text):
         text = re.sub(rf"{HUB['pythia']}|meta-llama/[\w.-]+", student, text)
+        # The tiny models have one layer, of 48 neurons.
+        text = re.sub(r"--num_layers \d+", "--intermediate_size 32", text).replace("size=1120", "size=32")
+        text = re.sub(r"(gold derive (?:(?!--dataset_name|\\).)*)$", r"\1 --num_texts 24", text, flags=re.M)
         text = text.replace(
             'GOLDConfig("runs/student")', 'GOLDConfig("runs/student", max_steps=2, max_completion_length=4)'
         )

@@ -124,6 +124,20 @@ def test_an_exported_adapter_is_served_as_it_was_trained(server, make_trainer, t
     )
 
 
+def test_a_derived_student_is_served_as_transformers_runs_it(server, teacher, tmp_path):
+    changes = {"tokenizer": teacher, "add_tokens": 20, "num_layers": 1, "intermediate_size": 32}
+    gold.derive(save_student(tmp_path / "source"), tmp_path / "cut", demo_rows()[:40], **changes)
+    server.model = str(tmp_path / "cut")
+    server.start(dev_mode=False)
+    row = {"messages": demo_rows()[0]["messages"][:1]}
+    body = {**row, "temperature": 0, "max_tokens": 4, "return_token_ids": True}
+    reply = TeacherClient(server.url, 240).post("/v1/chat/completions", body)
+    tokens = AutoTokenizer.from_pretrained(server.model)
+    prompt = tokens.apply_chat_template(row["messages"], add_generation_prompt=True, return_tensors="pt")
+    ids = AutoModelForCausalLM.from_pretrained(server.model).generate(**prompt, max_new_tokens=4)
+    assert reply["prompt_token_ids"] + reply["choices"][0]["token_ids"] == ids[0].tolist()
+
+
 def test_a_store_from_an_engine_in_the_process_is_the_local_one(store):
     engine = json.dumps(CPU_ARGUMENTS | {"gpu_memory_utilization": 0.1})
     flags = ["--use_vllm", "--vllm_engine_kwargs", engine, "--max_length", CONTEXT - 1]

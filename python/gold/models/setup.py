@@ -73,8 +73,7 @@ def check_against_own(
         raise ValueError(
             f"{option} is not the tokenizer of the {role} {name!r}: {len(differing):,} ids differ, and the "
             f"model reads id {id} as {differing[id]!r}, not {given[id]!r}. Leave it out, since gold needs no "
-            "shared tokenizer. To change a model's tokenizer, give the model embeddings for the new one, "
-            "save both into one folder with save_pretrained, and pass that folder"
+            "shared tokenizer. To change a model's tokenizer, use `gold derive --tokenizer`"
         )
 
 

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from gold.config import GOLDConfig
+from gold.data.messages import WEIGHT_COLUMNS
 from gold.data.rows import TEACHER_ID
 from gold.data.scan import Scan
 from gold.training.defaults.choices import Choices
@@ -175,7 +176,7 @@ def _sampling(choices: Choices, data: Scan, means: Means) -> tuple[float, float,
 
 def _about_unanswered(data: Scan) -> str:
     words = f"the teacher answers the {data.unanswered:,} rows that have no answer, once (--seq_kd)"
-    if (others := data.other_columns - {TEACHER_ID}) and not data.completions:
+    if (others := data.other_columns - {TEACHER_ID, *WEIGHT_COLUMNS}) and not data.completions:
         names = ", ".join(map(repr, sorted(others)))
         words += f". If answers are in {names}, name that with --dataset_completion_field"
     return words
@@ -193,8 +194,9 @@ def describe_reading(choices: Choices, data: Scan) -> None:
         cause = "they are written in a template" if args.prompt_rules.is_chat else "no model has a template"
         reason = f"{data.raw_prompts:,} are raw text, since {cause}"
         choices.note("prompts", f"{reason}. For a user's turn, set --chat_prompts")
-    if data.other_columns and data.completions:
-        reason = f"no model reads the columns {', '.join(map(repr, sorted(data.other_columns))):.200}"
+    unread = data.other_columns.difference(WEIGHT_COLUMNS)
+    if unread and data.completions:
+        reason = f"no model reads the columns {', '.join(map(repr, sorted(unread))):.200}"
         if data.longest_document:
             column = "label" if "label" in data.other_columns else "COLUMN"
             flags = f"--dataset_prompt_field {args.dataset_text_field} --dataset_completion_field {column}"
