@@ -153,6 +153,39 @@ def test_an_adapter_has_to_be_merged_first(source, tmp_path):
         gold.derive(tmp_path / "adapter", tmp_path / "cut", ROWS, num_layers=2)
 
 
+def test_an_unhealed_student_and_a_tokenizers_bare_file_are_refused(derived, source, tmp_path):
+    with pytest.raises(ValueError, match="not healed yet"):
+        gold.derive(derived, tmp_path / "cut", ROWS, num_layers=2)
+    with pytest.raises(ValueError, match="Name the tokenizer's folder"):
+        gold.derive(source, tmp_path / "cut", ROWS, tokenizer=f"{derived}/tokenizer.json")
+
+
+def test_damaged_weights_are_named_before_any_text_is_written(source, teacher, tmp_path, monkeypatch):
+    damaged = shutil.copytree(teacher, tmp_path / "pointer")
+    (damaged / "model.safetensors").write_text("version https://git-lfs.example/spec/v1")
+    monkeypatch.setattr("gold.derivation.writing.Author.write", lambda *_: pytest.fail("it wrote"))
+    for model, other in ((source, damaged), (damaged, source)):
+        with pytest.raises(ValueError, match=r"pointer.* cannot be read"):
+            gold.derive(model, tmp_path / "cut", tokenizer=other)
+
+
+def test_a_model_that_reads_its_positions_off_the_mask_is_healed(tmp_path):
+    settings = {"num_hidden_layers": 3, "ffn_dim": 48, "word_embed_proj_dim": 32}
+    source = save_model(tmp_path / "source", "bytes", kind="opt", **settings)
+    gold.derive(source, tmp_path / "cut", ROWS, num_layers=2)
+    options = {"max_steps": 2, "per_device_train_batch_size": 1}
+    assert trainer_of(tmp_path / "cut", source, tmp_path / "run", **options).train().training_loss > 0
+
+
+def test_several_teachers_heal_a_student_together(derived, source, tmp_path):
+    sibling = save_model(tmp_path / "sibling", "bytes", num_hidden_layers=3, seed=3)
+    trainer = trainer_of(derived, {"own": source, "sibling": sibling}, tmp_path / "run", max_steps=8)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert (trainer.args.uld_crossentropy_weight, trainer.args.new_token_rate_factor) == (0, 10)
+    assert trainer.evaluate()["eval_loss"] < before
+
+
 def trainer_of(student, teacher, folder, peft_config=None, **options):
     args = GOLDConfig(str(folder), **QUIET | options)
     return GOLDTrainer(student, teacher, args, train_dataset=ROWS, peft_config=peft_config)

@@ -125,3 +125,25 @@ def test_the_student_has_its_sources_dtype_and_untouched_weights_stay_exact(dtyp
     assert cut.dtype == dtype
     for layer, index in zip(cut.model.layers, summary.kept_layers, strict=True):
         assert torch.equal(layer.self_attn.q_proj.weight, model.model.layers[index].self_attn.q_proj.weight)
+
+
+def test_a_hybrid_model_keeps_its_last_attention_layer_and_generates(tmp_path):
+    model = tiny_model("bytes", "lfm2", num_hidden_layers=4, full_attn_idxs=[2], block_multiple_of=8)
+    model.model.layers[2].self_attn.out_proj.weight.data.zero_()
+    model.model.layers[2].feed_forward.w2.weight.data.zero_()
+    source = saved(model, tmp_path / "source")
+    assert 2 in gold.derive(source, tmp_path / "cut", ROWS, num_layers=2).kept_layers
+    cut = AutoModelForCausalLM.from_pretrained(tmp_path / "cut")
+    assert cut.generate(IDS, max_new_tokens=2, min_new_tokens=2).shape[1] == IDS.shape[1] + 2
+    with pytest.raises(ValueError, match="2 kinds of layer"):
+        gold.derive(source, tmp_path / "one", ROWS, num_layers=1)
+    with pytest.raises(ValueError, match="cannot safely narrow a Lfm2ForCausalLM: its config"):
+        gold.derive(source, tmp_path / "narrow", ROWS, intermediate_size=24)
+
+
+def test_a_model_with_several_states_for_a_token_is_refused(tmp_path):
+    sizes = {"vocab_size_per_layer_input": 710, "hidden_size_per_layer_input": 8, "laurel_rank": 4}
+    settings = {"num_hidden_layers": 4, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0] * 4}
+    source = save_model(tmp_path / "source", "bytes", kind="gemma3n_text", **sizes, **settings)
+    with pytest.raises(ValueError, match="cannot safely cut a Gemma3nForCausalLM"):
+        gold.derive(source, tmp_path / "cut", ROWS, intermediate_size=24)

@@ -209,3 +209,51 @@ def test_a_family_that_transformers_gives_its_own_rules_is_refused_another_token
     with pytest.raises(ValueError, match="cannot safely give this tokenizer to a Qwen2ForCausalLM"):
         gold.derive(source, tmp_path / "new", tokenizer=teacher)
     assert gold.derive(source, tmp_path / "new", HINDI, add_tokens=5).transplant.new_ids
+
+
+def test_a_lent_template_keeps_the_tokens_that_it_names_by_their_role(tmp_path):
+    source = save_model(tmp_path / "source", "bytes")
+    own = AutoTokenizer.from_pretrained(source, eot_token="<|end|>")
+    own.chat_template = own.chat_template.replace("<|end|>", "{{ eot_token }}")
+    own.save_pretrained(source)
+    gold.derive(source, tmp_path / "new", ROWS, tokenizer=bare("pieces", tmp_path / "pieces"))
+    (model, tokens), turns = load(tmp_path / "new"), ROWS[0]["messages"]
+    assert tokens.apply_chat_template(turns, tokenize=False) == own.apply_chat_template(turns, tokenize=False)
+    assert tokens.convert_ids_to_tokens(model.generation_config.eos_token_id)[0] == "<|end|>"
+
+
+def test_fitting_keeps_the_settings_of_the_tokenizer_and_of_generation(tmp_path):
+    model = tiny_model("bytes")
+    model.generation_config.sequence_bias = [[[tokenizer("bytes").convert_tokens_to_ids("Ġthe")], -2.0]]
+    model.save_pretrained(tmp_path / "source")
+    tokenizer("bytes").save_pretrained(tmp_path / "source")
+    settings = {"truncation_side": "left", "extra_special_tokens": ["<|turn|>"]}
+    AutoTokenizer.from_pretrained(tmp_path / "source", **settings).save_pretrained(tmp_path / "source")
+    gold.derive(tmp_path / "source", tmp_path / "new", ROWS, add_tokens=3, drop_unused_tokens=True)
+    new, tokens = load(tmp_path / "new")
+    assert new.generation_config.sequence_bias == [[[tokens.convert_tokens_to_ids("Ġthe")], -2.0]]
+    assert (tokens.truncation_side, "<|turn|>" in tokens.all_special_tokens) == ("left", True)
+
+
+def test_tool_calls_count_as_text(student, tmp_path):
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"name": "f", "arguments": {"to": "Zqxj,Zqxj,Zqxj"}}],
+    }
+    rows = [{"messages": [{"role": "user", "content": "abcdefghi"[n]}, call]} for n in range(9)]
+    gold.derive(student, tmp_path / "new", rows, add_tokens=4)
+    assert len(ids_of(load(tmp_path / "new")[1], "Zqxj")) == 1
+
+
+def test_both_tokenizers_are_measured_on_the_same_bytes(tmp_path, monkeypatch):
+    source, scored = save_model(tmp_path / "source", "bytes", kind="gpt2", n_positions=64), []
+
+    def noting(logits, ids, **options):
+        scored.append(ids.tolist())
+        return torch.nn.functional.cross_entropy(logits, ids, **options)
+
+    monkeypatch.setattr("gold.derivation.texts.cross_entropy", noting)
+    gold.derive(source, tmp_path / "new", [{"text": "नमस्ते दुनिया " * 40}], add_tokens=12)
+    assert len(scored[-1]) < len(scored[0])
+    assert load(tmp_path / "new")[1].decode(scored[-1]) == tokenizer("bytes").decode(scored[0])

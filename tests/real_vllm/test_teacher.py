@@ -10,8 +10,9 @@ import pytest
 from datasets import load_dataset
 from engines import CONTEXT, CPU_ARGUMENTS, Server, save_student, student_greedy
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
+import gold
 from gold.cli import main
 from gold.vllm.client import TeacherClient
 from support import chat, demo_rows, losses, tokenizer
@@ -126,7 +127,9 @@ def test_an_exported_adapter_is_served_as_it_was_trained(server, make_trainer, t
 
 def test_a_derived_student_is_served_as_transformers_runs_it(server, teacher, tmp_path):
     changes = {"tokenizer": teacher, "add_tokens": 20, "num_layers": 1, "intermediate_size": 32}
-    gold.derive(save_student(tmp_path / "source"), tmp_path / "cut", demo_rows()[:40], **changes)
+    gold.derive(
+        save_student(tmp_path / "source", num_hidden_layers=2), tmp_path / "cut", demo_rows()[:40], **changes
+    )
     server.model = str(tmp_path / "cut")
     server.start(dev_mode=False)
     row = {"messages": demo_rows()[0]["messages"][:1]}

@@ -92,6 +92,9 @@ class Derivation:
             tokenizer.check_can_be_fitted(self._vocabulary)
         options.prompt_rules = prompt_rules([source, self._vocabulary.tokenizer])
         self._texts = None if dataset is None else Texts.of(dataset, options)
+        self._donor = (
+            embeddings.Donor.find(options.tokenizer, self._vocabulary) if options.tokenizer else None
+        )
         self._written: list[dict[str, Any]] = []
         """The rows that the model has written, where there is no data."""
 
@@ -121,7 +124,12 @@ class Derivation:
                 del model
                 gc.collect()
                 after = _figures(self._load(str(folder))[0], self._vocabulary, measured, dtype)
-        return Summary(options, before, after, kept, transplant, len(texts.held_out), len(self._written))
+        can_be_a_draft = bool(
+            self._donor and len(self._donor.embeddings) == self._rows and not self._is_fitted
+        )
+        return Summary(
+            options, before, after, kept, transplant, len(texts.held_out), len(self._written), can_be_a_draft
+        )
 
     def _load(self, name: str) -> tuple[PreTrainedModel, torch.dtype]:
         """Returns the model where it is to run, and the dtype that it was saved in."""
@@ -143,12 +151,7 @@ class Derivation:
         if options.intermediate_size:
             mlps.narrower_settings(Stack(model), options.intermediate_size)
         if options.num_layers:
-            stack = Stack(model)
-            if options.num_layers >= len(stack):
-                raise ValueError(
-                    f"num_layers must be below the model's own {len(stack)}, got {options.num_layers}"
-                )
-            layers.check_can_cut(stack, options.num_layers)
+            layers.check_can_cut(Stack(model), options.num_layers)
 
     def _gather_texts(self, model: PreTrainedModel) -> Texts:
         options, source = self._options, self._source
@@ -176,7 +179,6 @@ class Derivation:
 
     def _change_tokens(self, model: PreTrainedModel, texts: Texts) -> embeddings.Transplant:
         options, old = self._options, self._source
-        donor = embeddings.Donor.find(options.tokenizer, self._vocabulary) if options.tokenizer else None
         if self._is_fitted:
             self._vocabulary = tokenizer.fitted_vocabulary(self._vocabulary, texts.training, options)
             self._rows = len(self._vocabulary.core)
@@ -185,7 +187,7 @@ class Derivation:
         shared = tokenizer.shared_ids(new, old)
         copied = shared | tokenizer.ids_by_role(new, old, shared)
         transplant = embeddings.transplant(
-            model, old, new, self._rows, copied, donor, lambda: bits_per_byte(model, new, tried)
+            model, old, new, self._rows, copied, self._donor, lambda: bits_per_byte(model, new, tried)
         )
         tokenizer.adopt_ids(model, new, shared)
         return transplant
@@ -218,6 +220,10 @@ def _check_folder(folder: Path, source: str) -> None:
 def _check_source(name: str) -> None:
     if find_adapter(name, {}) is not None:
         raise ValueError(f"{name} is an adapter. Merge it first, with `gold export`")
+    if Derived.find(name, {}) is not None:
+        raise ValueError(
+            f"{name} is derived, and not healed yet. Heal it first, or make all changes to its source at once"
+        )
     config = PreTrainedConfig.get_config_dict(name)[0]
     if config.get("quantization_config"):
         raise ValueError(f"{name} is quantised, so its weights cannot be changed. Name the unquantised model")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import PreTrainedModel
@@ -48,11 +49,16 @@ class Donor(NamedTuple):
             shards = json.loads(index.read_bytes())["weight_map"]
             file = next((shard for key, shard in shards.items() if _EMBEDDINGS.search(key)), file)
         path = find_file(name, file, {})
-        for key, weight in weights_in(path) if path else ():
-            if _EMBEDDINGS.search(key) and weight.is_floating_point():
-                ids = {text: id for text, id in ids_by_bytes(vocabulary).items() if id < len(weight)}
-                return cls(weight, ids)
-        return None
+        try:
+            weights = (
+                weight for key, weight in (weights_in(path) if path else ()) if _EMBEDDINGS.search(key)
+            )
+            found = next(weights, None)
+        except SafetensorError as error:
+            raise ValueError(f"{path} cannot be read: {error}. Fetch it again, or remove it") from error
+        if found is None or not found.is_floating_point():
+            return None
+        return cls(found, {text: id for text, id in ids_by_bytes(vocabulary).items() if id < len(found)})
 
 
 def ids_by_bytes(vocabulary: Vocabulary) -> dict[bytes, int]:

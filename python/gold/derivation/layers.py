@@ -1,6 +1,7 @@
 """Finds the layers that a model misses least, and builds the model without them."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ _SHORTLIST = 8
 _STRIDE = 4
 _COUNTS_OF_FIRST_LAYERS = ("first_k_dense_replace", "num_dense_layers", "max_window_layers")
 _LISTS_OF_INDICES = ("mlp_only_layers", "moe_layers", "full_attn_idxs", "attn_layer_indices")
+_ATTENTION = ("full_attention", "sliding_attention", "chunked_attention")
 _TRIED_TOKENS, _TOLERANCE = 24, 0.01
 
 
@@ -32,7 +34,8 @@ def choose_layers(stack: Stack, ids: Tensor, count: int) -> list[int]:
     for _ in tqdm(range(len(stack) - count), "Choosing layers", leave=False, disable=None):
         current = stack.run(ids, kept, positions=positions)
         before = _cross_entropy(whole, current.logits)
-        candidates = sorted(harm, key=harm.__getitem__)[:_SHORTLIST] or kept
+        free = [layer for layer in kept if layer not in _last_of_their_kind(stack, kept)]
+        candidates = sorted(harm.keys() & free, key=harm.__getitem__)[:_SHORTLIST] or free
         for layer in candidates:
             later = [index for index in kept if index > layer]
             without = stack.run(ids, later, current.inputs[layer], positions)
@@ -43,14 +46,35 @@ def choose_layers(stack: Stack, ids: Tensor, count: int) -> list[int]:
     return kept
 
 
+def _kinds(stack: Stack) -> list[str]:
+    """Returns for each layer what its cache holds: keys and values, or the state of another kind of layer."""
+    config = stack.model.config
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    return ["attention" if kind in _ATTENTION else kind for kind in kinds] or ["attention"] * len(stack)
+
+
+def _last_of_their_kind(stack: Stack, kept: list[int]) -> set[int]:
+    """Returns the layers that must stay. A hybrid model cannot generate without its attention."""
+    kinds = _kinds(stack)
+    counts = Counter(kinds[layer] for layer in kept)
+    return {layer for layer in kept if counts[kinds[layer]] == 1}
+
+
 def _cross_entropy(probabilities: Tensor, logits: Tensor) -> float:
     losses = -(probabilities * logits.float().log_softmax(dim=-1)).where(probabilities > 0, 0).sum(dim=-1)
     return float(losses.mean().nan_to_num(torch.inf))
 
 
 def check_can_cut(stack: Stack, count: int) -> None:
-    """Raises now if the model could not be built with fewer layers. In this trial, all but the first move."""
-    rebuilt(stack, [0, *range(len(stack) - count + 1, len(stack))], {})
+    """Raises now if the model could not be built with `count` layers. In this trial, most of them move."""
+    if count >= len(stack):
+        raise ValueError(f"num_layers must be below the model's own {len(stack)}, got {count}")
+    kinds = _kinds(stack)
+    firsts = set(map(kinds.index, kinds))
+    if count < len(firsts):
+        raise ValueError(f"the model has {len(firsts)} kinds of layer, so num_layers must be at least that")
+    others = [layer for layer in reversed(range(len(stack))) if layer not in firsts]
+    rebuilt(stack, sorted([*firsts, *others][:count]), {})
 
 
 def rebuilt(stack: Stack, kept: Sequence[int], settings: dict[str, Any]) -> PreTrainedModel:
@@ -71,6 +95,8 @@ def rebuilt(stack: Stack, kept: Sequence[int], settings: dict[str, Any]) -> PreT
         expected = stack.run(ids, kept, positions=range(_TRIED_TOKENS)).logits
         cut = Stack(model.eval())
         found = cut.run(ids, range(len(kept)), positions=range(_TRIED_TOKENS)).logits
+        # Generating needs a cache, which has its own expectations of the layers.
+        model(input_ids=ids.to(model.device), use_cache=True)
     except torch.OutOfMemoryError:
         raise
     # A model whose layers depend on one another fails in whatever way it likes.

@@ -16,7 +16,7 @@ from gold.derivation.stack import Stack, refusal
 
 _MLP_NAMES = ("mlp", "feed_forward")
 _DOWN_NAMES = ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "w2")
-_WIDTH_NAMES = ("intermediate_size", "n_inner")
+_WIDTH_NAMES = ("intermediate_size", "n_inner", "ffn_hidden_size")
 # The old weights count as much as this many tokens for each neuron. With less, the fit learns its own text.
 _PRIOR_TOKENS = 4
 # Dropping a neuron changes what the others are worth, so they go in several rounds.
@@ -64,13 +64,20 @@ def narrower_settings(stack: Stack, width: int) -> dict[str, int]:
     """Returns the change to the config for MLPs of that `width`. Raises if they cannot have it."""
     model, mlps = stack.model, list(filter(None, map(_mlp_of, stack.layers)))
     names = [name for name in _WIDTH_NAMES if name in model.config.to_dict()]
-    if not names or len(mlps) < len(stack) or len({mlp.width for mlp in mlps}) > 1:
-        raise refusal(model, "narrow", "its layers do not all have one plain MLP of the same width")
+    if len(mlps) < len(stack) or len({mlp.width for mlp in mlps}) > 1:
+        raise refusal(
+            model, "narrow", "not every layer has an MLP of one width and of a kind that gold knows"
+        )
     if width >= mlps[0].width:
         raise ValueError(f"intermediate_size must be below the model's own {mlps[0].width:,}, got {width:,}")
     if not _can_narrow(mlps[0]):
         raise refusal(model, "narrow", "the neurons of its MLPs depend on one another")
-    return dict.fromkeys(names, width)
+    settings = dict.fromkeys(names, width)
+    with torch.device("meta"):
+        empty = type(model)(type(model.config).from_dict(model.config.to_dict() | settings))
+    if {mlp and mlp.width for mlp in map(_mlp_of, empty.get_submodule(stack.name).children())} != {width}:
+        raise refusal(model, "narrow", "its config has no plain setting for the width of its MLPs")
+    return settings
 
 
 def _can_narrow(mlp: MLP) -> bool:

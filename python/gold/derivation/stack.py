@@ -40,7 +40,8 @@ class Stack:
         self.layers = lists[self.name]
         self._more_outputs: tuple[None, ...] | None = None
         """Some layers return a tuple that begins with the states. This stands for the rest of it."""
-        self.run(torch.zeros((1, 2), dtype=torch.long), range(len(self.layers)))
+        if self.run(torch.zeros((1, 2), dtype=torch.long), range(len(self.layers))).output.ndim != 3:
+            raise refusal(model, "cut", "its layers pass on several hidden states for each token")
 
     def __len__(self) -> int:
         return len(self.layers)

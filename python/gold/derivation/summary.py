@@ -42,6 +42,8 @@ class Summary:
     held_out_rows: int
     """That the last two figures are of. With none, they are of rows that the student was fitted to."""
     written_texts: int
+    can_be_a_draft: bool
+    """Whether it has the very vocabulary of the model that its tokenizer comes from."""
 
     @property
     def healing_command(self) -> str:
@@ -82,4 +84,7 @@ class Summary:
             notes.append(f"Counting from 0, the dropped layers are {', '.join(dropped)}.")
         if self.transplant.start:
             notes.append(f"{len(self.transplant.new_ids):,} new tokens start from {self.transplant.start}.")
+        if self.can_be_a_draft:
+            large = self.options.tokenizer
+            notes.append(f"To make it a draft for {large}, name that as the teacher below, and add --seq_kd.")
         return notes

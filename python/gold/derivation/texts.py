@@ -30,8 +30,6 @@ from gold.training.defaults.schedule import usual_held_out_size
 
 _MOST_ROWS, _MOST_SAMPLED, _MOST_HELD_OUT = 100_000, 256, 48
 _WINDOW, _WINDOWS_A_BATCH, _MOST_WINDOWS = 256, 6, 96
-# Answers are cut by their bytes, so that each tokenizer is measured on the same text.
-_MEASURED_BYTES = 768
 
 
 class Texts(NamedTuple):
@@ -122,12 +120,16 @@ def bits_per_byte(model: PreTrainedModel, vocabulary: Vocabulary, examples: Sequ
     """Returns how well the model predicts the start of each example's last answer."""
     encoder, head = Encoder(vocabulary), PreciseHead(model.get_output_embeddings())
     length = min(Profile.of(model).context_length or MOST_TOKENS, MOST_TOKENS)
+    # No byte takes more than a token, so this leaves room for a prompt.
+    most_bytes = length * 3 // 4
     nats = size = 0.0
     for example in examples:
-        start = (example.completion or "").encode(errors="replace")[:_MEASURED_BYTES].decode(errors="ignore")
+        # It is cut by its bytes, so that each tokenizer is measured on the same text.
+        start = (example.completion or "").encode(errors="replace")[:most_bytes].decode(errors="ignore")
         cut = replace(example.shortened(length), completion=start, is_cut_off=True, sample=None)
         *earlier, answer = _turns(encoder, cut)
-        answer = answer[: length * 3 // 4]
+        # Reasoning and calls are not part of that text, and may be longer still.
+        answer = answer[: most_bytes + 1]
         if not answer:
             continue
         context = encoder.keep_end([id for ids in earlier for id in ids], length - len(answer))

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from tempfile import TemporaryDirectory
@@ -21,6 +22,10 @@ from gold.tokens.chat import ANSWER, QUESTION, render
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 
 _ROLES = ("unk_token", "pad_token", "bos_token", "eos_token")
+_SETTINGS = (
+    *("name_or_path", "chat_template", "extra_special_tokens", "model_max_length", "model_input_names"),
+    *("padding_side", "truncation_side", "clean_up_tokenization_spaces"),
+)
 _VARIED_TEXT = "It's 2048, and WE'LL see:\n\n    x = f(10.5)  # cafe\u0301\t中文 नमस्ते 🎉\n"
 # Every role that a template may write the name of.
 _CONVERSATIONS = (
@@ -35,36 +40,46 @@ def other_vocabulary(source: Vocabulary, name: str, options: dict[str, Any]) -> 
     One with a chat template is taken as it is, with its model's number of rows, as a draft model needs.
     One without gets the source's template, and the special tokens that go with that.
     """
+    if os.path.isfile(os.path.expanduser(name)):
+        raise ValueError(f"{name} is a file. Name the tokenizer's folder, which has its special tokens too")
     tokenizer = load_tokenizer(name, **options)
     profile = Profile.without_weights(name, tokenizer, options)
+    # `Vocabulary` refuses one that has no backend.
     if (
         source.tokenizer.chat_template
         and not tokenizer.chat_template
         and hasattr(tokenizer, "backend_tokenizer")
     ):
-        tokenizer = _with_backend(tokenizer, tokenizer.backend_tokenizer)
-        _lend_template(source, tokenizer)
+        tokenizer = _with_template_of(source, tokenizer)
     elif tokenizer.eos_token is None and source.tokenizer.eos_token:
         tokenizer.add_special_tokens({"eos_token": source.tokenizer.eos_token})
     vocabulary = Vocabulary("student", tokenizer, profile.stop_ids, None, bool(tokenizer.chat_template))
     return vocabulary, max(profile.head_width, len(vocabulary.core))
 
 
-def _lend_template(source: Vocabulary, tokenizer: PreTrainedTokenizerBase) -> None:
-    own = source.tokenizer
+def _with_template_of(source: Vocabulary, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerFast:
+    """Returns `tokenizer` with the source's chat template, and the special tokens that this writes."""
+    own, backend = source.tokenizer, tokenizer.backend_tokenizer
     # A template may put a token together from parts, or only name it in a branch that the probe misses.
     text = f"{own.chat_template} {render(own, _CONVERSATIONS[0])}"
-    needed = [
-        token
-        for id, token in own.added_tokens_decoder.items()
-        if id in source.stop_ids or (token.content.strip() and token.content in text)
-    ]
-    tokenizer.add_tokens(needed)
-    tokenizer.chat_template, tokenizer.model_max_length = own.chat_template, own.model_max_length
-    for role in ("bos_token", "eos_token"):
-        token = getattr(own, role)
-        if token and (role == "eos_token" or (role in text and getattr(tokenizer, role) is None)):
-            tokenizer.add_special_tokens({role: token})
+    # It may also name a token by its role. The tokenizer's own BOS does that job as well.
+    roles = {
+        role: token for role, token in own.special_tokens_map.items() if role in text or role == "eos_token"
+    }
+    if tokenizer.bos_token:
+        roles.pop("bos_token", None)
+    backend.add_tokens(
+        [
+            token
+            for id, token in own.added_tokens_decoder.items()
+            if id in source.stop_ids
+            or token.content in roles.values()
+            or (token.content.strip() and token.content in text)
+        ]
+    )
+    return _with_backend(
+        tokenizer, backend, chat_template=own.chat_template, model_max_length=own.model_max_length, **roles
+    )
 
 
 def check_loads_back(model: PreTrainedModel, vocabulary: Vocabulary, options: dict[str, Any]) -> None:
@@ -118,6 +133,8 @@ def texts_of(example: Example) -> Iterator[str]:
     else:
         turns = [*example.prompt, example.last_turn or {"content": example.completion}]
         texts = [turn.get(field) for turn in turns for field in ("reasoning_content", "content")]
+        calls = [call["function"] for turn in turns for call in turn.get("tool_calls", ())]
+        texts += [json.dumps(call, ensure_ascii=False, default=str) for call in calls]
     # JSON can hold half of a surrogate pair, and `tokenizers` cannot.
     yield from (text.encode(errors="replace").decode() for text in texts if text)
 
@@ -143,19 +160,12 @@ def _with_pipeline(base: Vocabulary, pipeline: merges.Pipeline) -> Vocabulary:
     return Vocabulary("student", tokenizer, stop_ids, None, base.conversational)
 
 
-def _with_backend(old: PreTrainedTokenizerBase, backend: Tokenizer) -> PreTrainedTokenizerFast:
+def _with_backend(
+    old: PreTrainedTokenizerBase, backend: Tokenizer, **changes: Any
+) -> PreTrainedTokenizerFast:
     """Returns `old` with that `backend`, in a class that loads it as it is. A family's would not."""
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        chat_template=old.chat_template,
-        model_max_length=old.model_max_length,
-        model_input_names=old.model_input_names,
-        padding_side=old.padding_side,
-        clean_up_tokenization_spaces=old.clean_up_tokenization_spaces,
-        **old.special_tokens_map,
-    )
-    tokenizer.name_or_path = old.name_or_path
-    return tokenizer
+    settings = {name: getattr(old, name) for name in _SETTINGS} | old.special_tokens_map
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **settings | changes)
 
 
 def shared_ids(new: Vocabulary, old: Vocabulary) -> dict[int, int]:
@@ -213,4 +223,6 @@ def adopt_ids(model: PreTrainedModel, new: Vocabulary, shared: dict[int, int]) -
                 setattr(config, name, translated(value))
         config.bos_token_id, config.pad_token_id = tokenizer.bos_token_id, tokenizer.pad_token_id
         config.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids or None
-    generation.sequence_bias = None
+    biases = generation.sequence_bias or ()
+    whole = [(ids, bias) for ids, bias in biases if all(id in new_ids for id in ids)]
+    generation.sequence_bias = [[translated(ids), bias] for ids, bias in whole] or None

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
@@ -177,7 +178,12 @@ def _plain_model(name: str, options: dict[str, Any], weights: bool, is_whole: bo
 
 def _pretrained(name: str, options: dict[str, Any], is_whole: bool) -> Any:
     config = PreTrainedConfig.get_config_dict(name, **hub_options(options))[0]
-    model, report = _auto_class(config, is_whole).from_pretrained(name, **options, output_loading_info=True)
+    try:
+        model, report = _auto_class(config, is_whole).from_pretrained(
+            name, **options, output_loading_info=True
+        )
+    except SafetensorError as error:
+        raise ValueError(f"the weights of {name!r} cannot be read: {error}") from error
     missing = report["missing_keys"]
     if missing:
         raise ValueError(

@@ -302,6 +302,9 @@ class Packer:
             inputs, restore = self._packed(torch.tensor([[*other, 2, 2], row]), mask, layout, as_causal_rows)
             try:
                 output = run(**inputs)
+                if as_causal_rows:
+                    # A batch that is not packed comes with no positions, and OPT reads them off the mask.
+                    run(**self._padded(torch.tensor([row]), CausalRows.of(self._device)).inputs)
             # A model that takes no such inputs fails in whatever way it likes.
             except Exception:
                 return False
