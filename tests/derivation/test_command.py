@@ -251,6 +251,15 @@ def test_healing_resumes_exactly(peft_config, derived, source, tmp_path):
     assert torch.equal(weights(whole.model), weights(resumed.model))
 
 
+def test_gold_check_shows_the_recipe_for_an_adapter(derived, source, tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    flags = [f"--model_name_or_path={derived}", f"--teacher_model_name_or_path={source}", "--use_peft"]
+    assert (
+        main(["check", *flags, f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/run"]) == 0
+    )
+    assert "--new_token_rate_factor 10" in capsys.readouterr().out
+
+
 def test_a_student_that_is_healed_in_its_own_folder_is_no_longer_derived(derived, source, tmp_path):
     folder = shutil.copytree(derived, tmp_path / "student")
     first = trainer_of(folder, source, folder, max_steps=2)

@@ -63,6 +63,7 @@ def test_names_and_layouts_are_those_of_a_saved_checkpoint(kind, settings, tmp_p
         ("llama", LoraConfig(target_modules=["lm_head"])),
         ("llama", LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head", "norm"])),
         ("llama", LoraConfig(target_modules=["q_proj"], trainable_token_indices=[5, 7])),
+        ("llama", LoraConfig(trainable_token_indices={"embed_tokens": [5, 7], "lm_head": [5, 7]})),
         ("llama", IA3Config()),
         ("gpt2", LoraConfig(target_modules=["c_attn"], bias="all")),
         ("mixtral", LoraConfig(target_modules=[], target_parameters=["gate_up_proj", "down_proj"])),

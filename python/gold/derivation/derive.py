@@ -4,7 +4,7 @@ import gc
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +115,10 @@ class Derivation:
             transplant = embeddings.Transplant([], None)
             if options.tokenizer or self._is_fitted:
                 transplant = self._change_tokens(model, texts)
-            if not all(weight.isfinite().all() for weight in model.to(dtype).parameters()):
+            # Not always, since a model in bfloat16 may keep some weights in float32.
+            if model.dtype != dtype:
+                model.to(dtype)
+            if not all(weight.isfinite().all() for weight in model.parameters()):
                 raise FloatingPointError(f"some of the student's weights are not finite in {dtype}")
             is_cut = bool(options.num_layers or options.intermediate_size)
             with disk.staged(self._folder) as folder:
@@ -124,6 +127,9 @@ class Derivation:
                 del model
                 gc.collect()
                 after = _figures(self._load(str(folder))[0], self._vocabulary, measured, dtype)
+                # Windows renames nothing onto a folder, even an empty one.
+                with suppress(FileNotFoundError):
+                    self._folder.rmdir()
         can_be_a_draft = bool(
             self._donor and len(self._donor.embeddings) == self._rows and not self._is_fitted
         )
@@ -208,10 +214,8 @@ def _check_folder(folder: Path, source: str) -> None:
         raise ValueError(f"{folder} is not an empty folder. Choose another output_dir")
     if Path(source).is_dir() and folder.is_relative_to(Path(source).resolve()):
         raise ValueError(f"output_dir lies in the source's folder, {source}. Choose another")
-    if folder == Path.cwd().resolve():
-        raise ValueError(
-            "output_dir is the current folder, which the student's would replace. Choose another"
-        )
+    if folder == Path.cwd().resolve() or os.path.ismount(folder):
+        raise ValueError(f"the student's folder cannot take the place of {folder}. Name a new one inside it")
     existing = next(path for path in folder.parents if path.exists())
     if not os.access(existing, os.W_OK):
         raise PermissionError(f"cannot write to {existing}. Choose another output_dir")

@@ -28,7 +28,7 @@ MEAN, REGRESSION = "the mean of their pieces", "a regression on the source's own
 _MOST_EXAMPLES = 24_000
 # The hidden states of a token's last piece are read at these shares of the model's depth.
 _DEPTHS = (0.07, 0.17, 0.3)
-_MOST_FEATURES_A_KIND, _TOKENS_AT_A_TIME = 768, 1024
+_MOST_FEATURES_A_KIND, _TOKENS_AT_A_TIME, _ROWS_AT_A_TIME = 768, 1024, 4096
 _RIDGE = 0.05
 # A regression's results lie nearer to their mean than real rows do, which makes all new tokens too unlikely.
 _SPREAD = 1.2
@@ -164,35 +164,63 @@ def _starts(
     """Returns, by the name of each way to start, the rows for the tokens that spell `texts`."""
     pieces = list(map(speller.pieces, texts))
     means = _means(table, pieces)
-    cut = {text: halves for text in speller.ids if (halves := speller.halves(text))}
-    known = list(cut)[-_MOST_EXAMPLES:]
-    if not known:
+    halves = {text: ids for text in speller.ids if (ids := speller.halves(text))}
+    if not halves:
         return {MEAN: means}
-    examples, real = [cut[text] for text in known], table[[speller.ids[text] for text in known]].float()
-    features = _features(model, table, speller.vocabulary, examples + pieces)
-    # Learning what the mean lacks leaves it to carry the directions that `_reduced` drops.
-    lacking = real - _means(table, examples)
-    predicted = means + _regress(features[: len(known)], lacking, features[len(known) :])
-    if donor is not None:
-        ids = torch.tensor([donor.by_bytes.get(text, -1) for text in known + texts])
-        has_row = (ids >= 0).to(table.device)
-        in_known, in_new = has_row[: len(known)], has_row[len(known) :]
-        if in_known.any() and in_new.any():
-            meanings = _reduced(donor.embeddings[ids[ids >= 0]].to(table.device))
-            both, count = torch.cat([features[has_row], meanings], dim=1), int(in_known.sum())
-            predicted[in_new] = means[in_new] + _regress(both[:count], lacking[in_known], both[count:])
-    centre = real.mean(dim=0)
-    return {MEAN: means, REGRESSION: (centre + _SPREAD * (predicted - centre)).to(table)}
+    predictor = _Predictor(model, table, speller, dict(list(halves.items())[-_MOST_EXAMPLES:]), donor)
+    predicted = torch.empty_like(means)
+    for first in range(0, len(texts), _ROWS_AT_A_TIME):
+        part = slice(first, first + _ROWS_AT_A_TIME)
+        predicted[part] = predictor(texts[part], pieces[part], means[part])
+    return {MEAN: means, REGRESSION: predicted}
 
 
 def _means(table: Tensor, pieces: Sequence[list[int]]) -> Tensor:
     return torch.stack([table[ids].mean(dim=0) for ids in pieces])
 
 
-def _features(model: PreTrainedModel, table: Tensor, old: Vocabulary, pieces: list[list[int]]) -> Tensor:
-    """Returns what is known of each token: the rows of its outer pieces, and what the model makes of all."""
-    kinds = [_reduced(table[[ids[end] for ids in pieces]]) for end in (0, -1)]
-    return torch.cat([*kinds, *map(_reduced, _hidden_states(model, old, pieces))], dim=1)
+class _Predictor:
+    """Learns what a token's row has beyond the mean of its pieces, from `examples` of bytes and pieces."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        table: Tensor,
+        speller: Speller,
+        examples: dict[bytes, list[int]],
+        donor: Donor | None,
+    ) -> None:
+        self._model, self._table, self._source, self._donor = model, table, speller.vocabulary, donor
+        texts, pieces = list(examples), list(examples.values())
+        real = table[[speller.ids[text] for text in texts]].float()
+        self._centre, features = real.mean(dim=0), self._features(pieces)
+        lacking = real - _means(table, pieces)
+        self._plain, self._with_donor = _Regression(features, lacking), None
+        known, features = self._with_meanings(texts, features)
+        if len(known) > 1:
+            self._with_donor = _Regression(features, lacking[known])
+
+    def __call__(self, texts: list[bytes], pieces: list[list[int]], means: Tensor) -> Tensor:
+        """Returns the rows for tokens with those `texts` and `pieces`, whose rows have those `means`."""
+        features = self._features(pieces)
+        lacking = self._plain(features)
+        known, features = self._with_meanings(texts, features)
+        if known and self._with_donor is not None:
+            lacking[known] = self._with_donor(features)
+        return self._centre + _SPREAD * (means + lacking - self._centre)
+
+    def _features(self, pieces: list[list[int]]) -> list[Tensor]:
+        """Returns the rows of each token's outer pieces, and what the model makes of all its pieces."""
+        ends = [self._table[[ids[end] for ids in pieces]] for end in (0, -1)]
+        return ends + _hidden_states(self._model, self._source, pieces)
+
+    def _with_meanings(self, texts: list[bytes], features: list[Tensor]) -> tuple[list[int], list[Tensor]]:
+        """Returns which of the tokens the donor has, and their `features` with its embeddings."""
+        if self._donor is None:
+            return [], []
+        known = [number for number, text in enumerate(texts) if text in self._donor.by_bytes]
+        meanings = self._donor.embeddings[[self._donor.by_bytes[texts[number]] for number in known]]
+        return known, [*(kind[known] for kind in features), meanings.to(self._table.device)]
 
 
 def _hidden_states(model: PreTrainedModel, old: Vocabulary, pieces: list[list[int]]) -> list[Tensor]:
@@ -219,18 +247,30 @@ def _hidden_states(model: PreTrainedModel, old: Vocabulary, pieces: list[list[in
     return list(found)
 
 
-def _reduced(features: Tensor) -> Tensor:
-    """Returns `features` centred, at a usual size of 1, and with only their main directions if many."""
-    centred = features.float() - features.mean(dim=0, dtype=torch.float32)
-    if centred.shape[1] > _MOST_FEATURES_A_KIND:
-        centred = centred @ torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -_MOST_FEATURES_A_KIND:]
-    return centred / centred.std().clamp(min=1e-12)
+class _Regression:
+    """A ridge regression on several kinds of features, each of which is [examples, its own width]."""
+
+    def __init__(self, features: list[Tensor], targets: Tensor) -> None:
+        self._means = [kind.mean(dim=0, dtype=torch.float32) for kind in features]
+        self._bases = [_basis(kind - mean) for kind, mean in zip(features, self._means, strict=True)]
+        self._usual, gram, products = targets.mean(dim=0), torch.tensor(0.0), torch.tensor(0.0)
+        for first in range(0, len(targets), _ROWS_AT_A_TIME):
+            part = slice(first, first + _ROWS_AT_A_TIME)
+            inputs = self._inputs([kind[part] for kind in features])
+            gram, products = gram + inputs.T @ inputs, products + inputs.T @ (targets[part] - self._usual)
+        gram.diagonal().add_(_RIDGE * len(gram))
+        self._weights = torch.linalg.solve(gram, products)
+
+    def __call__(self, features: list[Tensor]) -> Tensor:
+        return self._usual + self._inputs(features) @ self._weights
+
+    def _inputs(self, features: list[Tensor]) -> Tensor:
+        kinds = zip(features, self._means, self._bases, strict=True)
+        return torch.cat([(kind - mean) @ basis for kind, mean, basis in kinds], dim=1)
 
 
-def _regress(examples: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
-    """Returns what a ridge regression from `examples` to `targets` predicts for `queries`."""
-    mean, target_mean = examples.mean(dim=0), targets.mean(dim=0)
-    centred = examples - mean
-    gram = centred.T @ centred
-    gram.diagonal().add_(_RIDGE * len(gram))
-    return target_mean + (queries - mean) @ torch.linalg.solve(gram, centred.T @ (targets - target_mean))
+def _basis(centred: Tensor) -> Tensor:
+    """Returns the matrix that keeps only the main directions of some features, at a usual size of 1."""
+    variances, directions = torch.linalg.eigh(centred.T @ centred / len(centred))
+    main = slice(-_MOST_FEATURES_A_KIND, None)
+    return directions[:, main] / variances[main].mean().clamp(min=1e-24).sqrt()

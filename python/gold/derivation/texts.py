@@ -69,7 +69,10 @@ class Texts(NamedTuple):
         return Texts(first[:count] + self.training[_MOST_SAMPLED:], first[count:])
 
     def batches(self, vocabulary: Vocabulary, context: int | None) -> list[Tensor]:
-        """Returns ids with no padding. Each window begins with a row, and is filled up with the next ones."""
+        """Returns the first rows' ids as [windows, length], with no padding.
+
+        A short row is cut where its window ends, so that most windows begin as a text does.
+        """
         encoder, length = Encoder(vocabulary), min(_WINDOW, context or _WINDOW)
         windows: list[list[int]] = [[]]
         for example in self.training[:_MOST_SAMPLED]:
