@@ -209,6 +209,16 @@ def test_only_a_students_own_source_gets_the_recipe_for_healing(derived, source,
         trainer_of(plain, source, tmp_path / "run", new_token_rate_factor=5)
 
 
+def test_a_sharded_run_has_one_rate(derived, source, tmp_path, monkeypatch):
+    monkeypatch.setattr("gold.training.defaults.healing.asked_sharding", lambda _: ["FSDP"])
+    assert trainer_of(derived, source, tmp_path / "run").args.new_token_rate_factor == 1
+    monkeypatch.setattr("gold.training.build.asked_sharding", lambda _: ["FSDP"])
+    adapted = trainer_of(derived, source, tmp_path / "run", LoraConfig(task_type="CAUSAL_LM")).model
+    assert adapted.active_peft_config.trainable_token_indices is None
+    with pytest.raises(ValueError, match="a sharded run has one rate"):
+        trainer_of(derived, source, tmp_path / "run", new_token_rate_factor=5)
+
+
 @proves("new_token_rate_factor")
 def test_the_new_tokens_of_a_step_move_faster_and_no_other_row_does(derived, source, tmp_path):
     def moves(factor):

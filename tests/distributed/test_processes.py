@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from vision_models import picture, save_vision_model
 
+import gold
 from distributed import worker
 from distributed.setups import environment_of
 from serving import serving
@@ -52,13 +53,17 @@ KINDS = {
     "its own base": {"own": {"teacher_model_kind": "base"}, "lora": {"target_modules": ["q_proj"]}},
     "averaged lora": {"own": {"teacher_model_kind": "ema"}, "lora": {"target_modules": ["q_proj"]}},
     "tools": {"settings": {"lmbda": 1.0, "objective": "prefix", "max_completion_length": 90}},
+    "derived": {"derived": {}},
+    "derived, one rate": {"derived": {"new_token_rate_factor": 1}},
+    "derived lora": {"derived": {}, "lora": {"target_modules": ["q_proj"]}},
     "images": {"settings": {"lmbda": 1.0, "lmbda_warmup_steps": 1, "objective": "prefix"}},
 }
 REWARDED = {"lmbda": 1.0, "num_generations": 2, "objective": "prefix", "max_steps": 1, "save_strategy": "no"}
+UNSHARDED = ("images", "derived", "derived lora")
 RESUMED = ("full", "averaged")
 CASES = [
-    *((setup, kind) for setup in ("ddp", "fsdp2", "zero3") for kind in KINDS if kind != "images"),
-    ("ddp", "images"),
+    *((setup, kind) for setup in ("ddp", "fsdp2", "zero3") for kind in KINDS if kind not in UNSHARDED),
+    *(("ddp", kind) for kind in UNSHARDED),
     *((setup, kind) for setup in ("zero1", "zero2") for kind in ("full", "lora on the head")),
     ("zero2", "averaged"),
 ]
@@ -89,6 +94,7 @@ def make_job(folder, student, teacher):
 
     seeing = {"student": save_vision_model(folder, "gemma3"), "teacher": save_vision_model(folder, "llava")}
     picture("red").save(folder / "red.png")
+    gold.derive(student, folder / "other tokens", UNEQUAL, tokenizer=teacher)
 
     def make(name, kind, **settings):
         case = KINDS[kind]
@@ -100,6 +106,11 @@ def make_job(folder, student, teacher):
             "student": tied if "student" in case else student,
             "teacher": None if "own" in case else {"a": teacher, "b": tied} if "several" in case else teacher,
         }
+        if "derived" in case:
+            models, settings = (
+                {"student": str(folder / "other tokens"), "teacher": student},
+                settings | case["derived"],
+            )
         if kind == "images":
             # The second process has only text, and so leaves the layers for images unused.
             models, routed[0] = seeing, {**routed[0], "image": str(folder / "red.png")}

@@ -32,6 +32,7 @@ from gold.models.collectives import on_main_process
 from gold.models.derived import Derived
 from gold.models.loading import hub_options, is_name, load_model
 from gold.models.profile import Profile, check_fit
+from gold.models.sharding import asked_sharding
 from gold.options.data import ColumnOptions, PromptRules
 from gold.options.loss import LossOptions
 from gold.options.teachers import about_teacher
@@ -474,7 +475,8 @@ class Builder:
         rate.choose_rate(choices, self._as_student(model), self._optimizer)
         peft_config = adapter.choose_targets(choices, self._peft_config, model)
         self._adapts_all_layers = peft_config is not self._peft_config
-        if self.derived:
+        # FSDP cannot shard the layer in which peft trains single rows.
+        if self.derived and not asked_sharding(self.args):
             peft_config = with_trainable_tokens(peft_config, model, self.derived.new_ids)
         self._loaded = self._teachers.load(model, peft_config, self._weights, use_vision)
         return self._loaded
