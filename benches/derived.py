@@ -213,6 +213,9 @@ class Bench:
         folder = self._folder / f"{case}-{name}"
         # These only save time: nothing is evaluated or saved on the way.
         options |= {"bf16": True, "dataset_test_size": 0, "save_strategy": "no", "disable_tqdm": True}
+        if case == "draft":
+            # As many as the others take. gold would choose three times that.
+            options["max_steps"] = 256
         student, rows, start = str(self.derived(case)), self.rows(case), time.process_time()
         trainer = gold.GOLDTrainer(
             student, TEACHER, gold.GOLDConfig(str(folder), **options), train_dataset=rows

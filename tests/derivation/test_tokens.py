@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 import gold
 from gold.derivation import embeddings, merges
+from gold.derivation.tokenizer import shared_ids
 from gold.tokens.vocabulary import Vocabulary
 from support import FOLDERS, LOSSY, TEXTS, chat, demo_rows, random_pair, save_model, tiny_model, tokenizer
 
@@ -257,3 +258,12 @@ def test_both_tokenizers_are_measured_on_the_same_bytes(tmp_path, monkeypatch):
     gold.derive(source, tmp_path / "new", [{"text": "नमस्ते दुनिया " * 40}], add_tokens=12)
     assert len(scored[-1]) < len(scored[0])
     assert load(tmp_path / "new")[1].decode(scored[-1]) == tokenizer("bytes").decode(scored[0])
+
+
+@pytest.mark.slow
+def test_a_token_that_the_source_has_but_never_writes_starts_as_a_new_one():
+    old, new = (Vocabulary("model", tokenizer(name), (), None, True) for name in ("pythia", "smollm2"))
+    indent = "ĊĠĠĠ"
+    assert tokenizer("pythia").get_vocab()[indent] not in ids_of(tokenizer("pythia"), "a\n   ")
+    assert tokenizer("smollm2").get_vocab()[indent] not in shared_ids(new, old)
+    assert len(shared_ids(old, old)) == len(tokenizer("pythia"))

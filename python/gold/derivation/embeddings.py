@@ -8,6 +8,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from gold.derivation.stack import Stack, refusal
+from gold.derivation.tokenizer import never_written
 from gold.models.origin import weights_in
 from gold.tokens.adapters import find_file
 from gold.tokens.chat import leading_bos_id
@@ -30,6 +32,8 @@ _MOST_EXAMPLES = 24_000
 _DEPTHS = (0.07, 0.17, 0.3)
 _MOST_FEATURES_A_KIND, _TOKENS_AT_A_TIME, _ROWS_AT_A_TIME = 768, 1024, 4096
 _RIDGE = 0.05
+# Times the usual distance of a row from the mean.
+_FARTHEST = 2.0
 # A regression's results lie nearer to their mean than real rows do, which makes all new tokens too unlikely.
 _SPREAD = 1.2
 _EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings)\.weight$")
@@ -63,8 +67,11 @@ class Donor(NamedTuple):
 
 def ids_by_bytes(vocabulary: Vocabulary) -> dict[bytes, int]:
     """Of two tokens with the same bytes it has the later, since fallback bytes come first."""
-    spellings = map(vocabulary.core.token_bytes, range(len(vocabulary.core)))
-    return {text: id for id, text in enumerate(spellings) if text}
+    spellings, untrained = (
+        map(vocabulary.core.token_bytes, range(len(vocabulary.core))),
+        never_written(vocabulary),
+    )
+    return {text: id for id, text in enumerate(spellings) if text and id not in untrained}
 
 
 def weights_by_token(model: PreTrainedModel) -> list[Tensor]:
@@ -167,12 +174,25 @@ def _starts(
     halves = {text: ids for text in speller.ids if (ids := speller.halves(text))}
     if not halves:
         return {MEAN: means}
-    predictor = _Predictor(model, table, speller, dict(list(halves.items())[-_MOST_EXAMPLES:]), donor)
+    rarest = list(halves)[-_MOST_EXAMPLES:]
+    is_usual = _have_usual_rows(model, [speller.ids[text] for text in rarest])
+    predictor = _Predictor(
+        model, table, speller, {text: halves[text] for text in compress(rarest, is_usual)}, donor
+    )
     predicted = torch.empty_like(means)
     for first in range(0, len(texts), _ROWS_AT_A_TIME):
         part = slice(first, first + _ROWS_AT_A_TIME)
         predicted[part] = predictor(texts[part], pieces[part], means[part])
     return {MEAN: means, REGRESSION: predicted}
+
+
+def _have_usual_rows(model: PreTrainedModel, ids: list[int]) -> list[bool]:
+    """A token that the model never saw may have a row so far from all others that it would spoil the fit."""
+    is_usual = torch.ones(len(ids), dtype=torch.bool, device=model.device)
+    for rows in (weight[ids].float() for weight in weights_by_token(model) if weight.shape[1] > 1):
+        distances = (rows - rows.mean(dim=0)).norm(dim=1)
+        is_usual &= distances <= _FARTHEST * distances.median()
+    return is_usual.tolist()
 
 
 def _means(table: Tensor, pieces: Sequence[list[int]]) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from tempfile import TemporaryDirectory
@@ -176,7 +177,20 @@ def shared_ids(new: Vocabulary, old: Vocabulary) -> dict[int, int]:
         # Special tokens spell nothing, and a fallback byte may have a twin that the encoder prefers.
         if token in old_ids and new.core.token_bytes(id) == old.core.token_bytes(old_ids[token]):
             shared[id] = old_ids[token]
-    return shared
+    untrained, unused = never_written(old), never_written(new)
+    return {id: theirs for id, theirs in shared.items() if theirs not in untrained or id in unused}
+
+
+def never_written(vocabulary: Vocabulary) -> set[int]:
+    """Returns the tokens that hold an added one, which is cut out of a text first. Their rows are untrained.
+
+    Pythia has a token for a line break with an indent, but always writes the two apart.
+    """
+    core = vocabulary.core
+    added = {core.token_bytes(id) for id in vocabulary.added_ids.values()} - {b""}
+    holds_one = re.compile(b"|".join(map(re.escape, added)) or b"(?!)").search
+    spellings = enumerate(map(core.token_bytes, range(len(core))))
+    return {id for id, text in spellings if text not in added and holds_one(text)}
 
 
 def ids_by_role(new: Vocabulary, old: Vocabulary, shared: dict[int, int]) -> dict[int, int]:
