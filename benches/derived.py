@@ -32,7 +32,7 @@ CASES = {
 }
 STARTS = ("mean", "matching-pursuit", "no-donor")
 """Other ways to start the new rows of the case `tokenizer`."""
-METHODS = ("derived", "gold", "one-rate", "fine-tuning", *STARTS)
+METHODS = ("derived", "gold", "fine-tuning", *STARTS)
 RATES, SWEEP_STEPS = (3e-5, 1e-4, 3e-4), 24
 Rows = list[dict[str, str]]
 
@@ -253,7 +253,7 @@ class Bench:
         elif method == "fine-tuning":
             folder, cost = self.heal(case, method, objective="sft", learning_rate=self.best_rate(case))
         else:
-            folder, cost = self.heal(case, method, new_token_rate_factor=1 if method == "one-rate" else None)
+            folder, cost = self.heal(case, method)
         return cost | (measure_draft if case == "draft" else measure)(folder, self._data.test(case))
 
 

@@ -12,7 +12,7 @@ from gold.teachers.resolve import TeacherSpec
 from gold.tokens.adapters import find_file, without_adapter
 from gold.training.defaults.choices import Choices
 
-# Of the rate that suits a student which has all to learn. docs/benchmarks.md has the measurements.
+# Of the rate that suits a student which has all to learn. At higher ones, the noise does more harm than good.
 _RATE_AFTER_A_CUT, _RATE_WITH_OTHER_TOKENS = 0.3, 0.15
 _NEW_TOKEN_FACTOR = 10.0
 
