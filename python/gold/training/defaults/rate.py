@@ -48,7 +48,7 @@ class Student(NamedTuple):
     adapter: Any
     """The configuration of the adapter that is trained, if any."""
     is_own_teacher: bool
-    healed: Derived | None
+    healed: Derived | None = None
     """How it was derived from its teacher, if it was."""
 
 
