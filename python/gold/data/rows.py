@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -142,6 +143,15 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         # As when the teacher answers during a run, only its answer is taught.
         return replace(example, prompt=_as_context(prompt))
     return example
+
+
+def report_faulty_rows(faults: list[str], total: int, use: str) -> None:
+    """Warns that some of `total` rows cannot be put to a `use`, such as "scored". Raises if most cannot."""
+    if faults:
+        message = f"{len(faults):,} of {total:,} rows cannot be {use}, such as {faults[0]}"
+        if 2 * len(faults) > total:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
 
 
 def _lists_tools(turn: Message, tools: object) -> bool:

@@ -34,7 +34,8 @@ def choose_layers(stack: Stack, ids: Tensor, count: int) -> list[int]:
     for _ in tqdm(range(len(stack) - count), "Choosing layers", leave=False, disable=None):
         current = stack.run(ids, kept, positions=positions)
         before = _cross_entropy(whole, current.logits)
-        free = [layer for layer in kept if layer not in _last_of_their_kind(stack, kept)]
+        needed = _last_of_their_kind(stack, kept)
+        free = [layer for layer in kept if layer not in needed]
         candidates = sorted(harm.keys() & free, key=harm.__getitem__)[:_SHORTLIST] or free
         for layer in candidates:
             later = [index for index in kept if index > layer]

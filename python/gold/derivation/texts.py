@@ -2,7 +2,6 @@
 
 import math
 import random
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from gold.data.encoder import Encoder
 from gold.data.example import Example
 from gold.data.holdout import Prompts
 from gold.data.messages import RefusedRowError, typed_rows
-from gold.data.rows import read_row
+from gold.data.rows import read_row, report_faulty_rows
 from gold.data.scan import check_completion_field
 from gold.data.sources import open_splits, pick_split
 from gold.data.split_names import judging_split
@@ -100,11 +99,7 @@ def _read(rows: Any, numbers: Sequence[int], options: DeriveOptions) -> list[Exa
             if isinstance(error, RefusedRowError):
                 raise ValueError(fault) from None
             faults.append(fault)
-    if faults:
-        message = f"{len(faults):,} of {len(numbers):,} rows cannot be read, such as {faults[0]}"
-        if len(faults) > len(examples):
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=1)
+    report_faulty_rows(faults, len(numbers), "read")
     return examples
 
 

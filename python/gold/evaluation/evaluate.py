@@ -17,7 +17,7 @@ from gold.data.context import for_teacher
 from gold.data.example import Example
 from gold.data.images import open_image
 from gold.data.messages import RefusedRowError, typed_rows
-from gold.data.rows import downloading_ahead, prompt_rules, read_row
+from gold.data.rows import downloading_ahead, prompt_rules, read_row, report_faulty_rows
 from gold.data.scan import check_completion_field
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.data.split_names import judging_split
@@ -330,11 +330,7 @@ def _read(rows: list[Any], args: EvalOptions) -> tuple[list[Any], list[Example]]
         else:
             kept.append(row)
             examples.append(example)
-    if faults:
-        message = f"{len(faults):,} of {len(rows):,} rows cannot be scored, such as {faults[0]}"
-        if len(faults) > len(kept):
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=1)
+    report_faulty_rows(faults, len(rows), "scored")
     return kept, examples
 
 
