@@ -27,6 +27,15 @@ def read_text(path: Path) -> str:
         return text.read()
 
 
+def check_writable(folder: Path) -> None:
+    """Raises now for an `output_dir` that could not take the results at the end of the work."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise ValueError(f"output_dir is a file, or lies under one: {existing}")
+    if not os.access(existing, os.W_OK):
+        raise PermissionError(f"cannot write the results to {existing}: choose another --output_dir")
+
+
 def sync(*paths: Path) -> None:
     """Puts files, or the names in folders, on the disk."""
     for path in paths:

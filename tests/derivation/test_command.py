@@ -13,6 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import gold
 from gold import GOLDConfig, GOLDTrainer
 from gold.cli import main
+from gold.data.rows import read_row
+from gold.derivation.options import DeriveOptions
+from gold.derivation.texts import Texts
 from proving import proves
 from support import chat, demo_rows, save_model, weights
 
@@ -327,3 +330,39 @@ def test_the_acceptance_rate_is_what_assisted_generation_would_accept(source, te
         ].tolist()
     assert 0 < draft == pytest.approx(sum(hits) / len(hits))
     assert "acceptance_rate" in str(report)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("plan", [{"modules_to_save": ["lm_head"]}, {"modules_to_save": ["embed_tokens"]}])
+def test_an_adapter_that_names_one_end_trains_the_new_rows_of_the_other(plan, is_tied, teacher, tmp_path):
+    source = save_model(tmp_path / "source", "bytes", tie_word_embeddings=is_tied)
+    gold.derive(source, tmp_path / "new", ROWS, tokenizer=teacher)
+    config = LoraConfig(task_type="CAUSAL_LM", **plan)
+    trainer = trainer_of(tmp_path / "new", source, tmp_path / "run", config, max_steps=3)
+    trainer.train()
+    trainer.save_model()
+    assert main(["export", f"--model={tmp_path}/run", f"--output_dir={tmp_path}/merged"]) == 0
+    before, after = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("new", "merged"))
+    rows = new_ids(tmp_path / "new")
+    for end in ("get_input_embeddings", "get_output_embeddings"):
+        assert not torch.equal(getattr(before, end)().weight[rows], getattr(after, end)().weight[rows])
+
+
+def test_an_exported_copy_is_healed_as_the_derived_student_is(derived, tmp_path):
+    assert main(["export", f"--model={derived}", f"--output_dir={tmp_path}/copy"]) == 0
+    assert new_ids(tmp_path / "copy") == new_ids(derived)
+
+
+def test_the_rows_that_judge_a_trained_source_are_not_those_that_its_student_is_fitted_to(
+    source, teacher, tmp_path
+):
+    first = trainer_of(source, teacher, tmp_path / "tuned", max_steps=1)
+    first.train()
+    first.save_model()
+    rows = demo_rows()[10:70]
+    gold.derive(tmp_path / "tuned", tmp_path / "cut", rows, num_layers=2)
+    options = DeriveOptions(model=str(tmp_path / "tuned"), output_dir="cut", num_layers=2)
+    args = GOLDConfig(str(tmp_path / "healed"), **QUIET)
+    judged = GOLDTrainer(tmp_path / "cut", tmp_path / "tuned", args, train_dataset=rows).eval_dataset
+    held_out = {example.question for example in Texts.of(rows, options).held_out}
+    assert held_out == {read_row(row, options).question for row in judged}

@@ -174,8 +174,8 @@ def stream_jobs(folder, make_job):
     (files := folder / "files").mkdir()
     for name, lengths in (("a", (1, 2, 3, 4)), ("b", (11, 12, 13, 14))):
         (files / f"{name}.jsonl").write_text("\n".join(json.dumps(chat("Q", "~" * n)) for n in lengths))
-    resume = {"resume": str(folder / "by file/checkpoint-1")}
-    cases = {"by file": {}, "by file, resumed": resume, "by row": {**resume, "forget": "shares_files"}}
+    resume = {"resume": str(folder / "by row/checkpoint-1")}
+    cases = {"by row": {}, "by row, resumed": resume, "by file": {**resume, "record": {"shares_files": True}}}
     for name, case in cases.items():
         job = make_job(name, "full", per_device_train_batch_size=1, per_device_eval_batch_size=1, max_steps=3)
         yield job | {"stream": str(files), "environment": {}, **case}
@@ -281,13 +281,13 @@ def test_two_processes_resume_exactly(folder, together, setup, kind):
     )
 
 
-def test_each_process_streams_its_own_files_unless_its_checkpoint_did_not(together):
+def test_processes_deal_out_a_streams_rows_unless_its_checkpoint_dealt_out_files(together):
     def lengths(name):
         logs = together(name)[0]["logs"]
-        return [log["completion_length"] - logs[0]["completion_length"] + 6 for log in logs]
+        return [log["completion_length"] - logs[0]["completion_length"] + 1.5 for log in logs]
 
-    assert lengths("by file") == lengths("by file, resumed") == [6, 7, 8]
-    assert lengths("by row")[1:] == [3.5, 11.5]
+    assert lengths("by row") == lengths("by row, resumed") == [1.5, 3.5, 11.5]
+    assert lengths("by file")[1:] == [7, 8]
 
 
 def test_one_process_may_go_on_calling_tools_after_the_other_has_finished(together):

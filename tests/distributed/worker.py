@@ -85,11 +85,10 @@ def run(job):
     assert scanned.call_count == (0 if args.process_index else 2)
     if job.get("evaluate_first"):
         trainer.evaluate()
-    if "forget" in job and args.process_index == 0:
+    if "record" in job and args.process_index == 0:
         # As the record of an earlier release.
         record = json.loads((path := Path(job["resume"], "gold_run.json")).read_text())
-        del record[job["forget"]]
-        path.write_text(json.dumps(record))
+        path.write_text(json.dumps(record | job["record"]))
     trainer.accelerator.wait_for_everyone()
     trainer.train(job.get("resume"))
     evaluation = trainer.evaluate()

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithPa
 
 from gold import Aligner, DistillationLoss, GOLDCollator, GOLDConfig
 from gold.cli import main
+from gold.cli.job import read_job
 from gold.data.rows import read_row
 from gold.data.tensors import last_turns
 from gold.generation.base import Generations
@@ -352,3 +353,16 @@ def test_a_store_that_only_scored_is_not_credited_with_the_answers(student, seco
     answers = (tmp_path / "run/gold_answers.jsonl").read_text()
     assert '"after"' in answers
     assert '"teacher"' not in answers
+
+
+def test_a_stores_test_split_is_not_all_that_judges_the_student(student, teacher, second, tmp_path):
+    (tmp_path / "data").mkdir()
+    for path, numbers in (("data/train", range(4)), ("data/test", range(4, 6)), ("live", range(10, 30))):
+        (tmp_path / f"{path}.csv").write_text("question\n" + "".join(f"Item {n}?\n" for n in numbers))
+    flags = [f"--dataset_name={tmp_path}/data", f"--output_dir={tmp_path}/store", "--max_completion_length=4"]
+    assert not main(["generate", f"--teacher_model_name_or_path={second}", *flags])
+    teachers = json.dumps({"live": str(teacher), "kept": f"{tmp_path}/store"})
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teachers}", "--use_cpu"]
+    job = read_job([*flags, f"--dataset_name={tmp_path}/live.csv", f"--output_dir={tmp_path}/run"], "train")
+    assert [row.get("teacher_id") for row in job.eval_dataset] == [None, None, "kept", "kept"]
+    assert len(job.train_dataset) == 18 + 4

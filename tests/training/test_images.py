@@ -5,7 +5,9 @@ import functools
 import http.server
 import io
 import json
+import shutil
 import threading
+from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,13 +20,15 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 from vision_models import picture, save_vision_model
 
-from gold import Aligner, DistillationLoss, GOLDCollator
+from gold import Aligner, DistillationLoss, GOLDCollator, evaluate
 from gold.cli import main
 from gold.data.holdout import Prompts
 from gold.data.images import open_image
 from gold.data.rows import read_row
+from gold.data.scan import STREAM_PREVIEW
 from gold.data.tensors import last_turns, unpad
 from gold.options.data import ColumnOptions
+from gold.rollout.rollout import draw_teacher
 from oracle import dense_loss
 from proving import proves
 from support import ONE_SGD_STEP, Recording, chat, losses, weights
@@ -480,3 +484,53 @@ def test_what_a_frozen_tower_rules_out_is_named(make_trainer, models):
     make_trainer(**run, max_steps=1, save_strategy="steps").train()
     with pytest.raises(ValueError, match="freeze_vision_tower cannot change"):
         make_trainer(**run, freeze_vision_tower=False).train(resume_from_checkpoint=True)
+
+
+def test_a_picture_under_two_system_prompts_is_held_out_whole():
+    pictures = [picture((8 * number, 0, 0)) for number in range(20)]
+    rows = [
+        {"messages": [turn("system", system), turn("user", each, "What colour?"), turn("assistant", "Red.")]}
+        for system in ("Be brief.", "Be kind.")
+        for each in pictures
+    ]
+    numbers = Prompts(rows, ColumnOptions()).hold_out(4).numbers
+    assert numbers == {(number + 20) % 40 for number in numbers}
+
+
+def test_pictures_with_one_question_are_shared_between_the_teachers_that_answer(make, models):
+    rows = [{"messages": [turn("user", picture((8 * number, 0, 0)), "What colour?")]} for number in range(30)]
+    trainer = make(teacher_model={"a": models("llava"), "b": models("gemma3")}, train_dataset=rows)
+    tokenizer = trainer._run.parts.tokenizer
+    writers = [draw_teacher(tokenizer.tokenize(read_row(row, tokenizer.options))) for row in rows]
+    assert 8 <= sum(writers) <= 22
+
+
+def test_a_template_that_only_the_processor_has_is_trained_with_and_saved(make, models, tmp_path):
+    old = shutil.copytree(models("llava"), tmp_path / "old")
+    template = (old / "chat_template.jinja").read_text()
+    (old / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    (old / "chat_template.jinja").unlink()
+    make(model=old, train_dataset=ROWS[1:2]).save_model()
+    assert main(["export", f"--model={old}", f"--output_dir={tmp_path}/plain"]) == 0
+    for saved in ("run", "plain"):
+        assert AutoProcessor.from_pretrained(tmp_path / saved).chat_template == template
+
+
+def test_a_streams_late_picture_needs_a_caption_for_a_teacher_that_reads_only_text(make, teacher):
+    row = {"question": "What colour?", "answer": "Red.", "image": RED, "privileged_context": "Red."}
+    rows = [row] * STREAM_PREVIEW + [row | {"privileged_context": ""}]
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+    trainer = make(teacher_model=teacher, train_dataset=stream, use_privileged_context=True)
+    with pytest.raises(ValueError, match=r"train_dataset\[256\]: it has an image and no caption"):
+        list(islice(trainer._run.parts.datasets.training_rows(stream), len(rows)))
+
+
+def test_eval_has_the_teacher_read_images_as_it_did_in_the_run(make, models, tmp_path):
+    rows = [{"question": "What colour?", "answer": "Green.", "image": WIDE}]
+    teacher, bits = models("idefics3"), []
+    for keywords in (None, {"do_image_splitting": False}):
+        trainer = make(model=models("llava"), teacher_model=teacher, teacher_processor_kwargs=keywords)
+        trainer.save_model()
+        report = evaluate(tmp_path / "run", rows, teacher, max_answers=0)
+        bits.append(report.as_json()["models"][-1]["bits_per_byte"])
+    assert bits[0] != bits[1]

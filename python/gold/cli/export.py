@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from gold.cli.arguments import parse
+from gold.models.derived import copy_derivation
 from gold.models.loading import load_model
 from gold.models.profile import Profile, generation_defaults
 from gold.models.saving import copy_processor, make_weights_readable, ready_to_serve, save_processor
@@ -67,6 +68,7 @@ def main(argv: Sequence[str]) -> None:
         # The base's files first, for an adapter that was trained on text and has none of its own.
         save_processor(model, vocabulary, staged)
         copy_processor(args.model, {}, staged)
+        copy_derivation(args.model, staged)
         _add_older_names(staged / "config.json")
         make_weights_readable(staged)
         run = record.copy_record(args.model, staged)

@@ -199,29 +199,32 @@ def _open_splits(data: DataArguments, args: GOLDConfig) -> dict[str, Any]:
     ]
     if name is not None and Path(name).expanduser().resolve() not in map(Path.resolve, stores.values()):
         sources = [(name, data.dataset_config, {}), *sources]
-    # Such a store has a test split that nobody asked for. It must not be all that judges the student.
+    opened = [open_splits(source, config, False, split) for source, config, _ in sources]
+    # A store's test rows show nothing of the other teachers, nor of rewards, so they must not be all.
+    tests = [judging_split(splits) for (*_, columns), splits in zip(sources, opened, strict=True) if columns]
     has_added_prompts = any(
         ORIGIN_OF_PROMPTS in (read_manifest(Path(source).expanduser()) or {}) for source, *_ in sources
     )
-    for source, config, columns in sources:
-        splits = open_splits(source, config, False, split)
-        if has_added_prompts and split in splits and not judging_split(splits):
-            splits |= _held_apart(splits[split], split, args)
+    needs_own_tests = has_added_prompts or (any(tests) and args.defaults != "trl")
+    test = next(filter(None, tests), "test")
+    for (source, _, columns), splits in zip(sources, opened, strict=True):
+        if needs_own_tests and split in splits and not judging_split(splits):
+            splits |= _held_apart(splits[split], split, test, args)
         for key, rows in splits.items():
             parts.setdefault(key, []).append((source, rows, columns))
-    if has_added_prompts and args.dataset_test_size and len(sources) > 1:
+    if needs_own_tests and args.dataset_test_size and len(sources) > 1:
         args.dataset_test_size = 0
     return {key: Joined(own) for key, own in parts.items()}
 
 
-def _held_apart(rows: RowSource, split: str, args: GOLDConfig) -> dict[str, Subset]:
-    """Divides `rows` into the training `split` and a test split, if any can be spared."""
+def _held_apart(rows: RowSource, split: str, test: str, args: GOLDConfig) -> dict[str, Subset]:
+    """Divides `rows` into the training `split` and the split `test`, if any can be spared."""
     prompts = Prompts(rows, args)
     size = usual_held_out_size(prompts) if args.dataset_test_size is None else args.dataset_test_size
     if not size:
         return {}
     held = prompts.hold_out(size)
-    return {split: Subset(rows, sorted(set(range(len(rows))) - held.numbers)), "test": held.of(rows)}
+    return {split: Subset(rows, sorted(set(range(len(rows))) - held.numbers)), test: held.of(rows)}
 
 
 def check_baseline(job: Job, run: Builder) -> None:

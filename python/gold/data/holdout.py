@@ -92,8 +92,9 @@ class PromptKeys:
             example = replace(example, prompt=[{"role": "user", "content": example.prompt}])
         images = [content_fingerprint(image, self._chat) for image in example.images]
         keys = questions = _keys(example, iter(images))
-        if isinstance(example.prompt, list) and example.prompt[0]["role"] == "system" and not images:
-            questions = _keys(replace(example, prompt=example.prompt[1:]), iter(()))
+        if isinstance(example.prompt, list) and example.prompt[0]["role"] == "system":
+            later_images = images[example.prompt[0]["content"].count(IMAGE) :]
+            questions = _keys(replace(example, prompt=example.prompt[1:]), iter(later_images))
         return RowHashes(keys, _exact_hash(raw or example, images), questions[-1], example.completion)
 
     def _as_chat(self, row: Mapping[str, Any]) -> Example:
@@ -212,28 +213,32 @@ class Prompts:
         counts_rows = self._keys_of.version == 1
         total = self.rows if counts_rows else self.count
         wanted = max(round(size if size >= 1 else size * total), 1)
-        held, found = HeldOut(set(), set(), self._keys_of), 0
-        for keys in self._by_question(order):
+        held, found = HeldOut(set(), set(), set(), self._keys_of), 0
+        for question, keys in self._by_question(order).items():
             if found >= wanted:
                 break
             numbers = [number for key in keys for number in self.families[key]]
             # In other data, such as a store's source, a later prompt may be the one that stands for a family.
             held.keys.update(keys, filter(None, map(self._last_keys.__getitem__, numbers)))
             held.numbers.update(numbers)
+            held.questions.add(question)
             found += len(numbers) if counts_rows else len({self._last_keys[number] for number in numbers})
         return held
 
-    def _by_question(self, order: list[str]) -> Iterable[list[str]]:
-        """Joins the families that ask one question under several system prompts, at the first one's place."""
+    def _by_question(self, order: list[str]) -> dict[str, list[str]]:
+        """Joins the families that ask one question under several system prompts, at the first one's place.
+
+        A family whose question is only an instruction stays alone.
+        """
         rows_asking: Counter[str] = Counter()
         for key, numbers in self.families.items():
             rows_asking[self._questions[key]] += len(numbers)
-        groups: dict[object, list[str]] = defaultdict(list)
+        groups: dict[str, list[str]] = defaultdict(list)
         for key in order:
             question = self._questions[key]
             is_instruction = _is_instruction(rows_asking[question], self.rows)
-            groups[(question, key) if is_instruction else question].append(key)
-        return groups.values()
+            groups[f"only {key}" if is_instruction else question].append(key)
+        return groups
 
     def _turn_to_be_held(self, key: str) -> tuple[bool, str]:
         """Sorts by rank. A family with a quarter of the rows is too large to spare, and comes last."""
@@ -245,12 +250,15 @@ class HeldOut(NamedTuple):
     numbers: set[int]
     keys: set[str]
     """Of those rows' prompts."""
+    questions: set[str]
+    """The keys of the questions that are held out under any system prompt."""
     keys_of: PromptKeys
     may_be_trained_on: bool = False
     """Whether an earlier run of the student may have trained on some of them."""
 
     def has_prompt_of(self, row: Mapping[str, Any]) -> bool:
-        return not self.keys.isdisjoint(self.keys_of(row))
+        hashes = self.keys_of.hashes(row)
+        return not self.keys.isdisjoint(hashes.keys) or hashes.question in self.questions
 
     def numbers_in(self, rows: Iterable[Any]) -> set[int]:
         """Returns where the held-out prompts are among other `rows` than those that they were picked from."""
@@ -303,7 +311,7 @@ def _is_instruction(rows_asking: int, rows: int) -> bool:
 # What a student has been trained on, in its own run and in those before, as far as their records tell.
 
 
-_MOST_RECORDED_ROWS, _LEAST_KEYS_OF_A_PART = 1024, 8
+MOST_RECORDED_ROWS, _LEAST_KEYS_OF_A_PART = 1024, 8
 _RECORDS_OF_MODELS: WeakKeyDictionary[Any, Mapping[str, Any]] = WeakKeyDictionary()
 
 
@@ -347,19 +355,19 @@ def seen_in_training(
 ) -> Seen:
     """Returns what a run on `rows` is to record of them."""
     held = held_out.keys if held_out else set()
-    first = list(map(PromptKeys(columns), islice(rows, _MOST_RECORDED_ROWS + 1)))
-    trained = [own for own in first[:_MOST_RECORDED_ROWS] if own and held.isdisjoint(own)]
+    first = list(map(PromptKeys(columns), islice(rows, MOST_RECORDED_ROWS + 1)))
+    trained = [own for own in first[:MOST_RECORDED_ROWS] if own and held.isdisjoint(own)]
     return Seen(
         sorted({own[-1] for own in trained}),
         sorted(held),
-        is_complete=len(first) <= _MOST_RECORDED_ROWS and not is_stream,
+        is_complete=len(first) <= MOST_RECORDED_ROWS and not is_stream,
         earlier_turns=sorted({key for own in trained for key in own[:-1]}),
     )
 
 
 def first_keys(rows: Iterable[Any], columns: ColumnOptions) -> list[str]:
     """Returns the keys of as many prompts of `rows` as a run records."""
-    return sorted({keys[-1] for keys in map(PromptKeys(columns), islice(rows, _MOST_RECORDED_ROWS)) if keys})
+    return sorted({keys[-1] for keys in map(PromptKeys(columns), islice(rows, MOST_RECORDED_ROWS)) if keys})
 
 
 def seen_as_written(prompts: Sequence[str]) -> Seen:

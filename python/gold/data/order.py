@@ -9,7 +9,7 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from gold.data.example import Excerpt
 from gold.data.messages import typed_rows
-from gold.data.scan import RowValidator, usable_in_stream
+from gold.data.scan import usable_in_stream
 from gold.data.tensors import numbered
 from gold.types import RowSource
 
@@ -65,6 +65,10 @@ class UsableRows(Dataset[Any]):
         return numbered(self.rows[index], index, self._excerpts[position] if self._excerpts else None)
 
 
+class StreamError(ValueError):
+    """A stream's next row cannot be read, or is refused. No step is half done."""
+
+
 class RepeatingStream(IterableDataset[Any]):
     """Yields each usable row of a stream `repeats` times in a row, shuffled unless `seed` is None.
 
@@ -76,12 +80,15 @@ class RepeatingStream(IterableDataset[Any]):
         rows: RowSource,
         repeats: int,
         seed: int | None,
-        validate: RowValidator | None,
+        validate: Callable[[Any], object] | None,
         share: tuple[int, int] = (0, 1),
         is_held_out: Callable[[Any], bool] | None = None,
         splitters: Sequence[Callable[[Any], Sequence[Excerpt]]] = (),
     ) -> None:
-        """`share` says which of how many equal shares of the stream's files this process begins with."""
+        """`share` says which of how many shares of the stream's files this process begins with.
+
+        Only a resumed run of 0.1.0 has several. Files differ in size, and `skip` would apply to each of them.
+        """
         self._is_held_out, self._splitters = is_held_out, splitters
         rows = typed_rows(rows)
         if seed is not None and not hasattr(rows, "shuffle"):
@@ -89,6 +96,12 @@ class RepeatingStream(IterableDataset[Any]):
         self.rows, self.repeats, self.seed, self.validate, self.share = rows, repeats, seed, validate, share
 
     def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._passes()
+        except (ValueError, OSError) as error:
+            raise StreamError(str(error)) from error
+
+    def _passes(self) -> Iterator[Any]:
         (first, shares), empty_passes = self.share, 0
         for epoch in count():
             # It goes on to the next share, or else the rows of small files would come up more often.

@@ -8,9 +8,13 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date, time, timedelta
+from decimal import Decimal
 from itertools import compress, islice
 from typing import Any
+from uuid import UUID
 
+import numpy as np
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
@@ -38,7 +42,9 @@ NOTHING_TO_SAMPLE = (
     "Add completions or name their column with dataset_completion_field, raise lmbda or leave seq_kd unset"
 )
 STREAM_PREVIEW = 256
-# Checkpoints hold the fingerprint, so this list is fixed.
+_VALUES = (str, int, float, date, time, timedelta, Decimal, UUID, bytes, np.generic, np.ndarray)
+# Checkpoints hold the fingerprint, so these two lists are fixed.
+_FINGERPRINTED_VALUES = (str, int, float)
 _FINGERPRINTED = (
     "prompt",
     "completion",
@@ -122,6 +128,37 @@ class RowValidator:
             if len(self._accepted) < _REMEMBERED_SHAPES:
                 self._accepted.add(shape)
         return example
+
+
+@dataclass(frozen=True)
+class StreamValidator:
+    """Also refuses a late row of a training stream for what a scan refuses only once it has all the rows."""
+
+    validate: RowValidator
+    blind_teachers: Collection[str | None]
+    """The ids of those that read no images."""
+    refuses_other_splits: bool
+
+    def __call__(self, row: Mapping[str, Any]) -> None:
+        example, router = self.validate(row), self.validate.router
+        teachers = compress(router.ids, router.shares(example))
+        is_uncaptioned = example.images and not example.privileged_context
+        if is_uncaptioned and any(id in self.blind_teachers for id in teachers):
+            raise RefusedRowError("it has an image and no caption, but its teacher reads only text")
+        marks = _split_marks(example)
+        if self.refuses_other_splits and marks != {"train"}:
+            raise RefusedRowError(
+                f"its column 'split' marks it as {sorted(marks)}. Give each split a file, such as train.csv "
+                "and test.csv, or remove the column"
+            )
+
+
+def _other_columns(example: Example) -> dict[str, Any]:
+    return {key: value for key, value in by_plain_name(example.row).items() if key not in example.columns}
+
+
+def _split_marks(example: Example) -> set[str]:
+    return splits_in(str(_other_columns(example).get("split", ""))) or {"train"}
 
 
 @dataclass
@@ -244,7 +281,7 @@ def scan_dataset(
             if own_collator:
                 usable.append(index)
                 found.instructive += 1
-                digest.update(stable_text(row).encode(errors="replace"))
+                digest.update(stable_text(row, _FINGERPRINTED_VALUES).encode(errors="replace"))
                 continue
             if isinstance(error, RefusedRowError):
                 raise ValueError(f"{place(dataset, name, index)}: {error}") from None
@@ -278,7 +315,7 @@ def scan_dataset(
             found.uncaptioned.update(teachers)
         if example.has_earlier_turns_to_teach:
             found.several_answers.append(index)
-        digest.update(stable_text(read).encode(errors="replace"))
+        digest.update(stable_text(read, _FINGERPRINTED_VALUES).encode(errors="replace"))
         found.conversations += example.conversational
         found.texts += not example.conversational
         found.completions += example.completion is not None or example.has_earlier_answers
@@ -297,10 +334,8 @@ def scan_dataset(
         found.instructive += own_collator or (example.weight > 0 and not is_empty)
         found.turned_prompts += example.conversational and "prompt" in example.columns
         found.measure(example, index)
-        others = {
-            key: value for key, value in by_plain_name(example.row).items() if key not in example.columns
-        }
-        found.split_marks |= splits_in(str(others.get("split", ""))) or {"train"}
+        others = _other_columns(example)
+        found.split_marks |= _split_marks(example)
         if validate.reads_other_columns:
             others_digest.update(stable_text(others).encode(errors="replace"))
         if len(found.other_columns) < _MOST_OTHER_COLUMNS:
@@ -356,20 +391,20 @@ def has_reasoning(example: Example) -> bool:
     return any(turn["role"] == "assistant" and read_parts(turn).reasoning for turn in [*example.prompt, last])
 
 
-def preview(dataset: RowSource, name: str) -> Iterator[Any]:
-    """Every row, without a store's scores. Of a stream, only the first."""
+def preview(dataset: RowSource, name: str, of_a_stream: int = STREAM_PREVIEW) -> Iterator[Any]:
+    """Every row, without a store's scores. Of a stream, only so many."""
     index = -1
     # `datasets` opens a row's images as it hands the row over.
     try:
-        for index, row in enumerate(_rows(dataset, name)):  # noqa: B007
+        for index, row in enumerate(_rows(dataset, name, of_a_stream)):  # noqa: B007
             yield row
     except OSError as error:
         raise ValueError(f"{name}[{index + 1}] cannot be read: {error}") from error
 
 
-def _rows(dataset: RowSource, name: str) -> Iterable[Any]:
+def _rows(dataset: RowSource, name: str, of_a_stream: int) -> Iterable[Any]:
     if isinstance(dataset, IterableDataset):
-        return islice(typed_rows(dataset), STREAM_PREVIEW)
+        return islice(typed_rows(dataset), of_a_stream)
     if isinstance(dataset, Mapping | str) or not hasattr(dataset, "__len__"):
         hint = f"; pick one of its splits {list(dataset)}" if isinstance(dataset, Mapping) else ""
         raise TypeError(f"{name} must be a data set or a list of rows, got {type(dataset).__name__}{hint}")
@@ -384,17 +419,21 @@ def _rows(dataset: RowSource, name: str) -> Iterable[Any]:
     )
 
 
-def stable_text(value: object) -> str:
-    """The same in every process and on every day, unlike the `repr` of an object."""
+def stable_text(value: object, kinds: tuple[type, ...] = _VALUES) -> str:
+    """Writes out the values of those `kinds` alike in every process and on every day, as `repr` does not."""
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{stable_text(value[key])}" for key in sorted(value, key=str)) + "}"
+        entries = (f"{key}:{stable_text(value[key], kinds)}" for key in sorted(value, key=str))
+        return "{" + ",".join(entries) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join(map(stable_text, value)) + "]"
-    return f"{len(str(value))}:{value}" if isinstance(value, str | int | float) else ""
+        return "[" + ",".join(stable_text(each, kinds) for each in value) + "]"
+    if not isinstance(value, kinds):
+        return ""
+    text = str(value.tolist() if isinstance(value, np.ndarray) else value)
+    return f"{len(text)}:{text}"
 
 
 def usable_in_stream(
-    rows: Iterable[Any], name: str, validate: RowValidator | None
+    rows: Iterable[Any], name: str, validate: Callable[[Any], object] | None
 ) -> Iterator[tuple[int, Any]]:
     """Each usable row with its number. Without `validate`, every row."""
     unusable = 0

@@ -3,8 +3,8 @@
 import gc
 import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,9 @@ from gold.derivation.summary import Figures, Summary
 from gold.derivation.texts import Texts, bits_per_byte, tokens_per_byte
 from gold.derivation.writing import Author
 from gold.evaluation.costs import size_of
-from gold.models.cpu_matmul import WideProducts, lacks_bfloat16, onednn_products, prefers_onednn
+from gold.models.cpu_matmul import (
+    fast_products,
+)
 from gold.models.derived import TEXTS, Derived, shape_of
 from gold.models.loading import load_model
 from gold.models.origin import describe, weights_fingerprint
@@ -103,7 +105,7 @@ class Derivation:
         options = self._options
         model, dtype = self._load(self._name)
         source = {"name": describe(model, {})["name"], "shape": shape_of(model.config.to_dict())}
-        with _fast_products(model):
+        with fast_products(model.device, model.dtype == torch.bfloat16):
             # All that can be refused is, before any long work.
             self._check_model(model)
             texts = self._gather_texts(model)
@@ -210,15 +212,13 @@ class Derivation:
 
 
 def _check_folder(folder: Path, source: str) -> None:
-    if any(path.is_file() for path in (folder, *folder.parents)) or any(folder.glob("*")):
+    disk.check_writable(folder.parent)
+    if folder.is_file() or any(folder.glob("*")):
         raise ValueError(f"{folder} is not an empty folder. Choose another output_dir")
     if Path(source).is_dir() and folder.is_relative_to(Path(source).resolve()):
         raise ValueError(f"output_dir lies in the source's folder, {source}. Choose another")
     if folder == Path.cwd().resolve() or os.path.ismount(folder):
         raise ValueError(f"the student's folder cannot take the place of {folder}. Name a new one inside it")
-    existing = next(path for path in folder.parents if path.exists())
-    if not os.access(existing, os.W_OK):
-        raise PermissionError(f"cannot write to {existing}. Choose another output_dir")
 
 
 def _check_source(name: str) -> None:
@@ -247,13 +247,3 @@ def _figures(
         tokens_per_byte=tokens_per_byte(vocabulary, examples),
         bits_per_byte=bits_per_byte(model, vocabulary, examples),
     )
-
-
-@contextmanager
-def _fast_products(model: PreTrainedModel) -> Iterator[None]:
-    with ExitStack() as stack:
-        if model.device.type == "cpu" and prefers_onednn():
-            stack.enter_context(onednn_products())
-        if model.device.type == "cpu" and model.dtype == torch.bfloat16 and lacks_bfloat16():
-            stack.enter_context(WideProducts())
-        yield

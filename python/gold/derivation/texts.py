@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from gold.data.encoder import Encoder
 from gold.data.example import Example
-from gold.data.holdout import Prompts
+from gold.data.holdout import HeldOut, Prompts, lineage_of
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import read_row, report_faulty_rows
 from gold.data.scan import check_completion_field
@@ -24,8 +24,9 @@ from gold.derivation.tokenizer import texts_of
 from gold.derivation.writing import MOST_TOKENS, Author
 from gold.models.precision.centring import PreciseHead
 from gold.models.profile import Profile
+from gold.tokens.adapters import record_of
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.defaults.schedule import usual_held_out_size
+from gold.training.defaults.schedule import keys_fit_to_judge, usual_held_out_size
 
 _MOST_ROWS, _MOST_SAMPLED, _MOST_HELD_OUT = 100_000, 256, 48
 _WINDOW, _WINDOWS_A_BATCH, _MOST_WINDOWS = 256, 6, 96
@@ -50,8 +51,8 @@ class Texts(NamedTuple):
         rows = rows if hasattr(rows, "__len__") else list(rows)
         numbers, test = list(range(len(rows))), judging_split(name for name in splits if name != split)
         held_out = splits[test] if test else []
-        if not test and (size := usual_held_out_size(prompts := Prompts(rows, options))):
-            held = prompts.hold_out(size)
+        held = None if test else _as_training_holds_out(rows, options)
+        if held is not None:
             numbers, held_out = [number for number in numbers if number not in held.numbers], held.of(rows)
         random.Random(options.seed).shuffle(numbers)
         training = _read(rows, numbers[:_MOST_ROWS], options)
@@ -86,6 +87,13 @@ class Texts(NamedTuple):
         full = windows[:-1] or windows
         random.Random(0).shuffle(full)
         return list(torch.tensor(full[:_MOST_WINDOWS]).split(_WINDOWS_A_BATCH))
+
+
+def _as_training_holds_out(rows: Any, options: DeriveOptions) -> HeldOut | None:
+    prompts = Prompts(rows, options)
+    unseen = keys_fit_to_judge(prompts, lineage_of(record_of(options.model, {})))
+    size = usual_held_out_size(prompts, unseen)
+    return prompts.hold_out(size, unseen or ()) if size else None
 
 
 def _read(rows: Any, numbers: Sequence[int], options: DeriveOptions) -> list[Example]:

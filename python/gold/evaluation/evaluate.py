@@ -21,11 +21,13 @@ from gold.data.rows import downloading_ahead, prompt_rules, read_row, report_fau
 from gold.data.scan import check_completion_field
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.data.split_names import judging_split
+from gold.disk import check_writable
 from gold.evaluation.comparison import TRAINED_ON, ModelResult, prepare_comparison
 from gold.evaluation.drafts import acceptance
 from gold.evaluation.held_out import (
     adopt_reading,
     as_on_these_rows,
+    processor_kwargs_in_runs,
     reads_raw_prompts,
     unseen_rows,
     untrained_rows,
@@ -153,9 +155,12 @@ class Evaluation:
                 "nothing to score: give rows with completions, an --answer_column or a --teacher"
             )
         self._has_images = any(example.images for example in examples)
+        self._teacher_processor_kwargs = (
+            processor_kwargs_in_runs(args.teacher, records) if args.teacher and self._has_images else None
+        )
         if comparison.rows and all(each is None for each in comparison.references):
             _check_without_references(args, self._has_images)
-        _check_writable(folder)
+        check_writable(folder)
 
         self._kept = folder / _UNFINISHED / checksum([args.names, args.dataset_name])
         if self._kept.exists() and any(map(is_served, args.names)):
@@ -186,7 +191,8 @@ class Evaluation:
         labels = _labels([self._served[name].name if is_served(name) else name for name in args.names])
         for number, (name, label) in enumerate(zip(args.names, labels, strict=True), 1 - len(labels)):
             comparison.has_teacher = number == 0 and args.teacher is not None
-            loaded = None if is_served(name) else self._load(name)
+            processor_kwargs = self._teacher_processor_kwargs if comparison.has_teacher else None
+            loaded = None if is_served(name) else self._load(name, processor_kwargs)
             comparison.results.append(
                 self._of_loaded(loaded, label) if loaded else self._of_served(name, label)
             )
@@ -223,9 +229,10 @@ class Evaluation:
             with suppress(OSError):
                 self._kept.parent.rmdir()
 
-    def _load(self, name: str) -> Loaded:
-        rows = self.comparison.rows
-        loaded = Loaded(name, self._args, [*rows, *self._completed.values()], bool(rows), self._has_images)
+    def _load(self, name: str, processor_kwargs: dict[str, Any] | None = None) -> Loaded:
+        asked = self.comparison.rows
+        rows = [*asked, *self._completed.values()]
+        loaded = Loaded(name, self._args, rows, bool(asked), self._has_images, processor_kwargs)
         self._vocabularies[name] = loaded.vocabulary.core
         return loaded
 
@@ -341,12 +348,3 @@ def _labels(names: list[str]) -> list[str]:
         if len(set(labels)) == len(names):
             return labels
     return [f"{number}: {Path(name).name}" for number, name in enumerate(names, 1)]
-
-
-def _check_writable(folder: Path) -> None:
-    """Raises now for a folder that could not take the results after all the models have run."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir():
-        raise ValueError(f"output_dir is a file, or lies under one: {existing}")
-    if not os.access(existing, os.W_OK):
-        raise PermissionError(f"cannot write the results to {existing}: choose another --output_dir")

@@ -131,13 +131,27 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
         if in_use and not changed(args, [name]):
             setattr(args, name, _agreed(name, in_use))
     if args.teacher is not None and args.teacher_system_prompt is None:
-        its_runs = {
-            run: _settings_for(teacher, record)
-            for run, record in records.items()
-            for teacher in _teachers_of(record).values()
-            if _is_same_teacher(args.teacher, teacher)
-        }
-        args.teacher_system_prompt = _agreed("teacher_system_prompt", its_runs)
+        args.teacher_system_prompt = _agreed("teacher_system_prompt", _runs_taught_by(args.teacher, records))
+
+
+def processor_kwargs_in_runs(teacher: str, records: Mapping[str, Record]) -> dict[str, Any] | None:
+    """Returns the `teacher_processor_kwargs` with which `teacher` read images in the students' runs."""
+    found = [
+        own.get("teacher_processor_kwargs") or None for own in _runs_taught_by(teacher, records).values()
+    ]
+    if any(each != found[0] for each in found):
+        raise ValueError("the students' runs differ in teacher_processor_kwargs. Score each by itself")
+    return found[0] if found else None
+
+
+def _runs_taught_by(name: str, records: Mapping[str, Record]) -> dict[str, Any]:
+    """Returns the settings of that teacher in each of the runs that had it."""
+    return {
+        run: _settings_for(teacher, record)
+        for run, record in records.items()
+        for teacher in _teachers_of(record).values()
+        if _is_same_teacher(name, teacher)
+    }
 
 
 def _adopt_privileged_context(

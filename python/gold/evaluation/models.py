@@ -91,12 +91,20 @@ class _Resumable(Generator):
 
 class Loaded:
     def __init__(
-        self, name: str, args: ReadingOptions, rows: Sequence[Row], will_answer: bool, has_images: bool
+        self,
+        name: str,
+        args: ReadingOptions,
+        rows: Sequence[Row],
+        will_answer: bool,
+        has_images: bool,
+        processor_kwargs: dict[str, Any] | None = None,
     ) -> None:
         """Lengths that `args` leaves unset are chosen for `rows`, as in training."""
         options, self._args = {"trust_remote_code": args.trust_remote_code}, args
         self._name, self.tokenizer = name, load_tokenizer(name, **options)
-        self.processor = find_processor(name, None, self.tokenizer, options, None) if has_images else None
+        self.processor = (
+            find_processor(name, None, self.tokenizer, options, processor_kwargs) if has_images else None
+        )
         if self.processor is not None:
             self.tokenizer.chat_template = self.processor.chat_template or self.tokenizer.chat_template
         elif has_images:

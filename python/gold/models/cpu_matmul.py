@@ -194,6 +194,17 @@ def fast_linear_layers(model: nn.Module, rows: int, steps: int) -> Iterator[None
 
 
 @contextmanager
+def fast_products(device: torch.device, has_bfloat16: bool) -> Iterator[None]:
+    """Gives the products on `device` their fastest routines. `has_bfloat16` says that some are in that."""
+    with ExitStack() as stack:
+        if device.type == "cpu" and prefers_onednn():
+            stack.enter_context(onednn_products())
+        if device.type == "cpu" and has_bfloat16 and lacks_bfloat16():
+            stack.enter_context(WideProducts())
+        yield
+
+
+@contextmanager
 def torch_optimizations(args: TrainingArguments) -> Iterator[None]:
     """Holds only around a model's passes, so that callbacks, rewards and tools find torch as it was.
 
@@ -201,10 +212,7 @@ def torch_optimizations(args: TrainingArguments) -> Iterator[None]:
     """
     with ExitStack() as stack:
         stack.enter_context(without_cudnn_attention())
-        if args.device.type == "cpu" and prefers_onednn():
-            stack.enter_context(onednn_products())
+        stack.enter_context(fast_products(args.device, args.bf16 and not args.torch_compile))
         if args.torch_compile:
             stack.enter_context(compiling_checkpointed_layers())
-        elif args.device.type == "cpu" and args.bf16 and lacks_bfloat16():
-            stack.enter_context(WideProducts())
         yield

@@ -1,6 +1,7 @@
 """The file in which `gold derive` tells `gold train` what it has changed in a student."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +41,13 @@ class Derived(NamedTuple):
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged: {error!r}. Derive the student again") from None
         raise ValueError(f"{path} has format {fields['format_version']}, which needs a newer gold")
+
+
+def copy_derivation(name: str, folder: Path) -> None:
+    """Lets a copy of the model `name` be healed as that would be."""
+    if Derived.find(name, {}):
+        for path in filter(None, (find_file(name, file, {}) for file in (FILE_NAME, TEXTS))):
+            shutil.copyfile(path, folder / path.name)
 
 
 def shape_of(config: Mapping[str, Any]) -> dict[str, Any]:

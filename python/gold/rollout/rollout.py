@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from gold.data.encoder import Encoder
 from gold.data.example import Example
+from gold.data.images import fingerprint
 from gold.data.routing import Router
 from gold.data.samples import with_sample
 from gold.data.scan import NOTHING_TO_SAMPLE
@@ -153,7 +154,8 @@ class Rollout:
 def draw_teacher(row: TokenizedExample) -> int:
     """Picks one of the row's teachers by their shares.
 
-    The prompt is the seed, so it is always the same one.
+    The prompt with its images is the seed, so it is always the same one.
     """
-    seed = zlib.crc32(np.array(row.student.prompt).tobytes())
+    images = "".join(map(fingerprint, row.example.images)).encode(errors="replace")
+    seed = zlib.crc32(np.array(row.student.prompt).tobytes() + images)
     return int(np.random.default_rng(seed).choice(len(row.shares), p=row.shares))

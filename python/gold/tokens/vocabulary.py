@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
 from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gold import _core
-from gold.tokens.adapters import tokenizer_home
+from gold.tokens.adapters import find_file, tokenizer_home
 from gold.tokens.chat import RAW_MARK
 from gold.tokens.markup import Markup
 from gold.tokens.turn import probe_turn
@@ -42,6 +43,10 @@ def load_tokenizer(source: Any, **options: Any) -> Any:
             raise ValueError(f"{name} is a store and no model. Give it as the data") from None
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"cannot load a tokenizer from {name!r}: {error}") from error
+    # Older vision models keep their template where only a processor looks for it, and prefers it.
+    processors_template = find_file(name, "chat_template.json", options)
+    if processors_template is not None:
+        tokenizer.chat_template = json.loads(processors_template.read_bytes())["chat_template"]
     if str(tokenizer.chat_template).startswith(RAW_MARK):
         tokenizer.chat_template = None
     return tokenizer

@@ -81,7 +81,12 @@ from gold.training.preflight import (
     dry_run,
     why_nothing_is_learnt,
 )
-from gold.training.processors import find_processors, refuse_image_options, refuse_unread_images
+from gold.training.processors import (
+    blind_teachers,
+    find_processors,
+    refuse_image_options,
+    refuse_unread_images,
+)
 from gold.training.readers import Readers
 from gold.types import ModelSource, RowSource
 
@@ -448,9 +453,11 @@ class Builder:
         """The student's and each teacher's, or None for a model that is shown no images."""
         specs = self._teachers.specs
         if use_vision:
-            return find_processors(
+            processors = find_processors(
                 self._student, self._given_tokenizer, self._tokenizer, specs, self.args, data.training
             )
+            data.datasets.blind_teachers = blind_teachers(specs, processors[1:])
+            return processors
         refuse_unread_images(self._student, self.args, data.scans)
         refuse_image_options(self.args)
         data.datasets.refuse_images("it has an image, but none of the rows that the run began by reading had")

@@ -15,10 +15,10 @@ from tqdm.auto import tqdm
 from gold.config import GOLDConfig
 from gold.data.example import Example, Excerpt
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import HeldOut, Seen, first_keys, seen_in_training, trained_on
+from gold.data.holdout import MOST_RECORDED_ROWS, HeldOut, Seen, first_keys, seen_in_training, trained_on
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows
-from gold.data.scan import RowValidator, Scan, place, preview, scan_dataset, stable_text
+from gold.data.scan import RowValidator, Scan, StreamValidator, place, preview, scan_dataset, stable_text
 from gold.data.tensors import Tensors, unpad_prompts
 from gold.generation.base import seeded
 from gold.models.collectives import on_main_process
@@ -56,6 +56,8 @@ class Datasets:
         """Set if the turns of a training row may each become a row."""
         self.is_too_long: Callable[[Any], bool] | None = None
         """Set if some training row has a prompt that is more than a model can read."""
+        self.blind_teachers: Collection[str | None] = ()
+        """The ids of the teachers that read only text, in a run with images."""
         self.has_episodes = False
         """Whether the rows are for an environment."""
         self.held_out: HeldOut | None = None
@@ -96,7 +98,8 @@ class Datasets:
         lineage = [*self._lineage, *self.written]
         for dataset, _, found in self.scans:
             if found is scan:
-                rows, is_stream = preview(dataset, scan.name), isinstance(dataset, IterableDataset)
+                rows = preview(dataset, scan.name, of_a_stream=MOST_RECORDED_ROWS)
+                is_stream = isinstance(dataset, IterableDataset)
                 seen = partial(seen_in_training, rows, self._args, self.held_out, is_stream)
                 lineage.append(on_main_process(seen)._replace(judged=on_main_process(self._judged_keys)))
         # A resumed run is among its own ancestors.
@@ -214,7 +217,10 @@ class Datasets:
             scan = self.training_scan(dataset)
             excerpts = self.find_excerpts(dataset, scan, is_training=True)
             return UsableRows(dataset, self._fitting(dataset, scan), excerpts)
-        args, validate = self._args, None if self._own_collator else self._validate
+        args, known = self._args, self.known_scan(dataset)
+        # Data that is all marked as one other split is trained on by intent.
+        is_marked_for_training = bool(known and known.split_marks == {"train"} and args.defaults != "trl")
+        validate = StreamValidator(self._validate, self.blind_teachers, is_marked_for_training)
         has_whole_groups = args.generation_batch_size is not None
         shares_files = (
             may_share_files and has_whole_groups and getattr(dataset, "num_shards", 1) % args.world_size == 0
@@ -223,7 +229,7 @@ class Datasets:
             dataset,
             args.num_generations,
             self._seed if args.shuffle_dataset else None,
-            validate,
+            None if self._own_collator else validate,
             (args.process_index, args.world_size) if shares_files else (0, 1),
             self.held_out.has_prompt_of if self.held_out else None,
             [splitter for splitter in (self.splitter, self.turn_splitter) if splitter is not None],

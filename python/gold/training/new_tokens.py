@@ -57,7 +57,7 @@ def _new_rows(model: PreTrainedModel, new_ids: Sequence[int]) -> Iterator[tuple[
 
 
 def with_trainable_tokens(peft_config: Any, student: PreTrainedModel, new_ids: list[int]) -> Any:
-    """Returns a LoRA config that also trains the new tokens' rows, unless it has its own plan for them."""
+    """Returns a LoRA config that also trains the new tokens' rows, at each end that it has no plan for."""
     if (
         getattr(peft_config, "peft_type", None) != "LORA"
         or not new_ids
@@ -71,9 +71,14 @@ def with_trainable_tokens(peft_config: Any, student: PreTrainedModel, new_ids: l
         *(peft_config.modules_to_save or ()),
         *([targets] if isinstance(targets, str) else targets or ()),
     ]
-    if any(name.endswith(each) for name in names for each in named):
-        return peft_config
-    peft_config = copy.copy(peft_config)
+    untrained = [name for name in names if not any(map(name.endswith, named))]
     is_tied = embeddings.weight is head.weight
-    peft_config.trainable_token_indices = new_ids if is_tied else dict.fromkeys(names, new_ids)
+    peft_config = copy.copy(peft_config)
+    if untrained == names:
+        peft_config.trainable_token_indices = new_ids if is_tied else dict.fromkeys(names, new_ids)
+    elif untrained and not is_tied:
+        peft_config.trainable_token_indices = dict.fromkeys(untrained, new_ids)
+    elif untrained and not getattr(peft_config, "ensure_weight_tying", False):
+        # peft trains single rows of tied weights only at both ends, so this end is trained whole.
+        peft_config.modules_to_save = [*(peft_config.modules_to_save or ()), *untrained]
     return peft_config

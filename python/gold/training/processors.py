@@ -47,14 +47,21 @@ def find_processors(
             processors.append(_of_teacher(spec.args, spec.source, spec.tokenizer, students))
     if not any(processors):
         raise ValueError("the rows have images, but no model reads them. If they do not matter, remove them")
-    for spec, processor in zip(specs, processors[1:], strict=True):
-        is_teaching = not (spec.is_absent or spec.args.distillation_weight == 0)
-        if processor is None and training is not None and is_teaching:
-            with about_teacher(spec.id):
-                _refuse_blind_teaching(training.uncaptioned[spec.id])
+    for id in blind_teachers(specs, processors[1:]):
+        with about_teacher(id):
+            _refuse_blind_teaching(training.uncaptioned[id] if training else 0)
     if own is None:
         logger.warning("the student reads only text, so only a teacher sees the images")
     return processors
+
+
+def blind_teachers(specs: Sequence[TeacherSpec], processors: Sequence[Any]) -> list[str | None]:
+    """Returns the ids of the teachers that teach, but have no processor to read images with."""
+    return [
+        spec.id
+        for spec, processor in zip(specs, processors, strict=True)
+        if processor is None and not (spec.is_absent or spec.args.distillation_weight == 0)
+    ]
 
 
 def refuse_unread_images(student: ModelSource, args: GOLDConfig, scans: Sequence[Scan]) -> None:

@@ -19,6 +19,7 @@ from transformers import GenerationConfig, PreTrainedModel, Trainer
 
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
+from gold.data.order import StreamError
 from gold.data.tensors import IGNORE_INDEX, PIXELS, Tensors, pixels_of, unpad
 from gold.generation.base import as_greedy, seeded
 from gold.generation.local import ModelGenerator, generate
@@ -209,8 +210,10 @@ class GOLDTrainer(Trainer):
                     is_stopping = self._guard.agree_to_stop("after the last step")
                     if is_stopping and self.args.save_strategy == "no":
                         self._save_checkpoint(self.model_wrapped, None)
-            except (UnavailableError, FunctionError) as error:
-                if not self.state.global_step:
+            except (UnavailableError, FunctionError, StreamError) as error:
+                # Saving takes all processes, and the others may not have met that row.
+                is_alone = isinstance(error, StreamError) and not self._all_processes_read_every_row
+                if is_alone or not self.state.global_step:
                     raise
                 self.model.zero_grad()
                 self._save_checkpoint(self.model_wrapped, None)
@@ -262,6 +265,11 @@ class GOLDTrainer(Trainer):
         return self._get_dataloader(
             rows, "Training", self._train_batch_size, datasets.training_order, is_training=True
         )
+
+    @property
+    def _all_processes_read_every_row(self) -> bool:
+        is_dealt_out = self._run.files.record["shares_files"] or self.args.accelerator_config.dispatch_batches
+        return self.args.world_size == 1 or not is_dealt_out
 
     def _get_dataloader(
         self, dataset: RowSource, *args: Any, is_training: bool = False, **kwargs: Any

@@ -58,13 +58,8 @@ def choose_held_out(
         return None
 
     prompts = on_main_process(lambda: Prompts(preview(rows, "train_dataset"), args, version))
-    size = usual_held_out_size(prompts)
-    # A student that was trained on this data before has not seen only what was held out then.
-    unseen = unseen_keys(lineage, prompts)
-    if unseen is None and lineage:
-        # This is other data, which may yet share a few prompts with the earlier.
-        unseen = untrained_keys(lineage, prompts)
-    size = min(size, len(unseen)) if unseen else size
+    unseen = keys_fit_to_judge(prompts, lineage)
+    size = usual_held_out_size(prompts, unseen)
     if not size and prompts.entangled:
         choices.choose("held out", f"none, since {ENTANGLED}", dataset_test_size=0)
     elif not size:
@@ -101,12 +96,23 @@ def choose_held_out(
     return held_out._replace(may_be_trained_on=True)
 
 
-def usual_held_out_size(prompts: Prompts) -> int:
-    """How many of the `prompts` to hold out, or 0 if they are too few."""
+def keys_fit_to_judge(prompts: Prompts, lineage: Sequence[Seen]) -> set[str] | None:
+    """Returns the keys of the `prompts` that a student's earlier runs did not teach. None if it had none."""
+    # A student that was trained on this data before has not seen only what was held out then.
+    unseen = unseen_keys(lineage, prompts)
+    if unseen is None and lineage:
+        # This is other data, which may yet share a few prompts with the earlier.
+        return untrained_keys(lineage, prompts)
+    return unseen
+
+
+def usual_held_out_size(prompts: Prompts, unseen: set[str] | None = None) -> int:
+    """How many of the `prompts` to hold out, or 0 if they are too few. It is no more than any `unseen`."""
     if len(prompts.families.keys() - prompts.entangled) < _LEAST_PROMPTS_TO_HOLD_OUT:
         return 0
     free = prompts.count - len(prompts.entangled)
-    return min(max(round(_HELD_SHARE * free), _LEAST_HELD), _MOST_HELD)
+    size = min(max(round(_HELD_SHARE * free), _LEAST_HELD), _MOST_HELD)
+    return min(size, len(unseen)) if unseen else size
 
 
 def choose_steps(choices: Choices, rows: int | None, is_healing: bool) -> int:

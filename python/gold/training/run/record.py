@@ -92,7 +92,7 @@ def make_record(parts: RunParts, args: GOLDConfig) -> Record:
             },
             "reads_images": parts.student_vocabulary.processor is not None,
             "processes": args.world_size,
-            "shares_files": True,
+            "shares_files": False,
             "versions": {"gold": gold.__version__, **_versions()},
         }
     )

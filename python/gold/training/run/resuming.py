@@ -121,7 +121,7 @@ class Resumption(TrainerCallback):
             )
         if saved is None:
             return
-        # A run that dealt out a stream's rows, and not its files, keeps that order. So does one process.
+        # A run that began by dealing out a stream's files, and not its rows, has to keep that order.
         current["shares_files"] = upgrade_record(saved)["shares_files"] and saved["processes"] > 1
         differences = record.differences(saved, current)
         if differences:

@@ -1,0 +1,70 @@
+"""What holds for a data set holds for a stream too, though only its first rows are looked at beforehand."""
+
+import datetime
+import decimal
+import json
+
+import numpy as np
+import pytest
+from datasets import Dataset
+
+from gold.data.holdout import PromptKeys, Prompts, lineage_of
+from gold.data.order import StreamError
+from gold.data.scan import STREAM_PREVIEW, stable_text
+from gold.options.data import ColumnOptions
+from support import chat
+
+
+def items(count):
+    return [chat(f"Item {number}?", "Yes.") for number in range(count)]
+
+
+def stream(rows):
+    return Dataset.from_list(rows).to_iterable_dataset()
+
+
+def under(system, row):
+    return {"messages": [{"role": "system", "content": system}, *row["messages"]]}
+
+
+def test_a_held_out_question_stays_out_under_a_later_system_prompt():
+    first, later = ([under(system, row) for row in items(40)] for system in ("Be brief.", "Be kind."))
+    held_out = Prompts(first, ColumnOptions()).hold_out(4)
+    assert held_out.numbers_in(later) == held_out.numbers
+
+
+def test_an_instruction_is_not_held_out_with_its_system_prompt():
+    rows = [under(f"Text {number}.", chat("Summarise this.", "No.")) for number in range(40)]
+    held_out = Prompts(rows, ColumnOptions()).hold_out(4)
+    assert len(held_out.numbers_in(rows)) == 4
+
+
+def test_a_late_test_row_stops_the_run_and_the_steps_before_it_are_saved(make_trainer, tmp_path):
+    rows = [row | {"split": "train"} for row in items(STREAM_PREVIEW + 70)]
+    rows[-1]["split"] = "test"
+    trainer = make_trainer(train_dataset=stream(rows), per_device_train_batch_size=64, max_steps=6)
+    with pytest.raises(
+        StreamError, match=r"(?s)train_dataset\[325\]: its column 'split'.*Saved "
+    ):
+        trainer.train()
+    assert (tmp_path / f"run/checkpoint-{trainer.state.global_step}/model.safetensors").exists()
+
+
+def test_a_record_knows_a_streams_rows_beyond_those_that_are_scanned(make_trainer, tmp_path):
+    rows = items(STREAM_PREVIEW + 20)
+    make_trainer(train_dataset=stream(rows), max_steps=1).train()
+    (run,) = lineage_of(json.loads((tmp_path / "run/gold_run.json").read_text()))
+    assert PromptKeys(ColumnOptions())(rows[-1])[-1] in run.trained
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        (datetime.date(2024, 1, 1), datetime.date(2025, 2, 2)),
+        (decimal.Decimal("1.5"), decimal.Decimal("2.5")),
+        (np.arange(2000), np.arange(2000) * (np.arange(2000) != 1000)),
+        (b"a", b"b"),
+    ],
+)
+def test_typed_cells_that_rewards_read_are_known_by_their_values(values):
+    assert len({stable_text({"due": value}) for value in values}) == 2
