@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from peft import LoraConfig, get_peft_model
@@ -212,3 +213,21 @@ def test_a_servers_answers_from_before_a_stop_are_not_used_in_silence(run, serve
     assert run(f"{command} --scorers failing.py:score") == 1
     with pytest.warns(UserWarning, match="before an earlier stop"):
         assert run(command) == 0
+
+
+def test_a_file_with_the_name_of_the_log_is_not_moved_out_of_the_datas_folder(run, capsys):
+    Path("data").mkdir()
+    shutil.copy("a.jsonl", "data/completions.jsonl")
+    models = "--model_name_or_path=S --teacher_model_name_or_path=T"
+    assert run(f"train {models} --dataset_name=data --output_dir=data") == 1
+    assert "is where a run logs its samples" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("readme", ["# My project\n", "---\nlicense: mit\npretty_name: Mine\n---\nMy data\n"])
+def test_a_readme_that_is_no_models_card_is_neither_edited_nor_moved(readme, run):
+    Path("run").mkdir()
+    Path("run/README.md").write_text(readme)
+    flags = "--model_name_or_path=S --teacher_model_name_or_path=T --dataset_name=a.jsonl --output_dir=run"
+    for _ in range(2):
+        assert run(f"train {flags} --max_steps=1 --dataset_test_size=2") == 0
+    assert Path("run/README.md").read_text() == readme

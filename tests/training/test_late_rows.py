@@ -43,9 +43,7 @@ def test_a_late_test_row_stops_the_run_and_the_steps_before_it_are_saved(make_tr
     rows = [row | {"split": "train"} for row in items(STREAM_PREVIEW + 70)]
     rows[-1]["split"] = "test"
     trainer = make_trainer(train_dataset=stream(rows), per_device_train_batch_size=64, max_steps=6)
-    with pytest.raises(
-        StreamError, match=r"(?s)train_dataset\[325\]: its column 'split'.*Saved "
-    ):
+    with pytest.raises(StreamError, match=r"(?s)train_dataset\[325\]: its column 'split'.*Saved "):
         trainer.train()
     assert (tmp_path / f"run/checkpoint-{trainer.state.global_step}/model.safetensors").exists()
 

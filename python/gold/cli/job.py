@@ -28,10 +28,9 @@ from gold.evaluation.options import JudgingOptions
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed, option
 from gold.teachers.resolve import named_stores
-from gold.training import reporting
 from gold.training.build import Builder, find_store
 from gold.training.defaults.schedule import usual_held_out_size
-from gold.training.run.folder import follow
+from gold.training.run.folder import check_log_is_golds, follow
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
 
@@ -105,11 +104,6 @@ def read_job(argv: Sequence[str], command: str) -> Job:
             **args._mapping("teacher_model_init_kwargs"),
         }
 
-    own_log = Path(args.output_dir, reporting.FILE_NAME)
-    if data.dataset_name and Path(data.dataset_name).expanduser().resolve() == own_log.resolve():
-        raise ValueError(
-            f"{own_log} is where a run logs its samples. Rename it, or choose another output_dir"
-        )
     splits = _open_splits(data, args)
     train_dataset = pick_split(splits, data.dataset_train_split, "dataset_train_split")
     if not (
@@ -146,6 +140,7 @@ def _check_output_dir(folder: Path) -> None:
         raise ValueError(f"output_dir is a file, or lies under one: {folder}")
     if read_manifest(folder):
         raise ValueError(f"output_dir is a store, {folder}. Give the student a folder of its own")
+    check_log_is_golds(folder)
 
 
 def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -> Any:

@@ -44,7 +44,7 @@ from gold.training.defaults.memory import device_memory
 from gold.training.held_out import as_when_saved, can_run_in_float32
 from gold.training.loaders import describe_example
 from gold.training.run import hub
-from gold.training.run.folder import ANSWERS, CARD, FIRST_ANSWERS, JUDGES_REPLIES, REPORT
+from gold.training.run.folder import ANSWERS, CARD, FIRST_ANSWERS, JUDGES_REPLIES, REPORT, has_model_card
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
 
@@ -423,7 +423,7 @@ def publish(report: Report, args: GOLDConfig) -> None:
         return
     folder = Path(args.output_dir)
     report.write(folder / REPORT, folder / ANSWERS)
-    if report.comparison is not None and (folder / CARD).exists():
+    if report.comparison is not None and has_model_card(folder):
         hub.put_scores_on_card(folder / CARD, report.as_markdown())
 
 

@@ -18,6 +18,7 @@ from gold.vllm.client import RefusedError, TeacherClient
 
 # A server stops by itself, and a model that reasons needs the room.
 _USUAL_ROOM, _ROWS_AT_A_TIME = 2048, 16
+_PARTS_OF_A_CONTEXT = 4
 
 
 def is_served(name: str) -> bool:
@@ -25,7 +26,7 @@ def is_served(name: str) -> bool:
 
 
 class _Client(TeacherClient):
-    title = "the server"
+    title, timeout_option = "the server", "timeout"
 
 
 class ServedModel:
@@ -41,6 +42,9 @@ class ServedModel:
             output_dir=str(folder),
         )
         client, found = connect(options, _Client)
+        if room is None and "context" in found:
+            # vLLM refuses a limit that does not fit beside the prompt.
+            options.max_completion_length = min(_USUAL_ROOM, found["context"] // _PARTS_OF_A_CONTEXT)
         self.name, self._address, self._model = found["id"], name, found
         self.caveats: list[str] = []
         with warnings.catch_warnings():

@@ -54,7 +54,8 @@ from gold.vllm.scoring import Text
 
 _API, _PATH = "a chat server", "/chat/completions"
 MOST_REPLY_BYTES = 2**29
-_FOR_PROMPTS = ("model", "seed", "max_tokens", "max_completion_tokens")
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_FOR_PROMPTS = ("model", "seed", *_LIMITS)
 _MOST_UNKNOWN_SHARE = 0.05
 _MOST_TOKENS_MATCHED_IN_FULL = 1000
 # The second is for a model that reasons before it writes anything.
@@ -269,12 +270,20 @@ class ChatAuthor:
         """The reply to one task: the one that an earlier run saved, or else a new one, saved at once."""
         body = self._request(task)
         saved = self._spare.reply(task.key, checksum(body))
-        if saved:
-            # One that fails its checks stopped that run. The server may have been mended since.
-            with suppress(ValueError):
-                return self._read(saved)
+        saved = saved or self._spare.reply(task.key, _without_limit(body))
+        # One that fails its checks, or shows a fault of the server, stopped that run. It may be mended now.
+        with suppress(ValueError):
+            reply = self._read(saved) if saved else None
+            if reply and not (isinstance(reply, LeftOut) and reply.is_server_error):
+                return reply
         choice = self._buy(body, task.key, task.place)
-        return choice if isinstance(choice, LeftOut) else self._read(choice)
+        if isinstance(choice, LeftOut):
+            return choice
+        reply = self._read(choice)
+        if isinstance(reply, _Reply) and not reply.answer.is_cut_off:
+            # A whole answer still serves if the run is repeated with a higher limit.
+            self._spare.save_reply(task.key, _without_limit(body), choice)
+        return reply
 
     def _buy(self, body: dict[str, Any], key: str, place: str) -> dict[str, Any] | LeftOut:
         """Asks the server, and saves its reply under `key`. Raises only for what would fail every request."""
@@ -387,6 +396,11 @@ class ChatAuthor:
         top = TopK.of_lists([ids[at] for at in entries], *lists, self.info.head_width)
         scores = dict(zip(entries, compact(top, self._options.teacher_top_mass), strict=True))
         return (scores.get(at, CERTAIN) for at in range(len(ids)))
+
+
+def _without_limit(body: dict[str, Any]) -> str:
+    """Returns a checksum of a request, which its limit on tokens does not change."""
+    return checksum({name: value for name, value in body.items() if name not in _LIMITS})
 
 
 def _ids_by_spelling(encoder: Encoder, width: int) -> dict[bytes, int]:

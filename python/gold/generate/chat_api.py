@@ -38,7 +38,7 @@ _STOP_NAMES = "im_end|eot_id|eom_id|endoftext|end_of_text|end|return|end▁of▁
 _STOP_TOKEN = rf"(<[|｜]({_STOP_NAMES})[|｜]>|<end_of_turn>|</s>)\s*"
 _NEXT_TURN = r"<[|｜](im_start|start_header_id|user|User)[|｜]>|<start_of_turn>|\[INST\]"
 _END_OF_TURN = re.compile(rf"({_STOP_TOKEN}){{1,4}}({_NEXT_TURN}|\Z)")
-_BROKEN_OFF = ("cancelled", "canceled", "timeout")
+_BROKEN_OFF = ("cancelled", "canceled", "timeout", "failed", "interrupted", "aborted")
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
 # OpenAI and DeepSeek write -9999 for "not known". llama.cpp writes null, or the lowest float.
 _NO_SCORE = -9999

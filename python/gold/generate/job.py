@@ -467,6 +467,8 @@ def connect(
         if name is None or api == "vllm":
             raise
         return client, {"id": name}
+    if isinstance(model.get("max_model_len"), int):
+        found["context"] = model["max_model_len"]
     if len(listed) == 1:
         found["only_model"] = str(model.get("root") or model["id"])
         # llama.cpp tells the size of its file, by which another model under the same alias shows.

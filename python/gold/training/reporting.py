@@ -230,6 +230,12 @@ def log_completions(
             logger.warning(f"completions are not sent to {tracker}; they are in {FILE_NAME}")
 
 
+def is_log(path: Path) -> bool:
+    """Whether the file begins as `log_completions` writes one. A kill may have cut it short."""
+    with path.open("rb") as file:
+        return b'{"step":'.startswith(file.read(8))
+
+
 def rewind(folder: Path, step: int) -> None:
     """Drops the steps after `step`, which a resumed run takes again, and a line that a kill cut short."""
     if not (folder / FILE_NAME).exists():

@@ -47,7 +47,7 @@ from gold.training.reporting import ShowChoices, replace_printers
 from gold.training.run import record, resuming
 from gold.training.run.checkpoints import damage, restore
 from gold.training.run.files import RunFiles
-from gold.training.run.folder import check_free
+from gold.training.run.folder import check_free, check_log_is_golds
 from gold.training.run.hub import add_to_card, without_private_files
 from gold.training.run.signals import Guard
 from gold.training.run.state import Run
@@ -118,6 +118,7 @@ class GOLDTrainer(Trainer):
             )
         if train_dataset is not None and args.process_index == 0:
             check_free(Path(args.output_dir))
+            check_log_is_golds(Path(args.output_dir))
         collator, args = adopt_collator(data_collator, args)
         has_own_loader = type(self).get_train_dataloader is not _OWN_METHODS["get_train_dataloader"]
         if has_own_loader and is_unset(args, "dataset_test_size"):

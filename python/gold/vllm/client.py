@@ -246,7 +246,7 @@ class TeacherClient(Client):
 
     def check_finish(self, reason: str | None) -> None:
         """A server that shuts down, or runs short of memory, answers with what it had written by then."""
-        if reason in _BROKEN_OFF:
+        if str(reason).lower() in _BROKEN_OFF:
             raise _BusyError(f"{self.name} breaks off its answers, with the finish reason {reason!r}")
 
     @contextmanager

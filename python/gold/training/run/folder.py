@@ -2,6 +2,7 @@
 
 import filecmp
 import logging
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ _COMPANIONS = (
 )
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
 CARD = "README.md"
+_KEY_OF_A_MODEL_CARD = re.compile(rb"^(base_model|library_name|pipeline_tag|model-index):", re.MULTILINE)
 
 
 @contextmanager
@@ -87,9 +89,22 @@ def student_files(folder: Path) -> list[Path]:
     weights = _matching(folder, _WEIGHTS) + list(filter(_is_named_adapter, adapters))
     if not (weights or (folder / _EARLIER / _MOVING).exists()):
         return []
-    cards = [path for path in folder.glob(CARD) if path.read_bytes().startswith(b"---")]
+    cards = [folder / CARD] if has_model_card(folder) else []
     has_code = any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json"))
     return weights + _matching(folder, _COMPANIONS + _CODE * has_code) + cards
+
+
+def has_model_card(folder: Path) -> bool:
+    """Whether the folder's README is a model's. That of a project or of a data set must stay as it is."""
+    text = (folder / CARD).read_bytes() if (folder / CARD).is_file() else b""
+    return text.startswith(b"---") and bool(_KEY_OF_A_MODEL_CARD.search(text.split(b"---")[1]))
+
+
+def check_log_is_golds(folder: Path) -> None:
+    """Refuses a folder in which a user's file has the name of the log of samples, and would be moved."""
+    log = folder / reporting.FILE_NAME
+    if log.is_file() and log.stat().st_size and not reporting.is_log(log):
+        raise ValueError(f"{log} is where a run logs its samples. Rename it, or choose another output_dir")
 
 
 def clashing(staged: Path, folder: Path) -> list[Path]:
