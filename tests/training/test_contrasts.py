@@ -7,7 +7,6 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from gold.training.contrasts import ContrastFinder
 from support import chat, tiny_model, tokenizer, weights
 from training.test_varied_prompts import Stop, taught
 
@@ -63,7 +62,7 @@ def test_a_contrast_that_is_held_out_is_not(make_trainer, run):
 def test_an_unsure_teacher_is_asked_for_none(make_trainer, run, teacher, tmp_path):
     make_trainer(**run | {"teacher_model": teacher, "max_steps": 6}, save_strategy="steps").train()
     saved = json.loads((tmp_path / "run/checkpoint-6/teacher_answers.json").read_text())
-    assert (list(saved["prompts"].values()), len(saved["ids"])) == ([[]], 10)
+    assert (list(saved["prompts"].values()), len(saved["ids"])) == ([[], []], 10)
 
 
 @pytest.mark.parametrize("more", [{}, {"peft_config": LoraConfig()}], ids=["plain", "adapter"])
@@ -71,7 +70,7 @@ def test_a_resumed_run_has_them_without_asking_again(make_trainer, run, tmp_path
     whole = make_trainer(**run | more, output_dir=str(tmp_path / "whole"))
     whole.train()
     make_trainer(**run | more, callbacks=[Stop(7)]).train()
-    monkeypatch.setattr(ContrastFinder, "find", lambda *_: pytest.fail("asked again"))
+    monkeypatch.setattr("gold.training.variation.find_contrasts", lambda *_: pytest.fail("asked again"))
     resumed = make_trainer(**run | more)
     resumed.train(resume_from_checkpoint=True)
     assert torch.equal(weights(resumed.model), weights(whole.model))

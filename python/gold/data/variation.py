@@ -154,6 +154,10 @@ def words_in(text: str) -> set[str]:
     return set(_ANY_WORD.findall(text))
 
 
+def word_ends(text: str) -> list[int]:
+    return [word.end() for word in _ANY_WORD.finditer(text)]
+
+
 def form_of(word: str) -> Form:
     """Returns a word's script, and whether it is in lower case, a title or in upper case."""
     script = unicodedata.name(word[0], "").partition(" ")[0]

@@ -28,6 +28,7 @@ _UNSET = (
     *OF_DISTILLATION,
     *(entry.name for group in (RewardOptions, NewPromptOptions, VLLMOptions) for entry in fields(group)),
     *("uld_crossentropy_weight", "lmbda", "lmbda_warmup_steps", "vary_prompts", "sharpen_teacher"),
+    "hidden_state_weight",
     *("num_generations", "generation_batch_size", "teacher_update_rate", "teacher_sync_steps"),
     # The baseline has its own checkpoints, and is not published.
     *("resume_from_checkpoint", "push_to_hub", "push_to_hub_revision", "overwrite_hub_revision"),

@@ -1,6 +1,7 @@
 """Finds words that may take one another's place in a prompt, by a model's embeddings."""
 
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 
 import torch
 from torch import Tensor
@@ -18,8 +19,21 @@ _MOST_WORDS = _IDS_AT_A_TIME = 4096
 def similar_words(words: Sequence[str], vocabulary: Vocabulary, embeddings: Tensor) -> dict[str, list[str]]:
     """Returns, for each of `words` that is one token, the words with the nearest embeddings.
 
-    They have its script and its capitals, so "Monday" gets other days, and "twenty" other numbers.
+    They have its script and its capitals, so "Monday" gets other days, and "twenty" other numbers. Few words
+    are one token with a capital, so "Highest" also gets the words that are near "highest".
     """
+    titles = [word for word in words if word.istitle()]
+    nearest = _nearest_tokens(sorted({*words, *map(str.lower, titles)}), vocabulary, embeddings)
+    found = {word: nearest[word] for word in words if word in nearest}
+    for word in titles:
+        in_turn = zip_longest(map(str.title, nearest.get(word.lower(), ())), found.get(word, ()))
+        others = list(dict.fromkeys(filter(None, chain.from_iterable(in_turn))))
+        if others:
+            found[word] = others[:_SIMILAR_WORDS]
+    return found
+
+
+def _nearest_tokens(words: Sequence[str], vocabulary: Vocabulary, embeddings: Tensor) -> dict[str, list[str]]:
     found = {}
     for of_one_form in words_by_form(vocabulary).values():
         known = {word: id for word, id in of_one_form.items() if id < len(embeddings)}

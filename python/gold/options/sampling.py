@@ -31,6 +31,9 @@ class SamplingOptions:
     sharpen_teacher: bool | None = switch(
         "Halve the teacher's temperature. Unset: where that suits varied prompts."
     )
+    hidden_state_weight: NonNegative = chosen(
+        "How much the student learns the teacher's last hidden states. Unset: 10 with varied prompts, or 0."
+    )
     vary_prompts: Share = chosen(
         "The share of rows whose prompt is varied, and answered anew, in each epoch after the first. "
         "0 turns it off. Unset: most of them, where prompts are few and the teacher gives any answers too."

@@ -84,7 +84,7 @@ def write_prompts(
     requests gave too few in an earlier attempt, and do not count as tries.
     """
     real = list(dict.fromkeys(real))
-    inspector = _Inspector(real, judged)
+    inspector = Inspector(real, judged)
     written: list[str] = []
     faults: Counter[str] = Counter()
     most_examples = max(_FEWEST_TO_SHOW - len(real), 0)
@@ -140,7 +140,7 @@ def _request(prompts: list[str], description: str | None, seed: int, number: int
     return Request(turns, room, digest([ascii([seed, number, turns, room]).encode()]))
 
 
-class _Inspector:
+class Inspector:
     """Tells a usable prompt from a duplicate, an answer, or a text that has lost the task."""
 
     def __init__(self, real: list[str], judged: Collection[str]) -> None:

@@ -94,6 +94,11 @@ class Vocabulary:
         return {token.content: id for id, token in self.tokenizer.added_tokens_decoder.items()}
 
     @cached_property
+    def line_break_ids(self) -> list[int]:
+        """The tokens that have a line break in them."""
+        return [id for id in range(len(self.core)) if b"\n" in self.core.token_bytes(id)]
+
+    @cached_property
     def markup(self) -> Markup:
         return Markup(self.tokenizer, self.core)
 

@@ -81,6 +81,7 @@ from gold.training.preflight import (
     dry_run,
     why_nothing_is_learnt,
 )
+from gold.training.probes import choose_hidden_state_weight
 from gold.training.processors import (
     blind_teachers,
     find_processors,
@@ -296,6 +297,7 @@ class Builder:
         tokenizer, sampling = readers.tokenizer(collators), readers.sampling_configs(use_vision)
         first_answers = self._choose_sharpening(choices, data.training, tokenizer, pairings, sampling[0])
         pairings = list(map(sharpened, pairings)) if args.sharpen_teacher else pairings
+        choose_hidden_state_weight(choices, model, [teacher.model for teacher in teachers])
         self._split_rows(choices, data, tokenizer)
         # The saved student must stop at the token that it is trained to end with.
         stop_ids = collators[0].aligner.student.stop_ids

@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from random import Random
 from typing import NamedTuple
@@ -48,40 +48,62 @@ class Reply(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ContrastFinder:
+class Examiner:
+    """Has a teacher answer new prompts, and compares its doubts with those about real ones.
+
+    All processes use it together, with the same arguments.
+    """
+
     teacher: LocalTeacher
     for_real_prompts: Writer
     for_new_prompts: Writer
     """Both write the teacher's greedy answers. Only the first keeps them for the run."""
+    examples: Sequence[Example]
+    """Of one task."""
+    seed: int
 
-    def find(
-        self, examples: Sequence[Example], similar: Mapping[str, Sequence[str]], tries: int, random: Random
-    ) -> list[Contrast]:
-        """Returns the contrasts among so many `tries`, which each put a `similar` word into a real prompt.
+    @cached_property
+    def real(self) -> list[Reply]:
+        chosen = Random(self.seed).sample(self.examples, min(len(self.examples), _MOST_REAL_PROMPTS))
+        return answers_of(self.for_real_prompts, chosen)
 
-        All processes call this together, with the same arguments.
+    @cached_property
+    def _doubts(self) -> list[float]:
+        return doubts_about(self.teacher, self.real)
+
+    @property
+    def is_sure(self) -> bool:
+        return is_sure(self._doubts)
+
+    @property
+    def has_short_answers(self) -> bool:
+        """Whether most of the real answers end soon enough for the teacher's doubt to be measured."""
+        return 2 * sum(map(math.isfinite, self._doubts)) > len(self._doubts)
+
+    def answer(self, examples: list[Example]) -> list[Reply]:
+        return answers_of(self.for_new_prompts, examples)
+
+    def without_doubtful(self, answers: list[Reply]) -> list[Reply]:
+        """Keeps the `answers` of which the teacher is about as sure as of the real ones.
+
+        Doubt mostly shows that a new prompt made no sense.
         """
-        chosen = random.sample(examples, min(len(examples), _MOST_REAL_PROMPTS))
-        real = answers_of(self.for_real_prompts, chosen)
-        doubts = doubts_about(self.teacher, real)
-        if not is_sure(doubts):
-            return []
-        # A contrast may leave the teacher in about as much doubt as the real prompts do.
-        usual = sorted(filter(math.isfinite, doubts))
+        usual = sorted(filter(math.isfinite, self._doubts))
         allowed = max(usual[int(0.9 * len(usual))], 2 * statistics.median(usual), _LEAST_DOUBT_ALLOWED)
+        doubts = doubts_about(self.teacher, answers)
+        return [answer for answer, doubt in zip(answers, doubts, strict=True) if doubt <= allowed]
 
-        tries_made = list(islice(_with_one_other_word(real, similar, random), tries))
-        answers = answers_of(self.for_new_prompts, [example for _, _, example in tries_made])
-        changed = [
-            (new, word) for (old, word, _), new in zip(tries_made, answers, strict=True) if new.ids != old.ids
-        ]
-        doubts = doubts_about(self.teacher, [answer for answer, _ in changed])
-        # An answer that the teacher is unsure of mostly shows that the new word made no sense.
-        return [
-            Contrast(answer.example.question, word)
-            for (answer, word), doubt in zip(changed, doubts, strict=True)
-            if doubt <= allowed
-        ]
+
+def find_contrasts(examiner: Examiner, similar: Mapping[str, Sequence[str]], tries: int) -> list[Contrast]:
+    """Returns the contrasts among so many `tries`, which each put a `similar` word into a real prompt."""
+    if not examiner.is_sure:
+        return []
+    tries_made = list(islice(_with_one_other_word(examiner.real, similar, Random(examiner.seed)), tries))
+    answers = examiner.answer([example for _, _, example in tries_made])
+    changed = [new for (old, _, _), new in zip(tries_made, answers, strict=True) if new.ids != old.ids]
+    words = {example.question: word for _, word, example in tries_made}
+    prompts = [answer.example.question for answer in examiner.without_doubtful(changed)]
+    return [Contrast(prompt, words[prompt]) for prompt in prompts]
 
 
 def _with_one_other_word(

@@ -20,6 +20,7 @@ from gold.models.backbone import Backbones
 from gold.models.sharding import is_sharded
 from gold.teachers.base import Request, Teacher
 from gold.training.batch import StepBatch
+from gold.training.probes import Probes
 
 
 class Pairing(NamedTuple):
@@ -51,10 +52,11 @@ class Distiller:
         backbones: Backbones,
         is_stale: bool = False,
         has_tools: bool = False,
+        probes: Probes | None = None,
     ) -> None:
         """With `is_stale`, samples are weighted for having come from older weights."""
         self.pairings, self._backbones = pairings, backbones
-        self._is_stale, self._has_tools = is_stale, has_tools
+        self._is_stale, self._has_tools, self._probes = is_stale, has_tools, probes
         self.align = partial(align, [pairing.criterion for pairing in pairings])
 
     def ask_teachers(self, batch: StepBatch) -> None:
@@ -126,6 +128,12 @@ class Distiller:
                 plan = with_calls(plan, teacher, criterion.aligner, view["on_policy"].tolist())
             targets[index] = Target(criterion, teacher, plan)
         scored = score_targets(states, head, list(targets.values()), counts)
+        # Only a step has `counts`. As with rewards, the term changes its gradient but not the reported loss.
+        if self._probes is not None and counts is not None and states.requires_grad:
+            for index, target in targets.items():
+                term = self._probes.loss(index, states, target, float(counts[0]))
+                if term is not None:
+                    scored.loss = scored.loss + (term - term.detach())
         results = dict(zip(targets, scored.results, strict=True))
         return Scored(scored.loss, [results.get(index) for index in range(len(self.pairings))])
 

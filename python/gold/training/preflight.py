@@ -39,6 +39,7 @@ _ALSO_FIXED = (
     "num_generations",
     "vary_prompts",
     "sharpen_teacher",
+    "hidden_state_weight",
     "new_prompts",
     "prompt_writer",
     "task_description",

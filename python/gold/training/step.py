@@ -31,6 +31,7 @@ from gold.training.build import RunParts
 from gold.training.distiller import Distiller
 from gold.training.hooks import Hooks
 from gold.training.loaders import Feed, describe_example
+from gold.training.probes import Probes
 from gold.training.reporting import log_completions
 from gold.training.sampling import Writers
 from gold.training.splitting import BatchSplitter, may_split_batches
@@ -50,6 +51,7 @@ class Step:
         parts: RunParts,
         hooks: Hooks,
         answers: TeacherAnswers,
+        probes: Probes,
         vllm: StudentCopy | None,
     ) -> None:
         """`vllm`, if there is one, writes the student's samples in training."""
@@ -57,7 +59,7 @@ class Step:
         self._trainer, self._args, self._parts, self._hooks = trainer, args, parts, hooks
         has_tools = bool(parts.toolbox) and args.distillation_weight != 0
         self.distiller = Distiller(
-            parts.pairings, Backbones(args.pad_to_multiple_of), args.max_staleness > 0, has_tools
+            parts.pairings, Backbones(args.pad_to_multiple_of), args.max_staleness > 0, has_tools, probes
         )
         self.splitter = BatchSplitter() if may_split_batches(args, parts.choices) else None
         self.writers = Writers(parts, args, trainer.accelerator, self.splitter, answers)

@@ -5,12 +5,12 @@ A varied row has no answer, and so it gets one in the step, as any bare prompt d
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import chain, islice
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from accelerate.utils import gather_object
 
@@ -39,7 +39,8 @@ from gold.tokens.chat import IMAGE
 from gold.tokens.vocabulary import load_tokenizer
 from gold.training.batch import StepBatch
 from gold.training.build import RunParts, by_name
-from gold.training.contrasts import Contrast, ContrastFinder
+from gold.training.continuations import find_continuations
+from gold.training.contrasts import Contrast, Examiner, find_contrasts
 from gold.training.defaults.agreement import variable_examples
 from gold.training.sampling import Writers
 from gold.types import RowSource
@@ -50,8 +51,9 @@ ANSWERS_AT_ONCE = 64
 """A model writes so many answers in little more time than one step's few."""
 # A written prompt comes up several times in a run. The other times it is mixed, as a real one is.
 _AS_WRITTEN_CHANCE = 0.5
-_MOST_CONTRAST_SHARE = 0.5
-# The search for contrasts asks the teacher less than half as often as the run's steps do.
+# The most variations that start from a contrast or a continuation, and not from a real prompt.
+_MOST_FOUND_SHARE = 0.5
+# The search for those asks the teacher less than half as often as the run's steps do.
 _MOST_TRIES, _VARIED_ROWS_A_TRY = 512, 2.5
 
 
@@ -62,6 +64,7 @@ class _Task:
     examples: list[Example]
     written: list[str] = field(default_factory=list)
     contrasts: list[Contrast] = field(default_factory=list)
+    continuations: list[str] = field(default_factory=list)
     mixer: PromptMixer = field(init=False)
 
     @property
@@ -75,12 +78,27 @@ class _Task:
         if written and random.random() < len(written) / (len(written) + real):
             prompt = random.choice(written)
             return prompt if random.random() < _AS_WRITTEN_CHANCE else self.mixer.vary(prompt, random)
-        if contrasts and random.random() < min(
-            len(contrasts) / (len(contrasts) + real), _MOST_CONTRAST_SHARE
-        ):
+        if contrasts and random.random() < self._share_of(contrasts):
             contrast = random.choice(contrasts)
             return self.mixer.vary(contrast.prompt, random, contrast.word)
+        if self.continuations and random.random() < self._share_of(self.continuations):
+            prompt = random.choice(self.continuations)
+            return prompt if random.random() < _AS_WRITTEN_CHANCE else self.mixer.vary(prompt, random)
         return self.mixer.vary(example.question, random)
+
+    def _share_of(self, found: Sequence[object]) -> float:
+        return min(len(found) / (len(found) + len(self.examples)), _MOST_FOUND_SHARE)
+
+
+class _Search(NamedTuple):
+    """For a task's contrasts or continuations."""
+
+    task: _Task
+    order: list[object]
+    """All that the result depends on, by which a resumed run finds it again."""
+    teacher: int
+    examiner: Examiner
+    tries: int
 
 
 class Variation:
@@ -108,14 +126,16 @@ class Variation:
         self._tasks = {name: _Task(own) for name, own in self._sorting.examples.items()}
         if writers and self._args.new_prompts:
             self._write_prompts()
+        searches = self._searches(writers) if writers and self._args.teacher_fills_in else []
+        if writers and not self._args.new_prompts:
+            self._find_continuations(searches, writers)
         self._make_mixers()
-        if writers and self._args.teacher_fills_in:
-            self._find_contrasts(writers)
+        self._find_contrasts(searches)
 
     @property
     def written(self) -> list[str]:
         """The new prompts that a model has written."""
-        return [prompt for task in self._tasks.values() for prompt in task.written]
+        return [prompt for task in self._tasks.values() for prompt in task.written + task.continuations]
 
     def vary(self, batch: StepBatch, epoch: int) -> StepBatch:
         """Returns `batch` with a share of its rows varied. Which process has a row makes no difference."""
@@ -206,7 +226,7 @@ class Variation:
         vocabularies = [parts.student_vocabulary, *(pair.aligner.teacher for pair in parts.tokenizer.pairs)]
         marks = {IMAGE, *(mark for each in vocabularies for mark in reserved_texts(each.tokenizer))}
         for task in tasks:
-            task.mixer = PromptMixer(task.real + task.written, marks)
+            task.mixer = PromptMixer(task.real + task.written + task.continuations, marks)
         words = sorted({word for task in tasks for word in task.mixer.rare_words()})
         similar = _similar_words_of_a_teacher(words, parts)
         for task in tasks:
@@ -221,8 +241,9 @@ class Variation:
             self._saved[key] = find()
         return self._saved[key]
 
-    def _find_contrasts(self, writers: Writers) -> None:
-        args, teachers = self._args, _frozen_teachers(self._parts)
+    def _searches(self, writers: Writers) -> list[_Search]:
+        """Returns a search for each task that has a teacher in this process."""
+        args, teachers, searches = self._args, _frozen_teachers(self._parts), []
         rows = args.num_train_epochs * len(self._examples)
         if args.max_steps > 0:
             rows = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -231,16 +252,28 @@ class Variation:
             task = self._tasks[name]
             shares = self._tokenizer.router.shares(task.examples[0])
             index = next((index for index in teachers if shares[index]), None)
-            if index is None:
-                continue
-            finder = ContrastFinder(
-                teachers[index],
-                writers.of_teacher(index, keep_in=writers.answers.ids, is_varying=False),
-                writers.of_teacher(index, keep_in=None, is_varying=True),
-            )
-            examples = [each for each in task.examples if self._task_of(each) and not each.images]
-            find = partial(finder.find, examples, task.mixer.similar_words, tries, Random(args.seed))
-            found = self._once(["contrasts with words", name, sorted(task.real), args.seed], find)
+            if index is not None:
+                examiner = Examiner(
+                    teachers[index],
+                    writers.of_teacher(index, keep_in=writers.answers.ids, is_varying=False),
+                    writers.of_teacher(index, keep_in=None, is_varying=True),
+                    [each for each in task.examples if self._task_of(each) and not each.images],
+                    args.seed,
+                )
+                searches.append(_Search(task, [name, sorted(task.real), args.seed], index, examiner, tries))
+        return searches
+
+    def _find_continuations(self, searches: list[_Search], writers: Writers) -> None:
+        for task, order, index, examiner, tries in searches:
+            writer = writers.teachers_generator(index), self._tokenizer.pairs[index].aligner.teacher
+            find = partial(find_continuations, examiner, *writer, tries, self._forbidden)
+            found = self._once(["continuations", *order], find)
+            task.continuations = [prompt for prompt in found if plain(prompt) not in self._forbidden]
+
+    def _find_contrasts(self, searches: list[_Search]) -> None:
+        for task, order, _, examiner, tries in searches:
+            find = partial(find_contrasts, examiner, task.mixer.similar_words, tries)
+            found = self._once(["contrasts with words", *order], find)
             task.contrasts = [
                 Contrast(prompt, word) for prompt, word in found if plain(prompt) not in self._forbidden
             ]

@@ -47,6 +47,7 @@ from gold.rollout.teacher_answers import TeacherAnswers
 from gold.teachers.self_teaching import AveragedTeacher
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.build import RunParts
+from gold.training.probes import Probes
 from gold.training.run import checkpoints, hub, record, resuming
 from gold.training.run import folder as run_folder
 from gold.training.run.record import Record
@@ -166,7 +167,8 @@ class RunFiles:
         self._trainer, self._parts, self._first_record = trainer, parts, first_record
         self._args: GOLDConfig = trainer.args
         self.record = {**first_record, "run_id": uuid.uuid4().hex}
-        self.teacher_answers = TeacherAnswers()
+        self.teacher_answers, self.probes = TeacherAnswers(), Probes()
+        trainer.add_callback(self.probes)
         self.staging: Path | None = None
         """Where a checkpoint is being written, before it takes its name."""
         self.saved_at: tuple[str, int] | None = None
@@ -225,6 +227,8 @@ class RunFiles:
         if args.push_to_hub:
             self.open_branch()
         self.record, self._averaging.resumed_from = run, checkpoint
+        teachers = [pairing.teacher.model for pairing in self._parts.pairings]
+        self.probes.start(self._parts.student, teachers, args, checkpoint)
         note_trained_model(trainer.model, run)
         if resumption is None:
             self._claim(None)
@@ -334,6 +338,7 @@ class RunFiles:
             accelerator.wait_for_everyone()
             if should_save:
                 self.teacher_answers.save(staged)
+                self.probes.save(staged)
                 checkpoints.save_prompt_encoder(self._trainer.model, staged)
                 state.save_to_json(staged / checkpoints.STATE)
                 checkpoints.publish(staged, checkpoint, self._current_record())

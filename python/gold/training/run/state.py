@@ -77,7 +77,9 @@ class Run:
         """Sets all that depends on gold's choices, which change if the run turns out to be a resumed one."""
         self.parts, self.hooks = parts, self._make_hooks(parts)
         self.files.teacher_answers.ids |= parts.first_answers
-        self.step = Step(self.trainer, parts, self.hooks, self.files.teacher_answers, self.vllm)
+        self.step = Step(
+            self.trainer, parts, self.hooks, self.files.teacher_answers, self.files.probes, self.vllm
+        )
         self.trainer.data_collator = self.hooks.data_collator
         self.trainer.generation_config = parts.sampling[None]
         self._fixed_options = fixed_options(self._args, parts.teachers, parts.choices)

@@ -1,0 +1,106 @@
+"""A run's probes of hidden states: which teachers get one, their updates, and their place in checkpoints."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import TrainerCallback
+
+from gold.config import GOLDConfig
+from gold.loss.criterion import Target
+from gold.loss.hidden_states import Probe
+from gold.loss.projections import HeadDistributions
+from gold.models.transfer import to_device
+from gold.training.defaults.choices import Choices
+
+FORMAT_VERSION = 1
+_WEIGHT = 10.0
+
+
+def _width(model: Any) -> int | None:
+    """The features that a model's head reads. None for a teacher whose weights are elsewhere."""
+    return None if model is None else getattr(model.get_output_embeddings(), "in_features", None)
+
+
+def choose_hidden_state_weight(choices: Choices, student: Any, teachers: Sequence[Any]) -> None:
+    """`teachers` are their models, or None."""
+    args = choices.args
+    teaches = not args.is_fine_tuning and args.distillation_weight != 0 and args.uld_distillation_weight
+    is_possible = teaches and _width(student) and any(map(_width, teachers))
+    if args.hidden_state_weight and not is_possible:
+        raise ValueError("hidden_state_weight needs a teacher that teaches, with its weights in this process")
+    is_plain = not (args.can_sample or args.teacher_model_kind or args.uld_crossentropy_weight)
+    if is_possible and is_plain and args.vary_prompts:
+        reason = "the student also learns the teacher's hidden states, which say more than its answers"
+        choices.choose("recipe", reason, hidden_state_weight=_WEIGHT)
+    choices.fill(hidden_state_weight=0.0)
+
+
+class Probes(TrainerCallback):
+    """Has a probe for each teacher with hidden states, if the run matches those."""
+
+    def __init__(self) -> None:
+        self._probes: dict[int, Probe] = {}
+        """By each teacher's index."""
+        self._weight = 0.0
+
+    def start(self, student: Any, teachers: Sequence[Any], args: GOLDConfig, checkpoint: Path | None) -> None:
+        """Makes new probes for the `teachers`' models, or takes up those in the `checkpoint` that resumes."""
+        self._weight, own = args.hidden_state_weight, _width(student)
+        widths = enumerate(map(_width, teachers if self._weight else ()))
+        self._probes = {index: Probe(own, width).to(args.device) for index, width in widths if own and width}
+        for index, probe in self._probes.items():
+            if checkpoint is not None and _path(checkpoint, index).exists():
+                _restore(probe, _path(checkpoint, index))
+
+    def loss(self, index: int, states: Tensor, target: Target, groups: float) -> Tensor | None:
+        """Returns the term for the student's `states` and that teacher, in a step with so many `groups`.
+
+        It compares the states at the start of each group, where both models have read the same text.
+        """
+        (criterion, teacher, plan), probe = target, self._probes.get(index)
+        if probe is None or not isinstance(teacher, HeadDistributions) or not len(plan.groups):
+            return None
+        # Where gold could not find a model's head, it has only its logits.
+        if [states.shape[-1], teacher.hidden_states.shape[-1]] != probe.widths:
+            return None
+        weights = plan.weights(self._weight * criterion.weights(groups, 0)[0], 0)[0]
+        return probe(
+            _rows(states.flatten(0, 1), plan.student.positions[plan.groups[:, 0]]),
+            _rows(teacher.hidden_states, plan.groups[:, 2]),
+            to_device(weights.astype(np.float32), states.device),
+        )
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        for probe in self._probes.values():
+            probe.update()
+
+    def save(self, checkpoint: Path) -> None:
+        for index, probe in self._probes.items():
+            _path(checkpoint, index).parent.mkdir(exist_ok=True)
+            save_file(probe.state_dict(), _path(checkpoint, index), {"format_version": str(FORMAT_VERSION)})
+
+
+def _path(checkpoint: Path, index: int) -> Path:
+    """In a folder of its own, since vLLM would read a file beside the student's as part of the student."""
+    return checkpoint / "probes" / f"teacher-{index}.safetensors"
+
+
+def _restore(probe: Probe, path: Path) -> None:
+    with safe_open(path, "pt") as file:
+        version = int(file.metadata()["format_version"])
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path} has format {version}, which needs a newer gold")
+    saved = load_file(path)
+    # A run may go on despite a change of teachers.
+    if saved["weight"].shape == probe.weight.shape:
+        probe.load_state_dict(saved)
+
+
+def _rows(states: Tensor, numbers: NDArray[np.int64]) -> Tensor:
+    return states.index_select(0, to_device(np.ascontiguousarray(numbers), states.device))
