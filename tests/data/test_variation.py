@@ -113,9 +113,10 @@ def test_any_texts_can_be_mixed_and_a_prompt_need_not_be_one_of_them():
 @pytest.mark.slow
 def test_a_real_models_similar_words_are_of_one_kind():
     model = AutoModelForCausalLM.from_pretrained(HUB["smollm2"], dtype=torch.bfloat16)
-    words = ["Monday", "twenty", "car", "Zzyzxq"]
+    words = ["Monday", "twenty", "car", "Highest", "Zzyzxq"]
     found = similar_words(words, aligner("pythia", "smollm2").teacher, model.get_input_embeddings().weight)
-    assert found.keys() == set(words[:3])
+    assert found.keys() == set(words[:4])
+    assert {"Lowest", "Largest"} <= set(found["Highest"])
     assert {"Tuesday", "Friday"} <= set(found["Monday"])
     assert {"thirty", "forty"} <= set(found["twenty"])
     assert all(word.islower() and word not in ("car", "the", "a") for word in found["car"])

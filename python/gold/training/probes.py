@@ -67,7 +67,7 @@ class Probes(TrainerCallback):
         if probe is None or not isinstance(teacher, HeadDistributions) or not len(plan.groups):
             return None
         # Where gold could not find a model's head, it has only its logits.
-        if [states.shape[-1], teacher.hidden_states.shape[-1]] != probe.widths:
+        if (states.shape[-1], teacher.hidden_states.shape[-1]) != probe.weight.shape:
             return None
         weights = plan.weights(self._weight * criterion.weights(groups, 0)[0], 0)[0]
         return probe(
