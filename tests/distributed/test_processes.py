@@ -59,6 +59,7 @@ KINDS = {
     "images": {"settings": {"lmbda": 1.0, "lmbda_warmup_steps": 1, "objective": "prefix"}},
 }
 REWARDED = {"lmbda": 1.0, "num_generations": 2, "objective": "prefix", "max_steps": 1, "save_strategy": "no"}
+STATES = {"hidden_state_weight": 10.0, "max_steps": 1}
 UNSHARDED = ("images", "derived", "derived lora")
 RESUMED = ("full", "averaged")
 CASES = [
@@ -207,6 +208,9 @@ def together(folder, make_job, server):
         job["resume"] = str(folder / f"{setup} gave up/checkpoint-1")
         jobs.append(served_job(make_job, f"{setup} went on", server, **options) | job)
     jobs += stream_jobs(folder, make_job)
+    for setup in CHOOSING:
+        job = make_job(f"{setup} states", "two teachers", per_device_train_batch_size=2, **STATES)
+        jobs.append(job | {"environment": environment_of(setup)})
     # Three steps make an epoch, so this one resumes in the middle of the second.
     shuffled = {"train_sampling_strategy": "random", "per_device_train_batch_size": 1, "max_steps": 6}
     jobs.append(make_job("ddp shuffled", "full", **shuffled) | {"environment": {}})
@@ -339,6 +343,13 @@ def test_torchrun_runs_the_command(folder, alone, student, teacher):
     torch.testing.assert_close(
         *(weights(AutoModelForCausalLM.from_pretrained(folder / name)) for name in ("torchrun", "alone full"))
     )
+
+
+@pytest.mark.parametrize("setup", CHOOSING)
+def test_hidden_states_teach_as_in_one_process_though_one_lacks_a_teacher(together, make_job, folder, setup):
+    name = f"alone states {setup}"
+    worker.run(make_job(name, "two teachers", per_device_train_batch_size=4, use_cpu=True, **STATES))
+    torch.testing.assert_close(saved(folder / f"{setup} states"), saved(folder / name), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("setup", CHOOSING)

@@ -47,9 +47,7 @@ def run(unsure_teacher, monkeypatch):
     return {"teacher_model": unsure_teacher, "vary_prompts": 1.0, "max_steps": 24, **rows}
 
 
-def test_new_prompts_are_taught_and_listed_unless_they_leave_the_teacher_in_doubt(
-    make_trainer, run, tmp_path
-):
+def test_new_prompts_are_taught_and_listed_unless_the_teacher_doubts_them(make_trainer, run, tmp_path):
     words = {each.question.split()[1] for each in taught(make_trainer(**run))}
     listed = [json.loads(line)["prompt"] for line in (tmp_path / "run/gold_prompts.jsonl").open()]
     assert {"dogs", "mice"} <= words & {prompt.split()[1] for prompt in listed}

@@ -2,13 +2,21 @@
 
 import pytest
 import torch
+from accelerate import PartialState
 from peft import LoraConfig
+from torch.nn.functional import layer_norm
 
 from gold.loss.hidden_states import Probe
 from support import losses, save_model, weights
 from training.test_varied_prompts import BARE, RUN, Stop, chosen
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _one_process():
+    """A trainer would have told accelerate how many there are."""
+    PartialState(cpu=True)
 
 
 def test_a_probe_finds_a_linear_map_whatever_the_features_means_and_sizes():
@@ -20,6 +28,18 @@ def test_a_probe_finds_a_linear_map_whatever_the_features_means_and_sizes():
         probe.update()
     assert errors[0] > 1
     assert errors[-1] < 0.05
+
+
+def test_the_students_gradient_is_that_of_the_definition():
+    generator, probe = torch.Generator().manual_seed(2), Probe(6, 4)
+    student, teacher, shares = (torch.rand(9, *width, generator=generator) for width in ([6], [4], []))
+    inputs, targets = (layer_norm(each.T, [9], eps=1e-6).T for each in (student.requires_grad_(), teacher))
+    expected, found = (
+        (inputs @ probe.weight - targets).square().mean(dim=1) @ shares,
+        probe(student, teacher, shares),
+    )
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(torch.autograd.grad(found, student), torch.autograd.grad(expected, student))
 
 
 @pytest.mark.parametrize("teacher_states", [None, torch.full((4, 3), torch.inf)], ids=["no row", "overflow"])

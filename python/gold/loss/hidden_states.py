@@ -22,6 +22,8 @@ class Probe(nn.Module):
     weight: Tensor
     moments: Tensor
     steps: Tensor
+    _gradient: Tensor
+    """Of the step's batches so far."""
 
     def __init__(self, student_width: int, teacher_width: int) -> None:
         super().__init__()
@@ -30,22 +32,28 @@ class Probe(nn.Module):
         self.register_buffer("weight", (2 * noise - 1) / student_width**0.5)
         self.register_buffer("moments", torch.zeros(2, student_width, teacher_width))
         self.register_buffer("steps", torch.zeros(()))
-        self._gradient: Tensor | None = None
-        """Of the step's batches so far."""
+        self.register_buffer("_gradient", torch.zeros(student_width, teacher_width), persistent=False)
 
     def forward(self, student: Tensor, teacher: Tensor, weights: Tensor) -> Tensor:
-        """Returns the sum of each pair of states' mean squared error, times its weight."""
-        with torch.autocast(student.device.type, enabled=False):
-            inputs = _standardised(student)
-            errors = inputs @ self.weight - _standardised(teacher.to(student.device))
-            gradient = inputs.detach().T @ (errors.detach() * weights[:, None])
-            self._gradient = gradient if self._gradient is None else self._gradient + gradient
-            return errors.square().mean(dim=1) @ weights
+        """Returns the sum of each pair of states' mean squared error, times its weight.
+
+        All processes call this together, even one that has no states.
+        """
+        with torch.no_grad(), torch.autocast(student.device.type, enabled=False):
+            inputs, scales = _standardised(student)
+            errors = inputs @ self.weight - _standardised(teacher.to(student.device))[0]
+            weighted = errors * weights[:, None]
+            self._gradient += inputs.T @ weighted
+            # The way back through the standardising is written out, since it takes all processes too.
+            gradient = 2 / errors.shape[1] * weighted @ self.weight.T
+            gradient = scales * (gradient - _mean(gradient) - inputs * _mean(gradient * inputs))
+            loss = errors.square().mean(dim=1) @ weights
+        carrier = (student.float() * gradient).sum()
+        return loss + (carrier - carrier.detach())
 
     def update(self) -> None:
         """Takes a step of Adam, at a rate that falls with the width. All processes call this together."""
-        own = torch.zeros_like(self.weight) if self._gradient is None else self._gradient
-        gradient, self._gradient = reduce(own, reduction="sum"), None
+        gradient, self._gradient = reduce(self._gradient, reduction="sum"), torch.zeros_like(self.weight)
         # This teacher may have had no row, and float16 may have overflowed.
         if not (gradient.any() & gradient.isfinite().all()):
             return
@@ -56,10 +64,17 @@ class Probe(nn.Module):
         self.weight -= first / (second.sqrt() + _ADAM_EPSILON) / len(self.weight)
 
 
-def _standardised(states: Tensor) -> Tensor:
-    """Gives each feature a mean of 0 and a variance of 1 over the batch.
+def _standardised(states: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns `states` with a mean of 0 and a variance of 1 in each feature, and the factors that took.
 
-    A running mean would lag behind the student's, which then learns far less.
+    Those are the batch's own. A running mean would lag behind the student's, which then learns far less.
     """
-    centred = states.float() - states.float().mean(dim=0)
-    return centred * (centred.square().mean(dim=0) + _LEAST_VARIANCE).rsqrt()
+    centred = states.float() - _mean(states.float())
+    scales = (_mean(centred.square()) + _LEAST_VARIANCE).rsqrt()
+    return centred * scales, scales
+
+
+def _mean(values: Tensor) -> Tensor:
+    """Returns the mean of the rows that all processes have."""
+    sums = reduce(torch.cat([values.sum(dim=0), values.new_full([1], len(values))]), reduction="sum")
+    return sums[:-1] / sums[-1].clamp(min=1)

@@ -130,10 +130,8 @@ class Distiller:
         scored = score_targets(states, head, list(targets.values()), counts)
         # Only a step has `counts`. As with rewards, the term changes its gradient but not the reported loss.
         if self._probes is not None and counts is not None and states.requires_grad:
-            for index, target in targets.items():
-                term = self._probes.loss(index, states, target, float(counts[0]))
-                if term is not None:
-                    scored.loss = scored.loss + (term - term.detach())
+            for term in self._probes.losses(states, targets, float(counts[0])):
+                scored.loss = scored.loss + (term - term.detach())
         results = dict(zip(targets, scored.results, strict=True))
         return Scored(scored.loss, [results.get(index) for index in range(len(self.pairings))])
 

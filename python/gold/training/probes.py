@@ -1,6 +1,6 @@
 """A run's probes of hidden states: which teachers get one, their updates, and their place in checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,19 +58,25 @@ class Probes(TrainerCallback):
             if checkpoint is not None and _path(checkpoint, index).exists():
                 _restore(probe, _path(checkpoint, index))
 
-    def loss(self, index: int, states: Tensor, target: Target, groups: float) -> Tensor | None:
-        """Returns the term for the student's `states` and that teacher, in a step with so many `groups`.
+    def losses(self, states: Tensor, targets: Mapping[int, Target], groups: float) -> Iterator[Tensor]:
+        """Yields each teacher's term for the student's `states`, in a step with so many `groups`.
 
-        It compares the states at the start of each group, where both models have read the same text.
+        `targets` are by the teachers' indices. All processes call this together.
         """
-        (criterion, teacher, plan), probe = target, self._probes.get(index)
-        if probe is None or not isinstance(teacher, HeadDistributions) or not len(plan.groups):
-            return None
-        # Where gold could not find a model's head, it has only its logits.
-        if (states.shape[-1], teacher.hidden_states.shape[-1]) != probe.weight.shape:
+        for index, probe in self._probes.items():
+            pairs = self._pairs(states, targets[index], groups) if index in targets else None
+            # Where gold could not find a model's head, it has only its logits.
+            if pairs is None or (pairs[0].shape[1], pairs[1].shape[1]) != probe.weight.shape:
+                pairs = probe.weight.T[:0], probe.weight[:0], probe.weight[:0, 0]
+            yield probe(*pairs)
+
+    def _pairs(self, states: Tensor, target: Target, groups: float) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Returns each model's states at the start of each group, and the weights. A store has no states."""
+        criterion, teacher, plan = target
+        if not isinstance(teacher, HeadDistributions):
             return None
         weights = plan.weights(self._weight * criterion.weights(groups, 0)[0], 0)[0]
-        return probe(
+        return (
             _rows(states.flatten(0, 1), plan.student.positions[plan.groups[:, 0]]),
             _rows(teacher.hidden_states, plan.groups[:, 2]),
             to_device(weights.astype(np.float32), states.device),
