@@ -7,6 +7,8 @@ import json
 import numpy as np
 import pytest
 from datasets import Dataset
+from torch.utils.data import IterableDataset
+from transformers import TrainerCallback
 
 from gold.data.holdout import PromptKeys, Prompts, lineage_of
 from gold.data.order import StreamError
@@ -46,6 +48,23 @@ def test_a_late_test_row_stops_the_run_and_the_steps_before_it_are_saved(make_tr
     with pytest.raises(StreamError, match=r"(?s)train_dataset\[325\]: its column 'split'.*Saved "):
         trainer.train()
     assert (tmp_path / f"run/checkpoint-{trainer.state.global_step}/model.safetensors").exists()
+
+
+def test_a_stream_that_is_lost_stays_an_os_error_and_the_steps_before_it_are_saved(make_trainer):
+    class Fragile(IterableDataset):
+        is_lost = False
+
+        def __iter__(self):
+            yield from items(6)
+            if self.is_lost:
+                raise ConnectionError("the network is down")
+
+    class Unplug(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            Fragile.is_lost = True
+
+    with pytest.raises(OSError, match=r"(?s)the network is down.*Saved "):
+        make_trainer(train_dataset=Fragile(), max_steps=9, callbacks=[Unplug()]).train()
 
 
 def test_a_record_knows_a_streams_rows_beyond_those_that_are_scanned(make_trainer, tmp_path):

@@ -69,6 +69,10 @@ class StreamError(ValueError):
     """A stream's next row cannot be read, or is refused. No step is half done."""
 
 
+class LostStreamError(StreamError, OSError):
+    """A disk or the network has failed, and perhaps for one process alone."""
+
+
 class RepeatingStream(IterableDataset[Any]):
     """Yields each usable row of a stream `repeats` times in a row, shuffled unless `seed` is None.
 
@@ -87,7 +91,7 @@ class RepeatingStream(IterableDataset[Any]):
     ) -> None:
         """`share` says which of how many shares of the stream's files this process begins with.
 
-        Only a resumed run of 0.1.0 has several. Files differ in size, and `skip` would apply to each of them.
+        A new run has one, since files differ in size and a `skip` would apply to each of them.
         """
         self._is_held_out, self._splitters = is_held_out, splitters
         rows = typed_rows(rows)
@@ -98,7 +102,9 @@ class RepeatingStream(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         try:
             yield from self._passes()
-        except (ValueError, OSError) as error:
+        except OSError as error:
+            raise LostStreamError(str(error)) from error
+        except ValueError as error:
             raise StreamError(str(error)) from error
 
     def _passes(self) -> Iterator[Any]:

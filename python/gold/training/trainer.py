@@ -212,9 +212,8 @@ class GOLDTrainer(Trainer):
                     if is_stopping and self.args.save_strategy == "no":
                         self._save_checkpoint(self.model_wrapped, None)
             except (UnavailableError, FunctionError, StreamError) as error:
-                # Saving takes all processes, and the others may not have met that row.
-                is_alone = isinstance(error, StreamError) and not self._all_processes_read_every_row
-                if is_alone or not self.state.global_step:
+                # Saving takes all processes.
+                if not (self.state.global_step and self._have_all_processes_met(error)):
                     raise
                 self.model.zero_grad()
                 self._save_checkpoint(self.model_wrapped, None)
@@ -225,6 +224,13 @@ class GOLDTrainer(Trainer):
         if verdict:
             warnings.warn(verdict, stacklevel=3)
         return output
+
+    def _have_all_processes_met(self, error: Exception) -> bool:
+        """Processes agree on a teacher's or a function's failure. A faulty row they meet if all read it."""
+        if self.args.world_size == 1 or not isinstance(error, StreamError):
+            return True
+        is_dealt_out = self._run.files.record["shares_files"] or self.args.accelerator_config.dispatch_batches
+        return not (is_dealt_out or isinstance(error, OSError))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         # At a limit of one, Trainer would delete every other folder whose name begins as a checkpoint's does.
@@ -266,11 +272,6 @@ class GOLDTrainer(Trainer):
         return self._get_dataloader(
             rows, "Training", self._train_batch_size, datasets.training_order, is_training=True
         )
-
-    @property
-    def _all_processes_read_every_row(self) -> bool:
-        is_dealt_out = self._run.files.record["shares_files"] or self.args.accelerator_config.dispatch_batches
-        return self.args.world_size == 1 or not is_dealt_out
 
     def _get_dataloader(
         self, dataset: RowSource, *args: Any, is_training: bool = False, **kwargs: Any
