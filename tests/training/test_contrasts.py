@@ -102,6 +102,14 @@ def test_only_a_nearly_sure_teacher_is_sharpened(make_trainer, run, monkeypatch,
     assert chosen.train().training_loss == by_hand.train().training_loss
 
 
+@pytest.mark.parametrize(("doubt", "weight"), [(0.001, 0), (0.08, 10), (3.0, 10)])
+def test_the_hidden_states_of_a_sure_teacher_are_not_taught(make_trainer, run, monkeypatch, doubt, weight):
+    monkeypatch.setattr(
+        "gold.training.defaults.sharpening.doubts_about", lambda _, answers: [doubt] * len(answers)
+    )
+    assert make_trainer(**run).args.hidden_state_weight == weight
+
+
 def test_a_resumed_run_stays_sharpened(make_trainer, run, tmp_path):
     run |= {"max_steps": 8}
     whole = make_trainer(**run, sharpen_teacher=True, output_dir=str(tmp_path / "whole"))

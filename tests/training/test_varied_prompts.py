@@ -358,7 +358,7 @@ def test_a_teacher_cannot_ramble_on_about_a_varied_prompt(make_trainer, monkeypa
         return Generations([list(answer) for _ in prompts])
 
     monkeypatch.setattr(ModelGenerator, "generate", generate)
-    trainer = make_trainer(**RUN, max_completion_length=limit, sharpen_teacher=False)
+    trainer = make_trainer(**RUN, max_completion_length=limit, sharpen_teacher=False, hidden_state_weight=0)
     assert {len(example.sample.ids) for example in taught(trainer)} == {40, longest}
 
 

@@ -1,6 +1,6 @@
 """Teaches the student's last hidden states to hold what the teacher's do.
 
-A sure teacher's probabilities say little more than its text. Its states also say what it has made of the
+A tuned teacher's probabilities say little more than its text. Its states also say what it has made of the
 prompt, and what it nearly wrote. The two models' features differ, so a linear probe, which is trained beside
 the student, predicts the teacher's from the student's. The student learns from the probe's error.
 """

@@ -32,7 +32,7 @@ class SamplingOptions:
         "Halve the teacher's temperature. Unset: where that suits varied prompts."
     )
     hidden_state_weight: NonNegative = chosen(
-        "How much the student learns the teacher's last hidden states. Unset: 10 with varied prompts, or 0."
+        "How much the teacher's last hidden states are learnt. Unset: where that suits varied prompts."
     )
     vary_prompts: Share = chosen(
         "The share of rows whose prompt is varied, and answered anew, in each epoch after the first. "

@@ -66,7 +66,7 @@ from gold.training.defaults.recipe import (
     needs_agreement,
 )
 from gold.training.defaults.schedule import choose_evaluations, choose_held_out, choose_steps
-from gold.training.defaults.sharpening import choose_sharpening, sharpened
+from gold.training.defaults.sharpening import FirstLook, choose_sharpening, look_at_teacher, sharpened
 from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
 from gold.training.new_tokens import with_trainable_tokens
@@ -295,9 +295,10 @@ class Builder:
         longest = self._choose_lengths(choices, data, model, pairings, uncut)
         collators = readers.collators(data.training, self._own_collator)
         tokenizer, sampling = readers.tokenizer(collators), readers.sampling_configs(use_vision)
-        first_answers = self._choose_sharpening(choices, data.training, tokenizer, pairings, sampling[0])
+        look = self._look_at_teacher(choices, data.training, tokenizer, pairings, sampling[0])
+        choose_sharpening(choices, look, pairings[0].criterion)
         pairings = list(map(sharpened, pairings)) if args.sharpen_teacher else pairings
-        choose_hidden_state_weight(choices, model, [teacher.model for teacher in teachers])
+        choose_hidden_state_weight(choices, model, [teacher.model for teacher in teachers], look.is_sure)
         self._split_rows(choices, data, tokenizer)
         # The saved student must stop at the token that it is trained to end with.
         stop_ids = collators[0].aligner.student.stop_ids
@@ -326,7 +327,7 @@ class Builder:
             collators=collators,
             tokenizer=tokenizer,
             sampling=sampling,
-            first_answers=first_answers,
+            first_answers=look.answers,
             datasets=data.datasets,
             training=data.training,
             agreement=agreement,
@@ -513,18 +514,18 @@ class Builder:
         choose_variation_beside_answers(choices, scan, agreement.rows if agreement else 0)
         return agreement
 
-    def _choose_sharpening(
+    def _look_at_teacher(
         self,
         choices: Choices,
         scan: Scan | None,
         tokenizer: ExampleTokenizer,
         pairings: list[Pairing],
         sampling: GenerationConfig,
-    ) -> Answers:
+    ) -> FirstLook:
         examples: Iterable[Example] = ()
         if scan is not None and self._weights:
             examples = variable_examples(typed_rows(self._train_dataset), scan.usable, tokenizer)
-        return choose_sharpening(choices, examples, tokenizer, pairings[0], sampling)
+        return look_at_teacher(choices, examples, tokenizer, pairings[0], sampling)
 
     def _choose_lengths(
         self,

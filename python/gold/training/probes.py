@@ -27,15 +27,17 @@ def _width(model: Any) -> int | None:
     return None if model is None else getattr(model.get_output_embeddings(), "in_features", None)
 
 
-def choose_hidden_state_weight(choices: Choices, student: Any, teachers: Sequence[Any]) -> None:
-    """`teachers` are their models, or None."""
+def choose_hidden_state_weight(
+    choices: Choices, student: Any, teachers: Sequence[Any], is_sure: bool
+) -> None:
+    """`teachers` are their models, or None. The states of one that `is_sure` made its students worse."""
     args = choices.args
     teaches = not args.is_fine_tuning and args.distillation_weight != 0 and args.uld_distillation_weight
     is_possible = teaches and _width(student) and any(map(_width, teachers))
     if args.hidden_state_weight and not is_possible:
         raise ValueError("hidden_state_weight needs a teacher that teaches, with its weights in this process")
     is_plain = not (args.can_sample or args.teacher_model_kind or args.uld_crossentropy_weight)
-    if is_possible and is_plain and args.vary_prompts:
+    if is_possible and is_plain and args.vary_prompts and not is_sure:
         reason = "the student also learns the teacher's hidden states, which say more than its answers"
         choices.choose("recipe", reason, hidden_state_weight=_WEIGHT)
     choices.fill(hidden_state_weight=0.0)

@@ -1,4 +1,4 @@
-"""Decides whether the teacher's probabilities are sharpened.
+"""Finds out how sure the teacher is, and decides whether its probabilities are sharpened.
 
 On varied prompts, the student is taught only along the teacher's greedy answers. If it takes one of the
 teacher's second choices, it is somewhere that it has never been, and may well break the answer's format.
@@ -7,6 +7,7 @@ teacher's second choices, it is somewhere that it has never been, and may well b
 import math
 from collections.abc import Iterable
 from itertools import islice
+from typing import NamedTuple
 
 from transformers import GenerationConfig
 
@@ -29,44 +30,50 @@ _MOST_DOUBT_A_TOKEN = -math.log(0.95)
 _OF_ANOTHER_LOSS = ("beta", "uld_student_temperature", "uld_teacher_temperature")
 
 
-def choose_sharpening(
+class FirstLook(NamedTuple):
+    """How sure a run's sole teacher is of its answers to a few real prompts. Empty if it was not asked."""
+
+    answers: Answers
+    """Which it need not write again."""
+    is_sure: bool = False
+    is_nearly_sure: bool = False
+    """Of most tokens, but not of whole answers."""
+
+
+def look_at_teacher(
     choices: Choices,
     examples: Iterable[Example],
     tokenizer: ExampleTokenizer,
     pairing: Pairing,
     sampling: GenerationConfig,
-) -> Answers:
-    """Returns the answers that the teacher of `pairing` wrote for this. All processes call this together.
+) -> FirstLook:
+    """Asks the teacher of `pairing`, if a choice depends on that. All processes call this together.
 
     `examples` are the rows to vary, or none if no teacher is loaded. `sampling` is the teacher's.
     """
-    args, (criterion, teacher, id), answers = choices.args, pairing, TeacherAnswers()
-    is_plain = (
-        args.vary_prompts and args.teacher_fills_in and not (args.can_sample or args.teacher_model_kind)
+    args, (_, teacher, id), answers = choices.args, pairing, TeacherAnswers()
+    is_plain = args.teacher_fills_in and not (
+        args.can_sample or args.teacher_model_kind or args.uld_crossentropy_weight
     )
-    is_usual_loss = criterion.name == "prefix" and not (
-        args.uld_crossentropy_weight or changed(args, _OF_ANOTHER_LOSS)
+    is_open = choices.is_open("sharpen_teacher") or choices.is_open("hidden_state_weight")
+    if not (args.vary_prompts and is_plain and is_open and id is None and isinstance(teacher, LocalTeacher)):
+        return FirstLook({})
+    generator = AnsweringOnce(teacher.generator, answers, pairing.signature, keep_in=answers.ids)
+    writer = Writer(tokenizer, 0, generator, greedy_in_room(sampling, tokenizer))
+    with as_in_training(args):
+        replies = answers_of(writer, list(islice(examples, _PROMPTS)))
+        doubts = doubts_about(teacher, replies)
+    clear = sum(
+        doubt <= _MOST_DOUBT_A_TOKEN * len(each.ids) for each, doubt in zip(replies, doubts, strict=True)
     )
-    is_open = choices.is_open("sharpen_teacher") and is_plain and is_usual_loss
-    if is_open and id is None and isinstance(teacher, LocalTeacher):
-        generator = AnsweringOnce(teacher.generator, answers, pairing.signature, keep_in=answers.ids)
-        writer = Writer(tokenizer, 0, generator, greedy_in_room(sampling, tokenizer))
-        with as_in_training(args):
-            if _is_nearly_sure(teacher, writer, list(islice(examples, _PROMPTS))):
-                reason = "the teacher is nearly sure of its answers, so its second choices get less weight"
-                choices.choose("recipe", reason, sharpen_teacher=True)
+    return FirstLook(answers.ids, is_sure(doubts), 2 * clear > len(replies) and not is_sure(doubts))
+
+
+def choose_sharpening(choices: Choices, look: FirstLook, criterion: Criterion) -> None:
+    if look.is_nearly_sure and criterion.name == "prefix" and not changed(choices.args, _OF_ANOTHER_LOSS):
+        reason = "the teacher is nearly sure of its answers, so its second choices get less weight"
+        choices.choose("recipe", reason, sharpen_teacher=True)
     choices.fill(sharpen_teacher=False)
-    return answers.ids
-
-
-def _is_nearly_sure(teacher: LocalTeacher, writer: Writer, examples: list[Example]) -> bool:
-    """Whether the teacher is sure of most tokens, but not of whole answers."""
-    answers = answers_of(writer, examples)
-    doubts = doubts_about(teacher, answers)
-    are_clear = [
-        doubt <= _MOST_DOUBT_A_TOKEN * len(each.ids) for each, doubt in zip(answers, doubts, strict=True)
-    ]
-    return 2 * sum(are_clear) > len(answers) and not is_sure(doubts)
 
 
 def sharpened(pairing: Pairing) -> Pairing:
