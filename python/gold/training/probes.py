@@ -30,7 +30,7 @@ def _width(model: Any) -> int | None:
 def choose_hidden_state_weight(
     choices: Choices, student: Any, teachers: Sequence[Any], is_sure: bool
 ) -> None:
-    """`teachers` are their models, or None. The states of one that `is_sure` made its students worse."""
+    """`teachers` are their models, or None. The states of one that `is_sure` have shown no gain."""
     args = choices.args
     teaches = not args.is_fine_tuning and args.distillation_weight != 0 and args.uld_distillation_weight
     is_possible = teaches and _width(student) and any(map(_width, teachers))
