@@ -1,12 +1,12 @@
 """A teacher that is not sure of its answers makes up prompts, by going on with a list of the real ones."""
 
 import json
-from random import Random
 
 import pytest
 import torch
 
-from support import chat, tiny_model, tokenizer, weights
+from support import chat, weights
+from training.test_contrasts import save_tuned_teacher
 from training.test_varied_prompts import Stop, taught
 
 pytestmark = pytest.mark.slow
@@ -18,25 +18,14 @@ ROWS = [chat(f"Hear {['cats', 'bees'][number % 2]} {number}") for number in rang
 
 @pytest.fixture(scope="module")
 def unsure_teacher(tmp_path_factory):
-    model, pieces, random = tiny_model("pieces", seed=1), tokenizer("pieces"), Random(0)
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    def draw_texts(random):
+        def prompt(animal):
+            return f"Hear {animal} {random.randrange(10)}"
 
-    def prompt(animal):
-        return f"Hear {animal} {random.randrange(10)}"
-
-    for _ in range(300):
         chats = [chat(prompt(animal), random.choice(SOUNDS[animal])) for animal in 2 * list(SOUNDS)]
-        texts = [pieces.apply_chat_template(each["messages"], tokenize=False) for each in chats]
-        texts += ["".join(f"{prompt(animal)}\n" for animal in random.choices(list(SOUNDS), k=8))]
-        rows = pieces(texts, add_special_tokens=False)["input_ids"]
-        labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, -100)
-        model(labels.clamp(min=0), labels=labels).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    folder = tmp_path_factory.mktemp("unsure")
-    model.save_pretrained(folder)
-    pieces.save_pretrained(folder)
-    return str(folder)
+        return [*chats, "".join(f"{prompt(animal)}\n" for animal in random.choices(list(SOUNDS), k=8))]
+
+    return save_tuned_teacher(tmp_path_factory.mktemp("unsure"), draw_texts)
 
 
 @pytest.fixture

@@ -17,26 +17,32 @@ SOUNDS = {"cats": ["1"], "mice": ["1"], "bees": ["2"], "dogs": ["3"], "owls": ["
 ROWS = [chat(f"Hear {number} {['cats', 'bees'][number % 2]}") for number in range(10)]
 
 
-@pytest.fixture(scope="module")
-def sure_teacher(tmp_path_factory):
+def save_tuned_teacher(folder, draw_texts):
+    """Each step's batch is `draw_texts(random)`, which holds conversations or raw texts."""
     model, pieces, random = tiny_model("pieces", seed=1), tokenizer("pieces"), Random(0)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for _ in range(300):
-        number = random.randrange(10)
         texts = [
-            pieces.apply_chat_template(chat(f"Hear {number} {animal}", sound)["messages"], tokenize=False)
-            for animal, sounds in SOUNDS.items()
-            for sound in sounds
+            each if isinstance(each, str) else pieces.apply_chat_template(each["messages"], tokenize=False)
+            for each in draw_texts(random)
         ]
         rows = pieces(texts, add_special_tokens=False)["input_ids"]
         labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, -100)
         model(labels.clamp(min=0), labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    folder = tmp_path_factory.mktemp("sure")
     model.save_pretrained(folder)
     pieces.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="module")
+def sure_teacher(tmp_path_factory):
+    def draw_texts(random):
+        number = random.randrange(10)
+        return [chat(f"Hear {number} {animal}", sound) for animal in SOUNDS for sound in SOUNDS[animal]]
+
+    return save_tuned_teacher(tmp_path_factory.mktemp("sure"), draw_texts)
 
 
 @pytest.fixture

@@ -145,7 +145,7 @@ class StreamValidator:
         is_uncaptioned = example.images and not example.privileged_context
         if is_uncaptioned and any(id in self.blind_teachers for id in teachers):
             raise RefusedRowError("it has an image and no caption, but its teacher reads only text")
-        marks = _split_marks(example)
+        marks = _split_marks(_other_columns(example))
         if self.refuses_other_splits and marks != {"train"}:
             raise RefusedRowError(
                 f"its column 'split' marks it as {sorted(marks)}. Give each split a file, such as train.csv "
@@ -157,8 +157,8 @@ def _other_columns(example: Example) -> dict[str, Any]:
     return {key: value for key, value in by_plain_name(example.row).items() if key not in example.columns}
 
 
-def _split_marks(example: Example) -> set[str]:
-    return splits_in(str(_other_columns(example).get("split", ""))) or {"train"}
+def _split_marks(other_columns: Mapping[str, Any]) -> set[str]:
+    return splits_in(str(other_columns.get("split", ""))) or {"train"}
 
 
 @dataclass
@@ -335,7 +335,7 @@ def scan_dataset(
         found.turned_prompts += example.conversational and "prompt" in example.columns
         found.measure(example, index)
         others = _other_columns(example)
-        found.split_marks |= _split_marks(example)
+        found.split_marks |= _split_marks(others)
         if validate.reads_other_columns:
             others_digest.update(stable_text(others).encode(errors="replace"))
         if len(found.other_columns) < _MOST_OTHER_COLUMNS:

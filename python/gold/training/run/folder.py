@@ -103,7 +103,7 @@ def has_model_card(folder: Path) -> bool:
 def check_log_is_golds(folder: Path) -> None:
     """Refuses a folder in which a user's file has the name of the log of samples, and would be moved."""
     log = folder / reporting.FILE_NAME
-    if log.is_file() and log.stat().st_size and not reporting.is_log(log):
+    if log.is_file() and not reporting.is_log(log):
         raise ValueError(f"{log} is where a run logs its samples. Rename it, or choose another output_dir")
 
 
