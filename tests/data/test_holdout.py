@@ -81,6 +81,26 @@ def test_a_shared_opening_does_not_hold_out_most_of_the_data():
         assert chat("1+1?", "2") in kept
 
 
+def trace(question, argument, answer):
+    call = {"type": "function", "function": {"name": "search", "arguments": {"query": argument}}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": answer}]
+    asking, answering = conversation(question, answer)["messages"]
+    return {"messages": [asking, *turns, answering]}
+
+
+@pytest.mark.parametrize("make", [trace, lambda *texts: conversation(*texts[:2], "Sure?", texts[2])])
+def test_many_tries_at_one_question_stay_together(make):
+    rows = [
+        make(f"Q{number}", f"try {attempt}", f"A{number}") for number in range(20) for attempt in range(12)
+    ]
+    kept, held = ({row["messages"][0]["content"] for row in part} for part in split(rows, 0.1))
+    assert (len(kept), len(held)) == (18, 2)
+
+
+def test_rows_that_get_their_task_from_a_tool_are_held_out_one_by_one():
+    assert len(split([trace("Do the next ticket.", "next", f"T{n}") for n in range(40)], 4)[1]) == 4
+
+
 def test_a_prompt_is_trained_on_also_as_an_earlier_turn():
     rows = [chat("a", "x"), chat("c", "x"), conversation("a", "b", "c", "x"), chat("z", "x")]
     assert trained_on(rows, [conversation("a", "b", "c", "d")], ColumnOptions()) == {0, 2}

@@ -29,7 +29,7 @@ VERSION = 2
 
 ENTANGLED = "some of the store's prompts were made from its others. Judge the student on its test split"
 
-# A prompt that this many conversations go on from, each in its own way, is only a greeting or an example.
+# A prompt after which the user goes on in this many ways is only a greeting or an example.
 _CONVERSATIONS_OF_AN_OPENING = 8
 
 
@@ -58,6 +58,8 @@ class RowHashes(NamedTuple):
     question: str
     """The key that its prompt would have with no system turn."""
     answer: str | None = None
+    asked: Sequence[int] = ()
+    """For each of the `keys`, a hash of the last turn of the user's before it."""
 
 
 class PromptKeys:
@@ -83,7 +85,7 @@ class PromptKeys:
             raw = read_row(row, self._raw) if self.version == 1 or self._has_raw_prompts else None
             if raw and self.version == 1:
                 key = _exact_hash(raw, map(fingerprint, raw.images))
-                return RowHashes([key], key, key)
+                return RowHashes([key], key, key, asked=[0])
             example = self._as_chat(row)
         except ValueError:
             return RowHashes([], "", "")
@@ -91,11 +93,12 @@ class PromptKeys:
             # A store may hold the same words as a user's turn.
             example = replace(example, prompt=[{"role": "user", "content": example.prompt}])
         images = [content_fingerprint(image, self._chat) for image in example.images]
-        keys = questions = _keys(example, iter(images))
+        keys, asked = _keys(example, iter(images))
+        questions = keys
         if isinstance(example.prompt, list) and example.prompt[0]["role"] == "system":
             later_images = images[example.prompt[0]["content"].count(IMAGE) :]
-            questions = _keys(replace(example, prompt=example.prompt[1:]), iter(later_images))
-        return RowHashes(keys, _exact_hash(raw or example, images), questions[-1], example.completion)
+            questions, _ = _keys(replace(example, prompt=example.prompt[1:]), iter(later_images))
+        return RowHashes(keys, _exact_hash(raw or example, images), questions[-1], example.completion, asked)
 
     def _as_chat(self, row: Mapping[str, Any]) -> Example:
         try:
@@ -105,14 +108,18 @@ class PromptKeys:
             return read_row(row, self._lenient)
 
 
-def _keys(example: Example, images: Iterator[str]) -> list[str]:
-    """Case and spacing make no difference to these. `images` are the fingerprints of the example's."""
+def _keys(example: Example, images: Iterator[str]) -> tuple[list[str], list[int]]:
+    """Returns the `keys` and the `asked` of `RowHashes`, to which case and spacing make no difference.
+
+    `images` are the fingerprints of the example's.
+    """
     document: Message = {"role": "user", "content": example.completion or ""}
     messages = [document] if isinstance(example.prompt, str) else example.prompt
-    digest, keys = hashlib.sha256(), []
+    digest, keys, asked, question = hashlib.sha256(), [], [], 0
     for message in messages:
         if message["role"] == "assistant":
             keys.append(digest.hexdigest()[:16])
+            asked.append(question)
         # A store may have dropped the reasoning of earlier answers.
         text = read_parts(message).answer if message["role"] == "assistant" else message["content"]
         words = text.casefold().split()
@@ -121,7 +128,9 @@ def _keys(example: Example, images: Iterator[str]) -> list[str]:
         digest.update(
             json.dumps([message["role"], words, calls, shown], sort_keys=True, default=str).encode()
         )
-    return [*keys, digest.hexdigest()[:16]]
+        if message["role"] == "user":
+            question = hash((*words, *shown))
+    return [*keys, digest.hexdigest()[:16]], [*asked, question]
 
 
 def _exact_hash(example: Example, images: Iterable[str]) -> str:
@@ -146,9 +155,12 @@ class Prompts:
         self.entangled: set[str] = set()
         """The keys of prompts that others were made from, or that were made so. They would judge unfairly."""
         has_added = False
+        follow_ups: dict[str, set[int]] = defaultdict(set)
         for row in rows:
-            keys, rank, question, _ = self._keys_of.hashes(row)
+            keys, rank, question, _, asked = self._keys_of.hashes(row)
             keys_by_row.append(keys)
+            for key, follow_up in zip(keys, asked[1:], strict=False):
+                follow_ups[key].add(follow_up)
             if keys and is_stored(row) and SOURCE_COLUMN in row:
                 self.entangled.add(keys[-1])
                 has_added |= has_added_prompt(row)
@@ -162,7 +174,13 @@ class Prompts:
         for keys in keys_by_row:
             for key, sequel in pairwise(keys):
                 sequels[key].add(sequel)
-        openings = {key for key, found in sequels.items() if len(found) >= _CONVERSATIONS_OF_AN_OPENING}
+        rows_through = Counter(key for keys in keys_by_row for key in keys[:-1])
+        openings = set()
+        for key, found in sequels.items():
+            # Many tries at one question are no opening. But where most rows have it, a tool gives the task.
+            ways = found if 2 * rows_through[key] > len(keys_by_row) else follow_ups[key]
+            if len(ways) >= _CONVERSATIONS_OF_AN_OPENING:
+                openings.add(key)
         self.families: dict[str, list[int]] = defaultdict(list)
         """The numbers of a family's rows, by the key of its shortest prompt. An opening has no family."""
         by_root: dict[str, list[int]] = defaultdict(list)
@@ -285,7 +303,7 @@ def trained_on(
     numbers_by_key: dict[str, list[int]] = defaultdict(list)
     by_exchange: dict[tuple[str, int], list[int]] = defaultdict(list)
     asked: Counter[str] = Counter()
-    for number, (keys, _, question, answer) in enumerate(map(keys_of.hashes, rows)):
+    for number, (keys, _, question, answer, _) in enumerate(map(keys_of.hashes, rows)):
         if keys:
             numbers_by_key[keys[-1]].append(number)
             asked[question] += 1
@@ -295,7 +313,7 @@ def trained_on(
     found: set[int] = set()
     for key in chain.from_iterable(run.asked for run in lineage):
         found.update(numbers_by_key.pop(key, ()))
-    for keys, _, question, answer in map(keys_of.hashes, training_rows):
+    for keys, _, question, answer, _ in map(keys_of.hashes, training_rows):
         for key in keys:
             found.update(numbers_by_key.pop(key, ()))
         if not _is_instruction(asked[question], total):
