@@ -118,6 +118,28 @@ OSLO, ROME = (f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for ci
         ("last_number", "1 000 000", "2 000 000", 0),
         ("last_number", "It is 12\u202f345", "12345", 1),
         ("last_number", "They are 12 100", "100", 1),
+        ("last_number", "12 + 30 = 43", "12 + 30 = 42", 0),
+        ("last_number", "3 + 4 = 7", "5 + 5 = 10", 0),
+        ("last_number", "42", "12 + 30 = 42", 1),
+        ("last_number", r"So $3 \times 4 = 13$", r"3 \times 4 = 12", 0),
+        ("last_number", "3 x 4 + 1 = 13", "13", 1),
+        ("last_number", "5 + 3 = 8, 8 * 2 = 16", "16", 1),
+        ("last_number", "2x = 10, x = 5", "5", 1),
+        ("last_number", r"\boxed{x = 1, y = 2}", "$x = 3, y = 2$", 0),
+        ("last_number", r"\boxed{x^2 + y^2 = 1}", "2x = 1", 0),
+        ("last_number", r"\boxed{9.1 \times 10^{-31}}", r"1.6 \times 10^{-19}", 0),
+        ("last_number", r"\boxed{10^{-31}}", r"1.6 \times 10^{-19}", 0),
+        ("last_number", r"\boxed{10^{-19}}", r"1 \cdot 10^{-19}", 1),
+        ("last_number", r"\boxed{2 \times 10^5}", "200000", 1),
+        ("last_number", r"\boxed{\frac{2 \times 10^{5}}{4}}", "50000", 1),
+        ("last_number", "3.2 × 10⁻¹⁹ C", "1.6 × 10⁻¹⁹ C", 0),
+        ("last_number", "1,6 × 10⁻¹⁹ C", "1.6e-19", 1),
+        ("last_number", "It is 7 x 10^3 kg", "It is 1.5 x 10^3 kg", 0),
+        ("last_number", "1.5 * 10^3", "1500", 1),
+        ("last_number", "It is 0.033333", "1/30", 1),
+        ("last_number", "1.234,56 €", "1234.56", 1),
+        ("last_number", "CHF 1'200", "1200", 1),
+        ("json_fields", "{'a': 1, 'b': 2}", "{'a': 1, 'b': 3}", 0.5),
         ("json_fields", '{"a": true}', "{'a': True}", 1),
         ("json_fields", "{'a': 1}", '{"a": 1}', 0),
         ("json_fields", '```json\n["a", "b"]\n```', '["a", "b"]', 1),
@@ -130,6 +152,17 @@ OSLO, ROME = (f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for ci
 )
 def test_a_score(name, answer, reference, score):
     assert BUILT_IN[name](answer, reference) == pytest.approx(score)
+
+
+def test_a_list_of_labels_is_one_class_unless_it_holds_choices():
+    lists = ['["a", "b"]', '["b", "c"]']
+    rows = [{"reference": each} for each in lists]
+    found = [
+        means(load_scorer("macro_f1", has_choices)(answers, rows))["macro_f1"]
+        for has_choices in (False, True)
+        for answers in (lists, ["a", "c"])
+    ]
+    assert found == [1, 0, 1, 1]
 
 
 def test_repetition_counts_runs_of_words_that_came_before():
@@ -210,4 +243,4 @@ def test_macro_f1_takes_a_list_of_one_label_for_that_label():
 
 def test_macro_f1_takes_any_of_a_references_right_answers():
     rows = [{"reference": '["yes", "y"]'}, {"reference": '["no", "n"]'}]
-    assert means(load_scorer("macro_f1")(["y", "no"], rows)) == {"macro_f1": 1}
+    assert means(load_scorer("macro_f1", has_choices=True)(["y", "no"], rows)) == {"macro_f1": 1}

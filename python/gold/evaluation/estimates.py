@@ -82,7 +82,8 @@ class Estimates:
             rows = zip(comparison.numbers, comparison.references, strict=True)
             references = [text if self.groups[group][number] else None for number, text in rows]
             texts = [answer.text for answer in result.answers]
-            scores = macro_f1(texts, [{"reference": each} for each in references])["macro_f1"]
+            has_choices = comparison.options.answer_column is not None
+            scores = macro_f1(texts, [{"reference": each} for each in references], has_choices)["macro_f1"]
         if isinstance(scores, list):
             every = [each.scores.get(name) for each in comparison.results]
             scores = Tally.of_rows(

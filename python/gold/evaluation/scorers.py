@@ -60,10 +60,17 @@ _PROSE = re.compile(r"[^\W\d]{2}|[^\x20-\x7e]|[#$:]")
 # A letter after a number is a variable, as in 2x, unless it is usual as a unit.
 _NOTATION = re.compile(r"[\\^+]|^[(\[].*,|[a-z] *-|^[-\d. ]+,[-\d., ]+$|\d ?[a-cinp-rx-z]\b")
 _COUNTED_THING = re.compile(r"\d +[^\W\d]{3}")
-_THIN_SPACE = re.compile(r"(?<=\d)(?:\\,|,\\!|\\ |[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
+_THIN_SPACE = re.compile(r"(?<=\d)(?:\\,|,\\!|\\ |['’\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 # With plain spaces, "12 100" may be two numbers.
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?: \d{3}){2,}| 0\d\d)(?!\d)")
 _DECIMAL_COMMA = re.compile(r"(?<![\d,.(\[{$])(0(?=,)|\d+(?=,\d\d?\b)),(\d+)(?![\d)\]}$]|[,.]\d)")
+_DOTTED_THOUSANDS = re.compile(r"(?<![\d.,(\[{])[1-9]\d{0,2}(?:\.\d{3})+(?=,\d\d?\b)")
+_SCIENTIFIC = re.compile(
+    r"(?<![\d.,^])(\d+(?:\.\d+|,\d\d?)?) ?(?:[×x*·]|\\times|\\cdot) ?"
+    r"10\^(\{)?\+?([-−]?\d{1,3})(?(2)\}|(?!\d))"
+)
+_TIMES = re.compile(r"(?<=\d) x (?=\d)")
+_SOLVED = re.compile(r"\s*[a-zA-Z](?:_\w)?\s*=")
 _LAKHS = re.compile(r"(?<![\d,])\d\d?(?:,\d\d)+,\d{3}(?!\d)")
 _ITALICS = re.compile(r"(?<![\w})])_([^\s_]+)_(?!\w)")
 # It would part the sign from its number. A dollar may be escaped, or else open a formula after a dash.
@@ -82,8 +89,9 @@ def have_same_last_number(answer: str, reference: str) -> bool:
     # math-verify would round both to six decimals.
     if isinstance(found, Decimal) and isinstance(wanted, Decimal):
         return found == wanted
+    decimals = max([6, *(2 - each.adjusted() for each in (found, wanted) if isinstance(each, Decimal))])
     found, wanted = (_parse(f"{each:f}") if isinstance(each, Decimal) else each for each in (found, wanted))
-    return verify(wanted, found, timeout_seconds=_time_limit())
+    return verify(wanted, found, float_rounding=decimals, timeout_seconds=_time_limit())
 
 
 def _last_value(text: str) -> Any:
@@ -96,6 +104,8 @@ def _last_value(text: str) -> Any:
     text = _LAKHS.sub(lambda found: found[0].replace(",", ""), _ITALICS.sub(r"\1", text))
     text = re.sub(r"√ ?(\d+)", r"\\sqrt{\1}", text).replace("π", "\\pi ").strip()
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{normalize('NFKC', found[0])}}}", text)
+    text = _SCIENTIFIC.sub(lambda found: f"{found[1].replace(',', '.')}E{found[3].replace('−', '-')}", text)
+    text = _DOTTED_THOUSANDS.sub(lambda found: found[0].replace(".", ""), _TIMES.sub(" * ", text))
     text = _VULGAR_FRACTION.sub(lambda found: " " + normalize("NFKC", found[0]).replace("⁄", "/"), text)
     # Several answers, as in $1$, $2$, are one list.
     text = re.sub(r"(?<=\S)\$, ?\$", ", ", text)
@@ -142,9 +152,18 @@ def _candidate_value(found: re.Match[str]) -> Any:
 
 def _formula_value(formula: str) -> Any:
     """A percent sign is dropped, as it is in prose."""
-    formula = formula.strip().removesuffix("%")
+    formula = _result_of(formula).strip().removesuffix("%")
     found = _CANDIDATE.fullmatch(formula)
     return _candidate_value(found) if found and found["digits"] else _parse(formula)
+
+
+def _result_of(formula: str) -> str:
+    """Returns what a calculation comes to, as 42 of 12 + 30 = 42. An equation or a list stays whole."""
+    steps = re.split(r"[,;] |\n", formula.strip())
+    *sides, result = re.split(r"(?<![<>!])=", steps[-1])
+    is_arithmetic = sides and not re.search("[a-df-zA-DF-Z]", _TEXT.sub("", sides[-1]))
+    is_solved = _SOLVED.match(steps[-1]) and not all(map(_SOLVED.match, steps))
+    return result if is_arithmetic or is_solved else formula
 
 
 def _parse(formula: str) -> Any:
@@ -232,7 +251,7 @@ def token_f1(answer: str, reference: str) -> float:
 
 
 def json_fields(answer: str, reference: str) -> float:
-    found, wanted = _first_object(answer), _reference_object(reference)
+    found, wanted = _answer_object(answer, reference), _reference_object(reference)
     if found is None or wanted is None:
         return 0.0
     found_items, wanted_items = (
@@ -241,6 +260,11 @@ def json_fields(answer: str, reference: str) -> float:
     )
     total = sum(item.total() for item in found_items + wanted_items)
     return 2 * _shared_fields(found_items, wanted_items) / total if total else 1.0
+
+
+def _answer_object(answer: str, reference: str) -> Any:
+    """An answer may have Python's quotes only if its reference has, since it was then taught them."""
+    return _reference_object(answer) if _first_object(reference) is None else _first_object(answer)
 
 
 def _reference_object(reference: str) -> Any:
@@ -275,8 +299,8 @@ def json_by_field(answers: list[str], rows: list[Row]) -> Scores:
     wanted = list(map(values_by_field, objects))
     # A row whose reference is no JSON is not scored.
     found = [
-        {} if right is None else values_by_field(_first_object(text))
-        for text, right in zip(answers, objects, strict=True)
+        {} if right is None else values_by_field(_answer_object(text, row["reference"]))
+        for text, row, right in zip(answers, rows, objects, strict=True)
     ]
     names = Counter(name for fields in wanted for name in fields if name)
     return {
@@ -305,11 +329,11 @@ def accuracy(answer: str, reference: str) -> float:
     return float(class_of(answer) == class_of(reference))
 
 
-def macro_f1(answers: list[str], rows: list[Row]) -> Scores:
-    """The mean of the F1 of each class that a reference has."""
+def macro_f1(answers: list[str], rows: list[Row], has_choices: bool = False) -> Scores:
+    """The mean F1 of the classes that the references have. `has_choices` is as for `against_references`."""
     # A reference with several right answers is of the class that it names first.
     spellings = {
-        at: list(map(class_of, _right_answers(row["reference"], has_choices=True) or [row["reference"]]))
+        at: list(map(class_of, [*_right_answers(row["reference"], has_choices), row["reference"]]))
         for at, row in enumerate(rows)
         if row["reference"] is not None
     }
@@ -491,6 +515,8 @@ def load_scorer(name: str | Callable[..., Any], has_choices: bool = False) -> Sc
         return partial(_call, name_of(name), name)
     if name in BUILT_IN:
         return against_references(name, BUILT_IN[name], has_choices)
+    if name == "macro_f1":
+        return lambda answers, rows: macro_f1(answers, rows, has_choices)
     if name in OF_ALL_ROWS:
         return OF_ALL_ROWS[name]
     if ":" not in name:
