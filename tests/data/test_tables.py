@@ -9,6 +9,7 @@ import shutil
 import datasets
 import openpyxl
 import pyarrow.feather
+import pyarrow.parquet
 import pytest
 from datasets import ClassLabel, Dataset
 from PIL import Image
@@ -170,6 +171,59 @@ def test_a_last_line_of_totals_is_left_out_aloud(tmp_path, last, suffix):
     for streaming in (False, False, True):
         with pytest.warns(UserWarning, match="line 5 is a line of totals"):
             assert [row["answer"] for row in opened(path, streaming)] == ["3", "4"]
+
+
+@pytest.mark.filterwarnings("ignore:.*line of totals")
+@pytest.mark.parametrize(
+    ("last", "kept"), [("Total,9\nAverage,3", 0), ("Mean:,3\nSum,9", 0), ("Min,3\nMax,9", 2)]
+)
+def test_statistics_beside_a_total_are_left_out_too(tmp_path, last, kept):
+    (tmp_path / "a.csv").write_text(f"question,answer\nQ,1\n{last}\n")
+    assert len(opened(tmp_path / "a.csv")) == 1 + kept
+
+
+@pytest.mark.parametrize("form", ["0.00_ ", "#,##0.00_);(#,##0.00)", "0.00;[Red]-0.00"])
+def test_a_padded_format_keeps_its_decimals(tmp_path, form):
+    book = openpyxl.Workbook()
+    for row in (["question", "answer"], ["Q", 1 / 3]):
+        book.active.append(row)
+    book.active["B2"].number_format = form
+    book.save(tmp_path / "a.xlsx")
+    assert opened(tmp_path / "a.xlsx")[0]["answer"] == "0.33"
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_float32_is_taught_with_the_digits_that_it_was_given(tmp_path, route):
+    single = datasets.Value("float32")
+    kinds = datasets.Features(question=datasets.Value("string"), answer=single, facts={"kg": single})
+    table = Dataset.from_list([{"question": "Q", "answer": 3.8, "facts": {"kg": 0.1}}] * 2, kinds)
+    rows = pickle.loads(pickle.dumps(by_route(table, route, tmp_path)))
+    assert examples(rows)[0].completion == "3.8"
+    named = {"dataset_prompt_field": "question", "dataset_completion_field": "facts"}
+    assert examples(rows, **named)[0].completion == '{"kg": 0.1}'
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_partitioned_table_gets_its_columns_back(tmp_path, streaming):
+    table = pyarrow.table({"question": list("aabc"), "answer": ["x/1", "y z", None, "x/1"]})
+    pyarrow.parquet.write_to_dataset(table, tmp_path / "lr=1" / "rows", partition_cols=["answer"])
+    with pytest.warns(UserWarning, match="joins"):
+        rows = opened(tmp_path / "lr=1" / "rows", streaming)
+    assert sorted(rows, key=lambda row: (row["question"], row["answer"])) == table.to_pylist()
+
+
+def test_a_map_is_read_as_an_object(tmp_path):
+    answers = pyarrow.array([[("k", "v")]], pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    table = pyarrow.table({"question": ["Q"], "answer": answers})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert examples(opened(tmp_path / "a.parquet"))[0].completion == '{"k": "v"}'
+
+
+@pytest.mark.parametrize(
+    "answer", [[{"text": "Oslo"}, {"text": "Rome"}], [{"type": "text", "label": "Name", "value": "Ann"}]]
+)
+def test_records_that_look_like_a_messages_parts_are_taught_as_json(answer):
+    assert examples([{"question": "Q", "answer": answer}])[0].completion == json.dumps(answer)
 
 
 def test_a_last_row_about_the_word_total_is_a_row(tmp_path):

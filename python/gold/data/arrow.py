@@ -1,6 +1,7 @@
 """Hands over the rows of an Arrow table with what only its column types know about them.
 
-That is the names of its classes, that a None in a struct is filler, and an image's size before it is decoded.
+That is the names of its classes, a short float's digits, that a None in a struct is filler, and an image's
+size before it is decoded.
 """
 
 from collections.abc import Mapping
@@ -9,12 +10,14 @@ from functools import partial
 from typing import Any
 
 import datasets
+import numpy as np
 
 from gold.data.images import is_safe_to_decode
-from gold.data.messages import Label, Struct
+from gold.data.messages import Label, ShortFloat, Struct
 from gold.types import RowSource
 
 _LISTS = (datasets.List, datasets.LargeList)
+_SHORT_FLOATS = (datasets.Value("float32"), datasets.Value("float16"))
 
 
 def typed_view(rows: RowSource) -> Any:
@@ -43,14 +46,15 @@ def typed_view(rows: RowSource) -> Any:
 
 
 def typed_columns(features: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the features of the columns that hold structs, class labels or images."""
+    """Returns the features of the columns that hold structs, class labels, images or a short float."""
 
     def is_typed(feature: Any) -> bool:
         if isinstance(feature, _LISTS):
             return is_typed(feature.feature)
         return isinstance(feature, dict | datasets.ClassLabel | datasets.Image)
 
-    return {name: feature for name, feature in features.items() if is_typed(feature)}
+    # A list of short floats is an embedding or a store's scores, which would only be slow to go through.
+    return {name: kind for name, kind in features.items() if is_typed(kind) or kind in _SHORT_FLOATS}
 
 
 def with_encoded_images(feature: Any) -> Any:
@@ -76,7 +80,11 @@ def _typed(feature: Any, value: Any) -> Any:
         return None
     if isinstance(feature, dict):
         return Struct(typed_row(feature, value))
-    if isinstance(feature, _LISTS):
+    if feature in _SHORT_FLOATS:
+        number = ShortFloat(value)
+        number.written = float(str(np.dtype(feature.dtype).type(value)))
+        return number
+    if isinstance(feature, _LISTS) and feature.feature not in _SHORT_FLOATS:
         return [_typed(feature.feature, item) for item in value]
     if isinstance(feature, datasets.ClassLabel):
         label = Label(value)

@@ -14,6 +14,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple
+from urllib.parse import unquote
 from zipfile import BadZipFile
 
 import datasets
@@ -137,9 +138,11 @@ class DataFile(NamedTuple):
     member: str | None = None
     """Its name inside the archive at `path`."""
     sheet: str | None = None
+    partitions: tuple[tuple[str, str | None], ...] = ()
+    """The columns that its rows lack, since folders such as `language=de` hold them."""
 
     def __str__(self) -> str:
-        return "/".join(part.removeprefix("./") for part in self if part)
+        return "/".join(part.removeprefix("./") for part in (self.path, self.member, self.sheet) if part)
 
     @property
     def kind(self) -> str | None:
@@ -180,11 +183,14 @@ class DataFile(NamedTuple):
             return pyarrow.parquet.read_schema(file) if self.kind == "parquet" else _open_arrow(file)[0]
 
     def features(self) -> Any:
-        """Returns the column types of a Parquet or Arrow file, or None if `datasets` lacks one of them."""
-        schema = self.schema()
+        """Returns the column types of a Parquet or Arrow file, without those that `datasets` lacks."""
+        schema, features = self.schema(), datasets.Features()
         with suppress(ValueError):
             return datasets.Features.from_arrow_schema(schema)
-        return None
+        for column in schema:
+            with suppress(ValueError):
+                features |= datasets.Features.from_arrow_schema(pyarrow.schema([column], schema.metadata))
+        return features
 
     def has_rows(self) -> bool:
         if self.kind == "parquet":
@@ -193,6 +199,10 @@ class DataFile(NamedTuple):
         return any(row is not None for _, row in self.rows())
 
     def rows(self) -> Iterator[Located]:
+        for line, row in self._rows_in_file():
+            yield line, dict(self.partitions) | row if row and self.partitions else row
+
+    def _rows_in_file(self) -> Iterator[Located]:
         with self.opened() as file:
             if self.sheet is not None:
                 yield from sheet_rows(file, self.sheet)
@@ -202,7 +212,8 @@ class DataFile(NamedTuple):
                     if self.kind == "parquet"
                     else _open_arrow(file)[1]
                 )
-                yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+                rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+                yield from enumerate(rows, 1)
             else:
                 with disk.as_text(file, self) as text:
                     yield from JSONReader(text).rows() if self.kind == "json" else csv_rows(text)
@@ -335,7 +346,8 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
     for file in (file for file in files if file.kind):
         is_alone = path.is_file() and len(files) == 1
         name = str(PurePath(str(file))).removeprefix(str(top))
-        splits.setdefault(None if is_alone else _split_of(name), []).append(file)
+        split, partitions = (None, ()) if is_alone else (_split_of(name), _partitions(name))
+        splits.setdefault(split, []).append(file._replace(partitions=partitions))
     if splits:
         _warn(
             path,
@@ -356,6 +368,16 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
         _warn(path, f"joins {{}} into the {sole_split} split", unnamed * (len(unnamed) > 1))
         splits[sole_split] = unnamed
     return {str(split): found for split, found in splits.items()}
+
+
+def _partitions(name: str) -> tuple[tuple[str, str | None], ...]:
+    """Returns the columns in a file's folders, as pandas, Spark and DuckDB write a partitioned table."""
+    found = re.findall(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)", name)
+    return tuple(
+        (unquote(column), None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value))
+        for column, value in found
+        if column.lower() != "split"
+    )
 
 
 def _without_copies(top: Path, files: list[DataFile]) -> list[DataFile]:

@@ -19,9 +19,9 @@ from gold.tokens.chat import IMAGE, Message
 from gold.tokens.turn import FIELDS
 from gold.types import RowSource
 
-# Values of an Arrow table that say more than a plain int or dict does.
+# Values of an Arrow table that say more than a plain number or dict does.
 #
-# To a reward function or a collator they are the int and the dict that `datasets` gives. gold reads them
+# To a reward function or a collator they are the number and the dict that `datasets` gives. gold reads them
 # through `as_written`.
 
 
@@ -32,6 +32,12 @@ class Label(int):
     """None for a row that has no label, which `datasets` numbers -1."""
 
 
+class ShortFloat(float):
+    """A number from a column of float32 or float16, which Python gives with more digits than it had."""
+
+    written: float
+
+
 class Struct(dict[str, Any]):
     """An object from a column in which every object has the keys of all, with None for those it lacked."""
 
@@ -40,6 +46,8 @@ def as_written(value: object) -> Any:
     """Returns `value` as JSON would have held it: labels by name, dates as text, and no filler in structs."""
     if isinstance(value, Label):
         return value.name
+    if isinstance(value, ShortFloat):
+        return value.written
     if isinstance(value, Struct):
         return {key: as_written(item) for key, item in value.items() if item is not None}
     if type(value) is dict:
@@ -79,6 +87,8 @@ _ROLES = {
     **dict.fromkeys(["developer", "system"], "system"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_KEYS_OF_A_TEXT_PART = {"type", "text", "value", "content", *_TEXT_PARTS, "index", "id", "extras", "_meta"}
+_KEYS_OF_A_TEXT_PART |= {"annotations", "citations", "cache_control", "logprobs", "parsed"}
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
 # As JSON, or as pandas writes a list of dicts.
 _WRITTEN_CONVERSATION = re.compile(
@@ -193,9 +203,12 @@ def _is_content(value: object) -> bool:
             return False
         fields = by_plain_name(part)
         if "type" not in fields:
-            return list(fields) == ["text"]
-        return _part_kind(part) in (*_TEXT_PARTS, *_IMAGE_PARTS, *MEDIA)
+            return list(fields) == ["text"] and is_alone
+        if _part_kind(part) in _TEXT_PARTS:
+            return fields.keys() <= _KEYS_OF_A_TEXT_PART
+        return _part_kind(part) in (*_IMAGE_PARTS, *MEDIA)
 
+    is_alone = isinstance(value, list) and len(value) == 1
     return isinstance(value, list) and bool(value) and all(map(is_part, value))
 
 

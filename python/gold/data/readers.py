@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from functools import partial
-from itertools import chain, islice, pairwise, tee
+from itertools import chain, islice, tee
 from typing import IO, Any, TextIO
 
 import fsspec.compression
@@ -175,8 +175,10 @@ _TOTAL = re.compile(
     r"( rows)?[\s:=]*(\d+( \w+)?)?",
     re.IGNORECASE,
 )
+_STATISTIC = re.compile(r"(average|avg|mean|median|count|min(imum)?|max(imum)?)[\s:=]*", re.IGNORECASE)
 _AMOUNT = re.compile(r"[-+$€£]?\s*\d[\d.,'\s]*[%$€£]?")
 _TEXT_COLUMNS = {"messages", "conversations", "conversation", "prompt", "instruction", "question", "text"}
+_MOST_TOTALS = 8
 _TOP_LINES, _TOP_COLUMNS = 100, 256
 # Excel's own limits.
 MAX_COLUMNS, MAX_SHEET_ROWS = 16_384, 1_048_576
@@ -247,25 +249,35 @@ def _header(cells: list[str], line: int) -> list[str]:
     return names
 
 
-def _is_total(cells: list[str]) -> bool:
-    """Whether `cells` have a word such as "Total", and after it nothing but numbers."""
-    word, *others = filter(None, cells)
-    return bool(_TOTAL.fullmatch(word)) and all(map(_AMOUNT.fullmatch, others))
+def _sums_up(cells: list[str], words: re.Pattern[str]) -> bool:
+    """Whether `cells` have one of the `words`, and after it nothing but numbers."""
+    word, *others = filter(None, map(str.strip, cells))
+    return bool(words.fullmatch(word)) and all(map(_AMOUNT.fullmatch, others))
+
+
+def _without_totals(records: Iterable[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str] | None]]:
+    """Yields the records that have any text, with None for the lines of totals that end the table."""
+    tail: list[tuple[int, list[str]]] = []
+    for line, cells in (record for record in records if any(map(str.strip, record[1]))):
+        tail.append((line, cells))
+        if len(tail) > _MOST_TOTALS or not (_sums_up(cells, _TOTAL) or _sums_up(cells, _STATISTIC)):
+            yield from tail
+            tail = []
+    has_total = any(_sums_up(cells, _TOTAL) for _, cells in tail)
+    yield from ((line, None if has_total else cells) for line, cells in tail)
 
 
 def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> Iterator[Located]:
     header: list[str] = []
-    filled = (record for record in records if any(map(str.strip, record[1])))
-    for (line, cells), following in pairwise(chain(filled, [(0, [])])):
+    for line, cells in _without_totals(records):
+        if cells is None:
+            yield line, None
+            continue
         stripped = [cell.strip() for cell in cells]
         if stripped == header:
             continue
         if not header:
             header = _header(cells, line)
-            continue
-        is_last = not following[1]
-        if is_last and _is_total(stripped):
-            yield line, None
             continue
         if any(header[len(cells) :]) or any(cells[len(header) :]):
             raise LineError(
@@ -397,7 +409,9 @@ def _shown(cell: Any, is_exact: bool) -> str:
         return value.replace("_x000D_\n", "\n").replace("\r\n", "\n")
     if isinstance(value, datetime.timedelta):
         return str(value)
-    form = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format or "")
+    # A format may go on for negative numbers, and "_)" only leaves room for their bracket.
+    plain = re.sub(r"_.|;.*", "", cell.number_format or "")
+    form = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", plain)
     if type(value) in (int, float) and form and not is_exact:
         commas, decimals = "," if form[1] else "", len(form[3] or "")
         width = len(form[2]) + decimals + bool(decimals) + len(form[4])

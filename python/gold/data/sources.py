@@ -25,7 +25,7 @@ from gold.data.messages import date_text, typed_rows
 from gold.data.store import find_shards
 from gold.data.stored import read_manifest
 
-_READER_VERSION = 5
+_READER_VERSION = 6
 _TEXT = datasets.Value("large_string")
 _ENCODED = datasets.Features({"row": _TEXT, "file": _TEXT, "line": datasets.Value("int64")})
 _HASHED_BYTES = 1 << 30
@@ -36,16 +36,15 @@ class _Decoder:
     """Turns an entry of `_encode` back into its row."""
 
     def __init__(self, files: Sequence[DataFile]) -> None:
-        self._features = {
-            str(file): file.features() or datasets.Features() for file in files if file.is_arrow
-        }
+        self._features = {str(file): file.features() for file in files if file.is_arrow}
 
     def __call__(self, entry: Mapping[str, Any]) -> Any:
         features = self._features.get(entry["file"])
         if features is None:
             return json.loads(entry["row"])
         row = json.loads(entry["row"], object_hook=_restore_bytes)
-        return typed_row(features, row | with_encoded_images(features).decode_example(row))
+        known = {name: row[name] for name in features}
+        return typed_row(features, row | with_encoded_images(features).decode_example(known))
 
 
 class FileRows:
@@ -245,12 +244,10 @@ def _is_one_table(files: Sequence[DataFile]) -> bool:
     """Whether `datasets` can read `files` itself. It would cast every file to the first one's types."""
     if not all(file.is_arrow and file.kind == files[0].kind and file.member is None for file in files):
         return False
-    first, *others = (file.features() for file in files)
-    return (
-        first is not None
-        and all(features == first for features in others)
-        and not any(map(_lists_images, files))
-    )
+    if any(file.partitions or _lists_images(file) for file in files):
+        return False
+    first = files[0].features()
+    return all(file.features() == first and len(file.schema()) == len(first) for file in files)
 
 
 def _lists_images(file: DataFile) -> bool:
