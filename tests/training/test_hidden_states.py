@@ -42,6 +42,25 @@ def test_the_students_gradient_is_that_of_the_definition():
     torch.testing.assert_close(torch.autograd.grad(found, student), torch.autograd.grad(expected, student))
 
 
+def test_a_step_in_pieces_has_nearly_the_gradient_of_a_whole_one():
+    """The states of one row are much alike, so their own variance would be far too small."""
+
+    def last_gradient(pieces):
+        generator, probe = torch.Generator().manual_seed(3), Probe(16, 8)
+        rows = torch.randn(8, 1, 24, generator=generator)
+        for _ in range(4):
+            states = (rows + 0.1 * torch.randn(8, 4, 24, generator=generator)).view(32, 24).requires_grad_()
+            for piece in states.chunk(pieces):
+                probe(piece[:, :16], piece[:, 16:], torch.ones(len(piece))).backward()
+            probe.student.end_step()
+            probe.teacher.end_step()
+        return states.grad
+
+    whole, in_pieces = last_gradient(1), last_gradient(8)
+    assert 0.5 < in_pieces.norm() / whole.norm() < 2
+    assert torch.cosine_similarity(in_pieces.flatten(), whole.flatten(), dim=0) > 0.7
+
+
 @pytest.mark.parametrize("teacher_states", [None, torch.full((4, 3), torch.inf)], ids=["no row", "overflow"])
 def test_a_step_with_nothing_to_learn_leaves_the_probe_as_it_is(teacher_states):
     probe = Probe(2, 3)

@@ -13,6 +13,40 @@ _LEAST_VARIANCE = 1e-6
 _ADAM_BETAS, _ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 
+class _Standardiser(nn.Module):
+    """Gives each feature of a model's states a mean of 0 and a variance of 1, over the rows of a step.
+
+    A batch that is the whole step has its own mean. A running one would lag behind the student's, which then
+    learns far less. But one row says little, so the last step stands in for a step's other batches.
+    """
+
+    last: Tensor
+    """The last step's mean and variance."""
+    last_batches: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("last", torch.zeros(2, width))
+        self.register_buffer("last_batches", torch.ones(()))
+        self._seen: list[Tensor] = []
+
+    def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the standardised `states`, and the factors that took."""
+        share, own_mean = 1 / self.last_batches, _mean(states.float())
+        centred = states.float() - self.last[0].lerp(own_mean, share)
+        own_variance = _mean(centred.square())
+        self._seen.append(torch.stack([own_mean, own_variance]))
+        scales = (self.last[1].lerp(own_variance, share) + _LEAST_VARIANCE).rsqrt()
+        return centred * scales, scales
+
+    def end_step(self) -> None:
+        # A batch may have had no row for this teacher, and float16 may have overflowed.
+        seen, self._seen = [each for each in self._seen if each.any() & each.isfinite().all()], []
+        if seen:
+            self.last = torch.stack(seen).mean(dim=0)
+            self.last_batches.fill_(len(seen))
+
+
 class Probe(nn.Module):
     """Predicts a teacher's standardised states from the student's.
 
@@ -32,6 +66,7 @@ class Probe(nn.Module):
         self.register_buffer("weight", (2 * noise - 1) / student_width**0.5)
         self.register_buffer("moments", torch.zeros(2, student_width, teacher_width))
         self.register_buffer("steps", torch.zeros(()))
+        self.student, self.teacher = _Standardiser(student_width), _Standardiser(teacher_width)
         self.register_buffer("_gradient", torch.zeros(student_width, teacher_width), persistent=False)
 
     def forward(self, student: Tensor, teacher: Tensor, weights: Tensor) -> Tensor:
@@ -40,13 +75,14 @@ class Probe(nn.Module):
         All processes call this together, even one that has no states.
         """
         with torch.no_grad(), torch.autocast(student.device.type, enabled=False):
-            inputs, scales = _standardised(student)
-            errors = inputs @ self.weight - _standardised(teacher.to(student.device))[0]
+            inputs, scales = self.student(student)
+            errors = inputs @ self.weight - self.teacher(teacher.to(student.device))[0]
             weighted = errors * weights[:, None]
             self._gradient += inputs.T @ weighted
             # The way back through the standardising is written out, since it takes all processes too.
             gradient = 2 / errors.shape[1] * weighted @ self.weight.T
-            gradient = scales * (gradient - _mean(gradient) - inputs * _mean(gradient * inputs))
+            through_moments = _mean(gradient) + inputs * _mean(gradient * inputs)
+            gradient = scales * (gradient - through_moments / self.student.last_batches)
             loss = errors.square().mean(dim=1) @ weights
         carrier = (student.float() * gradient).sum()
         return loss + (carrier - carrier.detach())
@@ -54,6 +90,8 @@ class Probe(nn.Module):
     def update(self) -> None:
         """Takes a step of Adam, at a rate that falls with the width. All processes call this together."""
         gradient, self._gradient = reduce(self._gradient, reduction="sum"), torch.zeros_like(self.weight)
+        self.student.end_step()
+        self.teacher.end_step()
         # This teacher may have had no row, and float16 may have overflowed.
         if not (gradient.any() & gradient.isfinite().all()):
             return
@@ -62,16 +100,6 @@ class Probe(nn.Module):
         first = self.moments[0].lerp_(gradient, 1 - first_beta) / (1 - first_beta**self.steps)
         second = self.moments[1].lerp_(gradient.square(), 1 - second_beta) / (1 - second_beta**self.steps)
         self.weight -= first / (second.sqrt() + _ADAM_EPSILON) / len(self.weight)
-
-
-def _standardised(states: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns `states` with a mean of 0 and a variance of 1 in each feature, and the factors that took.
-
-    Those are the batch's own. A running mean would lag behind the student's, which then learns far less.
-    """
-    centred = states.float() - _mean(states.float())
-    scales = (_mean(centred.square()) + _LEAST_VARIANCE).rsqrt()
-    return centred * scales, scales
 
 
 def _mean(values: Tensor) -> Tensor:
