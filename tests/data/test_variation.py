@@ -45,15 +45,38 @@ def test_most_variations_are_new_and_have_each_part_once(seed):
     assert len(with_one_party) > 0.85 * len(varied)
 
 
-def test_a_number_stays_in_the_range_and_form_of_its_kind():
+def test_a_number_stays_near_the_range_and_form_of_its_kind():
     real = [f"Pay {n} at {n % 5 + 7}:{5 * n % 60:02}, in {1990 + n}." for n in range(12)]
     found = [re.fullmatch(r"Pay (\d+) at (\d+):(\d\d), in (\d+)\.", each) for each in variations(real)]
     amounts, hours, minutes, years = ({int(match[part]) for match in found} for part in range(1, 5))
-    assert amounts <= set(range(12))
+    assert amounts == set(range(13))
     assert hours <= set(range(7, 12))
-    assert years <= set(range(1990, 2002))
+    assert years <= set(range(1989, 2003))
     assert minutes - set(range(0, 60, 5))
-    assert max(minutes) <= 55
+    assert max(minutes) <= 60
+
+
+def test_numbers_of_two_and_three_digits_mix_unless_a_gap_parts_them():
+    def short_ones_become(real):
+        mixer, random = PromptMixer(real), Random(0)
+        return {int(mixer.vary(real[0], random).split()[2]) for _ in range(500)}
+
+    assert max(short_ones_become([f"{n}: from {20 * n} on" for n in range(1, 10)])) > 150
+    assert max(short_ones_become([f"On day {n} of {1990 + n} then" for n in range(1, 10)])) < 12
+
+
+def test_a_number_changes_the_more_often_the_more_its_like_differ():
+    def kept(numbers):
+        mixer, random = (
+            PromptMixer([f"{chr(97 + at)} ({each})" for at, each in enumerate(numbers)]),
+            Random(0),
+        )
+        return (
+            sum(int(re.search(r"\d+", mixer.vary("a (0)", random))[0]) in numbers for _ in range(400)) / 400
+        )
+
+    assert kept(range(0, 100, 5)) < 0.35
+    assert kept([0, 30, 60, 90] * 5) > 0.45
 
 
 @pytest.mark.parametrize("seed", range(5))

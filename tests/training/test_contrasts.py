@@ -51,6 +51,7 @@ def run(sure_teacher, monkeypatch):
         "gold.training.variation.similar_words", lambda *_: {"cats": ["mice", "owls", "dogs"]}
     )
     # So that only a contrast can bring in a new word.
+    monkeypatch.setattr("gold.data.variation._TRIED_WORD_CHANCE", 0)
     monkeypatch.setattr("gold.data.variation._SIMILAR_WORD_CHANCE", 0)
     return {"teacher_model": sure_teacher, "train_dataset": ROWS, "vary_prompts": 1.0, "max_steps": 30}
 
@@ -58,6 +59,13 @@ def run(sure_teacher, monkeypatch):
 def test_a_word_is_taught_if_it_changes_the_answer_and_leaves_the_teacher_sure(make_trainer, run):
     seen = {(each.question.split()[-1], each.completion) for each in taught(make_trainer(**run))}
     assert seen == {("cats", "1"), ("bees", "2"), ("dogs", "3")}
+
+
+def test_mixing_leaves_out_a_word_that_made_the_teacher_doubt(make_trainer, run, monkeypatch):
+    monkeypatch.setattr("gold.data.variation._TRIED_WORD_CHANCE", 1)
+    monkeypatch.setattr("gold.data.variation._SIMILAR_WORD_CHANCE", 1)
+    seen = {each.question.split()[-1] for each in taught(make_trainer(**run))}
+    assert seen == {"cats", "bees", "dogs", "mice"}
 
 
 def test_a_contrast_that_is_held_out_is_not(make_trainer, run):
@@ -76,7 +84,7 @@ def test_a_resumed_run_has_them_without_asking_again(make_trainer, run, tmp_path
     whole = make_trainer(**run | more, output_dir=str(tmp_path / "whole"))
     whole.train()
     make_trainer(**run | more, callbacks=[Stop(7)]).train()
-    monkeypatch.setattr("gold.training.variation.find_contrasts", lambda *_: pytest.fail("asked again"))
+    monkeypatch.setattr("gold.training.variation.try_swaps", lambda *_: pytest.fail("asked again"))
     resumed = make_trainer(**run | more)
     resumed.train(resume_from_checkpoint=True)
     assert torch.equal(weights(resumed.model), weights(whole.model))
@@ -99,7 +107,7 @@ def test_rows_that_are_assigned_later_need_have_nothing_to_vary(make_trainer, ru
 @pytest.mark.parametrize(("doubt", "is_sharpened"), [(0.001, False), (0.08, True), (3.0, False)])
 def test_only_a_nearly_sure_teacher_is_sharpened(make_trainer, run, monkeypatch, doubt, is_sharpened):
     monkeypatch.setattr(
-        "gold.training.defaults.sharpening.doubts_about", lambda _, answers: [doubt] * len(answers)
+        "gold.training.defaults.sureness.doubts_about", lambda _, answers: [doubt] * len(answers)
     )
     run |= {"max_steps": 6}
     chosen = make_trainer(**run)
@@ -111,9 +119,12 @@ def test_only_a_nearly_sure_teacher_is_sharpened(make_trainer, run, monkeypatch,
 @pytest.mark.parametrize(("doubt", "weight"), [(0.001, 0), (0.08, 10), (3.0, 10)])
 def test_the_hidden_states_of_a_sure_teacher_are_not_taught(make_trainer, run, monkeypatch, doubt, weight):
     monkeypatch.setattr(
-        "gold.training.defaults.sharpening.doubts_about", lambda _, answers: [doubt] * len(answers)
+        "gold.training.defaults.sureness.doubts_about", lambda _, answers: [doubt] * len(answers)
     )
-    assert make_trainer(**run).args.hidden_state_weight == weight
+    alone = make_trainer(**run).args
+    twice = make_trainer(**run | {"teacher_model": dict.fromkeys("ab", run["teacher_model"])}).args
+    assert alone.hidden_state_weight == twice.hidden_state_weight == weight
+    assert alone.sharpen_teacher == twice.sharpen_teacher
 
 
 def test_a_resumed_run_stays_sharpened(make_trainer, run, tmp_path):

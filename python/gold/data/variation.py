@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 # With twice these chances, so many prompts made no sense that most students got worse.
 _SPLICE_CHANCE = 0.5
 _SWAPS_A_PIECE = 0.15
-_NUMBER_CHANCE = 0.5
-_SIMILAR_WORD_CHANCE = 0.1
+_LEAST_NUMBER_CHANCE = 0.5
+_SIMILAR_WORD_CHANCE, _TRIED_WORD_CHANCE = 0.1, 0.2
 
 _RENAMING_CHANCE, _LONGER_NAME_CHANCE = 0.3, 0.2
 # A word that a larger share of the prompts have is one of a few set values. In its place, a teacher would not
@@ -39,8 +39,9 @@ _RENAMING_CHANCE, _LONGER_NAME_CHANCE = 0.3, 0.2
 _MOST_PROMPTS_WITH_A_NAME = 0.2
 # A longer answer is about its prompt's words, and would make no sense with others.
 _MOST_ANSWER_TO_RENAME = 4
+_FEWEST_NAMES = 100
 
-_LONGEST_SPAN, _TRIES = 5, 20
+_LONGEST_SPAN, _TRIES, _FEWEST_GAPS = 5, 20, 10
 # A splice joins two prompts at nearly the same share of their lengths, so that it is about as long as they.
 _SPLICE_TOLERANCE = 0.15
 # What this share of the prompts have is part of the task. So many pieces in a row are a phrase.
@@ -177,6 +178,20 @@ def words_by_form(vocabulary: Vocabulary) -> dict[Form, dict[str, int]]:
     return found
 
 
+def names_by_form(vocabulary: Vocabulary) -> dict[Form, list[str]]:
+    """Returns the words that may replace a name, which are one token with or without a space before them.
+
+    A small teacher miscopies a word that its answer has to spell in pieces, and would teach that.
+    """
+    tokens = {vocabulary.core.token_bytes(id) for id in range(len(vocabulary.core))}
+    names = {}
+    for form, words in words_by_form(vocabulary).items():
+        usable = list(filter(may_be_a_name, words))
+        whole = [word for word in usable if word.encode() in tokens]
+        names[form] = whole if len(whole) >= _FEWEST_NAMES else usable
+    return names
+
+
 def _is_number(piece: str) -> bool:
     return bool(re.fullmatch(_NUMBER, piece.strip()))
 
@@ -214,7 +229,7 @@ class PromptMixer:
 
         self._places: dict[str, list[tuple[Pieces, int]]] = defaultdict(list)
         """For each piece, the prompts that have it, and where."""
-        self._numbers: dict[tuple[str, str, bool], list[str]] = defaultdict(list)
+        self._numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
         """The numbers of all the prompts, by `_setting`."""
         for pieces in self._prompts:
             for at, piece in enumerate(pieces[:-1]):
@@ -224,6 +239,8 @@ class PromptMixer:
         self._excluded = _exclusions(self._prompts)
         self.similar_words: Mapping[str, Sequence[str]] = {}
         """For some of the `rare_words`, others that may take their place."""
+        self.tried_words: Mapping[str, Sequence[str]] = {}
+        """For some of those, the ones that made sense to the teacher there. Only these are then used."""
         self._prompts_with = Counter(word for pieces in self._prompts for word in set(map(str.strip, pieces)))
 
     def rare_words(self) -> list[str]:
@@ -340,15 +357,13 @@ class PromptMixer:
         """Returns the piece at `at`, or now and then another number or a similar word."""
         piece = pieces[at]
         text = piece.strip()
-        if _is_number(text) and random.random() < _NUMBER_CHANCE:
-            peers = self._numbers.get(_setting(pieces, at)) or [text]
-            values = list(map(int, peers))
-            # A minute keeps its leading zero, since no minute of the prompts is shorter.
-            number = str(random.randint(min(values), max(values))).zfill(min(map(len, peers)))
-            return piece.replace(text, number)
-        if text in self.similar_words and random.random() < _SIMILAR_WORD_CHANCE:
-            return piece.replace(text, random.choice(self.similar_words[text]))
-        return piece
+        if _is_number(text):
+            peers = _of_one_size(text, self._numbers.get(_setting(pieces, at), []))
+            return piece.replace(text, _other_number(text, peers, random))
+        others, chance = self.similar_words.get(text), _SIMILAR_WORD_CHANCE
+        if text in self.tried_words:
+            others, chance = self.tried_words[text], _TRIED_WORD_CHANCE
+        return piece.replace(text, random.choice(others)) if others and random.random() < chance else piece
 
 
 def renamed(text: str, names: Mapping[str, str]) -> str:
@@ -401,12 +416,34 @@ def _until_they_meet(first: Pieces, second: Pieces) -> tuple[Pieces, Pieces]:
     return first[:first_end], second[:second_end]
 
 
-def _setting(pieces: Pieces, at: int) -> tuple[str, str, bool]:
-    """Tells a kind of number, such as a minute or a year, by the signs around it and by its size."""
+def _setting(pieces: Pieces, at: int) -> tuple[str, str]:
+    """Tells a kind of number, such as an hour or a minute, by the signs around it."""
 
     def kind(piece: str) -> str:
         if _is_number(piece):
             return "0"
         return "a" if piece == _EDGE or is_word(piece) else piece
 
-    return kind(pieces[at - 1]), kind(pieces[at + 1]), len(pieces[at].strip()) > 2
+    return kind(pieces[at - 1]), kind(pieces[at + 1])
+
+
+def _of_one_size(number: str, peers: Sequence[str]) -> Sequence[str]:
+    """Tells days from years. Numbers of two and of three digits are of one kind if no gap parts them."""
+    short, long = [each for each in peers if len(each) <= 2], [each for each in peers if len(each) > 2]
+    if short and long and min(map(int, long)) <= 2 * max(map(int, short)):
+        return peers
+    return (short if len(number) <= 2 else long) or [number]
+
+
+def _other_number(number: str, peers: Sequence[str], random: Random) -> str:
+    """Returns `number` or, the more often the more its `peers` differ, one from about their range."""
+    values = list(map(int, peers))
+    # Numbers that repeat are a few set values, such as whole quarters of an hour.
+    if random.random() >= max((len(set(values)) - 1) / len(values), _LEAST_NUMBER_CHANCE):
+        return number
+    # A few numbers fall short of their range's ends by about the gap between two of them.
+    low, high = min(values), max(values)
+    gap = round((high - low) / max(len(values), _FEWEST_GAPS))
+    drawn = random.randint(max(low - gap, min(low, 1)), high + gap)
+    has_leading_zeros = any(each.startswith("0") for each in peers)
+    return str(drawn).zfill(min(map(len, peers))) if has_leading_zeros else str(drawn)

@@ -66,7 +66,13 @@ from gold.training.defaults.recipe import (
     needs_agreement,
 )
 from gold.training.defaults.schedule import choose_evaluations, choose_held_out, choose_steps
-from gold.training.defaults.sharpening import FirstLook, choose_sharpening, look_at_teacher, sharpened
+from gold.training.defaults.sureness import (
+    FirstLook,
+    choose_hidden_state_weight,
+    choose_sharpening,
+    look_at_teachers,
+    sharpened,
+)
 from gold.training.distiller import Pairing
 from gold.training.loaders import Datasets
 from gold.training.new_tokens import with_trainable_tokens
@@ -81,7 +87,6 @@ from gold.training.preflight import (
     dry_run,
     why_nothing_is_learnt,
 )
-from gold.training.probes import choose_hidden_state_weight
 from gold.training.processors import (
     blind_teachers,
     find_processors,
@@ -295,8 +300,8 @@ class Builder:
         longest = self._choose_lengths(choices, data, model, pairings, uncut)
         collators = readers.collators(data.training, self._own_collator)
         tokenizer, sampling = readers.tokenizer(collators), readers.sampling_configs(use_vision)
-        look = self._look_at_teacher(choices, data.training, tokenizer, pairings, sampling[0])
-        choose_sharpening(choices, look, pairings[0].criterion)
+        look = self._look_at_teachers(choices, data.training, tokenizer, pairings, sampling)
+        choose_sharpening(choices, look, pairings)
         pairings = list(map(sharpened, pairings)) if args.sharpen_teacher else pairings
         choose_hidden_state_weight(choices, model, [teacher.model for teacher in teachers], look.is_sure)
         self._split_rows(choices, data, tokenizer)
@@ -514,18 +519,18 @@ class Builder:
         choose_variation_beside_answers(choices, scan, agreement.rows if agreement else 0)
         return agreement
 
-    def _look_at_teacher(
+    def _look_at_teachers(
         self,
         choices: Choices,
         scan: Scan | None,
         tokenizer: ExampleTokenizer,
         pairings: list[Pairing],
-        sampling: GenerationConfig,
+        sampling: Mapping[int | None, GenerationConfig],
     ) -> FirstLook:
         examples: Iterable[Example] = ()
         if scan is not None and self._weights:
             examples = variable_examples(typed_rows(self._train_dataset), scan.usable, tokenizer)
-        return look_at_teacher(choices, examples, tokenizer, pairings[0], sampling)
+        return look_at_teachers(choices, examples, tokenizer, pairings, sampling)
 
     def _choose_lengths(
         self,

@@ -6,6 +6,7 @@ since it would answer the request. But it is still a language model, and ends a 
 
 import math
 from collections.abc import Collection, Sequence
+from itertools import compress
 from random import Random
 
 import torch
@@ -53,7 +54,7 @@ def find_continuations(
         prompts += [each for each in map(inspector.with_usual_ending, written) if not inspector.fault(each)]
     prompts = as_on_main_process(prompts)
     answers = examiner.answer([_asking(random.choice(examiner.examples), prompt) for prompt in prompts])
-    return [answer.example.question for answer in examiner.without_doubtful(answers)]
+    return list(compress(prompts, examiner.make_sense(answers)))
 
 
 def _asking(example: Example, prompt: str) -> Example:

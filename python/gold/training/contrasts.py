@@ -32,10 +32,18 @@ _LEAST_DOUBT_ALLOWED = 0.005
 _LONGEST_ANSWER = 256
 
 
-class Contrast(NamedTuple):
+class Swap(NamedTuple):
+    """A real prompt with one other word, and what the teacher made of it."""
+
     prompt: str
-    word: str
-    """The one that the real prompt lacks."""
+    old: str
+    new: str
+    makes_sense: bool
+    changes_answer: bool
+
+    @property
+    def is_contrast(self) -> bool:
+        return self.makes_sense and self.changes_answer
 
 
 class Reply(NamedTuple):
@@ -83,33 +91,35 @@ class Examiner:
     def answer(self, examples: list[Example]) -> list[Reply]:
         return answers_of(self.for_new_prompts, examples)
 
-    def without_doubtful(self, answers: list[Reply]) -> list[Reply]:
-        """Keeps the `answers` of which the teacher is about as sure as of the real ones.
+    def make_sense(self, answers: list[Reply]) -> list[bool]:
+        """Whether the teacher is about as sure of each of the `answers` as of the real ones.
 
         Doubt mostly shows that a new prompt made no sense.
         """
         usual = sorted(filter(math.isfinite, self._doubts))
         allowed = max(usual[int(0.9 * len(usual))], 2 * statistics.median(usual), _LEAST_DOUBT_ALLOWED)
-        doubts = doubts_about(self.teacher, answers)
-        return [answer for answer, doubt in zip(answers, doubts, strict=True) if doubt <= allowed]
+        return [doubt <= allowed for doubt in doubts_about(self.teacher, answers)]
 
 
-def find_contrasts(examiner: Examiner, similar: Mapping[str, Sequence[str]], tries: int) -> list[Contrast]:
-    """Returns the contrasts among so many `tries`, which each put a `similar` word into a real prompt."""
+def try_swaps(examiner: Examiner, similar: Mapping[str, Sequence[str]], tries: int) -> list[Swap]:
+    """Puts a `similar` word into a real prompt, so many times, if the teacher is sure enough to judge."""
     if not examiner.is_sure:
         return []
-    tries_made = list(islice(_with_one_other_word(examiner.real, similar, Random(examiner.seed)), tries))
-    answers = examiner.answer([example for _, _, example in tries_made])
-    changed = [new for (old, _, _), new in zip(tries_made, answers, strict=True) if new.ids != old.ids]
-    words = {example.question: word for _, word, example in tries_made}
-    prompts = [answer.example.question for answer in examiner.without_doubtful(changed)]
-    return [Contrast(prompt, words[prompt]) for prompt in prompts]
+    planned = list(islice(_words_to_swap(examiner.real, similar, Random(examiner.seed)), tries))
+    answers = examiner.answer(
+        [real.example.with_question(partial(renamed, names={old: new})) for real, old, new in planned]
+    )
+    verdicts = examiner.make_sense(answers)
+    return [
+        Swap(answer.example.question, old, new, makes_sense, answer.ids != real.ids)
+        for (real, old, new), answer, makes_sense in zip(planned, answers, verdicts, strict=True)
+    ]
 
 
-def _with_one_other_word(
+def _words_to_swap(
     real: list[Reply], similar: Mapping[str, Sequence[str]], random: Random
-) -> Iterator[tuple[Reply, str, Example]]:
-    """Yields a real prompt's answer, a new word and the prompt with it. The most similar come first."""
+) -> Iterator[tuple[Reply, str, str]]:
+    """Yields a real prompt's answer, a word of that prompt and another. The most similar come first."""
     having: dict[str, list[Reply]] = {}
     for answer in real:
         # Another word for one that the answer copies would change it, and show nothing new.
@@ -118,8 +128,7 @@ def _with_one_other_word(
                 having.setdefault(word, []).append(answer)
     changes = [(rank, word, other) for word in having for rank, other in enumerate(similar[word])]
     for _, word, other in sorted(changes):
-        answer = random.choice(having[word])
-        yield answer, other, answer.example.with_question(partial(renamed, names={word: other}))
+        yield random.choice(having[word]), word, other
 
 
 def answers_of(writer: Writer, examples: list[Example]) -> list[Reply]:

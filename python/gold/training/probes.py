@@ -1,4 +1,4 @@
-"""A run's probes of hidden states: which teachers get one, their updates, and their place in checkpoints."""
+"""A run's probes of hidden states: their terms of the loss, their updates, and their place in checkpoints."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,31 +16,13 @@ from gold.loss.criterion import Target
 from gold.loss.hidden_states import Probe
 from gold.loss.projections import HeadDistributions
 from gold.models.transfer import to_device
-from gold.training.defaults.choices import Choices
 
 FORMAT_VERSION = 1
-_WEIGHT = 10.0
 
 
-def _width(model: Any) -> int | None:
+def state_width(model: Any) -> int | None:
     """The features that a model's head reads. None for a teacher whose weights are elsewhere."""
     return None if model is None else getattr(model.get_output_embeddings(), "in_features", None)
-
-
-def choose_hidden_state_weight(
-    choices: Choices, student: Any, teachers: Sequence[Any], is_sure: bool
-) -> None:
-    """`teachers` are their models, or None. The states of one that `is_sure` have shown no gain."""
-    args = choices.args
-    teaches = not args.is_fine_tuning and args.distillation_weight != 0 and args.uld_distillation_weight
-    is_possible = teaches and _width(student) and any(map(_width, teachers))
-    if args.hidden_state_weight and not is_possible:
-        raise ValueError("hidden_state_weight needs a teacher that teaches, with its weights in this process")
-    is_plain = not (args.can_sample or args.teacher_model_kind or args.uld_crossentropy_weight)
-    if is_possible and is_plain and args.vary_prompts and not is_sure:
-        reason = "the student also learns the teacher's hidden states, which say more than its answers"
-        choices.choose("recipe", reason, hidden_state_weight=_WEIGHT)
-    choices.fill(hidden_state_weight=0.0)
 
 
 class Probes(TrainerCallback):
@@ -53,8 +35,8 @@ class Probes(TrainerCallback):
 
     def start(self, student: Any, teachers: Sequence[Any], args: GOLDConfig, checkpoint: Path | None) -> None:
         """Makes new probes for the `teachers`' models, or takes up those in the `checkpoint` that resumes."""
-        self._weight, own = args.hidden_state_weight, _width(student)
-        widths = enumerate(map(_width, teachers if self._weight else ()))
+        self._weight, own = args.hidden_state_weight, state_width(student)
+        widths = enumerate(map(state_width, teachers if self._weight else ()))
         self._probes = {index: Probe(own, width).to(args.device) for index, width in widths if own and width}
         for index, probe in self._probes.items():
             if checkpoint is not None and _path(checkpoint, index).exists():

@@ -22,12 +22,11 @@ from gold.data.variation import (
     PromptMixer,
     Tasks,
     can_vary,
-    may_be_a_name,
+    names_by_form,
     plain,
     questions_in,
     renamed,
     reserved_texts,
-    words_by_form,
     words_in,
 )
 from gold.models.origin import digest
@@ -40,7 +39,7 @@ from gold.tokens.vocabulary import load_tokenizer
 from gold.training.batch import StepBatch
 from gold.training.build import RunParts, by_name
 from gold.training.continuations import find_continuations
-from gold.training.contrasts import Contrast, Examiner, find_contrasts
+from gold.training.contrasts import Examiner, Swap, try_swaps
 from gold.training.defaults.agreement import variable_examples
 from gold.training.sampling import Writers
 from gold.types import RowSource
@@ -63,7 +62,7 @@ class _Task:
 
     examples: list[Example]
     written: list[str] = field(default_factory=list)
-    contrasts: list[Contrast] = field(default_factory=list)
+    contrasts: list[Swap] = field(default_factory=list)
     continuations: list[str] = field(default_factory=list)
     mixer: PromptMixer = field(init=False)
 
@@ -76,15 +75,17 @@ class _Task:
         if example.images:
             return self.mixer.vary(example.question, random)
         if written and random.random() < len(written) / (len(written) + real):
-            prompt = random.choice(written)
-            return prompt if random.random() < _AS_WRITTEN_CHANCE else self.mixer.vary(prompt, random)
+            return self._one_of(written, random)
         if contrasts and random.random() < self._share_of(contrasts):
             contrast = random.choice(contrasts)
-            return self.mixer.vary(contrast.prompt, random, contrast.word)
+            return self.mixer.vary(contrast.prompt, random, contrast.new)
         if self.continuations and random.random() < self._share_of(self.continuations):
-            prompt = random.choice(self.continuations)
-            return prompt if random.random() < _AS_WRITTEN_CHANCE else self.mixer.vary(prompt, random)
+            return self._one_of(self.continuations, random)
         return self.mixer.vary(example.question, random)
+
+    def _one_of(self, written: Sequence[str], random: Random) -> str:
+        prompt = random.choice(written)
+        return prompt if random.random() < _AS_WRITTEN_CHANCE else self.mixer.vary(prompt, random)
 
     def _share_of(self, found: Sequence[object]) -> float:
         return min(len(found) / (len(found) + len(self.examples)), _MOST_FOUND_SHARE)
@@ -185,8 +186,7 @@ class Variation:
 
     @cached_property
     def _names(self) -> dict[Form, list[str]]:
-        words = words_by_form(self._tokenizer.pairs[0].aligner.teacher)
-        return {form: list(filter(may_be_a_name, own)) for form, own in words.items()}
+        return names_by_form(self._tokenizer.pairs[0].aligner.teacher)
 
     def _task_of(self, example: Example) -> _Task | None:
         """Returns None for a row that has to stay as it is."""
@@ -272,11 +272,14 @@ class Variation:
 
     def _find_contrasts(self, searches: list[_Search]) -> None:
         for task, order, _, examiner, tries in searches:
-            find = partial(find_contrasts, examiner, task.mixer.similar_words, tries)
-            found = self._once(["contrasts with words", *order], find)
-            task.contrasts = [
-                Contrast(prompt, word) for prompt, word in found if plain(prompt) not in self._forbidden
-            ]
+            find = partial(try_swaps, examiner, task.mixer.similar_words, tries)
+            found = (Swap(*saved) for saved in self._once(["swaps", *order], find))
+            swaps = [swap for swap in found if plain(swap.prompt) not in self._forbidden]
+            task.contrasts = [swap for swap in swaps if swap.is_contrast]
+            task.mixer.tried_words = {
+                word: [swap.new for swap in swaps if swap.old == word and swap.makes_sense]
+                for word in {swap.old for swap in swaps}
+            }
 
     def _write_prompts(self) -> None:
         args, own_writer = self._args, cache(self._load_writer)
