@@ -177,13 +177,8 @@ def test_names_are_renamed_and_set_values_are_not():
 
 
 @pytest.mark.slow
-def test_a_new_name_is_one_token_of_the_teachers_and_often_several_of_the_students():
-    pair = aligner("pythia", "smollm2")
-    names = names_by_form(pair.teacher, pair.student)[form_of("word")]
-
-    def share_in_pieces(vocabulary):
-        return sum(len(vocabulary.markup.literal(name)) > 1 for name in names) / len(names)
-
+def test_a_new_name_is_one_token_of_the_teachers_also_with_no_space_before_it():
+    teacher = aligner("pythia", "smollm2").teacher
+    names = names_by_form(teacher)[form_of("word")]
     assert len(names) > 1000
-    assert share_in_pieces(pair.teacher) < 0.01
-    assert share_in_pieces(pair.student) == pytest.approx(0.5, abs=0.01)
+    assert sum(len(teacher.markup.literal(name)) > 1 for name in names) < 0.01 * len(names)

@@ -39,7 +39,7 @@ _RENAMING_CHANCE, _LONGER_NAME_CHANCE = 0.3, 0.2
 _MOST_PROMPTS_WITH_A_NAME = 0.2
 # A longer answer is about its prompt's words, and would make no sense with others.
 _MOST_ANSWER_TO_RENAME = 4
-_FEWEST_NAMES = 200
+_FEWEST_NAMES = 100
 
 _LONGEST_SPAN, _TRIES, _FEWEST_GAPS = 5, 20, 10
 # A splice joins two prompts at nearly the same share of their lengths, so that it is about as long as they.
@@ -178,23 +178,17 @@ def words_by_form(vocabulary: Vocabulary) -> dict[Form, dict[str, int]]:
     return found
 
 
-def names_by_form(teacher: Vocabulary, student: Vocabulary) -> dict[Form, list[str]]:
-    """Returns the words that may replace a name. Where it has enough, the teacher writes each as one token.
+def names_by_form(vocabulary: Vocabulary) -> dict[Form, list[str]]:
+    """Returns the words that may replace a name, which are one token with or without a space before them.
 
-    A small teacher miscopies a word that it has to spell in pieces, as it may after a quote, and would teach
-    that. But the student must learn to do so, and so half of the words are ones that it has no token for.
+    A small teacher miscopies a word that its answer has to spell in pieces, and would teach that.
     """
-    teachers, students = (
-        {each.core.token_bytes(id) for id in range(len(each.core))} for each in (teacher, student)
-    )
+    tokens = {vocabulary.core.token_bytes(id) for id in range(len(vocabulary.core))}
     names = {}
-    for form, words in words_by_form(teacher).items():
+    for form, words in words_by_form(vocabulary).items():
         usable = list(filter(may_be_a_name, words))
-        whole = [word for word in usable if word.encode() in teachers]
-        hard = [word for word in whole if word.encode() not in students]
-        easy = [word for word in whole if word.encode() in students]
-        pools = hard + easy[: len(hard)], whole
-        names[form] = next((pool for pool in pools if len(pool) >= _FEWEST_NAMES), usable)
+        whole = [word for word in usable if word.encode() in tokens]
+        names[form] = whole if len(whole) >= _FEWEST_NAMES else usable
     return names
 
 

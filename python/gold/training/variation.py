@@ -186,7 +186,7 @@ class Variation:
 
     @cached_property
     def _names(self) -> dict[Form, list[str]]:
-        return names_by_form(self._tokenizer.pairs[0].aligner.teacher, self._parts.student_vocabulary)
+        return names_by_form(self._tokenizer.pairs[0].aligner.teacher)
 
     def _task_of(self, example: Example) -> _Task | None:
         """Returns None for a row that has to stay as it is."""
