@@ -33,15 +33,19 @@ _SWAPS_A_PIECE = 0.15
 _LEAST_NUMBER_CHANCE = 0.5
 _SIMILAR_WORD_CHANCE, _TRIED_WORD_CHANCE = 0.1, 0.2
 
+# A new number lies outside the range of the real ones by at most this share of it.
+_MOST_BEYOND_RANGE = 0.1
+
 _RENAMING_CHANCE, _LONGER_NAME_CHANCE = 0.3, 0.2
 # A word that a larger share of the prompts have is one of a few set values. In its place, a teacher would not
 # copy another word, and would teach its confusion.
 _MOST_PROMPTS_WITH_A_NAME = 0.2
 # A longer answer is about its prompt's words, and would make no sense with others.
 _MOST_ANSWER_TO_RENAME = 4
+# A student would learn fewer new names than this by heart too.
 _FEWEST_NAMES = 100
 
-_LONGEST_SPAN, _TRIES, _FEWEST_GAPS = 5, 20, 10
+_LONGEST_SPAN, _TRIES = 5, 20
 # A splice joins two prompts at nearly the same share of their lengths, so that it is about as long as they.
 _SPLICE_TOLERANCE = 0.15
 # What this share of the prompts have is part of the task. So many pieces in a row are a phrase.
@@ -443,7 +447,7 @@ def _other_number(number: str, peers: Sequence[str], random: Random) -> str:
         return number
     # A few numbers fall short of their range's ends by about the gap between two of them.
     low, high = min(values), max(values)
-    gap = round((high - low) / max(len(values), _FEWEST_GAPS))
+    gap = round((high - low) / max(len(values), 1 / _MOST_BEYOND_RANGE))
     drawn = random.randint(max(low - gap, min(low, 1)), high + gap)
     has_leading_zeros = any(each.startswith("0") for each in peers)
     return str(drawn).zfill(min(map(len, peers))) if has_leading_zeros else str(drawn)
