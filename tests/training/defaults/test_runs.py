@@ -102,9 +102,11 @@ def test_a_teacher_with_nothing_to_teach_is_named_as_the_cause(plain_trainer, ro
         plain_trainer(teacher_model=str(folder), train_dataset=rows(30, answers=False), **SHORT).train()
 
 
-def test_the_teacher_answers_each_bare_prompt_once(command, written):
-    command("train", "--max_completion_length", "6", "--num_train_epochs", "4", answers=False)
-    assert Counter(written.values()) == {1: 30}
+@pytest.mark.parametrize(("flags", "prompts"), [(["--vary_prompts=0"], 30), ([], 31)])
+def test_the_teacher_answers_each_bare_prompt_once(command, written, flags, prompts):
+    """The prompts differ only in a number, so one variation alone is none of the real ones."""
+    command("train", "--max_completion_length", "6", "--num_train_epochs", "4", *flags, answers=False)
+    assert Counter(written.values()) == {1: prompts}
 
 
 def test_answers_are_used_where_there_are_any(plain_trainer, rows, written):
