@@ -42,7 +42,7 @@ def test_the_students_gradient_is_that_of_the_definition():
     torch.testing.assert_close(torch.autograd.grad(found, student), torch.autograd.grad(expected, student))
 
 
-def test_a_step_in_pieces_has_nearly_the_gradient_of_a_whole_one():
+def test_a_step_in_pieces_has_a_gradient_of_about_a_whole_ones_size_and_direction():
     """The states of one row are much alike, so their own variance would be far too small."""
 
     def last_gradient(pieces):
