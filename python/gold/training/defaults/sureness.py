@@ -6,6 +6,7 @@ teacher's second choices, it is somewhere that it has never been, and may well b
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice, tee
 from typing import Any, NamedTuple
 
 from transformers import GenerationConfig
@@ -58,10 +59,10 @@ def look_at_teachers(
     are_frozen = all(type(pairing.teacher) is LocalTeacher for pairing in pairings)
     if not (_has_plain_variations(args) and args.teacher_fills_in and is_open and are_frozen):
         return FirstLook({})
-    examples, sure, nearly_sure = list(examples), [], []
-    for index, pairing in enumerate(pairings):
+    sure, nearly_sure = [], []
+    for index, (pairing, rows) in enumerate(zip(pairings, tee(examples, len(pairings)), strict=True)):
         assert isinstance(pairing.teacher, LocalTeacher)
-        own = [each for each in examples if tokenizer.router.shares(each)[index]][:_PROMPTS]
+        own = list(islice((each for each in rows if tokenizer.router.shares(each)[index]), _PROMPTS))
         generator = AnsweringOnce(pairing.teacher.generator, answers, pairing.signature, keep_in=answers.ids)
         writer = Writer(tokenizer, index, generator, greedy_in_room(sampling[index], tokenizer))
         with as_in_training(args):
