@@ -198,18 +198,20 @@ def read_answer(value: object, name: str) -> str:
 def _is_content(value: object) -> bool:
     """Whether `value` is the parts of a message, and not data such as [{"type": "CITY", "text": "Oslo"}]."""
 
+    if not (isinstance(value, list) and value):
+        return False
+
     def is_part(part: object) -> bool:
         if not isinstance(part, Mapping):
             return False
         fields = by_plain_name(part)
         if "type" not in fields:
-            return list(fields) == ["text"] and is_alone
+            return list(fields) == ["text"] and len(value) == 1
         if _part_kind(part) in _TEXT_PARTS:
             return fields.keys() <= _KEYS_OF_A_TEXT_PART
         return _part_kind(part) in (*_IMAGE_PARTS, *MEDIA)
 
-    is_alone = isinstance(value, list) and len(value) == 1
-    return isinstance(value, list) and bool(value) and all(map(is_part, value))
+    return all(map(is_part, value))
 
 
 def _read_part(part: object, name: str) -> str:
