@@ -209,8 +209,10 @@ def together(folder, make_job, server):
         jobs.append(served_job(make_job, f"{setup} went on", server, **options) | job)
     jobs += stream_jobs(folder, make_job)
     for setup in CHOOSING:
-        job = make_job(f"{setup} states", "two teachers", per_device_train_batch_size=2, **STATES)
-        jobs.append(job | {"environment": environment_of(setup)})
+        for name, size in (("states", 2), ("accumulated states", 1)):
+            sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 2 // size}
+            job = make_job(f"{setup} {name}", "two teachers", **sizes, **STATES)
+            jobs.append(job | {"environment": environment_of(setup)})
     # Three steps make an epoch, so this one resumes in the middle of the second.
     shuffled = {"train_sampling_strategy": "random", "per_device_train_batch_size": 1, "max_steps": 6}
     jobs.append(make_job("ddp shuffled", "full", **shuffled) | {"environment": {}})
@@ -349,7 +351,8 @@ def test_torchrun_runs_the_command(folder, alone, student, teacher):
 def test_hidden_states_teach_as_in_one_process_though_one_lacks_a_teacher(together, make_job, folder, setup):
     name = f"alone states {setup}"
     worker.run(make_job(name, "two teachers", per_device_train_batch_size=4, use_cpu=True, **STATES))
-    torch.testing.assert_close(saved(folder / f"{setup} states"), saved(folder / name), atol=1e-4, rtol=0)
+    for run in ("states", "accumulated states"):
+        torch.testing.assert_close(saved(folder / f"{setup} {run}"), saved(folder / name), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("setup", CHOOSING)

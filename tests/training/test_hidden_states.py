@@ -6,8 +6,8 @@ from accelerate import PartialState
 from peft import LoraConfig
 from torch.nn.functional import layer_norm
 
-from gold.loss.hidden_states import Probe
-from support import losses, save_model, weights
+from gold.loss.hidden_states import Probe, StatePairs
+from support import ONE_SGD_STEP, demo_rows, losses, save_model, weights
 from training.test_varied_prompts import BARE, RUN, Stop, chosen
 
 pytestmark = pytest.mark.slow
@@ -19,60 +19,70 @@ def _one_process():
     PartialState(cpu=True)
 
 
+def term(probe, *batch):
+    probe.survey([StatePairs(*batch)])
+    return probe(StatePairs(*batch))
+
+
 def test_a_probe_finds_a_linear_map_whatever_the_features_means_and_sizes():
     generator, probe = torch.Generator().manual_seed(1), Probe(64, 8)
     mixing, errors = torch.randn(64, 8, generator=generator), []
     for _ in range(200):
         student = torch.randn(256, 64, generator=generator)
-        errors.append(probe(300 + 20 * student, 5 * student @ mixing - 40, torch.full([256], 1 / 256)))
+        errors.append(term(probe, 300 + 20 * student, 5 * student @ mixing - 40, torch.full([256], 1 / 256)))
         probe.update()
     assert errors[0] > 1
     assert errors[-1] < 0.05
 
 
-def test_the_students_gradient_is_that_of_the_definition():
+@pytest.mark.parametrize("sizes", [[9], [1, 5, 0, 3]])
+def test_the_students_gradient_is_that_of_the_definition(sizes):
     generator, probe = torch.Generator().manual_seed(2), Probe(6, 4)
     student, teacher, shares = (torch.rand(9, *width, generator=generator) for width in ([6], [4], []))
     inputs, targets = (layer_norm(each.T, [9], eps=1e-6).T for each in (student.requires_grad_(), teacher))
-    expected, found = (
-        (inputs @ probe.weight - targets).square().mean(dim=1) @ shares,
-        probe(student, teacher, shares),
-    )
+    expected = (inputs @ probe.weight - targets).square().mean(dim=1) @ shares
+    batches = list(map(StatePairs, student.split(sizes), teacher.split(sizes), shares.split(sizes)))
+    probe.survey(batches)
+    found = sum(map(probe, batches))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(torch.autograd.grad(found, student), torch.autograd.grad(expected, student))
 
 
-def test_a_step_in_pieces_has_a_gradient_of_about_a_whole_ones_size_and_direction():
-    """The states of one row are much alike, so their own variance would be far too small."""
-
-    def last_gradient(pieces):
-        generator, probe = torch.Generator().manual_seed(3), Probe(16, 8)
-        rows = torch.randn(8, 1, 24, generator=generator)
-        for _ in range(4):
-            states = (rows + 0.1 * torch.randn(8, 4, 24, generator=generator)).view(32, 24).requires_grad_()
-            for piece in states.chunk(pieces):
-                probe(piece[:, :16], piece[:, 16:], torch.ones(len(piece))).backward()
-            probe.student.end_step()
-            probe.teacher.end_step()
-        return states.grad
-
-    whole, in_pieces = last_gradient(1), last_gradient(8)
-    assert 0.5 < in_pieces.norm() / whole.norm() < 2
-    assert torch.cosine_similarity(in_pieces.flatten(), whole.flatten(), dim=0) > 0.7
+@pytest.mark.filterwarnings("ignore:the column")
+@pytest.mark.parametrize("feature", ["plain", "teachers", "adapter"])
+def test_accumulation_gives_the_same_steps(make_trainer, teacher, tmp_path, feature):
+    settings = ONE_SGD_STEP | {"max_steps": 3, "learning_rate": 1e-3, "hidden_state_weight": 10.0}
+    settings["train_dataset"] = [
+        row | {"teacher_id": "aab"[at % 3]} for at, row in enumerate(demo_rows()[:20])
+    ]
+    if feature == "teachers":
+        settings["teacher_model"] = {
+            "a": teacher,
+            "b": save_model(tmp_path / "wide", "bytes", hidden_size=48),
+        }
+    changes = []
+    for size in (8, 4, 1):
+        adapter = {"peft_config": LoraConfig()} if feature == "adapter" else {}
+        sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+        trainer = make_trainer(**settings | sizes | adapter)
+        before = weights(trainer.model)
+        trainer.train()
+        changes.append(weights(trainer.model) - before)
+    assert all((change - changes[0]).norm() < 1e-2 * changes[0].norm() for change in changes[1:])
 
 
 @pytest.mark.parametrize("teacher_states", [None, torch.full((4, 3), torch.inf)], ids=["no row", "overflow"])
 def test_a_step_with_nothing_to_learn_leaves_the_probe_as_it_is(teacher_states):
     probe = Probe(2, 3)
     if teacher_states is not None:
-        probe(torch.eye(4, 2), teacher_states, torch.ones(4))
+        term(probe, torch.eye(4, 2), teacher_states, torch.ones(4))
     probe.update()
     assert torch.equal(probe.weight, Probe(2, 3).weight)
 
 
 def test_both_models_states_are_taken_where_they_have_read_the_same_text(make_trainer, student, monkeypatch):
     pairs, usual = [], Probe.forward
-    monkeypatch.setattr(Probe, "forward", lambda *given: pairs.append(given[1:]) or usual(*given))
+    monkeypatch.setattr(Probe, "forward", lambda *given: pairs.append(given[1]) or usual(*given))
     options = {"teacher_model": student, "uld_crossentropy_weight": 1.0, "max_steps": 1}
     make_trainer(**options, hidden_state_weight=3.0).train()
     ((own, teachers, shares),) = pairs

@@ -65,9 +65,11 @@ def test_the_gradient_and_the_metrics_stay_the_same(make_trainer, when, after):
     assert_same_step(lambda: make_trainer(**settings), when, after)
 
 
-@pytest.mark.parametrize("feature", ["store", "teachers", "adapter", "samples"])
+@pytest.mark.parametrize("feature", ["store", "teachers", "adapter", "samples", "hidden states"])
 def test_so_they_do_with(feature, make_trainer, student, teacher, tmp_path):
     settings = CHOSEN | {"train_dataset": ROWS, "gradient_checkpointing": False}
+    if feature == "hidden states":
+        settings["hidden_state_weight"] = 1.0
     if feature == "store":
         (sheet := tmp_path / "rows.json").write_text(json.dumps(ROWS))
         paths = ["--dataset_name", str(sheet), "--output_dir", str(tmp_path / "store")]

@@ -5,6 +5,9 @@ prompt, and what it nearly wrote. The two models' features differ, so a linear p
 the student, predicts the teacher's from the student's. The student learns from the probe's error.
 """
 
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
 import torch
 from accelerate.utils import reduce
 from torch import Tensor, nn
@@ -13,51 +16,40 @@ _LEAST_VARIANCE = 1e-6
 _ADAM_BETAS, _ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 
-class _Standardiser(nn.Module):
+class StatePairs(NamedTuple):
+    """A batch's states of both models, at the places where they have read the same text."""
+
+    student: Tensor
+    teacher: Tensor
+    weights: Tensor
+
+
+class _Standardiser:
     """Gives each feature of a model's states a mean of 0 and a variance of 1, over the rows of a step.
 
-    A batch that is the whole step has its own mean. A running one would lag behind the student's, which then
-    learns far less. But one row says little, so the last step stands in for a step's other batches.
+    A running mean would lag behind the student's, which then learns far less.
     """
 
-    last: Tensor
-    """The last step's mean and variance."""
-    last_batches: Tensor
+    def __init__(self, batches: Sequence[Tensor]) -> None:
+        self.count = _total(torch.full([], len(each), device=each.device) for each in batches).clamp(min=1)
+        self._mean = _total(each.float().sum(dim=0) for each in batches) / self.count
+        squares = _total((each.float() - self._mean).square().sum(dim=0) for each in batches)
+        self.scales = (squares / self.count + _LEAST_VARIANCE).rsqrt()
 
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.register_buffer("last", torch.zeros(2, width))
-        self.register_buffer("last_batches", torch.ones(()))
-        self._seen: list[Tensor] = []
-
-    def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the standardised `states`, and the factors that took."""
-        share, own_mean = 1 / self.last_batches, _mean(states.float())
-        centred = states.float() - self.last[0].lerp(own_mean, share)
-        own_variance = _mean(centred.square())
-        self._seen.append(torch.stack([own_mean, own_variance]))
-        scales = (self.last[1].lerp(own_variance, share) + _LEAST_VARIANCE).rsqrt()
-        return centred * scales, scales
-
-    def end_step(self) -> None:
-        # A batch may have had no row for this teacher, and float16 may have overflowed.
-        seen, self._seen = [each for each in self._seen if each.any() & each.isfinite().all()], []
-        if seen:
-            self.last = torch.stack(seen).mean(dim=0)
-            self.last_batches.fill_(len(seen))
+    def __call__(self, states: Tensor) -> Tensor:
+        return (states.float() - self._mean) * self.scales
 
 
 class Probe(nn.Module):
     """Predicts a teacher's standardised states from the student's.
 
+    A step calls `survey` with all of its batches, then the probe with each of them, and then `update`.
     It has its own Adam, since the run's optimizer may be the user's, sharded, or scale its gradients.
     """
 
     weight: Tensor
     moments: Tensor
     steps: Tensor
-    _gradient: Tensor
-    """Of the step's batches so far."""
 
     def __init__(self, student_width: int, teacher_width: int) -> None:
         super().__init__()
@@ -66,32 +58,44 @@ class Probe(nn.Module):
         self.register_buffer("weight", (2 * noise - 1) / student_width**0.5)
         self.register_buffer("moments", torch.zeros(2, student_width, teacher_width))
         self.register_buffer("steps", torch.zeros(()))
-        self.student, self.teacher = _Standardiser(student_width), _Standardiser(teacher_width)
-        self.register_buffer("_gradient", torch.zeros(student_width, teacher_width), persistent=False)
+        self._gradient: Tensor | None = None
 
-    def forward(self, student: Tensor, teacher: Tensor, weights: Tensor) -> Tensor:
-        """Returns the sum of each pair of states' mean squared error, times its weight.
+    def survey(self, batches: Sequence[StatePairs]) -> None:
+        """Works out all that depends on a whole step. All processes call this together."""
+        with torch.no_grad(), torch.autocast(self.weight.device.type, enabled=False):
+            self._student = _Standardiser([batch.student for batch in batches])
+            self._teacher = _Standardiser([batch.teacher for batch in batches])
+            self._gradient = torch.zeros_like(self.weight)
+            sums = self.weight.new_zeros(2, len(self.weight))
+            for batch in batches:
+                inputs, errors, gradient = self._compare(batch)
+                self._gradient += inputs.T @ (errors * batch.weights[:, None])
+                sums += torch.stack([gradient.sum(dim=0), (gradient * inputs).sum(dim=0)])
+            self._through_mean, self._through_variance = _total([sums]) / self._student.count
 
-        All processes call this together, even one that has no states.
-        """
-        with torch.no_grad(), torch.autocast(student.device.type, enabled=False):
-            inputs, scales = self.student(student)
-            errors = inputs @ self.weight - self.teacher(teacher.to(student.device))[0]
-            weighted = errors * weights[:, None]
-            self._gradient += inputs.T @ weighted
-            # The way back through the standardising is written out, since it takes all processes too.
-            gradient = 2 / errors.shape[1] * weighted @ self.weight.T
-            through_moments = _mean(gradient) + inputs * _mean(gradient * inputs)
-            gradient = scales * (gradient - through_moments / self.student.last_batches)
-            loss = errors.square().mean(dim=1) @ weights
-        carrier = (student.float() * gradient).sum()
+    def forward(self, batch: StatePairs) -> Tensor:
+        """Returns the sum of each pair of states' mean squared error, times its weight."""
+        with torch.no_grad(), torch.autocast(self.weight.device.type, enabled=False):
+            inputs, errors, gradient = self._compare(batch)
+            # The way back through the standardising is written out, since it takes the whole step too.
+            gradient = self._student.scales * (
+                gradient - self._through_mean - inputs * self._through_variance
+            )
+            loss = errors.square().mean(dim=1) @ batch.weights
+        carrier = (batch.student.float() * gradient).sum()
         return loss + (carrier - carrier.detach())
+
+    def _compare(self, batch: StatePairs) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the student's standardised states, the probe's errors, and the gradient for the former."""
+        inputs = self._student(batch.student)
+        errors = inputs @ self.weight - self._teacher(batch.teacher)
+        return inputs, errors, 2 / errors.shape[1] * (errors * batch.weights[:, None]) @ self.weight.T
 
     def update(self) -> None:
         """Takes a step of Adam, at a rate that falls with the width. All processes call this together."""
-        gradient, self._gradient = reduce(self._gradient, reduction="sum"), torch.zeros_like(self.weight)
-        self.student.end_step()
-        self.teacher.end_step()
+        if self._gradient is None:
+            return
+        gradient, self._gradient = reduce(self._gradient, reduction="sum"), None
         # This teacher may have had no row, and float16 may have overflowed.
         if not (gradient.any() & gradient.isfinite().all()):
             return
@@ -102,7 +106,6 @@ class Probe(nn.Module):
         self.weight -= first / (second.sqrt() + _ADAM_EPSILON) / len(self.weight)
 
 
-def _mean(values: Tensor) -> Tensor:
-    """Returns the mean of the rows that all processes have."""
-    sums = reduce(torch.cat([values.sum(dim=0), values.new_full([1], len(values))]), reduction="sum")
-    return sums[:-1] / sums[-1].clamp(min=1)
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    """Returns the sum of all processes' `terms`."""
+    return reduce(torch.stack(list(terms)).sum(dim=0), reduction="sum")

@@ -1,7 +1,7 @@
 """A batch's loss: aligns its tokens, has the teachers score them, and compares the student with that."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gold.data.example import Example
-from gold.data.tensors import Tensors, pixels_of
+from gold.data.tensors import Pixels, Tensors, pixels_of
 from gold.loss.calls import with_calls
 from gold.loss.criterion import Criterion, Scored, Target, score_targets
+from gold.loss.hidden_states import StatePairs
 from gold.loss.plan import Plan, check_shape
 from gold.loss.policy import with_importance
 from gold.loss.projections import Distributions
@@ -99,10 +100,28 @@ class Distiller:
                 distributions = [scores_of(index) for index in range(len(pending))]
                 return self._compare(states, head, batch, distributions, counts)
 
-            pixels = pixels_of(
-                view, self.pairings[0].criterion.aligner.student, "input_ids", "attention_mask"
-            )
-            return backbone.score(student, *inputs, compare, pixels)
+            return backbone.score(student, *inputs, compare, self._students_pixels(view))
+
+    @torch.no_grad()
+    def state_pairs(self, student: nn.Module, batch: StepBatch, groups: float) -> list[StatePairs]:
+        """Returns `Probes.pairs` for a batch, from a forward pass of each model that stops at its head."""
+        self.align(batch)
+        assert self._probes is not None
+        assert batch.plans is not None
+        targets = {}
+        for index in self._probes.teachers:
+            pairing, plan = self.pairings[index], batch.plans[index]
+            with _ask(pairing, batch.views[index], plan, batch.examples) or nullcontext() as scores:
+                if scores is not None and plan.shares.any():
+                    targets[index] = Target(pairing.criterion, scores, plan)
+        view = batch.views[0]
+        inputs = view["input_ids"], view["attention_mask"]
+        backbone = self._backbones.of(student, "student", *inputs)
+        states = backbone.hidden_states(student, *inputs, self._students_pixels(view))
+        return self._probes.pairs(states, targets, groups)
+
+    def _students_pixels(self, view: Tensors) -> Pixels | None:
+        return pixels_of(view, self.pairings[0].criterion.aligner.student, "input_ids", "attention_mask")
 
     def _compare(
         self,
@@ -130,7 +149,7 @@ class Distiller:
         scored = score_targets(states, head, list(targets.values()), counts)
         # Only a step has `counts`. As with rewards, the term changes its gradient but not the reported loss.
         if self._probes is not None and counts is not None and states.requires_grad:
-            for term in self._probes.losses(states, targets, float(counts[0])):
+            for term in self._probes.losses(self._probes.pairs(states, targets, float(counts[0]))):
                 scored.loss = scored.loss + (term - term.detach())
         results = dict(zip(targets, scored.results, strict=True))
         return Scored(scored.loss, [results.get(index) for index in range(len(self.pairings))])

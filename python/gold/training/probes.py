@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from gold.config import GOLDConfig
 from gold.loss.criterion import Target
-from gold.loss.hidden_states import Probe
+from gold.loss.hidden_states import Probe, StatePairs
 from gold.loss.projections import HeadDistributions
 from gold.models.transfer import to_device
 
@@ -32,41 +32,67 @@ class Probes(TrainerCallback):
         self._probes: dict[int, Probe] = {}
         """By each teacher's index."""
         self._weight = 0.0
+        self.is_surveyed = False
+        """Whether the probes have seen all of this step's batches."""
 
     def start(self, student: Any, teachers: Sequence[Any], args: GOLDConfig, checkpoint: Path | None) -> None:
         """Makes new probes for the `teachers`' models, or takes up those in the `checkpoint` that resumes."""
-        self._weight, own = args.hidden_state_weight, state_width(student)
+        self._weight, self.is_surveyed, own = args.hidden_state_weight, False, state_width(student)
         widths = enumerate(map(state_width, teachers if self._weight else ()))
         self._probes = {index: Probe(own, width).to(args.device) for index, width in widths if own and width}
         for index, probe in self._probes.items():
             if checkpoint is not None and _path(checkpoint, index).exists():
                 _restore(probe, _path(checkpoint, index))
 
-    def losses(self, states: Tensor, targets: Mapping[int, Target], groups: float) -> Iterator[Tensor]:
-        """Yields each teacher's term for the student's `states`, in a step with so many `groups`.
+    @property
+    def teachers(self) -> list[int]:
+        """The indices of those that have a probe."""
+        return list(self._probes)
 
-        `targets` are by the teachers' indices. All processes call this together.
+    def pairs(self, states: Tensor, targets: Mapping[int, Target], groups: float) -> list[StatePairs]:
+        """Returns, for each probe, both models' states at the start of each of a batch's groups.
+
+        `states` are the student's, `targets` are by the teachers' indices, and the step has so many `groups`.
         """
+        found = []
         for index, probe in self._probes.items():
-            pairs = self._pairs(states, targets[index], groups) if index in targets else None
+            pairs = self._pairs_with(targets[index], states, groups) if index in targets else None
             # Where gold could not find a model's head, it has only its logits.
-            if pairs is None or (pairs[0].shape[1], pairs[1].shape[1]) != probe.weight.shape:
-                pairs = probe.weight.T[:0], probe.weight[:0], probe.weight[:0, 0]
-            yield probe(*pairs)
+            if pairs is None or (pairs.student.shape[1], pairs.teacher.shape[1]) != probe.weight.shape:
+                pairs = StatePairs(probe.weight.T[:0], probe.weight[:0], probe.weight[:0, 0])
+            found.append(pairs)
+        return found
 
-    def _pairs(self, states: Tensor, target: Target, groups: float) -> tuple[Tensor, Tensor, Tensor] | None:
-        """Returns each model's states at the start of each group, and the weights. A store has no states."""
+    def _pairs_with(self, target: Target, states: Tensor, groups: float) -> StatePairs | None:
+        """Returns None for a store, which has no states."""
         criterion, teacher, plan = target
         if not isinstance(teacher, HeadDistributions):
             return None
         weights = plan.weights(self._weight * criterion.weights(groups, 0)[0], 0)[0]
-        return (
+        return StatePairs(
             _rows(states.flatten(0, 1), plan.student.positions[plan.groups[:, 0]]),
-            _rows(teacher.hidden_states, plan.groups[:, 2]),
+            _rows(teacher.hidden_states, plan.groups[:, 2]).to(states.device),
             to_device(weights.astype(np.float32), states.device),
         )
 
+    def survey(self, batches: Sequence[list[StatePairs]]) -> None:
+        """Takes the `pairs` of all of a step's batches, before any of their `losses`."""
+        for probe, own in zip(self._probes.values(), zip(*batches, strict=True), strict=True):
+            probe.survey(own)
+        self.is_surveyed = True
+
+    def losses(self, pairs: list[StatePairs]) -> Iterator[Tensor]:
+        """Yields each probe's term for a batch. Without a `survey`, the batch is the whole step.
+
+        All processes call this together.
+        """
+        for probe, own in zip(self._probes.values(), pairs, strict=True):
+            if not self.is_surveyed:
+                probe.survey([own])
+            yield probe(own)
+
     def on_step_end(self, *_: object, **__: object) -> None:
+        self.is_surveyed = False
         for probe in self._probes.values():
             probe.update()
 

@@ -11,7 +11,7 @@ from itertools import islice
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 from transformers import Trainer
 
@@ -63,7 +63,9 @@ class Step:
         )
         self.splitter = BatchSplitter() if may_split_batches(args, parts.choices) else None
         self.writers = Writers(parts, args, trainer.accelerator, self.splitter, answers)
-        self._vllm = vllm
+        self._vllm, self._probes = vllm, probes
+        self._batches: list[StepBatch] = []
+        """The step's."""
         self.meter = self.new_meter()
         """What training has measured since the last log."""
         self._feed = Feed(args, trainer.accelerator, self._read)
@@ -101,7 +103,28 @@ class Step:
         counts = np.sum([plan.counts for batch in batches for plan in batch.plans or ()], axis=0)
         totals = sum_over_processes(torch.from_numpy(counts))
         self._check_something_is_taught(totals)
+        self._batches = batches
         return batches, totals
+
+    def survey_states(self, student: nn.Module, batch: StepBatch, counts: Tensor) -> None:
+        """Shows the probes the whole step's hidden states first, if `batch` is only a part of it.
+
+        Their term then has the same gradient however a step is divided. All processes call this together.
+        """
+        is_part = len(batch.examples) < sum(len(each.examples) for each in self._batches)
+        if not (self._probes.teachers and is_part) or self._probes.is_surveyed:
+            return
+        pieces = self._batches
+        if self.splitter is not None and (size := self.splitter.most_rows):
+            pieces = [
+                each.part(slice(at, at + size))
+                for each in pieces
+                for at in range(0, len(each.examples), size)
+            ]
+        with self._trainer.accelerator.autocast():
+            self._probes.survey(
+                [self.distiller.state_pairs(student, each, float(counts[0])) for each in pieces]
+            )
 
     def _check_something_is_taught(self, totals: Tensor) -> None:
         """Stops a run whose first steps have no token to teach."""

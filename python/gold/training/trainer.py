@@ -355,6 +355,8 @@ class GOLDTrainer(Trainer):
         """
         batch = self._run.hooks.take_back(inputs)
         counts = None if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).expand(2)
+        if counts is not None:
+            self._run.step.survey_states(model, batch, counts)
         with self.accelerator.autocast():
             scored = self._run.step.distiller.loss(model, batch, counts)
         loss = scored.loss
