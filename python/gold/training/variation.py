@@ -22,11 +22,12 @@ from gold.data.variation import (
     PromptMixer,
     Tasks,
     can_vary,
-    names_by_form,
+    may_be_a_name,
     plain,
     questions_in,
     renamed,
     reserved_texts,
+    words_by_form,
     words_in,
 )
 from gold.models.origin import digest
@@ -160,7 +161,7 @@ class Variation:
     def rename(self, batch: StepBatch, step: int) -> StepBatch:
         """Returns `batch` with other words for some that the teacher's answers copy from their prompts.
 
-        The teacher then scores the new text. Cross-entropy would teach it as right, so it rules this out.
+        The teacher then scores the new text. Cross-entropy would teach it all as right, and rules this out.
         """
         if self._args.uld_crossentropy_weight or type(batch) is not StepBatch:
             return batch
@@ -186,7 +187,8 @@ class Variation:
 
     @cached_property
     def _names(self) -> dict[Form, list[str]]:
-        return names_by_form(self._tokenizer.pairs[0].aligner.teacher)
+        words = words_by_form(self._tokenizer.pairs[0].aligner.teacher)
+        return {form: list(filter(may_be_a_name, own)) for form, own in words.items()}
 
     def _task_of(self, example: Example) -> _Task | None:
         """Returns None for a row that has to stay as it is."""
@@ -216,9 +218,8 @@ class Variation:
         question, answer = renamed(example.question, names), renamed(answer, names)
         if not names or plain(question) in self._forbidden:
             return example
-        example = replace(
-            example, completion=answer, last_turn=turn and turn | {"content": answer}, sample=None
-        )
+        turn, new_names = turn and turn | {"content": answer}, tuple(names.values())
+        example = replace(example, completion=answer, last_turn=turn, sample=None, new_names=new_names)
         return example.with_question(lambda _: question)
 
     def _make_mixers(self) -> None:
