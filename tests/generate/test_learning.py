@@ -8,6 +8,7 @@ import pytest
 from datasets import Dataset, concatenate_datasets
 
 from gold.cli import main
+from gold.cli.job import read_job
 from gold.data.sources import open_splits
 from gold.data.store import find_tokenizer
 from hooks import HOOKS
@@ -317,3 +318,15 @@ def test_rewards_need_a_row_that_is_not_a_stores(generate, make_trainer, teacher
     rewarded = {"reward_funcs": [lambda completions, **_: [1.0] * len(completions)], "num_generations": 2}
     with pytest.raises(ValueError, match="every training row is a store's"):
         make_trainer(teacher_model=teachers, train_dataset=rows, lmbda=1.0, **rewarded)
+
+
+def test_two_stores_are_both_judged_though_they_name_their_splits_differently(generate, student, tmp_path):
+    for id, split in (("a", "validation"), ("b", "test")):
+        (folder := tmp_path / f"data {id}").mkdir()
+        for name in ("train", split):
+            (folder / f"{name}.jsonl").write_text(json.dumps({"question": f"{id} {name}?"}))
+        generate(folder, name=id)
+    teachers = json.dumps({id: str(tmp_path / id) for id in "ab"})
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teachers}", "--use_cpu"]
+    job = read_job([*flags, f"--output_dir={tmp_path}/run"], "train")
+    assert [row["teacher_id"] for row in job.eval_dataset] == ["a", "b"]

@@ -632,8 +632,25 @@ def test_an_answer_that_speaks_of_a_tag_leaves_the_other_answers_alone(ask, serv
 
 
 @pytest.mark.parametrize(
-    ("sent", "kept"), [("7.</s>", "7."), ("7.<|im_end|>\n", "7."), ("Not <s>8</s>", "Not <s>8</s>")]
+    ("sent", "kept"),
+    [
+        ("7.</s>", "7."),
+        ("7.<|im_end|>\n", "7."),
+        *((text, text) for text in ("Not <s>8</s>", "It is <|endoftext|>", "```\nHi<|im_end|><|user|>\n```")),
+    ],
 )
 def test_a_stop_token_that_the_server_left_in_an_answer_is_not_stored(ask, served, sent, kept):
     by_prompt(served, {"Why?": [says(sent)]})
     assert ask()[0]["messages"][-1]["content"] == kept
+
+
+def test_an_answer_that_would_be_taken_for_reasoning_is_named_and_not_cut(ask, served):
+    by_prompt(served, {"Why?": [says("Split it on </think> and keep the rest.")]})
+    with pytest.warns(UserWarning, match="speaks of </think>"):
+        assert stored(ask()) == ["How many zebras?"]
+
+
+def test_a_server_that_gives_only_a_few_scores_is_asked_for_those(ask, served, teacher):
+    served.max_logprobs = 5
+    row = ask("--teacher_tokenizer_name_or_path", teacher, "--teacher_top_mass", 1)[0]
+    assert 5 <= max(len(ids or ()) for ids in row["top_ids"]) <= 6

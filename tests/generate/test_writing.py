@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from gold.cli import main
 from gold.data.encoder import Encoder
 from gold.data.rows import read_row
+from gold.data.stored import has_added_prompt
 from gold.generate import authors, job
 from gold.generate.authors import compact, prompt_length, whole_text, windows
 from gold.generation.base import Generations
@@ -313,3 +314,32 @@ def test_a_teacher_is_not_scored_against_its_own_answers_beside_the_datas(
     command += f" --output_dir={tmp_path}/out --dataset_test_split=train --max_completion_length=6"
     assert main(command.split()) == 0
     assert "against the data's, which 1 of them have" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("flags", [[], ["--reasoning", "drop"]])
+@pytest.mark.parametrize(
+    "answer", ["<think>\nHm.\n</think>\nNoon.", '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>']
+)
+def test_a_reward_reads_what_the_teacher_wrote_also_once_it_is_mended(
+    generate, tmp_path, monkeypatch, answer, flags
+):
+    tiny_model("bytes", padding=32).save_pretrained(tmp_path / "thinker")
+    (tokens := family("qwen3")).save_pretrained(tmp_path / "thinker")
+    answers = [tokens(answer + "<|im_end|>")["input_ids"]]
+    (tmp_path / "judge.py").write_text(
+        "def first(completions, **_):\n    return [1]\n"
+        "def mended(completions, completion_ids, **_):\n"
+        f"    return [1 + (completions[0][0]['content'] == {answer!r}) + (completion_ids == {answers})]"
+    )
+    monkeypatch.setattr("gold.generation.local.sample", lambda *_: Generations([answers.pop()]))
+    for name in ("first", "mended"):
+        reward = ["--reward_funcs", f"{tmp_path}/judge.py:{name}"]
+        (row,) = generate(PROMPTS[:1], *flags, *reward, teacher=tmp_path / "thinker")
+    assert row["teacher_reward"] == 3
+
+
+def test_varied_prompts_stay_marked_when_their_store_is_scored_again(generate, student, tmp_path):
+    rows = [{"question": f"Add {number} to {number * number}"} for number in range(12)]
+    first = generate(rows, "--varied_prompts", 5)
+    second = generate(tmp_path / "store", name="again", teacher=student)
+    assert sum(map(has_added_prompt, second)) == sum(map(has_added_prompt, first)) == 5

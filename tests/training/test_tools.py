@@ -697,3 +697,17 @@ def test_answers_are_not_taught_without_the_task_that_their_environment_gives(ma
     rows = [{"prompt": "Solve this:", "task": "16 + 16", "answer": "32"}]
     args = make_trainer(train_dataset=rows, environment_factory=Task, lmbda=None).args
     assert (args.lmbda, args.lmbda_warmup_steps) == (1, 0)
+
+
+def test_a_task_from_reset_follows_a_lone_system_turn():
+    row = {"prompt": [{"role": "system", "content": "Play."}], "start": 3}
+    asked, _ = Toolbox(None, Counter, 30).start(replace(read_row(row, ColumnOptions()), row=row))
+    assert asked.prompt == [*row["prompt"], {"role": "user", "content": " Start at 3."}]
+
+
+def test_a_factory_whose_later_rewards_would_not_count_is_refused():
+    kinds = iter([Counter, type("Other", (Counter,), {})])
+    toolbox, example = Toolbox(None, lambda: next(kinds)(), 30), read_row(ASKED, ColumnOptions())
+    toolbox.start(example)
+    with pytest.raises(ValueError, match="now returns the class Other"):
+        toolbox.start(example)

@@ -201,9 +201,12 @@ def _open_splits(data: DataArguments, args: GOLDConfig) -> dict[str, Any]:
         ORIGIN_OF_PROMPTS in (read_manifest(Path(source).expanduser()) or {}) for source, *_ in sources
     )
     needs_own_tests = has_added_prompts or (any(tests) and args.defaults != "trl")
-    test = next(filter(None, tests), "test")
+    test = judging_split(name for splits in opened for name in splits) or "test"
     for (source, _, columns), splits in zip(sources, opened, strict=True):
-        if needs_own_tests and split in splits and not judging_split(splits):
+        judging = judging_split(each for each in splits if each != split)
+        if needs_own_tests and judging:
+            splits.setdefault(test, splits[judging])
+        elif needs_own_tests and split in splits and not judging_split(splits):
             splits |= _held_apart(splits[split], split, test, args)
         for key, rows in splits.items():
             parts.setdefault(key, []).append((source, rows, columns))

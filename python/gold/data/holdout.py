@@ -220,7 +220,10 @@ class Prompts:
         order = sorted(free, key=lambda key: (key not in unseen, self._turn_to_be_held(key)))
         held = self._take(size, order)
         if self.rows and len(held.numbers) == self.rows:
-            raise ValueError(f"dataset_test_size={size:g} leaves none of the {self.rows:,} rows to train on")
+            cause = ", since they all have one prompt. Give a test split" * (self.count == 1 < self.rows)
+            raise ValueError(
+                f"dataset_test_size={size:g} leaves none of the {self.rows:,} rows to train on{cause}"
+            )
         return held
 
     def pick(self, size: float, among: Collection[str]) -> HeldOut:

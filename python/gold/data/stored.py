@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 TEACHER_COLUMN, REWARD_COLUMN = "teacher_info", "teacher_reward"
 KEY_COLUMN, CONVERTED_COLUMN = "row_key", "converted_columns"
+SAMPLE_COLUMN = "teacher_sample"
+"""Only in a store with rewards, which read it: the answer as the teacher wrote it, in JSON."""
 EARLIER_TURN_COLUMN = "is_earlier_turn"
 """Of a conversation that is stored a turn at a time: whether the row's answer was part of its prompt."""
 SOURCE_COLUMN = "prompt_source"
@@ -42,6 +44,7 @@ OWN_COLUMNS = (
     "source_row",
     "text_checksum",
     REWARD_COLUMN,
+    SAMPLE_COLUMN,
     KEY_COLUMN,
     CONVERTED_COLUMN,
 )

@@ -18,6 +18,7 @@ from gold.data.example import Example, read_parts
 from gold.data.rows import read_row
 from gold.data.samples import with_sample, with_turn
 from gold.data.stored import (
+    SAMPLE_COLUMN,
     SCORE_COLUMNS,
     TEACHER_COLUMN,
     TeacherInfo,
@@ -127,6 +128,8 @@ ROOM = "room for an answer"
 class Author(Protocol):
     info: TeacherInfo
     tokenizer: Any
+    encoder: Encoder | None
+    """None for a chat server that gives no scores."""
     sampling: dict[str, Any]
     traits: dict[str, Any]
     """What shapes the teacher's rows beside `info` and the flags, such as its chat template."""
@@ -150,6 +153,7 @@ class TokenAuthor:
         vocabulary = Vocabulary("teacher", engine.tokenizer, stops, width, conversational)
         check_fit(vocabulary, width)
         self._encoder = Encoder(vocabulary)
+        self.encoder: Encoder | None = self._encoder
         self.info = teacher_info(engine.identity, engine.tokenizer, width, stops, min(engine.k, width))
         self.sampling = options.sampling(engine.defaults)
         self._length = usable_length(options.max_length, 0, engine.profile) or options.max_length
@@ -277,6 +281,7 @@ def as_row(
     example: Example, is_new: bool, info: TeacherInfo, options: GenerateOptions
 ) -> tuple[Row, Example]:
     """The row without its scores, and the example that training's teacher would read from it."""
+    written = {"ids": example.sample.ids} if example.sample else {"turn": example.last_turn}
     if options.reasoning == "drop" and not isinstance(example.prompt, str):
         last = read_parts(example.last_turn or {"content": example.completion})
         earlier = [
@@ -291,6 +296,7 @@ def as_row(
     is_own = old is not None and old.is_by_teacher and not old.is_edited and old.teacher.name == info.name
     info = info._replace(context=options.teacher_context)
     row = write_text(example) | {TEACHER_COLUMN: info.to_json(), "is_by_teacher": is_new or is_own}
+    row[SAMPLE_COLUMN] = json.dumps(written) if is_new else None
     read = replace(read_row(row, ColumnOptions()), privileged_context=example.privileged_context)
     return row | {"text_checksum": text_checksum(read)}, for_teacher(read, options)
 

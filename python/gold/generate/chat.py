@@ -37,6 +37,7 @@ from gold.generate.chat_api import (
     is_whole,
     read_answer,
     read_tokens,
+    speaks_of_reasoning,
 )
 from gold.generate.options import SAMPLING, GenerateOptions
 from gold.generate.spare import Spare
@@ -57,6 +58,8 @@ MOST_REPLY_BYTES = 2**29
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _FOR_PROMPTS = ("model", "seed", *_LIMITS)
 _MOST_UNKNOWN_SHARE = 0.05
+# Some servers give no more.
+_LOW_TOP_K = 5
 _MOST_TOKENS_MATCHED_IN_FULL = 1000
 # The second is for a model that reasons before it writes anything.
 _PROBE_LENGTHS = (16, 2048)
@@ -105,6 +108,7 @@ class ChatAuthor:
         name = options.teacher_tokenizer_name_or_path
         if name is None:
             refuse_without(options, "teacher_tokenizer_name_or_path", ["teacher_top_k", "teacher_top_mass"])
+        self.encoder: Encoder | None = None
         self._path = f"/v1{_PATH}"
         self._template_opens_reasoning = closes_unopened_reasoning(self._first_probe())
         if name is None:
@@ -114,12 +118,12 @@ class ChatAuthor:
             )
             return
         tokenizer = load_tokenizer(name, **options.teacher_options)
-        tokens = self._probe_scores(k)
+        tokens, k = self._probe_scores(k)
         if tokens:
             width, stops, _ = Profile.without_weights(name, tokenizer, options.teacher_options)
             self.info, self.tokenizer = teacher_info(identity, tokenizer, width, stops, k), tokenizer
             self.traits |= tokenizer_traits(tokenizer)
-            self._encoder = Encoder(Vocabulary("teacher", tokenizer, stops, width, True))
+            self.encoder = self._encoder = Encoder(Vocabulary("teacher", tokenizer, stops, width, True))
             self._ids = _ids_by_spelling(self._encoder, width)
             self._check_tokenizer(tokens)
             self._settings |= {"logprobs": True, "top_logprobs": k}
@@ -168,21 +172,23 @@ class ChatAuthor:
                     break
         return [token for token in tokens if token.scores]
 
-    def _probe_scores(self, k: int) -> list[WrittenToken]:
-        """A few scored tokens. If the server gives none, the user is told."""
+    def _probe_scores(self, k: int) -> tuple[list[WrittenToken], int]:
+        """A few scored tokens, and the `k` that got them. If the server gives none, the user is told."""
         cause = f"{self._client.name} returns no scores"
         try:
             tokens = self._probe_tokens({"logprobs": True, "top_logprobs": k})
             if tokens:
-                return tokens
+                return tokens, k
         except AccountError:
             raise
         except RefusedError as error:
             cause = str(error)
+            if not self._options.teacher_top_k and k > _LOW_TOP_K:
+                return self._probe_scores(_LOW_TOP_K)
         if self._options.teacher_top_k:
             raise ValueError(f"{cause}. Lower teacher_top_k={k}, or leave it unset")
         warnings.warn(f"the store will hold only text, since {cause}", stacklevel=2)
-        return []
+        return [], k
 
     def _settle_temperature(self) -> None:
         """Sees to it that the scores are at temperature 1. Some servers give those that they sampled from."""
@@ -312,6 +318,8 @@ class ChatAuthor:
                 return answer._replace(cause=self._client.shown(answer.cause))
             if closes_unopened_reasoning(choice):
                 self._template_opens_reasoning = True
+            elif speaks_of_reasoning(choice) and not self._template_opens_reasoning:
+                return LeftOut("the answer speaks of </think>, and would be read as reasoning", is_final=True)
             if not self.info.top_k:
                 return _Reply(answer, [])
             tokens = read_tokens(choice, self._client.name)

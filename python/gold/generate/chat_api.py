@@ -33,7 +33,6 @@ _OTHER_REASONING = (
 )
 _END_OF_REASONING = re.compile(r"^</think>|</think>$", re.MULTILINE)
 # A server with the wrong stop token for its model leaves it in the text, and may run on into further turns.
-# After <s>, the last is HTML.
 _STOP_NAMES = "im_end|eot_id|eom_id|endoftext|end_of_text|end|return|end▁of▁sentence"
 _STOP_TOKEN = rf"(<[|｜]({_STOP_NAMES})[|｜]>|<end_of_turn>|</s>)\s*"
 _NEXT_TURN = r"<[|｜](im_start|start_header_id|user|User)[|｜]>|<start_of_turn>|\[INST\]"
@@ -84,8 +83,8 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
         return LeftOut(f"the server withheld the answer, with the finish reason {reason!r}", is_final=True)
     if reason in _BROKEN_OFF:
         return LeftOut(f"the server broke off, with the finish reason {reason!r}", is_server_error=True)
-    if isinstance(content, str) and "<s>" not in content:
-        content = _END_OF_TURN.split(content, maxsplit=1)[0].removeprefix(_FINAL_CHANNEL)
+    if isinstance(content, str):
+        content = _up_to_end_of_turn(content).removeprefix(_FINAL_CHANNEL)
     for form in _OTHER_REASONING:
         found = form.match(content) if isinstance(content, str) else None
         if found:
@@ -127,6 +126,16 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
     return EMPTY
 
 
+def _up_to_end_of_turn(content: str) -> str:
+    """Cuts `content` at a stop token, but not at one that it only shows or speaks of."""
+    for found in _END_OF_TURN.finditer(content):
+        before = content[: found.start()]
+        # After <s>, </s> is HTML.
+        if not (before.endswith(" ") or before.count("```") % 2 or "<s>" in before):
+            return before
+    return content
+
+
 def as_openai_messages(turns: Sequence[Message]) -> list[Message]:
     """Returns `turns` as the API takes them. Calls get ids if they have none, and so do their results."""
     messages, unanswered = [], []
@@ -158,6 +167,14 @@ def closes_unopened_reasoning(choice: dict[str, Any]) -> bool:
     """Whether a reply ends reasoning that its prompt began. In mid-line, the tag may only be spoken of."""
     content = (choice.get("message") or {}).get("content")
     return isinstance(content, str) and bool(_END_OF_REASONING.search(content)) and "<think>" not in content
+
+
+def speaks_of_reasoning(choice: dict[str, Any]) -> bool:
+    """Whether a reply with no reasoning has its closing tag as a word of a sentence."""
+    message = choice.get("message") or {}
+    content = message.get("content")
+    has_reasoning = any(map(message.get, FIELDS)) or "<think>" in str(content)
+    return isinstance(content, str) and " </think> " in content and not has_reasoning
 
 
 def checked_by_usage(

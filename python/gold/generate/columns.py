@@ -17,6 +17,7 @@ from gold.data.stored import (
     KEY_COLUMN,
     MESSAGE_FIELDS,
     OWN_COLUMNS,
+    SAMPLE_COLUMN,
     SCORE_COLUMNS,
     TEACHER_COLUMN,
 )
@@ -103,6 +104,7 @@ def teachers_part(row: Mapping[str, Any]) -> dict[str, Any]:
         "completion",
         "chat_template_kwargs",
         "prompt_turns",
+        SAMPLE_COLUMN,
         *_ALWAYS,
         *_FOR_SCORES,
     )

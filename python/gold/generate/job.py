@@ -21,7 +21,16 @@ from gold.data.scan import RowValidator, Scan, check_completion_field, check_con
 from gold.data.shapes import ANSWER_COLUMNS
 from gold.data.sources import open_splits, pick_split
 from gold.data.split_names import judging_split
-from gold.data.stored import EARLIER_TURN_COLUMN, FORMAT_VERSION, KEY_COLUMN, ORIGIN_OF_PROMPTS, REWARD_COLUMN
+from gold.data.stored import (
+    EARLIER_TURN_COLUMN,
+    FORMAT_VERSION,
+    KEY_COLUMN,
+    ORIGIN_OF_PROMPTS,
+    REWARD_COLUMN,
+    SAMPLE_COLUMN,
+    has_added_prompt,
+    read_manifest,
+)
 from gold.generate import engines
 from gold.generate.authors import Author, TokenAuthor
 from gold.generate.chat import ChatAuthor
@@ -137,10 +146,12 @@ def write_store(options: GenerateOptions) -> Outcome:
     schema = columns.schema(author.info.top_k is not None)
     if rewards:
         schema = schema.append(pyarrow.field(REWARD_COLUMN, pyarrow.float64()))
+        schema = schema.append(pyarrow.field(SAMPLE_COLUMN, pyarrow.string()))
     shards = [shard for name, split in splits.items() for shard in _shards(name, split)]
     manifest = _manifest(author, splits, shards, schema, reward_code, options)
-    if more is not None:
-        manifest[ORIGIN_OF_PROMPTS] = more.origin
+    origin = more.origin if more else _origin_of_stored_prompts(options)
+    if origin:
+        manifest[ORIGIN_OF_PROMPTS] = origin
     writer = StoreWriter(folder, manifest, schema, spare)
     added = [each.example.question for source in sources.values() for each in source.added]
     with writer.as_only_process_of(rank):
@@ -150,6 +161,12 @@ def write_store(options: GenerateOptions) -> Outcome:
         _Job(options, author, rewards, columns, spare, writer).run(splits, shards, teacher.batch_size)
         finished = writer.finish()
     return Outcome(finished, sum(len(shard.keys) for shard in shards), _left_out(splits, spare), added)
+
+
+def _origin_of_stored_prompts(options: GenerateOptions) -> str | None:
+    """The data may be a store with added prompts, which is scored again."""
+    manifest = read_manifest(Path(options.dataset_name).expanduser()) if options.dataset_name else None
+    return (manifest or {}).get(ORIGIN_OF_PROMPTS)
 
 
 def _rank_and_processes() -> tuple[int, int]:
@@ -223,14 +240,15 @@ class _Job:
             if isinstance(result, LeftOut):
                 left_out[task.key] = result
                 continue
-            own = {"weight": task.example.weight, "source_row": number, KEY_COLUMN: task.key}
+            source_row = None if has_added_prompt(task.example.row) else number
+            own = {"weight": task.example.weight, "source_row": source_row, KEY_COLUMN: task.key}
             rows.append(self.columns.typed(others) | result | own)
             answered.append(task)
         if self.rewards:
             examples = [task.example for task in answered]
             try:
                 rows = with_rewards(
-                    self.rewards, examples, rows, self.author.tokenizer, lambda at: answered[at].place
+                    self.rewards, examples, rows, self.author.encoder, lambda at: answered[at].place
                 )
             except BaseException:
                 # The function can be mended, and the answers need not be written again.

@@ -27,6 +27,7 @@ from gold.data.stored import (
     CONVERTED_COLUMN,
     KEY_COLUMN,
     MANIFEST,
+    SAMPLE_COLUMN,
     SCORE_COLUMNS,
     SOURCE_COLUMN,
     TOKENIZER,
@@ -61,7 +62,7 @@ Written with `gold generate` by the model {name}. Completions that the source da
 | `source_row` | The row's place in the source data. |
 | `row_key` | A checksum of what the teacher was asked, by which `gold generate` knows the row again. |
 | `teacher_info` | The teacher, and the format's version, as JSON. |
-{score_columns}{added}{converted}{filtered}
+{score_columns}{added}{converted}{sample}{filtered}
 Rows may be filtered and reordered. {editing}`gold_store.json` has the settings.
 """
 _SCORE_COLUMNS = """\
@@ -71,6 +72,9 @@ _SCORE_COLUMNS = """\
 """
 _ADDED = """\
 | `prompt_source` | `written` for a prompt by a model, and `varied` for one that was mixed from others. |
+"""
+_SAMPLE = """\
+| `teacher_sample` | The answer as the model wrote it, with any reasoning, for reward functions to read. |
 """
 _CONVERTED = """\
 | `converted_columns` | The row's cells that hold JSON, or a whole number as a float, to fit their column. |
@@ -91,6 +95,7 @@ def card(manifest: dict[str, Any]) -> str:
         score_columns=_SCORE_COLUMNS * bool(k),
         added=_ADDED * (SOURCE_COLUMN in manifest["columns"]),
         converted=_CONVERTED * (CONVERTED_COLUMN in manifest["columns"]),
+        sample=_SAMPLE * (SAMPLE_COLUMN in manifest["columns"]),
         filtered="\nOnly answers with a high enough `teacher_reward` were kept.\n"
         * bool(manifest["settings"]["reward_funcs"]),
         editing="One whose text is edited must be scored again. " if k else "",
@@ -378,12 +383,9 @@ def _difference(
 ) -> str | None:
     """What makes the saved store's answers, which are in `files`, other than this command's would be."""
     was = saved["teacher"]
-    if (
-        was["fingerprint"] == current["teacher"]["fingerprint"]
-        and was["top_k"]
-        and not current["teacher"]["top_k"]
-    ):
-        return "scores, which this command does not get from the server"
+    is_same_teacher = was["fingerprint"] == current["teacher"]["fingerprint"]
+    if is_same_teacher and bool(was["top_k"]) != bool(current["teacher"]["top_k"]):
+        return "scores, which this command does not get from the server" if was["top_k"] else "no scores"
     for name in ("fingerprint", "vocabulary", "top_k"):
         if was[name] != current["teacher"][name]:
             return f"teacher_top_k={was[name]}" if name == "top_k" else f"another teacher, {was['name']!r}"

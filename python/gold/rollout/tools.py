@@ -211,11 +211,15 @@ class Toolbox:
                     "environment_factory returns the same object each time, so samples would share its "
                     "state. Have it make a new one"
                 )
+            if hasattr(environment, "get_reward") and type(environment).__name__ not in self.rewarding:
+                raise ValueError(
+                    f"environment_factory now returns the class {type(environment).__name__}, and at first "
+                    "another, so its reward would not count. Give each class a factory and a name of its own"
+                )
             self._sessions.append((name, session))
             # The column that picks an environment is not meant for it.
             row = {key: value for key, value in example.row.items() if name is None or key != ENVIRONMENT}
-            observation = _reset(environment, row)
-            example = example.with_question(lambda question: question + observation)
+            example = _with_observation(example, _reset(environment, row))
         asked = replace(
             example, prompt_turns=len(example.prompt), completion=None, last_turn=None, stored=None
         )
@@ -271,6 +275,14 @@ def _make(factory: Callable[[], Any]) -> Any:
         return call(factory)
     except USER_ERRORS as error:
         raise ValueError(f"the environment factory {name_of(factory)} raised {error!r}") from error
+
+
+def _with_observation(example: Example, observation: str) -> Example:
+    """Adds what `reset` returned to the last user's turn. A prompt that has none gets one."""
+    turns = example.prompt
+    if observation and isinstance(turns, list) and all(turn["role"] != "user" for turn in turns):
+        return replace(example, prompt=[*turns, {"role": "user", "content": observation}])
+    return example.with_question(lambda question: question + observation)
 
 
 def _reset(environment: Any, row: Mapping[str, Any]) -> str:
