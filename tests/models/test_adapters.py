@@ -344,3 +344,24 @@ def test_an_unusual_adapter_goes_on_from_its_folder(make_trainer, tmp_path, conf
     assert_same(second.model, first.model)
     second.train()
     assert not torch.equal(weights(second.model), weights(first.model))
+
+
+def test_a_start_that_loading_cannot_repeat_is_refused(make_trainer):
+    with pytest.raises(ValueError, match="changes the base in a way that cannot be repeated"):
+        make_trainer(peft_config=lora(init_lora_weights="pissa_niter_4"))
+
+
+@pytest.mark.parametrize("targets", [None, ["q_proj", "gate_proj", "up_proj", "down_proj"]])
+def test_a_mixtures_experts_are_adapted_with_the_usual_settings(make_trainer, tmp_path, targets):
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+    student = save_model(tmp_path / "mixture", "bytes", kind="qwen3_moe", **experts)
+    trainer = make_trainer(model=student, peft_config=lora(target_modules=targets, lora_dropout=0.05))
+    trainer.train()
+    named = trainer.model.named_parameters()
+    assert any(weight.any() for name, weight in named if "experts" in name and "lora_B" in name)
+
+
+def test_an_adapter_that_peft_cannot_merge_is_a_plain_error(make_trainer, tmp_path, capsys):
+    make_trainer(peft_config=lora(alora_invocation_tokens=[1])).save_model()
+    assert main(["export", f"--model={tmp_path}/run", f"--output_dir={tmp_path}/plain"]) == 1
+    assert "adapter cannot be merged" in capsys.readouterr().err

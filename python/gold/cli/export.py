@@ -98,7 +98,10 @@ def _merged(model: PreTrainedModel, ids: torch.Tensor) -> Any:
         head.weight = torch.nn.Parameter(head.weight.clone())
         base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
     before = model(input_ids=ids).logits.softmax(-1)
-    merged = model.merge_and_unload(safe_merge=True)
+    try:
+        merged = model.merge_and_unload(safe_merge=True)
+    except RuntimeError as error:
+        raise ValueError(f"this {kind} adapter cannot be merged: {error}") from error
     if merged.get_output_embeddings().weight is merged.get_input_embeddings().weight:
         # `ensure_weight_tying` keeps them one weight. It is saved once, so loading must tie them again.
         merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = True

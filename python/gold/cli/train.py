@@ -2,9 +2,10 @@
 
 import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from gold.cli.job import Job, check_baseline, check_held_out, read_job, wanted_checkpoint
 from gold.evaluation.baseline import (
@@ -16,6 +17,7 @@ from gold.evaluation.baseline import (
 from gold.evaluation.comparison import Comparison
 from gold.evaluation.report import examples_text
 from gold.evaluation.run import Judge, publish, report_of
+from gold.options.teachers import NAME
 from gold.training.run import checkpoints, record
 from gold.training.run.folder import CARD, REPORT, begin_start, check_free, follow
 from gold.training.run.hub import push_card
@@ -30,9 +32,11 @@ def main(argv: Sequence[str]) -> None:
         earlier = record.read_if_whole(folder) or {}
         has_baseline = job.has_baseline or "baseline" in earlier.get("functions", ())
         job = job._replace(student=follow(job.student, folder), has_baseline=has_baseline)
-        teacher = args.teacher_model_name_or_path
-        if isinstance(teacher, str):
-            args.teacher_model_name_or_path = follow(teacher, folder)
+        teachers = args.teacher_entries
+        if teachers:
+            args.teacher_model_name_or_path = {id: _followed(each, folder) for id, each in teachers.items()}
+        else:
+            args.teacher_model_name_or_path = _followed(args.teacher_model_name_or_path, folder)
     elif args.process_index == 0:
         check_free(folder)
         begin_start(folder, record.settings(args))
@@ -56,6 +60,13 @@ def main(argv: Sequence[str]) -> None:
                 print(
                     examples_text(report.comparison, shutil.get_terminal_size().columns), report, sep="\n\n"
                 )
+
+
+def _followed(teacher: Any, folder: Path) -> Any:
+    """Applies `follow` to a teacher's name, or to the name among its options."""
+    if isinstance(teacher, Mapping) and NAME in teacher:
+        return {**teacher, NAME: _followed(teacher[NAME], folder)}
+    return follow(teacher, folder) if isinstance(teacher, str) and "://" not in teacher else teacher
 
 
 def _train(trainer: GOLDTrainer, job: Job, checkpoint: str | bool | None) -> Judge | None:

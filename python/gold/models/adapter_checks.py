@@ -38,10 +38,27 @@ def check_adapter(student: PreTrainedModel, peft_config: "PeftConfig | None", is
         )
     else:
         faults = [*_unknown_layers(student, peft_config), *_unsaved_base(student)] if peft_config else []
+    faults += _unrepeatable_start(peft_config or getattr(student, "active_peft_config", None))
     for fault in faults:
         if is_strict:
             raise ValueError(fault)
         warnings.warn(fault, stacklevel=2)
+
+
+def expert_names(student: PreTrainedModel) -> set[str]:
+    """The names by which peft finds a mixture's experts, though they are one weight and no layers."""
+    is_mixture = any("experts" in name and weight.ndim == 3 for name, weight in student.named_parameters())
+    return {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"} if is_mixture else set()
+
+
+def _unrepeatable_start(peft_config: "PeftConfig | None") -> Iterator[str]:
+    """These change the base by chance or by data, which loading the adapter cannot repeat."""
+    start = str(getattr(peft_config, "init_lora_weights", None))
+    if start.startswith(("pissa_niter", "corda", "lora_ga")):
+        yield (
+            f"init_lora_weights={start!r} changes the base in a way that cannot be repeated, so the saved "
+            "adapter would be loaded onto other weights. Use 'pissa', 'olora' or the default"
+        )
 
 
 def _other_names(student: PreTrainedModel) -> Iterator[str]:
@@ -74,8 +91,9 @@ def _unknown_layers(student: PreTrainedModel, peft_config: "PeftConfig") -> Iter
     known = sorted({name.rpartition(".")[2] for name, layer in layers.items() if hasattr(layer, "weight")})
     for option in ("target_modules", "modules_to_save"):
         names = getattr(peft_config, option, None)
+        found = {*layers, *expert_names(student)} if option == "target_modules" else set(layers)
         if names and not isinstance(names, str):
-            unknown = sorted(name for name in names if not any(layer.endswith(name) for layer in layers))
+            unknown = sorted(name for name in names if not any(each.endswith(name) for each in found))
             if unknown:
                 yield f"the student has no layers {unknown}, which {option} names. It has {known}"
 

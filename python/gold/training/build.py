@@ -490,6 +490,8 @@ class Builder:
         rate.choose_rate(choices, self._as_student(model), self._optimizer)
         peft_config = adapter.choose_targets(choices, self._peft_config, model)
         self._adapts_all_layers = peft_config is not self._peft_config
+        if self.args.disable_dropout:
+            peft_config = adapter.without_dropout_on_experts(peft_config, model)
         # FSDP cannot shard the layer in which peft trains single rows.
         if self.derived and not asked_sharding(self.args):
             peft_config = with_trainable_tokens(peft_config, model, self.derived.new_ids)

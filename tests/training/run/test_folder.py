@@ -1,5 +1,6 @@
 """Runs that share an output folder."""
 
+import json
 import resource
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from gold import GOLDConfig, GOLDTrainer
 from gold.cli import main
+from gold.models.loading import load_model
 from gold.training.run import record
 from support import chat, weights
 from training.run.stopping import (
@@ -198,3 +200,42 @@ def test_a_students_further_adapters_are_set_aside_with_it(make_trainer, student
     earlier.save_pretrained(tmp_path / "run")
     make_trainer().train()
     assert [path.parent for path in tmp_path.rglob("second")] == [tmp_path / "run/_earlier/1"]
+
+
+def test_resuming_into_a_new_folder_deletes_nothing_in_the_old_one(student, teacher, tmp_path):
+    judged = {
+        "dataset_test_size": 2,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "load_best_model_at_end": True,
+    }
+    assert not main(train_flags(student, teacher, tmp_path, **judged))
+    before = contents(tmp_path / "run")
+    new = {"output_dir": tmp_path / "new", "resume_from_checkpoint": tmp_path / "run/checkpoint-4"}
+    worse = {"learning_rate": 10, "resume_despite_changes": True, "save_total_limit": 1}
+    assert not main(train_flags(student, teacher, tmp_path, **judged, **new, **worse))
+    assert contents(tmp_path / "run") == before
+
+
+@pytest.mark.parametrize("role", ["student", "teacher", "one of several teachers"])
+def test_a_checkpoint_that_a_run_began_from_is_not_taken_for_its_own(student, teacher, tmp_path, role):
+    assert not main(train_flags(student, teacher, tmp_path))
+    old = str(tmp_path / "run/checkpoint-4")
+    models = {
+        "student": (old, teacher),
+        "teacher": (student, old),
+        "one of several teachers": (student, json.dumps({"a": old, "b": teacher})),
+    }[role]
+    assert not main(train_flags(*models, tmp_path, use_peft=True))
+    for steps in (8, 10):
+        more = {"use_peft": True, "max_steps": steps, "resume_from_checkpoint": True}
+        assert not main(train_flags(*models, tmp_path, **more))
+        assert (tmp_path / f"run/checkpoint-{steps}").is_dir()
+
+
+def test_a_base_that_was_set_aside_is_found_after_its_folder_has_moved(make_trainer, tmp_path):
+    finish(make_trainer())
+    adapted = finish(make_trainer(model=str(tmp_path / "run"), peft_config=LoraConfig(task_type="CAUSAL_LM")))
+    assert torch.equal(
+        weights(load_model((tmp_path / "run").rename(tmp_path / "moved"), "model", {})), adapted
+    )

@@ -2,18 +2,16 @@
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from gold.models.adapter_checks import expert_names
 from gold.models.loading import import_peft
 from gold.teachers.base import Teacher
 from gold.teachers.self_teaching import AveragedTeacher
 from gold.training.defaults.choices import Choices
-
-if TYPE_CHECKING:
-    pass
 
 _ALL = "all-linear"
 
@@ -30,6 +28,18 @@ def choose_targets(choices: Choices, peft_config: Any, student: PreTrainedModel)
     choices.note("adapter", "it learns more than one on attention alone", lora_target_modules=_ALL)
     peft_config = copy.copy(peft_config)
     peft_config.target_modules = _ALL
+    return peft_config
+
+
+def without_dropout_on_experts(peft_config: Any, student: PreTrainedModel) -> Any:
+    """For a run with dropout turned off. PEFT refuses any for bare weights, as a mixture's experts are."""
+    if not getattr(peft_config, "lora_dropout", 0):
+        return peft_config
+    experts, targets = expert_names(student), peft_config.target_modules or ()
+    has_experts = experts and (isinstance(targets, str) or experts.intersection(targets))
+    if has_experts or getattr(peft_config, "target_parameters", None):
+        peft_config = copy.copy(peft_config)
+        peft_config.lora_dropout = 0.0
     return peft_config
 
 

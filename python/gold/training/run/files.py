@@ -361,7 +361,9 @@ class RunFiles:
     def keep_only_the_best(self) -> None:
         """As in transformers, a finished run that may keep one checkpoint keeps its best."""
         best = self._trainer.state.best_model_checkpoint
-        if self._args.save_total_limit == 1 and best:
+        # After resuming into a new folder, the best may be among another folder's checkpoints.
+        is_own = best and Path(best).parent.resolve() == Path(self._args.output_dir).resolve()
+        if self._args.save_total_limit == 1 and is_own:
             self.delete_old_checkpoints(Path(best))
 
     def open_branch(self, token: str | None = None) -> None:

@@ -123,12 +123,19 @@ def follow(name: str, folder: Path) -> str:
     if not place.is_relative_to(root):
         return name
     run = record.read_if_whole(folder)
-    # A run that began from its own output folder has since saved its student over that name.
-    is_overwritten = run is not None and place == root == Path(run["student"]["name"]).expanduser().resolve()
-    if _matching(place, _WEIGHTS) and not is_overwritten:
-        return name
     moved = [earlier / place.relative_to(root) for earlier in folder.glob(f"{_EARLIER}/[0-9]*")]
     moved = [path for path in moved if _matching(path, _WEIGHTS)]
+    models = [run["student"], *run.get("teachers", {None: run["teacher"]}).values()] if run else []
+    recorded = {Path(str(model.get("name"))).expanduser().resolve() for model in models}
+    for path in moved:
+        # The run has been resumed before.
+        if path.resolve() in recorded and place not in recorded:
+            return str(path)
+    # A run that began from its own folder may since have saved its student or a checkpoint over that name.
+    is_own = place == root or record.run_id(record.read_if_whole(place)) == record.run_id(run)
+    is_overwritten = place in recorded and is_own
+    if _matching(place, _WEIGHTS) and not is_overwritten:
+        return name
     if is_overwritten:
         moved = [path for path in moved if record.run_id(record.read_if_whole(path)) != record.run_id(run)]
     return str(max(moved, key=lambda path: (len(str(path)), path), default=name))
