@@ -8,7 +8,7 @@ import regex
 import torch
 from transformers import AutoModelForCausalLM
 
-from gold.data.variation import PromptMixer, form_of
+from gold.data.variation import PromptMixer, form_of, names_by_form
 from gold.models.similar_words import similar_words
 from gold.tokens.chat import IMAGE
 from support import HUB, TEXTS, aligner
@@ -174,3 +174,11 @@ def test_names_are_renamed_and_set_values_are_not():
     pool = {form_of(word): [word] for word in ("Other", "other")}
     renamed = {word for _ in range(50) for word in mixer.new_names(prompts[0], "Zqa, cheap", pool, random)}
     assert renamed == {"Zqa"}
+
+
+@pytest.mark.slow
+def test_a_new_name_is_one_token_of_the_teachers_also_with_no_space_before_it():
+    teacher = aligner("pythia", "smollm2").teacher
+    names = names_by_form(teacher)[form_of("word")]
+    assert len(names) > 1000
+    assert sum(len(teacher.markup.literal(name)) > 1 for name in names) < 0.01 * len(names)

@@ -42,6 +42,8 @@ _RENAMING_CHANCE, _LONGER_NAME_CHANCE = 0.3, 0.2
 _MOST_PROMPTS_WITH_A_NAME = 0.2
 # A longer answer is about its prompt's words, and would make no sense with others.
 _MOST_ANSWER_TO_RENAME = 4
+# A student would learn fewer new names than this by heart too.
+_FEWEST_NAMES = 100
 
 _LONGEST_SPAN, _TRIES = 5, 20
 # A splice joins two prompts at nearly the same share of their lengths, so that it is about as long as they.
@@ -178,6 +180,20 @@ def words_by_form(vocabulary: Vocabulary) -> dict[Form, dict[str, int]]:
         if is_word(word) and word == word.strip() and (text != word) != is_unspaced(word):
             found[form_of(word)][word] = id
     return found
+
+
+def names_by_form(vocabulary: Vocabulary) -> dict[Form, list[str]]:
+    """Returns the words that may replace a name, which are one token with or without a space before them.
+
+    A small teacher miscopies a word that its answer has to spell in pieces, and would teach that.
+    """
+    tokens = {vocabulary.core.token_bytes(id) for id in range(len(vocabulary.core))}
+    names = {}
+    for form, words in words_by_form(vocabulary).items():
+        usable = list(filter(may_be_a_name, words))
+        whole = [word for word in usable if word.encode() in tokens]
+        names[form] = whole if len(whole) >= _FEWEST_NAMES else usable
+    return names
 
 
 def _is_number(piece: str) -> bool:

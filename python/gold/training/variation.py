@@ -22,12 +22,11 @@ from gold.data.variation import (
     PromptMixer,
     Tasks,
     can_vary,
-    may_be_a_name,
+    names_by_form,
     plain,
     questions_in,
     renamed,
     reserved_texts,
-    words_by_form,
     words_in,
 )
 from gold.models.origin import digest
@@ -161,7 +160,7 @@ class Variation:
     def rename(self, batch: StepBatch, step: int) -> StepBatch:
         """Returns `batch` with other words for some that the teacher's answers copy from their prompts.
 
-        The teacher then scores the new text. Cross-entropy would teach it all as right, and rules this out.
+        The teacher then scores the new text. Cross-entropy would teach it as right, so it rules this out.
         """
         if self._args.uld_crossentropy_weight or type(batch) is not StepBatch:
             return batch
@@ -187,8 +186,7 @@ class Variation:
 
     @cached_property
     def _names(self) -> dict[Form, list[str]]:
-        words = words_by_form(self._tokenizer.pairs[0].aligner.teacher)
-        return {form: list(filter(may_be_a_name, own)) for form, own in words.items()}
+        return names_by_form(self._tokenizer.pairs[0].aligner.teacher)
 
     def _task_of(self, example: Example) -> _Task | None:
         """Returns None for a row that has to stay as it is."""
@@ -218,8 +216,9 @@ class Variation:
         question, answer = renamed(example.question, names), renamed(answer, names)
         if not names or plain(question) in self._forbidden:
             return example
-        turn, new_names = turn and turn | {"content": answer}, tuple(names.values())
-        example = replace(example, completion=answer, last_turn=turn, sample=None, new_names=new_names)
+        example = replace(
+            example, completion=answer, last_turn=turn and turn | {"content": answer}, sample=None
+        )
         return example.with_question(lambda _: question)
 
     def _make_mixers(self) -> None:
