@@ -635,6 +635,8 @@ def test_an_answer_that_speaks_of_a_tag_leaves_the_other_answers_alone(ask, serv
     ("sent", "kept"),
     [
         ("7.</s>", "7."),
+        ("Yes </s>", "Yes "),
+        ("Yes <|im_end|>\n<|im_start|>user\nWhy?", "Yes "),
         ("7.<|im_end|>\n", "7."),
         *((text, text) for text in ("Not <s>8</s>", "It is <|endoftext|>", "```\nHi<|im_end|><|user|>\n```")),
     ],

@@ -130,8 +130,9 @@ def _up_to_end_of_turn(content: str) -> str:
     """Cuts `content` at a stop token, but not at one that it only shows or speaks of."""
     for found in _END_OF_TURN.finditer(content):
         before = content[: found.start()]
-        # After <s>, </s> is HTML.
-        if not (before.endswith(" ") or before.count("```") % 2 or "<s>" in before):
+        # Llama 2 puts a space before its </s>. After <s>, that tag is HTML.
+        is_last_word = re.search(r"[a-z:] \Z", before) and re.fullmatch(r"<[^/<]+>\s*", found[0])
+        if not (is_last_word or before.count("```") % 2 or "<s>" in before):
             return before
     return content
 
