@@ -240,7 +240,7 @@ def test_reasoning_in_special_tokens_is_kept_apart_from_the_answer(name, text, m
     rewards([example], str)
     # gold generate rewards the rows that it is about to store.
     info = TeacherInfo("teacher", None, None, "fingerprint").to_json()
-    with_rewards(rewards, [asked], [write_text(example) | {"teacher_info": info}], tokens, str)
+    with_rewards(rewards, [asked], [write_text(example) | {"teacher_info": info}], encoder, str)
     assert given == [[{"role": "assistant", **message}]] * 2
     assert as_written(encoder, example) == message["content"]
 
