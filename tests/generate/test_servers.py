@@ -165,6 +165,28 @@ def test_a_prompt_that_fails_every_time_does_not_block_the_store(ask, served, an
     assert stored(rows) == ["fine", "good"]
 
 
+def stall_on(served, *texts):
+    def stall(path, body):
+        if path == CHAT and body["messages"][-1]["content"] in texts:
+            time.sleep(2)
+
+    served.fault = stall
+
+
+def test_a_prompt_that_is_never_answered_in_time_does_not_block_the_store(ask, served):
+    stall_on(served, "stuck")
+    with pytest.warns(UserWarning, match=r"1 of 3 rows have no answer.*\n.*line 1\).*teacher_server_timeout"):
+        rows = ask("--teacher_server_timeout", 1, "--batch_size", 1, rows=questions("stuck", "fine", "good"))
+    assert stored(rows) == ["fine", "good"]
+
+
+def test_no_more_answers_are_bought_once_most_come_too_late(ask, served, capsys):
+    stall_on(served, *"ABCDEFGH")
+    assert ask("--teacher_server_timeout", 1, "--batch_size", 4, rows=questions(*"ABCDEFGH")) == 1
+    assert "teacher_server_timeout" in capsys.readouterr().err
+    assert prompts(served) == list("ABCD")
+
+
 def test_a_higher_limit_asks_again_only_where_the_old_one_was_reached(ask, served, capsys):
     first = {"whole": says("Yes."), "cut": says("Ye", "length"), "hidden": says("", "length")}
     by_prompt(served, {text: [answer] for text, answer in (first | {"no": PAID_FOR["refusal"]}).items()})

@@ -128,11 +128,13 @@ ROOM = "room for an answer"
 class Author(Protocol):
     info: TeacherInfo
     tokenizer: Any
-    encoder: Encoder | None
-    """None for a chat server that gives no scores."""
     sampling: dict[str, Any]
     traits: dict[str, Any]
     """What shapes the teacher's rows beside `info` and the flags, such as its chat template."""
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """None for a chat server that gives no scores."""
 
     def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
         """Answers the tasks that have no completion, and returns each one's text, teacher and scores."""
@@ -152,8 +154,7 @@ class TokenAuthor:
         width, stops = engine.profile.head_width, engine.profile.stop_ids
         vocabulary = Vocabulary("teacher", engine.tokenizer, stops, width, conversational)
         check_fit(vocabulary, width)
-        self._encoder = Encoder(vocabulary)
-        self.encoder: Encoder | None = self._encoder
+        self.encoder = Encoder(vocabulary)
         self.info = teacher_info(engine.identity, engine.tokenizer, width, stops, min(engine.k, width))
         self.sampling = options.sampling(engine.defaults)
         self._length = usable_length(options.max_length, 0, engine.profile) or options.max_length
@@ -177,7 +178,7 @@ class TokenAuthor:
         prompts: dict[int, list[int]] = {}
         for index, task in enumerate(tasks):
             if task.example.completion is None:
-                prompt = Prompt(self._encoder.encode(for_teacher(task.example, self._options)).prompt)
+                prompt = Prompt(self.encoder.encode(for_teacher(task.example, self._options)).prompt)
                 prompt.key = task.key
                 needed = len(prompt) + self._config.max_new_tokens
                 if needed > self._length:
@@ -196,14 +197,14 @@ class TokenAuthor:
             if index in results:
                 continue
             if index in samples:
-                example = with_sample(self._encoder, example, prompts[index], samples[index])
+                example = with_sample(self.encoder, example, prompts[index], samples[index])
             row, read = as_row(example, index in samples, self.info, self._options)
             if index in samples and is_only_cut_off_reasoning(read):
                 results[index] = used_up_its_tokens("reasoning")
                 continue
-            text, prompt_size = whole_text(self._encoder, read), 0
+            text, prompt_size = whole_text(self.encoder, read), 0
             if len(text.ids) > self._length:
-                prompt_size = prompt_length(self._encoder, read)
+                prompt_size = prompt_length(self.encoder, read)
                 # A sample fitted as it was written, and is only a little longer as it is encoded again.
                 most = self._length - 1 if index in samples else self._length // 2
                 if prompt_size > most:
@@ -231,7 +232,7 @@ class TokenAuthor:
 
     def similar_words(self, words: Sequence[str]) -> dict[str, list[str]]:
         embeddings = self._engine.embeddings
-        return {} if embeddings is None else similar_words(words, self._encoder.vocabulary, embeddings)
+        return {} if embeddings is None else similar_words(words, self.encoder.vocabulary, embeddings)
 
     def _too_long(self, prompt_size: int, needed: int) -> LeftOut:
         if self._length < self._options.max_length:

@@ -58,6 +58,7 @@ MOST_REPLY_BYTES = 2**29
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _FOR_PROMPTS = ("model", "seed", *_LIMITS)
 _MOST_UNKNOWN_SHARE = 0.05
+_LATE_ANSWERS_ALLOWED = 3
 # Some servers give no more.
 _LOW_TOP_K = 5
 _MOST_TOKENS_MATCHED_IN_FULL = 1000
@@ -86,6 +87,8 @@ class ChatAuthor:
         """`model` has the `id` to ask for, and the `only_model` and its `size` if the server has one."""
         refuse_without(options, "a teacher that reads ids: a chat server has its own", ["max_length"])
         self._client, self._options, self._spare = client, options, spare
+        self._in_time = self._late = 0
+        """How many answers have come within the timeout, and how many have not."""
         client.most_bytes = MOST_REPLY_BYTES
         self.sampling = {name: getattr(options, name) for name in SAMPLING}
         self._settings = {
@@ -123,8 +126,8 @@ class ChatAuthor:
             width, stops, _ = Profile.without_weights(name, tokenizer, options.teacher_options)
             self.info, self.tokenizer = teacher_info(identity, tokenizer, width, stops, k), tokenizer
             self.traits |= tokenizer_traits(tokenizer)
-            self.encoder = self._encoder = Encoder(Vocabulary("teacher", tokenizer, stops, width, True))
-            self._ids = _ids_by_spelling(self._encoder, width)
+            self.encoder = Encoder(Vocabulary("teacher", tokenizer, stops, width, True))
+            self._ids = _ids_by_spelling(self.encoder, width)
             self._check_tokenizer(tokens)
             self._settings |= {"logprobs": True, "top_logprobs": k}
             self._settle_temperature()
@@ -265,9 +268,9 @@ class ChatAuthor:
 
     def _template_fault(self, task: Task) -> LeftOut | None:
         """Why the teacher's template cannot write a row, if so. The server might still sell an answer."""
-        if self.info.top_k:
+        if self.encoder:
             try:
-                self._encoder.encode(for_teacher(task.example, self._options))
+                self.encoder.encode(for_teacher(task.example, self._options))
             except ValueError as error:
                 return LeftOut(str(error))
         return None
@@ -304,10 +307,15 @@ class ChatAuthor:
                 return LeftOut(str(error), is_final=True)
             return LeftOut(str(error), is_server_error=True, is_rejected=error.status in _OF_ITS_SIZE)
         except TimeoutError as error:
-            raise ConnectionError(f"{place}: {error}") from error
+            # A late answer is paid for and lost, so the command goes on only while most come in time.
+            self._late += 1
+            if self._late > max(self._in_time, _LATE_ANSWERS_ALLOWED):
+                raise ConnectionError(f"{place}: {error}") from error
+            return LeftOut(str(error), is_server_error=True)
         except (ConnectionError, ValueError) as error:
             # Some prompts fail every time. `_check_server_works` finds out whether all do.
             return LeftOut(str(error), is_server_error=True)
+        self._in_time += 1
         self._spare.save_reply(key, checksum(body), choice)
         return choice
 
@@ -353,7 +361,7 @@ class ChatAuthor:
         row, example = as_row(example, reply is not None, self.info, self._options)
         if reply and is_only_cut_off_reasoning(example):
             return used_up_its_tokens("reasoning")
-        if not self.info.top_k:
+        if not self.encoder:
             return row
         tokens = reply.tokens if reply else []
         if reply and not (tokens and cover(tokens, reply.answer.parts.answer)):
@@ -370,10 +378,10 @@ class ChatAuthor:
                 stacklevel=1,
             )
         try:
-            text = whole_text(self._encoder, example)
+            text = whole_text(self.encoder, example)
         except ValueError as error:
             return LeftOut(f"the teacher's template cannot write the answer: {error}", is_final=True)
-        return row | score_columns(text, self._scores(text, prompt_length(self._encoder, example), tokens))
+        return row | score_columns(text, self._scores(text, prompt_length(self.encoder, example), tokens))
 
     def _check_tokenizer(self, tokens: list[WrittenToken]) -> None:
         spellings = [text for token in tokens for text in token.scores if is_whole(text)]
@@ -386,8 +394,9 @@ class ChatAuthor:
 
     def _scores(self, text: Text, prompt_size: int, tokens: list[WrittenToken]) -> Iterator[TokenScores]:
         """The scores of `text`'s tokens. One that is not among the server's `tokens` counts as certain."""
+        assert self.encoder is not None
         ids = [text.ids[at] for at in text.scored]
-        spelled = self._encoder.markup.spellings(ids)
+        spelled = self.encoder.markup.spellings(ids)
         # The server's reasoning may quote an earlier turn, which it has not scored.
         first = sum(at < prompt_size for at in text.scored)
         entries: dict[int, dict[int, float]] = {}

@@ -37,7 +37,6 @@ _STOP_NAMES = "im_end|eot_id|eom_id|endoftext|end_of_text|end|return|end▁of▁
 _STOP_TOKEN = rf"(<[|｜]({_STOP_NAMES})[|｜]>|<end_of_turn>|</s>)\s*"
 _NEXT_TURN = r"<[|｜](im_start|start_header_id|user|User)[|｜]>|<start_of_turn>|\[INST\]"
 _END_OF_TURN = re.compile(rf"({_STOP_TOKEN}){{1,4}}({_NEXT_TURN}|\Z)")
-_BROKEN_OFF = ("cancelled", "canceled", "timeout", "failed", "interrupted", "aborted")
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
 # OpenAI and DeepSeek write -9999 for "not known". llama.cpp writes null, or the lowest float.
 _NO_SCORE = -9999
@@ -81,8 +80,6 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
         return LeftOut(f"the teacher refused: {next(filter(None, refusals))!r:.200}", is_final=True)
     if reason.startswith(_FILTERED):
         return LeftOut(f"the server withheld the answer, with the finish reason {reason!r}", is_final=True)
-    if reason in _BROKEN_OFF:
-        return LeftOut(f"the server broke off, with the finish reason {reason!r}", is_server_error=True)
     if isinstance(content, str):
         content = _up_to_end_of_turn(content).removeprefix(_FINAL_CHANNEL)
     for form in _OTHER_REASONING:

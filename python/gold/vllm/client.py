@@ -23,7 +23,10 @@ _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 8.0
 _PASSING_FAULTS = frozenset([408, 429, 502, 503, 504])
 # Beside HTTP's own, 520 to 524 are a proxy's that cannot reach the server, and 529 is "overloaded".
 _TEACHERS_PASSING_FAULTS = _PASSING_FAULTS | {409, 500, 520, 521, 522, 523, 524, 529}
-_BROKEN_OFF = ("abort", "error", "insufficient_system_resource", "network_error")
+_BROKEN_OFF = (
+    *("abort", "aborted", "cancelled", "canceled", "error", "failed", "interrupted", "timeout"),
+    *("insufficient_system_resource", "network_error"),
+)
 # Hosted APIs report an empty account under 400, 403 and 429 as well as 402.
 _NO_CREDIT = re.compile(r"credit balance|insufficient[ _](balance|credit|funds|quota)", re.IGNORECASE)
 # Some versions of llama.cpp answer a prompt that is too long with 500.
