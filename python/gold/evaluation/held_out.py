@@ -15,7 +15,7 @@ from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.options.teachers import teacher_name
 from gold.tokens.adapters import find_adapter, without_adapter
-from gold.training.run.record import Record, upgrade_record
+from gold.training.run.record import Record, teachers_of, upgrade_record
 from gold.types import RowSource
 
 _COLUMNS = (
@@ -118,7 +118,7 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
     by_teacher = {
         name if id is None else f"{name}, {teacher_name(id)}": _settings_for(teacher, record)
         for name, record in records.items()
-        for id, teacher in _teachers_of(record).items()
+        for id, teacher in teachers_of(record).items()
     }
     _adopt_privileged_context(args, by_teacher, records, rows)
     if args.chat_prompts is None and _has_column(rows, "prompt", str):
@@ -149,7 +149,7 @@ def _runs_taught_by(name: str, records: Mapping[str, Record]) -> dict[str, Any]:
     return {
         run: _settings_for(teacher, record)
         for run, record in records.items()
-        for teacher in _teachers_of(record).values()
+        for teacher in teachers_of(record).values()
         if _is_same_teacher(name, teacher)
     }
 
@@ -185,7 +185,7 @@ def _adopt_privileged_context(
 
 def _was_shown_all_of(record: Record, rows: RowSource) -> bool:
     """Whether a student was trained on `rows`, with no column that was only for a teacher."""
-    teachers = _teachers_of(record).values()
+    teachers = teachers_of(record).values()
     if any(_settings_for(teacher, record).get("use_privileged_context") for teacher in teachers):
         return False
     columns = _columns_of_run(record, ColumnOptions(), rows)
@@ -198,10 +198,6 @@ def as_on_these_rows(record: Record, rows: RowSource) -> Record:
         if run.columns and run.was_on(Prompts(preview(rows, "the data"), ColumnOptions(**run.columns))):
             return record | {"settings": record["settings"] | run.columns}
     return record
-
-
-def _teachers_of(record: Record) -> Mapping[str | None, Record]:
-    return record.get("teachers", {None: record["teacher"]})
 
 
 def _settings_for(teacher: Record, record: Record) -> Record:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 BASE = "_base"
 """Where an adapter's folder may hold its base."""
+EARLIER = "_earlier"
+"""Where a run sets aside what its folder held before."""
 RECORD = "gold_run.json"
 
 _FILE_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
@@ -67,10 +69,10 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
     if not base_name:
         raise ValueError(f"the adapter in {name!r} names no base: set base_model_name_or_path in {path}")
     # A base that the run set aside in its own folder moves with that folder.
-    _, earlier, rest = base_name.rpartition("/_earlier/")
+    _, earlier, rest = base_name.rpartition(f"/{EARLIER}/")
     for folder in (path.parent, above) if earlier and not os.path.isdir(base_name) else ():
-        if (folder / "_earlier" / rest).is_dir():
-            return Adapter(path.parent, base_name, str(folder / "_earlier" / rest), base_options, *known)
+        if (folder / EARLIER / rest).is_dir():
+            return Adapter(path.parent, base_name, str(folder / EARLIER / rest), base_options, *known)
     student = run.get("student", {})
     recorded = student if student.get("name") == base_name else {}
     if of_files and recorded and not (recorded.get("commit") or os.path.isdir(base_name)):

@@ -81,6 +81,9 @@ class StepBatch(Mapping[str, Any]):
     def part(self, rows: slice) -> "StepBatch":
         return StepBatch(self.rows[rows], self._paddings, slice_rows(self._extra, rows, len(self.rows)))
 
+    def split(self, size: int) -> list["StepBatch"]:
+        return [self.part(slice(start, start + size)) for start in range(0, len(self.rows), size)]
+
     @cached_property
     def views(self) -> Sequence[Tensors]:
         """For each teacher, the padded batch as if it were the only one. Others' rows have no labels."""

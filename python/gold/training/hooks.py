@@ -305,8 +305,7 @@ class Hooks:
         batch = self.take_back(inputs)
         if batch is not inputs:
             batch = self.collation.with_tensors(to_host(inputs), batch.examples)
-        starts = range(0, len(batch.examples), size)
-        return [self.hand_over(batch.part(slice(start, start + size))) for start in starts]
+        return list(map(self.hand_over, batch.split(size)))
 
 
 def _without_environment(example: Example) -> Example:

@@ -116,11 +116,7 @@ class Step:
             return
         pieces = self._batches
         if self.splitter is not None and (size := self.splitter.most_rows):
-            pieces = [
-                each.part(slice(at, at + size))
-                for each in pieces
-                for at in range(0, len(each.examples), size)
-            ]
+            pieces = [piece for each in pieces for piece in each.split(size)]
         with self._trainer.accelerator.autocast():
             self._probes.survey(
                 [self.distiller.state_pairs(student, each, float(counts[0])) for each in pieces]

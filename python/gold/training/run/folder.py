@@ -14,14 +14,14 @@ from filelock import FileLock, Timeout
 from gold import disk
 from gold.models import derived
 from gold.rollout import new_prompts, teacher_answers
-from gold.tokens.adapters import BASE
+from gold.tokens.adapters import BASE, EARLIER
 from gold.training import reporting
 from gold.training.run import checkpoints, record
 
 logger = logging.getLogger(__name__)
 
 # A push to the hub leaves out names that begin with an underscore.
-_LOCK, _STARTING, _EARLIER, _MOVING = "_lock", "_starting", "_earlier", "moving"
+_LOCK, _STARTING, _MOVING = "_lock", "_starting", "moving"
 REPORT, ANSWERS, FIRST_ANSWERS = "gold_report.html", "gold_answers.jsonl", "_first_answers.json"
 BASELINE, JUDGES_REPLIES = "_baseline", "_judge"
 EVAL_REPORT, EVAL_ANSWERS = "gold_eval.html", "gold_eval.jsonl"
@@ -87,7 +87,7 @@ def student_files(folder: Path) -> list[Path]:
     """What a saved student consists of. The folder may hold anything else beside it."""
     adapters = [path.parent for path in folder.glob("*/adapter_config.json")]
     weights = _matching(folder, _WEIGHTS) + list(filter(_is_named_adapter, adapters))
-    if not (weights or (folder / _EARLIER / _MOVING).exists()):
+    if not (weights or (folder / EARLIER / _MOVING).exists()):
         return []
     cards = [folder / CARD] if has_model_card(folder) else []
     has_code = any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json"))
@@ -123,9 +123,9 @@ def follow(name: str, folder: Path) -> str:
     if not place.is_relative_to(root):
         return name
     run = record.read_if_whole(folder)
-    moved = [earlier / place.relative_to(root) for earlier in folder.glob(f"{_EARLIER}/[0-9]*")]
+    moved = [earlier / place.relative_to(root) for earlier in folder.glob(f"{EARLIER}/[0-9]*")]
     moved = [path for path in moved if _matching(path, _WEIGHTS)]
-    models = [run["student"], *run.get("teachers", {None: run["teacher"]}).values()] if run else []
+    models = [run["student"], *record.teachers_of(run).values()] if run else []
     recorded = {Path(str(model.get("name"))).expanduser().resolve() for model in models}
     for path in moved:
         # The run has been resumed before.
@@ -156,7 +156,7 @@ def outputs(folder: Path) -> list[Path]:
 
 def set_aside(folder: Path, paths: Sequence[Path]) -> Path | None:
     """Moves `paths` to a new folder, with a copy of the record and of the completions, and says where."""
-    moving = folder / _EARLIER / _MOVING
+    moving = folder / EARLIER / _MOVING
     if not (paths or moving.exists()):
         return None
     # After a kill, the rest of a run joins what was moved before.

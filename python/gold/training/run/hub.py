@@ -11,7 +11,7 @@ from gold.config import GOLDConfig
 from gold.patches import pushing_without
 from gold.tokens.adapters import BASE
 from gold.training.run.folder import QUOTING
-from gold.training.run.record import FILE_NAME, Record
+from gold.training.run.record import FILE_NAME, Record, teachers_of
 
 _METHODS = {
     "jsd": "generalised knowledge distillation",
@@ -76,7 +76,7 @@ def _named(teacher: Record) -> str:
 def add_to_card(path: Path, run: Record) -> None:
     card, settings = ModelCard.load(path), run["settings"]
     card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "gold", "distillation"]))
-    teachers = " and ".join(map(_named, run.get("teachers", {"": run["teacher"]}).values()))
+    teachers = " and ".join(map(_named, teachers_of(run).values()))
     objectives = "; and ".join(f"`{name}`: {_METHODS[name]}" for name in run["objective"].split(" and "))
     others = {
         True: "the teacher's samples",

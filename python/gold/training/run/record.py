@@ -313,6 +313,11 @@ def settings_digest(settings: Record) -> str:
     return digest([json.dumps(_shaping(settings), sort_keys=True).encode()])
 
 
+def teachers_of(record: Record) -> Mapping[str | None, Record]:
+    """Returns a run's teachers by their ids. That of an only teacher is None."""
+    return record.get("teachers", {None: record["teacher"]})
+
+
 def run_id(record: Record | None) -> str | None:
     """A record from before runs had ids goes by its settings and fingerprints."""
     if record is None:
@@ -349,7 +354,7 @@ def differences(saved: Record, current: Record) -> list[str]:
                 else ""
             )
             found.append(name if name.endswith("'") else f"the {name.replace('_', ' ')}{was}")
-    old_teachers, new_teachers = (run.get("teachers", {None: run["teacher"]}) for run in (saved, current))
+    old_teachers, new_teachers = teachers_of(saved), teachers_of(current)
     for id in old_teachers.keys() & new_teachers.keys():
         names = changed_settings(old_teachers[id].get("config", {}), new_teachers[id].get("config", {}))
         if names and not found:
