@@ -244,3 +244,57 @@ def test_macro_f1_takes_a_list_of_one_label_for_that_label():
 def test_macro_f1_takes_any_of_a_references_right_answers():
     rows = [{"reference": '["yes", "y"]'}, {"reference": '["no", "n"]'}]
     assert means(load_scorer("macro_f1", has_choices=True)(["y", "no"], rows)) == {"macro_f1": 1}
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "score"),
+    [
+        (r"So $\boxed{\frac{\sqrt{3^{5}}}{7}}$, by step 2.", r"\frac{\sqrt{3^{5}}}{7}", 1),
+        (r"\boxed{\frac{\sqrt{3^{5}}}{2}} in 2 steps", r"\boxed{\frac{\sqrt{5^{5}}}{7}} in 2 steps", 0),
+        (r"\boxed{0.\overline{3}}", "3", 0),
+        (r"\boxed{0.\overline{3}}", "1/3", 1),
+        (r"It is $-1.1\overline{6}$.", "-7/6", 1),
+        (r"After 2 turns, \boxed{\text{East}}", r"\text{east}", 1),
+        (r"\boxed{\text{(C)}}", r"\boxed{\text{(B)}}", 0),
+    ],
+)
+def test_deep_formulas_repeating_decimals_and_boxed_words_are_compared(answer, reference, score):
+    assert BUILT_IN["last_number"](answer, reference) == score
+
+
+@pytest.mark.parametrize("pattern", [r"-?\d*\.?\d*", r"[\d,]*", r"(\d+)?"])
+def test_a_pattern_that_can_match_nothing_still_compares_the_numbers(pattern):
+    assert [exact_match(pattern, "It is 999 apples", right) for right in ("2", "999")] == [0, 1]
+
+
+def test_an_unanswerable_questions_right_answer_is_empty():
+    rows = [{"reference": '{"text": [], "answer_start": []}'}] * 2
+    assert load_scorer("token_f1", has_choices=True)(["", "No answer in the text"], rows)["token_f1"] == [
+        1,
+        0,
+    ]
+
+
+def test_every_object_of_json_lines_counts():
+    lines = '{"a": 1}\n{"a": 2}\n{"a": 3}'
+    assert BUILT_IN["json_fields"]('{"a": 1}', lines) == 0.5
+    assert BUILT_IN["json_fields"](lines, lines) == BUILT_IN["json_valid"](lines, lines) == 1
+    assert BUILT_IN["json_valid"](lines, '{"a": 1}') == 0
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "['Paris' 'City of Light']",
+        "[\"It's Paris\"\n 'Paris']",
+        "{'text': array(['Paris'], dtype=object), 'answer_start': array([3])}",
+    ],
+)
+def test_answers_that_numpy_printed_are_refused(cell):
+    with pytest.raises(ValueError, match="NumPy array"):
+        JudgingOptions(answer_column="answers").reference({"answers": cell}, None)
+
+
+@pytest.mark.parametrize("cell", ["['Paris', 'City of Light']", "{'code': 'array([1])'}", "['a\\' \\'b']"])
+def test_pythons_own_lists_are_not_taken_for_numpys(cell):
+    assert JudgingOptions(answer_column="answers").reference({"answers": cell}, None) == cell

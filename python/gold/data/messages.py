@@ -23,6 +23,12 @@ from gold.types import RowSource
 #
 # To a reward function or a collator they are the number and the dict that `datasets` gives. gold reads them
 # through `as_written`.
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_OBJECT = rf"\{{(?:{_QUOTED}|[^'\"])*?\}}"
+# The first items of a list have no comma between them, or a value is `array([…])`.
+_PRINTED_ARRAY = re.compile(
+    rf"\[(?:{_QUOTED}\s+['\"]|{_OBJECT}\s+\{{')|\[?\{{(?:{_QUOTED}|[^'\"])*?array\(\["
+)
 
 
 class Label(int):
@@ -137,6 +143,7 @@ def by_plain_name(values: Mapping[Any, Any]) -> dict[str, Any]:
 def from_json(value: object, name: str) -> Any:
     """A table's cell holds a list or a mapping as JSON, or as Python prints it."""
     if isinstance(value, str) and value:
+        refuse_printed_array(value, name)
         try:
             return (
                 _without_nulls(ast.literal_eval(value))
@@ -144,10 +151,18 @@ def from_json(value: object, name: str) -> Any:
                 else json.loads(value)
             )
         except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
-            is_array = re.match(r"\[\{'.*\}\s+\{'", value, re.DOTALL)
-            cause = "it was written as a NumPy array, with no commas. Save it as JSONL" if is_array else error
-            raise ValueError(f"{name} is text, and neither JSON nor a Python list: {cause}") from None
+            raise ValueError(f"{name} is text, and neither JSON nor a Python list: {error}") from None
     return _without_nulls(value)
+
+
+def is_printed_array(text: str) -> bool:
+    """Whether `text` holds a list as NumPy prints it. Python would read its items as one."""
+    return bool(_PRINTED_ARRAY.match(text))
+
+
+def refuse_printed_array(text: str, name: str) -> None:
+    if is_printed_array(text):
+        raise ValueError(f"{name} was written as a NumPy array, with no commas. Save the data as JSONL")
 
 
 def _without_nulls(value: object) -> Any:

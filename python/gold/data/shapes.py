@@ -280,6 +280,8 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
                 text += f"\n\n{passage}"
     if is_strict and not is_named:
         _refuse_unread_choices(cells, asked, text, answer)
+    if is_strict and not is_named and answer is None and judged in cells:
+        _refuse_unread_passage(cells, text, judged)
     return text
 
 
@@ -314,6 +316,23 @@ def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: obje
             raise RefusedRowError(
                 f"no model would read its {name}. Write them into {asked!r}, or "
                 f"to ask without them, set dataset_prompt_field={asked!r}"
+            )
+
+
+def _refuse_unread_passage(cells: Cells, question: str, judged: str) -> None:
+    """Raises if a question that is `judged` against a column lacks its row's passage.
+
+    Were it read only under that flag, a student's prompts would not be known again without it.
+    """
+    for name in _PASSAGE_COLUMNS_BESIDE_AN_ANSWER:
+        value, answer = cells.values.get(name), str(cells.values[judged])
+        is_unread = (
+            isinstance(value, str) and name not in (*cells.read, judged) and value.strip() not in question
+        )
+        if is_unread and not _is_whole_row(str(value), question, answer, may_be_edited=True):
+            raise RefusedRowError(
+                f"no model would read its {name!r}. Rename that to 'context', or to teach {judged!r} too, "
+                f"set dataset_completion_field={judged!r}"
             )
 
 

@@ -122,7 +122,7 @@ def rows_to_tell(tally: Tally, minus: Tally) -> int | None:
     for multiple in _MULTIPLES_OF_ROWS:
         found = estimate(tally, minus, multiple)
         if found is not None and found.is_clear:
-            return int(float(f"{multiple * rows:.2g}"))
+            return int(float(f"{math.ceil(multiple * rows):.2g}"))
     return None
 
 

@@ -7,7 +7,14 @@ from functools import partial
 from typing import Any
 
 from gold.data.example import Example, read_parts
-from gold.data.messages import Label, by_plain_name, is_dialogue, read_answer, read_messages
+from gold.data.messages import (
+    Label,
+    by_plain_name,
+    is_dialogue,
+    read_answer,
+    read_messages,
+    refuse_printed_array,
+)
 from gold.data.shapes import unwrapped
 from gold.evaluation import scorers
 from gold.evaluation.scorers import BUILT_IN, OF_ALL_ROWS, Scorer, Scores
@@ -132,8 +139,11 @@ class JudgingOptions:
 
     def check_rows(self, rows: Sequence[Row], examples: Sequence[Example]) -> None:
         """Raises for an option that could not be used on `rows`, of which the `examples` are answered."""
-        if self.scorers and not examples:
-            raise ValueError("scorers need answers, but the rows are documents, with no prompt to answer")
+        if (self.scorers or self.answer_column) and not examples:
+            raise ValueError(
+                f"{'scorers need' if self.scorers else 'answer_column needs'} answers, but the rows are "
+                "documents, with no prompt to answer. To ask about their text, set --dataset_prompt_field"
+            )
         if self.group_by is not None and not any(self._group_column in by_plain_name(row) for row in rows):
             columns = list(rows[0]) if rows else []
             raise ValueError(f"group_by: the held-out rows have no column {self.group_by!r}, only {columns}")
@@ -185,6 +195,8 @@ class JudgingOptions:
 
 def _as_reference(value: Any, column: str) -> str:
     """The answer in a cell, as it would be read for training, and without its reasoning."""
+    if isinstance(value, str):
+        refuse_printed_array(value, repr(column))
     # All of SQuAD's answers are right, and the scorers know its form.
     if not (isinstance(value, Mapping) and "answer_start" in value):
         value = unwrapped(value)

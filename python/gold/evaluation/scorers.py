@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from fractions import Fraction
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -19,6 +20,7 @@ from unicodedata import normalize
 import numpy as np
 from math_verify import LatexExtractionConfig, parse, verify
 
+from gold.data.messages import is_printed_array
 from gold.evaluation.intervals import Tally
 from gold.rollout.answers import Row
 from gold.rollout.functions import USER_ERRORS, FunctionError, call, load_function, name_of, own_copy
@@ -30,7 +32,8 @@ UNSIGNED = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+"
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 # After a word, a dash is a hyphen, unless the script has no spaces.
 SIGN = rf"(?<![^\W{_UNSPACED}])(?<!\))[-−–]"
-_BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
+_NESTING = 8
+_BRACES = r"\{(?:[^{}]|" * _NESTING + r"\{[^{}]*\}" + r")*\}" * _NESTING
 # What is read by LaTeX's rules wherever it stands: \frac{3}{4}, \frac34, \sqrt{2}, \pi and powers.
 _COMMAND = (
     rf"(?:\\[dt]?frac *(?:{_BRACES}|\d) *(?:{_BRACES}|\d)|\\sqrt(?:\[\d+\])? *(?:{_BRACES}|\d+)|\\pi\b"
@@ -75,6 +78,8 @@ _LAKHS = re.compile(r"(?<![\d,])\d\d?(?:,\d\d)+,\d{3}(?!\d)")
 _ITALICS = re.compile(r"(?<![\w})])_([^\s_]+)_(?!\w)")
 # It would part the sign from its number. A dollar may be escaped, or else open a formula after a dash.
 _CURRENCY_AFTER_A_SIGN = re.compile(r"(?<=[-−–])(?:\\\$|[€£¥₹₽₩]|\$(?![^$]*\S\$(?!\d)))(?=\d)")
+_REPEATING = re.compile(r"(?<![\d.])(\d{0,20})\.(\d{0,20})\\(?:overline|bar) *\{(\d{1,20})\}")
+_ONLY_WORDS = re.compile(r"\\text(?:bf)? *\{([^{}\d]+)\}")
 _SECONDS = 5
 _LONGEST_FORMULA = 2000
 
@@ -95,7 +100,7 @@ def have_same_last_number(answer: str, reference: str) -> bool:
 
 
 def _last_value(text: str) -> Any:
-    """A plain number as a Decimal, a time as text, anything else as math-verify has parsed it, or None.
+    """A plain number as a Decimal, a time or words as text, all else as math-verify parsed it, or None.
 
     The last box counts, if there is one. Then a text that is all one formula, as a data set's answers are.
     """
@@ -107,6 +112,7 @@ def _last_value(text: str) -> Any:
     text = _SCIENTIFIC.sub(lambda found: f"{found[1].replace(',', '.')}E{found[3].replace('−', '-')}", text)
     text = _DOTTED_THOUSANDS.sub(lambda found: found[0].replace(".", ""), _TIMES.sub(" * ", text))
     text = _VULGAR_FRACTION.sub(lambda found: " " + normalize("NFKC", found[0]).replace("⁄", "/"), text)
+    text = _REPEATING.sub(_as_fraction, text)
     # Several answers, as in $1$, $2$, are one list.
     text = re.sub(r"(?<=\S)\$, ?\$", ", ", text)
     boxes = _BOXED.findall(text)
@@ -116,8 +122,19 @@ def _last_value(text: str) -> Any:
         is_formula = not (text.startswith("\\text") or _COUNTED_THING.search(text))
     else:
         is_formula = bool(_NOTATION.search(text)) and not _PROSE.search(_TEXT.sub(" ", text))
+    if only_words := _ONLY_WORDS.fullmatch(text.strip()):
+        return " ".join(words(only_words[1]))
     whole = _formula_value(text.removesuffix(".")) if is_formula else None
     return _last_candidate(_DECIMAL_COMMA.sub(r"\1.\2", text)) if whole is None else whole
+
+
+def _as_fraction(found: re.Match[str]) -> str:
+    """Spells a repeating decimal, which math-verify cannot read."""
+    whole, decimals, repeating = found.groups()
+    value = (int(whole + decimals or 0) + Fraction(int(repeating), 10 ** len(repeating) - 1)) / 10 ** len(
+        decimals
+    )
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _last_candidate(text: str) -> Any:
@@ -278,7 +295,8 @@ def _reference_object(reference: str) -> Any:
 
 def json_valid(answer: str, reference: str) -> float:
     """Whether a program could load the answer as it stands. Parallel tool calls are a line each."""
-    if len(_parallel_calls(answer)) == answer.strip().count("\n") + 1:
+    are_calls = len(_parallel_calls(answer)) == answer.strip().count("\n") + 1
+    if are_calls or (_json_lines(answer) and _json_lines(reference)):
         return 1.0
     with suppress(ValueError, RecursionError):
         # NaN and Infinity are no JSON, and `int` raises for both.
@@ -373,8 +391,8 @@ def _f1(found: Sequence[Any], wanted: Sequence[Any]) -> float:
 def _first_object(text: str) -> Any:
     """Or the list of objects that it opens, or a text that is one list. It may stand in prose or a fence."""
     text = re.sub(r"\A\s*```\w*|```\s*\Z", "", text)
-    if calls := _parallel_calls(text):
-        return calls
+    if objects := _parallel_calls(text) or _json_lines(text):
+        return objects
     start = re.search(r'(\[\s*)?\{\s*["}]|\A\s*\[(?=[^{]*\]\s*\Z)', text)
     if start:
         with suppress(ValueError, RecursionError):
@@ -391,6 +409,15 @@ def _parallel_calls(text: str) -> list[Any]:
             break
         calls.append(call)
     return calls[::-1] if len(calls) > 1 else []
+
+
+def _json_lines(text: str) -> list[Any]:
+    """The objects of a text that has one on each of several lines, and nothing else."""
+    with suppress(ValueError, RecursionError):
+        items = [json.loads(line, parse_float=_whole_or_float) for line in text.split("\n") if line.strip()]
+        if len(items) > 1 and all(isinstance(item, dict) for item in items):
+            return items
+    return []
 
 
 def _whole_or_float(text: str) -> int | float:
@@ -415,7 +442,8 @@ def exact_match(pattern: str | None, answer: str, reference: str) -> float:
         reference = reference.removesuffix(".0")
     if pattern is None:
         return exact(answer, reference)
-    found, wanted = (list(re.finditer(pattern, text)) for text in (answer, reference))
+    # A pattern such as \d* also matches the nothing at the end of any text.
+    found, wanted = ([each for each in re.finditer(pattern, text) if each[0]] for text in (answer, reference))
     if not found:
         return 0.0
     if wanted:
@@ -491,7 +519,8 @@ def _right_answers(reference: str, has_choices: bool) -> list[str]:
     items = _as_data(reference)
     # SQuAD and the data sets that copy its columns.
     if isinstance(items, dict) and items.keys() == {"text", "answer_start"}:
-        items = items["text"]
+        # The right answer to an unanswerable question is empty.
+        items = items["text"] or [""]
     if not isinstance(items, list):
         return []
     if len(items) == 1 and isinstance(items[0], int | float):
@@ -502,7 +531,7 @@ def _right_answers(reference: str, has_choices: bool) -> list[str]:
 
 def _as_data(text: str) -> Any:
     """The list or the object that `text` spells, in JSON or as pandas writes one to a CSV file, or None."""
-    if text.lstrip().startswith(("[", "{")):
+    if text.lstrip().startswith(("[", "{")) and not is_printed_array(text):
         for read in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return read(text.strip())

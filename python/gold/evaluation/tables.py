@@ -9,7 +9,7 @@ from gold.evaluation.comparison import Comparison, Pair, is_gain
 from gold.evaluation.costs import COSTS
 from gold.evaluation.estimates import Estimates
 from gold.evaluation.intervals import Estimate, rows_to_tell
-from gold.evaluation.options import DESCRIPTIVE, JUDGE
+from gold.evaluation.options import BITS, DESCRIPTIVE, JUDGE
 from gold.evaluation.scorers import FIELD, class_of, right_class
 
 _MOST_CLASSES_SHOWN = 16
@@ -101,8 +101,10 @@ def _group_tables(estimates: Estimates) -> list[Table]:
     comparison, tables = estimates.comparison, []
 
     def table(name: str, titles: list[str], cells_by_group: dict[str, list[Cell]]) -> Table:
+        # Only some of the rows may have been answered.
+        scored = slice(None) if name == BITS else comparison.numbers
         lines = [
-            [Cell(group), Cell(f"{estimates.groups[group].sum():,}"), *cells]
+            [Cell(group), Cell(f"{estimates.groups[group][scored].sum():,}"), *cells]
             for group, cells in cells_by_group.items()
             if any(cell.text for cell in cells)
         ]
