@@ -282,3 +282,26 @@ def test_a_conversation_that_ends_in_a_blank_answer_is_unanswered():
     turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": " "}]
     example = strictly({"messages": turns})
     assert (example.prompt, example.completion) == (turns[:1], None)
+
+
+@pytest.mark.filterwarnings("ignore:.*joins")
+def test_a_partitions_value_names_no_split(tmp_path):
+    table = pyarrow.table({"question": list("abc"), "topic": ["training", "unit-testing", "web-dev"]})
+    pyarrow.parquet.write_to_dataset(table, tmp_path, partition_cols=["topic"])
+    assert sorted(opened(tmp_path), key=lambda row: row["question"]) == table.to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "row"),
+    [
+        (
+            "a.csv",
+            'completion,"Notes, if any"\n    return 1,x\n',
+            {"completion": "    return 1", "Notes, if any": "x"},
+        ),
+        ("a.tsv", "prompt\nYes, or no?\n", {"prompt": "Yes, or no?"}),
+    ],
+)
+def test_a_comma_that_is_no_delimiter_changes_no_cell(tmp_path, name, text, row):
+    (tmp_path / name).write_text(text)
+    assert opened(tmp_path / name) == [row]

@@ -216,7 +216,8 @@ class DataFile(NamedTuple):
                 yield from enumerate(rows, 1)
             else:
                 with disk.as_text(file, self) as text:
-                    yield from JSONReader(text).rows() if self.kind == "json" else csv_rows(text)
+                    delimiter = "\t" if ".tsv" in PurePath(str(self).lower()).suffixes else ","
+                    yield from JSONReader(text).rows() if self.kind == "json" else csv_rows(text, delimiter)
 
 
 def _open_arrow(file: IO[bytes]) -> tuple[Any, Iterator[Any]]:
@@ -432,7 +433,8 @@ def _split_of(name: str) -> str | None:
     shard = re.search(r"/data/(?!(?:part|data|shard|chunk)-)([\w.]+)-\d{5}-of-\d{5}", name)
     if shard:
         return shard[1]
-    found = splits_in(name)
+    # The folder of a partition gives its rows a column, whatever its value says.
+    found = splits_in(re.sub(r"(?i)(?:^|/)(?!split=)[^/=]+=[^/=]*(?=/)", "", name))
     if len(found) > 1:
         raise ValueError(f"{name.lstrip('/')} is named for more than one split. Rename it")
     return found.pop() if found else None

@@ -191,7 +191,7 @@ def _lines(file: TextIO) -> Iterator[str]:
         yield line
 
 
-def csv_rows(file: TextIO) -> Iterator[Located]:
+def csv_rows(file: TextIO, usual_delimiter: str) -> Iterator[Located]:
     """Cells are text as written: "007" and "None" are answers, and only an empty cell is missing."""
     lines, skipped = _lines(file), 0
     while (first := next(lines, "")) and not first.strip(f'{_DELIMITERS}" \n'):
@@ -200,8 +200,9 @@ def csv_rows(file: TextIO) -> Iterator[Located]:
     if declared:
         first, skipped = next(lines, ""), skipped + 1
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    delimiter = declared[1] if declared else _delimiter(first, skipped + 1)
-    spaced = f"{delimiter} " in first and delimiter != "\t"
+    unquoted = re.sub(r'"[^"]*"', "x", first)
+    delimiter = declared[1] if declared else _delimiter(unquoted, skipped + 1) or usual_delimiter
+    spaced = f"{delimiter} " in unquoted and delimiter != "\t"
     written, kept = tee(chain([first], lines))
     reader = csv.reader(written, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     line = skipped + 1
@@ -228,14 +229,14 @@ def csv_rows(file: TextIO) -> Iterator[Located]:
         raise LineError(line, cause) from None
 
 
-def _delimiter(header: str, line: int) -> str:
-    unquoted = re.sub(r'"[^"]*"', "", header)
-    found = [delimiter for delimiter in _DELIMITERS if delimiter in unquoted]
+def _delimiter(header: str, line: int) -> str | None:
+    """Returns None for a single column."""
+    found = [delimiter for delimiter in _DELIMITERS if delimiter in header]
     if len(found) > 1:
         raise LineError(
             line, f"the header has both {found[0]!r} and {found[1]!r}. Put names with one in quotes"
         )
-    return found[0] if found else ","
+    return found[0] if found else None
 
 
 def _header(cells: list[str], line: int) -> list[str]:
