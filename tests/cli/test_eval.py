@@ -430,5 +430,5 @@ def test_the_first_questions_of_trained_conversations_are_not_scored(capsys, tmp
     rows = [chat(f"Question {number}", "Yes.") for number in range(20)]
     longer = [{"messages": row["messages"] + chat("Sure?", "Yes.")["messages"]} for row in rows]
     make_trainer(train_dataset=longer, dataset_test_size=4).save_model()
-    with pytest.warns(UserWarning, match="16 of the 20 rows have prompts that were trained on"):
+    with pytest.warns(UserWarning, match="only the 4 rows that were held out"):
         assert evaluate(capsys, tmp_path, str(tmp_path / "run"), rows)["rows"] == 4

@@ -37,6 +37,7 @@ def chat_server(served):
     [
         (reply("4", "cancelled"), [0]),
         (reply("4", "Failed"), [0]),
+        (reply("4", "timeout"), [0]),
         (reply("", reasoning_content="It is 4"), [1, 0]),
     ],
 )

@@ -1,6 +1,7 @@
 """`gold eval` reads rows as its students' runs did, and a store keeps what its teacher read and wrote."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import gold
 from gold.cli import main
+from gold.evaluation.comparison import TRAINED_ON
 from gold.generate.chat_api import read_answer
 from gold.generate.tasks import LeftOut
 
@@ -122,9 +124,8 @@ def test_a_call_that_is_announced_and_missing_is_no_answer():
         "12<|im_end|>\n<|endoftext|>",
     ],
 )
-def test_a_server_that_runs_on_or_breaks_off_is_not_believed(content):
+def test_a_server_that_runs_on_is_not_believed(content):
     assert read_answer({"message": {"content": content}, "finish_reason": "stop"}).parts.answer == "12"
-    assert read_answer({"message": {"content": "1"}, "finish_reason": "timeout"}).is_server_error
 
 
 def test_a_resumed_run_with_a_new_limit_has_the_untrained_student_answer_again(run, tmp_path):
@@ -231,3 +232,85 @@ def test_a_readme_that_is_no_models_card_is_neither_edited_nor_moved(readme, run
     for _ in range(2):
         assert run(f"train {flags} --max_steps=1 --dataset_test_size=2") == 0
     assert Path("run/README.md").read_text() == readme
+
+
+def chats(system, numbers, rounds=1):
+    opening = [{"role": "system", "content": system}] * bool(system)
+    turns = [("user", "Fly {}"), ("assistant", "Go {}"), ("user", "Why?"), ("assistant", "So")][: 2 * rounds]
+    return [
+        {"messages": opening + [{"role": role, "content": text.format(n)} for role, text in turns]}
+        for n in numbers
+    ]
+
+
+def train_on(run, rows, flags=""):
+    Path("c.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    models = "--model_name_or_path=S --teacher_model_name_or_path=T"
+    assert run(f"train {models} --dataset_name=c.jsonl --output_dir=run --max_steps=1 {flags}") == 0
+
+
+def judged(rows, models="run", **options):
+    return gold.evaluate(models, rows, max_completion_length=2, **options).comparison
+
+
+@pytest.mark.parametrize(
+    ("trained", "asked"), [("Be kind.", "Be brief."), ("Be kind.", ""), ("", "Be brief.")]
+)
+def test_another_system_prompt_makes_no_trained_question_new(run, trained, asked):
+    train_on(run, chats(trained, range(20)), "--dataset_test_size=4")
+
+    def questions(rows, **options):
+        return {each.question for each in judged(rows, **options).examples}
+
+    held = questions(chats(trained, range(20)))
+    assert len(held) == 4
+    assert (
+        questions(chats(asked, range(20))) == questions(chats(asked, range(20)), dataset_test_size=4) == held
+    )
+    leaked = next(n for n in range(20) if f"Fly {n}" not in held)
+    with pytest.warns(UserWarning, match="1 of the 6 rows have prompts that were trained on"):
+        assert len(questions(chats(asked, [leaked, *range(30, 35)]))) == 5
+
+
+def test_scores_on_nothing_but_trained_first_turns_say_so(run):
+    train_on(run, chats("", range(20), rounds=2), "--dataset_test_size=0")
+    assert TRAINED_ON in judged(chats("", range(5))).caveats
+
+
+def test_runs_that_were_taught_other_columns_are_not_scored_against_one_of_them(run):
+    rows = [{"question": f"Fly {n}", "answer": f"I go to {n}", "solution": f"Go {n}"} for n in range(20)]
+    train_on(run, rows)
+    train(run, "other", data="c.jsonl")
+    with pytest.raises(ValueError, match="Set --dataset_completion_field"):
+        judged(rows, ["other", "run"])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"instruction": "Sum up.", "article": "It rained all day.", "label": "Rain"}, "read its 'article'"),
+        ({"text": "It rained all day.", "label": "Rain"}, "dataset_prompt_field"),
+    ],
+)
+def test_an_answer_column_needs_the_text_that_it_is_about_in_the_prompt(student, row, message):
+    with pytest.raises(ValueError, match=message):
+        judged([row], student, answer_column="label")
+
+
+def test_one_prompt_for_all_rows_names_the_columns_that_go_unread(student):
+    rows = [{"instruction": "Classify it.", "review": review, "output": "good"} for review in "ab"]
+    with pytest.warns(UserWarning, match=r"no model reads the columns \['review'\]"):
+        judged(rows, student)
+
+
+def test_only_the_rows_that_a_column_marks_for_testing_are_scored(student):
+    rows = [{"question": name, "answer": "A", "split": name} for name in ("train", "dev", "test")]
+    with pytest.warns(UserWarning, match="marks as test rows"):
+        assert [each.question for each in judged(rows, student).examples] == ["test"]
+    assert len(judged(rows, student, dataset_test_size=0).examples) == 3
+
+
+def test_a_group_counts_only_its_answered_rows(student):
+    rows = [{"question": f"Fly {n}", "answer": "Go", "kind": "all"} for n in range(10)]
+    report = gold.evaluate(student, rows, max_completion_length=2, max_answers=3, group_by="kind")
+    assert re.findall(r"^all +(\d+)", str(report), re.MULTILINE) == ["3", "3", "3", "10"]

@@ -205,9 +205,11 @@ class Prompts:
         """
         return self.families.keys() & keys if 2 * len(self._ranks.keys() & keys) >= len(keys) else set()
 
-    def mostly_overlap(self, keys: Collection[str]) -> bool:
-        """Whether half of the prompts with those `keys` are here, or half of the prompts here have them."""
-        return 0 < min(len(keys), self.count) <= 2 * len(self._ranks.keys() & keys)
+    def asked_in(self, run: Seen) -> set[str]:
+        """Returns the keys of the prompts that `run` was trained on, under whatever system turn."""
+        asked, counts = run.asked, Counter(self._questions.values())
+        questions = {each for each in run.asked_questions if not _is_instruction(counts[each], self.count)}
+        return {key for key, question in self._questions.items() if key in asked or question in questions}
 
     def hold_out(self, size: float, unseen: Collection[str] = ()) -> HeldOut:
         """Returns at least `size` distinct prompts with all their rows, or that share of the prompts.
@@ -299,23 +301,30 @@ def trained_on(
 ) -> set[int]:
     """Returns the numbers of those `rows` whose prompt is asked in a training row, as any of its turns.
 
-    It also counts the prompts that the earlier runs in `lineage` record as trained on, and a question with
-    the same answer under another system prompt.
+    It also counts a question with the same answer under another system prompt, and the questions that the
+    earlier runs in `lineage` record as trained on.
     """
     keys_of = PromptKeys(columns)
     numbers_by_key: dict[str, list[int]] = defaultdict(list)
     by_exchange: dict[tuple[str, int], list[int]] = defaultdict(list)
     asked: Counter[str] = Counter()
+    by_question: dict[str, list[int]] = defaultdict(list)
+    judged = {key for run in lineage for key in run.judged}
     for number, (keys, _, question, answer, _) in enumerate(map(keys_of.hashes, rows)):
         if keys:
             numbers_by_key[keys[-1]].append(number)
             asked[question] += 1
+        if keys and keys[-1] not in judged:
+            by_question[question].append(number)
         if answer:
             by_exchange[question, hash(answer)].append(number)
     total = asked.total()
     found: set[int] = set()
     for key in chain.from_iterable(run.asked for run in lineage):
         found.update(numbers_by_key.pop(key, ()))
+    for question in chain.from_iterable(run.asked_questions for run in lineage):
+        if not _is_instruction(asked[question], total):
+            found.update(by_question.pop(question, ()))
     for keys, _, question, answer, _ in map(keys_of.hashes, training_rows):
         for key in keys:
             found.update(numbers_by_key.pop(key, ()))
@@ -326,7 +335,7 @@ def trained_on(
 
 def _is_instruction(rows_asking: int, rows: int) -> bool:
     """Where many rows ask one question, as "Summarise this", their system turns are what tells them apart."""
-    return rows_asking > rows / 4
+    return rows_asking > max(rows / 4, 1)
 
 
 # What a student has been trained on, in its own run and in those before, as far as their records tell.
@@ -350,11 +359,18 @@ class Seen(NamedTuple):
     """Of the first rows of an evaluation set of the user's, but for any that were trained on."""
     earlier_turns: Sequence[str] = ()
     """Of the prompts that the conversations of `trained` went through."""
+    questions: Sequence[str] = ()
+    """Of those of the `trained` prompts that have a system turn, without it."""
 
     @property
     def asked(self) -> set[str]:
         """All the keys that are recorded as trained on."""
         return {*self.trained, *self.earlier_turns}
+
+    @property
+    def asked_questions(self) -> set[str]:
+        """The same, with the keys that they would have with no system turn."""
+        return {*self.asked, *self.questions}
 
     @property
     def keys(self) -> tuple[tuple[str, ...], ...]:
@@ -365,7 +381,10 @@ class Seen(NamedTuple):
         # One part of a large data set has few of its held-out prompts, and perhaps none of its first rows.
         if not self.is_complete and len(prompts.families.keys() & self.held_out) >= _LEAST_KEYS_OF_A_PART:
             return True
-        return bool(prompts.found_among(self.held_out)) or prompts.mostly_overlap(self.trained)
+        # Half of the run's prompts are here, or half of those here are the run's.
+        shared = prompts.asked_in(self).difference(self.judged)
+        mostly_overlap = 0 < min(len(self.trained), prompts.count) <= 2 * len(shared)
+        return mostly_overlap or bool(prompts.found_among(self.held_out))
 
     def untrained_among(self, keys: set[str]) -> set[str]:
         return keys - self.asked if self.is_complete else keys & {*self.held_out, *self.judged}
@@ -376,13 +395,15 @@ def seen_in_training(
 ) -> Seen:
     """Returns what a run on `rows` is to record of them."""
     held = held_out.keys if held_out else set()
-    first = list(map(PromptKeys(columns), islice(rows, MOST_RECORDED_ROWS + 1)))
-    trained = [own for own in first[:MOST_RECORDED_ROWS] if own and held.isdisjoint(own)]
+    first = list(map(PromptKeys(columns).hashes, islice(rows, MOST_RECORDED_ROWS + 1)))
+    trained = [own for own in first[:MOST_RECORDED_ROWS] if own.keys and held.isdisjoint(own.keys)]
+    questions = Counter(own.question for own in trained if own.question != own.keys[-1])
     return Seen(
-        sorted({own[-1] for own in trained}),
+        sorted({own.keys[-1] for own in trained}),
         sorted(held),
         is_complete=len(first) <= MOST_RECORDED_ROWS and not is_stream,
-        earlier_turns=sorted({key for own in trained for key in own[:-1]}),
+        earlier_turns=sorted({key for own in trained for key in own.keys[:-1]}),
+        questions=sorted(key for key, count in questions.items() if not _is_instruction(count, len(trained))),
     )
 
 
@@ -418,7 +439,9 @@ def unseen_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str] | None:
 
 def untrained_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str]:
     """Returns the keys of `prompts` that no run has recorded as trained on."""
-    return prompts.families.keys() - {key for run in lineage for key in run.asked}
+    judged = {key for run in lineage for key in (*run.held_out, *run.judged)}
+    asked = {key for run in lineage for key in run.asked | (prompts.asked_in(run) - judged)}
+    return prompts.families.keys() - asked
 
 
 def note_trained_model(model: PreTrainedModel, record: Mapping[str, Any]) -> None:

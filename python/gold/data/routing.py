@@ -46,7 +46,8 @@ class Router:
             )
         if not self._can_score(wanted, example):
             raise RefusedRowError(
-                f"its teacher {wanted!r} is a store, which has no scores for it. Add it with `gold generate`"
+                f"its teacher {wanted!r} is a store, which has no scores for it. A store teaches its own "
+                "copies of rows: add this one to it with `gold generate`, and leave it out of the data"
             )
         return [float(id == wanted) for id in self.ids]
 

@@ -145,7 +145,7 @@ class StreamValidator:
         is_uncaptioned = example.images and not example.privileged_context
         if is_uncaptioned and any(id in self.blind_teachers for id in teachers):
             raise RefusedRowError("it has an image and no caption, but its teacher reads only text")
-        marks = _split_marks(_other_columns(example))
+        marks = _split_marks(other_columns(example))
         if self.refuses_other_splits and marks != {"train"}:
             raise RefusedRowError(
                 f"its column 'split' marks it as {sorted(marks)}. Give each split a file, such as train.csv "
@@ -153,12 +153,12 @@ class StreamValidator:
             )
 
 
-def _other_columns(example: Example) -> dict[str, Any]:
+def other_columns(example: Example) -> dict[str, Any]:
     return {key: value for key, value in by_plain_name(example.row).items() if key not in example.columns}
 
 
-def _split_marks(other_columns: Mapping[str, Any]) -> set[str]:
-    return splits_in(str(other_columns.get("split", ""))) or {"train"}
+def _split_marks(others: Mapping[str, Any]) -> set[str]:
+    return splits_in(str(others.get("split", ""))) or {"train"}
 
 
 @dataclass
@@ -219,6 +219,8 @@ class Scan:
     """Rows with images."""
     uncaptioned: Counter[str | None] = field(default_factory=Counter)
     """Those of them with no privileged context, by the id of each teacher that they learn from."""
+    unassigned: int = 0
+    """Rows with no `teacher_id`."""
     contexts: int = 0
     """Rows with a privileged context."""
     by_teacher: dict[str | None, "array[int]"] = field(default_factory=dict)
@@ -308,6 +310,7 @@ def scan_dataset(
             found.unread.add(_CONTEXT_COLUMN)
         if validate.router.reads_teacher_id:
             read["teacher_id"] = example.teacher_id
+            found.unassigned += example.teacher_id is None
         teachers = list(compress(validate.router.ids, validate.router.shares(example)))
         for id in teachers:
             found.by_teacher.setdefault(id, array("q")).append(index)
@@ -334,7 +337,7 @@ def scan_dataset(
         found.instructive += own_collator or (example.weight > 0 and not is_empty)
         found.turned_prompts += example.conversational and "prompt" in example.columns
         found.measure(example, index)
-        others = _other_columns(example)
+        others = other_columns(example)
         found.split_marks |= _split_marks(others)
         if validate.reads_other_columns:
             others_digest.update(stable_text(others).encode(errors="replace"))

@@ -74,7 +74,7 @@ def write_answers(
     writer: Writer,
     rows: Sequence[Row],
     batch_size: int,
-    reward: Callable[[list[Example]], list[float]] | None = None,
+    reward: Callable[[list[Example]], list[float | None]] | None = None,
 ) -> list[Answer]:
     def work(batch: list[Row]) -> list[Answer]:
         examples = writer.answer(batch)

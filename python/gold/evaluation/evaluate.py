@@ -18,7 +18,7 @@ from gold.data.example import Example
 from gold.data.images import open_image
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import downloading_ahead, prompt_rules, read_row, report_faulty_rows
-from gold.data.scan import check_completion_field
+from gold.data.scan import check_completion_field, other_columns
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.data.split_names import judging_split
 from gold.disk import check_writable
@@ -27,6 +27,7 @@ from gold.evaluation.drafts import acceptance
 from gold.evaluation.held_out import (
     adopt_reading,
     as_on_these_rows,
+    marked_for_testing,
     processor_kwargs_in_runs,
     reads_raw_prompts,
     unseen_rows,
@@ -149,6 +150,7 @@ class Evaluation:
         comparison = prepare_comparison(rows, examples, args, args.max_answers)
         if not are_unseen:
             comparison.caveats.append(TRAINED_ON)
+        _warn_of_unread_columns(examples, args)
         self._completed = {number: rows[number] for number, each in enumerate(examples) if each.completion}
         if not (self._completed or comparison.rows):
             raise ValueError(
@@ -293,6 +295,8 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
         # As with a single file, a student's record tells which of these rows it was not trained on.
         split = "train"
     rows = pick_split(splits, split, "dataset_test_split")
+    if args.dataset_test_size is None:
+        rows = marked_for_testing(rows)
     are_unseen = are_apart = True
     records = {name: as_on_these_rows(record, rows) for name, record in records.items()}
     adopt_reading(args, records, rows)
@@ -301,7 +305,7 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
     if args.dataset_test_size != 0:
         rows, are_unseen = unseen_rows(rows, args, args.dataset_test_size, records)
         if are_unseen and are_apart:
-            rows = without_trained_prompts(rows, args, records)
+            rows, are_unseen = without_trained_prompts(rows, args, records)
     return list(map(without_scores, rows)), are_unseen and are_apart
 
 
@@ -339,6 +343,21 @@ def _read(rows: list[Any], args: EvalOptions) -> tuple[list[Any], list[Example]]
             examples.append(example)
     report_faulty_rows(faults, len(rows), "scored")
     return kept, examples
+
+
+def _warn_of_unread_columns(examples: list[Example], args: EvalOptions) -> None:
+    """Where all rows ask the same, what they ask about is most likely in a column that no model reads."""
+    prompts = {checksum([each.prompt, each.images]) for each in examples}
+    if len(examples) < 2 or len(prompts) > 1 or not examples[0].prompt:
+        return
+    known = {str(name).strip().lower() for name in (args.answer_column, args.group_by)}
+    unread = sorted(other_columns(examples[0]).keys() - known)
+    if unread:
+        warnings.warn(
+            f"all rows have the same prompt, and no model reads the columns {unread!r:.200}. If one holds "
+            "what is asked about, rename it to 'input'",
+            stacklevel=1,
+        )
 
 
 def _labels(names: list[str]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from gold.data.holdout import VERSION, Prompts, Subset, lineage_of, trained_on, unseen_keys, untrained_keys
 from gold.data.messages import by_plain_name
 from gold.data.scan import STREAM_PREVIEW, preview
+from gold.data.split_names import judging_split, splits_in
 from gold.models.origin import Origin, adapter_fingerprint, files_fingerprint
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
@@ -81,17 +82,39 @@ def _held_by_run(
     return prompts.pick(size, held_out["keys"]).numbers or None
 
 
-def without_trained_prompts(rows: RowSource, columns: ColumnOptions, records: Mapping[str, Record]) -> Any:
-    """Returns a test set's `rows`, but for the few whose prompts the students' records list as trained on."""
+def without_trained_prompts(
+    rows: RowSource, columns: ColumnOptions, records: Mapping[str, Record]
+) -> tuple[Any, bool]:
+    """As `untrained_rows`, for the prompts that the students' records list as trained on."""
     lineage = [run for record in records.values() for run in lineage_of(record)]
     leaked = trained_on(preview(rows, "the data"), (), columns, lineage) if lineage else set()
-    if not 0 < len(leaked) < len(rows):
-        return rows
+    if not leaked:
+        return rows, True
+    if len(leaked) == len(rows):
+        warnings.warn("every row has a prompt that was trained on", stacklevel=1)
+        return rows, False
     warnings.warn(
         f"{len(leaked):,} of the {len(rows):,} rows have prompts that were trained on, and are not scored",
         stacklevel=1,
     )
-    return Subset(rows, sorted(set(range(len(rows))) - leaked))
+    return Subset(rows, sorted(set(range(len(rows))) - leaked)), True
+
+
+def marked_for_testing(rows: RowSource) -> Any:
+    """Returns those of `rows` that a column `split` marks as test rows, if it marks others for training."""
+    if not _has_column(rows, "split"):
+        return rows
+    marks = [splits_in(str(by_plain_name(row).get("split", ""))) for row in rows if isinstance(row, Mapping)]
+    wanted = judging_split(set().union(*marks))
+    if not wanted or {"train"} not in marks or len(marks) < len(rows):
+        return rows
+    numbers = [number for number, own in enumerate(marks) if own == {wanted}]
+    warnings.warn(
+        f"only the {len(numbers):,} rows that the column 'split' marks as {wanted} rows are scored. For all "
+        f"{len(rows):,}, set --dataset_test_size 0",
+        stacklevel=1,
+    )
+    return Subset(rows, numbers)
 
 
 def untrained_rows(test: RowSource, training: RowSource, columns: ColumnOptions) -> tuple[Any, bool]:
@@ -129,6 +152,9 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
     for name in _COLUMNS:
         in_use = {run: own for run, own in settings.items() if _names_a_column(own, name, rows)}
         if in_use and not changed(args, [name]):
+            # A run that read these rows by their usual columns has a say too.
+            usual = (run for run in records.keys() - in_use.keys() if _was_on(records[run], rows))
+            in_use |= {run: {name: getattr(ColumnOptions, name) or "unset"} for run in sorted(usual)}
             setattr(args, name, _agreed(name, in_use))
     if args.teacher is not None and args.teacher_system_prompt is None:
         args.teacher_system_prompt = _agreed("teacher_system_prompt", _runs_taught_by(args.teacher, records))
@@ -188,6 +214,10 @@ def _was_shown_all_of(record: Record, rows: RowSource) -> bool:
     teachers = teachers_of(record).values()
     if any(_settings_for(teacher, record).get("use_privileged_context") for teacher in teachers):
         return False
+    return _was_on(record, rows)
+
+
+def _was_on(record: Record, rows: RowSource) -> bool:
     columns = _columns_of_run(record, ColumnOptions(), rows)
     return unseen_keys(lineage_of(record), Prompts(preview(rows, "the data"), columns)) is not None
 

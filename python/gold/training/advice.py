@@ -49,6 +49,15 @@ def advise_on_run(
     return messages
 
 
+def advise_on_weights(args: GOLDConfig, data: Scan | None) -> list[str]:
+    if args.teacher_weights is None or data is None or data.unassigned:
+        return []
+    return [
+        "teacher_weights does nothing, since every row has a teacher_id, as a store's rows do. To weigh "
+        "such rows, give them a column 'weight'"
+    ]
+
+
 def advise_on_tools(pairings: Sequence[Pairing], toolbox: Toolbox) -> list[str]:
     tools = next(filter(None, toolbox.schemas.by_environment.values()), None)
     sides = {"student": pairings[0].criterion.aligner.student}

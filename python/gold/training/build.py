@@ -45,7 +45,7 @@ from gold.tokens.adapters import record_of
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.advice import advise_on_run, advise_on_sampling, advise_on_tools
+from gold.training.advice import advise_on_run, advise_on_sampling, advise_on_tools, advise_on_weights
 from gold.training.assigned import FirstRows, check_same_teacher
 from gold.training.defaults import adapter, deepspeed, healing, rate
 from gold.training.defaults.agreement import Agreement, find_agreement, variable_examples
@@ -320,6 +320,7 @@ class Builder:
 
         nothing_to_learn = self._why_nothing_is_learnt(choices, data, pairings)
         advice = advise_on_run(specs, pairings, model, data.training)
+        advice += advise_on_weights(args, data.training)
         advice += advise_on_tools(pairings, self._toolbox) + advise_on_sampling(
             args, pairings, data.lacks_answers
         )

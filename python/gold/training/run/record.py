@@ -355,6 +355,9 @@ def differences(saved: Record, current: Record) -> list[str]:
             )
             found.append(name if name.endswith("'") else f"the {name.replace('_', ' ')}{was}")
     old_teachers, new_teachers = teachers_of(saved), teachers_of(current)
+    # It decides who answers a shared row, and which probe of hidden states is whose.
+    if list(old_teachers) != list(new_teachers) and not found:
+        found.append(f"the order of the teachers (it was {', '.join(map(str, old_teachers))})")
     for id in old_teachers.keys() & new_teachers.keys():
         names = changed_settings(old_teachers[id].get("config", {}), new_teachers[id].get("config", {}))
         if names and not found:
