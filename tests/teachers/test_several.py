@@ -366,3 +366,44 @@ def test_a_stores_test_split_is_not_all_that_judges_the_student(student, teacher
     job = read_job([*flags, f"--dataset_name={tmp_path}/live.csv", f"--output_dir={tmp_path}/run"], "train")
     assert [row.get("teacher_id") for row in job.eval_dataset] == [None, None, "kept", "kept"]
     assert len(job.train_dataset) == 18 + 4
+
+
+def test_resuming_with_the_teachers_in_another_order_is_refused(make, teacher, second):
+    make(save_strategy="steps", save_steps=1).train()
+    with pytest.raises(ValueError, match=r"order of the teachers \(it was a, b\)"):
+        make(teacher_model_name_or_path={"b": second, "a": teacher}).train(resume_from_checkpoint=True)
+
+
+def test_weights_that_no_row_is_shared_by_are_not_taken_in_silence(make):
+    with pytest.warns(UserWarning, match="teacher_weights does nothing"):
+        make(train_dataset=[row for row in ROWS if row["teacher_id"]], teacher_weights={"a": 9})
+
+
+def test_a_teachers_own_arguments_keep_the_flags_for_all_models(student, teacher, tmp_path):
+    (tmp_path / "a.csv").write_text("question\nWhy?\n")
+    entry = {
+        "teacher_model_name_or_path": str(teacher),
+        "teacher_model_init_kwargs": {"use_safetensors": True},
+    }
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={json.dumps({'a': entry})}"]
+    flags += [
+        f"--dataset_name={tmp_path}/a.csv",
+        f"--output_dir={tmp_path}/run",
+        "--dtype=bfloat16",
+        "--use_cpu",
+    ]
+    assert read_job(flags, "train").trainer().teacher_model["a"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"teacher_model_init_kwargs": {"dtype": "bf16"}}, "dtype must be auto"),
+        ({"teacher_top_k": 5.0}, "must be a whole number"),
+        ({"teacher_model_server_url": 8000}, "must be text"),
+    ],
+)
+def test_an_entrys_mistyped_value_is_named(make, teacher, options, message):
+    entry = {"teacher_model_name_or_path": teacher, **options}
+    with pytest.raises(ValueError, match=message):
+        make(teacher_model_name_or_path={"a": entry, "b": teacher})

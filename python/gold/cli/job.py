@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ import torch
 from torch.utils.data import IterableDataset
 
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
+from gold.cli.joining import open_joined_splits
 from gold.config import GOLDConfig
-from gold.data.holdout import Prompts, Subset, trained_on
-from gold.data.rows import TEACHER_ID
-from gold.data.sources import Joined, folder_of, open_splits, pick_split
+from gold.data.holdout import Subset, trained_on
+from gold.data.sources import folder_of, pick_split
 from gold.data.split_names import judging_split
 from gold.data.store import find_tokenizer
-from gold.data.stored import ORIGIN_OF_PROMPTS, read_manifest
+from gold.data.stored import read_manifest
 from gold.evaluation.baseline import (
     baseline_options,
     check_models_stay,
@@ -29,7 +29,6 @@ from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed, option
 from gold.teachers.resolve import named_stores
 from gold.training.build import Builder, find_store
-from gold.training.defaults.schedule import usual_held_out_size
 from gold.training.run.folder import check_log_is_golds, follow
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
@@ -103,8 +102,11 @@ def read_job(argv: Sequence[str], command: str) -> Job:
             **model.shared_options(),
             **args._mapping("teacher_model_init_kwargs"),
         }
+        if args.teacher_entries:
+            entries = args.teacher_entries.items()
+            args.teacher_model_name_or_path = {id: _with_shared_options(own, model) for id, own in entries}
 
-    splits = _open_splits(data, args)
+    splits = open_joined_splits(data, args)
     train_dataset = pick_split(splits, data.dataset_train_split, "dataset_train_split")
     if not (
         args.teacher_model_name_or_path or args.teacher_tokenizer_name_or_path or args.teacher_model_kind
@@ -133,6 +135,13 @@ def read_job(argv: Sequence[str], command: str) -> Job:
         [rows for name, rows in splits.items() if name != data.dataset_train_split],
         baseline.baseline,
     )
+
+
+def _with_shared_options(entry: Any, model: ModelArguments) -> Any:
+    """A teacher's own arguments replace the run's, but not flags such as --dtype, which all models share."""
+    name = "teacher_model_init_kwargs"
+    own = entry.get(name) if isinstance(entry, Mapping) else None
+    return {**entry, name: {**model.shared_options(), **own}} if isinstance(own, Mapping) else entry
 
 
 def _check_output_dir(folder: Path) -> None:
@@ -179,50 +188,6 @@ def check_held_out(eval_dataset: Any, args: GOLDConfig, job: Job) -> None:
     given += ["baseline"] * job.has_baseline
     if given and eval_dataset is None:
         raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
-
-
-def _open_splits(data: DataArguments, args: GOLDConfig) -> dict[str, Any]:
-    """The rows of each teacher that is a store join those of the data set."""
-    name, split, stores = data.dataset_name, data.dataset_train_split, named_stores(args)
-    if not stores:
-        return open_splits(str(name), data.dataset_config, data.dataset_streaming, split)
-    if data.dataset_streaming:
-        raise ValueError("a stream cannot be joined with a teacher's store: leave out --dataset_streaming")
-    parts: dict[str, list[Any]] = {}
-    sources: list[tuple[str, str | None, dict[str, str]]] = [
-        (str(folder), None, {TEACHER_ID: id}) for id, folder in stores.items()
-    ]
-    if name is not None and Path(name).expanduser().resolve() not in map(Path.resolve, stores.values()):
-        sources = [(name, data.dataset_config, {}), *sources]
-    opened = [open_splits(source, config, False, split) for source, config, _ in sources]
-    # A store's test rows show nothing of the other teachers, nor of rewards, so they must not be all.
-    tests = [judging_split(splits) for (*_, columns), splits in zip(sources, opened, strict=True) if columns]
-    has_added_prompts = any(
-        ORIGIN_OF_PROMPTS in (read_manifest(Path(source).expanduser()) or {}) for source, *_ in sources
-    )
-    needs_own_tests = has_added_prompts or (any(tests) and args.defaults != "trl")
-    test = judging_split(name for splits in opened for name in splits) or "test"
-    for (source, _, columns), splits in zip(sources, opened, strict=True):
-        judging = judging_split(each for each in splits if each != split)
-        if needs_own_tests and judging:
-            splits.setdefault(test, splits[judging])
-        elif needs_own_tests and split in splits and not judging_split(splits):
-            splits |= _held_apart(splits[split], split, test, args)
-        for key, rows in splits.items():
-            parts.setdefault(key, []).append((source, rows, columns))
-    if needs_own_tests and args.dataset_test_size and len(sources) > 1:
-        args.dataset_test_size = 0
-    return {key: Joined(own) for key, own in parts.items()}
-
-
-def _held_apart(rows: RowSource, split: str, test: str, args: GOLDConfig) -> dict[str, Subset]:
-    """Divides `rows` into the training `split` and the split `test`, if any can be spared."""
-    prompts = Prompts(rows, args)
-    size = usual_held_out_size(prompts) if args.dataset_test_size is None else args.dataset_test_size
-    if not size:
-        return {}
-    held = prompts.hold_out(size)
-    return {split: Subset(rows, sorted(set(range(len(rows))) - held.numbers)), test: held.of(rows)}
 
 
 def check_baseline(job: Job, run: Builder) -> None:

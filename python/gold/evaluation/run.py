@@ -236,11 +236,18 @@ class Judge(TrainerCallback):
         reward = self._reward if self.rewards else None
         return write_answers(name, writer, rows, self._trainer.args.eval_batch_size, reward)
 
-    def _reward(self, examples: list[Example]) -> list[float]:
-        def describe(index: int) -> str:
-            return describe_example(None, examples[index])
+    def _reward(self, examples: list[Example]) -> list[float | None]:
+        """As in training, the rows of a store among several teachers get none."""
+        router = self._parts.tokenizer.router
+        asked = (read_row(each.row, self._trainer.args) for each in examples)
+        places = [at for at, each in enumerate(asked) if not router.has_store(router.shares(each))]
+        samples = [examples[at] for at in places]
 
-        return fail_together(lambda: self.rewards(examples, describe, self._trainer.state)).totals.tolist()
+        def describe(index: int) -> str:
+            return describe_example(None, samples[index])
+
+        totals = fail_together(lambda: self.rewards(samples, describe, self._trainer.state)).totals.tolist()
+        return list(map(dict(zip(places, totals, strict=True)).get, range(len(examples))))
 
     @cached_property
     def answer_limit(self) -> int:

@@ -109,6 +109,13 @@ def load_model(
     if is_name(model):
         name = os.path.expanduser(model)
         options = {"dtype" if key == "torch_dtype" else key: value for key, value in options.items()}
+        dtype = options.get("dtype")
+        if (
+            isinstance(dtype, str)
+            and dtype != "auto"
+            and not isinstance(getattr(torch, dtype, None), torch.dtype)
+        ):
+            raise ValueError(f"the {role}'s dtype must be auto, float32, bfloat16 or float16, got {dtype!r}")
         adapter = find_adapter(name, options)
         if adapter is not None:
             model = _with_adapter(name, options, adapter, role == "student", weights, use_vision)
