@@ -56,6 +56,12 @@ def test_a_number_stays_near_the_range_and_form_of_its_kind():
     assert max(minutes) <= 60
 
 
+def test_numbers_that_are_a_few_set_values_get_no_new_ones():
+    real = [f"Inn {chr(65 + n)} has {2 * (n % 3) + 1} out of 5 stars" for n in range(12)]
+    found = {re.search(r"\d+ out of \d+", each)[0] for each in variations(real)}
+    assert found == {"1 out of 5", "3 out of 5", "5 out of 5"}
+
+
 def test_numbers_of_two_and_three_digits_mix_unless_a_gap_parts_them():
     def short_ones_become(real):
         mixer, random = PromptMixer(real), Random(0)

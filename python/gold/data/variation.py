@@ -35,6 +35,8 @@ _SIMILAR_WORD_CHANCE, _TRIED_WORD_CHANCE = 0.1, 0.2
 
 # A new number lies outside the range of the real ones by at most this share of it.
 _MOST_BEYOND_RANGE = 0.1
+# If a smaller share of some numbers are seen only once, another prompt is unlikely to bring a new value.
+_LEAST_SEEN_ONCE = 0.15
 
 _RENAMING_CHANCE, _LONGER_NAME_CHANCE = 0.3, 0.2
 # A word that a larger share of the prompts have is one of a few set values. In its place, a teacher would not
@@ -235,11 +237,14 @@ class PromptMixer:
         """For each piece, the prompts that have it, and where."""
         self._numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
         """The numbers of all the prompts, by `_setting`."""
+        self._numbers_between: dict[tuple[str, str], Pieces] = defaultdict(list)
+        """The same, by the pieces before and after them."""
         for pieces in self._prompts:
             for at, piece in enumerate(pieces[:-1]):
                 self._places[piece].append((pieces, at))
                 if _is_number(piece):
                     self._numbers[_setting(pieces, at)].append(piece.strip())
+                    self._numbers_between[pieces[at - 1], pieces[at + 1]].append(piece)
         self._excluded = _exclusions(self._prompts)
         self.similar_words: Mapping[str, Sequence[str]] = {}
         """For some of the `rare_words`, others that may take their place."""
@@ -363,11 +368,18 @@ class PromptMixer:
         text = piece.strip()
         if _is_number(text):
             peers = _of_one_size(text, self._numbers.get(_setting(pieces, at), []))
+            if _are_set_values(peers):
+                return self._between_same_neighbours(pieces, at, random)
             return piece.replace(text, _other_number(text, peers, random))
         others, chance = self.similar_words.get(text), _SIMILAR_WORD_CHANCE
         if text in self.tried_words:
             others, chance = self.tried_words[text], _TRIED_WORD_CHANCE
         return piece.replace(text, random.choice(others)) if others and random.random() < chance else piece
+
+    def _between_same_neighbours(self, pieces: Pieces, at: int, random: Random) -> str:
+        """Returns the number at `at`, or now and then one that a prompt has between the same two pieces."""
+        others = self._numbers_between.get((pieces[at - 1], pieces[at + 1]))
+        return random.choice(others) if others and random.random() < _LEAST_NUMBER_CHANCE else pieces[at]
 
 
 def renamed(text: str, names: Mapping[str, str]) -> str:
@@ -439,10 +451,15 @@ def _of_one_size(number: str, peers: Sequence[str]) -> Sequence[str]:
     return (short if len(number) <= 2 else long) or [number]
 
 
+def _are_set_values(numbers: Sequence[str]) -> bool:
+    """Whether those are all the values that there are, as with ratings of 1, 3 or 5 out of 5."""
+    seen_once = sum(count == 1 for count in Counter(map(int, numbers)).values())
+    return seen_once < _LEAST_SEEN_ONCE * len(numbers)
+
+
 def _other_number(number: str, peers: Sequence[str], random: Random) -> str:
     """Returns `number` or, the more often the more its `peers` differ, one from about their range."""
     values = list(map(int, peers))
-    # Numbers that repeat are a few set values, such as whole quarters of an hour.
     if random.random() >= max((len(set(values)) - 1) / len(values), _LEAST_NUMBER_CHANCE):
         return number
     # A few numbers fall short of their range's ends by about the gap between two of them.
