@@ -299,9 +299,18 @@ def test_a_partitions_value_names_no_split(tmp_path):
             'completion,"Notes, if any"\n    return 1,x\n',
             {"completion": "    return 1", "Notes, if any": "x"},
         ),
+        ("a.tsv", "prompt\tNotes, if any\nHi\tx\n", {"prompt": "Hi", "Notes, if any": "x"}),
         ("a.tsv", "prompt\nYes, or no?\n", {"prompt": "Yes, or no?"}),
     ],
 )
 def test_a_comma_that_is_no_delimiter_changes_no_cell(tmp_path, name, text, row):
     (tmp_path / name).write_text(text)
     assert opened(tmp_path / name) == [row]
+
+
+@pytest.mark.parametrize(("column", "values"), [("set", ["train", "test"]), ("fold", ["training", "eval"])])
+def test_a_partition_of_any_name_may_hold_the_splits(tmp_path, column, values):
+    table = pyarrow.table({"question": list("ab"), column: values})
+    pyarrow.parquet.write_to_dataset(table, tmp_path, partition_cols=[column])
+    splits = open_splits(str(tmp_path), None, False, "train")
+    assert {name: rows[0]["question"] for name, rows in splits.items()} == {"train": "a", "test": "b"}

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
@@ -243,10 +244,10 @@ def chats(system, numbers, rounds=1):
     ]
 
 
-def train_on(run, rows, flags=""):
+def train_on(run, rows, flags="", folder="run"):
     Path("c.jsonl").write_text("\n".join(map(json.dumps, rows)))
     models = "--model_name_or_path=S --teacher_model_name_or_path=T"
-    assert run(f"train {models} --dataset_name=c.jsonl --output_dir=run --max_steps=1 {flags}") == 0
+    assert run(f"train {models} --dataset_name=c.jsonl --output_dir={folder} --max_steps=1 {flags}") == 0
 
 
 def judged(rows, models="run", **options):
@@ -314,3 +315,35 @@ def test_a_group_counts_only_its_answered_rows(student):
     rows = [{"question": f"Fly {n}", "answer": "Go", "kind": "all"} for n in range(10)]
     report = gold.evaluate(student, rows, max_completion_length=2, max_answers=3, group_by="kind")
     assert re.findall(r"^all +(\d+)", str(report), re.MULTILINE) == ["3", "3", "3", "10"]
+
+
+def test_a_stock_question_about_a_new_document_is_new(run):
+    def invoices(numbers):
+        return [row for n in numbers for row in chats(f"Invoice {n}", [n % 6])]
+
+    train_on(run, invoices(range(36)))
+    comparison = judged(invoices(range(100, 112)))
+    assert len(comparison.examples) == 12
+    assert TRAINED_ON not in comparison.caveats
+
+
+def test_a_run_that_names_the_usual_columns_is_scored_beside_one_that_does_not(run):
+    rows = [{"question": f"Fly {n}", "answer": f"Go {n}"} for n in range(20)]
+    train_on(run, rows, "--dataset_prompt_field=question --dataset_completion_field=answer", "named")
+    train_on(run, rows)
+    assert len(judged(rows, ["named", "run"]).examples) == 2
+
+
+@pytest.mark.parametrize("text", ["report.pdf", "It rained all day,\nand all night too."])
+def test_a_text_that_is_a_name_or_in_the_prompt_stops_no_answer_column(student, text):
+    rows = [{"prompt": "Sum up: It rained all day, and all", "text": text, "label": "Rain"}]
+    assert judged(rows, student, answer_column="label").references == ["Rain"]
+
+
+def test_class_labels_mark_splits_as_their_names_do(student, make_trainer):
+    rows = Dataset.from_list([{"question": name, "answer": "A", "split": name} for name in ("train", "test")])
+    rows = rows.class_encode_column("split")
+    with pytest.warns(UserWarning, match="marks as test rows"):
+        assert [each.question for each in judged(rows, student).examples] == ["test"]
+    with pytest.raises(ValueError, match="the column 'split' marks"):
+        make_trainer(train_dataset=rows)

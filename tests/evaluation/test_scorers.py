@@ -256,6 +256,12 @@ def test_macro_f1_takes_any_of_a_references_right_answers():
         (r"It is $-1.1\overline{6}$.", "-7/6", 1),
         (r"After 2 turns, \boxed{\text{East}}", r"\text{east}", 1),
         (r"\boxed{\text{(C)}}", r"\boxed{\text{(B)}}", 0),
+        (r"\boxed{C}", r"\text{(C)}", 1),
+        (r"\boxed{\text{C}}", r"\boxed{C}", 1),
+        (r"\boxed{east}", r"\text{east}", 1),
+        (r"\boxed{\text{A+}}", r"\text{A-}", 0),
+        (r"\boxed{0.\dot{3}}", "1/3", 1),
+        (r"\boxed{1{,}333.\overline3}", "4000/3", 1),
     ],
 )
 def test_deep_formulas_repeating_decimals_and_boxed_words_are_compared(answer, reference, score):
@@ -279,6 +285,7 @@ def test_every_object_of_json_lines_counts():
     lines = '{"a": 1}\n{"a": 2}\n{"a": 3}'
     assert BUILT_IN["json_fields"]('{"a": 1}', lines) == 0.5
     assert BUILT_IN["json_fields"](lines, lines) == BUILT_IN["json_valid"](lines, lines) == 1
+    assert BUILT_IN["json_fields"](f"Here they are:\n{lines}\nDone.", lines) == 1
     assert BUILT_IN["json_valid"](lines, '{"a": 1}') == 0
 
 

@@ -79,3 +79,16 @@ def test_the_report_rewards_no_row_of_a_store(flags):
     assert not main(["train", *flags(), "--dataset_name=data", *more.split()])
     answers = Path("run/gold_answers.jsonl").read_text().splitlines()
     assert ['"reward": 2.0' in line for line in answers] == [True, False]
+
+
+def test_the_live_teacher_is_judged_on_the_prompts_that_a_varied_store_held_out(flags):
+    save("source", train=questions("Fly", range(20)))
+    job = read_job([*flags("--varied_prompts=20"), "--dataset_name=source"], "train")
+    assert [row.get("teacher_id") for row in job.eval_dataset] == [None, None, "kept", "kept"]
+
+
+def test_a_test_split_that_is_trained_on_is_not_replaced(flags):
+    save("source", train=questions("Fly", [1]), test=questions("Fly", [2]))
+    save("data", validation=questions("Sail", [3]), test=questions("Sail", [4]))
+    job = read_job([*flags(), "--dataset_name=data", "--dataset_train_split=test"], "train")
+    assert asked(job.train_dataset) == asked(questions("Sail", [4]) + questions("Fly", [2]))

@@ -73,6 +73,8 @@ def _give_each_a_test_split(sources: list[_Source], data: DataArguments, args: G
         test = judging_split(name for each in sources for name in each.splits) or test
     elif not any(test in each.splits for each in sources):
         return
+    if test == train:
+        return
     # A prompt that a store has variations of is as good as trained on, whichever source has it.
     lenders = [each.splits[train] for each in sources if each.has_added_prompts and train in each.splits]
     entangled = {key for rows in lenders for key in Prompts(rows, args).entangled}
@@ -100,8 +102,10 @@ def _without(keys: set[str], rows: Any, args: GOLDConfig) -> Any:
 def _held_apart(rows: Any, train: str, test: str, entangled: set[str], args: GOLDConfig) -> dict[str, Subset]:
     """Divides `rows` into the splits `train` and `test`, if any can be spared."""
     prompts = Prompts(rows, args)
+    size = args.dataset_test_size
+    if size is None:
+        size = usual_held_out_size(prompts) if prompts.families.keys() - entangled else 0
     prompts.entangled |= entangled & prompts.families.keys()
-    size = usual_held_out_size(prompts) if args.dataset_test_size is None else args.dataset_test_size
     if not size:
         return {}
     held = prompts.hold_out(size)

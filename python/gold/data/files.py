@@ -8,7 +8,7 @@ import tempfile
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import zip_longest
@@ -36,7 +36,7 @@ from gold.data.readers import (
     sheet_rows,
     sheets_of_notes,
 )
-from gold.data.split_names import splits_in
+from gold.data.split_names import is_split_name, splits_in
 from gold.data.stored import MANIFEST
 
 # Tells what gold and its libraries wrote into a data set's folder from the data.
@@ -105,6 +105,7 @@ KINDS = {
 }
 _ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
 _UNOPENED = (".zst", ".zstd", ".lz4", ".br", ".7z", ".rar")
+_PARTITION = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
 _NOT_DATA = re.compile(
     r"(^|/)(\.|__|~\$)|(^|/)(readme|licen[cs]e|dataset_infos?|config|state|dataset_dict)(\.(md|txt|json))?$"
     r"|(^|/)metadata\.json$|\.(bak|backup|old|orig|tmp|part|lock|dvc|md5|sha\d+)$",
@@ -344,10 +345,11 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
         if path.is_file() and files
         else path
     )
-    for file in (file for file in files if file.kind):
+    names = {file: str(PurePath(str(file))).removeprefix(str(top)) for file in files if file.kind}
+    of_splits = _columns_of_splits(names.values())
+    for file, name in names.items():
         is_alone = path.is_file() and len(files) == 1
-        name = str(PurePath(str(file))).removeprefix(str(top))
-        split, partitions = (None, ()) if is_alone else (_split_of(name), _partitions(name))
+        split, partitions = (None, ()) if is_alone else (_split_of(name, of_splits), _partitions(name))
         splits.setdefault(split, []).append(file._replace(partitions=partitions))
     if splits:
         _warn(
@@ -371,9 +373,21 @@ def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
     return {str(split): found for split, found in splits.items()}
 
 
+def _columns_of_splits(names: Iterable[str]) -> set[str]:
+    """Returns those columns of a partitioned table whose values name splits, and not topics or the like."""
+    values = defaultdict(set)
+    for column, value in (found for name in names for found in _PARTITION.findall(name)):
+        values[column].add(value.lower())
+    return {
+        column
+        for column, own in values.items()
+        if "split" in column.lower() or own >= {"train", "test"} or all(map(is_split_name, own))
+    }
+
+
 def _partitions(name: str) -> tuple[tuple[str, str | None], ...]:
     """Returns the columns in a file's folders, as pandas, Spark and DuckDB write a partitioned table."""
-    found = re.findall(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)", name)
+    found = _PARTITION.findall(name)
     return tuple(
         (unquote(column), None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value))
         for column, value in found
@@ -429,12 +443,11 @@ def _rows_as_text(file: DataFile) -> Iterator[str]:
     return (as_text(row) for _, row in file.rows() if row is not None)
 
 
-def _split_of(name: str) -> str | None:
+def _split_of(name: str, columns_of_splits: Collection[str] = ()) -> str | None:
     shard = re.search(r"/data/(?!(?:part|data|shard|chunk)-)([\w.]+)-\d{5}-of-\d{5}", name)
     if shard:
         return shard[1]
-    # The folder of a partition gives its rows a column, whatever its value says.
-    found = splits_in(re.sub(r"(?i)(?:^|/)(?!split=)[^/=]+=[^/=]*(?=/)", "", name))
+    found = splits_in(_PARTITION.sub(lambda part: f"/{part[2]}" * (part[1] in columns_of_splits), name))
     if len(found) > 1:
         raise ValueError(f"{name.lstrip('/')} is named for more than one split. Rename it")
     return found.pop() if found else None

@@ -31,6 +31,7 @@ ENTANGLED = "some of the store's prompts were made from its others. Judge the st
 
 # A prompt after which the user goes on in this many ways is only a greeting or an example.
 _CONVERSATIONS_OF_AN_OPENING = 8
+_MOST_SYSTEM_TURNS = 3
 
 
 class Subset:
@@ -208,7 +209,7 @@ class Prompts:
     def asked_in(self, run: Seen) -> set[str]:
         """Returns the keys of the prompts that `run` was trained on, under whatever system turn."""
         asked, counts = run.asked, Counter(self._questions.values())
-        questions = {each for each in run.asked_questions if not _is_instruction(counts[each], self.count)}
+        questions = {each for each in run.asked_questions if _names_a_row(counts[each], self.count)}
         return {key for key, question in self._questions.items() if key in asked or question in questions}
 
     def hold_out(self, size: float, unseen: Collection[str] = ()) -> HeldOut:
@@ -323,7 +324,7 @@ def trained_on(
     for key in chain.from_iterable(run.asked for run in lineage):
         found.update(numbers_by_key.pop(key, ()))
     for question in chain.from_iterable(run.asked_questions for run in lineage):
-        if not _is_instruction(asked[question], total):
+        if _names_a_row(asked[question], total):
             found.update(by_question.pop(question, ()))
     for keys, _, question, answer, _ in map(keys_of.hashes, training_rows):
         for key in keys:
@@ -336,6 +337,11 @@ def trained_on(
 def _is_instruction(rows_asking: int, rows: int) -> bool:
     """Where many rows ask one question, as "Summarise this", their system turns are what tells them apart."""
     return rows_asking > max(rows / 4, 1)
+
+
+def _names_a_row(prompts_asking: int, prompts: int) -> bool:
+    """Whether a question alone tells its row, unlike a stock one about a document in the system turn."""
+    return prompts_asking <= _MOST_SYSTEM_TURNS and not _is_instruction(prompts_asking, prompts)
 
 
 # What a student has been trained on, in its own run and in those before, as far as their records tell.
@@ -397,13 +403,14 @@ def seen_in_training(
     held = held_out.keys if held_out else set()
     first = list(map(PromptKeys(columns).hashes, islice(rows, MOST_RECORDED_ROWS + 1)))
     trained = [own for own in first[:MOST_RECORDED_ROWS] if own.keys and held.isdisjoint(own.keys)]
-    questions = Counter(own.question for own in trained if own.question != own.keys[-1])
+    by_key = {own.keys[-1]: own.question for own in trained}
+    questions = Counter(question for key, question in by_key.items() if question != key)
     return Seen(
-        sorted({own.keys[-1] for own in trained}),
+        sorted(by_key),
         sorted(held),
         is_complete=len(first) <= MOST_RECORDED_ROWS and not is_stream,
         earlier_turns=sorted({key for own in trained for key in own.keys[:-1]}),
-        questions=sorted(key for key, count in questions.items() if not _is_instruction(count, len(trained))),
+        questions=sorted(key for key, count in questions.items() if _names_a_row(count, len(by_key))),
     )
 
 

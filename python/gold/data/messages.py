@@ -24,11 +24,9 @@ from gold.types import RowSource
 # To a reward function or a collator they are the number and the dict that `datasets` gives. gold reads them
 # through `as_written`.
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_OBJECT = rf"\{{(?:{_QUOTED}|[^'\"])*?\}}"
+_IN_AN_OBJECT = rf"\{{(?=')(?:{_QUOTED}|[^'\"])*?"
 # The first items of a list have no comma between them, or a value is `array([…])`.
-_PRINTED_ARRAY = re.compile(
-    rf"\[(?:{_QUOTED}\s+['\"]|{_OBJECT}\s+\{{')|\[?\{{(?:{_QUOTED}|[^'\"])*?array\(\["
-)
+_PRINTED_ARRAY = re.compile(rf"\[{_QUOTED}\s+['\"]|\[{_IN_AN_OBJECT}\}}\s+\{{'|\[?{_IN_AN_OBJECT}array\(\[")
 
 
 class Label(int):

@@ -201,7 +201,7 @@ def csv_rows(file: TextIO, usual_delimiter: str) -> Iterator[Located]:
         first, skipped = next(lines, ""), skipped + 1
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     unquoted = re.sub(r'"[^"]*"', "x", first)
-    delimiter = declared[1] if declared else _delimiter(unquoted, skipped + 1) or usual_delimiter
+    delimiter = declared[1] if declared else _delimiter(unquoted, skipped + 1, usual_delimiter)
     spaced = f"{delimiter} " in unquoted and delimiter != "\t"
     written, kept = tee(chain([first], lines))
     reader = csv.reader(written, delimiter=delimiter, strict=True, skipinitialspace=spaced)
@@ -229,14 +229,16 @@ def csv_rows(file: TextIO, usual_delimiter: str) -> Iterator[Located]:
         raise LineError(line, cause) from None
 
 
-def _delimiter(header: str, line: int) -> str | None:
-    """Returns None for a single column."""
+def _delimiter(header: str, line: int, usual: str) -> str:
+    """`usual` is the one that the file's name stands for."""
+    if usual == "\t" and usual in header:
+        return usual
     found = [delimiter for delimiter in _DELIMITERS if delimiter in header]
     if len(found) > 1:
         raise LineError(
             line, f"the header has both {found[0]!r} and {found[1]!r}. Put names with one in quotes"
         )
-    return found[0] if found else None
+    return found[0] if found else usual
 
 
 def _header(cells: list[str], line: int) -> list[str]:

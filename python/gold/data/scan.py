@@ -27,7 +27,7 @@ from gold.data.images import (
     unread_image_columns,
     without_images,
 )
-from gold.data.messages import RefusedRowError, RejectedAnswerError, by_plain_name, typed_rows
+from gold.data.messages import Label, RefusedRowError, RejectedAnswerError, by_plain_name, typed_rows
 from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, downloading_ahead, read_row
 from gold.data.split_names import splits_in
@@ -145,7 +145,7 @@ class StreamValidator:
         is_uncaptioned = example.images and not example.privileged_context
         if is_uncaptioned and any(id in self.blind_teachers for id in teachers):
             raise RefusedRowError("it has an image and no caption, but its teacher reads only text")
-        marks = _split_marks(other_columns(example))
+        marks = split_marks(other_columns(example))
         if self.refuses_other_splits and marks != {"train"}:
             raise RefusedRowError(
                 f"its column 'split' marks it as {sorted(marks)}. Give each split a file, such as train.csv "
@@ -157,8 +157,10 @@ def other_columns(example: Example) -> dict[str, Any]:
     return {key: value for key, value in by_plain_name(example.row).items() if key not in example.columns}
 
 
-def _split_marks(others: Mapping[str, Any]) -> set[str]:
-    return splits_in(str(others.get("split", ""))) or {"train"}
+def split_marks(others: Mapping[str, Any]) -> set[str]:
+    """Returns the splits that a row's column `split` names. With none, it is a training row."""
+    mark = others.get("split", "")
+    return splits_in(str(mark.name if isinstance(mark, Label) else mark)) or {"train"}
 
 
 @dataclass
@@ -338,7 +340,7 @@ def scan_dataset(
         found.turned_prompts += example.conversational and "prompt" in example.columns
         found.measure(example, index)
         others = other_columns(example)
-        found.split_marks |= _split_marks(others)
+        found.split_marks |= split_marks(others)
         if validate.reads_other_columns:
             others_digest.update(stable_text(others).encode(errors="replace"))
         if len(found.other_columns) < _MOST_OTHER_COLUMNS:

@@ -325,14 +325,18 @@ def _refuse_unread_passage(cells: Cells, question: str, judged: str) -> None:
     Were it read only under that flag, a student's prompts would not be known again without it.
     """
     for name in _PASSAGE_COLUMNS_BESIDE_AN_ANSWER:
-        value, answer = cells.values.get(name), str(cells.values[judged])
-        is_unread = (
-            isinstance(value, str) and name not in (*cells.read, judged) and value.strip() not in question
+        value = cells.values.get(name)
+        if not isinstance(value, str) or name in (*cells.read, judged):
+            continue
+        # One word is a name, and a prompt may have been made from a text's start.
+        words = value.split()
+        is_unread = len(words) > 1 and " ".join(words)[:_LEAST_CHARACTERS_OF_A_COPY] not in " ".join(
+            question.split()
         )
-        if is_unread and not _is_whole_row(str(value), question, answer, may_be_edited=True):
+        if is_unread and not _is_whole_row(value, question, str(cells.values[judged]), may_be_edited=True):
             raise RefusedRowError(
-                f"no model would read its {name!r}. Rename that to 'context', or to teach {judged!r} too, "
-                f"set dataset_completion_field={judged!r}"
+                f"no model would read its {name!r}. Rename that to 'context', or to ask without it, set "
+                "dataset_prompt_field"
             )
 
 

@@ -12,6 +12,10 @@ _SPLITS = {
 }
 
 
+def is_split_name(name: str) -> bool:
+    return name.lower() in _SPLITS
+
+
 def judging_split(names: Iterable[str]) -> str | None:
     """Returns the first of the splits `names` that is for testing, or else for validation."""
     meant = {name: _SPLITS.get(name.lower()) for name in names}

@@ -295,7 +295,7 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
         # As with a single file, a student's record tells which of these rows it was not trained on.
         split = "train"
     rows = pick_split(splits, split, "dataset_test_split")
-    if args.dataset_test_size is None:
+    if args.dataset_test_size != 0:
         rows = marked_for_testing(rows)
     are_unseen = are_apart = True
     records = {name: as_on_these_rows(record, rows) for name, record in records.items()}
@@ -347,8 +347,8 @@ def _read(rows: list[Any], args: EvalOptions) -> tuple[list[Any], list[Example]]
 
 def _warn_of_unread_columns(examples: list[Example], args: EvalOptions) -> None:
     """Where all rows ask the same, what they ask about is most likely in a column that no model reads."""
-    prompts = {checksum([each.prompt, each.images]) for each in examples}
-    if len(examples) < 2 or len(prompts) > 1 or not examples[0].prompt:
+    differ = any(each.images or each.prompt != examples[0].prompt for each in examples)
+    if len(examples) < 2 or differ or not examples[0].prompt:
         return
     known = {str(name).strip().lower() for name in (args.answer_column, args.group_by)}
     unread = sorted(other_columns(examples[0]).keys() - known)

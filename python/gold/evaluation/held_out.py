@@ -3,14 +3,16 @@
 import copy
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from gold.data.holdout import VERSION, Prompts, Subset, lineage_of, trained_on, unseen_keys, untrained_keys
 from gold.data.messages import by_plain_name
-from gold.data.scan import STREAM_PREVIEW, preview
-from gold.data.split_names import judging_split, splits_in
+from gold.data.rows import read_row
+from gold.data.scan import STREAM_PREVIEW, preview, split_marks
+from gold.data.split_names import judging_split
 from gold.models.origin import Origin, adapter_fingerprint, files_fingerprint
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
@@ -104,7 +106,7 @@ def marked_for_testing(rows: RowSource) -> Any:
     """Returns those of `rows` that a column `split` marks as test rows, if it marks others for training."""
     if not _has_column(rows, "split"):
         return rows
-    marks = [splits_in(str(by_plain_name(row).get("split", ""))) for row in rows if isinstance(row, Mapping)]
+    marks = [split_marks(by_plain_name(row)) for row in rows if isinstance(row, Mapping)]
     wanted = judging_split(set().union(*marks))
     if not wanted or {"train"} not in marks or len(marks) < len(rows):
         return rows
@@ -152,10 +154,12 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
     for name in _COLUMNS:
         in_use = {run: own for run, own in settings.items() if _names_a_column(own, name, rows)}
         if in_use and not changed(args, [name]):
-            # A run that read these rows by their usual columns has a say too.
-            usual = (run for run in records.keys() - in_use.keys() if _was_on(records[run], rows))
-            in_use |= {run: {name: getattr(ColumnOptions, name) or "unset"} for run in sorted(usual)}
             setattr(args, name, _agreed(name, in_use))
+            usual = [run for run in records if run not in in_use and _was_on(records[run], rows)]
+            if usual and _changes_reading(name, getattr(args, name), rows):
+                raise ValueError(
+                    f"{usual[0]} was trained on these rows with no {name}, unlike the others. Set --{name}"
+                )
     if args.teacher is not None and args.teacher_system_prompt is None:
         args.teacher_system_prompt = _agreed("teacher_system_prompt", _runs_taught_by(args.teacher, records))
 
@@ -282,6 +286,18 @@ def _columns_of_run(record: Record, given: ColumnOptions, rows: RowSource) -> Co
     if vars(own) == vars(given) or unseen_keys(lineage_of(record), Prompts(rows, own)) is None:
         return given
     return own
+
+
+def _changes_reading(name: str, column: str, rows: RowSource) -> bool:
+    """Whether the first rows are read otherwise once the option `name` is set to that `column`."""
+    usual, named = ColumnOptions(), ColumnOptions()
+    setattr(named, name, column)
+    for row in islice(preview(rows, "the data"), STREAM_PREVIEW):
+        with suppress(ValueError):
+            first, second = read_row(row, usual), read_row(row, named)
+            if (first.prompt, first.completion) != (second.prompt, second.completion):
+                return True
+    return False
 
 
 def _names_a_column(settings: Record, name: str, rows: RowSource) -> bool:

@@ -78,8 +78,10 @@ _LAKHS = re.compile(r"(?<![\d,])\d\d?(?:,\d\d)+,\d{3}(?!\d)")
 _ITALICS = re.compile(r"(?<![\w})])_([^\s_]+)_(?!\w)")
 # It would part the sign from its number. A dollar may be escaped, or else open a formula after a dash.
 _CURRENCY_AFTER_A_SIGN = re.compile(r"(?<=[-−–])(?:\\\$|[€£¥₹₽₩]|\$(?![^$]*\S\$(?!\d)))(?=\d)")
-_REPEATING = re.compile(r"(?<![\d.])(\d{0,20})\.(\d{0,20})\\(?:overline|bar) *\{(\d{1,20})\}")
-_ONLY_WORDS = re.compile(r"\\text(?:bf)? *\{([^{}\d]+)\}")
+_REPEATING = re.compile(
+    r"(?<![\d.])(\d{1,3}(?:,\d{3}){1,6}|\d{0,20})\.(\d{0,20})"
+    r"\\(?:overline|bar|dot) *(\{\d{1,20}\}|\d)(?!\d|\\dot)"
+)
 _SECONDS = 5
 _LONGEST_FORMULA = 2000
 
@@ -100,7 +102,7 @@ def have_same_last_number(answer: str, reference: str) -> bool:
 
 
 def _last_value(text: str) -> Any:
-    """A plain number as a Decimal, a time or words as text, all else as math-verify parsed it, or None.
+    """A plain number as a Decimal, a time as text, anything else as math-verify has parsed it, or None.
 
     The last box counts, if there is one. Then a text that is all one formula, as a data set's answers are.
     """
@@ -119,18 +121,17 @@ def _last_value(text: str) -> Any:
     if boxes:
         text = boxes[-1].partition("{")[2][:-1]
         # A box may hold words, as in \boxed{\text{5 apples}}.
-        is_formula = not (text.startswith("\\text") or _COUNTED_THING.search(text))
+        has_words = text.startswith("\\text") or _COUNTED_THING.search(text)
+        is_formula = not (has_words and re.search(r"\d", text))
     else:
         is_formula = bool(_NOTATION.search(text)) and not _PROSE.search(_TEXT.sub(" ", text))
-    if only_words := _ONLY_WORDS.fullmatch(text.strip()):
-        return " ".join(words(only_words[1]))
     whole = _formula_value(text.removesuffix(".")) if is_formula else None
     return _last_candidate(_DECIMAL_COMMA.sub(r"\1.\2", text)) if whole is None else whole
 
 
 def _as_fraction(found: re.Match[str]) -> str:
     """Spells a repeating decimal, which math-verify cannot read."""
-    whole, decimals, repeating = found.groups()
+    whole, decimals, repeating = (re.sub(r"\D", "", part) for part in found.groups())
     value = (int(whole + decimals or 0) + Fraction(int(repeating), 10 ** len(repeating) - 1)) / 10 ** len(
         decimals
     )
@@ -296,7 +297,7 @@ def _reference_object(reference: str) -> Any:
 def json_valid(answer: str, reference: str) -> float:
     """Whether a program could load the answer as it stands. Parallel tool calls are a line each."""
     are_calls = len(_parallel_calls(answer)) == answer.strip().count("\n") + 1
-    if are_calls or (_json_lines(answer) and _json_lines(reference)):
+    if are_calls or (_is_json_lines(answer) and _is_json_lines(reference)):
         return 1.0
     with suppress(ValueError, RecursionError):
         # NaN and Infinity are no JSON, and `int` raises for both.
@@ -391,13 +392,11 @@ def _f1(found: Sequence[Any], wanted: Sequence[Any]) -> float:
 def _first_object(text: str) -> Any:
     """Or the list of objects that it opens, or a text that is one list. It may stand in prose or a fence."""
     text = re.sub(r"\A\s*```\w*|```\s*\Z", "", text)
-    if objects := _parallel_calls(text) or _json_lines(text):
-        return objects
+    if calls := _parallel_calls(text):
+        return calls
     start = re.search(r'(\[\s*)?\{\s*["}]|\A\s*\[(?=[^{]*\]\s*\Z)', text)
-    if start:
-        with suppress(ValueError, RecursionError):
-            return json.JSONDecoder(parse_float=_whole_or_float).raw_decode(text[start.start() :].lstrip())[0]
-    return None
+    found = _leading_objects(text[start.start() :])[0] if start else []
+    return found if len(found) > 1 else next(iter(found), None)
 
 
 def _parallel_calls(text: str) -> list[Any]:
@@ -411,13 +410,20 @@ def _parallel_calls(text: str) -> list[Any]:
     return calls[::-1] if len(calls) > 1 else []
 
 
-def _json_lines(text: str) -> list[Any]:
-    """The objects of a text that has one on each of several lines, and nothing else."""
+def _leading_objects(text: str) -> tuple[list[Any], str]:
+    """The JSON value that `text` begins with and the objects on its next lines, and the text after them."""
+    decoder, found = json.JSONDecoder(parse_float=_whole_or_float), list[Any]()
     with suppress(ValueError, RecursionError):
-        items = [json.loads(line, parse_float=_whole_or_float) for line in text.split("\n") if line.strip()]
-        if len(items) > 1 and all(isinstance(item, dict) for item in items):
-            return items
-    return []
+        while not found or (isinstance(found[0], dict) and re.match(r"\s*\n\s*\{", text)):
+            value, end = decoder.raw_decode(text.lstrip())
+            found.append(value)
+            text = text.lstrip()[end:]
+    return found, text
+
+
+def _is_json_lines(text: str) -> bool:
+    found, rest = _leading_objects(text)
+    return len(found) > 1 and not rest.strip()
 
 
 def _whole_or_float(text: str) -> int | float:
