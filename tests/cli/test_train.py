@@ -195,3 +195,9 @@ def test_a_run_prints_a_bar_or_aligned_lines_and_nothing_of_other_libraries(
     else:
         assert [line.split()[0] for line in lines] == ["step", "1/2", "2/2"]
         assert len(set(map(len, lines))) == 1
+
+
+def test_exporting_a_run_that_has_not_finished_names_its_checkpoint(tmp_path, capsys):
+    (tmp_path / "run/checkpoint-4").mkdir(parents=True)
+    assert main(["export", f"--model={tmp_path}/run", f"--output_dir={tmp_path}/out"]) == 1
+    assert "run/checkpoint-4" in capsys.readouterr().err

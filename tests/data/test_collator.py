@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 
-from gold import Aligner, GOLDCollator
+from gold import Aligner, DistillationLoss, GOLDCollator, GOLDConfig
 from gold.data.tensors import last_turns, unpad_prompts
 from support import LOSSY, NAMES, aligner, chat, encode, spell, tokenizer
 
@@ -89,7 +89,12 @@ def test_every_shape_of_a_conversation_gives_the_same_batch():
         {"prompt": [user], "completion": "Because."},
         {"prompt": "Why?", "completion": [assistant]},
         {"conversations": [{"from": "Human", "value": "Why?"}, {"from": "gpt", "value": "Because."}]},
-        {"instruction": "Why?", "input": "", "output": "Because.", "text": "### Instruction"},
+        {
+            "instruction": "Why?",
+            "input": "",
+            "output": "Because.",
+            "text": "### Instruction: Why? ### Response: Because.",
+        },
         {" Question": "Why?", "ANSWER": "Because.", "image": None},
         {"prompt": json.dumps([user]), "completion": json.dumps([assistant])},
         {"messages": json.dumps([user, assistant])},
@@ -233,3 +238,28 @@ def test_the_reader_never_passes_its_context_length():
 def test_bad_rows_are_explained(row, message):
     with pytest.raises(ValueError, match=message):
         GOLDCollator(aligner("bytes", "pieces"))([row])
+
+
+@pytest.mark.parametrize(
+    ("row", "same"),
+    [
+        ({"Prompt": "Who?", "Answer": "Mia"}, {"prompt": "Who?", "completion": "Mia"}),
+        ({**chat("Who?"), "answer": "Mia"}, chat("Who?", "Mia")),
+        ({"question": "Who?", "passage": "It is Mia.", "answer": "Mia"}, chat("Who?\n\nIt is Mia.", "Mia")),
+        ({"question": "Who?", "answer": {"text": ["Mia"], "answer_start": [0]}}, chat("Who?", "Mia")),
+        (
+            {"instruction": "Rate it.", "text": "A fine film.", "answer": None},
+            chat("Rate it.\n\nA fine film."),
+        ),
+        ({"question": "Good?", "article": "A fine film.", "Answer": " "}, chat("Good?\n\nA fine film.")),
+    ],
+)
+def test_a_loop_of_ones_own_reads_every_shape_whole(row, same):
+    collator = GOLDCollator(aligner("bytes", "pieces"))
+    found, wanted = collator([row]), collator([same])
+    assert all(found[key].equal(wanted[key]) for key in ("input_ids", "labels", "teacher_input_ids"))
+
+
+def test_a_loss_of_ones_own_names_the_options_that_only_the_trainer_applies():
+    with pytest.warns(UserWarning, match="hidden_state_weight is applied by GOLDTrainer"):
+        DistillationLoss(aligner("bytes", "pieces"), GOLDConfig(hidden_state_weight=10, use_cpu=True))

@@ -299,7 +299,7 @@ def test_an_answer_column_needs_the_text_that_it_is_about_in_the_prompt(student,
 
 
 def test_one_prompt_for_all_rows_names_the_columns_that_go_unread(student):
-    rows = [{"instruction": "Classify it.", "review": review, "output": "good"} for review in "ab"]
+    rows = [{"instruction": "Classify it.", "review": f"Film {review}", "output": "good"} for review in "ab"]
     with pytest.warns(UserWarning, match=r"no model reads the columns \['review'\]"):
         judged(rows, student)
 

@@ -13,6 +13,7 @@ import torch
 from datasets import Dataset, DatasetDict, load_dataset
 from families import family
 from transformers import AutoModelForCausalLM, GenerationConfig
+from vision_models import save_vision_model
 
 from gold.cli import main
 from gold.data.encoder import Encoder
@@ -343,3 +344,32 @@ def test_varied_prompts_stay_marked_when_their_store_is_scored_again(generate, s
     first = generate(rows, "--varied_prompts", 5)
     second = generate(tmp_path / "store", name="again", teacher=student)
     assert sum(map(has_added_prompt, second)) == sum(map(has_added_prompt, first)) == 5
+
+
+def test_one_prompt_about_a_column_that_goes_unread_is_refused(generate, capsys):
+    rows = [{"prompt": "Sum it up.", "article": f"It rained on day {n}."} for n in range(3)]
+    assert generate(rows) == 1
+    assert "no model reads the columns ['article']" in capsys.readouterr().err
+    assert len(generate(rows, "--dataset_prompt_field", "prompt")) == 3
+
+
+def test_a_teacher_that_reads_images_is_not_asked_without_them(generate, tmp_path, capsys):
+    teacher = save_vision_model(tmp_path, "llava")
+    assert generate([{"question": "What is it?", "image_path": "a.png"}], teacher=teacher) == 1
+    assert "the teacher would never be shown" in capsys.readouterr().err
+
+
+def test_a_store_that_went_through_pandas_teaches_the_same(generate, make_trainer):
+    rows = generate([{"question": f"Why {n}?"} for n in range(3)])
+    first, second = (
+        make_trainer(teacher_model=None, train_dataset=each, max_steps=1).train().training_loss
+        for each in (rows, rows.to_pandas().to_dict("records"))
+    )
+    assert first == pytest.approx(second)
+
+
+def test_a_store_of_raw_prompts_says_so_to_a_student_with_a_template(generate, make_trainer):
+    rows = generate([{"prompt": "Why?"}], "--chat_prompts", "false")
+    assert "gold generate --chat_prompts" in make_trainer(
+        teacher_model=None, train_dataset=rows
+    )._run.parts.choices.text().replace("\n", " ")

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.data.data_collator import DataCollatorMixin
 
 from gold.data.example import Example
+from gold.data.rows import prompt_rules
 from gold.data.tensors import (
     IGNORE_INDEX,
     IMAGES,
@@ -106,6 +107,8 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
             image_folder=image_folder,
             fetch_images=fetch_images,
         )
+        # As the trainer reads rows, except that `prompt` is raw text unless `chat_prompts` is set.
+        self.prompt_rules = prompt_rules([])
         self.check_context_options()
         check_bounds(self)
         self.pair_tokenizer = PairTokenizer(aligner, self)

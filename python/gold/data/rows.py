@@ -10,6 +10,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from gold.data import stored
 from gold.data.example import Example
 from gold.data.images import MAX_IMAGE_BYTES, addresses_among, downloading, place_images, refuse_missing
@@ -256,10 +258,8 @@ def _with_stored(example: Example, row: Mapping[str, Any]) -> Example:
         example, is_cut_off=bool(row.get("is_cut_off")), prompt_turns=row.get("prompt_turns", 0)
     )
     is_edited = row.get("text_checksum") != stored.text_checksum(example)
-    teacher, scores = (
-        stored.read_teacher(row[stored.TEACHER_COLUMN]),
-        list(map(row.get, stored.SCORE_COLUMNS)),
-    )
+    teacher = stored.read_teacher(row[stored.TEACHER_COLUMN])
+    scores = [_as_lists(row.get(name)) for name in stored.SCORE_COLUMNS]
     columns = example.columns.union(stored.OWN_COLUMNS)
     return replace(
         example,
@@ -331,3 +331,8 @@ def _weight(value: Any, name: str) -> float:
     if not 0 <= number < math.inf:
         raise ValueError(f"{name!r} must be a finite number that is not negative, got {value!r:.80}")
     return number
+
+
+def _as_lists(column: Any) -> Any:
+    """pandas gives a store's lists as arrays."""
+    return list(map(_as_lists, column.tolist())) if isinstance(column, np.ndarray) else column

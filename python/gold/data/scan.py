@@ -177,6 +177,7 @@ class Scan:
     texts: int = 0
     completions: int = 0
     raw_prompts: int = 0
+    stored_raw_prompts: int = 0
     reasoned: int = 0
     """Rows in which the assistant reasons."""
     scored: int = 0
@@ -325,6 +326,7 @@ def scan_dataset(
         found.texts += not example.conversational
         found.completions += example.completion is not None or example.has_earlier_answers
         found.raw_prompts += not (example.conversational or example.stored) and bool(example.prompt)
+        found.stored_raw_prompts += bool(example.stored and example.prompt) and not example.conversational
         found.reasoned += has_reasoning(example)
         is_answered = example.completion is not None or example.has_earlier_answers
         found.own_answers += is_answered and not (example.is_document or example.is_by_teacher)
@@ -359,6 +361,25 @@ def scan_dataset(
     if found.unusable and not isinstance(dataset, IterableDataset):
         warnings.warn(found.report(), stacklevel=2)
     return found
+
+
+def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[str] = ()) -> str | None:
+    """Where all rows ask the same, what they ask about is most likely in a column that no model reads.
+
+    The columns in `known` have another use.
+    """
+    if len(examples) < 2 or any(each.images or each.prompt != examples[0].prompt for each in examples):
+        return None
+    first, second = map(other_columns, examples[:2])
+    # A single word is more likely the name of a row.
+    texts = {name for name, value in first.items() if isinstance(value, str) and len(value.split()) > 1}
+    unread = sorted(name for name in texts.difference(known) if first[name] != second.get(name))
+    if not (unread and examples[0].prompt):
+        return None
+    return (
+        f"all rows have the same prompt, and no model reads the columns {unread!r:.200}. If one holds what "
+        "is asked about, rename it to 'input'"
+    )
 
 
 def check_completion_field(options: ColumnOptions, has_completions: bool, columns: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from gold.data.messages import (
     is_conversation,
     is_data,
     is_dialogue,
+    is_missing,
     read_answer,
     read_messages,
     read_text,
@@ -155,7 +156,8 @@ def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
         if name in cells:
             return read_messages(cells.take(name), name), None
         name = cells.first("instruction", "question")
-        if name in cells and (answer in cells or text not in cells):
+        is_to_be_answered = is_strict and _has_blank_answer(cells, columns)
+        if name in cells and (answer in cells or is_to_be_answered or text not in cells):
             return _pair(cells, name, answer, columns)
     if text in cells:
         is_named = text != ColumnOptions.dataset_text_field or completion is not None
@@ -175,6 +177,17 @@ def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
         f"has only {list(cells.values)}. Name others with dataset_prompt_field and dataset_completion_field. "
         "In a table, the header must come first"
     )
+
+
+def _has_blank_answer(cells: Cells, columns: ColumnOptions) -> bool:
+    """Whether the row has a column for its answer but leaves it empty, as in a partly labelled sheet."""
+    names = [columns.dataset_completion_field.lower()] if columns.dataset_completion_field else ANSWER_COLUMNS
+    blanks = (
+        name
+        for name, value in cells.row.items()
+        if is_missing(value) or (isinstance(value, str) and not value.strip())
+    )
+    return any(str(name).strip().lower() in names for name in blanks)
 
 
 def _prompt_is_whole_row(cells: Cells, answered: str) -> bool:
@@ -266,11 +279,12 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
 
     others = ["context"] if is_named else ["context", "question"]
     if is_strict and not is_named:
-        others += [*_PASSAGE_COLUMNS, *(_PASSAGE_COLUMNS_BESIDE_AN_ANSWER if answer is not None else ())]
+        has_place_for_answer = answer is not None or _has_blank_answer(cells, columns)
+        others += [*_PASSAGE_COLUMNS, *(_PASSAGE_COLUMNS_BESIDE_AN_ANSWER if has_place_for_answer else ())]
     for name in others:
         value = cells.values.get(name)
         is_whole_row = name in _PASSAGE_COLUMNS_BESIDE_AN_ANSWER and _is_whole_row(
-            str(value), own, str(answer), may_be_edited=asked == "instruction"
+            str(value), own, "" if answer is None else str(answer), may_be_edited=asked == "instruction"
         )
         is_nested = name in ("context", *_PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
         is_text = isinstance(value, str) or (is_nested and is_strict)

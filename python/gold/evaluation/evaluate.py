@@ -18,7 +18,7 @@ from gold.data.example import Example
 from gold.data.images import open_image
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import downloading_ahead, prompt_rules, read_row, report_faulty_rows
-from gold.data.scan import check_completion_field, other_columns
+from gold.data.scan import check_completion_field, why_prompts_lack_their_input
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.data.split_names import judging_split
 from gold.disk import check_writable
@@ -150,7 +150,9 @@ class Evaluation:
         comparison = prepare_comparison(rows, examples, args, args.max_answers)
         if not are_unseen:
             comparison.caveats.append(TRAINED_ON)
-        _warn_of_unread_columns(examples, args)
+        known = [str(name).strip().lower() for name in (args.answer_column, args.group_by)]
+        if fault := why_prompts_lack_their_input(examples, known):
+            warnings.warn(fault, stacklevel=1)
         self._completed = {number: rows[number] for number, each in enumerate(examples) if each.completion}
         if not (self._completed or comparison.rows):
             raise ValueError(
@@ -343,21 +345,6 @@ def _read(rows: list[Any], args: EvalOptions) -> tuple[list[Any], list[Example]]
             examples.append(example)
     report_faulty_rows(faults, len(rows), "scored")
     return kept, examples
-
-
-def _warn_of_unread_columns(examples: list[Example], args: EvalOptions) -> None:
-    """Where all rows ask the same, what they ask about is most likely in a column that no model reads."""
-    differ = any(each.images or each.prompt != examples[0].prompt for each in examples)
-    if len(examples) < 2 or differ or not examples[0].prompt:
-        return
-    known = {str(name).strip().lower() for name in (args.answer_column, args.group_by)}
-    unread = sorted(other_columns(examples[0]).keys() - known)
-    if unread:
-        warnings.warn(
-            f"all rows have the same prompt, and no model reads the columns {unread!r:.200}. If one holds "
-            "what is asked about, rename it to 'input'",
-            stacklevel=1,
-        )
 
 
 def _labels(names: list[str]) -> list[str]:

@@ -17,7 +17,16 @@ from gold.data.example import Example
 from gold.data.excerpts import SingleTurn, turns_for_a_store
 from gold.data.messages import RefusedRowError
 from gold.data.rows import prompt_rules, read_row
-from gold.data.scan import RowValidator, Scan, check_completion_field, check_contexts, place, scan_dataset
+from gold.data.scan import (
+    STREAM_PREVIEW,
+    RowValidator,
+    Scan,
+    check_completion_field,
+    check_contexts,
+    place,
+    scan_dataset,
+    why_prompts_lack_their_input,
+)
 from gold.data.shapes import ANSWER_COLUMNS
 from gold.data.sources import open_splits, pick_split
 from gold.data.split_names import judging_split
@@ -41,6 +50,7 @@ from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare
 from gold.generate.tasks import LeftOut, Row, RowKeys, Task, checksum
 from gold.generate.writer import ROWS_A_SHARD, Shard, StoreWriter, check_store_is_free
+from gold.models.vision import can_read_images
 from gold.options.data import CONTEXT_OPTIONS, ColumnOptions, DataOptions
 from gold.rollout.rewards import Rewards
 from gold.tokens.chat import writes_system_turn_last
@@ -113,6 +123,24 @@ class _Split(NamedTuple):
         return place(self.rows, self.scan.name, number) + (f", turn {turn.position + 1}" if turn else "")
 
 
+def _check_prompts_are_whole(source: Source, options: GenerateOptions, has_rewards: bool) -> None:
+    """Raises before the teacher is paid to answer without an image or a text that its rows are about."""
+    teacher = options.teacher_model_name_or_path
+    if teacher and source.scan.unread_images and can_read_images(teacher, options.teacher_options):
+        raise ValueError(
+            f"the column {min(source.scan.unread_images)!r} seems to hold images, which the teacher would "
+            "never be shown, since a store holds none. Name it `image` and train with the teacher "
+            "itself, or remove it to ask about the text alone"
+        )
+    # Rewards and a teacher's context are other uses for a column, and naming the prompt's says what is meant.
+    if source.scan.unanswered and not (
+        has_rewards or options.use_privileged_context or options.dataset_prompt_field
+    ):
+        first = [read_row(source.rows[number], options) for number in source.scan.usable[:STREAM_PREVIEW]]
+        if fault := why_prompts_lack_their_input(first):
+            raise ValueError(f"{fault}. Otherwise set --dataset_prompt_field")
+
+
 def write_store(options: GenerateOptions) -> Outcome:
     """Writes the rows of this process that the store in `output_dir` lacks."""
     rank, _ = _rank_and_processes()
@@ -132,6 +160,8 @@ def write_store(options: GenerateOptions) -> Outcome:
     scans = [source.scan for source in sources.values()]
     unread = set[str]().union(*(scan.other_columns for scan in scans))
     check_completion_field(options, any(scan.completions for scan in scans), unread)
+    for source in sources.values():
+        _check_prompts_are_whole(source, options, bool(rewards))
     if rewards and not options.seq_kd and all(scan.completions == len(scan.usable) for scan in scans):
         raise ValueError("every row has a completion, so reward_funcs have nothing to filter. Set seq_kd")
     more = MorePrompts(sources, splits_of_data, options) if options.adds_prompts else None

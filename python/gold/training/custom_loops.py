@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,11 @@ class DistillationLoss(Criterion):
         **options: Any,
     ) -> None:
         super().__init__(aligner, LossOptions.of(config, **options), chunk_size)
+        for name in ("hidden_state_weight", "sharpen_teacher"):
+            if getattr(config, name, None):
+                warnings.warn(
+                    f"{name} is applied by GOLDTrainer, and does nothing in this loss", stacklevel=2
+                )
         Range(1).check("chunk_size", chunk_size)
         self._backbones, self._teacher_buffer = (
             Backbones(getattr(config, "pad_to_multiple_of", None)),

@@ -194,6 +194,11 @@ def describe_reading(choices: Choices, data: Scan) -> None:
         cause = "they are written in a template" if args.prompt_rules.is_chat else "no model has a template"
         reason = f"{data.raw_prompts:,} are raw text, since {cause}"
         choices.note("prompts", f"{reason}. For a user's turn, set --chat_prompts")
+    if data.stored_raw_prompts and args.prompt_rules.is_chat:
+        reason = (
+            f"the store holds {data.stored_raw_prompts:,} as raw text, so they are taught with no template"
+        )
+        choices.note("prompts", f"{reason}. For users' turns, make it with gold generate --chat_prompts")
     unread = data.other_columns.difference(WEIGHT_COLUMNS)
     if unread and data.completions:
         reason = f"no model reads the columns {', '.join(map(repr, sorted(unread))):.200}"
