@@ -145,7 +145,8 @@ def plot(path: Path) -> None:
             if sizes:
                 panel.plot(sizes, means, "o-", color=f"C{colour}", label=label.replace("`", ""))
         panel.set(title=case.replace("-", ", "), xscale="log")
-        panel.set_xticks([16, 32, 128, 384], ["16", "32", "128", "384"])
+        measured = sorted({prompts for _, prompts, _ in best})
+        panel.set_xticks(measured, list(map(str, measured)))
         panel.minorticks_off()
     figure.supxlabel("real prompts")
     figure.supylabel("test score in %")

@@ -11,7 +11,7 @@ from gold.cli.job import read_job
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:.*(answers are cut off|have test prompts)"),
+    pytest.mark.filterwarnings("ignore:.*(answers are cut off|have test prompts|has varied)"),
 ]
 
 

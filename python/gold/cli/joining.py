@@ -1,5 +1,6 @@
 """Joins the rows of the teachers that are stores with those of the data set, split by split."""
 
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,13 @@ def _without(keys: set[str], rows: Any, args: GOLDConfig) -> Any:
     if not keys:
         return rows
     keys_of = PromptKeys(args)
-    return Subset(rows, [number for number, row in enumerate(rows) if keys.isdisjoint(keys_of(row)[-1:])])
+    kept = [number for number, row in enumerate(rows) if keys.isdisjoint(keys_of(row)[-1:])]
+    if len(kept) < len(rows):
+        warnings.warn(
+            f"{len(rows) - len(kept):,} test rows have prompts that a store has varied, and are not scored",
+            stacklevel=1,
+        )
+    return Subset(rows, kept)
 
 
 def _held_apart(rows: Any, train: str, test: str, entangled: set[str], args: GOLDConfig) -> dict[str, Subset]:

@@ -31,6 +31,7 @@ ENTANGLED = "some of the store's prompts were made from its others. Judge the st
 
 # A prompt after which the user goes on in this many ways is only a greeting or an example.
 _CONVERSATIONS_OF_AN_OPENING = 8
+# A question that is asked under more is a stock one.
 _MOST_SYSTEM_TURNS = 3
 
 

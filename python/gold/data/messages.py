@@ -23,10 +23,6 @@ from gold.types import RowSource
 #
 # To a reward function or a collator they are the number and the dict that `datasets` gives. gold reads them
 # through `as_written`.
-_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_IN_AN_OBJECT = rf"\{{(?=')(?:{_QUOTED}|[^'\"])*?"
-# The first items of a list have no comma between them, or a value is `array([…])`.
-_PRINTED_ARRAY = re.compile(rf"\[{_QUOTED}\s+['\"]|\[{_IN_AN_OBJECT}\}}\s+\{{'|\[?{_IN_AN_OBJECT}array\(\[")
 
 
 class Label(int):
@@ -151,6 +147,12 @@ def from_json(value: object, name: str) -> Any:
         except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
             raise ValueError(f"{name} is text, and neither JSON nor a Python list: {error}") from None
     return _without_nulls(value)
+
+
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_IN_AN_OBJECT = rf"\{{(?=')(?:{_QUOTED}|[^'\"])*?"
+# The first items of a list have no comma between them, or a value is `array([…])`.
+_PRINTED_ARRAY = re.compile(rf"\[{_QUOTED}\s+['\"]|\[{_IN_AN_OBJECT}\}}\s+\{{'|\[?{_IN_AN_OBJECT}array\(\[")
 
 
 def is_printed_array(text: str) -> bool:

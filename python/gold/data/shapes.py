@@ -182,12 +182,8 @@ def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
 def _has_blank_answer(cells: Cells, columns: ColumnOptions) -> bool:
     """Whether the row has a column for its answer but leaves it empty, as in a partly labelled sheet."""
     names = [columns.dataset_completion_field.lower()] if columns.dataset_completion_field else ANSWER_COLUMNS
-    blanks = (
-        name
-        for name, value in cells.row.items()
-        if is_missing(value) or (isinstance(value, str) and not value.strip())
-    )
-    return any(str(name).strip().lower() in names for name in blanks)
+    answers = (value for name, value in cells.row.items() if str(name).strip().lower() in names)
+    return any(not each.strip() if isinstance(each, str) else is_missing(each) for each in answers)
 
 
 def _prompt_is_whole_row(cells: Cells, answered: str) -> bool:
@@ -343,10 +339,8 @@ def _refuse_unread_passage(cells: Cells, question: str, judged: str) -> None:
         if not isinstance(value, str) or name in (*cells.read, judged):
             continue
         # One word is a name, and a prompt may have been made from a text's start.
-        words = value.split()
-        is_unread = len(words) > 1 and " ".join(words)[:_LEAST_CHARACTERS_OF_A_COPY] not in " ".join(
-            question.split()
-        )
+        passage, asked = (" ".join(text.split()) for text in (value, question))
+        is_unread = " " in passage and passage[:_LEAST_CHARACTERS_OF_A_COPY] not in asked
         if is_unread and not _is_whole_row(value, question, str(cells.values[judged]), may_be_edited=True):
             raise RefusedRowError(
                 f"no model would read its {name!r}. Rename that to 'context', or to ask without it, set "
