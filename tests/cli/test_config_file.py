@@ -95,7 +95,7 @@ def test_a_repeated_flag_adds_to_its_list_which_replaces_the_files(tmp_path):
 def test_a_nested_number_needs_no_dot_and_a_nested_switch_is_no_text(tmp_path):
     _, args = read(tmp_path, "lr_scheduler_kwargs: {min_lr: 1e-6}\nmodel_init_kwargs: {a: '1e-6'}")
     assert (args.lr_scheduler_kwargs, args.model_init_kwargs) == ({"min_lr": 1e-6}, {"a": "1e-6"})
-    with pytest.raises(ValueError, match="its use_uld_loss must be true or false"):
+    with pytest.raises(ValueError, match="use_uld_loss must be true or false"):
         read(
             tmp_path,
             "teacher_model_name_or_path: {a: {teacher_model_name_or_path: T, use_uld_loss: 'false'}}",

@@ -117,6 +117,8 @@ def test_resuming_continues_from_the_last_checkpoint(train, tmp_path):
         (["--eval_strategy=epoch"], "eval_strategy needs held-out rows"),
         (["--scorers=exact"], "--scorers needs held-out rows"),
         (["--lora_r=4"], "--lora_r needs --use_peft"),
+        (["--do_train=false"], "--do_train false is not supported"),
+        (["--do_predict"], "--do_predict is not supported"),
         (["--lmbda=2"], "lmbda must be between 0 and 1"),
         (["--config=missing.yaml"], "missing.yaml"),
         ([f"--config={ROOT}/Cargo.toml"], "is not valid YAML"),

@@ -163,6 +163,9 @@ class _Parser(HfArgumentParser):
             options["action"] = _Collect
         if "--pad_to_multiple_of" in names:
             options["type"] = _multiple
+        # transformers' default is false, which would hide a false that was typed.
+        if "--do_train" in names:
+            options["default"] = True
         return super().add_argument(*names, **options)
 
 

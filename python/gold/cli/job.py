@@ -91,6 +91,9 @@ def read_job(argv: Sequence[str], command: str) -> Job:
     ):
         if value is None:
             raise ValueError(f"--{name} is required")
+    if not args.do_train or args.do_predict:
+        flag = "--do_predict" if args.do_predict else "--do_train false"
+        raise ValueError(f"{flag} is not supported: to score a model without training it, use gold eval")
     _check_output_dir(Path(args.output_dir))
     if changed(model, ["lora_dropout"]) and model.lora_dropout and args.disable_dropout:
         warnings.warn("lora_dropout does nothing unless disable_dropout is false", stacklevel=1)

@@ -90,15 +90,17 @@ def without_trained_prompts(
     """As `untrained_rows`, for the prompts that the students' records list as trained on."""
     lineage = [run for record in records.values() for run in lineage_of(record)]
     leaked = trained_on(preview(rows, "the data"), (), columns, lineage) if lineage else set()
+    return _without_leaks(rows, leaked, "rows have prompts that were trained on")
+
+
+def _without_leaks(rows: RowSource, leaked: set[int], fault: str) -> tuple[Any, bool]:
+    """Returns the rows whose numbers are not `leaked`, and True. If none are left, all `rows` and False."""
     if not leaked:
         return rows, True
     if len(leaked) == len(rows):
-        warnings.warn("every row has a prompt that was trained on", stacklevel=1)
+        warnings.warn(f"all {fault}", stacklevel=1)
         return rows, False
-    warnings.warn(
-        f"{len(leaked):,} of the {len(rows):,} rows have prompts that were trained on, and are not scored",
-        stacklevel=1,
-    )
+    warnings.warn(f"{len(leaked):,} of the {len(rows):,} {fault}, and are not scored", stacklevel=1)
     return Subset(rows, sorted(set(range(len(rows))) - leaked)), True
 
 
@@ -125,16 +127,7 @@ def untrained_rows(test: RowSource, training: RowSource, columns: ColumnOptions)
     If there are none, all rows come back.
     """
     leaked = trained_on(preview(test, "the test split"), preview(training, "the training split"), columns)
-    if len(leaked) == len(test):
-        warnings.warn("every prompt of the test split is in the training split too", stacklevel=1)
-    elif leaked:
-        warnings.warn(
-            f"{len(leaked):,} of the {len(test):,} test rows have prompts of the training split, and are "
-            "not scored",
-            stacklevel=1,
-        )
-        return Subset(test, sorted(set(range(len(test))) - leaked)), True
-    return test, len(leaked) < len(test)
+    return _without_leaks(test, leaked, "test rows have prompts of the training split")
 
 
 def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> None:

@@ -4,8 +4,9 @@ import inspect
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, dataclass, field, fields
-from numbers import Real
-from typing import Annotated, Any, get_args
+from numbers import Integral, Real
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 UNSET_LENGTH = -1
 """An unset `max_length`. None is taken: it means no limit."""
@@ -153,6 +154,30 @@ def check_bounds(options: object) -> None:
         for name, annotation in inspect.get_annotations(cls).items():
             for bound in _bounds_in(annotation):
                 bound.check(name, getattr(options, name))
+            # transformers takes more than its annotations say, such as max_steps=1e4.
+            if not cls.__module__.startswith("transformers"):
+                _check_type(name, getattr(options, name, None), _types_in(annotation) - {NoneType})
+
+
+def _check_type(name: str, value: object, types: set[object]) -> None:
+    """Refuses what Python would take in silence, such as the text "false", which counts as true."""
+    if value is None:
+        return
+    if types == {bool} and value not in (True, False):
+        raise ValueError(f"{name} must be true or false, got {value!r:.80}")
+    if types == {int} and not isinstance(value, Integral):
+        raise ValueError(f"{name} must be a whole number, got {value!r:.80}")
+    # A function or a model may stand for its name.
+    if types == {str} and type(value) in (int, float):
+        raise ValueError(f"{name} must be text, got {value!r}")
+
+
+def _types_in(annotation: object) -> set[object]:
+    if get_origin(annotation) is Annotated:
+        return _types_in(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return {each for part in get_args(annotation) for each in _types_in(part)}
+    return {annotation}
 
 
 def _bounds_in(annotation: object) -> Iterator[Range | OneOf]:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from numbers import Integral
 from typing import Any
 
 from gold.options.fields import Positive, option, refuse_without
@@ -62,12 +61,6 @@ OWN_OPTIONS = (
     *("teacher_system_prompt", "teacher_prompt_template"),
     *(entry.name for entry in fields(LossOptions) if entry.name not in _OF_THE_RUN),
 )
-_TEXTS = ("teacher_model_server_url", "teacher_model_revision", "teacher_tokenizer_name_or_path")
-_COUNTS = ("teacher_top_k", "teacher_sync_steps")
-_SWITCHES = (
-    "shard_teacher",
-    *(entry.name for entry in fields(LossOptions) if isinstance(entry.default, bool)),
-)
 
 
 def by_id(value: object, name: str) -> dict[str, Any] | None:
@@ -113,15 +106,6 @@ def own_options(entry: object) -> dict[str, Any]:
             raise ValueError(f"{name!r} is no option that one teacher can set. {hint}")
     if not isinstance(entry.get(NAME), str | os.PathLike | None):
         raise ValueError(f"its {NAME} must be one name, got {entry[NAME]!r:.80}")
-    for name in _TEXTS:
-        if not isinstance(entry.get(name), str | os.PathLike | None):
-            raise ValueError(f"its {name} must be text, got {entry[name]!r:.80}")
-    for name in _COUNTS:
-        if not isinstance(entry.get(name), Integral | None):
-            raise ValueError(f"its {name} must be a whole number, got {entry[name]!r:.80}")
-    for name in _SWITCHES:
-        if not isinstance(entry.get(name), bool | None):
-            raise ValueError(f"its {name} must be true or false, got {entry[name]!r:.80}")
     return dict(entry)
 
 
