@@ -349,3 +349,22 @@ def test_conversations_that_branch_from_one_answer_are_held_out_together():
 def test_a_conversation_is_known_without_the_reasoning_of_its_earlier_answers():
     source, stored = (talk("Q", f"{thought}A", "More", "So.") for thought in ("<think>hm</think>\n", ""))
     assert trained_on([source], [stored], ColumnOptions()) == {0}
+
+
+def first_run(count, size):
+    """The lineage of a student of `count` numbered questions, and the rows that it held out."""
+    rows = [{"question": f"Q{number}"} for number in range(count)]
+    held = Prompts(rows, ColumnOptions()).hold_out(size)
+    return [seen_in_training(rows, ColumnOptions(), held, is_stream=False)], list(held.of(rows))
+
+
+def test_a_new_sheet_with_one_held_out_prompt_is_other_data():
+    lineage, held = first_run(12, 2)
+    rows = [held[0], *({"question": f"New {number}"} for number in range(40))]
+    assert unseen_keys(lineage, Prompts(rows, ColumnOptions())) is None
+
+
+def test_the_new_prompts_of_a_grown_sheet_make_up_a_larger_test_size():
+    lineage, _ = first_run(30, 3)
+    prompts = Prompts([{"question": f"Q{number}"} for number in range(80)], ColumnOptions())
+    assert [len(unseen_keys(lineage, prompts, size)) for size in (None, 3, 16, 0.2)] == [3, 3, 53, 53]

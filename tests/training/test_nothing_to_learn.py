@@ -203,3 +203,52 @@ def test_rows_that_a_column_marks_for_testing_are_not_trained_on(make_trainer):
 def test_a_single_step_cannot_warm_up(make_trainer):
     with pytest.raises(ValueError, match="a run of one step would learn nothing"):
         make_trainer(max_steps=1, warmup_steps=0.1, lr_scheduler_type="linear")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("weight", [None, 0])
+def test_equal_rewards_stop_a_run_with_no_teacher_however_often_it_is_resumed(make_trainer, weight):
+    settings = {"lmbda": 1.0, "num_generations": 2, "max_steps": 8, "max_completion_length": 2}
+    settings |= {
+        "teacher_model": None,
+        "distillation_weight": weight,
+        "save_strategy": "steps",
+        "save_steps": 6,
+    }
+    for _ in range(2):
+        trainer = make_trainer(reward_funcs=lambda completions, **_: [0.0] * len(completions), **settings)
+        with pytest.raises(ValueError, match="in 8 steps, every prompt's samples got equal rewards"):
+            trainer.train(resume_from_checkpoint=True)
+
+
+def test_documents_are_not_ignored_by_a_run_that_only_samples(make_trainer):
+    rows = [{"text": f"What is {number} + 3?"} for number in range(4)]
+    with pytest.raises(ValueError, match="set dataset_prompt_field='text'"):
+        make_trainer(train_dataset=rows, lmbda=1.0)
+
+
+def test_rewards_that_are_only_logged_do_not_pick_the_student(make_trainer):
+    settings = {
+        "lmbda": 1.0,
+        "num_generations": 2,
+        "dataset_test_size": 2,
+        "max_steps": 8,
+        "save_strategy": None,
+    }
+    settings["reward_funcs"] = lambda completions, **_: [0.0] * len(completions)
+    metrics = [
+        make_trainer(**settings, distillation_weight=each).args.metric_for_best_model for each in (0.5, 1)
+    ]
+    assert metrics == ["reward", "loss"]
+
+
+def test_test_rows_without_the_teachers_notes_do_not_favour_the_untrained_student(make_trainer):
+    rows = [{"question": f"Who is {n}?", "answer": "Mia.", "privileged_context": "Mia."} for n in range(8)]
+    settings = {"teacher_model": None, "teacher_model_kind": "base", "use_privileged_context": True}
+    settings |= {"train_dataset": rows, "max_steps": 32, "save_strategy": None, "lmbda": 1.0}
+    noted = [{"question": "Who?", "answer": "Mia.", "privileged_context": "Mia."}]
+    assert make_trainer(**settings, eval_dataset=noted).args.load_best_model_at_end
+    trainer = make_trainer(**settings, eval_dataset=[{"question": "Who?", "answer": "Mia."}])
+    assert not trainer.args.load_best_model_at_end
+    with pytest.raises(ValueError, match="judged against itself"):
+        make_trainer(**settings, eval_dataset=[{"question": "Who?"}])

@@ -24,7 +24,7 @@ from gold.data.tokenize import ExampleTokenizer, RunFacts
 from gold.generation.base import Generations, Generator
 from gold.loss.calls import with_calls
 from gold.options.data import ColumnOptions
-from gold.rollout.functions import as_functions
+from gold.rollout.functions import FunctionError, as_functions
 from gold.rollout.tool_loop import ToolLoop
 from gold.rollout.tools import Session, Toolbox
 from gold.tokens.calls import tool_call
@@ -711,3 +711,15 @@ def test_a_factory_whose_later_rewards_would_not_count_is_refused():
     toolbox.start(example)
     with pytest.raises(ValueError, match="now returns the class Other"):
         toolbox.start(example)
+
+
+def test_a_tool_that_raises_one_error_for_any_call_stops_the_run():
+    def search(query):
+        raise KeyError("SEARCH_KEY")
+
+    session = Session({"search": search, "look_up": lambda key: {0: "found"}[key]}, None, 0)
+    for number in range(1, 40):
+        # These are the student's mistakes.
+        session.answer([tool_call("look_up", {"key": number}), tool_call("search", {"text": number})])
+    with pytest.raises(FunctionError, match=r"search has never given a result.*KeyError: 'SEARCH_KEY'"):
+        session.answer([tool_call("search", {"query": number}) for number in range(32)])

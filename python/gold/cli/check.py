@@ -34,6 +34,8 @@ def main(argv: Sequence[str]) -> None:
     rows, checkpoint = job.train_dataset, wanted_checkpoint(job.args.resume_from_checkpoint)
     if isinstance(checkpoint, str):
         check_named_checkpoint(checkpoint)
+    if checkpoint:
+        job = job.as_resumed()
     builder = job.builder()
     args, parts = builder.args, builder.build()
     if parts.nothing_to_learn:

@@ -24,8 +24,7 @@ from gold.options.fields import (
 from gold.tokens.adapters import find_file
 from gold.tokens.chat import RAW_MARK
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
-from gold.training.run import checkpoints, hub, record
-from gold.training.run.folder import student_files
+from gold.training.run import hub, record
 
 
 @dataclass
@@ -49,12 +48,6 @@ def main(argv: Sequence[str]) -> None:
     target = Path(args.output_dir).expanduser()
     if target.is_file() or any(target.glob("*")):
         raise ValueError(f"{target} is not empty. Choose another output_dir")
-    source = Path(args.model).expanduser()
-    saved = checkpoints.listed(source)
-    if saved and not student_files(source):
-        raise ValueError(
-            f"the run in {source} has not finished. Resume it, or export its checkpoint {saved[-1]}"
-        )
     options = {"trust_remote_code": args.trust_remote_code}
     tokenizer = load_tokenizer(args.model, **options)
     model = load_model(args.model, "model", {"dtype": torch.float32, **options}, use_vision=True).eval()

@@ -27,8 +27,10 @@ from gold.evaluation.held_out import untrained_rows
 from gold.evaluation.options import JudgingOptions
 from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed, option
+from gold.options.teachers import NAME
 from gold.teachers.resolve import named_stores
 from gold.training.build import Builder, find_store
+from gold.training.run import record
 from gold.training.run.folder import check_log_is_golds, follow
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
@@ -62,6 +64,18 @@ class Job(NamedTuple):
             functions={},
         )
 
+    def as_resumed(self) -> "Job":
+        """Returns the job with the run's baseline, and with its models where that run has moved them."""
+        args, folder = self.args, Path(self.args.output_dir)
+        teachers = args.teacher_entries
+        if teachers:
+            args.teacher_model_name_or_path = {id: _followed(each, folder) for id, each in teachers.items()}
+        else:
+            args.teacher_model_name_or_path = _followed(args.teacher_model_name_or_path, folder)
+        earlier = record.read_if_whole(folder) or {}
+        has_baseline = self.has_baseline or "baseline" in earlier.get("functions", ())
+        return self._replace(student=follow(self.student, folder), has_baseline=has_baseline)
+
     def builder(self) -> Builder:
         """Returns what builds a run on the job's models and rows, without loading any weights."""
         rows, config = (self.train_dataset, self.eval_dataset), self.peft_config
@@ -80,6 +94,13 @@ class Job(NamedTuple):
         )
         trainer._run.other_splits = self.other_splits
         return trainer
+
+
+def _followed(teacher: Any, folder: Path) -> Any:
+    """Applies `follow` to a teacher's name, or to the name among its options."""
+    if isinstance(teacher, Mapping) and NAME in teacher:
+        return {**teacher, NAME: _followed(teacher[NAME], folder)}
+    return follow(teacher, folder) if isinstance(teacher, str) and "://" not in teacher else teacher
 
 
 def read_job(argv: Sequence[str], command: str) -> Job:

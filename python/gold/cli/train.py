@@ -2,10 +2,9 @@
 
 import shutil
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from gold.cli.job import Job, check_baseline, check_held_out, read_job, wanted_checkpoint
 from gold.evaluation.baseline import (
@@ -17,9 +16,8 @@ from gold.evaluation.baseline import (
 from gold.evaluation.comparison import Comparison
 from gold.evaluation.report import examples_text
 from gold.evaluation.run import Judge, publish, report_of
-from gold.options.teachers import NAME
 from gold.training.run import checkpoints, record
-from gold.training.run.folder import CARD, REPORT, begin_start, check_free, follow
+from gold.training.run.folder import CARD, REPORT, begin_start, check_free
 from gold.training.run.hub import push_card
 from gold.training.trainer import GOLDTrainer
 
@@ -29,14 +27,7 @@ def main(argv: Sequence[str]) -> None:
     args, folder = job.args, Path(job.args.output_dir)
     checkpoint = wanted_checkpoint(args.resume_from_checkpoint)
     if checkpoint:
-        earlier = record.read_if_whole(folder) or {}
-        has_baseline = job.has_baseline or "baseline" in earlier.get("functions", ())
-        job = job._replace(student=follow(job.student, folder), has_baseline=has_baseline)
-        teachers = args.teacher_entries
-        if teachers:
-            args.teacher_model_name_or_path = {id: _followed(each, folder) for id, each in teachers.items()}
-        else:
-            args.teacher_model_name_or_path = _followed(args.teacher_model_name_or_path, folder)
+        job = job.as_resumed()
     elif args.process_index == 0:
         check_free(folder)
         begin_start(folder, record.settings(args))
@@ -60,13 +51,6 @@ def main(argv: Sequence[str]) -> None:
                 print(
                     examples_text(report.comparison, shutil.get_terminal_size().columns), report, sep="\n\n"
                 )
-
-
-def _followed(teacher: Any, folder: Path) -> Any:
-    """Applies `follow` to a teacher's name, or to the name among its options."""
-    if isinstance(teacher, Mapping) and NAME in teacher:
-        return {**teacher, NAME: _followed(teacher[NAME], folder)}
-    return follow(teacher, folder) if isinstance(teacher, str) and "://" not in teacher else teacher
 
 
 def _train(trainer: GOLDTrainer, job: Job, checkpoint: str | bool | None) -> Judge | None:

@@ -234,10 +234,13 @@ class Prompts:
         """As `hold_out`, from only the families with those keys. It may find fewer than `size`."""
         return self._take(size, sorted(self.families.keys() & among, key=self._turn_to_be_held))
 
+    def wanted(self, size: float) -> int:
+        """Returns how many prompts a `dataset_test_size` asks for."""
+        total = self.rows if self._keys_of.version == 1 else self.count
+        return max(round(size if size >= 1 else size * total), 1)
+
     def _take(self, size: float, order: list[str]) -> HeldOut:
-        counts_rows = self._keys_of.version == 1
-        total = self.rows if counts_rows else self.count
-        wanted = max(round(size if size >= 1 else size * total), 1)
+        counts_rows, wanted = self._keys_of.version == 1, self.wanted(size)
         held, found = HeldOut(set(), set(), set(), self._keys_of), 0
         for question, keys in self._by_question(order).items():
             if found >= wanted:
@@ -391,7 +394,8 @@ class Seen(NamedTuple):
         # Half of the run's prompts are here, or half of those here are the run's.
         shared = prompts.asked_in(self).difference(self.judged)
         mostly_overlap = 0 < min(len(self.trained), prompts.count) <= 2 * len(shared)
-        return mostly_overlap or bool(prompts.found_among(self.held_out))
+        # A small run holds out so few prompts that other data may well have half of them.
+        return mostly_overlap or (not self.is_complete and bool(prompts.found_among(self.held_out)))
 
     def untrained_among(self, keys: set[str]) -> set[str]:
         return keys - self.asked if self.is_complete else keys & {*self.held_out, *self.judged}
@@ -432,14 +436,17 @@ def lineage_of(record: Mapping[str, Any]) -> list[Seen]:
     return [Seen((), record["held_out"]["keys"])] if record.get("held_out") else []
 
 
-def unseen_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str] | None:
-    """Returns the keys of `prompts` that a run held out and none trained on. None if no run was on them."""
+def unseen_keys(lineage: Sequence[Seen], prompts: Prompts, size: float | None = None) -> set[str] | None:
+    """Returns the keys of `prompts` that a run held out and none trained on. None if no run was on them.
+
+    If those are fewer than `size` asks for, the prompts that are known to be new count too.
+    """
     runs = [run for run in lineage if run.was_on(prompts)]
     if not runs:
         return None
     unseen = {key for run in runs for key in run.held_out if key in prompts.families}
-    # Where none of the held-out prompts is here, a complete record still tells which of the others are new.
-    unseen = unseen or set(prompts.families)
+    if len(unseen) < prompts.wanted(size or 1):
+        unseen = set(prompts.families)
     for run in runs:
         unseen = run.untrained_among(unseen)
     return unseen & untrained_keys(lineage, prompts)

@@ -55,6 +55,11 @@ def unseen_rows(
             f"were held out are scored. For all {len(rows):,}, set --dataset_test_size 0",
             stacklevel=1,
         )
+    elif size is not None and len(shared) < size:
+        warnings.warn(
+            f"dataset_test_size is {size:g}, but only {len(shared):,} rows are known to be untrained",
+            stacklevel=1,
+        )
     return Subset(rows, sorted(shared)), are_unseen
 
 
@@ -70,7 +75,7 @@ def _held_by_run(
     held_out = record["held_out"]
     prompts = Prompts(rows, columns, held_out["version"] if held_out else VERSION)
     lineage = lineage_of(record)
-    unseen = unseen_keys(lineage, prompts)
+    unseen = unseen_keys(lineage, prompts, size)
     if unseen is not None:
         return prompts.pick(len(rows) if size is None else size, unseen).numbers
     if size is None:

@@ -39,6 +39,7 @@ FAILURES = ("malformed", "unknown", "raised", "timed_out")
 # As sqlite3, signal and greenlet say it.
 _NEEDS_ITS_THREAD = re.compile("that same thread|only works in main thread|switch to a different thread")
 _NOT_TOOLS = ("reset", "get_reward")
+_CALLS_OF_A_BROKEN_TOOL = 32
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,30 @@ class Schemas:
         return name
 
 
+class BrokenTools:
+    """Stops a run with a tool that raises one error whatever it is given, as for a missing key or module."""
+
+    def __init__(self) -> None:
+        self._working: set[str] = set()
+        self._arguments: dict[tuple[str, str], set[str]] = defaultdict(set)
+        """By a tool's name and an error of its, the different arguments that it raised that for."""
+
+    def note_result(self, name: str) -> None:
+        self._working.add(name)
+
+    def note_error(self, name: str, arguments: Mapping[str, Any], error: str) -> None:
+        # A student that has yet to learn a tool's parameters gets one TypeError for any values.
+        if name in self._working or error.startswith("TypeError"):
+            return
+        tried = self._arguments[name, error]
+        tried.add(repr(arguments))
+        if len(tried) >= _CALLS_OF_A_BROKEN_TOOL:
+            raise FunctionError(
+                f"the tool {name} has never given a result, and {len(tried)} different calls all raised "
+                f"{error:.200}"
+            )
+
+
 @dataclass
 class Session:
     """One sample's tools."""
@@ -76,6 +101,8 @@ class Session:
     functions: Mapping[str, Function]
     environment: Any
     timeout: float
+    broken: BrokenTools = field(default_factory=BrokenTools)
+    """The run's."""
     outcomes: list[str] = field(default_factory=list)
 
     def answer(self, calls: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -115,7 +142,9 @@ class Session:
                 "calls one at a time in the trainer's own"
             )
         if has_raised:
+            self.broken.note_error(name, arguments, text)
             return self._fail("raised", text)
+        self.broken.note_result(name)
         self.outcomes.append("answered")
         return text
 
@@ -171,6 +200,7 @@ class Toolbox:
         self.code_fingerprint = code_fingerprint([*self._tools, *self._factories.values()])
         self._idle: dict[str | None, list[Any]] = defaultdict(list)
         """By name, the environments that no sample is using."""
+        self._broken = BrokenTools()
         self._sessions: list[tuple[str | None, Session]] = []
         environments = {name: _make(factory) for name, factory in self._factories.items()}
         for each in environments.values():
@@ -204,7 +234,7 @@ class Toolbox:
         name, environment = self.schemas.environment(example), None
         if name in self._factories:
             environment = self._idle[name].pop() if self._idle[name] else _make(self._factories[name])
-        session = Session(self._functions(environment), environment, self.timeout)
+        session = Session(self._functions(environment), environment, self.timeout, self._broken)
         if environment is not None:
             if any(environment is other.environment for _, other in self._sessions):
                 raise ValueError(

@@ -70,7 +70,9 @@ def find_adapter(name: Any, options: Mapping[str, Any]) -> Adapter | None:
         raise ValueError(f"the adapter in {name!r} names no base: set base_model_name_or_path in {path}")
     # A base that the run set aside in its own folder moves with that folder.
     _, earlier, rest = base_name.rpartition(f"/{EARLIER}/")
-    for folder in (path.parent, above) if earlier and not os.path.isdir(base_name) else ():
+    # The adapter may be a checkpoint, or have been set aside too, or both.
+    runs_folders = [path.parent, above, *above.parents[:2]]
+    for folder in runs_folders if earlier and not os.path.isdir(base_name) else ():
         if (folder / EARLIER / rest).is_dir():
             return Adapter(path.parent, base_name, str(folder / EARLIER / rest), base_options, *known)
     student = run.get("student", {})

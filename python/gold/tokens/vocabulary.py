@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gold import _core
-from gold.tokens.adapters import find_file, tokenizer_home
+from gold.tokens.adapters import EARLIER, RECORD, find_file, tokenizer_home
 from gold.tokens.chat import RAW_MARK
 from gold.tokens.markup import Markup
 from gold.tokens.turn import probe_turn
@@ -41,6 +41,11 @@ def load_tokenizer(source: Any, **options: Any) -> Any:
     except Exception as error:
         if os.path.exists(os.path.join(name, "gold_store.json")):
             raise ValueError(f"{name} is a store and no model. Give it as the data") from None
+        if os.path.exists(os.path.join(name, RECORD)) and not find_file(name, "tokenizer_config.json", {}):
+            raise ValueError(
+                f"the run in {name} has not finished. Resume it, or name one of its checkpoints. A model "
+                f"that was there before is now in {os.path.join(name, EARLIER)}"
+            ) from None
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"cannot load a tokenizer from {name!r}: {error}") from error
     # Older vision models keep their template where only a processor looks for it, and prefers it.

@@ -82,6 +82,7 @@ from gold.training.preflight import (
     check_rewards,
     check_rows,
     check_teachers_rows,
+    check_test_rows_can_judge,
     check_tools,
     check_variation,
     dry_run,
@@ -137,6 +138,9 @@ class RunParts(NamedTuple):
     footprint: Footprint
     nothing_to_learn: str | None
     """Why training must not start, as when the student would only be compared with itself."""
+    only_rewards_teach: bool
+    held_out_rows_lack_context: bool
+    """Whether the teacher reads a privileged context in training, but none on the held-out rows."""
 
     @property
     def student_vocabulary(self) -> Vocabulary:
@@ -318,7 +322,8 @@ class Builder:
         if recorded is None:
             deepspeed.fill_in_choices(args)
 
-        nothing_to_learn = self._why_nothing_is_learnt(choices, data, pairings)
+        teaches_nothing = self._why_teachers_teach_nothing(choices, data, pairings)
+        has_no_teaching = args.distillation_weight == 0 or (teaches_nothing and not args.has_off_policy_steps)
         advice = advise_on_run(specs, pairings, model, data.training)
         advice += advise_on_weights(args, data.training)
         advice += advise_on_tools(pairings, self._toolbox) + advise_on_sampling(
@@ -343,7 +348,11 @@ class Builder:
             eval_dataset=data.eval_dataset,
             choices=choices,
             footprint=footprint,
-            nothing_to_learn=nothing_to_learn,
+            nothing_to_learn=None if self._do_rewards_teach else teaches_nothing,
+            only_rewards_teach=bool(
+                self._do_rewards_teach and has_no_teaching and not args.uld_crossentropy_weight
+            ),
+            held_out_rows_lack_context=self._held_out_rows_lack_context(data),
         )
 
     def suited_rate(self, model: PreTrainedModel) -> float:
@@ -355,8 +364,19 @@ class Builder:
         assert self._loaded is not None
         return self.args.learning_rate == self.suited_rate(self._loaded[0])
 
-    def _why_nothing_is_learnt(self, choices: Choices, data: _Data, pairings: list[Pairing]) -> str | None:
-        if self._has_collator_subclass or (self._rewards and self.args.teachers_share < 1):
+    @property
+    def _do_rewards_teach(self) -> bool:
+        """At a `distillation_weight` of 1 they are only logged."""
+        return bool(self._rewards) and self.args.teachers_share < 1
+
+    def _held_out_rows_lack_context(self, data: _Data) -> bool:
+        has_context = bool(data.training and data.training.contexts) and self.args.use_privileged_context
+        return has_context and not data.scans[-1].contexts
+
+    def _why_teachers_teach_nothing(
+        self, choices: Choices, data: _Data, pairings: list[Pairing]
+    ) -> str | None:
+        if self._has_collator_subclass:
             return None
         is_stream = isinstance(self._train_dataset, IterableDataset)
         return why_nothing_is_learnt(self._teachers, pairings, choices, data.training, is_stream)
@@ -437,6 +457,8 @@ class Builder:
             check_rows(training, rows, args)
             check_teachers_rows(teachers.specs, training, means)
             check_variation(args, training, means)
+            if self._eval_dataset is not None:
+                check_test_rows_can_judge(scans[-1], args, means)
             describe_reading(choices, training)
         return _Data(datasets, training, eval_dataset, scans, bool(args.vary_prompts))
 
@@ -642,8 +664,11 @@ class Builder:
         """The held-out metric that tells the best student, if one measures the same thing at every step."""
         if isinstance(data.eval_dataset, Mapping):
             return None
-        if self._rewards:
+        if self._do_rewards_teach:
             return "reward"
+        if self._held_out_rows_lack_context(data):
+            # The held-out loss is then towards a teacher that lacks what the student is to learn.
+            return None
         if self._has_own_loss:
             # The held-out loss is gold's, which may well rise as the user's falls.
             return None

@@ -17,22 +17,23 @@ _LEAST_FALL = 0.05
 _RATE_TOO_LOW, _RATE_TOO_HIGH = 0.2, 4.0
 _FEW_STEPS = 32
 _NOTHING_TO_LEARN = 0.01
+NO_IMPROVEMENT = "The held-out scores did not improve."
 Metrics = Mapping[str, float]
 
 
-def has_moved(first: Metrics, last: Metrics) -> bool:
-    """Whether the evaluation `last` is clearly better than `first`, by rewards if there are any."""
-    if "eval_reward" in first and "eval_reward" in last:
+def has_moved(first: Metrics, last: Metrics, args: GOLDConfig) -> bool:
+    """Whether the evaluation `last` is clearly better than `first`, by rewards if any teach."""
+    if "eval_reward" in first and "eval_reward" in last and args.teachers_share < 1:
         return last["eval_reward"] > first["eval_reward"]
     return last["eval_loss"] < (1 - _LEAST_FALL) * first["eval_loss"]
 
 
 def explain(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_rate: float) -> str:
     """The message for a run that did not improve from the evaluation `first` to `last`."""
-    if has_moved(first, last):
+    if has_moved(first, last, args):
         opening = "The held-out loss fell, but the scores of the answers did not improve."
     else:
-        opening = "The held-out scores did not improve."
+        opening = NO_IMPROVEMENT
     return f"{opening} {_cause(first, last, args, steps, suited_rate)}"
 
 
@@ -53,7 +54,7 @@ def _cause(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_r
         return (
             "The likely cause is that most answers are cut. Raise --max_completion_length and --max_length."
         )
-    if has_moved(first, last):
+    if has_moved(first, last, args):
         return "Read them in the report. The teacher may be poor at this task, or the scorers may not fit it."
     return "The likely cause is that the training rows are too few, or too unlike the held-out ones."
 

@@ -22,7 +22,7 @@ from gold.generation.base import Generator, StudentCopy, seeded
 from gold.models.backbone import Backbones
 from gold.models.collectives import on_any_process, sum_over_processes
 from gold.rollout.rollout import BY_STUDENT, Pending, Rollout, Source, Writer, draw_source
-from gold.rollout.teacher_answers import Answers, TeacherAnswers
+from gold.rollout.teacher_answers import Answers
 from gold.teachers.stored import StoredTeacher
 from gold.training import metrics
 from gold.training.advantages import add_advantages, reward_entries
@@ -31,8 +31,8 @@ from gold.training.build import RunParts
 from gold.training.distiller import Distiller
 from gold.training.hooks import Hooks
 from gold.training.loaders import Feed, describe_example
-from gold.training.probes import Probes
 from gold.training.reporting import log_completions
+from gold.training.run.files import RunFiles
 from gold.training.sampling import Writers
 from gold.training.splitting import BatchSplitter, may_split_batches
 from gold.training.variation import ANSWERS_AT_ONCE, Variation
@@ -50,19 +50,19 @@ class Step:
         trainer: Trainer,
         parts: RunParts,
         hooks: Hooks,
-        answers: TeacherAnswers,
-        probes: Probes,
+        files: RunFiles,
         vllm: StudentCopy | None,
     ) -> None:
         """`vllm`, if there is one, writes the student's samples in training."""
         args: GOLDConfig = trainer.args
         self._trainer, self._args, self._parts, self._hooks = trainer, args, parts, hooks
+        self._files, probes = files, files.probes
         has_tools = bool(parts.toolbox) and args.distillation_weight != 0
         self.distiller = Distiller(
             parts.pairings, Backbones(args.pad_to_multiple_of), args.max_staleness > 0, has_tools, probes
         )
         self.splitter = BatchSplitter() if may_split_batches(args, parts.choices) else None
-        self.writers = Writers(parts, args, trainer.accelerator, self.splitter, answers)
+        self.writers = Writers(parts, args, trainer.accelerator, self.splitter, files.teacher_answers)
         self._vllm, self._probes = vllm, probes
         self._batches: list[StepBatch] = []
         """The step's."""
@@ -73,8 +73,6 @@ class Step:
         """Set when training begins, if the run varies its prompts."""
         self._empty_steps: int | None = 0
         """How many steps have taught nothing. None once one has, since looking waits for the device."""
-        self._steps_without_advantage: int | None = 0
-        """The same, for a run in which only rewards teach."""
         self._rollout_ahead: tuple[list[StepBatch], Pending] | None = None
 
     def prepare(self, loader: Iterator[Tensors], count: int) -> tuple[list[StepBatch], Tensor | None]:
@@ -135,15 +133,13 @@ class Step:
 
     def _check_rewards_teach(self, examples: list[Example]) -> None:
         """Stops a run that only rewards could teach, if they have never told a prompt's samples apart."""
-        args, count = self._args, self._steps_without_advantage
-        if count is None or args.distillation_weight != 0 or args.uld_crossentropy_weight:
+        files, state = self._files, self._trainer.state
+        if files.has_learnt:
             return
-        if count != self._trainer.state.global_step:
-            # This run was resumed, and may have learnt so well that all its samples are right.
-            return
-        has_advantage = on_any_process(any(example.advantage for example in examples))
-        self._steps_without_advantage = count = None if has_advantage else count + 1
-        if count == max(min(self._trainer.state.max_steps, _MOST_STEPS_WITHOUT_ADVANTAGE), _MOST_EMPTY_STEPS):
+        has_advantage = any(example.advantage for example in examples)
+        files.has_learnt = not self._parts.only_rewards_teach or on_any_process(has_advantage)
+        count, limit = state.global_step + 1, min(state.max_steps, _MOST_STEPS_WITHOUT_ADVANTAGE)
+        if not files.has_learnt and count >= max(limit, _MOST_EMPTY_STEPS):
             raise ValueError(
                 f"in {count} steps, every prompt's samples got equal rewards, so nothing was learnt. Check "
                 "the reward functions on some samples, or let a teacher help with distillation_weight"

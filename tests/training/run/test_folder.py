@@ -239,3 +239,62 @@ def test_a_base_that_was_set_aside_is_found_after_its_folder_has_moved(make_trai
     assert torch.equal(
         weights(load_model((tmp_path / "run").rename(tmp_path / "moved"), "model", {})), adapted
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_best_student_outlives_its_checkpoint(student, teacher, tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    flags = train_flags(student, teacher, tmp_path, **best, dataset_test_size=2, max_answers=0)
+    assert main(flags) == 0
+    run, first = tmp_path / "run", saved(tmp_path / "run")
+    assert torch.equal(first, saved(run / "checkpoint-2"))
+    shutil.rmtree(run / "checkpoint-2")
+    assert main([*flags, "--resume_from_checkpoint"]) == 0
+    assert torch.equal(first, saved(run / "_earlier/1"))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_refused_command_leaves_a_run_to_be_resumed(student, teacher, tmp_path):
+    flags = train_flags(student, teacher, tmp_path, max_steps=2)
+    assert main(flags) == 0
+    assert main([*flags, "--max_steps=4", f"--model_name_or_path={tmp_path}/typo"]) == 1
+    assert main([*flags, "--max_steps=4", "--resume_from_checkpoint"]) == 0
+    assert record.read(tmp_path / "run")["earlier_settings"][0]["until_step"] == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_stopped_run_in_its_students_folder_is_named_or_followed(make_trainer, teacher, tmp_path, capsys):
+    run = tmp_path / "run"
+    finish(make_trainer())
+    with pytest.raises(CrashError):
+        make_trainer(**SAVING, model=str(run), callbacks=[After(3, crash)]).train()
+    flags = train_flags(run, teacher, tmp_path)
+    data = f"--dataset_name={tmp_path}/rows.jsonl"
+    for command in (
+        flags,
+        ["eval", f"--model={run}", data],
+        ["export", f"--model={run}", f"--output_dir={run}2"],
+    ):
+        assert main(command) == 1
+        assert "has not finished" in capsys.readouterr().err
+    assert main(["check", *flags[1:], "--resume_from_checkpoint"]) == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_run_does_not_replace_its_teachers_base(make_trainer, tmp_path):
+    finish(make_trainer())
+    lora, tuned = LoraConfig(task_type="CAUSAL_LM"), str(tmp_path / "tuned")
+    finish(make_trainer(model=str(tmp_path / "run"), peft_config=lora, output_dir=tuned))
+    with pytest.raises(ValueError, match="holds the base of the teacher"):
+        make_trainer(teacher_model=tuned).train()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_that_was_set_aside_finds_its_base_in_a_renamed_folder(make_trainer, tmp_path):
+    run = tmp_path / "run"
+    finish(make_trainer())
+    finish(make_trainer(model=str(run), peft_config=LoraConfig(task_type="CAUSAL_LM")))
+    finish(make_trainer(model=str(run)))
+    before = weights(load_model(str(run / "_earlier/2"), "model", {}))
+    run.rename(tmp_path / "renamed")
+    assert torch.equal(weights(load_model(str(tmp_path / "renamed/_earlier/2"), "model", {})), before)

@@ -58,7 +58,7 @@ def choose_held_out(
         return None
 
     prompts = on_main_process(lambda: Prompts(preview(rows, "train_dataset"), args, version))
-    unseen = keys_fit_to_judge(prompts, lineage)
+    unseen = keys_fit_to_judge(prompts, lineage, args.dataset_test_size)
     size = usual_held_out_size(prompts, unseen)
     if not size and prompts.entangled:
         choices.choose("held out", f"none, since {ENTANGLED}", dataset_test_size=0)
@@ -96,10 +96,12 @@ def choose_held_out(
     return held_out._replace(may_be_trained_on=True)
 
 
-def keys_fit_to_judge(prompts: Prompts, lineage: Sequence[Seen]) -> set[str] | None:
+def keys_fit_to_judge(
+    prompts: Prompts, lineage: Sequence[Seen], size: float | None = None
+) -> set[str] | None:
     """Returns the keys of the `prompts` that a student's earlier runs did not teach. None if it had none."""
     # A student that was trained on this data before has not seen only what was held out then.
-    unseen = unseen_keys(lineage, prompts)
+    unseen = unseen_keys(lineage, prompts, size)
     if unseen is None and lineage:
         # This is other data, which may yet share a few prompts with the earlier.
         return untrained_keys(lineage, prompts)

@@ -28,6 +28,7 @@ from gold import disk
 from gold.config import GOLDConfig
 from gold.data.holdout import note_trained_model, seen_as_written
 from gold.models.collectives import on_all_processes, on_any_process
+from gold.models.origin import origin_of
 from gold.models.precision.check import (
     has_float32_attention,
     has_float32_layers,
@@ -173,6 +174,8 @@ class RunFiles:
         """Where a checkpoint is being written, before it takes its name."""
         self.saved_at: tuple[str, int] | None = None
         """The run and the step of the student that was last saved to the output folder."""
+        self.has_learnt = False
+        """Whether any step so far could teach. Where only rewards do, that takes rewards that differ."""
         self._prompts: Sequence[str] = ()
         self._held: set[Path] = set()
         self._owns_branch = False
@@ -222,8 +225,10 @@ class RunFiles:
             resumption = resuming.Resumption(
                 checkpoint, run, args, trainer.model, trainer.lr_scheduler, self._claim
             )
-            self._restore_precision(record.read(checkpoint) or {})
-            self._owns_branch = True
+            saved = record.read(checkpoint) or {}
+            self._restore_precision(saved)
+            self._owns_branch, self.has_learnt = True, saved.get("has_learnt", True)
+        self._check_teachers_keep_their_bases()
         if args.push_to_hub:
             self.open_branch()
         self.record, self._averaging.resumed_from = run, checkpoint
@@ -395,10 +400,23 @@ class RunFiles:
         return models
 
     def _current_record(self) -> Record:
-        """Returns the record with the models that have turned out to need float32."""
+        """Returns the record with what has turned out since the run began."""
         attention = [name for name, model in self._models.items() if has_float32_attention(model)]
         layers = [name for name in attention if has_float32_layers(self._models[name])]
-        return {**self.record, "float32_attention": attention, "float32_layers": layers}
+        found = {"float32_attention": attention, "float32_layers": layers, "has_learnt": self.has_learnt}
+        return self.record | found
+
+    def _check_teachers_keep_their_bases(self) -> None:
+        """Refuses to set aside the base of a teacher that is an adapter, which could not be loaded again."""
+        for pairing, spec in zip(self._parts.pairings, self._parts.teachers.specs, strict=True):
+            if pairing.teacher.model is None or spec.args.teacher_model_kind:
+                continue
+            origin = origin_of(pairing.teacher.model)
+            if origin.adapter_folder and Path(origin.name).resolve() == self._folder.resolve():
+                raise ValueError(
+                    f"{self._folder} holds the base of the teacher in {origin.adapter_folder}, and this run "
+                    "would replace it. Choose another output_dir"
+                )
 
     def _restore_precision(self, saved: Record) -> None:
         for name, model in self._models.items():

@@ -88,7 +88,10 @@ def _is_of_another_run(checkpoint: Path, folder: Path, current: record.Record) -
         return False
     if run_folder.was_starting(folder, record.typed_settings(current)):
         is_other_student = saved["student"]["name"] != current["student"]["name"]
-        return bool(is_other_student or record.changes(saved, current) or record.differences(saved, current))
+        # A run may be made longer, and gold's own choices then follow.
+        chosen = set(saved.get("chosen", ())) & set(current["chosen"])
+        changes = record.changes(saved, current).keys() - {"max_steps", "num_train_epochs", *chosen}
+        return bool(is_other_student or changes or record.differences(saved, current))
     # Before runs had ids, a second run left the first one's checkpoints where they were.
     is_unnamed = last is not None and "run_id" not in last and not last["settings"]["resume_from_checkpoint"]
     return is_unnamed and record.run_id(saved) != record.run_id(last)
@@ -229,9 +232,10 @@ class Resumption(TrainerCallback):
             and (checkpoints.step(path) > self.step or record.run_id(record.read(path)) not in (own, None))
         ]
         is_other_folder = record.run_id(record.read_if_whole(folder)) != own
-        return others + (
-            run_folder.student_files(folder) if others or self._changes or is_other_folder else []
-        )
+        # The saved student may be the only copy of a best checkpoint that was deleted.
+        has_lost_best = bool(self._best) and not (folder / self._best).is_dir()
+        is_other_student = others or self._changes or is_other_folder or has_lost_best
+        return others + (run_folder.student_files(folder) if is_other_student else [])
 
     def finding_best_checkpoint(self) -> AbstractContextManager[None]:
         """Drops Trainer's message that the best checkpoint is gone, if it has only moved with its folder."""

@@ -18,7 +18,7 @@ from gold.rollout.answers import AnswerScorer
 from gold.teachers.resolve import replace_model
 from gold.training.build import Builder, RunParts, by_name
 from gold.training.defaults import deepspeed
-from gold.training.held_out import explain, has_moved
+from gold.training.held_out import NO_IMPROVEMENT, explain, has_moved
 from gold.training.hooks import Hooks
 from gold.training.preflight import check_rewards, check_tools, check_unchanged, fixed_options
 from gold.training.run import record, resuming
@@ -77,9 +77,7 @@ class Run:
         """Sets all that depends on gold's choices, which change if the run turns out to be a resumed one."""
         self.parts, self.hooks = parts, self._make_hooks(parts)
         self.files.teacher_answers.ids |= parts.first_answers
-        self.step = Step(
-            self.trainer, parts, self.hooks, self.files.teacher_answers, self.files.probes, self.vllm
-        )
+        self.step = Step(self.trainer, parts, self.hooks, self.files, self.vllm)
         self.trainer.data_collator = self.hooks.data_collator
         self.trainer.generation_config = parts.sampling[None]
         self._fixed_options = fixed_options(self._args, parts.teachers, parts.choices)
@@ -222,7 +220,10 @@ class Run:
         if len(logs) < 2 or logs[0]["step"]:
             return None
         first, last = logs[0], next((log for log in logs if log["step"] == self.kept_step), logs[-1])
-        if has_moved(first, last) if did_answers_improve is None else did_answers_improve:
+        if has_moved(first, last, self._args) if did_answers_improve is None else did_answers_improve:
             return None
+        if self.parts.held_out_rows_lack_context and "eval_reward" not in first:
+            # Their loss says nothing of what was taught.
+            return None if did_answers_improve is None else NO_IMPROVEMENT
         suited_rate = self.builder.suited_rate(self.trainer.model)
         return explain(first, last, self._args, state.global_step, suited_rate)
