@@ -34,7 +34,7 @@ def test_checkpointing_can_be_turned_off(tmp_path):
         ({"temperature": 0}, "temperature must be above 0"),
         ({"seq_kd": "false"}, "seq_kd must be true or false, got 'false'"),
         ({"num_generations": 2.5}, "num_generations must be a whole number"),
-        ({"teacher_model_revision": 3}, "teacher_model_revision must be text"),
+        ({"push_to_hub": "no"}, "push_to_hub must be true or false"),
         ({"top_p": 0}, "top_p must be above 0"),
         ({"objective": "kl"}, "objective must be one of"),
         ({"objective": "jsd", "use_uld_loss": True}, "contradicts"),

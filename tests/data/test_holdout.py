@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gold.cli import main
-from gold.data.holdout import Prompts, seen_in_training, trained_on, unseen_keys
+from gold.data.holdout import Prompts, Seen, seen_in_training, trained_on, unseen_keys
 from gold.evaluation.comparison import TRAINED_ON
 from gold.options.data import ColumnOptions
 from gold.training.build import Builder
@@ -367,4 +367,7 @@ def test_a_new_sheet_with_one_held_out_prompt_is_other_data():
 def test_the_new_prompts_of_a_grown_sheet_make_up_a_larger_test_size():
     lineage, _ = first_run(30, 3)
     prompts = Prompts([{"question": f"Q{number}"} for number in range(80)], ColumnOptions())
-    assert [len(unseen_keys(lineage, prompts, size)) for size in (None, 3, 16, 0.2)] == [3, 3, 53, 53]
+    assert [len(unseen_keys(lineage, prompts, size)) for size in (None, 3, 16, 0.2)] == [3, 3, 16, 16]
+    assert set(lineage[0].held_out) < unseen_keys(lineage, prompts, 16) - lineage[0].asked
+    # A run whose record lists only its first rows may have been trained on any of the others.
+    assert len(unseen_keys([Seen(["other"], []), *lineage], prompts, 16)) == 3

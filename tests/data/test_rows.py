@@ -11,6 +11,7 @@ from gold import GOLDCollator
 from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.data.rows import prompt_rules, read_row
+from gold.data.scan import why_prompts_lack_their_input
 from gold.data.sources import open_splits
 from gold.data.tensors import unpad_turns
 from gold.options.data import ColumnOptions
@@ -435,3 +436,18 @@ def test_rows_that_pandas_read_from_parquet(tmp_path):
     Dataset.from_list([row]).to_parquet(tmp_path / "rows.parquet")
     (record,) = pandas.read_parquet(tmp_path / "rows.parquet").to_dict("records")
     assert read(record).last_turn == read(row).last_turn
+
+
+@pytest.mark.parametrize(
+    ("values", "is_input"),
+    [
+        (["Good food.", "Good food.", "Bad food."], True),
+        (["很好吃", "太咸了"], True),
+        (["tasty", "salty"], True),
+        (["row-1", "row-2"], False),
+        (["A note.", "A note."], False),
+    ],
+)
+def test_the_column_that_tells_rows_with_one_prompt_apart_is_found(values, is_input):
+    examples = [read_row({"instruction": "Classify.", "review": each}, ColumnOptions()) for each in values]
+    assert bool(why_prompts_lack_their_input(examples)) == is_input

@@ -221,10 +221,11 @@ def test_equal_rewards_stop_a_run_with_no_teacher_however_often_it_is_resumed(ma
             trainer.train(resume_from_checkpoint=True)
 
 
-def test_documents_are_not_ignored_by_a_run_that_only_samples(make_trainer):
+@pytest.mark.parametrize("settings", [{"lmbda": 1.0}, {"seq_kd": True}])
+def test_documents_are_not_ignored_by_a_run_that_only_samples(make_trainer, settings):
     rows = [{"text": f"What is {number} + 3?"} for number in range(4)]
     with pytest.raises(ValueError, match="set dataset_prompt_field='text'"):
-        make_trainer(train_dataset=rows, lmbda=1.0)
+        make_trainer(train_dataset=rows, **settings)
 
 
 def test_rewards_that_are_only_logged_do_not_pick_the_student(make_trainer):
@@ -250,5 +251,18 @@ def test_test_rows_without_the_teachers_notes_do_not_favour_the_untrained_studen
     assert make_trainer(**settings, eval_dataset=noted).args.load_best_model_at_end
     trainer = make_trainer(**settings, eval_dataset=[{"question": "Who?", "answer": "Mia."}])
     assert not trainer.args.load_best_model_at_end
-    with pytest.raises(ValueError, match="judged against itself"):
-        make_trainer(**settings, eval_dataset=[{"question": "Who?"}])
+
+
+@pytest.mark.parametrize("kind", [[], ["--teacher_model_kind=ema"]])
+def test_a_student_is_not_judged_against_itself(student, tmp_path, capsys, kind):
+    (tmp_path / "train.csv").write_text("question,privileged_context\nWho is it?,It is Mia.\n")
+    (tmp_path / "test.csv").write_text("question,right\nWho?,Mia\n")
+    flags = [
+        f"--model_name_or_path={student}",
+        f"--dataset_name={tmp_path}",
+        "--use_privileged_context",
+        *kind,
+    ]
+    assert main(["check", *flags]) == 1
+    assert "judged against itself" in capsys.readouterr().err
+    assert main(["check", *flags, "--answer_column=right"]) == 0

@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
     _try_schedule(args)
     if args.prompt_writer:
         load_tokenizer(args.prompt_writer, trust_remote_code=args.trust_remote_code)
-    check_held_out(parts.eval_dataset, args, job)
+    check_held_out(parts, args, job)
     if job.has_baseline:
         check_baseline(job, builder)
     if job.judging.judge:

@@ -29,7 +29,7 @@ from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed, option
 from gold.options.teachers import NAME
 from gold.teachers.resolve import named_stores
-from gold.training.build import Builder, find_store
+from gold.training.build import Builder, RunParts, find_store
 from gold.training.run import record
 from gold.training.run.folder import check_log_is_golds, follow
 from gold.training.trainer import GOLDTrainer
@@ -203,15 +203,26 @@ def _without_shared_prompts(training: RowSource, test: RowSource, args: GOLDConf
     return training, untrained_rows(test, training, args)[0]
 
 
-def check_held_out(eval_dataset: Any, args: GOLDConfig, job: Job) -> None:
-    """Refuses the flags that need held-out rows, in a run that has none."""
+def check_held_out(parts: RunParts, args: GOLDConfig, job: Job) -> None:
+    """Refuses the flags that need held-out rows in a run that has none, and rows that cannot judge it."""
     judging = job.judging
     given = changed(judging, [entry.name for entry in fields(judging)])
     given = [name for name in given if getattr(judging, name) != 0]
     given += [name for name in ("do_eval", "eval_on_start") if getattr(args, name)]
     given += ["baseline"] * job.has_baseline
-    if given and eval_dataset is None:
+    if given and parts.eval_dataset is None:
         raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
+    if job.eval_dataset is None or not parts.held_out_rows_lack_context or args.defaults == "trl":
+        return
+    is_own_teacher = all(spec.source in (None, job.student) for spec in parts.teachers.specs)
+    has_own_scorer = any(":" in name for name in judging.scorers or ())
+    has_other_measure = has_own_scorer or judging.answer_column or judging.judge or parts.rewards
+    has_answers = parts.datasets.scan(parts.eval_dataset, "eval_dataset").completions
+    if is_own_teacher and not (has_answers or has_other_measure or args.teacher_system_prompt):
+        raise ValueError(
+            f"the test rows have no answers and no {args.privileged_context_column!r}, so the student "
+            "would be judged against itself as it was before training. Give them one or the other"
+        )
 
 
 def check_baseline(job: Job, run: Builder) -> None:

@@ -58,7 +58,7 @@ def _train(trainer: GOLDTrainer, job: Job, checkpoint: str | bool | None) -> Jud
     run = trainer._run
     # Resuming may change which rows are held out, so it comes before the judge.
     resumed_from = run.find_checkpoint(checkpoint)
-    check_held_out(trainer.eval_dataset, trainer.args, job)
+    check_held_out(run.parts, trainer.args, job)
     if job.has_baseline:
         check_baseline(job, run.builder)
         run.files.note_functions({"baseline": True})

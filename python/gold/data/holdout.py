@@ -148,7 +148,7 @@ class Prompts:
     """
 
     def __init__(self, rows: Iterable[Any], columns: ColumnOptions, version: int = VERSION) -> None:
-        self._keys_of = PromptKeys(columns, version)
+        self.version, self._keys_of = version, PromptKeys(columns, version)
         keys_by_row: list[list[str]] = []
         self._ranks: dict[str, str] = {}
         """By the key of each distinct prompt."""
@@ -236,11 +236,11 @@ class Prompts:
 
     def wanted(self, size: float) -> int:
         """Returns how many prompts a `dataset_test_size` asks for."""
-        total = self.rows if self._keys_of.version == 1 else self.count
+        total = self.rows if self.version == 1 else self.count
         return max(round(size if size >= 1 else size * total), 1)
 
     def _take(self, size: float, order: list[str]) -> HeldOut:
-        counts_rows, wanted = self._keys_of.version == 1, self.wanted(size)
+        counts_rows, wanted = self.version == 1, self.wanted(size)
         held, found = HeldOut(set(), set(), set(), self._keys_of), 0
         for question, keys in self._by_question(order).items():
             if found >= wanted:
@@ -270,7 +270,7 @@ class Prompts:
 
     def _turn_to_be_held(self, key: str) -> tuple[bool, str]:
         """Sorts by rank. A family with a quarter of the rows is too large to spare, and comes last."""
-        is_large = self._keys_of.version > 1 and len(self.families[key]) > self.rows / 4
+        is_large = self.version > 1 and len(self.families[key]) > self.rows / 4
         return is_large, self._ranks[key]
 
 
@@ -394,8 +394,10 @@ class Seen(NamedTuple):
         # Half of the run's prompts are here, or half of those here are the run's.
         shared = prompts.asked_in(self).difference(self.judged)
         mostly_overlap = 0 < min(len(self.trained), prompts.count) <= 2 * len(shared)
-        # A small run holds out so few prompts that other data may well have half of them.
-        return mostly_overlap or (not self.is_complete and bool(prompts.found_among(self.held_out)))
+        # A small run holds out so few prompts that other data may well have half of them. Under version 1
+        # they are all there is to go by, since `trained` has later keys.
+        goes_by_held_out = not self.is_complete or prompts.version == 1
+        return mostly_overlap or (goes_by_held_out and bool(prompts.found_among(self.held_out)))
 
     def untrained_among(self, keys: set[str]) -> set[str]:
         return keys - self.asked if self.is_complete else keys & {*self.held_out, *self.judged}
@@ -439,17 +441,22 @@ def lineage_of(record: Mapping[str, Any]) -> list[Seen]:
 def unseen_keys(lineage: Sequence[Seen], prompts: Prompts, size: float | None = None) -> set[str] | None:
     """Returns the keys of `prompts` that a run held out and none trained on. None if no run was on them.
 
-    If those are fewer than `size` asks for, the prompts that are known to be new count too.
+    If those are fewer than `size` asks for, prompts that are known to be new make up the rest.
     """
     runs = [run for run in lineage if run.was_on(prompts)]
     if not runs:
         return None
     unseen = {key for run in runs for key in run.held_out if key in prompts.families}
-    if len(unseen) < prompts.wanted(size or 1):
-        unseen = set(prompts.families)
+    # Where none of the held-out prompts is here, a complete record still tells which of the others are new.
+    unseen = unseen or set(prompts.families)
     for run in runs:
         unseen = run.untrained_among(unseen)
-    return unseen & untrained_keys(lineage, prompts)
+    untrained = untrained_keys(lineage, prompts)
+    unseen &= untrained
+    lacking = prompts.wanted(size) - len(unseen) if size else 0
+    if lacking > 0 and all(run.is_complete for run in lineage):
+        unseen |= prompts.pick(lacking, untrained - unseen).keys & untrained
+    return unseen
 
 
 def untrained_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str]:

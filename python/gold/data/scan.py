@@ -2,10 +2,11 @@
 
 import hashlib
 import heapq
+import re
 import warnings
 import zlib
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, time, timedelta
@@ -41,6 +42,8 @@ NOTHING_TO_SAMPLE = (
     "has no completion, and with lmbda=0 and seq_kd=False no model may write one. "
     "Add completions or name their column with dataset_completion_field, raise lmbda or leave seq_kd unset"
 )
+# One word with a digit, in ASCII.
+_ROW_ID = re.compile(r"(?=\D*\d)[!-~]+")
 STREAM_PREVIEW = 256
 _VALUES = (str, int, float, date, time, timedelta, Decimal, UUID, bytes, np.generic, np.ndarray)
 # Checkpoints hold the fingerprint, so these two lists are fixed.
@@ -370,10 +373,12 @@ def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[
     """
     if len(examples) < 2 or any(each.images or each.prompt != examples[0].prompt for each in examples):
         return None
-    first, second = map(other_columns, examples[:2])
-    # A single word is more likely the name of a row.
-    texts = {name for name, value in first.items() if isinstance(value, str) and len(value.split()) > 1}
-    unread = sorted(name for name in texts.difference(known) if first[name] != second.get(name))
+    texts = defaultdict(set)
+    for example in examples:
+        for name, value in other_columns(example).items():
+            if isinstance(value, str) and not _ROW_ID.fullmatch(value):
+                texts[name].add(value)
+    unread = sorted(name for name in texts.keys() - {*known, "split", TEACHER_ID} if len(texts[name]) > 1)
     if not (unread and examples[0].prompt):
         return None
     return (

@@ -154,22 +154,17 @@ def check_bounds(options: object) -> None:
         for name, annotation in inspect.get_annotations(cls).items():
             for bound in _bounds_in(annotation):
                 bound.check(name, getattr(options, name))
-            # transformers takes more than its annotations say, such as max_steps=1e4.
-            if not cls.__module__.startswith("transformers"):
-                _check_type(name, getattr(options, name, None), _types_in(annotation) - {NoneType})
+            _check_type(name, getattr(options, name, None), _types_in(annotation) - {NoneType}, cls)
 
 
-def _check_type(name: str, value: object, types: set[object]) -> None:
+def _check_type(name: str, value: object, types: set[object], declared_in: type) -> None:
     """Refuses what Python would take in silence, such as the text "false", which counts as true."""
-    if value is None:
-        return
-    if types == {bool} and value not in (True, False):
+    if types == {bool} and isinstance(value, str):
         raise ValueError(f"{name} must be true or false, got {value!r:.80}")
-    if types == {int} and not isinstance(value, Integral):
+    # transformers takes more than its annotations say, such as max_steps=1e4, and so may a user's subclass.
+    is_golds = declared_in.__module__.startswith("gold.")
+    if types == {int} and is_golds and not isinstance(value, Integral | None):
         raise ValueError(f"{name} must be a whole number, got {value!r:.80}")
-    # A function or a model may stand for its name.
-    if types == {str} and type(value) in (int, float):
-        raise ValueError(f"{name} must be text, got {value!r}")
 
 
 def _types_in(annotation: object) -> set[object]:

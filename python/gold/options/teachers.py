@@ -61,6 +61,7 @@ OWN_OPTIONS = (
     *("teacher_system_prompt", "teacher_prompt_template"),
     *(entry.name for entry in fields(LossOptions) if entry.name not in _OF_THE_RUN),
 )
+_TEXTS = ("teacher_model_server_url", "teacher_model_revision", "teacher_tokenizer_name_or_path")
 
 
 def by_id(value: object, name: str) -> dict[str, Any] | None:
@@ -106,6 +107,9 @@ def own_options(entry: object) -> dict[str, Any]:
             raise ValueError(f"{name!r} is no option that one teacher can set. {hint}")
     if not isinstance(entry.get(NAME), str | os.PathLike | None):
         raise ValueError(f"its {NAME} must be one name, got {entry[NAME]!r:.80}")
+    for name in _TEXTS:
+        if not isinstance(entry.get(name), str | os.PathLike | None):
+            raise ValueError(f"its {name} must be text, got {entry[name]!r:.80}")
     return dict(entry)
 
 

@@ -40,6 +40,8 @@ FAILURES = ("malformed", "unknown", "raised", "timed_out")
 _NEEDS_ITS_THREAD = re.compile("that same thread|only works in main thread|switch to a different thread")
 _NOT_TOOLS = ("reset", "get_reward")
 _CALLS_OF_A_BROKEN_TOOL = 32
+# A student that has yet to learn a tool may get one of these for every call.
+_OF_WRONG_ARGUMENTS = ("TypeError", "ValueError", "SyntaxError")
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,7 @@ class BrokenTools:
         self._working.add(name)
 
     def note_error(self, name: str, arguments: Mapping[str, Any], error: str) -> None:
-        # A student that has yet to learn a tool's parameters gets one TypeError for any values.
-        if name in self._working or error.startswith("TypeError"):
+        if name in self._working or error.startswith(_OF_WRONG_ARGUMENTS):
             return
         tried = self._arguments[name, error]
         tried.add(repr(arguments))

@@ -82,7 +82,6 @@ from gold.training.preflight import (
     check_rewards,
     check_rows,
     check_teachers_rows,
-    check_test_rows_can_judge,
     check_tools,
     check_variation,
     dry_run,
@@ -457,8 +456,6 @@ class Builder:
             check_rows(training, rows, args)
             check_teachers_rows(teachers.specs, training, means)
             check_variation(args, training, means)
-            if self._eval_dataset is not None:
-                check_test_rows_can_judge(scans[-1], args, means)
             describe_reading(choices, training)
         return _Data(datasets, training, eval_dataset, scans, bool(args.vary_prompts))
 

@@ -105,23 +105,13 @@ def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
     if is_stream and args.max_steps <= 0:
         raise ValueError("a stream has no length, so set max_steps")
     are_all_documents = found.longest_document and not found.longest_prompts
-    if are_all_documents and not (args.has_off_policy_steps or args.defaults == "trl"):
+    if are_all_documents and not (args.teaches_data or has_more or args.defaults == "trl"):
         raise ValueError(
-            "every step samples, but the rows are documents, so no model would read them. If they are "
-            f"prompts, set dataset_prompt_field={args.dataset_text_field!r}. To teach them, set lmbda=0"
+            "a model writes the text of every step, so the documents would never be read. If they are "
+            f"prompts, set dataset_prompt_field={args.dataset_text_field!r}. To teach them, set lmbda=0 "
+            "and leave out seq_kd"
         )
     check_contexts(found, args)
-
-
-def check_test_rows_can_judge(found: Scan, args: GOLDConfig, means: Means) -> None:
-    """Refuses test rows whose only reference would be what the untrained student writes."""
-    has_references = found.completions or means.has_rewards or args.prompt_rules.judged_column
-    is_blind = means.is_own_teacher and args.use_privileged_context and not found.contexts
-    if is_blind and not (has_references or args.teacher_system_prompt or args.defaults == "trl"):
-        raise ValueError(
-            f"the rows of {found.name} have no answers and no {args.privileged_context_column!r}, so the "
-            "student would be judged against itself as it was before training. Give them one or the other"
-        )
 
 
 def check_teachers_rows(specs: Sequence[TeacherSpec], found: Scan, means: Means) -> None:

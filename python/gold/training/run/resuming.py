@@ -90,7 +90,11 @@ def _is_of_another_run(checkpoint: Path, folder: Path, current: record.Record) -
         is_other_student = saved["student"]["name"] != current["student"]["name"]
         # A run may be made longer, and gold's own choices then follow.
         chosen = set(saved.get("chosen", ())) & set(current["chosen"])
-        changes = record.changes(saved, current).keys() - {"max_steps", "num_train_epochs", *chosen}
+        changes = [
+            name
+            for name, (old, new) in record.changes(saved, current).items()
+            if not (name in chosen or (name in ("max_steps", "num_train_epochs") and new > old))
+        ]
         return bool(is_other_student or changes or record.differences(saved, current))
     # Before runs had ids, a second run left the first one's checkpoints where they were.
     is_unnamed = last is not None and "run_id" not in last and not last["settings"]["resume_from_checkpoint"]
