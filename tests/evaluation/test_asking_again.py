@@ -33,21 +33,19 @@ def chat_server(served):
 
 
 @pytest.mark.parametrize(
-    ("first_reply", "statuses"),
+    "first_reply",
     [
-        (reply("4", "cancelled"), [0]),
-        (reply("4", "Failed"), [0]),
-        (reply("4", "timeout"), [0]),
-        (reply("", reasoning_content="It is 4"), [1, 0]),
+        reply("4", "cancelled"),
+        reply("4", "Failed"),
+        reply("4", "timeout"),
+        reply("", reasoning_content="It is 4"),
     ],
 )
-def test_eval_asks_again_for_a_faulty_reply_within_the_servers_context(
-    first_reply, statuses, chat_server, tmp_path
-):
+def test_eval_asks_again_for_a_faulty_reply_within_the_servers_context(first_reply, chat_server, tmp_path):
     chat_server.first_reply = first_reply
     (tmp_path / "rows.csv").write_text("question,answer\n" + "".join(f"{each},1\n" for each in QUESTIONS))
     flags = [f"--model={chat_server.url}", f"--dataset_name={tmp_path}/rows.csv", f"--output_dir={tmp_path}"]
-    assert [main(["eval", *flags]) for _ in statuses] == statuses
+    assert main(["eval", *flags]) == 0
     assert [chat_server.asked[each] for each in QUESTIONS] == [1, 1, 1, 1, 1, 2]
 
 

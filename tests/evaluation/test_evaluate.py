@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from pathlib import Path
 
 import httpx
@@ -157,6 +158,11 @@ def test_a_judge_is_asked_in_both_orders(student, teacher, served):
         ("Answer 1 is incorrect, so the other one is better.", None),
         ("2. It is right", 0),
         ("Of 1 and 2, none", None),
+        ("Answer 1 is better written, but its sum is wrong. Answer 2 is correct.\n\n**2**", 0),
+        ("Answer 1 is better written, but its sum is wrong.", None),
+        ("**Answer 1**\nIt is wrong.\n\n**Answer 2**\nIt is right.\n\nAnswer 2 is better.", 0),
+        ("Answer 1 is better in style. Answer 2 is better in substance.", None),
+        ("Both add up.\nFinal answer: [[1]]", 1),
     ],
 )
 def test_a_judges_reply_is_read(reply, choice):
@@ -364,3 +370,51 @@ def test_the_baseline_is_picked_by_a_scorer_whose_name_begins_with_eval(student,
     flags += [f"--scorers={tmp_path}/own.py:eval_sql", "--max_completion_length=4", "--baseline"]
     assert main(["train", *flags]) == 0
     assert re.search(r"eval_sql( +0\.500){3}", capsys.readouterr().out)
+
+
+def with_reasoning(content):
+    message = {"content": content, "reasoning_content": "Hm."}
+    return 200, {"choices": [{"message": message, "finish_reason": "stop"}]}
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        with_reasoning(None),
+        (400, {"error": {"message": "Content Exists Risk"}}),
+        (403, {"error": {"message": "This model requires moderation. Your input was flagged"}}),
+    ],
+)
+def test_one_prompt_that_a_model_never_answers_counts_as_wrong(served, failure):
+    replying(served, lambda text: failure if "is 9" in text else adding(text))
+    assert gold.evaluate(served.url, ROWS).as_json()["exact"] == 11 / 12
+
+
+def test_a_server_that_takes_all_for_reasoning_is_not_scored(served):
+    replying(served, lambda _: with_reasoning(None))
+    with pytest.raises(ConnectionError, match="Check its reasoning parser"):
+        gold.evaluate(served.url, ROWS)
+
+
+def test_an_answer_begins_after_the_blank_line_that_ends_its_reasoning(served):
+    replying(served, lambda _: with_reasoning("\n\nSeven."))
+    (result,) = gold.evaluate(served.url, ROWS[:1]).comparison.results
+    assert (result.answers[0].reasoning, result.answers[0].text) == ("Hm.", "Seven.")
+
+
+def test_another_model_is_not_scored_in_place_of_the_one_that_is_named(served):
+    with pytest.raises(ValueError, match="does not run 'my-student'"):
+        gold.evaluate(f"{served.url}#my-student", ROWS)
+
+
+def test_a_slow_server_gets_the_time_that_it_is_given(served):
+    replying(served, lambda text: time.sleep("is 0" in text) or adding(text))
+    with pytest.raises(ConnectionError, match=r"server_timeout=0\.5"):
+        gold.evaluate(served.url, ROWS[:1], server_timeout=0.5)
+    assert gold.evaluate(served.url, ROWS[:1]).as_json()["exact"] == 1
+
+
+def test_a_judge_is_shown_the_tools(student, teacher, served):
+    asked, tool = replying(served, longer_wins), {"name": "add_up", "parameters": {"type": "object"}}
+    gold.evaluate([student, teacher], [row | {"tools": [tool]} for row in ROWS], judge=served.url, **SHORT)
+    assert "add_up" in asked[-1][0]["content"]

@@ -239,6 +239,24 @@ def test_a_chat_server_writes_a_store_from_a_description_and_is_paid_once(genera
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the store will hold only text")
+def test_a_servers_failure_to_write_prompts_is_named_and_asked_again(generate, served, capsys):
+    served.card |= {"owned_by": "someone"}
+    served.reply, numbers, errors = "Seven.", count(), [(400, "exceeds the context size")]
+
+    def fault(path, body):
+        choice = {"message": {"content": f"Sum {next(numbers)}?"}, "finish_reason": "stop"}
+        return next(iter(errors), (200, {"choices": [choice]})) if "Write one such" in str(body) else None
+
+    served.fault = fault
+    flags = f"--teacher_model_server_url={served.url}", "--task_description=Sums.", "--new_prompts=20"
+    assert generate([], *flags, teacher=None) == 1
+    assert "exceeds the context size" in capsys.readouterr().err
+    errors.clear()
+    assert len(generate([], *flags, teacher=None)["train"]) == 18
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "flags", "message"),
     [

@@ -39,15 +39,10 @@ from gold.evaluation.options import ACCEPTANCE, JudgingOptions
 from gold.evaluation.pairwise import PairwiseJudge
 from gold.evaluation.report import SHOWN_ROWS, Report
 from gold.evaluation.scorers import means
-from gold.evaluation.served import ServedModel, is_served
+from gold.evaluation.served import USUAL_TIMEOUT, ServedModel, is_served
 from gold.generate.tasks import checksum
 from gold.models.vision import find_processor
-from gold.options.fields import (
-    NonNegative,
-    option,
-    refuse_without,
-    switch,
-)
+from gold.options.fields import NonNegative, Positive, option, refuse_without, switch
 from gold.quiet import without_unasked_messages
 from gold.rollout.answers import without_scores
 from gold.tokens.adapters import record_of
@@ -73,6 +68,9 @@ class EvalOptions(JudgingOptions, ReadingOptions):
     dataset_test_size: NonNegative | None = option(
         None, "Score the rows that this holds out in gold train. 0: all."
     )
+    server_timeout: Positive = option(
+        USUAL_TIMEOUT, "Seconds to wait for a server's answer, retries included."
+    )
 
     def __post_init__(self) -> None:
         if not self.model:
@@ -84,6 +82,8 @@ class EvalOptions(JudgingOptions, ReadingOptions):
             refuse_without(self, "a --teacher", ["teacher_system_prompt", "teacher_prompt_template"])
         if len(self.names) == 1:
             refuse_without(self, "a second model, whose answers it compares with the first's", ["judge"])
+        if not any(is_served(str(name)) for name in [*self.names, self.judge]):
+            refuse_without(self, "a model on a server", ["server_timeout"])
         super().__post_init__()
 
     @property
@@ -174,15 +174,15 @@ class Evaluation:
                 stacklevel=1,
             )
         self._served = {
-            name: ServedModel(name, args.max_completion_length, self._kept)
+            name: ServedModel(name, args.max_completion_length, args.server_timeout, self._kept)
             for name in args.names
             if is_served(name)
         }
         for model in self._served.values():
             model.check(comparison.examples)
-        self._judge = (
-            None if args.judge is None else PairwiseJudge(args.judge, args.trust_remote_code, self._kept)
-        )
+        self._judge = None
+        if args.judge is not None:
+            self._judge = PairwiseJudge(args.judge, args.trust_remote_code, self._kept, args.server_timeout)
         self._vocabularies: dict[str, _core.Vocabulary] = {}
         """Of the models that have been loaded."""
         self.comparison = comparison
@@ -255,7 +255,7 @@ class Evaluation:
         examples = self.comparison.examples
         if self.comparison.has_teacher:
             examples = [for_teacher(example, self._args) for example in examples]
-        answers = self._served[name].answer(examples, f"Answering with {label}")
+        answers = self._served[name].answer(examples, f"Answering with {label}", self._args.batch_size)
         self.comparison.caveats += self._served[name].caveats
         empty = sum(not answer.text for answer in answers)
         if empty:

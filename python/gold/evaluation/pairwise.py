@@ -1,5 +1,6 @@
 """Has a judge model say which of two answers is better. It gets both orders, as most favour one."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from gold.data.rows import read_row
+from gold.evaluation.answers import Answer
 from gold.evaluation.comparison import Comparison, Pair
 from gold.evaluation.models import Loaded, ReadingOptions
 from gold.evaluation.report import prompt_text, shortened
-from gold.evaluation.served import ServedModel, is_served
+from gold.evaluation.served import USUAL_TIMEOUT, ServedModel, is_served
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 
 _QUESTION = """\
@@ -19,7 +21,7 @@ Two assistants have answered the same request.
 
 [Request]
 {request}
-{reference}
+{tools}{reference}
 [Answer 1]
 {first}
 
@@ -30,8 +32,12 @@ Which answer is better: more correct, more helpful and closer to what was asked?
 Reply with only 1 or 2."""
 # To name an answer is not to choose it, as in "Answer 1 is wrong".
 _BARE_CHOICE = re.compile(r"\W*(?:answer\W*)?([12])[*\]'\"]*(?:[.)] |[.!)]? *(?:\n|$))", re.IGNORECASE)
+_LAST_CHOICE = re.compile(
+    r"\W*(?:(?:final |better )?(?:answer|choice|verdict)\W*){0,2}([12])\W*", re.IGNORECASE
+)
 _WORDED_CHOICE = re.compile(
-    r"\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b"
+    # "Better written" is only a remark.
+    r"\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b(?! \w+(?:ed|en)\b)"
     r"|(?:I prefer|I choose|better (?:answer|one) is)\W*(?:answer\W*)?([12])\b",
     re.IGNORECASE,
 )
@@ -42,10 +48,12 @@ _ROOM = 16
 class PairwiseJudge:
     """Is reached when it is made, so that a wrong name stops a run before it starts. Weights load later."""
 
-    def __init__(self, name: str, trust_remote_code: bool, folder: Path) -> None:
+    def __init__(
+        self, name: str, trust_remote_code: bool, folder: Path, timeout: float = USUAL_TIMEOUT
+    ) -> None:
         """Its replies are kept in `folder`."""
         self._name, self._options = name, ReadingOptions(trust_remote_code=trust_remote_code)
-        self._served = ServedModel(name, None, folder) if is_served(name) else None
+        self._served = ServedModel(name, None, timeout, folder) if is_served(name) else None
         self._folder = folder
         if not (self._served or load_tokenizer(name, trust_remote_code=trust_remote_code).chat_template):
             raise ValueError(f"the judge {name} has no chat template, so it could not follow its instruction")
@@ -55,7 +63,8 @@ class PairwiseJudge:
         pairs = [pair for pair in comparison.pairs if pair.model.answers and pair.other.answers]
         asked = {pair.names: _questions(comparison, pair) for pair in pairs}
         distinct = list(dict.fromkeys(text for rows in asked.values() for both in rows for text in both))
-        choices = dict(zip(distinct, map(_choice, self._replies(distinct)), strict=True))
+        replies = self._replies(distinct)
+        choices = {text: _choice(reply.text) for text, reply in zip(distinct, replies, strict=True)}
         name = self._served.name if self._served else Path(self._name).name
         comparison.caveats += [f"The judge is {name}.", *(self._served.caveats if self._served else ())]
         unread = sum(map(math.isnan, choices.values()))
@@ -65,6 +74,8 @@ class PairwiseJudge:
                 f"{unread:,} of the judge's {len(choices):,} replies chose neither answer, so {outcome} "
                 "left out."
             )
+        if cut := sum(reply.as_reference is None for reply in replies):
+            comparison.caveats.append(f"In {cut:,} of them, its reasoning used up the room for a reply.")
         if 2 * unread > len(choices):
             return
         for names, rows in asked.items():
@@ -80,20 +91,19 @@ class PairwiseJudge:
                 "tie. A stronger judge would tell more."
             )
 
-    def _replies(self, questions: Sequence[str]) -> list[str]:
+    def _replies(self, questions: Sequence[str]) -> list[Answer]:
         rows = [{"messages": [{"role": "user", "content": text}]} for text in questions]
         if not rows:
             return []
         if self._served:
-            answers = self._served.answer([read_row(row, self._options) for row in rows], "Asking the judge")
-        else:
-            tokenizer = load_tokenizer(self._name, trust_remote_code=self._options.trust_remote_code)
-            reasons = Vocabulary("teacher", tokenizer, [], len(tokenizer), True).turn.reasoning.is_own
-            # One that reasons gets the room that its context leaves.
-            room: Any = None if reasons else _ROOM
-            options = replace(self._options, max_completion_length=room, dtype="auto")
-            answers = Loaded(self._name, options, rows, True, False).answer("the judge", rows, self._folder)
-        return [answer.text for answer in answers]
+            examples = [read_row(row, self._options) for row in rows]
+            return self._served.answer(examples, "Asking the judge", self._options.batch_size)
+        tokenizer = load_tokenizer(self._name, trust_remote_code=self._options.trust_remote_code)
+        reasons = Vocabulary("teacher", tokenizer, [], len(tokenizer), True).turn.reasoning.is_own
+        # One that reasons gets the room that its context leaves.
+        room: Any = None if reasons else _ROOM
+        options = replace(self._options, max_completion_length=room, dtype="auto")
+        return Loaded(self._name, options, rows, True, False).answer("the judge", rows, self._folder)
 
 
 def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...]]:
@@ -103,7 +113,10 @@ def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...]]:
         own, other = (shortened(result.answers[row].text.strip(), _LONGEST_TEXT) for result in pair)
         # The teacher's answer is no proof of what is right, least of all against the teacher.
         right = None if comparison.is_agreement else comparison.references[row]
+        tools = example.template_options.get("tools")
+        described = shortened(json.dumps(tools, ensure_ascii=False), _LONGEST_TEXT)
         parts = {
+            "tools": f"\n[Tools that they may call]\n{described}\n" if tools else "",
             "request": shortened(prompt_text(example), _LONGEST_TEXT),
             "reference": "" if right is None else f"\n[A right answer]\n{shortened(right, _LONGEST_TEXT)}\n",
         }
@@ -114,5 +127,14 @@ def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...]]:
 
 def _choice(reply: str) -> float:
     """Returns 1 if the judge chose the first answer, 0 for the second, and NaN if that is not clear."""
-    found = _BARE_CHOICE.match(reply) or _WORDED_CHOICE.search(reply)
-    return float("1" in found.groups()) if found else math.nan
+    lines = reply.strip().splitlines() or [""]
+    last = _LAST_CHOICE.fullmatch(lines[-1])
+    # Where lines begin with either answer, they are headings.
+    bare = {found[1] for found in map(_BARE_CHOICE.match, lines) if found}
+    if last:
+        chosen = {last[1]}
+    elif _BARE_CHOICE.match(reply) and len(bare) == 1:
+        chosen = bare
+    else:
+        chosen = {found[1] or found[2] for found in _WORDED_CHOICE.finditer(reply)}
+    return float("1" in chosen) if len(chosen) == 1 else math.nan

@@ -8,7 +8,7 @@ from gold.data.example import Example
 from gold.data.rows import read_row
 from gold.evaluation.answers import Answer, as_answer, in_batches
 from gold.generate.chat import ChatAuthor
-from gold.generate.chat_api import EMPTY
+from gold.generate.chat_api import EMPTY, ONLY_REASONING
 from gold.generate.job import connect
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare
@@ -17,7 +17,8 @@ from gold.options.data import ColumnOptions
 from gold.vllm.client import RefusedError, TeacherClient
 
 # A server stops by itself, and a model that reasons needs the room.
-_USUAL_ROOM, _ROWS_AT_A_TIME = 2048, 16
+_USUAL_ROOM = 2048
+USUAL_TIMEOUT = GenerateOptions.teacher_server_timeout
 _PARTS_OF_A_CONTEXT = 4
 
 
@@ -26,11 +27,11 @@ def is_served(name: str) -> bool:
 
 
 class _Client(TeacherClient):
-    title, timeout_option = "the server", "timeout"
+    title, timeout_option = "the server", "server_timeout"
 
 
 class ServedModel:
-    def __init__(self, name: str, room: int | None, folder: Path) -> None:
+    def __init__(self, name: str, room: int | None, timeout: float, folder: Path) -> None:
         """`name` is the server's address, and after a # any of its models. Replies are kept in `folder`."""
         url, _, model = name.partition("#")
         options = GenerateOptions(
@@ -38,6 +39,8 @@ class ServedModel:
             teacher_model_name_or_path=model or None,
             max_completion_length=room or _USUAL_ROOM,
             temperature=0.0,
+            teacher_server_api="chat",
+            teacher_server_timeout=timeout,
             dataset_name=name,
             output_dir=str(folder),
         )
@@ -45,7 +48,9 @@ class ServedModel:
         if room is None and "context" in found:
             # vLLM refuses a limit that does not fit beside the prompt.
             options.max_completion_length = min(_USUAL_ROOM, found["context"] // _PARTS_OF_A_CONTEXT)
-        self.name, self._address, self._model = found["id"], name, found
+        self.name, self._address = found["id"], name
+        self._identity = [name, found, room]
+        """What a kept reply depends on, besides its prompt."""
         self.caveats: list[str] = []
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the store will hold only text")
@@ -63,26 +68,31 @@ class ServedModel:
         if not (examples and all(example.conversational and not example.images for example in examples)):
             raise ValueError(f"{self._address} can only answer conversations: no raw text, and no images")
 
-    def answer(self, examples: Sequence[Example], title: str) -> list[Answer]:
-        def work(batch: list[Example]) -> list[Answer]:
-            keys = [
-                checksum([self._address, self._model, each.prompt, each.template_options]) for each in batch
-            ]
-            # Equal prompts are asked once.
-            tasks = {
-                key: Task(each.unanswered(), key, f"the prompt {each.question!r:.60}")
-                for key, each in zip(keys, batch, strict=True)
-            }
-            replies = dict(zip(tasks, self._author.write(list(tasks.values())), strict=True))
-            return [self._as_answer(replies[key], tasks[key]) for key in keys]
+    def answer(self, examples: Sequence[Example], title: str, batch_size: int) -> list[Answer]:
+        replies = in_batches(title, self._ask, examples, batch_size)
+        if 2 * replies.count(ONLY_REASONING) > len(replies):
+            raise ConnectionError(f"{self._address}: for most prompts, {ONLY_REASONING.cause}")
+        return list(map(_as_answer, replies))
 
-        return in_batches(title, work, examples, _ROWS_AT_A_TIME)
+    def _ask(self, batch: list[Example]) -> list[Row | LeftOut]:
+        keys = [checksum([*self._identity, each.prompt, each.template_options]) for each in batch]
+        # Equal prompts are asked once.
+        tasks = {
+            key: Task(each.unanswered(), key, f"the prompt {each.question!r:.60}")
+            for key, each in zip(keys, batch, strict=True)
+        }
+        replies = dict(zip(tasks, self._author.write(list(tasks.values())), strict=True))
+        # The server may have slipped. If it happens twice, the model has no answer.
+        again = [key for key, reply in replies.items() if reply == ONLY_REASONING]
+        replies |= zip(again, self._author.write([tasks[key] for key in again]), strict=True)
+        for key, reply in replies.items():
+            # A failure of the server says nothing about its model, so it must not count as a wrong answer.
+            if isinstance(reply, LeftOut) and reply.is_server_error and reply not in (EMPTY, ONLY_REASONING):
+                raise ConnectionError(f"{self._address} gave no answer to {tasks[key].place}: {reply.cause}")
+        return [replies[key] for key in keys]
 
-    def _as_answer(self, reply: Row | LeftOut, task: Task) -> Answer:
-        if not isinstance(reply, LeftOut):
-            example = read_row(reply, ColumnOptions())
-            return as_answer(example)
-        # A failure of the server says nothing about its model, so it must not count as a wrong answer.
-        if reply.is_server_error and reply != EMPTY:
-            raise ConnectionError(f"{self._address} gave no answer to {task.place}: {reply.cause}")
+
+def _as_answer(reply: Row | LeftOut) -> Answer:
+    if isinstance(reply, LeftOut):
         return Answer("", "", not reply.is_at_limit, [])
+    return as_answer(read_row(reply, ColumnOptions()))

@@ -65,9 +65,10 @@ _MOST_TOKENS_MATCHED_IN_FULL = 1000
 # The second is for a model that reasons before it writes anything.
 _PROBE_LENGTHS = (16, 2048)
 _OUT_OF_TOKENS = re.compile("could not finish the message|output limit was reached", re.IGNORECASE)
-# Azure and OpenAI refuse such a prompt with an error, where others send a reply with no answer.
+# Azure, OpenAI, DeepSeek and OpenRouter refuse such a prompt with an error. Others send no answer.
 _FILTERED_PROMPT = re.compile(
-    "content_filter|content_policy_violation|invalid_prompt|content management policy"
+    "content_filter|content_policy_violation|invalid_prompt|content management policy|Content Exists Risk"
+    "|input was flagged"
 )
 # With these a server objects to a request's form or size.
 _OF_ITS_SIZE = (400, 413, 422, 500)
@@ -237,6 +238,9 @@ class ChatAuthor:
     def write_prompts(self, requests: list[Request]) -> list[str | None]:
         replies = run_all([partial(self._new_prompt, request) for request in requests])
         self._check_server_works(replies)
+        failures = [reply.cause for reply in replies if isinstance(reply, LeftOut) and reply.is_server_error]
+        if 2 * len(failures) > len(replies):
+            raise ConnectionError(f"most requests for new prompts failed: {failures[0]}")
         return [reply if isinstance(reply, str) else None for reply in replies]
 
     def _check_server_works(self, replies: Sequence[object]) -> None:
@@ -303,7 +307,9 @@ class ChatAuthor:
                 raise RefusedError(f"{place}: {error}") from error
             if _OUT_OF_TOKENS.search(str(error)):
                 return used_up_its_tokens("hidden reasoning")
-            if error.status == HTTPStatus.BAD_REQUEST and _FILTERED_PROMPT.search(str(error)):
+            if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN) and _FILTERED_PROMPT.search(
+                str(error)
+            ):
                 return LeftOut(str(error), is_final=True)
             return LeftOut(str(error), is_server_error=True, is_rejected=error.status in _OF_ITS_SIZE)
         except TimeoutError as error:

@@ -47,6 +47,9 @@ _LEAST_COVERAGE = 0.9
 _SHORTEST_CONTEXT = 1024
 _MOST_BYTES_A_TOKEN = 12
 EMPTY = LeftOut("the answer is empty", is_server_error=True)
+ONLY_REASONING = LeftOut(
+    "the server ended with reasoning and no answer. Check its reasoning parser", is_server_error=True
+)
 
 
 class Answer(NamedTuple):
@@ -111,11 +114,13 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
         return LeftOut(
             "the server announced a tool call, but sent none. Check its parser", is_server_error=True
         )
+    if any(map(message.get, FIELDS)):
+        # vLLM's parsers leave the blank line that followed the reasoning.
+        parts = parts._replace(answer=parts.answer.lstrip("\n"))
     if parts.answer.strip() or parts.calls:
         return Answer(parts, reason not in _WHOLE)
     if parts.reasoning and choice.get("finish_reason") and reason in _WHOLE:
-        cause = "the server ended with reasoning and no answer. Check its reasoning parser"
-        return LeftOut(cause, is_server_error=True)
+        return ONLY_REASONING
     if parts.reasoning:
         return Answer(parts._replace(is_closed=False), True)
     if reason in _AT_LIMIT:

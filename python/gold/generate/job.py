@@ -515,6 +515,8 @@ def connect(
         if name is None or api == "vllm":
             raise
         return client, {"id": name}
+    if api == "chat" and found["owned_by"] == "vllm" and name not in (None, model["id"], model.get("root")):
+        raise ValueError(f"{client.name} does not run {name!r}, but {[each['id'] for each in listed]!r:.300}")
     if isinstance(model.get("max_model_len"), int):
         found["context"] = model["max_model_len"]
     if len(listed) == 1:
