@@ -445,6 +445,8 @@ def test_rows_that_pandas_read_from_parquet(tmp_path):
         (["很好吃", "太咸了"], True),
         (["tasty", "salty"], True),
         (["row-1", "row-2"], False),
+        (["web", "manual"] * 4, False),
+        (["2025-01-01 10:00:00", "2025-01-01 10:00:01"], False),
         (["A note.", "A note."], False),
     ],
 )

@@ -162,11 +162,19 @@ def test_a_judge_is_asked_in_both_orders(student, teacher, served):
         ("Answer 1 is better written, but its sum is wrong.", None),
         ("**Answer 1**\nIt is wrong.\n\n**Answer 2**\nIt is right.\n\nAnswer 2 is better.", 0),
         ("Answer 1 is better in style. Answer 2 is better in substance.", None),
+        ("2\n\nReasons:\n1. It is correct.\n2. It is concise.", 0),
+        ("1\n\nAnswer 1 is correct and concise.\n\nAnswer 2", 1),
+        ("Answer 2 is better suited to the request.", 0),
+        ("Let me compare them.\n\n**Answer 1:**", None),
         ("Both add up.\nFinal answer: [[1]]", 1),
     ],
 )
 def test_a_judges_reply_is_read(reply, choice):
     assert _choice(reply) == pytest.approx(float("nan") if choice is None else choice, nan_ok=True)
+
+
+def test_the_last_line_of_a_cut_off_reply_is_no_verdict():
+    assert _choice("Answer 2 is better, for these reasons:\n\n1.", is_whole=False) == 0
 
 
 def test_a_real_chat_model_can_be_the_judge(student, teacher):
@@ -391,9 +399,21 @@ def test_one_prompt_that_a_model_never_answers_counts_as_wrong(served, failure):
 
 
 def test_a_server_that_takes_all_for_reasoning_is_not_scored(served):
-    replying(served, lambda _: with_reasoning(None))
+    asked = replying(served, lambda _: with_reasoning(None))
     with pytest.raises(ConnectionError, match="Check its reasoning parser"):
-        gold.evaluate(served.url, ROWS)
+        gold.evaluate(served.url, ROWS, batch_size=4)
+    assert sum("and 1?" in str(turns) for turns in asked) == 4
+
+
+@pytest.mark.parametrize(("limit", "asked_again"), [(200, 1), (2, 12)])
+def test_answers_from_before_a_stop_serve_only_a_limit_that_they_fit(served, tmp_path, limit, asked_again):
+    replying(served, lambda text: (400, "try later") if "is 11" in text else adding(text))
+    with pytest.raises(ConnectionError):
+        gold.evaluate(served.url, ROWS, output_dir=tmp_path, max_completion_length=100)
+    asked = replying(served, adding)
+    with pytest.warns(UserWarning, match="are used again"):
+        gold.evaluate(served.url, ROWS, output_dir=tmp_path, max_completion_length=limit)
+    assert sum("and 1?" in str(turns) for turns in asked) == asked_again
 
 
 def test_an_answer_begins_after_the_blank_line_that_ends_its_reasoning(served):

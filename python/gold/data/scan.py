@@ -42,8 +42,8 @@ NOTHING_TO_SAMPLE = (
     "has no completion, and with lmbda=0 and seq_kd=False no model may write one. "
     "Add completions or name their column with dataset_completion_field, raise lmbda or leave seq_kd unset"
 )
-# One word with a digit, in ASCII.
-_ROW_ID = re.compile(r"(?=\D*\d)[!-~]+")
+# One word in ASCII that has a digit, or anything with no letter, such as a date.
+_ROW_ID = re.compile(r"(?=\D*\d)[!-~]+|[\W\d]*")
 STREAM_PREVIEW = 256
 _VALUES = (str, int, float, date, time, timedelta, Decimal, UUID, bytes, np.generic, np.ndarray)
 # Checkpoints hold the fingerprint, so these two lists are fixed.
@@ -378,7 +378,9 @@ def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[
         for name, value in other_columns(example).items():
             if isinstance(value, str) and not _ROW_ID.fullmatch(value):
                 texts[name].add(value)
-    unread = sorted(name for name in texts.keys() - {*known, "split", TEACHER_ID} if len(texts[name]) > 1)
+    # A column with only a few values sorts the rows, as `source` or `split` does.
+    distinct = {name for name, values in texts.items() if 2 * len(values) > len(examples)}
+    unread = sorted(distinct - {*known, TEACHER_ID})
     if not (unread and examples[0].prompt):
         return None
     return (

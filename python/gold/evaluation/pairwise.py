@@ -14,6 +14,7 @@ from gold.evaluation.comparison import Comparison, Pair
 from gold.evaluation.models import Loaded, ReadingOptions
 from gold.evaluation.report import prompt_text, shortened
 from gold.evaluation.served import USUAL_TIMEOUT, ServedModel, is_served
+from gold.rollout.functions import name_of
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 
 _QUESTION = """\
@@ -32,12 +33,13 @@ Which answer is better: more correct, more helpful and closer to what was asked?
 Reply with only 1 or 2."""
 # To name an answer is not to choose it, as in "Answer 1 is wrong".
 _BARE_CHOICE = re.compile(r"\W*(?:answer\W*)?([12])[*\]'\"]*(?:[.)] |[.!)]? *(?:\n|$))", re.IGNORECASE)
+_ONLY_A_DIGIT = re.compile(r"\W*([12])\W*")
 _LAST_CHOICE = re.compile(
-    r"\W*(?:(?:final |better )?(?:answer|choice|verdict)\W*){0,2}([12])\W*", re.IGNORECASE
+    r"[*#\[ ]*(?:(?:final|better|answer|choice|verdict)\W+)*([12])[*\].! ]*", re.IGNORECASE
 )
 _WORDED_CHOICE = re.compile(
     # "Better written" is only a remark.
-    r"\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b(?! \w+(?:ed|en)\b)"
+    r"\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b(?! written| worded| phrased| formatted)"
     r"|(?:I prefer|I choose|better (?:answer|one) is)\W*(?:answer\W*)?([12])\b",
     re.IGNORECASE,
 )
@@ -64,7 +66,10 @@ class PairwiseJudge:
         asked = {pair.names: _questions(comparison, pair) for pair in pairs}
         distinct = list(dict.fromkeys(text for rows in asked.values() for both in rows for text in both))
         replies = self._replies(distinct)
-        choices = {text: _choice(reply.text) for text, reply in zip(distinct, replies, strict=True)}
+        choices = {
+            text: _choice(reply.text, reply.has_stopped)
+            for text, reply in zip(distinct, replies, strict=True)
+        }
         name = self._served.name if self._served else Path(self._name).name
         comparison.caveats += [f"The judge is {name}.", *(self._served.caveats if self._served else ())]
         unread = sum(map(math.isnan, choices.values()))
@@ -114,7 +119,7 @@ def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...]]:
         # The teacher's answer is no proof of what is right, least of all against the teacher.
         right = None if comparison.is_agreement else comparison.references[row]
         tools = example.template_options.get("tools")
-        described = shortened(json.dumps(tools, ensure_ascii=False), _LONGEST_TEXT)
+        described = shortened(json.dumps(tools, ensure_ascii=False, default=name_of), _LONGEST_TEXT)
         parts = {
             "tools": f"\n[Tools that they may call]\n{described}\n" if tools else "",
             "request": shortened(prompt_text(example), _LONGEST_TEXT),
@@ -125,16 +130,16 @@ def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...]]:
     return found
 
 
-def _choice(reply: str) -> float:
+def _choice(reply: str, is_whole: bool = True) -> float:
     """Returns 1 if the judge chose the first answer, 0 for the second, and NaN if that is not clear."""
     lines = reply.strip().splitlines() or [""]
-    last = _LAST_CHOICE.fullmatch(lines[-1])
+    verdict = _ONLY_A_DIGIT.fullmatch(lines[0])
+    # A reply that is cut off may end on a heading, or on a list's number.
+    if is_whole and not verdict:
+        verdict = _LAST_CHOICE.fullmatch(lines[-1])
     # Where lines begin with either answer, they are headings.
-    bare = {found[1] for found in map(_BARE_CHOICE.match, lines) if found}
-    if last:
-        chosen = {last[1]}
-    elif _BARE_CHOICE.match(reply) and len(bare) == 1:
-        chosen = bare
-    else:
-        chosen = {found[1] or found[2] for found in _WORDED_CHOICE.finditer(reply)}
+    has_headings = len({found[1] for found in map(_BARE_CHOICE.match, lines) if found}) > 1
+    if not (verdict or has_headings):
+        verdict = _BARE_CHOICE.match(reply)
+    chosen = {verdict[1]} if verdict else {each[1] or each[2] for each in _WORDED_CHOICE.finditer(reply)}
     return float("1" in chosen) if len(chosen) == 1 else math.nan

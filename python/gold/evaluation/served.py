@@ -17,7 +17,7 @@ from gold.options.data import ColumnOptions
 from gold.vllm.client import RefusedError, TeacherClient
 
 # A server stops by itself, and a model that reasons needs the room.
-_USUAL_ROOM = 2048
+_USUAL_ROOM, _SLIPS_ALLOWED = 2048, 3
 USUAL_TIMEOUT = GenerateOptions.teacher_server_timeout
 _PARTS_OF_A_CONTEXT = 4
 
@@ -48,9 +48,9 @@ class ServedModel:
         if room is None and "context" in found:
             # vLLM refuses a limit that does not fit beside the prompt.
             options.max_completion_length = min(_USUAL_ROOM, found["context"] // _PARTS_OF_A_CONTEXT)
-        self.name, self._address = found["id"], name
-        self._identity = [name, found, room]
-        """What a kept reply depends on, besides its prompt."""
+        self.name, self._address, self._model = found["id"], name, found
+        self._asked = self._only_reasoned = 0
+        """How many prompts have been asked, and how many of those got reasoning and no answer."""
         self.caveats: list[str] = []
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the store will hold only text")
@@ -69,27 +69,28 @@ class ServedModel:
             raise ValueError(f"{self._address} can only answer conversations: no raw text, and no images")
 
     def answer(self, examples: Sequence[Example], title: str, batch_size: int) -> list[Answer]:
-        replies = in_batches(title, self._ask, examples, batch_size)
-        if 2 * replies.count(ONLY_REASONING) > len(replies):
-            raise ConnectionError(f"{self._address}: for most prompts, {ONLY_REASONING.cause}")
-        return list(map(_as_answer, replies))
+        return in_batches(title, self._ask, examples, batch_size)
 
-    def _ask(self, batch: list[Example]) -> list[Row | LeftOut]:
-        keys = [checksum([*self._identity, each.prompt, each.template_options]) for each in batch]
+    def _ask(self, batch: list[Example]) -> list[Answer]:
+        keys = [checksum([self._address, self._model, each.prompt, each.template_options]) for each in batch]
         # Equal prompts are asked once.
         tasks = {
             key: Task(each.unanswered(), key, f"the prompt {each.question!r:.60}")
             for key, each in zip(keys, batch, strict=True)
         }
         replies = dict(zip(tasks, self._author.write(list(tasks.values())), strict=True))
-        # The server may have slipped. If it happens twice, the model has no answer.
         again = [key for key, reply in replies.items() if reply == ONLY_REASONING]
+        self._asked += len(tasks)
+        self._only_reasoned += len(again)
+        if self._only_reasoned > max(self._asked / 2, _SLIPS_ALLOWED):
+            raise ConnectionError(f"{self._address}: for most prompts, {ONLY_REASONING.cause}")
+        # The server may have slipped. If it happens twice, the model has no answer.
         replies |= zip(again, self._author.write([tasks[key] for key in again]), strict=True)
         for key, reply in replies.items():
             # A failure of the server says nothing about its model, so it must not count as a wrong answer.
             if isinstance(reply, LeftOut) and reply.is_server_error and reply not in (EMPTY, ONLY_REASONING):
                 raise ConnectionError(f"{self._address} gave no answer to {tasks[key].place}: {reply.cause}")
-        return [replies[key] for key in keys]
+        return [_as_answer(replies[key]) for key in keys]
 
 
 def _as_answer(reply: Row | LeftOut) -> Answer:

@@ -27,6 +27,7 @@ from gold.generate.authors import (
     whole_text,
 )
 from gold.generate.chat_api import (
+    MOST_TOKENS,
     Answer,
     WrittenToken,
     as_openai_messages,
@@ -238,9 +239,11 @@ class ChatAuthor:
     def write_prompts(self, requests: list[Request]) -> list[str | None]:
         replies = run_all([partial(self._new_prompt, request) for request in requests])
         self._check_server_works(replies)
-        failures = [reply.cause for reply in replies if isinstance(reply, LeftOut) and reply.is_server_error]
-        if 2 * len(failures) > len(replies):
-            raise ConnectionError(f"most requests for new prompts failed: {failures[0]}")
+        failures = [reply for reply in replies if isinstance(reply, LeftOut) and reply.is_server_error]
+        # A server may reject all requests that show one example, and a repeat would not change that.
+        passing = [each for each in failures if not each.is_rejected]
+        if failures and (len(failures) == len(replies) or 2 * len(passing) > len(replies)):
+            raise ConnectionError(f"most requests for new prompts failed: {(passing or failures)[0].cause}")
         return [reply if isinstance(reply, str) else None for reply in replies]
 
     def _check_server_works(self, replies: Sequence[object]) -> None:
@@ -283,7 +286,9 @@ class ChatAuthor:
         """The reply to one task: the one that an earlier run saved, or else a new one, saved at once."""
         body = self._request(task)
         saved = self._spare.reply(task.key, checksum(body))
-        saved = saved or self._spare.reply(task.key, _without_limit(body))
+        whole = saved or self._spare.reply(task.key, _without_limit(body))
+        if whole and whole.get(MOST_TOKENS, 0) <= self._options.max_completion_length:
+            saved = whole
         # One that fails its checks, or shows a fault of the server, stopped that run. It may be mended now.
         with suppress(ValueError):
             reply = self._read(saved) if saved else None

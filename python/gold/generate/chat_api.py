@@ -46,6 +46,8 @@ _LEAST_COVERAGE = 0.9
 # A lower count of a prompt's tokens only leaves out those that the server had cached.
 _SHORTEST_CONTEXT = 1024
 _MOST_BYTES_A_TOKEN = 12
+MOST_TOKENS = "gold_most_tokens"
+"""The key under which a saved choice says how long its answer can be."""
 EMPTY = LeftOut("the answer is empty", is_server_error=True)
 ONLY_REASONING = LeftOut(
     "the server ended with reasoning and no answer. Check its reasoning parser", is_server_error=True
@@ -193,6 +195,7 @@ def checked_by_usage(
             f"the server read only {read:,} of at least {fewest:,} tokens. Raise its context length"
         )
     limit = request.get("max_tokens") or request["max_completion_tokens"]
+    choice = choice | {MOST_TOKENS: usage.get("completion_tokens") or limit}
     if not choice.get("finish_reason") and (usage.get("completion_tokens") or 0) >= limit:
         return choice | {"finish_reason": "length"}
     return choice
