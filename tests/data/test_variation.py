@@ -188,3 +188,19 @@ def test_a_new_name_is_one_token_of_the_teachers_also_with_no_space_before_it():
     names = names_by_form(teacher)[form_of("word")]
     assert len(names) > 1000
     assert sum(len(teacher.markup.literal(name)) > 1 for name in names) < 0.01 * len(names)
+
+
+def test_a_contrasts_word_is_not_swapped_in_the_instruction():
+    notes = ["We heard music.", *(f"Note {number} of the day." for number in range(9))]
+    mixer = PromptMixer(f"Is this about music? {note}" for note in notes)
+    swapped = mixer.with_word("Is this about music? We heard music.", "music", "news")
+    assert swapped == "Is this about music? We heard news."
+
+
+def test_a_line_with_no_spaces_or_signs_is_an_instruction_too():
+    orders = "次の文を英語に翻訳してください", "次の文を短く要約してください"
+    prompts = [
+        f"{orders[number % 2]}\n{city}に{number}回行きました。" for number, city in enumerate(CITIES * 2)
+    ]
+    mixer, random = PromptMixer(prompts), Random(0)
+    assert all(mixer.vary(each, random).split("\n")[0] == each.split("\n")[0] for each in prompts * 10)

@@ -191,3 +191,22 @@ def test_an_invented_field_and_nan_are_mistakes():
         0.5,
         0.5,
     )
+
+
+def test_three_held_out_labels_are_scored_as_labels():
+    comparison = compared(["spam", "not spam", "spam"], {"model": ["ot spam", "spam", "ot spam"]})
+    assert comparison.results[0].scores["accuracy"] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("questions", "systems", "count"),
+    [(["Why?", "why? ", "How?"], 3, 2), (["Summarise this."], 3, 3), (["Summarise.", "Translate."], 20, 40)],
+)
+def test_one_question_counts_once_unless_its_system_turn_holds_the_matter(questions, systems, count):
+    rows = [
+        {"system": f"Text {n}", "question": each, "answer": "So."}
+        for each in questions
+        for n in range(systems)
+    ]
+    examples = [read_row(row, ColumnOptions()) for row in rows]
+    assert len(set(prepare_comparison(rows, examples, JudgingOptions(), None).prompts)) == count

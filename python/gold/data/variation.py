@@ -61,6 +61,7 @@ _LONGEST_QUESTION = 8000
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 _WORD = rf"(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}])+"
 _ANY_WORD = regex.compile(rf"{_WORD}|{_UNSPACED}\p{{M}}*")
+_LONGEST_UNSPACED_WORD = 3
 _NUMBER = "[0-9]{1,18}"
 _EDGE = ""
 """The piece before a prompt's first, and after its last."""
@@ -257,6 +258,11 @@ class PromptMixer:
         rare = (text for text, count in self._prompts_with.items() if 2 * count <= len(self._prompts))
         return sorted(filter(is_word, rare))
 
+    def with_word(self, prompt: str, old: str, new: str) -> str:
+        """Returns `prompt` with the word `new` for `old`, except in an instruction."""
+        pieces, _ = self._join_shared_phrases(self._split(prompt))
+        return "".join(piece.replace(old, new) if piece.strip() == old else piece for piece in pieces)
+
     def vary(self, prompt: str, random: Random, kept_word: str | None = None) -> str:
         """Returns a variation of `prompt`, which depends only on the state of `random`."""
         pieces, shared = self._join_shared_phrases(self._split(prompt))
@@ -392,11 +398,19 @@ def _repeated_sentences(prompts: Sequence[str]) -> list[str]:
     for prompt in prompts:
         sentences = regex.split(r"(?<=[\p{Sentence_Terminal}:])\s|(?<=[。！？：])|\n", prompt)
         # A bare word would also be found at the start of longer ones.
-        texts = {each.strip() for each in sentences if regex.search(r"\p{L}", each) and not is_word(each)}
+        texts = {
+            each.strip() for each in sentences if regex.search(r"\p{L}", each) and not _is_bare_word(each)
+        }
         counts.update(sorted(texts))
     return [
         text for text, count in counts.most_common(_MOST_INSTRUCTIONS) if count >= _PROMPTS_OF_AN_INSTRUCTION
     ]
+
+
+def _is_bare_word(text: str) -> bool:
+    """In a script without spaces, a whole line may be nothing but letters."""
+    text = text.strip()
+    return is_word(text) and not (is_unspaced(text) and len(text) > _LONGEST_UNSPACED_WORD)
 
 
 def _phrases(pieces: Pieces) -> list[tuple[str, ...]]:

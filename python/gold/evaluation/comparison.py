@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gold.data.example import Example
 from gold.data.stored import REWARD_COLUMN
+from gold.data.variation import plain
 from gold.evaluation.answers import Answer, Place
 from gold.evaluation.options import BITS, DESCRIPTIVE, JUDGE, REWARD, JudgingOptions
 from gold.evaluation.scorers import Scores, means, repetition
@@ -20,6 +22,7 @@ from gold.tokens.chat import IMAGE, with_parts
 _LONGEST_ADDRESS = 500
 FORMAT_VERSION = 1
 TRAINED_ON = "These rows were trained on too, so their scores say nothing about new prompts."
+_MOST_SYSTEM_TURNS = 8
 _FILTERED = "The store kept only rows whose answers were rewarded, so these are easier than most."
 _LEAST_GAIN = 0.02
 
@@ -216,6 +219,29 @@ def _spread_over(numbers: list[int], count: int) -> list[int]:
     ]
 
 
+def _number_prompts(examples: Sequence[Example]) -> list[int]:
+    """Gives rows that ask the same one number, whatever their case, spacing and system turn.
+
+    A stock question, such as "Summarise this", is told apart by its system turn.
+    """
+    keys, systems_of = [], defaultdict(set)
+    for row, example in enumerate(examples):
+        turns = example.prompt
+        if isinstance(turns, str):
+            turns = [{"role": "user", "content": turns or example.completion or ""}]
+        said = [turn | {"content": plain(turn["content"])} for turn in turns]
+        system = checksum([turn for turn in said if turn["role"] == "system"])
+        question = checksum([[turn for turn in said if turn["role"] != "system"], example.images and row])
+        keys.append((question, system))
+        systems_of[question].add(system)
+    numbers: dict[object, int] = {}
+    found = []
+    for question, system in keys:
+        is_stock = len(systems_of) == 1 or len(systems_of[question]) > _MOST_SYSTEM_TURNS
+        found.append(numbers.setdefault((question, system if is_stock else None), len(numbers)))
+    return found
+
+
 def prepare_comparison(
     rows: Sequence[Row], examples: Sequence[Example], options: JudgingOptions, limit: int | None
 ) -> Comparison:
@@ -229,11 +255,7 @@ def prepare_comparison(
         except ValueError as error:
             raise ValueError(f"row {number}: {error}") from None
     options.check_rows(rows, [examples[number] for number in asked])
-    numbers: dict[str, int] = {}
-    prompts = [
-        numbers.setdefault(checksum([each.prompt or each.completion, each.images and row]), len(numbers))
-        for row, each in enumerate(examples)
-    ]
+    prompts = _number_prompts(examples)
     values = [] if options.group_by is None else list(map(options.group_of, rows))
     has_more = len(asked) < sum(bool(example.prompt) for example in examples)
     rows, examples = [rows[n] for n in asked], [examples[n] for n in asked]

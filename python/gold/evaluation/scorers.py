@@ -42,6 +42,7 @@ FIELD = "field: "
 _AROUND_A_CLASS = "\"'*`. 。।۔“”„‘’«»「」『』"
 _MOST_FIELDS, _MOST_CLASSES = 32, 256
 _MOST_USUAL_CLASSES, _MOST_WORDS_OF_A_CLASS = 32, 4
+_FEWEST_ROWS_WITH_A_REPEAT, _FEW_ROWS = 3, 7
 
 
 def words(text: str) -> list[str]:
@@ -314,11 +315,11 @@ def suited_to(references: Sequence[str | None]) -> tuple[str, ...]:
         return "json_fields", "json_valid", "json_by_field"
     classes = set(map(right_class, given))
     are_short = all(len(name.split()) <= _MOST_WORDS_OF_A_CLASS and name[:1] not in "{[" for name in classes)
-    return (
-        ("accuracy", "macro_f1")
-        if are_short and 2 <= len(classes) <= min(len(given) / 2, _MOST_USUAL_CLASSES)
-        else ()
-    )
+    do_repeat = 2 <= len(classes) <= min(len(given) / 2, _MOST_USUAL_CLASSES)
+    # A sheet of a few dozen rows has only three or four held out, where one repeat is all that can show.
+    if _FEWEST_ROWS_WITH_A_REPEAT <= len(given) <= _FEW_ROWS:
+        do_repeat = len(classes) < len(given)
+    return ("accuracy", "macro_f1") if are_short and do_repeat else ()
 
 
 def _fields_with_names(reference: str) -> list[tuple[Any, ...]]:

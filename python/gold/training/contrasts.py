@@ -6,7 +6,7 @@ months. Mixing seldom comes upon such a word. So the teacher is asked about many
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -18,7 +18,7 @@ import torch
 
 from gold.data.example import Example
 from gold.data.tensors import pad
-from gold.data.variation import renamed, words_in
+from gold.data.variation import PromptMixer, words_in
 from gold.models.collectives import as_on_main_process
 from gold.rollout.rollout import Writer
 from gold.teachers.base import Request
@@ -101,13 +101,13 @@ class Examiner:
         return [doubt <= allowed for doubt in doubts_about(self.teacher, answers)]
 
 
-def try_swaps(examiner: Examiner, similar: Mapping[str, Sequence[str]], tries: int) -> list[Swap]:
-    """Puts a `similar` word into a real prompt, so many times, if the teacher is sure enough to judge."""
+def try_swaps(examiner: Examiner, mixer: PromptMixer, tries: int) -> list[Swap]:
+    """Puts a similar word into a real prompt, so many times, if the teacher is sure enough to judge."""
     if not examiner.is_sure:
         return []
-    planned = list(islice(_words_to_swap(examiner.real, similar, Random(examiner.seed)), tries))
+    planned = list(islice(_words_to_swap(examiner.real, mixer, Random(examiner.seed)), tries))
     answers = examiner.answer(
-        [real.example.with_question(partial(renamed, names={old: new})) for real, old, new in planned]
+        [real.example.with_question(partial(mixer.with_word, old=old, new=new)) for real, old, new in planned]
     )
     verdicts = examiner.make_sense(answers)
     return [
@@ -116,15 +116,15 @@ def try_swaps(examiner: Examiner, similar: Mapping[str, Sequence[str]], tries: i
     ]
 
 
-def _words_to_swap(
-    real: list[Reply], similar: Mapping[str, Sequence[str]], random: Random
-) -> Iterator[tuple[Reply, str, str]]:
+def _words_to_swap(real: list[Reply], mixer: PromptMixer, random: Random) -> Iterator[tuple[Reply, str, str]]:
     """Yields a real prompt's answer, a word of that prompt and another. The most similar come first."""
     having: dict[str, list[Reply]] = {}
+    similar = mixer.similar_words
     for answer in real:
+        question = answer.example.question
         # Another word for one that the answer copies would change it, and show nothing new.
-        for word in sorted(words_in(answer.example.question) - words_in(answer.text)):
-            if word in similar:
+        for word in sorted(words_in(question) - words_in(answer.text)):
+            if word in similar and mixer.with_word(question, word, "") != question:
                 having.setdefault(word, []).append(answer)
     changes = [(rank, word, other) for word in having for rank, other in enumerate(similar[word])]
     for _, word, other in sorted(changes):

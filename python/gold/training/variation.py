@@ -272,7 +272,7 @@ class Variation:
 
     def _find_contrasts(self, searches: list[_Search]) -> None:
         for task, order, _, examiner, tries in searches:
-            find = partial(try_swaps, examiner, task.mixer.similar_words, tries)
+            find = partial(try_swaps, examiner, task.mixer, tries)
             found = (Swap(*saved) for saved in self._once(["swaps", *order], find))
             swaps = [swap for swap in found if plain(swap.prompt) not in self._forbidden]
             task.contrasts = [swap for swap in swaps if swap.is_contrast]
