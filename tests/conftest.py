@@ -78,6 +78,7 @@ def make_trainer(student, teacher, tmp_path):
             "warmup_steps": 0,
             "lmbda": 0.0,
             "uld_crossentropy_weight": 0.0,
+            "teach_empty_reasoning": False,
             "dataset_test_size": 0,
             "gradient_checkpointing": True,
             "max_completion_length": 8,

@@ -47,6 +47,7 @@ TRIALS = {
     "dataset_test_size": (1, {}),
     "seq_kd": (True, {}),
     "sharpen_teacher": (True, {}),
+    "teach_empty_reasoning": (True, {}),
     "hidden_state_weight": (10.0, {"max_steps": 4}),
     "vary_prompts": (
         1.0,

@@ -19,6 +19,8 @@ _PREFILL_TOKENS = 32
 class Encoder:
     def __init__(self, vocabulary: Vocabulary, drops_reasoning: bool = False) -> None:
         self.vocabulary, self.drops_reasoning = vocabulary, drops_reasoning
+        self.teaches_empty_reasoning = False
+        """Whether an empty think block that the prompt lacks is a part of the answer, and not its context."""
         self.markup = vocabulary.markup
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._bos_id = leading_bos_id(tokenizer)
@@ -84,6 +86,10 @@ class Encoder:
                 preamble = self._written(ANSWER, messages, options or {})[0]
         if not (is_cut_off or parts.calls):
             text += self._turn.trail
+        is_unwritten = not prefill and self._form.empty_block.fullmatch(preamble)
+        # An answer that was cut off before it began has nothing to teach.
+        if self.teaches_empty_reasoning and is_unwritten and (text or not is_cut_off):
+            preamble, text = "", preamble + text
         if not preamble and text.startswith(prefill):
             context, text = prompt, text.removeprefix(prefill)
         else:
@@ -109,6 +115,11 @@ class Encoder:
     def prefill(self, prompt: list[int]) -> str:
         """What `prompt` has written of the reasoning's tags."""
         return self._form.prefill(self.markup.decode(prompt[-_PREFILL_TOKENS:])) if self._form.is_own else ""
+
+    def prompt_lacks_empty_reasoning(self) -> bool:
+        """Whether the template writes an empty think block before an answer, but not in a prompt."""
+        prompt = self.markup.encode(self._template.write([QUESTION], {}))
+        return bool(self._form.empty_block.fullmatch(self._turn.preamble)) and not self.prefill(prompt)
 
     def _with_ending(self, prompt: list[int], old: str, new: str) -> list[int]:
         kept = len(prompt)

@@ -50,6 +50,15 @@ def find_forced(vocabulary: Vocabulary, ids: list[int], is_paired: Mask, on_poli
     return mask
 
 
+def empty_block_length(vocabulary: Vocabulary, ids: NDArray[np.int64]) -> int:
+    """Returns how many of a turn's first `ids` are its template's empty think block."""
+    turn = vocabulary.turn
+    if not turn.reasoning.empty_block.fullmatch(turn.preamble):
+        return 0
+    block = vocabulary.markup.piecewise(turn.preamble)
+    return len(block) if ids[: len(block)].tolist() == block else 0
+
+
 def opens_reasoning(vocabulary: Vocabulary, ids: list[int]) -> bool:
     return vocabulary.markup.decode(ids[:32]).lstrip().startswith(vocabulary.turn.reasoning.opening.strip())
 

@@ -221,10 +221,30 @@ def _as_turns(student: Tokens, teacher: Tokens, aligner: Aligner) -> tuple[Token
 
 
 def _by_text(student: Tokens, teacher: Tokens, aligner: Aligner, skip_stop: bool) -> NDArray[np.int64]:
-    alignment = aligner.align(student.by_row(), teacher.by_row())
+    ours, theirs = student.by_row(), teacher.by_row()
+    skipped = [_own_block_length(*turns, aligner) for turns in zip(ours, theirs, strict=True)]
+    alignment = aligner.align([ids[skip:] for ids, skip in zip(ours, skipped, strict=True)], theirs)
+    spans = alignment.spans
+    if any(skipped):
+        # Each group moves on by what was skipped in its own turn and in those before.
+        shifts = np.cumsum(skipped)[teacher.rows[spans[:, 2]]]
+        spans = spans + shifts[:, None] * [1, 1, 0, 0]
     if not skip_stop:
-        return alignment.spans
-    return np.delete(alignment.spans, alignment.offsets[1:, 0][alignment.stopped] - 1, axis=0)
+        return spans
+    return np.delete(spans, alignment.offsets[1:, 0][alignment.stopped] - 1, axis=0)
+
+
+def _own_block_length(ours: NDArray[np.int64], theirs: NDArray[np.int64], aligner: Aligner) -> int:
+    """Returns the length of an empty think block that only the student's turn has.
+
+    It stays out of the alignment, so that both answers still begin a turn and their leading spaces can pair.
+    """
+    length = forced_tokens.empty_block_length(aligner.student, ours)
+    if not length:
+        return 0
+    ids = theirs.tolist()
+    has_reasoning = forced_tokens.opens_reasoning(aligner.teacher, ids)
+    return 0 if has_reasoning or forced_tokens.answer_start(aligner.teacher, ids) else length
 
 
 def _by_position(student: Tokens, teacher: Tokens, aligner: Aligner, skip_stop: bool) -> NDArray[np.int64]:

@@ -26,6 +26,7 @@ TRL_DEFAULTS: dict[str, Any] = {
     "seq_kd": False,
     "vary_prompts": 0.0,
     "sharpen_teacher": False,
+    "teach_empty_reasoning": False,
     "hidden_state_weight": 0.0,
     "uld_crossentropy_weight": 0.0,
     "max_length": 1024,

@@ -28,6 +28,9 @@ class SamplingOptions:
         "On the other steps, train on fresh samples of the teacher's instead of the data's answers. "
         "Unset: the teacher answers, once, only the rows that have no answer."
     )
+    teach_empty_reasoning: bool | None = switch(
+        "Teach the empty think block that the student's template puts before an answer. Unset: chosen."
+    )
     sharpen_teacher: bool | None = switch(
         "Halve the teacher's temperature. Unset: where that suits varied prompts."
     )

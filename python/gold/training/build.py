@@ -60,6 +60,7 @@ from gold.training.defaults.lengths import (
 from gold.training.defaults.memory import Footprint, choose_batch, largest_batch
 from gold.training.defaults.recipe import (
     Means,
+    choose_empty_reasoning,
     choose_recipe,
     choose_variation_beside_answers,
     describe_reading,
@@ -294,6 +295,7 @@ class Builder:
         for spec, teacher, processor in zip(specs, teachers, processors[1:], strict=True):
             tokenizers = processors[0] or self._tokenizer, processor or spec.tokenizer
             pairings.append(self._pair(spec, teacher, tokenizers, Profile.of(model), conversational))
+        choose_empty_reasoning(choices, pairings, self._own_collator is not None)
         readers = Readers(
             args, model, self._teachers, pairings, self._schemas, bool(self._rewards or self._toolbox)
         )

@@ -52,7 +52,7 @@ class DistillationLoss(Criterion):
         **options: Any,
     ) -> None:
         super().__init__(aligner, LossOptions.of(config, **options), chunk_size)
-        for name in ("hidden_state_weight", "sharpen_teacher"):
+        for name in ("hidden_state_weight", "sharpen_teacher", "teach_empty_reasoning"):
             if getattr(config, name, None):
                 warnings.warn(
                     f"{name} is applied by GOLDTrainer, and does nothing in this loss", stacklevel=2

@@ -39,6 +39,7 @@ _ALSO_FIXED = (
     "num_generations",
     "vary_prompts",
     "sharpen_teacher",
+    "teach_empty_reasoning",
     "hidden_state_weight",
     "new_prompts",
     "prompt_writer",

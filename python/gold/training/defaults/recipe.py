@@ -1,14 +1,17 @@
 """The recipe: who writes the answers that the student is taught on, and how much their own words count."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gold.config import GOLDConfig
+from gold.data.encoder import Encoder
 from gold.data.messages import WEIGHT_COLUMNS
 from gold.data.rows import TEACHER_ID
 from gold.data.scan import Scan
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.memory import ROWS_A_STEP
+from gold.training.distiller import Pairing
 
 # Against the teacher's 1. Where the two disagree, the answer that the user gave has to win clearly.
 _WEIGHT_OF_ANSWERS = 3.0
@@ -172,6 +175,25 @@ def _sampling(choices: Choices, data: Scan, means: Means) -> tuple[float, float,
     if means.has_tools or args.use_vllm or args.num_generations > 1 or args.lmbda_warmup_steps:
         return 1.0, _WARM_START, "the run is set up for sampling, which the student starts once it is warm"
     return 0.0, 0, "the student does not sample, since fixed answers teach it more in as many steps"
+
+
+def choose_empty_reasoning(choices: Choices, pairings: Sequence[Pairing], has_own_collator: bool) -> None:
+    """A student that only ever read its empty think block would not write it when it is asked."""
+    args, student = choices.args, pairings[0].criterion.aligner.student
+    is_unwritten = student.conversational and Encoder(student).prompt_lacks_empty_reasoning()
+    # Tokens that are paired by position would all be shifted by the block.
+    can_teach = (
+        all(pairing.criterion.options.use_extended_uld for pairing in pairings) and not has_own_collator
+    )
+    if is_unwritten and can_teach and args.has_off_policy_steps:
+        reason = "the student learns to write the empty think block that its template has before an answer"
+        choices.choose("prompts", reason, teach_empty_reasoning=True)
+    choices.fill(teach_empty_reasoning=False)
+    if args.teach_empty_reasoning and not (is_unwritten and can_teach):
+        raise ValueError(
+            "teach_empty_reasoning needs a student whose template puts an empty think block before an "
+            "answer and not in the prompt, use_extended_uld, and gold's own collator"
+        )
 
 
 def _about_unanswered(data: Scan) -> str:
