@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from families import marked, pair
+from families import family, marked, pair
 from peft import LoraConfig
 
-from gold import GOLDCollator
+from gold import Aligner, GOLDCollator
 from gold.loss.criterion import Criterion
+from gold.loss.plan import Tokens
 from gold.options.loss import LossOptions
-from support import chat, demo_rows
+from gold.training.metrics import text_sizes
+from support import chat, demo_rows, tokenizer
 
 CALL = {
     "role": "assistant",
@@ -49,12 +51,12 @@ def test_the_student_answers_the_prompt_that_its_template_writes(make_trainer, o
     settings = {"objective": objective, "uld_crossentropy_weight": float(objective == "sft"), "max_steps": 40}
     trainer = make_trainer(**CHOSEN, **settings, train_dataset=[chat("Is it?", "no")] * 2)
     trainer.train()
-    tokenizer = trainer.processing_class
-    prompt = tokenizer.apply_chat_template(
+    own = trainer.processing_class
+    prompt = own.apply_chat_template(
         chat("Is it?")["messages"], add_generation_prompt=True, return_tensors="pt"
     )
     ids = trainer.model.generate(**prompt, max_new_tokens=2, do_sample=False)[0, -2:]
-    assert tokenizer.decode(ids) == "<think></think>"
+    assert own.decode(ids) == "<think></think>"
 
 
 def test_the_block_does_not_count_in_bits_per_byte(make_trainer):
@@ -63,6 +65,13 @@ def test_the_block_does_not_count_in_bits_per_byte(make_trainer):
     )
     read, taught = (trainer.evaluate()["eval_bits_per_byte"] for trainer in trainers)
     assert taught == pytest.approx(read)
+
+
+def test_the_block_is_known_however_its_line_breaks_are_split():
+    aligner = Aligner(family("qwen3", "pythia"), tokenizer("pieces"))
+    tokens = Tokens.from_labels(collated(aligner, True)["labels"][:1])
+    _, sizes = text_sizes(aligner.student, tokens, np.array([True]))
+    assert sizes.sum() == len("no")
 
 
 def test_it_is_chosen_only_where_it_can_be_taught(make_trainer, student, teacher):

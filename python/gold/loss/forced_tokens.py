@@ -55,8 +55,12 @@ def empty_block_length(vocabulary: Vocabulary, ids: NDArray[np.int64]) -> int:
     turn = vocabulary.turn
     if not turn.reasoning.empty_block.fullmatch(turn.preamble):
         return 0
-    block = vocabulary.markup.piecewise(turn.preamble)
-    return len(block) if ids[: len(block)].tolist() == block else 0
+    # By bytes, since the block's last line breaks may be split in another way before an answer.
+    block = turn.preamble.encode()
+    spellings = vocabulary.markup.spellings(ids[: len(block)].tolist())
+    if not b"".join(spellings).startswith(block):
+        return 0
+    return int((np.cumsum([len(spelling) for spelling in spellings]) <= len(block)).sum())
 
 
 def opens_reasoning(vocabulary: Vocabulary, ids: list[int]) -> bool:
