@@ -150,7 +150,7 @@ def plot(path: Path) -> None:
         panel.minorticks_off()
     figure.supxlabel("real prompts")
     figure.supylabel("test score in %")
-    panels[0, 0].legend()
+    panels[-1, -1].legend()
     figure.savefig(path, dpi=90)
 
 

@@ -34,7 +34,7 @@ def test_the_report_needs_no_weights(run, student, tmp_path, capsys):
     report = capsys.readouterr().out
     for expected in (
         "Objective\n  prefix",
-        "<think></think>⟦So.\\x1b<|end|>⟧",
+        "⟦<think></think>So.\\x1b<|end|>⟧",
         "[/INST]⟦ So.\\x1b</s>⟧",
         "stop token: <|end|> (id 2)",
         "2 usable (2 with a completion), 1 unusable",

@@ -312,7 +312,7 @@ def test_only_the_rows_that_a_column_marks_for_testing_are_scored(student):
 
 
 def test_a_group_counts_only_its_answered_rows(student):
-    rows = [{"question": f"Fly {n}", "answer": "Go", "kind": "all"} for n in range(10)]
+    rows = [{"question": f"Fly {n}", "answer": f"Go {n}", "kind": "all"} for n in range(10)]
     report = gold.evaluate(student, rows, max_completion_length=2, max_answers=3, group_by="kind")
     assert re.findall(r"^all +(\d+)", str(report), re.MULTILINE) == ["3", "3", "3", "10"]
 

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gold import _core
@@ -41,10 +42,12 @@ def load_tokenizer(source: Any, **options: Any) -> Any:
     except Exception as error:
         if os.path.exists(os.path.join(name, "gold_store.json")):
             raise ValueError(f"{name} is a store and no model. Give it as the data") from None
-        if os.path.exists(os.path.join(name, RECORD)) and not find_file(name, "tokenizer_config.json", {}):
+        saved = sorted(Path(name).glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
+        if (saved or Path(name, RECORD).exists()) and not find_file(name, "tokenizer_config.json", {}):
+            remedy = f"Resume it, or name its checkpoint {saved[-1]}" if saved else "Start it again"
             raise ValueError(
-                f"the run in {name} has not finished. Resume it, or name one of its checkpoints. A model "
-                f"that was there before is now in {os.path.join(name, EARLIER)}"
+                f"the run in {name} has not finished. {remedy}. Any model that was there before is now in "
+                f"{Path(name, EARLIER)}"
             ) from None
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"cannot load a tokenizer from {name!r}: {error}") from error

@@ -114,7 +114,7 @@ def test_answers_are_used_where_there_are_any(plain_trainer, rows, written):
     trainer = plain_trainer(Recording, train_dataset=data, **SHORT)
     trainer.train()
     taught = Counter(trainer.processing_class.decode(turn.completion[:-1]) for turn in trainer.samples())
-    assert all(taught[row["Answer"]] == 4 for row in data[:6])
+    assert all(taught["<think></think>" + row["Answer"]] == 4 for row in data[:6])
     # The answered prompts are asked too, to see whether the teacher agrees.
     assert (len(written), set(written.values())) == (9, {1})
     assert not any(batch["on_policy"].any() for batch in trainer.batches)
@@ -130,7 +130,8 @@ def test_an_answer_that_is_stuck_is_taught_only_up_to_its_loop():
 def test_the_best_student_is_kept(plain_trainer, rows, tmp_path):
     # The held-out answers contradict the others, so the student gets worse at them as it learns.
     held = [{**row, "Answer": "Nobody knows"} for row in rows(4)]
-    trainer = plain_trainer(eval_dataset=held, learning_rate=2e-3, uld_distillation_weight=0)
+    only_the_answers = {"uld_distillation_weight": 0, "teach_empty_reasoning": False}
+    trainer = plain_trainer(eval_dataset=held, learning_rate=2e-3, **only_the_answers)
     trainer.train()
     losses = {log["step"]: log["eval_loss"] for log in trainer.state.log_history[1:] if "eval_loss" in log}
     best = min(losses, key=losses.get)

@@ -49,6 +49,7 @@ def train_flags(student, teacher, folder, **options):
         "learning_rate": 1e-2,
         "max_completion_length": 8,
         "per_device_train_batch_size": 2,
+        "teach_empty_reasoning": False,
         "use_cpu": True,
         **options,
     }
