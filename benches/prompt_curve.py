@@ -150,7 +150,7 @@ def plot(path: Path) -> None:
         panel.minorticks_off()
     figure.supxlabel("real prompts")
     figure.supylabel("test score in %")
-    panels[-1, -1].legend()
+    figure.legend(*panels[-1, -1].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(path, dpi=90)
 
 
