@@ -38,8 +38,8 @@ def main(argv: Sequence[str]) -> None:
         job = job.as_resumed()
     builder = job.builder()
     args, parts = builder.args, builder.build()
-    if parts.nothing_to_learn:
-        raise ValueError(parts.nothing_to_learn)
+    if parts.teaching.nothing_to_learn:
+        raise ValueError(parts.teaching.nothing_to_learn)
     _try_schedule(args)
     if args.prompt_writer:
         load_tokenizer(args.prompt_writer, trust_remote_code=args.trust_remote_code)

@@ -212,7 +212,7 @@ def check_held_out(parts: RunParts, args: GOLDConfig, job: Job) -> None:
     given += ["baseline"] * job.has_baseline
     if given and parts.eval_dataset is None:
         raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
-    if job.eval_dataset is None or not parts.held_out_rows_lack_context or args.defaults == "trl":
+    if job.eval_dataset is None or not parts.teaching.held_out_rows_lack_context or args.defaults == "trl":
         return
     is_own_teacher = all(spec.source in (None, job.student) for spec in parts.teachers.specs)
     has_own_scorer = any(":" in name for name in judging.scorers or ())

@@ -119,7 +119,7 @@ class Encoder:
     def prompt_lacks_empty_reasoning(self) -> bool:
         """Whether the template writes an empty think block before an answer, but not in a prompt."""
         prompt = self.markup.encode(self._template.write([QUESTION], {}))
-        return bool(self._form.empty_block.fullmatch(self._turn.preamble)) and not self.prefill(prompt)
+        return self._turn.has_empty_block and not self.prefill(prompt)
 
     def _with_ending(self, prompt: list[int], old: str, new: str) -> list[int]:
         kept = len(prompt)

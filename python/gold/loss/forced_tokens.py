@@ -53,7 +53,7 @@ def find_forced(vocabulary: Vocabulary, ids: list[int], is_paired: Mask, on_poli
 def empty_block_length(vocabulary: Vocabulary, ids: NDArray[np.int64]) -> int:
     """Returns how many of a turn's first `ids` are its template's empty think block."""
     turn = vocabulary.turn
-    if not turn.reasoning.empty_block.fullmatch(turn.preamble):
+    if not turn.has_empty_block:
         return 0
     # By bytes, since the block's last line breaks may be split in another way before an answer.
     block = turn.preamble.encode()

@@ -113,6 +113,11 @@ class Turn:
     """The type in which the template takes a call's arguments. None if it writes no calls."""
     calls: CallForm = field(default_factory=CallForm)
 
+    @cached_property
+    def has_empty_block(self) -> bool:
+        """Whether the `preamble` is an empty think block."""
+        return bool(self.reasoning.empty_block.fullmatch(self.preamble))
+
 
 def probe_turn(tokenizer: PreTrainedTokenizerBase) -> Turn:
     if not tokenizer.chat_template:

@@ -86,7 +86,6 @@ from gold.training.preflight import (
     check_tools,
     check_variation,
     dry_run,
-    why_nothing_is_learnt,
 )
 from gold.training.processors import (
     blind_teachers,
@@ -95,6 +94,7 @@ from gold.training.processors import (
     refuse_unread_images,
 )
 from gold.training.readers import Readers
+from gold.training.teaching import Teaching, why_teachers_are_idle
 from gold.types import ModelSource, RowSource
 
 if TYPE_CHECKING:
@@ -136,11 +136,7 @@ class RunParts(NamedTuple):
     """The user's, or else the rows that are held out."""
     choices: Choices
     footprint: Footprint
-    nothing_to_learn: str | None
-    """Why training must not start, as when the student would only be compared with itself."""
-    only_rewards_teach: bool
-    held_out_rows_lack_context: bool
-    """Whether the teacher reads a privileged context in training, but none on the held-out rows."""
+    teaching: Teaching
 
     @property
     def student_vocabulary(self) -> Vocabulary:
@@ -318,13 +314,12 @@ class Builder:
         footprint = Footprint(
             model, pairings, args, self._row_length(data, longest, collators[0]), teacher_writes
         )
-        self._choose_schedule(choices, data, footprint)
+        teaching = self._find_teaching(choices, data, pairings)
+        self._choose_schedule(choices, data, footprint, teaching)
         args.check()
         if recorded is None:
             deepspeed.fill_in_choices(args)
 
-        teaches_nothing = self._why_teachers_teach_nothing(choices, data, pairings)
-        has_no_teaching = args.distillation_weight == 0 or (teaches_nothing and not args.has_off_policy_steps)
         advice = advise_on_run(specs, pairings, model, data.training)
         advice += advise_on_weights(args, data.training)
         advice += advise_on_tools(pairings, self._toolbox) + advise_on_sampling(
@@ -349,11 +344,7 @@ class Builder:
             eval_dataset=data.eval_dataset,
             choices=choices,
             footprint=footprint,
-            nothing_to_learn=None if self._do_rewards_teach else teaches_nothing,
-            only_rewards_teach=bool(
-                self._do_rewards_teach and has_no_teaching and not args.uld_crossentropy_weight
-            ),
-            held_out_rows_lack_context=self._held_out_rows_lack_context(data),
+            teaching=teaching,
         )
 
     def suited_rate(self, model: PreTrainedModel) -> float:
@@ -365,22 +356,13 @@ class Builder:
         assert self._loaded is not None
         return self.args.learning_rate == self.suited_rate(self._loaded[0])
 
-    @property
-    def _do_rewards_teach(self) -> bool:
-        """At a `distillation_weight` of 1 they are only logged."""
-        return bool(self._rewards) and self.args.teachers_share < 1
-
-    def _held_out_rows_lack_context(self, data: _Data) -> bool:
-        has_context = bool(data.training and data.training.contexts) and self.args.use_privileged_context
-        return has_context and not data.scans[-1].contexts
-
-    def _why_teachers_teach_nothing(
-        self, choices: Choices, data: _Data, pairings: list[Pairing]
-    ) -> str | None:
-        if self._has_collator_subclass:
-            return None
-        is_stream = isinstance(self._train_dataset, IterableDataset)
-        return why_nothing_is_learnt(self._teachers, pairings, choices, data.training, is_stream)
+    def _find_teaching(self, choices: Choices, data: _Data, pairings: list[Pairing]) -> Teaching:
+        why_idle = None
+        if not self._has_collator_subclass:
+            is_stream = isinstance(self._train_dataset, IterableDataset)
+            why_idle = why_teachers_are_idle(self._teachers, pairings, choices, data.training, is_stream)
+        held_out = None if data.eval_dataset is None else data.scans[-1]
+        return Teaching(self.args, bool(self._rewards), why_idle, data.training, held_out)
 
     def _dry_runs(
         self, scan: Scan | None, tokenizer: ExampleTokenizer, pairings: list[Pairing]
@@ -649,7 +631,9 @@ class Builder:
         length = max(longest.row, longest.prompt + args.max_completion_length * samples, documents)
         return min(length or MOST_TOKENS, collator.max_length or MOST_TOKENS)
 
-    def _choose_schedule(self, choices: Choices, data: _Data, footprint: Footprint) -> None:
+    def _choose_schedule(
+        self, choices: Choices, data: _Data, footprint: Footprint, teaching: Teaching
+    ) -> None:
         rows = None
         if data.training is not None and not isinstance(self._train_dataset, IterableDataset):
             rows = len(data.datasets.training_rows(self._train_dataset))
@@ -657,24 +641,9 @@ class Builder:
         steps = choose_steps(choices, rows, self._is_healing)
         if self._rewards and self.args.lmbda_warmup_steps >= max(steps, 1) and data.training is not None:
             raise ValueError(f"lmbda_warmup_steps leaves none of the {steps} steps to be rewarded")
-        choose_evaluations(choices, steps, data.eval_dataset is not None, self._best_metric(data))
-
-    def _best_metric(self, data: _Data) -> str | None:
-        """The held-out metric that tells the best student, if one measures the same thing at every step."""
-        if isinstance(data.eval_dataset, Mapping):
-            return None
-        if self._do_rewards_teach:
-            return "reward"
-        if self._held_out_rows_lack_context(data):
-            # The held-out loss is then towards a teacher that lacks what the student is to learn.
-            return None
-        if self._has_own_loss:
-            # The held-out loss is gold's, which may well rise as the user's falls.
-            return None
-        kinds = {spec.args.teacher_model_kind for spec in self._teachers.specs}
-        teacher_writes = self.args.seq_kd is not False and self.args.has_off_policy_steps
-        is_on_own_samples = not teacher_writes and any(scan.unanswered for scan in data.scans[-1:])
-        return None if is_on_own_samples or kinds & {"live", "ema"} else "loss"
+        has_several_sets = isinstance(data.eval_dataset, Mapping)
+        metric = None if has_several_sets else teaching.best_metric(self._teachers.specs, self._has_own_loss)
+        choose_evaluations(choices, steps, data.eval_dataset is not None, metric)
 
 
 def by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:

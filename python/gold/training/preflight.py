@@ -1,4 +1,4 @@
-"""The checks before step 1: a run that could learn nothing, or would ignore an option, does not start."""
+"""The checks before step 1: a run that would ignore an option, or lose its rows, does not start."""
 
 import copy
 import math
@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch.utils.data import IterableDataset
-from transformers import PreTrainedTokenizerBase
 
 from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, Padding, example_fields
@@ -17,19 +16,14 @@ from gold.data.order import UsableRows
 from gold.data.scan import NOTHING_TO_SAMPLE, STREAM_PREVIEW, Scan, check_completion_field, check_contexts
 from gold.data.tokenize import PairTokenizer, TokenizedPair
 from gold.loss.criterion import Criterion
-from gold.models.collectives import as_on_main_process
 from gold.options.fields import refuse_without
 from gold.options.loss import LossOptions
 from gold.options.models import ModelOptions
 from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
-from gold.teachers.base import Teacher
 from gold.teachers.resolve import Teachers, TeacherSpec
-from gold.teachers.stored import wrote_store
-from gold.tokens.chat import plain_template
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.recipe import Means
-from gold.training.distiller import Pairing
 from gold.types import RowSource
 
 _TRIED_ROWS, _BATCH = 1000, 32
@@ -196,108 +190,6 @@ def check_rewards(rewards: Rewards, args: GOLDConfig) -> None:
         raise ValueError("every one of the reward_weights is 0, so the rewards would teach nothing")
     if args.teachers_share == 0 and args.has_off_policy_steps and not args.uld_crossentropy_weight:
         raise ValueError("with distillation_weight=0, off-policy steps would teach nothing: set lmbda=1")
-
-
-def why_nothing_is_learnt(
-    teachers: Teachers, pairings: Sequence[Pairing], choices: Choices, found: Scan | None, is_stream: bool
-) -> str | None:
-    """Returns an error's text if the student would only be compared with itself, or a teacher has no row."""
-    args = choices.args
-    if args.is_fine_tuning:
-        return None
-    for spec, pairing in zip(teachers.specs, pairings, strict=True):
-        idle = _why_a_teacher_is_idle(spec, pairing.teacher, found)
-        idle = idle or (None if is_stream else _why_its_context_is_unread(spec, found))
-        if idle:
-            return idle
-    for spec, pairing in zip(teachers.specs, pairings, strict=True):
-        may_get_rows = found is None or is_stream or spec.id in found.by_teacher
-        if may_get_rows and not _mirrors_student(teachers, spec, pairing, found):
-            return None
-    remedy = "teacher_system_prompt, use_privileged_context or uld_crossentropy_weight"
-    first = teachers.specs[0]
-    is_forgotten = first.source is None and not (first.store or first.args.teacher_model_kind)
-    # gold's own choice of cross-entropy would turn a forgotten teacher into fine-tuning, without a word.
-    if args.uld_crossentropy_weight and not (is_forgotten and "uld_crossentropy_weight" in choices.replaced):
-        return None
-    if is_forgotten:
-        return (
-            "no teacher is given, so the student would be compared with a copy of itself. Name one with "
-            "teacher_model_name_or_path. For plain fine-tuning, set objective='sft'. For the student to "
-            f"teach itself, set {remedy}"
-        )
-    if first.is_bare_store:
-        return (
-            "the store holds the student's own scores, so there is nothing to learn. Write it with "
-            "another teacher or with a teacher_system_prompt, or set uld_crossentropy_weight"
-        )
-    return (
-        "the teacher is the student itself and both read the same, so there is nothing to learn. "
-        f"Name another teacher, or set {remedy}"
-    )
-
-
-def _why_its_context_is_unread(spec: TeacherSpec, found: Scan | None) -> str | None:
-    """Returns an error's text if a teacher has another context than its store, and would get no row."""
-    args, store = spec.args, spec.store
-    if not (store and args.has_teacher_context) or args.has_context_of(store.context):
-        return None
-    if not _is_all_scored(found) or args.can_sample or args.seq_kd or args.vary_prompts:
-        return None
-    return (
-        "every row has a store's scores, so no teacher would read this run's own context, such as its "
-        "teacher_system_prompt. Give that to `gold generate`, or let the student sample with lmbda"
-    )
-
-
-def _why_a_teacher_is_idle(spec: TeacherSpec, teacher: Teacher, found: Scan | None) -> str | None:
-    """Returns an error's text if a teacher is named beside another's store, and would get no row."""
-    store = spec.store
-    if store is None or spec.is_bare_store or spec.args.can_sample or not _is_all_scored(found):
-        return None
-    if wrote_store(teacher, store):
-        return None
-    live = teacher.describe()
-    weights = " with other weights" * (live["name"] == store.name)
-    return (
-        f"every row has the scores of {store.name!r}, so {live['name']!r}{weights} would teach nothing. "
-        "Leave it out, set lmbda for it to judge the student's samples, or have it score the "
-        "rows with `gold generate`"
-    )
-
-
-def _mirrors_student(teachers: Teachers, spec: TeacherSpec, pairing: Pairing, found: Scan | None) -> bool:
-    """Whether a loaded teacher has the student's weights and reads its text, and so agrees with it."""
-    args, store, aligner = spec.args, spec.store, pairing.criterion.aligner
-    if args.has_teacher_context or args.uld_distillation_weight == 0:
-        return False
-    if args.uld_student_temperature != pairing.criterion.options.uld_teacher_temperature:
-        return False
-    if store is not None:
-        is_students_own = store.fingerprint == teachers.student_fingerprint and store.context == {}
-        return is_students_own and spec.is_bare_store and _is_all_scored(found)
-    if spec.source is None:
-        return True
-    reads_alike = (
-        aligner.shares_vocabulary
-        and _template(aligner.student.tokenizer) == _template(aligner.teacher.tokenizer)
-        and args.processor_kwargs == args.teacher_processor_kwargs
-    )
-    if teachers.student_fingerprint is None:
-        # `gold check` loads no weights, and has only names to go by.
-        return (
-            reads_alike and spec.source == teachers.student and args.teacher_options == args.student_options
-        )
-    has_same_weights = pairing.teacher.describe()["fingerprint"] == teachers.student_fingerprint
-    return reads_alike and as_on_main_process(has_same_weights)
-
-
-def _is_all_scored(found: Scan | None) -> bool:
-    return found is not None and found.scored == len(found.usable)
-
-
-def _template(tokenizer: PreTrainedTokenizerBase) -> Any:
-    return tokenizer.chat_template or plain_template(tokenizer)
 
 
 @dataclass

@@ -137,7 +137,7 @@ class Step:
         if files.has_learnt:
             return
         has_advantage = any(example.advantage for example in examples)
-        files.has_learnt = not self._parts.only_rewards_teach or on_any_process(has_advantage)
+        files.has_learnt = not self._parts.teaching.only_rewards_teach or on_any_process(has_advantage)
         count, limit = state.global_step + 1, min(state.max_steps, _MOST_STEPS_WITHOUT_ADVANTAGE)
         if not files.has_learnt and count >= max(limit, _MOST_EMPTY_STEPS):
             raise ValueError(

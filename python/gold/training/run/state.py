@@ -119,8 +119,8 @@ class Run:
             )
         self.began_trained = trainer.state.global_step > 0
         self._follow_assignments(is_resuming)
-        if self.parts.nothing_to_learn:
-            raise ValueError(self.parts.nothing_to_learn)
+        if self.parts.teaching.nothing_to_learn:
+            raise ValueError(self.parts.teaching.nothing_to_learn)
         self.step.meter, self.kept_step = self.step.new_meter(), None
         if self.vllm is not None:
             self.vllm.forget_weights()
@@ -222,7 +222,7 @@ class Run:
         first, last = logs[0], next((log for log in logs if log["step"] == self.kept_step), logs[-1])
         if has_moved(first, last, self._args) if did_answers_improve is None else did_answers_improve:
             return None
-        if self.parts.held_out_rows_lack_context and "eval_reward" not in first:
+        if self.parts.teaching.held_out_rows_lack_context and "eval_reward" not in first:
             # Their loss says nothing of what was taught.
             return None if did_answers_improve is None else NO_IMPROVEMENT
         suited_rate = self.builder.suited_rate(self.trainer.model)
