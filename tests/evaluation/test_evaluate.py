@@ -167,6 +167,12 @@ def test_a_judge_is_asked_in_both_orders(student, teacher, served):
         ("Answer 2 is better suited to the request.", 0),
         ("Let me compare them.\n\n**Answer 1:**", None),
         ("Both add up.\nFinal answer: [[1]]", 1),
+        ("1.\nIt miscounts.\n\n2.\nIt is right.\n\nVerdict: 2", 0),
+        ("**1**\nWrong sum.\n**2**\nRight sum.\n\nAnswer 2 is better.", 0),
+        ("1\n\nWait, that sum is wrong.\n\nFinal answer: 2", 0),
+        ("Answer 1 is better organized, but only Answer 2 is correct.", None),
+        ("Answer 1 is better structured, but wrong. Answer 2 is better.", 0),
+        *((f"One miscounts.\n{last}", 0) for last in ('Answer: "2"', "`2`", "Verdict: (2)", "$2$", "→ 2")),
     ],
 )
 def test_a_judges_reply_is_read(reply, choice):

@@ -193,6 +193,17 @@ def test_an_invented_field_and_nan_are_mistakes():
     )
 
 
+def test_one_chance_repeat_does_not_make_answers_labels():
+    answers = ["Sure.", "Sure.", "I can help you", "Paris is nice", "Hello there friend"]
+    assert "accuracy" not in compared(answers, {"model": answers}).results[0].scores
+
+
+def test_passages_in_system_turns_count_each_under_a_few_stock_questions():
+    rows = [{"system": f"Text {n}", "question": f"Question {n % 3}?", "answer": "So."} for n in range(24)]
+    examples = [read_row(row, ColumnOptions()) for row in rows]
+    assert len(set(prepare_comparison(rows, examples, JudgingOptions(), None).prompts)) == 24
+
+
 def test_three_held_out_labels_are_scored_as_labels():
     comparison = compared(["spam", "not spam", "spam"], {"model": ["ot spam", "spam", "ot spam"]})
     assert comparison.results[0].scores["accuracy"] == [0, 0, 0]

@@ -7,9 +7,13 @@ from families import family, marked, pair
 from peft import LoraConfig
 
 from gold import Aligner, GOLDCollator
+from gold.data.collator import Padding
+from gold.data.samples import with_sample
+from gold.data.tokenize import ExampleTokenizer, TokenizedExample
 from gold.loss.criterion import Criterion
 from gold.loss.plan import Tokens
 from gold.options.loss import LossOptions
+from gold.rollout.answers import as_written
 from gold.training.metrics import text_sizes
 from support import chat, demo_rows, tokenizer
 
@@ -22,15 +26,21 @@ ROWS = [
     chat("Why?", "<think>\nHm.\n</think>\n\nSo."),
     {"messages": [*chat("When?")["messages"], CALL]},
     {"messages": [*chat("One?", "Two.")["messages"], *chat("Three?", "Four.")["messages"]]},
+    chat("How?", 'Use "</think>" to close.'),
     *demo_rows()[:6],
 ]
 CHOSEN = {"teach_empty_reasoning": None}
 
 
+def collator_for(aligner, is_taught=True, **options):
+    collator = GOLDCollator(aligner, reasoning="keep", **options)
+    if is_taught:
+        collator.pair_tokenizer.teach_empty_reasoning()
+    return collator
+
+
 def collated(aligner, is_taught):
-    collator = GOLDCollator(aligner, reasoning="keep")
-    collator.pair_tokenizer.encoders[0].teaches_empty_reasoning = is_taught
-    return collator(ROWS)
+    return collator_for(aligner, is_taught)(ROWS)
 
 
 @pytest.mark.parametrize("teacher", ["pieces", "llama3", "qwen3", "gemma3"])
@@ -84,3 +94,48 @@ def test_it_is_chosen_only_where_it_can_be_taught(make_trainer, student, teacher
     assert not is_chosen(model=teacher, teacher_model=student)
     with pytest.raises(ValueError, match="needs a student whose template"):
         make_trainer(teach_empty_reasoning=True, model=teacher, teacher_model=student)
+
+
+BLOCK = "<think>\n\n</think>\n\n"
+
+
+@pytest.mark.parametrize("teacher", ["pieces", "llama3", "qwen2_5"])
+def test_a_teacher_with_no_form_for_reasoning_never_reads_the_block(teacher):
+    aligner = pair("qwen3", teacher)
+    collator = collator_for(aligner)
+    plain = collator([chat("Is it?", "no")])
+    sample = plain["labels"][0][plain["labels"][0] >= 0]
+    assert aligner.student.tokenizer.decode(sample).startswith(BLOCK)
+    for batch in (collator.with_completions(plain, [sample]), collator([chat("Is it?", f"{BLOCK}no")])):
+        assert torch.equal(batch["labels"], plain["labels"])
+        assert torch.equal(batch["teacher_input_ids"], plain["teacher_input_ids"])
+
+
+@pytest.mark.parametrize("second", ["pieces", "qwen3"])
+def test_a_second_teacher_reads_the_first_ones_answer_as_it_would_the_datas(second):
+    collators = [collator_for(pair("qwen3", teacher)) for teacher in ("llama3", second)]
+    writing, reading = pairs = [collator.pair_tokenizer for collator in collators]
+    example = writing.read(chat("Is it?"))
+    row = TokenizedExample(example, [0.5, 0.5], [each.tokenize(example) for each in pairs])
+    ((prompt, ids),) = writing.tokenize(writing.read(chat("Is it?", "no"))).teacher.turns
+    finished = with_sample(writing.encoders[1], example, prompt, ids, teacher=0)
+    told = Padding(reading).pad(ExampleTokenizer(pairs).tokenize_sample(row, finished).pairs[1:])
+    expected = collators[1]([chat("Is it?", "no")])
+    for key in ("input_ids", "labels", "teacher_input_ids", "teacher_labels"):
+        assert torch.equal(told[key], expected[key])
+
+
+@pytest.mark.parametrize(("written", "given"), [(f"{BLOCK}no", "no"), ("<think>\nHm.\n</think>\n\nno", None)])
+def test_the_users_functions_get_an_answer_without_the_block(written, given):
+    tokenizer = collator_for(pair("qwen3", "llama3")).pair_tokenizer
+    encoder, example = tokenizer.encoders[0], tokenizer.read(chat("Is it?"))
+    ids = encoder.markup.piecewise(written) + encoder.stop(True)
+    finished = with_sample(encoder, example, encoder.encode(example).prompt, ids)
+    assert as_written(encoder, finished) == finished.sample.text == (given or written)
+
+
+def test_a_long_prompt_leaves_room_for_the_answer_after_the_block():
+    aligner = pair("qwen3", "llama3")
+    for words in range(1, 40):
+        batch = collator_for(aligner, max_length=48, max_completion_length=4)([chat("word " * words, "no")])
+        assert f"⟦{BLOCK}no" in marked(aligner, batch, 0)

@@ -21,6 +21,8 @@ class Encoder:
         self.vocabulary, self.drops_reasoning = vocabulary, drops_reasoning
         self.teaches_empty_reasoning = False
         """Whether an empty think block that the prompt lacks is a part of the answer, and not its context."""
+        self.hides_empty_reasoning = False
+        """Whether this model reads an answer without the empty think block that stands before it."""
         self.markup = vocabulary.markup
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._bos_id = leading_bos_id(tokenizer)
@@ -121,6 +123,11 @@ class Encoder:
         prompt = self.markup.encode(self._template.write([QUESTION], {}))
         return self._turn.has_empty_block and not self.prefill(prompt)
 
+    def without_empty_block(self, text: str) -> str:
+        """Returns a sample's text for the user's functions, to which a dictated block means nothing."""
+        block = self.teaches_empty_reasoning and self._form.empty_block.match(text)
+        return text[block.end() :] if block else text
+
     def _with_ending(self, prompt: list[int], old: str, new: str) -> list[int]:
         kept = len(prompt)
         while len(ending := self.markup.decode(prompt[kept:])) < len(old):
@@ -134,7 +141,7 @@ class Encoder:
         if (parts.reasoning or parts.calls) and self._turn.fault:
             what = "tool calls" if parts.calls else "reasoning, unless it is dropped with reasoning='drop'"
             raise ValueError(f"the {self.vocabulary.role} cannot read {what}: {self._turn.fault}")
-        if parts.reasoning == "" and parts.tags and self._form.has_field:
+        if parts.reasoning == "" and (self.hides_empty_reasoning or (parts.tags and self._form.has_field)):
             parts = parts.without_reasoning()
         answer, reasoning, calls = self.markup.escape([parts.answer, parts.reasoning, list(parts.calls)])
         return parts._replace(answer=answer, reasoning=reasoning, calls=calls)

@@ -32,7 +32,7 @@ ENTANGLED = "some of the store's prompts were made from its others. Judge the st
 # A prompt after which the user goes on in this many ways is only a greeting or an example.
 _CONVERSATIONS_OF_AN_OPENING = 8
 # A question that is asked under more is a stock one.
-_MOST_SYSTEM_TURNS = 3
+MOST_SYSTEM_TURNS = 3
 
 
 class Subset:
@@ -345,7 +345,7 @@ def _is_instruction(rows_asking: int, rows: int) -> bool:
 
 def _names_a_row(prompts_asking: int, prompts: int) -> bool:
     """Whether a question alone tells its row, unlike a stock one about a document in the system turn."""
-    return prompts_asking <= _MOST_SYSTEM_TURNS and not _is_instruction(prompts_asking, prompts)
+    return prompts_asking <= MOST_SYSTEM_TURNS and not _is_instruction(prompts_asking, prompts)
 
 
 # What a student has been trained on, in its own run and in those before, as far as their records tell.

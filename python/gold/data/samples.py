@@ -46,6 +46,8 @@ def _write_alike(encoders: Sequence[Encoder], prompts: Sequence[list[int]], part
         return False
     if parts.reasoning is not None and encoders[0].drops_reasoning:
         return False
+    if parts.reasoning == "" and any(encoder.hides_empty_reasoning for encoder in encoders):
+        return False
     prefills = [encoder.prefill(prompt) for encoder, prompt in zip(encoders, prompts, strict=True)]
     if parts.reasoning is None:
         return prefills[0] == prefills[1] and ours.preamble == theirs.preamble
@@ -66,7 +68,7 @@ def with_sample(
     text = encoder.vocabulary.tokenizer.decode(
         body, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
-    sample = Sample(body + stop, text, log_probabilities, teacher=teacher)
+    sample = Sample(body + stop, encoder.without_empty_block(text), log_probabilities, teacher=teacher)
     example = replace(example, stored=None, sample=sample, sampled_by=encoder.vocabulary.role)
     if not example.conversational:
         return replace(example, completion=encoder.vocabulary.text(body, False), is_cut_off=not stop)

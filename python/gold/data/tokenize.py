@@ -137,6 +137,13 @@ class PairTokenizer:
         drops_reasoning = options.reasoning == "drop"
         self.encoders = [Encoder(side, drops_reasoning) for side in (aligner.student, aligner.teacher)]
 
+    def teach_empty_reasoning(self) -> None:
+        """Makes the student's empty think block a part of its answers, for its template to dictate."""
+        student, teacher = self.encoders
+        student.teaches_empty_reasoning = True
+        # A teacher with no form for reasoning would read the block as text, and teach against it.
+        teacher.hides_empty_reasoning = not teacher.vocabulary.turn.reasoning.is_own
+
     def read(self, row: Mapping[str, Any]) -> Example:
         """Returns the example that a row of the data stands for, with its images opened."""
         example, place = read_row(row, self.options), "a row"
@@ -335,13 +342,16 @@ class ExampleTokenizer:
         assert unwritten is not None
         written = self.pairs[teacher_index].append_sampled_ids(unwritten, ids, TEACHER)
         context, completion = written.student.last_turn
+        # An empty think block is the student's template's, and none of the writer's text.
+        encoder = self.encoder(None)
+        block = encoder.vocabulary.empty_block_length(completion) if encoder.teaches_empty_reasoning else 0
         pairs = list(row.pairs)
         for index, pair in enumerate(row.pairs):
             if index == teacher_index:
                 pairs[index] = written
             elif pair is not None:
-                asked = pair._replace(student=Tokenized(context, []))
-                told = self.pairs[index].append_sampled_ids(asked, completion, STUDENT)
-                student = Tokenized(pair.student.prompt, told.student.turns)
+                asked = pair._replace(student=Tokenized(context + completion[:block], []))
+                told = self.pairs[index].append_sampled_ids(asked, completion[block:], STUDENT)
+                student = Tokenized(pair.student.prompt, [EncodedTurn(context, completion)])
                 pairs[index] = told._replace(student=student, on_policy=False, must_reason=False)
         return pairs

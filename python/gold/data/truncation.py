@@ -16,10 +16,8 @@ def keep_start(
 ) -> Turns:
     """Drops the end. A prompt that leaves next to no room gives up its start for `reserve` tokens."""
     opening = [
-        EncodedTurn(encoder.keep_end(context, max(limit - min(len(completion), reserve), 1)), completion)
-        if len(context) + min(len(completion), reserve, _LEAST_ROOM) > limit
-        else EncodedTurn(context, completion)
-        for (context, completion), encoder, limit in zip(turns[0], encoders, limits, strict=True)
+        _with_room_to_answer(side, encoder, limit, reserve)
+        for side, encoder, limit in zip(turns[0], encoders, limits, strict=True)
     ]
     kept: list[Sequence[EncodedTurn]] = []
     room = list(limits)
@@ -36,6 +34,16 @@ def keep_start(
         kept.append(turn)
         room = [left - length for left, length in zip(room, _lengths(turn), strict=True)]
     return kept
+
+
+def _with_room_to_answer(turn: EncodedTurn, encoder: Encoder, limit: int, reserve: int) -> EncodedTurn:
+    context, completion = turn
+    # An empty think block is none of the answer, so it gets room of its own.
+    block = encoder.vocabulary.empty_block_length(completion)
+    wanted = min(len(completion) - block, reserve)
+    if len(context) + block + min(wanted, _LEAST_ROOM) <= limit:
+        return turn
+    return EncodedTurn(encoder.keep_end(context, max(limit - block - wanted, 1)), completion)
 
 
 def keep_end(turns: Turns, encoders: Sequence[Encoder], aligner: Aligner, limits: Sequence[int]) -> Turns:

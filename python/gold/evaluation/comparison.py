@@ -2,13 +2,13 @@
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gold.data.example import Example
+from gold.data.holdout import MOST_SYSTEM_TURNS
 from gold.data.stored import REWARD_COLUMN
 from gold.data.variation import plain
 from gold.evaluation.answers import Answer, Place
@@ -22,7 +22,6 @@ from gold.tokens.chat import IMAGE, with_parts
 _LONGEST_ADDRESS = 500
 FORMAT_VERSION = 1
 TRAINED_ON = "These rows were trained on too, so their scores say nothing about new prompts."
-_MOST_SYSTEM_TURNS = 8
 _FILTERED = "The store kept only rows whose answers were rewarded, so these are easier than most."
 _LEAST_GAIN = 0.02
 
@@ -222,24 +221,23 @@ def _spread_over(numbers: list[int], count: int) -> list[int]:
 def _number_prompts(examples: Sequence[Example]) -> list[int]:
     """Gives rows that ask the same one number, whatever their case, spacing and system turn.
 
-    A stock question, such as "Summarise this", is told apart by its system turn.
+    Where the system turns vary more than the questions, as with "Summarise this", they tell the rows apart.
     """
-    keys, systems_of = [], defaultdict(set)
+    questions, systems = [], []
     for row, example in enumerate(examples):
         turns = example.prompt
         if isinstance(turns, str):
             turns = [{"role": "user", "content": turns or example.completion or ""}]
         said = [turn | {"content": plain(turn["content"])} for turn in turns]
-        system = checksum([turn for turn in said if turn["role"] == "system"])
-        question = checksum([[turn for turn in said if turn["role"] != "system"], example.images and row])
-        keys.append((question, system))
-        systems_of[question].add(system)
+        systems.append(checksum([turn for turn in said if turn["role"] == "system"]))
+        questions.append(
+            checksum([[turn for turn in said if turn["role"] != "system"], example.images and row])
+        )
+    count = len(set(questions))
+    are_stock = count == 1 or len(set(systems)) > max(count, MOST_SYSTEM_TURNS)
+    keys = zip(questions, systems, strict=True) if are_stock else questions
     numbers: dict[object, int] = {}
-    found = []
-    for question, system in keys:
-        is_stock = len(systems_of) == 1 or len(systems_of[question]) > _MOST_SYSTEM_TURNS
-        found.append(numbers.setdefault((question, system if is_stock else None), len(numbers)))
-    return found
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
 def prepare_comparison(

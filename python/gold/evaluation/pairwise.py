@@ -33,13 +33,16 @@ Which answer is better: more correct, more helpful and closer to what was asked?
 Reply with only 1 or 2."""
 # To name an answer is not to choose it, as in "Answer 1 is wrong".
 _BARE_CHOICE = re.compile(r"\W*(?:answer\W*)?([12])[*\]'\"]*(?:[.)] |[.!)]? *(?:\n|$))", re.IGNORECASE)
-_ONLY_A_DIGIT = re.compile(r"\W*([12])\W*")
-_LAST_CHOICE = re.compile(
-    r"[*#\[ ]*(?:(?:final|better|answer|choice|verdict)\W+)*([12])[*\].! ]*", re.IGNORECASE
+_ONLY_A_DIGIT = re.compile(r"\W*([12])\W*$")
+_VERDICT = re.compile(
+    r"\W*(?:(?:final|better|choice|verdict)\W+|answer\W*:\W*)+(?:answer\W*)?([12])\W*", re.IGNORECASE
 )
+# With a colon after it, it would be a heading.
+_LAST_CHOICE = re.compile(r"\W*(?:answer\W*)?([12])[^\w:]*", re.IGNORECASE)
 _WORDED_CHOICE = re.compile(
-    # "Better written" is only a remark.
-    r"\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b(?! written| worded| phrased| formatted)"
+    # "Better written" and "better in style" are only remarks.
+    r"\b([12])\W* is (?:the |much |clearly )?(?:better|best)"
+    r"(?= *(?:[^\w ]|$)| (?:than|because|as|since|overall|here|suited|answer|one|choice|option)\b)"
     r"|(?:I prefer|I choose|better (?:answer|one) is)\W*(?:answer\W*)?([12])\b",
     re.IGNORECASE,
 )
@@ -133,13 +136,17 @@ def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...]]:
 def _choice(reply: str, is_whole: bool = True) -> float:
     """Returns 1 if the judge chose the first answer, 0 for the second, and NaN if that is not clear."""
     lines = reply.strip().splitlines() or [""]
-    verdict = _ONLY_A_DIGIT.fullmatch(lines[0])
+
+    def are_headings(pattern: re.Pattern[str]) -> bool:
+        return len({found[1] for found in map(pattern.match, lines) if found}) > 1
+
     # A reply that is cut off may end on a heading, or on a list's number.
-    if is_whole and not verdict:
-        verdict = _LAST_CHOICE.fullmatch(lines[-1])
-    # Where lines begin with either answer, they are headings.
-    has_headings = len({found[1] for found in map(_BARE_CHOICE.match, lines) if found}) > 1
-    if not (verdict or has_headings):
+    last = lines[-1] if is_whole else ""
+    verdict = _VERDICT.fullmatch(last)
+    if not (verdict or are_headings(_ONLY_A_DIGIT)):
+        verdict = _ONLY_A_DIGIT.fullmatch(lines[0])
+    verdict = verdict or _LAST_CHOICE.fullmatch(last)
+    if not (verdict or are_headings(_BARE_CHOICE)):
         verdict = _BARE_CHOICE.match(reply)
     chosen = {verdict[1]} if verdict else {each[1] or each[2] for each in _WORDED_CHOICE.finditer(reply)}
     return float("1" in chosen) if len(chosen) == 1 else math.nan

@@ -318,7 +318,7 @@ def suited_to(references: Sequence[str | None]) -> tuple[str, ...]:
     do_repeat = 2 <= len(classes) <= min(len(given) / 2, _MOST_USUAL_CLASSES)
     # A sheet of a few dozen rows has only three or four held out, where one repeat is all that can show.
     if _FEWEST_ROWS_WITH_A_REPEAT <= len(given) <= _FEW_ROWS:
-        do_repeat = len(classes) < len(given)
+        do_repeat = len(classes) <= len(given) // 2 + 1
     return ("accuracy", "macro_f1") if are_short and do_repeat else ()
 
 

@@ -50,21 +50,14 @@ def find_forced(vocabulary: Vocabulary, ids: list[int], is_paired: Mask, on_poli
     return mask
 
 
-def empty_block_length(vocabulary: Vocabulary, ids: NDArray[np.int64]) -> int:
-    """Returns how many of a turn's first `ids` are its template's empty think block."""
-    turn = vocabulary.turn
-    if not turn.has_empty_block:
-        return 0
-    # By bytes, since the block's last line breaks may be split in another way before an answer.
-    block = turn.preamble.encode()
-    spellings = vocabulary.markup.spellings(ids[: len(block)].tolist())
-    if not b"".join(spellings).startswith(block):
-        return 0
-    return int((np.cumsum([len(spelling) for spelling in spellings]) <= len(block)).sum())
-
-
 def opens_reasoning(vocabulary: Vocabulary, ids: list[int]) -> bool:
     return vocabulary.markup.decode(ids[:32]).lstrip().startswith(vocabulary.turn.reasoning.opening.strip())
+
+
+def begins_with_block(vocabulary: Vocabulary, ids: list[int]) -> bool:
+    """Whether a turn opens a think block, or at once closes the one that its prompt has opened."""
+    start = vocabulary.markup.decode(ids[:32]).lstrip()
+    return opens_reasoning(vocabulary, ids) or bool(vocabulary.turn.reasoning.empty_block.match(start))
 
 
 def answer_start(vocabulary: Vocabulary, ids: list[int]) -> int:

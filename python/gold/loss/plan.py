@@ -239,12 +239,8 @@ def _own_block_length(ours: NDArray[np.int64], theirs: NDArray[np.int64], aligne
 
     It stays out of the alignment, so that both answers still begin a turn and their leading spaces can pair.
     """
-    length = forced_tokens.empty_block_length(aligner.student, ours)
-    if not length:
-        return 0
-    ids = theirs.tolist()
-    has_reasoning = forced_tokens.opens_reasoning(aligner.teacher, ids)
-    return 0 if has_reasoning or forced_tokens.answer_start(aligner.teacher, ids) else length
+    length = aligner.student.empty_block_length(ours)
+    return 0 if length and forced_tokens.begins_with_block(aligner.teacher, theirs.tolist()) else length
 
 
 def _by_position(student: Tokens, teacher: Tokens, aligner: Aligner, skip_stop: bool) -> NDArray[np.int64]:

@@ -35,7 +35,7 @@ def as_written(encoder: Encoder, example: Example) -> str:
     if example.last_turn is not None and gives_reasoning_apart(encoder):
         return read_parts(example.last_turn).answer
     body, _ = encoder.vocabulary.split_at_stop(example.sample.last_turn)
-    return encoder.vocabulary.text(body, example.conversational)
+    return encoder.without_empty_block(encoder.vocabulary.text(body, example.conversational))
 
 
 def in_shares(work: Callable[[list[Any]], list[T]], items: Sequence[Any]) -> list[T]:

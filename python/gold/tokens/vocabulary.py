@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from gold.tokens.turn import probe_turn
 from gold.tokens.vision import Vision, is_processor
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from transformers import PreTrainedTokenizerBase
 
 
@@ -142,6 +145,17 @@ class Vocabulary:
         """A sample's text, and its first stop token if it has one."""
         end = next((position for position, id in enumerate(ids) if id in self.stop_ids), len(ids))
         return ids[:end], ids[end : end + 1]
+
+    def empty_block_length(self, ids: Sequence[int] | NDArray[np.int64]) -> int:
+        """Returns how many of a turn's first `ids` are its template's empty think block."""
+        if not self.turn.has_empty_block:
+            return 0
+        # By bytes, since the block's last line breaks may be split in another way before an answer.
+        block = self.turn.preamble.encode()
+        spellings = self.markup.spellings(list(map(int, ids[: len(block)])))
+        if not b"".join(spellings).startswith(block):
+            return 0
+        return sum(end <= len(block) for end in accumulate(map(len, spellings)))
 
     def lead(self, conversational: bool) -> str:
         return self.turn.lead if conversational else ""

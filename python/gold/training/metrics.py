@@ -14,7 +14,6 @@ from torch import Tensor
 from gold.data.example import Example
 from gold.data.tensors import SAMPLER_SCORES, Tensors
 from gold.loss.criterion import Criterion, Result, Scored
-from gold.loss.forced_tokens import empty_block_length
 from gold.loss.plan import Tokens
 from gold.models.transfer import to_device
 from gold.rollout.tools import FAILURES
@@ -138,7 +137,7 @@ def text_sizes(
     is_text = ~np.isin(tokens.ids, vocabulary.stop_ids)
     for first in np.flatnonzero(~tokens.follows):
         # An empty think block is the template's, whether it is taught or only read.
-        is_text[first : first + empty_block_length(vocabulary, tokens.ids[first:])] = False
+        is_text[first : first + vocabulary.empty_block_length(tokens.ids[first:])] = False
     sizes = vocabulary.core.byte_lengths(tokens.ids.tolist()) * is_text
     if vocabulary.turn.lead:
         for first in np.flatnonzero(~tokens.follows & conversational[tokens.rows]):

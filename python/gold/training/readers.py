@@ -8,7 +8,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, GOLDCollator
 from gold.data.scan import Scan
-from gold.data.tokenize import STUDENT, ExampleTokenizer, RunFacts
+from gold.data.tokenize import ExampleTokenizer, RunFacts
 from gold.generation.base import sampling_config
 from gold.models.profile import Profile, usable_length
 from gold.models.vision import image_token_ids
@@ -72,9 +72,8 @@ class Readers:
                 has_checked_images=True,
                 needs_examples=needs_examples,
             )
-            collator.pair_tokenizer.encoders[STUDENT].teaches_empty_reasoning = bool(
-                self.args.teach_empty_reasoning
-            )
+            if self.args.teach_empty_reasoning:
+                collator.pair_tokenizer.teach_empty_reasoning()
             collators.append(collator)
         return collators
 
