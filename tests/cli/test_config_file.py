@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -118,3 +119,13 @@ def test_numbers_and_anchors_mean_what_they_look_like(tmp_path):
     )
     assert args.reward_weights == [1, -0.1]
     assert args.model_init_kwargs == args.teacher_model_init_kwargs == {"a": 10}
+
+
+def test_a_variable_that_is_read_at_import_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"HF_HUB_CACHE .* set it in the shell"):
+        read(tmp_path, "env: {HF_HUB_CACHE: elsewhere}")
+
+
+def test_an_emoji_is_read_as_json_writes_it(tmp_path):
+    _, args = read(tmp_path, json.dumps({"teacher_system_prompt": "Smile 😀"}))
+    assert args.teacher_system_prompt == "Smile 😀"

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import warnings
+from itertools import product
 
 import openpyxl
 import pytest
@@ -139,8 +140,13 @@ def card(folder, typed=False, **files):
     (folder / "README.md").write_text(f"---\n{header}---\n")
 
 
-@pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".txt"])
-@pytest.mark.parametrize("kind", ["no card", "card", "typed card"])
+@pytest.mark.parametrize(
+    ("suffix", "kind"),
+    [
+        *product([".jsonl", ".parquet"], ["no card"]),
+        *product([".jsonl", ".parquet", ".txt"], ["card", "typed card"]),
+    ],
+)
 def test_a_folder_is_known_by_its_content(tmp_path, suffix, kind):
     first, second = (tmp_path / name / "data" / f"train{suffix}" for name in "ab")
     for path, texts in ((first, ["a"] * 3), (second, ["b"] * 7), (second, ["c"] * 7)):
@@ -291,3 +297,19 @@ def test_an_evaluation_shard_judges_the_student(tmp_path, student, teacher, caps
     command = f"check --model_name_or_path={student} --teacher_model_name_or_path={teacher}"
     assert main([*command.split(), f"--dataset_name={tmp_path}/rows"]) == 0
     assert "the data has rows of its own to judge" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_split_is_named_after_an_acronym(tmp_path):
+    splits, _ = read(fill(tmp_path, "FAQTrain.csv", "FAQTest.csv"))
+    assert splits == {"train": ["FAQTrain.csv"], "test": ["FAQTest.csv"]}
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".md"])
+def test_a_folder_with_no_known_file_and_no_card_is_refused(tmp_path, suffix):
+    with pytest.raises(ValueError, match="has no file that gold reads"):
+        read(fill(tmp_path, f"Train{suffix}", f"Test{suffix}"))
+
+
+def test_a_delta_table_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Delta table"):
+        read(fill(tmp_path, "part-00000.parquet", "_delta_log/0.json"))

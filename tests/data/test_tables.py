@@ -5,6 +5,8 @@ import datetime
 import json
 import pickle
 import shutil
+from decimal import Decimal
+from zipfile import ZipFile
 
 import datasets
 import openpyxl
@@ -314,3 +316,54 @@ def test_a_partition_of_any_name_may_hold_the_splits(tmp_path, column, values):
     pyarrow.parquet.write_to_dataset(table, tmp_path, partition_cols=[column])
     splits = open_splits(str(tmp_path), None, False, "train")
     assert {name: rows[0]["question"] for name, rows in splits.items()} == {"train": "a", "test": "b"}
+
+
+CLEAN = [{"question": "One?", "answer": "1"}, {"question": "Two?", "answer": "2"}]
+
+
+@pytest.mark.filterwarnings("ignore:.*total")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffquestion,answer\nOne?,1\n\ufeffquestion,answer\nTwo?,2\n",
+        ",question,answer\n0,One?,1\n1,Two?,2\n2,Total,\n",
+        '"row\nnumber";question;answer\n1;One?;1\n2;Two?;2\n',
+    ],
+)
+def test_only_the_rows_of_a_table_are_read(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text, encoding="utf-8")
+    assert [{name: row[name] for name in CLEAN[0]} for row in opened(tmp_path / "a.csv")] == CLEAN
+
+
+def test_a_header_of_two_lines_is_named(tmp_path):
+    book = openpyxl.load_workbook(
+        workbook(tmp_path / "a.xlsx", [["question", "answer", "by"], [None, None, "whom"], ["One?", "1"]])
+    )
+    for cells in ("A1:A2", "B1:B2"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(ValueError, match="merged over several lines"):
+        opened(tmp_path / "a.xlsx")
+
+
+def test_a_workbook_with_styles_that_cannot_be_read_is_named(tmp_path):
+    with (
+        ZipFile(workbook(tmp_path / "a.xlsx", [["text"], ["One."]])) as clean,
+        ZipFile(tmp_path / "b.xlsx", "w") as odd,
+    ):
+        for name in clean.namelist():
+            odd.writestr(name, clean.read(name).replace(b"</fills>", b"<fill/></fills>"))
+    with pytest.raises(ValueError, match=r"b\.xlsx.*Save the workbook again"):
+        opened(tmp_path / "b.xlsx")
+
+
+def test_a_decimal_is_written_in_digits():
+    assert examples([{"question": "None?", "answer": Decimal("0E-10")}])[0].completion == "0.0000000000"
+
+
+@pytest.mark.parametrize("history", [[["Hi", "Yo"]], [["It's me", "Yo"]], [("Hi", "Yo")]])
+def test_a_history_is_read_as_pandas_writes_it(history):
+    row = {"instruction": "And?", "output": "So."}
+    written, clean = examples([row | {"history": str(history)}, row | {"history": list(map(list, history))}])
+    assert written.prompt == clean.prompt
+    assert len(written.prompt) == 3

@@ -1,6 +1,7 @@
 """`gold derive` as users run it, and the training and the judging of its students."""
 
 import json
+import math
 import shlex
 import shutil
 from pathlib import Path
@@ -15,9 +16,11 @@ from gold import GOLDConfig, GOLDTrainer
 from gold.cli import main
 from gold.data.rows import read_row
 from gold.derivation.options import DeriveOptions
-from gold.derivation.texts import Texts
+from gold.derivation.texts import Texts, bits_per_byte
+from gold.options.data import ColumnOptions
+from gold.tokens.vocabulary import Vocabulary
 from proving import proves
-from support import chat, demo_rows, save_model, weights
+from support import chat, demo_rows, save_model, tiny_model, tokenizer, weights
 
 ROWS = demo_rows()[:40]
 QUIET = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
@@ -366,3 +369,31 @@ def test_the_rows_that_judge_a_trained_source_are_not_those_that_its_student_is_
     judged = GOLDTrainer(tmp_path / "cut", tmp_path / "tuned", args, train_dataset=rows).eval_dataset
     held_out = {example.question for example in Texts.of(rows, options).held_out}
     assert held_out == {read_row(row, options).question for row in judged}
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [({"split": "test"}, "marks rows of the data"), ({"image": "a.png"}, "have images")],
+)
+def test_rows_that_healing_would_refuse_are_refused(column, message, source, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        gold.derive(
+            source, tmp_path / "out", {"train": [*ROWS, ROWS[0] | column], "test": ROWS[:1]}, num_layers=2
+        )
+
+
+def test_a_test_row_that_is_fitted_to_is_not_measured_on(source):
+    options = DeriveOptions(model=source, output_dir="out", num_layers=2)
+    texts = Texts.of({"train": ROWS[:30], "test": ROWS[25:]}, options)
+    assert len(texts.held_out) == len(ROWS[30:])
+
+
+def test_bits_per_byte_leave_out_the_space_that_a_template_adds():
+    own = tokenizer("pieces")
+    vocabulary, model = Vocabulary("model", own, [own.eos_token_id], None, True), tiny_model("pieces")
+    assert vocabulary.turn.lead
+    torch.nn.init.zeros_(model.get_output_embeddings().weight)
+    bits = len(own.tokenize("no")) * math.log2(model.config.vocab_size)
+    with torch.no_grad():
+        found = bits_per_byte(model, vocabulary, [read_row(chat("Is it?", "no"), ColumnOptions())])
+    assert found == pytest.approx(bits / len("no"))

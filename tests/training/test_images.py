@@ -27,6 +27,8 @@ from gold.data.images import open_image
 from gold.data.rows import read_row
 from gold.data.scan import STREAM_PREVIEW
 from gold.data.tensors import last_turns, unpad
+from gold.evaluation.comparison import prepare_comparison
+from gold.evaluation.options import JudgingOptions
 from gold.options.data import ColumnOptions
 from gold.rollout.rollout import draw_teacher
 from oracle import dense_loss
@@ -471,6 +473,22 @@ def test_a_run_does_not_resume_once_a_picture_has_changed(make_trainer, models, 
         make_trainer(**run).train(resume_from_checkpoint=True)
 
 
+def test_a_run_does_not_resume_once_an_address_gives_another_picture(make, tmp_path):
+    RED.save(tmp_path / "a.png")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        rows = [{**chat("Q", "A"), "image": f"http://127.0.0.1:{server.server_port}/a.png"}]
+        run = {"train_dataset": rows, "fetch_images": True}
+        try:
+            make(**run, save_strategy="steps").train()
+            BLUE.save(tmp_path / "a.png")
+            with pytest.raises(ValueError, match="differs in the training images"):
+                make(**run).train(resume_from_checkpoint=True)
+        finally:
+            server.shutdown()
+
+
 @pytest.mark.parametrize("value", ["a.PNG", RED, [{"bytes": None, "path": "a.jpg"}]])
 def test_images_under_another_name_draw_a_warning(make_trainer, value):
     with pytest.warns(UserWarning, match="no model sees the images in the column 'file_name'"):
@@ -534,3 +552,68 @@ def test_eval_has_the_teacher_read_images_as_it_did_in_the_run(make, models, tmp
         report = evaluate(tmp_path / "run", rows, teacher, max_answers=0)
         bits.append(report.as_json()["models"][-1]["bits_per_byte"])
     assert bits[0] != bits[1]
+
+
+def saved_rows(folder, count, **columns):
+    """Each has its own picture, as a path."""
+    for number in range(count):
+        picture((20 * number, 0, 0)).save(folder / f"{number}.png")
+    question = "What colour is the thing number {} in this picture?"
+    return [{"question": question.format(n), "image": f"{n}.png", **columns} for n in range(count)]
+
+
+def test_an_adapter_that_goes_on_with_text_keeps_its_own_processor(make, tmp_path):
+    first = make(
+        peft_config=LoraConfig(target_modules=["q_proj"]), processor_kwargs={"do_image_splitting": False}
+    )
+    first.save_model(tmp_path / "first")
+    make(model=str(tmp_path / "first"), train_dataset=ROWS[1:2]).save_model(tmp_path / "second")
+    assert not AutoProcessor.from_pretrained(tmp_path / "second").image_processor.do_image_splitting
+
+
+@pytest.mark.parametrize("columns", [{}, {"answer": "Red."}])
+def test_prompts_are_varied_beside_images_in_files(make, tmp_path, columns):
+    rows = saved_rows(tmp_path, 6, **columns)
+    opened = [row | {"image": Image.open(tmp_path / row["image"])} for row in rows]
+    settings = {
+        "vary_prompts": 0.75,
+        "max_steps": 6,
+        "image_folder": str(tmp_path),
+        "max_completion_length": 3,
+    }
+    trainers = [make(train_dataset=each, **settings) for each in (rows, opened)]
+    for trainer in trainers:
+        trainer.train()
+    assert losses(trainers[0]) == losses(trainers[1])
+
+
+def test_evaluation_refuses_images_in_a_column_of_another_name(models):
+    with pytest.raises(ValueError, match="'image_path' seems to hold images"):
+        evaluate(models("idefics3"), [{"question": "What?", "image_path": "a.png", "answer": "Red."}])
+
+
+def test_an_option_that_the_processor_reads_off_its_tokenizer_counts(make, models):
+    wide, options = picture("red", (900, 280)), {"do_pan_and_scan": True}
+    trainer = make(model=models("gemma3"), processor_kwargs=options)
+    own, theirs = (
+        len(processor(text=[processor.boi_token], images=[[wide]])["pixel_values"])
+        for processor in (
+            trainer.data_collator.aligner.student.processor,
+            AutoProcessor.from_pretrained(models("gemma3"), **options),
+        )
+    )
+    assert own == theirs > 1
+
+
+def test_a_teacher_of_text_gives_no_references_for_images(models, teacher, tmp_path, capsys):
+    (tmp_path / "train.jsonl").write_text(json.dumps(chat("Name a number.", "204")))
+    (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, saved_rows(tmp_path, 2))))
+    flags = f"--model_name_or_path={models('idefics3')}", f"--teacher_model_name_or_path={teacher}"
+    assert main(["train", *flags, f"--dataset_name={tmp_path}", f"--output_dir={tmp_path}/run"]) == 1
+    assert "cannot be the references" in capsys.readouterr().err
+
+
+def test_rows_that_ask_the_same_about_one_picture_count_once():
+    rows = [{"question": "What?", "image": image, "answer": "It."} for image in (RED, BLUE)] * 3
+    examples = [read_row(row, ColumnOptions()) for row in rows]
+    assert prepare_comparison(rows, examples, JudgingOptions(), None).prompts == [0, 1] * 3

@@ -17,6 +17,7 @@ _MOST_VALUES, _MOST_DEPTH = 100_000, 32
 # YAML 1.1 takes 1e-6 for text, since it has no dot.
 _EXPONENT = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")
 _TEXTS = ("revision", "_prompt", "_template", "name_or_path")
+_READ_AT_IMPORT = re.compile(r"HF_(?!TOKEN$)|HUGGINGFACE_HUB_CACHE|TRANSFORMERS_|OMP_|MKL_")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -36,9 +37,7 @@ def read_config(path: str, classes: Sequence[type]) -> tuple[list[list[str]], di
         nodes = {name.replace("-", "_"): node for name, node in _entries(loader, root, "it").items()}
         env = nodes.pop("env", None)
         if env is not None and env.tag != f"{_TAG}null":
-            os.environ.update(
-                {name: _text(node, name) for name, node in _entries(loader, env, "env").items()}
-            )
+            _set_environment({name: _text(node, name) for name, node in _entries(loader, env, "env").items()})
         unknown = [name for name in nodes if name not in known]
         if unknown:
             raise ValueError(f"it has unknown settings: {', '.join(unknown)}")
@@ -56,6 +55,13 @@ def read_config(path: str, classes: Sequence[type]) -> tuple[list[list[str]], di
         if name not in unset
     ]
     return flags, unset
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        if _READ_AT_IMPORT.match(name) and os.environ.get(name) != value:
+            raise ValueError(f"{name} is read before this file is, so set it in the shell and not under env")
+    os.environ.update(variables)
 
 
 def _check_size(root: yaml.Node | None) -> None:
@@ -90,7 +96,8 @@ def _entries(loader: yaml.SafeLoader, node: yaml.Node | None, name: str) -> dict
 def _text(node: yaml.Node, name: str) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError(f"{name} takes a single value, not several")
-    return node.value
+    # JSON escapes an emoji as two surrogates, which YAML leaves apart.
+    return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
 
 
 def _check_nested(loader: yaml.SafeLoader, node: yaml.MappingNode, name: str) -> None:

@@ -212,13 +212,23 @@ def check_held_out(parts: RunParts, args: GOLDConfig, job: Job) -> None:
     given += ["baseline"] * job.has_baseline
     if given and parts.eval_dataset is None:
         raise ValueError(f"--{given[0]} needs held-out rows: give a test split, or set --dataset_test_size")
-    if job.eval_dataset is None or not parts.teaching.held_out_rows_lack_context or args.defaults == "trl":
-        return
-    is_own_teacher = all(spec.source in (None, job.student) for spec in parts.teachers.specs)
+    if job.eval_dataset is not None and args.defaults != "trl":
+        _check_teacher_can_give_references(parts, args, job)
+
+
+def _check_teacher_can_give_references(parts: RunParts, args: GOLDConfig, job: Job) -> None:
+    """Where nothing else judges the test rows, the teacher's answers do, so it must know their matter."""
+    judging, rows = job.judging, parts.datasets.scan(parts.eval_dataset, "eval_dataset")
     has_own_scorer = any(":" in name for name in judging.scorers or ())
-    has_other_measure = has_own_scorer or judging.answer_column or judging.judge or parts.rewards
-    has_answers = parts.datasets.scan(parts.eval_dataset, "eval_dataset").completions
-    if is_own_teacher and not (has_answers or has_other_measure or args.teacher_system_prompt):
+    if rows.completions or has_own_scorer or judging.answer_column or judging.judge or parts.rewards:
+        return
+    if any(rows.uncaptioned[id] for id in parts.datasets.blind_teachers):
+        raise ValueError(
+            "the test rows have no answers, and the teacher reads only text, so its answers about their "
+            "images cannot be the references. Give them answers, or captions with --use_privileged_context"
+        )
+    is_own_teacher = all(spec.source in (None, job.student) for spec in parts.teachers.specs)
+    if parts.teaching.held_out_rows_lack_context and is_own_teacher and not args.teacher_system_prompt:
         raise ValueError(
             f"the test rows have no answers and no {args.privileged_context_column!r}, so the student "
             "would be judged against itself as it was before training. Give them one or the other"

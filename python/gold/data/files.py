@@ -336,6 +336,8 @@ def find_outputs(folder: Path) -> set[str]:
 
 def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
     """Empty if `path` holds nothing of a known kind. Files that name no split are `sole_split`."""
+    if (path / "_delta_log").is_dir():
+        raise ValueError(f"{path} is a Delta table, whose files include deleted rows. Export it as Parquet")
     paths = [path] if path.is_file() else [path / name for name in _data_names(path, _walk(path))]
     files = [file for found in paths for file in _inside(str(found))]
     splits: dict[str | None, list[DataFile]] = {}

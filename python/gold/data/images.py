@@ -127,7 +127,7 @@ def seconds_until(retry_after: str) -> float:
 # Finds a row's images and opens them.
 
 
-IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|gif|webp|avif|heic|bmp|tiff?)$", re.IGNORECASE)
+IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|gif|webp|avif|heic|bmp|tiff?|p[bgnp]m|jp2)$", re.IGNORECASE)
 _TAG = "<image>"
 # Of PNG and JPEG files.
 _STARTS, _STARTS_IN_BASE64 = (b"\x89PNG", b"\xff\xd8\xff"), ("iVBORw0KGgo", "/9j/", "data:image/")

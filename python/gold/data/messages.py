@@ -139,12 +139,11 @@ def from_json(value: object, name: str) -> Any:
     if isinstance(value, str) and value:
         refuse_printed_array(value, name)
         try:
-            return (
-                _without_nulls(ast.literal_eval(value))
-                if re.match(r"\[?\{'|\['", value)
-                else json.loads(value)
-            )
-        except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
+            return json.loads(value)
+        except (ValueError, RecursionError) as error:
+            if value.startswith(("[", "{")):
+                with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                    return _without_nulls(ast.literal_eval(value))
             raise ValueError(f"{name} is text, and neither JSON nor a Python list: {error}") from None
     return _without_nulls(value)
 
@@ -188,11 +187,15 @@ def read_text(value: object, name: str) -> str:
         return "".join(_read_part(part, f"{name}[{index}]") for index, part in enumerate(value))
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
-    if isinstance(value, Real | Decimal):
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    if isinstance(value, Real):
         # One decimal in a column makes floats of its whole numbers, so these lose their point.
         return np.format_float_positional(value, trim="-") if isinstance(value, float) else str(value)
     if not isinstance(value, str):
-        raise ValueError(f"{name} must be text, got {value!r:.80}")
+        is_column = isinstance(value, Mapping) and "0" in value
+        remedy = '. From pandas, save it with orient="records"' * is_column
+        raise ValueError(f"{name} must be text, got {value!r:.80}{remedy}")
     try:
         value.encode()
     except UnicodeEncodeError as error:

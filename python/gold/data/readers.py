@@ -177,7 +177,16 @@ _TOTAL = re.compile(
 )
 _STATISTIC = re.compile(r"(average|avg|mean|median|count|min(imum)?|max(imum)?)[\s:=]*", re.IGNORECASE)
 _AMOUNT = re.compile(r"[-+$€£]?\s*\d[\d.,'\s]*[%$€£]?")
-_TEXT_COLUMNS = {"messages", "conversations", "conversation", "prompt", "instruction", "question", "text"}
+_TEXT_COLUMNS = {
+    "messages",
+    "conversations",
+    "conversation",
+    "prompt",
+    "instruction",
+    "question",
+    "text",
+    "input",
+}
 _MOST_TOTALS = 8
 _TOP_LINES, _TOP_COLUMNS = 100, 256
 # Excel's own limits.
@@ -200,10 +209,14 @@ def csv_rows(file: TextIO, usual_delimiter: str) -> Iterator[Located]:
     if declared:
         first, skipped = next(lines, ""), skipped + 1
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    unquoted = re.sub(r'"[^"]*"', "x", first)
+    # A name in quotes may have line breaks.
+    top = [first]
+    while "".join(top).count('"') % 2 and len(top) < _TOP_LINES and (more := next(lines, "")):
+        top.append(more)
+    unquoted = re.sub(r'"[^"]*"', "x", "".join(top)).partition("\n")[0]
     delimiter = declared[1] if declared else _delimiter(unquoted, skipped + 1, usual_delimiter)
     spaced = f"{delimiter} " in unquoted and delimiter != "\t"
-    written, kept = tee(chain([first], lines))
+    written, kept = tee(chain(top, lines))
     reader = csv.reader(written, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     line = skipped + 1
 
@@ -252,21 +265,28 @@ def _header(cells: list[str], line: int) -> list[str]:
     return names
 
 
-def _sums_up(cells: list[str], words: re.Pattern[str]) -> bool:
+def _sums_up(cells: list[str], words: re.Pattern[str], has_index: bool) -> bool:
     """Whether `cells` have one of the `words`, and after it nothing but numbers."""
     word, *others = filter(None, map(str.strip, cells))
+    if has_index and word.isdecimal() and others:
+        word, *others = others
     return bool(words.fullmatch(word)) and all(map(_AMOUNT.fullmatch, others))
 
 
 def _without_totals(records: Iterable[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str] | None]]:
     """Yields the records that have any text, with None for the lines of totals that end the table."""
     tail: list[tuple[int, list[str]]] = []
-    for line, cells in (record for record in records if any(map(str.strip, record[1]))):
+    has_index = False
+    for place, (line, cells) in enumerate(record for record in records if any(map(str.strip, record[1]))):
+        if place == 0:
+            # pandas writes its index under a header with no first name.
+            has_index = not cells[0].strip()
         tail.append((line, cells))
-        if len(tail) > _MOST_TOTALS or not (_sums_up(cells, _TOTAL) or _sums_up(cells, _STATISTIC)):
+        is_summary = _sums_up(cells, _TOTAL, has_index) or _sums_up(cells, _STATISTIC, has_index)
+        if len(tail) > _MOST_TOTALS or not is_summary:
             yield from tail
             tail = []
-    has_total = any(_sums_up(cells, _TOTAL) for _, cells in tail)
+    has_total = any(_sums_up(cells, _TOTAL, has_index) for _, cells in tail)
     yield from ((line, None if has_total else cells) for line, cells in tail)
 
 
@@ -277,7 +297,8 @@ def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> 
             yield line, None
             continue
         stripped = [cell.strip() for cell in cells]
-        if stripped == header:
+        # Files that are joined with `cat` keep their headers, and their byte order marks.
+        if [cell.removeprefix("\ufeff") for cell in stripped[:1]] + stripped[1:] == header:
             continue
         if not header:
             header = _header(cells, line)
@@ -307,7 +328,13 @@ def open_workbook(file: IO[bytes], values: bool = True) -> closing[Any]:
     from openpyxl import load_workbook
 
     check_zip(file)
-    return closing(load_workbook(file, read_only=True, data_only=values))
+    try:
+        workbook = load_workbook(file, read_only=True, data_only=values)
+    except TypeError as error:
+        raise OSError(f"{error}. Save the workbook again, or as CSV") from None
+    if not workbook.worksheets:
+        raise OSError("it has no sheet that gold can read. Save it as an ordinary workbook, or as CSV")
+    return closing(workbook)
 
 
 def sheets_of_notes(workbook: Any) -> list[str]:
@@ -352,7 +379,14 @@ def _with_merged_cells(
 ) -> Iterator[tuple[int, list[str]]]:
     """Gives the text of a merged cell to each row that it spans."""
     above: dict[int, tuple[str, int]] = {}
+    header_end = 0
     for line, texts in records:
+        if line <= header_end:
+            raise LineError(line, "the header's cells are merged over several lines. Give it one line")
+        # The first line is the header.
+        header_end = header_end or max(
+            (end for (top, _), end in last_lines.items() if top == line), default=line
+        )
         for index, (text, last_line) in above.items():
             if line <= last_line:
                 texts[index] = text

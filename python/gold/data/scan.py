@@ -22,7 +22,6 @@ from tqdm.auto import tqdm
 from gold.data.example import Example, Excerpt, read_parts
 from gold.data.images import (
     DeadLinkError,
-    content_fingerprint,
     fingerprint,
     open_image,
     unread_image_columns,
@@ -164,6 +163,15 @@ def split_marks(others: Mapping[str, Any]) -> set[str]:
     """Returns the splits that a row's column `split` names. With none, it is a training row."""
     mark = others.get("split", "")
     return splits_in(str(mark.name if isinstance(mark, Label) else mark)) or {"train"}
+
+
+def refuse_mixed_splits(marks: set[str], name: str) -> None:
+    """`marks` are the `split_marks` of the rows of `name`, all of which would be learnt from."""
+    if marks > {"train"}:
+        raise ValueError(
+            f"the column 'split' marks rows of {name} as {sorted(marks)}, but all would "
+            "be trained on. Give each split a file, such as train.csv and test.csv, or remove the column"
+        )
 
 
 @dataclass
@@ -308,7 +316,8 @@ def scan_dataset(
             read["images"] = list(map(fingerprint, example.images))
             found.num_image_rows += 1
         for image in example.images:
-            images_digest.update(content_fingerprint(image, validate.columns).encode(errors="replace"))
+            # An address has just been downloaded, so it too is known by its picture.
+            images_digest.update(fingerprint(open_image(image, validate.columns)).encode())
         found.unread_images.update(unread_image_columns(example))
         if example.teacher_id and not validate.router.reads_teacher_id:
             found.unread.add(TEACHER_ID)

@@ -349,7 +349,9 @@ def _refuse_unread_passage(cells: Cells, question: str, judged: str) -> None:
 
 
 def _read_history(pairs: object) -> list[Message]:
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+    if not isinstance(pairs, list) or not all(
+        isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
+    ):
         raise ValueError(f"'history' must be a list of [question, answer] pairs, got {pairs!r:.80}")
     turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
     return [{"role": role, "content": read_text(text, "'history'")} for role, text in turns]

@@ -101,15 +101,18 @@ def _open_splits(name: str, config: str | None, streaming: bool, sole_split: str
             raise FileNotFoundError(f"there is no file or folder {name!r}")
         # The cache knows these by their commit.
         return _build(datasets.load_dataset_builder(name, config), streaming)
+    has_card = config is not None or _has_configs(path)
     found = None
     if config is None and (manifest := read_manifest(path)):
         found = find_shards(path, manifest)
-    elif config is None and not _has_configs(path):
+    elif not has_card:
         found = find_splits(path, sole_split)
     if found:
         return {split: _open_files(files, streaming) for split, files in found.items()}
     if path.is_file():
         raise ValueError(f"cannot tell the format of {name!r}: its name must contain one of {list(KINDS)}")
+    if not has_card:
+        raise ValueError(f"the folder {name!r} has no file that gold reads: {', '.join(KINDS)}")
     return _open_by_card(path, config, streaming)
 
 
@@ -134,7 +137,7 @@ def _has_configs(folder: Path) -> bool:
 
 
 def _open_by_card(folder: Path, config: str | None, streaming: bool) -> dict[str, Any]:
-    """Opens a folder whose files `datasets` finds: by its card, or because gold does not know their kind."""
+    """Opens a folder whose files `datasets` finds by its card."""
     name = str(folder.resolve())
     builder = datasets.load_dataset_builder(name, config)
     outputs, found = find_outputs(folder), {}

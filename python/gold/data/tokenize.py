@@ -146,13 +146,12 @@ class PairTokenizer:
 
     def read(self, row: Mapping[str, Any]) -> Example:
         """Returns the example that a row of the data stands for, with its images opened."""
-        example, place = read_row(row, self.options), "a row"
+        example = read_row(row, self.options)
         if isinstance(row, NumberedRow):
-            example, place = replace(example, number=row.number), f"row {row.number}"
+            example = replace(example, number=row.number)
             if row.excerpt is not None:
                 example = row.excerpt.of(example)
-        if example.images:
-            example = replace(example, images=self._open_images(example, place))
+        example = self.with_opened_images(example)
         return example if self.run.add_tools is None else self.run.add_tools(example)
 
     def tokenize(self, example: Example) -> TokenizedPair:
@@ -233,16 +232,19 @@ class PairTokenizer:
         wanted, limit = self.options.max_completion_length, self.options.max_length
         return wanted if limit is None or wanted < limit else limit // 2
 
-    def _open_images(self, example: Example, place: str) -> tuple[Any, ...]:
+    def with_opened_images(self, example: Example) -> Example:
+        if not example.images:
+            return example
         try:
             images = tuple(open_image(image, self.options) for image in example.images)
         except ValueError as error:
+            place = "a row" if example.number is None else f"row {example.number}"
             raise ValueError(f"{place}: {error}") from None
         if not (self.run.has_checked_images or any(side.vocabulary.processor for side in self.encoders)):
             raise ValueError(
                 "a row has an image, but neither model reads images. Give the Aligner their processors"
             )
-        return images
+        return replace(example, images=images)
 
     def _readings(self, example: Example) -> list[Reading]:
         """Returns the student's reading, and the teacher's, which has its own context."""
@@ -310,6 +312,10 @@ class ExampleTokenizer:
     def tokenize_rows(self, rows: Sequence[Mapping[str, Any]]) -> list[TokenizedExample]:
         """Reads rows of the data, and tokenizes them."""
         return [self.tokenize(self.pairs[0].read(row)) for row in rows]
+
+    def tokenize_unopened(self, example: Example) -> TokenizedExample:
+        """For an example whose images are as the data gives them. Many such can be kept in memory."""
+        return self.tokenize(self.pairs[0].with_opened_images(example))
 
     def tokenize(self, example: Example) -> TokenizedExample:
         shares = self.router.shares(example)

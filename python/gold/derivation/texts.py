@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 
 from gold.data.encoder import Encoder
 from gold.data.example import Example
-from gold.data.holdout import HeldOut, Prompts, lineage_of
+from gold.data.holdout import HeldOut, Prompts, Subset, lineage_of, trained_on
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import read_row, report_faulty_rows
-from gold.data.scan import check_completion_field
+from gold.data.scan import check_completion_field, other_columns, refuse_mixed_splits, split_marks
 from gold.data.sources import open_splits, pick_split
 from gold.data.split_names import judging_split
 from gold.derivation.options import DeriveOptions
@@ -50,7 +50,7 @@ class Texts(NamedTuple):
         rows = pick_split(splits, split, "dataset_train_split")
         rows = rows if hasattr(rows, "__len__") else list(rows)
         numbers, test = list(range(len(rows))), judging_split(name for name in splits if name != split)
-        held_out = splits[test] if test else []
+        held_out: Any = _unseen_rows(splits[test], rows, options) if test else []
         held = None if test else _as_training_holds_out(rows, options)
         if held is not None:
             numbers, held_out = [number for number in numbers if number not in held.numbers], held.of(rows)
@@ -59,6 +59,9 @@ class Texts(NamedTuple):
         if not training:
             raise ValueError("the data has no rows")
         check_completion_field(options, any(each.completion is not None for each in training), rows[0])
+        refuse_mixed_splits(
+            {mark for each in training for mark in split_marks(other_columns(each))}, "the data"
+        )
         judged = random.Random(options.seed).sample(range(len(held_out)), min(len(held_out), _MOST_HELD_OUT))
         return cls(training, _read(held_out, judged, options))
 
@@ -89,6 +92,11 @@ class Texts(NamedTuple):
         return list(torch.tensor(full[:_MOST_WINDOWS]).split(_WINDOWS_A_BATCH))
 
 
+def _unseen_rows(test_rows: Any, training_rows: Any, options: DeriveOptions) -> Subset:
+    repeated = trained_on(test_rows, training_rows, options)
+    return Subset(test_rows, [number for number in range(len(test_rows)) if number not in repeated])
+
+
 def _as_training_holds_out(rows: Any, options: DeriveOptions) -> HeldOut | None:
     prompts = Prompts(rows, options)
     unseen = keys_fit_to_judge(prompts, lineage_of(record_of(options.model, {})))
@@ -108,6 +116,8 @@ def _read(rows: Any, numbers: Sequence[int], options: DeriveOptions) -> list[Exa
                 raise ValueError(fault) from None
             faults.append(fault)
     report_faulty_rows(faults, len(numbers), "read")
+    if any(example.images for example in examples):
+        raise ValueError("the rows have images, but a derived student reads only text. Remove them")
     return examples
 
 
@@ -145,5 +155,6 @@ def bits_per_byte(model: PreTrainedModel, vocabulary: Vocabulary, examples: Sequ
         nats += float(
             cross_entropy(logits[0, -len(answer) :].float(), ids[0, len(context) :], reduction="sum")
         )
-        size += int(vocabulary.core.byte_lengths(answer).sum())
+        # A space that the template puts before the answer is none of its text.
+        size += int(vocabulary.core.byte_lengths(answer).sum()) - len(vocabulary.lead(example.conversational))
     return nats / math.log(2) / size if size else math.nan

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gold.data.example import Example
 from gold.data.holdout import MOST_SYSTEM_TURNS
+from gold.data.images import fingerprint
 from gold.data.stored import REWARD_COLUMN
 from gold.data.variation import plain
 from gold.evaluation.answers import Answer, Place
@@ -224,14 +225,16 @@ def _number_prompts(examples: Sequence[Example]) -> list[int]:
     Where the system turns vary more than the questions, as with "Summarise this", they tell the rows apart.
     """
     questions, systems = [], []
-    for row, example in enumerate(examples):
+    for example in examples:
         turns = example.prompt
         if isinstance(turns, str):
             turns = [{"role": "user", "content": turns or example.completion or ""}]
         said = [turn | {"content": plain(turn["content"])} for turn in turns]
         systems.append(checksum([turn for turn in said if turn["role"] == "system"]))
         questions.append(
-            checksum([[turn for turn in said if turn["role"] != "system"], example.images and row])
+            checksum(
+                [[turn for turn in said if turn["role"] != "system"], list(map(fingerprint, example.images))]
+            )
         )
     count = len(set(questions))
     are_stock = count == 1 or len(set(systems)) > max(count, MOST_SYSTEM_TURNS)

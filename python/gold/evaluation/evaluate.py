@@ -15,7 +15,7 @@ from accelerate import PartialState
 from gold import _core
 from gold.data.context import for_teacher
 from gold.data.example import Example
-from gold.data.images import open_image
+from gold.data.images import open_image, unread_image_columns
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import downloading_ahead, prompt_rules, read_row, report_faulty_rows
 from gold.data.scan import check_completion_field, why_prompts_lack_their_input
@@ -41,7 +41,7 @@ from gold.evaluation.report import SHOWN_ROWS, Report
 from gold.evaluation.scorers import means
 from gold.evaluation.served import USUAL_TIMEOUT, ServedModel, is_served
 from gold.generate.tasks import checksum
-from gold.models.vision import find_processor
+from gold.models.vision import find_processor, refuse_unread_images
 from gold.options.fields import NonNegative, Positive, option, refuse_without, switch
 from gold.quiet import without_unasked_messages
 from gold.rollout.answers import without_scores
@@ -159,6 +159,10 @@ class Evaluation:
                 "nothing to score: give rows with completions, an --answer_column or a --teacher"
             )
         self._has_images = any(example.images for example in examples)
+        if not self._has_images:
+            unread = {column for example in examples for column in unread_image_columns(example)}
+            for name in local:
+                refuse_unread_images(name, {"trust_remote_code": args.trust_remote_code}, unread)
         self._teacher_processor_kwargs = (
             processor_kwargs_in_runs(args.teacher, records) if args.teacher and self._has_images else None
         )

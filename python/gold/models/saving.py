@@ -120,8 +120,13 @@ def save_processor(model: PreTrainedModel, vocabulary: Vocabulary, folder: str |
     """A model with a vision tower is not served without one, even if it was trained on text alone."""
     if vocabulary.processor is not None:
         vocabulary.processor.save_pretrained(folder)
-    elif hasattr(model.config, "vision_config") and (origin := origin_of(model)).name:
-        copy_processor(origin.name, origin.options, Path(folder))
+    elif hasattr(model.config, "vision_config"):
+        origin = origin_of(model)
+        if origin.name:
+            copy_processor(origin.name, origin.options, Path(folder))
+        # An adapter was trained with its own, which may have other settings than its base's.
+        if origin.adapter_folder:
+            copy_processor(str(origin.adapter_folder), {}, Path(folder))
 
 
 def copy_processor(name: str, options: dict[str, Any], folder: Path) -> None:

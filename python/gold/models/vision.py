@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -25,6 +25,15 @@ def can_read_images(model: ModelSource, options: dict[str, Any]) -> bool:
     else:
         kind = model.config.model_type
     return kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def refuse_unread_images(model: ModelSource, options: dict[str, Any], columns: Collection[str]) -> None:
+    """For rows with no images and a model that reads them. The `columns` seem to hold some."""
+    if columns and can_read_images(model, options):
+        raise ValueError(
+            f"the column {min(columns)!r} seems to hold images, which the model would never be shown. "
+            "Name it `image`, or remove it to use the text alone"
+        )
 
 
 def find_processor(

@@ -27,6 +27,9 @@ def load_processor(name: str, tokenizer: PreTrainedTokenizerBase, **options: Any
         raise ValueError(f"cannot load a processor for images from {name!r}: {error}") from error
     if not is_processor(processor):
         return None
+    # transformers hands the options for images to the tokenizer too, and reads them from it at each call.
+    for key in options.keys() & processor.image_processor.valid_kwargs.__annotations__.keys():
+        tokenizer.init_kwargs[key] = options[key]
     processor.tokenizer = tokenizer
     return processor
 

@@ -33,6 +33,7 @@ from gold.models.derived import Derived
 from gold.models.loading import hub_options, is_name, load_model
 from gold.models.profile import Profile, check_fit
 from gold.models.sharding import asked_sharding
+from gold.models.vision import refuse_unread_images
 from gold.options.data import ColumnOptions, PromptRules
 from gold.options.loss import LossOptions
 from gold.options.teachers import about_teacher
@@ -91,7 +92,6 @@ from gold.training.processors import (
     blind_teachers,
     find_processors,
     refuse_image_options,
-    refuse_unread_images,
 )
 from gold.training.readers import Readers
 from gold.training.teaching import Teaching, why_teachers_are_idle
@@ -470,7 +470,8 @@ class Builder:
             )
             data.datasets.blind_teachers = blind_teachers(specs, processors[1:])
             return processors
-        refuse_unread_images(self._student, self.args, data.scans)
+        unread = {column for scan in data.scans for column in scan.unread_images}
+        refuse_unread_images(self._student, self.args.student_options, unread)
         refuse_image_options(self.args)
         data.datasets.refuse_images("it has an image, but none of the rows that the run began by reading had")
         return [None] * (1 + len(specs))

@@ -135,7 +135,7 @@ def answers_of(writer: Writer, examples: list[Example]) -> list[Reply]:
     # A row's other columns may hold anything, and could not be sent to other processes.
     examples, answers = [replace(example.unanswered(), row={}) for example in examples], []
     for first in range(0, len(examples), _PROMPTS_AT_A_TIME):
-        rows = list(map(writer.tokenizer.tokenize, examples[first : first + _PROMPTS_AT_A_TIME]))
+        rows = list(map(writer.tokenizer.tokenize_unopened, examples[first : first + _PROMPTS_AT_A_TIME]))
         for row, written in zip(rows, writer.submit(rows)(), strict=True):
             assert written.sample is not None
             ids = [] if written.is_cut_off else written.sample.ids

@@ -13,7 +13,14 @@ from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, Padding, example_fields
 from gold.data.images import without_images
 from gold.data.order import UsableRows
-from gold.data.scan import NOTHING_TO_SAMPLE, STREAM_PREVIEW, Scan, check_completion_field, check_contexts
+from gold.data.scan import (
+    NOTHING_TO_SAMPLE,
+    STREAM_PREVIEW,
+    Scan,
+    check_completion_field,
+    check_contexts,
+    refuse_mixed_splits,
+)
 from gold.data.tokenize import PairTokenizer, TokenizedPair
 from gold.loss.criterion import Criterion
 from gold.options.fields import refuse_without
@@ -89,11 +96,8 @@ def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
         )
     if found.unusable - found.rejected > len(found.usable) + found.held_out and args.defaults != "trl":
         raise ValueError(f"{found.report()}\nThat is most of them. Mend these rows, or remove them")
-    if found.split_marks > {"train"} and args.defaults != "trl":
-        raise ValueError(
-            f"the column 'split' marks rows of train_dataset as {sorted(found.split_marks)}, but all would "
-            "be trained on. Give each split a file, such as train.csv and test.csv, or remove the column"
-        )
+    if args.defaults != "trl":
+        refuse_mixed_splits(found.split_marks, "train_dataset")
     check_completion_field(args, bool(found.completions or not found.unanswered), found.other_columns)
     if found.unanswered and not (args.can_sample or args.teacher_fills_in):
         raise ValueError(f"a row of train_dataset {NOTHING_TO_SAMPLE}")

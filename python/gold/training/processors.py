@@ -10,7 +10,7 @@ from gold.config import GOLDConfig
 from gold.data.scan import Scan
 from gold.models.loading import is_name
 from gold.models.sharding import asked_sharding
-from gold.models.vision import can_read_images, find_processor
+from gold.models.vision import find_processor
 from gold.options.fields import refuse_without
 from gold.options.teachers import about_teacher
 from gold.teachers.base import ExternalTeacher
@@ -62,16 +62,6 @@ def blind_teachers(specs: Sequence[TeacherSpec], processors: Sequence[Any]) -> l
         for spec, processor in zip(specs, processors, strict=True)
         if processor is None and not (spec.is_absent or spec.args.distillation_weight == 0)
     ]
-
-
-def refuse_unread_images(student: ModelSource, args: GOLDConfig, scans: Sequence[Scan]) -> None:
-    """Stops a run with no images whose student reads them, if they seem to be in a column of another name."""
-    columns = sorted({column for scan in scans for column in scan.unread_images})
-    if columns and can_read_images(student, args.student_options):
-        raise ValueError(
-            f"the column {columns[0]!r} seems to hold images, which the student would never be shown. "
-            "Name it `image`, or remove it to train on the text alone"
-        )
 
 
 def refuse_image_options(args: GOLDConfig) -> None:

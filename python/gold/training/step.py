@@ -221,7 +221,7 @@ class Step:
         state = self._trainer.state
         whole_epochs = round(state.max_steps * state.epoch / state.global_step, 6)
         left = (epoch for epoch in epochs if epoch + 1 <= whole_epochs)
-        rows = list(map(self._parts.tokenizer.tokenize, variation.varied_in(left)))
+        rows = list(map(self._parts.tokenizer.tokenize_unopened, variation.varied_in(left)))
         longest = max((len(pair.teacher.prompt) for row in rows for pair in row.pairs if pair), default=1)
         fitting = self._parts.footprint.answers_at_once(longest, self.writers.room_for_varied_answers())
         size = min(fitting, 2 * ANSWERS_AT_ONCE) * args.world_size

@@ -58,7 +58,11 @@ def find_agreement(
     agreed, disputed = 0, set[str]()
     for first in range(0, len(examples), _ROWS_AT_A_TIME):
         batch = examples[first : first + _ROWS_AT_A_TIME]
-        rows = [tokenizer.tokenize(each) for each in batch if len(each.completion or "") <= _LONGEST_ANSWER]
+        rows = [
+            tokenizer.tokenize_unopened(each)
+            for each in batch
+            if len(each.completion or "") <= _LONGEST_ANSWER
+        ]
         same = []
         for teacher, pairing in enumerate(pairings):
             own = [row for row in rows if draw_teacher(row) == teacher]
