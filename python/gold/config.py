@@ -290,7 +290,10 @@ class GOLDConfig(
                 raise ValueError("objective='sft' holds for all teachers, or for none")
             unread = ["teacher_model_name_or_path", "teacher_weights"]
             if "teacher_model_server_url" in own or "teacher_model_kind" in own:
-                unread += ["teacher_model_init_kwargs", "shard_teacher"]
+                unread += ["teacher_model_init_kwargs"]
+            # An average of the student's weights is a model of its own, and can be split.
+            if "teacher_model_server_url" in own or own.get("teacher_model_kind") in ("base", "live"):
+                unread += ["shard_teacher"]
             if "teacher_model_server_url" not in own:
                 unread += ["teacher_server_timeout"]
             for name, value in ({name: getattr(ModelOptions, name) for name in unread} | own).items():

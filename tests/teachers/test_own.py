@@ -156,3 +156,10 @@ def test_what_cannot_teach_is_refused(make, teacher):
     ):
         with pytest.raises(ValueError, match=message):
             GOLDConfig("unused", **options)
+
+
+def test_a_student_that_reads_an_instruction_as_the_teacher_gets_one_recipe(make_trainer, student):
+    unset = {"teacher_system_prompt": "Be brief.", "lmbda": None, "learning_rate": None}
+    ways = {"teacher_model_kind": "base"}, {}, {"teacher_model_name_or_path": student}
+    runs = [make_trainer(teacher_model=None, **unset, **way).args for way in ways]
+    assert {(args.lmbda, args.learning_rate) for args in runs} == {(1, runs[0].learning_rate)}

@@ -17,6 +17,7 @@ from gold.data.tensors import last_turns
 from gold.generation.base import Generations
 from gold.loss import criterion
 from gold.options.data import ColumnOptions
+from gold.teachers.resolve import choose_teachers
 from gold.training.batch import split_views
 from oracle import dense_loss
 from proving import proves
@@ -407,3 +408,16 @@ def test_an_entrys_mistyped_value_is_named(make, teacher, options, message):
     entry = {"teacher_model_name_or_path": teacher, **options}
     with pytest.raises(ValueError, match=message):
         make(teacher_model_name_or_path={"a": entry, "b": teacher})
+
+
+@pytest.mark.parametrize(("own", "weight"), [({}, 3), ({"objective": "hybrid"}, 0)])
+def test_a_teachers_own_objective_gets_no_cross_entropy_added(make_trainer, teacher, own, weight):
+    teachers = {"a": {"teacher_model_name_or_path": teacher, **own}}
+    trainer = make_trainer(teacher_model=teachers, uld_crossentropy_weight=None)
+    assert trainer.args.uld_crossentropy_weight == weight
+
+
+def test_an_average_of_the_student_keeps_the_runs_shard_teacher(teacher):
+    teachers = {"average": {"teacher_model_kind": "ema"}, "other": teacher}
+    args = GOLDConfig("out", teacher_model_name_or_path=teachers, shard_teacher=False, use_cpu=True)
+    assert [spec.args.shard_teacher for spec in choose_teachers(teacher, None, args, None)] == [False, False]

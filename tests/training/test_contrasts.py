@@ -127,6 +127,20 @@ def test_the_hidden_states_of_a_sure_teacher_are_not_taught(make_trainer, run, m
     assert alone.sharpen_teacher == twice.sharpen_teacher
 
 
+@pytest.mark.parametrize("own", [{"uld_teacher_temperature": 2.0}, {"beta": 1.0}])
+def test_a_teacher_with_its_own_loss_is_not_sharpened(make_trainer, run, monkeypatch, own):
+    monkeypatch.setattr(
+        "gold.training.defaults.sureness.doubts_about", lambda _, answers: [0.08] * len(answers)
+    )
+
+    def is_sharpened(entry):
+        teachers = {"a": {"teacher_model_name_or_path": run["teacher_model"], **entry}}
+        return make_trainer(**run | {"teacher_model": teachers}).args.sharpen_teacher
+
+    assert is_sharpened({})
+    assert not is_sharpened(own)
+
+
 def test_a_resumed_run_stays_sharpened(make_trainer, run, tmp_path):
     run |= {"max_steps": 8}
     whole = make_trainer(**run, sharpen_teacher=True, output_dir=str(tmp_path / "whole"))

@@ -404,3 +404,27 @@ def test_a_copied_word_is_renamed_in_both_texts_unless_that_would_be_taught_as_r
     seen = taught(make_trainer(**run, uld_crossentropy_weight=cross_entropy))
     assert all(each.completion.strip() == f"Count: {each.question.split()[2]}" for each in seen)
     assert any(each.question.split()[2] not in asked for each in seen) == (not cross_entropy)
+
+
+def test_renaming_does_not_depend_on_how_a_step_is_divided(make_trainer, monkeypatch):
+    pieces = tokenizer("pieces")
+
+    def generate(_, prompts, config):
+        # Some answers have a word that others copy.
+        words = [re.search(r"Count the (\w+)", pieces.decode(list(prompt)))[1] for prompt in prompts]
+        texts = [f"Count: {word} zqb zqc zqd" if word == "zqa" else f"Count: {word}" for word in words]
+        answers = pieces(texts, add_special_tokens=False)["input_ids"]
+        return Generations([[*answer, config.eos_token_id[0]] for answer in answers])
+
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    rows = [chat(f"Count the zq{letter} among {n} cats?") for n, letter in enumerate("abcdefghijkl")]
+    run = RUN | {"train_dataset": rows, "max_steps": 12, "max_completion_length": 24}
+    whole, divided = (
+        taught(
+            make_trainer(
+                **run | {"per_device_train_batch_size": size}, gradient_accumulation_steps=12 // size
+            )
+        )
+        for size in (12, 2)
+    )
+    assert [each.question for each in whole] == [each.question for each in divided]

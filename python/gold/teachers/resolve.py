@@ -79,6 +79,14 @@ class TeacherSpec:
         needs_none = self.args.is_fine_tuning and not self.args.has_teacher_context
         return not is_named and (needs_none or self.args.distillation_weight == 0)
 
+    def is_a_copy_of(self, student: ModelSource) -> bool:
+        """Whether the student teaches itself, by a `teacher_model_kind` or by a context."""
+        args = self.args
+        if args.teacher_model_kind:
+            return True
+        is_named_twice = self.source == student and args.teacher_options == args.student_options
+        return args.has_teacher_context and not self.is_bare_store and (self.source is None or is_named_twice)
+
 
 def choose_teachers(
     student: ModelSource, given: object, args: GOLDConfig, store: TeacherInfo | None
@@ -93,7 +101,7 @@ def choose_teachers(
     has_one_name = not args.teacher_entries and args.teacher_model_name_or_path is not None
     if has_one_model or has_one_name:
         raise ValueError(f"one of teacher_model and {NAME} is a mapping of teachers, but the other is not")
-    return _choose_named(student, models or {}, args)
+    return _choose_named(student, models or {}, args, store)
 
 
 def named_stores(args: GOLDConfig) -> dict[str, Path]:
@@ -117,7 +125,9 @@ def _choose_unnamed(
     return _spec(student, None, args, given, None if args.teacher_model_kind else store)
 
 
-def _choose_named(student: ModelSource, models: dict[str, Any], args: GOLDConfig) -> list[TeacherSpec]:
+def _choose_named(
+    student: ModelSource, models: dict[str, Any], args: GOLDConfig, store: TeacherInfo | None
+) -> list[TeacherSpec]:
     entries = dict(args.teacher_entries or {})
     for id, model in models.items():
         entries.setdefault(id, model if isinstance(model, str | Mapping) else {})
@@ -132,6 +142,10 @@ def _choose_named(student: ModelSource, models: dict[str, Any], args: GOLDConfig
             elif model is None and not changed(own, [NAME, "teacher_model_server_url", "teacher_model_kind"]):
                 raise ValueError(f"it needs a {NAME}, a teacher_model_server_url or a teacher_model_kind")
             else:
+                # The data was written under that context, unless it is of a store among the teachers.
+                if store and store.context and not (stores or own.teacher_model_kind):
+                    own.adopt_teacher_context(store.context)
+                    own.check_context_options()
                 specs.append(_spec(student, id, own, None if model == entry else model, None))
     unknown = sorted(args.weights_by_teacher.keys() - set(entries))
     if unknown:
@@ -307,7 +321,7 @@ class Teachers:
             spec.is_absent or (isinstance(spec.source, ExternalTeacher) and spec.source.generator is None)
             for spec in self.specs
         )
-        self.is_self_teaching = all(spec.args.teacher_model_kind for spec in self.specs)
+        self.is_self_teaching = all(spec.is_a_copy_of(student) for spec in self.specs)
         if not self.has_live_teacher:
             _check_stores_alone(args)
         self.router = Router(

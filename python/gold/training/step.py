@@ -89,7 +89,7 @@ class Step:
         self._check_rewards_teach(examples)
         batches = self._tokenize(batches, examples)
         if self.variation and self._is_varying:
-            batches = [self.variation.rename(batch, step) for batch in batches]
+            batches = self.variation.rename(batches, step)
         for batch in batches:
             self.distiller.align(batch)
             if not self._is_splitting:

@@ -157,21 +157,27 @@ class Variation:
         random = self._random(example, f"{epoch}")
         return self._varied(example, random) if random.random() < self._args.vary_prompts else example
 
-    def rename(self, batch: StepBatch, step: int) -> StepBatch:
-        """Returns `batch` with other words for some that the teacher's answers copy from their prompts.
+    def rename(self, batches: list[StepBatch], step: int) -> list[StepBatch]:
+        """Returns a step's `batches` with other words for some that the answers copy from their prompts.
 
         The teacher then scores the new text. Cross-entropy would teach it as right, so it rules this out.
+        All processes call this together.
         """
-        if self._args.uld_crossentropy_weight or type(batch) is not StepBatch:
-            return batch
+        if self._args.uld_crossentropy_weight:
+            return batches
         # What an answer has though its prompt lacks it, such as the name of a field, is no copy.
-        unasked = set[str]().union(
-            *(words_in(each.completion or "") - words_in(each.question) for each in batch.examples)
-        )
-        examples = [
-            self._renamed(each, unasked, self._random(each, f"{step} names")) for each in batch.examples
-        ]
-        return batch.with_prompts(examples, self._tokenizer)
+        # It is taken from the whole step, so that it does not matter how that is divided.
+        answers = (each for batch in batches for each in batch.examples)
+        own = [word for each in answers for word in words_in(each.completion or "") - words_in(each.question)]
+        unasked = set(gather_object(own))
+
+        def renamed_batch(batch: StepBatch) -> StepBatch:
+            examples = [
+                self._renamed(each, unasked, self._random(each, f"{step} names")) for each in batch.examples
+            ]
+            return batch.with_prompts(examples, self._tokenizer)
+
+        return [renamed_batch(batch) if type(batch) is StepBatch else batch for batch in batches]
 
     def samples(self, count: int) -> list[tuple[str, str]]:
         """Returns a few real prompts, each with a variation, for people to read."""

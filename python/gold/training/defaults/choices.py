@@ -39,6 +39,11 @@ class Choices:
         for name, (_, value) in self.replaced.items():
             self._assign(name, value)
 
+    @property
+    def teachers_args(self) -> Sequence[GOLDConfig]:
+        """The options as each teacher has them, with any of its own."""
+        return self._copies or [self.args]
+
     def is_open(self, name: str) -> bool:
         """Whether gold is to work out the option `name`."""
         return is_unset(self.args, name) and name not in self._fixed

@@ -60,7 +60,7 @@ def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
 
     # Cross-entropy on samples would only harden them, and a teacher's own context is meant to change answers.
     is_plain_run = not (args.can_sample or means.has_teacher_context)
-    is_usual_loss = args.objective == "auto" and not args.use_uld_loss
+    is_usual_loss = all(each.objective == "auto" and not each.use_uld_loss for each in choices.teachers_args)
     if args.uld_distillation_weight == 0:
         choices.choose("recipe", "distillation is turned off", uld_crossentropy_weight=1.0)
     elif data.own_answers and means.is_healing and means.teacher_can_write:

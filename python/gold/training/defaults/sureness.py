@@ -99,7 +99,8 @@ def choose_hidden_state_weight(
 
 def choose_sharpening(choices: Choices, look: FirstLook, pairings: Sequence[Pairing]) -> None:
     is_prefix = all(pairing.criterion.name == "prefix" for pairing in pairings)
-    if look.is_nearly_sure and is_prefix and not changed(choices.args, _OF_ANOTHER_LOSS):
+    has_own_loss = any(changed(args, _OF_ANOTHER_LOSS) for args in choices.teachers_args)
+    if look.is_nearly_sure and is_prefix and not has_own_loss:
         reason = "the teacher is nearly sure of its answers, so its second choices get less weight"
         choices.choose("recipe", reason, sharpen_teacher=True)
     choices.fill(sharpen_teacher=False)
