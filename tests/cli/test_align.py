@@ -193,3 +193,10 @@ def test_only_the_teacher_reads_its_own_context(capsys, tmp_path):
     assert readers("hint", *row, "--use_privileged_context") == {"teacher"}
     assert readers("hint", *row, "--use_privileged_context", "false") == set()
     assert align(capsys, *row, "--chat_prompts", "false") == align(capsys, *row, "--no-chat_prompts")
+
+
+def test_models_are_not_compared_on_a_row_without_its_image(student, teacher, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"question": "What?", "image": "a.png", "answer": "Red."}))
+    flags = f"--student={student}", f"--teacher={teacher}", f"--dataset_name={tmp_path}/a.jsonl"
+    assert main(["align", *flags, "--row=0", "--models"]) == 1
+    assert "no images" in capsys.readouterr().err

@@ -299,9 +299,9 @@ def test_an_evaluation_shard_judges_the_student(tmp_path, student, teacher, caps
     assert "the data has rows of its own to judge" in " ".join(capsys.readouterr().out.split())
 
 
-def test_a_split_is_named_after_an_acronym(tmp_path):
-    splits, _ = read(fill(tmp_path, "FAQTrain.csv", "FAQTest.csv"))
-    assert splits == {"train": ["FAQTrain.csv"], "test": ["FAQTest.csv"]}
+@pytest.mark.parametrize(("train", "test"), [("FAQTrain.csv", "FAQTest.csv"), ("TRAINv2.csv", "TESTset.csv")])
+def test_a_split_is_named_among_capitals(tmp_path, train, test):
+    assert read(fill(tmp_path, train, test))[0] == {"train": [train], "test": [test]}
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".md"])
@@ -312,4 +312,4 @@ def test_a_folder_with_no_known_file_and_no_card_is_refused(tmp_path, suffix):
 
 def test_a_delta_table_is_refused(tmp_path):
     with pytest.raises(ValueError, match="Delta table"):
-        read(fill(tmp_path, "part-00000.parquet", "_delta_log/0.json"))
+        read(fill(tmp_path, "train/part-00000.parquet", "train/_delta_log/0.json"))

@@ -326,6 +326,8 @@ CLEAN = [{"question": "One?", "answer": "1"}, {"question": "Two?", "answer": "2"
     "text",
     [
         "\ufeffquestion,answer\nOne?,1\n\ufeffquestion,answer\nTwo?,2\n",
+        '\ufeff"question","answer"\nOne?,1\n\ufeff"question","answer"\nTwo?,2\n',
+        'question,answer,size (")\nOne?,1,2\nTwo?,2,"small; light"\n',
         ",question,answer\n0,One?,1\n1,Two?,2\n2,Total,\n",
         '"row\nnumber";question;answer\n1;One?;1\n2;Two?;2\n',
     ],
@@ -367,3 +369,17 @@ def test_a_history_is_read_as_pandas_writes_it(history):
     written, clean = examples([row | {"history": str(history)}, row | {"history": list(map(list, history))}])
     assert written.prompt == clean.prompt
     assert len(written.prompt) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*(leaves out|joins)")
+def test_a_sheet_of_inputs_and_outputs_is_data_and_a_legend_is_not(tmp_path):
+    def rows_beside(*lines):
+        book = openpyxl.load_workbook(workbook(tmp_path / "a.xlsx", [["question", "answer"], ["One?", "1"]]))
+        other = book.create_sheet("Other")
+        for line in lines:
+            other.append(line)
+        book.save(tmp_path / "a.xlsx")
+        return len(opened(tmp_path / "a.xlsx"))
+
+    assert rows_beside(["input", "output"], ["Two?", "2"]) == 2
+    assert rows_beside(["Colour", "Meaning"], ["Yellow", "Input"]) == 1

@@ -167,6 +167,11 @@ def test_a_judge_is_asked_in_both_orders(student, teacher, served):
         ("Answer 2 is better suited to the request.", 0),
         ("Let me compare them.\n\n**Answer 1:**", None),
         ("Both add up.\nFinal answer: [[1]]", 1),
+        *(
+            (f"Answer 2 is {how}", 0)
+            for how in ("the better response.", "better for this", "better and shorter")
+        ),
+        ("Answer 2 is better.\n\nScores:\n- Answer 1", 0),
         ("1.\nIt miscounts.\n\n2.\nIt is right.\n\nVerdict: 2", 0),
         ("**1**\nWrong sum.\n**2**\nRight sum.\n\nAnswer 2 is better.", 0),
         ("1\n\nWait, that sum is wrong.\n\nFinal answer: 2", 0),

@@ -12,7 +12,7 @@ from gold.evaluation.answers import Answer
 from gold.evaluation.comparison import ModelResult, prepare_comparison
 from gold.evaluation.estimates import Estimates
 from gold.evaluation.options import JudgingOptions
-from gold.evaluation.report import Report
+from gold.evaluation.report import Report, visible
 from gold.evaluation.tables import all_tables
 from gold.options.data import ColumnOptions
 
@@ -221,3 +221,25 @@ def test_one_question_counts_once_unless_its_system_turn_holds_the_matter(questi
     ]
     examples = [read_row(row, ColumnOptions()) for row in rows]
     assert len(set(prepare_comparison(rows, examples, JudgingOptions(), None).prompts)) == count
+
+
+@pytest.mark.parametrize(
+    ("asked", "count"),
+    [
+        ([(f"Text {n}", each) for n in range(40) for each in ("Summarise this.", f"Who is {n}?")], 80),
+        (
+            [*((f"Text {n}", "Summarise this.") for n in range(40)), *(("", f"Why {n}?") for n in range(45))],
+            85,
+        ),
+        ([(f"Be {n}.", f"Why {each}?") for n in range(4) for each in range(3)], 3),
+    ],
+)
+def test_each_question_is_found_to_be_a_stock_one_or_not(asked, count):
+    rows = [{"system": system, "question": question, "answer": "So."} for system, question in asked]
+    examples = [read_row(row, ColumnOptions()) for row in rows]
+    assert len(set(prepare_comparison(rows, examples, JudgingOptions(), None).prompts)) == count
+
+
+def test_only_control_characters_are_escaped():
+    ordinary = "Ça va\xa0? 1\u202f000 今日は\u3000晴れ\u200b \u200f \xad"
+    assert visible(f"{ordinary}\x1b\u202e\n", kept="\n") == f"{ordinary}\\x1b\\u202e\n"

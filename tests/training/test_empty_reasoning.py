@@ -10,6 +10,8 @@ from gold import Aligner, GOLDCollator
 from gold.data.collator import Padding
 from gold.data.samples import with_sample
 from gold.data.tokenize import ExampleTokenizer, TokenizedExample
+from gold.generation.base import Generations
+from gold.generation.local import ModelGenerator
 from gold.loss.criterion import Criterion
 from gold.loss.plan import Tokens
 from gold.options.loss import LossOptions
@@ -35,7 +37,7 @@ CHOSEN = {"teach_empty_reasoning": None}
 def collator_for(aligner, is_taught=True, **options):
     collator = GOLDCollator(aligner, reasoning="keep", **options)
     if is_taught:
-        collator.pair_tokenizer.teach_empty_reasoning()
+        collator.pair_tokenizer.set_empty_reasoning_apart(is_taught=True)
     return collator
 
 
@@ -139,3 +141,20 @@ def test_a_long_prompt_leaves_room_for_the_answer_after_the_block():
     for words in range(1, 40):
         batch = collator_for(aligner, max_length=48, max_completion_length=4)([chat("word " * words, "no")])
         assert f"⟦{BLOCK}no" in marked(aligner, batch, 0)
+
+
+@pytest.mark.parametrize(("defaults", "given"), [(None, "no"), ("trl", "<think></think>no")])
+def test_rewards_get_no_block_in_a_run_that_only_samples(make_trainer, monkeypatch, defaults, given):
+    own, seen = tokenizer("bytes"), set()
+    ids = own("<think></think>no", add_special_tokens=False)["input_ids"]
+
+    def generate(_, prompts, config):
+        return Generations([[*ids, config.eos_token_id[0]] for _ in prompts])
+
+    def reward(completions, **_):
+        seen.update(turns[-1]["content"] for turns in completions)
+        return list(range(len(completions)))
+
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    make_trainer(**CHOSEN, defaults=defaults, lmbda=1.0, num_generations=2, reward_funcs=reward).train()
+    assert seen == {given}

@@ -617,3 +617,9 @@ def test_rows_that_ask_the_same_about_one_picture_count_once():
     rows = [{"question": "What?", "image": image, "answer": "It."} for image in (RED, BLUE)] * 3
     examples = [read_row(row, ColumnOptions()) for row in rows]
     assert prepare_comparison(rows, examples, JudgingOptions(), None).prompts == [0, 1] * 3
+
+
+def test_a_column_of_file_names_does_not_stop_an_evaluation_of_text(models, student):
+    rows, short = [{"question": "Which page?", "file": "p0.png"}], {"max_completion_length": 2}
+    assert evaluate(models("idefics3"), rows, answer_column="file", **short).as_json()["rows"] == 1
+    assert evaluate(student, rows, teacher=models("gemma3"), **short).as_json()["rows"] == 1

@@ -85,3 +85,13 @@ def test_a_record_knows_a_streams_rows_beyond_those_that_are_scanned(make_traine
 )
 def test_typed_cells_that_rewards_read_are_known_by_their_values(values):
     assert len({stable_text({"due": value}) for value in values}) == 2
+
+
+def test_a_stream_stops_once_most_of_its_rows_are_faulty(make_trainer):
+    rows = [
+        *items(STREAM_PREVIEW),
+        *[{"messages": [{"role": "asistant", "content": "Hm?"}]}] * 2 * STREAM_PREVIEW,
+    ]
+    trainer = make_trainer(train_dataset=stream(rows), per_device_train_batch_size=64, max_steps=8)
+    with pytest.raises(StreamError, match="most rows of train_dataset cannot be used"):
+        trainer.train()

@@ -201,6 +201,8 @@ def _encode_row(encoders: Sequence[Encoder], row: Mapping[str, Any], args: argpa
     example = read_row(row, ColumnOptions.columns_of(args, args.prompt_rules))
     if len(str(example.prompt)) + len(example.completion or "") > _MOST_CHARACTERS:
         raise ValueError(f"it is longer than the limit of {_MOST_CHARACTERS:,} characters for aligning a row")
+    if example.images and args.models:
+        raise ValueError("--models shows the models no images, so its figures for this row would be wrong")
     return shared_turns(_encode(encoders, example, args))
 
 

@@ -17,7 +17,9 @@ _MOST_VALUES, _MOST_DEPTH = 100_000, 32
 # YAML 1.1 takes 1e-6 for text, since it has no dot.
 _EXPONENT = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")
 _TEXTS = ("revision", "_prompt", "_template", "name_or_path")
-_READ_AT_IMPORT = re.compile(r"HF_(?!TOKEN$)|HUGGINGFACE_HUB_CACHE|TRANSFORMERS_|OMP_|MKL_")
+_READ_AT_IMPORT = re.compile(
+    r"HF_(HOME|ENDPOINT|HUB_.*|DATASETS_.*)|HUGGINGFACE_HUB_CACHE|TRANSFORMERS_OFFLINE|(OMP|MKL)_NUM_THREADS"
+)
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -59,7 +61,7 @@ def read_config(path: str, classes: Sequence[type]) -> tuple[list[list[str]], di
 
 def _set_environment(variables: dict[str, str]) -> None:
     for name, value in variables.items():
-        if _READ_AT_IMPORT.match(name) and os.environ.get(name) != value:
+        if _READ_AT_IMPORT.fullmatch(name) and os.environ.get(name) != value:
             raise ValueError(f"{name} is read before this file is, so set it in the shell and not under env")
     os.environ.update(variables)
 

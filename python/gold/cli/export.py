@@ -73,7 +73,7 @@ def main(argv: Sequence[str]) -> None:
         make_weights_readable(staged)
         run = record.copy_record(args.model, staged)
         if run:
-            hub.write_card(staged / "README.md", run, is_adapter=False)
+            hub.write_card(staged / "README.md", run, model, vocabulary)
         shutil.copytree(staged, target, copy_function=shutil.move, dirs_exist_ok=True)
     print(f"Saved plain weights to {args.output_dir}")
 

@@ -21,8 +21,8 @@ class Encoder:
         self.vocabulary, self.drops_reasoning = vocabulary, drops_reasoning
         self.teaches_empty_reasoning = False
         """Whether an empty think block that the prompt lacks is a part of the answer, and not its context."""
-        self.hides_empty_reasoning = False
-        """Whether this model reads an answer without the empty think block that stands before it."""
+        self.ignores_empty_reasoning = False
+        """Whether an empty think block in a text is only the student's template's, and so means nothing."""
         self.markup = vocabulary.markup
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._bos_id = leading_bos_id(tokenizer)
@@ -32,6 +32,11 @@ class Encoder:
         self._stops = {spelling: id for spelling, id in vocabulary.added_ids.items() if id in ends}
         pads = (tokenizer.pad_token_id, *vocabulary.stop_ids, 0)
         self.pad_id: int = next(id for id in pads if id is not None)
+
+    @property
+    def hides_empty_reasoning(self) -> bool:
+        """A model with no form for reasoning would read the block as text, and teach against it."""
+        return self.ignores_empty_reasoning and not self._form.is_own
 
     def encode(self, example: Example, completion_only: bool = False) -> Encoded:
         """With `completion_only`, no turn that the data calls part of the prompt is supervised."""
@@ -124,8 +129,8 @@ class Encoder:
         return self._turn.has_empty_block and not self.prefill(prompt)
 
     def without_empty_block(self, text: str) -> str:
-        """Returns a sample's text for the user's functions, to which a dictated block means nothing."""
-        block = self.teaches_empty_reasoning and self._form.empty_block.match(text)
+        """Returns a sample's text for the user's functions, to which the template's block means nothing."""
+        block = self.ignores_empty_reasoning and self._form.empty_block.match(text)
         return text[block.end() :] if block else text
 
     def _with_ending(self, prompt: list[int], old: str, new: str) -> list[int]:

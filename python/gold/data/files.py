@@ -312,6 +312,8 @@ def _data_names(top: Path, names: Iterable[str]) -> list[str]:
     Stores are the data only where there is no other. Beside other data, they were most likely made from it.
     """
     by_path = {PurePath(name): name for name in names}
+    if any("_delta_log" in path.parts for path in by_path):
+        raise ValueError(f"{top} holds a Delta table, whose files include deleted rows. Export it as Parquet")
     stores = stores_among(by_path)
     kept = [path for path in without_outputs(by_path) if not _NOT_DATA.search(path.as_posix())]
     if kept and all(path.suffix == ".json" for path in kept):
@@ -336,8 +338,6 @@ def find_outputs(folder: Path) -> set[str]:
 
 def find_splits(path: Path, sole_split: str) -> dict[str, list[DataFile]]:
     """Empty if `path` holds nothing of a known kind. Files that name no split are `sole_split`."""
-    if (path / "_delta_log").is_dir():
-        raise ValueError(f"{path} is a Delta table, whose files include deleted rows. Export it as Parquet")
     paths = [path] if path.is_file() else [path / name for name in _data_names(path, _walk(path))]
     files = [file for found in paths for file in _inside(str(found))]
     splits: dict[str | None, list[DataFile]] = {}

@@ -167,6 +167,7 @@ class JSONReader:
 
 
 _DELIMITERS = ",;\t|"
+_QUOTED, _OPEN_CELL = re.compile(r'"[^"]*"'), re.compile(rf'(^|[{_DELIMITERS}]) ?"')
 _HEADER_FIRST = "The header must come first, with no title above it"
 # Three decimals could as well be thousands.
 _DECIMAL_COMMA = re.compile(r"\s*(0,\d+|\d+,(\d{1,2}|\d{4,}))\s*")
@@ -177,16 +178,7 @@ _TOTAL = re.compile(
 )
 _STATISTIC = re.compile(r"(average|avg|mean|median|count|min(imum)?|max(imum)?)[\s:=]*", re.IGNORECASE)
 _AMOUNT = re.compile(r"[-+$€£]?\s*\d[\d.,'\s]*[%$€£]?")
-_TEXT_COLUMNS = {
-    "messages",
-    "conversations",
-    "conversation",
-    "prompt",
-    "instruction",
-    "question",
-    "text",
-    "input",
-}
+_TEXT_COLUMNS = {"messages", "conversations", "conversation", "prompt", "instruction", "question", "text"}
 _MOST_TOTALS = 8
 _TOP_LINES, _TOP_COLUMNS = 100, 256
 # Excel's own limits.
@@ -197,7 +189,8 @@ def _lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_WRITTEN), ""), 1):
         if len(line) == MAX_WRITTEN:
             raise LineError(number, f"this line {TOO_LARGE}")
-        yield line
+        # Files that are joined with `cat` keep their byte order marks.
+        yield line.removeprefix("\ufeff")
 
 
 def csv_rows(file: TextIO, usual_delimiter: str) -> Iterator[Located]:
@@ -211,9 +204,13 @@ def csv_rows(file: TextIO, usual_delimiter: str) -> Iterator[Located]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     # A name in quotes may have line breaks.
     top = [first]
-    while "".join(top).count('"') % 2 and len(top) < _TOP_LINES and (more := next(lines, "")):
+    while (
+        _OPEN_CELL.search(_QUOTED.sub("x", "".join(top)))
+        and len(top) < _TOP_LINES
+        and (more := next(lines, ""))
+    ):
         top.append(more)
-    unquoted = re.sub(r'"[^"]*"', "x", "".join(top)).partition("\n")[0]
+    unquoted = _QUOTED.sub("x", "".join(top)).partition("\n")[0]
     delimiter = declared[1] if declared else _delimiter(unquoted, skipped + 1, usual_delimiter)
     spaced = f"{delimiter} " in unquoted and delimiter != "\t"
     written, kept = tee(chain(top, lines))
@@ -297,8 +294,7 @@ def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> 
             yield line, None
             continue
         stripped = [cell.strip() for cell in cells]
-        # Files that are joined with `cat` keep their headers, and their byte order marks.
-        if [cell.removeprefix("\ufeff") for cell in stripped[:1]] + stripped[1:] == header:
+        if stripped == header:
             continue
         if not header:
             header = _header(cells, line)
@@ -346,7 +342,8 @@ def sheets_of_notes(workbook: Any) -> list[str]:
         words = ({cell.strip().lower() for cell in line if isinstance(cell, str)} for line in lines)
         # More than the first line, or a table under a title would pass for notes.
         tops[sheet.title] = list(filter(None, words))
-    headers = [top[0] for top in tops.values() if top and top[0] & _TEXT_COLUMNS]
+    firsts = [top[0] for top in tops.values() if top]
+    headers = [first for first in firsts if first & _TEXT_COLUMNS or first >= {"input", "output"}]
     columns = _TEXT_COLUMNS.union(*headers)
     return [name for name, top in tops.items() if headers and top and all(map(columns.isdisjoint, top))]
 

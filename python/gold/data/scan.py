@@ -478,7 +478,7 @@ def usable_in_stream(
     rows: Iterable[Any], name: str, validate: Callable[[Any], object] | None
 ) -> Iterator[tuple[int, Any]]:
     """Each usable row with its number. Without `validate`, every row."""
-    unusable = 0
+    unusable = faulty = 0
     for index, row in enumerate(rows):
         try:
             if validate is not None:
@@ -487,6 +487,11 @@ def usable_in_stream(
             raise ValueError(f"{name}[{index}]: {error}") from None
         except ValueError as error:
             unusable += 1
+            faulty += not isinstance(error, RejectedAnswerError)
+            if faulty > max(index + 1 - unusable, STREAM_PREVIEW):
+                raise ValueError(
+                    f"most rows of {name} cannot be used, such as {name}[{index}]: {error}"
+                ) from None
             # The first ones, and then ever more rarely.
             if unusable <= _SHOWN or unusable.bit_count() == 1:
                 warnings.warn(f"{name}[{index}] cannot be used ({unusable:,} so far): {error}", stacklevel=2)

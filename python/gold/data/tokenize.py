@@ -137,12 +137,16 @@ class PairTokenizer:
         drops_reasoning = options.reasoning == "drop"
         self.encoders = [Encoder(side, drops_reasoning) for side in (aligner.student, aligner.teacher)]
 
-    def teach_empty_reasoning(self) -> None:
-        """Makes the student's empty think block a part of its answers, for its template to dictate."""
-        student, teacher = self.encoders
-        student.teaches_empty_reasoning = True
-        # A teacher with no form for reasoning would read the block as text, and teach against it.
-        teacher.hides_empty_reasoning = not teacher.vocabulary.turn.reasoning.is_own
+    def set_empty_reasoning_apart(self, is_taught: bool) -> None:
+        """Keeps an empty think block that the student's prompt lacks from teachers and users' functions.
+
+        If it `is_taught`, it is a part of the student's answers, for its template to dictate.
+        """
+        student = self.encoders[STUDENT]
+        if student.vocabulary.conversational and student.prompt_lacks_empty_reasoning():
+            student.teaches_empty_reasoning = is_taught
+            for encoder in self.encoders:
+                encoder.ignores_empty_reasoning = True
 
     def read(self, row: Mapping[str, Any]) -> Example:
         """Returns the example that a row of the data stands for, with its images opened."""

@@ -2,9 +2,11 @@
 
 import json
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from gold.data.example import Example
@@ -222,7 +224,7 @@ def _spread_over(numbers: list[int], count: int) -> list[int]:
 def _number_prompts(examples: Sequence[Example]) -> list[int]:
     """Gives rows that ask the same one number, whatever their case, spacing and system turn.
 
-    Where the system turns vary more than the questions, as with "Summarise this", they tell the rows apart.
+    A stock question, such as "Summarise this", is told apart by its system turn.
     """
     questions, systems = [], []
     for example in examples:
@@ -236,11 +238,26 @@ def _number_prompts(examples: Sequence[Example]) -> list[int]:
                 [[turn for turn in said if turn["role"] != "system"], list(map(fingerprint, example.images))]
             )
         )
-    count = len(set(questions))
-    are_stock = count == 1 or len(set(systems)) > max(count, MOST_SYSTEM_TURNS)
-    keys = zip(questions, systems, strict=True) if are_stock else questions
+    stock = _stock_questions(set(zip(questions, systems, strict=True)))
+    keys = [
+        (each, system if each in stock else None) for each, system in zip(questions, systems, strict=True)
+    ]
     numbers: dict[object, int] = {}
     return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def _stock_questions(asked: set[tuple[str, str]]) -> set[str]:
+    """Returns the questions that have far more system turns than each of those has questions.
+
+    `asked` holds each question with each of its system turns.
+    """
+    questions_of = Counter(system for _, system in asked)
+    counts: dict[str, list[int]] = defaultdict(list)
+    for question, system in asked:
+        counts[question].append(questions_of[system])
+    if len(counts) == 1:
+        return set(counts)
+    return {each for each, found in counts.items() if len(found) > max(2 * fmean(found), MOST_SYSTEM_TURNS)}
 
 
 def prepare_comparison(

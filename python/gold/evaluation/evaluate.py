@@ -161,7 +161,8 @@ class Evaluation:
         self._has_images = any(example.images for example in examples)
         if not self._has_images:
             unread = {column for example in examples for column in unread_image_columns(example)}
-            for name in local:
+            unread = {column for column in unread if column.strip().lower() not in known}
+            for name in (name for name in args.model or () if name in local):
                 refuse_unread_images(name, {"trust_remote_code": args.trust_remote_code}, unread)
         self._teacher_processor_kwargs = (
             processor_kwargs_in_runs(args.teacher, records) if args.teacher and self._has_images else None

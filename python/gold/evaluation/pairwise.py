@@ -37,12 +37,11 @@ _ONLY_A_DIGIT = re.compile(r"\W*([12])\W*$")
 _VERDICT = re.compile(
     r"\W*(?:(?:final|better|choice|verdict)\W+|answer\W*:\W*)+(?:answer\W*)?([12])\W*", re.IGNORECASE
 )
-# With a colon after it, it would be a heading.
-_LAST_CHOICE = re.compile(r"\W*(?:answer\W*)?([12])[^\w:]*", re.IGNORECASE)
+# With a dash before it or a colon after it, it would be an item or a heading.
+_LAST_CHOICE = re.compile(r"[^\w-]*(?:answer\W*)?([12])[^\w:]*", re.IGNORECASE)
 _WORDED_CHOICE = re.compile(
-    # "Better written" and "better in style" are only remarks.
-    r"\b([12])\W* is (?:the |much |clearly )?(?:better|best)"
-    r"(?= *(?:[^\w ]|$)| (?:than|because|as|since|overall|here|suited|answer|one|choice|option)\b)"
+    # "Better written" and "better organized" are only remarks.
+    r"\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b(?! written| (?!suited|based)\w+ed\b)"
     r"|(?:I prefer|I choose|better (?:answer|one) is)\W*(?:answer\W*)?([12])\b",
     re.IGNORECASE,
 )

@@ -33,12 +33,14 @@ _EARLIER = "_earlier_evals"
 _SHOWN_CHARACTERS, _SHOWN_PLACES, _WORST_PLACES, _MOST_POINTS = 2000, 400, 10, 300
 _WIDTH, _HEIGHT = 300, 120
 _CURVES = ("loss", "bits_per_byte", "top1_agreement", "on_policy_loss")
+# With line separators, the marks that reverse the text after them, lone surrogates and noncharacters.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufdd0-\ufdef]")
 LEVELS = (0.3, 1.0, 3.0)
 
 
 def visible(text: str, kept: str = "") -> str:
-    """Control characters become escapes. Joiners stay, since scripts and emoji need them."""
-    return "".join(c if c.isprintable() or c in kept or c in "\u200c\u200d" else ascii(c)[1:-1] for c in text)
+    """Control characters become escapes, but for those that are `kept`."""
+    return _CONTROL.sub(lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], text)
 
 
 def table_text(table: Table) -> str:

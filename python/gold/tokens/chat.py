@@ -60,7 +60,7 @@ def with_parts(message: Message) -> Message:
     return {**message, "content": parts}
 
 
-def _needs_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
+def needs_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Some vision models' templates take no plain text as content."""
 
     def shows(*messages: Message) -> bool:
@@ -80,8 +80,8 @@ def _needs_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 def render(tokenizer: PreTrainedTokenizerBase, messages: list[Message], **options: Any) -> str:
     template = None if tokenizer.chat_template else plain_template(tokenizer)
-    needs_parts = _needs_parts(tokenizer)
-    messages = [with_parts(each) if needs_parts or IMAGE in each["content"] else each for each in messages]
+    as_parts = needs_parts(tokenizer)
+    messages = [with_parts(each) if as_parts or IMAGE in each["content"] else each for each in messages]
     try:
         return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
     except (TemplateError, TypeError) as error:

@@ -72,8 +72,8 @@ class Readers:
                 has_checked_images=True,
                 needs_examples=needs_examples,
             )
-            if self.args.teach_empty_reasoning:
-                collator.pair_tokenizer.teach_empty_reasoning()
+            if self.args.teach_empty_reasoning or self.args.defaults != "trl":
+                collator.pair_tokenizer.set_empty_reasoning_apart(bool(self.args.teach_empty_reasoning))
             collators.append(collator)
         return collators
 

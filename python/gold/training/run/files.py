@@ -295,6 +295,9 @@ class RunFiles:
                 write(str(folder))
                 if args.should_save:
                     save_processor(model, vocabulary, folder)
+                    if hasattr(model, "peft_config"):
+                        # peft saves none, and the base may not stop where the student does.
+                        model.generation_config.save_pretrained(folder)
             return
         staged = folder / f"{checkpoints.STAGING}-{args.process_index}"
         try:
@@ -311,7 +314,7 @@ class RunFiles:
                     save_processor(model, vocabulary, staged)
                     complete_adapter(model, vocabulary.tokenizer, staged)
                 make_weights_readable(staged)
-                hub.write_card(staged / "README.md", self.record, hasattr(model, "peft_config"))
+                hub.write_card(staged / "README.md", self.record, model, vocabulary)
                 self._set_aside(folder, run_folder.clashing(staged, folder))
                 record.write(staged, self._current_record())
                 run_folder.install_student(staged, folder)

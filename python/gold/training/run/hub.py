@@ -1,15 +1,19 @@
 """The student's model card, and the branch of the hub that it goes to."""
 
+import json
 import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from huggingface_hub import HfApi, ModelCard, ModelCardData
+from transformers import PreTrainedModel
 
 from gold import disk
 from gold.config import GOLDConfig
 from gold.patches import pushing_without
 from gold.tokens.adapters import BASE
+from gold.tokens.chat import Message, needs_parts, with_parts
+from gold.tokens.vocabulary import Vocabulary
 from gold.training.run.folder import QUOTING
 from gold.training.run.record import FILE_NAME, Record, teachers_of
 
@@ -33,8 +37,8 @@ _USAGE = """
 from transformers import pipeline
 
 name = "."  # This model's folder, or its name on the hub.
-chat = pipeline("{task}", name{more})
-chat([{{"role": "user", "content": "Hello"}}], max_new_tokens=128, do_sample=False)
+ask = pipeline("{task}", name{more})
+ask({prompt}, max_new_tokens=128, do_sample=False{unset})
 ```
 """
 _ADAPTER = (
@@ -47,8 +51,13 @@ def public_name(name: str) -> str:
     return Path(name).name if os.path.isabs(name) or Path(name).expanduser().is_dir() else name
 
 
-def write_card(path: Path, run: Record, is_adapter: bool) -> None:
-    name = run["student"]["name"]
+def write_card(path: Path, run: Record, model: PreTrainedModel, vocabulary: Vocabulary) -> None:
+    """Its example asks the student as the run did, and so gets the answers that were scored."""
+    name, is_adapter = run["student"]["name"], hasattr(model, "peft_config")
+    question: Message = {"role": "user", "content": "Hello"}
+    chat = [with_parts(question) if needs_parts(vocabulary.tokenizer) else question]
+    is_raw = not vocabulary.conversational or run["settings"].get("chat_prompts") is False
+    has_penalty = model.generation_config.repetition_penalty not in (None, 1)
     task = "image-text-to-text" if run.get("reads_images") else "text-generation"
     data = ModelCardData(
         base_model=name if name and public_name(name) == name and not Path(name).exists() else None,
@@ -57,6 +66,8 @@ def write_card(path: Path, run: Record, is_adapter: bool) -> None:
     )
     usage = _USAGE.format(
         task=task,
+        prompt=json.dumps("Hello" if is_raw and not run.get("reads_images") else chat),
+        unset=", repetition_penalty=1.0" if has_penalty else "",
         made="fine-tuned" if run["objective"] == "sft" else "distilled",
         base=f"`{public_name(name) or 'a model with no name'}`",
         more=", tokenizer=name" if is_adapter else "",

@@ -1,0 +1,55 @@
+"""A saved student is asked, by its card's example, as the run asked it."""
+
+import re
+from pathlib import Path
+
+import pytest
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
+from vision_models import save_vision_model
+
+from gold.cli import main
+from support import chat, tokenizer
+
+
+def call_on_card(trainer):
+    """The exported student's card must have the same."""
+    trainer.save_model()
+    folder = Path(trainer.args.output_dir)
+    assert main(["export", f"--model={folder}", f"--output_dir={folder}-plain"]) == 0
+    own, exported = (
+        re.search(r"^ask\((.*)\)$", Path(each, "README.md").read_text(), re.MULTILINE)[1]
+        for each in (folder, f"{folder}-plain")
+    )
+    assert own == exported
+    return own
+
+
+def test_a_student_of_chats_is_asked_in_a_chat(make_trainer):
+    expected = '[{"role": "user", "content": "Hello"}], max_new_tokens=128, do_sample=False'
+    assert call_on_card(make_trainer()) == expected
+
+
+def test_a_student_of_raw_prompts_is_asked_without_its_template(make_trainer):
+    trainer = make_trainer(train_dataset=[{"prompt": "def f(", "completion": "):"}], chat_prompts=False)
+    assert call_on_card(trainer).startswith('"Hello",')
+
+
+def test_a_template_that_takes_only_parts_gets_them(make_trainer, tmp_path):
+    trainer = make_trainer(model=save_vision_model(tmp_path, "llava"), train_dataset=[chat("Is it?", "No.")])
+    assert '"content": [{"type": "text", "text": "Hello"}]' in call_on_card(trainer)
+
+
+def test_the_bases_repetition_penalty_is_turned_off(make_trainer, student):
+    model = AutoModelForCausalLM.from_pretrained(student)
+    model.generation_config.repetition_penalty = 1.1
+    trainer = make_trainer(model=model, processing_class=tokenizer("bytes"))
+    assert call_on_card(trainer).endswith("repetition_penalty=1.0")
+
+
+@pytest.mark.parametrize("peft_config", [None, LoraConfig(task_type="CAUSAL_LM")])
+def test_a_checkpoint_stops_where_the_student_does(make_trainer, peft_config):
+    trainer = make_trainer(peft_config=peft_config, save_strategy="steps", save_steps=2)
+    trainer.train()
+    saved = GenerationConfig.from_pretrained(Path(trainer.args.output_dir, "checkpoint-2"))
+    assert saved.eos_token_id == trainer.model.generation_config.eos_token_id
