@@ -92,11 +92,3 @@ def test_a_test_split_that_is_trained_on_is_not_replaced(flags):
     save("data", validation=questions("Sail", [3]), test=questions("Sail", [4]))
     job = read_job([*flags(), "--dataset_name=data", "--dataset_train_split=test"], "train")
     assert asked(job.train_dataset) == asked(questions("Sail", [4]) + questions("Fly", [2]))
-
-
-def test_several_live_teachers_read_what_the_datas_store_was_written_with(flags, teacher):
-    save("source", train=questions("Fly", range(4)))
-    given = flags("--teacher_system_prompt=Be a pirate.")
-    teachers = f"--teacher_model_name_or_path={json.dumps(dict.fromkeys('ab', str(teacher)))}"
-    specs = read_job([*given, teachers, "--dataset_name=store"], "train").builder().build().teachers.specs
-    assert [spec.args.teacher_system_prompt for spec in specs] == ["Be a pirate."] * 2

@@ -202,14 +202,7 @@ def csv_rows(file: TextIO, usual_delimiter: str) -> Iterator[Located]:
     if declared:
         first, skipped = next(lines, ""), skipped + 1
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    # A name in quotes may have line breaks.
-    top = [first]
-    while (
-        _OPEN_CELL.search(_QUOTED.sub("x", "".join(top)))
-        and len(top) < _TOP_LINES
-        and (more := next(lines, ""))
-    ):
-        top.append(more)
+    top = _header_lines(first, lines)
     unquoted = _QUOTED.sub("x", "".join(top)).partition("\n")[0]
     delimiter = declared[1] if declared else _delimiter(unquoted, skipped + 1, usual_delimiter)
     spaced = f"{delimiter} " in unquoted and delimiter != "\t"
@@ -237,6 +230,18 @@ def csv_rows(file: TextIO, usual_delimiter: str) -> Iterator[Located]:
     except csv.Error as error:
         cause = f"a cell {TOO_LARGE}" if "limit" in str(error) else f"a cell's quotes are malformed: {error}"
         raise LineError(line, cause) from None
+
+
+def _header_lines(first: str, lines: Iterator[str]) -> list[str]:
+    """Returns the `first` line, with as many more as a name in quotes runs on to."""
+    top = [first]
+    for _ in range(_TOP_LINES):
+        is_open = _OPEN_CELL.search(_QUOTED.sub("x", "".join(top)))
+        more = next(lines, "") if is_open else ""
+        if not more:
+            break
+        top.append(more)
+    return top
 
 
 def _delimiter(header: str, line: int, usual: str) -> str:
@@ -380,10 +385,8 @@ def _with_merged_cells(
     for line, texts in records:
         if line <= header_end:
             raise LineError(line, "the header's cells are merged over several lines. Give it one line")
-        # The first line is the header.
-        header_end = header_end or max(
-            (end for (top, _), end in last_lines.items() if top == line), default=line
-        )
+        if not header_end:
+            header_end = max((end for (top, _), end in last_lines.items() if top == line), default=line)
         for index, (text, last_line) in above.items():
             if line <= last_line:
                 texts[index] = text

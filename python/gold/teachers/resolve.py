@@ -101,7 +101,7 @@ def choose_teachers(
     has_one_name = not args.teacher_entries and args.teacher_model_name_or_path is not None
     if has_one_model or has_one_name:
         raise ValueError(f"one of teacher_model and {NAME} is a mapping of teachers, but the other is not")
-    return _choose_named(student, models or {}, args, store)
+    return _choose_named(student, models or {}, args)
 
 
 def named_stores(args: GOLDConfig) -> dict[str, Path]:
@@ -125,9 +125,7 @@ def _choose_unnamed(
     return _spec(student, None, args, given, None if args.teacher_model_kind else store)
 
 
-def _choose_named(
-    student: ModelSource, models: dict[str, Any], args: GOLDConfig, store: TeacherInfo | None
-) -> list[TeacherSpec]:
+def _choose_named(student: ModelSource, models: dict[str, Any], args: GOLDConfig) -> list[TeacherSpec]:
     entries = dict(args.teacher_entries or {})
     for id, model in models.items():
         entries.setdefault(id, model if isinstance(model, str | Mapping) else {})
@@ -142,10 +140,6 @@ def _choose_named(
             elif model is None and not changed(own, [NAME, "teacher_model_server_url", "teacher_model_kind"]):
                 raise ValueError(f"it needs a {NAME}, a teacher_model_server_url or a teacher_model_kind")
             else:
-                # The data was written under that context, unless it is of a store among the teachers.
-                if store and store.context and not (stores or own.teacher_model_kind):
-                    own.adopt_teacher_context(store.context)
-                    own.check_context_options()
                 specs.append(_spec(student, id, own, None if model == entry else model, None))
     unknown = sorted(args.weights_by_teacher.keys() - set(entries))
     if unknown:
