@@ -36,7 +36,7 @@ CHOSEN = {"teach_empty_reasoning": None}
 
 def collator_for(aligner, is_taught=True, **options):
     collator = GOLDCollator(aligner, reasoning="keep", **options)
-    if is_taught:
+    if is_taught and aligner.student.must_write_empty_block:
         collator.pair_tokenizer.set_empty_reasoning_apart(is_taught=True)
     return collator
 

@@ -17,12 +17,19 @@ _PREFILL_TOKENS = 32
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary, drops_reasoning: bool = False) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        drops_reasoning: bool = False,
+        *,
+        ignores_empty_reasoning: bool = False,
+        teaches_empty_reasoning: bool = False,
+    ) -> None:
         self.vocabulary, self.drops_reasoning = vocabulary, drops_reasoning
-        self.teaches_empty_reasoning = False
-        """Whether an empty think block that the prompt lacks is a part of the answer, and not its context."""
-        self.ignores_empty_reasoning = False
+        self.ignores_empty_reasoning = ignores_empty_reasoning
         """Whether an empty think block in a text is only the student's template's, and so means nothing."""
+        self.teaches_empty_reasoning = teaches_empty_reasoning
+        """Whether an empty think block that the prompt lacks is a part of the answer, and not its context."""
         self.markup = vocabulary.markup
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._bos_id = leading_bos_id(tokenizer)
@@ -51,6 +58,8 @@ class Encoder:
             self.markup.escape(example.template_options),
         )
         prompt = self.markup.encode(self._template.write(messages, options)) or self._document_start()
+        if self._template.rewrites([*messages, example.last_turn or ANSWER], options):
+            self.vocabulary.has_rewritten_turns = True
         encoded, context = Encoded(prompt, {}), prompt
         has_turns = example.completion is not None or example.has_earlier_answers
         if example.is_tool_loop or (has_turns and not example.sampled_by):
@@ -122,11 +131,6 @@ class Encoder:
     def prefill(self, prompt: list[int]) -> str:
         """What `prompt` has written of the reasoning's tags."""
         return self._form.prefill(self.markup.decode(prompt[-_PREFILL_TOKENS:])) if self._form.is_own else ""
-
-    def prompt_lacks_empty_reasoning(self) -> bool:
-        """Whether the template writes an empty think block before an answer, but not in a prompt."""
-        prompt = self.markup.encode(self._template.write([QUESTION], {}))
-        return self._turn.has_empty_block and not self.prefill(prompt)
 
     def without_empty_block(self, text: str) -> str:
         """Returns a sample's text for the user's functions, to which the template's block means nothing."""

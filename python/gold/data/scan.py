@@ -88,6 +88,8 @@ class RowValidator:
         self.refusal_of_images = ""
         self.reads_other_columns = False
         """Whether rewards or environments get the columns that give no text."""
+        self.has_rewritten_turns = False
+        """Whether a row so far had turns that the first tokenizer's template has no place for."""
         self._accepted: set[object] = set()
 
     def __call__(self, row: Mapping[str, Any]) -> Example:
@@ -127,6 +129,8 @@ class RowValidator:
                 template.write(turns, example.template_options, is_prompt)
                 if any("tool_calls" in turn for turn in turns):
                     template.check_writes_calls(turns, example.template_options, is_prompt)
+            if self._templates and self._templates[0].rewrites(turns, example.template_options):
+                self.has_rewritten_turns = True
             if len(self._accepted) < _REMEMBERED_SHAPES:
                 self._accepted.add(shape)
         return example
@@ -229,6 +233,8 @@ class Scan:
     """The splits that a column `split` names. A row that names none counts as a training row."""
     turned_prompts: int = 0
     """Rows whose `prompt` column became a conversation."""
+    has_rewritten_turns: bool = False
+    """Whether the student's template has no place for some turns, such as those of tools."""
     num_image_rows: int = 0
     """Rows with images."""
     uncaptioned: Counter[str | None] = field(default_factory=Counter)
@@ -359,6 +365,7 @@ def scan_dataset(
             others_digest.update(stable_text(others).encode(errors="replace"))
         if len(found.other_columns) < _MOST_OTHER_COLUMNS:
             found.other_columns.update(others)
+    found.has_rewritten_turns = validate.has_rewritten_turns
     found.other_columns_fingerprint = others_digest.hexdigest()[:16]
     found.fingerprint, found.images_fingerprint = digest.hexdigest()[:16], images_digest.hexdigest()[:16]
     if not usable:

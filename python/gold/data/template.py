@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import chain, pairwise, takewhile
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gold.data.rewriting import Places, has_tool_turns, with_readable_system_turns, without_tools
 from gold.tokens.calls import RESULT, probe_call, with_arguments_as
 from gold.tokens.chat import ANSWER, QUESTION, Message, after_question, render
 from gold.tokens.turn import Turn, probe_turn
@@ -21,7 +21,6 @@ _MARK = "\ufdd1{}\ufdd1"
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
 _PROBE = "ProbeText"
 _SYSTEM_PROBE = {"role": "system", "content": _PROBE}
-_UNREAD = "unread system"
 IMAGE_TEXTS = "gold_image_texts"
 """Among the options: a tuple of the placeholder, and the text that takes its place for each image."""
 
@@ -49,7 +48,7 @@ class Template:
             first, *rest = self.write(messages, options, is_prompt).split(placeholder, len(texts))
             return first + "".join(chain.from_iterable(zip(texts, rest, strict=False)))
         messages = self._as_taken(messages)
-        messages = self._with_readable_system_turns(messages)
+        messages = with_readable_system_turns(messages, self.places)
         for role in {message["role"] for message in messages} - self._known_roles:
             if not self._shows([QUESTION, {"role": role, "content": _PROBE}]):
                 name = self._tokenizer.name_or_path
@@ -65,7 +64,7 @@ class Template:
                 {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
                 for tool in tools
             ]
-        has_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+        has_tools = has_tool_turns(messages)
         kind = self._turn.call_arguments
         if kind or not has_tools:
             try:
@@ -75,7 +74,13 @@ class Template:
             except ValueError:
                 if not has_tools:
                     raise
-        return render(self._tokenizer, _without_tools(messages), **options)
+        return render(self._tokenizer, without_tools(messages), **options)
+
+    def rewrites(self, messages: Sequence[Message], options: dict[str, Any]) -> bool:
+        """Whether the template has no place for some of these turns, or for a call of the tools."""
+        if not self.places.calls and (options.get("tools") or has_tool_turns(messages)):
+            return True
+        return with_readable_system_turns(messages, self.places) != list(messages)
 
     def find_turns(
         self,
@@ -138,7 +143,7 @@ class Template:
             # A later turn, as with two calls for Llama, may have made `write` give all results to the user.
             for as_user in (False, True) if role == "tool" else (False,):
                 if (kind, as_user) not in headers:
-                    before = _without_tools(messages[:index]) if as_user else messages[:index]
+                    before = without_tools(messages[:index]) if as_user else messages[:index]
                     headers[kind, as_user] = self._header(before, options)
                 header = headers[kind, as_user]
                 if header is not None and (start := text.find(header, marks[index], limit)) >= 0:
@@ -200,33 +205,18 @@ class Template:
                 turns[index] = {"role": "user", "content": turn["content"]}
         return turns
 
-    def _with_readable_system_turns(self, messages: Sequence[Message]) -> list[Message]:
-        """Makes a user's turn of each system turn that the template would lose or reject where it stands."""
-        if not self._reads_system:
-            return _as_user(messages, "system")
-        opening = list(takewhile(lambda message: message["role"] == "system", messages))
-        later = list(messages[len(opening) :])
-        if len(opening) > 1 and not self._reads_two_system_turns:
-            opening = [{"role": "system", "content": "\n\n".join(turn["content"] for turn in opening)}]
-        for index, turn in enumerate(later):
-            if turn["role"] == "system":
-                following = next((each["role"] for each in later[index:] if each["role"] != "system"), None)
-                if not (self._reads_system_before_user if following == "user" else self._reads_system_last):
-                    later[index] = {**turn, "role": _UNREAD}
-        return opening + _as_user(later, _UNREAD)
-
     @cached_property
-    def _reads_two_system_turns(self) -> bool:
-        return self._shows([_SYSTEM_PROBE, _SYSTEM_PROBE, QUESTION], times=2)
-
-    @cached_property
-    def _reads_system_before_user(self) -> bool:
-        return self._shows([_SYSTEM_PROBE, QUESTION, ANSWER, _SYSTEM_PROBE, QUESTION], times=2)
-
-    @cached_property
-    def _reads_system_last(self) -> bool:
-        """Whether a system turn stays between a question and its answer. DeepSeek's moves it to the top."""
-        return _PROBE in after_question(self._tokenizer, _SYSTEM_PROBE, ANSWER)
+    def places(self) -> Places:
+        return Places(
+            system=self._shows([_SYSTEM_PROBE, QUESTION]),
+            two_system_turns=self._shows([_SYSTEM_PROBE, _SYSTEM_PROBE, QUESTION], times=2),
+            system_before_user=self._shows(
+                [_SYSTEM_PROBE, QUESTION, ANSWER, _SYSTEM_PROBE, QUESTION], times=2
+            ),
+            # DeepSeek's moves such a turn to the top.
+            system_last=_PROBE in after_question(self._tokenizer, _SYSTEM_PROBE, ANSWER),
+            calls=self._turn.call_arguments is not None,
+        )
 
     @cached_property
     def _writes_text_after_results(self) -> bool:
@@ -246,10 +236,6 @@ class Template:
         return self._shows([QUESTION, ANSWER, {**RESULT, "content": _PROBE}])
 
     @cached_property
-    def _reads_system(self) -> bool:
-        return self._shows([_SYSTEM_PROBE, QUESTION])
-
-    @cached_property
     def _reads_bare_tools(self) -> bool:
         return self._shows([QUESTION], tools=[{"name": _PROBE, "description": "A", "parameters": {}}])
 
@@ -267,33 +253,3 @@ def _marked(message: Message, index: int) -> Message:
         return message
     end = len(content.rstrip())
     return {**message, "content": content[:end] + _MARK.format(index) + content[end:]}
-
-
-def _as_user(messages: Sequence[Message], role: str) -> list[Message]:
-    """Makes user turns of `role`'s, joined to any user turn beside them."""
-    turns: list[list[Message]] = []
-    for message in messages:
-        roles = {message["role"], turns[-1][-1]["role"]} if turns else set()
-        if role in roles and roles <= {role, "user"}:
-            turns[-1].append(message)
-        else:
-            turns.append([message])
-    return [
-        {"role": "user", "content": "\n\n".join(message["content"] for message in turn)}
-        if len(turn) > 1 or turn[0]["role"] == role
-        else turn[0]
-        for turn in turns
-    ]
-
-
-def _without_tools(messages: Sequence[Message]) -> list[Message]:
-    """A call becomes a line of JSON in its turn, and a result becomes the user's turn."""
-
-    def written(message: Message) -> Message:
-        functions = (call["function"] for call in message.get("tool_calls", ()))
-        calls = ({name: function[name] for name in ("name", "arguments")} for function in functions)
-        lines = [message["content"], *(json.dumps(call, ensure_ascii=False, default=str) for call in calls)]
-        others = {key: value for key, value in message.items() if key != "tool_calls"}
-        return {**others, "content": "\n".join(filter(None, lines))}
-
-    return _as_user(list(map(written, messages)), "tool")

@@ -142,11 +142,11 @@ class PairTokenizer:
 
         If it `is_taught`, it is a part of the student's answers, for its template to dictate.
         """
-        student = self.encoders[STUDENT]
-        if student.vocabulary.conversational and student.prompt_lacks_empty_reasoning():
-            student.teaches_empty_reasoning = is_taught
-            for encoder in self.encoders:
-                encoder.ignores_empty_reasoning = True
+        student, teacher, drops = self.aligner.student, self.aligner.teacher, self.options.reasoning == "drop"
+        self.encoders = [
+            Encoder(student, drops, ignores_empty_reasoning=True, teaches_empty_reasoning=is_taught),
+            Encoder(teacher, drops, ignores_empty_reasoning=True),
+        ]
 
     def read(self, row: Mapping[str, Any]) -> Example:
         """Returns the example that a row of the data stands for, with its images opened."""

@@ -21,6 +21,8 @@ from transformers.utils import (
     SAFE_WEIGHTS_NAME,
 )
 
+from gold.data.rewriting import rewriting_in_jinja
+from gold.data.template import Template
 from gold.models.loading import base_of
 from gold.models.origin import Origin, files_fingerprint, identify_base, origin_of
 from gold.models.profile import generation_defaults
@@ -28,7 +30,7 @@ from gold.models.sharding import is_sharded
 from gold.models.vision import PROCESSOR_FILES
 from gold.patches import mark_as_edited
 from gold.tokens.adapters import BASE, find_file
-from gold.tokens.chat import PLAIN_TEMPLATE, RAW_TEMPLATE, plain_template
+from gold.tokens.chat import PLAIN_TEMPLATE, RAW_TEMPLATE, needs_parts, plain_template
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 
 _MOST_COPIED_BYTES = 2**31
@@ -85,7 +87,6 @@ def save_without_weights(model: PreTrainedModel, vocabulary: Vocabulary, folder:
 def ready_to_serve(model: PreTrainedModel, vocabulary: Vocabulary) -> Iterator[None]:
     """Gives the model and its tokenizer the settings to be saved with, and afterwards their own again."""
     tokenizer, base = vocabulary.tokenizer, base_of(model)
-    template = plain_template(tokenizer, PLAIN_TEMPLATE if vocabulary.conversational else RAW_TEMPLATE)
     pad_token = tokenizer.pad_token or tokenizer.eos_token
     generation = copy.deepcopy(base.generation_config)
     if not set(vocabulary.stop_ids[:1]) <= _as_set(generation.eos_token_id):
@@ -97,7 +98,7 @@ def ready_to_serve(model: PreTrainedModel, vocabulary: Vocabulary) -> Iterator[N
         generation.pad_token_id = tokenizer.convert_tokens_to_ids(pad_token)
     mark_as_edited(generation)
     changes = [
-        (tokenizer, "chat_template", tokenizer.chat_template or template),
+        (tokenizer, "chat_template", _template_to_serve(vocabulary)),
         (tokenizer, "pad_token", pad_token),
         (base, "generation_config", generation),
         *(
@@ -106,6 +107,9 @@ def ready_to_serve(model: PreTrainedModel, vocabulary: Vocabulary) -> Iterator[N
             if hasattr(config, "use_cache")
         ),
     ]
+    if vocabulary.has_rewritten_turns and getattr(vocabulary.processor, "chat_template", None):
+        # A processor saves its own template over its tokenizer's.
+        changes.append((vocabulary.processor, "chat_template", _template_to_serve(vocabulary)))
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
     try:
         for change in changes:
@@ -114,6 +118,19 @@ def ready_to_serve(model: PreTrainedModel, vocabulary: Vocabulary) -> Iterator[N
     finally:
         for change in before:
             setattr(*change)
+
+
+def _template_to_serve(vocabulary: Vocabulary) -> str | dict[str, str]:
+    """Returns the template that writes conversations as the student has read them."""
+    tokenizer = vocabulary.tokenizer
+    plain = PLAIN_TEMPLATE if vocabulary.conversational else RAW_TEMPLATE
+    template = tokenizer.chat_template or plain_template(tokenizer, plain)
+    if not vocabulary.has_rewritten_turns or not (tokenizer.chat_template or vocabulary.conversational):
+        return template
+    rewriting = rewriting_in_jinja(Template(tokenizer, vocabulary.turn).places, needs_parts(tokenizer))
+    if isinstance(template, dict):
+        return {name: rewriting + each for name, each in template.items()}
+    return rewriting + template
 
 
 def save_processor(model: PreTrainedModel, vocabulary: Vocabulary, folder: str | os.PathLike[str]) -> None:

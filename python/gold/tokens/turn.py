@@ -112,6 +112,8 @@ class Turn:
     call_arguments: type | None = None
     """The type in which the template takes a call's arguments. None if it writes no calls."""
     calls: CallForm = field(default_factory=CallForm)
+    prefill: str = ""
+    """What a prompt has written of the reasoning's tags, unless the template is given options."""
 
     @cached_property
     def has_empty_block(self) -> bool:
@@ -145,6 +147,7 @@ def probe_turn(tokenizer: PreTrainedTokenizerBase) -> Turn:
         earlier_end_id=markers.ids.get(earlier_end),
         reasoning=form,
         call_arguments=probe_arguments(tokenizer),
+        prefill=form.prefill(prompt),
     )
     if form.is_own and form.end_tag == end:
         fault = f"its chat template ends every part of a turn with the stop token {end}"

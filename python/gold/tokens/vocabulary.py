@@ -75,6 +75,8 @@ class Vocabulary:
         conversational: bool,
     ) -> None:
         self.role, self.conversational = role, conversational
+        self.has_rewritten_turns = False
+        """Whether it has met turns that its template has no place for. A saved one then rewrites them."""
         self.processor = tokenizer if is_processor(tokenizer) else None
         self.tokenizer = tokenizer = load_tokenizer(tokenizer)
         if self.processor is not None and not tokenizer.chat_template:
@@ -145,6 +147,11 @@ class Vocabulary:
         """A sample's text, and its first stop token if it has one."""
         end = next((position for position, id in enumerate(ids) if id in self.stop_ids), len(ids))
         return ids[:end], ids[end : end + 1]
+
+    @property
+    def must_write_empty_block(self) -> bool:
+        """Whether its answers begin with an empty think block, which their prompts lack."""
+        return self.conversational and self.turn.has_empty_block and not self.turn.prefill
 
     def empty_block_length(self, ids: Sequence[int] | NDArray[np.int64]) -> int:
         """Returns how many of a turn's first `ids` are its template's empty think block."""

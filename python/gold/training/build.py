@@ -306,8 +306,10 @@ class Builder:
         pairings = list(map(sharpened, pairings)) if args.sharpen_teacher else pairings
         choose_hidden_state_weight(choices, model, [teacher.model for teacher in teachers], look.is_sure)
         self._split_rows(choices, data, tokenizer)
-        # The saved student must stop at the token that it is trained to end with.
-        stop_ids = collators[0].aligner.student.stop_ids
+        # The saved student must read turns as it does here, and stop at the token that it learns to end with.
+        vocabulary = collators[0].aligner.student
+        vocabulary.has_rewritten_turns |= any(scan.has_rewritten_turns for scan in data.scans)
+        stop_ids = vocabulary.stop_ids
         if not set(stop_ids[:1]) <= set(Profile.of(model).stop_ids):
             model.generation_config.eos_token_id = list(stop_ids)
         teacher_writes = bool(args.seq_kd or (args.teacher_fills_in and data.lacks_answers))

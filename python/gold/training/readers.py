@@ -72,8 +72,11 @@ class Readers:
                 has_checked_images=True,
                 needs_examples=needs_examples,
             )
-            if self.args.teach_empty_reasoning or self.args.defaults != "trl":
-                collator.pair_tokenizer.set_empty_reasoning_apart(bool(self.args.teach_empty_reasoning))
+            is_taught = bool(self.args.teach_empty_reasoning)
+            if criterion.aligner.student.must_write_empty_block and (
+                is_taught or self.args.defaults != "trl"
+            ):
+                collator.pair_tokenizer.set_empty_reasoning_apart(is_taught)
             collators.append(collator)
         return collators
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gold.config import GOLDConfig
-from gold.data.encoder import Encoder
 from gold.data.messages import WEIGHT_COLUMNS
 from gold.data.rows import TEACHER_ID
 from gold.data.scan import Scan
@@ -179,8 +178,7 @@ def _sampling(choices: Choices, data: Scan, means: Means) -> tuple[float, float,
 
 def choose_empty_reasoning(choices: Choices, pairings: Sequence[Pairing], has_own_collator: bool) -> None:
     """A student that only ever read its empty think block would not write it when it is asked."""
-    args, student = choices.args, pairings[0].criterion.aligner.student
-    is_unwritten = student.conversational and Encoder(student).prompt_lacks_empty_reasoning()
+    args, is_unwritten = choices.args, pairings[0].criterion.aligner.student.must_write_empty_block
     # Tokens that are paired by position would all be shifted by the block.
     can_teach = (
         all(pairing.criterion.options.use_extended_uld for pairing in pairings) and not has_own_collator
