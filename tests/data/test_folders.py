@@ -10,8 +10,10 @@ from itertools import product
 import openpyxl
 import pytest
 from datasets import Dataset, DatasetDict
+from openpyxl import load_workbook
 
 from gold.cli import main
+from gold.data.readers import sheets_of_notes
 from gold.data.sources import open_splits
 
 
@@ -228,6 +230,14 @@ def test_no_row_is_read_twice(tmp_path):
     assert "leaves out train.jsonl, whose rows another file has too" in said
 
 
+@pytest.mark.parametrize("header", [["input", "response"], ["Query", "target"]])
+def test_notes_are_left_out_beside_a_sheet_of_inputs(tmp_path, header):
+    workbook(
+        tmp_path / "a.xlsx", Notes=[["About this file"], ["Made on", "Monday"]], Rows=[header, ["a", "b"]]
+    )
+    assert sheets_of_notes(load_workbook(tmp_path / "a.xlsx", read_only=True)) == ["Notes"]
+
+
 def test_a_sheet_of_notes_is_left_out_but_a_table_under_a_title_is_not(tmp_path):
     notes, table = [["About this file"], ["Made on", "Monday"]], [["text"], ["a"]]
     workbook(tmp_path / "a.xlsx", Notes=notes, Rows=table, Empty=[])
@@ -299,7 +309,10 @@ def test_an_evaluation_shard_judges_the_student(tmp_path, student, teacher, caps
     assert "the data has rows of its own to judge" in " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize(("train", "test"), [("FAQTrain.csv", "FAQTest.csv"), ("TRAINv2.csv", "TESTset.csv")])
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("FAQTrain.csv", "FAQTest.csv"), ("TRAINv2.csv", "TESTset.csv"), ("TRAINData.csv", "TESTPrompts.csv")],
+)
 def test_a_split_is_named_among_capitals(tmp_path, train, test):
     assert read(fill(tmp_path, train, test))[0] == {"train": [train], "test": [test]}
 

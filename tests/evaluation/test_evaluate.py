@@ -171,7 +171,12 @@ def test_a_judge_is_asked_in_both_orders(student, teacher, served):
             (f"Answer 2 is {how}", 0)
             for how in ("the better response.", "better for this", "better and shorter")
         ),
-        ("Answer 2 is better.\n\nScores:\n- Answer 1", 0),
+        *((f"Answer 2 is better.\n\nScores:\n{bullet} Answer 1", 0) for bullet in "-*•"),
+        *((f"One miscounts.\n{last}", 0) for last in ("-> 2", "--> Answer 2", "Verdict:\n- Answer 2")),
+        ("Answer 1 is better in style, but its sum is wrong. Answer 2 is correct.", None),
+        ("Answer 1 is better at explaining, but only Answer 2 is right.", None),
+        ("Answer 1 is better in tone. However, Answer 2 is better overall.", 0),
+        ("Answer 1 is better at formatting. I prefer Answer 2.", 0),
         ("1.\nIt miscounts.\n\n2.\nIt is right.\n\nVerdict: 2", 0),
         ("**1**\nWrong sum.\n**2**\nRight sum.\n\nAnswer 2 is better.", 0),
         ("1\n\nWait, that sum is wrong.\n\nFinal answer: 2", 0),

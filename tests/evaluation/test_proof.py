@@ -232,6 +232,7 @@ def test_one_question_counts_once_unless_its_system_turn_holds_the_matter(questi
             85,
         ),
         ([(f"Be {n}.", f"Why {each}?") for n in range(4) for each in range(3)], 3),
+        ([(f"Text {n}", f"Why {each}?") for n in range(10) for each in range(5)], 50),
     ],
 )
 def test_each_question_is_found_to_be_a_stock_one_or_not(asked, count):

@@ -35,6 +35,16 @@ def test_a_student_of_raw_prompts_is_asked_without_its_template(make_trainer):
     assert call_on_card(trainer).startswith('"Hello",')
 
 
+def test_the_rows_decide_how_a_student_is_asked(make_trainer):
+    assert call_on_card(make_trainer(train_dataset=[chat("Is it?", "No.")], chat_prompts=False)).startswith(
+        "["
+    )
+
+
+def test_a_student_of_documents_is_asked_without_its_template(make_trainer):
+    assert call_on_card(make_trainer(train_dataset=[{"text": "It rained."}])).startswith('"Hello",')
+
+
 def test_a_template_that_takes_only_parts_gets_them(make_trainer, tmp_path):
     trainer = make_trainer(model=save_vision_model(tmp_path, "llava"), train_dataset=[chat("Is it?", "No.")])
     assert '"content": [{"type": "text", "text": "Hello"}]' in call_on_card(trainer)

@@ -18,7 +18,8 @@ _MOST_VALUES, _MOST_DEPTH = 100_000, 32
 _EXPONENT = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")
 _TEXTS = ("revision", "_prompt", "_template", "name_or_path")
 _READ_AT_IMPORT = re.compile(
-    r"HF_(HOME|ENDPOINT|HUB_.*|DATASETS_.*)|HUGGINGFACE_HUB_CACHE|TRANSFORMERS_OFFLINE|(OMP|MKL)_NUM_THREADS"
+    r"HF_(HOME|ENDPOINT|TOKEN_PATH|.*_CACHE|HUB_.*|DATASETS_.*)|HUGGINGFACE_HUB_CACHE"
+    r"|TRANSFORMERS_(OFFLINE|VERBOSITY)|(OMP|MKL)_NUM_THREADS"
 )
 _TAG = "tag:yaml.org,2002:"
 

@@ -227,7 +227,7 @@ def _check_teacher_can_give_references(parts: RunParts, args: GOLDConfig, job: J
             "the test rows have no answers, and the teacher reads only text, so its answers about their "
             "images cannot be the references. Give them answers, or captions with --use_privileged_context"
         )
-    is_own_teacher = all(spec.source in (None, job.student) for spec in parts.teachers.specs)
+    is_own_teacher = all(spec.is_the_model_of(job.student) for spec in parts.teachers.specs)
     if parts.teaching.held_out_rows_lack_context and is_own_teacher and not args.teacher_system_prompt:
         raise ValueError(
             f"the test rows have no answers and no {args.privileged_context_column!r}, so the student "

@@ -348,9 +348,14 @@ def sheets_of_notes(workbook: Any) -> list[str]:
         # More than the first line, or a table under a title would pass for notes.
         tops[sheet.title] = list(filter(None, words))
     firsts = [top[0] for top in tops.values() if top]
-    headers = [first for first in firsts if first & _TEXT_COLUMNS or first >= {"input", "output"}]
+    headers = list(filter(_is_known_header, firsts))
     columns = _TEXT_COLUMNS.union(*headers)
     return [name for name, top in tops.items() if headers and top and all(map(columns.isdisjoint, top))]
+
+
+def _is_known_header(names: set[str]) -> bool:
+    # By itself, `input` could as well head a sheet of notes.
+    return bool(names & _TEXT_COLUMNS or (names & {"input", "query"} and len(names) > 1))
 
 
 def sheet_rows(file: IO[bytes], name: str) -> Iterator[Located]:

@@ -114,7 +114,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         (*prompt, last), images = place_images([*prompt, last_turn or _NO_TURN], given)
         if not images:
             refuse_missing(prompt, row)
-            if columns.prompt_rules.is_strict and not any(turn["content"].strip() for turn in prompt):
+            is_blank = not any(turn["content"].strip() for turn in prompt)
+            if is_blank and is_strict and not columns.prompt_rules.may_be_blank:
                 raise ValueError("its prompt is blank")
         prompt, last_turn, weight = _apply_turn_weights(prompt, last_turn and last)
         if last_turn is None and prompt[-1]["role"] == "user" and columns.prompt_rules.are_open_chats_prompts:

@@ -293,6 +293,7 @@ def scan_dataset(
         Scan(name, usable, held_out=len(held_out)),
         len(dataset) if hasattr(dataset, "__len__") else None,
     )
+    prefills: set[str | None] = set()
     rows, dead_links = downloading_ahead(preview(dataset, name), validate.columns), 0
     for index, row in enumerate(tqdm(rows, f"Checking {name}", delay=2, total=size, disable=quiet)):
         if index in held_out:
@@ -357,6 +358,8 @@ def scan_dataset(
         found.weighted += example.weight > 0
         is_empty = example.completion == "" and not example.last_turn
         found.instructive += own_collator or (example.weight > 0 and not is_empty)
+        if len(prefills) < 2:
+            prefills.add(_prefill(example))
         found.turned_prompts += example.conversational and "prompt" in example.columns
         found.measure(example, index)
         others = other_columns(example)
@@ -370,6 +373,8 @@ def scan_dataset(
     found.fingerprint, found.images_fingerprint = digest.hexdigest()[:16], images_digest.hexdigest()[:16]
     if not usable:
         raise ValueError(found.report() if found.unusable else f"{name} has no rows")
+    if len(usable) > 1 and validate.columns.prompt_rules.is_strict:
+        _refuse_shared_prefill(prefills, name)
     if dead_links > len(usable):
         raise ValueError(f"{found.report()}\nMost images did not download. Try again, or remove those rows")
     for column in sorted(found.unread_images):
@@ -380,6 +385,27 @@ def scan_dataset(
     if found.unusable and not isinstance(dataset, IterableDataset):
         warnings.warn(found.report(), stacklevel=2)
     return found
+
+
+def _prefill(example: Example) -> str | None:
+    """Returns the row's answer if it is the last turn of its `prompt`, which TRL has a model continue."""
+    turns = by_plain_name(example.row).get("prompt")
+    last = turns[-1] if isinstance(turns, list) and turns else None
+    if isinstance(last, Mapping) and (last.get("role"), last.get("content")) == (
+        "assistant",
+        example.completion,
+    ):
+        return example.completion
+    return None
+
+
+def _refuse_shared_prefill(prefills: set[str | None], name: str) -> None:
+    """Such turns that differ from row to row are answers. One that all rows have is only an opening."""
+    if len(prefills) == 1 and all(prefills):
+        raise ValueError(
+            f"every prompt of {name} ends with the assistant's turn {prefills.pop()!r:.80}. gold cannot "
+            "have a model continue a turn, and would teach that as the whole answer. Remove it"
+        )
 
 
 def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[str] = ()) -> str | None:

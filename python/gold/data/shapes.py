@@ -142,10 +142,7 @@ def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
     if name is not None:
         return _pair(cells, name, answer, columns)
     if "messages" in cells:
-        messages = read_messages(cells.take("messages"), "messages")
-        if is_strict and messages[-1]["role"] == "user" and answer in cells:
-            return _pair(cells, "messages", answer, columns)
-        return messages, None
+        return _conversation(cells, "messages", answer, columns)
     if "prompt" in cells:
         answer = completion or cells.first(*columns.prompt_rules.answer_columns)
         is_whole_row = is_strict and _prompt_is_whole_row(cells, answer)
@@ -154,7 +151,7 @@ def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
     if text == "text" or text not in cells:
         name = cells.first("conversations", "conversation")
         if name in cells:
-            return read_messages(cells.take(name), name), None
+            return _conversation(cells, name, answer, columns)
         name = cells.first("instruction", "question")
         is_to_be_answered = is_strict and _has_blank_answer(cells, columns)
         if name in cells and (answer in cells or is_to_be_answered or text not in cells):
@@ -177,6 +174,14 @@ def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
         f"has only {list(cells.values)}. Name others with dataset_prompt_field and dataset_completion_field. "
         "In a table, the header must come first"
     )
+
+
+def _conversation(cells: Cells, name: str, answered: str, columns: ColumnOptions) -> PromptAndAnswer:
+    """One that ends on a question may have its answer in a column of its own."""
+    messages = read_messages(cells.take(name), name)
+    if columns.prompt_rules.is_strict and messages[-1]["role"] == "user" and answered in cells:
+        return _pair(cells, name, answered, columns)
+    return messages, None
 
 
 def _has_blank_answer(cells: Cells, columns: ColumnOptions) -> bool:

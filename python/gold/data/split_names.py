@@ -25,7 +25,7 @@ def judging_split(names: Iterable[str]) -> str | None:
 def splits_in(name: str) -> set[str]:
     """Returns the splits that the words of `name` stand for."""
     words = re.findall(r"(?i:h[eo]ld[-_ ]?out)(?![a-z])|[A-Z]?[a-z]+|[A-Z]+", name)
-    # The last of several capitals may begin a word, as in FAQTest.
-    words += re.findall(r"(?<=[A-Z])[A-Z][a-z]+", name)
+    # The last of several capitals may also begin the next word, as in FAQTest and TESTData.
+    words += re.findall(r"(?<=[A-Z])[A-Z][a-z]+|[A-Z]+(?=[A-Z][a-z])", name)
     stems = (re.sub("[-_ ]", "", word).lower().removesuffix("set").removesuffix("data") for word in words)
     return {_SPLITS[stem] for stem in stems if stem in _SPLITS}

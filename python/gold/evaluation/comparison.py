@@ -26,6 +26,10 @@ _LONGEST_ADDRESS = 500
 FORMAT_VERSION = 1
 TRAINED_ON = "These rows were trained on too, so their scores say nothing about new prompts."
 _FILTERED = "The store kept only rows whose answers were rewarded, so these are easier than most."
+_OTHER_TASKS = (
+    "The environment gave the models different tasks for some rows, where the teacher's answer is no "
+    "reference. For the same tasks, have its reset draw from the global random, NumPy or torch."
+)
 _LEAST_GAIN = 0.02
 
 
@@ -85,6 +89,8 @@ class Comparison:
         teacher = self.results[-1].answers if self.has_teacher else ()
         if teacher and all(reference is None for reference in self.references):
             self.references, self.is_agreement = [answer.as_reference for answer in teacher], True
+        if teacher and self.is_agreement:
+            self._drop_references_to_other_tasks(teacher)
         for result in (result for result in self.results if result.answers and not result.scores):
             texts = [answer.text for answer in result.answers]
             whole = [f"{answer.reasoning} {answer.text}".strip() for answer in result.answers]
@@ -98,6 +104,15 @@ class Comparison:
                 "repetition": list(map(repetition, whole)),
             }
             result.metrics = means(result.scores) | means(habits) | result.metrics
+
+    def _drop_references_to_other_tasks(self, teacher: Sequence[Answer]) -> None:
+        """An environment with a generator of its own may have asked each model something else."""
+        for result in self.results:
+            for row, answer in enumerate(result.answers):
+                if answer.question and answer.question != teacher[row].question:
+                    self.references[row] = None
+                    if _OTHER_TASKS not in self.caveats:
+                        self.caveats.append(_OTHER_TASKS)
 
     def did_answers_improve(self) -> bool | None:
         """Whether some scorer puts the last student above the first model. None if no scorer tells."""
@@ -247,7 +262,7 @@ def _number_prompts(examples: Sequence[Example]) -> list[int]:
 
 
 def _stock_questions(asked: set[tuple[str, str]]) -> set[str]:
-    """Returns the questions that have far more system turns than each of those has questions.
+    """Returns the questions that have clearly more system turns than each of those has questions.
 
     `asked` holds each question with each of its system turns.
     """
@@ -257,7 +272,7 @@ def _stock_questions(asked: set[tuple[str, str]]) -> set[str]:
         counts[question].append(questions_of[system])
     if len(counts) == 1:
         return set(counts)
-    return {each for each, found in counts.items() if len(found) > max(2 * fmean(found), MOST_SYSTEM_TURNS)}
+    return {each for each, found in counts.items() if len(found) > max(1.5 * fmean(found), MOST_SYSTEM_TURNS)}
 
 
 def prepare_comparison(

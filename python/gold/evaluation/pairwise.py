@@ -37,11 +37,16 @@ _ONLY_A_DIGIT = re.compile(r"\W*([12])\W*$")
 _VERDICT = re.compile(
     r"\W*(?:(?:final|better|choice|verdict)\W+|answer\W*:\W*)+(?:answer\W*)?([12])\W*", re.IGNORECASE
 )
-# With a dash before it or a colon after it, it would be an item or a heading.
-_LAST_CHOICE = re.compile(r"[^\w-]*(?:answer\W*)?([12])[^\w:]*", re.IGNORECASE)
+# With a bullet before it or a colon after it, it would be an item or a heading.
+_LAST_CHOICE = re.compile(r"(?!\s*[-*•] )\W*(?:answer\W*)?([12])[^\w:]*", re.IGNORECASE)
+# Other words, as in "better written" or "better in style", make it a mere remark.
+_UNQUALIFIED = (
+    r" *(?:[^\w ]|$)"
+    r"| (?:than|because|since|as|due|based|suited|overall|here|and|(?:for|in) this)\b"
+    r"| (?:answer|response|one|choice|option)\b"
+)
 _WORDED_CHOICE = re.compile(
-    # "Better written" and "better organized" are only remarks.
-    r"\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b(?! written| (?!suited|based)\w+ed\b)"
+    rf"\b([12])\W* is (?:the |much |clearly )?(?:better|best)(?={_UNQUALIFIED})"
     r"|(?:I prefer|I choose|better (?:answer|one) is)\W*(?:answer\W*)?([12])\b",
     re.IGNORECASE,
 )
@@ -141,7 +146,8 @@ def _choice(reply: str, is_whole: bool = True) -> float:
 
     # A reply that is cut off may end on a heading, or on a list's number.
     last = lines[-1] if is_whole else ""
-    verdict = _VERDICT.fullmatch(last)
+    with_label = " ".join(lines[-2:]) if is_whole else ""
+    verdict = _VERDICT.fullmatch(last) or _VERDICT.fullmatch(with_label)
     if not (verdict or are_headings(_ONLY_A_DIGIT)):
         verdict = _ONLY_A_DIGIT.fullmatch(lines[0])
     verdict = verdict or _LAST_CHOICE.fullmatch(last)

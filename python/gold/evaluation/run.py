@@ -208,7 +208,8 @@ class Judge(TrainerCallback):
 
         An untrained student seldom stops, and would take long to reach that limit on every row.
         """
-        if not self._has_chosen_room:
+        # Rewards and tools may teach the student to write more than its teacher.
+        if not self._has_chosen_room or self.rewards or self._parts.toolbox:
             return None
         if not (self._is_live and all(example.completion is None for example in self._comparison.examples)):
             return None

@@ -100,6 +100,8 @@ class PromptRules(NamedTuple):
     """Whether a conversation that ends on the user's turn is only a prompt, such as a few-shot one."""
     judged_column: str | None = None
     """The column of right answers, if the user names one. A false there does not mark a row as bad."""
+    may_be_blank: bool = False
+    """Whether an environment adds to each prompt, and so may give all of it."""
 
     def is_in_template(self, prompt: object) -> bool:
         """Whether `prompt` is text that is already written in a chat template."""

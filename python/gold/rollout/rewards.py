@@ -27,6 +27,8 @@ from gold.tokens.chat import IMAGE, with_parts
 Floats = NDArray[np.float64]
 _LEAST_SPREAD = 1e-4
 
+_OF_A_STORE = ". A store keeps the columns of its source's prompts only as `prompts`, so read that"
+
 
 class Rewarded(NamedTuple):
     values: Floats
@@ -139,7 +141,12 @@ def _results(
                 call(function, **{key: values[row : row + 1] for key, values in arguments.items()} | shared)
             except USER_ERRORS as own:
                 if repr(own) == repr(error):
-                    raise FunctionError(f"the reward function {name} raised {own!r} on {place(row)}") from own
+                    hint = (
+                        _OF_A_STORE if examples[row].stored and isinstance(own, TypeError | KeyError) else ""
+                    )
+                    raise FunctionError(
+                        f"the reward function {name} raised {own!r} on {place(row)}{hint}"
+                    ) from own
         raise FunctionError(
             f"the reward function {name} raised {error!r} on the batch that begins with {place(0)}"
         ) from error

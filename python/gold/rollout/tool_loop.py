@@ -123,10 +123,12 @@ class ToolLoop(Writer):
 
     toolbox: Toolbox
     most_turns: int | None
+    seed: tuple[int, ...] = ()
+    """For the environments' tasks."""
 
     def submit(self, rows: Sequence[TokenizedExample]) -> Pending:
         self.toolbox.release()
-        started = fail_together(lambda: [self.toolbox.start(row.example) for row in rows])
+        started = fail_together(lambda: [self.toolbox.start(row.example, self.seed) for row in rows])
         room = self.config.max_new_tokens
         loops = [
             _Running(example, session, self._prompt(self._after_reset(row, example)), self.encoder, room)
@@ -161,8 +163,9 @@ class ToolLoop(Writer):
             for row, own, own_scores in zip(rows, ids, scores or [[]] * len(ids), strict=True)
             if (run := row.take(own, own_scores, limit, self.most_turns))
         }
-        if self.toolbox.timeout:
-            calling = {row: in_background(run).result for row, run in calling.items()}
-        fail_together(lambda: [finish() for finish in calling.values()])
+        results = [
+            in_background(run).result if row.session.can_overlap else run for row, run in calling.items()
+        ]
+        fail_together(lambda: [finish() for finish in results])
         for row in calling:
             row.go_on()

@@ -2,22 +2,28 @@
 
 import inspect
 import json
+import random
 import re
 import threading
 import warnings
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from transformers.image_utils import is_pil_image
 from transformers.utils import get_json_schema
 
 from gold.data.example import Example
 from gold.data.messages import RefusedRowError
+from gold.data.scan import stable_text
+from gold.generation.base import seeded
 from gold.models.collectives import in_background
 from gold.rollout.functions import (
     EVENT_LOOP,
@@ -38,6 +44,7 @@ FAILURES = ("malformed", "unknown", "raised", "timed_out")
 """How a call can end, besides "answered"."""
 # As sqlite3, signal and greenlet say it.
 _NEEDS_ITS_THREAD = re.compile("that same thread|only works in main thread|switch to a different thread")
+_LONGEST_ERROR = 300
 _NOT_TOOLS = ("reset", "get_reward")
 _CALLS_OF_A_BROKEN_TOOL = 32
 # A student that has yet to learn a tool may get one of these for every call.
@@ -106,6 +113,11 @@ class Session:
     """The run's."""
     outcomes: list[str] = field(default_factory=list)
 
+    @property
+    def can_overlap(self) -> bool:
+        """Whether its calls may run beside other samples'. Plain functions would share stdout, for one."""
+        return bool(self.timeout) and all(map(inspect.iscoroutinefunction, self.functions.values()))
+
     def answer(self, calls: Sequence[Mapping[str, Any]]) -> list[Message]:
         """In order, since they may share an environment. Whatever goes wrong becomes the result."""
         return [
@@ -137,10 +149,12 @@ class Session:
                 return self._fail("timed_out", f"{name} gave no result within {self.timeout:g} seconds.")
             run = running.result
         has_raised, text = run()
-        if has_raised and self.timeout and _NEEDS_ITS_THREAD.search(text):
+        # A tool may catch the error and return its message. A longer text only speaks of it.
+        may_be_error = has_raised or len(text) <= _LONGEST_ERROR
+        if may_be_error and self.timeout and _NEEDS_ITS_THREAD.search(text):
             raise FunctionError(
                 f"the tool {name} cannot run in another thread ({text:.200}). Set tool_timeout=0, which runs "
-                "calls one at a time in the trainer's own"
+                "calls in the trainer's own"
             )
         if has_raised:
             self.broken.note_error(name, arguments, text)
@@ -230,8 +244,11 @@ class Toolbox:
     def has_environments(self) -> bool:
         return bool(self._factories)
 
-    def start(self, example: Example) -> tuple[Example, Session]:
-        """The example's prompt, with what its environment adds to the last user's turn, and its tools."""
+    def start(self, example: Example, seed: Sequence[int] = ()) -> tuple[Example, Session]:
+        """The example's prompt, with what its environment adds to the last user's turn, and its tools.
+
+        An environment that draws its task gives one row the same task under the same `seed`.
+        """
         name, environment = self.schemas.environment(example), None
         if name in self._factories:
             environment = self._idle[name].pop() if self._idle[name] else _make(self._factories[name])
@@ -250,7 +267,9 @@ class Toolbox:
             self._sessions.append((name, session))
             # The column that picks an environment is not meant for it.
             row = {key: value for key, value in example.row.items() if name is None or key != ENVIRONMENT}
-            example = _with_observation(example, _reset(environment, row))
+            content = zlib.crc32(stable_text(row).encode(errors="replace"))
+            with _all_seeded(*seed, example.number or 0, content):
+                example = _with_observation(example, _reset(environment, row))
         asked = replace(
             example, prompt_turns=len(example.prompt), completion=None, last_turn=None, stored=None
         )
@@ -306,6 +325,20 @@ def _make(factory: Callable[[], Any]) -> Any:
         return call(factory)
     except USER_ERRORS as error:
         raise ValueError(f"the environment factory {name_of(factory)} raised {error!r}") from error
+
+
+@contextmanager
+def _all_seeded(*key: int) -> Iterator[None]:
+    """Seeds `random`, NumPy and torch from `key`, and leaves their global states as they were."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    random.seed(repr(key))
+    np.random.seed(key)
+    try:
+        with seeded(torch.device("cpu"), *key):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
 
 
 def _with_observation(example: Example, observation: str) -> Example:

@@ -79,13 +79,27 @@ class TeacherSpec:
         needs_none = self.args.is_fine_tuning and not self.args.has_teacher_context
         return not is_named and (needs_none or self.args.distillation_weight == 0)
 
+    def is_the_model_of(self, student: ModelSource) -> bool:
+        """Whether it begins with the student's weights, as one that is left out or named twice does."""
+        if self.source is None:
+            return not self.is_bare_store
+        if not (is_name(self.source) and is_name(student)):
+            return self.source is student
+        return _place(self.source, self.args.teacher_options) == _place(student, self.args.student_options)
+
     def is_a_copy_of(self, student: ModelSource) -> bool:
         """Whether the student teaches itself, by a `teacher_model_kind` or by a context."""
         args = self.args
-        if args.teacher_model_kind:
-            return True
-        is_named_twice = self.source == student and args.teacher_options == args.student_options
-        return args.has_teacher_context and not self.is_bare_store and (self.source is None or is_named_twice)
+        return bool(args.teacher_model_kind) or (args.has_teacher_context and self.is_the_model_of(student))
+
+
+def _place(name: str | os.PathLike[str], options: Mapping[str, Any]) -> tuple[object, ...]:
+    """Where a model's weights come from, however its name is written and whatever their precision."""
+    return (
+        Path(name).expanduser().resolve(),
+        options.get("revision") or "main",
+        options.get("subfolder") or "",
+    )
 
 
 def choose_teachers(

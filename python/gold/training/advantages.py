@@ -27,7 +27,7 @@ def add_advantages(
     describe: Describe,
     state: TrainerState,
     meter: Meter,
-    has_own_loader: bool,
+    is_stream: bool,
 ) -> list[Example]:
     """Returns `examples` with an advantage on each of the student's samples.
 
@@ -35,14 +35,16 @@ def add_advantages(
     """
     places, rewarded = _reward(rewards, examples, describe, state)
     own = [
-        (_prompt_key(examples[place]), total) for place, total in zip(places, rewarded.totals, strict=True)
+        (_row_key(examples[place], is_stream), total)
+        for place, total in zip(places, rewarded.totals, strict=True)
     ]
     by_process, process = gather_object([own]), PartialState().process_index
     samples = [sample for share in by_process for sample in share]
-    if len(samples) > 1 and len({group for group, _ in samples}) == len(samples) and has_own_loader:
+    if len(samples) > 1 and len({group for group, _ in samples}) == len(samples):
         raise ValueError(
-            "rewards compare the samples for one prompt, but no row came twice in this step. "
-            "Have your get_train_dataloader give each row num_generations times in a row"
+            "rewards compare the samples for one prompt, but no row came twice in this step. Have your "
+            "get_train_dataloader give each row num_generations times in a row, and your collator keep "
+            "those copies alike"
         )
     found, spreads = advantages([group for group, _ in samples], np.array([total for _, total in samples]))
     first = sum(map(len, by_process[:process]))
@@ -92,9 +94,9 @@ def _entries(rewards: Rewards, rewarded: Rewarded, index: int) -> list[Entry]:
     return [(name, float(value)) for name, value in zip(names, values, strict=True) if not math.isnan(value)]
 
 
-def _prompt_key(example: Example) -> tuple[int, str]:
-    """Tells the copies of one row from others.
-
-    A number is not enough: each process numbers its own stream.
-    """
+def _row_key(example: Example, is_stream: bool) -> tuple[int, str]:
+    """Tells the copies of one row from others, even if a transform has changed each in another way."""
+    # Each process numbers its own stream.
+    if example.number is not None and not is_stream:
+        return example.number, ""
     return example.number or 0, digest([stable_text(example.row).encode(errors="replace")])

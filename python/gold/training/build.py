@@ -397,7 +397,9 @@ class Builder:
         args, teachers, rows = self.args, self._teachers, self._train_dataset
         tokenizers = [self._tokenizer, *(spec.tokenizer for spec in teachers.specs)]
         rules = PromptRules() if args.defaults == "trl" else prompt_rules(tokenizers)
-        args.prompt_rules = rules._replace(judged_column=args.prompt_rules.judged_column)
+        args.prompt_rules = rules._replace(
+            judged_column=args.prompt_rules.judged_column, may_be_blank=self._toolbox.has_environments
+        )
         has_teacher = any(spec.source is not None or spec.args.teacher_model_kind for spec in teachers.specs)
         if has_teacher and args.seq_kd is None and args.defaults != "trl":
             self._read_open_chats_as_prompts(choices)

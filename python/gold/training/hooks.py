@@ -215,6 +215,20 @@ class Hooks:
             for name in methods
         )
 
+    def refuse_unread_members(self) -> None:
+        """Raises if the user has set or overridden what TRL's trainer reads, and gold would pass over."""
+        trainer = self._trainer
+        # A loss of the user's own may use the other names itself.
+        has_own_loss = self.overrides("compute_loss")
+        for name in ("lmbda", "seq_kd", *(() if has_own_loss else ("beta", "temperature", "top_p"))):
+            if name in vars(trainer) and vars(trainer)[name] != getattr(trainer.args, name):
+                raise ValueError(
+                    f"gold does not read trainer.{name}. Set it in GOLDConfig, or on trainer.args"
+                )
+        for name in () if has_own_loss else ("generalized_jsd_loss", "uld_loss_fn"):
+            if getattr(trainer, name, None) is not None:
+                raise ValueError(f"gold never calls {name}. For a loss of your own, override compute_loss")
+
     def loaders_collate(self) -> Callable[[Rows], StepBatch] | None:
         """Returns what a loader makes its batches with, or None if it must keep to `trainer.data_collator`.
 
@@ -306,6 +320,17 @@ class Hooks:
         if batch is not inputs:
             batch = self.collation.with_tensors(to_host(inputs), batch.examples)
         return list(map(self.hand_over, batch.split(size)))
+
+
+class LossAlone(dict[str, Tensor]):
+    """The outputs of `compute_loss`, which say why they have no logits."""
+
+    @property
+    def logits(self) -> Tensor:
+        raise ValueError(
+            "compute_loss returns no logits, since gold's loss never makes them whole. For those, call "
+            "model(input_ids=inputs['input_ids'], attention_mask=inputs['attention_mask'])"
+        )
 
 
 def _without_environment(example: Example) -> Example:

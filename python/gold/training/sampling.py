@@ -45,9 +45,8 @@ class Writers:
         tokenizer, toolbox = self._parts.tokenizer, self._parts.toolbox
         if not toolbox:
             return Writer(tokenizer, teacher, generator, config)
-        return ToolLoop(
-            tokenizer, teacher, generator, config, toolbox, self._args.max_tool_calling_iterations
-        )
+        most_turns, seed = self._args.max_tool_calling_iterations, (self._args.seed,)
+        return ToolLoop(tokenizer, teacher, generator, config, toolbox, most_turns, seed)
 
     def of_student(self, generator: Generator, config: GenerationConfig) -> Writer:
         return self.writer(BY_STUDENT, generator, config)
@@ -108,6 +107,11 @@ class _InContext(Generator):
     def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
         with self.context():
             return self.generator.generate(prompts, config)
+
+
+def for_step(writer: Writer, step: int) -> Writer:
+    """Returns a writer whose environments draw new tasks. Those of a held-out row stay the same."""
+    return replace(writer, seed=(*writer.seed, step + 1)) if isinstance(writer, ToolLoop) else writer
 
 
 def start_vllm(

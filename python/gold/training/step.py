@@ -33,7 +33,7 @@ from gold.training.hooks import Hooks
 from gold.training.loaders import Feed, describe_example
 from gold.training.reporting import log_completions
 from gold.training.run.files import RunFiles
-from gold.training.sampling import Writers
+from gold.training.sampling import Writers, for_step
 from gold.training.splitting import BatchSplitter, may_split_batches
 from gold.training.variation import ANSWERS_AT_ONCE, Variation
 
@@ -198,7 +198,7 @@ class Step:
         is_stream = isinstance(trainer.train_dataset, IterableDataset)
         prompts_return = trainer.state.num_train_epochs > 1 and not (is_stream or self._is_varying)
         keep_in = self.writers.answers.ids if prompts_return else None
-        rollout = self._make_rollout(self._vllm, keep_in, self._is_varying)
+        rollout = self._make_rollout(self._vllm, keep_in, self._is_varying, step)
         with seeded(args.device, args.seed, step, args.process_index):
             if self.variation and self._is_varying and self._may_answer_ahead:
                 self._answer_ahead(self.variation)
@@ -231,15 +231,21 @@ class Step:
         answers.ahead_from = epochs.start
 
     def _make_rollout(
-        self, vllm: Generator | None, keep_in: Answers | None, is_varying: bool = False
+        self,
+        vllm: Generator | None,
+        keep_in: Answers | None,
+        is_varying: bool = False,
+        step: int | None = None,
     ) -> Rollout:
         """Without `vllm`, the student samples by itself. The teachers' new answers go to any `keep_in`."""
 
         def writer(teacher: int | None) -> Writer:
-            if teacher is not BY_STUDENT:
-                return self.writers.of_teacher(teacher, keep_in, is_varying)
-            generator = vllm or self.writers.within_memory(self._hooks.student_generator())
-            return self.writers.of_student(generator, self._trainer.generation_config)
+            if teacher is BY_STUDENT:
+                generator = vllm or self.writers.within_memory(self._hooks.student_generator())
+                made = self.writers.of_student(generator, self._trainer.generation_config)
+            else:
+                made = self.writers.of_teacher(teacher, keep_in, is_varying)
+            return made if step is None else for_step(made, step)
 
         return Rollout(self._args, self._parts.tokenizer.router, writer)
 
@@ -265,7 +271,7 @@ class Step:
             describe,
             self._trainer.state,
             self.meter,
-            self._hooks.overrides("get_train_dataloader"),
+            isinstance(self._trainer.train_dataset, IterableDataset),
         )
 
     def _tokenize(self, batches: list[StepBatch], examples: list[Example]) -> list[StepBatch]:

@@ -40,7 +40,7 @@ from gold.training import metrics
 from gold.training.batch import StepBatch
 from gold.training.build import Builder
 from gold.training.held_out import as_when_saved, prefers_last_student
-from gold.training.hooks import Hooks, adopt_collator
+from gold.training.hooks import Hooks, LossAlone, adopt_collator
 from gold.training.loaders import describe_row, wrap_dataloader
 from gold.training.new_tokens import FasterNewRows
 from gold.training.reporting import ShowChoices, replace_printers
@@ -262,7 +262,9 @@ class GOLDTrainer(Trainer):
 
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
-            raise ValueError("training needs a train_dataset")
+            has_environments = self._run.parts.toolbox.has_environments
+            hint = ". If the environment gives the whole task, its rows can be {'prompt': ''}"
+            raise ValueError(f"training needs a train_dataset{hint if has_environments else ''}")
         datasets, config = self._run.parts.datasets, self.args.accelerator_config
         may_share = self._run.files.record["shares_files"] and not (
             config.split_batches or config.dispatch_batches
@@ -364,7 +366,7 @@ class GOLDTrainer(Trainer):
             self._run.step.meter.add(self._measure(scored, batch, self.train_dataset))
             # DDP averages the processes' gradients, and these shares must add up.
             loss = loss * self.accelerator.num_processes
-        return (loss, {"loss": loss}) if return_outputs else loss
+        return (loss, LossAlone(loss=loss)) if return_outputs else loss
 
     def generate_on_policy_outputs(
         self,

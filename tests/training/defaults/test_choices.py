@@ -143,10 +143,27 @@ RECIPE = "lmbda", "lmbda_warmup_steps", "seq_kd", "uld_crossentropy_weight"
             {"teacher_model": None, "teacher_model_kind": "base", "teacher_system_prompt": "Be brief."},
             (1, 0, None, 0),
         ),
+        (False, {"teacher_model": None, "teacher_system_prompt": "Hm.", "seq_kd": True}, (0, 0, True, 0)),
+        (
+            True,
+            {"teacher_model": None, "teacher_system_prompt": "Hm.", "uld_crossentropy_weight": 1},
+            (0, 0, None, 1),
+        ),
     ],
 )
 def test_the_recipe_follows_the_data_and_the_teacher(plain_trainer, rows, answers, settings, recipe):
     assert chosen(plain_trainer(train_dataset=rows(30, answers), **settings), *RECIPE) == recipe
+
+
+def test_a_student_is_its_own_teacher_however_it_is_named_twice(plain_trainer, rows, student):
+    options = {"teacher_system_prompt": "Hm.", "model_init_kwargs": {"attn_implementation": "eager"}}
+    assert plain_trainer(train_dataset=rows(30, True), teacher_model=f"{student}/", **options).args.lmbda == 1
+
+
+def test_one_teachers_own_objective_leaves_the_answers_taught(plain_trainer, rows, teacher):
+    teachers = {"a": teacher, "b": {"teacher_model_name_or_path": teacher, "objective": "uld"}}
+    trainer = plain_trainer(train_dataset=rows(30, True), teacher_model=teachers)
+    assert trainer.args.uld_crossentropy_weight == 3
 
 
 class Many:

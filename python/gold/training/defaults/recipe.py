@@ -59,7 +59,7 @@ def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
 
     # Cross-entropy on samples would only harden them, and a teacher's own context is meant to change answers.
     is_plain_run = not (args.can_sample or means.has_teacher_context)
-    is_usual_loss = all(each.objective == "auto" and not each.use_uld_loss for each in choices.teachers_args)
+    usual_losses = [each.objective == "auto" and not each.use_uld_loss for each in choices.teachers_args]
     if args.uld_distillation_weight == 0:
         choices.choose("recipe", "distillation is turned off", uld_crossentropy_weight=1.0)
     elif data.own_answers and means.is_healing and means.teacher_can_write:
@@ -67,12 +67,12 @@ def choose_recipe(choices: Choices, data: Scan, means: Means) -> None:
             "a derived student is to become its source again, so only the teacher's view of the text counts"
         )
         choices.choose("recipe", reason, uld_crossentropy_weight=0.0)
-    elif data.own_answers and is_plain_run and is_usual_loss:
+    elif data.own_answers and is_plain_run and any(usual_losses):
         reason = "the data's answers are taught as written, beside the teacher's view of them"
         choices.choose("recipe", reason, uld_crossentropy_weight=_WEIGHT_OF_ANSWERS)
     choices.fill(uld_crossentropy_weight=0.0)
     _choose_variation(choices, data, means)
-    if args.beta is None and is_usual_loss and args.defaults != "trl" and args.distillation_weight != 0:
+    if args.beta is None and all(usual_losses) and args.defaults != "trl" and args.distillation_weight != 0:
         choices.note("recipe", "the teacher's loss is forward KL (--beta 0)")
 
 
@@ -165,7 +165,9 @@ def _sampling(choices: Choices, data: Scan, means: Means) -> tuple[float, float,
     args = choices.args
     if means.has_rewards:
         return 1.0, 0, "rewards are for the student's own samples"
-    if means.is_own_teacher and means.has_teacher_context:
+    # A store's scores, the teacher's answers and cross-entropy all need steps on which it does not sample.
+    has_fixed_answers = data.scored or args.seq_kd or (data.completions and args.uld_crossentropy_weight)
+    if means.is_own_teacher and means.has_teacher_context and not has_fixed_answers:
         return 1.0, 0, "the student can write already, so it is corrected on its own samples"
     if data.unanswered and (args.seq_kd is False or not means.teacher_can_write):
         return 1.0, 0, "some rows have no answer and seq_kd is off, so the student samples"

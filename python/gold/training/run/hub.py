@@ -56,7 +56,7 @@ def write_card(path: Path, run: Record, model: PreTrainedModel, vocabulary: Voca
     name, is_adapter = run["student"]["name"], hasattr(model, "peft_config")
     question: Message = {"role": "user", "content": "Hello"}
     chat = [with_parts(question) if needs_parts(vocabulary.tokenizer) else question]
-    is_raw = not vocabulary.conversational or run["settings"].get("chat_prompts") is False
+    is_raw = not run.get("has_read_chats", vocabulary.conversational)
     has_penalty = model.generation_config.repetition_penalty not in (None, 1)
     task = "image-text-to-text" if run.get("reads_images") else "text-generation"
     data = ModelCardData(

@@ -134,6 +134,7 @@ def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
         "fingerprints": {**record["fingerprints"], **teachers["fingerprints"], **fingerprints},
         "settings": settings(args),
         "reads_raw_prompts": _reads_raw_prompts(parts, args),
+        "has_read_chats": parts.student_vocabulary.conversational,
         "evaluation_rows": _evaluation_fingerprint(parts),
         "stored_scores": _scores_fingerprint(parts),
         "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),

@@ -91,8 +91,9 @@ class Run:
         return self.kept_step not in (None, self.trainer.state.global_step)
 
     def check_options(self) -> None:
-        """Raises if a user has changed an option that the run was built on."""
+        """Raises if a user has changed an option that the run was built on, or one that it does not read."""
         check_unchanged(self.trainer.args, self._fixed_options)
+        self.hooks.refuse_unread_members()
 
     def replace_teacher(self, model: PreTrainedModel) -> None:
         criterion, teacher, id = self.parts.pairings[0]

@@ -1,0 +1,229 @@
+"""Tools, environments and rewards as people write them: with shared state, chance and helpers."""
+
+import asyncio
+import contextlib
+import io
+import random
+import sqlite3
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from families import pair
+from transformers import GenerationConfig, TrainerCallback
+
+from gold import GOLDCollator, GOLDTrainer
+from gold.data.tokenize import ExampleTokenizer, RunFacts
+from gold.rollout.functions import FunctionError
+from gold.rollout.tool_loop import ToolLoop
+from gold.rollout.tools import Session, Toolbox
+from gold.tokens.calls import tool_call
+from support import Recording, chat
+from training.test_tools import ASKED, Script, calling, written
+
+QUESTIONS = [{"question": f"Say {number}."} for number in range(12)]
+
+
+def results_of(tool, samples):
+    """What each of several samples reads when all call `tool` in the same turn."""
+    tokenizer, toolbox = GOLDCollator(pair("qwen2_5", "qwen2_5")).pair_tokenizer, Toolbox(tool, None, 30)
+    tokenizer.run = RunFacts(add_tools=toolbox.schemas)
+    turns = [calling(tool.__name__), {"role": "assistant", "content": "Done."}]
+    script = Script(written(tokenizer.encoders[0], turns, tokenizer.read(ASKED)))
+    config = GenerationConfig(max_new_tokens=300)
+    writer = ToolLoop(ExampleTokenizer([tokenizer]), None, script, config, toolbox, None)
+    return [example.prompt[-1]["content"] for example in writer.answer([ASKED] * samples)]
+
+
+def test_each_sample_reads_what_its_own_code_printed():
+    numbers = iter(range(4))
+
+    def run() -> str:
+        """Runs code."""
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            time.sleep(0.02)
+            print(next(numbers), end="")
+        return printed.getvalue()
+
+    stdout = sys.stdout
+    assert results_of(run, 4) == ["0", "1", "2", "3"]
+    assert sys.stdout is stdout
+
+
+def test_async_tools_still_overlap():
+    arrived = []
+
+    async def meet() -> int:
+        """Waits for the others."""
+        arrived.append(None)
+        while len(arrived) < 3:
+            await asyncio.sleep(0.01)
+        return len(arrived)
+
+    assert results_of(meet, 3) == ["3"] * 3
+
+
+def test_a_tool_that_catches_the_error_of_its_thread_stops_the_run():
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+
+        def ask():
+            try:
+                return database.execute("select 1").fetchall()
+            except sqlite3.Error as error:
+                return f"SQL error: {error}"
+
+        with pytest.raises(FunctionError, match="Set tool_timeout=0"):
+            Session({"ask": ask}, None, 30).answer([tool_call("ask", {})])
+
+
+def guessing(draw, asked):
+    class Guessing:
+        def reset(self, **_):
+            asked.append(f"Guess {draw()}.")
+            return asked[-1]
+
+    return Guessing
+
+
+DRAWS = [random.random, np.random.random, lambda: torch.rand(()).item()]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_rows_samples_share_a_task_that_is_new_at_each_step(make_trainer, draw):
+    asked = []
+    options = {"lmbda": 1.0, "num_generations": 2, "per_device_train_batch_size": 4, "max_steps": 3}
+    rows = [{"prompt": ""}] * 2
+    make_trainer(train_dataset=rows, environment_factory=guessing(draw, asked), **options).train()
+    assert asked[::2] == asked[1::2]
+    assert (len(asked), len(set(asked))) == (12, 6)
+
+
+@pytest.mark.parametrize("is_seeded", [True, False])
+def test_models_are_compared_only_on_the_same_task(make_trainer, is_seeded):
+    draw = random.random if is_seeded else random.Random(0).random
+    rows = {"train_dataset": QUESTIONS, "eval_dataset": [{"question": "Which?"}] * 3}
+    trainer = make_trainer(environment_factory=guessing(draw, []), lmbda=1.0, **rows)
+    trainer.train()
+    comparison = trainer.write_report().comparison
+    tasks = {tuple(answer.question for answer in result.answers) for result in comparison.results}
+    assert (len(tasks) == 1) == is_seeded
+    assert all(len(set(each)) == 3 for each in tasks)
+    assert any("different tasks" in caveat for caveat in comparison.caveats) != is_seeded
+    assert is_seeded or comparison.references == [None] * 3
+
+
+def first_id(completion_ids, **_):
+    return [float(ids[0]) for ids in completion_ids]
+
+
+def test_copies_that_a_transform_changes_are_still_compared(make_trainer):
+    def with_persona(columns):
+        return columns | {"system": [f"Be {random.random()}." for _ in columns["question"]]}
+
+    rows = Dataset.from_list(QUESTIONS).with_transform(with_persona)
+    trainer = make_trainer(train_dataset=rows, reward_funcs=first_id, lmbda=1.0, num_generations=2)
+    trainer.train()
+    assert trainer.state.log_history[0]["reward_std"] > 0
+
+
+def test_a_rewarded_student_is_judged_with_the_room_that_it_had(make_trainer, monkeypatch):
+    monkeypatch.setattr("gold.evaluation.run.answer_room", lambda _: 1)
+    options = {"lmbda": 1.0, "num_generations": 2, "max_completion_length": None, "max_length": 48}
+    trainer = make_trainer(train_dataset=QUESTIONS, dataset_test_size=2, reward_funcs=first_id, **options)
+    comparison = trainer.write_report().comparison
+    assert max(len(answer.ids) for answer in comparison.results[1].answers) > 1
+
+
+PROGRAM = """
+import re
+from gold.rollout.functions import code_fingerprint
+from beside import weight
+
+STEPS, BONUS, PATTERN = 10, 1, re.compile("a+")
+
+def score(text):
+    return BONUS * len(PATTERN.findall(text)) * weight()
+
+def reward(completions, **_):
+    return [score(each) for each in completions]
+
+class Judge:
+    def __call__(self, completions, **_):
+        return reward(completions)
+
+def made(function):
+    return lambda **arguments: function(**arguments)
+
+def fingerprints():
+    return [code_fingerprint([each]) for each in (reward, Judge(), made(reward))]
+
+def changed():
+    global before
+    old, before = before, fingerprints()
+    print(sum(one != other for one, other in zip(old, before)), end="")
+
+before = fingerprints()
+STEPS = 20
+changed()
+BONUS = 2
+changed()
+PATTERN = re.compile("b+")
+changed()
+from beside import other as weight
+changed()
+"""
+
+
+def test_a_reward_in_the_program_is_known_by_its_helpers_and_not_by_its_settings(tmp_path):
+    (tmp_path / "beside.py").write_text("def weight():\n    return 1\n\ndef other():\n    return 2\n")
+    (tmp_path / "train.py").write_text(PROGRAM)
+    assert subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True) == "0333"
+
+
+@pytest.mark.parametrize("name", ["lmbda", "beta", "temperature"])
+def test_trls_attributes_are_not_passed_over(make_trainer, name):
+    class Schedule(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            setattr(trainer, name, 0.25)
+
+    trainer = make_trainer(callbacks=[Schedule()])
+    with pytest.raises(ValueError, match=f"does not read trainer.{name}"):
+        trainer.train()
+
+
+def test_a_loss_that_gold_would_never_call_is_refused(make_trainer):
+    class Mine(GOLDTrainer):
+        def generalized_jsd_loss(self, *_):
+            return 0
+
+    with pytest.raises(ValueError, match="never calls generalized_jsd_loss"):
+        make_trainer(Mine).train()
+
+
+def test_a_loss_of_ones_own_may_have_its_own_beta_but_gets_no_logits(make_trainer):
+    class Mine(Recording):
+        def compute_loss(self, model, inputs, **options):
+            self.beta = 0.5
+            loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **options)
+            with pytest.raises(ValueError, match="returns no logits"):
+                outputs.logits.sum()
+            return self.beta * loss
+
+    assert make_trainer(Mine).train().global_step == 2
+
+
+def test_a_prefill_is_not_taught_as_the_answer(make_trainer):
+    with pytest.raises(ValueError, match="ends with the assistant's turn 'Step by step:'"):
+        make_trainer(train_dataset=[{"prompt": chat(f"{n}?", "Step by step:")["messages"]} for n in range(3)])
+    answered = [{"prompt": chat(f"{n}?", f"{n}.")["messages"]} for n in range(3)]
+    assert make_trainer(train_dataset=answered).train().global_step == 2
+
+
+def test_a_sharegpt_question_has_the_answer_beside_it(make_trainer):
+    trainer = make_trainer()
+    row = {"conversations": [{"from": "human", "value": "Why?"}], "answer": "So."}
+    assert trainer.data_collator.pair_tokenizer.read(row).completion == "So."
