@@ -192,6 +192,9 @@ def test_only_the_teacher_reads_its_own_context(capsys, tmp_path):
     assert readers("brief", "--prompt", "Q", "A", "--teacher_system_prompt", "Be brief") == {"teacher"}
     assert readers("hint", *row, "--use_privileged_context") == {"teacher"}
     assert readers("hint", *row, "--use_privileged_context", "false") == set()
+    models = f"--student={HUB['gpt2']}", f"--teacher={HUB['pythia']}"
+    assert main(["align", *models, *row, "--use_privileged_context", "--privileged_context_column=hint"]) == 1
+    assert "finds nothing in a column 'hint'" in capsys.readouterr().err
     assert align(capsys, *row, "--chat_prompts", "false") == align(capsys, *row, "--no-chat_prompts")
 
 

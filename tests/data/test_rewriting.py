@@ -97,6 +97,18 @@ def test_a_template_that_had_a_place_for_all_turns_is_unchanged(make_trainer, te
     assert saved.chat_template == original.chat_template
 
 
+def test_a_run_resumes_with_the_template_of_its_checkpoint(make_trainer, teacher, student):
+    options = {
+        "teacher_model": student,
+        "train_dataset": [{"messages": WITH_TOOLS}],
+        "save_strategy": "steps",
+    }
+    (first := make_trainer(model=teacher, save_steps=2, **options)).train()
+    checkpoint = f"{first.args.output_dir}/checkpoint-2"
+    assert CALL_AS_TEXT in served(checkpoint, WITH_TOOLS)
+    assert make_trainer(model=checkpoint, max_steps=3, **options).train(checkpoint).global_step == 3
+
+
 def test_a_loop_of_ones_own_saves_it_too(teacher, student, tmp_path):
     aligner = Aligner(teacher, student)
     GOLDCollator(aligner)([{"messages": WITH_TOOLS}])
@@ -106,7 +118,11 @@ def test_a_loop_of_ones_own_saves_it_too(teacher, student, tmp_path):
 
 @pytest.mark.parametrize("kind", ["gemma3", "llava"])
 def test_an_image_keeps_its_place_in_a_joined_turn(make_trainer, tmp_path, kind):
-    parts = [{"type": "text", "text": "Is"}, {"type": "image"}, {"type": "text", "text": "the sea?"}]
+    parts = [
+        {"type": "text", "text": "Is"},
+        {"type": "image", "text": None},
+        {"type": "text", "text": "the sea?"},
+    ]
     turns = [ASKED, CALLED, RESULT, {"role": "user", "content": parts}, ANSWERED]
     model = save_vision_model(tmp_path, kind)
     rows = [{"messages": turns, "images": [picture((0, 0, 255))]}]

@@ -177,6 +177,7 @@ def test_a_judge_is_asked_in_both_orders(student, teacher, served):
         ("Answer 1 is better at explaining, but only Answer 2 is right.", None),
         ("Answer 1 is better in tone. However, Answer 2 is better overall.", 0),
         ("Answer 1 is better at formatting. I prefer Answer 2.", 0),
+        ("Answer 2 is better in terms of accuracy and completeness.", 0),
         ("1.\nIt miscounts.\n\n2.\nIt is right.\n\nVerdict: 2", 0),
         ("**1**\nWrong sum.\n**2**\nRight sum.\n\nAnswer 2 is better.", 0),
         ("1\n\nWait, that sum is wrong.\n\nFinal answer: 2", 0),

@@ -45,6 +45,21 @@ def test_a_student_of_documents_is_asked_without_its_template(make_trainer):
     assert call_on_card(make_trainer(train_dataset=[{"text": "It rained."}])).startswith('"Hello",')
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_export_keeps_the_scores_unless_it_rounds(make_trainer, dtype):
+    trainer = make_trainer(dataset_test_size=2)
+    trainer.save_model()
+    trainer.write_report()
+    folder = Path(trainer.args.output_dir)
+    assert main(["export", f"--model={folder}", f"--output_dir={folder}-plain", f"--dtype={dtype}"]) == 0
+    own, exported = (
+        Path(each, "README.md").read_text().partition("## Held-out scores")[2]
+        for each in (folder, f"{folder}-plain")
+    )
+    assert "bits_per_byte" in own
+    assert exported == (own if dtype == "float32" else "")
+
+
 def test_a_template_that_takes_only_parts_gets_them(make_trainer, tmp_path):
     trainer = make_trainer(model=save_vision_model(tmp_path, "llava"), train_dataset=[chat("Is it?", "No.")])
     assert '"content": [{"type": "text", "text": "Hello"}]' in call_on_card(trainer)

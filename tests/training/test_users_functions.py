@@ -125,9 +125,18 @@ def test_copies_that_a_transform_changes_are_still_compared(make_trainer):
         return columns | {"system": [f"Be {random.random()}." for _ in columns["question"]]}
 
     rows = Dataset.from_list(QUESTIONS).with_transform(with_persona)
-    trainer = make_trainer(train_dataset=rows, reward_funcs=first_id, lmbda=1.0, num_generations=2)
+    asked = []
+    functions = {"reward_funcs": first_id, "environment_factory": guessing(random.random, asked)}
+    trainer = make_trainer(train_dataset=rows, lmbda=1.0, num_generations=2, **functions)
     trainer.train()
+    assert asked[::2] == asked[1::2]
     assert trainer.state.log_history[0]["reward_std"] > 0
+
+
+def test_rewards_that_are_only_logged_need_no_copies(make_trainer):
+    trainer = make_trainer(reward_funcs=first_id, lmbda=1.0, distillation_weight=1.0, num_generations=1)
+    trainer.train()
+    assert "reward" in trainer.state.log_history[0]
 
 
 def test_a_rewarded_student_is_judged_with_the_room_that_it_had(make_trainer, monkeypatch):
@@ -139,49 +148,55 @@ def test_a_rewarded_student_is_judged_with_the_room_that_it_had(make_trainer, mo
 
 
 PROGRAM = """
-import re
+import functools, re, time
 from gold.rollout.functions import code_fingerprint
-from beside import weight
+from beside import weight, other
 
-STEPS, BONUS, PATTERN = 10, 1, re.compile("a+")
+STEPS, BONUS, WEIGHTS, PATTERN = 10, 1, {"a": 1}, re.compile("a+")
+calls, log, start = 0, [], time.time()
 
+@functools.cache
 def score(text):
-    return BONUS * len(PATTERN.findall(text)) * weight()
+    return BONUS * WEIGHTS["a"] * PATTERN.search(text).start() * weight()
 
 def reward(completions, **_):
+    global calls
+    calls += 1
+    log.append(time.time() - start)
     return [score(each) for each in completions]
 
-class Judge:
+class Base:
     def __call__(self, completions, **_):
         return reward(completions)
+
+class Judge(Base):
+    pass
 
 def made(function):
     return lambda **arguments: function(**arguments)
 
 def fingerprints():
-    return [code_fingerprint([each]) for each in (reward, Judge(), made(reward))]
+    return [code_fingerprint([each]) for each in (reward, judge, made(reward))]
 
-def changed():
-    global before
-    old, before = before, fingerprints()
-    print(sum(one != other for one, other in zip(old, before)), end="")
-
-before = fingerprints()
-STEPS = 20
-changed()
-BONUS = 2
-changed()
-PATTERN = re.compile("b+")
-changed()
-from beside import other as weight
-changed()
+judge = Judge()
+for edit in [
+    "STEPS = 20; start = 0; reward(['a'])",
+    "BONUS = 2",
+    "WEIGHTS['a'] = 2",
+    "PATTERN = re.compile('b+')",
+    "weight = other",
+    "judge.scale = 2",
+]:
+    before = fingerprints()
+    exec(edit)
+    print(sum(one != two for one, two in zip(before, fingerprints())), end="")
 """
 
 
 def test_a_reward_in_the_program_is_known_by_its_helpers_and_not_by_its_settings(tmp_path):
     (tmp_path / "beside.py").write_text("def weight():\n    return 1\n\ndef other():\n    return 2\n")
     (tmp_path / "train.py").write_text(PROGRAM)
-    assert subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True) == "0333"
+    assert subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True) == "033331"
 
 
 @pytest.mark.parametrize("name", ["lmbda", "beta", "temperature"])

@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from importlib import import_module
@@ -22,6 +22,7 @@ from gold.cli.viewer.spans import add_captions, draw, find_spans, records, write
 from gold.data.context import Reading
 from gold.data.encoder import Encoder
 from gold.data.example import Encoded, Example, Turns, shared_turns
+from gold.data.messages import by_plain_name
 from gold.data.rows import prompt_rules, read_row
 from gold.data.samples import transcribe
 from gold.options.data import ColumnOptions, PromptRules
@@ -206,15 +207,28 @@ def _encode_row(encoders: Sequence[Encoder], row: Mapping[str, Any], args: argpa
     return shared_turns(_encode(encoders, example, args))
 
 
+def _check_context(rows: Iterable[Mapping[str, Any]], args: argparse.Namespace) -> None:
+    column, first_rows = args.privileged_context_column, islice(rows, max(args.max_rows, (args.row or 0) + 1))
+    has_context = (column.strip().lower() in by_plain_name(row) for row in first_rows)
+    if args.use_privileged_context and not any(has_context):
+        raise ValueError(
+            f"--use_privileged_context finds nothing in a column {column!r}. Name the column with "
+            "--privileged_context_column"
+        )
+
+
 def _one_row(encoders: Sequence[Encoder], args: argparse.Namespace) -> Turns:
-    for row in islice(_open_rows(args), args.row, None):
+    rows = _open_rows(args)
+    _check_context(rows, args)
+    for row in islice(rows, args.row, None):
         return _encode_row(encoders, row, args)
     raise ValueError(f"{args.dataset_name} has no row {args.row}")
 
 
 def _all_rows(encoders: Sequence[Encoder], args: argparse.Namespace) -> Iterator[Turns]:
-    faults = []
-    for index, row in enumerate(islice(_open_rows(args), args.max_rows)):
+    faults, rows = [], _open_rows(args)
+    _check_context(rows, args)
+    for index, row in enumerate(islice(rows, args.max_rows)):
         try:
             yield _encode_row(encoders, row, args)
         except ValueError as error:

@@ -74,6 +74,10 @@ def main(argv: Sequence[str]) -> None:
         run = record.copy_record(args.model, staged)
         if run:
             hub.write_card(staged / "README.md", run, model, vocabulary)
+            card = find_file(args.model, "README.md", {})
+            # They were measured in float32, and rounding may change them.
+            if card and args.dtype == "float32" and (scores := hub.scores_on_card(card)):
+                hub.put_scores_on_card(staged / "README.md", scores)
         shutil.copytree(staged, target, copy_function=shutil.move, dirs_exist_ok=True)
     print(f"Saved plain weights to {args.output_dir}")
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gold.tokens.chat import Message
 
@@ -80,7 +80,8 @@ _JINJA = r"""{#- Rewrites the turns that the rest has no place for, as they were
 {%- set gold = namespace(turns=[], text='', role='', was_moved=false, has_begun=false, parts=[]) %}
 {%- for turn in messages %}
   {%- set content = turn.content or '' %}
-  {%- set text = content if content is string else content | map(attribute='text', default='\ufdd2') | join %}
+  {%- set texts = [] if content is string else content | map(attribute='text') | reject('equalto', '') %}
+  {%- set text = content if content is string else texts | map('default', '\ufdd2', true) | join %}
   {%- set gold.has_begun = gold.has_begun or turn.role != 'system' %}
   {%- set is_moved = turn.role == 'tool' and not places.calls %}
   {%- if turn.role == 'system' %}
@@ -117,11 +118,19 @@ _JINJA = r"""{#- Rewrites the turns that the rest has no place for, as they were
   {%- set gold.role = role %}
   {%- set gold.was_moved = is_moved %}
 {%- endfor %}
-{%- set messages = gold.turns %}
 """
+_END = "{%- set messages = gold.turns %}\n"
 
 
 def rewriting_in_jinja(places: Places, needs_parts: bool) -> str:
     """Returns what to put before a chat template, so that any program that serves it rewrites turns too."""
     code = _JINJA.replace("PLACES", json.dumps(places._asdict()))
-    return code.replace("NEEDS_PARTS", json.dumps(needs_parts))
+    return code.replace("NEEDS_PARTS", json.dumps(needs_parts)) + _END
+
+
+def own_template(tokenizer: Any) -> Any:
+    """Returns the chat template without any rewriting before it, which changes nothing that gold writes."""
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        return {name: each.rpartition(_END)[2] for name, each in template.items()}
+    return template and template.rpartition(_END)[2]

@@ -50,6 +50,9 @@ _WORDED_CHOICE = re.compile(
     r"|(?:I prefer|I choose|better (?:answer|one) is)\W*(?:answer\W*)?([12])\b",
     re.IGNORECASE,
 )
+# With nothing said against it, and no word of the other answer, a remark decides too.
+_SOLE_REMARK = re.compile(r"\D*\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b\D*", re.IGNORECASE)
+_RESERVATION = re.compile(r"\b(but|however|(al)?though|while|yet|other|second|first)\b", re.IGNORECASE)
 _LONGEST_TEXT = 6000
 _ROOM = 16
 
@@ -153,5 +156,7 @@ def _choice(reply: str, is_whole: bool = True) -> float:
     verdict = verdict or _LAST_CHOICE.fullmatch(last)
     if not (verdict or are_headings(_BARE_CHOICE)):
         verdict = _BARE_CHOICE.match(reply)
+    if not verdict and is_whole and not _RESERVATION.search(reply):
+        verdict = _SOLE_REMARK.fullmatch(reply)
     chosen = {verdict[1]} if verdict else {each[1] or each[2] for each in _WORDED_CHOICE.finditer(reply)}
     return float("1" in chosen) if len(chosen) == 1 else math.nan

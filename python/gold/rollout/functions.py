@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 from gold.data.scan import stable_text
 from gold.models.collectives import on_all_processes
 from gold.models.origin import digest
+from gold.rollout.program import texts_used_by
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -147,53 +148,8 @@ def code_fingerprint(functions: Iterable[Function]) -> str:
         if module is not sys.modules["__main__"] and file.endswith(".py") and os.path.isfile(file):
             parts += (path.read_bytes() for path in _with_local_imports(Path(file)))
         else:
-            parts += _code_in_program(function)
+            parts += (text.encode(errors="replace") for text in texts_used_by(function))
     return digest(parts)
-
-
-def _code_in_program(function: Function) -> list[bytes]:
-    """Returns the text of `function`, and of the program's own helpers and constants that it uses."""
-    parts, found = (
-        [],
-        [function if inspect.isroutine(function) or inspect.isclass(function) else type(function)],
-    )
-    for each in found:
-        with suppress(OSError, TypeError):
-            parts.append(inspect.getsource(each))
-        for value in _used_by(each):
-            if isinstance(value, str | int | float | tuple | re.Pattern):
-                parts.append(stable_text(value.pattern if isinstance(value, re.Pattern) else value))
-            elif _is_programs_code(value) and value not in found:
-                found.append(value)
-    return [part.encode(errors="replace") for part in parts]
-
-
-def _used_by(code: object) -> list[Any]:
-    """Returns a class's members, or the global and enclosed values that a function names."""
-    if inspect.isclass(code):
-        return [member for member in vars(code).values() if inspect.isfunction(member)]
-    function = getattr(code, "__func__", code)
-    if not inspect.isfunction(function):
-        return []
-    # A comprehension or a lambda has code of its own.
-    blocks = [function.__code__]
-    for block in blocks:
-        blocks += filter(inspect.iscode, block.co_consts)
-    values = [function.__globals__.get(name) for block in blocks for name in block.co_names]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):
-            values.append(cell.cell_contents)
-    return values
-
-
-def _is_programs_code(value: object) -> bool:
-    """Whether `value` is a function, class or module of the running program, or of a file beside it."""
-    if not (inspect.isfunction(value) or inspect.isclass(value) or inspect.ismodule(value)):
-        return False
-    module, program = inspect.getmodule(value), sys.modules["__main__"]
-    file = getattr(module, "__file__", None)
-    folder = Path(getattr(program, "__file__", None) or "notebook").absolute().parent
-    return module is program or (file is not None and Path(file).parent == folder)
 
 
 def _with_local_imports(file: Path) -> list[Path]:

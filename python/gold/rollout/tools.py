@@ -267,8 +267,10 @@ class Toolbox:
             self._sessions.append((name, session))
             # The column that picks an environment is not meant for it.
             row = {key: value for key, value in example.row.items() if name is None or key != ENVIRONMENT}
-            content = zlib.crc32(stable_text(row).encode(errors="replace"))
-            with _all_seeded(*seed, example.number or 0, content):
+            number = example.number
+            if number is None:
+                number = zlib.crc32(stable_text(row).encode(errors="replace"))
+            with _all_seeded(*seed, number):
                 example = _with_observation(example, _reset(environment, row))
         asked = replace(
             example, prompt_turns=len(example.prompt), completion=None, last_turn=None, stored=None

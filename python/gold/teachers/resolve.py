@@ -19,6 +19,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.config import GOLDConfig
 from gold.data.example import Example
+from gold.data.rewriting import own_template
 from gold.data.routing import Router
 from gold.data.stored import TOKENIZER, TeacherInfo, read_manifest, vocabulary_fingerprint
 from gold.loss.projections import LogitBuffer
@@ -267,7 +268,7 @@ def replace_model(
     # A model that was made in memory has no tokenizer to compare.
     with suppress(OSError, ValueError):
         other = load_tokenizer(model.name_or_path, trust_remote_code=False) if model.name_or_path else own
-    has_other_template = bool(other.chat_template) and other.chat_template != own.chat_template
+    has_other_template = bool(other.chat_template) and own_template(other) != own_template(own)
     if has_other_template or vocabulary_fingerprint(other) != vocabulary_fingerprint(own):
         raise ValueError(
             f"{model.name_or_path} has another tokenizer or chat template than this run's teacher: make a "

@@ -40,7 +40,7 @@ def add_advantages(
     ]
     by_process, process = gather_object([own]), PartialState().process_index
     samples = [sample for share in by_process for sample in share]
-    if len(samples) > 1 and len({group for group, _ in samples}) == len(samples):
+    if policy_weight and len(samples) > 1 and len({group for group, _ in samples}) == len(samples):
         raise ValueError(
             "rewards compare the samples for one prompt, but no row came twice in this step. Have your "
             "get_train_dataloader give each row num_generations times in a row, and your collator keep "

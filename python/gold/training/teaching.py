@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from gold.config import GOLDConfig
+from gold.data.rewriting import own_template
 from gold.data.scan import Scan
 from gold.models.collectives import as_on_main_process
 from gold.teachers.base import Teacher
@@ -164,4 +165,4 @@ def _is_all_scored(found: Scan | None) -> bool:
 
 
 def _template(tokenizer: PreTrainedTokenizerBase) -> Any:
-    return tokenizer.chat_template or plain_template(tokenizer)
+    return own_template(tokenizer) or plain_template(tokenizer)

@@ -24,7 +24,7 @@ _METHODS = {
     "prefix": "a comparison of the next piece of text, across tokenizers",
     "sft": "plain fine-tuning, in which a teacher only writes missing answers",
 }
-_HEADING = "## Distillation"
+_HEADING, _SCORES_HEADING = "## Distillation", "## Held-out scores"
 _SCORES_BEGIN, _SCORES_END = "<!-- gold's scores -->", "<!-- end of gold's scores -->"
 
 
@@ -120,8 +120,14 @@ def put_scores_on_card(path: Path, table: str) -> None:
     """`table` is Markdown. It takes the place of an earlier one, and the rest of the card stays."""
     before, _, rest = path.read_text("utf-8").partition(_SCORES_BEGIN)
     after = rest.partition(_SCORES_END)[2] or "\n"
-    section = f"{_SCORES_BEGIN}\n## Held-out scores\n\n{table}\n{_SCORES_END}"
+    section = f"{_SCORES_BEGIN}\n{_SCORES_HEADING}\n\n{table}\n{_SCORES_END}"
     disk.replace(path, f"{before.rstrip()}\n\n{section}{after}".encode(errors="replace"))
+
+
+def scores_on_card(path: Path) -> str:
+    """Returns the table that `put_scores_on_card` has written, if any."""
+    section = path.read_text("utf-8", "replace").partition(_SCORES_BEGIN)[2].partition(_SCORES_END)[0]
+    return section.strip().removeprefix(_SCORES_HEADING).strip()
 
 
 def push_card(path: Path, repository: str, args: GOLDConfig) -> None:

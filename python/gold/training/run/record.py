@@ -21,6 +21,7 @@ import gold
 from gold import disk
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
 from gold.data.holdout import Seen, lineage_of
+from gold.data.rewriting import own_template
 from gold.data.stored import is_stored
 from gold.models.origin import (
     adapter_fingerprint,
@@ -70,7 +71,7 @@ class DamagedError(ValueError):
 def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
     """Of what decides a model's input: each id's bytes, the template, and the token that ends a turn."""
     core, tokenizer = vocabulary.core, vocabulary.tokenizer
-    shape = json.dumps([tokenizer.chat_template, vocabulary.stop_ids[:1]], sort_keys=True)
+    shape = json.dumps([own_template(tokenizer), vocabulary.stop_ids[:1]], sort_keys=True)
     return digest([*map(core.token_bytes, range(len(core))), shape.encode()])
 
 
