@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from gold.data.encoder import Encoder
 from gold.data.rows import read_row
+from gold.data.sources import open_splits
 from gold.generate.chat import _ids_by_spelling
 from gold.options.credentials import key_variable_for
 from gold.options.data import ColumnOptions
@@ -678,3 +679,101 @@ def test_a_server_that_gives_only_a_few_scores_is_asked_for_those(ask, served, t
     served.max_logprobs = 5
     row = ask("--teacher_tokenizer_name_or_path", teacher, "--teacher_top_mass", 1)[0]
     assert 5 <= max(len(ids or ()) for ids in row["top_ids"]) <= 6
+
+
+@pytest.mark.parametrize("hides_cached", [False, True])
+def test_a_low_count_is_a_cut_prompt_unless_the_server_hides_what_it_had_cached(ask, served, hides_cached):
+    seen = set()
+
+    def counting(path, body):
+        if path == CHAT:
+            text = body["messages"][0]["content"]
+            read = 1 if hides_cached and text in seen else 60
+            seen.add(text)
+            return 200, says("So.")[1] | {"usage": {"prompt_tokens": read}}
+
+    served.fault = counting
+    assert len(ask(rows=[*ROWS, {"question": "word " * 3000}])) == 2 + hides_cached
+
+
+def test_with_a_tokenizer_a_cut_prompt_is_known_by_its_tokens(ask, served, teacher):
+    long = "zqxj7 " * 1000
+    by_prompt(served, {long: [(200, says("So.")[1] | {"usage": {"prompt_tokens": 2048}})]})
+    with pytest.warns(UserWarning, match="read only 2,048"):
+        assert len(ask("--teacher_tokenizer_name_or_path", teacher, rows=[*ROWS, {"question": long}])) == 2
+
+
+def test_a_chat_server_that_would_never_be_asked_is_refused(ask, capsys):
+    assert ask(rows=[chat("Why?", "So.")]) == 1
+    assert "set --seq_kd" in capsys.readouterr().err
+    assert ask("--seq_kd", rows=[chat("Why?", "So.")])[0]["is_by_teacher"]
+
+
+def test_reasoning_that_is_always_cut_off_is_never_the_answer(ask, served, capsys):
+    def reasoning(path, body):
+        if path == CHAT:
+            return says("Okay, so\n</think>\n\n12") if body["max_tokens"] > 6 else says("Okay, so", "length")
+
+    served.fault = reasoning
+    assert ask("--reasoning", "drop") == 1
+    assert "reasoning used up max_completion_length" in capsys.readouterr().err
+
+
+def test_sglang_must_run_the_model_that_is_named(ask, served, capsys):
+    served.card |= {"owned_by": "sglang", "id": "/models/Small-0.5B"}
+    served.fault = lambda path, _: says("So.") if path == CHAT else None
+    assert ask("--teacher_model_name_or_path", "maker/Large-72B") == 1
+    assert "does not run 'maker/Large-72B'" in capsys.readouterr().err
+    assert len(ask("--teacher_model_name_or_path", "maker/small-0.5b")) == 2
+
+
+def test_a_store_that_lacks_most_answers_is_no_data_until_it_has_them(ask, served, tmp_path):
+    rows, store = questions("A", "B", "C"), str(tmp_path / "store")
+    by_prompt(served, {"A": [(400, "Not now")], "B": [(400, "Not now")]})
+    assert ask(rows=rows) == 1
+    with pytest.raises(ValueError, match=r"2 of the 3 rows of .* got no answer"):
+        open_splits(store, None, False, "train")
+    assert len(open_splits(f"{store}/data", None, False, "train")["train"]) == 1
+    ask(rows=rows)
+    assert len(open_splits(store, None, False, "train")["train"]) == 3
+
+
+@pytest.mark.parametrize(("limit", "asked", "answer"), [(6, [], "Half"), (12, ["A"], "204 zebras ran far.")])
+def test_a_higher_limit_that_failed_can_be_taken_back(ask, served, limit, asked, answer):
+    rows = questions("A", "B")
+    by_prompt(served, {"A": [says("Half", "length"), (402, "No credit")]})
+    ask(rows=rows)
+    assert ask("--max_completion_length", 64, rows=rows) == 1
+    prompts(served)
+    assert ask("--max_completion_length", limit, rows=rows)[0]["messages"][-1]["content"] == answer
+    assert prompts(served) == asked
+    assert ask("--max_completion_length", 3, rows=rows) == 1
+
+
+@pytest.mark.parametrize("scores_reasoning", [True, False])
+def test_reasoning_is_scored_or_else_the_teacher_has_no_bits_per_byte(
+    ask, served, teacher, make_trainer, scores_reasoning, recwarn
+):
+    thought, pieces = "The moon is full and the sea is high.", AutoTokenizer.from_pretrained(teacher)
+
+    def listed(text):
+        names = pieces.tokenize(text)
+        return [{"token": name.replace("▁", " "), "logprob": -0.5} for name in names]
+
+    def deepseek(path, body):
+        if path == CHAT and body["messages"][0] != QUESTION:
+            status, reply = says("At noon.", reasoning_content=thought)
+            scores = {"content": listed("At noon."), "reasoning_content": listed(thought) * scores_reasoning}
+            reply["choices"][0]["logprobs"] = scores
+            return status, reply
+
+    served.fault = deepseek
+    rows = ask("--teacher_tokenizer_name_or_path", teacher)
+    assert any("not score its reasoning" in str(each.message) for each in recwarn) != scores_reasoning
+    scored = sum(map(bool, rows[0]["top_ids"]))
+    assert (scored > len(listed(thought))) == scores_reasoning
+    if not scores_reasoning:
+        trainer = make_trainer(teacher_model=None, train_dataset=rows, eval_dataset=rows)
+        comparison = trainer.write_report().comparison
+        assert "bits_per_byte" not in comparison.results[-1].metrics
+        assert any("only a part of the text" in caveat for caveat in comparison.caveats)

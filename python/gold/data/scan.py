@@ -191,6 +191,8 @@ class Scan:
     conversations: int = 0
     texts: int = 0
     completions: int = 0
+    last_answers: int = 0
+    """Those of the `completions` that end on an answer, and not on a further question."""
     raw_prompts: int = 0
     stored_raw_prompts: int = 0
     reasoned: int = 0
@@ -344,6 +346,7 @@ def scan_dataset(
         found.conversations += example.conversational
         found.texts += not example.conversational
         found.completions += example.completion is not None or example.has_earlier_answers
+        found.last_answers += example.completion is not None
         found.raw_prompts += not (example.conversational or example.stored) and bool(example.prompt)
         found.stored_raw_prompts += bool(example.stored and example.prompt) and not example.conversational
         found.reasoned += has_reasoning(example)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gold.data.files import DataFile
-from gold.data.stored import MANIFEST, TOKENIZER
+from gold.data.stored import MANIFEST, TOKENIZER, UNANSWERED
 
 _SHARD_NAME = re.compile(r"-\d{5}-of-\d{5}\.parquet$")
 
@@ -58,6 +58,15 @@ def find_shards(folder: Path, manifest: dict[str, Any]) -> dict[str, list[DataFi
             others = ", ".join(path.name for path in found if path not in expected)
             warnings.warn(f"reading {folder} adds {others} to the store's own rows", stacklevel=2)
         splits[split] = list(map(check_shard, found))
+    rows, unanswered = (
+        sum(split["rows"] for split in manifest["splits"].values()),
+        manifest.get(UNANSWERED, 0),
+    )
+    if 2 * unanswered > rows:
+        raise ValueError(
+            f"{unanswered:,} of the {rows:,} rows of {folder} got no answer. Repeat `gold generate`, "
+            f"which says why. To use the others, name {folder / 'data'} instead"
+        )
     return splits
 
 

@@ -184,6 +184,8 @@ def read_message(message: object) -> Message:
 
 
 MANIFEST, TOKENIZER = "gold_store.json", "tokenizer"
+UNANSWERED = "unanswered"
+"""In the manifest of a finished store: how many rows are left out because they got no answer."""
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:

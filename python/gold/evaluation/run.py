@@ -384,6 +384,9 @@ class Judge(TrainerCallback):
             self._run.evaluation_meter.bits_and_bytes("teacher"),
             self._teachers_costs(),
         )
+        if BITS not in teacher.metrics and any(size for _, size in teacher.bits):
+            teacher.bits = ()
+            self.caveats.append(f"The teacher has scored only a part of the text, so it has no {BITS}.")
         comparison.has_teacher = bool(teacher.answers or teacher.metrics)
         comparison.results = [self._untrained_student(), after, *[teacher] * comparison.has_teacher]
         if all(spec.is_absent for spec in self._parts.teachers.specs):

@@ -1,11 +1,12 @@
 """A teacher behind an OpenAI-compatible chat server, which scores only the tokens that it writes."""
 
 import re
+import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
-from functools import partial
+from functools import cached_property, partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -32,13 +33,16 @@ from gold.generate.chat_api import (
     WrittenToken,
     as_openai_messages,
     as_openai_tool,
-    checked_by_usage,
     closes_unopened_reasoning,
     cover,
+    fewest_tokens,
     is_whole,
+    may_be_cut_off_reasoning,
     read_answer,
     read_tokens,
     speaks_of_reasoning,
+    tokens_read,
+    with_usage,
 )
 from gold.generate.options import SAMPLING, GenerateOptions
 from gold.generate.spare import Spare
@@ -60,6 +64,8 @@ _LIMITS = ("max_tokens", "max_completion_tokens")
 _FOR_PROMPTS = ("model", "seed", *_LIMITS)
 _MOST_UNKNOWN_SHARE = 0.05
 _LATE_ANSWERS_ALLOWED = 3
+# A lower count of a prompt's tokens may only leave out those that the server had cached.
+_SHORTEST_CONTEXT = 1024
 # Some servers give no more.
 _LOW_TOP_K = 5
 _MOST_TOKENS_MATCHED_IN_FULL = 1000
@@ -115,7 +121,12 @@ class ChatAuthor:
             refuse_without(options, "teacher_tokenizer_name_or_path", ["teacher_top_k", "teacher_top_mass"])
         self.encoder: Encoder | None = None
         self._path = f"/v1{_PATH}"
-        self._template_opens_reasoning = closes_unopened_reasoning(self._first_probe())
+        probe = self._first_probe()
+        if may_be_cut_off_reasoning(probe) and options.max_completion_length < _PROBE_LENGTHS[1]:
+            # The server's context may be shorter than that.
+            with suppress(RefusedError):
+                probe = self._probe({}, _PROBE_LENGTHS[1])
+        self._template_opens_reasoning = closes_unopened_reasoning(probe)
         if name is None:
             warnings.warn(
                 "the store will hold only text. For scores too, set teacher_tokenizer_name_or_path",
@@ -222,11 +233,35 @@ class ChatAuthor:
         self._settings["temperature"] = 1.0
 
     def _ask(self, body: dict[str, Any]) -> dict[str, Any]:
-        def read(reply: dict[str, Any]) -> dict[str, Any]:
-            return checked_by_usage(self._client.first_choice(reply), reply.get("usage") or {}, body)
+        """Returns the server's choice. Raises if it has cut the prompt, as Ollama does without a word."""
+        choice, read = self._post(body)
+        fewest = fewest_tokens(body, self.encoder)
+        if 0 < read < fewest and (read >= _SHORTEST_CONTEXT or self._counts_cached_tokens):
+            raise ValueError(
+                f"the server read only {read:,} of at least {fewest:,} tokens. Raise its context length"
+            )
+        return choice
+
+    def _post(self, body: dict[str, Any]) -> tuple[dict[str, Any], int]:
+        """Returns the server's choice, and its count of the prompt's tokens."""
+
+        def read(reply: dict[str, Any]) -> tuple[dict[str, Any], int]:
+            usage = reply.get("usage") or {}
+            return with_usage(self._client.first_choice(reply), usage, body), tokens_read(usage)
 
         with self._client.expecting(_API):
             return self._client.request("POST", self._path, body, read)
+
+    @cached_property
+    def _counts_cached_tokens(self) -> bool:
+        """Some servers leave those out, which shows when a new prompt is asked twice."""
+        body = {
+            name: _PROBE_LENGTHS[0] if name in _LIMITS else value for name, value in self._settings.items()
+        }
+        body["messages"] = [QUESTION | {"content": f"{uuid.uuid4()} {QUESTION['content']}"}]
+        with suppress(RefusedError):
+            return 0 < self._post(body)[1] == self._post(body)[1]
+        return False
 
     def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
         unwritable = {task.key: fault for task in tasks if (fault := self._template_fault(task))}
@@ -381,6 +416,11 @@ class ChatAuthor:
                 f"{self._client.name} scored none or only some of an answer's tokens, or listed them "
                 "without their spaces, so that answer is stored with no scores, and is taught as text",
                 stacklevel=1,
+            )
+        reasoning = reply and self._options.reasoning != "drop" and reply.answer.parts.reasoning
+        if reply and tokens and reasoning and not cover(tokens, reasoning + reply.answer.parts.answer):
+            warnings.warn(
+                f"{self._client.name} does not score its reasoning, which is taught as text", stacklevel=1
             )
         if not all(token.scores for token in tokens):
             warnings.warn(

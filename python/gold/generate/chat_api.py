@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from gold.data.encoder import Encoder
 from gold.data.example import Parts, read_parts
 from gold.data.messages import read_messages
 from gold.generate.tasks import LeftOut, used_up_its_tokens
@@ -43,8 +44,6 @@ _NO_SCORE = -9999
 _MOST_LOG_PROBABILITY = 0.01
 # A server may leave out a few tokens that are only part of a character.
 _LEAST_COVERAGE = 0.9
-# A lower count of a prompt's tokens only leaves out those that the server had cached.
-_SHORTEST_CONTEXT = 1024
 _MOST_BYTES_A_TOKEN = 12
 MOST_TOKENS = "gold_most_tokens"
 """The key under which a saved choice says how long its answer can be."""
@@ -174,6 +173,13 @@ def closes_unopened_reasoning(choice: dict[str, Any]) -> bool:
     return isinstance(content, str) and bool(_END_OF_REASONING.search(content)) and "<think>" not in content
 
 
+def may_be_cut_off_reasoning(choice: dict[str, Any]) -> bool:
+    """Whether a reply ended at its limit before any tag or field could tell what its text is."""
+    message = choice.get("message") or {}
+    has_sign = any(map(message.get, FIELDS)) or "think>" in str(message.get("content"))
+    return choice.get("finish_reason") in _AT_LIMIT and bool(message.get("content")) and not has_sign
+
+
 def speaks_of_reasoning(choice: dict[str, Any]) -> bool:
     """Whether a reply with no reasoning has its closing tag as a word of a sentence."""
     message = choice.get("message") or {}
@@ -182,18 +188,24 @@ def speaks_of_reasoning(choice: dict[str, Any]) -> bool:
     return isinstance(content, str) and " </think> " in content and not has_reasoning
 
 
-def checked_by_usage(
-    choice: dict[str, Any], usage: dict[str, Any], request: dict[str, Any]
-) -> dict[str, Any]:
-    """Returns `choice` with what only the counts of tokens tell. Raises if the server has cut the prompt."""
-    read = usage.get("prompt_tokens") or 0
+def tokens_read(usage: dict[str, Any]) -> int:
+    """Returns how many tokens of the prompt a server says that it has read, or 0 if it does not say."""
+    # Anthropic counts those of its cache apart.
+    names = ("prompt_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    return sum(int(usage.get(name) or 0) for name in names)
+
+
+def fewest_tokens(request: dict[str, Any], encoder: Encoder | None) -> int:
+    """Returns a count that the prompt of `request` is sure to reach."""
     # An earlier answer may lose its reasoning, so it does not count.
     text = " ".join(turn["content"] for turn in request["messages"] if turn["role"] != "assistant")
-    fewest = max(len(text.split()), len("".join(filter(str.isalnum, text)).encode()) // _MOST_BYTES_A_TOKEN)
-    if _SHORTEST_CONTEXT <= read < fewest:
-        raise ValueError(
-            f"the server read only {read:,} of at least {fewest:,} tokens. Raise its context length"
-        )
+    if encoder is not None:
+        return int(_LEAST_COVERAGE * len(encoder.markup.literal(text.strip())))
+    return max(len(text.split()), len("".join(filter(str.isalnum, text)).encode()) // _MOST_BYTES_A_TOKEN)
+
+
+def with_usage(choice: dict[str, Any], usage: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
+    """Returns `choice` with what only the count of its tokens tells."""
     limit = request.get("max_tokens") or request["max_completion_tokens"]
     choice = choice | {MOST_TOKENS: usage.get("completion_tokens") or limit}
     if not choice.get("finish_reason") and (usage.get("completion_tokens") or 0) >= limit:
@@ -203,8 +215,9 @@ def checked_by_usage(
 
 def read_tokens(choice: dict[str, Any], server: str) -> list[WrittenToken]:
     """The tokens that a choice lists. Raises ValueError for scores that no distribution has."""
-    tokens = []
-    for token in (choice.get("logprobs") or {}).get("content") or []:
+    tokens, lists = [], choice.get("logprobs") or {}
+    # DeepSeek lists those of the reasoning apart.
+    for token in [*(lists.get("reasoning_content") or []), *(lists.get("content") or [])]:
         listed = {_spelling(each): each["logprob"] for each in [*(token.get("top_logprobs") or []), token]}
         # NaN passes this test, and fails the next.
         scores = {text: log for text, log in listed.items() if not (log is None or log <= _NO_SCORE)}

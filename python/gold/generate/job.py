@@ -162,8 +162,14 @@ def write_store(options: GenerateOptions) -> Outcome:
     check_completion_field(options, any(scan.completions for scan in scans), unread)
     for source in sources.values():
         _check_prompts_are_whole(source, options, bool(rewards))
-    if rewards and not options.seq_kd and all(scan.completions == len(scan.usable) for scan in scans):
-        raise ValueError("every row has a completion, so reward_funcs have nothing to filter. Set seq_kd")
+    if not options.seq_kd and all(scan.last_answers == len(scan.usable) for scan in scans):
+        if rewards:
+            raise ValueError("every row has a completion, so reward_funcs have nothing to filter. Set seq_kd")
+        if teacher.tokenizer is None and not options.adds_prompts:
+            raise ValueError(
+                "every row has a completion, which a chat server cannot score, so it would never be asked. "
+                "For its own answers, set --seq_kd. To teach the data's, give that to `gold train`"
+            )
     more = MorePrompts(sources, splits_of_data, options) if options.adds_prompts else None
 
     author = teacher.load(sum(scan.conversations - scan.texts for scan in scans) >= 0)
@@ -189,8 +195,9 @@ def write_store(options: GenerateOptions) -> Outcome:
         if added:
             writer.save_prompts(added)
         _Job(options, author, rewards, columns, spare, writer).run(splits, shards, teacher.batch_size)
-        finished = writer.finish()
-    return Outcome(finished, sum(len(shard.keys) for shard in shards), _left_out(splits, spare), added)
+        left_out = _left_out(splits, spare)
+        finished = writer.finish(len(left_out))
+    return Outcome(finished, sum(len(shard.keys) for shard in shards), left_out, added)
 
 
 def _origin_of_stored_prompts(options: GenerateOptions) -> str | None:
@@ -515,7 +522,7 @@ def connect(
         if name is None or api == "vllm":
             raise
         return client, {"id": name}
-    if api == "chat" and found["owned_by"] == "vllm" and name not in (None, model["id"], model.get("root")):
+    if name is not None and _is_another_model(name, model, api):
         raise ValueError(f"{client.name} does not run {name!r}, but {[each['id'] for each in listed]!r:.300}")
     if isinstance(model.get("max_model_len"), int):
         found["context"] = model["max_model_len"]
@@ -525,3 +532,13 @@ def connect(
         if isinstance(model.get("meta"), dict):
             found["size"] = model["meta"].get("size")
     return client, found
+
+
+def _is_another_model(name: str, listed: dict[str, Any], api: str) -> bool:
+    """Whether a server that would answer to any `name` has `listed` some other model."""
+    if listed.get("owned_by") == "sglang":
+        # It lists the hub name or the folder that it was started with. Its own examples ask for "default".
+        return "/" in name and Path(name).name.partition(":")[0].lower() not in str(listed["id"]).lower()
+    return (
+        api == "chat" and listed.get("owned_by") == "vllm" and name not in (listed["id"], listed.get("root"))
+    )

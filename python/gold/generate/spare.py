@@ -89,6 +89,12 @@ class Spare:
         with writing(self.rejected_folder):
             disk.replace(self.rejected_folder / key, b"")
 
+    def restore_cut_off_rows(self) -> None:
+        """Makes ordinary spare rows of those that were to be replaced."""
+        for path in self.rows_folder.glob(f"*{CUT_OFF}"):
+            # The last file with a key wins, and that should be one with a longer answer.
+            path.rename(path.with_name(f"-{path.name.removesuffix(CUT_OFF)}.parquet"))
+
     def row_files(self) -> list[Path]:
         """Returns the files of spare rows. Those that are to be replaced come last."""
         return sorted(

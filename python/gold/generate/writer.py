@@ -31,6 +31,7 @@ from gold.data.stored import (
     SCORE_COLUMNS,
     SOURCE_COLUMN,
     TOKENIZER,
+    UNANSWERED,
     read_manifest,
 )
 from gold.generate.authors import ROOM
@@ -111,6 +112,9 @@ _NO_FILES = {"configs": [{"config_name": "default", "data_files": "unfinished st
 # These change which answers are kept, and not the answers.
 _FILTERS = ("reward_funcs", "reward_weights", "min_reward")
 
+_RAISED_FROM = "raised_from"
+"""In the manifest, until longer answers have replaced the cut-off ones: the limit that those were cut at."""
+
 
 class Shard(NamedTuple):
     split: str
@@ -159,8 +163,7 @@ class StoreWriter:
             if saved is None or self._take_over(saved, keys):
                 self._retire_card(saved)
                 shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
-                text = json.dumps(self._manifest, indent=2)
-                self._publish(folder / MANIFEST, lambda path: path.write_text(text))
+                self._save_manifest(self._manifest)
             if not (folder / _CARD).exists():
                 self._publish(folder / _CARD, lambda path: path.write_text(card(self._manifest), "utf-8"))
             if tokenizer is not None and not (folder / TOKENIZER).exists():
@@ -168,6 +171,11 @@ class StoreWriter:
             if not all(map(Path.exists, _all_shards(folder, self._manifest))):
                 self._publish(folder / _UNFINISHED, lambda path: path.write_text(yaml.safe_dump(_NO_FILES)))
             self._spare.index_rows()
+
+    def _save_manifest(self, manifest: dict[str, Any]) -> None:
+        if manifest != read_manifest(self._folder):
+            text = json.dumps(manifest, indent=2)
+            self._publish(self._folder / MANIFEST, lambda path: path.write_text(text))
 
     def save_prompts(self, prompts: list[str]) -> None:
         """Puts the prompts that were added to the data's where people can read them."""
@@ -215,8 +223,13 @@ class StoreWriter:
         all_files = [*files, *self._spare.row_files()]
         # After a server has refused a higher limit, one in between may be tried for those rows.
         rejected = {path.name for path in self._spare.rejected_folder.glob("*")}
-        reopened = keys if _room(saved) < _room(self._manifest) else rejected & keys
-        has_more_room = bool(reopened) and _room(saved) != _room(self._manifest)
+        room, least = _room(self._manifest), saved.get(_RAISED_FROM, _room(saved))
+        # A command with a higher limit that was stopped may be taken back.
+        goes_back = least == room < _room(saved)
+        reopened = keys if least < room or goes_back else rejected & keys
+        has_more_room = bool(reopened) and _room(saved) != room
+        if least < room:
+            self._manifest[_RAISED_FROM] = least
         difference = _difference(saved, self._manifest, all_files, has_more_room)
         if not (difference or has_more_room) and saved.get("layout") == self._manifest["layout"]:
             return saved["settings"] != self._manifest["settings"]
@@ -247,7 +260,9 @@ class StoreWriter:
             for number, path in enumerate(files):
                 path.rename(self._spare.rows_folder / f"{prefix}-{number:06}.parquet")
             disk.sync(self._spare.rows_folder)
-        if has_more_room:
+        if goes_back:
+            self._spare.restore_cut_off_rows()
+        elif has_more_room:
             self._reopen_cut_off_answers(reopened)
             shutil.rmtree(self._spare.rejected_folder, ignore_errors=True)
         return True
@@ -327,7 +342,7 @@ class StoreWriter:
             self._spare.forget_notes(written)
             shutil.rmtree(self._parts_folder(path), ignore_errors=True)
 
-    def finish(self) -> list[Path]:
+    def finish(self, unanswered: int) -> list[Path]:
         """Tidies the folder and returns the shards, or none while another process is still at work."""
         paths = _all_shards(self._folder, self._manifest)
         with self._holding():
@@ -339,6 +354,8 @@ class StoreWriter:
                 else:
                     path.unlink()
             self._spare.remove_empty_folders()
+            self._manifest.pop(_RAISED_FROM, None)
+            self._save_manifest(self._manifest | ({UNANSWERED: unanswered} if unanswered else {}))
             (self._folder / _UNFINISHED).unlink(missing_ok=True)
             shutil.rmtree(self._folder / _PARTS, ignore_errors=True)
         return paths

@@ -26,7 +26,7 @@ _POLICY_SUMS = ("terms", "groups", "nll", "student_tokens")
 SUMS = (
     *("rows", "stopped", "truncated", "taught_tokens", "agreements", "sampler_gap", "sampler_tokens"),
     *("terms", "divergence", "sorted_distance", "groups", "pairs", "nll", "turn_tokens"),
-    *("top_k_mass", "top_k_tokens", "importance", "weighted_tokens"),
+    *("top_k_mass", "top_k_tokens", "importance", "weighted_tokens", "unscored_bytes"),
     *(f"{role}_{name}" for role in ("student", "teacher") for name in _SIDE_SUMS),
     *(f"on_policy_{name}" for name in _POLICY_SUMS),
 )
@@ -35,6 +35,7 @@ _OF_DISTILLATION = (
     *("distillation_loss", "supervised_share", "top1_agreement"),
     *("matched_mass", "teacher_matched_mass", "teacher_top_k_mass", "teacher_bits_per_byte"),
 )
+_MOST_UNSCORED_SHARE = 0.05
 _TEXT_COLUMNS = [
     SUMS.index(f"{role}_text_{unit}") for role in ("student", "teacher") for unit in ("bits", "bytes")
 ]
@@ -121,6 +122,8 @@ def row_sums(result: Result, batch: Tensors, aligner: Aligner) -> Tensor:
         is_text, sizes = text_sizes(vocabulary, tokens, batch["conversational"].numpy())
         is_scored = ~covered.isnan() if vocabulary is aligner.teacher else True
         bits = by_token[:, 0].where(tensor(is_text) > 0, 0) / math.log(2)
+        if vocabulary is aligner.teacher:
+            sums["unscored_bytes"] = (1 - on_policy) * by_row(tokens.rows, tensor(sizes) * covered.isnan())
         values = 1, by_token[:, 1], bits * is_scored, tensor(sizes) * is_scored
         for name, column in zip(_SIDE_SUMS, values, strict=True):
             # The student's own samples say nothing about how well it models text.
@@ -199,6 +202,9 @@ def _ratios(sums: dict[str, float], criterion: Criterion, is_hybrid: bool) -> di
         "truncation_rate": ("truncated", "rows"),
         "tokens_per_second": ("student_tokens", "seconds"),
     }
+    # A figure for only a part of the text could not stand beside the student's.
+    if sums["unscored_bytes"] > _MOST_UNSCORED_SHARE * sums["teacher_text_bytes"]:
+        del ratios["teacher_bits_per_byte"]
     if criterion.options.is_fine_tuning:
         ratios = {name: parts for name, parts in ratios.items() if name not in _OF_DISTILLATION}
     return metrics | {
