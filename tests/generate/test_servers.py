@@ -696,11 +696,29 @@ def test_a_low_count_is_a_cut_prompt_unless_the_server_hides_what_it_had_cached(
     assert len(ask(rows=[*ROWS, {"question": "word " * 3000}])) == 2 + hides_cached
 
 
-def test_with_a_tokenizer_a_cut_prompt_is_known_by_its_tokens(ask, served, teacher):
+@pytest.mark.parametrize("max_logprobs", [0, 20])
+def test_with_a_tokenizer_a_cut_prompt_is_known_by_its_tokens(ask, served, teacher, max_logprobs):
     long = "zqxj7 " * 1000
-    by_prompt(served, {long: [(200, says("So.")[1] | {"usage": {"prompt_tokens": 2048}})]})
+    cut, served.max_logprobs = (200, says("So.")[1] | {"usage": {"prompt_tokens": 2048}}), max_logprobs
+    served.fault = lambda path, body: cut if path == CHAT and long in str(body) else None
+    row = {"messages": [*chat("Write.", long)["messages"], *chat("Why so?")["messages"]]}
     with pytest.warns(UserWarning, match="read only 2,048"):
-        assert len(ask("--teacher_tokenizer_name_or_path", teacher, rows=[*ROWS, {"question": long}])) == 2
+        assert len(ask("--teacher_tokenizer_name_or_path", teacher, rows=[*ROWS, row])) == 2
+
+
+def test_a_server_that_hides_only_long_cached_prefixes_loses_no_row(ask, served):
+    seen = set()
+
+    def caching(path, body):
+        if path == CHAT:
+            words = " ".join(turn["content"] for turn in body["messages"]).split()
+            prefix = tuple(words[:256]) if len(words) > 256 else ()
+            read = len(words) - len(prefix) * (prefix in seen)
+            seen.add(prefix)
+            return 200, says("So.")[1] | {"usage": {"prompt_tokens": read}}
+
+    served.fault = caching
+    assert len(ask(rows=[{"system": "Be kind. " * 150, "question": f"{n}?"} for n in range(4)])) == 4
 
 
 def test_a_chat_server_that_would_never_be_asked_is_refused(ask, capsys):
@@ -734,16 +752,21 @@ def test_a_store_that_lacks_most_answers_is_no_data_until_it_has_them(ask, serve
     with pytest.raises(ValueError, match=r"2 of the 3 rows of .* got no answer"):
         open_splits(store, None, False, "train")
     assert len(open_splits(f"{store}/data", None, False, "train")["train"]) == 1
+    shutil.copytree(store, tmp_path / "kept", ignore=shutil.ignore_patterns(".*"))
+    ask("--output_dir", tmp_path / "kept", rows=rows)
+    with pytest.raises(ValueError, match="got no answer"):
+        open_splits(str(tmp_path / "kept"), None, False, "train")
     ask(rows=rows)
     assert len(open_splits(store, None, False, "train")["train"]) == 3
 
 
+@pytest.mark.parametrize("failure", [(402, "No credit"), says("")])
 @pytest.mark.parametrize(("limit", "asked", "answer"), [(6, [], "Half"), (12, ["A"], "204 zebras ran far.")])
-def test_a_higher_limit_that_failed_can_be_taken_back(ask, served, limit, asked, answer):
+def test_a_higher_limit_that_failed_can_be_taken_back(ask, served, limit, asked, answer, failure):
     rows = questions("A", "B")
-    by_prompt(served, {"A": [says("Half", "length"), (402, "No credit")]})
+    by_prompt(served, {"A": [says("Half", "length"), failure]})
     ask(rows=rows)
-    assert ask("--max_completion_length", 64, rows=rows) == 1
+    ask("--max_completion_length", 64, rows=rows)
     prompts(served)
     assert ask("--max_completion_length", limit, rows=rows)[0]["messages"][-1]["content"] == answer
     assert prompts(served) == asked

@@ -170,7 +170,8 @@ class Base:
         return reward(completions)
 
 class Judge(Base):
-    pass
+    def __init__(self, scale=1):
+        self.scale, self.began = scale, time.time()
 
 def made(function):
     return lambda **arguments: function(**arguments)
@@ -180,7 +181,7 @@ def fingerprints():
 
 judge = Judge()
 for edit in [
-    "STEPS = 20; start = 0; reward(['a'])",
+    "STEPS = 20; start = judge.began = 0; reward(['a'])",
     "BONUS = 2",
     "WEIGHTS['a'] = 2",
     "PATTERN = re.compile('b+')",

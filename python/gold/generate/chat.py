@@ -1,12 +1,13 @@
 """A teacher behind an OpenAI-compatible chat server, which scores only the tokens that it writes."""
 
 import re
+import threading
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
-from functools import cached_property, partial
+from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -120,11 +121,14 @@ class ChatAuthor:
         if name is None:
             refuse_without(options, "teacher_tokenizer_name_or_path", ["teacher_top_k", "teacher_top_mass"])
         self.encoder: Encoder | None = None
+        self._counting_tokenizer = None
+        self._counts_cached_tokens: bool | None = None
+        self._probing = threading.Lock()
         self._path = f"/v1{_PATH}"
         probe = self._first_probe()
         if may_be_cut_off_reasoning(probe) and options.max_completion_length < _PROBE_LENGTHS[1]:
-            # The server's context may be shorter than that.
-            with suppress(RefusedError):
+            # The server may lack the context or the speed for that.
+            with suppress(RefusedError, TimeoutError):
                 probe = self._probe({}, _PROBE_LENGTHS[1])
         self._template_opens_reasoning = closes_unopened_reasoning(probe)
         if name is None:
@@ -135,6 +139,7 @@ class ChatAuthor:
             return
         tokenizer = load_tokenizer(name, **options.teacher_options)
         tokens, k = self._probe_scores(k)
+        self._counting_tokenizer = tokenizer
         if tokens:
             width, stops, _ = Profile.without_weights(name, tokenizer, options.teacher_options)
             self.info, self.tokenizer = teacher_info(identity, tokenizer, width, stops, k), tokenizer
@@ -235,8 +240,8 @@ class ChatAuthor:
     def _ask(self, body: dict[str, Any]) -> dict[str, Any]:
         """Returns the server's choice. Raises if it has cut the prompt, as Ollama does without a word."""
         choice, read = self._post(body)
-        fewest = fewest_tokens(body, self.encoder)
-        if 0 < read < fewest and (read >= _SHORTEST_CONTEXT or self._counts_cached_tokens):
+        fewest = fewest_tokens(body, self._counting_tokenizer)
+        if 0 < read < fewest and (_SHORTEST_CONTEXT <= read < fewest_tokens(body) or self._counts_all(body)):
             raise ValueError(
                 f"the server read only {read:,} of at least {fewest:,} tokens. Raise its context length"
             )
@@ -252,16 +257,18 @@ class ChatAuthor:
         with self._client.expecting(_API):
             return self._client.request("POST", self._path, body, read)
 
-    @cached_property
-    def _counts_cached_tokens(self) -> bool:
-        """Some servers leave those out, which shows when a new prompt is asked twice."""
-        body = {
-            name: _PROBE_LENGTHS[0] if name in _LIMITS else value for name, value in self._settings.items()
-        }
-        body["messages"] = [QUESTION | {"content": f"{uuid.uuid4()} {QUESTION['content']}"}]
-        with suppress(RefusedError):
-            return 0 < self._post(body)[1] == self._post(body)[1]
-        return False
+    def _counts_all(self, body: dict[str, Any]) -> bool:
+        """Whether the server counts cached tokens too. That shows when `body`, made new, is sent twice."""
+        with self._probing:
+            if self._counts_cached_tokens is None:
+                first, *others = body["messages"]
+                probe = body | {name: _PROBE_LENGTHS[0] for name in _LIMITS if name in body}
+                probe["messages"] = [first | {"content": f"{uuid.uuid4()} {first['content']}"}, *others]
+                try:
+                    self._counts_cached_tokens = 0 < self._post(probe)[1] == self._post(probe)[1]
+                except RefusedError:
+                    self._counts_cached_tokens = False
+            return self._counts_cached_tokens
 
     def write(self, tasks: Sequence[Task]) -> list[Row | LeftOut]:
         unwritable = {task.key: fault for task in tasks if (fault := self._template_fault(task))}

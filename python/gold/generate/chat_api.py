@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gold.data.encoder import Encoder
 from gold.data.example import Parts, read_parts
 from gold.data.messages import read_messages
 from gold.generate.tasks import LeftOut, used_up_its_tokens
@@ -44,7 +43,7 @@ _NO_SCORE = -9999
 _MOST_LOG_PROBABILITY = 0.01
 # A server may leave out a few tokens that are only part of a character.
 _LEAST_COVERAGE = 0.9
-_MOST_BYTES_A_TOKEN = 12
+_MOST_BYTES_A_TOKEN, _LEAST_SHARE_OF_TOKENS = 12, 0.75
 MOST_TOKENS = "gold_most_tokens"
 """The key under which a saved choice says how long its answer can be."""
 EMPTY = LeftOut("the answer is empty", is_server_error=True)
@@ -195,12 +194,16 @@ def tokens_read(usage: dict[str, Any]) -> int:
     return sum(int(usage.get(name) or 0) for name in names)
 
 
-def fewest_tokens(request: dict[str, Any], encoder: Encoder | None) -> int:
-    """Returns a count that the prompt of `request` is sure to reach."""
-    # An earlier answer may lose its reasoning, so it does not count.
-    text = " ".join(turn["content"] for turn in request["messages"] if turn["role"] != "assistant")
-    if encoder is not None:
-        return int(_LEAST_COVERAGE * len(encoder.markup.literal(text.strip())))
+def fewest_tokens(request: dict[str, Any], tokenizer: Any = None) -> int:
+    """Returns a count that the prompt of `request` is sure to reach. A `tokenizer` gives a closer one."""
+    # An earlier answer may lose its reasoning, so that does not count.
+    text = " ".join(
+        read_parts(turn).answer if turn["role"] == "assistant" else turn["content"]
+        for turn in request["messages"]
+    )
+    if tokenizer is not None:
+        # The user may have named only a relative of the model's own.
+        return int(_LEAST_SHARE_OF_TOKENS * len(tokenizer.backend_tokenizer.encode(text.strip())))
     return max(len(text.split()), len("".join(filter(str.isalnum, text)).encode()) // _MOST_BYTES_A_TOKEN)
 
 

@@ -354,11 +354,21 @@ class StoreWriter:
                 else:
                     path.unlink()
             self._spare.remove_empty_folders()
-            self._manifest.pop(_RAISED_FROM, None)
+            if not any(path.name.endswith(CUT_OFF) for path in self._spare.row_files()):
+                self._manifest.pop(_RAISED_FROM, None)
+            unanswered = max(unanswered, self._still_unanswered(paths))
             self._save_manifest(self._manifest | ({UNANSWERED: unanswered} if unanswered else {}))
             (self._folder / _UNFINISHED).unlink(missing_ok=True)
             shutil.rmtree(self._folder / _PARTS, ignore_errors=True)
         return paths
+
+    def _still_unanswered(self, shards: list[Path]) -> int:
+        """How many of the rows that got no answer before still lack one. A copy may have lost their notes."""
+        if self._manifest["settings"]["reward_funcs"]:
+            return 0
+        stored = sum(pyarrow.parquet.read_metadata(path).num_rows for path in shards)
+        lacking = sum(split["rows"] for split in self._manifest["splits"].values()) - stored
+        return min(lacking, (read_manifest(self._folder) or {}).get(UNANSWERED, 0))
 
     @contextmanager
     def _holding(self) -> Iterator[None]:

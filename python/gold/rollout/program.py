@@ -31,10 +31,14 @@ def texts_used_by(function: Any) -> list[str]:
 
 
 def _parts_of(value: Any) -> list[Any]:
-    if type(value) in (list, tuple, dict):
-        return [*value, *value.values()] if isinstance(value, dict) else list(value)
-    if type(value) in (set, frozenset):
-        return sorted(each for each in value if isinstance(each, str))
+    if type(value) in (list, tuple, set, frozenset):
+        # A set has another order in each launch, and so has a list that was made from one.
+        texts = sorted(each for each in value if isinstance(each, str))
+        return texts + [each for each in value if not isinstance(each, str)]
+    if type(value) is dict:
+        return [part for key in sorted(value, key=str) for part in (key, value[key])]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if inspect.ismethod(value):
@@ -44,7 +48,10 @@ def _parts_of(value: Any) -> list[Any]:
     if inspect.isclass(value) and _is_programs_code(value):
         return [*filter(inspect.isroutine, vars(value).values()), *value.__bases__]
     if _is_programs_code(type(value)):
-        return [type(value), *filter(_is_setting, getattr(value, "__dict__", {}).values())]
+        # Only what it was made with. Its other attributes may be a clock, a counter or a scratch folder.
+        given = inspect.signature(type(value).__init__).parameters
+        attributes = getattr(value, "__dict__", {})
+        return [type(value), *(each for name, each in attributes.items() if name.lstrip("_") in given)]
     # As under `functools.cache`.
     return [inspect.getattr_static(value, "__wrapped__", None)] if callable(value) else []
 
