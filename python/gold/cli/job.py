@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.cli.joining import open_joined_splits
 from gold.config import GOLDConfig
-from gold.data.holdout import Subset, trained_on
+from gold.data.holdout import HeldOut, Subset, trained_on
 from gold.data.sources import folder_of, pick_split
 from gold.data.split_names import judging_split
 from gold.data.store import find_tokenizer
@@ -63,6 +63,13 @@ class Job(NamedTuple):
             judging=replace(self.judging, judge=None),
             functions={},
         )
+
+    def judged_on(self, held_out: HeldOut, rows: RowSource) -> "Job":
+        """Returns the job with another run's `held_out` prompts, whose rows are `rows`."""
+        args, numbers = copy.copy(self.args), held_out.numbers_in(self.train_dataset)
+        args.dataset_test_size = 0
+        others = [number for number in range(len(self.train_dataset)) if number not in numbers]
+        return self._replace(args=args, train_dataset=Subset(self.train_dataset, others), eval_dataset=rows)
 
     def as_resumed(self) -> "Job":
         """Returns the job with the run's baseline, and with its models where that run has moved them."""

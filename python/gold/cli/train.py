@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from torch.utils.data import IterableDataset
+
 from gold.cli.job import Job, check_baseline, check_held_out, read_job, wanted_checkpoint
 from gold.evaluation.baseline import (
     BASELINE_NAME,
@@ -86,6 +88,10 @@ def _add_baseline(comparison: Comparison, trained: GOLDTrainer, runs_judge: Judg
         # The run has already said what there is to say about the rows and the models.
         warnings.simplefilter("ignore")
         trainer = job.trainer()
+        runs, own = (each._run.parts.datasets.held_out for each in (trained, trainer))
+        if runs and own and runs.keys != own.keys and not isinstance(job.train_dataset, IterableDataset):
+            # The run has kept its held-out rows, though it was resumed on other data.
+            trainer = job.judged_on(runs, trained.eval_dataset).trainer()
         # A new run has set any earlier baseline aside. One that no longer fits its run starts again.
         with suppress(ValueError):
             checkpoint = trainer._run.find_checkpoint(bool(checkpoints.listed(Path(job.args.output_dir))))

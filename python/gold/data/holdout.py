@@ -33,6 +33,7 @@ ENTANGLED = "some of the store's prompts were made from its others. Judge the st
 _CONVERSATIONS_OF_AN_OPENING = 8
 # A question that is asked under more is a stock one.
 MOST_SYSTEM_TURNS = 3
+_LEAST_SHARE_OF_A_STOCK_QUESTION, _MOST_COUNTED_PROMPTS = 0.05, 100_000
 
 
 class Subset:
@@ -262,9 +263,10 @@ class Prompts:
         for key, numbers in self.families.items():
             rows_asking[self._questions[key]] += len(numbers)
         groups: dict[str, list[str]] = defaultdict(list)
+        stock = _stock_questions(self._questions.values())
         for key in order:
             question = self._questions[key]
-            is_instruction = _is_instruction(rows_asking[question], self.rows)
+            is_instruction = question in stock or _is_instruction(rows_asking[question], self.rows)
             groups[f"only {key}" if is_instruction else question].append(key)
         return groups
 
@@ -315,8 +317,10 @@ def trained_on(
     asked: Counter[str] = Counter()
     by_question: dict[str, list[int]] = defaultdict(list)
     judged = {key for run in lineage for key in run.judged}
+    questions: dict[str, str] = {}
     for number, (keys, _, question, answer, _) in enumerate(map(keys_of.hashes, rows)):
         if keys:
+            questions[keys[-1]] = question
             numbers_by_key[keys[-1]].append(number)
             asked[question] += 1
         if keys and keys[-1] not in judged:
@@ -330,12 +334,26 @@ def trained_on(
     for question in chain.from_iterable(run.asked_questions for run in lineage):
         if _names_a_row(asked[question], total):
             found.update(by_question.pop(question, ()))
+    answered_alike: dict[str, list[int]] = defaultdict(list)
     for keys, _, question, answer, _ in map(keys_of.hashes, training_rows):
         for key in keys:
             found.update(numbers_by_key.pop(key, ()))
-        if not _is_instruction(asked[question], total):
-            found.update(by_exchange.pop((question, hash(answer)), ()))
-    return found
+        if keys and len(questions) < _MOST_COUNTED_PROMPTS:
+            questions[keys[-1]] = question
+        if (question, hash(answer)) in by_exchange and not _is_instruction(asked[question], total):
+            answered_alike[question] += by_exchange.pop((question, hash(answer)))
+    stock = _stock_questions(questions.values())
+    return found.union(*(numbers for question, numbers in answered_alike.items() if question not in stock))
+
+
+def _stock_questions(questions: Collection[str]) -> set[str]:
+    """Returns those that are asked about many documents in system turns. `questions` has one for each prompt.
+
+    Documents outnumber the questions about them, whereas a few personas each get many.
+    """
+    counts = {each: count for each, count in Counter(questions).items() if count > 1}
+    most = max(MOST_SYSTEM_TURNS, len(counts), len(questions) * _LEAST_SHARE_OF_A_STOCK_QUESTION)
+    return {each for each, count in counts.items() if count > most}
 
 
 def _is_instruction(rows_asking: int, rows: int) -> bool:

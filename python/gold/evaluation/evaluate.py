@@ -307,6 +307,8 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
     are_unseen = are_apart = True
     records = {name: as_on_these_rows(record, rows) for name, record in records.items()}
     adopt_reading(args, records, rows)
+    if records:
+        args.suit_scorers_to(rows, args)
     if split != "train" and "train" in splits and records and args.dataset_test_size is None:
         rows, are_apart = untrained_rows(rows, splits["train"], args)
     if args.dataset_test_size != 0:

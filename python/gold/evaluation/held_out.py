@@ -75,7 +75,8 @@ def _held_by_run(
     held_out = record["held_out"]
     prompts = Prompts(rows, columns, held_out["version"] if held_out else VERSION)
     lineage = lineage_of(record)
-    unseen = unseen_keys(lineage, prompts, size)
+    # With no size, every prompt counts that is known to be new, as those that the data has gained are.
+    unseen = unseen_keys(lineage, prompts, size or len(rows))
     if unseen is not None:
         return prompts.pick(len(rows) if size is None else size, unseen).numbers
     if size is None:

@@ -1,9 +1,11 @@
 """The flags that `gold eval` and `gold train` share for judging."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from gold.data.example import Example, read_parts
@@ -15,9 +17,11 @@ from gold.data.messages import (
     read_messages,
     refuse_printed_array,
 )
+from gold.data.rows import read_row
 from gold.data.shapes import unwrapped
 from gold.evaluation import scorers
 from gold.evaluation.scorers import BUILT_IN, OF_ALL_ROWS, Scorer, Scores
+from gold.options.data import ColumnOptions
 from gold.options.fields import NonNegativeInt, check_bounds, option
 from gold.rollout.answers import Row
 from gold.rollout.functions import Function, code_fingerprint, name_of, unused_name
@@ -44,6 +48,7 @@ _OWN_NAMES = (
     "differences",
     "groups",
 )
+_ROWS_THAT_SHOW_LABELS = 256
 # The first of these that a run has says most about it.
 _MOST_TELLING = (REWARD, "accuracy", "json_fields", "token_f1", BITS)
 
@@ -89,6 +94,7 @@ class JudgingOptions:
             raise ValueError(f"--answer_pattern {self.answer_pattern!r} is malformed: {error}") from None
 
         self._chosen = self._load_scorers()
+        self._of_data: tuple[str, ...] = ()
 
     def _load_scorers(self) -> list[Scorer]:
         asked = self._asked or scorers.USUAL
@@ -117,12 +123,21 @@ class JudgingOptions:
         named = {name: getattr(self, name) for name in ("scorers", "answer_column", "answer_pattern")}
         return named | {"the code of scorers": code_fingerprint(own)}
 
+    def suit_scorers_to(self, rows: Iterable[Row], columns: ColumnOptions) -> None:
+        """Looks at the first `rows` of all the data. Two or three that are held out may show no labels."""
+        references = []
+        for row in islice(rows, _ROWS_THAT_SHOW_LABELS):
+            with suppress(ValueError):
+                references.append(self.reference(row, read_row(row, columns)))
+        suited = scorers.suited_to(references)
+        self._of_data = suited if "accuracy" in suited else ()
+
     def score(self, answers: list[str], rows: Sequence[Row], references: Sequence[str | None]) -> Scores:
         """Every scorer's scores. A name that an earlier scorer or gold itself uses gets a number."""
         known: list[Row] = [{**row, "reference": text} for row, text in zip(rows, references, strict=True)]
         scores: Scores = {}
         # A pattern says that the answers hold more than what is compared.
-        suited = () if self.scorers or self.answer_pattern else scorers.suited_to(references)
+        suited = () if self.scorers or self.answer_pattern else scorers.suited_to(references) or self._of_data
         for scorer in [*self._chosen, *map(scorers.load_scorer, suited)]:
             for name, values in scorer(answers, known).items():
                 scores[unused_name(name, [*_OWN_NAMES, *scores])] = values

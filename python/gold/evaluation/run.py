@@ -15,6 +15,7 @@ from gold.config import GOLDConfig
 from gold.data.example import Example
 from gold.data.images import content_fingerprint
 from gold.data.rows import read_row
+from gold.data.scan import preview
 from gold.evaluation.answers import Answer, as_answer, find_disagreements, write_answers
 from gold.evaluation.comparison import FORMAT_VERSION, TRAINED_ON, Comparison, ModelResult, prepare_comparison
 from gold.evaluation.costs import size_of, speed_of
@@ -83,6 +84,14 @@ class Judge(TrainerCallback):
             # An environment makes another task of each row, even of those with one prompt.
             self._comparison.prompts = range(len(self._comparison.prompts))
         self.caveats = self._comparison.caveats
+        if self._parts.datasets.held_out:
+            options.suit_scorers_to(preview(trainer.train_dataset, "train_dataset"), trainer.args)
+        tokenized = map(self._parts.tokenizer.tokenize_unopened, self._comparison.examples)
+        cut = sum(any(pair and pair.prompt_truncated for pair in row.pairs) for row in tokenized)
+        if cut:
+            self.caveats.append(
+                f"{cut:,} of these prompts are too long for max_length, and lost their start."
+            )
         if self._parts.datasets.is_judged_on_trained_rows:
             self.caveats.append(TRAINED_ON)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
