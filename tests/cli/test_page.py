@@ -21,6 +21,8 @@ const spans = [...document.querySelectorAll(".span")], shown = span => span.last
 const box = (span, side) => span.children[side].getBoundingClientRect();
 const before = spans.some(shown);
 spans[1].focus();
+// :focus matches only once the window has the focus, which a headless one gets at no set time.
+location.hash = document.activeElement.id ||= "focused";
 document.title = JSON.stringify([
   spans.every(span => box(span, 0).left == box(span, 1).left && box(span, 0).bottom <= box(span, 1).top),
   document.documentElement.scrollWidth <= innerWidth, before, spans.filter(shown).length,

@@ -191,7 +191,7 @@ def write(path, numbers):
 )
 def test_gold_eval_on_the_training_file_gives_the_runs_own_score(gold, flags):
     table = gold(f"train --dataset_name=a.jsonl --output_dir=run --dataset_test_size=3 {flags}")
-    with pytest.warns(UserWarning, match="only the 3 rows that were held out are scored"):
+    with pytest.warns(UserWarning, match="only the 3 rows that were held out or added since are scored"):
         scores = json.loads(gold("eval --json --model=run --dataset_name=a.jsonl"))
     assert re.search(rf"bits_per_byte +\S+ +{scores['bits_per_byte']:.3f}", table)
     assert (

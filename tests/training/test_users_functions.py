@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import json
 import random
 import sqlite3
 import subprocess
@@ -12,11 +13,12 @@ import time
 import numpy as np
 import pytest
 import torch
-from datasets import Dataset
+from datasets import Dataset, load_dataset
 from families import pair
 from transformers import GenerationConfig, TrainerCallback
 
 from gold import GOLDCollator, GOLDTrainer
+from gold.cli import main
 from gold.data.tokenize import ExampleTokenizer, RunFacts
 from gold.rollout.functions import FunctionError
 from gold.rollout.tool_loop import ToolLoop
@@ -137,6 +139,19 @@ def test_rewards_that_are_only_logged_need_no_copies(make_trainer):
     trainer = make_trainer(reward_funcs=first_id, lmbda=1.0, distillation_weight=1.0, num_generations=1)
     trainer.train()
     assert "reward" in trainer.state.log_history[0]
+
+
+def test_a_reward_is_told_that_a_store_lacks_its_sources_question(make_trainer, teacher, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS[:2])))
+    files = f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store"
+    assert (
+        main(["generate", f"--teacher_model_name_or_path={teacher}", *files, "--max_completion_length=4"])
+        == 0
+    )
+    rows = load_dataset(f"{tmp_path}/store", split="train", cache_dir=tmp_path / "cache")
+    options = {"reward_funcs": lambda question, **_: [0] * len(question), "lmbda": 1.0, "num_generations": 2}
+    with pytest.raises(ValueError, match=r"'question'.*only as `prompts`"):
+        make_trainer(train_dataset=rows, **options).train()
 
 
 def test_a_rewarded_student_is_judged_with_the_room_that_it_had(make_trainer, monkeypatch):

@@ -208,7 +208,8 @@ def _encode_row(encoders: Sequence[Encoder], row: Mapping[str, Any], args: argpa
 
 
 def _check_context(rows: Iterable[Mapping[str, Any]], args: argparse.Namespace) -> None:
-    column, first_rows = args.privileged_context_column, islice(rows, max(args.max_rows, (args.row or 0) + 1))
+    column = args.privileged_context_column
+    first_rows = islice(rows, max(args.max_rows, (args.row or 0) + 1))
     has_context = (column.strip().lower() in by_plain_name(row) for row in first_rows)
     if args.use_privileged_context and not any(has_context):
         raise ValueError(

@@ -32,7 +32,7 @@ ENTANGLED = "some of the store's prompts were made from its others. Judge the st
 # A prompt after which the user goes on in this many ways is only a greeting or an example.
 _CONVERSATIONS_OF_AN_OPENING = 8
 # A question that is asked under more is a stock one.
-MOST_SYSTEM_TURNS = 3
+_MOST_SYSTEM_TURNS = 3
 _LEAST_SHARE_OF_A_STOCK_QUESTION, _MOST_COUNTED_PROMPTS = 0.05, 100_000
 
 
@@ -263,7 +263,7 @@ class Prompts:
         for key, numbers in self.families.items():
             rows_asking[self._questions[key]] += len(numbers)
         groups: dict[str, list[str]] = defaultdict(list)
-        stock = _stock_questions(self._questions.values())
+        stock = stock_questions(self._questions.values())
         for key in order:
             question = self._questions[key]
             is_instruction = question in stock or _is_instruction(rows_asking[question], self.rows)
@@ -342,17 +342,17 @@ def trained_on(
             questions[keys[-1]] = question
         if (question, hash(answer)) in by_exchange and not _is_instruction(asked[question], total):
             answered_alike[question] += by_exchange.pop((question, hash(answer)))
-    stock = _stock_questions(questions.values())
+    stock = stock_questions(questions.values())
     return found.union(*(numbers for question, numbers in answered_alike.items() if question not in stock))
 
 
-def _stock_questions(questions: Collection[str]) -> set[str]:
+def stock_questions(questions: Collection[str]) -> set[str]:
     """Returns those that are asked about many documents in system turns. `questions` has one for each prompt.
 
-    Documents outnumber the questions about them, whereas a few personas each get many.
+    Documents clearly outnumber the questions about them, whereas a few personas each get many.
     """
     counts = {each: count for each, count in Counter(questions).items() if count > 1}
-    most = max(MOST_SYSTEM_TURNS, len(counts), len(questions) * _LEAST_SHARE_OF_A_STOCK_QUESTION)
+    most = max(_MOST_SYSTEM_TURNS, 1.5 * len(counts), len(questions) * _LEAST_SHARE_OF_A_STOCK_QUESTION)
     return {each for each, count in counts.items() if count > most}
 
 
@@ -363,7 +363,7 @@ def _is_instruction(rows_asking: int, rows: int) -> bool:
 
 def _names_a_row(prompts_asking: int, prompts: int) -> bool:
     """Whether a question alone tells its row, unlike a stock one about a document in the system turn."""
-    return prompts_asking <= MOST_SYSTEM_TURNS and not _is_instruction(prompts_asking, prompts)
+    return prompts_asking <= _MOST_SYSTEM_TURNS and not _is_instruction(prompts_asking, prompts)
 
 
 # What a student has been trained on, in its own run and in those before, as far as their records tell.

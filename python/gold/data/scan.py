@@ -394,12 +394,9 @@ def _prefill(example: Example) -> str | None:
     """Returns the row's answer if it is the last turn of its `prompt`, which TRL has a model continue."""
     turns = by_plain_name(example.row).get("prompt")
     last = turns[-1] if isinstance(turns, list) and turns else None
-    if isinstance(last, Mapping) and (last.get("role"), last.get("content")) == (
-        "assistant",
-        example.completion,
-    ):
-        return example.completion
-    return None
+    if not (isinstance(last, Mapping) and last.get("role") == "assistant"):
+        return None
+    return example.completion if last.get("content") == example.completion else None
 
 
 def _refuse_shared_prefill(prefills: set[str | None], name: str) -> None:

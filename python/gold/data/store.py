@@ -58,10 +58,8 @@ def find_shards(folder: Path, manifest: dict[str, Any]) -> dict[str, list[DataFi
             others = ", ".join(path.name for path in found if path not in expected)
             warnings.warn(f"reading {folder} adds {others} to the store's own rows", stacklevel=2)
         splits[split] = list(map(check_shard, found))
-    rows, unanswered = (
-        sum(split["rows"] for split in manifest["splits"].values()),
-        manifest.get(UNANSWERED, 0),
-    )
+    rows = sum(split["rows"] for split in manifest["splits"].values())
+    unanswered = manifest.get(UNANSWERED, 0)
     if 2 * unanswered > rows:
         raise ValueError(
             f"{unanswered:,} of the {rows:,} rows of {folder} got no answer. Repeat `gold generate`, "

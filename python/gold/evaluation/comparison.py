@@ -2,15 +2,13 @@
 
 import json
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from gold.data.example import Example
-from gold.data.holdout import MOST_SYSTEM_TURNS
+from gold.data.holdout import stock_questions
 from gold.data.images import fingerprint
 from gold.data.stored import REWARD_COLUMN
 from gold.data.variation import plain
@@ -253,26 +251,13 @@ def _number_prompts(examples: Sequence[Example]) -> list[int]:
                 [[turn for turn in said if turn["role"] != "system"], list(map(fingerprint, example.images))]
             )
         )
-    stock = _stock_questions(set(zip(questions, systems, strict=True)))
+    asked = [question for question, _ in set(zip(questions, systems, strict=True))]
+    stock = set(asked) if len(set(asked)) == 1 else stock_questions(asked)
     keys = [
         (each, system if each in stock else None) for each, system in zip(questions, systems, strict=True)
     ]
     numbers: dict[object, int] = {}
     return [numbers.setdefault(key, len(numbers)) for key in keys]
-
-
-def _stock_questions(asked: set[tuple[str, str]]) -> set[str]:
-    """Returns the questions that have clearly more system turns than each of those has questions.
-
-    `asked` holds each question with each of its system turns.
-    """
-    questions_of = Counter(system for _, system in asked)
-    counts: dict[str, list[int]] = defaultdict(list)
-    for question, system in asked:
-        counts[question].append(questions_of[system])
-    if len(counts) == 1:
-        return set(counts)
-    return {each for each, found in counts.items() if len(found) > max(1.5 * fmean(found), MOST_SYSTEM_TURNS)}
 
 
 def prepare_comparison(

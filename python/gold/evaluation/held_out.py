@@ -52,7 +52,7 @@ def unseen_rows(
     if size is None and len(shared) < len(rows):
         warnings.warn(
             f"{' and '.join(held_by_student)} learnt from this data, so only the {len(shared):,} rows that "
-            f"were held out are scored. For all {len(rows):,}, set --dataset_test_size 0",
+            f"were held out or added since are scored. For all {len(rows):,}, set --dataset_test_size 0",
             stacklevel=1,
         )
     elif size is not None and len(shared) < size:

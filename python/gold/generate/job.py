@@ -539,6 +539,5 @@ def _is_another_model(name: str, listed: dict[str, Any], api: str) -> bool:
     if listed.get("owned_by") == "sglang":
         # It lists the hub name or the folder that it was started with. Its own examples ask for "default".
         return "/" in name and Path(name).name.partition(":")[0].lower() not in str(listed["id"]).lower()
-    return (
-        api == "chat" and listed.get("owned_by") == "vllm" and name not in (listed["id"], listed.get("root"))
-    )
+    is_listed = name in (listed["id"], listed.get("root"))
+    return api == "chat" and listed.get("owned_by") == "vllm" and not is_listed

@@ -11,6 +11,7 @@ from transformers import TrainerState
 
 from gold.data.example import Example
 from gold.data.samples import sampled_messages
+from gold.data.stored import is_stored
 from gold.rollout.functions import (
     USER_ERRORS,
     Function,
@@ -141,12 +142,10 @@ def _results(
                 call(function, **{key: values[row : row + 1] for key, values in arguments.items()} | shared)
             except USER_ERRORS as own:
                 if repr(own) == repr(error):
-                    hint = (
-                        _OF_A_STORE if examples[row].stored and isinstance(own, TypeError | KeyError) else ""
-                    )
-                    raise FunctionError(
-                        f"the reward function {name} raised {own!r} on {place(row)}{hint}"
-                    ) from own
+                    message = f"the reward function {name} raised {own!r} on {place(row)}"
+                    if is_stored(examples[row].row) and isinstance(own, TypeError | KeyError):
+                        message += _OF_A_STORE
+                    raise FunctionError(message) from own
         raise FunctionError(
             f"the reward function {name} raised {error!r} on the batch that begins with {place(0)}"
         ) from error

@@ -96,11 +96,8 @@ class TeacherSpec:
 
 def _place(name: str | os.PathLike[str], options: Mapping[str, Any]) -> tuple[object, ...]:
     """Where a model's weights come from, however its name is written and whatever their precision."""
-    return (
-        Path(name).expanduser().resolve(),
-        options.get("revision") or "main",
-        options.get("subfolder") or "",
-    )
+    revision, subfolder = options.get("revision") or "main", options.get("subfolder") or ""
+    return Path(name).expanduser().resolve(), revision, subfolder
 
 
 def choose_teachers(
