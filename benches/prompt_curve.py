@@ -28,6 +28,7 @@ STUDENTS = ("distilgpt2", "pythia")
 SCORED_CASES = [f"{task}-{student}" for task in TASKS for student in STUDENTS]
 METHODS = {
     "gold": "gold",
+    "bf16": "gold, `--bf16`",
     "unvaried": "gold, `--vary_prompts 0`",
     "unsharpened": "gold, `--sharpen_teacher false`",
     "own-samples": "gold, `--lmbda 0.5`",
@@ -35,6 +36,7 @@ METHODS = {
     "rival": "fine-tuning on variations",
 }
 FLAGS = {
+    "bf16": ["--bf16=true"],
     "unvaried": ["--vary_prompts=0"],
     "unsharpened": ["--sharpen_teacher=false"],
     "own-samples": ["--vary_prompts=0.75", "--lmbda=0.5", "--max_completion_length=96"],

@@ -52,6 +52,8 @@ def run_gold(command: str, teacher: Path, sheet: Path, folder: Path, *flags: str
 
 def distil(case: Case, teacher: Path, sheet: Path, seed: int, folder: Path, *flags: str) -> int:
     """Trains a student with no settings but the `flags`. Returns the steps that gold took."""
+    # gold's own choice depends on the processor, and the baselines are in float32.
+    flags = ("--bf16=false", *flags)
     flags += (f"--model_name_or_path={case.student}", f"--seed={seed}", *["--use_peft"] * case.lora)
     run_gold("train", teacher, sheet, folder, *flags)
     return max(int(path.name.removeprefix("checkpoint-")) for path in folder.glob("checkpoint-*"))

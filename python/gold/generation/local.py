@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList,
 from gold.data.tensors import IGNORE_INDEX, PIXELS, Pixels, Tensors, joined_pixels, pad, pad_prompts, unpad
 from gold.generation.base import Generations, Generator
 from gold.generation.decoder import Decoder, can_decode
-from gold.models.cpu_matmul import fast_linear_layers
+from gold.models.cpu_matmul import fast_linear_layers, sampling_product
 from gold.models.loading import base_of
 from gold.models.norms import fused_norms
 from gold.models.packing import without_cudnn_attention
@@ -231,12 +232,12 @@ def _ready_to_sample(model: PreTrainedModel, rows: int, config: GenerationConfig
     own_config, was_training = base.generation_config, model.training
     # The model's own settings, such as a repetition penalty, would fill every gap in `config`.
     base.generation_config = GenerationConfig()
+    steps = config.max_new_tokens or 0
+    head = PreciseHead(model.get_output_embeddings(), partial(sampling_product, rows=rows, steps=steps))
     try:
         with (
-            nullcontext()
-            if is_sharded(model)
-            else fast_linear_layers(model, rows, config.max_new_tokens or 0),
-            PreciseHead(model.get_output_embeddings()).applied(),
+            head.applied(),
+            nullcontext() if is_sharded(model) else fast_linear_layers(model, rows, steps),
             fused_norms(model),
             without_cudnn_attention(),
             # A compiled model would be compiled again for each shape.

@@ -26,7 +26,7 @@ def widened(logits: Tensor) -> Tensor:
 
 class RustBackend:
     def __init__(self, objective: Objective) -> None:
-        self.objective, self._filled = objective, LogitBuffer()
+        self.objective, self._students, self._teachers = objective, LogitBuffer(), LogitBuffer()
         settings, matches = (objective.temperatures, objective.beta), objective.matches
         if objective.atoms is not None:
             self._kernel = _core.Kernel.prefix(objective.atoms, *settings)
@@ -45,10 +45,11 @@ class RustBackend:
     def __call__(
         self, student_logits: Tensor, teacher: Tensor | TopK, chunk: Chunk, needs_gradient: bool
     ) -> tuple[Scores, Tensor | None]:
-        student_logits = widened(student_logits)
+        dtype = torch.promote_types(student_logits.dtype, torch.float32)
+        student_logits = self._students.converted(student_logits, dtype)
         if isinstance(teacher, TopK):
             teacher = self.fill(teacher, student_logits, chunk)
-        logits = student_logits.numpy(), teacher.to(student_logits.dtype).numpy()
+        logits = student_logits.numpy(), self._teachers.converted(teacher, dtype).numpy()
         threads = torch.get_num_threads()
         sides = zip(logits, (chunk.student_ids, chunk.teacher_ids), self.objective.matched, strict=True)
         statistics = [_core.row_statistics(*side, threads) for side in sides]
@@ -59,7 +60,7 @@ class RustBackend:
 
     def fill(self, top: TopK, student_logits: Tensor, chunk: Chunk) -> Tensor:
         """The teacher's whole rows, in one kernel. The next call reuses their memory."""
-        filled = self._filled.take(*top.shape, student_logits)
+        filled = self._teachers.take(*top.shape, student_logits)
         floats = student_logits, top.log_probabilities, top.log_tails, filled
         arrays = tuple(values.to(student_logits.dtype).numpy() for values in floats)
         self._tail.fill(arrays, top.ids.numpy(), top_k.student_rows(chunk).tolist(), torch.get_num_threads())

@@ -55,6 +55,13 @@ class LogitBuffer:
                 self._storage = _allocate(rows * width, like)
         return self._storage.as_strided((rows, width), (width, 1))
 
+    def converted(self, logits: Tensor, dtype: torch.dtype) -> Tensor:
+        """`logits` themselves if they have that dtype, and otherwise a copy in this memory."""
+        if logits.dtype == dtype:
+            return logits
+        rows, width = logits.shape
+        return self.take(rows, width, logits.new_empty(0, dtype=dtype)).copy_(logits)
+
 
 def project(head: nn.Module | None, buffer: LogitBuffer, needs_gradient: bool) -> Projection:
     # Hooks, or a forward replaced on the instance, can make a Linear compute anything.
@@ -116,7 +123,7 @@ class LinearProjection:
         return torch.addmm(self._bias, self._hidden_states, self._transposed, out=logits)
 
     def backward(self, logit_gradient: Tensor) -> Tensor:
-        gradient = logit_gradient.to(self._weight)
+        gradient = self._buffer.converted(logit_gradient.to(self._weight.device), self._weight.dtype)
         for index, (parameter, total) in enumerate(zip(self.parameters, self.gradients, strict=True)):
             if parameter is self._head.bias:
                 self.gradients[index] = _add(total, logit_gradient.sum(0))

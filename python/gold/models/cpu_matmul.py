@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from gold.models.packing import without_cudnn_attention
+from gold.models.precision.centring import plain_product
+from gold.models.precision.check import float32_parts
+from gold.models.precision.dtypes import product_dtype
 from gold.patches import (
     TorchDispatchMode,
     compiling_checkpointed_layers,
@@ -161,32 +164,59 @@ _FEWEST_STEPS_TO_COPY = 32
 _MOST_BYTES_TO_COPY = 1 << 31
 
 
-def _forward(layer: nn.Linear, weight: Tensor, inputs: Tensor) -> Tensor:
-    if not 0 < inputs.numel() <= _MOST_ROWS * layer.in_features or inputs.dtype != torch.float32:
+def _fast_dtypes(rows: int) -> tuple[torch.dtype, ...]:
+    """Those in which oneDNN multiplies so many rows faster than torch does."""
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if rows > _MOST_ROWS or not (is_x86 and has_onednn_linear()):
+        return ()
+    return (torch.float32,) if lacks_bfloat16() else (torch.float32, torch.bfloat16)
+
+
+def _repays_a_copy(weights: Iterable[Tensor], steps: int) -> bool:
+    return steps >= _FEWEST_STEPS_TO_COPY and sum(weight.nbytes for weight in weights) <= _MOST_BYTES_TO_COPY
+
+
+def _is_large(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.numel() >= _FEWEST_WEIGHTS
+
+
+def sampling_product(weight: Tensor, rows: int, steps: int) -> Callable[[Tensor], Tensor]:
+    """Returns a function that multiplies states by `weight`, for `steps` steps of `rows` rows."""
+    if _is_large(weight) and weight.dtype in _fast_dtypes(rows) and _repays_a_copy([weight], steps):
+        return partial(onednn_linear, weight=in_onednn_layout(weight, rows), bias=None)
+    return plain_product(weight)
+
+
+def _forward(layer: nn.Linear, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    if not 0 < inputs.numel() <= _MOST_ROWS * layer.in_features:
         return nn.Linear.forward(layer, inputs)
-    return onednn_linear(inputs, weight, layer.bias)
-
-
-def _suits(layer: nn.Linear) -> bool:
-    weight = layer.weight
-    is_plain = type(layer) is nn.Linear and "forward" not in vars(layer) and type(weight) is nn.Parameter
-    return is_plain and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _FEWEST_WEIGHTS
+    return onednn_linear(inputs.to(weight.dtype), weight, bias)
 
 
 @contextmanager
 def fast_linear_layers(model: nn.Module, rows: int, steps: int) -> Iterator[None]:
-    """For `steps` steps of `rows` rows, with no gradient and no change to the weights."""
-    is_usable = torch.backends.cpu.get_cpu_capability().startswith("AVX") and has_onednn_linear()
-    layers = []
-    if is_usable and rows <= _MOST_ROWS and not torch.is_autocast_enabled("cpu"):
-        layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and _suits(layer)]
-    copies = (
-        steps >= _FEWEST_STEPS_TO_COPY and sum(layer.weight.nbytes for layer in layers) <= _MOST_BYTES_TO_COPY
-    )
+    """For `steps` steps of `rows` rows, with no gradient and no change to the weights.
+
+    A layer whose `forward` has been replaced, as that of a `PreciseHead` has, is left as it is.
+    """
+    fast_dtypes, in_float32, dtypes = _fast_dtypes(rows), float32_parts(model), {}
+    for layer in model.modules():
+        is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
+        if is_plain and type(layer.weight) is nn.Parameter and _is_large(layer.weight):
+            dtype = torch.float32 if layer in in_float32 else product_dtype(layer.weight)
+            if dtype in fast_dtypes:
+                dtypes[layer] = dtype
+    copies = _repays_a_copy((layer.weight for layer in dtypes), steps)
     with ExitStack() as stack:
-        for layer in layers:
-            weight = in_onednn_layout(layer.weight, rows) if copies else layer.weight
-            stack.enter_context(replaced_forward(layer, partial(_forward, layer, weight)))
+        for layer, dtype in dtypes.items():
+            if copies:
+                weight = in_onednn_layout(layer.weight.to(dtype), rows)
+            elif dtype == layer.weight.dtype == torch.float32:
+                weight = layer.weight
+            else:
+                continue
+            bias = None if layer.bias is None else layer.bias.to(dtype)
+            stack.enter_context(replaced_forward(layer, partial(_forward, layer, weight, bias)))
         yield
 
 

@@ -16,6 +16,8 @@ from gold.models.precision.dtypes import HALF, in_float32, product_dtype, runs_i
 from gold.patches import forward_name, replaced_forward
 
 _SAMPLED_ROWS = 63
+# The CPU makes a whole difference before it rounds that, so it takes few enough rows to stay in the cache.
+_ROWS_ON_CPU = 512
 
 
 def typical_row(weight: Tensor) -> Tensor:
@@ -35,7 +37,10 @@ def centred(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return (weight - centre).add_(error).to(dtype), centre.float()
     if weight.requires_grad and torch.is_grad_enabled():
         return (weight - centre).to(dtype), centre.float()
-    return torch.sub(weight, centre, out=torch.empty_like(weight, dtype=dtype)), centre.float()
+    result, rows = torch.empty_like(weight, dtype=dtype), _ROWS_ON_CPU if weight.is_cpu else len(weight)
+    for part, out in zip(weight.split(rows), result.split(rows), strict=True):
+        torch.sub(part, centre, out=out)
+    return result, centre.float()
 
 
 def _size(layer: nn.Module) -> int:
@@ -50,17 +55,28 @@ def _forward_in_float32(forward: Callable[..., Any], *args: Any, **kwargs: Any) 
         return forward(*args, **kwargs)
 
 
+Product = Callable[[Tensor], Tensor]
+
+
+def plain_product(weight: Tensor) -> Product:
+    return lambda states: states @ weight.T
+
+
 class PreciseHead:
     """Makes a head that runs in half precision give float32 logits, whatever is built on them.
 
-    It keeps the centred weights, so the head's own must not change during its life.
+    It keeps the centred weights, so the head's own must not change during its life. `product_with`
+    gets them, and returns the function that multiplies by them.
     """
 
-    def __init__(self, head: nn.Module | None) -> None:
+    def __init__(
+        self, head: nn.Module | None, product_with: Callable[[Tensor], Product] = plain_product
+    ) -> None:
+        self._product_with = product_with
         layers = list(head.modules()) if head is not None and runs_in_half(head) else []
         largest = max(map(_size, layers), default=0)
         self._layers = [layer for layer in layers if _size(layer) == largest]
-        self._centred: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._centred: dict[nn.Module, tuple[Product, Tensor]] = {}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -77,7 +93,8 @@ class PreciseHead:
         if dtype not in HALF:
             return nn.Linear.forward(layer, states)
         if layer not in self._centred:
-            self._centred[layer] = centred(layer.weight, dtype)
-        weight, centre = self._centred[layer]
-        logits = (states.to(dtype) @ weight.T) + (states.float() * centre).sum(dim=-1, keepdim=True)
+            weight, centre = centred(layer.weight, dtype)
+            self._centred[layer] = self._product_with(weight), centre
+        product, centre = self._centred[layer]
+        logits = product(states.to(dtype)) + (states.float() * centre).sum(dim=-1, keepdim=True)
         return logits if layer.bias is None else logits + layer.bias

@@ -53,6 +53,12 @@ def has_float32_layers(model: nn.Module) -> bool:
     return any(isinstance(module.forward, _LayerInFloat32) for module in model.modules())
 
 
+def float32_parts(model: nn.Module) -> set[nn.Module]:
+    """The modules that run in float32 whatever the run's precision."""
+    wrapped = (module for module in model.modules() if isinstance(module.forward, _InFloat32))
+    return {part for module in wrapped for part in module.modules()}
+
+
 def set_float32_attention(model: nn.Module, is_on: bool) -> None:
     for module in model.children():
         if type(module.forward) is _InFloat32 or type(module).__name__.endswith("Attention"):
