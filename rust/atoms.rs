@@ -27,7 +27,7 @@ pub struct Table {
     /// The atom that begins at each place.
     atoms: Vec<u32>,
     tokens: Vec<Token>,
-    pub beginnings: Beginnings,
+    beginnings: Beginnings,
     /// The same for each [`Shift`], once it has come up.
     shifted: [OnceLock<Beginnings>; 2],
     pub first_atoms: Vec<u32>,
@@ -57,6 +57,7 @@ pub struct Beginning {
     pub id: u32,
     /// `None` for an id that cannot stand there, and so lies in [`REST`].
     pub start: Option<Cursor>,
+    pub atom: u32,
     /// The atom after that one, which spares a walk from fetching the token.
     pub next: u32,
 }
@@ -65,6 +66,7 @@ pub struct Beginning {
 #[derive(Default)]
 pub struct Beginnings {
     bounds: Vec<u32>,
+    /// In the order of their first atom, and then of their next.
     pub all: Vec<Beginning>,
 }
 
@@ -73,18 +75,24 @@ impl Beginnings {
         let (mut all, mut bounds) = (Vec::new(), vec![0; lengths.len() + 1]);
         for id in 0..table.tokens.len() as u32 {
             let (start, end) = (start(id), table.end(id));
-            let atom = table.atom_at(start) as usize;
-            let next = table.atom_at(start.map(|at| end.min(at + lengths[atom] as Cursor)));
-            all.push(Beginning { id, start, next });
-            bounds[atom + 1] += 1;
+            let atom = table.atom_at(start);
+            let next = start.map(|at| end.min(at + lengths[atom as usize] as Cursor));
+            all.push(Beginning { id, start, atom, next: table.atom_at(next) });
+            bounds[atom as usize + 1] += 1;
         }
-        all.sort_by_cached_key(|beginning| table.atom_at(beginning.start));
+        all.sort_by_key(|beginning| (beginning.atom, beginning.next));
         (0..lengths.len()).for_each(|atom| bounds[atom + 1] += bounds[atom]);
         Self { bounds, all }
     }
 
     pub fn of(&self, atom: u32) -> &[Beginning] {
         &self.all[self.bounds[atom as usize] as usize..self.bounds[atom as usize + 1] as usize]
+    }
+
+    pub fn of_both(&self, atom: u32, next: u32) -> &[Beginning] {
+        let of_atom = self.of(atom);
+        let from_next = &of_atom[of_atom.partition_point(|of| of.next < next)..];
+        &from_next[..from_next.iter().take_while(|of| of.next == next).count()]
     }
 }
 
@@ -132,7 +140,8 @@ impl Table {
         }
     }
 
-    pub fn shifted(&self, shift: Shift, lengths: &[usize]) -> &Beginnings {
+    pub fn beginnings(&self, shift: Option<Shift>, lengths: &[usize]) -> &Beginnings {
+        let Some(shift) = shift else { return &self.beginnings };
         self.shifted[shift as usize].get_or_init(|| self.shift_all(shift, None, lengths))
     }
 
@@ -291,7 +300,10 @@ mod tests {
             table.first_atoms,
             [STOP, OTHER, two, zero, twenty, twenty, twenty, OTHER, zero, OTHER]
         );
-        assert_eq!(Vec::from_iter(table.beginnings.of(twenty).iter().map(|of| of.id)), [4, 5, 6]);
+        let ids = |found: &[Beginning]| Vec::from_iter(found.iter().map(|of| of.id));
+        assert_eq!(ids(table.beginnings.of(twenty)), [6, 4, 5]);
+        assert_eq!(ids(table.beginnings.of_both(twenty, two)), [5]);
+        assert_eq!(ids(table.beginnings.of_both(twenty, zero)), []);
         let places =
             |id| Vec::from_iter((table.start(id)..=table.end(id)).map(|at| table.atom(at)));
         assert_eq!((places(5), places(7)), (vec![twenty, zero, two, REST], vec![OTHER, two, REST]));

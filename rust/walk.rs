@@ -21,17 +21,63 @@ pub struct Branch {
     pub atom: u32,
 }
 
+/// The tokens of a row that begin with the atom that its realised token `id` has just spelled.
+///
+/// They can be thousands, and few outlast the next step, so a walk lists only those that do.
+#[derive(Clone, Copy)]
+pub struct Siblings {
+    pub row: u32,
+    pub id: u32,
+    pub atom: u32,
+    pub shift: Option<Shift>,
+}
+
+impl Siblings {
+    fn all(self, table: &Table, lengths: &[usize]) -> impl Iterator<Item = Candidate> {
+        self.among(table.beginnings(self.shift, lengths).of(self.atom), lengths)
+    }
+
+    fn going_on_with(
+        self,
+        next: u32,
+        table: &Table,
+        lengths: &[usize],
+    ) -> impl Iterator<Item = Candidate> {
+        self.among(table.beginnings(self.shift, lengths).of_both(self.atom, next), lengths)
+    }
+
+    fn among(self, beginnings: &[Beginning], lengths: &[usize]) -> impl Iterator<Item = Candidate> {
+        beginnings.iter().filter(move |of| of.id != self.id).map(move |of| Candidate {
+            branch: Branch { row: self.row, id: of.id, atom: of.next },
+            at: of.start.map(|at| at + lengths[self.atom as usize] as Cursor),
+        })
+    }
+}
+
 /// Where one side stands before a step.
 #[derive(Clone, Default)]
 pub struct Position {
     /// In the order of their rows.
     pub branches: Vec<Branch>,
-    /// A row of which every id is a further branch, until [`Term::expanded`] lists them.
+    /// Further branches, at least one, until [`Term::expand`] lists them.
+    pub siblings: Option<Siblings>,
+    /// A row of which every id is a further branch, likewise.
     pub shifted: Option<(u32, Shift)>,
     /// The row of the token that begins here. `None` in mid-token.
     pub following: Option<usize>,
     /// The atom that comes next in the text.
     pub atom: u32,
+}
+
+impl Position {
+    /// Whether a branch, listed or not, goes on with `atom`.
+    pub fn has_branch(&self, atom: u32, table: &Table, lengths: &[usize]) -> bool {
+        let in_siblings = |of: Siblings| of.going_on_with(atom, table, lengths).next().is_some();
+        let in_row = |(_, shift)| !table.beginnings(Some(shift), lengths).of(atom).is_empty();
+        self.branches.iter().any(|branch| branch.atom == atom)
+            || self.siblings.is_some_and(in_siblings)
+            || self.shifted.is_some_and(in_row)
+    }
 }
 
 /// One comparison of the two sides' next atom.
@@ -46,22 +92,32 @@ pub struct Term {
 }
 
 impl Term {
-    pub fn expanded(&self, atoms: &Atoms) -> Self {
-        let mut term = self.clone();
-        for (position, table) in term.sides.iter_mut().zip(&atoms.tables) {
-            if let Some((row, shift)) = position.shifted.take() {
-                let candidates = whole_row(table, row, table.shifted(shift, &atoms.lengths));
-                position.branches.extend(candidates.map(|candidate| candidate.branch));
+    /// Makes `whole` this term with every branch listed, in the memory that it has.
+    pub fn expand(&self, atoms: &Atoms, whole: &mut Self) {
+        (whole.group, whole.depth, whole.goes_on) = (self.group, self.depth, self.goes_on);
+        for (side, listed) in whole.sides.iter_mut().enumerate() {
+            let (position, table) = (&self.sides[side], &atoms.tables[side]);
+            (listed.following, listed.atom) = (position.following, position.atom);
+            listed.branches.clone_from(&position.branches);
+            if let Some(siblings) = position.siblings {
+                listed.branches.extend(siblings.all(table, &atoms.lengths).map(|of| of.branch));
+            }
+            if let Some((row, shift)) = position.shifted {
+                let candidates = whole_row(row, table.beginnings(Some(shift), &atoms.lengths));
+                listed.branches.extend(candidates.map(|of| of.branch));
             }
         }
-        term
     }
 }
 
 /// The terms that [`visit`] finds, with every branch listed.
 pub fn walk(atoms: &Atoms, ids: [&[i64]; 2], groups: &[Group], continues: &[bool]) -> Vec<Term> {
     let mut terms = Vec::with_capacity(groups.len() * 5 / 4);
-    visit(atoms, ids, groups, continues, |term| terms.push(term.expanded(atoms)));
+    visit(atoms, ids, groups, continues, |term| {
+        let mut whole = Term::default();
+        term.expand(atoms, &mut whole);
+        terms.push(whole);
+    });
     terms
 }
 
@@ -110,7 +166,7 @@ pub fn visit(
             }
             if student_side.following.is_some()
                 || student_side.shifted.is_some()
-                || student_side.branches.len() > 1
+                || student_side.branches.len() + student_side.siblings.iter().len() > 1
             {
                 term.goes_on = !student.rest().is_empty();
                 see(&term);
@@ -146,12 +202,12 @@ impl Candidate {
     }
 }
 
-fn whole_row<'a>(
-    table: &'a Table,
-    row: u32,
-    ids: &'a Beginnings,
-) -> impl Iterator<Item = Candidate> {
-    ids.all.iter().map(move |of| Candidate::new(table, row, of.id, of.start))
+fn whole_row(row: u32, ids: &Beginnings) -> impl Iterator<Item = Candidate> {
+    let candidate = move |&Beginning { id, start, atom, .. }| Candidate {
+        branch: Branch { row, id, atom },
+        at: start,
+    };
+    ids.all.iter().map(candidate)
 }
 
 /// One side.
@@ -172,6 +228,8 @@ struct Walker<'a> {
     shift: Option<Shift>,
     /// `token` is among them unless it is fresh or shifted.
     candidates: Vec<Candidate>,
+    /// Further candidates, of a row no earlier than any of those.
+    siblings: Option<Siblings>,
 }
 
 impl<'a> Walker<'a> {
@@ -188,12 +246,14 @@ impl<'a> Walker<'a> {
             is_fresh: false,
             shift: None,
             candidates,
+            siblings: None,
         }
     }
 
     fn enter(&mut self, rows: Range<usize>, oldest_row: usize) {
         self.close_token();
         self.candidates.retain(|candidate| candidate.branch.row as usize >= oldest_row);
+        self.siblings.take_if(|siblings| (siblings.row as usize) < oldest_row);
         self.rows = rows;
     }
 
@@ -210,7 +270,7 @@ impl<'a> Walker<'a> {
     }
 
     fn can_begin_with(&self, atom: u32) -> bool {
-        !self.table.beginnings.of(atom).is_empty()
+        !self.table.beginnings(None, self.lengths).of(atom).is_empty()
     }
 
     /// Whether a token begins here that no encoder would have written.
@@ -249,17 +309,22 @@ impl<'a> Walker<'a> {
         let start = self.shift.map_or(table.start(id), |shift| table.shifted_start(id, shift));
         self.token = Some((row, id, start));
         if let Some(shift) = self.shift.take_if(|_| !table.is_text(id)) {
-            let beginnings = table.shift_all(shift, Some(id), self.lengths);
-            self.candidates.extend(whole_row(table, row as u32, &beginnings));
+            self.list_row(row, &table.shift_all(shift, Some(id), self.lengths));
         }
+    }
+
+    fn list_row(&mut self, row: usize, ids: &Beginnings) {
+        if let Some(siblings) = self.siblings.take() {
+            self.candidates.extend(siblings.all(self.table, self.lengths));
+        }
+        self.candidates.extend(whole_row(row as u32, ids));
     }
 
     /// From here on, the next row speaks for the realised token.
     fn close_token(&mut self) {
         if let Some((row, id, _)) = self.token.take() {
             if let Some(shift) = self.shift.take() {
-                let beginnings = self.table.shifted(shift, self.lengths);
-                self.candidates.extend(whole_row(self.table, row as u32, beginnings));
+                self.list_row(row, self.table.beginnings(Some(shift), self.lengths));
             }
             self.candidates.retain(|other| !other.is(row, id));
         }
@@ -270,12 +335,14 @@ impl<'a> Walker<'a> {
         self.shift = None;
         self.close_token();
         self.candidates.clear();
+        self.siblings = None;
     }
 
     fn describe(&self, position: &mut Position) {
         let (row, _, at) = self.token.expect("`reach_token` found one");
         position.branches.clear();
         position.branches.extend(self.candidates.iter().map(|of| of.branch));
+        position.siblings = self.siblings;
         position.shifted = self.shift.map(|shift| (row as u32, shift));
         position.following = self.is_fresh.then_some(row);
         position.atom = self.table.atom(at);
@@ -285,30 +352,42 @@ impl<'a> Walker<'a> {
     fn advance(&mut self, step: usize, realised: &[u32]) {
         let (table, (row, id, at)) = (self.table, self.token.expect("`reach_token` found one"));
         let text = &self.rest()[..step];
-        let candidates = &mut self.candidates;
-        candidates.retain(|other| realised.contains(&other.branch.atom) && !other.is(row, id));
-        candidates.iter_mut().for_each(|other| *other = other.after(table, text));
-        let shifted = self.shift.take().map(|shift| table.shifted(shift, self.lengths));
-        let fresh = std::mem::take(&mut self.is_fresh).then_some(&table.beginnings);
-        let (row, end) = (row as u32, step as Cursor);
-        for atom in realised.chunk_by(PartialEq::eq).map(|same| same[0]) {
-            let Some(beginnings) = fresh.or(shifted) else { break };
-            let spells_atom =
-                atom > REST && atom == table.atom(at) && step == self.lengths[atom as usize];
-            let others = beginnings.of(atom).iter().filter(|other| other.id != id);
-            candidates.extend(others.map(|&Beginning { id, start, next }| match spells_atom {
-                true => Candidate {
-                    branch: Branch { row, id, atom: next },
-                    at: start.map(|at| at + end),
-                },
-                false => Candidate::new(table, row, id, start).after(table, text),
-            }));
+        self.candidates.retain(|other| !other.is(row, id));
+        self.follow(text, realised);
+        let (row, end, shift) = (row as u32, step as Cursor, self.shift.take());
+        if std::mem::take(&mut self.is_fresh) || shift.is_some() {
+            for atom in distinct(realised) {
+                let beginnings = table.beginnings(shift, self.lengths).of(atom);
+                let mut others = beginnings.iter().filter(|other| other.id != id);
+                if atom > REST && atom == table.atom(at) && step == self.lengths[atom as usize] {
+                    self.siblings = others.next().map(|_| Siblings { row, id, atom, shift });
+                } else {
+                    let begun =
+                        others.map(|other| Candidate::new(table, row, other.id, other.start));
+                    self.candidates.extend(begun.map(|other| other.after(table, text)));
+                }
+            }
         }
         // A token with no bytes has none left to be predicted.
-        candidates.extend((step > 0).then(|| Candidate::new(table, row, id, Some(at + end))));
+        self.candidates.extend((step > 0).then(|| Candidate::new(table, row, id, Some(at + end))));
         self.steps += 1;
         self.token = Some((row as usize, id, at + end));
     }
+
+    /// Keeps the candidates that have an atom in `realised`, and moves them past `text`.
+    fn follow(&mut self, text: &[u8], realised: &[u32]) {
+        self.candidates.retain(|other| realised.contains(&other.branch.atom));
+        if let Some(siblings) = self.siblings.take() {
+            for atom in distinct(realised) {
+                self.candidates.extend(siblings.going_on_with(atom, self.table, self.lengths));
+            }
+        }
+        self.candidates.iter_mut().for_each(|other| *other = other.after(self.table, text));
+    }
+}
+
+fn distinct(realised: &[u32]) -> impl Iterator<Item = u32> {
+    realised.chunk_by(PartialEq::eq).map(|same| same[0])
 }
 
 #[cfg(test)]

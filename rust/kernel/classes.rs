@@ -21,6 +21,8 @@ pub struct Classes {
     marks: Vec<u32>,
     /// The atoms outside the bulk.
     pub atoms: Vec<u32>,
+    /// The one atom of each class after [`REALISED`].
+    pub sole_atoms: Vec<u32>,
     /// Each side's classes: the bulk's and those of `atoms` if it has a following row, then its branches'.
     pub of_entries: [Vec<u32>; 2],
     pub count: usize,
@@ -50,7 +52,7 @@ impl Classes {
 
         let in_mid_token = |side: usize| u32::from(term.sides[side].following.is_none()) << side;
         let needed = in_mid_token(0) | in_mid_token(1);
-        self.count = REALISED as usize + 1;
+        self.sole_atoms.clear();
         for &atom in &self.atoms {
             let mark = &mut self.marks[atom as usize];
             *mark = if realised.contains(&atom) {
@@ -58,10 +60,11 @@ impl Classes {
             } else if atom == REST || *mark & needed != needed {
                 LEFT_OVER
             } else {
-                self.count += 1;
-                self.count as u32 - 1
+                self.sole_atoms.push(atom);
+                REALISED + self.sole_atoms.len() as u32
             };
         }
+        self.count = REALISED as usize + 1 + self.sole_atoms.len();
 
         self.occupied.clear();
         self.occupied.resize(self.count, 0);

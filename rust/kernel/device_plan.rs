@@ -8,17 +8,18 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::chunk::check_groups;
-use super::classes::{BULK, Classes, REALISED};
+use super::classes::{BULK, Classes};
 use super::first_atoms::Layout;
 use crate::align::Group;
-use crate::atoms::{Atoms, REST};
+use crate::atoms::{Atoms, REST, Shift};
 use crate::error::{Result, ensure};
-use crate::walk::{Position, Term, visit};
+use crate::walk::{Branch, Position, Term, visit};
 
 /// The source of an entry is a token's id, this, or this less one and less an atom's place.
 const BULK_SOURCE: i32 = -1;
 /// The numbers that begin a term's share of the scratch memory: nine, and two for each slice.
 const SCALARS: usize = 9 + 2 * 16;
+const NO_ATOM: u32 = u32::MAX;
 
 pub struct Planner {
     atoms: Arc<Atoms>,
@@ -33,6 +34,7 @@ struct Lists {
     floored: usize,
     /// Whether the first is the bulk, to be compared atom by atom.
     compares_bulk: bool,
+    class_atoms: usize,
     places: usize,
     place_count: usize,
     bounds: [usize; 2],
@@ -53,9 +55,11 @@ pub struct DevicePlan<'a> {
     /// Each class's number once those with no token of the student's are dropped.
     numbers: Vec<i32>,
     /// Most terms are of a few kinds, which share their lists.
-    kinds: FxHashMap<Vec<[u32; 3]>, usize>,
-    shared: Vec<(Lists, FxHashMap<u32, i32>)>,
-    kind: Vec<[u32; 3]>,
+    kinds: FxHashMap<Vec<u32>, Lists>,
+    kind: Vec<u32>,
+    /// For the classes of each kind, an atom that lies in it.
+    class_atoms: Vec<u32>,
+    expanded: Term,
 }
 
 pub struct PlannedChunk {
@@ -86,28 +90,57 @@ impl Planner {
             classes: Classes::default(),
             numbers: Vec::new(),
             kinds: FxHashMap::default(),
-            shared: Vec::new(),
             kind: Vec::new(),
+            class_atoms: Vec::new(),
+            expanded: Term::default(),
         }
     }
 }
 
 /// The first and the last row that a side reads.
 fn rows(position: &Position) -> (usize, usize) {
+    let siblings = position.siblings.map(|siblings| siblings.row as usize);
     let own = position.following.or(position.shifted.map(|(row, _)| row as usize));
-    let last = own.or(position.branches.last().map(|branch| branch.row as usize)).unwrap_or(0);
-    (position.branches.first().map_or(last, |branch| branch.row as usize), last)
+    let listed = |branch: Option<&Branch>| branch.map(|branch| branch.row as usize);
+    let last = own.or(siblings).or(listed(position.branches.last())).unwrap_or(0);
+    (listed(position.branches.first()).or(siblings).unwrap_or(last), last)
 }
 
-/// Writes what decides a term's lists, apart from its realised atoms.
-fn describe(term: &Term, kind: &mut Vec<[u32; 3]>) {
+/// Writes what decides a term's lists.
+fn describe(term: &Term, realised: &[u32], kind: &mut Vec<u32>) {
+    let code = |shift: Option<Shift>| shift.map_or(1, |shift| 2 + shift as u32);
     kind.clear();
     for side in &term.sides {
         let (first, last) = rows(side);
         let opening =
-            side.shifted.map_or(side.following.is_some().into(), |(_, shift)| 2 + shift as u32);
-        kind.push([side.branches.len() as u32, (last - first) as u32, opening]);
-        kind.extend(side.branches.iter().map(|of| [of.row - first as u32, of.id, of.atom]));
+            side.shifted.map_or(side.following.is_some().into(), |(_, shift)| code(Some(shift)));
+        let siblings = side.siblings.map_or(0, |siblings| code(siblings.shift));
+        kind.extend([side.branches.len() as u32, (last - first) as u32, 4 * opening + siblings]);
+        if let Some(siblings) = side.siblings {
+            kind.extend([siblings.row - first as u32, siblings.id]);
+        }
+        for branch in &side.branches {
+            kind.extend([branch.row - first as u32, branch.id, branch.atom]);
+        }
+    }
+    kind.extend(realised);
+}
+
+/// Whether a term has the same classes if it is not told which atom is realised.
+fn has_own_class(term: &Term, atoms: &Atoms) -> bool {
+    let [student, teacher] = &term.sides;
+    let has_branch = |side: usize| {
+        term.sides[side].has_branch(student.atom, &atoms.tables[side], &atoms.lengths)
+    };
+    if student.atom != teacher.atom || student.atom == REST {
+        return false;
+    }
+    match (student.following, teacher.following) {
+        // Between tokens the bulk is compared atom by atom, but a later term cannot read one of those.
+        (Some(_), Some(_)) => !term.goes_on || has_branch(0) || has_branch(1),
+        (Some(_), None) => has_branch(1),
+        (None, Some(_)) => has_branch(0),
+        (None, None) => has_branch(0) && has_branch(1),
     }
 }
 
@@ -138,41 +171,27 @@ impl DevicePlan<'_> {
 
     /// With the number of the realised class, if anything reads it.
     fn lists_of(&mut self, term: &Term) -> (Lists, i32) {
-        let (atoms, realised) = (&*self.planner.atoms, term.sides.each_ref().map(|side| side.atom));
-        // Between tokens every atom is a class of its own, singled out or not.
-        let is_plain = !term.goes_on && term.sides.iter().all(|side| side.following.is_some());
-        let is_shifted = term.sides.iter().any(|side| side.shifted.is_some());
-        if realised[0] == realised[1] && realised[0] != REST && (is_plain || is_shifted) {
-            describe(term, &mut self.kind);
-            let index = self.kinds.get(&self.kind).copied();
-            let index = index.unwrap_or_else(|| self.share(&term.expanded(atoms), is_shifted));
-            let (lists, numbers) = &self.shared[index];
-            if let Some(&number) = if is_plain { Some(&0) } else { numbers.get(&realised[0]) } {
-                return (*lists, number);
-            }
+        let (atoms, both) = (&*self.planner.atoms, term.sides.each_ref().map(|side| side.atom));
+        let realised = if has_own_class(term, atoms) { &[][..] } else { &both };
+        describe(term, realised, &mut self.kind);
+        let lists = self.kinds.get(&self.kind).copied().unwrap_or_else(|| {
+            term.expand(atoms, &mut self.expanded);
+            let lists = self.list(realised);
+            self.kinds.insert(self.kind.clone(), lists);
+            lists
+        });
+        if !term.goes_on {
+            return (lists, 0);
         }
-        let whole = is_shifted.then(|| term.expanded(atoms));
-        (self.list(whole.as_ref().unwrap_or(term), &realised), self.numbers[REALISED as usize])
+        let class_atoms = &self.class_atoms[lists.class_atoms..][..lists.classes];
+        let number = class_atoms.iter().position(|&atom| atom == both[0]);
+        (lists, number.map_or(-1, |number| number as i32))
     }
 
-    /// Lists a term of a new kind. With `by_atom`, it keeps the class of each atom that has its own.
-    fn share(&mut self, term: &Term, by_atom: bool) -> usize {
-        let (lists, mut numbers) = (self.list(term, &[]), FxHashMap::default());
-        for (side, classes) in term.sides.iter().zip(&self.classes.of_entries).filter(|_| by_atom) {
-            for (branch, &class) in side.branches.iter().rev().zip(classes.iter().rev()) {
-                let number = self.numbers[class as usize];
-                numbers.extend((class > REALISED && number >= 0).then_some((branch.atom, number)));
-            }
-        }
-        self.kinds.insert(self.kind.clone(), self.shared.len());
-        self.shared.push((lists, numbers));
-        self.shared.len() - 1
-    }
-
-    fn list(&mut self, term: &Term, realised: &[u32]) -> Lists {
-        let Self {
-            planner: Planner { layout, .. }, classes, numbers, places, bounds, entries, ..
-        } = self;
+    /// Lists the term in `expanded`.
+    fn list(&mut self, realised: &[u32]) -> Lists {
+        let Self { classes, numbers, places, bounds, entries, class_atoms, .. } = self;
+        let (layout, term) = (&self.planner.layout, &self.expanded);
         classes.assign(layout, term, realised);
         numbers.clear();
         numbers.resize(classes.count, 0);
@@ -180,12 +199,17 @@ impl DevicePlan<'_> {
         let mut lists = Lists {
             floored: classes.student_only.len(),
             compares_bulk: numbers[BULK as usize] == 0,
+            class_atoms: class_atoms.len(),
             places: places.len(),
             ..Lists::default()
         };
-        for number in numbers.iter_mut().filter(|number| **number == 0) {
-            *number = lists.classes as i32;
-            lists.classes += 1;
+        let of_first = [NO_ATOM, NO_ATOM, realised.first().copied().unwrap_or(NO_ATOM)];
+        for (number, &atom) in numbers.iter_mut().zip(of_first.iter().chain(&classes.sole_atoms)) {
+            if *number == 0 {
+                *number = lists.classes as i32;
+                lists.classes += 1;
+                class_atoms.push(atom);
+            }
         }
         if term.sides.iter().any(|side| side.following.is_some()) {
             places.extend(classes.atoms.iter().map(|&atom| layout.positions[atom as usize] as i32));
