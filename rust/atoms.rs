@@ -38,6 +38,10 @@ pub struct Table {
 struct Token {
     start: Cursor,
     end: Cursor,
+    /// The atom that has the same bytes, or else [`REST`].
+    whole_atom: u32,
+    /// Whether another id begins with that atom.
+    has_siblings: bool,
     is_text: bool,
     lends: bool,
 }
@@ -103,6 +107,16 @@ impl Table {
 
     pub fn end(&self, id: u32) -> Cursor {
         self.tokens[id as usize].end
+    }
+
+    /// The atom that has the same bytes as `id`.
+    pub fn whole_atom(&self, id: u32) -> Option<u32> {
+        Some(self.tokens[id as usize].whole_atom).filter(|&atom| atom != REST)
+    }
+
+    /// Whether another id begins with the [`Self::whole_atom`] of `id`.
+    pub fn has_siblings(&self, id: u32) -> bool {
+        self.tokens[id as usize].has_siblings
     }
 
     /// Whether `id` has bytes, and is the one that the encoder writes them with.
@@ -201,11 +215,15 @@ impl Atoms {
         let build = |_: &mut (), side: usize| {
             let splitter = Splitter { index: &index, merges: [&merges[1 - side], &merges[side]] };
             let lends = whole_indents[side] && !whole_indents[1 - side];
-            let table = table(vocabularies[side], &texts[side], &splitter, lends);
-            Table {
-                beginnings: Beginnings::new(&table, &lengths, |id| Some(table.start(id))),
-                ..table
+            let mut table = table(vocabularies[side], &texts[side], &splitter, lends);
+            table.beginnings = Beginnings::new(&table, &lengths, |id| Some(table.start(id)));
+            for (token, &atom) in table.tokens.iter_mut().zip(&table.first_atoms) {
+                if atom > REST && lengths[atom as usize] == (token.end - token.start) as usize {
+                    token.whole_atom = atom;
+                    token.has_siblings = table.beginnings.of(atom).len() > 1;
+                }
             }
+            table
         };
         let mut tables = parallel::map(2, vec![0, 1], || (), build).into_iter();
         let tables = [(); 2].map(|()| tables.next().expect("a table for each side"));
@@ -234,6 +252,8 @@ fn table(vocabulary: &Vocabulary, texts: &[&[u8]], splitter: &Splitter, lends: b
         let token = Token {
             start: offset as u32 + 1,
             end: table.bytes.len() as u32,
+            whole_atom: REST,
+            has_siblings: false,
             is_text: !text.is_empty(),
             lends: lends && text.ends_with(b"  "),
         };

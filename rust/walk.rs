@@ -138,6 +138,17 @@ pub fn visit(
         for (side, walker) in sides.iter_mut().enumerate() {
             walker.enter(group[2 * side]..group[2 * side + 1], groups[oldest][2 * side]);
         }
+        // Most groups are one token that both sides have, which needs no spelling.
+        if let [Some(atom), Some(theirs)] = sides.each_ref().map(Walker::whole_atom)
+            && atom == theirs
+        {
+            (term.group, term.depth, term.goes_on) = (index, 0, false);
+            for (walker, position) in sides.iter_mut().zip(&mut term.sides) {
+                walker.pass_whole_atom(atom, position);
+            }
+            see(&term);
+            continue;
+        }
         let is_stop = sides.iter().all(Walker::is_at_stop);
         if !continues[index] && !is_stop {
             let lengths = sides.each_ref().map(Walker::group_length);
@@ -259,6 +270,25 @@ impl<'a> Walker<'a> {
 
     fn id(&self, row: usize) -> u32 {
         self.ids[row] as u32
+    }
+
+    /// The atom that is this side's whole group.
+    fn whole_atom(&self) -> Option<u32> {
+        self.table.whole_atom(self.id(self.rows.start)).filter(|_| self.rows.len() == 1)
+    }
+
+    /// Does for such a group what `reach_token`, `describe` and `advance` would.
+    fn pass_whole_atom(&mut self, atom: u32, position: &mut Position) {
+        let (row, id) = (self.rows.start, self.id(self.rows.start));
+        position.branches.clear();
+        (position.siblings, position.shifted) = (self.siblings, None);
+        (position.following, position.atom) = (Some(row), atom);
+        if self.siblings.is_some() || !self.candidates.is_empty() {
+            position.branches.extend(self.candidates.iter().map(|of| of.branch));
+            self.follow(self.table.spelling(id), &[atom]);
+        }
+        let siblings = Siblings { row: row as u32, id, atom, shift: None };
+        self.siblings = self.table.has_siblings(id).then_some(siblings);
     }
 
     fn is_at_stop(&self) -> bool {
