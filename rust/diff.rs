@@ -30,6 +30,10 @@ impl Run {
 
 /// Non-empty runs of equal bytes, in order and disjoint on both sides.
 pub fn common_runs(left: &[u8], right: &[u8]) -> Vec<Run> {
+    // The usual case, and `==` is far quicker than counting equal bytes.
+    if left == right && !left.is_empty() {
+        return vec![Run { left: 0, right: 0, len: left.len() }];
+    }
     let mut runs = Vec::new();
     // A shared ending is settled first, or an answer could meet its draft in the reasoning before it.
     let start = run_from(left, right, (0, 0)).len;

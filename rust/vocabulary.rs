@@ -61,7 +61,8 @@ impl Vocabulary {
 
     /// Where the reasoning in `text` has ended, if it has.
     pub fn reasoning_end(&self, text: &[u8]) -> Option<usize> {
-        let first = *self.closing.first()?;
+        // Most texts lack even its first byte, and `contains` finds that out a word at a time.
+        let first = *self.closing.first().filter(|first| text.contains(first))?;
         let closes = |&at: &usize| text[at] == first && text[at..].starts_with(&self.closing);
         (0..text.len()).find(closes).map(|at| at + self.closing.len())
     }
@@ -105,6 +106,7 @@ impl Vocabulary {
     }
 
     /// Adds the bytes of `id` to `text`, and returns how many they are.
+    #[inline]
     pub fn append_bytes(&self, id: u32, text: &mut Vec<u8>) -> usize {
         let spelling = self.bytes(id);
         let start = self.offsets.get(id as usize).map_or(0, |&start| start);
