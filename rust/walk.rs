@@ -139,8 +139,8 @@ pub fn visit(
             walker.enter(group[2 * side]..group[2 * side + 1], groups[oldest][2 * side]);
         }
         // Most groups are one token that both sides have, which needs no spelling.
-        if let [Some(atom), Some(theirs)] = sides.each_ref().map(Walker::whole_atom)
-            && atom == theirs
+        if let Some(atom) = sides[0].whole_atom()
+            && sides[1].whole_atom() == Some(atom)
         {
             (term.group, term.depth, term.goes_on) = (index, 0, false);
             for (walker, position) in sides.iter_mut().zip(&mut term.sides) {

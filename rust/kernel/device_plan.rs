@@ -3,6 +3,7 @@
 //! A side's mass in a term lies on *entries*: the bulk and the singled-out atoms of its following row,
 //! and its branches. They are listed class by class, with rows counted from the side's first.
 
+use std::iter::zip;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -57,6 +58,8 @@ pub struct DevicePlan<'a> {
     /// Most terms are of a few kinds, which share their lists.
     kinds: FxHashMap<Vec<u32>, Lists>,
     kind: Vec<u32>,
+    /// The commonest kind, which is spared the search: see [`is_plain`].
+    plain: Option<Lists>,
     /// For the classes of each kind, an atom that lies in it.
     class_atoms: Vec<u32>,
     expanded: Term,
@@ -91,6 +94,7 @@ impl Planner {
             numbers: Vec::new(),
             kinds: FxHashMap::default(),
             kind: Vec::new(),
+            plain: None,
             class_atoms: Vec::new(),
             expanded: Term::default(),
         }
@@ -124,6 +128,19 @@ fn describe(term: &Term, realised: &[u32], kind: &mut Vec<u32>) {
         }
     }
     kind.extend(realised);
+}
+
+/// Whether a term only compares two following rows, atom by atom.
+fn is_plain(term: &Term) -> bool {
+    let [student, teacher] = &term.sides;
+    let is_one_row = |side: &Position| {
+        side.following.is_some() && side.branches.is_empty() && side.siblings.is_none()
+    };
+    is_one_row(student)
+        && is_one_row(teacher)
+        && !term.goes_on
+        && student.atom == teacher.atom
+        && student.atom != REST
 }
 
 /// Whether a term has the same classes if it is not told which atom is realised.
@@ -160,6 +177,13 @@ impl DevicePlan<'_> {
             scratch: 0,
         };
         visit(atoms, ids, groups, continues, |term| {
+            if is_plain(term) {
+                if self.plain.is_none() {
+                    self.plain = Some(self.lists_of(term).0);
+                }
+                chunk.push(term, self.plain.as_ref().unwrap(), 0);
+                return;
+            }
             let (lists, realised) = self.lists_of(term);
             chunk.push(term, &lists, realised);
         });
@@ -220,39 +244,28 @@ impl DevicePlan<'_> {
             let ((first, last), of_entries) = (rows(position), &classes.of_entries[side]);
             let (of_row, of_branches) =
                 of_entries.split_at(of_entries.len() - position.branches.len());
-            let each_entry = |see: &mut dyn FnMut([i32; 3])| {
-                let mut offer = |row: usize, source, class: u32| {
-                    if numbers[class as usize] >= 0 {
-                        see([(row - first) as i32, source, numbers[class as usize]]);
-                    }
-                };
-                if let Some((&of_bulk, of_atoms)) = of_row.split_first() {
-                    if classes.atoms.len() < layout.positions.len() {
-                        offer(last, BULK_SOURCE, of_bulk);
-                    }
-                    for (&atom, &class) in classes.atoms.iter().zip(of_atoms) {
-                        if layout.begins_token(side, atom) {
-                            offer(
-                                last,
-                                BULK_SOURCE - 1 - layout.positions[atom as usize] as i32,
-                                class,
-                            );
-                        }
-                    }
-                }
-                for (branch, &class) in position.branches.iter().zip(of_branches) {
-                    offer(branch.row as usize, branch.id as i32, class);
-                }
+            let entry = |row: usize, source, &class: &u32| {
+                [(row - first) as i32, source, numbers[class as usize]]
             };
+            let bulk = of_row.first().filter(|_| classes.atoms.len() < layout.positions.len());
+            let singled_out = zip(&classes.atoms, of_row.iter().skip(1))
+                .filter(|&(&atom, _)| layout.begins_token(side, atom))
+                .map(|(&atom, class)| {
+                    entry(last, BULK_SOURCE - 1 - layout.positions[atom as usize] as i32, class)
+                });
+            let branches = zip(&position.branches, of_branches)
+                .map(|(branch, class)| entry(branch.row as usize, branch.id as i32, class));
+            let all = bulk.map(|class| entry(last, BULK_SOURCE, class)).into_iter();
+            let kept = all.chain(singled_out).chain(branches).filter(|&[_, _, class]| class >= 0);
             // A counting sort, in which each class's end is walked back to its start.
             (lists.bounds[side], lists.entries[side]) = (bounds.len(), entries.len());
             bounds.resize(bounds.len() + lists.classes + 1, 0);
             let ends = &mut bounds[lists.bounds[side]..];
-            each_entry(&mut |[_, _, class]| ends[class as usize] += 1);
+            kept.clone().for_each(|[_, _, class]| ends[class as usize] += 1);
             (0..lists.classes).for_each(|class| ends[class + 1] += ends[class]);
             lists.entry_count[side] = ends[lists.classes] as usize;
             entries.resize(entries.len() + lists.entry_count[side], [0; 3]);
-            each_entry(&mut |entry| {
+            kept.for_each(|entry| {
                 ends[entry[2] as usize] -= 1;
                 entries[lists.entries[side] + ends[entry[2] as usize] as usize] = entry;
             });
@@ -263,7 +276,8 @@ impl DevicePlan<'_> {
 
 impl PlannedChunk {
     fn push(&mut self, term: &Term, lists: &Lists, realised: i32) {
-        let (index, spans) = (self.terms.len() as i32, term.sides.each_ref().map(rows));
+        let index = self.terms.len() as i32;
+        let spans = [rows(&term.sides[0]), rows(&term.sides[1])];
         self.group_bounds.resize(term.group + 1, index);
         for [_, first, end] in &mut self.rows[spans[0].0..=spans[0].1] {
             (*first, *end) = (if *end == 0 { index } else { *first }, index + 1);

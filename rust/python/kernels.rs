@@ -230,8 +230,10 @@ pub(super) fn index_rows<const COLUMNS: usize>(
     array: &PyReadonlyArray2<'_, i64>,
 ) -> PyResult<Vec<[usize; COLUMNS]>> {
     let array = array.as_array();
-    if array.ncols() != COLUMNS || array.iter().any(|&index| index < 0) {
+    let flat = array.as_standard_layout();
+    let flat = flat.as_slice().expect("the layout is standard");
+    if array.ncols() != COLUMNS || flat.iter().any(|&index| index < 0) {
         return Err(PyValueError::new_err(format!("expected rows of {COLUMNS} indices: {array}")));
     }
-    Ok(array.rows().into_iter().map(|row| std::array::from_fn(|i| row[i] as usize)).collect())
+    Ok(flat.as_chunks().0.iter().map(|row| row.map(|index| index as usize)).collect())
 }
