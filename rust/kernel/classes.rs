@@ -42,13 +42,15 @@ impl Classes {
         self.atoms.clear();
         let flagged = |side| branches(side).map(move |atom| (atom, 1 << side));
         let always = layout.lacking.iter().chain(realised).map(|atom| (atom, 0));
-        for (&atom, flag) in always.chain(flagged(0)).chain(flagged(1)) {
+        // A side in mid-token goes first, so that the other's branches leave the classes' order alone.
+        let first = usize::from(term.sides[0].following.is_some());
+        always.chain(flagged(first)).chain(flagged(1 - first)).for_each(|(&atom, flag)| {
             let mark = &mut self.marks[atom as usize];
             if *mark == 0 {
                 self.atoms.push(atom);
             }
             *mark |= SINGLED_OUT | flag;
-        }
+        });
 
         let in_mid_token = |side: usize| u32::from(term.sides[side].following.is_none()) << side;
         let needed = in_mid_token(0) | in_mid_token(1);
@@ -81,7 +83,9 @@ impl Classes {
                     .iter()
                     .for_each(|atom| add(class_of(atom), layout.begins_token(side, *atom)));
             }
-            branches(side).for_each(|atom| add(class_of(atom), true));
+            let of_row = classes.len();
+            classes.extend(branches(side).map(class_of));
+            classes[of_row..].iter().for_each(|&class| self.occupied[class as usize] |= 1 << side);
         }
         let select = |classes: &mut Vec<usize>, wanted: fn(u8) -> bool| {
             classes.clear();

@@ -27,7 +27,7 @@ pub struct Planner {
     layout: Layout,
 }
 
-/// Where a term's lists lie. Pairs are (student, teacher).
+/// Where a term's lists lie.
 #[derive(Clone, Copy, Default)]
 struct Lists {
     classes: usize,
@@ -38,9 +38,15 @@ struct Lists {
     class_atoms: usize,
     places: usize,
     place_count: usize,
-    bounds: [usize; 2],
-    entries: [usize; 2],
-    entry_count: [usize; 2],
+    /// Student first.
+    sides: [SideLists; 2],
+}
+
+#[derive(Clone, Copy, Default)]
+struct SideLists {
+    bounds: usize,
+    entries: usize,
+    entry_count: usize,
 }
 
 /// The lists of a batch's terms. `gold/loss/cuda/terms.py` names the columns.
@@ -60,8 +66,11 @@ pub struct DevicePlan<'a> {
     kind: Vec<u32>,
     /// The commonest kind, which is spared the search: see [`is_plain`].
     plain: Option<Lists>,
-    /// For the classes of each kind, an atom that lies in it.
+    /// A shifted side lists a whole vocabulary, so kinds that class it alike share that list too.
+    shifted: [FxHashMap<Vec<u32>, SideLists>; 2],
+    /// The atom of each class in each kind, by which a term finds its realised class.
     class_atoms: Vec<u32>,
+    /// The term that is being listed, with all its branches.
     expanded: Term,
 }
 
@@ -95,6 +104,7 @@ impl Planner {
             kinds: FxHashMap::default(),
             kind: Vec::new(),
             plain: None,
+            shifted: Default::default(),
             class_atoms: Vec::new(),
             expanded: Term::default(),
         }
@@ -110,24 +120,20 @@ fn rows(position: &Position) -> (usize, usize) {
     (listed(position.branches.first()).or(siblings).unwrap_or(last), last)
 }
 
-/// Writes what decides a term's lists.
-fn describe(term: &Term, realised: &[u32], kind: &mut Vec<u32>) {
+/// Adds to `kind` what decides a side's entries.
+fn describe(side: &Position, kind: &mut Vec<u32>) {
     let code = |shift: Option<Shift>| shift.map_or(1, |shift| 2 + shift as u32);
-    kind.clear();
-    for side in &term.sides {
-        let (first, last) = rows(side);
-        let opening =
-            side.shifted.map_or(side.following.is_some().into(), |(_, shift)| code(Some(shift)));
-        let siblings = side.siblings.map_or(0, |siblings| code(siblings.shift));
-        kind.extend([side.branches.len() as u32, (last - first) as u32, 4 * opening + siblings]);
-        if let Some(siblings) = side.siblings {
-            kind.extend([siblings.row - first as u32, siblings.id]);
-        }
-        for branch in &side.branches {
-            kind.extend([branch.row - first as u32, branch.id, branch.atom]);
-        }
+    let (first, last) = rows(side);
+    let opening =
+        side.shifted.map_or(side.following.is_some().into(), |(_, shift)| code(Some(shift)));
+    let siblings = side.siblings.map_or(0, |siblings| code(siblings.shift));
+    kind.extend([side.branches.len() as u32, (last - first) as u32, opening, siblings]);
+    if let Some(siblings) = side.siblings {
+        kind.extend([siblings.row - first as u32, siblings.id]);
     }
-    kind.extend(realised);
+    for branch in &side.branches {
+        kind.extend([branch.row - first as u32, branch.id, branch.atom]);
+    }
 }
 
 /// Whether a term only compares two following rows, atom by atom.
@@ -177,15 +183,15 @@ impl DevicePlan<'_> {
             scratch: 0,
         };
         visit(atoms, ids, groups, continues, |term| {
-            if is_plain(term) {
-                if self.plain.is_none() {
-                    self.plain = Some(self.lists_of(term).0);
-                }
-                chunk.push(term, self.plain.as_ref().unwrap(), 0);
-                return;
+            if !is_plain(term) {
+                let (lists, realised) = self.lists_of(term);
+                chunk.push(term, &lists, realised);
+            } else if let Some(lists) = &self.plain {
+                chunk.push(term, lists, 0);
+            } else {
+                let (lists, _) = self.lists_of(term);
+                chunk.push(term, self.plain.insert(lists), 0);
             }
-            let (lists, realised) = self.lists_of(term);
-            chunk.push(term, &lists, realised);
         });
         chunk.group_bounds.resize(groups.len() + 1, chunk.terms.len() as i32);
         let largest = chunk.scratch.max(3 * self.entries.len());
@@ -197,10 +203,11 @@ impl DevicePlan<'_> {
     fn lists_of(&mut self, term: &Term) -> (Lists, i32) {
         let (atoms, both) = (&*self.planner.atoms, term.sides.each_ref().map(|side| side.atom));
         let realised = if has_own_class(term, atoms) { &[][..] } else { &both };
-        describe(term, realised, &mut self.kind);
+        self.kind.clear();
+        term.sides.iter().for_each(|side| describe(side, &mut self.kind));
+        self.kind.extend(realised);
         let lists = self.kinds.get(&self.kind).copied().unwrap_or_else(|| {
-            term.expand(atoms, &mut self.expanded);
-            let lists = self.list(realised);
+            let lists = self.list(term, realised);
             self.kinds.insert(self.kind.clone(), lists);
             lists
         });
@@ -212,11 +219,11 @@ impl DevicePlan<'_> {
         (lists, number.map_or(-1, |number| number as i32))
     }
 
-    /// Lists the term in `expanded`.
-    fn list(&mut self, realised: &[u32]) -> Lists {
-        let Self { classes, numbers, places, bounds, entries, class_atoms, .. } = self;
-        let (layout, term) = (&self.planner.layout, &self.expanded);
-        classes.assign(layout, term, realised);
+    fn list(&mut self, term: &Term, realised: &[u32]) -> Lists {
+        let Self { classes, numbers, places, class_atoms, expanded, .. } = self;
+        let Planner { atoms, layout } = self.planner;
+        term.expand(atoms, expanded);
+        classes.assign(layout, expanded, realised);
         numbers.clear();
         numbers.resize(classes.count, 0);
         classes.empty[0].iter().for_each(|&class| numbers[class] = -1);
@@ -241,36 +248,66 @@ impl DevicePlan<'_> {
         }
 
         for (side, position) in term.sides.iter().enumerate() {
-            let ((first, last), of_entries) = (rows(position), &classes.of_entries[side]);
-            let (of_row, of_branches) =
-                of_entries.split_at(of_entries.len() - position.branches.len());
-            let entry = |row: usize, source, &class: &u32| {
-                [(row - first) as i32, source, numbers[class as usize]]
+            lists.sides[side] = match position.shifted {
+                Some(_) => self.share_shifted_side(side, position, realised),
+                None => self.list_side(side),
             };
-            let bulk = of_row.first().filter(|_| classes.atoms.len() < layout.positions.len());
-            let singled_out = zip(&classes.atoms, of_row.iter().skip(1))
-                .filter(|&(&atom, _)| layout.begins_token(side, atom))
-                .map(|(&atom, class)| {
-                    entry(last, BULK_SOURCE - 1 - layout.positions[atom as usize] as i32, class)
-                });
-            let branches = zip(&position.branches, of_branches)
-                .map(|(branch, class)| entry(branch.row as usize, branch.id as i32, class));
-            let all = bulk.map(|class| entry(last, BULK_SOURCE, class)).into_iter();
-            let kept = all.chain(singled_out).chain(branches).filter(|&[_, _, class]| class >= 0);
-            // A counting sort, in which each class's end is walked back to its start.
-            (lists.bounds[side], lists.entries[side]) = (bounds.len(), entries.len());
-            bounds.resize(bounds.len() + lists.classes + 1, 0);
-            let ends = &mut bounds[lists.bounds[side]..];
-            kept.clone().for_each(|[_, _, class]| ends[class as usize] += 1);
-            (0..lists.classes).for_each(|class| ends[class + 1] += ends[class]);
-            lists.entry_count[side] = ends[lists.classes] as usize;
-            entries.resize(entries.len() + lists.entry_count[side], [0; 3]);
-            kept.for_each(|entry| {
-                ends[entry[2] as usize] -= 1;
-                entries[lists.entries[side] + ends[entry[2] as usize] as usize] = entry;
-            });
         }
         lists
+    }
+
+    fn share_shifted_side(
+        &mut self,
+        side: usize,
+        position: &Position,
+        realised: &[u32],
+    ) -> SideLists {
+        // Its branches, and then all that gives an atom its number.
+        let mut key = vec![realised.len() as u32];
+        describe(position, &mut key);
+        key.extend(realised.iter().chain(&self.classes.sole_atoms));
+        key.extend(self.numbers.iter().map(|&number| number as u32));
+        self.shifted[side].get(&key).copied().unwrap_or_else(|| {
+            let lists = self.list_side(side);
+            self.shifted[side].insert(key, lists);
+            lists
+        })
+    }
+
+    fn list_side(&mut self, side: usize) -> SideLists {
+        let Self { classes, numbers, bounds, entries, .. } = self;
+        let (layout, position) = (&self.planner.layout, &self.expanded.sides[side]);
+        let ((first, last), of_entries) = (rows(position), &classes.of_entries[side]);
+        let (of_row, of_branches) = of_entries.split_at(of_entries.len() - position.branches.len());
+        let entry = |row: usize, source, &class: &u32| {
+            [(row - first) as i32, source, numbers[class as usize]]
+        };
+        let has_bulk = classes.atoms.len() < layout.positions.len();
+        let bulk = of_row.first().filter(|_| has_bulk).map(|class| entry(last, BULK_SOURCE, class));
+        let singled_out = zip(&classes.atoms, of_row.iter().skip(1))
+            .filter(|&(&atom, _)| layout.begins_token(side, atom))
+            .map(|(&atom, class)| {
+                entry(last, BULK_SOURCE - 1 - layout.positions[atom as usize] as i32, class)
+            });
+        let branches = zip(&position.branches, of_branches)
+            .map(|(branch, class)| entry(branch.row as usize, branch.id as i32, class));
+        let all = bulk.into_iter().chain(singled_out).chain(branches);
+        let kept = all.filter(|&[_, _, class]| class >= 0);
+
+        // A counting sort, in which each class's end is walked back to its start.
+        let (count, starts) =
+            (classes.count - classes.empty[0].len(), (bounds.len(), entries.len()));
+        bounds.resize(starts.0 + count + 1, 0);
+        let ends = &mut bounds[starts.0..];
+        kept.clone().for_each(|[_, _, class]| ends[class as usize] += 1);
+        (0..count).for_each(|class| ends[class + 1] += ends[class]);
+        entries.resize(starts.1 + ends[count] as usize, [0; 3]);
+        let sorted = &mut entries[starts.1..];
+        kept.for_each(|entry| {
+            ends[entry[2] as usize] -= 1;
+            sorted[ends[entry[2] as usize] as usize] = entry;
+        });
+        SideLists { bounds: starts.0, entries: starts.1, entry_count: sorted.len() }
     }
 }
 
@@ -287,6 +324,7 @@ impl PlannedChunk {
         if let Some(row) = term.sides[0].following {
             self.rows[row][0] = index;
         }
+        let [student, teacher] = lists.sides;
         self.terms.push([
             term.group as i32,
             term.depth as i32,
@@ -303,15 +341,14 @@ impl PlannedChunk {
             spans[1].0 as i32,
             spans[0].1 as i32,
             spans[1].1 as i32,
-            lists.bounds[0] as i32,
-            lists.bounds[1] as i32,
-            lists.entries[0] as i32,
-            lists.entries[1] as i32,
-            lists.entry_count[0] as i32,
-            lists.entry_count[1] as i32,
+            student.bounds as i32,
+            teacher.bounds as i32,
+            student.entries as i32,
+            teacher.entries as i32,
+            student.entry_count as i32,
+            teacher.entry_count as i32,
         ]);
         // Each side's classes and entries, and the slopes in the student's entries.
-        self.scratch +=
-            SCALARS + 2 * lists.classes + 2 * lists.entry_count[0] + lists.entry_count[1];
+        self.scratch += SCALARS + 2 * lists.classes + 2 * student.entry_count + teacher.entry_count;
     }
 }
