@@ -1,5 +1,6 @@
 """The host's side of a kernel: moving its small arrays to the device, and starting it."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,15 +48,21 @@ def of_role(side: int, tensors: DeviceArrays) -> DeviceArrays:
 def upload(bundles: Sequence[Arrays], device: torch.device) -> list[DeviceArrays]:
     """The same bundles, with each array as a flat tensor. Its few calls do not wait for the device."""
     placed = [dict(bundle) for bundle in bundles]
-    slots = [(bundle, name) for bundle in placed for name in bundle if isinstance(bundle[name], np.ndarray)]
-    for dtype in {bundle[name].dtype for bundle, name in slots}:
-        alike = [(bundle, name) for bundle, name in slots if bundle[name].dtype == dtype]
-        parts = [
-            part
-            for array in (bundle[name] for bundle, name in alike)
-            for part in (array.ravel(), np.zeros(-array.nbytes % ALIGNMENT // dtype.itemsize, dtype))
-        ]
-        pieces = to_device(np.concatenate(parts), device).split_with_sizes(list(map(len, parts)))
-        for (bundle, name), piece in zip(alike, pieces[::2], strict=True):
-            bundle[name] = piece
+    parcels = defaultdict(list)
+    for bundle in placed:
+        for name, array in bundle.items():
+            if isinstance(array, np.ndarray):
+                # Past a megabyte, a transfer of its own costs less than joining it to the others.
+                parcels[array.dtype, id(array) if array.nbytes > 2**20 else None].append((bundle, name))
+    for (dtype, _), slots in parcels.items():
+        parts, indices, padding = [], [], np.zeros(ALIGNMENT, dtype)
+        for bundle, name in slots:
+            indices.append(len(parts))
+            parts.append(bundle[name].ravel())
+            if len(slots) > 1 and (gap := -parts[-1].nbytes % ALIGNMENT):
+                parts.append(padding[: gap // dtype.itemsize])
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        pieces = to_device(joined, device).split_with_sizes(list(map(len, parts)))
+        for (bundle, name), index in zip(slots, indices, strict=True):
+            bundle[name] = pieces[index]
     return list(placed)
