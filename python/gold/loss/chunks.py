@@ -94,12 +94,14 @@ def split(plan: Plan, size: int, group_weight: float, token_weight: float, look_
         opening = groups[first - back, 0::2].tolist() if back else starts
         context = LookBack(back, starts[0] - opening[0], starts[1] - opening[1])
         student, teacher = map(slice, opening, ends)
+        # Repeated in full, since NumPy is slow to broadcast over rows this short.
+        origins = np.array([opening]).repeat(2, axis=1).repeat(last - first + back, axis=0)
         chunk = Chunk(
             student=student,
             teacher=teacher,
             student_ids=plan.student.ids[student],
             teacher_ids=plan.teacher.ids[teacher],
-            groups=groups[first - back : last] - np.array(opening).repeat(2),
+            groups=groups[first - back : last] - origins,
             continues=continues[first - back : last].copy(),
             group_weights=group_weights[first - back : last].copy(),
             token_weights=token_weights[student].copy(),

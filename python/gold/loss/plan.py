@@ -47,7 +47,9 @@ class Tokens:
     @cached_property
     def follows(self) -> NDArray[np.bool_]:
         """Whether each token comes right after the one before it, in the same turn."""
-        return np.diff(self.positions, prepend=-2) == 1
+        follows = np.zeros(len(self.positions), bool)
+        follows[1:] = self.positions[1:] == self.positions[:-1] + 1
+        return follows
 
     def later_turns(self, stop_ids: tuple[int, ...]) -> NDArray[np.int64]:
         """The tokens that begin a turn after a row's first: they follow a stop token and some context."""
@@ -182,7 +184,10 @@ def _force_template_tokens(
         batch[key].tolist() if key in batch else [False] * len(batch["labels"])
         for key in ("conversational", "on_policy", "must_reason")
     )
-    paired, forced = is_paired(groups, len(student.ids)), np.zeros(len(student.ids), bool)
+    forced = np.zeros(len(student.ids), bool)
+    if not any(conversational) and not any(must_reason):
+        return groups, forced
+    paired = is_paired(groups, len(student.ids))
     for start, end in pairwise(np.unique(turns)):
         row, ids = student.rows[start], student.ids[start:end]
         if must_reason[row] and (mistake := forced_tokens.first_mistake(vocabulary, ids.tolist())):
