@@ -93,6 +93,7 @@ impl Beginnings {
         &self.all[self.bounds[atom as usize] as usize..self.bounds[atom as usize + 1] as usize]
     }
 
+    /// The ids that begin with `atom` and go on with `next`.
     pub fn of_both(&self, atom: u32, next: u32) -> &[Beginning] {
         let of_atom = self.of(atom);
         let from_next = &of_atom[of_atom.partition_point(|of| of.next < next)..];
@@ -323,7 +324,7 @@ mod tests {
         let ids = |found: &[Beginning]| Vec::from_iter(found.iter().map(|of| of.id));
         assert_eq!(ids(table.beginnings.of(twenty)), [6, 4, 5]);
         assert_eq!(ids(table.beginnings.of_both(twenty, two)), [5]);
-        assert_eq!(ids(table.beginnings.of_both(twenty, zero)), []);
+        assert!(table.beginnings.of_both(twenty, zero).is_empty());
         let places =
             |id| Vec::from_iter((table.start(id)..=table.end(id)).map(|at| table.atom(at)));
         assert_eq!((places(5), places(7)), (vec![twenty, zero, two, REST], vec![OTHER, two, REST]));

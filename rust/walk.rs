@@ -278,6 +278,7 @@ impl<'a> Walker<'a> {
     }
 
     /// Does for such a group what `reach_token`, `describe` and `advance` would.
+    #[inline(always)]
     fn pass_whole_atom(&mut self, atom: u32, position: &mut Position) {
         let (row, id) = (self.rows.start, self.id(self.rows.start));
         position.branches.clear();

@@ -121,6 +121,7 @@ fn rows(position: &Position) -> (usize, usize) {
 }
 
 /// Adds to `kind` what decides a side's entries.
+#[inline(always)]
 fn describe(side: &Position, kind: &mut Vec<u32>) {
     let code = |shift: Option<Shift>| shift.map_or(1, |shift| 2 + shift as u32);
     let (first, last) = rows(side);
@@ -200,6 +201,7 @@ impl DevicePlan<'_> {
     }
 
     /// With the number of the realised class, if anything reads it.
+    #[inline(always)]
     fn lists_of(&mut self, term: &Term) -> (Lists, i32) {
         let (atoms, both) = (&*self.planner.atoms, term.sides.each_ref().map(|side| side.atom));
         let realised = if has_own_class(term, atoms) { &[][..] } else { &both };
@@ -219,6 +221,7 @@ impl DevicePlan<'_> {
         (lists, number.map_or(-1, |number| number as i32))
     }
 
+    #[cold]
     fn list(&mut self, term: &Term, realised: &[u32]) -> Lists {
         let Self { classes, numbers, places, class_atoms, expanded, .. } = self;
         let Planner { atoms, layout } = self.planner;
@@ -234,6 +237,7 @@ impl DevicePlan<'_> {
             places: places.len(),
             ..Lists::default()
         };
+        // The bulk and what is left over come before the realised class.
         let of_first = [NO_ATOM, NO_ATOM, realised.first().copied().unwrap_or(NO_ATOM)];
         for (number, &atom) in numbers.iter_mut().zip(of_first.iter().chain(&classes.sole_atoms)) {
             if *number == 0 {
@@ -312,6 +316,7 @@ impl DevicePlan<'_> {
 }
 
 impl PlannedChunk {
+    #[inline(always)]
     fn push(&mut self, term: &Term, lists: &Lists, realised: i32) {
         let index = self.terms.len() as i32;
         let spans = [rows(&term.sides[0]), rows(&term.sides[1])];
@@ -350,5 +355,46 @@ impl PlannedChunk {
         ]);
         // Each side's classes and entries, and the slopes in the student's entries.
         self.scratch += SCALARS + 2 * lists.classes + 2 * student.entry_count + teacher.entry_count;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::vocabulary::Vocabulary;
+
+    /// The columns of a term that hold its realised class, and where each side's entries start.
+    const REALISED: usize = 3;
+    const ENTRIES: [usize; 2] = [17, 18];
+
+    fn planner(student: &[&str], teacher: &[&str], whole_indents: [bool; 2]) -> Planner {
+        let widths = [student.len() + 2, teacher.len() + 2];
+        let vocabularies = [&Vocabulary::of(student), &Vocabulary::of(teacher)];
+        Planner::new(Arc::new(Atoms::new(vocabularies, widths, whole_indents)))
+    }
+
+    #[test]
+    fn terms_inside_a_token_share_their_lists_but_not_their_realised_class() {
+        let planner = planner(&["1", "2", "3", "123", "132"], &["1", "2", "3"], [false; 2]);
+        let (mut plan, groups) = (planner.start(), [[0, 1, 0, 3], [1, 2, 3, 6], [2, 3, 6, 9]]);
+        let ids: [&[i64]; 2] = [&[5, 6, 5], &[2, 3, 4, 2, 4, 3, 2, 3, 4]];
+        let terms = plan.add(ids, &groups, &[false; 3]).unwrap().terms;
+        assert_eq!(terms[1][ENTRIES[0]], terms[5][ENTRIES[0]]);
+        for (term, id) in [(terms[1], 5), (terms[3], 6)] {
+            let entries = &plan.entries[term[ENTRIES[0]] as usize..];
+            assert_eq!(entries.iter().find(|entry| entry[1] == id).unwrap()[2], term[REALISED]);
+        }
+    }
+
+    #[test]
+    fn indents_of_two_lengths_share_the_list_of_the_shifted_side() {
+        let shared = ["x", " x", "y", " y", " ", "  ", "   ", "    "];
+        let student = [&shared[..], &["  y", "   x"]].concat();
+        let planner = planner(&student, &shared, [false, true]);
+        let ids: [&[i64]; 2] = [&[7, 3, 8, 3], &[8, 2, 9, 2]];
+        let groups = [[0, 2, 0, 2], [2, 4, 2, 4]];
+        let terms = planner.start().add(ids, &groups, &[false; 2]).unwrap().terms;
+        assert_ne!(terms[1][ENTRIES[0]], terms[3][ENTRIES[0]]);
+        assert_eq!(terms[1][ENTRIES[1]], terms[3][ENTRIES[1]]);
     }
 }
