@@ -320,6 +320,18 @@ def test_a_batch_makes_one_upload_and_no_sync_sort_or_float32_logits(objective, 
     assert operations.widest_float32 < 810
 
 
+def test_uploaded_arrays_keep_their_values_and_are_aligned():
+    from gold.loss.cuda.launch import ALIGNMENT, upload
+
+    arrays = {str(size): torch.arange(size, dtype=torch.int32) for size in (3, 0, 4, 2**18 + 1, 5)}
+    bundle = {"size": 7, **{name: array.numpy() for name, array in arrays.items()}}
+    for placed in upload([bundle, bundle], torch.device(DEVICE)):
+        assert placed.pop("size") == 7
+        for name, tensor in placed.items():
+            assert torch.equal(tensor.cpu(), arrays[name])
+            assert tensor.data_ptr() % ALIGNMENT == 0
+
+
 def test_float64_stays_with_torch(launches):
     pair, batch, loss = setup({"objective": "hybrid"}, SHORT)
     check(loss, *random_logits(pair, batch), batch, 1e-10)

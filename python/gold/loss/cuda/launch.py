@@ -55,7 +55,8 @@ def upload(bundles: Sequence[Arrays], device: torch.device) -> list[DeviceArrays
                 # Past a megabyte, a transfer of its own costs less than joining it to the others.
                 parcels[array.dtype, id(array) if array.nbytes > 2**20 else None].append((bundle, name))
     for (dtype, _), slots in parcels.items():
-        parts, indices, padding = [], [], np.zeros(ALIGNMENT, dtype)
+        parts: list[np.ndarray] = []
+        indices, padding = [], np.zeros(ALIGNMENT, dtype)
         for bundle, name in slots:
             indices.append(len(parts))
             parts.append(bundle[name].ravel())
