@@ -13,7 +13,16 @@ import torch
 from common import STUDENT, TEACHER, hardware, two_layer_models
 from transformers import AutoModelForCausalLM
 
-REAL_PARTS = ("step", "on-policy", "on-policy-mixed", "absent-teacher", "overlap", "two-teachers", "memory")
+REAL_PARTS = (
+    "step",
+    "on-policy",
+    "on-policy-bf16",
+    "on-policy-mixed",
+    "absent-teacher",
+    "overlap",
+    "two-teachers",
+    "memory",
+)
 LARGE_PARTS = ("large-step", "kernels", "alignment", "planning", "length", "longest")
 MIXED = [16, 24, 32, 48, 64, 96, 160, 256]
 
@@ -49,6 +58,7 @@ def main() -> None:
     runs = {
         "step": lambda: real_pair().off_policy([200] * 4, args.repeats, mixed=[560, 140, 60, 40]),
         "on-policy": lambda: real_pair().on_policy([128] * 4, args.repeats),
+        "on-policy-bf16": lambda: real_pair().on_policy([128] * 4, args.repeats, ["prefix"], bf16=True),
         "on-policy-mixed": lambda: real_pair().on_policy(MIXED, args.repeats, ["prefix"]),
         "absent-teacher": lambda: absent_teacher.run([200] * 4, args.repeats),
         "overlap": lambda: absent_teacher.overlap([100] * 4),

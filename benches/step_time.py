@@ -205,7 +205,9 @@ class Contest:
             }
             self._report(f"and {second}, {title}", steps, repeats)
 
-    def on_policy(self, lengths: list[int], repeats: int, objectives: Sequence[str] = OBJECTIVES) -> None:
+    def on_policy(
+        self, lengths: list[int], repeats: int, objectives: Sequence[str] = OBJECTIVES, bf16: bool = False
+    ) -> None:
         """Whole steps through `train`, in which the rows generate so many tokens."""
         texts = (row["completion"] for row in make_rows(self.tokenizer, [24] * len(lengths)))
         prompts = [{"prompt": text, "completion": text} for text in texts]
@@ -214,12 +216,12 @@ class Contest:
             "max_completion_length": max(lengths),
             "per_device_train_batch_size": len(lengths),
         }
-        options |= {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+        options |= {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True, "bf16": bf16}
         methods = {"TRL hybrid": "trl"} if self.with_trl else {}
         methods |= {f"gold `{name}`": name for name in objectives}
         steps = {label: self.trainer(name, prompts, **options).train for label, name in methods.items()}
         with stopping_after(self.models[0], self.tokenizer, [row["prompt"] for row in prompts], lengths):
-            self._report(f"on-policy, completions of {lengths} tokens", steps, repeats)
+            self._report(f"on-policy, completions of {lengths} tokens" + ", `bf16`" * bf16, steps, repeats)
 
     def _report(self, setting: str, steps: dict[str, Step], repeats: int) -> None:
         medians = median_seconds(steps, repeats, before=self.models[0].zero_grad)

@@ -111,7 +111,7 @@ class GOLDConfig(
     logging_steps: float = option(10, "Log every so many steps, or at this share of all steps if below 1.")
     logging_nan_inf_filter: bool = option(False, "Hide non-finite losses from the logs.")
     gradient_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: if needed.")
-    bf16: bool | None = switch("bfloat16 mixed precision. Unset: on where the accelerator has it natively.")
+    bf16: bool | None = switch("bfloat16 mixed precision. Unset: on where it is faster.")
     remove_unused_columns: bool = option(
         False, "Columns are always kept for the collator, and out of the model."
     )
@@ -152,9 +152,8 @@ class GOLDConfig(
                 setattr(self, name, os.path.expanduser(path))
         if self.dataset_num_proc is not None and self.dataset_num_proc > 1:
             self.dataloader_num_workers: int = self.dataloader_num_workers or self.dataset_num_proc
-        if self.bf16 is None:
-            self.bf16 = not (self.fp16 or self.use_cpu) and _has_native_bf16()
-            self.is_bf16_chosen = self.bf16
+        if self.bf16 is None and not (self.fp16 or self.use_cpu) and _has_native_bf16():
+            self.bf16 = self.is_bf16_chosen = True
         elif self.bf16 and not (torch.accelerator.is_available() or is_torch_xla_available()):
             # transformers allows bf16 on the CPU only if it is asked for by name.
             self.use_cpu: bool = True

@@ -2,8 +2,9 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from gold.generation.local import generate
-from gold.models.cpu_matmul import fast_linear_layers
+from gold.generation.local import generate, sample
+from gold.models.cpu_matmul import fast_linear_layers, lacks_bfloat16
+from gold.models.precision.check import set_float32_attention
 from support import tiny_model
 
 
@@ -33,3 +34,33 @@ def test_sampling_few_rows_goes_through_onednn(rows, steps, calls, copies):
         calls,
         copies,
     )
+
+
+@pytest.mark.skipif(lacks_bfloat16(), reason="needs bfloat16 instructions")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_each_layer_keeps_its_precision_under_autocast(dtype):
+    model = tiny_model("bytes", "gpt_neox", hidden_size=256, intermediate_size=256).to(dtype)
+    set_float32_attention(model, True)
+    layer, outputs = model.gpt_neox.layers[0], {}
+    parts = layer.attention.query_key_value, layer.mlp.dense_h_to_4h
+    for part in parts:
+        part.register_forward_hook(lambda part, _, output: outputs.setdefault(part, []).append(output))
+    with torch.autocast("cpu", torch.bfloat16):
+        model(torch.tensor([[5], [9]]))
+        with fast_linear_layers(model, 2, 100):
+            assert all("forward" in vars(part) for part in parts)
+            model(torch.tensor([[5], [9]]))
+    assert [outputs[part][1].dtype for part in parts] == [torch.float32, torch.bfloat16]
+    for usual, fast in outputs.values():
+        assert (fast - usual).norm() < 4 * torch.finfo(usual.dtype).eps * usual.norm()
+
+
+@torch.no_grad()
+def test_a_long_sample_in_bfloat16_keeps_the_digits_of_an_off_centre_head():
+    model = tiny_model("bytes", hidden_size=96)
+    model.lm_head.weight += 30
+    with torch.autocast("cpu", torch.bfloat16):
+        (ids,) = sample(model, [[5, 9]], GenerationConfig(max_new_tokens=40)).ids
+    logits = model(torch.tensor([[5, 9, *ids]])).logits[0, 1:-1]
+    assert (logits.amax(dim=1) - logits[range(40), ids]).max() < 0.5

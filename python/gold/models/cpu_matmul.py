@@ -36,13 +36,17 @@ _OPERATORS = ("mm", "mm.out", "addmm", "addmm.out", "addmm_")
 _IN_PLACE = threading.Lock()
 
 
+def _is_intel() -> bool:
+    return "intel" in torch.cpu.get_capabilities()["cpu_name"].lower()
+
+
 def prefers_onednn() -> bool:
     """MKL, torch's default, uses AVX-512 only on Intel's processors. oneDNN uses it wherever it is."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     if not has_both or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
     limit = os.environ.get("MKL_ENABLE_INSTRUCTIONS", "AVX512")
-    return "intel" not in torch.cpu.get_capabilities()["cpu_name"].lower() or not limit.startswith("AVX512")
+    return not _is_intel() or not limit.startswith("AVX512")
 
 
 # oneDNN, and torch's wrapper of it, each keep the kernels of the last 1,024 shapes. Nearly every batch has
@@ -148,6 +152,12 @@ def lacks_bfloat16() -> bool:
     return bool(features.get("avx")) and not any(
         map(features.get, ("avx512_bf16", "amx_bf16", "avx_ne_convert"))
     )
+
+
+def is_bfloat16_faster() -> bool:
+    """Without AMX, Intel's bfloat16 instructions are no faster than its float32 ones."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("amx_bf16") or (features.get("avx512_bf16") and not _is_intel()))
 
 
 # Speeds up a model's linear layers while it samples on the CPU.

@@ -59,6 +59,7 @@ from gold.training.defaults.lengths import (
     readable_length,
 )
 from gold.training.defaults.memory import Footprint, choose_batch, largest_batch
+from gold.training.defaults.precision import choose_precision
 from gold.training.defaults.recipe import (
     Means,
     choose_empty_reasoning,
@@ -481,12 +482,13 @@ class Builder:
         return [None] * (1 + len(specs))
 
     def _load_models(self, choices: Choices, use_vision: bool) -> tuple[Any, list[Teacher]]:
-        """The student, ready to train, and the teachers. It also chooses the rate."""
+        """The student, ready to train, and the teachers. It also chooses the rate and the precision."""
         healing.choose_new_token_rate(choices, self.derived)
         if self._loaded is not None:
             model, teachers = self._loaded
             model.generation_config.eos_token_id = self._own_stop_ids
             rate.choose_rate(choices, self._as_student(model), self._optimizer)
+            choose_precision(choices, model)
             has_pefts_targets = adapter.choose_targets(choices, self._peft_config, model) is self._peft_config
             if has_pefts_targets and self._adapts_all_layers:
                 adapter.narrow_to_pefts_targets(model, teachers)
@@ -497,6 +499,7 @@ class Builder:
         model = load_model(self._student, "student", options, self._weights, use_vision, saves_whole)
         self._own_stop_ids = model.generation_config.eos_token_id
         rate.choose_rate(choices, self._as_student(model), self._optimizer)
+        choose_precision(choices, model)
         peft_config = adapter.choose_targets(choices, self._peft_config, model)
         self._adapts_all_layers = peft_config is not self._peft_config
         if self.args.disable_dropout:

@@ -8,7 +8,18 @@ from gold.config import CHECKPOINTING_NAMES, GOLDConfig
 from gold.options.fields import TRL_DEFAULTS, is_unset
 
 HEADING = "Chosen for this run. Set a flag to choose otherwise"
-_TOPICS = ("rate", "adapter", "recipe", "prompts", "steps", "lengths", "batch", "held out", "student")
+_TOPICS = (
+    "rate",
+    "adapter",
+    "recipe",
+    "prompts",
+    "steps",
+    "lengths",
+    "batch",
+    "precision",
+    "held out",
+    "student",
+)
 _WIDTH = 110
 
 
