@@ -97,3 +97,13 @@ def test_neftunes_noise_has_its_padded_size_under_packing(make_trainer):
     length = trainer.batches[0]["input_ids"].shape[1]
     assert seen[0].shape[1] > 1.1 * length
     assert seen[0].abs().max() == pytest.approx(5.0 / (length * embeddings.embedding_dim) ** 0.5, rel=0.01)
+
+
+def test_finding_the_states_under_autocast_makes_no_copy_of_the_head():
+    model, ids = tiny_model("bytes"), torch.tensor([[5, 9, 6]])
+    backbone = Backbone(model, "student")
+    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile(record_shapes=True) as profile:
+        backbone.hidden_states(model, ids, torch.ones_like(ids))
+    cast = [event.input_shapes[0] for event in profile.events() if event.name == "aten::_to_copy"]
+    assert list(model.model.layers[0].mlp.up_proj.weight.shape) in cast
+    assert list(model.lm_head.weight.shape) not in cast

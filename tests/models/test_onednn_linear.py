@@ -5,6 +5,7 @@ from transformers import GenerationConfig
 from gold.generation.local import generate, sample
 from gold.models.cpu_matmul import fast_linear_layers, lacks_bfloat16
 from gold.models.precision.check import set_float32_attention
+from gold.models.precision.dtypes import in_float32
 from support import tiny_model
 
 
@@ -64,3 +65,11 @@ def test_a_long_sample_in_bfloat16_keeps_the_digits_of_an_off_centre_head():
         (ids,) = sample(model, [[5, 9]], GenerationConfig(max_new_tokens=40)).ids
     logits = model(torch.tensor([[5, 9, *ids]])).logits[0, 1:-1]
     assert (logits.amax(dim=1) - logits[range(40), ids]).max() < 0.5
+
+
+@torch.no_grad()
+def test_a_trial_in_float32_is_not_rounded_meanwhile():
+    model, inputs = torch.nn.Sequential(torch.nn.Linear(259, 301)), torch.randn(2, 259)
+    with torch.autocast("cpu", torch.bfloat16), fast_linear_layers(model, 2, 100), in_float32():
+        outputs = model(inputs)
+    torch.testing.assert_close(outputs, model(inputs))

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from gold.loss.top_k import TopK
 from gold.models.precision.centring import PreciseHead, centred
 from gold.models.precision.dtypes import HALF, product_dtype
-from gold.models.transfer import to_device
+from gold.models.transfer import allocate, to_device
 from gold.patches import forward_hooks
-
-_CACHE_LINE = 64
 
 
 class Projection(Protocol):
@@ -28,15 +26,6 @@ class Projection(Protocol):
         """Adds the last chunk's share to `gradients`, and returns the gradient of its states."""
 
 
-def _allocate(count: int, like: Tensor) -> Tensor:
-    """On the CPU through NumPy, which asks for huge pages: they are several times faster to touch first."""
-    if like.device.type != "cpu":
-        return like.new_empty(count)
-    memory = np.empty(count * like.element_size() + _CACHE_LINE, dtype=np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return torch.from_numpy(memory[start:]).narrow(0, 0, count * like.element_size()).view(like.dtype)
-
-
 class LogitBuffer:
     """Memory for one chunk's logits. It outlives the step on the CPU, where fresh pages are slow."""
 
@@ -46,13 +35,14 @@ class LogitBuffer:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return LogitBuffer, ()
 
-    def take(self, rows: int, width: int, like: Tensor) -> Tensor:
+    def take(self, rows: int, width: int, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or like.dtype
         if like.device.type != "cpu":
-            return like.new_empty(rows, width)
-        if self._storage.dtype != like.dtype or len(self._storage) < rows * width:
+            return like.new_empty(rows, width, dtype=dtype)
+        if self._storage.dtype != dtype or len(self._storage) < rows * width:
             # A buffer made during inference could not be written to in training.
             with torch.inference_mode(False):
-                self._storage = _allocate(rows * width, like)
+                self._storage = allocate([rows * width], dtype, like.device)
         return self._storage.as_strided((rows, width), (width, 1))
 
     def converted(self, logits: Tensor, dtype: torch.dtype) -> Tensor:
@@ -60,7 +50,7 @@ class LogitBuffer:
         if logits.dtype == dtype:
             return logits
         rows, width = logits.shape
-        return self.take(rows, width, logits.new_empty(0, dtype=dtype)).copy_(logits)
+        return self.take(rows, width, logits, dtype).copy_(logits)
 
 
 def project(head: nn.Module | None, buffer: LogitBuffer, needs_gradient: bool) -> Projection:
@@ -77,9 +67,11 @@ def _trainable(head: nn.Module, needs_gradient: bool) -> list[Tensor]:
 def _add(total: Tensor | None, share: Tensor | None) -> Tensor | None:
     if share is None:
         return total
-    if total is None:
-        return share.to(torch.promote_types(share.dtype, torch.float32))
-    return total.add_(share)
+    if total is not None:
+        return total.add_(share)
+    if share.dtype in HALF:
+        return allocate(share.shape, torch.float32, share.device).copy_(share)
+    return share
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> bool:
@@ -128,7 +120,7 @@ class LinearProjection:
             if parameter is self._head.bias:
                 self.gradients[index] = _add(total, logit_gradient.sum(0))
             elif total is None or not _add_product(total, gradient.T, self._hidden_states):
-                share = _allocate(parameter.numel(), gradient).view(parameter.shape)
+                share = allocate(parameter.shape, gradient.dtype, gradient.device)
                 self.gradients[index] = _add(total, torch.mm(gradient.T, self._hidden_states, out=share))
         return gradient @ self._weight
 

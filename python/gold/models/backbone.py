@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +16,7 @@ from gold.data.tensors import Pixels
 from gold.models.packing import Arranged, find_packer
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.check import check_rounding
+from gold.models.precision.dtypes import product_dtype
 from gold.models.sharding import (
     WithLoss,
     gathered,
@@ -26,7 +27,7 @@ from gold.models.sharding import (
     without_hooks,
 )
 from gold.models.transfer import for_model, to_host
-from gold.patches import keep_unpacked
+from gold.patches import keep_unpacked, replaced_forward
 
 logger = logging.getLogger(__name__)
 
@@ -153,7 +154,7 @@ class Backbone:
         if self.head is None:
             with PreciseHead(self._output_layer).applied():
                 return model(**inputs, use_cache=False).logits
-        with self._output_layer.register_forward_pre_hook(self._capture):
+        with self._output_layer.register_forward_pre_hook(self._capture), _uncast(self._output_layer):
             model(**inputs, use_cache=False)
         return self._captured.pop()
 
@@ -184,6 +185,19 @@ class Backbone:
                 if torch.allclose(transform(ramp).to(logits), logits, rtol=tolerance, atol=tolerance):
                     return nn.Sequential(layer, transform)
         return None
+
+
+def _uncast(layer: Any) -> AbstractContextManager[None]:
+    """Spares an output layer autocast, which would copy its whole weight to multiply an empty sequence."""
+
+    def forward(states: Tensor) -> Tensor:
+        with torch.autocast(states.device.type, enabled=False):
+            return nn.Linear.forward(layer, states.to(layer.weight.dtype))
+
+    if type(layer) is not nn.Linear or "forward" in vars(layer):
+        return nullcontext()
+    is_cast = product_dtype(layer.weight) != layer.weight.dtype
+    return replaced_forward(layer, forward) if is_cast else nullcontext()
 
 
 class Backbones:

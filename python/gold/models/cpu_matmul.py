@@ -14,7 +14,7 @@ from transformers import TrainingArguments
 from gold.models.packing import without_cudnn_attention
 from gold.models.precision.centring import plain_product
 from gold.models.precision.check import float32_parts
-from gold.models.precision.dtypes import product_dtype
+from gold.models.precision.dtypes import is_in_float32, product_dtype
 from gold.patches import (
     TorchDispatchMode,
     compiling_checkpointed_layers,
@@ -190,6 +190,10 @@ def _is_large(weight: Tensor) -> bool:
     return weight.is_cpu and weight.numel() >= _FEWEST_WEIGHTS
 
 
+def _is_plain(layer: nn.Linear) -> bool:
+    return type(layer) is nn.Linear and "forward" not in vars(layer) and type(layer.weight) is nn.Parameter
+
+
 def sampling_product(weight: Tensor, rows: int, steps: int) -> Callable[[Tensor], Tensor]:
     """Returns a function that multiplies states by `weight`, for `steps` steps of `rows` rows."""
     if _is_large(weight) and weight.dtype in _fast_dtypes(rows) and _repays_a_copy([weight], steps):
@@ -198,7 +202,8 @@ def sampling_product(weight: Tensor, rows: int, steps: int) -> Callable[[Tensor]
 
 
 def _forward(layer: nn.Linear, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    if not 0 < inputs.numel() <= _MOST_ROWS * layer.in_features:
+    has_few_rows = 0 < inputs.numel() <= _MOST_ROWS * layer.in_features
+    if not has_few_rows or (weight.dtype != torch.float32 and is_in_float32()):
         return nn.Linear.forward(layer, inputs)
     return onednn_linear(inputs.to(weight.dtype), weight, bias)
 
@@ -209,11 +214,11 @@ def fast_linear_layers(model: nn.Module, rows: int, steps: int) -> Iterator[None
 
     A layer whose `forward` has been replaced, as that of a `PreciseHead` has, is left as it is.
     """
-    fast_dtypes, in_float32, dtypes = _fast_dtypes(rows), float32_parts(model), {}
+    fast_dtypes, spared = _fast_dtypes(rows), float32_parts(model)
+    dtypes: dict[nn.Linear, torch.dtype] = {}
     for layer in model.modules():
-        is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
-        if is_plain and type(layer.weight) is nn.Parameter and _is_large(layer.weight):
-            dtype = torch.float32 if layer in in_float32 else product_dtype(layer.weight)
+        if isinstance(layer, nn.Linear) and _is_plain(layer) and _is_large(layer.weight):
+            dtype = torch.float32 if layer in spared else product_dtype(layer.weight)
             if dtype in fast_dtypes:
                 dtypes[layer] = dtype
     copies = _repays_a_copy((layer.weight for layer in dtypes), steps)

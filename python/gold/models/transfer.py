@@ -1,12 +1,26 @@
-"""Moves tensors between the host and a device, with as little waiting for the device as can be."""
+"""Places tensors on the host or a device, with as little waiting for either as can be."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gold.patches import write_count
+
+_CACHE_LINE = 64
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty` for a large tensor. NumPy asks for huge pages, which are far faster to touch first."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _CACHE_LINE, dtype=np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return torch.from_numpy(memory[start:]).narrow(0, 0, size).view(dtype).view(*shape)
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gold.models.precision.dtypes import HALF, in_float32, product_dtype, runs_in_half
+from gold.models.transfer import allocate
 from gold.patches import forward_name, replaced_forward
 
 _SAMPLED_ROWS = 63
@@ -37,7 +38,8 @@ def centred(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return (weight - centre).add_(error).to(dtype), centre.float()
     if weight.requires_grad and torch.is_grad_enabled():
         return (weight - centre).to(dtype), centre.float()
-    result, rows = torch.empty_like(weight, dtype=dtype), _ROWS_ON_CPU if weight.is_cpu else len(weight)
+    result = allocate(weight.shape, dtype, weight.device)
+    rows = _ROWS_ON_CPU if weight.is_cpu else len(weight)
     for part, out in zip(weight.split(rows), result.split(rows), strict=True):
         torch.sub(part, centre, out=out)
     return result, centre.float()

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ _STRICT = {
     *("linear", "addmm", "mm", "bmm", "baddbmm", "matmul", "__matmul__", GROUPED_PRODUCT, "conv1d"),
     *("layer_norm", "rms_norm", "group_norm", "scaled_dot_product_attention"),
 }
+_IS_IN_FLOAT32 = ContextVar("is_in_float32", default=False)
 
 
 def compute_dtype(args: TrainingArguments) -> torch.dtype | None:
@@ -52,8 +54,17 @@ def _widened(value: object) -> Any:
 @contextmanager
 def in_float32() -> Iterator[None]:
     """Runs a model in float32 under any autocast. Weights are widened one at a time, to save memory."""
-    with torchs_own_linear(), _Widening():
-        yield
+    token = _IS_IN_FLOAT32.set(True)
+    try:
+        with torchs_own_linear(), _Widening():
+            yield
+    finally:
+        _IS_IN_FLOAT32.reset(token)
+
+
+def is_in_float32() -> bool:
+    """For a kernel that `in_float32` cannot widen."""
+    return _IS_IN_FLOAT32.get()
 
 
 class _Widening(TorchFunctionMode):
