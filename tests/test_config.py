@@ -11,7 +11,7 @@ EIGHT_ROWS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1
 def test_defaults(tmp_path):
     args = GOLDConfig(tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=3, use_cpu=True)
     assert (args.learning_rate, args.logging_steps, args.generation_batch_size) == (None, 10, 12)
-    assert (args.gradient_checkpointing, args.bf16) == (None, False)
+    assert (args.gradient_checkpointing, args.bf16) == (None, None)
     assert dataclasses.replace(
         GOLDConfig(tmp_path, gradient_checkpointing=True), seed=1
     ).gradient_checkpointing

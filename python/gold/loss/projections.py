@@ -42,7 +42,7 @@ class LogitBuffer:
         if self._storage.dtype != dtype or len(self._storage) < rows * width:
             # A buffer made during inference could not be written to in training.
             with torch.inference_mode(False):
-                self._storage = allocate([rows * width], dtype, like.device)
+                self._storage = allocate(rows * width, dtype, like)
         return self._storage.as_strided((rows, width), (width, 1))
 
     def converted(self, logits: Tensor, dtype: torch.dtype) -> Tensor:
@@ -70,7 +70,7 @@ def _add(total: Tensor | None, share: Tensor | None) -> Tensor | None:
     if total is not None:
         return total.add_(share)
     if share.dtype in HALF:
-        return allocate(share.shape, torch.float32, share.device).copy_(share)
+        return allocate(share.numel(), torch.float32, share).view(share.shape).copy_(share)
     return share
 
 
@@ -120,7 +120,7 @@ class LinearProjection:
             if parameter is self._head.bias:
                 self.gradients[index] = _add(total, logit_gradient.sum(0))
             elif total is None or not _add_product(total, gradient.T, self._hidden_states):
-                share = allocate(parameter.shape, gradient.dtype, gradient.device)
+                share = allocate(parameter.numel(), gradient.dtype, gradient).view(parameter.shape)
                 self.gradients[index] = _add(total, torch.mm(gradient.T, self._hidden_states, out=share))
         return gradient @ self._weight
 

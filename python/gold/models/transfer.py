@@ -1,7 +1,6 @@
 """Places tensors on the host or a device, with as little waiting for either as can be."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +12,13 @@ from gold.patches import write_count
 _CACHE_LINE = 64
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty` for a large tensor. NumPy asks for huge pages, which are far faster to touch first."""
-    if device.type != "cpu":
-        return torch.empty(shape, dtype=dtype, device=device)
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _CACHE_LINE, dtype=np.uint8)
+def allocate(count: int, dtype: torch.dtype, like: Tensor) -> Tensor:
+    """`like.new_empty`, on the CPU through NumPy: its huge pages are several times faster to touch first."""
+    if not like.is_cpu:
+        return like.new_empty(count, dtype=dtype)
+    memory = np.empty(count * dtype.itemsize + _CACHE_LINE, dtype=np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
-    return torch.from_numpy(memory[start:]).narrow(0, 0, size).view(dtype).view(*shape)
+    return torch.from_numpy(memory[start:]).narrow(0, 0, count * dtype.itemsize).view(dtype)
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

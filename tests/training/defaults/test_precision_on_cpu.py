@@ -98,10 +98,13 @@ def test_a_resumed_run_ends_as_the_unbroken_one(make_trainer, wide, tmp_path):
     assert record.read(tmp_path / "run/checkpoint-3")["settings"]["bf16"] is True
 
 
-def test_a_run_that_began_in_float32_goes_on_and_names_the_change(make_trainer, wide, tmp_path):
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_run_that_began_in_float32_goes_on_in_it(make_trainer, wide, tmp_path, is_elsewhere):
     options = {"model": wide, "save_strategy": "steps", "save_steps": 1}
-    make_trainer(**options, bf16=False).train()
+    unbroken, checkpoint = make_trainer(**options, bf16=False), str(tmp_path / "run/checkpoint-1")
+    unbroken.train()
+    if is_elsewhere:
+        options |= {"output_dir": str(tmp_path / "other"), "resume_from_checkpoint": checkpoint}
     resumed = make_trainer(**options)
-    with pytest.warns(UserWarning, match="changes bf16 from False to True"):
-        resumed.train(str(tmp_path / "run/checkpoint-1"))
-    assert resumed.state.global_step == 2
+    resumed.train(checkpoint)
+    assert all(map(torch.equal, resumed.model.parameters(), unbroken.model.parameters()))

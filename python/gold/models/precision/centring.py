@@ -38,7 +38,7 @@ def centred(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return (weight - centre).add_(error).to(dtype), centre.float()
     if weight.requires_grad and torch.is_grad_enabled():
         return (weight - centre).to(dtype), centre.float()
-    result = allocate(weight.shape, dtype, weight.device)
+    result = allocate(weight.numel(), dtype, weight).view(weight.shape)
     rows = _ROWS_ON_CPU if weight.is_cpu else len(weight)
     for part, out in zip(weight.split(rows), result.split(rows), strict=True):
         torch.sub(part, centre, out=out)
