@@ -1,6 +1,7 @@
 """The `Backend` that runs the Triton kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 
 from gold.loss.chunks import Chunk, Scores
-from gold.loss.cuda.launch import ROLES, Arrays, DeviceArrays, KernelError, upload
+from gold.loss.cuda.first_atoms import pool_rows
+from gold.loss.cuda.launch import ROLES, Arrays, DeviceArrays, KernelError, of_role, upload
 from gold.loss.cuda.merged import MergedLoss
 from gold.loss.cuda.prefix import PrefixLoss
-from gold.loss.cuda.rows import Rows, describe
+from gold.loss.cuda.rows import describe
 from gold.loss.cuda.sorted_l1 import LONGEST
 from gold.loss.cuda.tail import Tail
 from gold.loss.objective import Objective
@@ -27,6 +29,7 @@ class TritonBackend:
         self.objective = objective
         atoms = objective.atoms
         self._loss = MergedLoss(objective) if atoms is None else PrefixLoss(atoms, objective.beta)
+        self._layout = self._loss.layout if isinstance(self._loss, PrefixLoss) else None
         self._tables: dict[torch.device, DeviceArrays] = {}
         self._tails: dict[torch.device, Tail] = {}
         self._indices: WeakKeyDictionary[Chunk, DeviceArrays] = WeakKeyDictionary()
@@ -53,18 +56,22 @@ class TritonBackend:
             student_rows, student_statistics = self._describe(0, student_logits, indices)
             if isinstance(teacher, TopK):
                 if device not in self._tails:
-                    self._tails[device] = Tail(self.objective, device)
+                    self._tails[device] = Tail(self.objective, device, self._layout)
                 teacher = self._tails[device].fill(teacher, student_rows, chunk)
             teacher_rows, teacher_statistics = self._describe(1, teacher, indices)
             terms = self._loss([student_rows, teacher_rows], indices, len(chunk.groups), needs_gradient)
         scores = Scores(terms, student_statistics, teacher_statistics)
         return scores, student_logits if needs_gradient else None
 
-    def _describe(self, side: int, logits: Tensor, indices: DeviceArrays) -> tuple[Rows, Tensor]:
+    def _describe(self, side: int, logits: Tensor, indices: DeviceArrays) -> tuple[Any, Tensor]:
+        """One side as the loss reads it, which for `prefix` is by first atom, and its part of `Scores`."""
         objective, role = self.objective, ROLES[side]
         compared = min(objective.widths) if objective.name == "jsd" else logits.shape[1]
         ids, matched = indices[f"{role}.ids"], indices[f"{role}.matched"]
-        return describe(logits, ids, matched, compared, objective.temperatures[side])
+        rows, statistics = describe(logits, ids, matched, compared, objective.temperatures[side])
+        if self._layout is None:
+            return rows, statistics
+        return pool_rows(rows, self._layout, side, of_role(side, indices)), statistics
 
 
 def _ids_and_weights(chunk: Chunk) -> Arrays:

@@ -26,11 +26,11 @@ class Layout:
     """Pairs are (student, teacher)."""
 
     def __init__(self, atoms: Atoms, places: NDArray[np.int64]) -> None:
-        self.places, self._token_places = places, [places[first] for first in atoms.first_atoms()]
-        counts = [np.bincount(side, minlength=len(places)) for side in self._token_places]
+        self.places, self.token_places = places, [places[first] for first in atoms.first_atoms()]
+        counts = [np.bincount(side, minlength=len(places)) for side in self.token_places]
         self.pooled_atoms = int(((counts[0] != 1) | (counts[1] != 1)).sum())
         # For each side: its ids in order of place, and where each place starts among them.
-        self._members = [np.argsort(side, kind="stable") for side in self._token_places]
+        self._members = [np.argsort(side, kind="stable") for side in self.token_places]
         self._bounds = [np.append(0, side.cumsum()) for side in counts]
         self.crowded_atoms = [int((side > MANY_TOKENS).sum()) for side in counts]
 
@@ -46,7 +46,7 @@ class Layout:
 
     def partners(self) -> NDArray[np.int32]:
         """For each of the student's ids: the teacher's id of its atom, or -1 less a pooled atom's place."""
-        places = self._token_places[0]
+        places = self.token_places[0]
         is_pooled = places < self.pooled_atoms
         teacher_ids = self._members[1][self._bounds[1][np.where(is_pooled, 0, places)]]
         return np.where(is_pooled, -1 - places, teacher_ids).astype(np.int32)

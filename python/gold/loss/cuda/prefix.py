@@ -10,21 +10,20 @@ from gold.loss.chunks import Chunk
 from gold.loss.cuda.classes import weigh_classes
 from gold.loss.cuda.comparison import Comparison, compare_bulks, compare_terms, sum_groups
 from gold.loss.cuda.elements import slices_of
-from gold.loss.cuda.first_atoms import Layout, pool_rows
+from gold.loss.cuda.first_atoms import AtomRows, Layout
 from gold.loss.cuda.gradient import find_row_slopes, prefix_gradient
-from gold.loss.cuda.launch import ALIGNMENT, Arrays, DeviceArrays, for_role, launch, of_role
-from gold.loss.cuda.rows import Rows
+from gold.loss.cuda.launch import ALIGNMENT, Arrays, DeviceArrays, for_role, launch
 from gold.loss.cuda.terms import COLUMNS, Terms
 
 
 class PrefixLoss:
     def __init__(self, atoms: Atoms, beta: float) -> None:
         self._beta, self._planner = float(beta), Planner(atoms)
-        self._layout = Layout(atoms, self._planner.places())
+        self.layout = Layout(atoms, self._planner.places())
         self.tables: Arrays = {
-            **for_role(0, self._layout.tables(0)),
-            **for_role(1, self._layout.tables(1)),
-            "partners": self._layout.partners(),
+            **for_role(0, self.layout.tables(0)),
+            **for_role(1, self.layout.tables(1)),
+            "partners": self.layout.partners(),
         }
 
     def plan(self, chunks: Sequence[Chunk]) -> list[Arrays]:
@@ -38,10 +37,10 @@ class PrefixLoss:
             ),
         ]
 
-    def __call__(self, sides: list[Rows], indices: DeviceArrays, groups: int, needs_gradient: bool) -> Tensor:
-        student, teacher = (
-            pool_rows(sides[side], self._layout, side, of_role(side, indices)) for side in (0, 1)
-        )
+    def __call__(
+        self, sides: list[AtomRows], indices: DeviceArrays, groups: int, needs_gradient: bool
+    ) -> Tensor:
+        student, teacher = sides
         like, width = student.pooled, student.rows.width
         count, slices = len(indices["records"]) // COLUMNS.value, slices_of(width)
         flags = width + student.pooled_atoms
@@ -51,7 +50,7 @@ class PrefixLoss:
             scratch=like.new_empty(indices["scratch"], dtype=torch.float64),
             singled_out=like.new_zeros((count, flags), dtype=torch.int8),
             flags=flags,
-            atoms=len(self._layout.places),
+            atoms=len(self.layout.places),
         )
         pooled_slopes = torch.empty_like(like)
         comparison = Comparison(

@@ -12,7 +12,7 @@ from gold import _core
 from gold.loss import top_k
 from gold.loss.chunks import Chunk
 from gold.loss.cuda.elements import program
-from gold.loss.cuda.first_atoms import MANY_TOKENS, AtomRows, load_atoms, pool
+from gold.loss.cuda.first_atoms import MANY_TOKENS, AtomRows, Layout, load_atoms, pool
 from gold.loss.cuda.launch import launch, upload
 from gold.loss.cuda.rows import Rows
 from gold.loss.objective import Objective
@@ -47,40 +47,50 @@ class Classes(NamedTuple):
 
 
 class Tail:
-    """The tables of one objective, on one device."""
+    """The tables of one objective, on one device. With the `layout` of `prefix`, a class is an atom."""
 
-    def __init__(self, objective: Objective, device: torch.device) -> None:
-        (carriers, owners), width = top_k.classes(objective), objective.widths[1]
+    def __init__(self, objective: Objective, device: torch.device, layout: Layout | None) -> None:
+        carriers, owners = top_k.classes(objective)
+        if layout is None:
+            tables = self._tables_to_pool(carriers, objective.widths[1])
+        else:
+            tables = {"places": np.where(owners == np.arange(len(owners)), layout.token_places[1], -1)}
+        tables["owners"], self._power = owners, objective.temperatures[1]
+        (self._tables,) = upload([{name: table.astype(np.int32) for name, table in tables.items()}], device)
+
+    def _tables_to_pool(self, carriers: np.ndarray, width: int) -> dict[str, np.ndarray]:
         sizes = np.bincount(carriers, minlength=width + 1)[:width]
         # The largest classes first, as `pool_first_atoms` wants them. Ids with no class come last.
         order = np.argsort(-sizes, kind="stable")
         places = np.append(np.argsort(order), width)
         self._pooled, self._crowded = int((sizes > 1).sum()), int((sizes > MANY_TOKENS).sum())
         bounds = np.append(0, sizes[order].cumsum())
-        tables = {
+        self._sole_offset = int(bounds[self._pooled]) - self._pooled
+        return {
             "places": np.where(sizes > 0, places[:width], -1),
-            "owners": owners,
             "members": np.argsort(places[carriers], kind="stable"),
             "bounds": bounds,
             "by_size": np.arange(self._pooled + 1),
         }
-        (self._tables,) = upload([{name: table.astype(np.int32) for name, table in tables.items()}], device)
-        self._sole_offset, self._power = int(bounds[self._pooled]) - self._pooled, objective.temperatures[1]
 
-    def fill(self, top: TopK, student: Rows, chunk: Chunk) -> Tensor:
+    def fill(self, top: TopK, student: Rows | AtomRows, chunk: Chunk) -> Tensor:
         """The teacher's log-probabilities. Beside half-precision logits they are float16, the finer kind."""
-        tables, logits = self._tables, student.logits
-        pooled = student.norms.new_empty((len(logits), self._pooled))
-        by_class = AtomRows(student, pooled, self._pooled, tables["members"], self._sole_offset)
-        if self._pooled:
-            pool(by_class, tables, self._crowded)
+        by_class = student if isinstance(student, AtomRows) else self._by_class(student)
+        logits = by_class.rows.logits
         student_rows = to_device(top_k.student_rows(chunk), logits.device)
         listed = top.log_probabilities.float().contiguous()
         entries = Entries(top.ids.contiguous(), listed, listed.shape[1], top.log_tails.float(), student_rows)
         filled = logits.new_empty(top.shape, dtype=torch.float16 if logits.itemsize == 2 else torch.float32)
-        classes = Classes(tables["places"], tables["owners"], top.width)
+        classes = Classes(self._tables["places"], self._tables["owners"], top.width)
         launch(fill_tails, len(filled), filled, entries, classes, by_class, float(self._power), warps=WARPS)
         return filled
+
+    def _by_class(self, student: Rows) -> AtomRows:
+        pooled = student.norms.new_empty((len(student.logits), self._pooled))
+        by_class = AtomRows(student, pooled, self._pooled, self._tables["members"], self._sole_offset)
+        if self._pooled:
+            pool(by_class, self._tables, self._crowded)
+        return by_class
 
 
 @triton.jit
