@@ -8,9 +8,10 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, TrainerCallback
 
 from gold.config import GOLDConfig, _has_native_bf16
+from gold.generation.local import sample
 from gold.models.backbone import Backbone
 from gold.models.precision import check
 from gold.models.precision.check import (
@@ -281,6 +282,61 @@ def test_a_resumed_run_keeps_its_layers_in_float32(make_trainer, tmp_path):
     again = make_trainer(**delicate("mlp") | saving)
     again.train(str(tmp_path / "run/checkpoint-1"))
     assert torch.equal(weights(again.model), weights(unbroken.model))
+
+
+@pytest.mark.parametrize("last", ["train", "evaluate"])
+def test_the_student_is_given_back_without_autocast(make_trainer, last):
+    model, ids, seen = off_centre("llama"), torch.arange(5, 25)[None], set()
+    trainer = make_trainer(model=model, processing_class=tokenizer("bytes"), bf16=True, eval_dataset=ROWS)
+
+    class Calling(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            seen.add(torch.equal(model(ids).logits, type(model).forward(model, ids).logits))
+
+    trainer.add_callback(Calling)
+    trainer.train()
+    getattr(trainer, last)()
+    assert seen == {False}
+    assert torch.equal(model(ids).logits, type(model).forward(model, ids).logits)
+
+
+def test_the_precision_cannot_be_assigned(make_trainer):
+    trainer = make_trainer(bf16=True)
+    trainer.args.bf16 = False
+    with pytest.raises(ValueError, match="bf16 was True when the trainer was made"):
+        trainer.train()
+
+
+@pytest.mark.usefixtures("_gold_chooses_bf16")
+def test_a_base_that_could_not_run_alone_in_bfloat16_is_not_rounded(make_trainer, tmp_path):
+    model = off_centre("llama")
+    model.save_pretrained(tmp_path / "base")
+    tokenizer("bytes").save_pretrained(tmp_path / "base")
+    trainer = make_trainer(model=str(tmp_path / "base"), peft_config=LoraConfig())
+    ids = torch.arange(5, 25)[None]
+    assert torch.equal(trainer.model(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_the_head_or_the_embeddings_saves_them_exactly(make_trainer, student, tmp_path, target):
+    trainer = make_trainer(peft_config=LoraConfig(target_modules=[target]), bf16=True)
+    trainer.train()
+    trainer.save_model()
+    saved, own = (
+        load_file(tmp_path / "run/adapter_model.safetensors"),
+        load_file(f"{student}/model.safetensors"),
+    )
+    (name,) = (name for name in own if target in name)
+    (kept,) = (weight for key, weight in saved.items() if key.endswith(f"{target}.base_layer.weight"))
+    assert torch.equal(kept, own[name])
+
+
+def test_attention_is_in_float32_for_the_first_sample_already():
+    model, seen = delicate("attention")["model"], []
+    model.gpt_neox.layers[0].attention.dense.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        sample(model, [list(range(5, 25))], GenerationConfig(max_new_tokens=2))
+    assert seen[-1] == torch.float32
 
 
 def test_the_config_knows_who_chose_bfloat16(monkeypatch, tmp_path):

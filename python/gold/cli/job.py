@@ -30,7 +30,7 @@ from gold.options.fields import changed, option
 from gold.options.teachers import NAME
 from gold.teachers.resolve import named_stores
 from gold.training.build import Builder, RunParts, find_store
-from gold.training.run import record
+from gold.training.run import checkpoints, record
 from gold.training.run.folder import check_log_is_golds, follow
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
@@ -126,6 +126,7 @@ def read_job(argv: Sequence[str], command: str) -> Job:
     if changed(model, ["lora_dropout"]) and model.lora_dropout and args.disable_dropout:
         warnings.warn("lora_dropout does nothing unless disable_dropout is false", stacklevel=1)
     args.prompt_rules = args.prompt_rules._replace(judged_column=judging.answer_column)
+    args.may_choose_bf16_on_cpu = not _resumes_in_float32(args)
     student_options = model.student_options(compute_dtype(args) or torch.float32)
     args.model_init_kwargs = {**student_options, **args._mapping("model_init_kwargs")}
     if args.teacher_model_name_or_path is not None and args.teacher_model_server_url is None:
@@ -166,6 +167,16 @@ def read_job(argv: Sequence[str], command: str) -> Job:
         [rows for name, rows in splits.items() if name != data.dataset_train_split],
         baseline.baseline,
     )
+
+
+def _resumes_in_float32(args: GOLDConfig) -> bool:
+    """The trainer reads a checkpoint's record only after it has rounded the teachers."""
+    wanted = wanted_checkpoint(args.resume_from_checkpoint)
+    if not wanted:
+        return False
+    found = checkpoints.listed(Path(args.output_dir)) if wanted is True else [Path(wanted).expanduser()]
+    newest = next(filter(None, map(record.read_if_whole, reversed(found))), None)
+    return newest is not None and not newest["settings"]["bf16"]
 
 
 def _with_shared_options(entry: Any, model: ModelArguments) -> Any:

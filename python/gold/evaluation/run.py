@@ -39,10 +39,10 @@ from gold.rollout.rollout import Writer
 from gold.rollout.teacher_answers import answer_room
 from gold.teachers.base import Teacher
 from gold.teachers.self_teaching import AveragedTeacher, SelfTeacher
+from gold.training.autocast import as_when_saved, can_run_in_float32
 from gold.training.batch import StepBatch
 from gold.training.defaults.lengths import Longest, completion_room, readable_length
 from gold.training.defaults.memory import device_memory
-from gold.training.held_out import as_when_saved, can_run_in_float32
 from gold.training.loaders import describe_example
 from gold.training.run import hub
 from gold.training.run.folder import ANSWERS, CARD, FIRST_ANSWERS, JUDGES_REPLIES, REPORT, has_model_card

@@ -20,6 +20,7 @@ from gold.models.loading import base_of
 from gold.models.norms import fused_norms
 from gold.models.packing import without_cudnn_attention
 from gold.models.precision.centring import PreciseHead
+from gold.models.precision.check import mend_before_sampling
 from gold.models.sharding import is_sharded
 from gold.models.transfer import for_model, to_device
 
@@ -198,6 +199,7 @@ def sample(
     """Returns what follows each prompt. `pixels` are their images, unless the prompts bring their own."""
     # A process with no prompt must still take part in gathering sharded weights.
     rows, pixels = prompts or [[0]], pixels or joined_pixels(prompts)
+    mend_before_sampling(model, max(rows, key=len) or [0])
     with _ready_to_sample(model, len(rows), config):
         is_simple = is_plain(config) and all(rows) and not (is_sharded(model) or pixels)
         if config.max_new_tokens and is_simple and can_decode(model):

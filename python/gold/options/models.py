@@ -61,6 +61,8 @@ class ModelOptions(ServerOptions, TrainingArguments):
 
     is_bf16_chosen = False
     """Whether `bf16` is on because gold turned it on, and not the user."""
+    may_choose_bf16_on_cpu = False
+    """Only the commands may. accelerate has one precision for a process, which a program shares with gold."""
 
     @property
     def teacher_entries(self) -> dict[str, Any] | None:

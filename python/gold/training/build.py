@@ -228,7 +228,6 @@ class Builder:
         self._first: FirstRows | None = None
         """Set once a user has assigned other rows."""
         self._loaded: tuple[Any, list[Teacher]] | None = None
-        self._why_this_precision: str | None = None
         # What the first call of `build` changes in the student, for a second one to take back.
         self._adopted_template = self._adapts_all_layers = False
         self._own_stop_ids: Any = None
@@ -289,8 +288,6 @@ class Builder:
             self._adopted_template = True
 
         model, teachers = self._load_models(choices, use_vision)
-        if self._why_this_precision:
-            choices.note("precision", self._why_this_precision, bf16=args.bf16)
         pairings = []
         for spec, teacher, processor in zip(specs, teachers, processors[1:], strict=True):
             tokenizers = processors[0] or self._tokenizer, processor or spec.tokenizer
@@ -491,6 +488,7 @@ class Builder:
             model, teachers = self._loaded
             model.generation_config.eos_token_id = self._own_stop_ids
             rate.choose_rate(choices, self._as_student(model), self._optimizer)
+            choose_precision(choices, model)
             has_pefts_targets = adapter.choose_targets(choices, self._peft_config, model) is self._peft_config
             if has_pefts_targets and self._adapts_all_layers:
                 adapter.narrow_to_pefts_targets(model, teachers)
@@ -501,7 +499,7 @@ class Builder:
         model = load_model(self._student, "student", options, self._weights, use_vision, saves_whole)
         self._own_stop_ids = model.generation_config.eos_token_id
         rate.choose_rate(choices, self._as_student(model), self._optimizer)
-        self._why_this_precision = choose_precision(choices, model)
+        choose_precision(choices, model)
         peft_config = adapter.choose_targets(choices, self._peft_config, model)
         self._adapts_all_layers = peft_config is not self._peft_config
         if self.args.disable_dropout:

@@ -1,14 +1,10 @@
-"""Judges a student in training: runs it as it will run once saved, and says what its held-out scores mean."""
+"""Says what the held-out scores of a student in training mean."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping
 
-import torch
-from transformers import Trainer, TrainerState
+from transformers import TrainerState
 
 from gold.config import GOLDConfig
-from gold.patches import attention_of
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.schedule import is_clearly_better
 
@@ -66,29 +62,3 @@ def prefers_last_student(state: TrainerState, args: GOLDConfig, choices: Choices
     name = "eval_" + args.metric_for_best_model.removeprefix("eval_")
     last = next((log[name] for log in reversed(state.log_history) if name in log), None)
     return last is not None and not is_clearly_better(state.best_metric, last, name.endswith("loss"))
-
-
-def can_run_in_float32(trainer: Trainer) -> bool:
-    """Whether the student, without autocast, computes as it does once it is saved and loaded again."""
-    model = trainer.model
-    takes_only_half = "flash" in attention_of(model.config)
-    is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
-    return is_float32 and not (takes_only_half or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
-
-
-@contextmanager
-def as_when_saved(trainer: Trainer) -> Iterator[None]:
-    """Turns mixed precision off where it can, since its rounding changes which answers are right."""
-    if not can_run_in_float32(trainer):
-        with trainer.accelerator.autocast():
-            yield
-        return
-    # accelerate has put a `forward` with autocast on the model, and can only take it off for good.
-    attributes: Any = vars(trainer.model)
-    wrapped = dict(attributes)
-    trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
-    taken_off = {name: value for name, value in wrapped.items() if attributes.get(name) is not value}
-    try:
-        yield
-    finally:
-        attributes.update(taken_off)

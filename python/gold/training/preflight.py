@@ -51,6 +51,8 @@ _ALSO_FIXED = (
     "use_vllm",
     "vllm_mode",
     "max_staleness",
+    "bf16",
+    "fp16",
 )
 
 

@@ -37,9 +37,10 @@ from gold.rollout.answers import AnswerScorer, Scorer
 from gold.rollout.functions import FunctionError, unused_name
 from gold.teachers.base import UnavailableError
 from gold.training import metrics
+from gold.training.autocast import StudentsAutocast, as_when_saved
 from gold.training.batch import StepBatch
 from gold.training.build import Builder
-from gold.training.held_out import as_when_saved, prefers_last_student
+from gold.training.held_out import prefers_last_student
 from gold.training.hooks import Hooks, LossAlone, adopt_collator
 from gold.training.loaders import describe_row, wrap_dataloader
 from gold.training.new_tokens import FasterNewRows
@@ -179,6 +180,7 @@ class GOLDTrainer(Trainer):
             self._run.answer_scorer = AnswerScorer(score_completions)
         self._train_batch_size = args.train_batch_size
         self._is_evaluating = self._has_made_loader = False
+        self._autocast = StudentsAutocast(self)
 
     @property
     def teacher_model(self) -> Any:
@@ -197,7 +199,7 @@ class GOLDTrainer(Trainer):
         run = self._run
         run.begin_training(is_resuming=bool(resume_from_checkpoint))
         start = time.perf_counter()
-        with closing(run.parts.toolbox), run.files.holding():
+        with closing(run.parts.toolbox), run.files.holding(), self._autocast.on():
             checkpoint = run.find_checkpoint(resume_from_checkpoint)
             if checkpoint is not None:
                 run.files.teacher_answers.restore(checkpoint)
@@ -448,7 +450,7 @@ class GOLDTrainer(Trainer):
         self._run.evaluation_meter = meter = self._run.step.new_meter()
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
-        with seeded(self.args.device, self.args.seed):
+        with seeded(self.args.device, self.args.seed), self._autocast.on():
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )

@@ -1,15 +1,18 @@
 """When a run on the CPU gets bfloat16 products without asking for them."""
 
+import json
+import shutil
+
 import pytest
 import torch
-from peft import LoraConfig
-from transformers import BitsAndBytesConfig
+from safetensors.torch import load_file
 
-from gold import GOLDConfig, GOLDTrainer
+from gold.cli import main
 from gold.models.cpu_matmul import is_bfloat16_faster
 from gold.training.defaults import precision
 from gold.training.run import record
-from support import demo_rows, save_model
+from gold.training.run.folder import BASELINE
+from support import save_model
 
 
 @pytest.fixture(scope="module")
@@ -22,13 +25,26 @@ def _fast_processor(monkeypatch):
     monkeypatch.setattr(precision, "is_bfloat16_faster", lambda: True)
 
 
-def dtypes_of_products(trainer):
-    """Trains, and returns the dtypes that one of the student's layers gave."""
-    seen = set()
-    layer = next(part for name, part in trainer.model.named_modules() if name.endswith("up_proj"))
-    layer.register_forward_hook(lambda *call: seen.add(call[2].dtype) if torch.is_grad_enabled() else None)
-    trainer.train()
-    return seen
+@pytest.fixture
+def train(wide, teacher, tmp_path):
+    """Runs the command, and returns the dtypes of the products that it took a gradient of."""
+    data = tmp_path / "rows.jsonl"
+    data.write_text("".join(json.dumps({"question": f"{n}?", "answer": f"{n}!"}) + "\n" for n in range(4)))
+
+    def run(*flags):
+        seen = set()
+
+        def note(layer, _, output):
+            if getattr(layer, "out_features", None) == 48 and output.requires_grad:
+                seen.add(output.dtype)
+
+        words = f"--model_name_or_path={wide}", f"--teacher_model_name_or_path={teacher}", "--use_cpu"
+        words += f"--dataset_name={data}", f"--output_dir={tmp_path / 'run'}", "--max_completion_length=4"
+        with torch.nn.modules.module.register_module_forward_hook(note):
+            assert not main(["train", *words, "--max_steps=2", "--save_steps=1", *flags])
+        return seen
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -46,65 +62,50 @@ def test_the_processors_on_which_bfloat16_is_faster(monkeypatch, name, features,
     assert is_bfloat16_faster() == expected
 
 
-@pytest.mark.parametrize("more", [{}, {"lmbda": 1.0}, {"peft_config": LoraConfig()}], ids=list)
-def test_a_wide_student_gets_bfloat16_and_is_told_so(make_trainer, wide, capsys, more):
-    trainer = make_trainer(model=wide, **more)
-    assert dtypes_of_products(trainer) == {torch.bfloat16}
+@pytest.mark.parametrize("flags", [[], ["--lmbda=1"], ["--use_peft"]], ids=str)
+def test_a_wide_student_gets_bfloat16_and_is_told_so(train, capsys, flags):
+    assert train(*flags) == {torch.bfloat16}
     assert "precision --bf16 true" in capsys.readouterr().out
-    assert {weight.dtype for weight in trainer.model.parameters() if weight.requires_grad} == {torch.float32}
 
 
-def test_each_of_several_teachers_follows(make_trainer, wide, teacher):
-    trainer = make_trainer(model=wide, teacher_model={"a": teacher, "b": wide})
-    assert {model.dtype for model in trainer.teacher_model.values()} == {torch.bfloat16}
+def test_several_teachers_and_the_baseline_follow(train, wide, teacher, tmp_path):
+    teachers = json.dumps({"a": teacher, "b": wide})
+    flags = f"--teacher_model_name_or_path={teachers}", "--baseline", "--dataset_test_size=1"
+    assert train(*flags) == {torch.bfloat16}
+    assert record.read(tmp_path / "run" / BASELINE)["settings"]["bf16"] is True
 
 
-@pytest.mark.parametrize("more", [{"bf16": False}, {"defaults": "trl"}], ids=list)
-def test_float32_stays_where_it_is_asked_for(make_trainer, wide, more):
-    assert dtypes_of_products(make_trainer(model=wide, **more)) == {torch.float32}
+@pytest.mark.parametrize("flag", ["--bf16=false", "--defaults=trl"])
+def test_float32_stays_where_it_is_asked_for(train, flag):
+    assert train(flag) == {torch.float32}
 
 
-def test_float32_stays_where_bfloat16_gains_nothing(make_trainer, wide, monkeypatch):
-    assert dtypes_of_products(make_trainer()) == {torch.float32}
-    loading = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
-    assert make_trainer(model=wide, model_init_kwargs=loading, peft_config=LoraConfig()).args.bf16 is False
+def test_float32_stays_where_bfloat16_gains_nothing(train, student, monkeypatch, tmp_path):
+    assert train(f"--model_name_or_path={student}") == {torch.float32}
+    train("--use_peft", "--load_in_8bit")
+    assert record.read(tmp_path / "run")["settings"]["bf16"] is False
     monkeypatch.setattr(precision, "is_bfloat16_faster", lambda: False)
-    assert dtypes_of_products(make_trainer(model=wide)) == {torch.float32}
+    assert train() == {torch.float32}
 
 
-@pytest.mark.parametrize("is_wide_first", [True, False])
-def test_one_config_serves_a_wide_student_and_a_narrow_one(student, wide, teacher, tmp_path, is_wide_first):
-    args = GOLDConfig(str(tmp_path), max_steps=1, save_strategy="no", use_cpu=True)
-    for model in (wide, student) if is_wide_first else (student, wide):
-        trainer = GOLDTrainer(model, teacher, args, train_dataset=demo_rows()[:2])
-        assert dtypes_of_products(trainer) == {torch.bfloat16 if is_wide_first else torch.float32}
-    assert args.bf16 is None
+def test_a_program_keeps_float32(make_trainer, wide):
+    trainer = make_trainer(model=wide)
+    assert (trainer.args.bf16, trainer.accelerator.mixed_precision) == (False, "no")
 
 
-def test_a_value_that_is_assigned_to_the_config_holds(wide, teacher, tmp_path):
-    args = GOLDConfig(str(tmp_path), max_steps=1, save_strategy="no", use_cpu=True)
-    args.bf16 = False
-    trainer = GOLDTrainer(wide, teacher, args, train_dataset=demo_rows()[:2])
-    assert dtypes_of_products(trainer) == {torch.float32}
+@pytest.mark.parametrize("first", [[], ["--bf16=false"]], ids=str)
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_resumed_run_keeps_its_precision_and_ends_the_same(train, tmp_path, first, is_named):
+    dtypes, folder = train("--lmbda=0.5", *first), tmp_path / "run"
+    unbroken = load_file(folder / "model.safetensors")
+    shutil.rmtree(folder / "checkpoint-2")
+    flags = [f"--resume_from_checkpoint={folder / 'checkpoint-1' if is_named else 'true'}"]
+    folder = tmp_path / "other" if is_named else folder
+    assert train("--lmbda=0.5", f"--output_dir={folder}", *flags) == dtypes
+    resumed = load_file(folder / "model.safetensors")
+    assert all(torch.equal(resumed[name], weight) for name, weight in unbroken.items())
 
 
-def test_a_resumed_run_ends_as_the_unbroken_one(make_trainer, wide, tmp_path):
-    options = {"model": wide, "save_strategy": "steps", "save_steps": 1, "lmbda": 0.5, "max_steps": 3}
-    unbroken = make_trainer(**options)
-    unbroken.train()
-    resumed = make_trainer(**options)
-    resumed.train(str(tmp_path / "run/checkpoint-1"))
-    assert all(map(torch.equal, resumed.model.parameters(), unbroken.model.parameters()))
-    assert record.read(tmp_path / "run/checkpoint-3")["settings"]["bf16"] is True
-
-
-@pytest.mark.parametrize("is_elsewhere", [False, True])
-def test_a_run_that_began_in_float32_goes_on_in_it(make_trainer, wide, tmp_path, is_elsewhere):
-    options = {"model": wide, "save_strategy": "steps", "save_steps": 1}
-    unbroken, checkpoint = make_trainer(**options, bf16=False), str(tmp_path / "run/checkpoint-1")
-    unbroken.train()
-    if is_elsewhere:
-        options |= {"output_dir": str(tmp_path / "other"), "resume_from_checkpoint": checkpoint}
-    resumed = make_trainer(**options)
-    resumed.train(checkpoint)
-    assert all(map(torch.equal, resumed.model.parameters(), unbroken.model.parameters()))
+def test_a_new_run_does_not_follow_the_one_that_its_folder_held(train):
+    train("--bf16=false")
+    assert train() == {torch.bfloat16}

@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from gold.models.loading import base_of
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.dtypes import HALF, in_float32, runs_in_half
 from gold.models.sharding import is_sharded
+from gold.models.transfer import to_device
 from gold.options.models import ModelOptions
 
 # Runs a model's attention in float32, or all of its layers, whatever the run's precision.
@@ -97,6 +99,7 @@ _TOKENS = 128
 HARMLESS = 0.02
 _WORTH_MENDING = 0.005
 _MAY_USE_FLOAT32 = "gold_may_use_float32"
+_COMPARED: WeakSet[nn.Module] = WeakSet()
 
 
 def allow_float32(model: PreTrainedModel, args: ModelOptions) -> None:
@@ -117,16 +120,49 @@ def divergence_between(exact: Tensor, rounded: Tensor) -> float:
     return math.inf if math.isnan(divergence) else divergence
 
 
-@torch.no_grad()
-def check_rounding(model: PreTrainedModel, role: str, input_ids: Tensor, attention_mask: Tensor) -> None:
-    """Compares the model with itself in float32, on the start of a batch's longest row.
+def mend_before_sampling(model: PreTrainedModel, prompt: Sequence[int]) -> None:
+    """A model may write before its first batch is scored. `check_rounding` then reports what is left."""
+    if base_of(model) not in _COMPARED and runs_in_half(model):
+        with suppress(Exception):
+            _mend(model, to_device([prompt[:_TOKENS]], model.device, torch.long))
 
-    If they differ, the model's attention stays in float32 from then on, or else all of its layers do.
-    """
+
+def check_rounding(model: PreTrainedModel, role: str, input_ids: Tensor, attention_mask: Tensor) -> None:
+    """Compares the model with itself in float32, on the start of a batch's longest row, and mends it."""
     if not runs_in_half(model):
         return
     row = attention_mask.sum(dim=1).argmax()
     ids = input_ids[row][attention_mask[row].bool()][None, :_TOKENS].to(model.device)
+    try:
+        divergence = _mend(model, ids)
+    # Kernels that take only half precision raise whatever they like.
+    except Exception as error:
+        warnings.warn(f"cannot compare the {role}'s half precision with float32: {error}", stacklevel=2)
+        return
+    if divergence <= HARMLESS:
+        return
+    remedy = (
+        "bf16=False and fp16=False"
+        if model.dtype == torch.float32
+        else f"the {role}'s dtype to float32, with bf16=False"
+    )
+    message = (
+        f"half precision changes the {role}'s predictions: their KL divergence from float32 is "
+        f"{divergence:.3f} nats a token, on {ids.shape[1]} tokens. For float32's results, set {remedy}"
+    )
+    # A quantised model rounds its products whatever the precision, and the user has asked for that.
+    if getattr(model, _MAY_USE_FLOAT32, False) and not getattr(model, "is_quantized", False):
+        raise ValueError(f"{message}. To go on in half precision, set bf16=True")
+    warnings.warn(message, stacklevel=2)
+
+
+@torch.no_grad()
+def _mend(model: PreTrainedModel, ids: Tensor) -> float:
+    """If the model differs from itself in float32, its attention stays in that, or else all of its layers do.
+
+    Returns the divergence that is left.
+    """
+    _COMPARED.add(base_of(model))
     may_use_float32 = getattr(model, _MAY_USE_FLOAT32, False)
 
     def divergence_from(exact: Tensor) -> float:
@@ -152,25 +188,7 @@ def check_rounding(model: PreTrainedModel, role: str, input_ids: Tensor, attenti
             mended = divergence_from(exact)
             if divergence > max(HARMLESS, mended):
                 spares_attention, spares_layers, divergence = True, True, mended
-    # Kernels that take only half precision raise whatever they like.
-    except Exception as error:
-        warnings.warn(f"cannot compare the {role}'s half precision with float32: {error}", stacklevel=2)
-        return
     finally:
         set_float32_attention(model.train(was_training), spares_attention)
         set_float32_layers(model, spares_layers)
-    if divergence <= HARMLESS:
-        return
-    remedy = (
-        "bf16=False and fp16=False"
-        if model.dtype == torch.float32
-        else f"the {role}'s dtype to float32, with bf16=False"
-    )
-    message = (
-        f"half precision changes the {role}'s predictions: their KL divergence from float32 is "
-        f"{divergence:.3f} nats a token, on {ids.shape[1]} tokens. For float32's results, set {remedy}"
-    )
-    # A quantised model rounds its products whatever the precision, and the user has asked for that.
-    if may_use_float32 and not getattr(model, "is_quantized", False):
-        raise ValueError(f"{message}. To go on in half precision, set bf16=True")
-    warnings.warn(message, stacklevel=2)
+    return divergence

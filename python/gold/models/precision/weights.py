@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -62,15 +62,31 @@ def freeze_teacher(teacher: PreTrainedModel, student: Any, args: ModelOptions) -
     # The user's own weights stay where they are, so a rounded copy would only add to the device's memory.
     is_held_by_user = origin_of(teacher).is_users and teacher.device.type != "cpu"
     if not (is_held_by_user or _names_dtype(args.teacher_model_init_kwargs)):
-        _round_if_harmless(teacher, args, shared)
+        _round_if_harmless(teacher, args, shared, in_float32)
 
 
 def round_adapter_base(student: PreTrainedModel, args: ModelOptions) -> None:
     """Under mixed precision, unless it was given a dtype, or is the user's own object."""
     # FSDP and DeepSpeed choose their shards' dtype.
     is_chosen = _names_dtype(args.model_init_kwargs) or asked_sharding(args) or origin_of(student).is_users
-    if _trains_only_an_adapter(student) and not is_chosen:
-        _round_if_harmless(student, args, ())
+    if _trains_only_an_adapter(student) and not (is_chosen or _would_save_rounded_weights(student, args)):
+        # Its user goes on to run it as it is, with no centring and no part in float32.
+        _round_if_harmless(student, args, (), nullcontext)
+
+
+def _would_save_rounded_weights(student: PreTrainedModel, args: ModelOptions) -> bool:
+    """peft saves the embeddings and the head along with an adapter on either."""
+    dtype, ends = compute_dtype(args), (student.get_input_embeddings(), student.get_output_embeddings())
+    if dtype is None or not any(hasattr(layer, "base_layer") for layer in ends):
+        return False
+    return _loses_digits((layer.weight for layer in ends), dtype)
+
+
+def _loses_digits(weights: Iterable[Tensor], dtype: torch.dtype) -> bool:
+    return any(
+        not weight.is_meta and not torch.equal(weight.to(dtype).to(weight.dtype), weight)
+        for weight in weights
+    )
 
 
 def _names_dtype(options: Any) -> bool:
@@ -90,18 +106,24 @@ def _is_plain(weight: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _round_if_harmless(model: PreTrainedModel, args: ModelOptions, spared: Collection[Tensor]) -> None:
-    """Rounds the frozen weights. Where gold chose the precision, only if the predictions stay as they are."""
+def _round_if_harmless(
+    model: PreTrainedModel,
+    args: ModelOptions,
+    spared: Collection[Tensor],
+    precision: Callable[[], AbstractContextManager[object]],
+) -> None:
+    """Rounds the frozen weights.
+
+    Where gold chose `bf16`, it does so only if the predictions under `precision` stay as they were.
+    """
     dtype = compute_dtype(args)
     if dtype is None:
         return
     weights = _weights_to_round(model, dtype, spared)
     head: Any = getattr(model.get_output_embeddings(), "weight", None)
-    has_digits_to_lose = args.is_bf16_chosen and any(
-        not weight.is_meta and not torch.equal(weight.to(dtype).to(weight.dtype), weight)
-        for weight in weights
+    exact = (
+        _predictions(model, in_float32()) if args.is_bf16_chosen and _loses_digits(weights, dtype) else None
     )
-    exact = _predictions(model) if has_digits_to_lose else None
     originals = [] if exact is None else [(weight, weight.data) for weight in weights]
     for weight in weights:
         rounded = weight.data.to(dtype)
@@ -111,15 +133,15 @@ def _round_if_harmless(model: PreTrainedModel, args: ModelOptions, spared: Colle
         weight.data = rounded
     if exact is None:
         return
-    after = _predictions(model)
+    after = _predictions(model, precision())
     if after is None or divergence_between(exact, after) > HARMLESS:
         for weight, original in originals:
             weight.data = original
             vars(weight).pop("rounding_error", None)
 
 
-def _predictions(model: PreTrainedModel) -> Tensor | None:
-    """In float32, on a few ids. None if the model cannot run before it is placed on its device."""
+def _predictions(model: PreTrainedModel, precision: AbstractContextManager[object]) -> Tensor | None:
+    """On a few ids. None if the model cannot run before it is placed on its device."""
     width = model.get_input_embeddings().num_embeddings
     # Most tokenizers have their commonest words just after the single bytes.
     ids = (torch.arange(256, 256 + _TRIED_TOKENS, device=model.device) % width)[None]
@@ -127,7 +149,7 @@ def _predictions(model: PreTrainedModel) -> Tensor | None:
     try:
         # Kernels that need a GPU raise whatever they like.
         with suppress(Exception):
-            return predict(model.eval(), ids, in_float32())
+            return predict(model.eval(), ids, precision)
         return None
     finally:
         model.train(was_training)

@@ -67,7 +67,7 @@ def check_free(folder: Path) -> None:
 def begin_start(folder: Path, settings: record.Record) -> None:
     """Until `end_start`, `was_starting` tells that the folder's files are not this run's."""
     if outputs(folder):
-        disk.replace(folder / _STARTING, record.settings_digest(settings).encode())
+        disk.replace(folder / _STARTING, _start_digest(settings).encode())
 
 
 def end_start(folder: Path) -> None:
@@ -76,7 +76,12 @@ def end_start(folder: Path) -> None:
 
 def was_starting(folder: Path, settings: record.Record) -> bool:
     path = folder / _STARTING
-    return path.exists() and path.read_text() == record.settings_digest(settings)
+    return path.exists() and path.read_text() == _start_digest(settings)
+
+
+def _start_digest(settings: record.Record) -> str:
+    # On a CPU, the precision is chosen only once the student is loaded.
+    return record.settings_digest(settings | {"bf16": None})
 
 
 def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
