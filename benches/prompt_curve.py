@@ -28,12 +28,12 @@ STUDENTS = ("distilgpt2", "pythia")
 SCORED_CASES = [f"{task}-{student}" for task in TASKS for student in STUDENTS]
 METHODS = {
     "gold": "gold",
-    "bf16": "gold, `--bf16`",
     "unvaried": "gold, `--vary_prompts 0`",
     "unsharpened": "gold, `--sharpen_teacher false`",
     "own-samples": "gold, `--lmbda 0.5`",
     "fine-tuning": "fine-tuning",
     "rival": "fine-tuning on variations",
+    "bf16": "gold, `--bf16`",
 }
 FLAGS = {
     "bf16": ["--bf16=true"],
