@@ -1,10 +1,13 @@
 import bz2
 import gzip
+import io
 import json
+import math
 
 import pytest
 from datasets import Dataset, DatasetDict
 
+from gold.data.readers import JSONReader, LineError
 from gold.data.rows import read_row
 from gold.data.sources import open_splits
 from gold.options.data import ColumnOptions
@@ -96,3 +99,17 @@ def test_a_faulty_file_is_explained_by_line(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message) as caught:
         examples(tmp_path / name)
     assert name in str(caught.value)
+
+
+def test_a_fault_in_one_vast_line_of_json_is_found_without_reading_on():
+    file = io.StringIO('[{"a": 1}, {"a" 2}, ' + '{"a": 3}, ' * 100_000 + "{}]")
+    with pytest.raises(LineError, match="not valid JSON"):
+        list(JSONReader(file).rows())
+    assert file.tell() < 100_000
+
+
+def test_json_may_be_cut_for_reading_at_any_character():
+    row = {"a": [-1.5e-7, True, None, -math.inf], "b": 'é😀"\\', "c": {"d": 12}}
+    text = json.dumps(row, indent=20)
+    for cut in range(len(text)):
+        assert [each for _, each in JSONReader(io.StringIO(" " * (2**16 - cut) + text)).rows()] == [row]

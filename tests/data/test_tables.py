@@ -337,6 +337,21 @@ def test_only_the_rows_of_a_table_are_read(tmp_path, text):
     assert [{name: row[name] for name in CLEAN[0]} for row in opened(tmp_path / "a.csv")] == CLEAN
 
 
+def test_joined_files_may_each_declare_their_delimiter(tmp_path):
+    (tmp_path / "a.csv").write_text("sep=;\nquestion;answer\nOne?;1\nsep=;\nquestion;answer\nTwo?;2\n")
+    assert [row["question"] for row in opened(tmp_path / "a.csv")] == ["One?", "Two?"]
+
+
+def test_a_merged_cell_may_reach_down_to_the_totals(tmp_path):
+    lines = [["topic", "question", "points"], ["Sums", "One?", 1], [None, "Two?", 2], [None, "Total", 3]]
+    book = openpyxl.load_workbook(workbook(tmp_path / "a.xlsx", lines))
+    book.active.merge_cells("A2:A4")
+    book.save(tmp_path / "a.xlsx")
+    with pytest.warns(UserWarning, match="line 4 is a line of totals"):
+        rows = list(opened(tmp_path / "a.xlsx"))
+    assert [(row["topic"], row["question"]) for row in rows] == [("Sums", "One?"), ("Sums", "Two?")]
+
+
 def test_a_header_of_two_lines_is_named(tmp_path):
     book = openpyxl.load_workbook(
         workbook(tmp_path / "a.xlsx", [["question", "answer", "by"], [None, None, "whom"], ["One?", "1"]])

@@ -69,6 +69,8 @@ def check_stream(file: IO[bytes], compression: str) -> None:
 
 
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*")
+# Such as -Infinity, or the two escapes of an emoji.
+_LONGEST_LITERAL = 16
 
 
 class _Number(float):
@@ -122,8 +124,9 @@ class JSONReader:
             except RecursionError:
                 raise LineError(self._line, "this row is nested too deeply") from None
             except json.JSONDecodeError as error:
-                # No token spans lines, so only a fault on the last line read can come from a cut.
-                if "\n" not in self._text[error.pos :] and self._read_more():
+                is_near_end = len(self._text) - error.pos < _LONGEST_LITERAL
+                may_be_cut = is_near_end or error.msg.startswith("Unterminated string")
+                if may_be_cut and self._read_more():
                     continue
                 line = self._line + self._text.count("\n", self._at, error.pos)
                 where = "" if line == self._line else f" on line {line}"
@@ -222,7 +225,9 @@ def csv_rows(file: TextIO, usual_delimiter: str) -> Iterator[Located]:
                     "a quote here joins several lines that each look like a row. "
                     "Put the cell in quotes, and double the quotes inside it",
                 )
-            yield line, cells
+            # Files that are joined with `cat` repeat that line.
+            if not (declared and spanned[0].strip() == declared[0].strip()):
+                yield line, cells
             line += len(spanned)
 
     try:
@@ -392,8 +397,9 @@ def _with_merged_cells(
             raise LineError(line, "the header's cells are merged over several lines. Give it one line")
         if not header_end:
             header_end = max((end for (top, _), end in last_lines.items() if top == line), default=line)
+        is_total = _sums_up(texts, _TOTAL, has_index=False)
         for index, (text, last_line) in above.items():
-            if line <= last_line:
+            if line <= last_line and not is_total:
                 texts[index] = text
         for index, text in enumerate(texts):
             if (line, index + 1) in last_lines:
