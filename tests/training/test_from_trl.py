@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from gold import GOLDCollator, GOLDConfig
+from gold import GOLDCollator, GOLDConfig, GOLDTrainer
 from gold.cli.job import read_job
-from support import ROOT, Recording, aligner, demo_rows, losses
+from support import ONE_SGD_STEP, ROOT, Recording, aligner, demo_rows, losses, weights
 
 
 def test_vllm_options_can_stay_while_use_vllm_is_off(tmp_path):
@@ -34,6 +34,20 @@ def test_one_number_of_items_divides_the_whole_loss(make_trainer, count):
     torch.testing.assert_close(
         trainer.compute_loss(trainer.model, batch, num_items_in_batch=count), summed / 100
     )
+
+
+def test_a_loss_that_drops_the_number_of_items_gives_the_same_step(make_trainer):
+    class Forgetful(GOLDTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return super().compute_loss(model, inputs, return_outputs)
+
+    plain, own = (
+        make_trainer(kind, gradient_accumulation_steps=3, **ONE_SGD_STEP) for kind in (GOLDTrainer, Forgetful)
+    )
+    plain.train()
+    own.train()
+    torch.testing.assert_close(weights(own.model), weights(plain.model))
+    assert own.state.log_history[0]["cross_entropy"] == plain.state.log_history[0]["cross_entropy"]
 
 
 def test_trls_chat_collator_gives_its_length_and_its_column(make_trainer, student):

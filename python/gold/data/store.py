@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gold.data.files import DataFile
-from gold.data.stored import MANIFEST, TOKENIZER, UNANSWERED
+from gold.data.stored import MANIFEST, TOKENIZER, UNANSWERED, count_rows
 
 _SHARD_NAME = re.compile(r"-\d{5}-of-\d{5}\.parquet$")
 
@@ -58,7 +58,7 @@ def find_shards(folder: Path, manifest: dict[str, Any]) -> dict[str, list[DataFi
             others = ", ".join(path.name for path in found if path not in expected)
             warnings.warn(f"reading {folder} adds {others} to the store's own rows", stacklevel=2)
         splits[split] = list(map(check_shard, found))
-    rows = sum(split["rows"] for split in manifest["splits"].values())
+    rows = count_rows(manifest)
     unanswered = manifest.get(UNANSWERED, 0)
     if 2 * unanswered > rows:
         raise ValueError(

@@ -188,6 +188,10 @@ UNANSWERED = "unanswered"
 """In the manifest of a finished store: how many rows are left out because they got no answer."""
 
 
+def count_rows(manifest: Mapping[str, Any]) -> int:
+    return sum(split["rows"] for split in manifest["splits"].values())
+
+
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     path = folder / MANIFEST
     if not path.is_file():

@@ -32,6 +32,7 @@ from gold.data.stored import (
     SOURCE_COLUMN,
     TOKENIZER,
     UNANSWERED,
+    count_rows,
     read_manifest,
 )
 from gold.generate.authors import ROOM
@@ -210,7 +211,7 @@ class StoreWriter:
             return None
         kept = self._spare.keys_in([*shards, *self._spare.row_files()]).values()
         known = sum(map(len, kept)) + len(list(self._spare.notes_folder.glob("*.json")))
-        removed = sum(split["rows"] for split in saved["splits"].values()) - known
+        removed = count_rows(saved) - known
         return f"{removed:,} rows removed" if removed > 0 else None
 
     def _take_over(self, saved: dict[str, Any], keys: set[str]) -> bool:
@@ -367,7 +368,7 @@ class StoreWriter:
         if self._manifest["settings"]["reward_funcs"]:
             return 0
         stored = sum(pyarrow.parquet.read_metadata(path).num_rows for path in shards)
-        lacking = sum(split["rows"] for split in self._manifest["splits"].values()) - stored
+        lacking = count_rows(self._manifest) - stored
         return min(lacking, (read_manifest(self._folder) or {}).get(UNANSWERED, 0))
 
     @contextmanager

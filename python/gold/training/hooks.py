@@ -6,7 +6,8 @@ That code reads and writes padded tensors, as it does in TRL. This file hands it
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -197,6 +198,8 @@ class Hooks:
         self._trainer, self._own_methods, self._parts = trainer, own_methods, parts
         self._given, self._mirror = given, Mirror()
         self._handed_over: list[StepBatch] = []
+        self.step_counts: Tensor | None = None
+        """Within `training_step`, its `num_items_in_batch`."""
         self.data_collator: Collate
         """The trainer's attribute of that name: it makes plain tensors, for a loader of the user's."""
         if isinstance(given, GOLDCollator):
@@ -280,6 +283,15 @@ class Hooks:
 
     def begin_step(self) -> None:
         self._handed_over = []
+
+    @contextmanager
+    def counting(self, num_items_in_batch: Tensor | None) -> Iterator[None]:
+        """Keeps the step's counts for an override of `compute_loss` that does not pass them on."""
+        self.step_counts = num_items_in_batch
+        try:
+            yield
+        finally:
+            self.step_counts = None
 
     def hand_over(self, batch: StepBatch) -> Tensors:
         """Returns `batch` itself, or a copy of its tensors if a user's code gets it before the loss does."""

@@ -321,7 +321,7 @@ class GOLDTrainer(Trainer):
     def training_step(self, model: nn.Module, inputs: Tensors, num_items_in_batch: Any = None) -> Tensor:
         forward_and_backward = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
         splitter = self._run.step.splitter
-        with torch_optimizations(self.args):
+        with torch_optimizations(self.args), self._run.hooks.counting(num_items_in_batch):
             if splitter is None or num_items_in_batch is None:
                 return forward_and_backward(inputs)
             return splitter.train_on(
@@ -358,6 +358,8 @@ class GOLDTrainer(Trainer):
         as in transformers, stands for both.
         """
         batch = self._run.hooks.take_back(inputs)
+        if num_items_in_batch is None:
+            num_items_in_batch = self._run.hooks.step_counts
         counts = None if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).expand(2)
         if counts is not None:
             self._run.step.survey_states(model, batch, counts)
