@@ -113,3 +113,10 @@ def test_json_may_be_cut_for_reading_at_any_character():
     text = json.dumps(row, indent=20)
     for cut in range(len(text)):
         assert [each for _, each in JSONReader(io.StringIO(" " * (2**16 - cut) + text)).rows()] == [row]
+
+
+def test_a_parquet_file_is_not_read_a_whole_row_group_at_a_time(tmp_path):
+    Dataset.from_dict({"text": list(map(str, range(3000)))}).to_pandas().to_parquet(tmp_path / "a.parquet")
+    rows = open_splits(str(tmp_path / "a.parquet"), None, False, "train")["train"]
+    assert len(rows) == 3000
+    assert max(map(len, rows.data.to_batches())) <= 1000

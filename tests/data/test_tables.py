@@ -398,3 +398,18 @@ def test_a_sheet_of_inputs_and_outputs_is_data_and_a_legend_is_not(tmp_path):
 
     assert rows_beside(["input", "output"], ["Two?", "2"]) == 2
     assert rows_beside(["Colour", "Meaning"], ["Yellow", "Input"]) == 1
+
+
+def test_a_workbook_is_not_loaded_again_for_each_sheet(tmp_path, monkeypatch):
+    book, loads, load = openpyxl.Workbook(), [], openpyxl.load_workbook
+    for number in range(6):
+        sheet = book.create_sheet()
+        sheet.append(["question"])
+        sheet.append([f"{number}?"])
+    book.save(tmp_path / "a.xlsx")
+    monkeypatch.setattr(
+        openpyxl, "load_workbook", lambda *args, **more: loads.append(1) or load(*args, **more)
+    )
+    with pytest.warns(UserWarning, match="joins"):
+        assert len(opened(tmp_path / "a.xlsx")) == 6
+    assert len(loads) == 2

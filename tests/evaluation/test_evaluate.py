@@ -13,6 +13,7 @@ from peft import LoraConfig
 import gold
 from gold.cli import main
 from gold.evaluation.pairwise import _choice
+from gold.generation.base import Generations
 from gold.generation.local import ModelGenerator
 from support import HUB, chat, save_model, tiny_model, tokenizer
 
@@ -455,3 +456,34 @@ def test_a_judge_is_shown_the_tools(student, teacher, served):
     asked, tool = replying(served, longer_wins), {"name": "add_up", "parameters": {"type": "object"}}
     gold.evaluate([student, teacher], [row | {"tools": [tool]} for row in ROWS], judge=served.url, **SHORT)
     assert "add_up" in asked[-1][0]["content"]
+
+
+def test_a_prompt_is_read_as_far_as_a_model_can_and_else_said_to_be_cut(tmp_path, monkeypatch):
+    models = [
+        save_model(tmp_path / name, "bytes", max_position_embeddings=positions)
+        for name, positions in (("short", 2048), ("long", 2**17))
+    ]
+    lengths = []
+
+    def generate(self, prompts, config):
+        lengths.append(len(prompts[0]))
+        return Generations([[40]] * len(prompts))
+
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    rows = [{"question": "🦓" * 9000, "label": "yes"}]
+    report = gold.evaluate(models, rows, answer_column="label", output_dir=tmp_path / "out", **SHORT)
+    assert lengths[0] < 2048
+    assert lengths[-1] > 32_768
+    assert 'For "short", 1 of these prompts were too long' in str(report)
+    answers = json.loads((tmp_path / "out/gold_eval.jsonl").read_text("utf-8"))["answers"]
+    assert ["prompt_was_cut" in answers[name] for name in ("short", "long")] == [True, False]
+
+
+def test_embeddings_are_kept_only_for_a_users_scorer(student):
+    def width(completions, rows):
+        return [len(row["embedding"]) for row in rows]
+
+    rows = [row | {"embedding": [0.5] * 100} for row in ROWS[:2]]
+    comparison = gold.evaluate(student, rows, **SHORT).comparison
+    assert list(comparison.rows[0]) == list(comparison.examples[0].row) == ["messages"]
+    assert gold.evaluate(student, rows, scorers=[width], **SHORT).as_json()["models"][0]["width"] == 100

@@ -15,7 +15,7 @@ from gold.data.excerpts import Splitter
 from gold.data.sources import open_splits
 from gold.options.data import ColumnOptions
 from gold.tokens.markup import Markup
-from support import Recording, aligner, chat
+from support import Recording, aligner, chat, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -115,6 +115,32 @@ def test_gold_align_names_a_row_that_is_too_long(student, teacher, tmp_path, cap
     flags = [f"--student={student}", f"--teacher={teacher}", f"--dataset_name={tmp_path}/a.jsonl"]
     assert main(["align", *flags, "--row=0"])
     assert "limit of 1,000,000 characters" in capsys.readouterr().err
+
+
+def test_gold_align_refuses_a_text_that_is_too_long(student, teacher, tmp_path, capsys):
+    flags = ["align", f"--student={student}", f"--teacher={teacher}", f"--file={tmp_path}/a.txt"]
+    for count, more, cause in ((600_000, [], "limit of 1,000,000"), (5000, ["--models"], "reads only")):
+        (tmp_path / "a.txt").write_text("é " * count, encoding="utf-8")
+        assert main([*flags, *more])
+        assert cause in capsys.readouterr().err
+
+
+def test_a_prompt_past_golds_own_limit_is_said_to_be_so(make_trainer, tmp_path):
+    student, teacher = (
+        save_model(tmp_path / name, name, max_position_embeddings=2**17) for name in ("bytes", "pieces")
+    )
+    rows = [chat("🦓" * 9000, "Lost.")]
+    with pytest.raises(ValueError, match=r"more than 32,768 tokens.*set a higher max_length"):
+        make_trainer(model=student, teacher_model=teacher, train_dataset=rows)
+
+
+def test_a_late_turn_is_not_taught_without_its_system_turn(make_trainer):
+    turns = [{"role": "system", "content": "Be brief."}]
+    for question, answer in (("Why?", "So."), ("How?", "Thus."), ("okapi " * 2000, "Far."), ("And?", "No.")):
+        turns += chat(question, answer)["messages"]
+    rows = [{"messages": turns, "privileged_context": "A hint."}]
+    trainer = make_trainer(Recording, train_dataset=rows, use_privileged_context=True)
+    assert taught(trainer) == {"So.", "Thus."}
 
 
 def test_an_answer_is_not_taught_without_its_question(make_trainer):

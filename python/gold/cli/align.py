@@ -35,6 +35,7 @@ _NEEDS = {
     "objective": "models",
 }
 _MOST_CHARACTERS = 1_000_000
+_MOST_BYTES = 4 * _MOST_CHARACTERS
 
 
 def _path(text: str) -> Path:
@@ -157,9 +158,15 @@ def _read_text(args: argparse.Namespace) -> str:
             return args.text.encode().decode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text is not valid UTF-8 at character {error.start}") from None
-    data = sys.stdin.buffer.read() if args.file is None else args.file.read_bytes()
-    with disk.as_text(io.BytesIO(data), args.file or "standard input", newline="") as text:
-        return text.read()
+    name = args.file or "standard input"
+    with nullcontext(sys.stdin.buffer) if args.file is None else args.file.open("rb") as file:
+        data = file.read(_MOST_BYTES + 1)
+    with disk.as_text(io.BytesIO(data), name, newline="") as decoded:
+        if len(data) > _MOST_BYTES or len(text := decoded.read()) > _MOST_CHARACTERS:
+            raise ValueError(
+                f"{name} is longer than the limit of {_MOST_CHARACTERS:,} characters for aligning"
+            )
+    return text
 
 
 def _answer(encoders: Sequence[Encoder], args: argparse.Namespace, text: str | None) -> Turns:

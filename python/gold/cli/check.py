@@ -145,6 +145,8 @@ def _rows(scans: list[Scan], is_stream: bool) -> Iterator[str]:
             f"({found.completions:,} with a completion), {found.unusable:,} unusable"
         )
         yield from (f"  {fault}" for fault in found.faults)
+        if found.fitting is not None and len(found.fitting) < len(found.usable):
+            yield f"  left out, for a prompt that is too long: {len(found.usable) - len(found.fitting):,}"
 
 
 def _lengths(parts: RunParts, trial: DryRun) -> Iterator[str]:

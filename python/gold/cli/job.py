@@ -237,8 +237,7 @@ def check_held_out(parts: RunParts, args: GOLDConfig, job: Job) -> None:
 def _check_teacher_can_give_references(parts: RunParts, args: GOLDConfig, job: Job) -> None:
     """Where nothing else judges the test rows, the teacher's answers do, so it must know their matter."""
     judging, rows = job.judging, parts.datasets.scan(parts.eval_dataset, "eval_dataset")
-    has_own_scorer = any(":" in name for name in judging.scorers or ())
-    if rows.completions or has_own_scorer or judging.answer_column or judging.judge or parts.rewards:
+    if rows.completions or judging.has_own_scorer or judging.answer_column or judging.judge or parts.rewards:
         return
     if any(rows.uncaptioned[id] for id in parts.datasets.blind_teachers):
         raise ValueError(

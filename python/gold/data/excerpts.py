@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from statistics import fmean
@@ -151,8 +152,11 @@ class SingleTurn(NamedTuple):
 class TurnSplitter:
     """Finds the rows to split. `tokenizers` has one for each teacher."""
 
-    def __init__(self, tokenizers: Sequence[PairTokenizer]) -> None:
-        self._tokenizers = tokenizers
+    def __init__(
+        self, tokenizers: Sequence[PairTokenizer], is_too_long: Callable[[Example], bool] | None = None
+    ) -> None:
+        """`is_too_long` tells the turns whose prompts would lose their start, and with it the system turn."""
+        self._tokenizers, self._is_too_long = tokenizers, is_too_long
         # Encoding is slow, and what a template keeps depends only on a conversation's shape.
         self._helps_by_shape: dict[object, bool] = {}
 
@@ -170,7 +174,14 @@ class TurnSplitter:
             helps = bool(turns) and self._helps(without_images(example), turns)
             if len(self._helps_by_shape) < _REMEMBERED_SHAPES:
                 self._helps_by_shape[shape] = helps
-        return turns if helps else []
+        return self._fitting(example, turns) if helps else []
+
+    def _fitting(self, example: Example, turns: list[SingleTurn]) -> list[SingleTurn]:
+        """Leaves out the last turns, as cutting the whole conversation would."""
+        is_too_long = self._is_too_long
+        if is_too_long is None:
+            return turns
+        return turns[: bisect_left(turns, True, lo=1, key=lambda turn: is_too_long(turn.of(example)))]
 
     def _helps(self, example: Example, turns: list[SingleTurn]) -> bool:
         def lost(each: Example) -> int:

@@ -28,12 +28,11 @@ from gold.data.readers import (
     JSONReader,
     LineError,
     Located,
+    Workbook,
     check_stream,
     check_unpacked_size,
     check_zip,
     csv_rows,
-    open_workbook,
-    sheet_rows,
     sheets_of_notes,
 )
 from gold.data.split_names import is_split_name, splits_in
@@ -103,6 +102,7 @@ KINDS = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
+PARQUET_BATCH = 256
 _ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
 _UNOPENED = (".zst", ".zstd", ".lz4", ".br", ".7z", ".rar")
 _PARTITION = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
@@ -193,6 +193,9 @@ class DataFile(NamedTuple):
                 features |= datasets.Features.from_arrow_schema(pyarrow.schema([column], schema.metadata))
         return features
 
+    def workbook(self) -> Workbook:
+        return _loaded_workbook(DataFile(self.path, self.member), _version(self.path))
+
     def has_rows(self) -> bool:
         if self.kind == "parquet":
             with self.opened() as file:
@@ -206,10 +209,10 @@ class DataFile(NamedTuple):
     def _rows_in_file(self) -> Iterator[Located]:
         with self.opened() as file:
             if self.sheet is not None:
-                yield from sheet_rows(file, self.sheet)
+                yield from self.workbook().rows(self.sheet)
             elif self.is_arrow:
                 batches = (
-                    pyarrow.parquet.ParquetFile(file).iter_batches(256)
+                    pyarrow.parquet.ParquetFile(file).iter_batches(PARQUET_BATCH)
                     if self.kind == "parquet"
                     else _open_arrow(file)[1]
                 )
@@ -244,9 +247,21 @@ def _explained(file: object) -> Iterator[None]:
 
 def _archive(path: str) -> Any:
     with _explained(path):
-        state = os.stat(path)
-        # A forked worker must not share its parent's place in the file.
-        return _indexed_archive(path, (state.st_ino, state.st_size, state.st_mtime_ns, os.getpid()))
+        return _indexed_archive(path, _version(path))
+
+
+def _version(path: str) -> object:
+    """What tells when a file has to be opened again."""
+    state = os.stat(path)
+    # A forked worker must not share its parent's place in the file.
+    return state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns, os.getpid()
+
+
+@lru_cache(maxsize=1)
+def _loaded_workbook(file: DataFile, version: object) -> Workbook:
+    """Loading reads the texts of all sheets, and so is not repeated for each of them."""
+    with file.opened() as content:
+        return Workbook(content.read())
 
 
 @lru_cache(maxsize=1)
@@ -288,7 +303,8 @@ def _inside(path: str) -> Iterator[DataFile]:
         if file.kind != "xlsx":
             yield file
             continue
-        with file.opened() as content, open_workbook(content) as workbook:
+        with _explained(file):
+            workbook = file.workbook().values
             names = [sheet.title for sheet in workbook.worksheets]
             notes = [name for name in sheets_of_notes(workbook) if not _split_of(name)]
         _warn(Path(str(file)), "leaves out the sheet {}, which has none of the other sheets' columns", notes)

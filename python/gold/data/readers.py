@@ -8,9 +8,10 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from functools import partial
+from io import BytesIO
 from itertools import chain, islice, tee
 from typing import IO, Any, TextIO
 
@@ -308,6 +309,7 @@ def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> 
             continue
         if not header:
             header = _header(cells, line)
+            named = max(at for at, name in enumerate(header, 1) if name)
             continue
         if any(header[len(cells) :]) or any(cells[len(header) :]):
             raise LineError(
@@ -319,7 +321,7 @@ def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> 
             raise LineError(
                 line, f"the header names only {header[0]!r}, but this row has more. {_HEADER_FIRST}"
             )
-        if not header[-1] and any(stripped[max(map(header.index, filter(None, header))) + 1 :]):
+        if any(stripped[named:]):
             raise LineError(line, "this row has a cell past the header's last name. Name it, or use quotes")
         row: dict[str, Any] = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
         for name in (name for name in row if name.lower() in WEIGHT_COLUMNS and row[name]):
@@ -329,18 +331,43 @@ def _rows(records: Iterable[tuple[int, list[str]]], has_decimal_comma: bool) -> 
         yield line, row
 
 
-def open_workbook(file: IO[bytes], values: bool = True) -> closing[Any]:
-    # It takes a moment to import, and few runs need it.
-    from openpyxl import load_workbook
+class Workbook:
+    """An .xlsx file, whose sheets are unpacked as they are read."""
 
-    check_zip(file)
-    try:
-        workbook = load_workbook(file, read_only=True, data_only=values)
-    except TypeError as error:
-        raise OSError(f"{error}. Save the workbook again, or as CSV") from None
-    if not workbook.worksheets:
-        raise OSError("it has no sheet that gold can read. Save it as an ordinary workbook, or as CSV")
-    return closing(workbook)
+    def __init__(self, content: bytes) -> None:
+        # It takes a moment to import, and few runs need it.
+        from openpyxl import load_workbook
+        from openpyxl.reader.excel import ExcelReader
+
+        check_zip(BytesIO(content))
+        try:
+            self.values, self._formulas = (
+                load_workbook(BytesIO(content), read_only=True, data_only=only) for only in (True, False)
+            )
+        except TypeError as error:
+            raise OSError(f"{error}. Save the workbook again, or as CSV") from None
+        if not self.values.worksheets:
+            raise OSError("it has no sheet that gold can read. Save it as an ordinary workbook, or as CSV")
+        reader = ExcelReader(BytesIO(content), read_only=True)
+        reader.read_manifest()
+        reader.read_workbook()
+        self._archive = reader.archive
+        self._paths = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
+
+    def rows(self, sheet: str) -> Iterator[Located]:
+        records = _sheet_records(self.values[sheet], self._formulas[sheet])
+        return _rows(_with_merged_cells(records, self._merged_cells(sheet)), has_decimal_comma=True)
+
+    def _merged_cells(self, sheet: str) -> dict[tuple[int, int], int]:
+        """Returns the last line of each merged cell, by its first line and column.
+
+        openpyxl tells these only of a sheet that it has loaded whole.
+        """
+        from openpyxl.utils import range_boundaries
+
+        ranges = re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', self._archive.read(self._paths[sheet]))
+        corners = (range_boundaries(each.decode()) for each in ranges)
+        return {(top, left): bottom for left, top, _, bottom in corners}
 
 
 def sheets_of_notes(workbook: Any) -> list[str]:
@@ -361,29 +388,6 @@ def sheets_of_notes(workbook: Any) -> list[str]:
 def _is_known_header(names: set[str]) -> bool:
     # By itself, `input` could as well head a sheet of notes.
     return bool(names & _TEXT_COLUMNS or (names & {"input", "query"} and len(names) > 1))
-
-
-def sheet_rows(file: IO[bytes], name: str) -> Iterator[Located]:
-    with open_workbook(file) as values, open_workbook(file, values=False) as formulas:
-        records = _sheet_records(values[name], formulas[name])
-        yield from _rows(_with_merged_cells(records, _merged_cells(file, name)), has_decimal_comma=True)
-
-
-def _merged_cells(file: IO[bytes], name: str) -> dict[tuple[int, int], int]:
-    """Returns the last line of each merged cell, by its first line and column.
-
-    openpyxl tells these only of a sheet that it has loaded whole.
-    """
-    from openpyxl.reader.excel import ExcelReader
-    from openpyxl.utils import range_boundaries
-
-    reader = ExcelReader(file, read_only=True)
-    reader.read_manifest()
-    reader.read_workbook()
-    path = next(link.target for sheet, link in reader.parser.find_sheets() if sheet.name == name)
-    ranges = re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', reader.archive.read(path))
-    corners = (range_boundaries(each.decode()) for each in ranges)
-    return {(top, left): bottom for left, top, _, bottom in corners}
 
 
 def _with_merged_cells(

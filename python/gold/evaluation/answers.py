@@ -35,6 +35,8 @@ class Answer(NamedTuple):
     """In a run with rewards. NaN if they all left the row out."""
     question: str | None = None
     """In a run with environments, the user's turn with the text that `reset` added for this answer."""
+    was_prompt_cut: bool = False
+    """Whether the prompt was too long, and lost its start."""
 
     @property
     def as_reference(self) -> str | None:
@@ -77,10 +79,15 @@ def write_answers(
     reward: Callable[[list[Example]], list[float | None]] | None = None,
 ) -> list[Answer]:
     def work(batch: list[Row]) -> list[Answer]:
-        examples = writer.answer(batch)
+        asked = writer.tokenizer.tokenize_rows(batch)
+        examples = writer.submit(asked)()
         # At once, since an environment is used again for the next batch.
         rewards = reward(examples) if reward else [None] * len(examples)
-        return [as_answer(each)._replace(reward=own) for each, own in zip(examples, rewards, strict=True)]
+        are_cut = (any(pair and pair.prompt_truncated for pair in row.pairs) for row in asked)
+        return [
+            as_answer(example)._replace(reward=own, was_prompt_cut=is_cut)
+            for example, own, is_cut in zip(examples, rewards, are_cut, strict=True)
+        ]
 
     return in_batches(f"Answering with {name}", work, rows, batch_size)
 

@@ -205,6 +205,7 @@ class Comparison:
                 "answer": answer.text,
                 "reasoning": answer.reasoning or None,
                 "stopped": answer.has_stopped,
+                **({"prompt_was_cut": True} if answer.was_prompt_cut else {}),
                 "scores": {name: value for name, value in scores.items() if math.isfinite(value)},
             }
 

@@ -3,9 +3,9 @@
 import os
 import shutil
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -53,6 +53,7 @@ from gold.types import RowSource
 Name = str | os.PathLike[str]
 # A push to the hub leaves out names that begin with an underscore.
 _UNFINISHED = "_unfinished"
+_LONGEST_LIST = 64
 
 
 @dataclass
@@ -150,8 +151,7 @@ class Evaluation:
         comparison = prepare_comparison(rows, examples, args, args.max_answers)
         if not are_unseen:
             comparison.caveats.append(TRAINED_ON)
-        known = [str(name).strip().lower() for name in (args.answer_column, args.group_by)]
-        if fault := why_prompts_lack_their_input(examples, known):
+        if fault := why_prompts_lack_their_input(examples, args.own_columns):
             warnings.warn(fault, stacklevel=1)
         self._completed = {number: rows[number] for number, each in enumerate(examples) if each.completion}
         if not (self._completed or comparison.rows):
@@ -161,7 +161,7 @@ class Evaluation:
         self._has_images = any(example.images for example in examples)
         if not self._has_images:
             unread = {column for example in examples for column in unread_image_columns(example)}
-            unread = {column for column in unread if column.strip().lower() not in known}
+            unread = {column for column in unread if column.strip().lower() not in args.own_columns}
             for name in (name for name in args.model or () if name in local):
                 refuse_unread_images(name, {"trust_remote_code": args.trust_remote_code}, unread)
         self._teacher_processor_kwargs = (
@@ -284,7 +284,7 @@ def _choose_prompt_rules(args: EvalOptions, records: dict[str, Record], local: l
         args.prompt_rules = args.prompt_rules._replace(is_chat=False)
 
 
-def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tuple[list[Any], bool]:
+def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tuple[RowSource, bool]:
     """Returns the rows to score, and False if a student was trained on all of them."""
     split = args.dataset_test_split
     if args.dataset_test_size and split == EvalOptions.dataset_test_split:
@@ -315,7 +315,7 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
         rows, are_unseen = unseen_rows(rows, args, args.dataset_test_size, records)
         if are_unseen and are_apart:
             rows, are_unseen = without_trained_prompts(rows, args, records)
-    return list(map(without_scores, rows)), are_unseen and are_apart
+    return rows, are_unseen and are_apart
 
 
 def _check_without_references(args: EvalOptions, has_images: bool) -> None:
@@ -335,10 +335,10 @@ def _check_without_references(args: EvalOptions, has_images: bool) -> None:
             )
 
 
-def _read(rows: list[Any], args: EvalOptions) -> tuple[list[Any], list[Example]]:
+def _read(rows: RowSource, args: EvalOptions) -> tuple[list[Any], list[Example]]:
     """Returns the usable rows and their examples. As in training, a warning counts the others."""
     kept, examples, faults = [], [], []
-    for index, row in enumerate(downloading_ahead(rows, args)):
+    for index, row in enumerate(downloading_ahead(map(without_scores, rows), args)):
         try:
             example = read_row(row, args)
             for image in example.images:
@@ -348,10 +348,23 @@ def _read(rows: list[Any], args: EvalOptions) -> tuple[list[Any], list[Example]]
         except ValueError as error:
             faults.append(f"row {index}: {error}")
         else:
+            if not args.has_own_scorer:
+                row = _without_vectors(row, example.columns | args.own_columns)
+                example = replace(example, row=_without_vectors(example.row, example.columns))
             kept.append(row)
             examples.append(example)
-    report_faulty_rows(faults, len(rows), "scored")
+    report_faulty_rows(faults, len(kept) + len(faults), "scored")
     return kept, examples
+
+
+def _without_vectors(row: Mapping[str, Any], read: Collection[str]) -> Mapping[str, Any]:
+    """Leaves out unread lists of numbers, such as embeddings, which take many times the memory of text."""
+
+    def is_vector(value: object) -> bool:
+        return isinstance(value, list) and len(value) > _LONGEST_LIST and isinstance(value[0], int | float)
+
+    unread = {name for name, value in row.items() if is_vector(value) and name.strip().lower() not in read}
+    return {name: value for name, value in row.items() if name not in unread} if unread else row
 
 
 def _labels(names: list[str]) -> list[str]:

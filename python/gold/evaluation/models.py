@@ -42,7 +42,7 @@ from gold.teachers.local import LocalTeacher
 from gold.tokens.adapters import record_of
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
-from gold.training.defaults.lengths import MOST_TOKENS, Longest, completion_room, readable_length, row_room
+from gold.training.defaults.lengths import MOST_TOKENS, Longest, completion_room, row_room, trained_length
 from gold.training.distiller import Distiller, Pairing
 from gold.training.metrics import text_sizes
 from gold.training.run.record import Record
@@ -125,10 +125,10 @@ class Loaded:
         args = self._args
         if args.max_length and args.max_completion_length:
             return args.max_length, args.max_completion_length
-        collator = self._collator_with(self, MOST_TOKENS, 1)
+        readable = trained_length(self.model)
+        collator = self._collator_with(self, max(readable, MOST_TOKENS), 1)
         asked = [row for row in rows if not read_row(row, args).is_document]
         longest = Longest.of(asked, ExampleTokenizer([collator.pair_tokenizer]))
-        readable = readable_length([self.model], [self.profile.context_length])
         ceiling = min(args.max_length or readable, readable)
         # A right answer may be just a number, where the model first writes out its working.
         reasons = collator.aligner.student.turn.reasoning.is_own

@@ -116,6 +116,16 @@ class JudgingOptions:
         """Whether a built-in scorer is named. A user's own may need no right answer."""
         return any(not callable(each) and ":" not in each for each in self._asked)
 
+    @property
+    def has_own_scorer(self) -> bool:
+        """Whether a scorer is the user's function, which may read any column."""
+        return any(callable(each) or ":" in each for each in self._asked)
+
+    @property
+    def own_columns(self) -> set[str]:
+        """The plain names of the columns that these options name."""
+        return {name.strip().lower() for name in (self.answer_column, self.group_by) if name}
+
     def describe(self) -> dict[str, object]:
         """All that decides the scores, for a run's record."""
         # A user's function is the last argument of the scorer that calls it.
@@ -167,11 +177,10 @@ class JudgingOptions:
 
     def check_references(self, rows: Sequence[Row], references: Sequence[str | None]) -> None:
         """Raises if a user's scorer would find another `reference` in a row than the data has there."""
-        has_own_scorer = any(callable(each) or ":" in each for each in self._asked)
         is_replaced = any(
             row.get("reference") not in (None, text) for row, text in zip(rows, references, strict=True)
         )
-        if has_own_scorer and is_replaced and str(self.answer_column).lower() != "reference":
+        if self.has_own_scorer and is_replaced and str(self.answer_column).lower() != "reference":
             raise ValueError(
                 "the data has a column 'reference', which is also where a scorer gets the right answer. Set "
                 "--answer_column reference if it holds that, or else rename it"

@@ -86,12 +86,6 @@ class Judge(TrainerCallback):
         self.caveats = self._comparison.caveats
         if self._parts.datasets.held_out:
             options.suit_scorers_to(preview(trainer.train_dataset, "train_dataset"), trainer.args)
-        tokenized = map(self._parts.tokenizer.tokenize_unopened, self._comparison.examples)
-        cut = sum(any(pair and pair.prompt_truncated for pair in row.pairs) for row in tokenized)
-        if cut:
-            self.caveats.append(
-                f"{cut:,} of these prompts are too long for max_length, and lost their start."
-            )
         if self._parts.datasets.is_judged_on_trained_rows:
             self.caveats.append(TRAINED_ON)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS

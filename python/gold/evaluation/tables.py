@@ -1,7 +1,7 @@
 """A comparison as tables and sentences, which the terminal, the page and the model card all show."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -211,7 +211,7 @@ def note(estimates: Estimates) -> str:
         if not scored:
             against = "which have no right answers to score them against"
         sentences.append(f"Greedy answers to {count:,} row{'s' * (count > 1)}, {against}.")
-    sentences += comparison.caveats
+    sentences += [*comparison.caveats, *_about_cut_prompts(comparison)]
     endless = sum(not answer.has_stopped for answer in student.answers)
     if endless:
         sentences.append(f'The answers of "{student.name}" did not end in {endless:,} of them.')
@@ -219,6 +219,15 @@ def note(estimates: Estimates) -> str:
     if any(each and each.has_interval for each in scores):
         sentences.append(_ABOUT_INTERVALS)
     return " ".join([*sentences, *_about_scorers(comparison)])
+
+
+def _about_cut_prompts(comparison: Comparison) -> Iterator[str]:
+    names_by_count = defaultdict(list)
+    for result in comparison.results:
+        if count := sum(answer.was_prompt_cut for answer in result.answers):
+            names_by_count[count].append(f'"{result.name}"')
+    for count, names in names_by_count.items():
+        yield f"For {' and '.join(names)}, {count:,} of these prompts were too long, and lost their start."
 
 
 def _about_scorers(comparison: Comparison) -> Iterator[str]:

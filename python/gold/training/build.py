@@ -373,9 +373,11 @@ class Builder:
         found: dict[int, DryRun] = {}
         if scan is None or self._own_collator is not None:
             return found
+        too_long = set() if scan.fitting is None else set(scan.usable).difference(scan.fitting)
         for index, (criterion, _, id) in enumerate(pairings):
-            if id in scan.by_teacher:
-                rows = UsableRows(_indexable(self._train_dataset), scan.by_teacher[id], scan.excerpts)
+            numbers = [number for number in scan.by_teacher.get(id, ()) if number not in too_long]
+            if numbers:
+                rows = UsableRows(_indexable(self._train_dataset), numbers, scan.excerpts)
                 with about_teacher(id):
                     found[index] = dry_run(rows, tokenizer.pairs[index], criterion, self.args.teaches_data)
         return found
@@ -614,7 +616,7 @@ class Builder:
         # Rewards and tools are about a row's last turn, and so is a run that only samples.
         teaches_earlier_turns = args.teaches_data and not (self._rewards or self._toolbox)
         if teaches_earlier_turns and not self._has_collator_subclass and args.defaults != "trl":
-            datasets.turn_splitter = TurnSplitter(tokenizer.pairs)
+            datasets.turn_splitter = TurnSplitter(tokenizer.pairs, datasets.is_too_long)
         if data.training is None:
             return
         excerpts = datasets.find_excerpts(_indexable(self._train_dataset), data.training, is_training=True)

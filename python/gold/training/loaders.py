@@ -18,6 +18,7 @@ from gold.data.excerpts import Splitter, TurnSplitter
 from gold.data.holdout import MOST_RECORDED_ROWS, HeldOut, Seen, first_keys, seen_in_training, trained_on
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows
+from gold.data.rows import read_row
 from gold.data.scan import RowValidator, Scan, StreamValidator, place, preview, scan_dataset, stable_text
 from gold.data.tensors import Tensors, unpad_prompts
 from gold.generation.base import seeded
@@ -25,6 +26,7 @@ from gold.models.collectives import on_main_process
 from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.batch import StepBatch
+from gold.training.defaults.lengths import MOST_TOKENS
 from gold.training.run.signals import shield_workers
 from gold.types import RowSource
 
@@ -54,7 +56,7 @@ class Datasets:
         """Set once `max_length` is known, if long documents are taught in windows."""
         self.turn_splitter: TurnSplitter | None = None
         """Set if the turns of a training row may each become a row."""
-        self.is_too_long: Callable[[Any], bool] | None = None
+        self.is_too_long: Callable[[Example], bool] | None = None
         """Set if some training row has a prompt that is more than a model can read."""
         self.blind_teachers: Collection[str | None] = ()
         """The ids of the teachers that read only text, in a run with images."""
@@ -199,12 +201,15 @@ class Datasets:
         if is_too_long is None:
             return scan.usable
         if scan.fitting is None:
-            long = on_main_process(lambda: {number for number in scan.usable if is_too_long(rows[number])})
+            examples = ((number, read_row(rows[number], self._args)) for number in scan.usable)
+            long = on_main_process(lambda: {number for number, each in examples if is_too_long(each)})
             scan.fitting = [number for number in scan.usable if number not in long]
-            fault = (
-                f"{len(long):,} of {len(scan.usable):,} rows have a prompt that is more than a model can read"
-            )
+            limit = "a model can read"
             remedy = "Shorten them, or have their starts cut with truncation_mode='keep_start'"
+            if self._args.max_length == MOST_TOKENS:
+                limit = f"{MOST_TOKENS:,} tokens"
+                remedy += ". If the models can read more, set a higher max_length"
+            fault = f"{len(long):,} of {len(scan.usable):,} rows have a prompt that is more than {limit}"
             if len(long) > len(scan.fitting):
                 raise ValueError(f"{fault}. {remedy}")
             if long:

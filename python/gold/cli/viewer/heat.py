@@ -19,6 +19,7 @@ from gold.models.profile import Profile, check_fit
 from gold.models.setup import frozen_dtype
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
+from gold.training.defaults.lengths import trained_length
 
 _ALTERNATIVES = 3
 _ROWS_AT_A_TIME = 256
@@ -39,9 +40,8 @@ def add_heat(
     for name, vocabulary, tokens in zip(names, vocabularies, (plan.student, plan.teacher), strict=True):
         ids = batch[f"{PREFIXES[vocabulary.role]}input_ids"].to(device)
         model = load_model(name, vocabulary.role, {"dtype": frozen_dtype(device, name, {})}).to(device).eval()
-        profile = Profile.of(model)
-        check_fit(vocabulary, profile.head_width)
-        limit = profile.context_length or math.inf
+        check_fit(vocabulary, Profile.of(model).head_width)
+        limit = trained_length(model)
         if ids.shape[1] > limit:
             raise ValueError(
                 f"the text has {ids.shape[1]:,} tokens, but the {vocabulary.role} reads only {limit:,}"

@@ -1,19 +1,20 @@
 """`max_length` and `max_completion_length`, from the longest rows and from what the models can read."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-from gold.data.rows import read_row
+from gold.data.example import Example
 from gold.data.scan import stable_text
 from gold.data.tokenize import ExampleTokenizer
+from gold.models.profile import Profile
 from gold.options.fields import is_unset
 from gold.rollout.teacher_answers import LEAST_ANSWER_ROOM, answer_room
 from gold.training.defaults.choices import Choices
 
 MOST_TOKENS = 32_768
-"""The highest `max_length` that gold chooses by itself."""
+"""The highest `max_length` that gold chooses by itself for training."""
 # Also the size of a document's windows, where no other row is longer.
 _LEAST_TOKENS = 1024
 # Room for an answer whose length nobody knows yet.
@@ -41,14 +42,16 @@ class Longest(NamedTuple):
         return cls(prompt, answer, whole)
 
 
+def trained_length(model: Any) -> int:
+    """The most tokens that `model` was trained to read. A rotary one can read more, but badly."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return Profile.of(model).context_length or max(positions or MOST_TOKENS, _LEAST_TOKENS)
+
+
 def readable_length(models: Sequence[Any], hard_limits: Sequence[int | None]) -> int:
-    """The most tokens that every model was trained to read. Rotary ones can read more, but badly."""
-    configs = (model.config.get_text_config() for model in models if model is not None)
-    trained = min(
-        filter(None, (getattr(config, "max_position_embeddings", None) for config in configs)),
-        default=MOST_TOKENS,
-    )
-    return min(filter(None, [max(trained, _LEAST_TOKENS), MOST_TOKENS, *hard_limits]))
+    """The most tokens that every model of a run can read, up to `MOST_TOKENS`."""
+    trained = (trained_length(model) for model in models if model is not None)
+    return min(filter(None, [*trained, MOST_TOKENS, *hard_limits]))
 
 
 def completion_room(longest: Longest, ceiling: int, is_open: bool, reasons: bool) -> int:
@@ -82,14 +85,14 @@ def choose_lengths(choices: Choices, longest: Longest, readable: int, is_open: b
         f"the longest row has {longest.row:,} tokens" if longest.row else "the size of a document's windows"
     )
     if longest.row > length:
-        reason += ", which is more than every model can read, so it is not taught whole"
+        limit = "gold chooses by itself" if length == MOST_TOKENS else "every model can read"
+        reason += f", which is more than {limit}, so it is not taught whole"
     choices.choose("lengths", reason, max_length=length)
     choices.fill(truncation_mode="split")
 
 
-def has_longer_prompt(tokenizer: ExampleTokenizer, limit: int, row: Mapping[str, Any]) -> bool:
-    """Whether `row` fills `limit` tokens before its first answer."""
-    example = read_row(row, tokenizer.options)
+def has_longer_prompt(tokenizer: ExampleTokenizer, limit: int, example: Example) -> bool:
+    """Whether `example` fills `limit` tokens before the first answer that is taught."""
     # Tokenizing is slow, and a token is at least a byte. The other half is for the template's own text.
     if len(stable_text([example.prompt, example.template_options]).encode(errors="replace")) < limit // 2:
         return False
