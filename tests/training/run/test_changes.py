@@ -7,13 +7,15 @@ import warnings
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from gold.cli import main
 from gold.models.loading import load_model
+from gold.training.defaults.choices import Choices
 from gold.training.run import record
-from support import Recording, save_model, weights
+from support import Recording, demo_rows, save_model, weights
 from training.run.stopping import SAVING, After, CrashError, checkpoints, crash, resumed, train_flags
 
 pytestmark = pytest.mark.slow
@@ -170,6 +172,28 @@ def test_a_step_keeps_its_rows_when_the_batch_changes(make_trainer):
         [n for each in t.batches for n in each["row_number"].tolist()] for t in (trainer, whole)
     )
     assert (trainer.args.gradient_accumulation_steps, taught) == (2, expected[4:])
+
+
+@pytest.mark.usefixtures("_stopped")
+@pytest.mark.filterwarnings("ignore:after step 2, the resumed run changes")
+def test_the_rows_keep_their_order_within_an_epoch(make_trainer):
+    stream = Dataset.from_list(demo_rows()[:8]).to_iterable_dataset()
+    for change in ({"seed": 1}, {"data_seed": 1}, {"train_sampling_strategy": "sequential"}):
+        with pytest.raises(ValueError, match="rows came shuffled by the seed 42"):
+            resumed(make_trainer, **change)
+    with pytest.raises(ValueError, match="not streamed before"):
+        resumed(make_trainer, train_dataset=stream)
+    assert make_trainer(**SAVING, seed=1, data_seed=42).train(True).global_step == SAVING["max_steps"]
+
+
+def test_a_run_is_built_for_a_checkpoint_only_once(make_trainer, tmp_path, monkeypatch):
+    """Or else its judge would have other rows than the trainer, and lose the scores of step 0."""
+    make_trainer(**SAVING).train()
+    monkeypatch.setattr(Choices, "differ_from", lambda *_: True)
+    trainer = make_trainer(**SAVING)
+    checkpoint, parts = trainer._run.find_checkpoint(True), trainer._run.parts
+    trainer.train(checkpoint)
+    assert trainer._run.parts is parts
 
 
 def test_an_edited_reward_or_answer_key_is_noticed(make_trainer, tmp_path):

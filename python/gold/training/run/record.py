@@ -139,6 +139,7 @@ def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
         "evaluation_rows": _evaluation_fingerprint(parts),
         "stored_scores": _scores_fingerprint(parts),
         "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),
+        "is_stream": isinstance(parts.datasets.training_source, IterableDataset),
         "excerpts": digest([repr(sorted((excerpts or {}).items())).encode()]),
         "lineage": as_json([run._asdict() for run in _lineage(parts, args)]),
         "chosen": sorted(parts.choices.replaced),

@@ -247,8 +247,19 @@ class Resumption(TrainerCallback):
             return without_message("transformers.trainer", f"The best checkpoint {self._old_best} ")
         return nullcontext()
 
-    def _check_place_in_data(self, saved: record.Record, is_stream: bool) -> None:
+    def _check_place_in_data(self, saved: record.Record, is_stream: bool, epoch: float) -> None:
         """A checkpoint knows its place in the data only as a number of steps."""
+        if saved.get("is_stream", self.record["is_stream"]) != self.record["is_stream"]:
+            self._refuse(
+                f"the data was {'' if saved['is_stream'] else 'not '}streamed before, and the other way has "
+                "another order, so rows would be skipped or repeated"
+            )
+        orders = [_order(each["settings"], is_stream) for each in (upgrade_record(saved), self.record)]
+        if orders[0] != orders[1] and (is_stream or epoch % 1):
+            self._refuse(
+                f"the rows came {orders[0]}, and would now come {orders[1]}, so some would be skipped or "
+                "repeated. To change only the seed of sampling, keep the old one as data_seed"
+            )
         old, new = (rows_of_a_step(each["settings"], each["processes"]) for each in (saved, self.record))
         if old != new:
             self._refuse(
@@ -265,7 +276,8 @@ class Resumption(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
         if self._saved is not None and not (self._was_finished and state.global_step >= state.max_steps):
-            self._check_place_in_data(self._saved, not has_length(parts["train_dataloader"]))
+            is_stream = not has_length(parts["train_dataloader"])
+            self._check_place_in_data(self._saved, is_stream, state.epoch or 0)
         # With several processes, Trainer's own call does not reach the sampler once batches are skipped.
         set_epoch(parts["train_dataloader"], int(state.epoch or 0))
         # Trainer has just taken these intervals, and this path, from the checkpoint.
@@ -303,6 +315,13 @@ class Resumption(TrainerCallback):
         self._claim_folder(self)
         if state.is_world_process_zero:
             reporting.rewind(self._folder, self.step)
+
+
+def _order(settings: record.Record, is_stream: bool) -> str:
+    """Describes the order in which a run with those `settings` takes its rows."""
+    is_random = settings["train_sampling_strategy"] == "random" and not is_stream
+    seed = settings["seed"] if settings["data_seed"] is None else settings["data_seed"]
+    return f"shuffled by the seed {seed}" if is_random or settings["shuffle_dataset"] else "unshuffled"
 
 
 def _set_evaluations_aside(state: TrainerState) -> None:

@@ -82,6 +82,8 @@ class Run:
         self.trainer.generation_config = parts.sampling[None]
         self._fixed_options = fixed_options(self._args, parts.teachers, parts.choices)
         self._built_length = self._length()
+        self._followed: Path | None = None
+        """The checkpoint whose run's choices these parts were built with."""
 
     def _length(self) -> list[float]:
         return [getattr(self._args, name) for name in _OF_THE_LENGTH]
@@ -197,10 +199,11 @@ class Run:
     def find_checkpoint(self, wanted: Any) -> Path | None:
         """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
         checkpoint = self.files.choose_checkpoint(wanted)
-        saved = None if checkpoint is None else record.read(checkpoint)
+        saved = None if checkpoint is None or checkpoint == self._followed else record.read(checkpoint)
         parts = None if saved is None else self.builder.rebuild_for(record.resumed_choices(saved, self.parts))
         if parts is not None:
             self._adopt(parts)
+            self._followed = checkpoint
         return checkpoint
 
     def prepare_variation(self) -> None:
