@@ -361,6 +361,15 @@ def test_a_mixtures_experts_are_adapted_with_the_usual_settings(make_trainer, tm
     assert any(weight.any() for name, weight in named if "experts" in name and "lora_B" in name)
 
 
+@pytest.mark.filterwarnings("error:cannot compare")
+def test_adapted_experts_are_compared_with_float32(make_trainer, tmp_path):
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+    mixture = tiny_model("bytes", kind="qwen3_moe", **experts).bfloat16()
+    mixture.save_pretrained(student := save_model(tmp_path / "mixture", "bytes"))
+    trainer = make_trainer(model=student, peft_config=lora(target_modules=None), bf16=True)
+    assert trainer.train().global_step == 2
+
+
 def test_an_adapter_that_peft_cannot_merge_is_a_plain_error(make_trainer, tmp_path, capsys):
     make_trainer(peft_config=lora(alora_invocation_tokens=[1])).save_model()
     assert main(["export", f"--model={tmp_path}/run", f"--output_dir={tmp_path}/plain"]) == 1

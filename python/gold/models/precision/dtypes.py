@@ -74,7 +74,8 @@ class _Widening(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", None), kwargs or {}
         if name == "embedding":
             return _widened(func(*args, **kwargs))
-        if name not in _STRICT or not args:
+        # peft folds an adapter into experts' weights, which must keep their dtype until they are used.
+        if name not in _STRICT or not args or (name == "baddbmm" and isinstance(args[0], nn.Parameter)):
             return func(*args, **kwargs)
         with torch.autocast(args[0].device.type, enabled=False):
             return func(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
