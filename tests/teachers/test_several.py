@@ -421,3 +421,11 @@ def test_an_average_of_the_student_keeps_the_runs_shard_teacher(teacher):
     teachers = {"average": {"teacher_model_kind": "ema"}, "other": teacher}
     args = GOLDConfig("out", teacher_model_name_or_path=teachers, shard_teacher=False, use_cpu=True)
     assert [spec.args.shard_teacher for spec in choose_teachers(teacher, None, args, None)] == [False, False]
+
+
+def test_the_column_that_routes_rows_is_not_called_unread(make_trainer, student, teacher):
+    rows = [{"question": f"{id}?", "answer": "So.", "teacher_id": id, "note": "x"} for id in "ab"]
+    trainer = make_trainer(teacher_model={"a": teacher, "b": student}, train_dataset=rows)
+    said = " ".join(trainer._run.parts.choices.text().split())
+    assert "no model reads the columns 'note'" in said
+    assert "teacher_id" not in said

@@ -97,6 +97,8 @@ def _add_baseline(comparison: Comparison, trained: GOLDTrainer, runs_judge: Judg
             checkpoint = trainer._run.find_checkpoint(bool(checkpoints.listed(Path(job.args.output_dir))))
     judge = Judge(trainer, job.judging)
     judge.answer_limit, judge.rewards = runs_judge.answer_limit, runs_judge.rewards
+    if len(comparison.rows) == len(comparison.prompts):
+        judge.references = comparison.references
     judge.follow_training(answers_first=False)
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()

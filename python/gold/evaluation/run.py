@@ -24,6 +24,7 @@ from gold.evaluation.options import BITS, JudgingOptions, final_answer
 from gold.evaluation.pairwise import PairwiseJudge
 from gold.evaluation.report import SHOWN_ROWS, Report
 from gold.evaluation.scorers import is_built_in, means
+from gold.generation.base import Generator
 from gold.generation.local import ModelGenerator
 from gold.models.collectives import as_on_main_process, on_any_process
 from gold.models.cpu_matmul import torch_optimizations
@@ -38,7 +39,6 @@ from gold.rollout.functions import fail_together
 from gold.rollout.rollout import Writer
 from gold.rollout.teacher_answers import answer_room
 from gold.teachers.base import Teacher
-from gold.teachers.self_teaching import AveragedTeacher, SelfTeacher
 from gold.training.autocast import as_when_saved, can_run_in_float32
 from gold.training.batch import StepBatch
 from gold.training.defaults.lengths import Longest, completion_room, readable_length
@@ -52,6 +52,11 @@ from gold.types import RowSource
 _MOST_ANSWERS, _SHOWN_VARIATIONS = 128, 8
 _FLOAT32_BYTES = 4
 _FROM_EVALUATION = ("bits_per_byte", "loss", "cross_entropy", "top1_agreement")
+_FIRST_TEACHER = "The teacher follows the student, so its answers are those from before training."
+_NO_FIRST_TEACHER = (
+    "The teacher follows the student, so its answers are no reference. Use gold eval, with the first "
+    "student as the teacher."
+)
 
 
 def held_out_comparison(rows: RowSource, columns: ColumnOptions, options: JudgingOptions) -> Comparison:
@@ -90,7 +95,8 @@ class Judge(TrainerCallback):
             self.caveats.append(TRAINED_ON)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
         self._is_live = all(_is_live(pairing.teacher) for pairing in self._parts.pairings)
-        self._references: list[str | None] = []
+        self.references: list[str | None] = []
+        """For all the held-out rows, by which the scorers run during training."""
         self._best_metric = (trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
         self._last_metrics: Mapping[str, float] = {}
         self._pairwise = None
@@ -114,11 +120,11 @@ class Judge(TrainerCallback):
 
     def _score_completions(self, completions: list[str], rows: list[Row]) -> Mapping[str, float]:
         examples = [read_row(row, self._trainer.args) for row in rows]
-        self._references = self._references or self._options.references(rows, examples)
-        if all(reference is None for reference in self._references):
+        self.references = self.references or self._options.references(rows, examples)
+        if all(reference is None for reference in self.references):
             written = [answer.as_reference for answer in self._teachers_answers(rows)]
-            self._references = written or self._references
-        return means(self._options.score(completions, rows, self._references))
+            self.references = written or self.references
+        return means(self._options.score(completions, rows, self.references))
 
     def on_evaluate(
         self,
@@ -143,6 +149,8 @@ class Judge(TrainerCallback):
                 "answers": answers,
                 "bits": self._run.evaluation_meter.bits_and_bytes("student"),
             }
+            if self._would_judge_itself:
+                saved["teachers_answers"] = self._teachers_answers(self._comparison.rows)
             if args.should_save:
                 disk.replace(self._path, json.dumps(saved).encode())
 
@@ -166,18 +174,23 @@ class Judge(TrainerCallback):
             "answer_limit": self.answer_limit,
         }
 
-    def _untrained_student(self) -> ModelResult:
-        """As it was before step 1. If no judge was there then, it is loaded again, where that is possible."""
-        trainer, key, saved = self._trainer, self._key, {}
-        first = next((log for log in trainer.state.log_history if "eval_loss" in log), {"step": None})
-        is_of_these_rows = trainer.eval_dataset is self._parts.eval_dataset
-        metrics = _metrics(first) if first["step"] == 0 and is_of_these_rows else {}
+    def _read_first_answers(self) -> tuple[dict[str, Any], bool]:
+        """Returns what was saved at step 0, if anything, and whether it is of this run and these rows."""
+        saved = {}
         with suppress(OSError, ValueError):
             saved = json.loads(self._path.read_bytes())
         # The first release saved neither the rows' fingerprint nor the limit.
-        is_current = bool(saved) and all(saved.get(name, value) == value for name, value in key.items())
+        is_current = bool(saved) and all(saved.get(name, value) == value for name, value in self._key.items())
         # Another machine may not see the file.
-        saved, is_current = as_on_main_process((saved, is_current))
+        return as_on_main_process((saved, is_current))
+
+    def _untrained_student(self) -> ModelResult:
+        """As it was before step 1. If no judge was there then, it is loaded again, where that is possible."""
+        trainer = self._trainer
+        first = next((log for log in trainer.state.log_history if "eval_loss" in log), {"step": None})
+        is_of_these_rows = trainer.eval_dataset is self._parts.eval_dataset
+        metrics = _metrics(first) if first["step"] == 0 and is_of_these_rows else {}
+        saved, is_current = self._read_first_answers()
         if is_current:
             answers = [Answer(*answer) for answer in saved["answers"]]
             return ModelResult("before", answers, metrics, saved.get("bits", ()))
@@ -187,6 +200,23 @@ class Judge(TrainerCallback):
             return ModelResult("before", metrics=metrics)
         found, bits = self._bits_per_byte(model)
         return ModelResult("before", self._answers("the untrained student", model), metrics | found, bits)
+
+    @property
+    def _would_judge_itself(self) -> bool:
+        """Whether the references would come from a teacher that follows the student, however it drifts."""
+        comparison = self._comparison
+        lacks_references = comparison.is_agreement or all(each is None for each in comparison.references)
+        return lacks_references and any(spec.follows_student for spec in self._parts.teachers.specs)
+
+    def _first_teachers_answers(self) -> list[Answer]:
+        """Returns the teachers' answers as they were before step 1, or none if those cannot be had."""
+        saved, is_current = self._read_first_answers()
+        if is_current and "teachers_answers" in saved:
+            self.caveats.append(_FIRST_TEACHER)
+            return [Answer(*answer) for answer in saved["teachers_answers"]]
+        model = None if self._run.began_trained else self._load_first_student()
+        self.caveats.append(_NO_FIRST_TEACHER if model is None else _FIRST_TEACHER)
+        return [] if model is None else self._teachers_answers(self._comparison.rows, first_student=model)
 
     def _load_first_student(self) -> Any:
         """None for a student that came as an object, or whose files or vocabulary have changed since."""
@@ -338,8 +368,11 @@ class Judge(TrainerCallback):
         model.train(was_training)
         return TextScores({name: value for name, value in metrics.items() if name == BITS}, bits)
 
-    def _teachers_answers(self, rows: Sequence[Row]) -> list[Answer]:
-        """Each row is answered by its main teacher, or by its store. None is, if a store only scored one."""
+    def _teachers_answers(self, rows: Sequence[Row], first_student: Any = None) -> list[Answer]:
+        """Each row is answered by its main teacher, or by its store. None is, if a store only scored one.
+
+        Any `first_student` writes for the teachers that follow the student.
+        """
         writers, router = self._writers, self._parts.tokenizer.router
         examples = [read_row(row, self._trainer.args) for row in rows]
         answers: dict[int, Answer] = {}
@@ -351,10 +384,13 @@ class Judge(TrainerCallback):
                 answers |= {n: as_answer(examples[n]) for n in own}
                 continue
             # A teacher that follows the student answers differently at the end than at the start.
-            if isinstance(teacher, AveragedTeacher | SelfTeacher):
+            generator: Generator
+            if not self._parts.teachers.specs[index].follows_student:
+                generator = writers.answering_once(index, keep_in=writers.answers.ids)
+            elif first_student is None:
                 generator = writers.teachers_generator(index)
             else:
-                generator = writers.answering_once(index, keep_in=writers.answers.ids)
+                generator = writers.optimized(ModelGenerator(first_student))
             greedy = writers.greedy(index)
             greedy.max_new_tokens = max(greedy.max_new_tokens, self._room_to_work(index))
             writer = writers.writer(index, generator, greedy)
@@ -380,9 +416,13 @@ class Judge(TrainerCallback):
         if not is_live and all(each.is_by_teacher for each in comparison.examples):
             stored = list(map(as_answer, comparison.examples))
         can_answer = is_live or self._parts.tokenizer.router.reads_teacher_id
+        if self._would_judge_itself and trainer.state.global_step and comparison.rows:
+            answers = self._first_teachers_answers()
+        else:
+            answers = self._teachers_answers(comparison.rows) if can_answer else stored
         teacher = ModelResult(
             "teacher",
-            self._teachers_answers(comparison.rows) if can_answer else stored,
+            answers,
             _metrics(self._last_metrics, "eval_teacher_"),
             self._run.evaluation_meter.bits_and_bytes("teacher"),
             self._teachers_costs(),

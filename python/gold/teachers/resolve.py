@@ -68,6 +68,10 @@ class TeacherSpec:
     """None until the teacher is found."""
 
     @property
+    def follows_student(self) -> bool:
+        return self.args.teacher_model_kind in ("live", "ema")
+
+    @property
     def is_bare_store(self) -> bool:
         """Whether it is a store with no model beside it, and so can score no other text."""
         return self.store is not None and self.source is None

@@ -60,7 +60,7 @@ class Teaching(NamedTuple):
         if has_own_loss:
             # The held-out loss is gold's, which may well rise as the user's falls.
             return None
-        is_moving = any(spec.args.teacher_model_kind in ("live", "ema") for spec in specs)
+        is_moving = any(spec.follows_student for spec in specs)
         teacher_writes = self.args.seq_kd is not False and self.args.has_off_policy_steps
         is_on_own_samples = not teacher_writes and self.held_out and self.held_out.unanswered
         return None if is_on_own_samples or is_moving else "loss"

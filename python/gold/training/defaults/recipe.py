@@ -12,6 +12,7 @@ from gold.training.defaults.choices import Choices
 from gold.training.defaults.memory import ROWS_A_STEP
 from gold.training.distiller import Pairing
 
+_OF_OTHER_USE = {TEACHER_ID, *WEIGHT_COLUMNS}
 # Against the teacher's 1. Where the two disagree, the answer that the user gave has to win clearly.
 _WEIGHT_OF_ANSWERS = 3.0
 # A student that samples before it can write anything like an answer learns very slowly.
@@ -198,7 +199,7 @@ def choose_empty_reasoning(choices: Choices, pairings: Sequence[Pairing], has_ow
 
 def _about_unanswered(data: Scan) -> str:
     words = f"the teacher answers the {data.unanswered:,} rows that have no answer, once (--seq_kd)"
-    if (others := data.other_columns - {TEACHER_ID, *WEIGHT_COLUMNS}) and not data.completions:
+    if (others := data.other_columns - _OF_OTHER_USE) and not data.completions:
         names = ", ".join(map(repr, sorted(others)))
         words += f". If answers are in {names}, name that with --dataset_completion_field"
     return words
@@ -221,7 +222,7 @@ def describe_reading(choices: Choices, data: Scan) -> None:
             f"the store holds {data.stored_raw_prompts:,} as raw text, so they are taught with no template"
         )
         choices.note("prompts", f"{reason}. For users' turns, make it with gold generate --chat_prompts")
-    unread = data.other_columns.difference(WEIGHT_COLUMNS)
+    unread = data.other_columns - _OF_OTHER_USE
     if unread and data.completions:
         reason = f"no model reads the columns {', '.join(map(repr, sorted(unread))):.200}"
         if data.longest_document:
