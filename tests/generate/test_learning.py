@@ -9,6 +9,7 @@ from datasets import Dataset, concatenate_datasets
 
 from gold.cli import main
 from gold.cli.job import read_job
+from gold.data.messages import typed_rows
 from gold.data.sources import open_splits
 from gold.data.store import find_tokenizer
 from hooks import HOOKS
@@ -330,3 +331,15 @@ def test_two_stores_are_both_judged_though_they_name_their_splits_differently(ge
     flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teachers}", "--use_cpu"]
     job = read_job([*flags, f"--output_dir={tmp_path}/run"], "train")
     assert [row["teacher_id"] for row in job.eval_dataset] == ["a", "b"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_long_documents_windows_leave_its_other_scores_unread(generate, make_trainer, monkeypatch, workers):
+    store = generate([{"text": "204 zebras ran far. " * 40}, *ROWS[:2]]).select([2, 0, 1])
+    settings = {"teacher_model": None, "max_length": 96, "max_steps": 4, "dataloader_num_workers": workers}
+    (whole := make_trainer(train_dataset=store, **settings)).train()
+    monkeypatch.setattr("gold.data.arrow._MOST_SCORED_TOKENS", 64)
+    (lazy := make_trainer(train_dataset=store, **settings)).train()
+    assert not isinstance(typed_rows(store)[1]["top_ids"], list)
+    assert losses(lazy) == losses(whole)
+    assert lazy._run.files.record["stored_scores"] == whole._run.files.record["stored_scores"]

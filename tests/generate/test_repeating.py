@@ -296,6 +296,10 @@ def test_a_reward_that_is_made_elsewhere_is_known_by_its_own_file(buy, tmp_path,
     [
         (lambda rows: rows.slice(1), "1 rows removed"),
         (lambda rows: rows.append_column("grade", pyarrow.array([5, 4, 3])), "the added columns ['grade']"),
+        (
+            lambda rows: rows.drop_columns("label").append_column("label", [list("xbc")]),
+            "rows that were edited",
+        ),
     ],
 )
 def test_a_store_that_was_curated_is_not_written_anew(buy, seller, tmp_path, capsys, edit, message):
@@ -306,6 +310,32 @@ def test_a_store_that_was_curated_is_not_written_anew(buy, seller, tmp_path, cap
     assert buy("abcd") == 1
     assert message in capsys.readouterr().err
     assert (shard.read_bytes(), sorted(seller.sold)) == (curated, list("abc"))
+
+
+def test_a_store_that_was_saved_under_another_name_is_not_bought_again(buy, seller, tmp_path, capsys):
+    buy("abcd")
+    data = tmp_path / "store/data"
+    rows = pyarrow.parquet.read_table(data)
+    shutil.rmtree(data)
+    data.mkdir()
+    pyarrow.parquet.write_table(rows.slice(1), data / "train-00000-of-00001.parquet")
+    assert buy("abcde") == 1
+    assert "was saved anew" in capsys.readouterr().err
+    assert (len(list(data.iterdir())), sorted(seller.sold)) == (1, list("abcd"))
+
+
+@pytest.mark.filterwarnings("ignore:1 of . rows have no answer")
+def test_a_copy_without_spare_work_names_what_it_lacks_and_can_grow(buy, served, seller, tmp_path):
+    def refusing(path, body):
+        is_refused = path != "/v1/models" and body["messages"][0]["content"] == "b"
+        return (422, "not that") if is_refused else seller(path, body)
+
+    served.fault = refusing
+    assert buy("abc") == "ac"
+    shutil.rmtree(tmp_path / "store/.spare")
+    with pytest.warns(UserWarning, match="1 rows got no answer earlier"):
+        assert buy("abc") == "ac"
+    assert buy("abcd") == "acd"
 
 
 def test_an_edited_card_stays(buy, tmp_path):

@@ -145,3 +145,11 @@ def test_turns_are_stored_apart_if_the_instruction_goes_into_the_last_question(
         "{% endfor %}"
     )
     assert len(generate([{"messages": TURNS}], "--teacher_system_prompt=giraffe", teacher=folder)) == rows
+
+
+def test_a_store_is_scored_again_with_its_context(generate, tmp_path):
+    first = generate(ROWS, *FLAGS)
+    for _ in range(2):
+        again = generate(tmp_path / "store", name="again")
+        assert again[1]["teacher_input_ids"] == first[1]["teacher_input_ids"]
+        assert "okapi" in tokenizer("pieces").decode(again[0]["teacher_input_ids"])

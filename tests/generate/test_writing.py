@@ -10,7 +10,7 @@ import time
 
 import pytest
 import torch
-from datasets import Dataset, DatasetDict, load_dataset
+from datasets import ClassLabel, Dataset, DatasetDict, Features, Value, load_dataset
 from families import family
 from transformers import AutoModelForCausalLM, GenerationConfig
 from vision_models import save_vision_model
@@ -373,3 +373,11 @@ def test_a_store_of_raw_prompts_says_so_to_a_student_with_a_template(generate, m
     assert "gold generate --chat_prompts" in make_trainer(
         teacher_model=None, train_dataset=rows
     )._run.parts.choices.text().replace("\n", " ")
+
+
+def test_labels_and_short_floats_stay_numbers(generate, tmp_path):
+    features = Features(question=Value("string"), kind=ClassLabel(names=["a", "b"]), score=Value("float32"))
+    source = Dataset.from_list([{"question": "Why?", "kind": 1, "score": 0.35}], features)
+    source.to_parquet(tmp_path / "rows.parquet")
+    (row,) = generate(tmp_path / "rows.parquet")
+    assert (row["kind"], row["score"]) == (1, source[0]["score"])

@@ -9,10 +9,11 @@ from pathlib import Path
 import pyarrow.parquet
 
 from gold.cli.arguments import parse
-from gold.data.stored import MANIFEST
+from gold.data.stored import MANIFEST, UNANSWERED, read_manifest
 from gold.evaluation.report import shortened, visible
 from gold.generate.job import Outcome, write_store
 from gold.generate.options import GenerateOptions
+from gold.generate.spare import SPARE
 from gold.rollout.new_prompts import FILE_NAME
 
 _MANY_CUT_OFF = 0.2
@@ -33,6 +34,13 @@ def main(argv: Sequence[str]) -> None:
         return
     if left_out:
         _report_left_out(outcome)
+    unanswered = (read_manifest(Path(options.output_dir).expanduser()) or {}).get(UNANSWERED, 0)
+    if unanswered > len(left_out):
+        warnings.warn(
+            f"{unanswered - len(left_out):,} rows got no answer earlier, and are not asked again, since this "
+            f"copy of the store lacks the folder {SPARE} that says why. Repeat the command in the original",
+            stacklevel=1,
+        )
     is_cut_off = pyarrow.parquet.read_table(shards, columns=["is_cut_off"])[0].to_numpy()
     answered = asked - len(left_out)
     if not len(is_cut_off):

@@ -1,23 +1,27 @@
 """Hands over the rows of an Arrow table with what only its column types know about them.
 
 That is the names of its classes, a short float's digits, that a None in a struct is filler, and an image's
-size before it is decoded.
+size before it is decoded. A long document's scores stay in the table until they are read.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow
+import pyarrow.compute
 
 from gold.data.images import is_safe_to_decode
 from gold.data.messages import Label, ShortFloat, Struct
+from gold.data.stored import SCORE_COLUMNS
 from gold.types import RowSource
 
 _LISTS = (datasets.List, datasets.LargeList)
 _SHORT_FLOATS = (datasets.Value("float32"), datasets.Value("float16"))
+_MOST_SCORED_TOKENS = 4096
 
 
 def typed_view(rows: RowSource) -> Any:
@@ -32,6 +36,8 @@ def typed_view(rows: RowSource) -> Any:
         rows = rows.with_format(None)
     elif rows.format["type"] not in (None, "custom"):
         rows = rows.with_format(None, None if rows.format["output_all_columns"] else rows.format["columns"])
+    if isinstance(rows, datasets.Dataset) and _has_long_scores(rows):
+        return LongStore(rows)
     features = typed_columns(rows.features or {})
     if not features:
         return rows
@@ -43,6 +49,53 @@ def typed_view(rows: RowSource) -> Any:
     # The view has its own copy of the features. Casting would write the whole table again.
     view.info.features.update(with_encoded_images(features))
     return view
+
+
+def _has_long_scores(rows: datasets.Dataset) -> bool:
+    if rows.format["type"] is not None or not set(SCORE_COLUMNS) <= set(rows.format["columns"]):
+        return False
+    lengths = pyarrow.compute.list_value_length(rows.data[SCORE_COLUMNS[0]])
+    return (pyarrow.compute.max(lengths).as_py() or 0) > _MOST_SCORED_TOKENS
+
+
+class LongStore:
+    """A store whose rows are taught in windows. Each window would otherwise convert all its row's scores."""
+
+    def __init__(self, rows: datasets.Dataset) -> None:
+        self._texts = typed_view(rows.select_columns(rows.format["columns"]).remove_columns([*SCORE_COLUMNS]))
+        self._scores = rows.select_columns([*SCORE_COLUMNS]).with_format("arrow")
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        cells = [column[0].values for column in self._scores[index].columns]
+        scores = [None if cell is None else _Unconverted(cell) for cell in cells]
+        return self._texts[index] | dict(zip(SCORE_COLUMNS, scores, strict=True))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+
+class _Unconverted(Sequence[Any]):
+    """A list that stays in Arrow's memory, but for the parts that are read."""
+
+    def __init__(self, values: pyarrow.Array) -> None:
+        self._values = values
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, place: int | slice) -> Any:
+        part = self._values[place]
+        return part.to_pylist() if isinstance(place, slice) else part.as_py()
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Arrow would pickle the other rows of its buffer too.
+        return list, (self[:],)
 
 
 def typed_columns(features: Mapping[str, Any]) -> dict[str, Any]:

@@ -38,8 +38,12 @@ _ALWAYS = {
     TEACHER_COLUMN: _TEXT,
 }
 _FOR_SCORES = dict(zip(SCORE_COLUMNS, map(_list, [_ID, _list(_ID), _list(_LOG), _LOG]), strict=True))
+OF_THE_TEACHER = (
+    *("messages", "prompt", "completion", "chat_template_kwargs", "prompt_turns", SAMPLE_COLUMN),
+    *(*_ALWAYS, *_FOR_SCORES),
+)
 _NULL, _INTEGER, _FLOAT = pyarrow.null(), pyarrow.int64(), pyarrow.float64()
-_PLAIN_TYPES = {type(None): _NULL, bool: pyarrow.bool_(), str: _TEXT, float: _FLOAT, bytes: pyarrow.binary()}
+_PLAIN_TYPES = {type(None): _NULL, bool: pyarrow.bool_(), str: _TEXT, bytes: pyarrow.binary()}
 # A float holds whole numbers exactly up to here.
 _MOST_EXACT = 2**53
 _MOST_DEPTH = 8
@@ -98,17 +102,7 @@ class Columns:
 
 def teachers_part(row: Mapping[str, Any]) -> dict[str, Any]:
     """The cells of a stored row that the teacher's work went into, without those of the source data."""
-    names = (
-        "messages",
-        "prompt",
-        "completion",
-        "chat_template_kwargs",
-        "prompt_turns",
-        SAMPLE_COLUMN,
-        *_ALWAYS,
-        *_FOR_SCORES,
-    )
-    return {name: row[name] for name in names if row.get(name) is not None}
+    return {name: row[name] for name in OF_THE_TEACHER if row.get(name) is not None}
 
 
 def _type_of(value: object, depth: int = 0) -> pyarrow.DataType | None:
@@ -124,8 +118,10 @@ def _type_of(value: object, depth: int = 0) -> pyarrow.DataType | None:
         return pyarrow.struct(fields) if is_struct else None
     if isinstance(value, str) and _SURROGATE.search(value):
         return None
-    if type(value) is int:
+    if isinstance(value, int) and not isinstance(value, bool):
         return _INTEGER if abs(value) < 2**63 else None
+    if isinstance(value, float):
+        return _FLOAT
     if isinstance(value, date | time | timedelta):
         return pyarrow.scalar(value).type
     return _PLAIN_TYPES.get(type(value))

@@ -147,6 +147,10 @@ def write_store(options: GenerateOptions) -> Outcome:
     folder = Path(str(options.output_dir)).expanduser()
     check_store_is_free(folder)
     splits_of_data = _open_sources(options)
+    source_store = read_manifest(Path(options.dataset_name).expanduser()) if options.dataset_name else None
+    if source_store:
+        # Rows that are scored again keep their teacher's context. A store that has been begun keeps its own.
+        options.adopt_teacher_context((read_manifest(folder) or source_store)["settings"])
     rewards = Rewards(options.reward_funcs, options.reward_weights)
     reward_code = rewards.code_fingerprint if rewards else None
     spare, columns, row_keys = Spare(folder, options), Columns(), RowKeys()
@@ -185,7 +189,7 @@ def write_store(options: GenerateOptions) -> Outcome:
         schema = schema.append(pyarrow.field(SAMPLE_COLUMN, pyarrow.string()))
     shards = [shard for name, split in splits.items() for shard in _shards(name, split)]
     manifest = _manifest(author, splits, shards, schema, reward_code, options)
-    origin = more.origin if more else _origin_of_stored_prompts(options)
+    origin = more.origin if more else (source_store or {}).get(ORIGIN_OF_PROMPTS)
     if origin:
         manifest[ORIGIN_OF_PROMPTS] = origin
     writer = StoreWriter(folder, manifest, schema, spare)
@@ -198,12 +202,6 @@ def write_store(options: GenerateOptions) -> Outcome:
         left_out = _left_out(splits, spare)
         finished = writer.finish(len(left_out))
     return Outcome(finished, sum(len(shard.keys) for shard in shards), left_out, added)
-
-
-def _origin_of_stored_prompts(options: GenerateOptions) -> str | None:
-    """The data may be a store with added prompts, which is scored again."""
-    manifest = read_manifest(Path(options.dataset_name).expanduser()) if options.dataset_name else None
-    return (manifest or {}).get(ORIGIN_OF_PROMPTS)
 
 
 def _rank_and_processes() -> tuple[int, int]:

@@ -36,11 +36,12 @@ from gold.data.stored import (
     read_manifest,
 )
 from gold.generate.authors import ROOM
+from gold.generate.columns import OF_THE_TEACHER
 from gold.generate.engines import SIGNATURE
 from gold.generate.filtering import split_by_reward
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import CUT_OFF, SPARE, Spare, read_table, writing
-from gold.generate.tasks import LeftOut, Row
+from gold.generate.tasks import LeftOut, Row, checksum
 from gold.rollout import new_prompts
 from gold.training.run.hub import public_name
 from gold.vllm.scoring import are_alike
@@ -113,6 +114,8 @@ _NO_FILES = {"configs": [{"config_name": "default", "data_files": "unfinished st
 # These change which answers are kept, and not the answers.
 _FILTERS = ("reward_funcs", "reward_weights", "min_reward")
 
+_CELLS = "cells"
+"""In the manifest of a finished store: a checksum by which edits of its shards show."""
 _RAISED_FROM = "raised_from"
 """In the manifest, until longer answers have replaced the cut-off ones: the limit that those were cut at."""
 
@@ -138,6 +141,7 @@ class StoreWriter:
         # As it is once it has been read back.
         self._manifest = json.loads(json.dumps(manifest))
         self._lock = FileLock(folder / _LOCK)
+        self._has_joined = False
 
     @contextmanager
     def as_only_process_of(self, rank: int) -> Iterator[None]:
@@ -206,19 +210,23 @@ class StoreWriter:
         added = sorted(names - saved["columns"].keys())
         if added:
             return f"the added columns {added}"
+        if saved.get(_CELLS) == _checksum_of_cells(shards):
+            return None
+        edit = "rows that were edited or removed" if _CELLS in saved else None
         # A copy of a store may lack the spare rows that a reward dropped.
         if saved["settings"]["reward_funcs"] and not self._spare.row_files():
-            return None
+            return edit
         kept = self._spare.keys_in([*shards, *self._spare.row_files()]).values()
         known = sum(map(len, kept)) + len(list(self._spare.notes_folder.glob("*.json")))
         removed = count_rows(saved) - known
-        return f"{removed:,} rows removed" if removed > 0 else None
+        return f"{removed:,} rows removed" if removed > 0 else edit
 
     def _take_over(self, saved: dict[str, Any], keys: set[str]) -> bool:
         """Makes the `saved` store's rows spare if they must be laid out anew, or refuses that store.
 
         Returns whether its manifest has to be replaced.
         """
+        _refuse_rewritten_shards(self._folder, saved)
         shards = _all_shards(self._folder, saved)
         files = [*filter(Path.exists, shards), *sorted((self._folder / _PARTS).glob("*/*.parquet"))]
         all_files = [*files, *self._spare.row_files()]
@@ -334,12 +342,15 @@ class StoreWriter:
             rows = pyarrow.concat_tables(map(read_table, files)) if files else self._schema.empty_table()
             # Two runs of one command may both have written a row.
             places = pyarrow.compute.index_in(pyarrow.array(shard.keys), rows[KEY_COLUMN])
-            rows = rows.take(places.drop_null())
+            # Slices share their memory, where `take` would copy the shard twice.
+            ordered = (rows.slice(place, 1) for place in places.drop_null().to_pylist())
+            rows = pyarrow.concat_tables([rows.slice(0, 0), *ordered])
             settings = self._manifest["settings"]
             if settings["reward_funcs"]:
                 rows, rejected = split_by_reward(rows, settings["min_reward"])
                 self.set_aside(rejected)
             self._publish(path, partial(_write, rows))
+            self._has_joined = True
             self._spare.forget_notes(written)
             shutil.rmtree(self._parts_folder(path), ignore_errors=True)
 
@@ -358,6 +369,9 @@ class StoreWriter:
             if not any(path.name.endswith(CUT_OFF) for path in self._spare.row_files()):
                 self._manifest.pop(_RAISED_FROM, None)
             unanswered = max(unanswered, self._still_unanswered(paths))
+            # Unless this command has written a shard, any edits since the last are the user's.
+            earlier = None if self._has_joined else (read_manifest(self._folder) or {}).get(_CELLS)
+            self._manifest[_CELLS] = earlier or _checksum_of_cells(paths)
             self._save_manifest(self._manifest | ({UNANSWERED: unanswered} if unanswered else {}))
             (self._folder / _UNFINISHED).unlink(missing_ok=True)
             shutil.rmtree(self._folder / _PARTS, ignore_errors=True)
@@ -397,6 +411,31 @@ class StoreWriter:
 
 def _all_shards(folder: Path, manifest: dict[str, Any]) -> list[Path]:
     return [path for split in manifest["splits"] for path in shard_paths(folder, manifest, split)]
+
+
+def _refuse_rewritten_shards(folder: Path, manifest: dict[str, Any]) -> None:
+    """A split that is saved under other names would be bought again, and then be there twice."""
+    for split in manifest["splits"]:
+        found = sorted((folder / "data").glob(f"{split}-*.parquet"))
+        if found and set(found).isdisjoint(shard_paths(folder, manifest, split)):
+            raise ValueError(
+                f"{folder} is a store whose {split} split was saved anew, as {found[0].name}, and writing it "
+                "again would undo that. Write any new rows to another output_dir"
+            )
+
+
+def _checksum_of_cells(shards: list[Path]) -> str:
+    """Of which rows there are, and of the cells that would be taken from the source data again."""
+    rows = []
+    for path in shards:
+        names = pyarrow.parquet.read_schema(check_shard(path).path).names
+        table = read_table(path, [name for name in names if name == KEY_COLUMN or name not in OF_THE_TEACHER])
+        for row in table.to_pylist():
+            # pandas makes floats of a column of whole numbers that has a gap.
+            rows.append(
+                checksum({name: float(each) if type(each) is int else each for name, each in row.items()})
+            )
+    return checksum(sorted(rows))
 
 
 def _write(rows: pyarrow.Table, path: Path) -> None:

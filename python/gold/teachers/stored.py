@@ -113,8 +113,8 @@ def _scores(example: Example, text: Text) -> list[list[Any]]:
     ids, *columns = scores = example.stored.scores
     if None in scores or len(set(map(len, scores))) > 1:
         raise ValueError(f"a row of the store has lost some of {', '.join(SCORE_COLUMNS)}. {_REMEDY}")
-    places = [place for run in _runs(text.scored) for place in _find(text.ids, run, ids, columns[0])]
-    return [[column[place] for place in places] for column in columns]
+    found = [_find(text.ids, run, ids[:], columns[0]) for run in _runs(text.scored)]
+    return [[each for places in found for each in column[places]] for column in columns]
 
 
 def _runs(scored: list[int]) -> Iterator[range]:
@@ -122,7 +122,7 @@ def _runs(scored: list[int]) -> Iterator[range]:
         yield range(run[0], run[-1] + 1)
 
 
-def _find(ids: list[int], run: range, stored_ids: list[int], entries: Sequence[Any]) -> range:
+def _find(ids: list[int], run: range, stored_ids: list[int], entries: Sequence[Any]) -> slice:
     """Where a turn lies in the stored row. Truncation, or a date in the template, may have moved it."""
     wanted, before = ids[run.start : run.stop], ids[: run.start][::-1]
     starts = [
@@ -143,4 +143,4 @@ def _find(ids: list[int], run: range, stored_ids: list[int], entries: Sequence[A
         return shared_length(before, stored_ids[:start][::-1]), shared_length(*after)
 
     start = max(starts, key=likeness)
-    return range(start, start + len(run))
+    return slice(start, start + len(run))
