@@ -244,3 +244,40 @@ def test_each_question_is_found_to_be_a_stock_one_or_not(asked, count):
 def test_only_control_characters_are_escaped():
     ordinary = "Ça va\xa0? 1\u202f000 今日は\u3000晴れ\u200b \u200f \xad"
     assert visible(f"{ordinary}\x1b\u202e\n", kept="\n") == f"{ordinary}\\x1b\\u202e\n"
+
+
+def test_labels_in_sentences_are_judged_by_the_label_that_they_name():
+    labels = ["spam", "not spam"] * 12
+    answers = {
+        "before": ["Is it spam or not spam or ham?"] * 24,
+        "after": [f"It is {label}." for label in labels],
+        "teacher": [f"That is {label}!" for label in labels],
+    }
+    comparison = compared([*labels[:-2], "ham", "ham"], answers)
+    assert verdict(comparison).startswith('By label_in_text, "after":\n- is clearly better than "before"')
+    assert comparison.last_student.metrics["label_in_text"] == 22 / 24
+    bare = compared(labels, {"before": ["no"] * 24, "after": labels})
+    assert verdict(bare).startswith("By accuracy")
+    assert "label_in_text" not in cells(bare, "scores")
+
+
+def test_a_plain_reply_among_json_is_scored_by_its_words():
+    references = ['{"a": 1}'] * 16 + ["I cannot help."] * 8
+    comparison = compared(references, {"inventing": ['{"a": 1}'] * 24, "after": references})
+    assert [result.metrics["json_fields"] for result in comparison.results] == [16 / 24, 1]
+
+
+def test_a_teacher_that_says_nothing_or_is_cut_off_is_no_sound_reference():
+    silent = compared([None] * 4, {"after": [""] * 4, "teacher": [""] * 4})
+    assert (silent.references, "exact" in silent.last_student.metrics) == ([None] * 4, False)
+    cut = compared([None] * 4, {"after": ["a b"] * 4, "teacher": ["a"] * 4})
+    cut.results[-1].answers[0] = Answer("a", "", False, [])
+    assert "The teacher's own answers are unfinished in 1" in tables.note(Estimates(cut))
+
+
+def test_a_difference_too_small_to_print_is_not_called_clear():
+    comparison = compared(["a"] * 24, {"before": [], "after": []})
+    for result, bits in zip(comparison.results, (1.0, 1.0001), strict=True):
+        result.bits, result.metrics = [(bits * n, 12.5) for n in range(1, 25)], {"bits_per_byte": bits}
+    assert verdict(comparison).endswith('is level with "before".')
+    assert cells(comparison, "differences")["bits_per_byte"] == ["+0.000 next to nothing"]

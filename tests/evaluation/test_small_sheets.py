@@ -90,4 +90,4 @@ def test_two_held_out_labels_are_scored_as_the_sheets_labels(train, capsys):
 def test_a_held_out_prompt_that_was_cut_is_named_under_the_table(make_trainer):
     held_out = [*trips(2), {"question": "far " * 200, "answer": "Go"}]
     report = make_trainer(eval_dataset=held_out, max_length=64).write_report()
-    assert any(each.startswith("1 of these prompts are too long") for each in report.comparison.caveats)
+    assert "1 of these prompts were too long" in str(report)

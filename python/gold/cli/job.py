@@ -3,7 +3,9 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,10 @@ from torch.utils.data import IterableDataset
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.cli.joining import open_joined_splits
 from gold.config import GOLDConfig
+from gold.data.example import Example
 from gold.data.holdout import HeldOut, Subset, trained_on
+from gold.data.rows import prompt_rules, read_row
+from gold.data.scan import STREAM_PREVIEW, preview
 from gold.data.sources import folder_of, pick_split
 from gold.data.split_names import judging_split
 from gold.data.store import find_tokenizer
@@ -26,6 +31,7 @@ from gold.evaluation.baseline import (
 from gold.evaluation.held_out import untrained_rows
 from gold.evaluation.options import JudgingOptions
 from gold.models.precision.dtypes import compute_dtype
+from gold.options.data import ColumnOptions
 from gold.options.fields import changed, option
 from gold.options.teachers import NAME
 from gold.teachers.resolve import named_stores
@@ -126,7 +132,8 @@ def read_job(argv: Sequence[str], command: str) -> Job:
     if changed(model, ["lora_dropout"]) and model.lora_dropout and args.disable_dropout:
         warnings.warn("lora_dropout does nothing unless disable_dropout is false", stacklevel=1)
     args.prompt_rules = args.prompt_rules._replace(judged_column=judging.answer_column)
-    args.may_choose_bf16_on_cpu = not _resumes_in_float32(args)
+    resumed = _resumed_record(args)
+    args.may_choose_bf16_on_cpu = resumed is None or bool(resumed["settings"]["bf16"])
     student_options = model.student_options(compute_dtype(args) or torch.float32)
     args.model_init_kwargs = {**student_options, **args._mapping("model_init_kwargs")}
     if args.teacher_model_name_or_path is not None and args.teacher_model_server_url is None:
@@ -152,7 +159,13 @@ def read_job(argv: Sequence[str], command: str) -> Job:
         # The rows of older stores do not say this themselves.
         args.adopt_teacher_context(manifest["settings"])
     args.image_folder = args.image_folder or folder_of(data.dataset_name)
-    eval_dataset = _test_split(splits, data, args)
+    needs_answers = not (
+        judging.answer_column or judging.has_own_scorer or judging.judge or functions.reward_funcs
+    )
+    # A resumed run keeps the rows that judged it.
+    may_hold_out = args.defaults != "trl" and (resumed is None or resumed.get("held_out"))
+    test_splits = _with_answers(splits, data, args) if needs_answers and may_hold_out else splits
+    eval_dataset = _test_split(test_splits, data, args)
     # With an environment, rows that have one prompt are still different tasks. The trainer compares those.
     if eval_dataset is not None and not functions.environment_factory:
         train_dataset, eval_dataset = _without_shared_prompts(train_dataset, eval_dataset, args)
@@ -169,14 +182,13 @@ def read_job(argv: Sequence[str], command: str) -> Job:
     )
 
 
-def _resumes_in_float32(args: GOLDConfig) -> bool:
-    """The trainer reads a checkpoint's record only after it has rounded the teachers."""
+def _resumed_record(args: GOLDConfig) -> record.Record | None:
+    """The trainer reads a checkpoint's record only once it has its rows, and has rounded the teachers."""
     wanted = wanted_checkpoint(args.resume_from_checkpoint)
     if not wanted:
-        return False
+        return None
     found = checkpoints.listed(Path(args.output_dir)) if wanted is True else [Path(wanted).expanduser()]
-    newest = next(filter(None, map(record.read_if_whole, reversed(found))), None)
-    return newest is not None and not newest["settings"]["bf16"]
+    return next(filter(None, map(record.read_if_whole, reversed(found))), None)
 
 
 def _with_shared_options(entry: Any, model: ModelArguments) -> Any:
@@ -192,6 +204,33 @@ def _check_output_dir(folder: Path) -> None:
     if read_manifest(folder):
         raise ValueError(f"output_dir is a store, {folder}. Give the student a folder of its own")
     check_log_is_golds(folder)
+
+
+def _with_answers(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -> dict[str, Any]:
+    """Leaves out a test split with no answers, as in a competition, if the training rows have theirs.
+
+    The teacher's wording would judge a student that learns the data's. A split that is named stays.
+    """
+    columns = ColumnOptions.columns_of(args, prompt_rules([None]))
+
+    def first_examples(name: str) -> list[Example]:
+        examples = []
+        for row in islice(preview(splits[name], name), STREAM_PREVIEW):
+            with suppress(ValueError):
+                examples.append(read_row(row, columns))
+        return examples
+
+    train, kept = data.dataset_train_split, dict(splits)
+    others = [name for name in splits if name != train and judging_split([name])]
+    if not others or data.dataset_test_split != DataArguments.dataset_test_split:
+        return kept
+    training = first_examples(train)
+    own_answers = sum(bool(each.prompt and each.completion and not each.is_by_teacher) for each in training)
+    for name in others if 2 * own_answers > len(training) else ():
+        if (examples := first_examples(name)) and all(each.completion is None for each in examples):
+            warnings.warn(f"the {name} split has no answers, so it does not judge the student", stacklevel=1)
+            del kept[name]
+    return kept
 
 
 def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -> Any:

@@ -12,7 +12,7 @@ from gold.config import GOLDConfig
 from gold.data.holdout import Subset
 from gold.data.stored import has_added_prompt
 from gold.evaluation.comparison import Comparison, ModelResult
-from gold.evaluation.options import BITS, REWARD
+from gold.evaluation.options import BITS
 from gold.models.sharding import asked_sharding
 from gold.options.loss import OF_DISTILLATION
 from gold.options.sampling import NewPromptOptions, RewardOptions
@@ -99,12 +99,7 @@ def pick_by_main_score(args: GOLDConfig, comparison: Comparison) -> None:
     On few rows, fine-tuning's held-out loss starts to rise long before its answers are at their best.
     """
     name, answers_all = comparison.main_score, len(comparison.rows) == len(comparison.prompts)
-    if (
-        name in comparison.last_student.scores
-        and name != REWARD
-        and answers_all
-        and args.metric_for_best_model is None
-    ):
+    if name in comparison.last_student.scores and answers_all and args.metric_for_best_model is None:
         # Trainer adds its prefix only to a name that lacks it.
         args.metric_for_best_model = f"eval_{name}" if name.startswith("eval_") else name
         args.greater_is_better = True

@@ -14,7 +14,7 @@ from gold.data.stored import REWARD_COLUMN
 from gold.data.variation import plain
 from gold.evaluation.answers import Answer, Place
 from gold.evaluation.options import BITS, DESCRIPTIVE, JUDGE, REWARD, JudgingOptions
-from gold.evaluation.scorers import Scores, means, repetition
+from gold.evaluation.scorers import LABEL_IN_TEXT, Scores, means, repetition
 from gold.generate.tasks import checksum
 from gold.rollout.answers import Row
 from gold.rollout.functions import unused_name
@@ -28,7 +28,7 @@ _OTHER_TASKS = (
     "The environment gave the models different tasks for some rows, where the teacher's answer is no "
     "reference. For the same tasks, have its reset draw from the global random, NumPy or torch."
 )
-_LEAST_GAIN = 0.02
+_LEAST_GAIN, _MOST_IN_SENTENCES = 0.02, 0.25
 
 
 @dataclass
@@ -86,7 +86,10 @@ class Comparison:
         """Scores the answers of each model that has no scores yet."""
         teacher = self.results[-1].answers if self.has_teacher else ()
         if teacher and all(reference is None for reference in self.references):
-            self.references, self.is_agreement = [answer.as_reference for answer in teacher], True
+            self.is_agreement = True
+            # A student that has learnt to say nothing would be right on every row.
+            if any(answer.text.strip() for answer in teacher):
+                self.references = [answer.as_reference for answer in teacher]
         if teacher and self.is_agreement:
             self._drop_references_to_other_tasks(teacher)
         for result in (result for result in self.results if result.answers and not result.scores):
@@ -143,12 +146,22 @@ class Comparison:
     def score_names(self) -> list[str]:
         """Those of the metrics that say how good a model is."""
         names = dict.fromkeys(name for result in self.results[::-1] for name in result.metrics)
-        return [name for name in names if name not in DESCRIPTIVE]
+        is_needless = not (self.options.scorers or self._are_labels_in_sentences)
+        hidden = [*DESCRIPTIVE, *[LABEL_IN_TEXT] * is_needless]
+        return [name for name in names if name not in hidden]
+
+    @property
+    def _are_labels_in_sentences(self) -> bool:
+        """Whether `accuracy` would mostly measure the form of the student's or the teacher's answers."""
+        metrics = self.last_student.metrics, self.results[-1].metrics
+        return any(
+            each.get(LABEL_IN_TEXT, 0) - each.get("accuracy", 0) > _MOST_IN_SENTENCES for each in metrics
+        )
 
     @property
     def main_score(self) -> str | None:
         """The score that the verdict is about."""
-        known = [name for name in self.last_student.metrics if name not in DESCRIPTIVE]
+        known = [name for name in self.last_student.metrics if name in self.score_names]
         return JUDGE if self.preferences else self.options.main_score(known)
 
     def gaps_closed(self, student: ModelResult) -> dict[str, float]:

@@ -20,7 +20,7 @@ from gold.data.messages import (
 from gold.data.rows import read_row
 from gold.data.shapes import unwrapped
 from gold.evaluation import scorers
-from gold.evaluation.scorers import BUILT_IN, OF_ALL_ROWS, Scorer, Scores
+from gold.evaluation.scorers import BUILT_IN, LABEL_IN_TEXT, OF_ALL_ROWS, Scorer, Scores
 from gold.options.data import ColumnOptions
 from gold.options.fields import NonNegativeInt, check_bounds, option
 from gold.rollout.answers import Row
@@ -50,7 +50,7 @@ _OWN_NAMES = (
 )
 _ROWS_THAT_SHOW_LABELS = 256
 # The first of these that a run has says most about it.
-_MOST_TELLING = (REWARD, "accuracy", "json_fields", "token_f1", BITS)
+_MOST_TELLING = (REWARD, LABEL_IN_TEXT, "accuracy", "json_fields", "token_f1", BITS)
 
 
 @dataclass

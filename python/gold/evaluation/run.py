@@ -1,6 +1,7 @@
 """Judges a training run: its student before and after, and its teacher."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial
@@ -20,7 +21,7 @@ from gold.evaluation.answers import Answer, as_answer, find_disagreements, write
 from gold.evaluation.comparison import FORMAT_VERSION, TRAINED_ON, Comparison, ModelResult, prepare_comparison
 from gold.evaluation.costs import size_of, speed_of
 from gold.evaluation.models import TextScores, text_scores
-from gold.evaluation.options import BITS, JudgingOptions, final_answer
+from gold.evaluation.options import BITS, REWARD, JudgingOptions, final_answer
 from gold.evaluation.pairwise import PairwiseJudge
 from gold.evaluation.report import SHOWN_ROWS, Report
 from gold.evaluation.scorers import is_built_in, means
@@ -113,10 +114,16 @@ class Judge(TrainerCallback):
         if self._best_metric not in _FROM_EVALUATION:
             self._run.files.note_functions(options.describe())
         wants_scores = options.scorers or options.answer_column or is_built_in(self._best_metric)
-        if trainer.args.eval_strategy != "no" and wants_scores:
-            self._run.answer_scorer = AnswerScorer(
-                self._score_completions, lambda _, example: final_answer(example)
-            )
+        if self._best_metric == REWARD and self.rewards and not self._parts.rewards:
+            # A baseline is not trained with the rewards, and so does not measure them by itself.
+            self._run.score_answers = self._mean_reward
+        elif trainer.args.eval_strategy != "no" and wants_scores:
+            scorer = AnswerScorer(self._score_completions, lambda _, example: final_answer(example))
+            self._run.score_answers = scorer.score
+
+    def _mean_reward(self, writer: Writer, *_: object) -> dict[str, float]:
+        answers = self._write("the baseline", writer, self._comparison.rows)
+        return means({REWARD: [math.nan if each.reward is None else each.reward for each in answers]})
 
     def _score_completions(self, completions: list[str], rows: list[Row]) -> Mapping[str, float]:
         examples = [read_row(row, self._trainer.args) for row in rows]
@@ -246,8 +253,11 @@ class Judge(TrainerCallback):
             return None
         if not (self._is_live and all(example.completion is None for example in self._comparison.examples)):
             return None
-        longest = max((len(each.ids) for each in self._teachers_answers(self._comparison.rows)), default=0)
-        return answer_room(longest)
+        answers = self._teachers_answers(self._comparison.rows)
+        # The student may need several times the teacher's tokens, as in a script that its vocabulary lacks.
+        spell = self._parts.student_vocabulary.markup.literal
+        lengths = (max(len(each.ids), len(spell(each.reasoning + each.text))) for each in answers)
+        return answer_room(max(lengths, default=0))
 
     def _room_to_work(self, index: int) -> int:
         """The tokens that `gold eval` would give a teacher that may work an answer out first, or else 0.
@@ -430,7 +440,9 @@ class Judge(TrainerCallback):
         if BITS not in teacher.metrics and any(size for _, size in teacher.bits):
             teacher.bits = ()
             self.caveats.append(f"The teacher has scored only a part of the text, so it has no {BITS}.")
-        comparison.has_teacher = bool(teacher.answers or teacher.metrics)
+        # Beside rewards, a copy of the student only holds it back, and is nothing to be measured against.
+        is_idle = self._parts.teaching.why_teachers_are_idle and self._parts.teaching.do_rewards_teach
+        comparison.has_teacher = bool(teacher.answers or teacher.metrics) and not is_idle
         comparison.results = [self._untrained_student(), after, *[teacher] * comparison.has_teacher]
         if all(spec.is_absent for spec in self._parts.teachers.specs):
             for result in comparison.results:

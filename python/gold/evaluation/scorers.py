@@ -37,6 +37,7 @@ _COMPARISON = re.compile("[<>!]=|[<>≤≥≠]")
 _SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠"}
 _GAP_BEFORE_AN_OBJECT = re.compile(r"[^\S\n]*\n\s*(?=\{)")
 _REPEATED_WORDS = 4
+LABEL_IN_TEXT = "label_in_text"
 FIELD = "field: "
 """Begins the name of a score that is for one field of JSON."""
 _AROUND_A_CLASS = "\"'*`. 。।۔“”„‘’«»「」『』"
@@ -96,6 +97,9 @@ def token_f1(answer: str, reference: str) -> float:
 
 def json_fields(answer: str, reference: str) -> float:
     found, wanted = _answer_object(answer, reference), _reference_object(reference)
+    if found is None and wanted is None:
+        # Among JSON, such a row is a refusal or a plain reply.
+        return token_f1(answer, reference)
     if found is None or wanted is None:
         return 0.0
     found_items, wanted_items = (
@@ -198,6 +202,24 @@ def macro_f1(answers: list[str], rows: list[Row], has_choices: bool = False) -> 
     return {"macro_f1": Tally(hits, occasions)}
 
 
+def label_in_text(answers: list[str], rows: list[Row]) -> Scores:
+    """Whether an answer names its reference's label and no other, as "It is positive." does."""
+    labels = {right_class(row["reference"]) for row in rows if row["reference"] is not None}
+
+    def is_right(answer: str, right: str) -> bool:
+        named = [label for label in labels if contains(answer, label)]
+        # "not spam" names "spam" too.
+        whole = [each for each in named if not any(contains(own, each) for own in named if own != each)]
+        return class_of(answer) == right or whole == [right]
+
+    return {
+        LABEL_IN_TEXT: [
+            math.nan if row["reference"] is None else float(is_right(answer, right_class(row["reference"])))
+            for answer, row in zip(answers, rows, strict=True)
+        ]
+    }
+
+
 def _shared_fields(found: list[Counter[Any]], wanted: list[Counter[Any]]) -> int:
     """Pairs the items of two lists, the most alike first, and counts the fields that the pairs share."""
     pairs = [((a & b).total(), i, j) for i, a in enumerate(found) for j, b in enumerate(wanted)]
@@ -297,7 +319,11 @@ BUILT_IN = {
     score.__name__: score
     for score in (exact, contains, last_number, token_f1, json_fields, json_valid, accuracy)
 }
-OF_ALL_ROWS: dict[str, Scorer] = {"macro_f1": macro_f1, "json_by_field": json_by_field}
+OF_ALL_ROWS: dict[str, Scorer] = {
+    "macro_f1": macro_f1,
+    "json_by_field": json_by_field,
+    LABEL_IN_TEXT: label_in_text,
+}
 """The built-in scorers that need all answers at once."""
 USUAL = ("exact", "contains", "token_f1")
 
@@ -319,7 +345,7 @@ def suited_to(references: Sequence[str | None]) -> tuple[str, ...]:
     # A sheet of a few dozen rows has only three or four held out, where one repeat is all that can show.
     if _FEWEST_ROWS_WITH_A_REPEAT <= len(given) <= _FEW_ROWS:
         do_repeat = len(classes) <= len(given) // 2 + 1
-    return ("accuracy", "macro_f1") if are_short and do_repeat else ()
+    return ("accuracy", "macro_f1", LABEL_IN_TEXT) if are_short and do_repeat else ()
 
 
 def _fields_with_names(reference: str) -> list[tuple[Any, ...]]:

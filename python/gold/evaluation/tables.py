@@ -155,6 +155,8 @@ def _difference_cell(name: str, found: Estimate | None) -> Cell:
     if found is None:
         return Cell("")
     words = f"clearly {_better_or_worse(name, found)}" if found.is_clear else "could be chance"
+    if found.is_clear and round(found.value, 3) == 0:
+        words = "next to nothing"
     return Cell(f"{found.value:+.3f} {words}", f"{found.low:+.2f} to {found.high:+.2f}")
 
 
@@ -190,10 +192,11 @@ def _about(estimates: Estimates, pair: Pair, name: str) -> str | None:
         if None in values or estimates.is_reference(pair.other, name):
             return None
         return f"has {values[0]:.3f}, and {other} {values[1]:.3f}. With no interval, that could be chance."
+    if round(found.value, 3) == 0:
+        room = f", but the rows leave room for {found.low:+.2f} to {found.high:+.2f}"
+        return f"is level with {other}{'' if found.is_clear else room}."
     if found.is_clear:
         return f"is clearly {_better_or_worse(name, found)} than {other}, by {abs(found.value):.3f}."
-    if round(found.value, 3) == 0:
-        return f"is level with {other}, but the rows leave room for {found.low:+.2f} to {found.high:+.2f}."
     rows = rows_to_tell(*tallies)
     enough = f"About {rows:,} rows in all would tell" if rows else "Even 100 times the rows might not tell"
     side = "ahead of" if is_gain(name, found.value) else "behind"
@@ -215,6 +218,9 @@ def note(estimates: Estimates) -> str:
     endless = sum(not answer.has_stopped for answer in student.answers)
     if endless:
         sentences.append(f'The answers of "{student.name}" did not end in {endless:,} of them.')
+    references = comparison.results[-1].answers if comparison.has_teacher and comparison.is_agreement else ()
+    if cut := sum(not answer.has_stopped for answer in references):
+        sentences.append(f"The teacher's own answers are unfinished in {cut:,}, which spoils the scores.")
     scores = [estimates.score(student, name) for name in comparison.score_names]
     if any(each and each.has_interval for each in scores):
         sentences.append(_ABOUT_INTERVALS)

@@ -19,15 +19,20 @@ Metrics = Mapping[str, float]
 
 def has_moved(first: Metrics, last: Metrics, args: GOLDConfig) -> bool:
     """Whether the evaluation `last` is clearly better than `first`, by rewards if any teach."""
-    if "eval_reward" in first and "eval_reward" in last and args.teachers_share < 1:
+    if _is_by_reward(first, last, args):
         return last["eval_reward"] > first["eval_reward"]
     return last["eval_loss"] < (1 - _LEAST_FALL) * first["eval_loss"]
+
+
+def _is_by_reward(first: Metrics, last: Metrics, args: GOLDConfig) -> bool:
+    return "eval_reward" in first and "eval_reward" in last and args.teachers_share < 1
 
 
 def explain(first: Metrics, last: Metrics, args: GOLDConfig, steps: int, suited_rate: float) -> str:
     """The message for a run that did not improve from the evaluation `first` to `last`."""
     if has_moved(first, last, args):
-        opening = "The held-out loss fell, but the scores of the answers did not improve."
+        gain = "samples' reward rose" if _is_by_reward(first, last, args) else "loss fell"
+        opening = f"The held-out {gain}, but the scores of the answers did not improve."
     else:
         opening = NO_IMPROVEMENT
     return f"{opening} {_cause(first, last, args, steps, suited_rate)}"

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from gold.config import GOLDConfig
-from gold.data.example import Example
+from gold.data.example import Example, read_parts
 from gold.data.tensors import Tensors
 from gold.generation.base import Generator, StudentCopy, seeded
 from gold.models.backbone import Backbones
@@ -73,6 +73,8 @@ class Step:
         """Set when training begins, if the run varies its prompts."""
         self._empty_steps: int | None = 0
         """How many steps have taught nothing. None once one has, since looking waits for the device."""
+        self._unanswered_steps: int | None = 0 if args.teacher_fills_in else None
+        """In how many steps the teacher has given no answer. None once a row has had one."""
         self._rollout_ahead: tuple[list[StepBatch], Pending] | None = None
 
     def prepare(self, loader: Iterator[Tensors], count: int) -> tuple[list[StepBatch], Tensor | None]:
@@ -101,6 +103,7 @@ class Step:
         counts = np.sum([plan.counts for batch in batches for plan in batch.plans or ()], axis=0)
         totals = sum_over_processes(torch.from_numpy(counts))
         self._check_something_is_taught(totals)
+        self._check_teacher_answers(examples)
         self._batches = batches
         return batches, totals
 
@@ -130,6 +133,18 @@ class Step:
                 f"the first {_MOST_EMPTY_STEPS} steps had no token to teach. If the answers are cut off in "
                 "reasoning that is dropped, raise max_completion_length"
             )
+
+    def _check_teacher_answers(self, examples: list[Example]) -> None:
+        """Stops a run whose teacher says nothing, or never gets past its reasoning."""
+        if self._unanswered_steps is None:
+            return
+        has_answer = any(each.sampled_by != "teacher" or _says_something(each) for each in examples)
+        self._unanswered_steps = None if on_any_process(has_answer) else self._unanswered_steps + 1
+        if self._unanswered_steps == _MOST_EMPTY_STEPS:
+            cause = "Check its chat template, and that it suits these prompts"
+            if on_any_process(any(each.is_cut_off for each in examples)):
+                cause = "It was cut off before one began, as in its reasoning. Raise max_completion_length"
+            raise ValueError(f"in {_MOST_EMPTY_STEPS} steps the teacher has given no answer. {cause}")
 
     def _check_rewards_teach(self, examples: list[Example]) -> None:
         """Stops a run that only rewards could teach, if they have never told a prompt's samples apart."""
@@ -324,3 +339,9 @@ class Step:
     def _is_splitting(self) -> bool:
         """Whether batches go through the student in pieces. The teachers are then asked about those."""
         return self.splitter is not None and self.splitter.most_rows is not None
+
+
+def _says_something(example: Example) -> bool:
+    """Whether its last turn has an answer or a call, beside any reasoning."""
+    parts = read_parts(example.last_turn or {"content": example.completion or ""})
+    return bool(parts.answer.strip() or parts.calls)

@@ -60,6 +60,10 @@ class Teaching(NamedTuple):
         if has_own_loss:
             # The held-out loss is gold's, which may well rise as the user's falls.
             return None
+        learns_answers = self.training and self.training.own_answers and self.args.uld_crossentropy_weight
+        if learns_answers and self.held_out and not self.held_out.completions:
+            # The held-out loss is then on the teacher's wording, and rises as the student learns the data's.
+            return None
         is_moving = any(spec.follows_student for spec in specs)
         teacher_writes = self.args.seq_kd is not False and self.args.has_off_policy_steps
         is_on_own_samples = not teacher_writes and self.held_out and self.held_out.unanswered

@@ -177,7 +177,7 @@ class GOLDTrainer(Trainer):
         make_hooks = partial(Hooks, self, _OWN_METHODS, given=collator)
         self._run = Run(self, builder, parts, files, make_hooks)
         if score_completions is not None:
-            self._run.answer_scorer = AnswerScorer(score_completions)
+            self._run.score_answers = AnswerScorer(score_completions).score
         self._train_batch_size = args.train_batch_size
         self._is_evaluating = self._has_made_loader = False
         self._autocast = StudentsAutocast(self)
@@ -476,11 +476,11 @@ class GOLDTrainer(Trainer):
 
     def _score_answers(self, rows: RowSource) -> dict[str, float]:
         """Returns what any `score_completions` makes of the student's greedy answers to `rows`."""
-        if self._run.answer_scorer is None:
+        if self._run.score_answers is None:
             return {}
         generator = self._run.step.writers.optimized(ModelGenerator(self.model, partial(as_when_saved, self)))
         writer = self._run.step.writers.of_student(generator, as_greedy(self.generation_config))
-        return self._run.answer_scorer.score(
+        return self._run.score_answers(
             writer,
             lambda batch: self._run.hooks.collation.collate(batch).rows,
             rows,

@@ -68,12 +68,16 @@ def write_card(path: Path, run: Record, model: PreTrainedModel, vocabulary: Voca
         task=task,
         prompt=json.dumps("Hello" if is_raw and not run.get("reads_images") else chat),
         unset=", repetition_penalty=1.0" if has_penalty else "",
-        made="fine-tuned" if run["objective"] == "sft" else "distilled",
+        made="fine-tuned" if run["objective"] == "sft" or _is_by_rewards_alone(run) else "distilled",
         base=f"`{public_name(name) or 'a model with no name'}`",
         more=", tokenizer=name" if is_adapter else "",
     )
     ModelCard(f"---\n{data.to_yaml()}\n---\n{usage}{_ADAPTER if is_adapter else ''}").save(path)
     add_to_card(path, run)
+
+
+def _is_by_rewards_alone(run: Record) -> bool:
+    return run["settings"].get("distillation_weight") == 0
 
 
 def _named(teacher: Record) -> str:
@@ -101,13 +105,18 @@ def add_to_card(path: Path, run: Record) -> None:
     varied = f"After the first epoch, {share:.0%} of the prompts were varied. " if share else ""
     if settings.get("new_prompts"):
         varied += f"A model wrote up to {settings['new_prompts']:,} more prompts for that. "
-    made = f"Distilled from {teachers}"
-    if run["objective"] == "sft":
+    made, method = f"Distilled from {teachers}", f"The objective was {objectives}. "
+    rewards = ", ".join(f"`{name}`" for name in run.get("functions", {}).get("reward_funcs", ()))
+    if rewards:
+        method += f"Its samples were rewarded by {rewards}. "
+    if _is_by_rewards_alone(run):
+        made, method = f"Trained on the rewards of {rewards} alone", ""
+    elif run["objective"] == "sft":
         has_teacher = run["fingerprints"]["teacher"] != "none"
         made = f"Fine-tuned, beside the teacher {teachers}," if has_teacher else "Fine-tuned"
     section = (
         f"{_HEADING}\n\n"
-        f"{made} with gold {run['versions']['gold']}. The objective was {objectives}. "
+        f"{made} with gold {run['versions']['gold']}. {method}"
         f"{settings['lmbda']:.0%} of {steps} trained on the student's own "
         f"samples, and any others on {others}. {varied}`{FILE_NAME}` holds every setting.\n\n"
     )

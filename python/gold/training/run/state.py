@@ -14,7 +14,6 @@ from gold.data.holdout import lineage_of
 from gold.generation.base import seeded
 from gold.models.cpu_matmul import torch_optimizations
 from gold.patches import mark_as_unprepared
-from gold.rollout.answers import AnswerScorer
 from gold.teachers.resolve import replace_model
 from gold.training.build import Builder, RunParts, by_name
 from gold.training.defaults import deepspeed
@@ -47,8 +46,8 @@ class Run:
     """Whether the last `train` went on from what an earlier one of this trainer had taught."""
     has_judge = False
     """Whether `gold train` judges the student's answers, and gives the verdict after its table."""
-    answer_scorer: AnswerScorer | None = None
-    """Scores the student's greedy answers at each evaluation."""
+    score_answers: Callable[..., dict[str, float]] | None = None
+    """Scores the student's greedy answers at each evaluation, as `AnswerScorer.score` does."""
 
     def __init__(
         self,

@@ -1,0 +1,93 @@
+"""What a run's student is judged on is what it was taught, and what its card says is what happened."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from gold.cli import main
+from gold.evaluation.options import JudgingOptions
+from gold.evaluation.run import Judge
+from gold.generation.base import Generations
+from gold.generation.local import ModelGenerator
+from support import encode, tokenizer
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+QUESTIONS = [{"question": f"What is {number} and 1?"} for number in range(16)]
+ANSWERED = [{"question": f"Fly {number}", "answer": f"Go {number}"} for number in range(16)]
+REWARD = "def length(completions, **_):\n    return [len(str(each)) % 7 for each in completions]\n"
+
+
+@pytest.fixture
+def train(student, tmp_path, monkeypatch):
+    """Runs the command on the files of `splits`, and returns its record."""
+    monkeypatch.chdir(tmp_path)
+    Path("data").mkdir()
+    Path("rewards.py").write_text(REWARD)
+
+    def run(*flags, **splits):
+        for name, rows in splits.items():
+            Path(f"data/{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        usual = f"--model_name_or_path={student}", "--dataset_name=data", "--output_dir=run"
+        assert main(["train", *usual, "--max_steps=2", "--max_completion_length=4", *flags]) == 0
+        return json.loads(Path("run/gold_run.json").read_text())
+
+    return run
+
+
+def answer_always(monkeypatch, ids):
+    monkeypatch.setattr(ModelGenerator, "generate", lambda _, prompts, __: Generations([ids] * len(prompts)))
+
+
+def test_the_student_has_room_for_the_teachers_text_in_its_own_tokens(make_trainer, monkeypatch):
+    text = "🦓" * 40
+    answer_always(monkeypatch, [*encode("pieces", "a") * 3, tokenizer("pieces").eos_token_id])
+    trainer = make_trainer(train_dataset=QUESTIONS, dataset_test_size=2, max_completion_length=None)
+    answers = Judge._teachers_answers
+    monkeypatch.setattr(
+        Judge, "_teachers_answers", lambda *args: [each._replace(text=text) for each in answers(*args)]
+    )
+    assert Judge(trainer, JudgingOptions()).answer_limit == 2 * len(encode("bytes", text))
+
+
+def test_a_test_split_with_no_answers_does_not_judge_a_student_of_the_datas(train, teacher):
+    flags = f"--teacher_model_name_or_path={teacher}", "--vary_prompts=0"
+    for more in ((), ("--resume_from_checkpoint",)):
+        assert train(*flags, *more, train=ANSWERED, test=QUESTIONS)["held_out"]
+        lines = map(json.loads, Path("run/gold_answers.jsonl").read_bytes().splitlines())
+        assert {line["reference"][:2] for line in lines} == {"Go"}
+
+
+def test_such_rows_pick_no_checkpoint(make_trainer):
+    settings = {"uld_crossentropy_weight": None, "max_steps": 16, "save_strategy": None, "vary_prompts": 0}
+    for held_out, picks in ((QUESTIONS, False), (ANSWERED[8:], True)):
+        trainer = make_trainer(train_dataset=ANSWERED[:8], eval_dataset=held_out, **settings)
+        assert trainer.args.load_best_model_at_end == picks
+
+
+@pytest.mark.parametrize(
+    ("text", "stops", "cause"),
+    [("", True, "Check its chat template"), ("<think>\nHm", False, "Raise max_completion_length")],
+)
+def test_a_teacher_that_gives_no_answer_stops_the_run(make_trainer, monkeypatch, text, stops, cause):
+    answer_always(monkeypatch, encode("pieces", text) + [tokenizer("pieces").eos_token_id] * stops)
+    trainer = make_trainer(train_dataset=QUESTIONS, max_steps=9, max_completion_length=32)
+    with pytest.raises(ValueError, match=f"the teacher has given no answer.*{cause}"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("flags", [[], ["--distillation_weight=0"]])
+def test_rewards_with_no_teacher_are_reported_as_that(train, capsys, flags):
+    train("--reward_funcs=rewards.py:length", "--num_generations=2", *flags, train=QUESTIONS)
+    header, *lines = capsys.readouterr().out.partition("\nheld-out ")[2].splitlines()
+    assert header.split() == ["before", "after"]
+    assert not any(line.startswith("exact") for line in lines)
+    card = Path("run/README.md").read_text()
+    assert ("Trained on the rewards of `length` alone" if flags else "rewarded by `length`") in card
+
+
+def test_the_baseline_is_picked_by_the_reward_too(train, teacher):
+    flags = f"--teacher_model_name_or_path={teacher}", "--reward_funcs=rewards.py:length"
+    train(*flags, "--num_generations=2", "--baseline", "--max_steps=16", train=QUESTIONS)
+    state = json.loads(max(Path("run/_baseline").glob("checkpoint-*/trainer_state.json")).read_text())
+    assert state["best_metric"] == max(log.get("eval_reward", 0) for log in state["log_history"])
