@@ -30,14 +30,14 @@ class SampleCollator(GOLDCollator):
         )
 
 
-def sample_answers(teacher: Any, questions_file: Path, path: Path) -> list[dict[str, Any]]:
+def sample_answers(teacher: Any, questions_file: Path, count: int, path: Path) -> list[dict[str, Any]]:
     if not path.exists():
         tokenizer = AutoTokenizer.from_pretrained(TEACHER, padding_side="left")
         questions = [json.loads(line)["question"] for line in questions_file.read_text().splitlines()]
         chats = [
             [{"role": "user", "content": text}] for text in questions if len(text) <= MAX_QUESTION_CHARACTERS
         ]
-        chats, rows = chats[: sum(SIZES.values())], []
+        chats, rows = chats[:count], []
         torch.manual_seed(0)
         for start in range(0, len(chats), 48):
             batch = chats[start : start + 48]
@@ -76,7 +76,7 @@ def run(folder: Path, questions_file: Path, chosen: list[str]) -> None:
     teacher, tokenizer = load(TEACHER), AutoTokenizer.from_pretrained(STUDENT)
     tokenizer.chat_template = plain_template(tokenizer)
     collator = SampleCollator(Aligner(tokenizer, TEACHER))
-    samples = iter(sample_answers(teacher, questions_file, folder / "samples.json"))
+    samples = iter(sample_answers(teacher, questions_file, sum(SIZES.values()), folder / "samples.json"))
     splits = {name: [next(samples) for _ in range(size)] for name, size in SIZES.items()}
     memoise_body(teacher, {})
 
