@@ -41,6 +41,27 @@ def test_the_references_are_from_before_training(student, tmp_path, capsys, kind
         assert references(tmp_path / "run/gold_answers.jsonl") == expected
 
 
+def test_a_resumed_runs_scorers_have_the_same_references(student, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    (tmp_path / "own.py").write_text(
+        "def size(_, rows):\n    return [hash(row['reference']) % 99 for row in rows]"
+    )
+    flags = [
+        f"--model_name_or_path={student}",
+        "--teacher_model_kind=live",
+        "--eval_steps=2",
+        "--save_steps=2",
+    ]
+    flags += [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/run"]
+    flags += [f"--scorers={tmp_path}/own.py:size", *(f"--{name}={value}" for name, value in SETTINGS.items())]
+    for more in ([], [f"--resume_from_checkpoint={tmp_path}/run/checkpoint-4"]):
+        assert main(["train", *flags, *more]) == 0
+    history = json.loads((tmp_path / "run/checkpoint-6/trainer_state.json").read_text())["log_history"]
+    sizes = [log["eval_size"] for log in history if "eval_size" in log]
+    assert len(sizes) > 3
+    assert len(set(sizes)) == 1
+
+
 def test_a_trainers_report_loads_the_first_student_or_has_no_references(make_trainer, student, tmp_path):
     settings = SETTINGS | {"teacher_model": None, "teacher_model_kind": "live", "train_dataset": ROWS}
     trainer = make_trainer(**settings | {"lmbda": 1.0})

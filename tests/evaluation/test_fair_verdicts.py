@@ -58,6 +58,17 @@ def test_a_test_split_with_no_answers_does_not_judge_a_student_of_the_datas(trai
         assert {line["reference"][:2] for line in lines} == {"Go"}
 
 
+def test_a_resumed_run_keeps_the_validation_split_that_judged_it(train, teacher):
+    flags = f"--teacher_model_name_or_path={teacher}", "--vary_prompts=0"
+    first = train(*flags, train=ANSWERED[:12], validation=ANSWERED[12:], test=QUESTIONS)
+    assert train(*flags, "--resume_from_checkpoint")["evaluation_rows"] == first["evaluation_rows"]
+
+
+def test_a_test_split_stays_where_no_row_can_be_spared(train, teacher):
+    train(f"--teacher_model_name_or_path={teacher}", train=ANSWERED[:6], test=QUESTIONS)
+    assert len(Path("run/gold_answers.jsonl").read_bytes().splitlines()) == len(QUESTIONS)
+
+
 def test_such_rows_pick_no_checkpoint(make_trainer):
     settings = {"uld_crossentropy_weight": None, "max_steps": 16, "save_strategy": None, "vary_prompts": 0}
     for held_out, picks in ((QUESTIONS, False), (ANSWERED[8:], True)):

@@ -338,6 +338,17 @@ def test_a_copy_without_spare_work_names_what_it_lacks_and_can_grow(buy, served,
     assert buy("abcd") == "acd"
 
 
+def test_rows_that_were_removed_before_a_repeat_stay_removed(buy, tmp_path, capsys):
+    buy("abc")
+    path, (shard,) = tmp_path / "store/gold_store.json", (tmp_path / "store/data").iterdir()
+    path.write_text(
+        json.dumps({name: each for name, each in json.loads(path.read_text()).items() if name != "cells"})
+    )
+    pyarrow.parquet.write_table(pyarrow.parquet.read_table(shard).slice(1), shard)
+    assert (buy("abc"), buy("abcd")) == ("bc", 1)
+    assert "1 rows removed" in capsys.readouterr().err
+
+
 def test_an_edited_card_stays(buy, tmp_path):
     buy("ab")
     with (tmp_path / "store/README.md").open("a") as card:

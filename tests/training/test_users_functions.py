@@ -168,7 +168,7 @@ from gold.rollout.functions import code_fingerprint
 from beside import weight, other
 
 STEPS, BONUS, WEIGHTS, PATTERN = 10, 1, {"a": 1}, re.compile("a+")
-calls, log, start, scale = 0, [], time.time(), 0.5
+calls, log, start = 0, [], time.time()
 
 @functools.cache
 def score(text):
@@ -178,7 +178,7 @@ def reward(completions, **_):
     global calls
     calls += 1
     log.append(time.time() - start)
-    return [scale * score(each) for each in completions]
+    return [score(each) for each in completions]
 
 class Base:
     def __call__(self, completions, **_):
@@ -196,13 +196,12 @@ def fingerprints():
 
 judge = Judge()
 for edit in [
-    "STEPS = 20; start = judge.began = time.time(); reward(['a'])",
+    "STEPS = 20; start = judge.began = 0; reward(['a'])",
     "BONUS = 2",
     "WEIGHTS['a'] = 2",
     "PATTERN = re.compile('b+')",
     "weight = other",
     "judge.scale = 2",
-    "scale = 0.25",
 ]:
     before = fingerprints()
     exec(edit)
@@ -213,7 +212,7 @@ for edit in [
 def test_a_reward_in_the_program_is_known_by_its_helpers_and_not_by_its_settings(tmp_path):
     (tmp_path / "beside.py").write_text("def weight():\n    return 1\n\ndef other():\n    return 2\n")
     (tmp_path / "train.py").write_text(PROGRAM)
-    assert subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True) == "0333313"
+    assert subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True) == "033331"
 
 
 @pytest.mark.parametrize("name", ["lmbda", "beta", "temperature"])

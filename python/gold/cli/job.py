@@ -36,6 +36,7 @@ from gold.options.fields import changed, option
 from gold.options.teachers import NAME
 from gold.teachers.resolve import named_stores
 from gold.training.build import Builder, RunParts, find_store
+from gold.training.defaults.schedule import LEAST_PROMPTS_TO_HOLD_OUT
 from gold.training.run import checkpoints, record
 from gold.training.run.folder import check_log_is_golds, follow
 from gold.training.trainer import GOLDTrainer
@@ -162,9 +163,8 @@ def read_job(argv: Sequence[str], command: str) -> Job:
     needs_answers = not (
         judging.answer_column or judging.has_own_scorer or judging.judge or functions.reward_funcs
     )
-    # A resumed run keeps the rows that judged it.
-    may_hold_out = args.defaults != "trl" and (resumed is None or resumed.get("held_out"))
-    test_splits = _with_answers(splits, data, args) if needs_answers and may_hold_out else splits
+    defaults = args.defaults or (resumed and record.upgrade_record(resumed)["settings"]["defaults"])
+    test_splits = _with_answers(splits, data, args) if needs_answers and defaults != "trl" else splits
     eval_dataset = _test_split(test_splits, data, args)
     # With an environment, rows that have one prompt are still different tasks. The trainer compares those.
     if eval_dataset is not None and not functions.environment_factory:
@@ -226,7 +226,10 @@ def _with_answers(splits: dict[str, Any], data: DataArguments, args: GOLDConfig)
         return kept
     training = first_examples(train)
     own_answers = sum(bool(each.prompt and each.completion and not each.is_by_teacher) for each in training)
-    for name in others if 2 * own_answers > len(training) else ():
+    can_hold_out = args.dataset_test_size != 0 and len(training) >= LEAST_PROMPTS_TO_HOLD_OUT
+    if 2 * own_answers <= len(training) or not (can_hold_out or len(others) > 1):
+        return kept
+    for name in others:
         if (examples := first_examples(name)) and all(each.completion is None for each in examples):
             warnings.warn(f"the {name} split has no answers, so it does not judge the student", stacklevel=1)
             del kept[name]

@@ -129,7 +129,7 @@ class Judge(TrainerCallback):
         examples = [read_row(row, self._trainer.args) for row in rows]
         self.references = self.references or self._options.references(rows, examples)
         if all(reference is None for reference in self.references):
-            written = [answer.as_reference for answer in self._teachers_answers(rows)]
+            written = [answer.as_reference for answer in self._teachers_references(rows)]
             self.references = written or self.references
         return means(self._options.score(completions, rows, self.references))
 
@@ -215,15 +215,15 @@ class Judge(TrainerCallback):
         lacks_references = comparison.is_agreement or all(each is None for each in comparison.references)
         return lacks_references and any(spec.follows_student for spec in self._parts.teachers.specs)
 
-    def _first_teachers_answers(self) -> list[Answer]:
-        """Returns the teachers' answers as they were before step 1, or none if those cannot be had."""
+    def _teachers_references(self, rows: Sequence[Row]) -> list[Answer]:
+        """Returns the teachers' answers. Any that drift give those from before step 1, or else none do."""
+        if not (self._would_judge_itself and self._trainer.state.global_step and rows):
+            return self._teachers_answers(rows)
         saved, is_current = self._read_first_answers()
-        if is_current and "teachers_answers" in saved:
-            self.caveats.append(_FIRST_TEACHER)
+        if is_current and len(saved.get("teachers_answers", ())) == len(rows):
             return [Answer(*answer) for answer in saved["teachers_answers"]]
         model = None if self._run.began_trained else self._load_first_student()
-        self.caveats.append(_NO_FIRST_TEACHER if model is None else _FIRST_TEACHER)
-        return [] if model is None else self._teachers_answers(self._comparison.rows, first_student=model)
+        return [] if model is None else self._teachers_answers(rows, first_student=model)
 
     def _load_first_student(self) -> Any:
         """None for a student that came as an object, or whose files or vocabulary have changed since."""
@@ -426,10 +426,9 @@ class Judge(TrainerCallback):
         if not is_live and all(each.is_by_teacher for each in comparison.examples):
             stored = list(map(as_answer, comparison.examples))
         can_answer = is_live or self._parts.tokenizer.router.reads_teacher_id
-        if self._would_judge_itself and trainer.state.global_step and comparison.rows:
-            answers = self._first_teachers_answers()
-        else:
-            answers = self._teachers_answers(comparison.rows) if can_answer else stored
+        answers = self._teachers_references(comparison.rows) if can_answer else stored
+        if self._would_judge_itself and comparison.rows:
+            self.caveats.append(_FIRST_TEACHER if answers else _NO_FIRST_TEACHER)
         teacher = ModelResult(
             "teacher",
             answers,

@@ -210,14 +210,14 @@ class StoreWriter:
         added = sorted(names - saved["columns"].keys())
         if added:
             return f"the added columns {added}"
-        if saved.get(_CELLS) == _checksum_of_cells(shards):
-            return None
-        edit = "rows that were edited or removed" if _CELLS in saved else None
+        is_edited = _CELLS in saved and saved[_CELLS] != _checksum_of_cells(shards)
+        edit = "rows that were edited or removed" if is_edited else None
         # A copy of a store may lack the spare rows that a reward dropped.
         if saved["settings"]["reward_funcs"] and not self._spare.row_files():
             return edit
         kept = self._spare.keys_in([*shards, *self._spare.row_files()]).values()
-        known = sum(map(len, kept)) + len(list(self._spare.notes_folder.glob("*.json")))
+        notes = len(list(self._spare.notes_folder.glob("*.json")))
+        known = sum(map(len, kept)) + max(notes, saved.get(UNANSWERED, 0))
         removed = count_rows(saved) - known
         return f"{removed:,} rows removed" if removed > 0 else edit
 

@@ -71,16 +71,13 @@ def _named_by(function: FunctionType) -> list[Any]:
     values = list(filter(_is_setting, values))
     for name in (step.argval for step in steps if step.opname == "LOAD_GLOBAL"):
         value = function.__globals__.get(name)
-        if name not in written and (name.isupper() or _is_setting(value)):
+        if name not in written and (name.isupper() or _is_helper(value)):
             values.append(value)
     return values
 
 
 def _is_setting(value: object) -> bool:
     """A list or a dict that is not named as a constant is more often a log or a cache."""
-    if isinstance(value, float):
-        # One with more digits was measured, as a clock's reading is, and not typed.
-        return float(f"{value:.8g}") == value
     return isinstance(value, (*_PLAIN, tuple)) or _is_helper(value)
 
 

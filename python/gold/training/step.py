@@ -143,7 +143,10 @@ class Step:
         if self._unanswered_steps == _MOST_EMPTY_STEPS:
             cause = "Check its chat template, and that it suits these prompts"
             if on_any_process(any(each.is_cut_off for each in examples)):
-                cause = "It was cut off before one began, as in its reasoning. Raise max_completion_length"
+                cause = (
+                    "It was cut off before one began, as in its reasoning. Raise max_completion_length, or "
+                    "set seq_kd to teach unfinished samples"
+                )
             raise ValueError(f"in {_MOST_EMPTY_STEPS} steps the teacher has given no answer. {cause}")
 
     def _check_rewards_teach(self, examples: list[Example]) -> None:

@@ -23,6 +23,7 @@ from gold.config import CHECKPOINTING_NAMES, GOLDConfig
 from gold.data.holdout import Seen, lineage_of
 from gold.data.rewriting import own_template
 from gold.data.stored import is_stored
+from gold.models.collectives import as_on_main_process
 from gold.models.origin import (
     adapter_fingerprint,
     base_fingerprint,
@@ -88,8 +89,9 @@ def make_record(parts: RunParts, args: GOLDConfig) -> Record:
             "functions": {
                 "reward_funcs": parts.rewards.names,
                 "tools": parts.toolbox.names,
-                "the code of reward_funcs": parts.rewards.code_fingerprint,
-                "the code of tools": parts.toolbox.code_fingerprint,
+                # A function may read a constant that differs by process, such as its device.
+                "the code of reward_funcs": as_on_main_process(parts.rewards.code_fingerprint),
+                "the code of tools": as_on_main_process(parts.toolbox.code_fingerprint),
             },
             "reads_images": parts.student_vocabulary.processor is not None,
             "processes": args.world_size,
