@@ -115,8 +115,10 @@ def test_json_may_be_cut_for_reading_at_any_character():
         assert [each for _, each in JSONReader(io.StringIO(" " * (2**16 - cut) + text)).rows()] == [row]
 
 
-def test_a_parquet_file_is_not_read_a_whole_row_group_at_a_time(tmp_path):
-    Dataset.from_dict({"text": list(map(str, range(3000)))}).to_pandas().to_parquet(tmp_path / "a.parquet")
-    rows = open_splits(str(tmp_path / "a.parquet"), None, False, "train")["train"]
-    assert len(rows) == 3000
-    assert max(map(len, rows.data.to_batches())) <= 1000
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_vast_row_group_is_read_in_batches(tmp_path, monkeypatch, streaming):
+    rows = [{"system": "Be brief. " * 100, "question": f"{number}?"} for number in range(3000)]
+    Dataset.from_list(rows).to_pandas().to_parquet(tmp_path / "a.parquet")
+    monkeypatch.setattr("gold.data.files._MOST_GROUP_BYTES", 1_000_000)
+    monkeypatch.setattr("datasets.load_dataset", None)
+    assert list(open_splits(str(tmp_path / "a.parquet"), None, streaming, "train")["train"]) == rows

@@ -90,9 +90,6 @@ class _Unconverted(Sequence[Any]):
         part = self._values[place]
         return part.to_pylist() if isinstance(place, slice) else part.as_py()
 
-    def __repr__(self) -> str:
-        return repr(self[:])
-
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrow would pickle the other rows of its buffer too.
         return list, (self[:],)

@@ -102,7 +102,7 @@ KINDS = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
-PARQUET_BATCH = 256
+_PARQUET_BATCH, _USUAL_GROUP_ROWS, _MOST_GROUP_BYTES = 256, 1024, 512_000_000
 _ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
 _UNOPENED = (".zst", ".zstd", ".lz4", ".br", ".7z", ".rar")
 _PARTITION = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
@@ -193,6 +193,21 @@ class DataFile(NamedTuple):
                 features |= datasets.Features.from_arrow_schema(pyarrow.schema([column], schema.metadata))
         return features
 
+    def has_vast_row_group(self) -> bool:
+        """Whether it is Parquet with a row group too large for `datasets`, which unpacks a whole one at once.
+
+        pandas puts a million rows into one, and their declared size counts a repeated text only once.
+        """
+        if self.kind != "parquet":
+            return False
+        with self.opened() as file:
+            table = pyarrow.parquet.ParquetFile(file)
+            rows = max(table.metadata.row_group(at).num_rows for at in range(table.num_row_groups))
+            if rows <= _USUAL_GROUP_ROWS:
+                return False
+            first = next(table.iter_batches(_PARQUET_BATCH))
+            return first.nbytes / len(first) * rows > _MOST_GROUP_BYTES
+
     def workbook(self) -> Workbook:
         return _loaded_workbook(DataFile(self.path, self.member), _version(self.path))
 
@@ -212,7 +227,7 @@ class DataFile(NamedTuple):
                 yield from self.workbook().rows(self.sheet)
             elif self.is_arrow:
                 batches = (
-                    pyarrow.parquet.ParquetFile(file).iter_batches(PARQUET_BATCH)
+                    pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_BATCH)
                     if self.kind == "parquet"
                     else _open_arrow(file)[1]
                 )

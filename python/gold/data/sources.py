@@ -19,7 +19,7 @@ import pyarrow
 from datasets.exceptions import DatasetGenerationError
 
 from gold.data.arrow import typed_row, with_encoded_images
-from gold.data.files import KINDS, PARQUET_BATCH, DataFile, find_outputs, find_splits, kind_of
+from gold.data.files import KINDS, DataFile, find_outputs, find_splits, kind_of
 from gold.data.images import IMAGE_NAME
 from gold.data.messages import date_text, typed_rows
 from gold.data.store import find_shards
@@ -224,11 +224,8 @@ def _open_files(files: Sequence[DataFile], streaming: bool) -> Any:
     cache = _cache_of(files, streaming)
     if _is_one_table(files):
         paths = [glob.escape(file.path) for file in files]
-        # By itself, `datasets` reads a whole row group at once, which pandas fills with a million rows.
-        options = {"batch_size": PARQUET_BATCH} if files[0].kind == "parquet" else {}
-        return datasets.load_dataset(
-            files[0].kind, data_files=paths, streaming=streaming, cache_dir=cache, **options
-        )["train"]
+        tables = datasets.load_dataset(files[0].kind, data_files=paths, streaming=streaming, cache_dir=cache)
+        return tables["train"]
     source = {"features": _ENCODED, "gen_kwargs": {"files": list(files)}}
     if streaming:
         from gold.data.file_stream import FileStream
@@ -249,7 +246,7 @@ def _is_one_table(files: Sequence[DataFile]) -> bool:
     """Whether `datasets` can read `files` itself. It would cast every file to the first one's types."""
     if not all(file.is_arrow and file.kind == files[0].kind and file.member is None for file in files):
         return False
-    if any(file.partitions or _lists_images(file) for file in files):
+    if any(file.partitions or _lists_images(file) or file.has_vast_row_group() for file in files):
         return False
     first = files[0].features()
     return all(file.features() == first and len(file.schema()) == len(first) for file in files)

@@ -61,7 +61,7 @@ _OF_READING = (
     *("dataset_prompt_field", "dataset_completion_field", "dataset_messages_field", "dataset_text_field"),
     *("use_privileged_context", "privileged_context_column", "teacher_prompt_template"),
 )
-_SAMPLED_ROWS = 32
+_SAMPLED_ROWS, _SAMPLED_TOKENS = 32, 4096
 _SCALES_OF_AN_ADAPTER = ("lora_alpha", "alpha_pattern", "use_rslora", "alpha")
 
 
@@ -158,7 +158,8 @@ def _scores_fingerprint(parts: RunParts) -> str | None:
         sample = list(islice(rows, _SAMPLED_ROWS))
     else:
         sample = [rows[number] for number in range(0, len(rows), len(rows) // _SAMPLED_ROWS + 1)]
-    return digest(repr(row.get("top_logprobs")).encode() for row in sample if is_stored(row))
+    scores = (row.get("top_logprobs") for row in sample if is_stored(row))
+    return digest(repr(each if each is None else each[:_SAMPLED_TOKENS]).encode() for each in scores)
 
 
 def _lineage(parts: RunParts, args: GOLDConfig) -> list[Seen]:
