@@ -1,7 +1,6 @@
 """Varied prompts are new, and keep what makes the real ones a task. The prompts here are model-written."""
 
 import re
-from collections import Counter
 from random import Random
 
 import pytest
@@ -9,7 +8,7 @@ import regex
 import torch
 from transformers import AutoModelForCausalLM
 
-from gold.data.variation import PromptMixer, form_of
+from gold.data.variation import PromptMixer, form_of, names_by_form
 from gold.models.similar_words import similar_words
 from gold.tokens.chat import IMAGE
 from support import HUB, TEXTS, aligner
@@ -183,16 +182,12 @@ def test_names_are_renamed_and_set_values_are_not():
     assert renamed == {"Zqa"}
 
 
-def test_most_new_names_are_near_the_old_one():
-    prompts = [f"Book {city} now" for city in CITIES]
-    mixer, random = PromptMixer(prompts), Random(0)
-    mixer.near_names = {CITIES[0]: ["Lyon", "Bern"]}
-    drawn = Counter(
-        name.split()[0]
-        for _ in range(1000)
-        for name in mixer.new_names(prompts[0], CITIES[0], {form_of("Any"): ["Any"]}, random).values()
-    )
-    assert drawn["Lyon"] > drawn["Any"] > 0
+@pytest.mark.slow
+def test_a_new_name_is_one_token_of_the_teachers_also_with_no_space_before_it():
+    teacher = aligner("pythia", "smollm2").teacher
+    names = names_by_form(teacher)[form_of("word")]
+    assert len(names) > 1000
+    assert sum(len(teacher.markup.literal(name)) > 1 for name in names) < 0.01 * len(names)
 
 
 def test_a_contrasts_word_is_not_swapped_in_the_instruction():

@@ -172,8 +172,6 @@ class Example:
     """How much better its reward is than its prompt's other samples', times the policy term's weight."""
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """Its rewards, and whatever else the log of completions shows beside it."""
-    new_names: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """The words that renaming has put into both its prompt and its completion."""
     is_filler: bool = field(default=False, compare=False, repr=False)
     """Whether it is only there to give its process as full a batch as the others, and is not taught."""
 

@@ -38,12 +38,14 @@ _MOST_BEYOND_RANGE = 0.1
 # If a smaller share of some numbers are seen only once, another prompt is unlikely to bring a new value.
 _LEAST_SEEN_ONCE = 0.15
 
-_RENAMING_CHANCE, _NEAR_NAME_CHANCE, _LONGER_NAME_CHANCE = 0.5, 0.8, 0.2
+_RENAMING_CHANCE, _LONGER_NAME_CHANCE = 0.3, 0.2
 # A word that a larger share of the prompts have is one of a few set values. In its place, a teacher would not
 # copy another word, and would teach its confusion.
 _MOST_PROMPTS_WITH_A_NAME = 0.2
 # A longer answer is about its prompt's words, and would make no sense with others.
 _MOST_ANSWER_TO_RENAME = 4
+# A student would learn fewer new names than this by heart too.
+_FEWEST_NAMES = 100
 
 _LONGEST_SPAN, _TRIES = 5, 20
 # A splice joins two prompts at nearly the same share of their lengths, so that it is about as long as they.
@@ -183,6 +185,20 @@ def words_by_form(vocabulary: Vocabulary) -> dict[Form, dict[str, int]]:
     return found
 
 
+def names_by_form(vocabulary: Vocabulary) -> dict[Form, list[str]]:
+    """Returns the words that may replace a name, which are one token with or without a space before them.
+
+    A small teacher miscopies a word that its answer has to spell in pieces, and would teach that.
+    """
+    tokens = {vocabulary.core.token_bytes(id) for id in range(len(vocabulary.core))}
+    names = {}
+    for form, words in words_by_form(vocabulary).items():
+        usable = list(filter(may_be_a_name, words))
+        whole = [word for word in usable if word.encode() in tokens]
+        names[form] = whole if len(whole) >= _FEWEST_NAMES else usable
+    return names
+
+
 def _is_number(piece: str) -> bool:
     return bool(re.fullmatch(_NUMBER, piece.strip()))
 
@@ -233,8 +249,6 @@ class PromptMixer:
         self._excluded = _exclusions(self._prompts)
         self.similar_words: Mapping[str, Sequence[str]] = {}
         """For some of the `rare_words`, others that may take their place."""
-        self.near_names: Mapping[str, Sequence[str]] = {}
-        """For the same words, many more, of which most are of their kind."""
         self.tried_words: Mapping[str, Sequence[str]] = {}
         """For some of those, the ones that made sense to the teacher there. Only these are then used."""
         self._prompts_with = Counter(word for pieces in self._prompts for word in set(map(str.strip, pieces)))
@@ -265,10 +279,9 @@ class PromptMixer:
     def new_names(
         self, prompt: str, answer: str, pool: Mapping[Form, Sequence[str]], random: Random
     ) -> dict[str, str]:
-        """Picks near names, or any words of the `pool`, for some that `answer` copies from `prompt`.
+        """Picks any words of the `pool` for some of those that `answer` copies from `prompt`.
 
         From a few prompts, a student learns their names by heart. It learns to copy only from many names.
-        And where an answer splits a name otherwise than its prompt, a small one must have seen that name.
         """
         if len(answer) > _MOST_ANSWER_TO_RENAME * len(prompt):
             return {}
@@ -277,8 +290,7 @@ class PromptMixer:
         names = {}
         most_prompts = max(_MOST_PROMPTS_WITH_A_NAME * len(self._prompts), 1)
         for word in sorted(words_in(prompt) & words_in(answer) - fixed):
-            is_near = word in self.near_names and random.random() < _NEAR_NAME_CHANCE
-            others = self.near_names[word] if is_near else pool.get(form_of(word))
+            others = pool.get(form_of(word))
             is_name = may_be_a_name(word) and self._prompts_with[word] <= most_prompts
             if others and is_name and random.random() < _RENAMING_CHANCE:
                 is_longer = word.istitle() and random.random() < _LONGER_NAME_CHANCE

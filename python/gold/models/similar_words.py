@@ -10,34 +10,30 @@ from torch.nn.functional import normalize
 from gold.data.variation import words_by_form
 from gold.tokens.vocabulary import Vocabulary
 
-SIMILAR_WORDS, _COMMON_WORDS = 12, 256
+_SIMILAR_WORDS, _COMMON_WORDS = 12, 256
 # These bound the memory for comparing words.
 _MOST_WORDS = _IDS_AT_A_TIME = 4096
 
 
 @torch.no_grad()
-def similar_words(
-    words: Sequence[str], vocabulary: Vocabulary, embeddings: Tensor, count: int = SIMILAR_WORDS
-) -> dict[str, list[str]]:
-    """Returns, for each of `words` that is one token, the `count` words with the nearest embeddings.
+def similar_words(words: Sequence[str], vocabulary: Vocabulary, embeddings: Tensor) -> dict[str, list[str]]:
+    """Returns, for each of `words` that is one token, the words with the nearest embeddings.
 
     They have its script and its capitals, so "Monday" gets other days, and "twenty" other numbers. Few words
     are one token with a capital, so "Highest" also gets the words that are near "highest".
     """
     titles = [word for word in words if word.istitle()]
-    nearest = _nearest_tokens(sorted({*words, *map(str.lower, titles)}), vocabulary, embeddings, count)
+    nearest = _nearest_tokens(sorted({*words, *map(str.lower, titles)}), vocabulary, embeddings)
     found = {word: nearest[word] for word in words if word in nearest}
     for word in titles:
         in_turn = zip_longest(map(str.title, nearest.get(word.lower(), ())), found.get(word, ()))
         others = list(dict.fromkeys(filter(None, chain.from_iterable(in_turn))))
         if others:
-            found[word] = others[:count]
+            found[word] = others[:_SIMILAR_WORDS]
     return found
 
 
-def _nearest_tokens(
-    words: Sequence[str], vocabulary: Vocabulary, embeddings: Tensor, count: int
-) -> dict[str, list[str]]:
+def _nearest_tokens(words: Sequence[str], vocabulary: Vocabulary, embeddings: Tensor) -> dict[str, list[str]]:
     found = {}
     for of_one_form in words_by_form(vocabulary).values():
         known = {word: id for word, id in of_one_form.items() if id < len(embeddings)}
@@ -45,7 +41,7 @@ def _nearest_tokens(
         if asked and len(known) > 1:
             others = list(known)
             nearness = _nearness([known[word] for word in asked], list(known.values()), embeddings)
-            nearest = nearness.topk(min(count + 1, len(known))).indices.tolist()
+            nearest = nearness.topk(min(_SIMILAR_WORDS + 1, len(known))).indices.tolist()
             for word, places in zip(asked, nearest, strict=True):
                 found[word] = [others[place] for place in places if others[place] != word]
     return found

@@ -14,7 +14,6 @@ from gold.data.tensors import Pixels, Tensors, pixels_of
 from gold.loss.calls import with_calls
 from gold.loss.criterion import Criterion, Scored, Target, score_targets
 from gold.loss.hidden_states import StatePairs
-from gold.loss.names import with_copied_names
 from gold.loss.plan import Plan, check_shape
 from gold.loss.policy import with_importance
 from gold.loss.projections import Distributions
@@ -133,7 +132,6 @@ class Distiller:
         counts: Tensor | None,
     ) -> Scored:
         """Returns the loss of the student's hidden `states` against each teacher that has a row."""
-        names = [example.new_names for example in batch.examples]
         # The probes get the plans as they were aligned, which is how their survey saw them.
         targets, corrected = {}, []
         for index, plan in enumerate(batch.plans or ()):
@@ -149,7 +147,6 @@ class Distiller:
                 plan = with_importance(plan, states, head, view, criterion.options.temperature)
             if self._has_tools:
                 plan = with_calls(plan, teacher, criterion.aligner, view["on_policy"].tolist())
-            plan = with_copied_names(plan, teacher, criterion.aligner, names)
             corrected.append(Target(criterion, teacher, plan))
         scored = score_targets(states, head, corrected, counts)
         # Only a step has `counts`. As with rewards, the term changes its gradient but not the reported loss.

@@ -22,17 +22,16 @@ from gold.data.variation import (
     PromptMixer,
     Tasks,
     can_vary,
-    may_be_a_name,
+    names_by_form,
     plain,
     questions_in,
     renamed,
     reserved_texts,
-    words_by_form,
     words_in,
 )
 from gold.models.origin import digest
 from gold.models.sharding import gather_param
-from gold.models.similar_words import SIMILAR_WORDS, similar_words
+from gold.models.similar_words import similar_words
 from gold.rollout.new_prompts import PromptSampler, Request, write_prompts
 from gold.teachers.local import LocalTeacher
 from gold.tokens.chat import IMAGE
@@ -55,8 +54,6 @@ _AS_WRITTEN_CHANCE = 0.5
 _MOST_FOUND_SHARE = 0.5
 # The search for those asks the teacher less than half as often as the run's steps do.
 _MOST_TRIES, _VARIED_ROWS_A_TRY = 512, 2.5
-# A run has room to show each of so many a few times, and they hold most of a name's kind.
-_NEAR_NAMES = 128
 
 
 @dataclass
@@ -163,7 +160,7 @@ class Variation:
     def rename(self, batches: list[StepBatch], step: int) -> list[StepBatch]:
         """Returns a step's `batches` with other words for some that the answers copy from their prompts.
 
-        The teacher then scores the new text. Cross-entropy would teach it all as right, and rules this out.
+        The teacher then scores the new text. Cross-entropy would teach it as right, so it rules this out.
         All processes call this together.
         """
         if self._args.uld_crossentropy_weight:
@@ -195,8 +192,7 @@ class Variation:
 
     @cached_property
     def _names(self) -> dict[Form, list[str]]:
-        words = words_by_form(self._tokenizer.pairs[0].aligner.teacher)
-        return {form: list(filter(may_be_a_name, own)) for form, own in words.items()}
+        return names_by_form(self._tokenizer.pairs[0].aligner.teacher)
 
     def _task_of(self, example: Example) -> _Task | None:
         """Returns None for a row that has to stay as it is."""
@@ -226,8 +222,9 @@ class Variation:
         question, answer = renamed(example.question, names), renamed(answer, names)
         if not names or plain(question) in self._forbidden:
             return example
-        turn, new_names = turn and turn | {"content": answer}, tuple(names.values())
-        example = replace(example, completion=answer, last_turn=turn, sample=None, new_names=new_names)
+        example = replace(
+            example, completion=answer, last_turn=turn and turn | {"content": answer}, sample=None
+        )
         return example.with_question(lambda _: question)
 
     def _make_mixers(self) -> None:
@@ -239,10 +236,9 @@ class Variation:
         words = sorted({word for task in tasks for word in task.mixer.rare_words()})
         similar = _similar_words_of_a_teacher(words, parts)
         for task in tasks:
-            own = {word: similar[word] for word in task.mixer.rare_words() if word in similar}
-            task.mixer.similar_words = {word: others[:SIMILAR_WORDS] for word, others in own.items()}
-            names = {word: list(filter(may_be_a_name, others)) for word, others in own.items()}
-            task.mixer.near_names = {word: others for word, others in names.items() if others}
+            task.mixer.similar_words = {
+                word: similar[word] for word in task.mixer.rare_words() if word in similar
+            }
 
     def _once(self, order: list[object], find: Callable[[], list[T]]) -> list[T]:
         """Returns what is saved for that `order`, or else finds it."""
@@ -367,7 +363,5 @@ def _similar_words_of_a_teacher(words: list[str], parts: RunParts) -> dict[str, 
     for index, teacher in _frozen_teachers(parts).items():
         embeddings = gather_param(teacher.model.get_input_embeddings().weight)
         if not embeddings.is_meta:
-            return similar_words(
-                words, parts.pairings[index].criterion.aligner.teacher, embeddings, _NEAR_NAMES
-            )
+            return similar_words(words, parts.pairings[index].criterion.aligner.teacher, embeddings)
     return {}
