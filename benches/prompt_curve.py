@@ -144,7 +144,8 @@ def plot(path: Path) -> None:
         for colour, (method, label) in enumerate(METHODS.items()):
             sizes = [prompts for name, prompts, own in best if (name, own) == (case, method)]
             means = [statistics.mean(run["test"] for run in best[case, size, method]) for size in sizes]
-            if sizes:
+            # bfloat16 has other seeds than float32, and would seem to differ from it by that.
+            if sizes and method != "bf16":
                 panel.plot(sizes, means, "o-", color=f"C{colour}", label=label.replace("`", ""))
         panel.set(title=case.replace("-", ", "), xscale="log")
         measured = sorted({prompts for _, prompts, _ in best})
