@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
@@ -17,7 +16,7 @@ from gold.cli.joining import open_joined_splits
 from gold.config import GOLDConfig
 from gold.data.example import Example
 from gold.data.holdout import HeldOut, Subset, trained_on
-from gold.data.rows import prompt_rules, read_row
+from gold.data.rows import prompt_rules, usable_examples
 from gold.data.scan import STREAM_PREVIEW, preview
 from gold.data.sources import folder_of, pick_split
 from gold.data.split_names import judging_split
@@ -214,11 +213,7 @@ def _with_answers(splits: dict[str, Any], data: DataArguments, args: GOLDConfig)
     columns = ColumnOptions.columns_of(args, prompt_rules([None]))
 
     def first_examples(name: str) -> list[Example]:
-        examples = []
-        for row in islice(preview(splits[name], name), STREAM_PREVIEW):
-            with suppress(ValueError):
-                examples.append(read_row(row, columns))
-        return examples
+        return usable_examples(islice(preview(splits[name], name), STREAM_PREVIEW), columns)
 
     train, kept = data.dataset_train_split, dict(splits)
     others = [name for name in splits if name != train and judging_split([name])]

@@ -401,7 +401,7 @@ def _with_merged_cells(
             raise LineError(line, "the header's cells are merged over several lines. Give it one line")
         if not header_end:
             header_end = max((end for (top, _), end in last_lines.items() if top == line), default=line)
-        is_total = _sums_up(texts, _TOTAL, has_index=False)
+        is_total = above and _sums_up(texts, _TOTAL, has_index=False)
         for index, (text, last_line) in above.items():
             if line <= last_line and not is_total:
                 texts[index] = text

@@ -175,15 +175,21 @@ def _as_context(turns: list[Message]) -> list[Message]:
     return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
 
 
+def usable_examples(rows: Iterable[Any], columns: ColumnOptions) -> list[Example]:
+    """Reads those `rows` that can be read. The scan says what is wrong with the others."""
+    examples = []
+    for row in rows:
+        with suppress(ValueError):
+            examples.append(read_row(row, columns))
+    return examples
+
+
 def are_mostly_open_chats(rows: Iterable[Any], columns: ColumnOptions) -> bool:
     """Whether most `rows` end on an unanswered question, and some of those have earlier answers.
 
     Where only a few end so, as in ShareGPT, they are conversations that were broken off.
     """
-    examples = []
-    for row in rows:
-        with suppress(ValueError):
-            examples.append(read_row(row, columns))
+    examples = usable_examples(rows, columns)
     unanswered = [example for example in examples if example.completion is None and example.question]
     return 2 * len(unanswered) > len(examples) and any(each.has_earlier_answers for each in unanswered)
 

@@ -161,7 +161,8 @@ class Comparison:
     @property
     def main_score(self) -> str | None:
         """The score that the verdict is about."""
-        known = [name for name in self.last_student.metrics if name in self.score_names]
+        shown = self.score_names
+        known = [name for name in self.last_student.metrics if name in shown]
         return JUDGE if self.preferences else self.options.main_score(known)
 
     def gaps_closed(self, student: ModelResult) -> dict[str, float]:

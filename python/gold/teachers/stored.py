@@ -113,7 +113,9 @@ def _scores(example: Example, text: Text) -> list[list[Any]]:
     ids, *columns = scores = example.stored.scores
     if None in scores or len(set(map(len, scores))) > 1:
         raise ValueError(f"a row of the store has lost some of {', '.join(SCORE_COLUMNS)}. {_REMEDY}")
-    found = [_find(text.ids, run, ids[:], columns[0]) for run in _runs(text.scored)]
+    # A long row's ids are still in Arrow's memory, and a slice gives them as a list.
+    ids = ids[:]
+    found = [_find(text.ids, run, ids, columns[0]) for run in _runs(text.scored)]
     return [[each for places in found for each in column[places]] for column in columns]
 
 

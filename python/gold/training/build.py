@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -375,7 +375,9 @@ class Builder:
             return found
         too_long = set() if scan.fitting is None else set(scan.usable).difference(scan.fitting)
         for index, (criterion, _, id) in enumerate(pairings):
-            numbers = [number for number in scan.by_teacher.get(id, ()) if number not in too_long]
+            numbers: Sequence[int] = scan.by_teacher.get(id, ())
+            if too_long:
+                numbers = [number for number in numbers if number not in too_long]
             if numbers:
                 rows = UsableRows(_indexable(self._train_dataset), numbers, scan.excerpts)
                 with about_teacher(id):
