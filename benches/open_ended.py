@@ -88,7 +88,10 @@ def main() -> None:
         rows = sample_answers(
             load(TEACHER)[0], args.questions, MANY + TEST_ROWS, args.folder / "samples.json"
         )
-    runs = [(name, FEW, partial(train_with_gold, flags)) for name, flags in FLAGS.items()]
+    runs = [
+        (name, prompts, partial(train_with_gold, flags))
+        for prompts, (name, flags) in itertools.product((FEW, MANY), FLAGS.items())
+    ]
     for prompts, rate, epochs in itertools.product((FEW, MANY), RATES, EPOCHS):
         runs.append((f"fine-tuning {epochs} x {rate:g}", prompts, partial(fine_tune, rate, epochs)))
 

@@ -64,8 +64,9 @@ def test_a_resumed_run_keeps_the_validation_split_that_judged_it(train, teacher)
     assert train(*flags, "--resume_from_checkpoint")["evaluation_rows"] == first["evaluation_rows"]
 
 
-def test_a_test_split_stays_where_no_row_can_be_spared(train, teacher):
-    train(f"--teacher_model_name_or_path={teacher}", train=ANSWERED[:6], test=QUESTIONS)
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_a_test_split_stays_where_no_prompt_can_be_spared(train, teacher, repeats):
+    train(f"--teacher_model_name_or_path={teacher}", train=ANSWERED[:6] * repeats, test=QUESTIONS)
     assert len(Path("run/gold_answers.jsonl").read_bytes().splitlines()) == len(QUESTIONS)
 
 

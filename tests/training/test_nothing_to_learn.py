@@ -187,7 +187,7 @@ def test_equal_rewards_do_not_stop_a_resumed_run_that_has_learnt(make_trainer, m
     def at_first(completions, trainer_state, **_):
         return [float(number) * (trainer_state.global_step == 0) for number in range(len(completions))]
 
-    monkeypatch.setattr("gold.training.step._MOST_STEPS_WITHOUT_ADVANTAGE", 8)
+    monkeypatch.setattr("gold.training.idle._MOST_STEPS_WITHOUT_ADVANTAGE", 8)
     settings = {"lmbda": 1.0, "num_generations": 2, "max_completion_length": 2, "save_strategy": "steps"}
     settings |= {"teacher_model": None, "reward_funcs": at_first, "distillation_weight": 0}
     make_trainer(**settings, max_steps=1).train()

@@ -4,7 +4,6 @@ import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +12,10 @@ from torch.utils.data import IterableDataset
 
 from gold.cli.arguments import DataArguments, FunctionArguments, ModelArguments, parse
 from gold.cli.joining import open_joined_splits
+from gold.cli.splits import judging_rows, with_answers, without_shared_prompts
 from gold.config import GOLDConfig
-from gold.data.example import Example
-from gold.data.holdout import HeldOut, Subset, trained_on
-from gold.data.rows import prompt_rules, usable_examples
-from gold.data.scan import STREAM_PREVIEW, preview
+from gold.data.holdout import HeldOut, Subset
 from gold.data.sources import folder_of, pick_split
-from gold.data.split_names import judging_split
 from gold.data.store import find_tokenizer
 from gold.data.stored import read_manifest
 from gold.evaluation.baseline import (
@@ -27,15 +23,12 @@ from gold.evaluation.baseline import (
     check_models_stay,
     own_prompts,
 )
-from gold.evaluation.held_out import untrained_rows
 from gold.evaluation.options import JudgingOptions
 from gold.models.precision.dtypes import compute_dtype
-from gold.options.data import ColumnOptions
 from gold.options.fields import changed, option
 from gold.options.teachers import NAME
 from gold.teachers.resolve import named_stores
 from gold.training.build import Builder, RunParts, find_store
-from gold.training.defaults.schedule import LEAST_PROMPTS_TO_HOLD_OUT
 from gold.training.run import checkpoints, record
 from gold.training.run.folder import check_log_is_golds, follow
 from gold.training.trainer import GOLDTrainer
@@ -163,11 +156,11 @@ def read_job(argv: Sequence[str], command: str) -> Job:
         judging.answer_column or judging.has_own_scorer or judging.judge or functions.reward_funcs
     )
     defaults = args.defaults or (resumed and record.upgrade_record(resumed)["settings"]["defaults"])
-    test_splits = _with_answers(splits, data, args) if needs_answers and defaults != "trl" else splits
-    eval_dataset = _test_split(test_splits, data, args)
+    test_splits = with_answers(splits, data, args) if needs_answers and defaults != "trl" else splits
+    eval_dataset = judging_rows(test_splits, data, args)
     # With an environment, rows that have one prompt are still different tasks. The trainer compares those.
     if eval_dataset is not None and not functions.environment_factory:
-        train_dataset, eval_dataset = _without_shared_prompts(train_dataset, eval_dataset, args)
+        train_dataset, eval_dataset = without_shared_prompts(train_dataset, eval_dataset, args)
     return Job(
         args,
         model.model_name_or_path,
@@ -203,59 +196,6 @@ def _check_output_dir(folder: Path) -> None:
     if read_manifest(folder):
         raise ValueError(f"output_dir is a store, {folder}. Give the student a folder of its own")
     check_log_is_golds(folder)
-
-
-def _with_answers(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -> dict[str, Any]:
-    """Leaves out a test split with no answers, as in a competition, if the training rows have theirs.
-
-    The teacher's wording would judge a student that learns the data's. A split that is named stays.
-    """
-    columns = ColumnOptions.columns_of(args, prompt_rules([None]))
-
-    def first_examples(name: str) -> list[Example]:
-        return usable_examples(islice(preview(splits[name], name), STREAM_PREVIEW), columns)
-
-    train, kept = data.dataset_train_split, dict(splits)
-    others = [name for name in splits if name != train and judging_split([name])]
-    if not others or data.dataset_test_split != DataArguments.dataset_test_split:
-        return kept
-    training = first_examples(train)
-    own_answers = sum(bool(each.prompt and each.completion and not each.is_by_teacher) for each in training)
-    can_hold_out = args.dataset_test_size != 0 and len(training) >= LEAST_PROMPTS_TO_HOLD_OUT
-    if 2 * own_answers <= len(training) or not (can_hold_out or len(others) > 1):
-        return kept
-    for name in others:
-        if (examples := first_examples(name)) and all(each.completion is None for each in examples):
-            warnings.warn(f"the {name} split has no answers, so it does not judge the student", stacklevel=1)
-            del kept[name]
-    return kept
-
-
-def _test_split(splits: dict[str, Any], data: DataArguments, args: GOLDConfig) -> Any:
-    """The rows that the data itself sets aside, if any. Otherwise the trainer holds some out."""
-    name = data.dataset_test_split
-    is_trained_on = name == data.dataset_train_split and args.defaults != "trl"
-    if (name in splits and not is_trained_on) or name != DataArguments.dataset_test_split:
-        if args.dataset_test_size:
-            raise ValueError(f"--dataset_test_size holds rows out, but the split {name!r} already does")
-        return pick_split(splits, name, "dataset_test_split")
-    other = judging_split(each for each in splits if each != data.dataset_train_split)
-    if other and args.dataset_test_size is None and args.defaults != "trl":
-        return splits[other]
-    return None
-
-
-def _without_shared_prompts(training: RowSource, test: RowSource, args: GOLDConfig) -> tuple[Any, Any]:
-    """Returns the two splits with no prompt in both, unless that would leave one of them empty."""
-    if isinstance(test, IterableDataset):
-        return training, test
-    if named_stores(args):
-        # One of the sources that were joined may have another's test prompts among its training rows.
-        leaked = trained_on(training, test, args)
-        if 0 < len(leaked) < len(training):
-            warnings.warn(f"{len(leaked):,} training rows have test prompts, and are left out", stacklevel=1)
-            return Subset(training, sorted(set(range(len(training))) - leaked)), test
-    return training, untrained_rows(test, training, args)[0]
 
 
 def check_held_out(parts: RunParts, args: GOLDConfig, job: Job) -> None:

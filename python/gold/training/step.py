@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from gold.config import GOLDConfig
-from gold.data.example import Example, read_parts
+from gold.data.example import Example
 from gold.data.tensors import Tensors
 from gold.generation.base import Generator, StudentCopy, seeded
 from gold.models.backbone import Backbones
@@ -30,16 +30,13 @@ from gold.training.batch import StepBatch
 from gold.training.build import RunParts
 from gold.training.distiller import Distiller
 from gold.training.hooks import Hooks
+from gold.training.idle import IdleWatch
 from gold.training.loaders import Feed, describe_example
 from gold.training.reporting import log_completions
 from gold.training.run.files import RunFiles
 from gold.training.sampling import Writers, for_step
 from gold.training.splitting import BatchSplitter, may_split_batches
 from gold.training.variation import ANSWERS_AT_ONCE, Variation
-
-_MOST_EMPTY_STEPS = 8
-# Rewards may be rare, so a run waits longer for its first.
-_MOST_STEPS_WITHOUT_ADVANTAGE = 64
 
 
 class Step:
@@ -56,7 +53,7 @@ class Step:
         """`vllm`, if there is one, writes the student's samples in training."""
         args: GOLDConfig = trainer.args
         self._trainer, self._args, self._parts, self._hooks = trainer, args, parts, hooks
-        self._files, probes = files, files.probes
+        probes = files.probes
         has_tools = bool(parts.toolbox) and args.distillation_weight != 0
         self.distiller = Distiller(
             parts.pairings, Backbones(args.pad_to_multiple_of), args.max_staleness > 0, has_tools, probes
@@ -71,10 +68,7 @@ class Step:
         self._feed = Feed(args, trainer.accelerator, self._read)
         self.variation: Variation | None = None
         """Set when training begins, if the run varies its prompts."""
-        self._empty_steps: int | None = 0
-        """How many steps have taught nothing. None once one has, since looking waits for the device."""
-        self._unanswered_steps: int | None = 0 if args.teacher_fills_in else None
-        """In how many steps the teacher has given no answer. None once a row has had one."""
+        self._watch = IdleWatch(parts, files)
         self._rollout_ahead: tuple[list[StepBatch], Pending] | None = None
 
     def prepare(self, loader: Iterator[Tensors], count: int) -> tuple[list[StepBatch], Tensor | None]:
@@ -88,7 +82,7 @@ class Step:
         if ends_epoch:
             examples = self._mark_filler(examples, len(batches[-1].examples))
         examples = self._add_advantages(examples)
-        self._check_rewards_teach(examples)
+        self._watch.check_rewards(examples, self._trainer.state)
         batches = self._tokenize(batches, examples)
         if self.variation and self._is_varying:
             batches = self.variation.rename(batches, step)
@@ -102,8 +96,8 @@ class Step:
             self._work_ahead(loader, step + 1)
         counts = np.sum([plan.counts for batch in batches for plan in batch.plans or ()], axis=0)
         totals = sum_over_processes(torch.from_numpy(counts))
-        self._check_something_is_taught(totals)
-        self._check_teacher_answers(examples)
+        self._watch.check_tokens(totals)
+        self._watch.check_answers(examples)
         self._batches = batches
         return batches, totals
 
@@ -121,46 +115,6 @@ class Step:
         with self._trainer.accelerator.autocast():
             self._probes.survey(
                 [self.distiller.state_pairs(student, each, float(counts[0])) for each in pieces]
-            )
-
-    def _check_something_is_taught(self, totals: Tensor) -> None:
-        """Stops a run whose first steps have no token to teach."""
-        if self._empty_steps is None:
-            return
-        self._empty_steps = None if totals.any() else self._empty_steps + 1
-        if self._empty_steps == _MOST_EMPTY_STEPS:
-            raise ValueError(
-                f"the first {_MOST_EMPTY_STEPS} steps had no token to teach. If the answers are cut off in "
-                "reasoning that is dropped, raise max_completion_length"
-            )
-
-    def _check_teacher_answers(self, examples: list[Example]) -> None:
-        """Stops a run whose teacher says nothing, or never gets past its reasoning."""
-        if self._unanswered_steps is None:
-            return
-        has_answer = any(each.sampled_by != "teacher" or _says_something(each) for each in examples)
-        self._unanswered_steps = None if on_any_process(has_answer) else self._unanswered_steps + 1
-        if self._unanswered_steps == _MOST_EMPTY_STEPS:
-            cause = "Check its chat template, and that it suits these prompts"
-            if on_any_process(any(each.is_cut_off for each in examples)):
-                cause = (
-                    "It was cut off before one began, as in its reasoning. Raise max_completion_length, or "
-                    "set seq_kd to teach unfinished samples"
-                )
-            raise ValueError(f"in {_MOST_EMPTY_STEPS} steps the teacher has given no answer. {cause}")
-
-    def _check_rewards_teach(self, examples: list[Example]) -> None:
-        """Stops a run that only rewards could teach, if they have never told a prompt's samples apart."""
-        files, state = self._files, self._trainer.state
-        if files.has_learnt:
-            return
-        has_advantage = any(example.advantage for example in examples)
-        files.has_learnt = not self._parts.teaching.only_rewards_teach or on_any_process(has_advantage)
-        count, limit = state.global_step + 1, min(state.max_steps, _MOST_STEPS_WITHOUT_ADVANTAGE)
-        if not files.has_learnt and count >= max(limit, _MOST_EMPTY_STEPS):
-            raise ValueError(
-                f"in {count} steps, every prompt's samples got equal rewards, so nothing was learnt. Check "
-                "the reward functions on some samples, or let a teacher help with distillation_weight"
             )
 
     def prepare_evaluation(self, batch: StepBatch, meter: metrics.Meter) -> StepBatch:
@@ -342,9 +296,3 @@ class Step:
     def _is_splitting(self) -> bool:
         """Whether batches go through the student in pieces. The teachers are then asked about those."""
         return self.splitter is not None and self.splitter.most_rows is not None
-
-
-def _says_something(example: Example) -> bool:
-    """Whether its last turn has an answer or a call, beside any reasoning."""
-    parts = read_parts(example.last_turn or {"content": example.completion or ""})
-    return bool(parts.answer.strip() or parts.calls)

@@ -17,7 +17,7 @@ from gold.training.defaults.choices import Choices
 from gold.types import RowSource
 
 _HELD_SHARE, _LEAST_HELD, _MOST_HELD = 0.1, 2, 256
-LEAST_PROMPTS_TO_HOLD_OUT = 10
+_LEAST_PROMPTS_TO_HOLD_OUT = 10
 
 _LEAST_STEPS, _MOST_EPOCHS, _USUAL_EPOCHS = 128, 20, 3
 _STEPS_IF_ALL_VARY = 512
@@ -64,7 +64,7 @@ def choose_held_out(
         choices.choose("held out", f"none, since {ENTANGLED}", dataset_test_size=0)
     elif not size:
         reason = (
-            f"with fewer than {LEAST_PROMPTS_TO_HOLD_OUT} prompts none can be spared, so there is no table"
+            f"with fewer than {_LEAST_PROMPTS_TO_HOLD_OUT} prompts none can be spared, so there is no table"
         )
         choices.choose("held out", reason, dataset_test_size=0)
     elif is_stream:
@@ -110,7 +110,7 @@ def keys_fit_to_judge(
 
 def usual_held_out_size(prompts: Prompts, unseen: set[str] | None = None) -> int:
     """How many of the `prompts` to hold out, or 0 if they are too few. It is no more than any `unseen`."""
-    if len(prompts.families.keys() - prompts.entangled) < LEAST_PROMPTS_TO_HOLD_OUT:
+    if len(prompts.families.keys() - prompts.entangled) < _LEAST_PROMPTS_TO_HOLD_OUT:
         return 0
     free = prompts.count - len(prompts.entangled)
     size = min(max(round(_HELD_SHARE * free), _LEAST_HELD), _MOST_HELD)
