@@ -6,18 +6,21 @@ import random
 
 import pytest
 import torch
+from families import family
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, pipeline
 
 import gold
 from gold.derivation import embeddings, merges
 from gold.derivation.tokenizer import shared_ids
+from gold.models.derived import Derived
 from gold.tokens.vocabulary import Vocabulary
 from support import FOLDERS, LOSSY, TEXTS, chat, demo_rows, random_pair, save_model, tiny_model, tokenizer
 
 ROWS = demo_rows()[:40]
 WORDS = ["नमस्ते", "दुनिया", "पानी", "किताब", "घर", "सूरज"]
 HINDI = [{"text": " ".join(random.Random(seed).choices(WORDS, k=12))} for seed in range(30)]
+PARSING = {"start_anchor": "assistant\n", "fields": {"content": {"content": "text"}}}
 
 
 def load(folder):
@@ -228,12 +231,41 @@ def test_fitting_keeps_the_settings_of_the_tokenizer_and_of_generation(tmp_path)
     model.generation_config.sequence_bias = [[[tokenizer("bytes").convert_tokens_to_ids("Ġthe")], -2.0]]
     model.save_pretrained(tmp_path / "source")
     tokenizer("bytes").save_pretrained(tmp_path / "source")
-    settings = {"truncation_side": "left", "extra_special_tokens": ["<|turn|>"]}
+    settings = {"truncation_side": "left", "extra_special_tokens": ["<|turn|>"], "response_template": PARSING}
     AutoTokenizer.from_pretrained(tmp_path / "source", **settings).save_pretrained(tmp_path / "source")
     gold.derive(tmp_path / "source", tmp_path / "new", ROWS, add_tokens=3, drop_unused_tokens=True)
     new, tokens = load(tmp_path / "new")
     assert new.generation_config.sequence_bias == [[[tokens.convert_tokens_to_ids("Ġthe")], -2.0]]
     assert (tokens.truncation_side, "<|turn|>" in tokens.all_special_tokens) == ("left", True)
+    assert tokens.response_template == PARSING
+    gold.derive(tmp_path / "source", tmp_path / "lent", ROWS, tokenizer=bare("pieces", tmp_path / "bare"))
+    assert load(tmp_path / "lent")[1].response_template == PARSING
+
+
+@pytest.mark.parametrize(
+    ("name", "tags"),
+    [
+        ("mistral_medium_3_5", ["[THINK]", "[/THINK]", "[TOOL_CALLS]"]),
+        ("gptoss", ["<|start|>", "<|channel|>", "<|message|>", "<|call|>"]),
+    ],
+)
+def test_the_special_tokens_that_a_student_must_write_are_new_tokens(name, tags, student, tmp_path):
+    family(name).save_pretrained(tmp_path / "other")
+    gold.derive(student, tmp_path / "new", ROWS, tokenizer=tmp_path / "other")
+    assert set(family(name).convert_tokens_to_ids(tags)) <= set(
+        Derived.find(str(tmp_path / "new"), {}).new_ids
+    )
+
+
+def test_a_draft_has_no_row_that_its_large_model_lacks(student, tmp_path):
+    large, tokens = tiny_model("pieces", padding=0), copy.deepcopy(tokenizer("pieces"))
+    tokens.add_special_tokens({"additional_special_tokens": ["<image_soft_token>"]})
+    for part in (large, tokens):
+        part.save_pretrained(tmp_path / "large")
+    gold.derive(student, tmp_path / "draft", ROWS, tokenizer=tmp_path / "large")
+    prompt, draft = torch.tensor([[1, 300, 301]]), load(tmp_path / "draft")[0]
+    assisted = large.generate(prompt, assistant_model=draft, max_new_tokens=4)
+    assert torch.equal(assisted, large.generate(prompt, max_new_tokens=4))
 
 
 def test_tool_calls_count_as_text(student, tmp_path):

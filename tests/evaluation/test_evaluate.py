@@ -157,7 +157,14 @@ def test_a_judge_is_asked_in_both_orders(student, teacher, served):
         ("Answer 2 is better than answer 1", 0),
         ("I prefer 1", 1),
         ("Answer 1 is incorrect, so the other one is better.", None),
-        ("2. It is right", 0),
+        *(
+            (reply, 0)
+            for reply in ("2. It is right", "2, as it is right", r"$\boxed{2}$", "The answer is 2.")
+        ),
+        ("1. Correctness: Answer 2 is better.", None),
+        ("Answer 2 is better. The right result is:\n\n**1**", None),
+        ("I don't think Answer 1 is better.", None),
+        ("I do not think 1 is better. I prefer 2", 0),
         ("Of 1 and 2, none", None),
         ("Answer 1 is better written, but its sum is wrong. Answer 2 is correct.\n\n**2**", 0),
         ("Answer 1 is better written, but its sum is wrong.", None),
@@ -456,6 +463,68 @@ def test_a_judge_is_shown_the_tools(student, teacher, served):
     asked, tool = replying(served, longer_wins), {"name": "add_up", "parameters": {"type": "object"}}
     gold.evaluate([student, teacher], [row | {"tools": [tool]} for row in ROWS], judge=served.url, **SHORT)
     assert "add_up" in asked[-1][0]["content"]
+
+
+def test_a_judge_is_shown_the_whole_conversation(student, teacher, served):
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Ohrid"}}}
+    turns = [
+        {"role": "system", "content": "Use French."},
+        *chat("A", "B")["messages"] * 10,
+        {"role": "user", "content": "And now?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "21"},
+        {"role": "assistant", "content": "Beau."},
+    ]
+    asked = replying(served, longer_wins)
+    gold.evaluate([student, teacher], [{"messages": turns}], judge=served.url, **SHORT)
+    assert all(text in asked[-1][0]["content"] for text in ("Use French.", "weather", "Ohrid"))
+
+
+def test_a_judge_leaves_out_the_rows_that_the_teacher_did_not_answer(student, served):
+    def reply(question):
+        if "[Answer 1]" in question:
+            return "1" if "[Answer 1]\nGood" in question else "2"
+        return "Good" if question == ROWS[0]["messages"][0]["content"] else ""
+
+    asked = replying(served, reply)
+    report = gold.evaluate(student, ROWS, served.url, judge=served.url, **SHORT)
+    assert report.as_json()["differences"][-1]["value"] == -1
+    assert sum("[Answer 1]" in str(turns) for turns in asked) == 2
+    assert f"leaves out {len(ROWS) - 1} rows" in " ".join(report.comparison.caveats)
+
+
+def test_a_judge_decides_nothing_that_it_could_not_read(student, teacher, tmp_path, monkeypatch):
+    judge = save_model(tmp_path / "judge", "bytes", max_position_embeddings=1024)
+    monkeypatch.setattr("gold.evaluation.pairwise._choice", lambda *_: 1.0)
+    comparison = gold.evaluate(
+        [student, teacher], [chat("Why? " * 400, "So.")], judge=judge, **SHORT
+    ).comparison
+    assert not comparison.preferences
+    assert "too long for it to read" in " ".join(comparison.caveats)
+
+
+def test_a_judge_gets_the_batch_size_and_its_earlier_replies_are_named(student, teacher, served, tmp_path):
+    asked = replying(served, lambda question: (402, "no credit") if "[Answer" in question else "Hi")
+    options = {"judge": served.url, "batch_size": 1, "output_dir": tmp_path, **SHORT}
+    with pytest.raises(Exception, match="no credit"):
+        gold.evaluate([student, teacher], ROWS, **options)
+    assert sum("[Answer 1]" in str(turns) for turns in asked) == 1
+    replying(served, longer_wins)
+    with pytest.warns(UserWarning, match="before an earlier stop"):
+        gold.evaluate([student, teacher], ROWS, **options)
+
+
+def test_the_page_has_the_answer_after_long_reasoning(student, teacher, tmp_path, monkeypatch):
+    own = tokenizer("bytes")
+    ids = own.encode(f"<think>{'Hm. ' * 150}</think>It is 4242.", add_special_tokens=False)
+    monkeypatch.setattr(
+        ModelGenerator,
+        "generate",
+        lambda _, prompts, __: Generations([[*ids, own.eos_token_id]] * len(prompts)),
+    )
+    other = save_model(tmp_path / "other", "bytes", seed=1)
+    gold.evaluate(student, ROWS[:1], other, max_completion_length=700, output_dir=tmp_path / "eval")
+    assert (tmp_path / "eval/gold_eval.html").read_text().count("It is 4242.") == 2
 
 
 def test_a_prompt_is_read_as_far_as_a_model_can_and_else_said_to_be_cut(tmp_path, monkeypatch):

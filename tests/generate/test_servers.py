@@ -380,10 +380,50 @@ def test_scores_that_are_missing_are_no_scores(ask, served, teacher, change, mes
     assert any(whole["top_ids"])
 
 
-def test_a_server_that_only_ever_gives_minus_9999_writes_text(ask, served, teacher):
-    with_tokens(served, unknown, prompt=None)
+@pytest.mark.parametrize("change", [unknown, lambda tokens: [each | {"top_logprobs": []} for each in tokens]])
+def test_a_server_that_never_scores_other_tokens_writes_text(ask, served, teacher, change):
+    with_tokens(served, change, prompt=None)
     with pytest.warns(UserWarning, match="only text, since .* returns no scores"):
         assert "top_ids" not in ask("--teacher_tokenizer_name_or_path", teacher).column_names
+
+
+def entry(spelling, log=-0.01, id=0):
+    return {"id": id, "token": spelling.decode(errors="replace"), "bytes": list(spelling), "logprob": log}
+
+
+def pieced_by_llama_cpp(character):
+    return [entry(character) | {"top_logprobs": [entry(character[-1:]), entry(b"\x80", -9, 1)]}]
+
+
+def pieced_by_vllm(character):
+    others = [entry(chr(0x4E00 + id).encode(), -9, id) for id in range(1, 20)]
+    return [entry(b"") | {"top_logprobs": [entry(b"")]}, entry(character) | {"top_logprobs": others}]
+
+
+@pytest.mark.filterwarnings("error:.*gave -9999")
+@pytest.mark.parametrize("pieced", [pieced_by_llama_cpp, pieced_by_vllm])
+def test_a_character_of_several_tokens_is_taught_as_text(ask, served, teacher, pieced):
+    ending = "🎉你好" * 20
+
+    def fault(path, body):
+        if path != CHAT or body["messages"][0]["content"] != "Why?":
+            return None
+        status, answer = served.answer(path, body)
+        choice = answer["choices"][0]
+        choice["message"]["content"] += ending
+        choice["logprobs"]["content"] += [token for each in ending for token in pieced(each.encode())]
+        return status, answer
+
+    served.fault = fault
+    row, plain = ask("--teacher_tokenizer_name_or_path", teacher)
+    assert row["messages"][1]["content"].endswith(ending)
+    assert sum(map(bool, row["top_ids"])) == sum(map(bool, plain["top_ids"])) > 0
+
+
+def test_llama_cpp_gets_the_penalty_by_its_own_name(ask, served):
+    served.card |= {"owned_by": "llamacpp"}
+    ask("--repetition_penalty", 2)
+    assert served.requests[-1][1].items() >= {"repeat_penalty": 2, "repeat_last_n": -1}.items()
 
 
 @pytest.mark.parametrize(

@@ -60,16 +60,28 @@ def test_an_export_keeps_the_scores_unless_it_rounds(make_trainer, dtype):
     assert exported == (own if dtype == "float32" else "")
 
 
+def test_an_export_keeps_the_users_edits_and_no_word_of_the_adapter(make_trainer):
+    trainer = make_trainer(peft_config=LoraConfig(task_type="CAUSAL_LM"))
+    trainer.save_model()
+    folder = Path(trainer.args.output_dir)
+    card = (folder / "README.md").read_text().replace("---\n", "---\nlicense: mit\n", 1)
+    (folder / "README.md").write_text(f"{card}\nFor invoices only.\n")
+    assert main(["export", f"--model={folder}", f"--output_dir={folder}-plain"]) == 0
+    exported = Path(f"{folder}-plain/README.md").read_text()
+    assert all(text in exported for text in ("license: mit", "For invoices only.", "name: transformers"))
+    assert all(text in card and text not in exported for text in ("is an adapter", "peft", "tokenizer="))
+
+
 def test_a_template_that_takes_only_parts_gets_them(make_trainer, tmp_path):
     trainer = make_trainer(model=save_vision_model(tmp_path, "llava"), train_dataset=[chat("Is it?", "No.")])
     assert '"content": [{"type": "text", "text": "Hello"}]' in call_on_card(trainer)
 
 
-def test_the_bases_repetition_penalty_is_turned_off(make_trainer, student):
+def test_the_bases_penalties_and_beams_are_turned_off(make_trainer, student):
     model = AutoModelForCausalLM.from_pretrained(student)
-    model.generation_config.repetition_penalty = 1.1
+    model.generation_config.update(repetition_penalty=1.1, no_repeat_ngram_size=2, num_beams=2)
     trainer = make_trainer(model=model, processing_class=tokenizer("bytes"))
-    assert call_on_card(trainer).endswith("repetition_penalty=1.0")
+    assert call_on_card(trainer).endswith("repetition_penalty=1.0, no_repeat_ngram_size=0, num_beams=1")
 
 
 @pytest.mark.parametrize("peft_config", [None, LoraConfig(task_type="CAUSAL_LM")])

@@ -72,12 +72,12 @@ def main(argv: Sequence[str]) -> None:
         _add_older_names(staged / "config.json")
         make_weights_readable(staged)
         run = record.copy_record(args.model, staged)
-        if run:
+        card = find_file(args.model, "README.md", {})
+        if card and hub.is_golds_card(card):
+            # The scores were measured in float32, and rounding may change them.
+            hub.copy_card_for_plain_weights(card, staged / "README.md", keeps_scores=args.dtype == "float32")
+        elif run:
             hub.write_card(staged / "README.md", run, model, vocabulary)
-            card = find_file(args.model, "README.md", {})
-            # They were measured in float32, and rounding may change them.
-            if card and args.dtype == "float32" and (scores := hub.scores_on_card(card)):
-                hub.put_scores_on_card(staged / "README.md", scores)
         shutil.copytree(staged, target, copy_function=shutil.move, dirs_exist_ok=True)
     print(f"Saved plain weights to {args.output_dir}")
 

@@ -124,7 +124,11 @@ class Derivation:
                 raise FloatingPointError(f"some of the student's weights are not finite in {dtype}")
             is_cut = bool(options.num_layers or options.intermediate_size)
             with disk.staged(self._folder) as folder:
-                self._save(model, Derived(source, is_cut, kept, transplant.new_ids), folder)
+                self._save(
+                    model,
+                    Derived(source, is_cut, kept, sorted([*transplant.new_ids, *transplant.marker_ids])),
+                    folder,
+                )
                 # What is measured is what was saved, and one model at a time is in memory.
                 del model
                 gc.collect()
@@ -194,11 +198,13 @@ class Derivation:
         new, tried = self._vocabulary, texts.training[:_ROWS_TO_COMPARE_STARTS]
         shared = tokenizer.shared_ids(new, old)
         copied = shared | tokenizer.ids_by_role(new, old, shared)
+        copied = {id: theirs for id, theirs in copied.items() if id < self._rows}
         transplant = embeddings.transplant(
             model, old, new, self._rows, copied, self._donor, lambda: bits_per_byte(model, new, tried)
         )
         tokenizer.adopt_ids(model, new, shared)
-        return transplant
+        markers = tokenizer.markers_to_learn(new, shared, self._rows)
+        return transplant._replace(marker_ids=markers)
 
     def _save(self, model: PreTrainedModel, derived: Derived, folder: Path) -> None:
         folder.mkdir()

@@ -97,6 +97,8 @@ class Transplant(NamedTuple):
     new_ids: list[int]
     start: str | None
     """How the rows of those began."""
+    marker_ids: Sequence[int] = ()
+    """Special tokens that are new too. They spell nothing, so they have no such start."""
 
 
 def transplant(

@@ -18,12 +18,13 @@ from gold.data.example import Example
 from gold.derivation import merges
 from gold.derivation.options import DeriveOptions
 from gold.derivation.stack import refusal
-from gold.models.profile import Profile
+from gold.models.profile import Profile, first_misfit
 from gold.tokens.chat import ANSWER, QUESTION, render
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 
 _ROLES = ("unk_token", "pad_token", "bos_token", "eos_token")
 _SETTINGS = (
+    "response_template",
     *("name_or_path", "chat_template", "extra_special_tokens", "model_max_length", "model_input_names"),
     *("padding_side", "truncation_side", "clean_up_tokenization_spaces"),
 )
@@ -45,6 +46,7 @@ def other_vocabulary(source: Vocabulary, name: str, options: dict[str, Any]) -> 
         raise ValueError(f"{name} is a file. Name the tokenizer's folder, which has its special tokens too")
     tokenizer = load_tokenizer(name, **options)
     profile = Profile.without_weights(name, tokenizer, options)
+    own_size = len(tokenizer)
     # `Vocabulary` refuses one that has no backend.
     if (
         source.tokenizer.chat_template
@@ -55,7 +57,11 @@ def other_vocabulary(source: Vocabulary, name: str, options: dict[str, Any]) -> 
     elif tokenizer.eos_token is None and source.tokenizer.eos_token:
         tokenizer.add_special_tokens({"eos_token": source.tokenizer.eos_token})
     vocabulary = Vocabulary("student", tokenizer, profile.stop_ids, None, bool(tokenizer.chat_template))
-    return vocabulary, max(profile.head_width, len(vocabulary.core))
+    rows = max(profile.head_width, len(vocabulary.core))
+    # Gemma 3's text models have no row for their tokenizer's last special token.
+    if len(tokenizer) == own_size and first_misfit(vocabulary, profile.head_width) is None:
+        rows = profile.head_width
+    return vocabulary, rows
 
 
 def _with_template_of(source: Vocabulary, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerFast:
@@ -79,7 +85,12 @@ def _with_template_of(source: Vocabulary, tokenizer: PreTrainedTokenizerBase) ->
         ]
     )
     return _with_backend(
-        tokenizer, backend, chat_template=own.chat_template, model_max_length=own.model_max_length, **roles
+        tokenizer,
+        backend,
+        chat_template=own.chat_template,
+        response_template=own.response_template,
+        model_max_length=own.model_max_length,
+        **roles,
     )
 
 
@@ -207,6 +218,19 @@ def ids_by_role(new: Vocabulary, old: Vocabulary, shared: dict[int, int]) -> dic
     }
     found[next(iter(new.stop_ids), -1)] = next(iter(old.stop_ids), None)
     return {own: theirs for own, theirs in found.items() if own not in (None, -1) and theirs is not None}
+
+
+def markers_to_learn(new: Vocabulary, shared: dict[int, int], size: int) -> list[int]:
+    """Returns the special tokens that the template of `new` writes and that have no row of their own.
+
+    They start alike, so the student cannot tell its reasoning's tags from a call's until they are trained.
+    """
+    tokenizer = new.tokenizer
+    template = f"{tokenizer.chat_template or ''}"
+    named = {id for id, token in tokenizer.added_tokens_decoder.items() if token.content in template}
+    with_own_role = {tokenizer.bos_token_id, *new.stop_ids[:1]}
+    written = {*named, *_template_markers(new), *new.stop_ids} - with_own_role - shared.keys()
+    return sorted(id for id in written if id < size and not new.core.token_bytes(id))
 
 
 def _template_markers(vocabulary: Vocabulary) -> list[int]:

@@ -172,7 +172,7 @@ class Evaluation:
         check_writable(folder)
 
         self._kept = folder / _UNFINISHED / checksum([args.names, args.dataset_name])
-        if self._kept.exists() and any(map(is_served, args.names)):
+        if self._kept.exists() and any(map(is_served, [*args.names, args.judge or ""])):
             warnings.warn(
                 "the answers that a server gave before an earlier stop are used again. If it has other "
                 "weights by now, repeat the command once it has ended",
@@ -187,7 +187,9 @@ class Evaluation:
             model.check(comparison.examples)
         self._judge = None
         if args.judge is not None:
-            self._judge = PairwiseJudge(args.judge, args.trust_remote_code, self._kept, args.server_timeout)
+            self._judge = PairwiseJudge(
+                args.judge, args.trust_remote_code, self._kept, args.server_timeout, args.batch_size
+            )
         self._vocabularies: dict[str, _core.Vocabulary] = {}
         """Of the models that have been loaded."""
         self.comparison = comparison

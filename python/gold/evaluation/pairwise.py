@@ -32,10 +32,11 @@ Two assistants have answered the same request.
 Which answer is better: more correct, more helpful and closer to what was asked? Length is no merit. \
 Reply with only 1 or 2."""
 # To name an answer is not to choose it, as in "Answer 1 is wrong".
-_BARE_CHOICE = re.compile(r"\W*(?:answer\W*)?([12])[*\]'\"]*(?:[.)] |[.!)]? *(?:\n|$))", re.IGNORECASE)
+_BARE_CHOICE = re.compile(r"\W*(?:answer\W*)?([12])[*\]'\"]*(?:[.),] |[.!)]? *(?:\n|$))", re.IGNORECASE)
 _ONLY_A_DIGIT = re.compile(r"\W*([12])\W*$")
 _VERDICT = re.compile(
-    r"\W*(?:(?:final|better|choice|verdict)\W+|answer\W*:\W*)+(?:answer\W*)?([12])\W*", re.IGNORECASE
+    r"\W*(?:(?:final|better|choice|verdict|boxed|the answer is)\W+|answer\W*:\W*)+(?:answer\W*)?([12])\W*",
+    re.IGNORECASE,
 )
 # With a bullet before it or a colon after it, it would be an item or a heading.
 _LAST_CHOICE = re.compile(r"(?!\s*[-*•] )\W*(?:answer\W*)?([12])[^\w:]*", re.IGNORECASE)
@@ -53,6 +54,7 @@ _WORDED_CHOICE = re.compile(
 # With nothing said against it, and no word of the other answer, a remark decides too.
 _SOLE_REMARK = re.compile(r"\D*\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b\D*", re.IGNORECASE)
 _RESERVATION = re.compile(r"\b(but|however|(al)?though|while|yet|other|second|first)\b", re.IGNORECASE)
+_NEGATION = re.compile(r"(n['’]t|\bnot) (think|say|believe)|\bneither\b", re.IGNORECASE)
 _LONGEST_TEXT = 6000
 _ROOM = 16
 
@@ -61,10 +63,18 @@ class PairwiseJudge:
     """Is reached when it is made, so that a wrong name stops a run before it starts. Weights load later."""
 
     def __init__(
-        self, name: str, trust_remote_code: bool, folder: Path, timeout: float = USUAL_TIMEOUT
+        self,
+        name: str,
+        trust_remote_code: bool,
+        folder: Path,
+        timeout: float = USUAL_TIMEOUT,
+        batch_size: int = ReadingOptions.batch_size,
     ) -> None:
         """Its replies are kept in `folder`."""
-        self._name, self._options = name, ReadingOptions(trust_remote_code=trust_remote_code)
+        self._name, self._options = (
+            name,
+            ReadingOptions(trust_remote_code=trust_remote_code, batch_size=batch_size),
+        )
         self._served = ServedModel(name, None, timeout, folder) if is_served(name) else None
         self._folder = folder
         if not (self._served or load_tokenizer(name, trust_remote_code=trust_remote_code).chat_template):
@@ -74,10 +84,12 @@ class PairwiseJudge:
         """Adds its preferences for each pair of models. All processes call this together."""
         pairs = [pair for pair in comparison.pairs if pair.model.answers and pair.other.answers]
         asked = {pair.names: _questions(comparison, pair) for pair in pairs}
-        distinct = list(dict.fromkeys(text for rows in asked.values() for both in rows for text in both))
+        distinct = list(
+            dict.fromkeys(text for rows in asked.values() for both in rows for text in both or ())
+        )
         replies = self._replies(distinct)
         choices = {
-            text: _choice(reply.text, reply.has_stopped)
+            text: math.nan if reply.was_prompt_cut else _choice(reply.text, reply.has_stopped)
             for text, reply in zip(distinct, replies, strict=True)
         }
         name = self._served.name if self._served else Path(self._name).name
@@ -91,13 +103,17 @@ class PairwiseJudge:
             )
         if cut := sum(reply.as_reference is None for reply in replies):
             comparison.caveats.append(f"In {cut:,} of them, its reasoning used up the room for a reply.")
+        if too_long := sum(reply.was_prompt_cut for reply in replies):
+            comparison.caveats.append(f"For {too_long:,} of them, the question was too long for it to read.")
         if 2 * unread > len(choices):
             return
         for names, rows in asked.items():
-            # Equal answers are a tie, and need no judge.
-            comparison.preferences[names] = [
-                (choices[both[0]] + 1 - choices[both[1]]) / 2 if both else 0.5 for both in rows
-            ]
+            if unanswered := rows.count(None):
+                comparison.caveats.append(
+                    f'The judge leaves out {unanswered:,} rows against "{names[1]}", which gave no answer.'
+                )
+            if unanswered < len(rows):
+                comparison.preferences[names] = [_preference(both, choices) for both in rows]
         decided = [(choices[both[0]], choices[both[1]]) for rows in asked.values() for both in rows if both]
         by_place = sum(first == second for first, second in decided)
         if 2 * by_place > len(decided):
@@ -121,10 +137,24 @@ class PairwiseJudge:
         return Loaded(self._name, options, rows, True, False).answer("the judge", rows, self._folder)
 
 
-def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...]]:
-    """Returns for each row the question with the pair's first answer first, and then with it second."""
-    found: list[tuple[str, ...]] = []
+def _preference(both: tuple[str, ...] | None, choices: dict[str, float]) -> float:
+    """Returns the share of `both` orders in which the judge chose the pair's first answer."""
+    if both is None:
+        return math.nan
+    return (choices[both[0]] + 1 - choices[both[1]]) / 2 if both else 0.5
+
+
+def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...] | None]:
+    """Returns for each row the question with the pair's first answer first, and then with it second.
+
+    Equal answers are a tie, and need none. A row that the teacher did not get to answer has None.
+    """
+    found: list[tuple[str, ...] | None] = []
+    is_teacher = comparison.has_teacher and pair.other is comparison.results[-1]
     for row, example in enumerate(comparison.examples):
+        if is_teacher and pair.other.answers[row].as_reference is None:
+            found.append(None)
+            continue
         own, other = (shortened(result.answers[row].text.strip(), _LONGEST_TEXT) for result in pair)
         # The teacher's answer is no proof of what is right, least of all against the teacher.
         right = None if comparison.is_agreement else comparison.references[row]
@@ -132,7 +162,7 @@ def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...]]:
         described = shortened(json.dumps(tools, ensure_ascii=False, default=name_of), _LONGEST_TEXT)
         parts = {
             "tools": f"\n[Tools that they may call]\n{described}\n" if tools else "",
-            "request": shortened(prompt_text(example), _LONGEST_TEXT),
+            "request": shortened(prompt_text(example, turns=None), _LONGEST_TEXT),
             "reference": "" if right is None else f"\n[A right answer]\n{shortened(right, _LONGEST_TEXT)}\n",
         }
         orders = [] if own == other else [(own, other), (other, own)]
@@ -151,12 +181,17 @@ def _choice(reply: str, is_whole: bool = True) -> float:
     last = lines[-1] if is_whole else ""
     with_label = " ".join(lines[-2:]) if is_whole else ""
     verdict = _VERDICT.fullmatch(last) or _VERDICT.fullmatch(with_label)
-    if not (verdict or are_headings(_ONLY_A_DIGIT)):
+    if verdict:
+        return float(verdict[1] == "1")
+    if not are_headings(_ONLY_A_DIGIT):
         verdict = _ONLY_A_DIGIT.fullmatch(lines[0])
     verdict = verdict or _LAST_CHOICE.fullmatch(last)
     if not (verdict or are_headings(_BARE_CHOICE)):
         verdict = _BARE_CHOICE.match(reply)
-    if not verdict and is_whole and not _RESERVATION.search(reply):
-        verdict = _SOLE_REMARK.fullmatch(reply)
-    chosen = {verdict[1]} if verdict else {each[1] or each[2] for each in _WORDED_CHOICE.finditer(reply)}
+    chosen = {verdict[1]} if verdict else set()
+    # A bare digit may be a list's number or a sum's result, so it does not overrule words.
+    plain = " ".join(each for each in re.split(r"(?<=[.!] )", reply) if not _NEGATION.search(each))
+    chosen |= {each[1] or each[2] for each in _WORDED_CHOICE.finditer(plain)}
+    if not chosen and is_whole and not _RESERVATION.search(reply):
+        chosen = {remark[1]} if (remark := _SOLE_REMARK.fullmatch(plain)) else set()
     return float("1" in chosen) if len(chosen) == 1 else math.nan

@@ -1,5 +1,6 @@
 """A comparison as lines for a terminal, as Markdown, and as one self-contained page."""
 
+import json
 import math
 import os
 import re
@@ -21,12 +22,12 @@ from gold.evaluation.answers import Place
 from gold.evaluation.comparison import Comparison
 from gold.evaluation.estimates import Estimates
 from gold.evaluation.tables import Table
-from gold.tokens.chat import IMAGE
+from gold.tokens.chat import IMAGE, Message
 from gold.training.run.folder import EVAL_ANSWERS, EVAL_REPORT
 
 SHOWN_ROWS = 100
 """So many of the first rows are shaded by their loss, and so many make one part of the page."""
-_SHOWN_LOSSES, _WIDEST_CELL = 10, 60
+_SHOWN_LOSSES, _SHOWN_TURNS, _WIDEST_CELL = 10, 20, 60
 _PUBLIC_TABLES = ("scores", "costs", "differences")
 # A push to the hub leaves out names that begin with an underscore.
 _EARLIER = "_earlier_evals"
@@ -93,13 +94,20 @@ def shortened(text: str, size: int = _SHOWN_CHARACTERS) -> str:
     return text if len(text) <= size else f"{text[: size // 2]} … {text[-size // 2 :]}"
 
 
-def prompt_text(example: Example, turns: int = 20) -> str:
+def prompt_text(example: Example, turns: int | None = _SHOWN_TURNS) -> str:
+    """Returns the last so many `turns` of a prompt, or with None all of them."""
     if isinstance(example.prompt, str):
         return example.prompt
-    shown = example.prompt[-turns:]
-    return "\n".join(f"{turn['role']}: " * (len(shown) > 1) + turn["content"] for turn in shown).replace(
-        IMAGE, "[image] "
-    )
+    shown = example.prompt[-turns:] if turns else example.prompt
+    lines = (f"{turn['role']}: " * (len(shown) > 1) + _with_calls(turn) for turn in shown)
+    return "\n".join(lines).replace(IMAGE, "[image] ")
+
+
+def _with_calls(turn: Message) -> str:
+    calls = [
+        json.dumps(call["function"], ensure_ascii=False, default=str) for call in turn.get("tool_calls", ())
+    ]
+    return "\n".join(filter(None, [turn["content"], *calls]))
 
 
 class Chart(NamedTuple):

@@ -106,6 +106,9 @@ class ChatAuthor:
             "max_tokens": options.max_completion_length,
             "seed": options.seed,
         }
+        if model.get("owned_by") == "llamacpp" and options.repetition_penalty is not None:
+            # It ignores the usual name, and would look back over only 64 tokens.
+            self._settings |= {"repeat_penalty": options.repetition_penalty, "repeat_last_n": -1}
         identity: Any = {
             "name": model["id"],
             "revision": None,
@@ -195,7 +198,7 @@ class ChatAuthor:
 
     def _probe_scores(self, k: int) -> tuple[list[WrittenToken], int]:
         """A few scored tokens, and the `k` that got them. If the server gives none, the user is told."""
-        cause = f"{self._client.name} returns no scores"
+        cause = f"{self._client.name} returns no scores of its likeliest tokens"
         try:
             tokens = self._probe_tokens({"logprobs": True, "top_logprobs": k})
             if tokens:
@@ -429,10 +432,10 @@ class ChatAuthor:
             warnings.warn(
                 f"{self._client.name} does not score its reasoning, which is taught as text", stacklevel=1
             )
-        if not all(token.scores for token in tokens):
+        if not all(token.scores or token.is_pieced for token in tokens):
             warnings.warn(
-                f"{self._client.name} gave -9999 or null for tokens that it wrote, so those are stored with "
-                "no scores, and are taught as text",
+                f"{self._client.name} gave -9999 or null for tokens that it wrote, or listed no others, so "
+                "those are stored with no scores, and are taught as text",
                 stacklevel=1,
             )
         try:

@@ -67,6 +67,8 @@ class WrittenToken(NamedTuple):
     spelling: bytes
     scores: dict[bytes, float]
     """The log-probabilities of this token and of the likeliest ones. Empty if its own is not known."""
+    is_pieced: bool = False
+    """Whether it is a character of several tokens. It has no scores, since those are its last piece's."""
 
 
 def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
@@ -218,10 +220,15 @@ def with_usage(choice: dict[str, Any], usage: dict[str, Any], request: dict[str,
 
 def read_tokens(choice: dict[str, Any], server: str) -> list[WrittenToken]:
     """The tokens that a choice lists. Raises ValueError for scores that no distribution has."""
-    tokens, lists = [], choice.get("logprobs") or {}
+    tokens: list[WrittenToken] = []
+    lists = choice.get("logprobs") or {}
     # DeepSeek lists those of the reasoning apart.
     for token in [*(lists.get("reasoning_content") or []), *(lists.get("content") or [])]:
-        listed = {_spelling(each): each["logprob"] for each in [*(token.get("top_logprobs") or []), token]}
+        spelling, likeliest = _spelling(token), token.get("top_logprobs") or []
+        if _is_pieced(token, likeliest, tokens[-1] if tokens else None):
+            tokens.append(WrittenToken(spelling, {}, is_pieced=True))
+            continue
+        listed = {_spelling(each): each["logprob"] for each in [*likeliest, token]}
         # NaN passes this test, and fails the next.
         scores = {text: log for text, log in listed.items() if not (log is None or log <= _NO_SCORE)}
         are_in_range = all(log <= _MOST_LOG_PROBABILITY for log in scores.values())
@@ -230,10 +237,22 @@ def read_tokens(choice: dict[str, Any], server: str) -> list[WrittenToken]:
                 f"{server} gives scores that are not log-probabilities: {list(scores.values())!r:.80}. "
                 "Mend the server, or leave out teacher_tokenizer_name_or_path for a store of text"
             )
-        spelling = _spelling(token)
         scores = {text: min(log, 0.0) for text, log in scores.items()}
-        tokens.append(WrittenToken(spelling, scores if spelling in scores else {}))
+        tokens.append(WrittenToken(spelling, scores if likeliest and spelling in scores else {}))
     return tokens
+
+
+def _is_pieced(token: dict[str, Any], likeliest: list[dict[str, Any]], before: WrittenToken | None) -> bool:
+    """Whether `token` is a character's last piece, which the server has spelt as the whole character."""
+    spelling = _spelling(token)
+    if spelling.isascii():
+        return False
+    # vLLM lists the earlier pieces as nothing. llama.cpp leaves them out, but gives the last its own bytes.
+    if before is not None and not before.spelling:
+        return True
+    return "id" in token and any(
+        each["id"] == token["id"] and _spelling(each) != spelling for each in likeliest
+    )
 
 
 def cover(tokens: list[WrittenToken], text: str) -> bool:

@@ -51,11 +51,16 @@ def generation_defaults(name: str, options: dict[str, Any]) -> GenerationConfig:
     return GenerationConfig()
 
 
-def check_fit(vocabulary: Vocabulary, width: int) -> None:
-    """Refuses a tokenizer that can emit ids which the model does not have."""
+def first_misfit(vocabulary: Vocabulary, width: int) -> int | None:
+    """Returns an id that the tokenizer can emit, and that a model with so many does not have."""
     beyond = (id for id in range(width, len(vocabulary.core)) if vocabulary.core.token_bytes(id))
     needed = (id for id in (*vocabulary.stop_ids, vocabulary.tokenizer.pad_token_id or 0) if id >= width)
-    id = next(beyond, None) or next(needed, None)
+    return next(beyond, None) or next(needed, None)
+
+
+def check_fit(vocabulary: Vocabulary, width: int) -> None:
+    """Refuses a tokenizer that can emit ids which the model does not have."""
+    id = first_misfit(vocabulary, width)
     if id is not None:
         raise ValueError(
             f"the {vocabulary.role}'s tokenizer {vocabulary.tokenizer.name_or_path!r} uses id {id}, "

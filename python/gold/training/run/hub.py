@@ -44,6 +44,9 @@ ask({prompt}, max_new_tokens=128, do_sample=False{unset})
 _ADAPTER = (
     "\nThis is an adapter. `gold export --model FOLDER --output_dir MERGED` merges it into plain weights.\n"
 )
+_OWN_TOKENIZER = ", tokenizer=name"
+# Other values of these, in a model's generation config, change its greedy answers.
+_GREEDY = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0}
 
 
 def public_name(name: str) -> str:
@@ -57,7 +60,10 @@ def write_card(path: Path, run: Record, model: PreTrainedModel, vocabulary: Voca
     question: Message = {"role": "user", "content": "Hello"}
     chat = [with_parts(question) if needs_parts(vocabulary.tokenizer) else question]
     is_raw = not run.get("has_read_chats", vocabulary.conversational)
-    has_penalty = model.generation_config.repetition_penalty not in (None, 1)
+    config = model.generation_config
+    unset = (
+        f", {key}={value}" for key, value in _GREEDY.items() if getattr(config, key) not in (None, value)
+    )
     task = "image-text-to-text" if run.get("reads_images") else "text-generation"
     data = ModelCardData(
         base_model=name if name and public_name(name) == name and not Path(name).exists() else None,
@@ -67,10 +73,10 @@ def write_card(path: Path, run: Record, model: PreTrainedModel, vocabulary: Voca
     usage = _USAGE.format(
         task=task,
         prompt=json.dumps("Hello" if is_raw and not run.get("reads_images") else chat),
-        unset=", repetition_penalty=1.0" if has_penalty else "",
+        unset="".join(unset),
         made="fine-tuned" if run["objective"] == "sft" or _is_by_rewards_alone(run) else "distilled",
         base=f"`{public_name(name) or 'a model with no name'}`",
-        more=", tokenizer=name" if is_adapter else "",
+        more=_OWN_TOKENIZER if is_adapter else "",
     )
     ModelCard(f"---\n{data.to_yaml()}\n---\n{usage}{_ADAPTER if is_adapter else ''}").save(path)
     add_to_card(path, run)
@@ -133,10 +139,20 @@ def put_scores_on_card(path: Path, table: str) -> None:
     disk.replace(path, f"{before.rstrip()}\n\n{section}{after}".encode(errors="replace"))
 
 
-def scores_on_card(path: Path) -> str:
-    """Returns the table that `put_scores_on_card` has written, if any."""
-    section = path.read_text("utf-8", "replace").partition(_SCORES_BEGIN)[2].partition(_SCORES_END)[0]
-    return section.strip().removeprefix(_SCORES_HEADING).strip()
+def is_golds_card(path: Path) -> bool:
+    """peft leaves a blank form in a checkpoint."""
+    return _HEADING.encode() in path.read_bytes()
+
+
+def copy_card_for_plain_weights(source: Path, target: Path, keeps_scores: bool) -> None:
+    """Keeps all that the user has added, such as a licence, and drops what was true only of an adapter."""
+    card = ModelCard(source.read_text("utf-8", "replace"), ignore_metadata_errors=True)
+    card.data.library_name = "transformers"
+    card.text = card.text.replace(_ADAPTER, "").replace(_OWN_TOKENIZER, "")
+    if not keeps_scores:
+        before, _, rest = card.text.partition(_SCORES_BEGIN)
+        card.text = before + rest.partition(_SCORES_END)[2]
+    card.save(target)
 
 
 def push_card(path: Path, repository: str, args: GOLDConfig) -> None:
