@@ -23,9 +23,10 @@ from vision_models import picture, save_vision_model
 from gold import Aligner, DistillationLoss, GOLDCollator, evaluate
 from gold.cli import main
 from gold.data.holdout import Prompts
-from gold.data.images import open_image
+from gold.data.images import open_image, unread_image_columns
 from gold.data.rows import read_row
 from gold.data.scan import STREAM_PREVIEW
+from gold.data.sources import open_splits
 from gold.data.tensors import last_turns, unpad
 from gold.evaluation.comparison import prepare_comparison
 from gold.evaluation.options import JudgingOptions
@@ -443,6 +444,36 @@ def test_a_part_may_name_its_place_in_the_column():
     parts = [{"type": "image", "index": 1, "text": None}, {"type": "image", "index": 0}]
     row = {"messages": [{"role": "user", "content": parts}], "images": ["a", "b"], "image": "a"}
     assert read_row(row, ColumnOptions()).images == ("b", "a")
+
+
+@pytest.mark.parametrize(
+    "text", ["<image>\nWhat?", "What?\n<image>", "Picture 1: <img>a/red.png</img>\nWhat?"]
+)
+def test_a_question_about_a_missing_picture_is_refused(make_trainer, text):
+    with pytest.raises(ValueError, match=r"its image is missing|names an image as '<img>a/red\.png"):
+        make_trainer(train_dataset=[{"question": text, "answer": "Red."}])
+    make_trainer(train_dataset=[{"question": "What do <image> and <img>a</img> mean?", "answer": "Tags."}])
+
+
+def test_addresses_with_no_suffix_count_as_images_by_their_column():
+    row = {"question": "Q", "image_url": "http://127.0.0.1/photo-1?w=4", "source": "http://127.0.0.1/page"}
+    assert unread_image_columns(read_row(row, ColumnOptions())) == ["image_url"]
+
+
+def test_pictures_that_are_pasted_into_a_sheet_are_refused(tmp_path):
+    from openpyxl import Workbook, drawing
+
+    workbook = Workbook()
+    for line in (["image", "question"], [None, "Which?"], [None, "And this?"]):
+        workbook.active.append(line)
+    RED.save(tmp_path / "red.png")
+    workbook.active.add_image(drawing.image.Image(tmp_path / "red.png"), "A2")
+    workbook.save(tmp_path / "pasted.xlsx")
+    with pytest.raises(ValueError, match="line 2: pasted pictures cannot be read"):
+        open_splits(str(tmp_path / "pasted.xlsx"), None, False, "train")
+    workbook.active["A3"] = "red.png"
+    workbook.save(tmp_path / "named.xlsx")
+    assert len(open_splits(str(tmp_path / "named.xlsx"), None, False, "train")["train"]) == 2
 
 
 def test_a_student_that_reads_images_is_not_trained_without_them(make_trainer, models):

@@ -718,8 +718,12 @@ def test_a_tool_that_raises_one_error_for_any_call_stops_the_run():
         raise KeyError("SEARCH_KEY")
 
     session = Session({"search": search, "look_up": lambda key: {0: "found"}[key]}, None, 0)
-    for number in range(1, 40):
-        # These are the student's mistakes.
-        session.answer([tool_call("look_up", {"key": number}), tool_call("search", {"text": number})])
+    mistakes = [
+        tool_call(name, {key: n})
+        for n in range(1, 40)
+        for name, key in [("look_up", "key"), ("search", "text")]
+    ]
+    with pytest.warns(UserWarning, match="search has never given a result.*TypeError.*The run goes on"):
+        session.answer(mistakes)
     with pytest.raises(FunctionError, match=r"search has never given a result.*KeyError: 'SEARCH_KEY'"):
         session.answer([tool_call("search", {"query": number}) for number in range(32)])

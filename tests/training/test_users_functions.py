@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import decimal
 import io
 import json
+import os
 import random
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -24,15 +28,15 @@ from gold.rollout.functions import FunctionError
 from gold.rollout.tool_loop import ToolLoop
 from gold.rollout.tools import Session, Toolbox
 from gold.tokens.calls import tool_call
-from support import Recording, chat
+from support import Recording, chat, weights
 from training.test_tools import ASKED, Script, calling, written
 
 QUESTIONS = [{"question": f"Say {number}."} for number in range(12)]
 
 
-def results_of(tool, samples):
+def results_of(tool, samples, timeout=30):
     """What each of several samples reads when all call `tool` in the same turn."""
-    tokenizer, toolbox = GOLDCollator(pair("qwen2_5", "qwen2_5")).pair_tokenizer, Toolbox(tool, None, 30)
+    tokenizer, toolbox = GOLDCollator(pair("qwen2_5", "qwen2_5")).pair_tokenizer, Toolbox(tool, None, timeout)
     tokenizer.run = RunFacts(add_tools=toolbox.schemas)
     turns = [calling(tool.__name__), {"role": "assistant", "content": "Done."}]
     script = Script(written(tokenizer.encoders[0], turns, tokenizer.read(ASKED)))
@@ -54,6 +58,117 @@ def test_each_sample_reads_what_its_own_code_printed():
     stdout = sys.stdout
     assert results_of(run, 4) == ["0", "1", "2", "3"]
     assert sys.stdout is stdout
+
+
+def test_a_call_that_hangs_leaves_the_folder_and_the_output_as_they_were(tmp_path):
+    released, before = threading.Event(), (os.getcwd(), sys.stdout)
+
+    def run() -> str:
+        """Runs code."""
+        seen = os.getcwd()
+        if not released.is_set():
+            released.set()
+            os.chdir(tmp_path)
+            sys.stdout = io.StringIO()
+            threading.Event().wait()
+        return seen
+
+    assert results_of(run, 2, timeout=0.5)[1] == before[0]
+    assert (os.getcwd(), sys.stdout) == before
+
+
+def test_functions_that_change_the_folder_keep_theirs_and_the_run_its_own(
+    make_trainer, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sandbox").mkdir()
+    (tmp_path / "sandbox/score").write_text("1")
+    (tmp_path / "rewards.py").write_text(
+        "import os, pathlib\nos.chdir('sandbox')\ndef read(completion_ids, **_):\n"
+        "    return [ids[0] * int(pathlib.Path('score').read_text()) for ids in completion_ids]\n"
+    )
+    trainer = make_trainer(output_dir="out", reward_funcs="rewards.py:read", num_generations=2, lmbda=1.0)
+    trainer.train()
+    trainer.save_model()
+    assert (tmp_path / "out/model.safetensors").exists()
+
+
+def test_a_reward_that_draws_random_numbers_resumes_exactly(make_trainer):
+    def noisy(completions, **_):
+        return [random.random() + np.random.random() + torch.rand(()).item() for _ in completions]
+
+    settings = {"num_generations": 2, "lmbda": 1.0, "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    whole = make_trainer(reward_funcs=noisy, **settings)
+    whole.train()
+    resumed = make_trainer(reward_funcs=noisy, **settings)
+    resumed.train(f"{whole.args.output_dir}/checkpoint-2")
+    assert torch.equal(weights(whole.model), weights(resumed.model))
+
+
+def test_a_tool_has_the_programs_precision():
+    def third() -> str:
+        """Divides."""
+        return str(decimal.Decimal(1) / 3)
+
+    with decimal.localcontext(prec=3):
+        assert results_of(third, 1) == ["0.333"]
+
+
+def test_math_verify_in_a_tool_is_told_to_leave_its_thread():
+    from math_verify import parse
+
+    def check() -> str:
+        """Reads a number."""
+        return str(parse("$3$")[0])
+
+    with pytest.raises(FunctionError, match="Set tool_timeout=0"):
+        results_of(check, 1)
+    assert results_of(check, 1, timeout=0) == ["3"]
+
+
+def test_an_async_tool_that_needs_the_trainers_thread_stops_the_run():
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+
+        async def ask():
+            """Asks the database."""
+            return database.execute("select 1").fetchall()
+
+        with pytest.raises(FunctionError, match="Make it a plain function"):
+            results_of(ask, 1, timeout=0)
+
+
+def test_a_partial_is_named_as_the_cause():
+    with pytest.raises(ValueError, match="is a partial object"):
+        Toolbox(partial(results_of, samples=1), None, 30)
+
+
+def test_a_functions_own_metric_is_not_taken_for_the_reward(make_trainer):
+    def logging(completions, log_metric, **_):
+        log_metric("reward", 77)
+        return [1] * len(completions)
+
+    metrics = make_trainer(reward_funcs=logging, num_generations=2, lmbda=1.0).evaluate(QUESTIONS[:2])
+    assert (metrics["eval_reward"], metrics["eval_reward_2"]) == (1, 77)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_reward_reads_the_sources_answer_in_a_stores_messages(make_trainer, teacher, tmp_path):
+    rows = [chat("Say 1.", "One."), {"messages": chat("Say 2.", "")["messages"][:1]}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store", "--seq_kd"
+    assert (
+        main(["generate", f"--teacher_model_name_or_path={teacher}", *flags, "--max_completion_length=4"])
+        == 0
+    )
+    seen = set()
+
+    def reward(messages, completion_ids, **_):
+        seen.update(turns[-1]["content"] for turns in messages)
+        return first_id(completion_ids)
+
+    stored = load_dataset(str(tmp_path / "store"), split="train")
+    make_trainer(train_dataset=stored, reward_funcs=reward, num_generations=2, lmbda=1.0).train()
+    assert seen == {"One.", "Say 2."}
 
 
 def test_async_tools_still_overlap():

@@ -128,7 +128,8 @@ def seconds_until(retry_after: str) -> float:
 
 
 IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|gif|webp|avif|heic|bmp|tiff?|p[bgnp]m|jp2)$", re.IGNORECASE)
-_TAG = "<image>"
+_TAG, _QWEN_TAG = "<image>", re.compile("<img>([^<>]*)</img>")
+_NAMED_FOR_IMAGES = re.compile("image|img|photo|picture|thumbnail|screenshot", re.IGNORECASE)
 # Of PNG and JPEG files.
 _STARTS, _STARTS_IN_BASE64 = (b"\x89PNG", b"\xff\xd8\xff"), ("iVBORw0KGgo", "/9j/", "data:image/")
 MAX_PIXELS, MAX_IMAGE_BYTES = 80_000_000, 256_000_000
@@ -180,6 +181,17 @@ def refuse_missing(turns: Sequence[Message], row: Mapping[Any, Any]) -> None:
     has_column = any(str(name).strip().lower() in IMAGE_COLUMNS for name in row)
     if has_column and any(_TAG in turn["content"] for turn in turns if turn["role"] == "user"):
         raise RefusedRowError(f"its text has {_TAG}, but its image is missing")
+
+
+def refuse_tags_for_images(turns: Sequence[Message]) -> None:
+    """Of a row with no image, whose text has LLaVA's tag in its usual place, or Qwen-VL's around a path."""
+    for text in (turn["content"] for turn in turns if turn["role"] == "user"):
+        if text.startswith(f"{_TAG}\n") or text.endswith(f"\n{_TAG}"):
+            raise RefusedRowError(f"its text has {_TAG}, but its image is missing")
+        if (found := _QWEN_TAG.search(text)) and IMAGE_NAME.search(found[1]):
+            raise RefusedRowError(
+                f"its text names an image as {found[0]!r:.80}. Put {_TAG} there, and the path in `image`"
+            )
 
 
 def without_images(example: Example) -> Example:
@@ -366,12 +378,14 @@ def _check_file_size(size: int) -> None:
 def unread_image_columns(example: Example) -> list[str]:
     """Of a row without images, those that look as if they held some."""
 
-    def is_image(value: object) -> bool:
+    def is_image(column: str, value: object) -> bool:
         value = _plain(value[0] if isinstance(value, list) and value else value)
+        if is_address(value) and _NAMED_FOR_IMAGES.search(column):
+            return True
         if isinstance(value, str):
             name = value.partition("?")[0] if is_address(value) else value
             return bool(IMAGE_NAME.search(name[-8:])) or value.startswith(_STARTS_IN_BASE64)
         return hasattr(value, "getpixel") or (isinstance(value, bytes) and value.startswith(_STARTS))
 
     unread = (name for name in example.row if str(name).strip().lower() not in example.columns)
-    return [] if example.images else [str(name) for name in unread if is_image(example.row[name])]
+    return [] if example.images else [str(name) for name in unread if is_image(str(name), example.row[name])]

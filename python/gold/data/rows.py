@@ -14,7 +14,14 @@ import numpy as np
 
 from gold.data import stored
 from gold.data.example import Example
-from gold.data.images import MAX_IMAGE_BYTES, addresses_among, downloading, place_images, refuse_missing
+from gold.data.images import (
+    MAX_IMAGE_BYTES,
+    addresses_among,
+    downloading,
+    place_images,
+    refuse_missing,
+    refuse_tags_for_images,
+)
 from gold.data.messages import (
     IMAGE_COLUMNS,
     MEDIA,
@@ -114,6 +121,8 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
         (*prompt, last), images = place_images([*prompt, last_turn or _NO_TURN], given)
         if not images:
             refuse_missing(prompt, row)
+            if is_strict and not is_stored:
+                refuse_tags_for_images(prompt)
             is_blank = not any(turn["content"].strip() for turn in prompt)
             if is_blank and is_strict and not columns.prompt_rules.may_be_blank:
                 raise ValueError("its prompt is blank")

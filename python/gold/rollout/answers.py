@@ -13,7 +13,7 @@ from gold.data.example import Example, read_parts
 from gold.data.samples import gives_reasoning_apart
 from gold.data.stored import SCORE_COLUMNS, is_stored
 from gold.data.tokenize import TokenizedExample
-from gold.rollout.functions import USER_ERRORS, FunctionError, fail_together, own_copy
+from gold.rollout.functions import USER_ERRORS, FunctionError, call, fail_together, own_copy
 from gold.rollout.rollout import Writer
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ class AnswerScorer:
 
     def _call(self, answers: list[str], rows: list[Row]) -> Any:
         try:
-            return self.function(answers, [own_copy(dict(row)) for row in rows])
+            return call(partial(self.function, answers, [own_copy(dict(row)) for row in rows]))
         except FunctionError:
             raise
         except USER_ERRORS as error:

@@ -23,6 +23,7 @@ from gold.data.scan import stable_text
 from gold.models.collectives import on_all_processes
 from gold.models.origin import digest
 from gold.rollout.program import texts_used_by
+from gold.rollout.surroundings import in_users_folder
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -48,7 +49,8 @@ def load_function(name: str, kind: str) -> Function:
         if source.endswith(".py"):
             module = _import_file(Path(os.path.abspath(os.path.expanduser(source))))
         else:
-            module = importlib.import_module(source)
+            with in_users_folder():
+                module = importlib.import_module(source)
     except USER_ERRORS as error:
         raise ValueError(f"cannot load the {kind} {name}: {error!r}") from error
     found = getattr(module, function, None)
@@ -76,7 +78,8 @@ def _import_file(path: Path) -> ModuleType:
     sys.modules[module.__name__] = module
     try:
         # Python's cached bytecode would miss an edit of the same size within one second.
-        exec(compile(content, path, "exec"), vars(module))
+        with in_users_folder():
+            exec(compile(content, path, "exec"), vars(module))
     except BaseException:
         del sys.modules[module.__name__]
         raise
@@ -202,9 +205,10 @@ def own_copy(value: object) -> Any:
 
 
 def call(function: Function, /, **arguments: Any) -> Any:
-    result = function(**arguments)
-    while inspect.iscoroutine(result):
-        result = EVENT_LOOP.run(result)
+    with in_users_folder():
+        result = function(**arguments)
+        while inspect.iscoroutine(result):
+            result = EVENT_LOOP.run(result)
     return result
 
 

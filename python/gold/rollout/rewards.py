@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ from gold.tokens.chat import IMAGE, with_parts
 
 Floats = NDArray[np.float64]
 _LEAST_SPREAD = 1e-4
+# A function's own metric must not be averaged into one of these, by which a checkpoint may be picked.
+_GOLDS = ("loss", "reward", "reward_std", "frac_reward_zero_std")
 
 _OF_A_STORE = ". A store keeps the columns of its source's prompts only as `prompts`, so read that"
 
@@ -79,7 +81,7 @@ class Rewards:
         columns: dict[str, list[Any]] = defaultdict(list)
         shared = {
             "trainer_state": state,
-            "log_metric": lambda name, value: metrics.append((name, float(value))),
+            "log_metric": lambda name, value: metrics.append((unused_name(name, _GOLDS), float(value))),
             "log_extra": lambda column, values: columns[column].extend(values),
         }
         values = np.full((len(examples), len(self._functions)), np.nan)
@@ -102,10 +104,9 @@ def _of_environment(name: str) -> Function:
 
 def _arguments(examples: Sequence[Example]) -> dict[str, list[Any]]:
     """The keywords of a reward function, each with a value for each example. It may change them."""
-    names = dict.fromkeys(
-        name for each in examples for name in each.row if name not in ("prompt", "completion")
-    )
-    columns = {str(name): [each.row.get(name) for each in examples] for name in names}
+    rows = [_as_in_source(each.row) for each in examples]
+    names = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
+    columns = {str(name): [row.get(name) for row in rows] for name in names}
     prompts, completions, ids = zip(*map(_texts, examples), strict=True)
     texts = {"prompts": list(prompts), "completions": list(completions), "completion_ids": list(ids)}
     arguments = own_copy(columns | texts)
@@ -113,6 +114,15 @@ def _arguments(examples: Sequence[Example]) -> dict[str, list[Any]]:
     if any(each is not None for each in environments):
         arguments["environments"] = environments
     return arguments
+
+
+def _as_in_source(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Takes the teacher's answer out of a stored row's `messages`, where it would pass for the right one."""
+    if not (is_stored(row) and row.get("is_by_teacher") and row.get("messages")):
+        return row
+    own = row.get("source_completion")
+    last = [] if own is None else [own if isinstance(own, Mapping) else {"role": "assistant", "content": own}]
+    return {**row, "messages": [*row["messages"][:-1], *last]}
 
 
 def _texts(example: Example) -> tuple[Any, Any, list[int]]:

@@ -1,29 +1,27 @@
 """The user's tools and environments: what the models are told of them, and running their calls."""
 
+import contextvars
 import inspect
 import json
-import random
 import re
 import threading
+import traceback
 import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from transformers.image_utils import is_pil_image
 from transformers.utils import get_json_schema
 
 from gold.data.example import Example
 from gold.data.messages import RefusedRowError
 from gold.data.scan import stable_text
-from gold.generation.base import seeded
 from gold.models.collectives import in_background
 from gold.rollout.functions import (
     EVENT_LOOP,
@@ -36,6 +34,7 @@ from gold.rollout.functions import (
     name_of,
     own_copy,
 )
+from gold.rollout.surroundings import Surroundings, all_seeded, in_users_folder
 from gold.tokens.calls import RESULT
 from gold.tokens.chat import IMAGE, Message
 
@@ -91,15 +90,19 @@ class BrokenTools:
         self._working.add(name)
 
     def note_error(self, name: str, arguments: Mapping[str, Any], error: str) -> None:
-        if name in self._working or error.startswith(_OF_WRONG_ARGUMENTS):
+        if name in self._working:
             return
         tried = self._arguments[name, error]
         tried.add(repr(arguments))
-        if len(tried) >= _CALLS_OF_A_BROKEN_TOOL:
-            raise FunctionError(
-                f"the tool {name} has never given a result, and {len(tried)} different calls all raised "
-                f"{error:.200}"
-            )
+        if len(tried) < _CALLS_OF_A_BROKEN_TOOL:
+            return
+        message = (
+            f"the tool {name} has never given a result, and {_CALLS_OF_A_BROKEN_TOOL} different calls all "
+            f"raised {error:.200}"
+        )
+        if not error.startswith(_OF_WRONG_ARGUMENTS):
+            raise FunctionError(message)
+        warnings.warn(f"{message}. The run goes on, since the student's arguments may be wrong", stacklevel=1)
 
 
 @dataclass
@@ -140,44 +143,54 @@ class Session:
             return self._fail(
                 "unknown", f"There is no tool {name}. The tools are: {', '.join(self.functions)}."
             )
-        run: Callable[[], tuple[bool, str]] = partial(_as_text, function, own_copy(arguments))
+        run: Callable[[], tuple[BaseException | None, str]] = partial(_as_text, function, own_copy(arguments))
         if self.timeout:
-            # A thread cannot be killed, so one that hangs is left behind.
-            running = in_background(run)
+            # The context has such settings as the precision of `decimal`.
+            before, running = Surroundings.now(), in_background(partial(contextvars.copy_context().run, run))
             if not futures.wait([running], self.timeout).done:
+                # A thread cannot be killed, so it is left behind, and never undoes its changes.
+                before.restore()
                 EVENT_LOOP.leave_if_blocked()
                 return self._fail("timed_out", f"{name} gave no result within {self.timeout:g} seconds.")
             run = running.result
-        has_raised, text = run()
-        # A tool may catch the error and return its message. A longer text only speaks of it.
-        may_be_error = has_raised or len(text) <= _LONGEST_ERROR
-        if may_be_error and self.timeout and _NEEDS_ITS_THREAD.search(text):
-            raise FunctionError(
-                f"the tool {name} cannot run in another thread ({text:.200}). Set tool_timeout=0, which runs "
-                "calls in the trainer's own"
-            )
-        if has_raised:
+        error, text = run()
+        self._check_thread_suits(name, error, text)
+        if error is not None:
             self.broken.note_error(name, arguments, text)
             return self._fail("raised", text)
         self.broken.note_result(name)
         self.outcomes.append("answered")
         return text
 
+    def _check_thread_suits(self, name: str, error: BaseException | None, text: str) -> None:
+        """Raises if a call that gave `text` has failed only for the thread that it ran in."""
+        is_async = inspect.iscoroutinefunction(self.functions[name])
+        # A tool may wrap the error in another, or return its message. A longer text only speaks of it.
+        said = text if len(text) <= _LONGEST_ERROR else ""
+        if error is not None:
+            said = "".join(traceback.format_exception(error, limit=0))
+        if (self.timeout or is_async) and _NEEDS_ITS_THREAD.search(said):
+            advice = "Make it a plain function, and set" if is_async else "Set"
+            raise FunctionError(
+                f"the tool {name} cannot run in another thread ({text:.200}). {advice} tool_timeout=0, which "
+                "runs calls in the trainer's own"
+            )
+
     def _fail(self, outcome: str, message: str) -> str:
         self.outcomes.append(outcome)
         return json.dumps({"error": message}, ensure_ascii=False)
 
 
-def _as_text(function: Function, arguments: dict[str, Any]) -> tuple[bool, str]:
-    """Whether it raised, and its result."""
+def _as_text(function: Function, arguments: dict[str, Any]) -> tuple[BaseException | None, str]:
+    """What it raised, if anything, and its result."""
     try:
-        has_raised, text = False, _written(call(function, **arguments))
+        raised, text = None, _written(call(function, **arguments))
     # Even `sys.exit` in a tool is only that call's failure.
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
             raise
-        has_raised, text = True, f"{type(error).__name__}: {error}"
-    return has_raised, text.replace(IMAGE, "\ufffd").encode(errors="replace").decode()
+        raised, text = error, f"{type(error).__name__}: {error}"
+    return raised, text.replace(IMAGE, "\ufffd").encode(errors="replace").decode()
 
 
 def _written(result: object) -> str:
@@ -270,7 +283,7 @@ class Toolbox:
             number = example.number
             if number is None:
                 number = zlib.crc32(stable_text(row).encode(errors="replace"))
-            with _all_seeded(*seed, number):
+            with all_seeded(*seed, number):
                 example = _with_observation(example, _reset(environment, row))
         asked = replace(
             example, prompt_turns=len(example.prompt), completion=None, last_turn=None, stored=None
@@ -297,7 +310,8 @@ class Toolbox:
 
     def _close_in_time(self, environment: object) -> None:
         """Closing may wait for the call that hangs, so it is left behind after the same time."""
-        futures.wait([in_background(partial(_close, environment))], self.timeout)
+        with in_users_folder():
+            futures.wait([in_background(partial(_close, environment))], self.timeout)
 
     def _functions(self, environment: object) -> dict[str, Function]:
         # Found on the class, so that no property is run. An attribute may be another object's method.
@@ -327,20 +341,6 @@ def _make(factory: Callable[[], Any]) -> Any:
         return call(factory)
     except USER_ERRORS as error:
         raise ValueError(f"the environment factory {name_of(factory)} raised {error!r}") from error
-
-
-@contextmanager
-def _all_seeded(*key: int) -> Iterator[None]:
-    """Seeds `random`, NumPy and torch from `key`, and leaves their global states as they were."""
-    pythons, numpys = random.getstate(), np.random.get_state()
-    random.seed(repr(key))
-    np.random.seed(key)
-    try:
-        with seeded(torch.device("cpu"), *key):
-            yield
-    finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
 
 
 def _with_observation(example: Example, observation: str) -> Example:
@@ -388,6 +388,11 @@ def _schema(function: Function) -> dict[str, Any]:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise ValueError(
             f"the tool {name_of(function)} yields, but a call has one result. Have it return that"
+        )
+    if not hasattr(function, "__name__"):
+        raise ValueError(
+            f"the tool {name_of(function)} is a {type(function).__name__} object, which has no signature of "
+            "its own to show the models. Call it from a function, or pass one of its methods"
         )
     try:
         return get_json_schema(function)

@@ -22,6 +22,7 @@ from gold.generation.base import Generator, StudentCopy, seeded
 from gold.models.backbone import Backbones
 from gold.models.collectives import on_any_process, sum_over_processes
 from gold.rollout.rollout import BY_STUDENT, Pending, Rollout, Source, Writer, draw_source
+from gold.rollout.surroundings import all_seeded
 from gold.rollout.teacher_answers import Answers
 from gold.teachers.stored import StoredTeacher
 from gold.training import metrics
@@ -78,10 +79,12 @@ class Step:
         if not batches:
             return [], None
 
-        examples = self._roll_out(batches, step)
-        if ends_epoch:
-            examples = self._mark_filler(examples, len(batches[-1].examples))
-        examples = self._add_advantages(examples)
+        # A resumed run gets its random states back only after this, too late for tools and rewards.
+        with all_seeded(self._args.seed, step, self._args.process_index):
+            examples = self._roll_out(batches, step)
+            if ends_epoch:
+                examples = self._mark_filler(examples, len(batches[-1].examples))
+            examples = self._add_advantages(examples)
         self._watch.check_rewards(examples, self._trainer.state)
         batches = self._tokenize(batches, examples)
         if self.variation and self._is_varying:
