@@ -222,10 +222,12 @@ class DataFile(NamedTuple):
             yield line, dict(self.partitions) | row if row and self.partitions else row
 
     def _rows_in_file(self) -> Iterator[Located]:
-        with self.opened() as file:
-            if self.sheet is not None:
+        if self.sheet is not None:
+            with _explained(self):
                 yield from self.workbook().rows(self.sheet)
-            elif self.is_arrow:
+            return
+        with self.opened() as file:
+            if self.is_arrow:
                 batches = (
                     pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_BATCH)
                     if self.kind == "parquet"

@@ -16,6 +16,15 @@ from gold.types import RowSource
 _WHOLE_ROW: Sequence[Excerpt | None] = (None,)
 
 
+def shuffling_seed(settings: Mapping[str, Any], is_stream: bool) -> int | None:
+    """Returns the seed by which a run with those `settings` shuffles its rows, or None if it does not."""
+    if not (
+        settings["shuffle_dataset"] or (settings["train_sampling_strategy"] == "random" and not is_stream)
+    ):
+        return None
+    return settings["seed"] if settings["data_seed"] is None else settings["data_seed"]
+
+
 class RepeatingSampler(Sampler[int]):
     """Yields each index `repeats` times in a row, shuffled unless `seed` is None."""
 

@@ -30,14 +30,15 @@ def check_shard(path: Path) -> DataFile:
     return file
 
 
+def files_of_split(folder: Path, split: str) -> list[Path]:
+    return sorted((folder / "data").glob(f"{split}-*.parquet"))
+
+
 def find_shards(folder: Path, manifest: dict[str, Any]) -> dict[str, list[DataFile]]:
     """The shards of a finished store, by split. Those that a person has rewritten under other names count."""
     splits = {}
     for split in manifest["splits"]:
-        found, expected = (
-            sorted((folder / "data").glob(f"{split}-*.parquet")),
-            shard_paths(folder, manifest, split),
-        )
+        found, expected = files_of_split(folder, split), shard_paths(folder, manifest, split)
         present = len(set(found) & set(expected))
         if not found or 0 < present < len(expected):
             raise ValueError(

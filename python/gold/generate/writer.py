@@ -22,7 +22,7 @@ from filelock import FileLock, Timeout
 from transformers import PreTrainedTokenizerBase
 
 from gold import disk
-from gold.data.store import check_shard, shard_paths
+from gold.data.store import check_shard, files_of_split, shard_paths
 from gold.data.stored import (
     CONVERTED_COLUMN,
     KEY_COLUMN,
@@ -416,7 +416,7 @@ def _all_shards(folder: Path, manifest: dict[str, Any]) -> list[Path]:
 def _refuse_rewritten_shards(folder: Path, manifest: dict[str, Any]) -> None:
     """A split that is saved under other names would be bought again, and then be there twice."""
     for split in manifest["splits"]:
-        found = sorted((folder / "data").glob(f"{split}-*.parquet"))
+        found = files_of_split(folder, split)
         if found and set(found).isdisjoint(shard_paths(folder, manifest, split)):
             raise ValueError(
                 f"{folder} is a store whose {split} split was saved anew, as {found[0].name}, and writing it "

@@ -17,7 +17,7 @@ from gold.data.example import Example, Excerpt
 from gold.data.excerpts import Splitter, TurnSplitter
 from gold.data.holdout import MOST_RECORDED_ROWS, HeldOut, Seen, first_keys, seen_in_training, trained_on
 from gold.data.messages import typed_rows
-from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows
+from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, shuffling_seed
 from gold.data.rows import read_row
 from gold.data.scan import RowValidator, Scan, StreamValidator, place, preview, scan_dataset, stable_text
 from gold.data.tensors import Tensors, unpad_prompts
@@ -233,7 +233,7 @@ class Datasets:
         return RepeatingStream(
             dataset,
             args.num_generations,
-            self._seed if args.shuffle_dataset else None,
+            shuffling_seed(vars(args), is_stream=True),
             None if self._own_collator else validate,
             (args.process_index, args.world_size) if shares_files else (0, 1),
             self.held_out.has_prompt_of if self.held_out else None,
@@ -241,8 +241,8 @@ class Datasets:
         )
 
     def training_order(self, rows: UsableRows) -> RepeatingSampler:
-        shuffled = self._args.shuffle_dataset or self._args.train_sampling_strategy == "random"
-        return RepeatingSampler(len(rows), self._args.num_generations, self._seed if shuffled else None)
+        seed = shuffling_seed(vars(self._args), is_stream=False)
+        return RepeatingSampler(len(rows), self._args.num_generations, seed)
 
     def evaluation_rows(self, dataset: RowSource, keeps_trained_rows: bool = False) -> UsableRows:
         if isinstance(dataset, IterableDataset):
@@ -268,10 +268,6 @@ class Datasets:
         left_for_all = (rows - 1) % (args.train_batch_size * args.world_size) + 1
         left_for_this = max(left_for_all - args.process_index * args.train_batch_size, 0)
         return max(batch_size - left_for_this, 0)
-
-    @property
-    def _seed(self) -> int:
-        return self._args.seed if self._args.data_seed is None else self._args.data_seed
 
 
 def _size(dataset: RowSource) -> int | None:

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 from transformers.trainer_utils import has_length
 
 from gold.config import GOLDConfig
-from gold.data.order import set_epoch
+from gold.data.order import set_epoch, shuffling_seed
 from gold.models.origin import Origin, changed_settings, computing_settings, origin_of
 from gold.patches import report_rates
 from gold.quiet import without_message
@@ -319,9 +319,8 @@ class Resumption(TrainerCallback):
 
 def _order(settings: record.Record, is_stream: bool) -> str:
     """Describes the order in which a run with those `settings` takes its rows."""
-    is_random = settings["train_sampling_strategy"] == "random" and not is_stream
-    seed = settings["seed"] if settings["data_seed"] is None else settings["data_seed"]
-    return f"shuffled by the seed {seed}" if is_random or settings["shuffle_dataset"] else "unshuffled"
+    seed = shuffling_seed(settings, is_stream)
+    return "unshuffled" if seed is None else f"shuffled by the seed {seed}"
 
 
 def _set_evaluations_aside(state: TrainerState) -> None:
