@@ -161,8 +161,11 @@ def test_a_judge_is_asked_in_both_orders(student, teacher, served):
             (reply, 0)
             for reply in ("2. It is right", "2, as it is right", r"$\boxed{2}$", "The answer is 2.")
         ),
-        ("1. Correctness: Answer 2 is better.", None),
-        ("Answer 2 is better. The right result is:\n\n**1**", None),
+        ("1. Correctness: Answer 2 is better.", 0),
+        *((reply, 0) for reply in (r"It is $\boxed{\text{Answer 2}}$.", "The best answer is 2")),
+        ("Answer 1, while concise, is wrong.", None),
+        ("1\n\nFive minus three is two.\nThe answer is 2.", 1),
+        ("Neither is perfect, but Answer 2 is better, as Answer 1 does not say why.", 0),
         ("I don't think Answer 1 is better.", None),
         ("I do not think 1 is better. I prefer 2", 0),
         ("Of 1 and 2, none", None),

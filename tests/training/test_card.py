@@ -65,11 +65,27 @@ def test_an_export_keeps_the_users_edits_and_no_word_of_the_adapter(make_trainer
     trainer.save_model()
     folder = Path(trainer.args.output_dir)
     card = (folder / "README.md").read_text().replace("---\n", "---\nlicense: mit\n", 1)
-    (folder / "README.md").write_text(f"{card}\nFor invoices only.\n")
+    (folder / "README.md").write_text(
+        f"{card}\nFor invoices only.\n".replace("Distillation", "How"), "utf-8-sig"
+    )
     assert main(["export", f"--model={folder}", f"--output_dir={folder}-plain"]) == 0
     exported = Path(f"{folder}-plain/README.md").read_text()
     assert all(text in exported for text in ("license: mit", "For invoices only.", "name: transformers"))
     assert all(text in card and text not in exported for text in ("is an adapter", "peft", "tokenizer="))
+
+
+def test_an_export_does_not_copy_a_blank_form_and_names_a_broken_card(make_trainer, capsys):
+    trainer = make_trainer(peft_config=LoraConfig(task_type="CAUSAL_LM"))
+    trainer.save_model()
+    trainer.create_model_card()
+    folder = Path(trainer.args.output_dir)
+    assert main(["export", f"--model={folder}", f"--output_dir={folder}-plain"]) == 0
+    exported = Path(f"{folder}-plain/README.md").read_text()
+    assert "pipeline_tag" in exported
+    assert not re.search("adapter|lora|automatically", exported)
+    (folder / "README.md").write_text("---\nname: Tiny: a student\n---\n")
+    assert main(["export", f"--model={folder}", f"--output_dir={folder}-other"]) == 1
+    assert "README.md is not YAML" in capsys.readouterr().err
 
 
 def test_a_template_that_takes_only_parts_gets_them(make_trainer, tmp_path):

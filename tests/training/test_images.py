@@ -447,7 +447,8 @@ def test_a_part_may_name_its_place_in_the_column():
 
 
 @pytest.mark.parametrize(
-    "text", ["<image>\nWhat?", "What?\n<image>", "Picture 1: <img>a/red.png</img>\nWhat?"]
+    "text",
+    ["<image>\nWhat?", "<image>What?", "What?\r\n<image>\r\n", "Picture 1: <img>a/red.png</img>\nWhat?"],
 )
 def test_a_question_about_a_missing_picture_is_refused(make_trainer, text):
     with pytest.raises(ValueError, match=r"its image is missing|names an image as '<img>a/red\.png"):
@@ -464,16 +465,16 @@ def test_pictures_that_are_pasted_into_a_sheet_are_refused(tmp_path):
     from openpyxl import Workbook, drawing
 
     workbook = Workbook()
-    for line in (["image", "question"], [None, "Which?"], [None, "And this?"]):
+    for line in (["Picture", "question"], [None, "Which?"], [None, "And this?"]):
         workbook.active.append(line)
     RED.save(tmp_path / "red.png")
     workbook.active.add_image(drawing.image.Image(tmp_path / "red.png"), "A2")
     workbook.save(tmp_path / "pasted.xlsx")
     with pytest.raises(ValueError, match="line 2: pasted pictures cannot be read"):
         open_splits(str(tmp_path / "pasted.xlsx"), None, False, "train")
-    workbook.active["A3"] = "red.png"
-    workbook.save(tmp_path / "named.xlsx")
-    assert len(open_splits(str(tmp_path / "named.xlsx"), None, False, "train")["train"]) == 2
+    workbook.create_sheet("About").add_image(workbook.active._images.pop())
+    workbook.save(tmp_path / "logo.xlsx")
+    assert len(open_splits(str(tmp_path / "logo.xlsx"), None, False, "train")["train"]) == 2
 
 
 def test_a_student_that_reads_images_is_not_trained_without_them(make_trainer, models):

@@ -93,6 +93,24 @@ def test_functions_that_change_the_folder_keep_theirs_and_the_run_its_own(
     assert (tmp_path / "out/model.safetensors").exists()
 
 
+def test_a_later_run_starts_in_the_working_folder_and_a_new_output_stays(make_trainer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdout", sys.stdout)
+    (tmp_path / "scratch").mkdir()
+    output, folders = io.StringIO(), []
+
+    def leaving(completion_ids, **_):
+        folders.append(os.getcwd())
+        os.chdir(tmp_path / "scratch")
+        sys.stdout = output
+        return first_id(completion_ids)
+
+    for _ in range(2):
+        make_trainer(reward_funcs=leaving, num_generations=2, lmbda=1.0, max_steps=2).train()
+    assert folders == [str(tmp_path), str(tmp_path / "scratch")] * 2
+    assert sys.stdout is output
+
+
 def test_a_reward_that_draws_random_numbers_resumes_exactly(make_trainer):
     def noisy(completions, **_):
         return [random.random() + np.random.random() + torch.rand(()).item() for _ in completions]
@@ -153,7 +171,7 @@ def test_a_functions_own_metric_is_not_taken_for_the_reward(make_trainer):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_reward_reads_the_sources_answer_in_a_stores_messages(make_trainer, teacher, tmp_path):
-    rows = [chat("Say 1.", "One."), {"messages": chat("Say 2.", "")["messages"][:1]}]
+    rows = [chat("Say 1.", "One."), chat("Say 2.", "Two.")]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store", "--seq_kd"
     assert (
@@ -168,7 +186,7 @@ def test_a_reward_reads_the_sources_answer_in_a_stores_messages(make_trainer, te
 
     stored = load_dataset(str(tmp_path / "store"), split="train")
     make_trainer(train_dataset=stored, reward_funcs=reward, num_generations=2, lmbda=1.0).train()
-    assert seen == {"One.", "Say 2."}
+    assert seen == {"One.", "Two."}
 
 
 def test_async_tools_still_overlap():

@@ -72,12 +72,11 @@ def main(argv: Sequence[str]) -> None:
         _add_older_names(staged / "config.json")
         make_weights_readable(staged)
         run = record.copy_record(args.model, staged)
-        card = find_file(args.model, "README.md", {})
-        if card and hub.is_golds_card(card):
-            # The scores were measured in float32, and rounding may change them.
-            hub.copy_card_for_plain_weights(card, staged / "README.md", keeps_scores=args.dtype == "float32")
-        elif run:
+        if run:
             hub.write_card(staged / "README.md", run, model, vocabulary)
+            if card := find_file(args.model, "README.md", {}):
+                # The scores were measured in float32, and rounding may change them.
+                hub.keep_edits(card, staged / "README.md", keeps_scores=args.dtype == "float32")
         shutil.copytree(staged, target, copy_function=shutil.move, dirs_exist_ok=True)
     print(f"Saved plain weights to {args.output_dir}")
 

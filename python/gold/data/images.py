@@ -129,7 +129,9 @@ def seconds_until(retry_after: str) -> float:
 
 IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|gif|webp|avif|heic|bmp|tiff?|p[bgnp]m|jp2)$", re.IGNORECASE)
 _TAG, _QWEN_TAG = "<image>", re.compile("<img>([^<>]*)</img>")
-_NAMED_FOR_IMAGES = re.compile("image|img|photo|picture|thumbnail|screenshot", re.IGNORECASE)
+# With a space after it, it may be the subject of a sentence.
+_TAG_IN_ITS_PLACE = re.compile(r"\A\s*<image>(?! )|\n<image>\s*\Z")
+NAMED_FOR_IMAGES = re.compile("image|img|photo|picture|thumbnail|screenshot", re.IGNORECASE)
 # Of PNG and JPEG files.
 _STARTS, _STARTS_IN_BASE64 = (b"\x89PNG", b"\xff\xd8\xff"), ("iVBORw0KGgo", "/9j/", "data:image/")
 MAX_PIXELS, MAX_IMAGE_BYTES = 80_000_000, 256_000_000
@@ -186,9 +188,9 @@ def refuse_missing(turns: Sequence[Message], row: Mapping[Any, Any]) -> None:
 def refuse_tags_for_images(turns: Sequence[Message]) -> None:
     """Of a row with no image, whose text has LLaVA's tag in its usual place, or Qwen-VL's around a path."""
     for text in (turn["content"] for turn in turns if turn["role"] == "user"):
-        if text.startswith(f"{_TAG}\n") or text.endswith(f"\n{_TAG}"):
+        if _TAG_IN_ITS_PLACE.search(text):
             raise RefusedRowError(f"its text has {_TAG}, but its image is missing")
-        if (found := _QWEN_TAG.search(text)) and IMAGE_NAME.search(found[1]):
+        if (found := _QWEN_TAG.search(text)) and (IMAGE_NAME.search(found[1]) or is_address(found[1])):
             raise RefusedRowError(
                 f"its text names an image as {found[0]!r:.80}. Put {_TAG} there, and the path in `image`"
             )
@@ -380,7 +382,7 @@ def unread_image_columns(example: Example) -> list[str]:
 
     def is_image(column: str, value: object) -> bool:
         value = _plain(value[0] if isinstance(value, list) and value else value)
-        if is_address(value) and _NAMED_FOR_IMAGES.search(column):
+        if is_address(value) and NAMED_FOR_IMAGES.search(column):
             return True
         if isinstance(value, str):
             name = value.partition("?")[0] if is_address(value) else value

@@ -17,7 +17,8 @@ from typing import IO, Any, TextIO
 
 import fsspec.compression
 
-from gold.data.messages import IMAGE_COLUMNS, WEIGHT_COLUMNS, read_text
+from gold.data.images import NAMED_FOR_IMAGES
+from gold.data.messages import WEIGHT_COLUMNS, read_text
 from gold.data.shapes import MAX_ROW_CHARACTERS, TOO_LARGE
 
 # What the readers of text files share.
@@ -356,34 +357,35 @@ class Workbook:
 
     def rows(self, sheet: str) -> Iterator[Located]:
         records = _sheet_records(self.values[sheet], self._formulas[sheet])
-        rows = _rows(_with_merged_cells(records, self._merged_cells(sheet)), has_decimal_comma=True)
-        has_pictures = any(name.startswith("xl/media/") for name in self._archive.namelist())
+        xml = self._archive.read(self._paths[sheet])
+        rows = _rows(_with_merged_cells(records, _merged_cells(xml)), has_decimal_comma=True)
+        # A drawing may also be a chart.
+        has_pictures = re.search(rb"[<:]drawing ", xml) and any(
+            "/media/" in name for name in self._archive.namelist()
+        )
         return _without_pasted_pictures(rows) if has_pictures else rows
 
-    def _merged_cells(self, sheet: str) -> dict[tuple[int, int], int]:
-        """Returns the last line of each merged cell, by its first line and column.
 
-        openpyxl tells these only of a sheet that it has loaded whole.
-        """
-        from openpyxl.utils import range_boundaries
+def _merged_cells(xml: bytes) -> dict[tuple[int, int], int]:
+    """Returns the last line of each of a sheet's merged cells, by its first line and column.
 
-        ranges = re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', self._archive.read(self._paths[sheet]))
-        corners = (range_boundaries(each.decode()) for each in ranges)
-        return {(top, left): bottom for left, top, _, bottom in corners}
+    openpyxl tells these only of a sheet that it has loaded whole.
+    """
+    from openpyxl.utils import range_boundaries
+
+    ranges = re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', xml)
+    corners = (range_boundaries(each.decode()) for each in ranges)
+    return {(top, left): bottom for left, top, _, bottom in corners}
 
 
 def _without_pasted_pictures(rows: Iterable[Located]) -> Iterator[Located]:
-    """Yields the `rows` of a workbook that holds pictures. Raises if their column for images is all empty."""
-    first_line, has_paths = None, False
+    """Yields the `rows` of a sheet that has pictures, unless an empty cell seems to lie under one."""
     for line, row in rows:
-        cells = [cell for name, cell in (row or {}).items() if name.lower() in IMAGE_COLUMNS]
-        if cells:
-            first_line, has_paths = first_line or line, has_paths or any(cells)
+        if row and any(cell is None and NAMED_FOR_IMAGES.search(name) for name, cell in row.items()):
+            raise LineError(
+                line, "pasted pictures cannot be read. Give their files' paths in a column `image`"
+            )
         yield line, row
-    if first_line and not has_paths:
-        raise LineError(
-            first_line, "pasted pictures cannot be read. Save them as files, and give their paths"
-        )
 
 
 def sheets_of_notes(workbook: Any) -> list[str]:

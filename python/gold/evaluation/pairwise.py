@@ -32,10 +32,12 @@ Two assistants have answered the same request.
 Which answer is better: more correct, more helpful and closer to what was asked? Length is no merit. \
 Reply with only 1 or 2."""
 # To name an answer is not to choose it, as in "Answer 1 is wrong".
-_BARE_CHOICE = re.compile(r"\W*(?:answer\W*)?([12])[*\]'\"]*(?:[.),] |[.!)]? *(?:\n|$))", re.IGNORECASE)
+_BARE_CHOICE = re.compile(
+    r"\W*(?:answer\W*)?([12])[*\]'\"]*(?:[.)] |, (?:because|since|as) |[.!)]? *(?:\n|$))", re.IGNORECASE
+)
 _ONLY_A_DIGIT = re.compile(r"\W*([12])\W*$")
 _VERDICT = re.compile(
-    r"\W*(?:(?:final|better|choice|verdict|boxed|the answer is)\W+|answer\W*:\W*)+(?:answer\W*)?([12])\W*",
+    r"\W*(?:(?:final|better|choice|verdict)\W+|answer\W*:\W*)+(?:answer\W*)?([12])\W*",
     re.IGNORECASE,
 )
 # With a bullet before it or a colon after it, it would be an item or a heading.
@@ -48,13 +50,14 @@ _UNQUALIFIED = (
 )
 _WORDED_CHOICE = re.compile(
     rf"\b([12])\W* is (?:the |much |clearly )?(?:better|best)(?={_UNQUALIFIED})"
-    r"|(?:I prefer|I choose|better (?:answer|one) is)\W*(?:answer\W*)?([12])\b",
+    r"|(?:I prefer|I choose|(?:better|best) (?:answer|one) is|\\boxed(?:\{\\text)?|\AThe answer is)"
+    r"\W*(?:answer\W*)?([12])\b",
     re.IGNORECASE,
 )
 # With nothing said against it, and no word of the other answer, a remark decides too.
 _SOLE_REMARK = re.compile(r"\D*\b([12])\W* is (?:the |much |clearly )?(?:better|best)\b\D*", re.IGNORECASE)
 _RESERVATION = re.compile(r"\b(but|however|(al)?though|while|yet|other|second|first)\b", re.IGNORECASE)
-_NEGATION = re.compile(r"(n['’]t|\bnot) (think|say|believe)|\bneither\b", re.IGNORECASE)
+_DENIAL = re.compile(r"(?:n['’]t|\bnot) (?:think|say|believe) (?:that )?(?:answer )?[12]\b", re.IGNORECASE)
 _LONGEST_TEXT = 6000
 _ROOM = 16
 
@@ -172,7 +175,9 @@ def _questions(comparison: Comparison, pair: Pair) -> list[tuple[str, ...] | Non
 
 def _choice(reply: str, is_whole: bool = True) -> float:
     """Returns 1 if the judge chose the first answer, 0 for the second, and NaN if that is not clear."""
+    reply = _DENIAL.sub("", reply)
     lines = reply.strip().splitlines() or [""]
+    worded = {each[1] or each[2] for each in _WORDED_CHOICE.finditer(reply)}
 
     def are_headings(pattern: re.Pattern[str]) -> bool:
         return len({found[1] for found in map(pattern.match, lines) if found}) > 1
@@ -181,17 +186,13 @@ def _choice(reply: str, is_whole: bool = True) -> float:
     last = lines[-1] if is_whole else ""
     with_label = " ".join(lines[-2:]) if is_whole else ""
     verdict = _VERDICT.fullmatch(last) or _VERDICT.fullmatch(with_label)
-    if verdict:
-        return float(verdict[1] == "1")
-    if not are_headings(_ONLY_A_DIGIT):
+    if not (verdict or are_headings(_ONLY_A_DIGIT)):
         verdict = _ONLY_A_DIGIT.fullmatch(lines[0])
     verdict = verdict or _LAST_CHOICE.fullmatch(last)
-    if not (verdict or are_headings(_BARE_CHOICE)):
+    # A number at the start may be that of a list's first item.
+    if not (verdict or worded or are_headings(_BARE_CHOICE)):
         verdict = _BARE_CHOICE.match(reply)
-    chosen = {verdict[1]} if verdict else set()
-    # A bare digit may be a list's number or a sum's result, so it does not overrule words.
-    plain = " ".join(each for each in re.split(r"(?<=[.!] )", reply) if not _NEGATION.search(each))
-    chosen |= {each[1] or each[2] for each in _WORDED_CHOICE.finditer(plain)}
-    if not chosen and is_whole and not _RESERVATION.search(reply):
-        chosen = {remark[1]} if (remark := _SOLE_REMARK.fullmatch(plain)) else set()
+    if not verdict and is_whole and not _RESERVATION.search(reply):
+        verdict = _SOLE_REMARK.fullmatch(reply)
+    chosen = {verdict[1]} if verdict else worded
     return float("1" in chosen) if len(chosen) == 1 else math.nan

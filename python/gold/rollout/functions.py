@@ -23,7 +23,7 @@ from gold.data.scan import stable_text
 from gold.models.collectives import on_all_processes
 from gold.models.origin import digest
 from gold.rollout.program import texts_used_by
-from gold.rollout.surroundings import in_users_folder
+from gold.rollout.surroundings import USERS_FOLDER
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -49,7 +49,7 @@ def load_function(name: str, kind: str) -> Function:
         if source.endswith(".py"):
             module = _import_file(Path(os.path.abspath(os.path.expanduser(source))))
         else:
-            with in_users_folder():
+            with USERS_FOLDER.entered(is_import=True):
                 module = importlib.import_module(source)
     except USER_ERRORS as error:
         raise ValueError(f"cannot load the {kind} {name}: {error!r}") from error
@@ -78,7 +78,7 @@ def _import_file(path: Path) -> ModuleType:
     sys.modules[module.__name__] = module
     try:
         # Python's cached bytecode would miss an edit of the same size within one second.
-        with in_users_folder():
+        with USERS_FOLDER.entered(is_import=True):
             exec(compile(content, path, "exec"), vars(module))
     except BaseException:
         del sys.modules[module.__name__]
@@ -205,7 +205,7 @@ def own_copy(value: object) -> Any:
 
 
 def call(function: Function, /, **arguments: Any) -> Any:
-    with in_users_folder():
+    with USERS_FOLDER.entered():
         result = function(**arguments)
         while inspect.iscoroutine(result):
             result = EVENT_LOOP.run(result)

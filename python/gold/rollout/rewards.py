@@ -117,12 +117,12 @@ def _arguments(examples: Sequence[Example]) -> dict[str, list[Any]]:
 
 
 def _as_in_source(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Takes the teacher's answer out of a stored row's `messages`, where it would pass for the right one."""
-    if not (is_stored(row) and row.get("is_by_teacher") and row.get("messages")):
-        return row
+    """Ends a stored row's `messages` with the data's own answer, if the teacher's has taken its place."""
     own = row.get("source_completion")
-    last = [] if own is None else [own if isinstance(own, Mapping) else {"role": "assistant", "content": own}]
-    return {**row, "messages": [*row["messages"][:-1], *last]}
+    if own is None or not (is_stored(row) and row.get("messages")):
+        return row
+    last = own if isinstance(own, Mapping) else {"role": "assistant", "content": own}
+    return {**row, "messages": [*row["messages"][:-1], last]}
 
 
 def _texts(example: Example) -> tuple[Any, Any, list[int]]:

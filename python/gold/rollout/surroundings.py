@@ -35,29 +35,37 @@ class _UsersFolder:
     """Lets users' functions go on in a folder that they have changed to, and gives the run its own back."""
 
     def __init__(self) -> None:
-        self._by_runs_folder: dict[str, str] = {}
+        self._after_imports: dict[str, str] = {}
+        self._after_calls: dict[str, str] = {}
+        """Both are by the run's own folder."""
         self._is_entered = False
 
+    def begin_run(self) -> None:
+        """Forgets where an earlier run's calls went. A file is imported only once, so its change stays."""
+        self._after_calls = dict(self._after_imports)
+
     @contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self, is_import: bool = False) -> Iterator[None]:
         """Around work that starts threads, it covers those too."""
         if self._is_entered:
             yield
             return
-        own, self._is_entered = Surroundings.now(), True
+        own, self._is_entered = os.getcwd(), True
         try:
             # Theirs may have been a temporary one.
             with suppress(FileNotFoundError):
-                os.chdir(self._by_runs_folder.pop(own.folder, own.folder))
+                os.chdir(self._after_calls.get(own, own))
             yield
         finally:
             self._is_entered = False
             with suppress(FileNotFoundError):
-                self._by_runs_folder[own.folder] = os.getcwd()
-            own.restore()
+                self._after_calls[own] = os.getcwd()
+            if is_import:
+                self._after_imports = dict(self._after_calls)
+            os.chdir(own)
 
 
-in_users_folder = _UsersFolder().entered
+USERS_FOLDER = _UsersFolder()
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from gold.data.tokenize import TokenizedExample
 from gold.models.collectives import in_background, on_any_process
 from gold.rollout.functions import fail_together
 from gold.rollout.rollout import Pending, Writer
-from gold.rollout.surroundings import in_users_folder
+from gold.rollout.surroundings import USERS_FOLDER
 from gold.rollout.tools import Session, Toolbox
 from gold.tokens.calls import Tools
 from gold.tokens.chat import TAG
@@ -164,7 +164,7 @@ class ToolLoop(Writer):
             for row, own, own_scores in zip(rows, ids, scores or [[]] * len(ids), strict=True)
             if (run := row.take(own, own_scores, limit, self.most_turns))
         }
-        with in_users_folder():
+        with USERS_FOLDER.entered():
             results = [
                 in_background(run).result if row.session.can_overlap else run for row, run in calling.items()
             ]

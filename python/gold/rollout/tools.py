@@ -34,7 +34,7 @@ from gold.rollout.functions import (
     name_of,
     own_copy,
 )
-from gold.rollout.surroundings import Surroundings, all_seeded, in_users_folder
+from gold.rollout.surroundings import USERS_FOLDER, Surroundings, all_seeded
 from gold.tokens.calls import RESULT
 from gold.tokens.chat import IMAGE, Message
 
@@ -310,7 +310,7 @@ class Toolbox:
 
     def _close_in_time(self, environment: object) -> None:
         """Closing may wait for the call that hangs, so it is left behind after the same time."""
-        with in_users_folder():
+        with USERS_FOLDER.entered():
             futures.wait([in_background(partial(_close, environment))], self.timeout)
 
     def _functions(self, environment: object) -> dict[str, Function]:

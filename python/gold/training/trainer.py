@@ -35,6 +35,7 @@ from gold.patches import use_one_gpu
 from gold.quiet import without_unasked_messages
 from gold.rollout.answers import AnswerScorer, Scorer
 from gold.rollout.functions import FunctionError, unused_name
+from gold.rollout.surroundings import USERS_FOLDER
 from gold.teachers.base import UnavailableError
 from gold.training import metrics
 from gold.training.autocast import StudentsAutocast, as_when_saved
@@ -120,6 +121,7 @@ class GOLDTrainer(Trainer):
         if train_dataset is not None and args.process_index == 0:
             check_free(Path(args.output_dir))
             check_log_is_golds(Path(args.output_dir))
+        USERS_FOLDER.begin_run()
         collator, args = adopt_collator(data_collator, args)
         has_own_loader = type(self).get_train_dataloader is not _OWN_METHODS["get_train_dataloader"]
         if has_own_loader and is_unset(args, "dataset_test_size"):

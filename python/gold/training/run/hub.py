@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import yaml
 from huggingface_hub import HfApi, ModelCard, ModelCardData
 from transformers import PreTrainedModel
 
@@ -45,6 +47,9 @@ _ADAPTER = (
     "\nThis is an adapter. `gold export --model FOLDER --output_dir MERGED` merges it into plain weights.\n"
 )
 _OWN_TOKENIZER = ", tokenizer=name"
+_ADAPTERS_TAG = re.compile("lora$|base_model:adapter:")
+# As transformers and peft write them.
+_BLANK_FORM = re.compile("This model card has been generated automatically|# Model Card for Model ID")
 # Other values of these, in a model's generation config, change its greedy answers.
 _GREEDY = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0}
 
@@ -139,20 +144,22 @@ def put_scores_on_card(path: Path, table: str) -> None:
     disk.replace(path, f"{before.rstrip()}\n\n{section}{after}".encode(errors="replace"))
 
 
-def is_golds_card(path: Path) -> bool:
-    """peft leaves a blank form in a checkpoint."""
-    return _HEADING.encode() in path.read_bytes()
-
-
-def copy_card_for_plain_weights(source: Path, target: Path, keeps_scores: bool) -> None:
-    """Keeps all that the user has added, such as a licence, and drops what was true only of an adapter."""
-    card = ModelCard(source.read_text("utf-8", "replace"), ignore_metadata_errors=True)
-    card.data.library_name = "transformers"
-    card.text = card.text.replace(_ADAPTER, "").replace(_OWN_TOKENIZER, "")
-    if not keeps_scores:
-        before, _, rest = card.text.partition(_SCORES_BEGIN)
-        card.text = before + rest.partition(_SCORES_END)[2]
+def keep_edits(source: Path, target: Path, keeps_scores: bool) -> None:
+    """Gives the new card of a student's plain weights what its `source` card has more, such as a licence."""
+    try:
+        old, card = ModelCard(disk.read_text(source), ignore_metadata_errors=True), ModelCard.load(target)
+    except yaml.YAMLError as error:
+        raise ValueError(f"the header of {source} is not YAML: {error}") from None
+    own, theirs = card.data.to_dict(), old.data.to_dict()
+    tags = [tag for tag in theirs.get("tags", ()) if not _ADAPTERS_TAG.match(str(tag))]
+    card.data = ModelCardData(**theirs | own | {"tags": list(dict.fromkeys([*own["tags"], *tags]))})
+    before, _, rest = old.text.partition(_SCORES_BEGIN)
+    scores, _, after = rest.partition(_SCORES_END)
+    if not _BLANK_FORM.search(old.text):
+        card.text = (before + after).replace(_ADAPTER, "").replace(_OWN_TOKENIZER, "")
     card.save(target)
+    if scores and keeps_scores:
+        put_scores_on_card(target, scores.strip().removeprefix(_SCORES_HEADING).strip())
 
 
 def push_card(path: Path, repository: str, args: GOLDConfig) -> None:
