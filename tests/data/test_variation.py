@@ -162,6 +162,14 @@ def test_each_of_several_instructions_stays_whole(first_kind):
     assert len(set(varied) - set(real)) > len(varied) / 2
 
 
+@pytest.mark.parametrize("quoted", ['"{}." ', "“{}!” ", "({}.) ", "「{}。」"])
+def test_an_instruction_after_a_quoted_sentence_stays_whole(quoted):
+    instructions = "Is this trip long?", "Name its city."
+    real = [quoted.format(prompt) + instructions[number % 2] for number, prompt in enumerate(trips(0))]
+    varied = variations(real, similar={word: ["CHANGED"] for word in ("trip", "long", "Name", "city")})
+    assert all(prompt.endswith(instructions) for prompt in varied)
+
+
 def test_a_kept_word_outlasts_every_variation():
     real = trips(0)
     mixer, random = PromptMixer(real), Random(0)

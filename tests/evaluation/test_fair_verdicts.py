@@ -103,3 +103,26 @@ def test_the_baseline_is_picked_by_the_reward_too(train, teacher):
     train(*flags, "--num_generations=2", "--baseline", "--max_steps=16", train=QUESTIONS)
     state = json.loads(max(Path("run/_baseline").glob("checkpoint-*/trainer_state.json")).read_text())
     assert state["best_metric"] == max(log.get("eval_reward", 0) for log in state["log_history"])
+
+
+@pytest.mark.parametrize("instructions", [1, 2])
+def test_instructions_are_not_taught_without_their_texts(make_trainer, instructions):
+    rows = [{"Prompt": f"Do task {n % instructions}.", "Note": f"It rained on day {n}."} for n in range(12)]
+    with pytest.raises(ValueError, match=r"no model reads the columns \['note'\]"):
+        make_trainer(train_dataset=rows, dataset_test_size=0)
+    make_trainer(train_dataset=rows, dataset_test_size=0, dataset_prompt_field="prompt")
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_trainers_report_compares_with_the_untrained_student(make_trainer, is_resumed):
+    settings = {"dataset_test_size": 4, "eval_on_start": True, "eval_strategy": "steps", "eval_steps": 1}
+    trainer = make_trainer(
+        train_dataset=QUESTIONS, max_steps=2, save_strategy="steps", save_steps=1, **settings
+    )
+    trainer.train()
+    if is_resumed:
+        trainer.train(f"{trainer.args.output_dir}/checkpoint-1")
+    before = trainer.write_report().comparison.results[0]
+    assert (len(before.answers), len(before.bits)) == (4, 4)
+    bits, size = map(sum, zip(*before.bits, strict=True))
+    assert bits / size == pytest.approx(before.metrics["bits_per_byte"])

@@ -29,7 +29,7 @@ from gold.data.images import (
 )
 from gold.data.messages import Label, RefusedRowError, RejectedAnswerError, by_plain_name, typed_rows
 from gold.data.routing import Router
-from gold.data.rows import TEACHER_ID, downloading_ahead, read_row
+from gold.data.rows import TEACHER_ID, downloading_ahead, read_row, usable_examples
 from gold.data.split_names import splits_in
 from gold.data.stored import EARLIER_TURN_COLUMN, SCORE_COLUMNS, TEACHER_COLUMN, has_added_prompt
 from gold.data.template import Template
@@ -42,6 +42,7 @@ NOTHING_TO_SAMPLE = (
     "Add completions or name their column with dataset_completion_field, raise lmbda or leave seq_kd unset"
 )
 # One word in ASCII that has a digit, or anything with no letter, such as a date.
+_MOST_INSTRUCTIONS, _ROWS_AN_INSTRUCTION = 9, 3
 _ROW_ID = re.compile(r"(?=\D*\d)[!-~]+|[\W\d]*")
 STREAM_PREVIEW = 256
 _VALUES = (str, int, float, date, time, timedelta, Decimal, UUID, bytes, np.generic, np.ndarray)
@@ -409,11 +410,15 @@ def _refuse_shared_prefill(prefills: set[str | None], name: str) -> None:
 
 
 def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[str] = ()) -> str | None:
-    """Where all rows ask the same, what they ask about is most likely in a column that no model reads.
+    """Where rows share a few prompts, what those ask about is most likely in a column that no model reads.
 
     The columns in `known` have another use.
     """
-    if len(examples) < 2 or any(each.images or each.prompt != examples[0].prompt for each in examples):
+    prompts = len({repr(each.prompt) for each in examples})
+    are_few = prompts == 1 or (
+        prompts <= _MOST_INSTRUCTIONS and len(examples) >= _ROWS_AN_INSTRUCTION * prompts
+    )
+    if len(examples) < 2 or not are_few or any(each.images for each in examples):
         return None
     texts = defaultdict(set)
     for example in examples:
@@ -425,10 +430,21 @@ def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[
     unread = sorted(distinct - {*known, TEACHER_ID})
     if not (unread and examples[0].prompt):
         return None
+    shared = "all rows have the same prompt" if prompts == 1 else f"the rows have only {prompts} prompts"
     return (
-        f"all rows have the same prompt, and no model reads the columns {unread!r:.200}. If one holds what "
+        f"{shared}, and no model reads the columns {unread!r:.200}. If one holds what "
         "is asked about, rename it to 'input'"
     )
+
+
+def refuse_prompts_without_input(
+    rows: Iterable[Any], options: ColumnOptions, known: Collection[str] = ()
+) -> None:
+    """For rows that a teacher is to answer. The columns in `known` have another use."""
+    if options.use_privileged_context or options.dataset_prompt_field:
+        return
+    if fault := why_prompts_lack_their_input(usable_examples(islice(rows, STREAM_PREVIEW), options), known):
+        raise ValueError(f"{fault}. Otherwise set --dataset_prompt_field")
 
 
 def check_completion_field(options: ColumnOptions, has_completions: bool, columns: Iterable[str]) -> None:

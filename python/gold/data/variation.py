@@ -62,6 +62,8 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar
 _WORD = rf"(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}])+"
 _ANY_WORD = regex.compile(rf"{_WORD}|{_UNSPACED}\p{{M}}*")
 _LONGEST_UNSPACED_WORD = 3
+_CLOSING = r"[\p{Quotation_Mark}\p{Close_Punctuation}]"
+_SENTENCE_END = rf"(?<=[\p{{Sentence_Terminal}}:]{_CLOSING}*)\s|(?<=[。！？：]{_CLOSING}*)(?!{_CLOSING})|\n"
 _NUMBER = "[0-9]{1,18}"
 _EDGE = ""
 """The piece before a prompt's first, and after its last."""
@@ -396,7 +398,7 @@ def _repeated_sentences(prompts: Sequence[str]) -> list[str]:
     """Returns the sentences, lines and texts before a colon that several of the `prompts` have."""
     counts: Counter[str] = Counter()
     for prompt in prompts:
-        sentences = regex.split(r"(?<=[\p{Sentence_Terminal}:])\s|(?<=[。！？：])|\n", prompt)
+        sentences = regex.split(_SENTENCE_END, prompt)
         # A bare word would also be found at the start of longer ones.
         texts = {
             each.strip() for each in sentences if regex.search(r"\p{L}", each) and not _is_bare_word(each)

@@ -203,10 +203,13 @@ class Judge(TrainerCallback):
             return ModelResult("before", answers, metrics, saved.get("bits", ()))
         is_wanted = (saved or not self._run.has_judge) and not self._run.began_trained
         model = self._load_first_student() if is_wanted else None
+        meter = self._run.first_evaluation_meter
+        first_bits = meter.bits_and_bytes("student") if meter and metrics else ()
         if model is None:
-            return ModelResult("before", metrics=metrics)
+            return ModelResult("before", metrics=metrics, bits=first_bits)
         found, bits = self._bits_per_byte(model)
-        return ModelResult("before", self._answers("the untrained student", model), metrics | found, bits)
+        answers = self._answers("the untrained student", model)
+        return ModelResult("before", answers, metrics | found, bits or first_bits)
 
     @property
     def _would_judge_itself(self) -> bool:

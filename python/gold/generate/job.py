@@ -18,14 +18,13 @@ from gold.data.excerpts import SingleTurn, turns_for_a_store
 from gold.data.messages import RefusedRowError
 from gold.data.rows import prompt_rules, read_row
 from gold.data.scan import (
-    STREAM_PREVIEW,
     RowValidator,
     Scan,
     check_completion_field,
     check_contexts,
     place,
+    refuse_prompts_without_input,
     scan_dataset,
-    why_prompts_lack_their_input,
 )
 from gold.data.shapes import ANSWER_COLUMNS
 from gold.data.sources import open_splits, pick_split
@@ -133,12 +132,8 @@ def _check_prompts_are_whole(source: Source, options: GenerateOptions, has_rewar
             "itself, or remove it to ask about the text alone"
         )
     # Rewards and a teacher's context are other uses for a column, and naming the prompt's says what is meant.
-    if source.scan.unanswered and not (
-        has_rewards or options.use_privileged_context or options.dataset_prompt_field
-    ):
-        first = [read_row(source.rows[number], options) for number in source.scan.usable[:STREAM_PREVIEW]]
-        if fault := why_prompts_lack_their_input(first):
-            raise ValueError(f"{fault}. Otherwise set --dataset_prompt_field")
+    if source.scan.unanswered and not has_rewards:
+        refuse_prompts_without_input(map(source.rows.__getitem__, source.scan.usable), options)
 
 
 def write_store(options: GenerateOptions) -> Outcome:

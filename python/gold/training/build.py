@@ -23,6 +23,7 @@ from gold.data.scan import (
     RowValidator,
     Scan,
     preview,
+    refuse_prompts_without_input,
 )
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
 from gold.data.tokenize import ExampleTokenizer
@@ -421,6 +422,10 @@ class Builder:
         datasets.has_episodes = self._toolbox.has_environments
         skipped = held_out.numbers if held_out else ()
         training = None if rows is None else datasets.scan(rows, "train_dataset", skipped)
+        has_readers = validator.reads_other_columns or self._own_collator is not None
+        if rows is not None and training and training.unanswered and rules.is_strict and not has_readers:
+            judged = args.prompt_rules.judged_column
+            refuse_prompts_without_input(preview(rows, "train_dataset"), args, [judged] if judged else [])
         scans = [datasets.scan(each, name) for name, each in by_name(None, eval_dataset).items()]
         datasets.training_source = rows
         for name, each in by_name(None, self._eval_dataset).items():

@@ -205,6 +205,8 @@ class GOLDTrainer(Trainer):
             checkpoint = run.find_checkpoint(resume_from_checkpoint)
             if checkpoint is not None:
                 run.files.teacher_answers.restore(checkpoint)
+            else:
+                run.began_trained = self.state.global_step > 0
             # A resumed run takes the batch size that it had.
             self._train_batch_size = self.args.train_batch_size
             run.prepare_variation()
@@ -452,6 +454,8 @@ class GOLDTrainer(Trainer):
     ) -> Any:
         self._run.step.meter.stop()
         self._run.evaluation_meter = meter = self._run.step.new_meter()
+        if self.is_in_train and self.state.global_step == 0:
+            self._run.first_evaluation_meter = meter
         meter.start()
         # Loading draws from the global generator, and evaluating must not change what is trained.
         with seeded(self.args.device, self.args.seed), self._autocast.on():

@@ -19,6 +19,7 @@ from gold.training.build import Builder, RunParts, by_name
 from gold.training.defaults import deepspeed
 from gold.training.held_out import NO_IMPROVEMENT, explain, has_moved
 from gold.training.hooks import Hooks
+from gold.training.metrics import Meter
 from gold.training.preflight import check_rewards, check_tools, check_unchanged, fixed_options
 from gold.training.run import record, resuming
 from gold.training.run.files import RunFiles
@@ -64,6 +65,8 @@ class Run:
         self._use(parts)
         self.evaluation_meter = self.step.new_meter()
         """What the last evaluation measured."""
+        self.first_evaluation_meter: Meter | None = None
+        """What the one before step 1 did."""
         self.other_splits: list[RowSource] = []
         """Those that `gold train` does not train on. Their prompts must not be made by chance."""
         self._has_new_teacher = False
@@ -119,7 +122,8 @@ class Run:
             raise ValueError(
                 "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
             )
-        self.began_trained = trainer.state.global_step > 0
+        if not is_resuming:
+            self.began_trained = trainer.state.global_step > 0
         self._follow_assignments(is_resuming)
         if self.parts.teaching.nothing_to_learn:
             raise ValueError(self.parts.teaching.nothing_to_learn)
