@@ -163,6 +163,7 @@ def test_a_judge_is_asked_in_both_orders(student, teacher, served):
         ),
         ("1. Correctness: Answer 2 is better.", 0),
         *((reply, 0) for reply in (r"It is $\boxed{\text{Answer 2}}$.", "The best answer is 2")),
+        *((reply, None) for reply in (r"The share is $\boxed{1/2}$.", "The answer is 2.5")),
         ("Answer 1, while concise, is wrong.", None),
         ("1\n\nFive minus three is two.\nThe answer is 2.", 1),
         ("Neither is perfect, but Answer 2 is better, as Answer 1 does not say why.", 0),

@@ -123,12 +123,9 @@ class Derivation:
             if not all(weight.isfinite().all() for weight in model.parameters()):
                 raise FloatingPointError(f"some of the student's weights are not finite in {dtype}")
             is_cut = bool(options.num_layers or options.intermediate_size)
+            new_ids = sorted([*transplant.new_ids, *transplant.marker_ids])
             with disk.staged(self._folder) as folder:
-                self._save(
-                    model,
-                    Derived(source, is_cut, kept, sorted([*transplant.new_ids, *transplant.marker_ids])),
-                    folder,
-                )
+                self._save(model, Derived(source, is_cut, kept, new_ids), folder)
                 # What is measured is what was saved, and one model at a time is in memory.
                 del model
                 gc.collect()

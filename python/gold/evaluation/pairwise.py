@@ -37,8 +37,7 @@ _BARE_CHOICE = re.compile(
 )
 _ONLY_A_DIGIT = re.compile(r"\W*([12])\W*$")
 _VERDICT = re.compile(
-    r"\W*(?:(?:final|better|choice|verdict)\W+|answer\W*:\W*)+(?:answer\W*)?([12])\W*",
-    re.IGNORECASE,
+    r"\W*(?:(?:final|better|choice|verdict)\W+|answer\W*:\W*)+(?:answer\W*)?([12])\W*", re.IGNORECASE
 )
 # With a bullet before it or a colon after it, it would be an item or a heading.
 _LAST_CHOICE = re.compile(r"(?!\s*[-*•] )\W*(?:answer\W*)?([12])[^\w:]*", re.IGNORECASE)
@@ -51,7 +50,7 @@ _UNQUALIFIED = (
 _WORDED_CHOICE = re.compile(
     rf"\b([12])\W* is (?:the |much |clearly )?(?:better|best)(?={_UNQUALIFIED})"
     r"|(?:I prefer|I choose|(?:better|best) (?:answer|one) is|\\boxed(?:\{\\text)?|\AThe answer is)"
-    r"\W*(?:answer\W*)?([12])\b",
+    r"\W*(?:answer\W*)?([12])\b(?![.,/:]\d)",
     re.IGNORECASE,
 )
 # With nothing said against it, and no word of the other answer, a remark decides too.
@@ -74,12 +73,9 @@ class PairwiseJudge:
         batch_size: int = ReadingOptions.batch_size,
     ) -> None:
         """Its replies are kept in `folder`."""
-        self._name, self._options = (
-            name,
-            ReadingOptions(trust_remote_code=trust_remote_code, batch_size=batch_size),
-        )
+        self._name, self._folder = name, folder
+        self._options = ReadingOptions(trust_remote_code=trust_remote_code, batch_size=batch_size)
         self._served = ServedModel(name, None, timeout, folder) if is_served(name) else None
-        self._folder = folder
         if not (self._served or load_tokenizer(name, trust_remote_code=trust_remote_code).chat_template):
             raise ValueError(f"the judge {name} has no chat template, so it could not follow its instruction")
 

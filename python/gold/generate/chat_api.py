@@ -251,7 +251,7 @@ def _is_pieced(token: dict[str, Any], likeliest: list[dict[str, Any]], before: W
     if before is not None and not before.spelling:
         return True
     return "id" in token and any(
-        each["id"] == token["id"] and _spelling(each) != spelling for each in likeliest
+        each.get("id") == token["id"] and _spelling(each) != spelling for each in likeliest
     )
 
 
