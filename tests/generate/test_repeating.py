@@ -147,7 +147,7 @@ def test_processes_share_the_rows_of_edited_data(buy, seller, served, generate, 
     assert sorted(seller.sold) == list("ABCDXY")
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT], ids=["kill", "interrupt"])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
 def test_a_stop_in_mid_batch_loses_no_answer(buy, seller, served, tmp_path, stop):
     may_answer = threading.Event()
 
@@ -171,7 +171,7 @@ def test_a_stop_in_mid_batch_loses_no_answer(buy, seller, served, tmp_path, stop
         is_waiting = any(b"Waiting for the answers" in line for line in run.stderr)
         may_answer.set()
         run.communicate()
-    assert is_waiting == (stop == signal.SIGINT)
+    assert is_waiting == (stop != signal.SIGKILL)
     served.fault = seller
     assert buy("ABC") == "ABC"
     assert sorted(seller.sold) == list("ABC")

@@ -426,6 +426,7 @@ def test_tokenizer_options_reach_the_saved_student(make_trainer, tmp_path):
         ),
         ({"fsdp": True}, ValueError, "FSDP|fsdp"),
         ({"train_dataset": []}, ValueError, "no rows"),
+        ({"train_dataset": Dataset.from_list(UNEQUAL).to_pandas()}, TypeError, "is a DataFrame"),
         ({"train_dataset": {"train": UNEQUAL}}, TypeError, "pick one of its splits"),
         ({"train_dataset": [{"text": "T"}], "assistant_only_loss": True}, ValueError, "needs conversations"),
         ({"objective": "jsd"}, ValueError, "different bytes"),

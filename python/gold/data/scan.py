@@ -496,6 +496,8 @@ def preview(dataset: RowSource, name: str, of_a_stream: int = STREAM_PREVIEW) ->
 def _rows(dataset: RowSource, name: str, of_a_stream: int) -> Iterable[Any]:
     if isinstance(dataset, IterableDataset):
         return islice(typed_rows(dataset), of_a_stream)
+    if hasattr(dataset, "iloc"):
+        raise TypeError(f"{name} is a DataFrame, whose items are columns. Pass its to_dict('records')")
     if isinstance(dataset, Mapping | str) or not hasattr(dataset, "__len__"):
         hint = f"; pick one of its splits {list(dataset)}" if isinstance(dataset, Mapping) else ""
         raise TypeError(f"{name} must be a data set or a list of rows, got {type(dataset).__name__}{hint}")

@@ -2,10 +2,13 @@
 
 import json
 import re
+import signal
 import sys
+import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from gold.data.example import Example
@@ -86,9 +89,24 @@ def run_all(requests: Sequence[Callable[[], T]]) -> list[T]:
     """Runs `requests` at once. All are paid for, so a failure or an interrupt waits for the others."""
     futures = list(map(in_background, requests))
     try:
-        wait(futures)
-    except KeyboardInterrupt:
+        with _sigterm_as_exit():
+            wait(futures)
+    except (KeyboardInterrupt, SystemExit):
         print("\nWaiting for the answers that are on their way. Ctrl-C again drops them.", file=sys.stderr)
         wait(futures)
         raise
     return [future.result() for future in futures]
+
+
+@contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    """A scheduler's SIGTERM would end the process at once. A program's own handler is left alone."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL):
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
