@@ -380,9 +380,15 @@ def test_scores_that_are_missing_are_no_scores(ask, served, teacher, change, mes
     assert any(whole["top_ids"])
 
 
-@pytest.mark.parametrize("change", [unknown, lambda tokens: [each | {"top_logprobs": []} for each in tokens]])
-def test_a_server_that_never_scores_other_tokens_writes_text(ask, served, teacher, change):
-    with_tokens(served, change, prompt=None)
+def test_a_server_that_lists_no_other_tokens_is_named(ask, served, teacher):
+    with_tokens(served, lambda tokens: [each | {"top_logprobs": []} for each in tokens], prompt=None)
+    with pytest.warns(UserWarning, match="scores only the tokens that it writes"):
+        rows = ask("--teacher_tokenizer_name_or_path", teacher)
+    assert max(len(ids or ()) for ids in rows[0]["top_ids"]) == 1
+
+
+def test_a_server_that_only_ever_gives_minus_9999_writes_text(ask, served, teacher):
+    with_tokens(served, unknown, prompt=None)
     with pytest.warns(UserWarning, match="only text, since .* returns no scores"):
         assert "top_ids" not in ask("--teacher_tokenizer_name_or_path", teacher).column_names
 

@@ -198,7 +198,7 @@ class ChatAuthor:
 
     def _probe_scores(self, k: int) -> tuple[list[WrittenToken], int]:
         """A few scored tokens, and the `k` that got them. If the server gives none, the user is told."""
-        cause = f"{self._client.name} returns no scores of its likeliest tokens"
+        cause = f"{self._client.name} returns no scores"
         try:
             tokens = self._probe_tokens({"logprobs": True, "top_logprobs": k})
             if tokens:
@@ -434,8 +434,13 @@ class ChatAuthor:
             )
         if not all(token.scores or token.is_pieced for token in tokens):
             warnings.warn(
-                f"{self._client.name} gave -9999 or null for tokens that it wrote, or listed no others, so "
-                "those are stored with no scores, and are taught as text",
+                f"{self._client.name} gave -9999 or null for tokens that it wrote, so those are stored with "
+                "no scores, and are taught as text",
+                stacklevel=1,
+            )
+        if self.info.top_k > 1 and tokens and all(len(token.scores) == 1 for token in tokens):
+            warnings.warn(
+                f"{self._client.name} scores only the tokens that it writes, and none beside them",
                 stacklevel=1,
             )
         try:

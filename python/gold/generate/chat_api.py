@@ -238,7 +238,7 @@ def read_tokens(choice: dict[str, Any], server: str) -> list[WrittenToken]:
                 "Mend the server, or leave out teacher_tokenizer_name_or_path for a store of text"
             )
         scores = {text: min(log, 0.0) for text, log in scores.items()}
-        tokens.append(WrittenToken(spelling, scores if likeliest and spelling in scores else {}))
+        tokens.append(WrittenToken(spelling, scores if spelling in scores else {}))
     return tokens
 
 

@@ -92,7 +92,7 @@ def card(manifest: dict[str, Any]) -> str:
     text = _TEXT.format(
         name="`" + public_name(name).replace("`", "") + "`",
         kept=" in `source_completion`" * manifest["settings"]["seq_kd"],
-        scores=f"Each token has the model's top {k}, so it can teach a student with any tokenizer:"
+        scores=f"Each token has up to the model's top {k}, so it can teach a student with any tokenizer:"
         if k
         else "It holds no scores, so training on it is fine-tuning:",
         score_columns=_SCORE_COLUMNS * bool(k),
