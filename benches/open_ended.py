@@ -26,9 +26,14 @@ from gold import Aligner, save_student
 from gold.tokens.chat import plain_template
 
 Rows = list[dict[str, Any]]
-FEW, MANY, TEST_ROWS = 32, 320, 64
+PROMPTS, FIRST_TEST_ROW, TEST_ROWS = (32, 320, 768), 320, 64
 RATES, EPOCHS = (1e-5, 3e-5, 1e-4), (1, 3)
-FLAGS = {"gold": [], "unvaried": ["--vary_prompts=0"]}
+FLAGS = {
+    "gold": [],
+    "unvaried": ["--vary_prompts=0"],
+    "states": ["--vary_prompts=0", "--hidden_state_weight=10"],
+    "lowrate": ["--vary_prompts=0", "--learning_rate=3e-5"],
+}
 
 
 def question_of(row: dict[str, Any]) -> str:
@@ -76,30 +81,41 @@ def train_and_score(train: Any, rows: Rows, test: Rows, student: Path) -> Scores
     return {"bits": bits, "repeated": statistics.mean(map(repeated_share, answers)), "seconds": seconds}
 
 
+@fast_products()
+def sampled_rows(questions: Path, folder: Path) -> tuple[Rows, Rows]:
+    """Returns the teacher's samples to train on, and those to test on."""
+    sample, end = partial(sample_answers, load(TEACHER)[0], questions), FIRST_TEST_ROW + TEST_ROWS
+    rows = sample(end, folder / "samples.json")
+    more = sample(max(PROMPTS) - FIRST_TEST_ROW, folder / "more_samples.json", first=end)
+    return rows[:FIRST_TEST_ROW] + more, rows[FIRST_TEST_ROW:]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--questions", type=Path, required=True, help="GSM8K's training rows, as JSONL")
-    parser.add_argument("--methods", nargs="+", default=[*FLAGS, "fine-tuning"])
+    parser.add_argument(
+        "--methods", nargs="+", default=["gold", "unvaried", "fine-tuning"], choices=[*FLAGS, "fine-tuning"]
+    )
+    parser.add_argument("--prompts", nargs="+", type=int, default=PROMPTS, choices=PROMPTS)
+    parser.add_argument("--rates", nargs="+", type=float, default=RATES, help="for fine-tuning")
+    parser.add_argument("--epochs", nargs="+", type=int, default=EPOCHS, help="for fine-tuning")
     parser.add_argument("--folder", type=Path, default=Path("runs/open-ended"), help="where results are kept")
     args = parser.parse_args()
     # The gradients of unlikely tokens underflow, which would slow the baseline down.
     torch.set_flush_denormal(True)
-    with fast_products():
-        rows = sample_answers(
-            load(TEACHER)[0], args.questions, MANY + TEST_ROWS, args.folder / "samples.json"
-        )
+    rows, test = sampled_rows(args.questions, args.folder)
     runs = [
         (name, prompts, partial(train_with_gold, flags))
-        for prompts, (name, flags) in itertools.product((FEW, MANY), FLAGS.items())
+        for prompts, (name, flags) in itertools.product(args.prompts, FLAGS.items())
     ]
-    for prompts, rate, epochs in itertools.product((FEW, MANY), RATES, EPOCHS):
+    for prompts, rate, epochs in itertools.product(args.prompts, args.rates, args.epochs):
         runs.append((f"fine-tuning {epochs} x {rate:g}", prompts, partial(fine_tune, rate, epochs)))
 
     table = []
     for name, prompts, train in runs:
         if name.split()[0] in args.methods:
             student = args.folder / f"{name} on {prompts}".replace(" ", "-")
-            run = partial(train_and_score, train, rows[:prompts], rows[MANY:], student)
+            run = partial(train_and_score, train, rows[:prompts], test, student)
             bits, repeated, seconds = remembered(Path(f"{student}.json"), run).values()
             table.append([name, str(prompts), f"{bits:.3f}", f"{repeated:.0%}", f"{seconds:,.0f}"])
     print_table(hardware(), ["method", "prompts", "bits per byte", "repeated", "CPU seconds"], table)

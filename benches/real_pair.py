@@ -30,14 +30,16 @@ class SampleCollator(GOLDCollator):
         )
 
 
-def sample_answers(teacher: Any, questions_file: Path, count: int, path: Path) -> list[dict[str, Any]]:
+def sample_answers(
+    teacher: Any, questions_file: Path, count: int, path: Path, first: int = 0
+) -> list[dict[str, Any]]:
     if not path.exists():
         tokenizer = AutoTokenizer.from_pretrained(TEACHER, padding_side="left")
         questions = [json.loads(line)["question"] for line in questions_file.read_text().splitlines()]
         chats = [
             [{"role": "user", "content": text}] for text in questions if len(text) <= MAX_QUESTION_CHARACTERS
         ]
-        chats, rows = chats[:count], []
+        chats, rows = chats[first : first + count], []
         torch.manual_seed(0)
         for start in range(0, len(chats), 48):
             batch = chats[start : start + 48]

@@ -55,9 +55,9 @@ def chosen(student, teacher, rows, **settings):
 
 def test_few_bare_prompts_are_varied_and_fewer_as_they_grow(student, teacher, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    sizes = 4, 32, 192, 440
+    sizes = 4, 32, 192, 440, 1200
     runs = [chosen(student, teacher, [chat(f"Add {n} to {n * n}") for n in range(size)]) for size in sizes]
-    assert [args.vary_prompts for args in runs] == [0, 0.75, 0.49, 0]
+    assert [args.vary_prompts for args in runs] == [0, 0.75, 0.49, 0.2, 0]
     assert runs[1].num_train_epochs == 128
 
 

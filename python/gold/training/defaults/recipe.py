@@ -20,6 +20,8 @@ _WARM_START = 0.5
 # Varied prompts take the largest share between the first two numbers of prompts, and none from the third on.
 _MOST_VARIED_SHARE = 0.75
 _FEWEST_TO_VARY, _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 8, 64, 384
+# With only an open-ended teacher's answers to go by, a student still learns hundreds of them by heart.
+_LEAST_SHARE_OF_BARE_PROMPTS, _PLENTY_OF_BARE_PROMPTS = 0.2, 1000
 _FEWEST_EPOCHS_TO_VARY = 4
 # With duplicates, few prompts can fill so many rows that the run has only its first epoch.
 _MOST_ROWS_TO_VARY = 20_000
@@ -147,7 +149,10 @@ def _suited_share(data: Scan) -> float:
     ):
         return 0.0
     lack = (_PLENTY_OF_PROMPTS - prompts) / (_PLENTY_OF_PROMPTS - _FEW_PROMPTS)
-    return round(_MOST_VARIED_SHARE * min(max(lack, 0), 1), 2)
+    least = (
+        _LEAST_SHARE_OF_BARE_PROMPTS if prompts < _PLENTY_OF_BARE_PROMPTS and not data.completions else 0.0
+    )
+    return max(round(_MOST_VARIED_SHARE * min(lack, 1), 2), least)
 
 
 def _has_many_epochs(args: GOLDConfig, rows: int) -> bool:
