@@ -438,7 +438,7 @@ class ChatAuthor:
                 "no scores, and are taught as text",
                 stacklevel=1,
             )
-        if self.info.top_k > 1 and tokens and all(len(token.scores) == 1 for token in tokens):
+        if self.info.top_k != 1 and tokens and all(len(token.scores) == 1 for token in tokens):
             warnings.warn(
                 f"{self._client.name} scores only the tokens that it writes, and none beside them",
                 stacklevel=1,
