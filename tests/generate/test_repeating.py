@@ -33,7 +33,7 @@ class Seller:
     """A chat server that gives a new answer each time, and notes what it has sold."""
 
     def __init__(self):
-        self.sold, self.unpaid, self._numbers = [], set(), count()
+        self.sold, self.unpaid, self.refused, self._numbers = [], set(), set(), count()
 
     def __call__(self, path, body):
         if path == "/v1/models" or body["messages"][0] == QUESTION:
@@ -41,6 +41,8 @@ class Seller:
         prompt = body["messages"][0]["content"]
         if prompt in self.unpaid:
             return 402, "no credit"
+        if prompt in self.refused:
+            return 413, "too large"
         self.sold.append(prompt)
         return 200, {"choices": [{"message": {"content": f"{prompt}{next(self._numbers)}"}}]}
 
@@ -57,8 +59,9 @@ def buy(served, seller, generate, monkeypatch):
     """Stores a row for each letter, and returns the letters that the store has, or the exit status."""
     monkeypatch.setattr("gold.generate.job.ROWS_A_SHARD", 3)
 
-    def run(letters, *flags):
+    def run(letters, *flags, **more):
         rows = [{"other": 1} if text == UNUSABLE else {"question": text, "label": text} for text in letters]
+        rows = [row | more for row in rows]
         rows = generate(
             rows, "--teacher_model_server_url", served.url, "--batch_size", 2, *flags, teacher=None
         )
@@ -310,6 +313,22 @@ def test_a_store_that_was_curated_is_not_written_anew(buy, seller, tmp_path, cap
     assert buy("abcd") == 1
     assert message in capsys.readouterr().err
     assert (shard.read_bytes(), sorted(seller.sold)) == (curated, list("abc"))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_late_row_neither_hides_an_edit_nor_passes_for_one(buy, seller, tmp_path, capsys, is_edited):
+    seller.refused = {"b"}
+    assert buy("abc", note="") == "ac"
+    (shard,) = (tmp_path / "store/data").iterdir()
+    if is_edited:
+        rows = pyarrow.parquet.read_table(shard)
+        place = rows.schema.get_field_index("note")
+        pyarrow.parquet.write_table(rows.set_column(place, rows.field(place), [["good", "bad"]]), shard)
+    seller.refused = set()
+    assert buy("abc", note="") == "abc"
+    assert buy("abcd", note="") == (1 if is_edited else "abcd")
+    assert ("rows that were edited" in capsys.readouterr().err) == is_edited
 
 
 def test_a_store_that_was_saved_under_another_name_is_not_bought_again(buy, seller, tmp_path, capsys):

@@ -380,8 +380,10 @@ def test_scores_that_are_missing_are_no_scores(ask, served, teacher, change, mes
     assert any(whole["top_ids"])
 
 
-def test_a_server_that_lists_no_other_tokens_is_named(ask, served, teacher):
+def test_a_server_that_lists_no_other_tokens_is_named(ask, served, teacher, capsys):
     with_tokens(served, lambda tokens: [each | {"top_logprobs": []} for each in tokens], prompt=None)
+    assert ask("--teacher_tokenizer_name_or_path", teacher, "--temperature", 0.5) == 1
+    assert "list no other tokens, and so may depend on the temperature" in capsys.readouterr().err
     with pytest.warns(UserWarning, match="scores only the tokens that it writes"):
         rows = ask("--teacher_tokenizer_name_or_path", teacher)
     assert max(len(ids or ()) for ids in rows[0]["top_ids"]) == 1

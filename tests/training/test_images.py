@@ -505,6 +505,33 @@ def test_a_run_does_not_resume_once_a_picture_has_changed(make_trainer, models, 
         make_trainer(**run).train(resume_from_checkpoint=True)
 
 
+def test_a_run_resumes_once_its_pictures_have_moved(make_trainer, models, tmp_path):
+    def trainer(name, **options):
+        RED.save(tmp_path / name)
+        rows = [{**chat("Q", "A"), "image": str(tmp_path / name)}]
+        run = {"model": models("idefics3"), "teacher_model": models("llava"), "train_dataset": rows}
+        return make_trainer(**run, eval_dataset=rows, save_strategy="steps", **options)
+
+    trainer("a.png", max_steps=1).train()
+    assert trainer("b.png", max_steps=2).train(resume_from_checkpoint=True).global_step == 2
+
+
+def test_a_run_that_knew_its_pictures_by_their_paths_resumes(make_trainer, models, tmp_path):
+    RED.save(tmp_path / "a.png")
+    rows = [{**chat("Q", "A"), "image": str(tmp_path / "a.png")}]
+    run = {"model": models("idefics3"), "teacher_model": models("llava"), "train_dataset": rows}
+    first = make_trainer(**run, max_steps=1, save_strategy="steps")
+    first.train()
+    path = Path(first.args.output_dir) / "checkpoint-1/gold_run.json"
+    saved = json.loads(path.read_text())
+    assert saved["fingerprints"]["training_data"] != saved["data_with_paths"]
+    saved["fingerprints"]["training_data"] = saved.pop("data_with_paths")
+    path.write_text(json.dumps(saved))
+    for steps in (2, 3):
+        trainer = make_trainer(**run, max_steps=steps, save_strategy="steps")
+        assert trainer.train(resume_from_checkpoint=True).global_step == steps
+
+
 def test_a_run_does_not_resume_once_an_address_gives_another_picture(make, tmp_path):
     RED.save(tmp_path / "a.png")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)

@@ -170,7 +170,7 @@ def test_a_functions_own_metric_is_not_taken_for_the_reward(make_trainer):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_reward_reads_the_sources_answer_in_a_stores_messages(make_trainer, teacher, tmp_path):
+def test_users_functions_read_the_sources_answer_in_a_stores_messages(make_trainer, teacher, tmp_path):
     rows = [chat("Say 1.", "One."), chat("Say 2.", "Two.")]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store", "--seq_kd"
@@ -187,6 +187,11 @@ def test_a_reward_reads_the_sources_answer_in_a_stores_messages(make_trainer, te
     stored = load_dataset(str(tmp_path / "store"), split="train")
     make_trainer(train_dataset=stored, reward_funcs=reward, num_generations=2, lmbda=1.0).train()
     assert seen == {"One.", "Two."}
+
+    def score(completions, rows):
+        return {"own": sum(row["messages"][-1]["content"] in ("One.", "Two.") for row in rows)}
+
+    assert make_trainer(score_completions=score).evaluate(stored)["eval_own"] == 2
 
 
 def test_async_tools_still_overlap():

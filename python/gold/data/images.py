@@ -178,19 +178,18 @@ def place_images(turns: list[Message], given: Sequence[Any]) -> tuple[list[Messa
     )
 
 
-def refuse_missing(turns: Sequence[Message], row: Mapping[Any, Any]) -> None:
-    """Of a row with no image. Beside a column for images, the tag is no mere text."""
+def refuse_missing(turns: Sequence[Message], row: Mapping[Any, Any], is_strict: bool) -> None:
+    """Refuses a row with no image whose text stands for one.
+
+    Beside a column for images, LLaVA's tag always does. If `is_strict`, so does that tag in its usual place,
+    and Qwen-VL's around a path.
+    """
     has_column = any(str(name).strip().lower() in IMAGE_COLUMNS for name in row)
-    if has_column and any(_TAG in turn["content"] for turn in turns if turn["role"] == "user"):
-        raise RefusedRowError(f"its text has {_TAG}, but its image is missing")
-
-
-def refuse_tags_for_images(turns: Sequence[Message]) -> None:
-    """Of a row with no image, whose text has LLaVA's tag in its usual place, or Qwen-VL's around a path."""
     for text in (turn["content"] for turn in turns if turn["role"] == "user"):
-        if _TAG_IN_ITS_PLACE.search(text):
+        if (has_column and _TAG in text) or (is_strict and _TAG_IN_ITS_PLACE.search(text)):
             raise RefusedRowError(f"its text has {_TAG}, but its image is missing")
-        if (found := _QWEN_TAG.search(text)) and (IMAGE_NAME.search(found[1]) or is_address(found[1])):
+        found = _QWEN_TAG.search(text) if is_strict else None
+        if found and (IMAGE_NAME.search(found[1]) or is_address(found[1])):
             raise RefusedRowError(
                 f"its text names an image as {found[0]!r:.80}. Put {_TAG} there, and the path in `image`"
             )

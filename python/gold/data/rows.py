@@ -20,7 +20,6 @@ from gold.data.images import (
     downloading,
     place_images,
     refuse_missing,
-    refuse_tags_for_images,
 )
 from gold.data.messages import (
     IMAGE_COLUMNS,
@@ -120,9 +119,7 @@ def read_row(row: Mapping[str, Any], columns: ColumnOptions) -> Example:
             last_turn = None
         (*prompt, last), images = place_images([*prompt, last_turn or _NO_TURN], given)
         if not images:
-            refuse_missing(prompt, row)
-            if is_strict and not is_stored:
-                refuse_tags_for_images(prompt)
+            refuse_missing(prompt, row, is_strict and not is_stored)
             is_blank = not any(turn["content"].strip() for turn in prompt)
             if is_blank and is_strict and not columns.prompt_rules.may_be_blank:
                 raise ValueError("its prompt is blank")

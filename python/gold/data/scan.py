@@ -41,8 +41,8 @@ NOTHING_TO_SAMPLE = (
     "has no completion, and with lmbda=0 and seq_kd=False no model may write one. "
     "Add completions or name their column with dataset_completion_field, raise lmbda or leave seq_kd unset"
 )
-# One word in ASCII that has a digit, or anything with no letter, such as a date.
 _MOST_INSTRUCTIONS, _ROWS_AN_INSTRUCTION = 9, 3
+# One word in ASCII that has a digit, or anything with no letter, such as a date.
 _ROW_ID = re.compile(r"(?=\D*\d)[!-~]+|[\W\d]*")
 STREAM_PREVIEW = 256
 _VALUES = (str, int, float, date, time, timedelta, Decimal, UUID, bytes, np.generic, np.ndarray)
@@ -249,9 +249,11 @@ class Scan:
     by_teacher: dict[str | None, "array[int]"] = field(default_factory=dict)
     """The usable rows that each teacher has a share of, by its id."""
     fingerprint: str = ""
-    """Of the usable rows. It covers an image's path, and not that file's bytes."""
+    """Of the usable rows, with only the number of their images, since those may be moved."""
     images_fingerprint: str = ""
     """Of the content of their images."""
+    fingerprint_with_paths: str = ""
+    """Of the rows and their images' paths, by which the first release knew a run's data."""
 
     @property
     def unanswered(self) -> int:
@@ -291,7 +293,7 @@ def scan_dataset(
 ) -> Scan:
     """With `own_collator` every row is kept, since that collator may read columns that gold does not know."""
     usable = array("q")
-    digest, images_digest, others_digest = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
+    digest, paths_digest, images_digest, others_digest = (hashlib.sha256() for _ in range(4))
     found, size = (
         Scan(name, usable, held_out=len(held_out)),
         len(dataset) if hasattr(dataset, "__len__") else None,
@@ -307,7 +309,8 @@ def scan_dataset(
             if own_collator:
                 usable.append(index)
                 found.instructive += 1
-                digest.update(stable_text(row, _FINGERPRINTED_VALUES).encode(errors="replace"))
+                for each in (digest, paths_digest):
+                    each.update(_fingerprinted(row))
                 continue
             if isinstance(error, RefusedRowError):
                 raise ValueError(f"{place(dataset, name, index)}: {error}") from None
@@ -323,7 +326,7 @@ def scan_dataset(
             read["privileged_context"] = example.privileged_context
             found.contexts += 1
         if example.images:
-            read["images"] = list(map(fingerprint, example.images))
+            read["images"] = len(example.images)
             found.num_image_rows += 1
         for image in example.images:
             # An address has just been downloaded, so it too is known by its picture.
@@ -343,7 +346,11 @@ def scan_dataset(
             found.uncaptioned.update(teachers)
         if example.has_earlier_turns_to_teach:
             found.several_answers.append(index)
-        digest.update(stable_text(read, _FINGERPRINTED_VALUES).encode(errors="replace"))
+        text = _fingerprinted(read)
+        digest.update(text)
+        if example.images:
+            text = _fingerprinted(read | {"images": list(map(fingerprint, example.images))})
+        paths_digest.update(text)
         found.conversations += example.conversational
         found.texts += not example.conversational
         found.completions += example.completion is not None or example.has_earlier_answers
@@ -375,6 +382,7 @@ def scan_dataset(
     found.has_rewritten_turns = validate.has_rewritten_turns
     found.other_columns_fingerprint = others_digest.hexdigest()[:16]
     found.fingerprint, found.images_fingerprint = digest.hexdigest()[:16], images_digest.hexdigest()[:16]
+    found.fingerprint_with_paths = paths_digest.hexdigest()[:16]
     if not usable:
         raise ValueError(found.report() if found.unusable else f"{name} has no rows")
     if len(usable) > 1 and validate.columns.prompt_rules.is_strict:
@@ -389,6 +397,10 @@ def scan_dataset(
     if found.unusable and not isinstance(dataset, IterableDataset):
         warnings.warn(found.report(), stacklevel=2)
     return found
+
+
+def _fingerprinted(row: object) -> bytes:
+    return stable_text(row, _FINGERPRINTED_VALUES).encode(errors="replace")
 
 
 def _prefill(example: Example) -> str | None:

@@ -129,6 +129,18 @@ def with_source_values(row: Mapping[str, Any]) -> Mapping[str, Any]:
     return restored
 
 
+def with_source_answer(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A row for the user's functions. A store's `messages` end with the source's answer, if that had one.
+
+    The teacher's would pass for the right one there.
+    """
+    own = row.get("source_completion")
+    if own is None or not (is_stored(row) and row.get("messages")):
+        return row
+    last = own if isinstance(own, Mapping) else {"role": "assistant", "content": own}
+    return {**row, "messages": [*row["messages"][:-1], last]}
+
+
 def vocabulary_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     return _digest(sorted(tokenizer.get_vocab().items()))
 

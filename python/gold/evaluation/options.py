@@ -19,6 +19,7 @@ from gold.data.messages import (
 )
 from gold.data.rows import read_row
 from gold.data.shapes import unwrapped
+from gold.data.stored import with_source_answer
 from gold.evaluation import scorers
 from gold.evaluation.scorers import BUILT_IN, LABEL_IN_TEXT, OF_ALL_ROWS, Scorer, Scores
 from gold.options.data import ColumnOptions
@@ -144,7 +145,9 @@ class JudgingOptions:
 
     def score(self, answers: list[str], rows: Sequence[Row], references: Sequence[str | None]) -> Scores:
         """Every scorer's scores. A name that an earlier scorer or gold itself uses gets a number."""
-        known: list[Row] = [{**row, "reference": text} for row, text in zip(rows, references, strict=True)]
+        known: list[Row] = [
+            {**with_source_answer(row), "reference": text} for row, text in zip(rows, references, strict=True)
+        ]
         scores: Scores = {}
         # A pattern says that the answers hold more than what is compared.
         suited = () if self.scorers or self.answer_pattern else scorers.suited_to(references) or self._of_data

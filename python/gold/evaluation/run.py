@@ -47,6 +47,7 @@ from gold.training.defaults.memory import device_memory
 from gold.training.loaders import describe_example
 from gold.training.run import hub
 from gold.training.run.folder import ANSWERS, CARD, FIRST_ANSWERS, JUDGES_REPLIES, REPORT, has_model_card
+from gold.training.run.record import evaluation_fingerprint
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
 
@@ -177,7 +178,7 @@ class Judge(TrainerCallback):
             "format_version": FORMAT_VERSION,
             "run_id": self._run.files.record["run_id"],
             "prompts": prompts,
-            "rows": self._parts.datasets.scan(self._trainer.eval_dataset, "eval_dataset").fingerprint,
+            "rows": evaluation_fingerprint(self._parts),
             "answer_limit": self.answer_limit,
         }
 

@@ -233,8 +233,10 @@ class ChatAuthor:
         if at_one and colder and _have_equal_gaps(at_one[0].scores, colder[0].scores):
             return
         if temperature is not None:
+            can_tell = at_one and len(at_one[0].scores) > 1
+            cause = "depend" if can_tell else "list no other tokens, and so may depend"
             raise ValueError(
-                f"the scores of {self._client.name} depend on the temperature, but a store needs them at 1. "
+                f"the scores of {self._client.name} {cause} on the temperature, but a store needs them at 1. "
                 f"Leave out temperature={temperature:g}, or teacher_tokenizer_name_or_path for a store of "
                 "text. SGLang gives the plain scores if it is started with SGLANG_RETURN_ORIGINAL_LOGPROB=1"
             )

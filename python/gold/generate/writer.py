@@ -141,7 +141,6 @@ class StoreWriter:
         # As it is once it has been read back.
         self._manifest = json.loads(json.dumps(manifest))
         self._lock = FileLock(folder / _LOCK)
-        self._has_joined = False
 
     @contextmanager
     def as_only_process_of(self, rank: int) -> Iterator[None]:
@@ -349,10 +348,20 @@ class StoreWriter:
             if settings["reward_funcs"]:
                 rows, rejected = split_by_reward(rows, settings["min_reward"])
                 self.set_aside(rejected)
-            self._publish(path, partial(_write, rows))
-            self._has_joined = True
+            self._publish_shard(path, rows)
             self._spare.forget_notes(written)
             shutil.rmtree(self._parts_folder(path), ignore_errors=True)
+
+    def _publish_shard(self, path: Path, rows: pyarrow.Table) -> None:
+        """Late rows are added to a finished store's checksum, so that a user's earlier edits still show."""
+        saved = read_manifest(self._folder) or self._manifest
+        manifest = {name: value for name, value in saved.items() if name != _CELLS}
+        is_late = _CELLS in saved and path.exists()
+        before = _checksum_of_cells([path]) if is_late else 0
+        self._publish(path, partial(_write, rows))
+        if is_late:
+            manifest[_CELLS] = saved[_CELLS] ^ before ^ _checksum_of_cells([path])
+        self._save_manifest(manifest)
 
     def finish(self, unanswered: int) -> list[Path]:
         """Tidies the folder and returns the shards, or none while another process is still at work."""
@@ -369,8 +378,8 @@ class StoreWriter:
             if not any(path.name.endswith(CUT_OFF) for path in self._spare.row_files()):
                 self._manifest.pop(_RAISED_FROM, None)
             unanswered = max(unanswered, self._still_unanswered(paths))
-            # Unless this command has written a shard, any edits since the last are the user's.
-            earlier = None if self._has_joined else (read_manifest(self._folder) or {}).get(_CELLS)
+            # Any edits since the store was last finished are the user's.
+            earlier = (read_manifest(self._folder) or {}).get(_CELLS)
             self._manifest[_CELLS] = earlier or _checksum_of_cells(paths)
             self._save_manifest(self._manifest | ({UNANSWERED: unanswered} if unanswered else {}))
             (self._folder / _UNFINISHED).unlink(missing_ok=True)
@@ -424,18 +433,21 @@ def _refuse_rewritten_shards(folder: Path, manifest: dict[str, Any]) -> None:
             )
 
 
-def _checksum_of_cells(shards: list[Path]) -> str:
-    """Of which rows there are, and of the cells that would be taken from the source data again."""
-    rows = []
+def _checksum_of_cells(shards: list[Path]) -> int:
+    """Of which rows there are, and of the cells that would be taken from the source data again.
+
+    It is the XOR of each row's, so that a shard's part can be replaced.
+    """
+    total = 0
     for path in shards:
         names = pyarrow.parquet.read_schema(check_shard(path).path).names
         table = read_table(path, [name for name in names if name == KEY_COLUMN or name not in OF_THE_TEACHER])
         for row in table.to_pylist():
             # pandas makes floats of a column of whole numbers that has a gap.
-            rows.append(
-                checksum({name: float(each) if type(each) is int else each for name, each in row.items()})
-            )
-    return checksum(sorted(rows))
+            cells = {name: float(each) if type(each) is int else each for name, each in row.items()}
+            # 48 bits are a number that every reader of JSON keeps exactly.
+            total ^= int(checksum(cells)[:12], 16)
+    return total
 
 
 def _write(rows: pyarrow.Table, path: Path) -> None:

@@ -11,7 +11,7 @@ from accelerate.utils import gather_object
 from gold.data.encoder import Encoder
 from gold.data.example import Example, read_parts
 from gold.data.samples import gives_reasoning_apart
-from gold.data.stored import SCORE_COLUMNS, is_stored
+from gold.data.stored import SCORE_COLUMNS, is_stored, with_source_answer
 from gold.data.tokenize import TokenizedExample
 from gold.rollout.functions import USER_ERRORS, FunctionError, call, fail_together, own_copy
 from gold.rollout.rollout import Writer
@@ -36,6 +36,11 @@ def as_written(encoder: Encoder, example: Example) -> str:
         return read_parts(example.last_turn).answer
     body, _ = encoder.vocabulary.split_at_stop(example.sample.last_turn)
     return encoder.without_empty_block(encoder.vocabulary.text(body, example.conversational))
+
+
+def reading_source_answers(function: Scorer) -> Scorer:
+    """Has a user's `score_completions` read a store's rows as a reward does."""
+    return lambda completions, rows: function(completions, list(map(with_source_answer, rows)))
 
 
 def in_shares(work: Callable[[list[Any]], list[T]], items: Sequence[Any]) -> list[T]:

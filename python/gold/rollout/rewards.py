@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from transformers import TrainerState
 
 from gold.data.example import Example
 from gold.data.samples import sampled_messages
-from gold.data.stored import is_stored
+from gold.data.stored import is_stored, with_source_answer
 from gold.rollout.functions import (
     USER_ERRORS,
     Function,
@@ -104,7 +104,7 @@ def _of_environment(name: str) -> Function:
 
 def _arguments(examples: Sequence[Example]) -> dict[str, list[Any]]:
     """The keywords of a reward function, each with a value for each example. It may change them."""
-    rows = [_as_in_source(each.row) for each in examples]
+    rows = [with_source_answer(each.row) for each in examples]
     names = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
     columns = {str(name): [row.get(name) for row in rows] for name in names}
     prompts, completions, ids = zip(*map(_texts, examples), strict=True)
@@ -114,15 +114,6 @@ def _arguments(examples: Sequence[Example]) -> dict[str, list[Any]]:
     if any(each is not None for each in environments):
         arguments["environments"] = environments
     return arguments
-
-
-def _as_in_source(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Ends a stored row's `messages` with the data's own answer, if the teacher's has taken its place."""
-    own = row.get("source_completion")
-    if own is None or not (is_stored(row) and row.get("messages")):
-        return row
-    last = own if isinstance(own, Mapping) else {"role": "assistant", "content": own}
-    return {**row, "messages": [*row["messages"][:-1], last]}
 
 
 def _texts(example: Example) -> tuple[Any, Any, list[int]]:

@@ -33,7 +33,7 @@ from gold.models.transfer import for_model, to_device
 from gold.options.fields import changed, is_unset
 from gold.patches import use_one_gpu
 from gold.quiet import without_unasked_messages
-from gold.rollout.answers import AnswerScorer, Scorer
+from gold.rollout.answers import AnswerScorer, Scorer, reading_source_answers
 from gold.rollout.functions import FunctionError, unused_name
 from gold.rollout.surroundings import USERS_FOLDER
 from gold.teachers.base import UnavailableError
@@ -179,7 +179,7 @@ class GOLDTrainer(Trainer):
         make_hooks = partial(Hooks, self, _OWN_METHODS, given=collator)
         self._run = Run(self, builder, parts, files, make_hooks)
         if score_completions is not None:
-            self._run.score_answers = AnswerScorer(score_completions).score
+            self._run.score_answers = AnswerScorer(reading_source_answers(score_completions)).score
         self._train_batch_size = args.train_batch_size
         self._is_evaluating = self._has_made_loader = False
         self._autocast = StudentsAutocast(self)

@@ -138,7 +138,8 @@ def with_choices(record: Record, parts: RunParts, args: GOLDConfig) -> Record:
         "settings": settings(args),
         "reads_raw_prompts": _reads_raw_prompts(parts, args),
         "has_read_chats": parts.student_vocabulary.conversational,
-        "evaluation_rows": _evaluation_fingerprint(parts),
+        "data_with_paths": parts.training and parts.training.fingerprint_with_paths,
+        "evaluation_rows": evaluation_fingerprint(parts),
         "stored_scores": _scores_fingerprint(parts),
         "held_out": parts.datasets.held_out and parts.datasets.held_out.as_json(),
         "is_stream": isinstance(parts.datasets.training_source, IterableDataset),
@@ -172,7 +173,7 @@ def _lineage(parts: RunParts, args: GOLDConfig) -> list[Seen]:
     return [*lineage[:-1], lineage[-1]._replace(columns=columns)] if parts.training else lineage
 
 
-def _evaluation_fingerprint(parts: RunParts) -> str:
+def evaluation_fingerprint(parts: RunParts) -> str:
     scans = [parts.datasets.scan(rows, name) for name, rows in by_name(None, parts.eval_dataset).items()]
     return digest(f"{scan.fingerprint} {scan.images_fingerprint}".encode() for scan in scans)
 

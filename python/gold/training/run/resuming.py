@@ -130,6 +130,9 @@ class Resumption(TrainerCallback):
             return
         # A run that began by dealing out a stream's files, and not its rows, has to keep that order.
         current["shares_files"] = upgrade_record(saved)["shares_files"] and saved["processes"] > 1
+        # The first release knew images by their paths, and a run that it began goes on doing so.
+        if saved["fingerprints"]["training_data"] == current["data_with_paths"]:
+            current["fingerprints"]["training_data"] = current["data_with_paths"]
         differences = record.differences(saved, current)
         if differences:
             message = f"{checkpoint} is from a run that differs in {' and '.join(differences)}"
