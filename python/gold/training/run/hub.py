@@ -138,10 +138,16 @@ def add_to_card(path: Path, run: Record) -> None:
 
 def put_scores_on_card(path: Path, table: str) -> None:
     """`table` is Markdown. It takes the place of an earlier one, and the rest of the card stays."""
-    before, _, rest = path.read_text("utf-8").partition(_SCORES_BEGIN)
-    after = rest.partition(_SCORES_END)[2] or "\n"
-    section = f"{_SCORES_BEGIN}\n{_SCORES_HEADING}\n\n{table}\n{_SCORES_END}"
-    disk.replace(path, f"{before.rstrip()}\n\n{section}{after}".encode(errors="replace"))
+    before, _, after = _split_at_scores(path.read_text("utf-8"))
+    section = f"{_SCORES_BEGIN}\n{_SCORES_HEADING}\n\n{table}\n{_SCORES_END}" + (after or "\n")
+    disk.replace(path, f"{before.rstrip()}\n\n{section}".encode(errors="replace"))
+
+
+def _split_at_scores(card: str) -> tuple[str, str, str]:
+    """Returns a card's text before its table of scores, that table, and the text after it."""
+    before, _, rest = card.partition(_SCORES_BEGIN)
+    section, _, after = rest.partition(_SCORES_END)
+    return before, section.strip().removeprefix(_SCORES_HEADING).strip(), after
 
 
 def keep_edits(source: Path, target: Path, keeps_scores: bool) -> None:
@@ -153,13 +159,12 @@ def keep_edits(source: Path, target: Path, keeps_scores: bool) -> None:
     own, theirs = card.data.to_dict(), old.data.to_dict()
     tags = [tag for tag in theirs.get("tags", ()) if not _ADAPTERS_TAG.match(str(tag))]
     card.data = ModelCardData(**theirs | own | {"tags": list(dict.fromkeys([*own["tags"], *tags]))})
-    before, _, rest = old.text.partition(_SCORES_BEGIN)
-    scores, _, after = rest.partition(_SCORES_END)
+    before, scores, after = _split_at_scores(old.text)
     if not _BLANK_FORM.search(old.text):
         card.text = (before + after).replace(_ADAPTER, "").replace(_OWN_TOKENIZER, "")
     card.save(target)
     if scores and keeps_scores:
-        put_scores_on_card(target, scores.strip().removeprefix(_SCORES_HEADING).strip())
+        put_scores_on_card(target, scores)
 
 
 def push_card(path: Path, repository: str, args: GOLDConfig) -> None:
