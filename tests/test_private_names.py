@@ -56,6 +56,7 @@ OWNERS = {
     **dict.fromkeys(["_linear_pointwise", "_reorder_linear_weight"], lambda: torch.ops.mkldnn),
     **dict.fromkeys(["_C", "_dynamo", "_grouped_mm"], lambda: torch),
     "_python_dispatch": lambda: torch.utils,
+    "_ex_iterable": lambda: import_module("datasets").Dataset.from_list([{"a": 1}]).to_iterable_dataset(),
     "_destroy": lambda: torch.library.Library,
     **dict.fromkeys(["_autograd", "_nn"], lambda: torch._C),
     "_cuda_endAllocateToPool": lambda: torch.cuda.memory,

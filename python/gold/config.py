@@ -15,6 +15,7 @@ import torch
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
 
+from gold.models.collectives import is_launched_on_cpus
 from gold.options.credentials import without_credentials
 from gold.options.data import DataOptions
 from gold.options.fields import (
@@ -157,6 +158,7 @@ class GOLDConfig(
         elif self.bf16 and not (torch.accelerator.is_available() or is_torch_xla_available()):
             # transformers allows bf16 on the CPU only if it is asked for by name.
             self.use_cpu: bool = True
+        self.use_cpu = self.use_cpu or is_launched_on_cpus()
         if self._checkpointing_is_unset and self._fsdp_checkpoints_activations():
             self.gradient_checkpointing = False
         self.push_to_hub: bool = self.push_to_hub or self.push_to_hub_revision

@@ -1,7 +1,8 @@
 """Every private name of another library that gold uses, and every patch of one, each with its reason.
 
 A patch holds only inside its `with` block, or on one model. The only private names elsewhere are those that
-a subclass overrides: Trainer's in `GOLDTrainer`, and one of TrainingArguments' in `GOLDConfig`.
+a subclass overrides: Trainer's in `GOLDTrainer`, and one of TrainingArguments' in `GOLDConfig`. Those of
+`datasets` are in `gold.data.patches`, since reading rows must not import torch.
 """
 
 import copy

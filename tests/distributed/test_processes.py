@@ -208,6 +208,7 @@ def together(folder, make_job, server):
         job["resume"] = str(folder / f"{setup} gave up/checkpoint-1")
         jobs.append(served_job(make_job, f"{setup} went on", server, **options) | job)
     jobs += stream_jobs(folder, make_job)
+    jobs.append(make_job("unseeded", "full", **TWO) | {"environment": {}, "is_rotated": True})
     for setup in CHOOSING:
         for name, size in (("states", 2), ("accumulated states", 1)):
             sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 2 // size}
@@ -315,6 +316,10 @@ def test_a_failure_is_explained_on_every_process(together, name):
     assert all(name in result["error"] for result in together(name))
 
 
+def test_rows_in_another_order_on_each_process_are_refused(together):
+    assert all("its first rows differ" in result["error"] for result in together("unseeded"))
+
+
 @pytest.mark.parametrize("setup", GIVING_UP)
 def test_a_teacher_that_fails_one_process_stops_both_with_a_checkpoint(folder, together, make_job, setup):
     assert all("no room" in result["error"] for result in together(f"{setup} gave up"))
@@ -335,13 +340,15 @@ def test_torchrun_runs_the_command(folder, alone, student, teacher):
         "teacher_model_name_or_path": teacher,
         "dataset_name": folder / "rows.jsonl",
         "output_dir": folder / "torchrun",
-        "use_cpu": True,
     }
+    flags.pop("use_cpu", None)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "gold", "train"]
-    subprocess.run(
-        [*command, *(f"--{name}={value}" for name, value in flags.items())], check=True, timeout=300
-    )
+    options = {"check": True, "timeout": 300, "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+    subprocess.run([*command, *(f"--{name}={value}" for name, value in flags.items())], **options)
+    command[-1:] = "eval", f"--model={folder}/torchrun", f"--dataset_name={folder}/rows.jsonl", "--json"
+    command += ["--max_completion_length=4", f"--output_dir={folder}/torchrun eval"]
+    assert len(subprocess.run(command, stdout=subprocess.PIPE, **options).stdout.splitlines()) == 1
     torch.testing.assert_close(
         *(weights(AutoModelForCausalLM.from_pretrained(folder / name)) for name in ("torchrun", "alone full"))
     )

@@ -65,6 +65,8 @@ def run(job):
     """Also called by the tests themselves, for the result of one process."""
     lora = job.get("lora") and LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **job["lora"])
     args, shares = GOLDConfig(**job["settings"]), Shares()
+    if job.get("is_rotated"):
+        job["rows"] = job["rows"][args.process_index :] + job["rows"][: args.process_index]
     scans = patch("gold.training.loaders.scan_dataset", wraps=scan_dataset)
     scanned = scans.start()
     trainer = Recording(

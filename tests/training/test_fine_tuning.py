@@ -155,6 +155,16 @@ def test_any_run_has_a_baseline(command, teacher, tmp_path, kind):
         assert "| bits_per_byte" not in (tmp_path / "run/README.md").read_text()
 
 
+def test_a_baseline_starts_again_when_its_run_is_resumed_with_a_change(command, tmp_path):
+    flags = command("run", ANSWERED, "--save_steps=4", "--save_total_limit=9")
+    assert main([*flags, "--baseline"]) == 0
+    assert (
+        main([*flags, f"--resume_from_checkpoint={tmp_path}/run/checkpoint-4", "--learning_rate=2e-4"]) == 0
+    )
+    assert record(tmp_path / "run/_baseline")["settings"]["learning_rate"] == 2e-4
+    assert "fine-tuning" in first_answers(tmp_path / "run")
+
+
 def test_a_resumed_run_keeps_its_baseline_and_does_not_train_it_again(command, tmp_path, monkeypatch):
     flags = command("run", ANSWERED, "--save_steps=8")
     assert main([*flags, "--baseline"]) == 0

@@ -3,6 +3,8 @@
 import datetime
 import decimal
 import json
+import random
+import re
 
 import numpy as np
 import pytest
@@ -10,11 +12,12 @@ from datasets import Dataset
 from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 
+from gold import GOLDConfig, GOLDTrainer
 from gold.data.holdout import PromptKeys, Prompts, lineage_of
 from gold.data.order import StreamError
 from gold.data.scan import STREAM_PREVIEW, stable_text
 from gold.options.data import ColumnOptions
-from support import chat
+from support import Recording, chat, save_model
 
 
 def items(count):
@@ -95,3 +98,49 @@ def test_a_stream_stops_once_most_of_its_rows_are_faulty(make_trainer):
     trainer = make_trainer(train_dataset=stream(rows), per_device_train_batch_size=64, max_steps=8)
     with pytest.raises(StreamError, match="most rows of train_dataset cannot be used"):
         trainer.train()
+
+
+def trained_items(trainer):
+    trainer.train()
+    prompts = (trainer.processing_class.decode(each.context) for each in trainer.samples())
+    return {int(re.search(r"Item (\d+)", prompt)[1]) for prompt in prompts}
+
+
+def judged_items(trainer):
+    rows = trainer.get_eval_dataloader().dataset
+    return {int(re.search(r"\d+", row["messages"][0]["content"])[0]) for row in rows}
+
+
+def test_a_stream_that_shuffles_itself_is_judged_on_what_it_holds_out(make_trainer):
+    order = random.Random(0)
+
+    class Shuffling(IterableDataset):
+        def __iter__(self):
+            return iter(order.sample(items(40), 40))
+
+    sizes = {"per_device_train_batch_size": 36, "max_steps": 1, "dataset_test_size": None}
+    trainer = make_trainer(Recording, train_dataset=Shuffling(), **sizes)
+    assert trained_items(trainer) == set(range(40)) - judged_items(trainer)
+
+
+@pytest.mark.parametrize("kind", [list, stream])
+def test_a_stream_is_never_judged_on_rows_that_it_trains_on(make_trainer, kind):
+    rows, sizes = items(STREAM_PREVIEW + 8), {"per_device_train_batch_size": 66, "max_steps": 4}
+    judged = kind(rows[STREAM_PREVIEW - 2 : STREAM_PREVIEW + 3])
+    with pytest.warns(UserWarning, match="2 of the 5 rows .* are not scored"):
+        trainer = make_trainer(Recording, train_dataset=stream(rows), eval_dataset=judged, **sizes)
+    late = set(range(STREAM_PREVIEW, STREAM_PREVIEW + 3))
+    assert trained_items(trainer) == set(range(len(rows))) - late
+    trainer._is_evaluating = True
+    assert len(trainer.get_eval_dataloader().dataset) == len(late)
+
+
+def test_a_streams_lengths_leave_room_for_its_later_rows(make_trainer, tmp_path):
+    models = {"model": "bytes", "teacher_model": "pieces"}
+    models = {
+        role: save_model(tmp_path / role, name, max_position_embeddings=4096) for role, name in models.items()
+    }
+    for count, lengths in ((STREAM_PREVIEW - 1, (1024, 64)), (STREAM_PREVIEW + 1, (4096, 1024))):
+        args = GOLDConfig(str(tmp_path / "run"), max_steps=1, reasoning="drop")
+        chosen = GOLDTrainer(**models, args=args, train_dataset=stream(items(count))).args
+        assert (chosen.max_length, chosen.max_completion_length) == lengths

@@ -156,3 +156,25 @@ def test_an_answer_is_not_taught_without_its_question(make_trainer):
     with pytest.raises(ValueError, match="1 of 1 rows have a prompt that is more than a model can read"):
         make_trainer(train_dataset=[long])
     assert taught(make_trainer(Recording, train_dataset=[long], truncation_mode="keep_start")) == {"Lost."}
+
+
+def test_a_stream_keeps_its_types_through_map(make_trainer):
+    labels = labelled(answer=["ham", "spam"]).to_iterable_dataset()
+    objects = Dataset.from_list([{"question": "Q", "answer": {key: 1}} for key in "ab"]).to_iterable_dataset()
+    for rows, expected in (
+        (labels.map(lambda _: {"note": 1}).take(2), {"ham", "spam"}),
+        (labels.map(lambda row: {"answer": "ny"[row["answer"]]}), {"n", "y"}),
+        (objects.map(lambda _: {"question": "Why?"}), {'{"a": 1}', '{"b": 1}'}),
+    ):
+        assert taught(make_trainer(Recording, train_dataset=rows, max_steps=1)) == expected
+
+
+def test_gold_align_leaves_its_input_as_it_is(student, teacher, tmp_path, capsys):
+    text = json.dumps(chat("Q")["messages"])
+    (path := tmp_path / "answer.html").write_text(text)
+    flags = ["align", f"--student={student}", f"--teacher={teacher}", f"--file={path}"]
+    assert main([*flags, "--json"]) == 0
+    assert "".join(group["text"] for group in json.loads(capsys.readouterr().out)["groups"]).endswith(text)
+    with pytest.raises(SystemExit):
+        main([*flags, f"--html={path}"])
+    assert path.read_text() == text

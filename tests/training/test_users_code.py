@@ -408,3 +408,21 @@ def test_gold_eval_asks_how_to_read_prompts_that_its_students_read_differently(f
     assert main(command) == 1
     assert "only raw read prompts as raw text" in capsys.readouterr().err
     assert main([*command, "--chat_prompts=false"]) == 0
+
+
+def test_a_sampler_of_the_users_is_not_passed_over(make_trainer):
+    class Weighted(GOLDTrainer):
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.WeightedRandomSampler([0, 1], 2)
+
+    with pytest.raises(ValueError, match="never calls _get_train_sampler"):
+        make_trainer(Weighted).train()
+
+
+def test_a_base_teacher_is_the_base_to_a_users_code(make_trainer, student):
+    options = {"teacher_model_kind": "base", "teacher_system_prompt": "Be brief.", "teacher_model": None}
+    trainer, ids = make_trainer(peft_config=LoraConfig(), **options), torch.arange(5, 25)[None]
+    trainer.train()
+    base = AutoModelForCausalLM.from_pretrained(student)(ids).logits
+    torch.testing.assert_close(trainer.teacher_model(ids).logits, base)
+    assert not torch.allclose(trainer.model(ids).logits, base)

@@ -353,7 +353,7 @@ def test_a_reward_in_the_program_is_known_by_its_helpers_and_not_by_its_settings
     assert subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True) == "033331"
 
 
-@pytest.mark.parametrize("name", ["lmbda", "beta", "temperature"])
+@pytest.mark.parametrize("name", ["lmbda", "beta", "temperature", "use_uld_loss", "num_generations"])
 def test_trls_attributes_are_not_passed_over(make_trainer, name):
     class Schedule(TrainerCallback):
         def on_step_end(self, *_, **__):

@@ -95,6 +95,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("a data set's rows have their own prompts, so drop --prompt")
     if given("dataset_name") and not given("row") and (given("html") or given("models")):
         parser.error("--html and --models draw one text, so pick one with --row")
+    inputs = [_path(str(path)).resolve() for path in (args.file, args.dataset_name) if path]
+    if given("html") and args.html.resolve() in inputs:
+        parser.error(f"--html would overwrite the input, {args.html}")
     if (args.row or 0) < 0 or args.max_rows < 1:
         parser.error("--row cannot be negative, and --max_rows must be at least 1")
     if not any(map(given, ("text", "file", "student_ids", "dataset_name"))) and sys.stdin.isatty():
@@ -172,7 +175,10 @@ def _read_text(args: argparse.Namespace) -> str:
 def _answer(encoders: Sequence[Encoder], args: argparse.Namespace, text: str | None) -> Turns:
     """With no prompt it has no stop token, and models read it as the start of a document."""
     conversational = args.prompt is not None or not args.models
-    row = {"question": args.prompt or "", "answer": text} if conversational else {"text": text or ""}
+    # As messages, since a cell that looks like JSON would be read as turns.
+    turns = [{"role": "user", "content": args.prompt or ""}]
+    turns += [] if text is None else [{"role": "assistant", "content": text}]
+    row = {"messages": turns} if conversational else {"text": text or ""}
     example = replace(read_row(row, ColumnOptions()), is_cut_off=args.prompt is None)
     sides = _encode(encoders, example, args)
     if text is not None:

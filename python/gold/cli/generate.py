@@ -11,7 +11,7 @@ import pyarrow.parquet
 from gold.cli.arguments import parse
 from gold.data.stored import MANIFEST, UNANSWERED, read_manifest
 from gold.evaluation.report import shortened, visible
-from gold.generate.job import Outcome, write_store
+from gold.generate.job import Outcome, rank_and_processes, write_store
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import SPARE
 from gold.rollout.new_prompts import FILE_NAME
@@ -31,6 +31,10 @@ def main(argv: Sequence[str]) -> None:
         raise OSError(f"{error}\nAny answers so far are kept. To go on, repeat the command") from error
     shards, asked, left_out, added = outcome
     if not shards:
+        rank, processes = rank_and_processes()
+        print(
+            f"Process {rank} of WORLD_SIZE={processes} has written its share. The last one finishes the store"
+        )
         return
     if left_out:
         _report_left_out(outcome)

@@ -100,6 +100,8 @@ def _add_baseline(comparison: Comparison, trained: GOLDTrainer, runs_judge: Judg
     if len(comparison.rows) == len(comparison.prompts):
         judge.references = comparison.references
     judge.follow_training(answers_first=False)
+    if checkpoint and trainer._run.files.has_changed_since(checkpoint):
+        checkpoint = None
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
     add_to(comparison, judge.trained_student(BASELINE_NAME))

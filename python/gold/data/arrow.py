@@ -16,6 +16,7 @@ import pyarrow.compute
 
 from gold.data.images import is_safe_to_decode
 from gold.data.messages import Label, ShortFloat, Struct
+from gold.data.patches import features_before_map
 from gold.data.stored import SCORE_COLUMNS
 from gold.types import RowSource
 
@@ -34,6 +35,10 @@ def typed_view(rows: RowSource) -> Any:
     # A format such as "torch" would round 4.1 to 4.0999999, and have an object's numbers taught as tensors.
     if isinstance(rows, datasets.IterableDataset):
         rows = rows.with_format(None)
+        if rows.features is None:
+            # By now its images are decoded, or are meant not to be.
+            earlier = with_encoded_images(typed_columns(features_before_map(rows)))
+            return rows.map(partial(typed_row, earlier)) if earlier else rows
     elif rows.format["type"] not in (None, "custom"):
         rows = rows.with_format(None, None if rows.format["output_all_columns"] else rows.format["columns"])
     if isinstance(rows, datasets.Dataset) and _has_long_scores(rows):
@@ -126,17 +131,18 @@ def _typed_batch(features: Mapping[str, Any], batch: Mapping[str, list[Any]]) ->
 
 
 def _typed(feature: Any, value: Any) -> Any:
+    """A value of another kind than its feature stays as it is. A stream's `map` may have changed it."""
     if value is None:
         return None
-    if isinstance(feature, dict):
+    if isinstance(feature, dict) and isinstance(value, Mapping):
         return Struct(typed_row(feature, value))
-    if feature in _SHORT_FLOATS:
+    if feature in _SHORT_FLOATS and type(value) is float:
         number = ShortFloat(value)
         number.written = float(str(np.dtype(feature.dtype).type(value)))
         return number
-    if isinstance(feature, _LISTS) and feature.feature not in _SHORT_FLOATS:
+    if isinstance(feature, _LISTS) and isinstance(value, list) and feature.feature not in _SHORT_FLOATS:
         return [_typed(feature.feature, item) for item in value]
-    if isinstance(feature, datasets.ClassLabel):
+    if isinstance(feature, datasets.ClassLabel) and type(value) is int and value < feature.num_classes:
         label = Label(value)
         label.name = feature.int2str(value) if value >= 0 else None
         return label

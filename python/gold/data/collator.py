@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Annotated, Any
@@ -64,6 +65,7 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
     pad_to_multiple_of: PositiveInt | None
     reasoning: Reasoning
     return_tensors = "pt"
+    _has_met_context = False
 
     def __init__(
         self,
@@ -139,10 +141,30 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
         tokenizer = self.pair_tokenizer
         examples = [tokenizer.read(row) for row in features]
         pairs = [tokenizer.tokenize(example) for example in examples]
+        self._warn_of_untaught_text(examples, pairs)
         batch = Padding(tokenizer).pad(pairs) | example_fields(examples) | row_numbers(features)
         if tokenizer.run.needs_examples:
             batch[EXAMPLES] = pack_examples(examples)
         return batch
+
+    def _warn_of_untaught_text(self, examples: Sequence[Example], pairs: Sequence[TokenizedPair]) -> None:
+        """The trainer finds these cases before it starts, and splits such rows. A collator can do neither."""
+        has_context = any(example.privileged_context for example in examples)
+        self._has_met_context |= has_context
+        if self.use_privileged_context and not self._has_met_context:
+            warnings.warn(
+                f"no row so far has text in a column {self.privileged_context_column!r}, so the teacher "
+                "reads no context. Name the column with privileged_context_column",
+                stacklevel=4,
+            )
+        for example, pair in zip(examples, pairs, strict=True):
+            is_context_late = example.privileged_context and not self.completion_only_loss
+            if example.has_earlier_turns_to_teach and (is_context_late or pair.unread_tokens):
+                warnings.warn(
+                    "a conversation's earlier answers are taught without the teacher's context, or without "
+                    "their reasoning. Give each answer a row of its own, and set completion_only_loss",
+                    stacklevel=4,
+                )
 
     def with_completions(
         self,
@@ -156,7 +178,7 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
 
         Args:
             completions: For each row, the ids that followed its `prompts`, or None to leave the row as
-                it is. Whatever follows the first stop token is dropped.
+                it is. Whatever follows the first stop token is dropped, and so is padding at the end.
             sampled_by: "student" or "teacher". That model keeps its ids, and the other reads their text,
                 as far as `max_length` allows.
             reader_max_length: The most positions that the other model can read.
@@ -166,9 +188,10 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
         if len(completions) != len(batch["input_ids"]):
             raise ValueError(f"got {len(completions)} completions for {len(batch['input_ids'])} rows")
         pairs, writer = unpad_pairs(batch), list(PREFIXES).index(sampled_by)
+        vocabulary = self.pair_tokenizer.encoders[writer].vocabulary
         for row, ids in enumerate(completions):
             if ids is not None:
-                sampled = torch.as_tensor(ids).tolist()
+                sampled = vocabulary.without_padding(torch.as_tensor(ids).tolist())
                 pairs[row] = self.pair_tokenizer.append_sampled_ids(
                     pairs[row], sampled, writer, reader_max_length
                 )

@@ -439,9 +439,9 @@ def seen_in_training(
     )
 
 
-def first_keys(rows: Iterable[Any], columns: ColumnOptions) -> list[str]:
-    """Returns the keys of as many prompts of `rows` as a run records."""
-    return sorted({keys[-1] for keys in map(PromptKeys(columns), islice(rows, MOST_RECORDED_ROWS)) if keys})
+def last_keys(rows: Iterable[Any], columns: ColumnOptions) -> list[str]:
+    """Returns the distinct keys of the prompts of `rows`."""
+    return sorted({keys[-1] for keys in map(PromptKeys(columns), rows) if keys})
 
 
 def seen_as_written(prompts: Sequence[str]) -> Seen:

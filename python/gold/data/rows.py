@@ -246,6 +246,8 @@ def _refuse_rejected(cells: Cells, judged_column: str | None) -> None:
 
 def _privileged_context(cells: Cells, name: str) -> str | None:
     value = cells.hide(name)
+    # pandas gives a Parquet file's lists as arrays.
+    value = value.tolist() if hasattr(value, "tolist") else value
     if value is None or (isinstance(value, str | list | Mapping) and not value):
         return None
     is_data = isinstance(value, list | Mapping)

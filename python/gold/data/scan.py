@@ -248,6 +248,8 @@ class Scan:
     """Rows with a privileged context."""
     by_teacher: dict[str | None, "array[int]"] = field(default_factory=dict)
     """The usable rows that each teacher has a share of, by its id."""
+    has_unread_rows: bool = False
+    """Whether the rows are a stream that may go on after those that were scanned."""
     fingerprint: str = ""
     """Of the usable rows, with only the number of their images, since those may be moved."""
     images_fingerprint: str = ""
@@ -334,7 +336,8 @@ def scan_dataset(
         found.unread_images.update(unread_image_columns(example))
         if example.teacher_id and not validate.router.reads_teacher_id:
             found.unread.add(TEACHER_ID)
-        if example.row.get(_CONTEXT_COLUMN) and not validate.columns.use_privileged_context:
+        is_context_unread = not validate.columns.use_privileged_context and _CONTEXT_COLUMN in example.row
+        if is_context_unread and (isinstance(context := example.row[_CONTEXT_COLUMN], np.ndarray) or context):
             found.unread.add(_CONTEXT_COLUMN)
         if validate.router.reads_teacher_id:
             read["teacher_id"] = example.teacher_id
@@ -379,6 +382,8 @@ def scan_dataset(
             others_digest.update(stable_text(others).encode(errors="replace"))
         if len(found.other_columns) < _MOST_OTHER_COLUMNS:
             found.other_columns.update(others)
+    count = len(usable) + found.unusable + found.held_out
+    found.has_unread_rows = isinstance(dataset, IterableDataset) and count == STREAM_PREVIEW
     found.has_rewritten_turns = validate.has_rewritten_turns
     found.other_columns_fingerprint = others_digest.hexdigest()[:16]
     found.fingerprint, found.images_fingerprint = digest.hexdigest()[:16], images_digest.hexdigest()[:16]

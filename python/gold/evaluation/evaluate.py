@@ -41,6 +41,7 @@ from gold.evaluation.report import SHOWN_ROWS, Report
 from gold.evaluation.scorers import means
 from gold.evaluation.served import USUAL_TIMEOUT, ServedModel, is_served
 from gold.generate.tasks import checksum
+from gold.models.collectives import is_launched_on_cpus
 from gold.models.vision import find_processor, refuse_unread_images
 from gold.options.fields import NonNegative, Positive, option, refuse_without, switch
 from gold.quiet import without_unasked_messages
@@ -136,6 +137,8 @@ class Evaluation:
 
     def __init__(self, args: EvalOptions, folder: Path, rows: RowSource | None = None) -> None:
         """`rows` stand in for a `dataset_name`. Answers are kept under `folder` until `forget_answers`."""
+        if is_launched_on_cpus():
+            PartialState(cpu=True)
         self._args, local = args, [name for name in args.names if not is_served(name)]
         args.prompt_rules = args.prompt_rules._replace(judged_column=args.answer_column)
         records = {

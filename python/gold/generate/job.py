@@ -138,7 +138,7 @@ def _check_prompts_are_whole(source: Source, options: GenerateOptions, has_rewar
 
 def write_store(options: GenerateOptions) -> Outcome:
     """Writes the rows of this process that the store in `output_dir` lacks."""
-    rank, _ = _rank_and_processes()
+    rank, _ = rank_and_processes()
     folder = Path(str(options.output_dir)).expanduser()
     check_store_is_free(folder)
     splits_of_data = _open_sources(options)
@@ -199,7 +199,7 @@ def write_store(options: GenerateOptions) -> Outcome:
     return Outcome(finished, sum(len(shard.keys) for shard in shards), left_out, added)
 
 
-def _rank_and_processes() -> tuple[int, int]:
+def rank_and_processes() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -223,7 +223,7 @@ class _Job:
 
     def run(self, splits: dict[str, _Split], shards: list[Shard], batch_size: int) -> None:
         """Writes this process's rows that are missing."""
-        rank, processes = _rank_and_processes()
+        rank, processes = rank_and_processes()
         own = {key for split in splits.values() for key in list(split.entries)[rank::processes]}
         work = [(shard, [key for key in self.writer.missing(shard) if key in own]) for shard in shards]
         total = len(own)

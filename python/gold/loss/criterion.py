@@ -107,7 +107,7 @@ def score_targets(
     """
     first, plans = targets[0].criterion, [target.plan for target in targets]
     totals = np.sum([plan.counts for plan in plans], axis=0) if counts is None else counts
-    groups, tokens = totals.tolist()
+    groups, tokens = torch.as_tensor(totals).tolist()
     group_weight, token_weight = first.weights(groups, tokens)
     # The policy's term is a mean over the step's tokens, with logits that the temperature divides.
     policy_tokens, temperature = tokens or 1, first.options.temperature

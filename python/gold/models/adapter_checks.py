@@ -29,20 +29,35 @@ def check_adapter(student: PreTrainedModel, peft_config: "PeftConfig | None", is
             )
         if any(getattr(layer, "merged", False) for layer in layers):
             raise ValueError("the student's adapter is merged, and so cannot learn. Call unmerge_adapter()")
-        faults = [*_other_names(student), *_unsaved_weights(student), *_unsaved_base(student)]
+        faults = saving_faults(student)
     elif layers:
         raise ValueError(
             "the student has an adapter's layers in it, from add_adapter, from_pretrained or an earlier "
             "trainer's peft_config. For a new adapter, load the base again. To train that one further, pass "
             "its folder or its PeftModel, such as trainer.model"
         )
+    elif peft_config:
+        faults = [
+            *_unknown_layers(student, peft_config),
+            *_unsaved_base(student),
+            *_unrepeatable_start(peft_config),
+        ]
     else:
-        faults = [*_unknown_layers(student, peft_config), *_unsaved_base(student)] if peft_config else []
-    faults += _unrepeatable_start(peft_config or getattr(student, "active_peft_config", None))
+        return
     for fault in faults:
         if is_strict:
             raise ValueError(fault)
         warnings.warn(fault, stacklevel=2)
+
+
+def saving_faults(student: PreTrainedModel) -> list[str]:
+    """Returns the reasons why the adapter of a `PeftModel`, saved alone, would load as another model."""
+    return [
+        *_other_names(student),
+        *_unsaved_weights(student),
+        *_unsaved_base(student),
+        *_unrepeatable_start(student.active_peft_config),
+    ]
 
 
 def expert_names(student: PreTrainedModel) -> set[str]:
@@ -51,7 +66,7 @@ def expert_names(student: PreTrainedModel) -> set[str]:
     return {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"} if is_mixture else set()
 
 
-def _unrepeatable_start(peft_config: "PeftConfig | None") -> Iterator[str]:
+def _unrepeatable_start(peft_config: "PeftConfig") -> Iterator[str]:
     """These change the base by chance or by data, which loading the adapter cannot repeat."""
     start = str(getattr(peft_config, "init_lora_weights", None))
     if start.startswith(("pissa_niter", "corda", "lora_ga")):

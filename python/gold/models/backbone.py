@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from accelerate.utils import extract_model_from_parallel, has_compiled_regions
@@ -52,6 +52,7 @@ class Backbone:
 
     def __init__(self, model: PreTrainedModel, role: str, pad_to_multiple_of: int | None = None) -> None:
         self._output_layer = layer = model.get_output_embeddings()
+        self._model = ref(model)
         self._device, self._dtype = model.device, model.dtype
         self._captured: list[Tensor] = []
         self.is_sharded = is_sharded(model)
@@ -84,6 +85,12 @@ class Backbone:
                 f"the {role}'s logits do not come from its output layer in a way that gold can apply in "
                 "chunks, so all of them are computed at once. The loss is the same, but needs more memory"
             )
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the model has another output layer by now, as after `resize_token_embeddings`."""
+        model = self._model()
+        return model is not None and model.get_output_embeddings() is not self._output_layer
 
     def hidden_states(
         self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor, pixels: Pixels | None = None
@@ -211,7 +218,7 @@ class Backbones:
         return Backbones, (self._multiple,)
 
     def of(self, model: nn.Module, role: str, input_ids: Tensor, attention_mask: Tensor) -> Backbone:
-        if model not in self._found:
+        if model not in self._found or self._found[model].is_outdated:
             inner = extract_model_from_parallel(model, keep_torch_compile=False)
             check_rounding(inner, role, input_ids, attention_mask)
             self._found[model] = Backbone(inner, role, self._multiple)

@@ -1,6 +1,7 @@
 """Work on several processes or threads that ends in a result or one error, and never in a hang."""
 
 import atexit
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object, reduce
 from torch import Tensor
+from transformers.utils import is_torch_xla_available
 
 from gold.models.transfer import to_device
 
@@ -20,6 +22,12 @@ T = TypeVar("T")
 _PLAIN_ERRORS = (TimeoutError, ConnectionError, OSError, ImportError, ValueError, TypeError)
 _MOST_THREADS = 256
 _SECONDS_FOR_GLOO = 0.5
+
+
+def is_launched_on_cpus() -> bool:
+    """Whether this is one of torchrun's processes on a CPU, which accelerate joins only if it is told to."""
+    is_launched = "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return is_launched and not (torch.accelerator.is_available() or is_torch_xla_available())
 
 
 def on_all_processes(action: Callable[[], T]) -> T:

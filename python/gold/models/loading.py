@@ -80,6 +80,14 @@ def base_of(model: PreTrainedModel) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def adapter_config(model: PreTrainedModel) -> Any:
+    """That of the active adapter, from peft or from transformers' own `add_adapter`. None if it has none."""
+    if hasattr(model, "active_peft_config"):
+        return model.active_peft_config
+    has_layers = hasattr(model, "peft_config") and any(map(is_adapter_layer, model.modules()))
+    return model.peft_config[model.active_adapters()[0]] if has_layers else None
+
+
 def embedding_rows(model: PreTrainedModel) -> int:
     return model.get_input_embeddings().num_embeddings
 

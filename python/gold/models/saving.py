@@ -23,9 +23,9 @@ from transformers.utils import (
 
 from gold.data.rewriting import rewriting_in_jinja
 from gold.data.template import Template
-from gold.models.loading import base_of
+from gold.models.loading import adapter_config, base_of
 from gold.models.origin import Origin, files_fingerprint, identify_base, origin_of
-from gold.models.profile import generation_defaults
+from gold.models.profile import Profile, generation_defaults
 from gold.models.sharding import is_sharded
 from gold.models.vision import PROCESSOR_FILES
 from gold.patches import mark_as_edited
@@ -48,7 +48,7 @@ class _AsPublished(GenerationConfig):
 
 def write_student(model: PreTrainedModel, vocabulary: Vocabulary, folder: Path) -> None:
     """Writes a model or its adapter into `folder`, with the template and the stop tokens of `vocabulary`."""
-    adapter = getattr(model, "active_peft_config", None)
+    adapter = adapter_config(model)
     if adapter is not None:
         adapter.revision = adapter.revision or identify_base(model).revision
     with ready_to_serve(model, vocabulary):
@@ -90,7 +90,7 @@ def ready_to_serve(model: PreTrainedModel, vocabulary: Vocabulary) -> Iterator[N
     pad_token = tokenizer.pad_token or tokenizer.eos_token
     generation = copy.deepcopy(base.generation_config)
     if not set(vocabulary.stop_ids[:1]) <= _as_set(generation.eos_token_id):
-        generation.eos_token_id = list(vocabulary.stop_ids)
+        generation.eos_token_id = list(dict.fromkeys([*vocabulary.stop_ids, *Profile.of(base).stop_ids]))
     generation.use_cache = True
     if type(generation) is GenerationConfig:
         generation.__class__ = _AsPublished
@@ -156,7 +156,7 @@ def copy_processor(name: str, options: dict[str, Any], folder: Path) -> None:
 
 def complete_adapter(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """`pipeline` takes an adapter's tokenizer from its base, unless the adapter's folder has that too."""
-    config = getattr(model, "active_peft_config", None)
+    config = adapter_config(model)
     if config is None:
         return
     model.generation_config.save_pretrained(folder)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ from gold.generation.base import Generator
 from gold.generation.local import ModelGenerator
 from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbones
-from gold.models.loading import import_peft, is_adapter_layer
+from gold.models.loading import import_peft, is_adapter_layer, sharing_copy
 from gold.models.precision.weights import round_adapter_base
 from gold.models.sharding import gather_param, is_partitioned, only_first_process_loads, place_teacher
 from gold.options.models import ModelOptions
@@ -70,6 +70,16 @@ class SelfTeacher(LocalTeacher):
     @property
     def generator(self) -> Generator:
         return ModelGenerator(self.model, partial(self._teaching, self.model))
+
+    @cached_property
+    def as_model(self) -> Any:
+        """The teacher for a user's own code to call. It shares the student's weights, but not its adapter."""
+        if not self.without_adapter:
+            return self.model
+        twin = sharing_copy(self.model, ())
+        if twin is self.model:
+            raise ValueError("the teacher is the student under `with model.disable_adapter()`, and no model")
+        return twin.unload().eval().requires_grad_(False)
 
     def _reader(self, states: Tensor, head: nn.Module | None, positions: np.ndarray) -> Any:
         """The head may have an adapter too, and takes turns with the student's chunks."""

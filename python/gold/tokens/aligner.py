@@ -1,5 +1,6 @@
 """Which student and teacher tokens spell the same text. Needs no torch."""
 
+import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gold import _core
+from gold.tokens.adapters import find_file
 from gold.tokens.chat import TAG
 from gold.tokens.vocabulary import Vocabulary
 
@@ -81,7 +83,8 @@ class Aligner:
 
     Args:
         student_stop_ids, teacher_stop_ids: Ids that end a completion besides the template's end of
-            turn and the tokenizer's EOS, usually `model.generation_config.eos_token_id`.
+            turn and the tokenizer's EOS, usually `model.generation_config.eos_token_id`. For a name or a
+            folder, they are by default those of its generation config.
         student_head_width, teacher_head_width: The number of logits of each model. Without it, ids up
             to 1,024 past the tokenizer's last one are taken to come from a padded head.
         conversational: Whether the main stop tokens, which match each other, are the ends of turn or
@@ -103,12 +106,9 @@ class Aligner:
         teacher_head_width: int | None = None,
         conversational: bool = True,
     ) -> None:
-        self.student = Vocabulary(
-            "student", student_tokenizer, _id_list(student_stop_ids), student_head_width, conversational
-        )
-        self.teacher = Vocabulary(
-            "teacher", teacher_tokenizer, _id_list(teacher_stop_ids), teacher_head_width, conversational
-        )
+        stops = _stop_ids(student_stop_ids, student_tokenizer), _stop_ids(teacher_stop_ids, teacher_tokenizer)
+        self.student = Vocabulary("student", student_tokenizer, stops[0], student_head_width, conversational)
+        self.teacher = Vocabulary("teacher", teacher_tokenizer, stops[1], teacher_head_width, conversational)
 
     @cached_property
     def cores(self) -> tuple[_core.Vocabulary, _core.Vocabulary]:
@@ -139,7 +139,10 @@ def _with_stops(rows: list[Sequence[int]], vocabulary: Vocabulary) -> list[Seque
     return [[*row[:-1], vocabulary.stop_ids[0]] if len(row) and row[-1] == renamed else row for row in rows]
 
 
-def _id_list(ids: Any) -> list[int]:
+def _stop_ids(ids: Any, tokenizer: Any) -> list[int]:
+    if ids is None and isinstance(tokenizer, str | os.PathLike):
+        path = find_file(os.fspath(tokenizer), "generation_config.json", {})
+        ids = path and json.loads(path.read_bytes()).get("eos_token_id")
     return [] if ids is None else np.atleast_1d(ids).tolist() if np.isscalar(ids) else list(ids)
 
 

@@ -148,6 +148,13 @@ class Vocabulary:
         end = next((position for position, id in enumerate(ids) if id in self.stop_ids), len(ids))
         return ids[:end], ids[end : end + 1]
 
+    def without_padding(self, ids: list[int]) -> list[int]:
+        """`generate` also pads a row that has ended on no stop token of gold's, as with `stop_strings`."""
+        pad_id, end = self.tokenizer.pad_token_id, len(ids)
+        while end and ids[end - 1] == pad_id and pad_id not in self.stop_ids:
+            end -= 1
+        return ids[:end]
+
     @property
     def must_write_empty_block(self) -> bool:
         """Whether its answers begin with an empty think block, which their prompts lack."""

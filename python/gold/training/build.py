@@ -460,11 +460,15 @@ class Builder:
     def _hold_out(self, choices: Choices, version: int) -> tuple[HeldOut | None, Any]:
         """Returns the training rows that are set aside, and the rows that judge the student."""
         rows, first = self._train_dataset, self._first
-        if first is None:
-            held_out = choose_held_out(choices, rows, self._eval_dataset is not None, version, self._lineage)
-            return held_out, self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
-        choices.insist(dataset_test_size=first.dataset_test_size)
-        return first.held_out_of(rows, self.args), self._eval_dataset
+        if first is not None:
+            choices.insist(dataset_test_size=first.dataset_test_size)
+            return first.held_out_of(rows, self.args), self._eval_dataset
+        is_stream, has_eval_rows = isinstance(rows, IterableDataset), self._eval_dataset is not None
+        if is_stream and not has_eval_rows and self.args.dataset_test_size != 0:
+            # Read once for all, since its next pass may have another order.
+            rows = on_main_process(partial(list, preview(self._train_dataset, "train_dataset")))
+        held_out = choose_held_out(choices, rows, is_stream, has_eval_rows, version, self._lineage)
+        return held_out, self._eval_dataset if held_out is None else held_out.of(_indexable(rows))
 
     def _read_open_chats_as_prompts(self, choices: Choices) -> None:
         """Has the teacher answer conversations that end on a question, if most of the rows are such."""
@@ -574,10 +578,13 @@ class Builder:
             profile.context_length for profile in (Profile.of(model), *(each.profile for each in teachers))
         ]
         readable = readable_length([model, *(teacher.model for teacher in teachers)], limits)
-        is_open = args.can_sample or data.lacks_answers
+        has_unread_rows = bool(data.training and data.training.has_unread_rows)
+        is_open = args.can_sample or data.lacks_answers or (has_unread_rows and args.teacher_fills_in)
         reasons = any(pairing.criterion.aligner.teacher.turn.reasoning.is_own for pairing in pairings)
         if self._toolbox.has_environments:
             choices.choose("lengths", "an environment may add any text to a prompt", max_length=readable)
+        elif has_unread_rows and longest.row:
+            choices.choose("lengths", "the stream's later rows may be of any length", max_length=readable)
         choose_lengths(choices, longest, readable, is_open, reasons)
         # A user who sets a lower `max_length`, or a way to truncate, has asked for rows to be cut.
         may_cut = args.truncation_mode != "split" or self._own_collator is not None

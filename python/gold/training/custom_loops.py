@@ -15,12 +15,16 @@ from gold.data.tensors import Tensors
 from gold.loss.criterion import Criterion
 from gold.loss.plan import check_shape
 from gold.loss.projections import HeadDistributions, LogitBuffer, project
+from gold.models.adapter_checks import saving_faults
 from gold.models.backbone import Backbones
+from gold.models.loading import adapter_config, base_of, sharing_copy
+from gold.models.profile import Profile, check_fit
 from gold.models.saving import write_student
 from gold.models.transfer import to_device, to_host
 from gold.options.fields import Range
 from gold.options.loss import LossOptions
 from gold.teachers.local import LocalTeacher
+from gold.teachers.self_teaching import SelfTeacher, leaves_base_alone
 from gold.tokens.adapters import RECORD
 from gold.tokens.aligner import Aligner
 from gold.training.distiller import Distiller, Pairing
@@ -99,11 +103,36 @@ class DistillationLoss(Criterion):
     ) -> Tensor:
         """The same, from two causal language models and a `GOLDCollator`'s batch, as the trainer does it.
 
-        It finds each model's head, and spends no work on padding. A model may be wrapped or sharded.
+        It finds each model's head, and spends no work on padding. A model may be wrapped or sharded. The
+        teacher has no dropout, and if it is the base of the student's adapter, it runs without that.
         """
-        local = LocalTeacher(teacher, self._backbones, self._teacher_buffer)
+        if not isinstance(teacher, nn.Module):
+            raise TypeError(f"the teacher must be a model, got {type(teacher).__name__}")
+        own, teachers = (
+            extract_model_from_parallel(model, keep_torch_compile=False) for model in (student, teacher)
+        )
+        _refuse_swapped(own, teachers, self.aligner)
+        is_base = hasattr(own, "active_peft_config") and base_of(own) is teachers
+        if is_base and not leaves_base_alone(own.active_peft_config):
+            raise ValueError("the student's adapter changes its base, so load a second copy as the teacher")
+        parts = teacher, self._backbones, self._teacher_buffer
+        local = (
+            SelfTeacher(*parts, without_adapter=is_base)
+            if is_base or teacher.training
+            else LocalTeacher(*parts)
+        )
         distiller = Distiller([Pairing(self, local)], self._backbones)
         return distiller.loss(student, TensorBatch(to_host(batch)), counts).loss
+
+
+def _refuse_swapped(student: nn.Module, teacher: nn.Module, aligner: Aligner) -> None:
+    """Vocabularies of about one size would give a loss that only looks right."""
+    models = [getattr(model, "name_or_path", None) for model in (student, teacher)]
+    tokenizers = [side.tokenizer.name_or_path for side in (aligner.student, aligner.teacher)]
+    if all(models) and models == tokenizers[::-1] != tokenizers and not aligner.shares_vocabulary:
+        raise ValueError(
+            f"the student is {models[0]!r}, but the Aligner has that as the teacher. The student comes first"
+        )
 
 
 def save_student(model: PreTrainedModel, aligner: Aligner, folder: str | os.PathLike[str]) -> None:
@@ -117,20 +146,38 @@ def save_student(model: PreTrainedModel, aligner: Aligner, folder: str | os.Path
     'assistant'
     """
     model, path = extract_model_from_parallel(model, keep_torch_compile=False), Path(folder).expanduser()
-    adapter = getattr(model, "active_peft_config", None)
+    check_fit(aligner.student, Profile.of(model).head_width)
+    adapter = adapter_config(model)
     is_base_here = (
         adapter is not None and Path(adapter.base_model_name_or_path or "/").resolve() == path.resolve()
     )
+    faults = saving_faults(model) if hasattr(model, "active_peft_config") else []
+    if faults:
+        model, adapter = _merged_copy(model, faults[0]), None
     saved = path / "adapter_config.json"
     is_other_kind = saved.exists() != (adapter is not None)
     if adapter is not None and saved.exists():
         # The earlier adapter may have linked its base into the folder.
         earlier_base = json.loads(saved.read_bytes())["base_model_name_or_path"]
         is_other_kind = earlier_base != adapter.base_model_name_or_path
-    # Files that this student does not overwrite would be taken for its own.
-    if (is_other_kind or (path / RECORD).exists()) and not is_base_here:
+    # Files that this student does not overwrite would be taken for its own. A base stays beside its adapter,
+    # but a merged student must not overwrite it.
+    must_make_way = bool(faults) if is_base_here else is_other_kind or (path / RECORD).exists()
+    if must_make_way:
         # Adapters in folders of their own, such as each epoch's, are not in its way.
         earlier = [file for file in student_files(path) if not (file / "adapter_config.json").exists()]
         if any(file.suffix in (".safetensors", ".bin") for file in earlier):
             set_aside(path, [*earlier, *path.glob(RECORD)])
     write_student(model, aligner.student, path)
+
+
+def _merged_copy(model: PreTrainedModel, fault: str) -> PreTrainedModel:
+    """For an adapter that cannot be saved alone. The training is done by now, so a refusal would lose it."""
+    twin = sharing_copy(model, ())
+    if twin is model or getattr(model, "is_quantized", False) or not hasattr(model, "merge_and_unload"):
+        raise ValueError(f"{fault}. This model cannot be merged either, so use its own save_pretrained")
+    # In half precision, most of a small update would be rounded away.
+    for weight in twin.parameters():
+        weight.data = weight.data.to("cpu", torch.float32, copy=True)
+    warnings.warn(f"the student is saved whole, as its adapter would not load alone: {fault}", stacklevel=3)
+    return twin.cpu().merge_and_unload()

@@ -40,6 +40,12 @@ from gold.training.build import RunParts
 Rows = Sequence[Mapping[str, Any]]
 Collate = Callable[[Any], Tensors]
 
+# TRL's trainer keeps these options as attributes of its own, where scripts set them.
+_LIVE_OPTIONS = ("lmbda", "seq_kd", "log_completions")
+_TRLS_OTHER_MEMBERS = (
+    *("beta", "temperature", "top_p", "num_generations", "use_uld_loss", "use_vllm"),
+    *("use_privileged_context", "privileged_context_column", "teacher_prompt_template"),
+)
 _NO_EXAMPLES = (
     "rewards, tools, stores and vary_prompts read the rows themselves, but this batch holds only ids. "
     "Make it with "
@@ -223,14 +229,18 @@ class Hooks:
         trainer = self._trainer
         # A loss of the user's own may use the other names itself.
         has_own_loss = self.overrides("compute_loss")
-        for name in ("lmbda", "seq_kd", *(() if has_own_loss else ("beta", "temperature", "top_p"))):
+        for name in (*_LIVE_OPTIONS, *(() if has_own_loss else _TRLS_OTHER_MEMBERS)):
             if name in vars(trainer) and vars(trainer)[name] != getattr(trainer.args, name):
-                raise ValueError(
-                    f"gold does not read trainer.{name}. Set it in GOLDConfig, or on trainer.args"
-                )
-        for name in () if has_own_loss else ("generalized_jsd_loss", "uld_loss_fn"):
+                remedy = "GOLDConfig, or on trainer.args" if name in _LIVE_OPTIONS else "GOLDConfig"
+                raise ValueError(f"gold does not read trainer.{name}. Set it in {remedy}")
+        for name in () if has_own_loss else ("generalized_jsd_loss", "uld_loss_fn", "compute_loss_func"):
             if getattr(trainer, name, None) is not None:
                 raise ValueError(f"gold never calls {name}. For a loss of your own, override compute_loss")
+        if self.overrides("_get_train_sampler") and not self.overrides("get_train_dataloader"):
+            raise ValueError(
+                "gold never calls _get_train_sampler. Give the rows a `weight`, or for an order of your own, "
+                "override get_train_dataloader"
+            )
 
     def loaders_collate(self) -> Callable[[Rows], StepBatch] | None:
         """Returns what a loader makes its batches with, or None if it must keep to `trainer.data_collator`.

@@ -15,14 +15,22 @@ from tqdm.auto import tqdm
 from gold.config import GOLDConfig
 from gold.data.example import Example, Excerpt
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import MOST_RECORDED_ROWS, HeldOut, Seen, first_keys, seen_in_training, trained_on
+from gold.data.holdout import (
+    MOST_RECORDED_ROWS,
+    HeldOut,
+    PromptKeys,
+    Seen,
+    last_keys,
+    seen_in_training,
+    trained_on,
+)
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, shuffling_seed
-from gold.data.rows import read_row
+from gold.data.rows import read_row, usable_examples
 from gold.data.scan import RowValidator, Scan, StreamValidator, place, preview, scan_dataset, stable_text
 from gold.data.tensors import Tensors, unpad_prompts
 from gold.generation.base import seeded
-from gold.models.collectives import on_main_process
+from gold.models.collectives import as_on_main_process, on_all_processes, on_any_process, on_main_process
 from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.batch import StepBatch
@@ -31,6 +39,7 @@ from gold.training.run.signals import shield_workers
 from gold.types import RowSource
 
 logger = logging.getLogger(__name__)
+_COMPARED_ROWS = 16
 
 
 def find_held_out(rows: RowSource, held_out: HeldOut, held_out_rows: Any, columns: ColumnOptions) -> set[int]:
@@ -72,6 +81,10 @@ class Datasets:
         self.training_source: RowSource | None = None
         """The rows that evaluation sets are compared with."""
         self._scores_trained_rows = False
+        self._read_streams: list[tuple[RowSource, RowSource]] = []
+        """The evaluation streams that were compared with the training rows, each with its rows."""
+        self._judged = HeldOut(set(), set(), set(), PromptKeys(args))
+        """The prompts of the user's evaluation sets, which a training stream passes over."""
 
     def refuse_images(self, reason: str) -> None:
         self._validate.refusal_of_images = reason
@@ -120,7 +133,7 @@ class Datasets:
             for number, row in enumerate(preview(dataset, "eval_dataset"))
             if number not in leaked
         )
-        return first_keys(rows, self._args)
+        return last_keys(islice(rows, MOST_RECORDED_ROWS), self._args)
 
     def known_scan(self, dataset: RowSource) -> Scan | None:
         """None for rows that have not been scanned, or have changed since."""
@@ -134,9 +147,15 @@ class Datasets:
 
         If all of them are, the user is taken to watch the fit on purpose.
         """
-        training_rows, is_known = self.training_source, any(known is dataset for known, _ in self._unscored)
-        if training_rows is None or isinstance(dataset, IterableDataset) or is_known:
+        is_stream, is_trls = isinstance(dataset, IterableDataset), self._args.defaults == "trl"
+        training_rows = self.training_source
+        if training_rows is None or (is_stream and is_trls):
             return
+        given, dataset = dataset, self._in_memory(dataset)
+        if any(known is dataset for known, _ in self._unscored):
+            return
+        if is_stream:
+            self._read_streams.append((given, dataset))
 
         def find_leaks() -> set[int]:
             rows = preview(training_rows, "train_dataset")
@@ -151,8 +170,12 @@ class Datasets:
 
         leaked = on_main_process(find_leaks)
         has_unseen = not leaked.issuperset(self.scan(dataset, name).usable)
-        are_left_out = has_unseen and self._args.defaults != "trl"
+        are_left_out = has_unseen and not is_trls
         self._unscored.append((dataset, leaked if are_left_out else set()))
+        if are_left_out and isinstance(training_rows, IterableDataset) and not self.has_episodes:
+            # Only the stream's first rows were compared, so its later ones must make way.
+            scored = (row for number, row in enumerate(preview(dataset, name)) if number not in leaked)
+            self._judged.keys.update(on_main_process(lambda: last_keys(scored, self._args)))
         if leaked:
             self._scores_trained_rows |= not are_left_out
             outcome = "they are not scored" if are_left_out else "its scores flatter the student"
@@ -162,10 +185,16 @@ class Datasets:
                 stacklevel=2,
             )
 
+    def _in_memory(self, dataset: RowSource) -> RowSource:
+        """Returns an evaluation stream as a list, which processes can share so that each row counts once."""
+        if not isinstance(dataset, IterableDataset):
+            return dataset
+        known = next((rows for stream, rows in self._read_streams if stream is dataset), None)
+        return list(typed_rows(dataset)) if known is None else known
+
     def _scan(self, dataset: RowSource, name: str, size: int | None, skipped: Collection[int] = ()) -> Scan:
-        sizes = set(gather_object([size]))
-        if len(sizes) > 1:
-            raise ValueError(f"{name} must be the same in every process, but it has {sizes} rows")
+        if self._args.world_size > 1:
+            _check_is_shared(dataset, name, size, self._args)
         quiet = self._args.disable_tqdm
         return on_main_process(
             lambda: scan_dataset(dataset, name, self._validate, self._own_collator, quiet, skipped)
@@ -236,7 +265,7 @@ class Datasets:
             shuffling_seed(vars(args), is_stream=True),
             None if self._own_collator else validate,
             (args.process_index, args.world_size) if shares_files else (0, 1),
-            self.held_out.has_prompt_of if self.held_out else None,
+            [each for each in (self.held_out, self._judged) if each and each.keys],
             [splitter for splitter in (self.splitter, self.turn_splitter) if splitter is not None],
         )
 
@@ -245,12 +274,13 @@ class Datasets:
         return RepeatingSampler(len(rows), self._args.num_generations, seed)
 
     def evaluation_rows(self, dataset: RowSource, keeps_trained_rows: bool = False) -> UsableRows:
-        if isinstance(dataset, IterableDataset):
-            # Only rows of a known number can be shared between processes so that each counts once.
-            dataset = list(typed_rows(dataset))
-            scan = self._scan(dataset, "eval_dataset", len(dataset))
-        else:
-            scan = self.scan(dataset, "eval_dataset")
+        given, dataset = dataset, self._in_memory(dataset)
+        is_kept = dataset is given or self.known_scan(dataset) is not None
+        scan = (
+            self.scan(dataset, "eval_dataset")
+            if is_kept
+            else self._scan(dataset, "eval_dataset", len(dataset))
+        )
         excerpts = self.find_excerpts(dataset, scan, is_training=False)
         # The scan may be that of the training rows, if these are the same.
         whole = set(scan.several_answers)
@@ -268,6 +298,25 @@ class Datasets:
         left_for_all = (rows - 1) % (args.train_batch_size * args.world_size) + 1
         left_for_this = max(left_for_all - args.process_index * args.train_batch_size, 0)
         return max(batch_size - left_for_this, 0)
+
+
+def _check_is_shared(dataset: RowSource, name: str, size: int | None, columns: ColumnOptions) -> None:
+    """Refuses rows that differ by process. The main one picks the held-out rows for all, by their numbers."""
+
+    def first_rows() -> str:
+        examples = usable_examples(islice(preview(dataset, name), _COMPARED_ROWS), columns)
+        return stable_text([[example.prompt, example.completion] for example in examples])
+
+    sizes = set(gather_object([size]))
+    if len(sizes) > 1:
+        raise ValueError(f"{name} must be the same in every process, but it has {sizes} rows")
+    own = on_all_processes(first_rows)
+    # Rows that are drawn anew at each reading cannot be compared.
+    if on_any_process(own != as_on_main_process(own)) and not on_any_process(own != first_rows()):
+        raise ValueError(
+            f"{name} must be the same in every process, but its first rows differ. Give any shuffle or split "
+            "a seed, and leave it to gold to deal the rows out"
+        )
 
 
 def _size(dataset: RowSource) -> int | None:

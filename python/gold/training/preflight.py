@@ -15,7 +15,6 @@ from gold.data.images import without_images
 from gold.data.order import UsableRows
 from gold.data.scan import (
     NOTHING_TO_SAMPLE,
-    STREAM_PREVIEW,
     Scan,
     check_completion_field,
     check_contexts,
@@ -90,8 +89,7 @@ def check_can_be_read_again(datasets: Mapping[str, Any]) -> None:
 
 def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
     """Refuses training `rows` that, by what the scan has `found`, this run cannot learn from."""
-    is_stream = isinstance(rows, IterableDataset)
-    has_more = is_stream and len(found.usable) + found.unusable + found.held_out == STREAM_PREVIEW
+    is_stream, has_more = isinstance(rows, IterableDataset), found.has_unread_rows
     if not (found.instructive or (found.weighted and args.can_sample) or has_more):
         raise ValueError(
             "train_dataset has nothing to learn from: every completion is empty or has a weight of 0"

@@ -37,6 +37,7 @@ from gold.rollout.answers import AnswerScorer, Scorer, reading_source_answers
 from gold.rollout.functions import FunctionError, unused_name
 from gold.rollout.surroundings import USERS_FOLDER
 from gold.teachers.base import UnavailableError
+from gold.teachers.self_teaching import SelfTeacher
 from gold.training import metrics
 from gold.training.autocast import StudentsAutocast, as_when_saved
 from gold.training.batch import StepBatch
@@ -187,7 +188,10 @@ class GOLDTrainer(Trainer):
     @property
     def teacher_model(self) -> Any:
         """The teacher's model. With several teachers, their models by id."""
-        models = {id: teacher.model for _, teacher, id in self._run.parts.pairings}
+        models = {
+            id: teacher.as_model if isinstance(teacher, SelfTeacher) else teacher.model
+            for _, teacher, id in self._run.parts.pairings
+        }
         return models.get(None, models)
 
     @teacher_model.setter

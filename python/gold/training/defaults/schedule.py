@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Sequence
 
-from torch.utils.data import IterableDataset
 from transformers import IntervalStrategy
 from transformers.trainer_utils import SaveStrategy
 
@@ -35,13 +34,18 @@ _CLEAR_SHARE, _CLEAR_LOSS = 0.05, 0.05
 
 
 def choose_held_out(
-    choices: Choices, rows: RowSource | None, has_eval_rows: bool, version: int, lineage: Sequence[Seen]
+    choices: Choices,
+    rows: RowSource | None,
+    is_stream: bool,
+    has_eval_rows: bool,
+    version: int,
+    lineage: Sequence[Seen],
 ) -> HeldOut | None:
     """The training rows to set aside for judging the student, if any. All processes call this together.
 
-    `lineage` is the data of the runs that made the student.
+    If `is_stream`, the `rows` are its first. `lineage` is the data of the runs that made the student.
     """
-    args, is_stream = choices.args, isinstance(rows, IterableDataset)
+    args = choices.args
     if args.dataset_test_size and has_eval_rows:
         raise ValueError("dataset_test_size holds rows out, but the evaluation set already does")
     if args.dataset_test_size and rows is None:

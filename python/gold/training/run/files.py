@@ -246,6 +246,13 @@ class RunFiles:
         finally:
             trainer.remove_callback(resuming.Resumption)
 
+    def has_changed_since(self, checkpoint: Path) -> bool:
+        """Whether the run would now have other settings or data than `checkpoint`, on whichever machine."""
+        saved, run = record.read(checkpoint), record.refreshed(self._first_record, self._args)
+        if saved is None:
+            return True
+        return bool(record.differences(saved, run)) or not resuming.is_harmless(record.changes(saved, run))
+
     def note_prompts(self, prompts: Sequence[str]) -> None:
         """Records the new prompts that a model has written for the run, before it begins."""
         self._prompts = prompts

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from enum import Enum
@@ -80,6 +80,11 @@ def check_named_checkpoint(name: str | os.PathLike[str]) -> Path:
     if problem:
         raise ValueError(f"cannot resume from {os.fspath(name)!r}: {problem}")
     return path
+
+
+def is_harmless(changes: Collection[str]) -> bool:
+    """Whether the settings with those names differ only as they do on another machine."""
+    return set(changes) <= _OF_THE_MACHINE | (_OF_THE_BATCH if "processes" in changes else set())
 
 
 def _is_of_another_run(checkpoint: Path, folder: Path, current: record.Record) -> bool:
@@ -301,8 +306,7 @@ class Resumption(TrainerCallback):
                 f"{self.checkpoint} has no step left to take, so these changes do nothing: {named}. "
                 "To train anew, leave out resume_from_checkpoint"
             )
-            harmless = _OF_THE_MACHINE | (_OF_THE_BATCH if "processes" in self._changes else set())
-            if self._changes.keys() <= harmless:
+            if is_harmless(self._changes):
                 warnings.warn(message, stacklevel=2)
             else:
                 self._refuse(message)
