@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GenerationConfig, pipeline
 
 from gold import Aligner, DistillationLoss, GOLDCollator, save_student
@@ -58,6 +58,17 @@ def test_an_adapter_that_would_not_load_alone_is_saved_whole(student, tmp_path, 
     assert torch.equal(weights(model), before)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", ["embed_tokens", "lm_head"])
+def test_an_adapter_on_one_of_two_tied_layers_is_merged_into_that_alone(tmp_path, layer):
+    base = tiny_model("bytes", tie_word_embeddings=True)
+    model = trained(get_peft_model(base, lora(target_modules=[layer]), adapter_name="student"))
+    save_student(model, aligner("bytes", "pieces"), tmp_path)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(saved(IDS).logits, model(IDS).logits, atol=1e-4, rtol=1e-4)
+    assert base.config.tie_word_embeddings
+
+
 @pytest.mark.filterwarnings("ignore:the student is saved whole")
 def test_a_student_that_is_saved_whole_does_not_overwrite_its_base(student, tmp_path):
     folder = shutil.copytree(student, tmp_path / "base")
@@ -75,11 +86,14 @@ def test_transformers_own_adapter_is_served_with_its_stop_tokens(student, tmp_pa
     served = pipeline("text-generation", str(tmp_path)).model
     assert served.generation_config.eos_token_id == [*pair.student.stop_ids, 1]
     torch.testing.assert_close(served(IDS).logits, model(IDS).logits)
+    model.model.norm.requires_grad_()
+    with pytest.raises(ValueError, match="only the adapter is saved: 1 weights"):
+        save_student(model, pair, tmp_path)
 
 
 def test_an_aligner_from_a_folder_knows_its_generation_config(student, tmp_path):
     folder = shutil.copytree(student, tmp_path / "model")
-    GenerationConfig(eos_token_id=[0, 7]).save_pretrained(folder)
+    GenerationConfig(eos_token_id=[0, 7, 50256]).save_pretrained(folder)
     pair = Aligner(folder, folder, teacher_stop_ids=[])
     assert (7 in pair.student.stop_ids, 7 in pair.teacher.stop_ids) == (True, False)
 
@@ -101,6 +115,12 @@ def test_the_base_of_the_students_adapter_teaches_without_it():
     changed = get_peft_model(twin, lora(init_lora_weights="pissa"))
     with pytest.raises(ValueError, match="changes its base"):
         loss_of(changed, twin, pair)
+
+
+def test_a_tuned_prompt_learns_from_its_base():
+    base, pair = tiny_model("bytes").eval(), aligner("bytes", "bytes")
+    model = get_peft_model(base, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert loss_of(model, base, pair) == loss_of(model, tiny_model("bytes").eval(), pair) > 0
 
 
 def test_a_teacher_has_no_dropout_and_keeps_its_mode():

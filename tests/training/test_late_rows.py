@@ -127,12 +127,21 @@ def test_a_stream_that_shuffles_itself_is_judged_on_what_it_holds_out(make_train
 def test_a_stream_is_never_judged_on_rows_that_it_trains_on(make_trainer, kind):
     rows, sizes = items(STREAM_PREVIEW + 8), {"per_device_train_batch_size": 66, "max_steps": 4}
     judged = kind(rows[STREAM_PREVIEW - 2 : STREAM_PREVIEW + 3])
-    with pytest.warns(UserWarning, match="2 of the 5 rows .* are not scored"):
+    with pytest.warns(UserWarning, match="2 of the (5 )?rows .* are not scored"):
         trainer = make_trainer(Recording, train_dataset=stream(rows), eval_dataset=judged, **sizes)
     late = set(range(STREAM_PREVIEW, STREAM_PREVIEW + 3))
-    assert trained_items(trainer) == set(range(len(rows))) - late
+    with pytest.warns(UserWarning, match="later rows .* are left out"):
+        assert trained_items(trainer) == set(range(len(rows))) - late
     trainer._is_evaluating = True
     assert len(trainer.get_eval_dataloader().dataset) == len(late)
+
+
+@pytest.mark.parametrize("kind", [list, stream])
+def test_a_stream_that_is_its_own_evaluation_set_is_trained_on_whole(make_trainer, kind):
+    rows, sizes = items(STREAM_PREVIEW + 8), {"per_device_train_batch_size": 66, "max_steps": 4}
+    with pytest.warns(UserWarning, match="flatter the student"):
+        trainer = make_trainer(Recording, train_dataset=stream(rows), eval_dataset=kind(rows), **sizes)
+    assert trained_items(trainer) == set(range(len(rows)))
 
 
 def test_a_streams_lengths_leave_room_for_its_later_rows(make_trainer, tmp_path):
@@ -144,3 +153,8 @@ def test_a_streams_lengths_leave_room_for_its_later_rows(make_trainer, tmp_path)
         args = GOLDConfig(str(tmp_path / "run"), max_steps=1, reasoning="drop")
         chosen = GOLDTrainer(**models, args=args, train_dataset=stream(items(count))).args
         assert (chosen.max_length, chosen.max_completion_length) == lengths
+    documents = stream([{"text": f"Text {number}."} for number in range(STREAM_PREVIEW + 1)])
+    assert (
+        GOLDTrainer(**models, args=args, train_dataset=documents, eval_dataset=items(2)).args.max_length
+        == 1024
+    )

@@ -8,7 +8,6 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from gold.data.example import Excerpt
-from gold.data.holdout import HeldOut
 from gold.data.messages import typed_rows
 from gold.data.scan import usable_in_stream
 from gold.data.tensors import numbered
@@ -96,14 +95,14 @@ class RepeatingStream(IterableDataset[Any]):
         seed: int | None,
         validate: Callable[[Any], object] | None,
         share: tuple[int, int] = (0, 1),
-        held_out: Sequence[HeldOut] = (),
+        is_held_out: Callable[[Any], bool] | None = None,
         splitters: Sequence[Callable[[Any], Sequence[Excerpt]]] = (),
     ) -> None:
         """`share` says which of how many shares of the stream's files this process begins with.
 
         A new run has one, since files differ in size and a `skip` would apply to each of them.
         """
-        self._held_out, self._splitters = held_out, splitters
+        self._is_held_out, self._splitters = is_held_out, splitters
         rows = typed_rows(rows)
         if seed is not None and not hasattr(rows, "shuffle"):
             raise ValueError(f"shuffle_dataset is set, but a {type(rows).__name__} cannot be shuffled")
@@ -127,7 +126,7 @@ class RepeatingStream(IterableDataset[Any]):
                 empty_passes + 1,
             )
             for number, row in usable_in_stream(rows, "train_dataset", self.validate):
-                if any(each.has_prompt_of(row) for each in self._held_out):
+                if self._is_held_out and self._is_held_out(row):
                     continue
                 empty_passes = 0
                 excerpts = [excerpt for split in self._splitters for excerpt in split(row)]

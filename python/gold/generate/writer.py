@@ -114,7 +114,7 @@ _NO_FILES = {"configs": [{"config_name": "default", "data_files": "unfinished st
 # These change which answers are kept, and not the answers.
 _FILTERS = ("reward_funcs", "reward_weights", "min_reward")
 
-_CELLS = "cells"
+_CELLS = "source_cells"
 """In the manifest of a finished store: a checksum by which edits of its shards show."""
 _RAISED_FROM = "raised_from"
 """In the manifest, until longer answers have replaced the cut-off ones: the limit that those were cut at."""

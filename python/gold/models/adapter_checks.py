@@ -54,7 +54,7 @@ def saving_faults(student: PreTrainedModel) -> list[str]:
     """Returns the reasons why the adapter of a `PeftModel`, saved alone, would load as another model."""
     return [
         *_other_names(student),
-        *_unsaved_weights(student),
+        *unsaved_weights(student, student.active_adapters[0]),
         *_unsaved_base(student),
         *_unrepeatable_start(student.active_peft_config),
     ]
@@ -84,13 +84,15 @@ def _other_names(student: PreTrainedModel) -> Iterator[str]:
         )
 
 
-def _unsaved_weights(student: PreTrainedModel) -> Iterator[str]:
+def unsaved_weights(student: PreTrainedModel, adapter_name: str) -> Iterator[str]:
+    """Yields a fault if the student trains weights that the adapter with that name is saved without."""
     trained = {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
-    outside = {name: weight for name, weight in trained.items() if _NAME not in name.split(".")}
-    if not outside or student.active_adapters != [_NAME]:
+    outside = {name: weight for name, weight in trained.items() if adapter_name not in name.split(".")}
+    if not outside:
         return
     # peft also saves some of the base's own weights, such as biases and embeddings that have grown.
-    saved = import_peft("an adapter").get_peft_model_state_dict(student, student.state_dict(keep_vars=True))
+    weights = student.state_dict(keep_vars=True)
+    saved = import_peft("an adapter").get_peft_model_state_dict(student, weights, adapter_name)
     kept = {id(weight) for weight in saved.values()}
     lost = [name for name, weight in outside.items() if id(weight) not in kept]
     if lost:

@@ -84,8 +84,10 @@ def adapter_config(model: PreTrainedModel) -> Any:
     """That of the active adapter, from peft or from transformers' own `add_adapter`. None if it has none."""
     if hasattr(model, "active_peft_config"):
         return model.active_peft_config
-    has_layers = hasattr(model, "peft_config") and any(map(is_adapter_layer, model.modules()))
-    return model.peft_config[model.active_adapters()[0]] if has_layers else None
+    # transformers raises for layers that it has not put there itself.
+    with suppress(ValueError):
+        return model.peft_config[model.active_adapters()[0]] if hasattr(model, "peft_config") else None
+    return None
 
 
 def embedding_rows(model: PreTrainedModel) -> int:

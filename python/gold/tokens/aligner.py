@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gold import _core
 from gold.tokens.adapters import find_file
 from gold.tokens.chat import TAG
-from gold.tokens.vocabulary import Vocabulary
+from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 
 # Makes the tokens that open and close reasoning spell the same bytes on both sides, so that they pair.
 
@@ -106,9 +106,12 @@ class Aligner:
         teacher_head_width: int | None = None,
         conversational: bool = True,
     ) -> None:
-        stops = _stop_ids(student_stop_ids, student_tokenizer), _stop_ids(teacher_stop_ids, teacher_tokenizer)
-        self.student = Vocabulary("student", student_tokenizer, stops[0], student_head_width, conversational)
-        self.teacher = Vocabulary("teacher", teacher_tokenizer, stops[1], teacher_head_width, conversational)
+        self.student = _vocabulary(
+            "student", student_tokenizer, student_stop_ids, student_head_width, conversational
+        )
+        self.teacher = _vocabulary(
+            "teacher", teacher_tokenizer, teacher_stop_ids, teacher_head_width, conversational
+        )
 
     @cached_property
     def cores(self) -> tuple[_core.Vocabulary, _core.Vocabulary]:
@@ -139,10 +142,19 @@ def _with_stops(rows: list[Sequence[int]], vocabulary: Vocabulary) -> list[Seque
     return [[*row[:-1], vocabulary.stop_ids[0]] if len(row) and row[-1] == renamed else row for row in rows]
 
 
-def _stop_ids(ids: Any, tokenizer: Any) -> list[int]:
-    if ids is None and isinstance(tokenizer, str | os.PathLike):
-        path = find_file(os.fspath(tokenizer), "generation_config.json", {})
-        ids = path and json.loads(path.read_bytes()).get("eos_token_id")
+def _vocabulary(
+    role: str, source: Any, stop_ids: Any, head_width: int | None, conversational: bool
+) -> Vocabulary:
+    if stop_ids is None and isinstance(source, str | os.PathLike):
+        path = find_file(os.fspath(source), "generation_config.json", {})
+        saved = json.loads(path.read_bytes()) if path else {}
+        source = load_tokenizer(source)
+        # Small models are often built from a config whose default EOS they do not have.
+        stop_ids = [id for id in _id_list(saved.get("eos_token_id")) if 0 <= id < len(source)]
+    return Vocabulary(role, source, _id_list(stop_ids), head_width, conversational)
+
+
+def _id_list(ids: Any) -> list[int]:
     return [] if ids is None else np.atleast_1d(ids).tolist() if np.isscalar(ids) else list(ids)
 
 

@@ -578,12 +578,15 @@ class Builder:
             profile.context_length for profile in (Profile.of(model), *(each.profile for each in teachers))
         ]
         readable = readable_length([model, *(teacher.model for teacher in teachers)], limits)
-        has_unread_rows = bool(data.training and data.training.has_unread_rows)
-        is_open = args.can_sample or data.lacks_answers or (has_unread_rows and args.teacher_fills_in)
+        # Documents are taught in windows, so any length will do for them.
+        may_grow = bool(
+            data.training and data.training.has_unread_rows and not data.training.longest_document
+        )
+        is_open = args.can_sample or data.lacks_answers or (may_grow and args.teacher_fills_in)
         reasons = any(pairing.criterion.aligner.teacher.turn.reasoning.is_own for pairing in pairings)
         if self._toolbox.has_environments:
             choices.choose("lengths", "an environment may add any text to a prompt", max_length=readable)
-        elif has_unread_rows and longest.row:
+        elif may_grow:
             choices.choose("lengths", "the stream's later rows may be of any length", max_length=readable)
         choose_lengths(choices, longest, readable, is_open, reasons)
         # A user who sets a lower `max_length`, or a way to truncate, has asked for rows to be cut.

@@ -15,10 +15,9 @@ from gold.data.tensors import Tensors
 from gold.loss.criterion import Criterion
 from gold.loss.plan import check_shape
 from gold.loss.projections import HeadDistributions, LogitBuffer, project
-from gold.models.adapter_checks import saving_faults
+from gold.models.adapter_checks import saving_faults, unsaved_weights
 from gold.models.backbone import Backbones
 from gold.models.loading import adapter_config, base_of, sharing_copy
-from gold.models.profile import Profile, check_fit
 from gold.models.saving import write_student
 from gold.models.transfer import to_device, to_host
 from gold.options.fields import Range
@@ -108,30 +107,36 @@ class DistillationLoss(Criterion):
         """
         if not isinstance(teacher, nn.Module):
             raise TypeError(f"the teacher must be a model, got {type(teacher).__name__}")
-        own, teachers = (
-            extract_model_from_parallel(model, keep_torch_compile=False) for model in (student, teacher)
-        )
-        _refuse_swapped(own, teachers, self.aligner)
-        is_base = hasattr(own, "active_peft_config") and base_of(own) is teachers
-        if is_base and not leaves_base_alone(own.active_peft_config):
-            raise ValueError("the student's adapter changes its base, so load a second copy as the teacher")
-        parts = teacher, self._backbones, self._teacher_buffer
-        local = (
-            SelfTeacher(*parts, without_adapter=is_base)
-            if is_base or teacher.training
-            else LocalTeacher(*parts)
-        )
-        distiller = Distiller([Pairing(self, local)], self._backbones)
+        distiller = Distiller([Pairing(self, self._as_teacher(teacher, student))], self._backbones)
         return distiller.loss(student, TensorBatch(to_host(batch)), counts).loss
 
+    def _as_teacher(self, teacher: nn.Module, student: nn.Module) -> LocalTeacher:
+        bare_student, bare_teacher = _unwrapped(student), _unwrapped(teacher)
+        _refuse_swapped(bare_student, bare_teacher, self.aligner)
+        adapter = getattr(bare_student, "active_peft_config", None)
+        is_base = adapter is not None and base_of(bare_student) is bare_teacher
+        if is_base and getattr(adapter, "peft_type", None) == "LORA" and not leaves_base_alone(adapter):
+            raise ValueError("the student's adapter changes its base, so load a second copy as the teacher")
+        if is_base or teacher.training:
+            # This kind turns dropout off while it teaches, and then gives the model its own mode again.
+            return SelfTeacher(teacher, self._backbones, self._teacher_buffer, without_adapter=is_base)
+        return LocalTeacher(teacher, self._backbones, self._teacher_buffer)
 
-def _refuse_swapped(student: nn.Module, teacher: nn.Module, aligner: Aligner) -> None:
+
+def _unwrapped(model: nn.Module) -> Any:
+    return extract_model_from_parallel(model, keep_torch_compile=False)
+
+
+def _refuse_swapped(student: PreTrainedModel, teacher: PreTrainedModel, aligner: Aligner) -> None:
     """Vocabularies of about one size would give a loss that only looks right."""
-    models = [getattr(model, "name_or_path", None) for model in (student, teacher)]
-    tokenizers = [side.tokenizer.name_or_path for side in (aligner.student, aligner.teacher)]
-    if all(models) and models == tokenizers[::-1] != tokenizers and not aligner.shares_vocabulary:
+    student_name, teacher_name = student.name_or_path, teacher.name_or_path
+    is_swapped = (
+        student_name == aligner.teacher.tokenizer.name_or_path
+        and teacher_name == aligner.student.tokenizer.name_or_path
+    )
+    if is_swapped and student_name != teacher_name and not aligner.shares_vocabulary:
         raise ValueError(
-            f"the student is {models[0]!r}, but the Aligner has that as the teacher. The student comes first"
+            f"the student is {student_name!r}, but the Aligner has that as the teacher. It comes first"
         )
 
 
@@ -145,8 +150,7 @@ def save_student(model: PreTrainedModel, aligner: Aligner, folder: str | os.Path
     >>> chat([{"role": "user", "content": "Hi"}], max_new_tokens=1)[0]["generated_text"][1]["role"]
     'assistant'
     """
-    model, path = extract_model_from_parallel(model, keep_torch_compile=False), Path(folder).expanduser()
-    check_fit(aligner.student, Profile.of(model).head_width)
+    model, path = _unwrapped(model), Path(folder).expanduser()
     adapter = adapter_config(model)
     is_base_here = (
         adapter is not None and Path(adapter.base_model_name_or_path or "/").resolve() == path.resolve()
@@ -169,6 +173,9 @@ def save_student(model: PreTrainedModel, aligner: Aligner, folder: str | os.Path
         if any(file.suffix in (".safetensors", ".bin") for file in earlier):
             set_aside(path, [*earlier, *path.glob(RECORD)])
     write_student(model, aligner.student, path)
+    if adapter is not None and not hasattr(model, "active_peft_config"):
+        for fault in unsaved_weights(model, model.active_adapters()[0]):
+            raise ValueError(f"only the adapter is saved: {fault}. Or add it with peft's get_peft_model")
 
 
 def _merged_copy(model: PreTrainedModel, fault: str) -> PreTrainedModel:
@@ -176,8 +183,12 @@ def _merged_copy(model: PreTrainedModel, fault: str) -> PreTrainedModel:
     twin = sharing_copy(model, ())
     if twin is model or getattr(model, "is_quantized", False) or not hasattr(model, "merge_and_unload"):
         raise ValueError(f"{fault}. This model cannot be merged either, so use its own save_pretrained")
-    # In half precision, most of a small update would be rounded away.
-    for weight in twin.parameters():
-        weight.data = weight.data.to("cpu", torch.float32, copy=True)
     warnings.warn(f"the student is saved whole, as its adapter would not load alone: {fault}", stacklevel=3)
+    # Each layer gets weights of its own, or an update of the embeddings would change a tied head too. In
+    # half precision, most of a small update would be rounded away.
+    for layer in twin.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            setattr(layer, name, nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True)))
+    for config in (twin.config, twin.config.get_text_config()):
+        config.tie_word_embeddings = False
     return twin.cpu().merge_and_unload()

@@ -27,7 +27,16 @@ from gold.data.holdout import (
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, shuffling_seed
 from gold.data.rows import read_row, usable_examples
-from gold.data.scan import RowValidator, Scan, StreamValidator, place, preview, scan_dataset, stable_text
+from gold.data.scan import (
+    STREAM_PREVIEW,
+    RowValidator,
+    Scan,
+    StreamValidator,
+    place,
+    preview,
+    scan_dataset,
+    stable_text,
+)
 from gold.data.tensors import Tensors, unpad_prompts
 from gold.generation.base import seeded
 from gold.models.collectives import as_on_main_process, on_all_processes, on_any_process, on_main_process
@@ -39,7 +48,9 @@ from gold.training.run.signals import shield_workers
 from gold.types import RowSource
 
 logger = logging.getLogger(__name__)
-_COMPARED_ROWS = 16
+_COMPARED_BETWEEN_PROCESSES = 16
+# An evaluation stream may be vast, and never be used.
+_COMPARED_IN_A_STREAM = 4096
 
 
 def find_held_out(rows: RowSource, held_out: HeldOut, held_out_rows: Any, columns: ColumnOptions) -> set[int]:
@@ -81,10 +92,8 @@ class Datasets:
         self.training_source: RowSource | None = None
         """The rows that evaluation sets are compared with."""
         self._scores_trained_rows = False
-        self._read_streams: list[tuple[RowSource, RowSource]] = []
-        """The evaluation streams that were compared with the training rows, each with its rows."""
-        self._judged = HeldOut(set(), set(), set(), PromptKeys(args))
-        """The prompts of the user's evaluation sets, which a training stream passes over."""
+        self._scored_prompts: set[str] = set()
+        """The keys of those in the user's evaluation sets, if the training rows are a stream."""
 
     def refuse_images(self, reason: str) -> None:
         self._validate.refusal_of_images = reason
@@ -147,15 +156,13 @@ class Datasets:
 
         If all of them are, the user is taken to watch the fit on purpose.
         """
-        is_stream, is_trls = isinstance(dataset, IterableDataset), self._args.defaults == "trl"
-        training_rows = self.training_source
-        if training_rows is None or (is_stream and is_trls):
+        training_rows, is_known = self.training_source, any(known is dataset for known, _ in self._unscored)
+        is_trls = self._args.defaults == "trl"
+        if training_rows is None or is_known or (is_trls and isinstance(dataset, IterableDataset)):
             return
-        given, dataset = dataset, self._in_memory(dataset)
-        if any(known is dataset for known, _ in self._unscored):
-            return
-        if is_stream:
-            self._read_streams.append((given, dataset))
+
+        def numbered_rows() -> Iterator[tuple[int, Any]]:
+            return enumerate(preview(dataset, name, of_a_stream=_COMPARED_IN_A_STREAM))
 
         def find_leaks() -> set[int]:
             rows = preview(training_rows, "train_dataset")
@@ -164,33 +171,26 @@ class Datasets:
             if self.has_episodes:
                 # An environment makes the task from a row's other columns, whatever its prompt.
                 trained = {hash(stable_text(dict(row))) for row in rows}
-                own = enumerate(preview(dataset, name))
-                return {number for number, row in own if hash(stable_text(dict(row))) in trained}
-            return trained_on(preview(dataset, name), rows, self._args, self._lineage)
+                return {number for number, row in numbered_rows() if hash(stable_text(dict(row))) in trained}
+            return trained_on((row for _, row in numbered_rows()), rows, self._args, self._lineage)
 
-        leaked = on_main_process(find_leaks)
-        has_unseen = not leaked.issuperset(self.scan(dataset, name).usable)
-        are_left_out = has_unseen and not is_trls
+        leaked, is_stream = on_main_process(find_leaks), isinstance(training_rows, IterableDataset)
+        # Only a stream's first rows are compared. If most of those are here, so are its later ones.
+        is_the_stream = is_stream and len(leaked) > STREAM_PREVIEW / 2
+        are_left_out = not (is_trls or is_the_stream or leaked.issuperset(self.scan(dataset, name).usable))
         self._unscored.append((dataset, leaked if are_left_out else set()))
-        if are_left_out and isinstance(training_rows, IterableDataset) and not self.has_episodes:
-            # Only the stream's first rows were compared, so its later ones must make way.
-            scored = (row for number, row in enumerate(preview(dataset, name)) if number not in leaked)
-            self._judged.keys.update(on_main_process(lambda: last_keys(scored, self._args)))
+        if are_left_out and is_stream and not self.has_episodes:
+            scored = (row for number, row in numbered_rows() if number not in leaked)
+            self._scored_prompts.update(on_main_process(lambda: last_keys(scored, self._args)))
         if leaked:
             self._scores_trained_rows |= not are_left_out
+            size = "" if isinstance(dataset, IterableDataset) else f"{len(dataset):,} "
             outcome = "they are not scored" if are_left_out else "its scores flatter the student"
             warnings.warn(
-                f"{len(leaked):,} of the {len(dataset):,} rows of {name} have prompts that are trained on, "
+                f"{len(leaked):,} of the {size}rows of {name} have prompts that are trained on, "
                 f"such as {place(dataset, name, min(leaked))}, so {outcome}",
                 stacklevel=2,
             )
-
-    def _in_memory(self, dataset: RowSource) -> RowSource:
-        """Returns an evaluation stream as a list, which processes can share so that each row counts once."""
-        if not isinstance(dataset, IterableDataset):
-            return dataset
-        known = next((rows for stream, rows in self._read_streams if stream is dataset), None)
-        return list(typed_rows(dataset)) if known is None else known
 
     def _scan(self, dataset: RowSource, name: str, size: int | None, skipped: Collection[int] = ()) -> Scan:
         if self._args.world_size > 1:
@@ -265,7 +265,7 @@ class Datasets:
             shuffling_seed(vars(args), is_stream=True),
             None if self._own_collator else validate,
             (args.process_index, args.world_size) if shares_files else (0, 1),
-            [each for each in (self.held_out, self._judged) if each and each.keys],
+            partial(_judges_the_student, self.held_out, self._scored_prompts, PromptKeys(args)),
             [splitter for splitter in (self.splitter, self.turn_splitter) if splitter is not None],
         )
 
@@ -274,17 +274,16 @@ class Datasets:
         return RepeatingSampler(len(rows), self._args.num_generations, seed)
 
     def evaluation_rows(self, dataset: RowSource, keeps_trained_rows: bool = False) -> UsableRows:
-        given, dataset = dataset, self._in_memory(dataset)
-        is_kept = dataset is given or self.known_scan(dataset) is not None
-        scan = (
-            self.scan(dataset, "eval_dataset")
-            if is_kept
-            else self._scan(dataset, "eval_dataset", len(dataset))
-        )
+        unscored = next((numbers for known, numbers in self._unscored if known is dataset), set())
+        if isinstance(dataset, IterableDataset):
+            # Only rows of a known number can be shared between processes so that each counts once.
+            dataset = list(typed_rows(dataset))
+            scan = self._scan(dataset, "eval_dataset", len(dataset))
+        else:
+            scan = self.scan(dataset, "eval_dataset")
         excerpts = self.find_excerpts(dataset, scan, is_training=False)
         # The scan may be that of the training rows, if these are the same.
         whole = set(scan.several_answers)
-        unscored = next((numbers for known, numbers in self._unscored if known is dataset), set())
         scored = [number for number in scan.usable if keeps_trained_rows or number not in unscored]
         return UsableRows(dataset, scored, {n: each for n, each in excerpts.items() if n not in whole})
 
@@ -300,19 +299,32 @@ class Datasets:
         return max(batch_size - left_for_this, 0)
 
 
+def _judges_the_student(held_out: HeldOut | None, scored: set[str], keys_of: PromptKeys, row: Any) -> bool:
+    """Whether a training stream must pass over `row`: its prompt is held out, or among the `scored` keys."""
+    if scored and not scored.isdisjoint(keys_of(row)):
+        warnings.warn(
+            "later rows of train_dataset have prompts of eval_dataset, and are left out", stacklevel=1
+        )
+        return True
+    return held_out is not None and held_out.has_prompt_of(row)
+
+
 def _check_is_shared(dataset: RowSource, name: str, size: int | None, columns: ColumnOptions) -> None:
     """Refuses rows that differ by process. The main one picks the held-out rows for all, by their numbers."""
 
     def first_rows() -> str:
-        examples = usable_examples(islice(preview(dataset, name), _COMPARED_ROWS), columns)
+        examples = usable_examples(islice(preview(dataset, name), _COMPARED_BETWEEN_PROCESSES), columns)
         return stable_text([[example.prompt, example.completion] for example in examples])
 
     sizes = set(gather_object([size]))
     if len(sizes) > 1:
         raise ValueError(f"{name} must be the same in every process, but it has {sizes} rows")
     own = on_all_processes(first_rows)
+    if not on_any_process(own != as_on_main_process(own)):
+        return
     # Rows that are drawn anew at each reading cannot be compared.
-    if on_any_process(own != as_on_main_process(own)) and not on_any_process(own != first_rows()):
+    are_random = on_any_process(own != first_rows())
+    if not are_random:
         raise ValueError(
             f"{name} must be the same in every process, but its first rows differ. Give any shuffle or split "
             "a seed, and leave it to gold to deal the rows out"
