@@ -63,6 +63,27 @@ def test_a_model_that_cannot_write_prompts_is_given_up_after_one_round():
     assert len(ask.requests) == 32
 
 
+def test_a_small_task_that_gets_no_prompts_is_named_and_ends_no_run():
+    with pytest.warns(UserWarning, match="only 0 of 9 .* They were to be like 'hi'"):
+        assert write_prompts(replying(["hi"] * 99), 9, ["hi"], None, 0, (), must_succeed=False).prompts == []
+
+
+@pytest.mark.slow
+def test_a_run_is_long_enough_for_its_new_prompts(make_trainer):
+    trainer = make_trainer(**RUN | {"max_steps": -1, "new_prompts": 6000})
+    assert trainer.args.num_train_epochs * len(QUESTIONS) > 2 * 6000
+
+
+@pytest.mark.slow
+def test_a_store_varies_prompts_that_have_examples(generate):
+    example = chat("Count the cats among 2 cats?", "Two.")["messages"]
+    rows = generate(
+        [{"messages": example + chat(each)["messages"]} for each in QUESTIONS], "--varied_prompts=4"
+    )
+    varied = [row["messages"] for row in rows["train"] if row["prompt_source"] == "varied"]
+    assert [turns[1]["content"] for turns in varied] == ["Two."] * 4
+
+
 def test_a_description_alone_will_do_and_a_higher_count_repeats_the_earlier_requests():
     few, many = (replying(f"Prompt {number}" for number in count()) for _ in range(2))
     assert write_prompts(few, 40, [], "Sums {x}.", 0, ()).prompts == [f"Prompt {n}" for n in range(40)]
@@ -136,8 +157,9 @@ def test_each_specialist_writes_its_own_unless_another_model_is_named(
     make_trainer, writing, teacher, tmp_path
 ):
     other, writer = (save_model(tmp_path / name, "pieces", seed=3) for name in ("other", "writer"))
-    rows = [chat(question) | {"teacher_id": "ab"[number % 2]} for number, question in enumerate(QUESTIONS)]
-    run = RUN | {"train_dataset": rows, "teacher_model": {"a": teacher, "b": other}, "new_prompts": 8}
+    # As pandas writes a column of whole numbers that has a gap.
+    rows = [chat(question) | {"teacher_id": f"{number % 2}.0"} for number, question in enumerate(QUESTIONS)]
+    run = RUN | {"train_dataset": rows, "teacher_model": {"0": teacher, "1": other}, "new_prompts": 8}
     make_trainer(**run).train()
     for name, own in ((teacher, QUESTIONS[::2]), (other, QUESTIONS[1::2])):
         texts = "".join(text for model, text in writing if model == str(name))

@@ -1,7 +1,9 @@
 """A run with few bare prompts trains on variations of them, which the teacher answers."""
 
+import copy
 import json
 import re
+import shutil
 from html import unescape
 
 import pytest
@@ -18,7 +20,7 @@ from gold.generation.local import ModelGenerator
 from gold.training.batch import StepBatch
 from hooks import HOOKS
 from processes import run_in_two
-from support import Recording, aligner, chat, save_model, tokenizer, weights
+from support import THINKING_TEMPLATE, Recording, aligner, chat, save_model, tokenizer, weights
 
 pytestmark = pytest.mark.slow
 
@@ -428,3 +430,65 @@ def test_renaming_does_not_depend_on_how_a_step_is_divided(make_trainer, monkeyp
         for size in (12, 2)
     )
     assert [each.question for each in whole] == [each.question for each in divided]
+
+
+SUMS = [f"Add {first} and {second}" for first in range(1, 6) for second in range(1, 6)]
+
+
+@pytest.fixture
+def teacher_says_seven(monkeypatch):
+    def generate(_, prompts, config):
+        answer = tokenizer("pieces")("Seven.", add_special_tokens=False)["input_ids"]
+        return Generations([[*answer, config.eos_token_id[0]] for _ in prompts])
+
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+
+
+def later_prompts(trainer, epochs=40):
+    trainer._run.prepare_variation()
+    return {each.question for each in trainer._run.step.variation.varied_in(range(1, epochs))}
+
+
+@pytest.mark.usefixtures("teacher_says_seven")
+def test_a_rare_corrected_row_in_a_long_log_keeps_its_answer(make_trainer):
+    rows = [chat(question, "Seven.") for question in SUMS[:20]] * 110
+    rows[1:1] = [chat(question, "MINE") for question in SUMS[20:]]
+    trainer = make_trainer(train_dataset=rows, vary_prompts=None, max_steps=-1)
+    assert trainer.args.vary_prompts == 0.75
+    made = later_prompts(trainer)
+    assert made & set(SUMS[:20])
+    assert not made & set(SUMS[20:])
+
+
+@pytest.mark.usefixtures("teacher_says_seven")
+@pytest.mark.parametrize("own", [{"answer": "MINE"}, {"weight": 0}])
+def test_a_variation_never_contradicts_a_real_row(make_trainer, own, recwarn):
+    rows = [{"question": question} | (own if number % 2 else {}) for number, question in enumerate(SUMS)]
+    made = later_prompts(make_trainer(**RUN | {"train_dataset": rows, "max_steps": 99}))
+    assert made & set(SUMS[::2])
+    assert not made & set(SUMS[1::2])
+    assert any("outnumber the data's" in str(each.message) for each in recwarn) == ("answer" in own)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_turns_of_a_conversation_that_is_split_are_not_varied(make_trainer, student, tmp_path):
+    folder, stripping = shutil.copytree(student, tmp_path / "student"), copy.deepcopy(tokenizer("bytes"))
+    kept = "(m.content if loop.last or m.role != 'assistant' else m.content.split('</think>')[-1])"
+    stripping.chat_template = THINKING_TEMPLATE.replace("{{ m.content | trim }}", f"{{{{ {kept} | trim }}}}")
+    stripping.save_pretrained(folder)
+    talks = [{"messages": 2 * chat(each, "<think>Hm.</think>MINE")["messages"]} for each in QUESTIONS[:2]]
+    trainer = make_trainer(**RUN | {"model": str(folder), "train_dataset": BARE[2:] + talks, "max_steps": 12})
+    own = [each.completion for each in taught(trainer) if each.number >= 10]
+    assert len(own) == 3 * 4
+    assert all(answer.endswith("MINE") for answer in own)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_prompt_that_was_taught_as_a_variation_judges_no_later_run(make_trainer):
+    rows = [chat(question) for question in SUMS]
+    first = make_trainer(**RUN | {"train_dataset": rows[::3], "max_steps": 15})
+    asked = {each.question for each in taught(first)}
+    assert asked & set(SUMS) - set(SUMS[::3])
+    first.save_model()
+    later = make_trainer(model=first.args.output_dir, train_dataset=rows, dataset_test_size=3)
+    assert not asked & {row["messages"][0]["content"] for row in later.eval_dataset}

@@ -369,7 +369,7 @@ def _names_a_row(prompts_asking: int, prompts: int) -> bool:
 # What a student has been trained on, in its own run and in those before, as far as their records tell.
 
 
-MOST_RECORDED_ROWS, _LEAST_KEYS_OF_A_PART = 1024, 8
+MOST_RECORDED_ROWS, _MOST_MADE_PROMPTS, _LEAST_KEYS_OF_A_PART = 1024, 8192, 8
 _RECORDS_OF_MODELS: WeakKeyDictionary[Any, Mapping[str, Any]] = WeakKeyDictionary()
 
 
@@ -444,9 +444,10 @@ def last_keys(rows: Iterable[Any], columns: ColumnOptions) -> list[str]:
     return sorted({keys[-1] for keys in map(PromptKeys(columns), rows) if keys})
 
 
-def seen_as_written(prompts: Sequence[str]) -> Seen:
-    """Returns what a run is to record of the new `prompts` that a model wrote for it."""
-    return seen_in_training(({"prompt": each} for each in prompts), ColumnOptions(), None, is_stream=False)
+def seen_as_made(prompts: Sequence[str]) -> Seen:
+    """Returns what a run is to record of the `prompts` that were written or varied for it."""
+    keys = last_keys(({"prompt": each} for each in prompts[:_MOST_MADE_PROMPTS]), ColumnOptions())
+    return Seen(keys, [], is_complete=len(prompts) <= _MOST_MADE_PROMPTS)
 
 
 def lineage_of(record: Mapping[str, Any]) -> list[Seen]:

@@ -24,6 +24,7 @@ from gold.generate.authors import Author, prompt_sampler
 from gold.generate.options import GenerateOptions
 from gold.generate.spare import Spare, writing
 from gold.generate.tasks import checksum
+from gold.options.data import ColumnOptions
 from gold.rollout.new_prompts import Ask, NewPrompts, Request, TooFewPromptsError, write_prompts
 from gold.training.defaults.schedule import usual_held_out_size
 
@@ -68,8 +69,12 @@ class MorePrompts:
         self._judged = questions_in(chain.from_iterable(others), options)
         if not judging_split(self._sources):
             self._hold_out()
-        rows, _, numbers, _ = self._sources["train"]
-        examples = (read_row(rows[number], options) for number in numbers[:_MOST_LENDERS])
+        rows, scan, numbers, _ = self._sources["train"]
+        # Where the teacher answers a conversation, its earlier answers are only read.
+        columns = ColumnOptions.columns_of(
+            options, options.prompt_rules._replace(are_open_chats_prompts=True)
+        )
+        examples = (read_row(rows[number], columns) for number in numbers[:_MOST_LENDERS])
         lenders = [
             example.unanswered()
             for example in examples
@@ -85,6 +90,12 @@ class MorePrompts:
             raise ValueError(
                 "no row has a prompt that new ones could be modelled on. Documents, rows with a privileged "
                 "context, conversations whose earlier answers are taught, and very long prompts do not count"
+            )
+        if scan.own_answers and not options.seq_kd:
+            warnings.warn(
+                f"the teacher answers the new prompts in its own way, and {scan.own_answers:,} rows keep the "
+                "data's answers. If the two differ, the student learns both. For the teacher's alone, set --seq_kd",
+                stacklevel=1,
             )
         if options.varied_prompts and not judging_split(self._sources):
             raise ValueError("varied_prompts needs a test split, or at least 10 prompts to hold some out")
@@ -147,7 +158,8 @@ class MorePrompts:
         held: list[Added] = []
         for task, share in sorted(shares.items()):
             lenders = self._tasks.examples.get(task, [])
-            written = self._write(ask, share, [example.question for example in lenders], spare)
+            real = [example.question for example in lenders]
+            written = self._write(ask, share, real, spare, is_main_task=share == max(shares.values()))
             # Nothing was made from those after the first few.
             spared = () if judging_split(self._sources) else range(written.examples, share, _HELD_OUT_ONE_IN)
             for at, prompt in enumerate(written.prompts):
@@ -155,7 +167,7 @@ class MorePrompts:
                 (held if at in spared else trained).append(row)
         return trained, held
 
-    def _write(self, ask: Ask, count: int, real: list[str], spare: Spare) -> NewPrompts:
+    def _write(self, ask: Ask, count: int, real: list[str], spare: Spare, is_main_task: bool) -> NewPrompts:
         """Has `count` prompts written like the `real` ones. Each round of replies is saved."""
         options, attempts = self._options, checksum([self.origin, real])
 
@@ -176,7 +188,14 @@ class MorePrompts:
         with tqdm(desc="Asking for prompts", unit=" replies") as progress:
             try:
                 return write_prompts(
-                    ask_once, count, real, options.task_description, options.seed, self._judged, spent
+                    ask_once,
+                    count,
+                    real,
+                    options.task_description,
+                    options.seed,
+                    self._judged,
+                    spent,
+                    is_main_task,
                 )
             except TooFewPromptsError as error:
                 spare.save_reply(attempts, attempts, len(asked))

@@ -76,8 +76,9 @@ def write_prompts(
     seed: int,
     judged: Collection[str],
     spent: int = 0,
+    must_succeed: bool = True,
 ) -> NewPrompts:
-    """Returns `count` distinct prompts, or with a warning at least half as many.
+    """Returns `count` distinct prompts, or fewer with a warning. If it `must_succeed`, half is the least.
 
     None is one of the `real` prompts, or one of those that are `judged`, which are in their `plain` form. A
     higher `count` repeats the requests of a lower one first, so saved replies stay of use. The first `spent`
@@ -106,12 +107,12 @@ def write_prompts(
         problem = (
             f"only {len(written):,} of {count:,} new prompts were usable. Of the other replies, {causes}"
         )
-        if 2 * len(written) < count:
+        if 2 * len(written) < count and must_succeed:
             raise TooFewPromptsError(
                 f"{problem}. A model that is tuned for one task often cannot write prompts: name a general "
                 "chat model as prompt_writer"
             )
-        warnings.warn(problem, stacklevel=2)
+        warnings.warn(problem + (f". They were to be like {real[0]!r:.60}" if real else ""), stacklevel=2)
     return NewPrompts(written[:count], most_examples)
 
 

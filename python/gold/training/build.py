@@ -544,6 +544,12 @@ class Builder:
         answered = [example for example in examples if example.completion is not None]
         agreement = find_agreement(answered, tokenizer, pairings, self.args) if self._weights else None
         choose_variation_beside_answers(choices, scan, agreement.rows if agreement else 0)
+        if self._weights and answered and self.args.vary_prompts and not agreement:
+            warnings.warn(
+                "the teacher does not answer as the data does, and its answers to new and varied prompts "
+                "will outnumber the data's. For the data's to win, set --vary_prompts 0",
+                stacklevel=2,
+            )
         return agreement
 
     def _look_at_teachers(

@@ -86,7 +86,7 @@ class Datasets:
         """The training rows that are set aside."""
         self.held_out_rows: Any = None
         self.written: list[Seen] = []
-        """The run's new prompts, if a model has written any."""
+        """The prompts that are written or varied for the run."""
         self._unscored: list[tuple[RowSource, set[int]]] = []
         """The user's evaluation sets, newest last, each with its rows that are left out of the scores."""
         self.training_source: RowSource | None = None

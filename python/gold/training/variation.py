@@ -5,9 +5,9 @@ A varied row has no answer, and so it gets one in the step, as any bare prompt d
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import chain, islice
 from random import Random
 from typing import Any, NamedTuple, TypeVar
@@ -16,9 +16,9 @@ from accelerate.utils import gather_object
 
 from gold.data.example import Example
 from gold.data.messages import typed_rows
+from gold.data.rows import usable_examples
 from gold.data.scan import preview
 from gold.data.variation import (
-    Form,
     PromptMixer,
     Tasks,
     can_vary,
@@ -54,6 +54,9 @@ _AS_WRITTEN_CHANCE = 0.5
 _MOST_FOUND_SHARE = 0.5
 # The search for those asks the teacher less than half as often as the run's steps do.
 _MOST_TRIES, _VARIED_ROWS_A_TRY = 512, 2.5
+# For the run's record: of so many rows, whose prompts have at most so many characters.
+_MOST_RECORDED, _LONGEST_RECORDED = 8192, 300
+_MOST_JUDGED_IN_A_STREAM = 100_000
 
 
 @dataclass
@@ -102,6 +105,15 @@ class _Search(NamedTuple):
     tries: int
 
 
+class _Reserved(NamedTuple):
+    """The questions that no variation may be, in their `plain` form."""
+
+    untaught: set[str]
+    """Those that judge the student, or have a weight of 0."""
+    own_answers: set[str]
+    """Those with an answer in the data that the teacher is not known to give."""
+
+
 class Variation:
     """Varies the rows of one data set. A step leaves no state behind, so a resumed run varies them alike."""
 
@@ -109,20 +121,21 @@ class Variation:
         self,
         parts: RunParts,
         examples: list[Example],
-        judged: Iterable[Mapping[str, Any]],
+        reserved: _Reserved,
         writers: Writers | None,
         saved: dict[str, list[Any]],
     ) -> None:
-        """`judged` are the rows that judge the student. Without `writers`, no model is asked for anything.
+        """Without `writers`, no model is asked for anything.
 
         `saved` has the prompts that the run has found before, and gains those that are found now. All
         processes call this together.
         """
         self._parts, self._args, self._tokenizer = parts, parts.choices.args, parts.tokenizer
         self._examples, self._saved = examples, saved
-        self._disputed = parts.agreement.disputed if parts.agreement else frozenset()
+        self._disputed = reserved.own_answers if parts.agreement else set()
         """These keep their own answers, which then weigh more than those that the teacher gives anyway."""
-        self._forbidden = questions_in(judged, parts.tokenizer.options) | self._disputed
+        self._forbidden = reserved.untaught | reserved.own_answers
+        self._names = cache(lambda teacher: names_by_form(parts.tokenizer.pairs[teacher].aligner.teacher))
         self._sorting = Tasks(examples)
         self._tasks = {name: _Task(own) for name, own in self._sorting.examples.items()}
         if writers and self._args.new_prompts:
@@ -152,6 +165,20 @@ class Variation:
         """Returns the varied rows that `vary` gives in those `epochs`."""
         pairs = ((each, self._in_epoch(each, epoch)) for epoch in epochs for each in self._examples)
         return [varied for real, varied in pairs if varied is not real]
+
+    def short_variations(self) -> list[str]:
+        """Returns the run's first varied prompts, of those so short that other data may well have them."""
+        short = [each for each in self._examples if len(each.question) <= _LONGEST_RECORDED]
+        epochs = range(1, math.ceil(min(self._rows_of_the_run, _MOST_RECORDED) / max(len(self._examples), 1)))
+        pairs = ((each, self._in_epoch(each, epoch)) for epoch in epochs for each in short)
+        return sorted({varied.question for real, varied in pairs if varied is not real})
+
+    @property
+    def _rows_of_the_run(self) -> float:
+        args = self._args
+        if args.max_steps > 0:
+            return args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        return args.num_train_epochs * len(self._examples)
 
     def _in_epoch(self, example: Example, epoch: int) -> Example:
         random = self._random(example, f"{epoch}")
@@ -190,14 +217,12 @@ class Variation:
         row = ascii(example.question) if example.number is None else example.number
         return Random(f"{self._args.seed} {occasion} {row}")
 
-    @cached_property
-    def _names(self) -> dict[Form, list[str]]:
-        return names_by_form(self._tokenizer.pairs[0].aligner.teacher)
-
     def _task_of(self, example: Example) -> _Task | None:
         """Returns None for a row that has to stay as it is."""
         is_variable = can_vary(example, self._tokenizer.options.prompt_rules, self._tokenizer.router)
-        if not is_variable or plain(example.question) in self._disputed:
+        # One turn of a conversation looks like a row whose earlier answers are not taught.
+        is_excerpt = self._parts.training and example.number in (self._parts.training.excerpts or ())
+        if not is_variable or is_excerpt or plain(example.question) in self._disputed:
             return None
         return self._tasks.get(self._sorting.of(example))
 
@@ -217,7 +242,8 @@ class Variation:
         task = self._task_of(example) if example.sampled_by == "teacher" and is_plain_answer else None
         if task is None or random.random() >= self._args.vary_prompts:
             return example
-        names = task.mixer.new_names(example.question, answer, self._names, random)
+        teacher = (example.sample and example.sample.teacher) or 0
+        names = task.mixer.new_names(example.question, answer, self._names(teacher), random)
         names = {word: name for word, name in names.items() if word not in unasked}
         question, answer = renamed(example.question, names), renamed(answer, names)
         if not names or plain(question) in self._forbidden:
@@ -250,10 +276,7 @@ class Variation:
     def _searches(self, writers: Writers) -> list[_Search]:
         """Returns a search for each task that has a teacher in this process."""
         args, teachers, searches = self._args, _frozen_teachers(self._parts), []
-        rows = args.num_train_epochs * len(self._examples)
-        if args.max_steps > 0:
-            rows = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        all_tries = min(int(args.vary_prompts * rows / _VARIED_ROWS_A_TRY), _MOST_TRIES)
+        all_tries = min(int(args.vary_prompts * self._rows_of_the_run / _VARIED_ROWS_A_TRY), _MOST_TRIES)
         for name, tries in sorted(self._sorting.shares(all_tries).items()):
             task = self._tasks[name]
             shares = self._tokenizer.router.shares(task.examples[0])
@@ -289,23 +312,25 @@ class Variation:
 
     def _write_prompts(self) -> None:
         args, own_writer = self._args, cache(self._load_writer)
+        shares = self._sorting.shares(args.new_prompts)
 
         def write(task: _Task, count: int) -> list[str]:
-            id = task.examples[0].teacher_id
-            ask = partial(self._ask, own_writer() if args.prompt_writer else self._teacher_as_writer(id))
-            real = sorted(task.real)
-            return write_prompts(ask, count, real, args.task_description, args.seed, self._forbidden).prompts
+            writer = own_writer() if args.prompt_writer else self._teacher_as_writer(task.examples[0])
+            ask, real, is_main = partial(self._ask, writer), sorted(task.real), count == max(shares.values())
+            options = args.task_description, args.seed, self._forbidden
+            return write_prompts(ask, count, real, *options, must_succeed=is_main).prompts
 
-        for name, count in sorted(self._sorting.shares(args.new_prompts).items()):
+        for name, count in sorted(shares.items()):
             task = self._tasks[name]
             order = [count, name, sorted(task.real), args.task_description, args.seed, args.prompt_writer]
             written = self._once(order, partial(write, task, count))
             task.written = [prompt for prompt in written if plain(prompt) not in self._forbidden]
 
-    def _teacher_as_writer(self, id: str | None) -> PromptSampler:
-        """Returns the teacher with that id. For rows that name none, it is the first that can write."""
-        able = [pairing for pairing in self._parts.pairings if pairing.teacher.generator is not None]
-        criterion, teacher, _ = next((pairing for pairing in able if pairing.id == id), able[0])
+    def _teacher_as_writer(self, example: Example) -> PromptSampler:
+        """Returns the teacher with the largest share of `example`, of those that can write."""
+        shared = zip(self._tokenizer.router.shares(example), self._parts.pairings, strict=True)
+        able = [(share, pairing) for share, pairing in shared if pairing.teacher.generator is not None]
+        criterion, teacher, _ = max(able, key=lambda each: each[0])[1]
         assert teacher.generator is not None
         tokenizer = criterion.aligner.teacher.tokenizer
         return PromptSampler(teacher.generator, tokenizer, teacher.profile, self._args.device)
@@ -344,9 +369,23 @@ def variation_of(
         return None
     distinct = {id(each): each for each in (parts.eval_dataset, *judged)}.values()
     named = chain.from_iterable(by_name(None, each).items() for each in distinct)
-    rows = chain.from_iterable(preview(each, name) for name, each in named)
-    examples = list(variable_examples(typed_rows(train_dataset), parts.training.usable, parts.tokenizer))
-    return Variation(parts, examples, rows, writers, {} if saved is None else saved)
+    rows = chain.from_iterable(preview(each, name, _MOST_JUDGED_IN_A_STREAM) for name, each in named)
+    reserved = _Reserved(questions_in(rows, parts.tokenizer.options), set())
+    training_rows, scan = typed_rows(train_dataset), parts.training
+    if scan.completions or scan.weighted < len(scan.usable):
+        _reserve_own_rows(reserved, map(training_rows.__getitem__, scan.usable), parts)
+    examples = list(variable_examples(training_rows, scan.usable, parts.tokenizer))
+    return Variation(parts, examples, reserved, writers, {} if saved is None else saved)
+
+
+def _reserve_own_rows(reserved: _Reserved, rows: Iterable[Any], parts: RunParts) -> None:
+    """Adds the training `rows` that the teacher's answer to an equal variation would contradict."""
+    agreed = parts.agreement.exchanges if parts.agreement else frozenset()
+    for example in chain.from_iterable(usable_examples([row], parts.tokenizer.options) for row in rows):
+        if example.weight == 0:
+            reserved.untaught.add(plain(example.question))
+        elif example.completion is not None and (example.question, example.completion) not in agreed:
+            reserved.own_answers.add(plain(example.question))
 
 
 def _frozen_teachers(parts: RunParts) -> dict[int, LocalTeacher]:

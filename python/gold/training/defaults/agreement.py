@@ -12,12 +12,13 @@ from transformers import TrainingArguments
 from gold.data.example import Example, read_parts
 from gold.data.rows import read_row
 from gold.data.tokenize import ExampleTokenizer, TokenizedExample
-from gold.data.variation import can_vary, plain
+from gold.data.variation import can_vary
 from gold.generation.base import as_greedy, sampling_config
 from gold.models.collectives import as_on_main_process
 from gold.models.cpu_matmul import torch_optimizations
 from gold.models.precision.dtypes import compute_dtype
 from gold.rollout.rollout import Writer, draw_teacher
+from gold.training.defaults.recipe import MOST_ROWS_TO_VARY
 from gold.training.distiller import Pairing
 
 _MOST_PROMPTS, _ROWS_AT_A_TIME = 1024, 16
@@ -31,18 +32,25 @@ class Agreement(NamedTuple):
 
     rows: int
     """How many answers it gave."""
-    disputed: frozenset[str]
-    """The questions, in their `plain` form, that it answers otherwise."""
+    exchanges: frozenset[tuple[str, str | None]]
+    """Those answers, each after its question."""
 
 
 def variable_examples(rows: Any, usable: Sequence[int], tokenizer: ExampleTokenizer) -> Iterator[Example]:
     """Yields the examples of those of the `usable` rows that can be varied, or of a sample of many."""
-    for number in usable[:: math.ceil(len(usable) / _MOST_PROMPTS)]:
+    examples = []
+    for number in usable[:: math.ceil(len(usable) / MOST_ROWS_TO_VARY)]:
         # A user's collator may read rows that gold cannot.
         with suppress(ValueError):
             example = replace(read_row(rows[number], tokenizer.options), number=number)
             if can_vary(example, tokenizer.options.prompt_rules, tokenizer.router):
-                yield example
+                examples.append(example)
+    if len(examples) > _MOST_PROMPTS:
+        # In a log of few prompts, a sample of the rows would miss the rare ones.
+        examples = list(
+            {repr((each.prompt, each.completion, each.teacher_id)): each for each in examples}.values()
+        )
+    yield from examples[:: math.ceil(len(examples) / _MOST_PROMPTS) or 1]
 
 
 def find_agreement(
@@ -55,7 +63,7 @@ def find_agreement(
 
     All processes call this together.
     """
-    agreed, disputed = 0, set[str]()
+    agreed: list[tuple[str, str | None]] = []
     for first in range(0, len(examples), _ROWS_AT_A_TIME):
         batch = examples[first : first + _ROWS_AT_A_TIME]
         rows = [
@@ -69,13 +77,13 @@ def find_agreement(
             if own:
                 same += _answered_alike(own, tokenizer, teacher, pairing, args)
         # Rounding may differ between devices, and all processes must go the same way.
-        same = as_on_main_process(same)
-        agreed += len(same)
-        disputed |= {plain(each.question) for each in batch if (each.question, each.completion) not in same}
+        agreed += as_on_main_process(same)
         # Most teachers never agree, which the first rows already show.
-        if agreed < _LEAST_SHARE / 2 * (first + len(batch)):
+        if len(agreed) < _LEAST_SHARE / 2 * (first + len(batch)):
             return None
-    return Agreement(agreed, frozenset(disputed)) if agreed >= _LEAST_SHARE * len(examples) > 0 else None
+    return (
+        Agreement(len(agreed), frozenset(agreed)) if len(agreed) >= _LEAST_SHARE * len(examples) > 0 else None
+    )
 
 
 @contextmanager

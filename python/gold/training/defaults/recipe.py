@@ -24,7 +24,7 @@ _FEWEST_TO_VARY, _FEW_PROMPTS, _PLENTY_OF_PROMPTS = 8, 64, 384
 _LEAST_SHARE_OF_BARE_PROMPTS, _PLENTY_OF_BARE_PROMPTS = 0.2, 1000
 _FEWEST_EPOCHS_TO_VARY = 4
 # With duplicates, few prompts can fill so many rows that the run has only its first epoch.
-_MOST_ROWS_TO_VARY = 20_000
+MOST_ROWS_TO_VARY = 20_000
 
 
 class Means(NamedTuple):
@@ -143,7 +143,7 @@ def _suited_share(data: Scan) -> float:
     rows, prompts = len(data.usable), len(data.variable_prompts)
     if (
         prompts < _FEWEST_TO_VARY
-        or rows > _MOST_ROWS_TO_VARY
+        or rows > MOST_ROWS_TO_VARY
         or 2 * data.variable <= rows
         or data.num_image_rows
     ):

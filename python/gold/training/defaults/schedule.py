@@ -139,6 +139,8 @@ def choose_steps(choices: Choices, rows: int | None, is_healing: bool) -> int:
         if args.vary_prompts:
             # Varied rows are new in every epoch, so a longer run keeps teaching.
             for_few_rows = math.ceil((_LEAST_STEPS + _STEPS_IF_ALL_VARY * args.vary_prompts) / steps_an_epoch)
+            # Written prompts are drawn at random, so this many draws teach most of them.
+            for_few_rows = max(for_few_rows, 1 + math.ceil(2 * args.new_prompts / (args.vary_prompts * rows)))
         epochs = max(for_few_rows, 1 if is_healing else min(_MOST_ROWS_READ // rows, _USUAL_EPOCHS), 1)
         reason = f"{rows:,} rows then give {epochs * steps_an_epoch:,} steps"
         choices.choose("steps", reason, num_train_epochs=float(epochs))

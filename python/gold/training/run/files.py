@@ -26,7 +26,7 @@ from transformers import (
 
 from gold import disk
 from gold.config import GOLDConfig
-from gold.data.holdout import note_trained_model, seen_as_written
+from gold.data.holdout import note_trained_model, seen_as_made
 from gold.models.collectives import on_all_processes, on_any_process
 from gold.models.origin import origin_of
 from gold.models.precision.check import (
@@ -253,10 +253,10 @@ class RunFiles:
             return True
         return bool(record.differences(saved, run)) or not resuming.is_harmless(record.changes(saved, run))
 
-    def note_prompts(self, prompts: Sequence[str]) -> None:
-        """Records the new prompts that a model has written for the run, before it begins."""
-        self._prompts = prompts
-        self._parts.datasets.written = [seen_as_written(prompts)]
+    def note_prompts(self, written: Sequence[str], varied: Sequence[str]) -> None:
+        """Records the prompts that the run will teach beside the data's, so that they judge no student."""
+        self._prompts = written
+        self._parts.datasets.written = [seen_as_made(prompts) for prompts in (written, varied) if prompts]
         self.use(self._parts)
 
     def _save_prompts(self) -> None:

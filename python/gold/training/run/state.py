@@ -217,8 +217,8 @@ class Run:
         with trainer.accelerator.autocast(), torch_optimizations(args), seeded(args.device, args.seed):
             variation = variation_of(self.parts, trainer.train_dataset, judged, self.step.writers, saved)
         self.step.variation = variation
-        if variation is not None and variation.written:
-            self.files.note_prompts(variation.written)
+        if variation is not None:
+            self.files.note_prompts(variation.written, variation.short_variations())
 
     def verdict(self, did_answers_improve: bool | None = None) -> str | None:
         """Returns what to tell the user if the held-out scores did not improve. All processes call this."""
