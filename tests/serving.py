@@ -44,6 +44,8 @@ class StandIn(ThreadingHTTPServer):
         )
         self.card = {"id": "served", "root": folder, "owned_by": "vllm", "max_model_len": 2048}
         self.max_logprobs, self.has_token_endpoint = 20, False
+        # In dev mode, the version of its weights.
+        self.label = None
         # If set, chat scores are after the request's temperature, or else after this one, as SGLang's are.
         self.own_temperature = None
         self._markup = Vocabulary("teacher", self.tokenizer, (), None, True).markup
@@ -54,6 +56,8 @@ class StandIn(ThreadingHTTPServer):
     def answer(self, path, body):
         if path == "/v1/models":
             return 200, {"data": [self.card]}
+        if path == "/weight_info":
+            return (200, {"weight_version": self.label}) if self.label else (404, "")
         if body["model"] != self.card["id"]:
             return 404, {"error": f"The model `{body['model']}` does not exist."}
         settings = body.get("sampling_params", body)

@@ -254,12 +254,23 @@ class GOLDConfig(
             )
         if self.use_vllm and self.lmbda == 0:
             raise ValueError("use_vllm does nothing with lmbda=0: vLLM samples only from the student")
+        if self.corrects_stale_samples and self.neftune_noise_alpha:
+            raise ValueError(
+                "the noise of neftune_noise_alpha would be taken for vLLM's staleness. Leave it out, or "
+                "leave out max_staleness and vllm_sync_frequency"
+            )
         if not self.log_completions:
             refuse_without(
                 self,
                 "log_completions=True",
                 ["log_completions_steps", "num_completions_to_print", "wandb_log_unique_prompts"],
             )
+
+    @property
+    def corrects_stale_samples(self) -> bool:
+        """Whether vLLM samples with older weights than the student's, and the loss makes up for that."""
+        syncs_rarely = self.use_vllm and self.vllm_sync_frequency > 1 and self.defaults != "trl"
+        return self.max_staleness > 0 or syncs_rarely
 
     def _check_fine_tuning(self) -> None:
         if self.lmbda or self.lmbda_warmup_steps or self.use_vllm:

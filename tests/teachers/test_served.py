@@ -1,14 +1,18 @@
 import itertools
 import json
+import shutil
 import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from gold.cli import main
 from gold.teachers.base import UnavailableError
+from gold.vllm.scoring import is_same_model
 from proving import proves
 from support import Recording, demo_rows, losses, tiny_model, weights
 
@@ -216,3 +220,42 @@ def test_the_key_is_sent_and_never_written(served, student, tmp_path, monkeypatc
     assert main(command) == 1
     written = [path.read_bytes() for path in Path(tmp_path).rglob("*") if path.is_file()]
     assert not any(b"made-up-key" in content for content in [*written, "".join(capsys.readouterr()).encode()])
+
+
+def test_a_server_that_has_sampled_for_a_student_does_not_teach(served, connect):
+    with pytest.raises(ValueError, match="use_vllm would replace"):
+        connect(use_vllm=True, vllm_mode="server", vllm_server_base_url=served.url, lmbda=1.0)
+    served.label = "gold-0123"
+    with pytest.raises(ValueError, match="is, or was, the sampler"):
+        connect()
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "is_same"),
+    [
+        ("Qwen/Qwen3-8B", "/models/Qwen3-8B/", True),
+        ("runs/math/final", "/mnt/math/final", True),
+        ("runs/math/final", "runs/code/final", False),
+        ("a/checkpoint-500/merged", "b/checkpoint-500/merged", False),
+        ("final_model", "/mnt/math/final_model", True),
+    ],
+)
+def test_a_folder_with_a_stock_name_is_known_by_the_one_above(name, other, is_same):
+    assert is_same_model(name, other) == is_same
+
+
+def test_a_run_does_not_resume_with_other_weights_behind_the_same_name(served, connect):
+    connect(max_steps=1, save_strategy="steps").train()
+    served.model = tiny_model("pieces", seed=5)
+    with pytest.raises(ValueError, match="differs in the served model of"):
+        connect().train(resume_from_checkpoint=True)
+
+
+def test_a_served_adapter_stops_where_its_base_does(served, connect, teacher, tmp_path):
+    base = shutil.copytree(teacher, tmp_path / "base")
+    GenerationConfig(eos_token_id=[2, 9]).save_pretrained(base)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig()).save_pretrained(
+        tmp_path / "lora"
+    )
+    served.card["root"] = str(tmp_path / "lora")
+    assert 9 in connect()._run.parts.pairings[0].criterion.aligner.teacher.stop_ids

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from proving import proves
-from support import Recording, save_model
+from support import Recording, chat, save_model
 
 EMBEDDING = "model.embed_tokens.weight"
 ONLY_CROSS_ENTROPY = {"uld_distillation_weight": 0.0, "uld_crossentropy_weight": 1.0}
@@ -315,3 +315,37 @@ def test_a_stale_token_counts_by_the_odds_of_the_text_before_it(server, connect,
 def test_staleness_that_cannot_be_kept_is_refused(connect, settings, message):
     with pytest.raises(ValueError, match=message):
         connect(max_staleness=2, **settings)
+
+
+def test_a_server_that_fails_costs_no_step(server, connect):
+    trainer = connect(max_steps=4)
+    server.faults["/v1/completions"] = lambda: (400, "broken") if trainer.state.global_step == 2 else None
+    with pytest.raises(ConnectionError, match=r"(?s)broken.*Saved .*checkpoint-2"):
+        trainer.train()
+    server.faults = {}
+    assert connect(max_steps=4).train(resume_from_checkpoint=True).global_step == 4
+
+
+def test_a_prompt_that_the_server_has_no_room_for_is_named_at_once(server, connect):
+    with pytest.raises(ValueError, match=r"train_dataset\[2\] has a prompt of .* context of 256"):
+        connect(train_dataset=[chat("Q"), chat("Why?"), chat("zq " * 200)]).train()
+    assert server.weights is None
+
+
+def test_sampling_of_the_users_own_is_not_passed_over(connect):
+    trainer = connect()
+    trainer.generation_config.bad_words_ids = [[6]]
+    with pytest.raises(ValueError, match=r"not sent generation_config\.bad_words_ids"):
+        trainer.train()
+    trainer = connect()
+    trainer.generate_on_policy_outputs = lambda *_: None
+    with pytest.raises(ValueError, match="no step would call your generate_on_policy_outputs"):
+        trainer.train()
+
+
+def test_samples_between_two_syncs_are_weighted(connect):
+    trainer = connect(vllm_sync_frequency=2)
+    trainer.train()
+    assert trainer.state.log_history[1]["importance_weight"] != 1
+    with pytest.raises(ValueError, match="taken for vLLM's staleness"):
+        connect(vllm_sync_frequency=2, neftune_noise_alpha=5.0)

@@ -94,7 +94,7 @@ class MorePrompts:
         if scan.own_answers and not options.seq_kd:
             warnings.warn(
                 f"the teacher answers the new prompts in its own way, and {scan.own_answers:,} rows keep the "
-                "data's answers. If the two differ, the student learns both. For the teacher's alone, set --seq_kd",
+                "data's answers. A student learns both. For the teacher's alone, set --seq_kd",
                 stacklevel=1,
             )
         if options.varied_prompts and not judging_split(self._sources):

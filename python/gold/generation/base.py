@@ -47,6 +47,11 @@ class StudentCopy(Generator):
     _synced_step: int | None = None
     """`_step` as it was when a subclass last copied the weights. None if it has to copy them again."""
 
+    @property
+    def context(self) -> int | None:
+        """The most tokens of a prompt and its completion, if it has a limit of its own."""
+        return None
+
     def follow(self, student: torch.nn.Module, step: int) -> None:
         """Has the next completions written by `student`, as it is after `step` steps."""
         self._student, self._step = student, step

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from gold.tokens.adapters import without_adapter
 from gold.tokens.vocabulary import Vocabulary
 
 
@@ -32,12 +33,17 @@ class Profile(NamedTuple):
     def without_weights(
         cls, name: str, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any]
     ) -> "Profile":
-        """From the configuration files beside a tokenizer, as far as it has them."""
+        """From the configuration files beside a tokenizer, or an adapter's base, as far as there are any."""
         width, positions = len(tokenizer), None
+        stop_ids = generation_defaults(name, options).eos_token_id
+        with suppress(OSError, ValueError):
+            name, options = without_adapter(name, options)
+        if stop_ids is None:
+            stop_ids = generation_defaults(name, options).eos_token_id
         with suppress(OSError, ValueError, AttributeError):
             config = AutoConfig.from_pretrained(os.path.expanduser(name), **options).get_text_config()
             width, positions = config.vocab_size, config.max_position_embeddings
-        return cls(width, _stops(generation_defaults(name, options).eos_token_id, width), positions)
+        return cls(width, _stops(stop_ids, width), positions)
 
 
 def _stops(ids: int | list[int] | None, width: int) -> list[int]:

@@ -52,7 +52,7 @@ class Request(NamedTuple):
 
 
 class UnavailableError(ConnectionError):
-    """All processes have given up on the teacher, before the step changed any weight."""
+    """All processes have given up on a teacher or on vLLM, before the step changed any weight."""
 
 
 class Teacher(Protocol):

@@ -24,7 +24,7 @@ from gold.options.teachers import SERVED_TOP_K
 from gold.teachers.base import ExternalTeacher, Request, UnavailableError
 from gold.tokens.vocabulary import load_tokenizer
 from gold.vllm.client import TeacherClient
-from gold.vllm.scoring import COMPLETIONS, Entries, ScoringServer, Text
+from gold.vllm.scoring import COMPLETIONS, Entries, ScoringServer, Text, is_same_model
 
 T = TypeVar("T")
 _MOST_PADDING = 2048
@@ -86,7 +86,7 @@ class ServedTeacher(ExternalTeacher):
     ) -> None:
         """`options` load the tokenizer, which is by default that of `name`, or else of the served model."""
         self.server = server = ScoringServer(client, name)
-        if name and name != server.model_id and PurePath(name).name != PurePath(server.source).name:
+        if name and name != server.model_id and not is_same_model(name, server.source):
             raise ValueError(
                 f"{client.name} runs {server.source!r}, and not {name!r}. To learn from what it runs, leave "
                 "out teacher_model_name_or_path. teacher_tokenizer_name_or_path can name the tokenizer"

@@ -36,6 +36,7 @@ from gold.models.transfer import Mirror, to_host
 from gold.options.fields import changed, is_unset
 from gold.training.batch import StepBatch, join_views, slice_rows, split_views, with_step_fields
 from gold.training.build import RunParts
+from gold.vllm.sampling import refuse_unsent_settings
 
 Rows = Sequence[Mapping[str, Any]]
 Collate = Callable[[Any], Tensors]
@@ -236,6 +237,10 @@ class Hooks:
         for name in () if has_own_loss else ("generalized_jsd_loss", "uld_loss_fn", "compute_loss_func"):
             if getattr(trainer, name, None) is not None:
                 raise ValueError(f"gold never calls {name}. For a loss of your own, override compute_loss")
+        if trainer.args.use_vllm:
+            if self.overrides("generate_on_policy_outputs"):
+                raise ValueError("with use_vllm, no step would call your generate_on_policy_outputs")
+            refuse_unsent_settings(trainer.generation_config)
         if self.overrides("_get_train_sampler") and not self.overrides("get_train_dataloader"):
             raise ValueError(
                 "gold never calls _get_train_sampler. Give the rows a `weight`, or for an order of your own, "

@@ -35,7 +35,7 @@ from gold.training.idle import IdleWatch
 from gold.training.loaders import Feed, describe_example
 from gold.training.reporting import log_completions
 from gold.training.run.files import RunFiles
-from gold.training.sampling import Writers, for_step
+from gold.training.sampling import SavingOnFailure, Writers, for_step
 from gold.training.splitting import BatchSplitter, may_split_batches
 from gold.training.variation import ANSWERS_AT_ONCE, Variation
 
@@ -57,7 +57,7 @@ class Step:
         probes = files.probes
         has_tools = bool(parts.toolbox) and args.distillation_weight != 0
         self.distiller = Distiller(
-            parts.pairings, Backbones(args.pad_to_multiple_of), args.max_staleness > 0, has_tools, probes
+            parts.pairings, Backbones(args.pad_to_multiple_of), args.corrects_stale_samples, has_tools, probes
         )
         self.splitter = BatchSplitter() if may_split_batches(args, parts.choices) else None
         self.writers = Writers(parts, args, trainer.accelerator, self.splitter, files.teacher_answers)
@@ -173,7 +173,9 @@ class Step:
         is_stream = isinstance(trainer.train_dataset, IterableDataset)
         prompts_return = trainer.state.num_train_epochs > 1 and not (is_stream or self._is_varying)
         keep_in = self.writers.answers.ids if prompts_return else None
-        rollout = self._make_rollout(self._vllm, keep_in, self._is_varying, step)
+        # Before the first step there is nothing to save.
+        vllm = SavingOnFailure(self._vllm) if self._vllm and trainer.state.global_step else self._vllm
+        rollout = self._make_rollout(vllm, keep_in, self._is_varying, step)
         with seeded(args.device, args.seed, step, args.process_index):
             if self.variation and self._is_varying and self._may_answer_ahead:
                 self._answer_ahead(self.variation)

@@ -19,6 +19,8 @@ from gold.options.credentials import key_variable_for
 if TYPE_CHECKING:
     from tenacity import RetryCallState
 
+STUDENTS_LABEL = "gold-"
+"""Begins the version of the weights that a run sends to a server."""
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 8.0
 _PASSING_FAULTS = frozenset([408, 429, 502, 503, 504])
 # Beside HTTP's own, 520 to 524 are a proxy's that cannot reach the server, and 529 is "overloaded".
@@ -87,6 +89,12 @@ class Client:
 
     def get(self, path: str) -> Any:
         return self.wait_for([partial(self.request, "GET", path, None)], path)[0]
+
+    def has_had_a_student(self) -> bool:
+        """Whether a run has taken the server for its sampler. Only one in dev mode can have been, or say."""
+        with suppress(OSError, LookupError, TypeError):
+            return str(self._send("GET", "/weight_info", None)["weight_version"]).startswith(STUDENTS_LABEL)
+        return False
 
     def post(self, path: str, body: object = None) -> Any:
         return self.post_all(path, [body or {}])[0]

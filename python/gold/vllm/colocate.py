@@ -96,9 +96,13 @@ class ColocatedEngine(StudentCopy):
         if args.vllm_enable_sleep_mode:
             self._sleep()
 
+    @property
+    def context(self) -> int:
+        return self._model_config.max_model_len
+
     def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
         args, student, step = self._args, self._student, self._step
-        regex, context = args.vllm_structured_outputs_regex, self._model_config.max_model_len
+        regex, context = args.vllm_structured_outputs_regex, self.context
         requests = on_all_processes(lambda: sampling_requests(prompts, config, regex, context))
         if is_sync_due(step, self._synced_step, args.vllm_sync_frequency):
             self.forget_weights()
@@ -176,7 +180,7 @@ class ColocatedEngine(StudentCopy):
         if not self._args.vllm_structured_outputs_regex:
             return ids, [_scores(output.logprobs, output.token_ids) for output in outputs]
         rows = [(request.prompt, completion) for request, completion in zip(requests, ids, strict=True)]
-        results = self._generate([scoring_request(*row, self._model_config.max_model_len) for row in rows])
+        results = self._generate([scoring_request(*row, self.context) for row in rows])
         return ids, [
             completion_scores(_scores(result.prompt_logprobs[len(prompt) :], completion), completion)
             for result, (prompt, completion) in zip(results, rows, strict=True)

@@ -10,6 +10,10 @@ from transformers import GenerationConfig
 # More would raise inside vLLM's worker, and end the engine.
 _MOST_BIASED_IDS = 1024
 _LOWEST_BIAS = -100.0
+_UNSENT_SETTINGS = (
+    *("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings", "no_repeat_ngram_size"),
+    *("min_new_tokens", "min_length", "forced_eos_token_id", "epsilon_cutoff", "eta_cutoff", "top_h"),
+)
 
 
 class SamplingRequest(NamedTuple):
@@ -59,6 +63,13 @@ def sampling_requests(
         )
         for prompt, seed in zip(prompts, seeds, strict=True)
     ]
+
+
+def refuse_unsent_settings(config: GenerationConfig) -> None:
+    """Raises if a user has given the student's `config` a rule that `sampling_requests` does not pass on."""
+    for name in _UNSENT_SETTINGS:
+        if getattr(config, name, None):
+            raise ValueError(f"vLLM is not sent generation_config.{name}. Unset it, or turn use_vllm off")
 
 
 def scoring_request(prompt: list[int], completion: list[int], context: int) -> SamplingRequest:

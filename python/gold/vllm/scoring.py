@@ -1,9 +1,11 @@
 """Asks a stock `vllm serve` for a teacher's scores and samples. Each process talks to it by itself."""
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,9 @@ from gold.vllm.sampling import sampling_requests
 
 COMPLETIONS = "/v1/completions"
 _PROBE = "Hugging Face distils 20480 apples.\n\tdef f(x):\n        return 'Grüße, 世界'  "
+_STOCK_FOLDER = re.compile(
+    r"(?:[-_]?(?:final|best|last|latest|merged|model|adapter|lora|hf|export|output|out|checkpoint|step|epoch|\d))+"
+)
 _PROBED_IDS = 256
 _MOST_PROMPTS = 256
 _SIGNED_TOKENS = 48
@@ -73,6 +78,18 @@ def pick_model(client: TeacherClient, name: str | None) -> dict[str, Any]:
     return (named or models)[0]
 
 
+def is_same_model(name: str, other: str) -> bool:
+    """Whether two names may be one model's, which can lie elsewhere on each machine."""
+    paths = [Path(each).expanduser() for each in (name, other)]
+    if all(map(Path.exists, paths)) and paths[0].samefile(paths[1]):
+        return True
+    # Many folders are called `final`, so the one above has to tell.
+    for own, theirs in zip(*(reversed(path.parts) for path in paths), strict=False):
+        if own != theirs or not _STOCK_FOLDER.fullmatch(own):
+            return own == theirs
+    return True
+
+
 def are_alike(logs: Sequence[float], others: Sequence[float]) -> bool:
     """Whether two lists of log-probabilities for one text can be one model's, given a server's rounding."""
     if len(logs) != len(others):
@@ -99,6 +116,14 @@ class ScoringServer:
             # An adapter's entry gives no length.
             lengths = (each.get("max_model_len") for each in [model, *client.get("/v1/models")["data"]])
             self.context = int(next(filter(None, lengths), None))  # type: ignore[arg-type]
+        self.check_is_no_sampler()
+
+    def check_is_no_sampler(self) -> None:
+        if self.client.has_had_a_student():
+            raise ValueError(
+                f"{self.client.name} is, or was, the sampler of a run with use_vllm, which replaces its "
+                "weights with the student's. Restart it, and give the student a server of its own"
+            )
 
     def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """By a text with tokens from all over the vocabulary, and every added one."""

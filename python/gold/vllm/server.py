@@ -19,7 +19,7 @@ from gold.generation.base import Generations, StudentCopy
 from gold.models.collectives import in_background, on_all_processes, on_main_process
 from gold.options.fields import changed
 from gold.vllm import transfer
-from gold.vllm.client import Client
+from gold.vllm.client import STUDENTS_LABEL, Client
 from gold.vllm.sampling import (
     SamplingRequest,
     completion_scores,
@@ -34,15 +34,10 @@ from gold.vllm.weights import WeightExporter
 
 _ARCHITECTURE = (
     *("model_type", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
-    *(
-        "hidden_act",
-        "rope_parameters",
-        "sliding_window",
-        "attention_bias",
-        "num_experts",
-        "num_local_experts",
-    ),
-    "quantization_config",
+    *("hidden_act", "rope_parameters", "sliding_window", "layer_types", "attention_bias", "mlp_bias"),
+    *("num_experts", "num_local_experts", "num_experts_per_tok", "quantization_config"),
+    *("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "logit_scale", "logits_scaling"),
+    *("attn_logit_softcapping", "final_logit_softcapping"),
 )
 _PROBE = "Hugging Face distils 204 apples.\n"
 
@@ -173,13 +168,17 @@ class ServerEngine(StudentCopy):
         self._label = ""
         self._served = on_main_process(self._connect)
 
+    @property
+    def context(self) -> int:
+        return self._served.context
+
     def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
         return self.submit(prompts, config)()
 
     def submit(self, prompts: list[list[int]], config: GenerationConfig) -> Callable[[], Generations]:
         """Starts sampling. All processes call the result together, and before they submit again."""
         student, step = self._student, self._step
-        regex, context = self._args.vllm_structured_outputs_regex, self._served.context
+        regex, context = self._args.vllm_structured_outputs_regex, self.context
         shares = gather_object([on_all_processes(lambda: sampling_requests(prompts, config, regex, context))])
         requests = list(chain.from_iterable(shares))
         first = sum(map(len, shares[: self._accelerator.process_index]))
@@ -252,7 +251,7 @@ class ServerEngine(StudentCopy):
 
     def _relabel(self) -> None:
         """A restart or another run replaces the label."""
-        self._label = f"gold-{uuid.uuid4().hex}"
+        self._label = STUDENTS_LABEL + uuid.uuid4().hex
         self._client.post("/update_weight_version", {"new_version": self._label})
 
     def _send_weights(self, student: nn.Module) -> None:

@@ -39,10 +39,12 @@ from gold.models.sharding import asked_sharding
 from gold.options.credentials import without_credentials
 from gold.options.fields import TRL_DEFAULTS, changed
 from gold.options.teachers import OWN_OPTIONS, teacher_name
+from gold.teachers.served import ServedTeacher
 from gold.tokens.adapters import RECORD, find_file
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.build import Recorded, RunParts, by_name
 from gold.training.defaults.memory import batch_for_same_step
+from gold.vllm.scoring import are_alike, is_same_model
 
 FILE_NAME = RECORD
 FORMAT_VERSION = 1
@@ -201,6 +203,8 @@ def _teachers(parts: RunParts) -> Record:
             )
             scales = {name: as_json(adapter[name]) for name in _SCALES_OF_AN_ADAPTER if name in adapter}
             described[id]["config"] = computing_settings(teacher.model.config) | scales
+        if isinstance(teacher, ServedTeacher):
+            described[id]["signature"] = [round(log, 4) for log in teacher.server.signature]
         weights[id] = described[id].pop("fingerprint")
         tokenizers[id] = _tokenizer_fingerprint(criterion.aligner.teacher)
         if id is None:
@@ -369,6 +373,8 @@ def differences(saved: Record, current: Record) -> list[str]:
         names = changed_settings(old_teachers[id].get("config", {}), new_teachers[id].get("config", {}))
         if names and not found:
             found.append(f"the config of {teacher_name(id)} ({', '.join(names)})")
+        if not (found or _is_served_alike(old_teachers[id], new_teachers[id])):
+            found.append(f"the served model of {teacher_name(id)} (it was {old_teachers[id]['name']!r})")
         old, new = (teachers[id].get("store") or {} for teachers in (old_teachers, new_teachers))
         # The first stores did not say what their teacher had read.
         names = {
@@ -386,6 +392,13 @@ def differences(saved: Record, current: Record) -> list[str]:
     if len(of_files) > 1 and "the base model" not in found:
         found.append("the base model")
     return found
+
+
+def _is_served_alike(old: Record, new: Record) -> bool:
+    """A served teacher's fingerprint is only of its folder's name. Any other teacher passes."""
+    if "signature" not in old or "signature" not in new:
+        return True
+    return is_same_model(old["name"], new["name"]) and are_alike(old["signature"], new["signature"])
 
 
 _ONCE_THE_DEFAULT_MEMORY_SHARE = 0.9

@@ -23,7 +23,7 @@ from gold.training.metrics import Meter
 from gold.training.preflight import check_rewards, check_tools, check_unchanged, fixed_options
 from gold.training.run import record, resuming
 from gold.training.run.files import RunFiles
-from gold.training.sampling import start_vllm
+from gold.training.sampling import check_prompts_fit, start_vllm
 from gold.training.step import Step
 from gold.training.variation import variation_of
 from gold.types import RowSource
@@ -61,7 +61,7 @@ class Run:
         self.trainer, self.builder, self.files = trainer, builder, files
         self._args: GOLDConfig = trainer.args
         self._make_hooks = make_hooks
-        self.vllm = start_vllm(trainer.model, trainer.processing_class, self._args, trainer.accelerator)
+        self.vllm = start_vllm(trainer, parts)
         self._use(parts)
         self.evaluation_meter = self.step.new_meter()
         """What the last evaluation measured."""
@@ -129,6 +129,7 @@ class Run:
             raise ValueError(self.parts.teaching.nothing_to_learn)
         self.step.meter, self.kept_step = self.step.new_meter(), None
         if self.vllm is not None:
+            check_prompts_fit(self.vllm, self.parts, trainer.train_dataset)
             self.vllm.forget_weights()
         is_wrapped = any(
             isinstance(part, DistributedDataParallel) for part in trainer.model_wrapped.modules()
