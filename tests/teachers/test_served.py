@@ -237,6 +237,7 @@ def test_a_server_that_has_sampled_for_a_student_does_not_teach(served, connect)
         ("runs/math/final", "/mnt/math/final", True),
         ("runs/math/final", "runs/code/final", False),
         ("a/checkpoint-500/merged", "b/checkpoint-500/merged", False),
+        ("ckpts/merged", "/merged", True),
         ("final_model", "/mnt/math/final_model", True),
     ],
 )

@@ -59,7 +59,7 @@ def test_an_adapter_that_would_not_load_alone_is_saved_whole(student, tmp_path, 
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("layer", ["embed_tokens", "lm_head"])
+@pytest.mark.parametrize("layer", ["embed_tokens", "lm_head", "q_proj"])
 def test_an_adapter_on_one_of_two_tied_layers_is_merged_into_that_alone(tmp_path, layer):
     base = tiny_model("bytes", tie_word_embeddings=True)
     model = trained(get_peft_model(base, lora(target_modules=[layer]), adapter_name="student"))
@@ -67,6 +67,7 @@ def test_an_adapter_on_one_of_two_tied_layers_is_merged_into_that_alone(tmp_path
     saved = AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(saved(IDS).logits, model(IDS).logits, atol=1e-4, rtol=1e-4)
     assert base.config.tie_word_embeddings
+    assert saved.config.tie_word_embeddings == (layer == "q_proj")
 
 
 @pytest.mark.filterwarnings("ignore:the student is saved whole")

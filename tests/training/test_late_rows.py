@@ -127,7 +127,7 @@ def test_a_stream_that_shuffles_itself_is_judged_on_what_it_holds_out(make_train
 def test_a_stream_is_never_judged_on_rows_that_it_trains_on(make_trainer, kind):
     rows, sizes = items(STREAM_PREVIEW + 8), {"per_device_train_batch_size": 66, "max_steps": 4}
     judged = kind(rows[STREAM_PREVIEW - 2 : STREAM_PREVIEW + 3])
-    with pytest.warns(UserWarning, match="2 of the (5 )?rows .* are not scored"):
+    with pytest.warns(UserWarning, match="2 of the 5 rows .* are not scored"):
         trainer = make_trainer(Recording, train_dataset=stream(rows), eval_dataset=judged, **sizes)
     late = set(range(STREAM_PREVIEW, STREAM_PREVIEW + 3))
     with pytest.warns(UserWarning, match="later rows .* are left out"):
@@ -142,6 +142,20 @@ def test_a_stream_that_is_its_own_evaluation_set_is_trained_on_whole(make_traine
     with pytest.warns(UserWarning, match="flatter the student"):
         trainer = make_trainer(Recording, train_dataset=stream(rows), eval_dataset=kind(rows), **sizes)
     assert trained_items(trainer) == set(range(len(rows)))
+
+
+@pytest.mark.filterwarnings("ignore:.*are not scored")
+def test_an_evaluation_stream_in_any_order_is_scored_without_its_trained_rows(make_trainer):
+    rows, order = items(2 * STREAM_PREVIEW), random.Random(0)
+
+    class Shuffling(IterableDataset):
+        def __iter__(self):
+            return iter(order.sample(rows, len(rows)))
+
+    for judged in (Shuffling(), stream(rows)):
+        trainer = make_trainer(train_dataset=rows[:300], eval_dataset=judged)
+        trainer._is_evaluating = True
+        assert judged_items(trainer) == set(range(300, len(rows)))
 
 
 def test_a_streams_lengths_leave_room_for_its_later_rows(make_trainer, tmp_path):

@@ -492,3 +492,14 @@ def test_a_prompt_that_was_taught_as_a_variation_judges_no_later_run(make_traine
     first.save_model()
     later = make_trainer(model=first.args.output_dir, train_dataset=rows, dataset_test_size=3)
     assert not asked & {row["messages"][0]["content"] for row in later.eval_dataset}
+
+
+def test_a_resumed_run_is_not_its_own_ancestor_and_keeps_its_variations(make_trainer):
+    first = make_trainer(**RUN, callbacks=[Stop(4)])
+    first.train()
+    resumed = make_trainer(**RUN)
+    parts = resumed._run.parts
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed._run.parts is parts
+    assert resumed._run.files.record["lineage"] == first._run.files.record["lineage"]
+    assert [run["is_made"] for run in first._run.files.record["lineage"]] == [True, False]

@@ -389,6 +389,8 @@ class Seen(NamedTuple):
     """Of the prompts that the conversations of `trained` went through."""
     questions: Sequence[str] = ()
     """Of those of the `trained` prompts that have a system turn, without it."""
+    is_made: bool = False
+    """Whether these are prompts that the run wrote or varied, and no data of the user's."""
 
     @property
     def asked(self) -> set[str]:
@@ -447,7 +449,7 @@ def last_keys(rows: Iterable[Any], columns: ColumnOptions) -> list[str]:
 def seen_as_made(prompts: Sequence[str]) -> Seen:
     """Returns what a run is to record of the `prompts` that were written or varied for it."""
     keys = last_keys(({"prompt": each} for each in prompts[:_MOST_MADE_PROMPTS]), ColumnOptions())
-    return Seen(keys, [], is_complete=len(prompts) <= _MOST_MADE_PROMPTS)
+    return Seen(keys, [], is_complete=len(prompts) <= _MOST_MADE_PROMPTS, is_made=True)
 
 
 def lineage_of(record: Mapping[str, Any]) -> list[Seen]:

@@ -50,7 +50,7 @@ from gold.tokens.vocabulary import Vocabulary
 from gold.training.advice import advise_on_run, advise_on_sampling, advise_on_tools, advise_on_weights
 from gold.training.assigned import FirstRows, check_same_teacher
 from gold.training.defaults import adapter, deepspeed, healing, rate
-from gold.training.defaults.agreement import Agreement, find_agreement, variable_examples
+from gold.training.defaults.agreement import Agreement, answered_examples, find_agreement, variable_examples
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.lengths import (
     MOST_TOKENS,
@@ -540,8 +540,7 @@ class Builder:
         """Decides whether prompts that have answers are varied. Returns what the teacher made of those."""
         if scan is None or not needs_agreement(self.args, scan):
             return None
-        examples = variable_examples(typed_rows(self._train_dataset), scan.usable, tokenizer)
-        answered = [example for example in examples if example.completion is not None]
+        answered = answered_examples(typed_rows(self._train_dataset), scan.usable, tokenizer)
         agreement = find_agreement(answered, tokenizer, pairings, self.args) if self._weights else None
         choose_variation_beside_answers(choices, scan, agreement.rows if agreement else 0)
         if self._weights and answered and self.args.vary_prompts and not agreement:

@@ -129,7 +129,7 @@ def _unwrapped(model: nn.Module) -> Any:
 
 def _refuse_swapped(student: PreTrainedModel, teacher: PreTrainedModel, aligner: Aligner) -> None:
     """Vocabularies of about one size would give a loss that only looks right."""
-    student_name, teacher_name = student.name_or_path, teacher.name_or_path
+    student_name, teacher_name = (getattr(each, "name_or_path", None) for each in (student, teacher))
     is_swapped = (
         student_name == aligner.teacher.tokenizer.name_or_path
         and teacher_name == aligner.student.tokenizer.name_or_path
@@ -174,8 +174,9 @@ def save_student(model: PreTrainedModel, aligner: Aligner, folder: str | os.Path
             set_aside(path, [*earlier, *path.glob(RECORD)])
     write_student(model, aligner.student, path)
     if adapter is not None and not hasattr(model, "active_peft_config"):
-        for fault in unsaved_weights(model, model.active_adapters()[0]):
-            raise ValueError(f"only the adapter is saved: {fault}. Or add it with peft's get_peft_model")
+        faults = list(unsaved_weights(model, model.active_adapters()[0]))
+        if faults:
+            raise ValueError(f"only the adapter is saved: {faults[0]}. Or add it with peft's get_peft_model")
 
 
 def _merged_copy(model: PreTrainedModel, fault: str) -> PreTrainedModel:
@@ -189,6 +190,13 @@ def _merged_copy(model: PreTrainedModel, fault: str) -> PreTrainedModel:
     for layer in twin.modules():
         for name, weight in list(layer.named_parameters(recurse=False)):
             setattr(layer, name, nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True)))
-    for config in (twin.config, twin.config.get_text_config()):
+    configs = twin.config, twin.config.get_text_config()
+    was_tied = getattr(configs[1], "tie_word_embeddings", False)
+    for config in configs:
         config.tie_word_embeddings = False
-    return twin.cpu().merge_and_unload()
+    whole = twin.cpu().merge_and_unload()
+    if was_tied and torch.equal(whole.get_input_embeddings().weight, whole.get_output_embeddings().weight):
+        for config in configs:
+            config.tie_word_embeddings = True
+        whole.tie_weights()
+    return whole

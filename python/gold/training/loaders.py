@@ -28,7 +28,6 @@ from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, shuffling_seed
 from gold.data.rows import read_row, usable_examples
 from gold.data.scan import (
-    STREAM_PREVIEW,
     RowValidator,
     Scan,
     StreamValidator,
@@ -44,13 +43,12 @@ from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
 from gold.training.batch import StepBatch
 from gold.training.defaults.lengths import MOST_TOKENS
+from gold.training.overlap import Overlap, find_overlap
 from gold.training.run.signals import shield_workers
 from gold.types import RowSource
 
 logger = logging.getLogger(__name__)
 _COMPARED_BETWEEN_PROCESSES = 16
-# An evaluation stream may be vast, and never be used.
-_COMPARED_IN_A_STREAM = 4096
 
 
 def find_held_out(rows: RowSource, held_out: HeldOut, held_out_rows: Any, columns: ColumnOptions) -> set[int]:
@@ -85,10 +83,10 @@ class Datasets:
         self.held_out: HeldOut | None = None
         """The training rows that are set aside."""
         self.held_out_rows: Any = None
-        self.written: list[Seen] = []
+        self.made: list[Seen] = []
         """The prompts that are written or varied for the run."""
-        self._unscored: list[tuple[RowSource, set[int]]] = []
-        """The user's evaluation sets, newest last, each with its rows that are left out of the scores."""
+        self._unscored: list[tuple[RowSource, Overlap | None]] = []
+        """The user's evaluation sets, newest last, each with any rows that are left out of the scores."""
         self.training_source: RowSource | None = None
         """The rows that evaluation sets are compared with."""
         self._scores_trained_rows = False
@@ -119,7 +117,7 @@ class Datasets:
 
     def lineage_with(self, scan: Scan | None) -> list[Seen]:
         """Returns the data of the student's earlier runs, and this one's, which has that `scan`."""
-        lineage = [*self._lineage, *self.written]
+        lineage = [*self._lineage, *self.made]
         for dataset, _, found in self.scans:
             if found is scan:
                 rows = preview(dataset, scan.name, of_a_stream=MOST_RECORDED_ROWS)
@@ -138,9 +136,9 @@ class Datasets:
             return []
         rows = (
             row
-            for dataset, leaked in self._unscored[-1:]
+            for dataset, found in self._unscored[-1:]
             for number, row in enumerate(preview(dataset, "eval_dataset"))
-            if number not in leaked
+            if found is None or number not in found.numbers
         )
         return last_keys(islice(rows, MOST_RECORDED_ROWS), self._args)
 
@@ -161,34 +159,32 @@ class Datasets:
         if training_rows is None or is_known or (is_trls and isinstance(dataset, IterableDataset)):
             return
 
-        def numbered_rows() -> Iterator[tuple[int, Any]]:
-            return enumerate(preview(dataset, name, of_a_stream=_COMPARED_IN_A_STREAM))
-
-        def find_leaks() -> set[int]:
+        def find() -> Overlap:
             rows = preview(training_rows, "train_dataset")
             if self.held_out is not None:
                 rows = filterfalse(self.held_out.has_prompt_of, rows)
-            if self.has_episodes:
-                # An environment makes the task from a row's other columns, whatever its prompt.
-                trained = {hash(stable_text(dict(row))) for row in rows}
-                return {number for number, row in numbered_rows() if hash(stable_text(dict(row))) in trained}
-            return trained_on((row for _, row in numbered_rows()), rows, self._args, self._lineage)
+            return find_overlap(
+                dataset,
+                name,
+                rows,
+                self._args,
+                self._lineage,
+                trains_on_stream=isinstance(training_rows, IterableDataset),
+                has_episodes=self.has_episodes,
+            )
 
-        leaked, is_stream = on_main_process(find_leaks), isinstance(training_rows, IterableDataset)
-        # Only a stream's first rows are compared. If most of those are here, so are its later ones.
-        is_the_stream = is_stream and len(leaked) > STREAM_PREVIEW / 2
-        are_left_out = not (is_trls or is_the_stream or leaked.issuperset(self.scan(dataset, name).usable))
-        self._unscored.append((dataset, leaked if are_left_out else set()))
-        if are_left_out and is_stream and not self.has_episodes:
-            scored = (row for number, row in numbered_rows() if number not in leaked)
-            self._scored_prompts.update(on_main_process(lambda: last_keys(scored, self._args)))
-        if leaked:
+        found, is_stream = on_main_process(find), isinstance(dataset, IterableDataset)
+        usable = range(found.compared) if is_stream else self.scan(dataset, name).usable
+        are_left_out = not (is_trls or found.has_start_of_stream or found.numbers.issuperset(usable))
+        self._unscored.append((dataset, found if are_left_out else None))
+        if are_left_out:
+            self._scored_prompts.update(found.other_prompts)
+        if found.numbers:
             self._scores_trained_rows |= not are_left_out
-            size = "" if isinstance(dataset, IterableDataset) else f"{len(dataset):,} "
             outcome = "they are not scored" if are_left_out else "its scores flatter the student"
             warnings.warn(
-                f"{len(leaked):,} of the {size}rows of {name} have prompts that are trained on, "
-                f"such as {place(dataset, name, min(leaked))}, so {outcome}",
+                f"{len(found.numbers):,} of the {found.compared:,} rows of {name} have prompts that are "
+                f"trained on, such as {place(dataset, name, min(found.numbers))}, so {outcome}",
                 stacklevel=2,
             )
 
@@ -274,7 +270,7 @@ class Datasets:
         return RepeatingSampler(len(rows), self._args.num_generations, seed)
 
     def evaluation_rows(self, dataset: RowSource, keeps_trained_rows: bool = False) -> UsableRows:
-        unscored = next((numbers for known, numbers in self._unscored if known is dataset), set())
+        overlap = next((found for known, found in self._unscored if known is dataset), None)
         if isinstance(dataset, IterableDataset):
             # Only rows of a known number can be shared between processes so that each counts once.
             dataset = list(typed_rows(dataset))
@@ -284,7 +280,8 @@ class Datasets:
         excerpts = self.find_excerpts(dataset, scan, is_training=False)
         # The scan may be that of the training rows, if these are the same.
         whole = set(scan.several_answers)
-        scored = [number for number in scan.usable if keeps_trained_rows or number not in unscored]
+        unscored = set() if overlap is None or keeps_trained_rows else overlap.numbers_in(dataset)
+        scored = [number for number in scan.usable if number not in unscored]
         return UsableRows(dataset, scored, {n: each for n, each in excerpts.items() if n not in whole})
 
     def count_filler(self, dataset: RowSource, batch_size: int, accelerator: Accelerator) -> int:

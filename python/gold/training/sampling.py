@@ -168,7 +168,8 @@ def check_prompts_fit(vllm: StudentCopy, parts: RunParts, rows: RowSource) -> No
     """Refuses training `rows` whose longest prompt would end the run when its turn came."""
     if vllm.context is None or parts.training is None or isinstance(rows, IterableDataset):
         return
-    for _, number in parts.training.longest_prompts:
+    trained = parts.training.fitting or parts.training.usable
+    for number in (number for _, number in parts.training.longest_prompts if number in trained):
         (row,) = parts.tokenizer.tokenize_rows([typed_rows(rows)[number]])
         if len(row.student.prompt) >= vllm.context:
             raise ValueError(

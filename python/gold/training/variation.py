@@ -316,9 +316,15 @@ class Variation:
 
         def write(task: _Task, count: int) -> list[str]:
             writer = own_writer() if args.prompt_writer else self._teacher_as_writer(task.examples[0])
-            ask, real, is_main = partial(self._ask, writer), sorted(task.real), count == max(shares.values())
-            options = args.task_description, args.seed, self._forbidden
-            return write_prompts(ask, count, real, *options, must_succeed=is_main).prompts
+            return write_prompts(
+                partial(self._ask, writer),
+                count,
+                sorted(task.real),
+                args.task_description,
+                args.seed,
+                self._forbidden,
+                must_succeed=count == max(shares.values()),
+            ).prompts
 
         for name, count in sorted(shares.items()):
             task = self._tasks[name]

@@ -10,10 +10,13 @@ from transformers import GenerationConfig
 # More would raise inside vLLM's worker, and end the engine.
 _MOST_BIASED_IDS = 1024
 _LOWEST_BIAS = -100.0
-_UNSENT_SETTINGS = (
+_UNSENT_RULES = (
     *("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings", "no_repeat_ngram_size"),
-    *("min_new_tokens", "min_length", "forced_eos_token_id", "epsilon_cutoff", "eta_cutoff", "top_h"),
+    *("min_new_tokens", "min_length", "forced_bos_token_id", "forced_eos_token_id"),
+    *("epsilon_cutoff", "eta_cutoff", "top_h", "exponential_decay_length_penalty"),
 )
+# These do nothing at 1.
+_UNSENT_FACTORS = ("typical_p", "encoder_repetition_penalty", "guidance_scale", "num_beams")
 
 
 class SamplingRequest(NamedTuple):
@@ -67,9 +70,10 @@ def sampling_requests(
 
 def refuse_unsent_settings(config: GenerationConfig) -> None:
     """Raises if a user has given the student's `config` a rule that `sampling_requests` does not pass on."""
-    for name in _UNSENT_SETTINGS:
-        if getattr(config, name, None):
-            raise ValueError(f"vLLM is not sent generation_config.{name}. Unset it, or turn use_vllm off")
+    unsent = [name for name in _UNSENT_RULES if getattr(config, name, None)]
+    unsent += [name for name in _UNSENT_FACTORS if getattr(config, name, None) not in (None, 1)]
+    if unsent:
+        raise ValueError(f"vLLM is not sent generation_config.{unsent[0]}. Unset it, or turn use_vllm off")
 
 
 def scoring_request(prompt: list[int], completion: list[int], context: int) -> SamplingRequest:

@@ -83,10 +83,13 @@ def is_same_model(name: str, other: str) -> bool:
     paths = [Path(each).expanduser() for each in (name, other)]
     if all(map(Path.exists, paths)) and paths[0].samefile(paths[1]):
         return True
-    # Many folders are called `final`, so the one above has to tell.
-    for own, theirs in zip(*(reversed(path.parts) for path in paths), strict=False):
-        if own != theirs or not _STOCK_FOLDER.fullmatch(own):
-            return own == theirs
+    parts = (reversed(path.relative_to(path.anchor).parts) for path in paths)
+    for own, theirs in zip(*parts, strict=False):
+        if own != theirs:
+            return False
+        # Many folders are called `final`, so the one above has to tell.
+        if not _STOCK_FOLDER.fullmatch(own):
+            break
     return True
 
 

@@ -36,21 +36,29 @@ class Agreement(NamedTuple):
     """Those answers, each after its question."""
 
 
-def variable_examples(rows: Any, usable: Sequence[int], tokenizer: ExampleTokenizer) -> Iterator[Example]:
-    """Yields the examples of those of the `usable` rows that can be varied, or of a sample of many."""
-    examples = []
-    for number in usable[:: math.ceil(len(usable) / MOST_ROWS_TO_VARY)]:
+def variable_examples(
+    rows: Any, usable: Sequence[int], tokenizer: ExampleTokenizer, most: int = _MOST_PROMPTS
+) -> Iterator[Example]:
+    """Yields the examples of those of the `usable` rows that can be varied, or of a sample of `most` rows."""
+    for number in usable[:: math.ceil(len(usable) / most)]:
         # A user's collator may read rows that gold cannot.
         with suppress(ValueError):
             example = replace(read_row(rows[number], tokenizer.options), number=number)
             if can_vary(example, tokenizer.options.prompt_rules, tokenizer.router):
-                examples.append(example)
-    if len(examples) > _MOST_PROMPTS:
-        # In a log of few prompts, a sample of the rows would miss the rare ones.
-        examples = list(
-            {repr((each.prompt, each.completion, each.teacher_id)): each for each in examples}.values()
-        )
-    yield from examples[:: math.ceil(len(examples) / _MOST_PROMPTS) or 1]
+                yield example
+
+
+def answered_examples(rows: Any, usable: Sequence[int], tokenizer: ExampleTokenizer) -> list[Example]:
+    """Returns the variable examples whose answers are compared with the teacher's."""
+    examples = variable_examples(rows, usable, tokenizer, MOST_ROWS_TO_VARY)
+    answered = [example for example in examples if example.completion is not None]
+    if len(answered) <= _MOST_PROMPTS:
+        return answered
+    # In a log of few prompts, a sample of the rows would miss the rare ones.
+    distinct = list(
+        {repr((each.prompt, each.completion, each.teacher_id)): each for each in answered}.values()
+    )
+    return distinct[:: math.ceil(len(distinct) / _MOST_PROMPTS)]
 
 
 def find_agreement(

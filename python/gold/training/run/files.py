@@ -256,7 +256,7 @@ class RunFiles:
     def note_prompts(self, written: Sequence[str], varied: Sequence[str]) -> None:
         """Records the prompts that the run will teach beside the data's, so that they judge no student."""
         self._prompts = written
-        self._parts.datasets.written = [seen_as_made(prompts) for prompts in (written, varied) if prompts]
+        self._parts.datasets.made += [seen_as_made(prompts) for prompts in (written, varied) if prompts]
         self.use(self._parts)
 
     def _save_prompts(self) -> None:

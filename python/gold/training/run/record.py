@@ -240,7 +240,7 @@ def resumed_choices(saved: Record, parts: RunParts) -> Recorded:
     """Returns what the run with the record `saved` chose, for the run of `parts` that resumes it."""
     known = [run.keys for run in parts.datasets.lineage_with(parts.training)]
     lineage = lineage_of(saved) if "lineage" in saved else []
-    has_other_data = any(run.keys not in known for run in lineage)
+    has_other_data = any(run.keys not in known for run in lineage if not run.is_made)
     saved, args = upgrade_record(saved), parts.choices.args
     settings = saved["settings"]
     settings = settings | batch_for_same_step(settings, saved["processes"], parts.choices)

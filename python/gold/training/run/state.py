@@ -208,6 +208,8 @@ class Run:
         if parts is not None:
             self._adopt(parts)
             self._followed = checkpoint
+        if saved is not None:
+            self.parts.datasets.made += [run for run in lineage_of(saved) if run.is_made]
         return checkpoint
 
     def prepare_variation(self) -> None:
