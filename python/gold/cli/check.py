@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers import get_scheduler
 
-from gold.cli.job import check_baseline, check_held_out, read_job, wanted_checkpoint
+from gold.cli.job import check_baseline, check_held_out, read_job
 from gold.config import GOLDConfig
 from gold.data.example import EncodedTurn
 from gold.data.scan import Scan
@@ -23,7 +23,7 @@ from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.training.build import RunParts
 from gold.training.defaults.choices import HEADING
 from gold.training.preflight import DryRun
-from gold.training.run.resuming import check_named_checkpoint
+from gold.training.run.resuming import check_named_checkpoint, wanted_checkpoint
 from gold.training.variation import variation_of
 
 _SHOWN_CHARACTERS, _SHOWN_VARIATIONS = 400, 3

@@ -31,6 +31,7 @@ from gold.teachers.resolve import named_stores
 from gold.training.build import Builder, RunParts, find_store
 from gold.training.run import checkpoints, record
 from gold.training.run.folder import check_log_is_golds, follow
+from gold.training.run.resuming import wanted_checkpoint
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
 
@@ -243,8 +244,3 @@ def check_baseline(job: Job, run: Builder) -> None:
             raise ValueError(f"--baseline: {error}") from error
     if scan and 0 < scan.added < len(scan.usable):
         raise ValueError("--baseline cannot leave a store's added prompts out of a stream: do not stream it")
-
-
-def wanted_checkpoint(flag: str | None) -> str | bool | None:
-    """`true` means the last checkpoint in the output folder."""
-    return None if flag is None else {"true": True, "false": None}.get(flag.lower(), flag)

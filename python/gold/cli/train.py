@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch.utils.data import IterableDataset
 
-from gold.cli.job import Job, check_baseline, check_held_out, read_job, wanted_checkpoint
+from gold.cli.job import Job, check_baseline, check_held_out, read_job
 from gold.evaluation.baseline import (
     BASELINE_NAME,
     add_to,
@@ -21,6 +21,7 @@ from gold.evaluation.run import Judge, publish, report_of
 from gold.training.run import checkpoints, record
 from gold.training.run.folder import CARD, REPORT, begin_start, check_free
 from gold.training.run.hub import push_card
+from gold.training.run.resuming import wanted_checkpoint
 from gold.training.trainer import GOLDTrainer
 
 
@@ -69,7 +70,7 @@ def _train(trainer: GOLDTrainer, job: Job, checkpoint: str | bool | None) -> Jud
         judge.follow_training()
         # Inside `train`, since DeepSpeed cannot evaluate before it. A resumed run has it in its history.
         trainer.args.eval_on_start = job.args.eval_on_start is not False
-    trainer.train(resume_from_checkpoint=resumed_from)
+    trainer.train(resume_from_checkpoint=resumed_from or False)
     trainer.save_model()
     if trainer.is_world_process_zero():
         which = f" of step {run.kept_step}, which was the best," if run.has_kept_an_earlier_student else ""

@@ -44,6 +44,10 @@ def check_adapter(student: PreTrainedModel, peft_config: "PeftConfig | None", is
         ]
     else:
         return
+    report_faults(faults, is_strict)
+
+
+def report_faults(faults: list[str], is_strict: bool) -> None:
     for fault in faults:
         if is_strict:
             raise ValueError(fault)

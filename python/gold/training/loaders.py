@@ -284,6 +284,14 @@ class Datasets:
         scored = [number for number in scan.usable if number not in unscored]
         return UsableRows(dataset, scored, {n: each for n, each in excerpts.items() if n not in whole})
 
+    def predicted_rows(self, dataset: RowSource) -> UsableRows:
+        """Returns every row once and whole, since only its place tells whose prediction is whose."""
+        rows = list(typed_rows(dataset)) if isinstance(dataset, IterableDataset) else dataset
+        scan = self._scan(rows, "test_dataset", len(rows))
+        if scan.unusable:
+            raise ValueError(f"predict needs a result for each row, but {scan.report()}")
+        return UsableRows(rows, scan.usable)
+
     def count_filler(self, dataset: RowSource, batch_size: int, accelerator: Accelerator) -> int:
         """Returns how many repeated rows accelerate has added to this process's last batch of an epoch."""
         args = self._args

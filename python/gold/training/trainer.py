@@ -19,7 +19,7 @@ from transformers import GenerationConfig, PreTrainedModel, Trainer
 
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
-from gold.data.order import StreamError
+from gold.data.order import StreamError, UsableRows
 from gold.data.tensors import IGNORE_INDEX, PIXELS, Tensors, pixels_of, unpad
 from gold.generation.base import as_greedy, seeded
 from gold.generation.local import ModelGenerator, generate
@@ -52,6 +52,7 @@ from gold.training.run.checkpoints import damage, restore
 from gold.training.run.files import RunFiles
 from gold.training.run.folder import check_free, check_log_is_golds
 from gold.training.run.hub import add_to_card, without_private_files
+from gold.training.run.optimizer import CheckSchedule
 from gold.training.run.signals import Guard
 from gold.training.run.state import Run
 from gold.types import RowSource
@@ -164,6 +165,7 @@ class GOLDTrainer(Trainer):
             self.add_callback(FasterNewRows(builder.derived.new_ids))
         self._guard = Guard(self.accelerator)
         self.add_callback(self._guard)
+        self.add_callback(CheckSchedule())
         files = RunFiles(self, parts, first_record)
         check_setup(self.accelerator, args)
         if args.world_size > 1:
@@ -203,6 +205,8 @@ class GOLDTrainer(Trainer):
     @without_unasked_messages()
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         run = self._run
+        if resume_from_checkpoint is None and not self.state.global_step:
+            resume_from_checkpoint = resuming.wanted_checkpoint(self.args.resume_from_checkpoint)
         run.begin_training(is_resuming=bool(resume_from_checkpoint))
         start = time.perf_counter()
         with closing(run.parts.toolbox), run.files.holding(), self._autocast.on():
@@ -285,13 +289,18 @@ class GOLDTrainer(Trainer):
             rows, "Training", self._train_batch_size, datasets.training_order, is_training=True
         )
 
+    def get_test_dataloader(self, test_dataset: RowSource) -> Any:
+        return super().get_test_dataloader(self._run.parts.datasets.predicted_rows(test_dataset))
+
     def _get_dataloader(
         self, dataset: RowSource, *args: Any, is_training: bool = False, **kwargs: Any
     ) -> Any:
         drops_last = self.args.dataloader_drop_last
+        # With persistent workers, Trainer would keep the loader by this key, and use it for any other rows.
+        kwargs.pop("dataloader_key", None)
         if not is_training:
-            # `predict` has a result for each row, trained on or not.
-            dataset = self._run.parts.datasets.evaluation_rows(dataset, not self._is_evaluating)
+            if not isinstance(dataset, UsableRows):
+                dataset = self._run.parts.datasets.evaluation_rows(dataset, not self._is_evaluating)
             # A score is of all the rows, however they fall into batches.
             self.args.dataloader_drop_last = False
         try:
@@ -481,7 +490,12 @@ class GOLDTrainer(Trainer):
             results[unused_name(name, ["loss", *results])] = value
         if not self.is_in_train:
             self._run.parts.toolbox.close()
-        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in results.items()})
+        for name, value in results.items():
+            key = f"{metric_key_prefix}_{name}"
+            if key in output.metrics and name != "loss":
+                # It is from `compute_metrics`.
+                output.metrics[unused_name(key, output.metrics)] = output.metrics[key]
+            output.metrics[key] = value
         return output
 
     def _score_answers(self, rows: RowSource) -> dict[str, float]:

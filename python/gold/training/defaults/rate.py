@@ -8,6 +8,7 @@ import json
 import math
 import os
 import statistics
+import warnings
 from collections.abc import Iterable
 from pickle import UnpicklingError
 from typing import Any, NamedTuple
@@ -54,7 +55,13 @@ class Student(NamedTuple):
 
 def choose_rate(choices: Choices, student: Student, optimizer: Any) -> None:
     if optimizer is not None:
-        choices.insist(learning_rate=float(optimizer.param_groups[0]["lr"]))
+        # A schedule that warms up has already set the rate to 0.
+        rates = [float(group.get("initial_lr", group["lr"]) or 0) for group in optimizer.param_groups]
+        choices.insist(learning_rate=rates[0])
+        if choices.args.learning_rate not in rates:
+            warnings.warn(
+                f"learning_rate does nothing, since the optimizer has its own, {rates[0]:g}", stacklevel=2
+            )
     rate, reason = suited_rate(student) if choices.is_open("learning_rate") else (None, "")
     choices.choose("rate", reason, learning_rate=rate)
     _choose_clipping(choices, is_rate_chosen=rate is not None)

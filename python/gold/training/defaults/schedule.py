@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 
-from transformers import IntervalStrategy
+from transformers import IntervalStrategy, SchedulerType
 from transformers.trainer_utils import SaveStrategy
 
 from gold.data.holdout import ENTANGLED, HeldOut, Prompts, Seen, unseen_keys, untrained_keys
@@ -155,6 +155,8 @@ def choose_steps(choices: Choices, rows: int | None, is_healing: bool) -> int:
             f"never varied, and the run's {steps:,} steps do not outlast its {steps_an_epoch:,}"
         )
 
+    # A user may have assigned its name.
+    args.lr_scheduler_type = SchedulerType(args.lr_scheduler_type)
     if args.lr_scheduler_type.value in _SCHEDULES_WITHOUT_WARMUP:
         choices.fill(warmup_steps=0)
     elif steps == 1 and args.warmup_steps and args.defaults != "trl":

@@ -54,6 +54,11 @@ _OF_TRAINING_ALONE = {
 _OF_THE_BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
 
+def wanted_checkpoint(option: Any) -> Any:
+    """Reads `resume_from_checkpoint`, where `true` means the last checkpoint in the output folder."""
+    return {"true": True, "false": None}.get(option.lower(), option) if isinstance(option, str) else option
+
+
 def choose(
     wanted: str | os.PathLike[str] | bool, folder: Path, current: record.Record, only_model: bool
 ) -> Path | None:

@@ -12,7 +12,9 @@ from transformers import PreTrainedModel, Trainer
 from gold.config import GOLDConfig
 from gold.data.holdout import lineage_of
 from gold.generation.base import seeded
+from gold.models.adapter_checks import report_faults, unsaved_weights
 from gold.models.cpu_matmul import torch_optimizations
+from gold.models.setup import frozen_new_tokens
 from gold.patches import mark_as_unprepared
 from gold.teachers.resolve import replace_model
 from gold.training.build import Builder, RunParts, by_name
@@ -23,6 +25,7 @@ from gold.training.metrics import Meter
 from gold.training.preflight import check_rewards, check_tools, check_unchanged, fixed_options
 from gold.training.run import record, resuming
 from gold.training.run.files import RunFiles
+from gold.training.run.optimizer import check_holds_weights
 from gold.training.sampling import check_prompts_fit, start_vllm
 from gold.training.step import Step
 from gold.training.variation import variation_of
@@ -74,6 +77,7 @@ class Run:
         """Whether building the run anew has failed, and left its options half chosen."""
         self._optimizers_options: list[Any] | None = None
         """Those that Trainer last made its own optimizer with."""
+        self._first_trained = _which_train(parts.student)
 
     def _use(self, parts: RunParts) -> None:
         """Sets all that depends on gold's choices, which change if the run turns out to be a resumed one."""
@@ -84,6 +88,7 @@ class Run:
         self.trainer.generation_config = parts.sampling[None]
         self._fixed_options = fixed_options(self._args, parts.teachers, parts.choices)
         self._built_length = self._length()
+        self._built_reading = _reading_of(self.trainer.processing_class)
         self._followed: Path | None = None
         """The checkpoint whose run's choices these parts were built with."""
 
@@ -146,6 +151,11 @@ class Run:
         has_student = any(module is self.parts.student for module in trainer.model.modules())
         if trainer.args is not self._args or not has_student:
             raise ValueError("a trainer's model and args cannot be replaced. Make a new trainer")
+        if not self._is_half_built and _reading_of(trainer.processing_class) != self._built_reading:
+            raise ValueError(
+                "the tokenizer's template or tokens have changed since the trainer was made. Change them "
+                "first, and pass it to a new trainer as processing_class"
+            )
         if not self._is_half_built:
             self.check_options()
         # A resumed run keeps the choices that it began with, however long it becomes.
@@ -155,7 +165,21 @@ class Run:
         # `lmbda` may have been assigned.
         check_rewards(self.parts.rewards, self._args)
         check_tools(self.parts.toolbox, self._args)
+        self._follow_optimizer(is_resuming)
+
+    def _follow_optimizer(self, is_resuming: bool) -> None:
+        """Sees to it that the weights which are to train are in the optimizer, and will be saved."""
+        trainer, student, is_strict = self.trainer, self.parts.student, self._args.defaults != "trl"
+        trained = _which_train(student)
+        if hasattr(student, "active_peft_config"):
+            faults = [*unsaved_weights(student, "default")] if trained != self._first_trained else []
+            # A run that was begun so can only go on as it is.
+            faults += [] if is_resuming else frozen_new_tokens(student, trainer.processing_class)
+            report_faults(faults, is_strict)
+        if trainer.optimizer is not None and self._optimizers_options is None:
+            check_holds_weights(trainer.optimizer, student)
         options = [getattr(self._args, name) for name in ("learning_rate", *resuming.OPTIMIZER_SETTINGS)]
+        options.append(trained)
         if self._optimizers_options not in (None, options):
             # Trainer would go on with the optimizer that it made for the old ones.
             trainer.optimizer = trainer.lr_scheduler = None
@@ -237,3 +261,13 @@ class Run:
             return None if did_answers_improve is None else NO_IMPROVEMENT
         suited_rate = self.builder.suited_rate(self.trainer.model)
         return explain(first, last, self._args, state.global_step, suited_rate)
+
+
+def _which_train(student: Module) -> list[bool]:
+    return [weight.requires_grad for weight in student.parameters()]
+
+
+def _reading_of(tokenizer: Any) -> tuple[object, ...]:
+    """What the run's ids, stop tokens and alignments were made from."""
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    return tokenizer.chat_template, tokenizer.eos_token, len(tokenizer)

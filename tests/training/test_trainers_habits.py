@@ -1,0 +1,122 @@
+"""What people are used to doing with `transformers.Trainer` either works or is refused."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, get_linear_schedule_with_warmup
+
+from support import UNEQUAL, chat, losses, tokenizer, weights
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def model(student):
+    return AutoModelForCausalLM.from_pretrained(student)
+
+
+def test_a_layer_that_is_unfrozen_beside_an_adapter_is_not_lost(make_trainer):
+    trainer = make_trainer(peft_config=LoraConfig())
+    trainer.model.get_base_model().model.norm.requires_grad_()
+    with pytest.raises(ValueError, match="would be trained but not saved"):
+        trainer.train()
+
+
+def test_layers_that_are_unfrozen_train_in_the_next_call(make_trainer, model):
+    model.model.requires_grad_(False)
+    trainer, before = make_trainer(model=model), weights(model.model)
+    trainer.train()
+    assert torch.equal(weights(model.model), before)
+    model.requires_grad_()
+    trainer.train()
+    assert not torch.equal(weights(model.model), before)
+
+
+def test_an_optimizer_without_the_adapters_weights_is_refused(make_trainer, model):
+    optimizers = torch.optim.AdamW(model.parameters(), 1e-2), None
+    with pytest.raises(ValueError, match="holds none of the weights"):
+        make_trainer(model=model, optimizers=optimizers, peft_config=LoraConfig()).train()
+
+
+def test_a_schedule_must_last_as_long_as_the_run(make_trainer, model):
+    def trainer(steps):
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+        optimizers = optimizer, get_linear_schedule_with_warmup(optimizer, 1, 4)
+        return make_trainer(model=model, optimizers=optimizers, max_steps=steps, learning_rate=None)
+
+    with pytest.raises(ValueError, match="rate is 0 well before the end of the run's 8 steps"):
+        trainer(8).train()
+    fitting = trainer(4)
+    assert (fitting.args.learning_rate, fitting.train().global_step) == (1e-3, 4)
+    with pytest.raises(ValueError, match="rate is 0 well before"):
+        fitting.train()
+
+
+def test_a_rate_that_the_optimizer_overrules_is_named(make_trainer, model):
+    with pytest.warns(UserWarning, match="learning_rate does nothing"):
+        make_trainer(model=model, optimizers=(torch.optim.AdamW(model.parameters(), 1e-3), None))
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_must_train_the_tokens_that_were_added(make_trainer, model):
+    grown = copy.deepcopy(tokenizer("bytes"))
+    grown.add_special_tokens({"pad_token": "<pad>"})
+
+    def train(**lora):
+        twin = copy.deepcopy(model)
+        return make_trainer(model=twin, processing_class=grown, peft_config=LoraConfig(**lora)).train()
+
+    assert train().global_step == 2
+    grown.add_special_tokens({"eos_token": "<stop>"})
+    with pytest.raises(ValueError, match=r"no row of the new tokens \['<stop>'\]"):
+        train()
+    ids = [grown.eos_token_id]
+    assert train(trainable_token_indices={"embed_tokens": ids, "lm_head": ids}).global_step == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda own: own.add_tokens(["zebra"]), lambda own: setattr(own, "chat_template", "{{ messages }}")],
+)
+def test_a_change_to_the_tokenizer_is_not_half_taken_up(make_trainer, change):
+    trainer = make_trainer()
+    change(trainer.processing_class)
+    with pytest.raises(ValueError, match="template or tokens have changed"):
+        trainer.train()
+
+
+def test_persistent_workers_score_the_rows_that_they_are_given(make_trainer):
+    kept, plain = make_trainer(dataloader_num_workers=1, dataloader_persistent_workers=True), make_trainer()
+    for rows in (UNEQUAL[:2], UNEQUAL[2:]):
+        assert kept.evaluate(rows)["eval_loss"] == plain.evaluate(rows)["eval_loss"]
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be used")
+def test_predict_has_one_result_for_each_row(make_trainer):
+    trainer = make_trainer(max_length=32)
+    assert len(trainer.predict([{"text": "zq " * 99}, {"text": "Hi."}]).predictions) == 2
+    with pytest.raises(ValueError, match=r"(?s)a result for each row.*test_dataset\[0\]"):
+        trainer.predict([{"other": 1}, chat("Q", "A")])
+
+
+def test_a_metric_of_the_users_with_one_of_golds_names_is_kept(make_trainer):
+    metrics = make_trainer(compute_metrics=lambda _: {"cross_entropy": -1.0}).evaluate(UNEQUAL)
+    assert metrics["eval_cross_entropy"] > 0 > metrics["eval_cross_entropy_2"]
+
+
+def test_the_configs_checkpoint_is_resumed_from(make_trainer, monkeypatch):
+    make_trainer(max_steps=1, save_strategy="steps").train()
+    trainer, steps = make_trainer(resume_from_checkpoint="true"), []
+    usual = trainer.training_step
+    monkeypatch.setattr(trainer, "training_step", lambda *given: steps.append(1) or usual(*given))
+    trainer.train()
+    assert (len(steps), len(losses(trainer))) == (1, 2)
+
+
+def test_a_schedule_can_be_assigned_by_its_name(make_trainer):
+    trainer = make_trainer()
+    trainer.args.lr_scheduler_type, trainer.args.max_steps = "constant", 3
+    trainer.train()
+    assert [log["learning_rate"] for log in trainer.state.log_history[:3]] == [1e-2] * 3
