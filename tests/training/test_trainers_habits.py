@@ -1,6 +1,8 @@
 """What people are used to doing with `transformers.Trainer` either works or is refused."""
 
 import copy
+import multiprocessing
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,6 +36,15 @@ def test_layers_that_are_unfrozen_train_in_the_next_call(make_trainer, model):
     assert not torch.equal(weights(model.model), before)
 
 
+def test_an_optimizer_that_is_assigned_after_a_run_is_used(make_trainer, model):
+    model.model.requires_grad_(False)
+    trainer = make_trainer(model=model)
+    trainer.train()
+    trainer.optimizer = own = torch.optim.SGD(model.requires_grad_().parameters(), 1e-5)
+    trainer.train()
+    assert trainer.optimizer.optimizer is own
+
+
 def test_an_optimizer_without_the_adapters_weights_is_refused(make_trainer, model):
     optimizers = torch.optim.AdamW(model.parameters(), 1e-2), None
     with pytest.raises(ValueError, match="holds none of the weights"):
@@ -50,8 +61,10 @@ def test_a_schedule_must_last_as_long_as_the_run(make_trainer, model):
         trainer(8).train()
     fitting = trainer(4)
     assert (fitting.args.learning_rate, fitting.train().global_step) == (1e-3, 4)
+    fitting.save_model()
     with pytest.raises(ValueError, match="rate is 0 well before"):
         fitting.train()
+    assert Path(fitting.args.output_dir, "model.safetensors").exists()
 
 
 def test_a_rate_that_the_optimizer_overrules_is_named(make_trainer, model):
@@ -70,9 +83,12 @@ def test_an_adapter_must_train_the_tokens_that_were_added(make_trainer, model):
 
     assert train().global_step == 2
     grown.add_special_tokens({"eos_token": "<stop>"})
-    with pytest.raises(ValueError, match=r"no row of the new tokens \['<stop>'\]"):
-        train()
+    assert train().global_step == 2, "a token that is never taught needs no row"
+    grown.chat_template = grown.chat_template.replace("<|end|>", "<stop>")
     ids = [grown.eos_token_id]
+    for only_embeddings in ({}, {"trainable_token_indices": ids}, {"modules_to_save": ["embed_tokens"]}):
+        with pytest.raises(ValueError, match=r"new tokens \['<stop>'\] frozen.*'embed_tokens'.*'lm_head'"):
+            train(**only_embeddings)
     assert train(trainable_token_indices={"embed_tokens": ids, "lm_head": ids}).global_step == 2
 
 
@@ -83,14 +99,17 @@ def test_an_adapter_must_train_the_tokens_that_were_added(make_trainer, model):
 def test_a_change_to_the_tokenizer_is_not_half_taken_up(make_trainer, change):
     trainer = make_trainer()
     change(trainer.processing_class)
-    with pytest.raises(ValueError, match="template or tokens have changed"):
-        trainer.train()
+    for call in (trainer.train, trainer.evaluate):
+        with pytest.raises(ValueError, match="template or tokens have changed"):
+            call()
 
 
 def test_persistent_workers_score_the_rows_that_they_are_given(make_trainer):
     kept, plain = make_trainer(dataloader_num_workers=1, dataloader_persistent_workers=True), make_trainer()
+    children = multiprocessing.active_children()
     for rows in (UNEQUAL[:2], UNEQUAL[2:]):
         assert kept.evaluate(rows)["eval_loss"] == plain.evaluate(rows)["eval_loss"]
+    assert multiprocessing.active_children() == children
 
 
 @pytest.mark.filterwarnings("ignore:.*cannot be used")

@@ -1,13 +1,14 @@
 """Refuses an adapter that would not be saved as it was trained, or not be loaded onto the same base."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from gold.models.loading import import_peft, is_adapter_layer
+from gold.models.loading import hub_options, import_peft, is_adapter_layer
 from gold.models.origin import files_fingerprint, identify_base, origin_of
+from gold.tokens.vocabulary import load_tokenizer
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -62,6 +63,38 @@ def saving_faults(student: PreTrainedModel) -> list[str]:
         *_unsaved_base(student),
         *_unrepeatable_start(student.active_peft_config),
     ]
+
+
+def frozen_new_tokens(
+    student: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, taught: Collection[int]
+) -> Iterator[str]:
+    """Yields a fault if the user has added one of the `taught` ids, and its row of the head is frozen."""
+    head, origin = student.get_output_embeddings(), origin_of(student)
+    if head is None or not student.config.name_or_path:
+        return
+    trained = [name for name, weight in head.named_parameters() if weight.requires_grad]
+    if any("trainable_tokens" not in name for name in trained):
+        return
+    try:
+        own = load_tokenizer(
+            origin.adapter_folder or student.config.name_or_path, **hub_options(origin.options)
+        )
+    except (OSError, ValueError):
+        return
+    # For a folder that has no tokenizer, transformers may make up an empty one.
+    known = own.get_vocab() if 2 * len(own) > len(tokenizer) else tokenizer.get_vocab()
+    new = {id: token for token, id in tokenizer.get_added_vocab().items() if token not in known}
+    rows = {id for part in head.modules() for id in vars(part).get("token_indices", {}).get(_NAME, ())}
+    frozen = [token for id, token in new.items() if id in taught and id not in rows]
+    if frozen:
+        ends = student.get_input_embeddings(), head
+        names = [name.rpartition(".")[2] for name, layer in student.named_modules() if layer in ends]
+        is_tied = getattr(student.config.get_text_config(), "tie_word_embeddings", False)
+        indices = sorted(new) if is_tied else dict.fromkeys(names, sorted(new))
+        yield (
+            f"the adapter leaves the head's rows for the new tokens {frozen!r:.200} frozen, so the student "
+            f"could never learn to write them. Give it trainable_token_indices={indices!r:.300}"
+        )
 
 
 def expert_names(student: PreTrainedModel) -> set[str]:

@@ -268,35 +268,6 @@ def make_trainable(
     return student
 
 
-def frozen_new_tokens(student: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """Returns a fault if the user has added tokens whose rows the student's adapter leaves as they began."""
-    ends = filter(None, [student.get_input_embeddings(), student.get_output_embeddings()])
-    if any(map(_is_trainable, ends)) or not student.config.name_or_path:
-        return []
-    origin = origin_of(student)
-    try:
-        own = load_tokenizer(
-            origin.adapter_folder or student.config.name_or_path, **hub_options(origin.options)
-        )
-    except (OSError, ValueError):
-        return []
-    known = own.get_vocab()
-    # Padding is never read or taught.
-    unused = {tokenizer.pad_token} - {tokenizer.eos_token}
-    new = {
-        token: id
-        for token, id in tokenizer.get_added_vocab().items()
-        if token not in known and token not in unused
-    }
-    if not new:
-        return []
-    return [
-        f"the adapter trains no row of the new tokens {list(new)!r:.200}, so the student could never learn "
-        f"to write them. Give it trainable_token_indices={sorted(new.values())!r:.200}, for the head too if "
-        "that is not tied, or name both ends in modules_to_save"
-    ]
-
-
 def _is_trainable(model: torch.nn.Module) -> bool:
     return any(weight.requires_grad for weight in model.parameters())
 

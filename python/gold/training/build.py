@@ -139,6 +139,7 @@ class RunParts(NamedTuple):
     choices: Choices
     footprint: Footprint
     teaching: Teaching
+    steps: int
 
     @property
     def student_vocabulary(self) -> Vocabulary:
@@ -319,7 +320,7 @@ class Builder:
             model, pairings, args, self._row_length(data, longest, collators[0]), teacher_writes
         )
         teaching = self._find_teaching(choices, data, pairings)
-        self._choose_schedule(choices, data, footprint, teaching)
+        steps = self._choose_schedule(choices, data, footprint, teaching)
         args.check()
         if recorded is None:
             deepspeed.fill_in_choices(args)
@@ -349,6 +350,7 @@ class Builder:
             choices=choices,
             footprint=footprint,
             teaching=teaching,
+            steps=steps,
         )
 
     def suited_rate(self, model: PreTrainedModel) -> float:
@@ -665,7 +667,8 @@ class Builder:
 
     def _choose_schedule(
         self, choices: Choices, data: _Data, footprint: Footprint, teaching: Teaching
-    ) -> None:
+    ) -> int:
+        """Chooses the batch, the length and the evaluations. Returns the run's steps."""
         rows = None
         if data.training is not None and not isinstance(self._train_dataset, IterableDataset):
             rows = len(data.datasets.training_rows(self._train_dataset))
@@ -676,6 +679,7 @@ class Builder:
         has_several_sets = isinstance(data.eval_dataset, Mapping)
         metric = None if has_several_sets else teaching.best_metric(self._teachers.specs, self._has_own_loss)
         choose_evaluations(choices, steps, data.eval_dataset is not None, metric)
+        return steps
 
 
 def by_name(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:

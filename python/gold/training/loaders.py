@@ -173,12 +173,12 @@ class Datasets:
                 has_episodes=self.has_episodes,
             )
 
-        found, is_stream = on_main_process(find), isinstance(dataset, IterableDataset)
-        usable = range(found.compared) if is_stream else self.scan(dataset, name).usable
-        are_left_out = not (is_trls or found.has_start_of_stream or found.numbers.issuperset(usable))
+        found = on_main_process(find)
+        has_unseen = found.other_prompts or not found.numbers.issuperset(self.scan(dataset, name).usable)
+        are_left_out = has_unseen and not (is_trls or found.has_start_of_stream)
         self._unscored.append((dataset, found if are_left_out else None))
         if are_left_out:
-            self._scored_prompts.update(found.other_prompts)
+            self._scored_prompts.update(found.other_prompts or ())
         if found.numbers:
             self._scores_trained_rows |= not are_left_out
             outcome = "they are not scored" if are_left_out else "its scores flatter the student"
@@ -280,7 +280,7 @@ class Datasets:
         excerpts = self.find_excerpts(dataset, scan, is_training=False)
         # The scan may be that of the training rows, if these are the same.
         whole = set(scan.several_answers)
-        unscored = set() if overlap is None or keeps_trained_rows else overlap.numbers_in(dataset)
+        unscored = set() if overlap is None or keeps_trained_rows else overlap.numbers_in(dataset, self._args)
         scored = [number for number in scan.usable if number not in unscored]
         return UsableRows(dataset, scored, {n: each for n, each in excerpts.items() if n not in whole})
 

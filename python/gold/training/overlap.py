@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from gold.data.holdout import Seen, last_keys, trained_on
+from gold.data.holdout import PromptKeys, Seen, trained_on
 from gold.data.scan import STREAM_PREVIEW, preview, stable_text
 from gold.options.data import ColumnOptions
 from gold.types import RowSource
@@ -19,18 +19,18 @@ class Overlap(NamedTuple):
     """Of the evaluation rows that are trained on."""
     compared: int
     """How many rows were looked at."""
-    contents: set[str]
-    """Those rows as text, if they are a stream's, whose next pass may have another order."""
-    other_prompts: list[str]
-    """The keys of the other rows, if the training rows are a stream, of which only the first are known."""
-    has_start_of_stream: bool
-    """Whether most first rows of such a stream are here. The others are then likely to be its later ones."""
+    trained_prompts: set[str] | None = None
+    other_prompts: set[str] | None = None
+    """The keys of those rows and of the others, where a stream's rows cannot be known by their numbers."""
+    has_start_of_stream: bool = False
+    """Whether most first rows of a training stream are here, and so most likely its later ones too."""
 
-    def numbers_in(self, rows: RowSource) -> set[int]:
-        """Returns the numbers of the trained rows in this reading of the evaluation set."""
-        if not self.contents:
+    def numbers_in(self, rows: RowSource, columns: ColumnOptions) -> set[int]:
+        """Returns the numbers of the trained rows in this reading, which may have another order."""
+        if not self.trained_prompts:
             return self.numbers
-        return {number for number, row in enumerate(preview(rows, "")) if _text(row) in self.contents}
+        keys = enumerate(map(PromptKeys(columns), preview(rows, "eval_dataset")))
+        return {number for number, own in keys if own and own[-1] in self.trained_prompts}
 
 
 def find_overlap(
@@ -47,20 +47,16 @@ def find_overlap(
     is_stream = isinstance(dataset, IterableDataset)
     rows = list(preview(dataset, name, _COMPARED_IN_A_STREAM)) if is_stream else dataset
     if has_episodes:
-        trained = {hash(_text(row)) for row in training_rows}
-        numbers = {number for number, row in enumerate(preview(rows, name)) if hash(_text(row)) in trained}
-    else:
-        numbers = trained_on(preview(rows, name), training_rows, columns, lineage)
-    contents = {_text(rows[number]) for number in numbers} if is_stream else set()
-    if has_episodes or not trains_on_stream:
-        return Overlap(numbers, len(rows), contents, [], False)
+        tasks = {hash(stable_text(dict(row))) for row in training_rows}
+        own = enumerate(preview(rows, name))
+        return Overlap({number for number, row in own if hash(stable_text(dict(row))) in tasks}, len(rows))
+    start = list(training_rows) if trains_on_stream else []
+    numbers = trained_on(preview(rows, name), start or training_rows, columns, lineage)
+    if not (is_stream or trains_on_stream):
+        return Overlap(numbers, len(rows))
 
-    def keys(are_trained: bool) -> list[str]:
-        numbered = enumerate(preview(rows, name))
-        return last_keys((row for number, row in numbered if (number in numbers) == are_trained), columns)
-
-    return Overlap(numbers, len(rows), contents, keys(False), len(keys(True)) > STREAM_PREVIEW / 2)
-
-
-def _text(row: Any) -> str:
-    return stable_text(dict(row))
+    keys_of, trained, others = PromptKeys(columns), set[str](), set[str]()
+    for number, keys in enumerate(map(keys_of, preview(rows, name))):
+        (trained if number in numbers else others).update(keys[-1:])
+    shared = sum(not trained.isdisjoint(keys_of(row)) for row in start)
+    return Overlap(numbers, len(rows), trained if is_stream else None, others, shared > STREAM_PREVIEW / 2)

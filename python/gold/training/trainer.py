@@ -52,7 +52,6 @@ from gold.training.run.checkpoints import damage, restore
 from gold.training.run.files import RunFiles
 from gold.training.run.folder import check_free, check_log_is_golds
 from gold.training.run.hub import add_to_card, without_private_files
-from gold.training.run.optimizer import CheckSchedule
 from gold.training.run.signals import Guard
 from gold.training.run.state import Run
 from gold.types import RowSource
@@ -165,7 +164,6 @@ class GOLDTrainer(Trainer):
             self.add_callback(FasterNewRows(builder.derived.new_ids))
         self._guard = Guard(self.accelerator)
         self.add_callback(self._guard)
-        self.add_callback(CheckSchedule())
         files = RunFiles(self, parts, first_record)
         check_setup(self.accelerator, args)
         if args.world_size > 1:
@@ -209,7 +207,7 @@ class GOLDTrainer(Trainer):
             resume_from_checkpoint = resuming.wanted_checkpoint(self.args.resume_from_checkpoint)
         run.begin_training(is_resuming=bool(resume_from_checkpoint))
         start = time.perf_counter()
-        with closing(run.parts.toolbox), run.files.holding(), self._autocast.on():
+        with closing(run.parts.toolbox), run.files.holding(), self._autocast.on(), run.optimizers.noting():
             checkpoint = run.find_checkpoint(resume_from_checkpoint)
             if checkpoint is not None:
                 run.files.teacher_answers.restore(checkpoint)
@@ -295,18 +293,17 @@ class GOLDTrainer(Trainer):
     def _get_dataloader(
         self, dataset: RowSource, *args: Any, is_training: bool = False, **kwargs: Any
     ) -> Any:
-        drops_last = self.args.dataloader_drop_last
-        # With persistent workers, Trainer would keep the loader by this key, and use it for any other rows.
-        kwargs.pop("dataloader_key", None)
+        usual = self.args.dataloader_drop_last, self.args.dataloader_persistent_workers
         if not is_training:
             if not isinstance(dataset, UsableRows):
                 dataset = self._run.parts.datasets.evaluation_rows(dataset, not self._is_evaluating)
-            # A score is of all the rows, however they fall into batches.
-            self.args.dataloader_drop_last = False
+            # A score is of all the rows, however they fall into batches. And Trainer would keep a loader with
+            # persistent workers, and use it for any other rows.
+            self.args.dataloader_drop_last = self.args.dataloader_persistent_workers = False
         try:
             loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
         finally:
-            self.args.dataloader_drop_last = drops_last
+            self.args.dataloader_drop_last, self.args.dataloader_persistent_workers = usual
         # A loader that a user asks for gives plain tensors.
         collate = self._run.hooks.loaders_collate() if self.is_in_train or self._is_evaluating else None
         wrap_dataloader(loader, collate, self._run.step.distiller.align)
@@ -448,6 +445,7 @@ class GOLDTrainer(Trainer):
     # Evaluating.
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        self._run.check_tokenizer()
         # A string names one of the trainer's own sets.
         if eval_dataset is None or isinstance(eval_dataset, str):
             self._run.follow_eval_dataset()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from random import Random
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +41,8 @@ def variable_examples(
     rows: Any, usable: Sequence[int], tokenizer: ExampleTokenizer, most: int = _MOST_PROMPTS
 ) -> Iterator[Example]:
     """Yields the examples of those of the `usable` rows that can be varied, or of a sample of `most` rows."""
-    for number in usable[:: math.ceil(len(usable) / most)]:
+    # At even distances, rows that come round in a cycle could all be alike.
+    for number in usable if len(usable) <= most else sorted(Random(0).sample(list(usable), most)):
         # A user's collator may read rows that gold cannot.
         with suppress(ValueError):
             example = replace(read_row(rows[number], tokenizer.options), number=number)

@@ -12,9 +12,8 @@ from transformers import PreTrainedModel, Trainer
 from gold.config import GOLDConfig
 from gold.data.holdout import lineage_of
 from gold.generation.base import seeded
-from gold.models.adapter_checks import report_faults, unsaved_weights
+from gold.models.adapter_checks import frozen_new_tokens, report_faults, unsaved_weights
 from gold.models.cpu_matmul import torch_optimizations
-from gold.models.setup import frozen_new_tokens
 from gold.patches import mark_as_unprepared
 from gold.teachers.resolve import replace_model
 from gold.training.build import Builder, RunParts, by_name
@@ -23,9 +22,9 @@ from gold.training.held_out import NO_IMPROVEMENT, explain, has_moved
 from gold.training.hooks import Hooks
 from gold.training.metrics import Meter
 from gold.training.preflight import check_rewards, check_tools, check_unchanged, fixed_options
-from gold.training.run import record, resuming
+from gold.training.run import record
 from gold.training.run.files import RunFiles
-from gold.training.run.optimizer import check_holds_weights
+from gold.training.run.optimizer import Optimizers, which_train
 from gold.training.sampling import check_prompts_fit, start_vllm
 from gold.training.step import Step
 from gold.training.variation import variation_of
@@ -75,9 +74,8 @@ class Run:
         self._has_new_teacher = False
         self._is_half_built = False
         """Whether building the run anew has failed, and left its options half chosen."""
-        self._optimizers_options: list[Any] | None = None
-        """Those that Trainer last made its own optimizer with."""
-        self._first_trained = _which_train(parts.student)
+        self.optimizers = Optimizers(trainer)
+        self._first_trained = which_train(parts.student)
 
     def _use(self, parts: RunParts) -> None:
         """Sets all that depends on gold's choices, which change if the run turns out to be a resumed one."""
@@ -151,11 +149,7 @@ class Run:
         has_student = any(module is self.parts.student for module in trainer.model.modules())
         if trainer.args is not self._args or not has_student:
             raise ValueError("a trainer's model and args cannot be replaced. Make a new trainer")
-        if not self._is_half_built and _reading_of(trainer.processing_class) != self._built_reading:
-            raise ValueError(
-                "the tokenizer's template or tokens have changed since the trainer was made. Change them "
-                "first, and pass it to a new trainer as processing_class"
-            )
+        self.check_tokenizer()
         if not self._is_half_built:
             self.check_options()
         # A resumed run keeps the choices that it began with, however long it becomes.
@@ -165,26 +159,29 @@ class Run:
         # `lmbda` may have been assigned.
         check_rewards(self.parts.rewards, self._args)
         check_tools(self.parts.toolbox, self._args)
-        self._follow_optimizer(is_resuming)
+        self._check_adapter(is_resuming)
+        self.optimizers.prepare(self.parts.student, self.parts.steps, is_resuming)
 
-    def _follow_optimizer(self, is_resuming: bool) -> None:
-        """Sees to it that the weights which are to train are in the optimizer, and will be saved."""
-        trainer, student, is_strict = self.trainer, self.parts.student, self._args.defaults != "trl"
-        trained = _which_train(student)
-        if hasattr(student, "active_peft_config"):
-            faults = [*unsaved_weights(student, "default")] if trained != self._first_trained else []
-            # A run that was begun so can only go on as it is.
-            faults += [] if is_resuming else frozen_new_tokens(student, trainer.processing_class)
-            report_faults(faults, is_strict)
-        if trainer.optimizer is not None and self._optimizers_options is None:
-            check_holds_weights(trainer.optimizer, student)
-        options = [getattr(self._args, name) for name in ("learning_rate", *resuming.OPTIMIZER_SETTINGS)]
-        options.append(trained)
-        if self._optimizers_options not in (None, options):
-            # Trainer would go on with the optimizer that it made for the old ones.
-            trainer.optimizer = trainer.lr_scheduler = None
-        if trainer.optimizer is None:
-            self._optimizers_options = options
+    def check_tokenizer(self) -> None:
+        if not self._is_half_built and _reading_of(self.trainer.processing_class) != self._built_reading:
+            raise ValueError(
+                "the tokenizer's template or tokens have changed since the trainer was made. Change them "
+                "first, and pass it to a new trainer as processing_class"
+            )
+
+    def _check_adapter(self, is_resuming: bool) -> None:
+        """Refuses one that would lose layers which were unfrozen since, or could not write a new token."""
+        student, vocabulary, faults = self.parts.student, self.parts.student_vocabulary, list[str]()
+        if not hasattr(student, "active_peft_config"):
+            return
+        if which_train(student) != self._first_trained:
+            faults += unsaved_weights(student, "default")
+        # A run that was begun so can only go on as it is.
+        if not is_resuming:
+            first_rows = (tried.first_pair.student for tried in self.parts.dry_runs.values())
+            taught = {*vocabulary.stop_ids[:1], *(id for row in first_rows for id in row.labels)}
+            faults += frozen_new_tokens(student, vocabulary.tokenizer, taught)
+        report_faults(faults, self._args.defaults != "trl")
 
     def _has_new_rows(self) -> bool:
         rows, parts = self.trainer.train_dataset, self.parts
@@ -261,10 +258,6 @@ class Run:
             return None if did_answers_improve is None else NO_IMPROVEMENT
         suited_rate = self.builder.suited_rate(self.trainer.model)
         return explain(first, last, self._args, state.global_step, suited_rate)
-
-
-def _which_train(student: Module) -> list[bool]:
-    return [weight.requires_grad for weight in student.parameters()]
 
 
 def _reading_of(tokenizer: Any) -> tuple[object, ...]:
