@@ -432,3 +432,16 @@ def test_the_first_questions_of_trained_conversations_are_not_scored(capsys, tmp
     make_trainer(train_dataset=longer, dataset_test_size=4).save_model()
     with pytest.warns(UserWarning, match="only the 4 rows that were held out"):
         assert evaluate(capsys, tmp_path, str(tmp_path / "run"), rows)["rows"] == 4
+
+
+def test_a_split_that_is_named_gives_the_rows_and_a_repeated_source_is_said(student, tmp_path):
+    for split in ("train", "test"):
+        rows = (json.dumps({"question": f"{split} {number}", "answer": "A"}) for number in range(6))
+        (tmp_path / "data").mkdir(exist_ok=True)
+        (tmp_path / f"data/{split}.jsonl").write_text("\n".join(rows))
+    flags = [f"--model={student}", "--dataset_name=other", f"--dataset_name={tmp_path}/data"]
+    flags += ["--dataset_test_split=test", "--dataset_test_size=2", "--max_completion_length=2"]
+    with pytest.warns(UserWarning, match="--dataset_name takes one value, so .* replaces 'other'"):
+        assert main(["eval", *flags, f"--output_dir={tmp_path}/out"]) == 0
+    answers = (tmp_path / "out/gold_eval.jsonl").read_text()
+    assert (answers.count('"test '), answers.count('"train ')) == (2, 0)

@@ -371,3 +371,26 @@ def test_the_new_prompts_of_a_grown_sheet_make_up_a_larger_test_size():
     assert set(lineage[0].held_out) < unseen_keys(lineage, prompts, 16) - lineage[0].asked
     # A run whose record lists only its first rows may have been trained on any of the others.
     assert len(unseen_keys([Seen(["other"], []), *lineage], prompts, 16)) == 3
+
+
+def turns_of(talk):
+    return [turn for step in range(6) for turn in chat(f"Q {talk} {step}", f"A {talk} {step}")["messages"]]
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda turns, end: turns[max(end - 4, 0) : end],
+        lambda turns, end: [{"role": "system", "content": f"It is {end} o'clock."}, *turns[:end]],
+    ],
+)
+def test_a_conversations_turns_are_held_out_together_however_their_rows_begin(cut):
+    rows = [{"messages": cut(turns_of(talk), end)} for talk in range(20) for end in range(2, 13, 2)]
+    held = Prompts(rows, ColumnOptions()).hold_out(12).numbers
+    assert (len(held), len({number // 6 for number in held})) == (12, 2)
+
+
+def test_examples_that_are_drawn_from_other_rows_leave_rows_to_hold_out():
+    shots = [chat(f"Q {number}", f"A {number}")["messages"] for number in range(40)]
+    rows = [{"messages": shots[number - 1] + shots[number]} for number in range(40)]
+    assert 4 <= len(Prompts(rows, ColumnOptions()).hold_out(4).numbers) < 20

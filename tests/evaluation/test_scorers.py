@@ -1,5 +1,6 @@
 import pytest
 
+from gold.evaluation.last_number import have_same_last_number
 from gold.evaluation.options import JudgingOptions
 from gold.evaluation.scorers import BUILT_IN, exact_match, load_scorer, means, repetition
 
@@ -305,3 +306,23 @@ def test_answers_that_numpy_printed_are_refused(cell):
 @pytest.mark.parametrize("cell", ["['Paris', 'City of Light']", "{'code': 'array([1])'}", "['a\\' \\'b']"])
 def test_pythons_own_lists_are_not_taken_for_numpys(cell):
     assert JudgingOptions(answer_column="answers").reference({"answers": cell}, None) == cell
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (r"The answer is - \frac{3}{4}.", "-0.75", r"\frac{3}{4}"),
+        ("It is -(3/4)", "-0.75", "3/4"),
+        ("The answer is -**5**", "-5", "5"),
+        ("x < 3", "$x < 3$", "x > 3"),
+        ("The answer is 3π/2", r"\frac{3\pi}{2}", "2"),
+        ("The answer is sqrt(2)", r"\sqrt{2}", "2"),
+        (r"The answer is \ln 2", r"\ln 2", "2"),
+        ("The answer is e^2", "e^2", "2"),
+        ("So 7-(3) is 4", "4", "-3"),
+        ("<a>5</a>", "5", "6"),
+    ],
+)
+def test_a_last_number_keeps_its_sign_and_its_operator(answer, right, wrong):
+    assert have_same_last_number(answer, right)
+    assert not have_same_last_number(answer, wrong)

@@ -381,3 +381,8 @@ def test_labels_and_short_floats_stay_numbers(generate, tmp_path):
     source.to_parquet(tmp_path / "rows.parquet")
     (row,) = generate(tmp_path / "rows.parquet")
     assert (row["kind"], row["score"]) == (1, source[0]["score"])
+
+
+def test_another_models_tokenizer_is_refused_for_the_teacher(generate, student, capsys):
+    assert generate(PROMPTS, "--teacher_tokenizer_name_or_path", student) == 1
+    assert "is not the tokenizer of the teacher" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any
@@ -144,11 +145,22 @@ class _Collect(argparse.Action):
         setattr(namespace, self.dest, parser.lists[self.dest])
 
 
+class _OnlyOne(argparse.Action):
+    """For flags that people repeat to name several. A script may also repeat one to replace its own value."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        (earlier,) = parser.lists.get(self.dest, [values])
+        if earlier != values:
+            warnings.warn(f"--{self.dest} takes one value, so {values!r} replaces {earlier!r}", stacklevel=1)
+        parser.lists[self.dest] = [values]
+        setattr(namespace, self.dest, values)
+
+
 class _Parser(HfArgumentParser):
     """Changes the flags whose dataclass fields cannot say all that they take."""
 
     lists: dict[str, list[Any]]
-    """The values so far of each flag that takes several."""
+    """The values so far of each flag that takes several, or might seem to."""
 
     def parse_in_turn(self, *sources: list[str]) -> argparse.Namespace:
         """The values of all `sources` of flags. A later one replaces what an earlier one set, lists too."""
@@ -161,6 +173,8 @@ class _Parser(HfArgumentParser):
     def add_argument(self, *names: str, **options: Any) -> Any:
         if options.get("nargs") == "+":
             options["action"] = _Collect
+        elif names[0] in ("--dataset_name", "--teacher", "--teacher_model_name_or_path"):
+            options["action"] = _OnlyOne
         if "--pad_to_multiple_of" in names:
             options["type"] = _multiple
         # transformers' default is false, which would hide a false that was typed.

@@ -63,6 +63,8 @@ class RowHashes(NamedTuple):
     answer: str | None = None
     asked: Sequence[int] = ()
     """For each of the `keys`, a hash of the last turn of the user's before it."""
+    exchanges: tuple[int | None, int | None] = (None, None)
+    """Hashes of the question and the answer before its last ones, and of those last ones."""
 
 
 class PromptKeys:
@@ -101,7 +103,8 @@ class PromptKeys:
         if isinstance(example.prompt, list) and example.prompt[0]["role"] == "system":
             later_images = images[example.prompt[0]["content"].count(IMAGE) :]
             questions, _ = _keys(replace(example, prompt=example.prompt[1:]), iter(later_images))
-        return RowHashes(keys, _exact_hash(raw or example, images), questions[-1], example.completion, asked)
+        rank, exchanges = _exact_hash(raw or example, images), _last_exchanges(example, asked)
+        return RowHashes(keys, rank, questions[-1], example.completion, asked, exchanges)
 
     def _as_chat(self, row: Mapping[str, Any]) -> Example:
         try:
@@ -136,6 +139,22 @@ def _keys(example: Example, images: Iterator[str]) -> tuple[list[str], list[int]
     return [*keys, digest.hexdigest()[:16]], [*asked, question]
 
 
+def _last_exchanges(example: Example, asked: Sequence[int]) -> tuple[int | None, int | None]:
+    """Returns the `exchanges` of `RowHashes`."""
+
+    def exchange(question: int, answer: Message) -> int:
+        return hash((question, *read_parts(answer).answer.casefold().split()))
+
+    if isinstance(example.prompt, str):
+        return None, None
+    earlier = [turn for turn in example.prompt if turn["role"] == "assistant"]
+    last = example.last_turn or {"content": example.completion}
+    return (
+        exchange(asked[-2], earlier[-1]) if earlier else None,
+        exchange(asked[-1], last) if example.completion else None,
+    )
+
+
 def _exact_hash(example: Example, images: Iterable[str]) -> str:
     text = json.dumps(example.prompt or example.completion, sort_keys=True, default=str)
     text += "".join(images)
@@ -151,6 +170,7 @@ class Prompts:
     def __init__(self, rows: Iterable[Any], columns: ColumnOptions, version: int = VERSION) -> None:
         self.version, self._keys_of = version, PromptKeys(columns, version)
         keys_by_row: list[list[str]] = []
+        exchanges: list[tuple[int | None, int | None]] = []
         self._ranks: dict[str, str] = {}
         """By the key of each distinct prompt."""
         self._questions: dict[str, str] = {}
@@ -160,8 +180,9 @@ class Prompts:
         has_added = False
         follow_ups: dict[str, set[int]] = defaultdict(set)
         for row in rows:
-            keys, rank, question, _, asked = self._keys_of.hashes(row)
+            keys, rank, question, _, asked, last_two = self._keys_of.hashes(row)
             keys_by_row.append(keys)
+            exchanges.append(last_two)
             for key, follow_up in zip(keys, asked[1:], strict=False):
                 follow_ups[key].add(follow_up)
             if keys and is_stored(row) and SOURCE_COLUMN in row:
@@ -197,9 +218,32 @@ class Prompts:
             key = root if root in self._ranks else min(keys_by_row[number][-1] for number in numbers)
             self.families[key] += numbers
         self.rows = sum(map(bool, keys_by_row))
+        self._join_sequels(exchanges)
         self.count = len(self._ranks)
         """Of distinct prompts."""
         self._last_keys = [keys[-1] if keys else None for keys in keys_by_row]
+
+    def _join_sequels(self, exchanges: list[tuple[int | None, int | None]]) -> None:
+        """Joins each row to the one whose answer it goes on from, though their beginnings differ.
+
+        They do where a row has only a conversation's last turns, or the time in its system turn.
+        """
+        family_of = {number: key for key, numbers in self.families.items() for number in numbers}
+        going_on, ending = defaultdict(list), defaultdict(list)
+        for number in sorted(family_of, key=family_of.__getitem__):
+            going_on[exchanges[number][0]].append(number)
+            ending[exchanges[number][1]].append(number)
+        for exchange, sequels in going_on.items():
+            numbers = sequels + ending.get(exchange, [])
+            # What many rows have is a greeting or an example.
+            if exchange is None or exchange not in ending or len(numbers) >= _CONVERSATIONS_OF_AN_OPENING:
+                continue
+            first, *others = sorted({family_of[number] for number in numbers})
+            # Examples that are drawn from the other rows would make one family of all.
+            if sum(len(self.families[key]) for key in (first, *others)) <= self.rows / 4:
+                for key in others:
+                    family_of.update(dict.fromkeys(self.families[key], first))
+                    self.families[first] += self.families.pop(key)
 
     def found_among(self, keys: Collection[str]) -> set[str]:
         """Returns those of a run's held-out `keys` that are here. None count if most are missing.
@@ -318,7 +362,7 @@ def trained_on(
     by_question: dict[str, list[int]] = defaultdict(list)
     judged = {key for run in lineage for key in run.judged}
     questions: dict[str, str] = {}
-    for number, (keys, _, question, answer, _) in enumerate(map(keys_of.hashes, rows)):
+    for number, (keys, _, question, answer, *_) in enumerate(map(keys_of.hashes, rows)):
         if keys:
             questions[keys[-1]] = question
             numbers_by_key[keys[-1]].append(number)
@@ -335,7 +379,7 @@ def trained_on(
         if _names_a_row(asked[question], total):
             found.update(by_question.pop(question, ()))
     answered_alike: dict[str, list[int]] = defaultdict(list)
-    for keys, _, question, answer, _ in map(keys_of.hashes, training_rows):
+    for keys, _, question, answer, *_ in map(keys_of.hashes, training_rows):
         for key in keys:
             found.update(numbers_by_key.pop(key, ()))
         if keys and len(questions) < _MOST_COUNTED_PROMPTS:

@@ -149,7 +149,7 @@ def parse_sample(
             thought = "\n\n".join(filter(None, [parts.reasoning, markup.content(message).strip()]))
             parts = parts._replace(reasoning=thought)
         else:
-            answer += message
+            answer = "\n\n".join(filter(None, [answer, message]))
     return parts._replace(answer=markup.content(answer))
 
 

@@ -66,7 +66,9 @@ class EvalOptions(JudgingOptions, ReadingOptions):
     use_privileged_context: bool = switch("Show only the teacher a column. Unset: as in training.")
     dataset_name: str | None = option(None, "A hub name, a folder or a file.")
     dataset_config: str | None = option(None, "The configuration of a hub data set.")
-    dataset_test_split: str = option("test", "The split to score. A single file is this split.")
+    dataset_test_split: str | None = option(
+        None, "The split to score. Unset: test, or train for dataset_test_size."
+    )
     dataset_test_size: NonNegative | None = option(
         None, "Score the rows that this holds out in gold train. 0: all."
     )
@@ -291,19 +293,17 @@ def _choose_prompt_rules(args: EvalOptions, records: dict[str, Record], local: l
 
 def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tuple[RowSource, bool]:
     """Returns the rows to score, and False if a student was trained on all of them."""
-    split = args.dataset_test_split
-    if args.dataset_test_size and split == EvalOptions.dataset_test_split:
-        split = "train"
+    split = args.dataset_test_split or ("train" if args.dataset_test_size else "test")
     if given is None:
         splits = open_splits(str(args.dataset_name), args.dataset_config, False, split)
     else:
         refuse_without(args, "a data set's name", ["dataset_config"])
         splits = dict(given) if isinstance(given, Mapping) else {split: given}
         splits = {name: list(typed_rows(rows)) for name, rows in splits.items()}
-    if split == EvalOptions.dataset_test_split and split not in splits:
+    if split == "test" and split not in splits:
         # As in `gold train`.
         split = judging_split(splits) or split
-    if split == EvalOptions.dataset_test_split and list(splits) == ["train"] and records:
+    if split == "test" and list(splits) == ["train"] and records:
         # As with a single file, a student's record tells which of these rows it was not trained on.
         split = "train"
     rows = pick_split(splits, split, "dataset_test_split")

@@ -18,9 +18,10 @@ _BRACES = r"\{(?:[^{}]|" * _NESTING + r"\{[^{}]*\}" + r")*\}" * _NESTING
 # What is read by LaTeX's rules wherever it stands: \frac{3}{4}, \frac34, \sqrt{2}, \pi and powers.
 _COMMAND = (
     rf"(?:\\[dt]?frac *(?:{_BRACES}|\d) *(?:{_BRACES}|\d)|\\sqrt(?:\[\d+\])? *(?:{_BRACES}|\d+)|\\pi\b"
+    rf"|\\(?:ln|log) *(?:{_BRACES}|\(\d+\)|\d+)|\be\^(?:{_BRACES}|-?\d+)"
     rf"|(?:\\times|\\cdot|×) *10(?=\^)|(?<=\d)\^(?:{_BRACES}|-?\d+))"
 )
-_TERM = rf"(?:(?:{UNSIGNED}) ?)?{_COMMAND}(?: ?{_COMMAND})*(?:/\d+)?"
+_TERM = rf"(?:(?:{UNSIGNED}) ?)?{_COMMAND}(?: ?{_COMMAND})*(?: ?/\d+)?"
 _PLUS = r" ?[-+−] ?"
 # The 2 of cm^2 or of a_{2} is no number of its own.
 _NO_INDEX = r"(?<![\d^_])(?<![\^_]\{)"
@@ -42,7 +43,9 @@ _BOXED = re.compile(rf"\\boxed *{_BRACES}")
 _TEXT = re.compile(rf"\\(?:text|mathrm|mbox) *{_BRACES}|\\[a-zA-Z]+")
 _PROSE = re.compile(r"[^\W\d]{2}|[^\x20-\x7e]|[#$:]")
 # A letter after a number is a variable, as in 2x, unless it is usual as a unit.
-_NOTATION = re.compile(r"[\\^+]|^[(\[].*,|[a-z] *-|^[-\d. ]+,[-\d., ]+$|\d ?[a-cinp-rx-z]\b")
+_NOTATION = re.compile(
+    r"[\\^+]|[a-z] *[<>]|[<>]=? *[a-z]\b|^[(\[].*,|[a-z] *-|^[-\d. ]+,[-\d., ]+$|\d ?[a-cinp-rx-z]\b"
+)
 _COUNTED_THING = re.compile(r"\d +[^\W\d]{3}")
 _THIN_SPACE = re.compile(r"(?<=\d)(?:\\,|,\\!|\\ |['’\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 # With plain spaces, "12 100" may be two numbers.
@@ -59,6 +62,8 @@ _LAKHS = re.compile(r"(?<![\d,])\d\d?(?:,\d\d)+,\d{3}(?!\d)")
 _ITALICS = re.compile(r"(?<![\w})])_([^\s_]+)_(?!\w)")
 # It would part the sign from its number. A dollar may be escaped, or else open a formula after a dash.
 CURRENCY_AFTER_A_SIGN = re.compile(r"(?<=[-−–])(?:\\\$|[€£¥₹₽₩]|\$(?![^$]*\S\$(?!\d)))(?=\d)")
+# So would emphasis, brackets, or a space that no dash of the prose can be taken for.
+_GAP_AFTER_A_SIGN = re.compile(r"(?<=[-−–])\*\*(?=\d)|(?<=[-−–])\(([\d./]+)\)(?!\^)|(?<=is [-−]) (?=\\)")
 _REPEATING = re.compile(
     r"(?<![\d.])(\d{1,3}(?:,\d{3}){1,6}|\d{0,20})\.(\d{0,20})"
     r"\\(?:overline|bar|dot) *(\{\d{1,20}\}|\d)(?!\d|\\dot)"
@@ -90,7 +95,8 @@ def _last_value(text: str) -> Any:
     text = CURRENCY_AFTER_A_SIGN.sub("", text).replace("{,}", ",").replace("\\%", "%").strip()
     text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), _THIN_SPACE.sub("", text))
     text = _LAKHS.sub(lambda found: found[0].replace(",", ""), _ITALICS.sub(r"\1", text))
-    text = re.sub(r"√ ?(\d+)", r"\\sqrt{\1}", text).replace("π", "\\pi ").strip()
+    text = _GAP_AFTER_A_SIGN.sub(r"\1", text)
+    text = re.sub(r"√ ?(\d+)|(?<![\\a-z])sqrt\((\d+)\)", r"\\sqrt{\1\2}", text).replace("π", "\\pi ").strip()
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{normalize('NFKC', found[0])}}}", text)
     text = _SCIENTIFIC.sub(lambda found: f"{found[1].replace(',', '.')}E{found[3].replace('−', '-')}", text)
     text = _DOTTED_THOUSANDS.sub(lambda found: found[0].replace(".", ""), _TIMES.sub(" * ", text))

@@ -22,7 +22,7 @@ from gold.models.backbone import Backbones
 from gold.models.loading import hub_options, load_model
 from gold.models.origin import describe, describe_name, digest, weights_fingerprint
 from gold.models.profile import Profile, generation_defaults
-from gold.models.setup import frozen_dtype
+from gold.models.setup import check_against_own, frozen_dtype
 from gold.teachers.base import Request
 from gold.teachers.local import LocalTeacher
 from gold.teachers.served import ServedTeacher, top_k_of
@@ -97,10 +97,15 @@ class _SavingGenerator(Generator):
 
 
 def own_tokenizer(options: GenerateOptions) -> Any:
-    name = options.teacher_tokenizer_name_or_path
-    if name:
-        return load_tokenizer(name, trust_remote_code=options.trust_remote_code)
-    return load_tokenizer(str(options.teacher_model_name_or_path), **hub_options(options.teacher_options))
+    """Returns the tokenizer of a teacher that runs in this process."""
+    teacher, hub = str(options.teacher_model_name_or_path), hub_options(options.teacher_options)
+    if not options.teacher_tokenizer_name_or_path:
+        return load_tokenizer(teacher, **hub)
+    tokenizer = load_tokenizer(
+        options.teacher_tokenizer_name_or_path, trust_remote_code=options.trust_remote_code
+    )
+    check_against_own(tokenizer, teacher, hub, "teacher", "teacher_tokenizer_name_or_path")
+    return tokenizer
 
 
 def in_transformers(options: GenerateOptions, tokenizer: PreTrainedTokenizerBase) -> Engine:
