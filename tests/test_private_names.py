@@ -56,6 +56,9 @@ OWNERS = {
     **dict.fromkeys(["_linear_pointwise", "_reorder_linear_weight"], lambda: torch.ops.mkldnn),
     **dict.fromkeys(["_C", "_dynamo", "_grouped_mm"], lambda: torch),
     "_python_dispatch": lambda: torch.utils,
+    "_created_lr_scheduler": lambda: Trainer(
+        model(), import_module("transformers").TrainingArguments(use_cpu=True)
+    ),
     "_ex_iterable": lambda: import_module("datasets").Dataset.from_list([{"a": 1}]).to_iterable_dataset(),
     "_destroy": lambda: torch.library.Library,
     **dict.fromkeys(["_autograd", "_nn"], lambda: torch._C),

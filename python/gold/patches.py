@@ -236,6 +236,11 @@ def pushing_without(patterns: Callable[[], Iterable[str]]) -> Iterator[None]:
         vars(transformers.trainer)["hf_api"] = usual
 
 
+def will_remake_schedule(trainer: Any) -> bool:
+    """Trainer makes its own schedule anew for each `train`, and keeps one that it was given."""
+    return trainer._created_lr_scheduler
+
+
 # accelerate, peft and vLLM
 
 

@@ -391,6 +391,7 @@ def test_a_conversations_turns_are_held_out_together_however_their_rows_begin(cu
 
 
 def test_examples_that_are_drawn_from_other_rows_leave_rows_to_hold_out():
-    shots = [chat(f"Q {number}", f"A {number}")["messages"] for number in range(40)]
-    rows = [{"messages": shots[number - 1] + shots[number]} for number in range(40)]
-    assert 4 <= len(Prompts(rows, ColumnOptions()).hold_out(4).numbers) < 20
+    shots = [chat(f"Q {number}", f"A {number}")["messages"] for number in range(400)]
+    rows = [{"messages": shots[number - 1] + shots[number]} for number in range(400)]
+    assert 40 <= len(Prompts(rows, ColumnOptions()).hold_out(40).numbers) < 72
+    assert len(Prompts(rows, ColumnOptions(), version=2).families) == 400

@@ -67,6 +67,23 @@ def test_a_schedule_must_last_as_long_as_the_run(make_trainer, model):
     assert Path(fitting.args.output_dir, "model.safetensors").exists()
 
 
+def test_a_resumed_run_must_not_outlast_its_schedule(make_trainer, model):
+    def trainer(steps):
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        optimizers = optimizer, get_linear_schedule_with_warmup(optimizer, 0, 2)
+        return make_trainer(model=model, optimizers=optimizers, max_steps=steps, save_strategy="steps")
+
+    trainer(2).train()
+    with pytest.raises(ValueError, match="rate is 0 well before"):
+        trainer(8).train(resume_from_checkpoint=True)
+
+
+def test_trainers_own_schedule_is_made_anew(make_trainer):
+    trainer = make_trainer()
+    trainer.create_optimizer_and_scheduler(2)
+    assert [trainer.train().global_step for _ in range(2)] == [2, 2]
+
+
 def test_a_rate_that_the_optimizer_overrules_is_named(make_trainer, model):
     with pytest.warns(UserWarning, match="learning_rate does nothing"):
         make_trainer(model=model, optimizers=(torch.optim.AdamW(model.parameters(), 1e-3), None))

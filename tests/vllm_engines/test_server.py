@@ -339,7 +339,7 @@ def test_sampling_of_the_users_own_is_not_passed_over(connect):
         trainer.train()
     trainer = connect()
     trainer.generate_on_policy_outputs = lambda *_: None
-    with pytest.raises(ValueError, match="no step would call your generate_on_policy_outputs"):
+    with pytest.warns(UserWarning, match="no step calls your generate_on_policy_outputs"):
         trainer.train()
 
 

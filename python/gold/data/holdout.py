@@ -24,13 +24,15 @@ from gold.types import RowSource
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-VERSION = 2
-"""Of the way that rows are picked. Version 1 counted rows, and knew a prompt only in its exact form."""
+VERSION = 3
+"""Of the way that rows are picked. Version 1 counted rows, and knew a prompt only in its exact form.
+Version 2 joined the turns of a conversation only where their rows began alike."""
 
 ENTANGLED = "some of the store's prompts were made from its others. Judge the student on its test split"
 
 # A prompt after which the user goes on in this many ways is only a greeting or an example.
 _CONVERSATIONS_OF_AN_OPENING = 8
+_MOST_JOINED_ROWS = 32
 # A question that is asked under more is a stock one.
 _MOST_SYSTEM_TURNS = 3
 _LEAST_SHARE_OF_A_STOCK_QUESTION, _MOST_COUNTED_PROMPTS = 0.05, 100_000
@@ -218,7 +220,8 @@ class Prompts:
             key = root if root in self._ranks else min(keys_by_row[number][-1] for number in numbers)
             self.families[key] += numbers
         self.rows = sum(map(bool, keys_by_row))
-        self._join_sequels(exchanges)
+        if version > 2:
+            self._join_sequels(exchanges)
         self.count = len(self._ranks)
         """Of distinct prompts."""
         self._last_keys = [keys[-1] if keys else None for keys in keys_by_row]
@@ -240,7 +243,9 @@ class Prompts:
                 continue
             first, *others = sorted({family_of[number] for number in numbers})
             # Examples that are drawn from the other rows would make one family of all.
-            if sum(len(self.families[key]) for key in (first, *others)) <= self.rows / 4:
+            if sum(len(self.families[key]) for key in (first, *others)) <= min(
+                self.rows / 4, _MOST_JOINED_ROWS
+            ):
                 for key in others:
                     family_of.update(dict.fromkeys(self.families[key], first))
                     self.families[first] += self.families.pop(key)

@@ -43,9 +43,7 @@ _BOXED = re.compile(rf"\\boxed *{_BRACES}")
 _TEXT = re.compile(rf"\\(?:text|mathrm|mbox) *{_BRACES}|\\[a-zA-Z]+")
 _PROSE = re.compile(r"[^\W\d]{2}|[^\x20-\x7e]|[#$:]")
 # A letter after a number is a variable, as in 2x, unless it is usual as a unit.
-_NOTATION = re.compile(
-    r"[\\^+]|[a-z] *[<>]|[<>]=? *[a-z]\b|^[(\[].*,|[a-z] *-|^[-\d. ]+,[-\d., ]+$|\d ?[a-cinp-rx-z]\b"
-)
+_NOTATION = re.compile(r"[\\^+]|^[(\[].*,|[a-z] *-|^[-\d. ]+,[-\d., ]+$|\d ?[a-cinp-rx-z]\b")
 _COUNTED_THING = re.compile(r"\d +[^\W\d]{3}")
 _THIN_SPACE = re.compile(r"(?<=\d)(?:\\,|,\\!|\\ |['’\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 # With plain spaces, "12 100" may be two numbers.
@@ -63,19 +61,28 @@ _ITALICS = re.compile(r"(?<![\w})])_([^\s_]+)_(?!\w)")
 # It would part the sign from its number. A dollar may be escaped, or else open a formula after a dash.
 CURRENCY_AFTER_A_SIGN = re.compile(r"(?<=[-−–])(?:\\\$|[€£¥₹₽₩]|\$(?![^$]*\S\$(?!\d)))(?=\d)")
 # So would emphasis, brackets, or a space that no dash of the prose can be taken for.
-_GAP_AFTER_A_SIGN = re.compile(r"(?<=[-−–])\*\*(?=\d)|(?<=[-−–])\(([\d./]+)\)(?!\^)|(?<=is [-−]) (?=\\)")
+_GAP_AFTER_A_SIGN = re.compile(
+    r"(?<!\S)([-−–])(?:\*\*(?=\d)|\(([\d./]+)\)(?=[.,]?(?:$| [a-z]{2}))|(?<=is .) (?=\\))"
+)
+_ROOT = re.compile(r"√ ?(\d+)|(?:(?<=\d)\*|(?<![\\a-z]))sqrt\((\d+)\)")
+_OVER_A_ROOT = re.compile(r"(?<![\d.])(\d+)/(\\sqrt\{\d+\})")
+_BOUND = re.compile(r"\b[a-z] *([<>≤≥])=? *-?\d[\d./]*\s*$")
 _REPEATING = re.compile(
     r"(?<![\d.])(\d{1,3}(?:,\d{3}){1,6}|\d{0,20})\.(\d{0,20})"
     r"\\(?:overline|bar|dot) *(\{\d{1,20}\}|\d)(?!\d|\\dot)"
 )
 _SECONDS = 5
-_LONGEST_FORMULA = 2000
+_LONGEST_FORMULA, _LONGEST_BOUND = 2000, 50
 
 
 def have_same_last_number(answer: str, reference: str) -> bool:
     """False too if either has none."""
     found, wanted = _last_value(answer), _last_value(reference)
     if found is None or wanted is None:
+        return False
+    # In plain text, x < 3 and x > 3 end on the same number.
+    bounds = [_BOUND.search(text[-_LONGEST_BOUND:]) for text in (answer, reference)]
+    if len({bound[1] in "<≤" for bound in bounds if bound}) > 1:
         return False
     if isinstance(found, str) or isinstance(wanted, str):
         return found == wanted
@@ -95,8 +102,9 @@ def _last_value(text: str) -> Any:
     text = CURRENCY_AFTER_A_SIGN.sub("", text).replace("{,}", ",").replace("\\%", "%").strip()
     text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), _THIN_SPACE.sub("", text))
     text = _LAKHS.sub(lambda found: found[0].replace(",", ""), _ITALICS.sub(r"\1", text))
-    text = _GAP_AFTER_A_SIGN.sub(r"\1", text)
-    text = re.sub(r"√ ?(\d+)|(?<![\\a-z])sqrt\((\d+)\)", r"\\sqrt{\1\2}", text).replace("π", "\\pi ").strip()
+    text = _GAP_AFTER_A_SIGN.sub(r"\1\2", text)
+    text = _OVER_A_ROOT.sub(r"\\frac{\1}{\2}", _ROOT.sub(r"\\sqrt{\1\2}", text))
+    text = text.replace("π", "\\pi ").strip()
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{normalize('NFKC', found[0])}}}", text)
     text = _SCIENTIFIC.sub(lambda found: f"{found[1].replace(',', '.')}E{found[3].replace('−', '-')}", text)
     text = _DOTTED_THOUSANDS.sub(lambda found: found[0].replace(".", ""), _TIMES.sub(" * ", text))

@@ -239,7 +239,8 @@ class Hooks:
                 raise ValueError(f"gold never calls {name}. For a loss of your own, override compute_loss")
         if trainer.args.use_vllm:
             if self.overrides("generate_on_policy_outputs"):
-                raise ValueError("with use_vllm, no step would call your generate_on_policy_outputs")
+                # One subclass may well serve runs with and without vLLM, as it can in TRL.
+                warnings.warn("with use_vllm, no step calls your generate_on_policy_outputs", stacklevel=1)
             refuse_unsent_settings(trainer.generation_config)
         if self.overrides("_get_train_sampler") and not self.overrides("get_train_dataloader"):
             raise ValueError(

@@ -396,7 +396,7 @@ class GOLDTrainer(Trainer):
         """Samples from `inputs["prompts"]`, which are padded on the left.
 
         Returns `input_ids`, `attention_mask` and `labels` for the prompts with their completions, then the
-        prompts and the completions as text. If you override it, each on-policy step calls yours.
+        prompts and the completions as text. Without `use_vllm`, each on-policy step calls your override.
         """
         pixels = pixels_of(inputs, self._run.parts.student_vocabulary, "prompts", "prompt_attention_mask")
         if pixels:

@@ -160,7 +160,13 @@ class Run:
         check_rewards(self.parts.rewards, self._args)
         check_tools(self.parts.toolbox, self._args)
         self._check_adapter(is_resuming)
-        self.optimizers.prepare(self.parts.student, self.parts.steps, is_resuming)
+        self.optimizers.prepare(self.parts.student, self._steps(is_resuming), is_resuming)
+
+    def _steps(self, is_resuming: bool) -> int | None:
+        """None where only the loader or the checkpoint will tell."""
+        if self._args.max_steps > 0:
+            return self._args.max_steps
+        return None if is_resuming or self.hooks.overrides("get_train_dataloader") else self.parts.steps
 
     def check_tokenizer(self) -> None:
         if not self._is_half_built and _reading_of(self.trainer.processing_class) != self._built_reading:
