@@ -12,7 +12,8 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gold.cli import main
-from gold.data.holdout import lineage_of, trained_on
+from gold.data.holdout import trained_on
+from gold.data.lineage import lineage_of
 from gold.data.rows import read_row
 from gold.data.sources import open_splits
 from gold.data.stored import TeacherInfo

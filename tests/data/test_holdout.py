@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from gold.cli import main
-from gold.data.holdout import Prompts, Seen, seen_in_training, trained_on, unseen_keys
+from gold.data.holdout import Prompts, trained_on
+from gold.data.lineage import Seen, seen_in_training, unseen_keys
 from gold.evaluation.comparison import TRAINED_ON
 from gold.options.data import ColumnOptions
 from gold.training.build import Builder

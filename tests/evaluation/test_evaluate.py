@@ -304,7 +304,7 @@ def test_the_untrained_student_is_loaded_as_the_run_loaded_it(make_trainer):
 def test_a_test_split_is_known_again_beside_more_training_rows_than_are_recorded(
     make_trainer, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("gold.data.holdout.MOST_RECORDED_ROWS", 6)
+    monkeypatch.setattr("gold.data.lineage.MOST_RECORDED_ROWS", 6)
     trainer = make_trainer(train_dataset=ROWS[:9], eval_dataset=ROWS[9:])
     trainer.train()
     trainer.save_model()

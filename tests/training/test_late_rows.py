@@ -13,7 +13,8 @@ from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 
 from gold import GOLDConfig, GOLDTrainer
-from gold.data.holdout import PromptKeys, Prompts, lineage_of
+from gold.data.holdout import PromptKeys, Prompts
+from gold.data.lineage import lineage_of
 from gold.data.order import StreamError
 from gold.data.scan import STREAM_PREVIEW, stable_text
 from gold.options.data import ColumnOptions

@@ -1,4 +1,4 @@
-"""Sets rows aside for evaluation, and knows what a student's earlier runs were trained on."""
+"""Sets rows aside for evaluation, and finds those that are trained on, by their prompts."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from gold.data.example import Example, read_parts
 from gold.data.images import content_fingerprint, fingerprint
@@ -22,7 +21,7 @@ from gold.tokens.chat import IMAGE, Message
 from gold.types import RowSource
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from gold.data.lineage import Seen
 
 VERSION = 3
 """Of the way that rows are picked. Version 1 counted rows, and knew a prompt only in its exact form.
@@ -260,7 +259,7 @@ class Prompts:
     def asked_in(self, run: Seen) -> set[str]:
         """Returns the keys of the prompts that `run` was trained on, under whatever system turn."""
         asked, counts = run.asked, Counter(self._questions.values())
-        questions = {each for each in run.asked_questions if _names_a_row(counts[each], self.count)}
+        questions = {each for each in run.asked_questions if names_a_row(counts[each], self.count)}
         return {key for key, question in self._questions.items() if key in asked or question in questions}
 
     def hold_out(self, size: float, unseen: Collection[str] = ()) -> HeldOut:
@@ -381,7 +380,7 @@ def trained_on(
     for key in chain.from_iterable(run.asked for run in lineage):
         found.update(numbers_by_key.pop(key, ()))
     for question in chain.from_iterable(run.asked_questions for run in lineage):
-        if _names_a_row(asked[question], total):
+        if names_a_row(asked[question], total):
             found.update(by_question.pop(question, ()))
     answered_alike: dict[str, list[int]] = defaultdict(list)
     for keys, _, question, answer, *_ in map(keys_of.hashes, training_rows):
@@ -410,136 +409,6 @@ def _is_instruction(rows_asking: int, rows: int) -> bool:
     return rows_asking > max(rows / 4, 1)
 
 
-def _names_a_row(prompts_asking: int, prompts: int) -> bool:
+def names_a_row(prompts_asking: int, prompts: int) -> bool:
     """Whether a question alone tells its row, unlike a stock one about a document in the system turn."""
     return prompts_asking <= _MOST_SYSTEM_TURNS and not _is_instruction(prompts_asking, prompts)
-
-
-# What a student has been trained on, in its own run and in those before, as far as their records tell.
-
-
-MOST_RECORDED_ROWS, _MOST_MADE_PROMPTS, _LEAST_KEYS_OF_A_PART = 1024, 8192, 8
-_RECORDS_OF_MODELS: WeakKeyDictionary[Any, Mapping[str, Any]] = WeakKeyDictionary()
-
-
-class Seen(NamedTuple):
-    """One run's data. The keys are hashes of prompts."""
-
-    trained: Sequence[str]
-    """Of the first training rows, which are enough to know the data again."""
-    held_out: Sequence[str]
-    is_complete: bool = False
-    """Whether `trained` has all of the training rows."""
-    columns: Mapping[str, Any] | None = None
-    """Those of its options for reading rows that were set."""
-    judged: Sequence[str] = ()
-    """Of the first rows of an evaluation set of the user's, but for any that were trained on."""
-    earlier_turns: Sequence[str] = ()
-    """Of the prompts that the conversations of `trained` went through."""
-    questions: Sequence[str] = ()
-    """Of those of the `trained` prompts that have a system turn, without it."""
-    is_made: bool = False
-    """Whether these are prompts that the run wrote or varied, and no data of the user's."""
-
-    @property
-    def asked(self) -> set[str]:
-        """All the keys that are recorded as trained on."""
-        return {*self.trained, *self.earlier_turns}
-
-    @property
-    def asked_questions(self) -> set[str]:
-        """The same, with the keys that they would have with no system turn."""
-        return {*self.asked, *self.questions}
-
-    @property
-    def keys(self) -> tuple[tuple[str, ...], ...]:
-        """Equal for two runs on the same rows."""
-        return tuple(self.trained), tuple(self.held_out), tuple(self.judged)
-
-    def was_on(self, prompts: Prompts) -> bool:
-        # One part of a large data set has few of its held-out prompts, and perhaps none of its first rows.
-        if not self.is_complete and len(prompts.families.keys() & self.held_out) >= _LEAST_KEYS_OF_A_PART:
-            return True
-        # Half of the run's prompts are here, or half of those here are the run's.
-        shared = prompts.asked_in(self).difference(self.judged)
-        mostly_overlap = 0 < min(len(self.trained), prompts.count) <= 2 * len(shared)
-        # A small run holds out so few prompts that other data may well have half of them. Under version 1
-        # they are all there is to go by, since `trained` has later keys.
-        goes_by_held_out = not self.is_complete or prompts.version == 1
-        return mostly_overlap or (goes_by_held_out and bool(prompts.found_among(self.held_out)))
-
-    def untrained_among(self, keys: set[str]) -> set[str]:
-        return keys - self.asked if self.is_complete else keys & {*self.held_out, *self.judged}
-
-
-def seen_in_training(
-    rows: Iterable[Any], columns: ColumnOptions, held_out: HeldOut | None, is_stream: bool
-) -> Seen:
-    """Returns what a run on `rows` is to record of them."""
-    held = held_out.keys if held_out else set()
-    first = list(map(PromptKeys(columns).hashes, islice(rows, MOST_RECORDED_ROWS + 1)))
-    trained = [own for own in first[:MOST_RECORDED_ROWS] if own.keys and held.isdisjoint(own.keys)]
-    by_key = {own.keys[-1]: own.question for own in trained}
-    questions = Counter(question for key, question in by_key.items() if question != key)
-    return Seen(
-        sorted(by_key),
-        sorted(held),
-        is_complete=len(first) <= MOST_RECORDED_ROWS and not is_stream,
-        earlier_turns=sorted({key for own in trained for key in own.keys[:-1]}),
-        questions=sorted(key for key, count in questions.items() if _names_a_row(count, len(by_key))),
-    )
-
-
-def last_keys(rows: Iterable[Any], columns: ColumnOptions) -> list[str]:
-    """Returns the distinct keys of the prompts of `rows`."""
-    return sorted({keys[-1] for keys in map(PromptKeys(columns), rows) if keys})
-
-
-def seen_as_made(prompts: Sequence[str]) -> Seen:
-    """Returns what a run is to record of the `prompts` that were written or varied for it."""
-    keys = last_keys(({"prompt": each} for each in prompts[:_MOST_MADE_PROMPTS]), ColumnOptions())
-    return Seen(keys, [], is_complete=len(prompts) <= _MOST_MADE_PROMPTS, is_made=True)
-
-
-def lineage_of(record: Mapping[str, Any]) -> list[Seen]:
-    """Returns the data of each run that made a student, its own last."""
-    if "lineage" in record:
-        return [Seen(**run) for run in record["lineage"]]
-    return [Seen((), record["held_out"]["keys"])] if record.get("held_out") else []
-
-
-def unseen_keys(lineage: Sequence[Seen], prompts: Prompts, size: float | None = None) -> set[str] | None:
-    """Returns the keys of `prompts` that a run held out and none trained on. None if no run was on them.
-
-    If those are fewer than `size` asks for, prompts that are known to be new make up the rest.
-    """
-    runs = [run for run in lineage if run.was_on(prompts)]
-    if not runs:
-        return None
-    unseen = {key for run in runs for key in run.held_out if key in prompts.families}
-    # Where none of the held-out prompts is here, a complete record still tells which of the others are new.
-    unseen = unseen or set(prompts.families)
-    for run in runs:
-        unseen = run.untrained_among(unseen)
-    untrained = untrained_keys(lineage, prompts)
-    unseen &= untrained
-    lacking = prompts.wanted(size) - len(unseen) if size else 0
-    if lacking > 0 and all(run.is_complete for run in lineage):
-        unseen |= prompts.pick(lacking, untrained - unseen).keys & untrained
-    return unseen
-
-
-def untrained_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str]:
-    """Returns the keys of `prompts` that no run has recorded as trained on."""
-    judged = {key for run in lineage for key in (*run.held_out, *run.judged)}
-    asked = {key for run in lineage for key in run.asked | (prompts.asked_in(run) - judged)}
-    return prompts.families.keys() - asked
-
-
-def note_trained_model(model: PreTrainedModel, record: Mapping[str, Any]) -> None:
-    """Remembers a run for a student that may go on to another trainer without being saved."""
-    _RECORDS_OF_MODELS[model] = record
-
-
-def record_in_memory(model: PreTrainedModel) -> Mapping[str, Any] | None:
-    return _RECORDS_OF_MODELS.get(model)

@@ -8,7 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from gold.data.holdout import VERSION, Prompts, Subset, lineage_of, trained_on, unseen_keys, untrained_keys
+from gold.data.holdout import VERSION, Prompts, Subset, trained_on
+from gold.data.lineage import lineage_of, unseen_keys, untrained_keys
 from gold.data.messages import by_plain_name
 from gold.data.rows import read_row
 from gold.data.scan import STREAM_PREVIEW, preview, split_marks

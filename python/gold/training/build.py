@@ -14,7 +14,8 @@ from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
 from gold.data.example import Example
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import VERSION, HeldOut, Seen, lineage_of, record_in_memory
+from gold.data.holdout import VERSION, HeldOut
+from gold.data.lineage import Seen, lineage_of, record_in_memory
 from gold.data.messages import typed_rows
 from gold.data.order import UsableRows
 from gold.data.rows import are_mostly_open_chats, prompt_rules

@@ -15,15 +15,8 @@ from tqdm.auto import tqdm
 from gold.config import GOLDConfig
 from gold.data.example import Example, Excerpt
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import (
-    MOST_RECORDED_ROWS,
-    HeldOut,
-    PromptKeys,
-    Seen,
-    last_keys,
-    seen_in_training,
-    trained_on,
-)
+from gold.data.holdout import HeldOut, PromptKeys, trained_on
+from gold.data.lineage import MOST_RECORDED_ROWS, Seen, last_keys, seen_in_training
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, shuffling_seed
 from gold.data.rows import read_row, usable_examples

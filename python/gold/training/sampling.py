@@ -1,23 +1,16 @@
 """Sets a run's models up to write: under its precision, within its memory, with its tools."""
 
-import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 from accelerate import Accelerator
-from torch.utils.data import IterableDataset
-from transformers import GenerationConfig, Trainer
+from transformers import GenerationConfig
 
 from gold.config import GOLDConfig
-from gold.data.messages import typed_rows
-from gold.data.scan import place
-from gold.generation.base import Generations, Generator, StudentCopy
-from gold.models.collectives import on_main_process
+from gold.generation.base import Generations, Generator
 from gold.models.cpu_matmul import torch_optimizations
-from gold.options.vllm import ENGINES
 from gold.rollout.rollout import BY_STUDENT, Writer, greedy_in_room
 from gold.rollout.teacher_answers import (
     AnsweringOnce,
@@ -27,13 +20,8 @@ from gold.rollout.teacher_answers import (
     WithoutLoops,
 )
 from gold.rollout.tool_loop import ToolLoop
-from gold.teachers.base import UnavailableError
-from gold.teachers.served import ServedTeacher
 from gold.training.build import RunParts
 from gold.training.splitting import BatchSplitter, SplittingGenerator
-from gold.types import RowSource
-
-T = TypeVar("T")
 
 
 class Writers:
@@ -122,58 +110,3 @@ class _InContext(Generator):
 def for_step(writer: Writer, step: int) -> Writer:
     """Returns a writer whose environments draw new tasks. Those of a held-out row stay the same."""
     return replace(writer, seed=(*writer.seed, step + 1)) if isinstance(writer, ToolLoop) else writer
-
-
-@dataclass(frozen=True)
-class SavingOnFailure(Generator):
-    """Has the trainer save its steps when vLLM fails, which all processes learn together."""
-
-    vllm: StudentCopy
-
-    def generate(self, prompts: list[list[int]], config: GenerationConfig) -> Generations:
-        return self.submit(prompts, config)()
-
-    def submit(self, prompts: list[list[int]], config: GenerationConfig) -> Callable[[], Generations]:
-        return partial(_or_unavailable, _or_unavailable(partial(self.vllm.submit, prompts, config)))
-
-
-def _or_unavailable(action: Callable[[], T]) -> T:
-    try:
-        return action()
-    except (OSError, ValueError) as error:
-        raise UnavailableError(str(error)) from error
-
-
-def start_vllm(trainer: Trainer, parts: RunParts) -> StudentCopy | None:
-    """Returns the generator that samples in the student's place, if the run has one."""
-    args: GOLDConfig = trainer.args
-    if not args.use_vllm:
-        return None
-    teachers = [each.teacher for each in parts.pairings if isinstance(each.teacher, ServedTeacher)]
-    addresses = [spec.args.teacher_server_root for spec in parts.teachers.specs]
-    if args.vllm_mode == "server" and args.vllm_server_url in addresses:
-        raise ValueError(
-            f"{args.vllm_server_url} runs a teacher, whose weights use_vllm would replace with the "
-            "student's. Give the student a server of its own, or use vllm_mode='colocate'"
-        )
-    engine = pkgutil.resolve_name(ENGINES[args.vllm_mode])
-    vllm = engine(trainer.model, trainer.processing_class, args, trainer.accelerator)
-    # One server may have two addresses. It has only been labelled so far.
-    for teacher in teachers:
-        on_main_process(teacher.server.check_is_no_sampler)
-    return vllm
-
-
-def check_prompts_fit(vllm: StudentCopy, parts: RunParts, rows: RowSource) -> None:
-    """Refuses training `rows` whose longest prompt would end the run when its turn came."""
-    if vllm.context is None or parts.training is None or isinstance(rows, IterableDataset):
-        return
-    trained = parts.training.fitting or parts.training.usable
-    for number in (number for _, number in parts.training.longest_prompts if number in trained):
-        (row,) = parts.tokenizer.tokenize_rows([typed_rows(rows)[number]])
-        if len(row.student.prompt) >= vllm.context:
-            raise ValueError(
-                f"{place(rows, 'train_dataset', number)} has a prompt of {len(row.student.prompt):,} tokens, "
-                f"which fills vLLM's context of {vllm.context:,}. Raise vllm_max_model_length or the "
-                "server's --max-model-len, or lower max_length"
-            )

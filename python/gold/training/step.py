@@ -35,9 +35,10 @@ from gold.training.idle import IdleWatch
 from gold.training.loaders import Feed, describe_example
 from gold.training.reporting import log_completions
 from gold.training.run.files import RunFiles
-from gold.training.sampling import SavingOnFailure, Writers, for_step
+from gold.training.sampling import Writers, for_step
 from gold.training.splitting import BatchSplitter, may_split_batches
 from gold.training.variation import ANSWERS_AT_ONCE, Variation
+from gold.training.vllm_sampler import SavingOnFailure
 
 
 class Step:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from transformers import IntervalStrategy, SchedulerType
 from transformers.trainer_utils import SaveStrategy
 
-from gold.data.holdout import ENTANGLED, HeldOut, Prompts, Seen, unseen_keys, untrained_keys
+from gold.data.holdout import ENTANGLED, HeldOut, Prompts
+from gold.data.lineage import Seen, unseen_keys, untrained_keys
 from gold.data.scan import preview
 from gold.models.collectives import on_main_process
 from gold.models.sharding import asked_sharding

@@ -26,7 +26,7 @@ from transformers import (
 
 from gold import disk
 from gold.config import GOLDConfig
-from gold.data.holdout import note_trained_model, seen_as_made
+from gold.data.lineage import note_trained_model, seen_as_made
 from gold.models.collectives import on_all_processes, on_any_process
 from gold.models.origin import origin_of
 from gold.models.precision.check import (

@@ -20,7 +20,7 @@ from transformers import PreTrainedModel, TrainingArguments
 import gold
 from gold import disk
 from gold.config import CHECKPOINTING_NAMES, GOLDConfig
-from gold.data.holdout import Seen, lineage_of
+from gold.data.lineage import Seen, lineage_of
 from gold.data.rewriting import own_template
 from gold.data.stored import is_stored
 from gold.models.collectives import as_on_main_process

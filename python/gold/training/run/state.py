@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel, Trainer
 
 from gold.config import GOLDConfig
-from gold.data.holdout import lineage_of
+from gold.data.lineage import lineage_of
 from gold.generation.base import seeded
 from gold.models.adapter_checks import frozen_new_tokens, report_faults, unsaved_weights
 from gold.models.cpu_matmul import torch_optimizations
@@ -25,9 +25,9 @@ from gold.training.preflight import check_rewards, check_tools, check_unchanged,
 from gold.training.run import record
 from gold.training.run.files import RunFiles
 from gold.training.run.optimizer import Optimizers, which_train
-from gold.training.sampling import check_prompts_fit, start_vllm
 from gold.training.step import Step
 from gold.training.variation import variation_of
+from gold.training.vllm_sampler import check_prompts_fit, start_vllm
 from gold.types import RowSource
 
 _OF_THE_LENGTH = (
