@@ -149,7 +149,8 @@ def plot(path: Path) -> None:
                 panel.plot(sizes, means, "o-", color=f"C{colour}", label=label.replace("`", ""))
         panel.set(title=case.replace("-", ", "), xscale="log")
         measured = sorted({prompts for _, prompts, _ in best})
-        panel.set_xticks(measured, list(map(str, measured)))
+        # The labels of 320 and 384 would run together.
+        panel.set_xticks(measured, ["" if size == 320 else str(size) for size in measured])
         panel.minorticks_off()
     figure.supxlabel("real prompts")
     figure.supylabel("test score in %")
