@@ -1,10 +1,10 @@
 """A teacher is anything that can say how likely each next token of a text is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,8 @@ from gold.loss.projections import Distributions
 from gold.loss.top_k import TopK
 from gold.models.profile import Profile
 from gold.vllm.scoring import Text
+
+T = TypeVar("T")
 
 
 class Request(NamedTuple):
@@ -53,6 +55,14 @@ class Request(NamedTuple):
 
 class UnavailableError(ConnectionError):
     """All processes have given up on a teacher or on vLLM, before the step changed any weight."""
+
+
+def or_unavailable(action: Callable[[], T]) -> T:
+    """Runs `action`, which fails on all processes or on none. Its failure has the trainer save its steps."""
+    try:
+        return action()
+    except (OSError, ValueError) as error:
+        raise UnavailableError(str(error)) from error
 
 
 class Teacher(Protocol):

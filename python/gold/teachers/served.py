@@ -21,7 +21,7 @@ from gold.models.origin import digest
 from gold.models.profile import Profile
 from gold.options.fields import changed
 from gold.options.teachers import SERVED_TOP_K
-from gold.teachers.base import ExternalTeacher, Request, UnavailableError
+from gold.teachers.base import ExternalTeacher, Request, or_unavailable
 from gold.tokens.vocabulary import load_tokenizer
 from gold.vllm.client import TeacherClient
 from gold.vllm.scoring import COMPLETIONS, Entries, ScoringServer, Text, is_same_model
@@ -139,7 +139,4 @@ def _waiting(scores: Future[TopK]) -> Iterator[TopK]:
 
 
 def _together(action: Callable[[], T]) -> T:
-    try:
-        return on_all_processes(action)
-    except (OSError, ValueError) as error:
-        raise UnavailableError(str(error)) from error
+    return or_unavailable(partial(on_all_processes, action))

@@ -161,17 +161,16 @@ class Variation:
         first = epoch - (epoch - 1) % count
         return range(first, first + count)
 
-    def varied_in(self, epochs: Iterable[int]) -> list[Example]:
-        """Returns the varied rows that `vary` gives in those `epochs`."""
-        pairs = ((each, self._in_epoch(each, epoch)) for epoch in epochs for each in self._examples)
+    def varied_in(self, epochs: Iterable[int], longest: float = math.inf) -> list[Example]:
+        """Returns the varied rows that `vary` gives in those `epochs`, of questions up to the `longest`."""
+        examples = [each for each in self._examples if len(each.question) <= longest]
+        pairs = ((each, self._in_epoch(each, epoch)) for epoch in epochs for each in examples)
         return [varied for real, varied in pairs if varied is not real]
 
     def short_variations(self) -> list[str]:
         """Returns the run's first varied prompts, of those so short that other data may well have them."""
-        short = [each for each in self._examples if len(each.question) <= _LONGEST_RECORDED]
         epochs = range(1, math.ceil(min(self._rows_of_the_run, _MOST_RECORDED) / max(len(self._examples), 1)))
-        pairs = ((each, self._in_epoch(each, epoch)) for epoch in epochs for each in short)
-        return sorted({varied.question for real, varied in pairs if varied is not real})
+        return sorted({each.question for each in self.varied_in(epochs, _LONGEST_RECORDED)})
 
     @property
     def _rows_of_the_run(self) -> float:

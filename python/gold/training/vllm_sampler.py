@@ -4,7 +4,6 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from torch.utils.data import IterableDataset
 from transformers import GenerationConfig, Trainer
@@ -15,12 +14,10 @@ from gold.data.scan import place
 from gold.generation.base import Generations, Generator, StudentCopy
 from gold.models.collectives import on_main_process
 from gold.options.vllm import ENGINES
-from gold.teachers.base import UnavailableError
+from gold.teachers.base import or_unavailable
 from gold.teachers.served import ServedTeacher
 from gold.training.build import RunParts
 from gold.types import RowSource
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,14 +30,7 @@ class SavingOnFailure(Generator):
         return self.submit(prompts, config)()
 
     def submit(self, prompts: list[list[int]], config: GenerationConfig) -> Callable[[], Generations]:
-        return partial(_or_unavailable, _or_unavailable(partial(self.vllm.submit, prompts, config)))
-
-
-def _or_unavailable(action: Callable[[], T]) -> T:
-    try:
-        return action()
-    except (OSError, ValueError) as error:
-        raise UnavailableError(str(error)) from error
+        return partial(or_unavailable, or_unavailable(partial(self.vllm.submit, prompts, config)))
 
 
 def start_vllm(trainer: Trainer, parts: RunParts) -> StudentCopy | None:
