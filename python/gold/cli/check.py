@@ -20,8 +20,8 @@ from gold.evaluation.run import held_out_comparison
 from gold.models.precision.weights import round_adapter_base
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
-from gold.training.build import RunParts
 from gold.training.defaults.choices import HEADING
+from gold.training.parts import RunParts
 from gold.training.preflight import DryRun
 from gold.training.run.resuming import check_named_checkpoint, wanted_checkpoint
 from gold.training.variation import variation_of

@@ -28,10 +28,12 @@ from gold.models.precision.dtypes import compute_dtype
 from gold.options.fields import changed, option
 from gold.options.teachers import NAME
 from gold.teachers.resolve import named_stores
-from gold.training.build import Builder, RunParts, find_store
+from gold.training.build import Builder
+from gold.training.parts import RunParts
 from gold.training.run import checkpoints, record
 from gold.training.run.folder import check_log_is_golds, follow
 from gold.training.run.resuming import wanted_checkpoint
+from gold.training.run_data import find_store
 from gold.training.trainer import GOLDTrainer
 from gold.types import RowSource
 

@@ -35,7 +35,7 @@ from gold.generation.local import ModelGenerator
 from gold.models.transfer import Mirror, to_host
 from gold.options.fields import changed, is_unset
 from gold.training.batch import StepBatch, join_views, slice_rows, split_views, with_step_fields
-from gold.training.build import RunParts
+from gold.training.parts import RunParts
 from gold.vllm.sampling import refuse_unsent_settings
 
 Rows = Sequence[Mapping[str, Any]]

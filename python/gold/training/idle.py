@@ -5,7 +5,7 @@ from transformers import TrainerState
 
 from gold.data.example import Example, read_parts
 from gold.models.collectives import on_any_process
-from gold.training.build import RunParts
+from gold.training.parts import RunParts
 from gold.training.run.files import RunFiles
 
 _MOST_EMPTY_STEPS = 8

@@ -60,7 +60,7 @@ class Datasets:
     ) -> None:
         """`lineage` is the data of the runs that made the student."""
         self._lineage = lineage
-        self._args, self._own_collator = args, own_collator
+        self._args, self.has_own_collator = args, own_collator
         self._validate = validate
         self.scans: list[tuple[Any, int | None, Scan]] = []
         self.splitter: Splitter | None = None
@@ -186,7 +186,7 @@ class Datasets:
             _check_is_shared(dataset, name, size, self._args)
         quiet = self._args.disable_tqdm
         return on_main_process(
-            lambda: scan_dataset(dataset, name, self._validate, self._own_collator, quiet, skipped)
+            lambda: scan_dataset(dataset, name, self._validate, self.has_own_collator, quiet, skipped)
         )
 
     def find_excerpts(
@@ -252,7 +252,7 @@ class Datasets:
             dataset,
             args.num_generations,
             shuffling_seed(vars(args), is_stream=True),
-            None if self._own_collator else validate,
+            None if self.has_own_collator else validate,
             (args.process_index, args.world_size) if shares_files else (0, 1),
             partial(_judges_the_student, self.held_out, self._scored_prompts, PromptKeys(args)),
             [splitter for splitter in (self.splitter, self.turn_splitter) if splitter is not None],

@@ -20,7 +20,7 @@ from gold.rollout.teacher_answers import (
     WithoutLoops,
 )
 from gold.rollout.tool_loop import ToolLoop
-from gold.training.build import RunParts
+from gold.training.parts import RunParts
 from gold.training.splitting import BatchSplitter, SplittingGenerator
 
 

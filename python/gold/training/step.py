@@ -28,11 +28,11 @@ from gold.teachers.stored import StoredTeacher
 from gold.training import metrics
 from gold.training.advantages import add_advantages, reward_entries
 from gold.training.batch import StepBatch
-from gold.training.build import RunParts
 from gold.training.distiller import Distiller
 from gold.training.hooks import Hooks
 from gold.training.idle import IdleWatch
 from gold.training.loaders import Feed, describe_example
+from gold.training.parts import RunParts
 from gold.training.reporting import log_completions
 from gold.training.run.files import RunFiles
 from gold.training.sampling import Writers, for_step

@@ -21,25 +21,24 @@ from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
 from gold.data.order import StreamError, UsableRows
 from gold.data.tensors import IGNORE_INDEX, PIXELS, Tensors, pixels_of, unpad
-from gold.generation.base import as_greedy, seeded
-from gold.generation.local import ModelGenerator, generate
+from gold.generation.base import seeded
+from gold.generation.local import generate
 from gold.loss.criterion import Scored, row_faults
 from gold.models.collectives import let_gloo_finish_at_exit
 from gold.models.cpu_matmul import torch_optimizations
-from gold.models.precision.centring import PreciseHead
 from gold.models.precision.weights import round_adapter_base
 from gold.models.sharding import asked_sharding, check_setup, is_sharded
-from gold.models.transfer import for_model, to_device
+from gold.models.transfer import to_device
 from gold.options.fields import changed, is_unset
 from gold.patches import use_one_gpu
 from gold.quiet import without_unasked_messages
 from gold.rollout.answers import AnswerScorer, Scorer, reading_source_answers
-from gold.rollout.functions import FunctionError, unused_name
+from gold.rollout.functions import FunctionError
 from gold.rollout.surroundings import USERS_FOLDER
 from gold.teachers.base import UnavailableError
 from gold.teachers.self_teaching import SelfTeacher
-from gold.training import metrics
-from gold.training.autocast import StudentsAutocast, as_when_saved
+from gold.training import evaluating, metrics
+from gold.training.autocast import StudentsAutocast
 from gold.training.batch import StepBatch
 from gold.training.build import Builder
 from gold.training.held_out import prefers_last_student
@@ -211,8 +210,6 @@ class GOLDTrainer(Trainer):
             checkpoint = run.find_checkpoint(resume_from_checkpoint)
             if checkpoint is not None:
                 run.files.teacher_answers.restore(checkpoint)
-            else:
-                run.began_trained = self.state.global_step > 0
             # A resumed run takes the batch size that it had.
             self._train_batch_size = self.args.train_batch_size
             run.prepare_variation()
@@ -477,37 +474,10 @@ class GOLDTrainer(Trainer):
         self._guard.check_losses("during evaluation")
         if not output.num_samples:
             raise ValueError("the evaluation set has no rows")
-        results, rewards = meter.summary(), self._run.parts.rewards
-        if rewards and "reward" not in results and self.args.metric_for_best_model == "reward":
-            raise ValueError(
-                f"the reward functions ({', '.join(rewards.names)}) gave None for every held-out "
-                "row, so they can neither teach nor judge the student. Check the columns that they read"
-            )
-        for name, value in self._score_answers(dataloader.dataset).items():
-            # A score that is called `loss` must not take the place of gold's own.
-            results[unused_name(name, ["loss", *results])] = value
+        evaluating.add_metrics(output.metrics, metric_key_prefix, self._run, dataloader.dataset)
         if not self.is_in_train:
             self._run.parts.toolbox.close()
-        for name, value in results.items():
-            key = f"{metric_key_prefix}_{name}"
-            if key in output.metrics and name != "loss":
-                # It is from `compute_metrics`.
-                output.metrics[unused_name(key, output.metrics)] = output.metrics[key]
-            output.metrics[key] = value
         return output
-
-    def _score_answers(self, rows: RowSource) -> dict[str, float]:
-        """Returns what any `score_completions` makes of the student's greedy answers to `rows`."""
-        if self._run.score_answers is None:
-            return {}
-        generator = self._run.step.writers.optimized(ModelGenerator(self.model, partial(as_when_saved, self)))
-        writer = self._run.step.writers.of_student(generator, as_greedy(self.generation_config))
-        return self._run.score_answers(
-            writer,
-            lambda batch: self._run.hooks.collation.collate(batch).rows,
-            rows,
-            self.args.eval_batch_size,
-        )
 
     @torch.no_grad()
     def prediction_step(
@@ -526,16 +496,7 @@ class GOLDTrainer(Trainer):
         self._run.evaluation_meter.add_held_out(self.accelerator.gather_for_metrics(sums))
         if prediction_loss_only:
             return scored.loss, None, None
-        # Only `compute_metrics` needs whole logits, which the loss never makes.
-        ids, mask, labels = (
-            to_device(batch[key], self.args.device) for key in ("input_ids", "attention_mask", "labels")
-        )
-        pixels = pixels_of(batch, self._run.parts.student_vocabulary, "input_ids", "attention_mask")
-        images = for_model(pixels.inputs(batch["input_ids"]), ids.device, self.model.dtype) if pixels else {}
-        head = PreciseHead(self.model.get_output_embeddings())
-        with self.accelerator.autocast(), torch_optimizations(self.args), head.applied():
-            logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **images).logits
-        return scored.loss, logits, labels
+        return scored.loss, *evaluating.logits_and_labels(model, batch, self._run)
 
     @without_unasked_messages()
     def write_report(self, **options: Any) -> "Report":

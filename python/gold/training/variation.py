@@ -37,10 +37,11 @@ from gold.teachers.local import LocalTeacher
 from gold.tokens.chat import IMAGE
 from gold.tokens.vocabulary import load_tokenizer
 from gold.training.batch import StepBatch
-from gold.training.build import RunParts, by_name
 from gold.training.continuations import find_continuations
 from gold.training.contrasts import Examiner, Swap, try_swaps
 from gold.training.defaults.agreement import variable_examples
+from gold.training.parts import RunParts
+from gold.training.run_data import by_name
 from gold.training.sampling import Writers
 from gold.types import RowSource
 

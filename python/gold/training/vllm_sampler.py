@@ -16,7 +16,7 @@ from gold.models.collectives import on_main_process
 from gold.options.vllm import ENGINES
 from gold.teachers.base import or_unavailable
 from gold.teachers.served import ServedTeacher
-from gold.training.build import RunParts
+from gold.training.parts import RunParts
 from gold.types import RowSource
 
 

@@ -47,7 +47,7 @@ from gold.rollout import new_prompts
 from gold.rollout.teacher_answers import TeacherAnswers
 from gold.teachers.self_teaching import AveragedTeacher
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.build import RunParts
+from gold.training.parts import RunParts
 from gold.training.probes import Probes
 from gold.training.run import checkpoints, hub, record, resuming
 from gold.training.run import folder as run_folder

@@ -42,8 +42,9 @@ from gold.options.teachers import OWN_OPTIONS, teacher_name
 from gold.teachers.served import ServedTeacher
 from gold.tokens.adapters import RECORD, find_file
 from gold.tokens.vocabulary import Vocabulary
-from gold.training.build import Recorded, RunParts, by_name
 from gold.training.defaults.memory import batch_for_same_step
+from gold.training.parts import Recorded, RunParts
+from gold.training.run_data import by_name
 from gold.vllm.scoring import are_alike, is_same_model
 
 FILE_NAME = RECORD

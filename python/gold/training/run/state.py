@@ -16,15 +16,17 @@ from gold.models.adapter_checks import frozen_new_tokens, report_faults, unsaved
 from gold.models.cpu_matmul import torch_optimizations
 from gold.patches import mark_as_unprepared
 from gold.teachers.resolve import replace_model
-from gold.training.build import Builder, RunParts, by_name
+from gold.training.build import Builder
 from gold.training.defaults import deepspeed
 from gold.training.held_out import NO_IMPROVEMENT, explain, has_moved
 from gold.training.hooks import Hooks
 from gold.training.metrics import Meter
+from gold.training.parts import RunParts
 from gold.training.preflight import check_rewards, check_tools, check_unchanged, fixed_options
 from gold.training.run import record
 from gold.training.run.files import RunFiles
 from gold.training.run.optimizer import Optimizers, which_train
+from gold.training.run_data import by_name
 from gold.training.step import Step
 from gold.training.variation import variation_of
 from gold.training.vllm_sampler import check_prompts_fit, start_vllm
@@ -125,8 +127,6 @@ class Run:
             raise ValueError(
                 "DeepSpeed cannot train after evaluate(): use eval_on_start=True for a first score"
             )
-        if not is_resuming:
-            self.began_trained = trainer.state.global_step > 0
         self._follow_assignments(is_resuming)
         if self.parts.teaching.nothing_to_learn:
             raise ValueError(self.parts.teaching.nothing_to_learn)
@@ -155,7 +155,7 @@ class Run:
         # A resumed run keeps the choices that it began with, however long it becomes.
         has_new_length = self._length() != self._built_length and not is_resuming
         if self._has_new_rows() or has_new_length or self._has_new_teacher or self._is_half_built:
-            self._build_anew()
+            self._build_anew(self.began_trained if is_resuming else trainer.state.global_step > 0)
         # `lmbda` may have been assigned.
         check_rewards(self.parts.rewards, self._args)
         check_tools(self.parts.toolbox, self._args)
@@ -196,14 +196,14 @@ class Run:
         # A list may have been changed in place.
         return rows is not None and parts.datasets.known_scan(rows) is not parts.training
 
-    def _build_anew(self) -> None:
+    def _build_anew(self, was_trained: bool) -> None:
         """Chooses and checks again for the trainer's rows. A user's collator and sampling settings stay."""
         trainer, room = self.trainer, self._args.max_completion_length
         collator, sampling = trainer.data_collator, trainer.generation_config
         has_own_collator = collator is not self.hooks.data_collator
         self._is_half_built = True
         rows = trainer.train_dataset, trainer.eval_dataset
-        lineage = lineage_of(self.files.record) if self.began_trained else None
+        lineage = lineage_of(self.files.record) if was_trained else None
         self._adopt(self.builder.rebuild_with(*rows, self.parts, lineage))
         self._is_half_built = self._has_new_teacher = False
         if has_own_collator:
@@ -230,6 +230,8 @@ class Run:
     def find_checkpoint(self, wanted: Any) -> Path | None:
         """Returns the checkpoint that `wanted` means, if any. Options left unset take its run's values."""
         checkpoint = self.files.choose_checkpoint(wanted)
+        if checkpoint is None:
+            self.began_trained = self.trainer.state.global_step > 0
         saved = None if checkpoint is None or checkpoint == self._followed else record.read(checkpoint)
         parts = None if saved is None else self.builder.rebuild_for(record.resumed_choices(saved, self.parts))
         if parts is not None:
@@ -242,7 +244,7 @@ class Run:
     def prepare_variation(self) -> None:
         """Sets up any varying of prompts, for which models may first have to write and try some."""
         trainer, args = self.trainer, self._args
-        judged = [trainer.eval_dataset, self.builder.first_held_out_rows, *self.other_splits]
+        judged = [trainer.eval_dataset, self.builder.reader.first_held_out_rows, *self.other_splits]
         saved = self.files.teacher_answers.prompts
         with trainer.accelerator.autocast(), torch_optimizations(args), seeded(args.device, args.seed):
             variation = variation_of(self.parts, trainer.train_dataset, judged, self.step.writers, saved)
