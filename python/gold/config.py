@@ -186,7 +186,9 @@ class GOLDConfig(
                     key: value for key, value in json.loads(text).items() if key.endswith("revision")
                 }
         if self.per_device_train_batch_size and self.gradient_accumulation_steps:
-            self.generation_batch_size = self._prompts_in_a_step()
+            prompts = self._prompts_in_a_step()
+            if self.generation_batch_size is None:
+                self.generation_batch_size = self._derived_generation_batch_size = prompts
         if self.device.type == "cpu":
             self.dataloader_pin_memory = False
         if self.accelerator_config.dispatch_batches is None:
@@ -341,6 +343,11 @@ class GOLDConfig(
         name = "activation_checkpointing"
         values = config.get(name), config.get(f"fsdp_{name}"), os.environ.get(f"FSDP_{name.upper()}")
         return any(str(value).lower() == "true" for value in values)
+
+    def _forget_derived_batch(self) -> None:
+        """Unsets a `generation_batch_size` that only followed from the batch, which may be assigned anew."""
+        if self.generation_batch_size == getattr(self, "_derived_generation_batch_size", None):
+            self.generation_batch_size = self._derived_generation_batch_size = None
 
     def _prompts_in_a_step(self) -> int | None:
         """The distinct prompts of each process, or None if a prompt's copies lie on several processes."""

@@ -236,9 +236,14 @@ def pushing_without(patterns: Callable[[], Iterable[str]]) -> Iterator[None]:
         vars(transformers.trainer)["hf_api"] = usual
 
 
-def will_remake_schedule(trainer: Any) -> bool:
+def is_trainers_schedule(trainer: Any) -> bool:
     """Trainer makes its own schedule anew for each `train`, and keeps one that it was given."""
     return trainer._created_lr_scheduler
+
+
+def keep_schedule(trainer: Any) -> None:
+    """After a `train`, Trainer would take one that has been assigned since for its own."""
+    trainer._created_lr_scheduler = False
 
 
 # accelerate, peft and vLLM

@@ -268,7 +268,8 @@ def test_held_out_rows_stay_out_of_a_train_dataset_that_is_assigned(make_trainer
     assert trainer._run.files.record["fingerprints"]["training_data"] != before
 
 
-def test_the_last_part_of_a_large_data_set_is_known_by_its_held_out_prompts():
+def test_the_last_part_of_a_large_data_set_is_known_by_its_held_out_prompts(monkeypatch):
+    monkeypatch.setattr("gold.data.lineage.MOST_RECORDED_ROWS", 1024)
     rows, columns = [{"question": f"Question {number}"} for number in range(1500)], ColumnOptions()
     held_out = Prompts(rows, columns).hold_out(150)
     lineage = [seen_in_training(rows, columns, held_out, is_stream=False)]
@@ -374,8 +375,14 @@ def test_the_new_prompts_of_a_grown_sheet_make_up_a_larger_test_size():
     assert len(unseen_keys([Seen(["other"], []), *lineage], prompts, 16)) == 3
 
 
-def turns_of(talk):
-    return [turn for step in range(6) for turn in chat(f"Q {talk} {step}", f"A {talk} {step}")["messages"]]
+def turns_of(talk, steps=6):
+    chats = (chat(f"Q {talk} {step}", f"A {talk} {step}") for step in range(steps))
+    return [turn for each in chats for turn in each["messages"]]
+
+
+def in_one_text(turns, ending=""):
+    history = "\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in turns[:-1])
+    return [{"role": "user", "content": history + ending}, turns[-1]]
 
 
 @pytest.mark.parametrize(
@@ -383,12 +390,22 @@ def turns_of(talk):
     [
         lambda turns, end: turns[max(end - 4, 0) : end],
         lambda turns, end: [{"role": "system", "content": f"It is {end} o'clock."}, *turns[:end]],
+        lambda turns, end: in_one_text(turns[:end]),
+        lambda turns, end: in_one_text(turns[max(end - 6, 0) : end], "\nAssistant:"),
     ],
 )
-def test_a_conversations_turns_are_held_out_together_however_their_rows_begin(cut):
-    rows = [{"messages": cut(turns_of(talk), end)} for talk in range(20) for end in range(2, 13, 2)]
-    held = Prompts(rows, ColumnOptions()).hold_out(12).numbers
-    assert (len(held), len({number // 6 for number in held})) == (12, 2)
+@pytest.mark.parametrize("steps", [6, 40])
+def test_a_conversations_turns_are_held_out_together_however_their_rows_begin(cut, steps):
+    talks = [turns_of(talk, steps) for talk in range(20)]
+    rows = [{"messages": cut(turns, end)} for turns in talks for end in range(2, 2 * steps + 1, 2)]
+    held = Prompts(rows, ColumnOptions()).hold_out(2 * steps).numbers
+    assert (len(held), len({number // steps for number in held})) == (2 * steps, 2)
+
+
+def test_a_prompt_is_known_as_trained_on_wherever_it_stood():
+    rows, columns = [{"question": f"Question {number}"} for number in range(3000)], ColumnOptions()
+    lineage = [seen_in_training(rows, columns, None, is_stream=False)]
+    assert trained_on([{"question": "A new one"}, rows[-1]], (), columns, lineage) == {1}
 
 
 def test_examples_that_are_drawn_from_other_rows_leave_rows_to_hold_out():

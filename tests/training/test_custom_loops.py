@@ -167,3 +167,12 @@ def test_a_context_that_pandas_has_read_is_a_list():
     collator = GOLDCollator(aligner("bytes", "bytes"), use_privileged_context=True)
     batch = collator([chat("Q", "A") | {"privileged_context": torch.tensor([1, 2]).numpy()}])
     assert json.dumps([1, 2]) in tokenizer("bytes").decode(batch["teacher_input_ids"][0])
+
+
+@pytest.mark.parametrize(("writer", "key"), [("student", "prompts"), ("teacher", "teacher_prompts")])
+def test_a_sample_that_still_has_its_prompt_is_refused(writer, key):
+    collator = GOLDCollator(aligner("bytes", "pieces"))
+    batch = collator([chat("Q"), chat("A longer one")])
+    whole = torch.cat([batch[key], torch.full((2, 3), 40)], dim=1)
+    with pytest.raises(ValueError, match=rf"begins with its prompt.*output\[:, {batch[key].shape[1]}:\]"):
+        collator.with_completions(batch, whole, sampled_by=writer)

@@ -13,9 +13,10 @@ from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 
 from gold import GOLDConfig, GOLDTrainer
-from gold.data.holdout import PromptKeys, Prompts
+from gold.data.holdout import Prompts
 from gold.data.lineage import lineage_of
 from gold.data.order import StreamError
+from gold.data.prompt_keys import PromptKeys
 from gold.data.scan import STREAM_PREVIEW, stable_text
 from gold.options.data import ColumnOptions
 from support import Recording, chat, save_model

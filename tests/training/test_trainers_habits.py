@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig
+from torch.optim import lr_scheduler as schedules
 from transformers import AutoModelForCausalLM, get_linear_schedule_with_warmup
 
-from support import UNEQUAL, chat, losses, tokenizer, weights
+from gold import GOLDTrainer
+from support import UNEQUAL, chat, losses, tiny_model, tokenizer, weights
 
 pytestmark = pytest.mark.slow
 
@@ -156,3 +158,88 @@ def test_a_schedule_can_be_assigned_by_its_name(make_trainer):
     trainer.args.lr_scheduler_type, trainer.args.max_steps = "constant", 3
     trainer.train()
     assert [log["learning_rate"] for log in trainer.state.log_history[:3]] == [1e-2] * 3
+
+
+@pytest.mark.parametrize(
+    ("make_schedule", "fault"),
+    [
+        (lambda optimizer: schedules.PolynomialLR(optimizer, 3), "rate is 0 well before"),
+        (lambda optimizer: schedules.OneCycleLR(optimizer, 1e-2, total_steps=4), "shorter than the run"),
+        (lambda optimizer: schedules.ChainedScheduler([schedules.LinearLR(optimizer, 1, 0, 2)]), "rate is 0"),
+    ],
+)
+def test_torchs_schedules_are_tried_too(make_trainer, model, make_schedule, fault):
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    schedule = make_schedule(optimizer)
+    rate = optimizer.param_groups[0]["lr"]
+    with pytest.raises(ValueError, match=fault):
+        make_trainer(model=model, optimizers=(optimizer, schedule), max_steps=8, learning_rate=None).train()
+    assert (optimizer.param_groups[0]["lr"], optimizer.state) == (rate, {})
+
+
+def test_a_run_that_is_resumed_with_more_epochs_must_not_outlast_its_schedule(make_trainer, model):
+    def trainer(epochs):
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        optimizers = optimizer, get_linear_schedule_with_warmup(optimizer, 0, 2)
+        length = {"max_steps": -1, "num_train_epochs": epochs, "train_dataset": UNEQUAL[:4]}
+        return make_trainer(model=model, optimizers=optimizers, save_strategy="epoch", **length)
+
+    trainer(1).train()
+    with pytest.raises(ValueError, match="rate is 0 well before"):
+        trainer(4).train(resume_from_checkpoint=True)
+
+
+def test_a_schedule_that_a_subclass_makes_anew_is_not_taken_for_used_up(make_trainer):
+    class OwnSchedule(GOLDTrainer):
+        def create_scheduler(self, num_training_steps, optimizer=None):
+            self.lr_scheduler = get_linear_schedule_with_warmup(self.optimizer, 0, num_training_steps)
+
+    trainer = make_trainer(OwnSchedule, max_steps=4)
+    assert [trainer.train().global_step for _ in range(2)] == [4, 4]
+
+
+def test_a_schedule_that_is_assigned_after_a_run_is_used(make_trainer):
+    trainer = make_trainer()
+    trainer.train()
+    trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), 1e-4)
+    trainer.lr_scheduler = schedules.LambdaLR(trainer.optimizer, lambda _: 0.5)
+    trainer.train()
+    assert [log["learning_rate"] for log in trainer.state.log_history[:2]] == [5e-5, 5e-5]
+
+
+def test_layers_that_are_unfrozen_beside_an_own_optimizer_are_not_passed_over(make_trainer, model):
+    model.model.requires_grad_(False)
+    optimizer = torch.optim.AdamW(model.lm_head.parameters(), 1e-2)
+    trainer = make_trainer(model=model, optimizers=(optimizer, None))
+    model.model.norm.requires_grad_()
+    with pytest.raises(ValueError, match=r"model\.norm\.weight has been unfrozen"):
+        trainer.train()
+    optimizer.add_param_group({"params": model.model.norm.parameters()})
+    assert trainer.train().global_step == 2
+
+
+def test_a_later_trainer_can_have_the_students_dropout(make_trainer):
+    model = tiny_model("bytes", attention_dropout=0.25)
+    attention, rates = model.model.layers[0].self_attn, []
+    for is_disabled in (True, True, False):
+        make_trainer(model=model, processing_class=tokenizer("bytes"), disable_dropout=is_disabled)
+        rates.append(attention.attention_dropout)
+    assert rates == [0, 0, 0.25]
+
+
+def test_a_batch_size_can_be_assigned_over_a_typed_one(make_trainer):
+    trainer = make_trainer(gradient_accumulation_steps=2)
+    trainer.args.per_device_train_batch_size = 1
+    trainer.train()
+    assert trainer.args.generation_batch_size == 2
+
+
+def test_a_second_report_keeps_the_first(make_trainer):
+    trainer = make_trainer(eval_dataset=[chat("Name a lake.", "Ohrid.")])
+    trainer.train()
+    folder = Path(trainer.args.output_dir)
+    trainer.write_report(scorers=["exact"])
+    first = (folder / "gold_answers.jsonl").read_text()
+    trainer.write_report(scorers=["contains"])
+    assert (folder / "_earlier_evals/1/gold_answers.jsonl").read_text() == first
+    assert (folder / "gold_answers.jsonl").read_text() != first

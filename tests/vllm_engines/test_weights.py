@@ -105,3 +105,11 @@ def test_students_that_no_plain_model_equals_are_refused():
     altered.model.norm = torch.nn.Identity()
     with pytest.raises(ValueError, match=r"lacks model\.norm\.weight"):
         exported(altered)
+
+
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_an_adapters_bias_needs_one_to_merge_into(tmp_path):
+    adapter = LoraConfig(target_modules=["q_proj"], lora_bias=True)
+    assert_exports_itself(trained(tiny_model("bytes", attention_bias=True), adapter), tmp_path)
+    with pytest.raises(ValueError, match="lora_bias into layers that have no bias"):
+        WeightExporter(trained(tiny_model("bytes"), adapter))

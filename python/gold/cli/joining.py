@@ -7,7 +7,8 @@ from typing import Any
 
 from gold.cli.arguments import DataArguments
 from gold.config import GOLDConfig
-from gold.data.holdout import PromptKeys, Prompts, Subset
+from gold.data.holdout import Prompts, Subset
+from gold.data.prompt_keys import PromptKeys
 from gold.data.rows import TEACHER_ID
 from gold.data.sources import Joined, open_splits
 from gold.data.split_names import judging_split

@@ -189,14 +189,27 @@ class GOLDCollator(TokenizeOptions, DataCollatorMixin):
             raise ValueError(f"got {len(completions)} completions for {len(batch['input_ids'])} rows")
         pairs, writer = unpad_pairs(batch), list(PREFIXES).index(sampled_by)
         vocabulary = self.pair_tokenizer.encoders[writer].vocabulary
-        for row, ids in enumerate(completions):
-            if ids is not None:
-                sampled = vocabulary.without_padding(torch.as_tensor(ids).tolist())
-                pairs[row] = self.pair_tokenizer.append_sampled_ids(
-                    pairs[row], sampled, writer, reader_max_length
-                )
+        samples = {
+            row: torch.as_tensor(ids).tolist() for row, ids in enumerate(completions) if ids is not None
+        }
+        _refuse_prompts(samples, batch[PREFIXES[sampled_by] + "prompts"], vocabulary.conversational)
+        for row, ids in samples.items():
+            pairs[row] = self.pair_tokenizer.append_sampled_ids(
+                pairs[row], vocabulary.without_padding(ids), writer, reader_max_length
+            )
         padded, device = Padding(self.pair_tokenizer).pad(pairs), batch["input_ids"].device
         return {**batch, **{key: values.to(device) for key, values in padded.items() if "prompt" not in key}}
+
+
+def _refuse_prompts(samples: Mapping[int, list[int]], prompts: Tensor, is_chat: bool) -> None:
+    """Refuses `samples` that all begin with their padded `prompts`, as `generate` returns them."""
+    width = prompts.shape[1]
+    # One sample may well repeat a raw prompt.
+    are_telling = len(samples) > 1 or (is_chat and bool(samples))
+    if width and are_telling and all(ids[:width] == prompts[row].tolist() for row, ids in samples.items()):
+        raise ValueError(
+            f"every completion begins with its prompt. Pass only the new ids, as in output[:, {width}:]"
+        )
 
 
 class Padding:

@@ -3,35 +3,23 @@
 from __future__ import annotations
 
 import copy
-import hashlib
-import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gold.data.example import Example, read_parts
-from gold.data.images import content_fingerprint, fingerprint
-from gold.data.rows import read_row
-from gold.data.shapes import ANSWER_COLUMNS
-from gold.data.stored import SOURCE_COLUMN, has_added_prompt, is_stored
-from gold.options.data import ColumnOptions, PromptRules
-from gold.tokens.chat import IMAGE, Message
+from gold.data.prompt_keys import VERSION, Exchanges, PromptKeys, exchanges_of
+from gold.data.stored import SOURCE_COLUMN, has_added_prompt, is_stored, with_source_answer
+from gold.options.data import ColumnOptions
 from gold.types import RowSource
 
 if TYPE_CHECKING:
     from gold.data.lineage import Seen
 
-VERSION = 3
-"""Of the way that rows are picked. Version 1 counted rows, and knew a prompt only in its exact form.
-Version 2 joined the turns of a conversation only where their rows began alike."""
-
 ENTANGLED = "some of the store's prompts were made from its others. Judge the student on its test split"
 
 # A prompt after which the user goes on in this many ways is only a greeting or an example.
 _CONVERSATIONS_OF_AN_OPENING = 8
-_MOST_JOINED_ROWS = 32
 # A question that is asked under more is a stock one.
 _MOST_SYSTEM_TURNS = 3
 _LEAST_SHARE_OF_A_STOCK_QUESTION, _MOST_COUNTED_PROMPTS = 0.05, 100_000
@@ -55,113 +43,6 @@ class Subset:
         return self._rows.place(number) if hasattr(self._rows, "place") else f"row {number} of the data"
 
 
-class RowHashes(NamedTuple):
-    keys: list[str]
-    rank: str
-    """Orders the rows: those with the lowest are held out."""
-    question: str
-    """The key that its prompt would have with no system turn."""
-    answer: str | None = None
-    asked: Sequence[int] = ()
-    """For each of the `keys`, a hash of the last turn of the user's before it."""
-    exchanges: tuple[int | None, int | None] = (None, None)
-    """Hashes of the question and the answer before its last ones, and of those last ones."""
-
-
-class PromptKeys:
-    """Hashes the prompts of rows, in the same way whichever models read them."""
-
-    def __init__(self, columns: ColumnOptions, version: int = VERSION) -> None:
-        self.version = version
-        self._raw = ColumnOptions.columns_of(columns, PromptRules())
-        rules = PromptRules(True, answer_columns=ANSWER_COLUMNS)
-        self._chat = ColumnOptions.columns_of(columns, rules._replace(is_strict=True))
-        self._lenient = ColumnOptions.columns_of(columns, rules)
-        self._has_raw_prompts = getattr(columns, "defaults", None) == "trl"
-
-    def __call__(self, row: Mapping[str, Any]) -> list[str]:
-        """Returns a key for each question of the row, with all that came before it. The last is its prompt's.
-
-        A row that cannot be read has none.
-        """
-        return self.hashes(row).keys
-
-    def hashes(self, row: Mapping[str, Any]) -> RowHashes:
-        try:
-            raw = read_row(row, self._raw) if self.version == 1 or self._has_raw_prompts else None
-            if raw and self.version == 1:
-                key = _exact_hash(raw, map(fingerprint, raw.images))
-                return RowHashes([key], key, key, asked=[0])
-            example = self._as_chat(row)
-        except ValueError:
-            return RowHashes([], "", "")
-        if example.prompt and isinstance(example.prompt, str):
-            # A store may hold the same words as a user's turn.
-            example = replace(example, prompt=[{"role": "user", "content": example.prompt}])
-        images = [content_fingerprint(image, self._chat) for image in example.images]
-        keys, asked = _keys(example, iter(images))
-        questions = keys
-        if isinstance(example.prompt, list) and example.prompt[0]["role"] == "system":
-            later_images = images[example.prompt[0]["content"].count(IMAGE) :]
-            questions, _ = _keys(replace(example, prompt=example.prompt[1:]), iter(later_images))
-        rank, exchanges = _exact_hash(raw or example, images), _last_exchanges(example, asked)
-        return RowHashes(keys, rank, questions[-1], example.completion, asked, exchanges)
-
-    def _as_chat(self, row: Mapping[str, Any]) -> Example:
-        try:
-            return read_row(row, self._chat)
-        except ValueError:
-            # A run with TRL's defaults trains on rows that gold's refuse.
-            return read_row(row, self._lenient)
-
-
-def _keys(example: Example, images: Iterator[str]) -> tuple[list[str], list[int]]:
-    """Returns the `keys` and the `asked` of `RowHashes`, to which case and spacing make no difference.
-
-    `images` are the fingerprints of the example's.
-    """
-    document: Message = {"role": "user", "content": example.completion or ""}
-    messages = [document] if isinstance(example.prompt, str) else example.prompt
-    digest, keys, asked, question = hashlib.sha256(), [], [], 0
-    for message in messages:
-        if message["role"] == "assistant":
-            keys.append(digest.hexdigest()[:16])
-            asked.append(question)
-        # A store may have dropped the reasoning of earlier answers.
-        text = read_parts(message).answer if message["role"] == "assistant" else message["content"]
-        words = text.casefold().split()
-        calls = [call["function"] for call in message.get("tool_calls", ())]
-        shown = [next(images) for _ in range(message["content"].count(IMAGE))]
-        digest.update(
-            json.dumps([message["role"], words, calls, shown], sort_keys=True, default=str).encode()
-        )
-        if message["role"] == "user":
-            question = hash((*words, *shown))
-    return [*keys, digest.hexdigest()[:16]], [*asked, question]
-
-
-def _last_exchanges(example: Example, asked: Sequence[int]) -> tuple[int | None, int | None]:
-    """Returns the `exchanges` of `RowHashes`."""
-
-    def exchange(question: int, answer: Message) -> int:
-        return hash((question, *read_parts(answer).answer.casefold().split()))
-
-    if isinstance(example.prompt, str):
-        return None, None
-    earlier = [turn for turn in example.prompt if turn["role"] == "assistant"]
-    last = example.last_turn or {"content": example.completion}
-    return (
-        exchange(asked[-2], earlier[-1]) if earlier else None,
-        exchange(asked[-1], last) if example.completion else None,
-    )
-
-
-def _exact_hash(example: Example, images: Iterable[str]) -> str:
-    text = json.dumps(example.prompt or example.completion, sort_keys=True, default=str)
-    text += "".join(images)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
 class Prompts:
     """A data set's rows in families, which are trained on or held out together.
 
@@ -170,84 +51,36 @@ class Prompts:
 
     def __init__(self, rows: Iterable[Any], columns: ColumnOptions, version: int = VERSION) -> None:
         self.version, self._keys_of = version, PromptKeys(columns, version)
-        keys_by_row: list[list[str]] = []
-        exchanges: list[tuple[int | None, int | None]] = []
         self._ranks: dict[str, str] = {}
         """By the key of each distinct prompt."""
         self._questions: dict[str, str] = {}
         """Likewise."""
         self.entangled: set[str] = set()
         """The keys of prompts that others were made from, or that were made so. They would judge unfairly."""
-        has_added = False
-        follow_ups: dict[str, set[int]] = defaultdict(set)
+        conversations, has_added = [], False
         for row in rows:
-            keys, rank, question, _, asked, last_two = self._keys_of.hashes(row)
-            keys_by_row.append(keys)
-            exchanges.append(last_two)
-            for key, follow_up in zip(keys, asked[1:], strict=False):
-                follow_ups[key].add(follow_up)
-            if keys and is_stored(row) and SOURCE_COLUMN in row:
-                self.entangled.add(keys[-1])
+            # A later turn's history has the source's answer, and not that of a store's teacher.
+            hashes = self._keys_of.hashes(with_source_answer(row) if is_stored(row) else row)
+            conversations.append(_Conversation(hashes.keys, hashes.asked, exchanges_of(hashes)))
+            if not hashes.keys:
+                continue
+            key = hashes.keys[-1]
+            self._questions[key] = hashes.question
+            self._ranks[key] = min(hashes.rank, self._ranks.get(key, hashes.rank))
+            if is_stored(row) and SOURCE_COLUMN in row:
+                self.entangled.add(key)
                 has_added |= has_added_prompt(row)
-            if keys:
-                self._questions[keys[-1]] = question
-                self._ranks[keys[-1]] = min(rank, self._ranks.get(keys[-1], rank))
         # The column may have been the data's own.
         if not has_added:
             self.entangled.clear()
-        sequels: dict[str, set[str]] = defaultdict(set)
-        for keys in keys_by_row:
-            for key, sequel in pairwise(keys):
-                sequels[key].add(sequel)
-        rows_through = Counter(key for keys in keys_by_row for key in keys[:-1])
-        openings = set()
-        for key, found in sequels.items():
-            # Many tries at one question are no opening. But where most rows have it, a tool gives the task.
-            ways = found if 2 * rows_through[key] > len(keys_by_row) else follow_ups[key]
-            if len(ways) >= _CONVERSATIONS_OF_AN_OPENING:
-                openings.add(key)
-        self.families: dict[str, list[int]] = defaultdict(list)
-        """The numbers of a family's rows, by the key of its shortest prompt. An opening has no family."""
-        by_root: dict[str, list[int]] = defaultdict(list)
-        for number, keys in enumerate(keys_by_row):
-            shared = (key for key in keys if key in self._ranks or len(sequels[key]) > 1)
-            root = next((key for key in shared if key not in openings), None)
-            if root:
-                by_root[root].append(number)
-        for root, numbers in by_root.items():
-            # Where conversations branch, no row need end at what they share.
-            key = root if root in self._ranks else min(keys_by_row[number][-1] for number in numbers)
-            self.families[key] += numbers
-        self.rows = sum(map(bool, keys_by_row))
-        if version > 2:
-            self._join_sequels(exchanges)
+        self._last_keys = [each.keys[-1] if each.keys else None for each in conversations]
+        self.rows = sum(map(bool, self._last_keys))
         self.count = len(self._ranks)
         """Of distinct prompts."""
-        self._last_keys = [keys[-1] if keys else None for keys in keys_by_row]
-
-    def _join_sequels(self, exchanges: list[tuple[int | None, int | None]]) -> None:
-        """Joins each row to the one whose answer it goes on from, though their beginnings differ.
-
-        They do where a row has only a conversation's last turns, or the time in its system turn.
-        """
-        family_of = {number: key for key, numbers in self.families.items() for number in numbers}
-        going_on, ending = defaultdict(list), defaultdict(list)
-        for number in sorted(family_of, key=family_of.__getitem__):
-            going_on[exchanges[number][0]].append(number)
-            ending[exchanges[number][1]].append(number)
-        for exchange, sequels in going_on.items():
-            numbers = sequels + ending.get(exchange, [])
-            # What many rows have is a greeting or an example.
-            if exchange is None or exchange not in ending or len(numbers) >= _CONVERSATIONS_OF_AN_OPENING:
-                continue
-            first, *others = sorted({family_of[number] for number in numbers})
-            # Examples that are drawn from the other rows would make one family of all.
-            if sum(len(self.families[key]) for key in (first, *others)) <= min(
-                self.rows / 4, _MOST_JOINED_ROWS
-            ):
-                for key in others:
-                    family_of.update(dict.fromkeys(self.families[key], first))
-                    self.families[first] += self.families.pop(key)
+        self.families = _families(conversations)
+        """The numbers of a family's rows, by the key of its shortest prompt. An opening has no family."""
+        if version > 2:
+            _join_sequels(self.families, conversations)
 
     def found_among(self, keys: Collection[str]) -> set[str]:
         """Returns those of a run's held-out `keys` that are here. None count if most are missing.
@@ -322,6 +155,82 @@ class Prompts:
         """Sorts by rank. A family with a quarter of the rows is too large to spare, and comes last."""
         is_large = self.version > 1 and len(self.families[key]) > self.rows / 4
         return is_large, self._ranks[key]
+
+
+class _Conversation(NamedTuple):
+    """What is kept of a row's `RowHashes` while the families are found."""
+
+    keys: list[str]
+    asked: Sequence[int]
+    exchanges: Exchanges
+
+
+def _families(conversations: list[_Conversation]) -> dict[str, list[int]]:
+    """Groups the rows by the first prompt in each that is no opening, and that a row ends or branches at."""
+    prompts = {each.keys[-1] for each in conversations if each.keys}
+    sequels: dict[str, set[str]] = defaultdict(set)
+    for each in conversations:
+        for key, sequel in pairwise(each.keys):
+            sequels[key].add(sequel)
+    branches = {key for key, found in sequels.items() if len(found) > 1}
+    roots = (prompts | branches) - _openings(conversations, sequels)
+    by_root = defaultdict(list)
+    for number, each in enumerate(conversations):
+        root = next(filter(roots.__contains__, each.keys), None)
+        if root:
+            by_root[root].append(number)
+    families: dict[str, list[int]] = defaultdict(list)
+    for root, numbers in by_root.items():
+        # Where conversations branch, no row need end at what they share.
+        key = root if root in prompts else min(conversations[number].keys[-1] for number in numbers)
+        families[key] += numbers
+    return families
+
+
+def _openings(conversations: list[_Conversation], sequels: Mapping[str, set[str]]) -> set[str]:
+    """Returns the keys of the greetings and examples, from which many conversations go their own ways."""
+    rows_through = Counter(key for each in conversations for key in each.keys[:-1])
+    follow_ups = defaultdict(set)
+    for each in conversations:
+        for key, follow_up in zip(each.keys, each.asked[1:], strict=False):
+            follow_ups[key].add(follow_up)
+    openings = set()
+    for key, found in sequels.items():
+        # Many tries at one question are no opening. But where most rows have it, a tool gives the task.
+        ways = found if 2 * rows_through[key] > len(conversations) else follow_ups[key]
+        if len(ways) >= _CONVERSATIONS_OF_AN_OPENING:
+            openings.add(key)
+    return openings
+
+
+def _join_sequels(families: dict[str, list[int]], conversations: list[_Conversation]) -> None:
+    """Joins each row's family to that of the row whose answer it goes on from, though they begin differently.
+
+    They do where a row has only a conversation's last turns, or the time in its system turn.
+    """
+    going_on, ending = defaultdict(list), defaultdict(list)
+    for key, numbers in families.items():
+        for number in numbers:
+            going_on[conversations[number].exchanges.earlier].append(key)
+            ending[conversations[number].exchanges.last].append(key)
+    linked = defaultdict(set)
+    for exchange in (going_on.keys() & ending.keys()) - {None}:
+        keys = going_on[exchange] + ending[exchange]
+        # What many rows have is a greeting or an example.
+        if len(keys) < _CONVERSATIONS_OF_AN_OPENING:
+            for key in keys:
+                linked[key].update(keys)
+    while linked:
+        joined, waiting = set(), [next(iter(linked))]
+        while waiting:
+            joined.add(waiting[-1])
+            waiting += linked.pop(waiting.pop(), ())
+        numbers = sorted(number for key in joined for number in families[key])
+        # Examples that are drawn from the other rows would make one family of all.
+        if 2 * len(numbers) <= len(conversations):
+            for key in joined:
+                del families[key]
+            families[min(joined)] = numbers
 
 
 class HeldOut(NamedTuple):

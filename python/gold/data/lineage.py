@@ -8,13 +8,16 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from gold.data.holdout import HeldOut, PromptKeys, Prompts, names_a_row
+from gold.data.holdout import HeldOut, Prompts, names_a_row
+from gold.data.prompt_keys import PromptKeys
 from gold.options.data import ColumnOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-MOST_RECORDED_ROWS, _MOST_MADE_PROMPTS, _LEAST_KEYS_OF_A_PART = 1024, 8192, 8
+MOST_RECORDED_ROWS = 50_000
+RECORDED_OF_A_STREAM = 1024
+_MOST_MADE_PROMPTS, _LEAST_KEYS_OF_A_PART = 8192, 8
 _RECORDS_OF_MODELS: WeakKeyDictionary[Any, Mapping[str, Any]] = WeakKeyDictionary()
 
 
@@ -73,7 +76,8 @@ def seen_in_training(
 ) -> Seen:
     """Returns what a run on `rows` is to record of them."""
     held = held_out.keys if held_out else set()
-    first = list(map(PromptKeys(columns).hashes, islice(rows, MOST_RECORDED_ROWS + 1)))
+    hashes = map(PromptKeys(columns).hashes, islice(rows, MOST_RECORDED_ROWS + 1))
+    first = [own._replace(example=None) for own in hashes]
     trained = [own for own in first[:MOST_RECORDED_ROWS] if own.keys and held.isdisjoint(own.keys)]
     by_key = {own.keys[-1]: own.question for own in trained}
     questions = Counter(question for key, question in by_key.items() if question != key)

@@ -27,6 +27,7 @@ from gold.data.images import (
     unread_image_columns,
     without_images,
 )
+from gold.data.lineage import Seen
 from gold.data.messages import Label, RefusedRowError, RejectedAnswerError, by_plain_name, typed_rows
 from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, downloading_ahead, read_row, usable_examples
@@ -225,6 +226,8 @@ class Scan:
     """By index, for each row that is taught in parts. None until they have been looked for."""
     fitting: Sequence[int] | None = None
     """The usable rows, without those whose prompt the models cannot read. None until they are sought."""
+    seen: Seen | None = None
+    """What the run's record keeps of the rows. None until that is first made."""
     unread: set[str] = field(default_factory=set)
     """Columns that gold knows, but that this run does not read."""
     unread_images: set[str] = field(default_factory=set)

@@ -8,9 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from gold.data.holdout import VERSION, Prompts, Subset, trained_on
+from gold.data.holdout import Prompts, Subset, trained_on
 from gold.data.lineage import lineage_of, unseen_keys, untrained_keys
 from gold.data.messages import by_plain_name
+from gold.data.prompt_keys import VERSION
 from gold.data.rows import read_row
 from gold.data.scan import STREAM_PREVIEW, preview, split_marks
 from gold.data.split_names import judging_split

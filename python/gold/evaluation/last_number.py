@@ -21,16 +21,20 @@ _COMMAND = (
     rf"|\\(?:ln|log) *(?:{_BRACES}|\(\d+\)|\d+)|\be\^(?:{_BRACES}|-?\d+)"
     rf"|(?:\\times|\\cdot|×) *10(?=\^)|(?<=\d)\^(?:{_BRACES}|-?\d+))"
 )
-_TERM = rf"(?:(?:{UNSIGNED}) ?)?{_COMMAND}(?: ?{_COMMAND})*(?: ?/\d+)?"
+_TERM = rf"(?:(?:\d+/)?(?:{UNSIGNED})(?: ?[*/])? ?)?{_COMMAND}(?: ?{_COMMAND})*(?: ?/\d+)?"
 _PLUS = r" ?[-+−] ?"
 # The 2 of cm^2 or of a_{2} is no number of its own.
 _NO_INDEX = r"(?<![\d^_])(?<![\^_]\{)"
+_BOUND, _ORDER = rf"[-−]?(?:{UNSIGNED})(?:/\d+)?", r" ?(?:[<>]=?|[≤≥]) ?"
+# The letter of a tag, such as <b>, is none.
+_VARIABLE = r"\b[a-z]\b(?<![</][a-z](?=>))"
+_INEQUALITY = rf"(?:{_BOUND}{_ORDER})?{_VARIABLE}{_ORDER}{_BOUND}|{_BOUND}{_ORDER}{_VARIABLE}"
 _CANDIDATE = re.compile(
     # As in Markdown, "$5 or $6" is money: a formula has no space inside its dollars, and no digit after them.
     r"(?P<formula>\$\$[^$]+\$\$|(?<!\\)\$(?!\s)(?:[^$\n\\]|\\.)+(?<!\s)\$(?!\d)"
     r"|\\\((?:(?!\\[()]).)+\\\)|\\\[(?:(?!\\[][])[\s\S])+\\\])"
-    # LaTeX with nothing around it, such as 1 + 2\sqrt{3}.
-    rf"|(?P<bare>(?:{SIGN})?(?:\d+{_PLUS})?{_TERM}(?:{_PLUS}(?:{_TERM}|{UNSIGNED}))*)"
+    # A formula with nothing around it, such as x < 3 or 1 + 2\sqrt{3}.
+    rf"|(?P<bare>{_INEQUALITY}|(?:{SIGN})?(?:\d+{_PLUS})?{_TERM}(?:{_PLUS}(?:{_TERM}|{UNSIGNED}))*)"
     r"|(?P<clock>(?<![\d:])\d\d?:[0-5]\d:[0-5]\d(?![\d:]))"
     rf"|(?P<sign>{SIGN})?(?:(?P<whole>\d+) (?=\d+/\d))?[$€£]?{_NO_INDEX}(?P<digits>{UNSIGNED})"
     rf"(?:(?P<exponent>[eE][-+]?\d{{1,3}}\b)|(?: ?/ ?|:)(?P<denominator>{UNSIGNED}))?"
@@ -41,7 +45,7 @@ _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _SUPERSCRIPT = re.compile(r"(?<=\d)⁻?[⁰¹²³⁴-⁹]+")
 _BOXED = re.compile(rf"\\boxed *{_BRACES}")
 _TEXT = re.compile(rf"\\(?:text|mathrm|mbox) *{_BRACES}|\\[a-zA-Z]+")
-_PROSE = re.compile(r"[^\W\d]{2}|[^\x20-\x7e]|[#$:]")
+_PROSE = re.compile(r"[^\W\d_]{2}|[^\x20-\x7e]|[#$:]")
 # A letter after a number is a variable, as in 2x, unless it is usual as a unit.
 _NOTATION = re.compile(r"[\\^+]|^[(\[].*,|[a-z] *-|^[-\d. ]+,[-\d., ]+$|\d ?[a-cinp-rx-z]\b")
 _COUNTED_THING = re.compile(r"\d +[^\W\d]{3}")
@@ -62,27 +66,21 @@ _ITALICS = re.compile(r"(?<![\w})])_([^\s_]+)_(?!\w)")
 CURRENCY_AFTER_A_SIGN = re.compile(r"(?<=[-−–])(?:\\\$|[€£¥₹₽₩]|\$(?![^$]*\S\$(?!\d)))(?=\d)")
 # So would emphasis, brackets, or a space that no dash of the prose can be taken for.
 _GAP_AFTER_A_SIGN = re.compile(
-    r"(?<!\S)([-−–])(?:\*\*(?=\d)|\(([\d./]+)\)(?=[.,]?(?:$| [a-z]{2}))|(?<=is .) (?=\\))"
+    r"(?<![\w)}])(?<!\d\*\*)([-−–])(?:\*\*(?=\d)|\(([\d./]+)\)(?![\w^\\(])|(?<=is .) (?=\\))"
 )
-_ROOT = re.compile(r"√ ?(\d+)|(?:(?<=\d)\*|(?<![\\a-z]))sqrt\((\d+)\)")
-_OVER_A_ROOT = re.compile(r"(?<![\d.])(\d+)/(\\sqrt\{\d+\})")
-_BOUND = re.compile(r"\b[a-z] *([<>≤≥])=? *-?\d[\d./]*\s*$")
+_ROOT = re.compile(r"√ ?(\d+)|(?<![\\a-z])sqrt\((\d+)\)")
 _REPEATING = re.compile(
     r"(?<![\d.])(\d{1,3}(?:,\d{3}){1,6}|\d{0,20})\.(\d{0,20})"
     r"\\(?:overline|bar|dot) *(\{\d{1,20}\}|\d)(?!\d|\\dot)"
 )
 _SECONDS = 5
-_LONGEST_FORMULA, _LONGEST_BOUND = 2000, 50
+_LONGEST_FORMULA = 2000
 
 
 def have_same_last_number(answer: str, reference: str) -> bool:
     """False too if either has none."""
     found, wanted = _last_value(answer), _last_value(reference)
     if found is None or wanted is None:
-        return False
-    # In plain text, x < 3 and x > 3 end on the same number.
-    bounds = [_BOUND.search(text[-_LONGEST_BOUND:]) for text in (answer, reference)]
-    if len({bound[1] in "<≤" for bound in bounds if bound}) > 1:
         return False
     if isinstance(found, str) or isinstance(wanted, str):
         return found == wanted
@@ -103,8 +101,7 @@ def _last_value(text: str) -> Any:
     text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), _THIN_SPACE.sub("", text))
     text = _LAKHS.sub(lambda found: found[0].replace(",", ""), _ITALICS.sub(r"\1", text))
     text = _GAP_AFTER_A_SIGN.sub(r"\1\2", text)
-    text = _OVER_A_ROOT.sub(r"\\frac{\1}{\2}", _ROOT.sub(r"\\sqrt{\1\2}", text))
-    text = text.replace("π", "\\pi ").strip()
+    text = _ROOT.sub(r"\\sqrt{\1\2}", text).replace("π", "\\pi ").strip()
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{normalize('NFKC', found[0])}}}", text)
     text = _SCIENTIFIC.sub(lambda found: f"{found[1].replace(',', '.')}E{found[3].replace('−', '-')}", text)
     text = _DOTTED_THOUSANDS.sub(lambda found: found[0].replace(".", ""), _TIMES.sub(" * ", text))

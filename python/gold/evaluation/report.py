@@ -198,12 +198,7 @@ class Report:
         """Writes the page and the answers as `gold eval` does, and returns the page's path."""
         folder = Path(folder).expanduser()
         page, answers = folder / EVAL_REPORT, folder / EVAL_ANSWERS
-        earlier = [path for path in (page, answers) if path.exists()]
-        if earlier:
-            place = new_folder(folder / _EARLIER)
-            for path in earlier:
-                path.rename(place / path.name)
-            print(f"Moved the earlier results in {folder} to {place}", file=sys.stderr)
+        set_aside(page, answers)
         self.write(page, answers)
         return page
 
@@ -241,6 +236,16 @@ class Report:
                 "height": _HEIGHT,
             },
         )
+
+
+def set_aside(page: Path, answers: Path) -> None:
+    """Moves any such files of an earlier report into a new folder beside them."""
+    earlier = [path for path in (page, answers) if path.exists()]
+    if earlier:
+        place = new_folder(page.parent / _EARLIER)
+        for path in earlier:
+            path.rename(place / path.name)
+        print(f"Moved the earlier results in {page.parent} to {place}", file=sys.stderr)
 
 
 def _write_pieces(path: Path, pieces: Iterable[str]) -> None:

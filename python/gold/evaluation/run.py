@@ -23,7 +23,7 @@ from gold.evaluation.costs import size_of, speed_of
 from gold.evaluation.models import TextScores, text_scores
 from gold.evaluation.options import BITS, REWARD, JudgingOptions, final_answer
 from gold.evaluation.pairwise import PairwiseJudge
-from gold.evaluation.report import SHOWN_ROWS, Report
+from gold.evaluation.report import SHOWN_ROWS, Report, set_aside
 from gold.evaluation.scorers import is_built_in, means
 from gold.generation.base import Generator
 from gold.generation.local import ModelGenerator
@@ -510,5 +510,7 @@ def write_report(trainer: GOLDTrainer, **options: Any) -> Report:
             f"{next(iter(options))} needs held-out rows: give an eval_dataset or a dataset_test_size"
         )
     report = report_of(trainer, comparison)
+    if trainer.args.process_index == 0:
+        set_aside(*(Path(trainer.args.output_dir) / name for name in (REPORT, ANSWERS)))
     publish(report, trainer.args)
     return report

@@ -7,6 +7,7 @@ import random
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -265,6 +266,8 @@ def make_trainable(
         raise ValueError("prefix tuning uses the cache, so it needs gradient_checkpointing=False")
     if args.disable_dropout:
         _disable_dropout(student)
+    else:
+        _restore_dropout(student)
     return student
 
 
@@ -272,11 +275,22 @@ def _is_trainable(model: torch.nn.Module) -> bool:
     return any(weight.requires_grad for weight in model.parameters())
 
 
+_DROPOUT_RATES: WeakKeyDictionary[torch.nn.Module, dict[str, float]] = WeakKeyDictionary()
+
+
 def _disable_dropout(model: torch.nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
         # Attention layers, among others, keep a bare rate and call the function.
-        for name, value in vars(module).items():
-            if "dropout" in name and isinstance(value, float):
+        names = [name for name in vars(module) if "dropout" in name]
+        for name in ["p"] if isinstance(module, torch.nn.Dropout) else names:
+            rate = getattr(module, name)
+            if isinstance(rate, float) and rate:
+                _DROPOUT_RATES.setdefault(module, {})[name] = rate
                 setattr(module, name, 0.0)
+
+
+def _restore_dropout(model: torch.nn.Module) -> None:
+    """For a student that an earlier trainer has had."""
+    for module in model.modules():
+        for name, rate in _DROPOUT_RATES.pop(module, {}).items():
+            setattr(module, name, getattr(module, name) or rate)

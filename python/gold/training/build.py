@@ -11,10 +11,10 @@ from transformers import GenerationConfig, PreTrainedModel, set_seed
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
 from gold.data.example import Example
-from gold.data.holdout import VERSION
 from gold.data.lineage import Seen, lineage_of, record_in_memory
 from gold.data.messages import typed_rows
 from gold.data.order import UsableRows
+from gold.data.prompt_keys import VERSION
 from gold.data.scan import (
     Scan,
 )
@@ -111,6 +111,7 @@ class Builder:
         self._student, self._peft_config, self._optimizer = student, peft_config, optimizer
         self._own_collator, self._given_tokenizer, self._weights = own_collator, tokenizer, weights
         self._has_own_loss = has_own_loss
+        args._forget_derived_batch()
         args.check()
         self._toolbox = Toolbox(tools, environment_factory, args.tool_timeout)
         self._rewards = Rewards(reward_funcs, args.reward_weights, self._toolbox.rewarding)

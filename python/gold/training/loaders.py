@@ -15,10 +15,11 @@ from tqdm.auto import tqdm
 from gold.config import GOLDConfig
 from gold.data.example import Example, Excerpt
 from gold.data.excerpts import Splitter, TurnSplitter
-from gold.data.holdout import HeldOut, PromptKeys, trained_on
-from gold.data.lineage import MOST_RECORDED_ROWS, Seen, last_keys, seen_in_training
+from gold.data.holdout import HeldOut, trained_on
+from gold.data.lineage import RECORDED_OF_A_STREAM, Seen, last_keys, seen_in_training
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, shuffling_seed
+from gold.data.prompt_keys import PromptKeys
 from gold.data.rows import read_row, usable_examples
 from gold.data.scan import (
     RowValidator,
@@ -41,7 +42,7 @@ from gold.training.run.signals import shield_workers
 from gold.types import RowSource
 
 logger = logging.getLogger(__name__)
-_COMPARED_BETWEEN_PROCESSES = 16
+_COMPARED_BETWEEN_PROCESSES, _MOST_JUDGED_KEYS = 16, 1024
 
 
 def find_held_out(rows: RowSource, held_out: HeldOut, held_out_rows: Any, columns: ColumnOptions) -> set[int]:
@@ -113,16 +114,20 @@ class Datasets:
         lineage = [*self._lineage, *self.made]
         for dataset, _, found in self.scans:
             if found is scan:
-                rows = preview(dataset, scan.name, of_a_stream=MOST_RECORDED_ROWS)
-                is_stream = isinstance(dataset, IterableDataset)
-                seen = partial(seen_in_training, rows, self._args, self.held_out, is_stream)
-                lineage.append(on_main_process(seen)._replace(judged=on_main_process(self._judged_keys)))
+                lineage.append(self._seen(dataset, found)._replace(judged=on_main_process(self._judged_keys)))
         # A resumed run is among its own ancestors.
         return [
             run
             for at, run in enumerate(lineage)
             if all(run.keys != later.keys for later in lineage[at + 1 :])
         ]
+
+    def _seen(self, dataset: RowSource, scan: Scan) -> Seen:
+        if scan.seen is None:
+            rows = preview(dataset, scan.name, of_a_stream=RECORDED_OF_A_STREAM)
+            is_stream = isinstance(dataset, IterableDataset)
+            scan.seen = on_main_process(partial(seen_in_training, rows, self._args, self.held_out, is_stream))
+        return scan.seen
 
     def _judged_keys(self) -> list[str]:
         if self._scores_trained_rows:
@@ -133,7 +138,7 @@ class Datasets:
             for number, row in enumerate(preview(dataset, "eval_dataset"))
             if found is None or number not in found.numbers
         )
-        return last_keys(islice(rows, MOST_RECORDED_ROWS), self._args)
+        return last_keys(islice(rows, _MOST_JUDGED_KEYS), self._args)
 
     def known_scan(self, dataset: RowSource) -> Scan | None:
         """None for rows that have not been scanned, or have changed since."""

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from gold.data.holdout import PromptKeys, trained_on
+from gold.data.holdout import trained_on
 from gold.data.lineage import Seen
+from gold.data.prompt_keys import PromptKeys
 from gold.data.scan import STREAM_PREVIEW, preview, stable_text
 from gold.options.data import ColumnOptions
 from gold.types import RowSource

@@ -187,6 +187,10 @@ def _check_exportable(student: PreTrainedModel) -> None:
         or getattr(adapter, "alora_invocation_tokens", None)
     ):
         raise ValueError("use_vllm needs an adapter that merges into the weights, such as plain LoRA or DoRA")
+    if getattr(adapter, "lora_bias", False):
+        layers = filter(is_adapter_layer, student.modules())
+        if any(getattr(layer.get_base_layer(), "bias", True) is None for layer in layers):
+            raise ValueError("use_vllm cannot merge lora_bias into layers that have no bias. Leave it out")
     quantiser = getattr(_without_wrappers(student), "hf_quantizer", None)
     if quantiser:
         is_lora = adapter is None or adapter.peft_type == "LORA"

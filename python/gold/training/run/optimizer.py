@@ -1,46 +1,57 @@
 """Keeps a trainer's optimizer and schedule fit for its next `train`, be they Trainer's or the user's own."""
 
+import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR
-from transformers import Trainer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
-from gold.patches import will_remake_schedule
+from gold.patches import is_trainers_schedule, keep_schedule
 from gold.training.run.resuming import OPTIMIZER_SETTINGS
 
 # A schedule may well end a little early, as when its steps were counted by hand.
 _MOST_IDLE_SHARE = 0.1
+_MOST_TRIED_STEPS = 100_000
 
 
-class Optimizers:
-    def __init__(self, trainer: Trainer) -> None:
+class Optimizers(TrainerCallback):
+    def __init__(self, trainer: Trainer, student: nn.Module) -> None:
         self._trainer = trainer
         self._made: Any = None
         """The optimizer, if Trainer has made it."""
         self._made_for: list[Any] = []
         """The options that it was made for, and the weights."""
+        self._last_schedule: Any = None
+        self.first_trained = which_train(student)
 
-    def prepare(self, student: nn.Module, steps: int | None, is_resuming: bool) -> None:
-        """Refuses the user's own if steps would teach nothing, and drops Trainer's if they are outdated.
-
-        `steps` are the whole run's, if they are known.
-        """
+    def prepare(self, student: nn.Module) -> None:
+        """Refuses the user's optimizer if it lacks weights, and drops Trainer's if it is outdated."""
         trainer = self._trainer
         wanted = [getattr(trainer.args, name) for name in ("learning_rate", *OPTIMIZER_SETTINGS)]
         wanted.append(which_train(student))
         if self._has_users_optimizer:
-            _check_holds_weights(trainer.optimizer, student)
+            self._check_holds_weights(student)
         elif trainer.optimizer is not None and wanted != self._made_for:
             trainer.optimizer = trainer.lr_scheduler = None
         self._made_for = wanted
-        schedule = trainer.lr_scheduler
-        # Only a `LambdaLR`, as transformers' schedules are, can be asked about steps that have not come.
-        if isinstance(schedule, LambdaLR) and steps and not will_remake_schedule(trainer):
-            # A checkpoint puts the schedule back to its run's own count.
-            _check_lasts(schedule, 0 if is_resuming else schedule.last_epoch, steps)
+        if self._last_schedule is not None and trainer.lr_scheduler is not self._last_schedule:
+            keep_schedule(trainer)
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        """Only now are any run's steps known, and the schedule is where any checkpoint left it."""
+        self.check_schedule(state.global_step, state.max_steps)
+
+    def check_schedule(self, taken: int, steps: int) -> None:
+        """Refuses a schedule of the user's that ends before the run's `steps`, of which some are `taken`."""
+        schedule = getattr(self._trainer.lr_scheduler, "scheduler", self._trainer.lr_scheduler)
+        can_be_tried = isinstance(schedule, LRScheduler) and not isinstance(schedule, ReduceLROnPlateau)
+        if can_be_tried and not is_trainers_schedule(self._trainer):
+            _check_lasts(schedule, taken, steps)
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -50,31 +61,53 @@ class Optimizers:
             yield
         finally:
             self._made = None if is_users else self._trainer.optimizer
+            self._last_schedule = self._trainer.lr_scheduler
 
     @property
     def _has_users_optimizer(self) -> bool:
         return self._trainer.optimizer is not None and self._trainer.optimizer is not self._made
+
+    def _check_holds_weights(self, student: nn.Module) -> None:
+        """An optimizer may leave weights out on purpose, but hardly those that were unfrozen after it."""
+        groups = self._trainer.optimizer.param_groups
+        held = {id(weight) for group in groups for weight in group["params"]}
+        if held.isdisjoint(id(weight) for weight in student.parameters() if weight.requires_grad):
+            raise ValueError(
+                "the optimizer holds none of the weights that the student trains. Load the student and add "
+                "any adapter yourself, and make the optimizer from that model"
+            )
+        for (name, weight), did_train in zip(student.named_parameters(), self.first_trained, strict=False):
+            if weight.requires_grad and not did_train and id(weight) not in held:
+                raise ValueError(
+                    f"{name} has been unfrozen, but your optimizer does not hold it. Add it with "
+                    "add_param_group, or assign a new optimizer"
+                )
 
 
 def which_train(student: nn.Module) -> list[bool]:
     return [weight.requires_grad for weight in student.parameters()]
 
 
-def _check_holds_weights(optimizer: Any, student: nn.Module) -> None:
-    held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-    if held.isdisjoint(id(weight) for weight in student.parameters() if weight.requires_grad):
-        raise ValueError(
-            "the optimizer holds none of the weights that the student trains. Load the student and add any "
-            "adapter yourself, and make the optimizer from that model"
-        )
-
-
-def _check_lasts(schedule: LambdaLR, start: int, steps: int) -> None:
-    most_idle, end = max(int(_MOST_IDLE_SHARE * steps), 1), start + steps
-    if steps <= most_idle:
+def _check_lasts(schedule: LRScheduler, taken: int, steps: int) -> None:
+    """Steps a copy of `schedule` to the end of the run."""
+    most_idle = max(int(_MOST_IDLE_SHARE * steps), 1)
+    if not most_idle < steps - taken <= _MOST_TRIED_STEPS:
         return
-    if not any(curve(step) for step in range(end - most_idle - 1, end) for curve in schedule.lr_lambdas):
+    # The copy gets an optimizer with the same rates and no weights.
+    groups = [group | {"params": [torch.zeros(())]} for group in schedule.optimizer.param_groups]
+    stand_in = torch.optim.SGD(groups)
+    remedy = "Set max_steps or num_train_epochs to its length, or give the trainer a new one"
+    twin, idle = copy.deepcopy(schedule, {id(schedule.optimizer): stand_in}), 0
+    with warnings.catch_warnings():
+        # torch misses the optimizer's steps.
+        warnings.simplefilter("ignore")
+        for _ in range(taken, steps):
+            idle = 0 if any(group["lr"] for group in stand_in.param_groups) else idle + 1
+            try:
+                twin.step()
+            except ValueError as error:
+                raise ValueError(f"the schedule is shorter than the run ({error}). {remedy}") from None
+    if idle > most_idle:
         raise ValueError(
-            f"the schedule's rate is 0 well before the end of the run's {steps:,} steps. Set max_steps or "
-            "num_train_epochs to its length, or give the trainer a new one"
+            f"the schedule's rate is 0 well before the end of the run's {steps:,} steps. {remedy}"
         )

@@ -38,6 +38,7 @@ _OF_THE_LENGTH = (
     "per_device_train_batch_size",
     "gradient_accumulation_steps",
 )
+_MAKERS_OF_STEPS = ("get_train_dataloader", "create_scheduler", "create_optimizer_and_scheduler")
 
 
 class Run:
@@ -76,8 +77,8 @@ class Run:
         self._has_new_teacher = False
         self._is_half_built = False
         """Whether building the run anew has failed, and left its options half chosen."""
-        self.optimizers = Optimizers(trainer)
-        self._first_trained = which_train(parts.student)
+        self.optimizers = Optimizers(trainer, parts.student)
+        trainer.add_callback(self.optimizers)
 
     def _use(self, parts: RunParts) -> None:
         """Sets all that depends on gold's choices, which change if the run turns out to be a resumed one."""
@@ -160,13 +161,10 @@ class Run:
         check_rewards(self.parts.rewards, self._args)
         check_tools(self.parts.toolbox, self._args)
         self._check_adapter(is_resuming)
-        self.optimizers.prepare(self.parts.student, self._steps(is_resuming), is_resuming)
-
-    def _steps(self, is_resuming: bool) -> int | None:
-        """None where only the loader or the checkpoint will tell."""
-        if self._args.max_steps > 0:
-            return self._args.max_steps
-        return None if is_resuming or self.hooks.overrides("get_train_dataloader") else self.parts.steps
+        self.optimizers.prepare(self.parts.student)
+        if not (is_resuming or any(map(self.hooks.overrides, _MAKERS_OF_STEPS))):
+            # Before the folder's earlier results are moved aside.
+            self.optimizers.check_schedule(0, self.parts.steps)
 
     def check_tokenizer(self) -> None:
         if not self._is_half_built and _reading_of(self.trainer.processing_class) != self._built_reading:
@@ -180,7 +178,7 @@ class Run:
         student, vocabulary, faults = self.parts.student, self.parts.student_vocabulary, list[str]()
         if not hasattr(student, "active_peft_config"):
             return
-        if which_train(student) != self._first_trained:
+        if which_train(student) != self.optimizers.first_trained:
             faults += unsaved_weights(student, "default")
         # A run that was begun so can only go on as it is.
         if not is_resuming:
