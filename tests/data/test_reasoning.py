@@ -183,6 +183,7 @@ def test_an_answer_that_speaks_of_the_tag_stays_whole(turn):
     [
         (["<|channel|>analysis|a", "<|channel|>analysis|b", "<|channel|>final|c"], "a\n\nb\n</think>\n\nc⟧"),
         (["<|channel|>analysis|a", " to=functions.f<|channel|>commentary json|{"], "a\n</think>\n\n{⟧"),
+        (["<|channel|>commentary|Wait.", "<|channel|>final|Done."], "Wait.\n\nDone.⟧"),
         ([" to=functions.f<|channel|>commentary json|{"], "</think>\n\n⟦{⟧"),
         (
             ["<|channel|>commentary|Wait.", " to=functions.f<|channel|>commentary json|{}<|call|>"],

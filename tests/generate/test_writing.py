@@ -386,3 +386,18 @@ def test_labels_and_short_floats_stay_numbers(generate, tmp_path):
 def test_another_models_tokenizer_is_refused_for_the_teacher(generate, student, capsys):
     assert generate(PROMPTS, "--teacher_tokenizer_name_or_path", student) == 1
     assert "is not the tokenizer of the teacher" in capsys.readouterr().err
+
+
+def test_a_process_that_leaves_the_store_unfinished_says_why(teacher, tmp_path, monkeypatch, capsys):
+    (tmp_path / "rows.csv").write_text("prompt\nWhy?\nHow?\n")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    command = f"generate --dataset_name {tmp_path}/rows.csv --output_dir {tmp_path}/store"
+    assert main(f"{command} --max_completion_length 2 --teacher_model_name_or_path {teacher}".split()) == 0
+    assert "Process 1 of WORLD_SIZE=2 has written its share" in capsys.readouterr().out
+
+
+def test_new_prompts_beside_the_datas_own_answers_are_pointed_out(generate):
+    rows = [{"question": f"Add {number} to {number * number}", "answer": "No."} for number in range(12)]
+    with pytest.warns(UserWarning, match="rows keep the data's answers.*--seq_kd"):
+        generate(rows, "--varied_prompts", 5)

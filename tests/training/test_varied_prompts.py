@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from gold import GOLDCollator, GOLDConfig, GOLDTrainer
 from gold.cli import main
+from gold.data.variation import form_of
 from gold.generation.base import Generations
 from gold.generation.local import ModelGenerator
 from gold.training.batch import StepBatch
@@ -119,7 +120,7 @@ def test_varied_prompts_are_answered_ahead_in_large_batches_and_each_only_once(m
     assert max(map(len, batches[1:])) > 12
 
 
-@pytest.mark.parametrize("how", ["held out", "given", "assigned"])
+@pytest.mark.parametrize("how", ["held out", "given", "assigned", "late in a stream"])
 def test_a_prompt_that_judges_the_student_is_never_made(make_trainer, how):
     rows = [chat(f"Count to {n}") for n in range(10)]
     run = RUN | {"max_steps": 20, "eval_strategy": "no", "max_completion_length": 1}
@@ -127,7 +128,9 @@ def test_a_prompt_that_judges_the_student_is_never_made(make_trainer, how):
         trainer = make_trainer(**run | {"train_dataset": rows, "dataset_test_size": 4})
     else:
         judged = [chat(f"count  to {n}") for n in (3, 4, 5)]
-        run |= {"train_dataset": rows[:3] + rows[6:], "eval_dataset": judged if how == "given" else None}
+        if how == "late in a stream":
+            judged = Dataset.from_list([chat("Say 3")] * 5000 + judged).to_iterable_dataset()
+        run |= {"train_dataset": rows[:3] + rows[6:], "eval_dataset": None if how == "assigned" else judged}
         trainer = make_trainer(**run)
         trainer.eval_dataset = judged
     held = {row["messages"][0]["content"][-1] for row in trainer.eval_dataset}
@@ -406,6 +409,31 @@ def test_a_copied_word_is_renamed_in_both_texts_unless_that_would_be_taught_as_r
     seen = taught(make_trainer(**run, uld_crossentropy_weight=cross_entropy))
     assert all(each.completion.strip() == f"Count: {each.question.split()[2]}" for each in seen)
     assert any(each.question.split()[2] not in asked for each in seen) == (not cross_entropy)
+
+
+def test_a_new_name_is_a_word_of_the_rows_own_teacher(make_trainer, teacher, tmp_path, monkeypatch):
+    pieces = tokenizer("pieces")
+
+    def generate(_, prompts, config):
+        words = [re.search(r"Count the (\w+)", pieces.decode(list(prompt)))[1] for prompt in prompts]
+        answers = pieces([f"Count: {word}" for word in words], add_special_tokens=False)["input_ids"]
+        return Generations([[*answer, config.eos_token_id[0]] for answer in answers])
+
+    def names(vocabulary):
+        is_first = vocabulary is trainer._run.parts.tokenizer.pairs[0].aligner.teacher
+        return {form_of("word"): ["first" if is_first else "second"]}
+
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    monkeypatch.setattr("gold.training.variation.names_by_form", names)
+    teachers = {"first": teacher, "second": save_model(tmp_path / "second", "pieces", seed=5)}
+    rows = [
+        chat(f"Count the zq{letter} among {n} {id}s?") | {"teacher_id": id}
+        for id in teachers
+        for n, letter in enumerate("abcdefgh")
+    ]
+    trainer = make_trainer(**RUN | {"train_dataset": rows, "max_steps": 16}, teacher_model=teachers)
+    used = {(each.teacher_id, each.question.split()[2]) for each in taught(trainer)}
+    assert {pair for pair in used if pair[1] in teachers} == {("first", "first"), ("second", "second")}
 
 
 def test_renaming_does_not_depend_on_how_a_step_is_divided(make_trainer, monkeypatch):

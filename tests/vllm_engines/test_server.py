@@ -198,9 +198,12 @@ def test_another_model_is_refused_untouched(change, message, server, connect):
     assert server.label == "default"
 
 
-def test_a_model_of_the_same_shape_is_told_apart_by_its_config(server, connect, tmp_path):
-    server.model["model"] = save_model(tmp_path / "other", "bytes", hidden_act="gelu")
-    with pytest.raises(ValueError, match=r"another model.*hidden_act is 'gelu'"):
+@pytest.mark.parametrize(
+    ("name", "value"), [("hidden_act", "gelu"), ("rms_norm_eps", 0.01), ("mlp_bias", True)]
+)
+def test_a_model_of_the_same_shape_is_told_apart_by_its_config(server, connect, tmp_path, name, value):
+    server.model["model"] = save_model(tmp_path / "other", "bytes", **{name: value})
+    with pytest.raises(ValueError, match=f"another model.*{name} is {value!r}"):
         connect()
     server.model["model"] = str(tmp_path / "only/on/the/server")
     assert sample(connect()).ids == [[6, 7]]
