@@ -3,11 +3,13 @@
 import shutil
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from gold.cli import main
+from gold.generation.local import sample
 from gold.training.defaults.lengths import Longest, completion_room
-from support import ROOT, chat, losses, tiny_model
+from support import ROOT, chat, losses, save_model, tiny_model
+from training.test_varied_prompts import taught
 
 UNSET = {"uld_crossentropy_weight": None}
 
@@ -142,7 +144,10 @@ def test_the_best_student_has_the_fewest_bits(make_trainer, metric):
 
 @pytest.mark.parametrize(("prompt", "room"), [(100, 899), (870, 154), (2000, 256)])
 def test_room_for_an_answer_cuts_no_prompt_that_could_fit(prompt, room):
-    assert completion_room(Longest(prompt=prompt), 1024, is_open=True, reasons=False) == room
+    assert (
+        completion_room(Longest(prompt=prompt), 1024, is_open=True, reasons=False, keeps_prompts=False)
+        == room
+    )
 
 
 def test_prompts_that_lose_their_start_are_counted(make_trainer):
@@ -266,3 +271,26 @@ def test_a_student_is_not_judged_against_itself(student, tmp_path, capsys, kind)
     assert main(["check", *flags]) == 1
     assert "judged against itself" in capsys.readouterr().err
     assert main(["check", *flags, "--answer_column=right"]) == 0
+
+
+def test_a_long_prompt_stays_whole_and_shortens_only_its_own_answer(make_trainer, tmp_path):
+    rows = [chat("How?"), chat("Why? " * 22), chat("Who? " * 200)]
+    student = save_model(tmp_path / "short", "bytes", kind="gpt2", max_position_embeddings=128)
+    with pytest.warns(UserWarning, match="1 of 3 rows have a prompt that is more than a model can read"):
+        trainer = make_trainer(model=student, train_dataset=rows, max_completion_length=None, lmbda=1.0)
+    seen = taught(trainer)
+    assert trainer.args.max_completion_length == 64
+    (whole,) = trainer._run.parts.tokenizer.tokenize_rows(rows[1:2])
+    assert 64 < len(whole.student.prompt) < 128
+    assert not whole.pairs[0].prompt_truncated
+    assert {each.question for each in seen} == {"How?", "Why? " * 22}
+
+
+@pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.0001}])
+def test_each_sample_ends_where_the_models_positions_do(settings):
+    model = tiny_model("bytes", "gpt2", max_position_embeddings=32).eval()
+    config = GenerationConfig(max_new_tokens=16, pad_token_id=0, **settings)
+    prompts = [[40] * 4, [41] * 29, [42] * 20]
+    together = sample(model, prompts, config).ids
+    assert together == [sample(model, [prompt], config).ids[0] for prompt in prompts]
+    assert list(map(len, together)) == [16, 3, 12]

@@ -123,6 +123,8 @@ class RunFacts(NamedTuple):
     """Whether the run knows that some model reads them. It may be another of several teachers."""
     needs_examples: bool = False
     """Whether rewards, tools, a store or varied prompts need each row's example, and not only its ids."""
+    keeps_prompts: bool = False
+    """Whether a long prompt stays whole and gets a shorter answer, as far as it fits `max_length` at all."""
 
 
 class PairTokenizer:
@@ -172,7 +174,7 @@ class PairTokenizer:
         kept = self._truncate(whole, readings, loop)
         prompts = whole_prompts = [side.prompt for side in encoded]
         if self.options.max_length is not None and not loop:
-            prompts = [each.prompt(self.options.max_length, self.completion_room) for each in readings]
+            prompts = [self._prompt(each, example, self.options.max_length) for each in readings]
         is_cut = list(map(tuple, kept)) != list(map(tuple, whole))
         return TokenizedPair(
             student=Tokenized(prompts[STUDENT], [turn[STUDENT] for turn in kept]),
@@ -185,6 +187,14 @@ class PairTokenizer:
             must_reason=bool(loop) and self._must_reason(whole_prompts),
             unread_tokens=encoded[STUDENT].unread,
         )
+
+    def _prompt(self, reading: Reading, example: Example, max_length: int) -> list[int]:
+        whole = reading.encoded.prompt
+        # Images and a teacher's context are themselves cut to leave room for the answer.
+        is_plain = not (example.images or self.options.has_teacher_context)
+        if self.run.keeps_prompts and is_plain and len(whole) < max_length:
+            return whole
+        return reading.prompt(max_length, self.completion_room)
 
     def append_sampled_ids(
         self, pair: TokenizedPair, ids: list[int], writer: int, reader_max_length: int | None = None

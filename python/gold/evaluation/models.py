@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -115,6 +116,7 @@ class Loaded:
             .eval()
         )
         self.profile = Profile.of(self.model)
+        self._keeps_prompts = not (args.max_length or has_images)
         self._max_length, self._answer_tokens = self._choose_lengths(rows, record_of(name, {}))
         self._reserved = self._answer_tokens * will_answer
         self.collator = self._collator(self)
@@ -132,11 +134,12 @@ class Loaded:
         ceiling = min(args.max_length or readable, readable)
         # A right answer may be just a number, where the model first writes out its working.
         reasons = collator.aligner.student.turn.reasoning.is_own
-        answer_tokens = args.max_completion_length or completion_room(longest, ceiling, True, reasons)
+        room = partial(completion_room, longest, ceiling, reasons=reasons, keeps_prompts=self._keeps_prompts)
+        answer_tokens = args.max_completion_length or room(is_open=True)
         in_run = _room_in_run(record)
         if in_run and not args.max_completion_length and all(read_row(row, args).completion for row in asked):
             # An answer that never ends is then cut, and so scored, as in the run's own table.
-            answer_tokens = min(answer_tokens, max(in_run, completion_room(longest, ceiling, False, reasons)))
+            answer_tokens = min(answer_tokens, max(in_run, room(is_open=False)))
         return args.max_length or row_room(longest, answer_tokens, ceiling), answer_tokens
 
     def _collator(self, teacher: "Loaded") -> GOLDCollator:
@@ -162,7 +165,9 @@ class Loaded:
         )
         collator.prompt_rules = self._args.prompt_rules
         collator.pair_tokenizer.run = RunFacts(
-            (self.profile.context_length, teacher.profile.context_length), has_checked_images=True
+            (self.profile.context_length, teacher.profile.context_length),
+            has_checked_images=True,
+            keeps_prompts=self._keeps_prompts,
         )
         return collator
 

@@ -276,9 +276,9 @@ class Judge(TrainerCallback):
         ceiling = readable_length([teacher.model], [teacher.profile.context_length])
         if "max_length" not in self._parts.choices.replaced:
             ceiling = min(ceiling, args.max_length or ceiling)
-        return completion_room(
-            Longest.of(self._comparison.rows, self._parts.tokenizer), ceiling, True, reasons
-        )
+        tokenizer = self._parts.tokenizer
+        longest = Longest.of(self._comparison.rows, tokenizer)
+        return completion_room(longest, ceiling, True, reasons, tokenizer.pairs[0].run.keeps_prompts)
 
     def _write(self, name: str, writer: Writer, rows: Sequence[Row]) -> list[Answer]:
         reward = self._reward if self.rewards else None

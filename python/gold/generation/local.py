@@ -21,6 +21,7 @@ from gold.models.norms import fused_norms
 from gold.models.packing import without_cudnn_attention
 from gold.models.precision.centring import PreciseHead
 from gold.models.precision.check import mend_before_sampling
+from gold.models.profile import Profile
 from gold.models.sharding import is_sharded
 from gold.models.transfer import for_model, to_device
 
@@ -203,10 +204,44 @@ def sample(
     with _ready_to_sample(model, len(rows), config):
         is_simple = is_plain(config) and all(rows) and not (is_sharded(model) or pixels)
         if config.max_new_tokens and is_simple and can_decode(model):
-            samples = decode(model, rows, config)
+            write = partial(decode, model)
         else:
-            samples = _by_transformers(model, rows, config, pixels)
+            write = partial(_by_transformers, model, pixels=pixels)
+        may_go_on = not (is_sharded(model) or pixels)
+        samples = _within_positions(write, rows, config, Profile.of(model).context_length, may_go_on)
     return Generations(samples[: len(prompts)])
+
+
+def _within_positions(
+    write: Callable[[list[list[int]], GenerationConfig], list[list[int]]],
+    prompts: list[list[int]],
+    config: GenerationConfig,
+    positions: int | None,
+    may_go_on: bool,
+) -> list[list[int]]:
+    """Ends each sample where a model's `positions` do.
+
+    All rows stop when the longest has to. If they `may_go_on`, those that have more room then do.
+    """
+    wanted = config.max_new_tokens
+    if not (positions and wanted and positions - wanted < max(map(len, prompts)) < positions):
+        return write(prompts, config)
+    stop_ids, config = stop_ids_of(config), copy.copy(config)
+    samples: list[list[int]] = [[] for _ in prompts]
+    rooms = {row: min(wanted, positions - len(prompt)) for row, prompt in enumerate(prompts)}
+    while rooms:
+        config.max_new_tokens = min(rooms.values())
+        for row, ids in zip(
+            rooms, write([prompts[row] + samples[row] for row in rooms], config), strict=True
+        ):
+            samples[row] += ids
+            rooms[row] -= len(ids)
+        rooms = {
+            row: room
+            for row, room in rooms.items()
+            if may_go_on and room and samples[row][-1] not in stop_ids
+        }
+    return samples
 
 
 def generate(

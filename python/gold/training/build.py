@@ -27,6 +27,7 @@ from gold.models.loading import hub_options, is_name, load_model
 from gold.models.profile import Profile, check_fit
 from gold.models.sharding import asked_sharding
 from gold.models.vision import refuse_unread_images
+from gold.options.fields import is_unset
 from gold.options.loss import LossOptions
 from gold.options.teachers import about_teacher
 from gold.rollout.rewards import Rewards
@@ -207,13 +208,18 @@ class Builder:
             tokenizers = processors[0] or self._tokenizer, processor or spec.tokenizer
             pairings.append(self._pair(spec, teacher, tokenizers, Profile.of(model), conversational))
         choose_empty_reasoning(choices, pairings, self._own_collator is not None)
-        readers = Readers(
-            args, model, self._teachers, pairings, self._schemas, bool(self._rewards or self._toolbox)
+        has_functions = bool(self._rewards or self._toolbox)
+        # To set `max_length` is to ask for cuts, and the results of tools need all of an answer's room.
+        keeps_prompts = (
+            is_unset(args, "max_length")
+            and args.defaults != "trl"
+            and not (self._toolbox or self._own_collator)
         )
+        readers = Readers(args, model, self._teachers, pairings, self._schemas, has_functions, keeps_prompts)
         uncut = readers.tokenizer(readers.uncut_collators())
         agreement = self._choose_by_agreement(choices, data.training, uncut, pairings)
         data = data._replace(varies_prompts=bool(args.vary_prompts))
-        longest = fit_lengths(choices, data, model, pairings, uncut)
+        longest = fit_lengths(choices, data, model, pairings, uncut, keeps_prompts)
         collators = readers.collators(data.training, self._own_collator)
         tokenizer, sampling = readers.tokenizer(collators), readers.sampling_configs(use_vision)
         look = self._look_at_teachers(choices, data.training, tokenizer, pairings, sampling)
@@ -221,7 +227,7 @@ class Builder:
         pairings = list(map(sharpened, pairings)) if args.sharpen_teacher else pairings
         choose_hidden_state_weight(choices, model, [teacher.model for teacher in teachers], look.is_sure)
         # Rewards and tools are about a row's last turn.
-        may_split_turns = not (self._rewards or self._toolbox or self._has_collator_subclass)
+        may_split_turns = not (has_functions or self._has_collator_subclass)
         split_rows(choices, data, tokenizer, may_split_turns)
         # The saved student must read turns as it does here, and stop at the token that it learns to end with.
         vocabulary = collators[0].aligner.student

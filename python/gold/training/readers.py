@@ -31,6 +31,7 @@ class Readers:
     """Of the run's tools, if it has any."""
     has_functions: bool
     """Whether rewards or tools read the examples."""
+    keeps_prompts: bool
 
     def uncut_collators(self) -> list[GOLDCollator]:
         """Returns collators that cut no row, with which the lengths are chosen."""
@@ -71,6 +72,7 @@ class Readers:
                 self.schemas,
                 has_checked_images=True,
                 needs_examples=needs_examples,
+                keeps_prompts=self.keeps_prompts,
             )
             is_taught = bool(self.args.teach_empty_reasoning)
             if criterion.aligner.student.must_write_empty_block and (
@@ -139,4 +141,6 @@ def _join_run(given: GOLDCollator, own: GOLDCollator, args: GOLDConfig) -> None:
     run = own.pair_tokenizer.run
     # Another trainer may have the same collator.
     needs_examples = run.needs_examples or given.pair_tokenizer.run.needs_examples
-    given.pair_tokenizer.run = run._replace(has_checked_images=False, needs_examples=needs_examples)
+    given.pair_tokenizer.run = run._replace(
+        has_checked_images=False, needs_examples=needs_examples, keeps_prompts=False
+    )

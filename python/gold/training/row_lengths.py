@@ -30,6 +30,7 @@ def fit_lengths(
     model: PreTrainedModel,
     pairings: list[Pairing],
     tokenizer: ExampleTokenizer,
+    keeps_prompts: bool,
 ) -> Longest:
     """`tokenizer` cuts no row."""
     args, teachers = choices.args, [pairing.teacher for pairing in pairings]
@@ -48,7 +49,7 @@ def fit_lengths(
         choices.choose("lengths", "an environment may add any text to a prompt", max_length=readable)
     elif may_grow:
         choices.choose("lengths", "the stream's later rows may be of any length", max_length=readable)
-    choose_lengths(choices, longest, readable, is_open, reasons)
+    choose_lengths(choices, longest, readable, is_open, reasons, keeps_prompts)
     # A user who sets a lower `max_length`, or a way to truncate, has asked for rows to be cut.
     may_cut = args.truncation_mode != "split" or data.datasets.has_own_collator
     if not may_cut and args.max_length and readable <= args.max_length <= longest.prompt + 1:

@@ -54,14 +54,20 @@ def readable_length(models: Sequence[Any], hard_limits: Sequence[int | None]) ->
     return min(filter(None, [*trained, MOST_TOKENS, *hard_limits]))
 
 
-def completion_room(longest: Longest, ceiling: int, is_open: bool, reasons: bool) -> int:
-    """The tokens to allow a sampled answer. If it `is_open`, the data's are no guide to its length."""
+def completion_room(longest: Longest, ceiling: int, is_open: bool, reasons: bool, keeps_prompts: bool) -> int:
+    """The tokens to allow a sampled answer. If it `is_open`, the data's are no guide to its length.
+
+    In a run that `keeps_prompts`, a long one shortens only its own answer.
+    """
     wanted = answer_room(longest.answer)
     if is_open:
         wanted = max(wanted, _OPEN_REASONING if reasons else _OPEN_ANSWER)
-    # Prompts come first, but one that cannot fit anyway must not leave all rows without room.
     left = ceiling - longest.prompt
-    least = min(left, ceiling // 4) if left >= LEAST_ANSWER_ROOM else ceiling // 4
+    if keeps_prompts:
+        least = ceiling // 2
+    else:
+        # Prompts come first, but one that cannot fit anyway must not leave all rows without room.
+        least = min(left, ceiling // 4) if left >= LEAST_ANSWER_ROOM else ceiling // 4
     return min(wanted, max(ceiling - math.ceil(longest.prompt * _MARGIN), least, 1))
 
 
@@ -71,13 +77,15 @@ def row_room(longest: Longest, completion: int, ceiling: int) -> int:
     return min(64 * math.ceil(needed / 64), ceiling)
 
 
-def choose_lengths(choices: Choices, longest: Longest, readable: int, is_open: bool, reasons: bool) -> None:
+def choose_lengths(
+    choices: Choices, longest: Longest, readable: int, is_open: bool, reasons: bool, keeps_prompts: bool
+) -> None:
     args = choices.args
     ceiling = readable if is_unset(args, "max_length") else min(args.max_length or readable, readable)
-    room = completion_room(longest, ceiling, is_open, reasons)
+    room = completion_room(longest, ceiling, is_open, reasons, keeps_prompts)
     reason = "room for answers of unknown length" if is_open else "room for twice the longest answer"
-    if room < completion_room(longest, 2 * MOST_TOKENS, is_open, reasons):
-        reason = f"the room that the longest prompt leaves in {ceiling:,} tokens"
+    if room < completion_room(longest, 2 * MOST_TOKENS, is_open, reasons, True):
+        reason = f"the room that the prompts leave in {ceiling:,} tokens"
     choices.choose("lengths", reason, max_completion_length=room)
 
     length = row_room(longest, args.max_completion_length, ceiling)
