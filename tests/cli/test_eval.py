@@ -320,7 +320,8 @@ def test_a_teacher_keeps_its_instruction_by_its_weights_and_not_its_name(
     renamed = shutil.copytree(teacher, tmp_path / "renamed")
     namesake = save_model(tmp_path / Path(teacher).name, "pieces", seed=5)
     assert references(renamed) == references(renamed, "--teacher_system_prompt=Be brief.")
-    assert references(namesake) != references(namesake, "--teacher_system_prompt=Be brief.")
+    with pytest.warns(UserWarning, match="the run's teacher had a system prompt"):
+        assert references(namesake) != references(namesake, "--teacher_system_prompt=Be brief.")
 
 
 def test_a_teacher_that_never_ends_its_reasoning_gives_no_references(capsys, tmp_path, student, teacher):

@@ -203,3 +203,18 @@ def test_exporting_a_run_that_has_not_finished_names_its_checkpoint(tmp_path, ca
     (tmp_path / "run/checkpoint-4").mkdir(parents=True)
     assert main(["export", f"--model={tmp_path}/run", f"--output_dir={tmp_path}/out"]) == 1
     assert "run/checkpoint-4" in capsys.readouterr().err
+
+
+def test_edits_to_a_finished_student_outlive_a_repeat_of_its_run(train, tmp_path):
+    assert not train()
+    template = tmp_path / "run/chat_template.jinja"
+    template.write_text(edited := template.read_text() + "{# mine #}")
+    assert not train("--resume_from_checkpoint")
+    assert [path.read_text() for path in tmp_path.glob("run/_earlier/*/chat_template.jinja")] == [edited]
+
+
+def test_an_adapter_that_goes_on_in_its_own_folder_resumes(train, tmp_path):
+    again = f"--model_name_or_path={tmp_path}/run"
+    for flags in ([], [again, "--use_peft"], [again], [again, "--resume_from_checkpoint", "--max_steps=2"]):
+        assert not train(*flags)
+    assert (tmp_path / "run/checkpoint-2/adapter_config.json").exists()

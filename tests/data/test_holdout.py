@@ -1,8 +1,11 @@
+import copy
 import json
 import re
 from pathlib import Path
 
 import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from gold.cli import main
 from gold.data.holdout import Prompts, trained_on
@@ -10,6 +13,7 @@ from gold.data.lineage import Seen, seen_in_training, unseen_keys
 from gold.evaluation.comparison import TRAINED_ON
 from gold.options.data import ColumnOptions
 from gold.training.build import Builder
+from gold.training.defaults.schedule import keys_fit_to_judge, usual_held_out_size
 from support import chat, demo_rows
 
 ROWS = [{"question": f"Q{number % 20}", "answer": str(number)} for number in range(40)]
@@ -413,3 +417,75 @@ def test_examples_that_are_drawn_from_other_rows_leave_rows_to_hold_out():
     rows = [{"messages": shots[number - 1] + shots[number]} for number in range(400)]
     assert 40 <= len(Prompts(rows, ColumnOptions()).hold_out(40).numbers) < 72
     assert len(Prompts(rows, ColumnOptions(), version=2).families) == 400
+
+
+def per_turn(talks, steps=4):
+    return [{"messages": turns_of(talk)[: 2 * step]} for talk in talks for step in range(1, steps + 1)]
+
+
+def run_on(rows, lineage=(), size=None):
+    """Returns the lineage after a run on `rows`, and the rows that it held out."""
+    prompts = Prompts(rows, ColumnOptions())
+    unseen = keys_fit_to_judge(prompts, lineage, size)
+    held = None if size == 0 else prompts.hold_out(size or usual_held_out_size(prompts, unseen), unseen or ())
+    seen = seen_in_training(rows, ColumnOptions(), held, is_stream=False)
+    return [*lineage, seen], [] if held is None else list(held.of(rows))
+
+
+def test_going_on_from_a_student_keeps_all_the_held_out_turns():
+    rows = per_turn(range(100))
+    lineage, first = run_on(rows)
+    lineage, second = run_on(rows, lineage)
+    assert second == first == run_on(rows, lineage)[1]
+    assert run_on(per_turn(range(150)), lineage, len(first))[1] == first
+
+
+def test_a_new_branch_does_not_make_a_trained_conversation_new():
+    rows = [conversation(f"Q {talk}", "A", "And?", "B") for talk in range(50)]
+    lineage, first = run_on(rows)
+    grown = [*rows, *(conversation(f"Q {talk}", "A", "Or?", "C") for talk in range(50))]
+    prompts = Prompts(grown, ColumnOptions())
+    unseen = prompts.pick(100, keys_fit_to_judge(prompts, lineage, 40)).of(grown)
+    assert [row for row in unseen if row in rows] == first
+
+
+def test_after_a_run_on_all_rows_the_new_ones_judge():
+    rows = [{"question": f"Q{number}"} for number in range(140)]
+    lineage, _ = run_on(rows[:100], run_on(rows[:100])[0], size=0)
+    held = run_on(rows, lineage)[1]
+    assert len(held) == 14
+    assert all(row in rows[100:] for row in held)
+
+
+def test_a_conversation_that_goes_on_from_a_trained_one_is_not_scored():
+    training, columns = [conversation("Q", "A")], ColumnOptions()
+    rows = [conversation("Q", "A", "And?", "B"), conversation("R", "A", "And?", "B")]
+    assert (
+        trained_on(rows, training, columns)
+        == {0}
+        == trained_on(rows, (), columns, run_on(training, size=0)[0])
+    )
+    with_an_example = [conversation("Q", "A", f"And {number}?", "B") for number in range(8)]
+    assert not trained_on(with_an_example, training, columns)
+
+
+@pytest.mark.parametrize("pass_on", [copy.deepcopy, lambda model: model.merge_and_unload().requires_grad_()])
+def test_a_students_past_goes_with_its_copies(make_trainer, pass_on):
+    rows = [chat(f"Question {number}", "Yes.") for number in range(24)]
+    first = make_trainer(train_dataset=rows, dataset_test_size=2, peft_config=LoraConfig())
+    first.train()
+    with pytest.warns(UserWarning, match="held out only 2 of these prompts"):
+        make_trainer(model=pass_on(first.model), train_dataset=rows, dataset_test_size=8)
+
+
+def test_an_adapter_has_its_bases_past_and_a_loaded_one_says_that_its_own_is_lost(make_trainer, tmp_path):
+    rows = [chat(f"Question {number}", "Yes.") for number in range(24)]
+    run = {"train_dataset": rows, "output_dir": str(tmp_path / "later"), "dataset_test_size": 8}
+    make_trainer(train_dataset=rows, dataset_test_size=2).save_model()
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "run"), LoraConfig())
+    adapted.save_pretrained(tmp_path / "plain")
+    with pytest.warns(UserWarning, match="held out only 2 of these prompts"):
+        make_trainer(model=str(tmp_path / "plain"), **run)
+    next(weight for name, weight in adapted.named_parameters() if "lora_B" in name).data += 1
+    with pytest.warns(UserWarning, match="Pass its folder as the model"):
+        make_trainer(model=adapted, **run)

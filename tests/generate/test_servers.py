@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+import gold
 from gold.data.encoder import Encoder
 from gold.data.rows import read_row
 from gold.data.sources import open_splits
@@ -673,6 +674,11 @@ def test_an_api_whose_base_does_not_end_in_v1_is_found(served, generate):
     "text",
     [
         "[THINK]Hm.[/THINK]Four.",
+        "<|channel>thought\nHm.<channel|>Four.",
+        [
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+            {"type": "text", "text": "Four."},
+        ],
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Four.",
     ],
 )
@@ -848,3 +854,52 @@ def test_reasoning_is_scored_or_else_the_teacher_has_no_bits_per_byte(
         comparison = trainer.write_report().comparison
         assert "bits_per_byte" not in comparison.results[-1].metrics
         assert any("only a part of the text" in caveat for caveat in comparison.caveats)
+
+
+@pytest.mark.parametrize("reasoning", [{}, {"reasoning_content": "Hm, well"}])
+def test_a_limit_that_leaves_no_answers_stops_the_buying(ask, served, capsys, reasoning):
+    rows = questions(*map(str, range(100)))
+    by_prompt(served, {row["question"]: [says("", "length", **reasoning)] for row in rows})
+    assert ask("--batch_size", 8, rows=rows) == 1
+    assert "on its first 32 rows, the teacher used up max_completion_length" in capsys.readouterr().err
+    assert len(prompts(served)) == 32
+
+
+def test_a_store_of_unfinished_reasoning_is_taught_only_if_asked_for(ask, served, make_trainer):
+    by_prompt(served, {text: [says("", "length", reasoning_content="Hm, well")] for text in "AB"})
+    run = {
+        "train_dataset": ask(rows=questions(*"ABC")),
+        "teacher_model": None,
+        "uld_crossentropy_weight": None,
+    }
+    with pytest.raises(ValueError, match="2 of the store's 3 answers were cut off in their reasoning"):
+        make_trainer(**run)
+    assert make_trainer(**run, reasoning="keep").train().global_step == 2
+
+
+def test_no_answer_is_bought_without_the_rows_document(ask, served, capsys):
+    rows = [{"question": f"Who signed contract {n}?", "document": f"Ann {n} signed it."} for n in range(4)]
+    assert ask(rows=rows) == 1
+    assert "would answer without the column 'document'" in capsys.readouterr().err
+    assert not prompts(served)
+    assert len(ask("--dataset_prompt_field", "question", rows=rows)) == 4
+    assert "does not read the columns ['document']" in capsys.readouterr().err
+
+
+def test_a_stores_calls_survive_a_copy_of_its_messages(ask, served):
+    call = {"type": "function", "function": {"name": "tide", "arguments": '{"port": "Oban"}'}}
+    by_prompt(served, {"Why?": [says("Wait.", "tool_calls", tool_calls=[call])]})
+    copied = {"messages": ask()[0]["messages"]}
+    (read,) = read_row(copied, ColumnOptions()).last_turn["tool_calls"]
+    assert read["function"] == {"name": "tide", "arguments": {"port": "Oban"}}
+
+
+def test_a_served_teacher_is_judged_with_its_system_prompt(ask, served, make_trainer, tmp_path):
+    served.card |= {"id": "big"}
+    served.fault = lambda path, _: says("So.") if path == CHAT else None
+    store = ask("--teacher_system_prompt", "Be brief.")
+    make_trainer(train_dataset=store, teacher_model=None, uld_crossentropy_weight=None).save_model()
+    for address in (served.url, f"{served.url}#big"):
+        served.requests.clear()
+        gold.evaluate(tmp_path / "run", questions("Who?"), teacher=address, max_completion_length=4)
+        assert prompts(served) == ["Be brief."]

@@ -401,3 +401,9 @@ def test_new_prompts_beside_the_datas_own_answers_are_pointed_out(generate):
     rows = [{"question": f"Add {number} to {number * number}", "answer": "No."} for number in range(12)]
     with pytest.warns(UserWarning, match="rows keep the data's answers.*--seq_kd"):
         generate(rows, "--varied_prompts", 5)
+
+
+def test_a_store_does_not_pass_for_one_of_its_columns(generate, make_trainer):
+    store = generate([{"question": f"Why {n}?", "label": "So."} for n in range(3)])
+    with pytest.raises(ValueError, match="and not its column 'label'"):
+        make_trainer(train_dataset=store, teacher_model=None, dataset_completion_field="label")

@@ -82,6 +82,19 @@ class Prompts:
         if version > 2:
             _join_sequels(self.families, conversations)
 
+    def families_with(self, keys: Collection[str]) -> set[str]:
+        """Returns the keys of the families in which some row has one of those prompts."""
+        wanted = set(keys)
+        return {
+            key
+            for key, numbers in self.families.items()
+            if not wanted.isdisjoint(map(self._last_keys.__getitem__, numbers))
+        }
+
+    def count_in(self, families: Iterable[str]) -> int:
+        """Returns how many distinct prompts the `families` with those keys have."""
+        return len({self._last_keys[number] for key in families for number in self.families.get(key, ())})
+
     def found_among(self, keys: Collection[str]) -> set[str]:
         """Returns those of a run's held-out `keys` that are here. None count if most are missing.
 
@@ -265,11 +278,12 @@ def trained_on(
 ) -> set[int]:
     """Returns the numbers of those `rows` whose prompt is asked in a training row, as any of its turns.
 
-    It also counts a question with the same answer under another system prompt, and the questions that the
-    earlier runs in `lineage` record as trained on.
+    It also counts a conversation that goes on from such a prompt, a question with the same answer under
+    another system prompt, and the questions that the earlier runs in `lineage` record as trained on.
     """
     keys_of = PromptKeys(columns)
     numbers_by_key: dict[str, list[int]] = defaultdict(list)
+    going_on_from: dict[str, list[int]] = defaultdict(list)
     by_exchange: dict[tuple[str, int], list[int]] = defaultdict(list)
     asked: Counter[str] = Counter()
     by_question: dict[str, list[int]] = defaultdict(list)
@@ -280,6 +294,8 @@ def trained_on(
             questions[keys[-1]] = question
             numbers_by_key[keys[-1]].append(number)
             asked[question] += 1
+        for key in keys[:-1]:
+            going_on_from[key].append(number)
         if keys and keys[-1] not in judged:
             by_question[question].append(number)
         if answer:
@@ -291,14 +307,20 @@ def trained_on(
     for question in chain.from_iterable(run.asked_questions for run in lineage):
         if names_a_row(asked[question], total):
             found.update(by_question.pop(question, ()))
+    trained_turns = {key for run in lineage for key in run.trained if key in going_on_from}
     answered_alike: dict[str, list[int]] = defaultdict(list)
     for keys, _, question, answer, *_ in map(keys_of.hashes, training_rows):
         for key in keys:
             found.update(numbers_by_key.pop(key, ()))
+        trained_turns.update(key for key in keys[-1:] if key in going_on_from)
         if keys and len(questions) < _MOST_COUNTED_PROMPTS:
             questions[keys[-1]] = question
         if (question, hash(answer)) in by_exchange and not _is_instruction(asked[question], total):
             answered_alike[question] += by_exchange.pop((question, hash(answer)))
+    for key in trained_turns:
+        # What many rows go on from is a greeting or an example.
+        if len(going_on_from[key]) < _CONVERSATIONS_OF_AN_OPENING:
+            found.update(going_on_from[key])
     stock = stock_questions(questions.values())
     return found.union(*(numbers for question, numbers in answered_alike.items() if question not in stock))
 

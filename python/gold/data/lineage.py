@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from gold.data.holdout import HeldOut, Prompts, names_a_row
 from gold.data.prompt_keys import PromptKeys
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 MOST_RECORDED_ROWS = 50_000
 RECORDED_OF_A_STREAM = 1024
 _MOST_MADE_PROMPTS, _LEAST_KEYS_OF_A_PART = 8192, 8
-_RECORDS_OF_MODELS: WeakKeyDictionary[Any, Mapping[str, Any]] = WeakKeyDictionary()
+_ATTRIBUTE = "gold_record"
 
 
 class Seen(NamedTuple):
@@ -67,8 +66,10 @@ class Seen(NamedTuple):
         goes_by_held_out = not self.is_complete or prompts.version == 1
         return mostly_overlap or (goes_by_held_out and bool(prompts.found_among(self.held_out)))
 
-    def untrained_among(self, keys: set[str]) -> set[str]:
-        return keys - self.asked if self.is_complete else keys & {*self.held_out, *self.judged}
+    def untrained_among(self, families: set[str], prompts: Prompts) -> set[str]:
+        if self.is_complete:
+            return families - prompts.families_with(self.asked)
+        return families & prompts.families_with([*self.held_out, *self.judged])
 
 
 def seen_in_training(
@@ -116,30 +117,33 @@ def unseen_keys(lineage: Sequence[Seen], prompts: Prompts, size: float | None = 
     runs = [run for run in lineage if run.was_on(prompts)]
     if not runs:
         return None
-    unseen = {key for run in runs for key in run.held_out if key in prompts.families}
-    # Where none of the held-out prompts is here, a complete record still tells which of the others are new.
-    unseen = unseen or set(prompts.families)
-    for run in runs:
-        unseen = run.untrained_among(unseen)
     untrained = untrained_keys(lineage, prompts)
-    unseen &= untrained
-    lacking = prompts.wanted(size) - len(unseen) if size else 0
+    unseen = untrained & prompts.families_with([key for run in runs for key in run.held_out])
+    # Where no held-out prompt is left, a complete record still tells which of the others are new.
+    unseen = unseen or untrained
+    for run in runs:
+        unseen = run.untrained_among(unseen, prompts)
+    lacking = prompts.wanted(size) - prompts.count_in(unseen) if size else 0
     if lacking > 0 and all(run.is_complete for run in lineage):
         unseen |= prompts.pick(lacking, untrained - unseen).keys & untrained
     return unseen
 
 
 def untrained_keys(lineage: Sequence[Seen], prompts: Prompts) -> set[str]:
-    """Returns the keys of `prompts` that no run has recorded as trained on."""
+    """Returns the keys of the families of `prompts` of which no run has recorded a row as trained on."""
     judged = {key for run in lineage for key in (*run.held_out, *run.judged)}
     asked = {key for run in lineage for key in run.asked | (prompts.asked_in(run) - judged)}
-    return prompts.families.keys() - asked
+    return prompts.families.keys() - prompts.families_with(asked)
 
 
 def note_trained_model(model: PreTrainedModel, record: Mapping[str, Any]) -> None:
-    """Remembers a run for a student that may go on to another trainer without being saved."""
-    _RECORDS_OF_MODELS[model] = record
+    """Remembers a run for a student that may go on to another trainer without being saved.
+
+    As an attribute of an adapter's base, the record also reaches a copy and a merged model.
+    """
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    setattr(base, _ATTRIBUTE, record)
 
 
 def record_in_memory(model: PreTrainedModel) -> Mapping[str, Any] | None:
-    return _RECORDS_OF_MODELS.get(model)
+    return getattr(model, _ATTRIBUTE, None)

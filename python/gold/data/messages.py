@@ -86,7 +86,7 @@ _ROLES = {
     **dict.fromkeys(["observation", "function", "function_response", "tool_response", "tool"], "tool"),
     **dict.fromkeys(["developer", "system"], "system"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text")
 _KEYS_OF_A_TEXT_PART = {"type", "text", "value", "content", *_TEXT_PARTS, "index", "id", "extras", "_meta"}
 _KEYS_OF_A_TEXT_PART |= {"annotations", "citations", "cache_control", "logprobs", "parsed"}
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
@@ -256,7 +256,8 @@ def _part_kind(part: object) -> str:
 def _part_value(part: Any) -> Any:
     fields = by_plain_name(part)
     return next(
-        (fields[key] for key in ("text", "value", "content", _part_kind(part)) if key in fields), None
+        (fields[key] for key in ("text", "value", "content", "summary", _part_kind(part)) if key in fields),
+        None,
     )
 
 
@@ -310,6 +311,10 @@ def _has_been_in_arrow(messages: list[Any]) -> bool:
 
 def _read_message(message: object, name: str, is_filled: bool) -> Message:
     fields = by_plain_name(message) if isinstance(message, Mapping) else {}
+    if str(fields.get("extra")).startswith('{"'):
+        # A store keeps a message's calls there, and people copy its `messages` to other files.
+        with suppress(ValueError):
+            fields |= json.loads(fields.pop("extra"))
     is_sharegpt = "role" not in fields
     role = fields.pop("from" if is_sharegpt else "role", None)
     if not isinstance(role, str):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import partial
 from itertools import compress, islice
 from typing import Any
 from uuid import UUID
@@ -27,10 +28,12 @@ from gold.data.images import (
     unread_image_columns,
     without_images,
 )
+from gold.data.layout import Layout
 from gold.data.lineage import Seen
 from gold.data.messages import Label, RefusedRowError, RejectedAnswerError, by_plain_name, typed_rows
 from gold.data.routing import Router
 from gold.data.rows import TEACHER_ID, downloading_ahead, read_row, usable_examples
+from gold.data.shapes import PASSAGES_OR_ANSWERS, is_unread_passage
 from gold.data.split_names import splits_in
 from gold.data.stored import EARLIER_TURN_COLUMN, SCORE_COLUMNS, TEACHER_COLUMN, has_added_prompt
 from gold.data.template import Template
@@ -87,6 +90,12 @@ class RowValidator:
         self._skips_earlier_turns = options.completion_only_loss
         self.columns = ColumnOptions.columns_of(options)
         self._templates = list(map(Template, tokenizers))
+        self.special_tokens = tuple(
+            token.content
+            for each in tokenizers
+            for token in each.added_tokens_decoder.values()
+            if token.special
+        )
         self.refusal_of_images = ""
         self.reads_other_columns = False
         """Whether rewards or environments get the columns that give no text."""
@@ -201,6 +210,10 @@ class Scan:
     """Rows in which the assistant reasons."""
     scored: int = 0
     """Rows that come with a store's scores."""
+    stored: int = 0
+    """Rows of a store, with or without scores."""
+    unfinished_thoughts: int = 0
+    """Those of them that were cut off in their reasoning, before any answer."""
     added: int = 0
     """A store's rows whose prompt was written or varied, and which lack the data's other columns."""
     own_answers: int = 0
@@ -303,7 +316,7 @@ def scan_dataset(
         Scan(name, usable, held_out=len(held_out)),
         len(dataset) if hasattr(dataset, "__len__") else None,
     )
-    prefills: set[str | None] = set()
+    layout = Layout(validate.special_tokens)
     rows, dead_links = downloading_ahead(preview(dataset, name), validate.columns), 0
     for index, row in enumerate(tqdm(rows, f"Checking {name}", delay=2, total=size, disable=quiet)):
         if index in held_out:
@@ -367,6 +380,8 @@ def scan_dataset(
         is_answered = example.completion is not None or example.has_earlier_answers
         found.own_answers += is_answered and not (example.is_document or example.is_by_teacher)
         found.scored += bool(example.stored and example.stored.teacher.top_k)
+        found.stored += bool(example.stored)
+        found.unfinished_thoughts += bool(example.stored) and is_unfinished_thought(example)
         found.added += has_added_prompt(example.row)
         if can_vary(example, validate.columns.prompt_rules, validate.router):
             found.variable += 1
@@ -375,8 +390,7 @@ def scan_dataset(
         found.weighted += example.weight > 0
         is_empty = example.completion == "" and not example.last_turn
         found.instructive += own_collator or (example.weight > 0 and not is_empty)
-        if len(prefills) < 2:
-            prefills.add(_prefill(example))
+        layout.see(example, index)
         found.turned_prompts += example.conversational and "prompt" in example.columns
         found.measure(example, index)
         others = other_columns(example)
@@ -394,7 +408,7 @@ def scan_dataset(
     if not usable:
         raise ValueError(found.report() if found.unusable else f"{name} has no rows")
     if len(usable) > 1 and validate.columns.prompt_rules.is_strict:
-        _refuse_shared_prefill(prefills, name)
+        layout.check(name, partial(place, dataset, name))
     if dead_links > len(usable):
         raise ValueError(f"{found.report()}\nMost images did not download. Try again, or remove those rows")
     for column in sorted(found.unread_images):
@@ -409,24 +423,6 @@ def scan_dataset(
 
 def _fingerprinted(row: object) -> bytes:
     return stable_text(row, _FINGERPRINTED_VALUES).encode(errors="replace")
-
-
-def _prefill(example: Example) -> str | None:
-    """Returns the row's answer if it is the last turn of its `prompt`, which TRL has a model continue."""
-    turns = by_plain_name(example.row).get("prompt")
-    last = turns[-1] if isinstance(turns, list) and turns else None
-    if not (isinstance(last, Mapping) and last.get("role") == "assistant"):
-        return None
-    return example.completion if last.get("content") == example.completion else None
-
-
-def _refuse_shared_prefill(prefills: set[str | None], name: str) -> None:
-    """Such turns that differ from row to row are answers. One that all rows have is only an opening."""
-    if len(prefills) == 1 and all(prefills):
-        raise ValueError(
-            f"every prompt of {name} ends with the assistant's turn {prefills.pop()!r:.80}. gold cannot "
-            "have a model continue a turn, and would teach that as the whole answer. Remove it"
-        )
 
 
 def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[str] = ()) -> str | None:
@@ -463,8 +459,27 @@ def refuse_prompts_without_input(
     """For rows that a teacher is to answer. The columns in `known` have another use."""
     if options.use_privileged_context or options.dataset_prompt_field:
         return
-    if fault := why_prompts_lack_their_input(usable_examples(islice(rows, STREAM_PREVIEW), options), known):
+    examples = usable_examples(islice(rows, STREAM_PREVIEW), options)
+    if fault := why_prompts_lack_their_input(examples, known) or _why_a_passage_is_unread(examples, known):
         raise ValueError(f"{fault}. Otherwise set --dataset_prompt_field")
+
+
+def _why_a_passage_is_unread(examples: Sequence[Example], known: Collection[str]) -> str | None:
+    """Beside a question with no answer, a column such as `document` might be either its passage or that."""
+    unread = Counter(
+        name
+        for example in examples
+        if example.completion is None
+        for name, value in other_columns(example).items()
+        if name in PASSAGES_OR_ANSWERS and name not in known and is_unread_passage(value, example.question)
+    )
+    for name, count in unread.items():
+        if 2 * count > len(examples):
+            return (
+                f"the teacher would answer without the column {name!r}. If the prompts are about it, rename "
+                f"it to 'context'. If it is their answer, set --dataset_completion_field {name}"
+            )
+    return None
 
 
 def check_completion_field(options: ColumnOptions, has_completions: bool, columns: Iterable[str]) -> None:
@@ -493,6 +508,14 @@ def check_contexts(scan: Scan, options: ContextOptions) -> None:
             "teacher reads only their prompts",
             stacklevel=2,
         )
+
+
+def is_unfinished_thought(example: Example) -> bool:
+    """Whether the answer was cut off in its reasoning."""
+    if not example.is_cut_off or isinstance(example.prompt, str):
+        return False
+    parts = read_parts(example.last_turn or {"content": example.completion or ""})
+    return bool(parts.reasoning) and not (parts.answer.strip() or parts.calls)
 
 
 def has_reasoning(example: Example) -> bool:

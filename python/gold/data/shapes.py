@@ -29,7 +29,7 @@ ANSWER_COLUMNS = ("completion", "output", "answer", "response")
 
 _PASSAGE_COLUMNS = ("passage", "contexts", "documents", "schema")
 # In a row with no answer, these may be the answer.
-_PASSAGE_COLUMNS_BESIDE_AN_ANSWER = ("text", "body", "article", "document")
+PASSAGES_OR_ANSWERS = ("text", "body", "article", "document")
 # A shorter input may stand in a prompt by chance, as "no" does in "spam or not".
 _LEAST_CHARACTERS_OF_A_COPY = 20
 _CHOICE_COLUMN = re.compile(r"[a-e]|(option|choice)[ _]?[a-e1-5]")
@@ -152,7 +152,7 @@ def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
         name = cells.first("conversations", "conversation")
         if name in cells:
             return _conversation(cells, name, answer, columns)
-        name = cells.first("instruction", "question")
+        name = cells.first("instruction", "question", *["query"] * (is_strict and answer in cells))
         is_to_be_answered = is_strict and _has_blank_answer(cells, columns)
         if name in cells and (answer in cells or is_to_be_answered or text not in cells):
             return _pair(cells, name, answer, columns)
@@ -281,10 +281,10 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
     others = ["context"] if is_named else ["context", "question"]
     if is_strict and not is_named:
         has_place_for_answer = answer is not None or _has_blank_answer(cells, columns)
-        others += [*_PASSAGE_COLUMNS, *(_PASSAGE_COLUMNS_BESIDE_AN_ANSWER if has_place_for_answer else ())]
+        others += [*_PASSAGE_COLUMNS, *(PASSAGES_OR_ANSWERS if has_place_for_answer else ())]
     for name in others:
         value = cells.values.get(name)
-        is_whole_row = name in _PASSAGE_COLUMNS_BESIDE_AN_ANSWER and _is_whole_row(
+        is_whole_row = name == "text" and _is_whole_row(
             str(value), own, "" if answer is None else str(answer), may_be_edited=asked == "instruction"
         )
         is_nested = name in ("context", *_PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
@@ -339,18 +339,23 @@ def _refuse_unread_passage(cells: Cells, question: str, judged: str) -> None:
 
     Were it read only under that flag, a student's prompts would not be known again without it.
     """
-    for name in _PASSAGE_COLUMNS_BESIDE_AN_ANSWER:
+    for name in PASSAGES_OR_ANSWERS:
         value = cells.values.get(name)
-        if not isinstance(value, str) or name in (*cells.read, judged):
+        if name in (*cells.read, judged) or not is_unread_passage(value, question):
             continue
-        # One word is a name, and a prompt may have been made from a text's start.
-        passage, asked = (" ".join(text.split()) for text in (value, question))
-        is_unread = " " in passage and passage[:_LEAST_CHARACTERS_OF_A_COPY] not in asked
-        if is_unread and not _is_whole_row(value, question, str(cells.values[judged]), may_be_edited=True):
+        if not _is_whole_row(str(value), question, str(cells.values[judged]), may_be_edited=True):
             raise RefusedRowError(
                 f"no model would read its {name!r}. Rename that to 'context', or to ask without it, set "
                 "dataset_prompt_field"
             )
+
+
+def is_unread_passage(value: object, question: str) -> bool:
+    if not isinstance(value, str):
+        return False
+    # One word is a name, and a prompt may have been made from a text's start.
+    passage, asked = (" ".join(text.split()) for text in (value, question))
+    return " " in passage and passage[:_LEAST_CHARACTERS_OF_A_COPY] not in asked
 
 
 def _read_history(pairs: object) -> list[Message]:

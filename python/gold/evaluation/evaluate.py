@@ -46,7 +46,7 @@ from gold.models.vision import find_processor, refuse_unread_images
 from gold.options.fields import NonNegative, Positive, option, refuse_without, switch
 from gold.quiet import without_unasked_messages
 from gold.rollout.answers import without_scores
-from gold.tokens.adapters import record_of
+from gold.tokens.adapters import last_record
 from gold.tokens.vocabulary import load_tokenizer
 from gold.training.run.record import Record, upgrade_record
 from gold.types import RowSource
@@ -144,7 +144,7 @@ class Evaluation:
         self._args, local = args, [name for name in args.names if not is_served(name)]
         args.prompt_rules = args.prompt_rules._replace(judged_column=args.answer_column)
         records = {
-            name: found for name in args.model or () if name in local and (found := record_of(name, {}))
+            name: found for name in args.model or () if name in local and (found := last_record(name, {}))
         }
         args.image_folder = args.image_folder or folder_of(args.dataset_name)
         rows, are_unseen = _open_rows(args, records, rows)

@@ -15,6 +15,7 @@ from gold.data.prompt_keys import VERSION
 from gold.data.rows import read_row
 from gold.data.scan import STREAM_PREVIEW, preview, split_marks
 from gold.data.split_names import judging_split
+from gold.evaluation.served import is_served
 from gold.models.origin import Origin, adapter_fingerprint, files_fingerprint
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
@@ -162,7 +163,14 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
                     f"{usual[0]} was trained on these rows with no {name}, unlike the others. Set --{name}"
                 )
     if args.teacher is not None and args.teacher_system_prompt is None:
-        args.teacher_system_prompt = _agreed("teacher_system_prompt", _runs_taught_by(args.teacher, records))
+        taught = _runs_taught_by(args.teacher, records)
+        args.teacher_system_prompt = _agreed("teacher_system_prompt", taught)
+        if not taught and any(own.get("teacher_system_prompt") for own in by_teacher.values()):
+            warnings.warn(
+                f"the run's teacher had a system prompt. {args.teacher} is not known to be that teacher, and "
+                "gets none unless you set --teacher_system_prompt",
+                stacklevel=1,
+            )
 
 
 def processor_kwargs_in_runs(teacher: str, records: Mapping[str, Record]) -> dict[str, Any] | None:
@@ -243,6 +251,10 @@ def _settings_for(teacher: Record, record: Record) -> Record:
 
 def _is_same_teacher(name: str, teacher: Record) -> bool:
     """Whether the model `name` is a run's `teacher`: by its weights, or by name where those are not known."""
+    if is_served(name):
+        # An address with no name can only be the server of a teacher that had no files.
+        served = name.partition("#")[2]
+        return Path(teacher["name"]).name == Path(served).name if served else not teacher.get("files")
     adapter = find_adapter(name, {})
     if "adapter" in teacher and teacher["adapter"] != adapter_fingerprint(adapter and adapter.folder):
         return False

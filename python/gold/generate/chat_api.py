@@ -23,9 +23,10 @@ _FILTERED = (
 )
 # A row's other keys, such as who wrote a message, are not the server's business.
 _MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_details", *FIELDS}
-# Mistral's and gpt-oss's, from a server that has no parser for them.
+# Mistral's, Gemma's and gpt-oss's, from a server that has no parser for them.
 _OTHER_REASONING = (
     re.compile(r"(?s)\s*\[THINK\](?P<thought>.*?)(?:\[/THINK\](?P<answer>.*))?\Z"),
+    re.compile(r"(?s)\s*<\|channel>thought\n(?P<thought>.*?)(?:<channel\|>(?P<answer>.*))?\Z"),
     re.compile(
         r"(?s)\s*<\|channel\|>analysis<\|message\|>(?P<thought>.*?)"
         r"(?:<\|end\|><\|start\|>assistant<\|channel\|>final<\|message\|>(?P<answer>.*))?\Z"

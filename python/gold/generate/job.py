@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -22,6 +23,7 @@ from gold.data.scan import (
     Scan,
     check_completion_field,
     check_contexts,
+    is_unfinished_thought,
     place,
     refuse_prompts_without_input,
     scan_dataset,
@@ -60,6 +62,7 @@ from gold.vllm.scoring import pick_model
 MOST_ROW_CHARACTERS = 1_000_000
 # Each of them is stored with all the turns before it.
 MOST_SPLIT_TURNS = 256
+_MOST_WASTED_ANSWERS = 32
 _SHAPING = (
     "max_completion_length",
     "max_length",
@@ -161,6 +164,8 @@ def write_store(options: GenerateOptions) -> Outcome:
     check_completion_field(options, any(scan.completions for scan in scans), unread)
     for source in sources.values():
         _check_prompts_are_whole(source, options, bool(rewards))
+    if unread and rank == 0 and not source_store:
+        print(f"The teacher does not read the columns {sorted(unread)!r:.200}", file=sys.stderr)
     if not options.seq_kd and all(scan.last_answers == len(scan.usable) for scan in scans):
         if rewards:
             raise ValueError("every row has a completion, so reward_funcs have nothing to filter. Set seq_kd")
@@ -220,6 +225,8 @@ class _Job:
     columns: Columns
     spare: Spare
     writer: StoreWriter
+    wasted: int | None = 0
+    """How many answers have been cut off before they began. None once one was not."""
 
     def run(self, splits: dict[str, _Split], shards: list[Shard], batch_size: int) -> None:
         """Writes this process's rows that are missing."""
@@ -285,7 +292,25 @@ class _Job:
                 self.writer.set_aside(rows)
                 raise
         self.writer.add(shard, rows, left_out)
+        self._stop_if_limit_is_too_low([results[task.key] for task in new])
         return len(left_out)
+
+    def _stop_if_limit_is_too_low(self, results: list[Row | LeftOut]) -> None:
+        """Spares a long job that would end with nothing to teach. Its answers so far are kept."""
+        if self.wasted is None:
+            return
+        self.wasted = self.wasted + len(results) if all(map(self._is_wasted, results)) else None
+        if self.wasted and self.wasted >= _MOST_WASTED_ANSWERS:
+            raise ValueError(
+                f"on its first {self.wasted} rows, the teacher used up max_completion_length "
+                "before it began to answer, as in reasoning. Repeat this with a higher one. "
+                "To store unfinished reasoning, set --reasoning keep"
+            )
+
+    def _is_wasted(self, result: Row | LeftOut) -> bool:
+        if isinstance(result, LeftOut):
+            return result.is_at_limit
+        return self.options.reasoning is None and is_unfinished_thought(read_row(result, ColumnOptions()))
 
     def _shorter_answers(self, batch: list[_SourceRow], results: dict[str, Row | LeftOut]) -> dict[str, Row]:
         """The cut-off answers of the rows that cannot get longer ones. A server's failure is tried again."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -46,6 +46,15 @@ def check_adapter(student: PreTrainedModel, peft_config: "PeftConfig | None", is
     else:
         return
     report_faults(faults, is_strict)
+
+
+def has_trained_lora(student: Any) -> bool:
+    """LoRA's second matrix starts at zero, unless the adapter was given another start."""
+    config = getattr(student, "active_peft_config", None)
+    if getattr(config, "init_lora_weights", None) not in (True, "gaussian"):
+        return False
+    weights = (weight for name, weight in student.named_parameters() if "lora_B" in name)
+    return any(weight.any() for weight in weights if not weight.is_meta)
 
 
 def report_faults(faults: list[str], is_strict: bool) -> None:

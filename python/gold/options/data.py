@@ -86,6 +86,10 @@ CONTEXT_OPTIONS = tuple(entry.name for entry in fields(ContextOptions))
 _TEMPLATE_OPENING = re.compile(r"\s*(<s>|<bos>)?\s*(<[|｜][^<>\s]+[|｜]>|\[INST\]|<start_of_turn>)")
 
 
+def opens_a_template(text: str) -> bool:
+    return bool(_TEMPLATE_OPENING.match(text))
+
+
 class PromptRules(NamedTuple):
     """How a run reads the column `prompt`. The defaults are TRL's: raw text, which `completion` continues."""
 
@@ -107,7 +111,7 @@ class PromptRules(NamedTuple):
         """Whether `prompt` is text that is already written in a chat template."""
         if not (self.is_chat and isinstance(prompt, str)):
             return False
-        return prompt.rstrip().endswith(self.template_endings) or bool(_TEMPLATE_OPENING.match(prompt))
+        return prompt.rstrip().endswith(self.template_endings) or opens_a_template(prompt)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

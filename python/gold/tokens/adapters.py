@@ -130,3 +130,9 @@ def record_of(name: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(
             f"{path} is damaged, so what its model was trained on cannot be checked. Delete it to go without"
         ) from None
+
+
+def last_record(name: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The record of the last run that trained the model `name`, which may be that of an adapter's base."""
+    own = record_of(name, options)
+    return own if own or not name else record_of(*without_adapter(name, options))

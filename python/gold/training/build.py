@@ -21,6 +21,7 @@ from gold.data.scan import (
 from gold.data.tokenize import ExampleTokenizer
 from gold.loss.criterion import Criterion
 from gold.models import setup
+from gold.models.adapter_checks import has_trained_lora
 from gold.models.collectives import on_main_process
 from gold.models.derived import Derived
 from gold.models.loading import hub_options, is_name, load_model
@@ -34,7 +35,7 @@ from gold.rollout.rewards import Rewards
 from gold.rollout.tools import Toolbox
 from gold.teachers.base import Teacher
 from gold.teachers.resolve import Teachers, TeacherSpec, choose_teachers
-from gold.tokens.adapters import record_of
+from gold.tokens.adapters import last_record
 from gold.tokens.aligner import Aligner
 from gold.tokens.chat import plain_template
 from gold.training.advice import advise_on_run, advise_on_sampling, advise_on_tools, advise_on_weights
@@ -131,6 +132,7 @@ class Builder:
         name = student if is_name(student) else getattr(student, "name_or_path", None)
         earlier_run = None if is_name(student) else record_in_memory(student)
         hub = hub_options(args.student_options)
+        self._has_unknown_past = not (is_name(student) or earlier_run) and has_trained_lora(student)
         self.derived = None if earlier_run else Derived.find(name, hub)
         """How `gold derive` made the student, if it did."""
         self._is_healing = healing.is_healing(self.derived, self._teachers.specs, args.defaults)
@@ -144,7 +146,7 @@ class Builder:
             toolbox=self._toolbox,
             has_own_collator=own_collator is not None,
             is_healing=self._is_healing,
-            lineage=lineage_of(earlier_run or record_of(name, hub)),
+            lineage=lineage_of(earlier_run or last_record(name, hub)),
         )
         self._choices: Choices | None = None
         self._loaded: tuple[Any, list[Teacher]] | None = None
@@ -250,6 +252,11 @@ class Builder:
         advice += advise_on_tools(pairings, self._toolbox) + advise_on_sampling(
             args, pairings, data.lacks_answers
         )
+        if self._has_unknown_past and data.datasets.held_out:
+            advice.append(
+                "the student's adapter has been trained before, and a loaded one does not tell on which "
+                "rows. Pass its folder as the model, so that none of those is held out"
+            )
         for message in advice:
             warnings.warn(message, stacklevel=4)
         return RunParts(

@@ -99,6 +99,8 @@ def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
     if args.defaults != "trl":
         refuse_mixed_splits(found.split_marks, "train_dataset")
     check_completion_field(args, bool(found.completions or not found.unanswered), found.other_columns)
+    if args.defaults != "trl":
+        _check_stored_rows(found, args)
     if found.unanswered and not (args.can_sample or args.teacher_fills_in):
         raise ValueError(f"a row of train_dataset {NOTHING_TO_SAMPLE}")
     if is_stream and args.max_steps <= 0:
@@ -111,6 +113,21 @@ def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
             "and leave out seq_kd"
         )
     check_contexts(found, args)
+
+
+def _check_stored_rows(found: Scan, args: GOLDConfig) -> None:
+    column = args.dataset_completion_field
+    if found.stored == len(found.usable) and column and column.strip().lower() in found.other_columns:
+        raise ValueError(
+            f"a store teaches the answers that it was written with, and not its column {column!r}. To teach "
+            "that, train on the store's source, or give the flag to `gold generate`"
+        )
+    if 2 * found.unfinished_thoughts > len(found.usable) and args.teaches_data and args.reasoning is None:
+        raise ValueError(
+            f"{found.unfinished_thoughts:,} of the store's {len(found.usable):,} answers were cut off in "
+            "their reasoning, so the student would hardly learn to answer. Repeat `gold generate` with a "
+            "higher max_completion_length. To teach them as they are, set reasoning='keep'"
+        )
 
 
 def check_teachers_rows(specs: Sequence[TeacherSpec], found: Scan, means: Means) -> None:

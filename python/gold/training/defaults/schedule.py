@@ -88,8 +88,9 @@ def choose_held_out(
         return held_out
     if unseen:
         warnings.warn(
-            f"the student's earlier run held out only {len(unseen):,} of these prompts, and may have trained "
-            "on the others that are held out now. Leave dataset_test_size unset to judge it on those alone",
+            f"the student's earlier run held out only {prompts.count_in(unseen):,} of these prompts, and may "
+            "have trained on the others that are held out now. Leave dataset_test_size unset to judge it on "
+            "those alone",
             stacklevel=2,
         )
     else:
@@ -119,7 +120,7 @@ def usual_held_out_size(prompts: Prompts, unseen: set[str] | None = None) -> int
         return 0
     free = prompts.count - len(prompts.entangled)
     size = min(max(round(_HELD_SHARE * free), _LEAST_HELD), _MOST_HELD)
-    return min(size, len(unseen)) if unseen else size
+    return min(size, prompts.count_in(unseen)) if unseen else size
 
 
 def choose_steps(choices: Choices, rows: int | None, is_healing: bool) -> int:

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from gold import disk
 from gold.models import derived
+from gold.models.origin import adapter_fingerprint
 from gold.rollout import new_prompts, teacher_answers
 from gold.tokens.adapters import BASE, EARLIER
 from gold.training import reporting
@@ -113,8 +114,10 @@ def check_log_is_golds(folder: Path) -> None:
 
 
 def clashing(staged: Path, folder: Path) -> list[Path]:
-    """The user's own files that the first student in `folder` would overwrite."""
-    paths = [] if student_files(folder) else _matching(folder, _COMPANIONS)
+    """The user's own files, or edits to the saved student's settings, that `staged` would overwrite."""
+    paths = _matching(folder, _COMPANIONS)
+    if student_files(folder):
+        paths = [path for path in paths if path.suffix in (".json", ".jinja")]
     return [
         path
         for path in paths
@@ -131,6 +134,11 @@ def follow(name: str, folder: Path) -> str:
     moved = [earlier / place.relative_to(root) for earlier in folder.glob(f"{EARLIER}/[0-9]*")]
     moved = [path for path in moved if _matching(path, _WEIGHTS)]
     models = [run["student"], *record.teachers_of(run).values()] if run else []
+    # An adapter is recorded under its base's name, and is known by its weights.
+    adapters = {model.get("adapter") for model in models} - {None}
+    for path in moved:
+        if adapters and adapter_fingerprint(path) in adapters and place == root:
+            return str(path)
     recorded = {Path(str(model.get("name"))).expanduser().resolve() for model in models}
     for path in moved:
         # The run has been resumed before.

@@ -1,0 +1,54 @@
+"""Rows that each can be read are refused where together they show a layout that would be taught wrongly."""
+
+import pytest
+
+from gold.data.rows import read_row
+from gold.options.data import ColumnOptions, PromptRules
+from support import chat, tokenizer
+
+TEXTS = [f"Ann {number} wrote it." for number in range(4)]
+
+
+def templated(text):
+    return tokenizer("bytes").apply_chat_template(chat("Who?", text)["messages"], tokenize=False)
+
+
+@pytest.mark.parametrize(
+    ("make_row", "fault"),
+    [
+        (lambda text: {"text": "<s>[INST] Who? [/INST] " + text}, "written in a chat template"),
+        (lambda text: {"text": templated(text)}, "written in a chat template"),
+        (lambda text: {"text": text + tokenizer("bytes").eos_token}, "gold adds each model's own stop token"),
+        (lambda text: chat("Who?", text + tokenizer("pieces").eos_token), "end with '</s>'"),
+    ],
+)
+def test_a_models_markers_are_not_taught_as_text(make_trainer, make_row, fault):
+    with pytest.raises(ValueError, match=fault):
+        make_trainer(train_dataset=list(map(make_row, TEXTS)))
+    among_others = [make_row(TEXTS[0]), *(chat("Why?", text) for text in TEXTS)]
+    assert len(make_trainer(train_dataset=among_others)._run.parts.training.usable) == 5
+
+
+def test_answers_in_html_may_end_on_a_tag(make_trainer):
+    rows = [chat("Strike it.", f"<s>{text}</s>") for text in TEXTS]
+    assert len(make_trainer(train_dataset=rows)._run.parts.training.usable) == 4
+
+
+def test_no_single_row_loses_a_text_that_the_others_are_about(make_trainer):
+    rows = [{"question": "Invoice number", "text": f"No. {n}, paid in May", "answer": str(n)} for n in (7, 8)]
+    rows.append({"question": "Invoice number", "text": "Invoice number: 4471", "answer": "4471"})
+    with pytest.raises(ValueError, match=r"in train_dataset\[2\] it seems to repeat the row"):
+        make_trainer(train_dataset=rows)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"query": "Author", "text": "Ann wrote the book.", "answer": "Ann"},
+        {"question": "Author", "document": "Author: Ann", "answer": "Ann"},
+    ],
+)
+def test_a_passage_that_holds_its_answer_is_read(row):
+    columns = ColumnOptions.columns_of(ColumnOptions(), PromptRules(True, is_strict=True))
+    example = read_row(row, columns)
+    assert (example.question, example.completion) == ("\n\n".join(list(row.values())[:2]), "Ann")
