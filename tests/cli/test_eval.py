@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import gold
 from gold.cli import main
 from gold.data.holdout import trained_on
 from gold.data.lineage import lineage_of
@@ -447,3 +448,10 @@ def test_a_split_that_is_named_gives_the_rows_and_a_repeated_source_is_said(stud
         assert main(["eval", *flags, f"--output_dir={tmp_path}/out"]) == 0
     answers = (tmp_path / "out/gold_eval.jsonl").read_text()
     assert (answers.count('"test '), answers.count('"train ')) == (2, 0)
+
+
+def test_a_teacher_that_was_trained_on_the_rows_is_pointed_out(make_trainer, student, tmp_path):
+    rows = [chat(f"Question {number}", "Yes.") for number in range(6)]
+    make_trainer(train_dataset=rows[:4]).save_model()
+    report = gold.evaluate(student, rows, teacher=str(tmp_path / "run"), max_completion_length=2)
+    assert "The teacher was trained on 4 of these rows" in str(report)

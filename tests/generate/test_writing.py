@@ -12,6 +12,7 @@ import pytest
 import torch
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Value, load_dataset
 from families import family
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GenerationConfig
 from vision_models import save_vision_model
 
@@ -407,3 +408,11 @@ def test_a_store_does_not_pass_for_one_of_its_columns(generate, make_trainer):
     store = generate([{"question": f"Why {n}?", "label": "So."} for n in range(3)])
     with pytest.raises(ValueError, match="and not its column 'label'"):
         make_trainer(train_dataset=store, teacher_model=None, dataset_completion_field="label")
+
+
+def test_an_adapter_is_named_as_the_teacher_and_not_its_base(generate, make_trainer, teacher, tmp_path):
+    lora = LoraConfig(init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(teacher), lora).save_pretrained(tmp_path / "tuned")
+    generate(PROMPTS, teacher=tmp_path / "tuned")
+    make_trainer(teacher_model=str(tmp_path / "tuned")).save_model()
+    assert all("`tuned`" in (tmp_path / folder / "README.md").read_text() for folder in ("store", "run"))

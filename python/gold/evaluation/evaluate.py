@@ -30,6 +30,7 @@ from gold.evaluation.held_out import (
     marked_for_testing,
     processor_kwargs_in_runs,
     reads_raw_prompts,
+    teachers_head_start,
     unseen_rows,
     untrained_rows,
     without_trained_prompts,
@@ -156,6 +157,8 @@ class Evaluation:
         comparison = prepare_comparison(rows, examples, args, args.max_answers)
         if not are_unseen:
             comparison.caveats.append(TRAINED_ON)
+        if args.teacher in local and not comparison.is_agreement:
+            comparison.caveats += teachers_head_start(args.teacher, rows, args)
         if fault := why_prompts_lack_their_input(examples, args.own_columns):
             warnings.warn(fault, stacklevel=1)
         self._completed = {number: rows[number] for number, each in enumerate(examples) if each.completion}

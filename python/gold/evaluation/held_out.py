@@ -20,7 +20,7 @@ from gold.models.origin import Origin, adapter_fingerprint, files_fingerprint
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
 from gold.options.teachers import teacher_name
-from gold.tokens.adapters import find_adapter, without_adapter
+from gold.tokens.adapters import find_adapter, last_record, without_adapter
 from gold.training.run.record import Record, teachers_of, upgrade_record
 from gold.types import RowSource
 
@@ -100,6 +100,13 @@ def without_trained_prompts(
     lineage = [run for record in records.values() for run in lineage_of(record)]
     leaked = trained_on(preview(rows, "the data"), (), columns, lineage) if lineage else set()
     return _without_leaks(rows, leaked, "rows have prompts that were trained on")
+
+
+def teachers_head_start(teacher: str, rows: RowSource, columns: ColumnOptions) -> list[str]:
+    """Returns a caveat if gold has trained the `teacher` on some of the `rows` that are scored."""
+    lineage = lineage_of(last_record(teacher, {}))
+    count = len(trained_on(rows, (), columns, lineage)) if lineage else 0
+    return [f"The teacher was trained on {count:,} of these rows, which flatters it."] if count else []
 
 
 def _without_leaks(rows: RowSource, leaked: set[int], fault: str) -> tuple[Any, bool]:
@@ -261,7 +268,7 @@ def _is_same_teacher(name: str, teacher: Record) -> bool:
     base, options = without_adapter(name, {})
     files = teacher.get("files"), files_fingerprint(Origin.of_name(base, options).folder)
     if None in files:
-        return Path(teacher["name"]).name == Path(base).name
+        return Path(teacher["name"]).name in (Path(name).name, Path(base).name)
     return files[0] == files[1]
 
 

@@ -345,8 +345,9 @@ class ChatAuthor:
         if isinstance(choice, LeftOut):
             return choice
         reply = self._read(choice)
-        if isinstance(reply, _Reply) and not reply.answer.is_cut_off:
-            # A whole answer still serves if the run is repeated with a higher limit.
+        is_refusal = isinstance(reply, LeftOut) and reply.is_final and not reply.is_at_limit
+        if is_refusal or (isinstance(reply, _Reply) and not reply.answer.is_cut_off):
+            # A whole reply still serves if the run is repeated with a higher limit.
             self._spare.save_reply(task.key, _without_limit(body), choice)
         return reply
 

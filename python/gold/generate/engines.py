@@ -20,7 +20,7 @@ from gold.loss.projections import LogitBuffer
 from gold.loss.top_k import TopK
 from gold.models.backbone import Backbones
 from gold.models.loading import hub_options, load_model
-from gold.models.origin import describe, describe_name, digest, weights_fingerprint
+from gold.models.origin import describe_name, digest, identify_teacher
 from gold.models.profile import Profile, generation_defaults
 from gold.models.setup import check_against_own, frozen_dtype
 from gold.teachers.base import Request
@@ -135,7 +135,7 @@ def in_transformers(options: GenerateOptions, tokenizer: PreTrainedTokenizerBase
     # Where the model is put, and how it is fetched, does not change its scores.
     ignored = ("dtype", "device_map", "max_memory", *hub_options(hub))
     given = {key: value for key, value in hub.items() if key not in ignored}
-    identity = describe(model, keywords) | {"fingerprint": weights_fingerprint(model.parameters())}
+    identity = identify_teacher(model, options.teacher_model_name_or_path, keywords)
     return Engine(
         tokenizer,
         identity,

@@ -81,6 +81,13 @@ def describe(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, Any]:
     return describe_name(model.config.name_or_path, options)
 
 
+def identify_teacher(model: PreTrainedModel, source: object, options: dict[str, Any]) -> dict[str, Any]:
+    """An adapter that was loaded from `source` goes by that name, and not by its base's."""
+    is_adapter = isinstance(source, str | Path) and origin_of(model).adapter_folder
+    described = describe_name(str(source), options) if is_adapter else describe(model, options)
+    return described | {"fingerprint": weights_fingerprint(model.parameters())}
+
+
 def describe_name(name: str, options: dict[str, Any]) -> dict[str, Any]:
     """The commit is that of the hub's cache, from which a named model has just been loaded."""
     revision, cached = options.get("revision"), None

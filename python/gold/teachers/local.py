@@ -16,7 +16,7 @@ from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbones
 from gold.models.loading import is_name, load_model, sharing_copy
 from gold.models.norms import fused_norms
-from gold.models.origin import describe, weights_fingerprint
+from gold.models.origin import identify_teacher
 from gold.models.precision.dtypes import compute_dtype
 from gold.models.precision.weights import freeze_teacher
 from gold.models.profile import Profile
@@ -101,8 +101,5 @@ def load_unplaced(
         source = sharing_copy(source, set(student.parameters()))
     with loading(args):
         model = load_model(source, "teacher", options, weights, use_vision, saves_whole=is_whole)
-    identity = {
-        **describe(model, args.teacher_options),
-        "fingerprint": weights_fingerprint(model.parameters()),
-    }
+    identity = identify_teacher(model, source, args.teacher_options)
     return model.eval(), identity
