@@ -417,6 +417,8 @@ def test_examples_that_are_drawn_from_other_rows_leave_rows_to_hold_out():
     rows = [{"messages": shots[number - 1] + shots[number]} for number in range(400)]
     assert 40 <= len(Prompts(rows, ColumnOptions()).hold_out(40).numbers) < 72
     assert len(Prompts(rows, ColumnOptions(), version=2).families) == 400
+    by_subject = [{"messages": shots[(number + 4) % 400] + shots[number]} for number in range(400)]
+    assert len(Prompts(by_subject, ColumnOptions()).hold_out(40).numbers) == 40
 
 
 def per_turn(talks, steps=4):

@@ -34,21 +34,15 @@ def test_answers_in_html_may_end_on_a_tag(make_trainer):
     assert len(make_trainer(train_dataset=rows)._run.parts.training.usable) == 4
 
 
-def test_no_single_row_loses_a_text_that_the_others_are_about(make_trainer):
-    rows = [{"question": "Invoice number", "text": f"No. {n}, paid in May", "answer": str(n)} for n in (7, 8)]
-    rows.append({"question": "Invoice number", "text": "Invoice number: 4471", "answer": "4471"})
+@pytest.mark.parametrize("column", ["text", "document"])
+def test_no_single_row_loses_a_text_that_the_others_are_about(make_trainer, column):
+    rows = [{"question": "Invoice number", column: f"No. {n}, paid in May", "answer": str(n)} for n in (7, 8)]
+    rows.append({"question": "Invoice number", column: "Invoice number: 4471", "answer": "4471"})
     with pytest.raises(ValueError, match=r"in train_dataset\[2\] it seems to repeat the row"):
         make_trainer(train_dataset=rows)
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"query": "Author", "text": "Ann wrote the book.", "answer": "Ann"},
-        {"question": "Author", "document": "Author: Ann", "answer": "Ann"},
-    ],
-)
-def test_a_passage_that_holds_its_answer_is_read(row):
+def test_a_querys_passage_is_read_though_it_holds_the_answer():
     columns = ColumnOptions.columns_of(ColumnOptions(), PromptRules(True, is_strict=True))
-    example = read_row(row, columns)
-    assert (example.question, example.completion) == ("\n\n".join(list(row.values())[:2]), "Ann")
+    example = read_row({"query": "Who wrote it?", "text": "Ann wrote the book.", "answer": "Ann"}, columns)
+    assert (example.question, example.completion) == ("Who wrote it?\n\nAnn wrote the book.", "Ann")

@@ -294,3 +294,13 @@ def test_each_sample_ends_where_the_models_positions_do(settings):
     together = sample(model, prompts, config).ids
     assert together == [sample(model, [prompt], config).ids[0] for prompt in prompts]
     assert list(map(len, together)) == [16, 3, 12]
+
+
+def test_no_sample_goes_past_what_every_model_can_read(make_trainer, tmp_path):
+    teacher = save_model(tmp_path / "short", "bytes", kind="gpt2", max_position_embeddings=128, seed=1)
+    run = {"train_dataset": [chat("How?"), chat("Why? " * 22)], "max_completion_length": None, "lmbda": 1.0}
+    trainer = make_trainer(teacher_model=teacher, **run)
+    seen = taught(trainer)
+    rows = [trainer._run.parts.tokenizer.tokenize(each.unanswered()) for each in seen]
+    lengths = [len(row.student.prompt) + len(each.sample.ids) for row, each in zip(rows, seen, strict=True)]
+    assert max(lengths) == 128

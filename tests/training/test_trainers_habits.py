@@ -243,3 +243,18 @@ def test_a_second_report_keeps_the_first(make_trainer):
     trainer.write_report(scorers=["contains"])
     assert (folder / "_earlier_evals/1/gold_answers.jsonl").read_text() == first
     assert (folder / "gold_answers.jsonl").read_text() != first
+
+
+def test_trying_a_schedule_neither_copies_the_trainer_nor_changes_the_rate(make_trainer, model):
+    class OwnSchedule(GOLDTrainer):
+        def create_scheduler(self, num_training_steps, optimizer=None):
+            self.lr_scheduler = schedules.LambdaLR(self.optimizer, self.factor)
+
+        def factor(self, _):
+            return min(self.state.global_step / 2, 1)
+
+    assert make_trainer(OwnSchedule, max_steps=4).train().global_step == 4
+    optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.5**7))
+    optimizers = optimizer, schedules.ExponentialLR(optimizer, 0.5)
+    make_trainer(model=model, optimizers=optimizers, max_steps=4, learning_rate=None).train()
+    assert optimizer.param_groups[0]["lr"] == 0.5**11

@@ -239,8 +239,10 @@ def _join_sequels(families: dict[str, list[int]], conversations: list[_Conversat
             joined.add(waiting[-1])
             waiting += linked.pop(waiting.pop(), ())
         numbers = sorted(number for key in joined for number in families[key])
-        # Examples that are drawn from the other rows would make one family of all.
-        if 2 * len(numbers) <= len(conversations):
+        # Rows with examples that are drawn from each other go round in a circle, and would join up widely.
+        earlier = (conversations[number].exchanges.earlier for number in numbers)
+        has_beginning = any(exchange is None or exchange not in ending for exchange in earlier)
+        if has_beginning and 2 * len(numbers) <= len(conversations):
             for key in joined:
                 del families[key]
             families[min(joined)] = numbers

@@ -1,9 +1,11 @@
 """Refuses rows that each could be read, but that together show a layout which would be taught wrongly."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
 from gold.data.example import Example
 from gold.data.messages import by_plain_name
+from gold.data.shapes import PASSAGES_OR_ANSWERS
 from gold.options.data import opens_a_template
 
 _ENDINGS_BY_CHANCE = 2
@@ -15,11 +17,12 @@ class Layout:
     def __init__(self, special_tokens: tuple[str, ...]) -> None:
         self._special_tokens = special_tokens
         self._prefills: set[str | None] = set()
-        self._answers = self._templated = self._with_passage = 0
+        self._answers = self._templated = 0
         self._endings: list[str] = []
         """The special tokens that answers end with."""
-        self._without_passage: list[int] = []
-        """The rows whose `text` was taken for the whole row, written out."""
+        self._with_passage: Counter[str] = Counter()
+        self._without_passage: dict[str, list[int]] = defaultdict(list)
+        """By column, the rows in which it was taken for the whole row, written out."""
 
     def see(self, example: Example, index: int) -> None:
         if len(self._prefills) < 2:
@@ -32,12 +35,12 @@ class Layout:
         is_html = "<s>" in answer and not example.is_document
         if answer.endswith(self._special_tokens) and not is_html:
             self._endings.append(next(filter(answer.endswith, self._special_tokens)))
-        text = by_plain_name(example.row).get("text")
-        if isinstance(text, str) and text.strip() and not example.is_document:
-            if "text" in example.columns:
-                self._with_passage += 1
-            elif text.strip() not in example.question:
-                self._without_passage.append(index)
+        cells = {} if example.is_document else by_plain_name(example.row)
+        for column in cells.keys() & PASSAGES_OR_ANSWERS:
+            if column in example.columns:
+                self._with_passage[column] += 1
+            elif isinstance(cells[column], str) and cells[column].strip() not in example.question:
+                self._without_passage[column].append(index)
 
     def check(self, name: str, place: Callable[[int], str]) -> None:
         """`name` is the data set's, and `place` names one of its rows."""
@@ -57,11 +60,12 @@ class Layout:
                 f"the answers or texts of {name} end with {self._endings[0]!r}, which would be taught as "
                 "plain text. Remove it: gold adds each model's own stop token"
             )
-        if 0 < len(self._without_passage) < self._with_passage:
-            raise ValueError(
-                f"the column 'text' is a part of most prompts, but in {place(self._without_passage[0])} it "
-                "seems to repeat the row with its answer. If it is always to be read, rename it to 'context'"
-            )
+        for column, rows in sorted(self._without_passage.items()):
+            if len(rows) < self._with_passage[column]:
+                raise ValueError(
+                    f"the column {column!r} is a part of most prompts, but in {place(rows[0])} it seems to "
+                    "repeat the row with its answer. If it is always to be read, rename it to 'context'"
+                )
 
 
 def _prefill(example: Example) -> str | None:

@@ -284,7 +284,7 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
         others += [*_PASSAGE_COLUMNS, *(PASSAGES_OR_ANSWERS if has_place_for_answer else ())]
     for name in others:
         value = cells.values.get(name)
-        is_whole_row = name == "text" and _is_whole_row(
+        is_whole_row = name in PASSAGES_OR_ANSWERS and _is_whole_row(
             str(value), own, "" if answer is None else str(answer), may_be_edited=asked == "instruction"
         )
         is_nested = name in ("context", *_PASSAGE_COLUMNS) and isinstance(value, list | Mapping)

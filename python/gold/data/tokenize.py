@@ -190,11 +190,18 @@ class PairTokenizer:
 
     def _prompt(self, reading: Reading, example: Example, max_length: int) -> list[int]:
         whole = reading.encoded.prompt
-        # Images and a teacher's context are themselves cut to leave room for the answer.
-        is_plain = not (example.images or self.options.has_teacher_context)
-        if self.run.keeps_prompts and is_plain and len(whole) < max_length:
+        if self._keeps_prompt_of(example) and len(whole) < max_length:
             return whole
         return reading.prompt(max_length, self.completion_room)
+
+    def _keeps_prompt_of(self, example: Example) -> bool:
+        # Images and a teacher's context are themselves cut to leave room for the answer.
+        return self.run.keeps_prompts and not (example.images or self.options.has_teacher_context)
+
+    def room_after(self, prompt: Sequence[int], example: Example) -> int | None:
+        """The tokens that may follow a prompt that was kept whole. None where prompts make room."""
+        limit = self.options.max_length
+        return limit - len(prompt) if limit is not None and self._keeps_prompt_of(example) else None
 
     def append_sampled_ids(
         self, pair: TokenizedPair, ids: list[int], writer: int, reader_max_length: int | None = None

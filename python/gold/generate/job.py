@@ -292,7 +292,7 @@ class _Job:
                 self.writer.set_aside(rows)
                 raise
         self.writer.add(shard, rows, left_out)
-        self._stop_if_limit_is_too_low([results[task.key] for task in new])
+        self._stop_if_limit_is_too_low(list(results.values()))
         return len(left_out)
 
     def _stop_if_limit_is_too_low(self, results: list[Row | LeftOut]) -> None:

@@ -46,19 +46,23 @@ class Writer:
 
         def finish() -> list[Example]:
             ids, scores = wait()
-            return [
-                with_sample(
-                    self.encoder,
-                    row.example,
-                    prompts[at],
-                    ids[at],
-                    scores[at] if scores else None,
-                    self.teacher,
+            finished = []
+            for at, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
+                room = self._room_after(prompt, row.example)
+                own_scores = scores[at][:room] if scores else None
+                finished.append(
+                    with_sample(self.encoder, row.example, prompt, ids[at][:room], own_scores, self.teacher)
                 )
-                for at, row in enumerate(rows)
-            ]
+            return finished
 
         return finish
+
+    def _room_after(self, prompt: list[int], example: Example) -> int | None:
+        """Rotary positions let a model write on past what the run may read."""
+        pair = self.tokenizer.pairs[self.teacher or 0]
+        # A teacher that is judged may be given more room than any row that is taught.
+        is_taught = self.config.max_new_tokens <= pair.options.max_completion_length
+        return pair.room_after(prompt, example) if is_taught else None
 
     def answer(self, rows: Sequence[Mapping[str, Any]]) -> list[Example]:
         """Returns rows of the data as examples with this model's answers."""

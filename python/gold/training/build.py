@@ -211,11 +211,10 @@ class Builder:
             pairings.append(self._pair(spec, teacher, tokenizers, Profile.of(model), conversational))
         choose_empty_reasoning(choices, pairings, self._own_collator is not None)
         has_functions = bool(self._rewards or self._toolbox)
-        # To set `max_length` is to ask for cuts, and the results of tools need all of an answer's room.
+        # To set a length is to ask for cuts, and the results of tools need all of an answer's room.
+        are_lengths_open = is_unset(args, "max_length") and is_unset(args, "max_completion_length")
         keeps_prompts = (
-            is_unset(args, "max_length")
-            and args.defaults != "trl"
-            and not (self._toolbox or self._own_collator)
+            are_lengths_open and args.defaults != "trl" and not (self._toolbox or self._own_collator)
         )
         readers = Readers(args, model, self._teachers, pairings, self._schemas, has_functions, keeps_prompts)
         uncut = readers.tokenizer(readers.uncut_collators())

@@ -93,21 +93,34 @@ def _check_lasts(schedule: LRScheduler, taken: int, steps: int) -> None:
     most_idle = max(int(_MOST_IDLE_SHARE * steps), 1)
     if not most_idle < steps - taken <= _MOST_TRIED_STEPS:
         return
-    # The copy gets an optimizer with the same rates and no weights.
-    groups = [group | {"params": [torch.zeros(())]} for group in schedule.optimizer.param_groups]
-    stand_in = torch.optim.SGD(groups)
+    twin, idle = _copy_without_weights(schedule), 0
+    if twin is None:
+        return
     remedy = "Set max_steps or num_train_epochs to its length, or give the trainer a new one"
-    twin, idle = copy.deepcopy(schedule, {id(schedule.optimizer): stand_in}), 0
     with warnings.catch_warnings():
         # torch misses the optimizer's steps.
         warnings.simplefilter("ignore")
         for _ in range(taken, steps):
-            idle = 0 if any(group["lr"] for group in stand_in.param_groups) else idle + 1
+            idle = 0 if any(group["lr"] for group in twin.optimizer.param_groups) else idle + 1
             try:
                 twin.step()
             except ValueError as error:
                 raise ValueError(f"the schedule is shorter than the run ({error}). {remedy}") from None
-    if idle > most_idle:
+    # A new schedule that never rises must go by something else than its steps, such as the trainer's state.
+    is_unknown = idle == steps - taken and schedule.last_epoch == 0
+    if idle > most_idle and not is_unknown:
         raise ValueError(
             f"the schedule's rate is 0 well before the end of the run's {steps:,} steps. {remedy}"
         )
+
+
+def _copy_without_weights(schedule: LRScheduler) -> LRScheduler | None:
+    """Returns a copy with an optimizer of its own, or None if the schedule holds what cannot be copied."""
+    groups = (group | {"params": [torch.zeros(())]} for group in schedule.optimizer.param_groups)
+    shared: dict[int, Any] = {id(schedule.optimizer): torch.optim.SGD(copy.deepcopy(list(groups)))}
+    # To copy a method is to copy its object, which may be the trainer.
+    shared |= {id(function): function for function in getattr(schedule, "lr_lambdas", ())}
+    try:
+        return copy.deepcopy(schedule, shared)
+    except TypeError:
+        return None
