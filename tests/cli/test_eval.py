@@ -455,3 +455,6 @@ def test_a_teacher_that_was_trained_on_the_rows_is_pointed_out(make_trainer, stu
     make_trainer(train_dataset=rows[:4]).save_model()
     report = gold.evaluate(student, rows, teacher=str(tmp_path / "run"), max_completion_length=2)
     assert "The teacher was trained on 4 of these rows" in str(report)
+    run = {"teacher_model": str(tmp_path / "run"), "output_dir": str(tmp_path / "later")}
+    trainer = make_trainer(train_dataset=rows[5:], eval_dataset=rows[:5], teacher_system_prompt="Hi.", **run)
+    assert "The teacher was trained on 4 of these rows" in str(trainer.write_report())

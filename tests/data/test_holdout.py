@@ -491,3 +491,9 @@ def test_an_adapter_has_its_bases_past_and_a_loaded_one_says_that_its_own_is_los
     next(weight for name, weight in adapted.named_parameters() if "lora_B" in name).data += 1
     with pytest.warns(UserWarning, match="Pass its folder as the model"):
         make_trainer(model=adapted, **run)
+
+
+def test_whole_conversations_are_held_out_as_their_first_turns_were():
+    lineage, first = run_on([conversation(f"Q {talk}", "A") for talk in range(30)])
+    held = run_on([conversation(f"Q {talk}", "A", "And?", "B") for talk in range(30)], lineage)[1]
+    assert [{"messages": row["messages"][:2]} for row in held] == first

@@ -6,6 +6,7 @@ from gold.data.rows import read_row
 from gold.options.data import ColumnOptions, PromptRules
 from support import chat, tokenizer
 
+STRICT = ColumnOptions.columns_of(ColumnOptions(), PromptRules(True, is_strict=True))
 TEXTS = [f"Ann {number} wrote it." for number in range(4)]
 
 
@@ -43,6 +44,23 @@ def test_no_single_row_loses_a_text_that_the_others_are_about(make_trainer, colu
 
 
 def test_a_querys_passage_is_read_though_it_holds_the_answer():
-    columns = ColumnOptions.columns_of(ColumnOptions(), PromptRules(True, is_strict=True))
-    example = read_row({"query": "Who wrote it?", "text": "Ann wrote the book.", "answer": "Ann"}, columns)
+    example = read_row({"query": "Who wrote it?", "text": "Ann wrote the book.", "answer": "Ann"}, STRICT)
     assert (example.question, example.completion) == ("Who wrote it?\n\nAnn wrote the book.", "Ann")
+
+
+def test_answers_to_one_prompt_are_not_taught_without_their_input(make_trainer):
+    rows = [{"Prompt": "Sum it up.", "Email": text, "Response": text[:5]} for text in TEXTS]
+    with pytest.raises(ValueError, match=r"the same prompt, and no model reads the columns \['email'\]"):
+        make_trainer(train_dataset=rows)
+
+
+@pytest.mark.parametrize("choices", [{"opa": "Ann", "opb": "Bob"}, {"Answer A": "Ann", "Answer B": "Bob"}])
+def test_choices_are_not_left_unread_under_other_names(choices):
+    with pytest.raises(ValueError, match="no model would read its columns"):
+        read_row({"question": "Who?", "answer": "B", **choices}, STRICT)
+
+
+def test_pubmedqas_labels_stay_out_of_the_prompt():
+    context = {"contexts": ["It helps."], "labels": ["RESULTS"], "reasoning_required_pred": ["y", "e", "s"]}
+    example = read_row({"question": "Does it?", "context": context, "answer": "yes"}, STRICT)
+    assert example.question == "Does it?\n\nIt helps."

@@ -26,7 +26,7 @@ from gold.generation.base import Generations
 from gold.loss.top_k import TopK
 from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
-from support import aligner, chat, tiny_model, tokenizer
+from support import aligner, chat, save_model, tiny_model, tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*answers are cut off")]
 PROMPTS = [{"question": f"Name {number} things."} for number in range(7)]
@@ -416,3 +416,11 @@ def test_an_adapter_is_named_as_the_teacher_and_not_its_base(generate, make_trai
     generate(PROMPTS, teacher=tmp_path / "tuned")
     make_trainer(teacher_model=str(tmp_path / "tuned")).save_model()
     assert all("`tuned`" in (tmp_path / folder / "README.md").read_text() for folder in ("store", "run"))
+
+
+def test_a_rotary_teacher_is_not_asked_past_its_trained_length(generate, tmp_path):
+    teacher = save_model(tmp_path / "rotary", "bytes", max_position_embeddings=1024)
+    rows = [{"question": "Why?"}, {"question": "zq " * 400}]
+    with pytest.warns(UserWarning, match="1 of 2 rows have no answer"):
+        assert len(generate(rows, teacher=teacher)) == 1
+    assert len(generate(rows, "--max_length", 2000, teacher=teacher, name="further")) == 2

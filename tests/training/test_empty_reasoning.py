@@ -158,3 +158,16 @@ def test_rewards_get_no_block_in_a_run_that_only_samples(make_trainer, monkeypat
     monkeypatch.setattr(ModelGenerator, "generate", generate)
     make_trainer(**CHOSEN, defaults=defaults, lmbda=1.0, num_generations=2, reward_funcs=reward).train()
     assert seen == {given}
+
+
+@pytest.mark.parametrize("teacher", ["pieces", "llama3", "deepseek_r1_distill"])
+@pytest.mark.parametrize("student", ["deepseek_r1_distill", "qwen3_thinking_2507"])
+def test_a_block_that_the_prompt_opens_is_closed_before_a_plain_answer(student, teacher):
+    aligner = pair(student, teacher)
+    batch = collator_for(aligner)(ROWS[:1])
+    served = family(student).apply_chat_template(chat("Is it?")["messages"], add_generation_prompt=True)
+    assert batch["input_ids"][batch["labels"] == -100].tolist() == served["input_ids"]
+    assert "⟦</think>\n\nno" in marked(aligner, batch, 0)
+    plan = Criterion(aligner, LossOptions.of(None)).plan(batch)
+    assert aligner.student.markup.decode(plan.student.ids[plan.forced].tolist()).startswith("</think>")
+    assert plan.taught_tokens.sum() == len(plan.student.ids)

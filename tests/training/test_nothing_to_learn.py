@@ -6,9 +6,10 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 from gold.cli import main
-from gold.generation.local import sample
+from gold.generation.base import Generations
+from gold.generation.local import ModelGenerator, sample
 from gold.training.defaults.lengths import Longest, completion_room
-from support import ROOT, chat, losses, save_model, tiny_model
+from support import ROOT, chat, losses, save_model, tiny_model, tokenizer
 from training.test_varied_prompts import taught
 
 UNSET = {"uld_crossentropy_weight": None}
@@ -304,3 +305,43 @@ def test_no_sample_goes_past_what_every_model_can_read(make_trainer, tmp_path):
     rows = [trainer._run.parts.tokenizer.tokenize(each.unanswered()) for each in seen]
     lengths = [len(row.student.prompt) + len(each.sample.ids) for row, each in zip(rows, seen, strict=True)]
     assert max(lengths) == 128
+
+
+@pytest.fixture
+def short(tmp_path):
+    return save_model(tmp_path / "short", "bytes", kind="gpt2", max_position_embeddings=256, seed=1)
+
+
+def test_a_teachers_context_that_fits_is_not_cut_for_an_open_answer(make_trainer, short):
+    rules = "zq " * 50 + "Last rule."
+    run = {"train_dataset": [chat("How?")], "max_completion_length": None, "teacher_system_prompt": rules}
+    (row,) = make_trainer(teacher_model=short, **run)._run.parts.tokenizer.tokenize_rows([chat("How?")])
+    assert rules in tokenizer("bytes").decode(row.prompt(0))
+
+
+def test_the_lengths_that_gold_chose_keep_prompts_whole_when_they_are_typed(make_trainer, short):
+    rows = [chat("How?"), chat("zq " * 75)]
+    with pytest.warns(UserWarning, match="1 of 2 prompts .* under 64 tokens for an answer"):
+        trainer = make_trainer(model=short, train_dataset=rows, max_length=256, max_completion_length=128)
+    assert not trainer._run.parts.tokenizer.tokenize_rows(rows)[1].pairs[0].prompt_truncated
+
+
+def test_rows_that_reason_for_longer_than_the_student_reads_are_refused(make_trainer, short):
+    run = {"model": short, "train_dataset": [chat("Why?", f"<think>{'zq ' * 99}</think>So.")]}
+    with pytest.raises(ValueError, match="1 of 1 rows that were tried reason for more than the 256 tokens"):
+        make_trainer(**run)
+    assert make_trainer(**run, reasoning="drop").train().global_step == 2
+
+
+def test_a_teacher_that_seldom_ends_its_reasoning_stops_the_run(make_trainer, monkeypatch):
+    def generate(_, prompts, config):
+        texts = ("So." if "0" in pieces.decode(list(prompt)) else "<think>Hm, so" for prompt in prompts)
+        answers = [pieces(text, add_special_tokens=False)["input_ids"] for text in texts]
+        return Generations([ids + config.eos_token_id[:1] * (len(ids) < 4) for ids in answers])
+
+    pieces = tokenizer("pieces")
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    run = {"train_dataset": [chat(f"Why {number}?") for number in range(4)], "max_steps": 8}
+    with pytest.raises(ValueError, match="12 of 16 answers were cut off in the teacher's reasoning"):
+        make_trainer(**run).train()
+    assert make_trainer(**run, reasoning="keep").train().global_step == 8

@@ -531,3 +531,9 @@ def test_a_resumed_run_is_not_its_own_ancestor_and_keeps_its_variations(make_tra
     assert resumed._run.parts is parts
     assert resumed._run.files.record["lineage"] == first._run.files.record["lineage"]
     assert [run["is_made"] for run in first._run.files.record["lineage"]] == [True, False]
+
+
+def test_a_variation_that_would_lose_its_start_is_not_used(make_trainer, monkeypatch):
+    monkeypatch.setattr("gold.data.variation.PromptMixer.vary", lambda _, prompt, *__: prompt * 9)
+    seen = taught(make_trainer(**RUN, max_length=100))
+    assert {each.question for each in seen} == set(QUESTIONS)

@@ -102,10 +102,12 @@ class Encoder:
                 preamble = self._written(ANSWER, messages, options or {})[0]
         if not (is_cut_off or parts.calls):
             text += self._turn.trail
-        is_unwritten = not prefill and self._form.empty_block.fullmatch(preamble)
         # An answer that was cut off before it began has nothing to teach.
-        if self.teaches_empty_reasoning and is_unwritten and (text or not is_cut_off):
-            preamble, text = "", preamble + text
+        if self.teaches_empty_reasoning and (text or not is_cut_off):
+            if not prefill and self._form.empty_block.fullmatch(preamble):
+                preamble, text = "", preamble + text
+            elif self._form.is_open(prefill) and parts.reasoning is None:
+                preamble, text = "", prefill + self._turn.block_to_write + text
         if not preamble and text.startswith(prefill):
             context, text = prompt, text.removeprefix(prefill)
         else:

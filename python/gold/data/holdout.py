@@ -77,18 +77,20 @@ class Prompts:
         self.rows = sum(map(bool, self._last_keys))
         self.count = len(self._ranks)
         """Of distinct prompts."""
-        self.families = _families(conversations)
+        openings = _openings(conversations)
+        self._own_keys = [[key for key in each.keys if key not in openings] for each in conversations]
+        self.families = _families(conversations, openings)
         """The numbers of a family's rows, by the key of its shortest prompt. An opening has no family."""
         if version > 2:
             _join_sequels(self.families, conversations)
 
     def families_with(self, keys: Collection[str]) -> set[str]:
-        """Returns the keys of the families in which some row has one of those prompts."""
+        """Returns the keys of the families in which some row has or goes on from one of those prompts."""
         wanted = set(keys)
         return {
             key
             for key, numbers in self.families.items()
-            if not wanted.isdisjoint(map(self._last_keys.__getitem__, numbers))
+            if any(not wanted.isdisjoint(self._own_keys[number]) for number in numbers)
         }
 
     def count_in(self, families: Iterable[str]) -> int:
@@ -178,15 +180,20 @@ class _Conversation(NamedTuple):
     exchanges: Exchanges
 
 
-def _families(conversations: list[_Conversation]) -> dict[str, list[int]]:
-    """Groups the rows by the first prompt in each that is no opening, and that a row ends or branches at."""
-    prompts = {each.keys[-1] for each in conversations if each.keys}
-    sequels: dict[str, set[str]] = defaultdict(set)
+def _sequels(conversations: list[_Conversation]) -> dict[str, set[str]]:
+    """Returns, for each prompt, those that come next in some conversation."""
+    sequels = defaultdict(set)
     for each in conversations:
         for key, sequel in pairwise(each.keys):
             sequels[key].add(sequel)
-    branches = {key for key, found in sequels.items() if len(found) > 1}
-    roots = (prompts | branches) - _openings(conversations, sequels)
+    return sequels
+
+
+def _families(conversations: list[_Conversation], openings: set[str]) -> dict[str, list[int]]:
+    """Groups the rows by the first prompt in each that is no opening, and that a row ends or branches at."""
+    prompts = {each.keys[-1] for each in conversations if each.keys}
+    branches = {key for key, found in _sequels(conversations).items() if len(found) > 1}
+    roots = (prompts | branches) - openings
     by_root = defaultdict(list)
     for number, each in enumerate(conversations):
         root = next(filter(roots.__contains__, each.keys), None)
@@ -200,7 +207,7 @@ def _families(conversations: list[_Conversation]) -> dict[str, list[int]]:
     return families
 
 
-def _openings(conversations: list[_Conversation], sequels: Mapping[str, set[str]]) -> set[str]:
+def _openings(conversations: list[_Conversation]) -> set[str]:
     """Returns the keys of the greetings and examples, from which many conversations go their own ways."""
     rows_through = Counter(key for each in conversations for key in each.keys[:-1])
     follow_ups = defaultdict(set)
@@ -208,7 +215,7 @@ def _openings(conversations: list[_Conversation], sequels: Mapping[str, set[str]
         for key, follow_up in zip(each.keys, each.asked[1:], strict=False):
             follow_ups[key].add(follow_up)
     openings = set()
-    for key, found in sequels.items():
+    for key, found in _sequels(conversations).items():
         # Many tries at one question are no opening. But where most rows have it, a tool gives the task.
         ways = found if 2 * rows_through[key] > len(conversations) else follow_ups[key]
         if len(ways) >= _CONVERSATIONS_OF_AN_OPENING:

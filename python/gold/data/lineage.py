@@ -59,7 +59,7 @@ class Seen(NamedTuple):
         if not self.is_complete and len(prompts.families.keys() & self.held_out) >= _LEAST_KEYS_OF_A_PART:
             return True
         # Half of the run's prompts are here, or half of those here are the run's.
-        shared = prompts.asked_in(self).difference(self.judged)
+        shared = (prompts.asked_in(self) | prompts.families_with(self.trained)).difference(self.judged)
         mostly_overlap = 0 < min(len(self.trained), prompts.count) <= 2 * len(shared)
         # A small run holds out so few prompts that other data may well have half of them. Under version 1
         # they are all there is to go by, since `trained` has later keys.

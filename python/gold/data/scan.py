@@ -443,7 +443,7 @@ def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[
                 texts[name].add(value)
     # A column with only a few values sorts the rows, as `source` or `split` does.
     distinct = {name for name, values in texts.items() if 2 * len(values) > len(examples)}
-    unread = sorted(distinct - {*known, TEACHER_ID})
+    unread = sorted(distinct - {*known, TEACHER_ID, "split"})
     if not (unread and examples[0].prompt):
         return None
     shared = "all rows have the same prompt" if prompts == 1 else f"the rows have only {prompts} prompts"
@@ -456,7 +456,7 @@ def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[
 def refuse_prompts_without_input(
     rows: Iterable[Any], options: ColumnOptions, known: Collection[str] = ()
 ) -> None:
-    """For rows that a teacher is to answer. The columns in `known` have another use."""
+    """Refuses rows whose prompts are about a column that goes unread. Those in `known` have another use."""
     if options.use_privileged_context or options.dataset_prompt_field:
         return
     examples = usable_examples(islice(rows, STREAM_PREVIEW), options)

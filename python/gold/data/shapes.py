@@ -32,7 +32,7 @@ _PASSAGE_COLUMNS = ("passage", "contexts", "documents", "schema")
 PASSAGES_OR_ANSWERS = ("text", "body", "article", "document")
 # A shorter input may stand in a prompt by chance, as "no" does in "spam or not".
 _LEAST_CHARACTERS_OF_A_COPY = 20
-_CHOICE_COLUMN = re.compile(r"[a-e]|(option|choice)[ _]?[a-e1-5]")
+_CHOICE_COLUMN = re.compile(r"(op|answer[ _]?)?[a-e]|(option|choice)[ _]?[a-e1-5]")
 _KEYS_OF_PASSAGES = {"text", "content", "contents", "page_content", "passage_text", "sentences", "contexts"}
 _KEYS_OF_CHOICES = {"text", "label"}
 _SWITCHES = ("on", "off", "true", "false", "low", "medium", "high")
@@ -79,6 +79,9 @@ class Cells:
     def passages(self, name: str) -> str:
         """The text of a column. A retriever's passages become paragraphs, and any other data JSON."""
         value = self.take(name) if name in self else None
+        if isinstance(value, Mapping) and isinstance(value.get("contexts"), list):
+            # PubMedQA has its labels, and predictions of the answer, beside them.
+            value = value["contexts"]
         if not isinstance(value, list | Mapping) or _has_typed_parts(value):
             return self.text(name)
         # The keys of an input's objects say what each value is.
@@ -316,7 +319,7 @@ def _is_whole_row(text: str, question: str, answer: str, may_be_edited: bool) ->
 
 def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: object) -> None:
     """Raises if a question lacks its row's choices. gold cannot tell how its answer labels them."""
-    found = {name: cells.values[name] for name in ("choices", "options") if name in cells}
+    found = {name: cells.values[name] for name in ("choices", "options", "answer_choices") if name in cells}
     # Numbers in columns such as `a` and `b` are more often those of a sum, unless the answer names one.
     named = list(filter(_CHOICE_COLUMN.fullmatch, cells.values))
     is_quiz = str(answer).strip().lower() in named

@@ -19,6 +19,7 @@ from gold.tokens.aligner import Aligner
 
 STUDENT, TEACHER = 0, 1
 """The places of the two models in a pair."""
+_LEAST_ROOM_AFTER_A_CONTEXT = 64
 
 
 class Tokenized(NamedTuple):
@@ -174,7 +175,7 @@ class PairTokenizer:
         kept = self._truncate(whole, readings, loop)
         prompts = whole_prompts = [side.prompt for side in encoded]
         if self.options.max_length is not None and not loop:
-            prompts = [self._prompt(each, example, self.options.max_length) for each in readings]
+            prompts = self._prompts(readings, self.options.max_length)
         is_cut = list(map(tuple, kept)) != list(map(tuple, whole))
         return TokenizedPair(
             student=Tokenized(prompts[STUDENT], [turn[STUDENT] for turn in kept]),
@@ -188,20 +189,28 @@ class PairTokenizer:
             unread_tokens=encoded[STUDENT].unread,
         )
 
-    def _prompt(self, reading: Reading, example: Example, max_length: int) -> list[int]:
-        whole = reading.encoded.prompt
-        if self._keeps_prompt_of(example) and len(whole) < max_length:
-            return whole
-        return reading.prompt(max_length, self.completion_room)
+    def _prompts(self, readings: Sequence[Reading], max_length: int) -> list[list[int]]:
+        prompts = []
+        for side, reading in enumerate(readings):
+            whole, room = reading.encoded.prompt, self.room_after(reading.encoded.prompt, side)
+            # A teacher's context is cut sooner than its answer would be.
+            least = min(_LEAST_ROOM_AFTER_A_CONTEXT, self.completion_room) if self._has_context(side) else 1
+            is_kept = room is not None and room >= least
+            prompts.append(whole if is_kept else reading.prompt(max_length, self.completion_room))
+        return prompts
 
-    def _keeps_prompt_of(self, example: Example) -> bool:
-        # Images and a teacher's context are themselves cut to leave room for the answer.
-        return self.run.keeps_prompts and not (example.images or self.options.has_teacher_context)
+    def _has_context(self, side: int) -> bool:
+        return side == TEACHER and self.options.has_teacher_context
 
-    def room_after(self, prompt: Sequence[int], example: Example) -> int | None:
-        """The tokens that may follow a prompt that was kept whole. None where prompts make room."""
+    def room_after(self, prompt: Sequence[int], side: int) -> int | None:
+        """The tokens that may follow a prompt of that model's. None in a run whose prompts make room."""
         limit = self.options.max_length
-        return limit - len(prompt) if limit is not None and self._keeps_prompt_of(example) else None
+        if limit is None or not self.run.keeps_prompts:
+            return None
+        if self._has_context(side):
+            # It does not count against `max_length`.
+            limit = self.run.context_lengths[TEACHER] or limit + len(prompt)
+        return limit - len(prompt)
 
     def append_sampled_ids(
         self, pair: TokenizedPair, ids: list[int], writer: int, reader_max_length: int | None = None

@@ -116,7 +116,7 @@ class Loaded:
             .eval()
         )
         self.profile = Profile.of(self.model)
-        self._keeps_prompts = not (args.max_length or args.max_completion_length or has_images)
+        self._keeps_prompts = not has_images and args.max_length in (None, trained_length(self.model))
         self._max_length, self._answer_tokens = self._choose_lengths(rows, record_of(name, {}))
         self._reserved = self._answer_tokens * will_answer
         self.collator = self._collator(self)

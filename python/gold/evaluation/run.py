@@ -20,6 +20,7 @@ from gold.data.scan import preview
 from gold.evaluation.answers import Answer, as_answer, find_disagreements, write_answers
 from gold.evaluation.comparison import FORMAT_VERSION, TRAINED_ON, Comparison, ModelResult, prepare_comparison
 from gold.evaluation.costs import size_of, speed_of
+from gold.evaluation.held_out import teachers_head_start
 from gold.evaluation.models import TextScores, text_scores
 from gold.evaluation.options import BITS, REWARD, JudgingOptions, final_answer
 from gold.evaluation.pairwise import PairwiseJudge
@@ -95,6 +96,11 @@ class Judge(TrainerCallback):
             options.suit_scorers_to(preview(trainer.train_dataset, "train_dataset"), trainer.args)
         if self._parts.datasets.is_judged_on_trained_rows:
             self.caveats.append(TRAINED_ON)
+        for spec in self._parts.teachers.specs:
+            # Only a folder is looked into, since a served teacher's name need not be on the hub.
+            is_folder = is_name(spec.source) and Path(str(spec.source)).expanduser().is_dir()
+            if is_folder and not self._comparison.is_agreement:
+                self.caveats += teachers_head_start(str(spec.source), rows, trainer.args)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
         self._is_live = all(_is_live(pairing.teacher) for pairing in self._parts.pairings)
         self.references: list[str | None] = []

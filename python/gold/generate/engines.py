@@ -23,10 +23,12 @@ from gold.models.loading import hub_options, load_model
 from gold.models.origin import describe_name, digest, identify_teacher
 from gold.models.profile import Profile, generation_defaults
 from gold.models.setup import check_against_own, frozen_dtype
+from gold.options.fields import changed
 from gold.teachers.base import Request
 from gold.teachers.local import LocalTeacher
 from gold.teachers.served import ServedTeacher, top_k_of
 from gold.tokens.vocabulary import load_tokenizer
+from gold.training.defaults.lengths import trained_length
 from gold.vllm import scoring
 from gold.vllm.client import TeacherClient
 from gold.vllm.sampling import sampling_requests
@@ -136,10 +138,13 @@ def in_transformers(options: GenerateOptions, tokenizer: PreTrainedTokenizerBase
     ignored = ("dtype", "device_map", "max_memory", *hub_options(hub))
     given = {key: value for key, value in hub.items() if key not in ignored}
     identity = identify_teacher(model, options.teacher_model_name_or_path, keywords)
+    profile = teacher.profile
+    if not changed(options, ["max_length"]):
+        profile = profile._replace(context_length=trained_length(model))
     return Engine(
         tokenizer,
         identity,
-        teacher.profile,
+        profile,
         model.generation_config,
         k,
         teacher.generator,

@@ -15,7 +15,7 @@ from gold.data.routing import Router
 from gold.data.samples import with_sample
 from gold.data.scan import NOTHING_TO_SAMPLE
 from gold.data.tensors import Pixels, Prompt
-from gold.data.tokenize import ExampleTokenizer, TokenizedExample
+from gold.data.tokenize import STUDENT, TEACHER, ExampleTokenizer, TokenizedExample
 from gold.generation.base import Generator, as_greedy
 from gold.models.collectives import on_any_process
 from gold.options.sampling import SamplingOptions
@@ -48,7 +48,7 @@ class Writer:
             ids, scores = wait()
             finished = []
             for at, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
-                room = self._room_after(prompt, row.example)
+                room = self._room_after(prompt)
                 own_scores = scores[at][:room] if scores else None
                 finished.append(
                     with_sample(self.encoder, row.example, prompt, ids[at][:room], own_scores, self.teacher)
@@ -57,12 +57,12 @@ class Writer:
 
         return finish
 
-    def _room_after(self, prompt: list[int], example: Example) -> int | None:
+    def _room_after(self, prompt: list[int]) -> int | None:
         """Rotary positions let a model write on past what the run may read."""
         pair = self.tokenizer.pairs[self.teacher or 0]
         # A teacher that is judged may be given more room than any row that is taught.
         is_taught = self.config.max_new_tokens <= pair.options.max_completion_length
-        return pair.room_after(prompt, example) if is_taught else None
+        return pair.room_after(prompt, STUDENT if self.teacher is None else TEACHER) if is_taught else None
 
     def answer(self, rows: Sequence[Mapping[str, Any]]) -> list[Example]:
         """Returns rows of the data as examples with this model's answers."""

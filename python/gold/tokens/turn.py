@@ -120,6 +120,14 @@ class Turn:
         """Whether the `preamble` is an empty think block."""
         return bool(self.reasoning.empty_block.fullmatch(self.preamble))
 
+    @property
+    def block_to_write(self) -> str:
+        """What a model writes to answer with no reasoning: an empty block, or the end of one that is open."""
+        form = self.reasoning
+        if form.is_open(self.prefill):
+            return form.closing.lstrip() if form.closing.strip() == form.end_tag else ""
+        return self.preamble if self.has_empty_block else ""
+
 
 def probe_turn(tokenizer: PreTrainedTokenizerBase) -> Turn:
     if not tokenizer.chat_template:

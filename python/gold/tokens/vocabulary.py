@@ -157,15 +157,15 @@ class Vocabulary:
 
     @property
     def must_write_empty_block(self) -> bool:
-        """Whether its answers begin with an empty think block, which their prompts lack."""
-        return self.conversational and self.turn.has_empty_block and not self.turn.prefill
+        """Whether its answers begin with an empty think block, which their prompts lack or leave open."""
+        turn = self.turn
+        is_in_prompt = turn.prefill and not turn.reasoning.is_open(turn.prefill)
+        return self.conversational and bool(turn.block_to_write) and not is_in_prompt
 
     def empty_block_length(self, ids: Sequence[int] | NDArray[np.int64]) -> int:
         """Returns how many of a turn's first `ids` are its template's empty think block."""
-        if not self.turn.has_empty_block:
-            return 0
         # By bytes, since the block's last line breaks may be split in another way before an answer.
-        block = self.turn.preamble.encode()
+        block = self.turn.block_to_write.encode()
         spellings = self.markup.spellings(list(map(int, ids[: len(block)])))
         if not b"".join(spellings).startswith(block):
             return 0

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
@@ -28,7 +29,6 @@ from gold.models.loading import hub_options, is_name, load_model
 from gold.models.profile import Profile, check_fit
 from gold.models.sharding import asked_sharding
 from gold.models.vision import refuse_unread_images
-from gold.options.fields import is_unset
 from gold.options.loss import LossOptions
 from gold.options.teachers import about_teacher
 from gold.rollout.rewards import Rewards
@@ -64,6 +64,7 @@ from gold.training.parts import Recorded, RunParts
 from gold.training.preflight import (
     DryRun,
     check_can_be_read_again,
+    check_thoughts_end,
     dry_run,
 )
 from gold.training.processors import (
@@ -211,16 +212,14 @@ class Builder:
             pairings.append(self._pair(spec, teacher, tokenizers, Profile.of(model), conversational))
         choose_empty_reasoning(choices, pairings, self._own_collator is not None)
         has_functions = bool(self._rewards or self._toolbox)
-        # To set a length is to ask for cuts, and the results of tools need all of an answer's room.
-        are_lengths_open = is_unset(args, "max_length") and is_unset(args, "max_completion_length")
-        keeps_prompts = (
-            are_lengths_open and args.defaults != "trl" and not (self._toolbox or self._own_collator)
-        )
-        readers = Readers(args, model, self._teachers, pairings, self._schemas, has_functions, keeps_prompts)
+        readers = Readers(args, model, self._teachers, pairings, self._schemas, has_functions)
         uncut = readers.tokenizer(readers.uncut_collators())
         agreement = self._choose_by_agreement(choices, data.training, uncut, pairings)
         data = data._replace(varies_prompts=bool(args.vary_prompts))
-        longest = fit_lengths(choices, data, model, pairings, uncut, keeps_prompts)
+        # Images and the results of tools need all of an answer's room.
+        may_keep_prompts = args.defaults != "trl" and not (use_vision or self._toolbox or self._own_collator)
+        longest, keeps_prompts = fit_lengths(choices, data, model, pairings, uncut, may_keep_prompts)
+        readers = replace(readers, keeps_prompts=keeps_prompts)
         collators = readers.collators(data.training, self._own_collator)
         tokenizer, sampling = readers.tokenizer(collators), readers.sampling_configs(use_vision)
         look = self._look_at_teachers(choices, data.training, tokenizer, pairings, sampling)
@@ -311,6 +310,8 @@ class Builder:
                 rows = UsableRows(indexable(self.reader.train_dataset), numbers, scan.excerpts)
                 with about_teacher(id):
                     found[index] = dry_run(rows, tokenizer.pairs[index], criterion, self.args.teaches_data)
+                    if tokenizer.pairs[index].run.keeps_prompts:
+                        check_thoughts_end(found[index], self.args)
         return found
 
     def _start_choosing(self, recorded: Mapping[str, Any] | None) -> Choices:

@@ -1,9 +1,13 @@
 """Stops a run whose first steps teach nothing, for causes that its rows alone did not show."""
 
+from itertools import chain
+
+from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import TrainerState
 
 from gold.data.example import Example, read_parts
+from gold.data.scan import is_unfinished_thought
 from gold.models.collectives import on_any_process
 from gold.training.parts import RunParts
 from gold.training.run.files import RunFiles
@@ -25,6 +29,9 @@ class IdleWatch:
         """How many steps have had no token. None once one has."""
         self._unanswered_steps: int | None = 0 if parts.choices.args.teacher_fills_in else None
         """In how many steps the teacher has given no answer. None once a row has had one."""
+        args = parts.choices.args
+        self._thoughts: list[list[bool]] | None = [] if args.teacher_fills_in and not args.reasoning else None
+        """For each of the first steps, which of the teacher's answers were cut off in their reasoning."""
 
     def check_tokens(self, totals: Tensor) -> None:
         """Stops a run whose steps have no token to teach. `totals` are the step's groups and tokens."""
@@ -39,6 +46,7 @@ class IdleWatch:
 
     def check_answers(self, examples: list[Example]) -> None:
         """Stops a run whose teacher says nothing, or never gets past its reasoning."""
+        self._check_thoughts_end(examples)
         if self._unanswered_steps is None:
             return
         has_answer = any(each.sampled_by != "teacher" or _says_something(each) for each in examples)
@@ -51,6 +59,23 @@ class IdleWatch:
                     "set seq_kd to teach unfinished samples"
                 )
             raise ValueError(f"in {_MOST_EMPTY_STEPS} steps the teacher has given no answer. {cause}")
+
+    def _check_thoughts_end(self, examples: list[Example]) -> None:
+        if self._thoughts is None:
+            return
+        self._thoughts.append(
+            [each.sampled_by == "teacher" and is_unfinished_thought(each) for each in examples]
+        )
+        if len(self._thoughts) < _MOST_EMPTY_STEPS:
+            return
+        are_cut, self._thoughts = gather_object(list(chain.from_iterable(self._thoughts))), None
+        if len(are_cut) > sum(are_cut) > len(are_cut) / 2:
+            raise ValueError(
+                f"in {_MOST_EMPTY_STEPS} steps, {sum(are_cut):,} of {len(are_cut):,} answers were cut off in "
+                "the teacher's reasoning, so the student would hardly learn to answer. Raise "
+                "max_completion_length if the models can read more. To teach them as they are, set "
+                "reasoning='keep'"
+            )
 
     def check_rewards(self, examples: list[Example], state: TrainerState) -> None:
         """Stops a run that only rewards could teach, if they have never told a prompt's samples apart."""

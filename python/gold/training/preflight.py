@@ -18,14 +18,16 @@ from gold.data.scan import (
     Scan,
     check_completion_field,
     check_contexts,
+    has_reasoning,
     refuse_mixed_splits,
 )
-from gold.data.tokenize import PairTokenizer, TokenizedPair
+from gold.data.tokenize import STUDENT, PairTokenizer, TokenizedPair
 from gold.loss.criterion import Criterion
 from gold.options.fields import refuse_without
 from gold.options.loss import LossOptions
 from gold.options.models import ModelOptions
 from gold.rollout.rewards import Rewards
+from gold.rollout.teacher_answers import LEAST_ANSWER_ROOM
 from gold.rollout.tools import Toolbox
 from gold.teachers.resolve import Teachers, TeacherSpec
 from gold.training.defaults.choices import Choices
@@ -221,6 +223,8 @@ class DryRun:
     student_lengths: list[int] = field(default_factory=list)
     teacher_lengths: list[int] = field(default_factory=list)
     truncated_rows: int = 0
+    cut_thoughts: int = 0
+    """Those of them that reason, and so are likely to lose their answer."""
     groups: int = 0
     completion_tokens: int = 0
     """The student's, of which the `supervised_tokens` are taught."""
@@ -232,7 +236,7 @@ class DryRun:
 def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, teaches_data: bool) -> DryRun:
     """Without `teaches_data` every step samples, so it does not matter what the data's answers lose."""
     positions = range(0, len(usable), math.ceil(len(usable) / _TRIED_ROWS))
-    found, late_tokens, cut_prompts = None, 0, 0
+    found, late_tokens, cut_prompts, tight_prompts = None, 0, 0, 0
     for first in range(0, len(positions), _BATCH):
         examples = [tokenizer.read(usable[position]) for position in positions[first : first + _BATCH]]
         pairs = list(map(tokenizer.tokenize, examples))
@@ -244,6 +248,12 @@ def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, 
         cut_prompts += sum(
             pair.prompt_truncated and not (teaches_data and pair.has_completion) for pair in pairs
         )
+        found.cut_thoughts += sum(
+            pair.truncated and has_reasoning(example) for pair, example in zip(pairs, examples, strict=True)
+        )
+        asked = (pair.student.prompt for pair in pairs if not (teaches_data and pair.has_completion))
+        rooms = filter(None, (tokenizer.room_after(prompt, STUDENT) for prompt in asked))
+        tight_prompts += sum(room < min(LEAST_ANSWER_ROOM, tokenizer.completion_room) for room in rooms)
         found.groups += len(plan.groups)
         found.completion_tokens += len(plan.student.ids)
         found.supervised_tokens += int(plan.taught_tokens.sum())
@@ -259,9 +269,26 @@ def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, 
             "and so lose their start. Lower max_completion_length, raise max_length, or shorten them",
             stacklevel=2,
         )
+    if tight_prompts:
+        warnings.warn(
+            f"{tight_prompts:,} of {len(positions):,} prompts that were tried leave the student under "
+            f"{LEAST_ANSWER_ROOM} tokens for an answer. Shorten them, or use models that can read more",
+            stacklevel=2,
+        )
     if teaches_data:
         _warn_of_lost_tokens(found, late_tokens, tokenizer.options.max_length)
     return found
+
+
+def check_thoughts_end(tried: DryRun, args: GOLDConfig) -> None:
+    """Refuses rows that are mostly cut in their reasoning, unless the user has asked for that."""
+    count = len(tried.student_lengths)
+    if 2 * tried.cut_thoughts > count and args.teaches_data and args.reasoning is None:
+        raise ValueError(
+            f"{tried.cut_thoughts:,} of {count:,} rows that were tried reason for more than the "
+            f"{args.max_length:,} tokens that the models can read, so their answers would not be taught. Set "
+            "reasoning='drop' to teach only the answers, or 'keep' to teach the start of the reasoning"
+        )
 
 
 def _warn_of_lost_tokens(found: DryRun, late_tokens: int, max_length: int | None) -> None:

@@ -31,7 +31,7 @@ class Readers:
     """Of the run's tools, if it has any."""
     has_functions: bool
     """Whether rewards or tools read the examples."""
-    keeps_prompts: bool
+    keeps_prompts: bool = False
 
     def uncut_collators(self) -> list[GOLDCollator]:
         """Returns collators that cut no row, with which the lengths are chosen."""

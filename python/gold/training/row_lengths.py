@@ -12,6 +12,7 @@ from gold.data.tokenize import ExampleTokenizer
 from gold.models.collectives import on_main_process
 from gold.models.profile import Profile
 from gold.options.data import ColumnOptions
+from gold.options.fields import is_unset
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.lengths import (
     MOST_TOKENS,
@@ -30,9 +31,9 @@ def fit_lengths(
     model: PreTrainedModel,
     pairings: list[Pairing],
     tokenizer: ExampleTokenizer,
-    keeps_prompts: bool,
-) -> Longest:
-    """`tokenizer` cuts no row."""
+    may_keep_prompts: bool,
+) -> tuple[Longest, bool]:
+    """Returns the longest lengths, and whether long prompts stay whole. `tokenizer` cuts no row."""
     args, teachers = choices.args, [pairing.teacher for pairing in pairings]
     rows: list[Any] = []
     for dataset, _, scan in data.datasets.scans:
@@ -45,6 +46,8 @@ def fit_lengths(
     may_grow = bool(data.training and data.training.has_unread_rows and not data.training.longest_document)
     is_open = args.can_sample or data.lacks_answers or (may_grow and args.teacher_fills_in)
     reasons = any(pairing.criterion.aligner.teacher.turn.reasoning.is_own for pairing in pairings)
+    # To set a lower `max_length` is to ask for cuts.
+    keeps_prompts = may_keep_prompts and (is_unset(args, "max_length") or args.max_length == readable)
     if data.datasets.has_episodes:
         choices.choose("lengths", "an environment may add any text to a prompt", max_length=readable)
     elif may_grow:
@@ -54,7 +57,7 @@ def fit_lengths(
     may_cut = args.truncation_mode != "split" or data.datasets.has_own_collator
     if not may_cut and args.max_length and readable <= args.max_length <= longest.prompt + 1:
         data.datasets.is_too_long = partial(has_longer_prompt, tokenizer, args.max_length)
-    return longest
+    return longest, keeps_prompts
 
 
 def split_rows(choices: Choices, data: RunData, tokenizer: ExampleTokenizer, may_split_turns: bool) -> None:

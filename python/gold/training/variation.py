@@ -40,6 +40,7 @@ from gold.training.batch import StepBatch
 from gold.training.continuations import find_continuations
 from gold.training.contrasts import Examiner, Swap, try_swaps
 from gold.training.defaults.agreement import variable_examples
+from gold.training.defaults.lengths import has_longer_prompt
 from gold.training.parts import RunParts
 from gold.training.run_data import by_name
 from gold.training.sampling import Writers
@@ -232,7 +233,11 @@ class Variation:
         # Where prompts come from a template, a variation may well be one that is held out.
         if question == example.question or plain(question) in self._forbidden:
             return example
-        return example.unanswered().with_question(lambda _: question)
+        varied = example.unanswered().with_question(lambda _: question)
+        # It would lose its start, and with it any system turn.
+        limit = self._tokenizer.options.max_length
+        is_too_long = limit and not varied.images and has_longer_prompt(self._tokenizer, limit, varied)
+        return example if is_too_long else varied
 
     def _renamed(self, example: Example, unasked: set[str], random: Random) -> Example:
         answer, turn = example.completion or "", example.last_turn

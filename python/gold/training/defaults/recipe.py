@@ -198,7 +198,7 @@ def choose_empty_reasoning(choices: Choices, pairings: Sequence[Pairing], has_ow
     if args.teach_empty_reasoning and not (is_unwritten and can_teach):
         raise ValueError(
             "teach_empty_reasoning needs a student whose template puts an empty think block before an "
-            "answer and not in the prompt, use_extended_uld, and gold's own collator"
+            "answer and not all of it in the prompt, use_extended_uld, and gold's own collator"
         )
 
 
