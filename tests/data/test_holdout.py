@@ -406,6 +406,22 @@ def test_a_conversations_turns_are_held_out_together_however_their_rows_begin(cu
     assert (len(held), len({number // steps for number in held})) == (2 * steps, 2)
 
 
+def test_conversations_that_open_with_one_greeting_are_still_held_out_whole():
+    greeting = chat("Hi", "Hello!")["messages"]
+    rows = [
+        {
+            "messages": [
+                {"role": "system", "content": f"It is {talk}:{end}."},
+                *(greeting + turns_of(talk))[:end],
+            ]
+        }
+        for talk in range(20)
+        for end in range(2, 15, 2)
+    ]
+    held = {number for number in Prompts(rows, ColumnOptions()).hold_out(30).numbers if number % 7}
+    assert len(held) == 6 * len({number // 7 for number in held}) > 0
+
+
 def test_a_prompt_is_known_as_trained_on_wherever_it_stood():
     rows, columns = [{"question": f"Question {number}"} for number in range(3000)], ColumnOptions()
     lineage = [seen_in_training(rows, columns, None, is_stream=False)]

@@ -64,3 +64,20 @@ def test_pubmedqas_labels_stay_out_of_the_prompt():
     context = {"contexts": ["It helps."], "labels": ["RESULTS"], "reasoning_required_pred": ["y", "e", "s"]}
     example = read_row({"question": "Does it?", "context": context, "answer": "yes"}, STRICT)
     assert example.question == "Does it?\n\nIt helps."
+
+
+def test_many_answers_to_each_of_many_prompts_are_no_instruction(make_trainer):
+    rows = [{"question": f"Q {n // 32}", "answer": f"A {n}", "feedback": f"Fine {n}!"} for n in range(640)]
+    assert len(make_trainer(train_dataset=rows)._run.parts.training.usable) == 640
+
+
+@pytest.mark.parametrize(
+    ("columns", "read"),
+    [
+        ({"body": "Who wrote the book? Be quick."}, "Be quick."),
+        ({"input": {"about": "Acme", "contexts": ["Ann did."], "labels": []}}, "Acme"),
+        ({"answer_a": "Bob", "answer_b": "Cy"}, "Who"),
+    ],
+)
+def test_what_only_looks_like_such_a_layout_is_read(columns, read):
+    assert read in read_row({"question": "Who wrote the book?", "answer": "Ann", **columns}, STRICT).question

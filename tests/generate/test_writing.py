@@ -423,4 +423,3 @@ def test_a_rotary_teacher_is_not_asked_past_its_trained_length(generate, tmp_pat
     rows = [{"question": "Why?"}, {"question": "zq " * 400}]
     with pytest.warns(UserWarning, match="1 of 2 rows have no answer"):
         assert len(generate(rows, teacher=teacher)) == 1
-    assert len(generate(rows, "--max_length", 2000, teacher=teacher, name="further")) == 2

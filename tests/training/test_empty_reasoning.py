@@ -6,6 +6,7 @@ import torch
 from families import family, marked, pair
 from peft import LoraConfig
 
+import gold
 from gold import Aligner, GOLDCollator
 from gold.data.collator import Padding
 from gold.data.samples import with_sample
@@ -17,7 +18,7 @@ from gold.loss.plan import Tokens
 from gold.options.loss import LossOptions
 from gold.rollout.answers import as_written
 from gold.training.metrics import text_sizes
-from support import chat, demo_rows, tokenizer
+from support import chat, demo_rows, tiny_model, tokenizer
 
 CALL = {
     "role": "assistant",
@@ -171,3 +172,18 @@ def test_a_block_that_the_prompt_opens_is_closed_before_a_plain_answer(student, 
     plan = Criterion(aligner, LossOptions.of(None)).plan(batch)
     assert aligner.student.markup.decode(plan.student.ids[plan.forced].tolist()).startswith("</think>")
     assert plan.taught_tokens.sum() == len(plan.student.ids)
+
+
+def test_a_student_that_closes_its_block_gets_its_runs_score_from_gold_eval(make_trainer, tmp_path):
+    own = family("deepseek_r1_distill")
+    model = tiny_model("bytes")
+    model.resize_token_embeddings(len(own), mean_resizing=False)
+    model.save_pretrained(tmp_path / "r1")
+    own.save_pretrained(tmp_path / "r1")
+    trainer = make_trainer(**CHOSEN, model=str(tmp_path / "r1"), train_dataset=demo_rows()[:4])
+    trainer.train()
+    trainer.save_model()
+    scores = gold.evaluate(tmp_path / "run", ROWS[:1], max_completion_length=2).as_json()
+    assert scores["bits_per_byte"] == pytest.approx(
+        trainer.evaluate(ROWS[:1])["eval_bits_per_byte"], rel=1e-4
+    )

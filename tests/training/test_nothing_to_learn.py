@@ -331,6 +331,9 @@ def test_rows_that_reason_for_longer_than_the_student_reads_are_refused(make_tra
     with pytest.raises(ValueError, match="1 of 1 rows that were tried reason for more than the 256 tokens"):
         make_trainer(**run)
     assert make_trainer(**run, reasoning="drop").train().global_step == 2
+    long_answer = run | {"train_dataset": [chat("Why?", f"<think>Hm.</think>{'zq ' * 99}")]}
+    with pytest.warns(UserWarning, match="most rows are cut"):
+        make_trainer(**long_answer)
 
 
 def test_a_teacher_that_seldom_ends_its_reasoning_stops_the_run(make_trainer, monkeypatch):

@@ -233,11 +233,12 @@ def _join_sequels(families: dict[str, list[int]], conversations: list[_Conversat
         for number in numbers:
             going_on[conversations[number].exchanges.earlier].append(key)
             ending[conversations[number].exchanges.last].append(key)
-    linked = defaultdict(set)
+    linked, links = defaultdict(set), set()
     for exchange in (going_on.keys() & ending.keys()) - {None}:
         keys = going_on[exchange] + ending[exchange]
         # What many rows have is a greeting or an example.
         if len(keys) < _CONVERSATIONS_OF_AN_OPENING:
+            links.add(exchange)
             for key in keys:
                 linked[key].update(keys)
     while linked:
@@ -248,7 +249,7 @@ def _join_sequels(families: dict[str, list[int]], conversations: list[_Conversat
         numbers = sorted(number for key in joined for number in families[key])
         # Rows with examples that are drawn from each other go round in a circle, and would join up widely.
         earlier = (conversations[number].exchanges.earlier for number in numbers)
-        has_beginning = any(exchange is None or exchange not in ending for exchange in earlier)
+        has_beginning = not links.issuperset(earlier)
         if has_beginning and 2 * len(numbers) <= len(conversations):
             for key in joined:
                 del families[key]

@@ -277,6 +277,11 @@ class Scan:
     def unanswered(self) -> int:
         return self.conversations + self.texts - self.completions
 
+    @property
+    def has_few_prompts(self) -> bool:
+        """Whether all rows share so few that those may be only instructions. A store's were checked."""
+        return 0 < len(self.variable_prompts) <= _MOST_INSTRUCTIONS and not self.stored
+
     def measure(self, example: Example, index: int) -> None:
         """Notes the row if it is among the longest."""
         answer = len(stable_text(example.last_turn or example.completion).encode(errors="replace"))

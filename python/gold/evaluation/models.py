@@ -117,7 +117,9 @@ class Loaded:
         )
         self.profile = Profile.of(self.model)
         self._keeps_prompts = not has_images and args.max_length in (None, trained_length(self.model))
-        self._max_length, self._answer_tokens = self._choose_lengths(rows, record_of(name, {}))
+        record = record_of(name, {})
+        self._closes_open_block = record.get("settings", {}).get("teach_empty_reasoning", not record)
+        self._max_length, self._answer_tokens = self._choose_lengths(rows, record)
         self._reserved = self._answer_tokens * will_answer
         self.collator = self._collator(self)
         self.vocabulary = self.collator.aligner.student
@@ -164,6 +166,13 @@ class Loaded:
             **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
         )
         collator.prompt_rules = self._args.prompt_rules
+        if (
+            self._closes_open_block
+            and aligner.student.must_write_empty_block
+            and aligner.student.turn.prefill
+        ):
+            # A plain answer is scored after the prompt that the model is served, as it was taught.
+            collator.pair_tokenizer.set_empty_reasoning_apart(is_taught=True)
         collator.pair_tokenizer.run = RunFacts(
             (self.profile.context_length, teacher.profile.context_length),
             has_checked_images=True,

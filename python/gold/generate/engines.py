@@ -23,7 +23,6 @@ from gold.models.loading import hub_options, load_model
 from gold.models.origin import describe_name, digest, identify_teacher
 from gold.models.profile import Profile, generation_defaults
 from gold.models.setup import check_against_own, frozen_dtype
-from gold.options.fields import changed
 from gold.teachers.base import Request
 from gold.teachers.local import LocalTeacher
 from gold.teachers.served import ServedTeacher, top_k_of
@@ -138,9 +137,7 @@ def in_transformers(options: GenerateOptions, tokenizer: PreTrainedTokenizerBase
     ignored = ("dtype", "device_map", "max_memory", *hub_options(hub))
     given = {key: value for key, value in hub.items() if key not in ignored}
     identity = identify_teacher(model, options.teacher_model_name_or_path, keywords)
-    profile = teacher.profile
-    if not changed(options, ["max_length"]):
-        profile = profile._replace(context_length=trained_length(model))
+    profile = teacher.profile._replace(context_length=trained_length(model))
     return Engine(
         tokenizer,
         identity,

@@ -5,12 +5,14 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, Padding, example_fields
+from gold.data.example import Example
 from gold.data.images import without_images
 from gold.data.order import UsableRows
 from gold.data.scan import (
@@ -224,7 +226,7 @@ class DryRun:
     teacher_lengths: list[int] = field(default_factory=list)
     truncated_rows: int = 0
     cut_thoughts: int = 0
-    """Those of them that reason, and so are likely to lose their answer."""
+    """Those of them that lose the end of their reasoning, and with it their answer."""
     groups: int = 0
     completion_tokens: int = 0
     """The student's, of which the `supervised_tokens` are taught."""
@@ -248,9 +250,7 @@ def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, 
         cut_prompts += sum(
             pair.prompt_truncated and not (teaches_data and pair.has_completion) for pair in pairs
         )
-        found.cut_thoughts += sum(
-            pair.truncated and has_reasoning(example) for pair, example in zip(pairs, examples, strict=True)
-        )
+        found.cut_thoughts += sum(map(partial(_is_cut_in_reasoning, tokenizer), pairs, examples))
         asked = (pair.student.prompt for pair in pairs if not (teaches_data and pair.has_completion))
         rooms = filter(None, (tokenizer.room_after(prompt, STUDENT) for prompt in asked))
         tight_prompts += sum(room < min(LEAST_ANSWER_ROOM, tokenizer.completion_room) for room in rooms)
@@ -278,6 +278,14 @@ def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, 
     if teaches_data:
         _warn_of_lost_tokens(found, late_tokens, tokenizer.options.max_length)
     return found
+
+
+def _is_cut_in_reasoning(tokenizer: PairTokenizer, pair: TokenizedPair, example: Example) -> bool:
+    if not (pair.truncated and has_reasoning(example)) or tokenizer.options.truncation_mode == "keep_end":
+        return False
+    student = tokenizer.aligner.student
+    taught = student.markup.decode(id for turn in pair.student.turns for id in turn.completion)
+    return student.turn.reasoning.end_tag not in taught
 
 
 def check_thoughts_end(tried: DryRun, args: GOLDConfig) -> None:

@@ -57,7 +57,8 @@ def fit_lengths(
     may_cut = args.truncation_mode != "split" or data.datasets.has_own_collator
     if not may_cut and args.max_length and readable <= args.max_length <= longest.prompt + 1:
         data.datasets.is_too_long = partial(has_longer_prompt, tokenizer, args.max_length)
-    return longest, keeps_prompts
+    # With a lower limit, all of the run's prompts leave room anyway.
+    return longest, keeps_prompts and args.max_length == readable
 
 
 def split_rows(choices: Choices, data: RunData, tokenizer: ExampleTokenizer, may_split_turns: bool) -> None:

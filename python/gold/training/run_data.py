@@ -112,8 +112,8 @@ class DataReader:
         skipped = held_out.numbers if held_out else ()
         training = None if rows is None else datasets.scan(rows, "train_dataset", skipped)
         has_readers = validator.reads_other_columns or self._has_own_collator
-        has_own_prompts = bool(training and training.stored < len(training.usable))
-        if rows is not None and has_own_prompts and args.prompt_rules.is_strict and not has_readers:
+        may_lack_input = bool(training and (training.unanswered or training.has_few_prompts))
+        if rows is not None and may_lack_input and args.prompt_rules.is_strict and not has_readers:
             judged = args.prompt_rules.judged_column
             refuse_prompts_without_input(preview(rows, "train_dataset"), args, [judged] if judged else [])
         scans = [datasets.scan(each, name) for name, each in by_name(None, eval_dataset).items()]
