@@ -863,6 +863,9 @@ def test_a_limit_that_leaves_no_answers_stops_the_buying(ask, served, capsys, re
     assert ask("--batch_size", 8, rows=rows) == 1
     assert "on its first 32 rows, the teacher used up max_completion_length" in capsys.readouterr().err
     assert len(prompts(served)) == 32
+    if reasoning:
+        assert len(ask("--reasoning", "keep", rows=rows)) == 100
+        assert len(prompts(served)) == 68
 
 
 def test_a_store_of_unfinished_reasoning_is_taught_only_if_asked_for(ask, served, make_trainer):

@@ -157,7 +157,9 @@ def prompt_and_answer(cells: Cells, columns: ColumnOptions) -> PromptAndAnswer:
         name = cells.first("conversations", "conversation")
         if name in cells:
             return _conversation(cells, name, answer, columns)
-        name = cells.first("instruction", "question", *["query"] * (is_strict and answer in cells))
+        name = cells.first("instruction", "question")
+        if name not in cells and is_strict and answer in cells:
+            name = "query"
         is_to_be_answered = is_strict and _has_blank_answer(cells, columns)
         if name in cells and (answer in cells or is_to_be_answered or text not in cells):
             return _pair(cells, name, answer, columns)

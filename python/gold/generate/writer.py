@@ -473,7 +473,7 @@ def _difference(
     for name, value in current["settings"].items():
         # A store that does not mention an option is older than it, and had its default.
         old = saved["settings"].get(name, getattr(GenerateOptions, name, value))
-        if old == value or name in _FILTERS:
+        if old == value or name in _FILTERS or (name == "reasoning" and "drop" not in (old, value)):
             continue
         # The answers that ended by themselves stay, and the others are written again.
         if name == "max_completion_length" and (has_more_room or _room(saved) == _room(current)):
