@@ -55,9 +55,10 @@ def test_answers_to_one_prompt_are_not_taught_without_their_input(make_trainer):
 
 
 @pytest.mark.parametrize("choices", [{"opa": "Ann", "opb": "Bob"}, {"Answer A": "Ann", "Answer B": "Bob"}])
-def test_choices_are_not_left_unread_under_other_names(choices):
+@pytest.mark.parametrize("answer", ["B", "B)", "answer_b", "2", None])
+def test_choices_are_not_left_unread_under_other_names(choices, answer):
     with pytest.raises(ValueError, match="no model would read its columns"):
-        read_row({"question": "Who?", "answer": "B", **choices}, STRICT)
+        read_row({"question": "Who?", "answer": answer, **choices}, STRICT)
 
 
 def test_pubmedqas_labels_stay_out_of_the_prompt():
@@ -81,3 +82,11 @@ def test_many_answers_to_each_of_many_prompts_are_no_instruction(make_trainer):
 )
 def test_what_only_looks_like_such_a_layout_is_read(columns, read):
     assert read in read_row({"question": "Who wrote the book?", "answer": "Ann", **columns}, STRICT).question
+
+
+@pytest.mark.parametrize("body", ["Q: Who?\nA: Ann wrote all of it.</s>", "<p>Ann wrote all of it.</p>"])
+def test_a_body_that_gives_the_answer_away_is_not_read(body):
+    assert (
+        read_row({"question": "Who?", "answer": "Ann wrote all of it.", "body": body}, STRICT).question
+        == "Who?"
+    )

@@ -174,16 +174,36 @@ def test_a_block_that_the_prompt_opens_is_closed_before_a_plain_answer(student, 
     assert plan.taught_tokens.sum() == len(plan.student.ids)
 
 
-def test_a_student_that_closes_its_block_gets_its_runs_score_from_gold_eval(make_trainer, tmp_path):
+@pytest.fixture
+def r1(tmp_path):
     own = family("deepseek_r1_distill")
     model = tiny_model("bytes")
     model.resize_token_embeddings(len(own), mean_resizing=False)
     model.save_pretrained(tmp_path / "r1")
     own.save_pretrained(tmp_path / "r1")
-    trainer = make_trainer(**CHOSEN, model=str(tmp_path / "r1"), train_dataset=demo_rows()[:4])
+    return str(tmp_path / "r1")
+
+
+@pytest.mark.parametrize("is_taught", [True, False])
+def test_gold_eval_reads_an_open_block_as_the_run_did_for_every_model(make_trainer, r1, tmp_path, is_taught):
+    trainer = make_trainer(model=r1, train_dataset=demo_rows()[:4], teach_empty_reasoning=is_taught)
+    before = trainer.evaluate(ROWS[:1])["eval_bits_per_byte"]
     trainer.train()
     trainer.save_model()
-    scores = gold.evaluate(tmp_path / "run", ROWS[:1], max_completion_length=2).as_json()
-    assert scores["bits_per_byte"] == pytest.approx(
-        trainer.evaluate(ROWS[:1])["eval_bits_per_byte"], rel=1e-4
-    )
+    models = gold.evaluate([r1, tmp_path / "run"], ROWS[:1], max_completion_length=2).as_json()["models"]
+    after = trainer.evaluate(ROWS[:1])["eval_bits_per_byte"]
+    assert [each["bits_per_byte"] for each in models] == pytest.approx([before, after], rel=1e-4)
+
+
+def test_every_turn_is_taught_after_the_block_that_its_prompt_opens(make_trainer, r1):
+    trainer = make_trainer(**CHOSEN, model=r1, train_dataset=ROWS[3:4])
+    batch = next(iter(trainer.get_train_dataloader()))
+    taught = {
+        trainer.processing_class.decode(row[row != -100], skip_special_tokens=True) for row in batch["labels"]
+    }
+    assert taught == {"</think>\n\nTwo.", "</think>\n\nFour."}
+
+
+def test_a_line_break_before_the_closing_tag_reaches_no_reward():
+    encoder = collator_for(pair("deepseek_r1_distill", "llama3")).pair_tokenizer.encoders[0]
+    assert encoder.without_empty_block("\n</think>\n\nyes") == "yes"

@@ -348,3 +348,11 @@ def test_a_teacher_that_seldom_ends_its_reasoning_stops_the_run(make_trainer, mo
     with pytest.raises(ValueError, match="12 of 16 answers were cut off in the teacher's reasoning"):
         make_trainer(**run).train()
     assert make_trainer(**run, reasoning="keep").train().global_step == 8
+
+
+def test_a_row_of_numbers_is_measured_though_others_have_more_bytes(make_trainer):
+    prose = [chat("the " * 400 + str(number), "So.") for number in range(10)]
+    numbers = chat("9071 " * 300, "So.")
+    trainer = make_trainer(train_dataset=[*prose, numbers])
+    assert max(trainer._run.parts.training.longest_prompts)[1] == len(prose)
+    assert not trainer._run.parts.tokenizer.tokenize_rows([numbers])[0].pairs[0].truncated

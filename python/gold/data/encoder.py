@@ -45,6 +45,11 @@ class Encoder:
         """A model with no form for reasoning would read the block as text, and teach against it."""
         return self.ignores_empty_reasoning and not self._form.is_own
 
+    @property
+    def closes_open_block(self) -> bool:
+        """Whether it is taught to end the think block that its prompts open, before a plain answer."""
+        return self.teaches_empty_reasoning and self._form.is_open(self._turn.prefill)
+
     def encode(self, example: Example, completion_only: bool = False) -> Encoded:
         """With `completion_only`, no turn that the data calls part of the prompt is supervised."""
         example = self._as_seen(example)
@@ -136,8 +141,8 @@ class Encoder:
 
     def without_empty_block(self, text: str) -> str:
         """Returns a sample's text for the user's functions, to which the template's block means nothing."""
-        block = self.ignores_empty_reasoning and self._form.empty_block.match(text)
-        return text[block.end() :] if block else text
+        block = self.ignores_empty_reasoning and self._form.empty_block.match(text.lstrip())
+        return text.lstrip()[block.end() :] if block else text
 
     def _with_ending(self, prompt: list[int], old: str, new: str) -> list[int]:
         kept = len(prompt)

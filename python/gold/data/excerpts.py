@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gold.data.example import Example, read_parts
 from gold.data.images import without_images
 from gold.data.rows import read_row
-from gold.data.tokenize import PairTokenizer
+from gold.data.tokenize import STUDENT, PairTokenizer
 from gold.options.data import ColumnOptions
 from gold.tokens.chat import IMAGE, Message
 from gold.tokens.vocabulary import Vocabulary
@@ -187,6 +187,9 @@ class TurnSplitter:
         def lost(each: Example) -> int:
             return sum(sum(tokenizer.lost_tokens(each)) for tokenizer in self._tokenizers)
 
+        # Earlier turns are written without the think block that opens every answer when the model is served.
+        if self._tokenizers[0].encoders[STUDENT].closes_open_block:
+            return True
         lost_whole = lost(example)
         # Each turn is encoded with all before it, so trying every one would take quadratic time.
         tried = turns[:: math.ceil(len(turns) / _TRIED_TURNS)]

@@ -13,6 +13,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
 from itertools import compress, islice
+from string import ascii_letters
 from typing import Any
 from uuid import UUID
 
@@ -64,6 +65,7 @@ _FINGERPRINTED = (
 _CONTEXT_COLUMN = ContextOptions.privileged_context_column
 _SHOWN = 10
 _LONGEST = 8
+_WORD_BYTES, _NON_ASCII_BYTES = f"{ascii_letters} ".encode(), bytes(range(128, 256))
 _MOST_OTHER_COLUMNS = 64
 _COUNTED_PROMPTS = 1024
 _REMEMBERED_SHAPES = 4096
@@ -228,7 +230,7 @@ class Scan:
     """Those of them whose answer is not empty."""
     longest_prompts: list[tuple[int, int]] = field(default_factory=list)
     longest_answers: list[tuple[int, int]] = field(default_factory=list)
-    """The bytes and the index of a few rows each. Documents are not among them."""
+    """The likely tokens and the index of a few rows each. Documents are not among them."""
     rejected: int = 0
     """The unusable rows that the data itself marks as bad."""
     longest_document: int = 0
@@ -279,18 +281,18 @@ class Scan:
 
     @property
     def has_few_prompts(self) -> bool:
-        """Whether all rows share so few that those may be only instructions. A store's were checked."""
-        return 0 < len(self.variable_prompts) <= _MOST_INSTRUCTIONS and not self.stored
+        """Whether the prompts may be so few that they are only instructions. A store's were checked."""
+        return len(self.variable_prompts) <= _MOST_INSTRUCTIONS and not self.stored
 
     def measure(self, example: Example, index: int) -> None:
         """Notes the row if it is among the longest."""
-        answer = len(stable_text(example.last_turn or example.completion).encode(errors="replace"))
+        answer = stable_text(example.last_turn or example.completion).encode(errors="replace")
         if example.is_document:
-            self.longest_document = max(self.longest_document, answer)
+            self.longest_document = max(self.longest_document, len(answer))
             return
-        prompt = len(stable_text([example.prompt, example.template_options]).encode(errors="replace"))
-        for longest, size in ((self.longest_prompts, prompt), (self.longest_answers, answer)):
-            heapq.heappush(longest, (size, index))
+        prompt = stable_text([example.prompt, example.template_options]).encode(errors="replace")
+        for longest, text in ((self.longest_prompts, prompt), (self.longest_answers, answer)):
+            heapq.heappush(longest, (_likely_tokens(text), index))
             if len(longest) > _LONGEST:
                 heapq.heappop(longest)
 
@@ -300,6 +302,13 @@ class Scan:
         )
         count = f"{self.unusable:,} of {self.unusable + len(self.usable):,} rows of {self.name}"
         return f"{count} cannot be used:\n  " + "\n  ".join(self.faults) + more
+
+
+def _likely_tokens(text: bytes) -> int:
+    """Four bytes of English words make a token, two of other scripts, and one of digits and signs."""
+    rest = text.translate(None, _WORD_BYTES)
+    signs = len(rest.translate(None, _NON_ASCII_BYTES))
+    return (len(text) - len(rest)) // 4 + (len(rest) - signs) // 2 + signs
 
 
 def place(dataset: RowSource, name: str, index: int) -> str:

@@ -33,7 +33,7 @@ PASSAGES_OR_ANSWERS = ("text", "body", "article", "document")
 # A shorter input may stand in a prompt by chance, as "no" does in "spam or not".
 _LEAST_CHARACTERS_OF_A_COPY = 20
 _CHOICE_COLUMN = re.compile(r"(op)?[a-e]|(option|choice)[ _]?[a-e1-5]")
-# These are choices only if the answer is a letter. Otherwise they are other models' answers.
+# Beside an answer that names none of them, these are other models' answers.
 _LETTERED_ANSWER_COLUMN = re.compile(r"answer[ _]?[a-e]")
 _KEYS_OF_PASSAGES = {"text", "content", "contents", "page_content", "passage_text", "sentences", "contexts"}
 _KEYS_OF_CHOICES = {"text", "label"}
@@ -291,11 +291,9 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
         others += [*_PASSAGE_COLUMNS, *(PASSAGES_OR_ANSWERS if has_place_for_answer else ())]
     for name in others:
         value = cells.values.get(name)
-        written = str(value), own, "" if answer is None else str(answer)
-        if name == "text":
-            is_whole_row = _is_whole_row(*written, may_be_edited=asked == "instruction")
-        else:
-            is_whole_row = name in PASSAGES_OR_ANSWERS and _has_question_and_answer(*written)
+        answered = "" if answer is None else str(answer).strip()
+        may_be_whole_row = name == "text" or (name in PASSAGES_OR_ANSWERS and answered in str(value))
+        is_whole_row = may_be_whole_row and _is_whole_row(str(value), own, answered, asked == "instruction")
         is_nested = name in ("context", *_PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
         is_text = isinstance(value, str) or (is_nested and is_strict)
         if is_text and not (name in cells.read or name == judged or is_whole_row):
@@ -323,16 +321,12 @@ def _is_whole_row(text: str, question: str, answer: str, may_be_edited: bool) ->
     return question in text and (answer in text or len(question) >= len(text) / 2)
 
 
-def _has_question_and_answer(text: str, question: str, answer: str) -> bool:
-    return bool(answer.strip()) and question in text and text.rstrip().endswith(answer.strip())
-
-
 def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: object) -> None:
     """Raises if a question lacks its row's choices. gold cannot tell how its answer labels them."""
     found = {name: cells.values[name] for name in ("choices", "options", "answer_choices") if name in cells}
     # Numbers in columns such as `a` and `b` are more often those of a sum, unless the answer names one.
     named = list(filter(_CHOICE_COLUMN.fullmatch, cells.values))
-    if re.fullmatch("[A-Ea-e]", str(answer).strip()):
+    if answer is None or re.fullmatch(r"(?i)\W*(answer[ _]?)?[a-e0-5]\W*", str(answer)):
         named += filter(_LETTERED_ANSWER_COLUMN.fullmatch, cells.values)
     is_quiz = str(answer).strip().lower() in named
     one_each = [

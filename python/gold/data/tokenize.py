@@ -124,8 +124,8 @@ class RunFacts(NamedTuple):
     """Whether the run knows that some model reads them. It may be another of several teachers."""
     needs_examples: bool = False
     """Whether rewards, tools, a store or varied prompts need each row's example, and not only its ids."""
-    keeps_prompts: bool = False
-    """Whether a long prompt stays whole and gets a shorter answer, as far as it fits `max_length` at all."""
+    readable: int | None = None
+    """Set if a prompt that fits `max_length` stays whole. Its answer then ends at this length."""
 
 
 class PairTokenizer:
@@ -193,9 +193,10 @@ class PairTokenizer:
         prompts = []
         for side, reading in enumerate(readings):
             whole, room = reading.encoded.prompt, self.room_after(reading.encoded.prompt, side)
-            # A teacher's context is cut sooner than its answer would be.
-            least = min(_LEAST_ROOM_AFTER_A_CONTEXT, self.completion_room) if self._has_context(side) else 1
-            is_kept = room is not None and room >= least
+            is_kept = room is not None and len(whole) < max_length
+            if room is not None and self._has_context(side):
+                # A teacher's context is cut sooner than its answer would be.
+                is_kept = room >= min(_LEAST_ROOM_AFTER_A_CONTEXT, self.completion_room)
             prompts.append(whole if is_kept else reading.prompt(max_length, self.completion_room))
         return prompts
 
@@ -204,8 +205,8 @@ class PairTokenizer:
 
     def room_after(self, prompt: Sequence[int], side: int) -> int | None:
         """The tokens that may follow a prompt of that model's. None in a run whose prompts make room."""
-        limit = self.options.max_length
-        if limit is None or not self.run.keeps_prompts:
+        limit = self.run.readable
+        if limit is None:
             return None
         if self._has_context(side):
             # It does not count against `max_length`.

@@ -74,6 +74,9 @@ class ReadingOptions(ColumnOptions):
     dtype: Dtype = option("float32", "auto, float32, bfloat16 or float16.")
     trust_remote_code: bool = option(False, "Let the models and their tokenizers run their own code.")
 
+    closes_open_block = True
+    """Whether a plain answer is scored after the end of a think block that its prompt opens."""
+
 
 @dataclass(frozen=True)
 class _Resumable(Generator):
@@ -117,9 +120,7 @@ class Loaded:
         )
         self.profile = Profile.of(self.model)
         self._keeps_prompts = not has_images and args.max_length in (None, trained_length(self.model))
-        record = record_of(name, {})
-        self._closes_open_block = record.get("settings", {}).get("teach_empty_reasoning", not record)
-        self._max_length, self._answer_tokens = self._choose_lengths(rows, record)
+        self._max_length, self._answer_tokens = self._choose_lengths(rows, record_of(name, {}))
         self._reserved = self._answer_tokens * will_answer
         self.collator = self._collator(self)
         self.vocabulary = self.collator.aligner.student
@@ -167,7 +168,7 @@ class Loaded:
         )
         collator.prompt_rules = self._args.prompt_rules
         if (
-            self._closes_open_block
+            self._args.closes_open_block
             and aligner.student.must_write_empty_block
             and aligner.student.turn.prefill
         ):
@@ -176,7 +177,7 @@ class Loaded:
         collator.pair_tokenizer.run = RunFacts(
             (self.profile.context_length, teacher.profile.context_length),
             has_checked_images=True,
-            keeps_prompts=self._keeps_prompts,
+            readable=trained_length(self.model) if self._keeps_prompts else None,
         )
         return collator
 

@@ -284,7 +284,7 @@ class Judge(TrainerCallback):
             ceiling = min(ceiling, args.max_length or ceiling)
         tokenizer = self._parts.tokenizer
         longest = Longest.of(self._comparison.rows, tokenizer)
-        return completion_room(longest, ceiling, True, reasons, tokenizer.pairs[0].run.keeps_prompts)
+        return completion_room(longest, ceiling, True, reasons, bool(tokenizer.pairs[0].run.readable))
 
     def _write(self, name: str, writer: Writer, rows: Sequence[Row]) -> list[Answer]:
         reward = self._reward if self.rewards else None

@@ -218,8 +218,8 @@ class Builder:
         data = data._replace(varies_prompts=bool(args.vary_prompts))
         # Images and the results of tools need all of an answer's room.
         may_keep_prompts = args.defaults != "trl" and not (use_vision or self._toolbox or self._own_collator)
-        longest, keeps_prompts = fit_lengths(choices, data, model, pairings, uncut, may_keep_prompts)
-        readers = replace(readers, keeps_prompts=keeps_prompts)
+        longest, readable = fit_lengths(choices, data, model, pairings, uncut, may_keep_prompts)
+        readers = replace(readers, readable=readable)
         collators = readers.collators(data.training, self._own_collator)
         tokenizer, sampling = readers.tokenizer(collators), readers.sampling_configs(use_vision)
         look = self._look_at_teachers(choices, data.training, tokenizer, pairings, sampling)
@@ -310,7 +310,7 @@ class Builder:
                 rows = UsableRows(indexable(self.reader.train_dataset), numbers, scan.excerpts)
                 with about_teacher(id):
                     found[index] = dry_run(rows, tokenizer.pairs[index], criterion, self.args.teaches_data)
-                    if tokenizer.pairs[index].run.keeps_prompts:
+                    if tokenizer.pairs[index].run.readable:
                         check_thoughts_end(found[index], self.args)
         return found
 

@@ -31,7 +31,8 @@ class Readers:
     """Of the run's tools, if it has any."""
     has_functions: bool
     """Whether rewards or tools read the examples."""
-    keeps_prompts: bool = False
+    readable: int | None = None
+    """As in `RunFacts`."""
 
     def uncut_collators(self) -> list[GOLDCollator]:
         """Returns collators that cut no row, with which the lengths are chosen."""
@@ -72,7 +73,7 @@ class Readers:
                 self.schemas,
                 has_checked_images=True,
                 needs_examples=needs_examples,
-                keeps_prompts=self.keeps_prompts,
+                readable=self.readable,
             )
             is_taught = bool(self.args.teach_empty_reasoning)
             if criterion.aligner.student.must_write_empty_block and (
@@ -142,5 +143,5 @@ def _join_run(given: GOLDCollator, own: GOLDCollator, args: GOLDConfig) -> None:
     # Another trainer may have the same collator.
     needs_examples = run.needs_examples or given.pair_tokenizer.run.needs_examples
     given.pair_tokenizer.run = run._replace(
-        has_checked_images=False, needs_examples=needs_examples, keeps_prompts=False
+        has_checked_images=False, needs_examples=needs_examples, readable=None
     )

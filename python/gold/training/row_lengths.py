@@ -32,8 +32,8 @@ def fit_lengths(
     pairings: list[Pairing],
     tokenizer: ExampleTokenizer,
     may_keep_prompts: bool,
-) -> tuple[Longest, bool]:
-    """Returns the longest lengths, and whether long prompts stay whole. `tokenizer` cuts no row."""
+) -> tuple[Longest, int | None]:
+    """Returns the longest lengths, and `RunFacts.readable`. `tokenizer` cuts no row."""
     args, teachers = choices.args, [pairing.teacher for pairing in pairings]
     rows: list[Any] = []
     for dataset, _, scan in data.datasets.scans:
@@ -57,8 +57,7 @@ def fit_lengths(
     may_cut = args.truncation_mode != "split" or data.datasets.has_own_collator
     if not may_cut and args.max_length and readable <= args.max_length <= longest.prompt + 1:
         data.datasets.is_too_long = partial(has_longer_prompt, tokenizer, args.max_length)
-    # With a lower limit, all of the run's prompts leave room anyway.
-    return longest, keeps_prompts and args.max_length == readable
+    return longest, readable if keeps_prompts else None
 
 
 def split_rows(choices: Choices, data: RunData, tokenizer: ExampleTokenizer, may_split_turns: bool) -> None:
@@ -83,7 +82,7 @@ def split_rows(choices: Choices, data: RunData, tokenizer: ExampleTokenizer, may
         reason = f"{len(documents):,} long documents are taught to their ends, in {count:,} windows"
         choices.note("lengths", reason, truncation_mode="split")
     if conversations:
-        reason = "or else their earlier turns would lose their reasoning or the teacher's context"
+        reason = "or else their earlier turns would lose their think blocks or the teacher's context"
         choices.note("recipe", f"{len(conversations):,} conversations are taught a turn at a time, {reason}")
 
 

@@ -19,7 +19,7 @@ MOST_TOKENS = 32_768
 _LEAST_TOKENS = 1024
 # Room for an answer whose length nobody knows yet.
 _OPEN_ANSWER, _OPEN_REASONING = 1024, 4096
-# Rows are picked for measuring by their bytes, and one with fewer may have more tokens.
+# Rows are picked for measuring by a guess from their bytes, and another may have more tokens.
 _MARGIN = 1.25
 
 
