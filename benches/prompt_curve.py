@@ -11,8 +11,12 @@ import shutil
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from common import hardware, print_table
@@ -22,6 +26,9 @@ from defaults.runs import distil, fine_tune, run_gold, write_sheet
 from defaults.tasks import load, shifted
 from defaults.teachers import as_chat, chat_answers, chat_teacher, fast_products
 from scored.tasks import TASKS, Row
+
+from gold.data.example import Example
+from gold.training.variation import Variation
 
 RESULTS = Path(__file__).parent / "results/prompt_curve.jsonl"
 STUDENTS = ("distilgpt2", "pythia")
@@ -34,6 +41,7 @@ METHODS = {
     "fine-tuning": "fine-tuning",
     "rival": "fine-tuning on variations",
     "bf16": "gold, `--bf16`",
+    "old-answers": "gold, with the originals' answers",
 }
 FLAGS = {
     "bf16": ["--bf16=true"],
@@ -41,6 +49,8 @@ FLAGS = {
     "unsharpened": ["--sharpen_teacher=false"],
     "own-samples": ["--vary_prompts=0.75", "--lmbda=0.5", "--max_completion_length=96"],
 }
+# bfloat16 has other seeds than float32, and would seem to differ from it by that.
+UNPLOTTED = ("bf16", "own-samples", "old-answers")
 SWEPT = ("fine-tuning", "rival")
 # About as many as the teacher answers in gold's run on 32 prompts.
 RIVALS_VARIATIONS = 2700
@@ -71,7 +81,10 @@ def train_and_score(run: Run, e2e: Path, folder: Path) -> dict[str, Any]:
     write_sheet(sheet, list(map(as_chat, rows)), has_answers=False)
 
     start, steps = time.process_time(), run.steps
-    if run.method not in SWEPT:
+    if run.method == "old-answers":
+        with keeping_old_answers(rows, chat_answers(teacher, rows, task.max_tokens)):
+            steps = distil(case, teacher, sheet, run.seed, student)
+    elif run.method not in SWEPT:
         steps = distil(case, teacher, sheet, run.seed, student, *FLAGS.get(run.method, ()))
     else:
         if run.method == "rival":
@@ -91,6 +104,20 @@ def train_and_score(run: Run, e2e: Path, folder: Path) -> dict[str, Any]:
     for made in (student, store):
         shutil.rmtree(made, ignore_errors=True)
     return result
+
+
+@contextmanager
+def keeping_old_answers(rows: list[Row], answers: list[str]) -> Iterator[None]:
+    """Has a varied prompt keep the teacher's answer to its original, which the teacher then only scores."""
+    by_question = {as_chat(row)["question"]: answer for row, answer in zip(rows, answers, strict=True)}
+    usual = Variation._varied
+
+    def varied(variation: Variation, example: Example, generator: Any) -> Example:
+        new = usual(variation, example, generator)
+        return new if new is example else replace(new, completion=by_question[example.question])
+
+    with patch.object(Variation, "_varied", varied):
+        yield
 
 
 def answered_variations(teacher: Path, sheet: Path, store: Path, seed: int) -> list[Row]:
@@ -144,8 +171,7 @@ def plot(path: Path) -> None:
         for colour, (method, label) in enumerate(METHODS.items()):
             sizes = [prompts for name, prompts, own in best if (name, own) == (case, method)]
             means = [statistics.mean(run["test"] for run in best[case, size, method]) for size in sizes]
-            # bfloat16 has other seeds than float32, and would seem to differ from it by that.
-            if sizes and method != "bf16":
+            if sizes and method not in UNPLOTTED:
                 panel.plot(sizes, means, "o-", color=f"C{colour}", label=label.replace("`", ""))
         panel.set(title=case.replace("-", ", "), xscale="log")
         measured = sorted({prompts for _, prompts, _ in best})
