@@ -9,9 +9,9 @@ from datasets import Dataset
 
 from gold import GOLDCollator
 from gold.data.example import Example
+from gold.data.layout import why_prompts_lack_their_input
 from gold.data.messages import RefusedRowError
 from gold.data.rows import prompt_rules, read_row
-from gold.data.scan import why_prompts_lack_their_input
 from gold.data.sources import open_splits
 from gold.data.tensors import unpad_turns
 from gold.options.data import ColumnOptions

@@ -7,8 +7,8 @@ from families import TEMPLATES, family, marked, pair
 from jinja2 import TemplateError
 
 from gold import GOLDCollator
-from gold.data.scan import RowValidator
 from gold.data.tensors import last_turns
+from gold.data.validators import RowValidator
 from gold.loss.criterion import Criterion
 from gold.options.data import DataOptions
 from gold.options.loss import LossOptions

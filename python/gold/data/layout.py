@@ -1,13 +1,20 @@
 """Refuses rows that each could be read, but that together show a layout which would be taught wrongly."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from gold.data.example import Example
-from gold.data.messages import by_plain_name
-from gold.data.shapes import PASSAGES_OR_ANSWERS
+from gold.data.messages import Label, by_plain_name
+from gold.data.rows import TEACHER_ID
+from gold.data.shapes import PASSAGES_OR_ANSWERS, is_unread_passage
+from gold.data.split_names import splits_in
 from gold.options.data import opens_a_template
 
+MOST_INSTRUCTIONS, _ROWS_AN_INSTRUCTION = 9, 3
+# One word in ASCII that has a digit, or anything with no letter, such as a date.
+_ROW_ID = re.compile(r"(?=\D*\d)[!-~]+|[\W\d]*")
 _ENDINGS_BY_CHANCE = 2
 
 
@@ -75,3 +82,68 @@ def _prefill(example: Example) -> str | None:
     if not (isinstance(last, Mapping) and last.get("role") == "assistant"):
         return None
     return example.completion if last.get("content") == example.completion else None
+
+
+def other_columns(example: Example) -> dict[str, Any]:
+    return {key: value for key, value in by_plain_name(example.row).items() if key not in example.columns}
+
+
+def split_marks(others: Mapping[str, Any]) -> set[str]:
+    """Returns the splits that a row's column `split` names. With none, it is a training row."""
+    mark = others.get("split", "")
+    return splits_in(str(mark.name if isinstance(mark, Label) else mark)) or {"train"}
+
+
+def refuse_mixed_splits(marks: set[str], name: str) -> None:
+    """`marks` are the `split_marks` of the rows of `name`, all of which would be learnt from."""
+    if marks > {"train"}:
+        raise ValueError(
+            f"the column 'split' marks rows of {name} as {sorted(marks)}, but all would "
+            "be trained on. Give each split a file, such as train.csv and test.csv, or remove the column"
+        )
+
+
+def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[str] = ()) -> str | None:
+    """Where rows share a few prompts, what those ask about is most likely in a column that no model reads.
+
+    The columns in `known` have another use.
+    """
+    prompts = len({repr(each.prompt) for each in examples})
+    are_few = prompts == 1 or (
+        prompts <= MOST_INSTRUCTIONS and len(examples) >= _ROWS_AN_INSTRUCTION * prompts
+    )
+    if len(examples) < 2 or not are_few or any(each.images for each in examples):
+        return None
+    texts = defaultdict(set)
+    for example in examples:
+        for name, value in other_columns(example).items():
+            if isinstance(value, str) and not _ROW_ID.fullmatch(value):
+                texts[name].add(value)
+    # A column with only a few values sorts the rows, as `source` or `split` does.
+    distinct = {name for name, values in texts.items() if 2 * len(values) > len(examples)}
+    unread = sorted(distinct - {*known, TEACHER_ID, "split"})
+    if not (unread and examples[0].prompt):
+        return None
+    shared = "all rows have the same prompt" if prompts == 1 else f"the rows have only {prompts} prompts"
+    return (
+        f"{shared}, and no model reads the columns {unread!r:.200}. If one holds what "
+        "is asked about, rename it to 'input'"
+    )
+
+
+def why_a_passage_is_unread(examples: Sequence[Example], known: Collection[str]) -> str | None:
+    """Beside a question with no answer, a column such as `document` might be either its passage or that."""
+    unread = Counter(
+        name
+        for example in examples
+        if example.completion is None
+        for name, value in other_columns(example).items()
+        if name in PASSAGES_OR_ANSWERS and name not in known and is_unread_passage(value, example.question)
+    )
+    for name, count in unread.items():
+        if 2 * count > len(examples):
+            return (
+                f"the teacher would answer without the column {name!r}. If the prompts are about it, rename "
+                f"it to 'context'. If it is their answer, set --dataset_completion_field {name}"
+            )
+    return None

@@ -2,11 +2,10 @@
 
 import hashlib
 import heapq
-import re
 import warnings
 import zlib
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, time, timedelta
@@ -21,34 +20,30 @@ import numpy as np
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from gold.data.example import Example, Excerpt, read_parts
+from gold.data.example import Example, Excerpt, Parts, read_parts
 from gold.data.images import (
     DeadLinkError,
     fingerprint,
     open_image,
     unread_image_columns,
-    without_images,
 )
-from gold.data.layout import Layout
+from gold.data.layout import (
+    MOST_INSTRUCTIONS,
+    Layout,
+    other_columns,
+    split_marks,
+    why_a_passage_is_unread,
+    why_prompts_lack_their_input,
+)
 from gold.data.lineage import Seen
-from gold.data.messages import Label, RefusedRowError, RejectedAnswerError, by_plain_name, typed_rows
-from gold.data.routing import Router
-from gold.data.rows import TEACHER_ID, downloading_ahead, read_row, usable_examples
-from gold.data.shapes import PASSAGES_OR_ANSWERS, is_unread_passage
-from gold.data.split_names import splits_in
-from gold.data.stored import EARLIER_TURN_COLUMN, SCORE_COLUMNS, TEACHER_COLUMN, has_added_prompt
-from gold.data.template import Template
+from gold.data.messages import RefusedRowError, RejectedAnswerError, typed_rows
+from gold.data.rows import TEACHER_ID, downloading_ahead, usable_examples
+from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, has_added_prompt
+from gold.data.validators import RowValidator
 from gold.data.variation import can_vary
-from gold.options.data import ColumnOptions, ContextOptions, DataOptions
+from gold.options.data import ColumnOptions, ContextOptions
 from gold.types import RowSource
 
-NOTHING_TO_SAMPLE = (
-    "has no completion, and with lmbda=0 and seq_kd=False no model may write one. "
-    "Add completions or name their column with dataset_completion_field, raise lmbda or leave seq_kd unset"
-)
-_MOST_INSTRUCTIONS, _ROWS_AN_INSTRUCTION = 9, 3
-# One word in ASCII that has a digit, or anything with no letter, such as a date.
-_ROW_ID = re.compile(r"(?=\D*\d)[!-~]+|[\W\d]*")
 STREAM_PREVIEW = 256
 _VALUES = (str, int, float, date, time, timedelta, Decimal, UUID, bytes, np.generic, np.ndarray)
 # Checkpoints hold the fingerprint, so these two lists are fixed.
@@ -68,127 +63,6 @@ _LONGEST = 8
 _WORD_BYTES, _NON_ASCII_BYTES = f"{ascii_letters} ".encode(), bytes(range(128, 256))
 _MOST_OTHER_COLUMNS = 64
 _COUNTED_PROMPTS = 1024
-_REMEMBERED_SHAPES = 4096
-
-
-class RowValidator:
-    """Reads a row as training will, short of tokenizing it."""
-
-    def __init__(
-        self,
-        options: DataOptions,
-        can_sample: bool,
-        tokenizers: Sequence[Any],
-        check: Callable[[Example], object] | None = None,
-        router: Router | None = None,
-        with_tools: Callable[[Example], Example] | None = None,
-    ) -> None:
-        """`check` raises for an example that the teacher cannot score.
-
-        In a run, `tokenizers` are the student's and then those of the `router`'s teachers.
-        """
-        self._check, self.router, self._with_tools = check, router or Router(), with_tools
-        self.can_sample, self._needs_conversations = can_sample, options.assistant_only_loss
-        self._skips_earlier_turns = options.completion_only_loss
-        self.columns = ColumnOptions.columns_of(options)
-        self._templates = list(map(Template, tokenizers))
-        self.special_tokens = tuple(
-            token.content
-            for each in tokenizers
-            for token in each.added_tokens_decoder.values()
-            if token.special
-        )
-        self.refusal_of_images = ""
-        self.reads_other_columns = False
-        """Whether rewards or environments get the columns that give no text."""
-        self.has_rewritten_turns = False
-        """Whether a row so far had turns that the first tokenizer's template has no place for."""
-        self._accepted: set[object] = set()
-
-    def __call__(self, row: Mapping[str, Any]) -> Example:
-        example = read_row(row, self.columns)
-        if self._skips_earlier_turns and example.stored and example.row.get(EARLIER_TURN_COLUMN):
-            raise RejectedAnswerError(
-                "it is an earlier turn of a conversation, and completion_only_loss is set"
-            )
-        if example.images and self.refusal_of_images:
-            raise RefusedRowError(self.refusal_of_images)
-        for image in example.images:
-            open_image(image, self.columns, refresh=True)
-        if self._with_tools is not None:
-            example = self._with_tools(example)
-        if self._check is not None:
-            self._check(example)
-        readers = [True, *self.router.shares(example)]
-        if example.completion is None and not (self.can_sample or example.has_earlier_answers):
-            raise RefusedRowError(f"the row {NOTHING_TO_SAMPLE}")
-        if isinstance(example.prompt, str):
-            if self._needs_conversations:
-                raise RefusedRowError(
-                    "assistant_only_loss=True needs conversations, and this row is plain text"
-                )
-            return example
-        # A template objects to the order of roles or to an empty field, so one row of a shape stands for all.
-        turns: list[Any] = [*without_images(example).prompt, *filter(None, [example.last_turn])]
-        shape = (
-            tuple((turn["role"], not turn["content"].strip(), *turn) for turn in turns),
-            tuple(len(turn.get("tool_calls", ())) for turn in turns),
-            tuple((name, type(value)) for name, value in example.template_options.items()),
-            tuple(map(bool, readers)),
-        )
-        if shape not in self._accepted:
-            is_prompt = example.last_turn is None
-            for template in compress(self._templates, readers):
-                template.write(turns, example.template_options, is_prompt)
-                if any("tool_calls" in turn for turn in turns):
-                    template.check_writes_calls(turns, example.template_options, is_prompt)
-            if self._templates and self._templates[0].rewrites(turns, example.template_options):
-                self.has_rewritten_turns = True
-            if len(self._accepted) < _REMEMBERED_SHAPES:
-                self._accepted.add(shape)
-        return example
-
-
-@dataclass(frozen=True)
-class StreamValidator:
-    """Also refuses a late row of a training stream for what a scan refuses only once it has all the rows."""
-
-    validate: RowValidator
-    blind_teachers: Collection[str | None]
-    """The ids of those that read no images."""
-    refuses_other_splits: bool
-
-    def __call__(self, row: Mapping[str, Any]) -> None:
-        example, router = self.validate(row), self.validate.router
-        teachers = compress(router.ids, router.shares(example))
-        is_uncaptioned = example.images and not example.privileged_context
-        if is_uncaptioned and any(id in self.blind_teachers for id in teachers):
-            raise RefusedRowError("it has an image and no caption, but its teacher reads only text")
-        marks = split_marks(other_columns(example))
-        if self.refuses_other_splits and marks != {"train"}:
-            raise RefusedRowError(
-                f"its column 'split' marks it as {sorted(marks)}. Give each split a file, such as train.csv "
-                "and test.csv, or remove the column"
-            )
-
-
-def other_columns(example: Example) -> dict[str, Any]:
-    return {key: value for key, value in by_plain_name(example.row).items() if key not in example.columns}
-
-
-def split_marks(others: Mapping[str, Any]) -> set[str]:
-    """Returns the splits that a row's column `split` names. With none, it is a training row."""
-    mark = others.get("split", "")
-    return splits_in(str(mark.name if isinstance(mark, Label) else mark)) or {"train"}
-
-
-def refuse_mixed_splits(marks: set[str], name: str) -> None:
-    """`marks` are the `split_marks` of the rows of `name`, all of which would be learnt from."""
-    if marks > {"train"}:
-        raise ValueError(
-            f"the column 'split' marks rows of {name} as {sorted(marks)}, but all would "
-            "be trained on. Give each split a file, such as train.csv and test.csv, or remove the column"
-        )
 
 
 @dataclass
@@ -282,7 +156,7 @@ class Scan:
     @property
     def has_few_prompts(self) -> bool:
         """Whether the prompts may be so few that they are only instructions. A store's were checked."""
-        return len(self.variable_prompts) <= _MOST_INSTRUCTIONS and not self.stored
+        return len(self.variable_prompts) <= MOST_INSTRUCTIONS and not self.stored
 
     def measure(self, example: Example, index: int) -> None:
         """Notes the row if it is among the longest."""
@@ -439,34 +313,6 @@ def _fingerprinted(row: object) -> bytes:
     return stable_text(row, _FINGERPRINTED_VALUES).encode(errors="replace")
 
 
-def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[str] = ()) -> str | None:
-    """Where rows share a few prompts, what those ask about is most likely in a column that no model reads.
-
-    The columns in `known` have another use.
-    """
-    prompts = len({repr(each.prompt) for each in examples})
-    are_few = prompts == 1 or (
-        prompts <= _MOST_INSTRUCTIONS and len(examples) >= _ROWS_AN_INSTRUCTION * prompts
-    )
-    if len(examples) < 2 or not are_few or any(each.images for each in examples):
-        return None
-    texts = defaultdict(set)
-    for example in examples:
-        for name, value in other_columns(example).items():
-            if isinstance(value, str) and not _ROW_ID.fullmatch(value):
-                texts[name].add(value)
-    # A column with only a few values sorts the rows, as `source` or `split` does.
-    distinct = {name for name, values in texts.items() if 2 * len(values) > len(examples)}
-    unread = sorted(distinct - {*known, TEACHER_ID, "split"})
-    if not (unread and examples[0].prompt):
-        return None
-    shared = "all rows have the same prompt" if prompts == 1 else f"the rows have only {prompts} prompts"
-    return (
-        f"{shared}, and no model reads the columns {unread!r:.200}. If one holds what "
-        "is asked about, rename it to 'input'"
-    )
-
-
 def refuse_prompts_without_input(
     rows: Iterable[Any], options: ColumnOptions, known: Collection[str] = ()
 ) -> None:
@@ -474,26 +320,8 @@ def refuse_prompts_without_input(
     if options.use_privileged_context or options.dataset_prompt_field:
         return
     examples = usable_examples(islice(rows, STREAM_PREVIEW), options)
-    if fault := why_prompts_lack_their_input(examples, known) or _why_a_passage_is_unread(examples, known):
+    if fault := why_prompts_lack_their_input(examples, known) or why_a_passage_is_unread(examples, known):
         raise ValueError(f"{fault}. Otherwise set --dataset_prompt_field")
-
-
-def _why_a_passage_is_unread(examples: Sequence[Example], known: Collection[str]) -> str | None:
-    """Beside a question with no answer, a column such as `document` might be either its passage or that."""
-    unread = Counter(
-        name
-        for example in examples
-        if example.completion is None
-        for name, value in other_columns(example).items()
-        if name in PASSAGES_OR_ANSWERS and name not in known and is_unread_passage(value, example.question)
-    )
-    for name, count in unread.items():
-        if 2 * count > len(examples):
-            return (
-                f"the teacher would answer without the column {name!r}. If the prompts are about it, rename "
-                f"it to 'context'. If it is their answer, set --dataset_completion_field {name}"
-            )
-    return None
 
 
 def check_completion_field(options: ColumnOptions, has_completions: bool, columns: Iterable[str]) -> None:
@@ -524,12 +352,21 @@ def check_contexts(scan: Scan, options: ContextOptions) -> None:
         )
 
 
+def says_something(example: Example) -> bool:
+    """Whether its last turn has an answer or a call, beside any reasoning."""
+    parts = _last_parts(example)
+    return bool(parts.answer.strip() or parts.calls)
+
+
 def is_unfinished_thought(example: Example) -> bool:
     """Whether the answer was cut off in its reasoning."""
     if not example.is_cut_off or isinstance(example.prompt, str):
         return False
-    parts = read_parts(example.last_turn or {"content": example.completion or ""})
-    return bool(parts.reasoning) and not (parts.answer.strip() or parts.calls)
+    return bool(_last_parts(example).reasoning) and not says_something(example)
+
+
+def _last_parts(example: Example) -> Parts:
+    return read_parts(example.last_turn or {"content": example.completion or ""})
 
 
 def has_reasoning(example: Example) -> bool:

@@ -14,10 +14,11 @@ from transformers import PreTrainedModel
 from gold.data.encoder import Encoder
 from gold.data.example import Example
 from gold.data.holdout import HeldOut, Prompts, Subset, trained_on
+from gold.data.layout import other_columns, refuse_mixed_splits, split_marks
 from gold.data.lineage import lineage_of
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import read_row, report_faulty_rows
-from gold.data.scan import check_completion_field, other_columns, refuse_mixed_splits, split_marks
+from gold.data.scan import check_completion_field
 from gold.data.sources import open_splits, pick_split
 from gold.data.split_names import judging_split
 from gold.derivation.options import DeriveOptions

@@ -16,9 +16,10 @@ from gold import _core
 from gold.data.context import for_teacher
 from gold.data.example import Example
 from gold.data.images import open_image, unread_image_columns
+from gold.data.layout import why_prompts_lack_their_input
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import downloading_ahead, prompt_rules, read_row, report_faulty_rows
-from gold.data.scan import check_completion_field, why_prompts_lack_their_input
+from gold.data.scan import check_completion_field
 from gold.data.sources import folder_of, open_splits, pick_split
 from gold.data.split_names import judging_split
 from gold.disk import check_writable

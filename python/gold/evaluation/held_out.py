@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from gold.data.holdout import Prompts, Subset, trained_on
+from gold.data.layout import split_marks
 from gold.data.lineage import lineage_of, unseen_keys, untrained_keys
 from gold.data.messages import by_plain_name
 from gold.data.prompt_keys import VERSION
 from gold.data.rows import read_row
-from gold.data.scan import STREAM_PREVIEW, preview, split_marks
+from gold.data.scan import STREAM_PREVIEW, preview
 from gold.data.split_names import judging_split
 from gold.evaluation.served import is_served
 from gold.models.origin import Origin, adapter_fingerprint, files_fingerprint

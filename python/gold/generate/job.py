@@ -19,7 +19,6 @@ from gold.data.excerpts import SingleTurn, turns_for_a_store
 from gold.data.messages import RefusedRowError
 from gold.data.rows import prompt_rules, read_row
 from gold.data.scan import (
-    RowValidator,
     Scan,
     check_completion_field,
     check_contexts,
@@ -41,6 +40,7 @@ from gold.data.stored import (
     has_added_prompt,
     read_manifest,
 )
+from gold.data.validators import RowValidator
 from gold.generate import engines
 from gold.generate.authors import Author, TokenAuthor
 from gold.generate.chat import ChatAuthor

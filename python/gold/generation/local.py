@@ -231,9 +231,8 @@ def _within_positions(
     rooms = {row: min(wanted, positions - len(prompt)) for row, prompt in enumerate(prompts)}
     while rooms:
         config.max_new_tokens = min(rooms.values())
-        for row, ids in zip(
-            rooms, write([prompts[row] + samples[row] for row in rooms], config), strict=True
-        ):
+        written = write([prompts[row] + samples[row] for row in rooms], config)
+        for row, ids in zip(rooms, written, strict=True):
             samples[row] += ids
             rooms[row] -= len(ids)
         rooms = {

@@ -13,9 +13,9 @@ from gold.data.example import Example
 from gold.data.images import fingerprint
 from gold.data.routing import Router
 from gold.data.samples import with_sample
-from gold.data.scan import NOTHING_TO_SAMPLE
 from gold.data.tensors import Pixels, Prompt
 from gold.data.tokenize import STUDENT, TEACHER, ExampleTokenizer, TokenizedExample
+from gold.data.validators import NOTHING_TO_SAMPLE
 from gold.generation.base import Generator, as_greedy
 from gold.models.collectives import on_any_process
 from gold.options.sampling import SamplingOptions

@@ -6,8 +6,8 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import TrainerState
 
-from gold.data.example import Example, read_parts
-from gold.data.scan import is_unfinished_thought
+from gold.data.example import Example
+from gold.data.scan import is_unfinished_thought, says_something
 from gold.models.collectives import on_any_process
 from gold.training.parts import RunParts
 from gold.training.run.files import RunFiles
@@ -49,7 +49,7 @@ class IdleWatch:
         self._check_thoughts_end(examples)
         if self._unanswered_steps is None:
             return
-        has_answer = any(each.sampled_by != "teacher" or _says_something(each) for each in examples)
+        has_answer = any(each.sampled_by != "teacher" or says_something(each) for each in examples)
         self._unanswered_steps = None if on_any_process(has_answer) else self._unanswered_steps + 1
         if self._unanswered_steps == _MOST_EMPTY_STEPS:
             cause = "Check its chat template, and that it suits these prompts"
@@ -90,9 +90,3 @@ class IdleWatch:
                 f"in {count} steps, every prompt's samples got equal rewards, so nothing was learnt. Check "
                 "the reward functions on some samples, or let a teacher help with distillation_weight"
             )
-
-
-def _says_something(example: Example) -> bool:
-    """Whether its last turn has an answer or a call, beside any reasoning."""
-    parts = read_parts(example.last_turn or {"content": example.completion or ""})
-    return bool(parts.answer.strip() or parts.calls)

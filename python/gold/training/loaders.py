@@ -21,16 +21,9 @@ from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, shuffling_seed
 from gold.data.prompt_keys import PromptKeys
 from gold.data.rows import read_row, usable_examples
-from gold.data.scan import (
-    RowValidator,
-    Scan,
-    StreamValidator,
-    place,
-    preview,
-    scan_dataset,
-    stable_text,
-)
+from gold.data.scan import Scan, place, preview, scan_dataset, stable_text
 from gold.data.tensors import Tensors, unpad_prompts
+from gold.data.validators import RowValidator, StreamValidator
 from gold.generation.base import seeded
 from gold.models.collectives import as_on_main_process, on_all_processes, on_any_process, on_main_process
 from gold.options.data import ColumnOptions

@@ -14,16 +14,11 @@ from gold.config import GOLDConfig
 from gold.data.collator import COLLATOR_OPTIONS, Padding, example_fields
 from gold.data.example import Example
 from gold.data.images import without_images
+from gold.data.layout import refuse_mixed_splits
 from gold.data.order import UsableRows
-from gold.data.scan import (
-    NOTHING_TO_SAMPLE,
-    Scan,
-    check_completion_field,
-    check_contexts,
-    has_reasoning,
-    refuse_mixed_splits,
-)
+from gold.data.scan import Scan, check_completion_field, check_contexts, has_reasoning
 from gold.data.tokenize import STUDENT, PairTokenizer, TokenizedPair
+from gold.data.validators import NOTHING_TO_SAMPLE
 from gold.loss.criterion import Criterion
 from gold.options.fields import refuse_without
 from gold.options.loss import LossOptions

@@ -12,14 +12,9 @@ from gold.data.holdout import HeldOut
 from gold.data.lineage import Seen
 from gold.data.messages import typed_rows
 from gold.data.rows import are_mostly_open_chats, prompt_rules
-from gold.data.scan import (
-    STREAM_PREVIEW,
-    RowValidator,
-    Scan,
-    preview,
-    refuse_prompts_without_input,
-)
+from gold.data.scan import STREAM_PREVIEW, Scan, preview, refuse_prompts_without_input
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, TeacherInfo, is_stored, read_teacher
+from gold.data.validators import RowValidator
 from gold.models.collectives import on_main_process
 from gold.options.data import PromptRules
 from gold.rollout.rewards import Rewards

@@ -62,11 +62,11 @@ def completion_room(longest: Longest, ceiling: int, is_open: bool, reasons: bool
     wanted = answer_room(longest.answer)
     if is_open:
         wanted = max(wanted, _OPEN_REASONING if reasons else _OPEN_ANSWER)
-    left = ceiling - longest.prompt
     if keeps_prompts:
         least = ceiling // 2
     else:
         # Prompts come first, but one that cannot fit anyway must not leave all rows without room.
+        left = ceiling - longest.prompt
         least = min(left, ceiling // 4) if left >= LEAST_ANSWER_ROOM else ceiling // 4
     return min(wanted, max(ceiling - math.ceil(longest.prompt * _MARGIN), least, 1))
 

@@ -137,7 +137,7 @@ def follow(name: str, folder: Path) -> str:
     # An adapter is recorded under its base's name, and is known by its weights.
     adapters = {model.get("adapter") for model in models} - {None}
     for path in moved:
-        if adapters and adapter_fingerprint(path) in adapters and place == root:
+        if place == root and adapters and adapter_fingerprint(path) in adapters:
             return str(path)
     recorded = {Path(str(model.get("name"))).expanduser().resolve() for model in models}
     for path in moved:
