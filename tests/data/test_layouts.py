@@ -55,7 +55,7 @@ def test_answers_to_one_prompt_are_not_taught_without_their_input(make_trainer):
 
 
 @pytest.mark.parametrize("choices", [{"opa": "Ann", "opb": "Bob"}, {"Answer A": "Ann", "Answer B": "Bob"}])
-@pytest.mark.parametrize("answer", ["B", "B)", "answer_b", "2", None])
+@pytest.mark.parametrize("answer", ["B", "B)", "answer_b", "2", "B. Bob", "Bob", None])
 def test_choices_are_not_left_unread_under_other_names(choices, answer):
     with pytest.raises(ValueError, match="no model would read its columns"):
         read_row({"question": "Who?", "answer": answer, **choices}, STRICT)
@@ -84,9 +84,56 @@ def test_what_only_looks_like_such_a_layout_is_read(columns, read):
     assert read in read_row({"question": "Who wrote the book?", "answer": "Ann", **columns}, STRICT).question
 
 
-@pytest.mark.parametrize("body", ["Q: Who?\nA: Ann wrote all of it.</s>", "<p>Ann wrote all of it.</p>"])
-def test_a_body_that_gives_the_answer_away_is_not_read(body):
-    assert (
-        read_row({"question": "Who?", "answer": "Ann wrote all of it.", "body": body}, STRICT).question
-        == "Who?"
+def test_a_body_that_is_the_row_written_out_is_not_read():
+    row = {
+        "question": "Who?",
+        "answer": "Ann wrote all of it.",
+        "body": "Q: Who?\nA: Ann wrote all of it.</s>",
+    }
+    assert read_row(row, STRICT).question == "Who?"
+
+
+def test_bodies_that_are_mostly_their_answers_are_refused(make_trainer):
+    answers = [f"Ann wrote {count} of them." for count in range(4)]
+    rows = [{"question": f"Who {each[10]}?", "answer": each, "body": f"<p>{each}</p>"} for each in answers]
+    with pytest.raises(ValueError, match="'body' of train_dataset is mostly the answer"):
+        make_trainer(train_dataset=rows)
+
+
+def test_one_text_that_needs_no_edit_is_read_like_the_others(make_trainer):
+    rows = [
+        {"prompt": "Mend it.", "body": f"She go to {n}.", "completion": f"She goes to {n}."} for n in "AB"
+    ]
+    rows.append(
+        {
+            "prompt": "Mend it.",
+            "body": "It is already quite right.",
+            "completion": "It is already quite right.",
+        }
     )
+    assert len(make_trainer(train_dataset=rows)._run.parts.training.usable) == 3
+    assert read_row(rows[-1], STRICT).question == "Mend it.\n\nIt is already quite right."
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "article"),
+    [
+        ("How do I log in?", "", "Help. How do I log in? Press the red button."),
+        ("What is the capital of Peru?", "Lima", "What is the capital of Chile? Its neighbour has Lima."),
+    ],
+)
+def test_an_article_that_is_like_the_question_is_read(question, answer, article):
+    assert article in read_row({"question": question, "answer": answer, "article": article}, STRICT).question
+
+
+def test_many_answers_to_many_conversations_are_no_instruction(make_trainer):
+    greeting = chat("Hi", "Hello")["messages"]
+    rows = [
+        {
+            "messages": greeting + chat(f"Topic {topic}?", f"Fact {at}")["messages"],
+            "critique": f"Good {topic} {at}",
+        }
+        for topic in range(20)
+        for at in range(32)
+    ]
+    assert make_trainer(train_dataset=rows)._run.parts.training.unusable == 0

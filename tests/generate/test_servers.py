@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import gold
 from gold.data.encoder import Encoder
+from gold.data.example import read_parts
 from gold.data.rows import read_row
 from gold.data.sources import open_splits
 from gold.generate.chat import _ids_by_spelling
@@ -864,7 +865,8 @@ def test_a_limit_that_leaves_no_answers_stops_the_buying(ask, served, capsys, re
     assert "on its first 32 rows, the teacher used up max_completion_length" in capsys.readouterr().err
     assert len(prompts(served)) == 32
     if reasoning:
-        assert len(ask("--reasoning", "keep", rows=rows)) == 100
+        assert ask("--batch_size", 8, "--reasoning", "keep", rows=rows) == 1
+        assert len(ask("--reasoning", "keep_unfinished", rows=rows)) == 100
         assert len(prompts(served)) == 68
 
 
@@ -875,9 +877,10 @@ def test_a_store_of_unfinished_reasoning_is_taught_only_if_asked_for(ask, served
         "teacher_model": None,
         "uld_crossentropy_weight": None,
     }
-    with pytest.raises(ValueError, match="2 of the store's 3 answers were cut off in their reasoning"):
-        make_trainer(**run)
-    assert make_trainer(**run, reasoning="keep").train().global_step == 2
+    for reasoning in (None, "keep"):
+        with pytest.raises(ValueError, match="2 of the store's 3 answers were cut off in their reasoning"):
+            make_trainer(**run, reasoning=reasoning)
+    assert make_trainer(**run, reasoning="keep_unfinished").train().global_step == 2
 
 
 def test_no_answer_is_bought_without_the_rows_document(ask, served, capsys):
@@ -906,3 +909,56 @@ def test_a_served_teacher_is_judged_with_its_system_prompt(ask, served, make_tra
         served.requests.clear()
         gold.evaluate(tmp_path / "run", questions("Who?"), teacher=address, max_completion_length=4)
         assert prompts(served) == ["Be brief."]
+
+
+def test_no_answer_is_bought_for_a_conversation_without_its_context(ask, served, capsys):
+    rows = [chat(f"Who signed contract {n}?") | {"context": f"Ann {n} signed it."} for n in range(4)]
+    assert ask(rows=rows) == 1
+    assert "without the column 'context'. If the prompts are about it, write" in capsys.readouterr().err
+    assert not prompts(served)
+    assert len(ask("--dataset_messages_field", "messages", rows=rows)) == 4
+
+
+def test_a_context_that_the_system_turn_holds_is_not_missed(ask, served):
+    served.fault = lambda path, _: says("So.") if path == CHAT else None
+
+    def row(text):
+        turns = [{"role": "system", "content": text}, {"role": "user", "content": f"Who {len(text)}?"}]
+        return {"messages": turns, "context": text}
+
+    assert len(ask(rows=[row(f"Ann{'e' * n} signed it.") for n in range(4)])) == 4
+
+
+@pytest.mark.parametrize("tag", ["thought", "reasoning"])
+@pytest.mark.parametrize("is_servers_own", [True, False])
+def test_a_tag_is_reasoning_only_if_the_server_writes_it_unasked(ask, served, tag, is_servers_own):
+    text = f"<{tag}>Hm.</{tag}>\nSo."
+    by_prompt(served, {"Why?": [says(text)], QUESTION["content"]: [says(text)] * is_servers_own})
+    answer = ask(rows=questions("Why?"))[0]["messages"][-1]
+    parts = read_parts(answer)
+    assert (parts.reasoning, parts.answer) == (("Hm.", "So.") if is_servers_own else (None, text))
+
+
+def test_a_refusal_is_not_bought_again_at_a_higher_limit(ask, served):
+    by_prompt(served, {"A": [says(None, refusal="No.")], "B": [says("Well", "length")]})
+    assert len(ask("--max_completion_length", 8, rows=questions(*"ABC"))) == 2
+    prompts(served)
+    assert len(ask("--max_completion_length", 16, rows=questions(*"ABC"))) == 2
+    assert prompts(served) == ["B"]
+
+
+def test_a_row_that_was_never_answered_does_not_hide_a_low_limit(ask, served, capsys):
+    rows = questions(*map(str, range(100)))
+    by_prompt(
+        served, {row["question"]: [says("", "length")] for row in rows} | {"5": [says(None, refusal="No.")]}
+    )
+    assert ask("--batch_size", 8, rows=rows) == 1
+    assert "on its first 39 rows, the teacher used up" in capsys.readouterr().err
+
+
+def test_a_store_with_whole_answers_goes_on_through_hard_rows(ask, served):
+    rows = questions(*map(str, range(60)))
+    hard = {row["question"]: [says("", "length", reasoning_content="Hm")] for row in rows[8:]}
+    by_prompt(served, hard | {"8": [(401, {"error": "No key."}), says("", "length")]})
+    assert ask("--batch_size", 8, rows=rows) == 1
+    assert len(ask("--batch_size", 8, rows=rows)) == 59

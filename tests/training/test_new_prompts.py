@@ -56,6 +56,20 @@ def test_duplicates_and_broken_prompts_are_left_out(reply, fault):
     assert written.prompts == [f"{good}\n"]
 
 
+@pytest.mark.parametrize(
+    "form", ["Sure! Here's another one:\n\n{}", 'Here is a message with other details:\n"{}"', "{}"]
+)
+def test_a_chat_models_own_words_are_no_part_of_a_prompt(form):
+    prompt = f"{INSTRUCTION}70 and 9 dogs"
+    assert write_prompts(replying([form.format(prompt)]), 1, SUMS, None, 0, ()).prompts == [f"{prompt}\n"]
+
+
+@pytest.mark.parametrize("real", [["Here is a review:\nGood."], []])
+def test_a_prompt_may_introduce_its_own_text(real):
+    prompt = "Here is a review:\nToo long. Is it kind?"
+    assert write_prompts(replying([prompt]), 1, real, "Reviews", 0, ()).prompts == [prompt]
+
+
 def test_a_model_that_cannot_write_prompts_is_given_up_after_one_round():
     ask = replying(f'{{"sum": {number}}}' for number in count())
     with pytest.raises(ValueError, match="name a general chat model as prompt_writer"):

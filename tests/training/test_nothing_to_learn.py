@@ -328,8 +328,9 @@ def test_the_lengths_that_gold_chose_keep_prompts_whole_when_they_are_typed(make
 
 def test_rows_that_reason_for_longer_than_the_student_reads_are_refused(make_trainer, short):
     run = {"model": short, "train_dataset": [chat("Why?", f"<think>{'zq ' * 99}</think>So.")]}
-    with pytest.raises(ValueError, match="1 of 1 rows that were tried reason for more than the 256 tokens"):
-        make_trainer(**run)
+    for reasoning in (None, "keep"):
+        with pytest.raises(ValueError, match="1 of 1 rows that were tried reason for more than the 256"):
+            make_trainer(**run, reasoning=reasoning)
     assert make_trainer(**run, reasoning="drop").train().global_step == 2
     long_answer = run | {"train_dataset": [chat("Why?", f"<think>Hm.</think>{'zq ' * 99}")]}
     with pytest.warns(UserWarning, match="most rows are cut"):
@@ -345,14 +346,26 @@ def test_a_teacher_that_seldom_ends_its_reasoning_stops_the_run(make_trainer, mo
     pieces = tokenizer("pieces")
     monkeypatch.setattr(ModelGenerator, "generate", generate)
     run = {"train_dataset": [chat(f"Why {number}?") for number in range(4)], "max_steps": 8}
-    with pytest.raises(ValueError, match="12 of 16 answers were cut off in the teacher's reasoning"):
-        make_trainer(**run).train()
-    assert make_trainer(**run, reasoning="keep").train().global_step == 8
+    for reasoning in (None, "keep"):
+        with pytest.raises(ValueError, match="12 of 16 answers were cut off in the teacher's reasoning"):
+            make_trainer(**run, reasoning=reasoning).train()
+    with pytest.raises(ValueError, match="6 of 8 answers were cut off in the teacher's reasoning"):
+        make_trainer(**run | {"max_steps": 4}).train()
+    saves = {"save_strategy": "steps", "save_steps": 8}
+    assert make_trainer(**run, **saves, reasoning="keep_unfinished").train().global_step == 8
+    # A run is judged once, by its first steps.
+    assert make_trainer(**run | {"max_steps": 20}).train(resume_from_checkpoint=True).global_step == 20
 
 
 def test_a_row_of_numbers_is_measured_though_others_have_more_bytes(make_trainer):
     prose = [chat("the " * 400 + str(number), "So.") for number in range(10)]
     numbers = chat("9071 " * 300, "So.")
     trainer = make_trainer(train_dataset=[*prose, numbers])
-    assert max(trainer._run.parts.training.longest_prompts)[1] == len(prose)
+    assert len(prose) in trainer._run.parts.training.longest_prompts.indices
     assert not trainer._run.parts.tokenizer.tokenize_rows([numbers])[0].pairs[0].truncated
+
+
+def test_a_row_of_prose_is_measured_though_others_have_more_signs(make_trainer):
+    tables = [chat("+---+" * 100 + str(number), "So.") for number in range(10)]
+    trainer = make_trainer(train_dataset=[chat("the " * 200, "So."), *tables])
+    assert 0 in trainer._run.parts.training.longest_prompts.indices

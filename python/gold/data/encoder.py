@@ -141,8 +141,11 @@ class Encoder:
 
     def without_empty_block(self, text: str) -> str:
         """Returns a sample's text for the user's functions, to which the template's block means nothing."""
-        block = self.ignores_empty_reasoning and self._form.empty_block.match(text.lstrip())
-        return text.lstrip()[block.end() :] if block else text
+        if not self.ignores_empty_reasoning:
+            return text
+        # GLM's block begins with a line break, and another model may write one before its own.
+        block = self._form.empty_block.match(text) or self._form.empty_block.match(text.lstrip())
+        return block.string[block.end() :] if block else text
 
     def _with_ending(self, prompt: list[int], old: str, new: str) -> list[int]:
         kept = len(prompt)

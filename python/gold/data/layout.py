@@ -8,7 +8,7 @@ from typing import Any
 from gold.data.example import Example
 from gold.data.messages import Label, by_plain_name
 from gold.data.rows import TEACHER_ID
-from gold.data.shapes import PASSAGES_OR_ANSWERS, is_unread_passage
+from gold.data.shapes import PASSAGE_COLUMNS, PASSAGES_OR_ANSWERS, is_unread_passage
 from gold.data.split_names import splits_in
 from gold.options.data import opens_a_template
 
@@ -28,6 +28,8 @@ class Layout:
         self._endings: list[str] = []
         """The special tokens that answers end with."""
         self._with_passage: Counter[str] = Counter()
+        self._given_away: Counter[str] = Counter()
+        """By column, the rows in which the passage is mostly their answer."""
         self._without_passage: dict[str, list[int]] = defaultdict(list)
         """By column, the rows in which it was taken for the whole row, written out."""
 
@@ -46,6 +48,8 @@ class Layout:
         for column in cells.keys() & PASSAGES_OR_ANSWERS:
             if column in example.columns:
                 self._with_passage[column] += 1
+                passage = str(cells[column])
+                self._given_away[column] += answer in passage and 2 * len(answer) >= len(passage)
             elif isinstance(cells[column], str) and cells[column].strip() not in example.question:
                 self._without_passage[column].append(index)
 
@@ -67,6 +71,12 @@ class Layout:
                 f"the answers or texts of {name} end with {self._endings[0]!r}, which would be taught as "
                 "plain text. Remove it: gold adds each model's own stop token"
             )
+        for column, count in sorted(self._given_away.items()):
+            if 2 * count > self._with_passage[column] and column != "text":
+                raise ValueError(
+                    f"the column {column!r} of {name} is mostly the answer, which it would give away. Remove "
+                    "it, or if the prompts are about it, rename it to 'context'"
+                )
         for column, rows in sorted(self._without_passage.items()):
             if len(rows) < self._with_passage[column]:
                 raise ValueError(
@@ -132,18 +142,30 @@ def why_prompts_lack_their_input(examples: Sequence[Example], known: Collection[
 
 
 def why_a_passage_is_unread(examples: Sequence[Example], known: Collection[str]) -> str | None:
-    """Beside a question with no answer, a column such as `document` might be either its passage or that."""
+    """Where most rows have no answer, and a passage that the teacher would not be shown."""
     unread = Counter(
-        name
-        for example in examples
-        if example.completion is None
-        for name, value in other_columns(example).items()
-        if name in PASSAGES_OR_ANSWERS and name not in known and is_unread_passage(value, example.question)
+        name for example in examples if example.completion is None for name in _unread_passages(example)
     )
     for name, count in unread.items():
-        if 2 * count > len(examples):
-            return (
-                f"the teacher would answer without the column {name!r}. If the prompts are about it, rename "
-                f"it to 'context'. If it is their answer, set --dataset_completion_field {name}"
+        if name in known or 2 * count <= len(examples):
+            continue
+        if name in PASSAGE_COLUMNS or name == "context":
+            # Only beside a conversation, which is read as it stands, does such a column go unread.
+            remedy = "If the prompts are about it, write it into them"
+        else:
+            remedy = (
+                "If the prompts are about it, rename it to 'context'. If it is their answer, set "
+                f"--dataset_completion_field {name}"
             )
+        return f"the teacher would answer without the column {name!r}. {remedy}"
     return None
+
+
+def _unread_passages(example: Example) -> list[str]:
+    prompt = example.prompt
+    asked = prompt if isinstance(prompt, str) else " ".join(turn["content"] for turn in prompt)
+    return [
+        name
+        for name, value in other_columns(example).items()
+        if name in ("context", *PASSAGE_COLUMNS, *PASSAGES_OR_ANSWERS) and is_unread_passage(value, asked)
+    ]

@@ -65,6 +65,34 @@ _MOST_OTHER_COLUMNS = 64
 _COUNTED_PROMPTS = 1024
 
 
+class LongestRows:
+    """The few rows that may have the most tokens, found without a tokenizer.
+
+    Bytes would miss a row of numbers, and the guess at tokens a row of prose beside ruled tables.
+    """
+
+    def __init__(self) -> None:
+        self._by_bytes: list[tuple[int, int]] = []
+        self._by_tokens: list[tuple[int, int]] = []
+
+    def see(self, text: bytes, index: int) -> None:
+        for heap, size in ((self._by_bytes, len(text)), (self._by_tokens, _likely_tokens(text))):
+            heapq.heappush(heap, (size, index))
+            if len(heap) > _LONGEST:
+                heapq.heappop(heap)
+
+    @property
+    def indices(self) -> set[int]:
+        return {index for _, index in self._by_bytes + self._by_tokens}
+
+
+def _likely_tokens(text: bytes) -> int:
+    """Four bytes of English words make a token, two of other scripts, and one of digits and signs."""
+    rest = text.translate(None, _WORD_BYTES)
+    signs = len(rest.translate(None, _NON_ASCII_BYTES))
+    return (len(text) - len(rest)) // 4 + (len(rest) - signs) // 2 + signs
+
+
 @dataclass
 class Scan:
     """What a data set holds. For a stream, what its first rows hold."""
@@ -102,9 +130,11 @@ class Scan:
     """Rows with a weight above 0."""
     instructive: int = 0
     """Those of them whose answer is not empty."""
-    longest_prompts: list[tuple[int, int]] = field(default_factory=list)
-    longest_answers: list[tuple[int, int]] = field(default_factory=list)
-    """The likely tokens and the index of a few rows each. Documents are not among them."""
+    longest_prompts: LongestRows = field(default_factory=LongestRows)
+    longest_answers: LongestRows = field(default_factory=LongestRows)
+    """Documents are in neither."""
+    first_prompts: set[int] = field(default_factory=set)
+    """The hashes of distinct prompts, until there are too many to be mere instructions."""
     rejected: int = 0
     """The unusable rows that the data itself marks as bad."""
     longest_document: int = 0
@@ -156,19 +186,19 @@ class Scan:
     @property
     def has_few_prompts(self) -> bool:
         """Whether the prompts may be so few that they are only instructions. A store's were checked."""
-        return len(self.variable_prompts) <= MOST_INSTRUCTIONS and not self.stored
+        return len(self.first_prompts) <= MOST_INSTRUCTIONS and not self.stored
 
     def measure(self, example: Example, index: int) -> None:
-        """Notes the row if it is among the longest."""
+        """Notes the row if it is among the longest, or has one of the first prompts."""
         answer = stable_text(example.last_turn or example.completion).encode(errors="replace")
         if example.is_document:
             self.longest_document = max(self.longest_document, len(answer))
             return
         prompt = stable_text([example.prompt, example.template_options]).encode(errors="replace")
-        for longest, text in ((self.longest_prompts, prompt), (self.longest_answers, answer)):
-            heapq.heappush(longest, (_likely_tokens(text), index))
-            if len(longest) > _LONGEST:
-                heapq.heappop(longest)
+        self.longest_prompts.see(prompt, index)
+        self.longest_answers.see(answer, index)
+        if len(self.first_prompts) <= MOST_INSTRUCTIONS:
+            self.first_prompts.add(hash(prompt))
 
     def report(self) -> str:
         more = (
@@ -176,13 +206,6 @@ class Scan:
         )
         count = f"{self.unusable:,} of {self.unusable + len(self.usable):,} rows of {self.name}"
         return f"{count} cannot be used:\n  " + "\n  ".join(self.faults) + more
-
-
-def _likely_tokens(text: bytes) -> int:
-    """Four bytes of English words make a token, two of other scripts, and one of digits and signs."""
-    rest = text.translate(None, _WORD_BYTES)
-    signs = len(rest.translate(None, _NON_ASCII_BYTES))
-    return (len(text) - len(rest)) // 4 + (len(rest) - signs) // 2 + signs
 
 
 def place(dataset: RowSource, name: str, index: int) -> str:
@@ -317,11 +340,12 @@ def refuse_prompts_without_input(
     rows: Iterable[Any], options: ColumnOptions, known: Collection[str] = ()
 ) -> None:
     """Refuses rows whose prompts are about a column that goes unread. Those in `known` have another use."""
-    if options.use_privileged_context or options.dataset_prompt_field:
+    if options.use_privileged_context or options.dataset_prompt_field or options.dataset_messages_field:
         return
     examples = usable_examples(islice(rows, STREAM_PREVIEW), options)
     if fault := why_prompts_lack_their_input(examples, known) or why_a_passage_is_unread(examples, known):
-        raise ValueError(f"{fault}. Otherwise set --dataset_prompt_field")
+        flag = "dataset_messages_field" if "messages" in examples[0].columns else "dataset_prompt_field"
+        raise ValueError(f"{fault}. Otherwise set --{flag}")
 
 
 def check_completion_field(options: ColumnOptions, has_completions: bool, columns: Iterable[str]) -> None:

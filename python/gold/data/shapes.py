@@ -27,7 +27,7 @@ MAX_ROW_CHARACTERS, MAX_DEPTH = 10_000_000, 64
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
 ANSWER_COLUMNS = ("completion", "output", "answer", "response")
 
-_PASSAGE_COLUMNS = ("passage", "contexts", "documents", "schema")
+PASSAGE_COLUMNS = ("passage", "contexts", "documents", "schema")
 # In a row with no answer, these may be the answer.
 PASSAGES_OR_ANSWERS = ("text", "body", "article", "document")
 # A shorter input may stand in a prompt by chance, as "no" does in "spam or not".
@@ -35,6 +35,7 @@ _LEAST_CHARACTERS_OF_A_COPY = 20
 _CHOICE_COLUMN = re.compile(r"(op)?[a-e]|(option|choice)[ _]?[a-e1-5]")
 # Beside an answer that names none of them, these are other models' answers.
 _LETTERED_ANSWER_COLUMN = re.compile(r"answer[ _]?[a-e]")
+_LABEL_OF_A_CHOICE = re.compile(r"(?i)\W*(answer[ _]?)?[a-e0-5](\W*$|[.):] )")
 _KEYS_OF_PASSAGES = {"text", "content", "contents", "page_content", "passage_text", "sentences", "contexts"}
 _KEYS_OF_CHOICES = {"text", "label"}
 _SWITCHES = ("on", "off", "true", "false", "low", "medium", "high")
@@ -288,13 +289,15 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
     others = ["context"] if is_named else ["context", "question"]
     if is_strict and not is_named:
         has_place_for_answer = answer is not None or _has_blank_answer(cells, columns)
-        others += [*_PASSAGE_COLUMNS, *(PASSAGES_OR_ANSWERS if has_place_for_answer else ())]
+        others += [*PASSAGE_COLUMNS, *(PASSAGES_OR_ANSWERS if has_place_for_answer else ())]
     for name in others:
         value = cells.values.get(name)
-        answered = "" if answer is None else str(answer).strip()
-        may_be_whole_row = name == "text" or (name in PASSAGES_OR_ANSWERS and answered in str(value))
-        is_whole_row = may_be_whole_row and _is_whole_row(str(value), own, answered, asked == "instruction")
-        is_nested = name in ("context", *_PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
+        written = str(value), own, "" if answer is None else str(answer).strip()
+        if name == "text":
+            is_whole_row = _is_whole_row(*written, may_be_edited=asked == "instruction")
+        else:
+            is_whole_row = name in PASSAGES_OR_ANSWERS and _has_question_then_answer(*written)
+        is_nested = name in ("context", *PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
         is_text = isinstance(value, str) or (is_nested and is_strict)
         if is_text and not (name in cells.read or name == judged or is_whole_row):
             passage = cells.passages(name)
@@ -321,13 +324,20 @@ def _is_whole_row(text: str, question: str, answer: str, may_be_edited: bool) ->
     return question in text and (answer in text or len(question) >= len(text) / 2)
 
 
+def _has_question_then_answer(text: str, question: str, answer: str) -> bool:
+    """A stop token or a closing tag may follow the answer."""
+    return bool(answer) and question in text and answer in text[-len(answer) - _LEAST_CHARACTERS_OF_A_COPY :]
+
+
 def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: object) -> None:
     """Raises if a question lacks its row's choices. gold cannot tell how its answer labels them."""
     found = {name: cells.values[name] for name in ("choices", "options", "answer_choices") if name in cells}
     # Numbers in columns such as `a` and `b` are more often those of a sum, unless the answer names one.
     named = list(filter(_CHOICE_COLUMN.fullmatch, cells.values))
-    if answer is None or re.fullmatch(r"(?i)\W*(answer[ _]?)?[a-e0-5]\W*", str(answer)):
-        named += filter(_LETTERED_ANSWER_COLUMN.fullmatch, cells.values)
+    lettered = list(filter(_LETTERED_ANSWER_COLUMN.fullmatch, cells.values))
+    is_one_of_them = str(answer).strip() in (str(cells.values[name]).strip() for name in lettered)
+    if answer is None or is_one_of_them or _LABEL_OF_A_CHOICE.match(str(answer)):
+        named += lettered
     is_quiz = str(answer).strip().lower() in named
     one_each = [
         name for name in named if is_quiz or len(name) > 1 or re.search(r"[^\W\d]", str(cells.values[name]))

@@ -288,7 +288,7 @@ class PairTokenizer:
         ]
 
     def _must_reason(self, prompts: Sequence[list[int]]) -> bool:
-        return must_open(self.encoders, prompts, self.options.reasoning == "keep")
+        return must_open(self.encoders, prompts, self.options.reasoning in ("keep", "keep_unfinished"))
 
     def _truncate(self, turns: Turns, readings: Sequence[Reading], loop: Encoded | None) -> Turns:
         """Cuts a row to `max_length`. Images and the teacher's context are set aside meanwhile, and stay."""

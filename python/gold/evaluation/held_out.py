@@ -161,7 +161,10 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
     for name in ("chat_prompts", "reasoning", "completion_only_loss"):
         if getattr(args, name) is None:
             setattr(args, name, _agreed(name, settings))
-    args.closes_open_block = all(own.get("teach_empty_reasoning") for own in settings.values())
+    # A student with no such block says nothing of how the others are to be read.
+    args.closes_open_block = not settings or any(
+        own.get("teach_empty_reasoning") for own in settings.values()
+    )
     for name in _COLUMNS:
         in_use = {run: own for run, own in settings.items() if _names_a_column(own, name, rows)}
         if in_use and not changed(args, [name]):

@@ -41,6 +41,7 @@ from gold.generate.chat_api import (
     may_be_cut_off_reasoning,
     read_answer,
     read_tokens,
+    reasoning_tag,
     speaks_of_reasoning,
     tokens_read,
     with_usage,
@@ -134,6 +135,7 @@ class ChatAuthor:
             with suppress(RefusedError, TimeoutError):
                 probe = self._probe({}, _PROBE_LENGTHS[1])
         self._template_opens_reasoning = closes_unopened_reasoning(probe)
+        self._reasoning_tag = reasoning_tag(probe)
         if name is None:
             warnings.warn(
                 "the store will hold only text. For scores too, set teacher_tokenizer_name_or_path",
@@ -311,7 +313,7 @@ class ChatAuthor:
         if isinstance(choice, LeftOut):
             return choice
         with self._client.expecting(_API):
-            answer = read_answer(choice)
+            answer = read_answer(choice, self._reasoning_tag)
         if isinstance(answer, LeftOut) or answer.is_cut_off:
             return None
         text = answer.parts.answer
@@ -380,7 +382,7 @@ class ChatAuthor:
 
     def _read(self, choice: dict[str, Any]) -> _Reply | LeftOut:
         with self._client.expecting(_API):
-            answer = read_answer(choice)
+            answer = read_answer(choice, self._reasoning_tag)
             if isinstance(answer, LeftOut):
                 return answer._replace(cause=self._client.shown(answer.cause))
             if closes_unopened_reasoning(choice):

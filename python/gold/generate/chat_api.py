@@ -72,8 +72,11 @@ class WrittenToken(NamedTuple):
     """Whether it is a character of several tokens. It has no scores, since those are its last piece's."""
 
 
-def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
-    """The teacher's answer in one of a reply's `choices`, or why it has nothing to teach."""
+def read_answer(choice: dict[str, Any], tag: str | None = None) -> Answer | LeftOut:
+    """The teacher's answer in one of a reply's `choices`, or why it has nothing to teach.
+
+    `tag` is the `reasoning_tag` of this server, if it has one.
+    """
     # Some servers send no message where a filter or the limit left nothing of it.
     message = (choice.get("message") or {}) if choice.get("finish_reason") else choice["message"]
     # JSON can hold half of a surrogate pair.
@@ -88,7 +91,8 @@ def read_answer(choice: dict[str, Any]) -> Answer | LeftOut:
         return LeftOut(f"the server withheld the answer, with the finish reason {reason!r}", is_final=True)
     if isinstance(content, str):
         content = _up_to_end_of_turn(content).removeprefix(_FINAL_CHANNEL)
-    for form in _OTHER_REASONING:
+    own_forms = [rf"(?s)\s*<{tag}>(?P<thought>.*?)(?:</{tag}>\s*(?P<answer>.*))?\Z"] if tag else []
+    for form in (*_OTHER_REASONING, *map(re.compile, own_forms)):
         found = form.match(content) if isinstance(content, str) else None
         if found:
             content = (
@@ -167,6 +171,16 @@ def as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
         return tool
     function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
     return {"type": "function", "function": function}
+
+
+def reasoning_tag(choice: dict[str, Any]) -> str | None:
+    """The tag that opens the reply to a plain question, as `thought` does Gemini's and `reasoning` Bedrock's.
+
+    In other replies such a tag may be a format that the prompt asks for, and so a part of the answer.
+    """
+    content = (choice.get("message") or {}).get("content")
+    found = re.match(r"\s*<(thought|thinking|reasoning)>", str(content))
+    return found[1] if found else None
 
 
 def closes_unopened_reasoning(choice: dict[str, Any]) -> bool:

@@ -299,18 +299,27 @@ class _Job:
         """Spares a long job that would end with nothing to teach. Its answers so far are kept."""
         if self.wasted is None:
             return
-        self.wasted = self.wasted + len(results) if all(map(self._is_wasted, results)) else None
-        if self.wasted and self.wasted >= _MOST_WASTED_ANSWERS:
-            raise ValueError(
-                f"on its first {self.wasted} rows, the teacher used up max_completion_length "
-                "before it began to answer, as in reasoning. Repeat this with a higher one. "
-                "To store unfinished reasoning, set --reasoning keep"
-            )
+        # A row that was left out for another cause tells nothing about the limit.
+        answers = [each for each in results if not isinstance(each, LeftOut) or each.is_at_limit]
+        self.wasted = self.wasted + len(answers) if all(map(self._is_wasted, answers)) else None
+        _, processes = rank_and_processes()
+        if self.wasted is None or self.wasted * processes < _MOST_WASTED_ANSWERS:
+            return
+        if self.writer.has_a_whole_answer():
+            # An earlier command or another process has had easier rows.
+            self.wasted = None
+            return
+        raise ValueError(
+            f"on its first {self.wasted} rows, the teacher used up max_completion_length "
+            "before it began to answer, as in reasoning. Repeat this with a higher one. "
+            "To store unfinished reasoning, set --reasoning keep_unfinished"
+        )
 
     def _is_wasted(self, result: Row | LeftOut) -> bool:
         if isinstance(result, LeftOut):
-            return result.is_at_limit
-        return self.options.reasoning is None and is_unfinished_thought(read_row(result, ColumnOptions()))
+            return True
+        is_wanted = self.options.reasoning == "keep_unfinished"
+        return not is_wanted and is_unfinished_thought(read_row(result, ColumnOptions()))
 
     def _shorter_answers(self, batch: list[_SourceRow], results: dict[str, Row | LeftOut]) -> dict[str, Row]:
         """The cut-off answers of the rows that cannot get longer ones. A server's failure is tried again."""

@@ -54,7 +54,9 @@ class GenerateOptions(ServerOptions, NewPromptOptions, ColumnOptions):
 
     varied_prompts: NonNegativeInt = option(0, "How many variations of the data's prompts to add.")
     seq_kd: bool = option(False, "Have the teacher answer even the rows that have a completion.")
-    reasoning: Reasoning = option(None, "drop stores the answers without it, and keep even if it is cut off.")
+    reasoning: Reasoning = option(
+        None, "drop stores the answers without it, and keep_unfinished even if all are cut off in it."
+    )
     temperature: NonNegative | None = option(None, "For sampling. 0 is greedy. Unset: the teacher's own.")
     top_p: PositiveShare | None = option(None, "For sampling. Unset: the teacher's own.")
     top_k: NonNegativeInt | None = option(None, "For sampling. 0 is no limit. Unset: the teacher's own.")

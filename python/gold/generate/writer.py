@@ -319,6 +319,13 @@ class StoreWriter:
         for key in [*table[KEY_COLUMN].to_pylist(), *left_out]:
             self._spare.forget_reply(key)
 
+    def has_a_whole_answer(self) -> bool:
+        """Whether any process or earlier command has stored a row that was not cut off."""
+        with self._holding():
+            shards = filter(Path.exists, _all_shards(self._folder, self._manifest))
+            files = [*(self._folder / _PARTS).glob("*/*.parquet"), *shards, *self._spare.row_files()]
+            return any(False in read_table(path, ["is_cut_off"])[0].to_pylist() for path in files)
+
     def set_aside(self, rows: pyarrow.Table | list[Row]) -> None:
         """Keeps `rows` as spare rows."""
         table = pyarrow.Table.from_pylist(rows, self._schema) if isinstance(rows, list) else rows

@@ -28,6 +28,7 @@ def check_adapter(student: PreTrainedModel, peft_config: "PeftConfig | None", is
             raise ValueError(
                 "the student already has an adapter: drop peft_config, or merge the adapter first"
             )
+        refuse_unloaded_adapter(student)
         if any(getattr(layer, "merged", False) for layer in layers):
             raise ValueError("the student's adapter is merged, and so cannot learn. Call unmerge_adapter()")
         faults = saving_faults(student)
@@ -46,6 +47,16 @@ def check_adapter(student: PreTrainedModel, peft_config: "PeftConfig | None", is
     else:
         return
     report_faults(faults, is_strict)
+
+
+def refuse_unloaded_adapter(student: Any) -> None:
+    """`merge_and_unload` takes the layers out of a `PeftModel`, which would then save an empty adapter."""
+    config = getattr(student, "active_peft_config", None)
+    if config and not (config.is_prompt_learning or any(map(is_adapter_layer, student.modules()))):
+        raise ValueError(
+            "the student's adapter has been unloaded, so its PeftModel is empty. Use the model that "
+            "merge_and_unload() returned. To save that one, assign it to trainer.model first"
+        )
 
 
 def has_trained_lora(student: Any) -> bool:
@@ -165,6 +176,12 @@ def _unsaved_base(student: PreTrainedModel) -> Iterator[str]:
     if not origin_of(student).is_users:
         return
     origin = identify_base(student)
+    if not origin.name:
+        warnings.warn(
+            "the student has no name, so its adapter is saved without a base to load it onto. Save the base "
+            "with save_pretrained, and start from that folder",
+            stacklevel=2,
+        )
     if origin.fingerprint != files_fingerprint(origin.folder):
         yield (
             f"the student's weights were changed after they were loaded from {origin.name!r}, so its adapter "

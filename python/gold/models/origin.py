@@ -13,7 +13,7 @@ import torch
 from huggingface_hub import constants, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.models.sharding import gathered
 from gold.options.credentials import without_credentials
@@ -107,7 +107,7 @@ def describe_name(name: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 _SAMPLES_A_WEIGHT = 1024
-_ATTRIBUTE = "gold_origin"
+_ATTRIBUTE, _TOKENIZER = "gold_origin", "gold_tokenizer"
 
 
 class Origin(NamedTuple):
@@ -170,6 +170,19 @@ def origin_of(model: PreTrainedModel) -> Origin:
 def set_origin(model: PreTrainedModel, origin: Origin) -> None:
     """`model` has no adapter around it."""
     vars(model)[_ATTRIBUTE] = origin
+
+
+def note_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Keeps a student's tokenizer with it, since that of its name may lack its new tokens or its template.
+
+    `model` has no adapter around it.
+    """
+    vars(model)[_TOKENIZER] = tokenizer
+
+
+def trained_tokenizer(model: object) -> PreTrainedTokenizerBase | None:
+    """The tokenizer of the last run that trained this very object, or the one that it was copied from."""
+    return getattr(model, _TOKENIZER, None)
 
 
 def identify_base(model: PreTrainedModel) -> Origin:

@@ -22,7 +22,7 @@ from gold.models.loading import (
     is_name,
     sharing_copy,
 )
-from gold.models.origin import identify_base, origin_of, set_origin
+from gold.models.origin import identify_base, origin_of, set_origin, trained_tokenizer
 from gold.models.precision.check import allow_float32
 from gold.models.precision.weights import widen_trained_weights
 from gold.models.sharding import is_sharded
@@ -44,6 +44,7 @@ _PLAIN_TEXT = (
     "by the window and talked about what we would do the next day."
 )
 _WRITTEN_TOKENS = 16
+_ROUND_ROWS = 8
 # As shares of a uniform guess's entropy, and of the loss on the same tokens in a random order.
 _ENTROPY_OF_A_TRAINED_MODEL = 0.4
 _LOSS_OF_A_READER = 0.9
@@ -160,14 +161,18 @@ def choose_teacher(
 def student_tokenizer(student: ModelSource, given: object, args: ModelOptions) -> PreTrainedTokenizerBase:
     """The tokenizer with the options' changes. It is a copy of one that the user has `given`."""
     own, hub = _name_of(student), hub_options(args.student_options)
+    if given is None:
+        given = trained_tokenizer(student)
     if given is None and not own:
         raise ValueError("the student has no name to load a tokenizer from: pass processing_class")
     tokenizer = load_tokenizer(own if given is None else given, **hub)
-    if given is not None and not is_name(given):
+    if given is None:
+        _check_has_not_grown(student, tokenizer, "student", "Pass their tokenizer as processing_class")
+    elif not is_name(given):
         tokenizer = copy.deepcopy(tokenizer)
     # An adapter that is passed as an object has only its base's name, and may bring embeddings of its own.
     has_new_embeddings = not is_name(student) and hasattr(student.get_input_embeddings(), "modules_to_save")
-    if given is not None and own and not has_new_embeddings:
+    if given not in (None, trained_tokenizer(student)) and own and not has_new_embeddings:
         check_against_own(tokenizer, own, hub, "student", "processing_class")
     for name in ("eos_token", "pad_token"):
         token = getattr(args, name)
@@ -178,6 +183,22 @@ def student_tokenizer(student: ModelSource, given: object, args: ModelOptions) -
     if args.chat_template_path is not None:
         tokenizer.chat_template = _read_template(args.chat_template_path)
     return tokenizer
+
+
+def _check_has_not_grown(model: ModelSource, own: PreTrainedTokenizerBase, role: str, remedy: str) -> None:
+    """Refuses the tokenizer of a model's name, if the object has since been given rows for new tokens."""
+    if is_name(model):
+        return
+    folder, rows = origin_of(model).folder, embedding_rows(model)
+    # Embeddings that were only padded, for speed, have a round size.
+    if folder is None or rows <= len(own) or rows % _ROUND_ROWS == 0:
+        return
+    config = PreTrainedConfig.get_config_dict(folder)[0]
+    if rows > (config.get("text_config") or config).get("vocab_size", rows):
+        raise ValueError(
+            f"the {role} has embeddings for {rows - len(own):,} tokens that the tokenizer of "
+            f"{_name_of(model)!r} lacks. {remedy}"
+        )
 
 
 def _read_template(source: str) -> str:
@@ -198,6 +219,9 @@ def teacher_tokenizer(
 ) -> Any:
     if teacher is None:
         return student_tokenizer
+    trained = trained_tokenizer(teacher)
+    if trained is not None and not (args.teacher_tokenizer_name_or_path or args.teacher_model_name_or_path):
+        return copy.deepcopy(trained)
     own = str(args.teacher_model_name_or_path or _name_of(teacher))
     hub = hub_options(args.teacher_options)
     source = args.teacher_tokenizer_name_or_path or own
@@ -207,6 +231,8 @@ def teacher_tokenizer(
         if _name_of(teacher) not in ("", source):
             option = "teacher_tokenizer_name_or_path" if source != own else f"the tokenizer of {source!r}"
             check_against_own(tokenizer, _name_of(teacher), hub, "teacher", option)
+        elif not args.teacher_tokenizer_name_or_path:
+            _check_has_not_grown(teacher, tokenizer, "teacher", "Set teacher_tokenizer_name_or_path")
         return tokenizer
     if is_name(student) or embedding_rows(student) != embedding_rows(teacher):
         raise ValueError(
@@ -256,6 +282,11 @@ def make_trainable(
         adapter.revision = origin_of(student).revision or adapter.revision
     if not _is_trainable(student):
         raise ValueError("the student has no trainable weight. Load an adapter with is_trainable=True")
+    if adapter is None and _is_frozen_by_a_merged_adapter(student):
+        raise ValueError(
+            "the adapter that was merged into the student has left all its layers frozen. Call "
+            "requires_grad_(True) on it, or give it a new adapter with peft_config"
+        )
     if use_vision and args.freeze_vision_tower and hasattr(student.config, "vision_config"):
         freeze_vision_tower(student)
         if not _is_trainable(student):
@@ -273,6 +304,13 @@ def make_trainable(
 
 def _is_trainable(model: torch.nn.Module) -> bool:
     return any(weight.requires_grad for weight in model.parameters())
+
+
+def _is_frozen_by_a_merged_adapter(model: PreTrainedModel) -> bool:
+    """Such a model goes on to train only what the adapter's `modules_to_save` named, such as its head."""
+    # Only an adapter's base has an origin with a fingerprint.
+    layers = [part for part in model.modules() if isinstance(part, torch.nn.ModuleList)]
+    return bool(origin_of(model).fingerprint and layers) and not any(map(_is_trainable, layers))
 
 
 _DROPOUT_RATES: WeakKeyDictionary[torch.nn.Module, dict[str, float]] = WeakKeyDictionary()

@@ -164,7 +164,9 @@ class DataOptions(ColumnOptions):
         None, "Supervise no assistant turn of the prompt. False is an error."
     )
     assistant_only_loss: bool = option(False, "Require conversations. Other roles are never supervised.")
-    reasoning: Reasoning = option(None, "keep or drop. Unset: kept wherever the data or a model writes it.")
+    reasoning: Reasoning = option(
+        None, "keep, keep_unfinished or drop. Unset: kept wherever the data or a model writes it."
+    )
     dataset_test_size: NonNegative = chosen(
         "Hold out this share of the prompts, or this many. Unset: a tenth."
     )

@@ -6,6 +6,7 @@ is asked for one more. Even a small model can go on with that, and its reply nee
 
 import json
 import math
+import re
 import unicodedata
 import warnings
 from collections import Counter
@@ -34,6 +35,11 @@ _FIRST_REQUEST = (
     "Write one such message. Reply with the message alone, and do not answer it."
 )
 _NEXT_REQUEST = "Write another in the same form, with other details."
+# A chat model's own line before the prompt, such as "Sure! Here is another one:".
+_PREAMBLE = re.compile(
+    r"(?i)\s*(\w+( \w+)?[!,.] )?here(['’]s| is) (another|one( more)?|an?( new)?)"
+    r"( (one|message|example|prompt)\b[^\n]{0,80})?:\s*\n"
+)
 _TOP_P = 0.95
 
 _REQUESTS_A_ROUND, _TRIES_A_PROMPT = 32, 4
@@ -93,7 +99,7 @@ def write_prompts(
         shown = real + written[:most_examples]
         numbers = range(first, first + _REQUESTS_A_ROUND)
         for reply in ask([_request(shown, description, seed, number) for number in numbers]):
-            prompt = inspector.with_usual_ending(reply or "")
+            prompt = inspector.as_prompt(reply or "")
             if fault := inspector.fault(prompt):
                 faults[fault] += 1
             else:
@@ -155,10 +161,15 @@ class Inspector:
         )
         endings = {prompt[len(prompt.rstrip()) :] for prompt in real}
         self._ending = endings.pop() if len(endings) == 1 else ""
+        self._may_have_preamble = any(map(_PREAMBLE.match, real))
 
-    def with_usual_ending(self, reply: str) -> str:
-        """A reply has lost any white space that ends the real prompts, as a line break does in raw text."""
-        return reply.strip() and reply.strip() + self._ending
+    def as_prompt(self, reply: str) -> str:
+        """Returns `reply` without the writer's own words, and with the white space that ends real prompts."""
+        preamble = None if self._may_have_preamble else _PREAMBLE.match(reply)
+        text = (reply[preamble.end() :] if preamble else reply).strip()
+        if preamble and text.count('"') == 2 and text[0] == text[-1] == '"':
+            text = text[1:-1]
+        return text and text + self._ending
 
     def fault(self, prompt: str) -> str | None:
         """Returns what is wrong with `prompt`, as it is said of several, or else remembers it."""

@@ -28,7 +28,7 @@ from gold.models.adapter_checks import check_adapter
 from gold.models.backbone import Backbones
 from gold.models.collectives import as_on_main_process, on_all_processes
 from gold.models.loading import base_of, is_name
-from gold.models.origin import describe, weights_fingerprint
+from gold.models.origin import describe, trained_tokenizer, weights_fingerprint
 from gold.models.precision.weights import share_frozen_weights
 from gold.models.profile import Profile, check_fit
 from gold.options.data import CONTEXT_OPTIONS, ContextOptions
@@ -166,6 +166,10 @@ def _choose_named(student: ModelSource, models: dict[str, Any], args: GOLDConfig
 def _spec(
     student: ModelSource, id: str | None, args: GOLDConfig, model: Any, store: TeacherInfo | None
 ) -> TeacherSpec:
+    has_adapter = hasattr(student, "active_peft_config")
+    if has_adapter and model is base_of(student) and not args.teacher_model_kind:
+        # peft has put the adapter's layers into that very object, so as it is, it would follow the student.
+        args.teacher_model_kind, model = "base", None
     source = setup.choose_teacher(student, model, args, store is not None)
     if args.teacher_model_kind and source is not None:
         raise ValueError("teacher_model_kind makes the student its own teacher, so leave out teacher_model")
@@ -269,6 +273,7 @@ def replace_model(
     # A model that was made in memory has no tokenizer to compare.
     with suppress(OSError, ValueError):
         other = load_tokenizer(model.name_or_path, trust_remote_code=False) if model.name_or_path else own
+    other = trained_tokenizer(model) or other
     has_other_template = bool(other.chat_template) and own_template(other) != own_template(own)
     if has_other_template or vocabulary_fingerprint(other) != vocabulary_fingerprint(own):
         raise ValueError(
@@ -393,7 +398,7 @@ class Teachers:
 
 def _check_shares_nothing_trained(teacher: object, student: PreTrainedModel) -> None:
     """Refuses a teacher that would drift, as when the student was put together from its layers."""
-    # An adapter's base, as the teacher, holds the adapter's layers too.
+    # A base that got its adapter from this trainer was copied before that, to be the teacher.
     if not isinstance(teacher, nn.Module) or base_of(teacher) is base_of(student):
         return
     teachers_weights = set(teacher.parameters())

@@ -64,7 +64,6 @@ from gold.training.parts import Recorded, RunParts
 from gold.training.preflight import (
     DryRun,
     check_can_be_read_again,
-    check_thoughts_end,
     dry_run,
 )
 from gold.training.processors import (
@@ -76,6 +75,7 @@ from gold.training.readers import Readers
 from gold.training.row_lengths import fit_lengths, row_length, split_rows
 from gold.training.run_data import DataReader, RunData, by_name, find_store, indexable
 from gold.training.teaching import Teaching, why_teachers_are_idle
+from gold.training.unfinished_reasoning import check_tried_rows
 from gold.types import ModelSource, RowSource
 
 if TYPE_CHECKING:
@@ -309,9 +309,10 @@ class Builder:
             if numbers:
                 rows = UsableRows(indexable(self.reader.train_dataset), numbers, scan.excerpts)
                 with about_teacher(id):
-                    found[index] = dry_run(rows, tokenizer.pairs[index], criterion, self.args.teaches_data)
+                    tried = dry_run(rows, tokenizer.pairs[index], criterion, self.args.teaches_data)
+                    found[index] = tried
                     if tokenizer.pairs[index].run.readable:
-                        check_thoughts_end(found[index], self.args)
+                        check_tried_rows(tried.cut_thoughts, len(tried.student_lengths), self.args)
         return found
 
     def _start_choosing(self, recorded: Mapping[str, Any] | None) -> Choices:

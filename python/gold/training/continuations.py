@@ -51,7 +51,7 @@ def find_continuations(
     for first in range(0, tries, _BATCH):
         with seeded(examiner.teacher.model.device, examiner.seed, first):
             written = _write_lines(generator, vocabulary, lines, min(_BATCH, tries - first), room, random)
-        prompts += [each for each in map(inspector.with_usual_ending, written) if not inspector.fault(each)]
+        prompts += [each for each in map(inspector.as_prompt, written) if not inspector.fault(each)]
     prompts = as_on_main_process(prompts)
     answers = examiner.answer([_asking(random.choice(examiner.examples), prompt) for prompt in prompts])
     return list(compress(prompts, examiner.make_sense(answers)))

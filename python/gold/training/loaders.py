@@ -35,6 +35,7 @@ from gold.training.run.signals import shield_workers
 from gold.types import RowSource
 
 logger = logging.getLogger(__name__)
+_HASHED_DEPTH = 6
 _COMPARED_BETWEEN_PROCESSES, _MOST_JUDGED_KEYS = 16, 1024
 
 
@@ -332,8 +333,19 @@ def _size(dataset: RowSource) -> int | None:
 
 
 def _version(dataset: RowSource) -> int | None:
-    """Changes when a data set grows or shrinks, and when a list's rows are replaced or reordered."""
-    return hash(tuple(map(id, dataset))) if isinstance(dataset, list) else _size(dataset)
+    """Changes when a data set grows or shrinks, and when a list's rows are replaced, moved or edited."""
+    return _content_hash(dataset) if isinstance(dataset, list) else _size(dataset)
+
+
+def _content_hash(value: object, depth: int = 0) -> int:
+    """Of the texts and numbers in rows and their messages. Anything else, such as scores, goes by its id."""
+    if isinstance(value, str | int | float):
+        return hash(value)
+    if isinstance(value, dict) and depth < _HASHED_DEPTH:
+        return hash(tuple((name, _content_hash(item, depth + 1)) for name, item in value.items()))
+    if isinstance(value, list) and (not depth or (value and isinstance(value[0], dict | str))):
+        return hash(tuple(_content_hash(item, depth + 1) for item in value))
+    return id(value)
 
 
 def wrap_dataloader(

@@ -29,6 +29,7 @@ from gold.rollout.tools import Toolbox
 from gold.teachers.resolve import Teachers, TeacherSpec
 from gold.training.defaults.choices import Choices
 from gold.training.defaults.recipe import Means
+from gold.training.unfinished_reasoning import check_stored_answers
 from gold.types import RowSource
 
 _TRIED_ROWS, _BATCH = 1000, 32
@@ -104,7 +105,7 @@ def check_rows(found: Scan, rows: RowSource, args: GOLDConfig) -> None:
         raise ValueError(f"a row of train_dataset {NOTHING_TO_SAMPLE}")
     if is_stream and args.max_steps <= 0:
         raise ValueError("a stream has no length, so set max_steps")
-    are_all_documents = found.longest_document and not found.longest_prompts
+    are_all_documents = found.longest_document and not found.longest_prompts.indices
     if are_all_documents and not (args.teaches_data or has_more or args.defaults == "trl"):
         raise ValueError(
             "a model writes the text of every step, so the documents would never be read. If they are "
@@ -121,12 +122,7 @@ def _check_stored_rows(found: Scan, args: GOLDConfig) -> None:
             f"a store teaches the answers that it was written with, and not its column {column!r}. To teach "
             "that, train on the store's source, or give the flag to `gold generate`"
         )
-    if 2 * found.unfinished_thoughts > len(found.usable) and args.teaches_data and args.reasoning is None:
-        raise ValueError(
-            f"{found.unfinished_thoughts:,} of the store's {len(found.usable):,} answers were cut off in "
-            "their reasoning, so the student would hardly learn to answer. Repeat `gold generate` with a "
-            "higher max_completion_length. To teach them as they are, set reasoning='keep'"
-        )
+    check_stored_answers(found, args)
 
 
 def check_teachers_rows(specs: Sequence[TeacherSpec], found: Scan, means: Means) -> None:
@@ -281,17 +277,6 @@ def _is_cut_in_reasoning(tokenizer: PairTokenizer, pair: TokenizedPair, example:
     student = tokenizer.aligner.student
     taught = student.markup.decode(id for turn in pair.student.turns for id in turn.completion)
     return student.turn.reasoning.end_tag not in taught
-
-
-def check_thoughts_end(tried: DryRun, args: GOLDConfig) -> None:
-    """Refuses rows that are mostly cut in their reasoning, unless the user has asked for that."""
-    count = len(tried.student_lengths)
-    if 2 * tried.cut_thoughts > count and args.teaches_data and args.reasoning is None:
-        raise ValueError(
-            f"{tried.cut_thoughts:,} of {count:,} rows that were tried reason for more than the "
-            f"{args.max_length:,} tokens that the models can read, so their answers would not be taught. Set "
-            "reasoning='drop' to teach only the answers, or 'keep' to teach the start of the reasoning"
-        )
 
 
 def _warn_of_lost_tokens(found: DryRun, late_tokens: int, max_length: int | None) -> None:

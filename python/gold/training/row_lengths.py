@@ -37,7 +37,7 @@ def fit_lengths(
     args, teachers = choices.args, [pairing.teacher for pairing in pairings]
     rows: list[Any] = []
     for dataset, _, scan in data.datasets.scans:
-        indices = {index for _, index in scan.longest_prompts + scan.longest_answers}
+        indices = scan.longest_prompts.indices | scan.longest_answers.indices
         rows += map(indexable(dataset).__getitem__, indices)
     longest = on_main_process(lambda: Longest.of(rows, tokenizer))
     limits = [profile.context_length for profile in (Profile.of(model), *(each.profile for each in teachers))]

@@ -100,8 +100,7 @@ class Step:
             self._work_ahead(loader, step + 1)
         counts = np.sum([plan.counts for batch in batches for plan in batch.plans or ()], axis=0)
         totals = sum_over_processes(torch.from_numpy(counts))
-        self._watch.check_tokens(totals)
-        self._watch.check_answers(examples)
+        self._watch.check_step(totals, examples, self._trainer.state)
         self._batches = batches
         return batches, totals
 

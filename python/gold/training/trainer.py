@@ -512,7 +512,7 @@ class GOLDTrainer(Trainer):
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir).expanduser()
-        self._run.files.check_finite()
+        self._run.files.check_can_be_saved()
         if folder == Path(self.args.output_dir):
             self._run.files.saved_at = self._run.files.record["run_id"], self.state.global_step
         # An adapter is small, and under ZeRO-3 Trainer gathers nothing else.

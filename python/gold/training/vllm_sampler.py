@@ -58,7 +58,7 @@ def check_prompts_fit(vllm: StudentCopy, parts: RunParts, rows: RowSource) -> No
     if vllm.context is None or parts.training is None or isinstance(rows, IterableDataset):
         return
     trained = parts.training.fitting or parts.training.usable
-    for number in (number for _, number in parts.training.longest_prompts if number in trained):
+    for number in sorted(parts.training.longest_prompts.indices.intersection(trained)):
         (row,) = parts.tokenizer.tokenize_rows([typed_rows(rows)[number]])
         if len(row.student.prompt) >= vllm.context:
             raise ValueError(

@@ -27,8 +27,10 @@ from transformers import (
 from gold import disk
 from gold.config import GOLDConfig
 from gold.data.lineage import note_trained_model, seen_as_made
+from gold.models.adapter_checks import refuse_unloaded_adapter
 from gold.models.collectives import on_all_processes, on_any_process
-from gold.models.origin import origin_of
+from gold.models.loading import base_of
+from gold.models.origin import note_tokenizer, origin_of
 from gold.models.precision.check import (
     has_float32_attention,
     has_float32_layers,
@@ -235,6 +237,7 @@ class RunFiles:
         teachers = [pairing.teacher.model for pairing in self._parts.pairings]
         self.probes.start(self._parts.student, teachers, args, checkpoint)
         note_trained_model(trainer.model, run)
+        note_tokenizer(base_of(self._parts.student), self._parts.student_vocabulary.tokenizer)
         if resumption is None:
             self._claim(None)
             yield
@@ -268,9 +271,10 @@ class RunFiles:
         is_there = any((self._folder / name).exists() for name in ("config.json", "adapter_config.json"))
         return is_there and self.saved_at == (self.record["run_id"], self._trainer.state.global_step)
 
-    def check_finite(self) -> None:
-        """Raises in place of saving a student whose weights are spoiled."""
+    def check_can_be_saved(self) -> None:
+        """Raises in place of saving a student whose weights are spoiled, or whose adapter is gone."""
         model = self._trainer.model
+        refuse_unloaded_adapter(model)
         is_spoiled = not all(part.isfinite().all() for part in local_parts(model))
         # A whole model may be saved by one process alone.
         if on_any_process(is_spoiled) if is_sharded(model) else is_spoiled:

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 from transformers.trainer_utils import has_length
 
 from gold.config import GOLDConfig
+from gold.data.lineage import record_in_memory
 from gold.data.order import set_epoch, shuffling_seed
 from gold.models.origin import Origin, changed_settings, computing_settings, origin_of
 from gold.patches import report_rates
@@ -170,7 +171,7 @@ class Resumption(TrainerCallback):
             self._check_adapter(saved["student"], origin_of(model))
             current["student"]["adapter"] = saved["student"].get("adapter", current["student"]["adapter"])
         else:
-            self._check_student(saved["student"], current["student"])
+            self._check_student(saved["student"], current["student"], record_in_memory(model))
             current["student"] = saved["student"]
         before = {name: old for name, (old, _) in self._changes.items()}
         earlier = [{"until_step": self.step, "settings": before}] if before else []
@@ -184,13 +185,18 @@ class Resumption(TrainerCallback):
             raise ValueError(f"{message}. To go on all the same, set resume_despite_changes=True")
         warnings.warn(message, stacklevel=3)
 
-    def _check_student(self, saved: record.Record, current: record.Record) -> None:
-        """The checkpoint's weights replace the student's, so naming another student would do nothing."""
+    def _check_student(self, saved: record.Record, current: record.Record, its_run: Any) -> None:
+        """The checkpoint's weights replace the student's, so naming another student would do nothing.
+
+        `its_run` is the record of the last run that trained the student in this process, if any.
+        """
         if current["name"] and self._is_of_this_run(Path(current["name"])):
             return
         old, new = saved["name"], current["name"]
         if old == new:
-            if len({saved.get("files"), current.get("files")} - {None}) > 1:
+            is_anothers = its_run is not None and record.run_id(its_run) != record.run_id(self._saved)
+            known_by = "fingerprint" if is_anothers else "files"
+            if len({saved.get(known_by), current.get(known_by)} - {None}) > 1:
                 self._refuse(
                     f"{new!r} has other weights than when the run began, and {self.checkpoint} replaces "
                     "them. To train that student, leave out resume_from_checkpoint"

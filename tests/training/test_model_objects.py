@@ -1,0 +1,124 @@
+"""Models and rows that a notebook passes as objects, changes, and hands from one trainer to the next."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from support import chat, demo_rows, tiny_model, tokenizer, weights
+
+pytestmark = pytest.mark.slow
+LORA = LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
+LABELS = [f"<label{number}>" for number in range(5)]
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def with_labels(folder):
+    """Returns the model and the tokenizer in `folder`, with more new tokens than its padding holds."""
+    model, own = load(folder), AutoTokenizer.from_pretrained(folder)
+    own.add_tokens([*LABELS, *(f"<more{number}>" for number in range(8))])
+    if len(own) % 8 == 0:
+        own.add_tokens(["<odd>"])
+    model.resize_token_embeddings(len(own), mean_resizing=False)
+    return model, own
+
+
+def test_an_unloaded_adapter_is_not_saved_over_the_trained_one(make_trainer, tmp_path):
+    trainer = make_trainer(peft_config=LORA)
+    trainer.train()
+    trainer.save_model()
+    saved = tmp_path / "run" / "adapter_model.safetensors"
+    before = saved.read_bytes()
+    merged = trainer.model.merge_and_unload()
+    with pytest.raises(ValueError, match="adapter has been unloaded"):
+        trainer.save_model()
+    assert saved.read_bytes() == before
+    trainer.model = merged
+    trainer.save_model(tmp_path / "merged")
+    torch.testing.assert_close(weights(load(tmp_path / "merged")), weights(merged))
+
+
+def test_a_trained_object_brings_its_own_tokenizer(make_trainer, student, teacher, tmp_path):
+    model, own = with_labels(student)
+    own.chat_template = "Task: " + own.chat_template
+    make_trainer(model=model, processing_class=own, train_dataset=[chat("Which?", LABELS[1])]).train()
+    next_run = {"output_dir": str(tmp_path / "next")}
+    as_student = make_trainer(model=model, **next_run).processing_class
+    taught = make_trainer(model=teacher, teacher_model=model, **next_run)
+    for found in (as_student, taught._run.parts.teachers.specs[0].tokenizer):
+        assert (found.get_vocab(), found.chat_template) == (own.get_vocab(), own.chat_template)
+
+
+def test_an_object_with_new_tokens_needs_their_tokenizer(make_trainer, student, teacher):
+    model, _ = with_labels(student)
+    with pytest.raises(ValueError, match="Pass their tokenizer as processing_class"):
+        make_trainer(model=model)
+    with pytest.raises(ValueError, match="Set teacher_tokenizer_name_or_path"):
+        make_trainer(model=teacher, teacher_model=model)
+    model.resize_token_embeddings(pad_to_multiple_of=64, mean_resizing=False)
+    assert make_trainer(model=model).train().global_step == 2
+
+
+def test_an_adapters_base_teaches_without_the_adapter(make_trainer, student):
+    base = load(student)
+    trainer = make_trainer(model=get_peft_model(base, LORA), teacher_model=base, uld_crossentropy_weight=1.0)
+    trainer.train()
+    ids = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(trainer.teacher_model(ids).logits, load(student)(ids).logits)
+    assert not torch.allclose(trainer.model(ids).logits, load(student)(ids).logits)
+
+
+def test_layers_that_the_config_does_not_describe_are_refused_before_step_1(make_trainer):
+    model = tiny_model("bytes", num_hidden_layers=2)
+    model.model.layers = model.model.layers[:1]
+    run = {"model": model, "processing_class": tokenizer("bytes")}
+    with pytest.raises(
+        ValueError, match=r"not trained: its config describes 2 of 'model\.layers', but it has 1"
+    ):
+        make_trainer(**run).train()
+    model.config.num_hidden_layers = 1
+    assert make_trainer(**run).train().global_step == 2
+
+
+def test_resuming_does_not_overwrite_an_object_that_another_run_trained(make_trainer, student, tmp_path):
+    own, other = load(student), load(student)
+    make_trainer(model=own, save_strategy="steps", save_steps=1).train()
+    make_trainer(model=other, output_dir=str(tmp_path / "other"), learning_rate=0.1).train()
+    before = weights(other)
+    with pytest.raises(ValueError, match="has other weights than when the run began"):
+        make_trainer(model=other, max_steps=3).train(resume_from_checkpoint=True)
+    torch.testing.assert_close(weights(other), before)
+    assert make_trainer(model=own, max_steps=3).train(resume_from_checkpoint=True).global_step == 3
+
+
+def test_rows_that_are_mended_in_place_are_trained_on(make_trainer):
+    rows = [*copy.deepcopy(demo_rows()[:4]), {"qestion": "Why?", "answer": "So."}, chat("How?", "So.")]
+    rows[-1]["messages"][0]["content"] = 7j
+    with pytest.warns(UserWarning, match="2 of 6 rows"):
+        trainer = make_trainer(train_dataset=rows)
+    rows[-2]["question"] = rows[-2].pop("qestion")
+    with pytest.warns(UserWarning, match="1 of 6 rows"):
+        trainer.train()
+    rows[-1]["messages"][0]["content"] = "How?"
+    trainer.train()
+    assert len(trainer._run.parts.training.usable) == 6
+
+
+def test_a_merged_model_does_not_go_on_with_frozen_layers(make_trainer, tmp_path):
+    first = make_trainer(peft_config=LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    first.train()
+    run = {"model": first.model.merge_and_unload(), "output_dir": str(tmp_path / "next")}
+    with pytest.raises(ValueError, match="left all its layers frozen"):
+        make_trainer(**run)
+    run["model"].requires_grad_(True)
+    assert make_trainer(**run).train().global_step == 2
+
+
+def test_an_adapter_whose_base_has_no_name_is_pointed_out(make_trainer):
+    with pytest.warns(UserWarning, match="saved without a base to load it onto"):
+        make_trainer(model=tiny_model("bytes"), processing_class=tokenizer("bytes"), peft_config=LORA)
