@@ -7,6 +7,7 @@ a subclass overrides: Trainer's in `GOLDTrainer`, and one of TrainingArguments' 
 
 import copy
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -130,6 +131,10 @@ def in_onednn_layout(weight: Tensor, rows: int) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
+# Another thread may still be in a replacement when it is undone, and would crash if torch freed it then.
+_RECENT_KERNELS: deque[object] = deque(maxlen=4096)
+
+
 @contextmanager
 def replaced_cpu_kernels(kernels: Mapping[str, Callable[..., Tensor]]) -> Iterator[None]:
     """Replaces those operators' kernels. Each new one is called with the usual one as its first argument.
@@ -143,6 +148,7 @@ def replaced_cpu_kernels(kernels: Mapping[str, Callable[..., Tensor]]) -> Iterat
             for name, kernel in kernels.items():
                 usual = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
                 library.impl(name, partial(kernel, usual), "CPU", with_keyset=True)
+                _RECENT_KERNELS.append(torch.library.get_kernel(f"aten::{name}", "CPU"))
         yield
     finally:
         library._destroy()

@@ -1,4 +1,7 @@
 import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -122,3 +125,19 @@ def test_an_evaluation_inside_a_run_leaves_the_products_in_place(monkeypatch):
         torch.ones(256, 256) @ torch.ones(256, 256)
     torch.ones(256, 256) @ torch.ones(256, 256)
     assert len(calls) == 2
+
+
+def test_another_thread_can_multiply_while_the_products_are_swapped():
+    def multiply():
+        while not is_done.is_set():
+            torch.testing.assert_close(layer(inputs), wanted)
+
+    layer, inputs, is_done = torch.nn.Linear(8, 8), torch.ones(2, 8), threading.Event()
+    wanted = layer(inputs)
+    with ThreadPoolExecutor(2) as pool:
+        others = [pool.submit(multiply) for _ in range(2)]
+        for _ in range(500):
+            with cpu_matmul.onednn_products():
+                time.sleep(0.0005)
+        is_done.set()
+    assert [each.exception() for each in others] == [None, None]
