@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from gold.cli import main
 from gold.data.holdout import Prompts, trained_on
 from gold.data.lineage import Seen, seen_in_training, unseen_keys
+from gold.data.sources import open_splits
 from gold.evaluation.comparison import TRAINED_ON
 from gold.options.data import ColumnOptions
 from gold.training.build import Builder
@@ -404,6 +405,19 @@ def test_a_conversations_turns_are_held_out_together_however_their_rows_begin(cu
     rows = [{"messages": cut(turns, end)} for turns in talks for end in range(2, 2 * steps + 1, 2)]
     held = Prompts(rows, ColumnOptions()).hold_out(2 * steps).numbers
     assert (len(held), len({number // steps for number in held})) == (2 * steps, 2)
+
+
+def test_a_store_with_new_answers_holds_out_the_conversations_that_its_source_does(teacher, tmp_path):
+    talks = [turns_of(talk, 4) for talk in range(6)]
+    rows = [{"messages": turns[max(end - 4, 0) : end]} for turns in talks for end in (2, 4, 6, 8)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    files = f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/store"
+    flags = f"--teacher_model_name_or_path={teacher}", "--seq_kd", "--max_completion_length=2"
+    assert main(["generate", *files, *flags]) == 0
+    store = open_splits(str(tmp_path / "store"), None, False, "train")["train"]
+    of_store, of_source = (Prompts(each, ColumnOptions()).hold_out(4).numbers for each in (store, rows))
+    assert of_store == of_source
+    assert len({number // 4 for number in of_store}) == 1
 
 
 def test_conversations_that_open_with_one_greeting_are_still_held_out_whole():

@@ -79,12 +79,15 @@ def test_such_rows_pick_no_checkpoint(make_trainer):
 
 @pytest.mark.parametrize(
     ("text", "stops", "cause"),
-    [("", True, "Check its chat template"), ("<think>\nHm", False, "Raise max_completion_length")],
+    [
+        ("", True, "has given no answer. Check its chat template"),
+        ("<think>\nHm", False, "cut off in the teacher's reasoning.*Raise max_completion_length"),
+    ],
 )
 def test_a_teacher_that_gives_no_answer_stops_the_run(make_trainer, monkeypatch, text, stops, cause):
     answer_always(monkeypatch, encode("pieces", text) + [tokenizer("pieces").eos_token_id] * stops)
     trainer = make_trainer(train_dataset=QUESTIONS, max_steps=9, max_completion_length=32)
-    with pytest.raises(ValueError, match=f"the teacher has given no answer.*{cause}"):
+    with pytest.raises(ValueError, match=cause):
         trainer.train()
 
 

@@ -33,7 +33,7 @@ def plain(student, teacher, tmp_path):
 
 @pytest.mark.parametrize(
     "rows",
-    [sheet(8, "Sail"), [{"question": "word " * 400, "answer": "word " * 20}] * 2, [{"prompt": "Why?"}] * 2],
+    [sheet(8, "Sail"), [{"question": "word " * 400, "answer": "word " * 20}] * 2, [{"prompt": "Who?"}] * 2],
     ids=["answered", "long", "bare"],
 )
 def test_other_rows_get_their_own_defaults(plain, rows):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from gold import GOLDTrainer
 from gold.cli import main
 from gold.teachers.local import LocalTeacher
 from processes import run_in_two
@@ -112,6 +113,21 @@ def test_the_baseline_is_the_run_that_a_user_would_make(command, tmp_path, capsy
         assert "training seconds" in text
 
 
+def test_the_baseline_reads_a_long_prompt_whole_as_its_run_does(command, tmp_path, monkeypatch):
+    def train(self, *args, **kwargs):
+        (row,) = self._run.parts.tokenizer.tokenize_rows([long])
+        prompts.append(self.processing_class.decode(row.student.prompt))
+        return usual(self, *args, **kwargs)
+
+    long, prompts, usual = chat("Start " + "zq " * 50), [], GOLDTrainer.train
+    monkeypatch.setattr(GOLDTrainer, "train", train)
+    short = save_model(tmp_path / "short", "bytes", kind="gpt2", max_position_embeddings=256, seed=1)
+    flags = command("run", [*map(chat, QUESTIONS), long], "--baseline", "--max_steps=1")
+    flags = [flag for flag in flags if not flag.startswith(("--model_name", "--max_completion"))]
+    assert main([*flags, f"--model_name_or_path={short}"]) == 0
+    assert ["Start" in prompt for prompt in prompts] == [True, True]
+
+
 REWARD = "def short(completions, **_):\n    return [-len(str(each)) for each in completions]\n"
 
 
@@ -202,6 +218,7 @@ def test_a_teacher_that_the_run_would_replace_is_refused(command, tmp_path, caps
 
 SCRIPT = """
 import os, sys, torch
+from gold import GOLDTrainer
 from gold.cli import main
 folder, rank = sys.argv[1], int(os.environ["RANK"])
 torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)

@@ -72,7 +72,12 @@ class PromptKeys:
         if isinstance(example.prompt, list) and example.prompt[0]["role"] == "system":
             later_images = images[example.prompt[0]["content"].count(IMAGE) :]
             questions, _ = _keys(replace(example, prompt=example.prompt[1:]), iter(later_images))
-        rank = _exact_hash(raw or example, images)
+        ranked = raw or example
+        if self.version > 2 and isinstance(ranked.prompt, list):
+            # A store gives a weight of 0 to the earlier answers, and must hold out the rows of its source.
+            turns = [{key: turn[key] for key in turn.keys() - {"weight"}} for turn in ranked.prompt]
+            ranked = replace(ranked, prompt=turns)
+        rank = _exact_hash(ranked, images)
         return RowHashes(keys, rank, questions[-1], example.completion, asked, example)
 
     def _as_chat(self, row: Mapping[str, Any]) -> Example:

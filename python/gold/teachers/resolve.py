@@ -169,7 +169,7 @@ def _spec(
     has_adapter = hasattr(student, "active_peft_config")
     if has_adapter and model is base_of(student) and not args.teacher_model_kind:
         # peft has put the adapter's layers into that very object, so as it is, it would follow the student.
-        args.teacher_model_kind, model = "base", None
+        args.teacher_model_kind, model, store = "base", None, None
     source = setup.choose_teacher(student, model, args, store is not None)
     if args.teacher_model_kind and source is not None:
         raise ValueError("teacher_model_kind makes the student its own teacher, so leave out teacher_model")
