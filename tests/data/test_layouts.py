@@ -137,3 +137,32 @@ def test_many_answers_to_many_conversations_are_no_instruction(make_trainer):
         for at in range(32)
     ]
     assert make_trainer(train_dataset=rows)._run.parts.training.unusable == 0
+
+
+def test_an_article_may_be_the_answer(make_trainer):
+    rows = [{"prompt": f"Write of {text}", "article": f"{text} It is long."} for text in TEXTS]
+    trainer = make_trainer(train_dataset=rows, dataset_completion_field="article")
+    assert trainer._run.parts.training.completions == len(rows)
+
+
+def test_a_page_that_has_the_question_and_its_answer_is_not_read():
+    row = {
+        "question": "When?",
+        "answer": "In 1820.",
+        "body": "Q: When?\nA: In 1820.\nDid this answer help you?",
+    }
+    assert read_row(row, STRICT).question == "When?"
+
+
+@pytest.mark.parametrize("answer", ["1. Boil water.\n2. Add tea.", "Boil the water. " * 9])
+def test_other_models_answers_are_no_choices(answer):
+    row = {"question": "How?", "answer": answer, "answer_a": answer, "answer_b": "No idea."}
+    assert read_row(row | {"answer_a": answer + " Go." * (len(answer) < 99)}, STRICT).question == "How?"
+
+
+@pytest.mark.parametrize("column", ["context", "documents", "document"])
+@pytest.mark.parametrize("form", [str, lambda text: [text], lambda text: [{"id": "a", "text": text}]])
+def test_a_conversation_is_not_answered_without_its_passages(make_trainer, column, form):
+    rows = [chat(f"Who {number}?") | {column: form(text)} for number, text in enumerate(TEXTS)]
+    with pytest.raises(ValueError, match=f"without the column '{column}'.* write it into them"):
+        make_trainer(train_dataset=rows)

@@ -91,6 +91,12 @@ def test_a_teacher_that_gives_no_answer_stops_the_run(make_trainer, monkeypatch,
         trainer.train()
 
 
+def test_asking_for_unfinished_reasoning_does_not_excuse_a_silent_teacher(make_trainer, monkeypatch):
+    answer_always(monkeypatch, [tokenizer("pieces").eos_token_id])
+    with pytest.raises(ValueError, match="in 2 steps the teacher has given no answer"):
+        make_trainer(train_dataset=QUESTIONS, reasoning="keep_unfinished").train()
+
+
 @pytest.mark.parametrize("flags", [[], ["--distillation_weight=0"]])
 def test_rewards_with_no_teacher_are_reported_as_that(train, capsys, flags):
     train("--reward_funcs=rewards.py:length", "--num_generations=2", *flags, train=QUESTIONS)

@@ -204,6 +204,20 @@ def test_every_turn_is_taught_after_the_block_that_its_prompt_opens(make_trainer
     assert taught == {"</think>\n\nTwo.", "</think>\n\nFour."}
 
 
-def test_a_line_break_before_the_closing_tag_reaches_no_reward():
-    encoder = collator_for(pair("deepseek_r1_distill", "llama3")).pair_tokenizer.encoders[0]
-    assert encoder.without_empty_block("\n</think>\n\nyes") == "yes"
+@pytest.mark.parametrize(
+    ("name", "block"), [("deepseek_r1_distill", "\n</think>\n\n"), ("glm4moe", "\n<think></think>\n")]
+)
+def test_a_line_break_before_the_block_reaches_no_reward(name, block):
+    encoder = collator_for(pair(name, "llama3")).pair_tokenizer.encoders[0]
+    assert encoder.without_empty_block(f"{block}yes") == "yes"
+
+
+def test_a_student_with_no_block_does_not_change_how_another_is_read(make_trainer, r1, tmp_path):
+    folders = [tmp_path / "with", tmp_path / "without"]
+    make_trainer(model=r1, teach_empty_reasoning=True, output_dir=str(folders[0])).save_model()
+    make_trainer(output_dir=str(folders[1])).save_model()
+    alone, beside = (
+        gold.evaluate(models, ROWS[:1], max_completion_length=2).as_json()["models"][0]["bits_per_byte"]
+        for models in (folders[:1], folders)
+    )
+    assert beside == pytest.approx(alone)

@@ -4,13 +4,17 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import AdaptionPromptConfig, LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import chat, demo_rows, tiny_model, tokenizer, weights
+from gold import DistillationLoss
+from support import chat, demo_rows, save_model, tiny_model, tokenizer, weights
+from training.test_varied_prompts import taught
 
 pytestmark = pytest.mark.slow
 LORA = LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
+SFT = {"objective": "sft", "uld_crossentropy_weight": None, "lmbda": None, "teacher_model": None}
 LABELS = [f"<label{number}>" for number in range(5)]
 
 
@@ -64,9 +68,16 @@ def test_an_object_with_new_tokens_needs_their_tokenizer(make_trainer, student, 
     assert make_trainer(model=model).train().global_step == 2
 
 
-def test_an_adapters_base_teaches_without_the_adapter(make_trainer, student):
-    base = load(student)
-    trainer = make_trainer(model=get_peft_model(base, LORA), teacher_model=base, uld_crossentropy_weight=1.0)
+def test_an_adapter_that_has_no_layers_of_pefts_usual_kind_is_saved(make_trainer, tmp_path):
+    config = AdaptionPromptConfig(adapter_len=2, adapter_layers=1, task_type="CAUSAL_LM")
+    make_trainer(peft_config=config).save_model()
+    assert load_file(tmp_path / "run" / "adapter_model.safetensors")
+
+
+@pytest.mark.parametrize("name", [None, "teacher_model_name_or_path", "teacher_tokenizer_name_or_path"])
+def test_an_adapters_base_teaches_without_the_adapter(make_trainer, student, name):
+    base, settings = load(student), {"uld_crossentropy_weight": 1.0} | ({name: student} if name else {})
+    trainer = make_trainer(model=get_peft_model(base, LORA), teacher_model=base, **settings)
     trainer.train()
     ids = torch.tensor([[5, 6, 7]])
     torch.testing.assert_close(trainer.teacher_model(ids).logits, load(student)(ids).logits)
@@ -122,3 +133,82 @@ def test_a_merged_model_does_not_go_on_with_frozen_layers(make_trainer, tmp_path
 def test_an_adapter_whose_base_has_no_name_is_pointed_out(make_trainer):
     with pytest.warns(UserWarning, match="saved without a base to load it onto"):
         make_trainer(model=tiny_model("bytes"), processing_class=tokenizer("bytes"), peft_config=LORA)
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_compiled_student_is_saved_as_the_plain_one(make_trainer, student, tmp_path, has_adapter):
+    model = get_peft_model(load(student), LORA) if has_adapter else load(student)
+    with pytest.warns(UserWarning, match="without its compilation"):
+        trainer = make_trainer(model=torch.compile(model, backend="eager"))
+    trainer.train()
+    trainer.save_model()
+    ids = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(load(tmp_path / "run")(ids).logits, model.eval()(ids).logits)
+
+
+def test_a_student_with_compiled_parts_is_refused(make_trainer, student):
+    model = load(student)
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    with pytest.raises(ValueError, match="parts of the student are compiled"):
+        make_trainer(model=model)
+
+
+def test_a_teacher_with_a_compiled_forward_has_no_dropout(make_trainer, teacher):
+    model = AutoModelForCausalLM.from_pretrained(teacher, attention_dropout=0.5).train()
+    model.forward = torch.compile(model.forward, backend="eager")
+    found, wanted = (make_trainer(teacher_model=each).evaluate(demo_rows()[:4]) for each in (model, teacher))
+    assert found["eval_loss"] == pytest.approx(wanted["eval_loss"], rel=1e-5)
+    assert model.training
+
+
+@pytest.mark.parametrize(
+    ("adapter", "fault"), [(None, "tie_word_embeddings=False"), (LORA, "changed after they were loaded")]
+)
+def test_a_head_that_was_tied_by_hand_is_not_lost(make_trainer, tmp_path, adapter, fault):
+    model = load(save_model(tmp_path / "untied", "bytes", tie_word_embeddings=False))
+    model.lm_head.weight = model.model.embed_tokens.weight
+    with pytest.raises(ValueError, match=fault):
+        make_trainer(model=model, peft_config=adapter).train()
+
+
+def test_adapters_in_one_base_object_are_refused(make_trainer, student, teacher):
+    base = load(teacher)
+    first, second = (get_peft_model(base, LORA, adapter_name=name) for name in "ab")
+    for teachers in ({"a": first, "b": second}, {"a": base, "b": second}):
+        with pytest.raises(ValueError, match="the teacher and teacher 'a' have one object as their base"):
+            make_trainer(teacher_model=teachers)
+    base = load(student)
+    frozen = get_peft_model(base, LORA, adapter_name="teacher").requires_grad_(False)
+    trained = get_peft_model(base, LORA)
+    with pytest.raises(ValueError, match="the teacher and the student have one object as their base"):
+        make_trainer(model=trained, teacher_model=frozen)
+    collator = make_trainer(teacher_model=student).data_collator
+    with pytest.raises(ValueError, match="the teacher and the student have one object as their base"):
+        DistillationLoss(collator.aligner).from_models(trained, frozen, collator(demo_rows()[:2]))
+
+
+def test_the_student_cannot_be_assigned_as_its_own_teacher(make_trainer, student):
+    trainer = make_trainer(teacher_model=load(student), uld_crossentropy_weight=1.0)
+    with pytest.raises(ValueError, match="training the student would change the teacher"):
+        trainer.teacher_model = trainer.model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_teacher_that_was_trained_further_writes_its_answers_anew(make_trainer, teacher, tmp_path, dtype):
+    model, rows = load(teacher).to(dtype), [chat("How?"), chat("Who?")]
+    trainer = make_trainer(teacher_model=model, train_dataset=rows)
+    before = {each.completion for each in taught(trainer)}
+    make_trainer(model=model, learning_rate=0.1, output_dir=str(tmp_path / "teacher"), **SFT).train()
+    anew = make_trainer(teacher_model=model, train_dataset=rows, output_dir=str(tmp_path / "anew"))
+    wanted = {each.completion for each in taught(anew)}
+    trainer.train()
+    written = trainer._run.step.writers[0].answer(rows)
+    assert {each.completion for each in written} == wanted != before
+    assert trainer._run.files.teacher_answers.ids == anew._run.files.teacher_answers.ids
+
+
+def test_the_report_tells_what_a_teacher_object_was_trained_on(make_trainer, teacher, tmp_path):
+    model, rows = load(teacher), demo_rows()[:8]
+    make_trainer(model=model, train_dataset=rows, output_dir=str(tmp_path / "teacher"), **SFT).train()
+    trainer = make_trainer(teacher_model=model, train_dataset=rows[:4], eval_dataset=rows[4:])
+    assert any("trained on 4 of these rows" in each for each in trainer.write_report().comparison.caveats)

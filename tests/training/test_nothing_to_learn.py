@@ -315,7 +315,9 @@ def short(tmp_path):
 def test_a_teachers_context_that_fits_is_not_cut_for_an_open_answer(make_trainer, short):
     rules = "zq " * 50 + "Last rule."
     run = {"train_dataset": [chat("How?")], "max_completion_length": None, "teacher_system_prompt": rules}
-    (row,) = make_trainer(teacher_model=short, **run)._run.parts.tokenizer.tokenize_rows([chat("How?")])
+    with pytest.warns(UserWarning, match="the teacher has room for under 128 tokens of most answers"):
+        trainer = make_trainer(teacher_model=short, **run)
+    (row,) = trainer._run.parts.tokenizer.tokenize_rows([chat("How?")])
     assert rules in tokenizer("bytes").decode(row.prompt(0))
 
 

@@ -48,7 +48,7 @@ class Encoder:
     @property
     def closes_open_block(self) -> bool:
         """Whether it is taught to end the think block that its prompts open, before a plain answer."""
-        return self.teaches_empty_reasoning and self._form.is_open(self._turn.prefill)
+        return self.teaches_empty_reasoning and self.vocabulary.must_close_open_block
 
     def encode(self, example: Example, completion_only: bool = False) -> Encoded:
         """With `completion_only`, no turn that the data calls part of the prompt is supervised."""

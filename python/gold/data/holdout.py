@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gold.data.prompt_keys import VERSION, Exchanges, PromptKeys, exchanges_of
+from gold.data.prompt_keys import VERSION, Exchanges, PromptKeys, RowHashes, exchanges_of
 from gold.data.stored import SOURCE_COLUMN, has_added_prompt, is_stored, with_source_answer
 from gold.options.data import ColumnOptions
 from gold.types import RowSource
@@ -292,47 +292,65 @@ def trained_on(
     another system prompt, and the questions that the earlier runs in `lineage` record as trained on.
     """
     keys_of = PromptKeys(columns)
-    numbers_by_key: dict[str, list[int]] = defaultdict(list)
-    going_on_from: dict[str, list[int]] = defaultdict(list)
-    by_exchange: dict[tuple[str, int], list[int]] = defaultdict(list)
-    asked: Counter[str] = Counter()
-    by_question: dict[str, list[int]] = defaultdict(list)
-    judged = {key for run in lineage for key in run.judged}
-    questions: dict[str, str] = {}
-    for number, (keys, _, question, answer, *_) in enumerate(map(keys_of.hashes, rows)):
-        if keys:
-            questions[keys[-1]] = question
-            numbers_by_key[keys[-1]].append(number)
-            asked[question] += 1
-        for key in keys[:-1]:
-            going_on_from[key].append(number)
-        if keys and keys[-1] not in judged:
-            by_question[question].append(number)
-        if answer:
-            by_exchange[question, hash(answer)].append(number)
-    total = asked.total()
-    found: set[int] = set()
-    for key in chain.from_iterable(run.asked for run in lineage):
-        found.update(numbers_by_key.pop(key, ()))
-    for question in chain.from_iterable(run.asked_questions for run in lineage):
-        if names_a_row(asked[question], total):
-            found.update(by_question.pop(question, ()))
-    trained_turns = {key for run in lineage for key in run.trained if key in going_on_from}
-    answered_alike: dict[str, list[int]] = defaultdict(list)
-    for keys, _, question, answer, *_ in map(keys_of.hashes, training_rows):
-        for key in keys:
-            found.update(numbers_by_key.pop(key, ()))
-        trained_turns.update(key for key in keys[-1:] if key in going_on_from)
-        if keys and len(questions) < _MOST_COUNTED_PROMPTS:
-            questions[keys[-1]] = question
-        if (question, hash(answer)) in by_exchange and not _is_instruction(asked[question], total):
-            answered_alike[question] += by_exchange.pop((question, hash(answer)))
-    for key in trained_turns:
+    index = _JudgedRows(map(keys_of.hashes, rows), {key for run in lineage for key in run.judged})
+    found = index.in_training(map(keys_of.hashes, training_rows))
+    return found.union(*map(index.in_record, lineage))
+
+
+class _JudgedRows:
+    """The numbers of the rows that are to judge a student, by each way in which training can have them."""
+
+    def __init__(self, rows: Iterable[RowHashes], judged_before: set[str]) -> None:
+        """`judged_before` has the keys that earlier runs found fit to judge, despite their questions."""
+        self._by_prompt: dict[str, list[int]] = defaultdict(list)
+        self._by_earlier_prompt: dict[str, list[int]] = defaultdict(list)
+        self._by_question: dict[str, list[int]] = defaultdict(list)
+        self._by_exchange: dict[tuple[str, int], list[int]] = defaultdict(list)
+        self._questions: dict[str, str] = {}
+        """By the key of each prompt."""
+        self._asked: Counter[str] = Counter()
+        for number, (keys, _, question, answer, *_) in enumerate(rows):
+            if not keys:
+                continue
+            self._questions[keys[-1]] = question
+            self._by_prompt[keys[-1]].append(number)
+            self._asked[question] += 1
+            for key in keys[:-1]:
+                self._by_earlier_prompt[key].append(number)
+            if keys[-1] not in judged_before:
+                self._by_question[question].append(number)
+            if answer:
+                self._by_exchange[question, hash(answer)].append(number)
+        self._total = self._asked.total()
+
+    def in_record(self, run: Seen) -> set[int]:
+        """Returns the rows that an earlier `run` records as trained on."""
+        found = {number for key in run.asked for number in self._by_prompt.get(key, ())}
+        for question in run.asked_questions:
+            if names_a_row(self._asked[question], self._total):
+                found.update(self._by_question.get(question, ()))
+        return found.union(*map(self._going_on_from, run.trained))
+
+    def in_training(self, training_rows: Iterable[RowHashes]) -> set[int]:
+        """Call it once. Each match is taken out of the index, since many training rows may repeat it."""
+        found: set[int] = set()
+        answered_alike: dict[str, list[int]] = defaultdict(list)
+        for keys, _, question, answer, *_ in training_rows:
+            if not keys:
+                continue
+            found.update(self._going_on_from(keys[-1]), *(self._by_prompt.pop(key, ()) for key in keys))
+            if len(self._questions) < _MOST_COUNTED_PROMPTS:
+                self._questions[keys[-1]] = question
+            exchange = question, hash(answer)
+            if exchange in self._by_exchange and not _is_instruction(self._asked[question], self._total):
+                answered_alike[question] += self._by_exchange.pop(exchange)
+        stock = stock_questions(self._questions.values())
+        return found.union(*(numbers for each, numbers in answered_alike.items() if each not in stock))
+
+    def _going_on_from(self, key: str) -> Sequence[int]:
+        numbers = self._by_earlier_prompt.get(key, ())
         # What many rows go on from is a greeting or an example.
-        if len(going_on_from[key]) < _CONVERSATIONS_OF_AN_OPENING:
-            found.update(going_on_from[key])
-    stock = stock_questions(questions.values())
-    return found.union(*(numbers for question, numbers in answered_alike.items() if question not in stock))
+        return numbers if len(numbers) < _CONVERSATIONS_OF_AN_OPENING else ()
 
 
 def stock_questions(questions: Collection[str]) -> set[str]:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from gold.data.example import Example
-from gold.data.messages import Label, by_plain_name
+from gold.data.messages import Label, by_plain_name, is_conversation
 from gold.data.rows import TEACHER_ID
 from gold.data.shapes import PASSAGE_COLUMNS, PASSAGES_OR_ANSWERS, is_unread_passage
 from gold.data.split_names import splits_in
-from gold.options.data import opens_a_template
+from gold.options.data import ColumnOptions, opens_a_template
 
 MOST_INSTRUCTIONS, _ROWS_AN_INSTRUCTION = 9, 3
 # One word in ASCII that has a digit, or anything with no letter, such as a date.
@@ -21,8 +21,10 @@ _ENDINGS_BY_CHANCE = 2
 class Layout:
     """Sees each usable row of a data set."""
 
-    def __init__(self, special_tokens: tuple[str, ...]) -> None:
+    def __init__(self, special_tokens: tuple[str, ...], columns: ColumnOptions) -> None:
         self._special_tokens = special_tokens
+        named = columns.dataset_prompt_field, columns.dataset_completion_field
+        self._passages = set(PASSAGES_OR_ANSWERS) - {name.strip().lower() for name in named if name}
         self._prefills: set[str | None] = set()
         self._answers = self._templated = 0
         self._endings: list[str] = []
@@ -45,7 +47,7 @@ class Layout:
         if answer.endswith(self._special_tokens) and not is_html:
             self._endings.append(next(filter(answer.endswith, self._special_tokens)))
         cells = {} if example.is_document else by_plain_name(example.row)
-        for column in cells.keys() & PASSAGES_OR_ANSWERS:
+        for column in cells.keys() & self._passages:
             if column in example.columns:
                 self._with_passage[column] += 1
                 passage = str(cells[column])
@@ -72,10 +74,10 @@ class Layout:
                 "plain text. Remove it: gold adds each model's own stop token"
             )
         for column, count in sorted(self._given_away.items()):
-            if 2 * count > self._with_passage[column] and column != "text":
+            if count > max(self._with_passage[column] / 4, 1) and column != "text":
                 raise ValueError(
-                    f"the column {column!r} of {name} is mostly the answer, which it would give away. Remove "
-                    "it, or if the prompts are about it, rename it to 'context'"
+                    f"the column {column!r} of {name} is mostly the answer in {count:,} rows, and would "
+                    "give it away. Remove it, or if the prompts are about it, rename it to 'context'"
                 )
         for column, rows in sorted(self._without_passage.items()):
             if len(rows) < self._with_passage[column]:
@@ -149,23 +151,27 @@ def why_a_passage_is_unread(examples: Sequence[Example], known: Collection[str])
     for name, count in unread.items():
         if name in known or 2 * count <= len(examples):
             continue
-        if name in PASSAGE_COLUMNS or name == "context":
-            # Only beside a conversation, which is read as it stands, does such a column go unread.
-            remedy = "If the prompts are about it, write it into them"
-        else:
-            remedy = (
-                "If the prompts are about it, rename it to 'context'. If it is their answer, set "
-                f"--dataset_completion_field {name}"
-            )
-        return f"the teacher would answer without the column {name!r}. {remedy}"
+        cells = by_plain_name(examples[0].row)
+        # A conversation is read as it stands, with nothing added to its question.
+        is_chat = any(is_conversation(cells.get(column)) for column in examples[0].columns)
+        remedy = "write it into them" if is_chat else "rename it to 'context'"
+        if name in PASSAGES_OR_ANSWERS:
+            remedy += f". If it is their answer, set --dataset_completion_field {name}"
+        return f"the teacher would answer without the column {name!r}. If the prompts are about it, {remedy}"
     return None
 
 
 def _unread_passages(example: Example) -> list[str]:
     prompt = example.prompt
     asked = prompt if isinstance(prompt, str) else " ".join(turn["content"] for turn in prompt)
-    return [
-        name
-        for name, value in other_columns(example).items()
-        if name in ("context", *PASSAGE_COLUMNS, *PASSAGES_OR_ANSWERS) and is_unread_passage(value, asked)
-    ]
+    others = other_columns(example)
+    names = [name for name in ("context", *PASSAGE_COLUMNS, *PASSAGES_OR_ANSWERS) if name in others]
+    return [name for name in names if is_unread_passage(_first_passage(others[name]), asked)]
+
+
+def _first_passage(value: object) -> object:
+    """Of a retriever's passages, which are texts or objects that have one."""
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, Mapping):
+        return max((each for each in first.values() if isinstance(each, str)), key=len, default=None)
+    return first

@@ -227,7 +227,7 @@ def scan_dataset(
         Scan(name, usable, held_out=len(held_out)),
         len(dataset) if hasattr(dataset, "__len__") else None,
     )
-    layout = Layout(validate.special_tokens)
+    layout = Layout(validate.special_tokens, validate.columns)
     rows, dead_links = downloading_ahead(preview(dataset, name), validate.columns), 0
     for index, row in enumerate(tqdm(rows, f"Checking {name}", delay=2, total=size, disable=quiet)):
         if index in held_out:
@@ -340,10 +340,14 @@ def refuse_prompts_without_input(
     rows: Iterable[Any], options: ColumnOptions, known: Collection[str] = ()
 ) -> None:
     """Refuses rows whose prompts are about a column that goes unread. Those in `known` have another use."""
-    if options.use_privileged_context or options.dataset_prompt_field or options.dataset_messages_field:
+    if options.use_privileged_context or options.dataset_prompt_field:
         return
     examples = usable_examples(islice(rows, STREAM_PREVIEW), options)
-    if fault := why_prompts_lack_their_input(examples, known) or why_a_passage_is_unread(examples, known):
+    fault = why_prompts_lack_their_input(examples, known)
+    if fault:
+        raise ValueError(f"{fault}. Otherwise set --dataset_prompt_field")
+    fault = None if options.dataset_messages_field else why_a_passage_is_unread(examples, known)
+    if fault:
         flag = "dataset_messages_field" if "messages" in examples[0].columns else "dataset_prompt_field"
         raise ValueError(f"{fault}. Otherwise set --{flag}")
 

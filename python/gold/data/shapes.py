@@ -35,7 +35,8 @@ _LEAST_CHARACTERS_OF_A_COPY = 20
 _CHOICE_COLUMN = re.compile(r"(op)?[a-e]|(option|choice)[ _]?[a-e1-5]")
 # Beside an answer that names none of them, these are other models' answers.
 _LETTERED_ANSWER_COLUMN = re.compile(r"answer[ _]?[a-e]")
-_LABEL_OF_A_CHOICE = re.compile(r"(?i)\W*(answer[ _]?)?[a-e0-5](\W*$|[.):] )")
+_LABEL_OF_A_CHOICE = re.compile(r"(?i)\W*(answer[ _]?)?([a-e0-5]\W*|[a-e][.):] .*)")
+_LONGEST_CHOICE = 100
 _KEYS_OF_PASSAGES = {"text", "content", "contents", "page_content", "passage_text", "sentences", "contexts"}
 _KEYS_OF_CHOICES = {"text", "label"}
 _SWITCHES = ("on", "off", "true", "false", "low", "medium", "high")
@@ -296,7 +297,7 @@ def _question(cells: Cells, asked: str, answer: object, columns: ColumnOptions) 
         if name == "text":
             is_whole_row = _is_whole_row(*written, may_be_edited=asked == "instruction")
         else:
-            is_whole_row = name in PASSAGES_OR_ANSWERS and _has_question_then_answer(*written)
+            is_whole_row = name in PASSAGES_OR_ANSWERS and _has_question_and_answer(*written)
         is_nested = name in ("context", *PASSAGE_COLUMNS) and isinstance(value, list | Mapping)
         is_text = isinstance(value, str) or (is_nested and is_strict)
         if is_text and not (name in cells.read or name == judged or is_whole_row):
@@ -324,9 +325,8 @@ def _is_whole_row(text: str, question: str, answer: str, may_be_edited: bool) ->
     return question in text and (answer in text or len(question) >= len(text) / 2)
 
 
-def _has_question_then_answer(text: str, question: str, answer: str) -> bool:
-    """A stop token or a closing tag may follow the answer."""
-    return bool(answer) and question in text and answer in text[-len(answer) - _LEAST_CHARACTERS_OF_A_COPY :]
+def _has_question_and_answer(text: str, question: str, answer: str) -> bool:
+    return bool(answer) and question in text and answer in text
 
 
 def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: object) -> None:
@@ -335,8 +335,8 @@ def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: obje
     # Numbers in columns such as `a` and `b` are more often those of a sum, unless the answer names one.
     named = list(filter(_CHOICE_COLUMN.fullmatch, cells.values))
     lettered = list(filter(_LETTERED_ANSWER_COLUMN.fullmatch, cells.values))
-    is_one_of_them = str(answer).strip() in (str(cells.values[name]).strip() for name in lettered)
-    if answer is None or is_one_of_them or _LABEL_OF_A_CHOICE.match(str(answer)):
+    is_one_of_them = any(str(answer) == str(cells.values[name])[:_LONGEST_CHOICE] for name in lettered)
+    if answer is None or is_one_of_them or _LABEL_OF_A_CHOICE.fullmatch(str(answer)):
         named += lettered
     is_quiz = str(answer).strip().lower() in named
     one_each = [

@@ -1,6 +1,7 @@
 """Which rows are scored, and how `gold eval` reads them, so that no student is judged on what it learnt."""
 
 import copy
+import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,13 +11,14 @@ from typing import Any
 
 from gold.data.holdout import Prompts, Subset, trained_on
 from gold.data.layout import split_marks
-from gold.data.lineage import lineage_of, unseen_keys, untrained_keys
+from gold.data.lineage import lineage_of, record_in_memory, unseen_keys, untrained_keys
 from gold.data.messages import by_plain_name
 from gold.data.prompt_keys import VERSION
 from gold.data.rows import read_row
 from gold.data.scan import STREAM_PREVIEW, preview
 from gold.data.split_names import judging_split
 from gold.evaluation.served import is_served
+from gold.models.loading import is_name
 from gold.models.origin import Origin, adapter_fingerprint, files_fingerprint
 from gold.options.data import ColumnOptions
 from gold.options.fields import changed
@@ -103,9 +105,14 @@ def without_trained_prompts(
     return _without_leaks(rows, leaked, "rows have prompts that were trained on")
 
 
-def teachers_head_start(teacher: str, rows: RowSource, columns: ColumnOptions) -> list[str]:
-    """Returns a caveat if gold has trained the `teacher` on some of the `rows` that are scored."""
-    lineage = lineage_of(last_record(teacher, {}))
+def teachers_head_start(teacher: Any, rows: RowSource, columns: ColumnOptions) -> list[str]:
+    """Returns a caveat if gold has trained the `teacher`, a name or a model, on some of the scored `rows`."""
+    if is_name(teacher):
+        record = last_record(os.fspath(teacher), {})
+    else:
+        name = teacher.name_or_path
+        record = dict(record_in_memory(teacher) or (last_record(name, {}) if os.path.isdir(name) else {}))
+    lineage = lineage_of(record)
     count = len(trained_on(rows, (), columns, lineage)) if lineage else 0
     return [f"The teacher was trained on {count:,} of these rows, which flatters it."] if count else []
 

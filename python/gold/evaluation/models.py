@@ -31,7 +31,7 @@ from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbone, Backbones
 from gold.models.loading import load_model
 from gold.models.origin import weights_fingerprint
-from gold.models.profile import Profile, usable_length
+from gold.models.profile import Profile, trained_length, usable_length
 from gold.models.vision import find_processor
 from gold.options.data import ColumnOptions
 from gold.options.fields import Dtype, PositiveInt, Reasoning, chosen, option
@@ -43,7 +43,7 @@ from gold.teachers.local import LocalTeacher
 from gold.tokens.adapters import record_of
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
-from gold.training.defaults.lengths import MOST_TOKENS, Longest, completion_room, row_room, trained_length
+from gold.training.defaults.lengths import MOST_TOKENS, Longest, completion_room, row_room
 from gold.training.distiller import Distiller, Pairing
 from gold.training.metrics import text_sizes
 from gold.training.run.record import Record
@@ -167,11 +167,7 @@ class Loaded:
             **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
         )
         collator.prompt_rules = self._args.prompt_rules
-        if (
-            self._args.closes_open_block
-            and aligner.student.must_write_empty_block
-            and aligner.student.turn.prefill
-        ):
+        if self._args.closes_open_block and aligner.student.must_close_open_block:
             # A plain answer is scored after the prompt that the model is served, as it was taught.
             collator.pair_tokenizer.set_empty_reasoning_apart(is_taught=True)
         collator.pair_tokenizer.run = RunFacts(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gold import disk
@@ -99,8 +100,8 @@ class Judge(TrainerCallback):
         for spec in self._parts.teachers.specs:
             # Only a folder is looked into, since a served teacher's name need not be on the hub.
             is_folder = is_name(spec.source) and Path(str(spec.source)).expanduser().is_dir()
-            if is_folder and not self._comparison.is_agreement:
-                self.caveats += teachers_head_start(str(spec.source), rows, trainer.args)
+            if (is_folder or isinstance(spec.source, nn.Module)) and not self._comparison.is_agreement:
+                self.caveats += teachers_head_start(spec.source, rows, trainer.args)
         self._path = Path(trainer.args.output_dir) / FIRST_ANSWERS
         self._is_live = all(_is_live(pairing.teacher) for pairing in self._parts.pairings)
         self.references: list[str | None] = []

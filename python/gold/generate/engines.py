@@ -21,13 +21,12 @@ from gold.loss.top_k import TopK
 from gold.models.backbone import Backbones
 from gold.models.loading import hub_options, load_model
 from gold.models.origin import describe_name, digest, identify_teacher
-from gold.models.profile import Profile, generation_defaults
+from gold.models.profile import Profile, generation_defaults, trained_length
 from gold.models.setup import check_against_own, frozen_dtype
 from gold.teachers.base import Request
 from gold.teachers.local import LocalTeacher
 from gold.teachers.served import ServedTeacher, top_k_of
 from gold.tokens.vocabulary import load_tokenizer
-from gold.training.defaults.lengths import trained_length
 from gold.vllm import scoring
 from gold.vllm.client import TeacherClient
 from gold.vllm.sampling import sampling_requests

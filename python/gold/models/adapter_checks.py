@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gold.models.loading import hub_options, import_peft, is_adapter_layer
+from gold.models.objects import is_tied_as_saved
 from gold.models.origin import files_fingerprint, identify_base, origin_of
 from gold.tokens.vocabulary import load_tokenizer
 
@@ -51,8 +52,8 @@ def check_adapter(student: PreTrainedModel, peft_config: "PeftConfig | None", is
 
 def refuse_unloaded_adapter(student: Any) -> None:
     """`merge_and_unload` takes the layers out of a `PeftModel`, which would then save an empty adapter."""
-    config = getattr(student, "active_peft_config", None)
-    if config and not (config.is_prompt_learning or any(map(is_adapter_layer, student.modules()))):
+    can_be_unloaded = hasattr(student, "active_peft_config") and hasattr(student, "merge_and_unload")
+    if can_be_unloaded and not any(map(is_adapter_layer, student.modules())):
         raise ValueError(
             "the student's adapter has been unloaded, so its PeftModel is empty. Use the model that "
             "merge_and_unload() returned. To save that one, assign it to trainer.model first"
@@ -182,7 +183,7 @@ def _unsaved_base(student: PreTrainedModel) -> Iterator[str]:
             "with save_pretrained, and start from that folder",
             stacklevel=2,
         )
-    if origin.fingerprint != files_fingerprint(origin.folder):
+    if origin.fingerprint != files_fingerprint(origin.folder) or not is_tied_as_saved(student):
         yield (
             f"the student's weights were changed after they were loaded from {origin.name!r}, so its adapter "
             "would be loaded onto other ones. Save it with save_pretrained, and start from that folder"

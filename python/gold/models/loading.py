@@ -1,6 +1,7 @@
 """Loads one model: an object, a hub name, or a folder with a model or an adapter."""
 
 import copy
+import inspect
 import logging
 import os
 import re
@@ -163,7 +164,17 @@ def sharing_copy(model: PreTrainedModel, shared: Collection[Tensor]) -> Any:
         for hook in forward_hooks(module):
             copies[id(hook)] = hook
     with suppress(TypeError, RuntimeError, copy.Error):
-        return copy.deepcopy(model, copies)
+        return _without_compiled_forwards(copy.deepcopy(model, copies))
+    return model
+
+
+def _without_compiled_forwards(model: nn.Module) -> nn.Module:
+    """In a copy, the result of `torch.compile(module.forward)` would still run the original module."""
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        wrapped = getattr(forward, "__wrapped__", None) if inspect.isfunction(forward) else None
+        if getattr(wrapped, "__func__", None) is type(module).forward:
+            del module.forward
     return model
 
 

@@ -9,6 +9,8 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrain
 from gold.tokens.adapters import without_adapter
 from gold.tokens.vocabulary import Vocabulary
 
+_UNSTATED_LENGTH, _LEAST_ROTARY_LENGTH = 32_768, 1024
+
 
 class Profile(NamedTuple):
     head_width: int
@@ -72,6 +74,12 @@ def check_fit(vocabulary: Vocabulary, width: int) -> None:
             f"the {vocabulary.role}'s tokenizer {vocabulary.tokenizer.name_or_path!r} uses id {id}, "
             f"but the model has only {width} ids. It is another model's, or the embeddings need resizing"
         )
+
+
+def trained_length(model: Any) -> int:
+    """The most tokens that `model` was trained to read. A rotary one can read more, but badly."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return Profile.of(model).context_length or max(positions or _UNSTATED_LENGTH, _LEAST_ROTARY_LENGTH)
 
 
 def usable_length(max_length: int | None, sampled_tokens: int, *readers: Profile) -> int | None:

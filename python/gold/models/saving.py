@@ -11,9 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file, save_file
-from torch import nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
@@ -26,6 +24,7 @@ from transformers.utils import (
 from gold.data.rewriting import rewriting_in_jinja
 from gold.data.template import Template
 from gold.models.loading import adapter_config, base_of
+from gold.models.objects import check_config_describes
 from gold.models.origin import Origin, files_fingerprint, identify_base, origin_of
 from gold.models.profile import Profile, generation_defaults
 from gold.models.sharding import is_sharded
@@ -81,28 +80,10 @@ def save_without_weights(model: PreTrainedModel, vocabulary: Vocabulary, folder:
         if not hasattr(model, "peft_config"):
             base.config.save_pretrained(folder)
             if origin_of(base).is_users:
-                _check_layers_match_config(base)
+                check_config_describes(base)
             if not is_sharded(model):
                 # It raises on weights that share memory without the model's saying so.
                 remove_tied_weights_from_state_dict(base.state_dict(), base)
-
-
-def _check_layers_match_config(model: PreTrainedModel) -> None:
-    """Refuses a model whose layers were cut or added by hand. Its config would build another one."""
-    with torch.device("meta"):
-        try:
-            described = dict(type(model)(copy.deepcopy(model.config)).named_modules())
-        except TypeError:
-            # The user's own class takes more than a config.
-            return
-    for name, layers in model.named_modules():
-        expected = described.get(name)
-        are_lists = isinstance(layers, nn.ModuleList) and isinstance(expected, nn.ModuleList)
-        if are_lists and len(layers) != len(described[name]):
-            raise ValueError(
-                f"its config describes {len(described[name])} of {name!r}, but it has {len(layers)}. Mend "
-                "the config, or make the student with `gold derive`"
-            )
 
 
 @contextmanager

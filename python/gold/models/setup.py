@@ -22,6 +22,7 @@ from gold.models.loading import (
     is_name,
     sharing_copy,
 )
+from gold.models.objects import check_has_not_grown, is_frozen_by_a_merged_adapter
 from gold.models.origin import identify_base, origin_of, set_origin, trained_tokenizer
 from gold.models.precision.check import allow_float32
 from gold.models.precision.weights import widen_trained_weights
@@ -44,7 +45,6 @@ _PLAIN_TEXT = (
     "by the window and talked about what we would do the next day."
 )
 _WRITTEN_TOKENS = 16
-_ROUND_ROWS = 8
 # As shares of a uniform guess's entropy, and of the loss on the same tokens in a random order.
 _ENTROPY_OF_A_TRAINED_MODEL = 0.4
 _LOSS_OF_A_READER = 0.9
@@ -166,9 +166,9 @@ def student_tokenizer(student: ModelSource, given: object, args: ModelOptions) -
     if given is None and not own:
         raise ValueError("the student has no name to load a tokenizer from: pass processing_class")
     tokenizer = load_tokenizer(own if given is None else given, **hub)
-    if given is None:
-        _check_has_not_grown(student, tokenizer, "student", "Pass their tokenizer as processing_class")
-    elif not is_name(given):
+    if given is None and not is_name(student):
+        check_has_not_grown(student, tokenizer, "student", "Pass their tokenizer as processing_class")
+    if given is not None and not is_name(given):
         tokenizer = copy.deepcopy(tokenizer)
     # An adapter that is passed as an object has only its base's name, and may bring embeddings of its own.
     has_new_embeddings = not is_name(student) and hasattr(student.get_input_embeddings(), "modules_to_save")
@@ -183,22 +183,6 @@ def student_tokenizer(student: ModelSource, given: object, args: ModelOptions) -
     if args.chat_template_path is not None:
         tokenizer.chat_template = _read_template(args.chat_template_path)
     return tokenizer
-
-
-def _check_has_not_grown(model: ModelSource, own: PreTrainedTokenizerBase, role: str, remedy: str) -> None:
-    """Refuses the tokenizer of a model's name, if the object has since been given rows for new tokens."""
-    if is_name(model):
-        return
-    folder, rows = origin_of(model).folder, embedding_rows(model)
-    # Embeddings that were only padded, for speed, have a round size.
-    if folder is None or rows <= len(own) or rows % _ROUND_ROWS == 0:
-        return
-    config = PreTrainedConfig.get_config_dict(folder)[0]
-    if rows > (config.get("text_config") or config).get("vocab_size", rows):
-        raise ValueError(
-            f"the {role} has embeddings for {rows - len(own):,} tokens that the tokenizer of "
-            f"{_name_of(model)!r} lacks. {remedy}"
-        )
 
 
 def _read_template(source: str) -> str:
@@ -231,8 +215,8 @@ def teacher_tokenizer(
         if _name_of(teacher) not in ("", source):
             option = "teacher_tokenizer_name_or_path" if source != own else f"the tokenizer of {source!r}"
             check_against_own(tokenizer, _name_of(teacher), hub, "teacher", option)
-        elif not args.teacher_tokenizer_name_or_path:
-            _check_has_not_grown(teacher, tokenizer, "teacher", "Set teacher_tokenizer_name_or_path")
+        elif not (args.teacher_tokenizer_name_or_path or is_name(teacher)):
+            check_has_not_grown(teacher, tokenizer, "teacher", "Set teacher_tokenizer_name_or_path")
         return tokenizer
     if is_name(student) or embedding_rows(student) != embedding_rows(teacher):
         raise ValueError(
@@ -282,7 +266,7 @@ def make_trainable(
         adapter.revision = origin_of(student).revision or adapter.revision
     if not _is_trainable(student):
         raise ValueError("the student has no trainable weight. Load an adapter with is_trainable=True")
-    if adapter is None and _is_frozen_by_a_merged_adapter(student):
+    if adapter is None and is_frozen_by_a_merged_adapter(student):
         raise ValueError(
             "the adapter that was merged into the student has left all its layers frozen. Call "
             "requires_grad_(True) on it, or give it a new adapter with peft_config"
@@ -304,13 +288,6 @@ def make_trainable(
 
 def _is_trainable(model: torch.nn.Module) -> bool:
     return any(weight.requires_grad for weight in model.parameters())
-
-
-def _is_frozen_by_a_merged_adapter(model: PreTrainedModel) -> bool:
-    """Such a model goes on to train only what the adapter's `modules_to_save` named, such as its head."""
-    # Only an adapter's base has an origin with a fingerprint.
-    layers = [part for part in model.modules() if isinstance(part, torch.nn.ModuleList)]
-    return bool(origin_of(model).fingerprint and layers) and not any(map(_is_trainable, layers))
 
 
 _DROPOUT_RATES: WeakKeyDictionary[torch.nn.Module, dict[str, float]] = WeakKeyDictionary()

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import combinations, compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,9 +28,11 @@ from gold.models.adapter_checks import check_adapter
 from gold.models.backbone import Backbones
 from gold.models.collectives import as_on_main_process, on_all_processes
 from gold.models.loading import base_of, is_name
+from gold.models.objects import refuse_shared_base
 from gold.models.origin import describe, trained_tokenizer, weights_fingerprint
 from gold.models.precision.weights import share_frozen_weights
 from gold.models.profile import Profile, check_fit
+from gold.models.sharding import is_sharded
 from gold.options.data import CONTEXT_OPTIONS, ContextOptions
 from gold.options.fields import changed, refuse_without
 from gold.options.models import ModelOptions
@@ -166,9 +168,17 @@ def _choose_named(student: ModelSource, models: dict[str, Any], args: GOLDConfig
 def _spec(
     student: ModelSource, id: str | None, args: GOLDConfig, model: Any, store: TeacherInfo | None
 ) -> TeacherSpec:
-    has_adapter = hasattr(student, "active_peft_config")
-    if has_adapter and model is base_of(student) and not args.teacher_model_kind:
+    if hasattr(student, "active_peft_config") and model is base_of(student) and not args.teacher_model_kind:
         # peft has put the adapter's layers into that very object, so as it is, it would follow the student.
+        if {args.teacher_model_name_or_path, args.teacher_tokenizer_name_or_path} - {
+            None,
+            model.name_or_path,
+        }:
+            raise ValueError(
+                "the teacher is the student's own base, which has its adapter's layers and reads its "
+                "tokenizer. For another tokenizer, load the base a second time"
+            )
+        args.teacher_model_name_or_path = args.teacher_tokenizer_name_or_path = None
         args.teacher_model_kind, model, store = "base", None, None
     source = setup.choose_teacher(student, model, args, store is not None)
     if args.teacher_model_kind and source is not None:
@@ -268,6 +278,7 @@ def replace_model(
     """Has `model` score and write in the place of the teacher's own. It must read the same `vocabulary`."""
     if not isinstance(teacher, LocalTeacher):
         raise ValueError("this trainer runs no teacher of its own, so it has none to replace")
+    _check_shares_nothing_trained(model, student)
     check_fit(vocabulary, Profile.of(model).head_width)
     own = other = vocabulary.tokenizer
     # A model that was made in memory has no tokenizer to compare.
@@ -329,6 +340,7 @@ class Teachers:
         for spec in specs:
             with about_teacher(spec.id):
                 self.specs.append(find_teacher(spec, student, tokenizer))
+        _check_teachers_share_no_base(self.specs)
         self.has_bare_store = any(spec.is_bare_store for spec in self.specs)
         self.has_live_teacher = not all(spec.is_bare_store for spec in self.specs)
         """Whether some teacher can score a text that no store holds."""
@@ -345,6 +357,7 @@ class Teachers:
         )
         self.student_fingerprint: str | None = None
         """Of the student's weights as they were loaded."""
+        self._fingerprints: dict[str | None, str] = {}
         self._own_models: list[Any] = []
         """Those that gold has loaded, and may therefore rearrange."""
 
@@ -385,9 +398,26 @@ class Teachers:
             if teacher.model is not student:
                 self._own_models.append(teacher.model)
         teachers = [loaded[index] for index in range(len(self.specs))]
+        self.note_objects()
         return student, list(
             map(NullTeacher.only_writing, teachers)
         ) if self._args.is_fine_tuning else teachers
+
+    def note_objects(self) -> None:
+        """Remembers the weights of the teachers that are the user's objects, of which gold runs copies."""
+        self._fingerprints = self._fingerprints_now()
+
+    def changed_objects(self) -> list[TeacherSpec]:
+        """Those whose weights have changed since `note_objects`. All processes call this together."""
+        now = self._fingerprints_now()
+        return [spec for spec in self.specs if now.get(spec.id) != self._fingerprints.get(spec.id)]
+
+    def _fingerprints_now(self) -> dict[str | None, str]:
+        models = {spec.id: spec.source for spec in self.specs if isinstance(spec.source, nn.Module)}
+        own = {
+            id: weights_fingerprint(each.parameters()) for id, each in models.items() if not is_sharded(each)
+        }
+        return as_on_main_process(own)
 
     def share_weights_with(self, student: PreTrainedModel) -> None:
         """An adapter's base, once it is rounded and placed, may be a teacher's too."""
@@ -398,9 +428,9 @@ class Teachers:
 
 def _check_shares_nothing_trained(teacher: object, student: PreTrainedModel) -> None:
     """Refuses a teacher that would drift, as when the student was put together from its layers."""
-    # A base that got its adapter from this trainer was copied before that, to be the teacher.
-    if not isinstance(teacher, nn.Module) or base_of(teacher) is base_of(student):
+    if not isinstance(teacher, nn.Module):
         return
+    refuse_shared_base(teacher, student, "the student")
     teachers_weights = set(teacher.parameters())
     shared = [
         name
@@ -412,6 +442,13 @@ def _check_shares_nothing_trained(teacher: object, student: PreTrainedModel) -> 
             f"training the student would change the teacher, since they share {len(shared)} weights, such as "
             f"{shared[0]}. Give the student its own with copy.deepcopy, or freeze them"
         )
+
+
+def _check_teachers_share_no_base(specs: Sequence[TeacherSpec]) -> None:
+    objects = [spec for spec in specs if isinstance(spec.source, nn.Module)]
+    for first, second in combinations(objects, 2):
+        with about_teacher(second.id):
+            refuse_shared_base(second.source, first.source, f"teacher {first.id!r}")
 
 
 def _check_stores_alone(args: GOLDConfig) -> None:

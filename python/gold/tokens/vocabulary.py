@@ -162,6 +162,11 @@ class Vocabulary:
         is_in_prompt = turn.prefill and not turn.reasoning.is_open(turn.prefill)
         return self.conversational and bool(turn.block_to_write) and not is_in_prompt
 
+    @property
+    def must_close_open_block(self) -> bool:
+        """Whether its prompts open a think block, which even a plain answer has to end first."""
+        return self.must_write_empty_block and bool(self.turn.prefill)
+
     def empty_block_length(self, ids: Sequence[int] | NDArray[np.int64]) -> int:
         """Returns how many of a turn's first `ids` are its template's empty think block."""
         # By bytes, since the block's last line breaks may be split in another way before an answer.

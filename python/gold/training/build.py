@@ -26,6 +26,7 @@ from gold.models.adapter_checks import has_trained_lora
 from gold.models.collectives import on_main_process
 from gold.models.derived import Derived
 from gold.models.loading import hub_options, is_name, load_model
+from gold.models.objects import without_compilation
 from gold.models.profile import Profile, check_fit
 from gold.models.sharding import asked_sharding
 from gold.models.vision import refuse_unread_images
@@ -111,6 +112,9 @@ class Builder:
         `has_own_loss` says that a user has overridden `compute_loss`.
         """
         self.args = args = copy.copy(args)
+        is_own_teacher = teacher is student
+        student = without_compilation(student, args.torch_compile)
+        teacher = student if is_own_teacher else teacher
         self._student, self._peft_config, self._optimizer = student, peft_config, optimizer
         self._own_collator, self._given_tokenizer, self._weights = own_collator, tokenizer, weights
         self._has_own_loss = has_own_loss

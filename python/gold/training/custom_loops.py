@@ -18,6 +18,7 @@ from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.adapter_checks import saving_faults, unsaved_weights
 from gold.models.backbone import Backbones
 from gold.models.loading import adapter_config, base_of, sharing_copy
+from gold.models.objects import refuse_shared_base
 from gold.models.saving import write_student
 from gold.models.transfer import to_device, to_host
 from gold.options.fields import Range
@@ -117,6 +118,8 @@ class DistillationLoss(Criterion):
         is_base = adapter is not None and base_of(bare_student) is bare_teacher
         if is_base and getattr(adapter, "peft_type", None) == "LORA" and not leaves_base_alone(adapter):
             raise ValueError("the student's adapter changes its base, so load a second copy as the teacher")
+        if not is_base:
+            refuse_shared_base(bare_teacher, bare_student, "the student")
         if is_base or teacher.training:
             # This kind turns dropout off while it teaches, and then gives the model its own mode again.
             return SelfTeacher(teacher, self._backbones, self._teacher_buffer, without_adapter=is_base)

@@ -28,7 +28,7 @@ class IdleWatch:
         self._steps = 0
         """How many have been watched."""
         self._lacks_tokens = True
-        self._lacks_answers = args.teacher_fills_in and args.reasoning != "keep_unfinished"
+        self._lacks_answers = args.teacher_fills_in
         self._are_cut: list[bool] = []
         """For each answer so far, whether the teacher was cut off in its reasoning."""
 
@@ -38,16 +38,19 @@ class IdleWatch:
         `totals` are the step's groups and tokens. The verdict falls once, so a run that is resumed after it
         is not judged again on other rows.
         """
-        if state.global_step >= _FIRST_STEPS:
+        if self._steps == _FIRST_STEPS or (not self._steps and state.global_step >= _FIRST_STEPS):
             return
         self._steps += 1
         self._lacks_tokens = self._lacks_tokens and not totals.any()
         if self._lacks_answers:
-            has_answer = any(each.sampled_by != "teacher" or says_something(each) for each in examples)
-            self._lacks_answers = not on_any_process(has_answer)
+            self._lacks_answers = not on_any_process(any(map(self._has_answer, examples)))
         self._are_cut += [each.sampled_by == "teacher" and is_unfinished_thought(each) for each in examples]
-        if state.global_step + 1 == min(state.max_steps, _FIRST_STEPS):
+        if self._steps == _FIRST_STEPS or state.global_step + 1 == state.max_steps:
             self._judge(examples)
+
+    def _has_answer(self, example: Example) -> bool:
+        # Unfinished reasoning is judged apart, since a user may ask to teach it.
+        return example.sampled_by != "teacher" or says_something(example) or is_unfinished_thought(example)
 
     def _judge(self, last_examples: list[Example]) -> None:
         are_cut, self._are_cut = self._are_cut, []

@@ -17,7 +17,7 @@ from gold.data.images import without_images
 from gold.data.layout import refuse_mixed_splits
 from gold.data.order import UsableRows
 from gold.data.scan import Scan, check_completion_field, check_contexts, has_reasoning
-from gold.data.tokenize import STUDENT, PairTokenizer, TokenizedPair
+from gold.data.tokenize import STUDENT, TEACHER, PairTokenizer, TokenizedPair
 from gold.data.validators import NOTHING_TO_SAMPLE
 from gold.loss.criterion import Criterion
 from gold.options.fields import refuse_without
@@ -229,7 +229,8 @@ class DryRun:
 def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, teaches_data: bool) -> DryRun:
     """Without `teaches_data` every step samples, so it does not matter what the data's answers lose."""
     positions = range(0, len(usable), math.ceil(len(usable) / _TRIED_ROWS))
-    found, late_tokens, cut_prompts, tight_prompts = None, 0, 0, 0
+    found, late_tokens = None, 0
+    asked: list[TokenizedPair] = []
     for first in range(0, len(positions), _BATCH):
         examples = [tokenizer.read(usable[position]) for position in positions[first : first + _BATCH]]
         pairs = list(map(tokenizer.tokenize, examples))
@@ -238,13 +239,8 @@ def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, 
         found.student_lengths += [len(pair.student.ids) for pair in pairs]
         found.teacher_lengths += [len(pair.teacher.ids) for pair in pairs]
         found.truncated_rows += sum(pair.truncated for pair in pairs)
-        cut_prompts += sum(
-            pair.prompt_truncated and not (teaches_data and pair.has_completion) for pair in pairs
-        )
+        asked += [pair for pair in pairs if not (teaches_data and pair.has_completion)]
         found.cut_thoughts += sum(map(partial(_is_cut_in_reasoning, tokenizer), pairs, examples))
-        asked = (pair.student.prompt for pair in pairs if not (teaches_data and pair.has_completion))
-        rooms = filter(None, (tokenizer.room_after(prompt, STUDENT) for prompt in asked))
-        tight_prompts += sum(room < min(LEAST_ANSWER_ROOM, tokenizer.completion_room) for room in rooms)
         found.groups += len(plan.groups)
         found.completion_tokens += len(plan.student.ids)
         found.supervised_tokens += int(plan.taught_tokens.sum())
@@ -254,21 +250,40 @@ def dry_run(usable: UsableRows, tokenizer: PairTokenizer, criterion: Criterion, 
     assert found is not None
     if found.completion_tokens and not (found.groups or criterion.options.uld_crossentropy_weight):
         raise ValueError("the two models read no text in common, so there is nothing to learn from")
-    if cut_prompts:
-        warnings.warn(
-            f"{cut_prompts:,} of {len(positions):,} prompts that were tried leave no room for an answer, "
-            "and so lose their start. Lower max_completion_length, raise max_length, or shorten them",
-            stacklevel=2,
-        )
-    if tight_prompts:
-        warnings.warn(
-            f"{tight_prompts:,} of {len(positions):,} prompts that were tried leave the student under "
-            f"{LEAST_ANSWER_ROOM} tokens for an answer. Shorten them, or use models that can read more",
-            stacklevel=2,
-        )
+    _warn_of_long_prompts(asked, len(positions), tokenizer)
     if teaches_data:
         _warn_of_lost_tokens(found, late_tokens, tokenizer.options.max_length)
     return found
+
+
+def _warn_of_long_prompts(asked: list[TokenizedPair], tried: int, tokenizer: PairTokenizer) -> None:
+    """`asked` are those of the `tried` rows that a model will answer."""
+
+    def with_less_room(side: int, wanted: int) -> int:
+        rooms = (tokenizer.room_after((pair.student, pair.teacher)[side].prompt, side) for pair in asked)
+        return sum(room < wanted for room in rooms if room)
+
+    cut = sum(pair.prompt_truncated for pair in asked)
+    if cut:
+        warnings.warn(
+            f"{cut:,} of {tried:,} prompts that were tried leave no room for an answer, "
+            "and so lose their start. Lower max_completion_length, raise max_length, or shorten them",
+            stacklevel=3,
+        )
+    tight = with_less_room(STUDENT, min(LEAST_ANSWER_ROOM, tokenizer.completion_room))
+    if tight:
+        warnings.warn(
+            f"{tight:,} of {tried:,} prompts that were tried leave the student under "
+            f"{LEAST_ANSWER_ROOM} tokens for an answer. Shorten them, or use models that can read more",
+            stacklevel=3,
+        )
+    wanted = tokenizer.completion_room
+    if tokenizer.options.has_teacher_context and 2 * with_less_room(TEACHER, wanted) > tried:
+        warnings.warn(
+            f"beside its own context, the teacher has room for under {wanted:,} tokens of most answers, so "
+            "only the start of a longer one is taught. Shorten that context",
+            stacklevel=3,
+        )
 
 
 def _is_cut_in_reasoning(tokenizer: PairTokenizer, pair: TokenizedPair, example: Example) -> bool:

@@ -6,6 +6,7 @@ The answers are a store's, the data's or a live teacher's. `reasoning="keep_unfi
 from gold.config import GOLDConfig
 from gold.data.scan import Scan
 
+_FEWEST_ANSWERS = 8
 _OR_KEEP_THEM = "To teach them as they are, set reasoning='keep_unfinished'"
 
 
@@ -34,7 +35,9 @@ def check_tried_rows(cut: int, tried: int, args: GOLDConfig) -> None:
 
 def check_written_answers(are_cut: list[bool], args: GOLDConfig) -> None:
     """`are_cut` tells for each answer of a run's first steps whether the teacher was cut off in reasoning."""
-    if 2 * sum(are_cut) > len(are_cut) and _is_guarded(args):
+    # A few answers may be to the hardest prompts by chance.
+    is_telling = len(are_cut) >= _FEWEST_ANSWERS
+    if is_telling and 2 * sum(are_cut) > len(are_cut) and _is_guarded(args):
         raise ValueError(
             f"{sum(are_cut):,} of {len(are_cut):,} answers were cut off in the teacher's reasoning, so the "
             "student would hardly learn to answer. Raise max_completion_length if the models can read more. "

@@ -15,11 +15,10 @@ from gold.loss.criterion import Criterion
 from gold.loss.projections import HeadDistributions, LogitBuffer, project
 from gold.models.backbone import Backbone
 from gold.models.loading import load_model
-from gold.models.profile import Profile, check_fit
+from gold.models.profile import Profile, check_fit, trained_length
 from gold.models.setup import frozen_dtype
 from gold.options.loss import LossOptions
 from gold.tokens.aligner import Aligner
-from gold.training.defaults.lengths import trained_length
 
 _ALTERNATIVES = 3
 _ROWS_AT_A_TIME = 256

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gold.data.example import Example
 from gold.data.scan import stable_text
 from gold.data.tokenize import ExampleTokenizer
-from gold.models.profile import Profile
+from gold.models.profile import trained_length
 from gold.options.fields import is_unset
 from gold.rollout.teacher_answers import LEAST_ANSWER_ROOM, answer_room
 from gold.training.defaults.choices import Choices
@@ -40,12 +40,6 @@ class Longest(NamedTuple):
                 answer = max(answer, sum(len(turn.completion) for turn in side.turns))
                 whole = max(whole, len(side.ids))
         return cls(prompt, answer, whole)
-
-
-def trained_length(model: Any) -> int:
-    """The most tokens that `model` was trained to read. A rotary one can read more, but badly."""
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return Profile.of(model).context_length or max(positions or MOST_TOKENS, _LEAST_TOKENS)
 
 
 def readable_length(models: Sequence[Any], hard_limits: Sequence[int | None]) -> int:

@@ -14,6 +14,7 @@ from gold.data.lineage import lineage_of
 from gold.generation.base import seeded
 from gold.models.adapter_checks import frozen_new_tokens, report_faults, unsaved_weights
 from gold.models.cpu_matmul import torch_optimizations
+from gold.options.teachers import teacher_name
 from gold.patches import mark_as_unprepared
 from gold.teachers.resolve import replace_model
 from gold.training.build import Builder
@@ -118,6 +119,7 @@ class Run:
         specs = self.parts.teachers.specs
         replace_model(teacher, model, criterion.aligner.teacher, self.parts.student, self._args)
         specs[0], self._has_new_teacher = replace(specs[0], source=model), True
+        self.parts.teachers.note_objects()
         self.files.teacher_answers.forget()
         self.files.use(self.parts)
 
@@ -153,6 +155,8 @@ class Run:
         self.check_tokenizer()
         if not self._is_half_built:
             self.check_options()
+        if not is_resuming:
+            self._follow_changed_teachers()
         # A resumed run keeps the choices that it began with, however long it becomes.
         has_new_length = self._length() != self._built_length and not is_resuming
         if self._has_new_rows() or has_new_length or self._has_new_teacher or self._is_half_built:
@@ -165,6 +169,15 @@ class Run:
         if not (is_resuming or any(map(self.hooks.overrides, _MAKERS_OF_STEPS))):
             # Before the folder's earlier results are moved aside.
             self.optimizers.check_schedule(0, self.parts.steps)
+
+    def _follow_changed_teachers(self) -> None:
+        """The answers that a teacher wrote before it was trained further are no longer its own."""
+        for spec in self.parts.teachers.changed_objects():
+            if spec.id is not None or spec.store:
+                raise ValueError(
+                    f"{teacher_name(spec.id)} has changed since this trainer was made. Make a new trainer"
+                )
+            self.replace_teacher(spec.source)
 
     def check_tokenizer(self) -> None:
         if not self._is_half_built and _reading_of(self.trainer.processing_class) != self._built_reading:
