@@ -527,3 +527,45 @@ def test_whole_conversations_are_held_out_as_their_first_turns_were():
     lineage, first = run_on([conversation(f"Q {talk}", "A") for talk in range(30)])
     held = run_on([conversation(f"Q {talk}", "A", "And?", "B") for talk in range(30)], lineage)[1]
     assert [{"messages": row["messages"][:2]} for row in held] == first
+
+
+@pytest.mark.parametrize("flag", ["--dataset_prompt_field=context", "--dataset_completion_field=context"])
+def test_gold_eval_reads_a_stores_source_as_gold_generate_did(gold, teacher, flag):
+    gold(f"generate --teacher_model_name_or_path={teacher} --dataset_name=a.jsonl --output_dir=store {flag}")
+    gold("train --dataset_name=store --output_dir=run --dataset_test_size=3")
+    with pytest.warns(UserWarning, match="only the 3 rows that were held out"):
+        found, wanted = (
+            json.loads(gold(f"eval --model=run --dataset_name=a.jsonl --json {more}"))["models"][0]
+            for more in ("", flag)
+        )
+    assert found["bits_per_byte"] == wanted["bits_per_byte"]
+
+
+@pytest.mark.parametrize("flag", ["", "--dataset_completion_field=prompt"])
+def test_gold_eval_reads_the_columns_of_the_latest_run(gold, flag):
+    gold("train --dataset_name=a.jsonl --output_dir=v1 --dataset_completion_field=context")
+    write("a.jsonl", range(26))
+    gold(f"train --dataset_name=a.jsonl --output_dir=v2 --model_name_or_path=v1 {flag}")
+    found, wanted = (
+        json.loads(gold(f"eval --model=v2 --dataset_name=a.jsonl --json {more}"))["models"][0]
+        for more in ("", flag or "--dataset_completion_field=completion")
+    )
+    assert found["bits_per_byte"] == wanted["bits_per_byte"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text, number: text.replace("one short sentence", "a line"),
+        lambda text, number: text.replace("? Thanks.", ""),
+        lambda text, number: text.replace("?", "") if number < 10 else text,
+    ],
+)
+def test_a_prompt_that_was_only_tidied_is_still_known_as_trained_on(edit):
+    texts = [
+        f"Say in one short sentence: {row['messages'][0]['content']}? Thanks." for row in demo_rows()[:40]
+    ]
+    rows, edited = list(map(chat, texts)), [chat(edit(text, number)) for number, text in enumerate(texts)]
+    held = Prompts(rows, ColumnOptions()).hold_out(4)
+    run, prompts = seen_in_training(rows, ColumnOptions(), held, False), Prompts(edited, ColumnOptions())
+    assert prompts.pick(40, unseen_keys([run], prompts, 40)).numbers == held.numbers

@@ -166,3 +166,19 @@ def test_a_conversation_is_not_answered_without_its_passages(make_trainer, colum
     rows = [chat(f"Who {number}?") | {column: form(text)} for number, text in enumerate(TEXTS)]
     with pytest.raises(ValueError, match=f"without the column '{column}'.* write it into them"):
         make_trainer(train_dataset=rows)
+
+
+@pytest.mark.parametrize("answers", [{}, {"Output": "So."}])
+def test_an_instruction_in_only_its_groups_first_row_is_refused(make_trainer, answers):
+    rows = [{"Instruction": None, "Input": text, **answers} for text in TEXTS]
+    rows[0]["Instruction"] = "Who is it?"
+    with pytest.raises(
+        ValueError, match=r"3 rows such as train_dataset\[1\] have an input but no instruction"
+    ):
+        make_trainer(train_dataset=[row if answers else row | {"Output": None} for row in rows])
+
+
+def test_a_spreadsheets_errors_are_not_taught(make_trainer):
+    rows = [*(chat("Who?", text) for text in TEXTS), chat("Why?", "#N/A"), chat("#REF!", "So.")]
+    with pytest.warns(UserWarning, match="(?s)2 of 6 rows.*spreadsheet's error, #N/A.*#REF!"):
+        make_trainer(train_dataset=rows)

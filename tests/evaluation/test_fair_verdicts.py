@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 
+import gold
 from gold.cli import main
 from gold.evaluation.options import JudgingOptions
 from gold.evaluation.run import Judge
 from gold.generation.base import Generations
 from gold.generation.local import ModelGenerator
-from support import encode, tokenizer
+from support import chat, encode, tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 QUESTIONS = [{"question": f"What is {number} and 1?"} for number in range(16)]
@@ -135,3 +136,28 @@ def test_a_trainers_report_compares_with_the_untrained_student(make_trainer, is_
     assert (len(before.answers), len(before.bits)) == (4, 4)
     bits, size = map(sum, zip(*before.bits, strict=True))
     assert bits / size == pytest.approx(before.metrics["bits_per_byte"])
+
+
+def test_models_that_are_compared_get_the_same_room(make_trainer, student, monkeypatch, tmp_path):
+    def generate(_, prompts, config):
+        rooms.add(config.max_new_tokens)
+        return Generations([encode("bytes", "So.") for _ in prompts])
+
+    make_trainer(train_dataset=ANSWERED[:8], max_completion_length=None).save_model()
+    monkeypatch.setattr(ModelGenerator, "generate", generate)
+    monkeypatch.setattr("gold.evaluation.models.speed_of", lambda *_: {})
+    found = []
+    for models in ([tmp_path / "run"], [student, tmp_path / "run"]):
+        rooms = set()
+        gold.evaluate(models, ANSWERED[8:])
+        found.append(rooms)
+    (alone,), (together,) = found
+    assert alone < together
+
+
+def test_bytes_that_are_no_character_stay_in_a_scored_answer(student, monkeypatch):
+    own = tokenizer("bytes")
+    half = own.convert_tokens_to_ids("Ã")
+    answer_always(monkeypatch, [*encode("bytes", "So"), half, *encode("bytes", "."), own.eos_token_id])
+    (result,) = gold.evaluate(student, [chat("Why?", "So.")]).comparison.results
+    assert (result.answers[0].text, result.metrics["exact"]) == ("So\ufffd.", 0)

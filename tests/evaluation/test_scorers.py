@@ -2,7 +2,15 @@ import pytest
 
 from gold.evaluation.last_number import have_same_last_number
 from gold.evaluation.options import JudgingOptions
-from gold.evaluation.scorers import BUILT_IN, exact_match, load_scorer, means, repetition
+from gold.evaluation.scorers import (
+    BUILT_IN,
+    contains,
+    exact_match,
+    label_in_text,
+    load_scorer,
+    means,
+    repetition,
+)
 
 OSLO, ROME = (f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for city in ("Oslo", "Rome"))
 
@@ -340,3 +348,18 @@ def test_pythons_own_lists_are_not_taken_for_numpys(cell):
 def test_a_last_number_keeps_its_sign_and_its_operator(answer, right, wrong):
     assert have_same_last_number(answer, right)
     assert not have_same_last_number(answer, wrong)
+
+
+@pytest.mark.parametrize(
+    ("answer", "named"),
+    [
+        ("It is B, since a whale is one.", "B"),
+        ("Sorry, I'd call that a hard one.", ""),
+        ("a.", "A"),
+        ("答案是C", "C"),
+    ],
+)
+def test_the_letter_of_a_choice_is_no_article(answer, named):
+    assert "".join(letter for letter in "ABCD" if contains(answer, letter)) == named
+    scores = label_in_text([answer] * 4, [{"reference": letter} for letter in "ABCD"])["label_in_text"]
+    assert scores == [letter == named for letter in "ABCD"]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gold.data.prompt_keys import VERSION, Exchanges, PromptKeys, RowHashes, exchanges_of
+from gold.data.prompt_keys import VERSION, Exchanges, Gists, PromptKeys, RowHashes, exchanges_of
 from gold.data.stored import SOURCE_COLUMN, has_added_prompt, is_stored, with_source_answer
 from gold.options.data import ColumnOptions
 from gold.types import RowSource
@@ -57,19 +57,21 @@ class Prompts:
         """Likewise."""
         self.entangled: set[str] = set()
         """The keys of prompts that others were made from, or that were made so. They would judge unfairly."""
-        conversations, has_added = [], False
+        conversations, has_added, gists = [], False, Gists()
         for row in rows:
             # A later turn's history has the source's answer, and not that of a store's teacher.
             hashes = self._keys_of.hashes(with_source_answer(row) if is_stored(row) else row)
             conversations.append(_Conversation(hashes.keys, hashes.asked, exchanges_of(hashes)))
             if not hashes.keys:
                 continue
+            gists.see(hashes)
             key = hashes.keys[-1]
             self._questions[key] = hashes.question
             self._ranks[key] = min(hashes.rank, self._ranks.get(key, hashes.rank))
             if is_stored(row) and SOURCE_COLUMN in row:
                 self.entangled.add(key)
                 has_added |= has_added_prompt(row)
+        self._gists = gists.by_key()
         # The column may have been the data's own.
         if not has_added:
             self.entangled.clear()
@@ -105,10 +107,12 @@ class Prompts:
         return self.families.keys() & keys if 2 * len(self._ranks.keys() & keys) >= len(keys) else set()
 
     def asked_in(self, run: Seen) -> set[str]:
-        """Returns the keys of the prompts that `run` was trained on, under whatever system turn."""
+        """Returns the keys of the prompts that `run` was trained on, under any system turn or instruction."""
         asked, counts = run.asked, Counter(self._questions.values())
         questions = {each for each in run.asked_questions if names_a_row(counts[each], self.count)}
-        return {key for key, question in self._questions.items() if key in asked or question in questions}
+        found = {key for key, question in self._questions.items() if key in asked or question in questions}
+        gists = set(run.gists)
+        return found.union(key for key, gist in self._gists.items() if gist in gists)
 
     def hold_out(self, size: float, unseen: Collection[str] = ()) -> HeldOut:
         """Returns at least `size` distinct prompts with all their rows, or that share of the prompts.

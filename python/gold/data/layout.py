@@ -30,6 +30,9 @@ class Layout:
         self._endings: list[str] = []
         """The special tokens that answers end with."""
         self._with_passage: Counter[str] = Counter()
+        self._instructed = 0
+        self._uninstructed: list[int] = []
+        """The rows that have an `input`, and a blank cell for its instruction."""
         self._given_away: Counter[str] = Counter()
         """By column, the rows in which the passage is mostly their answer."""
         self._without_passage: dict[str, list[int]] = defaultdict(list)
@@ -38,6 +41,13 @@ class Layout:
     def see(self, example: Example, index: int) -> None:
         if len(self._prefills) < 2:
             self._prefills.add(_prefill(example))
+        cells = {} if example.is_document or example.stored else by_plain_name(example.row)
+        if "input" in example.columns and "instruction" in cells:
+            self._instructed += 1
+        elif "input" in example.columns and "instruction" in (
+            str(name).strip().lower() for name in example.row
+        ):
+            self._uninstructed.append(index)
         if example.stored or not example.completion:
             return
         self._answers += 1
@@ -46,7 +56,6 @@ class Layout:
         is_html = "<s>" in answer and not example.is_document
         if answer.endswith(self._special_tokens) and not is_html:
             self._endings.append(next(filter(answer.endswith, self._special_tokens)))
-        cells = {} if example.is_document else by_plain_name(example.row)
         for column in cells.keys() & self._passages:
             if column in example.columns:
                 self._with_passage[column] += 1
@@ -72,6 +81,11 @@ class Layout:
             raise ValueError(
                 f"the answers or texts of {name} end with {self._endings[0]!r}, which would be taught as "
                 "plain text. Remove it: gold adds each model's own stop token"
+            )
+        if 0 < self._instructed < len(self._uninstructed):
+            raise ValueError(
+                f"{len(self._uninstructed):,} rows such as {place(self._uninstructed[0])} have an input but "
+                "no instruction, as after merged cells are saved as CSV. Fill it in for every row"
             )
         for column, count in sorted(self._given_away.items()):
             if count > max(self._with_passage[column] / 4, 1) and column != "text":

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gold.data.holdout import HeldOut, Prompts, names_a_row
-from gold.data.prompt_keys import PromptKeys
+from gold.data.prompt_keys import Gists, PromptKeys
 from gold.options.data import ColumnOptions
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class Seen(NamedTuple):
     """Of those of the `trained` prompts that have a system turn, without it."""
     is_made: bool = False
     """Whether these are prompts that the run wrote or varied, and no data of the user's."""
+    gists: Sequence[str] = ()
+    """Of the first of the `trained` prompts, as `Gists` makes them."""
 
     @property
     def asked(self) -> set[str]:
@@ -77,8 +79,10 @@ def seen_in_training(
 ) -> Seen:
     """Returns what a run on `rows` is to record of them."""
     held = held_out.keys if held_out else set()
-    hashes = map(PromptKeys(columns).hashes, islice(rows, MOST_RECORDED_ROWS + 1))
-    first = [own._replace(example=None) for own in hashes]
+    first, gists = [], Gists()
+    for own in map(PromptKeys(columns).hashes, islice(rows, MOST_RECORDED_ROWS + 1)):
+        gists.see(own)
+        first.append(own._replace(example=None))
     trained = [own for own in first[:MOST_RECORDED_ROWS] if own.keys and held.isdisjoint(own.keys)]
     by_key = {own.keys[-1]: own.question for own in trained}
     questions = Counter(question for key, question in by_key.items() if question != key)
@@ -88,6 +92,7 @@ def seen_in_training(
         is_complete=len(first) <= MOST_RECORDED_ROWS and not is_stream,
         earlier_turns=sorted({key for own in trained for key in own.keys[:-1]}),
         questions=sorted(key for key, count in questions.items() if names_a_row(count, len(by_key))),
+        gists=sorted(gist for key, gist in gists.by_key().items() if key in by_key),
     )
 
 

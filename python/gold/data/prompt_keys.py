@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ Version 2 joined the turns of a conversation only where their rows began alike."
 
 # The "User:" or "### Assistant:" that opens a turn where a conversation is one text.
 _SPEAKER = re.compile(r"^[#* ]*\w+(?: \w+)?\**:\**", re.MULTILINE)
+_MOST_GISTS, _SHORTEST_GIST, _LONGEST_QUESTION = 4096, 12, 8000
 
 
 class RowHashes(NamedTuple):
@@ -111,6 +114,39 @@ def _keys(example: Example, images: Iterator[str]) -> tuple[list[str], list[int]
         if message["role"] == "user":
             question = hash((*words, *shown))
     return [*keys, digest.hexdigest()[:16]], [*asked, question]
+
+
+class Gists:
+    """Knows a sheet's prompts again after their punctuation, or the instruction that all share, was edited.
+
+    A prompt's gist is its letters and digits, without those that all the prompts begin or end with.
+    """
+
+    def __init__(self) -> None:
+        self._letters: dict[str, str] = {}
+
+    def see(self, row: RowHashes) -> None:
+        example = row.example
+        if example is None or example.images or len(row.keys) != 1 or len(self._letters) == _MOST_GISTS:
+            return
+        if 0 < len(example.question) <= _LONGEST_QUESTION:
+            self._letters[row.keys[0]] = "".join(filter(str.isalnum, example.question.casefold()))
+
+    def by_key(self) -> dict[str, str]:
+        """Returns a hash of each gist that is long enough to tell its prompt, and that only one has."""
+        texts = list(self._letters.values())
+        start, end = _shared_start(texts), _shared_start([text[::-1] for text in texts])
+        gists = {key: text[start : len(text) - end] for key, text in self._letters.items()}
+        counts = Counter(gists.values())
+        return {
+            key: hashlib.sha256(gist.encode()).hexdigest()[:16]
+            for key, gist in gists.items()
+            if len(gist) >= _SHORTEST_GIST and counts[gist] == 1
+        }
+
+
+def _shared_start(texts: Sequence[str]) -> int:
+    return len(os.path.commonprefix(texts))  # noqa: RUF071 (these are no paths)
 
 
 class Exchanges(NamedTuple):

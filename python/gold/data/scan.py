@@ -41,7 +41,7 @@ from gold.data.rows import TEACHER_ID, downloading_ahead, usable_examples
 from gold.data.stored import SCORE_COLUMNS, TEACHER_COLUMN, has_added_prompt
 from gold.data.validators import RowValidator
 from gold.data.variation import can_vary
-from gold.options.data import ColumnOptions, ContextOptions
+from gold.options.data import COLUMN_FIELDS, ColumnOptions, ContextOptions
 from gold.types import RowSource
 
 STREAM_PREVIEW = 256
@@ -118,6 +118,8 @@ class Scan:
     """Rows of a store, with or without scores."""
     unfinished_thoughts: int = 0
     """Those of them that were cut off in their reasoning, before any answer."""
+    source_columns: dict[str, str] = field(default_factory=dict)
+    """The options that named the columns of a store's source."""
     added: int = 0
     """A store's rows whose prompt was written or varied, and which lack the data's other columns."""
     own_answers: int = 0
@@ -293,6 +295,9 @@ def scan_dataset(
         found.scored += bool(example.stored and example.stored.teacher.top_k)
         found.stored += bool(example.stored)
         found.unfinished_thoughts += bool(example.stored) and is_unfinished_thought(example)
+        if example.stored and example.stored.teacher.columns:
+            named = example.stored.teacher.columns
+            found.source_columns |= {name: str(named[name]) for name in COLUMN_FIELDS if name in named}
         found.added += has_added_prompt(example.row)
         if can_vary(example, validate.columns.prompt_rules, validate.router):
             found.variable += 1

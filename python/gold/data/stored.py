@@ -68,6 +68,8 @@ class TeacherInfo(NamedTuple):
     """Of the scores, and not of the samples."""
     context: dict[str, Any] | None = None
     """The options that gave the teacher a text of its own to read. Older stores do not say, and have None."""
+    columns: dict[str, str] | None = None
+    """The options that named the source's columns, such as `dataset_prompt_field`, if any were set."""
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **self._asdict()})
@@ -92,7 +94,7 @@ def read_teacher(text: str) -> TeacherInfo:
     try:
         fields = json.loads(text)
         check_version(fields["format_version"], "the store")
-        fields.setdefault("context", None)
+        fields = {"context": None, "columns": None} | fields
         return TeacherInfo(*map(fields.__getitem__, TeacherInfo._fields))
     except (json.JSONDecodeError, AttributeError, LookupError, TypeError) as error:
         raise RefusedRowError(f"the store's {TEACHER_COLUMN!r} is damaged: {error!r}") from None

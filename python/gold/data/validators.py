@@ -22,6 +22,7 @@ NOTHING_TO_SAMPLE = (
     "has no completion, and with lmbda=0 and seq_kd=False no model may write one. "
     "Add completions or name their column with dataset_completion_field, raise lmbda or leave seq_kd unset"
 )
+_SHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
 _REMEMBERED_SHAPES = 4096
 
 
@@ -65,6 +66,10 @@ class RowValidator:
             raise RejectedAnswerError(
                 "it is an earlier turn of a conversation, and completion_only_loss is set"
             )
+        if self.columns.prompt_rules.is_strict and not example.stored:
+            errors = _SHEET_ERRORS.intersection([example.question, example.completion])
+            if errors:
+                raise ValueError(f"its prompt or answer is a spreadsheet's error, {min(errors)}")
         if example.images and self.refusal_of_images:
             raise RefusedRowError(self.refusal_of_images)
         for image in example.images:

@@ -92,11 +92,21 @@ def write_answers(
     return in_batches(f"Answering with {name}", work, rows, batch_size)
 
 
+def _as_served(example: Example) -> str:
+    """The final answer, with U+FFFD for any bytes that are no character. An example's text lacks them."""
+    answer, sample = final_answer(example), example.sample
+    if sample is None or "\ufffd" not in sample.text:
+        return answer
+    served = read_parts({"content": sample.text}).answer.strip() if example.conversational else sample.text
+    # A tool call or a turn in another form stays as gold has parsed it.
+    return served if served.replace("\ufffd", "").strip() == answer.strip() else answer
+
+
 def as_answer(example: Example) -> Answer:
     """Of an example that a model has finished, or that a store holds."""
     reasoning = read_parts(example.last_turn).reasoning if example.last_turn else None
     ids = example.sample.ids if example.sample else []
-    answer = Answer(final_answer(example), reasoning or "", not example.is_cut_off, ids)
+    answer = Answer(_as_served(example), reasoning or "", not example.is_cut_off, ids)
     if example.sample is None or example.sample.environment is None:
         return answer
     return answer._replace(question=replace(example, prompt=example.prompt[: example.prompt_turns]).question)

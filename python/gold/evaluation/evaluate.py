@@ -148,6 +148,7 @@ class Evaluation:
         records = {
             name: found for name in args.model or () if name in local and (found := last_record(name, {}))
         }
+        args.has_one_student = len(args.model or ()) == 1
         args.image_folder = args.image_folder or folder_of(args.dataset_name)
         rows, are_unseen = _open_rows(args, records, rows)
         _choose_prompt_rules(args, records, local)

@@ -11,7 +11,7 @@ from typing import Any
 
 from gold.data.holdout import Prompts, Subset, trained_on
 from gold.data.layout import split_marks
-from gold.data.lineage import lineage_of, record_in_memory, unseen_keys, untrained_keys
+from gold.data.lineage import Seen, lineage_of, record_in_memory, unseen_keys, untrained_keys
 from gold.data.messages import by_plain_name
 from gold.data.prompt_keys import VERSION
 from gold.data.rows import read_row
@@ -20,19 +20,12 @@ from gold.data.split_names import judging_split
 from gold.evaluation.served import is_served
 from gold.models.loading import is_name
 from gold.models.origin import Origin, adapter_fingerprint, files_fingerprint
-from gold.options.data import ColumnOptions
+from gold.options.data import COLUMN_FIELDS, ColumnOptions
 from gold.options.fields import changed
 from gold.options.teachers import teacher_name
 from gold.tokens.adapters import find_adapter, last_record, without_adapter
 from gold.training.run.record import Record, teachers_of, upgrade_record
 from gold.types import RowSource
-
-_COLUMNS = (
-    "dataset_prompt_field",
-    "dataset_completion_field",
-    "dataset_messages_field",
-    "dataset_text_field",
-)
 
 
 def unseen_rows(
@@ -172,7 +165,7 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
     args.closes_open_block = not settings or any(
         own.get("teach_empty_reasoning") for own in settings.values()
     )
-    for name in _COLUMNS:
+    for name in COLUMN_FIELDS:
         in_use = {run: own for run, own in settings.items() if _names_a_column(own, name, rows)}
         if in_use and not changed(args, [name]):
             setattr(args, name, _agreed(name, in_use))
@@ -255,11 +248,19 @@ def _was_on(record: Record, rows: RowSource) -> bool:
 
 
 def as_on_these_rows(record: Record, rows: RowSource) -> Record:
-    """Returns `record` with the columns that an earlier run of its student read, if that was on `rows`."""
-    for run in reversed(lineage_of(record)[:-1]):
-        if run.columns and run.was_on(Prompts(preview(rows, "the data"), ColumnOptions(**run.columns))):
-            return record | {"settings": record["settings"] | run.columns}
-    return record
+    """Returns `record` with the columns of the last run of its student that was on `rows`, or else its own.
+
+    A run on a store has those with which the store's source was read.
+    """
+    runs = [run for run in lineage_of(record) if not run.is_made]
+    if not any(run.columns for run in runs):
+        return record
+
+    def was_on_rows(run: Seen) -> bool:
+        return run.was_on(Prompts(preview(rows, "the data"), ColumnOptions(**run.columns or {})))
+
+    latest = runs[0] if len(runs) == 1 else next(filter(was_on_rows, reversed(runs)), runs[-1])
+    return record | {"settings": {**record["settings"], **(latest.columns or {})}}
 
 
 def _settings_for(teacher: Record, record: Record) -> Record:
@@ -313,7 +314,7 @@ def _agreed(name: str, settings: Mapping[str, Record]) -> Any:
 def _columns_of_run(record: Record, given: ColumnOptions, rows: RowSource) -> ColumnOptions:
     """Returns a run's own column options if they find its prompts in `rows`, and otherwise `given`."""
     own, settings = copy.copy(given), record.get("settings", {})
-    for name in (*_COLUMNS, "use_privileged_context", "privileged_context_column"):
+    for name in (*COLUMN_FIELDS, "use_privileged_context", "privileged_context_column"):
         setattr(own, name, settings.get(name, getattr(ColumnOptions, name)))
     if vars(own) == vars(given) or unseen_keys(lineage_of(record), Prompts(rows, own)) is None:
         return given

@@ -74,6 +74,7 @@ class ReadingOptions(ColumnOptions):
     dtype: Dtype = option("float32", "auto, float32, bfloat16 or float16.")
     trust_remote_code: bool = option(False, "Let the models and their tokenizers run their own code.")
 
+    has_one_student = True
     closes_open_block = True
     """Whether a plain answer is scored after the end of a think block that its prompt opens."""
 
@@ -139,7 +140,8 @@ class Loaded:
         reasons = collator.aligner.student.turn.reasoning.is_own
         room = partial(completion_room, longest, ceiling, reasons=reasons, keeps_prompts=self._keeps_prompts)
         answer_tokens = args.max_completion_length or room(is_open=True)
-        in_run = _room_in_run(record)
+        # Models that are compared get the same room, or one that never stops would win by being cut sooner.
+        in_run = _room_in_run(record) if args.has_one_student else None
         if in_run and not args.max_completion_length and all(read_row(row, args).completion for row in asked):
             # An answer that never ends is then cut, and so scored, as in the run's own table.
             answer_tokens = min(answer_tokens, max(in_run, room(is_open=False)))

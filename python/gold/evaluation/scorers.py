@@ -36,6 +36,7 @@ _TAG_OR_ARROW = re.compile(r"</?[a-z_|][^<>\s]*>|[-=]>|<-(?!\d)")
 _COMPARISON = re.compile("[<>!]=|[<>≤≥≠]")
 _SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠"}
 _GAP_BEFORE_AN_OBJECT = re.compile(r"[^\S\n]*\n\s*(?=\{)")
+_CAPITAL = re.compile(r"\(?[A-Z][.)]?")
 _REPEATED_WORDS = 4
 LABEL_IN_TEXT = "label_in_text"
 FIELD = "field: "
@@ -82,6 +83,10 @@ def exact(answer: str, reference: str) -> float:
 def contains(answer: str, reference: str) -> float:
     """As whole words, so that 12 is not in 120."""
     wanted = words(reference)
+    if _CAPITAL.fullmatch(reference.strip()):
+        # The letter of a choice is not the word "a", nor the "d" of "I'd".
+        is_named = re.search(rf"(?<![\w'’]){wanted[0].upper()}(?![\w'’])", answer, re.ASCII)
+        return float(bool(is_named) or words(answer) == wanted)
     if not wanted:
         return float(reference.strip() in answer if reference.strip() else not answer.strip())
     return float(f" {' '.join(wanted)} " in f" {' '.join(words(answer))} ")
@@ -204,10 +209,12 @@ def macro_f1(answers: list[str], rows: list[Row], has_choices: bool = False) -> 
 
 def label_in_text(answers: list[str], rows: list[Row]) -> Scores:
     """Whether an answer names its reference's label and no other, as "It is positive." does."""
-    labels = {right_class(row["reference"]) for row in rows if row["reference"] is not None}
+    references = [row["reference"] for row in rows if row["reference"] is not None]
+    capitals = {right_class(each): each for each in references if _CAPITAL.fullmatch(each.strip())}
+    labels = set(map(right_class, references))
 
     def is_right(answer: str, right: str) -> bool:
-        named = [label for label in labels if contains(answer, label)]
+        named = [label for label in labels if contains(answer, capitals.get(label, label))]
         # "not spam" names "spam" too.
         whole = [each for each in named if not any(contains(own, each) for own in named if own != each)]
         return class_of(answer) == right or whole == [right]

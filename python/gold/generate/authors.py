@@ -34,7 +34,8 @@ from gold.generation.base import sampling_config, seeded
 from gold.loss.top_k import LEAST_TAIL, TopK
 from gold.models.profile import check_fit, usable_length
 from gold.models.similar_words import similar_words
-from gold.options.data import ColumnOptions
+from gold.options.data import COLUMN_FIELDS, ColumnOptions
+from gold.options.fields import changed
 from gold.rollout.new_prompts import PromptSampler, Request
 from gold.tokens.turn import FIELDS
 from gold.tokens.vocabulary import Vocabulary
@@ -295,7 +296,10 @@ def as_row(
         example = with_turn(replace(example, prompt=earlier), last.without_reasoning(), example.is_cut_off)
     old = example.stored
     is_own = old is not None and old.is_by_teacher and not old.is_edited and old.teacher.name == info.name
-    info = info._replace(context=options.teacher_context)
+    named = {name: getattr(options, name) for name in changed(options, COLUMN_FIELDS)}
+    info = info._replace(
+        context=options.teacher_context, columns=old.teacher.columns if old else named or None
+    )
     row = write_text(example) | {TEACHER_COLUMN: info.to_json(), "is_by_teacher": is_new or is_own}
     row[SAMPLE_COLUMN] = json.dumps(written) if is_new else None
     read = replace(read_row(row, ColumnOptions()), privileged_context=example.privileged_context)

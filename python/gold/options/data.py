@@ -76,6 +76,12 @@ class ContextOptions:
             )
 
 
+COLUMN_FIELDS = (
+    "dataset_prompt_field",
+    "dataset_completion_field",
+    "dataset_messages_field",
+    "dataset_text_field",
+)
 CONTEXT_OPTIONS = tuple(entry.name for entry in fields(ContextOptions))
 
 

@@ -37,6 +37,7 @@ from gold.models.origin import (
 )
 from gold.models.sharding import asked_sharding
 from gold.options.credentials import without_credentials
+from gold.options.data import COLUMN_FIELDS
 from gold.options.fields import TRL_DEFAULTS, changed
 from gold.options.teachers import OWN_OPTIONS, teacher_name
 from gold.teachers.served import ServedTeacher
@@ -61,8 +62,10 @@ _INCIDENTAL = (
     *("teacher_model_server", "teacher_server_", "image_folder", "fetch_images", "dataset_test_size"),
 )
 _OF_READING = (
-    *("dataset_prompt_field", "dataset_completion_field", "dataset_messages_field", "dataset_text_field"),
-    *("use_privileged_context", "privileged_context_column", "teacher_prompt_template"),
+    *COLUMN_FIELDS,
+    "use_privileged_context",
+    "privileged_context_column",
+    "teacher_prompt_template",
 )
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 32, 4096
 _SCALES_OF_AN_ADAPTER = ("lora_alpha", "alpha_pattern", "use_rslora", "alpha")
@@ -169,7 +172,8 @@ def _scores_fingerprint(parts: RunParts) -> str | None:
 def _lineage(parts: RunParts, args: GOLDConfig) -> list[Seen]:
     """The run's own part says how to read its data, or the source of its store."""
     lineage = parts.datasets.lineage_with(parts.training)
-    columns = {name: getattr(args, name) for name in changed(args, _OF_READING)}
+    columns = dict(parts.training.source_columns) if parts.training else {}
+    columns |= {name: getattr(args, name) for name in changed(args, _OF_READING)}
     for spec in parts.teachers.specs:
         context = (spec.store and spec.store.context) or {}
         columns |= {name: value for name, value in context.items() if name in _OF_READING}
