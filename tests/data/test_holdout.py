@@ -569,3 +569,27 @@ def test_a_prompt_that_was_only_tidied_is_still_known_as_trained_on(edit):
     held = Prompts(rows, ColumnOptions()).hold_out(4)
     run, prompts = seen_in_training(rows, ColumnOptions(), held, False), Prompts(edited, ColumnOptions())
     assert prompts.pick(40, unseen_keys([run], prompts, 40)).numbers == held.numbers
+
+
+def unseen_after(trained, scored):
+    """Returns the numbers of the `scored` prompts that count as unseen, or None if they are other data."""
+    rows = list(map(chat, trained))
+    run = seen_in_training(rows, ColumnOptions(), Prompts(rows, ColumnOptions()).hold_out(4), False)
+    prompts = Prompts(list(map(chat, scored)), ColumnOptions())
+    keys = unseen_keys([run], prompts, len(scored))
+    return None if keys is None else prompts.pick(len(scored), keys).numbers
+
+
+def test_an_edited_sheet_passes_no_trained_prompt_off_as_new(monkeypatch):
+    bodies = [f"{number} zebras ran to gate {7 * number}" for number in range(38)] + ["Hi", "No"]
+    old, new = ([f"{instruction}: {body}" for body in bodies] for instruction in ("Solve", "Work out"))
+    held = unseen_after(old, old)
+    assert unseen_after(old, new) <= held
+    assert unseen_after(old, [*(f"{text}." for text in old[:38]), "An odd row"]) <= held | {38}
+    monkeypatch.setattr("gold.data.prompt_keys._MOST_GISTS", 30)
+    assert unseen_after(old, new) is None
+
+
+def test_another_sum_of_the_same_numbers_is_a_new_prompt():
+    old, new = ([f"What is {985440 + n} {sign} {503958 * n}?" for n in range(1, 40)] for sign in "+*")
+    assert unseen_after(old, new) is None

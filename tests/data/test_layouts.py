@@ -55,7 +55,7 @@ def test_answers_to_one_prompt_are_not_taught_without_their_input(make_trainer):
 
 
 @pytest.mark.parametrize("choices", [{"opa": "Ann", "opb": "Bob"}, {"Answer A": "Ann", "Answer B": "Bob"}])
-@pytest.mark.parametrize("answer", ["B", "B)", "answer_b", "2", "B. Bob", "Bob", None])
+@pytest.mark.parametrize("answer", ["B", "B)", "answer_b", "2", "B. Bob", "2) Bob\nHe did.", "Bob", None])
 def test_choices_are_not_left_unread_under_other_names(choices, answer):
     with pytest.raises(ValueError, match="no model would read its columns"):
         read_row({"question": "Who?", "answer": answer, **choices}, STRICT)
@@ -119,6 +119,11 @@ def test_one_text_that_needs_no_edit_is_read_like_the_others(make_trainer):
     ("question", "answer", "article"),
     [
         ("How do I log in?", "", "Help. How do I log in? Press the red button."),
+        (
+            "Where is it?",
+            "Oslo",
+            "Where is it? The hall stands in Oslo, and has done so for a hundred years.",
+        ),
         ("What is the capital of Peru?", "Lima", "What is the capital of Chile? Its neighbour has Lima."),
     ],
 )
@@ -148,8 +153,8 @@ def test_an_article_may_be_the_answer(make_trainer):
 def test_a_page_that_has_the_question_and_its_answer_is_not_read():
     row = {
         "question": "When?",
-        "answer": "In 1820.",
-        "body": "Q: When?\nA: In 1820.\nDid this answer help you?",
+        "answer": "In 1820, by masons.",
+        "body": "Q: When?\nA: In 1820, by masons.\nDid this answer help you?",
     }
     assert read_row(row, STRICT).question == "When?"
 
@@ -168,14 +173,16 @@ def test_a_conversation_is_not_answered_without_its_passages(make_trainer, colum
         make_trainer(train_dataset=rows)
 
 
-@pytest.mark.parametrize("answers", [{}, {"Output": "So."}])
-def test_an_instruction_in_only_its_groups_first_row_is_refused(make_trainer, answers):
-    rows = [{"Instruction": None, "Input": text, **answers} for text in TEXTS]
+@pytest.mark.parametrize("answer", [None, "So."])
+@pytest.mark.parametrize("blank", [None, ""])
+def test_an_instruction_in_only_its_groups_first_row_is_refused(make_trainer, answer, blank):
+    rows = [{"Instruction": blank, "Input": text, "Output": answer} for text in TEXTS]
     rows[0]["Instruction"] = "Who is it?"
     with pytest.raises(
         ValueError, match=r"3 rows such as train_dataset\[1\] have an input but no instruction"
     ):
-        make_trainer(train_dataset=[row if answers else row | {"Output": None} for row in rows])
+        make_trainer(train_dataset=rows)
+    assert make_trainer(train_dataset=rows, dataset_prompt_field="Input")._run.parts.training.unusable == 0
 
 
 def test_a_spreadsheets_errors_are_not_taught(make_trainer):

@@ -18,6 +18,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 STORED = Path(__file__).with_name("85e923d")
 NUMBERS = json.loads((STORED / "numbers.json").read_text())
+# The release dropped an answer's bytes that were no character, and so scored it as if it had none. These are
+# its answers' lengths since that was corrected.
+for model, length in zip(NUMBERS["gold eval"][0]["models"], [6.0, 6.0, 4.5], strict=True):
+    model["answer_length"] = length
+
+
+def without_broken_bytes(results):
+    return json.loads(json.dumps(results, ensure_ascii=False).replace("\ufffd", ""))
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +36,8 @@ def _in_a_copy(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("part", program.PARTS)
 def test_the_released_program_gets_its_numbers(part):
-    assert_holds(program.PARTS[part](), NUMBERS[part], part)
+    found = program.PARTS[part]()
+    assert_holds(without_broken_bytes(found) if part == "gold eval" else found, NUMBERS[part], part)
 
 
 @pytest.mark.parametrize("part", program.PARTS_WITH_DEFAULTS)
@@ -59,4 +68,4 @@ def test_answers_are_still_written_as_the_release_wrote_them():
         list(map(json.loads, Path(path).read_text("utf-8").splitlines()))
         for path in ("again/gold_answers.jsonl", "gold_answers.jsonl")
     )
-    assert_holds(written, released, "answers")
+    assert_holds(without_broken_bytes(written), released, "answers")

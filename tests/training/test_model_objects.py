@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gold import DistillationLoss
+from gold.cli import main
 from support import chat, demo_rows, save_model, tiny_model, tokenizer, weights
 from training.test_varied_prompts import taught
 
@@ -211,3 +212,20 @@ def test_the_report_tells_what_a_teacher_object_was_trained_on(make_trainer, tea
     make_trainer(model=model, train_dataset=rows, output_dir=str(tmp_path / "teacher"), **SFT).train()
     trainer = make_trainer(teacher_model=model, train_dataset=rows[:4], eval_dataset=rows[4:])
     assert any("trained on 4 of these rows" in each for each in trainer.write_report().comparison.caveats)
+
+
+@pytest.mark.parametrize("settings", [{"modules_to_save": ["lm_head"]}, {"target_modules": ["lm_head"]}])
+def test_an_adapter_on_a_head_that_was_untied_is_exported(make_trainer, tmp_path, settings):
+    folder = save_model(tmp_path / "tied", "bytes", tie_word_embeddings=True)
+    model = AutoModelForCausalLM.from_pretrained(folder, tie_word_embeddings=False)
+    config = LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | settings)
+    with pytest.raises(ValueError, match="changed after they were loaded"):
+        make_trainer(model=model, peft_config=config)
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
+    trainer = make_trainer(model=model, peft_config=config)
+    trainer.train()
+    trainer.save_model()
+    assert main(["export", "--model", str(tmp_path / "run"), "--output_dir", str(tmp_path / "merged")]) == 0
+    ids = torch.tensor([[5, 6, 7]])
+    found, wanted = (each(ids).logits for each in (load(tmp_path / "merged"), trainer.model.eval()))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)

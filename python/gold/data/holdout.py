@@ -112,7 +112,11 @@ class Prompts:
         questions = {each for each in run.asked_questions if names_a_row(counts[each], self.count)}
         found = {key for key, question in self._questions.items() if key in asked or question in questions}
         gists = set(run.gists)
-        return found.union(key for key, gist in self._gists.items() if gist in gists)
+        edited = {key for key, own in self._gists.items() if not gists.isdisjoint(own)} - found
+        if 2 * len(edited) > self.count:
+            # All were edited, so those that are too short for a gist are not known to be new.
+            edited |= self._questions.keys() - self._gists.keys()
+        return found | edited
 
     def hold_out(self, size: float, unseen: Collection[str] = ()) -> HeldOut:
         """Returns at least `size` distinct prompts with all their rows, or that share of the prompts.

@@ -30,6 +30,7 @@ class Layout:
         self._endings: list[str] = []
         """The special tokens that answers end with."""
         self._with_passage: Counter[str] = Counter()
+        self._is_prompt_named = columns.dataset_prompt_field is not None
         self._instructed = 0
         self._uninstructed: list[int] = []
         """The rows that have an `input`, and a blank cell for its instruction."""
@@ -42,12 +43,8 @@ class Layout:
         if len(self._prefills) < 2:
             self._prefills.add(_prefill(example))
         cells = {} if example.is_document or example.stored else by_plain_name(example.row)
-        if "input" in example.columns and "instruction" in cells:
-            self._instructed += 1
-        elif "input" in example.columns and "instruction" in (
-            str(name).strip().lower() for name in example.row
-        ):
-            self._uninstructed.append(index)
+        if "input" in example.columns and not self._is_prompt_named:
+            self._see_input(example, cells, index)
         if example.stored or not example.completion:
             return
         self._answers += 1
@@ -63,6 +60,13 @@ class Layout:
                 self._given_away[column] += answer in passage and 2 * len(answer) >= len(passage)
             elif isinstance(cells[column], str) and cells[column].strip() not in example.question:
                 self._without_passage[column].append(index)
+
+    def _see_input(self, example: Example, cells: Mapping[str, Any], index: int) -> None:
+        has_column = any(str(name).strip().lower() == "instruction" for name in example.row)
+        if has_column and example.question.strip() == str(cells.get("input")).strip():
+            self._uninstructed.append(index)
+        elif has_column:
+            self._instructed += 1
 
     def check(self, name: str, place: Callable[[int], str]) -> None:
         """`name` is the data set's, and `place` names one of its rows."""

@@ -39,7 +39,7 @@ class Seen(NamedTuple):
     is_made: bool = False
     """Whether these are prompts that the run wrote or varied, and no data of the user's."""
     gists: Sequence[str] = ()
-    """Of the first of the `trained` prompts, as `Gists` makes them."""
+    """Of the `trained` prompts, as `Gists` makes them."""
 
     @property
     def asked(self) -> set[str]:
@@ -92,7 +92,7 @@ def seen_in_training(
         is_complete=len(first) <= MOST_RECORDED_ROWS and not is_stream,
         earlier_turns=sorted({key for own in trained for key in own.keys[:-1]}),
         questions=sorted(key for key, count in questions.items() if names_a_row(count, len(by_key))),
-        gists=sorted(gist for key, gist in gists.by_key().items() if key in by_key),
+        gists=sorted(gist for key, found in gists.by_key().items() if key in by_key for gist in found),
     )
 
 

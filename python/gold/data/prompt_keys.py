@@ -24,6 +24,8 @@ Version 2 joined the turns of a conversation only where their rows began alike."
 
 # The "User:" or "### Assistant:" that opens a turn where a conversation is one text.
 _SPEAKER = re.compile(r"^[#* ]*\w+(?: \w+)?\**:\**", re.MULTILINE)
+# Other signs, as those of arithmetic, may be all that tells two prompts apart.
+_PUNCTUATION = re.compile(r"""[\s.,;:!?'"“”‘’…。，、：？！]""")
 _MOST_GISTS, _SHORTEST_GIST, _LONGEST_QUESTION = 4096, 12, 8000
 
 
@@ -117,32 +119,36 @@ def _keys(example: Example, images: Iterator[str]) -> tuple[list[str], list[int]
 
 
 class Gists:
-    """Knows a sheet's prompts again after their punctuation, or the instruction that all share, was edited.
+    """Knows a small sheet's prompts again after their punctuation, or their shared instruction, was edited.
 
-    A prompt's gist is its letters and digits, without those that all the prompts begin or end with.
+    A prompt has two gists: its text without spaces and punctuation, and the part of that which is its own,
+    between what all the prompts begin and end with.
     """
 
     def __init__(self) -> None:
-        self._letters: dict[str, str] = {}
+        self._texts: dict[str, str] = {}
 
     def see(self, row: RowHashes) -> None:
         example = row.example
-        if example is None or example.images or len(row.keys) != 1 or len(self._letters) == _MOST_GISTS:
+        if example is None or example.images or len(row.keys) != 1 or len(self._texts) > _MOST_GISTS:
             return
         if 0 < len(example.question) <= _LONGEST_QUESTION:
-            self._letters[row.keys[0]] = "".join(filter(str.isalnum, example.question.casefold()))
+            self._texts[row.keys[0]] = _PUNCTUATION.sub("", example.question.casefold())
 
-    def by_key(self) -> dict[str, str]:
-        """Returns a hash of each gist that is long enough to tell its prompt, and that only one has."""
-        texts = list(self._letters.values())
+    def by_key(self) -> dict[str, set[str]]:
+        """Returns the hashes of the gists that are long enough to tell a prompt, and that only one has."""
+        if len(self._texts) > _MOST_GISTS:
+            return {}
+        texts = list(self._texts.values())
         start, end = _shared_start(texts), _shared_start([text[::-1] for text in texts])
-        gists = {key: text[start : len(text) - end] for key, text in self._letters.items()}
-        counts = Counter(gists.values())
-        return {
-            key: hashlib.sha256(gist.encode()).hexdigest()[:16]
-            for key, gist in gists.items()
-            if len(gist) >= _SHORTEST_GIST and counts[gist] == 1
-        }
+        counts, found = Counter(texts), {}
+        for key, text in self._texts.items():
+            own = text[start : len(text) - end]
+            if counts[text] == 1 and len(own) >= _SHORTEST_GIST:
+                found[key] = {
+                    hashlib.sha256(gist.encode(errors="replace")).hexdigest()[:16] for gist in (text, own)
+                }
+        return found
 
 
 def _shared_start(texts: Sequence[str]) -> int:

@@ -35,7 +35,7 @@ _LEAST_CHARACTERS_OF_A_COPY = 20
 _CHOICE_COLUMN = re.compile(r"(op)?[a-e]|(option|choice)[ _]?[a-e1-5]")
 # Beside an answer that names none of them, these are other models' answers.
 _LETTERED_ANSWER_COLUMN = re.compile(r"answer[ _]?[a-e]")
-_LABEL_OF_A_CHOICE = re.compile(r"(?i)\W*(answer[ _]?)?([a-e0-5]\W*|[a-e][.):] .*)")
+_LABEL_OF_A_CHOICE = re.compile(r"(?i)\W*(answer[ _]?)?[a-e0-5](\W*$|[.):] +)")
 _LONGEST_CHOICE = 100
 _KEYS_OF_PASSAGES = {"text", "content", "contents", "page_content", "passage_text", "sentences", "contexts"}
 _KEYS_OF_CHOICES = {"text", "label"}
@@ -326,7 +326,11 @@ def _is_whole_row(text: str, question: str, answer: str, may_be_edited: bool) ->
 
 
 def _has_question_and_answer(text: str, question: str, answer: str) -> bool:
-    return bool(answer) and question in text and answer in text
+    """An article may have the question as its headline and the answer somewhere, but it has much else too."""
+    if not (answer and question in text and answer in text):
+        return False
+    ends_with_answer = answer in text[-len(answer) - _LEAST_CHARACTERS_OF_A_COPY :]
+    return ends_with_answer or 3 * (len(question) + len(answer)) >= len(text)
 
 
 def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: object) -> None:
@@ -335,8 +339,7 @@ def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: obje
     # Numbers in columns such as `a` and `b` are more often those of a sum, unless the answer names one.
     named = list(filter(_CHOICE_COLUMN.fullmatch, cells.values))
     lettered = list(filter(_LETTERED_ANSWER_COLUMN.fullmatch, cells.values))
-    is_one_of_them = any(str(answer) == str(cells.values[name])[:_LONGEST_CHOICE] for name in lettered)
-    if answer is None or is_one_of_them or _LABEL_OF_A_CHOICE.fullmatch(str(answer)):
+    if answer is None or _names_a_choice(str(answer), [str(cells.values[name]) for name in lettered]):
         named += lettered
     is_quiz = str(answer).strip().lower() in named
     one_each = [
@@ -351,6 +354,15 @@ def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: obje
                 f"no model would read its {name}. Write them into {asked!r}, or "
                 f"to ask without them, set dataset_prompt_field={asked!r}"
             )
+
+
+def _names_a_choice(answer: str, choices: list[str]) -> bool:
+    """Whether the first line of `answer` is a label such as "B)", one of the `choices`, or both."""
+    line = answer.strip().partition("\n")[0].strip()
+    label = _LABEL_OF_A_CHOICE.match(line)
+    rest = line[label.end() :] if label else line
+    short = {choice.strip() for choice in choices if len(choice) <= _LONGEST_CHOICE}
+    return bool(label and not rest) or not short.isdisjoint([line, rest])
 
 
 def _refuse_unread_passage(cells: Cells, question: str, judged: str) -> None:

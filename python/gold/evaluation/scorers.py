@@ -37,6 +37,7 @@ _COMPARISON = re.compile("[<>!]=|[<>≤≥≠]")
 _SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠"}
 _GAP_BEFORE_AN_OBJECT = re.compile(r"[^\S\n]*\n\s*(?=\{)")
 _CAPITAL = re.compile(r"\(?[A-Z][.)]?")
+_LATIN_WORD = re.compile(r"[A-Za-z0-9]+(?:['’][A-Za-z]+)?")
 _REPEATED_WORDS = 4
 LABEL_IN_TEXT = "label_in_text"
 FIELD = "field: "
@@ -85,8 +86,8 @@ def contains(answer: str, reference: str) -> float:
     wanted = words(reference)
     if _CAPITAL.fullmatch(reference.strip()):
         # The letter of a choice is not the word "a", nor the "d" of "I'd".
-        is_named = re.search(rf"(?<![\w'’]){wanted[0].upper()}(?![\w'’])", answer, re.ASCII)
-        return float(bool(is_named) or words(answer) == wanted)
+        is_named = wanted[0].upper() in _LATIN_WORD.findall(answer)
+        return float(is_named or words(answer) == wanted)
     if not wanted:
         return float(reference.strip() in answer if reference.strip() else not answer.strip())
     return float(f" {' '.join(wanted)} " in f" {' '.join(words(answer))} ")

@@ -345,6 +345,8 @@ def _config_of_training(adapter: Adapter) -> dict[str, Any]:
         return {}
     config = AutoConfig.from_pretrained(adapter.base_source, **hub_options(adapter.base_options))
     changes = changed_settings(adapter.base_config, computing_settings(config))
+    # A head that was untied for the run began as a copy of the embeddings, and the base's files lack it.
+    changes.pop("tie_word_embeddings", None)
     options = {name: trained_with for name, (trained_with, _) in changes.items()}
     return {"text_config": options} if options and config.get_text_config() is not config else options
 

@@ -62,7 +62,7 @@ def check_config_describes(model: PreTrainedModel) -> None:
                 f"its config describes {lengths[name]} of {name!r}, but it has {len(layers)}. Mend the "
                 "config, or make the student with `gold derive`"
             )
-    if _is_tied(model) and not _says_tied(model.config):
+    if _is_tied(model) and not _is_tied(described):
         raise ValueError(
             "its head is tied to its embeddings, but its config has tie_word_embeddings=False, so it would "
             "be loaded with a random head. Set that to True, or give the head a copy of its own"
@@ -70,9 +70,14 @@ def check_config_describes(model: PreTrainedModel) -> None:
 
 
 def is_tied_as_saved(model: PreTrainedModel) -> bool:
-    """False if the head has been tied to the embeddings since `model` was loaded, or declared untied."""
+    """False if the head was tied to the embeddings after loading, or untied and given other values."""
     saved = _saved_config(model)
-    return saved is None or _says_tied(saved) == (_says_tied(model.config) or _is_tied(model))
+    head, embeddings = _ends(model)
+    if saved is None or head is None or embeddings is None:
+        return True
+    if not _says_tied(saved):
+        return head is not embeddings
+    return _says_tied(model.config) or (head.shape == embeddings.shape and bool((head == embeddings).all()))
 
 
 def refuse_shared_base(teacher: Any, other: Any, other_name: str) -> None:
@@ -102,9 +107,17 @@ def _saved_config(model: PreTrainedModel) -> PreTrainedConfig | None:
 
 
 def _says_tied(config: PreTrainedConfig) -> bool:
-    return any(getattr(each, "tie_word_embeddings", False) for each in (config, config.get_text_config()))
+    return getattr(
+        config, "tie_word_embeddings", getattr(config.get_text_config(), "tie_word_embeddings", False)
+    )
+
+
+def _ends(model: PreTrainedModel) -> list[torch.Tensor | None]:
+    """The weights of the head and of the embeddings, as they are beneath any adapter."""
+    layers = model.get_output_embeddings(), model.get_input_embeddings()
+    return [getattr(getattr(layer, "original_module", layer), "weight", None) for layer in layers]
 
 
 def _is_tied(model: PreTrainedModel) -> bool:
-    head = getattr(model.get_output_embeddings(), "weight", None)
-    return head is not None and head is getattr(model.get_input_embeddings(), "weight", None)
+    head, embeddings = _ends(model)
+    return head is not None and head is embeddings
