@@ -586,6 +586,10 @@ def test_an_edited_sheet_passes_no_trained_prompt_off_as_new(monkeypatch):
     held = unseen_after(old, old)
     assert unseen_after(old, new) <= held
     assert unseen_after(old, [*(f"{text}." for text in old[:38]), "An odd row"]) <= held | {38}
+    assert unseen_after(old, [f"¿{text.replace(' ran ', ' (ran) ')}?" for text in old]) <= held
+    monkeypatch.setattr("gold.data.prompt_keys._MOST_GISTS", 45)
+    added = [f"Work out: what {number} owls saw at night" for number in range(10)]
+    assert unseen_after(old, added + new) <= {*range(10), *(number + 10 for number in held)}
     monkeypatch.setattr("gold.data.prompt_keys._MOST_GISTS", 30)
     assert unseen_after(old, new) is None
 

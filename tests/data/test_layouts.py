@@ -55,7 +55,9 @@ def test_answers_to_one_prompt_are_not_taught_without_their_input(make_trainer):
 
 
 @pytest.mark.parametrize("choices", [{"opa": "Ann", "opb": "Bob"}, {"Answer A": "Ann", "Answer B": "Bob"}])
-@pytest.mark.parametrize("answer", ["B", "B)", "answer_b", "2", "B. Bob", "2) Bob\nHe did.", "Bob", None])
+@pytest.mark.parametrize(
+    "answer", ["B", "B)", "answer_b", "2", "B. Bob did.", "2) Bob\nHe did.", "Bob", None]
+)
 def test_choices_are_not_left_unread_under_other_names(choices, answer):
     with pytest.raises(ValueError, match="no model would read its columns"):
         read_row({"question": "Who?", "answer": answer, **choices}, STRICT)
@@ -84,11 +86,12 @@ def test_what_only_looks_like_such_a_layout_is_read(columns, read):
     assert read in read_row({"question": "Who wrote the book?", "answer": "Ann", **columns}, STRICT).question
 
 
-def test_a_body_that_is_the_row_written_out_is_not_read():
+@pytest.mark.parametrize("ending", ["</s>", "\nDid this answer help you?"])
+def test_a_body_that_is_the_row_written_out_is_not_read(ending):
     row = {
         "question": "Who?",
         "answer": "Ann wrote all of it.",
-        "body": "Q: Who?\nA: Ann wrote all of it.</s>",
+        "body": f"Q: Who?\nA: Ann wrote all of it.{ending}",
     }
     assert read_row(row, STRICT).question == "Who?"
 
@@ -96,7 +99,7 @@ def test_a_body_that_is_the_row_written_out_is_not_read():
 def test_bodies_that_are_mostly_their_answers_are_refused(make_trainer):
     answers = [f"Ann wrote {count} of them." for count in range(4)]
     rows = [{"question": f"Who {each[10]}?", "answer": each, "body": f"<p>{each}</p>"} for each in answers]
-    with pytest.raises(ValueError, match="'body' of train_dataset is mostly the answer"):
+    with pytest.raises(ValueError, match="'body' of train_dataset seems to give the answer away"):
         make_trainer(train_dataset=rows)
 
 
@@ -150,13 +153,14 @@ def test_an_article_may_be_the_answer(make_trainer):
     assert trainer._run.parts.training.completions == len(rows)
 
 
-def test_a_page_that_has_the_question_and_its_answer_is_not_read():
-    row = {
-        "question": "When?",
-        "answer": "In 1820, by masons.",
-        "body": "Q: When?\nA: In 1820, by masons.\nDid this answer help you?",
-    }
-    assert read_row(row, STRICT).question == "When?"
+def test_pages_that_have_their_question_and_answer_among_much_else_are_refused(make_trainer):
+    footer = "Did this page help you? Write to our help centre if it did not. " * 2
+    rows = [
+        {"question": f"Who {at}?", "answer": text, "body": f"Who {at}? {text} {footer}"}
+        for at, text in enumerate(TEXTS)
+    ]
+    with pytest.raises(ValueError, match="seems to give the answer away in 4 rows"):
+        make_trainer(train_dataset=rows)
 
 
 @pytest.mark.parametrize("answer", ["1. Boil water.\n2. Add tea.", "Boil the water. " * 9])
@@ -173,10 +177,9 @@ def test_a_conversation_is_not_answered_without_its_passages(make_trainer, colum
         make_trainer(train_dataset=rows)
 
 
-@pytest.mark.parametrize("answer", [None, "So."])
-@pytest.mark.parametrize("blank", [None, ""])
+@pytest.mark.parametrize(("answer", "blank"), [("So.", None), ("So.", ""), (None, "")])
 def test_an_instruction_in_only_its_groups_first_row_is_refused(make_trainer, answer, blank):
-    rows = [{"Instruction": blank, "Input": text, "Output": answer} for text in TEXTS]
+    rows = [{"Instruction": blank, "Input": text, "Output": answer, "Context": "Of books."} for text in TEXTS]
     rows[0]["Instruction"] = "Who is it?"
     with pytest.raises(
         ValueError, match=r"3 rows such as train_dataset\[1\] have an input but no instruction"

@@ -356,6 +356,7 @@ def test_a_last_number_keeps_its_sign_and_its_operator(answer, right, wrong):
         ("It is B, since a whale is one.", "B"),
         ("Sorry, I'd call that a hard one.", ""),
         ("a.", "A"),
+        ("C, since v_A = v_B.", "C"),
         ("{'answer': 'D'}", "D"),
         ("答案是C", "C"),
     ],

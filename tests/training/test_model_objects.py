@@ -214,7 +214,14 @@ def test_the_report_tells_what_a_teacher_object_was_trained_on(make_trainer, tea
     assert any("trained on 4 of these rows" in each for each in trainer.write_report().comparison.caveats)
 
 
-@pytest.mark.parametrize("settings", [{"modules_to_save": ["lm_head"]}, {"target_modules": ["lm_head"]}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"modules_to_save": ["lm_head"]},
+        {"target_modules": ["lm_head"]},
+        {"trainable_token_indices": [5, 6, 260]},
+    ],
+)
 def test_an_adapter_on_a_head_that_was_untied_is_exported(make_trainer, tmp_path, settings):
     folder = save_model(tmp_path / "tied", "bytes", tie_word_embeddings=True)
     model = AutoModelForCausalLM.from_pretrained(folder, tie_word_embeddings=False)

@@ -113,8 +113,8 @@ class Prompts:
         found = {key for key, question in self._questions.items() if key in asked or question in questions}
         gists = set(run.gists)
         edited = {key for key, own in self._gists.items() if not gists.isdisjoint(own)} - found
-        if 2 * len(edited) > self.count:
-            # All were edited, so those that are too short for a gist are not known to be new.
+        if 2 * len(edited) > min(len(run.trained), len(self._gists)):
+            # Most were edited, so those that have no gist are not known to be new.
             edited |= self._questions.keys() - self._gists.keys()
         return found | edited
 

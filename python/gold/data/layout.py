@@ -35,7 +35,7 @@ class Layout:
         self._uninstructed: list[int] = []
         """The rows that have an `input`, and a blank cell for its instruction."""
         self._given_away: Counter[str] = Counter()
-        """By column, the rows in which the passage is mostly their answer."""
+        """By column, the rows whose passage is mostly their answer, or has it beside their question."""
         self._without_passage: dict[str, list[int]] = defaultdict(list)
         """By column, the rows in which it was taken for the whole row, written out."""
 
@@ -57,16 +57,19 @@ class Layout:
             if column in example.columns:
                 self._with_passage[column] += 1
                 passage = str(cells[column])
-                self._given_away[column] += answer in passage and 2 * len(answer) >= len(passage)
+                question = example.question.partition("\n\n")[0].strip()
+                is_telling = 2 * len(answer) >= len(passage) or question in passage
+                self._given_away[column] += answer in passage and is_telling
             elif isinstance(cells[column], str) and cells[column].strip() not in example.question:
                 self._without_passage[column].append(index)
 
     def _see_input(self, example: Example, cells: Mapping[str, Any], index: int) -> None:
-        has_column = any(str(name).strip().lower() == "instruction" for name in example.row)
-        if has_column and example.question.strip() == str(cells.get("input")).strip():
-            self._uninstructed.append(index)
-        elif has_column:
+        if str(cells.get("instruction", "")).strip():
             self._instructed += 1
+        elif {"prompt", "question", "query"}.isdisjoint(example.columns):
+            has_column = any(str(name).strip().lower() == "instruction" for name in example.row)
+            if has_column:
+                self._uninstructed.append(index)
 
     def check(self, name: str, place: Callable[[int], str]) -> None:
         """`name` is the data set's, and `place` names one of its rows."""
@@ -94,8 +97,8 @@ class Layout:
         for column, count in sorted(self._given_away.items()):
             if count > max(self._with_passage[column] / 4, 1) and column != "text":
                 raise ValueError(
-                    f"the column {column!r} of {name} is mostly the answer in {count:,} rows, and would "
-                    "give it away. Remove it, or if the prompts are about it, rename it to 'context'"
+                    f"the column {column!r} of {name} seems to give the answer away in {count:,} rows. "
+                    "Remove it, or if the prompts are about it, rename it to 'context'"
                 )
         for column, rows in sorted(self._without_passage.items()):
             if len(rows) < self._with_passage[column]:

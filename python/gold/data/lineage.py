@@ -86,13 +86,15 @@ def seen_in_training(
     trained = [own for own in first[:MOST_RECORDED_ROWS] if own.keys and held.isdisjoint(own.keys)]
     by_key = {own.keys[-1]: own.question for own in trained}
     questions = Counter(question for key, question in by_key.items() if question != key)
+    # With only some, the edited prompts that have none would pass for new ones.
+    by_prompt = gists.by_key() if gists.is_complete else {}
     return Seen(
         sorted(by_key),
         sorted(held),
         is_complete=len(first) <= MOST_RECORDED_ROWS and not is_stream,
         earlier_turns=sorted({key for own in trained for key in own.keys[:-1]}),
         questions=sorted(key for key, count in questions.items() if names_a_row(count, len(by_key))),
-        gists=sorted(gist for key, found in gists.by_key().items() if key in by_key for gist in found),
+        gists=sorted(gist for key, found in by_prompt.items() if key in by_key for gist in found),
     )
 
 

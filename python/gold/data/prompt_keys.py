@@ -24,8 +24,8 @@ Version 2 joined the turns of a conversation only where their rows began alike."
 
 # The "User:" or "### Assistant:" that opens a turn where a conversation is one text.
 _SPEAKER = re.compile(r"^[#* ]*\w+(?: \w+)?\**:\**", re.MULTILINE)
-# Other signs, as those of arithmetic, may be all that tells two prompts apart.
-_PUNCTUATION = re.compile(r"""[\s.,;:!?'"“”‘’…。，、：？！]""")
+# A sign of arithmetic, or any between two digits, may be all that tells two prompts apart.
+_PUNCTUATION = re.compile(r"(?<!\d)[^\w+=<>]|[^\w+=<>](?!\d)")
 _MOST_GISTS, _SHORTEST_GIST, _LONGEST_QUESTION = 4096, 12, 8000
 
 
@@ -127,18 +127,20 @@ class Gists:
 
     def __init__(self) -> None:
         self._texts: dict[str, str] = {}
+        self.is_complete = True
+        """False if there were more prompts than get a gist."""
 
     def see(self, row: RowHashes) -> None:
         example = row.example
-        if example is None or example.images or len(row.keys) != 1 or len(self._texts) > _MOST_GISTS:
+        if example is None or example.images or len(row.keys) != 1:
             return
-        if 0 < len(example.question) <= _LONGEST_QUESTION:
-            self._texts[row.keys[0]] = _PUNCTUATION.sub("", example.question.casefold())
+        if len(self._texts) == _MOST_GISTS:
+            self.is_complete = False
+        elif 0 < len(example.question) <= _LONGEST_QUESTION:
+            self._texts[row.keys[0]] = _PUNCTUATION.sub("", "".join(_words(example.question)))
 
     def by_key(self) -> dict[str, set[str]]:
         """Returns the hashes of the gists that are long enough to tell a prompt, and that only one has."""
-        if len(self._texts) > _MOST_GISTS:
-            return {}
         texts = list(self._texts.values())
         start, end = _shared_start(texts), _shared_start([text[::-1] for text in texts])
         counts, found = Counter(texts), {}

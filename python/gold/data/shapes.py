@@ -35,7 +35,7 @@ _LEAST_CHARACTERS_OF_A_COPY = 20
 _CHOICE_COLUMN = re.compile(r"(op)?[a-e]|(option|choice)[ _]?[a-e1-5]")
 # Beside an answer that names none of them, these are other models' answers.
 _LETTERED_ANSWER_COLUMN = re.compile(r"answer[ _]?[a-e]")
-_LABEL_OF_A_CHOICE = re.compile(r"(?i)\W*(answer[ _]?)?[a-e0-5](\W*$|[.):] +)")
+_LABEL_OF_A_CHOICE = re.compile(r"(?i)\W*(answer[ _]?)?([a-e0-5]\W*$|[a-e][.):] )")
 _LONGEST_CHOICE = 100
 _KEYS_OF_PASSAGES = {"text", "content", "contents", "page_content", "passage_text", "sentences", "contexts"}
 _KEYS_OF_CHOICES = {"text", "label"}
@@ -357,12 +357,10 @@ def _refuse_unread_choices(cells: Cells, asked: str, question: str, answer: obje
 
 
 def _names_a_choice(answer: str, choices: list[str]) -> bool:
-    """Whether the first line of `answer` is a label such as "B)", one of the `choices`, or both."""
-    line = answer.strip().partition("\n")[0].strip()
-    label = _LABEL_OF_A_CHOICE.match(line)
-    rest = line[label.end() :] if label else line
+    """Whether `answer` opens with a label such as "B)", or is one of the `choices`, with any number."""
     short = {choice.strip() for choice in choices if len(choice) <= _LONGEST_CHOICE}
-    return bool(label and not rest) or not short.isdisjoint([line, rest])
+    numbered = re.match(r"\W*[0-5][.):] +(.*)", answer)
+    return bool(_LABEL_OF_A_CHOICE.match(answer)) or (numbered[1] if numbered else answer).strip() in short
 
 
 def _refuse_unread_passage(cells: Cells, question: str, judged: str) -> None:

@@ -37,7 +37,7 @@ _COMPARISON = re.compile("[<>!]=|[<>≤≥≠]")
 _SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠"}
 _GAP_BEFORE_AN_OBJECT = re.compile(r"[^\S\n]*\n\s*(?=\{)")
 _CAPITAL = re.compile(r"\(?[A-Z][.)]?")
-_LATIN_WORD = re.compile(r"[A-Za-z0-9]+(?:['’][A-Za-z]+)?")
+_LATIN_WORD = re.compile(r"[A-Za-z0-9]+(?:['’_][A-Za-z]+)?")
 _REPEATED_WORDS = 4
 LABEL_IN_TEXT = "label_in_text"
 FIELD = "field: "

@@ -333,7 +333,17 @@ def _load_base(name: str, adapter: Adapter, weights: bool, is_whole: bool) -> An
     if found and found != adapter.base_fingerprint:
         raise _other_base(name, adapter)
     base.name_or_path = base.config.name_or_path = adapter.base_name
+    if _was_untied(adapter) and getattr(base.config.get_text_config(), "tie_word_embeddings", False):
+        head = base.get_output_embeddings()
+        if head.weight is base.get_input_embeddings().weight:
+            head.weight = nn.Parameter(head.weight.detach().clone())
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
     return base
+
+
+def _was_untied(adapter: Adapter) -> bool:
+    """Whether the adapter's run had a head apart from the embeddings."""
+    return adapter.base_config.get("tie_word_embeddings") is False
 
 
 def _config_of_training(adapter: Adapter) -> dict[str, Any]:
@@ -345,8 +355,9 @@ def _config_of_training(adapter: Adapter) -> dict[str, Any]:
         return {}
     config = AutoConfig.from_pretrained(adapter.base_source, **hub_options(adapter.base_options))
     changes = changed_settings(adapter.base_config, computing_settings(config))
-    # A head that was untied for the run began as a copy of the embeddings, and the base's files lack it.
-    changes.pop("tie_word_embeddings", None)
+    if _was_untied(adapter):
+        # The base's files may lack the head, so it is loaded tied first.
+        changes.pop("tie_word_embeddings", None)
     options = {name: trained_with for name, (trained_with, _) in changes.items()}
     return {"text_config": options} if options and config.get_text_config() is not config else options
 
