@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from gold.evaluation.last_number import have_same_last_number
@@ -10,6 +12,7 @@ from gold.evaluation.scorers import (
     load_scorer,
     means,
     repetition,
+    suited_to,
 )
 
 OSLO, ROME = (f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for city in ("Oslo", "Rome"))
@@ -365,3 +368,33 @@ def test_the_letter_of_a_choice_is_no_article(answer, named):
     assert "".join(letter for letter in "ABCD" if contains(answer, letter)) == named
     scores = label_in_text([answer] * 4, [{"reference": letter} for letter in "ABCD"])["label_in_text"]
     assert scores == [letter == named for letter in "ABCD"]
+
+
+def test_the_objects_of_a_list_under_a_key_each_count():
+    entities = [{"text": name, "type": "person"} for name in ("Ann", "Bob", "Cy", "Di")]
+    reference, turned, most, none = (
+        json.dumps({"entities": each}) for each in (entities, entities[::-1], entities[:3], [])
+    )
+    scores = [BUILT_IN["json_fields"](answer, reference) for answer in (turned, most, none)]
+    assert scores == pytest.approx([1, 6 / 7, 0])
+
+
+@pytest.mark.parametrize(
+    ("reference", "is_json"),
+    [
+        ('Here it is:\n\n```json\n{"to": "Oslo"}\n```', True),
+        ('Here it is:\n{"to": "Oslo"}', True),
+        ('Here it is:\n```python\ntrip = {"to": "Oslo"}\n```', False),
+    ],
+)
+def test_json_after_a_chat_models_first_line_is_scored_as_json(reference, is_json):
+    assert ("json_fields" in suited_to([reference] * 9)) == is_json
+
+
+@pytest.mark.parametrize(
+    ("answer", "scores"),
+    [("Is this spam or not spam?", [0, 0]), ("Not spam, I say: not spam.", [0, 1]), ("It is spam.", [1, 0])],
+)
+def test_an_echo_of_both_labels_names_neither(answer, scores):
+    rows = [{"reference": "spam"}, {"reference": "not spam"}]
+    assert label_in_text([answer] * 2, rows)["label_in_text"] == scores

@@ -930,13 +930,15 @@ def test_a_context_that_the_system_turn_holds_is_not_missed(ask, served):
 
 
 @pytest.mark.parametrize("tag", ["thought", "reasoning"])
-@pytest.mark.parametrize("is_servers_own", [True, False])
-def test_a_tag_is_reasoning_only_if_the_server_writes_it_unasked(ask, served, tag, is_servers_own):
-    text = f"<{tag}>Hm.</{tag}>\nSo."
-    by_prompt(served, {"Why?": [says(text)], QUESTION["content"]: [says(text)] * is_servers_own})
-    answer = ask(rows=questions("Why?"))[0]["messages"][-1]
-    parts = read_parts(answer)
-    assert (parts.reasoning, parts.answer) == (("Hm.", "So.") if is_servers_own else (None, text))
+@pytest.mark.parametrize(("is_asked_for", "is_in_every_reply"), [(False, False), (True, False), (True, True)])
+def test_a_tag_is_reasoning_only_if_the_server_writes_it_unasked(
+    ask, served, tag, is_asked_for, is_in_every_reply
+):
+    text, question = f"<{tag}>Hm.</{tag}>\nSo.", f"Why? Show your {tag}." if is_asked_for else "Why?"
+    by_prompt(served, {question: [says(text)], QUESTION["content"]: [says(text)] * is_in_every_reply})
+    parts = read_parts(ask(rows=questions(question))[0]["messages"][-1])
+    is_format = is_asked_for and not is_in_every_reply
+    assert (parts.reasoning, parts.answer) == ((None, text) if is_format else ("Hm.", "So."))
 
 
 def test_a_refusal_is_not_bought_again_at_a_higher_limit(ask, served):

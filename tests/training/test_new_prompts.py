@@ -45,6 +45,8 @@ def replying(replies):
         (f"{INSTRUCTION}7 and {'9 ' * 99}cats", "were far shorter or longer"),
         (f'{INSTRUCTION}{{"sum": "7 and 9"}}', "had signs"),
         (f"{INSTRUCTION}7 и 9 кошек", "had signs or a script"),
+        (f"Sure: {INSTRUCTION}7 and 9 cats", "had the writer's own words"),
+        (f"{INSTRUCTION}7 and 9 cats\n\nWant more", "had the writer's own words"),
         ("Write another in the same form, with other details.", "repeated the request"),
     ],
 )
@@ -57,7 +59,7 @@ def test_duplicates_and_broken_prompts_are_left_out(reply, fault):
 
 
 @pytest.mark.parametrize(
-    "form", ["Sure! Here's another one:\n\n{}", 'Here is a message with other details:\n"{}"', "{}"]
+    "form", ["Sure! Here's another one:\n\n{}", 'Here is a message with other details:\n"{}"', '"{}"', "{}"]
 )
 def test_a_chat_models_own_words_are_no_part_of_a_prompt(form):
     prompt = f"{INSTRUCTION}70 and 9 dogs"

@@ -27,7 +27,14 @@ def transcribe(
     author, reader, prompt = encoders[writer], encoders[1 - writer], prompts[1 - writer]
     body, stop = author.vocabulary.split_at_stop(ids)
     parts = parse_sample(author, prompts[writer], body, stop) if conversational else None
-    if shares_vocabulary and (parts is None or _write_alike(encoders, prompts, parts)):
+    is_alike = shares_vocabulary and (parts is None or _write_alike(encoders, prompts, parts))
+    only_author_reasons = (
+        author.vocabulary.turn.reasoning.is_own and not reader.vocabulary.turn.reasoning.is_own
+    )
+    if writer and only_author_reasons and parts and parts.reasoning == "" and parts.is_closed:
+        # A teacher's empty think block is only its template's. This student would learn it as text.
+        parts, is_alike = parts.without_reasoning(), False
+    if is_alike:
         is_known = not stop or stop[0] in reader.vocabulary.stop_ids
         turn = EncodedTurn(prompt, body + (stop if is_known else reader.stop(conversational)))
     elif parts is None:

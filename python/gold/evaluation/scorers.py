@@ -38,6 +38,8 @@ _SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠"}
 _GAP_BEFORE_AN_OBJECT = re.compile(r"[^\S\n]*\n\s*(?=\{)")
 _CAPITAL = re.compile(r"\(?[A-Z][.)]?")
 _LATIN_WORD = re.compile(r"[A-Za-z0-9]+(?:['’_][A-Za-z]+)?")
+# A chat model may put a line such as "Here is the JSON:" before it.
+_OPENS_AS_JSON = re.compile(r"\s*(.*[:：]\s*\n\s*(?=```(json)?\s*[{\[]|[{\[]))?[{\[`]")
 _REPEATED_WORDS = 4
 LABEL_IN_TEXT = "label_in_text"
 FIELD = "field: "
@@ -216,8 +218,7 @@ def label_in_text(answers: list[str], rows: list[Row]) -> Scores:
 
     def is_right(answer: str, right: str) -> bool:
         named = [label for label in labels if contains(answer, capitals.get(label, label))]
-        # "not spam" names "spam" too.
-        whole = [each for each in named if not any(contains(own, each) for own in named if own != each)]
+        whole = [each for each in named if _stands_alone(each, named, answer)]
         return class_of(answer) == right or whole == [right]
 
     return {
@@ -226,6 +227,15 @@ def label_in_text(answers: list[str], rows: list[Row]) -> Scores:
             for answer, row in zip(answers, rows, strict=True)
         ]
     }
+
+
+def _stands_alone(label: str, named: list[str], answer: str) -> bool:
+    """Whether `answer` has `label` outside the longer labels that are `named`, as "spam" is in "not spam"."""
+    longer = [each for each in named if each != label and contains(each, label)]
+    rest = f" {' '.join(words(answer))} "
+    for each in longer:
+        rest = re.sub(rf"(?<= ){re.escape(' '.join(words(each)))}(?= )", "\n", rest)
+    return not longer or f" {' '.join(words(label))} " in rest
 
 
 def _shared_fields(found: list[Counter[Any]], wanted: list[Counter[Any]]) -> int:
@@ -295,6 +305,9 @@ def _fields(value: object, path: tuple[str, ...] = ()) -> list[tuple[Any, ...]]:
         return [field for item in value for field in _fields(item)]
     if isinstance(value, dict) and (value or not path):
         return [field for key, item in value.items() for field in _fields(item, (*path, key))]
+    if path and isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        # Each of the entities or line items under a key counts, in any order.
+        return [(*path, json.dumps(item, sort_keys=True)) for item in value]
     return [(*path, value if type(value) in (int, float) else json.dumps(value, sort_keys=True))]
 
 
@@ -344,7 +357,7 @@ def is_built_in(name: str) -> bool:
 def suited_to(references: Sequence[str | None]) -> tuple[str, ...]:
     """Returns the scorers that join the usual ones if the references are mostly JSON, or a few labels."""
     given = [text for text in references if text is not None]
-    objects = sum(text.lstrip()[:1] in "{[`" and bool(_fields_with_names(text)) for text in given)
+    objects = sum(bool(_OPENS_AS_JSON.match(text) and _fields_with_names(text)) for text in given)
     if 2 * objects > len(given):
         return "json_fields", "json_valid", "json_by_field"
     classes = set(map(right_class, given))

@@ -135,7 +135,7 @@ class ChatAuthor:
             with suppress(RefusedError, TimeoutError):
                 probe = self._probe({}, _PROBE_LENGTHS[1])
         self._template_opens_reasoning = closes_unopened_reasoning(probe)
-        self._reasoning_tag = reasoning_tag(probe)
+        self._reasoning_tag = reasoning_tag(probe, {})
         if name is None:
             warnings.warn(
                 "the store will hold only text. For scores too, set teacher_tokenizer_name_or_path",
@@ -313,7 +313,7 @@ class ChatAuthor:
         if isinstance(choice, LeftOut):
             return choice
         with self._client.expecting(_API):
-            answer = read_answer(choice, self._reasoning_tag)
+            answer = read_answer(choice, self._reasoning_tag or reasoning_tag(choice, body))
         if isinstance(answer, LeftOut) or answer.is_cut_off:
             return None
         text = answer.parts.answer
@@ -340,13 +340,13 @@ class ChatAuthor:
             saved = whole
         # One that fails its checks, or shows a fault of the server, stopped that run. It may be mended now.
         with suppress(ValueError):
-            reply = self._read(saved) if saved else None
+            reply = self._read(saved, body) if saved else None
             if reply and not (isinstance(reply, LeftOut) and reply.is_server_error):
                 return reply
         choice = self._buy(body, task.key, task.place)
         if isinstance(choice, LeftOut):
             return choice
-        reply = self._read(choice)
+        reply = self._read(choice, body)
         is_refusal = isinstance(reply, LeftOut) and reply.is_final and not reply.is_at_limit
         if is_refusal or (isinstance(reply, _Reply) and not reply.answer.is_cut_off):
             # A whole reply still serves if the run is repeated with a higher limit.
@@ -380,9 +380,9 @@ class ChatAuthor:
         self._spare.save_reply(key, checksum(body), choice)
         return choice
 
-    def _read(self, choice: dict[str, Any]) -> _Reply | LeftOut:
+    def _read(self, choice: dict[str, Any], body: dict[str, Any]) -> _Reply | LeftOut:
         with self._client.expecting(_API):
-            answer = read_answer(choice, self._reasoning_tag)
+            answer = read_answer(choice, self._reasoning_tag or reasoning_tag(choice, body))
             if isinstance(answer, LeftOut):
                 return answer._replace(cause=self._client.shown(answer.cause))
             if closes_unopened_reasoning(choice):

@@ -75,7 +75,7 @@ class WrittenToken(NamedTuple):
 def read_answer(choice: dict[str, Any], tag: str | None = None) -> Answer | LeftOut:
     """The teacher's answer in one of a reply's `choices`, or why it has nothing to teach.
 
-    `tag` is the `reasoning_tag` of this server, if it has one.
+    `tag` is its `reasoning_tag`, if it has one.
     """
     # Some servers send no message where a filter or the limit left nothing of it.
     message = (choice.get("message") or {}) if choice.get("finish_reason") else choice["message"]
@@ -173,14 +173,14 @@ def as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def reasoning_tag(choice: dict[str, Any]) -> str | None:
-    """The tag that opens the reply to a plain question, as `thought` does Gemini's and `reasoning` Bedrock's.
+def reasoning_tag(choice: dict[str, Any], request: dict[str, Any]) -> str | None:
+    """The tag that opens a reply unasked, as `thought` does Gemini's and `reasoning` Bedrock's.
 
-    In other replies such a tag may be a format that the prompt asks for, and so a part of the answer.
+    One that the `request` speaks of may be a format that it asks for, and so a part of the answer.
     """
     content = (choice.get("message") or {}).get("content")
     found = re.match(r"\s*<(thought|thinking|reasoning)>", str(content))
-    return found[1] if found else None
+    return found[1] if found and found[1] not in str(request.get("messages")).lower() else None
 
 
 def closes_unopened_reasoning(choice: dict[str, Any]) -> bool:

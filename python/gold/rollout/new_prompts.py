@@ -162,12 +162,19 @@ class Inspector:
         endings = {prompt[len(prompt.rstrip()) :] for prompt in real}
         self._ending = endings.pop() if len(endings) == 1 else ""
         self._may_have_preamble = any(map(_PREAMBLE.match, real))
+        self._may_be_quoted = any(prompt.lstrip().startswith('"') for prompt in real)
+        self._may_have_paragraphs = not self._real or any("\n\n" in prompt.strip() for prompt in real)
+        self._openings = [
+            each
+            for each in self._instructions
+            if all(prompt.lstrip().startswith(each) for prompt in self._real)
+        ]
 
     def as_prompt(self, reply: str) -> str:
         """Returns `reply` without the writer's own words, and with the white space that ends real prompts."""
         preamble = None if self._may_have_preamble else _PREAMBLE.match(reply)
         text = (reply[preamble.end() :] if preamble else reply).strip()
-        if preamble and text.count('"') == 2 and text[0] == text[-1] == '"':
+        if not self._may_be_quoted and text.count('"') == 2 and text[0] == text[-1] == '"':
             text = text[1:-1]
         return text and text + self._ending
 
@@ -181,6 +188,9 @@ class Inspector:
             return "repeated the request"
         if not all(instruction in prompt for instruction in self._instructions):
             return "lacked words that all the real prompts have"
+        has_odd_paragraphs = "\n\n" in prompt.strip() and not self._may_have_paragraphs
+        if has_odd_paragraphs or not all(map(prompt.startswith, self._openings)):
+            return "had the writer's own words around them"
         if len(prompt) not in self._lengths:
             return "were far shorter or longer than the real prompts"
         foreign = sum(_kind(character) not in self._kinds for character in prompt)
