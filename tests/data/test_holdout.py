@@ -595,5 +595,5 @@ def test_an_edited_sheet_passes_no_trained_prompt_off_as_new(monkeypatch):
 
 
 def test_another_sum_of_the_same_numbers_is_a_new_prompt():
-    old, new = ([f"What is {985440 + n} {sign} {503958 * n}?" for n in range(1, 40)] for sign in "+*")
+    old, new = ([f"What is {985440 + n}x {sign} sin({503958 * n})?" for n in range(1, 40)] for sign in "/*")
     assert unseen_after(old, new) is None

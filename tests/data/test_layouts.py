@@ -37,8 +37,8 @@ def test_answers_in_html_may_end_on_a_tag(make_trainer):
 
 @pytest.mark.parametrize("column", ["text", "document"])
 def test_no_single_row_loses_a_text_that_the_others_are_about(make_trainer, column):
-    rows = [{"question": "Invoice number", column: f"No. {n}, paid in May", "answer": str(n)} for n in (7, 8)]
-    rows.append({"question": "Invoice number", column: "Invoice number: 4471", "answer": "4471"})
+    rows = [{"question": "Which one?", column: f"No. {n}, paid in May", "answer": str(n)} for n in (7, 8)]
+    rows.append({"question": "Which one?", column: "Which one? 4471", "answer": "4471"})
     with pytest.raises(ValueError, match=r"in train_dataset\[2\] it seems to repeat the row"):
         make_trainer(train_dataset=rows)
 
@@ -56,7 +56,7 @@ def test_answers_to_one_prompt_are_not_taught_without_their_input(make_trainer):
 
 @pytest.mark.parametrize("choices", [{"opa": "Ann", "opb": "Bob"}, {"Answer A": "Ann", "Answer B": "Bob"}])
 @pytest.mark.parametrize(
-    "answer", ["B", "B)", "answer_b", "2", "B. Bob did.", "2) Bob\nHe did.", "Bob", None]
+    "answer", ["B", "B)", "answer_b", "2", "B. Bob did.", "**B**\n\nBob did.", "2) Bob\nHe did.", "Bob", None]
 )
 def test_choices_are_not_left_unread_under_other_names(choices, answer):
     with pytest.raises(ValueError, match="no model would read its columns"):
@@ -127,6 +127,7 @@ def test_one_text_that_needs_no_edit_is_read_like_the_others(make_trainer):
             "Oslo",
             "Where is it? The hall stands in Oslo, and has done so for a hundred years.",
         ),
+        ("Total", "441", "Invoice 7\nTotal: 441"),
         ("What is the capital of Peru?", "Lima", "What is the capital of Chile? Its neighbour has Lima."),
     ],
 )

@@ -223,14 +223,17 @@ def test_a_student_with_no_block_does_not_change_how_another_is_read(make_traine
     assert beside == pytest.approx(alone)
 
 
+@pytest.mark.parametrize("student", ["llama3", "pieces"])
 @pytest.mark.parametrize("thought", ["", "Hm."])
-def test_a_teachers_empty_block_is_not_taught_to_a_plain_student(thought):
-    aligner = pair("llama3", "qwen3")
+def test_a_teachers_empty_block_is_not_taught_to_a_plain_student(student, thought):
+    aligner = pair(student, "qwen3")
     tokenizer, own = collator_for(aligner).pair_tokenizer, aligner.teacher.tokenizer
     text = f"<think>\n{thought}\n</think>\n\nIt is so."
     ids = [*own(text, add_special_tokens=False)["input_ids"], *aligner.teacher.stop_ids[:1]]
     written = tokenizer.append_sampled_ids(tokenizer.tokenize(tokenizer.read(chat("Is it?"))), ids, TEACHER)
     taught = aligner.student.tokenizer.decode(written.student.turns[0].completion, skip_special_tokens=True)
-    assert taught == (text if thought else "It is so.")
+    assert taught.strip() == (text if thought else "It is so.")
+    assert written.teacher.ids == written.teacher.prompt + ids
+    assert ("think>" in own.decode(written.teacher.turns[0].completion)) == bool(thought)
     plan = Criterion(aligner, LossOptions.of(None)).plan(Padding(tokenizer).pad([written]))
     assert plan.taught_tokens.all()

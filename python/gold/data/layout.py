@@ -8,7 +8,7 @@ from typing import Any
 from gold.data.example import Example
 from gold.data.messages import Label, by_plain_name, is_conversation
 from gold.data.rows import TEACHER_ID
-from gold.data.shapes import PASSAGE_COLUMNS, PASSAGES_OR_ANSWERS, is_unread_passage
+from gold.data.shapes import PASSAGE_COLUMNS, PASSAGES_OR_ANSWERS, is_unread_passage, quotes_question
 from gold.data.split_names import splits_in
 from gold.options.data import ColumnOptions, opens_a_template
 
@@ -58,7 +58,7 @@ class Layout:
                 self._with_passage[column] += 1
                 passage = str(cells[column])
                 question = example.question.partition("\n\n")[0].strip()
-                is_telling = 2 * len(answer) >= len(passage) or question in passage
+                is_telling = 2 * len(answer) >= len(passage) or quotes_question(passage, question)
                 self._given_away[column] += answer in passage and is_telling
             elif isinstance(cells[column], str) and cells[column].strip() not in example.question:
                 self._without_passage[column].append(index)

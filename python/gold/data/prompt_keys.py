@@ -25,7 +25,7 @@ Version 2 joined the turns of a conversation only where their rows began alike."
 # The "User:" or "### Assistant:" that opens a turn where a conversation is one text.
 _SPEAKER = re.compile(r"^[#* ]*\w+(?: \w+)?\**:\**", re.MULTILINE)
 # A sign of arithmetic, or any between two digits, may be all that tells two prompts apart.
-_PUNCTUATION = re.compile(r"(?<!\d)[^\w+=<>]|[^\w+=<>](?!\d)")
+_PUNCTUATION = re.compile(r"(?!-\d)((?<!\d)[^\w+*/^=<>]|[^\w+*/^=<>](?!\d))")
 _MOST_GISTS, _SHORTEST_GIST, _LONGEST_QUESTION = 4096, 12, 8000
 
 

@@ -11,6 +11,8 @@ from gold.tokens.calls import Tools, checked_call
 from gold.tokens.chat import Message
 from gold.tokens.turn import FIELDS, ReasoningForm
 
+_LONGEST_EMPTY_BLOCK = 64
+
 
 def transcribe(
     ids: list[int],
@@ -28,12 +30,15 @@ def transcribe(
     body, stop = author.vocabulary.split_at_stop(ids)
     parts = parse_sample(author, prompts[writer], body, stop) if conversational else None
     is_alike = shares_vocabulary and (parts is None or _write_alike(encoders, prompts, parts))
+    written = EncodedTurn(prompts[writer], body + stop)
     only_author_reasons = (
         author.vocabulary.turn.reasoning.is_own and not reader.vocabulary.turn.reasoning.is_own
     )
     if writer and only_author_reasons and parts and parts.reasoning == "" and parts.is_closed:
-        # A teacher's empty think block is only its template's. This student would learn it as text.
-        parts, is_alike = parts.without_reasoning(), False
+        # A teacher's empty think block is only its template's, and this student would learn it as text. As
+        # the teacher's context, it leaves both answers beginning with the same word.
+        parts, is_alike, block = parts.without_reasoning(), False, _block_length(author, body)
+        written = EncodedTurn(prompts[writer] + body[:block], body[block:] + stop)
     if is_alike:
         is_known = not stop or stop[0] in reader.vocabulary.stop_ids
         turn = EncodedTurn(prompt, body + (stop if is_known else reader.stop(conversational)))
@@ -42,8 +47,18 @@ def transcribe(
         turn = EncodedTurn(prompt, reader.markup.literal(text) + (reader.stop(False) if stop else []))
     else:
         turn = reader.reply(prompt, parts, is_cut_off=not stop)
-    written = EncodedTurn(prompts[writer], body + stop)
     return [turn, written] if writer else [written, turn]
+
+
+def _block_length(author: Encoder, body: list[int]) -> int:
+    """Returns how many of a sample's first ids spell its empty think block, with the line breaks after it."""
+    spellings, text = author.markup.spellings(body[:_LONGEST_EMPTY_BLOCK]), b""
+    closing = author.vocabulary.turn.reasoning.closing.strip().encode()
+    for count, spelling in enumerate(spellings):
+        if closing in text and spelling.strip(b"\r\n"):
+            return count
+        text += spelling
+    return len(spellings) if closing in text else 0
 
 
 def _write_alike(encoders: Sequence[Encoder], prompts: Sequence[list[int]], parts: Parts) -> bool:

@@ -35,7 +35,7 @@ _LEAST_CHARACTERS_OF_A_COPY = 20
 _CHOICE_COLUMN = re.compile(r"(op)?[a-e]|(option|choice)[ _]?[a-e1-5]")
 # Beside an answer that names none of them, these are other models' answers.
 _LETTERED_ANSWER_COLUMN = re.compile(r"answer[ _]?[a-e]")
-_LABEL_OF_A_CHOICE = re.compile(r"(?i)\W*(answer[ _]?)?([a-e0-5]\W*$|[a-e][.):] )")
+_LABEL_OF_A_CHOICE = re.compile(r"(?i)\W*(answer[ _]?)?([a-e0-5]\W*$|[a-e](\W*\n|[.):] ))")
 _LONGEST_CHOICE = 100
 _KEYS_OF_PASSAGES = {"text", "content", "contents", "page_content", "passage_text", "sentences", "contexts"}
 _KEYS_OF_CHOICES = {"text", "label"}
@@ -325,9 +325,15 @@ def _is_whole_row(text: str, question: str, answer: str, may_be_edited: bool) ->
     return question in text and (answer in text or len(question) >= len(text) / 2)
 
 
+def quotes_question(text: str, question: str) -> bool:
+    """The name of a field to extract, such as "Total", stands in its document without being quoted."""
+    is_sentence = len(question) >= _LEAST_CHARACTERS_OF_A_COPY or question.endswith(("?", "？", "."))
+    return is_sentence and question in text
+
+
 def _has_question_and_answer(text: str, question: str, answer: str) -> bool:
     """An article may have the question as its headline and the answer somewhere, but it has much else too."""
-    if not (answer and question in text and answer in text):
+    if not (answer and quotes_question(text, question) and answer in text):
         return False
     ends_with_answer = answer in text[-len(answer) - _LEAST_CHARACTERS_OF_A_COPY :]
     return ends_with_answer or 3 * (len(question) + len(answer)) >= len(text)
