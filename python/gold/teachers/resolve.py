@@ -170,10 +170,8 @@ def _spec(
 ) -> TeacherSpec:
     if hasattr(student, "active_peft_config") and model is base_of(student) and not args.teacher_model_kind:
         # peft has put the adapter's layers into that very object, so as it is, it would follow the student.
-        if {args.teacher_model_name_or_path, args.teacher_tokenizer_name_or_path} - {
-            None,
-            model.name_or_path,
-        }:
+        names = {args.teacher_model_name_or_path, args.teacher_tokenizer_name_or_path}
+        if not names <= {None, model.name_or_path}:
             raise ValueError(
                 "the teacher is the student's own base, which has its adapter's layers and reads its "
                 "tokenizer. For another tokenizer, load the base a second time"
