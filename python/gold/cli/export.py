@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from gold.cli.arguments import parse
 from gold.models.derived import copy_derivation
-from gold.models.loading import load_model
+from gold.models.loading import load_model, untie_head
 from gold.models.profile import Profile, generation_defaults
 from gold.models.saving import copy_processor, make_weights_readable, ready_to_serve, save_processor
 from gold.options.fields import (
@@ -97,9 +97,7 @@ def _merged(model: PreTrainedModel, ids: torch.Tensor) -> Any:
     ends = base.get_input_embeddings(), base.get_output_embeddings()
     # An adapter on the head or on the embeddings would otherwise be added to both.
     if any(hasattr(end, "base_layer") or hasattr(end, "modules_to_save") for end in ends):
-        head = getattr(ends[1], "base_layer", getattr(ends[1], "original_module", ends[1]))
-        head.weight = torch.nn.Parameter(head.weight.clone())
-        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+        untie_head(base)
     before = model(input_ids=ids).logits.softmax(-1)
     try:
         merged = model.merge_and_unload(safe_merge=True)

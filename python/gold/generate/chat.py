@@ -313,7 +313,7 @@ class ChatAuthor:
         if isinstance(choice, LeftOut):
             return choice
         with self._client.expecting(_API):
-            answer = read_answer(choice, self._reasoning_tag or reasoning_tag(choice, body))
+            answer = self._answer_in(choice, body)
         if isinstance(answer, LeftOut) or answer.is_cut_off:
             return None
         text = answer.parts.answer
@@ -380,9 +380,13 @@ class ChatAuthor:
         self._spare.save_reply(key, checksum(body), choice)
         return choice
 
+    def _answer_in(self, choice: dict[str, Any], body: dict[str, Any]) -> Answer | LeftOut:
+        """A tag that opened even the probe's reply is the server's own, whatever `body` speaks of."""
+        return read_answer(choice, self._reasoning_tag or reasoning_tag(choice, body))
+
     def _read(self, choice: dict[str, Any], body: dict[str, Any]) -> _Reply | LeftOut:
         with self._client.expecting(_API):
-            answer = read_answer(choice, self._reasoning_tag or reasoning_tag(choice, body))
+            answer = self._answer_in(choice, body)
             if isinstance(answer, LeftOut):
                 return answer._replace(cause=self._client.shown(answer.cause))
             if closes_unopened_reasoning(choice):

@@ -334,11 +334,16 @@ def _load_base(name: str, adapter: Adapter, weights: bool, is_whole: bool) -> An
         raise _other_base(name, adapter)
     base.name_or_path = base.config.name_or_path = adapter.base_name
     if _was_untied(adapter) and getattr(base.config.get_text_config(), "tie_word_embeddings", False):
-        head = base.get_output_embeddings()
-        if head.weight is base.get_input_embeddings().weight:
-            head.weight = nn.Parameter(head.weight.detach().clone())
-        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+        untie_head(base)
     return base
+
+
+def untie_head(model: PreTrainedModel) -> None:
+    """Gives the head a weight of its own, beneath any adapter, and has the config say so."""
+    head = model.get_output_embeddings()
+    head = getattr(head, "base_layer", getattr(head, "original_module", head))
+    head.weight = nn.Parameter(head.weight.detach().clone())
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def _was_untied(adapter: Adapter) -> bool:

@@ -280,9 +280,12 @@ def replace_model(
     check_fit(vocabulary, Profile.of(model).head_width)
     own = other = vocabulary.tokenizer
     # A model that was made in memory has no tokenizer to compare.
-    with suppress(OSError, ValueError):
-        other = load_tokenizer(model.name_or_path, trust_remote_code=False) if model.name_or_path else own
-    other = trained_tokenizer(model) or other
+    trained = trained_tokenizer(model)
+    if trained is not None:
+        other = trained
+    elif model.name_or_path:
+        with suppress(OSError, ValueError):
+            other = load_tokenizer(model.name_or_path, trust_remote_code=False)
     has_other_template = bool(other.chat_template) and own_template(other) != own_template(own)
     if has_other_template or vocabulary_fingerprint(other) != vocabulary_fingerprint(own):
         raise ValueError(

@@ -136,10 +136,9 @@ class Datasets:
 
     def known_scan(self, dataset: RowSource) -> Scan | None:
         """None for rows that have not been scanned, or have changed since."""
-        wanted = _version(dataset)
-        return next(
-            (found for known, version, found in self.scans if known is dataset and version == wanted), None
-        )
+        versions = {version: found for known, version, found in reversed(self.scans) if known is dataset}
+        # A list's version takes a pass over its rows, which new ones need not have.
+        return versions.get(_version(dataset)) if versions else None
 
     def find_overlap(self, dataset: RowSource, name: str) -> None:
         """Leaves the rows of a user's evaluation set that are trained on out of its scores.

@@ -19,6 +19,7 @@ from gold.config import GOLDConfig
 from gold.data.lineage import record_in_memory
 from gold.data.order import set_epoch, shuffling_seed
 from gold.models.origin import Origin, changed_settings, computing_settings, origin_of
+from gold.options.data import COLUMN_FIELDS
 from gold.patches import report_rates
 from gold.quiet import without_message
 from gold.training import reporting
@@ -40,9 +41,9 @@ _UNCOMPARED_IN_ADAPTER = {
 }
 # These decide which rows are trained on, and how they are read.
 _DATA_SETTINGS = (
-    *("defaults", "dataset_test_size", "chat_prompts", "dataset_prompt_field", "dataset_completion_field"),
-    *("dataset_text_field", "dataset_messages_field", "use_privileged_context", "privileged_context_column"),
-    *("max_length", "truncation_mode"),
+    *("defaults", "dataset_test_size", "chat_prompts"),
+    *COLUMN_FIELDS,
+    *("use_privileged_context", "privileged_context_column", "max_length", "truncation_mode"),
 )
 # A finished run may be opened on another machine, only to save and judge its student.
 _OF_THE_MACHINE = {"processes", "use_cpu", "bf16"}
