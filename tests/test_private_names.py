@@ -74,6 +74,7 @@ OWNERS = {
     "_n_gpu": lambda: TrainingArguments("unused", use_cpu=True),
     "_train_batch_size": lambda: Trainer(model(), TrainingArguments("unused", use_cpu=True)),
     "_hf_deepspeed_config_weak_ref": lambda: import_module("transformers.integrations.deepspeed"),
+    "caching_allocator_warmup": lambda: import_module("transformers.modeling_utils"),
     "hf_api": lambda: import_module("transformers.trainer"),
     "_disable_adapters": lambda: import_module("peft.tuners.tuners_utils").BaseTunerLayer,
     "_old_forward": lambda: hooks.add_hook_to_module(linear(), hooks.ModelHook()),

@@ -221,6 +221,19 @@ def outside_zero() -> Iterator[None]:
 
 
 @contextmanager
+def without_reserving_memory() -> Iterator[None]:
+    """Keeps `from_pretrained` from setting aside a GPU's memory for weights that are already there."""
+    from transformers import modeling_utils
+
+    usual = modeling_utils.caching_allocator_warmup
+    vars(modeling_utils)["caching_allocator_warmup"] = lambda *_: None
+    try:
+        yield
+    finally:
+        vars(modeling_utils)["caching_allocator_warmup"] = usual
+
+
+@contextmanager
 def pushing_without(patterns: Callable[[], Iterable[str]]) -> Iterator[None]:
     """Keeps the files that match `patterns()` out of Trainer's uploads. It has no option for that."""
     import transformers.trainer

@@ -1,5 +1,6 @@
 """`gold derive` as users run it, and the training and the judging of its students."""
 
+import gc
 import json
 import math
 import shlex
@@ -17,6 +18,8 @@ from gold.cli import main
 from gold.data.rows import read_row
 from gold.derivation.options import DeriveOptions
 from gold.derivation.texts import Texts, bits_per_byte
+from gold.evaluation.evaluate import acceptance
+from gold.evaluation.models import Loaded
 from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
 from proving import proves
@@ -333,6 +336,18 @@ def test_the_acceptance_rate_is_what_assisted_generation_would_accept(source, te
         ].tolist()
     assert 0 < draft == pytest.approx(sum(hits) / len(hits))
     assert "acceptance_rate" in str(report)
+
+
+def test_drafts_stand_beside_their_teacher_one_at_a_time(source, tmp_path, monkeypatch):
+    def counting(draft, *args):
+        gc.collect()
+        counts.append(sum(type(each) is Loaded for each in gc.get_objects()))
+        return acceptance(draft, *args)
+
+    counts, drafts = [], [save_model(tmp_path / str(seed), "bytes", seed=seed) for seed in range(3)]
+    monkeypatch.setattr("gold.evaluation.evaluate.acceptance", counting)
+    gold.evaluate(drafts, [chat("Why?")], source, max_completion_length=4)
+    assert counts == [2, 2, 2]
 
 
 @pytest.mark.parametrize("is_tied", [True, False])

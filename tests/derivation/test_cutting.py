@@ -1,12 +1,16 @@
 """Fewer layers and narrower MLPs."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import gold
+from gold.derivation.layers import rebuilt
+from gold.derivation.stack import Stack
+from gold.models.precision.check import set_float32_attention
 from support import demo_rows, save_model, tiny_model, tokenizer
 
 ROWS = demo_rows()[:60]
@@ -147,3 +151,14 @@ def test_a_model_with_several_states_for_a_token_is_refused(tmp_path):
     source = save_model(tmp_path / "source", "bytes", kind="gemma3n_text", **sizes, **settings)
     with pytest.raises(ValueError, match="cannot safely cut a Gemma3nForCausalLM"):
         gold.derive(source, tmp_path / "cut", ROWS, intermediate_size=24)
+
+
+def test_a_source_whose_attention_sampling_left_in_float32_can_be_cut(tmp_path, monkeypatch):
+    """As on a GPU, where a half-precision model is not widened, and memory would be set aside for a copy."""
+    source = save_model(tmp_path, "bytes", kind="gpt_neox", num_hidden_layers=3)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    set_float32_attention(model, True)
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", reserve := Mock())
+    with torch.no_grad():
+        assert torch.equal(predictions(rebuilt(Stack(model), [0, 1, 2], {})), predictions(model))
+    reserve.assert_not_called()

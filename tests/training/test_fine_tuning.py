@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from gold import GOLDTrainer
 from gold.cli import main
+from gold.models.loading import load_model
 from gold.teachers.local import LocalTeacher
 from processes import run_in_two
 from support import chat, losses, save_model, weights
@@ -126,6 +127,32 @@ def test_the_baseline_reads_a_long_prompt_whole_as_its_run_does(command, tmp_pat
     flags = [flag for flag in flags if not flag.startswith(("--model_name", "--max_completion"))]
     assert main([*flags, f"--model_name_or_path={short}"]) == 0
     assert ["Start" in prompt for prompt in prompts] == [True, True]
+
+
+def test_the_runs_models_are_freed_before_the_baseline_trains(command, monkeypatch):
+    def train(self, *args, **kwargs):
+        held.append(
+            sum(len(weights(model)) for each in trainers for model in (each.model, each.teacher_model))
+        )
+        trainers.append(self)
+        return usual(self, *args, **kwargs)
+
+    held, trainers, usual = [], [], GOLDTrainer.train
+    monkeypatch.setattr(GOLDTrainer, "train", train)
+    assert main(command("run", ANSWERED, "--baseline")) == 0
+    assert held == [0, 0]
+
+
+def test_a_copy_that_does_not_fit_the_device_is_not_judged(command, tmp_path, monkeypatch):
+    def load(*args, **kwargs):
+        model = load_model(*args, **kwargs)
+        model.to = Mock(side_effect=torch.OutOfMemoryError)
+        model.get_input_embeddings().register_forward_pre_hook(Mock(side_effect=RuntimeError("two devices")))
+        return model
+
+    monkeypatch.setattr("gold.evaluation.run.load_model", load)
+    assert main(command("run", ANSWERED, "--baseline", "--use_peft", "--bf16", "--dtype=bfloat16")) == 0
+    assert "The student ran as in training" in (tmp_path / "run/gold_report.html").read_text()
 
 
 REWARD = "def short(completions, **_):\n    return [-len(str(each)) for each in completions]\n"

@@ -44,6 +44,7 @@ def main(argv: Sequence[str]) -> None:
             _add_baseline(report.comparison, trainer, judge, job)
             publish(report, args)
         if judge and report.comparison and job.judging.judge:
+            free_memory(trainer)
             judge.ask_pairwise_judge(report.comparison)
             publish(report, args)
         if trainer.is_world_process_zero():
@@ -92,6 +93,7 @@ def _add_baseline(comparison: Comparison, trained: GOLDTrainer, runs_judge: Judg
         runs, own = (each._run.parts.datasets.held_out for each in (trained, trainer))
         if runs and own and runs.keys != own.keys and not isinstance(job.train_dataset, IterableDataset):
             # The run has kept its held-out rows, though it was resumed on other data.
+            free_memory(trainer)
             trainer = job.judged_on(runs, trained.eval_dataset).trainer()
         # A new run has set any earlier baseline aside. One that no longer fits its run starts again.
         with suppress(ValueError):

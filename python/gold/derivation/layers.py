@@ -11,6 +11,8 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from gold.derivation.stack import Stack, refusal
+from gold.models.precision.check import has_float32_attention, set_float32_attention
+from gold.patches import without_reserving_memory
 
 # After the first round, only so many of the layers that hurt least are measured again.
 _SHORTLIST = 8
@@ -85,14 +87,17 @@ def rebuilt(stack: Stack, kept: Sequence[int], settings: dict[str, Any]) -> PreT
     """
     source, ids = stack.model, torch.arange(_TRIED_TOKENS)[None]
     try:
-        model, report = type(source).from_pretrained(
-            None,
-            config=_config_of(source.config, kept, settings),
-            state_dict=_weights_of(stack, kept),
-            dtype=source.dtype,
-            device_map={"": source.device},
-            output_loading_info=True,
-        )
+        with without_reserving_memory():
+            model, report = type(source).from_pretrained(
+                None,
+                config=_config_of(source.config, kept, settings),
+                state_dict=_weights_of(stack, kept),
+                dtype=source.dtype,
+                device_map={"": source.device},
+                output_loading_info=True,
+            )
+        # Sampling may have left the source's attention so, and the two must round alike.
+        set_float32_attention(model, has_float32_attention(source))
         expected = stack.run(ids, kept, positions=range(_TRIED_TOKENS)).logits
         cut = Stack(model.eval())
         found = cut.run(ids, range(len(kept)), positions=range(_TRIED_TOKENS)).logits

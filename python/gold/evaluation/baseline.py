@@ -129,6 +129,12 @@ def add_to(comparison: Comparison, baseline: ModelResult) -> None:
 
 
 def free_memory(trainer: GOLDTrainer) -> None:
-    """Drops the optimizer's state of a finished run, which is twice the size of its student."""
-    trainer.optimizer.state.clear()
+    """Empties the models and the optimizer of a trainer that is done with, to make room for others."""
+    if trainer.optimizer is not None:
+        trainer.optimizer.state.clear()
+    teachers = [pairing.teacher.model for pairing in trainer._run.parts.pairings]
+    for model in (trainer.model, *teachers):
+        # The trainer, its judge and their hooks all refer to the models, so deleting a name frees nothing.
+        for weight in model.parameters() if model is not None else ():
+            weight.grad, weight.data = None, weight.data.new_empty(0)
     gc.collect()

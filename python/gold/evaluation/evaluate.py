@@ -223,25 +223,28 @@ class Evaluation:
             if student and loaded:
                 comparison.marked, answers = comparison.results[-2].name, comparison.results[-2].answers
                 comparison.places = student.disagreements(loaded, comparison.rows[:SHOWN_ROWS], answers)
-            if loaded and comparison.has_teacher:
-                self._add_acceptance(loaded, student)
+                if self._can_draft_for(loaded, args.names[-2]):
+                    self._add_acceptance(comparison.last_student, student, loaded)
             student = loaded if number == -1 and args.teacher is not None else None
+            if loaded and comparison.has_teacher:
+                # Only now that the last student is gone is there room for the earlier ones, one at a time.
+                for earlier, result in zip(args.names[:-2], comparison.results[:-2], strict=True):
+                    if self._can_draft_for(loaded, earlier):
+                        self._add_acceptance(result, self._load(earlier), loaded)
             del loaded
         if self._judge is not None:
             self._judge.judge(comparison)
 
-    def _add_acceptance(self, teacher: Loaded, last_student: Loaded | None) -> None:
-        """Scores as drafts the models that have the teacher's vocabulary. Earlier ones are loaded again."""
-        comparison, answers = self.comparison, self.comparison.results[-1].answers
-        if self._has_images or not answers:
-            return
-        for name, result in zip(self._args.model or (), comparison.contenders, strict=True):
-            if name in self._vocabularies and self._vocabularies[name].spells_like(teacher.vocabulary.core):
-                draft = (
-                    last_student if last_student and result is comparison.last_student else self._load(name)
-                )
-                result.scores[ACCEPTANCE] = acceptance(draft, teacher, comparison.rows, answers)
-                result.metrics |= means({ACCEPTANCE: result.scores[ACCEPTANCE]})
+    def _can_draft_for(self, teacher: Loaded, name: str) -> bool:
+        """Whether that model has the teacher's vocabulary, and there are answers to score it on."""
+        if self._has_images or not self.comparison.results[-1].answers or name not in self._vocabularies:
+            return False
+        return self._vocabularies[name].spells_like(teacher.vocabulary.core)
+
+    def _add_acceptance(self, result: ModelResult, draft: Loaded, teacher: Loaded) -> None:
+        rows, answers = self.comparison.rows, self.comparison.results[-1].answers
+        result.scores[ACCEPTANCE] = acceptance(draft, teacher, rows, answers)
+        result.metrics |= means({ACCEPTANCE: result.scores[ACCEPTANCE]})
 
     def forget_answers(self) -> None:
         """Removes the answers that were kept in case of a stop."""

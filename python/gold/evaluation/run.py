@@ -367,9 +367,10 @@ class Judge(TrainerCallback):
         use_vision = self._parts.student_vocabulary.vision is not None
         model = None
         with suppress(torch.OutOfMemoryError):
-            model = load_model(name, "model", options | {"dtype": "float32"}, use_vision=use_vision)
-            model = model.to(args.device).eval()
-        return None if on_any_process(model is None or model.device.type != args.device.type) else model
+            on_host = load_model(name, "model", options | {"dtype": "float32"}, use_vision=use_vision)
+            # A move that fails leaves some of the weights on each device, so only one that ends is kept.
+            model = on_host.to(args.device).eval()
+        return None if on_any_process(model is None) else model
 
     def _bits_per_byte(self, model: PreTrainedModel) -> TextScores:
         """Of the held-out rows. Empty if some have no completion, which the evaluation then had written."""
