@@ -594,6 +594,15 @@ def test_an_edited_sheet_passes_no_trained_prompt_off_as_new(monkeypatch):
     assert unseen_after(old, new) is None
 
 
-def test_another_sum_of_the_same_numbers_is_a_new_prompt():
-    old, new = ([f"What is {985440 + n}x {sign} sin({503958 * n})?" for n in range(1, 40)] for sign in "/*")
+@pytest.mark.parametrize("signs", ["/*", "×÷", "-×"])
+def test_another_sum_of_the_same_numbers_is_a_new_prompt(signs):
+    old, new = ([f"What is {985440 + n}x {sign} sin({503958 * n})?" for n in range(1, 40)] for sign in signs)
     assert unseen_after(old, new) is None
+
+
+@pytest.mark.parametrize(
+    ("trained", "edited"), [("**both**", "both"), ("red/blue", "red, blue"), ("COVID-19", "COVID 19")]
+)
+def test_a_sign_in_prose_is_only_punctuation(trained, edited):
+    old, new = ([f"{n} zebras {word} ran to gate {7 * n}" for n in range(40)] for word in (trained, edited))
+    assert unseen_after(old, new) <= unseen_after(old, old)

@@ -135,6 +135,20 @@ def test_an_article_that_is_like_the_question_is_read(question, answer, article)
     assert article in read_row({"question": question, "answer": answer, "article": article}, STRICT).question
 
 
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("Capital of France", "Paris"),
+        ("请说出法国的首都", "巴黎"),
+        ("ما عاصمة مصر؟", "القاهرة"),
+        ("20 + 27 =", "47"),
+    ],
+)
+def test_a_document_that_only_repeats_a_short_question_and_its_answer_is_not_read(question, answer):
+    row = {"question": question, "answer": answer, "document": f"Q: {question}\nA: {answer}"}
+    assert read_row(row, STRICT).question == question
+
+
 def test_many_answers_to_many_conversations_are_no_instruction(make_trainer):
     greeting = chat("Hi", "Hello")["messages"]
     rows = [

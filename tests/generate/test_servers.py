@@ -724,6 +724,12 @@ def test_a_stop_token_that_the_server_left_in_an_answer_is_not_stored(ask, serve
     assert ask()[0]["messages"][-1]["content"] == kept
 
 
+def test_an_empty_think_block_is_not_stored(ask, served):
+    by_prompt(served, {"Why?": [says("<think>\n\n</think>\n\nIt is so.")]})
+    turn = ask()[0]["messages"][-1]
+    assert (turn["content"], turn["reasoning_content"]) == ("It is so.", None)
+
+
 def test_an_answer_that_would_be_taken_for_reasoning_is_named_and_not_cut(ask, served):
     by_prompt(served, {"Why?": [says("Split it on </think> and keep the rest.")]})
     with pytest.warns(UserWarning, match="speaks of </think>"):

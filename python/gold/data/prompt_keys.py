@@ -24,8 +24,9 @@ Version 2 joined the turns of a conversation only where their rows began alike."
 
 # The "User:" or "### Assistant:" that opens a turn where a conversation is one text.
 _SPEAKER = re.compile(r"^[#* ]*\w+(?: \w+)?\**:\**", re.MULTILINE)
-# A sign of arithmetic, or any between two digits, may be all that tells two prompts apart.
-_PUNCTUATION = re.compile(r"(?!-\d)((?<!\d)[^\w+*/^=<>]|[^\w+*/^=<>](?!\d))")
+# These may be all that tells two sums apart: an operator that stands alone, a minus, a sign between digits.
+_SIGN = r"(?<= )[*/^×÷] |(?<!\w)-\d|(?<=\d)\S\d"
+_PUNCTUATION = re.compile(rf"(?!{_SIGN})[^\w+=<>]")
 _MOST_GISTS, _SHORTEST_GIST, _LONGEST_QUESTION = 4096, 12, 8000
 
 
@@ -137,7 +138,7 @@ class Gists:
         if len(self._texts) == _MOST_GISTS:
             self.is_complete = False
         elif 0 < len(example.question) <= _LONGEST_QUESTION:
-            self._texts[row.keys[0]] = _PUNCTUATION.sub("", "".join(_words(example.question)))
+            self._texts[row.keys[0]] = _PUNCTUATION.sub("", " ".join(_words(example.question)))
 
     def by_key(self) -> dict[str, set[str]]:
         """Returns the hashes of the gists that are long enough to tell a prompt, and that only one has."""

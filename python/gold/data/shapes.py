@@ -327,8 +327,9 @@ def _is_whole_row(text: str, question: str, answer: str, may_be_edited: bool) ->
 
 def quotes_question(text: str, question: str) -> bool:
     """The name of a field to extract, such as "Total", stands in its document without being quoted."""
-    is_sentence = len(question) >= _LEAST_CHARACTERS_OF_A_COPY or question.endswith(("?", "？", "."))
-    return is_sentence and question in text
+    # In bytes, since a whole sentence in Chinese has a few characters and no space.
+    is_short = len(question.encode(errors="replace")) < _LEAST_CHARACTERS_OF_A_COPY
+    return question in text and not (is_short and re.fullmatch(r"\w+( \w+)?:?", question))
 
 
 def _has_question_and_answer(text: str, question: str, answer: str) -> bool:

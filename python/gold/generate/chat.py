@@ -422,6 +422,9 @@ class ChatAuthor:
             return reply
         if reply and self._template_opens_reasoning:
             reply = reply._replace(answer=reply.answer.as_reasoning())
+        if reply and reply.answer.parts.reasoning == "" and reply.answer.parts.is_closed:
+            # An empty think block is only the template's, and a plain student would learn it as text.
+            reply = reply._replace(answer=reply.answer._replace(parts=reply.answer.parts.without_reasoning()))
         example = with_turn(task.example, *reply.answer) if reply else task.example
         row, example = as_row(example, reply is not None, self.info, self._options)
         if reply and is_only_cut_off_reasoning(example):
