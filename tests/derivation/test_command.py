@@ -20,6 +20,7 @@ from gold.derivation.options import DeriveOptions
 from gold.derivation.texts import Texts, bits_per_byte
 from gold.evaluation.evaluate import acceptance
 from gold.evaluation.models import Loaded
+from gold.models.loading import load_model
 from gold.options.data import ColumnOptions
 from gold.tokens.vocabulary import Vocabulary
 from proving import proves
@@ -336,6 +337,26 @@ def test_the_acceptance_rate_is_what_assisted_generation_would_accept(source, te
         ].tolist()
     assert 0 < draft == pytest.approx(sum(hits) / len(hits))
     assert "acceptance_rate" in str(report)
+
+
+def test_each_group_has_its_own_acceptance_rate(source):
+    rows = [chat(f"What is {n} doubled?") | {"kind": "ab"[n % 2]} for n in range(6)]
+    report = gold.evaluate(source, rows, source, max_completion_length=6, group_by="kind")
+    groups = [each for each in report.as_json()["groups"] if each["score"] == "acceptance_rate"]
+    assert [(each["group"], each["value"]) for each in groups] == [("a", 1), ("b", 1)]
+
+
+def test_on_a_gpu_only_the_students_are_widened(tmp_path, monkeypatch):
+    def noting(*args, **kwargs):
+        dtypes.append((model := load_model(*args, **kwargs)).dtype)
+        return model
+
+    dtypes, folder = [], save_model(tmp_path, "bytes")
+    tiny_model("bytes").bfloat16().save_pretrained(folder)
+    monkeypatch.setattr("gold.evaluation.models.load_model", noting)
+    monkeypatch.setattr("gold.evaluation.models.frozen_dtype", lambda *_: "auto")
+    gold.evaluate(folder, [chat("Why?", "So.")], folder, max_completion_length=2)
+    assert dtypes == [torch.float32, torch.bfloat16]
 
 
 def test_drafts_stand_beside_their_teacher_one_at_a_time(source, tmp_path, monkeypatch):

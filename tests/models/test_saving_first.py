@@ -59,6 +59,15 @@ def test_a_disk_that_is_too_small_is_found_before_the_first_step(make_trainer, m
     assert make_trainer(**SAVING, max_steps=3, save_total_limit=1).train().global_step == 3
 
 
+def test_the_disk_must_hold_a_new_checkpoint_beside_those_that_are_kept(make_trainer, monkeypatch):
+    trainer = make_trainer(**SAVING, max_steps=3, save_total_limit=2)
+    # A checkpoint is three times the student, so this holds the two and the student.
+    room = SimpleNamespace(free=8 * weights(trainer.model).nbytes)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: room)
+    with pytest.raises(OSError, match="and 3 checkpoints"):
+        trainer.train()
+
+
 @pytest.mark.parametrize("teaching", [{}, {"teacher_model": None, "teacher_model_kind": "ema"}])
 def test_a_multimodal_student_of_text_is_saved_whole(make_trainer, tmp_path, teaching):
     base = save_qwen3_5(tmp_path / "base")

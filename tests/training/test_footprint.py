@@ -8,7 +8,8 @@ from transformers import BitsAndBytesConfig
 from gold import GOLDConfig
 from gold.models.backbone import Backbone
 from gold.training.build import Builder
-from gold.training.defaults.memory import largest_batch
+from gold.training.defaults import memory
+from gold.training.defaults.memory import choose_batch, largest_batch
 from support import chat, save_model, tiny_model, tokenizer
 
 pytestmark = pytest.mark.slow
@@ -81,3 +82,40 @@ def test_a_teacher_that_writes_needs_its_own_cache(make_trainer, tmp_path):
 def test_a_rare_long_row_does_not_make_a_whole_batch_long():
     assert largest_batch([100] * 50, 8) == 800
     assert 1700 <= largest_batch([100] * 49 + [1000], 8) <= 3500
+
+
+def test_the_batch_is_chosen_for_an_adapters_base_as_it_is_held(make_trainer, monkeypatch):
+    def choose(choices, footprint, rows):
+        sizes.append(footprint.by_purpose(1, True)["student"])
+        choose_batch(choices, footprint, rows)
+
+    sizes = []
+    monkeypatch.setattr("gold.training.build.choose_batch", choose)
+    trainer = make_trainer(peft_config=LoraConfig(task_type="CAUSAL_LM", r=1), bf16=True)
+    assert trainer.model.get_input_embeddings().weight.dtype == torch.bfloat16
+    assert sizes == [trainer._run.parts.peak_memory()["student"]]
+
+
+def test_no_batch_is_shrunk_whose_accumulation_would_take_more(make_trainer, tmp_path, monkeypatch):
+    """With short rows and many weights, the gradients that accumulation holds outweigh the activations."""
+    wide = save_model(tmp_path / "wide", "bytes", hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
+    options = {"model": wide, "per_device_train_batch_size": None, "train_dataset": [chat("Q", "A")] * 8}
+    options |= {"max_length": 16, "max_completion_length": 2, "bf16": True}
+    footprint = make_trainer(**options)._run.parts.footprint
+    whole = footprint.total(8, True)
+    monkeypatch.setattr(memory, "device_memory", lambda _: 1.01 * whole)
+    parts = make_trainer(**options)._run.parts
+    assert parts.choices.args.per_device_train_batch_size == 8
+    assert sum(parts.peak_memory().values()) <= whole
+
+
+@pytest.mark.parametrize(("share", "remedy"), [(1.5, "use_peft"), (0.5, "Store or serve the teacher")])
+def test_a_run_that_no_batch_makes_fit_is_told_what_would(make_trainer, monkeypatch, recwarn, share, remedy):
+    models, training = make_trainer()._run.parts.footprint.least()
+    monkeypatch.setattr(memory, "device_memory", lambda _: models + training)
+    make_trainer()
+    monkeypatch.setattr(memory, "device_memory", lambda _: share * models)
+    make_trainer(optim="sgd")
+    assert not [each for each in recwarn if "out of memory" in str(each.message)]
+    with pytest.warns(UserWarning, match=f"likely to run out of memory.*{remedy}"):
+        make_trainer()

@@ -1,6 +1,7 @@
 """A batch that gold chose, and that runs out of memory."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from peft import LoraConfig
 from gold.cli import main
 from gold.generation import local as generation
 from support import ONE_SGD_STEP, UNEQUAL, chat, demo_rows, weights
+from training.test_varied_prompts import QUESTIONS
 
 pytestmark = pytest.mark.slow
 
@@ -112,3 +114,30 @@ def test_completions_are_written_in_as_many_calls_as_fit(make_trainer, monkeypat
         trainer.train()
     assert calls == [16, 8, 4, 4, 4, 4]
     assert trainer.state.log_history[0]["completion_length"] > 0
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("answer", [None, "A"], ids=["first look", "agreement"])
+def test_no_part_of_a_default_run_needs_room_for_many_answers(
+    student, teacher, tmp_path, monkeypatch, answer
+):
+    def limited(model, prompts, config):
+        if len(prompts) > 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return decode(model, prompts, config)
+
+    decode = generation.decode
+    monkeypatch.setattr(generation, "decode", limited)
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps(chat(text, answer)) for text in QUESTIONS * 2))
+    flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}", "--baseline"]
+    flags += [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/run"]
+    assert main(["train", *flags, "--max_steps=2", "--max_completion_length=4"]) == 0
+    assert (tmp_path / "run/_baseline/model.safetensors").exists()
+
+
+def test_a_command_that_runs_out_of_memory_says_what_saves_some(student, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(generation, "decode", Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")))
+    (tmp_path / "rows.jsonl").write_text(json.dumps(chat("Q", "A")))
+    flags = [f"--model={student}", f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/scores"]
+    assert main(["eval", *flags]) == 1
+    assert "error: CUDA out of memory.\nLower --batch_size" in capsys.readouterr().err

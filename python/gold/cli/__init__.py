@@ -16,6 +16,12 @@ from gold.cli.help import COMMANDS, short_help
 from gold.quiet import without_unasked_messages
 
 # Any other command may have been stopped before it saved its work.
+_TO_SAVE_MEMORY = {
+    "train": "gold check with the same flags shows what takes the memory. --use_peft saves the most, or else "
+    "training on a store that gold generate has written",
+    "eval": "Lower --batch_size, or set --dtype bfloat16",
+    "generate": "Repeat the command with a lower --batch_size. It keeps the rows that it has",
+}
 _ONLY_PRINTING = ("align", "check", "eval")
 
 
@@ -46,6 +52,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("GOLD_TRACEBACK"):
             raise
         print(f"gold {command}: error: {error}", file=sys.stderr)
+        return 1
+    except RuntimeError as error:
+        # By its name, since `gold align` does not import torch.
+        if type(error).__name__ != "OutOfMemoryError" or os.environ.get("GOLD_TRACEBACK"):
+            raise
+        print(f"gold {command}: error: {error}\n{_TO_SAVE_MEMORY.get(command, '')}".strip(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

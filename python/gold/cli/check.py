@@ -17,7 +17,6 @@ from gold.data.tokenize import TokenizedPair
 from gold.evaluation.pairwise import PairwiseJudge
 from gold.evaluation.report import shortened, visible
 from gold.evaluation.run import held_out_comparison
-from gold.models.precision.weights import round_adapter_base
 from gold.tokens.aligner import Aligner
 from gold.tokens.vocabulary import Vocabulary, load_tokenizer
 from gold.training.defaults.choices import HEADING
@@ -50,7 +49,6 @@ def main(argv: Sequence[str]) -> None:
         PairwiseJudge(job.judging.judge, args.trust_remote_code, Path(args.output_dir))
     if parts.eval_dataset is not None:
         held_out_comparison(parts.datasets.evaluation_rows(parts.eval_dataset), args, job.judging)
-    round_adapter_base(parts.student, args)
     scans = [found for *_, found in parts.datasets.scans]
     is_stream = isinstance(rows, IterableDataset)
     sections: dict[str, list[str]] = {}

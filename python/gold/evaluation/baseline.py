@@ -55,6 +55,7 @@ def baseline_options(given: GOLDConfig, run: Builder, is_stream: bool, steps: in
         setattr(args, name, defaults[name])
     for name in _AS_IN_THE_RUN:
         setattr(args, name, getattr(chosen, name))
+    args.is_batch_chosen = given.per_device_train_batch_size is None
     # Left to gold, the rate comes out the same, with the clipping that suits cross-entropy.
     if not run.has_suited_rate():
         args.learning_rate, args.max_grad_norm = chosen.learning_rate, chosen.max_grad_norm

@@ -77,7 +77,7 @@ class Estimates:
         comparison, scores = self.comparison, result.scores.get(name)
         if name == BITS and len(result.bits) == len(comparison.prompts):
             return self._in_group(Tally.of_ratio(result.bits), group)
-        if isinstance(scores, Tally) and group is not None:
+        if name == "macro_f1" and isinstance(scores, Tally) and group is not None:
             # A group is averaged over its own classes.
             rows = zip(comparison.numbers, comparison.references, strict=True)
             references = [text if self.groups[group][number] else None for number, text in rows]

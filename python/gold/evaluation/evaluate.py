@@ -212,8 +212,7 @@ class Evaluation:
         labels = _labels([self._served[name].name if is_served(name) else name for name in args.names])
         for number, (name, label) in enumerate(zip(args.names, labels, strict=True), 1 - len(labels)):
             comparison.has_teacher = number == 0 and args.teacher is not None
-            processor_kwargs = self._teacher_processor_kwargs if comparison.has_teacher else None
-            loaded = None if is_served(name) else self._load(name, processor_kwargs)
+            loaded = None if is_served(name) else self._load(name, comparison.has_teacher)
             comparison.results.append(
                 self._of_loaded(loaded, label) if loaded else self._of_served(name, label)
             )
@@ -253,10 +252,11 @@ class Evaluation:
             with suppress(OSError):
                 self._kept.parent.rmdir()
 
-    def _load(self, name: str, processor_kwargs: dict[str, Any] | None = None) -> Loaded:
+    def _load(self, name: str, is_teacher: bool = False) -> Loaded:
         asked = self.comparison.rows
+        processor_kwargs = self._teacher_processor_kwargs if is_teacher else None
         rows = [*asked, *self._completed.values()]
-        loaded = Loaded(name, self._args, rows, bool(asked), self._has_images, processor_kwargs)
+        loaded = Loaded(name, self._args, rows, bool(asked), self._has_images, processor_kwargs, is_teacher)
         self._vocabularies[name] = loaded.vocabulary.core
         return loaded
 

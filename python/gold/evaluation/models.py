@@ -32,9 +32,10 @@ from gold.models.backbone import Backbone, Backbones
 from gold.models.loading import load_model
 from gold.models.origin import weights_fingerprint
 from gold.models.profile import Profile, trained_length, usable_length
+from gold.models.setup import frozen_dtype
 from gold.models.vision import find_processor
 from gold.options.data import ColumnOptions
-from gold.options.fields import Dtype, PositiveInt, Reasoning, chosen, option
+from gold.options.fields import OptionalDtype, PositiveInt, Reasoning, chosen, option
 from gold.options.loss import LossOptions
 from gold.rollout.answers import Row
 from gold.rollout.rollout import Writer
@@ -71,7 +72,9 @@ class ReadingOptions(ColumnOptions):
         None, "bits_per_byte leaves out the answers inside a row's prompt. Unset: as in training."
     )
     batch_size: PositiveInt = option(8, "Rows at a time.")
-    dtype: Dtype = option("float32", "auto, float32, bfloat16 or float16.")
+    dtype: OptionalDtype = option(
+        None, "auto, float32, bfloat16 or float16. Unset: float32, or a teacher's own on a GPU."
+    )
     trust_remote_code: bool = option(False, "Let the models and their tokenizers run their own code.")
 
     has_one_student = True
@@ -103,6 +106,7 @@ class Loaded:
         will_answer: bool,
         has_images: bool,
         processor_kwargs: dict[str, Any] | None = None,
+        is_teacher: bool = False,
     ) -> None:
         """Lengths that `args` leaves unset are chosen for `rows`, as in training."""
         options, self._args = {"trust_remote_code": args.trust_remote_code}, args
@@ -114,11 +118,11 @@ class Loaded:
             self.tokenizer.chat_template = self.processor.chat_template or self.tokenizer.chat_template
         elif has_images:
             warnings.warn(f"{name} reads only text, so it is scored without the images", stacklevel=1)
-        self.model = (
-            load_model(name, "model", {"dtype": args.dtype, **options}, use_vision=has_images)
-            .to(PartialState().device)
-            .eval()
-        )
+        device = PartialState().device
+        # A teacher that a run had room for would often not fit in float32.
+        dtype = args.dtype or (frozen_dtype(device, name, options) if is_teacher else "float32")
+        model = load_model(name, "model", {"dtype": dtype, **options}, use_vision=has_images)
+        self.model = model.to(device).eval()
         self.profile = Profile.of(self.model)
         self._keeps_prompts = not has_images and args.max_length in (None, trained_length(self.model))
         self._max_length, self._answer_tokens = self._choose_lengths(rows, record_of(name, {}))

@@ -141,7 +141,6 @@ LENGTHS = Range(2)
 Length = Annotated[int, LENGTHS]
 
 _DTYPES = "auto", "float32", "bfloat16", "float16"
-Dtype = Annotated[str, OneOf(*_DTYPES)]
 OptionalDtype = Annotated[str | None, OneOf(None, *_DTYPES)]
 Reasoning = Annotated[str | None, OneOf(None, "keep", "keep_unfinished", "drop")]
 

@@ -61,6 +61,8 @@ class ModelOptions(ServerOptions, TrainingArguments):
 
     is_bf16_chosen = False
     """Whether `bf16` is on because gold turned it on, and not the user."""
+    is_batch_chosen = False
+    """Whether the batch's size is set only because gold chose it for another run."""
     may_choose_bf16_on_cpu = False
     """Only the commands may. accelerate has one precision for a process, which a program shares with gold."""
 

@@ -27,6 +27,8 @@ from gold.models.collectives import on_main_process
 from gold.models.derived import Derived
 from gold.models.loading import hub_options, is_name, load_model
 from gold.models.objects import without_compilation
+from gold.models.origin import base_fingerprint
+from gold.models.precision.weights import round_adapter_base
 from gold.models.profile import Profile, check_fit
 from gold.models.sharding import asked_sharding
 from gold.models.vision import refuse_unread_images
@@ -44,7 +46,7 @@ from gold.training.assigned import check_same_teacher
 from gold.training.defaults import adapter, deepspeed, healing, rate
 from gold.training.defaults.agreement import Agreement, answered_examples, find_agreement, variable_examples
 from gold.training.defaults.choices import Choices
-from gold.training.defaults.memory import Footprint, choose_batch
+from gold.training.defaults.memory import Footprint, advise_on_memory, choose_batch
 from gold.training.defaults.precision import choose_precision
 from gold.training.defaults.recipe import (
     choose_empty_reasoning,
@@ -155,6 +157,7 @@ class Builder:
         )
         self._choices: Choices | None = None
         self._loaded: tuple[Any, list[Teacher]] | None = None
+        self._base_fingerprint: dict[str, Any] = {}
         # What the first call of `build` changes in the student, for a second one to take back.
         self._adopted_template = self._adapts_all_layers = False
         self._own_stop_ids: Any = None
@@ -250,6 +253,7 @@ class Builder:
             deepspeed.fill_in_choices(args)
 
         advice = advise_on_run(specs, pairings, model, data.training)
+        advice += advise_on_memory(footprint, choices, self._optimizer is not None)
         advice += advise_on_weights(args, data.training)
         advice += advise_on_tools(pairings, self._toolbox) + advise_on_sampling(
             args, pairings, data.lacks_answers
@@ -263,6 +267,7 @@ class Builder:
             warnings.warn(message, stacklevel=4)
         return RunParts(
             student=model,
+            base_fingerprint=self._base_fingerprint,
             teachers=self._teachers,
             pairings=pairings,
             collators=collators,
@@ -374,6 +379,9 @@ class Builder:
         if self.derived and not asked_sharding(self.args):
             peft_config = with_trainable_tokens(peft_config, model, self.derived.new_ids)
         self._loaded = self._teachers.load(model, peft_config, self._weights, use_vision)
+        # A record knows an adapter's base as it was saved. The batch is chosen for it as it is held.
+        self._base_fingerprint = base_fingerprint(self._loaded[0])
+        round_adapter_base(self._loaded[0], self.args)
         return self._loaded
 
     def _as_student(self, model: PreTrainedModel) -> rate.Student:

@@ -41,6 +41,8 @@ class RunParts(NamedTuple):
     """All that a trainer needs for its steps."""
 
     student: Any
+    base_fingerprint: dict[str, Any]
+    """Of an adapter's base, before it was rounded."""
     teachers: Teachers
     pairings: list[Pairing]
     collators: list[GOLDCollator]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, TrainingArguments
 
 from gold.config import GOLDConfig
 from gold.data.tensors import Tensors
@@ -20,7 +20,7 @@ from gold.training.metrics import Meter
 
 def may_split_batches(args: GOLDConfig, choices: Choices) -> bool:
     """Whether gold chose the batch's size, and no other process would wait for a pass that failed."""
-    is_chosen = "per_device_train_batch_size" in choices.replaced
+    is_chosen = args.is_batch_chosen or "per_device_train_batch_size" in choices.replaced
     # These optimizers change the weights during the backward pass, which therefore cannot be repeated.
     steps_early = "lomo" in args.optim or "layerwise" in args.optim
     return is_chosen and args.world_size == 1 and not (steps_early or asked_sharding(args))
@@ -99,6 +99,11 @@ class SplittingGenerator(Generator):
                 if min(size, len(prompts)) <= 1:
                     raise
             self.splitter.most_prompts = _halve(min(size, len(prompts)), "completions are now written")
+
+
+def splitting_by_itself(generator: Generator, args: TrainingArguments) -> Generator:
+    """Returns a teacher's `generator` for what it writes before there is a batch, in a number of gold's."""
+    return SplittingGenerator(generator, BatchSplitter()) if args.world_size == 1 else generator
 
 
 def _halve(rows: int, what: str) -> int:

@@ -26,7 +26,6 @@ from gold.generation.local import generate
 from gold.loss.criterion import Scored, row_faults
 from gold.models.collectives import let_gloo_finish_at_exit
 from gold.models.cpu_matmul import torch_optimizations
-from gold.models.precision.weights import round_adapter_base
 from gold.models.sharding import asked_sharding, check_setup, is_sharded
 from gold.models.transfer import to_device
 from gold.options.fields import changed, is_unset
@@ -144,7 +143,6 @@ class GOLDTrainer(Trainer):
         )
         args, parts = builder.args, builder.build()
         first_record = record.make_record(parts, args)
-        round_adapter_base(parts.student, args)
         for name in changed(args, ["wandb_entity", "wandb_project", "wandb_run_group"]):
             os.environ[name.upper()] = getattr(args, name)
         super().__init__(

@@ -21,6 +21,7 @@ from gold.models.precision.dtypes import compute_dtype
 from gold.rollout.rollout import Writer, draw_teacher
 from gold.training.defaults.recipe import MOST_ROWS_TO_VARY
 from gold.training.distiller import Pairing
+from gold.training.splitting import splitting_by_itself
 
 _MOST_PROMPTS, _ROWS_AT_A_TIME = 1024, 16
 # No teacher writes a longer answer word for word, and it would take long to see that.
@@ -116,7 +117,7 @@ def _answered_alike(
     room = max(len(pair.teacher.last_turn.completion) for pair in pairs) + 1
     config = as_greedy(sampling_config(pairing.criterion.aligner.teacher, room))
     assert pairing.teacher.generator is not None
-    writer = Writer(tokenizer, teacher, pairing.teacher.generator, config)
+    writer = Writer(tokenizer, teacher, splitting_by_itself(pairing.teacher.generator, args), config)
     with as_in_training(args):
         written = writer.submit(rows)()
     return [

@@ -99,17 +99,18 @@ class Footprint:
     teacher_writes: bool
 
     def by_purpose(
-        self, batch_size: int, is_checkpointed: bool, tokens: int | None = None
+        self, batch_size: int, is_checkpointed: bool, tokens: int | None = None, accumulation: int = 1
     ) -> dict[str, float]:
         """Bytes in one process at the peak of a step, before any sharding.
 
-        `tokens` are those of the largest batch. By default, all its rows are the longest.
+        `tokens` are those of the largest batch. By default, all its rows are the longest. `accumulation` is
+        the number of batches in a step, as long as the options do not have one.
         """
-        tokens = tokens or batch_size * self.length
-        trained = sum(weight.nbytes for weight in self.student.parameters() if weight.requires_grad)
+        tokens, trained = tokens or batch_size * self.length, self._trained
+        accumulation = self.args.gradient_accumulation_steps or accumulation
         # A step's first batch finds no gradients yet.
-        earlier = trained * ((self.args.gradient_accumulation_steps or 1) > 1)
-        moments = [
+        earlier = trained * (accumulation > 1)
+        moments: list[Mapping[str, float]] = [
             self._at_the_loss(tokens, is_checkpointed) | {"gradients": earlier + self._head_gradient()},
             self._at_the_last_gradient(tokens, is_checkpointed, trained, earlier),
             *(
@@ -118,7 +119,7 @@ class Footprint:
             ),
         ]
         # A step's completions are written together, whatever its batches are.
-        rows = batch_size * (self.args.gradient_accumulation_steps or 1)
+        rows = batch_size * accumulation
         if self.args.can_sample:
             moments.append(
                 {"sampling": self._sampling(self.student, rows), "rounded weights": self._rounded_weights()}
@@ -140,13 +141,21 @@ class Footprint:
         )
         return max(int(free // each), batch_size)
 
-    def total(self, batch_size: int, is_checkpointed: bool) -> float:
+    def total(self, batch_size: int, is_checkpointed: bool, accumulation: int = 1) -> float:
         """Bytes in one process. Sharding splits at least the gradients and the optimizer."""
-        sizes = self.by_purpose(batch_size, is_checkpointed)
+        sizes = self.by_purpose(batch_size, is_checkpointed, accumulation=accumulation)
         shards = self.args.world_size if asked_sharding(self.args) else 1
         return sum(
             size / shards if name in ("gradients", "optimizer") else size for name, size in sizes.items()
         )
+
+    def least(self) -> tuple[float, float]:
+        """The bytes that any batch needs: of the weights, and of the gradients with Adam's state."""
+        return sum(self._weights().values()), 3 * self._trained
+
+    @property
+    def _trained(self) -> int:
+        return sum(weight.nbytes for weight in self.student.parameters() if weight.requires_grad)
 
     @property
     def _element(self) -> int:
@@ -286,20 +295,19 @@ def choose_batch(choices: Choices, footprint: Footprint, rows: int | None) -> No
     wanted = _rows_of_a_process(args, rows)
     if args.gradient_accumulation_steps and args.generation_batch_size:
         wanted = max(wanted // args.gradient_accumulation_steps, 1)
-    # A divisor, so that accumulation gives exactly the step that was wanted.
-    sizes = [size for size in range(wanted, 0, -1) if wanted % size == 0]
-    size = next((size for size in sizes if footprint.total(size, True) <= _SHARE_TO_FILL * memory), 1)
-    is_own_size = args.per_device_train_batch_size is not None
-    accumulation = 1 if is_own_size else wanted // size
-    size = args.per_device_train_batch_size or size
+    if args.per_device_train_batch_size is None:
+        size = _largest_size_that_fits(footprint, wanted, _SHARE_TO_FILL * memory)
+        accumulation = wanted // size
+    else:
+        size, accumulation = args.per_device_train_batch_size, 1
 
     share = _SHARE_TO_FILL if args.device.type == "cuda" else _SHARE_WITHOUT_CHECKPOINTING_ON_CPU
-    is_checkpointed = footprint.total(size, False) > share * memory
+    is_checkpointed = footprint.total(size, False, accumulation) > share * memory
     adapter = getattr(footprint.student, "active_peft_config", None)
     if getattr(adapter, "peft_type", None) == "PREFIX_TUNING":
         # It works through the cache, which checkpointing turns off.
         choices.insist(gradient_checkpointing=False)
-    needed = f"{footprint.total(size, is_checkpointed) / 1e9:.1f} GB of {memory / 1e9:.0f}"
+    needed = f"{footprint.total(size, is_checkpointed, accumulation) / 1e9:.1f} GB of {memory / 1e9:.0f}"
     choices.choose(
         "batch",
         f"the models and rows of {footprint.length:,} tokens need about {needed}",
@@ -311,6 +319,36 @@ def choose_batch(choices: Choices, footprint: Footprint, rows: int | None) -> No
     is_tight = footprint.total(ROWS_A_STEP, True) > _SHARE_TO_FILL * memory
     choices.fill(gradient_accumulation_steps=1, per_device_eval_batch_size=size if is_tight else ROWS_A_STEP)
     choices.insist(generation_batch_size=args._prompts_in_a_step())
+
+
+def _largest_size_that_fits(footprint: Footprint, rows: int, room: float) -> int:
+    """Of a batch, in a step of `rows`. If none fits in `room`, the one that takes the least.
+
+    That need not be the smallest, since accumulation holds the gradients during the next batch's passes.
+    """
+    # A divisor, so that accumulation gives exactly the step that was wanted.
+    sizes = [size for size in range(rows, 0, -1) if rows % size == 0]
+    totals = {size: footprint.total(size, True, rows // size) for size in sizes}
+    return next((size for size in sizes if totals[size] <= room), min(sizes, key=totals.__getitem__))
+
+
+def advise_on_memory(footprint: Footprint, choices: Choices, has_own_optimizer: bool) -> list[str]:
+    """Says what to change if the run is too large for its device with any batch."""
+    args = footprint.args
+    options = [args.student_options, *(each.teacher_options for each in choices.teachers_args)]
+    is_spread = asked_sharding(args) or any("device_map" in each for each in options)
+    if is_spread or has_own_optimizer or not args.optim.startswith("adamw_torch"):
+        return []
+    (weights, training), memory = footprint.least(), device_memory(args)
+    if weights + training <= memory:
+        return []
+    remedies = "Store or serve the teacher, quantise a model, or shard the run over several devices"
+    if weights < memory and not hasattr(footprint.student, "peft_config"):
+        remedies = "Train an adapter with use_peft, or shard the run over several devices"
+    return [
+        f"this run is likely to run out of memory: the models take {weights / 1e9:.1f} GB, and the gradients "
+        f"and Adam's state {training / 1e9:.1f} GB, where there are {memory / 1e9:.1f}. {remedies}"
+    ]
 
 
 def _rows_of_a_process(args: GOLDConfig, rows: int | None) -> int:

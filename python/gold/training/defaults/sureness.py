@@ -25,6 +25,7 @@ from gold.training.defaults.agreement import as_in_training
 from gold.training.defaults.choices import Choices
 from gold.training.distiller import Pairing
 from gold.training.probes import state_width
+from gold.training.splitting import splitting_by_itself
 
 _TEMPERATURE_FACTOR, _PROMPTS = 0.5, 16
 # A teacher with more doubt than this about each token has open-ended answers, and its second choices count.
@@ -63,7 +64,8 @@ def look_at_teachers(
     for index, (pairing, rows) in enumerate(zip(pairings, tee(examples, len(pairings)), strict=True)):
         assert isinstance(pairing.teacher, LocalTeacher)
         own = list(islice((each for each in rows if tokenizer.router.shares(each)[index]), _PROMPTS))
-        generator = AnsweringOnce(pairing.teacher.generator, answers, pairing.signature, keep_in=answers.ids)
+        generator = splitting_by_itself(pairing.teacher.generator, args)
+        generator = AnsweringOnce(generator, answers, pairing.signature, keep_in=answers.ids)
         writer = Writer(tokenizer, index, generator, greedy_in_room(sampling[index], tokenizer))
         with as_in_training(args):
             replies = answers_of(writer, own)

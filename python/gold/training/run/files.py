@@ -130,8 +130,15 @@ def _check_room(model: PreTrainedModel, args: GOLDConfig, state: TrainerState) -
     trained = sum(_bytes(weight) for weight in model.parameters() if weight.requires_grad)
     student = trained if hasattr(model, "peft_config") else sum(map(_bytes, model.parameters()))
     has_adams_state = args.optim in _PLAIN_ADAMS and not args.save_only_model
-    count = _new_checkpoints(args, state)
-    needed = student + count * (student + 2 * trained * has_adams_state)
+    saves, checkpoint = _saves_left(args, state), student + 2 * trained * has_adams_state
+    count = saves
+    if args.save_total_limit and args.save_total_limit > 0:
+        count = min(saves, max(args.save_total_limit - len(checkpoints.listed(Path(args.output_dir))), 0))
+    needed = student + count * checkpoint
+    if saves > count:
+        # An old checkpoint is deleted only once the next one is whole.
+        count += 1
+        needed = count * checkpoint
     free = shutil.disk_usage(args.output_dir).free
     if free < needed:
         kept = f" and {count:,} checkpoints" if count else ""
@@ -147,8 +154,8 @@ def _bytes(weight: torch.Tensor) -> int:
     return getattr(weight, "ds_numel", weight.numel()) * weight.itemsize
 
 
-def _new_checkpoints(args: GOLDConfig, state: TrainerState) -> int:
-    """How many more checkpoints the folder will hold at the end than it does now."""
+def _saves_left(args: GOLDConfig, state: TrainerState) -> int:
+    """How many checkpoints the run has yet to write."""
     if args.save_strategy == "no" or state.global_step >= state.max_steps:
         return 0
     saves = 1
@@ -157,9 +164,6 @@ def _new_checkpoints(args: GOLDConfig, state: TrainerState) -> int:
         saves = math.ceil(state.max_steps / interval) - int(state.global_step // interval)
     elif args.save_strategy == "epoch":
         saves = max(int(state.num_train_epochs - (state.epoch or 0)), 1)
-    if args.save_total_limit and args.save_total_limit > 0:
-        held = len(checkpoints.listed(Path(args.output_dir)))
-        return min(saves, max(args.save_total_limit - held, 0))
     return saves
 
 

@@ -26,7 +26,6 @@ from gold.data.stored import is_stored
 from gold.models.collectives import as_on_main_process
 from gold.models.origin import (
     adapter_fingerprint,
-    base_fingerprint,
     changed_settings,
     computing_settings,
     describe,
@@ -83,14 +82,13 @@ def _tokenizer_fingerprint(vocabulary: Vocabulary) -> str:
 
 
 def make_record(parts: RunParts, args: GOLDConfig) -> Record:
-    """Call it before an adapter's base is rounded."""
     is_adapter = hasattr(parts.student, "active_peft_config")
     record = as_json(
         {
             "format_version": FORMAT_VERSION,
             "objective": " and ".join(dict.fromkeys(pairing.criterion.name for pairing in parts.pairings)),
             "student": _describe_student(parts.student, args),
-            "fingerprints": base_fingerprint(parts.student),
+            "fingerprints": parts.base_fingerprint,
             "base_files": origin_of(parts.student).fingerprint if is_adapter else None,
             "functions": {
                 "reward_funcs": parts.rewards.names,
