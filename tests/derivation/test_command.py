@@ -339,8 +339,19 @@ def test_the_acceptance_rate_is_what_assisted_generation_would_accept(source, te
     assert "acceptance_rate" in str(report)
 
 
+def test_a_student_is_not_judged_on_the_rows_that_it_was_fitted_to(source, tmp_path):
+    fitted = gold.derive(source, tmp_path / "cut", ROWS, drop_unused_tokens=True)
+    with pytest.warns(UserWarning, match="learnt from this data"):
+        report = gold.evaluate([source, tmp_path / "cut"], ROWS, max_answers=0)
+    assert 0 < report.as_json()["rows"] == fitted.held_out_rows < len(ROWS)
+    assert gold.evaluate(tmp_path / "cut", demo_rows()[80:90], max_answers=0).as_json()["rows"] == 10
+    args = GOLDConfig(tmp_path / "run", **QUIET, dataset_test_size=20)
+    with pytest.warns(UserWarning, match="has seen|trained on"):
+        GOLDTrainer(str(tmp_path / "cut"), source, args, train_dataset=ROWS)
+
+
 def test_each_group_has_its_own_acceptance_rate(source):
-    rows = [chat(f"What is {n} doubled?") | {"kind": "ab"[n % 2]} for n in range(6)]
+    rows = [chat(f"What is {n} doubled?", str(2 * n)) | {"kind": "ab"[n % 2]} for n in range(6)]
     report = gold.evaluate(source, rows, source, max_completion_length=6, group_by="kind")
     groups = [each for each in report.as_json()["groups"] if each["score"] == "acceptance_rate"]
     assert [(each["group"], each["value"]) for each in groups] == [("a", 1), ("b", 1)]

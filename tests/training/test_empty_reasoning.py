@@ -212,15 +212,17 @@ def test_a_line_break_before_the_block_reaches_no_reward(name, block):
     assert encoder.without_empty_block(f"{block}yes") == "yes"
 
 
-def test_a_student_with_no_block_does_not_change_how_another_is_read(make_trainer, r1, tmp_path):
-    folders = [tmp_path / "with", tmp_path / "without"]
-    make_trainer(model=r1, teach_empty_reasoning=True, output_dir=str(folders[0])).save_model()
-    make_trainer(output_dir=str(folders[1])).save_model()
-    alone, beside = (
-        gold.evaluate(models, ROWS[:1], max_completion_length=2).as_json()["models"][0]["bits_per_byte"]
-        for models in (folders[:1], folders)
-    )
-    assert beside == pytest.approx(alone)
+def test_another_student_does_not_change_how_a_model_is_read(make_trainer, r1, tmp_path):
+    def bits(*names):
+        report = gold.evaluate([folders[name] for name in names], ROWS[:1], max_completion_length=2)
+        return report.as_json()["models"][0]["bits_per_byte"]
+
+    folders = {name: tmp_path / name for name in ("r1", "taught", "untaught", "plain")}
+    make_trainer(model=r1, teach_empty_reasoning=True, output_dir=str(folders["taught"])).save_model()
+    make_trainer(model=r1, output_dir=str(folders["untaught"])).save_model()
+    make_trainer(output_dir=str(folders["plain"])).save_model()
+    for name, other in (("taught", "plain"), ("r1", "plain"), ("untaught", "taught")):
+        assert bits(name, other) == pytest.approx(bits(name))
 
 
 @pytest.mark.parametrize("student", ["llama3", "pieces"])

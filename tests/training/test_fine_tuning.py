@@ -129,6 +129,14 @@ def test_the_baseline_reads_a_long_prompt_whole_as_its_run_does(command, tmp_pat
     assert ["Start" in prompt for prompt in prompts] == [True, True]
 
 
+def test_a_run_that_is_resumed_without_its_judge_keeps_the_verdicts(command, served, tmp_path):
+    served.reply = "1"
+    assert main(command("run", ANSWERED, f"--judge={served.url}")) == 0
+    judged = (tmp_path / "run/gold_report.html").read_text()
+    assert main(command("run", ANSWERED, "--resume_from_checkpoint=true")) == 0
+    assert (tmp_path / "run/_earlier_evals/1/gold_report.html").read_text() == judged
+
+
 def test_the_runs_models_are_freed_before_the_baseline_trains(command, monkeypatch):
     def train(self, *args, **kwargs):
         held.append(

@@ -98,7 +98,9 @@ def test_the_batch_is_chosen_for_an_adapters_base_as_it_is_held(make_trainer, mo
 
 def test_no_batch_is_shrunk_whose_accumulation_would_take_more(make_trainer, tmp_path, monkeypatch):
     """With short rows and many weights, the gradients that accumulation holds outweigh the activations."""
-    wide = save_model(tmp_path / "wide", "bytes", hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
+    wide = save_model(
+        tmp_path / "wide", "bytes", hidden_size=512, intermediate_size=2048, num_hidden_layers=4
+    )
     options = {"model": wide, "per_device_train_batch_size": None, "train_dataset": [chat("Q", "A")] * 8}
     options |= {"max_length": 16, "max_completion_length": 2, "bf16": True}
     footprint = make_trainer(**options)._run.parts.footprint

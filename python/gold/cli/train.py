@@ -16,10 +16,10 @@ from gold.evaluation.baseline import (
     pick_by_main_score,
 )
 from gold.evaluation.comparison import Comparison
-from gold.evaluation.report import examples_text
+from gold.evaluation.report import examples_text, set_aside
 from gold.evaluation.run import Judge, publish, report_of
 from gold.training.run import checkpoints, record
-from gold.training.run.folder import CARD, REPORT, begin_start, check_free
+from gold.training.run.folder import ANSWERS, CARD, JUDGES_REPLIES, REPORT, begin_start, check_free
 from gold.training.run.hub import push_card
 from gold.training.run.resuming import wanted_checkpoint
 from gold.training.trainer import GOLDTrainer
@@ -38,6 +38,9 @@ def main(argv: Sequence[str]) -> None:
     with trainer._run.files.holding():
         judge = _train(trainer, job, checkpoint)
         report = report_of(trainer, judge.compare() if judge else None)
+        if args.process_index == 0 and not job.judging.judge and (folder / JUDGES_REPLIES).exists():
+            # The run was resumed without its judge, whose verdicts only the earlier report has.
+            set_aside(folder / REPORT, folder / ANSWERS)
         # At once, so that a failure of the baseline or of a judge's server loses nothing.
         publish(report, args)
         if judge and report.comparison and job.has_baseline:

@@ -14,6 +14,8 @@ from gold.options.data import ColumnOptions
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from gold.models.derived import Derived
+
 MOST_RECORDED_ROWS = 50_000
 RECORDED_OF_A_STREAM = 1024
 _MOST_MADE_PROMPTS, _LEAST_KEYS_OF_A_PART = 8192, 8
@@ -114,6 +116,17 @@ def lineage_of(record: Mapping[str, Any]) -> list[Seen]:
     if "lineage" in record:
         return [Seen(**run) for run in record["lineage"]]
     return [Seen((), record["held_out"]["keys"])] if record.get("held_out") else []
+
+
+def with_fitted_data(record: Mapping[str, Any], derived: Derived | None) -> Mapping[str, Any]:
+    """Returns a student's `record`, which may be empty, with the data that `gold derive` has fitted it to.
+
+    That flatters a student as training does: a vocabulary that was cut to some rows suits only those.
+    """
+    if not (derived and derived.fitted_to):
+        return record
+    runs = [run._asdict() for run in lineage_of(record)]
+    return {"held_out": None, **record, "lineage": [*runs, derived.fitted_to]}
 
 
 def unseen_keys(lineage: Sequence[Seen], prompts: Prompts, size: float | None = None) -> set[str] | None:

@@ -125,7 +125,7 @@ class Derivation:
             is_cut = bool(options.num_layers or options.intermediate_size)
             new_ids = sorted([*transplant.new_ids, *transplant.marker_ids])
             with disk.staged(self._folder) as folder:
-                self._save(model, Derived(source, is_cut, kept, new_ids), folder)
+                self._save(model, Derived(source, is_cut, kept, new_ids, texts.seen._asdict()), folder)
                 # What is measured is what was saved, and one model at a time is in memory.
                 del model
                 gc.collect()

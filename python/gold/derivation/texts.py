@@ -15,7 +15,7 @@ from gold.data.encoder import Encoder
 from gold.data.example import Example
 from gold.data.holdout import HeldOut, Prompts, Subset, trained_on
 from gold.data.layout import other_columns, refuse_mixed_splits, split_marks
-from gold.data.lineage import lineage_of
+from gold.data.lineage import Seen, lineage_of, seen_in_training
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import read_row, report_faulty_rows
 from gold.data.scan import check_completion_field
@@ -39,6 +39,8 @@ class Texts(NamedTuple):
     """In a random order. Once they are `answered`, the first have answers."""
     held_out: list[Example]
     """Of the rows that `gold train` holds out too. Empty if the rows are too few."""
+    seen: Seen
+    """The keys of both kinds, by which later commands know the data again."""
 
     @classmethod
     def of(cls, dataset: Any, options: DeriveOptions) -> "Texts":
@@ -65,13 +67,13 @@ class Texts(NamedTuple):
             {mark for each in training for mark in split_marks(other_columns(each))}, "the data"
         )
         judged = random.Random(options.seed).sample(range(len(held_out)), min(len(held_out), _MOST_HELD_OUT))
-        return cls(training, _read(held_out, judged, options))
+        return cls(training, _read(held_out, judged, options), seen_in_training(rows, options, held, False))
 
     def answered(self, author: Author) -> "Texts":
         """Returns them with the model's answers to any bare prompts that are measured on."""
         first = author.answer(self.training[:_MOST_SAMPLED] + self.held_out)
         count = len(first) - len(self.held_out)
-        return Texts(first[:count] + self.training[_MOST_SAMPLED:], first[count:])
+        return Texts(first[:count] + self.training[_MOST_SAMPLED:], first[count:], self.seen)
 
     def batches(self, vocabulary: Vocabulary, context: int | None) -> list[Tensor]:
         """Returns the first rows' ids as [windows, length], with no padding.

@@ -17,6 +17,7 @@ from gold.data.context import for_teacher
 from gold.data.example import Example
 from gold.data.images import open_image, unread_image_columns
 from gold.data.layout import why_prompts_lack_their_input
+from gold.data.lineage import with_fitted_data
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import downloading_ahead, prompt_rules, read_row, report_faulty_rows
 from gold.data.scan import check_completion_field
@@ -44,6 +45,7 @@ from gold.evaluation.scorers import means
 from gold.evaluation.served import USUAL_TIMEOUT, ServedModel, is_served
 from gold.generate.tasks import checksum
 from gold.models.collectives import is_launched_on_cpus
+from gold.models.derived import Derived
 from gold.models.vision import find_processor, refuse_unread_images
 from gold.options.fields import NonNegative, Positive, option, refuse_without, switch
 from gold.quiet import without_unasked_messages
@@ -256,7 +258,9 @@ class Evaluation:
         asked = self.comparison.rows
         processor_kwargs = self._teacher_processor_kwargs if is_teacher else None
         rows = [*asked, *self._completed.values()]
-        loaded = Loaded(name, self._args, rows, bool(asked), self._has_images, processor_kwargs, is_teacher)
+        loaded = Loaded(
+            name, self._args, rows, bool(asked), self._has_images, processor_kwargs, is_student=not is_teacher
+        )
         self._vocabularies[name] = loaded.vocabulary.core
         return loaded
 
@@ -302,6 +306,8 @@ def _choose_prompt_rules(args: EvalOptions, records: dict[str, Record], local: l
 def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tuple[RowSource, bool]:
     """Returns the rows to score, and False if a student was trained on all of them."""
     split = args.dataset_test_split or ("train" if args.dataset_test_size else "test")
+    derived = {name: Derived.find(name, {}) for name in args.model or () if not is_served(name)}
+    has_seen_data = bool(records) or any(each and each.fitted_to for each in derived.values())
     if given is None:
         splits = open_splits(str(args.dataset_name), args.dataset_config, False, split)
     else:
@@ -311,7 +317,7 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
     if split == "test" and split not in splits:
         # As in `gold train`.
         split = judging_split(splits) or split
-    if split == "test" and list(splits) == ["train"] and records:
+    if split == "test" and list(splits) == ["train"] and has_seen_data:
         # As with a single file, a student's record tells which of these rows it was not trained on.
         split = "train"
     rows = pick_split(splits, split, "dataset_test_split")
@@ -322,9 +328,11 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
     adopt_reading(args, records, rows)
     if records:
         args.suit_scorers_to(rows, args)
-    if split != "train" and "train" in splits and records and args.dataset_test_size is None:
+    if split != "train" and "train" in splits and has_seen_data and args.dataset_test_size is None:
         rows, are_apart = untrained_rows(rows, splits["train"], args)
     if args.dataset_test_size != 0:
+        pasts = {name: with_fitted_data(records.get(name, {}), each) for name, each in derived.items()}
+        records = {name: dict(past) for name, past in pasts.items() if past}
         rows, are_unseen = unseen_rows(rows, args, args.dataset_test_size, records)
         if are_unseen and are_apart:
             rows, are_unseen = without_trained_prompts(rows, args, records)

@@ -161,10 +161,7 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
     for name in ("chat_prompts", "reasoning", "completion_only_loss"):
         if getattr(args, name) is None:
             setattr(args, name, _agreed(name, settings))
-    # A student with no such block says nothing of how the others are to be read.
-    args.closes_open_block = not settings or any(
-        own.get("teach_empty_reasoning") for own in settings.values()
-    )
+    args.leaves_block_open = tuple(name for name in args.names if _was_read_in_open_block(name, records))
     for name in COLUMN_FIELDS:
         in_use = {run: own for run, own in settings.items() if _names_a_column(own, name, rows)}
         if in_use and not changed(args, [name]):
@@ -185,6 +182,17 @@ def adopt_reading(args: Any, records: Mapping[str, Record], rows: RowSource) -> 
             )
 
 
+def _was_read_in_open_block(name: str, records: Mapping[str, Record]) -> bool:
+    """Whether the model's own run, or else each run that began with it, taught no empty think block."""
+    if is_served(name):
+        return False
+    if name in records:
+        runs = [records[name]]
+    else:
+        runs = [record for record in records.values() if _is_same_model(name, record["student"])]
+    return bool(runs) and not any(run["settings"].get("teach_empty_reasoning") for run in runs)
+
+
 def processor_kwargs_in_runs(teacher: str, records: Mapping[str, Record]) -> dict[str, Any] | None:
     """Returns the `teacher_processor_kwargs` with which `teacher` read images in the students' runs."""
     found = [
@@ -201,7 +209,7 @@ def _runs_taught_by(name: str, records: Mapping[str, Record]) -> dict[str, Any]:
         run: _settings_for(teacher, record)
         for run, record in records.items()
         for teacher in teachers_of(record).values()
-        if _is_same_teacher(name, teacher)
+        if _is_same_model(name, teacher)
     }
 
 
@@ -269,19 +277,19 @@ def _settings_for(teacher: Record, record: Record) -> Record:
     return record.get("settings", {}) | teacher.get("settings", {}) | of_store
 
 
-def _is_same_teacher(name: str, teacher: Record) -> bool:
-    """Whether the model `name` is a run's `teacher`: by its weights, or by name where those are not known."""
+def _is_same_model(name: str, recorded: Record) -> bool:
+    """Whether the model `name` is one that a run has `recorded`: by its weights, or else by its name."""
     if is_served(name):
         # An address with no name can only be the server of a teacher that had no files.
         served = name.partition("#")[2]
-        return Path(teacher["name"]).name == Path(served).name if served else not teacher.get("files")
+        return Path(recorded["name"]).name == Path(served).name if served else not recorded.get("files")
     adapter = find_adapter(name, {})
-    if "adapter" in teacher and teacher["adapter"] != adapter_fingerprint(adapter and adapter.folder):
+    if "adapter" in recorded and recorded["adapter"] != adapter_fingerprint(adapter and adapter.folder):
         return False
     base, options = without_adapter(name, {})
-    files = teacher.get("files"), files_fingerprint(Origin.of_name(base, options).folder)
+    files = recorded.get("files"), files_fingerprint(Origin.of_name(base, options).folder)
     if None in files:
-        return Path(teacher["name"]).name in (Path(name).name, Path(base).name)
+        return Path(recorded["name"]).name in (Path(name).name, Path(base).name)
     return files[0] == files[1]
 
 

@@ -78,8 +78,8 @@ class ReadingOptions(ColumnOptions):
     trust_remote_code: bool = option(False, "Let the models and their tokenizers run their own code.")
 
     has_one_student = True
-    closes_open_block = True
-    """Whether a plain answer is scored after the end of a think block that its prompt opens."""
+    leaves_block_open = tuple[str, ...]()
+    """The models whose plain answers are scored inside the think block that their prompt opens."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Loaded:
         will_answer: bool,
         has_images: bool,
         processor_kwargs: dict[str, Any] | None = None,
-        is_teacher: bool = False,
+        is_student: bool = True,
     ) -> None:
         """Lengths that `args` leaves unset are chosen for `rows`, as in training."""
         options, self._args = {"trust_remote_code": args.trust_remote_code}, args
@@ -119,8 +119,8 @@ class Loaded:
         elif has_images:
             warnings.warn(f"{name} reads only text, so it is scored without the images", stacklevel=1)
         device = PartialState().device
-        # A teacher that a run had room for would often not fit in float32.
-        dtype = args.dtype or (frozen_dtype(device, name, options) if is_teacher else "float32")
+        # A teacher or a judge is large, and would often not fit in float32.
+        dtype = args.dtype or ("float32" if is_student else frozen_dtype(device, name, options))
         model = load_model(name, "model", {"dtype": dtype, **options}, use_vision=has_images)
         self.model = model.to(device).eval()
         self.profile = Profile.of(self.model)
@@ -173,7 +173,7 @@ class Loaded:
             **{entry.name: getattr(self._args, entry.name) for entry in fields(ColumnOptions)},
         )
         collator.prompt_rules = self._args.prompt_rules
-        if self._args.closes_open_block and aligner.student.must_close_open_block:
+        if aligner.student.must_close_open_block and self._name not in self._args.leaves_block_open:
             # A plain answer is scored after the prompt that the model is served, as it was taught.
             collator.pair_tokenizer.set_empty_reasoning_apart(is_taught=True)
         collator.pair_tokenizer.run = RunFacts(

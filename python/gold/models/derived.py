@@ -22,6 +22,8 @@ class Derived(NamedTuple):
     kept_layers: list[int]
     new_ids: list[int]
     """Of the tokens that the source has no row for."""
+    fitted_to: dict[str, Any] | None = None
+    """The hashes of its data's prompts, in the form of an entry in a run's `lineage`."""
 
     def write(self, folder: Path) -> None:
         (folder / FILE_NAME).write_text(
@@ -37,7 +39,7 @@ class Derived(NamedTuple):
         try:
             fields = json.loads(path.read_bytes())
             if fields["format_version"] <= FORMAT_VERSION:
-                return cls(*(fields[field] for field in cls._fields))
+                return cls(**{field: fields[field] for field in cls._fields if field in fields})
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged: {error!r}. Derive the student again") from None
         raise ValueError(f"{path} has format {fields['format_version']}, which needs a newer gold")

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel, set_seed
 from gold.config import GOLDConfig
 from gold.data.collator import GOLDCollator
 from gold.data.example import Example
-from gold.data.lineage import Seen, lineage_of, record_in_memory
+from gold.data.lineage import Seen, lineage_of, record_in_memory, with_fitted_data
 from gold.data.messages import typed_rows
 from gold.data.order import UsableRows
 from gold.data.prompt_keys import VERSION
@@ -153,7 +153,7 @@ class Builder:
             toolbox=self._toolbox,
             has_own_collator=own_collator is not None,
             is_healing=self._is_healing,
-            lineage=lineage_of(earlier_run or last_record(name, hub)),
+            lineage=lineage_of(earlier_run or with_fitted_data(last_record(name, hub), self.derived)),
         )
         self._choices: Choices | None = None
         self._loaded: tuple[Any, list[Teacher]] | None = None
