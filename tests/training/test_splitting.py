@@ -132,7 +132,7 @@ def test_no_part_of_a_default_run_needs_room_for_many_answers(
     (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps(chat(text, answer)) for text in QUESTIONS * 2))
     flags = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}", "--baseline"]
     flags += [f"--dataset_name={tmp_path}/rows.jsonl", f"--output_dir={tmp_path}/run"]
-    assert main(["train", *flags, "--max_steps=2", "--max_completion_length=4", "--vary_prompts=0.5"]) == 0
+    assert main(["train", *flags, "--max_steps=4", "--max_completion_length=4", "--vary_prompts=0.5"]) == 0
     assert sizes[0] > 4
     assert (tmp_path / "run/_baseline/model.safetensors").exists()
 

@@ -258,9 +258,7 @@ class Evaluation:
         asked = self.comparison.rows
         processor_kwargs = self._teacher_processor_kwargs if is_teacher else None
         rows = [*asked, *self._completed.values()]
-        loaded = Loaded(
-            name, self._args, rows, bool(asked), self._has_images, processor_kwargs, is_student=not is_teacher
-        )
+        loaded = Loaded(name, self._args, rows, bool(asked), self._has_images, processor_kwargs, is_teacher)
         self._vocabularies[name] = loaded.vocabulary.core
         return loaded
 

@@ -106,7 +106,7 @@ class Loaded:
         will_answer: bool,
         has_images: bool,
         processor_kwargs: dict[str, Any] | None = None,
-        is_student: bool = True,
+        is_teacher: bool = False,
     ) -> None:
         """Lengths that `args` leaves unset are chosen for `rows`, as in training."""
         options, self._args = {"trust_remote_code": args.trust_remote_code}, args
@@ -119,8 +119,8 @@ class Loaded:
         elif has_images:
             warnings.warn(f"{name} reads only text, so it is scored without the images", stacklevel=1)
         device = PartialState().device
-        # A teacher or a judge is large, and would often not fit in float32.
-        dtype = args.dtype or ("float32" if is_student else frozen_dtype(device, name, options))
+        # A teacher that a run had room for would often not fit in float32.
+        dtype = args.dtype or (frozen_dtype(device, name, options) if is_teacher else "float32")
         model = load_model(name, "model", {"dtype": dtype, **options}, use_vision=has_images)
         self.model = model.to(device).eval()
         self.profile = Profile.of(self.model)

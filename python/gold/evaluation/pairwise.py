@@ -133,9 +133,7 @@ class PairwiseJudge:
         # One that reasons gets the room that its context leaves.
         room: Any = None if reasons else _ROOM
         options = replace(self._options, max_completion_length=room, dtype="auto")
-        return Loaded(self._name, options, rows, True, False, is_student=False).answer(
-            "the judge", rows, self._folder
-        )
+        return Loaded(self._name, options, rows, True, False).answer("the judge", rows, self._folder)
 
 
 def _preference(both: tuple[str, ...] | None, choices: dict[str, float]) -> float:
