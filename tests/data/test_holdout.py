@@ -594,9 +594,19 @@ def test_an_edited_sheet_passes_no_trained_prompt_off_as_new(monkeypatch):
     assert unseen_after(old, new) is None
 
 
-@pytest.mark.parametrize("signs", ["/*", "×÷", "-×"])
+@pytest.mark.parametrize(
+    "signs",
+    [
+        ("x / y", "x * y"),
+        ("x × y", "x ÷ y"),
+        ("x - y", "x × y"),
+        ("(x+4)*2", "(x+4)/2"),
+        ("x^2", "x*2"),
+        ("x - 3", "x % 3"),
+    ],
+)
 def test_another_sum_of_the_same_numbers_is_a_new_prompt(signs):
-    old, new = ([f"What is {985440 + n}x {sign} sin({503958 * n})?" for n in range(1, 40)] for sign in signs)
+    old, new = ([f"What is {985440 + n}{sign} + sin({503958 * n})?" for n in range(1, 40)] for sign in signs)
     assert unseen_after(old, new) is None
 
 

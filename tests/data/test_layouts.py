@@ -128,6 +128,8 @@ def test_one_text_that_needs_no_edit_is_read_like_the_others(make_trainer):
             "Where is it? The hall stands in Oslo, and has done so for a hundred years.",
         ),
         ("Total", "441", "Invoice 7\nTotal: 441"),
+        ("Date of birth", "3 May 1990", "Name: Ann Lee\nDate of birth: 3 May 1990\nPhone: 0113"),
+        ("E-mail", "ann@lee.org", "Name: Ann Lee\nE-mail\nann@lee.org"),
         ("What is the capital of Peru?", "Lima", "What is the capital of Chile? Its neighbour has Lima."),
     ],
 )

@@ -350,6 +350,19 @@ def test_a_student_is_not_judged_on_the_rows_that_it_was_fitted_to(source, tmp_p
         GOLDTrainer(str(tmp_path / "cut"), source, args, train_dataset=ROWS)
 
 
+def test_a_test_split_that_asks_the_same_of_other_documents_is_scored_whole(source, tmp_path):
+    def about(document, question):
+        return {"messages": [{"role": "system", "content": document}, *chat(question, "So.")["messages"]]}
+
+    splits = {
+        split: [about(f"{split} report {n}", f"What does it say of topic {n}?") for n in range(count)]
+        for split, count in (("train", 30), ("test", 6))
+    }
+    plain = gold.evaluate(source, splits, max_answers=0).as_json()["rows"]
+    gold.derive(source, tmp_path / "cut", splits, num_layers=2)
+    assert gold.evaluate(tmp_path / "cut", splits, max_answers=0).as_json()["rows"] == plain == 6
+
+
 def test_each_group_has_its_own_acceptance_rate(source):
     rows = [chat(f"What is {n} doubled?", str(2 * n)) | {"kind": "ab"[n % 2]} for n in range(6)]
     report = gold.evaluate(source, rows, source, max_completion_length=6, group_by="kind")

@@ -121,3 +121,12 @@ def test_a_run_that_no_batch_makes_fit_is_told_what_would(make_trainer, monkeypa
     assert not [each for each in recwarn if "out of memory" in str(each.message)]
     with pytest.warns(UserWarning, match=f"likely to run out of memory.*{remedy}"):
         make_trainer()
+
+
+def test_a_sharded_run_that_nothing_seems_to_fit_takes_one_row(make_trainer, monkeypatch):
+    """It cannot split a batch that was too large."""
+    footprint = make_trainer()._run.parts.footprint
+    monkeypatch.setattr(memory.Footprint, "total", lambda _, size, *__: 100 - size)
+    assert memory._largest_size_that_fits(footprint, 8, room=1) == 8
+    monkeypatch.setattr(memory, "asked_sharding", lambda _: "fsdp")
+    assert memory._largest_size_that_fits(footprint, 8, room=1) == 1

@@ -58,7 +58,7 @@ class Layout:
                 self._with_passage[column] += 1
                 passage = str(cells[column])
                 question = example.question.partition("\n\n")[0].strip()
-                is_telling = 2 * len(answer) >= len(passage) or quotes_question(passage, question)
+                is_telling = 2 * len(answer) >= len(passage) or quotes_question(passage, question, answer)
                 self._given_away[column] += answer in passage and is_telling
             elif isinstance(cells[column], str) and cells[column].strip() not in example.question:
                 self._without_passage[column].append(index)

@@ -24,8 +24,15 @@ Version 2 joined the turns of a conversation only where their rows began alike."
 
 # The "User:" or "### Assistant:" that opens a turn where a conversation is one text.
 _SPEAKER = re.compile(r"^[#* ]*\w+(?: \w+)?\**:\**", re.MULTILINE)
-# These may be all that tells two sums apart: an operator that stands alone, a minus, a sign between digits.
-_SIGN = r"(?<= )[*/^×÷] |(?<!\w)-\d|(?<=\d)\S\d"
+# These may be all that tells two sums apart, so they are no punctuation.
+_SIGN = "|".join(
+    [
+        r"(?<= )[*/^×÷] ",  # x * y
+        r"(?<=[\w)])[*/^×÷][\d(]",  # x^2
+        r"(?<!\w)- ?\d",  # n - 3
+        r"(?<=\d)\S\d",  # 1.5
+    ]
+)
 _PUNCTUATION = re.compile(rf"(?!{_SIGN})[^\w+=<>]")
 _MOST_GISTS, _SHORTEST_GIST, _LONGEST_QUESTION = 4096, 12, 8000
 

@@ -325,16 +325,18 @@ def _is_whole_row(text: str, question: str, answer: str, may_be_edited: bool) ->
     return question in text and (answer in text or len(question) >= len(text) / 2)
 
 
-def quotes_question(text: str, question: str) -> bool:
-    """The name of a field to extract, such as "Total", stands in its document without being quoted."""
-    # In bytes, since a whole sentence in Chinese has a few characters and no space.
-    is_short = len(question.encode(errors="replace")) < _LEAST_CHARACTERS_OF_A_COPY
-    return question in text and not (is_short and re.fullmatch(r"\w+( \w+)?:?", question))
+def quotes_question(text: str, question: str, answer: str) -> bool:
+    """A field to extract, such as "Date of birth", is named in its document without being quoted."""
+    if question not in text:
+        return False
+    is_sentence = len(question) >= _LEAST_CHARACTERS_OF_A_COPY or question.endswith(tuple("?？؟.。"))
+    # A field's value follows its name. In a row that is written out, a label such as "A:" comes between.
+    return is_sentence or bool(re.search(rf"{re.escape(question)} *\n\W*\w+:\W*{re.escape(answer)}", text))
 
 
 def _has_question_and_answer(text: str, question: str, answer: str) -> bool:
     """An article may have the question as its headline and the answer somewhere, but it has much else too."""
-    if not (answer and quotes_question(text, question) and answer in text):
+    if not (answer and quotes_question(text, question, answer) and answer in text):
         return False
     ends_with_answer = answer in text[-len(answer) - _LEAST_CHARACTERS_OF_A_COPY :]
     return ends_with_answer or 3 * (len(question) + len(answer)) >= len(text)

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from gold.data.encoder import Encoder
 from gold.data.example import Example
 from gold.data.holdout import HeldOut, Prompts, Subset, trained_on
 from gold.data.layout import other_columns, refuse_mixed_splits, split_marks
-from gold.data.lineage import Seen, lineage_of, seen_in_training
+from gold.data.lineage import MOST_JUDGED_KEYS, Seen, last_keys, lineage_of, seen_in_training
 from gold.data.messages import RefusedRowError, typed_rows
 from gold.data.rows import read_row, report_faulty_rows
 from gold.data.scan import check_completion_field
@@ -67,7 +68,10 @@ class Texts(NamedTuple):
             {mark for each in training for mark in split_marks(other_columns(each))}, "the data"
         )
         judged = random.Random(options.seed).sample(range(len(held_out)), min(len(held_out), _MOST_HELD_OUT))
-        return cls(training, _read(held_out, judged, options), seen_in_training(rows, options, held, False))
+        seen = seen_in_training(rows, options, held, is_stream=False)
+        if test:
+            seen = seen._replace(judged=last_keys(islice(held_out, MOST_JUDGED_KEYS), options))
+        return cls(training, _read(held_out, judged, options), seen)
 
     def answered(self, author: Author) -> "Texts":
         """Returns them with the model's answers to any bare prompts that are measured on."""

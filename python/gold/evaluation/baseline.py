@@ -13,7 +13,7 @@ from gold.data.holdout import Subset
 from gold.data.stored import has_added_prompt
 from gold.evaluation.comparison import Comparison, ModelResult
 from gold.evaluation.options import BITS
-from gold.models.sharding import asked_sharding
+from gold.models.sharding import asked_sharding, is_sharded
 from gold.options.loss import OF_DISTILLATION
 from gold.options.sampling import NewPromptOptions, RewardOptions
 from gold.options.teachers import NAME, own_options
@@ -135,7 +135,9 @@ def free_memory(trainer: GOLDTrainer) -> None:
         trainer.optimizer.state.clear()
     teachers = [pairing.teacher.model for pairing in trainer._run.parts.pairings]
     for model in (trainer.model, *teachers):
+        if model is None or is_sharded(model):
+            continue
         # The trainer, its judge and their hooks all refer to the models, so deleting a name frees nothing.
-        for weight in model.parameters() if model is not None else ():
+        for weight in model.parameters():
             weight.grad, weight.data = None, weight.data.new_empty(0)
     gc.collect()

@@ -16,7 +16,7 @@ from gold.config import GOLDConfig
 from gold.data.example import Example, Excerpt
 from gold.data.excerpts import Splitter, TurnSplitter
 from gold.data.holdout import HeldOut, trained_on
-from gold.data.lineage import RECORDED_OF_A_STREAM, Seen, last_keys, seen_in_training
+from gold.data.lineage import MOST_JUDGED_KEYS, RECORDED_OF_A_STREAM, Seen, last_keys, seen_in_training
 from gold.data.messages import typed_rows
 from gold.data.order import RepeatingSampler, RepeatingStream, UsableRows, shuffling_seed
 from gold.data.prompt_keys import PromptKeys
@@ -36,7 +36,7 @@ from gold.types import RowSource
 
 logger = logging.getLogger(__name__)
 _HASHED_DEPTH = 6
-_COMPARED_BETWEEN_PROCESSES, _MOST_JUDGED_KEYS = 16, 1024
+_COMPARED_BETWEEN_PROCESSES = 16
 
 
 def find_held_out(rows: RowSource, held_out: HeldOut, held_out_rows: Any, columns: ColumnOptions) -> set[int]:
@@ -132,7 +132,7 @@ class Datasets:
             for number, row in enumerate(preview(dataset, "eval_dataset"))
             if found is None or number not in found.numbers
         )
-        return last_keys(islice(rows, _MOST_JUDGED_KEYS), self._args)
+        return last_keys(islice(rows, MOST_JUDGED_KEYS), self._args)
 
     def known_scan(self, dataset: RowSource) -> Scan | None:
         """None for rows that have not been scanned, or have changed since."""

@@ -329,7 +329,9 @@ def _largest_size_that_fits(footprint: Footprint, rows: int, room: float) -> int
     # A divisor, so that accumulation gives exactly the step that was wanted.
     sizes = [size for size in range(rows, 0, -1) if rows % size == 0]
     totals = {size: footprint.total(size, True, rows // size) for size in sizes}
-    return next((size for size in sizes if totals[size] <= room), min(sizes, key=totals.__getitem__))
+    # Of a sharded run, the estimate does not know the peak well enough to compare.
+    least = 1 if asked_sharding(footprint.args) else min(sizes, key=totals.__getitem__)
+    return next((size for size in sizes if totals[size] <= room), least)
 
 
 def advise_on_memory(footprint: Footprint, choices: Choices, has_own_optimizer: bool) -> list[str]:
