@@ -20,7 +20,7 @@ from typing import IO, Any, NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 REPORT_FORMAT = 1
 MODELS = ("student", "teacher")
-CHECKS = ("kernels", "sampling", "bf16", "fp16", "top_k", "lora", "four_bits", "out_of_memory")
+CHECKS = ("commands", "kernels", "sampling", "bf16", "fp16", "top_k", "lora", "four_bits", "out_of_memory")
 TESTS = (
     *("tests/loss/test_triton.py", "tests/loss/test_counts.py"),
     *("tests/models/test_packing.py", "tests/models/test_decoding.py", "tests/models/test_norms.py"),
@@ -28,6 +28,7 @@ TESTS = (
 BENCHMARKS = ("loss", "step", "sampling_time", "shared_prompt", "on_policy", "memory", "planning")
 # A part is skipped where Python lacks one of these.
 NEEDS = {
+    "commands": ["datasets"],
     "lora": ["peft"],
     "four_bits": ["peft", "bitsandbytes"],
     **{path: ["pytest", "peft"] for path in TESTS},

@@ -20,12 +20,12 @@ if not torch.cuda.is_available():
 from common import hardware
 
 import gold
-from gpu import benchmarks, checks
+from gpu import benchmarks, checks, commands
 from gpu.standins import ROLES, Standins
 
 LIBRARIES = (
     *("torch", "triton", "transformers", "accelerate", "tokenizers", "numpy"),
-    *("peft", "bitsandbytes", "pytest", "pytest-xdist", "trl", "flash-attn", "vllm"),
+    *("datasets", "peft", "bitsandbytes", "pytest", "pytest-xdist", "trl", "flash-attn", "vllm"),
 )
 
 
@@ -61,7 +61,7 @@ def main() -> None:
     elif name == "machine":
         figures = machine(standins)
     else:
-        figures = (vars(checks) | vars(benchmarks))[name](standins)
+        figures = (vars(checks) | vars(commands) | vars(benchmarks))[name](standins)
     (standins.scratch / f"{name}.json").write_text(json.dumps(figures))
 
 

@@ -89,7 +89,7 @@ class Standins:
             AutoTokenizer.from_pretrained(given_tokenizer) if given_tokenizer else learn_tokenizer(shape)
         )
         tokenizer.save_pretrained(self.folders[side])
-        _build(replace(shape, layers=2), tokenizer, self.device, torch.bfloat16).save_pretrained(
+        build_model(replace(shape, layers=2), tokenizer, self.device, torch.bfloat16).save_pretrained(
             self.folders[side]
         )
         return {"ids": len(tokenizer)}
@@ -100,7 +100,7 @@ class Standins:
     def model(self, side: int) -> Any:
         """With all its layers, as a bfloat16 run holds it: the student in float32."""
         dtype = (torch.float32, torch.bfloat16)[side]
-        return _build(self.shapes[side], self.tokenizer(side), self.device, dtype)
+        return build_model(self.shapes[side], self.tokenizer(side), self.device, dtype)
 
     def rows(self, lengths: list[int]) -> list[dict[str, str]]:
         return make_rows(self.tokenizer(), lengths)
@@ -122,7 +122,7 @@ def _load_tokenizer(folder: str) -> Any:
     return AutoTokenizer.from_pretrained(folder)
 
 
-def _build(shape: Shape, tokenizer: Any, device: str, dtype: torch.dtype) -> Any:
+def build_model(shape: Shape, tokenizer: Any, device: str, dtype: torch.dtype) -> Any:
     config = AutoConfig.for_model(
         shape.kind,
         vocab_size=max(shape.ids, len(tokenizer)),

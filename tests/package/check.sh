@@ -42,5 +42,5 @@ env/bin/gold train --model_name_or_path student --teacher_model_name_or_path tea
 if [[ $source == wheel ]]; then
   OMP_NUM_THREADS=1 env/bin/python -m pytest --quiet tests/test_private_names.py tests/training/test_trainer.py \
     tests/models/test_backbone.py tests/training/run tests/training/defaults
-  env/bin/python benches/check_gpu.py --reduced --only lora four_bits tests/models/test_decoding.py
+  env/bin/python benches/check_gpu.py --reduced --only commands lora four_bits tests/models/test_decoding.py
 fi
