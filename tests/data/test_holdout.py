@@ -611,7 +611,8 @@ def test_another_sum_of_the_same_numbers_is_a_new_prompt(signs):
 
 
 @pytest.mark.parametrize(
-    ("trained", "edited"), [("**both**", "both"), ("red/blue", "red, blue"), ("COVID-19", "COVID 19")]
+    ("trained", "edited"),
+    [("**both**", "both"), ("red/blue", "red, blue"), ("COVID-19", "COVID 19"), ("ticket - 7", "ticket: 7")],
 )
 def test_a_sign_in_prose_is_only_punctuation(trained, edited):
     old, new = ([f"{n} zebras {word} ran to gate {7 * n}" for n in range(40)] for word in (trained, edited))

@@ -129,6 +129,8 @@ def test_one_text_that_needs_no_edit_is_read_like_the_others(make_trainer):
         ),
         ("Total", "441", "Invoice 7\nTotal: 441"),
         ("Date of birth", "3 May 1990", "Name: Ann Lee\nDate of birth: 3 May 1990\nPhone: 0113"),
+        ("Seller", "Acme Ltd", "Seller\nName: Acme Ltd\nCity: Leeds"),
+        ("Дата рождения", "3 мая", "Имя: Анна\nДата рождения: 3 мая"),
         ("E-mail", "ann@lee.org", "Name: Ann Lee\nE-mail\nann@lee.org"),
         ("What is the capital of Peru?", "Lima", "What is the capital of Chile? Its neighbour has Lima."),
     ],
@@ -146,8 +148,15 @@ def test_an_article_that_is_like_the_question_is_read(question, answer, article)
         ("20 + 27 =", "47"),
     ],
 )
-def test_a_document_that_only_repeats_a_short_question_and_its_answer_is_not_read(question, answer):
-    row = {"question": question, "answer": answer, "document": f"Q: {question}\nA: {answer}"}
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("Q: {}\nA: {}", "Q: {} A: {}", "问：{}\n答：{}", "### Question: {}\nCorrect answer: {}", "{}\n{}"),
+        *("[INST] {} [/INST] {}</s>", "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>"),
+    ],
+)
+def test_a_document_that_only_repeats_a_short_question_and_its_answer_is_not_read(question, answer, form):
+    row = {"question": question, "answer": answer, "document": form.format(question, answer)}
     assert read_row(row, STRICT).question == question
 
 

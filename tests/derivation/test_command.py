@@ -363,6 +363,21 @@ def test_a_test_split_that_asks_the_same_of_other_documents_is_scored_whole(sour
     assert gold.evaluate(tmp_path / "cut", splits, max_answers=0).as_json()["rows"] == plain == 6
 
 
+def test_test_rows_that_the_source_was_trained_on_stay_unscored(source, teacher, tmp_path):
+    def rows(instruction, numbers):
+        system = {"role": "system", "content": instruction}
+        return [{"messages": [system, *chat(f"What is {n} doubled?", "So.")["messages"]]} for n in numbers]
+
+    args = GOLDConfig(tmp_path / "first", **QUIET, max_steps=1, dataset_test_size=0, vary_prompts=0)
+    trainer = GOLDTrainer(source, teacher, args, train_dataset=rows("Be brief.", range(20)))
+    trainer.train()
+    trainer.save_model()
+    splits = {"train": rows("Be short.", range(100, 130)), "test": rows("Be short.", range(15, 25))}
+    gold.derive(tmp_path / "first", tmp_path / "cut", splits, num_layers=2)
+    with pytest.warns(UserWarning, match="only the 5 rows"):
+        assert gold.evaluate(tmp_path / "cut", splits, max_answers=0).as_json()["rows"] == 5
+
+
 def test_each_group_has_its_own_acceptance_rate(source):
     rows = [chat(f"What is {n} doubled?", str(2 * n)) | {"kind": "ab"[n % 2]} for n in range(6)]
     report = gold.evaluate(source, rows, source, max_completion_length=6, group_by="kind")

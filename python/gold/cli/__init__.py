@@ -15,13 +15,13 @@ import gold
 from gold.cli.help import COMMANDS, short_help
 from gold.quiet import without_unasked_messages
 
-# Any other command may have been stopped before it saved its work.
 _TO_SAVE_MEMORY = {
     "train": "gold check with the same flags shows what takes the memory. --use_peft saves the most, or else "
     "training on a store that gold generate has written",
     "eval": "Lower --batch_size, or set --dtype bfloat16",
     "generate": "Repeat the command with a lower --batch_size. It keeps the rows that it has",
 }
+# Any other command may have been stopped before it saved its work.
 _ONLY_PRINTING = ("align", "check", "eval")
 
 

@@ -32,6 +32,9 @@ PASSAGE_COLUMNS = ("passage", "contexts", "documents", "schema")
 PASSAGES_OR_ANSWERS = ("text", "body", "article", "document")
 # A shorter input may stand in a prompt by chance, as "no" does in "spam or not".
 _LEAST_CHARACTERS_OF_A_COPY = 20
+# Such as "[INST]", "<|im_start|>user" and "Correct answer:".
+_MARKUP = re.compile(r"\[/?\w+\]|<[^<>\s]+>|\w+( \w+)?[:：]|user\n|assistant\n|\W")
+_MOST_MARKUP = 200
 _CHOICE_COLUMN = re.compile(r"(op)?[a-e]|(option|choice)[ _]?[a-e1-5]")
 # Beside an answer that names none of them, these are other models' answers.
 _LETTERED_ANSWER_COLUMN = re.compile(r"answer[ _]?[a-e]")
@@ -330,8 +333,9 @@ def quotes_question(text: str, question: str, answer: str) -> bool:
     if question not in text:
         return False
     is_sentence = len(question) >= _LEAST_CHARACTERS_OF_A_COPY or question.endswith(tuple("?？؟.。"))
-    # A field's value follows its name. In a row that is written out, a label such as "A:" comes between.
-    return is_sentence or bool(re.search(rf"{re.escape(question)} *\n\W*\w+:\W*{re.escape(answer)}", text))
+    # A document says other things too. A row that is written out has only labels and tags around its parts.
+    rest = text.replace(question, "\n").replace(answer, "\n")
+    return is_sentence or (len(rest) <= _MOST_MARKUP and not _MARKUP.sub("", rest))
 
 
 def _has_question_and_answer(text: str, question: str, answer: str) -> bool:

@@ -101,7 +101,7 @@ class Texts(NamedTuple):
 
 
 def _unseen_rows(test_rows: Any, training_rows: Any, options: DeriveOptions) -> Subset:
-    repeated = trained_on(test_rows, training_rows, options)
+    repeated = trained_on(test_rows, training_rows, options, lineage_of(record_of(options.model, {})))
     return Subset(test_rows, [number for number in range(len(test_rows)) if number not in repeated])
 
 
