@@ -329,11 +329,14 @@ def _open_rows(args: EvalOptions, records: dict[str, Record], given: Any) -> tup
     if split != "train" and "train" in splits and has_seen_data and args.dataset_test_size is None:
         rows, are_apart = untrained_rows(rows, splits["train"], args)
     if args.dataset_test_size != 0:
-        pasts = {name: with_fitted_data(records.get(name, {}), each) for name, each in derived.items()}
-        records = {name: dict(past) for name, past in pasts.items() if past}
-        rows, are_unseen = unseen_rows(rows, args, args.dataset_test_size, records)
+        pasts = {
+            name: dict(past)
+            for name, each in derived.items()
+            if (past := with_fitted_data(records.get(name, {}), each))
+        }
+        rows, are_unseen = unseen_rows(rows, args, args.dataset_test_size, pasts)
         if are_unseen and are_apart:
-            rows, are_unseen = without_trained_prompts(rows, args, records)
+            rows, are_unseen = without_trained_prompts(rows, args, pasts)
     return rows, are_unseen and are_apart
 
 
